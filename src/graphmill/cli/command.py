@@ -1,0 +1,77 @@
+"""What every command shares: its result, the common flags, and flag types."""
+
+import argparse
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from graphmill.support.errors import InputError
+from graphmill.support.memory import parse_size
+from graphmill.support.threads import MAX_THREADS
+
+if TYPE_CHECKING:
+    Commands: TypeAlias = argparse._SubParsersAction[argparse.ArgumentParser]
+else:
+    Commands = Any
+
+
+@dataclass(frozen=True)
+class Result:
+    fields: dict[str, Any]  # printed with --json
+    text: str  # printed without
+    status: int = 0
+
+
+def add_command(
+    commands: Commands, name: str, summary: str, run: Callable[[argparse.Namespace], Result]
+) -> argparse.ArgumentParser:
+    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    parser.set_defaults(run_command=run)
+    add_common_flags(parser)
+    return parser
+
+
+def add_common_flags(parser: argparse.ArgumentParser) -> None:
+    """They have no defaults here, so that they may stand before the command's name as well as after it."""
+    group = parser.add_argument_group("on every command", argument_default=argparse.SUPPRESS)
+    group.add_argument("--json", action="store_true", help="print one JSON object on stdout, and nothing else there")
+    group.add_argument("--threads", type=whole(1, MAX_THREADS), metavar="N", help="default: every core")
+    group.add_argument("--seed", type=whole(0), metavar="N", help="decides every random draw (default 0)")
+
+
+def whole(least: int, most: int = 2**63 - 1) -> Callable[[str], int]:
+    """A flag type: a whole number in a range."""
+
+    def parse(text: str) -> int:
+        try:
+            if least <= int(text) <= most:
+                return int(text)
+        except ValueError:
+            pass
+        limit = f"from {least} to {most:,}" if most < 2**63 - 1 else f"of at least {least}"
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number {limit}")
+
+    return parse
+
+
+def real(wanted: str, accept: Callable[[float], bool]) -> Callable[[str], float]:
+    """A flag type: a finite number that `accept` takes, which `wanted` puts in words."""
+
+    def parse(text: str) -> float:
+        try:
+            if math.isfinite(float(text)) and accept(float(text)):
+                return float(text)
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number {wanted}")
+
+    return parse
+
+
+def size(text: str) -> int:
+    """A flag type: bytes, written like 2G."""
+    try:
+        return parse_size(text)
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

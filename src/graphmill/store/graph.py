@@ -1,0 +1,107 @@
+"""The graph, wherever its arrays live."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphmill.store.columns import Column, Names
+from graphmill.support.errors import InputError
+
+NODE, EDGE = "node", "edge"  # The types of a graph that has only one of each.
+FEATURES, LABEL = "feat", "label"  # The node columns that training reads.
+
+_Set = TypeVar("_Set")
+
+
+def id_dtype(count: int) -> np.dtype[Any]:
+    """Node numbers are 32-bit while they fit. Offsets into edges are always 64-bit."""
+    return np.dtype(np.int32 if count < 2**31 else np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class NodeSet:
+    """The nodes of one type, numbered from 0."""
+
+    count: int
+    ids: Names | None = None  # None where each node's id is its number
+    columns: dict[str, Column] = field(default_factory=dict)
+    splits: dict[str, NDArray[Any]] = field(default_factory=dict)  # "train", "valid", "test": node numbers
+
+
+@dataclass(frozen=True, eq=False)
+class EdgeSet:
+    """The edges of one type, by target: those into node v come from `sources[offsets[v]:offsets[v + 1]]`."""
+
+    offsets: NDArray[np.int64]  # [targets + 1]
+    sources: NDArray[Any]  # [edges]
+    columns: dict[str, Column] = field(default_factory=dict)  # in the order of `sources`
+    source_type: str = NODE
+    target_type: str = NODE
+    undirected: bool = False  # Every edge is stored in both directions.
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """Nodes and edges by type. Where there is one type, `ids`, `columns` and `splits` are that type's."""
+
+    node_sets: dict[str, NodeSet]
+    edge_sets: dict[str, EdgeSet]
+    path: Path | None = None  # of the store, if the graph was opened from one
+    digest: str | None = None  # Stores with the same digest have the same content.
+
+    @property
+    def num_nodes(self) -> int:
+        return sum(nodes.count for nodes in self.node_sets.values())
+
+    @property
+    def num_edges(self) -> int:
+        """Directed edges, as stored."""
+        return sum(len(edges.sources) for edges in self.edge_sets.values())
+
+    @property
+    def nodes(self) -> NodeSet:
+        return self._only(self.node_sets, "node")
+
+    @property
+    def edges(self) -> EdgeSet:
+        return self._only(self.edge_sets, "edge")
+
+    @property
+    def ids(self) -> Names:
+        """Each node's id as the user wrote it."""
+        return np.arange(self.nodes.count) if self.nodes.ids is None else self.nodes.ids
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        return self.nodes.columns
+
+    @property
+    def splits(self) -> dict[str, NDArray[Any]]:
+        return self.nodes.splits
+
+    @property
+    def name(self) -> str:
+        """What messages call the graph."""
+        return str(self.path or "the graph")
+
+    def save(self, path: str | Path, *, force: bool = False) -> None:
+        """Write the graph as a store. Only with `force` does it replace another."""
+        from graphmill.store.writer import save_store
+
+        save_store(self, Path(path), force=force)
+
+    def _only(self, sets: dict[str, _Set], what: str) -> _Set:
+        if len(sets) != 1:
+            raise InputError(
+                f"{self.name}: has {len(sets)} {what} types ({', '.join(sets)}), and this needs a graph with one. "
+                "Import the type that you want on its own."
+            )
+        return next(iter(sets.values()))
+
+    def __repr__(self) -> str:
+        return f"<Graph of {self.num_nodes:,} nodes and {self.num_edges:,} edges>"

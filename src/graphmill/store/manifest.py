@@ -1,0 +1,97 @@
+"""manifest.json: what a store holds and in which files. docs/formats.md describes it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import xxhash
+from msgspec import Struct
+
+from graphmill.support.documents import read_document, write_document
+from graphmill.support.errors import InputError
+
+MANIFEST = "manifest.json"
+FORMAT, VERSION = "graphmill-store", 1
+REIMPORT = "Restore the store from a copy, or import it again."
+
+
+class ArrayEntry(Struct, frozen=True):
+    file: str
+    dtype: str
+    shape: tuple[int, ...]
+    checksum: str  # XXH3-128 of the bytes after the header
+
+
+class ColumnEntry(Struct, omit_defaults=True):
+    kind: Literal["dense", "text", "sparse", "categories"]
+    arrays: dict[str, ArrayEntry]
+    width: int | None = None  # sparse
+    names: ColumnEntry | None = None  # categories
+
+    def files(self) -> Iterator[ArrayEntry]:
+        yield from self.arrays.values()
+        if self.names:
+            yield from self.names.files()
+
+
+class NodesEntry(Struct):
+    count: int
+    ids: ColumnEntry | None
+    columns: dict[str, ColumnEntry]
+    splits: dict[str, ArrayEntry]
+
+
+class EdgesEntry(Struct):
+    offsets: ArrayEntry
+    sources: ArrayEntry
+    columns: dict[str, ColumnEntry]
+
+
+class EdgeType(Struct):
+    source_type: str
+    target_type: str
+    undirected: bool
+
+
+class Segment(Struct):
+    """The nodes and edges that one write added, by type, in a folder of their own."""
+
+    folder: str
+    nodes: dict[str, NodesEntry]
+    edges: dict[str, EdgesEntry]
+
+    def files(self) -> Iterator[ArrayEntry]:
+        for nodes in self.nodes.values():
+            yield from nodes.splits.values()
+            for column in filter(None, [nodes.ids, *nodes.columns.values()]):
+                yield from column.files()
+        for edges in self.edges.values():
+            yield from (edges.offsets, edges.sources)
+            for column in edges.columns.values():
+                yield from column.files()
+
+
+class Manifest(Struct):
+    node_types: list[str]
+    edge_types: dict[str, EdgeType]
+    segments: list[Segment]
+    report: dict[str, Any]  # what the import found, for `graphmill info`
+
+    def digest(self) -> str:
+        """Names the content alone: importing the same files again gives the same digest."""
+        content = [self.node_types, self.edge_types, [(part.nodes, part.edges) for part in self.segments]]
+        return xxhash.xxh3_128_hexdigest(msgspec.json.encode(content, order="deterministic"))
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_document(folder / MANIFEST, manifest, FORMAT, VERSION)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    if not (folder / MANIFEST).is_file():
+        cause = f"is not a store: it has no {MANIFEST}" if folder.exists() else "does not exist"
+        raise InputError(f"{folder}: {cause}. Make a store with `graphmill import` or `graphmill generate`.")
+    return read_document(folder / MANIFEST, Manifest, FORMAT, VERSION, remedy=REIMPORT)

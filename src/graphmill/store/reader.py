@@ -1,0 +1,74 @@
+"""Opening and verifying a store."""
+
+from pathlib import Path
+
+from graphmill.store.arrays import map_array, verify_array
+from graphmill.store.columns import Categories, Column, Names, SparseMatrix, Text
+from graphmill.store.graph import EdgeSet, Graph, NodeSet
+from graphmill.store.manifest import MANIFEST, ColumnEntry, Manifest, read_manifest
+from graphmill.support.errors import InputError
+from graphmill.support.progress import progress
+
+
+def open_store(path: str | Path) -> Graph:
+    """Map a store into memory, in a time that does not depend on its size. Its arrays are read-only."""
+    path = Path(path)
+    manifest = read_manifest(path)
+    try:
+        return _map_graph(path, manifest)
+    except InputError:
+        # An import may have replaced the store, and removed these files, since the manifest was read.
+        if read_manifest(path) == manifest:
+            raise
+        return open_store(path)
+
+
+def verify_store(path: Path) -> None:
+    """Read every file of the store, and name those that are missing, truncated or altered."""
+    files = [(path / part.folder, entry) for part in read_manifest(path).segments for entry in part.files()]
+    faults = []
+    with progress("verifying", len(files)) as advance:
+        for folder, entry in files:
+            try:
+                verify_array(folder, entry)
+            except InputError as fault:
+                faults.append(str(fault))
+            advance()
+    if faults:
+        raise InputError("\n".join(faults))
+
+
+def _map_graph(path: Path, manifest: Manifest) -> Graph:
+    if len(manifest.segments) != 1:
+        raise InputError(f"{path / MANIFEST}: has appended segments, which this graphmill cannot read. Upgrade it.")
+    segment = manifest.segments[0]
+    folder = path / segment.folder
+    node_sets = {
+        name: NodeSet(
+            nodes.count,
+            _map_names(folder, nodes.ids) if nodes.ids else None,
+            {key: _map_column(folder, column) for key, column in nodes.columns.items()},
+            {key: map_array(folder, split) for key, split in nodes.splits.items()},
+        )
+        for name, nodes in segment.nodes.items()
+    }
+    edge_sets = {}
+    for name, edges in segment.edges.items():
+        kind = manifest.edge_types[name]
+        columns = {key: _map_column(folder, column) for key, column in edges.columns.items()}
+        offsets, sources = map_array(folder, edges.offsets), map_array(folder, edges.sources)
+        edge_sets[name] = EdgeSet(offsets, sources, columns, kind.source_type, kind.target_type, kind.undirected)
+    return Graph(node_sets, edge_sets, path, manifest.digest())
+
+
+def _map_names(folder: Path, entry: ColumnEntry) -> Names:
+    arrays = {name: map_array(folder, array) for name, array in entry.arrays.items()}
+    return Text(**arrays) if entry.kind == "text" else arrays["values"]
+
+
+def _map_column(folder: Path, entry: ColumnEntry) -> Column:
+    if entry.names:
+        return Categories(map_array(folder, entry.arrays["codes"]), _map_names(folder, entry.names))
+    if entry.width is not None:
+        return SparseMatrix(**{key: map_array(folder, array) for key, array in entry.arrays.items()}, width=entry.width)
+    return _map_names(folder, entry)

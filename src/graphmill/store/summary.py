@@ -1,0 +1,81 @@
+"""What `graphmill info` says of a store."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphmill.store.arrays import HEADER_BYTES
+from graphmill.store.columns import Categories, Column, SparseMatrix, Text
+from graphmill.store.manifest import VERSION, read_manifest
+from graphmill.store.reader import open_store
+from graphmill.support.memory import format_size
+
+
+def store_bytes(path: Path) -> int:
+    files = [entry for segment in read_manifest(path).segments for entry in segment.files()]
+    return sum(HEADER_BYTES + np.dtype(entry.dtype).itemsize * math.prod(entry.shape) for entry in files)
+
+
+def summarise_store(path: Path) -> dict[str, Any]:
+    graph = open_store(path)
+    return {
+        "kind": "store",
+        "path": str(path),
+        "format_version": VERSION,
+        "digest": graph.digest,
+        "bytes": store_bytes(path),
+        "nodes": graph.num_nodes,
+        "edges": graph.num_edges,
+        "relations": len(graph.edge_sets),
+        "node_types": {
+            name: {
+                "count": nodes.count,
+                "ids": "text" if isinstance(nodes.ids, Text) else "integers",
+                "columns": {key: _describe(column) for key, column in nodes.columns.items()},
+                "splits": {key: len(split) for key, split in nodes.splits.items()},
+            }
+            for name, nodes in graph.node_sets.items()
+        },
+        "edge_types": {
+            name: {
+                "count": len(edges.sources),
+                "source_type": edges.source_type,
+                "target_type": edges.target_type,
+                "undirected": edges.undirected,
+                "columns": {key: _describe(column) for key, column in edges.columns.items()},
+            }
+            for name, edges in graph.edge_sets.items()
+        },
+        "report": read_manifest(path).report,
+    }
+
+
+def format_summary(summary: dict[str, Any]) -> str:
+    lines = [
+        f"{summary['path']}: {summary['nodes']:,} nodes, {summary['edges']:,} edges, {format_size(summary['bytes'])}"
+    ]
+    for name, nodes in summary["node_types"].items():
+        lines.append(f"  {name}: {nodes['count']:,}, ids are {nodes['ids']}")
+        lines += [f"    {key}: {text}" for key, text in nodes["columns"].items()]
+        if nodes["splits"]:
+            lines.append("    splits: " + ", ".join(f"{key} {size:,}" for key, size in nodes["splits"].items()))
+    for name, edges in summary["edge_types"].items():
+        direction = "undirected, counted both ways" if edges["undirected"] else "directed"
+        lines.append(f"  {name} ({edges['source_type']} to {edges['target_type']}): {edges['count']:,}, {direction}")
+        lines += [f"    {key}: {text}" for key, text in edges["columns"].items()]
+    counts = {key: value for key, value in summary["report"].items() if type(value) is int}
+    if counts:
+        lines.append("  at import: " + ", ".join(f"{key.replace('_', ' ')} {value:,}" for key, value in counts.items()))
+    return "\n".join(lines)
+
+
+def _describe(column: Column) -> str:
+    if isinstance(column, Text):
+        return "text"
+    if isinstance(column, SparseMatrix):
+        return f"float32 x {column.width}, sparse"
+    if isinstance(column, Categories):
+        return f"{len(column.names):,} classes" + (", several a row" if column.codes.ndim == 2 else "")
+    return " x ".join(map(str, [column.dtype, *column.shape[1:]]))

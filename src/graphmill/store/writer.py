@@ -1,0 +1,187 @@
+"""Writing a store. Whatever happens on the way, the path holds the old store, the new one or none."""
+
+from __future__ import annotations
+
+import errno
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from numpy.typing import DTypeLike, NDArray
+
+from graphmill.store.arrays import ArrayWriter, map_array
+from graphmill.store.columns import Categories, Column, SparseMatrix, Text
+from graphmill.store.graph import Graph
+from graphmill.store.manifest import (
+    MANIFEST,
+    ArrayEntry,
+    ColumnEntry,
+    EdgesEntry,
+    EdgeType,
+    Manifest,
+    NodesEntry,
+    Segment,
+    read_manifest,
+    write_manifest,
+)
+from graphmill.support.errors import InputError
+from graphmill.support.files import sync, write_failed
+from graphmill.support.folders import LOCK, exclusive
+
+_SEGMENT = re.compile(r"segment-[0-9a-f]{12}")
+_OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def save_store(graph: Graph, path: Path, *, force: bool = False) -> None:
+    with StoreWriter.create(path, force=force) as writer:
+        writer.commit(graph)
+
+
+class StoreWriter:
+    """Builds one segment in a folder that no manifest names yet, then makes it the store in one rename.
+
+    An array too large for memory is streamed through `new_array` and `finish`. The map that comes back goes into
+    the `Graph` given to `commit`, which writes only the arrays that it has not seen.
+    """
+
+    def __init__(self, path: Path, home: Path, cleanup: ExitStack) -> None:
+        self._path, self._home, self._cleanup = path, home, cleanup
+        self._segment = home / f"segment-{secrets.token_hex(6)}"
+        self._streamed: dict[int, tuple[NDArray[Any], ArrayEntry]] = {}  # by id() of the map
+        self._file_names: set[str] = set()
+        self.scratch = self._segment / "scratch"
+        """For temporary files: on the store's disk, and removed however the write ends."""
+        self.scratch.mkdir(parents=True)
+
+    @classmethod
+    @contextmanager
+    def create(cls, path: Path, *, force: bool = False) -> Iterator[StoreWriter]:
+        _check_destination(path, force)
+        # A new store is built under another name; an existing folder may be a mount point, so it is kept.
+        home = path if path.exists() else path.with_name(f".{path.name}.partial")
+        with exclusive(home, shown_as=path), ExitStack() as cleanup:
+            if home == path:
+                cleanup.callback(_remove_unused_segments, home)
+            else:
+                cleanup.callback(shutil.rmtree, home, ignore_errors=True)
+                (home / MANIFEST).unlink(missing_ok=True)
+            _check_destination(path, force)  # Another writer may have finished before the lock was taken.
+            try:
+                _remove_unused_segments(home)
+                yield cls(path, home, cleanup)
+            except OSError as error:
+                if error.errno in _OUT_OF_ROOM:
+                    raise write_failed(path, error) from error
+                raise
+
+    def new_array(self, dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> ArrayWriter:
+        array = ArrayWriter(self.scratch / f"array-{secrets.token_hex(6)}.npy", dtype, row_shape)
+        self._cleanup.callback(_close_quietly, array)
+        return array
+
+    def finish(self, array: ArrayWriter) -> NDArray[Any]:
+        entry = array.finish()
+        mapped = map_array(self.scratch, entry)
+        self._streamed[id(mapped)] = mapped, entry
+        return mapped
+
+    def commit(self, graph: Graph, report: dict[str, Any] | None = None) -> None:
+        segment = Segment(self._segment.name, {}, {})
+        for name, nodes in graph.node_sets.items():
+            segment.nodes[name] = NodesEntry(
+                nodes.count,
+                None if nodes.ids is None else self._put_column(nodes.ids, f"{name}.ids", nodes.count),
+                {key: self._put_column(value, f"{name}.{key}", nodes.count) for key, value in nodes.columns.items()},
+                {key: self._put(value, f"{name}.split.{key}") for key, value in nodes.splits.items()},
+            )
+        edge_types = {}
+        for name, edges in graph.edge_sets.items():
+            count = len(edges.sources)
+            edge_types[name] = EdgeType(edges.source_type, edges.target_type, edges.undirected)
+            segment.edges[name] = EdgesEntry(
+                self._put(edges.offsets, f"{name}.offsets"),
+                self._put(edges.sources, f"{name}.sources"),
+                {key: self._put_column(value, f"{name}.{key}", count) for key, value in edges.columns.items()},
+            )
+        shutil.rmtree(self.scratch)
+        sync(self._segment)
+        write_manifest(self._home, Manifest(list(graph.node_sets), edge_types, [segment], report or {}))
+        if self._home != self._path:
+            self._home.rename(self._path)
+            sync(self._path.parent)
+
+    def _put_column(self, column: Column, name: str, rows: int) -> ColumnEntry:
+        def put(*parts: str) -> dict[str, ArrayEntry]:
+            return {part: self._put(getattr(column, part), f"{name}.{part}") for part in parts}
+
+        if len(column) != rows:
+            raise ValueError(f"the column {name} has {len(column):,} rows and should have {rows:,}")
+        if isinstance(column, Text):
+            return ColumnEntry("text", put("offsets", "utf8"))
+        if isinstance(column, SparseMatrix):
+            return ColumnEntry("sparse", put("offsets", "indices", "values"), width=int(column.width))
+        if isinstance(column, Categories):
+            names = self._put_column(column.names, f"{name}.names", len(column.names))
+            return ColumnEntry("categories", put("codes"), names=names)
+        return ColumnEntry("dense", {"values": self._put(column, name)})
+
+    def _put(self, array: NDArray[Any], name: str) -> ArrayEntry:
+        if id(array) in self._streamed:
+            _, entry = self._streamed.pop(id(array))
+        else:
+            copy = self.new_array(array.dtype, array.shape[1:])
+            copy.append(array)
+            entry = copy.finish()
+        file = self._file_name(name)
+        sync((self.scratch / entry.file).rename(self._segment / file))
+        return msgspec.structs.replace(entry, file=file)
+
+    def _file_name(self, name: str) -> str:
+        """Readable, but with nothing of users' text that a file system could take for a path."""
+        stem = re.sub(r"[^a-z0-9._-]", "_", name.lower())[:100].lstrip(".")
+        while stem in self._file_names:
+            stem += f"-{len(self._file_names)}"
+        self._file_names.add(stem)
+        return f"{stem}.npy"
+
+
+def _check_destination(path: Path, force: bool) -> None:
+    if not path.exists():
+        return
+    if not path.is_dir():
+        raise InputError(f"{path}: is a file, and a store is a folder. Choose another path.")
+    names = {entry.name for entry in path.iterdir()} - {LOCK, f".{MANIFEST}.partial", "lost+found"}
+    segments = set(filter(_SEGMENT.fullmatch, names))
+    if MANIFEST in names and (segments or (names == {MANIFEST} and _used_segments(path) is not None)):
+        if not force:
+            raise InputError(f"{path}: a store is already there. Choose another path, or add --force to replace it.")
+    elif names - segments:
+        raise InputError(f"{path}: is a folder with other files, not a store. Choose a new or an empty folder.")
+
+
+def _used_segments(home: Path) -> set[str] | None:
+    """None if the manifest cannot be read, when nothing is known to be unused."""
+    if not (home / MANIFEST).exists():
+        return set()
+    try:
+        return {segment.folder for segment in read_manifest(home).segments}
+    except InputError:
+        return None
+
+
+def _remove_unused_segments(home: Path) -> None:
+    """What a killed writer left, and what a new manifest replaced. Open maps of them stay valid."""
+    if (used := _used_segments(home)) is not None:
+        for entry in home.iterdir():
+            if _SEGMENT.fullmatch(entry.name) and entry.name not in used:
+                shutil.rmtree(entry, ignore_errors=True)
+
+
+def _close_quietly(array: ArrayWriter) -> None:
+    with suppress(OSError):  # On a full disk the flush fails again.
+        array.close()

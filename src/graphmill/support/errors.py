@@ -1,0 +1,20 @@
+"""The one error that users are meant to see."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """Bad usage or input. The message names the file, the place, the cause and the remedy.
+
+    The command line prints it without a traceback and exits with status 2.
+    """
+
+
+def suggest(wrong: str, known: Iterable[str]) -> str:
+    """The remedy for a name that is not known: the nearest one, and what there is to choose from."""
+    names = list(known)
+    listed = ", ".join(map(repr, names[:20])) + (", ..." if len(names) > 20 else "")
+    nearest = get_close_matches(wrong, names, n=1)
+    hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+    return f"{hint}Choose from: {listed}." if names else "There are none."

@@ -1,0 +1,26 @@
+"""Progress bars on stderr. Notices go through `logging`, under the name "graphmill"."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def progress(description: str, total: int | None) -> Iterator[Callable[..., None]]:
+    """Yield `advance(amount=1, note="")`. The bar shows on a terminal only, and vanishes when done."""
+    if not sys.stderr.isatty():
+        yield lambda amount=1, note="": None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.fields[note]}", markup=False),
+    )
+    with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bars:
+        task = bars.add_task(description, total=total, note="")
+        yield lambda amount=1, note="": bars.update(task, advance=amount, note=note)
