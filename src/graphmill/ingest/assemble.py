@@ -1,0 +1,106 @@
+"""The last step of every import: what a reader found, with nodes numbered, becomes a `Graph`."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from graphmill.ingest.edges import TIME, EdgeRules, build_edges
+from graphmill.ingest.features import FeatureRows, build_features, check_length
+from graphmill.ingest.labels import known
+from graphmill.ingest.options import Options
+from graphmill.ingest.splits import BY_TIME, GivenSplits, build_splits
+from graphmill.ingest.spool import EdgeBatch
+from graphmill.ingest.workspace import Array, Workspace, log
+from graphmill.store import EDGE, FEATURES, LABEL, NODE, Categories, Column, EdgeSet, Graph, Names, NodeSet
+from graphmill.support.errors import InputError
+
+
+@dataclass
+class Parts:
+    where: str
+    num_nodes: int
+    edges: Iterable[EdgeBatch]
+    ids: Names | None = None
+    features: FeatureRows | None = None
+    labels: Categories | None = None
+    splits: GivenSplits | None = None
+    times: Array | None = None  # [nodes]
+    columns: dict[str, Array] = field(default_factory=dict)  # further columns of the nodes
+    mirrored: bool = False  # The layout lists each edge once, and its own loader adds the reverses.
+
+
+def assemble(parts: Parts, options: Options, workspace: Workspace) -> Graph:
+    """Nodes come first: their faults are found in moments, and the edges may take minutes."""
+    count = parts.num_nodes
+    if count == 0:
+        raise InputError(f"{parts.where}: has no nodes and no edges. Check that this is the right input.")
+    columns: dict[str, Column] = dict(parts.columns)
+    if parts.times is not None:
+        columns[TIME] = parts.times
+    for name, column in columns.items():
+        check_length(len(column), f"{parts.where}, node column {name!r}", count, "the graph")
+    labelled = None
+    workspace.report.update(nodes_without_features=count, nodes_without_labels=count)
+    if parts.labels is not None:
+        check_length(len(parts.labels), f"{parts.where}, labels", count, "the graph")
+        columns[LABEL], labelled = parts.labels, known(parts.labels)
+        if not labelled.any():
+            raise InputError(f"{parts.where}: every label is blank. Fill some in, or name another column with --label.")
+        workspace.count("nodes_without_labels", count - np.count_nonzero(labelled), "nodes without a label")
+    edge_times = options.split == BY_TIME and parts.times is None
+    splits = {} if edge_times else build_splits(parts.splits, labelled, parts.times, options, workspace)
+    if parts.features is not None:
+        if parts.features.nodes is None:
+            check_length(len(parts.features.matrix), parts.features.where, count, parts.where)
+        columns[FEATURES] = build_features(parts.features, count, workspace)
+    edges = build_edges(parts.edges, count, EdgeRules.of(options, parts.mirrored), workspace)
+    if edge_times:
+        splits = build_splits(None, labelled, _first_edge_times(edges, workspace), options, workspace)
+    if not edges.undirected and options.undirected is None:
+        log.info("the edges are directed: a node hears only from the sources of its edges. --undirected adds reverses")
+    return Graph({NODE: NodeSet(count, parts.ids, dict(sorted(columns.items())), splits)}, {EDGE: edges})
+
+
+def numbered_edges(
+    src: Array, dst: Array, num_nodes: int, where: str, workspace: Workspace, columns: dict[str, Array] | None = None
+) -> Iterator[EdgeBatch]:
+    """Batches from arrays of node numbers, which may be mapped."""
+    columns = columns or {}
+    for name, column in {"targets": dst, **columns}.items():
+        if len(column) != len(src):
+            raise InputError(f"{where}: has {len(src):,} sources and {len(column):,} {name}. Give one for each edge.")
+    for start, piece in workspace.pieces(src):
+        span = slice(start, start + len(piece))
+        ends = (node_numbers(end, num_nodes, where, start) for end in (piece, dst[span]))
+        batch = EdgeBatch(next(ends), next(ends), {name: column[span] for name, column in columns.items()})
+        if workspace.writer:  # A view would keep its file's pages resident.
+            batch = EdgeBatch(batch.src.copy(), batch.dst.copy(), {k: v.copy() for k, v in batch.columns.items()})
+            workspace.release(dst, *columns.values())
+        yield batch
+
+
+def node_numbers(ends: Array, num_nodes: int, where: str, first_edge: int = 0) -> Array:
+    if ends.dtype.kind not in "iuf":
+        raise InputError(f"{where}: the edges hold {ends.dtype} values. Give node numbers, which are integers.")
+    fractions = ends.dtype.kind == "f" and (ends != np.floor(ends)).any()
+    if len(ends) and (fractions or ends.min() < 0 or ends.max() >= num_nodes):
+        edge = int(np.argmax((ends < 0) | (ends >= num_nodes) | (ends != np.floor(ends))))
+        raise InputError(
+            f"{where}, edge {first_edge + edge} (counted from 0): {ends[edge]} is not a node. "
+            f"There are {num_nodes:,} nodes: number them from 0 to {num_nodes - 1}."
+        )
+    return np.ascontiguousarray(ends, np.int32)
+
+
+def _first_edge_times(edges: EdgeSet, workspace: Workspace) -> Array | None:
+    """When each node first has an edge, as floats, with NaN for never."""
+    times = edges.columns.get(TIME)
+    if not isinstance(times, np.ndarray) or times.ndim != 1:
+        return None
+    first = np.full(len(edges.offsets) - 1, np.inf)
+    for start, piece in workspace.pieces(times):
+        rows = np.arange(start, start + len(piece))
+        for ends in (workspace.take(edges.sources, rows), np.searchsorted(edges.offsets, rows, "right") - 1):
+            np.minimum.at(first, ends, piece.astype(np.float64))
+    return np.where(np.isinf(first), np.nan, first)

@@ -1,0 +1,36 @@
+"""What the flags of `graphmill import` ask for."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Each field is the flag of that name. None means that it was not given."""
+
+    # Columns, by name or by position from 1.
+    src: str | None = None
+    dst: str | None = None
+    id: str | None = None
+    label: str | None = None
+    time: str | None = None
+    node_time: str | None = None
+    weight: str | None = None
+    feature_columns: str | None = None
+    # Edges.
+    undirected: bool | None = None
+    duplicates: Literal["keep", "merge"] | None = None
+    self_loops: Literal["keep", "drop"] | None = None
+    # Labels and splits.
+    label_separator: str | None = None
+    unlabelled: str | None = None
+    split: str | None = None
+    split_fractions: tuple[float, float, float] = (0.8, 0.1, 0.1)
+    seed: int = 0
+    # How files are read. The first two hold the tables they apply to: "edges", "nodes", "features".
+    header: tuple[str, ...] = ()
+    no_header: tuple[str, ...] = ()
+    delimiter: str | None = None
+    encoding: str | None = None
+    time_format: str | None = None
+    feature_lists: Literal["vectors", "indices"] | None = None

@@ -1,0 +1,142 @@
+"""Where an import keeps its arrays, how much memory it may take, and what it has found so far."""
+
+from __future__ import annotations
+
+import ctypes
+import logging
+import math
+import mmap
+import secrets
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from graphmill.store import Graph, StoreWriter
+from graphmill.store.arrays import release_pages
+from graphmill.support.memory import format_size, machine_memory
+
+Array: TypeAlias = NDArray[Any]
+
+log = logging.getLogger("graphmill")
+
+_INTERPRETER_BYTES = 200 << 20  # Assumed where the system does not tell what is resident.
+
+
+class Workspace:
+    """With a writer, large arrays go to the store's disk. Without one everything stays in memory, unbounded."""
+
+    def __init__(self, writer: StoreWriter | None = None, memory: int | None = None) -> None:
+        self.writer = writer
+        self.memory = memory or machine_memory() // 2
+        self.report: dict[str, Any] = {}
+        self.piece_bytes = min(max(self.memory >> 8, 16 << 10), 4 << 20)
+        """How much of a file is handled at once. A piece costs several times its size while it is parsed."""
+
+    def spare(self) -> int:
+        """Bytes that the next step may allocate. A limit that is already spent still leaves enough to go on."""
+        if self.writer is None:
+            return sys.maxsize
+        _return_freed_memory()
+        free = self.memory * 15 // 16 - (_status_bytes("VmRSS") or _INTERPRETER_BYTES)
+        return max(free, min(self.memory // 8, 32 << 20), 64 << 10)
+
+    def rows_per_piece(self, row_bytes: int) -> int:
+        return max(1, self.piece_bytes // max(1, row_bytes))
+
+    def pieces(self, array: Array) -> Iterator[tuple[int, Array]]:
+        """The first row and the rows of each piece. If the array is mapped, only one piece is resident."""
+        step = self.rows_per_piece(array.itemsize * math.prod(array.shape[1:]))
+        for start in range(0, len(array), step):
+            yield start, array[start : start + step]
+            self.release(array)
+
+    def take(self, array: Array, rows: Array) -> Array:
+        """`array[rows]`. A mapped array is read front to back, so that little of it is resident at once."""
+        if not isinstance(_owner(array), mmap.mmap) or not len(rows):
+            return np.asarray(array[rows])
+        taken = np.empty((len(rows), *array.shape[1:]), array.dtype)
+        order = np.argsort(rows, kind="stable")
+        window = rows[order] // (4 * self.rows_per_piece(array[:1].nbytes))
+        for group in np.split(order, np.flatnonzero(np.diff(window)) + 1):
+            taken[group] = array[rows[group]]
+            self.release(array)
+        return taken
+
+    def release(self, *arrays: Array) -> None:
+        """Take mapped arrays out of memory: their whole files, for the system maps more pages than were touched."""
+        for owner in map(_owner, arrays):
+            if isinstance(owner, mmap.mmap):
+                release_pages(np.ndarray(len(owner), np.uint8, owner))
+
+    def new_array(self, dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> GrowingArray:
+        return GrowingArray(self.writer, np.dtype(dtype), row_shape)
+
+    def scratch_file(self) -> Path:
+        assert self.writer is not None
+        return self.writer.scratch / secrets.token_hex(8)
+
+    def count(self, key: str, number: int, notice: str, level: int = logging.INFO) -> None:
+        """Put a count in the report, and give its notice unless it is zero."""
+        self.report[key] = int(number)
+        if number:
+            log.log(level, f"{notice}: {number:,}")
+
+
+class GrowingArray:
+    """An array that is written front to back: to the store if there is one, else in memory."""
+
+    def __init__(self, writer: StoreWriter | None, dtype: np.dtype[Any], row_shape: tuple[int, ...]) -> None:
+        self._writer = writer
+        self._file = writer.new_array(dtype, row_shape) if writer else None
+        self._pieces = [np.empty((0, *row_shape), dtype)]
+
+    def append(self, rows: Array) -> None:
+        if self._file:
+            self._file.append(rows)
+        else:
+            self._pieces.append(np.ascontiguousarray(rows, self._pieces[0].dtype))
+
+    def finish(self) -> Array:
+        if self._writer and self._file:
+            return self._writer.finish(self._file)
+        return self._pieces[1] if len(self._pieces) == 2 else np.concatenate(self._pieces)
+
+
+def write_store(path: Path, build: Callable[[Workspace], Graph], *, memory: int | None, force: bool) -> None:
+    """Make the graph that `build` returns the store at `path`, whole or not at all."""
+    with StoreWriter.create(path, force=force) as writer:
+        workspace = Workspace(writer, memory)
+        writer.commit(build(workspace), workspace.report)
+    peak = _status_bytes("VmHWM")
+    if memory and peak and peak > memory:
+        log.warning(
+            f"this took {format_size(peak)}, more than --memory {format_size(memory)}. Edges and features go through "
+            "the disk, but the program itself and each node's id, label and offset stay in memory."
+        )
+
+
+def _owner(array: Array) -> Any:
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return owner
+
+
+def _status_bytes(field: str) -> int | None:
+    with suppress(OSError):
+        for line in Path("/proc/self/status").read_bytes().splitlines():
+            if line.startswith(field.encode()):
+                return int(line.split()[1]) << 10
+    return None
+
+
+def _return_freed_memory() -> None:
+    if arrow := sys.modules.get("pyarrow"):
+        arrow.default_memory_pool().release_unused()
+    with suppress(OSError, AttributeError, TypeError):  # Only glibc has it.
+        ctypes.CDLL(None).malloc_trim(0)
