@@ -9,17 +9,34 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from graphmill import nn as nn
+    from graphmill.gnn.inference import infer as infer
+    from graphmill.gnn.prediction import predict as predict
+    from graphmill.gnn.trained import load_model as load_model
+    from graphmill.gnn.training import train as train
+    from graphmill.ingest.arrays import from_arrays as from_arrays
+    from graphmill.sampling import Batch as Batch
+    from graphmill.sampling import Block as Block
+    from graphmill.sampling import batches as batches
     from graphmill.store import Graph as Graph
     from graphmill.store import open_store as open  # noqa: F401
     from graphmill.support.errors import InputError as InputError
     from graphmill.support.threads import set_threads as set_threads
 
 _PUBLIC = {
+    "Batch": "sampling:Batch",
+    "Block": "sampling:Block",
     "Graph": "store:Graph",
     "InputError": "support.errors:InputError",
+    "batches": "sampling:batches",
     "from_arrays": "ingest.arrays:from_arrays",
+    "infer": "gnn.inference:infer",
+    "load_model": "gnn.trained:load_model",
+    "nn": "nn:",
     "open": "store:open_store",
+    "predict": "gnn.prediction:predict",
     "set_threads": "support.threads:set_threads",
+    "train": "gnn.training:train",
 }
 __all__ = sorted(_PUBLIC)
 
@@ -28,7 +45,8 @@ def __getattr__(name: str) -> Any:
     if name not in _PUBLIC:
         raise AttributeError(f"module 'graphmill' has no attribute {name!r}")
     module, attribute = _PUBLIC[name].split(":")
-    value = globals()[name] = getattr(import_module(f"graphmill.{module}"), attribute)
+    loaded = import_module(f"graphmill.{module}")
+    value = globals()[name] = getattr(loaded, attribute) if attribute else loaded
     return value
 
 

@@ -2,8 +2,11 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from graphmill.cli.command import Commands, Result, add_command
+from graphmill.cli.gnn import format_results
+from graphmill.gnn.settings import as_flags
 
 
 def register(commands: Commands) -> None:
@@ -13,11 +16,26 @@ def register(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> Result:
+    from graphmill.runtime.run_folder import RunFolder
     from graphmill.store import verify_store
     from graphmill.store.summary import format_summary, summarise_store
 
-    if args.verify:
-        verify_store(args.path)
-    summary = summarise_store(args.path)
-    text = format_summary(summary) + ("\nEvery file matches its checksum." if args.verify else "")
-    return Result(summary | {"verified": args.verify}, text)
+    if RunFolder(args.path).exists():
+        summary = RunFolder(args.path).summarise(args.verify)
+        text = _format_run(summary)
+    else:
+        if args.verify:
+            verify_store(args.path)
+        summary = summarise_store(args.path)
+        text = format_summary(summary)
+    return Result(summary | {"verified": args.verify}, text + "\nEvery file matches its checksum." * args.verify)
+
+
+def _format_run(summary: dict[str, Any]) -> str:
+    model, settings = summary["model"], summary["settings"]
+    lines = [
+        f"{summary['path']}: {summary['status']} {model['kind']} run, {len(model['classes']):,} classes",
+        summary["store_problem"] or f"store: {summary['store']['path']}",
+        "settings: " + as_flags(settings),
+    ]
+    return "\n".join([*lines, format_results(summary["results"])] if summary["results"] else lines)

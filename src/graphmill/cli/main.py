@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import re
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -11,11 +12,11 @@ from contextlib import redirect_stdout
 from graphmill import __version__
 from graphmill.cli import generate, gnn, import_, info, profile
 from graphmill.cli.command import Result, add_common_flags
-from graphmill.support.errors import InputError
+from graphmill.support.errors import InputError, Interrupted, RankFailed
 from graphmill.support.threads import set_threads
 
 COMMANDS = (import_, generate, info, gnn, profile)
-BAD_INPUT, INTERRUPTED = 2, 130
+FAILED, BAD_INPUT, SIGNALLED = 1, 2, 128
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -49,9 +50,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
         return _fail(f"{place}{error.strerror or error}. Check the path, its permissions and the room on its disk.")
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
-        return INTERRUPTED
+    except MemoryError as error:
+        return _fail(f"out of memory. {error}. Use a smaller --batch-size, --fanout or --memory.", FAILED)
+    except RankFailed as error:
+        return _fail(str(error), FAILED)
+    except KeyboardInterrupt as stop:
+        print(str(stop) or "interrupted", file=sys.stderr)
+        return SIGNALLED + (stop.signal if isinstance(stop, Interrupted) else signal.SIGINT)
     finally:
         logger.removeHandler(notices)
     print(json.dumps(result.fields, allow_nan=False) if args.json else printable(result.text))
@@ -69,9 +74,9 @@ class _Notices(logging.Handler):
         print(printable(prefix + record.getMessage()), file=sys.stderr, flush=True)
 
 
-def _fail(message: str) -> int:
+def _fail(message: str, status: int = BAD_INPUT) -> int:
     print(printable(f"error: {message}"), file=sys.stderr)
-    return BAD_INPUT
+    return status
 
 
 def _normalise(words: Sequence[str]) -> list[str]:

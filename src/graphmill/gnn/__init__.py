@@ -1,0 +1,1 @@
+"""Graph neural networks: layers, models, the node classification task and layer-wise inference."""

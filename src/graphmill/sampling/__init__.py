@@ -1,0 +1,8 @@
+"""From seed nodes to batches: blocks of sampled neighbours, lazily fetched rows, and the pipeline of stages."""
+
+from graphmill.sampling.block import Block, Neighborhoods
+from graphmill.sampling.pipeline import Batches, batches
+from graphmill.sampling.rows import Rows
+from graphmill.sampling.stages import Batch
+
+__all__ = ["Batch", "Batches", "Block", "Neighborhoods", "Rows", "batches"]

@@ -1,4 +1,4 @@
-"""The one error that users are meant to see."""
+"""The errors that users are meant to see."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -18,3 +18,15 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
     nearest = get_close_matches(wrong, names, n=1)
     hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
     return f"{hint}Choose from: {listed}." if names else "There are none."
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal ended the work. The message says what was kept."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
+class RankFailed(RuntimeError):
+    """Another process of the job died or stalled. The command line prints the message and exits with status 1."""

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 @contextmanager
 def progress(description: str, total: int | None) -> Iterator[Callable[..., None]]:
     """Yield `advance(amount=1, note="")`. The bar shows on a terminal only, and vanishes when done."""
-    if not sys.stderr.isatty():
+    if total == 0 or not sys.stderr.isatty():
         yield lambda amount=1, note="": None
         return
     from rich.console import Console

@@ -1,0 +1,123 @@
+"""`graphmill gnn train` and `graphmill gnn predict`"""
+
+import argparse
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from graphmill.cli.command import Commands, Result, add_command, add_common_flags, real, size, whole
+from graphmill.gnn.settings import MAX_HIDDEN, MAX_LAYERS, PRESETS, Settings
+from graphmill.support.threads import MAX_THREADS
+
+MODES = ("cpu-cpu", "cpu-cuda", "pinned-cuda", "cuda-cuda")
+_MEMORY = (
+    "the most that inference holds between layers, such as 2G; the rest goes to disk (default: half the machine's)"
+)
+
+
+def register(commands: Commands) -> None:
+    summary = "Train a graph neural network, or predict with one."
+    parser = commands.add_parser("gnn", help=summary, description=summary, allow_abbrev=False)
+    add_common_flags(parser)
+    actions = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    _add_train_flags(add_command(actions, "train", "Train a node classifier on a store.", run_train))
+    _add_predict_flags(add_command(actions, "predict", "Write a run's prediction for each node.", run_predict))
+
+
+def _add_train_flags(parser: argparse.ArgumentParser) -> None:
+    share = real("of at least 0 and below 1", lambda value: 0 <= value < 1)
+    parser.add_argument("store", type=Path, metavar="STORE")
+    parser.add_argument("--out", type=Path, required=True, metavar="RUN", help="the folder for the model and the log")
+    parser.add_argument("--task", choices=["node"], default="node")
+    parser.add_argument("--resume", action="store_true", help="go on from RUN's checkpoint, with its settings")
+    parser.add_argument("--force", action="store_true", help="replace a run that is in RUN")
+
+    add = parser.add_argument_group("settings", "Each comes from the preset unless it is given.").add_argument
+    add("--preset", metavar="NAME", help=f"{', '.join(PRESETS)} (default: by the graph's size and labels)")
+    add("--model", choices=["sage", "gcn"], type=str.lower)
+    add("--fanout", type=fanout, metavar="N,N", help="neighbours for each layer, the input layer's first; -1 is all")
+    add("--hidden", type=whole(1, MAX_HIDDEN), metavar="N", help="the width of the hidden layers")
+    add("--dropout", type=share, metavar="P", help="between layers")
+    add("--input-dropout", type=share, metavar="P", help="on the features")
+    add("--scaling", choices=["none", "rows", "standard"], help="rows sum to 1, or columns are standardised")
+    add("--batch-size", type=whole(1), metavar="N")
+    add("--lr", type=real("above 0", lambda value: value > 0), metavar="X", help="Adam's learning rate")
+    add("--weight-decay", type=real("of at least 0", lambda value: value >= 0), metavar="X")
+    add(
+        "--class-weights",
+        choices=["none", "balanced"],
+        help="balanced gives rare classes as much weight as common ones",
+    )
+    add("--epochs", type=whole(1), metavar="N")
+    add("--max-steps", type=whole(1), metavar="N")
+    add("--patience", type=whole(0), metavar="N", help="stop after N epochs without a better model; 0 for never")
+    add("--metric", metavar="NAME", help="picks the best epoch: accuracy, f1, micro_f1, auc, ap or loss")
+    add("--no-eval", dest="evaluate", action="store_const", const=False, help="skip validation and test")
+
+    add = parser.add_argument_group("resources").add_argument
+    add(
+        "--num-workers",
+        type=whole(0, MAX_THREADS),
+        default=0,
+        metavar="N",
+        help="threads that sample ahead (default 0)",
+    )
+    add("--procs", type=whole(1), default=1, metavar="N", help="processes that share each batch (default 1)")
+    add("--mode", choices=MODES, default=MODES[0], help="where sampling and the model run; only cpu-cpu is built")
+    add("--memory", type=size, metavar="SIZE", help=_MEMORY)
+    add("--profile", action="store_true", help="record a trace for `graphmill profile` and Perfetto")
+
+
+def _add_predict_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", type=Path, metavar="RUN")
+    add("--out", type=Path, required=True, metavar="FILE", help="ending in .parquet, .csv, .tsv or .csv.gz")
+    add("--embeddings", action="store_true", help="add each node's last hidden layer")
+    add("--split", metavar="NAME", help="only the nodes of train, valid or test")
+    add("--store", type=Path, metavar="STORE", help="where the run's store is, if it has moved")
+    add("--memory", type=size, metavar="SIZE", help=_MEMORY)
+    add("--for-spreadsheet", action="store_true", help="put an apostrophe before text that looks like a formula")
+    add("--force", action="store_true", help="replace FILE")
+
+
+def fanout(text: str) -> list[int]:
+    parts = re.split(r"\s*,\s*|\s+", text.strip().removeprefix("[").removesuffix("]").strip())
+    if len(parts) > MAX_LAYERS or not all(re.fullmatch(r"-1|[0-9]{1,9}", part) for part in parts):
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not a list of numbers. Give the neighbours to sample for each layer (at most {MAX_LAYERS}), "
+            "such as 10,10,10; -1 takes all."
+        )
+    return [int(part) for part in parts]
+
+
+def run_train(args: argparse.Namespace) -> Result:
+    from graphmill.gnn.training import train
+
+    if args.mode != MODES[0]:
+        logging.getLogger("graphmill").warning(f"--mode {args.mode} is not available, so this runs as {MODES[0]}")
+    names = [*Settings.__struct_fields__, "preset", "resume", "force", "num_workers", "procs", "memory", "profile"]
+    results = train(args.store, args.out, **{name: getattr(args, name) for name in names})
+    return Result(results, format_results(results) + f"\nNext: graphmill gnn predict {args.out} --out predictions.csv")
+
+
+def format_results(results: dict[str, Any]) -> str:
+    timing = f" ({results['step_ms']:.1f} ms each)" if results["step_ms"] else ""
+    best = f"; the best epoch was {results['best_epoch']}" if results["best_epoch"] else ""
+    early = ", stopped early" if results["ended_by"] == "patience" else ""
+    lines = [f"{results['steps']:,} steps{timing} in {results['train_seconds']:.1f} s{early}{best}"]
+    for split in ("valid", "test"):
+        metrics = {
+            key.removeprefix(f"{split}_"): value for key, value in results.items() if key.startswith(f"{split}_")
+        }
+        if figures := [f"{name} {value:.4f}" for name, value in metrics.items() if value is not None]:
+            lines.append(f"{split}: {', '.join(figures)}")
+    return "\n".join(lines)
+
+
+def run_predict(args: argparse.Namespace) -> Result:
+    from graphmill.gnn.prediction import predict
+
+    names = ["embeddings", "split", "store", "memory", "for_spreadsheet", "force"]
+    results = predict(args.run, args.out, **{name: getattr(args, name) for name in names})
+    return Result(results, f"{results['out']}: {results['rows']:,} predictions in {results['seconds']:.1f} s")

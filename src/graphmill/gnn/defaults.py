@@ -1,0 +1,64 @@
+"""Choosing the settings that the user left open, from the size and the kind of the data."""
+
+import logging
+from typing import Any
+
+import numpy as np
+from msgspec.structs import asdict, replace
+
+from graphmill.gnn.inference import feature_table
+from graphmill.gnn.scaling import column_moments
+from graphmill.gnn.settings import PRESETS, Settings, as_flags, make_settings
+from graphmill.gnn.targets import Target
+from graphmill.sampling.rows import Table
+from graphmill.store import Graph, SparseMatrix
+from graphmill.support.errors import InputError, suggest
+
+LARGE_NODES, LARGE_EDGES = 100_000, 10_000_000
+FEW_LABELS = 1000
+
+log = logging.getLogger("graphmill")
+
+
+def is_large(graph: Graph) -> bool:
+    return graph.num_nodes > LARGE_NODES or graph.num_edges > LARGE_EDGES
+
+
+def choose_settings(graph: Graph, target: Target, preset: str | None, given: dict[str, Any]) -> Settings:
+    labelled = len(graph.splits["train"])
+    why = "as asked"
+    if preset is None:
+        preset = "large" if is_large(graph) else "few-labels" if labelled < FEW_LABELS else "small"
+        why = f"for {graph.num_nodes:,} nodes, {graph.num_edges:,} edges and {labelled:,} training labels"
+    if preset not in PRESETS:
+        raise InputError(f"{preset!r} is not a preset. {suggest(preset, PRESETS)}")
+    values = {"metric": target.metrics[0], **PRESETS[preset], **given}
+    if "scaling" not in values:
+        values["scaling"] = _choose_scaling(feature_table(graph), preset)
+    settings = make_settings(values)
+    if settings.metric not in target.metrics:
+        raise InputError(
+            f"{settings.metric!r} is no metric of a {target.kind} task. {suggest(settings.metric, target.metrics)}"
+        )
+    settings = with_room_for_steps(settings, labelled, given)
+    log.info(f"{target.kind} task; preset {preset}, {why}")
+    log.info("settings: " + as_flags(asdict(settings)))
+    return settings
+
+
+def with_room_for_steps(settings: Settings, labelled: int, given: dict[str, Any]) -> Settings:
+    """A number of steps that the user gave outranks a number of epochs that they did not."""
+    if not settings.max_steps or "epochs" in given:
+        return settings
+    per_epoch = -(-labelled // settings.batch_size)
+    return replace(settings, epochs=max(settings.epochs, -(-settings.max_steps // per_epoch)))
+
+
+def _choose_scaling(features: Table, preset: str) -> str:
+    if isinstance(features, SparseMatrix) and preset == "few-labels":
+        return "rows"
+    if preset != "large" and not isinstance(features, SparseMatrix):
+        return "standard"
+    # On a large graph scaling costs a copy of the table, so only columns in unwieldy units get it.
+    magnitude = np.hypot(*column_moments(features)).max()
+    return "none" if 0.01 <= magnitude <= 30 else "standard"

@@ -1,0 +1,147 @@
+"""The kernels as differentiable operations.
+
+Float32 tensors on the CPU go to the kernels. Any other type or device gets the same sums in plain PyTorch.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from graphmill.kernels import buffers
+from graphmill.kernels.cpu import activation as activation_kernels
+from graphmill.kernels.cpu import dense, sparse
+from graphmill.kernels.cpu.activation import NO_BIAS, Activation
+from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.sparse import Csr
+from graphmill.sampling.block import to_tensor
+
+
+def draw_activation(relu: bool, dropout: float, nodes: Array) -> Activation:
+    """The mask's key comes from PyTorch's generator, so `torch.manual_seed` governs it like any other dropout."""
+    if not dropout:
+        return Activation(relu)
+    return Activation.with_dropout(relu, dropout, int(torch.randint(2**62, (), device="cpu")), nodes)
+
+
+def aggregate(matrix: Csr, x: Tensor, keep_own: bool = False) -> Tensor:
+    """matrix @ x; with `keep_own`, [x[:rows] | matrix @ x]."""
+    if _has_kernels(x):
+        return _Aggregate.apply(x, matrix, keep_own)  # type: ignore[no-any-return]
+    counts = np.diff(matrix.offsets)
+    rows = np.repeat(np.arange(matrix.rows), counts)
+    weights = to_tensor(1 / counts[rows] if matrix.weights is None else matrix.weights).to(x)
+    messages = x[to_tensor(matrix.indices).to(x.device)] * weights[:, None]
+    pooled = x.new_zeros(matrix.rows, x.shape[1]).index_add(0, to_tensor(rows).to(x.device), messages)
+    return torch.cat([x[: matrix.rows], pooled], 1) if keep_own else pooled
+
+
+def aggregate_table(matrix: Csr, table: Array, own_rows: Array | None) -> Tensor:
+    """matrix @ table, or [table[own_rows] | matrix @ table], for a table that needs no gradient."""
+    if own_rows is None:
+        return torch.from_numpy(sparse.multiply(matrix, table))
+    width = table.shape[1]
+    out = buffers.empty((matrix.rows, 2 * width))
+    sparse.gather(table, own_rows, out[:, :width])
+    sparse.multiply(matrix, table, out[:, width:])
+    return torch.from_numpy(out)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None) -> Tensor:
+    """activation(x @ weight + bias)"""
+    activation = activation or Activation()
+    if not (_has_kernels(x) and _has_kernels(weight)):
+        return activate(x @ weight, bias, activation)
+    if activation.dropout and not activation.relu:  # Only after a ReLU does the output reveal the mask.
+        return activate(linear(x, weight), bias, activation)
+    return _Linear.apply(x, weight, bias, activation)  # type: ignore[no-any-return]
+
+
+def activate(x: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
+    """activation(x + bias)"""
+    if _has_kernels(x):
+        return _Activate.apply(x, bias, activation)  # type: ignore[no-any-return]
+    x = x if bias is None else x + bias
+    return F.dropout(x.relu() if activation.relu else x, activation.dropout)
+
+
+def _has_kernels(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.float32
+
+
+def _array(x: Tensor | None) -> Array:
+    return NO_BIAS if x is None else x.detach().contiguous().numpy()
+
+
+def _gate(gradient: Tensor, output: Tensor, activation: Activation) -> Array:
+    """The gradient before an activation, from the one after it."""
+    if activation.relu:
+        return activation_kernels.gate(_array(gradient), _array(output), 1 / (1 - activation.dropout))
+    return (
+        activation_kernels.activate(_array(gradient), NO_BIAS, activation) if activation.dropout else _array(gradient)
+    )
+
+
+class _Aggregate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrix: Csr, keep_own: bool) -> Tensor:
+        ctx.matrix, ctx.keep_own, ctx.shape = matrix, keep_own, x.shape
+        own_rows = np.arange(matrix.rows, dtype=matrix.indices.dtype) if keep_own else None
+        return aggregate_table(matrix, _array(x), own_rows)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        rows, width = ctx.shape
+        incoming = _array(gradient)
+        result = sparse.multiply(sparse.transpose(ctx.matrix, rows), incoming[:, -width:])
+        if ctx.keep_own:
+            result[: len(incoming)] += incoming[:, :width]
+        return torch.from_numpy(result), None, None
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
+        output = torch.from_numpy(dense.linear(_array(x), _array(weight), _array(bias), activation))
+        # Without a ReLU the output is not needed again, and the caller may change it in place.
+        ctx.save_for_backward(x, weight, output if activation.relu else None)
+        ctx.activation = activation
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor | None, None]:
+        x, weight, output = ctx.saved_tensors
+        for_x = None
+        if ctx.needs_input_grad[0]:
+            gated = _gate(gradient, output, ctx.activation)
+            for_x = torch.from_numpy(dense.linear(gated, _array(weight).T))
+            for_weight, for_bias = dense.weight_gradient(_array(x), gated, None, 1)
+        else:  # The input layer, where most rows are: the gated gradient is never written out.
+            gate, scale = None if output is None else _array(output), 1 / (1 - ctx.activation.dropout)
+            for_weight, for_bias = dense.weight_gradient(_array(x), _array(gradient), gate, scale)
+        return (
+            for_x,
+            torch.from_numpy(for_weight),
+            torch.from_numpy(for_bias) if ctx.needs_input_grad[2] else None,
+            None,
+        )
+
+
+class _Activate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
+        output = torch.from_numpy(activation_kernels.activate(_array(x), _array(bias), activation))
+        ctx.save_for_backward(output if activation.relu else None)
+        ctx.activation = activation
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        gated = _gate(gradient, ctx.saved_tensors[0], ctx.activation)
+        return torch.from_numpy(gated), torch.from_numpy(gated.sum(0)) if ctx.needs_input_grad[1] else None, None

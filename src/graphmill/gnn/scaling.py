@@ -1,0 +1,81 @@
+"""Scaling input features. It is part of the model, so that prediction scales as training did."""
+
+from dataclasses import replace
+from typing import Literal, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from graphmill.kernels.cpu.jit import Array
+from graphmill.sampling import Rows
+from graphmill.sampling.rows import Table
+from graphmill.store import SparseMatrix
+
+Scaling: TypeAlias = Literal["none", "rows", "standard"]
+
+_SAMPLE_FLOATS = 1 << 22
+
+
+def column_moments(table: Table) -> tuple[Array, Array]:
+    """Each column's (centre, spread), from evenly spaced rows. Sparse columns are not centred: that would fill them."""
+    if isinstance(table, SparseMatrix):
+        squares = np.bincount(table.indices, np.square(table.values, dtype=np.float64), table.width)
+        return np.zeros(table.width), np.sqrt(squares / np.maximum(1, np.bincount(table.indices, None, table.width)))
+    sample = table[:: max(1, table.size // _SAMPLE_FLOATS)].astype(np.float64)
+    return sample.mean(0), sample.std(0)
+
+
+class Scaler(nn.Module):
+    """ "rows" divides each row by the sum of its magnitudes; "standard" gives each column mean 0 and deviation 1."""
+
+    centre: Tensor
+    spread: Tensor
+
+    def __init__(self, width: int, scaling: Scaling) -> None:
+        super().__init__()
+        self.scaling = scaling
+        if scaling == "standard":
+            self.register_buffer("centre", torch.zeros(width))
+            self.register_buffer("spread", torch.ones(width))
+        self._last: tuple[Table, int, Table] | None = None
+
+    def fit(self, table: Table) -> None:
+        if self.scaling == "standard":
+            centre, spread = column_moments(table)
+            self.centre.copy_(torch.from_numpy(centre))
+            self.spread.copy_(torch.from_numpy(np.where(spread > 1e-7 * np.abs(centre) + 1e-30, spread, 1)))
+
+    def forward(self, x: Tensor | Rows) -> Tensor | Rows:
+        if self.scaling == "none":
+            return x
+        if isinstance(x, Rows):
+            if x.gathered is None:
+                return Rows(self._scaled_table(x.table), x.neighborhoods)
+            x = x.gathered
+        if self.scaling == "rows":
+            return x / x.abs().sum(1, keepdim=True).clamp(min=1e-30)
+        return (x - self.centre) / self.spread
+
+    def scale(self, table: Table) -> Table:
+        """A scaled copy of a table, or of some of its rows."""
+        if self.scaling == "none":
+            return table
+        if isinstance(table, SparseMatrix):
+            if self.scaling == "standard":
+                return replace(table, values=table.values / self.spread.cpu().numpy()[table.indices])
+            rows = np.repeat(np.arange(len(table)), np.diff(table.offsets))
+            sums = np.bincount(rows, np.abs(table.values), len(table)).astype(np.float32)
+            return replace(table, values=np.asarray(table.values / sums.clip(1e-30)[rows], np.float32))
+        if self.scaling == "rows":
+            return table / np.maximum(np.abs(table).sum(1, keepdims=True), np.float32(1e-30))  # type: ignore[no-any-return]
+        centred: Array = table - self.centre.cpu().numpy()
+        centred /= self.spread.cpu().numpy()
+        return centred
+
+    def _scaled_table(self, table: Table) -> Table:
+        """Scaled once and kept, so that batches still aggregate straight from a table."""
+        version = self.spread._version if self.scaling == "standard" else 0  # It moves when weights are loaded.
+        if self._last is None or self._last[0] is not table or self._last[1] != version:
+            self._last = table, version, self.scale(table)
+        return self._last[2]

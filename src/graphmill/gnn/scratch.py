@@ -1,0 +1,74 @@
+"""A layer's rows for every node, between two passes of layer-wise inference: in memory, or in a file."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from graphmill.kernels import buffers
+from graphmill.kernels.cpu.jit import Array
+from graphmill.support.files import write_failed
+
+
+class MemoryTable:
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def write(self, start: int, rows: Array) -> None:
+        self.array[start : start + len(rows)] = rows
+
+    def read(self, start: int, stop: int) -> Array:
+        return self.array[start:stop]
+
+    def close(self) -> None:
+        del self.array
+
+
+class FileTable:
+    """Stored in slabs of columns. Aggregation treats columns apart, so it needs only one slab in memory at a time.
+
+    The file has no name, so the system removes it however the process ends. It is read and written, not mapped:
+    nothing of it counts as resident, and a full disk is an error and not a bus fault.
+    """
+
+    def __init__(self, rows: int, width: int, slab_width: int, folder: Path | None) -> None:
+        self.rows, self.width, self.folder = rows, width, folder or Path(tempfile.gettempdir())
+        self.slabs = [slice(first, min(first + slab_width, width)) for first in range(0, width, slab_width)]
+        try:
+            self._file = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
+        except OSError as error:
+            raise write_failed(self.folder, error) from error
+
+    def write(self, start: int, rows: Array) -> None:
+        for slab in self.slabs:
+            self.write_slab(slab, start, rows[:, slab])
+
+    def read(self, start: int, stop: int) -> Array:
+        out = buffers.empty((stop - start, self.width))
+        for slab in self.slabs:
+            out[:, slab] = self.read_slab(slab, start, stop, buffers.empty)
+        return out
+
+    def write_slab(self, slab: slice, start: int, rows: Array) -> None:
+        try:
+            self._seek(slab, start)
+            self._file.write(np.ascontiguousarray(rows).data)
+            self._file.flush()
+        except OSError as error:
+            raise write_failed(self.folder, error) from error
+
+    def read_slab(self, slab: slice, start: int, stop: int, allocate: Callable[[tuple[int, int]], Array]) -> Array:
+        out = allocate((stop - start, slab.stop - slab.start))
+        self._seek(slab, start)
+        self._file.readinto(out.data)
+        return out
+
+    def close(self) -> None:
+        self._file.raw.close()  # Not the buffer, which would try again to write what a full disk refused.
+
+    def _seek(self, slab: slice, row: int) -> None:
+        self._file.seek(4 * (slab.start * self.rows + row * (slab.stop - slab.start)))
+
+
+ScratchTable = MemoryTable | FileTable

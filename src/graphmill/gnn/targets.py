@@ -1,0 +1,149 @@
+"""The three kinds of label, each with its loss, its metrics and its columns of prediction."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from graphmill.gnn.metrics import f1, ranking_metrics
+from graphmill.kernels.cpu.jit import Array
+from graphmill.store import Categories
+from graphmill.store.columns import names_to_arrow
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+Metrics = dict[str, float | None]
+
+
+class Target(ABC):
+    kind: ClassVar[str]
+    metrics: ClassVar[tuple[str, ...]]  # The first picks the best epoch, unless the user names another.
+
+    def __init__(self, labels: Categories) -> None:
+        self.codes, self.names, self.classes = labels.codes, labels.names, len(labels.names)
+
+    @staticmethod
+    def of(labels: Categories) -> Target:
+        return (MultiLabel if labels.codes.ndim == 2 else Binary if len(labels.names) == 2 else MultiClass)(labels)
+
+    @abstractmethod
+    def balancing_weights(self, nodes: Array) -> Tensor:
+        """Weights that give each class the same total over `nodes`: [classes]."""
+
+    @abstractmethod
+    def loss_sum(self, logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor: ...
+
+    @abstractmethod
+    def condense(self, logits: Array, nodes: Array) -> Array:
+        """What `score` needs of each row, which for many classes is far less than the logits."""
+
+    @abstractmethod
+    def score(self, condensed: Array, nodes: Array) -> Metrics: ...
+
+    @abstractmethod
+    def predictions(self, logits: Array) -> dict[str, pa.Array | Array]: ...
+
+
+class MultiClass(Target):
+    kind: ClassVar[str] = "multi-class"
+    metrics: ClassVar[tuple[str, ...]] = ("accuracy", "f1", "loss")
+
+    def balancing_weights(self, nodes: Array) -> Tensor:
+        counts = np.bincount(self.codes[nodes], minlength=self.classes)
+        return torch.from_numpy(len(nodes) / np.count_nonzero(counts) / np.maximum(counts, 1)).float()
+
+    def loss_sum(self, logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
+        return F.cross_entropy(logits, labels, weights, reduction="sum")
+
+    def condense(self, logits: Array, nodes: Array) -> Array:
+        """[rows, 3]: the predicted class, the loss, and the last class's logit less the first's."""
+        shifted = logits - logits.max(1, keepdims=True)
+        loss = np.log(np.exp(shifted).sum(1)) - shifted[np.arange(len(nodes)), self.codes[nodes]]
+        return np.stack([logits.argmax(1), loss, logits[:, -1] - logits[:, 0]], 1, dtype=np.float32)
+
+    def score(self, condensed: Array, nodes: Array) -> Metrics:
+        truth, predicted = self.codes[nodes], condensed[:, 0].astype(np.int64)
+        counts = [np.bincount(part, minlength=self.classes) for part in (truth[predicted == truth], predicted, truth)]
+        loss = float(condensed[:, 1].mean(dtype=np.float64))
+        return {"accuracy": float((predicted == truth).mean()), "f1": self._f1(*counts), "loss": loss}
+
+    def _f1(self, hits: Array, predicted: Array, actual: Array) -> float | None:
+        return f1(hits, predicted, actual)
+
+    def predictions(self, logits: Array) -> dict[str, pa.Array | Array]:
+        score = 1 / np.exp(logits - logits.max(1, keepdims=True)).sum(1)
+        return {"prediction": names_to_arrow(self.names).take(logits.argmax(1)), "score": score}
+
+
+class Binary(MultiClass):
+    """Two classes, of which the second is the positive one."""
+
+    kind = "binary"
+    metrics = ("auc", "accuracy", "f1", "ap", "loss")
+
+    def score(self, condensed: Array, nodes: Array) -> Metrics:
+        auc, ap = ranking_metrics(self.codes[nodes] == 1, condensed[:, 2]) or (None, None)
+        return super().score(condensed, nodes) | {"auc": auc, "ap": ap}
+
+    def _f1(self, hits: Array, predicted: Array, actual: Array) -> float | None:
+        return f1(hits[1:], predicted[1:], actual[1:])
+
+    def predictions(self, logits: Array) -> dict[str, pa.Array | Array]:
+        return super().predictions(logits) | {"probability": _sigmoid(logits[:, 1] - logits[:, 0])}
+
+
+class MultiLabel(Target):
+    """A yes or no for each class. Pairs whose answer is not known count in neither the loss nor the metrics."""
+
+    kind = "multi-label"
+    metrics = ("auc", "accuracy", "f1", "micro_f1", "ap", "loss")
+
+    def balancing_weights(self, nodes: Array) -> Tensor:
+        codes = self.codes[nodes]
+        return torch.from_numpy(np.maximum((codes == 0).sum(0), 1) / np.maximum((codes == 1).sum(0), 1)).float()
+
+    def loss_sum(self, logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
+        known = (labels >= 0).to(logits.dtype)
+        total = F.binary_cross_entropy_with_logits(logits, labels * known, known, reduction="sum", pos_weight=weights)
+        return total / self.classes
+
+    def condense(self, logits: Array, nodes: Array) -> Array:
+        return logits.copy()
+
+    def score(self, condensed: Array, nodes: Array) -> Metrics:
+        codes = self.codes[nodes]
+        known, truth = codes >= 0, codes == 1
+        predicted = (condensed > 0) & known
+        counts = [part.sum(0) for part in (predicted & truth, predicted, truth)]
+        by_class = [ranking_metrics(truth[rows, at], condensed[rows, at]) for at, rows in enumerate(known.T)]
+        ranked = [pair for pair in by_class if pair]
+        auc, ap = np.mean(ranked, 0).tolist() if ranked else (None, None)
+        return {
+            "accuracy": float((predicted == truth)[known].mean()),
+            "f1": f1(*counts),
+            "micro_f1": f1(*(count.sum(keepdims=True) for count in counts)),
+            "loss": float(np.logaddexp(0, np.where(truth, -condensed, condensed))[known].mean(dtype=np.float64)),
+            "auc": auc,
+            "ap": ap,
+        }
+
+    def predictions(self, logits: Array) -> dict[str, pa.Array | Array]:
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        names, chosen = names_to_arrow(self.names).cast(pa.string()), logits > 0
+        offsets = np.concatenate([[0], np.cumsum(chosen.sum(1))]).astype(np.int32)
+        lists = pa.ListArray.from_arrays(offsets, names.take(np.nonzero(chosen)[1]))
+        columns = {"prediction": pc.binary_join(lists, "|"), "score": _sigmoid(np.abs(logits)).mean(1)}
+        return columns | {f"probability_{name}": _sigmoid(logits[:, at]) for at, name in enumerate(names.to_pylist())}
+
+
+def _sigmoid(logits: Array) -> Array:
+    probabilities: Array = np.exp(-np.logaddexp(0, -logits))
+    return probabilities

@@ -1,0 +1,150 @@
+"""`train`: from a store to a run folder."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from graphmill.gnn.defaults import choose_settings, with_room_for_steps
+from graphmill.gnn.inference import feature_table
+from graphmill.gnn.node_task import NodeTask, read_target
+from graphmill.gnn.settings import MAY_CHANGE_ON_RESUME, PRESETS, Settings, as_flags, make_settings
+from graphmill.runtime.loop import Loop, Outcome, Schedule
+from graphmill.runtime.ranks import MAX_RANKS, Ranks, lead
+from graphmill.runtime.run_folder import PROFILE, Record, RunFolder
+from graphmill.runtime.trace import NO_RECORDER, Recorder
+from graphmill.store import Graph, open_store, verify_store
+from graphmill.store.summary import store_bytes
+from graphmill.support.errors import InputError
+from graphmill.support.memory import machine_memory, parse_size
+
+log = logging.getLogger("graphmill")
+
+
+def train(
+    store: str | Path | Graph,
+    out: str | Path,
+    *,
+    preset: str | None = None,
+    resume: bool = False,
+    force: bool = False,
+    num_workers: int = 0,
+    procs: int = 1,
+    memory: int | str | None = None,
+    profile: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Train a node classifier on a store, as `graphmill gnn train` does, and return what its `--json` prints.
+
+    `settings` are that command's flags, such as `model="gcn"`, `fanout=[10, 10]` or `evaluate=False`.
+    """
+    folder, given = RunFolder(Path(out)), {name: value for name, value in settings.items() if value is not None}
+    budget = parse_size(memory) if isinstance(memory, str) else memory
+    if not 1 <= procs <= MAX_RANKS:
+        raise InputError(f"{procs} processes cannot be used. Give a number from 1 to {MAX_RANKS}.")
+    resuming = resume and folder.exists()
+    if not resuming:
+        folder.check_free(force)
+    graph = open_verified(store)
+    splits = [name for name in ("valid", "test") if len(graph.splits.get(name, ()))]
+    target, features = read_target(graph, ["train", *splits]), feature_table(graph)
+    if resuming:
+        record = folder.read_record()
+        folder.open_store(record.store, graph.path)
+        chosen = _resumed_settings(folder, record, graph, preset, given)
+    else:
+        chosen = choose_settings(graph, target, preset, given)
+    if chosen.evaluate and "valid" not in splits:
+        log.warning(f"{graph.name}: has no valid split, so the run cannot stop early and keeps its last weights")
+    model = {"kind": target.kind, "features": features.shape[1], "classes": target.names.tolist()}
+    earlier = record.results if resuming else {}
+    record = Record("node", folder.describe_store(graph), msgspec.to_builtins(chosen), model)
+    task = NodeTask(graph, target, chosen, num_workers)
+
+    with folder.writing():
+        if not resuming:
+            folder.check_free(force)
+            folder.clear()
+        checkpoint = folder.read_checkpoint()
+        folder.write_record(record)
+        if resume:
+            log.info(
+                f"resuming after step {checkpoint.position.step:,}" if checkpoint else "no checkpoint yet: starting"
+            )
+        follower = ["-m", "graphmill.gnn.follower", str(folder.path.resolve()), str(num_workers), str(int(profile))]
+        with lead(procs, follower) as ranks:
+            outcome = run_rank(task, folder, ranks, profile)
+        results = _results(outcome, earlier)
+        if chosen.evaluate and splits:
+            results |= _final_metrics(task, splits, budget, folder)
+        record.status, record.results = "finished", results
+        folder.write_record(record)
+    return {"run": str(folder.path), **results, "settings": record.settings}
+
+
+def run_rank(task: NodeTask, folder: RunFolder, ranks: Ranks, profile: bool) -> Outcome:
+    """This process's part of the training, from the folder's checkpoint if it has one."""
+    settings = task.settings
+    schedule = Schedule(settings.epochs, settings.max_steps, settings.patience, settings.seed)
+    with Recorder(folder.path / PROFILE, ranks.rank, ranks.size) if profile else nullcontext(NO_RECORDER) as recorder:
+        task.ranks, task.recorder = ranks, recorder
+        loop = Loop(task, schedule, folder, ranks, recorder)
+        if checkpoint := folder.read_checkpoint():
+            loop.restore(checkpoint)
+        return loop.run()
+
+
+def open_verified(store: str | Path | Graph) -> Graph:
+    """A store that fits in memory is about to be read anyway, so its checksums are compared first."""
+    graph = store if isinstance(store, Graph) else open_store(store)
+    if graph.path is None:
+        raise InputError("a run needs a store, to find its nodes again. Call graph.save(path), and train on the path.")
+    if store_bytes(graph.path) <= machine_memory() // 2:
+        verify_store(graph.path)
+    return graph
+
+
+def _resumed_settings(
+    folder: RunFolder, record: Record, graph: Graph, preset: str | None, given: dict[str, Any]
+) -> Settings:
+    stored = make_settings(record.settings)
+    if preset is not None and preset not in PRESETS:
+        raise InputError(f"{preset!r} is not a preset. Leave it out: a resumed run keeps its settings.")
+    # A run that reached its --max-steps has nothing to resume unless that limit goes.
+    lifted = {"max_steps": None} if record.results.get("ended_by") == "max_steps" else {}
+    wanted = make_settings(record.settings | lifted | given)
+    for name in given:
+        if name not in MAY_CHANGE_ON_RESUME and getattr(wanted, name) != getattr(stored, name):
+            before, now = (as_flags({name: getattr(side, name)}) or "evaluation" for side in (stored, wanted))
+            raise InputError(
+                f"{folder.path}: was started with {before}, and cannot resume with {now}. "
+                "Leave the flag out, or start a new run."
+            )
+    return with_room_for_steps(wanted, len(graph.splits["train"]), given) if "max_steps" in given else wanted
+
+
+def _results(outcome: Outcome, earlier: dict[str, Any]) -> dict[str, Any]:
+    position = outcome.position
+    return {
+        "mode": "cpu-cpu",
+        "steps": position.step,
+        "epochs": len(position.epochs),
+        "best_epoch": position.best_epoch,
+        "ended_by": outcome.ended_by,
+        "loss": position.loss_sum / position.examples if position.examples else position.epochs[-1]["loss"],
+        "step_ms": outcome.step_ms or earlier.get("step_ms"),
+        "train_seconds": position.seconds,
+        "valid_accuracy": None,
+        "test_accuracy": None,
+    }
+
+
+def _final_metrics(task: NodeTask, splits: Sequence[str], memory: int | None, folder: RunFolder) -> dict[str, Any]:
+    started = time.perf_counter()
+    scores = task.score_exactly(splits, memory, folder.path)
+    metrics = {f"{split}_{name}": value for split in splits for name, value in scores[split].items()}
+    return metrics | {"eval_seconds": time.perf_counter() - started}

@@ -1,0 +1,108 @@
+"""Bias, ReLU and dropout in one pass. The dropout mask is a hash of (key, node, column), and is never stored."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from graphmill.kernels import buffers
+from graphmill.kernels.cpu.jit import Array, frozen, inline, kernel
+from graphmill.kernels.cpu.random import mix
+from graphmill.support.threads import parallel_ranges
+
+NO_BIAS = frozen(np.empty(0, np.float32))
+_NO_NODES = frozen(np.empty(0, np.int64))
+_GRAIN_FLOATS = 1 << 18
+
+
+class Activation(NamedTuple):
+    """What follows a layer's product: ReLU if asked for, then dropout."""
+
+    relu: bool = False
+    dropout: float = 0.0
+    key: np.uint64 = np.uint64(0)
+    nodes: Array = _NO_NODES  # int64 [rows], with dropout: a node gets the same mask in whichever row it stands
+
+    @classmethod
+    def with_dropout(cls, relu: bool, dropout: float, key: int, nodes: Array) -> "Activation":
+        return cls(relu, float(dropout), np.uint64(key), frozen(np.ascontiguousarray(nodes, np.int64)))
+
+
+def activate(x: Array, bias: Array, activation: Activation) -> Array:
+    """dropout(relu(x + bias)) for x of [rows, width]."""
+    out = buffers.empty(x.shape)
+    x, bias = frozen(np.ascontiguousarray(x)), frozen(bias)
+    grain = max(1, _GRAIN_FLOATS // max(1, x.shape[1]))
+    parallel_ranges(lambda start, stop: _copy_and_activate(x, out, bias, activation, start, stop), len(x), grain)
+    return out
+
+
+def gate(gradient: Array, output: Array, scale: float) -> Array:
+    """The gradient through a ReLU and the dropout after it: `gradient * scale` where `output` is positive."""
+    out = buffers.empty(gradient.shape)
+    flat = frozen(gradient.reshape(-1)), frozen(output.reshape(-1)), out.reshape(-1)
+    parallel_ranges(
+        lambda a, b: _gate(flat[0][a:b], flat[1][a:b], np.float32(scale), flat[2][a:b]), out.size, _GRAIN_FLOATS
+    )
+    return out
+
+
+def drop_entries(offsets: Array, columns: Array, values: Array, activation: Activation) -> Array:
+    """Dropout on a sparse matrix's values, with the mask that its dense form would get."""
+    out = buffers.empty(values.shape)
+    _drop_entries(frozen(offsets), frozen(columns), frozen(values), activation, out)
+    return out
+
+
+@inline
+def _kept(row_key: np.uint64, column: int, threshold: np.uint32) -> bool:
+    # In 32 bits, so that it vectorises; each cast undoes Numba's widening.
+    u32 = np.uint32
+    bits = u32(u32(row_key) + u32(column) * u32(0x9E3779B9))
+    bits = u32(u32(bits ^ (bits >> u32(16))) * u32(0x21F0AAAD))
+    bits = u32(bits ^ u32(row_key >> np.uint64(32)))
+    bits = u32(u32(bits ^ (bits >> u32(15))) * u32(0x735A2D97))
+    return bits >= threshold  # type: ignore[return-value]
+
+
+@kernel
+def activate_rows(h: Array, bias: Array, activation: Activation, start: int, stop: int) -> None:
+    """In place, on rows that the caller has just written and that are still in cache."""
+    zero, scale = np.float32(0), np.float32(1 / (1 - activation.dropout))
+    floor = zero if activation.relu else np.float32(-np.inf)
+    threshold = np.uint32(activation.dropout * 2.0**32)
+    for at in range(start, stop):
+        row = h[at]
+        for column in range(len(bias)):
+            row[column] += bias[column]
+        if activation.dropout > 0:
+            row_key = mix(activation.key, activation.nodes[at])
+            for column in range(len(row)):
+                value = floor if row[column] < floor else row[column]  # A NaN stays one, so that it is noticed.
+                row[column] = value * (scale if _kept(row_key, column, threshold) else zero)
+        elif activation.relu:
+            for column in range(len(row)):
+                row[column] = zero if row[column] < zero else row[column]
+
+
+@kernel
+def _copy_and_activate(x: Array, out: Array, bias: Array, activation: Activation, start: int, stop: int) -> None:
+    for at in range(start, stop):
+        for column in range(x.shape[1]):
+            out[at, column] = x[at, column]
+    activate_rows(out, bias, activation, start, stop)
+
+
+@kernel
+def _drop_entries(offsets: Array, columns: Array, values: Array, activation: Activation, out: Array) -> None:
+    zero, scale = np.float32(0), np.float32(1 / (1 - activation.dropout))
+    threshold = np.uint32(activation.dropout * 2.0**32)
+    for row in range(len(offsets) - 1):
+        row_key = mix(activation.key, activation.nodes[row])
+        for at in range(offsets[row], offsets[row + 1]):
+            out[at] = values[at] * (scale if _kept(row_key, columns[at], threshold) else zero)
+
+
+@kernel
+def _gate(gradient: Array, output: Array, scale: np.float32, out: Array) -> None:
+    for at in range(len(out)):
+        out[at] = gradient[at] * (scale if output[at] > 0 else np.float32(0))

@@ -1,0 +1,191 @@
+"""Weighted sums of a table's rows: aggregation over neighbours, its gradient, and products with sparse features."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from graphmill.kernels import buffers
+from graphmill.kernels.cpu.jit import Array, frozen, inline, kernel
+from graphmill.kernels.cpu.simd import (
+    CACHE_LINE,
+    LANES,
+    VECTOR_BYTES,
+    fma,
+    load,
+    load_first,
+    prefetch,
+    splat,
+    store,
+    store_first,
+)
+from graphmill.support.threads import parallel_ranges
+
+_NO_WEIGHTS = frozen(np.empty(0, np.float32))
+_GRAIN_FLOATS = 1 << 21
+_LOOK_AHEAD_BYTES = 4096  # Rows are asked for this far ahead of their use, to cover the latency of memory.
+
+
+class Csr(NamedTuple):
+    """A sparse matrix by rows. The kernels trust its indices: whoever builds one has checked them."""
+
+    offsets: Array  # int64 [rows + 1], from 0
+    indices: Array  # [entries]
+    weights: Array | None = None  # float32 [entries]; None makes each row the mean of its entries
+
+    @property
+    def rows(self) -> int:
+        return len(self.offsets) - 1
+
+
+def multiply(matrix: Csr, table: Array, out: Array | None = None) -> Array:
+    """matrix @ table. `table` and `out` may be slices of columns. An empty row gives zeros."""
+    width = table.shape[1]
+    result = buffers.empty((matrix.rows, width)) if out is None else out
+    offsets, indices = frozen(matrix.offsets), frozen(matrix.indices)
+    weights = _NO_WEIGHTS if matrix.weights is None else frozen(matrix.weights)
+    source, target = _layout(table), _layout(result)
+    grain = max(1, _GRAIN_FLOATS * matrix.rows // max(1, width * (len(indices) + matrix.rows)))
+    parallel_ranges(lambda a, b: _multiply(offsets, indices, weights, source, target, width, a, b), matrix.rows, grain)
+    return result
+
+
+def gather(table: Array, rows: Array, out: Array | None = None) -> Array:
+    """table[rows], for rows that the caller has checked."""
+    width = table.shape[1]
+    result = buffers.empty((len(rows), width)) if out is None else out
+    rows, source, target = frozen(rows), _layout(table), _layout(result)
+    grain = max(1, _GRAIN_FLOATS // (4 * max(1, width)))
+    parallel_ranges(lambda start, stop: _gather(rows, source, target, width, start, stop), len(rows), grain)
+    return result
+
+
+def transpose(matrix: Csr, columns: int) -> Csr:
+    """The gradient of a product is a product with the transpose, in which threads again own their output rows."""
+    entries = len(matrix.indices)
+    indices, weights = buffers.empty((entries,), matrix.indices.dtype), buffers.empty((entries,))
+    offsets = np.zeros(columns + 2, np.int64)
+    given = _NO_WEIGHTS if matrix.weights is None else frozen(matrix.weights)
+    _transpose(frozen(matrix.offsets), frozen(matrix.indices), given, offsets, indices, weights)
+    return Csr(offsets[:-1], indices, weights)
+
+
+def normalise_symmetrically(
+    matrix: Csr, own_rows: Array, targets: Array, neighbors: Array, graph_offsets: Array
+) -> Csr:
+    """GCN's D^-1/2 (A + I) D^-1/2 for sampled rows of A, with the whole graph's degrees.
+
+    `matrix` and `own_rows` index the table; `neighbors` and `targets` are the same nodes by number. A sample stands
+    for all of a node's neighbours, so its weights are scaled up to them.
+    """
+    entries = len(matrix.indices) + matrix.rows
+    indices, weights = buffers.empty((entries,), matrix.indices.dtype), buffers.empty((entries,))
+    inputs = [frozen(array) for array in (matrix.offsets, matrix.indices, own_rows, targets, neighbors, graph_offsets)]
+    grain = max(1, (1 << 16) * matrix.rows // max(1, entries))
+    parallel_ranges(lambda start, stop: _normalise(*inputs, indices, weights, start, stop), matrix.rows, grain)  # type: ignore[call-arg, arg-type]
+    return Csr(matrix.offsets + np.arange(matrix.rows + 1), indices, weights)
+
+
+def _layout(table: Array) -> tuple[int, int]:
+    """(address, bytes a row). One compiled kernel then serves whole, sliced and read-only tables."""
+    if table.dtype != np.float32 or (table.size and table.shape[1] > 1 and table.strides[1] != 4):
+        raise TypeError("the kernels take float32 tables whose rows are contiguous")
+    return table.ctypes.data, table.strides[0]
+
+
+@inline
+def _prefetch_row(address: int, width: int) -> None:
+    for line in range(address & -CACHE_LINE, address + 4 * width, CACHE_LINE):
+        prefetch(line)
+
+
+@kernel
+def _multiply(
+    offsets: Array,
+    indices: Array,
+    weights: Array,
+    table: tuple[int, int],
+    out: tuple[int, int],
+    width: int,
+    start: int,
+    stop: int,
+) -> None:
+    (table_at, table_row), (out_at, out_row) = table, out
+    whole, rest = width // LANES * VECTOR_BYTES, width % LANES
+    look_ahead, last = max(2, _LOOK_AHEAD_BYTES // (4 * width + 1)), offsets[stop] - 1
+    scratch = np.empty(width + 2 * LANES, np.float32)
+    for row in range(start, stop):
+        sums = (np.int64(scratch.ctypes.data) + CACHE_LINE - 1) & -CACHE_LINE
+        for at in range(0, whole, VECTOR_BYTES):
+            store(sums + at, splat(0))
+        tail = splat(0)
+        weight = splat(1 / max(1, offsets[row + 1] - offsets[row]))
+        for entry in range(offsets[row], offsets[row + 1]):
+            source = table_at + indices[entry] * table_row
+            coming = table_at + indices[min(entry + look_ahead, last)] * table_row
+            if len(weights):
+                weight = splat(weights[entry])
+            for at in range(0, whole, VECTOR_BYTES):
+                for line in range(0, VECTOR_BYTES, CACHE_LINE):
+                    prefetch(coming + at + line)
+                store(sums + at, fma(weight, load(source + at), load(sums + at)))
+            prefetch(coming + 4 * width - 1)
+            if rest:
+                prefetch(coming + whole)
+                tail = fma(weight, load_first(source + whole, rest), tail)
+        target = out_at + row * out_row
+        for at in range(0, whole, VECTOR_BYTES):
+            store(target + at, load(sums + at))
+        if rest:
+            store_first(target + whole, tail, rest)
+        scratch[0] = 0  # Keeps the array alive: so far it was used by its address alone.
+
+
+@kernel
+def _gather(rows: Array, table: tuple[int, int], out: tuple[int, int], width: int, start: int, stop: int) -> None:
+    (table_at, table_row), (out_at, out_row) = table, out
+    look_ahead = max(2, _LOOK_AHEAD_BYTES // (4 * width + 1))
+    for row in range(start, stop):
+        _prefetch_row(table_at + rows[min(row + look_ahead, stop - 1)] * table_row, width)
+        source, target = table_at + rows[row] * table_row, out_at + row * out_row
+        for column in range(0, width, LANES):
+            store_first(target + 4 * column, load_first(source + 4 * column, width - column), width - column)
+
+
+@kernel
+def _transpose(offsets: Array, indices: Array, weights: Array, cursors: Array, out: Array, out_weights: Array) -> None:
+    # A counting sort, whose counts stand two places on so that the cursors end up as the offsets.
+    for column in indices:
+        cursors[column + 2] += 1
+    for column in range(2, len(cursors)):
+        cursors[column] += cursors[column - 1]
+    for row in range(len(offsets) - 1):
+        mean = np.float32(1 / max(1, offsets[row + 1] - offsets[row]))
+        for entry in range(offsets[row], offsets[row + 1]):
+            at = cursors[indices[entry] + 1]
+            cursors[indices[entry] + 1] = at + 1
+            out[at], out_weights[at] = row, weights[entry] if len(weights) else mean
+
+
+@kernel
+def _normalise(
+    offsets: Array,
+    indices: Array,
+    own_rows: Array,
+    targets: Array,
+    neighbors: Array,
+    graph_offsets: Array,
+    out: Array,
+    out_weights: Array,
+    start: int,
+    stop: int,
+) -> None:
+    graph_at, last = np.int64(graph_offsets.ctypes.data), offsets[stop] - 1
+    for row in range(start, stop):
+        degree = graph_offsets[targets[row] + 1] - graph_offsets[targets[row]]
+        scale = np.float32(degree / max(1, offsets[row + 1] - offsets[row]) / np.sqrt(degree + 1))
+        out[offsets[row] + row], out_weights[offsets[row] + row] = own_rows[row], 1 / (degree + 1)
+        for entry in range(offsets[row], offsets[row + 1]):
+            prefetch(graph_at + 8 * neighbors[min(entry + 16, last)])
+            their_degree = graph_offsets[neighbors[entry] + 1] - graph_offsets[neighbors[entry]]
+            out[entry + row + 1] = indices[entry]
+            out_weights[entry + row + 1] = scale / np.sqrt(np.float32(their_degree + 1))

@@ -1,0 +1,6 @@
+"""Layers and models, for use in any `torch.nn.Module`."""
+
+from graphmill.gnn.layers import GCNConv, SAGEConv
+from graphmill.gnn.models import GCN, GraphSAGE
+
+__all__ = ["GCN", "GCNConv", "GraphSAGE", "SAGEConv"]

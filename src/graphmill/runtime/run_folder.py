@@ -1,0 +1,170 @@
+"""A run on disk: its settings and results, its best model, and the checkpoint that a resume starts from."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from graphmill.runtime.tensors import Arrays, read_tensors, write_tensors
+from graphmill.store import Graph, open_store
+from graphmill.store.manifest import MANIFEST
+from graphmill.support.documents import read_document, write_document
+from graphmill.support.errors import InputError
+from graphmill.support.files import write_atomically
+from graphmill.support.folders import LOCK, exclusive
+
+FORMAT, VERSION = "graphmill-run", 1
+RECORD, MODEL, CHECKPOINT, LOG, PROFILE = (
+    "run.json",
+    "model.safetensors",
+    "checkpoint.safetensors",
+    "log.jsonl",
+    "profile",
+)
+_FILES = (CHECKPOINT, MODEL, LOG, RECORD)
+_RETRAIN = "Restore the run from a copy, or train again."
+
+
+class StoreUsed(Struct):
+    path: str
+    relative_path: str  # from the run, for when both have been moved together
+    digest: str
+
+
+class Record(Struct):
+    """run.json"""
+
+    task: str
+    store: StoreUsed
+    settings: dict[str, Any]
+    model: dict[str, Any]  # what the task needs, besides the settings, to build the model again
+    status: Literal["unfinished", "finished"] = "unfinished"
+    results: dict[str, Any] = {}
+
+
+class Position(Struct):
+    """Where the loop stands. With the arrays of a checkpoint, it is all that a resume needs."""
+
+    step: int = 0
+    epochs: list[dict[str, float | None]] = []  # a line of the log for each one that is done and validated
+    loss_sum: float = 0.0  # of the epoch under way
+    examples: int = 0
+    best_epoch: int | None = None
+    best_score: list[float] = []  # compared in order; higher is better
+    seconds: float = 0.0
+
+
+@dataclass
+class Checkpoint:
+    position: Position
+    weights: Arrays
+    optimizer: Arrays
+    best_weights: Arrays  # empty before the first validation
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def exists(self) -> bool:
+        return (self.path / RECORD).is_file()
+
+    def check_free(self, force: bool) -> None:
+        """Refuse to start a run here, unless nothing would be lost or `force` allows it."""
+        if self.exists():
+            if not force:
+                raise InputError(
+                    f"{self.path}: a run is already there. Add --resume to go on with it, or --force to replace it."
+                )
+        elif self.path.exists():
+            if not self.path.is_dir():
+                raise InputError(f"{self.path}: is a file, and a run is a folder. Choose another --out.")
+            if {entry.name for entry in self.path.iterdir()} - {LOCK, f".{RECORD}.partial", "lost+found"}:
+                raise InputError(f"{self.path}: is a folder with other files, not a run. Choose a new or an empty one.")
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        with exclusive(self.path):
+            yield
+
+    def clear(self) -> None:
+        """The record goes last and is replaced, not removed, so a kill never leaves files that no run owns."""
+        for name in _FILES[:-1]:
+            (self.path / name).unlink(missing_ok=True)
+        shutil.rmtree(self.path / PROFILE, ignore_errors=True)
+
+    def read_record(self) -> Record:
+        if not self.exists():
+            cause = f"is not a run: it has no {RECORD}" if self.path.exists() else "does not exist"
+            raise InputError(f"{self.path}: {cause}. Give the folder that `graphmill gnn train --out` wrote.")
+        return read_document(self.path / RECORD, Record, FORMAT, VERSION, remedy=_RETRAIN)
+
+    def write_record(self, record: Record) -> None:
+        write_document(self.path / RECORD, record, FORMAT, VERSION)
+
+    def read_model(self) -> Arrays:
+        if not (self.path / MODEL).exists():
+            raise InputError(f"{self.path}: has no {MODEL} yet. Let it train, or go on with it by --resume.")
+        return read_tensors(self.path / MODEL, "graphmill-model", remedy="Write it again with `train --resume`.")[0]
+
+    def write_model(self, weights: Arrays) -> None:
+        write_tensors(self.path / MODEL, "graphmill-model", weights)
+
+    def read_checkpoint(self) -> Checkpoint | None:
+        if not (self.path / CHECKPOINT).exists():
+            return None
+        arrays, position = read_tensors(self.path / CHECKPOINT, "graphmill-checkpoint", remedy=_RETRAIN)
+        groups: dict[str, Arrays] = {"weights": {}, "optimizer": {}, "best_weights": {}}
+        for name, array in arrays.items():
+            group, _, key = name.partition("/")
+            groups[group][key] = array
+        return Checkpoint(msgspec.convert(position, Position), **groups)
+
+    def write_checkpoint(self, checkpoint: Checkpoint) -> None:
+        """One file, so that its parts always belong together. The model and the log are derived from it."""
+        groups = {group: getattr(checkpoint, group) for group in ("weights", "optimizer", "best_weights")}
+        arrays = {f"{group}/{key}": array for group, members in groups.items() for key, array in members.items()}
+        write_tensors(self.path / CHECKPOINT, "graphmill-checkpoint", arrays, checkpoint.position)
+        self.write_model(checkpoint.best_weights or checkpoint.weights)
+        write_atomically(self.path / LOG, msgspec.json.Encoder().encode_lines(checkpoint.position.epochs))
+
+    def describe_store(self, graph: Graph) -> StoreUsed:
+        assert graph.path and graph.digest
+        path = graph.path.resolve()
+        return StoreUsed(str(path), os.path.relpath(path, self.path.resolve()), graph.digest)
+
+    def open_store(self, used: StoreUsed, given: Path | None = None) -> Graph:
+        """The very version of the store that the run was trained on."""
+        places = [given] if given else [Path(used.path), (self.path.resolve() / used.relative_path).resolve()]
+        graphs = [open_store(place) for place in places if given or (place / MANIFEST).exists()]
+        for graph in graphs:
+            if graph.digest == used.digest:
+                return graph
+        cause = f"{graphs[0].path} now holds other data" if graphs else f"{used.path} is gone"
+        raise InputError(
+            f"{self.path}: was trained on version {used.digest[:12]} of its store, and {cause}. "
+            "Import the same files again, name the store's new place, or train anew."
+        )
+
+    def summarise(self, verify: bool) -> dict[str, Any]:
+        """What `graphmill info` says of a run."""
+        record = self.read_record()
+        if verify:
+            self.read_checkpoint()
+            if record.status == "finished" or (self.path / MODEL).exists():
+                self.read_model()
+        try:
+            self.open_store(record.store)
+            store_problem = None
+        except InputError as error:
+            store_problem = str(error)
+        fields = {"kind": "run", "path": str(self.path), "format_version": VERSION, "store_problem": store_problem}
+        return {**record.results, **fields, **msgspec.to_builtins(record)}

@@ -1,0 +1,35 @@
+"""Ctrl-C and SIGTERM, put off until the weights are whole and can be saved."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from graphmill.support.errors import Interrupted
+
+
+@dataclass
+class StopRequest:
+    signal: int = 0  # 0 until one arrives
+
+
+@contextmanager
+def deferred_stop() -> Iterator[StopRequest]:
+    """Note the first signal, for the caller to act on. A second one stops at once."""
+    request = StopRequest()
+
+    def note(number: int, _: object) -> None:
+        if request.signal:
+            raise Interrupted("stopped at once; the last checkpoint stands", number)
+        request.signal = number
+
+    if threading.current_thread() is not threading.main_thread():  # Only it receives signals.
+        yield request
+        return
+    previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield request
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

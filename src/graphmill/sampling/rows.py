@@ -1,0 +1,103 @@
+"""Rows of a node table that have been asked for but not yet copied."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from graphmill.kernels.cpu import sampling as sampling_kernels
+from graphmill.kernels.cpu import sparse
+from graphmill.kernels.cpu.jit import Array
+from graphmill.sampling.block import Neighborhoods, damaged, in_range, to_tensor
+from graphmill.store import Graph, SparseMatrix
+
+Table = Array | SparseMatrix
+
+
+def sparse_rows(graph: Graph, table: SparseMatrix, nodes: Array) -> sparse.Csr:
+    try:
+        offsets = sampling_kernels.sample_offsets(table.offsets, len(table.indices), nodes, sampling_kernels.ALL)
+    except IndexError:
+        raise damaged(graph, "a node's features lie outside their array") from None
+    indices = sampling_kernels.sample(table.offsets, table.indices, nodes, offsets)
+    if not in_range(indices, table.width):
+        raise damaged(graph, "a feature's index is past the table's width")
+    # As integers, so that the kernel that copied the indices serves again.
+    values = sampling_kernels.sample(table.offsets, table.values.view(np.int32), nodes, offsets)
+    return sparse.Csr(offsets, indices, values.view(np.float32))
+
+
+def densify(matrix: sparse.Csr, width: int) -> torch.Tensor:
+    dense = np.zeros((matrix.rows, width), np.float32)
+    dense[np.repeat(np.arange(matrix.rows), np.diff(matrix.offsets)), matrix.indices] = matrix.weights
+    return torch.from_numpy(dense)
+
+
+def dense_rows(graph: Graph, table: Table, nodes: Array) -> torch.Tensor:
+    if isinstance(table, SparseMatrix):
+        return densify(sparse_rows(graph, table, nodes), table.width)
+    return to_tensor(sparse.gather(table, nodes) if is_feature_table(table) else table[nodes])
+
+
+def is_feature_table(column: object) -> bool:
+    if isinstance(column, np.ndarray):
+        return column.ndim == 2 and column.dtype == np.float32 and column.flags.c_contiguous
+    return isinstance(column, SparseMatrix)
+
+
+class Rows:
+    """The input features of a batch. graphmill's layers aggregate them straight from the table.
+
+    Anything else may treat them as the tensor of [num_src, width] that they stand for, which is then gathered once.
+    """
+
+    def __init__(self, table: Table, neighborhoods: Neighborhoods) -> None:
+        self.table, self.neighborhoods = table, neighborhoods
+        self.gathered: torch.Tensor | None = None  # Once it exists it may have been changed in place, so it counts.
+
+    def tensor(self) -> torch.Tensor:
+        if self.gathered is None:
+            self.gathered = dense_rows(self.neighborhoods.graph, self.table, self.neighborhoods.sources)
+        return self.gathered
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((len(self), self.table.shape[1]))
+
+    def __len__(self) -> int:
+        return len(self.neighborhoods.sources)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.tensor(), name)
+
+    @classmethod
+    def __torch_function__(cls, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return function(*_gathered(args), **{name: _gathered(value) for name, value in (kwargs or {}).items()})
+
+    def __repr__(self) -> str:
+        return f"<Rows of width {self.table.shape[1]}>"
+
+
+def _gathered(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_gathered, value))
+    return value.tensor() if isinstance(value, Rows) else value
+
+
+def _forward_operators() -> None:
+    """Python looks operators up on the class, where `__getattr__` does not reach."""
+    both_sides = ["add", "sub", "mul", "truediv", "matmul", "pow"]
+    for name in [*both_sides, "neg", "abs", "lt", "le", "gt", "ge", "eq", "ne", "getitem", "setitem"]:
+        apply = getattr(operator, name)
+        setattr(Rows, f"__{name}__", lambda *args, apply=apply: apply(*_gathered(args)))
+        if name in both_sides:
+            setattr(Rows, f"__r{name}__", lambda rows, other, apply=apply: apply(other, rows.tensor()))
+
+
+_forward_operators()
