@@ -1,0 +1,111 @@
+"""The file of --features: rows in the order of the nodes, or keyed by id."""
+
+from pathlib import Path
+
+import numpy as np
+
+from graphmill.ingest.array_files import NamedArrays, load_npy, read_feature_arrays
+from graphmill.ingest.features import FeatureRows, dense_rows
+from graphmill.ingest.json_features import is_json, read_json_features
+from graphmill.ingest.node_table import choose_features
+from graphmill.ingest.options import Options
+from graphmill.ingest.tables import Batch, Table, file_format, open_table, values
+from graphmill.ingest.tables.table import ID_NAMES, LABEL_NAMES, SPLIT_NAMES, plain
+from graphmill.ingest.vocabulary import Vocabulary
+from graphmill.ingest.workspace import Array, GrowingArray, Workspace, log
+from graphmill.support.errors import InputError
+
+
+class FeatureFile:
+    """Arrays are opened at once, so that a wrong length is found before the edges are read. Ids wait for those."""
+
+    def __init__(self, path: Path, options: Options, workspace: Workspace) -> None:
+        self.path, self._options, self._workspace = path, options, workspace
+        self.array: FeatureRows | None = None
+        self._table: Table | None = None
+        form = file_format(path)
+        if form == "npy":
+            self.array = dense_rows(load_npy(path), str(path))
+        elif form == "npz":
+            self.array = read_feature_arrays(NamedArrays(path, workspace), workspace)
+        elif form == "parquet" or not is_json(path, options.encoding):
+            self._table = open_table(path, "features", options, workspace)
+
+    def read(self, vocabulary: Vocabulary, id_name: str | None, *, add_ids: bool) -> FeatureRows:
+        """`id_name` is what the table of nodes calls its ids. With `add_ids`, an id that is new becomes a node."""
+        if self.array:
+            return self.array
+        known = vocabulary.count
+
+        def number(keys: values.Keys) -> Array:
+            return vocabulary.number(keys, add=add_ids)
+
+        if self._table:
+            key = _key_column(self._table, id_name or self._options.id, vocabulary)
+            columns = self._feature_columns(self._table, key)
+            matrix, nodes = self._read_table(self._table, key, columns, vocabulary, add_ids)
+            rows = FeatureRows(matrix, str(self.path), nodes)
+        else:
+            rows = read_json_features(self.path, number, self._options, self._workspace)
+        if rows.nodes is None:
+            return rows
+        if known and not ((rows.nodes >= 0) & (rows.nodes < known)).any():
+            raise InputError(
+                f"{self.path}: none of its ids is a node's id, such as {vocabulary.name(0)!r}. "
+                "Write them the same way in every file."
+            )
+        rows_of = np.bincount(rows.nodes[rows.nodes >= 0], minlength=1)
+        if rows_of.max() > 1:
+            name = vocabulary.name(int(rows_of.argmax()))
+            raise InputError(f"{self.path}: the id {name!r} is repeated. Give each node's features once.")
+        unknown = np.count_nonzero(rows.nodes < 0)
+        self._workspace.count("features_without_node", unknown, "rows of features whose id is no node's (left out)")
+        return rows
+
+    def _feature_columns(self, table: Table, key: int | None) -> list[int]:
+        options = self._options
+        named = {plain(name) for flag in (options.label, options.split) if flag for name in flag.split(",")}
+        telling = {*LABEL_NAMES, *SPLIT_NAMES, *(name for name in named if not name.isdigit())}
+        taken = {column for column, name in enumerate(table.names) if plain(name) in telling or column == key}
+        columns = choose_features(table, options, taken)
+        if not columns:
+            raise InputError(f"{table.path}: has no numeric columns beside the id. Give each feature a column.")
+        return columns
+
+    def _read_table(
+        self, table: Table, key: int | None, columns: list[int], vocabulary: Vocabulary, add_ids: bool
+    ) -> tuple[Array, Array | None]:
+        def convert(batch: Batch) -> tuple[values.Keys | None, Array]:
+            return None if key is None else values.ids(batch, key), values.feature_matrix(batch, columns)
+
+        matrix: GrowingArray | None = None
+        nodes = []
+        for keys, rows in table.read(columns if key is None else [key, *columns], convert):
+            matrix = matrix or self._workspace.new_array(np.float32, rows.shape[1:])
+            matrix.append(rows)
+            if keys is not None:
+                nodes.append(vocabulary.number(keys, add=add_ids))
+        assert matrix is not None
+        return matrix.finish(), np.concatenate(nodes) if nodes else None
+
+
+def _key_column(table: Table, id_name: str | None, vocabulary: Vocabulary) -> int | None:
+    """The column of ids: one named like it, else the first if it holds ids. None if the table is all features."""
+    sample = table.sample
+    if sample is None:
+        raise InputError(f"{table.path}: has no rows. Give a row of features for each node.")
+    named = table.find(id_name) if id_name and table.named and not id_name.isdigit() else None
+    key = named if named is not None else table.choose(None, "--id", ID_NAMES)
+    if key is not None:
+        return key
+    counters = [column for column in range(len(table.names)) if table.is_row_counter(column)]
+    for column in dict.fromkeys([*([1] if 0 in counters and len(table.names) > 2 else []), 0, *counters]):
+        if values.is_list(sample.columns[column]) or len(table.names) == 1:
+            continue
+        strings = values.texts(sample, column)
+        known = (vocabulary.number(values.keys_of(strings), add=False) >= 0).mean() >= 0.5
+        if (known and len(strings.unique()) > 0.9 * len(strings)) or values.numeric_share(sample, column) < 0.5:
+            log.info(f"{table.path}: {table.describe(column)} is taken as the id")
+            return column
+    log.info(f"{table.path}: has no column of ids, so its rows are taken in the order of the nodes")
+    return None

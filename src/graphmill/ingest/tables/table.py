@@ -1,0 +1,121 @@
+"""What every kind of table offers: named columns, and batches of rows that can say where they came from."""
+
+import re
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+import pyarrow as pa
+
+from graphmill.ingest.workspace import Workspace
+from graphmill.support.errors import InputError, suggest
+from graphmill.support.progress import progress
+from graphmill.support.threads import run_serially, thread_count
+
+_Result = TypeVar("_Result")
+
+# Column names that mean something without a flag, as `plain` spells them, the likeliest first.
+SOURCE_NAMES = ("src", "source", "from", "srcid", "sourceid", "fromid", "srcnode", "sourcenode", "fromnode")
+SOURCE_NAMES += ("fromnodeid", "sourcenodeid", "startid", "head", "sender", "citing", "follower", "id1", "node1", "u")
+TARGET_NAMES = ("dst", "target", "to", "dest", "destination", "dstid", "targetid", "toid", "dstnode", "targetnode")
+TARGET_NAMES += ("tonode", "tonodeid", "targetnodeid", "destid", "destinationid", "tgt", "endid", "tail", "receiver")
+TARGET_NAMES += ("recipient", "cited", "followee", "id2", "node2", "v")
+ID_NAMES = ("id", "nodeid", "node")
+LABEL_NAMES = ("label", "labels")
+SPLIT_NAMES = ("split", "splits")
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
+@dataclass(frozen=True)
+class Batch:
+    table: "Table"
+    columns: dict[int, pa.Array]  # by position in the table
+    place: Callable[[int], str]  # the file, and the line or row, of a row of this batch
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def fault(self, row: int, column: int, message: str) -> InputError:
+        return InputError(f"{self.place(row)}, {self.table.describe(column)}: {message}")
+
+
+class Table(ABC):
+    decimal_comma = False  # A comma in a number may be its decimal point.
+
+    def __init__(self, path: Path, names: list[str], workspace: Workspace, *, named: bool = True) -> None:
+        self.path, self.names, self.named, self._workspace = path, names, named, workspace
+
+    @abstractmethod
+    def _pieces(self, columns: Sequence[int]) -> Iterator[Callable[[], Batch]]:
+        """For each piece of the file in turn, the work that parses it, which any thread may do."""
+
+    @abstractmethod
+    def _sample(self) -> Batch | None: ...
+
+    @cached_property
+    def sample(self) -> Batch | None:
+        """The first rows with every column, the same whatever the memory limit. None if there are no rows."""
+        return self._sample()
+
+    def read(self, columns: Iterable[int], convert: Callable[[Batch], _Result]) -> Iterator[_Result]:
+        """Each batch in order, through `convert`. Threads parse and convert a few batches ahead."""
+
+        def work(parse: Callable[[], Batch]) -> list[_Result]:
+            batch = parse()
+            return [convert(batch)] if len(batch) else []
+
+        threads = max(1, min(thread_count(), 16, self._workspace.memory >> 27))
+        ahead: deque[Future[list[_Result]]] = deque()
+        with (
+            ThreadPoolExecutor(threads, "graphmill-parse", initializer=run_serially) as pool,
+            progress(f"reading {self.path.name}", None),
+        ):
+            for parse in self._pieces(sorted(set(columns))):
+                ahead.append(pool.submit(work, parse))
+                if len(ahead) > threads:
+                    yield from ahead.popleft().result()
+            while ahead:
+                yield from ahead.popleft().result()
+
+    def describe(self, column: int) -> str:
+        return f"column {self.names[column]!r}" if self.named and self.names[column] else f"column {column + 1}"
+
+    def find(self, name: str) -> int | None:
+        """The column that a flag names: exactly, else in another case or spacing, else by position from 1."""
+        for spell in (str, str.casefold, plain):
+            found = [column for column, other in enumerate(self.names) if spell(other) == spell(name) != ""]
+            if len(found) > 1:
+                raise InputError(
+                    f"{self.path}: columns {found[0] + 1} and {found[1] + 1} are both called {name!r}. "
+                    "Rename one, or give the position of the one you mean."
+                )
+            if found:
+                return found[0]
+        return int(name) - 1 if re.fullmatch("[0-9]{1,9}", name) and 1 <= int(name) <= len(self.names) else None
+
+    def require(self, name: str, flag: str) -> int:
+        column = self.find(name)
+        if column is None:
+            positions = f"It has no header row, so give a position from 1 to {len(self.names)}."
+            remedy = suggest(name, self.names) if self.named else positions
+            raise InputError(f"{self.path}: has no column {name!r}, which {flag} names. {remedy}")
+        return column
+
+    def choose(self, name: str | None, flag: str, usual: Sequence[str], taken: Iterable[int | None] = ()) -> int | None:
+        """The column that the flag names; without the flag, one with a usual name."""
+        if name is not None:
+            return self.require(name, flag)
+        present = {plain(name) for column, name in enumerate(self.names) if column not in set(taken)}
+        return next((self.find(name) for name in usual if name in present), None)
+
+    def is_row_counter(self, column: int) -> bool:
+        """What pandas and R add when they save a table."""
+        return self.named and bool(re.fullmatch(r"|Unnamed: \d+|__index_level_\d+__", self.names[column]))

@@ -1,0 +1,208 @@
+"""CSV and its kin. Arrow parses a block of lines at a time, and every field stays text until its use is known."""
+
+import csv
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from graphmill.ingest.options import Options
+from graphmill.ingest.tables.dialect import SPACE, Dialect, Row, sniff, split_rows
+from graphmill.ingest.tables.streams import MAX_LINE_BYTES, decode, read_lines
+from graphmill.ingest.tables.table import Batch, Table
+from graphmill.ingest.workspace import Workspace, log
+from graphmill.support.errors import InputError
+
+MAX_COLUMNS = 100_000
+
+_SAMPLE_BYTES = 256 << 10
+_SAMPLE_LINES = 20  # At least, however long they are.
+
+
+class TextTable(Table):
+    def __init__(self, path: Path, role: str, options: Options, workspace: Workspace) -> None:
+        self._encoding = options.encoding
+        head = b""
+        for block in read_lines(path, self._encoding, _SAMPLE_BYTES):
+            head += block
+            if len(re.findall(rb"(?m)^[^#%\n]", head)) >= _SAMPLE_LINES or len(head) > MAX_LINE_BYTES // 8:
+                break
+        header = True if role in options.header else False if role in options.no_header else None
+        flags = options.src, options.dst, options.id, options.label, options.time, options.node_time, options.weight
+        wanted = [name for flag in (*flags, options.feature_columns) if flag for name in (flag, *flag.split(","))]
+        text = decode(head, path, 1)
+        if re.match(r'\s*(\{\s*"|\[\s*[\[{])', text):
+            raise InputError(f"{path}: is JSON, and the {role} must be a table. Save them as CSV or Parquet.")
+        self._dialect = dialect = sniff(text, options.delimiter, header, wanted)
+        if dialect.width > MAX_COLUMNS:
+            raise InputError(f"{path}: has {dialect.width:,} columns, and the limit is {MAX_COLUMNS:,}. Use .npy.")
+        names = dialect.header or [str(column + 1) for column in range(dialect.width)]
+        super().__init__(path, names, workspace, named=dialect.header is not None)
+        self.decimal_comma = True  # In a comma-separated file, such a number is quoted.
+        if dialect.titles:
+            log.info(f"{path}: the header is line {dialect.skip_lines}, and what stands above it is passed over")
+        if header is None and dialect.width and not self.named:
+            log.info(f"{path}: has no header row, it seems. If its first row names the columns, add --header {role}")
+
+    def _sample(self) -> Batch | None:
+        batches = (self._parse(range(len(self.names)), *block) for block in self._blocks(_SAMPLE_BYTES))
+        return next((batch for batch in batches if len(batch)), None)
+
+    def _pieces(self, columns: Sequence[int]) -> Iterator[Callable[[], Batch]]:
+        for block, line in self._blocks(self._workspace.piece_bytes):
+            yield partial(self._parse, columns, block, line)
+
+    def _blocks(self, size: int) -> Iterator[tuple[bytes, int]]:
+        """Whole rows, and the number of their first line."""
+        line, skip, held = 1, self._dialect.skip_lines, b""
+        for block in read_lines(self.path, self._encoding, size) if self.names else ():
+            if skip:
+                *skipped, block = block.split(b"\n", skip)
+                line, skip = line + len(skipped), skip - len(skipped)
+            block, held = held + block, b""
+            if self._dialect.quoted and b'"' in block and block.count(b'"') % 2:
+                cut = _open_row(block, self._dialect)
+                if len(block) - cut > MAX_LINE_BYTES // 8:
+                    raise self._open_quote(line + block.count(b"\n", 0, cut))
+                block, held = block[:cut], block[cut:]
+            if block:
+                yield block, line
+                line += block.count(b"\n")
+        if held:
+            raise self._open_quote(line)
+
+    def _parse(self, columns: Sequence[int], block: bytes, line: int) -> Batch:
+        dialect = self._dialect
+        block = _tidy(block, dialect)
+        keys = [str(column) for column in range(dialect.width)]
+        if b"\0" in block or not block.isascii():
+            decode(block, self.path, line)
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(block),
+                pyarrow.csv.ReadOptions(column_names=keys, use_threads=False, block_size=len(block) + 16),
+                pyarrow.csv.ParseOptions(
+                    delimiter=dialect.delimiter,
+                    quote_char='"' if dialect.quoted else False,
+                    newlines_in_values=dialect.quoted and b'"' in block,
+                    invalid_row_handler=lambda row: "skip" if _is_filler(row.text, dialect) else "error",
+                ),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string()), check_utf8=False),
+            )
+        except pa.ArrowInvalid as error:
+            raise self._explain(block, line, str(error)) from None
+        if dialect.quoted and b'"' in block and len(table) != block.count(b"\n"):
+            self._check_quotes(block, line)
+        table = self._without_fillers(table)
+
+        def place(row: int) -> str:
+            rows = (found for found in self._rows(block) if found.cells != dialect.header)
+            return f"{self.path}, line {line + next(islice(rows, row, None), Row(0, 0, [])).line}"
+
+        return Batch(self, {column: table.column(column).combine_chunks() for column in columns}, place)
+
+    def _without_fillers(self, table: pa.Table) -> pa.Table:
+        """Leave out rows of empty fields, and the header where files that were joined repeat it."""
+        for filler in filter(None, [[""] * self._dialect.width, self._dialect.header]):
+            same = pc.equal(table.column(0), filler[0])
+            if pc.any(same).as_py():
+                for column, text in zip(table.columns[1:], filler[1:], strict=True):
+                    same = pc.and_(same, pc.equal(column, text))
+                table = table.filter(pc.invert(same))
+        return table
+
+    def _rows(self, block: bytes) -> Iterator[Row]:
+        dialect = self._dialect
+        for row in split_rows(block.decode().split("\n"), dialect.delimiter, dialect.quoted):
+            if len(row.cells) == dialect.width or not row.cells[0].startswith("#"):
+                yield row
+
+    def _check_quotes(self, block: bytes, line: int) -> None:
+        """Arrow lets a stray quotation mark swallow the rows up to the next one."""
+        end = 0
+        try:
+            for row in split_rows(block.decode().split("\n"), self._dialect.delimiter, True, strict=True):
+                end = row.end
+        except csv.Error:
+            raise self._open_quote(line + end) from None
+
+    def _open_quote(self, line: int) -> InputError:
+        return InputError(
+            f"{self.path}, line {line}: a quotation mark opens a field and is not closed at its end. "
+            'Quote the whole field, and write a mark inside it as "".'
+        )
+
+    def _explain(self, block: bytes, line: int, cause: str) -> InputError:
+        dialect = self._dialect
+        for row in self._rows(block):
+            if len(row.cells) != dialect.width:
+                if row.end > row.line + 1:
+                    self._check_quotes(block, line)
+                between = "spaces" if dialect.delimiter == SPACE else repr(dialect.delimiter)
+                return InputError(
+                    f"{self.path}, line {line + row.line}: has {len(row.cells)} field{'s' * (len(row.cells) > 1)}, and "
+                    f"the {'header' if self.named else 'first row'} has {dialect.width}. Give every row the same "
+                    f"number, with {between} between them (--delimiter sets another), and quote a field that holds it."
+                )
+        return InputError(f"{self.path}, from line {line}: cannot be read: {cause[:200]}. Check its quotation marks.")
+
+
+def _is_filler(text: str, dialect: Dialect) -> bool:
+    return text.startswith("#") or not text.strip(f' \t"{dialect.delimiter}')
+
+
+def _quoted_field(dialect: Dialect) -> bytes:
+    """A pattern for a quoted field up to, but without, its closing mark."""
+    return rb"(?<![^\n \t" + re.escape(dialect.delimiter.encode()) + rb'])"[^"]*(?:""[^"]*)*'
+
+
+def _comment(dialect: Dialect) -> bytes:
+    return rb"^#(?:[ \t#].*)?$" if dialect.hash_ids else rb"^#.*"
+
+
+def _open_row(block: bytes, dialect: Dialect) -> int:
+    """Where the row starts that is left in the middle of a quoted field; the end of the block if there is none."""
+    start = 0
+    opening = rb"(?<![^\n" + re.escape(dialect.delimiter.encode()) + rb'])"[^"]*(?:""[^"]*)*'
+    for match in re.finditer(rb"(?m)" + _comment(dialect) + b"|" + opening + rb'(?:"|(\Z))|(\n)', block):
+        if match[1] is not None:
+            return start
+        if match[2]:
+            start = match.end()
+    return len(block)
+
+
+def _tidy(block: bytes, dialect: Dialect) -> bytes:
+    """Remove comments and the padding around fields, and keep every line in its place. Clean blocks cost little."""
+    delimiter = dialect.delimiter.encode()
+
+    def outside_quotes(pattern: bytes, replacement: bytes) -> bytes:
+        if not (dialect.quoted and b'"' in block):
+            return re.sub(b"(?m)" + pattern, replacement, block)
+        either = b"(?m)(?:" + pattern + b")|(" + _quoted_field(dialect) + b'")'
+        return re.sub(either, lambda match: match[1] or replacement, block)
+
+    if b"#" in block and (block.startswith(b"#") or b"\n#" in block):
+        block = outside_quotes(_comment(dialect), b"")
+    if delimiter == b" " and b"\t" in block:
+        block = outside_quotes(rb"\t", b" ")
+    pads = [pad for pad in (b" ", b"\t") if (pad != delimiter or pad == b" ") and pad in block]
+    for pad in pads * len(pads):
+        pairs = {pad + b"\n": b"\n", b"\n" + pad: b"\n", pad + delimiter: delimiter, delimiter + pad: delimiter}
+        if not block.startswith(pad) and not any(pair in block for pair in pairs):
+            continue
+        if dialect.quoted and b'"' in block:
+            edge = re.escape(delimiter)
+            after = b"" if delimiter == b" " else rb"|(?<=" + edge + b")" + pad + b"+"
+            block = outside_quotes(b"^" + pad + b"+|" + pad + b"+(?=" + edge + b"|$)" + after, b"")
+            continue
+        block = block.lstrip(pad)
+        for pair, kept in pairs.items():
+            while pair in block:
+                block = block.replace(pair, kept)
+    return block

@@ -1,0 +1,99 @@
+"""A column of times: whole numbers, other numbers, or dates, which are kept as microseconds in UTC."""
+
+import re
+from contextlib import suppress
+from datetime import datetime, timezone
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from graphmill.ingest.labels import NUMBER
+from graphmill.ingest.tables import values
+from graphmill.ingest.tables.table import Batch, Table
+from graphmill.ingest.workspace import Array
+
+_DATE = np.dtype("datetime64[us]")
+_DAYS = ("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y", "%d.%m.%y")
+_DAYS += ("%d/%m/%y", "%m/%d/%y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%B %d, %Y", "%Y-%m")
+_CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
+
+
+class TimeColumn:
+    """The table's first rows settle how its times are written, so that every row is read the same way."""
+
+    def __init__(self, table: Table, column: int, format: str | None) -> None:
+        self.column = column
+        self._day_formats: tuple[str, ...] = ()
+        self._format = format
+        self._dates = format is not None
+        sample = table.sample
+        if sample is None or format or not pa.types.is_string(sample.columns[column].type):
+            return
+        texts = [text for text in pc.unique(values.texts(sample, column)).to_pylist() if text][:500]
+        self._dates = bool(texts) and not NUMBER.fullmatch(texts[0].replace(",", "."))
+        unusual = [text for text in texts if _iso(text) is None] if self._dates else []
+        fits = {day: sum(_parse(text, day) is not None for text in unusual) for day in _DAYS}
+        self._day_formats = tuple(day for day in _DAYS if fits[day] == max(fits.values()) > 0)
+
+    def read(self, batch: Batch, *, required: bool) -> Array:
+        """Where not `required`, a blank gives NaN or NaT."""
+        times = self._convert(batch)
+        missing = np.isnat(times) if times.dtype.kind == "M" else np.isinf(times) | (np.isnan(times) & required)
+        if missing.any() and (required or times.dtype.kind != "M"):
+            message = "the time is missing or not finite. Fill it in, or remove the row."
+            raise batch.fault(int(np.argmax(missing)), self.column, message)
+        return times
+
+    def _convert(self, batch: Batch) -> Array:
+        array = batch.columns[self.column]
+        if pa.types.is_timestamp(array.type) or pa.types.is_date(array.type):
+            return np.asarray(array.to_numpy(zero_copy_only=False), _DATE)
+        if not self._dates:
+            if pa.types.is_string(array.type) or pa.types.is_integer(array.type):
+                with suppress(pa.ArrowInvalid):
+                    if not array.null_count:
+                        return np.asarray(array.cast(pa.int64()))
+            return values.numbers(batch, self.column).astype(np.float64)
+        strings = values.texts(batch, self.column)
+        for zone in () if self._format else (None, "UTC"):
+            with suppress(pa.ArrowInvalid):
+                return np.asarray(strings.cast(pa.timestamp("us", zone)).to_numpy(), _DATE)
+        encoded = strings.dictionary_encode()
+        distinct = np.empty(len(encoded.dictionary), _DATE)
+        for code, text in enumerate(encoded.dictionary.to_pylist()):
+            readings = self._readings(text) if text else {None}
+            if len(readings) != 1:
+                cause = "may have the day or the month first" if readings else "is not a time like the others"
+                message = f"{text[:80]!r} {cause}. Write dates as 2024-12-31, or give --time-format, such as %d/%m/%Y."
+                raise batch.fault(pc.index(strings, text).as_py(), self.column, message)
+            distinct[code] = readings.pop() or np.datetime64("NaT")
+        return np.asarray(distinct[encoded.indices.to_numpy()])
+
+    def _readings(self, text: str) -> set[datetime | None]:
+        if self._format:
+            readings = {_strptime(text, self._format)}
+        else:
+            readings = {_iso(text)} if _iso(text) else {_parse(text, day) for day in self._day_formats}
+        return readings - {None}
+
+
+def _iso(text: str) -> datetime | None:
+    with suppress(ValueError, OverflowError):
+        if re.match(r"\d{4}-\d\d-\d\d", text):
+            return _utc(datetime.fromisoformat(re.sub(r"(Z| ?UTC)$", "+00:00", text)))
+    return None
+
+
+def _parse(text: str, day: str) -> datetime | None:
+    return next(filter(None, (_strptime(text, day + clock) for clock in (_CLOCKS if ":" in text else [""]))), None)
+
+
+def _strptime(text: str, format: str) -> datetime | None:
+    with suppress(ValueError, OverflowError, re.error):
+        return _utc(datetime.strptime(text, format))
+    return None
+
+
+def _utc(time: datetime) -> datetime:
+    return time.astimezone(timezone.utc).replace(tzinfo=None) if time.tzinfo else time
