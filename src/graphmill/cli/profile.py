@@ -1,0 +1,55 @@
+"""`graphmill profile`"""
+
+import argparse
+import gc
+from pathlib import Path
+
+from graphmill.cli.command import Commands, Result, add_command, whole
+
+_MODES = (
+    "all (the default), communication_time or communication_matrix; a summary: cann_api_sum, hccl_sum, "
+    "compute_op_sum or mstx_sum; or an installed recipe"
+)
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(commands, "profile", "Find the rank, link or operation that slows a distributed run.", run)
+    parser.add_argument(
+        "-d",
+        "--collection-path",
+        "--profiling-path",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="holds Ascend profiles, torch.profiler traces, or a run trained with --profile",
+    )
+    parser.add_argument("-m", "--mode", default="all", help=_MODES)
+    parser.add_argument(
+        "-o", "--output-path", "--output", type=Path, metavar="DIR", help="default: cluster_analysis_output inside -d"
+    )
+    parser.add_argument("--baseline", type=Path, metavar="DIR", help="another run's profiles to compare with")
+    parser.add_argument("--strict", action="store_true", help="refuse a truncated or foreign file; do not skip it")
+    parser.add_argument("--force", action="store_true", help="replace earlier results that differ")
+    summaries = parser.add_argument_group("for the summaries")
+    summaries.add_argument("--parallel-mode", choices=["concurrent", "sequential"], help="default: concurrent")
+    summaries.add_argument("--export-type", choices=["db", "notebook", "text"], help="default: db")
+    summaries.add_argument(
+        "--top-num", type=whole(1), metavar="N", help="hccl_sum: the slowest N operations (default 15)"
+    )
+    summaries.add_argument("--exclude-op-name", action="store_true", default=None, help="compute_op_sum: by type only")
+
+
+def run(args: argparse.Namespace) -> Result:
+    collecting = gc.isenabled()
+    gc.disable()  # The analysis makes millions of objects and no cycles, so searching for cycles is time lost.
+    try:
+        from graphmill.profile import analyse
+        from graphmill.profile.exports.terminal import format_analysis
+
+        names = "baseline", "strict", "force", "parallel_mode", "export_type", "top_num", "exclude_op_name"
+        options = {name: getattr(args, name) for name in names}
+        fields = analyse(args.collection_path, args.mode, output=args.output_path, diagnose=args.json, **options)
+        return Result(fields, format_analysis(fields))
+    finally:
+        if collecting:
+            gc.enable()

@@ -1,0 +1,1 @@
+"""What an analysis writes: tables, the terminal's summary and the HTML report."""

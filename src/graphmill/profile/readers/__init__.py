@@ -1,0 +1,1 @@
+"""Each kind of profile, read into the common tables. `discover` finds the captures; `capture` is their interface."""

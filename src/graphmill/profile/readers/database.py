@@ -1,0 +1,65 @@
+"""Read-only access to a profiler's SQLite file, a column at a time."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphmill.profile.readers.capture import Unreadable
+from graphmill.profile.readers.files import decode_json
+from graphmill.profile.tables import Ints
+
+
+def read_only_uri(path: Path) -> str:
+    # `immutable` takes no locks and creates no files, but would overlook a write-ahead log.
+    pending = path.with_name(path.name + "-wal").exists()
+    return f"{path.absolute().as_uri()}?mode=ro{'' if pending else '&immutable=1'}"
+
+
+class Database:
+    """Each query folds a whole column into one value. That runs inside SQLite without the GIL, and is three times
+    faster than fetching rows on one thread, and nine times on two."""
+
+    def __init__(self, path: Path, connection: sqlite3.Connection) -> None:
+        self.path, self._connection = path, connection
+        connection.text_factory = bytes
+        self._tables = set(self.columns("sqlite_master WHERE type = 'table'", "name")[0])
+        if not self._tables:
+            raise Unreadable(path, "is an empty database")
+
+    def has(self, *tables: str) -> bool:
+        return self._tables.issuperset(tables)
+
+    def column_or(self, table: str, column: str, default: str) -> str:
+        """SQL for a column that older or other profilers leave out."""
+        names = [row[1].decode() for row in self._connection.execute(f"PRAGMA table_info({table})")]
+        return f"ifnull({column}, {default})" if column in names else default
+
+    def columns(self, source: str, *expressions: str) -> list[list[Any]]:
+        """`source` is what follows FROM. Floats keep 15 digits."""
+        return [
+            decode_json(self.path, folded, list) for folded in self._fold("json_group_array({})", source, expressions)
+        ]
+
+    def integers(self, source: str, *expressions: str) -> list[Ints]:
+        """Like `columns`, exact and faster. NULL reads as -1."""
+        folded = self._fold("group_concat(ifnull(CAST({} AS INTEGER), -1))", source, expressions)
+        return [np.fromstring(text or b"", np.int64, sep=",") for text in folded]
+
+    def _fold(self, aggregate: str, source: str, expressions: tuple[str, ...]) -> tuple[bytes, ...]:
+        query = f"SELECT {', '.join(map(aggregate.format, expressions))} FROM {source}"
+        return tuple(self._connection.execute(query).fetchone())
+
+
+@contextmanager
+def open_database(path: Path) -> Iterator[Database]:
+    if not path.is_file():
+        raise Unreadable(path, "is not a regular file")
+    try:
+        with closing(sqlite3.connect(read_only_uri(path), uri=True)) as connection:
+            yield Database(path, connection)
+    except sqlite3.Error as error:
+        raise Unreadable(path, f"is truncated or not a profiler's database: {error}") from error

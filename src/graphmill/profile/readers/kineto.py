@@ -1,0 +1,143 @@
+"""Traces of torch.profiler (Kineto): CUDA or ROCm with NCCL, or CPU with Gloo."""
+
+import re
+from collections import Counter
+from functools import lru_cache
+from pathlib import Path
+from sys import intern
+
+import numpy as np
+
+from graphmill.profile.readers.capture import Capture
+from graphmill.profile.readers.kineto_events import Launched, parse
+from graphmill.profile.readers.timeline import Spans, step_at, step_table
+from graphmill.profile.tables import Annotation, Collectives, Group, Ints, Overview, Timings, ints, kind_of
+
+UNNAMED_GROUP = "unnamed"
+_STEP = re.compile(r"ProfilerStep#(\d{1,18})$")
+_P2P = ("send", "recv", "recvAnySource", "coalesced")
+
+
+class KinetoTrace(Capture):
+    source = "Kineto"
+
+    def __init__(self, path: Path, content: bytes | bytearray) -> None:
+        self.path = path
+        events = self._events = parse(path, content)
+        in_name = re.search(r"rank[-_]?(\d{1,6})(?!\d)", f"{path.name} {path.parent.name}", re.IGNORECASE)
+        self.rank = events.info.rank if events.info.rank >= 0 else int(in_name[1]) if in_name else 0
+        self._steps = events.annotations.named(_STEP.match).in_order()
+        self._labels = [name.partition("#")[2] for name in self._steps.name]
+        self._gloo = events.annotations.named(lambda name: name.startswith("gloo:"))
+        self._device = [events.compute, events.communication, events.copies]
+        self._on_device = any(len(work.spans) for work in self._device)
+        spans = events.annotations, events.runtime, events.ops, *(work.spans for work in self._device)
+        self.taken = (events.base_ns + min(int(part.start.min()) for part in spans if len(part)),)
+
+    def overview(self) -> Overview:
+        events, (talk, collectives) = self._events, self._collectives()
+        if self._on_device:
+            compute, starts = events.compute.spans, self._device_step_starts()
+            whole = Spans.join(compute, talk, events.copies.spans)
+        else:
+            compute, starts = self._cpu_compute(), self._steps.start
+            whole = Spans.join(events.ops, events.annotations)
+        declared = events.info.pg_config if isinstance(events.info.pg_config, list) else []
+        return Overview(
+            step_table(self._labels, starts, compute, talk, events.copies.spans, whole),
+            collectives,
+            groups={
+                group.pg_name: Group(group.pg_name, group.pg_desc, tuple(sorted(group.ranks))) for group in declared
+            },
+            world_size=events.info.world_size,
+            host=events.host,
+            on_device=self._on_device,
+        )
+
+    def runtime_calls(self) -> Timings:
+        return self._events.runtime.timings()
+
+    def kernels(self) -> Timings:
+        if not self._on_device:
+            ops = self._cpu_compute()
+            return Timings.of(((name, "cpu", name, "N/A") for name in ops.name), ops.own_time())
+        spans = self._events.compute.spans
+        labels = zip(spans.name, self._events.shapes, strict=True)
+        return Timings.of(((_short(name), "kernel", name, shapes) for name, shapes in labels), spans.end - spans.start)
+
+    def collective_calls(self) -> Timings:
+        calls = self._collectives()[1]
+        return Timings.of(zip(map(kind_of, calls.name), calls.name, calls.group, strict=True), calls.end - calls.start)
+
+    def annotations(self) -> list[Annotation]:
+        """The device's duration runs from the first to the last work that was launched inside the annotation."""
+        marked = self._events.annotations.named(lambda name: not _STEP.match(name)).in_order()
+        work = Spans.join(*(launched.spans for launched in self._device))
+        call = np.concatenate([launched.call for launched in self._device])
+        work, launch = work.take(call >= 0), self._events.runtime.start[call[call >= 0]]
+        order = np.argsort(launch)  # Any thread counts: a backward pass launches from the autograd engine's own.
+        work, launch = work.take(order), launch[order]
+        firsts, lasts = np.searchsorted(launch, marked.start).tolist(), np.searchsorted(launch, marked.end).tolist()
+        steps, host = self._step_labels(marked.start), (marked.end - marked.start).tolist()
+        return [
+            Annotation(name, int(step or 0), ns, ns, int(work.end[a:b].max() - work.start[a:b].min()) if a < b else 0)
+            for name, step, ns, a, b in zip(marked.name, steps, host, firsts, lasts, strict=True)
+        ]
+
+    def host_work(self) -> Timings:
+        marked = self._events.annotations
+        own = Spans.join(marked, self._events.ops).own_time()[: len(marked)]
+        keep = marked.matching(lambda name: not name.startswith(("ProfilerStep#", "gloo:", "nccl:")))
+        return marked.take(keep).timings(own[keep])
+
+    def _cpu_compute(self) -> Spans:
+        ops = self._events.ops.named(lambda name: not name.startswith(("c10d::", "record_param_comms")))
+        return ops.take(self._gloo.enclosing(ops.start, ops.thread) < 0)
+
+    def _launch_times(self, work: Launched) -> Ints:
+        times = work.spans.start.copy()
+        times[work.call >= 0] = self._events.runtime.start[work.call[work.call >= 0]]
+        return times
+
+    def _device_step_starts(self) -> Ints:
+        """The device lags the host, so its step begins with the first work that the host's step launched."""
+        starts = np.full(max(len(self._steps), 1), np.iinfo(np.int64).max)
+        for work in self._device:
+            np.minimum.at(starts, step_at(self._steps.start, self._launch_times(work)), work.spans.start)
+        return ints(np.minimum.accumulate(starts[::-1])[::-1])
+
+    def _step_labels(self, times: Ints) -> list[str]:
+        labels = self._labels or [""]
+        return [labels[step] for step in step_at(self._steps.start, times).tolist()]
+
+    def _collectives(self) -> tuple[Spans, Collectives]:
+        """Traces do not number their collectives, so the n-th of a kind in a step and group is taken as the same."""
+        kernels = self._events.communication
+        described = [
+            (kind or _kernel_kind(name), group or UNNAMED_GROUP)
+            for name, (kind, group) in zip(kernels.spans.name, self._events.collective, strict=True)
+        ] + [(name.removeprefix("gloo:"), UNNAMED_GROUP) for name in self._gloo.name]
+        launch = np.concatenate([self._launch_times(kernels), self._gloo.start])
+        order = np.argsort(launch, kind="stable")
+        spans, steps = Spans.join(kernels.spans, self._gloo).take(order), self._step_labels(launch[order])
+        kinds, groups = [described[i][0] for i in order.tolist()], [intern(described[i][1]) for i in order.tolist()]
+        seen: Counter[tuple[str, str, str]] = Counter()
+        spans.name = []
+        for kind, group, step in zip(kinds, groups, steps, strict=True):
+            series = "p2p" if kind in _P2P else kind, group, step
+            spans.name.append(intern(f"{kind}__{group}_{step}_{seen[series]}"))
+            seen[series] += 1
+        p2p = np.array([kind in _P2P for kind in kinds], bool)
+        return spans, Collectives(groups, steps, spans.name, p2p, spans.start, spans.end)
+
+
+def _kernel_kind(name: str) -> str:
+    found = re.search(r"Kernel_([A-Za-z]+)", name)
+    return found[1].lower() if found else "collective"
+
+
+@lru_cache(maxsize=4096)
+def _short(kernel: str) -> str:
+    """A C++ kernel's name without its return type, template arguments and parameters."""
+    name = kernel.removeprefix("void ").replace("(anonymous namespace)::", "")
+    return re.split(r"[<(]", name, maxsplit=1)[0].strip() or kernel
