@@ -99,7 +99,7 @@ class NamedArrays:
 def require_room(folder: Path, size: int, where: str) -> None:
     free = shutil.disk_usage(folder).free
     if size > free:
-        raise InputError(f"{where}: unpacks to {size:,} bytes, and the disk has {free:,} free. Make room.")
+        raise InputError(f"{where}: needs {size:,} bytes, and the disk has {free:,} free. Make room.")
 
 
 def check_offsets(offsets: Array, entries: int, where: str) -> Array:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from graphmill.ingest.edges import TIME, EdgeRules, build_edges
+from graphmill.ingest.edges import TIME, EdgeRules, build_edges, check_node_count
 from graphmill.ingest.features import FeatureRows, build_features, check_length
 from graphmill.ingest.labels import known
 from graphmill.ingest.options import Options
@@ -14,6 +14,8 @@ from graphmill.ingest.spool import EdgeBatch
 from graphmill.ingest.workspace import Array, Workspace, log
 from graphmill.store import EDGE, FEATURES, LABEL, NODE, Categories, Column, EdgeSet, Graph, Names, NodeSet
 from graphmill.support.errors import InputError
+
+RELATION = "relation"
 
 
 @dataclass
@@ -27,6 +29,7 @@ class Parts:
     splits: GivenSplits | None = None
     times: Array | None = None  # [nodes]
     columns: dict[str, Array] = field(default_factory=dict)  # further columns of the nodes
+    relations: Names | None = None  # what the numbers in the edges' RELATION column stand for
     mirrored: bool = False  # The layout lists each edge once, and its own loader adds the reverses.
 
 
@@ -35,7 +38,8 @@ def assemble(parts: Parts, options: Options, workspace: Workspace) -> Graph:
     count = parts.num_nodes
     if count == 0:
         raise InputError(f"{parts.where}: has no nodes and no edges. Check that this is the right input.")
-    columns: dict[str, Column] = dict(parts.columns)
+    check_node_count(count, parts.where)
+    columns: dict[str, Column] = {name: _storable(column, name, parts.where) for name, column in parts.columns.items()}
     if parts.times is not None:
         columns[TIME] = parts.times
     for name, column in columns.items():
@@ -48,13 +52,15 @@ def assemble(parts: Parts, options: Options, workspace: Workspace) -> Graph:
         if not labelled.any():
             raise InputError(f"{parts.where}: every label is blank. Fill some in, or name another column with --label.")
         workspace.count("nodes_without_labels", count - np.count_nonzero(labelled), "nodes without a label")
-    edge_times = options.split == BY_TIME and parts.times is None
+    edge_times = options.split == BY_TIME and parts.times is None and parts.splits is None
     splits = {} if edge_times else build_splits(parts.splits, labelled, parts.times, options, workspace)
     if parts.features is not None:
         if parts.features.nodes is None:
             check_length(len(parts.features.matrix), parts.features.where, count, parts.where)
         columns[FEATURES] = build_features(parts.features, count, workspace)
     edges = build_edges(parts.edges, count, EdgeRules.of(options, parts.mirrored), workspace)
+    if parts.relations is not None and isinstance(codes := edges.columns.get(RELATION), np.ndarray):
+        edges.columns[RELATION] = Categories(codes, parts.relations)
     if edge_times:
         splits = build_splits(None, labelled, _first_edge_times(edges, workspace), options, workspace)
     if not edges.undirected and options.undirected is None:
@@ -66,7 +72,7 @@ def numbered_edges(
     src: Array, dst: Array, num_nodes: int, where: str, workspace: Workspace, columns: dict[str, Array] | None = None
 ) -> Iterator[EdgeBatch]:
     """Batches from arrays of node numbers, which may be mapped."""
-    columns = columns or {}
+    columns = {name: _storable(column, name, where) for name, column in (columns or {}).items()}
     for name, column in {"targets": dst, **columns}.items():
         if len(column) != len(src):
             raise InputError(f"{where}: has {len(src):,} sources and {len(column):,} {name}. Give one for each edge.")
@@ -91,6 +97,12 @@ def node_numbers(ends: Array, num_nodes: int, where: str, first_edge: int = 0) -
             f"There are {num_nodes:,} nodes: number them from 0 to {num_nodes - 1}."
         )
     return np.ascontiguousarray(ends, np.int32)
+
+
+def _storable(column: Array, name: str, where: str) -> Array:
+    if column.dtype.kind not in "biufM" or not 1 <= column.ndim <= 4:
+        raise InputError(f"{where}: {name!r} is {column.dtype} of shape {column.shape}. Give rows of numbers.")
+    return column
 
 
 def _first_edge_times(edges: EdgeSet, workspace: Workspace) -> Array | None:

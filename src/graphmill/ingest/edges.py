@@ -15,10 +15,12 @@ from graphmill.ingest.workspace import Array, GrowingArray, Workspace
 from graphmill.kernels.cpu.adjacency import LOOP, REPEAT, UPWARD, mark_edges
 from graphmill.store import Column, EdgeSet
 from graphmill.support.errors import InputError
+from graphmill.support.memory import machine_memory
 
 TIME, WEIGHT = "time", "weight"
 MAX_NODES = 2**31 - 1
 
+_NODE_BYTES = 24
 _SLICE_EDGES = 1 << 22
 
 
@@ -38,10 +40,18 @@ class EdgeRules:
         return cls(bool(options.undirected), merge, drop_loops)
 
 
+def check_node_count(count: int, where: str) -> None:
+    """Asked before anything is allocated for each node, because one stray number can stand for billions of them."""
+    limit = min(MAX_NODES, machine_memory() // _NODE_BYTES)
+    if count > limit:
+        raise InputError(
+            f"{where}: has {count:,} nodes, and this machine can import {limit:,}. "
+            "If the numbers are ids with gaps, import the edges as a table with --edges."
+        )
+
+
 def build_edges(batches: Iterable[EdgeBatch], num_nodes: int, rules: EdgeRules, workspace: Workspace) -> EdgeSet:
     """The result depends on the edges alone: not on their order, the memory at hand or the thread count."""
-    if num_nodes > MAX_NODES:
-        raise InputError(f"the graph has {num_nodes:,} nodes, and an import takes {MAX_NODES:,}. Import a part of it.")
     collector = _Collector(num_nodes, rules, workspace)
     for part in sort_edges(_directed(batches, rules.mirror), num_nodes, workspace):
         collector.add(part)
@@ -104,9 +114,9 @@ class _Collector:
         if rules.mirror:  # Count the user's rows, not their reverses. Each self-loop now stands beside its twin.
             loops, twins = loops[::2], loops[1::2]
             keep[twins] = rules.mirror_loops and not (self._merge or rules.drop_loops)
-            self._duplicates += np.count_nonzero(marks == REPEAT | UPWARD) + np.count_nonzero(repeats[loops])
+            self._duplicates += int(np.count_nonzero(marks == REPEAT | UPWARD) + np.count_nonzero(repeats[loops]))
         else:
-            self._duplicates += np.count_nonzero(repeats)
+            self._duplicates += int(np.count_nonzero(repeats))
         self._loops += len(loops)
         if self._merge:
             if (weights := edges.columns.get(WEIGHT)) is not None:

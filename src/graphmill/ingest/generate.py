@@ -66,7 +66,8 @@ def _links(count: int, edges: int, tail: float) -> Array:
     """How many edges each node makes, `edges` in all. It receives about as many again."""
     weights = ((np.arange(count) + 1) / count) ** (-1 / tail) - 1
     totals = np.round(np.cumsum(weights) * ((edges - count) / weights.sum())).astype(np.int64)
-    return np.diff(totals, prepend=0) + 1
+    links: Array = np.diff(totals, prepend=0) + 1
+    return links
 
 
 def _classes(count: int, classes: int, random: np.random.Generator) -> Array:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphmill.ingest.edges import check_node_count
 from graphmill.ingest.options import Options
 from graphmill.ingest.workspace import Array, Workspace, log
 from graphmill.support.errors import InputError, suggest
@@ -29,6 +30,7 @@ class GivenSplits:
 
 def splits_from_arrays(arrays: Mapping[str, Array], num_nodes: int, where: str) -> GivenSplits:
     """Each array lists node numbers or is a mask."""
+    check_node_count(num_nodes, where)
     codes = np.full(num_nodes, NO_SPLIT, np.int8)
     named = set()
     for name, array in arrays.items():
@@ -51,7 +53,7 @@ def build_splits(
     given: GivenSplits | None, labelled: Array | None, times: Array | None, options: Options, workspace: Workspace
 ) -> dict[str, Array]:
     """`labelled` is a mask, or None in a graph without labels. In `times`, NaN and NaT mean not known."""
-    if given is not None and options.split not in (RANDOM, BY_TIME):
+    if given is not None:
         workspace.report["split"] = "given"
         return _as_given(given, labelled, workspace)
     if labelled is None:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, SupportsInt, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -80,11 +80,11 @@ class Workspace:
         assert self.writer is not None
         return self.writer.scratch / secrets.token_hex(8)
 
-    def count(self, key: str, number: int, notice: str, level: int = logging.INFO) -> None:
+    def count(self, key: str, number: SupportsInt, notice: str, level: int = logging.INFO) -> None:
         """Put a count in the report, and give its notice unless it is zero."""
         self.report[key] = int(number)
         if number:
-            log.log(level, f"{notice}: {number:,}")
+            log.log(level, f"{notice}: {int(number):,}")
 
 
 class GrowingArray:

@@ -8,7 +8,6 @@ import numpy as np
 from graphmill.ingest.array_files import FEATURE_NAMES, NamedArrays, check_offsets, edge_ends, sparse_rows
 from graphmill.ingest.arrays import highest_node, node_names, unless_numbers
 from graphmill.ingest.assemble import Parts, node_numbers, numbered_edges
-from graphmill.ingest.edges import MAX_NODES
 from graphmill.ingest.features import check_length, dense_rows
 from graphmill.ingest.labels import labels_from_array
 from graphmill.ingest.options import Options
@@ -53,7 +52,7 @@ def read_named_arrays(path: Path, options: Options, workspace: Workspace) -> Par
             parts.num_nodes = lengths[counted_in]
         else:
             highest = (highest_node(piece) for end in (src, dst) for _, piece in workspace.pieces(end))
-            parts.num_nodes = min(max(highest, default=-1) + 1, MAX_NODES + 1)
+            parts.num_nodes = max(highest, default=-1) + 1
         parts.edges = numbered_edges(src, dst, parts.num_nodes, where, workspace)
     for where, length in lengths.items():
         check_length(length, where, parts.num_nodes, counted_in)

@@ -105,7 +105,7 @@ def open_array_table(path: Path, form: str, role: str, workspace: Workspace) -> 
 @contextmanager
 def _opened(path: Path) -> Iterator[pyarrow.parquet.ParquetFile]:
     try:
-        # Through a buffer, or Arrow reads each column of a row group whole. From a file, or it takes some paths as URLs.
+        # Buffered, or Arrow reads each column of a row group whole. From a file, or it takes some paths as URLs.
         with path.open("rb") as file:
             yield pyarrow.parquet.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False)
     except (pa.ArrowException, OSError, UnicodeError) as error:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from graphmill.ingest.labels import NUMBER
 from graphmill.ingest.tables.streams import MAX_LINE_BYTES
@@ -43,7 +43,7 @@ def split_rows(lines: Iterable[str], delimiter: str, quoted: bool, *, strict: bo
     """The rows that are not blank. Slow: for samples, and for finding the line of a fault."""
     if delimiter == SPACE:
         lines = (line.replace("\t", " ").strip(" ") for line in lines)
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
     line = 0
     for cells in reader:
@@ -88,7 +88,7 @@ def sniff(text: str, delimiter: str | None, header: bool | None, wanted: Sequenc
         return found(len(first.cells), first.end, first.cells)  # Rows that do not fit it are reported when read.
 
     # No header among the rows. The last comment may be one, as in SNAP's files; and ids may start with #.
-    start, width = first.line, len(first.cells)
+    start = first.line
     for number in reversed([number for number in range(first.line) if lines[number].strip()]):
         cells = next(split_rows([lines[number].lstrip("#% \t")], delimiter, quoted), Row(0, 0, [])).cells
         if len(cells) == width and header is not False and _names_columns(cells, wanted):

@@ -20,9 +20,32 @@ from graphmill.support.threads import run_serially, thread_count
 _Result = TypeVar("_Result")
 
 # Column names that mean something without a flag, as `plain` spells them, the likeliest first.
-SOURCE_NAMES = ("src", "source", "from", "srcid", "sourceid", "fromid", "srcnode", "sourcenode", "fromnode")
-SOURCE_NAMES += ("fromnodeid", "sourcenodeid", "startid", "head", "sender", "citing", "follower", "id1", "node1", "u")
-TARGET_NAMES = ("dst", "target", "to", "dest", "destination", "dstid", "targetid", "toid", "dstnode", "targetnode")
+SOURCE_NAMES: tuple[str, ...] = ("src", "source", "from", "srcid", "sourceid", "fromid", "srcnode", "sourcenode")
+SOURCE_NAMES += (
+    "fromnode",
+    "fromnodeid",
+    "sourcenodeid",
+    "startid",
+    "head",
+    "sender",
+    "citing",
+    "follower",
+    "id1",
+    "node1",
+    "u",
+)
+TARGET_NAMES: tuple[str, ...] = (
+    "dst",
+    "target",
+    "to",
+    "dest",
+    "destination",
+    "dstid",
+    "targetid",
+    "toid",
+    "dstnode",
+    "targetnode",
+)
 TARGET_NAMES += ("tonode", "tonodeid", "targetnodeid", "destid", "destinationid", "tgt", "endid", "tail", "receiver")
 TARGET_NAMES += ("recipient", "cited", "followee", "id2", "node2", "v")
 ID_NAMES = ("id", "nodeid", "node")
@@ -48,8 +71,6 @@ class Batch:
 
 
 class Table(ABC):
-    decimal_comma = False  # A comma in a number may be its decimal point.
-
     def __init__(self, path: Path, names: list[str], workspace: Workspace, *, named: bool = True) -> None:
         self.path, self.names, self.named, self._workspace = path, names, named, workspace
 

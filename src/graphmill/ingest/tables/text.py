@@ -25,7 +25,9 @@ _SAMPLE_LINES = 20  # At least, however long they are.
 
 
 class TextTable(Table):
-    def __init__(self, path: Path, role: str, options: Options, workspace: Workspace) -> None:
+    def __init__(self, path: Path, role: str | None, options: Options, workspace: Workspace) -> None:
+        """Without a `role`, the file is part of a layout: it has commas and no header, and every row counts."""
+        self._bare = role is None
         self._encoding = options.encoding
         head = b""
         for block in read_lines(path, self._encoding, _SAMPLE_BYTES):
@@ -38,15 +40,18 @@ class TextTable(Table):
         text = decode(head, path, 1)
         if re.match(r'\s*(\{\s*"|\[\s*[\[{])', text):
             raise InputError(f"{path}: is JSON, and the {role} must be a table. Save them as CSV or Parquet.")
-        self._dialect = dialect = sniff(text, options.delimiter, header, wanted)
+        if self._bare:
+            dialect = Dialect(",", True, text.lstrip().partition("\n")[0].count(",") + 1 if text.strip() else 0)
+        else:
+            dialect = sniff(text, options.delimiter, header, wanted)
+        self._dialect = dialect
         if dialect.width > MAX_COLUMNS:
             raise InputError(f"{path}: has {dialect.width:,} columns, and the limit is {MAX_COLUMNS:,}. Use .npy.")
         names = dialect.header or [str(column + 1) for column in range(dialect.width)]
         super().__init__(path, names, workspace, named=dialect.header is not None)
-        self.decimal_comma = True  # In a comma-separated file, such a number is quoted.
         if dialect.titles:
             log.info(f"{path}: the header is line {dialect.skip_lines}, and what stands above it is passed over")
-        if header is None and dialect.width and not self.named:
+        if role and header is None and dialect.width and not self.named:
             log.info(f"{path}: has no header row, it seems. If its first row names the columns, add --header {role}")
 
     def _sample(self) -> Batch | None:
@@ -98,7 +103,7 @@ class TextTable(Table):
             raise self._explain(block, line, str(error)) from None
         if dialect.quoted and b'"' in block and len(table) != block.count(b"\n"):
             self._check_quotes(block, line)
-        table = self._without_fillers(table)
+        table = table if self._bare else self._without_fillers(table)
 
         def place(row: int) -> str:
             rows = (found for found in self._rows(block) if found.cells != dialect.header)
@@ -146,7 +151,7 @@ class TextTable(Table):
                 between = "spaces" if dialect.delimiter == SPACE else repr(dialect.delimiter)
                 return InputError(
                     f"{self.path}, line {line + row.line}: has {len(row.cells)} field{'s' * (len(row.cells) > 1)}, and "
-                    f"the {'header' if self.named else 'first row'} has {dialect.width}. Give every row the same "
+                    f"{'the header has' if self.named else 'other rows have'} {dialect.width}. Give every row the same "
                     f"number, with {between} between them (--delimiter sets another), and quote a field that holds it."
                 )
         return InputError(f"{self.path}, from line {line}: cannot be read: {cause[:200]}. Check its quotation marks.")

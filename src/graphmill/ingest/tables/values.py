@@ -13,7 +13,7 @@ from graphmill.ingest.workspace import Array
 from graphmill.kernels.cpu.strings import parse_integers
 from graphmill.support.errors import InputError
 
-Keys: TypeAlias = "Array | pa.Array"
+Keys: TypeAlias = Array | pa.Array
 """Ids: int64 if each is written as a plain integer, else strings. The integer 7 and the text "7" are one id."""
 
 _Fault: TypeAlias = Callable[[int, str], InputError]
@@ -69,7 +69,7 @@ def texts(batch: Batch, column: int) -> pa.Array:
 
 def numbers(batch: Batch, column: int) -> Array:
     """float64, with NaN for a blank."""
-    return _floats(batch.columns[column], batch, lambda row, message: batch.fault(row, column, message))
+    return _floats(batch.columns[column], lambda row, message: batch.fault(row, column, message))
 
 
 def weights(batch: Batch, column: int) -> Array:
@@ -96,7 +96,7 @@ def feature_matrix(batch: Batch, columns: Sequence[int], what: str = "value") ->
             raise batch.fault(row, column, f"the {what} is missing. Fill it in with a number, such as 0.")
         return f"{batch.place(row)}, {batch.table.describe(column)}"
 
-    values = as_float32(_floats(cells, batch, lambda cell, message: batch.fault(*place(cell), message)), name)
+    values = as_float32(_floats(cells, lambda cell, message: batch.fault(*place(cell), message)), name)
     return values.reshape(rows, width) if width else np.ascontiguousarray(values.reshape(len(columns), rows).T)
 
 
@@ -124,7 +124,7 @@ def _list_width(batch: Batch, column: int) -> int:
     return width
 
 
-def _floats(array: pa.Array, batch: Batch, fault: _Fault) -> Array:
+def _floats(array: pa.Array, fault: _Fault) -> Array:
     try:
         return _cast(array)
     except pa.ArrowException:
@@ -133,7 +133,7 @@ def _floats(array: pa.Array, batch: Batch, fault: _Fault) -> Array:
     spelled = pc.replace_substring(pc.utf8_lower(pc.utf8_trim_whitespace(array)), "\u2212", "-")
     for word, value in (("true", "1"), ("false", "0"), ("", "nan")):
         spelled = pc.if_else(pc.equal(spelled, word), value, spelled)
-    if batch.table.decimal_comma and (row := first_true(commas := pc.match_substring(spelled, ","))) is not None:
+    if (row := first_true(commas := pc.match_substring(spelled, ","))) is not None:
         thousands = pc.match_substring_regex(spelled.filter(commas), r"^[-+]?[1-9][0-9]{0,2},[0-9]{3}$")
         if pc.all(thousands).as_py() or pc.any(pc.match_substring(spelled, ".")).as_py():
             message = f"in {array[row].as_py()!r}, the comma may mark decimals or thousands."

@@ -173,7 +173,7 @@ def _mark(offsets: Array, sources: Array, first_target: int, marks: Array) -> np
     for row in range(len(offsets) - 1):
         target, previous = first_target + row, -1
         for edge in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
-            source = np.int64(sources[edge])
+            source = int(np.int64(sources[edge]))
             marks[edge] = REPEAT * (source == previous) + LOOP * (source == target) + UPWARD * (source < target)
             sign = (np.int64(source < target) - np.int64(source > target)) * (source != previous)
             balance += np.uint64(sign) * mix(np.uint64(0), min(source, target) << 32 ^ max(source, target))

@@ -94,10 +94,10 @@ def _hash(offsets: Array, utf8: Array, key: np.uint64, hashes: Array) -> None:
     for row in range(len(hashes)):
         state, stop = key + np.uint64(offsets[row + 1] - offsets[row]), offsets[row + 1]
         for start in range(offsets[row], stop, 8):
-            word = 0
+            word = np.int64(0)
             for place in range(np.uint64(start), np.uint64(min(start + 8, stop))):
                 word = word << 8 | np.int64(utf8[place])
-            state = mix(state, word)
+            state = mix(state, int(word))
         hashes[row] = state >> np.uint64(32)
 
 
@@ -106,10 +106,10 @@ def _same(offsets: Array, utf8: Array, row: int, known_offsets: Array, known_utf
     start, other, size = offsets[row], known_offsets[number], offsets[row + 1] - offsets[row]
     if known_offsets[number + 1] - other != size:
         return False
-    difference = 0
+    difference = np.int64(0)
     for place in range(size):
         difference |= np.int64(utf8[np.uint64(start + place)] ^ known_utf8[np.uint64(other + place)])
-    return difference == 0
+    return bool(difference == 0)
 
 
 @kernel
@@ -121,7 +121,7 @@ def _find(
     A look-up is three cache misses, each waiting for the last. So a group of strings takes each step together, in a
     loop without branches whose misses overlap. What those loops read is returned, to keep them from being removed.
     """
-    mask, read = np.uint64(len(slots) - 1), 0
+    mask, read = np.uint64(len(slots) - 1), np.int64(0)
     for start in range(0, len(numbers), 256):
         stop = min(start + 256, len(numbers))
         for row in range(start, stop):
@@ -137,7 +137,7 @@ def _find(
             if numbers[row] >= 0 and not _same(offsets, utf8, row, known_offsets, known_utf8, numbers[row]):
                 place = _slot_of(offsets, utf8, row, hashes[row], slots, known_offsets, known_utf8)
                 numbers[row] = np.int64(slots[place] & np.uint64(_NUMBER)) - 1
-    return read
+    return int(read)
 
 
 @inline
@@ -148,10 +148,8 @@ def _slot_of(
     mask = np.uint64(len(slots) - 1)
     place = hashed & mask
     while slots[place]:
-        number = int(slots[place] & np.uint64(_NUMBER))
-        if slots[place] >> np.uint64(32) == hashed and _same(
-            offsets, utf8, row, known_offsets, known_utf8, np.int64(number) - 1
-        ):
+        number = int(np.int64(slots[place] & np.uint64(_NUMBER)) - 1)
+        if slots[place] >> np.uint64(32) == hashed and _same(offsets, utf8, row, known_offsets, known_utf8, number):
             break
         place = (place + np.uint64(1)) & mask
     return place

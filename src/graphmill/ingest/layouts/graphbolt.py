@@ -1,0 +1,188 @@
+"""GraphBolt's OnDiskDataset: metadata.yaml, and the CSV and .npy files that it names."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+import yaml
+from msgspec import Struct
+
+from graphmill.ingest.array_files import FEATURE_NAMES, load_npy
+from graphmill.ingest.assemble import RELATION, Parts, numbered_edges
+from graphmill.ingest.features import check_length, dense_rows
+from graphmill.ingest.labels import labels_from_array
+from graphmill.ingest.layouts.bare_csv import read_integers
+from graphmill.ingest.options import Options
+from graphmill.ingest.splits import BY_TIME, RANDOM, SPLITS, splits_from_arrays
+from graphmill.ingest.spool import EdgeBatch
+from graphmill.ingest.workspace import Array, Workspace, log
+from graphmill.store import Categories, Text
+from graphmill.support.errors import InputError, suggest
+
+_MAX_METADATA_BYTES = 1 << 20
+
+
+class _File(Struct, kw_only=True):
+    format: Literal["csv", "numpy", "torch"]
+    path: str
+    name: str | None = None
+    type: str | None = None
+    domain: Literal["node", "edge", "graph"] | None = None
+
+
+class _Nodes(Struct):
+    num: int
+
+
+class _Graph(Struct):
+    nodes: list[_Nodes]
+    edges: list[_File]
+    feature_data: list[_File] | None = None
+
+
+class _Set(Struct):
+    data: list[_File]
+
+
+class _Task(Struct):
+    name: Any = None
+    train_set: list[_Set] | None = None
+    validation_set: list[_Set] | None = None
+    test_set: list[_Set] | None = None
+
+
+class _Metadata(Struct):
+    graph: _Graph
+    feature_data: list[_File] | None = None
+    tasks: list[_Task] | None = None
+
+
+def read_graphbolt(path: Path, options: Options, workspace: Workspace) -> Parts:
+    metadata = _read_metadata(path)
+    graph, root = metadata.graph, path.parent
+    if len(graph.nodes) != 1 or graph.nodes[0].num < 0:
+        raise InputError(f"{path}, graph.nodes: lists {len(graph.nodes)} node types. Import takes the count of one.")
+    count = graph.nodes[0].num
+    attached = [*(graph.feature_data or ()), *(metadata.feature_data or ())]
+    relations = sorted(graph.edges, key=lambda edges: edges.type or "")
+    edge_files = [file for file in attached if file.domain == "edge"]
+    parts = Parts(str(path), count, _edges(root, relations, edge_files, count, workspace))
+    if len(relations) > 1:
+        parts.relations = Text.of(edges.type or "" for edges in relations)
+        log.info(f"{path}: its {len(relations)} edge types become one, with the column {RELATION!r}")
+
+    files = {str(file.name): file for file in attached if file.domain == "node"}
+    for name, file in files.items():
+        parts.columns[name] = _column(_load(root, file))
+        check_length(len(parts.columns[name]), str(root / file.path), count, str(path))
+    if name := next((name for name in ("label", "labels") if name in files), ""):
+        parts.labels = labels_from_array(parts.columns.pop(name), str(root / files[name].path), options.unlabelled)
+    matrices = [name for name, column in parts.columns.items() if column.ndim == 2]
+    if name := next((name for name in (*FEATURE_NAMES, *matrices) if name in parts.columns), ""):
+        parts.features = dense_rows(parts.columns.pop(name), str(root / files[name].path))
+        if parts.columns:
+            log.info(f"{path}: {name!r} are the features; {', '.join(map(repr, parts.columns))} are stored beside them")
+    _read_task(path, metadata.tasks or [], parts, options)
+    return parts
+
+
+def _read_metadata(path: Path) -> _Metadata:
+    if path.stat().st_size > _MAX_METADATA_BYTES:
+        raise InputError(f"{path}: is over {_MAX_METADATA_BYTES >> 20} MiB, too large for metadata. Check the path.")
+    try:
+        document = yaml.safe_load(path.read_bytes())
+        if isinstance(document, dict) and "graph_topology" in document and "graph" not in document:
+            raise InputError(
+                f"{path}: describes a preprocessed graph, which is a pickle, and graphmill never loads those. "
+                "Import the original folder, the one above 'preprocessed'."
+            )
+        return msgspec.convert(document, _Metadata, strict=False)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path}: is not valid YAML: {' '.join(str(error).split())}. Correct it.") from error
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path}: is not GraphBolt's metadata: {error}. Correct that entry.") from error
+
+
+def _load(root: Path, file: _File) -> Array:
+    if file.format != "numpy":
+        cause = "is in torch's format, a pickle, which graphmill never loads" if file.format == "torch" else "is CSV"
+        raise InputError(f"{root / file.path}: {cause}. Save it with numpy.save, and write 'format: numpy'.")
+    array = load_npy(root / file.path)
+    if not array.ndim:
+        raise InputError(f"{root / file.path}: holds one value and no rows. Save an array.")
+    return array
+
+
+def _column(array: Array) -> Array:
+    return array[:, 0] if array.shape[1:] == (1,) else array
+
+
+def _edges(
+    root: Path, relations: list[_File], files: list[_File], num_nodes: int, workspace: Workspace
+) -> Iterator[EdgeBatch]:
+    attached = [
+        {str(file.name): _column(_load(root, file)) for file in files if len(relations) == 1 or file.type == edges.type}
+        for edges in relations
+    ]
+    shared = []
+    for name in dict.fromkeys(name for columns in attached for name in columns):
+        if len({(c[name].dtype, c[name].shape[1:]) if name in c else None for c in attached}) == 1:
+            shared.append(name)
+        else:
+            log.warning(f"{root}: the edge feature {name!r} is left out, for not every edge type has it in one form")
+    for number, (edges, columns) in enumerate(zip(relations, attached, strict=True)):
+        path = root / edges.path
+        ends = read_integers(path, workspace, 2).T if edges.format == "csv" else _load(root, edges)
+        if ends.ndim != 2 or len(ends) != 2:
+            raise InputError(f"{path}: has shape {ends.shape}. GraphBolt's edges are [2, edges]: save the transpose.")
+        kept = {name: columns[name] for name in shared}
+        for batch in numbered_edges(ends[0], ends[1], num_nodes, str(path), workspace, kept):
+            if len(relations) > 1:
+                batch.columns[RELATION] = np.full(len(batch), number, np.int32)
+            yield batch
+
+
+def _read_task(path: Path, tasks: list[_Task], parts: Parts, options: Options) -> None:
+    """The splits and labels of the first task on nodes, or of the one that --split names."""
+    rule = options.split in (RANDOM, BY_TIME)
+    if options.split is not None and not rule:
+        names = [task.name for task in tasks if isinstance(task.name, str)]
+        tasks = [task for task in tasks if task.name == options.split]
+        if not tasks:
+            raise InputError(f"{path}: has no task {options.split!r}. {suggest(options.split, [*names, RANDOM])}")
+    sets = next(filter(None, (_node_sets(path.parent, task) for task in tasks)), None)
+    if sets is None:
+        if tasks:
+            log.warning(f"{path}: has no task on nodes. Sets of links are left out")
+        return
+    splits = splits_from_arrays({name: seeds for name, (seeds, _) in sets.items()}, parts.num_nodes, str(path))
+    parts.splits = None if rule else splits
+    labelled = [(seeds, labels) for seeds, labels in sets.values() if labels is not None and len(seeds)]
+    if labelled:
+        if len({labels.shape[1:] for _, labels in labelled}) > 1:
+            raise InputError(f"{path}: the labels of its sets differ in shape. Save them all in one form.")
+        seeds, labels = map(np.concatenate, zip(*labelled, strict=True))
+        classes = labels_from_array(labels, f"{path}, labels", options.unlabelled)
+        codes = np.full((parts.num_nodes, *classes.codes.shape[1:]), -1, classes.codes.dtype)
+        codes[seeds] = classes.codes
+        parts.labels = Categories(codes, classes.names)
+
+
+def _node_sets(root: Path, task: _Task) -> dict[str, tuple[Array, Array | None]]:
+    """Seeds and labels by split. Empty for a task on links."""
+    result = {}
+    for name, sets in zip(SPLITS, (task.train_set, task.validation_set, task.test_set), strict=True):
+        if not sets:
+            continue
+        files = {file.name: file for file in sets[0].data}
+        file = files.get("seeds") or files.get("seed_nodes")  # The name changed in DGL 2.2.
+        seeds = _column(_load(root, file)) if file else None
+        if seeds is None or seeds.ndim != 1:
+            return {}
+        labels = _column(_load(root, files["labels"])) if "labels" in files else None
+        if labels is not None:
+            check_length(len(labels), str(root / files["labels"].path), len(seeds), f"the {name} set")
+        result[name] = seeds, labels
+    return result

@@ -1,0 +1,35 @@
+"""A graph in plain Python terms, to compare with what a test wrote."""
+
+import numpy as np
+
+from graphmill.store import SparseMatrix
+
+
+def edges_of(graph, *columns):
+    ids, edges = graph.ids.tolist(), graph.edges
+    targets = np.repeat(np.arange(graph.num_nodes), np.diff(edges.offsets))
+    ends = [ids[node] for node in edges.sources], [ids[node] for node in targets]
+    return sorted(zip(*ends, *(edges.columns[name].tolist() for name in columns), strict=True))
+
+
+def features_of(graph):
+    features = graph.columns["feat"]
+    if not isinstance(features, SparseMatrix):
+        assert features.dtype == np.float32
+        assert features.flags.c_contiguous
+        return features
+    rows = np.repeat(np.arange(len(features)), np.diff(features.offsets))
+    assert (np.diff(rows * features.width + features.indices) > 0).all()
+    dense = np.zeros(features.shape, np.float32)
+    dense[rows, features.indices] = features.values
+    return dense
+
+
+def labels_of(graph):
+    labels = graph.columns["label"]
+    names = labels.names.tolist()
+    return [names[code] if code >= 0 else None for code in labels.codes]
+
+
+def splits_of(graph):
+    return {name: nodes.tolist() for name, nodes in graph.splits.items()}

@@ -1,0 +1,54 @@
+"""Real files as they are published. The counts are those of the data's own description."""
+
+import gzip
+import json
+
+import numpy as np
+import pytest
+
+from graphmill.store import SparseMatrix
+from tests.ingest.helpers import features_of
+
+
+@pytest.mark.parametrize(
+    ("name", "nodes", "edges", "train", "unlabelled"),
+    [("cora", 2708, 5278, 140, 0), ("citeseer", 3327, 4552, 120, 15), ("pubmed", 19717, 44324, 60, 0)],
+)
+def test_planetoid(imported, shared, name, nodes, edges, train, unlabelled):
+    folder = shared / "data/graphs" / name
+    files = "--edges", folder / "edges.csv.gz", "--nodes", folder / "nodes.csv.gz"
+    graph = imported(*files, "--features", folder / "features.npz", "--undirected")
+    assert (graph.num_nodes, graph.num_edges) == (nodes, 2 * edges)
+    assert [len(split) for split in graph.splits.values()] == [train, 500, 1000]
+    assert imported.summary["nodes_without_labels"] == unlabelled
+    assert isinstance(graph.columns["feat"], SparseMatrix)
+    with np.load(folder / "features.npz") as saved:
+        assert np.array_equal(features_of(graph), saved["features"])
+
+
+def test_github(imported, shared):
+    edges, nodes, features = (
+        shared / f"data/graphs/github/musae_git_{name}.gz" for name in ("edges.csv", "target.csv", "features.json")
+    )
+    graph = imported("--edges", edges, "--nodes", nodes, "--features", features, "--label", "ml_target")
+    assert (graph.num_nodes, graph.num_edges) == (37_700, 289_003)
+    assert np.bincount(graph.columns["label"].codes).tolist() == [27_961, 9_739]
+    matrix, lists = graph.columns["feat"], json.loads(gzip.decompress(features.read_bytes()))
+    rows = [row.tolist() for row in np.split(matrix.indices, matrix.offsets[1:-1])]
+    assert rows == [sorted(set(lists[str(node)])) for node in range(37_700)]
+
+
+def test_tolokers(imported, shared):
+    graph = imported("--from", shared / "data/graphs/tolokers/tolokers.npz", "--undirected")
+    assert (graph.num_nodes, graph.num_edges) == (11_758, 2 * 519_000)
+    assert [len(split) for split in graph.splits.values()] == [5_879, 2_939, 2_940]
+
+
+def test_ogbl_ddi(imported, shared):
+    graph = imported("--from", shared / "data/graphs/ogbl_ddi")
+    assert (graph.num_nodes, graph.num_edges) == (4_267, 2 * 1_067_911)
+
+
+def test_college_messages(imported, shared):
+    graph = imported("--edges", shared / "data/temporal/collegemsg/CollegeMsg.txt.gz", "--time", "3")
+    assert (graph.num_nodes, graph.num_edges, imported.summary["duplicates"]) == (1_899, 59_835, 59_835 - 20_296)

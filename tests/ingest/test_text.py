@@ -1,0 +1,145 @@
+"""Text tables as people really save them."""
+
+import bz2
+import csv
+import gzip
+import io
+import lzma
+import zipfile
+
+import pyarrow as pa
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tests.ingest.helpers import edges_of, features_of, labels_of
+
+CLEAN = "src,dst\n1,2\n2,30\n30,1\n"
+EDGES = [(1, 2), (2, 30), (30, 1)]
+
+
+def zipped(content):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr("edges.csv", content)
+    return buffer.getvalue()
+
+
+SPELLINGS = {
+    **{repr(mark): CLEAN.replace(",", mark) for mark in ("\t", ";", "|", " ", "   ", " \t", ", ", " , ", "\t ")},
+    **{repr(end): CLEAN.replace("\n", end) for end in ("\r\n", "\r", "\n\n", ",\n", " \n", "\n,\n", "\n \n", "\n  ")},
+    **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-32")},
+    **{module.__name__: module.compress(CLEAN.encode()) for module in (gzip, bz2, lzma)},
+    "zstd": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
+    "zip": zipped(CLEAN),
+    "no header": CLEAN[8:],
+    "no last line end": CLEAN[:-1],
+    "unknown names": CLEAN.replace("src,dst", "who,whom"),
+    "other order": "Target,Source\n2,1\n30,2\n1,30\n",
+    "edge ids first": "id,from,to\n7,1,2\n8,2,30\n9,30,1\n",
+    "pandas index": ",a,b\n0,1,2\n1,2,30\n2,30,1\n",
+    "quoted": '"src","dst"\n"1","2"\n"2", "30"\n"30","1"\n',
+    "title": "Friendships, as of May, by id\n\n" + CLEAN,
+    "padded title": "Friendships,\n,\n" + CLEAN,
+    "sep line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "joined files": "src,dst\n1,2\nsrc,dst\n2,30\n30,1\n",
+    "snap": "# Directed graph: x.txt\n# Nodes: 3 Edges: 3\n# ToNodeId\tFromNodeId\n2\t1\n30\t2\n1\t30\n",
+    "comments among rows": '% sym\n1 2\n# a "note\n#5 6\n2 30\n30 1\n#end\n',
+    "matrix market": "%%MatrixMarket matrix coordinate real general\n30 30 3\n1 2 .5\n2 30 .5\n30 1 .5\n",
+    "line breaks in a field": 'src,dst,note\n1,2,"a\n# b, ""c"""\n2,30,5" disk\n30,1,\n',
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_spellings_of_one_edge_list(imported, spelling):
+    assert edges_of(imported(edges=SPELLINGS[spelling])) == EDGES
+
+
+@pytest.mark.parametrize("header", ["src,dst\n", ""])
+def test_ids_come_back_as_written(imported, header):
+    ids = ["nan", "NA", "null", "007", "7", "1e5", "true", "1" * 20, "-0", "+1", "0x1F", "1.0", "#tag", "é", "a b"]
+    pairs = list(zip(ids, ids[1:] + ids[:1], strict=True))
+    assert edges_of(imported(edges=header + "".join(f"{u},{v}\n" for u, v in pairs))) == sorted(pairs)
+
+
+def test_integer_ids_to_the_end_of_their_range(imported):
+    assert imported(edges=f"{2**63 - 1},-5\n0,-5\n").ids.tolist() == [-5, 0, 2**63 - 1]
+    assert imported(edges=f"{2**63},-5\n0,-5\n").ids.tolist() == ["-5", "0", str(2**63)]
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.lists(st.text("a1 ,;\t\"'#\\%é\n", min_size=1, max_size=5), min_size=2, max_size=8, unique=True),
+    st.sampled_from(",;\t"),
+)
+def test_whatever_a_csv_writer_quotes_comes_back(imported, ids, delimiter):
+    pairs = [(f"x{u}", v + "y") for u, v in zip(ids, ids[1:], strict=False)]  # noqa: RUF007
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, quoting=csv.QUOTE_ALL).writerows([("src", "dst"), *pairs])
+    assert edges_of(imported(edges=text.getvalue())) == sorted(pairs)
+
+
+def test_a_first_row_of_names_is_data_unless_told(imported):
+    text = "alice,bob\ncarol,dave\n"
+    assert len(edges_of(imported(edges=text))) == 2
+    assert "--header edges" in imported.notices
+    assert edges_of(imported("--header", edges=text)) == [("carol", "dave")]
+    assert edges_of(imported("--src", "bob", edges=text)) == [("dave", "carol")]
+    assert len(edges_of(imported("--no-header", "edges", edges=CLEAN))) == 4
+
+
+def test_ids_that_start_like_comments(imported):
+    assert edges_of(imported(edges="# tags\n#a,#b\n#b,c\nc,d\n")) == [("#a", "#b"), ("#b", "c"), ("c", "d")]
+
+
+def test_quotation_marks_as_text_between_tabs(imported):
+    assert edges_of(imported(edges='src\tdst\n"Big" Al\tx, y\n')) == [('"Big" Al', "x, y")]
+
+
+def test_another_encoding_is_asked_for(imported, refused):
+    text = "src,dst\na,b\nb,José\n".encode("cp1252")
+    assert "line 3: is not UTF-8" in refused(edges=text)
+    assert imported("--encoding", "cp1252", edges=text).ids.tolist() == ["José", "a", "b"]
+
+
+def test_decimal_commas(imported, refused):
+    graph = imported(edges=CLEAN, nodes="id;x;y\n1;0,5;TRUE\n2;-1,25;false\n30;1,234;0\n")
+    assert features_of(graph).tolist() == [[0.5, 1], [-1.25, 0], [pytest.approx(1.234), 0]]
+    assert "line 3, column 'x': in '1,234'" in refused(edges=CLEAN, nodes="id;x\n1;5\n2;1,234\n30;7\n")
+
+
+def test_fields_with_line_breaks_across_blocks(imported):
+    rows = "".join(f'{node},"one\ntwo, ""{node}""\n",c{node % 3}\n' for node in range(4000))
+    graph = imported("--memory", "1M", edges=CLEAN, nodes="id,note,label\n" + rows)
+    assert labels_of(graph) == [f"c{node % 3}" for node in range(4000)]
+
+
+def test_odd_paths_and_column_names(imported):
+    name = 'it\'s "a", b; --'
+    graph = imported("--src", name, edges=("a'[*]?{x} %20.csv", 'x,"it\'s ""a"", b; --"\n1,2\n'))
+    assert edges_of(graph) == [(2, 1)]
+
+
+LONG = "src,dst\n" + "1,2\n" * 30_000 + "\n# note\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "edges.csv: is empty"),
+        ("1\n2\n", "needs two columns"),
+        ("src,dst\n1,2\n3\n", "edges.csv, line 3: has 1 field, and the header has 2"),
+        ("src,dst\n1,2,3\n4,5,6\n", "line 2: has 3 fields"),
+        ("1\n2,3\n4,5\n6,7\n", "line 1: has 1 field, and other rows have 2"),
+        (LONG + "1,2,3\n", "line 30004: has 3 fields"),
+        (LONG + ",\n1,\n", "line 30005, column 'dst': the id is blank"),
+        ('src,dst\n1,2\n3,"4\n5,6\n', "line 3: a quotation mark"),
+        ('src,dst\n1,"2\n3,4\n5,"6\n', "line 2: a quotation mark"),
+        ('[{"src": 1, "dst": 2}]', "is JSON"),
+        (b"\x00\x01\x02\xff" * 9, "is not UTF-8"),
+        (gzip.compress(LONG.encode())[:-30], "truncated or damaged"),
+    ],
+    ids=lambda value: ascii(value[-20:]),
+)
+def test_faults_are_named_with_their_place(refused, text, message):
+    assert message in refused("--memory", "1M", edges=text)
