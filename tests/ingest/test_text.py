@@ -108,6 +108,28 @@ def test_decimal_commas(imported, refused):
     assert "line 3, column 'x': in '1,234'" in refused(edges=CLEAN, nodes="id;x\n1;5\n2;1,234\n30;7\n")
 
 
+@pytest.mark.parametrize("number", ["1,234.5", "1 234,5", "1\u00a0234.5", "1'234.5"])
+def test_marks_between_thousands(imported, number):
+    graph = imported(edges=CLEAN, nodes=f"id;x;born\n1;{number};15.01.2020\n2;7;01.02.2021\n30;8;02.02.2021\n")
+    assert features_of(graph).tolist() == [[1234.5], [7], [8]]
+
+
+def test_a_spreadsheets_error_is_not_a_comment(imported):
+    assert edges_of(imported(edges="#N/A,1\n1,2\n#DIV/0!,2\n")) == [("#DIV/0!", "2"), ("#N/A", "1"), ("1", "2")]
+
+
+def test_the_nodes_settle_whether_edges_have_a_header(imported):
+    nodes = "id\nann\nbob\ncy\ndee\n"
+    assert edges_of(imported(edges="payer,payee\nann,bob\n", nodes=nodes)) == [("ann", "bob")]
+    assert edges_of(imported(edges="cy,dee\nann,bob\n", nodes=nodes)) == [("ann", "bob"), ("cy", "dee")]
+
+
+def test_what_looks_like_a_slip_is_kept_and_pointed_out(imported):
+    assert labels_of(imported(edges=CLEAN, nodes="id,label\n1,Red\n2,red\n30,\nTotal,\n")) == ["Red", "red", None, None]
+    assert "'Red' and 'red' are taken as two classes" in imported.notices
+    assert "'Total', is taken as a node" in imported.notices
+
+
 def test_fields_with_line_breaks_across_blocks(imported):
     rows = "".join(f'{node},"one\ntwo, ""{node}""\n",c{node % 3}\n' for node in range(4000))
     graph = imported("--memory", "1M", edges=CLEAN, nodes="id,note,label\n" + rows)

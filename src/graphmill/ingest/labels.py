@@ -1,6 +1,7 @@
 """Labels, as text or as arrays, to `Categories`."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -57,6 +58,12 @@ def labels_from_texts(
         classes.sort(key=lambda name: (name.casefold(), name))
     if suspect := next((name for name in classes if name.casefold() in _LIKE_MISSING), None):
         log.warning(f"{where}: {suspect!r} is taken as a class. If it means no label, add --unlabelled {suspect!r}.")
+    spellings: dict[str, str] = {}
+    for name in classes:
+        other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().strip(" ."), name)
+        if other != name:
+            log.warning(f"{where}: {other!r} and {name!r} are taken as two classes. If they are one, spell them alike.")
+            break
     number = {name: code for code, name in enumerate(classes)}
     if separator is None:
         table = np.array([*(number.get(names[0], -1) if names else -1 for names in listed), -1], np.int32)

@@ -104,7 +104,9 @@ def choose_features(table: Table, options: Options, taken: set[int]) -> list[int
     others = [column for column in range(len(table.names)) if column not in taken and not table.is_row_counter(column)]
     numeric = [column for column in others if values.numeric_share(table.sample, column) >= 0.5]
     if numeric:
-        log.info(f"{table.path}: the features are its numeric columns, {_listed(table, numeric)}")
+        log.info(
+            f"{table.path}: the features are its numeric columns, {_listed(table, numeric)} (see --feature-columns)"
+        )
     if unused := sorted(set(others) - set(numeric)):
         log.info(f"{table.path}: not numeric, so not taken as features: {_listed(table, unused)}")
     return numeric
@@ -138,6 +140,8 @@ def read_nodes(
             features = features or workspace.new_array(np.float32, matrix.shape[1:])
             features.append(matrix)
 
+    if plain(last := vocabulary.name(vocabulary.count - 1)) in ("total", "totals", "grandtotal", "sum"):
+        log.warning(f"{table.path}: its last row, {last!r}, is taken as a node. If it is a total, remove it.")
     data = NodeData(vocabulary.count, labels.finish(), times=np.concatenate(times) if times else None)
     if columns.split is not None:
         codes = np.concatenate(splits)

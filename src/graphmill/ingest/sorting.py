@@ -17,6 +17,7 @@ from graphmill.kernels.cpu.adjacency import build_adjacency, mark_edges
 
 _SORTING_BYTES = 30  # An edge's cost while it is sorted, at the worst: input, result, and one bucket holding them all.
 _MAX_PART_EDGES = 1 << 24
+_MIN_READ_EDGES = 1024
 
 
 @dataclass
@@ -41,7 +42,8 @@ def sort_edges(batches: Iterable[EdgeBatch], num_nodes: int, workspace: Workspac
         if size > capacity:
             path = path or workspace.scratch_file()
             runs.append(_Run(held, path, capacity))
-            size = 0
+            # Under a limit too small for the job, runs grow, or merging would read ever more and smaller pieces.
+            capacity, size = max(capacity, _MIN_READ_EDGES * len(runs)), 0
     if path is None:
         yield _sort(held, num_nodes, 0, num_nodes)
         return
@@ -59,7 +61,7 @@ def _capacity(batch: EdgeBatch, num_nodes: int, workspace: Workspace) -> int:
     column_bytes = sum(column[:1].nbytes for column in batch.columns.values())
     edge_bytes = _SORTING_BYTES + (40 + 4 * column_bytes if batch.columns else 0)
     spare = workspace.spare()
-    return max(max(spare - 16 * num_nodes, spare // 4) // edge_bytes, 1024)
+    return max(max(spare - 16 * num_nodes, spare // 4) // edge_bytes, _MIN_READ_EDGES)
 
 
 def _sort(batches: list[EdgeBatch], num_nodes: int, first_target: int, targets: int) -> SortedEdges:
@@ -105,8 +107,11 @@ class _Run:
 
 
 def _merge(runs: list[_Run], num_nodes: int, part_edges: int) -> Iterator[SortedEdges]:
-    fences = np.sort(np.concatenate([run.fences for run in runs]))
-    cuts = np.unique(fences[:: max(part_edges // runs[0].stride, 1)]).tolist()
+    fences = np.concatenate([run.fences for run in runs])
+    order = np.argsort(fences)
+    strides = np.repeat([run.stride for run in runs], [len(run.fences) for run in runs])[order]
+    starts_part = np.diff(np.cumsum(strides) // part_edges, prepend=-1) > 0
+    cuts = np.unique(fences[order[starts_part]]).tolist()
     for low, high in pairwise([*cuts, num_nodes << 32]):
         first_target = low >> 32
         batches = [run.read(low, high) for run in runs]

@@ -42,6 +42,8 @@ def read_tables(
     edges_path: Path, nodes_path: Path | None, features_path: Path | None, options: Options, workspace: Workspace
 ) -> Parts:
     edges = open_table(edges_path, "edges", options, workspace)
+    if not edges.names:
+        raise InputError(f"{edges_path}: is empty. Give a row for each edge, with its source and its target.")
     nodes = open_table(nodes_path, "nodes", options, workspace) if nodes_path else None
     features = FeatureFile(features_path, options, workspace) if features_path else None
     edge_time, node_time = _time_columns(edges, nodes, options)
@@ -54,6 +56,9 @@ def read_tables(
         data, id_name = read_nodes(nodes, columns, vocabulary, options, workspace), nodes.names[columns.id]
         if features and features.array:
             check_length(len(features.array.matrix), str(features.path), data.count, str(nodes.path))
+        if edges.may_have_header and _only_first_row_is_unknown(edges, edge_columns, vocabulary):
+            log.info(f"{edges_path}: its first row is the header after all, for it names no node")
+            edges = open_table(edges_path, "edges", replace(options, header=("edges",)), workspace)
     else:
         _refuse_node_flags(options)
 
@@ -106,8 +111,6 @@ def _time_columns(edges: Table, nodes: Table | None, options: Options) -> tuple[
 
 
 def _choose_edge_columns(table: Table, options: Options, time: int | None) -> _EdgeColumns:
-    if not table.names:
-        raise InputError(f"{table.path}: is empty. Give a row for each edge, with its source and its target.")
     weight = table.choose(options.weight, "--weight", ())
     dst = table.choose(options.dst, "--dst", ())
     src = table.choose(options.src, "--src", SOURCE_NAMES, [dst, time, weight])
@@ -123,10 +126,17 @@ def _choose_edge_columns(table: Table, options: Options, time: int | None) -> _E
     guessed = None in (src, dst)
     src = others.pop(0) if src is None else src
     dst = others.pop(0) if dst is None else dst
-    if others and (guessed or not all(map(table.is_row_counter, others))):
-        ends = f"edges go from {table.describe(src)} to {table.describe(dst)}"
-        log.info(f"{table.path}: {ends}. Other columns are left out, unless --time or --weight names them")
+    if others or (guessed and table.named):
+        rest = ". Other columns are left out, unless --time or --weight names them" if others else ""
+        log.info(f"{table.path}: edges go from {table.describe(src)} to {table.describe(dst)}{rest}")
     return _EdgeColumns(src, dst, None if time is None else TimeColumn(table, time, options.time_format), weight)
+
+
+def _only_first_row_is_unknown(table: Table, columns: _EdgeColumns, vocabulary: Vocabulary) -> bool:
+    assert table.sample is not None
+    ends = (values.keys_of(values.texts(table.sample, column)) for column in (columns.src, columns.dst))
+    unknown = np.all([vocabulary.number(keys, add=False) < 0 for keys in ends], axis=0)
+    return bool(unknown[0] and len(unknown) > 1 and unknown[1:].mean() < 0.01)
 
 
 def _refuse_node_flags(options: Options) -> None:

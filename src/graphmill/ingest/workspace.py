@@ -43,7 +43,7 @@ class Workspace:
             return sys.maxsize
         _return_freed_memory()
         free = self.memory * 15 // 16 - (_status_bytes("VmRSS") or _INTERPRETER_BYTES)
-        return max(free, min(self.memory // 8, 32 << 20), 64 << 10)
+        return max(free, min(self.memory // 8, 16 << 20), 64 << 10)
 
     def rows_per_piece(self, row_bytes: int) -> int:
         return max(1, self.piece_bytes // max(1, row_bytes))

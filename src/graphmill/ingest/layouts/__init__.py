@@ -14,7 +14,7 @@ def read_layout(path: Path, options: Options, workspace: Workspace) -> Parts:
     """Tell the layout by its files, and read it. The readers that need PyArrow are loaded only when used."""
     if not path.exists():
         raise InputError(f"{path}: does not exist. Check the path.")
-    if path.suffix in (".yaml", ".yml") or (path / "metadata.yaml").is_file():
+    if path.suffix.lower() in (".yaml", ".yml") or (path / "metadata.yaml").is_file():
         from graphmill.ingest.layouts.graphbolt import read_graphbolt
 
         return read_graphbolt(path / "metadata.yaml" if path.is_dir() else path, options, workspace)

@@ -12,6 +12,8 @@ from graphmill.ingest.labels import NUMBER
 from graphmill.ingest.tables.streams import MAX_LINE_BYTES
 from graphmill.ingest.tables.table import ID_NAMES, LABEL_NAMES, SOURCE_NAMES, SPLIT_NAMES, TARGET_NAMES, plain
 
+# What a spreadsheet leaves in a cell, such as #N/A, starts like a comment and is not one.
+COMMENT = r"#(?!N/A|[A-Z/0]+[!?])"
 SPACE = " "  # As a delimiter, any run of spaces and tabs.
 
 _SAMPLE_ROWS, _MAX_TITLE_ROWS = 200, 20
@@ -36,6 +38,7 @@ class Dialect:
     skip_lines: int = 0  # comments, titles and the header
     header: list[str] | None = None
     titles: int = 0  # rows above the header that were passed over
+    starts_with_words: bool = False  # There is no header to be sure of, but the first row could be one.
     hash_ids: bool = False  # An id could start with #, so a comment needs a space after it.
 
 
@@ -57,10 +60,12 @@ def sniff(text: str, delimiter: str | None, header: bool | None, wanted: Sequenc
     lines = text.split("\n")
     if announced := re.fullmatch(r'"?sep=(.)"?', lines[0]):
         delimiter, lines[0] = delimiter or announced[1], ""
-    top = next((number for number, line in enumerate(lines) if line.strip() and line[0] not in "#%"), len(lines))
+    top = next(
+        (number for number, line in enumerate(lines) if line.strip() and not re.match(f"%|{COMMENT}", line)), len(lines)
+    )
     if lines[0].startswith("%%MatrixMarket") and top < len(lines):
         lines[top] = ""  # It holds the matrix's size.
-    body = ["" if line.startswith("#") or number < top else line for number, line in enumerate(lines)]
+    body = ["" if re.match(COMMENT, line) or number < top else line for number, line in enumerate(lines)]
     if not any(body):
         body = ["" if re.match(r"#(\s|#|$)", line) else line for line in lines]
     delimiter = delimiter or _choose_delimiter(body)
@@ -72,7 +77,8 @@ def sniff(text: str, delimiter: str | None, header: bool | None, wanted: Sequenc
     hash_ids = not all(NUMBER.fullmatch(row.cells[0]) for row in rows[1:] or rows) or top == len(lines)
 
     def found(width: int, skip_lines: int, names: list[str] | None = None, titles: int = 0) -> Dialect:
-        return Dialect(delimiter, quoted, width, skip_lines, names, titles, hash_ids)
+        words = names is None and not any(map(NUMBER.fullmatch, rows[0].cells))
+        return Dialect(delimiter, quoted, width, skip_lines, names, titles, words, hash_ids)
 
     for index, row in enumerate(rows[:_MAX_TITLE_ROWS] if header is not False else []):
         later = [other.cells for other in rows[index + 1 :] if other.cells != row.cells]

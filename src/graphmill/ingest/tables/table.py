@@ -71,6 +71,8 @@ class Batch:
 
 
 class Table(ABC):
+    may_have_header = False  # The first row was taken as data for lack of any sign that it is not.
+
     def __init__(self, path: Path, names: list[str], workspace: Workspace, *, named: bool = True) -> None:
         self.path, self.names, self.named, self._workspace = path, names, named, workspace
 

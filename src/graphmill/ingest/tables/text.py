@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from graphmill.ingest.options import Options
-from graphmill.ingest.tables.dialect import SPACE, Dialect, Row, sniff, split_rows
+from graphmill.ingest.tables.dialect import COMMENT, SPACE, Dialect, Row, sniff, split_rows
 from graphmill.ingest.tables.streams import MAX_LINE_BYTES, decode, read_lines
 from graphmill.ingest.tables.table import Batch, Table
 from graphmill.ingest.workspace import Workspace, log
@@ -51,7 +51,8 @@ class TextTable(Table):
         super().__init__(path, names, workspace, named=dialect.header is not None)
         if dialect.titles:
             log.info(f"{path}: the header is line {dialect.skip_lines}, and what stands above it is passed over")
-        if role and header is None and dialect.width and not self.named:
+        self.may_have_header = role is not None and header is None and dialect.starts_with_words
+        if self.may_have_header:
             log.info(f"{path}: has no header row, it seems. If its first row names the columns, add --header {role}")
 
     def _sample(self) -> Batch | None:
@@ -167,7 +168,7 @@ def _quoted_field(dialect: Dialect) -> bytes:
 
 
 def _comment(dialect: Dialect) -> bytes:
-    return rb"^#(?:[ \t#].*)?$" if dialect.hash_ids else rb"^#.*"
+    return rb"^#(?:[ \t#].*)?$" if dialect.hash_ids else f"^{COMMENT}.*".encode()
 
 
 def _open_row(block: bytes, dialect: Dialect) -> int:

@@ -18,6 +18,11 @@ Keys: TypeAlias = Array | pa.Array
 
 _Fault: TypeAlias = Callable[[int, str], InputError]
 
+_GAP = r"[' \x{a0}\x{202f}]"  # between thousands
+_THOUSANDS = r"^[-+]?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]*)?$"
+_DIGITS = rf"([0-9]+|[0-9]{{1,3}}(([.,]|{_GAP})[0-9]{{3}})+)([.,][0-9]*)?|[.,][0-9]+"
+_LIKE_A_NUMBER = rf"^([-+\x{{2212}}(]?[$€£]?({_DIGITS})(e[-+]?[0-9]+)? ?[%€)]?|[-+]?inf|true|false)$"
+
 
 def string_buffers(strings: pa.Array) -> tuple[Array, Array]:
     """The offsets, as int64, and the bytes."""
@@ -108,8 +113,7 @@ def numeric_share(batch: Batch, column: int) -> float:
         checks = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal
         return float(any(check(kind) for check in checks))
     blank = pc.match_substring_regex(array, r"^(|na|n/a|#n/a|nan|null|none|-|\?)$", ignore_case=True)
-    pattern = r"^([-+−(]?[$€£]?[-+]?[0-9.,' \x{a0}\x{202f}]*[0-9][.,]?(e[-+]?[0-9]+)? ?[%€)]?|[-+]?inf|true|false)$"  # noqa: RUF001
-    numeric = pc.match_substring_regex(array.filter(pc.invert(blank)), pattern, ignore_case=True)
+    numeric = pc.match_substring_regex(array.filter(pc.invert(blank)), _LIKE_A_NUMBER, ignore_case=True)
     return float(pc.mean(numeric).as_py() or 0)
 
 
@@ -133,12 +137,15 @@ def _floats(array: pa.Array, fault: _Fault) -> Array:
     spelled = pc.replace_substring(pc.utf8_lower(pc.utf8_trim_whitespace(array)), "\u2212", "-")
     for word, value in (("true", "1"), ("false", "0"), ("", "nan")):
         spelled = pc.if_else(pc.equal(spelled, word), value, spelled)
+    grouped = pc.match_substring_regex(spelled, rf"^[-+]?[0-9]{{1,3}}({_GAP}[0-9]{{3}})+([.,][0-9]*)?$")
+    spelled = pc.if_else(grouped, pc.replace_substring_regex(spelled, _GAP, ""), spelled)
     if (row := first_true(commas := pc.match_substring(spelled, ","))) is not None:
-        thousands = pc.match_substring_regex(spelled.filter(commas), r"^[-+]?[1-9][0-9]{0,2},[0-9]{3}$")
-        if pc.all(thousands).as_py() or pc.any(pc.match_substring(spelled, ".")).as_py():
-            message = f"in {array[row].as_py()!r}, the comma may mark decimals or thousands."
+        thousands = pc.all(pc.match_substring_regex(spelled.filter(commas), _THOUSANDS)).as_py()
+        decimals = not pc.any(pc.match_substring_regex(spelled, r"\.|,.*,")).as_py()
+        if thousands == decimals:
+            message = f"in {array[row].as_py()[:80]!r}, it is not clear what the comma marks."
             raise fault(row, f"{message} Save the numbers with a decimal point and nothing between thousands.")
-        spelled = pc.replace_substring(spelled, ",", ".")
+        spelled = pc.replace_substring(spelled, ",", "." if decimals else "")
     try:
         return _cast(spelled)
     except pa.ArrowInvalid:
