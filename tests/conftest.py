@@ -73,3 +73,9 @@ def shared():
     if not (SHARED / "data").is_dir():
         pytest.skip("needs the outside data in ../shared (or in $GRAPHMILL_SHARED)")
     return SHARED
+
+
+@pytest.fixture(autouse=True)
+def _threads_as_they_were(monkeypatch):
+    """`--threads` and `set_threads` last for the process, which here runs many commands."""
+    monkeypatch.setattr("graphmill.support.threads._chosen", None)

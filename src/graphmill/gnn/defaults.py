@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 from msgspec.structs import asdict, replace
 
-from graphmill.gnn.inference import feature_table
 from graphmill.gnn.scaling import column_moments
 from graphmill.gnn.settings import PRESETS, Settings, as_flags, make_settings
 from graphmill.gnn.targets import Target
-from graphmill.sampling.rows import Table
+from graphmill.sampling.rows import Table, feature_table
 from graphmill.store import Graph, SparseMatrix
 from graphmill.support.errors import InputError, suggest
 

@@ -16,8 +16,9 @@ from graphmill.sampling import Block, Neighborhoods, Rows
 from graphmill.sampling.rows import sparse_rows
 from graphmill.store import SparseMatrix
 from graphmill.support.errors import InputError
+from graphmill.support.threads import parallel_ranges
 
-CHUNK_ROWS = 8192  # Of a whole graph, this many nodes are worked on at a time: their rows stay in cache.
+CHUNK_ROWS = 2048  # Of a whole graph, a thread works on this many nodes at a time: their rows stay in cache.
 _READ_COST = 32  # Adding a float from a random row takes about as long as this many multiplications in a product.
 
 
@@ -73,7 +74,7 @@ class GraphLayer(nn.Module, ABC):
             inputs = x.tensor() if isinstance(inputs, np.ndarray) else inputs  # type: ignore[union-attr]
             own, messages = self.project(inputs, block.num_dst)
             return self.finish_projected(own, ops.aggregate(self.adjacency(hoods, False), messages), hoods.targets)
-        if hoods.whole and not torch.is_grad_enabled() and self._has_kernels():
+        if hoods.whole and not (self.training or torch.is_grad_enabled()) and self._has_kernels():
             return self._over_whole_graph(
                 hoods, inputs.detach().contiguous().numpy() if isinstance(inputs, Tensor) else inputs
             )
@@ -90,21 +91,25 @@ class GraphLayer(nn.Module, ABC):
 
     def finish(self, pooled: Tensor, targets: Array) -> Tensor:
         """`pooled` is A @ x, or [x | A @ x] for a layer with `weight_self`."""
-        weight = self.weight if self.weight_self is None else torch.cat([self.weight_self, self.weight])
-        return ops.linear(pooled, weight, self.bias, self._activation(targets))
+        weights = [self.weight] if self.weight_self is None else [self.weight_self, self.weight]
+        return ops.linear(pooled, weights, self.bias, self._activation(targets))
 
     def project(self, x: Tensor | Csr, targets: int) -> tuple[Tensor | None, Tensor]:
         """Multiply first: (x[:targets] @ weight_self, x @ weight)."""
         if isinstance(x, Tensor):
-            own = None if self.weight_self is None else ops.linear(x[:targets], self.weight_self)
-            return own, ops.linear(x, self.weight)
+            own = (
+                None
+                if self.weight_self is None
+                else ops.linear(x if targets == len(x) else x[:targets], [self.weight_self])
+            )
+            return own, ops.linear(x, [self.weight])
         first = Csr(x.offsets[: targets + 1], *(part[: x.offsets[targets]] for part in x[1:]))  # type: ignore[index]
         own = None if self.weight_self is None else ops.aggregate(first, self.weight_self)
         return own, ops.aggregate(x, self.weight)
 
     def finish_projected(self, own: Tensor | None, pooled: Tensor, targets: Array) -> Tensor:
         """`pooled` is A @ (x @ weight)."""
-        return ops.activate(pooled if own is None else pooled + own, self.bias, self._activation(targets))
+        return ops.activate(pooled, self.bias, self._activation(targets), own)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, activation={self.activation}, dropout={self.dropout}"
@@ -149,9 +154,12 @@ class GraphLayer(nn.Module, ABC):
     def _over_whole_graph(self, hoods: Neighborhoods, table: Array) -> Tensor:
         count = len(hoods.targets)
         out = buffers.empty((count, self.out_features))
-        for start in range(0, count, CHUNK_ROWS):
-            part = Neighborhoods.of_range(hoods.graph, start, min(start + CHUNK_ROWS, count))
-            out[start : start + CHUNK_ROWS] = self.from_table(part, table).numpy()
+
+        @torch.no_grad()
+        def fill(start: int, stop: int) -> None:
+            out[start:stop] = self.from_table(Neighborhoods.of_range(hoods.graph, start, stop), table).numpy()
+
+        parallel_ranges(fill, count, CHUNK_ROWS)
         return torch.from_numpy(out)
 
 

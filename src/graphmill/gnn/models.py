@@ -1,9 +1,11 @@
 """The built-in models: stacks of the public layers."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import cast
 
+import torch
 from torch import Tensor, nn
 
 from graphmill.gnn.layers import GCNConv, GraphLayer, SAGEConv
@@ -65,6 +67,18 @@ class GCN(Stack):
     """A stack of `GCNConv`."""
 
     layer_type = GCNConv
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
 
 
 MODELS: dict[str, type[Stack]] = {"sage": GraphSAGE, "gcn": GCN}

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from graphmill.gnn.defaults import is_large
-from graphmill.gnn.inference import evaluating, feature_table, infer_in_chunks
-from graphmill.gnn.models import MODELS, Stack
+from graphmill.gnn.layerwise import infer_in_chunks
+from graphmill.gnn.models import MODELS, Stack, evaluating
 from graphmill.gnn.settings import Settings
 from graphmill.gnn.targets import Metrics, Target
 from graphmill.kernels.cpu.jit import Array
@@ -18,6 +18,7 @@ from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.trace import NO_RECORDER
 from graphmill.sampling import Batch, Batches, batches
 from graphmill.sampling.block import damaged, in_range
+from graphmill.sampling.rows import feature_table
 from graphmill.sampling.stages import fetch_stage, sample_stage
 from graphmill.store import FEATURES, LABEL, Categories, Graph
 from graphmill.support.errors import InputError

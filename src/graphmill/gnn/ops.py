@@ -1,8 +1,10 @@
 """The kernels as differentiable operations.
 
 Float32 tensors on the CPU go to the kernels. Any other type or device gets the same sums in plain PyTorch.
+On the CPU no large PyTorch operation is used, because its threads would spin on the cores for a while afterwards.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -50,21 +52,24 @@ def aggregate_table(matrix: Csr, table: Array, own_rows: Array | None) -> Tensor
     return torch.from_numpy(out)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None) -> Tensor:
-    """activation(x @ weight + bias)"""
+def linear(
+    x: Tensor, weights: Sequence[Tensor], bias: Tensor | None = None, activation: Activation | None = None
+) -> Tensor:
+    """activation(x @ cat(weights) + bias)"""
     activation = activation or Activation()
-    if not (_has_kernels(x) and _has_kernels(weight)):
-        return activate(x @ weight, bias, activation)
+    if not (_has_kernels(x) and all(map(_has_kernels, weights))):
+        return activate(x @ torch.cat(list(weights)), bias, activation)
     if activation.dropout and not activation.relu:  # Only after a ReLU does the output reveal the mask.
-        return activate(linear(x, weight), bias, activation)
-    return _Linear.apply(x, weight, bias, activation)  # type: ignore[no-any-return]
+        return activate(linear(x, weights), bias, activation)
+    return _Linear.apply(x, bias, activation, *weights)  # type: ignore[no-any-return]
 
 
-def activate(x: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
-    """activation(x + bias)"""
+def activate(x: Tensor, bias: Tensor | None, activation: Activation, addend: Tensor | None = None) -> Tensor:
+    """activation(x + addend + bias)"""
     if _has_kernels(x):
-        return _Activate.apply(x, bias, activation)  # type: ignore[no-any-return]
-    x = x if bias is None else x + bias
+        return _Activate.apply(x, bias, activation, addend)  # type: ignore[no-any-return]
+    for term in addend, bias:
+        x = x if term is None else x + term
     return F.dropout(x.relu() if activation.relu else x, activation.dropout)
 
 
@@ -74,6 +79,10 @@ def _has_kernels(x: Tensor) -> bool:
 
 def _array(x: Tensor | None) -> Array:
     return NO_BIAS if x is None else x.detach().contiguous().numpy()
+
+
+def _stacked(weights: Sequence[Tensor]) -> Array:
+    return _array(weights[0]) if len(weights) == 1 else np.concatenate([_array(weight) for weight in weights])
 
 
 def _gate(gradient: Tensor, output: Tensor, activation: Activation) -> Array:
@@ -105,43 +114,41 @@ class _Aggregate(torch.autograd.Function):
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
-        output = torch.from_numpy(dense.linear(_array(x), _array(weight), _array(bias), activation))
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, activation: Activation, *weights: Tensor) -> Tensor:
+        output = torch.from_numpy(dense.linear(_array(x), _stacked(weights), _array(bias), activation))
         # Without a ReLU the output is not needed again, and the caller may change it in place.
-        ctx.save_for_backward(x, weight, output if activation.relu else None)
+        ctx.save_for_backward(x, output if activation.relu else None, *weights)
         ctx.activation = activation
         return output
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, Tensor | None, None]:
-        x, weight, output = ctx.saved_tensors
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, output, *weights = ctx.saved_tensors
         for_x = None
         if ctx.needs_input_grad[0]:
             gated = _gate(gradient, output, ctx.activation)
-            for_x = torch.from_numpy(dense.linear(gated, _array(weight).T))
+            for_x = torch.from_numpy(dense.linear(gated, _stacked(weights).T))
             for_weight, for_bias = dense.weight_gradient(_array(x), gated, None, 1)
         else:  # The input layer, where most rows are: the gated gradient is never written out.
             gate, scale = None if output is None else _array(output), 1 / (1 - ctx.activation.dropout)
             for_weight, for_bias = dense.weight_gradient(_array(x), _array(gradient), gate, scale)
-        return (
-            for_x,
-            torch.from_numpy(for_weight),
-            torch.from_numpy(for_bias) if ctx.needs_input_grad[2] else None,
-            None,
-        )
+        for_weights = torch.from_numpy(for_weight).split([len(weight) for weight in weights])
+        return for_x, torch.from_numpy(for_bias) if ctx.needs_input_grad[1] else None, None, *for_weights
 
 
 class _Activate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
-        output = torch.from_numpy(activation_kernels.activate(_array(x), _array(bias), activation))
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, activation: Activation, addend: Tensor | None) -> Tensor:
+        extra = None if addend is None else _array(addend)
+        output = torch.from_numpy(activation_kernels.activate(_array(x), _array(bias), activation, extra))
         ctx.save_for_backward(output if activation.relu else None)
         ctx.activation = activation
         return output
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         gated = _gate(gradient, ctx.saved_tensors[0], ctx.activation)
-        return torch.from_numpy(gated), torch.from_numpy(gated.sum(0)) if ctx.needs_input_grad[1] else None, None
+        for_x, for_bias = torch.from_numpy(gated), torch.from_numpy(gated.sum(0)) if ctx.needs_input_grad[1] else None
+        return for_x, for_bias, None, for_x if ctx.needs_input_grad[3] else None

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from graphmill.gnn.inference import Chunk, infer_in_chunks
+from graphmill.gnn.layerwise import Chunk, infer_in_chunks
 from graphmill.gnn.node_task import read_target
 from graphmill.gnn.trained import load_model
 from graphmill.gnn.training import open_verified

@@ -1,7 +1,7 @@
 """Scaling input features. It is part of the model, so that prediction scales as training did."""
 
 from dataclasses import replace
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, overload
 
 import numpy as np
 import torch
@@ -57,6 +57,10 @@ class Scaler(nn.Module):
             return x / x.abs().sum(1, keepdim=True).clamp(min=1e-30)
         return (x - self.centre) / self.spread
 
+    @overload
+    def scale(self, table: SparseMatrix) -> SparseMatrix: ...
+    @overload
+    def scale(self, table: Array) -> Array: ...
     def scale(self, table: Table) -> Table:
         """A scaled copy of a table, or of some of its rows."""
         if self.scaling == "none":

@@ -1,6 +1,7 @@
 """A layer's rows for every node, between two passes of layer-wise inference: in memory, or in a file."""
 
 import tempfile
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
@@ -35,6 +36,7 @@ class FileTable:
     def __init__(self, rows: int, width: int, slab_width: int, folder: Path | None) -> None:
         self.rows, self.width, self.folder = rows, width, folder or Path(tempfile.gettempdir())
         self.slabs = [slice(first, min(first + slab_width, width)) for first in range(0, width, slab_width)]
+        self._position = threading.Lock()
         try:
             self._file = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
         except OSError as error:
@@ -51,17 +53,20 @@ class FileTable:
         return out
 
     def write_slab(self, slab: slice, start: int, rows: Array) -> None:
+        rows = np.ascontiguousarray(rows)
         try:
-            self._seek(slab, start)
-            self._file.write(np.ascontiguousarray(rows).data)
-            self._file.flush()
+            with self._position:
+                self._seek(slab, start)
+                self._file.write(rows.data)
+                self._file.flush()
         except OSError as error:
             raise write_failed(self.folder, error) from error
 
     def read_slab(self, slab: slice, start: int, stop: int, allocate: Callable[[tuple[int, int]], Array]) -> Array:
         out = allocate((stop - start, slab.stop - slab.start))
-        self._seek(slab, start)
-        self._file.readinto(out.data)
+        with self._position:
+            self._seek(slab, start)
+            self._file.readinto(out.data)
         return out
 
     def close(self) -> None:

@@ -10,13 +10,14 @@ from typing import Any
 import msgspec
 
 from graphmill.gnn.defaults import choose_settings, with_room_for_steps
-from graphmill.gnn.inference import feature_table
+from graphmill.gnn.layerwise import plan_slabs
 from graphmill.gnn.node_task import NodeTask, read_target
 from graphmill.gnn.settings import MAY_CHANGE_ON_RESUME, PRESETS, Settings, as_flags, make_settings
 from graphmill.runtime.loop import Loop, Outcome, Schedule
 from graphmill.runtime.ranks import MAX_RANKS, Ranks, lead
 from graphmill.runtime.run_folder import PROFILE, Record, RunFolder
 from graphmill.runtime.trace import NO_RECORDER, Recorder
+from graphmill.sampling.rows import feature_table
 from graphmill.store import Graph, open_store, verify_store
 from graphmill.store.summary import store_bytes
 from graphmill.support.errors import InputError
@@ -64,6 +65,8 @@ def train(
     earlier = record.results if resuming else {}
     record = Record("node", folder.describe_store(graph), msgspec.to_builtins(chosen), model)
     task = NodeTask(graph, target, chosen, num_workers)
+    if budget and chosen.evaluate:
+        plan_slabs(task.stack, graph, budget, False)  # Too small a budget is refused now, not after the training.
 
     with folder.writing():
         if not resuming:

@@ -54,7 +54,7 @@ class Position(Struct):
     """Where the loop stands. With the arrays of a checkpoint, it is all that a resume needs."""
 
     step: int = 0
-    epochs: list[dict[str, float | None]] = []  # a line of the log for each one that is done and validated
+    epochs: list[dict[str, Any]] = []  # a line of the log for each one that is done and validated
     loss_sum: float = 0.0  # of the epoch under way
     examples: int = 0
     best_epoch: int | None = None

@@ -13,7 +13,8 @@ from graphmill.kernels.cpu import sampling as sampling_kernels
 from graphmill.kernels.cpu import sparse
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling.block import Neighborhoods, damaged, in_range, to_tensor
-from graphmill.store import Graph, SparseMatrix
+from graphmill.store import FEATURES, Graph, SparseMatrix
+from graphmill.support.errors import InputError
 
 Table = Array | SparseMatrix
 
@@ -47,6 +48,13 @@ def is_feature_table(column: object) -> bool:
     if isinstance(column, np.ndarray):
         return column.ndim == 2 and column.dtype == np.float32 and column.flags.c_contiguous
     return isinstance(column, SparseMatrix)
+
+
+def feature_table(graph: Graph) -> Table:
+    table = graph.columns.get(FEATURES)
+    if not is_feature_table(table) or not table.shape[1]:  # type: ignore[union-attr]
+        raise InputError(f"{graph.name}: has no node features. Import it again with --features.")
+    return table  # type: ignore[return-value]
 
 
 class Rows:

@@ -4,6 +4,7 @@ import math
 import mmap
 import os
 import struct
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,11 @@ from numpy.typing import DTypeLike, NDArray
 
 from graphmill.store.manifest import REIMPORT, ArrayEntry
 from graphmill.support.errors import InputError
+from graphmill.support.memory import machine_memory
 
 HEADER_BYTES = 128  # Fixed, so that the header can be written last; and rows start on a cache line.
 _PIECE_BYTES = 8 << 20
+_HUGE_PAGES_FROM = 64 << 20
 
 
 class ArrayWriter:
@@ -68,6 +71,11 @@ def map_array(folder: Path, entry: ArrayEntry) -> NDArray[Any]:
             pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}. {REIMPORT}") from error
+    if hasattr(mmap, "MADV_HUGEPAGE") and _HUGE_PAGES_FROM <= size <= machine_memory() // 4:
+        # Rows are read at random, and with small pages each read also misses the TLB. Not for a file that may not
+        # stay cached: each fault would then read megabytes.
+        with suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
     return np.ndarray(entry.shape, entry.dtype, pages, HEADER_BYTES)
 
 

@@ -68,8 +68,10 @@ def parallel_ranges(work: Callable[[int, int], object], size: int, grain: int) -
         return drain()
     helpers = [_pool().submit(drain) for _ in range(min(thread_count(), pieces) - 1)]
     try:
+        _this_thread.serial = True  # Every thread is busy, so kernels that `work` calls stay where they are.
         drain()
     finally:
+        _this_thread.serial = False
         wait(helpers)
     for helper in helpers:
         helper.result()

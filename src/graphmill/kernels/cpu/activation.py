@@ -27,12 +27,15 @@ class Activation(NamedTuple):
         return cls(relu, float(dropout), np.uint64(key), frozen(np.ascontiguousarray(nodes, np.int64)))
 
 
-def activate(x: Array, bias: Array, activation: Activation) -> Array:
-    """dropout(relu(x + bias)) for x of [rows, width]."""
-    out = buffers.empty(x.shape)
-    x, bias = frozen(np.ascontiguousarray(x)), frozen(bias)
-    grain = max(1, _GRAIN_FLOATS // max(1, x.shape[1]))
-    parallel_ranges(lambda start, stop: _copy_and_activate(x, out, bias, activation, start, stop), len(x), grain)
+def activate(x: Array, bias: Array, activation: Activation, addend: Array | None = None) -> Array:
+    """dropout(relu(x + addend + bias)) for x of [rows, width]."""
+    out, bias = buffers.empty(x.shape), frozen(bias)
+
+    def piece(start: int, stop: int) -> None:
+        np.add(x[start:stop], np.float32(0) if addend is None else addend[start:stop], out=out[start:stop])
+        activate_rows(out, bias, activation, start, stop)
+
+    parallel_ranges(piece, len(x), max(1, _GRAIN_FLOATS // max(1, x.shape[1])))
     return out
 
 
@@ -82,14 +85,6 @@ def activate_rows(h: Array, bias: Array, activation: Activation, start: int, sto
         elif activation.relu:
             for column in range(len(row)):
                 row[column] = zero if row[column] < zero else row[column]
-
-
-@kernel
-def _copy_and_activate(x: Array, out: Array, bias: Array, activation: Activation, start: int, stop: int) -> None:
-    for at in range(start, stop):
-        for column in range(x.shape[1]):
-            out[at, column] = x[at, column]
-    activate_rows(out, bias, activation, start, stop)
 
 
 @kernel

@@ -1,6 +1,6 @@
 """Weighted sums of a table's rows: aggregation over neighbours, its gradient, and products with sparse features."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from graphmill.support.threads import parallel_ranges
 
 _NO_WEIGHTS = frozen(np.empty(0, np.float32))
 _GRAIN_FLOATS = 1 << 21
-_LOOK_AHEAD_BYTES = 4096  # Rows are asked for this far ahead of their use, to cover the latency of memory.
+_LOOK_AHEAD = 12  # Rows are asked for this far ahead of their use, to cover the latency of memory.
 
 
 class Csr(NamedTuple):
@@ -94,8 +94,19 @@ def _layout(table: Array) -> tuple[int, int]:
 
 @inline
 def _prefetch_row(address: int, width: int) -> None:
-    for line in range(address & -CACHE_LINE, address + 4 * width, CACHE_LINE):
-        prefetch(line)
+    """The start alone: the processor's own prefetcher then streams the rest, and can keep more lines in flight."""
+    for at in range(0, min(4 * width, 3 * CACHE_LINE), CACHE_LINE):
+        prefetch(address + at)
+
+
+@inline
+def _term(
+    indices: Array, weights: Array, mean: np.float32, entry: int, end: int, table: tuple[int, int]
+) -> tuple[int, Any]:
+    """An entry's row address and its weight in every lane."""
+    at = np.uint64(min(entry, end - 1))
+    weight = weights[at] if len(weights) else mean
+    return table[0] + indices[at] * table[1], splat(weight if entry < end else np.float32(0))
 
 
 @kernel
@@ -111,41 +122,35 @@ def _multiply(
 ) -> None:
     (table_at, table_row), (out_at, out_row) = table, out
     whole, rest = width // LANES * VECTOR_BYTES, width % LANES
-    look_ahead, last = max(2, _LOOK_AHEAD_BYTES // (4 * width + 1)), offsets[stop] - 1
-    scratch = np.empty(width + 2 * LANES, np.float32)
+    last = offsets[stop] - 1
     for row in range(start, stop):
-        sums = (np.int64(scratch.ctypes.data) + CACHE_LINE - 1) & -CACHE_LINE
+        sums, end = out_at + row * out_row, offsets[row + 1]
         for at in range(0, whole, VECTOR_BYTES):
             store(sums + at, splat(0))
-        tail = splat(0)
-        weight = splat(1 / max(1, offsets[row + 1] - offsets[row]))
-        for entry in range(offsets[row], offsets[row + 1]):
-            source = table_at + indices[entry] * table_row
-            coming = table_at + indices[min(entry + look_ahead, last)] * table_row
-            if len(weights):
-                weight = splat(weights[entry])
+        tail, mean = splat(0), np.float32(1 / max(1, end - offsets[row]))
+        # Four rows side by side are four streams from memory. A short group repeats its last row with weight 0.
+        for e0 in range(offsets[row], end, 4):
+            for entry in range(e0, min(e0 + 4, end)):
+                _prefetch_row(table_at + indices[min(entry + _LOOK_AHEAD, last)] * table_row, width)
+            r0, w0 = _term(indices, weights, mean, e0, end, table)
+            r1, w1 = _term(indices, weights, mean, e0 + 1, end, table)
+            r2, w2 = _term(indices, weights, mean, e0 + 2, end, table)
+            r3, w3 = _term(indices, weights, mean, e0 + 3, end, table)
             for at in range(0, whole, VECTOR_BYTES):
-                for line in range(0, VECTOR_BYTES, CACHE_LINE):
-                    prefetch(coming + at + line)
-                store(sums + at, fma(weight, load(source + at), load(sums + at)))
-            prefetch(coming + 4 * width - 1)
+                half = fma(w1, load(r1 + at), fma(w0, load(r0 + at), load(sums + at)))
+                store(sums + at, fma(w3, load(r3 + at), fma(w2, load(r2 + at), half)))
             if rest:
-                prefetch(coming + whole)
-                tail = fma(weight, load_first(source + whole, rest), tail)
-        target = out_at + row * out_row
-        for at in range(0, whole, VECTOR_BYTES):
-            store(target + at, load(sums + at))
+                tail = fma(w1, load_first(r1 + whole, rest), fma(w0, load_first(r0 + whole, rest), tail))
+                tail = fma(w3, load_first(r3 + whole, rest), fma(w2, load_first(r2 + whole, rest), tail))
         if rest:
-            store_first(target + whole, tail, rest)
-        scratch[0] = 0  # Keeps the array alive: so far it was used by its address alone.
+            store_first(sums + whole, tail, rest)
 
 
 @kernel
 def _gather(rows: Array, table: tuple[int, int], out: tuple[int, int], width: int, start: int, stop: int) -> None:
     (table_at, table_row), (out_at, out_row) = table, out
-    look_ahead = max(2, _LOOK_AHEAD_BYTES // (4 * width + 1))
     for row in range(start, stop):
-        _prefetch_row(table_at + rows[min(row + look_ahead, stop - 1)] * table_row, width)
+        _prefetch_row(table_at + rows[min(row + _LOOK_AHEAD, stop - 1)] * table_row, width)
         source, target = table_at + rows[row] * table_row, out_at + row * out_row
         for column in range(0, width, LANES):
             store_first(target + 4 * column, load_first(source + 4 * column, width - column), width - column)

@@ -1,0 +1,87 @@
+"""What the three contenders share: the workload, the clock, and a command line of `TASK FOLDER THREADS`.
+
+Each contender runs in its own environment and process, so this imports nothing but NumPy and torch.
+"""
+
+import ctypes
+import json
+import re
+import sys
+import time
+from itertools import islice, pairwise
+from pathlib import Path
+
+import numpy as np
+import torch
+
+BATCH, FANOUT, HIDDEN, CLASSES, DROPOUT = 1024, [10, 10, 10], 256, 47, 0.5
+ADAM = {"lr": 1e-3, "weight_decay": 5e-4}
+WARM_UP, TIMED = 4, 20
+
+
+def arrays(folder, *names):
+    return [torch.from_numpy(np.load(folder / f"{name}.npy")) for name in names]
+
+
+def widths(features):
+    return list(pairwise([features, HIDDEN, HIDDEN, CLASSES]))
+
+
+def median_ms(make_batches, work):
+    """From the end of one batch's work to the end of the next, so that waiting for the batch counts."""
+
+    def endless():
+        while True:
+            yield from make_batches()
+
+    ends = [time.perf_counter()]
+    for batch in islice(endless(), WARM_UP + TIMED):
+        work(batch)
+        ends.append(time.perf_counter())
+    return 1e3 * float(np.median(np.diff(ends)[WARM_UP:]))
+
+
+def timed(work):
+    started = time.perf_counter()
+    result = work()
+    return time.perf_counter() - started, result
+
+
+def training_step(model, loss_of):
+    optimizer = torch.optim.Adam(model.parameters(), **ADAM)
+
+    def step(batch):
+        optimizer.zero_grad()
+        loss_of(batch).backward()
+        optimizer.step()
+
+    return step
+
+
+def shared_weights(features):
+    """The same (own weight, neighbour weight, bias) a layer for every contender, so that outputs can be compared."""
+    random = np.random.default_rng(0)
+    shapes = [((out, into), (out, into), (out,)) for into, out in widths(features)]
+    return [[torch.from_numpy(random.normal(0, 0.08, shape).astype(np.float32)) for shape in layer] for layer in shapes]
+
+
+def inference_result(seconds, logits):
+    return {"seconds": seconds, "some_logits": logits[:: len(logits) // 100].tolist()}
+
+
+def keep_freed_memory():
+    """Have glibc reuse large blocks instead of mapping new ones. It makes the peers about twice as fast."""
+    mmap_max, trim_threshold = -4, -1
+    libc = ctypes.CDLL(None)
+    libc.mallopt(mmap_max, 0)
+    libc.mallopt(trim_threshold, -1)
+
+
+def main(*tasks):
+    task, folder, threads = sys.argv[1:]
+    torch.set_num_threads(int(threads))
+    torch.manual_seed(0)
+    result = {function.__name__: function for function in tasks}[task](Path(folder))
+    # Not getrusage: its peak can be the parent's, from before the exec.
+    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    print(json.dumps(result | {"peak_gib": peak / 2**20}))

@@ -1,0 +1,259 @@
+"""Exact inference for a stack of layers, in bounded memory."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphmill.gnn.layers import CHUNK_ROWS, GraphLayer
+from graphmill.gnn.models import Stack, evaluating
+from graphmill.gnn.scratch import FileTable, MemoryTable, ScratchTable
+from graphmill.kernels import buffers
+from graphmill.kernels.cpu import sparse
+from graphmill.kernels.cpu.jit import Array
+from graphmill.sampling import Neighborhoods
+from graphmill.sampling.block import to_tensor
+from graphmill.sampling.rows import feature_table, sparse_rows
+from graphmill.store import Graph, SparseMatrix
+from graphmill.store.arrays import release_pages
+from graphmill.support.errors import InputError
+from graphmill.support.memory import format_size, machine_memory
+from graphmill.support.progress import progress
+from graphmill.support.threads import parallel_ranges, thread_count
+
+_PIECE_FLOATS = 1 << 21
+_PIECES_A_THREAD = 16  # in one wave
+_LARGE_TABLE_BYTES = 1 << 28
+_NARROWEST_SLAB = 4
+
+log = logging.getLogger("graphmill")
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The results for the nodes `start:stop`."""
+
+    start: int
+    stop: int
+    logits: Array
+    embeddings: Array | None  # the last hidden layer; for a model of one layer, the logits
+
+
+def infer_in_chunks(
+    model: Stack, graph: Graph, *, memory: int | None = None, scratch: Path | None = None, embeddings: bool = False
+) -> Iterator[Chunk]:
+    """Yield every node's results in order. What is held between layers stays under `memory`, by default half of the
+    machine's; past that it goes to files in `scratch`."""
+    with ExitStack() as files:
+        yield from _LayerByLayer(model, graph, memory or machine_memory() // 2, scratch, embeddings, files).run()
+
+
+def plan_slabs(model: Stack, graph: Graph, memory: int, embeddings: bool) -> int | None:
+    """None if each pass's input and output fit in `memory`; else the most columns of one table that do."""
+    layers, projected, count = list(model.graph_layers()), _projected(model, graph), graph.nodes.count
+    widths = [
+        layer.out_features * (1 + (layer.weight_self is not None)) if first else layer.in_features
+        for layer, first in zip(layers, projected, strict=True)
+    ]
+    if embeddings and projected[-1] and len(layers) > 1:
+        widths[-1] += layers[-1].in_features
+    if 4 * count * max(map(sum, zip(widths, [*widths[1:], 0], strict=True))) <= memory:
+        return None
+    width = memory // (4 * count)
+    if width < _NARROWEST_SLAB:
+        least = format_size(4 * count * _NARROWEST_SLAB)
+        raise InputError(f"{graph.name}: inference needs at least {least}. Give a larger --memory.")
+    return width - width % 16 if width > 16 else width  # Whole cache lines, where there is room.
+
+
+def _projected(model: Stack, graph: Graph) -> list[bool]:
+    """A layer that narrows its input multiplies before it aggregates, so the wide rows are never stored."""
+    result = [layer.out_features < layer.in_features for layer in model.graph_layers()]
+    result[0] |= isinstance(feature_table(graph), SparseMatrix)
+    return result
+
+
+@dataclass
+class _Input:
+    """What a layer reads. If `projected`, `messages` and `own` have been multiplied by its weights already."""
+
+    messages: ScratchTable
+    own: ScratchTable | None
+    projected: bool
+    pooled: FileTable | None = None  # on disk only: `messages` aggregated
+
+    def close(self) -> None:
+        for table in filter(None, [self.messages, self.own, self.pooled]):
+            table.close()
+
+
+class _LayerByLayer:
+    """Each thread takes a piece of nodes through a whole layer, and stores it in the form that the next one reads.
+
+    While one thread waits for memory in its aggregation, another is busy with its product.
+    """
+
+    def __init__(
+        self, model: Stack, graph: Graph, memory: int, scratch: Path | None, embeddings: bool, files: ExitStack
+    ) -> None:
+        self.model, self.graph, self.scratch, self.embeddings, self.files = model, graph, scratch, embeddings, files
+        self.layers, self.features, self.count = list(model.graph_layers()), feature_table(graph), graph.nodes.count
+        if self.features.shape[1] != self.layers[0].in_features:
+            raise InputError(
+                f"{graph.name}: has {self.features.shape[1]} features, and the model takes "
+                f"{self.layers[0].in_features}. Use the graph that it was trained on."
+            )
+        self.projected, self.slab_width = _projected(model, graph), plan_slabs(model, graph, memory, embeddings)
+        if self.slab_width:
+            log.info(f"the layers' outputs do not fit in {format_size(memory)}, so inference keeps them on disk")
+        widest = max(layer.out_features for layer in self.layers)
+        widest = widest if isinstance(self.features, SparseMatrix) else max(widest, self.features.shape[1])
+        self.piece_rows = max(1, min(CHUNK_ROWS, _PIECE_FLOATS // widest))
+        self.frugal = bool(self.slab_width) or 4 * self.count * widest > _LARGE_TABLE_BYTES
+
+    def run(self) -> Iterator[Chunk]:
+        if self.frugal:  # Training's buffers and pages would otherwise lie under all that follows.
+            buffers.release_idle()
+            release_pages(self.graph.edges.sources)
+        with progress("inference", self.count * len(self.layers) if self.frugal else 0) as advance:
+            with evaluating(self.model):
+                incoming, hidden = self._hidden_layers(advance)
+                self._aggregate_on_disk(self.layers[-1], incoming)
+            for start, stop in self._waves():
+                with evaluating(self.model):  # Not around the yield, where it would govern the caller too.
+                    logits = self._last_layer(incoming, start, stop)
+                advance(stop - start)
+                embeddings = hidden.read(start, stop) if hidden else logits if self.embeddings else None
+                yield Chunk(start, stop, logits, embeddings)
+
+    def _hidden_layers(self, advance: Callable[[int], None]) -> tuple[_Input, ScratchTable | None]:
+        """The last layer's input, and the embeddings if they are wanted."""
+        incoming, hidden = self._first_input(), None
+        for at, layer in enumerate(self.layers[:-1]):
+            self._aggregate_on_disk(layer, incoming)
+            outgoing = self._new_input(at + 1)
+            if self.embeddings and at == len(self.layers) - 2:
+                hidden = self._new_table(layer.out_features) if outgoing.projected else outgoing.messages
+            for start, stop in self._waves():
+                self._in_pieces(partial(self._pass_on, at, incoming, outgoing, hidden), start, stop)
+                advance(stop - start)
+            incoming.close()
+            self._release_features(0, self.count)
+            incoming = outgoing
+        return incoming, hidden
+
+    def _pass_on(
+        self, at: int, incoming: _Input, outgoing: _Input, hidden: ScratchTable | None, start: int, stop: int
+    ) -> None:
+        h = self._output(self.layers[at], incoming, start, stop)
+        self._store(self.layers[at + 1], outgoing, start, h)
+        if hidden and hidden is not outgoing.messages:
+            hidden.write(start, h.numpy())
+
+    def _last_layer(self, incoming: _Input, start: int, stop: int) -> Array:
+        logits = buffers.empty((stop - start, self.layers[-1].out_features))
+
+        def fill(first: int, last: int) -> None:
+            logits[first - start : last - start] = self._output(self.layers[-1], incoming, first, last).numpy()
+
+        self._in_pieces(fill, start, stop)
+        return logits
+
+    def _first_input(self) -> _Input:
+        features, scale = self.features, self.model.scaler.scale
+        if not (self.projected[0] or self.slab_width or isinstance(features, SparseMatrix)):
+            return _Input(MemoryTable(scale(features)), None, False)
+        first = self._new_input(0)
+
+        def store(start: int, stop: int) -> None:
+            if isinstance(features, SparseMatrix):
+                rows = sparse_rows(self.graph, features, np.arange(start, stop, dtype=self.graph.edges.sources.dtype))
+                scaled = scale(SparseMatrix(rows.offsets, rows.indices, np.asarray(rows.weights), features.width))
+                self._store(self.layers[0], first, start, rows._replace(weights=scaled.values))
+            else:
+                self._store(self.layers[0], first, start, to_tensor(scale(features[start:stop])))
+
+        self._release_features(0, self.count)
+        for start, stop in self._waves():
+            self._in_pieces(store, start, stop)
+            self._release_features(start, stop)
+        return first
+
+    def _output(self, layer: GraphLayer, incoming: _Input, start: int, stop: int) -> Tensor:
+        if incoming.pooled:
+            pooled = incoming.pooled.read(start, stop)
+            if not incoming.projected and layer.weight_self is not None:
+                pooled = np.hstack([incoming.messages.read(start, stop), pooled])
+        else:
+            hoods, table = Neighborhoods.of_range(self.graph, start, stop), incoming.messages.read(0, self.count)
+            if not incoming.projected:
+                return layer.from_table(hoods, table)
+            pooled = sparse.multiply(layer.adjacency(hoods, True), table)
+        if not incoming.projected:
+            return layer.finish(torch.from_numpy(pooled), np.arange(start, stop))
+        own = torch.from_numpy(incoming.own.read(start, stop)) if incoming.own else None
+        return layer.finish_projected(own, torch.from_numpy(pooled), np.arange(start, stop))
+
+    def _store(self, layer: GraphLayer, into: _Input, start: int, x: Tensor | sparse.Csr) -> None:
+        own = None
+        if into.projected or isinstance(x, sparse.Csr):
+            own, x = layer.project(x, len(x) if isinstance(x, Tensor) else x.rows)
+        into.messages.write(start, x.numpy())
+        if into.own and own is not None:
+            into.own.write(start, own.numpy())
+
+    def _aggregate_on_disk(self, layer: GraphLayer, incoming: _Input) -> None:
+        if not isinstance(incoming.messages, FileTable):
+            return
+        pooled = incoming.pooled = self._new_file(incoming.messages.width)
+
+        def aggregate(slab: slice, columns: Array, start: int, stop: int) -> None:
+            matrix = layer.adjacency(Neighborhoods.of_range(self.graph, start, stop), True)
+            pooled.write_slab(slab, start, sparse.multiply(matrix, columns))
+
+        for slab in pooled.slabs:
+            columns = incoming.messages.read_slab(slab, 0, self.count, buffers.fresh)
+            for start, stop in self._waves():
+                self._in_pieces(partial(aggregate, slab, columns), start, stop)
+            del columns
+
+    def _waves(self) -> Iterator[tuple[int, int]]:
+        offsets, sources = self.graph.edges.offsets, self.graph.edges.sources
+        rows = self.piece_rows * _PIECES_A_THREAD * thread_count()
+        for start in range(0, self.count, rows):
+            stop = min(start + rows, self.count)
+            yield start, stop
+            if self.frugal:
+                release_pages(sources[offsets[start] : offsets[stop]])
+
+    def _in_pieces(self, work: Callable[[int, int], None], start: int, stop: int) -> None:
+        @torch.no_grad()  # It is a setting of each thread.
+        def piece(first: int, last: int) -> None:
+            work(start + first, start + last)
+
+        parallel_ranges(piece, stop - start, self.piece_rows)
+
+    def _new_input(self, at: int) -> _Input:
+        layer = self.layers[at]
+        if not self.projected[at]:
+            return _Input(self._new_table(layer.in_features), None, False)
+        own = None if layer.weight_self is None else self._new_table(layer.out_features)
+        return _Input(self._new_table(layer.out_features), own, True)
+
+    def _new_table(self, width: int) -> ScratchTable:
+        return self._new_file(width) if self.slab_width else MemoryTable(buffers.fresh((self.count, width)))
+
+    def _new_file(self, width: int) -> FileTable:
+        return self.files.enter_context(closing(FileTable(self.count, width, self.slab_width or width, self.scratch)))
+
+    def _release_features(self, start: int, stop: int) -> None:
+        if self.frugal and not isinstance(self.features, SparseMatrix):
+            release_pages(self.features[start:stop])
