@@ -109,9 +109,11 @@ def test_graphbolt(imported, graphbolt, seeds, node_type):
     assert edges_of(graph, "weight") == [(0, 1, 3), (0, 1, 4), (2, 2, 2), (3, 0, 1)]
 
 
-def test_graphbolt_with_one_named_node_type(imported, graphbolt):
+def test_graphbolt_with_one_named_node_type(imported, refused, graphbolt):
     check(imported("--from", graphbolt(node_type="user", edges={"user:knows:user": EDGES})))
-    graph = imported("--from", graphbolt(node_type="u", edges={"u:likes:u": EDGES[:3], "u:knows:u": EDGES[3:]}))
+    folder = graphbolt(node_type="u", edges={"u:likes:u": EDGES[:3], "u:knows:u": EDGES[3:]})
+    assert "would mix" in refused("--from", folder, "--duplicates", "merge")
+    graph = imported("--from", folder)
     check(graph)
     relation = graph.edges.columns["relation"]
     assert [relation.names[code] for code in relation.codes] == ["u:knows:u"] + ["u:likes:u"] * 3

@@ -71,6 +71,12 @@ def test_dates(imported, first, second, flags):
     assert edges_of(graph, "time") == [(1, 2, datetime(2024, 2, 1)), (2, 3, datetime(2024, 2, 13))]
 
 
+def test_dates_survive_the_disk(imported):
+    rows = [(row % 90, row % 7, datetime(2020, 1, 1 + row % 28)) for row in range(9000)]
+    edges = "".join("{},{},{}\n".format(*row) for row in rows)
+    assert edges_of(imported("--time", "3", "--memory", "512K", edges=edges), "time") == sorted(rows)
+
+
 def test_times_that_turn_fractional_late(imported):
     graph = imported("--time", "3", "--memory", "1M", edges="1 2 5\n" * 9000 + "1 2 5.5\n")
     assert graph.edges.columns["time"].tolist() == [5] * 9000 + [5.5]

@@ -58,6 +58,8 @@ def assemble(parts: Parts, options: Options, workspace: Workspace) -> Graph:
         if parts.features.nodes is None:
             check_length(len(parts.features.matrix), parts.features.where, count, parts.where)
         columns[FEATURES] = build_features(parts.features, count, workspace)
+    else:
+        log.info("the nodes have no features")
     edges = build_edges(parts.edges, count, EdgeRules.of(options, parts.mirrored), workspace)
     if parts.relations is not None and isinstance(codes := edges.columns.get(RELATION), np.ndarray):
         edges.columns[RELATION] = Categories(codes, parts.relations)

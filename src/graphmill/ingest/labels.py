@@ -56,7 +56,8 @@ def labels_from_texts(
         classes.sort(key=lambda name: (float(name), len(name), name))
     else:
         classes.sort(key=lambda name: (name.casefold(), name))
-    if suspect := next((name for name in classes if name.casefold() in _LIKE_MISSING), None):
+    like_missing = _LIKE_MISSING | ({"-1"} if "0" in classes else set())
+    if suspect := next((name for name in classes if name.casefold() in like_missing), None):
         log.warning(f"{where}: {suspect!r} is taken as a class. If it means no label, add --unlabelled {suspect!r}.")
     spellings: dict[str, str] = {}
     for name in classes:

@@ -213,7 +213,8 @@ def _indicator_rows(texts: list[str]) -> Array | None:
 
 def _split_codes(batch: Batch, column: int) -> Array:
     meanings = SPLIT_WORDS | dict.fromkeys(_NO_SPLIT_WORDS, NO_SPLIT)
-    return _coded(batch, column, meanings, "is not a split. Write train, valid or test, or leave it blank.")
+    remedy = "Write train, valid or test, or leave it blank. To split by a column of times, name it with --time."
+    return _coded(batch, column, meanings, f"is not a split. {remedy}")
 
 
 def _coded(batch: Batch, column: int, meanings: dict[str, int], complaint: str) -> Array:

@@ -70,6 +70,8 @@ def read_graphbolt(path: Path, options: Options, workspace: Workspace) -> Parts:
     edge_files = [file for file in attached if file.domain == "edge"]
     parts = Parts(str(path), count, _edges(root, relations, edge_files, count, workspace))
     if len(relations) > 1:
+        if options.duplicates == "merge":
+            raise InputError(f"{path}: has several edge types, which --duplicates merge would mix. Leave it out.")
         parts.relations = Text.of(edges.type or "" for edges in relations)
         log.info(f"{path}: its {len(relations)} edge types become one, with the column {RELATION!r}")
 
