@@ -1,7 +1,11 @@
 """`graphmill profile`"""
 
 import argparse
+import atexit
 import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from graphmill.cli.command import Commands, Result, add_command, whole
@@ -40,16 +44,28 @@ def register(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> Result:
-    collecting = gc.isenabled()
-    gc.disable()  # The analysis makes millions of objects and no cycles, so searching for cycles is time lost.
-    try:
+    with _without_overheads():
         from graphmill.profile import analyse
         from graphmill.profile.exports.terminal import format_analysis
 
         names = "baseline", "strict", "force", "parallel_mode", "export_type", "top_num", "exclude_op_name"
         options = {name: getattr(args, name) for name in names}
         fields = analyse(args.collection_path, args.mode, output=args.output_path, diagnose=args.json, **options)
-        return Result(fields, format_analysis(fields))
+    return Result(fields, format_analysis(fields))
+
+
+@contextmanager
+def _without_overheads() -> Iterator[None]:
+    """An analysis makes millions of objects and no cycles. It multiplies no matrices either, and the threads that
+    NumPy's BLAS starts would spin on the other cores for much of a short run."""
+    collecting, blas_chosen = gc.isenabled(), "OPENBLAS_NUM_THREADS" in os.environ
+    gc.disable()
+    atexit.register(gc.freeze)  # Spares the searches for cycles at exit too.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        yield
     finally:
+        if not blas_chosen:
+            del os.environ["OPENBLAS_NUM_THREADS"]
         if collecting:
             gc.enable()

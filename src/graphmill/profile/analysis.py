@@ -59,10 +59,10 @@ def analyse(
             else:
                 cluster.warn_of_missing(cluster.captures)
         else:
-            from graphmill.profile.recipes.communication import write_communication
+            from graphmill.profile.recipes.communication import writing_communication
 
-            write_communication(cluster, results, mode)
-            fields |= _diagnose(cluster, before, results, report=True)
+            with writing_communication(cluster, results, mode):
+                fields |= _diagnose(cluster, before, results, report=True)
     skipped = [{"file": str(path), "cause": cause} for path, cause in sorted(cluster.damage.causes.items())]
     return fields | {"mode": mode, "skipped": skipped, "output": str(results.folder), "files": results.files}
 

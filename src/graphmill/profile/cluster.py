@@ -22,7 +22,7 @@ class Cluster:
     """Each table is read when first asked for, so that a summary pays only for its own."""
 
     def __init__(self, path: Path, strict: bool = False, concurrent: bool = True) -> None:
-        self.path, self.damage, self._concurrent = path, Damage(strict), concurrent
+        self.path, self.damage, self.concurrent = path, Damage(strict), concurrent
         self.captures = discover(path, self.damage, concurrent)
         self.source = next(iter(self.captures.values())).source
         self._operation_times: dict[bool, dict[int, dict[str, float]]] = {True: {}, False: {}}
@@ -35,7 +35,7 @@ class Cluster:
                 return [(rank, read(self.captures[rank]))]
             return []
 
-        attempts = each(attempt, self.captures if ranks is None else ranks, self._concurrent)
+        attempts = each(attempt, self.captures if ranks is None else ranks, self.concurrent)
         return dict(pair for found in attempts for pair in found)
 
     def operation_times(self, ranks: list[int], compute: bool) -> dict[int, dict[str, float]]:

@@ -1,5 +1,7 @@
 """Array arithmetic that readers, recipes and the diagnosis share: unions of intervals, and grouped statistics."""
 
+from typing import Any
+
 import numpy as np
 from msgspec import Struct
 
@@ -47,6 +49,11 @@ def ratio(part: float, whole: float) -> float:
     return part / whole if whole else 0.0
 
 
+def narrowed(keys: Ints) -> Any:
+    """Keys in the same order, in 16 bits if they fit: NumPy's stable sort of those is a radix sort."""
+    return (keys - keys.min()).astype(np.uint16) if len(keys) and np.ptp(keys) < 1 << 16 else keys
+
+
 class Stats(Struct):
     """One entry a label, in ns."""
 
@@ -62,8 +69,7 @@ def describe(timings: Timings) -> Stats:
     """Statistics of every label's events at once. Each label must have an event."""
     code, size = timings.code, len(timings.labels)
     order = np.argsort(timings.ns)
-    # A stable sort of 16-bit keys is a radix sort, several times faster than lexsort.
-    order = order[np.argsort(code.astype(np.uint16 if size < 1 << 16 else np.int64)[order], kind="stable")]
+    order = order[np.argsort(narrowed(code)[order], kind="stable")]
     ordered, count = floats(timings.ns[order]), np.bincount(code, minlength=size)
     total = floats(np.bincount(code, timings.ns, size))
     mean = total / count

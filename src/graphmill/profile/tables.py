@@ -1,7 +1,10 @@
 """The common tables: what every reader makes of one rank, and all that recipes and the diagnosis see of it."""
 
-from collections.abc import Iterable
-from typing import Any, TypeAlias
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from operator import itemgetter
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from msgspec import Struct, field
@@ -24,12 +27,22 @@ STEP_COLUMNS = {
 }
 
 
+_Key = TypeVar("_Key")
+
+
 def ints(values: Any = ()) -> Ints:
     return np.asarray(values, np.int64)
 
 
 def floats(values: Any = ()) -> Floats:
     return np.asarray(values, np.float64)
+
+
+def numbered(keys: Iterable[_Key]) -> tuple[list[_Key], Ints]:
+    """The distinct keys in order of first appearance, and each key's place among them. No Python runs per key."""
+    codes: dict[_Key, int] = defaultdict(itertools.count().__next__)
+    code = np.fromiter(map(codes.__getitem__, keys), np.int64)
+    return list(codes), code
 
 
 class Steps(Struct):
@@ -101,23 +114,20 @@ class Timings(Struct):
     @classmethod
     def of(cls, labels: Iterable[tuple[str, ...]], ns: Any) -> "Timings":
         """From one label an event."""
-        codes: dict[tuple[str, ...], int] = {}
-        code = ints([codes.setdefault(label, len(codes)) for label in labels])
-        return cls(list(codes), code, ints(ns))
+        distinct, code = numbered(labels)
+        return cls(distinct, code, ints(ns))
 
     @classmethod
-    def join(cls, parts: Iterable["Timings"]) -> "Timings":
-        codes: dict[tuple[str, ...], int] = {}
-        code, ns = [ints()], [ints()]
-        for part in parts:
-            code.append(ints([codes.setdefault(label, len(codes)) for label in part.labels])[part.code])
-            ns.append(part.ns)
-        return cls(list(codes), np.concatenate(code), np.concatenate(ns))
+    def join(cls, parts: Collection["Timings"]) -> "Timings":
+        labels, renumbered = numbered(itertools.chain.from_iterable(part.labels for part in parts))
+        firsts = itertools.accumulate((len(part.labels) for part in parts), initial=0)
+        code = np.concatenate([part.code + first for part, first in zip(parts, firsts, strict=False)])
+        return cls(labels, renumbered[code], np.concatenate([part.ns for part in parts]))
 
     def by(self, *fields: int) -> "Timings":
         """The same events, labelled by some fields of their labels only."""
-        merged = Timings.of((tuple([label[index] for index in fields]) for label in self.labels), ())
-        return Timings(merged.labels, merged.code[self.code], self.ns)
+        labels, renumbered = numbered(zip(*(map(itemgetter(index), self.labels) for index in fields), strict=True))
+        return Timings(labels, renumbered[self.code], self.ns)
 
     def total_us(self) -> dict[str, float]:
         """The time under each label's first field."""

@@ -6,12 +6,13 @@ ends align the ranks' clocks, and a rank's wait is the time from its own start t
 
 import itertools
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 from msgspec import Struct
 
 from graphmill.profile.numerics import covered_until, disjoint, median
-from graphmill.profile.tables import Floats, Ints, Overview, floats, ints, kind_of
+from graphmill.profile.tables import Collectives, Floats, Ints, Overview, floats, ints, kind_of, numbered
 
 CLOCK_BLOCK = 256  # Collectives that share one estimate of the offsets. Clocks drift over a long run.
 _ROOTED = {"broadcast", "reduce", "gather", "scatter"}  # A root may leave these before the others arrive.
@@ -36,7 +37,7 @@ class Waiting:
         self.meetings: list[Meetings] = []
         tables = [view.collectives for view in overviews.values()]
         counts = [len(table.name) for table in tables]
-        keys, instance = _match(overviews)
+        keys, instance = numbered(itertools.chain.from_iterable(map(_identities, tables)))
         rank = np.repeat(list(overviews), counts)
         # Each rank counts from its own first collective, so that doubles hold the times exactly.
         self._origin = {r: int(t.start.min()) if n else 0 for r, t, n in zip(overviews, tables, counts, strict=True)}
@@ -53,12 +54,11 @@ class Waiting:
         np.minimum.at(shortest, instance[paired], (end - start)[paired])
         wait[paired] = (end - start - shortest[instance])[paired]
 
-        codes: dict[str, int] = defaultdict(itertools.count().__next__)
-        group = ints([codes[key[0]] for key in keys])[instance]
+        group = numbered(key[0] for key in keys)[1][instance]
         matched = np.flatnonzero(~p2p & (attendance > 1))
         matched = matched[np.argsort(group[matched], kind="stable")]
         for calls in np.split(matched, np.flatnonzero(np.diff(group[matched])) + 1) if len(matched) else ():
-            (instances, row), (ranks, column) = _numbered(instance[calls]), _numbered(rank[calls])
+            (instances, row), (ranks, column) = _places(instance[calls]), _places(rank[calls])
             grid = np.full((3, len(instances), len(ranks)), np.nan)
             grid[:, row, column] = start[calls], end[calls], lead[calls]
             self.meetings.append(_align([keys[index] for index in instances.tolist()], ranks, *grid))
@@ -76,9 +76,8 @@ class Waiting:
         if np.isnan(wait).all():
             return {}
         order, _, length = disjoint(calls.start, calls.start + ints(np.rint(np.nan_to_num(wait) * 1e3)))
-        codes: dict[str, int] = defaultdict(itertools.count().__next__)
-        step = ints(list(map(codes.__getitem__, calls.step)))
-        return dict(zip(codes, (np.bincount(step[order], length) / 1e3).tolist(), strict=True))
+        labels, step = numbered(calls.step)
+        return dict(zip(labels, (np.bincount(step[order], length) / 1e3).tolist(), strict=True))
 
     def clock_offsets(self) -> dict[int, float]:
         """How many us each rank's clock is ahead of that of the first rank that collectives connect it with."""
@@ -102,19 +101,14 @@ class Waiting:
         return offsets
 
 
-def _match(overviews: dict[int, Overview]) -> tuple[list[tuple[str, str, str]], Ints]:
-    """The distinct operations as (group, step, name), and which of them each call of each rank is."""
-    codes: dict[tuple[str, str, str], int] = defaultdict(itertools.count().__next__)
-    instance: list[int] = []
-    for view in overviews.values():
-        calls, names = view.collectives, view.collectives.name.copy()
-        for index in np.flatnonzero(calls.p2p).tolist():  # A send and its receive differ in kind only.
-            names[index] = "p2p__" + names[index].partition("__")[2]
-        instance.extend(map(codes.__getitem__, zip(calls.group, calls.step, names, strict=True)))
-    return list(codes), ints(instance)
+def _identities(calls: Collectives) -> Iterator[tuple[str, str, str]]:
+    names = calls.name.copy()
+    for index in np.flatnonzero(calls.p2p).tolist():  # A send and its receive differ in kind only.
+        names[index] = "p2p__" + names[index].partition("__")[2]
+    return zip(calls.group, calls.step, names, strict=True)
 
 
-def _numbered(values: Ints) -> tuple[Ints, Ints]:
+def _places(values: Ints) -> tuple[Ints, Ints]:
     """The distinct values in order, and each value's place among them."""
     least = values.min()
     present = np.bincount(values - least) > 0

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from graphmill.profile.exports.copy_calls import UNJOURNALED
 from graphmill.profile.exports.tables import Table, quoted, write_to_database
 from graphmill.support.errors import InputError
 from graphmill.support.files import write_failed
@@ -52,22 +53,32 @@ class Output:
 
     def file(self, name: str) -> Path:
         """Where to write the file that is to be `name` in the output folder."""
-        self.files.append(name)
+        self.files += [name] * (name not in self.files)
         (self.staging / name).parent.mkdir(exist_ok=True)
         return self.staging / name
 
     def write_text(self, name: str, text: str) -> None:
         self.file(name).write_bytes(text.encode(errors="replace"))
 
+    def database_uri(self) -> str:
+        return self.file(DATABASE).absolute().as_uri()
+
     def database(self) -> sqlite3.Connection:
         if self._database is None:
-            uri = self.file(DATABASE).absolute().as_uri()
-            self._database = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
-            self._database.executescript("PRAGMA page_size=32768; PRAGMA journal_mode=OFF; PRAGMA synchronous=OFF")
+            self._database = sqlite3.connect(self.database_uri(), uri=True, isolation_level=None)
+            self._database.executescript(UNJOURNALED)
         return self._database
 
     def add_table(self, table: Table) -> None:
         write_to_database(self.database(), table)
+
+    def adopt_tables(self, source: sqlite3.Connection) -> None:
+        """Copy the tables of a database that was filled on the side."""
+        source.execute("ATTACH ? AS target", [self.database_uri()])
+        source.executescript("PRAGMA target.journal_mode=OFF; PRAGMA target.synchronous=OFF")
+        for name, schema in source.execute("SELECT name, sql FROM main.sqlite_master").fetchall():
+            source.execute(schema.replace("CREATE TABLE ", "CREATE TABLE target.", 1))
+            source.execute(f"INSERT INTO target.{quoted(name)} SELECT * FROM main.{quoted(name)}")
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -4,12 +4,15 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from functools import lru_cache
+from itertools import repeat
 from pathlib import Path
 from sys import intern
 from typing import TypeVar
 
 import numpy as np
 
+from graphmill.profile.numerics import narrowed
 from graphmill.profile.readers.ascend import OUTPUT, AscendCapture, DeclaredGroup, group_hash, groups_by_hash
 from graphmill.profile.readers.capture import Damage, Unreadable
 from graphmill.profile.readers.database import Database, open_database
@@ -32,7 +35,7 @@ from graphmill.profile.tables import (
 
 _KERNELS = "TASK JOIN COMPUTE_TASK_INFO AS info USING (globalTaskId)"
 _RANGE, _MARK, _UNCONNECTED = 2, 3, 2**32 - 1
-_P2P = re.compile("send|receive|recv", re.IGNORECASE)
+
 
 _Table = TypeVar("_Table")
 
@@ -125,10 +128,13 @@ def _collectives(db: Database) -> Collectives:
     return Collectives(group, steps, name, _are_p2p(name), start, start + elapsed, wait)
 
 
+@lru_cache(maxsize=1 << 16)  # Ranks repeat each other's names.
+def _is_p2p(name: str) -> bool:
+    return bool(re.search("send|receive|recv", name, re.IGNORECASE))
+
+
 def _are_p2p(names: list[str]) -> Mask:
-    kinds = [name.partition("__")[0] for name in names]
-    p2p = set(filter(_P2P.search, set(kinds)))
-    return np.array([kind in p2p for kind in kinds], bool)
+    return np.fromiter(map(_is_p2p, names), bool, len(names))
 
 
 def _links(db: Database) -> list[Link]:
@@ -145,10 +151,7 @@ def _links(db: Database) -> list[Link]:
     step, op, group, transport, sample = (list(map(intern, column)) for column in labels)
     if op and "__" in op[0]:  # MindSpore lists every call, where PyTorch has totals and samples.
         op, sample = [f"{kind_of(name)}-total" for name in op], [""] * len(op)
-    p2p = set(filter(_P2P.search, set(op)))
-    return list(
-        map(Link, step, map(p2p.__contains__, op), op, group, src, dst, transport, megabytes, milliseconds, sample)
-    )
+    return list(map(Link, step, map(_is_p2p, op), op, group, src, dst, transport, megabytes, milliseconds, sample))
 
 
 def _add_identity(overview: Overview, db: Database) -> None:
@@ -167,17 +170,19 @@ def _add_identity(overview: Overview, db: Database) -> None:
 def _strings(db: Database, ids: Ints) -> list[str]:
     """The texts behind keys into STRING_IDS."""
     keys = ids.tolist()
-    wanted = f"STRING_IDS WHERE id IN ({','.join(map(str, set(keys)))})"
-    found, values = db.columns(wanted, "CAST(id AS INTEGER)", _text("value"))
+    distinct = set(keys)
+    dense = keys and max(distinct) - min(distinct) < 4 * len(distinct)
+    wanted = f"BETWEEN {min(distinct)} AND {max(distinct)}" if dense else f"IN ({','.join(map(str, distinct))})"
+    found, values = db.columns(f"STRING_IDS WHERE id {wanted}", "CAST(id AS INTEGER)", _text("value"))
     texts = dict(zip(found, map(intern, values), strict=True))
-    return [texts.get(key, "N/A") for key in keys]
+    return list(map(texts.get, keys, repeat("N/A")))
 
 
 def _timings(db: Database, source: str, *labels: str) -> Timings:
     ns, *keys = db.integers(source, "endNs - startNs", *labels)
     if not len(ns):
         return Timings()
-    order = np.lexsort(keys)
+    order = np.lexsort([narrowed(key) for key in keys])
     ordered = np.stack(keys)[:, order]  # [field, event]
     new = np.concatenate([[True], (ordered[:, 1:] != ordered[:, :-1]).any(axis=0)])
     texts = iter(_strings(db, ordered[:, new].T.ravel()))

@@ -26,6 +26,7 @@ class Database:
     def __init__(self, path: Path, connection: sqlite3.Connection) -> None:
         self.path, self._connection = path, connection
         connection.text_factory = bytes
+        connection.execute("PRAGMA mmap_size=1073741824")  # Threads would queue for the page cache's allocator.
         self._tables = set(self.columns("sqlite_master WHERE type = 'table'", "name")[0])
         if not self._tables:
             raise Unreadable(path, "is an empty database")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from graphmill.profile.readers.ascend import OUTPUT, AscendCapture
 from graphmill.profile.readers.ascend_db import AscendDatabase, find_databases
-from graphmill.profile.readers.capture import MAX_RANK, Capture, Damage, Unreadable, each
+from graphmill.profile.readers.capture import MAX_RANK, Capture, Damage, Unreadable
 from graphmill.profile.readers.files import read_bytes
 from graphmill.support.errors import InputError
 
@@ -34,7 +34,7 @@ def discover(root: Path, damage: Damage, concurrent: bool = True) -> dict[int, C
         if trace := next(filter(_looks_like_trace, files), None):
             raise _mixed(root, "Ascend profiles", folders[0], "Chrome traces", trace)
     else:
-        captures = [capture for capture in each(lambda path: _trace(path, damage), files, concurrent) if capture]
+        captures = _traces(files, damage, concurrent)
     if not captures:
         raise InputError(
             f"{root}: holds no readable profile. Expected *_ascend_pt or *_ascend_ms folders, torch.profiler traces "
@@ -124,23 +124,34 @@ def _ascend_capture(folder: Path, damage: Damage) -> AscendCapture:
     return AscendText(folder, rank, damage)
 
 
-def _looks_like_trace(path: Path) -> bool:
+def _head(path: Path) -> bytes:
     try:
-        head = read_bytes(path, head=True)
+        return bytes(read_bytes(path, head=True)).replace(b"\0", b"")  # The zeros of UTF-16.
     except Unreadable:
-        return False
+        return b""
+
+
+def _looks_like_trace(path: Path) -> bool:
+    head = _head(path)
     return b'"traceEvents"' in head or _OWN_MARK in head
 
 
-def _trace(path: Path, damage: Damage) -> Capture | None:
+def _traces(files: list[Path], damage: Damage, concurrent: bool) -> list[Capture]:
     from graphmill.profile.readers.kineto import KinetoTrace
+    from graphmill.profile.readers.kineto_events import parse
+    from graphmill.profile.readers.kineto_workers import parse_in_helpers
     from graphmill.profile.readers.own_trace import OwnTrace
 
-    with damage.skipping():
-        content = read_bytes(path)
-        own = _OWN_MARK in content[:1024].replace(b"\0", b"")  # The zeros of UTF-16.
-        return OwnTrace(path, content, damage) if own else KinetoTrace(path, content)
-    return None
+    own = {path for path in files if _OWN_MARK in _head(path)[:1024]}
+    parsed = parse_in_helpers([path for path in files if path not in own]) if concurrent else {}
+    captures: list[Capture] = []
+    for path in files:
+        with damage.skipping():
+            if path in own:
+                captures.append(OwnTrace(path, read_bytes(path), damage))
+            else:
+                captures.append(KinetoTrace(path, parsed.get(path) or parse(path, read_bytes(path))))
+    return captures
 
 
 def _newest(captures: list[Capture]) -> Capture:

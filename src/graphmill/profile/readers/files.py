@@ -2,30 +2,43 @@
 
 import csv
 import json
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, BinaryIO, TypeAlias, TypeVar
 
 import msgspec
+import numpy as np
 
 from graphmill.profile.readers.capture import Unreadable
 from graphmill.support.errors import InputError
 from graphmill.support.memory import format_size
 
 MAX_BYTES = 4 << 30  # of one JSON or CSV file, unzipped
-MAX_EXPANSION, FREE_EXPANSION_BYTES = 200, 64 << 20  # Real traces unzip to 10 to 30 times their size.
+TYPICAL_EXPANSION, MAX_EXPANSION = 20, 200  # of a gzipped trace
+FREE_EXPANSION_BYTES = 64 << 20  # Up to here, any expansion passes.
 _CHUNK = 1 << 16
 
 # Bounds that keep NaN out, and a start plus a length within 64 bits of ns.
 Microseconds = Annotated[float, msgspec.Meta(ge=-4e15, le=4e15)]
 Amount = Annotated[float, msgspec.Meta(ge=-4e12, le=4e12)]  # ms or MB
 
+Content: TypeAlias = bytes | memoryview
 _Decoded = TypeVar("_Decoded")
 
 
-def read_bytes(path: Path, head: bool = False) -> bytes | bytearray:
+@cache
+def _zlib() -> Any:
+    """ISA-L unzips much faster than zlib, and is installed where it has wheels."""
+    try:
+        return import_module("isal.isal_zlib")
+    except ImportError:
+        return import_module("zlib")
+
+
+def read_bytes(path: Path, head: bool = False) -> Content:
     """A file's content, unzipped if need be. With `head`, only its beginning."""
     try:
         if not path.is_file():
@@ -36,32 +49,37 @@ def read_bytes(path: Path, head: bool = False) -> bytes | bytearray:
         with path.open("rb") as file:
             zipped = file.peek(2)[:2] == b"\x1f\x8b"
             if head:
-                return zlib.decompressobj(31).decompress(file.read(_CHUNK), _CHUNK) if zipped else file.read(_CHUNK)
-            return _unzip(path, iter(lambda: file.read(_CHUNK), b""), size) if zipped else file.read()
+                start = file.read(_CHUNK)
+                return bytes(_zlib().decompressobj(31).decompress(start, _CHUNK)) if zipped else start
+            return _unzip(path, file, size) if zipped else file.read()
     except OSError as error:
         raise Unreadable(path, f"cannot be read: {error.strerror}") from error
-    except zlib.error as error:
+    except _zlib().error as error:
         raise Unreadable(path, f"is a damaged gzip file ({error})") from error
 
 
-def _unzip(path: Path, chunks: Iterator[bytes], size: int) -> bytearray:
-    content, member, consumed = bytearray(), zlib.decompressobj(31), 0
-    for chunk in chunks:
-        consumed += len(chunk)
+def _unzip(path: Path, file: BinaryIO, size: int) -> memoryview:
+    # NumPy asks for huge pages, without which filling the buffer takes nearly as long as unzipping.
+    content, length = np.empty(min(size * TYPICAL_EXPANSION * 2, MAX_BYTES), np.uint8), 0
+    member = _zlib().decompressobj(31)
+    while chunk := file.read(_CHUNK // 4):
         while chunk := chunk.lstrip(b"\0") if member.eof else chunk:
-            member = zlib.decompressobj(31) if member.eof else member
-            content += member.decompress(chunk)
-            chunk = member.unused_data
-        if len(content) > MAX_BYTES:
-            raise _too_large(path)
-        if len(content) > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * consumed):
+            member = _zlib().decompressobj(31) if member.eof else member
+            piece, chunk = member.decompress(chunk), member.unused_data
+            if length + len(piece) > len(content):
+                content.resize(min(2 * (length + len(piece)), MAX_BYTES + len(piece)), refcheck=False)
+            content.data[length : length + len(piece)] = piece
+            length += len(piece)
+            if length > MAX_BYTES:
+                raise _too_large(path)
+        if length > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * file.tell()):
             raise InputError(
                 f"{path}: its {format_size(size)} unzip to over {MAX_EXPANSION} times as much, which is past the "
                 "limit. If it is a real trace, unzip it first."
             )
     if not member.eof:
         raise Unreadable(path, "is truncated: the gzip stream ends early")
-    return content
+    return content.data[:length]
 
 
 def _too_large(path: Path) -> InputError:

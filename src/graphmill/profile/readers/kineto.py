@@ -9,7 +9,7 @@ from sys import intern
 import numpy as np
 
 from graphmill.profile.readers.capture import Capture
-from graphmill.profile.readers.kineto_events import Launched, parse
+from graphmill.profile.readers.kineto_events import Events, Launched
 from graphmill.profile.readers.timeline import Spans, step_at, step_table
 from graphmill.profile.tables import Annotation, Collectives, Group, Ints, Overview, Timings, ints, kind_of
 
@@ -21,9 +21,8 @@ _P2P = ("send", "recv", "recvAnySource", "coalesced")
 class KinetoTrace(Capture):
     source = "Kineto"
 
-    def __init__(self, path: Path, content: bytes | bytearray) -> None:
-        self.path = path
-        events = self._events = parse(path, content)
+    def __init__(self, path: Path, events: Events) -> None:
+        self.path, self._events = path, events
         in_name = re.search(r"rank[-_]?(\d{1,6})(?!\d)", f"{path.name} {path.parent.name}", re.IGNORECASE)
         self.rank = events.info.rank if events.info.rank >= 0 else int(in_name[1]) if in_name else 0
         self._steps = events.annotations.named(_STEP.match).in_order()

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Meta, Raw, Struct, field
 
 from graphmill.profile.readers.capture import MAX_RANK, Unreadable
-from graphmill.profile.readers.files import Microseconds, decode_json
+from graphmill.profile.readers.files import Content, Microseconds, decode_json
 from graphmill.profile.readers.timeline import Spans
 from graphmill.profile.tables import Ints, ints
 
@@ -27,15 +27,12 @@ _COMMUNICATION = re.compile(r"(void )?(nccl|rccl|msccl).*Kernel")
 _NOT_COMPUTE = re.compile("Memcpy|Memset|Sync")
 
 
-class _Args(Struct, gc=False):
+class _Args(Struct, gc=False, frozen=True):
     correlation: Annotated[int, Meta(ge=-1, le=2**63 - 1)] = -1
     external_id: int | None = field(name="External id", default=None)
     collective: Any = field(name="Collective name", default="")
     group: Any = field(name="Process Group Name", default="")
     shapes: Raw = field(name="Input Dims", default=Raw())
-
-
-_NO_ARGS = _Args()
 
 
 class _Event(Struct, gc=False):
@@ -45,7 +42,7 @@ class _Event(Struct, gc=False):
     tid: int | str | None = None
     ts: Microseconds | None = None
     dur: Microseconds | None = None
-    args: _Args | None = None
+    args: _Args = _Args()
 
 
 class ProcessGroup(Struct):
@@ -87,8 +84,14 @@ class Events(Struct):
     communication: Launched
     collective: list[tuple[str, str]]  # of each communication kernel: its kind and its group, or ""
 
+    def share_names(self) -> None:
+        """Keep one copy of each name, as `parse` does, after the events came from another process."""
+        self.shapes = list(map(intern, self.shapes))
+        for spans in self.annotations, self.runtime, self.ops, self.compute.spans, self.copies.spans:
+            spans.name = list(map(intern, spans.name))
 
-def parse(path: Path, content: bytes | bytearray) -> Events:
+
+def parse(path: Path, content: Content) -> Events:
     bare = re.match(rb"\s*\[", content)
     trace = _Trace(decode_json(path, content, list[_Event])) if bare else decode_json(path, content, _Trace)
     found = _by_role(trace.traceEvents)
@@ -108,14 +111,14 @@ def parse(path: Path, content: bytes | bytearray) -> Events:
     runtime, communication = spans(found["runtime"]), launched(found["communication"])
     # Kernels of older PyTorch versions do not describe their collective. The host's spans around the launch do.
     collective = [(str(event.args.collective), str(event.args.group)) for event in found["communication"]]
-    for role, prefix in (("op", "record_param_comms"), ("annotation", "nccl:")):
-        hosts = [event for event in found[role] if event.name.startswith(prefix)]
+    described = [event for event in found["op"] if event.name == "record_param_comms"]
+    for hosts in described, [event for event in found["annotation"] if event.name.startswith("nccl:")]:
         known = np.flatnonzero(communication.call >= 0)
         calls = communication.call[known]
         around = spans(hosts).enclosing(runtime.start[calls], runtime.thread[calls])
         for kernel, index in zip(known[around >= 0].tolist(), around[around >= 0].tolist(), strict=True):
             (kind, group), host = collective[kernel], hosts[index]
-            named = str(host.args.collective) or host.name.removeprefix(prefix)
+            named = str(host.args.collective) or host.name.partition(":")[2]
             collective[kernel] = kind or named, group or str(host.args.group)
     on_device = found["kernel"] or found["communication"] or found["copy"]
     return Events(
@@ -134,12 +137,16 @@ def parse(path: Path, content: bytes | bytearray) -> Events:
 
 
 def _by_role(events: list[_Event]) -> dict[str, list[Any]]:
-    found: dict[str, list[Any]] = defaultdict(list)
+    by_category: dict[str | None, list[_Event]] = defaultdict(list)
     for event in events:
-        role = _ROLES.get(event.cat or "")
-        if role and event.ph == "X" and event.name and event.ts is not None and event.dur is not None:
-            event.args = event.args or _NO_ARGS
-            found["annotation" if role == "op" and event.name.startswith(_ANNOTATION) else role].append(event)
+        if event.dur is not None:
+            by_category[event.cat].append(event)
+    found: dict[str, list[Any]] = defaultdict(list)
+    for category, role in _ROLES.items():
+        found[role] += [e for e in by_category[category] if e.ph == "X" and e.name and e.ts is not None]
+    if not found["annotation"]:
+        found["annotation"] = [event for event in found["op"] if event.name.startswith(_ANNOTATION)]
+        found["op"] = [event for event in found["op"] if not event.name.startswith(_ANNOTATION)]
     kernels = found.pop("kernel", [])
     role_of = {
         name: "communication" if _COMMUNICATION.match(name) else "copy" if _NOT_COMPUTE.search(name) else "kernel"

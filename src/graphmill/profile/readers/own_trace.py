@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from graphmill.profile.readers.capture import MAX_RANK, Capture, Damage, Unreadable
-from graphmill.profile.readers.files import Microseconds, decode_json
+from graphmill.profile.readers.files import Content, Microseconds, decode_json
 from graphmill.profile.readers.timeline import Spans, step_at, step_table
 from graphmill.profile.tables import Annotation, Collectives, Group, Overview, Timings
 from graphmill.support.errors import InputError
@@ -43,8 +43,9 @@ class _Event(Struct, gc=False):
 class OwnTrace(Capture):
     source = "graphmill"
 
-    def __init__(self, path: Path, content: bytes | bytearray, damage: Damage) -> None:
+    def __init__(self, path: Path, content: Content, damage: Damage) -> None:
         self.path = path
+        content = bytes(content)
         if content.startswith(b'[{"name":') and not re.search(rb"}\s*]\s*$", content[-64:]):
             content = content[: max(content.rfind(b",\n"), 0)] + b"]"  # The last line may be half written.
             damage.report(path, "ends early, as after a kill or while the run goes on", "It is read up to there.")

@@ -6,6 +6,8 @@ As in msprof-analyze, databases give tables, and every other input gives files.
 import json
 import logging
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import msgspec
@@ -16,6 +18,7 @@ from graphmill.profile.exports.tables import Table, write_csv
 from graphmill.profile.numerics import ratio
 from graphmill.profile.readers.ascend import TOTAL
 from graphmill.profile.readers.ascend_db import AscendDatabase
+from graphmill.profile.recipes.communication_db import writing_database
 from graphmill.profile.tables import STEP_COLUMNS, Link
 from graphmill.profile.topology import Topology, summed
 
@@ -27,34 +30,39 @@ _MATRIX_COLUMNS = (
 _LEVEL1 = "Level0 records none: collect with profiler_level=ProfilerLevel.Level1 or higher"
 
 
-def write_communication(cluster: Cluster, output: Output, mode: str) -> None:
-    ascend = cluster.source.startswith("Ascend")
-    calls = [view.collectives for view in cluster.overviews.values() if view.collectives.name]
-    timed = any(table.reported_wait is not None for table in calls) if ascend else bool(calls)
-    links = cluster.topology.links
-    in_database = cluster.source == AscendDatabase.source
-    (_write_tables if in_database else _write_files)(cluster, output, grouped=timed or bool(links))
-    if mode != "communication_matrix":
-        if timed and in_database:
-            from graphmill.profile.recipes.communication_db import write_call_tables
+@contextmanager
+def writing_communication(cluster: Cluster, output: Output, mode: str) -> Iterator[None]:
+    """The outputs are whole when the block ends. Part of the work goes on beside it."""
+    ascend, in_database = cluster.source.startswith("Ascend"), cluster.source == AscendDatabase.source
+    with_calls, with_links = mode != "communication_matrix", mode != "communication_time"
+    with writing_database(cluster, output, with_calls) if in_database else nullcontext() as add_table:
+        yield
+        calls = [view.collectives for view in cluster.overviews.values() if view.collectives.name]
+        timed = any(table.reported_wait is not None for table in calls) if ascend else bool(calls)
+        links = _with_totals(cluster.topology.links) if with_links else []
+        grouped = timed or bool(cluster.topology.links)
+        if add_table:
+            for table in _tables(cluster, grouped, links):
+                add_table(table)
+    if not in_database:
+        from graphmill.profile.recipes.communication_json import write_call_file
 
-            write_call_tables(cluster, output)
-        elif timed:
-            from graphmill.profile.recipes.communication_json import write_call_file
-
+        _write_files(cluster, output, grouped)
+        if with_calls and timed:
             write_call_file(cluster, output)
-        elif ascend or mode != "all":
-            _lacks(cluster, "times of single collectives", _LEVEL1 if ascend else "Profile a run of several ranks")
-    if mode != "communication_time":
         if links:
-            (_write_matrix_table if in_database else _write_matrix_file)(cluster.topology, output)
-        elif mode != "all" or (ascend and timed):
-            advice = "Only Ascend profiles of Level1 or higher record them. Use -m communication_time or -m hccl_sum"
-            _lacks(cluster, "figures for links", _LEVEL1 if ascend else advice)
+            _write_matrix_file(cluster.topology, links, output)
+    if with_calls and not timed and (ascend or mode != "all"):
+        _lacks(
+            cluster, "times of single communication operations", _LEVEL1 if ascend else "Profile a run of several ranks"
+        )
+    if with_links and not links and (mode != "all" or (ascend and timed)):
+        advice = "Only Ascend profiles of Level1 or higher record them. Use -m communication_time or -m hccl_sum"
+        _lacks(cluster, "figures for links", _LEVEL1 if ascend else advice)
 
 
 def _lacks(cluster: Cluster, what: str, remedy: str) -> None:
-    logging.getLogger("graphmill").warning("%s: has no communication %s. %s.", cluster.path, what, remedy)
+    logging.getLogger("graphmill").warning("%s: has no %s. %s.", cluster.path, what, remedy)
 
 
 def _groups(topology: Topology) -> list[tuple[str, list[int], str, str, str]]:
@@ -109,7 +117,7 @@ def _write_files(cluster: Cluster, output: Output, grouped: bool) -> None:
     write_csv(output.file("cluster_step_trace_time.csv"), headers, rows)
 
 
-def _write_tables(cluster: Cluster, output: Output, grouped: bool) -> None:
+def _tables(cluster: Cluster, grouped: bool, links: list[Link]) -> list[Table]:
     def listed(ranks: Any) -> str:
         return str(ranks) if isinstance(ranks, int) else f"({','.join(map(str, ranks))})"
 
@@ -123,7 +131,7 @@ def _write_tables(cluster: Cluster, output: Output, grouped: bool) -> None:
     paths = {rank: str(cluster.captures[rank].path.absolute()).encode(errors="replace").decode() for rank in views}
     devices = [(rank, view.device, view.host_id, paths[rank]) for rank, view in views.items() if view.host_id]
     sizes = {name: size for name, size in topology.parallel_sizes.items() if name != "rank"}
-    for table in (
+    tables = (
         Table(
             "ClusterStepTraceTime", ["step", "type", "index", *STEP_COLUMNS, "dp_index", "pp_index", "tp_index"], steps
         ),
@@ -131,9 +139,9 @@ def _write_tables(cluster: Cluster, output: Output, grouped: bool) -> None:
         Table("HostInfo", ["hostUid", "hostName"], hosts),
         Table("RankDeviceMap", ["rankId", "deviceId", "hostUid", "profilePath"], devices),
         Table("ClusterBaseInfo", ["key", "value"], [("distributed_args", json.dumps(sizes))] if sizes else []),
-    ):
-        if table.rows:
-            output.add_table(table)
+        Table("ClusterCommunicationMatrix", _MATRIX_COLUMNS.split(), _matrix_rows(links)),
+    )
+    return [table for table in tables if table.rows]
 
 
 def _with_totals(links: list[Link]) -> list[Link]:
@@ -142,20 +150,17 @@ def _with_totals(links: list[Link]) -> list[Link]:
     )
 
 
-def _write_matrix_table(topology: Topology, output: Output) -> None:
-    rows = [
+def _matrix_rows(links: list[Link]) -> list[tuple[Any, ...]]:
+    return [
         (step, op, group, float(src), float(dst), transport, sample, megabytes, ms, megabytes / ms if ms else 0.0)
-        for step, _, op, group, src, dst, transport, megabytes, ms, sample in map(
-            msgspec.structs.astuple, _with_totals(topology.links)
-        )
+        for step, _, op, group, src, dst, transport, megabytes, ms, sample in map(msgspec.structs.astuple, links)
     ]
-    output.add_table(Table("ClusterCommunicationMatrix", _MATRIX_COLUMNS.split(), rows))
 
 
-def _write_matrix_file(topology: Topology, output: Output) -> None:
+def _write_matrix_file(topology: Topology, links: list[Link], output: Output) -> None:
     rank_sets = {key: str(tuple(ranks)) for key, ranks in topology.reporting.items()}
     tree: Any = defaultdict(lambda: defaultdict(lambda: defaultdict(dict)))
-    for link in _with_totals(topology.links):
+    for link in links:
         tree[rank_sets[link.p2p, link.group]][link.step][f"{link.op}@{link.group}"][f"{link.src}-{link.dst}"] = {
             "Transport Type": link.transport,
             "Transit Time(ms)": link.milliseconds,

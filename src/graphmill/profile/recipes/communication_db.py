@@ -1,85 +1,66 @@
-"""ClusterCommunicationTime and ClusterCommunicationBandwidth: each rank's rows, and its totals.
+"""ClusterCommunicationTime and ClusterCommunicationBandwidth, which are filled while other work goes on."""
 
-The rows go from database to database inside SQLite, and never become Python objects.
-"""
-
+import json
 import sqlite3
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 
 from graphmill.profile.cluster import Cluster
+from graphmill.profile.exports import copy_calls
 from graphmill.profile.exports.output import Output
-from graphmill.profile.readers.ascend import TOTAL
+from graphmill.profile.exports.tables import Table, write_to_database
 from graphmill.profile.readers.ascend_db import AscendDatabase
-from graphmill.profile.readers.capture import Unreadable
 from graphmill.profile.readers.database import read_only_uri
+from graphmill.support.threads import thread_count
 
-_SCHEMA = """
-CREATE TABLE ClusterCommunicationTime (
-    step TEXT, rank_id INTEGER, hccl_op_name TEXT, group_name TEXT, start_timestamp REAL, elapsed_time REAL,
-    transit_time REAL, wait_time REAL, synchronization_time REAL, idle_time REAL, synchronization_time_ratio REAL,
-    wait_time_ratio REAL);
-CREATE TABLE ClusterCommunicationBandwidth (
-    step TEXT, rank_id INTEGER, hccl_op_name TEXT, group_name TEXT, band_type TEXT, transit_size REAL,
-    transit_time REAL, bandwidth REAL, large_packet_ratio REAL, package_size REAL, count INTEGER, total_duration REAL);
-"""
-_TIMES = """
-INSERT INTO ClusterCommunicationTime
-SELECT {step}, :rank, hccl_op_name, group_name, start_timestamp, elapse_time, transit_time, wait_time,
-    synchronization_time, idle_time, 0, 0
-FROM source.CommAnalyzerTime
-UNION ALL
-SELECT {step}, :rank, :total, group_name, 0, total(elapse_time), total(transit_time), total(wait_time),
-    total(synchronization_time), total(idle_time),
-    ifnull(round(total(synchronization_time) / (total(synchronization_time) + total(transit_time)), 4), 0),
-    ifnull(round(total(wait_time) / (total(wait_time) + total(transit_time)), 4), 0)
-FROM source.CommAnalyzerTime GROUP BY 1, group_name
-"""
-# The input has a row for each packet size, and each repeats the operation's size and time, which must count once.
-_BANDWIDTHS = """
-INSERT INTO ClusterCommunicationBandwidth
-WITH calls AS (
-    SELECT {step} AS step, group_name, transport_type, transit_size, transit_time
-    FROM source.CommAnalyzerBandwidth GROUP BY hccl_op_name, transport_type, 1, group_name
-), transit AS (
-    SELECT step, group_name, transport_type, total(transit_size) AS size, total(transit_time) AS time
-    FROM calls GROUP BY 1, 3, 2
-), packets AS (
-    SELECT {step} AS step, group_name, transport_type, package_size, sum(count) AS count,
-        total(total_duration) AS duration
-    FROM source.CommAnalyzerBandwidth GROUP BY 4, 1, 3, 2
-)
-SELECT {step}, :rank, hccl_op_name, group_name, transport_type, transit_size, transit_time, bandwidth,
-    large_packet_ratio, package_size, count, total_duration
-FROM source.CommAnalyzerBandwidth
-UNION ALL
-SELECT step, :rank, :total, group_name, transport_type, size, time, ifnull(round(size / time, 4), 0), 0,
-    package_size, count, duration
-FROM packets JOIN transit USING (step, group_name, transport_type)
-"""
-_COPIES = [("CommAnalyzerTime", _TIMES), ("CommAnalyzerBandwidth", _BANDWIDTHS)]
+WORTH_A_PROCESS = 8  # ranks
+_TABLES = "ClusterCommunicationTime", "ClusterCommunicationBandwidth"
 
 
-def write_call_tables(cluster: Cluster, output: Output) -> None:
-    db = output.database()
-    db.executescript(_SCHEMA)
-    for rank in cluster.overviews:
-        capture = cluster.captures[rank]
-        if isinstance(capture, AscendDatabase) and capture.summaries and capture.summaries not in cluster.damage.causes:
-            db.execute("ATTACH ? AS source", [read_only_uri(capture.summaries)])
-            with cluster.damage.skipping():
-                try:
-                    _copy(db, rank)
-                except sqlite3.Error as error:
-                    if "disk is full" in str(error) or "I/O" in str(error):
-                        raise
-                    raise Unreadable(
-                        capture.summaries, f"is truncated or not a profiler's database: {error}"
-                    ) from error
-            db.execute("DETACH source")
+@contextmanager
+def writing_database(cluster: Cluster, output: Output, with_calls: bool) -> Iterator[Callable[[Table], None]]:
+    """Yield a function that adds a table. Those gather in memory while the calls are copied to the output."""
+    with closing(sqlite3.connect("file::memory:", uri=True, isolation_level=None)) as side:
+        with _copying_calls(cluster, output) if with_calls else nullcontext():
+            yield partial(write_to_database, side)
+        output.adopt_tables(side)
 
 
-def _copy(db: sqlite3.Connection, rank: int) -> None:
-    tables = {name for (name,) in db.execute("SELECT name FROM source.sqlite_master WHERE type = 'table'")}
-    for table, statement in _COPIES:
-        if table in tables:
-            stepped = any(row[1] == "step" for row in db.execute(f"PRAGMA source.table_info({table})"))
-            db.execute(statement.format(step="step" if stepped else "'step'"), {"rank": rank, "total": TOTAL})
+@contextmanager
+def _copying_calls(cluster: Cluster, output: Output) -> Iterator[None]:
+    captures = (capture for capture in cluster.captures.values() if isinstance(capture, AscendDatabase))
+    paths = {
+        capture.rank: capture.summaries for capture in captures if capture.summaries and capture.summaries.is_file()
+    }
+    job = output.database_uri(), [(rank, read_only_uri(path)) for rank, path in paths.items()]
+    if thread_count() == 1 or len(paths) < WORTH_A_PROCESS:
+        yield
+        failures = copy_calls.copy_calls(*job)
+    else:
+        command = [sys.executable, "-I", "-S", copy_calls.__file__]
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        ) as helper:
+            assert helper.stdin and helper.stdout
+            try:
+                with helper.stdin:
+                    helper.stdin.write(json.dumps(job).encode())
+                cluster.concurrent &= thread_count() > 2  # The helper has one of the cores.
+                yield
+                failures = json.loads(helper.stdout.read() or b'[[-1, "the process that writes it was killed"]]')
+            finally:
+                helper.kill()
+    for rank, cause in failures:
+        if rank < 0:
+            raise sqlite3.OperationalError(cause)
+        cluster.damage.report(paths[rank], f"is truncated or not a profiler's database: {cause}")
+    skipped = [str(rank) for rank, path in paths.items() if path in cluster.damage.causes]
+    with closing(sqlite3.connect(job[0], uri=True, isolation_level=None)) as db:
+        db.executescript(copy_calls.UNJOURNALED)
+        for table in _TABLES if skipped else ():
+            db.execute(f"DELETE FROM {table} WHERE rank_id IN ({','.join(skipped)})")
+        if not db.execute(f"SELECT 1 FROM {_TABLES[0]} LIMIT 1").fetchall():
+            db.executescript("".join(f"DROP TABLE {table};" for table in _TABLES))
