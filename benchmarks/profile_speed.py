@@ -30,7 +30,7 @@ times = analysis.get_temporal_breakdown(visualize=False).merge(analysis.get_comm
 times.sort_values("rank").to_json(sys.argv[2], orient="records")
 """
 CASES = [f"{flavour}-{ranks}-all" for flavour in ("text", "db") for ranks in (64, 256)]
-CASES += [f"db-64-{mode}" for mode in SUMMARIES] + ["kineto", "scaling"]
+CASES += [f"db-64-{mode}" for mode in SUMMARIES] + ["kineto", "kineto-small", "scaling"]
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
 
 
@@ -97,8 +97,9 @@ def kineto_agrees(mine: Path, theirs: Path) -> bool:
 
 def against_peer(args: argparse.Namespace, case: str) -> dict:
     mine, theirs = args.work / "ours", args.work / "theirs"
-    if case == "kineto":
-        collection, mode = kineto_cluster(args), "all"
+    if case.startswith("kineto"):
+        small = args.shared / "data/profiles/kineto_dlrm_8rank"
+        collection, mode = kineto_cluster(args) if case == "kineto" else small, "all"
         peer = [args.hta_python, "-c", HTA, collection, theirs / "hta.json"]
     else:
         flavour, ranks, mode = case.split("-")
@@ -109,7 +110,7 @@ def against_peer(args: argparse.Namespace, case: str) -> dict:
         peer_runs.append(measure(peer, theirs))
         runs += ours(collection, mode, mine, 3)
     seconds, peer_seconds = (statistics.median(seconds for seconds, _ in side) for side in (runs, peer_runs))
-    if case == "kineto":
+    if case.startswith("kineto"):
         same = kineto_agrees(mine / "diagnosis.json", theirs / "hta.json")
     else:
         same = not any(differences(mine, theirs / "cluster_analysis_output"))

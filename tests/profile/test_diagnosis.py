@@ -1,5 +1,6 @@
 import csv
 import importlib.util
+import json
 from pathlib import Path
 
 import pytest
@@ -120,8 +121,17 @@ def test_a_balanced_training_run_gets_no_advice(tmp_path):
 
 def test_a_sampler_bound_step(tmp_path):
     (finding,) = analyse(own_run(tmp_path, sample={0: 900, 1: 900}))["findings"]
-    assert (finding["kind"], finding["saving_us"]) == ("sampler_bound", 18_000)
+    assert (finding["kind"], finding["saving_us"]) == ("sampler_bound", 19 * 890)
     assert "--num-workers" in finding["advice"]
+
+
+def test_a_first_step_that_loads_the_kernels_is_no_slow_sampler(tmp_path):
+    path = own_run(tmp_path, 1) / "profile/rank0.trace.json"
+    header, *events = json.loads(path.read_text())
+    for event in events[:3]:  # step, wait, sample
+        event["ts"], event["dur"] = event["ts"] - 1e6, event["dur"] + 1e6
+    path.write_text(json.dumps([header, *events]))
+    assert analyse(tmp_path)["findings"] == []
 
 
 def test_an_unbalanced_partition(tmp_path):

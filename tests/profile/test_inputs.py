@@ -111,7 +111,7 @@ def test_helper_processes_give_the_same_result(cli, tmp_path, monkeypatch):
     alone = cli("profile", "-d", folder, "--json").json
     monkeypatch.setattr(kineto_workers, "WORTH_HELPERS", 0)
     monkeypatch.setattr(threads, "_chosen", 2)
-    assert len(kineto_workers.parse_in_helpers(sorted(folder.glob("*.json*")))) == 4
+    assert len(kineto_workers.parse_in_parallel(sorted(folder.glob("*.json*")))) == 4
     assert cli("profile", "-d", folder, "--json").json == alone
 
 
@@ -139,13 +139,15 @@ def test_traces_as_tools_really_write_them(cli, tmp_path, resave):
         lambda text: text.replace(",", ";").encode("utf-8-sig"),
         lambda text: text.replace(",", "\t").encode("utf-16"),
         lambda text: ("Step times\n\n" + text.upper() + "\n,,,\n").encode(),
+        lambda text: text.replace("\n5,", "\n5.0,").encode(),
         lambda text: ("Device_id," + text.replace("\n5,", "\n3,5,")).encode(),
     ],
 )
 def test_step_tables_as_spreadsheets_save_them(cli, tmp_path, resave):
     path = ascend_rank(tmp_path, 0, 1, compute=712.5) / OUTPUT / "step_trace_time.csv"
     path.write_bytes(resave(path.read_text()))
-    assert compute_times(cli("profile", "-d", tmp_path, "--json", "--strict")) == {0: 712.5}
+    (row,) = cli("profile", "-d", tmp_path, "--json", "--strict").json["per_rank"]
+    assert (row["compute_us"], row["wait_us"]) == (712.5, 200)
 
 
 @pytest.mark.parametrize("cell", ['"712,5"', "nan", "1e300"])

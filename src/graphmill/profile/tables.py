@@ -100,7 +100,7 @@ class Overview(Struct):
     device: int | None = None
     on_device: bool = True  # False if compute is a CPU's wall time, which is far noisier
     pauses: "tuple[Ints, Ints] | None" = None  # starts and ends of work between steps that delays a rank by design
-    phases: dict[str, float] = {}  # graphmill's runs: us in each kind of span
+    phases: dict[str, float] = {}  # graphmill's runs: us in each kind of span, from the second step on
     edges_per_step: float | None = None
 
 

@@ -28,23 +28,24 @@ def training_advice(cluster: Cluster, times: Breakdown) -> Iterator[Finding]:
     if not phases:
         return
     mean = {name: sum(us[name] for us in phases.values()) / len(phases) for name in ("step", "wait", *_PHASE_ADVICE)}
-    if ratio(mean["wait"], mean["step"]) >= LARGE_SHARE:
+    starved = min(mean["wait"], mean["sample"] + mean["fetch"])
+    if ratio(starved, mean["step"]) >= LARGE_SHARE:
         cause = "fetch" if mean["fetch"] > mean["sample"] else "sample"
         summary = (
             f"The step is {'fetch' if cause == 'fetch' else 'sampler'}-bound: it waits for its batch "
-            f"{mean['wait'] / mean['step']:.0%} of the time. Sampling takes {duration(mean['sample'])} and fetching "
+            f"{starved / mean['step']:.0%} of the time. Sampling takes {duration(mean['sample'])} and fetching "
             f"{duration(mean['fetch'])} in all."
         )
         evidence = {f"{name}_us": mean[name] for name in ("step", "wait", "sample", "fetch")}
         kind, advice = _PHASE_ADVICE[cause]
-        yield Finding(kind, summary, advice, mean["wait"], evidence, operation=cause)
+        yield Finding(kind, summary, advice, starved, evidence, operation=cause)
     for name in ("evaluate", "save"):
         longest = max(us[name] for us in phases.values())  # The others wait for whichever rank does it.
         if (share := ratio(longest, float(np.nansum(times.span, axis=0).max()))) >= LARGE_SHARE:
             kind, advice = _PHASE_ADVICE[name]
             summary = f"{share:.0%} of the run goes to `{name}`, between the steps."
             yield Finding(kind, summary, advice, longest, {f"{name}_us": longest}, operation=name)
-    transfer = float(np.nansum(times.transfer)) / len(views)
+    transfer = float(np.nansum(times.transfer[1:])) / len(views)
     if len(views) > 1 and (share := ratio(transfer, mean["step"])) >= LARGE_SHARE:
         summary = f"The step is exchange-bound: moving gradients takes {share:.0%} of it, not counting waiting."
         advice = "Raise --batch-size, so that there is more compute to each exchange, or use fewer ranks."
@@ -66,7 +67,7 @@ def observations(cluster: Cluster, times: Breakdown) -> Iterator[Finding]:
     count, span = len(times.ranks), float(np.nansum(times.span)) / len(times.ranks)
     idle = float(np.nansum(times.idle)) / count
     if (share := ratio(idle, span)) >= LARGE_SHARE:
-        summary = f"A rank neither computes nor communicates for {share:.0%} of its time."
+        summary = f"The mean rank neither computes nor communicates for {share:.0%} of its time."
         advice = "The host is the limit: look for slow data loading, synchronisations and many small launches."
         yield Finding("idle", summary, advice, idle, {"idle_us": idle, "span_us": span})
     exposed = float(np.nansum(np.maximum(times.exposed - np.nan_to_num(times.wait), 0))) / count

@@ -19,7 +19,7 @@ def stacked_bars(labels: Sequence[str], axis: str, parts: dict[str, Floats], mar
     values = np.stack(list(parts.values()), axis=1)  # [bar, part]
     top = float(values.sum(axis=1).max()) or 1.0
     pitch, floor = (WIDTH - LEFT) / len(labels), HEIGHT - BOTTOM
-    width, scale = min(pitch * 0.85, 110) if pitch >= 5 else pitch, (floor - TOP) / top
+    width, scale = min(pitch * 0.85, 110) if pitch >= 5 else pitch + 0.05, (floor - TOP) / top
     shapes = []
     for tick in _ticks(top):
         y = floor - tick * scale

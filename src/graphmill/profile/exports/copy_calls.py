@@ -32,26 +32,29 @@ SELECT {step}, :rank, 'Total Op Info', group_name, 0, total(elapse_time), total(
     ifnull(round(total(wait_time) / (total(wait_time) + total(transit_time)), 4), 0)
 FROM source.CommAnalyzerTime GROUP BY 1, group_name
 """
-# The input has a row for each packet size, and each repeats the operation's size and time, which must count once.
+# There is a row for each packet size, and each repeats the operation's size and time, so repeats are taken off.
 _BANDWIDTHS = """
 INSERT INTO ClusterCommunicationBandwidth
-WITH calls AS (
-    SELECT {step} AS step, group_name, transport_type, transit_size, transit_time
-    FROM source.CommAnalyzerBandwidth GROUP BY hccl_op_name, transport_type, 1, group_name
-), transit AS (
-    SELECT step, group_name, transport_type, total(transit_size) AS size, total(transit_time) AS time
-    FROM calls GROUP BY 1, 3, 2
-), packets AS (
+WITH packets AS (
     SELECT {step} AS step, group_name, transport_type, package_size, sum(count) AS count,
-        total(total_duration) AS duration
-    FROM source.CommAnalyzerBandwidth GROUP BY 4, 1, 3, 2
+        total(total_duration) AS duration, total(transit_size) AS size, total(transit_time) AS time
+    FROM source.CommAnalyzerBandwidth GROUP BY transport_type, package_size, 1, group_name
+), repeats AS (
+    SELECT {step} AS step, group_name, transport_type, total(transit_size) - transit_size AS size,
+        total(transit_time) - transit_time AS time
+    FROM source.CommAnalyzerBandwidth GROUP BY hccl_op_name, transport_type, 1, group_name HAVING count(*) > 1
+), transit AS (
+    SELECT step, group_name, transport_type, total(size) AS all_size, total(time) AS all_time
+    FROM (SELECT step, group_name, transport_type, size, time FROM packets
+          UNION ALL SELECT step, group_name, transport_type, -size, -time FROM repeats)
+    GROUP BY 1, 2, 3
 )
 SELECT {step}, :rank, hccl_op_name, group_name, transport_type, transit_size, transit_time, bandwidth,
     large_packet_ratio, package_size, count, total_duration
 FROM source.CommAnalyzerBandwidth
 UNION ALL
-SELECT step, :rank, 'Total Op Info', group_name, transport_type, size, time, ifnull(round(size / time, 4), 0), 0,
-    package_size, count, duration
+SELECT step, :rank, 'Total Op Info', group_name, transport_type, all_size, all_time,
+    ifnull(round(all_size / all_time, 4), 0), 0, package_size, count, duration
 FROM packets JOIN transit USING (step, group_name, transport_type)
 """
 _COPIES = [("CommAnalyzerTime", _TIMES), ("CommAnalyzerBandwidth", _BANDWIDTHS)]

@@ -1,5 +1,6 @@
 """Ascend captures exported as CSV and JSON."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from sys import intern
@@ -85,7 +86,8 @@ def _steps(path: Path) -> Steps:
     rows = read_csv(path, ["Step"], headers, optional=headers[5:])
     if not rows:
         raise Unreadable(path, "has no rows")
-    return Steps([row[0] for row in rows], floats([row[1:] for row in rows]), np.zeros(len(rows)))
+    labels = [re.sub(r"\.0+$", "", row[0]) for row in rows]  # A spreadsheet may write step 50 as 50.0.
+    return Steps(labels, floats([row[1:] for row in rows]), np.zeros(len(rows)))
 
 
 def _collectives(path: Path) -> Collectives:

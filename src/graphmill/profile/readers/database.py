@@ -12,6 +12,8 @@ from graphmill.profile.readers.capture import Unreadable
 from graphmill.profile.readers.files import decode_json
 from graphmill.profile.tables import Ints
 
+_MOST = 4 * 10**18  # So that the difference of two times fits 64 bits.
+
 
 def read_only_uri(path: Path) -> str:
     # `immutable` takes no locks and creates no files, but would overlook a write-ahead log.
@@ -26,7 +28,6 @@ class Database:
     def __init__(self, path: Path, connection: sqlite3.Connection) -> None:
         self.path, self._connection = path, connection
         connection.text_factory = bytes
-        connection.execute("PRAGMA mmap_size=1073741824")  # Threads would queue for the page cache's allocator.
         self._tables = set(self.columns("sqlite_master WHERE type = 'table'", "name")[0])
         if not self._tables:
             raise Unreadable(path, "is an empty database")
@@ -48,7 +49,10 @@ class Database:
     def integers(self, source: str, *expressions: str) -> list[Ints]:
         """Like `columns`, exact and faster. NULL reads as -1."""
         folded = self._fold("group_concat(ifnull(CAST({} AS INTEGER), -1))", source, expressions)
-        return [np.fromstring(text or b"", np.int64, sep=",") for text in folded]
+        columns = [np.fromstring(text or b"", np.int64, sep=",") for text in folded]
+        if any(len(column) and max(-int(column.min()), int(column.max())) > _MOST for column in columns):
+            raise Unreadable(self.path, f"has an impossibly large number in {source.split()[0]}")
+        return columns
 
     def _fold(self, aggregate: str, source: str, expressions: tuple[str, ...]) -> tuple[bytes, ...]:
         query = f"SELECT {', '.join(map(aggregate.format, expressions))} FROM {source}"

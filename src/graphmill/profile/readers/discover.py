@@ -139,11 +139,11 @@ def _looks_like_trace(path: Path) -> bool:
 def _traces(files: list[Path], damage: Damage, concurrent: bool) -> list[Capture]:
     from graphmill.profile.readers.kineto import KinetoTrace
     from graphmill.profile.readers.kineto_events import parse
-    from graphmill.profile.readers.kineto_workers import parse_in_helpers
+    from graphmill.profile.readers.kineto_workers import parse_in_parallel
     from graphmill.profile.readers.own_trace import OwnTrace
 
     own = {path for path in files if _OWN_MARK in _head(path)[:1024]}
-    parsed = parse_in_helpers([path for path in files if path not in own]) if concurrent else {}
+    parsed = parse_in_parallel([path for path in files if path not in own]) if concurrent else {}
     captures: list[Capture] = []
     for path in files:
         with damage.skipping():

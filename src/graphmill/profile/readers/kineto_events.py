@@ -91,9 +91,13 @@ class Events(Struct):
             spans.name = list(map(intern, spans.name))
 
 
-def parse(path: Path, content: Content) -> Events:
+def parse(path: Path, content: Content, anchors: list[object] | None = None) -> Events:
+    """`anchors` receives a thin sample of the decoded objects. While those live, Python keeps the memory around them
+    for the next file, where it would otherwise hand it back and fault it in again: a fifth of the time."""
     bare = re.match(rb"\s*\[", content)
     trace = _Trace(decode_json(path, content, list[_Event])) if bare else decode_json(path, content, _Trace)
+    if anchors is not None:
+        anchors[:] = [event.ts for event in trace.traceEvents[::256]]
     found = _by_role(trace.traceEvents)
     if not any(found.values()):
         raise Unreadable(path, "holds no operators, kernels or annotations of torch.profiler")

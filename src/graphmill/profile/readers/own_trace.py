@@ -78,8 +78,9 @@ class OwnTrace(Capture):
     def overview(self) -> Overview:
         loop, header, pauses = self._loop, self._header, _only(self._loop, *_BETWEEN_STEPS)
         other = _only(loop, "sample", "fetch", *_BETWEEN_STEPS)
-        # Evaluation samples and fetches too, which says nothing about the training step.
-        training = self._spans.take(pauses.enclosing(self._spans.start, self._spans.thread) < 0)
+        # Evaluation samples too, and the first step loads the kernels. Neither says anything about a training step.
+        spans, warm = self._spans, self._steps.start[min(1, len(self._steps) - 1)]
+        training = spans.take((pauses.enclosing(spans.start, spans.thread) < 0) & (spans.start >= warm))
         return Overview(
             step_table(self._labels, self._steps.start, _only(loop, "compute"), _only(loop, "exchange"), other, loop),
             self._collectives(),

@@ -1,0 +1,63 @@
+"""Real training processes, slowed or killed from outside."""
+
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds the second rank through /proc")
+
+
+@pytest.fixture
+def train(cli, spawn, tmp_path):
+    """Start a profiled run, and return its process once it has recorded a step."""
+
+    def start(*flags):
+        assert cli("generate", tmp_path / "store", "--like", "products", "--scale", 0.005).status == 0
+        small = "--batch-size", 256, "--hidden", 64, "--fanout", "10,10", "--epochs", 100_000, "--no-eval"
+        process = spawn("gnn", "train", tmp_path / "store", "--out", tmp_path / "run", "--profile", *small, *flags)
+        trace = tmp_path / "run/profile/rank0.trace.json"
+        while not (trace.exists() and b'"step"' in trace.read_bytes()):
+            assert process.poll() is None, process.communicate()[1]
+            time.sleep(0.05)
+        return process
+
+    return start
+
+
+@pytest.mark.parametrize("slowed", [0, 1])
+def test_a_rank_that_is_slowed_from_outside_is_named(cli, train, tmp_path, slowed):
+    leader = train("--procs", 2, "--threads", 2)
+    (follower,) = (
+        int(pid) for file in Path(f"/proc/{leader.pid}/task").glob("*/children") for pid in file.read_text().split()
+    )
+    victim = (leader.pid, follower)[slowed]
+    try:
+        for _ in range(60):
+            os.kill(victim, signal.SIGSTOP)
+            time.sleep(0.03)
+            os.kill(victim, signal.SIGCONT)
+            time.sleep(0.01)
+    finally:
+        with suppress(ProcessLookupError):
+            os.kill(victim, signal.SIGCONT)
+    leader.terminate()
+    leader.communicate()
+    result = cli("profile", "-d", tmp_path / "run", "--json", "--strict").json
+    assert (result["ranks"], result["stragglers"]) == (2, [slowed])
+    assert result["per_rank"][1 - slowed]["wait_us"] > result["per_rank"][slowed]["wait_us"]
+    assert {"sample", "fetch", "compute", "exchange", "save"} <= set(result["per_rank"][0]["phases_us"])
+
+
+def test_a_killed_run_leaves_a_readable_trace(cli, train, tmp_path):
+    process = train()
+    process.kill()
+    process.wait()
+    outcome = cli("profile", "-d", tmp_path / "run", "--json")
+    assert "ends early" in outcome.stderr
+    assert outcome.json["steps"] >= 1
+    assert outcome.json["per_rank"][0]["compute_us"] > 0
