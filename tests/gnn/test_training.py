@@ -217,6 +217,7 @@ def test_bad_flags_are_refused_before_anything_is_written(train, tmp_path, flags
     ("spoil", "message"),
     [
         (lambda graph: graph.splits.update(train=np.empty(0, np.int32)), "its train split is empty"),
+        (lambda graph: graph.splits.pop("valid"), "or train with --no-eval"),
         (lambda graph: graph.columns.pop("feat"), "has no node features"),
         (lambda graph: graph.columns.pop("label"), "has no class labels"),
         (lambda graph: graph.columns["label"].codes.put(graph.splits["test"][0], -1), "test split has no label"),
@@ -246,6 +247,7 @@ def test_nothing_is_replaced_without_force(train, tmp_path):
     assert (
         "started with --hidden 16, and cannot resume with --hidden 8" in train("run", "--resume", "--hidden", 8).error
     )
+    assert "cannot resume with" in train("run", "--resume", "--preset", "large").error
     assert train("run", *QUICK, "--epochs", 1, "--force").json["steps"] == 5
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/log.jsonl").write_text("mine")

@@ -11,6 +11,7 @@ from graphmill.kernels import buffers
 from graphmill.kernels.cpu import dense, sparse
 from graphmill.kernels.cpu.activation import NO_BIAS, Activation, activate, drop_entries, gate
 from graphmill.kernels.cpu.adam import adam_step
+from graphmill.kernels.cpu.gated import gated_weight_gradient
 from tests.graphs import to_sparse
 
 ROWS = st.sampled_from([0, 1, 5, 6, 7, 95, 97, 200, 401, 1000])
@@ -37,8 +38,10 @@ def test_linear(rows, inputs, outputs, relu, transposed):
 def test_weight_gradient(rows, inputs, outputs, cut):
     x, gradient = normal(rows, inputs), normal(rows, outputs, seed=1)
     output = None if cut is None else (normal(rows, outputs, seed=2) - cut).clip(0)
-    gated = 2 * gradient * (1 if output is None else output > 0)
-    for_weight, for_bias = dense.weight_gradient(x, gradient, output, 2)
+    gated = gradient if output is None else 2 * gradient * (output > 0)
+    for_weight, for_bias = (
+        dense.weight_gradient(x, gradient) if output is None else gated_weight_gradient(x, gradient, output, 2)
+    )
     close(for_weight, x.T @ gated)
     close(for_bias, gated.sum(0))
     if output is not None:
@@ -51,7 +54,12 @@ def test_any_thread_count_rounds_alike():
     for threads in 1, 2, 5:
         gm.set_threads(threads)
         out = dense.linear(x, weight, NO_BIAS, Activation.with_dropout(True, 0.5, 7, np.arange(len(x))))
-        results.append([array.tobytes() for array in (out, *dense.weight_gradient(x, gradient, out, 2))])
+        results.append(
+            [
+                array.tobytes()
+                for array in (out, *dense.weight_gradient(x, gradient), *gated_weight_gradient(x, gradient, out, 2))
+            ]
+        )
     assert results[0] == results[1] == results[2]
 
 

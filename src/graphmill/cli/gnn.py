@@ -11,9 +11,7 @@ from graphmill.gnn.settings import MAX_HIDDEN, MAX_LAYERS, PRESETS, Settings
 from graphmill.support.threads import MAX_THREADS
 
 MODES = ("cpu-cpu", "cpu-cuda", "pinned-cuda", "cuda-cuda")
-_MEMORY = (
-    "the most that inference holds between layers, such as 2G; the rest goes to disk (default: half the machine's)"
-)
+_MEMORY = "the most that inference holds between layers, such as 2G; the rest goes to disk"
 
 
 def register(commands: Commands) -> None:

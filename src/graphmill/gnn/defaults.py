@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import asdict, replace
 
 from graphmill.gnn.scaling import column_moments
-from graphmill.gnn.settings import PRESETS, Settings, as_flags, make_settings
+from graphmill.gnn.settings import Settings, as_flags, make_settings, preset_values
 from graphmill.gnn.targets import Target
 from graphmill.sampling.rows import Table, feature_table
 from graphmill.store import Graph, SparseMatrix
@@ -29,9 +29,7 @@ def choose_settings(graph: Graph, target: Target, preset: str | None, given: dic
     if preset is None:
         preset = "large" if is_large(graph) else "few-labels" if labelled < FEW_LABELS else "small"
         why = f"for {graph.num_nodes:,} nodes, {graph.num_edges:,} edges and {labelled:,} training labels"
-    if preset not in PRESETS:
-        raise InputError(f"{preset!r} is not a preset. {suggest(preset, PRESETS)}")
-    values = {"metric": target.metrics[0], **PRESETS[preset], **given}
+    values = {"metric": target.metrics[0], **preset_values(preset), **given}
     if "scaling" not in values:
         values["scaling"] = _choose_scaling(feature_table(graph), preset)
     settings = make_settings(values)

@@ -249,7 +249,11 @@ class _LayerByLayer:
         return _Input(self._new_table(layer.out_features), own, True)
 
     def _new_table(self, width: int) -> ScratchTable:
-        return self._new_file(width) if self.slab_width else MemoryTable(buffers.fresh((self.count, width)))
+        if self.slab_width:
+            return self._new_file(width)
+        # Rows that start on a cache line touch one line fewer. That is worth up to an eighth more memory.
+        padding = -width % 16 if -width % 16 <= width // 8 else 0
+        return MemoryTable(buffers.fresh((self.count, width + padding))[:, :width])
 
     def _new_file(self, width: int) -> FileTable:
         return self.files.enter_context(closing(FileTable(self.count, width, self.slab_width or width, self.scratch)))

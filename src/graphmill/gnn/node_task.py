@@ -36,7 +36,11 @@ def read_target(graph: Graph, splits: Sequence[str] = ()) -> Target:
     for name in splits:
         nodes = graph.splits.get(name)
         if nodes is None or not len(nodes):
-            raise InputError(f"{graph.name}: its {name} split is empty. Import it again with a --split that has one.")
+            instead = "" if name == "train" else ", or train with --no-eval"
+            raise InputError(
+                f"{graph.name}: its {name} split is empty. Import it again with {name} nodes in the --split column "
+                f"or with --split random{instead}."
+            )
         if not in_range(nodes, graph.nodes.count):
             raise damaged(graph, f"the {name} split names a node that does not exist")
         codes = labels.codes[nodes].reshape(len(nodes), -1).max(1)
@@ -88,7 +92,7 @@ class NodeTask:
         return Step(loss.item(), len(batch.seeds), sum(block.num_edges for block in batch.blocks))
 
     def validate(self) -> Validation | None:
-        if not (self.settings.evaluate and len(self.graph.splits.get("valid", ()))):
+        if not self.settings.evaluate:
             return None
         metrics = self._score_sampled("valid") if is_large(self.graph) else self.score_exactly(["valid"])["valid"]
         loss = metrics["loss"] or 0.0

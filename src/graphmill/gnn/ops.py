@@ -17,6 +17,7 @@ from graphmill.kernels import buffers
 from graphmill.kernels.cpu import activation as activation_kernels
 from graphmill.kernels.cpu import dense, sparse
 from graphmill.kernels.cpu.activation import NO_BIAS, Activation
+from graphmill.kernels.cpu.gated import gated_weight_gradient
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.sparse import Csr
 from graphmill.sampling.block import to_tensor
@@ -127,12 +128,12 @@ class _Linear(torch.autograd.Function):
         x, output, *weights = ctx.saved_tensors
         for_x = None
         if ctx.needs_input_grad[0]:
-            gated = _gate(gradient, output, ctx.activation)
-            for_x = torch.from_numpy(dense.linear(gated, _stacked(weights).T))
-            for_weight, for_bias = dense.weight_gradient(_array(x), gated, None, 1)
-        else:  # The input layer, where most rows are: the gated gradient is never written out.
-            gate, scale = None if output is None else _array(output), 1 / (1 - ctx.activation.dropout)
-            for_weight, for_bias = dense.weight_gradient(_array(x), _array(gradient), gate, scale)
+            for_x = torch.from_numpy(dense.linear(_gate(gradient, output, ctx.activation), _stacked(weights).T))
+        if output is None:
+            for_weight, for_bias = dense.weight_gradient(_array(x), _array(gradient))
+        else:
+            scale = 1 / (1 - ctx.activation.dropout)
+            for_weight, for_bias = gated_weight_gradient(_array(x), _array(gradient), _array(output), scale)
         for_weights = torch.from_numpy(for_weight).split([len(weight) for weight in weights])
         return for_x, torch.from_numpy(for_bias) if ctx.needs_input_grad[1] else None, None, *for_weights
 

@@ -14,8 +14,7 @@ import pyarrow as pa
 from graphmill.gnn.layerwise import Chunk, infer_in_chunks
 from graphmill.gnn.node_task import read_target
 from graphmill.gnn.trained import load_model
-from graphmill.gnn.training import open_verified
-from graphmill.runtime.run_folder import RunFolder
+from graphmill.runtime.run_folder import RunFolder, open_verified
 from graphmill.runtime.tables import TableFile
 from graphmill.store import Graph
 from graphmill.store.columns import names_to_arrow

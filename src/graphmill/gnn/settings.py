@@ -51,6 +51,13 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
+def preset_values(name: str) -> dict[str, Any]:
+    """A value for each setting in which any two presets differ."""
+    if name not in PRESETS:
+        raise InputError(f"{name!r} is not a preset. {suggest(name, PRESETS)}")
+    return {key: getattr(Settings(), key) for preset in PRESETS.values() for key in preset} | PRESETS[name]
+
+
 def make_settings(values: dict[str, Any]) -> Settings:
     for name in values:
         if name not in Settings.__struct_fields__:

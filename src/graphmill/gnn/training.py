@@ -1,8 +1,8 @@
 """`train`: from a store to a run folder."""
 
 import logging
+import shutil
 import time
-from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -12,16 +12,18 @@ import msgspec
 from graphmill.gnn.defaults import choose_settings, with_room_for_steps
 from graphmill.gnn.layerwise import plan_slabs
 from graphmill.gnn.node_task import NodeTask, read_target
-from graphmill.gnn.settings import MAY_CHANGE_ON_RESUME, PRESETS, Settings, as_flags, make_settings
+from graphmill.gnn.settings import MAY_CHANGE_ON_RESUME, Settings, as_flags, make_settings, preset_values
 from graphmill.runtime.loop import Loop, Outcome, Schedule
 from graphmill.runtime.ranks import MAX_RANKS, Ranks, lead
-from graphmill.runtime.run_folder import PROFILE, Record, RunFolder
+from graphmill.runtime.run_folder import PROFILE, Record, RunFolder, open_verified
 from graphmill.runtime.trace import NO_RECORDER, Recorder
 from graphmill.sampling.rows import feature_table
-from graphmill.store import Graph, open_store, verify_store
+from graphmill.store import Graph
 from graphmill.store.summary import store_bytes
 from graphmill.support.errors import InputError
 from graphmill.support.memory import machine_memory, parse_size
+
+HELD_OUT = ("valid", "test")
 
 log = logging.getLogger("graphmill")
 
@@ -51,16 +53,15 @@ def train(
     if not resuming:
         folder.check_free(force)
     graph = open_verified(store)
-    splits = [name for name in ("valid", "test") if len(graph.splits.get(name, ()))]
-    target, features = read_target(graph, ["train", *splits]), feature_table(graph)
+    target, features = read_target(graph, ["train"]), feature_table(graph)
     if resuming:
         record = folder.read_record()
         folder.open_store(record.store, graph.path)
         chosen = _resumed_settings(folder, record, graph, preset, given)
     else:
         chosen = choose_settings(graph, target, preset, given)
-    if chosen.evaluate and "valid" not in splits:
-        log.warning(f"{graph.name}: has no valid split, so the run cannot stop early and keeps its last weights")
+    if chosen.evaluate:
+        read_target(graph, HELD_OUT)
     model = {"kind": target.kind, "features": features.shape[1], "classes": target.names.tolist()}
     earlier = record.results if resuming else {}
     record = Record("node", folder.describe_store(graph), msgspec.to_builtins(chosen), model)
@@ -82,8 +83,8 @@ def train(
         with lead(procs, follower) as ranks:
             outcome = run_rank(task, folder, ranks, profile)
         results = _results(outcome, earlier)
-        if chosen.evaluate and splits:
-            results |= _final_metrics(task, splits, budget, folder)
+        if chosen.evaluate:
+            results |= _final_metrics(task, budget, folder)
         record.status, record.results = "finished", results
         folder.write_record(record)
     return {"run": str(folder.path), **results, "settings": record.settings}
@@ -101,22 +102,12 @@ def run_rank(task: NodeTask, folder: RunFolder, ranks: Ranks, profile: bool) -> 
         return loop.run()
 
 
-def open_verified(store: str | Path | Graph) -> Graph:
-    """A store that fits in memory is about to be read anyway, so its checksums are compared first."""
-    graph = store if isinstance(store, Graph) else open_store(store)
-    if graph.path is None:
-        raise InputError("a run needs a store, to find its nodes again. Call graph.save(path), and train on the path.")
-    if store_bytes(graph.path) <= machine_memory() // 2:
-        verify_store(graph.path)
-    return graph
-
-
 def _resumed_settings(
     folder: RunFolder, record: Record, graph: Graph, preset: str | None, given: dict[str, Any]
 ) -> Settings:
     stored = make_settings(record.settings)
-    if preset is not None and preset not in PRESETS:
-        raise InputError(f"{preset!r} is not a preset. Leave it out: a resumed run keeps its settings.")
+    if preset is not None:
+        given = {key: value for key, value in preset_values(preset).items() if key not in MAY_CHANGE_ON_RESUME} | given
     # A run that reached its --max-steps has nothing to resume unless that limit goes.
     lifted = {"max_steps": None} if record.results.get("ended_by") == "max_steps" else {}
     wanted = make_settings(record.settings | lifted | given)
@@ -146,8 +137,19 @@ def _results(outcome: Outcome, earlier: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _final_metrics(task: NodeTask, splits: Sequence[str], memory: int | None, folder: RunFolder) -> dict[str, Any]:
+def _final_metrics(task: NodeTask, memory: int | None, folder: RunFolder) -> dict[str, Any]:
     started = time.perf_counter()
-    scores = task.score_exactly(splits, memory, folder.path)
-    metrics = {f"{split}_{name}": value for split in splits for name, value in scores[split].items()}
+    scores = task.score_exactly(HELD_OUT, memory or _training_footprint(task, folder), folder.path)
+    metrics = {f"{split}_{name}": value for split in HELD_OUT for name, value in scores[split].items()}
     return metrics | {"eval_seconds": time.perf_counter() - started}
+
+
+def _training_footprint(task: NodeTask, folder: RunFolder) -> int | None:
+    """A job that was given memory for its training must not be killed in its test, so the test takes no more.
+
+    None, for inference's own default, where the disk has no room for the rest.
+    """
+    widest = max(task.settings.hidden, task.target.classes, feature_table(task.graph).shape[1])
+    if not task.graph.path or shutil.disk_usage(folder.path).free < 6 * 4 * widest * task.graph.num_nodes:
+        return None
+    return min(max(1 << 30, store_bytes(task.graph.path), 64 * task.graph.num_nodes), machine_memory() // 2)

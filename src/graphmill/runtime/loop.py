@@ -118,10 +118,8 @@ class Loop:
                 if position.step % per_epoch == 0:
                     self._end_epoch()
             self._save()
-            if self._stop_signal:
-                raise Interrupted(
-                    f"stopped after step {position.step:,} and saved; go on with --resume", self._stop_signal
-                )
+            if number := self._stop_signal or request.signal:
+                raise Interrupted(f"stopped after step {position.step:,} and saved; go on with --resume", number)
             self._keep_best()
         finished = position.step >= self.schedule.epochs * per_epoch
         ended_by: Any = "epochs" if finished else "patience" if self._out_of_patience() else "max_steps"

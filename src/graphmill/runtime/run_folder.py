@@ -14,12 +14,14 @@ import msgspec
 from msgspec import Struct
 
 from graphmill.runtime.tensors import Arrays, read_tensors, write_tensors
-from graphmill.store import Graph, open_store
+from graphmill.store import Graph, open_store, verify_store
 from graphmill.store.manifest import MANIFEST
+from graphmill.store.summary import store_bytes
 from graphmill.support.documents import read_document, write_document
 from graphmill.support.errors import InputError
 from graphmill.support.files import write_atomically
 from graphmill.support.folders import LOCK, exclusive
+from graphmill.support.memory import machine_memory
 
 FORMAT, VERSION = "graphmill-run", 1
 RECORD, MODEL, CHECKPOINT, LOG, PROFILE = (
@@ -68,6 +70,16 @@ class Checkpoint:
     weights: Arrays
     optimizer: Arrays
     best_weights: Arrays  # empty before the first validation
+
+
+def open_verified(store: str | Path | Graph) -> Graph:
+    """A store that fits in memory is about to be read anyway, so its checksums are compared first."""
+    graph = store if isinstance(store, Graph) else open_store(store)
+    if graph.path is None:
+        raise InputError("a run needs a store, to find its nodes again. Call graph.save(path), and train on the path.")
+    if store_bytes(graph.path) <= machine_memory() // 2:
+        verify_store(graph.path)
+    return graph
 
 
 @dataclass(frozen=True)

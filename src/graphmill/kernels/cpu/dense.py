@@ -1,8 +1,10 @@
 """The matrix products of a layer: many rows times a small weight.
 
-They are written here, and not left to a BLAS, so that the activation and its gradient are applied while a tile is
-in cache, and so that there is no second thread pool to spin against ours.
+They are written here, and not left to a BLAS, so that the activation is applied while a tile is in cache,
+and so that there is no second thread pool to spin against ours.
 """
+
+from collections.abc import Callable
 
 import numpy as np
 
@@ -20,7 +22,6 @@ from graphmill.kernels.cpu.simd import (
     splat_at,
     store,
     store_first,
-    where_positive,
 )
 from graphmill.support.threads import parallel_ranges
 
@@ -40,30 +41,39 @@ def linear(x: Array, weight: Array, bias: Array = NO_BIAS, activation: Activatio
     return out
 
 
-def weight_gradient(x: Array, gradient: Array, output: Array | None, scale: float) -> tuple[Array, Array]:
-    """x.T @ g and the column sums of g, where g is `gradient * scale`, and zero wherever `output` is not positive.
-
-    Rows are summed in groups whose bounds depend on the shapes alone, so any thread count rounds alike.
-    """
-    (rows, inputs), outputs = x.shape, gradient.shape[1]
-    wanted = min(rows * inputs * outputs // (4 * _GRAIN_PRODUCTS), _PARTIAL_SUM_BYTES // (4 * inputs * outputs))
-    grain = -(-max(1, rows) // min(max(wanted, 2 if rows >= 4 * _TILE else 1), _MAX_PARTIAL_SUMS))
-    sums = buffers.empty((-(-rows // grain), inputs + 1, _padded(outputs)))  # The last row is the bias's.
+def weight_gradient(x: Array, gradient: Array) -> tuple[Array, Array]:
+    """x.T @ gradient, and the column sums of gradient."""
+    inputs, outputs = x.shape[1], gradient.shape[1]
     x, gradient = frozen(np.ascontiguousarray(x)), frozen(np.ascontiguousarray(gradient))
-    gate = gradient if output is None else frozen(output)
 
-    def sum_group(start: int, stop: int) -> None:
-        group = sums[start // grain]
-        group.fill(0)
-        packed = buffers.empty((group.shape[1] // LANES, _TILE * 2, LANES))
-        _weight_gradient(x, gradient, gate, output is not None, np.float32(scale), packed, group, start, stop)
+    def add_rows(sums: Array, start: int, stop: int) -> None:
+        _weight_gradient(x, gradient, buffers.empty((sums.shape[1] // LANES, 2 * _TILE, LANES)), sums, start, stop)
 
-    parallel_ranges(sum_group, rows, grain)
-    total = sums.sum(0)[:, :outputs]
+    total = sum_in_groups(add_rows, len(x), (inputs + 1, padded(outputs)))[:, :outputs]  # The last row is the bias's.
     return np.ascontiguousarray(total[:inputs]), total[inputs].copy()
 
 
-def _padded(columns: int) -> int:
+def sum_in_groups(add_rows: Callable[[Array, int, int], None], rows: int, shape: tuple[int, int]) -> Array:
+    """The total of `add_rows(zeros of shape, start, stop)` over groups of rows.
+
+    The groups depend on the sizes alone, so any thread count rounds alike.
+    """
+    size = shape[0] * shape[1]
+    wanted = min(rows * size // (4 * _GRAIN_PRODUCTS), _PARTIAL_SUM_BYTES // (4 * size), _MAX_PARTIAL_SUMS)
+    groups = max(2, wanted - wanted % 2) if rows >= 4 * _TILE else 1
+    grain = max(1, -(-rows // groups))
+    sums = buffers.empty((-(-rows // grain), *shape))
+
+    def add_group(start: int, stop: int) -> None:
+        sums[start // grain].fill(0)
+        add_rows(sums[start // grain], start, stop)
+
+    parallel_ranges(add_group, rows, grain)
+    total: Array = sums.sum(0)
+    return total
+
+
+def padded(columns: int) -> int:
     return -(-columns // LANES) * LANES
 
 
@@ -71,7 +81,7 @@ def _pack(weight: Array) -> Array:
     """[inputs, outputs] to panels of [outputs / LANES, inputs, LANES], which the inner loop reads in order."""
     inputs, outputs = weight.shape
     whole, rest = divmod(outputs, LANES)
-    panels = buffers.empty((_padded(outputs) // LANES, inputs, LANES))
+    panels = buffers.empty((padded(outputs) // LANES, inputs, LANES))
     panels[:whole] = weight[:, : whole * LANES].reshape(inputs, whole, LANES).transpose(1, 0, 2)
     if rest:
         panels[whole, :, :rest] = weight[:, whole * LANES :]
@@ -132,29 +142,15 @@ def _linear(x: Array, panels: Array, bias: Array, activation: Activation, out: A
 
 
 @kernel
-def _weight_gradient(
-    x: Array,
-    gradient: Array,
-    gate: Array,
-    gated: bool,
-    scale: np.float32,
-    packed: Array,
-    sums: Array,
-    start: int,
-    stop: int,
-) -> None:
+def _weight_gradient(x: Array, gradient: Array, packed: Array, sums: Array, start: int, stop: int) -> None:
     inputs, outputs, tile_rows = x.shape[1], gradient.shape[1], packed.shape[1]
     x_at, packed_at, sums_at = np.int64(x.ctypes.data), np.int64(packed.ctypes.data), np.int64(sums.ctypes.data)
-    gradient_at, gate_at = np.int64(gradient.ctypes.data), np.int64(gate.ctypes.data)
-    sums_row = 4 * sums.shape[1]
+    gradient_at, sums_row = np.int64(gradient.ctypes.data), 4 * sums.shape[1]
     for tile in range(start, stop, tile_rows):
         depth = min(tile_rows, stop - tile)
         for row in range(depth):
             for column in range(0, outputs, LANES):
-                at = 4 * ((tile + row) * outputs + column)
-                g = fma(load_first(gradient_at + at, outputs - column), splat(scale), splat(0))
-                if gated:
-                    g = where_positive(load_first(gate_at + at, outputs - column), g)
+                g = load_first(gradient_at + 4 * ((tile + row) * outputs + column), outputs - column)
                 store(packed_at + 4 * (column * tile_rows + row * LANES), g)
                 bias_at = sums_at + inputs * sums_row + 4 * column
                 store(bias_at, fma(g, splat(1), load(bias_at)))

@@ -5,7 +5,7 @@ import threading
 import numpy as np
 
 from graphmill.kernels import buffers
-from graphmill.kernels.cpu.jit import Array, frozen, inline, kernel
+from graphmill.kernels.cpu.jit import Array, frozen, kernel
 from graphmill.kernels.cpu.random import below, mix
 from graphmill.kernels.cpu.simd import prefetch
 from graphmill.support.threads import parallel_ranges
@@ -77,18 +77,6 @@ def _sample_offsets(offsets: Array, entries: int, rows: Array, fanout: int, out:
     return True
 
 
-@inline
-def _draw(row_key: np.uint64, first: int, degree: int, count: int, picks: Array, at: int) -> None:
-    """Floyd's method: `count` distinct positions of `first:first + degree`, into `picks[at:]`."""
-    for draw in range(count):
-        top = degree - count + draw
-        pick = first + below(mix(row_key, draw), top + 1)
-        taken = False
-        for earlier in range(at, at + draw):
-            taken |= picks[np.uint64(earlier)] == pick
-        picks[at + draw] = first + top if taken else pick
-
-
 @kernel
 def _sample(
     offsets: Array, values: Array, rows: Array, out_offsets: Array, key: np.uint64, out: Array, start: int, stop: int
@@ -118,7 +106,12 @@ def _sample(
             for pick in range(count):
                 picks[pending + pick] = first + pick
         else:
-            _draw(row_key, first, degree, count, picks, pending)
+            for draw in range(count):  # Floyd's method: a draw that repeats an earlier one takes its upper bound.
+                top = degree - count + draw
+                drawn, repeats = first + below(mix(row_key, draw), top + 1), False
+                for earlier in range(pending, pending + draw):
+                    repeats |= picks[np.uint64(earlier)] == drawn
+                picks[pending + draw] = first + top if repeats else drawn
         for pick in range(pending, pending + count):
             prefetch(values_at + values.itemsize * picks[pick])
         pending += count

@@ -125,14 +125,13 @@ def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @intrinsic
-def where_positive(_: Any, test: Any, vector: Any) -> Any:
-    """`vector` in the lanes where `test` is above zero, and zero in the others."""
+def lowest_bit(_: Any, word: Any) -> Any:
+    """The place of the lowest bit that is set, in a word that is not zero."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        zeros = ir.Constant(_VECTOR, None)
-        return builder.select(builder.fcmp_ordered(">", args[0], zeros), args[1], zeros)
+        return builder.cttz(args[0], ir.IntType(1)(1))
 
-    return _vector(_vector, _vector), emit
+    return types.int64(types.uint64), emit
 
 
 @intrinsic

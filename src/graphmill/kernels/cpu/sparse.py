@@ -1,6 +1,6 @@
 """Weighted sums of a table's rows: aggregation over neighbours, its gradient, and products with sparse features."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -95,18 +95,8 @@ def _layout(table: Array) -> tuple[int, int]:
 @inline
 def _prefetch_row(address: int, width: int) -> None:
     """The start alone: the processor's own prefetcher then streams the rest, and can keep more lines in flight."""
-    for at in range(0, min(4 * width, 3 * CACHE_LINE), CACHE_LINE):
-        prefetch(address + at)
-
-
-@inline
-def _term(
-    indices: Array, weights: Array, mean: np.float32, entry: int, end: int, table: tuple[int, int]
-) -> tuple[int, Any]:
-    """An entry's row address and its weight in every lane."""
-    at = np.uint64(min(entry, end - 1))
-    weight = weights[at] if len(weights) else mean
-    return table[0] + indices[at] * table[1], splat(weight if entry < end else np.float32(0))
+    for line in range(address & -CACHE_LINE, address + min(4 * width, 3 * CACHE_LINE), CACHE_LINE):
+        prefetch(line)
 
 
 @kernel
@@ -132,10 +122,22 @@ def _multiply(
         for e0 in range(offsets[row], end, 4):
             for entry in range(e0, min(e0 + 4, end)):
                 _prefetch_row(table_at + indices[min(entry + _LOOK_AHEAD, last)] * table_row, width)
-            r0, w0 = _term(indices, weights, mean, e0, end, table)
-            r1, w1 = _term(indices, weights, mean, e0 + 1, end, table)
-            r2, w2 = _term(indices, weights, mean, e0 + 2, end, table)
-            r3, w3 = _term(indices, weights, mean, e0 + 3, end, table)
+            e1, e2, e3 = (
+                np.uint64(min(e0 + 1, end - 1)),
+                np.uint64(min(e0 + 2, end - 1)),
+                np.uint64(min(e0 + 3, end - 1)),
+            )
+            r0, r1 = table_at + indices[e0] * table_row, table_at + indices[e1] * table_row
+            r2, r3 = table_at + indices[e2] * table_row, table_at + indices[e3] * table_row
+            f0, f1, f2, f3 = (
+                (weights[e0], weights[e1], weights[e2], weights[e3]) if len(weights) else (mean, mean, mean, mean)
+            )
+            w0, w1, w2, w3 = (
+                splat(f0),
+                splat(f1 * (e0 + 1 < end)),
+                splat(f2 * (e0 + 2 < end)),
+                splat(f3 * (e0 + 3 < end)),
+            )
             for at in range(0, whole, VECTOR_BYTES):
                 half = fma(w1, load(r1 + at), fma(w0, load(r0 + at), load(sums + at)))
                 store(sums + at, fma(w3, load(r3 + at), fma(w2, load(r2 + at), half)))
