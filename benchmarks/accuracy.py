@@ -1,6 +1,6 @@
 """Test figures of `gnn train` with no settings, over five seeds, on five public graphs.
 
-    python benchmarks/accuracy.py DATA [--model gcn] [--only cora ...]
+    python benchmarks/accuracy.py DATA [--model sage] [--only cora ...]
 
 DATA holds the folders cora, citeseer, pubmed, tolokers and github; docs/benchmarks.md says what is in them.
 """
@@ -29,7 +29,7 @@ SETS = {  # folder, flags of import, metric
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--model", default="sage")
+    parser.add_argument("--model", help="default: the preset's")
     parser.add_argument("--only", nargs="+", choices=SETS, default=list(SETS))
     parser.add_argument("--seeds", type=int, default=5)
     args = parser.parse_args()

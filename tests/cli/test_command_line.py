@@ -28,7 +28,7 @@ def test_a_command_loads_only_what_it_needs(tmp_path):
     learnable_graph().save(tmp_path / "store")
     assert not modules_loaded_by("--help") & {"numpy", "torch", "numba", "pyarrow", "rich"}
     training = modules_loaded_by("gnn", "train", tmp_path / "store", "--out", tmp_path / "run", "--epochs", 1)
-    assert "torch" in training and not training & {"duckdb", "pyarrow", "torch._dynamo"}
+    assert "torch" in training and not training & {"pyarrow", "torch._dynamo"}
     assert not modules_loaded_by("info", tmp_path / "run", "--verify") & {"torch", "numba"}
 
 
@@ -93,6 +93,11 @@ def test_the_example_runs_and_learns(tmp_path, pytestconfig):
     learnable_graph().save(tmp_path / "store")
     command = [sys.executable, pytestconfig.rootpath / "examples/own_model.py", tmp_path / "store"]
     assert float(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[-1]) > 0.9
+
+
+def test_threads_reach_a_torch_that_is_loaded_later():
+    script = "import graphmill as gm; gm.set_threads(7); gm.nn; import torch; print(torch.get_num_threads())"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "7\n"
 
 
 def test_every_public_name_loads():

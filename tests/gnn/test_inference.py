@@ -46,6 +46,24 @@ def test_a_subclass_with_its_own_forward_is_obeyed(sparse):
     assert_close(gm.infer(model, graph), 2 * whole_graph_model(model, graph)[-1], rtol=1e-4, atol=1e-4)
 
 
+def test_a_hook_is_obeyed():
+    graph, model = random_graph(), gm.nn.GCN(21, 8, 3)
+    plain = gm.infer(model, graph)
+    model.layers[-1].register_forward_hook(lambda layer, inputs, out: -out)
+    assert_close(gm.infer(model, graph), -plain)
+
+
+def test_a_short_or_overflowing_feature_table_is_an_error():
+    graph, model = random_graph(), gm.nn.GCN(21, 32, 3)
+    graph.columns["feat"][0] = np.inf
+    with pytest.raises(gm.InputError, match="node '0' is not a finite number"):
+        gm.infer(model, graph)
+    graph.columns["feat"] = graph.columns["feat"][:10]
+    for use in lambda: gm.infer(model, graph), lambda: gm.batches([59], 1).fetch("feat", graph=graph):
+        with pytest.raises(gm.InputError, match="10 rows for 60 nodes"):
+            use()
+
+
 def test_too_little_memory_says_how_much_is_needed():
     with pytest.raises(gm.InputError, match=r"needs at least 6\.2 KiB"):
         gm.infer(gm.nn.GCN(21, 8, 3), random_graph(400), memory="1K")

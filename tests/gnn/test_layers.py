@@ -98,6 +98,13 @@ def test_rows_that_were_changed_in_place_count_as_changed():
     assert not layer(batch.blocks[0], batch["feat"]).any()
 
 
+def test_rows_can_be_given_a_gradient():
+    layer, batch = SAGEConv(21, 40), one_batch(random_graph(), [1, 2], [3])
+    batch["feat"].requires_grad = True
+    layer(batch.blocks[0], batch["feat"]).sum().backward()
+    assert batch["feat"].grad.any()
+
+
 def test_the_wrong_block_or_width_is_explained():
     batch = one_batch(random_graph(), [1, 2], [3, 3])
     for layer, block in (SAGEConv(21, 4), batch.blocks[1]), (SAGEConv(20, 4), batch.blocks[0]):

@@ -10,6 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 import graphmill as gm
 from graphmill.store import Text
+from graphmill.support.files import replacing
 from tests.graphs import learnable_graph, whole_graph_model
 
 ODD_IDS = ["nan", "NA", "007", "1e5", "true", "12345678901234567890", 'a,"b"\nc', "é中", "=1+1", "-5", " x "]
@@ -89,6 +90,9 @@ def test_bad_requests(cli, home, tmp_path):
     assert "Did you mean 'test'" in predict(tmp_path / "q.csv", "--split", "tests").error
     assert "is not a run" in predict(tmp_path / "q.csv", run=home / "store").error
     assert "larger --memory" in predict(tmp_path / "p.csv", "--force", "--memory", "1K").error
+    with replacing(tmp_path / "p.csv") as partial:
+        assert "another graphmill process" in predict(tmp_path / "p.csv", "--force").error
+        partial.write_text("mine")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 

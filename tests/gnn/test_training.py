@@ -121,6 +121,7 @@ def test_max_steps_outranks_the_presets_epochs_and_no_eval_skips_evaluation(trai
         "run", "--preset", "large", "--hidden", 8, "--max_steps", 23, "--no-eval", "--mode", "pinned-cuda"
     ).json
     assert (result["steps"], result["test_accuracy"], result["mode"]) == (23, None, "cpu-cpu")
+    assert result["test_f1"] is None
 
 
 def test_threads_and_workers_do_not_change_the_weights_and_the_seed_does(train, tmp_path):
@@ -252,6 +253,18 @@ def test_nothing_is_replaced_without_force(train, tmp_path):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/log.jsonl").write_text("mine")
     assert "other files" in train("mine", "--force").error
+    (tmp_path / "mine/run.json").write_text('{"tool": "another"}')
+    assert "other files" in train("mine", "--force").error
+    (tmp_path / "run/checkpoint.safetensors").unlink()
+    assert "can predict but not resume" in train("run", "--resume").error
+
+
+def test_max_steps_lapses_once_reached_and_never_outranks_given_epochs(train):
+    train("a", "--preset", "large", "--hidden", 4, "--max-steps", 12, "--patience", 0)
+    assert train("a", "--resume", "--max-steps", 14).json["steps"] == 14
+    assert train("a", "--resume", "--epochs", 16).json["steps"] == 16
+    train("b", *QUICK, "--epochs", 2, "--max-steps", 3)
+    assert train("b", "--resume", "--max-steps", 100).json["steps"] == 10
 
 
 def test_a_damaged_checkpoint_is_found(train, cli, tmp_path):
@@ -266,7 +279,7 @@ def test_a_damaged_checkpoint_is_found(train, cli, tmp_path):
 
 
 def test_python_takes_the_same_settings(store, tmp_path):
-    result = gm.train(gm.open(store), tmp_path / "run", fanout=[3], epochs=2, model="gcn")
+    result = gm.train(store, tmp_path / "run", fanout=[3], epochs=2, model="gcn")
     assert result["settings"].keys() == set(Settings.__struct_fields__) and result["epochs"] == 2
     with pytest.raises(gm.InputError, match="Did you mean 'epochs'"):
         gm.train(store, tmp_path / "other", epoch=2)

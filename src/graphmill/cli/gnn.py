@@ -94,7 +94,16 @@ def run_train(args: argparse.Namespace) -> Result:
 
     if args.mode != MODES[0]:
         logging.getLogger("graphmill").warning(f"--mode {args.mode} is not available, so this runs as {MODES[0]}")
-    names = [*Settings.__struct_fields__, "preset", "resume", "force", "num_workers", "procs", "memory", "profile"]
+    names = [
+        *(vars(args).keys() & Settings.__struct_fields__),
+        "preset",
+        "resume",
+        "force",
+        "num_workers",
+        "procs",
+        "memory",
+        "profile",
+    ]
     results = train(args.store, args.out, **{name: getattr(args, name) for name in names})
     return Result(results, format_results(results) + f"\nNext: graphmill gnn predict {args.out} --out predictions.csv")
 

@@ -4,10 +4,10 @@ import logging
 from typing import Any
 
 import numpy as np
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from graphmill.gnn.scaling import column_moments
-from graphmill.gnn.settings import Settings, as_flags, make_settings, preset_values
+from graphmill.gnn.settings import SPARSE_INPUT_DROPOUT, Settings, as_flags, make_settings, preset_values
 from graphmill.gnn.targets import Target
 from graphmill.sampling.rows import Table, feature_table
 from graphmill.store import Graph, SparseMatrix
@@ -30,25 +30,19 @@ def choose_settings(graph: Graph, target: Target, preset: str | None, given: dic
         preset = "large" if is_large(graph) else "few-labels" if labelled < FEW_LABELS else "small"
         why = f"for {graph.num_nodes:,} nodes, {graph.num_edges:,} edges and {labelled:,} training labels"
     values = {"metric": target.metrics[0], **preset_values(preset), **given}
+    features = feature_table(graph)
     if "scaling" not in values:
-        values["scaling"] = _choose_scaling(feature_table(graph), preset)
+        values["scaling"] = _choose_scaling(features, preset)
+    if isinstance(features, SparseMatrix):
+        values.setdefault("input_dropout", SPARSE_INPUT_DROPOUT[preset])
     settings = make_settings(values)
     if settings.metric not in target.metrics:
         raise InputError(
             f"{settings.metric!r} is no metric of a {target.kind} task. {suggest(settings.metric, target.metrics)}"
         )
-    settings = with_room_for_steps(settings, labelled, given)
     log.info(f"{target.kind} task; preset {preset}, {why}")
     log.info("settings: " + as_flags(asdict(settings)))
     return settings
-
-
-def with_room_for_steps(settings: Settings, labelled: int, given: dict[str, Any]) -> Settings:
-    """A number of steps that the user gave outranks a number of epochs that they did not."""
-    if not settings.max_steps or "epochs" in given:
-        return settings
-    per_epoch = -(-labelled // settings.batch_size)
-    return replace(settings, epochs=max(settings.epochs, -(-settings.max_steps // per_epoch)))
 
 
 def _choose_scaling(features: Table, preset: str) -> str:

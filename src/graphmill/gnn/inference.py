@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -22,7 +24,7 @@ def infer(model: nn.Module, graph: Graph, *, layers: int | None = None, memory: 
     Any module with `forward(blocks, x)` will do. It gets a block of the whole graph for each of its graph layers, or
     `layers` of them. `memory`, such as "2G", bounds the hidden layers of a built-in model, which then go to disk.
     """
-    if isinstance(model, Stack) and type(model).forward is Stack.forward and _is_plain(model):
+    if isinstance(model, Stack) and _is_plain(model):
         budget = parse_size(memory) if isinstance(memory, str) else memory
         out = np.empty((graph.nodes.count, list(model.graph_layers())[-1].out_features), np.float32)
         for chunk in infer_in_chunks(model, graph, memory=budget):
@@ -42,7 +44,11 @@ def infer(model: nn.Module, graph: Graph, *, layers: int | None = None, memory: 
 
 
 def _is_plain(model: Stack) -> bool:
-    return all(
-        isinstance(layer, GraphLayer) and layer.weight.is_cpu and layer.weight.dtype == torch.float32
-        for layer in model.layers
+    """Whether the model is just its layers' formulas. The layer-wise engine calls no `forward` and no hook."""
+    layers = list(model.graph_layers())
+    return (
+        type(model).forward is Stack.forward
+        and all(type(layer).forward is GraphLayer.forward and layer.has_kernels() for layer in layers)
+        and all(first.out_features == second.in_features for first, second in pairwise(layers))
+        and not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
     )

@@ -74,7 +74,7 @@ class GraphLayer(nn.Module, ABC):
             inputs = x.tensor() if isinstance(inputs, np.ndarray) else inputs  # type: ignore[union-attr]
             own, messages = self.project(inputs, block.num_dst)
             return self.finish_projected(own, ops.aggregate(self.adjacency(hoods, False), messages), hoods.targets)
-        if hoods.whole and not (self.training or torch.is_grad_enabled()) and self._has_kernels():
+        if hoods.whole and not (self.training or torch.is_grad_enabled()) and self.has_kernels():
             return self._over_whole_graph(
                 hoods, inputs.detach().contiguous().numpy() if isinstance(inputs, Tensor) else inputs
             )
@@ -114,7 +114,7 @@ class GraphLayer(nn.Module, ABC):
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, activation={self.activation}, dropout={self.dropout}"
 
-    def _has_kernels(self) -> bool:
+    def has_kernels(self) -> bool:
         return self.weight.is_cpu and self.weight.dtype == torch.float32
 
     def _activation(self, targets: Array) -> Activation:
@@ -123,7 +123,7 @@ class GraphLayer(nn.Module, ABC):
     def _inputs(self, hoods: Neighborhoods, x: Tensor | Rows) -> Tensor | Csr | Array:
         """x after input dropout, as the block's dense rows, as its sparse rows, or as the whole graph's table."""
         dropout = self.input_dropout if self.training else 0
-        if isinstance(x, Rows) and x.gathered is None and x.neighborhoods is hoods and self._has_kernels():
+        if isinstance(x, Rows) and x.gathered is None and x.neighborhoods is hoods and self.has_kernels():
             self._check_shape(x.table.shape, hoods.graph.nodes.count)
             if isinstance(x.table, SparseMatrix):
                 rows = sparse_rows(hoods.graph, x.table, hoods.sources)

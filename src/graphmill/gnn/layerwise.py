@@ -29,8 +29,8 @@ from graphmill.support.memory import format_size, machine_memory
 from graphmill.support.progress import progress
 from graphmill.support.threads import parallel_ranges, thread_count
 
-_PIECE_FLOATS = 1 << 21
-_PIECES_A_THREAD = 16  # in one wave
+_PIECE_FLOATS = 1 << 19
+_PIECES_A_WAVE = 32  # Or two for each thread, if that is more. A wave's results are held at once.
 _LARGE_TABLE_BYTES = 1 << 28
 _NARROWEST_SLAB = 4
 
@@ -112,12 +112,13 @@ class _LayerByLayer:
                 f"{self.layers[0].in_features}. Use the graph that it was trained on."
             )
         self.projected, self.slab_width = _projected(model, graph), plan_slabs(model, graph, memory, embeddings)
-        if self.slab_width:
-            log.info(f"the layers' outputs do not fit in {format_size(memory)}, so inference keeps them on disk")
         widest = max(layer.out_features for layer in self.layers)
         widest = widest if isinstance(self.features, SparseMatrix) else max(widest, self.features.shape[1])
         self.piece_rows = max(1, min(CHUNK_ROWS, _PIECE_FLOATS // widest))
-        self.frugal = bool(self.slab_width) or 4 * self.count * widest > _LARGE_TABLE_BYTES
+        large = 4 * self.count * widest > _LARGE_TABLE_BYTES
+        self.frugal = large or bool(self.slab_width)
+        if large and self.slab_width:
+            log.info(f"the layers' outputs do not fit in {format_size(memory)}, so inference keeps them on disk")
 
     def run(self) -> Iterator[Chunk]:
         if self.frugal:  # Training's buffers and pages would otherwise lie under all that follows.
@@ -165,6 +166,12 @@ class _LayerByLayer:
             logits[first - start : last - start] = self._output(self.layers[-1], incoming, first, last).numpy()
 
         self._in_pieces(fill, start, stop)
+        if not np.isfinite(logits).all():
+            node = start + int(np.isfinite(logits).all(1).argmin())
+            raise InputError(
+                f"{self.graph.name}: the model's output for the node {str(self.graph.ids[node])!r} is not a finite "
+                "number. Look for huge features near it, or train again with --force and a lower --lr."
+            )
         return logits
 
     def _first_input(self) -> _Input:
@@ -227,7 +234,7 @@ class _LayerByLayer:
 
     def _waves(self) -> Iterator[tuple[int, int]]:
         offsets, sources = self.graph.edges.offsets, self.graph.edges.sources
-        rows = self.piece_rows * _PIECES_A_THREAD * thread_count()
+        rows = self.piece_rows * max(_PIECES_A_WAVE, 2 * thread_count())
         for start in range(0, self.count, rows):
             stop = min(start + rows, self.count)
             yield start, stop

@@ -69,8 +69,11 @@ def build_model(settings: Settings, features: int, classes: int) -> Stack:
 
 
 class NodeTask:
-    def __init__(self, graph: Graph, target: Target, settings: Settings, workers: int) -> None:
+    def __init__(
+        self, graph: Graph, target: Target, settings: Settings, workers: int, memory: int | None = None
+    ) -> None:
         self.graph, self.target, self.settings, self.workers = graph, target, settings, workers
+        self.memory = memory
         # Replaced when training starts. The task is built before that, so that bad input fails before any is made.
         self.ranks, self.recorder = Ranks(), NO_RECORDER
         features, train = feature_table(graph), graph.splits["train"]
@@ -94,7 +97,11 @@ class NodeTask:
     def validate(self) -> Validation | None:
         if not self.settings.evaluate:
             return None
-        metrics = self._score_sampled("valid") if is_large(self.graph) else self.score_exactly(["valid"])["valid"]
+        metrics = (
+            self._score_sampled("valid")
+            if is_large(self.graph)
+            else self.score_exactly(["valid"], self.memory)["valid"]
+        )
         loss = metrics["loss"] or 0.0
         # The loss breaks ties, and decides alone where the metric is undefined on this split.
         chosen = -loss if self.settings.metric == "loss" else metrics[self.settings.metric] or 0.0

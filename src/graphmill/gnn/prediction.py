@@ -40,7 +40,7 @@ def predict(
     budget = parse_size(memory) if isinstance(memory, str) else memory
     record = folder.read_record()
     file = TableFile(Path(out), force=force, for_spreadsheet=for_spreadsheet)
-    graph = open_verified(folder.open_store(record.store, Path(store) if store else None))
+    graph = open_verified(folder.open_store(record.store, Path(store) if store else None).name)
     if split is not None and split not in graph.splits:
         raise InputError(f"{graph.name}: has no split {split!r}. {suggest(split, graph.splits)}")
     model = load_model(run)

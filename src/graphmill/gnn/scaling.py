@@ -1,7 +1,7 @@
 """Scaling input features. It is part of the model, so that prediction scales as training did."""
 
 from dataclasses import replace
-from typing import Literal, TypeAlias, overload
+from typing import Any, Literal, TypeAlias, get_args, overload
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling import Rows
 from graphmill.sampling.rows import Table
 from graphmill.store import SparseMatrix
+from graphmill.support.errors import InputError, suggest
 
 Scaling: TypeAlias = Literal["none", "rows", "standard"]
 
@@ -34,11 +35,17 @@ class Scaler(nn.Module):
 
     def __init__(self, width: int, scaling: Scaling) -> None:
         super().__init__()
+        if scaling not in get_args(Scaling):
+            raise InputError(f"{scaling!r} is not a scaling. {suggest(str(scaling), get_args(Scaling))}")
         self.scaling = scaling
         if scaling == "standard":
             self.register_buffer("centre", torch.zeros(width))
             self.register_buffer("spread", torch.ones(width))
         self._last: tuple[Table, int, Table] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the model does not copy the feature tables."""
+        return self.__dict__ | {"_last": None}
 
     def fit(self, table: Table) -> None:
         if self.scaling == "standard":

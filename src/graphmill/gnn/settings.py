@@ -28,6 +28,7 @@ class Settings(Struct, kw_only=True, frozen=True):
     weight_decay: Annotated[float, Meta(ge=0, le=1e30)] = 5e-4
     class_weights: Literal["none", "balanced"] = "none"
     epochs: _Positive = 10
+    epochs_given: bool = False  # Epochs that only a preset gave do not cut `max_steps` short.
     max_steps: _Positive | None = None
     patience: Annotated[int, Meta(ge=0)] = 10
     metric: str = "accuracy"
@@ -35,20 +36,23 @@ class Settings(Struct, kw_only=True, frozen=True):
     seed: Annotated[int, Meta(ge=0)] = 0
 
 
-MAY_CHANGE_ON_RESUME = ("epochs", "max_steps", "patience")
+MAY_CHANGE_ON_RESUME = ("epochs", "epochs_given", "max_steps", "patience")
 
 PRESETS: dict[str, dict[str, Any]] = {
     "large": {},
-    "small": {"fanout": [25, 10], "hidden": 128, "batch_size": 512, "lr": 3e-3, "epochs": 100, "patience": 15},
+    "small": {"fanout": [25, 10], "hidden": 128, "batch_size": 512, "lr": 3e-3, "epochs": 200, "patience": 15},
     "few-labels": {
+        "model": "gcn",
         "fanout": [-1, -1],
         "hidden": 64,
-        "input_dropout": 0.5,
+        "dropout": 0.7,
         "lr": 0.01,
         "epochs": 500,
         "patience": 100,
     },
 }
+# A bag of words can spare some of its many entries. A few dense columns cannot, so they get none.
+SPARSE_INPUT_DROPOUT = {"large": 0.0, "small": 0.3, "few-labels": 0.8}
 
 
 def preset_values(name: str) -> dict[str, Any]:
@@ -74,7 +78,7 @@ def as_flags(values: dict[str, Any]) -> str:
     for name, value in values.items():
         if name == "evaluate":
             words += [] if value else ["--no-eval"]
-        elif value is not None:
+        elif value is not None and name != "epochs_given":
             words += [
                 f"--{name.replace('_', '-')}",
                 ",".join(map(str, value)) if isinstance(value, list) else str(value),

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from graphmill.gnn.defaults import choose_settings, with_room_for_steps
+from graphmill.gnn.defaults import choose_settings
 from graphmill.gnn.layerwise import plan_slabs
 from graphmill.gnn.node_task import NodeTask, read_target
 from graphmill.gnn.settings import MAY_CHANGE_ON_RESUME, Settings, as_flags, make_settings, preset_values
@@ -18,7 +18,6 @@ from graphmill.runtime.ranks import MAX_RANKS, Ranks, lead
 from graphmill.runtime.run_folder import PROFILE, Record, RunFolder, open_verified
 from graphmill.runtime.trace import NO_RECORDER, Recorder
 from graphmill.sampling.rows import feature_table
-from graphmill.store import Graph
 from graphmill.store.summary import store_bytes
 from graphmill.support.errors import InputError
 from graphmill.support.memory import machine_memory, parse_size
@@ -29,7 +28,7 @@ log = logging.getLogger("graphmill")
 
 
 def train(
-    store: str | Path | Graph,
+    store: str | Path,
     out: str | Path,
     *,
     preset: str | None = None,
@@ -46,6 +45,8 @@ def train(
     `settings` are that command's flags, such as `model="gcn"`, `fanout=[10, 10]` or `evaluate=False`.
     """
     folder, given = RunFolder(Path(out)), {name: value for name, value in settings.items() if value is not None}
+    if "epochs" in given:
+        given["epochs_given"] = True
     budget = parse_size(memory) if isinstance(memory, str) else memory
     if not 1 <= procs <= MAX_RANKS:
         raise InputError(f"{procs} processes cannot be used. Give a number from 1 to {MAX_RANKS}.")
@@ -57,7 +58,7 @@ def train(
     if resuming:
         record = folder.read_record()
         folder.open_store(record.store, graph.path)
-        chosen = _resumed_settings(folder, record, graph, preset, given)
+        chosen = _resumed_settings(folder, record, preset, given)
     else:
         chosen = choose_settings(graph, target, preset, given)
     if chosen.evaluate:
@@ -65,7 +66,7 @@ def train(
     model = {"kind": target.kind, "features": features.shape[1], "classes": target.names.tolist()}
     earlier = record.results if resuming else {}
     record = Record("node", folder.describe_store(graph), msgspec.to_builtins(chosen), model)
-    task = NodeTask(graph, target, chosen, num_workers)
+    task = NodeTask(graph, target, chosen, num_workers, budget)
     if budget and chosen.evaluate:
         plan_slabs(task.stack, graph, budget, False)  # Too small a budget is refused now, not after the training.
 
@@ -82,7 +83,9 @@ def train(
         follower = ["-m", "graphmill.gnn.follower", str(folder.path.resolve()), str(num_workers), str(int(profile))]
         with lead(procs, follower) as ranks:
             outcome = run_rank(task, folder, ranks, profile)
-        results = _results(outcome, earlier)
+        results = _results(outcome, earlier) | {
+            f"{split}_{name}": None for split in HELD_OUT for name in target.metrics
+        }
         if chosen.evaluate:
             results |= _final_metrics(task, budget, folder)
         record.status, record.results = "finished", results
@@ -93,7 +96,10 @@ def train(
 def run_rank(task: NodeTask, folder: RunFolder, ranks: Ranks, profile: bool) -> Outcome:
     """This process's part of the training, from the folder's checkpoint if it has one."""
     settings = task.settings
-    schedule = Schedule(settings.epochs, settings.max_steps, settings.patience, settings.seed)
+    epochs = settings.epochs
+    if settings.max_steps and not settings.epochs_given:
+        epochs = max(epochs, -(-settings.max_steps // task.steps_per_epoch))
+    schedule = Schedule(epochs, settings.max_steps, settings.patience, settings.seed)
     with Recorder(folder.path / PROFILE, ranks.rank, ranks.size) if profile else nullcontext(NO_RECORDER) as recorder:
         task.ranks, task.recorder = ranks, recorder
         loop = Loop(task, schedule, folder, ranks, recorder)
@@ -102,14 +108,12 @@ def run_rank(task: NodeTask, folder: RunFolder, ranks: Ranks, profile: bool) -> 
         return loop.run()
 
 
-def _resumed_settings(
-    folder: RunFolder, record: Record, graph: Graph, preset: str | None, given: dict[str, Any]
-) -> Settings:
+def _resumed_settings(folder: RunFolder, record: Record, preset: str | None, given: dict[str, Any]) -> Settings:
     stored = make_settings(record.settings)
     if preset is not None:
         given = {key: value for key, value in preset_values(preset).items() if key not in MAY_CHANGE_ON_RESUME} | given
     # A run that reached its --max-steps has nothing to resume unless that limit goes.
-    lifted = {"max_steps": None} if record.results.get("ended_by") == "max_steps" else {}
+    lifted = {"max_steps": None} if record.results.get("steps", 0) == stored.max_steps else {}
     wanted = make_settings(record.settings | lifted | given)
     for name in given:
         if name not in MAY_CHANGE_ON_RESUME and getattr(wanted, name) != getattr(stored, name):
@@ -118,7 +122,7 @@ def _resumed_settings(
                 f"{folder.path}: was started with {before}, and cannot resume with {now}. "
                 "Leave the flag out, or start a new run."
             )
-    return with_room_for_steps(wanted, len(graph.splits["train"]), given) if "max_steps" in given else wanted
+    return wanted
 
 
 def _results(outcome: Outcome, earlier: dict[str, Any]) -> dict[str, Any]:
@@ -132,8 +136,7 @@ def _results(outcome: Outcome, earlier: dict[str, Any]) -> dict[str, Any]:
         "loss": position.loss_sum / position.examples if position.examples else position.epochs[-1]["loss"],
         "step_ms": outcome.step_ms or earlier.get("step_ms"),
         "train_seconds": position.seconds,
-        "valid_accuracy": None,
-        "test_accuracy": None,
+        "eval_seconds": None,
     }
 
 

@@ -228,5 +228,6 @@ class Loop:
     def _diverged(self, what: str) -> InputError:
         return InputError(
             f"{self.folder.path}: {what} is not a finite number at step {self.position.step + 1:,}. Any checkpoint "
-            "from before stands. Train again with a lower --lr, or with --scaling standard if the features are large."
+            "from before stands. Train again with --force and a lower --lr, or with --scaling standard if the "
+            "features are large."
         )

@@ -31,7 +31,6 @@ RECORD, MODEL, CHECKPOINT, LOG, PROFILE = (
     "log.jsonl",
     "profile",
 )
-_FILES = (CHECKPOINT, MODEL, LOG, RECORD)
 _RETRAIN = "Restore the run from a copy, or train again."
 
 
@@ -72,13 +71,13 @@ class Checkpoint:
     best_weights: Arrays  # empty before the first validation
 
 
-def open_verified(store: str | Path | Graph) -> Graph:
+def open_verified(store: str | Path) -> Graph:
     """A store that fits in memory is about to be read anyway, so its checksums are compared first."""
-    graph = store if isinstance(store, Graph) else open_store(store)
-    if graph.path is None:
-        raise InputError("a run needs a store, to find its nodes again. Call graph.save(path), and train on the path.")
-    if store_bytes(graph.path) <= machine_memory() // 2:
-        verify_store(graph.path)
+    if isinstance(store, Graph):  # It may have been changed since it was opened, and the run could not find it again.
+        raise InputError("a run needs a store on disk. Call graph.save(path), and train on the path.")
+    graph = open_store(store)
+    if store_bytes(Path(store)) <= machine_memory() // 2:
+        verify_store(Path(store))
     return graph
 
 
@@ -91,7 +90,7 @@ class RunFolder:
 
     def check_free(self, force: bool) -> None:
         """Refuse to start a run here, unless nothing would be lost or `force` allows it."""
-        if self.exists():
+        if self.exists() and self._is_ours():
             if not force:
                 raise InputError(
                     f"{self.path}: a run is already there. Add --resume to go on with it, or --force to replace it."
@@ -102,14 +101,19 @@ class RunFolder:
             if {entry.name for entry in self.path.iterdir()} - {LOCK, f".{RECORD}.partial", "lost+found"}:
                 raise InputError(f"{self.path}: is a folder with other files, not a run. Choose a new or an empty one.")
 
+    def _is_ours(self) -> bool:
+        """Other tools write a run.json too. Ours begins with its format, even if the rest is damaged."""
+        with (self.path / RECORD).open("rb") as file:
+            return FORMAT.encode() in file.read(64)
+
     @contextmanager
     def writing(self) -> Iterator[None]:
         with exclusive(self.path):
             yield
 
     def clear(self) -> None:
-        """The record goes last and is replaced, not removed, so a kill never leaves files that no run owns."""
-        for name in _FILES[:-1]:
+        """The record is then replaced, not removed, so a kill never leaves files that no run owns."""
+        for name in MODEL, LOG, CHECKPOINT:
             (self.path / name).unlink(missing_ok=True)
         shutil.rmtree(self.path / PROFILE, ignore_errors=True)
 
@@ -132,6 +136,10 @@ class RunFolder:
 
     def read_checkpoint(self) -> Checkpoint | None:
         if not (self.path / CHECKPOINT).exists():
+            if (self.path / MODEL).exists():
+                raise InputError(
+                    f"{self.path / CHECKPOINT}: is missing, so the run can predict but not resume. {_RETRAIN}"
+                )
             return None
         arrays, position = read_tensors(self.path / CHECKPOINT, "graphmill-checkpoint", remedy=_RETRAIN)
         groups: dict[str, Arrays] = {"weights": {}, "optimizer": {}, "best_weights": {}}

@@ -36,8 +36,8 @@ class TableFile:
 
     @contextmanager
     def writing(self) -> Iterator[Callable[[pa.Table], None]]:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(self.path) as partial, ExitStack() as stack:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
             sink = stack.enter_context(pa.output_stream(str(partial), "gzip" if self.gzipped else None))
             writer = None
 

@@ -4,5 +4,8 @@ from graphmill.sampling.block import Block, Neighborhoods
 from graphmill.sampling.pipeline import Batches, batches
 from graphmill.sampling.rows import Rows
 from graphmill.sampling.stages import Batch
+from graphmill.support.threads import tell_torch
+
+tell_torch()  # Everything that uses torch comes through this package.
 
 __all__ = ["Batch", "Batches", "Block", "Neighborhoods", "Rows", "batches"]

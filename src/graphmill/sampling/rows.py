@@ -13,8 +13,8 @@ from graphmill.kernels.cpu import sampling as sampling_kernels
 from graphmill.kernels.cpu import sparse
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling.block import Neighborhoods, damaged, in_range, to_tensor
-from graphmill.store import FEATURES, Graph, SparseMatrix
-from graphmill.support.errors import InputError
+from graphmill.store import FEATURES, Column, Graph, SparseMatrix
+from graphmill.support.errors import InputError, suggest
 
 Table = Array | SparseMatrix
 
@@ -50,10 +50,22 @@ def is_feature_table(column: object) -> bool:
     return isinstance(column, SparseMatrix)
 
 
+def node_column(graph: Graph, name: str) -> Column:
+    """Users may put columns of their own into a graph, and the kernels trust that each node has a row."""
+    if name not in graph.columns:
+        raise InputError(f"{graph.name}: has no node column {name!r}. {suggest(name, graph.columns)}")
+    column = graph.columns[name]
+    if len(column) != graph.nodes.count:
+        raise InputError(
+            f"{graph.name}: column {name!r} has {len(column):,} rows for {graph.nodes.count:,} nodes. Give one each."
+        )
+    return column
+
+
 def feature_table(graph: Graph) -> Table:
-    table = graph.columns.get(FEATURES)
+    table = node_column(graph, FEATURES) if FEATURES in graph.columns else None
     if not is_feature_table(table) or not table.shape[1]:  # type: ignore[union-attr]
-        raise InputError(f"{graph.name}: has no node features. Import it again with --features.")
+        raise InputError(f"{graph.name}: has no node features (float32, in rows). Import it again with --features.")
     return table  # type: ignore[return-value]
 
 
@@ -83,6 +95,12 @@ class Rows:
         if name.startswith("__"):
             raise AttributeError(name)
         return getattr(self.tensor(), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("table", "neighborhoods", "gathered"):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.tensor(), name, value)
 
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -14,9 +14,9 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.kernels.cpu.sampling import ALL
 from graphmill.sampling.block import Block, Neighborhoods, in_range, to_tensor
-from graphmill.sampling.rows import Rows, dense_rows, is_feature_table
+from graphmill.sampling.rows import Rows, dense_rows, is_feature_table, node_column
 from graphmill.store import LABEL, Categories, Graph, Text
-from graphmill.support.errors import InputError, suggest
+from graphmill.support.errors import InputError
 
 MAX_LAYERS = 64
 
@@ -99,9 +99,7 @@ def _seed_nodes(batch: Batch, graph: Graph) -> Array:
 
 
 def _column_reader(graph: Graph, name: str, for_seeds: bool | None) -> Callable[[Batch], Any]:
-    if name not in graph.columns:
-        raise InputError(f"{graph.name}: has no node column {name!r}. {suggest(name, graph.columns)}")
-    column = graph.columns[name]
+    column = node_column(graph, name)
     if for_seeds is None:
         for_seeds = name == LABEL or isinstance(column, Categories)
 

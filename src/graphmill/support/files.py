@@ -1,6 +1,7 @@
 """Writing files so that a kill or a full disk leaves the old one or the new one, never a part."""
 
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,17 +23,36 @@ def sync(path: Path) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path beside `path`, which takes its place if the block succeeds."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.partial")  # One name, so that the next write reuses what a kill left.
     try:
-        yield partial
-        sync(partial)
-        partial.replace(path)
+        with _claimed(partial, path):
+            try:
+                yield partial
+                sync(partial)
+                partial.replace(path)
+            except BaseException:
+                partial.unlink(missing_ok=True)
+                raise
         sync(path.parent)
     except OSError as error:
         raise write_failed(path, error) from error
-    finally:
-        if partial.is_file():
-            partial.unlink()
+
+
+@contextmanager
+def _claimed(partial: Path, path: Path) -> Iterator[None]:
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    with partial.open("ab") as claim:
+        try:
+            fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"{path}: another graphmill process is writing it. Choose another name.") from None
+        except OSError:  # Some network file systems have no locks.
+            pass
+        yield
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -29,8 +29,13 @@ def set_threads(count: int) -> None:
     if not 1 <= count <= MAX_THREADS:
         raise InputError(f"{count} threads cannot be used. Give a number from 1 to {MAX_THREADS}.")
     _chosen = count
-    if torch := sys.modules.get("torch"):
-        torch.set_num_threads(count)
+    tell_torch()
+
+
+def tell_torch() -> None:
+    """Pass a chosen count on to PyTorch. Called again when that is loaded, which may be after the choice."""
+    if _chosen is not None and (torch := sys.modules.get("torch")):
+        torch.set_num_threads(_chosen)
 
 
 def thread_count() -> int:

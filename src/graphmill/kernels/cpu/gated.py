@@ -46,7 +46,7 @@ def gated_weight_gradient(x: Array, gradient: Array, output: Array, scale: float
 
 
 @inline
-def _add_active_rows(word: np.uint64, packed: int, factors: int, factor_row: int, sums: int, vectors: int) -> None:
+def _add_active_rows(word: np.uint64, packed: np.int64, factors: int, factor_row: int, sums: int, vectors: int) -> None:
     """sums += factors[row] * packed[row] for each bit `row` of `word`. `vectors` is a constant at each call."""
     step = VECTOR_BYTES
     s0 = s1 = s2 = s3 = s4 = load(sums)
