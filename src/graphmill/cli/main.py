@@ -8,18 +8,19 @@ import signal
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from importlib import import_module
 
 from graphmill import __version__
-from graphmill.cli import generate, gnn, import_, info, profile
 from graphmill.cli.command import Result, add_common_flags
 from graphmill.support.errors import InputError, Interrupted, RankFailed
 from graphmill.support.threads import set_threads
 
-COMMANDS = (import_, generate, info, gnn, profile)
+COMMANDS = {"import": "import_", "generate": "generate", "info": "info", "gnn": "gnn", "profile": "profile"}
 FAILED, BAD_INPUT, SIGNALLED = 1, 2, 128
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(first_word: str = "") -> argparse.ArgumentParser:
+    """With every command, or if `first_word` names one, with that alone: the others would only add to its start-up."""
     parser = argparse.ArgumentParser(
         "graphmill",
         description="Graph neural networks on large graphs: tables in, predictions out.",
@@ -28,15 +29,15 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"graphmill {__version__}")
     add_common_flags(parser)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in COMMANDS:
-        command.register(commands)
+    for name in [first_word] if first_word in COMMANDS else COMMANDS:
+        import_module(f"graphmill.cli.{COMMANDS[name]}").register(commands)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = _normalise(sys.argv[1:] if argv is None else argv)
+    words = _normalise(sys.argv[1:] if argv is None else argv) or ["--help"]
     # A seed of None means "not given", which a resumed run tells apart from 0.
-    args = build_parser().parse_args(words or ["--help"], argparse.Namespace(json=False, threads=None, seed=None))
+    args = build_parser(words[0]).parse_args(words, argparse.Namespace(json=False, threads=None, seed=None))
     logger, notices = logging.getLogger("graphmill"), _Notices()
     logger.addHandler(notices)
     logger.setLevel(logging.INFO)

@@ -1,7 +1,6 @@
 """The errors that users are meant to see."""
 
 from collections.abc import Iterable
-from difflib import get_close_matches
 
 
 class InputError(ValueError):
@@ -13,6 +12,8 @@ class InputError(ValueError):
 
 def suggest(wrong: str, known: Iterable[str]) -> str:
     """The remedy for a name that is not known: the nearest one, and what there is to choose from."""
+    from difflib import get_close_matches
+
     names = list(known)
     listed = ", ".join(map(repr, names[:20])) + (", ..." if len(names) > 20 else "")
     nearest = get_close_matches(wrong, names, n=1)

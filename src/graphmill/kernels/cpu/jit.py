@@ -31,7 +31,10 @@ def kernel(function: Function) -> Function:
 
 
 def inline(function: Function) -> Function:
-    """A helper that is compiled into the kernels that call it."""
+    """A helper that is compiled into the kernels that call it.
+
+    In a hot loop, pass it no arrays: Numba may count references to them, and an atomic count stalls the processor.
+    """
     return cast(Function, numba.njit(forceinline=True, **_OPTIONS)(function))
 
 
