@@ -51,6 +51,13 @@ def test_flags_take_underscores_negative_lists_and_any_place(cli, tmp_path):
     assert (tmp_path / "c_d/run.json").exists()
 
 
+def test_a_reader_that_leaves_early_is_no_error(spawn, tmp_path):
+    learnable_graph().save(tmp_path / "store")
+    process = spawn("info", tmp_path / "store")
+    process.stdout.close()
+    assert (process.stderr.read(), process.wait()) == ("", 0)
+
+
 def test_a_name_cannot_steer_the_terminal(cli, tmp_path):
     assert "\\x1b[2J: does not exist" in cli("info", tmp_path / "\x1b[2J").error
 

@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import os
 import re
 import signal
 import sys
@@ -60,7 +61,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return SIGNALLED + (stop.signal if isinstance(stop, Interrupted) else signal.SIGINT)
     finally:
         logger.removeHandler(notices)
-    print(json.dumps(result.fields, allow_nan=False) if args.json else printable(result.text))
+    try:
+        print(json.dumps(result.fields, allow_nan=False) if args.json else printable(result.text), flush=True)
+    except BrokenPipeError:  # The reader, such as `head`, has had enough. Python would try again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return result.status
 
 
