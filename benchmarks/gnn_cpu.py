@@ -85,18 +85,30 @@ def report(results, features):
 
     print("| | graphmill | GraphBolt | PyG | Against the faster peer | Wanted |\n|---|---|---|---|---|---|")
     for title, task, figure, wanted in LINES:
+        if ("graphmill", task) not in results:
+            continue
         figures = [median(contender, task, figure) for contender in ("graphmill", *PEERS)]
         faster = min(PEERS, key=lambda peer: median(peer, task, "ms" if task in ("sample", "train") else "seconds"))
         cells = [f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in figures]
         ratio = median(faster, task, figure) / figures[0]
         print(f"| {title} | {' | '.join(cells)} | {ratio:.1f}x | {f'{wanted}x' if wanted else ''} |")
 
+    if ("graphmill", "train") in results:
+        report_floor(results, median, features)
+    if ("graphmill", "infer") in results:
+        report_inference(results, median)
+
+
+def report_floor(results, median, features):
     gflops, gflop = peak_gflops(), step_gflop(results["graphmill", "sample"][0]["rows"], features)
     floor = 1e3 * gflop / gflops
     print(f"\nThe floor of a step's dense products: {gflop:.1f} GFLOP at {gflops:.0f} GFLOP/s, {floor:.0f} ms.")
     for contender in "graphmill", *PEERS:
         step, edges = median(contender, "train", "ms"), median(contender, "sample", "edges")
         print(f"  {contender}: {step:,.0f} ms, {step / floor:.2f} times the floor, on {edges:,.0f} edges a batch")
+
+
+def report_inference(results, median):
     seconds, peak = (median("graphmill", "infer_in_1g", figure) for figure in ("seconds", "peak_gib"))
     print(f"Inference with memory='1G': {seconds:.1f} s, at a peak of {peak:.2f} GiB.")
 
@@ -116,7 +128,7 @@ def main():
     parser.add_argument("--scale", type=float, default=1.0)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--inference-rounds", type=int, default=1, help="a round takes several minutes")
+    parser.add_argument("--inference-rounds", type=int, default=1, help="a round takes minutes; either may be 0")
     args = parser.parse_args()
     folder = args.work / (args.graph.name if args.graph else f"products-{args.scale:g}")
     prepare(folder, args.graph, args.scale)
@@ -127,9 +139,8 @@ def main():
 
     pythons = {"graphmill": sys.executable} | {peer: args.peers / peer / "bin/python" for peer in PEERS}
     turns = [(name, task) for task in ("sample", "train", "build") for _ in range(args.rounds) for name in pythons]
-    turns += [(name, "infer") for _ in range(args.inference_rounds) for name in pythons] + [
-        ("graphmill", "infer_in_1g")
-    ]
+    turns += [(name, "infer") for _ in range(args.inference_rounds) for name in pythons]
+    turns += [("graphmill", "infer_in_1g")] if args.inference_rounds else []
     results = {}
     for name, task in turns:
         results.setdefault((name, task), []).append(measure(pythons[name], name, task, folder, args.threads))

@@ -12,6 +12,7 @@ from graphmill.kernels.cpu import dense, sparse
 from graphmill.kernels.cpu.activation import NO_BIAS, Activation, activate, drop_entries, gate
 from graphmill.kernels.cpu.adam import adam_step
 from graphmill.kernels.cpu.gated import gated_weight_gradient
+from graphmill.kernels.cpu.layer import aggregate_and_multiply
 from tests.graphs import to_sparse
 
 ROWS = st.sampled_from([0, 1, 5, 6, 7, 95, 97, 200, 401, 1000])
@@ -78,6 +79,12 @@ def test_sparse_product_and_its_transpose(rows, width, weighted, dtype):
     assert (out[:, [0, -1]] == 7).all()
     gradient = normal(rows, width)
     close(sparse.multiply(sparse.transpose(matrix, 50), gradient), reference.T @ gradient)
+    own, weight, bias = random.integers(50, size=rows).astype(dtype), normal(2 * width, 19), normal(19)
+    both = np.hstack([table[own], reference @ table]) @ weight + bias
+    close(aggregate_and_multiply(matrix, table, own, weight, bias, True), both.clip(0))
+    close(
+        aggregate_and_multiply(matrix, table, None, weight[:width], NO_BIAS, False), reference @ table @ weight[:width]
+    )
     np.testing.assert_array_equal(sparse.gather(table, indices), table[indices])
 
 

@@ -87,12 +87,16 @@ class GraphLayer(nn.Module, ABC):
     def from_table(self, hoods: Neighborhoods, table: Array) -> Tensor:
         """Aggregate first, straight from a table with a row for every node of the graph."""
         own_rows = hoods.targets if self._has_own_weight else None
-        return self.finish(ops.aggregate_table(self.adjacency(hoods, True), table, own_rows), hoods.targets)
+        matrix = self.adjacency(hoods, True)
+        if self.training or torch.is_grad_enabled():
+            return self.finish(ops.aggregate_table(matrix, table, own_rows), hoods.targets)
+        return ops.layer_without_gradient(
+            matrix, table, own_rows, self._weights(), self.bias, self.activation == "relu"
+        )
 
     def finish(self, pooled: Tensor, targets: Array) -> Tensor:
         """`pooled` is A @ x, or [x | A @ x] for a layer with `weight_self`."""
-        weights = [self.weight] if self.weight_self is None else [self.weight_self, self.weight]
-        return ops.linear(pooled, weights, self.bias, self._activation(targets))
+        return ops.linear(pooled, self._weights(), self.bias, self._activation(targets))
 
     def project(self, x: Tensor | Csr, targets: int) -> tuple[Tensor | None, Tensor]:
         """Multiply first: (x[:targets] @ weight_self, x @ weight)."""
@@ -116,6 +120,9 @@ class GraphLayer(nn.Module, ABC):
 
     def has_kernels(self) -> bool:
         return self.weight.is_cpu and self.weight.dtype == torch.float32
+
+    def _weights(self) -> list[Tensor]:
+        return [self.weight] if self.weight_self is None else [self.weight_self, self.weight]
 
     def _activation(self, targets: Array) -> Activation:
         return ops.draw_activation(self.activation == "relu", self.dropout if self.training else 0, targets)

@@ -19,6 +19,7 @@ from graphmill.kernels.cpu import dense, sparse
 from graphmill.kernels.cpu.activation import NO_BIAS, Activation
 from graphmill.kernels.cpu.gated import gated_weight_gradient
 from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.layer import aggregate_and_multiply
 from graphmill.kernels.cpu.sparse import Csr
 from graphmill.sampling.block import to_tensor
 
@@ -51,6 +52,13 @@ def aggregate_table(matrix: Csr, table: Array, own_rows: Array | None) -> Tensor
     sparse.gather(table, own_rows, out[:, :width])
     sparse.multiply(matrix, table, out[:, width:])
     return torch.from_numpy(out)
+
+
+def layer_without_gradient(
+    matrix: Csr, table: Array, own_rows: Array | None, weights: Sequence[Tensor], bias: Tensor | None, relu: bool
+) -> Tensor:
+    """`linear(aggregate_table(...), ...)` in one pass, which keeps nothing for a backward one."""
+    return torch.from_numpy(aggregate_and_multiply(matrix, table, own_rows, _stacked(weights), _array(bias), relu))
 
 
 def linear(

@@ -35,9 +35,9 @@ _MAX_PARTIAL_SUMS, _PARTIAL_SUM_BYTES = 64, 16 << 20
 def linear(x: Array, weight: Array, bias: Array = NO_BIAS, activation: Activation = Activation()) -> Array:  # noqa: B008
     """activation(x @ weight + bias), for x of [rows, inputs] and a weight of [inputs, outputs] in any layout."""
     out = buffers.empty((len(x), weight.shape[1]))
-    x, panels, bias = frozen(np.ascontiguousarray(x)), _pack(weight), frozen(bias)
+    x, panels, bias = frozen(np.ascontiguousarray(x)), pack(weight), frozen(bias)
     grain = _TILE * max(1, _GRAIN_PRODUCTS // (_TILE * weight.size))
-    parallel_ranges(lambda start, stop: _linear(x, panels, bias, activation, out, start, stop), len(x), grain)
+    parallel_ranges(lambda start, stop: linear_rows(x, panels, bias, activation, out, start, stop), len(x), grain)
     return out
 
 
@@ -77,7 +77,7 @@ def padded(columns: int) -> int:
     return -(-columns // LANES) * LANES
 
 
-def _pack(weight: Array) -> Array:
+def pack(weight: Array) -> Array:
     """[inputs, outputs] to panels of [outputs / LANES, inputs, LANES], which the inner loop reads in order."""
     inputs, outputs = weight.shape
     whole, rest = divmod(outputs, LANES)
@@ -124,7 +124,9 @@ def _strip_product(
 
 
 @kernel
-def _linear(x: Array, panels: Array, bias: Array, activation: Activation, out: Array, start: int, stop: int) -> None:
+def linear_rows(
+    x: Array, panels: Array, bias: Array, activation: Activation, out: Array, start: int, stop: int
+) -> None:
     inputs, outputs = x.shape[1], out.shape[1]
     x_at, panels_at, out_at = np.int64(x.ctypes.data), np.int64(panels.ctypes.data), np.int64(out.ctypes.data)
     for tile in range(start, stop, _TILE):

@@ -20,7 +20,7 @@ from graphmill.kernels.cpu.simd import (
 )
 from graphmill.support.threads import parallel_ranges
 
-_NO_WEIGHTS = frozen(np.empty(0, np.float32))
+NO_WEIGHTS = frozen(np.empty(0, np.float32))
 _GRAIN_FLOATS = 1 << 21
 _LOOK_AHEAD = 12  # Rows are asked for this far ahead of their use, to cover the latency of memory.
 
@@ -42,10 +42,12 @@ def multiply(matrix: Csr, table: Array, out: Array | None = None) -> Array:
     width = table.shape[1]
     result = buffers.empty((matrix.rows, width)) if out is None else out
     offsets, indices = frozen(matrix.offsets), frozen(matrix.indices)
-    weights = _NO_WEIGHTS if matrix.weights is None else frozen(matrix.weights)
-    source, target = _layout(table), _layout(result)
+    weights = NO_WEIGHTS if matrix.weights is None else frozen(matrix.weights)
+    source, target = layout(table), layout(result)
     grain = max(1, _GRAIN_FLOATS * matrix.rows // max(1, width * (len(indices) + matrix.rows)))
-    parallel_ranges(lambda a, b: _multiply(offsets, indices, weights, source, target, width, a, b), matrix.rows, grain)
+    parallel_ranges(
+        lambda a, b: multiply_rows(offsets, indices, weights, source, target, width, a, b), matrix.rows, grain
+    )
     return result
 
 
@@ -53,9 +55,9 @@ def gather(table: Array, rows: Array, out: Array | None = None) -> Array:
     """table[rows], for rows that the caller has checked."""
     width = table.shape[1]
     result = buffers.empty((len(rows), width)) if out is None else out
-    rows, source, target = frozen(rows), _layout(table), _layout(result)
+    rows, source, target = frozen(rows), layout(table), layout(result)
     grain = max(1, _GRAIN_FLOATS // (4 * max(1, width)))
-    parallel_ranges(lambda start, stop: _gather(rows, source, target, width, start, stop), len(rows), grain)
+    parallel_ranges(lambda start, stop: gather_rows(rows, source, target, width, start, stop), len(rows), grain)
     return result
 
 
@@ -64,7 +66,7 @@ def transpose(matrix: Csr, columns: int) -> Csr:
     entries = len(matrix.indices)
     indices, weights = buffers.empty((entries,), matrix.indices.dtype), buffers.empty((entries,))
     offsets = np.zeros(columns + 2, np.int64)
-    given = _NO_WEIGHTS if matrix.weights is None else frozen(matrix.weights)
+    given = NO_WEIGHTS if matrix.weights is None else frozen(matrix.weights)
     _transpose(frozen(matrix.offsets), frozen(matrix.indices), given, offsets, indices, weights)
     return Csr(offsets[:-1], indices, weights)
 
@@ -85,7 +87,7 @@ def normalise_symmetrically(
     return Csr(matrix.offsets + np.arange(matrix.rows + 1), indices, weights)
 
 
-def _layout(table: Array) -> tuple[int, int]:
+def layout(table: Array) -> tuple[int, int]:
     """(address, bytes a row). One compiled kernel then serves whole, sliced and read-only tables."""
     if table.dtype != np.float32 or (table.size and table.shape[1] > 1 and table.strides[1] != 4):
         raise TypeError("the kernels take float32 tables whose rows are contiguous")
@@ -100,7 +102,7 @@ def _prefetch_row(address: int, width: int) -> None:
 
 
 @kernel
-def _multiply(
+def multiply_rows(
     offsets: Array,
     indices: Array,
     weights: Array,
@@ -112,7 +114,7 @@ def _multiply(
 ) -> None:
     (table_at, table_row), (out_at, out_row) = table, out
     whole, rest = width // LANES * VECTOR_BYTES, width % LANES
-    last = offsets[stop] - 1
+    last = len(indices) - 1
     for row in range(start, stop):
         sums, end = out_at + row * out_row, offsets[row + 1]
         for at in range(0, whole, VECTOR_BYTES):
@@ -149,10 +151,10 @@ def _multiply(
 
 
 @kernel
-def _gather(rows: Array, table: tuple[int, int], out: tuple[int, int], width: int, start: int, stop: int) -> None:
+def gather_rows(rows: Array, table: tuple[int, int], out: tuple[int, int], width: int, start: int, stop: int) -> None:
     (table_at, table_row), (out_at, out_row) = table, out
     for row in range(start, stop):
-        _prefetch_row(table_at + rows[min(row + _LOOK_AHEAD, stop - 1)] * table_row, width)
+        _prefetch_row(table_at + rows[min(row + _LOOK_AHEAD, len(rows) - 1)] * table_row, width)
         source, target = table_at + rows[row] * table_row, out_at + row * out_row
         for column in range(0, width, LANES):
             store_first(target + 4 * column, load_first(source + 4 * column, width - column), width - column)
