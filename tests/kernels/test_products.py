@@ -67,7 +67,7 @@ def test_any_thread_count_rounds_alike():
 @given(ROWS, WIDTHS, st.booleans(), st.sampled_from([np.int32, np.int64]))
 def test_sparse_product_and_its_transpose(rows, width, weighted, dtype):
     random = np.random.default_rng(rows + width)
-    counts = random.integers(0, 11, rows)
+    counts = random.integers(0, 22, rows)
     indices = random.integers(50, size=counts.sum()).astype(dtype)
     weights = normal(len(indices)) if weighted else None
     matrix = sparse.Csr(np.concatenate([[0], np.cumsum(counts)]), indices, weights)

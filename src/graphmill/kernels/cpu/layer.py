@@ -55,6 +55,6 @@ def _layer(
         last = min(first + _TILE, stop)
         origin = np.int64(tile.ctypes.data) - first * row_bytes  # Puts row `first` at the top of the tile.
         if len(own):
-            gather_rows(own, table, (origin, row_bytes), width, first, last)  # type: ignore[arg-type]
-        multiply_rows(offsets, indices, weights, table, (origin + row_bytes - 4 * width, row_bytes), width, first, last)  # type: ignore[arg-type]
+            gather_rows(own, table, (origin, row_bytes), width, first, last)
+        multiply_rows(offsets, indices, weights, table, (origin + row_bytes - 4 * width, row_bytes), width, first, last)
         linear_rows(tile, panels, bias, activation, out[first:last], np.int64(0), last - first)  # type: ignore[arg-type]

@@ -1,6 +1,6 @@
 """Weighted sums of a table's rows: aggregation over neighbours, its gradient, and products with sparse features."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from graphmill.support.threads import parallel_ranges
 
 NO_WEIGHTS = frozen(np.empty(0, np.float32))
 _GRAIN_FLOATS = 1 << 21
-_LOOK_AHEAD = 12  # Rows are asked for this far ahead of their use, to cover the latency of memory.
+_LOOK_AHEAD = 16  # Rows are asked for this far ahead of their use, to cover the latency of memory.
 
 
 class Csr(NamedTuple):
@@ -101,6 +101,14 @@ def _prefetch_row(address: int, width: int) -> None:
         prefetch(line)
 
 
+@inline
+def _add_four(sums: Any, weight: np.float32, a: int, b: int, c: int, d: int, lanes: int) -> Any:
+    """sums + weight * (the vectors at four addresses)"""
+    w = splat(weight)
+    sums = fma(w, load_first(b, lanes), fma(w, load_first(a, lanes), sums))
+    return fma(w, load_first(d, lanes), fma(w, load_first(c, lanes), sums))
+
+
 @kernel
 def multiply_rows(
     offsets: Array,
@@ -120,8 +128,23 @@ def multiply_rows(
         for at in range(0, whole, VECTOR_BYTES):
             store(sums + at, splat(0))
         tail, mean = splat(0), np.float32(1 / max(1, end - offsets[row]))
-        # Four rows side by side are four streams from memory. A short group repeats its last row with weight 0.
-        for e0 in range(offsets[row], end, 4):
+        # Rows read side by side are as many streams from memory. A mean takes eight while it can, and the rest go
+        # in fours; a short group repeats its last row with weight 0.
+        eights_end = offsets[row] if len(weights) else end - (end - offsets[row]) % 8
+        for e0 in range(offsets[row], eights_end, 8):
+            for entry in range(e0, e0 + 8):
+                _prefetch_row(table_at + indices[min(entry + _LOOK_AHEAD, last)] * table_row, width)
+            r0, r1 = table_at + indices[e0] * table_row, table_at + indices[e0 + 1] * table_row
+            r2, r3 = table_at + indices[e0 + 2] * table_row, table_at + indices[e0 + 3] * table_row
+            r4, r5 = table_at + indices[e0 + 4] * table_row, table_at + indices[e0 + 5] * table_row
+            r6, r7 = table_at + indices[e0 + 6] * table_row, table_at + indices[e0 + 7] * table_row
+            for at in range(0, whole, VECTOR_BYTES):
+                half = _add_four(load(sums + at), mean, r0 + at, r1 + at, r2 + at, r3 + at, LANES)
+                store(sums + at, _add_four(half, mean, r4 + at, r5 + at, r6 + at, r7 + at, LANES))
+            if rest:
+                tail = _add_four(tail, mean, r0 + whole, r1 + whole, r2 + whole, r3 + whole, rest)
+                tail = _add_four(tail, mean, r4 + whole, r5 + whole, r6 + whole, r7 + whole, rest)
+        for e0 in range(eights_end, end, 4):
             for entry in range(e0, min(e0 + 4, end)):
                 _prefetch_row(table_at + indices[min(entry + _LOOK_AHEAD, last)] * table_row, width)
             e1, e2, e3 = (
