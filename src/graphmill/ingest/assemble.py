@@ -5,17 +5,28 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from graphmill.ingest.edges import TIME, EdgeRules, build_edges, check_node_count
+from graphmill.ingest.edges import EdgeRules, build_edges, check_node_count
 from graphmill.ingest.features import FeatureRows, build_features, check_length
 from graphmill.ingest.labels import known
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import BY_TIME, GivenSplits, build_splits
 from graphmill.ingest.spool import EdgeBatch
 from graphmill.ingest.workspace import Array, Workspace, log
-from graphmill.store import EDGE, FEATURES, LABEL, NODE, Categories, Column, EdgeSet, Graph, Names, NodeSet
+from graphmill.store import (
+    EDGE,
+    FEATURES,
+    LABEL,
+    NODE,
+    RELATION,
+    TIME,
+    Categories,
+    Column,
+    EdgeSet,
+    Graph,
+    Names,
+    NodeSet,
+)
 from graphmill.support.errors import InputError
-
-RELATION = "relation"
 
 
 @dataclass

@@ -13,11 +13,10 @@ from graphmill.ingest.sorting import SortedEdges, sort_edges
 from graphmill.ingest.spool import EdgeBatch
 from graphmill.ingest.workspace import Array, GrowingArray, Workspace
 from graphmill.kernels.cpu.adjacency import LOOP, REPEAT, UPWARD, mark_edges
-from graphmill.store import Column, EdgeSet
+from graphmill.store import WEIGHT, Column, EdgeSet
 from graphmill.support.errors import InputError
 from graphmill.support.memory import machine_memory
 
-TIME, WEIGHT = "time", "weight"
 MAX_NODES = 2**31 - 1
 
 _NODE_BYTES = 24

@@ -9,7 +9,6 @@ import numpy as np
 
 from graphmill.ingest.arrays import unless_numbers
 from graphmill.ingest.assemble import Parts
-from graphmill.ingest.edges import TIME, WEIGHT
 from graphmill.ingest.feature_files import FeatureFile
 from graphmill.ingest.features import FeatureRows, check_length
 from graphmill.ingest.node_table import NodeData, choose_node_columns, read_nodes
@@ -21,7 +20,7 @@ from graphmill.ingest.tables.table import SOURCE_NAMES, TARGET_NAMES
 from graphmill.ingest.tables.times import TimeColumn
 from graphmill.ingest.vocabulary import Vocabulary
 from graphmill.ingest.workspace import Array, Workspace, log
-from graphmill.store import Categories, Names, Text
+from graphmill.store import TIME, WEIGHT, Categories, Names, Text
 from graphmill.support.errors import InputError, suggest
 
 

@@ -14,6 +14,8 @@ from graphmill.support.errors import InputError
 
 NODE, EDGE = "node", "edge"  # The types of a graph that has only one of each.
 FEATURES, LABEL = "feat", "label"  # The node columns that training reads.
+RELATION, WEIGHT, TIME = "relation", "weight", "time"  # Edge columns. With RELATION, edges are triples.
+ENTITY_TYPE = "type"  # The node column of a knowledge graph's entity types.
 
 _Set = TypeVar("_Set")
 
@@ -34,6 +36,18 @@ class NodeSet:
 
 
 @dataclass(frozen=True, eq=False)
+class EdgeList:
+    """Edges in the order in which they were given. Of a triple, the head is the source and the tail the target."""
+
+    sources: NDArray[Any]  # [edges]
+    targets: NDArray[Any]  # [edges]
+    columns: dict[str, Column] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+
+@dataclass(frozen=True, eq=False)
 class EdgeSet:
     """The edges of one type, by target: those into node v come from `sources[offsets[v]:offsets[v + 1]]`."""
 
@@ -43,6 +57,7 @@ class EdgeSet:
     source_type: str = NODE
     target_type: str = NODE
     undirected: bool = False  # Every edge is stored in both directions.
+    held_out: dict[str, EdgeList] = field(default_factory=dict)  # "valid", "test": kept apart from the edges above
 
 
 @dataclass(frozen=True, eq=False, repr=False)

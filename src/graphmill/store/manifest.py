@@ -44,10 +44,22 @@ class NodesEntry(Struct):
     splits: dict[str, ArrayEntry]
 
 
-class EdgesEntry(Struct):
+class EdgeListEntry(Struct):
+    sources: ArrayEntry
+    targets: ArrayEntry
+    columns: dict[str, ColumnEntry]
+
+    def files(self) -> Iterator[ArrayEntry]:
+        yield from (self.sources, self.targets)
+        for column in self.columns.values():
+            yield from column.files()
+
+
+class EdgesEntry(Struct, omit_defaults=True):
     offsets: ArrayEntry
     sources: ArrayEntry
     columns: dict[str, ColumnEntry]
+    held_out: dict[str, EdgeListEntry] = {}  # Omitted when empty, or the digests that runs record would change.
 
 
 class EdgeType(Struct):
@@ -72,6 +84,8 @@ class Segment(Struct):
             yield from (edges.offsets, edges.sources)
             for column in edges.columns.values():
                 yield from column.files()
+            for held in edges.held_out.values():
+                yield from held.files()
 
 
 class Manifest(Struct):

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from graphmill.store.arrays import map_array, verify_array
 from graphmill.store.columns import Categories, Column, Names, SparseMatrix, Text
-from graphmill.store.graph import EdgeSet, Graph, NodeSet
-from graphmill.store.manifest import MANIFEST, ColumnEntry, Manifest, read_manifest
+from graphmill.store.graph import EdgeList, EdgeSet, Graph, NodeSet
+from graphmill.store.manifest import MANIFEST, ColumnEntry, EdgeListEntry, Manifest, read_manifest
 from graphmill.support.errors import InputError
 from graphmill.support.progress import progress
 
@@ -57,8 +57,16 @@ def _map_graph(path: Path, manifest: Manifest) -> Graph:
         kind = manifest.edge_types[name]
         columns = {key: _map_column(folder, column) for key, column in edges.columns.items()}
         offsets, sources = map_array(folder, edges.offsets), map_array(folder, edges.sources)
-        edge_sets[name] = EdgeSet(offsets, sources, columns, kind.source_type, kind.target_type, kind.undirected)
+        held_out = {key: _map_edge_list(folder, held) for key, held in edges.held_out.items()}
+        edge_sets[name] = EdgeSet(
+            offsets, sources, columns, kind.source_type, kind.target_type, kind.undirected, held_out
+        )
     return Graph(node_sets, edge_sets, path, manifest.digest())
+
+
+def _map_edge_list(folder: Path, entry: EdgeListEntry) -> EdgeList:
+    columns = {key: _map_column(folder, column) for key, column in entry.columns.items()}
+    return EdgeList(map_array(folder, entry.sources), map_array(folder, entry.targets), columns)
 
 
 def _map_names(folder: Path, entry: ColumnEntry) -> Names:

@@ -1,6 +1,7 @@
 """What `graphmill info` says of a store."""
 
 import math
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from graphmill.store.arrays import HEADER_BYTES
 from graphmill.store.columns import Categories, Column, SparseMatrix, Text
+from graphmill.store.graph import RELATION, EdgeSet
 from graphmill.store.manifest import VERSION, read_manifest
 from graphmill.store.reader import open_store
 from graphmill.support.memory import format_size
@@ -20,6 +22,9 @@ def store_bytes(path: Path) -> int:
 
 def summarise_store(path: Path) -> dict[str, Any]:
     graph = open_store(path)
+    held_out: Counter[str] = Counter()
+    for edges in graph.edge_sets.values():
+        held_out.update(_held_out(edges))
     return {
         "kind": "store",
         "path": str(path),
@@ -28,7 +33,8 @@ def summarise_store(path: Path) -> dict[str, Any]:
         "bytes": store_bytes(path),
         "nodes": graph.num_nodes,
         "edges": graph.num_edges,
-        "relations": len(graph.edge_sets),
+        "relations": sum(map(_relations, graph.edge_sets.values())),
+        "held_out": dict(held_out),
         "node_types": {
             name: {
                 "count": nodes.count,
@@ -45,6 +51,7 @@ def summarise_store(path: Path) -> dict[str, Any]:
                 "target_type": edges.target_type,
                 "undirected": edges.undirected,
                 "columns": {key: _describe(column) for key, column in edges.columns.items()},
+                "held_out": _held_out(edges),
             }
             for name, edges in graph.edge_sets.items()
         },
@@ -65,10 +72,21 @@ def format_summary(summary: dict[str, Any]) -> str:
         direction = "undirected, counted both ways" if edges["undirected"] else "directed"
         lines.append(f"  {name} ({edges['source_type']} to {edges['target_type']}): {edges['count']:,}, {direction}")
         lines += [f"    {key}: {text}" for key, text in edges["columns"].items()]
+        if edges["held_out"]:
+            lines.append("    held out: " + ", ".join(f"{key} {size:,}" for key, size in edges["held_out"].items()))
     counts = {key: value for key, value in summary["report"].items() if type(value) is int}
     if counts:
         lines.append("  at import: " + ", ".join(f"{key.replace('_', ' ')} {value:,}" for key, value in counts.items()))
     return "\n".join(lines)
+
+
+def _relations(edges: EdgeSet) -> int:
+    column = edges.columns.get(RELATION)
+    return len(column.names) if isinstance(column, Categories) else 1
+
+
+def _held_out(edges: EdgeSet) -> dict[str, int]:
+    return {name: len(held) for name, held in edges.held_out.items()}
 
 
 def _describe(column: Column) -> str:

@@ -16,11 +16,12 @@ from numpy.typing import DTypeLike, NDArray
 
 from graphmill.store.arrays import ArrayWriter, map_array
 from graphmill.store.columns import Categories, Column, SparseMatrix, Text
-from graphmill.store.graph import Graph
+from graphmill.store.graph import EdgeList, Graph
 from graphmill.store.manifest import (
     MANIFEST,
     ArrayEntry,
     ColumnEntry,
+    EdgeListEntry,
     EdgesEntry,
     EdgeType,
     Manifest,
@@ -107,6 +108,7 @@ class StoreWriter:
                 self._put(edges.offsets, f"{name}.offsets"),
                 self._put(edges.sources, f"{name}.sources"),
                 {key: self._put_column(value, f"{name}.{key}", count) for key, value in edges.columns.items()},
+                {key: self._put_edge_list(held, f"{name}.{key}") for key, held in edges.held_out.items()},
             )
         shutil.rmtree(self.scratch)
         sync(self._segment)
@@ -114,6 +116,15 @@ class StoreWriter:
         if self._home != self._path:
             self._home.rename(self._path)
             sync(self._path.parent)
+
+    def _put_edge_list(self, edges: EdgeList, name: str) -> EdgeListEntry:
+        if len(edges.targets) != len(edges):
+            raise ValueError(f"the edges {name} have {len(edges):,} sources and {len(edges.targets):,} targets")
+        return EdgeListEntry(
+            self._put(edges.sources, f"{name}.sources"),
+            self._put(edges.targets, f"{name}.targets"),
+            {key: self._put_column(value, f"{name}.{key}", len(edges)) for key, value in edges.columns.items()},
+        )
 
     def _put_column(self, column: Column, name: str, rows: int) -> ColumnEntry:
         def put(*parts: str) -> dict[str, ArrayEntry]:

@@ -10,7 +10,7 @@ import yaml
 from msgspec import Struct
 
 from graphmill.ingest.array_files import FEATURE_NAMES, load_npy
-from graphmill.ingest.assemble import RELATION, Parts, numbered_edges
+from graphmill.ingest.assemble import Parts, numbered_edges
 from graphmill.ingest.features import check_length, dense_rows
 from graphmill.ingest.labels import labels_from_array
 from graphmill.ingest.layouts.bare_csv import read_integers
@@ -18,7 +18,7 @@ from graphmill.ingest.options import Options
 from graphmill.ingest.splits import BY_TIME, RANDOM, SPLITS, splits_from_arrays
 from graphmill.ingest.spool import EdgeBatch
 from graphmill.ingest.workspace import Array, Workspace, log
-from graphmill.store import Categories, Text
+from graphmill.store import RELATION, Categories, Text
 from graphmill.support.errors import InputError, suggest
 
 _MAX_METADATA_BYTES = 1 << 20
