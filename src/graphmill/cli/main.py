@@ -10,13 +10,15 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib import import_module
+from importlib.util import find_spec
+from keyword import iskeyword
 
 from graphmill import __version__
 from graphmill.cli.command import Result, add_common_flags
 from graphmill.support.errors import InputError, Interrupted, RankFailed
 from graphmill.support.threads import set_threads
 
-COMMANDS = {"import": "import_", "generate": "generate", "info": "info", "gnn": "gnn", "profile": "profile"}
+COMMANDS = ["import", "generate", "info", "share", "partition", "gnn", "kge", "dglke", "profile"]
 FAILED, BAD_INPUT, SIGNALLED = 1, 2, 128
 
 
@@ -24,14 +26,15 @@ def build_parser(first_word: str = "") -> argparse.ArgumentParser:
     """With every command, or if `first_word` names one, with that alone: the others would only add to its start-up."""
     parser = argparse.ArgumentParser(
         "graphmill",
-        description="Graph neural networks on large graphs: tables in, predictions out.",
+        description="Graph neural networks and knowledge-graph embeddings on large graphs: tables in, predictions out.",
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"graphmill {__version__}")
     add_common_flags(parser)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in [first_word] if first_word in COMMANDS else COMMANDS:
-        import_module(f"graphmill.cli.{COMMANDS[name]}").register(commands)
+        if find_spec(module := f"graphmill.cli.{name}{'_' * iskeyword(name)}"):
+            import_module(module).register(commands)
     return parser
 
 

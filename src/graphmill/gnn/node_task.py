@@ -12,7 +12,8 @@ from graphmill.gnn.models import MODELS, Stack, evaluating
 from graphmill.gnn.settings import Settings
 from graphmill.gnn.targets import Metrics, Target
 from graphmill.kernels.cpu.jit import Array
-from graphmill.runtime.loop import Step, Validation
+from graphmill.runtime.gradient_steps import Step
+from graphmill.runtime.loop import Validation
 from graphmill.runtime.optimizer import Adam
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.trace import NO_RECORDER

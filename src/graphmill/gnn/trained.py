@@ -5,7 +5,7 @@ from pathlib import Path
 from graphmill.gnn.models import Stack
 from graphmill.gnn.node_task import build_model
 from graphmill.gnn.settings import make_settings
-from graphmill.runtime.loop import load_weights
+from graphmill.runtime.gradient_steps import load_weights
 from graphmill.runtime.run_folder import RunFolder
 
 

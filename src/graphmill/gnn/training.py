@@ -13,6 +13,7 @@ from graphmill.gnn.defaults import choose_settings
 from graphmill.gnn.layerwise import plan_slabs
 from graphmill.gnn.node_task import NodeTask, read_target
 from graphmill.gnn.settings import MAY_CHANGE_ON_RESUME, Settings, as_flags, make_settings, preset_values
+from graphmill.runtime.gradient_steps import GradientSteps
 from graphmill.runtime.loop import Loop, Outcome, Schedule
 from graphmill.runtime.ranks import MAX_RANKS, Ranks, lead
 from graphmill.runtime.run_folder import PROFILE, Record, RunFolder, open_verified
@@ -99,10 +100,10 @@ def run_rank(task: NodeTask, folder: RunFolder, ranks: Ranks, profile: bool) -> 
     epochs = settings.epochs
     if settings.max_steps and not settings.epochs_given:
         epochs = max(epochs, -(-settings.max_steps // task.steps_per_epoch))
-    schedule = Schedule(epochs, settings.max_steps, settings.patience, settings.seed)
+    schedule = Schedule(epochs, settings.max_steps, settings.patience)
     with Recorder(folder.path / PROFILE, ranks.rank, ranks.size) if profile else nullcontext(NO_RECORDER) as recorder:
         task.ranks, task.recorder = ranks, recorder
-        loop = Loop(task, schedule, folder, ranks, recorder)
+        loop = Loop(GradientSteps(task, settings.seed, ranks, recorder), schedule, folder, ranks, recorder)
         if checkpoint := folder.read_checkpoint():
             loop.restore(checkpoint)
         return loop.run()

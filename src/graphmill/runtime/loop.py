@@ -7,38 +7,36 @@ import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
-import torch
-from torch import nn
+import numpy as np
 
-from graphmill.kernels.cpu.random import derive_key
-from graphmill.runtime.optimizer import Adam
 from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.run_folder import Checkpoint, Position, RunFolder
+from graphmill.runtime.run_folder import Best, Checkpoint, Position, RunFolder
 from graphmill.runtime.signals import StopRequest, deferred_stop
-from graphmill.runtime.tensors import Arrays
+from graphmill.runtime.tensors import Arrays, Rows, pieces
 from graphmill.runtime.trace import Recorder
 from graphmill.support.errors import InputError, Interrupted
 from graphmill.support.progress import progress
 
-SAVE_SECONDS = 60  # Within an epoch, a checkpoint is written this often.
-_EPOCH_SAVE_SECONDS = 2  # After one, unless the last is younger than this: a small graph's epoch is a millisecond.
-_EPOCH_NOTICE_SECONDS = 1
-_DROPOUT = -2  # Stands where a hop's number would, so that PyTorch's generator has a stream of its own.
+SAVE_SECONDS = 60  # Between validations, a checkpoint is written this often.
+_ROUND_SAVE_SECONDS = 2  # After one, unless the last is younger than this: a small graph's epoch is a millisecond.
+_SAVE_SHARE = 0.05  # A large model is saved more rarely, so that saving takes about this share of the time at most.
+_NOTICE_SECONDS = 1
 
 log = logging.getLogger("graphmill")
 
 
-class Step(NamedTuple):
-    """This rank's share of a batch."""
+class Advance(NamedTuple):
+    """One or more steps that were taken, over all ranks."""
 
+    steps: int
     loss_sum: float
     examples: int
-    edges: int
+    stop_signal: int  # as all ranks agreed on it
 
 
 class Validation(NamedTuple):
@@ -47,26 +45,38 @@ class Validation(NamedTuple):
 
 
 class Task(Protocol):
-    model: nn.Module
-    optimizer: Adam
-    steps_per_epoch: int
+    @property
+    def steps_per_epoch(self) -> int: ...
 
-    def batches(self, epoch: int, start: int) -> Generator[Any, None, None]:
-        """An epoch's batches from number `start` on: a function of its arguments alone."""
+    @property
+    def best_in_checkpoint(self) -> bool:
+        """Whether a second copy of the weights is affordable. If not, the best ones live in the model's file alone."""
 
-    def backward(self, batch: Any) -> Step:
-        """Leave gradients on the model that, added over the ranks, are those of the whole batch's mean loss."""
+    @property
+    def if_diverged(self) -> str:
+        """What the user should do when numbers stop being finite."""
+
+    def steps(self, first: int, last: int, request: StopRequest) -> Generator[Advance, None, None]:
+        """Take the steps of `range(first, last)`, which lie in one epoch. At each yield the weights are whole."""
 
     def validate(self) -> Validation | None:
         """The same answer on every rank. None if the run does not validate."""
+
+    def weights(self) -> Mapping[str, Rows]:
+        """Not copies. Every rank reads them in the same order, so their rows may be fetched from other ranks."""
+
+    def optimizer_state(self) -> Mapping[str, Rows]: ...
+
+    def load(self, weights: Arrays, optimizer_state: Arrays | None = None) -> None: ...
 
 
 @dataclass(frozen=True)
 class Schedule:
     epochs: int
     max_steps: int | None
-    patience: int  # epochs without a better score before the run stops; 0 for never
-    seed: int
+    patience: int  # validations without a better score before the run stops; 0 for never
+    validate_every: int | None = None  # steps; by default an epoch's
+    log_every: int | None = None  # steps between notices of the loss
 
 
 @dataclass(frozen=True)
@@ -76,158 +86,159 @@ class Outcome:
     step_ms: float | None  # the median, waiting for the batch included; None if no step was left to take
 
 
-def weights_of(model: nn.Module) -> Arrays:
-    return {name: tensor.detach().cpu().numpy().copy() for name, tensor in model.state_dict().items()}
-
-
-def load_weights(model: nn.Module, weights: Arrays) -> None:
-    model.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
-
-
 class Loop:
     """Everything that a step depends on is in the checkpoint or follows from the step's number, so a resumed run
-    ends in the same weights as an unbroken one."""
+    ends in the same weights as an unbroken one. A *round* is the steps from one validation to the next."""
 
     def __init__(self, task: Task, schedule: Schedule, folder: RunFolder, ranks: Ranks, recorder: Recorder) -> None:
         self.task, self.schedule, self.folder, self.ranks, self.recorder = task, schedule, folder, ranks, recorder
         self.position = Position()
         self.best_weights: Arrays = {}
+        self._round = schedule.validate_every or task.steps_per_epoch
         self._step_seconds: deque[float] = deque(maxlen=10_000)
         self._clock = self._saved_at = time.perf_counter()
+        self._saved_step, self._save_seconds = -1, 0.0
         self._noticed_at = -math.inf
-        self._stop_signal = 0  # as all ranks agreed on it
+        self._since_notice = np.zeros(3)  # loss, examples, seconds
+        self._stop_signal = 0
 
-    def restore(self, checkpoint: Checkpoint) -> None:
+    def restore(self, checkpoint: Checkpoint, best: Best | None = None) -> None:
+        """`best` is what the model's file says of itself, if the checkpoint does not hold the best weights."""
         self.position, self.best_weights = checkpoint.position, checkpoint.best_weights
-        self.task.optimizer.state = checkpoint.optimizer
-        load_weights(self.task.model, checkpoint.weights)
+        self.task.load(checkpoint.weights, checkpoint.optimizer)
+        if best and best.score > self.position.best_score:  # It was written after the checkpoint.
+            self.position.best_epoch, self.position.best_score = best.round, best.score
 
     def run(self) -> Outcome:
-        """Train to the schedule's end, and leave the best weights in the model and in the folder."""
-        position, per_epoch = self.position, self.task.steps_per_epoch
-        last_step = min(self.schedule.epochs * per_epoch, self.schedule.max_steps or 2**63)
-        with (
-            deferred_stop() as request,
-            torch.random.fork_rng([]),
-            progress("training", last_step if self.ranks.rank == 0 else 0) as advance,
-        ):
+        """Train to the schedule's end, and leave the best weights in the folder, and in the task if it keeps them."""
+        position, schedule = self.position, self.schedule
+        all_epochs = schedule.epochs * self.task.steps_per_epoch
+        last_step = min(all_epochs, schedule.max_steps or 2**63)
+        with deferred_stop() as request, progress("training", last_step if self.ranks.rank == 0 else 0) as advance:
             advance(position.step)
             self._clock = time.perf_counter()
             while position.step < last_step and not (self._out_of_patience() or self._stop_signal):
-                self._train_epoch(last_step, request, advance)
-                if position.step % per_epoch == 0:
-                    self._end_epoch()
+                periods = filter(None, [self.task.steps_per_epoch, self._round, schedule.log_every])
+                until = min(last_step, *((position.step // period + 1) * period for period in periods))
+                self._train(until, request, advance)
+                if schedule.log_every and position.step % schedule.log_every == 0:
+                    self._report_loss()
+                if position.step % self._round == 0:
+                    self._end_round()
             self._save()
             if number := self._stop_signal or request.signal:
                 raise Interrupted(f"stopped after step {position.step:,} and saved; go on with --resume", number)
             self._keep_best()
-        finished = position.step >= self.schedule.epochs * per_epoch
-        ended_by: Any = "epochs" if finished else "patience" if self._out_of_patience() else "max_steps"
-        return Outcome(position, ended_by, 1e3 * statistics.median(self._step_seconds) if self._step_seconds else None)
+        step_ms = 1e3 * statistics.median(self._step_seconds) if self._step_seconds else None
+        if position.step >= all_epochs:
+            return Outcome(position, "epochs", step_ms)
+        return Outcome(position, "patience" if self._out_of_patience() else "max_steps", step_ms)
 
-    def _train_epoch(self, last_step: int, request: StopRequest, advance: Callable[..., None]) -> None:
-        position, per_epoch = self.position, self.task.steps_per_epoch
-        epoch, start = divmod(position.step, per_epoch)
-        self.task.model.train()
-        with closing(self.task.batches(epoch, start)) as batches:
-            while position.step < min(last_step, (epoch + 1) * per_epoch) and not self._stop_signal:
-                if time.perf_counter() - self._saved_at > SAVE_SECONDS:
-                    self._save()
+    def _train(self, until: int, request: StopRequest, advance: Callable[..., None]) -> None:
+        position = self.position
+        epoch = position.step // self.task.steps_per_epoch
+        with closing(self.task.steps(position.step, until, request)) as steps:
+            while position.step < until and not self._stop_signal:
+                self._save_if_due(SAVE_SECONDS)
                 started = time.perf_counter()
-                self._step(batches, request)
-                self._step_seconds.append(time.perf_counter() - started)
-                advance(note=f"epoch {epoch + 1}, loss {position.loss_sum / position.examples:.4f}")
+                taken = next(steps)
+                seconds = time.perf_counter() - started
+                if not math.isfinite(taken.loss_sum):
+                    raise self._diverged("the loss", position.step + taken.steps)
+                position.step += taken.steps
+                position.loss_sum += taken.loss_sum
+                position.examples += taken.examples
+                position.all_examples += taken.examples
+                position.step_seconds += seconds
+                self._stop_signal = taken.stop_signal
+                self._step_seconds.append(seconds / taken.steps)
+                self._since_notice += (taken.loss_sum, taken.examples, seconds)
+                advance(taken.steps, note=f"epoch {epoch + 1}, loss {position.loss_sum / position.examples:.4f}")
 
-    def _step(self, batches: Generator[Any, None, None], request: StopRequest) -> None:
-        position, span = self.position, self.recorder.span
-        with span("step", step=position.step) as facts:
-            with span("wait"):
-                batch = next(batches)
-            with span("compute"):
-                torch.default_generator.manual_seed(int(derive_key(self.schedule.seed, position.step, _DROPOUT)))
-                share = self.task.backward(batch)
-            facts.update(examples=share.examples, edges=share.edges)
-            loss_sum, examples, self._stop_signal = self._exchange(share, request.signal)
-            if not math.isfinite(loss_sum):
-                raise self._diverged("the loss")
-            with span("compute"):
-                self.task.optimizer.step()
-        position.step += 1
-        position.loss_sum += loss_sum
-        position.examples += examples
+    def _report_loss(self) -> None:
+        loss, examples, seconds = self._since_notice
+        log.info(
+            f"step {self.position.step:,}: loss {loss / examples:.4f}, {examples / seconds:,.0f} examples a second"
+        )
+        self._since_notice[:] = 0
 
-    def _exchange(self, share: Step, signal: int) -> tuple[float, int, int]:
-        """Add up the ranks' gradients, losses and examples. A request to stop rides along, so all stop at one step."""
-        if self.ranks.size == 1:
-            return share.loss_sum, share.examples, signal
-        gradients = [
-            parameter.grad.view(-1) for parameter in self.task.model.parameters() if parameter.grad is not None
-        ]
-        flat = torch.cat([*gradients, torch.tensor([share.loss_sum, share.examples, bool(signal)])])
-        with self.recorder.span("exchange", bytes=flat.nbytes):
-            self.ranks.add_up(flat)
-        *parts, extras = flat.split([*map(len, gradients), 3])
-        for gradient, part in zip(gradients, parts, strict=True):
-            gradient.copy_(part)
-        loss_sum, examples, requests = extras.tolist()
-        return loss_sum, round(examples), (signal or 15) if requests else 0
-
-    def _end_epoch(self) -> None:
+    def _end_round(self) -> None:
         position = self.position
         with self.recorder.span("evaluate"):
             validation = self._validate()
-        line = {"epoch": len(position.epochs) + 1, "step": position.step, "loss": position.loss_sum / position.examples}
-        position.epochs.append({**line, **(validation.metrics if validation else {})})
+        whole, part = divmod(position.step, self.task.steps_per_epoch)
+        epoch = round(position.step / self.task.steps_per_epoch, 3) if part else whole
+        figures = {"loss": position.loss_sum / position.examples, **(validation.metrics if validation else {})}
+        position.epochs.append({"epoch": epoch, "step": position.step, **figures})
         position.loss_sum, position.examples = 0.0, 0
         if validation and validation.score > position.best_score:
-            position.best_epoch, position.best_score = len(position.epochs), validation.score
-            self.best_weights = weights_of(self.task.model)
-        now = time.perf_counter()
-        if now - self._noticed_at > _EPOCH_NOTICE_SECONDS:
-            figures = [
-                f"{name} {value:.4f}" for name, value in list(position.epochs[-1].items())[2:] if value is not None
-            ]
-            log.info(f"epoch {line['epoch']}/{self.schedule.epochs}: {', '.join(figures)}")
-            self._noticed_at = now
-        if now - self._saved_at > _EPOCH_SAVE_SECONDS or len(position.epochs) == 1:
-            self._save()
+            self._note_best(validation, len(position.epochs))
+        if time.perf_counter() - self._noticed_at > _NOTICE_SECONDS:
+            text = ", ".join(f"{name} {value:.4f}" for name, value in figures.items() if value is not None)
+            log.info(f"epoch {epoch}/{self.schedule.epochs}: {text}")
+            self._noticed_at = time.perf_counter()
+        self._save_if_due(_ROUND_SAVE_SECONDS if self._saved_step >= 0 or len(position.epochs) > 1 else 0)
 
     def _validate(self) -> Validation | None:
         validation = self.task.validate()
         if validation and not all(map(math.isfinite, validation.score)):
-            raise self._diverged("the validation loss")
+            raise self._diverged("a validation score", self.position.step + 1)
         return validation
 
     def _out_of_patience(self) -> bool:
         best = self.position.best_epoch
         return best is not None and 0 < self.schedule.patience <= len(self.position.epochs) - best
 
+    def _note_best(self, validation: Validation, round_: int) -> None:
+        self.position.best_epoch, self.position.best_score = round_, validation.score
+        weights = self.task.weights()
+        if self.task.best_in_checkpoint:
+            self.best_weights = {name: np.array(array) for name, array in weights.items()}
+        else:
+            best = Best(round_, self.position.step, validation.score)
+            self._write(lambda: self.folder.write_model(weights, best), weights)
+
     def _keep_best(self) -> None:
-        """An epoch that was cut short competes too, but stays out of the checkpoint: an unbroken run never saw it."""
-        if self.best_weights and self.position.step % self.task.steps_per_epoch:
+        """A round that was cut short competes too, but stays out of the checkpoint: an unbroken run never saw it."""
+        position = self.position
+        if position.best_score and position.step % self._round:
             validation = self._validate()
-            if validation and validation.score > self.position.best_score:
-                self.best_weights, self.position.best_epoch = weights_of(self.task.model), len(self.position.epochs) + 1
-                if self.ranks.rank == 0:
+            if validation and validation.score > position.best_score:
+                self._note_best(validation, len(position.epochs) + 1)
+                if self.best_weights and self.ranks.rank == 0:
                     self.folder.write_model(self.best_weights)
         if self.best_weights:
-            load_weights(self.task.model, self.best_weights)
+            self.task.load(self.best_weights)
+
+    def _save_if_due(self, seconds: float) -> None:
+        if time.perf_counter() - self._saved_at > max(seconds, self._save_seconds / _SAVE_SHARE):
+            self._save()
 
     def _save(self) -> None:
-        now = time.perf_counter()
-        self.position.seconds += now - self._clock
-        self._clock = now
+        started = time.perf_counter()
+        self.position.seconds += started - self._clock
+        self._clock = started
+        if self._saved_step != self.position.step or self.task.best_in_checkpoint:
+            weights, state = self.task.weights(), self.task.optimizer_state()
+
+            def write() -> None:
+                self.folder.write_checkpoint(self.position, weights, state, self.best_weights)
+                if self.task.best_in_checkpoint:
+                    self.folder.write_model(self.best_weights or weights)
+
+            self._write(write, weights)
+        self._saved_at, self._saved_step = time.perf_counter(), self.position.step
+        self._save_seconds = self._saved_at - started
+
+    def _write(self, write: Callable[[], None], weights: Mapping[str, Rows]) -> None:
         if self.ranks.rank == 0:
             with self.recorder.span("save"):
-                if not all(parameter.isfinite().all() for parameter in self.task.model.parameters()):
-                    raise self._diverged("a weight")
-                weights, state = weights_of(self.task.model), self.task.optimizer.state
-                self.folder.write_checkpoint(Checkpoint(self.position, weights, state, self.best_weights))
-        self._saved_at = time.perf_counter()
+                if not all(np.isfinite(piece).all() for array in weights.values() for piece in pieces(array)):
+                    raise self._diverged("a weight", self.position.step + 1)
+                write()
 
-    def _diverged(self, what: str) -> InputError:
+    def _diverged(self, what: str, step: int) -> InputError:
         return InputError(
-            f"{self.folder.path}: {what} is not a finite number at step {self.position.step + 1:,}. Any checkpoint "
-            "from before stands. Train again with --force and a lower --lr, or with --scaling standard if the "
-            "features are large."
+            f"{self.folder.path}: {what} is not a finite number at step {step:,}. Any checkpoint from before stands. "
+            + self.task.if_diverged
         )

@@ -13,12 +13,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
-
-import torch
-import torch.distributed as dist
+from typing import TYPE_CHECKING
 
 from graphmill.support.errors import InputError, RankFailed
 from graphmill.support.threads import set_threads, thread_count
+
+if TYPE_CHECKING:
+    import torch
 
 MAX_RANKS = 256
 TIMEOUT = timedelta(minutes=10)  # How long a rank waits for the others before it takes them for stalled.
@@ -34,6 +35,8 @@ class Ranks:
     def add_up(self, tensor: torch.Tensor) -> None:
         """Replace `tensor`, on every rank, with the sum of all of theirs."""
         if self.size > 1:
+            import torch.distributed as dist
+
             try:
                 dist.all_reduce(tensor)
             except RuntimeError as error:
@@ -57,6 +60,8 @@ def lead(size: int, follower_command: Sequence[str]) -> Iterator[Ranks]:
     if size == 1:
         yield Ranks()
         return
+    import torch.distributed as dist
+
     if not dist.is_available() or dist.is_initialized():
         raise InputError("--procs needs torch.distributed, and a process that is in no group yet. Leave it out.")
     ranks, threads = Ranks(0, size), thread_count()
@@ -102,6 +107,8 @@ def follow() -> Iterator[Ranks]:
 
 @contextmanager
 def _group(ranks: Ranks, folder: str) -> Iterator[None]:
+    import torch.distributed as dist
+
     # They meet through a file and talk over loopback, so nothing listens on the network.
     loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
     if loopback:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from graphmill.runtime.tensors import Arrays, read_tensors, write_tensors
+from graphmill.runtime.tensors import Arrays, Rows, read_tensors, write_tensors
 from graphmill.store import Graph, open_store, verify_store
 from graphmill.store.manifest import MANIFEST
 from graphmill.store.summary import store_bytes
@@ -55,12 +55,22 @@ class Position(Struct):
     """Where the loop stands. With the arrays of a checkpoint, it is all that a resume needs."""
 
     step: int = 0
-    epochs: list[dict[str, Any]] = []  # a line of the log for each one that is done and validated
-    loss_sum: float = 0.0  # of the epoch under way
+    epochs: list[dict[str, Any]] = []  # a line of the log for each round, which by default is an epoch
+    loss_sum: float = 0.0  # of the round under way
     examples: int = 0
-    best_epoch: int | None = None
+    best_epoch: int | None = None  # the round, counted from 1
     best_score: list[float] = []  # compared in order; higher is better
     seconds: float = 0.0
+    step_seconds: float = 0.0  # the part of `seconds` that was neither validation nor saving
+    all_examples: int = 0
+
+
+class Best(Struct):
+    """The notes of a model's file, where the checkpoint does not hold the best weights."""
+
+    round: int
+    step: int
+    score: list[float]
 
 
 @dataclass
@@ -120,19 +130,28 @@ class RunFolder:
     def read_record(self) -> Record:
         if not self.exists():
             cause = f"is not a run: it has no {RECORD}" if self.path.exists() else "does not exist"
-            raise InputError(f"{self.path}: {cause}. Give the folder that `graphmill gnn train --out` wrote.")
+            raise InputError(f"{self.path}: {cause}. Give the folder that a `train --out` wrote.")
         return read_document(self.path / RECORD, Record, FORMAT, VERSION, remedy=_RETRAIN)
 
     def write_record(self, record: Record) -> None:
         write_document(self.path / RECORD, record, FORMAT, VERSION)
 
     def read_model(self) -> Arrays:
+        """Read-only maps of the file."""
+        return self._read_model()[0]
+
+    def read_best(self) -> Best | None:
+        notes = self._read_model()[1] if (self.path / MODEL).exists() else None
+        return notes and msgspec.convert(notes, Best)
+
+    def _read_model(self) -> tuple[Arrays, Any]:
         if not (self.path / MODEL).exists():
             raise InputError(f"{self.path}: has no {MODEL} yet. Let it train, or go on with it by --resume.")
-        return read_tensors(self.path / MODEL, "graphmill-model", remedy="Write it again with `train --resume`.")[0]
+        remedy = "Write it again with `train --resume`."
+        return read_tensors(self.path / MODEL, "graphmill-model", remedy=remedy, mapped=True)
 
-    def write_model(self, weights: Arrays) -> None:
-        write_tensors(self.path / MODEL, "graphmill-model", weights)
+    def write_model(self, weights: Mapping[str, Rows], best: Best | None = None) -> None:
+        write_tensors(self.path / MODEL, "graphmill-model", weights, best)
 
     def read_checkpoint(self) -> Checkpoint | None:
         if not (self.path / CHECKPOINT).exists():
@@ -141,20 +160,21 @@ class RunFolder:
                     f"{self.path / CHECKPOINT}: is missing, so the run can predict but not resume. {_RETRAIN}"
                 )
             return None
-        arrays, position = read_tensors(self.path / CHECKPOINT, "graphmill-checkpoint", remedy=_RETRAIN)
+        arrays, position = read_tensors(self.path / CHECKPOINT, "graphmill-checkpoint", remedy=_RETRAIN, mapped=True)
         groups: dict[str, Arrays] = {"weights": {}, "optimizer": {}, "best_weights": {}}
         for name, array in arrays.items():
             group, _, key = name.partition("/")
             groups[group][key] = array
         return Checkpoint(msgspec.convert(position, Position), **groups)
 
-    def write_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """One file, so that its parts always belong together. The model and the log are derived from it."""
-        groups = {group: getattr(checkpoint, group) for group in ("weights", "optimizer", "best_weights")}
+    def write_checkpoint(
+        self, position: Position, weights: Mapping[str, Rows], optimizer: Mapping[str, Rows], best_weights: Arrays
+    ) -> None:
+        """One file, so that its parts always belong together. The log is derived from it."""
+        groups = {"weights": weights, "optimizer": optimizer, "best_weights": best_weights}
         arrays = {f"{group}/{key}": array for group, members in groups.items() for key, array in members.items()}
-        write_tensors(self.path / CHECKPOINT, "graphmill-checkpoint", arrays, checkpoint.position)
-        self.write_model(checkpoint.best_weights or checkpoint.weights)
-        write_atomically(self.path / LOG, msgspec.json.Encoder().encode_lines(checkpoint.position.epochs))
+        write_tensors(self.path / CHECKPOINT, "graphmill-checkpoint", arrays, position)
+        write_atomically(self.path / LOG, msgspec.json.Encoder().encode_lines(position.epochs))
 
     def describe_store(self, graph: Graph) -> StoreUsed:
         assert graph.path and graph.digest
