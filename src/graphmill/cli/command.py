@@ -21,6 +21,7 @@ class Result:
     fields: dict[str, Any]  # printed with --json
     text: str  # printed without
     status: int = 0
+    silent: bool = False  # Another process of the job prints it.
 
 
 def add_command(

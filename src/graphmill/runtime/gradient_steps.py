@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
 
 from graphmill.kernels.cpu.random import derive_key
+from graphmill.runtime.gradient_exchange import GradientExchange
 from graphmill.runtime.loop import Advance, Validation
 from graphmill.runtime.optimizer import Adam
 from graphmill.runtime.ranks import Ranks
@@ -41,7 +42,7 @@ class ModuleTask(Protocol):
         """An epoch's batches from number `start` on: a function of its arguments alone."""
 
     def backward(self, batch: Any) -> Step:
-        """Leave gradients on the model that, added over the ranks, are those of the whole batch's mean loss."""
+        """In one backward pass, leave gradients that, added over the ranks, are those of the batch's mean loss."""
 
     def validate(self) -> Validation | None: ...
 
@@ -59,6 +60,7 @@ class GradientSteps:
     def __init__(self, task: ModuleTask, seed: int, ranks: Ranks, recorder: Recorder) -> None:
         self.task, self.seed, self.ranks, self.recorder = task, seed, ranks, recorder
         self.steps_per_epoch, self.validate = task.steps_per_epoch, task.validate
+        self._exchange = GradientExchange(task.model, ranks, riders=3) if ranks.size > 1 else None
 
     def weights(self) -> Arrays:
         return {name: tensor.detach().cpu().numpy() for name, tensor in self.task.model.state_dict().items()}
@@ -75,7 +77,11 @@ class GradientSteps:
 
     def steps(self, first: int, last: int, request: StopRequest) -> Generator[Advance, None, None]:
         self.task.model.train()
-        with torch.random.fork_rng([]), closing(self.task.batches(*divmod(first, self.steps_per_epoch))) as batches:
+        with (
+            torch.random.fork_rng([]),
+            closing(self.task.batches(*divmod(first, self.steps_per_epoch))) as batches,
+            self._exchange.during_backward() if self._exchange else nullcontext(),
+        ):
             for step in range(first, last):
                 yield self._step(step, batches, request)
 
@@ -88,7 +94,7 @@ class GradientSteps:
                 torch.default_generator.manual_seed(int(derive_key(self.seed, step, _DROPOUT)))
                 share = self.task.backward(batch)
             facts.update(examples=share.examples, edges=share.edges)
-            whole = self._exchange(share, request.signal)
+            whole = self._add_up(share, request.signal)
             if math.isfinite(whole.loss_sum):
                 with span("compute"):
                     self.task.optimizer.step()
@@ -96,18 +102,10 @@ class GradientSteps:
                         after_step(batch)
         return whole
 
-    def _exchange(self, share: Step, signal: int) -> Advance:
-        """Add up the ranks' gradients, losses and examples. A request to stop rides along, so all stop at one step."""
-        if self.ranks.size == 1:
+    def _add_up(self, share: Step, signal: int) -> Advance:
+        """Finish the gradients' sums. Losses, examples and a request to stop ride along, so all stop at one step."""
+        if self._exchange is None:
             return Advance(1, share.loss_sum, share.examples, signal)
-        gradients = [
-            parameter.grad.view(-1) for parameter in self.task.model.parameters() if parameter.grad is not None
-        ]
-        flat = torch.cat([*gradients, torch.tensor([share.loss_sum, share.examples, bool(signal)])])
-        with self.recorder.span("exchange", bytes=flat.nbytes):
-            self.ranks.add_up(flat)
-        *parts, extras = flat.split([*map(len, gradients), 3])
-        for gradient, part in zip(gradients, parts, strict=True):
-            gradient.copy_(part)
-        loss_sum, examples, requests = extras.tolist()
+        with self.recorder.span("exchange", bytes=self._exchange.bytes):
+            loss_sum, examples, requests = self._exchange.finish([share.loss_sum, share.examples, bool(signal)])
         return Advance(1, loss_sum, round(examples), (signal or 15) if requests else 0)

@@ -62,6 +62,12 @@ class Recorder:
         """Time a `with` block, on any thread. It yields `args`, to which the block may add."""
         return _Span(self, name, args)
 
+    def adopt(self, trace: bytes) -> None:
+        """Keep a whole trace that this rank recorded on another machine."""
+        self._file = self._create_file()
+        self._write(trace)
+        self._close()
+
     def _create_file(self) -> FileIO:
         self.folder.mkdir(parents=True, exist_ok=True)
         for capture in itertools.count(1):

@@ -1,5 +1,6 @@
 """Progress bars on stderr. Notices go through `logging`, under the name "graphmill"."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,8 +8,8 @@ from contextlib import contextmanager
 
 @contextmanager
 def progress(description: str, total: int | None) -> Iterator[Callable[..., None]]:
-    """Yield `advance(amount=1, note="")`. The bar shows on a terminal only, and vanishes when done."""
-    if total == 0 or not sys.stderr.isatty():
+    """Yield `advance(amount=1, note="")`. The bar shows on a terminal only, where notices do, and then vanishes."""
+    if total == 0 or not sys.stderr.isatty() or logging.getLogger("graphmill").disabled:
         yield lambda amount=1, note="": None
         return
     from rich.console import Console

@@ -1,0 +1,53 @@
+"""Where ranks leave each other short notes, apart from the collectives: it still works when those have failed."""
+
+from __future__ import annotations
+
+import secrets
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+import msgspec
+
+if TYPE_CHECKING:
+    from torch.distributed import Store  # type: ignore[attr-defined]
+
+UNREACHABLE = (OSError, RuntimeError)  # What a board raises when it is gone.
+
+
+class Board(Protocol):
+    def post(self, key: str, note: object) -> None: ...
+
+    def read(self, key: str) -> Any:
+        """The note, or None if there is none yet."""
+
+
+class FolderBoard:
+    """For the ranks of one machine. It takes no lock, so a frozen rank cannot hold up the others."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def post(self, key: str, note: object) -> None:
+        partial = self.folder / secrets.token_hex(8)
+        partial.write_bytes(msgspec.json.encode(note))
+        partial.replace(self.folder / key)
+
+    def read(self, key: str) -> Any:
+        try:
+            return msgspec.json.decode((self.folder / key).read_bytes())
+        except FileNotFoundError:
+            return None
+
+
+class StoreBoard:
+    """The launcher's key-value store, which lives on rank 0's machine."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def post(self, key: str, note: object) -> None:
+        self.store.set(f"graphmill.{key}", msgspec.json.encode(note).decode())
+
+    def read(self, key: str) -> Any:
+        key = f"graphmill.{key}"
+        return msgspec.json.decode(self.store.get(key)) if self.store.check([key]) else None  # `get` would wait.

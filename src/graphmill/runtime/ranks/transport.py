@@ -1,0 +1,123 @@
+"""torch.distributed, under a watch. Gloo carries what is on the CPU, and NCCL what is on a GPU."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+
+from graphmill.runtime.ranks.watch import POLL_SECONDS, Watch
+
+_Result = TypeVar("_Result")
+_SLICE = timedelta(seconds=POLL_SECONDS)
+
+
+def choose_backend() -> str:
+    """Given both, PyTorch picks by each tensor's device, and starts NCCL only when the first GPU tensor comes."""
+    return "cpu:gloo,cuda:nccl" if dist.is_nccl_available() and torch.cuda.is_available() else "gloo"
+
+
+class Transport:
+    """One ordered stream of collectives. Arrays travel as bytes, so any dtype will do."""
+
+    def __init__(self, watch: Watch, interface: str | None) -> None:
+        self.watch, self.interface, self.channel = watch, interface, watch.new_channel()
+        self.timeout = timedelta(seconds=watch.timeout)
+        self.group: Any = None  # PyTorch's default one
+        self._others: list[Transport] = []
+
+    @contextmanager
+    def connected(self, store: Any) -> Iterator[None]:
+        rank, size = self.watch.rank, len(self.watch.meeting.members)
+        store = dist.PrefixStore(f"graphmill.{self.watch.meeting.token}", store)  # type: ignore[attr-defined]
+        start = partial(dist.init_process_group, choose_backend(), store=store, rank=rank, world_size=size)
+        try:
+            self._connect(partial(start, timeout=self.timeout))
+            yield
+        except BaseException as error:
+            self.watch.leave(error)  # Before the sockets close, so that the others do not take this rank for dead.
+            raise
+        finally:
+            if dist.is_initialized():
+                dist.destroy_process_group()
+            self._drop_groups()
+
+    def another(self) -> Transport:
+        other = Transport(self.watch, self.interface)
+        other.group = other._connect(partial(dist.new_group, timeout=self.timeout))
+        self._others.append(other)
+        return other
+
+    def add_up(self, values: NDArray[Any] | torch.Tensor) -> Callable[[], None]:
+        tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+        work = self._start(dist.all_reduce, tensor)
+        # NCCL's wait orders streams and returns; given a time limit, it would abort the communicator on reaching it.
+        return partial(self._wait, work) if tensor.is_cpu else work.wait
+
+    def broadcast(self, array: NDArray[Any], source: int) -> None:
+        self._wait(self._start(dist.broadcast, _as_bytes(array), source))
+
+    def all_gather(self, out: NDArray[Any], array: NDArray[Any]) -> None:
+        """`out` is [ranks, *array.shape]."""
+        self._wait(self._start(dist.all_gather, list(_as_bytes(out).view(len(out), -1)), _as_bytes(array)))
+
+    def all_to_all(self, out: NDArray[Any], rows: NDArray[Any], got: Sequence[int], sent: Sequence[int]) -> None:
+        """`got` and `sent` are bytes, for each rank."""
+        self._wait(self._start(dist.all_to_all_single, _as_bytes(out), _as_bytes(rows), list(got), list(sent)))
+
+    def _drop_groups(self) -> None:
+        """A group keeps its sockets and threads for as long as anything refers to it."""
+        self.group = None
+        for other in self._others:
+            other._drop_groups()
+
+    def _connect(self, connect: Callable[[], _Result]) -> _Result:
+        theirs = os.environ.get("GLOO_SOCKET_IFNAME")
+        if self.interface:
+            os.environ["GLOO_SOCKET_IFNAME"] = self.interface
+        self.watch.calls[self.channel] += 1
+        self.watch.waiting[self.channel] = True
+        try:
+            return connect()
+        except RuntimeError as error:
+            self.watch.fail(self.channel, error)
+        finally:
+            self.watch.waiting[self.channel] = False
+            os.environ.pop("GLOO_SOCKET_IFNAME", None)
+            if theirs is not None:
+                os.environ["GLOO_SOCKET_IFNAME"] = theirs
+
+    def _start(self, collective: Callable[..., Any], *arguments: Any) -> Any:
+        self.watch.calls[self.channel] += 1
+        return collective(*arguments, group=self.group, async_op=True)
+
+    def _wait(self, work: Any) -> None:
+        """In slices, so that signals and the other ranks' alarms get through. Gloo itself keeps the time limit."""
+        watch = self.watch
+        watch.waiting[self.channel] = True
+        try:
+            while True:
+                try:
+                    work.wait() if work.is_completed() else work.wait(_SLICE)
+                    return
+                except RuntimeError as error:
+                    if "Operation timed out" not in str(error) or watch.verdict:
+                        watch.fail(self.channel, error)
+        finally:
+            watch.waiting[self.channel] = False
+
+
+def _as_bytes(array: NDArray[Any]) -> torch.Tensor:
+    if not array.size:
+        return torch.empty(0, dtype=torch.uint8)
+    if not array.flags.c_contiguous:
+        raise ValueError("a collective needs a contiguous array")
+    return torch.from_numpy((array if array.flags.writeable else array.copy()).reshape(-1).view(np.uint8))

@@ -1,0 +1,194 @@
+"""Finding out which rank a failed collective was waiting for.
+
+A transport says only that a socket closed or that time ran out, and often of a rank that was itself merely waiting.
+So each rank has a thread that listens for an alarm, and answers it with what its process is doing. A rank that gives no
+answer is dead or frozen; one that answers, but is neither in a collective nor past the one that failed, is stalled.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+import msgspec
+from msgspec import Struct
+
+from graphmill.runtime.ranks.boards import UNREACHABLE, Board
+from graphmill.runtime.ranks.meeting import Meeting, name_ranks
+from graphmill.support.errors import InputError, RankFailed
+
+POLL_SECONDS = 0.2
+_ANSWER_SECONDS = 3  # A rank that has not answered an alarm by then counts as dead.
+_LEAVE_SECONDS = 5  # A stalled rank is asked to leave the job, and its process is ended this much later.
+_RESUME = "Any checkpoint stands; go on from it with --resume."
+
+
+class _Alarm(Struct):
+    channel: int
+    call: int  # the number of the collective that failed
+    error: str
+
+
+class _Answer(Struct):
+    calls: list[int]  # collectives begun, for each channel
+    waiting: bool
+    cause: str = ""  # why the rank left, if it did so of itself
+    bad_input: bool = False
+
+
+class Verdict(Struct):
+    message: str
+    silent: list[int] = []
+    stalled: list[int] = []
+    bad_input: bool = False
+
+    def error(self) -> Exception:
+        return InputError(self.message) if self.bad_input else RankFailed(self.message)
+
+
+class Watch:
+    def __init__(
+        self, board: Board, meeting: Meeting, rank: int, timeout: float, ended: Callable[[], dict[int, str]]
+    ) -> None:
+        self.board, self.meeting, self.rank, self.timeout, self.ended = board, meeting, rank, timeout, ended
+        self.calls: list[int] = []  # Each channel is used by one thread at a time, so these need no lock.
+        self.waiting: list[bool] = []
+        self.verdict: Verdict | None = None
+        self._alarm: _Alarm | None = None
+        self._left: tuple[str, bool] = "", False
+        self._wake, self._answered, self._judged, self._done = (threading.Event() for _ in range(4))
+        # Only this thread touches the board, which may itself hang.
+        self._thread = threading.Thread(target=self._run, name="graphmill-watch", daemon=True)
+
+    def new_channel(self) -> int:
+        self.calls.append(0)
+        self.waiting.append(False)
+        return len(self.calls) - 1
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        in_main = threading.current_thread() is threading.main_thread() and hasattr(signal, "SIGURG")
+        previous = signal.signal(signal.SIGURG, self._interrupt) if in_main else None  # Ignored by default.
+        self._thread.start()
+        try:
+            yield
+        finally:
+            self._done.set()
+            self._wake.set()
+            self._thread.join(1)
+            if in_main:
+                signal.signal(signal.SIGURG, previous or signal.SIG_DFL)
+
+    def fail(self, channel: int, error: BaseException | None) -> NoReturn:
+        """A collective failed: raise the error that names the rank behind it."""
+        self._sound(_Alarm(channel, self.calls[channel], str(error).partition("\n")[0][:300]))
+        if not self._judged.wait(2 * _ANSWER_SECONDS):
+            self.verdict = self._board_lost()
+            self._judged.set()
+        assert self.verdict
+        raise self.verdict.error() from None
+
+    def leave(self, error: BaseException) -> None:
+        """This rank ends on an error of its own, of which the others should hear."""
+        if self._alarm or self.verdict:
+            return
+        if isinstance(error, InputError):
+            self._left = f": {error}", True
+        elif isinstance(error, KeyboardInterrupt):
+            self._left = f" was stopped by a signal. {_RESUME}", False
+        else:
+            self._left = f" failed with {type(error).__name__}: {str(error)[:500]}. {_RESUME}", False
+        self._sound(_Alarm(0, 0, ""))
+        self._answered.wait(_ANSWER_SECONDS)
+
+    def _sound(self, alarm: _Alarm) -> None:
+        self._alarm = self._alarm or alarm
+        self._wake.set()
+
+    def _run(self) -> None:
+        try:
+            alarm = self._await_alarm()
+            verdict = alarm and self._call_the_roll(alarm)
+        except UNREACHABLE:
+            # The collectives do not need the board, so its loss matters only once one of them fails.
+            self._answered.set()
+            self._wake.wait()
+            verdict = self._board_lost()
+        if verdict:
+            self.verdict = verdict
+            self._judged.set()
+            if self.rank in verdict.stalled:
+                self._end_stall(verdict)
+
+    def _await_alarm(self) -> _Alarm | None:
+        key = f"{self.meeting.token}.alarm"
+        while not self._done.is_set():
+            if posted := self.board.read(key):
+                return msgspec.convert(posted, _Alarm)
+            if self._alarm:
+                self.board.post(key, self._alarm)
+                return self._alarm
+            self._wake.wait(POLL_SECONDS)
+        return None
+
+    def _call_the_roll(self, alarm: _Alarm) -> Verdict | None:
+        token, size = self.meeting.token, len(self.meeting.members)
+        answers = {self.rank: _Answer(list(self.calls), any(self.waiting) or bool(self._alarm), *self._left)}
+        self.board.post(f"{token}.answer.{self.rank}", answers[self.rank])
+        self._answered.set()
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        while not self._done.is_set():
+            ended, late = self.ended(), time.monotonic() > deadline  # Before reading: a rank answers, then ends.
+            for rank in set(range(size)) - answers.keys():
+                if posted := self.board.read(f"{token}.answer.{rank}"):
+                    answers[rank] = msgspec.convert(posted, _Answer)
+            if late or len(answers.keys() | ended.keys()) == size or any(answer.cause for answer in answers.values()):
+                return self._judge(alarm, answers, ended)
+            time.sleep(0.02)
+        return None
+
+    def _judge(self, alarm: _Alarm, answers: dict[int, _Answer], ended: dict[int, str]) -> Verdict:
+        members = self.meeting.members
+        for rank, answer in sorted(answers.items()):
+            if answer.cause:
+                return Verdict(name_ranks([rank], members) + answer.cause, bad_input=answer.bad_input)
+        if silent := [rank for rank in range(len(members)) if rank not in answers]:
+            known = [f"rank {rank} {ended[rank]}" for rank in silent if rank in ended]
+            how = "; ".join(known) or f"{name_ranks(silent, members)} stopped answering: dead, frozen or cut off"
+            return Verdict(f"{how}. {_RESUME}", silent=silent)
+        busy = [rank for rank, answer in sorted(answers.items()) if not answer.waiting]
+        behind = [rank for rank in busy if sum(answers[rank].calls[alarm.channel : alarm.channel + 1]) < alarm.call]
+        if stalled := behind or busy:
+            return Verdict(
+                f"{name_ranks(stalled, members)} stalled, and kept the others waiting for {self.timeout:g} seconds. "
+                f"{_RESUME} If it was only slow, raise --rank-timeout.",
+                stalled=stalled,
+            )
+        return Verdict(
+            f"every rank answers, but they cannot reach each other: {alarm.error}. Check the network between the "
+            f"machines and GLOO_SOCKET_IFNAME. {_RESUME}"
+        )
+
+    def _board_lost(self) -> Verdict:
+        if self.rank == 0:
+            return Verdict(f"rank 0 lost the other ranks, and the launcher's store through which they meet. {_RESUME}")
+        first = name_ranks([0], self.meeting.members)
+        return Verdict(f"{first} stopped answering, with the launcher's store on its machine. {_RESUME}", silent=[0])
+
+    def _end_stall(self, verdict: Verdict) -> None:
+        if hasattr(signal, "pthread_kill"):
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
+        if not self._done.wait(_LEAVE_SECONDS):  # It is stuck where Python cannot raise an error.
+            with suppress(OSError, ValueError):
+                print(f"error: {verdict.message}", file=sys.stderr, flush=True)
+            os._exit(1)
+
+    def _interrupt(self, *_: object) -> None:
+        if self.verdict and self.rank in self.verdict.stalled and not self._done.is_set():
+            raise self.verdict.error()

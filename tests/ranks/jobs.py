@@ -1,0 +1,111 @@
+"""Work for real ranks to do. What one of them asserts wrongly ends the job, and so fails the test."""
+
+import os
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from graphmill.runtime.ranks import run_job
+from graphmill.support.errors import InputError, RankFailed
+
+
+@dataclass
+class Request:
+    what: str
+    rank: int = 0
+
+
+def collectives(ranks, _):
+    rank, size = ranks.rank, ranks.size
+    values = np.float32([1, rank])
+    ranks.add_up(values)
+    assert values.tolist() == [size, sum(range(size))]
+    assert ranks.broadcast_json({"from": rank, "é": [None]}, source=size - 1) == {"from": size - 1, "é": [None]}
+    arrays = {"table": np.arange(6.0).reshape(2, 3).T, "none": np.zeros((0, 2), np.uint16), "one": np.array(True)}
+    for name, array in ranks.broadcast_arrays(None if rank else arrays).items():
+        np.testing.assert_array_equal(array, arrays.pop(name), strict=True)
+    assert not arrays
+    uneven = [np.full((at, 2), at, np.uint16) for at in range(size)]
+    assert [rows.tolist() for rows in ranks.all_gather(uneven[rank])] == [rows.tolist() for rows in uneven]
+    assert [len(rows) for rows in ranks.gather(uneven[rank])] == [0 if rank else at for at in range(size)]
+    assert ranks.all_gather_json(str(rank) * rank) == [str(at) * at for at in range(size)]
+    assert np.concatenate(ranks.all_gather(np.arange(4)[ranks.share(4)])).tolist() == [0, 1, 2, 3]
+
+    def swap(channel):  # Rank a sends rank b as many rows as a * b, each of which is (a, b).
+        counts = rank * np.arange(size)
+        rows = np.array([(rank, to) for to in np.repeat(np.arange(size), counts)], np.int16).reshape(-1, 2)
+        got, incoming = channel.all_to_all(rows, counts)
+        assert got.tolist() == [[sender, rank] for sender in range(size) for _ in range(sender * rank)]
+        assert channel.all_to_all(got, incoming, counts)[0].tolist() == rows.tolist()
+
+    with ThreadPoolExecutor(1) as pool:
+        background = pool.submit(swap, ranks.channel())
+        swap(ranks)
+        background.result()
+    ranks.agree({"--lr": 0.1})
+    return rank, size, ranks.local_size
+
+
+def everything(ranks, request):
+    _gradients_leave_during_the_backward_pass(ranks)
+    with pytest.raises(InputError, match=r"differ in --lr: 0\.2 on rank 2, and 0\.1 on rank 0"):
+        ranks.agree({"data": "same", "--lr": 0.2 if ranks.rank == 2 else 0.1})
+    if sys.platform == "linux":
+        assert _listening() == {"0100007F"}  # 127.0.0.1
+    return collectives(ranks, request)
+
+
+def _gradients_leave_during_the_backward_pass(ranks):
+    import torch
+
+    from graphmill.runtime.gradient_exchange import GradientExchange
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(100, 100) for _ in range(3)))
+    model.unused, model.for_one = torch.nn.Parameter(torch.ones(2)), torch.nn.Parameter(torch.ones(2))
+    x = torch.randn(ranks.size, 100)
+    (model(x).square().sum() + model.for_one.sum()).backward()
+    expected = [parameter.grad for parameter in model.parameters()]
+    model.zero_grad()
+    exchange, sent_before_the_first_layer = GradientExchange(model, ranks, riders=1), []
+    model[0].weight.register_hook(lambda _: sent_before_the_first_layer.append(len(exchange._sent)))
+    with exchange.during_backward():
+        (model(x[ranks.rank]).square().sum() + (0 if ranks.rank else model.for_one.sum())).backward()
+        assert exchange.finish([2]) == [2 * ranks.size]
+    assert sent_before_the_first_layer == [2]
+    torch.testing.assert_close([parameter.grad for parameter in model.parameters()], expected)
+
+
+def _listening():
+    sockets = set()
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            sockets.add(str(descriptor.readlink()))
+    rows = [line.split() for table in Path("/proc/self/net").glob("tcp*") for line in table.read_text().splitlines()]
+    return {row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets}
+
+
+def misbehave(ranks, request):
+    ranks.barrier()
+    if ranks.rank == request.rank:
+        if request.what == "refuse":
+            raise InputError("a file is missing here")
+        if request.what == "stall":
+            time.sleep(600)
+        os.kill(os.getpid(), signal.SIGSTOP if request.what == "freeze" else signal.SIGKILL)
+    ranks.add_up(np.zeros(1000))
+
+
+def main():
+    what, rank, procs, timeout = sys.argv[1:]
+    try:
+        run_job(misbehave, Request(what, int(rank)), procs=int(procs), timeout=float(timeout))
+    except (InputError, RankFailed) as error:
+        sys.exit(f"{type(error).__name__}: {error}")
