@@ -33,3 +33,32 @@ def labels_of(graph):
 
 def splits_of(graph):
     return {name: nodes.tolist() for name, nodes in graph.splits.items()}
+
+
+def triples_of(graph, split="train", *columns):
+    """Training triples sorted, held-out ones in their order."""
+    ids, edges = graph.ids.tolist(), graph.edges
+    if split == "train":
+        targets = np.repeat(np.arange(graph.num_nodes), np.diff(edges.offsets))
+    else:
+        edges = edges.held_out[split]
+        targets = edges.targets
+    names = edges.columns["relation"].names.tolist()
+    relations = [names[code] for code in edges.columns["relation"].codes]
+    heads, tails = ([ids[node] for node in end] for end in (edges.sources, targets))
+    rows = list(zip(heads, relations, tails, *(edges.columns[name].tolist() for name in columns), strict=True))
+    return sorted(rows) if split == "train" else rows
+
+
+def relations_of(graph):
+    return graph.edges.columns["relation"].names.tolist()
+
+
+def types_of(graph):
+    types = graph.columns["type"]
+    names = types.names.tolist()
+    return {id: names[code] if code >= 0 else None for id, code in zip(graph.ids.tolist(), types.codes, strict=True)}
+
+
+def tsv(rows, delimiter="\t"):
+    return "".join(delimiter.join(map(str, row)) + "\n" for row in rows)

@@ -117,3 +117,22 @@ def test_wrong_names_and_addresses(refused, server):
     server.otherwise = "404"
     assert "404" in refused(*PRODUCTS)
     assert len(server.requests) == 1
+
+
+def test_a_set_of_triples(imported, refused, server):
+    files = {
+        "entities.dict": "0\tb\n1\ta\n",
+        "relations.dict": "0\tr\n",
+        "train.txt": "a\tr\tb\n",
+        "test.txt": "b\tr\tb\n",
+    }
+    assert "has no train.txt, so it is not wn18" in refused("--dataset", "wn18")
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as zipped:
+        for name, text in files.items():
+            zipped.writestr(f"FB15k-237/{name}", text)
+    server.content = buffer.getvalue()
+    graph = imported("--dataset", "fb15k237")
+    assert (graph.ids.tolist(), graph.num_edges, imported.summary["held_out"]) == (["b", "a"], 1, {"test": 1})
+    assert server.requests[-1] == ("/ogb/FB15k-237.zip", None)
+    assert imported.summary["report"]["dataset"]["name"] == "FB15k-237"

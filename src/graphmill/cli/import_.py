@@ -3,7 +3,7 @@
 import argparse
 import codecs
 import math
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,14 +13,21 @@ from graphmill.support.errors import InputError
 if TYPE_CHECKING:
     from graphmill.ingest.assemble import Parts
     from graphmill.ingest.options import Options
+    from graphmill.ingest.triples.folders import TripleFiles
     from graphmill.ingest.workspace import Workspace
     from graphmill.store import Graph
 
-_TABLES = ("edges", "nodes", "features")
-_FOR_TABLES = (
-    *("nodes", "features", "src", "dst", "id", "label", "time", "node_time", "weight", "feature_columns"),
-    *("label_separator", "header", "no_header", "delimiter", "encoding", "time_format", "feature_lists"),
+_TABLES = ("edges", "nodes", "features", "triples")
+# The flags that only some inputs take.
+_FOR_EDGES = (
+    *("nodes", "features", "src", "dst", "id", "label", "node_time"),
+    *("feature_columns", "label_separator", "feature_lists"),
 )
+_FOR_TABLES = ("time", "weight", "header", "no_header", "delimiter", "encoding", "time_format")
+_TRIPLE_FILES = ("valid", "test", "entity_names", "relation_names", "types")
+_FOR_TRIPLES = (*_TRIPLE_FILES, "columns", "numbered", "type_prefix", "quoted")
+_NOT_FOR_TRIPLES = ("undirected", "unlabelled")
+_OPPOSITES = {"undirected": "directed", "numbered": "named", "quoted": "unquoted"}
 
 
 def register(commands: Commands) -> None:
@@ -30,22 +37,28 @@ def register(commands: Commands) -> None:
     inputs = parser.add_argument_group("input")
     source = inputs.add_mutually_exclusive_group(required=True).add_argument
     source("--edges", type=Path, metavar="F", help="a table with a row an edge: text (gzip too), Parquet, .npy, .npz")
-    source(
-        "--from", type=Path, dest="layout", metavar="PATH", help="an OGB, GraphBolt or CSC folder, or a graph's .npz"
-    )
-    source("--dataset", metavar="NAME", help="download a well-known set, such as ogbn-products or ogbn-arxiv")
+    source("--triples", type=Path, metavar="F", help="a knowledge graph: a table of head, relation and tail, or .nt")
+    layouts = "an OGB, GraphBolt or CSC folder, a graph's .npz, or a folder of train, valid and test triples"
+    source("--from", type=Path, dest="layout", metavar="PATH", help=layouts)
+    source("--dataset", metavar="NAME", help="download a well-known set, such as ogbn-products or FB15k-237")
     add = inputs.add_argument
     add("--nodes", type=Path, metavar="F", help="a table with a row a node: id, label, split, numeric features")
     add("--features", type=Path, metavar="F", help="rows in the order of --nodes (.npy, .npz), a table by id, or JSON")
     add("--mirror", metavar="URL", help="where --dataset downloads from (default: $GRAPHMILL_MIRROR, else its home)")
     add("--sha256", metavar="HEX", help="the digest that the download must have")
 
+    _add_triple_flags(parser)
+
     add = parser.add_argument_group("columns, by name or by position from 1").add_argument
     add("--src", metavar="C", help="an edge's source (default: one named like it, else the first)")
     add("--dst", metavar="C", help="an edge's target (default: one named like it, else the second)")
     add("--id", metavar="C", help="a node's id (default: id, else the first)")
     add("--label", metavar="C[,C...]", help="a node's class (default: label), or several columns of 0 and 1")
-    add("--split", metavar="C", help="train, valid or test (default: split); 'random'; 'time'; with --from, which one")
+    add(
+        "--split",
+        metavar="C",
+        help="train, valid or test (default: split); random; time; none (triples); or which of --from",
+    )
     add("--time", metavar="C", help="the time of an edge, of a node, or of both")
     add("--node-time", metavar="C", help="the time of a node, if its column is not the one of --time")
     add("--weight", metavar="C", help="an edge's weight")
@@ -72,6 +85,26 @@ def register(commands: Commands) -> None:
     add("--feature-lists", choices=["vectors", "indices"], help="what the lists of a JSON feature file hold")
 
 
+def _add_triple_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("triples")
+    add = group.add_argument
+    add("--valid", type=Path, metavar="F", help="validation triples (default without --test: a tenth of --triples)")
+    add("--test", type=Path, metavar="F", help="test triples (default without --valid: a tenth of --triples)")
+    order = "a letter a column: h, r, t, w weight, d date or time, s split, x none (default: by the header, else hrt)"
+    add("--columns", metavar="ORDER", help=f"{order}; or the names of head,relation,tail")
+    add("--entity-names", type=Path, metavar="F", help="a number and a name on each line, or just a name")
+    add("--relation-names", type=Path, metavar="F", help="the same for relations")
+    ids = group.add_mutually_exclusive_group().add_argument
+    ids("--numbered", action="store_const", const=True, help="the triples hold numbers from 0, which are kept")
+    ids("--named", action="store_const", const=False, dest="numbered", help="they hold names, even if like numbers")
+    types = group.add_mutually_exclusive_group().add_argument
+    types("--types", type=Path, metavar="F", help="a table of entity and type")
+    types("--type-prefix", metavar="S", help="an entity's type is its name up to S (default: :: if all have it)")
+    quotes = group.add_mutually_exclusive_group().add_argument
+    quotes("--quoted", action="store_const", const=True, help="quotation marks enclose fields, as in CSV")
+    quotes("--unquoted", action="store_const", const=False, dest="quoted", help="they are part of names")
+
+
 def add_store_flags(parser: argparse.ArgumentParser, default_memory: str) -> None:
     add = parser.add_argument
     add("store", type=Path, metavar="STORE", help="the folder to write")
@@ -84,14 +117,15 @@ def run(args: argparse.Namespace) -> Result:
     from graphmill.ingest.options import Options
     from graphmill.ingest.workspace import write_store
 
-    for owner, names in (("edges", _FOR_TABLES), ("dataset", ("mirror", "sha256"))):
-        for name in names:
-            if getattr(args, name) is not None and getattr(args, owner) is None:
-                raise InputError(f"--{name.replace('_', '-')}: applies only together with --{owner}. Leave it out.")
-    given = {field.name: getattr(args, field.name) for field in fields(Options)}
+    files = _triple_files(args)
+    triples = files is not None or (args.dataset is not None and _holds_triples(args.dataset))
+    _refuse_other_flags(args, triples)
+    given = {field.name: vars(args).get(field.name) for field in fields(Options)}
     options = Options(**{name: value for name, value in given.items() if value is not None})
 
     def build(workspace: "Workspace") -> "Graph":
+        if triples:
+            return _read_triples(args, files, options, workspace)
         return assemble(_read(args, options, workspace), options, workspace)
 
     write_store(args.store, build, memory=args.memory, force=args.force)
@@ -104,6 +138,55 @@ def describe_new_store(path: Path) -> Result:
     summary = summarise_store(path)
     counts = {key: value for key, value in summary["report"].items() if type(value) is int}
     return Result(counts | summary, format_summary(summary))
+
+
+def _refuse_other_flags(args: argparse.Namespace, triples: bool) -> None:
+    edges = args.edges is not None
+    for names, applies, inputs in (
+        (_FOR_EDGES, edges, "--edges"),
+        (_FOR_TABLES, edges or triples, "--edges or with triples"),
+        (_FOR_TRIPLES, triples, "--triples, or with a folder or data set of triples"),
+        (_NOT_FOR_TRIPLES, not triples, "graphs that are not triples"),
+        (("mirror", "sha256"), args.dataset is not None, "--dataset"),
+    ):
+        for name in names:
+            if (value := getattr(args, name)) is not None and not applies:
+                flag = _OPPOSITES[name] if value is False else name.replace("_", "-")
+                raise InputError(f"--{flag}: applies only together with {inputs}. Leave it out.")
+
+
+def _holds_triples(dataset: str) -> bool:
+    from graphmill.ingest.datasets import holds_triples
+
+    return holds_triples(dataset)
+
+
+def _triple_files(args: argparse.Namespace) -> "TripleFiles | None":
+    from graphmill.ingest.triples.folders import TripleFiles, find_triples
+
+    if args.triples:
+        return find_triples(args.triples) or TripleFiles(args.triples)
+    if args.layout and not args.layout.exists():
+        raise InputError(f"{args.layout}: does not exist. Check the path.")
+    return find_triples(args.layout) if args.layout else None
+
+
+def _read_triples(
+    args: argparse.Namespace, files: "TripleFiles | None", options: "Options", workspace: "Workspace"
+) -> "Graph":
+    from graphmill.ingest.triples.files import read_files
+    from graphmill.ingest.triples.folders import find_triples
+
+    if files is None:
+        from graphmill.ingest.datasets import fetch_triples, known_name
+
+        name = known_name(args.dataset)
+        folder, digest = fetch_triples(name, workspace.scratch_file().with_name(name), args.mirror, args.sha256)
+        workspace.report["dataset"] = {"name": name, "sha256": digest}
+        files = find_triples(folder)
+        assert files is not None
+    named = {name: getattr(args, name) for name in _TRIPLE_FILES if getattr(args, name)}
+    return read_files(replace(files, **named), options, workspace)
 
 
 def _read(args: argparse.Namespace, options: "Options", workspace: "Workspace") -> "Parts":

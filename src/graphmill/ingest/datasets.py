@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
@@ -10,18 +11,31 @@ from graphmill.ingest.assemble import Parts
 from graphmill.ingest.download import check_zip, discard, download, sha256_of, unpack
 from graphmill.ingest.layouts.ogb import read_ogb
 from graphmill.ingest.options import Options
+from graphmill.ingest.tables.table import plain
 from graphmill.ingest.workspace import Workspace, log
 from graphmill.support.errors import InputError, suggest
 from graphmill.support.files import sync, write_atomically
 from graphmill.support.folders import exclusive
 
 HOME = "https://snap.stanford.edu/ogb/data"
+DGL_HOME = "https://data.dgl.ai/dataset"
+
+_TRIPLE_FILES = (
+    "train.txt",
+    "valid.txt",
+    "test.txt",
+    "entities.dict",
+    "relations.dict",
+    "entity2id.txt",
+    "relation2id.txt",
+)
 
 
 @dataclass(frozen=True)
 class Dataset:
-    archive: str  # under HOME, or under a mirror
+    archive: str  # under `home`, or under a mirror
     sha256: str | None = None
+    home: str = HOME
 
 
 DATASETS = {
@@ -31,22 +45,17 @@ DATASETS = {
     "ogbn-proteins": Dataset("nodeproppred/proteins.zip"),
     "ogbn-papers100M": Dataset("nodeproppred/papers100M-bin.zip"),
     "ogbl-ddi": Dataset("linkproppred/ddi.zip"),
+    **{name: Dataset(f"{name}.zip", home=DGL_HOME) for name in ("FB15k", "FB15k-237", "wn18", "wn18rr", "Freebase")},
 }
 
 
 def read_dataset(name: str, mirror: str | None, sha256: str | None, options: Options, workspace: Workspace) -> Parts:
-    name = next((known for known in DATASETS if known.lower() == name.lower().replace("_", "-")), name)
-    if name not in DATASETS:
-        raise InputError(f"--dataset {name}: is not a known set. {suggest(name, DATASETS)}")
-    if sha256 is not None and not re.fullmatch("[0-9a-fA-F]{64}", sha256):
-        raise InputError(f"--sha256 {sha256}: is not a digest. Give 64 hexadecimal digits, as sha256sum prints them.")
-    dataset = DATASETS[name]
-    url = f"{_base_url(mirror)}/{dataset.archive}"
-    archive = _cache_folder() / name / PurePosixPath(dataset.archive).name
+    """One of OGB's sets."""
+    name = known_name(name)
     folder = workspace.scratch_file().with_name(name)
-    with exclusive(archive.parent):
-        digest = _fetch(url, archive, sha256.lower() if sha256 else dataset.sha256)
-        unpack(archive, folder, lambda member: not {"raw", "split"}.isdisjoint(member.parts[:2]))
+    archive, digest = _unpacked(
+        name, mirror, sha256, folder, lambda path: not {"raw", "split"}.isdisjoint(path.parts[:2])
+    )
     raw = next((path for path in [folder / "raw", *sorted(folder.glob("*/raw"))] if path.is_dir()), None)
     if raw is None:
         raise InputError(f"{archive}: has no raw/ folder, so it is not {name}. Delete it, and check --mirror.")
@@ -54,8 +63,43 @@ def read_dataset(name: str, mirror: str | None, sha256: str | None, options: Opt
     return read_ogb(raw.parent, options, workspace, name)
 
 
-def _base_url(mirror: str | None) -> str:
-    url = mirror or os.environ.get("GRAPHMILL_MIRROR") or HOME
+def fetch_triples(name: str, folder: Path, mirror: str | None = None, sha256: str | None = None) -> tuple[Path, str]:
+    """Unpack one of DGL-KE's sets under the new `folder`. Returns where its files are, and the archive's digest."""
+    name = known_name(name)
+    archive, digest = _unpacked(name, mirror, sha256, folder, lambda path: path.name in _TRIPLE_FILES)
+    train = next(iter([*folder.glob("train.txt"), *sorted(folder.glob("*/train.txt"))]), None)
+    if train is None:
+        raise InputError(f"{archive}: has no train.txt, so it is not {name}. Delete it, and check --mirror.")
+    return train.parent, digest
+
+
+def known_name(name: str) -> str:
+    found = next((known for known in DATASETS if plain(known) == plain(name)), None)
+    if found is None:
+        raise InputError(f"--dataset {name}: is not a known set. {suggest(name, DATASETS)}")
+    return found
+
+
+def holds_triples(name: str) -> bool:
+    return DATASETS[known_name(name)].home == DGL_HOME
+
+
+def _unpacked(
+    name: str, mirror: str | None, sha256: str | None, folder: Path, wanted: Callable[[PurePosixPath], bool]
+) -> tuple[Path, str]:
+    if sha256 is not None and not re.fullmatch("[0-9a-fA-F]{64}", sha256):
+        raise InputError(f"--sha256 {sha256}: is not a digest. Give 64 hexadecimal digits, as sha256sum prints them.")
+    dataset = DATASETS[name]
+    url = f"{_base_url(mirror, dataset.home)}/{dataset.archive}"
+    archive = _cache_folder() / name / PurePosixPath(dataset.archive).name
+    with exclusive(archive.parent):
+        digest = _fetch(url, archive, sha256.lower() if sha256 else dataset.sha256)
+        unpack(archive, folder, wanted)
+    return archive, digest
+
+
+def _base_url(mirror: str | None, home: str) -> str:
+    url = mirror or os.environ.get("GRAPHMILL_MIRROR") or home
     try:
         parts = urlsplit(url)
         usable = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0

@@ -13,7 +13,7 @@ from graphmill.ingest.sorting import SortedEdges, sort_edges
 from graphmill.ingest.spool import EdgeBatch
 from graphmill.ingest.workspace import Array, GrowingArray, Workspace
 from graphmill.kernels.cpu.adjacency import LOOP, REPEAT, UPWARD, mark_edges
-from graphmill.store import WEIGHT, Column, EdgeSet
+from graphmill.store import RELATION, TIME, WEIGHT, Column, EdgeSet
 from graphmill.support.errors import InputError
 from graphmill.support.memory import machine_memory
 
@@ -29,6 +29,7 @@ class EdgeRules:
     merge: bool | None = None  # Store repeats once. None: where edges are mirrored and carry no columns.
     drop_loops: bool = False
     mirror_loops: bool = False  # A mirrored self-loop is stored twice, as OGB's loader has it.
+    triples: bool = False  # Edges repeat only if their relations and times, the first columns, are the same too.
 
     @classmethod
     def of(cls, options: Options, mirrored_by_layout: bool = False) -> EdgeRules:
@@ -109,6 +110,8 @@ class _Collector:
             return None
         repeats, loops = (marks & REPEAT) != 0, np.flatnonzero(marks & LOOP)
         _order_repeats(list(edges.columns.values()), repeats)
+        for name in edges.columns.keys() & {RELATION, TIME} if rules.triples else ():
+            repeats[1:] &= edges.columns[name][1:] == edges.columns[name][:-1]
         keep = np.ones(len(marks), bool)
         if rules.mirror:  # Count the user's rows, not their reverses. Each self-loop now stands beside its twin.
             loops, twins = loops[::2], loops[1::2]
@@ -131,7 +134,8 @@ class _Collector:
         rules, count = self._rules, self._workspace.count
         fate = "stored once" if self._merge else "kept; --duplicates merge stores them once"
         direction = ", in either direction" if rules.mirror else ""
-        count("duplicates", self._duplicates, f"duplicate edges{direction} ({fate})")
+        what = "training triples" if rules.triples else "edges"
+        count("duplicates", self._duplicates, f"duplicate {what}{direction} ({fate})")
         count("self_loops", self._loops, f"self-loops ({'dropped' if rules.drop_loops else 'kept'})")
         distinct = self._merge or not self._duplicates
         undirected = rules.mirror or (distinct and not self._columns and self._balance % 2**64 == 0)

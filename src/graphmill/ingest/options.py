@@ -21,13 +21,19 @@ class Options:
     undirected: bool | None = None
     duplicates: Literal["keep", "merge"] | None = None
     self_loops: Literal["keep", "drop"] | None = None
+    # Triples.
+    columns: str | None = None
+    numbered: bool | None = None  # False is --named.
+    type_prefix: str | None = None
+    quoted: bool | None = None
+    verbatim: bool = False  # No flag: each line is a triple, as DGL-KE has it, and nothing is guessed.
     # Labels and splits.
     label_separator: str | None = None
     unlabelled: str | None = None
     split: str | None = None
     split_fractions: tuple[float, float, float] = (0.8, 0.1, 0.1)
     seed: int = 0
-    # How files are read. The first two hold the tables they apply to: "edges", "nodes", "features".
+    # How files are read. The first two hold the tables they apply to: "edges", "nodes", "features", "triples".
     header: tuple[str, ...] = ()
     no_header: tuple[str, ...] = ()
     delimiter: str | None = None

@@ -66,10 +66,10 @@ def build_splits(
         timed = times[nodes] == times[nodes]
         workspace.count("nodes_without_time", len(nodes) - timed.sum(), "labelled nodes without a time (in no split)")
         nodes = nodes[timed]
-        parts = _by_time(nodes, times[nodes], options.split_fractions)
+        parts = split_by_time(nodes, times[nodes], options.split_fractions)
     else:
         order = np.argsort(np.random.PCG64(options.seed).random_raw(len(nodes)), kind="stable")
-        parts = np.split(nodes[order], _cuts(len(nodes), options.split_fractions))
+        parts = np.split(nodes[order], split_cuts(len(nodes), options.split_fractions))
     workspace.report["split"] = BY_TIME if by_time else RANDOM
     shares = "/".join(f"{100 * fraction:g}" for fraction in options.split_fractions)
     manner = "by time, earliest first" if by_time else f"at random, with seed {options.seed}"
@@ -113,14 +113,14 @@ def _as_given(given: GivenSplits, labelled: Array | None, workspace: Workspace) 
     return _without_empty(parts)
 
 
-def _cuts(size: int, fractions: tuple[float, float, float]) -> list[int]:
+def split_cuts(size: int, fractions: tuple[float, float, float]) -> list[int]:
     """Where train and validation end. While there are nodes enough, no split that was asked for is empty."""
     valid, test = (max(round(size * fraction), 1) if fraction and size >= 3 else 0 for fraction in fractions[1:])
     train = max(size - valid - test, 1)
     return [train, max(size - test, train)]
 
 
-def _by_time(nodes: Array, times: Array, fractions: tuple[float, float, float]) -> list[Array]:
+def split_by_time(nodes: Array, times: Array, fractions: tuple[float, float, float]) -> list[Array]:
     """Nodes of the same time stay together, so each cut moves to the nearest change of time."""
     order = np.argsort(times, kind="stable")
     changes = np.flatnonzero(times[order][1:] != times[order][:-1]) + 1
@@ -130,7 +130,7 @@ def _by_time(nodes: Array, times: Array, fractions: tuple[float, float, float]) 
             "--time: the labelled nodes have too few different times, so a split by time would be empty. "
             "Use --split random, or give a split column."
         )
-    wanted = _cuts(len(nodes), fractions)
+    wanted = split_cuts(len(nodes), fractions)
 
     def nearest(choices: Array, cut: int) -> int:
         return int(choices[np.argmin(np.abs(choices - cut))])

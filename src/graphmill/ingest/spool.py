@@ -26,6 +26,9 @@ class EdgeBatch:
     def arrays(self) -> list[Array]:
         return [self.src, self.dst, *self.columns.values()]
 
+    def take(self, rows: Array | slice) -> EdgeBatch:
+        return EdgeBatch(self.src[rows], self.dst[rows], {name: column[rows] for name, column in self.columns.items()})
+
 
 class Spilled(NamedTuple):
     """An array in a scratch file. It is read and not mapped, so that only the rows asked for are resident."""
@@ -53,8 +56,9 @@ class EdgeSpool:
     """Holds batches until the last has been read, for only then are the nodes' final numbers known."""
 
     def __init__(self, workspace: Workspace) -> None:
+        self.rows = 0
         self.dtypes: dict[str, np.dtype[Any]] = {}  # of each column, wide enough for every batch
-        self._path = workspace.scratch_file()
+        self._path = workspace.scratch_file() if workspace.writer else None
         self._room = workspace.spare() // 8  # The rest is for the ids, which are still growing, and for sorting.
         self._batches: list[EdgeBatch | list[Spilled]] = []
 
@@ -62,13 +66,24 @@ class EdgeSpool:
         for name, column in batch.columns.items():
             self.dtypes[name] = np.result_type(self.dtypes.get(name, column.dtype), column.dtype)
         self._room -= sum(array.nbytes for array in batch.arrays)
-        self._batches.append(batch if self._room >= 0 else [Spilled.write(self._path, a) for a in batch.arrays])
+        self.rows += len(batch)
+        if self._room >= 0 or self._path is None:
+            self._batches.append(batch)
+        else:
+            self._batches.append([Spilled.write(self._path, array) for array in batch.arrays])
+
+    def __iter__(self) -> Iterator[EdgeBatch]:
+        return map(self._load, self._batches)
 
     def drain(self) -> Iterator[EdgeBatch]:
+        """The batches for the last time, each freed as it goes."""
         self._batches.reverse()
         while self._batches:
-            held = self._batches.pop()
-            src, dst, *columns = held.arrays if isinstance(held, EdgeBatch) else [array.read() for array in held]
-            widened = zip(self.dtypes.items(), columns, strict=True)
-            yield EdgeBatch(src, dst, {name: column.astype(dtype, copy=False) for (name, dtype), column in widened})
-        self._path.unlink(missing_ok=True)
+            yield self._load(self._batches.pop())
+        if self._path:
+            self._path.unlink(missing_ok=True)
+
+    def _load(self, held: EdgeBatch | list[Spilled]) -> EdgeBatch:
+        src, dst, *columns = held.arrays if isinstance(held, EdgeBatch) else [array.read() for array in held]
+        widened = zip(self.dtypes.items(), columns, strict=True)
+        return EdgeBatch(src, dst, {name: column.astype(dtype, copy=False) for (name, dtype), column in widened})

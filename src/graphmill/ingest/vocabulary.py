@@ -36,9 +36,9 @@ class Vocabulary:
                 return self._number_directly(keys, add)
             self._strings = StringTable()
             for known in filter(len, self._integers):
-                self._strings.number(*string_buffers(_as_strings(known)), add=True)
+                self._strings.number(*string_buffers(as_strings(known)), add=True)
             self._direct, self._integers = self._direct[:0].copy(), []
-        numbers = self._strings.number(*string_buffers(_as_strings(keys)), add=add)
+        numbers = self._strings.number(*string_buffers(as_strings(keys)), add=add)
         self.count = self._strings.count
         return numbers
 
@@ -91,5 +91,5 @@ class Vocabulary:
         return numbers
 
 
-def _as_strings(keys: Keys) -> pa.Array:
+def as_strings(keys: Keys) -> pa.Array:
     return pa.array(keys).cast(pa.large_string()) if isinstance(keys, np.ndarray) else keys

@@ -74,7 +74,7 @@ def format_summary(summary: dict[str, Any]) -> str:
         lines += [f"    {key}: {text}" for key, text in edges["columns"].items()]
         if edges["held_out"]:
             lines.append("    held out: " + ", ".join(f"{key} {size:,}" for key, size in edges["held_out"].items()))
-    counts = {key: value for key, value in summary["report"].items() if type(value) is int}
+    counts = {key: value for key, value in summary["report"].items() if type(value) is int and value}
     if counts:
         lines.append("  at import: " + ", ".join(f"{key.replace('_', ' ')} {value:,}" for key, value in counts.items()))
     return "\n".join(lines)

@@ -28,5 +28,6 @@ def read_layout(path: Path, options: Options, workspace: Workspace) -> Parts:
         return read_named_arrays(path, options, workspace)
     raise InputError(
         f"{path}: is in no layout that --from knows: an OGB folder has raw/, a GraphBolt folder has metadata.yaml, "
-        "a CSC folder has indptr.npy and indices.npy, and a .npz file has edges. For tables, use --edges and --nodes."
+        "a CSC folder has indptr.npy and indices.npy, a .npz file has edges, and a folder of triples has train.txt "
+        "or the like. For tables, use --edges and --nodes, or --triples."
     )

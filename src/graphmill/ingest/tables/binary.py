@@ -35,7 +35,7 @@ class ParquetTable(Table):
 
     def _pieces(self, columns: Sequence[int]) -> Iterator[Callable[[], Batch]]:
         for batch in self._batches(columns):
-            yield partial(_decoded, batch)
+            yield partial(decoded, batch)
 
     def _batches(self, columns: Sequence[int], rows: int | None = None) -> Iterator[Batch]:
         names = [self.names[column] for column in columns]
@@ -52,8 +52,8 @@ class ParquetTable(Table):
                 size = rows or self._workspace.rows_per_piece(max(row_bytes, 16))
                 for part in file.iter_batches(size, columns=names, use_threads=False):
                     arrays = {column: part.column(name) for column, name in zip(columns, names, strict=True)}
-                    batch = Batch(self, arrays, partial(_place, path, first))
-                    yield _decoded(batch) if rows else batch
+                    batch = Batch(self, arrays, partial(row_place, path, first))
+                    yield decoded(batch) if rows else batch
                     first += part.num_rows
 
 
@@ -77,9 +77,9 @@ class ArrayTable(Table):
             yield partial(self._batch, columns, start, start + step)
 
     def _batch(self, columns: Sequence[int], start: int, stop: int) -> Batch:
-        arrays = {column: _to_arrow(self._arrays[column][start:stop]) for column in columns}
+        arrays = {column: to_arrow(self._arrays[column][start:stop]) for column in columns}
         self._workspace.release(*self._arrays)
-        return Batch(self, arrays, partial(_place, self.path, start))
+        return Batch(self, arrays, partial(row_place, self.path, start))
 
 
 def open_array_table(path: Path, form: str, role: str, workspace: Workspace) -> Table:
@@ -114,7 +114,7 @@ def _opened(path: Path) -> Iterator[pyarrow.parquet.ParquetFile]:
         raise InputError(f"{path}: is truncated, damaged or not Parquet ({error}). Copy or save it again.") from error
 
 
-def _decoded(batch: Batch) -> Batch:
+def decoded(batch: Batch) -> Batch:
     for column, array in batch.columns.items():
         if pa.types.is_dictionary(array.type):
             array = array.dictionary_decode()
@@ -124,7 +124,7 @@ def _decoded(batch: Batch) -> Batch:
     return batch
 
 
-def _to_arrow(rows: Array) -> pa.Array:
+def to_arrow(rows: Array) -> pa.Array:
     values = np.array(rows, rows.dtype.newbyteorder("="), order="C").reshape(-1)
     if values.dtype.kind == "M":
         values = values.astype("datetime64[us]")
@@ -134,5 +134,5 @@ def _to_arrow(rows: Array) -> pa.Array:
     return array if rows.ndim == 1 else pa.FixedSizeListArray.from_arrays(array, rows.shape[1])
 
 
-def _place(path: Path, first: int, row: int) -> str:
+def row_place(path: Path, first: int, row: int) -> str:
     return f"{path}, row {first + row} (counted from 0)"

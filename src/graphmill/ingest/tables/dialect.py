@@ -40,6 +40,7 @@ class Dialect:
     titles: int = 0  # rows above the header that were passed over
     starts_with_words: bool = False  # There is no header to be sure of, but the first row could be one.
     hash_ids: bool = False  # An id could start with #, so a comment needs a space after it.
+    comment: str | None = None  # A pattern for comment lines, in place of the usual ones.
 
 
 def split_rows(lines: Iterable[str], delimiter: str, quoted: bool, *, strict: bool = False) -> Iterator[Row]:
@@ -68,8 +69,8 @@ def sniff(text: str, delimiter: str | None, header: bool | None, wanted: Sequenc
     body = ["" if re.match(COMMENT, line) or number < top else line for number, line in enumerate(lines)]
     if not any(body):
         body = ["" if re.match(r"#(\s|#|$)", line) else line for line in lines]
-    delimiter = delimiter or _choose_delimiter(body)
-    quoted = delimiter == "," or _quotes_are_regular(body, delimiter)
+    delimiter = delimiter or choose_delimiter(body)
+    quoted = delimiter == "," or quotes_are_regular(body, delimiter)
     rows = list(islice(split_rows(body, delimiter, quoted), _SAMPLE_ROWS))
     if not rows:
         return Dialect(delimiter, quoted, 0, len(lines))
@@ -82,7 +83,7 @@ def sniff(text: str, delimiter: str | None, header: bool | None, wanted: Sequenc
 
     for index, row in enumerate(rows[:_MAX_TITLE_ROWS] if header is not False else []):
         later = [other.cells for other in rows[index + 1 :] if other.cells != row.cells]
-        names = _fit(row.cells, later, width)
+        names = fit_header(row.cells, later, width)
         filled = sum(map(bool, row.cells))
         is_title = len(names) != width or (filled <= width // 2 and bool(row.cells[0]))
         if not is_title and (header or _is_header(names, later, wanted)):
@@ -105,10 +106,10 @@ def sniff(text: str, delimiter: str | None, header: bool | None, wanted: Sequenc
     return found(width, start)
 
 
-def _choose_delimiter(lines: list[str]) -> str:
+def choose_delimiter(lines: list[str]) -> str:
     def agreement(delimiter: str) -> float:
         """The share of rows that have the commonest number of fields, if that is more than one."""
-        rows = list(islice(split_rows(lines, delimiter, _quotes_are_regular(lines, delimiter)), _SAMPLE_ROWS))
+        rows = list(islice(split_rows(lines, delimiter, quotes_are_regular(lines, delimiter)), _SAMPLE_ROWS))
         widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
         return max(widths.values(), default=0) / max(len(rows), 1)
 
@@ -123,7 +124,7 @@ def _choose_delimiter(lines: list[str]) -> str:
     return best if scores[best] >= 0.2 else ","
 
 
-def _quotes_are_regular(lines: list[str], delimiter: str) -> bool:
+def quotes_are_regular(lines: list[str], delimiter: str) -> bool:
     """Tab-separated files often hold quotation marks as plain text."""
     try:
         for _ in islice(split_rows(lines, delimiter, True, strict=True), _SAMPLE_ROWS):
@@ -134,7 +135,7 @@ def _quotes_are_regular(lines: list[str], delimiter: str) -> bool:
     return True
 
 
-def _fit(names: list[str], later: list[list[str]], width: int) -> list[str]:
+def fit_header(names: list[str], later: list[list[str]], width: int) -> list[str]:
     """Allow for a delimiter at the end of the header alone, or of every row but the header."""
     if len(names) == width + 1 and not names[-1]:
         return names[:-1]

@@ -25,8 +25,18 @@ _SAMPLE_LINES = 20  # At least, however long they are.
 
 
 class TextTable(Table):
-    def __init__(self, path: Path, role: str | None, options: Options, workspace: Workspace) -> None:
-        """Without a `role`, the file is part of a layout: it has commas and no header, and every row counts."""
+    def __init__(
+        self,
+        path: Path,
+        role: str | None,
+        options: Options,
+        workspace: Workspace,
+        sniffer: Callable[[str], Dialect] | None = None,
+    ) -> None:
+        """Without a `role`, the file is part of a layout: it has commas and no header, and every row counts.
+
+        A `sniffer` judges the file's first lines in place of `sniff`.
+        """
         self._bare = role is None
         self._encoding = options.encoding
         head = b""
@@ -43,7 +53,7 @@ class TextTable(Table):
         if self._bare:
             dialect = Dialect(",", True, text.lstrip().partition("\n")[0].count(",") + 1 if text.strip() else 0)
         else:
-            dialect = sniff(text, options.delimiter, header, wanted)
+            dialect = sniffer(text) if sniffer else sniff(text, options.delimiter, header, wanted)
         self._dialect = dialect
         if dialect.width > MAX_COLUMNS:
             raise InputError(f"{path}: has {dialect.width:,} columns, and the limit is {MAX_COLUMNS:,}. Use .npy.")
@@ -168,6 +178,8 @@ def _quoted_field(dialect: Dialect) -> bytes:
 
 
 def _comment(dialect: Dialect) -> bytes:
+    if dialect.comment is not None:
+        return dialect.comment.encode()
     return rb"^#(?:[ \t#].*)?$" if dialect.hash_ids else f"^{COMMENT}.*".encode()
 
 

@@ -46,6 +46,14 @@ class TimeColumn:
         fits = {day: sum(_parse(text, day) is not None for text in unusual) for day in _DAYS}
         self._day_formats = tuple(day for day in _DAYS if fits[day] == max(fits.values()) > 0)
 
+    def holds_dates(self, sample: Batch) -> bool:
+        """Whether each of the first values is a date, though perhaps one that can be read in two ways."""
+        array = sample.columns[self.column]
+        if not pa.types.is_string(array.type):
+            return bool(pa.types.is_timestamp(array.type) or pa.types.is_date(array.type)) and not array.null_count
+        texts = pc.unique(values.texts(sample, self.column))[:500].to_pylist()
+        return self._dates and all(map(self._readings, texts))
+
     def read(self, batch: Batch, *, required: bool) -> Array:
         """Where not `required`, a blank gives NaN or NaT."""
         times = self._convert(batch)

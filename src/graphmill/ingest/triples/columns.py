@@ -1,0 +1,226 @@
+"""Which column of a table of triples is which."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import pyarrow.compute as pc
+
+from graphmill.ingest.labels import NUMBER
+from graphmill.ingest.options import Options
+from graphmill.ingest.splits import BY_TIME, RANDOM, SPLIT_WORDS
+from graphmill.ingest.tables import Table, values
+from graphmill.ingest.tables.table import SPLIT_NAMES, plain
+from graphmill.ingest.tables.times import TimeColumn
+from graphmill.ingest.triples.headings import TIME_NAMES, WEIGHT_NAMES, triple_columns
+from graphmill.ingest.workspace import log
+from graphmill.store import TIME, WEIGHT
+from graphmill.support.errors import InputError
+
+SPLIT = "split"
+KEEP_ALL = "none"  # The value of --split that holds nothing out.
+
+_EXTRAS = {"w": WEIGHT, "d": TIME, "s": SPLIT}
+_USUAL = {WEIGHT: WEIGHT_NAMES, TIME: TIME_NAMES, SPLIT: SPLIT_NAMES}
+_LETTERS = "h, r and t once each, and w for a weight, d for a date or time, s for a split, x for a column to leave out"
+
+
+@dataclass
+class Columns:
+    head: int
+    relation: int
+    tail: int
+    extras: dict[str, int] = field(default_factory=dict)  # by TIME, WEIGHT and SPLIT
+    skipped: set[int] = field(default_factory=set)
+
+    @property
+    def used(self) -> list[int]:
+        return [self.head, self.relation, self.tail, *self.extras.values()]
+
+
+def is_header(options: Options, cells: list[str], later: list[list[str]]) -> bool:
+    def recurs(column: int) -> bool:
+        return any(row[column] == cells[column] for row in later)
+
+    if (found := triple_columns(cells)) and not recurs(found[1]):
+        return True
+    listed = options.columns.split(",") if options.columns and "," in options.columns else []
+    spelled = {plain(cell) for cell in cells}
+    if listed and not found and all(plain(name) in spelled and not name.strip().isdigit() for name in listed):
+        return True
+    if any(plain(name) in spelled for name in _flags(options).values() if not name.isdigit()):
+        return True
+    numeric = sum(all(NUMBER.fullmatch(row[column]) for row in later) for column in range(len(cells)))
+    words = not any(re.search("[0-9]", cell) or recurs(column) for column, cell in enumerate(cells))
+    return words and len(later) >= 20 and numeric >= 2
+
+
+def training_columns(
+    table: Table, options: Options, *, may_split: bool, holds_relations: Callable[[int], bool] | None
+) -> Columns:
+    """`holds_relations` says whether a column fits the map of relations, if there is one."""
+    columns = _stated(table, options)
+    if columns is None:
+        first, second, third = _in_order(table)
+        columns = Columns(first, second, third)
+        if holds_relations and not options.verbatim and not holds_relations(second) and holds_relations(third):
+            log.info(f"{table.path}: the order is head, tail, relation, for only its third column fits the relations")
+            columns = Columns(first, third, second)
+        elif not options.verbatim:
+            _doubt_order(table, columns)
+    _add_flagged(table, columns, options)
+    if max(columns.used) >= len(table.names):
+        raise InputError(f"{table.path}: has {len(table.names)} columns, too few for --columns {options.columns}.")
+    if not options.verbatim:
+        _guess_others(table, columns, options, may_split)
+        _doubt_first_row(table, columns, options)
+    return columns
+
+
+def held_out_columns(table: Table, options: Options, train: Columns, train_table: Table) -> Columns:
+    """By its own header if it has one, else as in the training file. It need not have the weights."""
+    _in_order(table)
+    columns = _stated(table, options) if table.named else None
+    if columns is None:
+        offset = train_table.is_row_counter(0) and len(table.names) < len(train_table.names)
+        head, relation, tail, *extras = (column - offset for column in train.used)
+        columns = Columns(head, relation, tail, dict(zip(train.extras, extras, strict=True)))
+    else:
+        for role, column in train.extras.items():
+            named = table.find(train_table.names[column]) if train_table.named else None
+            named = table.choose(None, role, _USUAL[role]) if named is None else named
+            if named is not None or not train_table.named:
+                columns.extras.setdefault(role, column if named is None else named)
+    ends = columns.used[:3]
+    columns.extras = {role: at for role, at in columns.extras.items() if at < len(table.names) and at not in ends}
+    if max(ends) >= len(table.names) or (TIME in train.extras and TIME not in columns.extras):
+        lacking = "the times" if max(ends) < len(table.names) else "some columns"
+        raise InputError(
+            f"{table.path}: has {len(table.names)} columns, and lacks {lacking} of {train_table.path}. "
+            "Give every file the same columns, or leave one out with an x, as in --columns hrtx."
+        )
+    return columns
+
+
+def _flags(options: Options) -> dict[str, str]:
+    split = None if options.split in (RANDOM, BY_TIME, KEEP_ALL) else options.split
+    return {role: name for role, name in ((TIME, options.time), (WEIGHT, options.weight), (SPLIT, split)) if name}
+
+
+def _in_order(table: Table) -> list[int]:
+    if len(table.names) < 3:
+        raise InputError(
+            f"{table.path}: a triple needs three columns, head, relation and tail, and it has {len(table.names)}. "
+            "Name the character between them with --delimiter, or import plain edges with --edges."
+        )
+    return sorted(range(len(table.names)), key=table.is_row_counter)[:3]
+
+
+def _stated(table: Table, options: Options) -> Columns | None:
+    """What --columns says, else the header."""
+    _in_order(table)
+    by_header = triple_columns(table.names) if table.named else None
+    if options.columns is None:
+        return Columns(*by_header) if by_header else None
+    names = [name.strip() for name in options.columns.split(",")]
+    in_header = table.named and all(table.find(name) is not None for name in names)
+    if len(names) == 1 or (not in_header and all(len(name) == 1 and name.isalpha() for name in names)):
+        columns = _by_letters("".join(names))
+        if by_header and list(by_header) != columns.used[:3]:
+            log.warning(f"{table.path}: is read as --columns {options.columns} says, though its header says otherwise")
+        return columns
+    roles = triple_columns(names)  # As in head,tail,relation, where the words say which is which.
+    if roles and not in_header:
+        return Columns(*roles)
+    if len(names) != 3:
+        raise InputError(
+            f"--columns {options.columns}: has {len(names)} names. Give those of the head, the relation and the tail; "
+            "--weight, --time and --split name other columns."
+        )
+    head, relation, tail = (table.require(names[role], "--columns") for role in roles or range(3))
+    return Columns(head, relation, tail)
+
+
+def _by_letters(given: str) -> Columns:
+    letters = given.lower()
+    letters = letters.translate(str.maketrans("spo", "hrt")) if "p" in letters else letters
+    once = all(letters.count(letter) == 1 for letter in "hrt") and all(letters.count(letter) < 2 for letter in _EXTRAS)
+    if not (once and re.fullmatch("[hrtwdsx_]+", letters)):
+        raise InputError(
+            f"--columns {given}: is not an order of columns. Give a letter for each, as in htr or hrtw: {_LETTERS}. "
+            "Or give three names, with commas between them."
+        )
+    extras = {role: letters.index(letter) for letter, role in _EXTRAS.items() if letter in letters}
+    skipped = {column for column, letter in enumerate(letters) if letter in "x_"}
+    return Columns(letters.index("h"), letters.index("r"), letters.index("t"), extras, skipped)
+
+
+def _add_flagged(table: Table, columns: Columns, options: Options) -> None:
+    for role, name in _flags(options).items():
+        columns.extras[role] = table.require(name, f"--{role}")
+    for column in columns.used:
+        if columns.used.count(column) > 1:
+            raise InputError(
+                f"{table.path}: {table.describe(column)} is given two meanings. "
+                "Say with --columns where head, relation and tail are, and name other columns for the rest."
+            )
+
+
+def _guess_others(table: Table, columns: Columns, options: Options, may_split: bool) -> None:
+    """Names, dates and the words of splits speak for themselves. A bare number could be a weight, a time or a label."""
+    sample = table.sample
+    assert sample is not None
+    for column, name in enumerate(table.names):
+        if column in columns.used or column in columns.skipped or table.is_row_counter(column):
+            continue
+        try:
+            texts = set(pc.unique(values.texts(sample, column)).to_pylist())
+        except InputError:
+            texts = {"not text"}
+        if texts == {""}:
+            continue
+        role = next((role for role, usual in _USUAL.items() if table.named and plain(name) in usual), None)
+        if role is None and {text.casefold() for text in texts} <= SPLIT_WORDS.keys():
+            role = SPLIT
+        elif role is None and TimeColumn(table, column, options.time_format).holds_dates(sample):
+            role = TIME
+        if role == SPLIT and not (may_split and options.split is None):
+            role = None
+        where = f"{table.path}: {table.describe(column)}"
+        if role and role not in columns.extras and (role == SPLIT or "" not in texts):
+            columns.extras[role] = column
+            log.info(f"{where} is taken as the {role} of each triple. An x in --columns leaves a column out")
+        elif texts == {"1", "-1"}:
+            log.warning(f"{where} is left out. If its -1 marks false triples, remove those rows: all count as true")
+        else:
+            log.info(f"{where} is left out. To keep it, add --weight {column + 1} or --time {column + 1}")
+
+
+def _distinct(table: Table, column: int) -> set[str]:
+    assert table.sample is not None
+    return set(pc.unique(values.texts(table.sample, column)).to_pylist())
+
+
+def _doubt_order(table: Table, columns: Columns) -> None:
+    """Relations are few, and are not also entities."""
+    heads, relations, tails = (_distinct(table, column) for column in columns.used[:3])
+    for few, other, order in ((tails, heads, "htr"), (heads, tails, "rht")):
+        if len(relations) > max(2 * len(few), 10) and 20 * len(relations & other) > len(relations):
+            log.warning(
+                f"{table.path}: is read as head, relation, tail, but its second column looks like entities. "
+                f"If it holds them, give the order, such as --columns {order}"
+            )
+            return
+
+
+def _doubt_first_row(table: Table, columns: Columns, options: Options) -> None:
+    sample = table.sample
+    assert sample is not None
+    if table.named or "triples" in options.no_header or len(sample) < 5:
+        return
+    texts = [values.texts(sample, column) for column in columns.used[:3]]
+    first = [text[0].as_py() for text in texts]
+    if not re.search("[0-9]", "".join(first)) and all(pc.index(text[1:], text[0]).as_py() < 0 for text in texts):
+        log.warning(
+            f"{table.path}: its first row, {first}, is taken as a triple. If it names the columns, add --header"
+        )

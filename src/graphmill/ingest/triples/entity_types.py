@@ -1,0 +1,115 @@
+"""The types of entities: from a table, or from a prefix of their names, as in `Gene::2157`."""
+
+import logging
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from graphmill.ingest.tables import Batch, Table, values
+from graphmill.ingest.tables.table import plain
+from graphmill.ingest.triples.numbering import Numbered, Numbering
+from graphmill.ingest.vocabulary import Vocabulary
+from graphmill.ingest.workspace import Array, Workspace, log
+from graphmill.store import Categories, Text
+from graphmill.store.columns import names_to_arrow
+from graphmill.support.errors import InputError
+
+_USUAL_PREFIX = "::"
+_MAX_GUESSED_TYPES = 1000
+_ENTITY_HEADINGS = ("id", "entity", "entityid", "node", "nodeid", "name", "entityname")
+_TYPE_HEADINGS = ("type", "entitytype", "nodetype", "kind", "class", "category", "label")
+
+
+def is_header(cells: list[str], later: list[list[str]]) -> bool:
+    spelled = {plain(cell) for cell in cells}
+    return not spelled.isdisjoint(_ENTITY_HEADINGS) and not spelled.isdisjoint(_TYPE_HEADINGS)
+
+
+class ListedTypes:
+    """A table's rows of entity and type. It is read while entities can still be looked up."""
+
+    def __init__(self, table: Table, entities: Numbering, workspace: Workspace) -> None:
+        if len(table.names) < 2 or table.sample is None:
+            raise InputError(f"{table.path}: is not a table of types. Give an entity and its type in each row.")
+        kind = table.choose(None, "--types", _TYPE_HEADINGS)
+        entity = table.choose(None, "--types", _ENTITY_HEADINGS, [kind])
+        others = sorted((at for at in range(len(table.names)) if at not in (entity, kind)), key=table.is_row_counter)
+        entity_column = others.pop(0) if entity is None else entity
+        type_column = others.pop(0) if kind is None else kind
+
+        def convert(batch: Batch) -> tuple[values.Keys, pa.Array]:
+            return values.ids(batch, entity_column), values.texts(batch, type_column)
+
+        self._workspace, self._names = workspace, Vocabulary(workspace)
+        self._rows: list[tuple[Array, Array]] = []
+        strays = matched = 0
+        for keys, texts in table.read([entity_column, type_column], convert):
+            numbers = entities.find(keys)
+            strays, matched = strays + np.count_nonzero(numbers < 0), matched + np.count_nonzero(numbers >= 0)
+            typed = (numbers >= 0) & np.asarray(pc.not_equal(texts, ""))
+            self._rows.append((numbers[typed], self._names.number(texts.filter(typed))))
+        if not matched:
+            raise InputError(
+                f"{table.path}, {table.describe(entity_column)}: none of its ids, such as "
+                f"{table.sample.columns[entity_column][0].as_py()!r}, is an entity of the triples. "
+                "Put the entity first and its type second, and write entities as the triples do."
+            )
+        workspace.count("types_without_entity", strays, f"rows of {table.path} whose entity is in no triple (left out)")
+
+    def finish(self, entities: Numbered) -> Categories:
+        codes, several = np.full(entities.count, -1, np.int32), np.zeros(entities.count, bool)
+        for numbers, kinds in self._rows:
+            numbers = numbers if entities.renumber is None else entities.renumber[numbers]
+            distinct, first = np.unique(numbers, return_index=True)
+            codes[distinct] = np.where(codes[distinct] < 0, kinds[first], codes[distinct])
+            several[numbers[codes[numbers] != kinds]] = True
+        notice = "entities with several types (each keeps its first)"
+        self._workspace.count("entities_with_several_types", np.count_nonzero(several), notice, logging.WARNING)
+        return _sorted(codes, self._names, self._workspace)
+
+
+def types_by_prefix(entities: Numbered, separator: str | None, workspace: Workspace) -> Categories | None:
+    """Without a `separator`, the usual one counts if every name has it. An empty one asks for no types."""
+    if separator == "":
+        return None
+    vocabulary, step = Vocabulary(workspace), workspace.rows_per_piece(64)
+    names = names_to_arrow(entities.names) if isinstance(entities.names, Text) else pa.array([], pa.string())
+    codes = np.empty(len(names), np.int32)
+    for start in range(0, len(names), step):
+        piece = names[start : start + step]
+        typed = np.asarray(pc.find_substring(piece, separator or _USUAL_PREFIX)) > 0
+        prefixes = pc.list_element(pc.split_pattern(piece.filter(typed), separator or _USUAL_PREFIX, max_splits=1), 0)
+        codes[start : start + step] = -1
+        codes[start : start + step][typed] = vocabulary.number(prefixes)
+        if separator is None and not (typed.all() and vocabulary.count <= _MAX_GUESSED_TYPES):
+            return None
+    if not vocabulary.count:
+        if separator is None:
+            return None
+        example = 0 if entities.names is None else entities.names[0]
+        raise InputError(
+            f"--type-prefix {separator}: no entity has a type and then that in its name; one is {str(example)!r}. "
+            "Give what stands between the type and the rest, such as :: for Gene::2157."
+        )
+    if separator is None:
+        log.info(
+            f"every entity's name has a prefix before {_USUAL_PREFIX}, such as {vocabulary.name(0)!r}, so those are "
+            f"their types: {vocabulary.count:,} in all. --type-prefix '' takes none"
+        )
+    return _sorted(codes, vocabulary, workspace)
+
+
+def types_of(texts: pa.Array, workspace: Workspace) -> Categories:
+    """From a type for each entity, blank where it has none."""
+    vocabulary, codes = Vocabulary(workspace), np.full(len(texts), -1, np.int32)
+    typed = np.asarray(pc.not_equal(texts, ""))
+    codes[typed] = vocabulary.number(texts.filter(typed))
+    return _sorted(codes, vocabulary, workspace)
+
+
+def _sorted(codes: Array, vocabulary: Vocabulary, workspace: Workspace) -> Categories:
+    names, renumber = vocabulary.finish(fixed=0)
+    workspace.report["entity_types"] = len(names)
+    workspace.count("entities_without_type", np.count_nonzero(codes < 0), "entities without a type")
+    return Categories(codes if renumber is None else np.append(renumber, np.int32(-1))[codes], names)

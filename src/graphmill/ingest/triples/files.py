@@ -1,0 +1,79 @@
+"""`import --triples`, and the same from Python: a knowledge graph from its files."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from graphmill.ingest.options import Options
+from graphmill.ingest.tables import Table
+from graphmill.ingest.triples import columns, entity_types
+from graphmill.ingest.triples.building import build_graph
+from graphmill.ingest.triples.folders import TripleFiles
+from graphmill.ingest.triples.maps import count_lines, read_map
+from graphmill.ingest.triples.ntriples import NTriplesTable, is_ntriples
+from graphmill.ingest.triples.numbering import AsWritten
+from graphmill.ingest.triples.reading import Ids, Sources
+from graphmill.ingest.triples.sniffing import Sniffer
+from graphmill.ingest.workspace import Workspace, log, write_store
+from graphmill.store import Graph, open_store
+
+
+def import_triples(
+    store: Path,
+    files: TripleFiles,
+    *,
+    columns: str = "hrt",
+    delimiter: str = "\t",
+    numbered: bool = False,
+    memory: int | None = None,
+    force: bool = False,
+) -> Graph:
+    """Make a store of files as DGL-KE reads them, and open it.
+
+    Every line is a triple: there is no header, comment or quoting, further columns are left out, and nothing is
+    guessed. Without validation and test files, every triple trains.
+
+    Args:
+        files: With maps, triples hold the names in them; without, names are numbered as they first appear.
+        columns: The order, as in `htr`. A `w` is a weight, as in `hrtw`.
+        numbered: Triples hold numbers from 0, and of the maps only the lines are counted.
+    """
+    split = None if files.valid or files.test else "none"
+    options = Options(columns=columns, delimiter=delimiter, numbered=numbered, verbatim=True, split=split)
+    write_store(store, partial(read_files, files, options), memory=memory, force=force)
+    return open_store(store)
+
+
+def read_files(files: TripleFiles, options: Options, workspace: Workspace) -> Graph:
+    if files.is_openke and options.columns is None:
+        log.info(f"{files.train}: is read as OpenKE's files are: numbers of head, tail and relation")
+        options = replace(options, columns="htr", numbered=options.numbered is not False)
+    header = True if "triples" in options.header else False if "triples" in options.no_header else None
+    tables: dict[str, Table] = {}
+    declared = {}
+    for name, path in {"train": files.train, "valid": files.valid, "test": files.test}.items():
+        if path and is_ntriples(path):
+            tables[name] = NTriplesTable(path, options.encoding, workspace)
+        elif path:
+            sniffer = Sniffer(options, partial(_is_header, options, tables.get("train")), header)
+            tables[name] = sniffer.open(path, "triples", workspace)
+            declared[name] = sniffer.count
+
+    def ids(path: Path | None) -> Ids:
+        if path and options.verbatim and options.numbered:
+            return AsWritten(count_lines(path, options, workspace), str(path))
+        return read_map(path, options, workspace) if path else None
+
+    types = None
+    if files.types:
+        sniffer = Sniffer(replace(options, delimiter=None, verbatim=False), entity_types.is_header)
+        types = sniffer.open(files.types, "types", workspace)
+    sources = Sources(tables, ids(files.entity_names), ids(files.relation_names), types, declared)
+    graph = build_graph(sources, options, workspace)
+    if rdf := [table for table in tables.values() if isinstance(table, NTriplesTable)]:
+        workspace.count("literals", sum(table.literals for table in rdf), "statements with a literal (left out)")
+    return graph
+
+
+def _is_header(options: Options, train: Table | None, cells: list[str], later: list[list[str]]) -> bool:
+    return bool(train and train.named and cells == train.names) or columns.is_header(options, cells, later)
