@@ -142,10 +142,11 @@ def describe_new_store(path: Path) -> Result:
 
 def _refuse_other_flags(args: argparse.Namespace, triples: bool) -> None:
     edges = args.edges is not None
+    missing = args.layout is not None and not args.layout.exists()  # Its reader says so.
     for names, applies, inputs in (
         (_FOR_EDGES, edges, "--edges"),
-        (_FOR_TABLES, edges or triples, "--edges or with triples"),
-        (_FOR_TRIPLES, triples, "--triples, or with a folder or data set of triples"),
+        (_FOR_TABLES, edges or triples or missing, "--edges or with triples"),
+        (_FOR_TRIPLES, triples or missing, "--triples, or with a folder or data set of triples"),
         (_NOT_FOR_TRIPLES, not triples, "graphs that are not triples"),
         (("mirror", "sha256"), args.dataset is not None, "--dataset"),
     ):
@@ -166,8 +167,6 @@ def _triple_files(args: argparse.Namespace) -> "TripleFiles | None":
 
     if args.triples:
         return find_triples(args.triples) or TripleFiles(args.triples)
-    if args.layout and not args.layout.exists():
-        raise InputError(f"{args.layout}: does not exist. Check the path.")
     return find_triples(args.layout) if args.layout else None
 
 

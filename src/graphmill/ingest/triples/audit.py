@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -121,7 +121,7 @@ class _Auditor:
             for pair in list(shares)[:_WORST_REPORTED]
         ]
         self._workspace.report["inverse_relations"] = worst
-        either_way: dict[frozenset[object], dict[str, object]] = {}
+        either_way: dict[frozenset[Any], dict[str, Any]] = {}
         for entry in worst:
             either_way.setdefault(frozenset((entry["relation"], entry["inverse"])), entry)
         for entry in list(either_way.values())[:_WORST_NAMED]:

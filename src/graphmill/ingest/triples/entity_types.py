@@ -46,7 +46,8 @@ class ListedTypes:
         strays = matched = 0
         for keys, texts in table.read([entity_column, type_column], convert):
             numbers = entities.find(keys)
-            strays, matched = strays + np.count_nonzero(numbers < 0), matched + np.count_nonzero(numbers >= 0)
+            strays += int(np.count_nonzero(numbers < 0))
+            matched += int(np.count_nonzero(numbers >= 0))
             typed = (numbers >= 0) & np.asarray(pc.not_equal(texts, ""))
             self._rows.append((numbers[typed], self._names.number(texts.filter(typed))))
         if not matched:
