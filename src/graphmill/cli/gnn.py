@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from graphmill.cli.command import Commands, Result, add_command, add_common_flags, real, size, whole
-from graphmill.gnn.settings import MAX_HIDDEN, MAX_LAYERS, PRESETS, Settings
+from graphmill.gnn.settings import MAX_HIDDEN, MAX_LAYERS, MODEL_NAMES, PRESETS, Settings
 from graphmill.support.threads import MAX_THREADS
 
 MODES = ("cpu-cpu", "cpu-cuda", "pinned-cuda", "cuda-cuda")
+_SHARED = "the graph that `graphmill share` holds under NAME"
 _MEMORY = "the most that inference holds between layers, such as 2G; the rest goes to disk"
 
 
@@ -25,21 +26,31 @@ def register(commands: Commands) -> None:
 
 def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     share = real("of at least 0 and below 1", lambda value: 0 <= value < 1)
-    parser.add_argument("store", type=Path, metavar="STORE")
+    parser.add_argument("store", type=Path, nargs="?", metavar="STORE")
+    parser.add_argument("--graph-name", metavar="NAME", help=f"in place of STORE: {_SHARED}")
+    parser.add_argument("--dataset", metavar="NAME", help="in place of both: a shared graph, or else a store")
+    parser.add_argument(
+        "--num-feats", type=whole(1), metavar="N", help="refuse a graph with another number of features"
+    )
     parser.add_argument("--out", type=Path, required=True, metavar="RUN", help="the folder for the model and the log")
     parser.add_argument("--task", choices=["node"], default="node")
     parser.add_argument("--resume", action="store_true", help="go on from RUN's checkpoint, with its settings")
     parser.add_argument("--force", action="store_true", help="replace a run that is in RUN")
 
-    add = parser.add_argument_group("settings", "Each comes from the preset unless it is given.").add_argument
+    defaults = "Each comes from the preset unless it is given. gcn_ns, gcn_cv and graphsage_cv have their own defaults."
+    add = parser.add_argument_group("settings", defaults).add_argument
     add("--preset", metavar="NAME", help=f"{', '.join(PRESETS)} (default: by the graph's size and labels)")
-    add("--model", choices=["sage", "gcn"], type=str.lower)
+    add("--model", choices=MODEL_NAMES, type=lambda text: text.lower().replace("-", "_"))
     add("--fanout", type=fanout, metavar="N,N", help="neighbours for each layer, the input layer's first; -1 is all")
-    add("--hidden", type=whole(1, MAX_HIDDEN), metavar="N", help="the width of the hidden layers")
+    add("--num-neighbors", type=whole(-1, 2**31 - 1), metavar="N", help="in place of --fanout: N for every layer")
+    add("--n-layers", type=whole(0, MAX_LAYERS - 1), metavar="N", help="in place of --fanout: N hidden layers")
+    add("--self-loop", action="store_const", const=True, help="count each node among its own neighbours")
+    add("--hidden", "--n-hidden", type=whole(1, MAX_HIDDEN), metavar="N", help="the width of the hidden layers")
     add("--dropout", type=share, metavar="P", help="between layers")
     add("--input-dropout", type=share, metavar="P", help="on the features")
     add("--scaling", choices=["none", "rows", "standard"], help="rows sum to 1, or columns are standardised")
     add("--batch-size", type=whole(1), metavar="N")
+    add("--test-batch-size", type=whole(1), metavar="N", help="where validation runs in batches")
     add("--lr", type=real("above 0", lambda value: value > 0), metavar="X", help="Adam's learning rate")
     add("--weight-decay", type=real("of at least 0", lambda value: value >= 0), metavar="X")
     add(
@@ -47,7 +58,7 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
         choices=["none", "balanced"],
         help="balanced gives rare classes as much weight as common ones",
     )
-    add("--epochs", type=whole(1), metavar="N")
+    add("--epochs", "--n-epochs", type=whole(1), metavar="N")
     add("--max-steps", type=whole(1), metavar="N")
     add("--patience", type=whole(0), metavar="N", help="stop after N epochs without a better model; 0 for never")
     add("--metric", metavar="NAME", help="picks the best epoch: accuracy, f1, micro_f1, auc, ap or loss")
@@ -63,6 +74,7 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--procs", type=whole(1), default=1, metavar="N", help="processes that share each batch (default 1)")
     add("--mode", choices=MODES, default=MODES[0], help="where sampling and the model run; only cpu-cpu is built")
+    add("--num-gpus", type=whole(0), default=0, metavar="N", help="only 0, the default, is built")
     add("--memory", type=size, metavar="SIZE", help=_MEMORY)
     add("--profile", action="store_true", help="record a trace for `graphmill profile` and Perfetto")
 
@@ -74,6 +86,7 @@ def _add_predict_flags(parser: argparse.ArgumentParser) -> None:
     add("--embeddings", action="store_true", help="add each node's last hidden layer")
     add("--split", metavar="NAME", help="only the nodes of train, valid or test")
     add("--store", type=Path, metavar="STORE", help="where the run's store is, if it has moved")
+    add("--graph-name", metavar="NAME", help=f"in place of the run's store: {_SHARED}")
     add("--memory", type=size, metavar="SIZE", help=_MEMORY)
     add("--for-spreadsheet", action="store_true", help="put an apostrophe before text that looks like a formula")
     add("--force", action="store_true", help="replace FILE")
@@ -94,8 +107,15 @@ def run_train(args: argparse.Namespace) -> Result:
 
     if args.mode != MODES[0]:
         logging.getLogger("graphmill").warning(f"--mode {args.mode} is not available, so this runs as {MODES[0]}")
+    if args.num_gpus:
+        logging.getLogger("graphmill").warning(f"--num-gpus {args.num_gpus} is not available, so this runs on the CPU")
     names = [
         *(vars(args).keys() & Settings.__struct_fields__),
+        "num_neighbors",
+        "n_layers",
+        "graph_name",
+        "dataset",
+        "num_feats",
         "preset",
         "resume",
         "force",
@@ -125,6 +145,6 @@ def format_results(results: dict[str, Any]) -> str:
 def run_predict(args: argparse.Namespace) -> Result:
     from graphmill.gnn.prediction import predict
 
-    names = ["embeddings", "split", "store", "memory", "for_spreadsheet", "force"]
+    names = ["embeddings", "split", "store", "graph_name", "memory", "for_spreadsheet", "force"]
     results = predict(args.run, args.out, **{name: getattr(args, name) for name in names})
     return Result(results, f"{results['out']}: {results['rows']:,} predictions in {results['seconds']:.1f} s")

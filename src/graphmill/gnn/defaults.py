@@ -7,7 +7,16 @@ import numpy as np
 from msgspec.structs import asdict
 
 from graphmill.gnn.scaling import column_moments
-from graphmill.gnn.settings import SPARSE_INPUT_DROPOUT, Settings, as_flags, make_settings, preset_values
+from graphmill.gnn.settings import (
+    MEAN_MODELS,
+    SPARSE_INPUT_DROPOUT,
+    Settings,
+    as_flags,
+    make_settings,
+    mean_model_values,
+    preset_values,
+    with_fanout,
+)
 from graphmill.gnn.targets import Target
 from graphmill.sampling.rows import Table, feature_table
 from graphmill.store import Graph, SparseMatrix
@@ -25,22 +34,28 @@ def is_large(graph: Graph) -> bool:
 
 def choose_settings(graph: Graph, target: Target, preset: str | None, given: dict[str, Any]) -> Settings:
     labelled = len(graph.splits["train"])
-    why = "as asked"
+    why, model = "as asked", given.get("model")
+    own_defaults = preset is None and model in MEAN_MODELS
     if preset is None:
         preset = "large" if is_large(graph) else "few-labels" if labelled < FEW_LABELS else "small"
         why = f"for {graph.num_nodes:,} nodes, {graph.num_edges:,} edges and {labelled:,} training labels"
-    values = {"metric": target.metrics[0], **preset_values(preset), **given}
+    values = {"model": model, **mean_model_values(str(model))} if own_defaults else preset_values(preset)
+    values = {"metric": target.metrics[0], **values, **with_fanout(given, values)}
     features = feature_table(graph)
     if "scaling" not in values:
         values["scaling"] = _choose_scaling(features, preset)
-    if isinstance(features, SparseMatrix):
+    if model in MEAN_MODELS:
+        values.setdefault("input_dropout", values["dropout"])
+    elif isinstance(features, SparseMatrix):
         values.setdefault("input_dropout", SPARSE_INPUT_DROPOUT[preset])
     settings = make_settings(values)
     if settings.metric not in target.metrics:
         raise InputError(
             f"{settings.metric!r} is no metric of a {target.kind} task. {suggest(settings.metric, target.metrics)}"
         )
-    log.info(f"{target.kind} task; preset {preset}, {why}")
+    if settings.self_loop and model not in MEAN_MODELS:
+        log.warning(f"--self-loop changes nothing in {settings.model}, which always reads a node's own features")
+    log.info(f"{target.kind} task; " + (f"the defaults of {model}" if own_defaults else f"preset {preset}, {why}"))
     log.info("settings: " + as_flags(asdict(settings)))
     return settings
 

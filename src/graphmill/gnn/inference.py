@@ -31,7 +31,7 @@ def infer(model: nn.Module, graph: Graph, *, layers: int | None = None, memory: 
             out[chunk.start : chunk.stop] = chunk.logits
         return torch.from_numpy(out)
     if memory is not None:
-        raise InputError("memory= works with GraphSAGE and GCN, in float32 on the CPU. Leave it out for this model.")
+        raise InputError("memory= works with the built-in models, in float32 on the CPU. Leave it out for this model.")
     count = layers or sum(isinstance(module, GraphLayer) for module in model.modules())
     if not count:
         raise InputError("the model has none of graphmill's layers. Say with layers= how many blocks it takes.")
@@ -47,8 +47,8 @@ def _is_plain(model: Stack) -> bool:
     """Whether the model is just its layers' formulas. The layer-wise engine calls no `forward` and no hook."""
     layers = list(model.graph_layers())
     return (
-        type(model).forward is Stack.forward
-        and all(type(layer).forward is GraphLayer.forward and layer.has_kernels() for layer in layers)
+        all(type(module).forward.__module__.startswith("graphmill.") for module in [model, *layers])
+        and all(layer.has_kernels() for layer in layers)
         and all(first.out_features == second.in_features for first, second in pairwise(layers))
         and not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
     )

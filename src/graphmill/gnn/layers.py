@@ -58,6 +58,11 @@ class GraphLayer(nn.Module, ABC):
         self.register_parameter("bias", nn.Parameter(torch.empty(out_features)) if bias else None)
         self.reset_parameters()
 
+    @property
+    def projected_features(self) -> int:
+        """The width of the product. It is `out_features` unless `_after` changes that."""
+        return self.weight.shape[1]
+
     def reset_parameters(self) -> None:
         for parameter in self.parameters():
             nn.init.zeros_(parameter) if parameter is self.bias else nn.init.xavier_uniform_(parameter)
@@ -90,13 +95,12 @@ class GraphLayer(nn.Module, ABC):
         matrix = self.adjacency(hoods, True)
         if self.training or torch.is_grad_enabled():
             return self.finish(ops.aggregate_table(matrix, table, own_rows), hoods.targets)
-        return ops.layer_without_gradient(
-            matrix, table, own_rows, self._weights(), self.bias, self.activation == "relu"
-        )
+        z = ops.layer_without_gradient(matrix, table, own_rows, self._weights(), self.bias, self.activation == "relu")
+        return self._after(z, hoods.targets)
 
     def finish(self, pooled: Tensor, targets: Array) -> Tensor:
         """`pooled` is A @ x, or [x | A @ x] for a layer with `weight_self`."""
-        return ops.linear(pooled, self._weights(), self.bias, self._activation(targets))
+        return self._after(ops.linear(pooled, self._weights(), self.bias, self._activation(targets)), targets)
 
     def project(self, x: Tensor | Csr, targets: int) -> tuple[Tensor | None, Tensor]:
         """Multiply first: (x[:targets] @ weight_self, x @ weight)."""
@@ -113,13 +117,17 @@ class GraphLayer(nn.Module, ABC):
 
     def finish_projected(self, own: Tensor | None, pooled: Tensor, targets: Array) -> Tensor:
         """`pooled` is A @ (x @ weight)."""
-        return ops.activate(pooled, self.bias, self._activation(targets), own)
+        return self._after(ops.activate(pooled, self.bias, self._activation(targets), own), targets)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, activation={self.activation}, dropout={self.dropout}"
 
     def has_kernels(self) -> bool:
         return self.weight.is_cpu and self.weight.dtype == torch.float32
+
+    def _after(self, z: Tensor, targets: Array) -> Tensor:
+        """What a subclass does to each row at the end, in whichever order the rest ran."""
+        return z
 
     def _weights(self) -> list[Tensor]:
         return [self.weight] if self.weight_self is None else [self.weight_self, self.weight]
@@ -155,8 +163,8 @@ class GraphLayer(nn.Module, ABC):
         """Multiplying first works on more rows, but aggregates narrower ones."""
         targets, edges = len(hoods.targets), len(hoods.neighbors)
         extra_rows = min(edges, max(0, hoods.graph.nodes.count - targets))
-        saved = _READ_COST * edges * (self.in_features - self.out_features)
-        return saved > extra_rows * self.in_features * (self.out_features + _READ_COST)
+        saved = _READ_COST * edges * (self.in_features - self.projected_features)
+        return saved > extra_rows * self.in_features * (self.projected_features + _READ_COST)
 
     def _over_whole_graph(self, hoods: Neighborhoods, table: Array) -> Tensor:
         count = len(hoods.targets)

@@ -60,7 +60,7 @@ def plan_slabs(model: Stack, graph: Graph, memory: int, embeddings: bool) -> int
     """None if each pass's input and output fit in `memory`; else the most columns of one table that do."""
     layers, projected, count = list(model.graph_layers()), _projected(model, graph), graph.nodes.count
     widths = [
-        layer.out_features * (1 + (layer.weight_self is not None)) if first else layer.in_features
+        layer.projected_features * (1 + (layer.weight_self is not None)) if first else layer.in_features
         for layer, first in zip(layers, projected, strict=True)
     ]
     if embeddings and projected[-1] and len(layers) > 1:
@@ -76,7 +76,7 @@ def plan_slabs(model: Stack, graph: Graph, memory: int, embeddings: bool) -> int
 
 def _projected(model: Stack, graph: Graph) -> list[bool]:
     """A layer that narrows its input multiplies before it aggregates, so the wide rows are never stored."""
-    result = [layer.out_features < layer.in_features for layer in model.graph_layers()]
+    result = [layer.projected_features < layer.in_features for layer in model.graph_layers()]
     result[0] |= isinstance(feature_table(graph), SparseMatrix)
     return result
 
@@ -112,7 +112,7 @@ class _LayerByLayer:
                 f"{self.layers[0].in_features}. Use the graph that it was trained on."
             )
         self.projected, self.slab_width = _projected(model, graph), plan_slabs(model, graph, memory, embeddings)
-        widest = max(layer.out_features for layer in self.layers)
+        widest = max(max(layer.out_features, layer.projected_features) for layer in self.layers)
         widest = widest if isinstance(self.features, SparseMatrix) else max(widest, self.features.shape[1])
         self.piece_rows = max(1, min(CHUNK_ROWS, _PIECE_FLOATS // widest))
         large = 4 * self.count * widest > _LARGE_TABLE_BYTES
@@ -252,8 +252,8 @@ class _LayerByLayer:
         layer = self.layers[at]
         if not self.projected[at]:
             return _Input(self._new_table(layer.in_features), None, False)
-        own = None if layer.weight_self is None else self._new_table(layer.out_features)
-        return _Input(self._new_table(layer.out_features), own, True)
+        own = None if layer.weight_self is None else self._new_table(layer.projected_features)
+        return _Input(self._new_table(layer.projected_features), own, True)
 
     def _new_table(self, width: int) -> ScratchTable:
         if self.slab_width:

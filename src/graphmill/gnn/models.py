@@ -34,16 +34,19 @@ class Stack(nn.Module):
         if layers < 1:
             raise InputError(f"a model of {layers} layers cannot be made. Give at least 1.")
         self.scaler = Scaler(in_features, scaling)
-        self.layers = nn.ModuleList(
-            self.layer_type(
+        widths = [in_features, *[hidden] * (layers - 1), out_features]
+        self.layers = nn.ModuleList(self._make_layers(widths, dropout, input_dropout))
+
+    def _make_layers(self, widths: Sequence[int], dropout: float, input_dropout: float) -> Iterator[GraphLayer]:
+        for at, (inputs, outputs) in enumerate(pairwise(widths)):
+            is_hidden = at < len(widths) - 2
+            yield self.layer_type(
                 inputs,
                 outputs,
-                activation="relu" if at < layers - 1 else None,
-                dropout=dropout if at < layers - 1 else 0.0,
+                activation="relu" if is_hidden else None,
+                dropout=dropout if is_hidden else 0.0,
                 input_dropout=0.0 if at else input_dropout,
             )
-            for at, (inputs, outputs) in enumerate(pairwise([in_features, *[hidden] * (layers - 1), out_features]))
-        )
 
     def graph_layers(self) -> Iterator[GraphLayer]:
         return cast(Iterator[GraphLayer], iter(self.layers))
@@ -79,6 +82,3 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
-
-
-MODELS: dict[str, type[Stack]] = {"sage": GraphSAGE, "gcn": GCN}

@@ -8,15 +8,16 @@ import torch
 
 from graphmill.gnn.defaults import is_large
 from graphmill.gnn.layerwise import infer_in_chunks
-from graphmill.gnn.models import MODELS, Stack, evaluating
-from graphmill.gnn.settings import Settings
+from graphmill.gnn.mean_models import ControlVariateGCN, ControlVariateSAGE, SampledGCN
+from graphmill.gnn.models import GCN, GraphSAGE, Stack, evaluating
+from graphmill.gnn.settings import HISTORY_MODELS, MEAN_MODELS, Settings
 from graphmill.gnn.targets import Metrics, Target
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.gradient_steps import Step
 from graphmill.runtime.loop import Validation
 from graphmill.runtime.optimizer import Adam
 from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.trace import NO_RECORDER
+from graphmill.runtime.trace import NO_RECORDER, Recorder
 from graphmill.sampling import Batch, Batches, batches
 from graphmill.sampling.block import damaged, in_range
 from graphmill.sampling.rows import feature_table
@@ -25,6 +26,13 @@ from graphmill.store import FEATURES, LABEL, Categories, Graph
 from graphmill.support.errors import InputError
 
 MAX_WEIGHTS = 1 << 30
+MODELS: dict[str, type[Stack]] = {
+    "sage": GraphSAGE,
+    "gcn": GCN,
+    "gcn_ns": SampledGCN,
+    "gcn_cv": ControlVariateGCN,
+    "graphsage_cv": ControlVariateSAGE,
+}
 
 
 def read_target(graph: Graph, splits: Sequence[str] = ()) -> Target:
@@ -52,7 +60,7 @@ def read_target(graph: Graph, splits: Sequence[str] = ()) -> Target:
 
 def build_model(settings: Settings, features: int, classes: int) -> Stack:
     """With the weights that the seed decides, and PyTorch's generator left as it was."""
-    layers = len(settings.fanout)
+    layers = settings.layers
     weights = 2 * settings.hidden * (features + classes + max(0, layers - 2) * settings.hidden)
     if weights > MAX_WEIGHTS:
         raise InputError(f"the model would have {weights:,} weights; the limit is {MAX_WEIGHTS:,}. Lower --hidden.")
@@ -66,6 +74,7 @@ def build_model(settings: Settings, features: int, classes: int) -> Stack:
             dropout=settings.dropout,
             input_dropout=settings.input_dropout,
             scaling=settings.scaling,
+            **({"self_loop": settings.self_loop} if settings.model in MEAN_MODELS else {}),
         )
 
 
@@ -75,7 +84,7 @@ class NodeTask:
     ) -> None:
         self.graph, self.target, self.settings, self.workers = graph, target, settings, workers
         self.memory = memory
-        # Replaced when training starts. The task is built before that, so that bad input fails before any is made.
+        # Replaced by `join`. The task is built before that, so that bad input fails before any is made.
         self.ranks, self.recorder = Ranks(), NO_RECORDER
         features, train = feature_table(graph), graph.splits["train"]
         self.stack = build_model(settings, features.shape[1], target.classes)
@@ -84,8 +93,12 @@ class NodeTask:
         self.optimizer = Adam(self.model, settings.lr, settings.weight_decay)
         self.class_weights = target.balancing_weights(train) if settings.class_weights == "balanced" else None
         seeds = batches(train, settings.batch_size, shuffle=True, seed=settings.seed)
-        self._training = self._pipeline(seeds.map(self._take_share), traced=True)
+        self._training = self._pipeline(seeds.map(self._take_share), settings.fanout, traced=True)
         self.steps_per_epoch = len(seeds)
+
+    def join(self, ranks: Ranks, recorder: Recorder) -> None:
+        """Every rank calls it once, before a checkpoint is restored."""
+        self.ranks, self.recorder = ranks, recorder
 
     def batches(self, epoch: int, start: int) -> Generator[Batch, None, None]:
         return self._training.epoch(epoch, start)
@@ -98,10 +111,9 @@ class NodeTask:
     def validate(self) -> Validation | None:
         if not self.settings.evaluate:
             return None
+        fanout = self._validation_fanout()
         metrics = (
-            self._score_sampled("valid")
-            if is_large(self.graph)
-            else self.score_exactly(["valid"], self.memory)["valid"]
+            self._score_sampled("valid", fanout) if fanout else self.score_exactly(["valid"], self.memory)["valid"]
         )
         loss = metrics["loss"] or 0.0
         # The loss breaks ties, and decides alone where the metric is undefined on this split.
@@ -120,12 +132,20 @@ class NodeTask:
                 parts[name].append(self.target.condense(chunk.logits[inside - chunk.start], inside))
         return {name: self.target.score(np.concatenate(parts[name]), nodes[name]) for name in splits}
 
-    def _score_sampled(self, split: str) -> Metrics:
-        """With training's fanout, and the same samples each time, so that epochs differ by their weights alone."""
+    def _validation_fanout(self) -> list[int] | None:
+        """None for inference over the whole graph. The models of plain means never validate on a sample."""
+        settings = self.settings
+        if settings.model in MEAN_MODELS:  # Over several hops, batches would read most of the graph again and again.
+            return [-1] if settings.model in HISTORY_MODELS and len(settings.fanout) == 1 else None
+        return settings.fanout if is_large(self.graph) else None
+
+    def _score_sampled(self, split: str, fanout: Sequence[int]) -> Metrics:
+        """With the same samples each time, so that epochs differ by their weights alone."""
         nodes, parts = self.graph.splits[split], []
-        seeds = batches(nodes, self.settings.batch_size, seed=self.settings.seed).map(self._take_share)
+        size = self.settings.test_batch_size or self.settings.batch_size
+        seeds = batches(nodes, size, seed=self.settings.seed).map(self._take_share)
         with evaluating(self.model):
-            for batch in self._pipeline(seeds, traced=False).epoch(0):
+            for batch in self._pipeline(seeds, fanout, traced=False).epoch(0):
                 share = self.target.condense(self.model(batch.blocks, batch[FEATURES]).numpy(), batch.seeds.numpy())
                 parts.append(np.zeros((batch["whole_size"], share.shape[1]), np.float32))
                 parts[-1][self.ranks.rank :: self.ranks.size] = share
@@ -137,7 +157,7 @@ class NodeTask:
         batch["whole_size"] = len(batch.seeds)
         batch.seeds = batch.seeds[self.ranks.rank :: self.ranks.size]
 
-    def _pipeline(self, seeds: Batches, traced: bool) -> Batches:
+    def _pipeline(self, seeds: Batches, fanout: Sequence[int], traced: bool) -> Batches:
         def span(name: str, stage: Callable[[Batch], None]) -> Callable[[Batch], None]:
             def run(batch: Batch) -> None:
                 with self.recorder.span(name):
@@ -145,6 +165,6 @@ class NodeTask:
 
             return run if traced else stage
 
-        sample = span("sample", sample_stage(self.graph, self.settings.fanout))
+        sample = span("sample", sample_stage(self.graph, fanout))
         fetch = span("fetch", fetch_stage(self.graph, [FEATURES, LABEL]))
         return seeds.map(sample).map(fetch).prefetch(self.workers)

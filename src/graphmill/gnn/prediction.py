@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from graphmill.gnn.graph_source import check_same_graph, open_graph
 from graphmill.gnn.layerwise import Chunk, infer_in_chunks
 from graphmill.gnn.node_task import read_target
 from graphmill.gnn.trained import load_model
@@ -31,6 +32,7 @@ def predict(
     embeddings: bool = False,
     split: str | None = None,
     store: str | Path | None = None,
+    graph_name: str | None = None,
     memory: int | str | None = None,
     for_spreadsheet: bool = False,
     force: bool = False,
@@ -40,7 +42,10 @@ def predict(
     budget = parse_size(memory) if isinstance(memory, str) else memory
     record = folder.read_record()
     file = TableFile(Path(out), force=force, for_spreadsheet=for_spreadsheet)
-    graph = open_verified(folder.open_store(record.store, Path(store) if store else None).name)
+    if graph_name is None:
+        graph = open_verified(folder.open_store(record.store, Path(store) if store else None).name)
+    else:
+        check_same_graph(folder, record, graph := open_graph(store, graph_name))
     if split is not None and split not in graph.splits:
         raise InputError(f"{graph.name}: has no split {split!r}. {suggest(split, graph.splits)}")
     model = load_model(run)

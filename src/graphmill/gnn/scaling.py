@@ -74,14 +74,14 @@ class Scaler(nn.Module):
             return table
         if isinstance(table, SparseMatrix):
             if self.scaling == "standard":
-                return replace(table, values=table.values / self.spread.cpu().numpy()[table.indices])
+                return replace(table, values=table.values / self.spread.cpu().float().numpy()[table.indices])
             rows = np.repeat(np.arange(len(table)), np.diff(table.offsets))
             sums = np.bincount(rows, np.abs(table.values), len(table)).astype(np.float32)
             return replace(table, values=np.asarray(table.values / sums.clip(1e-30)[rows], np.float32))
         if self.scaling == "rows":
             return table / np.maximum(np.abs(table).sum(1, keepdims=True), np.float32(1e-30))  # type: ignore[no-any-return]
-        centred: Array = table - self.centre.cpu().numpy()
-        centred /= self.spread.cpu().numpy()
+        centred: Array = table - self.centre.cpu().float().numpy()
+        centred /= self.spread.cpu().float().numpy()
         return centred
 
     def _scaled_table(self, table: Table) -> Table:
