@@ -25,8 +25,8 @@ from graphmill.kernels.cpu.simd import (
 )
 from graphmill.support.threads import parallel_ranges
 
-_STRIP = 6  # Rows that one pass of the inner loop computes: with two registers each, they fill the register file.
-_DEPTH = 4096 // LANES  # Rows of a packed panel that fit in half of the first-level cache.
+STRIP = 6  # Rows that one pass of the inner loop computes: with two registers each, they fill the register file.
+DEPTH = 4096 // LANES  # Rows of a packed panel that fit in half of the first-level cache.
 _TILE = 96  # Rows whose input and output stay in the second-level cache.
 _GRAIN_PRODUCTS = 1 << 25  # Multiplications in a piece of work: about a millisecond.
 _MAX_PARTIAL_SUMS, _PARTIAL_SUM_BYTES = 64, 16 << 20
@@ -90,7 +90,7 @@ def pack(weight: Array) -> Array:
 
 
 @inline
-def _strip_product(
+def strip_product(
     a: int, a_row: int, a_step: int, panel: int, depth: int, c: int, c_row: int, rows: int, columns: int, add: bool
 ) -> None:
     """c[rows, columns] = a[rows, depth] @ panel[depth, LANES] (+ c, if `add`). All are addresses and byte strides.
@@ -105,7 +105,7 @@ def _strip_product(
         s3, s4, s5 = load_first(c3, columns), load_first(c4, columns), load_first(c5, columns)
     else:
         s0 = s1 = s2 = s3 = s4 = s5 = splat(0)
-        for row in range(_STRIP):
+        for row in range(STRIP):
             prefetch(c + row * c_row)
     for k in range(depth):
         b, at = load(panel + k * VECTOR_BYTES), k * a_step
@@ -131,13 +131,13 @@ def linear_rows(
     x_at, panels_at, out_at = np.int64(x.ctypes.data), np.int64(panels.ctypes.data), np.int64(out.ctypes.data)
     for tile in range(start, stop, _TILE):
         tile_end = min(tile + _TILE, stop)
-        for k in range(0, inputs, _DEPTH):
-            depth = min(_DEPTH, inputs - k)
+        for k in range(0, inputs, DEPTH):
+            depth = min(DEPTH, inputs - k)
             for column in range(0, outputs, LANES):
                 panel = panels_at + 4 * (column * inputs + k * LANES)
-                for row in range(tile, tile_end, _STRIP):
+                for row in range(tile, tile_end, STRIP):
                     a, c = x_at + 4 * (row * inputs + k), out_at + 4 * (row * outputs + column)
-                    _strip_product(
+                    strip_product(
                         a, 4 * inputs, 4, panel, depth, c, 4 * outputs, tile_end - row, outputs - column, k > 0
                     )
         activate_rows(out, bias, activation, tile, tile_end)
@@ -157,8 +157,8 @@ def _weight_gradient(x: Array, gradient: Array, packed: Array, sums: Array, star
                 bias_at = sums_at + inputs * sums_row + 4 * column
                 store(bias_at, fma(g, splat(1), load(bias_at)))
                 prefetch(x_at + 4 * ((tile + row) * inputs + column))
-        for k in range(0, inputs, _STRIP):
+        for k in range(0, inputs, STRIP):
             a = x_at + 4 * (tile * inputs + k)  # x read down its columns is x.T read along its rows.
             for column in range(0, outputs, LANES):
                 panel, c = packed_at + 4 * column * tile_rows, sums_at + k * sums_row + 4 * column
-                _strip_product(a, 4, 4 * inputs, panel, depth, c, sums_row, inputs - k, LANES, True)
+                strip_product(a, 4, 4 * inputs, panel, depth, c, sums_row, inputs - k, LANES, True)

@@ -19,7 +19,7 @@ _OPTIONS = {"nogil": True, "error_model": "numpy"}
 
 def kernel(function: Function) -> Function:
     """Compile on first call, without the GIL, and keep the machine code on disk."""
-    folder = _cache_folder()
+    folder = _cache_folder(Path(function.__code__.co_filename).parent)
     if folder is None:
         return cast(Function, numba.njit(**_OPTIONS)(function))
     # Numba reads this setting while it decorates; other users of Numba keep theirs.
@@ -46,12 +46,14 @@ def frozen(array: Array) -> Array:
 
 
 @cache
-def _cache_folder() -> Path | None:
+def _cache_folder(package: Path) -> Path | None:
     """A folder of the user's own, never the package's, which may be read-only.
 
-    It is named after every kernel source, because Numba does not notice a change in a helper from another file.
+    It is named after every source in `package` and here, because Numba does not notice a change in a helper from
+    another file.
     """
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    paths = {*Path(__file__).parent.glob("*.py"), *package.glob("*.py")}
+    sources = b"".join(path.read_bytes() for path in sorted(paths))
     name = hashlib.sha256(sources).hexdigest()[:16]
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     user = os.getuid() if hasattr(os, "getuid") else 0

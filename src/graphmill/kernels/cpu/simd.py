@@ -12,30 +12,30 @@ from numba.core import cgutils, config
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, register_model
 
-_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-LANES = 32 if "+avx512f" in _FEATURES else 16
+FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+LANES = 32 if "+avx512f" in FEATURES else 16
 VECTOR_BYTES = 4 * LANES
 CACHE_LINE = 64
 
 _INT, _FLOAT = ir.IntType(32), ir.FloatType()
-_VECTOR = ir.VectorType(_FLOAT, LANES)
+LLVM_VECTOR = ir.VectorType(_FLOAT, LANES)
 
 
-class _VectorType(types.Type):  # type: ignore[misc]
+class VectorType(types.Type):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__(f"float32x{LANES}")
 
 
-@register_model(_VectorType)
+@register_model(VectorType)
 class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _VECTOR)
+        super().__init__(manager, numba_type, LLVM_VECTOR)
 
 
-_vector = _VectorType()
+vector_type = VectorType()
 
 
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
@@ -51,14 +51,14 @@ def _first_lanes(builder: Any, count: Any) -> Any:
     return builder.icmp_signed("<", lanes, _repeat(builder, builder.trunc(count, _INT)))
 
 
-def _pointer(builder: Any, address: Any, to: Any = _VECTOR) -> Any:
+def _pointer(builder: Any, address: Any, to: Any = LLVM_VECTOR) -> Any:
     return builder.inttoptr(address, to.as_pointer())
 
 
 @intrinsic
 def splat(_: Any, value: Any) -> Any:
     """`value` in every lane."""
-    return _vector(types.float32), lambda context, builder, signature, args: _repeat(builder, args[0])
+    return vector_type(types.float32), lambda context, builder, signature, args: _repeat(builder, args[0])
 
 
 @intrinsic
@@ -68,7 +68,7 @@ def splat_at(_: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return _repeat(builder, builder.load(_pointer(builder, args[0], _FLOAT)))
 
-    return _vector(types.int64), emit
+    return vector_type(types.int64), emit
 
 
 @intrinsic
@@ -76,7 +76,7 @@ def load(_: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.load(_pointer(builder, args[0]), align=4)
 
-    return _vector(types.int64), emit
+    return vector_type(types.int64), emit
 
 
 @intrinsic
@@ -84,7 +84,7 @@ def store(_: Any, address: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.store(args[1], _pointer(builder, args[0]), align=4)
 
-    return types.void(types.int64, _vector), emit
+    return types.void(types.int64, vector_type), emit
 
 
 @intrinsic
@@ -92,10 +92,10 @@ def load_first(_: Any, address: Any, count: Any) -> Any:
     """`count` floats, then zeros. Memory past them is not touched."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        arguments = _pointer(builder, args[0]), _INT(4), _first_lanes(builder, args[1]), ir.Constant(_VECTOR, None)
-        return _call(builder, f"llvm.masked.load.v{LANES}f32.p0", _VECTOR, *arguments)
+        arguments = _pointer(builder, args[0]), _INT(4), _first_lanes(builder, args[1]), ir.Constant(LLVM_VECTOR, None)
+        return call_llvm(builder, f"llvm.masked.load.v{LANES}f32.p0", LLVM_VECTOR, *arguments)
 
-    return _vector(types.int64, types.int64), emit
+    return vector_type(types.int64, types.int64), emit
 
 
 @intrinsic
@@ -109,9 +109,9 @@ def store_first(_: Any, address: Any, vector: Any, count: Any) -> Any:
                 builder.store(vector, _pointer(builder, address), align=4)
             with part:
                 arguments = vector, _pointer(builder, address), _INT(4), _first_lanes(builder, count)
-                _call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *arguments)
+                call_llvm(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *arguments)
 
-    return types.void(types.int64, _vector, types.int64), emit
+    return types.void(types.int64, vector_type, types.int64), emit
 
 
 @intrinsic
@@ -119,9 +119,9 @@ def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     """a * b + c"""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _call(builder, f"llvm.fmuladd.v{LANES}f32", _VECTOR, *args)
+        return call_llvm(builder, f"llvm.fmuladd.v{LANES}f32", LLVM_VECTOR, *args)
 
-    return _vector(_vector, _vector, _vector), emit
+    return vector_type(vector_type, vector_type, vector_type), emit
 
 
 @intrinsic
@@ -140,6 +140,6 @@ def prefetch(_: Any, address: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         pointer = _pointer(builder, args[0], ir.IntType(8))
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _INT(0), _INT(3), _INT(1))
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _INT(0), _INT(3), _INT(1))
 
     return types.void(types.int64), emit

@@ -1,0 +1,184 @@
+"""Arithmetic on the vectors of `simd`: the operators + - * /, comparisons, sums, roots, exp and log."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, type_callable
+
+from graphmill.kernels.cpu.jit import inline
+from graphmill.kernels.cpu.simd import FEATURES, LANES, LLVM_VECTOR, VectorType, call_llvm, fma, splat, vector_type
+
+STACK_BYTES = 32 << 10
+SMALLEST_EXPONENT = -30.0  # exp gives 0 below it. Smaller weights would square to subnormal numbers, which are slow.
+
+_INT = ir.IntType(32)
+_INTEGERS = ir.VectorType(_INT, LANES)
+
+
+def _define_operator(function: Callable[..., Any], instruction: str) -> None:
+    def result_type(left: Any, right: Any) -> Any:
+        return vector_type if left == right == vector_type else None
+
+    type_callable(function)(lambda context: result_type)
+    emit = lower_builtin(function, VectorType, VectorType)
+    emit(lambda context, builder, signature, args: getattr(builder, instruction)(*args))
+
+
+for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
+    _define_operator(getattr(operator, _name), _instruction)
+    _define_operator(getattr(operator, f"i{_name}"), _instruction)
+
+
+def _lanewise(name: str) -> Callable[..., Any]:
+    return lambda context, builder, signature, args: call_llvm(builder, f"llvm.{name}.v{LANES}f32", LLVM_VECTOR, *args)
+
+
+def _choice(comparison: str) -> Callable[..., Any]:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(comparison, args[0], args[1]), args[2], args[3])
+
+    return emit
+
+
+def _lanes(builder: Any, first: Any, second: Any, start: int, stop: int) -> Any:
+    chosen = ir.Constant(ir.VectorType(_INT, stop - start), list(range(start, stop)))
+    return builder.shuffle_vector(first, second, chosen)
+
+
+def _fold(join: Callable[[Any, Any, Any], Any]) -> Callable[..., Any]:
+    """Join the halves of a vector until one lane is left, so that the order is the same everywhere."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        rest = args[0]
+        while (half := rest.type.count // 2) >= 1:
+            rest = join(builder, _lanes(builder, rest, rest, 0, half), _lanes(builder, rest, rest, half, 2 * half))
+        return builder.extract_element(rest, _INT(0))
+
+    return emit
+
+
+@intrinsic
+def absolute(_: Any, vector: Any) -> Any:
+    return vector_type(vector_type), _lanewise("fabs")
+
+
+@intrinsic
+def sqrt(_: Any, vector: Any) -> Any:
+    return vector_type(vector_type), _lanewise("sqrt")
+
+
+@intrinsic
+def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    """A NaN is not less."""
+    return vector_type(*[vector_type] * 4), _choice("<")
+
+
+@intrinsic
+def if_equal(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    return vector_type(*[vector_type] * 4), _choice("==")
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Any:
+    return types.float32(vector_type), _fold(lambda builder, a, b: builder.fadd(a, b))
+
+
+@intrinsic
+def largest(_: Any, vector: Any) -> Any:
+    return types.float32(vector_type), _fold(
+        lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), b, a)
+    )
+
+
+@intrinsic
+def times_sign(_: Any, vector: Any, signed: Any) -> Any:
+    """`vector`, negated where the sign bit of `signed` is set."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        value, other = (builder.bitcast(argument, _INTEGERS) for argument in args)
+        signs = builder.and_(other, ir.Constant(_INTEGERS, [-(2**31)] * LANES))
+        return builder.bitcast(builder.xor(value, signs), LLVM_VECTOR)
+
+    return vector_type(vector_type, vector_type), emit
+
+
+@intrinsic
+def rough_inverse_root(_: Any, vector: Any) -> Any:
+    """1 / sqrt(x), within 4e-4 of itself on x86, where that takes a fifth of the time."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if "+avx" not in FEATURES.split(","):
+            root = _lanewise("sqrt")(context, builder, signature, args)
+            return builder.fdiv(ir.Constant(LLVM_VECTOR, [1.0] * LANES), root)
+        parts = [_lanes(builder, args[0], args[0], start, start + 8) for start in range(0, LANES, 8)]
+        parts = [call_llvm(builder, "llvm.x86.avx.rsqrt.ps.256", part.type, part) for part in parts]
+        while len(parts) > 1:
+            pairs = zip(parts[::2], parts[1::2], strict=True)
+            parts = [_lanes(builder, low, high, 0, 2 * low.type.count) for low, high in pairs]
+        return parts[0]
+
+    return vector_type(vector_type), emit
+
+
+@intrinsic
+def _low_bits_as_exponent(_: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        shifted = builder.shl(builder.bitcast(args[0], _INTEGERS), ir.Constant(_INTEGERS, [23] * LANES))
+        return builder.bitcast(shifted, LLVM_VECTOR)
+
+    return vector_type(vector_type), emit
+
+
+@intrinsic
+def row_at(_: Any, array: Any, row: Any) -> Any:
+    """The address of a row. Unlike a slice, it counts no reference."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        view = context.make_array(array)(context, builder, args[0])
+        stride = builder.extract_value(view.strides, 0)
+        return builder.add(builder.ptrtoint(view.data, stride.type), builder.mul(args[1], stride))
+
+    return types.int64(array, types.int64), emit
+
+
+@intrinsic
+def stack_buffer(_: Any) -> Any:
+    """The address of `STACK_BYTES` that are the calling kernel's own."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        space = cgutils.alloca_once(builder, ir.IntType(8), size=STACK_BYTES)
+        space.align = 64
+        return builder.ptrtoint(space, ir.IntType(64))
+
+    return types.int64(), emit
+
+
+@inline
+def at_least(vector: Any, floor: Any) -> Any:
+    """The larger of each pair. A NaN in `vector` stays, so that it is noticed."""
+    return if_less(vector, floor, floor, vector)
+
+
+@inline
+def exp(x: Any) -> Any:
+    """For x <= 0, to float32's precision."""
+    rounder = splat(1.5 * 2**23 + 127)  # A sum with it holds a whole number, biased as an exponent, in its low bits.
+    biased = fma(x, splat(np.log2(np.e)), rounder)
+    r = fma(biased - rounder, splat(-np.log(2.0)), x)
+    series = fma(fma(fma(splat(1 / 720), r, splat(1 / 120)), r, splat(1 / 24)), r, splat(1 / 6))
+    series = fma(fma(fma(series, r, splat(1 / 2)), r, splat(1)), r, splat(1))
+    return if_less(x, splat(SMALLEST_EXPONENT), splat(0), series * _low_bits_as_exponent(biased))
+
+
+@inline
+def log1p(x: Any) -> Any:
+    """For x from 0 to 1, as 2 artanh(x / (2 + x))."""
+    s = x / (splat(2) + x)
+    square = s * s
+    series = fma(fma(fma(splat(2 / 11), square, splat(2 / 9)), square, splat(2 / 7)), square, splat(2 / 5))
+    return s * fma(fma(series, square, splat(2 / 3)), square, splat(2))

@@ -1,0 +1,142 @@
+"""What each step trains on. An example is a triple with one end hidden, so an epoch has two for each triple.
+
+A batch is cut into chunks, and the examples of a chunk share their negatives. All of it follows from the seed and the
+step's number.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from graphmill.kernels.cpu.embedding.draws import distinct, draw_uniform, read_examples, shuffled_range
+from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.random import derive_key
+from graphmill.kge.settings import Settings
+from graphmill.kge.triples import KnowledgeGraph, Triples
+from graphmill.support.errors import InputError
+
+_ORDER, _CHUNK, _TYPED = range(-12, -9)  # Streams of draws
+
+
+class Chunk(NamedTuple):
+    entities: Array  # [given ends C | answers C | negatives]
+    relations: Array  # [U] the different rows of the relations' tables
+    slots: Array  # [C] places in `relations`
+    uses: Array  # [U]
+    asks_head: Array  # [C]
+    weights: Array  # [C]
+    key: np.uint64  # for dropout
+
+
+class Chunks:
+    def __init__(self, graph: KnowledgeGraph, triples: Triples, settings: Settings, one_relation: bool) -> None:
+        self.triples, self.settings, self.entities = triples, settings, graph.entities
+        self.negatives = graph.entities if settings.negatives == "all" else settings.negatives
+        self.per_step = -(-settings.batch_size // settings.chunk_size)
+        self.largest = -(-settings.batch_size // self.per_step)
+        self._ones = np.ones(self.largest, np.float32)
+        self._weights = example_weights(graph, triples, settings)
+        self._groups = self._pools = None
+        self.steps_per_epoch = -(-2 * len(triples) // settings.batch_size)
+        if one_relation or settings.typed_negatives:
+            types = graph.types.codes if settings.typed_negatives and graph.types else None
+            self._groups = Groups(triples, types, self.largest)
+            self._pools = Pools(triples, types, graph.entities) if settings.typed_negatives else None
+            self.steps_per_epoch = -(-len(self._groups.chunks) // self.per_step)
+
+    def draw(self, step: int, number: int) -> Chunk | None:
+        """Chunk `number` of a step. An epoch's last step may lack some."""
+        settings, triples = self.settings, self.triples
+        examples = self._examples(step, number)
+        if not (count := len(examples)):
+            return None
+        key = derive_key(settings.seed, _CHUNK, step, number)
+        entities, asks_head = np.empty(2 * count + self.negatives, np.int64), np.empty(count, np.bool_)
+        ends = triples.heads, triples.relations, triples.tails
+        rows = read_examples(*ends, examples, settings.reciprocal, entities, asks_head)
+        negatives = entities[2 * count :]
+        if settings.negatives == "all":
+            negatives[:] = np.arange(self.entities)
+        else:
+            draw_uniform(key, self.entities, negatives)
+        if self._pools:
+            pool, typed = self._pools.of(examples[0]), negatives[: round(settings.typed_negatives * len(negatives))]
+            draw_uniform(derive_key(settings.seed, _TYPED, step, number), len(pool), typed)
+            typed[:] = pool[typed]
+        weights = self._ones[:count] if self._weights is None else self._weights[examples]
+        return Chunk(entities, *distinct(rows), asks_head, weights, key)
+
+    def _examples(self, step: int, number: int) -> Array:
+        epoch, batch = divmod(step, self.steps_per_epoch)
+        if self._groups:
+            return self._groups.examples(self.settings.seed, epoch, batch * self.per_step + number)
+        size, total = self.settings.batch_size, 2 * len(self.triples)
+        start, stop = (min(total, batch * size + at * size // self.per_step) for at in (number, number + 1))
+        return shuffled_range(derive_key(self.settings.seed, _ORDER, epoch), start, stop, total)
+
+
+class Groups:
+    """Chunks whose examples have one relation and side, and with `types` one type at each end."""
+
+    def __init__(self, triples: Triples, types: Array | None, largest: int) -> None:
+        keys = [triples.relations] + ([] if types is None else [types[triples.heads], types[triples.tails]])
+        self.order = np.lexsort(keys)
+        changes = np.logical_or.reduce([np.diff(key[self.order]) != 0 for key in keys])
+        self.bounds = np.concatenate([[0], np.flatnonzero(changes) + 1, [len(triples)]])
+        sizes = np.diff(self.bounds)
+        counts = -(-sizes // largest)
+        group = np.repeat(np.arange(len(sizes)), counts)
+        place = np.arange(len(group)) - np.repeat(np.cumsum(counts) - counts, counts)
+        start, stop = (at * sizes[group] // counts[group] for at in (place, place + 1))
+        self.chunks = np.concatenate([np.stack([group, group * 0 + side, start, stop], 1) for side in (0, 1)])
+
+    def examples(self, seed: int, epoch: int, number: int) -> Array:
+        if number >= len(self.chunks):
+            return np.empty(0, np.int64)
+        chosen = shuffled_range(derive_key(seed, _ORDER, epoch), number, number + 1, len(self.chunks))[0]
+        group, side, start, stop = self.chunks[chosen].tolist()
+        members = self.order[self.bounds[group] : self.bounds[group + 1]]
+        examples: Array = members[
+            shuffled_range(derive_key(seed, _ORDER, epoch, group, side), start, stop, len(members))
+        ]
+        return 2 * examples + side
+
+
+class Pools:
+    """The entities that could be an example's answer: those of its type, or where the graph has no types, those that
+    training has at that end of the relation."""
+
+    def __init__(self, triples: Triples, types: Array | None, entities: int) -> None:
+        self.triples, self.types = triples, types
+        if types is None:
+            keys, answers = triples.queries(entities)
+            self.labels, self.members = np.divmod(np.unique(keys // entities * entities + answers), entities)
+        else:
+            self.members = np.argsort(types, kind="stable")
+            self.labels = types[self.members].astype(np.int64)
+
+    def of(self, example: int) -> Array:
+        triple, side = divmod(int(example), 2)
+        if self.types is None:
+            label = 2 * int(self.triples.relations[triple]) + side
+        else:
+            label = int(self.types[(self.triples.tails, self.triples.heads)[side][triple]])
+        start, stop = self.labels.searchsorted([label, label + 1])
+        return self.members[start:stop]
+
+
+def example_weights(graph: KnowledgeGraph, triples: Triples, settings: Settings) -> Array | None:
+    """The store's weights; and with `balance`, less for a triple whose queries have many answers."""
+    weights = triples.weights if settings.use_weights else None
+    if weights is not None and not (0 <= weights.min() and 0 < weights.max() < np.inf):
+        raise InputError(
+            f"{graph.name}: its weights run from {weights.min()} to {weights.max()}, and must be finite, at least 0 and "
+            "not all 0. Import it with other weights, or train with --no-use-weights."
+        )
+    if settings.balance:
+        _, query, answers = np.unique(triples.queries(graph.entities)[0], return_inverse=True, return_counts=True)
+        rarity = (answers[query].reshape(-1, 2).sum(1) + 6.0) ** -settings.balance
+        weights = rarity / rarity.mean() * (1 if weights is None else weights)
+    return None if weights is None else weights.astype(np.float32).repeat(2)

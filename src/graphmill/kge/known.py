@@ -1,0 +1,42 @@
+"""The known answers of some queries, which filtered ranking and prediction leave out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphmill.kernels.cpu.jit import Array
+from graphmill.kge.triples import Triples, query_keys
+
+
+@dataclass(frozen=True, eq=False)
+class Known:
+    keys: Array  # of a query, once for each of its answers; ascending
+    answers: Array  # ascending within a query
+
+    @classmethod
+    def find(cls, wanted: Array, splits: Iterable[Triples], entities: int) -> Known:
+        """In one pass over the triples, which keeps only the answers of the `wanted` queries."""
+        wanted = np.unique(wanted)
+        is_given = np.zeros(entities, bool)
+        is_given[wanted % entities] = True
+        keys, answers = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+        for piece in (piece for split in splits for piece in split.pieces()):
+            for asks_head, given, asked in (False, piece.heads, piece.tails), (True, piece.tails, piece.heads):
+                near = np.flatnonzero(is_given[given])
+                found = query_keys(given[near], piece.relations[near], asks_head, entities)
+                hits = wanted[np.minimum(wanted.searchsorted(found), len(wanted) - 1)] == found
+                keys.append(found[hits])
+                answers.append(asked[near[hits]])
+        key, answer = np.concatenate(keys), np.concatenate(answers)
+        order = np.lexsort([answer, key])
+        return cls(key[order], answer[order])
+
+    def of(self, keys: Array) -> tuple[Array, Array, Array]:
+        """(starts, stops, answers): those of query i are `answers[starts[i]:stops[i]]`."""
+        return self.keys.searchsorted(keys), self.keys.searchsorted(keys, "right"), self.answers
+
+
+NOTHING_KNOWN = Known(np.empty(0, np.int64), np.empty(0, np.int64))

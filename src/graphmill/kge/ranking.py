@@ -1,0 +1,110 @@
+"""Ranks of held-out triples, and the metrics of them.
+
+A rank is 1, plus the candidates that score higher than the answer, plus half of those that tie with it: the mean over
+every order of the ties. The answer never competes with itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from graphmill.kernels.cpu.embedding.draws import shuffled_range
+from graphmill.kernels.cpu.embedding.selection import count_rivals
+from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.random import derive_key
+from graphmill.kge.embeddings import Embeddings
+from graphmill.kge.known import Known
+from graphmill.kge.models import Given
+from graphmill.kge.scratch import Scratch
+from graphmill.kge.sweep import SLAB_FLOATS, TILE, Candidates, NotFinite, sweep
+from graphmill.kge.triples import Triples
+from graphmill.runtime.ranks import Ranks
+from graphmill.support.progress import progress
+
+METRICS = ("mrr", "mr", "hits@1", "hits@3", "hits@10")
+_SAMPLE = -14  # A stream of draws
+
+
+class Ranking:
+    """Both queries of each triple. It is built once, and can rank any number of models."""
+
+    def __init__(self, triples: Triples, entities: int, known: Iterable[Triples], candidates: Array | None) -> None:
+        """With nothing `known`, ranks are raw. `candidates` ascend; None stands for every entity."""
+        keys, answers = (array.reshape(-1) for array in triples.queries(entities))
+        self.order = np.argsort(keys, kind="stable")  # Queries that are the same are then scored once.
+        self.keys, self.answers = keys[self.order], answers[self.order]
+        self.known, self.candidates = Known.find(self.keys, known, entities), candidates
+
+    def ranks(self, embeddings: Embeddings, ranks: Ranks | None = None, show: bool = False) -> Array:
+        """[triples, 2]: the tail's rank, then the head's. With several processes, each counts among its own rows."""
+        candidates = Candidates.of(embeddings.entities, self.candidates)
+        slab = max(256, SLAB_FLOATS // embeddings.entities.width)
+        slab = max(64, min(slab, (1 << 40) // (embeddings.entities.width * len(self.candidates_of(embeddings)))))
+        twice_ahead = np.empty(len(self.keys), np.int64)
+        with progress("ranking", len(self.keys) if show else 0) as advance:
+            for start in range(0, len(self.keys), slab):
+                part = slice(start, start + slab)
+                counts = self._count(embeddings, candidates, self.keys[part], self.answers[part])
+                if ranks and ranks.size > 1:
+                    ranks.add_up(counts)
+                twice_ahead[self.order[part]] = counts
+                advance(len(counts))
+        if len(twice_ahead) and twice_ahead.min() < 0:
+            raise NotFinite
+        return 1 + twice_ahead.reshape(-1, 2) / 2
+
+    def candidates_of(self, embeddings: Embeddings) -> range | Array:
+        return range(embeddings.entities.count) if self.candidates is None else self.candidates
+
+    def _count(self, embeddings: Embeddings, candidates: Candidates, keys: Array, answers: Array) -> Array:
+        """Twice the rivals of each answer; far below 0 if a score is not finite, so that every process learns of it."""
+        queries, query_of = np.unique(keys, return_inverse=True)
+        blocks, answer_rows = list(embeddings.blocks(queries)), embeddings.entities.gather(answers)
+
+        def count(block: tuple[slice, Given], part: Candidates, scratch: Scratch) -> Array:
+            span, given = block
+            mine = slice(*query_of.searchsorted([span.start, span.stop]))
+            rows, owners = answer_rows[mine], query_of[mine] - span.start
+            asked, own, counts = (
+                embeddings.model.ask(given, scratch),
+                np.empty(len(rows), np.float32),
+                np.zeros_like(owners),
+            )
+            for start in range(0, len(rows), TILE):  # By the very kernel that scores their rivals, so that ties tie.
+                tile = slice(start, start + TILE)
+                scores = scratch.scores("scores", len(given.slots), len(rows[tile]))
+                asked.scores(rows[tile], scores, scratch)
+                own[tile] = scores[owners[tile], np.arange(len(rows[tile]))]
+            if not np.isfinite(own).all():
+                raise NotFinite
+            for scores, ids in part.scored(asked, self.known.of(queries[span]), scratch):
+                count_rivals(scores, ids, owners, answers[mine], own, counts)
+            return counts
+
+        try:
+            return np.concatenate([sum(parts) for parts in sweep(blocks, candidates, count, embeddings.model.threaded)])
+        except NotFinite:
+            return np.full(len(keys), -(1 << 50))
+
+
+def metrics(ranks: Array) -> dict[str, float]:
+    hits = {f"hits@{k}": float(np.mean(ranks <= k)) for k in (1, 3, 10)}
+    return {"mrr": float(np.mean(1 / ranks)), "mr": float(np.mean(ranks)), **hits}
+
+
+def sample(total: int, size: int | None, seed: int, stream: int) -> Array | None:
+    """`size` different numbers below `total`, in ascending order. None where that would be all of them."""
+    if size is None or size >= total:
+        return None
+    return np.sort(shuffled_range(derive_key(seed, _SAMPLE, stream), 0, size, total))
+
+
+def sample_triples(triples: Triples, size: int | None, seed: int) -> Triples:
+    chosen = sample(len(triples), size, seed, 0)
+    return triples if chosen is None else triples[chosen]
+
+
+def sample_entities(entities: int, size: int | None, seed: int) -> Array | None:
+    return sample(entities, size, seed, 1)

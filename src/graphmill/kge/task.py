@@ -1,0 +1,131 @@
+"""Knowledge-graph embedding, as a task of the training loop."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Generator
+
+from graphmill.kge.chunks import Chunks
+from graphmill.kge.embeddings import Embeddings
+from graphmill.kge.gradients import Gradients, chunk_gradients, row_ids
+from graphmill.kge.ranking import Ranking, metrics, sample_entities, sample_triples
+from graphmill.kge.scratch import Scratch
+from graphmill.kge.sweep import NotFinite
+from graphmill.kge.triples import KnowledgeGraph, Triples
+from graphmill.runtime.loop import Advance, Validation
+from graphmill.runtime.ranks import Ranks
+from graphmill.runtime.signals import StopRequest
+from graphmill.runtime.tensors import Arrays, Rows
+from graphmill.runtime.trace import NO_RECORDER
+from graphmill.support.threads import parallel_ranges, thread_count
+
+_BURST_SECONDS = 0.2  # Lock-free threads wait for each other about this often, so that the loop can look in.
+
+
+class KgeTask:
+    best_in_checkpoint = False
+    if_diverged = "Train again with --force and a lower --lr, or with more --regularization."
+
+    def __init__(self, graph: KnowledgeGraph, embeddings: Embeddings, triples: Triples | None = None) -> None:
+        self.graph, self.embeddings, self.model = graph, embeddings, embeddings.model
+        self.settings = settings = embeddings.model.settings
+        self.chunks = Chunks(graph, graph.train if triples is None else triples, settings, self.model.one_relation)
+        self.steps_per_epoch = self.chunks.steps_per_epoch
+        self.ranks, self.recorder = Ranks(), NO_RECORDER
+        self.validation = validation_of(graph, self) if settings.evaluate and "valid" in graph.held_out else None
+        self._local = threading.local()
+        self._burst = 1
+
+    def compile(self) -> None:
+        """Run a chunk's kernels once, and change nothing, so that no step's time includes their compilation."""
+        if gradients := self._gradients(0, 0, Scratch()):
+            for name, ids in gradients.ids.items():
+                self.embeddings.tables[name].update(ids[:0], gradients.rows[name])
+
+    def steps(self, first: int, last: int, request: StopRequest) -> Generator[Advance, None, None]:
+        while first < last:
+            count = 1 if self.settings.deterministic else min(self._burst, last - first)
+            started = time.perf_counter()
+            with self.recorder.span("step", step=first, steps=count) as facts, self.recorder.span("compute"):
+                loss, examples = self._in_order(first) if self.settings.deterministic else self._lock_free(first, count)
+                facts.update(examples=examples)
+            seconds = time.perf_counter() - started
+            self._burst = max(1, min(4 * self._burst, int(count * _BURST_SECONDS / seconds)))
+            first += count
+            yield Advance(count, loss, examples, request.signal)
+
+    def validate(self) -> Validation | None:
+        if self.validation is None:
+            return None
+        try:
+            figures = metrics(self.validation.ranks(self.embeddings, self.ranks))
+        except NotFinite:
+            return Validation({}, [math.nan])
+        return Validation({f"valid_{name}": value for name, value in figures.items()}, [figures["mrr"]])
+
+    def weights(self) -> dict[str, Rows]:
+        return {name: table.whole(table.rows) for name, table in self.embeddings.tables.items()}
+
+    def optimizer_state(self) -> dict[str, Rows]:
+        return {name: table.whole(table.accumulators) for name, table in self.embeddings.tables.items()}
+
+    def load(self, weights: Arrays, optimizer_state: Arrays | None = None) -> None:
+        for name, table in self.embeddings.tables.items():
+            table.load(table.rows, weights[name])
+            if optimizer_state is not None:
+                table.load(table.accumulators, optimizer_state[name])
+
+    def _lock_free(self, first: int, steps: int) -> tuple[float, int]:
+        """Each thread takes the next chunk, and applies its gradients at once."""
+        per_step = self.chunks.per_step
+        done: list[tuple[float, int]] = []
+
+        def train(start: int, stop: int) -> None:
+            scratch = vars(self._local).get("scratch") or vars(self._local).setdefault("scratch", Scratch())
+            for at in range(start, stop):
+                if gradients := self._gradients(first + at // per_step, at % per_step, scratch):
+                    done.append((gradients.loss, gradients.examples))
+                    if math.isfinite(gradients.loss):
+                        self._apply(gradients)
+
+        parallel_ranges(train, steps * per_step, 1 if self.model.threaded else steps * per_step)
+        return sum(loss for loss, _ in done), sum(examples for _, examples in done)
+
+    def _in_order(self, step: int) -> tuple[float, int]:
+        """Every chunk sees the same weights. Then each thread applies all gradients, in order, to rows of its own."""
+        per_step, parts = self.chunks.per_step, thread_count()
+        scratches = vars(self._local).setdefault("scratches", [Scratch() for _ in range(per_step)])
+        slots: list[Gradients | None] = [None] * per_step
+
+        def compute(start: int, stop: int) -> None:
+            slots[start:stop] = [self._gradients(step, number, scratches[number]) for number in range(start, stop)]
+
+        parallel_ranges(compute, per_step, 1 if self.model.threaded else per_step)
+        found = list(filter(None, slots))
+        loss = sum(gradients.loss for gradients in found)
+        if math.isfinite(loss):
+            parallel_ranges(lambda part, _: [self._apply(gradients, part, parts) for gradients in found], parts, 1)
+        return loss, sum(gradients.examples for gradients in found)
+
+    def _gradients(self, step: int, number: int, scratch: Scratch) -> Gradients | None:
+        if (chunk := self.chunks.draw(step, number)) is None:
+            return None
+        rows = {}
+        for name, ids in row_ids(self.model, chunk).items():
+            table = self.embeddings.tables[name]
+            rows[name] = table.gather(ids, scratch.array(name, len(ids), table.width))
+        return chunk_gradients(self.model, chunk, rows, scratch)
+
+    def _apply(self, gradients: Gradients, part: int = 0, parts: int = 1) -> None:
+        for name, ids in gradients.ids.items():
+            self.embeddings.tables[name].update(ids, gradients.rows[name], part, parts)
+
+
+def validation_of(graph: KnowledgeGraph, task: KgeTask) -> Ranking:
+    """The same sample each time, so that rounds differ by their weights alone."""
+    settings = task.settings
+    triples = sample_triples(graph.held_out["valid"], settings.valid_triples, settings.seed)
+    candidates = sample_entities(graph.entities, settings.valid_candidates, settings.seed)
+    return Ranking(triples, graph.entities, graph.known(), candidates)

@@ -1,0 +1,96 @@
+"""A store's knowledge graph, as arrays that have been checked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from graphmill.kernels.cpu.jit import Array, frozen
+from graphmill.store import ENTITY_TYPE, RELATION, WEIGHT, Categories, Column, Graph
+from graphmill.support.errors import InputError, suggest
+
+PIECE = 1 << 20  # Triples that a pass over them all takes at a time.
+
+
+@dataclass(frozen=True, eq=False)
+class Triples:
+    heads: Array
+    relations: Array
+    tails: Array
+    weights: Array | None = None
+
+    def __len__(self) -> int:
+        return len(self.heads)
+
+    def __getitem__(self, rows: slice | Array) -> Triples:
+        weights = None if self.weights is None else self.weights[rows]
+        return Triples(self.heads[rows], self.relations[rows], self.tails[rows], weights)
+
+    def pieces(self) -> Iterator[Triples]:
+        return (self[start : start + PIECE] for start in range(0, len(self), PIECE))
+
+    def queries(self, entities: int) -> tuple[Array, Array]:
+        """The key of each triple's two queries, and their answers. Both are [triples, 2]: the tail is asked first."""
+        ends = np.stack([self.heads, self.tails], 1).astype(np.int64)
+        return query_keys(ends, self.relations[:, None], np.arange(2), entities), ends[:, ::-1]
+
+
+def query_keys(given: Array, relations: Array, asks_head: Array | bool, entities: int) -> Array:
+    """One number for a query. In order, they are grouped by relation and side."""
+    keys: Array = (2 * relations.astype(np.int64) + asks_head) * entities + given
+    return keys
+
+
+class KnowledgeGraph:
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.name, self.entities = graph, graph.name, graph.nodes.count
+        relations, types = graph.edges.columns.get(RELATION), graph.columns.get(ENTITY_TYPE)
+        if not isinstance(relations, Categories):
+            raise InputError(f"{self.name}: its edges have no relations. Import the file again with --triples.")
+        self.relation_names, self.relations = relations.names, len(relations.names)
+        self.types = types if isinstance(types, Categories) and types.codes.ndim == 1 else None
+        if 2 * self.relations * self.entities >= 2**63:
+            raise InputError(f"{self.name}: entities times relations exceeds the limit of 2^62.")
+        self.held_out = {
+            name: self._checked(edges.sources, edges.targets, edges.columns)
+            for name, edges in graph.edges.held_out.items()
+            if len(edges)
+        }
+
+    @cached_property
+    def train(self) -> Triples:
+        edges = self.graph.edges
+        offsets, tails = edges.offsets, np.empty(len(edges.sources), edges.sources.dtype)
+        if len(offsets) != self.entities + 1 or offsets[0] or offsets[-1] != len(tails):
+            raise self._damaged()
+        for start in range(0, self.entities, PIECE):
+            bounds = offsets[start : start + PIECE + 1]
+            if (degrees := np.diff(bounds)).min() < 0 or bounds[-1] > len(tails):
+                raise self._damaged()
+            tails[bounds[0] : bounds[-1]] = np.arange(start, start + len(degrees), dtype=tails.dtype).repeat(degrees)
+        return self._checked(edges.sources, tails, edges.columns)
+
+    def split(self, name: str) -> Triples:
+        if name != "train" and name not in self.held_out:
+            remedy = suggest(name, ["train", *self.held_out])
+            raise InputError(f"{self.name}: has no {name} triples. {remedy}")
+        return self.train if name == "train" else self.held_out[name]
+
+    def known(self) -> list[Triples]:
+        return [self.train, *self.held_out.values()]
+
+    def _checked(self, heads: Array, tails: Array, columns: dict[str, Column]) -> Triples:
+        """Kernels take every number for a row of a table."""
+        relations, weights = columns[RELATION], columns.get(WEIGHT)
+        assert isinstance(relations, Categories)
+        for numbers, bound in (heads, self.entities), (tails, self.entities), (relations.codes, self.relations):
+            if len(numbers) != len(heads) or (len(numbers) and not 0 <= numbers.min() <= numbers.max() < bound):
+                raise self._damaged()
+        arrays = map(frozen, (heads, relations.codes, tails))
+        return Triples(*arrays, weights=weights if isinstance(weights, np.ndarray) else None)  # type: ignore[misc]
+
+    def _damaged(self) -> InputError:
+        return InputError(f"{self.name}: is damaged: a triple names what does not exist. Import it again.")
