@@ -109,7 +109,7 @@ def test_the_error_falls_to_zero_as_history_catches_up_and_plain_samplings_does_
         model = new_model(name, graph, layers=3)
         exact, errors[name] = gm.infer(model, graph), []
         with torch.no_grad():
-            for step in range(40):  # Each sees a few seeds, so that the history fills by degrees.
+            for step in range(40):  # Each updates from a few seeds, so that the history fills by degrees.
                 fanout = [-1, 1, 1] if name == "gcn_ns" else [1, 1]
                 batch = sampled(graph, seeds, fanout, step)
                 errors[name].append(float((model(batch.blocks, batch["feat"]) - exact).abs().mean()))
@@ -234,11 +234,13 @@ def test_a_resumed_run_ends_as_an_unbroken_one_whatever_the_threads(train, tmp_p
     assert name == "gcn_ns" or whole["extra/history.2"].any()
 
 
-def test_two_ranks_share_the_history_and_reach_that_of_one(train, tmp_path):
+def test_two_ranks_reach_the_history_and_the_weights_of_one(train, tmp_path, monkeypatch):
     flags = "--model", "graphsage_cv", *QUICK, "--batch-size", 299, "--lr", 0.003  # The last batch leaves a rank none.
-    train("one", *flags, "--epochs", 4)
-    train("two", *flags, "--epochs", 1)
+    train("one", *flags, "--epochs", 4, "--threads", 1)
+    train("two", *flags, "--epochs", 2, "--procs", 2)
+    # With no shared memory in common they are as on two machines, and send each other their rows.
+    monkeypatch.setenv("GRAPHMILL_SHM_DIR", str(tmp_path / "none"))
     assert train("two", "--resume", "--epochs", 4, "--procs", 2).json["steps"] == 8
     one, two = checkpoint_arrays(tmp_path / "one"), checkpoint_arrays(tmp_path / "two")
     for key in one:
-        np.testing.assert_allclose(two[key], one[key], atol=1e-3, err_msg=key)
+        np.testing.assert_allclose(two[key], one[key], atol=1e-4, err_msg=key)

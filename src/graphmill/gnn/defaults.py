@@ -43,7 +43,7 @@ def choose_settings(graph: Graph, target: Target, preset: str | None, given: dic
     values = {"metric": target.metrics[0], **values, **with_fanout(given, values)}
     features = feature_table(graph)
     if "scaling" not in values:
-        values["scaling"] = _choose_scaling(features, preset)
+        values["scaling"] = _choose_scaling(features, preset, model)
     if model in MEAN_MODELS:
         values.setdefault("input_dropout", values["dropout"])
     elif isinstance(features, SparseMatrix):
@@ -60,8 +60,9 @@ def choose_settings(graph: Graph, target: Target, preset: str | None, given: dic
     return settings
 
 
-def _choose_scaling(features: Table, preset: str) -> str:
-    if isinstance(features, SparseMatrix) and preset == "few-labels":
+def _choose_scaling(features: Table, preset: str, model: str | None) -> str:
+    # Ahead of graphsage_cv's layer norm, rows that sum to 1 are so small that the bias drowns them.
+    if isinstance(features, SparseMatrix) and preset == "few-labels" and model != "graphsage_cv":
         return "rows"
     if preset != "large" and not isinstance(features, SparseMatrix):
         return "standard"

@@ -56,19 +56,19 @@ def attached_team(graph: SharedGraph, workers: int, name: str) -> Team:
 
 
 @contextmanager
-def machine_team(rank: int, gather: Callable[[list[int]], list[list[int]]]) -> Iterator[Team]:
+def machine_team(rank: int, gather: Callable[[NDArray[Any]], NDArray[Any]]) -> Iterator[Team]:
     """Of those ranks of a job that see the same shared memory. `gather` returns what each rank gave it.
 
     Arrays are made inside the block, and outlive it.
     """
-    everyone = gather([_machine(), secrets.randbits(62)])
+    everyone = gather(np.array([_machine(), secrets.randbits(62)], np.int64)).tolist()
     members = [other for other, (machine, _) in enumerate(everyone) if machine == everyone[rank][0]]
     name = f"+job-{everyone[members[0]][1]:x}"
     with ExitStack() as stack:
         if len(members) > 1 and members[0] == rank:
             stack.enter_context(owning(name))
         path = folder_of(name) / "array" if len(members) > 1 else None
-        yield Team(members.index(rank), len(members), lambda: gather([0]), path)
+        yield Team(members.index(rank), len(members), lambda: gather(np.zeros(1)), path)
 
 
 def _machine() -> int:
