@@ -57,6 +57,19 @@ def test_names_weights_types_and_order():
     assert (types_of(graph), sorted(graph.edges.columns["weight"])) == ({"b": "T", "007": None, "nan": None}, [3, 4, 5])
 
 
+def test_types_indexed_by_entity_are_not_taken_in_order():
+    class Series:  # As pandas', it has keys and is no Mapping.
+        types = (("nan", "x"), ("007", "y"), ("b", "z"))
+
+        def keys(self):
+            return [key for key, _ in self.types]
+
+        def items(self):
+            return self.types
+
+    assert types_of(gm.from_triples(TRAIN, entity_types=Series())) == dict(Series.types)
+
+
 def test_a_split_on_request():
     graph = gm.from_triples([(head, 0, tail) for head in range(10) for tail in range(10)], split="random")
     assert [graph.num_edges, *map(len, graph.edges.held_out.values())] == [80, 10, 10]

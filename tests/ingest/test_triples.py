@@ -61,6 +61,7 @@ def test_every_order_of_columns(imported, order):
         ("# made by hand\n\n" + tsv(TRAIN, "  "), ()),
         (tsv([[f'"{cell}"' for cell in row] for row in TRAIN]), ()),
         (tsv([(*row, "") for row in TRAIN]), ()),
+        ("Facts,,,,More\nhead,relation,tail,note,page\n" + tsv([(*row, "n", 1) for row in TRAIN], ","), ()),
         ("4\n" + tsv(TRAIN), ()),
         (tsv(TRAIN).encode("utf-16"), ()),
         ("who,whom,how\n" + tsv(in_order(TRAIN, "htr"), ","), ("--columns", "who,how,whom")),
@@ -184,6 +185,8 @@ def test_maps_of_other_kinds(imported, refused):
     assert read("10\tten\n5\tfive\n", "5\tr\t10\n") == [("five", "r", "ten")]
     assert read("New York\nParis, Texas\n", "1\tr\t0\n") == [("Paris, Texas", "r", "New York")]
     assert read("700\t1\n900\t0\n", "0\tr\t1\n") == [(900, "r", 700)]
+    assert read("0.0\ta\n1.0\tb\n", "1.000e+00 r 0.000e+00\n") == [("b", "r", "a")]
+    assert read("1\t001\n0\t002\n", "001\tr\t002\n") == [("001", "r", "002")]
     both = "0\t1\n1\t0\n"
     assert "--named or --numbered" in refused(triples="0\tr\t1\n", **{"entity-names": both})
     assert (read(both, "0\tr\t1\n", "--named"), read(both, "0\tr\t1\n", "--numbered")) == ([(0, "r", 1)], [(1, "r", 0)])
@@ -259,6 +262,9 @@ MAP = tsv(enumerate(ENTITIES))
         ("", {"triples": "a\tr\tb\t2020-01-01\n", "test": "a\tr\tc\n"}, "test.csv: has 3 columns, and lacks the times"),
         ("", {"triples": "a\tr\tb\t01/02/2020\n"}, "may have the day or the month first"),
         ("--time 4", {"triples": "a\tr\tb\t2020-01-01\n", "test": "a\tr\tc\t5\n"}, "dates in one file and numbers"),
+        ("", {"triples": "h,r,t,weight\na,b,c,1\na,b,d,\n"}, "line 3, column 'weight': the weight is missing"),
+        ("--numbered", {"triples": "0 0 1\n0 0 1.5\n"}, "line 2, column 3: '1.5' is not a number from 0"),
+        ("", {"entity-names": "nan\tzed\n" + MAP}, "line 1, column 1: 'nan' is not a whole number"),
         ("--columns hrr", {}, "is not an order of columns"),
         ("--columns hrtw", {}, "too few for --columns hrtw"),
         ("--columns a,b,cc", {}, "has no column 'a'"),

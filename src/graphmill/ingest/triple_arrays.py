@@ -76,6 +76,8 @@ def from_triples(
         options = replace(options, numbered=True)
     if weights is not None and not isinstance(weights, str):
         options = replace(options, weight=tables["train"].add_weights(_column(weights, "weights")))
+    if hasattr(entity_types, "keys") and (keys := list(entity_types.keys())) != list(range(len(keys))):
+        entity_types = dict(entity_types.items())  # A pandas Series that is indexed by entity is a mapping too.
     if isinstance(entity_types, Mapping):
         pairs = {"entity": list(entity_types), "type": list(entity_types.values())}
         sources.types = _table(pairs, "entity_types", workspace) if entity_types else None

@@ -187,7 +187,7 @@ def _guess_others(table: Table, columns: Columns, options: Options, may_split: b
         if role == SPLIT and not (may_split and options.split is None):
             role = None
         where = f"{table.path}: {table.describe(column)}"
-        if role and role not in columns.extras and (role == SPLIT or "" not in texts):
+        if role and role not in columns.extras:
             columns.extras[role] = column
             log.info(f"{where} is taken as the {role} of each triple. An x in --columns leaves a column out")
         elif texts == {"1", "-1"}:

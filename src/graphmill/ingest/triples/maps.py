@@ -16,6 +16,7 @@ from graphmill.ingest.vocabulary import Vocabulary, as_strings
 from graphmill.ingest.workspace import Array, Workspace, log
 from graphmill.support.errors import InputError
 
+_NUMBER_HEADINGS = ("id", "idx", "index", "number", "code")
 _NAME_HEADINGS = ("name", "entity", "relation", "label")
 
 
@@ -93,7 +94,9 @@ def _open(path: Path, options: Options, workspace: Workspace) -> tuple[Table, in
 
 def _is_header(cells: list[str], later: list[list[str]]) -> bool:
     numeric = [column for column in range(len(cells)) if later and all(row[column].isdecimal() for row in later)]
-    return len(cells) > 1 and bool(numeric) and not any(cells[column].isdecimal() for column in numeric)
+    if len(cells) < 2 or not numeric or any(cells[column].isdecimal() for column in numeric):
+        return False
+    return any(plain(cell).endswith((*_NUMBER_HEADINGS, *_NAME_HEADINGS)) for cell in cells)
 
 
 def _numeric_columns(table: Table) -> list[int]:

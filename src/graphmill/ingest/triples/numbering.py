@@ -1,5 +1,6 @@
 """Giving entities, or relations, their numbers: as they first appear, as a map has them, or as they are written."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -126,8 +127,12 @@ def as_numbers(keys: Keys) -> Array:
     """int64, with -1 for what is not a whole number."""
     if isinstance(keys, np.ndarray):
         return keys
-    digits = pc.if_else(pc.match_substring_regex(keys, "^[0-9]{1,18}$"), keys, pa.scalar("-1", keys.type))
-    return np.asarray(digits.cast(pa.int64()))
+    numeric = pc.match_substring_regex(keys, r"^[0-9]{1,18}(\.[0-9]*)?([eE]\+?[0-9]{1,2})?$")
+    digits = pc.if_else(numeric, keys, pa.scalar("-1", keys.type))
+    with suppress(pa.ArrowInvalid):
+        return np.asarray(digits.cast(pa.int64()))
+    floats = np.asarray(digits.cast(pa.float64()))  # as numpy.savetxt writes integers
+    return np.where((floats == np.floor(floats)) & (floats <= 2**53), floats, -1).astype(np.int64)
 
 
 def _below(numbers: Array, count: int) -> Array:

@@ -85,7 +85,7 @@ class Sniffer:
             self.count = int(rows.pop(0).cells[0])
         for index, row in enumerate(rows[:_MAX_TITLE_ROWS]):
             cells = fit_header(row.cells, [other.cells for other in rows[index + 1 :]], width)
-            is_title = len(cells) != width or (width > 1 and not any(cells[1:]))
+            is_title = len(cells) != width or (bool(cells[0]) and sum(map(bool, cells)) <= width // 2)
             if not is_title and (self._header or is_header(cells, row.line)):
                 return found(row.end, cells, index)
             if not is_title:
