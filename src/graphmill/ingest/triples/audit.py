@@ -111,7 +111,7 @@ class _Auditor:
 
     def _name_inverses(self, shares: dict[int, float], in_held_out: Counter[int]) -> None:
         size = len(self._names)
-        worst = [
+        worst: list[dict[str, Any]] = [
             {
                 "relation": str(self._names[pair // size]),
                 "inverse": str(self._names[pair % size]),
