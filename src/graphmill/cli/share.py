@@ -5,6 +5,7 @@ import json
 import logging
 import signal
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace) -> NoReturn:
             )
             print(json.dumps(fields) if args.json else text, file=sys.__stdout__, flush=True)
             while True:
-                signal.pause()
+                time.sleep(1)
     finally:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -74,7 +74,8 @@ def has_owner(folder: Path) -> bool:
             return False
         if not _try_lock(descriptor, fcntl.LOCK_SH):
             return True
-        janitor.discard(descriptor, folder)
+        if _try_lock(descriptor, fcntl.LOCK_EX):  # Of several who look at once, one removes it.
+            janitor.discard(descriptor, folder)
         return False
 
 

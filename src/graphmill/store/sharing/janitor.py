@@ -22,11 +22,14 @@ def still_at(descriptor: int, folder: Path) -> bool:
 
 def discard(descriptor: int, folder: Path) -> None:
     """Remove the folder, whose lock the caller holds. What processes have mapped of it lives as long as they do."""
-    if still_at(descriptor, folder):
-        # Renamed first: the name is free at once, and nobody attaches to half a graph.
-        ended = folder.with_name(f"graphmill-{os.getuid()}-+ended-{os.urandom(8).hex()}")
-        with suppress(OSError):
-            shutil.rmtree(folder.rename(ended), ignore_errors=True)
+    # Renamed first: the name is free at once, and nobody attaches to half a graph. The new name follows from the
+    # folder, so that the janitor can finish what a killed owner began.
+    ended = folder.with_name(f"graphmill-{os.getuid()}-+ended-{os.fstat(descriptor).st_ino}")
+    with suppress(OSError):
+        if still_at(descriptor, folder):
+            folder.rename(ended)
+        if still_at(descriptor, ended):
+            shutil.rmtree(ended, ignore_errors=True)
 
 
 def _watch(descriptor: int, folder: Path) -> None:
