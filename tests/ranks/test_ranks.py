@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,13 +11,6 @@ import pytest
 from graphmill.runtime.ranks import Ranks, network, run_job
 from graphmill.support.errors import InputError, RankFailed
 from tests.ranks import jobs
-
-ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture(autouse=True)
-def _other_ranks_find_the_jobs(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
 
 
 def test_one_rank_needs_no_torch():

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from graphmill.cli.command import Commands, Result, add_command, add_common_flags, real, size, whole
+from graphmill.cli.ranks import add_rank_flags, job_result
 from graphmill.gnn.settings import MAX_HIDDEN, MAX_LAYERS, MODEL_NAMES, PRESETS, Settings
+from graphmill.support.memory import format_size
 from graphmill.support.threads import MAX_THREADS
 
 MODES = ("cpu-cpu", "cpu-cuda", "pinned-cuda", "cuda-cuda")
@@ -26,7 +28,7 @@ def register(commands: Commands) -> None:
 
 def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     share = real("of at least 0 and below 1", lambda value: 0 <= value < 1)
-    parser.add_argument("store", type=Path, nargs="?", metavar="STORE")
+    parser.add_argument("store", type=Path, nargs="?", metavar="STORE", help="or a partition of one")
     parser.add_argument("--graph-name", metavar="NAME", help=f"in place of STORE: {_SHARED}")
     parser.add_argument("--dataset", metavar="NAME", help="in place of both: a shared graph, or else a store")
     parser.add_argument(
@@ -72,11 +74,13 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="threads that sample ahead (default 0)",
     )
-    add("--procs", type=whole(1), default=1, metavar="N", help="processes that share each batch (default 1)")
     add("--mode", choices=MODES, default=MODES[0], help="where sampling and the model run; only cpu-cpu is built")
     add("--num-gpus", type=whole(0), default=0, metavar="N", help="only 0, the default, is built")
     add("--memory", type=size, metavar="SIZE", help=_MEMORY)
+    cache = "on a partition: each rank's cache of other ranks' features; 0 for none (default: a fifth of its own)"
+    add("--cache", type=lambda text: 0 if text == "0" else size(text), metavar="SIZE", help=cache)
     add("--profile", action="store_true", help="record a trace for `graphmill profile` and Perfetto")
+    add_rank_flags(parser)
 
 
 def _add_predict_flags(parser: argparse.ArgumentParser) -> None:
@@ -85,11 +89,12 @@ def _add_predict_flags(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, required=True, metavar="FILE", help="ending in .parquet, .csv, .tsv or .csv.gz")
     add("--embeddings", action="store_true", help="add each node's last hidden layer")
     add("--split", metavar="NAME", help="only the nodes of train, valid or test")
-    add("--store", type=Path, metavar="STORE", help="where the run's store is, if it has moved")
+    add("--store", type=Path, metavar="STORE", help="the run's store or a partition of it, if it is elsewhere")
     add("--graph-name", metavar="NAME", help=f"in place of the run's store: {_SHARED}")
     add("--memory", type=size, metavar="SIZE", help=_MEMORY)
     add("--for-spreadsheet", action="store_true", help="put an apostrophe before text that looks like a formula")
     add("--force", action="store_true", help="replace FILE")
+    add_rank_flags(parser)
 
 
 def fanout(text: str) -> list[int]:
@@ -121,11 +126,15 @@ def run_train(args: argparse.Namespace) -> Result:
         "force",
         "num_workers",
         "procs",
+        "rank_timeout",
+        "cache",
         "memory",
         "profile",
     ]
     results = train(args.store, args.out, **{name: getattr(args, name) for name in names})
-    return Result(results, format_results(results) + f"\nNext: graphmill gnn predict {args.out} --out predictions.csv")
+    return job_result(
+        results, format_results(results) + f"\nNext: graphmill gnn predict {args.out} --out predictions.csv"
+    )
 
 
 def format_results(results: dict[str, Any]) -> str:
@@ -133,6 +142,11 @@ def format_results(results: dict[str, Any]) -> str:
     best = f"; the best epoch was {results['best_epoch']}" if results["best_epoch"] else ""
     early = ", stopped early" if results["ended_by"] == "patience" else ""
     lines = [f"{results['steps']:,} steps{timing} in {results['train_seconds']:.1f} s{early}{best}"]
+    if fetched := results.get("fetched_bytes_per_step"):
+        hits = results["cache_hit_rate"] or 0
+        lines.append(
+            f"the ranks fetched {format_size(fetched)} a step; their caches held {hits:.0%} of the remote rows"
+        )
     for split in ("valid", "test"):
         metrics = {
             key.removeprefix(f"{split}_"): value for key, value in results.items() if key.startswith(f"{split}_")
@@ -145,6 +159,16 @@ def format_results(results: dict[str, Any]) -> str:
 def run_predict(args: argparse.Namespace) -> Result:
     from graphmill.gnn.prediction import predict
 
-    names = ["embeddings", "split", "store", "graph_name", "memory", "for_spreadsheet", "force"]
+    names = [
+        "embeddings",
+        "split",
+        "store",
+        "graph_name",
+        "memory",
+        "for_spreadsheet",
+        "force",
+        "procs",
+        "rank_timeout",
+    ]
     results = predict(args.run, args.out, **{name: getattr(args, name) for name in names})
-    return Result(results, f"{results['out']}: {results['rows']:,} predictions in {results['seconds']:.1f} s")
+    return job_result(results, f"{results['out']}: {results['rows']:,} predictions in {results['seconds']:.1f} s")

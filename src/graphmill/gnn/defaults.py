@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import asdict
 
-from graphmill.gnn.scaling import column_moments
+from graphmill.gnn.scaling import feature_moments
 from graphmill.gnn.settings import (
     MEAN_MODELS,
     SPARSE_INPUT_DROPOUT,
@@ -18,7 +18,7 @@ from graphmill.gnn.settings import (
     with_fanout,
 )
 from graphmill.gnn.targets import Target
-from graphmill.sampling.rows import Table, feature_table
+from graphmill.runtime.remote.holdings import Holdings
 from graphmill.store import Graph, SparseMatrix
 from graphmill.support.errors import InputError, suggest
 
@@ -32,7 +32,8 @@ def is_large(graph: Graph) -> bool:
     return graph.num_nodes > LARGE_NODES or graph.num_edges > LARGE_EDGES
 
 
-def choose_settings(graph: Graph, target: Target, preset: str | None, given: dict[str, Any]) -> Settings:
+def choose_settings(holdings: Holdings, target: Target, preset: str | None, given: dict[str, Any]) -> Settings:
+    graph, features = holdings.graph, holdings.features
     labelled = len(graph.splits["train"])
     why, model = "as asked", given.get("model")
     own_defaults = preset is None and model in MEAN_MODELS
@@ -41,9 +42,8 @@ def choose_settings(graph: Graph, target: Target, preset: str | None, given: dic
         why = f"for {graph.num_nodes:,} nodes, {graph.num_edges:,} edges and {labelled:,} training labels"
     values = {"model": model, **mean_model_values(str(model))} if own_defaults else preset_values(preset)
     values = {"metric": target.metrics[0], **values, **with_fanout(given, values)}
-    features = feature_table(graph)
     if "scaling" not in values:
-        values["scaling"] = _choose_scaling(features, preset, model)
+        values["scaling"] = _choose_scaling(holdings, preset, model)
     if model in MEAN_MODELS:
         values.setdefault("input_dropout", values["dropout"])
     elif isinstance(features, SparseMatrix):
@@ -60,12 +60,13 @@ def choose_settings(graph: Graph, target: Target, preset: str | None, given: dic
     return settings
 
 
-def _choose_scaling(features: Table, preset: str, model: str | None) -> str:
+def _choose_scaling(holdings: Holdings, preset: str, model: str | None) -> str:
+    features = holdings.features
     # Ahead of graphsage_cv's layer norm, rows that sum to 1 are so small that the bias drowns them.
     if isinstance(features, SparseMatrix) and preset == "few-labels" and model != "graphsage_cv":
         return "rows"
     if preset != "large" and not isinstance(features, SparseMatrix):
         return "standard"
     # On a large graph scaling costs a copy of the table, so only columns in unwieldy units get it.
-    magnitude = np.hypot(*column_moments(features)).max()
+    magnitude = np.hypot(*feature_moments(holdings)).max()
     return "none" if 0.01 <= magnitude <= 30 else "standard"

@@ -1,11 +1,12 @@
-"""Which graph a command works on: a store, or one that is shared."""
+"""Which graph a command works on: a store, a partition of one, or one that is shared."""
 
 import logging
-from contextlib import suppress
 from pathlib import Path
 
+from graphmill.partition import Outline, is_partition, open_partition
+from graphmill.runtime.ranks import Ranks
+from graphmill.runtime.remote.holdings import Holdings
 from graphmill.runtime.run_folder import Record, RunFolder, open_verified
-from graphmill.sampling.rows import feature_table
 from graphmill.store import Graph
 from graphmill.store.sharing import SharedGraph, attach, is_shared
 from graphmill.store.summary import store_bytes
@@ -23,7 +24,7 @@ def open_graph(store: str | Path | None, graph_name: str | None, dataset: str | 
     if store is not None and graph_name:
         raise InputError(f"both the store {store} and --graph-name {graph_name} are given. Leave one out.")
     if store is not None or graph_name:
-        graph = open_verified(store) if store is not None else attach(str(graph_name), wait=OWNER_START_SECONDS)
+        graph = _open_path(store) if store is not None else attach(str(graph_name), wait=OWNER_START_SECONDS)
         if dataset and dataset != graph_name:
             log.info(f"--dataset {dataset} is not looked for, since the data is {graph.name}")
         return graph
@@ -36,29 +37,36 @@ def open_graph(store: str | Path | None, graph_name: str | None, dataset: str | 
             f"--dataset {dataset}: is neither a shared graph nor a store. Make the store first: a well-known set "
             f"with `graphmill import {dataset} --dataset {dataset}`, or your own with --edges."
         )
-    return open_verified(dataset)
+    return _open_path(dataset)
 
 
-def reopen_graph(folder: RunFolder, record: Record, graph_name: str | None) -> Graph:
-    """For a rank that starts after the first. If the owner has ended in between, the store serves."""
-    with suppress(InputError):
-        if graph_name and (graph := attach(graph_name)).digest == record.store.digest:
-            return graph
-    return folder.open_store(record.store)
+def _open_path(path: str | Path) -> Graph:
+    if not isinstance(path, Graph) and is_partition(path):
+        return open_partition(path, verify=True).graph
+    return open_verified(path)
+
+
+def hold(graph: Graph, ranks: Ranks) -> Holdings:
+    """This rank's share of the graph, once it is certain that all ranks have the same one."""
+    partition = open_partition(graph.path) if isinstance(graph, Outline) and graph.path else None
+    parts = f"{partition.parts} parts with the digest {partition.digest[:12]}" if partition else "none"
+    size = f"{graph.num_nodes:,} nodes and {graph.num_edges:,} edges"
+    ranks.agree({"their data": f"{size} with the digest {graph.digest}", "its partition": parts})
+    return Holdings.of_partition(partition, ranks) if partition else Holdings.of_whole(graph, ranks)
 
 
 def check_same_graph(folder: RunFolder, record: Record, graph: Graph) -> None:
-    if not isinstance(graph, SharedGraph):
+    if not isinstance(graph, SharedGraph | Outline):
         folder.open_store(record.store, graph.path)
     elif graph.digest != record.store.digest:
         raise InputError(
             f"{folder.path}: was trained on version {record.store.digest[:12]} of {record.store.path}, and "
-            f"{graph.name} holds other data. Share that version, or train anew."
+            f"{graph.name} holds other data. Give that version, or train anew."
         )
 
 
-def check_feature_count(graph: Graph, expected: int | None) -> None:
-    width = feature_table(graph).shape[1]
+def check_feature_count(holdings: Holdings, expected: int | None) -> None:
+    graph, width = holdings.graph, holdings.features.shape[1]
     if expected not in (None, width):
         raise InputError(
             f"{graph.name}: has {width} features, and --num-feats says {expected}. Check the graph, or leave the "
@@ -69,4 +77,6 @@ def check_feature_count(graph: Graph, expected: int | None) -> None:
 def size_of(graph: Graph) -> int:
     """In bytes. The store that a shared graph came from may be gone."""
     assert graph.path
+    if isinstance(graph, Outline):
+        return sum(part.bytes for part in open_partition(graph.path).manifest.parts)
     return graph.notice.bytes if isinstance(graph, SharedGraph) else store_bytes(graph.path)

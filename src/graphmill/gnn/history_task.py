@@ -4,7 +4,6 @@ import numpy as np
 
 from graphmill.gnn.mean_models import HistoryStack
 from graphmill.gnn.node_task import NodeTask
-from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.tensors import Arrays
 from graphmill.runtime.trace import Recorder
 from graphmill.sampling import Batch
@@ -18,9 +17,9 @@ class HistoryTask(NodeTask):
 
     stack: HistoryStack
 
-    def join(self, ranks: Ranks, recorder: Recorder) -> None:
-        super().join(ranks, recorder)
-        with machine_team(ranks.rank, ranks.all_gather_equal) as self._team:
+    def start(self, recorder: Recorder) -> None:
+        super().start(recorder)
+        with machine_team(self.ranks.rank, self.ranks.all_gather_equal) as self._team:
             self.stack.prepare_with(self.graph, self._team)
 
     def extra_state(self) -> Arrays:

@@ -135,19 +135,18 @@ class GraphLayer(nn.Module, ABC):
     def _activation(self, targets: Array) -> Activation:
         return ops.draw_activation(self.activation == "relu", self.dropout if self.training else 0, targets)
 
-    def _inputs(self, hoods: Neighborhoods, x: Tensor | Rows) -> Tensor | Csr | Array:
+    def _inputs(self, hoods: Neighborhoods, x: Tensor | Rows | Csr) -> Tensor | Csr | Array:
         """x after input dropout, as the block's dense rows, as its sparse rows, or as the whole graph's table."""
         dropout = self.input_dropout if self.training else 0
         if isinstance(x, Rows) and x.gathered is None and x.neighborhoods is hoods and self.has_kernels():
             self._check_shape(x.table.shape, hoods.graph.nodes.count)
             if isinstance(x.table, SparseMatrix):
-                rows = sparse_rows(hoods.graph, x.table, hoods.sources)
-                if not dropout:
-                    return rows
-                mask = ops.draw_activation(False, dropout, hoods.sources)
-                return rows._replace(weights=drop_entries(*rows, mask))  # type: ignore[arg-type]
-            if not dropout:
+                x = sparse_rows(hoods.graph, x.table, hoods.sources)
+            elif not dropout:
                 return x.table
+        if isinstance(x, Csr):
+            mask = ops.draw_activation(False, dropout, hoods.sources)
+            return x._replace(weights=drop_entries(*x, mask)) if dropout else x  # type: ignore[arg-type]
         x = x.tensor().to(self.weight) if isinstance(x, Rows) else x
         self._check_shape(x.shape, len(hoods.sources))
         return ops.activate(x, None, ops.draw_activation(False, dropout, hoods.sources)) if dropout else x

@@ -32,7 +32,7 @@ from graphmill.support.threads import parallel_ranges, thread_count
 _PIECE_FLOATS = 1 << 19
 _PIECES_A_WAVE = 32  # Or two for each thread, if that is more. A wave's results are held at once.
 _LARGE_TABLE_BYTES = 1 << 28
-_NARROWEST_SLAB = 4
+NARROWEST_SLAB = 4
 
 log = logging.getLogger("graphmill")
 
@@ -52,26 +52,33 @@ def infer_in_chunks(
 ) -> Iterator[Chunk]:
     """Yield every node's results in order. What is held between layers stays under `memory`, by default half of the
     machine's; past that it goes to files in `scratch`."""
+    slab_width = plan_slabs(model, graph, memory or machine_memory() // 2, embeddings)
     with ExitStack() as files:
-        yield from _LayerByLayer(model, graph, memory or machine_memory() // 2, scratch, embeddings, files).run()
+        yield from LayerByLayer(model, graph, slab_width, scratch, embeddings, files).run()
 
 
 def plan_slabs(model: Stack, graph: Graph, memory: int, embeddings: bool) -> int | None:
     """None if each pass's input and output fit in `memory`; else the most columns of one table that do."""
-    layers, projected, count = list(model.graph_layers()), _projected(model, graph), graph.nodes.count
+    widths, count = stored_widths(model, graph, embeddings), graph.nodes.count
+    if 4 * count * max(map(sum, zip(widths, [*widths[1:], 0], strict=True))) <= memory:
+        return None
+    width = memory // (4 * count)
+    if width < NARROWEST_SLAB:
+        least = format_size(4 * count * NARROWEST_SLAB)
+        raise InputError(f"{graph.name}: inference needs at least {least}. Give a larger --memory.")
+    return width - width % 16 if width > 16 else width  # Whole cache lines, where there is room.
+
+
+def stored_widths(model: Stack, graph: Graph, embeddings: bool) -> list[int]:
+    """For each layer, the floats that are kept of every node as its input."""
+    layers, projected = list(model.graph_layers()), _projected(model, graph)
     widths = [
         layer.projected_features * (1 + (layer.weight_self is not None)) if first else layer.in_features
         for layer, first in zip(layers, projected, strict=True)
     ]
     if embeddings and projected[-1] and len(layers) > 1:
         widths[-1] += layers[-1].in_features
-    if 4 * count * max(map(sum, zip(widths, [*widths[1:], 0], strict=True))) <= memory:
-        return None
-    width = memory // (4 * count)
-    if width < _NARROWEST_SLAB:
-        least = format_size(4 * count * _NARROWEST_SLAB)
-        raise InputError(f"{graph.name}: inference needs at least {least}. Give a larger --memory.")
-    return width - width % 16 if width > 16 else width  # Whole cache lines, where there is room.
+    return widths
 
 
 def _projected(model: Stack, graph: Graph) -> list[bool]:
@@ -82,27 +89,33 @@ def _projected(model: Stack, graph: Graph) -> list[bool]:
 
 
 @dataclass
-class _Input:
+class LayerInput:
     """What a layer reads. If `projected`, `messages` and `own` have been multiplied by its weights already."""
 
     messages: ScratchTable
     own: ScratchTable | None
     projected: bool
-    pooled: FileTable | None = None  # on disk only: `messages` aggregated
+    pooled: ScratchTable | None = None  # `messages` aggregated, where that is a pass of its own
 
     def close(self) -> None:
         for table in filter(None, [self.messages, self.own, self.pooled]):
             table.close()
 
 
-class _LayerByLayer:
+class LayerByLayer:
     """Each thread takes a piece of nodes through a whole layer, and stores it in the form that the next one reads.
 
     While one thread waits for memory in its aggregation, another is busy with its product.
     """
 
     def __init__(
-        self, model: Stack, graph: Graph, memory: int, scratch: Path | None, embeddings: bool, files: ExitStack
+        self,
+        model: Stack,
+        graph: Graph,
+        slab_width: int | None,
+        scratch: Path | None,
+        embeddings: bool,
+        files: ExitStack,
     ) -> None:
         self.model, self.graph, self.scratch, self.embeddings, self.files = model, graph, scratch, embeddings, files
         self.layers, self.features, self.count = list(model.graph_layers()), feature_table(graph), graph.nodes.count
@@ -111,40 +124,41 @@ class _LayerByLayer:
                 f"{graph.name}: has {self.features.shape[1]} features, and the model takes "
                 f"{self.layers[0].in_features}. Use the graph that it was trained on."
             )
-        self.projected, self.slab_width = _projected(model, graph), plan_slabs(model, graph, memory, embeddings)
+        self.projected, self.slab_width = _projected(model, graph), slab_width
         widest = max(max(layer.out_features, layer.projected_features) for layer in self.layers)
         widest = widest if isinstance(self.features, SparseMatrix) else max(widest, self.features.shape[1])
         self.piece_rows = max(1, min(CHUNK_ROWS, _PIECE_FLOATS // widest))
         large = 4 * self.count * widest > _LARGE_TABLE_BYTES
         self.frugal = large or bool(self.slab_width)
         if large and self.slab_width:
-            log.info(f"the layers' outputs do not fit in {format_size(memory)}, so inference keeps them on disk")
+            log.info("the layers' outputs do not fit in --memory, so inference keeps them on disk")
 
-    def run(self) -> Iterator[Chunk]:
+    def run(self, waves: list[tuple[int, int]] | None = None) -> Iterator[Chunk]:
+        """A chunk for each of `waves`, if they are given."""
         if self.frugal:  # Training's buffers and pages would otherwise lie under all that follows.
             buffers.release_idle()
             release_pages(self.graph.edges.sources)
         with progress("inference", self.count * len(self.layers) if self.frugal else 0) as advance:
             with evaluating(self.model):
                 incoming, hidden = self._hidden_layers(advance)
-                self._aggregate_on_disk(self.layers[-1], incoming)
-            for start, stop in self._waves():
+                self.aggregate_apart(self.layers[-1], incoming)
+            for start, stop in waves or self.waves():
                 with evaluating(self.model):  # Not around the yield, where it would govern the caller too.
                     logits = self._last_layer(incoming, start, stop)
                 advance(stop - start)
                 embeddings = hidden.read(start, stop) if hidden else logits if self.embeddings else None
                 yield Chunk(start, stop, logits, embeddings)
 
-    def _hidden_layers(self, advance: Callable[[int], None]) -> tuple[_Input, ScratchTable | None]:
+    def _hidden_layers(self, advance: Callable[[int], None]) -> tuple[LayerInput, ScratchTable | None]:
         """The last layer's input, and the embeddings if they are wanted."""
         incoming, hidden = self._first_input(), None
         for at, layer in enumerate(self.layers[:-1]):
-            self._aggregate_on_disk(layer, incoming)
+            self.aggregate_apart(layer, incoming)
             outgoing = self._new_input(at + 1)
             if self.embeddings and at == len(self.layers) - 2:
-                hidden = self._new_table(layer.out_features) if outgoing.projected else outgoing.messages
-            for start, stop in self._waves():
-                self._in_pieces(partial(self._pass_on, at, incoming, outgoing, hidden), start, stop)
+                hidden = self.new_table(layer.out_features) if outgoing.projected else outgoing.messages
+            for start, stop in self.waves():
+                self.in_pieces(partial(self._pass_on, at, incoming, outgoing, hidden), start, stop)
                 advance(stop - start)
             incoming.close()
             self._release_features(0, self.count)
@@ -152,32 +166,35 @@ class _LayerByLayer:
         return incoming, hidden
 
     def _pass_on(
-        self, at: int, incoming: _Input, outgoing: _Input, hidden: ScratchTable | None, start: int, stop: int
+        self, at: int, incoming: LayerInput, outgoing: LayerInput, hidden: ScratchTable | None, start: int, stop: int
     ) -> None:
         h = self._output(self.layers[at], incoming, start, stop)
         self._store(self.layers[at + 1], outgoing, start, h)
         if hidden and hidden is not outgoing.messages:
             hidden.write(start, h.numpy())
 
-    def _last_layer(self, incoming: _Input, start: int, stop: int) -> Array:
+    def _last_layer(self, incoming: LayerInput, start: int, stop: int) -> Array:
         logits = buffers.empty((stop - start, self.layers[-1].out_features))
 
         def fill(first: int, last: int) -> None:
             logits[first - start : last - start] = self._output(self.layers[-1], incoming, first, last).numpy()
 
-        self._in_pieces(fill, start, stop)
+        self.in_pieces(fill, start, stop)
         if not np.isfinite(logits).all():
             node = start + int(np.isfinite(logits).all(1).argmin())
             raise InputError(
-                f"{self.graph.name}: the model's output for the node {str(self.graph.ids[node])!r} is not a finite "
+                f"{self.graph.name}: the model's output for the node {str(self.node_id(node))!r} is not a finite "
                 "number. Look for huge features near it, or train again with --force and a lower --lr."
             )
         return logits
 
-    def _first_input(self) -> _Input:
+    def node_id(self, row: int) -> object:
+        return self.graph.ids[row]
+
+    def _first_input(self) -> LayerInput:
         features, scale = self.features, self.model.scaler.scale
         if not (self.projected[0] or self.slab_width or isinstance(features, SparseMatrix)):
-            return _Input(MemoryTable(scale(features)), None, False)
+            return LayerInput(MemoryTable(scale(features)), None, False)
         first = self._new_input(0)
 
         def store(start: int, stop: int) -> None:
@@ -189,12 +206,12 @@ class _LayerByLayer:
                 self._store(self.layers[0], first, start, to_tensor(scale(features[start:stop])))
 
         self._release_features(0, self.count)
-        for start, stop in self._waves():
-            self._in_pieces(store, start, stop)
+        for start, stop in self.waves():
+            self.in_pieces(store, start, stop)
             self._release_features(start, stop)
         return first
 
-    def _output(self, layer: GraphLayer, incoming: _Input, start: int, stop: int) -> Tensor:
+    def _output(self, layer: GraphLayer, incoming: LayerInput, start: int, stop: int) -> Tensor:
         if incoming.pooled:
             pooled = incoming.pooled.read(start, stop)
             if not incoming.projected and layer.weight_self is not None:
@@ -209,7 +226,7 @@ class _LayerByLayer:
         own = torch.from_numpy(incoming.own.read(start, stop)) if incoming.own else None
         return layer.finish_projected(own, torch.from_numpy(pooled), np.arange(start, stop))
 
-    def _store(self, layer: GraphLayer, into: _Input, start: int, x: Tensor | sparse.Csr) -> None:
+    def _store(self, layer: GraphLayer, into: LayerInput, start: int, x: Tensor | sparse.Csr) -> None:
         own = None
         if into.projected or isinstance(x, sparse.Csr):
             own, x = layer.project(x, len(x) if isinstance(x, Tensor) else x.rows)
@@ -217,7 +234,8 @@ class _LayerByLayer:
         if into.own and own is not None:
             into.own.write(start, own.numpy())
 
-    def _aggregate_on_disk(self, layer: GraphLayer, incoming: _Input) -> None:
+    def aggregate_apart(self, layer: GraphLayer, incoming: LayerInput) -> None:
+        """Rows in memory are aggregated as they are needed. Others go slab by slab, before the rest of the layer."""
         if not isinstance(incoming.messages, FileTable):
             return
         pooled = incoming.pooled = self._new_file(incoming.messages.width)
@@ -228,11 +246,11 @@ class _LayerByLayer:
 
         for slab in pooled.slabs:
             columns = incoming.messages.read_slab(slab, 0, self.count, buffers.fresh)
-            for start, stop in self._waves():
-                self._in_pieces(partial(aggregate, slab, columns), start, stop)
+            for start, stop in self.waves():
+                self.in_pieces(partial(aggregate, slab, columns), start, stop)
             del columns
 
-    def _waves(self) -> Iterator[tuple[int, int]]:
+    def waves(self) -> Iterator[tuple[int, int]]:
         offsets, sources = self.graph.edges.offsets, self.graph.edges.sources
         rows = self.piece_rows * max(_PIECES_A_WAVE, 2 * thread_count())
         for start in range(0, self.count, rows):
@@ -241,21 +259,21 @@ class _LayerByLayer:
             if self.frugal:
                 release_pages(sources[offsets[start] : offsets[stop]])
 
-    def _in_pieces(self, work: Callable[[int, int], None], start: int, stop: int) -> None:
+    def in_pieces(self, work: Callable[[int, int], None], start: int, stop: int) -> None:
         @torch.no_grad()  # It is a setting of each thread.
         def piece(first: int, last: int) -> None:
             work(start + first, start + last)
 
         parallel_ranges(piece, stop - start, self.piece_rows)
 
-    def _new_input(self, at: int) -> _Input:
+    def _new_input(self, at: int) -> LayerInput:
         layer = self.layers[at]
         if not self.projected[at]:
-            return _Input(self._new_table(layer.in_features), None, False)
-        own = None if layer.weight_self is None else self._new_table(layer.projected_features)
-        return _Input(self._new_table(layer.projected_features), own, True)
+            return LayerInput(self.new_table(layer.in_features), None, False)
+        own = None if layer.weight_self is None else self.new_table(layer.projected_features)
+        return LayerInput(self.new_table(layer.projected_features), own, True)
 
-    def _new_table(self, width: int) -> ScratchTable:
+    def new_table(self, width: int) -> ScratchTable:
         if self.slab_width:
             return self._new_file(width)
         # Rows that start on a cache line touch one line fewer. That is worth up to an eighth more memory.

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from graphmill.gnn.layers import GCNConv, GraphLayer, SAGEConv
 from graphmill.gnn.scaling import Scaler, Scaling
+from graphmill.kernels.cpu.sparse import Csr
 from graphmill.sampling import Block, Rows
 from graphmill.support.errors import InputError
 
@@ -54,7 +55,10 @@ class Stack(nn.Module):
     def forward(self, blocks: Sequence[Block], x: Tensor | Rows) -> Tensor:
         if len(blocks) != len(self.layers):
             raise InputError(f"{len(self.layers)} layers got {len(blocks)} blocks. Give a fanout for each layer.")
-        h = self.scaler(x)
+        return self.through_layers(blocks, self.scaler(x))
+
+    def through_layers(self, blocks: Sequence[Block], scaled: Tensor | Rows | Csr) -> Tensor:
+        h = scaled
         for layer, block in zip(self.layers, blocks, strict=True):
             h = layer(block, h)
         return cast(Tensor, h)

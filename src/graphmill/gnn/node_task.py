@@ -1,13 +1,15 @@
 """Node classification, as a task of the training loop."""
 
 from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from graphmill.gnn.defaults import is_large
-from graphmill.gnn.layerwise import infer_in_chunks
+from graphmill.gnn.divided import Inference
 from graphmill.gnn.mean_models import ControlVariateGCN, ControlVariateSAGE, SampledGCN
 from graphmill.gnn.models import GCN, GraphSAGE, Stack, evaluating
 from graphmill.gnn.settings import HISTORY_MODELS, MEAN_MODELS, Settings
@@ -16,11 +18,10 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.gradient_steps import Step
 from graphmill.runtime.loop import Validation
 from graphmill.runtime.optimizer import Adam
-from graphmill.runtime.ranks import Ranks
+from graphmill.runtime.remote.holdings import Holdings
 from graphmill.runtime.trace import NO_RECORDER, Recorder
 from graphmill.sampling import Batch, Batches, batches
 from graphmill.sampling.block import damaged, in_range
-from graphmill.sampling.rows import feature_table
 from graphmill.sampling.stages import fetch_stage, sample_stage
 from graphmill.store import FEATURES, LABEL, Categories, Graph
 from graphmill.support.errors import InputError
@@ -78,42 +79,56 @@ def build_model(settings: Settings, features: int, classes: int) -> Stack:
         )
 
 
+@dataclass(frozen=True)
+class Resources:
+    """What changes a run's speed and size, but not its weights."""
+
+    workers: int = 0
+    memory: int | None = None  # for inference
+    cache: int | None = None  # for a partition's remote rows
+
+
 class NodeTask:
-    def __init__(
-        self, graph: Graph, target: Target, settings: Settings, workers: int, memory: int | None = None
-    ) -> None:
-        self.graph, self.target, self.settings, self.workers = graph, target, settings, workers
-        self.memory = memory
-        # Replaced by `join`. The task is built before that, so that bad input fails before any is made.
-        self.ranks, self.recorder = Ranks(), NO_RECORDER
-        features, train = feature_table(graph), graph.splits["train"]
-        self.stack = build_model(settings, features.shape[1], target.classes)
-        self.stack.scaler.fit(features)
+    """Every rank builds it and calls it alike, and takes its share of each batch and of inference."""
+
+    def __init__(self, holdings: Holdings, target: Target, settings: Settings, resources: Resources) -> None:
+        self.holdings, self.graph, self.ranks, self.recorder = holdings, holdings.graph, holdings.ranks, NO_RECORDER
+        self.target, self.settings, self.resources = target, settings, resources
+        train = self.graph.splits["train"]
+        self.stack = build_model(settings, holdings.features.shape[1], target.classes)
+        self.stack.scaler.fit(holdings)
         self.model: torch.nn.Module = self.stack
+        self.inference = Inference(holdings, self.stack)
         self.optimizer = Adam(self.model, settings.lr, settings.weight_decay)
         self.class_weights = target.balancing_weights(train) if settings.class_weights == "balanced" else None
-        seeds = batches(train, settings.batch_size, shuffle=True, seed=settings.seed)
-        self._training = self._pipeline(seeds.map(self._take_share), settings.fanout, traced=True)
-        self.steps_per_epoch = len(seeds)
+        self._seeds = batches(train, settings.batch_size, shuffle=True, seed=settings.seed).map(self._take_share)
+        self.steps_per_epoch = len(self._seeds)
+        self._seeds.prefetch(resources.workers)  # A number that cannot be used is refused now.
 
-    def join(self, ranks: Ranks, recorder: Recorder) -> None:
-        """Every rank calls it once, before a checkpoint is restored."""
-        self.ranks, self.recorder = ranks, recorder
+    def start(self, recorder: Recorder) -> None:
+        """The costly part of getting ready, after bad input has failed, and before a checkpoint is restored."""
+        self.recorder = recorder
 
     def batches(self, epoch: int, start: int) -> Generator[Batch, None, None]:
-        return self._training.epoch(epoch, start)
+        return self._pipeline(self._seeds, self.settings.fanout, traced=True).epoch(epoch, start)
 
     def backward(self, batch: Batch) -> Step:
-        loss = self.target.loss_sum(self.model(batch.blocks, batch[FEATURES]), batch[LABEL], self.class_weights)
+        loss = self.target.loss_sum(self._logits(batch), batch[LABEL], self.class_weights)
         (loss / batch["whole_size"]).backward()
         return Step(loss.item(), len(batch.seeds), sum(block.num_edges for block in batch.blocks))
+
+    def traffic(self) -> dict[str, Any]:
+        """Results about what the ranks sent each other, besides gradients."""
+        return {}
 
     def validate(self) -> Validation | None:
         if not self.settings.evaluate:
             return None
         fanout = self._validation_fanout()
         metrics = (
-            self._score_sampled("valid", fanout) if fanout else self.score_exactly(["valid"], self.memory)["valid"]
+            self._score_sampled("valid", fanout)
+            if fanout
+            else self.score_exactly(["valid"], self.resources.memory)["valid"]
         )
         loss = metrics["loss"] or 0.0
         # The loss breaks ties, and decides alone where the metric is undefined on this split.
@@ -124,13 +139,16 @@ class NodeTask:
         self, splits: Sequence[str], memory: int | None = None, scratch: Path | None = None
     ) -> dict[str, Metrics]:
         """By inference over the whole graph."""
-        nodes = {name: np.sort(self.graph.splits[name]) for name in splits}
-        parts: dict[str, list[Array]] = {name: [] for name in splits}
-        for chunk in infer_in_chunks(self.stack, self.graph, memory=memory, scratch=scratch):
-            for name, members in nodes.items():
-                inside = members[slice(*np.searchsorted(members, np.array([chunk.start, chunk.stop], members.dtype)))]
-                parts[name].append(self.target.condense(chunk.logits[inside - chunk.start], inside))
-        return {name: self.target.score(np.concatenate(parts[name]), nodes[name]) for name in splits}
+        holdings, nodes = self.holdings, {name: np.sort(self.graph.splits[name]) for name in splits}
+        mine = {name: np.flatnonzero(holdings.holder(nodes[name]) == self.ranks.rank) for name in splits}
+        rows = {name: holdings.rows_of(nodes[name][mine[name]]) for name in splits}
+        condensed = {name: self._no_scores(nodes[name]) for name in splits}
+        for chunk in self.inference.own_chunks(memory, scratch):
+            for name, own in rows.items():
+                inside = slice(*np.searchsorted(own, np.array([chunk.start, chunk.stop], own.dtype)))
+                logits, positions = chunk.logits[own[inside] - chunk.start], mine[name][inside]
+                condensed[name][positions] = self.target.condense(logits, nodes[name][positions])
+        return {name: self._score_together(condensed[name], nodes[name]) for name in splits}
 
     def _validation_fanout(self) -> list[int] | None:
         """None for inference over the whole graph. The models of plain means never validate on a sample."""
@@ -141,21 +159,27 @@ class NodeTask:
 
     def _score_sampled(self, split: str, fanout: Sequence[int]) -> Metrics:
         """With the same samples each time, so that epochs differ by their weights alone."""
-        nodes, parts = self.graph.splits[split], []
-        size = self.settings.test_batch_size or self.settings.batch_size
-        seeds = batches(nodes, size, seed=self.settings.seed).map(self._take_share)
+        nodes, size = self.graph.splits[split], self.settings.test_batch_size or self.settings.batch_size
+        seeds, condensed = batches(nodes, size, seed=self.settings.seed).map(self._take_share), self._no_scores(nodes)
         with evaluating(self.model):
             for batch in self._pipeline(seeds, fanout, traced=False).epoch(0):
-                share = self.target.condense(self.model(batch.blocks, batch[FEATURES]).numpy(), batch.seeds.numpy())
-                parts.append(np.zeros((batch["whole_size"], share.shape[1]), np.float32))
-                parts[-1][self.ranks.rank :: self.ranks.size] = share
-        condensed = np.concatenate(parts)
-        self.ranks.add_up(torch.from_numpy(condensed))
+                share = self.target.condense(self._logits(batch).numpy(), batch.seeds.numpy())
+                condensed[batch.step * size + batch["share"]] = share
+        return self._score_together(condensed, nodes)
+
+    def _no_scores(self, nodes: Array) -> Array:
+        width = self.target.condense(np.zeros((0, self.target.classes), np.float32), nodes[:0]).shape[1]
+        return np.zeros((len(nodes), width), np.float32)
+
+    def _score_together(self, condensed: Array, nodes: Array) -> Metrics:
+        """Each row was filled by one rank and is zero on the others, so each node counts once, in any metric."""
+        self.ranks.add_up(condensed)
         return self.target.score(condensed, nodes)
 
     def _take_share(self, batch: Batch) -> None:
-        batch["whole_size"] = len(batch.seeds)
-        batch.seeds = batch.seeds[self.ranks.rank :: self.ranks.size]
+        seeds = batch.seeds.numpy()
+        batch["whole_size"], batch["share"] = len(seeds), self._share_of(seeds)
+        batch.seeds = torch.from_numpy(seeds[batch["share"]])
 
     def _pipeline(self, seeds: Batches, fanout: Sequence[int], traced: bool) -> Batches:
         def span(name: str, stage: Callable[[Batch], None]) -> Callable[[Batch], None]:
@@ -165,6 +189,22 @@ class NodeTask:
 
             return run if traced else stage
 
-        sample = span("sample", sample_stage(self.graph, fanout))
-        fetch = span("fetch", fetch_stage(self.graph, [FEATURES, LABEL]))
-        return seeds.map(sample).map(fetch).prefetch(self.workers)
+        return self._prefetched(seeds.map(span("sample", self._sampler(fanout))).map(span("fetch", self._fetcher())))
+
+    # What differs where the graph is divided.
+
+    def _logits(self, batch: Batch) -> torch.Tensor:
+        return cast(torch.Tensor, self.model(batch.blocks, batch[FEATURES]))
+
+    def _share_of(self, seeds: Array) -> Array:
+        """The positions in a batch that this rank takes."""
+        return np.arange(self.ranks.rank, len(seeds), self.ranks.size)
+
+    def _sampler(self, fanout: Sequence[int]) -> Callable[[Batch], None]:
+        return sample_stage(self.graph, fanout)
+
+    def _fetcher(self) -> Callable[[Batch], None]:
+        return fetch_stage(self.graph, [FEATURES, LABEL])
+
+    def _prefetched(self, pipeline: Batches) -> Batches:
+        return pipeline.prefetch(self.resources.workers)

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from graphmill.kernels.cpu.jit import Array
+from graphmill.runtime.remote.holdings import Holdings
 from graphmill.sampling import Rows
-from graphmill.sampling.rows import Table
+from graphmill.sampling.rows import Table, feature_table
 from graphmill.store import SparseMatrix
+from graphmill.store.arrays import release_pages
 from graphmill.support.errors import InputError, suggest
 
 Scaling: TypeAlias = Literal["none", "rows", "standard"]
@@ -18,13 +20,32 @@ Scaling: TypeAlias = Literal["none", "rows", "standard"]
 _SAMPLE_FLOATS = 1 << 22
 
 
-def column_moments(table: Table) -> tuple[Array, Array]:
-    """Each column's (centre, spread), from evenly spaced rows. Sparse columns are not centred: that would fill them."""
+def column_moments(table: Table, holdings: Holdings | None = None) -> tuple[Array, Array]:
+    """Each column's (centre, spread), from evenly spaced rows. Sparse columns are not centred: that would fill them.
+
+    With `holdings`, each rank gives the rows that it holds, and all get the moments of the whole table.
+    """
     if isinstance(table, SparseMatrix):
         squares = np.bincount(table.indices, np.square(table.values, dtype=np.float64), table.width)
-        return np.zeros(table.width), np.sqrt(squares / np.maximum(1, np.bincount(table.indices, None, table.width)))
-    sample = table[:: max(1, table.size // _SAMPLE_FLOATS)].astype(np.float64)
+        sums = np.stack([squares, np.bincount(table.indices, None, table.width)], dtype=np.float64)
+        if holdings:
+            holdings.ranks.add_up(sums)
+        return np.zeros(table.width), np.sqrt(sums[0] / np.maximum(1, sums[1]))
+    spacing = max(1, (holdings.graph.nodes.count if holdings else len(table)) * table.shape[1] // _SAMPLE_FLOATS)
+    sample = table[::spacing]
+    if holdings:
+        own = np.flatnonzero(holdings.nodes % spacing == 0)
+        nodes, rows = (np.concatenate(holdings.ranks.all_gather(some[own])) for some in (holdings.nodes, table))
+        sample = rows[np.argsort(nodes)]
+        release_pages(table)
+    sample = sample.astype(np.float64)
     return sample.mean(0), sample.std(0)
+
+
+def feature_moments(holdings: Holdings) -> tuple[Array, Array]:
+    if holdings.is_partition:
+        return column_moments(holdings.features, holdings)
+    return column_moments(feature_table(holdings.graph))
 
 
 class Scaler(nn.Module):
@@ -47,9 +68,9 @@ class Scaler(nn.Module):
         """A copy of the model does not copy the feature tables."""
         return self.__dict__ | {"_last": None}
 
-    def fit(self, table: Table) -> None:
+    def fit(self, table: Table | Holdings) -> None:
         if self.scaling == "standard":
-            centre, spread = column_moments(table)
+            centre, spread = feature_moments(table) if isinstance(table, Holdings) else column_moments(table)
             self.centre.copy_(torch.from_numpy(centre))
             self.spread.copy_(torch.from_numpy(np.where(spread > 1e-7 * np.abs(centre) + 1e-30, spread, 1)))
 

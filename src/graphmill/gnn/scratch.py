@@ -14,13 +14,19 @@ from graphmill.support.files import write_failed
 
 class MemoryTable:
     def __init__(self, array: Array) -> None:
-        self.array = array
+        self.array, self.width = array, array.shape[1]
 
     def write(self, start: int, rows: Array) -> None:
         self.array[start : start + len(rows)] = rows
 
     def read(self, start: int, stop: int) -> Array:
         return self.array[start:stop]
+
+    def write_slab(self, slab: slice, start: int, rows: Array) -> None:
+        self.array[start : start + len(rows), slab] = rows
+
+    def read_slab(self, slab: slice, start: int, stop: int, allocate: object) -> Array:
+        return self.array[start:stop, slab]
 
     def close(self) -> None:
         del self.array
@@ -57,7 +63,7 @@ class FileTable:
         try:
             with self._position:
                 self._seek(slab, start)
-                self._file.write(rows.data)
+                self._file.write(rows.reshape(-1).data)
                 self._file.flush()
         except OSError as error:
             raise write_failed(self.folder, error) from error
@@ -66,7 +72,7 @@ class FileTable:
         out = allocate((stop - start, slab.stop - slab.start))
         with self._position:
             self._seek(slab, start)
-            self._file.readinto(out.data)
+            self._file.readinto(out.reshape(-1).data)
         return out
 
     def close(self) -> None:

@@ -1,19 +1,18 @@
 """`train`: from a store to a run folder."""
 
-import logging
 import shutil
+import tempfile
 import time
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from graphmill.gnn.defaults import choose_settings
-from graphmill.gnn.graph_source import check_feature_count, check_same_graph, open_graph, size_of
+from graphmill.gnn.graph_source import check_feature_count, check_same_graph, hold, open_graph, size_of
 from graphmill.gnn.history_task import HistoryTask
-from graphmill.gnn.layerwise import plan_slabs
-from graphmill.gnn.node_task import NodeTask, read_target
+from graphmill.gnn.node_task import NodeTask, Resources, read_target
+from graphmill.gnn.partition_task import PartitionTask
 from graphmill.gnn.settings import (
     HISTORY_MODELS,
     MAY_CHANGE_ON_RESUME,
@@ -24,21 +23,31 @@ from graphmill.gnn.settings import (
     preset_values,
     with_fanout,
 )
-from graphmill.gnn.targets import Target
 from graphmill.runtime.gradient_steps import GradientSteps
+from graphmill.runtime.joint_run import JointRun
 from graphmill.runtime.loop import Loop, Outcome, Schedule
-from graphmill.runtime.ranks import MAX_RANKS, Ranks, lead
+from graphmill.runtime.ranks import TIMEOUT, Ranks, run_job
+from graphmill.runtime.ranks.traces import recording
 from graphmill.runtime.run_folder import PROFILE, Record, RunFolder
-from graphmill.runtime.trace import NO_RECORDER, Recorder
-from graphmill.sampling.rows import feature_table
 from graphmill.store import Graph
-from graphmill.store.sharing import SharedGraph
 from graphmill.support.errors import InputError
 from graphmill.support.memory import machine_memory, parse_size
 
 HELD_OUT = ("valid", "test")
 
-log = logging.getLogger("graphmill")
+
+class _Request(msgspec.Struct):
+    store: str | None
+    graph_name: str | None
+    dataset: str | None
+    out: Path
+    num_feats: int | None
+    preset: str | None
+    given: dict[str, Any]
+    resume: bool
+    force: bool
+    profile: bool
+    resources: Resources
 
 
 def train(
@@ -53,80 +62,92 @@ def train(
     force: bool = False,
     num_workers: int = 0,
     procs: int = 1,
+    rank_timeout: float = TIMEOUT,
     memory: int | str | None = None,
+    cache: int | str | None = None,
     profile: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
     """Train a node classifier on a store, as `graphmill gnn train` does, and return what its `--json` prints.
 
     `settings` are that command's flags, such as `model="gcn"`, `fanout=[10, 10]` or `evaluate=False`.
-    With `graph_name`, `store` is None.
+    With `graph_name`, `store` is None. Under torchrun, each process that calls this is one rank of the same job.
     """
-    folder, given = RunFolder(Path(out)), given_values(settings)
-    budget = parse_size(memory) if isinstance(memory, str) else memory
-    if not 1 <= procs <= MAX_RANKS:
-        raise InputError(f"{procs} processes cannot be used. Give a number from 1 to {MAX_RANKS}.")
-    resuming = resume and folder.exists()
-    if not resuming:
-        folder.check_free(force)
-    graph = open_graph(store, graph_name, dataset)
-    check_feature_count(graph, num_feats)
-    target, features = read_target(graph, ["train"]), feature_table(graph)
-    if resuming:
-        record = folder.read_record()
-        check_same_graph(folder, record, graph)
-        chosen = _resumed_settings(folder, record, preset, given)
+    if isinstance(store, Graph):
+        open_graph(store, graph_name)  # It says what to give instead.
+    memory, cache = (parse_size(size) if isinstance(size, str) else size for size in (memory, cache))
+    if cache is not None and cache < 0:
+        raise InputError(f"a cache of {cache} bytes cannot be used. Give a size, or 0 for none.")
+    request = _Request(
+        store=None if store is None else str(store),
+        graph_name=graph_name,
+        dataset=dataset,
+        out=Path(out),
+        num_feats=num_feats,
+        preset=preset,
+        given=given_values(settings),
+        resume=bool(resume),
+        force=bool(force),
+        profile=bool(profile),
+        resources=Resources(num_workers, memory, cache),
+    )
+    return run_job(_train, request, procs=procs, timeout=rank_timeout)
+
+
+def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
+    """Every rank runs this. Rank 0 alone reads and writes the run's folder."""
+    ranks.agree(_flags(request))
+    run = JointRun(RunFolder(request.out), ranks, resume=request.resume, force=request.force)
+    folder, earlier, resources = run.folder, run.earlier_record("node"), request.resources
+    graph = open_graph(request.store, request.graph_name, request.dataset)
+    holdings = hold(graph, ranks)
+    check_feature_count(holdings, request.num_feats)
+    target = read_target(graph, ["train"])
+    if earlier:
+        check_same_graph(folder, earlier, graph)
+        chosen = _resumed_settings(folder, earlier, request.preset, request.given)
     else:
-        chosen = choose_settings(graph, target, preset, given)
+        chosen = choose_settings(holdings, target, request.preset, request.given)
     if chosen.evaluate:
         read_target(graph, HELD_OUT)
-    model = {"kind": target.kind, "features": features.shape[1], "classes": target.names.tolist()}
-    earlier = record.results if resuming else {}
+    model = {"kind": target.kind, "features": holdings.features.shape[1], "classes": target.names.tolist()}
     record = Record("node", folder.describe_store(graph), msgspec.to_builtins(chosen), model)
-    task = make_task(graph, target, chosen, num_workers, budget)
-    if budget and chosen.evaluate:
-        plan_slabs(task.stack, graph, budget, False)  # Too small a budget is refused now, not after the training.
+    ranks.agree({"the settings that they chose": as_flags(record.settings)})
+    kind = PartitionTask if holdings.is_partition else HistoryTask if chosen.model in HISTORY_MODELS else NodeTask
+    task = kind(holdings, target, chosen, resources)
+    if resources.memory and chosen.evaluate:
+        task.inference.check_memory(resources.memory)  # Too small a budget is refused now, not after the training.
 
-    with folder.writing():
-        if not resuming:
-            folder.check_free(force)
-            folder.clear()
-        checkpoint = folder.read_checkpoint()
-        folder.write_record(record)
-        if resume:
-            log.info(
-                f"resuming after step {checkpoint.position.step:,}" if checkpoint else "no checkpoint yet: starting"
-            )
-        follower = ["-m", "graphmill.gnn.follower", str(folder.path.resolve()), str(num_workers), str(int(profile))]
-        follower += [graph.notice.name] if isinstance(graph, SharedGraph) else []
-        with lead(procs, follower) as ranks:
-            outcome = run_rank(task, folder, ranks, profile)
-        results = _results(outcome, earlier) | {
-            f"{split}_{name}": None for split in HELD_OUT for name in target.metrics
-        }
+    with run.writing(record):
+        outcome = _run_loop(task, run, request.profile)
+        results = _results(outcome, earlier.results if earlier else {}) | {"ranks": ranks.size} | task.traffic()
+        results |= {f"{split}_{name}": None for split in HELD_OUT for name in target.metrics}
         if chosen.evaluate:
-            results |= _final_metrics(task, budget, folder)
-        record.status, record.results = "finished", results
-        folder.write_record(record)
-    return {"run": str(folder.path), **results, "settings": record.settings}
+            results |= _final_metrics(task, folder)
+        run.finish(record, results)
+    return {"run": str(folder.path), **record.results, "settings": record.settings}
 
 
-def make_task(graph: Graph, target: Target, settings: Settings, workers: int, memory: int | None = None) -> NodeTask:
-    return (HistoryTask if settings.model in HISTORY_MODELS else NodeTask)(graph, target, settings, workers, memory)
+def _flags(request: _Request) -> dict[str, object]:
+    """Those on which the ranks must agree. Paths, threads and sizes may differ from one machine to the next."""
+    flags = {name: value for name, value in request.given.items() if name != "epochs_given"}
+    flags |= {"preset": request.preset, "resume": request.resume, "profile": request.profile}
+    memory = {"whether --memory is given": request.resources.memory is not None}
+    return {f"--{name.replace('_', '-')}": value for name, value in flags.items()} | memory
 
 
-def run_rank(task: NodeTask, folder: RunFolder, ranks: Ranks, profile: bool) -> Outcome:
-    """This process's part of the training, from the folder's checkpoint if it has one."""
-    settings = task.settings
+def _run_loop(task: NodeTask, run: JointRun, profile: bool) -> Outcome:
+    settings, folder, ranks = task.settings, run.folder, run.ranks
     epochs = settings.epochs
     if settings.max_steps and not settings.epochs_given:
         epochs = max(epochs, -(-settings.max_steps // task.steps_per_epoch))
     schedule = Schedule(epochs, settings.max_steps, settings.patience)
-    with Recorder(folder.path / PROFILE, ranks.rank, ranks.size) if profile else nullcontext(NO_RECORDER) as recorder:
-        task.join(ranks, recorder)
+    with recording(ranks, folder.path / PROFILE if profile else None) as recorder:
+        task.start(recorder)
         loop = Loop(GradientSteps(task, settings.seed, ranks, recorder), schedule, folder, ranks, recorder)
-        if checkpoint := folder.read_checkpoint():
+        if checkpoint := run.take_checkpoint():
             loop.restore(checkpoint)
+        del checkpoint
         return loop.run()
 
 
@@ -164,19 +185,23 @@ def _results(outcome: Outcome, earlier: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _final_metrics(task: NodeTask, memory: int | None, folder: RunFolder) -> dict[str, Any]:
+def _final_metrics(task: NodeTask, folder: RunFolder) -> dict[str, Any]:
     started = time.perf_counter()
-    scores = task.score_exactly(HELD_OUT, memory or _training_footprint(task, folder), folder.path)
+    scratch = folder.path if folder.path.is_dir() else Path(tempfile.gettempdir())  # The run may be on rank 0's disk.
+    scores = task.score_exactly(HELD_OUT, task.resources.memory or _training_footprint(task, scratch), scratch)
     metrics = {f"{split}_{name}": value for split in HELD_OUT for name, value in scores[split].items()}
     return metrics | {"eval_seconds": time.perf_counter() - started}
 
 
-def _training_footprint(task: NodeTask, folder: RunFolder) -> int | None:
+def _training_footprint(task: NodeTask, scratch: Path) -> int | None:
     """A job that was given memory for its training must not be killed in its test, so the test takes no more.
 
     None, for inference's own default, where the disk has no room for the rest.
     """
-    widest = max(task.settings.hidden, task.target.classes, feature_table(task.graph).shape[1])
-    if not task.graph.path or shutil.disk_usage(folder.path).free < 6 * 4 * widest * task.graph.num_nodes:
+    graph, ranks = task.graph, task.ranks
+    widest = max(task.settings.hidden, task.target.classes, task.holdings.features.shape[1])
+    here = ranks.local_size / ranks.size  # this machine's share of the work
+    if not graph.path or shutil.disk_usage(scratch).free < 6 * 4 * widest * graph.num_nodes * here:
         return None
-    return min(max(1 << 30, size_of(task.graph), 64 * task.graph.num_nodes), machine_memory() // 2)
+    held = int(size_of(graph) * (here if task.holdings.is_partition else 1))
+    return min(max(1 << 30, held, 64 * graph.num_nodes * ranks.local_size), machine_memory() // 2)

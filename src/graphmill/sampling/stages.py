@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -43,14 +44,18 @@ class Batch:
         return name in self.data
 
 
-def sample_stage(graph: Graph, fanout: Sequence[int]) -> Callable[[Batch], None]:
+def sample_stage(
+    graph: Graph, fanout: Sequence[int], draw: Callable[[Array, int, np.uint64], Neighborhoods] | None = None
+) -> Callable[[Batch], None]:
+    """`draw` stands in for `Neighborhoods.sample` where this process does not hold all the edges."""
+    draw = draw or partial(Neighborhoods.sample, graph)
     counts, dtype = _check_fanout(fanout), graph.edges.sources.dtype
 
     def sample(batch: Batch) -> None:
         for count in reversed(counts):
             targets = batch.blocks[0].host.sources if batch.blocks else _seed_nodes(batch, graph).astype(dtype)
             key = derive_key(batch.seed, batch.step, len(batch.blocks), 0)  # The last is the edge type.
-            batch.blocks.insert(0, Block(Neighborhoods.sample(graph, targets, count, key)))
+            batch.blocks.insert(0, Block(draw(targets, count, key)))
 
     return sample
 

@@ -16,6 +16,7 @@ _GRAIN_ENTRIES = 1 << 16
 _WINDOW = 256  # Edge positions that are drawn and prefetched before the first of them is read.
 _LOOK_AHEAD = 24
 _FLOYD_MOST = 128  # Floyd's method compares each draw with those before it, so large fanouts scan instead.
+_NO_KEY = np.uint64(0)
 _this_thread = threading.local()
 
 
@@ -29,15 +30,19 @@ def sample_offsets(offsets: Array, entries: int, rows: Array, fanout: int) -> Ar
     return out
 
 
-def sample(offsets: Array, values: Array, rows: Array, out_offsets: Array, key: np.uint64 = np.uint64(0)) -> Array:  # noqa: B008
+def sample(
+    offsets: Array, values: Array, rows: Array, out_offsets: Array, key: np.uint64 = _NO_KEY, names: Array | None = None
+) -> Array:
     """For each row, as many of its values as `out_offsets` has room for, uniformly and without replacement.
 
-    What a row draws depends on `key` and on its number alone, not on its place or on the other rows.
+    What a row draws depends on `key` and on its number alone, not on its place or on the other rows. Where the
+    rows are a part of a graph, `names` gives the number that each has in the whole.
     """
     out = buffers.empty((int(out_offsets[-1]),), values.dtype)
     offsets, values, rows, out_offsets = frozen(offsets), frozen(values), frozen(rows), frozen(out_offsets)
     grain = max(1, _GRAIN_ENTRIES * len(rows) // max(1, len(out)))
-    parallel_ranges(lambda a, b: _sample(offsets, values, rows, out_offsets, key, out, a, b), len(rows), grain)
+    named = rows if names is None else frozen(names)
+    parallel_ranges(lambda a, b: _sample(offsets, values, rows, named, out_offsets, key, out, a, b), len(rows), grain)
     return out
 
 
@@ -79,7 +84,15 @@ def _sample_offsets(offsets: Array, entries: int, rows: Array, fanout: int, out:
 
 @kernel
 def _sample(
-    offsets: Array, values: Array, rows: Array, out_offsets: Array, key: np.uint64, out: Array, start: int, stop: int
+    offsets: Array,
+    values: Array,
+    rows: Array,
+    names: Array,
+    out_offsets: Array,
+    key: np.uint64,
+    out: Array,
+    start: int,
+    stop: int,
 ) -> None:
     offsets_at, values_at = np.int64(offsets.ctypes.data), np.int64(values.ctypes.data)
     picks = np.empty(_WINDOW + _FLOYD_MOST, np.int64)
@@ -95,7 +108,7 @@ def _sample(
             continue
         prefetch(offsets_at + 8 * rows[min(at + 8, stop - 1)])
         first = offsets[rows[at]]
-        degree, row_key = offsets[rows[at] + 1] - first, mix(key, rows[at])
+        degree, row_key = offsets[rows[at] + 1] - first, mix(key, names[at])
         if count > _FLOYD_MOST:
             for seen in range(degree):  # Each is taken with the chance (still wanted) / (still to come).
                 if count == degree - seen or below(mix(row_key, seen), degree - seen) < count:

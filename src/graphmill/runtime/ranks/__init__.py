@@ -1,6 +1,7 @@
 """Several processes doing one job. PyTorch is imported only once there really are several."""
 
 from graphmill.runtime.ranks.collectives import Ranks
-from graphmill.runtime.ranks.launch import MAX_RANKS, TIMEOUT, follow, launched_rank, lead, run_job
+from graphmill.runtime.ranks.launch import TIMEOUT, run_job
+from graphmill.runtime.ranks.torchrun import launched_rank
 
-__all__ = ["MAX_RANKS", "TIMEOUT", "Ranks", "follow", "launched_rank", "lead", "run_job"]
+__all__ = ["TIMEOUT", "Ranks", "launched_rank", "run_job"]

@@ -145,6 +145,8 @@ class Ranks:
 
     def agree(self, facts: Mapping[str, object]) -> None:
         """Refuse, on every rank, to go on with ranks whose facts differ. The keys are what the user calls them."""
+        if self.size == 1:
+            return
         first, *others = self.all_gather_json(facts)
         for key in dict.fromkeys(key for theirs in (first, *others) for key in theirs):
             if differing := [at + 1 for at, theirs in enumerate(others) if theirs.get(key) != first.get(key)]:

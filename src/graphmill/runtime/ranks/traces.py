@@ -20,6 +20,7 @@ def recording(ranks: Ranks, folder: Path | None) -> Iterator[Recorder]:
     if folder is None:
         yield NO_RECORDER
         return
+    ranks.barrier()  # Rank 0 has made the run's folder by now.
     apart = ranks.all_gather_equal(np.array([not folder.parent.is_dir() and ranks.rank > 0]))[:, 0]
     if not apart.any():
         with Recorder(folder, ranks.rank, ranks.size) as recorder:

@@ -1,0 +1,83 @@
+"""Asking each node's rank about it: one all-to-all exchange for a whole batch of nodes, and one for the answers."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from graphmill.kernels import buffers
+from graphmill.kernels.cpu import sampling as kernels
+from graphmill.kernels.cpu import sparse
+from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.partition.rows import copy_rows
+from graphmill.runtime.ranks import Ranks
+from graphmill.runtime.remote.holdings import Holdings, join_sparse, reorder
+from graphmill.sampling import Neighborhoods
+from graphmill.sampling.block import damaged
+from graphmill.sampling.rows import sparse_rows
+from graphmill.store import SparseMatrix
+
+_ROUND_BYTES = 4 << 20  # Rows travel in rounds of about this size, which bounds the buffers and keeps them in cache.
+
+
+class Request:
+    """Once it is made, every rank knows what the others want of it, and can answer that again and again."""
+
+    def __init__(self, holdings: Holdings, ranks: Ranks, nodes: Array) -> None:
+        self.holdings, self.ranks, self.size = holdings, ranks, len(nodes)
+        holders = holdings.holder(nodes)
+        self.order = np.argsort(holders, kind="stable").astype(nodes.dtype)  # positions in `nodes`, rank by rank
+        self.counts = np.bincount(holders, minlength=ranks.size)
+        ones, remote = np.ones(ranks.size, np.int64), len(nodes) - self.counts[ranks.rank]
+        heard = ranks.all_to_all(np.stack([self.counts, remote * ones], 1), ones, ones)[0]
+        self.asked_counts, self.most_remote = heard[:, 0], int(heard[:, 1].max())
+        self.asked_rows = holdings.rows_of(ranks.all_to_all(nodes[self.order], self.counts, self.asked_counts)[0])
+
+    def fill(self, table: Array, out: Array, positions: Array | None = None) -> None:
+        """Each rank's `table` has a row for each node that it holds. Those asked for go to `out[positions]`."""
+        rank, width = self.ranks.rank, table.shape[1]
+        places = np.split(self.order if positions is None else positions[self.order], np.cumsum(self.counts)[:-1])
+        asked = np.split(self.asked_rows, np.cumsum(self.asked_counts)[:-1])
+        copy_rows(table, asked[rank], out, places[rank])
+        places[rank], asked[rank] = places[rank][:0], asked[rank][:0]
+        rounds = -(-4 * width * self.most_remote // _ROUND_BYTES)
+        for turn in range(rounds):
+            to, rows = (
+                [a[len(a) * turn // rounds : len(a) * (turn + 1) // rounds] for a in s] for s in (places, asked)
+            )
+            received = buffers.empty((sum(map(len, to)), width))
+            sent = sparse.gather(table, np.concatenate(rows))
+            self.ranks.all_to_all(sent, list(map(len, rows)), list(map(len, to)), received)
+            copy_rows(received, np.arange(len(received), dtype=self.order.dtype), out, np.concatenate(to))
+
+    def sparse_rows(self, table: SparseMatrix) -> SparseMatrix:
+        """The rows asked for, in the order of the nodes."""
+        answer = sparse_rows(self.holdings.graph, table, self.asked_rows)
+        lengths = self.ranks.all_to_all(np.diff(answer.offsets).astype(np.int32), self.asked_counts, self.counts)[0]
+        offsets = np.cumsum(np.concatenate([[0], lengths]), dtype=np.int64)
+        entries = np.stack([answer.indices, np.asarray(answer.weights).view(np.int32)], 1)
+        indices, values = self._reply(answer.offsets, entries, offsets).T
+        return join_sparse([SparseMatrix(offsets, indices, values.view(np.float32), table.width)], self._inverse())
+
+    def neighbors(self, targets: Array, fanout: int, key: np.uint64) -> Neighborhoods:
+        """A sample for each of the nodes, `targets`. Their ranks draw it by the whole graph's numbers, so it is the
+        one that `Neighborhoods.sample` would draw there."""
+        graph, own, rows = self.holdings.graph, self.holdings.own.edges, self.asked_rows
+        try:
+            drawn_offsets = kernels.sample_offsets(own.offsets, len(own.sources), rows, fanout)
+            offsets = kernels.sample_offsets(graph.edges.offsets, graph.num_edges, targets[self.order], fanout)
+        except IndexError:
+            raise damaged(graph, "a node's edges lie outside the edge list") from None
+        drawn = kernels.sample(own.offsets, own.sources, rows, drawn_offsets, key, self.holdings.nodes[rows])
+        return Neighborhoods(
+            graph, targets, *reorder(offsets, self._reply(drawn_offsets, drawn, offsets), self._inverse())
+        )
+
+    def _reply(self, offsets: Array, entries: Array, incoming_offsets: Array) -> Array:
+        """Send a list of entries for each row that was asked for, and get one for each node, rank by rank."""
+        sent = np.diff(offsets[np.cumsum([0, *self.asked_counts])])
+        return self.ranks.all_to_all(entries, sent, np.diff(incoming_offsets[np.cumsum([0, *self.counts])]))[0]
+
+    def _inverse(self) -> Array:
+        inverse = np.empty_like(self.order)
+        inverse[self.order] = np.arange(self.size)
+        return inverse

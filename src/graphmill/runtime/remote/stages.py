@@ -1,0 +1,37 @@
+"""Sampling on a divided graph, and running a pipeline of collectives ahead of its use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from graphmill.kernels.cpu.jit import Array
+from graphmill.runtime.ranks import Ranks
+from graphmill.runtime.remote.holdings import Holdings
+from graphmill.runtime.remote.requests import Request
+from graphmill.sampling import Batch, Neighborhoods
+from graphmill.sampling.stages import sample_stage
+from graphmill.support.threads import run_serially
+
+
+def remote_sample_stage(holdings: Holdings, ranks: Ranks, fanout: Sequence[int]) -> Callable[[Batch], None]:
+    """It gives the blocks that `sample_stage` gives on the whole graph."""
+
+    def draw(targets: Array, count: int, key: np.uint64) -> Neighborhoods:
+        return Request(holdings, ranks, targets).neighbors(targets, count, key)
+
+    return sample_stage(holdings.graph, fanout, draw)
+
+
+def one_ahead(batches: Generator[Batch, None, None]) -> Generator[Batch, None, None]:
+    """Make each batch on another thread while the one before is used.
+
+    Unlike `Batches.prefetch` this keeps their order and cancels nothing: the other ranks count on each collective.
+    """
+    with ThreadPoolExecutor(1, "graphmill-worker", initializer=run_serially) as pool:
+        coming = pool.submit(next, batches, None)
+        while (batch := coming.result()) is not None:
+            coming = pool.submit(next, batches, None)
+            yield batch

@@ -1,0 +1,166 @@
+"""The commands under torchrun: restarts, two machines with nothing in common, and ranks that do not agree."""
+
+import json
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from safetensors.numpy import load_file
+
+from graphmill.runtime.ranks.boards import FolderBoard
+from graphmill.runtime.ranks.torchrun import _was_begun
+from tests.graphs import learnable_graph
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc and network namespaces")
+
+SETTINGS = "--hidden", 16, "--fanout", "4,4", "--patience", 0
+TORCHRUN = sys.executable, "-m", "torch.distributed.run"
+
+
+@pytest.fixture
+def store(tmp_path):
+    learnable_graph().save(tmp_path / "store")
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def start():
+    started = []
+
+    def run(*words, **options):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        started.append(subprocess.Popen(list(map(str, words)), **pipes, **options))
+        return started[-1]
+
+    yield run
+    for process in started:
+        process.terminate()  # torchrun then ends its ranks.
+        process.communicate()
+
+
+@pytest.fixture
+def two_machines():
+    """Network namespaces at 10.0.0.1 and 10.0.0.2, joined by a cable and to nothing else."""
+    names = [f"graphmill-{secrets.token_hex(4)}" for _ in range(2)]
+    commands = [f"netns add {name}" for name in names]
+    commands.append(f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}")
+    for at, name in enumerate(names):
+        commands += [
+            f"-n {name} {rest}"
+            for rest in (f"addr add 10.0.0.{at + 1}/24 dev cable", "link set cable up", "link set lo up")
+        ]
+    if not shutil.which("ip"):
+        pytest.skip("needs `ip`, from iproute2, to make network namespaces")
+    try:
+        for command in commands:
+            if (made := subprocess.run(["ip", *command.split()], capture_output=True, text=True)).returncode:
+                pytest.skip(f"cannot make network namespaces here: {made.stderr.strip()}")
+        yield [("ip", "netns", "exec", name) for name in names]
+    finally:
+        for name in names:
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def assert_same_weights(first, second):
+    ours, theirs = (load_file(run / "checkpoint.safetensors") for run in (first, second))
+    for name in theirs:
+        np.testing.assert_allclose(ours[name], theirs[name], atol=2e-4)
+
+
+def rank_of(launcher, rank):
+    for file in Path(f"/proc/{launcher.pid}/task").glob("*/children"):
+        for pid in file.read_text().split():
+            with suppress(OSError):
+                if f"RANK={rank}".encode() in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
+                    return int(pid)
+    raise AssertionError(f"rank {rank} is not running")
+
+
+def test_a_rank_killed_mid_epoch_is_named_and_torchrun_resumes_the_job(cli, start, store, tmp_path):
+    flags = *SETTINGS, "--batch-size", 2, "--epochs", 3, "--lr", 1e-4, "--json"
+    launch = "--nproc-per-node", 2, "--max-restarts", 1, "--master-addr", "127.0.0.1", "--master-port", free_port()
+    job = start(*TORCHRUN, *launch, "-m", "graphmill", "gnn", "train", store, "--out", tmp_path / "run", *flags)
+    while not (tmp_path / "run/log.jsonl").exists():  # The first epoch's checkpoint
+        assert job.poll() is None, job.communicate()[1]
+        time.sleep(0.005)
+    os.kill(rank_of(job, 1), signal.SIGKILL)
+    printed, notices = job.communicate(timeout=180)
+    assert job.returncode == 0, notices
+    assert "rank 1 stopped answering" in notices and "resuming after step 150" in notices
+    result, alone = json.loads(printed), cli("gnn", "train", store, "--out", tmp_path / "alone", *flags).json
+    assert (result["ranks"], result["steps"], result["test_accuracy"]) == (2, 450, alone["test_accuracy"])
+    assert_same_weights(tmp_path / "run", tmp_path / "alone")
+
+
+def test_two_machines_that_share_no_folder_resume_a_run_on_their_own_parts(cli, start, store, two_machines, tmp_path):
+    homes, flags = [tmp_path / "first", tmp_path / "second"], (*SETTINGS, "--batch-size", 64, "--json")
+    assert cli("partition", store, "--parts", 2, "--out", tmp_path / "parts").status == 0
+    for at, home in enumerate(homes):
+        shutil.copytree(tmp_path / "parts", home / "parts", ignore=shutil.ignore_patterns(f"part-{1 - at}"))
+    cli("gnn", "train", store, "--out", homes[0] / "run", *flags, "--max-steps", 7)
+    # One launch for both commands, which saves loading PyTorch four times more.
+    commands = (
+        "gnn train parts --out run --resume --epochs 3 --profile --json",
+        "gnn predict run --store parts --out p.parquet --json",
+    )
+    program = f"import sys; from graphmill.cli.main import main; sys.exit(any(main(c.split()) for c in {commands}))"
+    launch = *TORCHRUN, "--nnodes", 2, "--master-addr", "10.0.0.1", "--master-port", 29500
+    jobs = [
+        start(*machine, *launch, "--node-rank", at, "--no-python", sys.executable, "-c", program, cwd=homes[at])
+        for at, machine in enumerate(two_machines)
+    ]
+    (printed, notices), (second_printed, second_notices) = (job.communicate(timeout=180) for job in jobs)
+    assert [job.returncode for job in jobs] == [0, 0], notices + second_notices
+    assert second_printed == "" and [entry.name for entry in homes[1].iterdir()] == ["parts"]
+    result = json.loads(printed.splitlines()[0])
+    alone = cli("gnn", "train", store, "--out", tmp_path / "alone", *flags, "--epochs", 3).json
+    assert result["test_loss"] == pytest.approx(alone["test_loss"], abs=1e-4) and result["fetched_bytes_per_step"] > 0
+    assert_same_weights(homes[0] / "run", tmp_path / "alone")
+    assert cli("profile", "-d", homes[0] / "run", "--json").json["ranks"] == 2
+    cli("gnn", "predict", tmp_path / "alone", "--out", tmp_path / "p.parquet")
+    ours, theirs = (pq.read_table(place / "p.parquet").to_pydict() for place in (homes[0], tmp_path))
+    assert ours == theirs | {"score": pytest.approx(theirs["score"], abs=1e-4)}
+
+
+def test_ranks_with_other_settings_or_data_are_refused_before_anything_is_written(start, store, tmp_path):
+    learnable_graph(signal=0.5).save(tmp_path / "other")
+    second_rank = ["store --lr 0.5", "other"]
+    jobs, ports = [], [free_port() for _ in second_rank]
+    for rank, commands in enumerate([["store"] * 2, second_rank]):
+        program = (
+            "import os; from graphmill.cli.main import main\n"
+            f"for port, words in zip({ports}, {commands}):\n"
+            "    os.environ['MASTER_PORT'] = str(port)\n"
+            "    print(main(f'gnn train {words} --out run'.split()))"
+        )
+        environment = os.environ | {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+        jobs.append(start(sys.executable, "-c", program, cwd=tmp_path, env=environment))
+    for job in jobs:
+        statuses, notices = job.communicate(timeout=120)
+        assert statuses.split() == ["2", "2"], notices
+        assert "the ranks differ in --lr: 0.5 on rank 1, and not given on rank 0" in notices
+        assert "the ranks differ in their data: 600 nodes" in notices
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_start_that_was_refused_does_not_come_back_as_a_resume(tmp_path):
+    board = FolderBoard(tmp_path)
+    assert [_was_begun(board, "job", restart) for restart in (False, True)] == [False, False]
+    board.post("job", "begun")
+    assert _was_begun(board, "job", False)  # A machine that only followed the others' restart has counted none.
+    assert _was_begun(board, "with a new store", True)
