@@ -10,12 +10,14 @@ from graphmill.gnn.settings import as_flags
 
 
 def register(commands: Commands) -> None:
-    parser = add_command(commands, "info", "Describe a store or a run.", run)
+    parser = add_command(commands, "info", "Describe a store, a partition or a run.", run)
     parser.add_argument("path", type=Path, metavar="PATH")
     parser.add_argument("--verify", action="store_true", help="read every file and compare it with its checksum")
 
 
 def run(args: argparse.Namespace) -> Result:
+    from graphmill.partition import is_partition
+    from graphmill.partition.summary import format_partition, summarise_partition
     from graphmill.runtime.run_folder import RunFolder
     from graphmill.store import verify_store
     from graphmill.store.summary import format_summary, summarise_store
@@ -23,6 +25,9 @@ def run(args: argparse.Namespace) -> Result:
     if RunFolder(args.path).exists():
         summary = RunFolder(args.path).summarise(args.verify)
         text = _format_run(summary)
+    elif is_partition(args.path):
+        summary = summarise_partition(args.path, args.verify)
+        text = format_partition(summary)
     else:
         if args.verify:
             verify_store(args.path)
