@@ -1,4 +1,4 @@
-"""Graph neural networks on large graphs: tables in, predictions out.
+"""Graph neural networks and knowledge-graph embeddings on large graphs: tables in, predictions out.
 
 Every public name is loaded on first use, so that `import graphmill` pays for neither torch nor Numba.
 """
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from graphmill import kge as kge
     from graphmill import nn as nn
     from graphmill.gnn.inference import infer as infer
     from graphmill.gnn.prediction import predict as predict
@@ -33,6 +34,7 @@ _PUBLIC = {
     "from_arrays": "ingest.arrays:from_arrays",
     "from_triples": "ingest.triple_arrays:from_triples",
     "infer": "gnn.inference:infer",
+    "kge": "kge:",
     "load_model": "gnn.trained:load_model",
     "nn": "nn:",
     "open": "store:open_store",

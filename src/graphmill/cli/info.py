@@ -4,9 +4,10 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from graphmill.cli import gnn, kge
 from graphmill.cli.command import Commands, Result, add_command
-from graphmill.cli.gnn import format_results
-from graphmill.gnn.settings import as_flags
+from graphmill.gnn import settings as gnn_settings
+from graphmill.kge import settings as kge_settings
 
 
 def register(commands: Commands) -> None:
@@ -38,9 +39,15 @@ def run(args: argparse.Namespace) -> Result:
 
 def _format_run(summary: dict[str, Any]) -> str:
     model, settings = summary["model"], summary["settings"]
+    if summary["task"] == "kge":
+        what = f"{settings['model']} run, {model['entities']:,} entities, {model['relations']:,} relations"
+        flags, format_results = kge_settings.as_flags(settings), kge.format_results
+    else:
+        what = f"{model['kind']} run, {len(model['classes']):,} classes"
+        flags, format_results = gnn_settings.as_flags(settings), gnn.format_results
     lines = [
-        f"{summary['path']}: {summary['status']} {model['kind']} run, {len(model['classes']):,} classes",
+        f"{summary['path']}: {summary['status']} {what}",
         summary["store_problem"] or f"store: {summary['store']['path']}",
-        "settings: " + as_flags(settings),
+        f"settings: {flags}",
     ]
     return "\n".join([*lines, format_results(summary["results"])] if summary["results"] else lines)

@@ -64,6 +64,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return SIGNALLED + (stop.signal if isinstance(stop, Interrupted) else signal.SIGINT)
     finally:
         logger.removeHandler(notices)
+    if result.silent:
+        return result.status
     try:
         print(json.dumps(result.fields, allow_nan=False) if args.json else printable(result.text), flush=True)
     except BrokenPipeError:  # The reader, such as `head`, has had enough. Python would try again at exit.

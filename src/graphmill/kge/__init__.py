@@ -1,1 +1,18 @@
-"""Knowledge-graph embeddings."""
+"""Knowledge-graph embeddings: `train` a run, then `load` it to evaluate, predict and export."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from graphmill.kge.trained import TrainedModel as TrainedModel
+    from graphmill.kge.trained import load as load
+    from graphmill.kge.training import train as train
+
+_PUBLIC = {"TrainedModel": "trained", "load": "trained", "train": "training"}  # `--help` must not load them.
+__all__ = sorted(_PUBLIC)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PUBLIC:
+        raise AttributeError(f"module 'graphmill.kge' has no attribute {name!r}")
+    return getattr(import_module(f"graphmill.kge.{_PUBLIC[name]}"), name)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from graphmill.kernels.cpu.embedding.draws import distinct, draw_uniform, read_examples, shuffled_range
-from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.jit import Array, frozen
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.kge.settings import Settings
 from graphmill.kge.triples import KnowledgeGraph, Triples
@@ -27,20 +27,29 @@ class Chunk(NamedTuple):
     uses: Array  # [U]
     asks_head: Array  # [C]
     weights: Array  # [C]
+    bonuses: Array  # for each candidate, what the loss adds to its score
     key: np.uint64  # for dropout
 
 
 class Chunks:
-    def __init__(self, graph: KnowledgeGraph, triples: Triples, settings: Settings, one_relation: bool) -> None:
+    def __init__(self, graph: KnowledgeGraph, settings: Settings, one_relation: bool) -> None:
+        triples = graph.train
         self.triples, self.settings, self.entities = triples, settings, graph.entities
         self.negatives = graph.entities if settings.negatives == "all" else settings.negatives
         self.per_step = -(-settings.batch_size // settings.chunk_size)
         self.largest = -(-settings.batch_size // self.per_step)
         self._ones = np.ones(self.largest, np.float32)
-        self._weights = example_weights(graph, triples, settings)
-        self._groups = self._pools = None
-        self.steps_per_epoch = -(-2 * len(triples) // settings.batch_size)
-        if one_relation or settings.typed_negatives:
+        self._weights = _triple_weights(graph, triples, settings)
+        self._groups = self._pools = self._frequencies = None
+        self._even_bonuses = np.zeros(self.largest + self.negatives, np.float32)
+        if settings.loss == "softmax" and settings.in_batch:
+            self._frequencies = sum(
+                np.bincount(ends, minlength=self.entities) for ends in (triples.heads, triples.tails)
+            ) / (2 * len(triples))
+        elif settings.loss == "softmax":
+            self._even_bonuses += np.log(self.entities / self.negatives)
+        self.steps_per_epoch = max(1, -(-2 * len(triples) // settings.batch_size))
+        if len(triples) and (one_relation or settings.typed_negatives):
             types = graph.types.codes if settings.typed_negatives and graph.types else None
             self._groups = Groups(triples, types, self.largest)
             self._pools = Pools(triples, types, graph.entities) if settings.typed_negatives else None
@@ -61,12 +70,29 @@ class Chunks:
             negatives[:] = np.arange(self.entities)
         else:
             draw_uniform(key, self.entities, negatives)
+        pool = None
         if self._pools:
             pool, typed = self._pools.of(examples[0]), negatives[: round(settings.typed_negatives * len(negatives))]
             draw_uniform(derive_key(settings.seed, _TYPED, step, number), len(pool), typed)
             typed[:] = pool[typed]
-        weights = self._ones[:count] if self._weights is None else self._weights[examples]
-        return Chunk(entities, *distinct(rows), asks_head, weights, key)
+        weights = self._ones[:count] if self._weights is None else self._weights[examples >> 1]
+        return Chunk(entities, *distinct(rows), asks_head, weights, self._bonuses(entities, count, pool), key)
+
+    def _bonuses(self, entities: Array, count: int, pool: Array | None) -> Array:
+        """Minus the log of how often each candidate is expected in a chunk. A softmax over a few candidates then
+        estimates the one over all entities, and does not hold it against an entity that it is drawn often."""
+        candidates = entities[count if self.settings.in_batch else 2 * count :]
+        if self.settings.loss != "softmax" or (pool is None and self._frequencies is None):
+            return self._even_bonuses[: len(candidates)]
+        typed = round(self.settings.typed_negatives * self.negatives)
+        expected = np.full(len(candidates), (self.negatives - typed) / self.entities + 1e-30)
+        if pool is not None:
+            expected += (pool[np.minimum(pool.searchsorted(candidates), len(pool) - 1)] == candidates) * (
+                typed / len(pool)
+            )
+        if self._frequencies is not None:
+            expected += count * self._frequencies[candidates]
+        return -np.log(expected, dtype=np.float32)
 
     def _examples(self, step: int, number: int) -> Array:
         epoch, batch = divmod(step, self.steps_per_epoch)
@@ -127,16 +153,11 @@ class Pools:
         return self.members[start:stop]
 
 
-def example_weights(graph: KnowledgeGraph, triples: Triples, settings: Settings) -> Array | None:
-    """The store's weights; and with `balance`, less for a triple whose queries have many answers."""
+def _triple_weights(graph: KnowledgeGraph, triples: Triples, settings: Settings) -> Array | None:
     weights = triples.weights if settings.use_weights else None
-    if weights is not None and not (0 <= weights.min() and 0 < weights.max() < np.inf):
+    if weights is not None and len(weights) and not (weights.min() >= 0 and 0 < weights.max() < np.inf):
         raise InputError(
-            f"{graph.name}: its weights run from {weights.min()} to {weights.max()}, and must be finite, at least 0 and "
-            "not all 0. Import it with other weights, or train with --no-use-weights."
+            f"{graph.name}: its weights run from {weights.min()} to {weights.max()}, and must be finite, at least 0 "
+            "and not all 0. Import it with other weights, or train with --no-use-weights."
         )
-    if settings.balance:
-        _, query, answers = np.unique(triples.queries(graph.entities)[0], return_inverse=True, return_counts=True)
-        rarity = (answers[query].reshape(-1, 2).sum(1) + 6.0) ** -settings.balance
-        weights = rarity / rarity.mean() * (1 if weights is None else weights)
-    return None if weights is None else weights.astype(np.float32).repeat(2)
+    return None if weights is None else frozen(np.asarray(weights, np.float32))

@@ -31,7 +31,7 @@ def chunk_gradients(model: Model, chunk: Chunk, rows: dict[str, Array], scratch:
     settings, count, entities = model.settings, len(chunk.slots), chunk.entities
     d = {name: scratch.array(f"d {name}", *array.shape) for name, array in (rows | model.parameters()).items()}
     candidates = entities[count if settings.in_batch else 2 * count :]
-    loss = Loss(settings, model.gamma, entities[count : 2 * count], candidates, chunk.weights, chunk.key)
+    loss = Loss(settings, model.gamma, entities[count : 2 * count], candidates, chunk.bonuses, chunk.weights, chunk.key)
 
     seen = rows
     if settings.dropout:

@@ -9,6 +9,7 @@ import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kge.triples import Triples, query_keys
+from graphmill.runtime.ranks import Ranks
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,8 +18,11 @@ class Known:
     answers: Array  # ascending within a query
 
     @classmethod
-    def find(cls, wanted: Array, splits: Iterable[Triples], entities: int) -> Known:
-        """In one pass over the triples, which keeps only the answers of the `wanted` queries."""
+    def find(cls, wanted: Array, splits: Iterable[Triples], entities: int, holders: Ranks | None = None) -> Known:
+        """In one pass over the triples, which keeps only the answers of the `wanted` queries.
+
+        With `holders`, each of those ranks has some of the triples.
+        """
         wanted = np.unique(wanted)
         is_given = np.zeros(entities, bool)
         is_given[wanted % entities] = True
@@ -31,6 +35,8 @@ class Known:
                 keys.append(found[hits])
                 answers.append(asked[near[hits]])
         key, answer = np.concatenate(keys), np.concatenate(answers)
+        if holders:
+            key, answer = np.concatenate(holders.all_gather(key)), np.concatenate(holders.all_gather(answer))
         order = np.lexsort([answer, key])
         return cls(key[order], answer[order])
 

@@ -15,16 +15,24 @@ class Loss:
     gamma: float  # what the model's scores lack
     answers: Array  # [Q] entity numbers
     candidates: Array  # [K] entity numbers
+    bonuses: Array  # [K]
     weights: Array  # [Q]
     key: np.uint64  # for a score function that draws random numbers
 
     def __call__(
-        self, positives: Array, negatives: Array, d_positives: Array, d_negatives: Array, queries: slice = slice(None)
+        self,
+        positives: Array,
+        negatives: Array,
+        d_positives: Array,
+        d_negatives: Array,
+        queries: Array | slice = slice(None),
     ) -> float:
-        """The sum over `queries`, whose scores these are. It writes their gradients, and spoils `negatives`."""
+        """The sum over `queries`, whose scores these are. It writes their gradients."""
         name, margin = self.settings.loss, self.settings.margin
-        hide_answers(negatives, self.candidates, self.answers[queries])
-        scores = positives, negatives, self.weights[queries], len(self.candidates)
+        # A distance's gradient needs the scores without their bonuses. Only softmax has any, and it works in place.
+        shown = d_negatives if name == "softmax" else negatives
+        hide_answers(negatives, self.candidates, self.bonuses, self.answers[queries], shown)
+        scores = positives, shown, self.weights[queries], len(self.candidates)
         if name == "softmax":
             return softmax_loss(*scores, margin, d_positives, d_negatives)
         hinge, pairwise = name in ("margin", "hinge"), name in ("margin", "pairwise_logistic")

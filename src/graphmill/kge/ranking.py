@@ -6,8 +6,6 @@ every order of the ties. The answer never competes with itself.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from graphmill.kernels.cpu.embedding.draws import shuffled_range
@@ -15,48 +13,46 @@ from graphmill.kernels.cpu.embedding.selection import count_rivals
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.kge.embeddings import Embeddings
-from graphmill.kge.known import Known
+from graphmill.kge.known import NOTHING_KNOWN, Known
 from graphmill.kge.models import Given
 from graphmill.kge.scratch import Scratch
 from graphmill.kge.sweep import SLAB_FLOATS, TILE, Candidates, NotFinite, sweep
-from graphmill.kge.triples import Triples
-from graphmill.runtime.ranks import Ranks
+from graphmill.kge.triples import KnowledgeGraph, Triples
 from graphmill.support.progress import progress
 
 METRICS = ("mrr", "mr", "hits@1", "hits@3", "hits@10")
+_SLAB_PRODUCTS = 1 << 41  # Some seconds of work, after which the progress bar moves.
 _SAMPLE = -14  # A stream of draws
 
 
 class Ranking:
     """Both queries of each triple. It is built once, and can rank any number of models."""
 
-    def __init__(self, triples: Triples, entities: int, known: Iterable[Triples], candidates: Array | None) -> None:
-        """With nothing `known`, ranks are raw. `candidates` ascend; None stands for every entity."""
-        keys, answers = (array.reshape(-1) for array in triples.queries(entities))
+    def __init__(self, graph: KnowledgeGraph, triples: Triples, filtered: bool, candidates: Array | None) -> None:
+        """`candidates` ascend; None stands for every entity."""
+        self.job, self.candidates = graph.ranks, candidates
+        self.rivals = max(1, graph.entities if candidates is None else len(candidates))
+        keys, answers = (array.reshape(-1) for array in triples.queries(graph.entities))
         self.order = np.argsort(keys, kind="stable")  # Queries that are the same are then scored once.
         self.keys, self.answers = keys[self.order], answers[self.order]
-        self.known, self.candidates = Known.find(self.keys, known, entities), candidates
+        holders = graph.ranks if graph.owners else None
+        self.known = Known.find(self.keys, graph.known(), graph.entities, holders) if filtered else NOTHING_KNOWN
 
-    def ranks(self, embeddings: Embeddings, ranks: Ranks | None = None, show: bool = False) -> Array:
+    def ranks(self, embeddings: Embeddings, show: bool = False) -> Array:
         """[triples, 2]: the tail's rank, then the head's. With several processes, each counts among its own rows."""
         candidates = Candidates.of(embeddings.entities, self.candidates)
-        slab = max(256, SLAB_FLOATS // embeddings.entities.width)
-        slab = max(64, min(slab, (1 << 40) // (embeddings.entities.width * len(self.candidates_of(embeddings)))))
+        slab = max(64, min(SLAB_FLOATS, _SLAB_PRODUCTS // self.rivals) // embeddings.entities.width)
         twice_ahead = np.empty(len(self.keys), np.int64)
         with progress("ranking", len(self.keys) if show else 0) as advance:
             for start in range(0, len(self.keys), slab):
                 part = slice(start, start + slab)
                 counts = self._count(embeddings, candidates, self.keys[part], self.answers[part])
-                if ranks and ranks.size > 1:
-                    ranks.add_up(counts)
+                self.job.add_up(counts)
                 twice_ahead[self.order[part]] = counts
                 advance(len(counts))
         if len(twice_ahead) and twice_ahead.min() < 0:
             raise NotFinite
         return 1 + twice_ahead.reshape(-1, 2) / 2
-
-    def candidates_of(self, embeddings: Embeddings) -> range | Array:
-        return range(embeddings.entities.count) if self.candidates is None else self.candidates
 
     def _count(self, embeddings: Embeddings, candidates: Candidates, keys: Array, answers: Array) -> Array:
         """Twice the rivals of each answer; far below 0 if a score is not finite, so that every process learns of it."""

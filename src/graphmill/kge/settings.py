@@ -12,6 +12,7 @@ MAX_DIM, MAX_NEGATIVES, MAX_BATCH, MAX_CHUNK = 16_384, 1 << 20, 1 << 22, 16_384
 ModelName = Literal["transe_l1", "transe_l2", "transr", "rescal", "distmult", "complex", "rotate", "simple", "custom"]
 LossName = Literal["logistic", "softmax", "margin", "hinge", "pairwise_logistic"]
 MODELS, LOSSES = get_args(ModelName)[:-1], get_args(LossName)
+SIMILARITIES, EXPORT_FORMATS = ("cosine", "dot", "l2", "l1", "jaccard"), ("npy", "parquet")
 
 _Positive = Annotated[int, Meta(ge=1, le=2**62)]
 _Width = Annotated[int, Meta(ge=1, le=MAX_DIM)]
@@ -38,7 +39,6 @@ class Settings(Struct, kw_only=True, frozen=True):
     regularize_negatives: bool = False
     dropout: Annotated[float, Meta(ge=0, lt=1)] = 0.0
     use_weights: bool = True
-    balance: Annotated[float, Meta(ge=0, le=1)] = 0.0
 
     negatives: Annotated[int, Meta(ge=0, le=MAX_NEGATIVES)] | Literal["all"] = 256
     in_batch: bool = False

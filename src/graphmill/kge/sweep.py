@@ -41,8 +41,8 @@ class Candidates:
         """Those whose rows this process has."""
         if ids is None:
             return cls(table, None, None, range(len(table.rows)))
-        ids, places = table.places(ids)
-        return cls(table, ids, places, range(len(ids)))
+        own, places = table.places(ids)
+        return cls(table, ids[own], places, range(len(own)))
 
     def split(self, parts: int) -> list[Candidates]:
         size = TILE * max(1, -(-len(self.span) // (parts * TILE)))
@@ -55,11 +55,12 @@ class Candidates:
         """Each tile's scores, with the known answers at -inf, and its ids."""
         for start in self.span[::TILE]:
             stop = min(start + TILE, self.span.stop)
+            rows = scratch.array("tile", stop - start, self.table.width)
             if self.ids is None or self.places is None:
-                ids, rows = self.table.ids_at(start, stop), scratch.array("tile", stop - start, self.table.width)
+                ids = self.table.ids_at(start, stop)
                 rows[...] = self.table.rows[start:stop]
             else:
-                ids, rows = self.ids[start:stop], scratch.array("tile", stop - start, self.table.width)
+                ids = self.ids[start:stop]
                 gather_rows(self.table.rows, self.places[start:stop], rows)
             scores = scratch.scores("scores", len(known[0]), len(ids))
             asked.scores(rows, scores, scratch)

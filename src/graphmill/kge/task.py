@@ -12,8 +12,9 @@ from graphmill.kge.embeddings import Embeddings
 from graphmill.kge.gradients import Gradients, chunk_gradients, row_ids
 from graphmill.kge.ranking import Ranking, metrics, sample_entities, sample_triples
 from graphmill.kge.scratch import Scratch
+from graphmill.kge.settings import Settings
 from graphmill.kge.sweep import NotFinite
-from graphmill.kge.triples import KnowledgeGraph, Triples
+from graphmill.kge.triples import KnowledgeGraph
 from graphmill.runtime.loop import Advance, Validation
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.signals import StopRequest
@@ -28,15 +29,18 @@ class KgeTask:
     best_in_checkpoint = False
     if_diverged = "Train again with --force and a lower --lr, or with more --regularization."
 
-    def __init__(self, graph: KnowledgeGraph, embeddings: Embeddings, triples: Triples | None = None) -> None:
+    def __init__(self, graph: KnowledgeGraph, embeddings: Embeddings) -> None:
         self.graph, self.embeddings, self.model = graph, embeddings, embeddings.model
         self.settings = settings = embeddings.model.settings
-        self.chunks = Chunks(graph, graph.train if triples is None else triples, settings, self.model.one_relation)
+        self.chunks = self._plan()
         self.steps_per_epoch = self.chunks.steps_per_epoch
         self.ranks, self.recorder = Ranks(), NO_RECORDER
-        self.validation = validation_of(graph, self) if settings.evaluate and "valid" in graph.held_out else None
+        self.validation = _validation(graph, settings) if settings.evaluate and "valid" in graph.held_out else None
         self._local = threading.local()
         self._burst = 1
+
+    def _plan(self) -> Chunks:
+        return Chunks(self.graph, self.settings, self.model.one_relation)
 
     def compile(self) -> None:
         """Run a chunk's kernels once, and change nothing, so that no step's time includes their compilation."""
@@ -60,7 +64,7 @@ class KgeTask:
         if self.validation is None:
             return None
         try:
-            figures = metrics(self.validation.ranks(self.embeddings, self.ranks))
+            figures = metrics(self.validation.ranks(self.embeddings))
         except NotFinite:
             return Validation({}, [math.nan])
         return Validation({f"valid_{name}": value for name, value in figures.items()}, [figures["mrr"]])
@@ -73,9 +77,9 @@ class KgeTask:
 
     def load(self, weights: Arrays, optimizer_state: Arrays | None = None) -> None:
         for name, table in self.embeddings.tables.items():
-            table.load(table.rows, weights[name])
+            table.load(table.rows, weights.get(name))
             if optimizer_state is not None:
-                table.load(table.accumulators, optimizer_state[name])
+                table.load(table.accumulators, optimizer_state.get(name))
 
     def _lock_free(self, first: int, steps: int) -> tuple[float, int]:
         """Each thread takes the next chunk, and applies its gradients at once."""
@@ -123,9 +127,8 @@ class KgeTask:
             self.embeddings.tables[name].update(ids, gradients.rows[name], part, parts)
 
 
-def validation_of(graph: KnowledgeGraph, task: KgeTask) -> Ranking:
+def _validation(graph: KnowledgeGraph, settings: Settings) -> Ranking:
     """The same sample each time, so that rounds differ by their weights alone."""
-    settings = task.settings
     triples = sample_triples(graph.held_out["valid"], settings.valid_triples, settings.seed)
     candidates = sample_entities(graph.entities, settings.valid_candidates, settings.seed)
-    return Ranking(triples, graph.entities, graph.known(), candidates)
+    return Ranking(graph, triples, True, candidates)

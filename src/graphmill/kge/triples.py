@@ -5,10 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array, frozen
+from graphmill.partition import Partition, is_partition, open_partition
+from graphmill.runtime.ranks import Ranks
+from graphmill.runtime.run_folder import open_verified
 from graphmill.store import ENTITY_TYPE, RELATION, WEIGHT, Categories, Column, Graph
 from graphmill.support.errors import InputError, suggest
 
@@ -45,13 +50,18 @@ def query_keys(given: Array, relations: Array, asks_head: Array | bool, entities
 
 
 class KnowledgeGraph:
-    def __init__(self, graph: Graph) -> None:
+    owners: tuple[Array, Array] | None = None  # On a partition, the rank of each entity and of each relation.
+
+    def __init__(self, graph: Graph, ranks: Ranks | None = None) -> None:
+        self.ranks = ranks or Ranks()
         self.graph, self.name, self.entities = graph, graph.name, graph.nodes.count
         relations, types = graph.edges.columns.get(RELATION), graph.columns.get(ENTITY_TYPE)
         if not isinstance(relations, Categories):
             raise InputError(f"{self.name}: its edges have no relations. Import the file again with --triples.")
         self.relation_names, self.relations = relations.names, len(relations.names)
         self.types = types if isinstance(types, Categories) and types.codes.ndim == 1 else None
+        if not graph.num_edges:
+            raise InputError(f"{self.name}: has no training triples. Import some.")
         if 2 * self.relations * self.entities >= 2**63:
             raise InputError(f"{self.name}: entities times relations exceeds the limit of 2^62.")
         self.held_out = {
@@ -74,6 +84,8 @@ class KnowledgeGraph:
         return self._checked(edges.sources, tails, edges.columns)
 
     def split(self, name: str) -> Triples:
+        if name == "train" and self.owners and self.ranks.size > 1:
+            raise InputError(f"{self.name}: no rank has all the training triples. Rank them on the whole store.")
         if name != "train" and name not in self.held_out:
             remedy = suggest(name, ["train", *self.held_out])
             raise InputError(f"{self.name}: has no {name} triples. {remedy}")
@@ -94,3 +106,31 @@ class KnowledgeGraph:
 
     def _damaged(self) -> InputError:
         return InputError(f"{self.name}: is damaged: a triple names what does not exist. Import it again.")
+
+
+class PartitionedGraph(KnowledgeGraph):
+    """`train` is only what this rank holds."""
+
+    def __init__(self, partition: Partition, ranks: Ranks) -> None:
+        super().__init__(partition.graph, ranks)
+        if ranks.size > partition.parts:
+            raise InputError(
+                f"{self.name}: has {partition.parts} parts, too few for {ranks.size} ranks. Partition again."
+            )
+        assert partition.relation_owner is not None
+        holders = partition.holders(ranks.size).astype(np.uint16)
+        self.owners = holders[partition.owner], holders[partition.relation_owner]
+        self._parts = [partition.part(number, verify=True) for number in np.flatnonzero(holders == ranks.rank).tolist()]
+
+    @cached_property
+    def train(self) -> Triples:
+        parts = [self._checked(part.sources, part.edge_targets(), part.edge_columns) for part in self._parts]
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        joined: Any = [None if arrays[0] is None else frozen(np.concatenate(arrays)) for arrays in columns]
+        return parts[0] if len(parts) == 1 else Triples(*joined)
+
+
+def open_graph(path: Path, ranks: Ranks) -> KnowledgeGraph:
+    if is_partition(path):
+        return PartitionedGraph(open_partition(path, verify=True), ranks)
+    return KnowledgeGraph(open_verified(path), ranks)

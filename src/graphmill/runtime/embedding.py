@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -44,8 +45,8 @@ class EmbeddingTable:
         return np.arange(start, stop)
 
     def places(self, ids: Array) -> tuple[Array, Array]:
-        """Those of `ids` whose rows this process has, and where they are."""
-        return ids, ids
+        """Which of `ids` this process has, as positions among them, and where their rows are."""
+        return np.arange(len(ids)), ids
 
     def gather(self, ids: Array, out: Array | None = None) -> Array:
         out = np.empty((len(ids), self.width), np.float32) if out is None else out
@@ -60,10 +61,15 @@ class EmbeddingTable:
         """`rows` or `accumulators`, for every id."""
         return local
 
-    def load(self, local: Array, values: Array) -> None:
-        """The reverse of `whole`."""
-        for rows, piece in zip(row_ranges(values), pieces(values), strict=True):
-            local[rows] = piece
+    def load(self, local: Array, values: Array | None) -> None:
+        """The reverse of `whole`. Of several ranks, only the first has `values`."""
+        ranges = [] if values is None else zip(row_ranges(values), pieces(values), strict=True)
+        self.fill(local, ((np.arange(rows.start, rows.stop), piece) for rows, piece in ranges))
+
+    def fill(self, local: Array, parts: Iterable[tuple[Array, Array]]) -> None:
+        """Set some of `rows` or `accumulators` from pairs of ids and values."""
+        for ids, values in parts:
+            local[ids] = values
 
 
 def allocate_rows(count: int, width: int, folder: Path | None) -> Array:

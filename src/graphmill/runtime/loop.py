@@ -25,6 +25,7 @@ from graphmill.support.progress import progress
 SAVE_SECONDS = 60  # Between validations, a checkpoint is written this often.
 _ROUND_SAVE_SECONDS = 2  # After one, unless the last is younger than this: a small graph's epoch is a millisecond.
 _SAVE_SHARE = 0.05  # A large model is saved more rarely, so that saving takes about this share of the time at most.
+_AGREE_STEPS = 32  # Ranks that save together ask rank 0's clock this often.
 _NOTICE_SECONDS = 1
 
 log = logging.getLogger("graphmill")
@@ -50,7 +51,8 @@ class Task(Protocol):
 
     @property
     def best_in_checkpoint(self) -> bool:
-        """Whether a second copy of the weights is affordable. If not, the best ones live in the model's file alone."""
+        """Whether a second copy of the weights is affordable. If not, the best ones live in the model's file alone,
+        and the weights may be spread over the ranks, which then all take part in a save."""
 
     @property
     def if_diverged(self) -> str:
@@ -101,6 +103,7 @@ class Loop:
         self._noticed_at = -math.inf
         self._since_notice = np.zeros(3)  # loss, examples, seconds
         self._stop_signal = 0
+        self._all_save = ranks.size > 1 and not task.best_in_checkpoint
 
     def restore(self, checkpoint: Checkpoint, best: Best | None = None) -> None:
         """`best` is what the model's file says of itself, if the checkpoint does not hold the best weights."""
@@ -139,7 +142,8 @@ class Loop:
         epoch = position.step // self.task.steps_per_epoch
         with closing(self.task.steps(position.step, until, request)) as steps:
             while position.step < until and not self._stop_signal:
-                self._save_if_due(SAVE_SECONDS)
+                if not self._all_save or position.step % _AGREE_STEPS == 0:
+                    self._save_if_due(SAVE_SECONDS)
                 started = time.perf_counter()
                 taken = next(steps)
                 seconds = time.perf_counter() - started
@@ -196,12 +200,12 @@ class Loop:
             self.best_weights = {name: np.array(array) for name, array in weights.items()}
         else:
             best = Best(round_, self.position.step, validation.score)
-            self._write(lambda: self.folder.write_model(weights, best), weights)
+            self._write(lambda: self.folder.write_model(weights, best), weights, {})
 
     def _keep_best(self) -> None:
         """A round that was cut short competes too, but stays out of the checkpoint: an unbroken run never saw it."""
         position = self.position
-        if position.best_score and position.step % self._round:
+        if (position.best_score or not self.task.best_in_checkpoint) and position.step % self._round:
             validation = self._validate()
             if validation and validation.score > position.best_score:
                 self._note_best(validation, len(position.epochs) + 1)
@@ -211,7 +215,8 @@ class Loop:
             self.task.load(self.best_weights)
 
     def _save_if_due(self, seconds: float) -> None:
-        if time.perf_counter() - self._saved_at > max(seconds, self._save_seconds / _SAVE_SHARE):
+        due = time.perf_counter() - self._saved_at > max(seconds, self._save_seconds / _SAVE_SHARE)
+        if self.ranks.broadcast_json(due) if self._all_save else due:
             self._save()
 
     def _save(self) -> None:
@@ -226,16 +231,21 @@ class Loop:
                 if self.task.best_in_checkpoint:
                     self.folder.write_model(self.best_weights or weights)
 
-            self._write(write, weights)
+            self._write(write, weights, state)
         self._saved_at, self._saved_step = time.perf_counter(), self.position.step
         self._save_seconds = self._saved_at - started
 
-    def _write(self, write: Callable[[], None], weights: Mapping[str, Rows]) -> None:
-        if self.ranks.rank == 0:
-            with self.recorder.span("save"):
-                if not all(np.isfinite(piece).all() for array in weights.values() for piece in pieces(array)):
-                    raise self._diverged("a weight", self.position.step + 1)
+    def _write(self, write: Callable[[], None], weights: Mapping[str, Rows], state: Mapping[str, Rows]) -> None:
+        if self.ranks.rank and not self._all_save:
+            return
+        with self.recorder.span("save"):
+            if not all(np.isfinite(piece).all() for array in weights.values() for piece in pieces(array)):
+                raise self._diverged("a weight", self.position.step + 1)
+            if self.ranks.rank == 0:
                 write()
+            else:
+                for _, array in [*sorted(state.items()), *sorted(weights.items())]:  # in the order of the file
+                    deque(pieces(array), maxlen=0)
 
     def _diverged(self, what: str, step: int) -> InputError:
         return InputError(

@@ -31,6 +31,7 @@ RECORD, MODEL, CHECKPOINT, LOG, PROFILE = (
     "log.jsonl",
     "profile",
 )
+NAMES = "names.safetensors"
 _RETRAIN = "Restore the run from a copy, or train again."
 
 
@@ -123,15 +124,19 @@ class RunFolder:
 
     def clear(self) -> None:
         """The record is then replaced, not removed, so a kill never leaves files that no run owns."""
-        for name in MODEL, LOG, CHECKPOINT:
+        for name in MODEL, LOG, CHECKPOINT, NAMES:
             (self.path / name).unlink(missing_ok=True)
         shutil.rmtree(self.path / PROFILE, ignore_errors=True)
 
-    def read_record(self) -> Record:
+    def read_record(self, task: str | None = None) -> Record:
         if not self.exists():
             cause = f"is not a run: it has no {RECORD}" if self.path.exists() else "does not exist"
             raise InputError(f"{self.path}: {cause}. Give the folder that a `train --out` wrote.")
-        return read_document(self.path / RECORD, Record, FORMAT, VERSION, remedy=_RETRAIN)
+        record = read_document(self.path / RECORD, Record, FORMAT, VERSION, remedy=_RETRAIN)
+        if task and record.task != task:
+            command = "kge" if record.task == "kge" else "gnn"
+            raise InputError(f"{self.path}: is a run of `graphmill {command} train`. Use `graphmill {command}` on it.")
+        return record
 
     def write_record(self, record: Record) -> None:
         write_document(self.path / RECORD, record, FORMAT, VERSION)
@@ -199,8 +204,12 @@ class RunFolder:
         record = self.read_record()
         if verify:
             self.read_checkpoint()
-            if record.status == "finished" or (self.path / MODEL).exists():
+            # A knowledge-graph run that never validated has its weights in the checkpoint alone.
+            has_best = record.task != "kge" or record.results.get("best_step")
+            if (record.status == "finished" and has_best) or (self.path / MODEL).exists():
                 self.read_model()
+            if record.task == "kge":
+                read_tensors(self.path / NAMES, "graphmill-names", remedy=_RETRAIN, mapped=True)
         try:
             self.open_store(record.store)
             store_problem = None

@@ -11,7 +11,20 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, type_callable
 
 from graphmill.kernels.cpu.jit import inline
-from graphmill.kernels.cpu.simd import FEATURES, LANES, LLVM_VECTOR, VectorType, call_llvm, fma, splat, vector_type
+from graphmill.kernels.cpu.simd import (
+    FEATURES,
+    LANES,
+    LLVM_VECTOR,
+    VectorType,
+    call_llvm,
+    fma,
+    load,
+    load_first,
+    splat,
+    store,
+    store_first,
+    vector_type,
+)
 
 STACK_BYTES = 32 << 10
 SMALLEST_EXPONENT = -30.0  # exp gives 0 below it. Smaller weights would square to subnormal numbers, which are slow.
@@ -147,6 +160,15 @@ def row_at(_: Any, array: Any, row: Any) -> Any:
 
 
 @intrinsic
+def _store_half(_: Any, address: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        half = _lanes(builder, args[1], args[1], 0, LANES // 2)
+        builder.store(half, builder.inttoptr(args[0], half.type.as_pointer()), align=4)
+
+    return types.void(types.int64, vector_type), emit
+
+
+@intrinsic
 def stack_buffer(_: Any) -> Any:
     """The address of `STACK_BYTES` that are the calling kernel's own."""
 
@@ -156,6 +178,23 @@ def stack_buffer(_: Any) -> Any:
         return builder.ptrtoint(space, ir.IntType(64))
 
     return types.int64(), emit
+
+
+@inline
+def load_part(address: int, count: int) -> Any:
+    """`load_first` for a loop along a row, where all vectors but the last are whole and need no mask."""
+    return load(address) if count >= LANES else load_first(address, count)
+
+
+@inline
+def store_part(address: int, vector: Any, count: int) -> None:
+    """`store_first`, with half a vector as cheap as a whole one: that is how usual widths end."""
+    if count >= LANES:
+        store(address, vector)
+    elif count == LANES // 2:
+        _store_half(address, vector)
+    else:
+        store_first(address, vector, count)
 
 
 @inline

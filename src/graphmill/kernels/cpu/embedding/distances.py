@@ -9,15 +9,17 @@ from typing import Any
 from graphmill.kernels.cpu.embedding.arithmetic import (
     STACK_BYTES,
     absolute,
+    load_part,
     rough_inverse_root,
     row_at,
     sqrt,
     stack_buffer,
+    store_part,
     times_sign,
 )
 from graphmill.kernels.cpu.embedding.panels import pack_transposed
 from graphmill.kernels.cpu.jit import Array, inline, kernel
-from graphmill.kernels.cpu.simd import LANES, VECTOR_BYTES, fma, load, load_first, splat, splat_at, store, store_first
+from graphmill.kernels.cpu.simd import LANES, VECTOR_BYTES, fma, load, splat, splat_at, store
 
 TINY = 1e-20  # Added under a root that is divided by.
 _PANEL = STACK_BYTES // 2 // VECTOR_BYTES  # Vectors that fill half of the first-level cache.
@@ -61,19 +63,19 @@ def l1_backward(queries: Array, candidates: Array, d_scores: Array, d_queries: A
         for column in range(0, width, LANES):
             rest, offset = width - column, 4 * column
             for at in range(many):
-                store(panel + 2 * at * VECTOR_BYTES, load_first(row_at(candidates, first + at) + offset, rest))
+                store(panel + 2 * at * VECTOR_BYTES, load_part(row_at(candidates, first + at) + offset, rest))
                 store(panel + (2 * at + 1) * VECTOR_BYTES, splat(0))
             for query in range(count):
-                q, place = load_first(row_at(queries, query) + offset, rest), row_at(d_queries, query) + offset
-                d_q, weights = load_first(place, rest if first else 0), row_at(d_scores, query) + 4 * first
+                q, place = load_part(row_at(queries, query) + offset, rest), row_at(d_queries, query) + offset
+                d_q, weights = load_part(place, rest if first else 0), row_at(d_scores, query) + 4 * first
                 for at in range(many):
                     c = panel + 2 * at * VECTOR_BYTES
                     pull = times_sign(splat_at(weights + 4 * at), q - load(c))
                     store(c + VECTOR_BYTES, load(c + VECTOR_BYTES) + pull)
                     d_q -= pull
-                store_first(place, d_q, rest)
+                store_part(place, d_q, rest)
             for at in range(many):
-                store_first(row_at(d_candidates, first + at) + offset, load(panel + (2 * at + 1) * VECTOR_BYTES), rest)
+                store_part(row_at(d_candidates, first + at) + offset, load(panel + (2 * at + 1) * VECTOR_BYTES), rest)
 
 
 @inline
@@ -119,14 +121,14 @@ def modulus_backward(queries: Array, candidates: Array, d_scores: Array, d_queri
             rest, offset = width - column, 4 * column
             for at in range(many):
                 c, source = panel + at * cell, row_at(candidates, first + at) + offset
-                store(c, load_first(source, rest))
-                store(c + imaginary, load_first(source + second, rest))
+                store(c, load_part(source, rest))
+                store(c + imaginary, load_part(source + second, rest))
                 store(c + d_real, splat(0))
                 store(c + d_imaginary, splat(0))
             for query in range(count):
                 q, place = row_at(queries, query) + offset, row_at(d_queries, query) + offset
-                qx, qy, weights = load_first(q, rest), load_first(q + second, rest), row_at(d_scores, query) + 4 * first
-                d_qx, d_qy = load_first(place, rest if first else 0), load_first(place + second, rest if first else 0)
+                qx, qy, weights = load_part(q, rest), load_part(q + second, rest), row_at(d_scores, query) + 4 * first
+                d_qx, d_qy = load_part(place, rest if first else 0), load_part(place + second, rest if first else 0)
                 for at in range(many):
                     c = panel + at * cell
                     x, y = qx - load(c), qy - load(c + imaginary)
@@ -135,9 +137,9 @@ def modulus_backward(queries: Array, candidates: Array, d_scores: Array, d_queri
                     store(c + d_real, load(c + d_real) + x)
                     store(c + d_imaginary, load(c + d_imaginary) + y)
                     d_qx, d_qy = d_qx - x, d_qy - y
-                store_first(place, d_qx, rest)
-                store_first(place + second, d_qy, rest)
+                store_part(place, d_qx, rest)
+                store_part(place + second, d_qy, rest)
             for at in range(many):
                 c, target = panel + at * cell, row_at(d_candidates, first + at) + offset
-                store_first(target, load(c + d_real), rest)
-                store_first(target + second, load(c + d_imaginary), rest)
+                store_part(target, load(c + d_real), rest)
+                store_part(target + second, load(c + d_imaginary), rest)

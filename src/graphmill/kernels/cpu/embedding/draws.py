@@ -2,8 +2,10 @@
 
 import numpy as np
 
+from graphmill.kernels.cpu.embedding.arithmetic import row_at
 from graphmill.kernels.cpu.jit import Array, inline, kernel
 from graphmill.kernels.cpu.random import below, mix
+from graphmill.kernels.cpu.simd import prefetch
 
 
 @inline
@@ -41,6 +43,10 @@ def read_examples(
     """
     count = len(examples)
     rows = np.empty(count, np.int64)
+    for at in range(count):
+        prefetch(row_at(heads, examples[at] >> 1))
+        prefetch(row_at(relations, examples[at] >> 1))
+        prefetch(row_at(tails, examples[at] >> 1))
     for at in range(count):
         triple, side = examples[at] >> 1, examples[at] & 1
         entities[at + side * count], entities[at + (1 - side) * count] = heads[triple], tails[triple]

@@ -8,7 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.kernels.cpu.embedding.arithmetic import absolute, at_least, exp, if_less, largest, log1p, row_at, total
+from graphmill.kernels.cpu.embedding.arithmetic import (
+    absolute,
+    at_least,
+    exp,
+    if_less,
+    largest,
+    load_part,
+    log1p,
+    row_at,
+    total,
+)
 from graphmill.kernels.cpu.jit import Array, inline, kernel
 from graphmill.kernels.cpu.simd import LANES, VECTOR_BYTES, fma, load, splat, store
 
@@ -16,10 +26,13 @@ _NEVER = np.float32(-1e30)  # A score that adds nothing to any loss.
 
 
 @kernel
-def hide_answers(negatives: Array, candidates: Array, answers: Array) -> None:
-    """Keep a query's own answer, and the padding, from counting as negatives."""
+def hide_answers(negatives: Array, candidates: Array, bonuses: Array, answers: Array, out: Array) -> None:
+    """Add each candidate's bonus. Keep a query's own answer, and the padding, from counting as negatives."""
     for at in range(len(answers)):
-        row, answer = negatives[at], answers[at]
+        row, answer = out[at], answers[at]
+        for column in range(0, len(candidates), LANES):
+            bonus = load_part(row_at(bonuses, column), len(candidates) - column)
+            store(row_at(out, at) + 4 * column, load(row_at(negatives, at) + 4 * column) + bonus)
         for column in range(len(candidates)):
             row[column] = _NEVER if candidates[column] == answer else row[column]
         for column in range(len(candidates), len(row)):

@@ -1,9 +1,9 @@
 """The score of each query against one row of its own, such as its answer; and the gradients of that."""
 
-from graphmill.kernels.cpu.embedding.arithmetic import absolute, row_at, sqrt, times_sign, total
+from graphmill.kernels.cpu.embedding.arithmetic import absolute, load_part, row_at, sqrt, store_part, times_sign, total
 from graphmill.kernels.cpu.embedding.distances import TINY
 from graphmill.kernels.cpu.jit import Array, kernel
-from graphmill.kernels.cpu.simd import LANES, fma, load_first, splat, store_first
+from graphmill.kernels.cpu.simd import LANES, fma, splat
 
 DOT, EUCLIDEAN, L1, MODULUS = range(4)
 
@@ -16,11 +16,11 @@ def pair_scores(measure: int, queries: Array, rows: Array, out: Array) -> None:
         for column in range(0, width, LANES):
             rest, q, c = width - column, row_at(queries, at) + 4 * column, row_at(rows, at) + 4 * column
             if measure == DOT:
-                sums = fma(load_first(q, rest), load_first(c, rest), sums)
+                sums = fma(load_part(q, rest), load_part(c, rest), sums)
                 continue
-            x = load_first(q, rest) - load_first(c, rest)
+            x = load_part(q, rest) - load_part(c, rest)
             if measure == MODULUS:
-                y = load_first(q + 4 * width, rest) - load_first(c + 4 * width, rest)
+                y = load_part(q + 4 * width, rest) - load_part(c + 4 * width, rest)
                 sums += sqrt(fma(x, x, y * y))
             else:
                 sums += absolute(x) if measure == L1 else x * x
@@ -47,16 +47,16 @@ def pair_backward(
         for column in range(0, width, LANES):
             rest, scale = width - column, weight
             if measure == MODULUS:
-                x = load_first(q + 4 * column, rest) - load_first(c + 4 * column, rest)
-                y = load_first(q + 4 * (width + column), rest) - load_first(c + 4 * (width + column), rest)
+                x = load_part(q + 4 * column, rest) - load_part(c + 4 * column, rest)
+                y = load_part(q + 4 * (width + column), rest) - load_part(c + 4 * (width + column), rest)
                 scale = weight / sqrt(fma(x, x, fma(y, y, splat(TINY))))
             for half in range(halves):
                 offset = 4 * (half * width + column)
-                query, row = load_first(q + offset, rest), load_first(c + offset, rest)
+                query, row = load_part(q + offset, rest), load_part(c + offset, rest)
                 if measure == DOT:
                     for_query, for_row = scale * row, scale * query
                 else:
                     for_row = times_sign(scale, query - row) if measure == L1 else scale * (query - row)
                     for_query = splat(0) - for_row
-                store_first(d_q + offset, load_first(d_q + offset, rest) + for_query, rest)
-                store_first(d_c + offset, load_first(d_c + offset, rest if add else 0) + for_row, rest)
+                store_part(d_q + offset, load_part(d_q + offset, rest) + for_query, rest)
+                store_part(d_c + offset, load_part(d_c + offset, rest if add else 0) + for_row, rest)

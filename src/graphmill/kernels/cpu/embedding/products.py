@@ -7,10 +7,18 @@ on where in the matrix it stands, which is what lets ranking find ties.
 import numpy as np
 
 from graphmill.kernels.cpu.dense import DEPTH, STRIP, strip_product
-from graphmill.kernels.cpu.embedding.arithmetic import at_least, row_at, sqrt, stack_buffer, total
+from graphmill.kernels.cpu.embedding.arithmetic import (
+    at_least,
+    load_part,
+    row_at,
+    sqrt,
+    stack_buffer,
+    store_part,
+    total,
+)
 from graphmill.kernels.cpu.embedding.panels import pack_transposed
 from graphmill.kernels.cpu.jit import Array, kernel
-from graphmill.kernels.cpu.simd import LANES, VECTOR_BYTES, fma, load, load_first, splat, store, store_first
+from graphmill.kernels.cpu.simd import LANES, VECTOR_BYTES, fma, load, splat, store
 
 _ROW_TILE = 288  # Rows of `a` that stay in the second-level cache.
 
@@ -33,7 +41,7 @@ def product(a: Array, transpose_a: bool, b: Array, transpose_b: bool, out: Array
                     pack_transposed(row_at(b, column) + 4 * k, b.strides[0], wide, deep, panel)
                 else:
                     for step in range(deep):
-                        store(panel + step * VECTOR_BYTES, load_first(row_at(b, k + step) + 4 * column, wide))
+                        store(panel + step * VECTOR_BYTES, load_part(row_at(b, k + step) + 4 * column, wide))
                 for row in range(top, bottom, STRIP):
                     left, c = row_at(a, 0) + row * a_row + k * a_step, row_at(out, row) + 4 * column
                     strip_product(left, a_row, a_step, panel, deep, c, out.strides[0], bottom - row, wide, k > 0)
@@ -45,7 +53,7 @@ def square_norms(rows: Array, out: Array) -> None:
     for at in range(len(rows)):
         squares = splat(0)
         for column in range(0, width, LANES):
-            x = load_first(row_at(rows, at) + 4 * column, width - column)
+            x = load_part(row_at(rows, at) + 4 * column, width - column)
             squares = fma(x, x, squares)
         out[at] = total(squares)
 
@@ -57,8 +65,8 @@ def dots_to_distances(scores: Array, query_norms: Array, candidate_norms: Array)
     for at in range(len(scores)):
         for column in range(0, count, LANES):
             place = row_at(scores, at) + 4 * column
-            norms = splat(query_norms[at]) + load_first(row_at(candidate_norms, column), count - column)
-            store(place, splat(0) - sqrt(at_least(fma(splat(-2), load_first(place, count - column), norms), splat(0))))
+            norms = splat(query_norms[at]) + load_part(row_at(candidate_norms, column), count - column)
+            store(place, splat(0) - sqrt(at_least(fma(splat(-2), load_part(place, count - column), norms), splat(0))))
 
 
 @kernel
@@ -72,9 +80,9 @@ def distance_weights(scores: Array, query_norms: Array, d_scores: Array, row_sum
         least, sums = splat(1e-3 * np.sqrt(query_norms[at]) + 1e-12), splat(0)
         for column in range(0, count, LANES):
             rest, place, sums_place = count - column, row_at(d_scores, at) + 4 * column, row_at(column_sums, column)
-            weights = load_first(place, rest) / at_least(splat(0) - load(row_at(scores, at) + 4 * column), least)
+            weights = load_part(place, rest) / at_least(splat(0) - load(row_at(scores, at) + 4 * column), least)
             store(place, weights)
-            store_first(sums_place, load_first(sums_place, rest) + weights, rest)
+            store_part(sums_place, load_part(sums_place, rest) + weights, rest)
             sums += weights
         row_sums[at] = total(sums)
 

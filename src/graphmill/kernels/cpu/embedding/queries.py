@@ -3,17 +3,17 @@
 Where `asks_head` is set, the entity is the tail, and the relation acts in reverse.
 """
 
-from graphmill.kernels.cpu.embedding.arithmetic import row_at
+from graphmill.kernels.cpu.embedding.arithmetic import load_part, row_at, store_part
 from graphmill.kernels.cpu.jit import Array, inline, kernel
-from graphmill.kernels.cpu.simd import LANES, fma, load_first, splat, store_first
+from graphmill.kernels.cpu.simd import LANES, fma, splat
 
 ADD, MULTIPLY, COMPLEX, CROSS = range(4)
-"""e ± r; e r; e r or e conj(r), of rows [real | imaginary]; and SimplE's ½ [e₂ r₂ | e₁ r₁], r's halves swapped in reverse."""
+"""e ± r; e r; e r or e conj(r), of rows [real | imaginary]; SimplE's ½ [e₂ r₂ | e₁ r₁], or with r₁ and r₂ swapped."""
 
 
 @inline
 def _add_to(address: int, vector: object, count: int) -> None:
-    store_first(address, load_first(address, count) + vector, count)
+    store_part(address, load_part(address, count) + vector, count)
 
 
 @kernel
@@ -26,17 +26,17 @@ def compose(how: int, entities: Array, relations: Array, slots: Array, asks_head
         for column in range(0, width, LANES):
             rest, offset = width - column, 4 * column
             e, r, q = row_at(entities, at) + offset, row_at(relations, slots[at]) + offset, row_at(out, at) + offset
-            e1, r1 = load_first(e, rest), load_first(r + swap, rest)
+            e1, r1 = load_part(e, rest), load_part(r + swap, rest)
             if how < COMPLEX:
-                store_first(q, fma(sign, r1, e1) if how == ADD else e1 * r1, rest)
+                store_part(q, fma(sign, r1, e1) if how == ADD else e1 * r1, rest)
                 continue
-            e2, r2 = load_first(e + second, rest), load_first(r + second - swap, rest)
+            e2, r2 = load_part(e + second, rest), load_part(r + second - swap, rest)
             if how == COMPLEX:
                 q1, q2 = e1 * r1 - e2 * (sign * r2), fma(e1, sign * r2, e2 * r1)
             else:
                 q1, q2 = splat(0.5) * e2 * r2, splat(0.5) * e1 * r1
-            store_first(q, q1, rest)
-            store_first(q + second, q2, rest)
+            store_part(q, q1, rest)
+            store_part(q + second, q2, rest)
 
 
 @kernel
@@ -64,19 +64,19 @@ def compose_backward(
                 row_at(d_queries, at) + offset,
             )
             d_e, d_r = row_at(d_entities, at) + offset, row_at(d_relations, slots[at]) + offset
-            e1, r1, g1 = load_first(e, rest), load_first(r + swap, rest), load_first(g, rest)
+            e1, r1, g1 = load_part(e, rest), load_part(r + swap, rest), load_part(g, rest)
             if how < COMPLEX:
-                store_first(d_e, g1 if how == ADD else g1 * r1, rest)
+                store_part(d_e, g1 if how == ADD else g1 * r1, rest)
                 _add_to(d_r, g1 * (sign if how == ADD else e1), rest)
                 continue
-            e2, r2, g2 = load_first(e + second, rest), load_first(r + second - swap, rest), load_first(g + second, rest)
+            e2, r2, g2 = load_part(e + second, rest), load_part(r + second - swap, rest), load_part(g + second, rest)
             if how == COMPLEX:
                 d_e1, d_e2 = fma(g1, r1, g2 * (sign * r2)), g2 * r1 - g1 * (sign * r2)
                 d_r1, d_r2 = fma(g1, e1, g2 * e2), sign * (g2 * e1 - g1 * e2)
             else:
                 g1, g2 = splat(0.5) * g1, splat(0.5) * g2
                 d_e1, d_e2, d_r1, d_r2 = g2 * r1, g1 * r2, g2 * e1, g1 * e2
-            store_first(d_e, d_e1, rest)
-            store_first(d_e + second, d_e2, rest)
+            store_part(d_e, d_e1, rest)
+            store_part(d_e + second, d_e2, rest)
             _add_to(d_r + swap, d_r1, rest)
             _add_to(d_r + second - swap, d_r2, rest)

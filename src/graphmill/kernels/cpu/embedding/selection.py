@@ -69,7 +69,8 @@ def keep_best(scores: Array, ids: Array, best_scores: Array, best_ids: Array) ->
             score = row[column]
             if score > heap[0]:
                 at = 0
-                while (child := 2 * at + 1) < size:
+                while 2 * at + 1 < size:
+                    child = 2 * at + 1
                     if child + 1 < size and (heap[child + 1], -heap_ids[child + 1]) < (heap[child], -heap_ids[child]):
                         child += 1
                     if score <= heap[child]:

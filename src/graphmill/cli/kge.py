@@ -1,0 +1,154 @@
+"""`graphmill kge train` and `graphmill kge eval`"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from graphmill.cli import kge_queries
+from graphmill.cli.command import Commands, Result, add_command, add_common_flags, real, whole
+from graphmill.cli.ranks import add_rank_flags, job_result
+from graphmill.kge.recipes import PRESETS
+from graphmill.kge.settings import LOSSES, MAX_BATCH, MAX_CHUNK, MAX_DIM, MAX_NEGATIVES, MODELS, Settings
+
+_METRICS = ("mrr", "mr", "hits@1", "hits@3", "hits@10")
+
+
+def register(commands: Commands) -> None:
+    summary = "Train knowledge-graph embeddings, rank with them, or ask them."
+    parser = commands.add_parser("kge", help=summary, description=summary, allow_abbrev=False)
+    add_common_flags(parser)
+    actions = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    _add_train_flags(add_command(actions, "train", "Train embeddings on a store of triples.", run_train))
+    _add_eval_flags(add_command(actions, "eval", "Rank held-out triples with a run's model.", run_eval))
+    kge_queries.register(actions)
+
+
+def _add_train_flags(parser: argparse.ArgumentParser) -> None:
+    number, positive = real("", lambda value: True), real("above 0", lambda value: value > 0)
+    at_least_zero, share = (
+        real("of at least 0", lambda value: value >= 0),
+        real("from 0 to 1", lambda value: 0 <= value <= 1),
+    )
+    switch = argparse.BooleanOptionalAction
+    add = parser.add_argument
+    add("store", type=Path, metavar="STORE")
+    add("--out", type=Path, required=True, metavar="RUN", help="the folder for the model and the log")
+    add("--preset", metavar="NAME", help=f"settings tuned for a known graph: {', '.join(PRESETS)}")
+    add("--warm-start", type=Path, metavar="RUN", help="begin with that run's rows; new names get new ones")
+    add("--resume", action="store_true", help="go on from RUN's checkpoint, with its settings")
+    add("--force", action="store_true", help="replace a run that is in RUN")
+
+    add = parser.add_argument_group(
+        "the model", "Whatever is left out is chosen for the model and the graph."
+    ).add_argument
+    add("--model", metavar="NAME", help=f"{', '.join(MODELS)}; transe is transe_l2 (default complex)")
+    add("--score", metavar="FILE.py:NAME", help="a score function of your own, in PyTorch")
+    add("--dim", type=whole(1, MAX_DIM), metavar="N", help="floats an entity")
+    add("--relation-dim", type=whole(1, MAX_DIM), metavar="N", help="floats a relation, for transr and --score")
+    add("--gamma", type=number, metavar="X", help="a distance model's score is gamma less the distance")
+    add("--reciprocal", action=switch, help="separate relation rows for asking heads and tails")
+    add("--init-scale", type=positive, metavar="X", help="rows start uniform between -X and X")
+
+    add = parser.add_argument_group("the loss").add_argument
+    add("--loss", choices=LOSSES, type=lambda text: text.lower().replace("-", "_"))
+    add("--margin", type=number, metavar="X", help="by which an answer should lead")
+    add("--temperature", type=at_least_zero, metavar="X", help="of self-adversarial weights; 0 weighs all alike")
+    add("--regularizer", type=str.lower, metavar="NAME", help="n3, or l1 to l9 for a power of each float")
+    add("--regularization", type=at_least_zero, metavar="X", help="its weight, for each example")
+    add("--regularize-negatives", action=switch, help="penalise the negatives' rows too")
+    add(
+        "--dropout",
+        type=real("of at least 0 and below 1", lambda value: 0 <= value < 1),
+        metavar="P",
+        help="on entities",
+    )
+    add("--use-weights", action=switch, help="weigh triples as the store does (the default)")
+
+    add = parser.add_argument_group("the negatives").add_argument
+    add("--negatives", type=negatives, metavar="N|all", help="drawn for each chunk")
+    add("--in-batch", action=switch, help="add the chunk's other answers, which come by degree")
+    add("--typed-negatives", type=share, metavar="P", help="the share that is drawn from the answer's type")
+    add("--type-constrained", dest="typed_negatives", action="store_const", const=1.0, help="--typed-negatives 1")
+    add("--chunk-size", type=whole(1, MAX_CHUNK), metavar="N", help="examples that share negatives")
+
+    add = parser.add_argument_group("the steps").add_argument
+    add("--batch-size", type=whole(1, MAX_BATCH), metavar="N")
+    add("--lr", type=positive, metavar="X", help="Adagrad's learning rate")
+    add("--relation-lr", type=positive, metavar="X", help="the same for relations")
+    add("--epochs", type=whole(1), metavar="N", help="each asks for both ends of every triple")
+    add("--max-steps", type=whole(1), metavar="N")
+    add("--deterministic", action=switch, help="the same weights on any number of threads, a little slower")
+    add("--log-interval", type=whole(1), metavar="STEPS", help="between notices of the loss")
+    add("--eval-interval", type=whole(1), metavar="STEPS", help="between validations")
+    add("--patience", type=whole(0), metavar="N", help="stop after N validations without a better model; 0 for never")
+    add("--valid-triples", type=whole(1), metavar="N", help="validate on a sample of N triples")
+    add("--valid-candidates", type=whole(1), metavar="N", help="and among a sample of N entities")
+    add("--no-eval", dest="evaluate", action="store_const", const=False, help="skip validation and test")
+
+    add = parser.add_argument_group("resources").add_argument
+    add("--table-dir", type=Path, metavar="DIR", help="keep the tables in mapped files there, not in memory")
+    add("--profile", action="store_true", help="record a trace for `graphmill profile` and Perfetto")
+    add_rank_flags(parser)
+
+
+def _add_eval_flags(parser: argparse.ArgumentParser) -> None:
+    kge_queries.add_run_flags(parser)
+    add = parser.add_argument
+    add("--split", default="test", metavar="NAME", help="test (the default), valid or train")
+    add("--raw", action="store_true", help="let other known answers count against an answer")
+    add("--triples", type=whole(1), metavar="N", help="rank a sample of N triples")
+    add("--candidates", type=whole(1), metavar="N", help="among a sample of N entities")
+    add("--same-type", action="store_true", help="only among entities of the answer's type")
+    add("--by-relation", action="store_true", help="add the figures of each relation")
+    add_rank_flags(parser)
+
+
+def negatives(text: str) -> int | str:
+    return "all" if text.lower() in ("all", "-1") else whole(0, MAX_NEGATIVES)(text)
+
+
+def run_train(args: argparse.Namespace) -> Result:
+    from graphmill.kge.training import train
+
+    names = ["preset", "score", "warm_start", "table_dir", "resume", "force", "profile", "procs", "rank_timeout"]
+    names += vars(args).keys() & Settings.__struct_fields__
+    results = train(args.store, args.out, **{name: getattr(args, name) for name in names})
+    return job_result(
+        results, format_results(results) + f"\nNext: graphmill kge predict {args.out} --head H --relation R"
+    )
+
+
+def format_results(results: dict[str, Any]) -> str:
+    early = ", stopped early" if results["ended_by"] == "patience" else ""
+    speed = f"{results['triples_per_second']:,.0f} triples a second"
+    lines = [f"{results['steps']:,} steps in {results['train_seconds']:.1f} s ({speed}){early}"]
+    if results["best_step"]:
+        lines.append(f"valid: mrr {results['valid_mrr']:.4f}, at step {results['best_step']:,}")
+    if results["mrr"] is not None:
+        lines.append(f"test, filtered: {_figures(results)}")
+    return "\n".join(lines)
+
+
+def run_eval(args: argparse.Namespace) -> Result:
+    from graphmill.kge.evaluation import EvaluationRequest, Trial, evaluate_run
+    from graphmill.runtime.ranks import run_job
+
+    trial = Trial(
+        args.split, not args.raw, args.triples, args.candidates, args.same_type, args.by_relation, args.seed or 0
+    )
+    request = EvaluationRequest(args.run, args.store, args.score, trial)
+    results = run_job(evaluate_run, request, procs=args.procs, timeout=args.rank_timeout)
+    among = "entities of their type" if args.same_type else f"{results['candidates']:,} entities"
+    lines = [
+        f"{results['triples']:,} {args.split} triples among {among}, in {results['eval_seconds']:.1f} s",
+        f"{'raw' if args.raw else 'filtered'}: {_figures(results)}",
+        *(f"  {side}s: {_figures(results[side])}" for side in ("tail", "head")),
+    ]
+    if args.by_relation:
+        columns = "triples", "mrr", "tail_mrr", "head_mrr", "hits@1", "hits@10", "relation"
+        lines += ["", kge_queries.format_rows([{key: line[key] for key in columns} for line in results["by_relation"]])]
+    return job_result(results, "\n".join(lines))
+
+
+def _figures(metrics: dict[str, Any]) -> str:
+    return ", ".join(f"{name} {metrics[name]:.{1 if name == 'mr' else 4}f}" for name in _METRICS)

@@ -1,0 +1,180 @@
+"""`graphmill kge predict`, `similar` and `export`"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from graphmill.cli.command import Commands, Result, add_command, whole
+from graphmill.kge.settings import EXPORT_FORMATS, SIMILARITIES
+from graphmill.support.errors import InputError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from graphmill.kernels.cpu.jit import Array
+    from graphmill.kge.answers import Answerer
+    from graphmill.kge.names import Vocabulary
+
+MAX_PRINTED = 1_000_000  # rows; a file takes any number
+_ROWS_AT_A_TIME = 4_000_000
+
+
+def register(actions: Commands) -> None:
+    parser = add_command(actions, "predict", "List the likeliest heads, relations or tails.", run_predict)
+    add_run_flags(parser)
+    add = parser.add_argument_group("the query", "Give two parts of a triple, or a file.").add_argument
+    for part in ("head", "relation", "tail"):
+        add(f"--{part}", metavar="NAME")
+    add("--queries", type=Path, metavar="FILE", help="rows of head, relation and tail, with ? for the answer")
+    add("--ask", choices=["head", "relation", "tail"], help="the part to find in every row of FILE")
+    add("--exclude-known", action="store_true", help="leave out the store's triples, of every split")
+    _add_answer_flags(parser)
+
+    parser = add_command(actions, "similar", "List the entities or relations most like a given one.", run_similar)
+    add_run_flags(parser)
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("--entity", action="append", metavar="NAME", help="may be repeated")
+    add("--relation", action="append", metavar="NAME", help="may be repeated")
+    add("--queries", type=Path, metavar="FILE", help="an entity on each line")
+    add("--all", action="store_true", help="every entity")
+    parser.add_argument("--similarity", choices=SIMILARITIES, default="cosine", help="l2 and l1 are negated distances")
+    _add_answer_flags(parser)
+
+    parser = add_command(actions, "export", "Write a run's embeddings for other tools.", run_export)
+    add_run_flags(parser)
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="DIR", help="or a .parquet file, for the entities alone"
+    )
+    parser.add_argument("--format", choices=EXPORT_FORMATS, help="npy (the default) comes with id maps")
+    parser.add_argument("--force", action="store_true", help="replace files that are there")
+
+
+def add_run_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN")
+    parser.add_argument("--store", type=Path, metavar="STORE", help="where the run's store is, if it has moved")
+    parser.add_argument("--score", metavar="FILE.py:NAME", help="the run's score function, if it was your own")
+
+
+def _add_answer_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("the answers").add_argument
+    add("-k", "--k", "--top-k", "--top", type=whole(1), default=10, metavar="N", help="for each query (default 10)")
+    add("--type", action="append", metavar="NAME", help="only entities of this type; may be repeated")
+    add("--candidates", type=Path, metavar="FILE", help="only these names, one on each line")
+    add("--encoding", metavar="NAME", help="of the files, if it is not UTF-8")
+    add(
+        "--out",
+        type=Path,
+        metavar="FILE",
+        help="ending in .parquet, .csv, .tsv or .csv.gz; by default they are printed",
+    )
+    add("--for-spreadsheet", action="store_true", help="put an apostrophe before text that looks like a formula")
+    add("--force", action="store_true", help="replace FILE")
+
+
+def run_predict(args: argparse.Namespace) -> Result:
+    import numpy as np
+
+    from graphmill.kge.answers import ASKED
+
+    parts = [args.head, args.relation, args.tail]
+    if parts.count(None) != (3 if args.queries else 1) or (args.ask and not args.queries):
+        raise InputError("give two of --head, --relation and --tail to find the third, or else --queries FILE.")
+    answerer = _open(args)
+    if args.queries:
+        from graphmill.kge.query_files import read_queries
+
+        queries = read_queries(args.queries, answerer.part_names, args.ask, args.encoding)
+    else:
+        named = zip(parts, answerer.part_names, strict=True)
+        queries = np.array([[ASKED if part is None else names.numbers([part])[0] for part, names in named]])
+    asks_relation = queries[:, 1] == ASKED
+    if (args.type or args.candidates) and asks_relation.any() != asks_relation.all():
+        raise InputError(
+            f"{args.queries}: asks for entities and for relations, so no one set of candidates fits. Split it."
+        )
+    among = _among(args, answerer, answerer.part_names[int(asks_relation[0])])
+    return _deliver(
+        args,
+        "predictions",
+        queries,
+        lambda some, first: answerer.complete(some, args.k, args.exclude_known, among, first),
+    )
+
+
+def run_similar(args: argparse.Namespace) -> Result:
+    import numpy as np
+
+    answerer = _open(args)
+    names = answerer.names.relations if args.relation else answerer.names.entities
+    if args.queries:
+        rows = _read_names(args.queries, names, args.encoding)
+    else:
+        rows = np.arange(len(names)) if args.all else names.numbers(args.entity or args.relation)
+    among = _among(args, answerer, names)
+    return _deliver(
+        args, "similar", rows, lambda some, first: answerer.similar(names, some, args.k, args.similarity, among, first)
+    )
+
+
+def run_export(args: argparse.Namespace) -> Result:
+    from graphmill.kge.export import export
+
+    answerer = _open(args)
+    files = [str(path) for path in export(answerer.embeddings, answerer.names, args.out, args.format, args.force)]
+    counts = {"entities": len(answerer.names.entities), "relations": len(answerer.names.relations)}
+    return Result({"out": str(args.out), "files": files, **counts}, "\n".join(files))
+
+
+def format_rows(rows: list[dict[str, Any]]) -> str:
+    """Aligned columns under their names."""
+    if not rows:
+        return "No candidate is left."
+    lines = [
+        list(rows[0]),
+        *([f"{cell:.4f}" if isinstance(cell, float) else str(cell) for cell in row.values()] for row in rows),
+    ]
+    widths = [min(48, max(map(len, column))) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _open(args: argparse.Namespace) -> Answerer:
+    from graphmill.kge.trained import open_run
+
+    return open_run(args.run, args.store, args.score)
+
+
+def _read_names(path: Path, names: Vocabulary, encoding: str | None) -> Array:
+    from graphmill.kge.query_files import read_names
+
+    return read_names(path, names, encoding)
+
+
+def _among(args: argparse.Namespace, answerer: Answerer, names: Vocabulary) -> Array | None:
+    return answerer.among(names, args.candidates and _read_names(args.candidates, names, args.encoding), args.type)
+
+
+def _deliver(args: argparse.Namespace, key: str, queries: Array, answer: Callable[[Array, int], pa.Table]) -> Result:
+    if args.out is None:
+        table = answer(queries, 0) if len(queries) == 1 or len(queries) * args.k <= MAX_PRINTED else None
+        if table is None or len(table) > MAX_PRINTED:
+            raise InputError(
+                f"more than {MAX_PRINTED:,} answers are too many to print. Write them to a file with --out."
+            )
+        shown = table.drop_columns("query") if len(queries) == 1 else table
+        return Result(
+            {"queries": len(queries), key: table.to_pylist()}, "" if args.json else format_rows(shown.to_pylist())
+        )
+    from graphmill.runtime.tables import TableFile
+
+    file, at_a_time = (
+        TableFile(args.out, force=args.force, for_spreadsheet=args.for_spreadsheet),
+        max(1, _ROWS_AT_A_TIME // args.k),
+    )
+    with file.writing() as write:
+        for first in range(0, len(queries), at_a_time):
+            write(answer(queries[first : first + at_a_time], first))
+    fields = {"queries": len(queries), "rows": file.rows, "out": str(args.out)}
+    return Result(fields, f"{args.out}: {file.rows:,} answers to {len(queries):,} queries")

@@ -1,0 +1,74 @@
+"""What a run of this task keeps in its folder, besides what every run does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from graphmill.kge.embeddings import table_shapes
+from graphmill.kge.models import BUILT_IN, Model
+from graphmill.kge.settings import Settings
+from graphmill.partition import is_partition, open_partition
+from graphmill.runtime.run_folder import CHECKPOINT, MODEL, Record, RunFolder
+from graphmill.runtime.tensors import Arrays
+from graphmill.support.errors import InputError
+
+TASK = "kge"
+
+Score: TypeAlias = Callable[..., Any] | str | None
+
+
+def read_record(folder: RunFolder) -> Record:
+    return folder.read_record(TASK)
+
+
+def read_weights(folder: RunFolder) -> Arrays:
+    """The best on validation. A run that never validated keeps its tables once, in the checkpoint."""
+    if (folder.path / MODEL).exists() or not (folder.path / CHECKPOINT).exists():
+        return folder.read_model()
+    checkpoint = folder.read_checkpoint()
+    assert checkpoint
+    return folder.read_model() if checkpoint.position.best_score else checkpoint.weights
+
+
+def fitting_weights(folder: RunFolder, model: Model, entities: int, relations: int) -> Arrays:
+    """Kernels do not check addresses, so the shapes are checked here."""
+    weights, own = read_weights(folder), {name: array.shape for name, array in model.parameters().items()}
+    if {name: array.shape for name, array in weights.items()} != table_shapes(model, entities, relations) | own:
+        is_own = model.settings.model == "custom"
+        cause = "the score function has other parameters" if is_own else "its files belong to different runs"
+        raise InputError(f"{folder.path}: its weights do not fit its model: {cause}.")
+    return weights
+
+
+def stored_graph(folder: RunFolder, record: Record, given: Path | None) -> Path:
+    """Where the store that the run was trained on is, or a partition of it."""
+    for place in [given] if given else [Path(record.store.path), folder.path / record.store.relative_path]:
+        if is_partition(place) and open_partition(place).graph.digest == record.store.digest:
+            return place
+    path = folder.open_store(record.store, given).path
+    assert path
+    return path
+
+
+def build_model(settings: Settings, score: Score, recorded: str | None = None) -> Model:
+    if settings.model != "custom":
+        if score is not None:
+            raise InputError(f"the model is {settings.model}, which has its own score function. Leave --score out.")
+        return BUILT_IN[settings.model](settings)
+    if score is None:
+        was = f" ({recorded})" if recorded else ""
+        raise InputError(
+            f"the model has a score function of your own{was}, and a run holds no code. "
+            "Give it with --score FILE.py:NAME, or in Python with score=."
+        )
+    from graphmill.kge.custom import Custom
+
+    return Custom(settings, score)
+
+
+def score_name(score: Score) -> str | None:
+    if score is None or isinstance(score, str):
+        return score
+    return str(getattr(score, "__qualname__", type(score).__qualname__))
