@@ -25,9 +25,10 @@ from graphmill.runtime.ranks import run_job
 from graphmill.runtime.remote import requests
 from graphmill.runtime.remote.features import RemoteFeatures, hottest_remote_nodes
 from graphmill.runtime.remote.stages import remote_sample_stage
+from graphmill.sampling.rows import PlacedRows, densify
 from graphmill.sampling.stages import sample_stage
 from graphmill.store import NODE
-from tests.graphs import dense_features, learnable_graph, make_graph, to_sparse
+from tests.graphs import dense_features, learnable_graph, to_sparse
 
 # 300 training nodes in batches of 299 leave a last batch of one, in which two ranks have nothing.
 COMMON = {"hidden": 16, "epochs": 3, "epochs_given": True, "batch_size": 299, "fanout": [4, 3], "lr": 0.01}
@@ -35,7 +36,12 @@ RUNS = {  # name: (the graph, its parts or 0 for the whole store, settings, reso
     "a part a rank": ("dense", 3, {"model": "sage", "scaling": "standard"}, Resources(workers=1)),
     "several parts a rank": ("sparse", 5, {"model": "gcn", "scaling": "standard"}, Resources(cache=0)),
     "a rank with no part": ("sparse", 2, {"model": "gcn_ns", "self_loop": True, "scaling": "rows"}, Resources()),
-    "sampled validation": ("dense", 3, {"model": "sage", "test_batch_size": 64}, Resources(memory=60_000)),
+    "sampled validation": (
+        "dense",
+        3,
+        {"model": "sage", "test_batch_size": 64, "input_dropout": 0.2},
+        Resources(memory=60_000),
+    ),
     "the whole graph": ("dense", 0, {"model": "graphsage_cv"}, Resources()),
 }
 
@@ -73,12 +79,13 @@ def _compare_batches(holdings, whole):
         for ours, theirs in zip(here.blocks, there.blocks, strict=True):
             assert torch.equal(ours.src_nodes, theirs.src_nodes) and torch.equal(ours.edge_index, theirs.edge_index)
         inputs.append(here.blocks[0].host.sources)
-    features, sent = RemoteFeatures(holdings, ranks, holdings.features), np.zeros(2, np.int64)
+    sent = np.zeros(2, np.int64)
     for cached in 0, 1:
-        features.fill_cache(hottest_remote_nodes(holdings, inputs[:2], 150 * cached))
-        before = ranks.bytes_sent
-        for nodes in inputs[2:]:
-            rows = dense_features(make_graph([], [], len(nodes), feat=features.fetch(nodes)))
+        hot = hottest_remote_nodes(holdings, inputs[:2], 150 * cached)
+        features, before = RemoteFeatures(holdings, ranks, hot, lambda rows: rows, 600, 2), ranks.bytes_sent
+        distinct = [np.unique(nodes)[::-1].copy() for nodes in inputs[2:]]
+        for nodes, rows in zip(distinct, list(map(features.fetch, distinct)), strict=True):
+            rows = rows.table[rows.places] if isinstance(rows, PlacedRows) else densify(rows, 12)
             np.testing.assert_array_equal(rows, table[nodes])
         sent[cached] = ranks.bytes_sent - before
     ranks.add_up(sent)

@@ -56,12 +56,12 @@ def hold(graph: Graph, ranks: Ranks) -> Holdings:
 
 
 def check_same_graph(folder: RunFolder, record: Record, graph: Graph) -> None:
-    if not isinstance(graph, SharedGraph | Outline):
+    if not isinstance(graph, SharedGraph):
         folder.open_store(record.store, graph.path)
     elif graph.digest != record.store.digest:
         raise InputError(
             f"{folder.path}: was trained on version {record.store.digest[:12]} of {record.store.path}, and "
-            f"{graph.name} holds other data. Give that version, or train anew."
+            f"{graph.name} holds other data. Share that version, or train anew."
         )
 
 

@@ -11,9 +11,9 @@ from graphmill.gnn import ops
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.activation import Activation, drop_entries
 from graphmill.kernels.cpu.jit import Array
-from graphmill.kernels.cpu.sparse import Csr, normalise_symmetrically
+from graphmill.kernels.cpu.sparse import Csr, gather, normalise_symmetrically
 from graphmill.sampling import Block, Neighborhoods, Rows
-from graphmill.sampling.rows import sparse_rows
+from graphmill.sampling.rows import PlacedRows, sparse_rows
 from graphmill.store import SparseMatrix
 from graphmill.support.errors import InputError
 from graphmill.support.threads import parallel_ranges
@@ -71,9 +71,13 @@ class GraphLayer(nn.Module, ABC):
     def adjacency(self, hoods: Neighborhoods, by_node: bool) -> Csr:
         """A, with a row for each target. Its columns are node numbers if `by_node`, else positions in the block."""
 
-    def forward(self, block: Block, x: Tensor | Rows) -> Tensor:
+    def forward(self, block: Block, x: Tensor | Rows | PlacedRows | Csr) -> Tensor:
         """From x of [block.num_src, in_features] to [block.num_dst, out_features]."""
         hoods = block.host
+        if isinstance(x, PlacedRows):
+            if not ((self.training and self.input_dropout) or self._projects_first(hoods)):
+                return self._from_places(hoods, x)
+            x = torch.from_numpy(gather(*x))
         inputs = self._inputs(hoods, x)
         if isinstance(inputs, Csr) or self._projects_first(hoods):
             inputs = x.tensor() if isinstance(inputs, np.ndarray) else inputs  # type: ignore[union-attr]
@@ -128,6 +132,12 @@ class GraphLayer(nn.Module, ABC):
     def _after(self, z: Tensor, targets: Array) -> Tensor:
         """What a subclass does to each row at the end, in whichever order the rest ran."""
         return z
+
+    def _from_places(self, hoods: Neighborhoods, x: PlacedRows) -> Tensor:
+        matrix, own_rows = self.adjacency(hoods, False), x.places[: len(hoods.targets)]
+        matrix = matrix._replace(indices=x.places.take(matrix.indices))
+        pooled = ops.aggregate_table(matrix, x.table, own_rows if self._has_own_weight else None)
+        return self.finish(pooled, hoods.targets)
 
     def _weights(self) -> list[Tensor]:
         return [self.weight] if self.weight_self is None else [self.weight_self, self.weight]

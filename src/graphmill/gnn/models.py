@@ -12,6 +12,7 @@ from graphmill.gnn.layers import GCNConv, GraphLayer, SAGEConv
 from graphmill.gnn.scaling import Scaler, Scaling
 from graphmill.kernels.cpu.sparse import Csr
 from graphmill.sampling import Block, Rows
+from graphmill.sampling.rows import PlacedRows
 from graphmill.support.errors import InputError
 
 
@@ -57,7 +58,7 @@ class Stack(nn.Module):
             raise InputError(f"{len(self.layers)} layers got {len(blocks)} blocks. Give a fanout for each layer.")
         return self.through_layers(blocks, self.scaler(x))
 
-    def through_layers(self, blocks: Sequence[Block], scaled: Tensor | Rows | Csr) -> Tensor:
+    def through_layers(self, blocks: Sequence[Block], scaled: Tensor | Rows | PlacedRows | Csr) -> Tensor:
         h = scaled
         for layer, block in zip(self.layers, blocks, strict=True):
             h = layer(block, h)

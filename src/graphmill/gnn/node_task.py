@@ -109,6 +109,9 @@ class NodeTask:
         """The costly part of getting ready, after bad input has failed, and before a checkpoint is restored."""
         self.recorder = recorder
 
+    def stop(self) -> None:
+        """Let go of what only training needs, before the final inference."""
+
     def batches(self, epoch: int, start: int) -> Generator[Batch, None, None]:
         return self._pipeline(self._seeds, self.settings.fanout, traced=True).epoch(epoch, start)
 

@@ -1,19 +1,18 @@
 """Node classification on a partition: a rank holds its part, and asks the others for the rest of each batch."""
 
+import math
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from itertools import islice
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from graphmill.gnn.node_task import NodeTask, Resources
 from graphmill.gnn.settings import HISTORY_MODELS, Settings
 from graphmill.gnn.targets import Target
 from graphmill.kernels.cpu.jit import Array
-from graphmill.kernels.cpu.sparse import Csr
 from graphmill.runtime.remote.features import RemoteFeatures, hottest_remote_nodes
 from graphmill.runtime.remote.holdings import Holdings
 from graphmill.runtime.remote.stages import one_ahead, remote_sample_stage
@@ -41,15 +40,16 @@ class PartitionTask(NodeTask):
 
     def start(self, recorder: Recorder) -> None:
         super().start(recorder)
-        table = self.stack.scaler.scale(self.holdings.features)  # Once, where the rows live.
-        self._features = RemoteFeatures(self.holdings, self._channel, table)
-        most = len(table) * CACHE_SHARE
-        if self.resources.cache is not None:
-            most = self.resources.cache / _row_bytes(table)
-        trials = self._seeds.map(remote_sample_stage(self.holdings, self._channel, self.settings.fanout))
+        settings, resources, own = self.settings, self.resources, self.holdings.features
+        most = len(own) * CACHE_SHARE if resources.cache is None else resources.cache / _row_bytes(own)
+        trials = self._seeds.map(self._sampler(settings.fanout))
         with closing(trials.epoch(0)) as trial_batches:
             inputs = (batch.blocks[0].host.sources for batch in islice(trial_batches, _TRIAL_BATCHES))
-            self._features.fill_cache(hottest_remote_nodes(self.holdings, inputs, int(most)))
+            hot = hottest_remote_nodes(self.holdings, inputs, int(most))
+        seeds = -(-max(settings.batch_size, settings.test_batch_size or 0) // self.ranks.size)
+        reach = seeds * math.prod(self.graph.num_nodes if count < 0 else count + 1 for count in settings.fanout)
+        scale, at_once = self.stack.scaler.scale, 1 + bool(resources.workers)
+        self._features = RemoteFeatures(self.holdings, self._channel, hot, scale, reach, at_once)
 
     def batches(self, epoch: int, start: int) -> Generator[Batch, None, None]:
         counted = self._counted(super().batches(epoch, start))
@@ -63,6 +63,9 @@ class PartitionTask(NodeTask):
             "fetched_bytes_per_step": sent * self.ranks.size / batches if batches else None,
             "cache_hit_rate": hits / (hits + misses) if hits + misses else None,
         }
+
+    def stop(self) -> None:
+        del self._features
 
     def _logits(self, batch: Batch) -> Tensor:
         return self.stack.through_layers(batch.blocks, batch[FEATURES])
@@ -79,11 +82,7 @@ class PartitionTask(NodeTask):
 
         def fetch(batch: Batch) -> None:
             fetch_labels(batch)
-            rows = self._features.fetch(batch.blocks[0].host.sources)
-            if isinstance(rows, SparseMatrix):
-                batch[FEATURES] = Csr(rows.offsets, rows.indices, rows.values)
-            else:
-                batch[FEATURES] = torch.from_numpy(rows)
+            batch[FEATURES] = self._features.fetch(batch.blocks[0].host.sources)
 
         return fetch
 

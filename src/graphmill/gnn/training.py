@@ -148,7 +148,9 @@ def _run_loop(task: NodeTask, run: JointRun, profile: bool) -> Outcome:
         if checkpoint := run.take_checkpoint():
             loop.restore(checkpoint)
         del checkpoint
-        return loop.run()
+        outcome = loop.run()
+    task.stop()
+    return outcome
 
 
 def _resumed_settings(folder: RunFolder, record: Record, preset: str | None, given: dict[str, Any]) -> Settings:

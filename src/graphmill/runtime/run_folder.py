@@ -13,6 +13,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from graphmill.partition import is_partition, open_partition
 from graphmill.runtime.tensors import Arrays, Rows, read_tensors, write_tensors
 from graphmill.store import Graph, open_store, verify_store
 from graphmill.store.manifest import MANIFEST
@@ -64,6 +65,7 @@ class Position(Struct):
     seconds: float = 0.0
     step_seconds: float = 0.0  # the part of `seconds` that was neither validation nor saving
     all_examples: int = 0
+    converged: bool = False
 
 
 class Best(Struct):
@@ -187,9 +189,10 @@ class RunFolder:
         return StoreUsed(str(path), os.path.relpath(path, self.path.resolve()), graph.digest)
 
     def open_store(self, used: StoreUsed, given: Path | None = None) -> Graph:
-        """The very version of the store that the run was trained on."""
+        """The very version of the store that the run was trained on, or the outline of a partition of it."""
         places = [given] if given else [Path(used.path), (self.path.resolve() / used.relative_path).resolve()]
-        graphs = [open_store(place) for place in places if given or (place / MANIFEST).exists()]
+        found = [place for place in places if given or is_partition(place) or (place / MANIFEST).exists()]
+        graphs = [open_partition(place).graph if is_partition(place) else open_store(place) for place in found]
         for graph in graphs:
             if graph.digest == used.digest:
                 return graph

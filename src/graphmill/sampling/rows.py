@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -67,6 +67,13 @@ def feature_table(graph: Graph) -> Table:
     if not is_feature_table(table) or not table.shape[1]:  # type: ignore[union-attr]
         raise InputError(f"{graph.name}: has no node features (float32, in rows). Import it again with --features.")
     return table  # type: ignore[return-value]
+
+
+class PlacedRows(NamedTuple):
+    """A block's input rows, where they lie in a table that is not the whole graph's."""
+
+    table: Array
+    places: Array  # [num_src]
 
 
 class Rows:

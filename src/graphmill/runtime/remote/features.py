@@ -3,53 +3,86 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from itertools import cycle
+from typing import Any
 
 import numpy as np
 
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.jit import Array
-from graphmill.kernels.cpu.partition.rows import NodeIndex, copy_rows
+from graphmill.kernels.cpu.partition.rows import NodeIndex
+from graphmill.kernels.cpu.sparse import Csr
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.remote.holdings import Holdings, join_sparse
 from graphmill.runtime.remote.requests import Request
-from graphmill.sampling.rows import Table, sparse_rows
+from graphmill.runtime.tensors import row_ranges
+from graphmill.sampling.rows import PlacedRows, sparse_rows
 from graphmill.store import SparseMatrix
+from graphmill.store.arrays import release_pages
 
 _PIECE_NODES = 1 << 18
 _PRIOR_SIGHTINGS = 1.0  # A node's degree weighs as much as having seen it this often.
 
 
 class RemoteFeatures:
-    """`table` has a row for each node that this rank holds. Features never change, so the cache is filled once."""
+    """Features never change, so the cache is filled once, with the rows of the `hot` nodes, which ascend.
 
-    def __init__(self, holdings: Holdings, ranks: Ranks, table: Table) -> None:
-        self.holdings, self.ranks, self.table = holdings, ranks, table
-        self.cache: tuple[NodeIndex, Table] | None = None
+    `scale` is applied to each row once, where it lives. A batch has at most `batch_rows` input nodes, and its rows stay
+    valid until `batches_at_once` more have been fetched.
+    """
+
+    def __init__(
+        self,
+        holdings: Holdings,
+        ranks: Ranks,
+        hot: Array,
+        scale: Callable[[Any], Any],
+        batch_rows: int,
+        batches_at_once: int = 1,
+    ) -> None:
+        self.holdings, self.ranks, self.hot = holdings, ranks, NodeIndex(holdings.graph.nodes.count, hot)
         self.rows_from_cache = self.rows_from_others = 0
+        features, request = holdings.features, Request(holdings, ranks, hot)
+        if isinstance(features, SparseMatrix):
+            self._own = scale(features)
+            self._cache = request.sparse_rows(self._own)
+            return
+        # One table of [own | cached | fetched] rows lets a layer aggregate from all three without copying any.
+        own, held = len(features), len(features) + len(hot)
+        room = min(batch_rows, holdings.graph.nodes.count - held)
+        self._table = buffers.fresh((held + batches_at_once * room, features.shape[1]))
+        self._own, self._cache = self._table[:own], self._table[own:held]
+        self._landings = cycle(slice(held + at * room, held + (at + 1) * room) for at in range(batches_at_once))
+        for rows in row_ranges(features):
+            self._own[rows] = scale(features[rows])
+            release_pages(features[rows])
+        release_pages(features)  # The system maps pages around those that are read.
+        request.fill(self._own, self._cache)
 
-    def fill_cache(self, nodes: Array) -> None:
-        """With the rows of `nodes`, which ascend."""
-        self.cache = None
-        rows = self.fetch(nodes, buffers.fresh)
-        self.cache = (NodeIndex(self.holdings.graph.nodes.count, nodes), rows) if len(nodes) else None
-        self.rows_from_others = 0
-
-    def fetch(self, nodes: Array, allocate: Callable[[tuple[int, int]], Array] = buffers.empty) -> Table:
-        slots = self.cache[0].find(nodes) if self.cache else np.full(len(nodes), -1, nodes.dtype)
-        hits, misses = (np.flatnonzero(which).astype(nodes.dtype) for which in (slots >= 0, slots < 0))
+    def fetch(self, nodes: Array) -> PlacedRows | Csr:
+        """A node of another rank must not be named twice."""
+        rows = self.holdings.index.find(nodes)
+        elsewhere = np.flatnonzero(rows < 0)
+        slots = self.hot.find(nodes[elsewhere])
+        hits, misses, slots = elsewhere[slots >= 0], elsewhere[slots < 0], slots[slots >= 0]
         request = Request(self.holdings, self.ranks, nodes[misses])
         self.rows_from_cache += len(hits)
-        self.rows_from_others += len(misses) - int(request.counts[self.ranks.rank])
-        cached = self.cache[1] if self.cache else self.table
-        if isinstance(self.table, SparseMatrix):
-            assert isinstance(cached, SparseMatrix)
-            offsets, indices, values = sparse_rows(self.holdings.graph, cached, slots[hits])
-            pieces = [request.sparse_rows(self.table), SparseMatrix(offsets, indices, np.asarray(values), cached.width)]
-            return join_sparse(pieces, np.argsort(np.concatenate([misses, hits])).astype(nodes.dtype))
-        out = allocate((len(nodes), self.table.shape[1]))
-        copy_rows(np.asarray(cached), slots[hits], out, hits)
-        request.fill(self.table, out, misses)
-        return out
+        self.rows_from_others += len(misses)
+        if isinstance(self._own, SparseMatrix):
+            own = np.flatnonzero(rows >= 0)
+            pieces = [self._take(self._own, rows[own]), self._take(self._cache, slots), request.sparse_rows(self._own)]
+            joined = join_sparse(pieces, np.argsort(np.concatenate([own, hits, misses])).astype(nodes.dtype))
+            return Csr(joined.offsets, joined.indices, joined.values)
+        landing = next(self._landings)
+        if len(misses) > landing.stop - landing.start:
+            raise ValueError(f"a batch with {len(misses):,} remote nodes is larger than was announced")
+        request.fill(self._own, self._table[landing])
+        rows[hits], rows[misses] = len(self._own) + slots, landing.start + np.arange(len(misses))
+        return PlacedRows(self._table, rows)
+
+    def _take(self, table: SparseMatrix, rows: Array) -> SparseMatrix:
+        offsets, indices, values = sparse_rows(self.holdings.graph, table, rows)
+        return SparseMatrix(offsets, indices, np.asarray(values), table.width)
 
 
 def hottest_remote_nodes(holdings: Holdings, samples: Iterable[Array], most: int) -> Array:

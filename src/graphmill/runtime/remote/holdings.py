@@ -89,13 +89,14 @@ class Holdings:
 
     def rows_of(self, nodes: Array) -> Array:
         """For nodes that this rank holds."""
-        rows = self._index.find(nodes)
+        rows = self.index.find(nodes)
         if not in_range(rows, self.own.nodes.count):
             raise damaged(self.graph, "a part lacks a node that belongs to it")
         return rows
 
     @cached_property
-    def _index(self) -> NodeIndex:
+    def index(self) -> NodeIndex:
+        """Of `nodes`."""
         try:
             return NodeIndex(self.graph.nodes.count, self.nodes)
         except IndexError:

@@ -32,10 +32,10 @@ class Request:
         self.asked_counts, self.most_remote = heard[:, 0], int(heard[:, 1].max())
         self.asked_rows = holdings.rows_of(ranks.all_to_all(nodes[self.order], self.counts, self.asked_counts)[0])
 
-    def fill(self, table: Array, out: Array, positions: Array | None = None) -> None:
-        """Each rank's `table` has a row for each node that it holds. Those asked for go to `out[positions]`."""
+    def fill(self, table: Array, out: Array) -> None:
+        """Each rank's `table` has a row for each node that it holds. Those asked for go to `out`, in order."""
         rank, width = self.ranks.rank, table.shape[1]
-        places = np.split(self.order if positions is None else positions[self.order], np.cumsum(self.counts)[:-1])
+        places = np.split(self.order, np.cumsum(self.counts)[:-1])
         asked = np.split(self.asked_rows, np.cumsum(self.asked_counts)[:-1])
         copy_rows(table, asked[rank], out, places[rank])
         places[rank], asked[rank] = places[rank][:0], asked[rank][:0]
