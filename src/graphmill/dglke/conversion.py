@@ -1,0 +1,33 @@
+"""From a model that DGL-KE saved, and its data, to a store and a run that `graphmill kge` opens."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from graphmill.dglke.data import Data
+from graphmill.dglke.saved import SavedModel
+from graphmill.kge.names import Vocabularies
+from graphmill.kge.runs import TASK
+from graphmill.runtime.run_folder import NAMES, Record, RunFolder
+from graphmill.store import open_store
+
+STORE = "store"
+
+
+def to_run(saved: SavedModel, data: Data, out: Path, force: bool) -> dict[str, Any]:
+    """The store goes inside the run. The run has no optimiser state, so it can give a warm start but not resume."""
+    folder, store = RunFolder(out), out / STORE
+    folder.check_free(force)
+    with data.opened() as graph:
+        saved.check_fits(graph)
+        with folder.writing():
+            graph.graph.save(store, force=force)
+            folder.clear()
+            settings = msgspec.structs.replace(saved.embeddings.model.settings, loss="logistic")
+            model = {"entities": graph.entities, "relations": graph.relations, "score": None, "warm_start": None}
+            used = folder.describe_store(open_store(store))
+            folder.write_record(Record(TASK, used, msgspec.to_builtins(settings), model, "finished"))
+            Vocabularies.of(graph).write(out / NAMES)
+            folder.write_model({name: table.rows for name, table in saved.embeddings.tables.items()})
+    return {"run": str(out), "store": str(store), "entities": graph.entities, "relations": graph.relations}

@@ -1,0 +1,124 @@
+"""`dglke_predict` and `dglke_emb_sim`: from lists to result.tsv."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+
+from graphmill.dglke.lists import read_list, read_vocabulary
+from graphmill.dglke.options import PAIR_MODES, SIMILARITIES, TRIPLE_MODES, QueryOptions
+from graphmill.dglke.products import Found, best_of_lines, best_of_product
+from graphmill.dglke.saved import load, load_table
+from graphmill.kernels.cpu.jit import Array
+from graphmill.kge import search
+from graphmill.kge.known import NOTHING_KNOWN
+from graphmill.kge.models import RELATIONS
+from graphmill.kge.names import Vocabulary
+from graphmill.kge.triples import Triples, query_keys
+from graphmill.runtime.embedding import EmbeddingTable
+from graphmill.support.errors import InputError
+from graphmill.support.files import replacing
+
+_HEAD, _RELATION, _TAIL = range(3)
+_LINES_AT_A_TIME = 1 << 16
+
+
+def predict(
+    model_path: Path, options: QueryOptions, score_func: str, entity_mfile: Path | None, rel_mfile: Path | None
+) -> int:
+    """Returns the number of rows written."""
+    embeddings = load(model_path).embeddings
+    entities = _vocabulary("entity", embeddings.entities, entity_mfile, "--entity_mfile", options)
+    relations = _vocabulary("relation", embeddings.tables[RELATIONS], rel_mfile, "--rel_mfile", options)
+    columns = {"head": entities, "rel": relations, "tail": entities}
+    lists, each = _lists(options, options.format.split("_"), columns), TRIPLE_MODES[options.exec_mode]
+    asked = max((end for end in (_TAIL, _HEAD) if end != each), key=lambda end: len(lists[end]))
+
+    def best_ends(given: dict[int, Array], among: Array, k: int) -> search.Best:
+        keys = query_keys(given[_TAIL - asked], given[_RELATION], asked == _HEAD, len(entities))
+        return search.best_entities(embeddings, keys, k, NOTHING_KNOWN, _unless_all(among, entities))
+
+    def shown(scores: Array) -> Array:
+        """Either is monotonic, so the order is settled before it, where nothing has been rounded into a tie."""
+        gamma = np.float32(embeddings.model.gamma)
+        return np.asarray(-np.logaddexp(np.float32(0), -scores) if score_func == "logsigmoid" else scores - gamma)
+
+    found: Iterable[Found]
+    if options.exec_mode == "triplet_wise":
+        _require_same_lengths(lists, options)
+        found = [best_of_lines(lists, search.triple_scores(embeddings, Triples(*lists)), options.top_k)]
+    else:
+        found = best_of_product(lists, asked, each, options.top_k, best_ends)
+    return _write(options.output, columns, (Found(ids, shown(scores)) for ids, scores in found))
+
+
+def emb_sim(emb_file: Path, options: QueryOptions, sim_func: str, mfile: Path | None) -> int:
+    """Returns the number of rows written."""
+    table, similarity = EmbeddingTable(load_table(emb_file)), SIMILARITIES[sim_func]
+    names = _vocabulary("embedding", table, mfile, "--mfile", options)
+    columns = {"left": names, "right": names}
+    letters = ["*", "*"] if options.format == "*" else options.format.split("_")
+    lists, each = _lists(options, letters, columns), PAIR_MODES[options.exec_mode]
+    asked = int(each is not None or len(lists[1]) >= len(lists[0]))
+
+    def most_alike(given: dict[int, Array], among: Array, k: int) -> search.Best:
+        return search.most_similar(table, given[1 - asked], k, similarity, _unless_all(among, names), itself=True)
+
+    if options.exec_mode != "pairwise":
+        return _write(options.output, columns, best_of_product(lists, asked, each, options.top_k, most_alike))
+    _require_same_lengths(lists, options)
+    scores = search.similarities(table, lists[0], lists[1], similarity)
+    return _write(options.output, columns, [best_of_lines(lists, scores, options.top_k)])
+
+
+def _vocabulary(what: str, table: EmbeddingTable, path: Path | None, flag: str, options: QueryOptions) -> Vocabulary:
+    if options.raw_data and path is None:
+        raise InputError(f"--raw_data needs {flag}. Give the map of ids and names, which lies beside the data.")
+    return read_vocabulary(what, table.count, path if options.raw_data else None)
+
+
+def _lists(options: QueryOptions, letters: Sequence[str], columns: dict[str, Vocabulary]) -> list[Array]:
+    paths = [Path(name) for name in options.data_files or []]
+    listed = [name for name, letter in zip(columns, letters, strict=True) if letter != "*"]
+    if len(paths) != len(listed):
+        remedy = f"Give a list for each of: {', '.join(listed)}." if listed else "Leave them out."
+        raise InputError(f"--format {options.format} takes {len(listed)} --data_files, not {len(paths)}. {remedy}")
+    files = dict(zip(listed, paths, strict=True))
+    return [
+        read_list(files[name], names, options.raw_data) if name in files else np.arange(len(names))
+        for name, names in columns.items()
+    ]
+
+
+def _unless_all(among: Array, names: Vocabulary) -> Array | None:
+    return None if len(among) == len(names) else among
+
+
+def _require_same_lengths(lists: list[Array], options: QueryOptions) -> None:
+    if len({len(ids) for ids in lists}) > 1:
+        raise InputError(
+            f"{', '.join(options.data_files or [])}: --exec_mode {options.exec_mode} pairs the lists line by line, and "
+            f"they have {' and '.join(f'{len(ids):,}' for ids in lists)} items. Give lists of one length."
+        )
+
+
+def _write(path: Path, columns: dict[str, Vocabulary], found: Iterable[Found]) -> int:
+    """An earlier result is replaced, as DGL-KE does, but only by a whole one."""
+    if path.is_dir():
+        raise InputError(f"{path}: is a folder. Give --output a file.")
+    written, is_stream = 0, path.exists() and not path.is_file()
+    with (
+        nullcontext(path) if is_stream else replacing(path.resolve() if path.is_symlink() else path) as place,
+        place.open("w", encoding="utf-8", newline="") as file,
+    ):
+        file.write("\t".join([*columns, "score"]) + "\n")
+        for ids, scores in found:
+            for start in range(0, len(ids), _LINES_AT_A_TIME):
+                rows = slice(start, start + _LINES_AT_A_TIME)
+                cells = [names.take(ids[rows, at]).to_pylist() for at, names in enumerate(columns.values())]
+                file.writelines(
+                    "\t".join(map(str, row)) + "\n" for row in zip(*cells, scores[rows].tolist(), strict=True)
+                )
+            written += len(ids)
+    return written
