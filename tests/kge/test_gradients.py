@@ -6,7 +6,7 @@ import torch
 
 from graphmill.kge.chunks import Chunks
 from graphmill.kge.custom import Custom
-from graphmill.kge.gradients import chunk_gradients, row_ids
+from graphmill.kge.gradients import chunk_gradients, learn_in_place, row_ids
 from graphmill.kge.scratch import Scratch
 from graphmill.kge.settings import LOSSES, MODELS
 from graphmill.kge.triples import KnowledgeGraph
@@ -24,7 +24,7 @@ def first_chunk(embeddings):
 def reference(model, chunk, rows, mask=1):
     settings, count = model.settings, len(chunk.slots)
     leaves = {name: torch.tensor(array, dtype=torch.float64, requires_grad=True) for name, array in rows.items()}
-    entities, first = leaves["entities"] * mask, count if settings.in_batch else 2 * count
+    entities, first = (leaves["entities"] * mask)[chunk.places], 2 * count
     others = {name: leaves[name][chunk.slots, None] for name in ("relations", "projections") if name in leaves}
 
     def scores(asked):
@@ -32,7 +32,7 @@ def reference(model, chunk, rows, mask=1):
         h, t = torch.where(reverse, asked, given), torch.where(reverse, given, asked)
         return plain_score(settings.model, h, others["relations"], t, others.get("projections"))
 
-    is_answer = torch.tensor(chunk.entities[count : 2 * count, None] == chunk.entities[first:])
+    is_answer = torch.tensor(chunk.drawn[count : 2 * count, None] == chunk.drawn[first:])
     negatives = (scores(entities[None, first:]) + torch.tensor(chunk.bonuses)).masked_fill(is_answer, -torch.inf)
     weights = torch.tensor(chunk.weights)
     loss = (
@@ -43,12 +43,12 @@ def reference(model, chunk, rows, mask=1):
         sizes = as_complex(used).abs() if is_complex and settings.regularizer == "n3" else used.abs()
         return settings.regularization * (sizes ** int(settings.regularizer[1])).sum(-1)
 
-    used = penalty(leaves["entities"], settings.model in ("complex", "rotate"))
+    used = penalty(leaves["entities"][chunk.places], settings.model in ("complex", "rotate"))
     loss = (
         loss + weights.double().repeat(2) @ used[: 2 * count] + settings.regularize_negatives * used[2 * count :].sum()
     )
     if settings.model != "rotate":
-        loss = loss + penalty(others["relations"], settings.model == "complex").sum()
+        loss = loss + weights.double() @ penalty(others["relations"][:, 0], settings.model == "complex")
     loss.backward()
     return loss.item(), {name: leaf.grad.numpy() for name, leaf in leaves.items()}
 
@@ -105,6 +105,23 @@ def test_each_regulariser(regularizer, negatives):
     check(model="complex", regularizer=regularizer, regularization=0.5, regularize_negatives=negatives)
 
 
+@pytest.mark.parametrize("model", sorted(set(MODELS) - {"rescal", "transr"}))
+@pytest.mark.parametrize(
+    "values", [{"negatives": 5}, {"in_batch": True, "regularize_negatives": True, "negatives": 30}]
+)
+def test_learning_in_place_is_the_gradients_and_then_their_update(model, values):
+    fused, apart = (
+        random_embeddings(40, 4, model=model, dim=22, batch_size=9, regularization=0.2, **values) for _ in "ab"
+    )
+    chunk, rows = first_chunk(apart)
+    found = chunk_gradients(apart.model, chunk, rows, Scratch())
+    assert learn_in_place(fused.model, chunk, fused.tables, 0.5, Scratch()) == pytest.approx(found.loss)
+    for name, table in apart.tables.items():
+        table.update(found.ids[name], found.rows[name], 0.5)
+        np.testing.assert_allclose(fused.tables[name].rows, table.rows, atol=1e-6)
+        np.testing.assert_allclose(fused.tables[name].accumulators, table.accumulators, rtol=1e-6)
+
+
 def test_transr_with_relations_of_another_width():
     check(model="transr", relation_dim=23, regularization=0.1)
 
@@ -126,7 +143,7 @@ def test_dropout_masks_the_rows_and_their_gradients_alike_and_spares_the_penalty
 def test_a_nan_in_any_row_reaches_the_loss(model, row, loss):
     embeddings = random_embeddings(40, 4, model=model, dim=10, batch_size=19, negatives=21, loss=loss, temperature=1)
     chunk, rows = first_chunk(embeddings)
-    rows["entities"][row, 3] = np.nan
+    rows["entities"][chunk.places[row], 3] = np.nan
     assert np.isnan(chunk_gradients(embeddings.model, chunk, rows, Scratch()).loss)
 
 

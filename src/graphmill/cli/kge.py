@@ -7,7 +7,7 @@ from typing import Any
 from graphmill.cli import kge_queries
 from graphmill.cli.command import Commands, Result, add_command, add_common_flags, real, whole
 from graphmill.cli.ranks import add_rank_flags, job_result
-from graphmill.kge.recipes import PRESETS
+from graphmill.kge.presets import PRESETS
 from graphmill.kge.settings import LOSSES, MAX_BATCH, MAX_CHUNK, MAX_DIM, MAX_NEGATIVES, MODELS, Settings
 
 _METRICS = ("mrr", "mr", "hits@1", "hits@3", "hits@10")
@@ -75,6 +75,8 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add("--batch-size", type=whole(1, MAX_BATCH), metavar="N")
     add("--lr", type=positive, metavar="X", help="Adagrad's learning rate")
     add("--relation-lr", type=positive, metavar="X", help="the same for relations")
+    add("--decay-epochs", type=at_least_zero, metavar="N", help="lower the learning rate in a line over N epochs")
+    add("--decay-on-plateau", action=switch, help="lower it whenever validation stalls")
     add("--epochs", type=whole(1), metavar="N", help="each asks for both ends of every triple")
     add("--max-steps", type=whole(1), metavar="N")
     add("--deterministic", action=switch, help="the same weights on any number of threads, a little slower")

@@ -21,10 +21,13 @@ _ORDER, _CHUNK, _TYPED = range(-12, -9)  # Streams of draws
 
 
 class Chunk(NamedTuple):
-    entities: Array  # [given ends C | answers C | negatives]
-    relations: Array  # [U] the different rows of the relations' tables
+    drawn: Array  # [given ends C | answers C | candidates K] entity numbers
+    entities: Array  # [E] the different ones
+    places: Array  # [2 C + K] where each of `drawn` is among those
+    entity_weights: Array  # [E] how much each is penalised
+    relations: Array  # [R] the different rows of the relations' tables
     slots: Array  # [C] places in `relations`
-    uses: Array  # [U]
+    relation_weights: Array  # [R]
     asks_head: Array  # [C]
     weights: Array  # [C]
     bonuses: Array  # for each candidate, what the loss adds to its score
@@ -62,10 +65,14 @@ class Chunks:
         if not (count := len(examples)):
             return None
         key = derive_key(settings.seed, _CHUNK, step, number)
-        entities, asks_head = np.empty(2 * count + self.negatives, np.int64), np.empty(count, np.bool_)
+        # The given ends come by degree, as the answers do. They also put each query's own entity among its negatives,
+        # which a distance model would otherwise rank first.
+        borrowed = count if settings.in_batch else 0
+        entities, asks_head = np.empty(2 * count + borrowed + self.negatives, np.int64), np.empty(count, np.bool_)
         ends = triples.heads, triples.relations, triples.tails
         rows = read_examples(*ends, examples, settings.reciprocal, entities, asks_head)
-        negatives = entities[2 * count :]
+        entities[2 * count : 2 * count + borrowed] = entities[:borrowed]
+        negatives = entities[2 * count + borrowed :]
         if settings.negatives == "all":
             negatives[:] = np.arange(self.entities)
         else:
@@ -76,12 +83,18 @@ class Chunks:
             draw_uniform(derive_key(settings.seed, _TYPED, step, number), len(pool), typed)
             typed[:] = pool[typed]
         weights = self._ones[:count] if self._weights is None else self._weights[examples >> 1]
-        return Chunk(entities, *distinct(rows), asks_head, weights, self._bonuses(entities, count, pool), key)
+        penalized = np.zeros(len(entities), np.float32)
+        penalized[:count] = penalized[count : 2 * count] = weights
+        if settings.regularize_negatives:
+            penalized[2 * count + borrowed :] = 1
+        bonuses = self._bonuses(entities[2 * count :], count, pool)
+        return Chunk(
+            entities, *distinct(entities, penalized), *distinct(rows, weights), asks_head, weights, bonuses, key
+        )
 
-    def _bonuses(self, entities: Array, count: int, pool: Array | None) -> Array:
+    def _bonuses(self, candidates: Array, count: int, pool: Array | None) -> Array:
         """Minus the log of how often each candidate is expected in a chunk. A softmax over a few candidates then
         estimates the one over all entities, and does not hold it against an entity that it is drawn often."""
-        candidates = entities[count if self.settings.in_batch else 2 * count :]
         if self.settings.loss != "softmax" or (pool is None and self._frequencies is None):
             return self._even_bonuses[: len(candidates)]
         typed = round(self.settings.typed_negatives * self.negatives)

@@ -20,7 +20,7 @@ import torch
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kge.losses import Loss
-from graphmill.kge.models import ENTITIES, RELATIONS, Asked, Given, Model
+from graphmill.kge.models import ENTITIES, RELATIONS, Asked, Given, Model, Update
 from graphmill.kge.scratch import Scratch
 from graphmill.kge.settings import Settings
 from graphmill.support.errors import InputError, suggest
@@ -32,7 +32,7 @@ tell_torch()
 
 
 class Custom(Model):
-    threaded = False  # PyTorch has threads of its own, and a module has state.
+    fused = threaded = False  # PyTorch has threads of its own, and a module has state.
 
     def __init__(self, settings: Settings, score: Callable[..., Any] | str) -> None:
         super().__init__(settings)
@@ -61,18 +61,20 @@ class Custom(Model):
         ends, relations = given.rows[ENTITIES], given.rows[RELATIONS][given.slots]
         return _Asked(self, torch.from_numpy(ends), torch.from_numpy(relations), given.asks_head)
 
-    def gradients(self, given: Given, loss: Loss, d: dict[str, Array], scratch: Scratch) -> float:
+    def gradients(
+        self, given: Given, loss: Loss, d: dict[str, Array], scratch: Scratch, update: Update | None = None
+    ) -> float:
         self.module.train()
-        count, width = len(given.slots), len(loss.candidates)
+        count, width = len(given.slots), len(loss.chunk.bonuses)
         leaves = {name: torch.from_numpy(given.rows[name]).requires_grad_() for name in self.widths()} | self.weights
         entities, total = leaves[ENTITIES], 0.0
         for gradient in d.values():
             gradient.fill(0)
-        with _seeded(int(loss.key)), torch.enable_grad():
+        with _seeded(int(loss.chunk.key)), torch.enable_grad():
             for queries, asks_head in self.groups(given.asks_head, width):
-                ends, relations = entities[queries, None], leaves[RELATIONS][given.slots[queries], None]
-                positives = self.call(ends, relations, entities[queries + count, None], asks_head)
-                negatives = self.call(ends, relations, entities[None, -width:], asks_head)
+                ends, relations = entities[given.ends[queries], None], leaves[RELATIONS][given.slots[queries], None]
+                positives = self.call(ends, relations, entities[given.ends[queries + count], None], asks_head)
+                negatives = self.call(ends, relations, entities[given.ends[-width:]][None], asks_head)
                 scores, d_scores = (scratch.scores(name, len(queries), width) for name in ("scores", "d scores"))
                 scores[:, :width], d_positives = negatives.detach().numpy(), np.empty(len(queries), np.float32)
                 total += loss(positives.detach().numpy()[:, 0].copy(), scores, d_positives, d_scores, queries)

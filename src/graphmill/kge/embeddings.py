@@ -62,7 +62,7 @@ class Embeddings:
         for block in (block for group in pairwise([0, *changes, len(keys)]) for block in even_blocks(*group)):
             used = slice(slots[block.start], slots[block.stop - 1] + 1)
             parts = {name: array[block if name == ENTITIES else used] for name, array in rows.items()}
-            yield block, Given(parts, slots[block] - used.start, asks_head[block])
+            yield block, Given(parts, np.arange(block.stop - block.start), slots[block] - used.start, asks_head[block])
 
 
 def even_blocks(start: int, stop: int) -> list[slice]:

@@ -65,8 +65,9 @@ def evaluate_run(ranks: Ranks, request: EvaluationRequest) -> dict[str, Any]:
 
 
 def evaluate(embeddings: Embeddings, graph: KnowledgeGraph, trial: Trial) -> dict[str, Any]:
-    started = time.perf_counter()
     triples = sample_triples(graph.split(trial.split), trial.triples, trial.seed)
+    Ranking(graph, triples[:1], False, np.zeros(1, np.int64)).ranks(embeddings)  # Compiling is not part of the time.
+    started = time.perf_counter()
     candidates = sample_entities(graph.entities, trial.candidates, trial.seed)
     if trial.same_type:
         ranks = _ranks_within_types(embeddings, graph, triples, trial.filtered, candidates)

@@ -1,22 +1,28 @@
 """From a chunk's rows to their gradients: dropout, the model's loss, and the regulariser."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from graphmill.kernels.cpu.activation import NO_BIAS, Activation, activate_rows
-from graphmill.kernels.cpu.embedding.rows import penalize
+from graphmill.kernels.cpu.embedding.rows import penalize_rows
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kge.chunks import Chunk
 from graphmill.kge.losses import Loss
-from graphmill.kge.models import ENTITIES, Given, Model
+from graphmill.kge.models import ENTITIES, RELATIONS, Given, Model, Update
 from graphmill.kge.scratch import Scratch
+from graphmill.runtime.embedding import EmbeddingTable
 
 
 class Gradients(NamedTuple):
-    """They live in the scratch, until its next chunk."""
+    """One for each different row: apart, those of a popular entity would each take a full step, and overshoot.
 
-    loss: float  # summed over the examples, the penalty included
+    They are of the sum over the examples, not the mean, since Adagrad's steps do not depend on a common factor.
+    They live in the scratch, until its next chunk.
+    """
+
+    loss: float  # the penalty included
     examples: int
     ids: dict[str, Array]  # by table
     rows: dict[str, Array]
@@ -27,39 +33,49 @@ def row_ids(model: Model, chunk: Chunk) -> dict[str, Array]:
 
 
 def chunk_gradients(model: Model, chunk: Chunk, rows: dict[str, Array], scratch: Scratch) -> Gradients:
-    """Of the sum over the examples, not the mean: Adagrad's steps do not depend on a common factor."""
-    settings, count, entities = model.settings, len(chunk.slots), chunk.entities
+    """`rows` are those of `row_ids`."""
+    settings, count = model.settings, len(chunk.entities)
     d = {name: scratch.array(f"d {name}", *array.shape) for name, array in (rows | model.parameters()).items()}
-    candidates = entities[count if settings.in_batch else 2 * count :]
-    loss = Loss(settings, model.gamma, entities[count : 2 * count], candidates, chunk.bonuses, chunk.weights, chunk.key)
-
     seen = rows
     if settings.dropout:
-        dropout = Activation.with_dropout(False, settings.dropout, int(chunk.key), np.arange(len(entities)))
+        dropout = Activation.with_dropout(False, settings.dropout, int(chunk.key), chunk.entities)
         seen = rows | {ENTITIES: scratch.array("dropped", *rows[ENTITIES].shape)}
         seen[ENTITIES][...] = rows[ENTITIES]
-        activate_rows(seen[ENTITIES], NO_BIAS, dropout, 0, len(entities))
-    total = model.gradients(Given(seen, chunk.slots, chunk.asks_head), loss, d, scratch)
+        activate_rows(seen[ENTITIES], NO_BIAS, dropout, 0, count)
+    total = model.gradients(Given(seen, chunk.places, chunk.slots, chunk.asks_head), Loss(model, chunk), d, scratch)
     if settings.dropout:
-        activate_rows(d[ENTITIES], NO_BIAS, dropout, 0, len(entities))
-    if settings.regularization:
-        total += _penalty(model, chunk, rows, d, scratch)
+        activate_rows(d[ENTITIES], NO_BIAS, dropout, 0, count)
     ids = row_ids(model, chunk) | {name: np.arange(len(array)) for name, array in model.parameters().items()}
-    return Gradients(total, count, ids, d)
+    return Gradients(total + _penalty(model, chunk, rows, d), len(chunk.slots), ids, d)
 
 
-def _penalty(model: Model, chunk: Chunk, rows: dict[str, Array], d: dict[str, Array], scratch: Scratch) -> float:
-    """Each example pays for its own rows, so a row is penalised as often as it is used."""
-    settings, count, total = model.settings, len(chunk.slots), 0.0
-    for name, array in rows.items():
-        if name in model.unpenalized:
-            continue
-        if name == ENTITIES:
-            uses = scratch.array("uses", len(array) if settings.regularize_negatives else 2 * count)
-            uses[:count], uses[count : 2 * count], uses[2 * count :] = chunk.weights, chunk.weights, 1
-        else:
-            uses = chunk.uses
-        moduli = settings.regularizer == "n3" and name in model.complex_tables
-        power = int(settings.regularizer[1])
-        total += penalize(array[: len(uses)], uses, settings.regularization, power, moduli, d[name])
+def learn_in_place(
+    model: Model, chunk: Chunk, tables: dict[str, EmbeddingTable], pace: float, scratch: Scratch
+) -> float:
+    """The same and its update, for a model that is `fused`: entities' rows are read and changed in their table."""
+    entities, relations = tables[ENTITIES], tables[RELATIONS]
+    shape = len(chunk.relations), relations.width
+    rows = {RELATIONS: relations.gather(chunk.relations, scratch.array(RELATIONS, *shape))}
+    d = {RELATIONS: scratch.array("d relations", *shape)}
+    d[ENTITIES] = scratch.array("d entities", len(chunk.entities), entities.width)
+    given = Given(rows | {ENTITIES: entities.rows}, chunk.drawn, chunk.slots, chunk.asks_head)
+    update = Update(entities.accumulators, entities.lr * pace, chunk.entity_weights, *_terms(model, ENTITIES))
+    total = model.gradients(given, Loss(model, chunk), d, scratch, update) + _penalty(model, chunk, rows, d)
+    if math.isfinite(total):
+        relations.update(chunk.relations, d[RELATIONS], pace)
     return total
+
+
+def _penalty(model: Model, chunk: Chunk, rows: dict[str, Array], d: dict[str, Array]) -> float:
+    """Each example pays for its own rows, so a row is penalised as often as it is used."""
+    total = 0.0
+    for name, array in rows.items():
+        if model.settings.regularization and name not in model.unpenalized:
+            uses = chunk.entity_weights if name == ENTITIES else chunk.relation_weights
+            total += penalize_rows(array, uses, *_terms(model, name), d[name])
+    return total
+
+
+def _terms(model: Model, table: str) -> tuple[float, int, bool]:
+    name = model.settings.regularizer
+    return model.settings.regularization, int(name[1]), name == "n3" and table in model.complex_tables

@@ -1,23 +1,20 @@
 """The loss of a chunk."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
-import numpy as np
+from typing import TYPE_CHECKING, NamedTuple
 
 from graphmill.kernels.cpu.embedding.losses import hide_answers, margin_loss, softmax_loss
 from graphmill.kernels.cpu.jit import Array
-from graphmill.kge.settings import Settings
+from graphmill.kge.chunks import Chunk
+
+if TYPE_CHECKING:
+    from graphmill.kge.models import Model
 
 
-@dataclass(frozen=True)
-class Loss:
-    settings: Settings
-    gamma: float  # what the model's scores lack
-    answers: Array  # [Q] entity numbers
-    candidates: Array  # [K] entity numbers
-    bonuses: Array  # [K]
-    weights: Array  # [Q]
-    key: np.uint64  # for a score function that draws random numbers
+class Loss(NamedTuple):
+    model: Model
+    chunk: Chunk
 
     def __call__(
         self,
@@ -28,13 +25,16 @@ class Loss:
         queries: Array | slice = slice(None),
     ) -> float:
         """The sum over `queries`, whose scores these are. It writes their gradients."""
-        name, margin = self.settings.loss, self.settings.margin
+        settings, chunk, count = self.model.settings, self.chunk, len(self.chunk.slots)
         # A distance's gradient needs the scores without their bonuses. Only softmax has any, and it works in place.
-        shown = d_negatives if name == "softmax" else negatives
-        hide_answers(negatives, self.candidates, self.bonuses, self.answers[queries], shown)
-        scores = positives, shown, self.weights[queries], len(self.candidates)
-        if name == "softmax":
-            return softmax_loss(*scores, margin, d_positives, d_negatives)
-        hinge, pairwise = name in ("margin", "hinge"), name in ("margin", "pairwise_logistic")
-        temperature = self.settings.temperature
-        return margin_loss(*scores, hinge, pairwise, margin, self.gamma, temperature, d_positives, d_negatives)
+        shown = d_negatives if settings.loss == "softmax" else negatives
+        hide_answers(
+            negatives, chunk.places[2 * count :], chunk.bonuses, chunk.places[count : 2 * count][queries], shown
+        )
+        scores = positives, shown, chunk.weights[queries], len(chunk.bonuses)
+        if settings.loss == "softmax":
+            return softmax_loss(*scores, settings.margin, d_positives, d_negatives)
+        form = settings.loss in ("margin", "hinge"), settings.loss in ("margin", "pairwise_logistic")
+        return margin_loss(
+            *scores, *form, settings.margin, self.model.gamma, settings.temperature, d_positives, d_negatives
+        )

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from graphmill.kernels.cpu.embedding import distances, pairs, products
+from graphmill.kernels.cpu.embedding import distances, products, triple
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kge.scratch import Scratch
 
@@ -16,7 +16,7 @@ class Operands(NamedTuple):
 
 
 class Measure(Protocol):
-    code: int  # for the kernels of `pairs`
+    code: int  # for the kernels of `triple`
 
     def forward(self, x: Operands, scratch: Scratch, exact: bool = True) -> None:
         """Write the scores."""
@@ -26,20 +26,25 @@ class Measure(Protocol):
 
 
 class Dot:
-    code = pairs.DOT
+    code = triple.DOT
 
     def forward(self, x: Operands, scratch: Scratch, exact: bool = True) -> None:
         products.product(x.queries, False, x.candidates, True, x.scores)
 
     def backward(self, x: Operands, d: Operands, scratch: Scratch) -> None:
-        products.product(d.scores, False, x.candidates, False, d.queries)
-        products.product(d.scores, True, x.queries, False, d.candidates)
+        addresses, size = scratch.upcoming
+        products.product_and_prefetch(
+            d.scores, True, x.queries, False, d.candidates, addresses[: len(addresses) // 2], size
+        )
+        products.product_and_prefetch(
+            d.scores, False, x.candidates, False, d.queries, addresses[len(addresses) // 2 :], size
+        )
 
 
 class Euclidean(Dot):
     """‖q - c‖² = ‖q‖² + ‖c‖² - 2 q·c, so this too is three matrix products."""
 
-    code = pairs.EUCLIDEAN
+    code = triple.EUCLIDEAN
 
     def forward(self, x: Operands, scratch: Scratch, exact: bool = True) -> None:
         super().forward(x, scratch)
@@ -54,7 +59,7 @@ class Euclidean(Dot):
 
 
 class Manhattan:
-    code = pairs.L1
+    code = triple.L1
 
     def forward(self, x: Operands, scratch: Scratch, exact: bool = True) -> None:
         distances.l1_scores(*x)
@@ -66,7 +71,7 @@ class Manhattan:
 class Moduli:
     """The sum of the moduli of a complex difference."""
 
-    code = pairs.MODULUS
+    code = triple.MODULUS
 
     def forward(self, x: Operands, scratch: Scratch, exact: bool = True) -> None:
         distances.modulus_scores(x.queries, x.candidates, exact, x.scores)

@@ -4,14 +4,15 @@ then compares with candidates for the other end. A complex row is [real parts | 
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from graphmill.kernels.cpu.embedding import queries as kernels
-from graphmill.kernels.cpu.embedding.pairs import pair_backward, pair_scores
+from graphmill.kernels.cpu.embedding import examples, triple
 from graphmill.kernels.cpu.embedding.products import product
+from graphmill.kernels.cpu.embedding.rows import add_rows, gather_rows
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kge.losses import Loss
 from graphmill.kge.measures import Dot, Euclidean, Manhattan, Measure, Moduli, Operands
@@ -21,12 +22,27 @@ from graphmill.kge.settings import Settings
 ENTITIES, RELATIONS, PROJECTIONS = "entities", "relations", "projections"
 
 
-class Given(NamedTuple):
-    """What queries are made from, or the gradients of that."""
+_NONE = np.empty(0, np.float32)
 
-    rows: dict[str, Array]  # by table. Query i has row i of the entities, and row slots[i] of each of the others.
+
+class Given(NamedTuple):
+    """What Q queries are made from. Query i has row ends[i] of the entities, and row slots[i] of each other table."""
+
+    rows: dict[str, Array]  # by table
+    ends: Array  # [Q]. In training it goes on with the rows of the Q answers, and then of the candidates.
     slots: Array  # [Q]
     asks_head: Array  # [Q]
+
+
+class Update(NamedTuple):
+    """How entities' rows are penalised and changed in place, where they are the table's own."""
+
+    accumulators: Array = _NONE
+    lr: float = 0.0
+    uses: Array = _NONE
+    weight: float = 0.0
+    power: int = 2
+    complex_: bool = False
 
 
 class Asked(Protocol):
@@ -50,7 +66,7 @@ class QueryVectors:
 
     def pair_scores(self, rows: Array, scratch: Scratch) -> Array:
         out = np.empty(len(rows), np.float32)
-        pair_scores(self.measure.code, self.vectors, self._project(rows, scratch), out)
+        examples.pair_scores(self.measure.code, self.vectors, self._project(rows, scratch), out)
         return out
 
     def _project(self, rows: Array, scratch: Scratch) -> Array:
@@ -59,11 +75,12 @@ class QueryVectors:
 
 class Model:
     measure: Measure = Dot()
-    composition = kernels.MULTIPLY
+    composition = triple.MULTIPLY
     one_relation = False  # Queries must come in groups of one relation and side, which share a matrix.
     complex_tables: tuple[str, ...] = ()
     unpenalized: tuple[str, ...] = ()
     threaded = True
+    fused = True  # `gradients` takes an `Update`.
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.dim = settings, settings.dim
@@ -80,42 +97,43 @@ class Model:
         return {}
 
     def ask(self, given: Given, scratch: Scratch) -> Asked:
-        return QueryVectors(self._queries(given, scratch), self.measure)
+        return QueryVectors(self._queries(given, _NONE, scratch), self.measure)
 
-    def gradients(self, given: Given, loss: Loss, d: dict[str, Array], scratch: Scratch) -> float:
-        """The loss of a chunk, and in `d` its gradient for each table's rows.
-
-        The entities' rows are [given ends | answers | negatives], and the candidates are the last of them.
-        """
-        rows, d_rows, count = given.rows[ENTITIES], d[ENTITIES], len(given.slots)
-        answers, first = slice(count, 2 * count), len(rows) - len(loss.candidates)
-        queries, code = self._queries(given, scratch), self.measure.code
-        shape = count, len(loss.candidates)
-        x = Operands(queries, rows[first:], scratch.scores("scores", *shape))
-        d_x = Operands(scratch.array("d queries", *queries.shape), d_rows[first:], scratch.scores("d scores", *shape))
+    def gradients(
+        self, given: Given, loss: Loss, d: dict[str, Array], scratch: Scratch, update: Update | None = None
+    ) -> float:
+        """The loss of a chunk, and in `d` its gradient for each table's rows, unless `update` has applied it."""
+        count, entities = len(given.slots), given.rows[ENTITIES]
         positives, d_positives = scratch.array("positives", count), scratch.array("d positives", count)
-
-        pair_scores(code, queries, rows[answers], positives)
-        self.measure.forward(x, scratch, exact=False)
-        total = loss(positives, x.scores, d_positives, d_x.scores)
-        self.measure.backward(x, d_x, scratch)
-        pair_backward(
-            code, queries, rows[answers], positives, d_positives, d_x.queries, d_rows[answers], first == count
+        total, d_x = self._against_candidates(given, self._queries(given, positives, scratch), positives, loss, scratch)
+        d[RELATIONS].fill(0)
+        return total + examples.learn(
+            *(self.composition, self.measure.code, entities, given.ends, loss.chunk.places),
+            *(given.rows[RELATIONS], given.slots, given.asks_head, positives, d_positives, d_x.queries, d_x.candidates),
+            *(d[ENTITIES], d[RELATIONS], scratch.array("spare", 3, entities.shape[1])),
+            *(update if update and math.isfinite(total) else Update()),
         )
-        self._queries_backward(given, d_x.queries, d, scratch)
-        return total
 
-    def _queries(self, given: Given, scratch: Scratch) -> Array:
-        (rows, slots, asks_head), entities = given, given.rows[ENTITIES]
-        out = scratch.array("queries", len(slots), entities.shape[1])
-        kernels.compose(self.composition, entities, rows[RELATIONS], slots, asks_head, out)
+    def _queries(self, given: Given, positives: Array, scratch: Scratch) -> Array:
+        entities, relations = given.rows[ENTITIES], given.rows[RELATIONS]
+        out = scratch.array("queries", len(given.slots), entities.shape[1])
+        operands = entities, given.ends, relations, given.slots, given.asks_head
+        examples.ask(self.composition, self.measure.code, *operands, out, positives)
         return out
 
-    def _queries_backward(self, given: Given, d_queries: Array, d: dict[str, Array], scratch: Scratch) -> None:
-        (rows, slots, asks_head), count = given, len(given.slots)
-        d[RELATIONS].fill(0)
-        operands = rows[ENTITIES][:count], rows[RELATIONS], slots, asks_head
-        kernels.compose_backward(self.composition, *operands, d_queries, d[ENTITIES], d[RELATIONS])
+    def _against_candidates(
+        self, given: Given, queries: Array, positives: Array, loss: Loss, scratch: Scratch
+    ) -> tuple[float, Operands]:
+        """The loss, and its gradients as far as the queries and the candidates. The answers' are in "d positives"."""
+        candidates = _gathered(given, slice(2 * len(queries), None), scratch, "candidates")
+        shape = len(queries), len(candidates)
+        x = Operands(queries, candidates, scratch.scores("scores", *shape))
+        d_sides = scratch.array("d queries", *queries.shape), scratch.array("d candidates", *candidates.shape)
+        d_x = Operands(*d_sides, scratch.scores("d scores", *shape))
+        self.measure.forward(x, scratch, exact=False)
+        total = loss(positives, x.scores, scratch.array("d positives", len(queries)), d_x.scores)
+        self.measure.backward(x, d_x, scratch)
+        return total, d_x
 
 
 class DistMult(Model):
@@ -125,21 +143,21 @@ class DistMult(Model):
 class ComplEx(Model):
     """Re Σ h r conj(t)"""
 
-    composition = kernels.COMPLEX
+    composition = triple.COMPLEX
     complex_tables = (ENTITIES, RELATIONS)
 
 
 class SimplE(Model):
     """½ Σ (h₁ r₁ t₂ + t₁ r₂ h₂), of the halves of each row"""
 
-    composition = kernels.CROSS
+    composition = triple.CROSS
 
 
 class TransEL1(Model):
     """gamma - ‖h + r - t‖₁"""
 
     measure: Measure = Manhattan()
-    composition = kernels.ADD
+    composition = triple.ADD
 
 
 class TransEL2(TransEL1):
@@ -152,7 +170,7 @@ class RotatE(Model):
     """gamma - Σ |h exp(iθ) - t|. A relation's row is its angles θ, in radians."""
 
     measure = Moduli()
-    composition = kernels.COMPLEX
+    composition = triple.COMPLEX
     complex_tables = (ENTITIES,)
     unpenalized = (RELATIONS,)
 
@@ -162,48 +180,71 @@ class RotatE(Model):
     def initial_scale(self, table: str) -> float:
         return np.pi if table == RELATIONS else self.settings.init_scale
 
-    def _queries(self, given: Given, scratch: Scratch) -> Array:
+    def ask(self, given: Given, scratch: Scratch) -> Asked:
+        return super().ask(self._turned(given, scratch), scratch)
+
+    def gradients(
+        self, given: Given, loss: Loss, d: dict[str, Array], scratch: Scratch, update: Update | None = None
+    ) -> float:
+        turned = self._turned(given, scratch)
+        turns, d_turns = turned.rows[RELATIONS], scratch.array("d turns", len(d[RELATIONS]), self.dim)
+        total = super().gradients(turned, loss, d | {RELATIONS: d_turns}, scratch, update)
+        cos, sin = slice(self.dim // 2), slice(self.dim // 2, None)
+        with np.errstate(all="ignore"):
+            np.subtract(d_turns[:, sin] * turns[:, cos], d_turns[:, cos] * turns[:, sin], out=d[RELATIONS])
+        return total
+
+    def _turned(self, given: Given, scratch: Scratch) -> Given:
         angles = given.rows[RELATIONS]
         turns = scratch.array("turns", len(angles), self.dim)
         with np.errstate(invalid="ignore"):
             np.cos(angles, out=turns[:, : self.dim // 2])
             np.sin(angles, out=turns[:, self.dim // 2 :])
-        return super()._queries(given._replace(rows=given.rows | {RELATIONS: turns}), scratch)
-
-    def _queries_backward(self, given: Given, d_queries: Array, d: dict[str, Array], scratch: Scratch) -> None:
-        turns, d_turns = (scratch.array(name, len(d[RELATIONS]), self.dim) for name in ("turns", "d turns"))
-        turned = given._replace(rows=given.rows | {RELATIONS: turns})
-        super()._queries_backward(turned, d_queries, d | {RELATIONS: d_turns}, scratch)
-        cos, sin = slice(self.dim // 2), slice(self.dim // 2, None)
-        with np.errstate(all="ignore"):
-            np.subtract(d_turns[:, sin] * turns[:, cos], d_turns[:, cos] * turns[:, sin], out=d[RELATIONS])
+        return given._replace(rows=given.rows | {RELATIONS: turns})
 
 
 class Rescal(Model):
     """hᵀ M t. A relation's row is M, row by row."""
 
-    one_relation = True
+    one_relation, fused = True, False
 
     def widths(self) -> dict[str, int]:
         return {ENTITIES: self.dim, RELATIONS: self.dim**2}
 
-    def _queries(self, given: Given, scratch: Scratch) -> Array:
-        out, matrix = scratch.array("queries", len(given.slots), self.dim), given.rows[RELATIONS].reshape(self.dim, -1)
-        product(given.rows[ENTITIES], False, matrix, bool(given.asks_head[0]), out)
-        return out
-
-    def _queries_backward(self, given: Given, d_queries: Array, d: dict[str, Array], scratch: Scratch) -> None:
+    def gradients(
+        self, given: Given, loss: Loss, d: dict[str, Array], scratch: Scratch, update: Update | None = None
+    ) -> float:
         count, asks_head = len(given.slots), bool(given.asks_head[0])
-        ends, matrix = given.rows[ENTITIES][:count], given.rows[RELATIONS].reshape(self.dim, -1)
-        product(d_queries, False, matrix, not asks_head, d[ENTITIES][:count])
+        queries, answers = (
+            self._queries(given, _NONE, scratch),
+            _gathered(given, slice(count, 2 * count), scratch, "answers"),
+        )
+        positives, slopes = scratch.array("positives", count), scratch.array("d positives", count)[:, None]
+        examples.pair_scores(triple.DOT, queries, answers, positives)
+        total, (d_queries, d_candidates, _) = self._against_candidates(given, queries, positives, loss, scratch)
+        with np.errstate(all="ignore"):
+            d_queries += slopes * answers
+            d_answers = slopes * queries
+        ends, d_ends = scratch.array("ends", count, self.dim), scratch.array("d ends", count, self.dim)
+        product(d_queries, False, given.rows[RELATIONS].reshape(self.dim, -1), not asks_head, d_ends)
         left, right = (d_queries, ends) if asks_head else (ends, d_queries)
         product(left, True, right, False, d[RELATIONS].reshape(self.dim, -1))
+        d[ENTITIES].fill(0)
+        for first, gradients in (0, d_ends), (count, d_answers), (2 * count, d_candidates):
+            add_rows(gradients, given.ends[first : first + len(gradients)], d[ENTITIES])
+        return total
+
+    def _queries(self, given: Given, positives: Array, scratch: Scratch) -> Array:
+        ends, matrix = _gathered(given, slice(len(given.slots)), scratch, "ends"), given.rows[RELATIONS]
+        out = scratch.array("queries", *ends.shape)
+        product(ends, False, matrix.reshape(self.dim, -1), bool(given.asks_head[0]), out)
+        return out
 
 
 class TransR(TransEL1):
     """gamma - ‖h P + r - t P‖₁. A projection's row is P, of [dim, relation_dim], row by row."""
 
-    one_relation = True
+    one_relation, fused = True, False
     unpenalized = (PROJECTIONS,)
 
     def widths(self) -> dict[str, int]:
@@ -215,9 +256,11 @@ class TransR(TransEL1):
 
     def ask(self, given: Given, scratch: Scratch) -> Asked:
         projection, projected = self._project(given, scratch)
-        return QueryVectors(self._queries(projected, scratch), self.measure, projection)
+        return QueryVectors(self._queries(projected, _NONE, scratch), self.measure, projection)
 
-    def gradients(self, given: Given, loss: Loss, d: dict[str, Array], scratch: Scratch) -> float:
+    def gradients(
+        self, given: Given, loss: Loss, d: dict[str, Array], scratch: Scratch, update: Update | None = None
+    ) -> float:
         projection, projected = self._project(given, scratch)
         d_projected = scratch.array("d projected", *projected.rows[ENTITIES].shape)
         total = super().gradients(projected, loss, d | {ENTITIES: d_projected}, scratch)
@@ -229,6 +272,13 @@ class TransR(TransEL1):
         projection = given.rows[PROJECTIONS].reshape(self.dim, -1)
         rows = _times(given.rows[ENTITIES], projection, scratch, "projected")
         return projection, given._replace(rows=given.rows | {ENTITIES: rows})
+
+
+def _gathered(given: Given, which: slice, scratch: Scratch, name: str) -> Array:
+    entities, rows = given.rows[ENTITIES], given.ends[which]
+    out = scratch.array(name, len(rows), entities.shape[1])
+    gather_rows(entities, rows, out)
+    return out
 
 
 def _times(rows: Array, matrix: Array, scratch: Scratch, name: str) -> Array:

@@ -1,29 +1,104 @@
-"""The settings that a user leaves out. Each was chosen on validation triples; docs/kge.md says on which."""
+"""The settings that a user leaves out, by model, loss and the size of the graph. All were chosen on validation."""
 
 from __future__ import annotations
 
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from graphmill.kge.settings import Settings, make_settings
+from graphmill.kge.triples import KnowledgeGraph
+from graphmill.support.memory import machine_memory
 
-if TYPE_CHECKING:
-    from graphmill.kge.triples import KnowledgeGraph
-
-PRESETS: dict[str, dict[str, dict[str, Any]]] = {"fb15k-237": {}, "wn18rr": {}}
+BILINEAR = ("complex", "distmult", "simple", "rescal")
+_SUMS_DISTANCES = ("rotate", "transe_l1", "transr")  # No matrix product scores them, so a negative costs thrice.
+_DIMS = {"rotate": 512, "rescal": 128, "transr": 96, "transe_l2": 128, "custom": 128}
+_FEW_ENTITIES = 512  # All of them then cost no more than a sample.
+_ROUND_EXAMPLES, _MOST_ROUND_EXAMPLES = 500_000, 50_000_000  # between validations
+_MOST_TEST_PRODUCTS = 2e13  # About five minutes on two cores.
 
 log = logging.getLogger("graphmill")
 
 
-def preset_values(name: str, model: str | None) -> dict[str, Any]:
-    return {}
-
-
-def choose_settings(
-    graph: KnowledgeGraph, preset: str | None, given: dict[str, Any], inherited: dict[str, Any]
-) -> Settings:
-    return make_settings({"reciprocal": True, "regularization": 0.01, "lr": 0.2, "epochs": 20} | inherited | given)
+def choose_settings(graph: KnowledgeGraph, chosen: dict[str, Any], inherited: dict[str, Any]) -> Settings:
+    """What was `chosen` by flag or preset stands. A warm start's settings are `inherited`, but for its schedule."""
+    schedule = {"decay_epochs": 0, "max_steps": None, "epochs_given": False, "evaluate": True}
+    if inherited.get("negatives") == "all" or "negatives" in chosen:
+        inherited = {name: value for name, value in inherited.items() if name not in ("negatives", "in_batch")}
+    fixed = inherited | schedule | chosen
+    first = make_settings(
+        {"dim": _dim(graph, fixed.get("model", "complex")), "in_batch": fixed.get("negatives") != "all"} | fixed
+    )
+    values = _for_model(first, graph) | _negatives(first, graph, fixed) | inherited | schedule
+    return make_settings(values | _schedule(first, graph, chosen) | chosen)
 
 
 def test_sample(graph: KnowledgeGraph, settings: Settings) -> int | None:
-    return None
+    """How many test triples `train` ranks at its end, if all of them would take too long."""
+    cost = 2 * graph.entities * settings.dim * (4 if settings.model in _SUMS_DISTANCES else 1)
+    affordable = max(1000, int(_MOST_TEST_PRODUCTS / cost))
+    if affordable >= len(graph.held_out["test"]):
+        return None
+    log.info(f"the test ranks a sample of {affordable:,} triples among all entities; `kge eval` ranks them all")
+    return affordable
+
+
+def _dim(graph: KnowledgeGraph, model: str) -> int:
+    dim = _DIMS.get(model, 256) // (1 if graph.entities < 1_000_000 else 2)
+    matrices = 2 * graph.relations * (model in ("rescal", "transr"))
+    room = machine_memory() // 2 * graph.ranks.size // graph.ranks.local_size
+    while dim > 32 and 4 * dim * (graph.entities + matrices * dim) > room:
+        dim //= 2
+    return dim
+
+
+def _for_model(settings: Settings, graph: KnowledgeGraph) -> dict[str, Any]:
+    """Adagrad's first step moves each float by about `lr`, so that follows the size which the floats should have."""
+    model, dim, softmax = settings.model, settings.dim, settings.loss == "softmax"
+    values: dict[str, Any] = {"dim": dim, "reciprocal": model != "rotate"}
+    values["temperature"] = 0.0 if softmax else 1.0
+    values["margin"] = 1.0 if settings.loss in ("margin", "hinge") else 0.0
+    if model in BILINEAR or model == "custom":
+        size = 0.25 * (256 / max(dim, 16)) ** (1 / 3)
+        # A sparse graph has less to say about each entity, and needs a firmer hand.
+        weight = min(max(0.3 * graph.entities / graph.graph.num_edges, 0.005), 0.05) * (1 if softmax else 0.1)
+        values |= {"lr": size, "init_scale": 0.8 * size, "regularization": weight}
+        if model == "rescal":
+            values |= {"relation_lr": 0.5 / dim**0.5, "lr": 0.6 * size}
+    elif model == "transe_l2":
+        size = 0.3 * (128 / dim) ** 0.5
+        values |= {"lr": size, "init_scale": 0.6 * size, "gamma": 6.0}
+    else:
+        size = 0.06 * (128 / dim) ** 0.5
+        values |= {"lr": size, "init_scale": size / 3, "gamma": 9.0} | (
+            {"relation_lr": 0.5} if model == "rotate" else {}
+        )
+    return {name: float(f"{value:.2g}") if isinstance(value, float) else value for name, value in values.items()}
+
+
+def _negatives(settings: Settings, graph: KnowledgeGraph, fixed: dict[str, Any]) -> dict[str, Any]:
+    """A number that the user gives is the whole number: the chunk's own answers are then not added to it."""
+    if "negatives" in fixed:
+        size = 256 if settings.negatives == "all" else min(max(settings.negatives, 64), 256)
+        return {"chunk_size": size, "in_batch": settings.negatives == 0}
+    size = 64 if settings.model in _SUMS_DISTANCES or settings.model in ("rescal", "custom") else 256
+    if graph.entities <= min(_FEW_ENTITIES, 4 * size) and not (fixed.get("in_batch") or settings.typed_negatives):
+        return {"negatives": "all", "chunk_size": size}
+    # Only softmax can make up for a popular entity's being drawn so often.
+    in_batch = settings.loss == "softmax" and not settings.typed_negatives
+    return {"negatives": size if in_batch else 2 * size, "in_batch": in_batch, "chunk_size": size}
+
+
+def _schedule(settings: Settings, graph: KnowledgeGraph, chosen: dict[str, Any]) -> dict[str, Any]:
+    examples = 2 * graph.graph.num_edges
+    steps, epochs = -(-examples // settings.batch_size), min(max(round(_ROUND_EXAMPLES / examples), 1), 10)
+    interval = min(max(steps * epochs, 100), -(-_MOST_ROUND_EXAMPLES // settings.batch_size))
+    epochs = -(-interval // steps)
+    validates = settings.evaluate and "valid" in graph.held_out
+    return {
+        "eval_interval": None if interval == steps else interval,
+        "epochs": 100 * epochs if validates else 15 * epochs,
+        "decay_on_plateau": "decay_epochs" not in chosen,
+        "patience": 0 if chosen.keys() & {"epochs", "max_steps"} else 4,
+        "valid_triples": 2000 if settings.model in _SUMS_DISTANCES else 5000,
+        "valid_candidates": 100_000 if graph.entities > 200_000 else None,
+    } | ({} if validates or chosen.keys() & {"epochs", "max_steps"} else {"decay_epochs": 15 * epochs})

@@ -3,6 +3,7 @@
 import math
 
 from graphmill.kernels import buffers
+from graphmill.kernels.cpu.embedding.products import NO_ADDRESSES
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.simd import LANES
 
@@ -11,6 +12,7 @@ class Scratch:
     """Arrays by name. Each keeps its memory from one chunk to the next, and so stays in cache."""
 
     def __init__(self) -> None:
+        self.upcoming = NO_ADDRESSES, 0  # The next chunk's rows and their size, to be fetched during the products.
         self._memory: dict[str, Array] = {}
         self._latest: dict[str, Array] = {}
 

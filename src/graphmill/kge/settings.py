@@ -48,6 +48,8 @@ class Settings(Struct, kw_only=True, frozen=True):
 
     lr: _AboveZero = 0.1
     relation_lr: _AboveZero | None = None  # by default `lr`
+    decay_epochs: _AtLeastZero = 0.0  # over which the learning rate falls in a line; 0 for not at all
+    decay_on_plateau: bool = False
     deterministic: bool = False
     seed: Annotated[int, Meta(ge=0)] = 0
 

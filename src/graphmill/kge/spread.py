@@ -73,7 +73,7 @@ class SpreadTask(KgeTask):
                     sent = self.ranks.bytes_sent
                     self.ranks.add_up(totals)
                     if math.isfinite(totals[0]):
-                        self._return(found)
+                        self._return(found, self._pace(step))
                     exchange.update(bytes=self.ranks.bytes_sent - sent)
             yield Advance(1, float(totals[0]), int(totals[1]), (request.signal or 15) if totals[2] else 0)
 
@@ -103,8 +103,10 @@ class SpreadTask(KgeTask):
             parallel_ranges(compute, len(chunks), 1 if self.model.threaded else max(1, len(chunks)))
         return [found[at] for at in range(len(chunks))]
 
-    def _return(self, found: list[Gradients]) -> None:
+    def _return(self, found: list[Gradients], pace: float) -> None:
         for name, table in self.embeddings.tables.items():
             ids = np.concatenate([np.empty(0, np.int64), *(gradients.ids[name] for gradients in found)])
             rows = self._scratch.array(name, len(ids), table.width)
-            table.update(ids, np.concatenate([rows[:0], *(gradients.rows[name] for gradients in found)], out=rows))
+            table.update(
+                ids, np.concatenate([rows[:0], *(gradients.rows[name] for gradients in found)], out=rows), pace
+            )

@@ -7,9 +7,11 @@ import threading
 import time
 from collections.abc import Generator
 
-from graphmill.kge.chunks import Chunks
+from graphmill.kernels.cpu.embedding.products import NO_ADDRESSES
+from graphmill.kge.chunks import Chunk, Chunks
 from graphmill.kge.embeddings import Embeddings
-from graphmill.kge.gradients import Gradients, chunk_gradients, row_ids
+from graphmill.kge.gradients import Gradients, chunk_gradients, learn_in_place, row_ids
+from graphmill.kge.pace import Pace
 from graphmill.kge.ranking import Ranking, metrics, sample_entities, sample_triples
 from graphmill.kge.scratch import Scratch
 from graphmill.kge.settings import Settings
@@ -22,6 +24,7 @@ from graphmill.runtime.tensors import Arrays, Rows
 from graphmill.runtime.trace import NO_RECORDER
 from graphmill.support.threads import parallel_ranges, thread_count
 
+_PACE = "pace"
 _BURST_SECONDS = 0.2  # Lock-free threads wait for each other about this often, so that the loop can look in.
 
 
@@ -37,14 +40,15 @@ class KgeTask:
         self.ranks, self.recorder = Ranks(), NO_RECORDER
         self.validation = _validation(graph, settings) if settings.evaluate and "valid" in graph.held_out else None
         self._local = threading.local()
-        self._burst = 1
+        self.pace, self._burst = Pace(settings), 1
 
     def _plan(self) -> Chunks:
         return Chunks(self.graph, self.settings, self.model.one_relation)
 
     def compile(self) -> None:
         """Run a chunk's kernels once, and change nothing, so that no step's time includes their compilation."""
-        if gradients := self._gradients(0, 0, Scratch()):
+        if chunk := self.chunks.draw(0, 0):
+            gradients = self._gradients(chunk, Scratch())
             for name, ids in gradients.ids.items():
                 self.embeddings.tables[name].update(ids[:0], gradients.rows[name])
 
@@ -67,35 +71,61 @@ class KgeTask:
             figures = metrics(self.validation.ranks(self.embeddings))
         except NotFinite:
             return Validation({}, [math.nan])
-        return Validation({f"valid_{name}": value for name, value in figures.items()}, [figures["mrr"]])
+        return Validation(
+            {f"valid_{name}": value for name, value in figures.items()},
+            [figures["mrr"]],
+            self.pace.note(figures["mrr"]),
+        )
 
     def weights(self) -> dict[str, Rows]:
         return {name: table.whole(table.rows) for name, table in self.embeddings.tables.items()}
 
     def optimizer_state(self) -> dict[str, Rows]:
-        return {name: table.whole(table.accumulators) for name, table in self.embeddings.tables.items()}
+        return {name: table.whole(table.accumulators) for name, table in self.embeddings.tables.items()} | {
+            _PACE: self.pace.state
+        }
 
     def load(self, weights: Arrays, optimizer_state: Arrays | None = None) -> None:
         for name, table in self.embeddings.tables.items():
             table.load(table.rows, weights.get(name))
             if optimizer_state is not None:
                 table.load(table.accumulators, optimizer_state.get(name))
+        if optimizer_state is not None:
+            self.pace.state[:] = optimizer_state.get(_PACE, 0)
+            self.graph.ranks.broadcast(self.pace.state)
 
     def _lock_free(self, first: int, steps: int) -> tuple[float, int]:
         """Each thread takes the next chunk, and applies its gradients at once."""
-        per_step = self.chunks.per_step
+        per_step, entities = self.chunks.per_step, self.embeddings.entities.rows
+        numbers, origin, row_bytes = (
+            iter(range(first * per_step, (first + steps) * per_step)),
+            entities.ctypes.data,
+            entities.strides[0],
+        )
         done: list[tuple[float, int]] = []
 
-        def train(start: int, stop: int) -> None:
-            scratch = vars(self._local).get("scratch") or vars(self._local).setdefault("scratch", Scratch())
-            for at in range(start, stop):
-                if gradients := self._gradients(first + at // per_step, at % per_step, scratch):
-                    done.append((gradients.loss, gradients.examples))
-                    if math.isfinite(gradients.loss):
-                        self._apply(gradients)
+        def train(*_: int) -> None:
+            scratch = vars(self._local).setdefault("scratch", Scratch())
+            drawn = ((at // per_step, chunk) for at in numbers if (chunk := self.chunks.draw(*divmod(at, per_step))))
+            upcoming = next(drawn, None)
+            while upcoming:
+                (step, chunk), upcoming = upcoming, next(drawn, None)
+                scratch.upcoming = (
+                    (origin + row_bytes * upcoming[1].entities if upcoming else NO_ADDRESSES),
+                    row_bytes,
+                )
+                done.append((self._learn(step, chunk, scratch), len(chunk.slots)))
 
-        parallel_ranges(train, steps * per_step, 1 if self.model.threaded else steps * per_step)
+        parallel_ranges(train, thread_count() if self.model.threaded else 1, 1)
         return sum(loss for loss, _ in done), sum(examples for _, examples in done)
+
+    def _learn(self, step: int, chunk: Chunk, scratch: Scratch) -> float:
+        if self.model.fused and not self.settings.dropout:
+            return learn_in_place(self.model, chunk, self.embeddings.tables, self._pace(step), scratch)
+        gradients = self._gradients(chunk, scratch)
+        if math.isfinite(gradients.loss):
+            self._apply(gradients, step)
+        return gradients.loss
 
     def _in_order(self, step: int) -> tuple[float, int]:
         """Every chunk sees the same weights. Then each thread applies all gradients, in order, to rows of its own."""
@@ -104,27 +134,32 @@ class KgeTask:
         slots: list[Gradients | None] = [None] * per_step
 
         def compute(start: int, stop: int) -> None:
-            slots[start:stop] = [self._gradients(step, number, scratches[number]) for number in range(start, stop)]
+            for number in range(start, stop):
+                if chunk := self.chunks.draw(step, number):
+                    slots[number] = self._gradients(chunk, scratches[number])
 
         parallel_ranges(compute, per_step, 1 if self.model.threaded else per_step)
         found = list(filter(None, slots))
         loss = sum(gradients.loss for gradients in found)
         if math.isfinite(loss):
-            parallel_ranges(lambda part, _: [self._apply(gradients, part, parts) for gradients in found], parts, 1)
+            parallel_ranges(
+                lambda part, _: [self._apply(gradients, step, part, parts) for gradients in found], parts, 1
+            )
         return loss, sum(gradients.examples for gradients in found)
 
-    def _gradients(self, step: int, number: int, scratch: Scratch) -> Gradients | None:
-        if (chunk := self.chunks.draw(step, number)) is None:
-            return None
+    def _gradients(self, chunk: Chunk, scratch: Scratch) -> Gradients:
         rows = {}
         for name, ids in row_ids(self.model, chunk).items():
             table = self.embeddings.tables[name]
             rows[name] = table.gather(ids, scratch.array(name, len(ids), table.width))
         return chunk_gradients(self.model, chunk, rows, scratch)
 
-    def _apply(self, gradients: Gradients, part: int = 0, parts: int = 1) -> None:
+    def _pace(self, step: int) -> float:
+        return self.pace.at(step / self.steps_per_epoch)
+
+    def _apply(self, gradients: Gradients, step: int, part: int = 0, parts: int = 1) -> None:
         for name, ids in gradients.ids.items():
-            self.embeddings.tables[name].update(ids, gradients.rows[name], part, parts)
+            self.embeddings.tables[name].update(ids, gradients.rows[name], self._pace(step), part, parts)
 
 
 def _validation(graph: KnowledgeGraph, settings: Settings) -> Ranking:

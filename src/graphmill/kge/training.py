@@ -15,8 +15,10 @@ from graphmill.kge.embeddings import Embeddings, table_shapes
 from graphmill.kge.evaluation import Trial, evaluate
 from graphmill.kge.models import Model
 from graphmill.kge.names import Vocabularies
+from graphmill.kge.pilots import can_tune, tune_regularization
+from graphmill.kge.presets import preset_values
 from graphmill.kge.ranking import METRICS
-from graphmill.kge.recipes import choose_settings, preset_values, test_sample
+from graphmill.kge.recipes import choose_settings, test_sample
 from graphmill.kge.runs import TASK, Score, build_model, read_record, score_name
 from graphmill.kge.settings import MAY_CHANGE_ON_RESUME, Settings, as_flags, make_settings, model_name
 from graphmill.kge.spread import SpreadTask, sharded_embeddings
@@ -133,7 +135,13 @@ def _plan(folder: RunFolder, graph: KnowledgeGraph, request: _Request, resuming:
         record.store = folder.describe_store(graph.graph)
         return record
     inherited = _inherited_settings(request.warm_start, request) if request.warm_start else {}
-    settings = choose_settings(graph, request.preset, request.given, inherited)
+    preset = preset_values(request.preset, request.given.get("model", inherited.get("model"))) if request.preset else {}
+    chosen = preset | request.given
+    settings = choose_settings(graph, chosen, inherited)
+    _check_step_memory(graph, settings)
+    # Whoever sets the length of a run does not expect others before it.
+    if not (inherited or chosen.keys() & {"regularization", "epochs", "max_steps"}) and can_tune(graph, settings):
+        settings = tune_regularization(graph, settings)
     model = {"entities": graph.entities, "relations": graph.relations, "score": score_name(request.score)}
     model["warm_start"] = request.warm_start and str(request.warm_start.resolve())
     return Record(TASK, folder.describe_store(graph.graph), msgspec.to_builtins(settings), model)
@@ -145,7 +153,8 @@ def _resumed_settings(folder: RunFolder, record: Record, request: _Request) -> S
         preset = preset_values(request.preset, given.get("model", stored.model))
         given = {name: value for name, value in preset.items() if name not in MAY_CHANGE_ON_RESUME} | given
     # A run that reached its --max-steps has nothing to resume unless that limit goes.
-    lifted = {"max_steps": None} if record.results.get("steps", 0) == stored.max_steps else {}
+    lifted: dict[str, Any] = {"max_steps": None} if record.results.get("steps", 0) == stored.max_steps else {}
+    lifted |= {"patience": 0} if given.keys() & {"epochs", "max_steps"} else {}
     _require_same(folder.path, "resume", record.settings, given, given.keys() - MAY_CHANGE_ON_RESUME)
     return make_settings(record.settings | lifted | given)
 
@@ -168,8 +177,8 @@ def _require_same(run: Path, action: str, stored: dict[str, Any], given: dict[st
             )
 
 
-def _build_task(model: Model, graph: KnowledgeGraph, request: _Request) -> KgeTask:
-    settings, ranks, folder = model.settings, graph.ranks, request.table_dir
+def _check_step_memory(graph: KnowledgeGraph, settings: Settings) -> None:
+    ranks = graph.ranks
     memory = machine_memory() // ranks.local_size
     rows = 2 * settings.chunk_size + (graph.entities if settings.negatives == "all" else settings.negatives)
     in_order = settings.deterministic or ranks.size > 1
@@ -179,8 +188,12 @@ def _build_task(model: Model, graph: KnowledgeGraph, request: _Request) -> KgeTa
             f"a step with {rows - 2 * settings.chunk_size:,} negatives would need {format_size(needed)}, of "
             f"{format_size(memory)} in all. Give fewer --negatives, or a smaller --chunk-size or --batch-size."
         )
+
+
+def _build_task(model: Model, graph: KnowledgeGraph, request: _Request) -> KgeTask:
+    ranks, folder = graph.ranks, request.table_dir
     size = sum(4 * count * width for count, width in table_shapes(model, graph.entities, graph.relations).values())
-    if folder is None and size // ranks.size > 0.85 * memory:
+    if folder is None and size // ranks.size > 0.85 * machine_memory() / ranks.local_size:
         folder = request.out.resolve().parent
         log.warning(f"the tables take {format_size(size)}, more than fits in memory, so they are files in {folder}")
     if ranks.size > 1:

@@ -53,9 +53,12 @@ class EmbeddingTable:
         gather_rows(self.rows, ids, out)
         return out
 
-    def update(self, ids: Array, gradients: Array, part: int = 0, parts: int = 1) -> None:
-        """One Adagrad step for each gradient, in order. Threads that each take a `part` never meet in a row."""
-        adagrad_rows(self.rows, self.accumulators, ids, gradients, self.lr, part, parts)
+    def update(self, ids: Array, gradients: Array, pace: float = 1.0, part: int = 0, parts: int = 1) -> None:
+        """One Adagrad step for each gradient, in order, at `pace` times the learning rate.
+
+        Threads that each take a `part` never meet in a row.
+        """
+        adagrad_rows(self.rows, self.accumulators, ids, gradients, self.lr * pace, part, parts)
 
     def whole(self, local: Array) -> Rows:
         """`rows` or `accumulators`, for every id."""

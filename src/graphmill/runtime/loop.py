@@ -43,6 +43,7 @@ class Advance(NamedTuple):
 class Validation(NamedTuple):
     metrics: dict[str, float | None]
     score: list[float]  # compared in order; higher is better
+    converged: bool = False  # The task's own reason to stop, which counts unless patience is endless.
 
 
 class Task(Protocol):
@@ -175,6 +176,7 @@ class Loop:
         figures = {"loss": position.loss_sum / position.examples, **(validation.metrics if validation else {})}
         position.epochs.append({"epoch": epoch, "step": position.step, **figures})
         position.loss_sum, position.examples = 0.0, 0
+        position.converged = bool(validation and validation.converged)
         if validation and validation.score > position.best_score:
             self._note_best(validation, len(position.epochs))
         if time.perf_counter() - self._noticed_at > _NOTICE_SECONDS:
@@ -191,7 +193,8 @@ class Loop:
 
     def _out_of_patience(self) -> bool:
         best = self.position.best_epoch
-        return best is not None and 0 < self.schedule.patience <= len(self.position.epochs) - best
+        waited = math.inf if self.position.converged else len(self.position.epochs) - (best or 0)
+        return best is not None and 0 < self.schedule.patience <= waited
 
     def _note_best(self, validation: Validation, round_: int) -> None:
         self.position.best_epoch, self.position.best_score = round_, validation.score

@@ -162,7 +162,7 @@ class RunFolder:
 
     def read_checkpoint(self) -> Checkpoint | None:
         if not (self.path / CHECKPOINT).exists():
-            if (self.path / MODEL).exists():
+            if (self.path / MODEL).exists() and (self.path / LOG).exists():  # The log follows the first checkpoint.
                 raise InputError(
                     f"{self.path / CHECKPOINT}: is missing, so the run can predict but not resume. {_RETRAIN}"
                 )

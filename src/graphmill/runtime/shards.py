@@ -38,12 +38,12 @@ class ShardedTable(EmbeddingTable):
         rows, _ = self.ranks.all_to_all(super().gather(self.ids.searchsorted(asked)), incoming, counts)
         return EmbeddingTable(rows).gather(order.argsort()[uses], out)
 
-    def update(self, ids: Array, gradients: Array, part: int = 0, parts: int = 1) -> None:
+    def update(self, ids: Array, gradients: Array, pace: float = 1.0, part: int = 0, parts: int = 1) -> None:
         """An owner applies rank 0's gradients, then rank 1's: the order of one process that had them all."""
         order, counts = self._by_owner(ids)
         own, incoming = self.ranks.all_to_all(ids[order], counts)
         arrived, _ = self.ranks.all_to_all(EmbeddingTable(gradients).gather(order), counts, incoming)
-        super().update(self.ids.searchsorted(own), arrived)
+        super().update(self.ids.searchsorted(own), arrived, pace)
 
     def whole(self, local: Array) -> Rows:
         return _Gathered(self, local)
@@ -65,8 +65,10 @@ class ReplicatedTable(EmbeddingTable):
         super().__init__(table.rows, table.accumulators, table.lr)
         self.ranks = ranks
 
-    def update(self, ids: Array, gradients: Array, part: int = 0, parts: int = 1) -> None:
-        super().update(np.concatenate(self.ranks.all_gather(ids)), np.concatenate(self.ranks.all_gather(gradients)))
+    def update(self, ids: Array, gradients: Array, pace: float = 1.0, part: int = 0, parts: int = 1) -> None:
+        super().update(
+            np.concatenate(self.ranks.all_gather(ids)), np.concatenate(self.ranks.all_gather(gradients)), pace
+        )
 
     def fill(self, local: Array, parts: Iterable[tuple[Array, Array]]) -> None:
         super().fill(local, _from_first_rank(self.ranks, parts))

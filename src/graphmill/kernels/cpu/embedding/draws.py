@@ -62,8 +62,8 @@ def draw_uniform(key: np.uint64, bound: int, out: Array) -> None:
 
 
 @kernel
-def distinct(values: Array) -> tuple[Array, Array, Array]:
-    """The different values in the order of their first use, the slot of each value among them, and their uses."""
+def distinct(values: Array, weights: Array) -> tuple[Array, Array, Array]:
+    """The different values, as they first appear; the slot of each value among them; and each one's total weight."""
     size = 4
     while size < 2 * len(values):
         size *= 2
@@ -80,5 +80,5 @@ def distinct(values: Array) -> tuple[Array, Array, Array]:
             cells[cell], found[count], uses[count] = count, values[at], 0
             count += 1
         slots[at] = cells[cell]
-        uses[slots[at]] += 1
+        uses[slots[at]] += weights[at]
     return found[:count], slots, uses[:count]

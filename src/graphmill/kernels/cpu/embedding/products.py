@@ -18,19 +18,30 @@ from graphmill.kernels.cpu.embedding.arithmetic import (
 )
 from graphmill.kernels.cpu.embedding.panels import pack_transposed
 from graphmill.kernels.cpu.jit import Array, kernel
-from graphmill.kernels.cpu.simd import LANES, VECTOR_BYTES, fma, load, splat, store
+from graphmill.kernels.cpu.simd import CACHE_LINE, LANES, VECTOR_BYTES, fma, load, prefetch, splat, store
 
+NO_ADDRESSES = np.empty(0, np.int64)
+_LINES_A_STRIP = 9  # More at once would hold up the product's own reads.
 _ROW_TILE = 288  # Rows of `a` that stay in the second-level cache.
 
 
-@kernel
 def product(a: Array, transpose_a: bool, b: Array, transpose_b: bool, out: Array) -> None:
-    """out = a @ b, either of them transposed. `out` gives the rows, and `b` the depth and the columns."""
+    product_and_prefetch(a, transpose_a, b, transpose_b, out, NO_ADDRESSES, 0)
+
+
+@kernel
+def product_and_prefetch(
+    a: Array, transpose_a: bool, b: Array, transpose_b: bool, out: Array, upcoming: Array, size: int
+) -> None:
+    """out = a @ b, either of them transposed. `out` gives the rows, and `b` the depth and the columns.
+
+    The memory is idle meanwhile, so the rows of `size` bytes at the `upcoming` addresses are brought into the cache.
+    """
     rows, depth, columns = len(out), b.shape[1] if transpose_b else len(b), len(b) if transpose_b else b.shape[1]
     a_row, a_step = (4, a.strides[0]) if transpose_a else (a.strides[0], 4)
     blocks, tiles = -(-depth // DEPTH), max(1, -(-rows // _ROW_TILE))
     block, tile = -(-depth // blocks), STRIP * max(1, -(-rows // (tiles * STRIP)))
-    panel = stack_buffer()
+    panel, fetched, offset = stack_buffer(), 0, 0
     for top in range(0, rows, tile):
         bottom = min(top + tile, rows)
         for k in range(0, depth, block):
@@ -43,6 +54,12 @@ def product(a: Array, transpose_a: bool, b: Array, transpose_b: bool, out: Array
                     for step in range(deep):
                         store(panel + step * VECTOR_BYTES, load_part(row_at(b, k + step) + 4 * column, wide))
                 for row in range(top, bottom, STRIP):
+                    for _ in range(_LINES_A_STRIP if fetched < len(upcoming) else 0):
+                        prefetch(upcoming[fetched] + offset)
+                        offset += CACHE_LINE
+                        if offset >= size:
+                            fetched, offset = fetched + 1, 0
+                            break
                     left, c = row_at(a, 0) + row * a_row + k * a_step, row_at(out, row) + 4 * column
                     strip_product(left, a_row, a_step, panel, deep, c, out.strides[0], bottom - row, wide, k > 0)
 

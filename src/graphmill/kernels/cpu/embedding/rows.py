@@ -7,7 +7,7 @@ from graphmill.kernels.cpu.jit import Array, inline, kernel
 from graphmill.kernels.cpu.random import mix
 from graphmill.kernels.cpu.simd import CACHE_LINE, LANES, fma, prefetch, splat
 
-_ROWS_AHEAD = 3
+ROWS_AHEAD = 2
 
 
 @kernel
@@ -22,48 +22,66 @@ def fill_uniform(out: Array, ids: Array, key: np.uint64, scale: float) -> None:
             row[min(column + 1, width - 1)] = step * np.float32(np.int32(bits >> np.uint64(32)))
 
 
+@inline
+def prefetch_row(row: int, floats: int) -> None:
+    for offset in range(0, min(4 * floats, 4096), CACHE_LINE):
+        prefetch(row + offset)
+
+
+@inline
+def copy_row(source: int, target: int, floats: int, add: bool) -> None:
+    for column in range(0, floats, LANES):
+        rest, at = floats - column, 4 * column
+        values = load_part(source + at, rest)
+        store_part(target + at, values + load_part(target + at, rest) if add else values, rest)
+
+
 @kernel
 def gather_rows(table: Array, ids: Array, out: Array) -> None:
-    width = table.shape[1]
     for at in range(len(ids)):
-        source, target = row_at(table, ids[at]), row_at(out, at)
-        ahead = row_at(table, ids[min(at + _ROWS_AHEAD, len(ids) - 1)])
-        for column in range(0, width, LANES):
-            for line in range(0, 4 * LANES, CACHE_LINE):
-                prefetch(ahead + 4 * column + line)
-            store_part(target + 4 * column, load_part(source + 4 * column, width - column), width - column)
+        prefetch_row(row_at(table, ids[min(at + ROWS_AHEAD, len(ids) - 1)]), table.shape[1])
+        copy_row(row_at(table, ids[at]), row_at(out, at), table.shape[1], False)
+
+
+@kernel
+def add_rows(rows: Array, places: Array, out: Array) -> None:
+    """out[places] += rows, with repeats."""
+    for at in range(len(places)):
+        copy_row(row_at(rows, at), row_at(out, places[at]), out.shape[1], True)
+
+
+@inline
+def adagrad_row(row: int, gradient: int, floats: int, accumulated: float, lr: float) -> float:
+    """G += mean(g²), then row -= lr g / (√G + 1e-10). Returns the new G."""
+    squares = splat(0)
+    for column in range(0, floats, LANES):
+        g = load_part(gradient + 4 * column, floats - column)
+        squares = fma(g, g, squares)
+    accumulated += total(squares) / np.float32(floats)
+    step = splat(np.float32(-lr) / (np.sqrt(accumulated) + np.float32(1e-10)) if accumulated != 0 else 0)
+    for column in range(0, floats, LANES):
+        rest, at = floats - column, 4 * column
+        store_part(row + at, fma(step, load_part(gradient + at, rest), load_part(row + at, rest)), rest)
+    return accumulated
 
 
 @kernel
 def adagrad_rows(
     table: Array, accumulators: Array, ids: Array, gradients: Array, lr: float, part: int, parts: int
 ) -> None:
-    """G += mean(g²), then row -= lr g / (√G + 1e-10), one gradient after another, for ids `part` mod `parts`."""
+    """One gradient after another, for the ids that are `part` mod `parts`."""
     width = table.shape[1]
     for at in range(len(ids)):
-        row = ids[at]
-        if parts > 1 and row % parts != part:
-            continue
-        next_row = ids[min(at + 1, len(ids) - 1)]
-        prefetch(row_at(accumulators, ids[min(at + _ROWS_AHEAD, len(ids) - 1)]))
-        weights, gradient, ahead, squares = row_at(table, row), row_at(gradients, at), row_at(table, next_row), splat(0)
-        for column in range(0, width, LANES):
-            prefetch(ahead + 4 * column)
-            g = load_part(gradient + 4 * column, width - column)
-            squares = fma(g, g, squares)
-        mean_square = total(squares) / np.float32(width)
-        if mean_square == 0:
-            continue
-        accumulated = accumulators[row] + mean_square
-        accumulators[row] = accumulated
-        step = splat(-lr / (np.sqrt(accumulated) + 1e-10))
-        for column in range(0, width, LANES):
-            rest, place = width - column, weights + 4 * column
-            store_part(place, fma(step, load_part(gradient + 4 * column, rest), load_part(place, rest)), rest)
+        row, later = ids[at], ids[min(at + ROWS_AHEAD, len(ids) - 1)]
+        if parts == 1 or later % parts == part:
+            prefetch(row_at(accumulators, later))
+            prefetch_row(row_at(table, later), width)
+        if parts == 1 or row % parts == part:
+            accumulators[row] = adagrad_row(row_at(table, row), row_at(gradients, at), width, accumulators[row], lr)
 
 
 @inline
-def _penalize_row(row: int, gradient: int, width: int, scale: float, power: int, complex_: bool) -> float:
+def _penalize(row: int, gradient: int, width: int, weight: float, power: int, complex_: bool) -> float:
     sums = splat(0)
     for column in range(0, width, LANES):
         rest, first, second = width - column, 4 * column, 4 * (width + column)
@@ -73,26 +91,30 @@ def _penalize_row(row: int, gradient: int, width: int, scale: float, power: int,
         factor = splat(1) / at_least(size, splat(1e-20)) if power == 1 else splat(1)  # size ** (power - 2)
         for _ in range(power - 2):
             factor *= size
-        sums, factor = fma(factor, square, sums), splat(scale * power) * factor
+        sums, factor = fma(factor, square, sums), splat(weight * power) * factor
         store_part(gradient + first, fma(factor, x, load_part(gradient + first, rest)), rest)
         if complex_:
             store_part(gradient + second, fma(factor, y, load_part(gradient + second, rest)), rest)
-    return scale * float(total(sums))
+    return weight * float(total(sums))
+
+
+@inline
+def penalize_row(row: int, gradient: int, floats: int, weight: float, power: int, complex_: bool) -> float:
+    """weight Σ |x|^power, whose gradient is added. With `complex_`, the power is 3 and |x| is a modulus."""
+    if weight == 0:
+        return 0.0
+    if complex_:  # With constants, each usual case compiles to a loop without branches.
+        return _penalize(row, gradient, floats // 2, weight, 3, True)
+    if power == 3:
+        return _penalize(row, gradient, floats, weight, 3, False)
+    return _penalize(row, gradient, floats, weight, power, False)
 
 
 @kernel
-def penalize(rows: Array, uses: Array, weight: float, power: int, complex_: bool, gradients: Array) -> float:
-    """weight Σ uses |x|^power, whose gradient is added. With `complex_`, the power is 3 and |x| is a modulus."""
-    width, penalty = rows.shape[1], 0.0
+def penalize_rows(rows: Array, uses: Array, weight: float, power: int, complex_: bool, gradients: Array) -> float:
+    penalty = 0.0
     for at in range(len(rows)):
-        row, gradient, scale = row_at(rows, at), row_at(gradients, at), weight * uses[at]
-        # With constants, each usual case compiles to a loop without branches.
-        if complex_:
-            penalty += _penalize_row(row, gradient, width // 2, scale, 3, True)
-        elif power == 3:
-            penalty += _penalize_row(row, gradient, width, scale, 3, False)
-        elif power == 2:
-            penalty += _penalize_row(row, gradient, width, scale, 2, False)
-        else:
-            penalty += _penalize_row(row, gradient, width, scale, power, False)
+        penalty += penalize_row(
+            row_at(rows, at), row_at(gradients, at), rows.shape[1], weight * uses[at], power, complex_
+        )
     return penalty

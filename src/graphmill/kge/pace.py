@@ -1,0 +1,31 @@
+"""The share of the learning rate that a step takes.
+
+Adagrad's own steps shrink too slowly: while they are large, their noise hides about two points of MRR.
+"""
+
+import numpy as np
+
+from graphmill.kge.settings import Settings
+
+_LEAST_GAIN = 0.002  # of validation MRR. A round that gains less is a plateau.
+_DROP, _DROPS = 0.35, 4  # The pace falls by this factor at a plateau, and the run ends at the fourth.
+_LAST_PACE = 0.02
+
+
+class Pace:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.state = np.zeros(2)  # plateaus so far, and the best MRR. It is part of a checkpoint.
+
+    def at(self, epochs: float) -> float:
+        pace = _DROP ** min(_DROPS - 1, float(self.state[0]))
+        return pace * max(_LAST_PACE, 1 - epochs / self.settings.decay_epochs) if self.settings.decay_epochs else pace
+
+    def note(self, mrr: float) -> bool:
+        """Take in a validation, and say whether the model has stopped improving."""
+        plateaus, best = self.state.tolist()
+        # A model that has yet to take off gains little, but much for its size.
+        if self.settings.decay_on_plateau and mrr < min(best + _LEAST_GAIN, 1.02 * best):
+            plateaus += 1
+        self.state[:] = plateaus, max(best, mrr)
+        return bool(plateaus >= _DROPS)

@@ -1,0 +1,136 @@
+"""Ranks and top answers against a sort of every score."""
+
+import numpy as np
+import pytest
+from scipy.stats import rankdata
+
+import graphmill as gm
+from graphmill.kge import search
+from graphmill.kge.evaluation import Trial, evaluate
+from graphmill.kge.known import NOTHING_KNOWN, Known
+from graphmill.kge.ranking import Ranking, sample_entities
+from graphmill.kge.settings import MODELS, SIMILARITIES
+from graphmill.kge.triples import KnowledgeGraph, Triples
+from tests.triples import plain_answer_scores, random_embeddings, random_knowledge_graph, random_triples
+
+GRAPH = KnowledgeGraph(random_knowledge_graph(entities=70, count=900, entity_types=list("abc" * 24)[:70]))
+ALL, TEST = random_triples(70, 4, 900), GRAPH.split("test")
+
+
+@pytest.fixture(autouse=True)
+def _small_tiles(monkeypatch):
+    """So that these few entities and queries cross every boundary."""
+    for name, value in {"sweep.TILE": 32, "ranking.TILE": 5, "embeddings._BLOCK": 7, "search.SLAB_FLOATS": 300}.items():
+        monkeypatch.setattr(f"graphmill.kge.{name}", value)
+
+
+def known_answers(given, relation, asks_head):
+    return ALL[(ALL[:, 2 * asks_head] == given) & (ALL[:, 1] == relation), 2 - 2 * asks_head]
+
+
+def plain_ranks(embeddings, filtered, allowed=lambda answer: np.ones(70, bool)):
+    ranks = []
+    for head, relation, tail in ALL[-30:]:
+        for asks_head, (given, answer) in enumerate([(head, tail), (tail, head)]):
+            rivals = allowed(answer).copy()
+            rivals[known_answers(given, relation, asks_head) if filtered else []] = False
+            rivals[answer] = False
+            scores = plain_answer_scores(embeddings, given, relation, asks_head).round(10)
+            ranks.append(rankdata(-np.append(scores[rivals], scores[answer]))[-1])
+    return np.reshape(ranks, (-1, 2))
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(("filtered", "reciprocal"), [(True, False), (False, True)])
+def test_ranks_with_ties_are_those_of_a_sort(model, filtered, reciprocal):
+    embeddings = random_embeddings(70, 4, model=model, dim=22, reciprocal=reciprocal)
+    embeddings.entities.rows[40:] = embeddings.entities.rows[:30]
+    ranks = Ranking(GRAPH, TEST, filtered, None).ranks(embeddings)
+    np.testing.assert_array_equal(ranks, plain_ranks(embeddings, filtered))
+    assert (ranks % 1).any()
+
+
+def test_when_all_scores_tie_the_rank_is_the_middle_one():
+    embeddings = random_embeddings(70, 4)
+    embeddings.entities.rows[:] = 0
+    assert (Ranking(GRAPH, TEST, False, None).ranks(embeddings) == 35.5).all()
+
+
+def test_among_a_sample_and_among_a_type():
+    embeddings, sample, types = random_embeddings(70, 4, dim=8), sample_entities(70, 33, 0), GRAPH.types.codes
+    for trial, allowed in [
+        (Trial(candidates=33), lambda answer: np.isin(np.arange(70), sample)),
+        (Trial(candidates=33, filtered=False), lambda answer: np.isin(np.arange(70), sample)),
+        (Trial(same_type=True), lambda answer: types == types[answer]),
+    ]:
+        assert evaluate(embeddings, GRAPH, trial)["mr"] == plain_ranks(embeddings, trial.filtered, allowed).mean()
+
+
+def test_metrics_by_direction_and_by_relation():
+    embeddings = random_embeddings(70, 4, dim=8)
+    results, ranks = evaluate(embeddings, GRAPH, Trial(by_relation=True)), plain_ranks(embeddings, True)
+    assert results["mrr"] == pytest.approx(np.mean(1 / ranks))
+    assert (results["hits@10"], results["head"]["mr"]) == (np.mean(ranks <= 10), ranks[:, 1].mean())
+    assert sum(line["triples"] for line in results["by_relation"]) == 30
+    for line in results["by_relation"]:
+        assert line["tail_mrr"] == pytest.approx(np.mean(1 / ranks[TEST.relations == line["relation"], 0]))
+
+
+@pytest.mark.parametrize("model", ["complex", "transe_l2", "rotate"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_score_that_is_not_finite_is_a_failure_and_not_a_good_rank(model, bad):
+    embeddings = random_embeddings(70, 4, model=model, dim=8)
+    embeddings.entities.rows[np.setdiff1d(np.arange(70), ALL[-30:])[-1], 0] = bad
+    with pytest.raises(gm.InputError, match="not a finite number"):
+        evaluate(embeddings, GRAPH, Trial())
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("k", [4, 80])
+def test_the_best_answers_are_those_of_a_sort(model, k):
+    embeddings = random_embeddings(70, 4, model=model, dim=12, gamma=3)
+    embeddings.entities.rows[40:] = embeddings.entities.rows[:30]
+    keys, among = TEST.queries(70)[0].reshape(-1), np.arange(3, 70)
+    best = search.best_entities(embeddings, keys, k, Known.find(keys, GRAPH.known(), 70), among)
+    for key, numbers, scores in zip(keys, best.numbers, best.scores, strict=True):
+        query = key % 70, *divmod(key // 70, 2)
+        plain, left = plain_answer_scores(embeddings, *query).round(10), np.setdiff1d(among, known_answers(*query))
+        wanted = left[np.argsort(-plain[left], kind="stable")][:k]
+        assert numbers[numbers >= 0].tolist() == wanted.tolist()
+        np.testing.assert_allclose(scores[numbers >= 0], plain[wanted] + embeddings.model.gamma, atol=1e-5)
+
+
+@pytest.mark.parametrize("model", ["rescal", "rotate"])
+def test_the_best_relations_and_the_scores_of_triples(model):
+    embeddings = random_embeddings(70, 4, model=model, dim=6, reciprocal=True)
+    best = search.best_relations(embeddings, TEST.heads, TEST.tails, 4, GRAPH.known(), np.arange(4))
+    for head, tail, numbers in zip(TEST.heads, TEST.tails, best.numbers, strict=True):
+        plain = np.array([plain_answer_scores(embeddings, head, relation, 0)[tail] for relation in range(4)])
+        known = ALL[(ALL[:, 0] == head) & (ALL[:, 2] == tail), 1]
+        assert numbers[numbers >= 0].tolist() == [relation for relation in np.argsort(-plain) if relation not in known]
+        triples = Triples(np.full(4, head), np.arange(4), np.full(4, tail))
+        np.testing.assert_allclose(search.triple_scores(embeddings, triples), plain, atol=1e-5)
+
+
+@pytest.mark.parametrize("similarity", SIMILARITIES)
+def test_the_most_similar_rows(similarity):
+    table = random_embeddings(70, 4, dim=10).entities
+    x, y = table.rows[:, None].astype(float), table.rows[None].astype(float)
+    dots, left, right = (x * y).sum(-1), (x * x).sum(-1), (y * y).sum(-1)
+    plain = {
+        "dot": dots,
+        "cosine": dots / np.sqrt(left * right),
+        "jaccard": dots / (left + right - dots),
+        "l1": -np.abs(x - y).sum(-1),
+        "l2": -np.linalg.norm(x - y, axis=-1),
+    }[similarity]
+    np.fill_diagonal(plain, -np.inf)
+    rows = np.arange(70)[::-1].copy()
+    best = search.most_similar(table, rows, 5, similarity)
+    np.testing.assert_array_equal(best.numbers, np.argsort(-plain[rows])[:, :5])
+    np.testing.assert_allclose(best.scores, -np.sort(-plain[rows])[:, :5], atol=1e-5)
+
+
+def test_nothing_known_leaves_every_candidate_in():
+    best = search.best_entities(random_embeddings(70, 4, dim=4), np.array([5]), 99, NOTHING_KNOWN)
+    assert sorted(best.numbers[0]) == list(range(70))

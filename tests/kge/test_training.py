@@ -1,0 +1,228 @@
+import json
+import shutil
+import signal
+import time
+
+import numpy as np
+import pytest
+import torch
+
+import graphmill as gm
+from graphmill.kge.runs import read_weights
+from graphmill.kge.task import KgeTask
+from graphmill.runtime.run_folder import RunFolder
+from tests.triples import family_triples
+
+SMALL = "--dim", 8, "--batch-size", 64, "--chunk-size", 16, "--negatives", 10, "--regularization", 0.01
+EXACT = (*SMALL, "--deterministic", "--dropout", 0.1, "--eval-interval", 7, "--patience", 0)
+
+
+def last_state(run):
+    checkpoint = RunFolder(run).read_checkpoint()
+    return checkpoint.weights, checkpoint.optimizer, read_weights(RunFolder(run))
+
+
+def test_the_contracts_keys_and_what_eval_and_info_say(cli, family, tmp_path):
+    trained = cli(
+        "kge", "train", family, "--out", tmp_path, "--model", "ComplEx", *SMALL, "--epochs", 25, "--json"
+    ).json
+    assert trained["mrr"] > 0.9 and trained["hits@1"] <= trained["hits@3"] <= trained["hits@10"] and trained["mr"] >= 1
+    assert trained["triples_per_second"] > 0 and trained["eval_seconds"] > 0 and trained["steps"] > 0
+    assert cli("kge", "eval", tmp_path, "--json").json["mrr"] == trained["mrr"]
+    assert cli("kge", "eval", tmp_path, "--split", "valid", "--json").json["mrr"] == trained["valid_mrr"]
+    assert cli("kge", "eval", tmp_path, "--raw", "--json").json["mrr"] < trained["mrr"]
+    assert "citizen of" in cli("kge", "eval", tmp_path, "--by-relation").stdout
+    assert "finished complex run, 69 entities" in cli("info", tmp_path, "--verify").stdout
+    assert "already there" in cli("kge", "train", family, "--out", tmp_path).error
+    assert "graphmill kge" in cli("gnn", "predict", tmp_path, "--out", tmp_path / "out.csv").error
+
+
+def test_the_model_that_is_kept_is_the_best_on_validation_and_the_run_stops_by_itself(cli, family, tmp_path):
+    results = cli("kge", "train", family, "--out", tmp_path, *SMALL, "--epochs", 5000, "--json").json
+    lines = [json.loads(line) for line in (tmp_path / "log.jsonl").read_text().splitlines()]
+    best = max(lines, key=lambda line: line["valid_mrr"])
+    assert (results["ended_by"], results["best_step"], results["valid_mrr"]) == (
+        "patience",
+        best["step"],
+        best["valid_mrr"],
+    )
+
+
+def test_without_evaluation_the_tables_are_stored_once(cli, family, tmp_path):
+    outcome = cli(
+        "kge",
+        "train",
+        family,
+        "--out",
+        tmp_path,
+        *SMALL,
+        "--max-steps",
+        45,
+        "--no-eval",
+        "--log-interval",
+        20,
+        "--json",
+    )
+    assert (outcome.json["steps"], outcome.json["mrr"]) == (45, None)
+    assert "step 20: loss" in outcome.stderr and "step 40: loss" in outcome.stderr
+    assert not (tmp_path / "model.safetensors").exists()
+    assert cli("kge", "eval", tmp_path, "--json").json["mrr"] > 0.1
+    assert cli("info", tmp_path, "--verify").status == 0
+
+
+@pytest.mark.parametrize("model", ["rotate", "transr"])
+def test_deterministic_weights_depend_on_neither_threads_nor_breaks_nor_where_tables_live(cli, family, tmp_path, model):
+    train = "kge", "train", family, *EXACT, "--model", model, "--json"
+    assert cli(*train, "--out", tmp_path / "whole", "--max-steps", 60, "--threads", 1).json
+    assert cli(
+        *train, "--out", tmp_path / "broken", "--max-steps", 28, "--threads", 3, "--table-dir", tmp_path / "tables"
+    ).json
+    assert (
+        cli("kge", "train", family, "--out", tmp_path / "broken", "--resume", "--max-steps", 60, "--json").json["steps"]
+        == 60
+    )
+    np.testing.assert_equal(last_state(tmp_path / "broken"), last_state(tmp_path / "whole"))
+    assert cli(*train, "--out", tmp_path / "other", "--max-steps", 60, "--seed", 1).json
+    assert not np.array_equal(
+        last_state(tmp_path / "other")[0]["entities"], last_state(tmp_path / "whole")[0]["entities"]
+    )
+    assert "--dim 8" in cli("kge", "train", family, "--out", tmp_path / "whole", "--resume", "--dim", 16).error
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_run_that_was_ended_by_a_signal_resumes_to_the_same_weights(cli, spawn, family, tmp_path, number):
+    process = spawn("kge", "train", family, "--out", tmp_path / "run", *EXACT, "--epochs", 100_000)
+    while not (tmp_path / "run" / "log.jsonl").exists():
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.005)
+    process.send_signal(number)
+    assert process.wait() in (-number, 128 + number)
+    folder = RunFolder(tmp_path / "run")
+    steps = (max(folder.read_checkpoint().position.step, folder.read_best().step) // 7 + 3) * 7
+    assert cli("kge", "train", family, "--out", tmp_path / "run", "--resume", "--max-steps", steps, "--json").json
+    assert cli("kge", "train", family, "--out", tmp_path / "whole", *EXACT, "--max-steps", steps, "--json").json
+    np.testing.assert_equal(last_state(tmp_path / "run"), last_state(tmp_path / "whole"))
+
+
+@pytest.mark.parametrize("mode", ["--deterministic", "--no-deterministic"])
+def test_a_nan_stops_the_run_and_leaves_the_last_good_checkpoint(cli, family, tmp_path, monkeypatch, mode):
+    assert cli("kge", "train", family, "--out", tmp_path, *SMALL, mode, "--max-steps", 20, "--json").json
+    before, load = (tmp_path / "checkpoint.safetensors").read_bytes(), KgeTask.load
+
+    def spoil(task, *state):
+        load(task, *state)
+        task.embeddings.entities.rows[3] = np.nan
+
+    monkeypatch.setattr(KgeTask, "load", spoil)
+    assert (
+        "the loss is not a finite number at step 2" in cli("kge", "train", family, "--out", tmp_path, "--resume").error
+    )
+    assert (tmp_path / "checkpoint.safetensors").read_bytes() == before
+    assert np.isfinite(gm.kge.load(tmp_path).entity_embeddings).all()
+
+
+def test_a_learning_rate_that_overflows_is_named(cli, family, tmp_path):
+    assert "lower --lr" in cli("kge", "train", family, "--out", tmp_path, *SMALL, "--lr", 1e25).error
+
+
+def test_a_warm_start_keeps_rows_by_name_and_learns_the_new_ones(cli, family_run, larger_family, tmp_path):
+    old = gm.kge.load(family_run)
+    train = "kge", "train", larger_family, "--warm-start", family_run, "--json"
+    assert cli(*train, "--out", tmp_path / "still", "--lr", 1e-9, "--relation-lr", 1e-9, "--max-steps", 1).json
+    new = gm.kge.load(tmp_path / "still")
+    assert new.entities[:69] != old.entities and len(new.entities) == 81
+    query = "Person::p7", old.relations, "Town::1"
+    np.testing.assert_allclose(new.score(*query), old.score(*query), atol=1e-5)
+    assert (
+        new.predict(None, "lives in", "Town::1", k=3)["head"] == old.predict(None, "lives in", "Town::1", k=3)["head"]
+    )
+    assert cli("info", tmp_path / "still", "--json").json["model"]["new_entities"] == 12
+    assert cli(*train, "--out", tmp_path / "more", "--epochs", 3).json["mrr"] > 0.9
+    assert "--dim 16" in cli(*train, "--out", tmp_path / "wider", "--dim", 32).error
+    assert (
+        "Choose another --out"
+        in cli(
+            "kge", "train", larger_family, "--warm-start", tmp_path / "more", "--out", tmp_path / "more", "--force"
+        ).error
+    )
+
+
+def test_a_warm_start_takes_new_relations(family_run, tmp_path):
+    rows = [("Person::p1", "visits", "Town::2"), *family_triples()[0]]
+    gm.from_triples(rows).save(tmp_path / "store")
+    gm.kge.train(tmp_path / "store", tmp_path / "run", warm_start=family_run, max_steps=1, lr=1e-9, relation_lr=1e-9)
+    old, new = gm.kge.load(family_run), gm.kge.load(tmp_path / "run")
+    assert new.relations[0] == "visits"
+    np.testing.assert_allclose(
+        new.relation_embeddings[[new.relations.index(name) for name in old.relations]],
+        old.relation_embeddings,
+        atol=1e-6,
+    )
+
+
+def test_a_triple_of_weight_zero_is_not_learnt(tmp_path):
+    rows = [(f"a{n}", "r", f"{kind}{n}") for n in range(12) for kind in "bc"]
+    gm.from_triples(rows, weights=[1, 0] * 12).save(tmp_path / "store")
+    for name, weighted in ("with", True), ("without", False):
+        gm.kge.train(tmp_path / "store", tmp_path / name, dim=32, epochs=60, use_weights=weighted)
+        best = gm.kge.load(tmp_path / name).predict([f"a{n}" for n in range(12)], "r", k=2)["tail"].to_pylist()
+        assert (sum(f"c{n}" in best[2 * n : 2 * n + 2] for n in range(12)) < 6) == weighted
+
+
+class Bilinear(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix = torch.nn.Linear(16, 16)
+
+    def forward(self, head, relation, tail):
+        return (self.mix(head * relation) * tail).sum(-1)
+
+
+def test_a_users_module_trains_with_its_own_parameters_and_ranks(family, tmp_path):
+    module = Bilinear()
+    first = module.mix.weight.detach().clone()
+    results = gm.kge.train(family, tmp_path, score=module, dim=16, batch_size=128, epochs=12, regularization=0.01)
+    assert results["mrr"] > 0.85 and not torch.equal(module.mix.weight, first)
+    model = gm.kge.load(tmp_path, score=Bilinear())
+    assert model.evaluate()["mrr"] == results["mrr"]
+    assert model.predict("Person::p8", "lives in", k=1)["tail"].to_pylist() == ["Town::2"]
+    with pytest.raises(gm.InputError, match=r"\(Bilinear\), and a run holds no code"):
+        gm.kge.load(tmp_path)
+    with pytest.raises(gm.InputError, match="other parameters"):
+        gm.kge.load(tmp_path, score=lambda h, r, t: (h * r * t).sum(-1))
+
+
+def test_a_score_function_from_a_file_and_what_can_be_wrong_with_it(cli, family, family_run, tmp_path):
+    file = tmp_path / "scores.py"
+    file.write_text("good = lambda h, r, t: -(h + r - t).abs().sum(-1)\nbad = lambda h, r, t: (h * r * t).sum(1)\n")
+    run = shutil.copytree(family_run, tmp_path / "run")
+    train = "kge", "train", family, "--out", run, *SMALL, "--max-steps", 5, "--force"
+    assert "reduce the last one" in cli(*train, "--score", f"{file}:bad").error
+    assert "Did you mean 'good'" in cli(*train, "--score", f"{file}:god").error
+    assert cli("kge", "eval", run).status == 0, "the run that was there is whole"
+    assert (
+        cli(*train, "--score", f"{file}:good", "--json").json["mrr"]
+        == cli("kge", "eval", run, "--score", f"{file}:good", "--json").json["mrr"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--model", "rotat"], "Did you mean 'rotate'"),
+        (["--model", "rotate", "--dim", 7], "even one"),
+        (["--model", "distmult", "--relation-dim", 3], "Leave --relation-dim out"),
+        (["--negatives", 0, "--no-in-batch"], "nothing to learn"),
+        (["--negatives", 1 << 20, "--dim", 16384], "Give fewer --negatives"),
+        (["--regularizer", "n4"], "regularizer"),
+        (["--preset", "fb15k237x"], "Did you mean 'fb15k-237'"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_is_written(cli, family, tmp_path, flags, message):
+    assert message in cli("kge", "train", family, "--out", tmp_path / "run", *flags).error
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_graph_without_relations_is_refused(cli, tmp_path):
+    gm.from_arrays([0, 1], [1, 2]).save(tmp_path / "store")
+    assert "--triples" in cli("kge", "train", tmp_path / "store", "--out", tmp_path / "run").error
