@@ -113,6 +113,7 @@ def our_progress(bench):
     args = bench.args
     with bench.scratch() as run:
         words = "kge", "train", bench.folder / "store", "--out", run, "--preset", args.preset, "--model", "complex"
+        words += "--valid-triples", len(bench.graph.split("valid"))  # all of them, as for the peers
         log, began = Path(run, LOG), None
 
         def rounds():

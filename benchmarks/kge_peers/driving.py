@@ -30,7 +30,7 @@ def training_flags(model, steps, dim=FLOATS):
         f"--model {model} --dim {dim} --batch-size {BATCH} --negatives {NEGATIVES} --chunk-size {NEGATIVES} "
         f"--loss logistic --temperature 0 --margin 0 --gamma {GAMMA} --init-scale {scale} --lr {LEARNING_RATES[model]} "
         f"--regularization 0 --dropout 0 --no-reciprocal --no-in-batch --typed-negatives 0 --max-steps {steps} "
-        "--no-eval --force"
+        "--no-self-negatives --no-eval --force"
     ).split()
 
 

@@ -43,6 +43,10 @@ class Data:
             raise InputError(f"--format {options.format}: is not a format. {suggest(options.format, _FORMATS)}")
         if not options.dataset or re.search(r"[/\\\0]", options.dataset):
             raise InputError(f"--dataset {options.dataset!r}: becomes part of file names. Give a name, not a path.")
+        if not re.fullmatch(r"[\x01-\t\x0b\x0c\x0e-\x7f]", options.delimiter):
+            raise InputError(
+                f"--delimiter {options.delimiter!r}: is not one ASCII character. Replace it in the files with a tab."
+            )
         return cls(options, _built_in(options) if options.format == "built_in" else _users_files(options))
 
     @property
@@ -53,8 +57,8 @@ class Data:
     def map_names(self) -> list[str | None]:
         """As config.json has them."""
         if self.options.format == "built_in":
-            return [path and path.name for path in (self.files.entity_names, self.files.relation_names)]
-        return list(MAPS) if self.is_raw else list(self.options.data_files or [])[:2]
+            return [path.name if path else None for path in (self.files.entity_names, self.files.relation_names)]
+        return [*MAPS] if self.is_raw else [*(self.options.data_files or [])[:2]]
 
     def require(self, split: str) -> None:
         if getattr(self.files, split) is None:

@@ -50,10 +50,7 @@ def read_list(path: Path, vocabulary: Vocabulary, raw: bool) -> Array:
         raise InputError(f"{path}: is empty. Give {'a name' if raw else 'an id'} on each line.")
     texts = pa.array([lines[at].strip() for at in places], pa.large_string())
     if raw:
-        numbers = vocabulary.find(pa.array([lines[at] for at in places], pa.large_string()))
-        if len(rest := np.flatnonzero(numbers < 0)):
-            numbers[rest] = vocabulary.numbers(texts.take(rest), lambda at: f"{path}, line {places[rest[at]] + 1}")
-        return numbers
+        return vocabulary.numbers(texts, lambda at: f"{path}, line {places[at] + 1}")
     numbers = as_numbers(texts)
     if len(wrong := np.flatnonzero((numbers < 0) | (numbers >= len(vocabulary)))):
         raise InputError(

@@ -134,6 +134,7 @@ class TrainingOptions:
             "use_weights": True,
             "negatives": self.neg_sample_size,
             "in_batch": self.neg_deg_sample,
+            "self_negatives": False,
             "typed_negatives": 0.0,
             "batch_size": self.whole_batch,
             "chunk_size": min(self.neg_sample_size, self.batch_size, MAX_CHUNK),

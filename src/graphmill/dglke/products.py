@@ -48,6 +48,7 @@ def best_of_product(lists: list[Array], asked: int, each: int | None, k: int, se
     total, depth = math.prod(shape), min(k, len(candidates))
     per_group, slab = total if each is None else total // shape[0], max(1, max(SLAB_ANSWERS, k) // depth)
 
+    groups: Array
     groups, ids, scores = np.empty(0, np.int64), np.empty((0, len(lists)), np.int64), np.empty(0, np.float32)
     with progress("scoring", total) as advance:
         for start in range(0, total, slab):
@@ -62,7 +63,7 @@ def best_of_product(lists: list[Array], asked: int, each: int | None, k: int, se
             groups, ids = np.concatenate([groups, queries[query] // per_group]), np.vstack([ids, np.stack(new, 1)])
             scores = np.concatenate([scores, best.scores[query, rank]])
 
-            order = np.lexsort([-scores, groups])
+            order = np.lexsort((-scores, groups))
             kept = order[_places_in_group(groups[order]) < k]
             done, rest = np.split(kept, [groups[kept].searchsorted(stop // per_group)])
             if len(done):
