@@ -67,13 +67,22 @@ def test_typed_negatives_have_the_answers_type():
 
 
 def test_without_types_they_are_what_training_has_at_that_end_of_the_relation():
-    graph = KnowledgeGraph(gm.from_triples(family_triples()[0]))
+    graph = KnowledgeGraph(gm.from_triples(np.char.replace(family_triples()[0], "::", " ")))
     for chunk in epochs_chunks(graph, typed_negatives=1):
         ends = graph.train.heads if chunk.asks_head[0] else graph.train.tails
         assert set(chunk.drawn[-9:]) <= set(ends[graph.train.relations == chunk.relations[0]])
 
 
-@pytest.mark.parametrize("values", [{}, {"in_batch": True}, {"typed_negatives": 0.4}, {"negatives": "all"}])
+@pytest.mark.parametrize(
+    "values",
+    [
+        {},
+        {"in_batch": True},
+        {"in_batch": True, "self_negatives": True},
+        {"typed_negatives": 0.4},
+        {"negatives": "all"},
+    ],
+)
 def test_softmaxs_bonuses_make_every_entity_count_once_on_average(values):
     graph = KnowledgeGraph(gm.from_triples(family_triples()[0]))
     chunks = [chunk for epoch in range(12) for chunk in epochs_chunks(graph, epoch, **{"negatives": 30} | values)]

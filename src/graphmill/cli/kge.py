@@ -67,6 +67,7 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the negatives").add_argument
     add("--negatives", type=negatives, metavar="N|all", help="drawn for each chunk")
     add("--in-batch", action=switch, help="add the chunk's other answers, which come by degree")
+    add("--self-negatives", action=switch, help="add the chunk's given ends, so that each query meets its own")
     add("--typed-negatives", type=share, metavar="P", help="the share that is drawn from the answer's type")
     add("--type-constrained", dest="typed_negatives", action="store_const", const=1.0, help="--typed-negatives 1")
     add("--chunk-size", type=whole(1, MAX_CHUNK), metavar="N", help="examples that share negatives")

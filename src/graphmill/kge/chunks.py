@@ -44,8 +44,9 @@ class Chunks:
         self._ones = np.ones(self.largest, np.float32)
         self._weights = _triple_weights(graph, triples, settings)
         self._groups = self._pools = self._frequencies = None
-        self._even_bonuses = np.zeros(self.largest + self.negatives, np.float32)
-        if settings.loss == "softmax" and settings.in_batch:
+        self._borrowed_sides = settings.in_batch + settings.self_negatives
+        self._even_bonuses = np.zeros(2 * self.largest + self.negatives, np.float32)
+        if settings.loss == "softmax" and self._borrowed_sides:
             self._frequencies = sum(
                 np.bincount(ends, minlength=self.entities) for ends in (triples.heads, triples.tails)
             ) / (2 * len(triples))
@@ -65,13 +66,11 @@ class Chunks:
         if not (count := len(examples)):
             return None
         key = derive_key(settings.seed, _CHUNK, step, number)
-        # The given ends come by degree, as the answers do. They also put each query's own entity among its negatives,
-        # which a distance model would otherwise rank first.
-        borrowed = count if settings.in_batch else 0
+        borrowed = count * self._borrowed_sides
         entities, asks_head = np.empty(2 * count + borrowed + self.negatives, np.int64), np.empty(count, np.bool_)
         ends = triples.heads, triples.relations, triples.tails
         rows = read_examples(*ends, examples, settings.reciprocal, entities, asks_head)
-        entities[2 * count : 2 * count + borrowed] = entities[:borrowed]
+        entities[2 * count : 2 * count + borrowed] = entities[0 if settings.self_negatives else count :][:borrowed]
         negatives = entities[2 * count + borrowed :]
         if settings.negatives == "all":
             negatives[:] = np.arange(self.entities)
@@ -104,7 +103,7 @@ class Chunks:
                 typed / len(pool)
             )
         if self._frequencies is not None:
-            expected += count * self._frequencies[candidates]
+            expected += count * self._borrowed_sides * self._frequencies[candidates]
         return -np.log(expected, dtype=np.float32)
 
     def _examples(self, step: int, number: int) -> Array:

@@ -125,7 +125,7 @@ def _by_content(sheet: _Sheet, names: Sequence[Vocabulary], ask: str | None) -> 
     ]
     if width < 2 or fits.count(max(fits)) > 1:
         raise InputError(
-            f"{sheet.path}: it is not clear which parts of a triple its {width} column{'s' * (width > 1)} hold. "
+            f"{sheet.path}: it is not clear which parts of a triple its columns hold. "
             "Give it a header such as head,relation, or three columns with ? where the answer goes."
         )
     return {part: at for at, part in enumerate(layouts[int(np.argmax(fits))])}
@@ -159,6 +159,8 @@ def _read_text(path: Path, vocabularies: Sequence[Vocabulary], encoding: str | N
         fits = [
             sum(len(cell) for cell, hit in zip(*pair, strict=True) if hit) for pair in zip(samples, known, strict=False)
         ]
+        if not any(fits):  # Then the usual separators are believed, and the error can name a single cell.
+            fits = [len(cells) * (delimiter != SPACE) for cells, (delimiter, _) in zip(samples, dialects, strict=True)]
         rows = list(split_rows(lines, *dialects[int(np.argmax(fits))]))
     except csv.Error as error:
         raise InputError(f"{path}: cannot be read as a table: {error}. Save it as CSV or TSV.") from error

@@ -42,6 +42,7 @@ class Settings(Struct, kw_only=True, frozen=True):
 
     negatives: Annotated[int, Meta(ge=0, le=MAX_NEGATIVES)] | Literal["all"] = 256
     in_batch: bool = False
+    self_negatives: bool = False
     typed_negatives: Annotated[float, Meta(ge=0, le=1)] = 0.0
     batch_size: Annotated[int, Meta(ge=1, le=MAX_BATCH)] = 1024
     chunk_size: Annotated[int, Meta(ge=1, le=MAX_CHUNK)] = 256
@@ -96,9 +97,9 @@ def _conflict(settings: Settings) -> str | None:
         )
     if settings.relation_dim not in (None, settings.dim) and settings.model not in ("transr", "custom"):
         return f"{settings.model} takes its relations' width from --dim. Leave --relation-dim out."
-    if settings.negatives == 0 and not settings.in_batch:
+    if settings.negatives == 0 and not (settings.in_batch or settings.self_negatives):
         return "--negatives 0 leaves nothing to learn from. Give more, or add --in-batch."
-    if settings.negatives == "all" and (settings.in_batch or settings.typed_negatives):
+    if settings.negatives == "all" and (settings.in_batch or settings.self_negatives or settings.typed_negatives):
         return "--negatives all takes every entity already. Give a number, or leave the other kinds of negatives out."
     return None
 

@@ -138,7 +138,7 @@ def _plan(folder: RunFolder, graph: KnowledgeGraph, request: _Request, resuming:
     preset = preset_values(request.preset, request.given.get("model", inherited.get("model"))) if request.preset else {}
     chosen = preset | request.given
     settings = choose_settings(graph, chosen, inherited)
-    _check_step_memory(graph, settings)
+    check_step_memory(graph, settings)
     # Whoever sets the length of a run does not expect others before it.
     if not (inherited or chosen.keys() & {"regularization", "epochs", "max_steps"}) and can_tune(graph, settings):
         settings = tune_regularization(graph, settings)
@@ -177,7 +177,7 @@ def _require_same(run: Path, action: str, stored: dict[str, Any], given: dict[st
             )
 
 
-def _check_step_memory(graph: KnowledgeGraph, settings: Settings) -> None:
+def check_step_memory(graph: KnowledgeGraph, settings: Settings) -> None:
     ranks = graph.ranks
     memory = machine_memory() // ranks.local_size
     rows = 2 * settings.chunk_size + (graph.entities if settings.negatives == "all" else settings.negatives)
@@ -190,12 +190,17 @@ def _check_step_memory(graph: KnowledgeGraph, settings: Settings) -> None:
         )
 
 
-def _build_task(model: Model, graph: KnowledgeGraph, request: _Request) -> KgeTask:
-    ranks, folder = graph.ranks, request.table_dir
+def table_folder(model: Model, graph: KnowledgeGraph, given: Path | None, beside: Path) -> Path | None:
+    """Where the tables are mapped files. None, if they are not to be and fit in memory."""
     size = sum(4 * count * width for count, width in table_shapes(model, graph.entities, graph.relations).values())
-    if folder is None and size // ranks.size > 0.85 * machine_memory() / ranks.local_size:
-        folder = request.out.resolve().parent
-        log.warning(f"the tables take {format_size(size)}, more than fits in memory, so they are files in {folder}")
+    if given is None and size / graph.ranks.size > 0.85 * machine_memory() / graph.ranks.local_size:
+        given = beside.resolve().parent
+        log.warning(f"the tables take {format_size(size)}, more than fits in memory, so they are files in {given}")
+    return given
+
+
+def _build_task(model: Model, graph: KnowledgeGraph, request: _Request) -> KgeTask:
+    ranks, folder = graph.ranks, table_folder(model, graph, request.table_dir, request.out)
     if ranks.size > 1:
         return SpreadTask(graph, sharded_embeddings(model, graph, folder))
     return KgeTask(graph, Embeddings.create(model, graph.entities, graph.relations, folder))
