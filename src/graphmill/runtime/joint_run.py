@@ -49,12 +49,14 @@ class JointRun:
             del found
             yield
 
-    def take_checkpoint(self) -> Checkpoint | None:
-        """It holds nothing of the number of ranks that wrote it."""
+    def take_checkpoint(self, on_every_rank: bool = True) -> Checkpoint | None:
+        """It holds nothing of the number of ranks that wrote it. Without `on_every_rank`, only rank 0 gets arrays."""
         ranks, own, self._checkpoint = self.ranks, self._checkpoint, None
         position = ranks.broadcast_json(own and own.position, Position | None)
         if position is None:
             return None
+        if not on_every_rank:
+            return own or Checkpoint(position, {}, {}, {})
         if ranks.launched:
             groups = ("weights", "optimizer", "best_weights")
             return Checkpoint(position, *(ranks.broadcast_arrays(getattr(own, group, None)) for group in groups))

@@ -18,6 +18,7 @@ from graphmill.runtime.ranks.watch import POLL_SECONDS, Watch
 
 _Result = TypeVar("_Result")
 _SLICE = timedelta(seconds=POLL_SECONDS)
+_SLICES_AFTER_ALARM = 10  # The rank that left may have done its share of this collective first.
 
 
 def choose_backend() -> str:
@@ -101,15 +102,17 @@ class Transport:
 
     def _wait(self, work: Any) -> None:
         """In slices, so that signals and the other ranks' alarms get through. Gloo itself keeps the time limit."""
-        watch = self.watch
+        watch, patience = self.watch, _SLICES_AFTER_ALARM
         watch.waiting[self.channel] = True
         try:
             while True:
+                ended = work.is_completed()
                 try:
-                    work.wait() if work.is_completed() else work.wait(_SLICE)
+                    work.wait(_SLICE)  # It raises both where the work failed and where it is only unfinished.
                     return
                 except RuntimeError as error:
-                    if "Operation timed out" not in str(error) or watch.verdict:
+                    patience -= watch.verdict is not None
+                    if ended or not patience:
                         watch.fail(self.channel, error)
         finally:
             watch.waiting[self.channel] = False

@@ -58,6 +58,8 @@ class Holdings:
     @classmethod
     def of_partition(cls, partition: Partition, ranks: Ranks) -> Holdings:
         graph, holders = partition.graph, partition.holders(ranks.size).astype(np.uint16)
+        if partition.manifest.kind != "graph":
+            raise InputError(f"{graph.name}: is a knowledge graph, divided by relations. Train on its store.")
         numbers = np.flatnonzero(holders == ranks.rank).tolist()
         size, memory = sum(partition.manifest.parts[number].bytes for number in numbers), machine_memory()
         if len(numbers) > 1 and 2 * size * ranks.local_size > memory:
@@ -67,8 +69,6 @@ class Holdings:
             )
         blank = feature_table(_own_graph(graph, graph.blank_columns.get(FEATURES), np.zeros(1, np.int64), _no(graph)))
         parts = [partition.part(number, verify=size * ranks.local_size <= memory // 2) for number in numbers]
-        if partition.manifest.kind != "graph":
-            raise InputError(f"{graph.name}: is a knowledge graph, divided by relations. Train on its store.")
         if not in_range(partition.owner, partition.parts):
             raise damaged(graph, "a node belongs to a part that does not exist")
         nodes, own = _joined(graph, parts, blank)
