@@ -45,7 +45,7 @@ class RemoteFeatures:
         features, request = holdings.features, Request(holdings, ranks, hot)
         if isinstance(features, SparseMatrix):
             self._own = scale(features)
-            self._cache = request.sparse_rows(self._own)
+            self._cache: Any = request.sparse_rows(self._own)
             return
         # One table of [own | cached | fetched] rows lets a layer aggregate from all three without copying any.
         own, held = len(features), len(features) + len(hot)
