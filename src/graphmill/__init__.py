@@ -16,11 +16,13 @@ if TYPE_CHECKING:
     from graphmill.gnn.trained import load_model as load_model
     from graphmill.gnn.training import train as train
     from graphmill.ingest.arrays import from_arrays as from_arrays
+    from graphmill.ingest.triple_arrays import from_triples as from_triples
     from graphmill.sampling import Batch as Batch
     from graphmill.sampling import Block as Block
     from graphmill.sampling import batches as batches
     from graphmill.store import Graph as Graph
     from graphmill.store import open_store as open  # noqa: F401
+    from graphmill.store.sharing import attach as attach
     from graphmill.support.errors import InputError as InputError
     from graphmill.support.threads import set_threads as set_threads
 

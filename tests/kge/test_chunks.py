@@ -79,7 +79,7 @@ def test_without_types_they_are_what_training_has_at_that_end_of_the_relation():
         {},
         {"in_batch": True},
         {"in_batch": True, "self_negatives": True},
-        {"typed_negatives": 0.4},
+        {"typed_negatives": 0.4, "in_batch": True},
         {"negatives": "all"},
     ],
 )

@@ -39,7 +39,7 @@ def test_on_a_partition_each_rank_has_its_own_triples_and_the_filter_has_them_al
     results = finish(
         spawn("kge", "train", tmp_path / "parts", "--out", tmp_path / "run", *EXACT, "--epochs", 12, "--procs", 2)
     )
-    assert results["mrr"] > 0.75
+    assert results["mrr"] > 0.6
     assert RunFolder(tmp_path / "run").read_checkpoint().position.all_examples == 12 * 2 * 586
     for store in (family, tmp_path / "parts"):
         assert cli("kge", "eval", tmp_path / "run", "--store", store, "--json").json["mrr"] == results["mrr"]

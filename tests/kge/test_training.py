@@ -48,6 +48,41 @@ def test_the_model_that_is_kept_is_the_best_on_validation_and_the_run_stops_by_i
     )
 
 
+def test_validating_often_does_not_hurry_the_schedule(family, tmp_path):
+    settings = {"dim": np.int64(8), "regularization": np.float64(0.01), "batch_size": 256, "deterministic": True}
+    usual, often = (gm.kge.train(family, tmp_path / str(n), eval_interval=n, **settings) for n in (None, 10))
+    assert often["steps"] >= 0.7 * usual["steps"]
+
+
+@pytest.mark.parametrize("harm", [lambda file: file.unlink(), lambda file: file.write_bytes(b"oops")])
+def test_a_lost_model_is_written_again_by_a_resume(cli, family, family_run, tmp_path, harm):
+    run = shutil.copytree(family_run, tmp_path / "run")
+    harm(run / "model.safetensors")
+    assert "--resume" in cli("kge", "eval", run).error
+    assert (
+        cli("kge", "train", family, "--out", run, "--resume", "--json").json["mrr"]
+        == cli("kge", "eval", run, "--json").json["mrr"]
+    )
+
+
+def test_a_new_length_counts_whichever_flag_gave_the_old_one(cli, family, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert cli("kge", "train", family, *SMALL, "--epochs", 1, "--json").json["run"] == "store-run"
+    assert cli("kge", "train", family, "--resume", "--max-steps", 50, "--json").json["steps"] == 50
+    assert cli("kge", "train", family, "--resume", "--epochs", 4, "--json").json["epochs"] == 4
+
+
+def test_flags_replace_what_goes_with_them_in_a_preset_and_the_printed_settings_train_the_same(cli, family, tmp_path):
+    flags = "--preset", "FB15k237-rotate", "--epochs", 2, "--negatives", "all", "--dim", 8
+    outcome = cli("kge", "train", family, "--out", tmp_path / "preset", *flags, "--json")
+    assert (outcome.json["settings"]["decay_epochs"], outcome.json["settings"]["model"]) == (2, "rotate")
+    printed = outcome.stderr.partition("settings: ")[2].splitlines()[0].split()
+    assert (
+        cli("kge", "train", family, "--out", tmp_path / "again", *printed, "--json").json["settings"]
+        == outcome.json["settings"]
+    )
+
+
 def test_without_evaluation_the_tables_are_stored_once(cli, family, tmp_path):
     outcome = cli(
         "kge",
@@ -190,6 +225,8 @@ def test_a_users_module_trains_with_its_own_parameters_and_ranks(family, tmp_pat
         gm.kge.load(tmp_path)
     with pytest.raises(gm.InputError, match="other parameters"):
         gm.kge.load(tmp_path, score=lambda h, r, t: (h * r * t).sum(-1))
+    with pytest.raises(gm.InputError, match="other parameters"):
+        gm.kge.train(family, tmp_path, resume=True, score=lambda h, r, t: (h * r * t).sum(-1))
 
 
 def test_a_score_function_from_a_file_and_what_can_be_wrong_with_it(cli, family, family_run, tmp_path):

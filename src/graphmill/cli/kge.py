@@ -32,7 +32,7 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     switch = argparse.BooleanOptionalAction
     add = parser.add_argument
     add("store", type=Path, metavar="STORE")
-    add("--out", type=Path, required=True, metavar="RUN", help="the folder for the model and the log")
+    add("--out", type=Path, metavar="RUN", help="the folder for the model and the log (default ./STORE-run)")
     add("--preset", metavar="NAME", help=f"settings tuned for a known graph: {', '.join(PRESETS)}")
     add("--warm-start", type=Path, metavar="RUN", help="begin with that run's rows; new names get new ones")
     add("--resume", action="store_true", help="go on from RUN's checkpoint, with its settings")
@@ -113,6 +113,7 @@ def negatives(text: str) -> int | str:
 def run_train(args: argparse.Namespace) -> Result:
     from graphmill.kge.training import train
 
+    args.out = args.out or Path(f"{args.store.resolve().name}-run")
     names = ["preset", "score", "warm_start", "table_dir", "resume", "force", "profile", "procs", "rank_timeout"]
     names += vars(args).keys() & Settings.__struct_fields__
     results = train(args.store, args.out, **{name: getattr(args, name) for name in names})

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib import import_module
-from importlib.util import find_spec
 from keyword import iskeyword
 
 from graphmill import __version__
@@ -33,8 +32,7 @@ def build_parser(first_word: str = "") -> argparse.ArgumentParser:
     add_common_flags(parser)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in [first_word] if first_word in COMMANDS else COMMANDS:
-        if find_spec(module := f"graphmill.cli.{name}{'_' * iskeyword(name)}"):
-            import_module(module).register(commands)
+        import_module(f"graphmill.cli.{name}{'_' * iskeyword(name)}").register(commands)
     return parser
 
 

@@ -15,9 +15,10 @@ from graphmill.kernels.cpu.jit import Array, frozen
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.kge.settings import Settings
 from graphmill.kge.triples import KnowledgeGraph, Triples
+from graphmill.store import id_dtype
 from graphmill.support.errors import InputError
 
-_ORDER, _CHUNK, _TYPED = range(-12, -9)  # Streams of draws
+_BY_DEGREE, _ORDER, _CHUNK, _TYPED = -15, -12, -11, -10  # Streams of draws
 
 
 class Chunk(NamedTuple):
@@ -43,13 +44,12 @@ class Chunks:
         self.largest = -(-settings.batch_size // self.per_step)
         self._ones = np.ones(self.largest, np.float32)
         self._weights = _triple_weights(graph, triples, settings)
-        self._groups = self._pools = self._frequencies = None
+        self._groups = self._pools = None
+        self._frequencies: Array | None = None
         self._borrowed_sides = settings.in_batch + settings.self_negatives
         self._even_bonuses = np.zeros(2 * self.largest + self.negatives, np.float32)
         if settings.loss == "softmax" and self._borrowed_sides:
-            self._frequencies = sum(
-                np.bincount(ends, minlength=self.entities) for ends in (triples.heads, triples.tails)
-            ) / (2 * len(triples))
+            self._frequencies = _frequencies(triples, graph.entities)
         elif settings.loss == "softmax":
             self._even_bonuses += np.log(self.entities / self.negatives)
         self.steps_per_epoch = max(1, -(-2 * len(triples) // settings.batch_size))
@@ -76,6 +76,10 @@ class Chunks:
             negatives[:] = np.arange(self.entities)
         else:
             draw_uniform(key, self.entities, negatives)
+        if self._groups and settings.in_batch:
+            self._draw_by_degree(
+                derive_key(settings.seed, _BY_DEGREE, step, number), entities[count + borrowed :][:count]
+            )
         pool = None
         if self._pools:
             pool, typed = self._pools.of(examples[0]), negatives[: round(settings.typed_negatives * len(negatives))]
@@ -91,6 +95,11 @@ class Chunks:
             entities, *distinct(entities, penalized), *distinct(rows, weights), asks_head, weights, bonuses, key
         )
 
+    def _draw_by_degree(self, key: np.uint64, out: Array) -> None:
+        """In place of the answers of a chunk of one relation, which are not by degree, and are often all true."""
+        draw_uniform(key, len(self.triples), out)
+        out[::2], out[1::2] = self.triples.heads[out[::2]], self.triples.tails[out[1::2]]
+
     def _bonuses(self, candidates: Array, count: int, pool: Array | None) -> Array:
         """Minus the log of how often each candidate is expected in a chunk. A softmax over a few candidates then
         estimates the one over all entities, and does not hold it against an entity that it is drawn often."""
@@ -99,12 +108,13 @@ class Chunks:
         typed = round(self.settings.typed_negatives * self.negatives)
         expected = np.full(len(candidates), (self.negatives - typed) / self.entities + 1e-30)
         if pool is not None:
-            expected += (pool[np.minimum(pool.searchsorted(candidates), len(pool) - 1)] == candidates) * (
-                typed / len(pool)
-            )
+            expected += (
+                pool[np.minimum(pool.searchsorted(candidates.astype(pool.dtype)), len(pool) - 1)] == candidates
+            ) * (typed / len(pool))
         if self._frequencies is not None:
             expected += count * self._borrowed_sides * self._frequencies[candidates]
-        return -np.log(expected, dtype=np.float32)
+        bonuses: Array = -np.log(expected, dtype=np.float32)
+        return bonuses
 
     def _examples(self, step: int, number: int) -> Array:
         epoch, batch = divmod(step, self.steps_per_epoch)
@@ -120,7 +130,7 @@ class Groups:
 
     def __init__(self, triples: Triples, types: Array | None, largest: int) -> None:
         keys = [triples.relations] + ([] if types is None else [types[triples.heads], types[triples.tails]])
-        self.order = np.lexsort(keys)
+        self.order = np.lexsort(keys).astype(id_dtype(len(triples)))
         changes = np.logical_or.reduce([np.diff(key[self.order]) != 0 for key in keys])
         self.bounds = np.concatenate([[0], np.flatnonzero(changes) + 1, [len(triples)]])
         sizes = np.diff(self.bounds)
@@ -136,10 +146,9 @@ class Groups:
         chosen = shuffled_range(derive_key(seed, _ORDER, epoch), number, number + 1, len(self.chunks))[0]
         group, side, start, stop = self.chunks[chosen].tolist()
         members = self.order[self.bounds[group] : self.bounds[group + 1]]
-        examples: Array = members[
-            shuffled_range(derive_key(seed, _ORDER, epoch, group, side), start, stop, len(members))
-        ]
-        return 2 * examples + side
+        places = shuffled_range(derive_key(seed, _ORDER, epoch, group, side), start, stop, len(members))
+        examples: Array = 2 * members[places].astype(np.int64) + side
+        return examples
 
 
 class Pools:
@@ -147,22 +156,34 @@ class Pools:
     training has at that end of the relation."""
 
     def __init__(self, triples: Triples, types: Array | None, entities: int) -> None:
-        self.triples, self.types = triples, types
+        self.triples, self.types, self.entities = triples, types, entities
         if types is None:
-            keys, answers = triples.queries(entities)
-            self.labels, self.members = np.divmod(np.unique(keys // entities * entities + answers), entities)
+            pairs = (piece.queries(entities) for piece in triples.pieces())
+            self.keys = np.unique(
+                np.concatenate([np.unique(keys // entities * entities + answers) for keys, answers in pairs])
+            )
         else:
-            self.members = np.argsort(types, kind="stable")
-            self.labels = types[self.members].astype(np.int64)
+            self.keys = np.sort(types.astype(np.int64) * entities + np.arange(entities))
+        self.members = (self.keys % entities).astype(id_dtype(entities))  # by pool, and ascending in each
 
     def of(self, example: int) -> Array:
         triple, side = divmod(int(example), 2)
         if self.types is None:
-            label = 2 * int(self.triples.relations[triple]) + side
+            pool = 2 * int(self.triples.relations[triple]) + side
         else:
-            label = int(self.types[(self.triples.tails, self.triples.heads)[side][triple]])
-        start, stop = self.labels.searchsorted([label, label + 1])
+            pool = int(self.types[(self.triples.tails, self.triples.heads)[side][triple]])
+        start, stop = self.keys.searchsorted([pool * self.entities, (pool + 1) * self.entities])
         return self.members[start:stop]
+
+
+def _frequencies(triples: Triples, entities: int) -> Array:
+    """Each entity's share of the ends of the triples."""
+    counts = np.zeros(entities, np.int64)
+    for piece in triples.pieces():
+        np.add.at(counts, piece.heads, 1)
+        np.add.at(counts, piece.tails, 1)
+    shares: Array = counts.astype(np.float32) / np.float32(2 * max(1, len(triples)))
+    return shares
 
 
 def _triple_weights(graph: KnowledgeGraph, triples: Triples, settings: Settings) -> Array | None:

@@ -38,7 +38,12 @@ class Custom(Model):
         super().__init__(settings)
         with _seeded(settings.seed):
             function = _import(score) if isinstance(score, str) else score
-            self.function = function() if isinstance(function, type) else function
+            try:
+                self.function = function() if isinstance(function, type) else function
+            except TypeError as error:
+                raise InputError(
+                    f"{function.__name__} cannot be built by itself: {error}. Name an instance of it."
+                ) from error
         self.module = self.function if isinstance(self.function, torch.nn.Module) else torch.nn.Module()
         self.weights = {f"score.{name}": weight for name, weight in self.module.named_parameters() if weight.numel()}
         tensors = self.weights | {f"score.{name}": kept for name, kept in self.module.named_buffers() if kept.numel()}

@@ -49,7 +49,7 @@ def export(embeddings: Embeddings, names: Vocabularies, out: Path, format: str |
 
 
 def _folder(embeddings: Embeddings, names: Vocabularies, format: str) -> dict[str, Callable[[Path], object]]:
-    model, matrices = embeddings.model, {}
+    model, matrices = embeddings.model, dict[str, Array]()
     for name in model.widths():
         rows = embeddings.tables[name].rows
         twofold = model.settings.reciprocal and name != ENTITIES

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -107,12 +107,13 @@ class Model:
         positives, d_positives = scratch.array("positives", count), scratch.array("d positives", count)
         total, d_x = self._against_candidates(given, self._queries(given, positives, scratch), positives, loss, scratch)
         d[RELATIONS].fill(0)
-        return total + examples.learn(
+        operands: tuple[Any, ...] = (
             *(self.composition, self.measure.code, entities, given.ends, loss.chunk.places),
             *(given.rows[RELATIONS], given.slots, given.asks_head, positives, d_positives, d_x.queries, d_x.candidates),
             *(d[ENTITIES], d[RELATIONS], scratch.array("spare", 3, entities.shape[1])),
             *(update if update and math.isfinite(total) else Update()),
         )
+        return total + examples.learn(*operands)
 
     def _queries(self, given: Given, positives: Array, scratch: Scratch) -> Array:
         entities, relations = given.rows[ENTITIES], given.rows[RELATIONS]

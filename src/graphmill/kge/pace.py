@@ -15,17 +15,16 @@ _LAST_PACE = 0.02
 class Pace:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.state = np.zeros(2)  # plateaus so far, and the best MRR. It is part of a checkpoint.
+        self.state = np.zeros(3)  # plateaus so far, the best MRR, the step of the last judgement. A checkpoint has it.
 
     def at(self, epochs: float) -> float:
-        pace = _DROP ** min(_DROPS - 1, float(self.state[0]))
+        pace: float = _DROP ** min(_DROPS - 1, float(self.state[0]))
         return pace * max(_LAST_PACE, 1 - epochs / self.settings.decay_epochs) if self.settings.decay_epochs else pace
 
-    def note(self, mrr: float) -> bool:
-        """Take in a validation, and say whether the model has stopped improving."""
-        plateaus, best = self.state.tolist()
-        # A model that has yet to take off gains little, but much for its size.
-        if self.settings.decay_on_plateau and mrr < min(best + _LEAST_GAIN, 1.02 * best):
-            plateaus += 1
-        self.state[:] = plateaus, max(best, mrr)
-        return bool(plateaus >= _DROPS)
+    def note(self, step: int, mrr: float) -> bool:
+        """Take in a validation, and say whether the run should stop."""
+        plateaus, best, judged = self.state.tolist()
+        if self.settings.decay_on_plateau and step - judged >= self.settings.plateau_steps:
+            plateaus += mrr < min(best + _LEAST_GAIN, 1.02 * best)  # Before it takes off, a small gain is a large one.
+            self.state[:] = plateaus, max(best, mrr), step
+        return bool(self.settings.stop_on_plateau and plateaus >= _DROPS)

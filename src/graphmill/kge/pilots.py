@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import logging
 from collections import deque
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -30,13 +31,13 @@ def can_tune(graph: KnowledgeGraph, settings: Settings) -> bool:
     return settings.model in BILINEAR and validates and small and graph.ranks.size == 1
 
 
-def tune_regularization(graph: KnowledgeGraph, settings: Settings) -> Settings:
+def tune_regularization(graph: KnowledgeGraph, settings: Settings, table_folder: Path | None) -> Settings:
     """Walk up from the recipe's weight while validation gains; or if the first move loses, down."""
     scores: dict[float, float] = {}
 
     def score(weight: float) -> float:
         if weight not in scores:
-            scores[weight] = _trial(graph, replace(settings, regularization=weight))
+            scores[weight] = _trial(graph, replace(settings, regularization=weight), table_folder)
             log.info(f"trial with --regularization {weight:g}: valid_mrr {scores[weight]:.4f}")
         return scores[weight]
 
@@ -50,10 +51,10 @@ def tune_regularization(graph: KnowledgeGraph, settings: Settings) -> Settings:
     return replace(settings, regularization=best)
 
 
-def _trial(graph: KnowledgeGraph, settings: Settings) -> float:
+def _trial(graph: KnowledgeGraph, settings: Settings, table_folder: Path | None) -> float:
     epochs = min(max(round(_EXAMPLES / (2 * graph.graph.num_edges)), 2), 20)
     model = BUILT_IN[settings.model](replace(settings, decay_epochs=float(epochs)))
-    embeddings = Embeddings.create(model, graph.entities, graph.relations)
+    embeddings = Embeddings.create(model, graph.entities, graph.relations, table_folder)
     embeddings.randomize()
     task = KgeTask(graph, embeddings)
     deque(task.steps(0, epochs * task.steps_per_epoch, StopRequest()), maxlen=0)

@@ -12,14 +12,26 @@ def _fixed(epochs: int, **values: Any) -> dict[str, Any]:
     return {"epochs": epochs, "decay_epochs": epochs, "decay_on_plateau": False, "patience": 0, **values}
 
 
+_SAMPLED: dict[str, Any] = {
+    "loss": "softmax",
+    "reciprocal": True,
+    "negatives": 256,
+    "in_batch": True,
+    "chunk_size": 256,
+}
+_ROTATE: dict[str, Any] = {"loss": "softmax", "reciprocal": False, "dim": 512, "negatives": 64, "chunk_size": 64}
+
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {  # The first model of each is its default.
     "fb15k-237": {
-        "complex": _fixed(10, dim=256, regularization=0.045),
-        "transe_l2": _fixed(4, dim=128),
-        "rotate": _fixed(8, dim=512),
+        "complex": _fixed(10, **_SAMPLED, dim=320, lr=0.23, init_scale=0.18, regularization=0.05),
+        "transe_l2": _fixed(4, **_SAMPLED, dim=128, lr=0.3, init_scale=0.2),
+        "rotate": _fixed(10, **_ROTATE, in_batch=True, lr=0.045, relation_lr=0.5, init_scale=0.012, regularization=4.0),
     },
     "wn18rr": {
-        "rotate": _fixed(40, dim=512),
+        "rotate": _fixed(
+            36, **_ROTATE, self_negatives=True, lr=0.07, relation_lr=0.1, init_scale=0.005, regularization=20.0
+        )
+        | {"negatives": 48, "chunk_size": 48},
     },
 }
 

@@ -116,7 +116,7 @@ def _by_header(sheet: _Sheet, relations: Vocabulary) -> dict[int, int] | None:
 def _by_content(sheet: _Sheet, names: Sequence[Vocabulary], ask: str | None) -> dict[int, int]:
     sheet.drop(sheet.unit == "row")
     width = max(map(len, sheet.rows[:_SAMPLE_ROWS]))
-    layouts = [(0, 1, 2)] if width > 2 else [(0, 1), (1, 2), (0, 2)]
+    layouts: list[tuple[int, ...]] = [(0, 1, 2)] if width > 2 else [(0, 1), (1, 2), (0, 2)]
     if width == 2 and ask:
         layouts = [layout for layout in layouts if PARTS.index(ask) not in layout]
     fits = [

@@ -80,9 +80,10 @@ class Ranking:
             return counts
 
         try:
-            return np.concatenate([sum(parts) for parts in sweep(blocks, candidates, count, embeddings.model.threaded)])
+            found = sweep(blocks, candidates, count, embeddings.model.threaded)
         except NotFinite:
-            return np.full(len(keys), -(1 << 50))
+            return np.full(len(keys), -(1 << 48))
+        return np.concatenate([np.sum(parts, 0) for parts in found])
 
 
 def metrics(ranks: Array) -> dict[str, float]:

@@ -12,6 +12,8 @@ from graphmill.support.memory import machine_memory
 BILINEAR = ("complex", "distmult", "simple", "rescal")
 _SUMS_DISTANCES = ("rotate", "transe_l1", "transr")  # No matrix product scores them, so a negative costs thrice.
 _DIMS = {"rotate": 512, "rescal": 128, "transr": 96, "transe_l2": 128, "custom": 128}
+PATIENCE = 4
+BORROWED_NEGATIVES = ("in_batch", "self_negatives")
 _FEW_ENTITIES = 512  # All of them then cost no more than a sample.
 _ROUND_EXAMPLES, _MOST_ROUND_EXAMPLES = 500_000, 50_000_000  # between validations
 _MOST_TEST_PRODUCTS = 2e13  # About five minutes on two cores.
@@ -21,9 +23,13 @@ log = logging.getLogger("graphmill")
 
 def choose_settings(graph: KnowledgeGraph, chosen: dict[str, Any], inherited: dict[str, Any]) -> Settings:
     """What was `chosen` by flag or preset stands. A warm start's settings are `inherited`, but for its schedule."""
-    schedule = {"decay_epochs": 0, "max_steps": None, "epochs_given": False, "evaluate": True}
-    if inherited.get("negatives") == "all" or "negatives" in chosen:
-        inherited = {name: value for name, value in inherited.items() if name not in ("negatives", "in_batch")}
+    schedule: dict[str, Any] = {"decay_epochs": 0, "max_steps": None, "epochs_given": False, "evaluate": True}
+    outdated: list[str] = []
+    if inherited.get("negatives") == "all" or chosen.keys() & {"negatives", "typed_negatives"}:
+        outdated += ["negatives", *BORROWED_NEGATIVES]
+    if chosen.get("loss", inherited.get("loss")) != inherited.get("loss"):
+        outdated += ["margin", "temperature", "regularization", "negatives", *BORROWED_NEGATIVES]
+    inherited = {name: value for name, value in inherited.items() if name not in outdated}
     fixed = inherited | schedule | chosen
     first = make_settings(
         {"dim": _dim(graph, fixed.get("model", "complex")), "in_batch": fixed.get("negatives") != "all"} | fixed
@@ -57,21 +63,21 @@ def _for_model(settings: Settings, graph: KnowledgeGraph) -> dict[str, Any]:
     values: dict[str, Any] = {"dim": dim, "reciprocal": model != "rotate"}
     values["temperature"] = 0.0 if softmax else 1.0
     values["margin"] = 1.0 if settings.loss in ("margin", "hinge") else 0.0
+    # A sparse graph has less to say about each entity, and needs a firmer regulariser. So does softmax.
+    sparseness, firmness = min(max(graph.entities / graph.graph.num_edges, 0.015), 0.5), 1 if softmax else 0.1
     if model in BILINEAR or model == "custom":
         size = 0.25 * (256 / max(dim, 16)) ** (1 / 3)
-        # A sparse graph has less to say about each entity, and needs a firmer hand.
-        weight = min(max(0.3 * graph.entities / graph.graph.num_edges, 0.005), 0.05) * (1 if softmax else 0.1)
-        values |= {"lr": size, "init_scale": 0.8 * size, "regularization": weight}
+        values |= {"lr": size, "init_scale": 0.8 * size, "regularization": min(0.3 * sparseness, 0.05) * firmness}
         if model == "rescal":
             values |= {"relation_lr": 0.5 / dim**0.5, "lr": 0.6 * size}
     elif model == "transe_l2":
         size = 0.3 * (128 / dim) ** 0.5
         values |= {"lr": size, "init_scale": 0.6 * size, "gamma": 6.0}
-    else:
-        size = 0.06 * (128 / dim) ** 0.5
-        values |= {"lr": size, "init_scale": size / 3, "gamma": 9.0} | (
-            {"relation_lr": 0.5} if model == "rotate" else {}
-        )
+    else:  # A sum of distances grows with the width, so the floats shrink, and their cubes much faster.
+        size = 0.05 * (512 / dim) ** 0.3
+        weight = 35 * (dim / 512) ** 2 * sparseness**0.8 * firmness * (1 if model == "rotate" else 0.1)
+        values |= {"lr": size, "init_scale": size / 4, "gamma": 9.0, "regularization": weight}
+        values |= {"relation_lr": 0.3} if model == "rotate" else {}
     return {name: float(f"{value:.2g}") if isinstance(value, float) else value for name, value in values.items()}
 
 
@@ -79,26 +85,35 @@ def _negatives(settings: Settings, graph: KnowledgeGraph, fixed: dict[str, Any])
     """A number that the user gives is the whole number: the chunk's own answers are then not added to it."""
     if "negatives" in fixed:
         size = 256 if settings.negatives == "all" else min(max(settings.negatives, 64), 256)
-        return {"chunk_size": size, "in_batch": settings.negatives == 0}
+        return {"chunk_size": size, "in_batch": settings.negatives == 0 and not settings.self_negatives}
     size = 64 if settings.model in _SUMS_DISTANCES or settings.model in ("rescal", "custom") else 256
-    if graph.entities <= min(_FEW_ENTITIES, 4 * size) and not (fixed.get("in_batch") or settings.typed_negatives):
+    if graph.entities <= min(_FEW_ENTITIES, 4 * size) and not (
+        fixed.get("in_batch") or settings.self_negatives or settings.typed_negatives
+    ):
         return {"negatives": "all", "chunk_size": size}
-    # Only softmax can make up for a popular entity's being drawn so often.
-    in_batch = settings.loss == "softmax" and not settings.typed_negatives
-    return {"negatives": size if in_batch else 2 * size, "in_batch": in_batch, "chunk_size": size}
+    # Only softmax can make up for a popular entity's being drawn so often. Chunks of one relation gain nothing by it.
+    if settings.loss != "softmax" or settings.typed_negatives or settings.model in ("rescal", "transr"):
+        return {"negatives": max(2 * size, 256), "chunk_size": size}
+    is_sparse = graph.graph.num_edges < 4 * graph.entities
+    borrowed = "self_negatives" if is_sparse and settings.model not in BILINEAR else "in_batch"
+    return {"negatives": size, borrowed: True, "chunk_size": size}
 
 
 def _schedule(settings: Settings, graph: KnowledgeGraph, chosen: dict[str, Any]) -> dict[str, Any]:
     examples = 2 * graph.graph.num_edges
     steps, epochs = -(-examples // settings.batch_size), min(max(round(_ROUND_EXAMPLES / examples), 1), 10)
     interval = min(max(steps * epochs, 100), -(-_MOST_ROUND_EXAMPLES // settings.batch_size))
-    epochs = -(-interval // steps)
-    validates = settings.evaluate and "valid" in graph.held_out
-    return {
+    epochs, length_given = -(-interval // steps), bool(chosen.keys() & {"epochs", "max_steps"})
+    values = {
         "eval_interval": None if interval == steps else interval,
-        "epochs": 100 * epochs if validates else 15 * epochs,
-        "decay_on_plateau": "decay_epochs" not in chosen,
-        "patience": 0 if chosen.keys() & {"epochs", "max_steps"} else 4,
+        "plateau_steps": max(1, interval * 9 // 10),  # An epoch's steps vary a little with the chunks and the ranks.
+        "decay_on_plateau": not chosen.get("decay_epochs"),
+        "stop_on_plateau": not length_given and "patience" not in chosen,
+        "patience": 0 if length_given else PATIENCE * -(-interval // chosen.get("eval_interval", interval)),
+        "epochs": 100 * epochs,
         "valid_triples": 2000 if settings.model in _SUMS_DISTANCES else 5000,
         "valid_candidates": 100_000 if graph.entities > 200_000 else None,
-    } | ({} if validates or chosen.keys() & {"epochs", "max_steps"} else {"decay_epochs": 15 * epochs})
+    }
+    if not (length_given or (settings.evaluate and "valid" in graph.held_out)):  # Nothing can tell it when to stop.
+        values |= {"epochs": 15 * epochs, "decay_epochs": 15 * epochs}
+    return values

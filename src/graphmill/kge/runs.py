@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 from graphmill.kge.embeddings import table_shapes
 from graphmill.kge.models import BUILT_IN, Model
 from graphmill.kge.settings import Settings
-from graphmill.partition import is_partition, open_partition
 from graphmill.runtime.run_folder import CHECKPOINT, MODEL, Record, RunFolder
 from graphmill.runtime.tensors import Arrays
 from graphmill.support.errors import InputError
@@ -32,9 +31,11 @@ def read_weights(folder: RunFolder) -> Arrays:
     return folder.read_model() if checkpoint.position.best_score else checkpoint.weights
 
 
-def fitting_weights(folder: RunFolder, model: Model, entities: int, relations: int) -> Arrays:
-    """Kernels do not check addresses, so the shapes are checked here."""
-    weights, own = read_weights(folder), {name: array.shape for name, array in model.parameters().items()}
+def fitting_weights(
+    folder: RunFolder, model: Model, entities: int, relations: int, weights: Arrays | None = None
+) -> Arrays:
+    """By default the run's best. Kernels do not check addresses, so the shapes are checked here."""
+    weights, own = weights or read_weights(folder), {name: array.shape for name, array in model.parameters().items()}
     if {name: array.shape for name, array in weights.items()} != table_shapes(model, entities, relations) | own:
         is_own = model.settings.model == "custom"
         cause = "the score function has other parameters" if is_own else "its files belong to different runs"
@@ -44,9 +45,6 @@ def fitting_weights(folder: RunFolder, model: Model, entities: int, relations: i
 
 def stored_graph(folder: RunFolder, record: Record, given: Path | None) -> Path:
     """Where the store that the run was trained on is, or a partition of it."""
-    for place in [given] if given else [Path(record.store.path), folder.path / record.store.relative_path]:
-        if is_partition(place) and open_partition(place).graph.digest == record.store.digest:
-            return place
     path = folder.open_store(record.store, given).path
     assert path
     return path

@@ -51,6 +51,8 @@ class Settings(Struct, kw_only=True, frozen=True):
     relation_lr: _AboveZero | None = None  # by default `lr`
     decay_epochs: _AtLeastZero = 0.0  # over which the learning rate falls in a line; 0 for not at all
     decay_on_plateau: bool = False
+    plateau_steps: _Positive = 1  # the fewest over which validation is judged to have stalled
+    stop_on_plateau: bool = False
     deterministic: bool = False
     seed: Annotated[int, Meta(ge=0)] = 0
 
@@ -65,7 +67,16 @@ class Settings(Struct, kw_only=True, frozen=True):
     evaluate: bool = True
 
 
-MAY_CHANGE_ON_RESUME = ("epochs", "epochs_given", "max_steps", "patience", "log_interval", "deterministic")
+MAY_CHANGE_ON_RESUME = (
+    "epochs",
+    "epochs_given",
+    "max_steps",
+    "patience",
+    "log_interval",
+    "deterministic",
+    "decay_epochs",
+)
+_WITHOUT_FLAGS = ("epochs_given", "plateau_steps", "stop_on_plateau")
 
 
 def model_name(text: str) -> str:
@@ -75,6 +86,11 @@ def model_name(text: str) -> str:
     if name not in get_args(ModelName):
         raise InputError(f"{text!r} is not a model. {suggest(name, MODELS)}")
     return name
+
+
+def plain_number(value: Any) -> Any:
+    """NumPy's scalars, such as a sweep over `np.logspace` gives, as Python's."""
+    return value.item() if getattr(value, "shape", None) == () else value
 
 
 def make_settings(values: dict[str, Any]) -> Settings:
@@ -106,12 +122,13 @@ def _conflict(settings: Settings) -> str | None:
 
 def as_flags(values: dict[str, Any]) -> str:
     """Settings as they are written on the command line."""
-    words, plain = [], Settings()
+    words = []
     for name, value in values.items():
-        flag = "eval" if name == "evaluate" else name.replace("_", "-")
-        if isinstance(value, bool):
-            if name != "epochs_given" and (len(values) == 1 or value != getattr(plain, name)):
-                words.append(f"--{flag}" if value else f"--no-{flag}")
-        elif value is not None:
+        flag = name.replace("_", "-")
+        if name == "evaluate":
+            words += [] if value else ["--no-eval"]
+        elif isinstance(value, bool) and name not in _WITHOUT_FLAGS:
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        elif value is not None and name not in _WITHOUT_FLAGS:
             words.append(f"--{flag} {value:g}" if isinstance(value, float) else f"--{flag} {value}")
     return " ".join(words)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Generator
 from pathlib import Path
@@ -23,6 +24,8 @@ from graphmill.runtime.loop import Advance
 from graphmill.runtime.shards import ReplicatedTable, ShardedTable
 from graphmill.runtime.signals import StopRequest
 from graphmill.support.threads import parallel_ranges
+
+log = logging.getLogger("graphmill")
 
 
 def sharded_embeddings(model: Model, graph: KnowledgeGraph, folder: Path | None) -> Embeddings:
@@ -48,6 +51,11 @@ class SpreadTask(KgeTask):
         self.ranks = ranks = graph.ranks
         numbers = range(self.chunks.per_step)
         self.numbers = numbers if graph.owners else numbers[ranks.share(len(numbers))]
+        if not graph.owners and len(numbers) < ranks.size:
+            wanted = ranks.size * self.settings.chunk_size
+            log.warning(
+                f"a batch has {len(numbers)} chunks, so some ranks only hold rows. Consider --batch-size {wanted}."
+            )
         self.steps_per_epoch = max(ranks.all_gather_json(self.chunks.steps_per_epoch))
         self._scratch, self._scratches = Scratch(), [Scratch() for _ in self.numbers]
 
@@ -75,6 +83,7 @@ class SpreadTask(KgeTask):
                     if math.isfinite(totals[0]):
                         self._return(found, self._pace(step))
                     exchange.update(bytes=self.ranks.bytes_sent - sent)
+            self.taken = step + 1
             yield Advance(1, float(totals[0]), int(totals[1]), (request.signal or 15) if totals[2] else 0)
 
     def _compute(self, step: int) -> list[Gradients]:

@@ -19,7 +19,8 @@ from graphmill.support.threads import parallel_ranges, thread_count
 TILE = 512  # candidates
 SLAB_FLOATS = 1 << 22  # of entity rows that are fetched for queries at one time
 
-Block, Result = TypeVar("Block"), TypeVar("Result")
+Block = TypeVar("Block")
+Result = TypeVar("Result")
 
 
 class NotFinite(InputError):

@@ -39,6 +39,7 @@ class KgeTask:
         self.steps_per_epoch = self.chunks.steps_per_epoch
         self.ranks, self.recorder = Ranks(), NO_RECORDER
         self.validation = _validation(graph, settings) if settings.evaluate and "valid" in graph.held_out else None
+        self.taken = 0  # the number of steps at the last one's end
         self._local = threading.local()
         self.pace, self._burst = Pace(settings), 1
 
@@ -61,7 +62,7 @@ class KgeTask:
                 facts.update(examples=examples)
             seconds = time.perf_counter() - started
             self._burst = max(1, min(4 * self._burst, int(count * _BURST_SECONDS / seconds)))
-            first += count
+            first = self.taken = first + count
             yield Advance(count, loss, examples, request.signal)
 
     def validate(self) -> Validation | None:
@@ -71,19 +72,15 @@ class KgeTask:
             figures = metrics(self.validation.ranks(self.embeddings))
         except NotFinite:
             return Validation({}, [math.nan])
-        return Validation(
-            {f"valid_{name}": value for name, value in figures.items()},
-            [figures["mrr"]],
-            self.pace.note(figures["mrr"]),
-        )
+        named = {f"valid_{name}": value for name, value in figures.items()}
+        return Validation({**named}, [figures["mrr"]], converged=self.pace.note(self.taken, figures["mrr"]))
 
     def weights(self) -> dict[str, Rows]:
         return {name: table.whole(table.rows) for name, table in self.embeddings.tables.items()}
 
     def optimizer_state(self) -> dict[str, Rows]:
-        return {name: table.whole(table.accumulators) for name, table in self.embeddings.tables.items()} | {
-            _PACE: self.pace.state
-        }
+        accumulators = {name: table.whole(table.accumulators) for name, table in self.embeddings.tables.items()}
+        return accumulators | {_PACE: self.pace.state}
 
     def load(self, weights: Arrays, optimizer_state: Arrays | None = None) -> None:
         for name, table in self.embeddings.tables.items():
@@ -95,13 +92,10 @@ class KgeTask:
             self.graph.ranks.broadcast(self.pace.state)
 
     def _lock_free(self, first: int, steps: int) -> tuple[float, int]:
-        """Each thread takes the next chunk, and applies its gradients at once."""
+        """Each thread takes the next chunk, and applies its gradients at once. It draws one ahead, to prefetch."""
         per_step, entities = self.chunks.per_step, self.embeddings.entities.rows
-        numbers, origin, row_bytes = (
-            iter(range(first * per_step, (first + steps) * per_step)),
-            entities.ctypes.data,
-            entities.strides[0],
-        )
+        numbers = iter(range(first * per_step, (first + steps) * per_step))
+        origin, row_bytes = entities.ctypes.data, entities.strides[0]
         done: list[tuple[float, int]] = []
 
         def train(*_: int) -> None:
@@ -110,10 +104,8 @@ class KgeTask:
             upcoming = next(drawn, None)
             while upcoming:
                 (step, chunk), upcoming = upcoming, next(drawn, None)
-                scratch.upcoming = (
-                    (origin + row_bytes * upcoming[1].entities if upcoming else NO_ADDRESSES),
-                    row_bytes,
-                )
+                addresses = origin + row_bytes * upcoming[1].entities if upcoming else NO_ADDRESSES
+                scratch.upcoming = addresses, row_bytes
                 done.append((self._learn(step, chunk, scratch), len(chunk.slots)))
 
         parallel_ranges(train, thread_count() if self.model.threaded else 1, 1)
@@ -141,10 +133,13 @@ class KgeTask:
         parallel_ranges(compute, per_step, 1 if self.model.threaded else per_step)
         found = list(filter(None, slots))
         loss = sum(gradients.loss for gradients in found)
+
+        def apply(part: int, _: int) -> None:
+            for gradients in found:
+                self._apply(gradients, step, part, parts)
+
         if math.isfinite(loss):
-            parallel_ranges(
-                lambda part, _: [self._apply(gradients, step, part, parts) for gradients in found], parts, 1
-            )
+            parallel_ranges(apply, parts, 1)
         return loss, sum(gradients.examples for gradients in found)
 
     def _gradients(self, chunk: Chunk, scratch: Scratch) -> Gradients:

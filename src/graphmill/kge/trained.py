@@ -15,7 +15,7 @@ from graphmill.kge.embeddings import Embeddings
 from graphmill.kge.evaluation import Trial, evaluate
 from graphmill.kge.names import Vocabularies, Vocabulary
 from graphmill.kge.runs import Score, build_model, fitting_weights, read_record, stored_graph
-from graphmill.kge.settings import make_settings
+from graphmill.kge.settings import make_settings, plain_number
 from graphmill.kge.triples import Triples, open_graph
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import NAMES, RunFolder
@@ -83,7 +83,7 @@ class TrainedModel:
         seed: int = 0,
     ) -> dict[str, Any]:
         """What `graphmill kge eval --json` prints. `triples` and `candidates` are the sizes of samples."""
-        trial = Trial(split, filtered, triples, candidates, same_type, by_relation, seed)
+        trial = Trial(split, filtered, plain_number(triples), plain_number(candidates), same_type, by_relation, seed)
         return evaluate(self._embeddings, self._answerer.graph, trial)
 
     def score(self, head: Any, relation: Any, tail: Any) -> Array:

@@ -7,22 +7,22 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kge.embeddings import Embeddings
 from graphmill.kge.models import ENTITIES
 from graphmill.kge.names import Vocabularies
 from graphmill.kge.runs import read_weights
+from graphmill.kge.triples import KnowledgeGraph
 from graphmill.runtime.run_folder import CHECKPOINT, NAMES, RunFolder
 from graphmill.runtime.tensors import pieces, row_ranges
 from graphmill.support.errors import InputError
 
-SHAPES_THE_TABLES = ("model", "dim", "relation_dim", "reciprocal")
-
 log = logging.getLogger("graphmill")
 
 
-class WarmStart:
+class _Earlier:
     def __init__(self, run: Path, names: Vocabularies) -> None:
         folder = RunFolder(run)
         self.weights, theirs = read_weights(folder), Vocabularies.read(run / NAMES)
@@ -36,6 +36,7 @@ class WarmStart:
             names.entities.find(theirs.entities.text),
             names.relations.find(theirs.relations.text),
         )
+        pa.default_memory_pool().release_unused()
         if (self.entities < 0).all():
             raise InputError(f"{run}: knows none of the store's entities by name. Train without --warm-start.")
         self.counts: dict[str, int] = {}
@@ -71,8 +72,12 @@ class WarmStart:
             yield numbers[span][kept], piece[kept]
 
 
-def apply(start: WarmStart | None, embeddings: Embeddings) -> None:
-    """Only rank 0 has `start`."""
+def start_from(run: Path, graph: KnowledgeGraph, embeddings: Embeddings) -> dict[str, int]:
+    """Give every row its first values. Rank 0, which alone reads the run, gets the counts of kept and new ones."""
+    # Names are matched first: that takes memory, which the tables do only once they are written to.
+    start = _Earlier(run, Vocabularies.of(graph)) if graph.ranks.rank == 0 else None
+    embeddings.randomize()
     for name, table in embeddings.tables.items():
         table.fill(table.rows, start.rows(embeddings, name, False) if start else [])
         table.fill(table.accumulators, start.rows(embeddings, name, True) if start else [])
+    return start.counts if start else {}

@@ -208,7 +208,8 @@ class Loop:
     def _keep_best(self) -> None:
         """A round that was cut short competes too, but stays out of the checkpoint: an unbroken run never saw it."""
         position = self.position
-        if (position.best_score or not self.task.best_in_checkpoint) and position.step % self._round:
+        cut_short = position.step % self._round != 0
+        if cut_short if position.best_score else not self.task.best_in_checkpoint:
             validation = self._validate()
             if validation and validation.score > position.best_score:
                 self._note_best(validation, len(position.epochs) + 1)

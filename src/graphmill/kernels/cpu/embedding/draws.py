@@ -9,6 +9,11 @@ from graphmill.kernels.cpu.simd import prefetch
 
 
 @inline
+def _low_bits(bits: np.uint64, mask: int) -> int:
+    return int(np.int64(bits) & mask)
+
+
+@inline
 def _shuffled(key: np.uint64, place: int, size: int) -> int:
     """What stands at `place` in a random order of `range(size)`: a Feistel network, repeated until it lands inside."""
     half = 1
@@ -18,7 +23,7 @@ def _shuffled(key: np.uint64, place: int, size: int) -> int:
     while True:
         high, low = place >> half, place & mask
         for round_ in range(6):
-            high, low = low, high ^ (np.int64(mix(key, 8 * low + round_)) & mask)
+            high, low = low, high ^ _low_bits(mix(key, 8 * low + round_), mask)
         place = high << half | low
         if place < size:
             return place
@@ -73,7 +78,7 @@ def distinct(values: Array, weights: Array) -> tuple[Array, Array, Array]:
         cells[cell] = -1
     count = 0
     for at in range(len(values)):
-        cell = np.int64(mix(np.uint64(0), values[at])) & (size - 1)
+        cell = _low_bits(mix(np.uint64(0), values[at]), size - 1)
         while cells[cell] >= 0 and found[cells[cell]] != values[at]:
             cell = (cell + 1) & (size - 1)
         if cells[cell] < 0:

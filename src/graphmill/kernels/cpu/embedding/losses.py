@@ -22,7 +22,7 @@ from graphmill.kernels.cpu.embedding.arithmetic import (
 from graphmill.kernels.cpu.jit import Array, inline, kernel
 from graphmill.kernels.cpu.simd import LANES, VECTOR_BYTES, fma, load, splat, store
 
-_NEVER = np.float32(-1e30)  # A score that adds nothing to any loss.
+_NEVER: Any = np.float32(-1e30)  # A score that adds nothing to any loss.
 
 
 @kernel
