@@ -12,7 +12,7 @@ demo: $(READY)
 	@head -n 4 demo/predictions.csv
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

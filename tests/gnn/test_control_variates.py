@@ -244,3 +244,16 @@ def test_two_ranks_reach_the_history_and_the_weights_of_one(train, tmp_path, mon
     one, two = checkpoint_arrays(tmp_path / "one"), checkpoint_arrays(tmp_path / "two")
     for key in one:
         np.testing.assert_allclose(two[key], one[key], atol=1e-4, err_msg=key)
+
+
+def test_a_history_that_cannot_be_had_leaves_the_run_that_was_there(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise gm.InputError("too little shared memory")
+
+    learnable_graph().save(tmp_path / "store")
+    gm.train(tmp_path / "store", tmp_path / "run", model="gcn_cv", epochs=1)
+    before = (tmp_path / "run/model.safetensors").read_bytes()
+    monkeypatch.setattr("graphmill.gnn.history_task.machine_team", refuse)
+    with pytest.raises(gm.InputError, match="too little"):
+        gm.train(tmp_path / "store", tmp_path / "run", model="gcn_cv", epochs=1, force=True)
+    assert (tmp_path / "run/model.safetensors").read_bytes() == before

@@ -182,6 +182,8 @@ def test_bad_requests_are_refused_and_change_nothing(partition, cli, tmp_path, m
         "not a partition"
         in cli("partition", tmp_path / "store", "--parts", 2, "--out", tmp_path / "store", "--force").error
     )
+    monkeypatch.chdir(tmp_path)
+    assert "Name a folder inside it" in cli("partition", "store", "--parts", 2, "--out", ".").error
     assert partition(graph, 3).status == 0
     assert "--force" in partition(graph, 2).error
     assert partition(graph, 2, "--force").json["parts"] == 2 and not (tmp_path / "parts/part-2").exists()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -20,6 +21,7 @@ from safetensors.numpy import load_file
 from graphmill.runtime.ranks.boards import FolderBoard
 from graphmill.runtime.ranks.torchrun import _was_begun
 from tests.graphs import learnable_graph
+from tests.triples import random_knowledge_graph
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc and network namespaces")
 
@@ -107,6 +109,34 @@ def test_a_rank_killed_mid_epoch_is_named_and_torchrun_resumes_the_job(cli, star
     assert_same_weights(tmp_path / "run", tmp_path / "alone")
 
 
+def test_a_scheduler_that_signals_torchrun_and_its_ranks_gets_a_checkpoint_of_the_spread_tables(cli, start, tmp_path):
+    random_knowledge_graph().save(tmp_path / "kg")
+    train = "kge", "train", tmp_path / "kg", "--out", tmp_path / "run", "--dim", 8, "--chunk-size", 64
+    launch = "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()
+    job = start(*TORCHRUN, *launch, "-m", "graphmill", *train, "--epochs", 1_000_000, "--eval-interval", 5)
+    while not (tmp_path / "run/log.jsonl").exists():
+        assert job.poll() is None, job.communicate()[1]
+        time.sleep(0.005)
+    for process in [rank_of(job, 0), rank_of(job, 1), job.pid]:
+        os.kill(process, signal.SIGTERM)
+    notices = job.communicate(timeout=120)[1]
+    step = int(re.search(r"stopped after step (\d+) and saved", notices.replace(",", ""))[1])
+    assert f"resuming after step {step:,}" in cli(*train, "--resume", "--max-steps", step + 1).stderr
+
+
+def test_a_process_can_stay_out_of_its_launchers_job(cli, store, tmp_path, monkeypatch):
+    launched = {
+        "RANK": 1,
+        "WORLD_SIZE": 2,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": free_port(),
+        "GRAPHMILL_ALONE": 1,
+    }
+    for name, value in launched.items():
+        monkeypatch.setenv(name, str(value))
+    assert cli("gnn", "train", store, "--out", tmp_path / "run", *SETTINGS, "--epochs", 1, "--json").json["ranks"] == 1
+
+
 def test_two_machines_that_share_no_folder_resume_a_run_on_their_own_parts(cli, start, store, two_machines, tmp_path):
     homes, flags = [tmp_path / "first", tmp_path / "second"], (*SETTINGS, "--batch-size", 64, "--json")
     assert cli("partition", store, "--parts", 2, "--out", tmp_path / "parts").status == 0
@@ -140,15 +170,15 @@ def test_two_machines_that_share_no_folder_resume_a_run_on_their_own_parts(cli, 
 def test_ranks_with_other_settings_or_data_are_refused_before_anything_is_written(start, store, tmp_path):
     learnable_graph(signal=0.5).save(tmp_path / "other")
     second_rank = ["store --lr 0.5", "other"]
-    jobs, ports = [], [free_port() for _ in second_rank]
+    jobs, port = [], free_port()  # Both jobs of a process use it.
     for rank, commands in enumerate([["store"] * 2, second_rank]):
         program = (
-            "import os; from graphmill.cli.main import main\n"
-            f"for port, words in zip({ports}, {commands}):\n"
-            "    os.environ['MASTER_PORT'] = str(port)\n"
+            "from graphmill.cli.main import main\n"
+            f"for words in {commands}:\n"
             "    print(main(f'gnn train {words} --out run'.split()))"
         )
         environment = os.environ | {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+        environment["MASTER_PORT"] = str(port)
         jobs.append(start(sys.executable, "-c", program, cwd=tmp_path, env=environment))
     for job in jobs:
         statuses, notices = job.communicate(timeout=120)

@@ -5,7 +5,6 @@ import numpy as np
 from graphmill.gnn.mean_models import HistoryStack
 from graphmill.gnn.node_task import NodeTask
 from graphmill.runtime.tensors import Arrays
-from graphmill.runtime.trace import Recorder
 from graphmill.sampling import Batch
 from graphmill.store.sharing import machine_team
 
@@ -17,8 +16,7 @@ class HistoryTask(NodeTask):
 
     stack: HistoryStack
 
-    def start(self, recorder: Recorder) -> None:
-        super().start(recorder)
+    def start(self) -> None:
         with machine_team(self.ranks.rank, self.ranks.all_gather_equal) as self._team:
             self.stack.prepare_with(self.graph, self._team)
 

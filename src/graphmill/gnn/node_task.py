@@ -19,7 +19,7 @@ from graphmill.runtime.gradient_steps import Step
 from graphmill.runtime.loop import Validation
 from graphmill.runtime.optimizer import Adam
 from graphmill.runtime.remote.holdings import Holdings
-from graphmill.runtime.trace import NO_RECORDER, Recorder
+from graphmill.runtime.trace import NO_RECORDER
 from graphmill.sampling import Batch, Batches, batches
 from graphmill.sampling.block import damaged, in_range
 from graphmill.sampling.stages import fetch_stage, sample_stage
@@ -105,9 +105,8 @@ class NodeTask:
         self.steps_per_epoch = len(self._seeds)
         self._seeds.prefetch(resources.workers)  # A number that cannot be used is refused now.
 
-    def start(self, recorder: Recorder) -> None:
-        """The costly part of getting ready, after bad input has failed, and before a checkpoint is restored."""
-        self.recorder = recorder
+    def start(self) -> None:
+        """The costly part of getting ready: after bad input has failed, and before an earlier run is replaced."""
 
     def stop(self) -> None:
         """Let go of what only training needs, before the final inference."""

@@ -16,7 +16,6 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.remote.features import RemoteFeatures, hottest_remote_nodes
 from graphmill.runtime.remote.holdings import Holdings
 from graphmill.runtime.remote.stages import one_ahead, remote_sample_stage
-from graphmill.runtime.trace import Recorder
 from graphmill.sampling import Batch, Batches
 from graphmill.sampling.stages import fetch_stage
 from graphmill.store import FEATURES, LABEL, SparseMatrix
@@ -38,8 +37,7 @@ class PartitionTask(NodeTask):
         self._channel = self.ranks.channel()  # Batches may be made on another thread while gradients are exchanged.
         self._traffic = np.zeros(4, np.int64)  # of training: batches, bytes, rows from the cache, rows from others
 
-    def start(self, recorder: Recorder) -> None:
-        super().start(recorder)
+    def start(self) -> None:
         settings, resources, own = self.settings, self.resources, self.holdings.features
         most = len(own) * CACHE_SHARE if resources.cache is None else resources.cache / _row_bytes(own)
         trials = self._seeds.map(self._sampler(settings.fanout))

@@ -75,7 +75,7 @@ def train(
     """
     if isinstance(store, Graph):
         open_graph(store, graph_name)  # It says what to give instead.
-    memory, cache = (parse_size(size) if isinstance(size, str) else size for size in (memory, cache))
+    memory, cache = (_bytes(size) for size in (memory, cache))
     if cache is not None and cache < 0:
         raise InputError(f"a cache of {cache} bytes cannot be used. Give a size, or 0 for none.")
     request = _Request(
@@ -92,6 +92,10 @@ def train(
         resources=Resources(num_workers, memory, cache),
     )
     return run_job(_train, request, procs=procs, timeout=rank_timeout)
+
+
+def _bytes(size: int | str | None) -> int | None:
+    return None if size is None else parse_size(size) if isinstance(size, str) and size != "0" else int(size)
 
 
 def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
@@ -117,6 +121,7 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
     task = kind(holdings, target, chosen, resources)
     if resources.memory and chosen.evaluate:
         task.inference.check_memory(resources.memory)  # Too small a budget is refused now, not after the training.
+    task.start()
 
     with run.writing(record):
         outcome = _run_loop(task, run, request.profile)
@@ -143,7 +148,7 @@ def _run_loop(task: NodeTask, run: JointRun, profile: bool) -> Outcome:
         epochs = max(epochs, -(-settings.max_steps // task.steps_per_epoch))
     schedule = Schedule(epochs, settings.max_steps, settings.patience)
     with recording(ranks, folder.path / PROFILE if profile else None) as recorder:
-        task.start(recorder)
+        task.recorder = recorder
         loop = Loop(GradientSteps(task, settings.seed, ranks, recorder), schedule, folder, ranks, recorder)
         if checkpoint := run.take_checkpoint():
             loop.restore(checkpoint)

@@ -23,7 +23,7 @@ _ROTATE: dict[str, Any] = {"loss": "softmax", "reciprocal": False, "dim": 512, "
 
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {  # The first model of each is its default.
     "fb15k-237": {
-        "complex": _fixed(10, **_SAMPLED, dim=320, lr=0.23, init_scale=0.18, regularization=0.05),
+        "complex": _fixed(16, **_SAMPLED, dim=512, lr=0.2, init_scale=0.2, regularization=0.045),
         "transe_l2": _fixed(4, **_SAMPLED, dim=128, lr=0.3, init_scale=0.2),
         "rotate": _fixed(10, **_ROTATE, in_batch=True, lr=0.045, relation_lr=0.5, init_scale=0.012, regularization=4.0),
     },

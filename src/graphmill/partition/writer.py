@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -212,6 +213,8 @@ def _describe(path: Path) -> PartEntry:
 def _check_destination(out: Path, force: bool) -> None:
     if out.exists() and not out.is_dir():
         raise InputError(f"{out}: is a file, and a partition is a folder. Choose another --out.")
+    if os.path.ismount(out.resolve()) or out.resolve() == Path.cwd():
+        raise InputError(f"{out}: cannot be replaced as a whole. Name a folder inside it, such as {out / 'parts'}.")
     entries = {entry.name for entry in out.iterdir()} if out.exists() else set()
     if entries and (MANIFEST not in entries or not all(map(_MEMBER.fullmatch, entries))):
         raise InputError(f"{out}: is a folder with other files, not a partition. Choose a new or an empty folder.")

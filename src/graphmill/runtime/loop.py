@@ -108,7 +108,8 @@ class Loop:
 
     def restore(self, checkpoint: Checkpoint, best: Best | None = None) -> None:
         """`best` is what the model's file says of itself, if the checkpoint does not hold the best weights."""
-        self.position, self.best_weights = checkpoint.position, checkpoint.best_weights
+        self.position = checkpoint.position
+        self.best_weights = {name: np.array(mapped) for name, mapped in checkpoint.best_weights.items()}
         self.task.load(checkpoint.weights, checkpoint.optimizer)
         if best and best.score > self.position.best_score:  # It was written after the checkpoint.
             self.position.best_epoch, self.position.best_score = best.round, best.score
@@ -130,6 +131,8 @@ class Loop:
                 if position.step % self._round == 0:
                     self._end_round()
             self._save()
+            if self._stop_signal:
+                self.ranks.barrier()  # A launcher ends every rank once one has left, so none leaves before the save.
             if number := self._stop_signal or request.signal:
                 raise Interrupted(f"stopped after step {position.step:,} and saved; go on with --resume", number)
             self._keep_best()

@@ -1,5 +1,6 @@
 """Ctrl-C and SIGTERM, put off until the weights are whole and can be saved."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -20,7 +21,8 @@ def deferred_stop() -> Iterator[StopRequest]:
     request = StopRequest()
 
     def note(number: int, _: object) -> None:
-        if request.signal:
+        # A scheduler signals torchrun and its workers alike, and torchrun passes its own signal on.
+        if request.signal and not (number == signal.SIGTERM and "TORCHELASTIC_RUN_ID" in os.environ):
             raise Interrupted("stopped at once; the last checkpoint stands", number)
         request.signal = number
 

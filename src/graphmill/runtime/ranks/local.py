@@ -81,7 +81,8 @@ def follow() -> Iterator[Ranks]:
     set_threads(int(threads))
 
     def ended() -> dict[int, str]:
-        return {} if os.getppid() == int(leader) else {0: "died"}
+        # On Windows a virtual environment's python is a go-between, and so is the parent.
+        return {} if os.name == "nt" or os.getppid() == int(leader) else {0: "died"}
 
     watch = None
     try:

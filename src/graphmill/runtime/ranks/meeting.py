@@ -55,7 +55,7 @@ def meet(board: Board, rank: int, me: Member, timeout: float, ended: Callable[[]
 def _late(ranks: Iterable[int]) -> str:
     return (
         f"{name_ranks(ranks)} did not join the job within TIMEOUT. Check that every rank was started and can reach "
-        "rank 0's machine, or raise --rank-timeout."
+        "rank 0's machine, or raise --rank-timeout. If each process is to work by itself, set GRAPHMILL_ALONE=1."
     )
 
 

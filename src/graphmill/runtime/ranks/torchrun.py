@@ -25,11 +25,15 @@ from graphmill.runtime.ranks.watch import POLL_SECONDS, Watch
 from graphmill.support.errors import InputError, RankFailed
 
 _LAUNCHER = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+ALONE = "GRAPHMILL_ALONE"
 _jobs_so_far: Counter[str] = Counter()
+_stores: dict[tuple[str, str], tuple[Any, bool]] = {}
 
 
 def launched_rank() -> int | None:
     """This process's rank, if torchrun or the like started it and the program has no process group of its own."""
+    if os.environ.get(ALONE, "0") not in ("", "0"):
+        return None
     dist = sys.modules.get("torch.distributed")
     if not all(name in os.environ for name in _LAUNCHER) or (dist and dist.is_available() and dist.is_initialized()):
         return None
@@ -42,7 +46,7 @@ def launched_rank() -> int | None:
 def join(note: object, timeout: float) -> Iterator[Ranks]:
     rank, size, host = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), socket.gethostname()
     hosting = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    store = _open_store(hosting, timeout)
+    store, is_new = _main_store(hosting, timeout)
     board = StoreBoard(store)
     restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
     machine = f"{host} {os.environ.get('GROUP_RANK')}"
@@ -51,7 +55,7 @@ def join(note: object, timeout: float) -> Iterator[Ranks]:
         try:
             meeting = meet(board, rank, me, max(timeout, START_SECONDS), dict)
             key = _state_key(note)
-            restarted = rank == 0 and _was_begun(board, key, any(member.restarts for member in meeting.members))
+            restarted = rank == 0 and _was_begun(board, key, is_new and any(one.restarts for one in meeting.members))
         except RankFailed:
             raise
         except UNREACHABLE as error:
@@ -82,6 +86,18 @@ def _was_begun(board: Board, key: str, counted_as_restart: bool) -> bool:
     state = board.read(key) or ("begun" if counted_as_restart else "pending")  # The store itself may be a new one.
     board.post(key, state)
     return bool(state == "begun")
+
+
+def _main_store(hosting: bool, timeout: float) -> tuple[Any, bool]:
+    """The store, and whether rank 0 found it unused. It lasts as long as the process, whose next job needs its port."""
+    place = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
+    if place not in _stores:
+        board = StoreBoard(store := _open_store(hosting, timeout))
+        is_new = os.environ["RANK"] == "0" and board.read("opened") is None
+        if is_new:
+            board.post("opened", True)
+        _stores[place] = store, is_new
+    return _stores[place]
 
 
 def _open_store(hosting: bool, timeout: float) -> Any:
