@@ -13,7 +13,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.sparse import Csr
 from graphmill.sampling import Block, Neighborhoods, Rows
 from graphmill.sampling.block import damaged
-from graphmill.sampling.rows import Table, dense_rows, sparse_rows
+from graphmill.sampling.rows import PlacedRows, Table, dense_rows, sparse_rows
 from graphmill.store import Graph, SparseMatrix
 
 
@@ -54,8 +54,8 @@ class HistoryLayer(MeanLayer):
     mean(x[u] - g[u] for u in the sample) + mean(g[u] for u in all neighbours)
     """
 
-    def forward(self, block: Block, x: Tensor | Rows, history: Array | None = None) -> Tensor:
-        if not self.training:
+    def forward(self, block: Block, x: Tensor | Rows | PlacedRows | Csr, history: Array | None = None) -> Tensor:
+        if not self.training or isinstance(x, PlacedRows | Csr):  # Those are input features, which have no history.
             return super().forward(block, x)
         hoods, x = block.host, x.tensor().to(self.weight) if isinstance(x, Rows) else x
         self._check_shape(x.shape, block.num_src)

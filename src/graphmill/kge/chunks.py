@@ -6,11 +6,11 @@ step's number.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphmill.kernels.cpu.embedding.draws import distinct, draw_uniform, read_examples, shuffled_range
+from graphmill.kernels.cpu.embedding.draws import assemble, draw_uniform, shuffled_range
 from graphmill.kernels.cpu.jit import Array, frozen
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.kge.settings import Settings
@@ -42,6 +42,7 @@ class Chunks:
         self.negatives = graph.entities if settings.negatives == "all" else settings.negatives
         self.per_step = -(-settings.batch_size // settings.chunk_size)
         self.largest = -(-settings.batch_size // self.per_step)
+        self._always = np.arange(self.entities if settings.negatives == "all" else 0, dtype=np.int64)
         self._ones = np.ones(self.largest, np.float32)
         self._weights = _triple_weights(graph, triples, settings)
         self._groups = self._pools = None
@@ -66,39 +67,41 @@ class Chunks:
         if not (count := len(examples)):
             return None
         key = derive_key(settings.seed, _CHUNK, step, number)
-        borrowed = count * self._borrowed_sides
-        entities, asks_head = np.empty(2 * count + borrowed + self.negatives, np.int64), np.empty(count, np.bool_)
-        ends = triples.heads, triples.relations, triples.tails
-        rows = read_examples(*ends, examples, settings.reciprocal, entities, asks_head)
-        entities[2 * count : 2 * count + borrowed] = entities[0 if settings.self_negatives else count :][:borrowed]
-        negatives = entities[2 * count + borrowed :]
-        if settings.negatives == "all":
-            negatives[:] = np.arange(self.entities)
-        else:
-            draw_uniform(key, self.entities, negatives)
-        if self._groups and settings.in_batch:
-            self._draw_by_degree(
-                derive_key(settings.seed, _BY_DEGREE, step, number), entities[count + borrowed :][:count]
-            )
-        pool = None
-        if self._pools:
-            pool, typed = self._pools.of(examples[0]), negatives[: round(settings.typed_negatives * len(negatives))]
-            draw_uniform(derive_key(settings.seed, _TYPED, step, number), len(pool), typed)
-            typed[:] = pool[typed]
         weights = self._ones[:count] if self._weights is None else self._weights[examples >> 1]
-        penalized = np.zeros(len(entities), np.float32)
-        penalized[:count] = penalized[count : 2 * count] = weights
-        if settings.regularize_negatives:
-            penalized[2 * count + borrowed :] = 1
-        bonuses = self._bonuses(entities[2 * count :], count, pool)
-        return Chunk(
-            entities, *distinct(entities, penalized), *distinct(rows, weights), asks_head, weights, bonuses, key
+        chosen, uniform, pool, answers = self._always, self.negatives - len(self._always), None, settings.in_batch
+        if self._pools:
+            pool, typed = self._pools.of(examples[0]), np.empty(round(settings.typed_negatives * uniform), np.int64)
+            draw_uniform(derive_key(settings.seed, _TYPED, step, number), len(pool), typed)
+            chosen, uniform = pool[typed].astype(np.int64), uniform - len(typed)
+        if self._groups and answers:
+            by_degree = self._by_degree(derive_key(settings.seed, _BY_DEGREE, step, number), count)
+            chosen, answers = np.concatenate([by_degree, chosen]), False
+        sources: tuple[Any, ...] = (
+            triples.heads,
+            triples.relations,
+            triples.tails,
+            examples,
+            weights,
+            settings.reciprocal,
         )
+        negatives: tuple[Any, ...] = (
+            settings.self_negatives,
+            answers,
+            chosen,
+            uniform,
+            key,
+            self.entities,
+            settings.regularize_negatives,
+        )
+        fields = assemble(*sources, *negatives)
+        return Chunk(*fields, weights, self._bonuses(fields[0][2 * count :], count, pool), key)
 
-    def _draw_by_degree(self, key: np.uint64, out: Array) -> None:
+    def _by_degree(self, key: np.uint64, count: int) -> Array:
         """In place of the answers of a chunk of one relation, which are not by degree, and are often all true."""
+        out = np.empty(count, np.int64)
         draw_uniform(key, len(self.triples), out)
         out[::2], out[1::2] = self.triples.heads[out[::2]], self.triples.tails[out[1::2]]
+        return out
 
     def _bonuses(self, candidates: Array, count: int, pool: Array | None) -> Array:
         """Minus the log of how often each candidate is expected in a chunk. A softmax over a few candidates then
@@ -173,7 +176,8 @@ class Pools:
         else:
             pool = int(self.types[(self.triples.tails, self.triples.heads)[side][triple]])
         start, stop = self.keys.searchsorted([pool * self.entities, (pool + 1) * self.entities])
-        return self.members[start:stop]
+        members: Array = self.members[start:stop]
+        return members
 
 
 def _frequencies(triples: Triples, entities: int) -> Array:

@@ -106,7 +106,6 @@ class Model:
         count, entities = len(given.slots), given.rows[ENTITIES]
         positives, d_positives = scratch.array("positives", count), scratch.array("d positives", count)
         total, d_x = self._against_candidates(given, self._queries(given, positives, scratch), positives, loss, scratch)
-        d[RELATIONS].fill(0)
         operands: tuple[Any, ...] = (
             *(self.composition, self.measure.code, entities, given.ends, loss.chunk.places),
             *(given.rows[RELATIONS], given.slots, given.asks_head, positives, d_positives, d_x.queries, d_x.candidates),

@@ -63,11 +63,8 @@ class Ranking:
             span, given = block
             mine = slice(*query_of.searchsorted([span.start, span.stop]))
             rows, owners = answer_rows[mine], query_of[mine] - span.start
-            asked, own, counts = (
-                embeddings.model.ask(given, scratch),
-                np.empty(len(rows), np.float32),
-                np.zeros_like(owners),
-            )
+            asked, own = embeddings.model.ask(given, scratch), np.empty(len(rows), np.float32)
+            counts = np.zeros(len(rows), np.int64)
             for start in range(0, len(rows), TILE):  # By the very kernel that scores their rivals, so that ties tie.
                 tile = slice(start, start + TILE)
                 scores = scratch.scores("scores", len(given.slots), len(rows[tile]))

@@ -60,7 +60,8 @@ def _open(folder: Path) -> SharedGraph | None:
         return None
     try:
         notice, graph = read_notice(), open_store(folder / STORE)
-        parts = {part.name: getattr(graph, part.name) for part in fields(graph)} | {"path": Path(notice.store)}
+        parts = {part.name: getattr(graph, part.name) for part in fields(graph)}
+        parts["path"] = Path(notice.store)
         shared = SharedGraph(**parts, notice=notice, workspace=folder / notice.workspace)
         shared._barrier(_EVERYONE)  # Opened last, so it proves that all of this came from one owner.
     except (InputError, FileNotFoundError):

@@ -32,7 +32,7 @@ class Team:
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike, what: str) -> NDArray[Any]:
         """Once all have it, the array has no name, so it goes with the last of them however that ends."""
-        shared = self.path if self.size > 1 and math.prod(shape) else None
+        shared = self.path if self.size > 1 and all(shape) else None
         try:
             if shared and self.index == 0:
                 shared.unlink(missing_ok=True)

@@ -39,35 +39,13 @@ def shuffled_range(key: np.uint64, start: int, stop: int, size: int) -> Array:
 
 
 @kernel
-def read_examples(
-    heads: Array, relations: Array, tails: Array, examples: Array, reciprocal: bool, entities: Array, asks_head: Array
-) -> Array:
-    """Example 2i asks for the tail of triple i, and 2i + 1 for its head.
-
-    `entities` gets the given ends and then the answers. Returns each example's relation row.
-    """
-    count = len(examples)
-    rows = np.empty(count, np.int64)
-    for at in range(count):
-        prefetch(row_at(heads, examples[at] >> 1))
-        prefetch(row_at(relations, examples[at] >> 1))
-        prefetch(row_at(tails, examples[at] >> 1))
-    for at in range(count):
-        triple, side = examples[at] >> 1, examples[at] & 1
-        entities[at + side * count], entities[at + (1 - side) * count] = heads[triple], tails[triple]
-        rows[at] = 2 * relations[triple] + side if reciprocal else relations[triple]
-        asks_head[at] = side == 1 and not reciprocal
-    return rows
-
-
-@kernel
 def draw_uniform(key: np.uint64, bound: int, out: Array) -> None:
     for at in range(len(out)):
         out[at] = below(mix(key, at), bound)
 
 
 @kernel
-def distinct(values: Array, weights: Array) -> tuple[Array, Array, Array]:
+def _distinct(values: Array, weights: Array) -> tuple[Array, Array, Array]:
     """The different values, as they first appear; the slot of each value among them; and each one's total weight."""
     size = 4
     while size < 2 * len(values):
@@ -87,3 +65,49 @@ def distinct(values: Array, weights: Array) -> tuple[Array, Array, Array]:
         slots[at] = cells[cell]
         uses[slots[at]] += weights[at]
     return found[:count], slots, uses[:count]
+
+
+@kernel
+def assemble(
+    heads: Array,
+    relations: Array,
+    tails: Array,
+    examples: Array,
+    weights: Array,
+    reciprocal: bool,
+    given_ends: bool,
+    answers: bool,
+    chosen: Array,
+    uniform: int,
+    key: np.uint64,
+    entities: int,
+    penalize_negatives: bool,
+) -> tuple[Array, Array, Array, Array, Array, Array, Array, Array]:
+    """A chunk's first eight fields, in one call: each return to Python is a chance to wait for the GIL.
+
+    Example 2i asks for the tail of triple i, and 2i + 1 for its head. The candidates are the chunk's `given_ends` and
+    its `answers` if those are set, the `chosen` entities, and `uniform` random ones.
+    """
+    count = len(examples)
+    first_chosen = (2 + given_ends + answers) * count
+    drawn = np.empty(first_chosen + len(chosen) + uniform, np.int64)
+    rows, asks_head, penalized = np.empty(count, np.int64), np.empty(count, np.bool_), np.empty(len(drawn), np.float32)
+    for example in examples:
+        prefetch(row_at(heads, example >> 1))
+        prefetch(row_at(relations, example >> 1))
+        prefetch(row_at(tails, example >> 1))
+    for at in range(first_chosen, len(drawn)):
+        place = at - first_chosen
+        drawn[at] = chosen[place] if place < len(chosen) else below(mix(key, place), entities)
+        penalized[at] = penalize_negatives
+    for at in range(count):
+        triple, side = examples[at] >> 1, examples[at] & 1
+        drawn[at + side * count], drawn[at + (1 - side) * count] = heads[triple], tails[triple]
+        penalized[at] = penalized[count + at] = weights[at]
+        rows[at] = 2 * relations[triple] + side if reciprocal else relations[triple]
+        asks_head[at] = side == 1 and not reciprocal
+    for at in range(2 * count, first_chosen):
+        drawn[at], penalized[at] = drawn[at - (2 if given_ends else 1) * count], 0
+    different, places, entity_weights = _distinct(drawn, penalized)
+    different_rows, slots, relation_weights = _distinct(rows, weights)
+    return drawn, different, places, entity_weights, different_rows, slots, relation_weights, asks_head

@@ -74,6 +74,9 @@ def learn(
     """
     count, floats, updates, penalty = len(slots), entities.shape[1], len(accumulators) > 0, 0.0
     due, seen = np.zeros(len(d_entities), np.int64), np.zeros(len(d_entities), np.int64)
+    for row in range(len(d_relations)):
+        for column in range(d_relations.shape[1]):
+            d_relations[row, column] = 0
     for place in places:
         due[place] += 1
     query, d_ends = row_at(spare, 0), (row_at(spare, 1), row_at(spare, 2))
