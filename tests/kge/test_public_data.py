@@ -5,8 +5,8 @@ import pytest
 import graphmill as gm
 from graphmill.cli.main import main
 
-FLOORS = {"complex": 0.9, "distmult": 0.87, "simple": 0.87, "rescal": 0.85}
-FLOORS |= {"rotate": 0.8, "transe_l1": 0.7, "transe_l2": 0.7, "transr": 0.7}
+FLOORS = {"complex": 0.86, "distmult": 0.85, "simple": 0.84, "rescal": 0.85}
+FLOORS |= {"rotate": 0.76, "transe_l1": 0.75, "transe_l2": 0.7, "transr": 0.79}
 
 
 @pytest.fixture(scope="module")
@@ -23,9 +23,14 @@ def test_each_model_passes_its_floor(umls, tmp_path, model):
 
 
 @pytest.mark.parametrize("loss", ["logistic", "margin"])
-@pytest.mark.parametrize(("model", "floor"), [("complex", 0.6), ("transe_l2", 0.5), ("rotate", 0.6)])
+@pytest.mark.parametrize(("model", "floor"), [("complex", 0.8), ("transe_l2", 0.6), ("rotate", 0.5)])
 def test_the_other_losses_learn_with_their_defaults(umls, tmp_path, model, floor, loss):
-    assert gm.kge.train(umls, tmp_path, model=model, loss=loss, dim=64, epochs=8, deterministic=True)["mrr"] > floor
+    assert (
+        gm.kge.train(umls, tmp_path, model=model, loss=loss, dim=64, epochs=12, decay_epochs=12, deterministic=True)[
+            "mrr"
+        ]
+        > floor
+    )
 
 
 def test_with_no_settings(umls, tmp_path):

@@ -106,6 +106,7 @@ def test_mixed_queries_from_parquet_into_a_file(cli, family_run, tmp_path):
             "line 3: 'lives on' is not a known relation. Did you mean 'lives in'",
         ),
         ("Person::p8\tlives in\t?\nPerson::p8\tlives in\tTown::2\n", "line 2: gives 3 of"),
+        ('"Nobody, really",lives in,?\n', "line 1: 'Nobody, really' is not a known entity"),
         ("Person::p8\n", "not clear which parts"),
         ("head,relation\n", "has no rows"),
         ("", "queries.tsv"),

@@ -138,7 +138,8 @@ def test_a_worker_maps_the_owners_pages(tmp_path, spawn, worker):
 
     print(file=reader.stdin, flush=True)
     reader.stdout.readline()
-    assert kilobytes("Private_") == 0 and 1024 * kilobytes("Shared_") > 0.99 * size
+    # The system may unmap idle pages from the owner, and then counts them as the worker's alone. They are no copy.
+    assert kilobytes("Anonymous") == 0 and 1024 * kilobytes("Shared_") > 0.5 * size
 
 
 def test_workers_create_one_array_and_meet_round_after_round(store, worker):

@@ -82,9 +82,9 @@ class Vocabulary:
             names = names.take(np.argpartition(-likeness, _COMPARED_ONE_BY_ONE)[:_COMPARED_ONE_BY_ONE])
         spelt = {name[:400].lower(): name for name in names.to_pylist()}
         nearest = get_close_matches(wrong, spelt, 3) or sorted((name for name in spelt if wrong in name), key=len)[:3]
-        if nearest := nearest or get_close_matches(wrong, spelt, 1, 0.0):
+        if nearest := nearest or get_close_matches(wrong, spelt, 1, 0.01):
             return f"Did you mean {' or '.join(repr(spelt[name]) for name in nearest)}?"
-        return "There are none."
+        return f"None is like it; one is {names[0].as_py()!r}." if len(names) else "There are none."
 
 
 @dataclass(frozen=True, eq=False)

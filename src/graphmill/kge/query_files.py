@@ -6,7 +6,7 @@ import csv
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
 import numpy as np
@@ -147,7 +147,8 @@ def _read_text(path: Path, vocabularies: Sequence[Vocabulary], encoding: str | N
     if re.fullmatch(r'"?sep=."?\n', lines[0]):
         lines[0] = "\n"
     try:
-        dialects = [(delimiter, quoted) for delimiter in ("\t", ",", ";", "|", SPACE) for quoted in (False, True)]
+        # Of equal fits the first is taken: quotes are plain text between tabs, and quoting elsewhere.
+        dialects = [("\t", False), ("\t", True), *product((",", ";", "|", SPACE), (True, False))]
         samples = [
             [cell for row in split_rows(islice(lines, 4 * _SAMPLE_ROWS), *dialect) for cell in row.cells]
             for dialect in dialects

@@ -6,6 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Generator
+from functools import partial
 
 from graphmill.kernels.cpu.embedding.products import NO_ADDRESSES
 from graphmill.kge.chunks import Chunk, Chunks
@@ -17,6 +18,7 @@ from graphmill.kge.scratch import Scratch
 from graphmill.kge.settings import Settings
 from graphmill.kge.sweep import NotFinite
 from graphmill.kge.triples import KnowledgeGraph
+from graphmill.runtime.embedding import sum_by_id
 from graphmill.runtime.loop import Advance, Validation
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.signals import StopRequest
@@ -108,7 +110,9 @@ class KgeTask:
                 scratch.upcoming = addresses, row_bytes
                 done.append((self._learn(step, chunk, scratch), len(chunk.slots)))
 
-        parallel_ranges(train, thread_count() if self.model.threaded else 1, 1)
+        # Threads that all work on the same rows would each take a step from the same place, and overshoot together.
+        apart = max(2, 2 * len(entities) // (2 * self.chunks.largest + self.chunks.negatives))
+        parallel_ranges(train, min(thread_count(), apart) if self.model.threaded else 1, 1)
         return sum(loss for loss, _ in done), sum(examples for _, examples in done)
 
     def _learn(self, step: int, chunk: Chunk, scratch: Scratch) -> float:
@@ -116,11 +120,12 @@ class KgeTask:
             return learn_in_place(self.model, chunk, self.embeddings.tables, self._pace(step), scratch)
         gradients = self._gradients(chunk, scratch)
         if math.isfinite(gradients.loss):
-            self._apply(gradients, step)
+            for name, ids in gradients.ids.items():
+                self.embeddings.tables[name].update(ids, gradients.rows[name], self._pace(step))
         return gradients.loss
 
     def _in_order(self, step: int) -> tuple[float, int]:
-        """Every chunk sees the same weights. Then each thread applies all gradients, in order, to rows of its own."""
+        """Every chunk sees the same weights. Then each row takes one step, for the sum of its gradients."""
         per_step, parts = self.chunks.per_step, thread_count()
         scratches = vars(self._local).setdefault("scratches", [Scratch() for _ in range(per_step)])
         slots: list[Gradients | None] = [None] * per_step
@@ -133,13 +138,10 @@ class KgeTask:
         parallel_ranges(compute, per_step, 1 if self.model.threaded else per_step)
         found = list(filter(None, slots))
         loss = sum(gradients.loss for gradients in found)
-
-        def apply(part: int, _: int) -> None:
-            for gradients in found:
-                self._apply(gradients, step, part, parts)
-
-        if math.isfinite(loss):
-            parallel_ranges(apply, parts, 1)
+        for name, table in self.embeddings.tables.items() if math.isfinite(loss) else ():
+            ids, rows = sum_by_id([one.ids[name] for one in found], [one.rows[name] for one in found])
+            update = partial(table.update, ids, rows, self._pace(step), parts=parts)
+            parallel_ranges(lambda part, _: update(part=part), parts, 1)  # noqa: B023
         return loss, sum(gradients.examples for gradients in found)
 
     def _gradients(self, chunk: Chunk, scratch: Scratch) -> Gradients:
@@ -151,10 +153,6 @@ class KgeTask:
 
     def _pace(self, step: int) -> float:
         return self.pace.at(step / self.steps_per_epoch)
-
-    def _apply(self, gradients: Gradients, step: int, part: int = 0, parts: int = 1) -> None:
-        for name, ids in gradients.ids.items():
-            self.embeddings.tables[name].update(ids, gradients.rows[name], self._pace(step), part, parts)
 
 
 def _validation(graph: KnowledgeGraph, settings: Settings) -> Ranking:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import mmap
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from graphmill.kernels import buffers
-from graphmill.kernels.cpu.embedding.rows import adagrad_rows, fill_uniform, gather_rows
+from graphmill.kernels.cpu.embedding.rows import adagrad_rows, add_rows, fill_uniform, gather_rows
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.tensors import Rows, pieces, row_ranges
 from graphmill.support.files import write_failed
@@ -73,6 +73,16 @@ class EmbeddingTable:
         """Set some of `rows` or `accumulators` from pairs of ids and values."""
         for ids, values in parts:
             local[ids] = values
+
+
+def sum_by_id(ids: Sequence[Array], gradients: Sequence[Array]) -> tuple[Array, Array]:
+    """Gradients that were taken at the same weights, added up in order. Apart, each would take a full step."""
+    different, places = np.unique(np.concatenate(ids), return_inverse=True)
+    sums = buffers.empty((len(different), gradients[0].shape[1]))
+    sums.fill(0)
+    for rows, own in zip(gradients, np.split(places, np.cumsum([*map(len, ids)])), strict=False):
+        add_rows(rows, own, sums)
+    return different, sums
 
 
 def allocate_rows(count: int, width: int, folder: Path | None) -> Array:

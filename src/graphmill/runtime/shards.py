@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.runtime.embedding import EmbeddingTable, allocate_rows
+from graphmill.runtime.embedding import EmbeddingTable, allocate_rows, sum_by_id
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.tensors import Rows
 
@@ -39,11 +39,11 @@ class ShardedTable(EmbeddingTable):
         return EmbeddingTable(rows).gather(order.argsort()[uses], out)
 
     def update(self, ids: Array, gradients: Array, pace: float = 1.0, part: int = 0, parts: int = 1) -> None:
-        """An owner applies rank 0's gradients, then rank 1's: the order of one process that had them all."""
+        """An owner adds up rank 0's gradients, then rank 1's: the order of one process that had them all."""
         order, counts = self._by_owner(ids)
         own, incoming = self.ranks.all_to_all(ids[order], counts)
         arrived, _ = self.ranks.all_to_all(EmbeddingTable(gradients).gather(order), counts, incoming)
-        super().update(self.ids.searchsorted(own), arrived, pace)
+        super().update(*sum_by_id([self.ids.searchsorted(own)], [arrived]), pace)
 
     def whole(self, local: Array) -> Rows:
         return _Gathered(self, local)
@@ -66,9 +66,7 @@ class ReplicatedTable(EmbeddingTable):
         self.ranks = ranks
 
     def update(self, ids: Array, gradients: Array, pace: float = 1.0, part: int = 0, parts: int = 1) -> None:
-        super().update(
-            np.concatenate(self.ranks.all_gather(ids)), np.concatenate(self.ranks.all_gather(gradients)), pace
-        )
+        super().update(*sum_by_id(self.ranks.all_gather(ids), self.ranks.all_gather(gradients)), pace)
 
     def fill(self, local: Array, parts: Iterable[tuple[Array, Array]]) -> None:
         super().fill(local, _from_first_rank(self.ranks, parts))
