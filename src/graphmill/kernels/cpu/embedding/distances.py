@@ -6,7 +6,7 @@ a lane for each column, so that neither needs a sum across lanes.
 
 from typing import Any
 
-from graphmill.kernels.cpu.embedding.arithmetic import (
+from graphmill.kernels.cpu.arithmetic import (
     STACK_BYTES,
     absolute,
     load_part,

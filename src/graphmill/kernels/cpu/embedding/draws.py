@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from graphmill.kernels.cpu.embedding.arithmetic import row_at
+from graphmill.kernels.cpu.arithmetic import row_at
 from graphmill.kernels.cpu.jit import Array, inline, kernel
 from graphmill.kernels.cpu.random import below, mix
 from graphmill.kernels.cpu.simd import prefetch

@@ -6,7 +6,7 @@ These passes are bound by memory. So rows are read where they lie, `entities[row
 
 import numpy as np
 
-from graphmill.kernels.cpu.embedding.arithmetic import row_at
+from graphmill.kernels.cpu.arithmetic import row_at
 from graphmill.kernels.cpu.embedding.rows import ROWS_AHEAD, adagrad_row, copy_row, penalize_row, prefetch_row
 from graphmill.kernels.cpu.embedding.triple import compare, compare_backward, compose, compose_backward
 from graphmill.kernels.cpu.jit import Array, kernel

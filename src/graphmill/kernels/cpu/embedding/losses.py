@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.kernels.cpu.embedding.arithmetic import (
+from graphmill.kernels.cpu.arithmetic import (
     absolute,
     at_least,
     exp,

@@ -6,8 +6,7 @@ on where in the matrix it stands, which is what lets ranking find ties.
 
 import numpy as np
 
-from graphmill.kernels.cpu.dense import DEPTH, STRIP, strip_product
-from graphmill.kernels.cpu.embedding.arithmetic import (
+from graphmill.kernels.cpu.arithmetic import (
     at_least,
     load_part,
     row_at,
@@ -16,6 +15,7 @@ from graphmill.kernels.cpu.embedding.arithmetic import (
     store_part,
     total,
 )
+from graphmill.kernels.cpu.dense import DEPTH, STRIP, strip_product
 from graphmill.kernels.cpu.embedding.panels import pack_transposed
 from graphmill.kernels.cpu.jit import Array, kernel
 from graphmill.kernels.cpu.simd import CACHE_LINE, LANES, VECTOR_BYTES, fma, load, prefetch, splat, store

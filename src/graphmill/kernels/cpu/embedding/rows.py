@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from graphmill.kernels.cpu.embedding.arithmetic import absolute, at_least, load_part, row_at, sqrt, store_part, total
+from graphmill.kernels.cpu.arithmetic import absolute, at_least, load_part, row_at, sqrt, store_part, total
 from graphmill.kernels.cpu.jit import Array, inline, kernel
 from graphmill.kernels.cpu.random import mix
 from graphmill.kernels.cpu.simd import CACHE_LINE, LANES, fma, prefetch, splat

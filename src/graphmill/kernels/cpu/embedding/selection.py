@@ -5,7 +5,7 @@
 
 import numpy as np
 
-from graphmill.kernels.cpu.embedding.arithmetic import if_equal, if_less, row_at, total
+from graphmill.kernels.cpu.arithmetic import if_equal, if_less, row_at, total
 from graphmill.kernels.cpu.jit import Array, kernel
 from graphmill.kernels.cpu.simd import LANES, fma, load, load_first, splat
 

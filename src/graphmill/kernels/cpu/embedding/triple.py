@@ -6,7 +6,7 @@ Where `asks_head` is set, the given entity is the tail, and the relation acts in
 
 from typing import Any
 
-from graphmill.kernels.cpu.embedding.arithmetic import absolute, load_part, sqrt, store_part, times_sign, total
+from graphmill.kernels.cpu.arithmetic import absolute, load_part, sqrt, store_part, times_sign, total
 from graphmill.kernels.cpu.embedding.distances import TINY
 from graphmill.kernels.cpu.jit import inline
 from graphmill.kernels.cpu.simd import LANES, fma, splat
