@@ -3,7 +3,7 @@ import pytest
 
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.runtime.embedding import EmbeddingTable
-from graphmill.runtime.tensors import read_tensors, write_tensors
+from graphmill.store.tensors import read_tensors, write_tensors
 
 
 def random_table(count, width, folder=None):
@@ -40,7 +40,7 @@ def test_first_values_are_uniform_and_follow_from_the_id_alone(tmp_path):
 def test_tensors_pass_in_pieces_and_stay_readable_by_the_library(tmp_path, monkeypatch):
     from safetensors.numpy import load_file
 
-    monkeypatch.setattr("graphmill.runtime.tensors.PIECE_BYTES", 100)
+    monkeypatch.setattr("graphmill.store.tensors.PIECE_BYTES", 100)
     arrays = {"table": random_table(50, 7).rows, "odd": np.arange(3, dtype=np.uint8), "steps": np.array(5)}
     arrays["none"] = np.empty((0, 4), np.float32)
     write_tensors(tmp_path / "file", "some-format", arrays, {"note": 1})

@@ -15,6 +15,7 @@ from graphmill.support.errors import InputError
 
 MANIFEST = "manifest.json"
 FORMAT, VERSION = "graphmill-store", 1
+APPENDED_VERSION = 2  # Only a store that grows is written in it, so that earlier releases still read the others.
 REIMPORT = "Restore the store from a copy, or import it again."
 
 
@@ -88,24 +89,46 @@ class Segment(Struct):
                 yield from held.files()
 
 
-class Manifest(Struct):
+class SegmentFile(Struct, frozen=True):
+    """What some consecutive slices of a stream added."""
+
+    name: str
+    bytes: int
+    checksum: str
+
+
+class Appended(Struct, frozen=True):
+    """A store that a stream appends to."""
+
+    triples: bool
+    undirected: bool
+    dated: bool  # Times are microseconds since 1970 in UTC, and not plain numbers.
+    files: tuple[SegmentFile, ...] = ()  # the oldest first
+    since: int = -(2**63)  # Edges and labels of an earlier time have expired.
+    lineage: str = ""  # A checksum of every slice so far, which compaction leaves as it is.
+
+
+class Manifest(Struct, omit_defaults=True):
     node_types: list[str]
     edge_types: dict[str, EdgeType]
     segments: list[Segment]
     report: dict[str, Any]  # what the import found, for `graphmill info`
+    appended: Appended | None = None  # in place of `segments`
 
     def digest(self) -> str:
         """Names the content alone: importing the same files again gives the same digest."""
+        if self.appended:
+            return xxhash.xxh3_128_hexdigest(f"{self.appended.lineage} {self.appended.since}".encode())
         content = [self.node_types, self.edge_types, [(part.nodes, part.edges) for part in self.segments]]
         return xxhash.xxh3_128_hexdigest(msgspec.json.encode(content, order="deterministic"))
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    write_document(folder / MANIFEST, manifest, FORMAT, VERSION)
+    write_document(folder / MANIFEST, manifest, FORMAT, APPENDED_VERSION if manifest.appended else VERSION)
 
 
 def read_manifest(folder: Path) -> Manifest:
     if not (folder / MANIFEST).is_file():
         cause = f"is not a store: it has no {MANIFEST}" if folder.exists() else "does not exist"
         raise InputError(f"{folder}: {cause}. Make a store with `graphmill import` or `graphmill generate`.")
-    return read_document(folder / MANIFEST, Manifest, FORMAT, VERSION, remedy=REIMPORT)
+    return read_document(folder / MANIFEST, Manifest, FORMAT, APPENDED_VERSION, remedy=REIMPORT)

@@ -11,7 +11,10 @@ from graphmill.support.progress import progress
 
 
 def open_store(path: str | Path) -> Graph:
-    """Map a store into memory, in a time that does not depend on its size. Its arrays are read-only."""
+    """Map a store into memory, in a time that does not depend on its size. Its arrays are read-only.
+
+    The segments of a stream's store are instead merged in memory, as they are at this moment.
+    """
     path = Path(path)
     manifest = read_manifest(path)
     try:
@@ -25,7 +28,12 @@ def open_store(path: str | Path) -> Graph:
 
 def verify_store(path: Path) -> None:
     """Read every file of the store, and name those that are missing, truncated or altered."""
-    files = [(path / part.folder, entry) for part in read_manifest(path).segments for entry in part.files()]
+    manifest = read_manifest(path)
+    if manifest.appended:
+        from graphmill.store.appended import verify_appended
+
+        return verify_appended(path, manifest)
+    files = [(path / part.folder, entry) for part in manifest.segments for entry in part.files()]
     faults = []
     with progress("verifying", len(files)) as advance:
         for folder, entry in files:
@@ -36,9 +44,14 @@ def verify_store(path: Path) -> None:
             advance()
     if faults:
         raise InputError("\n".join(faults))
+    return None
 
 
 def _map_graph(path: Path, manifest: Manifest) -> Graph:
+    if manifest.appended:
+        from graphmill.store.appended import merged_graph
+
+        return merged_graph(path, manifest)
     if len(manifest.segments) != 1:
         raise InputError(f"{path / MANIFEST}: has appended segments, which this graphmill cannot read. Upgrade it.")
     segment = manifest.segments[0]

@@ -1,6 +1,7 @@
 """Writing files so that a kill or a full disk leaves the old one or the new one, never a part."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -63,3 +64,8 @@ def write_atomically(path: Path, content: bytes) -> None:
 def write_failed(path: Path, error: OSError) -> InputError:
     cause = os.strerror(error.errno) if error.errno else str(error)
     return InputError(f"{path}: cannot be written: {cause}. Make room, or choose a place that you can write to.")
+
+
+def is_plain_name(name: str) -> bool:
+    """Whether a name from a manifest stays inside the manifest's folder."""
+    return bool(re.fullmatch(r"\w[\w.-]*", name, re.ASCII))

@@ -41,6 +41,11 @@ class Notice(Struct):
 def share(store: Path, name: str) -> Iterator[Notice]:
     """Hold a copy of the store under `name` for the length of the block."""
     check_name(name, "a shared graph")
+    if read_manifest(store).appended:
+        raise InputError(
+            f"{store}: is a stream's store, which keeps changing. Share a copy of it as it is now: "
+            "graphmill.open(store).save(copy)."
+        )
     open_store(store)
     with owning(name) as folder:
         size, what = store_bytes(store), f"{store}: sharing it"

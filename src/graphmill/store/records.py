@@ -1,0 +1,174 @@
+"""Edges, features and labels of some slices of a stream, with the ids that they name.
+
+Records number their own nodes, so a slice is built and stored without a look at the graph before it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+from numpy.typing import NDArray
+
+from graphmill.store.columns import Text
+
+Array: TypeAlias = NDArray[Any]
+Selection: TypeAlias = slice | Array
+
+NONE, ALL = slice(0, 0), slice(None)
+_EDGE_COLUMNS = ("sources", "targets", "relations", "weights", "edge_times")
+_FEATURE_COLUMNS = ("feature_nodes", "features")
+_LABEL_COLUMNS = ("label_nodes", "labels", "label_times")
+NODE_COLUMNS = ("sources", "targets", "feature_nodes", "label_nodes")
+
+
+def strings(values: Sequence[str] | Array = ()) -> pa.Array:
+    return pa.array(values, pa.large_string())
+
+
+def as_text(values: pa.Array) -> Text:
+    _, offsets, utf8 = values.buffers()
+    bounds = np.frombuffer(offsets, np.int64, values.offset + len(values) + 1)[values.offset :]
+    return Text(bounds - bounds[0], np.frombuffer(utf8 or b"", np.uint8)[bounds[0] : bounds[-1]])
+
+
+def hash_ids(ids: pa.Array) -> Array:
+    """An id's key orders it in a segment and seeds its draws. Two ids with one key are still two ids."""
+    digests = map(xxhash.xxh3_64_intdigest, ids.cast(pa.large_binary()).to_pylist())
+    return np.fromiter(digests, np.uint64, len(ids)).view(np.int64)
+
+
+def _empty(dtype: type, *shape: int) -> Any:
+    return field(default_factory=partial(np.empty, (0, *shape), dtype))
+
+
+@dataclass(frozen=True, eq=False)
+class Records:
+    """Rows are in the order of their arrival. Of a node's several features or labels, the last counts."""
+
+    ids: pa.Array = field(default_factory=strings)  # [nodes]
+    keys: Array = _empty(np.int64)  # [nodes]
+
+    sources: Array = _empty(np.int32)  # [edges] places in `ids`
+    targets: Array = _empty(np.int32)
+    relations: Array = _empty(np.int32)  # places in `relation_names`
+    weights: Array = _empty(np.float32)
+    edge_times: Array = _empty(np.int64)  # the start of each edge's slice
+    relation_names: pa.Array = field(default_factory=strings)
+
+    feature_nodes: Array = _empty(np.int32)
+    features: Array = _empty(np.float32, 0)  # [len(feature_nodes), width]
+
+    label_nodes: Array = _empty(np.int32)
+    labels: Array = _empty(np.int32)  # places in `label_names`
+    label_times: Array = _empty(np.int64)
+    label_names: pa.Array = field(default_factory=strings)
+
+    def select(self, *, edges: Selection = NONE, features: Selection = NONE, labels: Selection = NONE) -> Records:
+        """Some of the rows, still with all of the ids. `join` drops those that no row names."""
+        groups = (_EDGE_COLUMNS, edges), (_FEATURE_COLUMNS, features), (_LABEL_COLUMNS, labels)
+        return replace(self, **{name: getattr(self, name)[rows] for names, rows in groups for name in names})
+
+    def live(self, since: int) -> Records:
+        """Without what has expired. Features do not: a later edge may name their node."""
+        edges, labels = (slice(times.searchsorted(since), None) for times in (self.edge_times, self.label_times))
+        return self.select(edges=edges, features=ALL, labels=labels)
+
+    def at(self, time: int) -> Records:
+        edge_times, label_times = (np.full(len(rows), time, np.int64) for rows in (self.sources, self.labels))
+        return replace(self, edge_times=edge_times, label_times=label_times)
+
+    def mirrored(self) -> Records:
+        """With each edge, unless it is a loop, in the other direction too."""
+        back = self.select(edges=np.flatnonzero(self.sources != self.targets))
+        return join([self, replace(back, sources=back.targets, targets=back.sources)])
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(getattr(self, name).nbytes for name in (*_EDGE_COLUMNS, *_FEATURE_COLUMNS, *_LABEL_COLUMNS))
+
+
+def join(parts: Sequence[Records]) -> Records:
+    """The rows of all `parts`, in order. Ids ascend by key and names by text, so how the rows were divided among the
+    parts leaves no trace."""
+    parts = [_without_unused_ids(part) for part in parts] or [Records()]
+    ids, keys, numbers = distinct([part.ids for part in parts], [part.keys for part in parts])
+    columns: dict[str, Any] = {
+        name: np.concatenate([own[getattr(part, name)] for part, own in zip(parts, numbers, strict=True)])
+        for name in NODE_COLUMNS
+    }
+    for name in "weights", "edge_times", "label_times":
+        columns[name] = np.concatenate([getattr(part, name) for part in parts])
+    for codes, names in ("relations", "relation_names"), ("labels", "label_names"):
+        columns[codes], columns[names] = _join_codes([(getattr(part, codes), getattr(part, names)) for part in parts])
+    features = np.concatenate([part.features for part in parts if len(part.features)] or [Records().features])
+    last = last_rows(columns["feature_nodes"], len(ids))
+    columns["feature_nodes"] = np.flatnonzero(last >= 0).astype(np.int32)
+    return Records(ids, keys, features=features[last[last >= 0]], **columns)
+
+
+def distinct(ids: Sequence[pa.Array], keys: Sequence[Array]) -> tuple[pa.Array, Array, list[Array]]:
+    """The different ids by ascending key, their keys, and for each list the place of each of its ids among them."""
+    all_ids, all_keys = pa.concat_arrays([*ids, strings()]), np.concatenate([*keys, np.empty(0, np.int64)])
+    order = np.argsort(all_keys, kind="stable")
+    repeats, alike = _repeats(all_ids, all_keys, order)
+    if not alike.all():  # Different ids share a key, and their repeats may alternate.
+        order = pc.sort_indices(pa.table({"key": all_keys, "id": all_ids}), [("key", "ascending"), ("id", "ascending")])
+        order = order.to_numpy().astype(np.int64)
+        repeats, alike = _repeats(all_ids, all_keys, order)
+    is_new = np.ones(len(order), bool)
+    is_new[repeats[alike]] = False
+    numbers = np.empty(len(order), np.int32)
+    numbers[order] = np.cumsum(is_new) - 1
+    first = order[is_new]
+    return all_ids.take(first), all_keys[first], np.split(numbers, np.cumsum([*map(len, keys)], dtype=int)[:-1])
+
+
+def last_rows(nodes: Array, count: int) -> Array:
+    """For each of `count` nodes, its last place in `nodes`, or -1."""
+    last = np.full(count, -1, np.int32)
+    np.maximum.at(last, nodes, np.arange(len(nodes), dtype=np.int32))
+    return last
+
+
+def same_text(left: pa.Array, right: pa.Array) -> Array:
+    same: Array = pc.equal(left, right).to_numpy(zero_copy_only=False)
+    return same
+
+
+def _repeats(ids: pa.Array, keys: Array, order: Array) -> tuple[Array, Array]:
+    """The places in `order` whose key is that of the place before, and whether the id is too."""
+    ordered = keys[order]
+    repeats = np.flatnonzero(ordered[1:] == ordered[:-1]) + 1
+    return repeats, same_text(ids.take(order[repeats]), ids.take(order[repeats - 1]))
+
+
+def _without_unused_ids(records: Records) -> Records:
+    columns = [getattr(records, name) for name in NODE_COLUMNS]
+    used, places = _used(np.concatenate(columns), len(records.ids))
+    renumbered = np.split(places, np.cumsum([*map(len, columns)])[:-1])
+    changes: dict[str, Any] = dict(zip(NODE_COLUMNS, renumbered, strict=True))
+    return replace(records, ids=records.ids.take(used), keys=records.keys[used], **changes)
+
+
+def _used(numbers: Array, count: int) -> tuple[Array, Array]:
+    """`np.unique` with the inverse. A few rows of a large segment must not cost a pass over its nodes."""
+    if 16 * len(numbers) < count:
+        return np.unique(numbers, return_inverse=True)
+    is_used = np.zeros(count, bool)
+    is_used[numbers] = True
+    return np.flatnonzero(is_used), (np.cumsum(is_used, dtype=np.int32) - 1)[numbers]
+
+
+def _join_codes(parts: Sequence[tuple[Array, pa.Array]]) -> tuple[Array, pa.Array]:
+    used = [(*_used(codes, len(names)), names) for codes, names in parts]
+    lists = [names.take(places) for places, _, names in used]
+    joined = pc.unique(pa.concat_arrays(lists)).sort()
+    codes = [pc.index_in(own, joined).to_numpy()[inverse] for own, (_, inverse, _) in zip(lists, used, strict=True)]
+    return np.concatenate(codes).astype(np.int32, copy=False), joined

@@ -1,0 +1,87 @@
+"""A segment of a stream's store: records in one file, with indexes to find a node's edges, features and label."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from graphmill.store.columns import Text, names_to_arrow
+from graphmill.store.manifest import SegmentFile
+from graphmill.store.records import Array, Records, as_text, last_rows, same_text
+from graphmill.store.tensors import Arrays, read_tensors, write_tensors
+from graphmill.support.errors import InputError
+from graphmill.support.files import is_plain_name
+
+FORMAT = "graphmill-segment"
+MAX_ROWS = 2**31 - 1
+_REMEDY = "Restore the stream's folder from a copy."
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    file: SegmentFile
+    records: Records  # as `join` returns them
+    offsets: Array  # [nodes + 1]: the edges into node v are the rows `order[offsets[v]:offsets[v + 1]]`
+    order: Array  # [edges], ascending within a node, so that those which expired come first
+    feature_rows: Array  # [nodes], or -1
+    label_rows: Array  # [nodes], or -1
+
+    @classmethod
+    def open(cls, store: Path, file: SegmentFile, verify: bool = False) -> Segment:
+        if not is_plain_name(file.name):
+            raise InputError(f"{store}: its manifest names {file.name!r}, outside the store. {_REMEDY}")
+        arrays, _ = read_tensors(
+            store / file.name, FORMAT, remedy=_REMEDY, mapped=True, checksum=file.checksum, verify=verify
+        )
+        columns: dict[str, Any] = {
+            column.name: arrays[column.name] if column.name in arrays else unpack_strings(arrays, column.name)
+            for column in fields(Records)
+        }
+        return cls(file, Records(**columns), *(arrays[index.name] for index in fields(cls)[2:]))
+
+    def find(self, ids: pa.Array, keys: Array) -> Array:
+        """Each id's node here, or -1. It is fastest where the keys ascend."""
+        own = self.records
+        nodes, sought, places = np.full(len(keys), -1, np.int32), np.arange(len(keys)), own.keys.searchsorted(keys)
+        while len(sought) and len(own.keys):
+            near = (places < len(own.keys)) & (own.keys.take(places, mode="clip") == keys[sought])
+            sought, places = sought[near], places[near]
+            same = same_text(own.ids.take(places), ids.take(sought))
+            nodes[sought[same]] = places[same]
+            sought, places = sought[~same], places[~same] + 1
+        return nodes
+
+
+def write_segment(path: Path, records: Records) -> SegmentFile:
+    nodes = len(records.ids)
+    if max(nodes, len(records.sources), len(records.labels)) > MAX_ROWS:
+        raise InputError(f"{path.parent}: a slice has over {MAX_ROWS:,} rows, which is the limit. Use shorter slices.")
+    arrays: Arrays = {}
+    for name, column in vars(records).items():
+        arrays |= {name: column} if isinstance(column, np.ndarray) else pack_strings(column, name)
+    arrays["offsets"], arrays["order"] = by_target(records.targets, nodes)
+    arrays["feature_rows"] = last_rows(records.feature_nodes, nodes)
+    arrays["label_rows"] = last_rows(records.label_nodes, nodes)
+    checksum = write_tensors(path, FORMAT, arrays)
+    return SegmentFile(path.name, path.stat().st_size, checksum)
+
+
+def by_target(targets: Array, nodes: int) -> tuple[Array, Array]:
+    """(offsets, order) of the edges by target, which keep their order within each."""
+    offsets = np.concatenate([[0], np.cumsum(np.bincount(targets, minlength=nodes))]).astype(np.int64)
+    packed = targets.astype(np.int64) << 32 | np.arange(len(targets))  # A plain sort is many times faster than argsort.
+    packed.sort()
+    return offsets, packed.astype(np.int32)
+
+
+def pack_strings(values: pa.Array, name: str) -> Arrays:
+    text = as_text(values)
+    return {f"{name}.offsets": text.offsets, f"{name}.utf8": text.utf8}
+
+
+def unpack_strings(arrays: Arrays, name: str) -> pa.Array:
+    return names_to_arrow(Text(arrays[f"{name}.offsets"], arrays[f"{name}.utf8"]))
