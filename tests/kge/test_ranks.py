@@ -29,7 +29,9 @@ def test_any_number_of_ranks_gives_the_weights_of_one_and_reopens_its_checkpoint
     one = cli(*train, "--out", tmp_path / "one", "--max-steps", 63).json
     finish(spawn(*train, "--out", tmp_path / "many", "--max-steps", 21, "--procs", 3))
     assert cli(*train, "--out", tmp_path / "many", "--max-steps", 42, "--resume").json["steps"] == 42
-    many = finish(spawn(*train, "--out", tmp_path / "many", "--max-steps", 63, "--resume", "--procs", 2))
+    flags = "--max-steps", 63, "--resume", "--procs", 2, "--cache", "1M"
+    many = finish(spawn(*train, "--out", tmp_path / "many", *flags))
+    assert many["cache_hit_rate"] > 0 and 0 < many["overlapped_share"] < 1
     np.testing.assert_equal(state(tmp_path / "many"), state(tmp_path / "one"))
     assert (many["mrr"], many["loss"]) == (one["mrr"], pytest.approx(one["loss"]))
 

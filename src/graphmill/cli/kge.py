@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from graphmill.cli import kge_queries
-from graphmill.cli.command import Commands, Result, add_command, add_common_flags, real, whole
+from graphmill.cli.command import Commands, Result, add_command, add_common_flags, real, size, whole
 from graphmill.cli.ranks import add_rank_flags, job_result
 from graphmill.kge.presets import PRESETS
 from graphmill.kge.settings import LOSSES, MAX_BATCH, MAX_CHUNK, MAX_DIM, MAX_NEGATIVES, MODELS, Settings
+from graphmill.support.memory import format_size
 
 _METRICS = ("mrr", "mr", "hits@1", "hits@3", "hits@10")
 
@@ -90,6 +91,8 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("resources").add_argument
     add("--table-dir", type=Path, metavar="DIR", help="keep the tables in mapped files there, not in memory")
+    cache = "with several ranks: each one's cache of the others' rows; 0 for none (default: a fifth of its own)"
+    add("--cache", type=lambda text: 0 if text == "0" else size(text), metavar="SIZE", help=cache)
     add("--profile", action="store_true", help="record a trace for `graphmill profile` and Perfetto")
     add_rank_flags(parser)
 
@@ -115,7 +118,7 @@ def run_train(args: argparse.Namespace) -> Result:
 
     args.out = args.out or Path(f"{args.store.resolve().name}-run")
     names = ["preset", "score", "warm_start", "table_dir", "resume", "force", "profile", "procs", "rank_timeout"]
-    names += vars(args).keys() & Settings.__struct_fields__
+    names += ["cache", *vars(args).keys() & Settings.__struct_fields__]
     results = train(args.store, args.out, **{name: getattr(args, name) for name in names})
     return job_result(
         results, format_results(results) + f"\nNext: graphmill kge predict {args.out} --head H --relation R"
@@ -126,6 +129,11 @@ def format_results(results: dict[str, Any]) -> str:
     early = ", stopped early" if results["ended_by"] == "patience" else ""
     speed = f"{results['triples_per_second']:,.0f} triples a second"
     lines = [f"{results['steps']:,} steps in {results['train_seconds']:.1f} s ({speed}){early}"]
+    if sent := results.get("exchanged_bytes_per_step"):
+        lines.append(
+            f"the ranks exchanged {format_size(sent)} a step, {results['overlapped_share']:.0%} of it while computing; "
+            f"their caches held {results['cache_hit_rate'] or 0:.0%} of the remote rows"
+        )
     if results["best_step"]:
         lines.append(f"valid: mrr {results['valid_mrr']:.4f}, at step {results['best_step']:,}")
     if results["mrr"] is not None:

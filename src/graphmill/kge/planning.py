@@ -39,6 +39,7 @@ class Request(Struct):
     force: bool
     profile: bool
     given: dict[str, Any]
+    cache: int | None = None
 
 
 def plan(folder: RunFolder, graph: KnowledgeGraph, request: Request, record: Record | None) -> Record:

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Generator
 from functools import partial
+from typing import Any
 
 from graphmill.kernels.cpu.embedding.products import NO_ADDRESSES
 from graphmill.kge.chunks import Chunk, Chunks
@@ -92,6 +93,10 @@ class KgeTask:
         if optimizer_state is not None:
             self.pace.state[:] = optimizer_state.get(_PACE, 0)
             self.graph.ranks.broadcast(self.pace.state)
+
+    def traffic(self) -> dict[str, Any]:
+        """Results about what the ranks sent each other."""
+        return {}
 
     def _lock_free(self, first: int, steps: int) -> tuple[float, int]:
         """Each thread takes the next chunk, and applies its gradients at once. It draws one ahead, to prefetch."""

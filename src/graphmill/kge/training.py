@@ -24,6 +24,7 @@ from graphmill.runtime.ranks import TIMEOUT, Ranks, run_job
 from graphmill.runtime.ranks.traces import recording
 from graphmill.runtime.run_folder import CHECKPOINT, MODEL, NAMES, PROFILE, Best, Checkpoint, Record, RunFolder
 from graphmill.support.errors import InputError
+from graphmill.support.memory import parse_size
 
 log = logging.getLogger("graphmill")
 
@@ -41,12 +42,14 @@ def train(
     profile: bool = False,
     procs: int = 1,
     rank_timeout: float = TIMEOUT,
+    cache: int | str | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Train embeddings on a store of triples, as `graphmill kge train` does, and return what its `--json` prints.
 
     Args:
         score: A function or module of your own, `score(head, relation, tail)` in PyTorch; or "file.py:name".
+        cache: With several ranks, the size of each one's cache of the others' rows; 0 for none.
         settings: That command's flags, such as `model="rotate"`, `dim=400` or `evaluate=False`.
     """
     if not isinstance(store, str | Path):
@@ -59,7 +62,10 @@ def train(
     if "model" in given or score is not None:
         given["model"] = model_name(str(given.get("model", "custom")))
     earlier, tables = (None if path is None else Path(path) for path in (warm_start, table_dir))
-    request = Request(Path(store), Path(out), preset, score, earlier, tables, resume, force, profile, given)
+    size = None if cache is None else parse_size(cache) if isinstance(cache, str) and cache != "0" else int(cache)
+    if size is not None and size < 0:
+        raise InputError(f"a cache of {size} bytes cannot be used. Give a size, or 0 for none.")
+    request = Request(Path(store), Path(out), preset, score, earlier, tables, resume, force, profile, given, size)
     return run_job(_train, request, procs=procs, timeout=rank_timeout)
 
 
@@ -101,7 +107,7 @@ def _train(ranks: Ranks, request: Request) -> dict[str, Any]:
 def _build_task(model: Model, graph: KnowledgeGraph, request: Request) -> KgeTask:
     ranks, folder = graph.ranks, table_folder(model, graph, request.table_dir, request.out)
     if ranks.size > 1:
-        return SpreadTask(graph, sharded_embeddings(model, graph, folder))
+        return SpreadTask(graph, sharded_embeddings(model, graph, folder), request.cache)
     return KgeTask(graph, Embeddings.create(model, graph.entities, graph.relations, folder))
 
 
@@ -155,6 +161,7 @@ def _results(
         "train_seconds": position.seconds,
         "trial_seconds": record.model.get("trial_seconds", 0.0),
         "triples_per_second": position.all_examples / position.step_seconds,
+        **task.traffic(),
     }
     if task.settings.evaluate and "test" in graph.held_out:
         trial = Trial(triples=test_sample(graph, task.settings), seed=task.settings.seed)

@@ -1,0 +1,80 @@
+"""Many small all-to-all messages in one exchange, since each exchange has a latency of its own."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Generator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphmill.runtime.ranks.collectives import Array, Ranks
+
+_ALIGNMENT = 8
+
+
+class Message(NamedTuple):
+    """Rows in the order of their ranks: those that they go to, or those that they came from."""
+
+    rows: Array
+    peers: Array  # each row's rank, ascending
+    senders: Array | None = None  # The same of the rows that will come. If every rank knows it, that saves an exchange.
+
+
+# It yields what it sends and is given what came, message for message. Every rank yields the same kinds in turn.
+Conversation = Generator[list[Message], list[Message], Any]
+
+
+def converse(ranks: Ranks, conversations: Sequence[Conversation]) -> list[Any]:
+    """Take the conversations to their ends side by side, a turn in each exchange, and return what they return."""
+    results: list[Any] = [None] * len(conversations)
+    heard: dict[int, Any] = dict.fromkeys(range(len(conversations)))
+    while heard:
+        said = {}
+        for at, messages in heard.items():
+            try:
+                said[at] = conversations[at].send(messages)
+            except StopIteration as end:
+                results[at] = end.value
+        arrived = iter(swap(ranks, [message for messages in said.values() for message in messages]))
+        heard = {at: list(islice(arrived, len(messages))) for at, messages in said.items()}
+    return results
+
+
+def swap(ranks: Ranks, messages: Sequence[Message]) -> list[Message]:
+    """An all-to-all exchange of each message. What a rank sends itself does not pass through the transport."""
+    if not messages:
+        return []
+    everyone, ones = np.arange(ranks.size), np.ones(ranks.size, np.int64)
+    sent = np.stack([np.bincount(message.peers, minlength=ranks.size) for message in messages], 1)  # [ranks, messages]
+    if any(message.senders is None for message in messages):
+        coming = ranks.all_to_all(sent, ones, ones)[0]
+    else:
+        coming = np.stack([np.bincount(message.senders, minlength=ranks.size) for message in messages], 1)  # type: ignore[arg-type]
+    row_bytes = np.array([rows.itemsize * math.prod(rows.shape[1:]) for rows, *_ in messages])
+    sizes, room = (-(-counts * row_bytes // _ALIGNMENT) * _ALIGNMENT for counts in (sent, coming))
+    sizes[ranks.rank] = room[ranks.rank] = 0
+
+    packed, own = np.zeros(sizes.sum(), np.uint8), []
+    for message, counts, starts in zip(messages, sent.T, _starts(sizes).T, strict=True):
+        pieces = np.split(message.rows, np.cumsum(counts)[:-1])
+        own.append(pieces[ranks.rank])
+        for rank, (piece, start) in enumerate(zip(pieces, starts, strict=True)):
+            if rank != ranks.rank and len(piece):
+                np.ndarray(piece.shape, piece.dtype, packed, start)[...] = piece
+    arrived = ranks.all_to_all(packed, sizes.sum(1), room.sum(1))[0]
+
+    received = []
+    for mine, counts, starts in zip(own, coming.T, _starts(room).T, strict=True):
+        pieces = [
+            mine if rank == ranks.rank else np.ndarray((count, *mine.shape[1:]), mine.dtype, arrived, start)
+            for rank, (count, start) in enumerate(zip(counts, starts, strict=True))
+        ]
+        received.append(Message(np.concatenate(pieces), everyone.repeat(counts)))
+    return received
+
+
+def _starts(sizes: Array) -> Array:
+    starts: Array = np.cumsum(sizes).reshape(sizes.shape) - sizes
+    return starts
