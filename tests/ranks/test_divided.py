@@ -9,22 +9,28 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import msgspec
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 from safetensors.numpy import load_file
 
 import graphmill as gm
-from graphmill.gnn import divided, training
+from graphmill.gnn import divided, precompute, training
 from graphmill.gnn.graph_source import hold, open_graph
 from graphmill.gnn.layerwise import infer_in_chunks
 from graphmill.gnn.models import GCN, GraphSAGE
 from graphmill.gnn.node_task import Resources
+from graphmill.gnn.partition_task import PartitionTask
+from graphmill.gnn.split_task import SplitTask
 from graphmill.partition.writer import write_partition
 from graphmill.runtime.ranks import run_job
 from graphmill.runtime.remote import requests
 from graphmill.runtime.remote.features import RemoteFeatures, hottest_remote_nodes
+from graphmill.runtime.remote.split import split_sample_stage
 from graphmill.runtime.remote.stages import remote_sample_stage
+from graphmill.runtime.run_folder import RunFolder
 from graphmill.sampling.rows import PlacedRows, densify
 from graphmill.sampling.stages import sample_stage
 from graphmill.store import NODE
@@ -43,7 +49,18 @@ RUNS = {  # name: (the graph, its parts or 0 for the whole store, settings, reso
         Resources(memory=60_000),
     ),
     "the whole graph": ("dense", 0, {"model": "graphsage_cv"}, Resources()),
+    "uneven parts": ("dense", 2, {"model": "sage", "fanout": [2]}, Resources()),
+    "seeds on parts": ("dense", 3, {"model": "sage", "fanout": [2, 2, 2]}, Resources()),
+    "layers on parts": ("dense", 3, {"model": "gcn", "fanout": [2, 2, 2]}, Resources()),
+    "layers with an idle rank": ("sparse", 2, {"model": "gcn_ns", "self_loop": True}, Resources()),
+    "layers of the whole graph": ("dense", 0, {"model": "sage", "fanout": [2, 2, 2]}, Resources(workers=1)),
+    "history on parts": ("dense", 3, {"model": "gcn_cv", "self_loop": True, "fanout": [1]}, Resources(workers=1)),
+    "two histories": ("dense", 2, {"model": "graphsage_cv", "scaling": "standard"}, Resources()),
+    "history of sparse features": ("sparse", 5, {"model": "graphsage_cv", "fanout": [2]}, Resources()),
 }
+# What the ranks divide. Where the name says so it is imposed, since a graph this small would not choose it.
+DIVIDED = {"a part a rank": "layers", "uneven parts": "seeds", "history on parts": "layers"}
+DIVIDED |= {name: name.split()[0] for name in RUNS if name.startswith(("seeds", "layers"))}
 
 
 @dataclass
@@ -58,13 +75,39 @@ def run_cases(ranks, request):
         whole = gm.open(request.folder / f"{kind}-0")
         holdings = hold(open_graph(request.folder / f"{kind}-{parts}", None), ranks)
         found[kind, parts] = _compare_batches(holdings, whole), _compare_inference(holdings, whole)
+        _compare_split_batches(holdings, whole)
     for name, (kind, parts, settings, resources) in RUNS.items():
         with patch.context() as patched:
             patched.setattr("graphmill.gnn.node_task.is_large", lambda _, name=name: name == "sampled validation")
+            patched.setattr(precompute, "_ROUND_FLOATS", 5000)
+            patched.setattr("graphmill.store.tensors.PIECE_BYTES", 10_000)
+            if name.startswith(("seeds", "layers")):
+                for task in SplitTask, PartitionTask:
+                    patched.setattr(task, "_split_pays", lambda *_, name=name: DIVIDED[name] == "layers")
             place = str(request.folder / f"{kind}-{parts}"), None, None, request.folder / name
             asked = training._Request(*place, None, None, COMMON | settings, False, False, False, resources)
+            if name == "two histories":  # It is stopped half way, and resumed as if the ranks had no folder in common.
+                training._train(ranks, msgspec.structs.replace(asked, given=asked.given | {"max_steps": 3}))
+                asked.resume = True
+                patched.setattr(ranks, "launched", True)
             found["runs"][name] = training._train(ranks, asked)
     return found
+
+
+def _compare_split_batches(holdings, whole):
+    """The ranks' blocks together have each target of the whole batch's once, with the same neighbours."""
+    ranks, fanout, seeds = holdings.ranks, [3, -1, 2], np.arange(0, 600, 50)
+    own = seeds[holdings.holder(seeds) == ranks.rank]
+    here, there = (gm.Batch(torch.from_numpy(some), 5, 7) for some in (own, seeds))
+    split_sample_stage(holdings, ranks, fanout)(here)
+    sample_stage(whole, fanout)(there)
+    for ours, theirs in zip(here.blocks, there.blocks, strict=True):
+        assert sorted(np.concatenate(ranks.all_gather(ours.host.targets))) == sorted(theirs.host.targets)
+        assert sorted(np.concatenate(ranks.all_gather(_edges(ours))).tolist()) == sorted(_edges(theirs).tolist())
+
+
+def _edges(block):
+    return np.stack([block.host.targets.repeat(np.diff(block.host.offsets)), block.host.neighbors], 1)
 
 
 def _compare_batches(holdings, whole):
@@ -155,13 +198,21 @@ def test_three_ranks_reach_the_weights_and_metrics_of_one(found, folder, tmp_pat
     ours, theirs = (load_file(run / "model.safetensors") for run in (folder / name, tmp_path / "one"))
     for key in theirs:
         np.testing.assert_allclose(ours[key], theirs[key], atol=1e-4)
+    ours, theirs = (RunFolder(run).read_checkpoint().optimizer for run in (folder / name, tmp_path / "one"))
+    histories = [key for key in theirs if "history" in key]
+    assert ours.keys() == theirs.keys() and bool(histories) == settings["model"].endswith("_cv")
+    for key in histories:
+        np.testing.assert_allclose(ours[key], theirs[key], atol=1e-3)
+    assert name not in DIVIDED or three["divided"] == DIVIDED[name]
     if parts:
-        assert three["fetched_bytes_per_step"] > 0 and (three["cache_hit_rate"] > 0) == (name != "several parts a rank")
+        assert three["fetched_bytes_per_step"] > 0
+        assert bool(three["cache_hit_rate"]) == (name != "several parts a rank" and not histories)
 
 
-def test_a_checkpoint_reopens_at_another_number_of_ranks_and_parts(found, folder, tmp_path, cli):
-    settings = COMMON | RUNS["a part a rank"][2]
-    run = shutil.copytree(folder / "a part a rank", tmp_path / "run")
+@pytest.mark.parametrize("name", ["a part a rank", "history on parts"])
+def test_a_checkpoint_reopens_at_another_number_of_ranks_and_parts(found, folder, tmp_path, cli, name):
+    settings = COMMON | RUNS[name][2]
+    run = shutil.copytree(folder / name, tmp_path / "run")
     assert cli("info", run, "--json").json["store_problem"] is None
     gm.train(folder / "dense-2", run, resume=True, epochs=4)
     resumed = gm.train(folder / "dense-0", run, resume=True, epochs=5)
@@ -170,8 +221,11 @@ def test_a_checkpoint_reopens_at_another_number_of_ranks_and_parts(found, folder
     assert "holds other data" in cli("gnn", "train", folder / "sparse-2", "--out", run, "--resume").error
 
 
-def test_what_a_partition_cannot_do_is_refused(folder, tmp_path, cli):
-    flags = "gnn", "train", folder / "dense-2", "--out", tmp_path / "run"
-    assert "Train it on the whole store" in cli(*flags, "--model", "gcn_cv").error
-    assert not (tmp_path / "run").exists()
+@pytest.mark.parametrize("name", ["history on parts", "two histories"])
+def test_a_control_variate_model_predicts_on_parts_what_it_does_on_the_store(found, folder, tmp_path, cli, name):
+    tables = []
+    for store in "dense-2", "dense-0":
+        gm.predict(folder / name, tmp_path / f"{store}.parquet", store=folder / store)
+        tables.append(pq.read_table(tmp_path / f"{store}.parquet").to_pydict())
+    assert tables[0] == tables[1] | {"score": pytest.approx(tables[1]["score"], abs=1e-5)}
     assert cli("info", folder / "dense-2", "--verify", "--json").json["parts"] == 2

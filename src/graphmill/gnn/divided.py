@@ -27,7 +27,6 @@ from graphmill.gnn.layerwise import (
 from graphmill.gnn.models import Stack
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu import sparse
-from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.partition.rows import NodeIndex
 from graphmill.runtime.remote.holdings import Holdings
 from graphmill.runtime.remote.requests import Request
@@ -71,8 +70,8 @@ class Inference:
         own_bounds = np.searchsorted(holdings.nodes, np.array(bounds, holdings.nodes.dtype)).tolist()
         chunks = self._run(memory, scratch, embeddings, list(pairwise(own_bounds)))
         for chunk, (start, stop) in zip(chunks, pairwise(bounds), strict=True):
-            logits = self._gather(chunk.logits, start, stop)
-            hidden = None if chunk.embeddings is None else self._gather(chunk.embeddings, start, stop)
+            logits = holdings.gather_range(chunk.logits, start, stop)
+            hidden = None if chunk.embeddings is None else holdings.gather_range(chunk.embeddings, start, stop)
             if self.ranks.rank == 0:
                 yield Chunk(start, stop, logits, hidden)
 
@@ -113,14 +112,6 @@ class Inference:
                 f"{format_size(least * NARROWEST_SLAB)}. Give a larger --memory."
             )
         return width - width % 16 if width > 16 else width, in_memory < 16
-
-    def _gather(self, rows: Array, start: int, stop: int) -> Array:
-        received = np.concatenate(self.ranks.gather(rows))
-        if self.ranks.rank:
-            return received
-        out = np.empty_like(received)
-        out[np.argsort(self.holdings.holder(np.arange(start, stop)), kind="stable")] = received
-        return out
 
 
 class _OwnRows(LayerByLayer):

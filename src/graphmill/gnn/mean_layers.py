@@ -61,7 +61,11 @@ class HistoryLayer(MeanLayer):
         self._check_shape(x.shape, block.num_src)
         pooled = ops.aggregate(self.adjacency(hoods, False), x, self._has_own_weight)
         correction = None if history is None else self.history_term(hoods, history).to(pooled)
-        return self.finish(ops.activate(pooled, None, self._input_mask(hoods.targets), correction), hoods.targets)
+        return self.corrected(pooled, correction, hoods.targets)
+
+    def corrected(self, pooled: Tensor, correction: Tensor | None, targets: Array) -> Tensor:
+        """The output, from the sample's mean and the `history_term`."""
+        return self.finish(ops.activate(pooled, None, self._input_mask(targets), correction), targets)
 
     def history_term(self, hoods: Neighborhoods, history: Array) -> Tensor:
         """All of the estimate that does not depend on x, laid out like the rows that `finish` takes."""
@@ -75,25 +79,29 @@ class HistoryLayer(MeanLayer):
             raise damaged(hoods.graph, "an edge comes from a node that does not exist") from None
         return torch.from_numpy(out)
 
-    def from_means(self, graph: Graph, nodes: Array, pooled: Table, own: Table | None) -> Tensor:
-        """The output for `nodes`, from tables of every node's mean input and, for `weight_self`, its own."""
-        tables = [pooled] if own is None else [own, pooled]
+    def from_means(
+        self, graph: Graph, nodes: Array, pooled: Table, own: Table | None, places: Array | None = None
+    ) -> Tensor:
+        """The output for `nodes`, from tables of every node's mean input and, for `weight_self`, its own. `places` are
+        their rows in tables that hold only some of the nodes."""
+        tables, places = [pooled] if own is None else [own, pooled], nodes if places is None else places
         if not self.has_kernels():
-            rows = torch.cat([dense_rows(graph, table, nodes) for table in tables], 1).to(self.weight)
+            rows = torch.cat([dense_rows(graph, table, places) for table in tables], 1).to(self.weight)
         elif isinstance(pooled, SparseMatrix):
-            products = [self._sparse_product(graph, nodes, *pair) for pair in zip(tables, self._weights(), strict=True)]
+            pairs = zip(tables, self._weights(), strict=True)
+            products = [self._sparse_product(graph, nodes, places, *pair) for pair in pairs]
             return self.finish_projected(None if own is None else products[0], products[-1], nodes)
         else:
             gathered = buffers.empty((len(nodes), len(tables) * self.in_features))
             for table, columns in zip(tables, np.hsplit(gathered, len(tables)), strict=True):
-                sparse.gather(np.asarray(table), nodes, columns)
+                sparse.gather(np.asarray(table), places, columns)
             rows = torch.from_numpy(gathered)
         mask = self._input_mask(nodes)
         return self.finish(ops.activate(rows, None, mask) if mask.dropout else rows, nodes)
 
-    def _sparse_product(self, graph: Graph, nodes: Array, table: Table, weight: Tensor) -> Tensor:
+    def _sparse_product(self, graph: Graph, nodes: Array, places: Array, table: Table, weight: Tensor) -> Tensor:
         assert isinstance(table, SparseMatrix)
-        rows, mask = sparse_rows(graph, table, nodes), self._input_mask(nodes)
+        rows, mask = sparse_rows(graph, table, places), self._input_mask(nodes)
         if mask.dropout:
             rows = rows._replace(weights=drop_entries(*rows, mask))  # type: ignore[arg-type]
         return ops.aggregate(rows, weight)

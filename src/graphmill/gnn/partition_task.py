@@ -4,60 +4,76 @@ import math
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from torch import Tensor
 
-from graphmill.gnn.node_task import NodeTask, Resources
-from graphmill.gnn.settings import HISTORY_MODELS, Settings
+from graphmill.gnn import ops
+from graphmill.gnn.node_task import Resources
+from graphmill.gnn.settings import Settings
+from graphmill.gnn.split_task import SplitTask, unsplittable_settings
 from graphmill.gnn.targets import Target
+from graphmill.kernels import buffers
 from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.sparse import Csr
+from graphmill.runtime.gradient_steps import Step
 from graphmill.runtime.remote.features import RemoteFeatures, hottest_remote_nodes
 from graphmill.runtime.remote.holdings import Holdings
-from graphmill.runtime.remote.stages import one_ahead, remote_sample_stage
-from graphmill.sampling import Batch, Batches
+from graphmill.runtime.remote.stages import remote_sample_stage
+from graphmill.sampling import Batch
+from graphmill.sampling.rows import PlacedRows
 from graphmill.sampling.stages import fetch_stage
 from graphmill.store import FEATURES, LABEL, SparseMatrix
-from graphmill.support.errors import InputError
 
 CACHE_SHARE = 0.2  # The cache's default size, as a share of the rank's own features.
 _TRIAL_BATCHES = 16  # They are sampled before training, to see which remote rows are hot.
+_MOST_UNEVEN = 1.2  # Owners may compute their nodes if the busiest then has at most this much of an even share's work.
 
 
-class PartitionTask(NodeTask):
+class _PlacedMatrix(NamedTuple):
+    """The first layer's aggregation, with the table's rows as its columns. The hop then needs no numbering."""
+
+    matrix: Csr
+    table: Array
+    own_rows: Array | None
+
+
+class PartitionTask(SplitTask):
+    """Where the layers are divided, each node's row is computed by its owner, which has its edges and most of its
+    neighbours. Otherwise a rank takes an equal share of the seeds, and fetches all that they reach."""
+
     def __init__(self, holdings: Holdings, target: Target, settings: Settings, resources: Resources) -> None:
-        if settings.model in HISTORY_MODELS:
-            raise InputError(
-                f"{holdings.graph.name}: is a partition, and {settings.model} reads the history of every neighbour "
-                "in each step. Train it on the whole store, or choose sage, gcn or gcn_ns."
-            )
         super().__init__(holdings, target, settings, resources)
         self.ranks.agree({"whether --num-workers is above 0": resources.workers > 0})
-        self._channel = self.ranks.channel()  # Batches may be made on another thread while gradients are exchanged.
         self._traffic = np.zeros(4, np.int64)  # of training: batches, bytes, rows from the cache, rows from others
+        self._hidden_bytes = 0  # apart, since another thread may count the rest
 
     def start(self) -> None:
+        super().start()
         settings, resources, own = self.settings, self.resources, self.holdings.features
         most = len(own) * CACHE_SHARE if resources.cache is None else resources.cache / _row_bytes(own)
         trials = self._seeds.map(self._sampler(settings.fanout))
         with closing(trials.epoch(0)) as trial_batches:
             inputs = (batch.blocks[0].host.sources for batch in islice(trial_batches, _TRIAL_BATCHES))
             hot = hottest_remote_nodes(self.holdings, inputs, int(most))
-        seeds = -(-max(settings.batch_size, settings.test_batch_size or 0) // self.ranks.size)
+        buffers.release_idle()
+        seeds = -(-max(settings.batch_size, settings.test_batch_size or 0) // (1 if self.split else self.ranks.size))
         reach = seeds * math.prod(self.graph.num_nodes if count < 0 else count + 1 for count in settings.fanout)
         scale, at_once = self.stack.scaler.scale, 1 + bool(resources.workers)
         self._features = RemoteFeatures(self.holdings, self._channel, hot, scale, reach, at_once)
 
-    def batches(self, epoch: int, start: int) -> Generator[Batch, None, None]:
-        counted = self._counted(super().batches(epoch, start))
-        return one_ahead(counted) if self.resources.workers else counted
+    def backward(self, batch: Batch) -> Step:
+        before = self._hidden.bytes_sent
+        step = super().backward(batch)
+        self._hidden_bytes += self._hidden.bytes_sent - before
+        return step
 
     def traffic(self) -> dict[str, Any]:
-        totals = self._traffic.copy()
+        totals = self._traffic + np.array([0, self._hidden_bytes, 0, 0])
         self.ranks.add_up(totals)
         batches, sent, hits, misses = totals.tolist()
-        return {
+        return super().traffic() | {
             "fetched_bytes_per_step": sent * self.ranks.size / batches if batches else None,
             "cache_hit_rate": hits / (hits + misses) if hits + misses else None,
         }
@@ -65,34 +81,61 @@ class PartitionTask(NodeTask):
     def stop(self) -> None:
         del self._features
 
+    def _split_pays(self, by_seeds: float, by_layers: float) -> bool:
+        """It always sends less, but the training nodes may lie in a few of the parts."""
+        return by_layers <= _MOST_UNEVEN * by_seeds
+
+    def _collective_batches(self) -> bool:
+        return True
+
     def _logits(self, batch: Batch) -> Tensor:
+        if self.split or isinstance(batch[FEATURES], _PlacedMatrix):
+            return self._through_later_layers(batch, self._first_layer(batch))
         return self.stack.through_layers(batch.blocks, batch[FEATURES])
 
+    def _first_layer(self, batch: Batch) -> Tensor:
+        layer, block, inputs = next(self.stack.graph_layers()), batch.blocks[0], batch[FEATURES]
+        if isinstance(inputs, _PlacedMatrix):
+            return layer.finish(ops.aggregate_table(*inputs), block.host.targets)
+        return cast(Tensor, layer(block, inputs))
+
     def _share_of(self, seeds: Array) -> Array:
-        """As many as every other rank, and as far as that allows its own nodes, whose neighbours are mostly near."""
-        return np.argsort(self.holdings.holder(seeds), kind="stable")[self.ranks.share(len(seeds))]
+        """Its own nodes; or as many as every other rank, and as far as that allows its own."""
+        holders = self.holdings.holder(seeds)
+        if self.split:
+            return np.flatnonzero(holders == self.ranks.rank)
+        return np.argsort(holders, kind="stable")[self.ranks.share(len(seeds))]
 
     def _sampler(self, fanout: Sequence[int]) -> Callable[[Batch], None]:
-        return remote_sample_stage(self.holdings, self._channel, fanout)
+        return super()._sampler(fanout) if self.split else remote_sample_stage(self.holdings, self._channel, fanout)
 
     def _fetcher(self) -> Callable[[Batch], None]:
-        fetch_labels = fetch_stage(self.graph, [LABEL])
+        fetch_labels, layer = fetch_stage(self.graph, [LABEL]), next(self.stack.graph_layers())
+        plain = not (unsplittable_settings(self.settings) or isinstance(self.holdings.features, SparseMatrix))
 
         def fetch(batch: Batch) -> None:
             fetch_labels(batch)
-            batch[FEATURES] = self._features.fetch(batch.blocks[0].host.sources)
+            hoods = batch.blocks[0].host
+            if not plain or layer.input_dropout or layer._projects_first(hoods):
+                batch[FEATURES] = self._features.fetch(hoods.sources)
+                return
+            matrix, own = layer.adjacency(hoods, True), hoods.targets if layer.weight_self is not None else None
+            read = matrix.indices if own is None else np.concatenate([matrix.indices, own])
+            table, places = cast(PlacedRows, self._features.fetch(read))
+            places, own_rows = np.split(places, [len(matrix.indices)])
+            batch[FEATURES] = _PlacedMatrix(matrix._replace(indices=places), table, None if own is None else own_rows)
 
         return fetch
 
-    def _prefetched(self, pipeline: Batches) -> Batches:
-        return pipeline  # Its workers would reach the collectives in another order on each rank.
+    def _cache_counts(self) -> tuple[int, int]:
+        return self._features.rows_from_cache, self._features.rows_from_others
 
-    def _counted(self, batches: Generator[Batch, None, None]) -> Generator[Batch, None, None]:
+    def _made(self, epoch: int, start: int) -> Generator[Batch, None, None]:
         def counters() -> Array:
-            return np.array([self._channel.bytes_sent, self._features.rows_from_cache, self._features.rows_from_others])
+            return np.array([self._channel.bytes_sent, *self._cache_counts()])
 
         before = counters()
-        for batch in batches:
+        for batch in super()._made(epoch, start):
             self._traffic += [1, *(counters() - before)]
             before = counters()
             yield batch

@@ -15,6 +15,7 @@ from graphmill.runtime.gradient_exchange import GradientExchange
 from graphmill.runtime.loop import Advance, Validation
 from graphmill.runtime.optimizer import Adam
 from graphmill.runtime.ranks import Ranks
+from graphmill.runtime.remote.held_rows import HeldRows
 from graphmill.runtime.signals import StopRequest
 from graphmill.runtime.tensors import Arrays
 from graphmill.runtime.trace import Recorder
@@ -32,7 +33,7 @@ class Step(NamedTuple):
 
 class ModuleTask(Protocol):
     """It may also have `after_step(batch)`, called after the optimiser, and `extra_state()`, which returns arrays
-    that belong in a checkpoint and are restored in place."""
+    that belong in a checkpoint and are restored in place, or `HeldRows` where each rank has a part of one."""
 
     model: nn.Module
     optimizer: Adam
@@ -65,15 +66,23 @@ class GradientSteps:
     def weights(self) -> Arrays:
         return {name: tensor.detach().cpu().numpy() for name, tensor in self.task.model.state_dict().items()}
 
-    def optimizer_state(self) -> Arrays:
-        extra: Arrays = getattr(self.task, "extra_state", dict)()
+    @property
+    def spread_state(self) -> list[str]:
+        """The names in `optimizer_state` that all ranks take part in saving, and that rank 0 alone needs to load."""
+        return [name for name, array in self.optimizer_state().items() if isinstance(array, HeldRows)]
+
+    def optimizer_state(self) -> dict[str, Any]:
+        extra: dict[str, Any] = getattr(self.task, "extra_state", dict)()
         return self.task.optimizer.state | {f"extra/{name}": array for name, array in extra.items()}
 
     def load(self, weights: Arrays, optimizer_state: Arrays | None = None) -> None:
         load_weights(self.task.model, weights)
         if optimizer_state is not None:
             for name, array in self.optimizer_state().items():
-                array[...] = optimizer_state[name]
+                if isinstance(array, HeldRows):
+                    array.load(optimizer_state.get(name))
+                else:
+                    array[...] = optimizer_state[name]
 
     def steps(self, first: int, last: int, request: StopRequest) -> Generator[Advance, None, None]:
         self.task.model.train()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -49,8 +49,9 @@ class JointRun:
             del found
             yield
 
-    def take_checkpoint(self, on_every_rank: bool = True) -> Checkpoint | None:
-        """It holds nothing of the number of ranks that wrote it. Without `on_every_rank`, only rank 0 gets arrays."""
+    def take_checkpoint(self, on_every_rank: bool = True, spread: Container[str] = ()) -> Checkpoint | None:
+        """It holds nothing of the number of ranks that wrote it. Without `on_every_rank`, only rank 0 gets arrays;
+        nor are the others sent those of the optimiser that are named in `spread`."""
         ranks, own, self._checkpoint = self.ranks, self._checkpoint, None
         position = ranks.broadcast_json(own and own.position, Position | None)
         if position is None:
@@ -58,8 +59,10 @@ class JointRun:
         if not on_every_rank:
             return own or Checkpoint(position, {}, {}, {})
         if ranks.launched:
-            groups = ("weights", "optimizer", "best_weights")
-            return Checkpoint(position, *(ranks.broadcast_arrays(getattr(own, group, None)) for group in groups))
+            first = own or Checkpoint(position, {}, {}, {})
+            state = {name: array for name, array in first.optimizer.items() if name not in spread}
+            weights, state, best = map(ranks.broadcast_arrays, (first.weights, state, first.best_weights))
+            return Checkpoint(position, weights, first.optimizer | state, best)
         own = own or self.folder.read_checkpoint()  # On one machine they map the one file, which may be large.
         ranks.barrier()
         return own

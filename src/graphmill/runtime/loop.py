@@ -104,7 +104,7 @@ class Loop:
         self._noticed_at = -math.inf
         self._since_notice = np.zeros(3)  # loss, examples, seconds
         self._stop_signal = 0
-        self._all_save = ranks.size > 1 and not task.best_in_checkpoint
+        self._all_save = ranks.size > 1 and (not task.best_in_checkpoint or bool(getattr(task, "spread_state", ())))
 
     def restore(self, checkpoint: Checkpoint, best: Best | None = None) -> None:
         """`best` is what the model's file says of itself, if the checkpoint does not hold the best weights."""

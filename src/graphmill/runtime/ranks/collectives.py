@@ -125,23 +125,30 @@ class Ranks:
         Returns the rows received, in the order of their senders, and how many each sent. Giving those counts as
         `incoming`, as for the reply to a request, saves an exchange.
         """
-        sent = np.asarray(counts, np.int64)
-        if sent.shape != (self.size,) or sent.sum() != len(rows) or (sent < 0).any():
-            raise ValueError(f"the counts {sent.tolist()} do not divide {len(rows)} rows among {self.size} ranks")
-        ones = np.ones(self.size, np.int64)
+        sent, ones = self._counts(rows, counts), np.ones(self.size, np.int64)
         got = self.all_to_all(sent, ones, ones)[0] if incoming is None else np.asarray(incoming, np.int64)
-        shape = (int(got.sum()), *rows.shape[1:])
-        out = np.empty(shape, rows.dtype) if out is None else out
+        out = np.empty((int(got.sum()), *rows.shape[1:]), rows.dtype) if out is None else out
+        self.start_all_to_all(rows, sent, got, out)()
+        return out, got
+
+    def start_all_to_all(self, rows: Array, counts: ArrayLike, incoming: Array, out: Array) -> Callable[[], None]:
+        """`all_to_all` in the background. Leave both arrays alone until the function that comes back has returned."""
+        sent, shape = self._counts(rows, counts), (int(incoming.sum()), *rows.shape[1:])
         if (out.shape, out.dtype) != (shape, rows.dtype):
             raise ValueError(f"{out.dtype} of shape {out.shape} cannot take {rows.dtype} of shape {shape}")
         row_bytes = rows.itemsize * math.prod(rows.shape[1:])
         self.bytes_sent += int(len(rows) - sent[self.rank]) * row_bytes
-        if self._transport:
-            sizes = (got * row_bytes).tolist(), (sent * row_bytes).tolist()
-            self._transport.all_to_all(out, np.ascontiguousarray(rows), *sizes)
-        else:
+        if not self._transport:
             out[:] = rows
-        return out, got
+            return lambda: None
+        sizes = (incoming * row_bytes).tolist(), (sent * row_bytes).tolist()
+        return self._transport.all_to_all(out, np.ascontiguousarray(rows), *sizes)
+
+    def _counts(self, rows: Array, counts: ArrayLike) -> Array:
+        sent = np.asarray(counts, np.int64)
+        if sent.shape != (self.size,) or sent.sum() != len(rows) or (sent < 0).any():
+            raise ValueError(f"the counts {sent.tolist()} do not divide {len(rows)} rows among {self.size} ranks")
+        return sent
 
     def agree(self, facts: Mapping[str, object]) -> None:
         """Refuse, on every rank, to go on with ranks whose facts differ. The keys are what the user calls them."""

@@ -70,9 +70,12 @@ class Transport:
         """`out` is [ranks, *array.shape]."""
         self._wait(self._start(dist.all_gather, list(_as_bytes(out).view(len(out), -1)), _as_bytes(array)))
 
-    def all_to_all(self, out: NDArray[Any], rows: NDArray[Any], got: Sequence[int], sent: Sequence[int]) -> None:
-        """`got` and `sent` are bytes, for each rank."""
-        self._wait(self._start(dist.all_to_all_single, _as_bytes(out), _as_bytes(rows), list(got), list(sent)))
+    def all_to_all(
+        self, out: NDArray[Any], rows: NDArray[Any], got: Sequence[int], sent: Sequence[int]
+    ) -> Callable[[], None]:
+        """`got` and `sent` are bytes, for each rank. Returns the function that waits for it."""
+        work = self._start(dist.all_to_all_single, _as_bytes(out), _as_bytes(rows), list(got), list(sent))
+        return partial(self._wait, work)
 
     def _drop_groups(self) -> None:
         """A group keeps its sockets and threads for as long as anything refers to it."""

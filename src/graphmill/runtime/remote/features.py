@@ -11,6 +11,7 @@ import numpy as np
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.partition.rows import NodeIndex
+from graphmill.kernels.cpu.sampling import relabel
 from graphmill.kernels.cpu.sparse import Csr
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.remote.holdings import Holdings, join_sparse
@@ -44,40 +45,45 @@ class RemoteFeatures:
         self.rows_from_cache = self.rows_from_others = 0
         features, request = holdings.features, Request(holdings, ranks, hot)
         if isinstance(features, SparseMatrix):
-            self._own = scale(features)
-            self._cache: Any = request.sparse_rows(self._own)
+            self.own = scale(features)
+            self._cache: Any = request.sparse_rows(self.own)
             return
         # One table of [own | cached | fetched] rows lets a layer aggregate from all three without copying any.
         own, held = len(features), len(features) + len(hot)
         room = min(batch_rows, holdings.graph.nodes.count - held)
         self._table = buffers.fresh((held + batches_at_once * room, features.shape[1]))
-        self._own, self._cache = self._table[:own], self._table[own:held]
+        self.own, self._cache = self._table[:own], self._table[own:held]
         self._landings = cycle(slice(held + at * room, held + (at + 1) * room) for at in range(batches_at_once))
         for rows in row_ranges(features):
-            self._own[rows] = scale(features[rows])
+            self.own[rows] = scale(features[rows])
             release_pages(features[rows])
         release_pages(features)  # The system maps pages around those that are read.
-        request.fill(self._own, self._cache)
+        request.fill(self.own, self._cache)
 
     def fetch(self, nodes: Array) -> PlacedRows | Csr:
-        """A node of another rank must not be named twice."""
+        """A row for each of `nodes`. One that is named many times travels once."""
         rows = self.holdings.index.find(nodes)
         elsewhere = np.flatnonzero(rows < 0)
-        slots = self.hot.find(nodes[elsewhere])
-        hits, misses, slots = elsewhere[slots >= 0], elsewhere[slots < 0], slots[slots >= 0]
-        request = Request(self.holdings, self.ranks, nodes[misses])
+        remote, uses = relabel(nodes[:0], nodes[elsewhere], self.holdings.graph.nodes.count)
+        slots = self.hot.find(remote)
+        hits, misses = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
+        request = Request(self.holdings, self.ranks, remote[misses])
         self.rows_from_cache += len(hits)
         self.rows_from_others += len(misses)
-        if isinstance(self._own, SparseMatrix):
+        if isinstance(self.own, SparseMatrix):
             own = np.flatnonzero(rows >= 0)
-            pieces = [self._take(self._own, rows[own]), self._take(self._cache, slots), request.sparse_rows(self._own)]
-            joined = join_sparse(pieces, np.argsort(np.concatenate([own, hits, misses])).astype(nodes.dtype))
+            pieces = [self._take(self.own, rows[own]), self._take(self._cache, slots[hits])]
+            slots[np.concatenate([hits, misses])] = np.arange(len(own), len(own) + len(remote))
+            rows[own], rows[elsewhere] = np.arange(len(own)), slots[uses]
+            joined = join_sparse([*pieces, request.sparse_rows(self.own)], rows)
             return Csr(joined.offsets, joined.indices, joined.values)
         landing = next(self._landings)
         if len(misses) > landing.stop - landing.start:
             raise ValueError(f"a batch with {len(misses):,} remote nodes is larger than was announced")
-        request.fill(self._own, self._table[landing])
-        rows[hits], rows[misses] = len(self._own) + slots, landing.start + np.arange(len(misses))
+        request.fill(self.own, self._table[landing])
+        slots += len(self.own)
+        slots[misses] = landing.start + np.arange(len(misses))
+        rows[elsewhere] = slots[uses]
         return PlacedRows(self._table, rows)
 
     def _take(self, table: SparseMatrix, rows: Array) -> SparseMatrix:
@@ -109,4 +115,5 @@ def hottest_remote_nodes(holdings: Holdings, samples: Iterable[Array], most: int
         if len(best) > most:
             kept = np.argpartition(rates, -most)[-most:]
             best, rates = best[kept], rates[kept]
+    release_pages(offsets)
     return np.sort(best)

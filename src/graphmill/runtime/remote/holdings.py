@@ -14,7 +14,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.partition.rows import NodeIndex
 from graphmill.partition import Outline, Part, Partition
 from graphmill.runtime.ranks import Ranks
-from graphmill.sampling.block import damaged, in_range
+from graphmill.sampling.block import Neighborhoods, damaged, in_range
 from graphmill.sampling.rows import Table, feature_table
 from graphmill.store import EDGE, FEATURES, NODE, EdgeSet, Graph, NodeSet, SparseMatrix
 from graphmill.support.errors import InputError
@@ -93,6 +93,28 @@ class Holdings:
         if not in_range(rows, self.own.nodes.count):
             raise damaged(self.graph, "a part lacks a node that belongs to it")
         return rows
+
+    def draw(self, rows: Array, fanout: int, key: np.uint64) -> tuple[Array, Array]:
+        """The offsets and neighbours of a sample for some of `own`'s rows. It is drawn by the whole graph's numbers,
+        so it is the one that `Neighborhoods.sample` would draw there."""
+        edges = self.own.edges
+        try:
+            offsets = kernels.sample_offsets(edges.offsets, len(edges.sources), rows, fanout)
+        except IndexError:
+            raise damaged(self.graph, "a node's edges lie outside the edge list") from None
+        return offsets, kernels.sample(edges.offsets, edges.sources, rows, offsets, key, self.nodes[rows])
+
+    def sample_own(self, targets: Array, fanout: int, key: np.uint64) -> Neighborhoods:
+        return Neighborhoods(self.graph, targets, *self.draw(self.rows_of(targets), fanout, key))
+
+    def gather_range(self, rows: Array, start: int, stop: int) -> Array:
+        """Each rank gives the rows of its nodes among `start:stop`. Rank 0 gets all in order, and the others none."""
+        received = np.concatenate(self.ranks.gather(rows))
+        if self.ranks.rank:
+            return received
+        out = np.empty_like(received)
+        out[np.argsort(self.holder(np.arange(start, stop)), kind="stable")] = received
+        return out
 
     @cached_property
     def index(self) -> NodeIndex:

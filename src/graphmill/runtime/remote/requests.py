@@ -59,15 +59,12 @@ class Request:
         return join_sparse([SparseMatrix(offsets, indices, values.view(np.float32), table.width)], self._inverse())
 
     def neighbors(self, targets: Array, fanout: int, key: np.uint64) -> Neighborhoods:
-        """A sample for each of the nodes, `targets`. Their ranks draw it by the whole graph's numbers, so it is the
-        one that `Neighborhoods.sample` would draw there."""
-        graph, own, rows = self.holdings.graph, self.holdings.own.edges, self.asked_rows
+        """A sample for each of the nodes, `targets`, which their ranks draw."""
+        graph, (drawn_offsets, drawn) = self.holdings.graph, self.holdings.draw(self.asked_rows, fanout, key)
         try:
-            drawn_offsets = kernels.sample_offsets(own.offsets, len(own.sources), rows, fanout)
             offsets = kernels.sample_offsets(graph.edges.offsets, graph.num_edges, targets[self.order], fanout)
         except IndexError:
             raise damaged(graph, "a node's edges lie outside the edge list") from None
-        drawn = kernels.sample(own.offsets, own.sources, rows, drawn_offsets, key, self.holdings.nodes[rows])
         return Neighborhoods(
             graph, targets, *reorder(offsets, self._reply(drawn_offsets, drawn, offsets), self._inverse())
         )
