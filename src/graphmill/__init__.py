@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from graphmill.sampling import Batch as Batch
     from graphmill.sampling import Block as Block
     from graphmill.sampling import batches as batches
+    from graphmill.sampling import pair_batches as pair_batches
+    from graphmill.sampling import random_walks as random_walks
     from graphmill.store import Graph as Graph
     from graphmill.store import open_store as open  # noqa: F401
     from graphmill.store.sharing import attach as attach
@@ -40,7 +42,9 @@ _PUBLIC = {
     "load_model": "gnn.trained:load_model",
     "nn": "nn:",
     "open": "store:open_store",
+    "pair_batches": "sampling:pair_batches",
     "predict": "gnn.prediction:predict",
+    "random_walks": "sampling:random_walks",
     "set_threads": "support.threads:set_threads",
     "train": "gnn.training:train",
 }

@@ -1,11 +1,12 @@
 """From seed nodes to batches: blocks of sampled neighbours, lazily fetched rows, and the pipeline of stages."""
 
+from graphmill.sampling.batch import Batch, Pairs
 from graphmill.sampling.block import Block, Neighborhoods
-from graphmill.sampling.pipeline import Batches, batches
+from graphmill.sampling.pipeline import Batches, batches, pair_batches
 from graphmill.sampling.rows import Rows
-from graphmill.sampling.stages import Batch
+from graphmill.sampling.walks import random_walks
 from graphmill.support.threads import tell_torch
 
 tell_torch()  # Everything that uses torch comes through this package.
 
-__all__ = ["Batch", "Batches", "Block", "Neighborhoods", "Rows", "batches"]
+__all__ = ["Batch", "Batches", "Block", "Neighborhoods", "Pairs", "Rows", "batches", "pair_batches", "random_walks"]

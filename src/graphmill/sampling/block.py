@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import warnings
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
-from graphmill.kernels.cpu import sampling as kernels
 from graphmill.kernels.cpu.jit import Array
-from graphmill.store import Graph
+from graphmill.sampling.checks import damaged as damaged
+from graphmill.sampling.checks import edge_type_of, node_type_of
+from graphmill.sampling.checks import in_range as in_range
+from graphmill.sampling.edge_columns import edge_array, plain_times
+from graphmill.sampling.neighborhoods import Hop
+from graphmill.sampling.neighborhoods import Neighborhoods as Neighborhoods
 from graphmill.support.errors import InputError
 
+if TYPE_CHECKING:
+    from graphmill.sampling.rows import Rows
+
 CPU = torch.device("cpu")
-
-
-def damaged(graph: Graph, what: str) -> InputError:
-    return InputError(f"{graph.name}: is corrupt: {what}. `graphmill info --verify` names the file; import it again.")
-
-
-def in_range(numbers: Array, count: int) -> bool:
-    # Seen as unsigned, a negative number is a huge one, so one pass finds both.
-    return not numbers.size or int(numbers.view(f"u{numbers.itemsize}").max()) < count
 
 
 def to_tensor(array: Array) -> torch.Tensor:
@@ -29,65 +28,37 @@ def to_tensor(array: Array) -> torch.Tensor:
     return torch.from_numpy(array if array.flags.writeable else array.copy())
 
 
-class Neighborhoods:
-    """A block's arrays, in NumPy on the host. Target i reads the nodes `neighbors[offsets[i]:offsets[i + 1]]`.
-
-    Numbering the nodes within the batch waits until it is asked for: the outermost hop, by far the largest, is
-    usually aggregated straight from the feature table and never needs it.
-    """
-
-    def __init__(self, graph: Graph, targets: Array, offsets: Array, neighbors: Array, *, whole: bool = False) -> None:
-        # The kernels read memory at these numbers unchecked, so a damaged store must stop here.
-        if not in_range(neighbors, graph.nodes.count):
-            raise damaged(graph, "an edge comes from a node that does not exist")
-        self.graph, self.targets, self.offsets, self.neighbors, self.whole = graph, targets, offsets, neighbors, whole
-        self._numbered = (targets, neighbors) if whole else None
-
-    @classmethod
-    def sample(cls, graph: Graph, targets: Array, fanout: int, key: np.uint64) -> Neighborhoods:
-        edges = graph.edges
-        try:
-            offsets = kernels.sample_offsets(edges.offsets, len(edges.sources), targets, fanout)
-        except IndexError:
-            raise damaged(graph, "a node's edges lie outside the edge list") from None
-        return cls(graph, targets, offsets, kernels.sample(edges.offsets, edges.sources, targets, offsets, key))
-
-    @classmethod
-    def of_range(cls, graph: Graph, start: int, stop: int) -> Neighborhoods:
-        """Every neighbour of the nodes `start:stop`, without a copy of the edges."""
-        edges = graph.edges
-        offsets = edges.offsets[start : stop + 1]
-        if offsets[0] < 0 or offsets[-1] > len(edges.sources) or (offsets[1:] < offsets[:-1]).any():
-            raise damaged(graph, "a node's edges lie outside the edge list")
-        targets = np.arange(start, stop, dtype=edges.sources.dtype)
-        neighbors = edges.sources[offsets[0] : offsets[-1]]
-        return cls(graph, targets, offsets - offsets[0], neighbors, whole=stop - start == graph.nodes.count)
-
-    @property
-    def sources(self) -> Array:
-        """The nodes whose rows the layer takes in: the targets first, then the others that they read."""
-        return self._number()[0]
-
-    @property
-    def positions(self) -> Array:
-        """`neighbors` as positions in `sources`."""
-        return self._number()[1]
-
-    def _number(self) -> tuple[Array, Array]:
-        if self._numbered is None:
-            self._numbered = kernels.relabel(self.targets, self.neighbors, self.graph.nodes.count)
-        return self._numbered
-
-
-@dataclass(frozen=True, eq=False, repr=False)
 class Block:
     """The edges that one layer uses, from `num_src` input rows to `num_dst` output rows.
 
-    The first `num_dst` input rows are the output nodes themselves.
+    Of each node type, the first input rows are the output nodes themselves. As on a graph, the attributes that name
+    no type need a block with one edge type: `relation` gives such a part of a typed block.
     """
 
-    host: Neighborhoods
-    device: torch.device = CPU
+    def __init__(self, host: Neighborhoods | Hop, device: torch.device = CPU) -> None:
+        if isinstance(host, Neighborhoods):
+            host = Hop({host.source_type: host.numbering}, {host.edge_type: host})
+        self.hop, self.device = host, device
+
+    @property
+    def host(self) -> Neighborhoods:
+        if len(self.hop.relations) != 1:
+            raise InputError(
+                f"the block has the edge types {', '.join(self.hop.relations)}, and this needs one. "
+                "Take a typed layer, or `block.relation(edge_type)`."
+            )
+        return next(iter(self.hop.relations.values()))
+
+    def relation(self, edge_type: str) -> Block:
+        """One edge type's part: from the input rows of its source type to the output rows of its target type."""
+        name = edge_type_of(self.hop.graph, edge_type)
+        return Block(Hop(self.hop.numberings, {name: self.hop.relations[name]}, self.hop.moments), self.device)
+
+    def src_nodes_of(self, node_type: str) -> torch.Tensor:
+        return self._tensor(self.hop.sources(node_type_of(self.hop.graph, node_type)))
+
+    def dst_nodes_of(self, node_type: str) -> torch.Tensor:
+        return self._tensor(self.hop.targets[node_type_of(self.hop.graph, node_type)])
 
     @property
     def num_dst(self) -> int:
@@ -99,7 +70,8 @@ class Block:
 
     @property
     def num_edges(self) -> int:
-        return len(self.host.neighbors)
+        """Of all types."""
+        return sum(len(hoods.neighbors) for hoods in self.hop.relations.values())
 
     @property
     def dst_nodes(self) -> torch.Tensor:
@@ -112,13 +84,57 @@ class Block:
         return self._tensor(self.host.sources)
 
     @property
+    def dst_times(self) -> torch.Tensor | None:
+        """In temporal sampling, the time of each output row: that of the seed which it serves."""
+        return self._times(self.host.tags)
+
+    @property
+    def src_times(self) -> torch.Tensor | None:
+        return self._times(self.host.numbering.rows.tags)
+
+    @property
     def edge_index(self) -> torch.Tensor:
         """int64 [2, num_edges]: each edge's input row, and its output row, which ascends."""
         dst = np.repeat(np.arange(self.num_dst), np.diff(self.host.offsets))
         return self._tensor(np.stack([self.host.positions, dst]))
 
+    @property
+    def edge_ids(self) -> torch.Tensor:
+        """int64 [num_edges]: each edge's position in the graph's `sources` and edge columns."""
+        return self._tensor(self.host.edge_ids)
+
+    def edge_column(self, name: str) -> torch.Tensor:
+        """A row for each edge. Categories come as their codes, and dates as microseconds."""
+        hoods = self.host
+        values = edge_array(hoods.graph, hoods.edge_type, name)[hoods.edge_ids]
+        return to_tensor(plain_times(values) if values.dtype.kind == "M" else values).to(self.device)
+
+    def to_pyg(
+        self, x: torch.Tensor | Rows, x_dst: torch.Tensor | Rows | None = None, *, sparse: bool = False
+    ) -> tuple[tuple[torch.Tensor, torch.Tensor], torch.Tensor]:
+        """The arguments of a bipartite PyG layer, as in `conv(*block.to_pyg(x))`.
+
+        Between two node types, `x_dst` is the target type's input rows. With `sparse`, the edges come as a CSR
+        matrix of [num_dst, num_src], which PyG's SAGEConv and GINConv multiply without a copy for each edge.
+        """
+        hoods = self.host
+        if x_dst is None and hoods.source_type != hoods.target_type:
+            raise InputError(f"{hoods.edge_type!r} joins two node types. Give the rows of {hoods.target_type!r} too.")
+        rows = x[:], (x if x_dst is None else x_dst)[: self.num_dst]  # type: ignore[index]
+        if not sparse:
+            return rows, self.edge_index
+        ones = torch.ones(self.num_edges, dtype=rows[0].dtype, device=self.device)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # That sparse tensors are in beta.
+            parts = self._tensor(hoods.offsets), self._tensor(hoods.positions), ones
+            return rows, torch.sparse_csr_tensor(*parts, (self.num_dst, self.num_src), check_invariants=False)
+
     def _tensor(self, array: Array) -> torch.Tensor:
         return torch.from_numpy(array.astype(np.int64)).to(self.device)
 
+    def _times(self, tags: Array | None) -> torch.Tensor | None:
+        moments = self.hop.moments
+        return None if tags is None or moments is None else torch.from_numpy(moments[tags]).to(self.device)
+
     def __repr__(self) -> str:
-        return f"<Block of {self.num_edges:,} edges into {self.num_dst:,} nodes>"
+        return f"<Block of {self.num_edges:,} edges into {sum(map(len, self.hop.targets.values())):,} nodes>"

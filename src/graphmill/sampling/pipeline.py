@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -15,7 +16,13 @@ from numpy.typing import ArrayLike
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.kernels.cpu.sampling import permutation
-from graphmill.sampling.stages import Batch, check_seeds, fetch_stage, move_stage, sample_stage
+from graphmill.sampling.batch import Batch, Pairs
+from graphmill.sampling.checks import check_nodes, edge_type_of, end_types, is_typed, node_numbers
+from graphmill.sampling.edge_columns import seed_times
+from graphmill.sampling.pairs import negative_stage
+from graphmill.sampling.sampler import Fanout, Temporal
+from graphmill.sampling.stages import fetch_stage, move_stage, sample_stage, typed_fetch_stage
+from graphmill.sampling.walks import walk_stage
 from graphmill.store import Graph
 from graphmill.support.errors import InputError
 from graphmill.support.threads import MAX_THREADS, run_serially
@@ -26,21 +33,74 @@ _SHUFFLE = -1  # Stands where a hop's number would, so that the order of seeds h
 Stage = Callable[[Batch], Batch]
 
 
-def batches(seeds: ArrayLike, size: int, *, shuffle: bool = False, seed: int = 0, drop_last: bool = False) -> Batches:
-    """Start a pipeline over `seeds`, which are node numbers, such as `graph.splits["train"]`."""
-    nodes = np.asarray(seeds)
-    if nodes.ndim != 1 or (nodes.size and nodes.dtype.kind not in "iu"):
-        raise InputError(f"seeds must be a list of node numbers, not {nodes.dtype} of shape {nodes.shape}.")
-    if operator.index(size) < 1:
-        raise InputError(f"a batch size of {size} cannot be used. Give at least 1.")
-    return Batches(nodes.astype(np.int64), size, shuffle, seed, drop_last)
+def batches(
+    seeds: ArrayLike,
+    size: int,
+    *,
+    shuffle: bool = False,
+    seed: int = 0,
+    drop_last: bool = False,
+    node_type: str | None = None,
+    times: ArrayLike | None = None,
+) -> Batches:
+    """Start a pipeline over `seeds`, which are node numbers, such as `graph.splits["train"]`.
+
+    A graph of several node types needs their `node_type`. With `times`, each seed sees only what came before its own.
+    """
+    nodes = node_numbers(seeds, "seeds")
+    given = _Seeds(nodes, node_type, None if times is None else seed_times(times, len(nodes)))
+    return Batches(given, _check_size(size), shuffle, seed, drop_last)
+
+
+def pair_batches(
+    graph: Graph,
+    sources: ArrayLike,
+    targets: ArrayLike,
+    size: int,
+    *,
+    shuffle: bool = False,
+    seed: int = 0,
+    drop_last: bool = False,
+    edge_type: str | None = None,
+    times: ArrayLike | None = None,
+) -> Batches:
+    """Start a pipeline over pairs of nodes, which may or may not be edges of the graph. See `Batch.pairs`."""
+    name = edge_type_of(graph, edge_type)
+    source_type, target_type = end_types(graph, graph.edge_sets[name])
+    origins = check_nodes(node_numbers(sources, "sources"), graph, source_type)
+    ends = check_nodes(node_numbers(targets, "targets"), graph, target_type)
+    if len(origins) != len(ends):
+        raise InputError(f"{len(origins):,} sources and {len(ends):,} targets are not pairs. Give as many of each.")
+    when = None if times is None else seed_times(times, len(ends))
+    given = _Seeds(origins, source_type, when, ends, (name, source_type, target_type))
+    return Batches(given, _check_size(size), shuffle, seed, drop_last, graph)
+
+
+@dataclass(frozen=True, eq=False)
+class _Seeds:
+    nodes: Array
+    node_type: str | None
+    times: Array | None
+    targets: Array | None = None  # of pairs, whose sources are `nodes`
+    types: tuple[str, str, str] = ("", "", "")  # of pairs: the edge's, the source's and the target's
+
+    def batch(self, items: Array, step: int, seed: int) -> Batch:
+        nodes, times = torch.from_numpy(self.nodes[items]), None
+        if self.times is not None:
+            times = torch.from_numpy(self.times[items])
+        pairs = (
+            None if self.targets is None else Pairs(*self.types, nodes, torch.from_numpy(self.targets[items]), times)
+        )
+        return Batch(
+            nodes, step, seed, node_type=self.node_type, times=times, items=torch.from_numpy(items), pairs=pairs
+        )
 
 
 @dataclass(eq=False, repr=False)
 class Batches:
     """A pipeline. Each method returns a longer one, and each `for` loop over it runs the next epoch."""
 
-    _seeds: Array
+    _seeds: _Seeds
     _size: int
     _shuffle: bool
     _seed: int
@@ -58,27 +118,80 @@ class Batches:
             result = stage(batch)
             return batch if result is None else result
 
-        return replace(self, _stages=(*self._stages, apply))
+        return dataclasses.replace(self, _stages=(*self._stages, apply))
 
-    def sample_neighbors(self, graph: Graph, fanout: Sequence[int]) -> Batches:
+    def sample_neighbors(
+        self,
+        graph: Graph,
+        fanout: Fanout,
+        *,
+        replace: bool = False,
+        weight: str | None = None,
+        temporal: Temporal | None = None,
+        strict: bool = True,
+        labor: bool = False,
+        exclude: bool = True,
+        reverse: Sequence[str] | None = None,
+    ) -> Batches:
         """Add a block for each number of `fanout`, the input layer's first.
 
-        Each node gets that many of its incoming edges, uniformly and without replacement; -1 takes them all.
-        """
-        check_seeds(self._seeds, graph)
-        return replace(self.map(sample_stage(graph, fanout)), _graph=graph)
+        Each node gets that many of its incoming edges of each type, uniformly and without replacement; -1 takes them
+        all. A dict gives each edge type its own numbers.
 
-    def fetch(self, *names: str, graph: Graph | None = None, for_seeds: bool | None = None) -> Batches:
+        Args:
+            replace: Draw with replacement.
+            weight: Draw in proportion to this edge column.
+            temporal: Of the edges before a seed's time, draw a "uniform" sample (the default), or the most "recent".
+            strict: False also admits edges at the seed's own time.
+            labor: Have nodes agree on their neighbours, so that the batch has fewer rows.
+            exclude: For pairs, keep their own edges and the reverses of those out of every hop.
+            reverse: The edge types that hold those reverses, if their names do not say so.
+        """
+        seeds = self._seeds
+        check_nodes(seeds.nodes, graph, seeds.node_type)
+        if seeds.targets is not None:
+            edge_type_of(graph, seeds.types[0])
+        method = {"replace": replace, "weight": weight, "temporal": temporal, "strict": strict, "labor": labor}
+        stage = sample_stage(graph, fanout, None, exclude=exclude, reverse=reverse, **method)
+        return dataclasses.replace(self.map(stage), _graph=graph)
+
+    def sample_negatives(self, count: int, *, shared: bool = False, among: ArrayLike | None = None) -> Batches:
+        """Give each pair `count` other targets: nodes of the target's type, or of `among`, drawn uniformly.
+
+        With `shared`, the batch draws one set for all its pairs, which takes far fewer rows.
+        """
+        if self._graph is None or self._seeds.targets is None:
+            raise InputError("negatives are drawn for pairs. Start the pipeline with pair_batches.")
+        return self.map(negative_stage(self._graph, count, shared=shared, among=among))
+
+    def random_walks(
+        self,
+        graph: Graph,
+        length: int,
+        *,
+        p: float = 1.0,
+        q: float = 1.0,
+        weight: str | None = None,
+        edge_type: str | None = None,
+    ) -> Batches:
+        """Put a walk from each seed into `batch["walks"]`, as `graphmill.random_walks` makes them."""
+        return dataclasses.replace(self.map(walk_stage(graph, length, p, q, weight, edge_type)), _graph=graph)
+
+    def fetch(
+        self, *names: str, graph: Graph | None = None, for_seeds: bool | None = None, node_type: str | None = None
+    ) -> Batches:
         """Put node columns into the batch: labels for the seeds, and other columns for the input nodes.
 
-        `for_seeds` overrides that choice. `graph` is needed only if no stage before has sampled one.
+        `for_seeds` overrides that choice. `graph` is needed only if no stage before has sampled one. Of several node
+        types, the columns are those of `node_type`, or else of the seeds' type.
         """
-        source = graph or self._graph
-        if source is None:
-            raise InputError("fetch does not know the graph. Call sample_neighbors first, or give graph=.")
-        if self._graph and source.nodes.count != self._graph.nodes.count:
-            raise InputError(f"{source.name}: has other nodes than the graph that was sampled. Fetch from that one.")
-        return self.map(fetch_stage(source, names, for_seeds))
+        source = self._source(graph)
+        own_type = node_type or (self._seeds.node_type if len(source.node_sets) > 1 else None)
+        return self.map(fetch_stage(source, names, for_seeds, own_type))
+
+    def fetch_by_type(self, *names: str, graph: Graph | None = None) -> Batches:
+        """Put the input nodes' columns into the batch, each as a dict by node type: what typed layers take."""
+        return self.map(typed_fetch_stage(self._source(graph), names))
 
     def to(self, device: str | torch.device) -> Batches:
         """Move what the batch holds so far to a device."""
@@ -88,18 +201,17 @@ class Batches:
         """Run the stages so far on background threads, ahead of their use. The batches stay the same."""
         if not 0 <= workers <= MAX_THREADS:
             raise InputError(f"{workers} workers cannot be used. Give a number from 0 to {MAX_THREADS}.")
-        return replace(self, _workers=workers, _in_background=len(self._stages) if workers else 0)
+        return dataclasses.replace(self, _workers=workers, _in_background=len(self._stages) if workers else 0)
 
     def epoch(self, number: int, start: int = 0) -> Generator[Batch, None, None]:
         """The batches of one epoch, from its batch `start` on. The same arguments always give the same batches."""
-        seeds = self._seeds
-        if self._shuffle:
-            seeds = seeds[permutation(len(seeds), derive_key(self._seed, number, _SHUFFLE))]
+        count = len(self._seeds.nodes)
+        order = permutation(count, derive_key(self._seed, number, _SHUFFLE)) if self._shuffle else np.arange(count)
         early, late = self._stages[: self._in_background], self._stages[self._in_background :]
 
         def prepare(index: int) -> Batch:
-            part = seeds[index * self._size : (index + 1) * self._size].copy()
-            return _through(early, Batch(torch.from_numpy(part), number * len(self) + index, self._seed))
+            items = order[index * self._size : (index + 1) * self._size].copy()
+            return _through(early, self._seeds.batch(items, number * len(self) + index, self._seed))
 
         indices = range(start, len(self))
         for batch in _ahead(prepare, indices, self._workers) if self._workers else map(prepare, indices):
@@ -110,7 +222,26 @@ class Batches:
         return self.epoch(self._next_epoch - 1)
 
     def __len__(self) -> int:
-        return len(self._seeds) // self._size if self._drop_last else -(-len(self._seeds) // self._size)
+        count = len(self._seeds.nodes)
+        return count // self._size if self._drop_last else -(-count // self._size)
+
+    def _source(self, graph: Graph | None) -> Graph:
+        source = graph or self._graph
+        if source is None:
+            raise InputError("fetch does not know the graph. Call sample_neighbors first, or give graph=.")
+        if self._graph and _counts(source) != _counts(self._graph):
+            raise InputError(f"{source.name}: has other nodes than the graph that was sampled. Fetch from that one.")
+        return source
+
+
+def _counts(graph: Graph) -> int | dict[str, int]:
+    return {name: nodes.count for name, nodes in graph.node_sets.items()} if is_typed(graph) else graph.num_nodes
+
+
+def _check_size(size: int) -> int:
+    if operator.index(size) < 1:
+        raise InputError(f"a batch size of {size} cannot be used. Give at least 1.")
+    return size
 
 
 def _through(stages: Iterable[Stage], batch: Batch) -> Batch:

@@ -12,7 +12,9 @@ import torch
 from graphmill.kernels.cpu import sampling as sampling_kernels
 from graphmill.kernels.cpu import sparse
 from graphmill.kernels.cpu.jit import Array
-from graphmill.sampling.block import Neighborhoods, damaged, in_range, to_tensor
+from graphmill.sampling.block import to_tensor
+from graphmill.sampling.checks import damaged, in_range, node_type_of
+from graphmill.sampling.neighborhoods import Neighborhoods, Numbering
 from graphmill.store import FEATURES, Column, Graph, SparseMatrix
 from graphmill.support.errors import InputError, suggest
 
@@ -50,14 +52,16 @@ def is_feature_table(column: object) -> bool:
     return isinstance(column, SparseMatrix)
 
 
-def node_column(graph: Graph, name: str) -> Column:
+def node_column(graph: Graph, name: str, node_type: str | None = None) -> Column:
     """Users may put columns of their own into a graph, and the kernels trust that each node has a row."""
-    if name not in graph.columns:
-        raise InputError(f"{graph.name}: has no node column {name!r}. {suggest(name, graph.columns)}")
-    column = graph.columns[name]
-    if len(column) != graph.nodes.count:
+    nodes = graph.nodes if node_type is None else graph.node_sets[node_type_of(graph, node_type)]
+    if name not in nodes.columns:
+        what = node_type if len(graph.node_sets) > 1 else "node"
+        raise InputError(f"{graph.name}: has no {what} column {name!r}. {suggest(name, nodes.columns)}")
+    column = nodes.columns[name]
+    if len(column) != nodes.count:
         raise InputError(
-            f"{graph.name}: column {name!r} has {len(column):,} rows for {graph.nodes.count:,} nodes. Give one each."
+            f"{graph.name}: column {name!r} has {len(column):,} rows for {nodes.count:,} nodes. Give one each."
         )
     return column
 
@@ -82,9 +86,14 @@ class Rows:
     Anything else may treat them as the tensor of [num_src, width] that they stand for, which is then gathered once.
     """
 
-    def __init__(self, table: Table, neighborhoods: Neighborhoods) -> None:
+    def __init__(self, table: Table, neighborhoods: Neighborhoods | Numbering) -> None:
         self.table, self.neighborhoods = table, neighborhoods
         self.gathered: torch.Tensor | None = None  # Once it exists it may have been changed in place, so it counts.
+
+    def stands_for(self, numbering: Numbering) -> bool:
+        """Whether a layer whose input rows are those of `numbering` may read them from the table."""
+        own = self.neighborhoods
+        return self.gathered is None and numbering is (own.numbering if isinstance(own, Neighborhoods) else own)
 
     def tensor(self) -> torch.Tensor:
         if self.gathered is None:

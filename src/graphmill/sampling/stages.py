@@ -1,11 +1,8 @@
-"""A batch, and the built-in stages that fill it."""
+"""The built-in stages that fill a batch."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,110 +10,158 @@ import torch
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
-from graphmill.kernels.cpu.sampling import ALL
-from graphmill.sampling.block import Block, Neighborhoods, in_range, to_tensor
+from graphmill.sampling.batch import Batch as Batch
+from graphmill.sampling.block import Block, to_tensor
+from graphmill.sampling.checks import check_nodes, edge_type_of, is_typed, node_type_of
+from graphmill.sampling.edge_columns import plain_times
+from graphmill.sampling.neighborhoods import Frontier, Neighborhoods, Numbering, node_dtype
+from graphmill.sampling.pairs import excluded_edges, rows_of_pairs, tag_times
+from graphmill.sampling.pairs import negative_stage as negative_stage
 from graphmill.sampling.rows import Rows, dense_rows, is_feature_table, node_column
-from graphmill.store import LABEL, Categories, Graph, Text
-from graphmill.support.errors import InputError
-
-MAX_LAYERS = 64
-
-
-@dataclass(eq=False)
-class Batch:
-    """What the stages have made so far. `batch[name]` holds fetched columns, and whatever a stage puts there."""
-
-    seeds: torch.Tensor  # int64 [size]: node numbers
-    step: int  # Counts batches over all epochs. With `seed`, it decides every draw.
-    seed: int
-    blocks: list[Block] = field(default_factory=list)  # the input layer's first
-    data: dict[str, Any] = field(default_factory=dict)
-
-    def __getitem__(self, name: str) -> Any:
-        if name not in self.data:
-            raise KeyError(f"the batch has no {name!r}: add .fetch({name!r}) to the pipeline")
-        return self.data[name]
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        self.data[name] = value
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.data
+from graphmill.sampling.sampler import MAX_LAYERS as MAX_LAYERS
+from graphmill.sampling.sampler import Fanout, Method, Sampler, fanouts_by_type
+from graphmill.store import FEATURES, LABEL, Categories, Column, Graph, Text
+from graphmill.support.errors import InputError, suggest
 
 
 def sample_stage(
-    graph: Graph, fanout: Sequence[int], draw: Callable[[Array, int, np.uint64], Neighborhoods] | None = None
+    graph: Graph,
+    fanout: Fanout,
+    draw: Callable[[Array, int, np.uint64], Neighborhoods] | None = None,
+    *,
+    exclude: bool = True,
+    reverse: Sequence[str] | None = None,
+    **options: Any,
 ) -> Callable[[Batch], None]:
-    """`draw` stands in for `Neighborhoods.sample` where this process does not hold all the edges."""
-    draw = draw or partial(Neighborhoods.sample, graph)
-    counts, dtype = _check_fanout(fanout), graph.edges.sources.dtype
+    """`options` are those of `Method`. `draw` stands in for `Neighborhoods.sample` where this process does not hold all
+    the edges."""
+    method, fanouts = Method(**options), fanouts_by_type(graph, fanout)
+    sampler, dtype = Sampler(graph, method), node_dtype(graph)
+    hops = [dict(zip(fanouts, counts, strict=True)) for counts in zip(*fanouts.values(), strict=True)][::-1]
+    if reverse is not None:
+        reverse = [edge_type_of(graph, name) for name in ([reverse] if isinstance(reverse, str) else reverse)]
 
     def sample(batch: Batch) -> None:
-        for count in reversed(counts):
-            targets = batch.blocks[0].host.sources if batch.blocks else _seed_nodes(batch, graph).astype(dtype)
-            key = derive_key(batch.seed, batch.step, len(batch.blocks), 0)  # The last is the edge type.
-            batch.blocks.insert(0, Block(draw(targets, count, key)))
+        targets, moments = _next_targets(batch, graph, dtype)
+        if moments is not None:
+            sampler.check_times()
+        elif method.temporal:
+            raise InputError("temporal sampling needs the seeds' times. Give times= where the pipeline starts.")
+        holes = excluded_edges(batch.pairs, sampler, reverse) if batch.pairs and exclude else {}
+        if draw and (holes or moments is not None or method != Method() or is_typed(graph)):
+            raise InputError(f"{graph.name}: is divided among ranks, where nodes of one type are sampled uniformly.")
+        for at, counts in enumerate(hops):
+            targets = _next_targets(batch, graph, dtype)[0] if at else targets
+            coordinates = batch.seed, batch.step, len(batch.blocks)
+            if draw:
+                ((nodes, _),), (count,) = targets.values(), counts.values()
+                batch.blocks.insert(0, Block(draw(nodes, count, derive_key(*coordinates, 0))))
+            else:
+                batch.blocks.insert(0, Block(sampler.hop(targets, moments, counts, holes, coordinates)))
 
     return sample
 
 
-def fetch_stage(graph: Graph, names: Sequence[str], for_seeds: bool | None = None) -> Callable[[Batch], None]:
-    readers = {name: _column_reader(graph, name, for_seeds) for name in names}
-    return lambda batch: batch.data.update({name: read(batch) for name, read in readers.items()})
+def fetch_stage(
+    graph: Graph, names: Sequence[str], for_seeds: bool | None = None, node_type: str | None = None
+) -> Callable[[Batch], None]:
+    """Columns of one node type: `node_type`, or else the seeds'."""
+    if node_type is not None or len(graph.node_sets) == 1:
+        for name in names:
+            node_column(graph, name, node_type)
+
+    def fetch(batch: Batch) -> None:
+        own_type = node_type_of(graph, node_type or (batch.node_type if len(graph.node_sets) > 1 else None))
+        for name in names:
+            column = node_column(graph, name, own_type)
+            seeds_only = name == LABEL or isinstance(column, Categories) if for_seeds is None else for_seeds
+            if seeds_only or not batch.blocks:
+                batch[name] = _values(graph, column, _seed_nodes(batch, graph, own_type))
+            else:
+                batch[name] = _input_values(graph, column, batch.blocks[0], own_type)
+
+    return fetch
+
+
+def typed_fetch_stage(graph: Graph, names: Sequence[str]) -> Callable[[Batch], None]:
+    """For each name, a dict of the input nodes' rows by node type. A type without the column is left out."""
+    columns = {
+        name: {kind: node_column(graph, name, kind) for kind, nodes in graph.node_sets.items() if name in nodes.columns}
+        for name in names
+    }
+    for name in names:
+        if not columns[name] and name != FEATURES:  # No type may have features, where all learn their rows.
+            known = sorted({column for nodes in graph.node_sets.values() for column in nodes.columns})
+            raise InputError(f"{graph.name}: has no node column {name!r}. {suggest(name, known)}")
+
+    def fetch(batch: Batch) -> None:
+        if not batch.blocks:
+            raise InputError("fetch_by_type reads the input nodes. Call sample_neighbors first.")
+        for name, by_type in columns.items():
+            batch[name] = {
+                kind: _input_values(graph, column, batch.blocks[0], kind) for kind, column in by_type.items()
+            }
+
+    return fetch
 
 
 def move_stage(device: torch.device) -> Callable[[Batch], None]:
+    def moved(value: Any) -> Any:
+        if type(value) is dict:
+            return {name: moved(item) for name, item in value.items()}
+        # On the CPU, rows stay where they are, ungathered.
+        travels = isinstance(value, torch.Tensor) or (isinstance(value, Rows) and device.type != "cpu")
+        return value.to(device) if travels else value
+
     def move(batch: Batch) -> None:
-        batch.seeds = batch.seeds.to(device)
-        batch.blocks = [Block(block.host, device) for block in batch.blocks]
-        for name, value in batch.data.items():
-            # On the CPU, rows stay where they are, ungathered.
-            if isinstance(value, torch.Tensor) or (isinstance(value, Rows) and device.type != "cpu"):
-                batch[name] = value.to(device)
+        batch.seeds, batch.times, batch.items = moved(batch.seeds), moved(batch.times), moved(batch.items)
+        batch.blocks = [Block(block.hop, device) for block in batch.blocks]
+        batch.pairs = batch.pairs and batch.pairs.to(device)
+        batch.data.update(moved(batch.data))
 
     return move
 
 
-def _check_fanout(fanout: Iterable[int]) -> list[int]:
-    try:
-        counts = [operator.index(count) for count in fanout]
-    except TypeError:
-        counts = []
-    if not 1 <= len(counts) <= MAX_LAYERS or not all(ALL <= count < 2**31 for count in counts):
-        raise InputError(
-            f"{fanout!r} is not a fanout. Give a whole number of neighbours for each of 1 to {MAX_LAYERS} layers, "
-            "such as [10, 10, 10]; -1 takes all."
-        )
-    return counts
+def _next_targets(batch: Batch, graph: Graph, dtype: np.dtype[Any]) -> tuple[dict[str, Frontier], Array | None]:
+    """The rows of every node type that the next hop starts from, and the times that their tags stand for."""
+    if batch.blocks:
+        hop = batch.blocks[0].hop
+        if hop.numberings.keys() != graph.node_sets.keys():
+            raise InputError(f"{graph.name}: has other node types than the graph that was sampled before.")
+        return {name: numbering.rows for name, numbering in hop.numberings.items()}, hop.moments
+    if batch.pairs:
+        rows, moments = rows_of_pairs(batch.pairs, graph)
+        batch.node_type = batch.pairs.source_type
+        nodes, tags = rows[batch.node_type]
+        batch.seeds, batch.times = torch.from_numpy(nodes), None if moments is None else torch.from_numpy(moments[tags])
+    else:
+        node_type = node_type_of(graph, batch.node_type)
+        moments, tags = (None, None) if batch.times is None else tag_times(batch.times, len(batch.seeds))
+        rows = {node_type: Frontier(_seed_nodes(batch, graph, node_type), tags)}
+    none = Frontier(np.empty(0, dtype), None if moments is None else np.empty(0, np.int32))
+    rows = {name: rows.get(name, none) for name in graph.node_sets}
+    return {name: Frontier(nodes.astype(dtype), tags) for name, (nodes, tags) in rows.items()}, moments
 
 
-def check_seeds(seeds: Array, graph: Graph) -> Array:
-    count = graph.nodes.count
-    if not in_range(seeds, count):
-        wrong = seeds[(seeds < 0) | (seeds >= count)][0]
-        raise InputError(f"{graph.name}: has no node {wrong}. Seeds are node numbers, from 0 to {count - 1}.")
-    return seeds
-
-
-def _seed_nodes(batch: Batch, graph: Graph) -> Array:
+def _seed_nodes(batch: Batch, graph: Graph, node_type: str) -> Array:
+    if len(graph.node_sets) > 1 and node_type != batch.node_type:
+        if not batch.blocks:
+            raise InputError(f"the seeds are not of the type {node_type!r}. Call sample_neighbors first.")
+        return check_nodes(batch.blocks[-1].hop.targets[node_type], graph, node_type)
     # Checked again, and copied, because a user's stage may change them.
-    return check_seeds(batch.seeds.cpu().numpy().astype(np.int64), graph)
+    return check_nodes(batch.seeds.cpu().numpy().astype(np.int64), graph, node_type)
 
 
-def _column_reader(graph: Graph, name: str, for_seeds: bool | None) -> Callable[[Batch], Any]:
-    column = node_column(graph, name)
-    if for_seeds is None:
-        for_seeds = name == LABEL or isinstance(column, Categories)
+def _input_values(graph: Graph, column: Column, block: Block, node_type: str) -> Any:
+    inputs: Neighborhoods | Numbering = block.hop.numberings[node_type] if is_typed(block.hop.graph) else block.host
+    return Rows(column, inputs) if is_feature_table(column) else _values(graph, column, inputs.sources)  # type: ignore[arg-type]
 
-    def read(batch: Batch) -> Any:
-        inputs = None if for_seeds or not batch.blocks else batch.blocks[0].host
-        if inputs and is_feature_table(column):
-            return Rows(column, inputs)  # type: ignore[arg-type]
-        nodes = inputs.sources if inputs else _seed_nodes(batch, graph)
-        if isinstance(column, Text):
-            return [column[node] for node in nodes.tolist()]
-        if isinstance(column, Categories):  # In the types that PyTorch's losses take.
-            return to_tensor(column.codes[nodes]).to(torch.int64 if column.codes.ndim == 1 else torch.float32)
-        return dense_rows(graph, column, nodes)
 
-    return read
+def _values(graph: Graph, column: Column, nodes: Array) -> Any:
+    if isinstance(column, Text):
+        return [column[node] for node in nodes.tolist()]
+    if isinstance(column, Categories):  # In the types that PyTorch's losses take.
+        return to_tensor(column.codes[nodes]).to(torch.int64 if column.codes.ndim == 1 else torch.float32)
+    if isinstance(column, np.ndarray) and column.dtype.kind == "M":
+        return to_tensor(plain_times(column[nodes]))
+    return dense_rows(graph, column, nodes)

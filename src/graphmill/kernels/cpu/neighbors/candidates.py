@@ -1,0 +1,166 @@
+"""Which edges a row may draw from: those before its time, less the *holes*, which are places that are excluded."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from graphmill.kernels import buffers
+from graphmill.kernels.cpu.jit import Array, frozen, inline, kernel
+from graphmill.kernels.cpu.neighbors.indexes import NO_TIMES, AliasTables, TimeOrder, first_at_least
+from graphmill.kernels.cpu.simd import CACHE_LINE, prefetch
+from graphmill.support.threads import parallel_ranges
+
+_FILTER = 1 << 16
+_GRAIN_ROWS = 1 << 13
+_LOOK_AHEAD = 8
+
+
+class Holes(NamedTuple):
+    places: Array  # int64, ascending and distinct
+    suspects: Array  # bool [_FILTER]: by the low bits of a node, whether it may have a hole. Most rows stop here.
+
+
+NO_HOLES = Holes(frozen(np.empty(0, np.int64)), frozen(np.zeros(_FILTER, np.bool_)))
+
+# The columns of `spans`: a row may draw from the places FIRST:STOP, less the holes HOLE:HOLE_STOP.
+FIRST, STOP, HOLE, HOLE_STOP = range(4)
+
+
+def find_holes(
+    offsets: Array,
+    sources: Array,
+    by_time: TimeOrder,
+    ascending: bool,
+    pairs: tuple[Array, Array],
+    windows: tuple[Array, Array] | None,
+) -> Holes:
+    """Every edge from `pairs[0][i]` to `pairs[1][i]`; with `windows`, whose time is in `windows[0][i]:windows[1][i]`.
+
+    `ascending` says that each node's sources ascend by place. The offsets and the pairs have been checked.
+    """
+    arrays = (frozen(np.ascontiguousarray(part, np.int64)) for part in (*pairs, *(windows or [NO_TIMES.times] * 2)))
+    given = frozen(offsets), frozen(sources), by_time, ascending, *arrays
+    places = np.empty(2 * len(pairs[0]), np.int64)
+    while (found := _find(*given, places)) > len(places):  # type: ignore[call-arg, arg-type]
+        places = np.empty(found, np.int64)
+    suspects = np.zeros(_FILTER, np.bool_)
+    suspects[pairs[1] % _FILTER] = True
+    return Holes(frozen(np.unique(places[:found])), frozen(suspects))
+
+
+def find_spans(
+    offsets: Array,
+    edges: int,
+    by_time: TimeOrder,
+    tables: AliasTables,
+    holes: Holes,
+    rows: Array,
+    limits: Array,
+    fanout: int,
+    replace: bool,
+) -> tuple[Array, Array]:
+    """Each row's candidates, int64 [rows, 4], and where its sample starts, int64 [rows + 1].
+
+    A row sees the edges whose time is below its limit. IndexError if a row or its offsets are out of range.
+    """
+    spans, counts = buffers.empty((len(rows), 4), np.int64), buffers.empty((len(rows) + 1,), np.int64)
+
+    def piece(start: int, stop: int) -> None:
+        if not _spans(
+            offsets, edges, by_time, tables, holes, rows, limits, fanout, replace, spans, counts, start, stop
+        ):
+            raise IndexError("a row, or its offsets, are out of range")
+
+    parallel_ranges(piece, len(rows), _GRAIN_ROWS)
+    counts[0] = 0
+    return spans, np.cumsum(counts, out=counts)
+
+
+@inline
+def edge_at(order: Array, first: int, place: int) -> int:
+    """The edge that stands at a place of the node whose edges start at `first`."""
+    return first + np.int64(order[np.uint64(place)]) if len(order) else place  # type: ignore[return-value]
+
+
+@kernel
+def _find(
+    offsets: Array,
+    sources: Array,
+    by_time: TimeOrder,
+    ascending: bool,
+    origins: Array,
+    targets: Array,
+    earliest: Array,
+    limits: Array,
+    places: Array,
+) -> int:
+    (times, order), found = by_time, 0
+    for pair in range(len(origins)):
+        first = start = offsets[targets[pair]]
+        stop = offsets[targets[pair] + 1]
+        if len(limits):
+            start = first_at_least(times, start, stop, earliest[pair])
+            stop = first_at_least(times, start, stop, limits[pair])
+        if ascending:
+            start = first_at_least(sources, start, stop, origins[pair])
+            stop = first_at_least(sources, start, stop, origins[pair] + 1)
+        for place in range(start, stop):
+            if sources[edge_at(order, first, place)] == origins[pair]:
+                if found < len(places):
+                    places[found] = place
+                found += 1
+    return found
+
+
+@kernel
+def _spans(
+    offsets: Array,
+    edges: int,
+    by_time: TimeOrder,
+    tables: AliasTables,
+    holes: Holes,
+    rows: Array,
+    limits: Array,
+    fanout: int,
+    replace: bool,
+    spans: Array,
+    counts: Array,
+    start: int,
+    stop: int,
+) -> bool:
+    (times, order), (weights, _, positive), (places, suspects) = by_time, tables, holes
+    offsets_at, times_at = np.int64(offsets.ctypes.data), np.int64(times.ctypes.data)
+    positive_at = np.int64(positive.ctypes.data)
+    for at in range(start, stop):
+        prefetch(offsets_at + 8 * rows[min(at + 3 * _LOOK_AHEAD, stop - 1)])
+        row = rows[at]
+        if not (0 <= row < len(offsets) - 1 and 0 <= offsets[row] <= offsets[row + 1] <= edges):
+            return False
+        spans[at, FIRST], spans[at, STOP] = offsets[row], offsets[row + 1]
+    for at in range(start, stop):
+        first, end, ahead = spans[at, FIRST], spans[at, STOP], min(at + _LOOK_AHEAD, stop - 1)
+        if len(times):
+            # A short list is fetched whole, and of a long one what the first four steps of the search read.
+            size = 8 * (spans[ahead, STOP] - spans[ahead, FIRST])
+            for byte in range(0, size + 1, max(CACHE_LINE, size >> 4)):
+                prefetch(times_at + 8 * spans[ahead, FIRST] + byte)
+            spans[at, STOP] = first_at_least(times, first, end, limits[at])
+        hole = hole_stop = 0
+        if suspects[rows[at] % _FILTER]:
+            hole = first_at_least(places, 0, len(places), first)
+            hole_stop = first_at_least(places, hole, len(places), spans[at, STOP])
+        spans[at, HOLE], spans[at, HOLE_STOP] = hole, hole_stop
+        count = spans[at, STOP] - first - (hole_stop - hole)
+        if len(weights):
+            prefetch(positive_at + 8 * rows[ahead])
+            if count == end - first:
+                count = positive[rows[at]]
+            elif positive[rows[at]] < end - first:
+                count = 0
+                for place in range(first, spans[at, STOP]):
+                    if hole < hole_stop and places[hole] == place:
+                        hole += 1
+                    else:
+                        count += weights[edge_at(order, first, place)] > 0
+        counts[at + 1] = count if fanout < 0 else fanout if replace and count else min(count, fanout)
+    return True

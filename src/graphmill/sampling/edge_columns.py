@@ -1,0 +1,150 @@
+"""Edges' weights and times as the kernels take them, and the indexes that are kept for as long as their edge set."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.neighbors import indexes
+from graphmill.sampling.checks import check_offsets, damaged, end_types, in_range
+from graphmill.store import TIME, Categories, EdgeSet, Graph
+from graphmill.support.errors import InputError, suggest
+
+_Index = TypeVar("_Index")
+_LATEST = np.iinfo(np.int64).max
+_indexes: WeakKeyDictionary[EdgeSet, dict[object, tuple[object, Any]]] = WeakKeyDictionary()
+_building = threading.RLock()
+
+
+def kept(edges: EdgeSet, name: object, column: object, build: Callable[[], _Index]) -> _Index:
+    """`build()` once, and again if `column` is another array than it was."""
+    with _building:
+        known = _indexes.setdefault(edges, {})
+        if name not in known or known[name][0] is not column:
+            known[name] = column, build()
+        return cast(_Index, known[name][1])
+
+
+def edge_array(graph: Graph, edge_type: str, name: str) -> Array:
+    edges = graph.edge_sets[edge_type]
+    if name not in edges.columns:
+        raise InputError(f"{graph.name}: {edge_type!r} has no edge column {name!r}. {suggest(name, edges.columns)}")
+    column = edges.columns[name]
+    array = column.codes if isinstance(column, Categories) else column
+    if not isinstance(array, np.ndarray) or len(array) != len(edges.sources):
+        raise InputError(f"{graph.name}: the edge column {name!r} is not an array with a row for each edge.")
+    return array
+
+
+def edge_weights(graph: Graph, edge_type: str, name: str) -> Array:
+    """float32 [edges], each finite and at least zero."""
+    column = edge_array(graph, edge_type, name)
+
+    def check() -> Array:
+        if column.ndim != 1 or column.dtype.kind not in "biuf":
+            raise InputError(f"{graph.name}: the edge column {name!r} cannot be a weight. Give a number for each edge.")
+        with np.errstate(over="ignore"):
+            weights = np.ascontiguousarray(column, np.float32)
+        if not (weights.min(initial=0) >= 0 and np.isfinite(weights.max(initial=0))):
+            at = int(np.argmin((weights >= 0) & np.isfinite(weights)))
+            raise InputError(
+                f"{graph.name}: edge {at} of {edge_type!r} has the {name} {column[at]}. "
+                "A weight is a finite number of at least 0."
+            )
+        return weights
+
+    return kept(graph.edge_sets[edge_type], ("weights", name), column, check)
+
+
+def alias_tables(graph: Graph, edge_type: str, name: str) -> indexes.AliasTables:
+    edges, weights = graph.edge_sets[edge_type], edge_weights(graph, edge_type, name)
+
+    def build() -> indexes.AliasTables:
+        check_offsets(graph, edges)
+        return indexes.alias_tables(edges.offsets, weights)
+
+    return kept(edges, ("alias", name), weights, build)
+
+
+def sources_ascend(graph: Graph, edges: EdgeSet) -> bool:
+    """Whether each node's edges are sorted by source, as an import leaves them."""
+
+    def check() -> bool:
+        check_offsets(graph, edges)
+        return indexes.ascends_in_rows(edges.offsets, edges.sources)
+
+    return kept(edges, "ascending", edges.sources, check)
+
+
+def time_column(graph: Graph, edge_type: str) -> Array | None:
+    """The edges' own times; or else those of the source type's nodes; or None, for edges that are always there."""
+    edges = graph.edge_sets[edge_type]
+    nodes = graph.node_sets[end_types(graph, edges)[0]]
+    column = edge_array(graph, edge_type, TIME) if TIME in edges.columns else nodes.columns.get(TIME)
+    if column is None:
+        return None
+    rows = len(edges.sources) if TIME in edges.columns else nodes.count
+    if not isinstance(column, np.ndarray) or column.shape != (rows,) or column.dtype.kind not in "iufM":
+        raise InputError(
+            f"{graph.name}: the times of {edge_type!r} are not one number or date each. Import them again."
+        )
+    return column
+
+
+def time_order(graph: Graph, edge_type: str, column: Array) -> indexes.TimeOrder:
+    edges = graph.edge_sets[edge_type]
+
+    def build() -> indexes.TimeOrder:
+        check_offsets(graph, edges)
+        times = _ranks(plain_times(column))
+        if column.dtype.kind in "fM":  # An edge whose time is not known may be from the future.
+            times = np.where(np.isnan(column), _LATEST, times) if np.isnan(column).any() else times
+        if TIME not in edges.columns:
+            if not in_range(edges.sources, len(times)):
+                raise damaged(graph, "an edge comes from a node that does not exist")
+            times = times[edges.sources]
+        return indexes.order_by_time(edges.offsets, times)
+
+    return kept(edges, "by time", column, build)
+
+
+def plain_times(times: Array) -> Array:
+    """int64 or float64. Dates become microseconds."""
+    if times.dtype.kind == "M":
+        return np.ascontiguousarray(times, "datetime64[us]").view(np.int64)
+    return np.ascontiguousarray(times, np.float64 if times.dtype.kind == "f" else np.int64)
+
+
+def seed_times(times: ArrayLike, count: int) -> Array:
+    array = np.asarray(times)
+    if array.shape != (count,) or array.dtype.kind not in "iufM":
+        raise InputError(
+            f"times must be a number or a date for each of {count:,} seeds, not {array.dtype} of shape {array.shape}."
+        )
+    if array.dtype.kind in "fM" and np.isnan(array).any():
+        raise InputError(f"seed {int(np.isnan(array).argmax())} has no time. Give each seed one.")
+    return plain_times(array).copy()
+
+
+def time_limits(column: Array, times: Array, strict: bool) -> Array:
+    """For each of `times`, the int64 that the times in `time_order` of the edges before it stay below."""
+    if column.dtype.kind == "f":
+        return _ranks(times.astype(np.float64)) + (not strict)
+    if times.dtype.kind == "f":
+        whole = np.ceil(times) if strict else np.floor(times)
+        times = whole.clip(-(2.0**63), np.nextafter(2.0**63, 0)).astype(np.int64)
+    return times if strict else np.minimum(times, _LATEST - 1) + 1
+
+
+def _ranks(times: Array) -> Array:
+    """int64 that ascend as the times do."""
+    if times.dtype.kind != "f":
+        return times
+    bits = times.view(np.int64)
+    return np.where(bits < 0, -(bits & _LATEST), bits)
