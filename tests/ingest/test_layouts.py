@@ -63,7 +63,7 @@ def test_ogb_adds_reverses_where_its_loader_does(imported, ogb, write, name, sch
         ("raw/edge.csv.gz", "0,1\n0,1.5\n", "line 2, column 2: '1.5' is not a whole number"),
         ("raw/node-feat.csv.gz", "1,2\n", "node-feat.csv.gz: has 1 rows, but there are 5"),
         ("raw/num-node-list.csv.gz", "2\n3\n", "lists 2 graphs"),
-        ("raw/triplet-type-list.csv.gz", "a,b,c\n", "several types"),
+        ("raw/triplet-type-list.csv.gz", "a,b,c\n", "num-node-dict.csv.gz: does not exist"),
         ("split/time/valid.csv.gz", "", "the valid split is empty"),
     ],
 )

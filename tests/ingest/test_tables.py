@@ -189,7 +189,7 @@ def test_a_folder_of_parquet_parts(imported, write):
         ("", {"nodes": "id,label,split\na,0,train\nb,1,tset\n"}, "line 3, column 'split': 'tset' is not a split"),
         ("", {"nodes": "id,label,split\na,0,test\n"}, "column 'split': the train split is empty"),
         ("", {"nodes": "id,label,split\na,0,train\nb,,test\n"}, "test split is empty: none of its nodes has a label"),
-        ("", {"nodes": "id,x,y\na,1,2\nb,3,NaN\n"}, "line 3, column 'y': the value is NaN"),
+        ("", {"nodes": "id,x,y\na,1,2\nb,3,inf\n"}, "line 3, column 'y': the value is infinite"),
         ("", {"nodes": "id,x\na,1\nb,2\nc,3x\n"}, "line 4, column 'x': '3x' is not a number"),
         ("--label x,y", {"nodes": "id,x,y\na,1,2\n"}, "line 2, column 'y': '2' is not 0 or 1"),
         ("", {"edges": ("e.parquet", {"a": [1, None], "b": [1, 2]})}, "row 1 (counted from 0), column 'a': the id is"),

@@ -1,19 +1,20 @@
 """`graphmill import`"""
 
 import argparse
-import codecs
 import math
+from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from graphmill.cli.command import Commands, Result, add_command, size
+from graphmill.ingest.options import Options, parse_delimiter, parse_encoding
 from graphmill.support.errors import InputError
 
 if TYPE_CHECKING:
     from graphmill.ingest.assemble import Parts
-    from graphmill.ingest.options import Options
     from graphmill.ingest.triples.folders import TripleFiles
+    from graphmill.ingest.typed import TypedParts
     from graphmill.ingest.workspace import Workspace
     from graphmill.store import Graph
 
@@ -22,11 +23,13 @@ _TABLES = ("edges", "nodes", "features", "triples")
 _FOR_EDGES = (
     *("nodes", "features", "src", "dst", "id", "label", "node_time"),
     *("feature_columns", "label_separator", "feature_lists"),
+    *("categorical", "edge_id", "edge_label", "edge_split", "edge_features", "bipartite"),
 )
-_FOR_TABLES = ("time", "weight", "header", "no_header", "delimiter", "encoding", "time_format")
+_FOR_TABLES = ("time", "weight")
+_FOR_TEXT = ("header", "no_header", "delimiter", "encoding", "time_format")
 _TRIPLE_FILES = ("valid", "test", "entity_names", "relation_names", "types")
 _FOR_TRIPLES = (*_TRIPLE_FILES, "columns", "numbered", "type_prefix", "quoted")
-_NOT_FOR_TRIPLES = ("undirected", "unlabelled")
+_NOT_FOR_TRIPLES = ("undirected", "unlabelled", "label_kind")
 _OPPOSITES = {"undirected": "directed", "numbered": "named", "quoted": "unquoted"}
 
 
@@ -38,12 +41,14 @@ def register(commands: Commands) -> None:
     source = inputs.add_mutually_exclusive_group(required=True).add_argument
     source("--edges", type=Path, metavar="F", help="a table with a row an edge: text (gzip too), Parquet, .npy, .npz")
     source("--triples", type=Path, metavar="F", help="a knowledge graph: a table of head, relation and tail, or .nt")
-    layouts = "an OGB, GraphBolt or CSC folder, a graph's .npz, or a folder of train, valid and test triples"
+    layouts = "a schema file of typed tables; an OGB, GraphBolt or CSC folder; a graph's .npz; a folder of triples"
     source("--from", type=Path, dest="layout", metavar="PATH", help=layouts)
     source("--dataset", metavar="NAME", help="download a well-known set, such as ogbn-products or FB15k-237")
     add = inputs.add_argument
-    add("--nodes", type=Path, metavar="F", help="a table with a row a node: id, label, split, numeric features")
+    add("--nodes", type=Path, metavar="F", help="a table with a row a node: id, label, split, features")
     add("--features", type=Path, metavar="F", help="rows in the order of --nodes (.npy, .npz), a table by id, or JSON")
+    sides = "the two ends of --edges are different kinds of node, so user 1 is not item 1; you may name them"
+    add("--bipartite", "--two-sided", type=_sides, nargs="?", const=(), metavar="A,B", help=sides)
     add("--mirror", metavar="URL", help="where --dataset downloads from (default: $GRAPHMILL_MIRROR, else its home)")
     add("--sha256", metavar="HEX", help="the digest that the download must have")
 
@@ -62,7 +67,13 @@ def register(commands: Commands) -> None:
     add("--time", metavar="C", help="the time of an edge, of a node, or of both")
     add("--node-time", metavar="C", help="the time of a node, if its column is not the one of --time")
     add("--weight", metavar="C", help="an edge's weight")
-    add("--feature-columns", metavar="C,C...", help="the features (default: every numeric column); '' for none")
+    add("--feature-columns", metavar="C,C...", help="the features (default: numbers and categories); '' for none")
+    add("--categorical", metavar="C,C...", help="categories too, even if numbers or rarely repeated; '' guesses none")
+    add("--edge-label", metavar="C[,C...]", help="an edge's class or number, for `gnn train --task edge`")
+    add("--edge-features", metavar="C,C...", help="an edge's features (default with --edge-label: as for nodes)")
+    add("--edge-split", metavar="C", help="an edge's split, for --task edge and --task link")
+    add("--edge-id", metavar="C", help="what predictions call an edge (default: id, else the number of its row)")
+    add("--encoding-from", type=Path, metavar="RUN", help="make features of the columns as that run or store did")
 
     group = parser.add_argument_group("edges, labels and splits")
     direction = group.add_mutually_exclusive_group().add_argument
@@ -71,6 +82,7 @@ def register(commands: Commands) -> None:
     add = group.add_argument
     add("--duplicates", choices=["keep", "merge"], help="default: merge if --undirected without times or weights")
     add("--self-loops", choices=["keep", "drop"], help="default: keep")
+    add("--label-kind", choices=["classes", "numbers"], help="numbers are for regression (default: by the values)")
     add("--label-separator", type=_text, metavar="S", help="the label lists several classes, with S between them")
     add("--unlabelled", "--unlabeled", metavar="TEXT", help="a label that means none, as a blank does")
     add("--split-fractions", type=_fractions, metavar="A,B,C", help="at random or by time (default 0.8,0.1,0.1)")
@@ -79,8 +91,18 @@ def register(commands: Commands) -> None:
     for flag, meaning in (("--header", "names the columns"), ("--no-header", "is data")):
         text = f"the first row {meaning} in these of {','.join(_TABLES)} (default: all)"
         add(flag, type=_tables, nargs="?", const=_TABLES, metavar="TABLES", help=text)
-    add("--delimiter", type=_delimiter, metavar="CHAR", help="between the fields of text tables; or 'tab', 'space'")
-    add("--encoding", type=_encoding, metavar="NAME", help="of text files, such as cp1252 (default: UTF-8)")
+    add(
+        "--delimiter",
+        type=_flag_type(parse_delimiter),
+        metavar="CHAR",
+        help="between the fields of text tables; or 'tab', 'space'",
+    )
+    add(
+        "--encoding",
+        type=_flag_type(parse_encoding),
+        metavar="NAME",
+        help="of text files, such as cp1252 (default: UTF-8)",
+    )
     add("--time-format", metavar="FORMAT", help="such as %%d/%%m/%%Y")
     add("--feature-lists", choices=["vectors", "indices"], help="what the lists of a JSON feature file hold")
 
@@ -113,8 +135,7 @@ def add_store_flags(parser: argparse.ArgumentParser, default_memory: str) -> Non
 
 
 def run(args: argparse.Namespace) -> Result:
-    from graphmill.ingest.assemble import assemble
-    from graphmill.ingest.options import Options
+    from graphmill.ingest.typed import assemble_any
     from graphmill.ingest.workspace import write_store
 
     files = _triple_files(args)
@@ -126,7 +147,7 @@ def run(args: argparse.Namespace) -> Result:
     def build(workspace: "Workspace") -> "Graph":
         if triples:
             return _read_triples(args, files, options, workspace)
-        return assemble(_read(args, options, workspace), options, workspace)
+        return assemble_any(_read(args, options, workspace), options, workspace)
 
     write_store(args.store, build, memory=args.memory, force=args.force)
     return describe_new_store(args.store)
@@ -141,9 +162,16 @@ def describe_new_store(path: Path) -> Result:
 
 
 def _refuse_other_flags(args: argparse.Namespace, triples: bool) -> None:
+    from graphmill.ingest.layouts import find_schema
+
     edges = args.edges is not None
     missing = args.layout is not None and not args.layout.exists()  # Its reader says so.
+    schema = args.layout is not None and not triples and find_schema(args.layout) is not None
+    if args.bipartite is not None and (args.nodes or args.features):
+        raise InputError("--bipartite: takes one table. List tables of nodes in a schema file, and give it to --from.")
     for names, applies, inputs in (
+        (_FOR_TEXT, edges or triples or missing or schema, "--edges, with a schema or with triples"),
+        (("encoding_from",), edges or missing or schema, "--edges or with a schema"),
         (_FOR_EDGES, edges, "--edges"),
         (_FOR_TABLES, edges or triples or missing, "--edges or with triples"),
         (_FOR_TRIPLES, triples or missing, "--triples, or with a folder or data set of triples"),
@@ -171,7 +199,7 @@ def _triple_files(args: argparse.Namespace) -> "TripleFiles | None":
 
 
 def _read_triples(
-    args: argparse.Namespace, files: "TripleFiles | None", options: "Options", workspace: "Workspace"
+    args: argparse.Namespace, files: "TripleFiles | None", options: Options, workspace: "Workspace"
 ) -> "Graph":
     from graphmill.ingest.triples.files import read_files
     from graphmill.ingest.triples.folders import find_triples
@@ -188,7 +216,11 @@ def _read_triples(
     return read_files(replace(files, **named), options, workspace)
 
 
-def _read(args: argparse.Namespace, options: "Options", workspace: "Workspace") -> "Parts":
+def _read(args: argparse.Namespace, options: Options, workspace: "Workspace") -> "Parts | TypedParts":
+    if args.bipartite is not None:
+        from graphmill.ingest.schema import read_two_sided
+
+        return read_two_sided(args.edges, args.bipartite, options, workspace)
     if args.edges:
         from graphmill.ingest.tabular import read_tables
 
@@ -219,20 +251,21 @@ def _tables(text: str) -> tuple[str, ...]:
     return tuple(text.split(","))
 
 
-def _delimiter(text: str) -> str:
-    text = {"tab": "\t", "\\t": "\t", "space": " "}.get(text, text)
-    if len(text) != 1 or not text.isascii() or text in '\0\r\n"':
-        raise argparse.ArgumentTypeError(f"{text!r} is not one ASCII character, 'tab' or 'space'")
-    return text
+def _flag_type(parse: Callable[[str], str]) -> Callable[[str], str]:
+    def checked(text: str) -> str:
+        try:
+            return parse(text)
+        except InputError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return checked
 
 
-def _encoding(text: str) -> str:
-    try:
-        "".encode(text)
-        b"\0\0\0\0".decode(text, "ignore")
-    except (LookupError, ValueError):
-        raise argparse.ArgumentTypeError(f"{text!r} is not an encoding, such as cp1252 or utf-16") from None
-    return codecs.lookup(text).name
+def _sides(text: str) -> tuple[str, ...]:
+    sides = tuple(name.strip() for name in text.split(","))
+    if len(sides) != 2 or sides[0] == sides[1]:
+        raise argparse.ArgumentTypeError(f"{text!r} is not two different names, such as user,item")
+    return sides
 
 
 def _text(text: str) -> str:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from graphmill.ingest.assemble import Parts, assemble, numbered_edges
 from graphmill.ingest.edges import MAX_NODES
 from graphmill.ingest.features import FeatureRows, check_length, dense_rows
-from graphmill.ingest.labels import labels_from_array
+from graphmill.ingest.labels import read_labels
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import splits_from_arrays
 from graphmill.ingest.workspace import Array, Workspace
@@ -32,6 +32,7 @@ def from_arrays(
     ids: ArrayLike | None = None,
     undirected: bool = False,
     seed: int = 0,
+    label_kind: Literal["classes", "numbers"] | None = None,
 ) -> Graph:
     """Make a graph in memory, whose edge i goes from node `src[i]` to node `dst[i]`. Nodes are numbered from 0.
 
@@ -45,14 +46,21 @@ def from_arrays(
             split 80/10/10 at random, by `seed`.
         ids: What predictions call each node: distinct integers or strings.
         undirected: Add the reverse of each edge, and store repeats once.
+        label_kind: "numbers" makes the labels those of a regression, as many different fractions do unasked.
     """
+    if label_kind not in (None, "classes", "numbers"):
+        raise InputError(f"{_WHERE}: label_kind is {label_kind!r}. Give 'classes' or 'numbers'.")
     sources, targets = _array(src, "src"), _array(dst, "dst")
     if sources.ndim != 1 or targets.ndim != 1:
         raise InputError(
             f"{_WHERE}: src and dst have shapes {sources.shape} and {targets.shape}. Give two flat arrays."
         )
     rows = None if features is None else _feature_rows(features)
-    classes = None if labels is None else labels_from_array(_array(labels, "labels"), f"{_WHERE}, labels")
+    classes = (
+        None
+        if labels is None
+        else read_labels(_array(labels, "labels"), f"{_WHERE}, labels", Options(label_kind=label_kind))
+    )
     names = None if ids is None else node_names(_array(ids, "ids"), f"{_WHERE}, ids")
     given = {"features": None if rows is None else rows.matrix, "labels": classes, "ids": names}
     lengths = {name: len(value) for name, value in given.items() if value is not None}

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from graphmill.ingest.edge_examples import EdgeExamples
 from graphmill.ingest.edges import EdgeRules, build_edges, check_node_count
+from graphmill.ingest.encoding import Encoding, Encodings
 from graphmill.ingest.features import FeatureRows, build_features, check_length
-from graphmill.ingest.labels import known
+from graphmill.ingest.labels import Labels, known
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import BY_TIME, GivenSplits, build_splits
 from graphmill.ingest.spool import EdgeBatch
@@ -36,16 +38,33 @@ class Parts:
     edges: Iterable[EdgeBatch]
     ids: Names | None = None
     features: FeatureRows | None = None
-    labels: Categories | None = None
+    labels: Labels | None = None
     splits: GivenSplits | None = None
     times: Array | None = None  # [nodes]
     columns: dict[str, Array] = field(default_factory=dict)  # further columns of the nodes
     relations: Names | None = None  # what the numbers in the edges' RELATION column stand for
     mirrored: bool = False  # The layout lists each edge once, and its own loader adds the reverses.
+    encoding: Encoding | None = None  # of the features, if they were a table's columns
+    examples: EdgeExamples | None = None
 
 
 def assemble(parts: Parts, options: Options, workspace: Workspace) -> Graph:
     """Nodes come first: their faults are found in moments, and the edges may take minutes."""
+    nodes = assemble_nodes(parts, options, workspace)
+    edges = build_edges(parts.edges, nodes.count, EdgeRules.of(options, parts.mirrored), workspace)
+    if parts.relations is not None and isinstance(codes := edges.columns.get(RELATION), np.ndarray):
+        edges.columns[RELATION] = Categories(codes, parts.relations)
+    encodings = Encodings({NODE: parts.encoding} if parts.encoding else {})
+    if parts.examples:
+        encodings.edges = parts.examples.attach(EDGE, edges, workspace)
+    workspace.report.update(encodings.entry())
+    split_by_edge_times(parts, nodes, [edges], options, workspace)
+    if not edges.undirected and options.undirected is None:
+        log.info("the edges are directed: a node hears only from the sources of its edges. --undirected adds reverses")
+    return Graph({NODE: nodes}, {EDGE: edges})
+
+
+def assemble_nodes(parts: Parts, options: Options, workspace: Workspace) -> NodeSet:
     count = parts.num_nodes
     if count == 0:
         raise InputError(f"{parts.where}: has no nodes and no edges. Check that this is the right input.")
@@ -63,35 +82,47 @@ def assemble(parts: Parts, options: Options, workspace: Workspace) -> Graph:
         if not labelled.any():
             raise InputError(f"{parts.where}: every label is blank. Fill some in, or name another column with --label.")
         workspace.count("nodes_without_labels", count - np.count_nonzero(labelled), "nodes without a label")
-    edge_times = options.split == BY_TIME and parts.times is None and parts.splits is None
-    splits = {} if edge_times else build_splits(parts.splits, labelled, parts.times, options, workspace)
+    later = _dated_by_edges(parts, options)
+    splits = {} if later else build_splits(parts.splits, labelled, parts.times, options, workspace)
     if parts.features is not None:
         if parts.features.nodes is None:
             check_length(len(parts.features.matrix), parts.features.where, count, parts.where)
         columns[FEATURES] = build_features(parts.features, count, workspace)
     else:
         log.info("the nodes have no features")
-    edges = build_edges(parts.edges, count, EdgeRules.of(options, parts.mirrored), workspace)
-    if parts.relations is not None and isinstance(codes := edges.columns.get(RELATION), np.ndarray):
-        edges.columns[RELATION] = Categories(codes, parts.relations)
-    if edge_times:
-        splits = build_splits(None, labelled, _first_edge_times(edges, workspace), options, workspace)
-    if not edges.undirected and options.undirected is None:
-        log.info("the edges are directed: a node hears only from the sources of its edges. --undirected adds reverses")
-    return Graph({NODE: NodeSet(count, parts.ids, dict(sorted(columns.items())), splits)}, {EDGE: edges})
+    return NodeSet(count, parts.ids, dict(sorted(columns.items())), splits)
+
+
+def split_by_edge_times(
+    parts: Parts, nodes: NodeSet, edge_sets: list[EdgeSet], options: Options, workspace: Workspace, kind: str = NODE
+) -> None:
+    """Fill in the splits that had to wait for the edges. `kind` is the nodes' type."""
+    if _dated_by_edges(parts, options) and parts.labels is not None:
+        times = _first_edge_times(edge_sets, kind, nodes.count, workspace)
+        nodes.splits.update(build_splits(None, known(parts.labels), times, options, workspace))
+
+
+def _dated_by_edges(parts: Parts, options: Options) -> bool:
+    return options.split == BY_TIME and parts.times is None and parts.splits is None
 
 
 def numbered_edges(
-    src: Array, dst: Array, num_nodes: int, where: str, workspace: Workspace, columns: dict[str, Array] | None = None
+    src: Array,
+    dst: Array,
+    num_nodes: int | tuple[int, int],
+    where: str,
+    workspace: Workspace,
+    columns: dict[str, Array] | None = None,
 ) -> Iterator[EdgeBatch]:
-    """Batches from arrays of node numbers, which may be mapped."""
+    """Batches from arrays of node numbers, which may be mapped. Sources and targets may have a count each."""
+    counts = num_nodes if isinstance(num_nodes, tuple) else (num_nodes, num_nodes)
     columns = {name: _storable(column, name, where) for name, column in (columns or {}).items()}
     for name, column in {"targets": dst, **columns}.items():
         if len(column) != len(src):
             raise InputError(f"{where}: has {len(src):,} sources and {len(column):,} {name}. Give one for each edge.")
     for start, piece in workspace.pieces(src):
         span = slice(start, start + len(piece))
-        ends = (node_numbers(end, num_nodes, where, start) for end in (piece, dst[span]))
+        ends = (node_numbers(end, count, where, start) for end, count in zip((piece, dst[span]), counts, strict=True))
         batch = EdgeBatch(next(ends), next(ends), {name: column[span] for name, column in columns.items()})
         if workspace.writer:  # A view would keep its file's pages resident.
             batch = EdgeBatch(batch.src.copy(), batch.dst.copy(), {k: v.copy() for k, v in batch.columns.items()})
@@ -118,14 +149,18 @@ def _storable(column: Array, name: str, where: str) -> Array:
     return column
 
 
-def _first_edge_times(edges: EdgeSet, workspace: Workspace) -> Array | None:
+def _first_edge_times(edge_sets: list[EdgeSet], kind: str, count: int, workspace: Workspace) -> Array | None:
     """When each node first has an edge, as floats, with NaN for never."""
-    times = edges.columns.get(TIME)
-    if not isinstance(times, np.ndarray) or times.ndim != 1:
-        return None
-    first = np.full(len(edges.offsets) - 1, np.inf)
-    for start, piece in workspace.pieces(times):
-        rows = np.arange(start, start + len(piece))
-        for ends in (workspace.take(edges.sources, rows), np.searchsorted(edges.offsets, rows, "right") - 1):
-            np.minimum.at(first, ends, piece.astype(np.float64))
-    return np.where(np.isinf(first), np.nan, first)
+    first, timed = np.full(count, np.inf), False
+    for edges in edge_sets:
+        times = edges.columns.get(TIME)
+        if not isinstance(times, np.ndarray) or times.ndim != 1:
+            continue
+        timed = True
+        for start, piece in workspace.pieces(times):
+            rows = np.arange(start, start + len(piece))
+            if edges.source_type == kind:
+                np.minimum.at(first, workspace.take(edges.sources, rows), piece.astype(np.float64))
+            if edges.target_type == kind:
+                np.minimum.at(first, np.searchsorted(edges.offsets, rows, "right") - 1, piece.astype(np.float64))
+    return np.where(np.isinf(first), np.nan, first) if timed else None

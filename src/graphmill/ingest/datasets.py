@@ -10,8 +10,10 @@ from urllib.parse import urlsplit
 from graphmill.ingest.assemble import Parts
 from graphmill.ingest.download import check_zip, discard, download, sha256_of, unpack
 from graphmill.ingest.layouts.ogb import read_ogb
+from graphmill.ingest.layouts.ogb_typed import is_typed, read_typed_ogb
 from graphmill.ingest.options import Options
 from graphmill.ingest.tables.table import plain
+from graphmill.ingest.typed import TypedParts
 from graphmill.ingest.workspace import Workspace, log
 from graphmill.support.errors import InputError, suggest
 from graphmill.support.files import sync, write_atomically
@@ -42,6 +44,7 @@ DATASETS = {
     # OGB publishes no digests. This is the one on which several unrelated public projects agree.
     "ogbn-arxiv": Dataset("nodeproppred/arxiv.zip", "49f85c801589ecdcc52cfaca99693aaea7b8af16a9ac3f41dd85a5f3193fe276"),
     "ogbn-products": Dataset("nodeproppred/products.zip"),
+    "ogbn-mag": Dataset("nodeproppred/mag.zip"),
     "ogbn-proteins": Dataset("nodeproppred/proteins.zip"),
     "ogbn-papers100M": Dataset("nodeproppred/papers100M-bin.zip"),
     "ogbl-ddi": Dataset("linkproppred/ddi.zip"),
@@ -49,7 +52,9 @@ DATASETS = {
 }
 
 
-def read_dataset(name: str, mirror: str | None, sha256: str | None, options: Options, workspace: Workspace) -> Parts:
+def read_dataset(
+    name: str, mirror: str | None, sha256: str | None, options: Options, workspace: Workspace
+) -> Parts | TypedParts:
     """One of OGB's sets."""
     name = known_name(name)
     folder = workspace.scratch_file().with_name(name)
@@ -60,6 +65,8 @@ def read_dataset(name: str, mirror: str | None, sha256: str | None, options: Opt
     if raw is None:
         raise InputError(f"{archive}: has no raw/ folder, so it is not {name}. Delete it, and check --mirror.")
     workspace.report["dataset"] = {"name": name, "sha256": digest}
+    if is_typed(raw.parent):
+        return read_typed_ogb(raw.parent, options, workspace)
     return read_ogb(raw.parent, options, workspace, name)
 
 

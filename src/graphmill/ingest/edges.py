@@ -18,6 +18,8 @@ from graphmill.support.errors import InputError
 from graphmill.support.memory import machine_memory
 
 MAX_NODES = 2**31 - 1
+# Columns of edges that are examples in their own right: the row of the user's table, its id, and its split.
+ROW, EDGE_ID, EDGE_SPLIT = "row", "id", "split"
 
 _NODE_BYTES = 24
 _SLICE_EDGES = 1 << 22
@@ -30,6 +32,7 @@ class EdgeRules:
     drop_loops: bool = False
     mirror_loops: bool = False  # A mirrored self-loop is stored twice, as OGB's loader has it.
     triples: bool = False  # Edges repeat only if their relations and times, the first columns, are the same too.
+    two_sided: bool = False  # Sources and targets are of different types, so equal numbers are no loop.
 
     @classmethod
     def of(cls, options: Options, mirrored_by_layout: bool = False) -> EdgeRules:
@@ -63,7 +66,14 @@ def _directed(batches: Iterable[EdgeBatch], mirror: bool) -> Iterator[EdgeBatch]
     for batch in batches:
         yield batch
         if mirror:
-            yield EdgeBatch(batch.dst, batch.src, batch.columns)
+            yield EdgeBatch(batch.dst, batch.src, _mirrored_columns(batch))
+
+
+def _mirrored_columns(batch: EdgeBatch) -> dict[str, Array]:
+    """The copy of row r is row ~r, so that it can be told from the edge that the user gave."""
+    if ROW not in batch.columns:
+        return batch.columns
+    return batch.columns | {ROW: np.where(batch.src == batch.dst, batch.columns[ROW], ~batch.columns[ROW])}
 
 
 class _Collector:
@@ -104,6 +114,8 @@ class _Collector:
         rules = self._rules
         marks, balance = mark_edges(edges.offsets, edges.sources, edges.first_target)
         self._balance += balance
+        if rules.two_sided:
+            marks &= ~np.uint8(LOOP)
         degrees = self._offsets[edges.first_target + 1 :][: len(edges.offsets) - 1]
         degrees += np.diff(edges.offsets)
         if not (marks & (REPEAT | LOOP)).any():
@@ -141,7 +153,7 @@ class _Collector:
         undirected = rules.mirror or (distinct and not self._columns and self._balance % 2**64 == 0)
         columns: dict[str, Column] = {name: column.finish() for name, column in self._columns.items()}
         offsets = np.cumsum(self._offsets, out=self._offsets)
-        return EdgeSet(offsets, self._sources.finish(), columns, undirected=undirected)
+        return EdgeSet(offsets, self._sources.finish(), columns, undirected=undirected and not rules.two_sided)
 
 
 def _order_repeats(columns: list[Array], repeats: Array) -> None:

@@ -7,8 +7,8 @@ import numpy as np
 from graphmill.ingest.array_files import NamedArrays, load_npy, read_feature_arrays
 from graphmill.ingest.features import FeatureRows, dense_rows
 from graphmill.ingest.json_features import is_json, read_json_features
-from graphmill.ingest.node_table import choose_features
 from graphmill.ingest.options import Options
+from graphmill.ingest.table_features import choose_columns, column_list
 from graphmill.ingest.tables import Batch, Table, file_format, open_table, values
 from graphmill.ingest.tables.table import ID_NAMES, LABEL_NAMES, SPLIT_NAMES, plain
 from graphmill.ingest.vocabulary import Vocabulary
@@ -67,7 +67,10 @@ class FeatureFile:
         named = {plain(name) for flag in (options.label, options.split) if flag for name in flag.split(",")}
         telling = {*LABEL_NAMES, *SPLIT_NAMES, *(name for name in named if not name.isdigit())}
         taken = {column for column, name in enumerate(table.names) if plain(name) in telling or column == key}
-        columns = choose_features(table, options, taken)
+        if options.feature_columns is None:
+            columns = choose_columns(table, None, "--feature-columns", "", taken, None).numeric
+        else:
+            columns = column_list(table, options.feature_columns, "--feature-columns")
         if not columns:
             raise InputError(f"{table.path}: has no numeric columns beside the id. Give each feature a column.")
         return columns

@@ -64,6 +64,16 @@ def build_features(rows: FeatureRows, num_nodes: int, workspace: Workspace) -> A
     return result.finish()
 
 
+def take_dense(matrix: Array | SparseMatrix, rows: Array, workspace: Workspace) -> Array:
+    """`matrix[rows]`, a piece at a time."""
+    if isinstance(matrix, SparseMatrix):
+        return _densify(_sparse_pieces(matrix, rows, matrix.width, workspace), matrix.width, workspace)
+    result = workspace.new_array(np.float32, matrix.shape[1:])
+    for piece in _gather(matrix, rows, workspace):
+        result.append(piece)
+    return result.finish()
+
+
 def as_float32(values: Array, place: Callable[[int], str]) -> Array:
     """Refuse what is not finite in 32 bits. `place` names a position in the flattened values."""
     with np.errstate(over="ignore"):

@@ -1,16 +1,23 @@
-"""Labels, as text or as arrays, to `Categories`."""
+"""Labels, as text or as arrays, to `Categories` or to numbers."""
 
 import re
 import unicodedata
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 
+from graphmill.ingest.features import as_float32
+from graphmill.ingest.options import Options
 from graphmill.ingest.workspace import Array, log
 from graphmill.store import Categories, Names, Text
 from graphmill.support.errors import InputError
 
+Labels: TypeAlias = Categories | Array
+"""Classes, or numbers for regression: float32 [rows], with NaN for not known."""
+
 MAX_CLASSES = 100_000
+MANY_VALUES = 20  # With more than this, fractions among them, labels are measurements and not classes.
 MAX_LABEL_CELLS = 1 << 33  # nodes x classes, where a node may have several
 
 NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
@@ -25,8 +32,10 @@ def names_of(texts: Sequence[str]) -> Names:
     return Text.of(texts)
 
 
-def known(labels: Categories) -> Array:
+def known(labels: Labels) -> Array:
     """The mask of the labelled nodes."""
+    if not isinstance(labels, Categories):
+        return np.asarray(~np.isnan(labels))
     mask: Array = labels.codes >= 0 if labels.codes.ndim == 1 else labels.codes.max(axis=1, initial=-1) >= 0
     return mask
 
@@ -35,7 +44,7 @@ def check_classes(count: int, where: str) -> None:
     if count > MAX_CLASSES:
         raise InputError(
             f"{where}: has more than {MAX_CLASSES:,} different labels, which is the limit. "
-            "Check that this is the label, and put numbers into classes first."
+            "Check that this is the label. For regression, add --label-kind numbers."
         )
 
 
@@ -79,6 +88,32 @@ def labels_from_texts(
             table[row] = 0
             table[row, [number[name] for name in names if name]] = 1
     return Categories(table[codes], names_of(classes))
+
+
+def are_measurements(numbers: Array) -> bool:
+    distinct = np.unique(numbers[np.isfinite(numbers)])
+    return len(distinct) > MANY_VALUES and bool((distinct != np.floor(distinct)).any())
+
+
+def read_labels(array: Array, where: str, options: Options) -> Labels:
+    """Classes or numbers, as --label-kind says or as the values suggest."""
+    flat = array[:, 0] if array.shape[1:] == (1,) else array
+    guessed = options.label_kind is None and flat.ndim == 1 and flat.dtype.kind == "f" and are_measurements(flat)
+    if not (guessed or options.label_kind == "numbers"):
+        return labels_from_array(array, where, options.unlabelled)
+    if flat.ndim != 1 or flat.dtype.kind not in "biuf":
+        raise InputError(f"{where}: is {array.dtype} of shape {array.shape}. For regression, give a number a row.")
+    missing = flat != flat
+    numbers = as_float32(np.where(missing, 0, flat), lambda row: f"{where}, row {row} (counted from 0)")
+    return np.where(missing, np.float32("nan"), numbers)
+
+
+def spread_labels(labels: Labels, rows: Array, count: int) -> Labels:
+    """Labels for `count` rows, of which only `rows` have one."""
+    given = labels.codes if isinstance(labels, Categories) else labels
+    spread = np.full((count, *given.shape[1:]), -1 if isinstance(labels, Categories) else np.nan, given.dtype)
+    spread[rows] = given
+    return Categories(spread, labels.names) if isinstance(labels, Categories) else spread
 
 
 def labels_from_array(array: Array, where: str, unlabelled: str | None = None) -> Categories:
@@ -126,5 +161,8 @@ def _label_text(value: object, where: str) -> str:
     if value != value:
         return ""
     if not value.is_integer():
-        raise InputError(f"{where}: holds {value}, and labels are classes, not measurements. Put them into classes.")
+        raise InputError(
+            f"{where}: holds {value}, and these labels are classes, not measurements. "
+            "For regression, give the label kind 'numbers'."
+        )
     return str(int(value))

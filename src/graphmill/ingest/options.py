@@ -1,7 +1,11 @@
 """What the flags of `graphmill import` ask for."""
 
+import codecs
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
+
+from graphmill.support.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +21,12 @@ class Options:
     node_time: str | None = None
     weight: str | None = None
     feature_columns: str | None = None
+    categorical: str | None = None
+    edge_id: str | None = None
+    edge_label: str | None = None
+    edge_split: str | None = None
+    edge_features: str | None = None
+    encoding_from: Path | None = None
     # Edges.
     undirected: bool | None = None
     duplicates: Literal["keep", "merge"] | None = None
@@ -28,6 +38,7 @@ class Options:
     quoted: bool | None = None
     verbatim: bool = False  # No flag: each line is a triple, as DGL-KE has it, and nothing is guessed.
     # Labels and splits.
+    label_kind: Literal["classes", "numbers"] | None = None
     label_separator: str | None = None
     unlabelled: str | None = None
     split: str | None = None
@@ -40,3 +51,20 @@ class Options:
     encoding: str | None = None
     time_format: str | None = None
     feature_lists: Literal["vectors", "indices"] | None = None
+    expected: tuple[str, ...] = ()  # No flag: further names that show a first row to be the header.
+
+
+def parse_delimiter(text: str) -> str:
+    text = {"tab": "\t", "\\t": "\t", "space": " "}.get(text, text)
+    if len(text) != 1 or not text.isascii() or text in '\0\r\n"':
+        raise InputError(f"{text!r} is not one ASCII character, 'tab' or 'space'")
+    return text
+
+
+def parse_encoding(text: str) -> str:
+    try:
+        "".encode(text)
+        b"\0\0\0\0".decode(text, "ignore")
+    except (LookupError, ValueError):
+        raise InputError(f"{text!r} is not an encoding, such as cp1252 or utf-16") from None
+    return codecs.lookup(text).name

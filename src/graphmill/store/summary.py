@@ -55,7 +55,7 @@ def summarise_store(path: Path) -> dict[str, Any]:
             }
             for name, edges in graph.edge_sets.items()
         },
-        "report": read_manifest(path).report,
+        "report": {key: value for key, value in read_manifest(path).report.items() if key != "encoding"},
     }
 
 

@@ -2,26 +2,25 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
-import yaml
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from graphmill.ingest.array_files import FEATURE_NAMES, load_npy
 from graphmill.ingest.assemble import Parts, numbered_edges
 from graphmill.ingest.features import check_length, dense_rows
-from graphmill.ingest.labels import labels_from_array
+from graphmill.ingest.labels import read_labels, spread_labels
 from graphmill.ingest.layouts.bare_csv import read_integers
+from graphmill.ingest.layouts.metadata import read_metadata
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import BY_TIME, RANDOM, SPLITS, splits_from_arrays
 from graphmill.ingest.spool import EdgeBatch
+from graphmill.ingest.typed import Relation, TypedParts, check_types
 from graphmill.ingest.workspace import Array, Workspace, log
-from graphmill.store import RELATION, Categories, Text
+from graphmill.store import RELATION, Text
 from graphmill.support.errors import InputError, suggest
-
-_MAX_METADATA_BYTES = 1 << 20
 
 
 class _File(Struct, kw_only=True):
@@ -33,7 +32,8 @@ class _File(Struct, kw_only=True):
 
 
 class _Nodes(Struct):
-    num: int
+    num: Annotated[int, Meta(ge=0)]
+    type: str | None = None
 
 
 class _Graph(Struct):
@@ -44,6 +44,7 @@ class _Graph(Struct):
 
 class _Set(Struct):
     data: list[_File]
+    type: str | None = None
 
 
 class _Task(Struct):
@@ -59,13 +60,13 @@ class _Metadata(Struct):
     tasks: list[_Task] | None = None
 
 
-def read_graphbolt(path: Path, options: Options, workspace: Workspace) -> Parts:
+def read_graphbolt(path: Path, options: Options, workspace: Workspace) -> Parts | TypedParts:
     metadata = _read_metadata(path)
     graph, root = metadata.graph, path.parent
-    if len(graph.nodes) != 1 or graph.nodes[0].num < 0:
-        raise InputError(f"{path}, graph.nodes: lists {len(graph.nodes)} node types. Import takes the count of one.")
-    count = graph.nodes[0].num
     attached = [*(graph.feature_data or ()), *(metadata.feature_data or ())]
+    if len(graph.nodes) != 1:
+        return _read_typed(path, metadata, attached, options, workspace)
+    count = graph.nodes[0].num
     relations = sorted(graph.edges, key=lambda edges: edges.type or "")
     edge_files = [file for file in attached if file.domain == "edge"]
     parts = Parts(str(path), count, _edges(root, relations, edge_files, count, workspace))
@@ -74,35 +75,64 @@ def read_graphbolt(path: Path, options: Options, workspace: Workspace) -> Parts:
             raise InputError(f"{path}: has several edge types, which --duplicates merge would mix. Leave it out.")
         parts.relations = Text.of(edges.type or "" for edges in relations)
         log.info(f"{path}: its {len(relations)} edge types become one, with the column {RELATION!r}")
+    _read_columns(path, [file for file in attached if file.domain == "node"], parts, options)
+    _read_task(path, metadata.tasks or [], {None: parts}, options)
+    return parts
 
-    files = {str(file.name): file for file in attached if file.domain == "node"}
+
+def _read_typed(
+    path: Path, metadata: _Metadata, attached: list[_File], options: Options, workspace: Workspace
+) -> TypedParts:
+    counts = {nodes.type or "": nodes.num for nodes in metadata.graph.nodes}
+    names = [(edges.type or "").split(":") for edges in metadata.graph.edges]
+    if len(counts) != len(metadata.graph.nodes) or "" in counts or any(len(name) != 3 for name in names):
+        raise InputError(
+            f"{path}, graph: lists {len(metadata.graph.nodes)} node types, so each needs a 'type' of its own, and "
+            "each list of edges one such as user:likes:item. Add them."
+        )
+    triplets = [(name[0], name[1], name[2]) for name in names]
+    check_types(str(path), counts, triplets)
+    known = {"node": list(counts), "edge": [":".join(name) for name in names]}
+    for file in attached:
+        if file.domain in known and file.type not in known[file.domain]:
+            remedy = suggest(str(file.type), known[file.domain])
+            raise InputError(
+                f"{path}: the feature {file.name!r} has the type {file.type!r}, which is not known. {remedy}"
+            )
+    parts = TypedParts(str(path), {name: Parts(f"{path}, type {name!r}", n, ()) for name, n in counts.items()}, [])
+    for name, nodes in parts.nodes.items():
+        _read_columns(path, [file for file in attached if file.domain == "node" and file.type == name], nodes, options)
+    for edges, (source, relation, target) in zip(metadata.graph.edges, triplets, strict=True):
+        files = [file for file in attached if file.domain == "edge" and file.type == edges.type]
+        batches = _edges(path.parent, [edges], files, (counts[source], counts[target]), workspace)
+        parts.relations.append(Relation(source, relation, target, batches, options))
+    _read_task(path, metadata.tasks or [], dict(parts.nodes.items()), options)
+    return parts
+
+
+def _read_columns(path: Path, attached: list[_File], parts: Parts, options: Options) -> None:
+    root, count, files = path.parent, parts.num_nodes, {str(file.name): file for file in attached}
     for name, file in files.items():
         parts.columns[name] = _column(_load(root, file))
         check_length(len(parts.columns[name]), str(root / file.path), count, str(path))
     if name := next((name for name in ("label", "labels") if name in files), ""):
-        parts.labels = labels_from_array(parts.columns.pop(name), str(root / files[name].path), options.unlabelled)
+        parts.labels = read_labels(parts.columns.pop(name), str(root / files[name].path), options)
     matrices = [name for name, column in parts.columns.items() if column.ndim == 2]
     if name := next((name for name in (*FEATURE_NAMES, *matrices) if name in parts.columns), ""):
         parts.features = dense_rows(parts.columns.pop(name), str(root / files[name].path))
         if parts.columns:
             log.info(f"{path}: {name!r} are the features; {', '.join(map(repr, parts.columns))} are stored beside them")
-    _read_task(path, metadata.tasks or [], parts, options)
-    return parts
 
 
 def _read_metadata(path: Path) -> _Metadata:
-    if path.stat().st_size > _MAX_METADATA_BYTES:
-        raise InputError(f"{path}: is over {_MAX_METADATA_BYTES >> 20} MiB, too large for metadata. Check the path.")
+    document = read_metadata(path)
     try:
-        document = yaml.safe_load(path.read_bytes())
         if isinstance(document, dict) and "graph_topology" in document and "graph" not in document:
             raise InputError(
                 f"{path}: describes a preprocessed graph, which is a pickle, and graphmill never loads those. "
                 "Import the original folder, the one above 'preprocessed'."
             )
         return msgspec.convert(document, _Metadata, strict=False)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{path}: is not valid YAML: {' '.join(str(error).split())}. Correct it.") from error
     except msgspec.ValidationError as error:
         raise InputError(f"{path}: is not GraphBolt's metadata: {error}. Correct that entry.") from error
 
@@ -122,7 +152,7 @@ def _column(array: Array) -> Array:
 
 
 def _edges(
-    root: Path, relations: list[_File], files: list[_File], num_nodes: int, workspace: Workspace
+    root: Path, relations: list[_File], files: list[_File], num_nodes: int | tuple[int, int], workspace: Workspace
 ) -> Iterator[EdgeBatch]:
     attached = [
         {str(file.name): _column(_load(root, file)) for file in files if len(relations) == 1 or file.type == edges.type}
@@ -146,19 +176,27 @@ def _edges(
             yield batch
 
 
-def _read_task(path: Path, tasks: list[_Task], parts: Parts, options: Options) -> None:
-    """The splits and labels of the first task on nodes, or of the one that --split names."""
+def _read_task(path: Path, tasks: list[_Task], types: dict[str | None, Parts], options: Options) -> None:
+    """The splits and labels of the first task on nodes, or of the one that --split names. None is any type."""
     rule = options.split in (RANDOM, BY_TIME)
     if options.split is not None and not rule:
         names = [task.name for task in tasks if isinstance(task.name, str)]
         tasks = [task for task in tasks if task.name == options.split]
         if not tasks:
             raise InputError(f"{path}: has no task {options.split!r}. {suggest(options.split, [*names, RANDOM])}")
-    sets = next(filter(None, (_node_sets(path.parent, task) for task in tasks)), None)
-    if sets is None:
-        if tasks:
-            log.warning(f"{path}: has no task on nodes. Sets of links are left out")
-        return
+    for task in tasks:
+        found = {kind: sets for kind in types if (sets := _node_sets(path.parent, task, kind))}
+        for kind, sets in found.items():
+            _apply_sets(path, sets, types[kind], rule, options)
+        if found:
+            return
+    if tasks:
+        log.warning(f"{path}: has no task on nodes. Sets of links are left out")
+
+
+def _apply_sets(
+    path: Path, sets: dict[str, tuple[Array, Array | None]], parts: Parts, rule: bool, options: Options
+) -> None:
     splits = splits_from_arrays({name: seeds for name, (seeds, _) in sets.items()}, parts.num_nodes, str(path))
     parts.splits = None if rule else splits
     labelled = [(seeds, labels) for seeds, labels in sets.values() if labels is not None and len(seeds)]
@@ -166,19 +204,17 @@ def _read_task(path: Path, tasks: list[_Task], parts: Parts, options: Options) -
         if len({labels.shape[1:] for _, labels in labelled}) > 1:
             raise InputError(f"{path}: the labels of its sets differ in shape. Save them all in one form.")
         seeds, labels = map(np.concatenate, zip(*labelled, strict=True))
-        classes = labels_from_array(labels, f"{path}, labels", options.unlabelled)
-        codes = np.full((parts.num_nodes, *classes.codes.shape[1:]), -1, classes.codes.dtype)
-        codes[seeds] = classes.codes
-        parts.labels = Categories(codes, classes.names)
+        parts.labels = spread_labels(read_labels(labels, f"{path}, labels", options), seeds, parts.num_nodes)
 
 
-def _node_sets(root: Path, task: _Task) -> dict[str, tuple[Array, Array | None]]:
+def _node_sets(root: Path, task: _Task, kind: str | None) -> dict[str, tuple[Array, Array | None]]:
     """Seeds and labels by split. Empty for a task on links."""
     result = {}
     for name, sets in zip(SPLITS, (task.train_set, task.validation_set, task.test_set), strict=True):
-        if not sets:
+        own = [one for one in sets or () if kind in (None, one.type)]
+        if not own:
             continue
-        files = {file.name: file for file in sets[0].data}
+        files = {file.name: file for file in own[0].data}
         file = files.get("seeds") or files.get("seed_nodes")  # The name changed in DGL 2.2.
         seeds = _column(_load(root, file)) if file else None
         if seeds is None or seeds.ndim != 1:

@@ -9,7 +9,7 @@ from graphmill.ingest.array_files import FEATURE_NAMES, NamedArrays, check_offse
 from graphmill.ingest.arrays import highest_node, node_names, unless_numbers
 from graphmill.ingest.assemble import Parts, node_numbers, numbered_edges
 from graphmill.ingest.features import check_length, dense_rows
-from graphmill.ingest.labels import labels_from_array
+from graphmill.ingest.labels import read_labels
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import BY_TIME, RANDOM, SPLIT_WORDS, GivenSplits, splits_from_arrays
 from graphmill.ingest.spool import EdgeBatch
@@ -32,7 +32,7 @@ def read_named_arrays(path: Path, options: Options, workspace: Workspace) -> Par
     if name and parts.features:
         lengths[arrays.where(name)] = len(parts.features.matrix)
     if name := arrays.find(_LABEL_NAMES):
-        parts.labels = labels_from_array(arrays[name], arrays.where(name), options.unlabelled)
+        parts.labels = read_labels(arrays[name], arrays.where(name), options)
         lengths[arrays.where(name)] = len(parts.labels)
     if name := arrays.find(["ids", "node_ids"]):
         ids = node_names(arrays[name], arrays.where(name))

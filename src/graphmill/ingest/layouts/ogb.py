@@ -9,7 +9,7 @@ import numpy as np
 from graphmill.ingest.array_files import NamedArrays, edge_ends
 from graphmill.ingest.assemble import Parts, numbered_edges
 from graphmill.ingest.features import check_length, dense_rows
-from graphmill.ingest.labels import labels_from_array
+from graphmill.ingest.labels import read_labels
 from graphmill.ingest.layouts.bare_csv import read_features, read_integers, read_numbers
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import BY_TIME, RANDOM, SPLITS, GivenSplits, splits_from_arrays
@@ -23,11 +23,6 @@ _SET_OF_SPLIT = {"sales_ranking": "products", "species": "proteins"}
 
 def read_ogb(folder: Path, options: Options, workspace: Workspace, name: str | None = None) -> Parts:
     raw = folder / "raw"
-    if any(raw.glob("triplet-type-list.csv*")) or (raw / "edge_index_dict.npz").exists():
-        raise InputError(
-            f"{folder}: has several types of node or edge, which import does not read from OGB's layout. "
-            "Import one relation's edge.csv.gz with --edges."
-        )
     binary = (raw / "data.npz").is_file()
     arrays = _binary_arrays(raw, workspace) if binary else _csv_arrays(raw, workspace)
     places, found = {}, {}
@@ -47,22 +42,28 @@ def read_ogb(folder: Path, options: Options, workspace: Workspace, name: str | N
         if key.startswith("node_"):
             check_length(len(found[key]), places[key], count, places["num_nodes"])
 
-    def columns(prefix: str) -> dict[str, Array]:
-        return {key.removeprefix(prefix): array for key, array in found.items() if key.startswith(prefix)}
-
-    parts = Parts(str(folder), count, numbered_edges(src, dst, count, places["edges"], workspace, columns("edge_")))
-    if "node_feat" in found:
-        parts.features = dense_rows(found.pop("node_feat"), places["node_feat"])
-    if "node_label" in found:
-        parts.labels = labels_from_array(found.pop("node_label"), places["node_label"], options.unlabelled)
-    parts.columns = columns("node_")
-    parts.splits = _read_splits(folder / "split", count, options.split, parts.labels is not None, workspace)
+    columns = {key.removeprefix("edge_"): array for key, array in found.items() if key.startswith("edge_")}
+    parts = Parts(str(folder), count, numbered_edges(src, dst, count, places["edges"], workspace, columns))
+    fill_nodes(parts, {key: (places[key], array) for key, array in found.items() if key.startswith("node_")}, options)
+    if scheme := choose_scheme(folder / "split", options.split):
+        parts.splits = read_scheme(scheme, count, parts.labels is not None, workspace)
     if parts.splits is None and options.split == BY_TIME:
         parts.times = parts.columns.get("year")
     parts.mirrored = (name or _set_name(folder)).rpartition("-")[2] in _MIRRORED
     if parts.mirrored and options.undirected is not False:
         log.info("reverse edges are added, as OGB's loader does for this set; --directed leaves them out")
     return parts
+
+
+def fill_nodes(parts: Parts, found: dict[str, tuple[str, Array]], options: Options) -> None:
+    """`found` has each array behind its place, by a key such as node_feat."""
+    for key, (where, array) in found.items():
+        if key == "node_feat":
+            parts.features = dense_rows(array, where)
+        elif key == "node_label":
+            parts.labels = read_labels(array, where, options)
+        else:
+            parts.columns[key.removeprefix("node_")] = array
 
 
 def _binary_arrays(raw: Path, workspace: Workspace) -> Iterator[tuple[str, str, Array]]:
@@ -85,12 +86,17 @@ def _csv_arrays(raw: Path, workspace: Workspace) -> Iterator[tuple[str, str, Arr
         ("num_edges", "num-edge-list", 1),
         ("edges", "edge", 2),
     ):
-        path = _csv(raw, stem)
+        path = csv_file(raw, stem)
         if key != "num_edges" or path.exists():
             yield key, str(path), read_integers(path, workspace, width)
+    yield from column_files(raw, workspace)
+
+
+def column_files(raw: Path, workspace: Workspace) -> Iterator[tuple[str, str, Array]]:
+    """The key, the place and the rows of each file of node or edge values in a folder."""
     for stem in sorted({path.name.partition(".")[0] for path in raw.glob("*.csv*")}):
         if re.match("(node|edge)[-_].", stem):
-            path = _csv(raw, stem)
+            path = csv_file(raw, stem)
             read = read_features if stem.endswith(("-feat", "_weight")) else read_numbers
             array = read(path, workspace)
             if read is read_numbers and stem != "node-label":
@@ -106,7 +112,7 @@ def _narrowed(array: Array, workspace: Workspace) -> Array:
     return result.finish()
 
 
-def _csv(folder: Path, stem: str) -> Path:
+def csv_file(folder: Path, stem: str) -> Path:
     plain = folder / f"{stem}.csv"
     return plain if plain.exists() else folder / f"{stem}.csv.gz"
 
@@ -121,18 +127,19 @@ def _set_name(folder: Path) -> str:
     return next(known, folder.resolve().name.lower().replace("_", "-"))
 
 
-def _read_splits(
-    folder: Path, num_nodes: int, choice: str | None, labelled: bool, workspace: Workspace
-) -> GivenSplits | None:
+def choose_scheme(folder: Path, choice: str | None) -> Path | None:
     schemes = sorted(path.name for path in folder.glob("*") if path.is_dir())
     if choice not in (*schemes, None, RANDOM, BY_TIME):
         raise InputError(f"{folder}: has no split {choice!r}. {suggest(str(choice), [*schemes, RANDOM])}")
     if not schemes or choice not in (*schemes, None):
         return None
-    scheme = folder / (choice or schemes[0])
     if len(schemes) > 1 and choice is None:
         log.info(f"{folder}: has the splits {', '.join(schemes)}, and the first is taken. --split takes another")
-    files = {name: _csv(scheme, name) for name in SPLITS if _csv(scheme, name).exists()}
+    return folder / (choice or schemes[0])
+
+
+def read_scheme(scheme: Path, num_nodes: int, labelled: bool, workspace: Workspace) -> GivenSplits | None:
+    files = {name: csv_file(scheme, name) for name in SPLITS if csv_file(scheme, name).exists()}
     if any(scheme.glob("*.pt")):
         message = f"{scheme}: its .pt files are pickles, which graphmill never loads."
         if labelled and not files:

@@ -46,7 +46,8 @@ class TextTable(Table):
                 break
         header = True if role in options.header else False if role in options.no_header else None
         flags = options.src, options.dst, options.id, options.label, options.time, options.node_time, options.weight
-        wanted = [name for flag in (*flags, options.feature_columns) if flag for name in (flag, *flag.split(","))]
+        more = options.feature_columns, options.edge_label, options.edge_features, *options.expected
+        wanted = [name for flag in (*flags, *more) if flag for name in (flag, *flag.split(","))]
         text = decode(head, path, 1)
         if re.match(r'\s*(\{\s*"|\[\s*[\[{])', text):
             raise InputError(f"{path}: is JSON, and the {role} must be a table. Save them as CSV or Parquet.")

@@ -1,0 +1,153 @@
+"""The table of --edges: its two ends, times and weights, and what makes its rows examples."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from graphmill.ingest.edge_examples import EdgeExamples
+from graphmill.ingest.edges import ROW
+from graphmill.ingest.encoding import Encoding
+from graphmill.ingest.options import Options
+from graphmill.ingest.splits import BY_TIME, RANDOM
+from graphmill.ingest.spool import EdgeBatch, EdgeSpool
+from graphmill.ingest.table_features import FeatureColumns, FeatureReader, choose_columns, column_list
+from graphmill.ingest.table_labels import LabelReader, split_codes
+from graphmill.ingest.table_nodes import TableNodes
+from graphmill.ingest.tables import Batch, Table, open_table, values
+from graphmill.ingest.tables.table import LABEL_NAMES, SOURCE_NAMES, SPLIT_NAMES, TARGET_NAMES, plain
+from graphmill.ingest.tables.times import TimeColumn
+from graphmill.ingest.workspace import Array, Workspace, log
+from graphmill.store import TIME, WEIGHT, Names, Text
+from graphmill.support.errors import InputError
+
+
+def open_edges(path: Path, options: Options, workspace: Workspace) -> Table:
+    table = open_table(path, "edges", options, workspace)
+    if not table.names:
+        raise InputError(f"{path}: is empty. Give a row for each edge, with its source and its target.")
+    return table
+
+
+class EdgeTable:
+    """Columns are chosen at once, so that a wrong name is reported before any file is read through."""
+
+    def __init__(
+        self, table: Table, time: int | None, options: Options, workspace: Workspace, fixed: Encoding | None = None
+    ) -> None:
+        self.table, self._options, self._workspace = table, options, workspace
+        self.examples: EdgeExamples | None = None
+        self._spool = EdgeSpool(workspace)
+        self._time = None if time is None else TimeColumn(table, time, options.time_format)
+        self._weight = table.choose(options.weight, "--weight", ())
+        self._labels = column_list(table, options.edge_label, "--edge-label") if options.edge_label else []
+        if options.edge_split in (RANDOM, BY_TIME) and table.find(options.edge_split) is None:
+            raise InputError(f"--edge-split {options.edge_split}: names no column. Give that to `gnn train` instead.")
+        described = bool(self._labels or options.edge_features or fixed)
+        self._split = table.choose(options.edge_split, "--edge-split", SPLIT_NAMES if described else ())
+        self._id = table.choose(options.edge_id, "--edge-id", ("id", "edgeid", "transactionid") if described else ())
+        taken = {time, self._weight, self._split, self._id, *self._labels}
+        self.src, self.dst = self._choose_ends(taken, described)
+        self._features = self._choose_features(taken, fixed) if described and table.sample else FeatureColumns()
+        self._has_examples = described or self._split is not None or self._id is not None
+        if self._has_examples and options.duplicates == "merge":
+            raise InputError(f"{table.path}: its rows are examples, which --duplicates merge would mix. Leave it out.")
+
+    def _choose_ends(self, taken: set[int | None], described: bool) -> tuple[int, int]:
+        table, options = self.table, self._options
+        dst = table.choose(options.dst, "--dst", ())
+        src = table.choose(options.src, "--src", SOURCE_NAMES, [dst, *taken])
+        dst = table.choose(options.dst, "--dst", TARGET_NAMES, [src, *taken])
+        others = [column for column in range(len(table.names)) if column not in (src, dst, *taken)]
+        if len(others) > [src, dst].count(None):
+            others.sort(key=table.is_row_counter)
+        if len(others) < [src, dst].count(None) or (src is not None and src == dst):
+            raise InputError(
+                f"{table.path}: an edge needs two columns, a source and a target, and the columns are {table.names}. "
+                "Name them with --src and --dst, or the character between them with --delimiter."
+            )
+        guessed = None in (src, dst)
+        src = others.pop(0) if src is None else src
+        dst = others.pop(0) if dst is None else dst
+        if (left_out := others and not described) or (guessed and table.named):
+            rest = ". Other columns are left out, unless --time or --weight names them" if left_out else ""
+            log.info(f"{table.path}: edges go from {table.describe(src)} to {table.describe(dst)}{rest}")
+        return src, dst
+
+    def _choose_features(self, taken: set[int | None], fixed: Encoding | None) -> FeatureColumns:
+        table, options = self.table, self._options
+        telling = {at for at, name in enumerate(table.names) if plain(name) in (*LABEL_NAMES, *SPLIT_NAMES)}
+        used = {column for column in (*taken, *telling, self.src, self.dst) if column is not None} - {self._weight}
+        columns = choose_columns(table, options.edge_features, "--edge-features", options.categorical, used, fixed)
+        if set(columns.used) & set(self._labels):
+            raise InputError(
+                f"{table.path}: the label is among the edges' features, which gives it away. Leave it out."
+            )
+        return columns
+
+    def read(self, sources: TableNodes, targets: TableNodes) -> None:
+        """Ids that are new become nodes."""
+        if sources.table and targets.table and self.table.may_have_header and self._names_no_node(sources, targets):
+            log.info(f"{self.table.path}: its first row is the header after all, for it names no node")
+            self.table = open_table(
+                self.table.path, "edges", replace(self._options, header=("edges",)), self._workspace
+            )
+        table, spool = self.table, self._spool
+        labels = LabelReader(table, self._labels, self._options)
+        features = FeatureReader(table, self._features, self._workspace, of_edges=True)
+        splits, ids, lowest = [], [], [sources.listed, targets.listed]
+
+        def convert(batch: Batch) -> tuple[Batch, values.Keys, values.Keys, dict[str, Array], Any]:
+            extras = {TIME: self._time.read(batch, required=True)} if self._time else {}
+            if self._weight is not None:
+                extras[WEIGHT] = values.weights(batch, self._weight)
+            return batch, values.ids(batch, self.src), values.ids(batch, self.dst), extras, features.convert(batch)
+
+        optional = self._weight, self._split, self._id, self._time.column if self._time else None
+        used = {self.src, self.dst, *self._labels, *self._features.used, *(at for at in optional if at is not None)}
+        for rows, src, dst, extras, cells in table.read(used, convert):
+            batch = EdgeBatch(sources.vocabulary.number(src), targets.vocabulary.number(dst), extras)
+            lowest = [min(low, int(end.min())) for low, end in zip(lowest, (batch.src, batch.dst), strict=True)]
+            if self._has_examples:
+                extras[ROW] = np.arange(spool.rows, spool.rows + len(batch))
+                labels.add(rows)
+                features.add(cells)
+                if self._split is not None:
+                    splits.append(split_codes(rows, self._split))
+                if self._id is not None:
+                    ids.append(values.texts(rows, self._id).cast(pa.large_string()))
+            spool.append(batch)
+        if not spool.rows:
+            log.warning(f"{table.path}: has no rows, so the graph has no edges")
+            return
+        for nodes, low in (
+            [(sources, min(lowest))] if sources is targets else zip((sources, targets), lowest, strict=True)
+        ):
+            nodes.check_matched(low, table.path)
+        if self._has_examples:
+            given = labels.finish()
+            codes = np.concatenate(splits) if splits else None
+            self.examples = EdgeExamples(given, features.finish(given), codes, _names(ids) if ids else None)
+
+    def batches(self, sources: TableNodes, targets: TableNodes) -> Iterator[EdgeBatch]:
+        """With their final numbers, so after both types of node are finished."""
+        for batch in self._spool.drain():
+            yield EdgeBatch(sources.final(batch.src), targets.final(batch.dst), batch.columns)
+
+    def _names_no_node(self, sources: TableNodes, targets: TableNodes) -> bool:
+        """Whether that is so of the first row alone."""
+        assert self.table.sample is not None
+        ends = [values.keys_of(values.texts(self.table.sample, column)) for column in (self.src, self.dst)]
+        numbers = [
+            nodes.vocabulary.number(keys, add=False) for nodes, keys in zip((sources, targets), ends, strict=True)
+        ]
+        unknown = np.all(np.array(numbers) < 0, axis=0)
+        return bool(unknown[0] and len(unknown) > 1 and unknown[1:].mean() < 0.01)
+
+
+def _names(pieces: list[pa.Array]) -> Names:
+    keys = values.keys_of(pa.concat_arrays(pieces))
+    return keys if isinstance(keys, np.ndarray) else Text(*values.string_buffers(keys))

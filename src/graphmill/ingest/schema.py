@@ -1,0 +1,218 @@
+"""`import --from SCHEMA` and `--bipartite`: the tables of a graph with several types of node or edge."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from graphmill.ingest.edge_table import EdgeTable, open_edges
+from graphmill.ingest.options import Options, parse_delimiter, parse_encoding
+from graphmill.ingest.splits import BY_TIME, RANDOM
+from graphmill.ingest.table_nodes import TableNodes
+from graphmill.ingest.tables import Table, open_table
+from graphmill.ingest.tables.table import plain
+from graphmill.ingest.tabular import earlier_encodings, for_edges_alone
+from graphmill.ingest.typed import Relation, TypedParts, about, check_types
+from graphmill.ingest.workspace import Workspace, log
+from graphmill.store.edge_types import edge_type_name
+from graphmill.support.errors import InputError, suggest
+
+_Columns = str | list[str] | None
+_Entry = TypeVar("_Entry", bound=Struct)
+_PLAIN_RELATION = "to"
+
+
+class _Table(Struct, kw_only=True):
+    """Each key but `file` is the flag of that name."""
+
+    file: str | None = None
+    id: str | None = None
+    label: _Columns = None
+    label_kind: Literal["classes", "numbers"] | None = None
+    label_separator: str | None = None
+    unlabelled: str | None = None
+    split: str | None = None
+    time: str | None = None
+    feature_columns: _Columns = None
+    categorical: _Columns = None
+    header: bool | None = None
+    delimiter: str | None = None
+    encoding: str | None = None
+    time_format: str | None = None
+
+
+class _Nodes(_Table, kw_only=True):
+    features: str | None = None
+    feature_lists: Literal["vectors", "indices"] | None = None
+
+
+class _Edges(_Table, kw_only=True):
+    source: str
+    target: str
+    relation: str = _PLAIN_RELATION
+    src: str | None = None
+    dst: str | None = None
+    weight: str | None = None
+    undirected: bool | None = None
+    reverse: bool | None = None
+    duplicates: Literal["keep", "merge"] | None = None
+    self_loops: Literal["keep", "drop"] | None = None
+
+
+_OF_EDGES = {"id": "edge_id", "label": "edge_label", "split": "edge_split", "feature_columns": "edge_features"}
+
+
+def read_schema(path: Path, document: dict[str, Any], options: Options, workspace: Workspace) -> TypedParts:
+    nodes, edges = _parse(path, document)
+    check_types(str(path), nodes, [(entry.source, entry.relation, entry.target) for entry in edges])
+    fixed, root = earlier_encodings(options), path.parent
+    if options.split not in (None, RANDOM, BY_TIME) and not any(entry.file for entry in nodes.values()):
+        raise InputError(f"--split {options.split}: names a column of nodes, and {path} has no such table. Add one.")
+    tables, types, own = [], {}, {}
+    for entry in edges:  # Every table is opened first, so that a wrong name is reported at once.
+        chosen = replace(_options(entry, options, path), expected=_id_names(entry.source, entry.target))
+        table = open_edges(root / str(entry.file), chosen, workspace)
+        if entry.source != entry.target:
+            src, dst = chosen.src or _column_of(table, entry.source), chosen.dst or _column_of(table, entry.target)
+            chosen = replace(chosen, src=src, dst=dst)
+        time = table.require(entry.time, "time") if entry.time else None
+        encoding = fixed.edges.get(edge_type_name(entry.source, entry.relation, entry.target))
+        tables.append((entry, chosen, EdgeTable(table, time, chosen, workspace, encoding)))
+    for name, listed in nodes.items():
+        chosen = replace(_options(listed, options, path), expected=_id_names(name))
+        listing = open_table(root / listed.file, "nodes", chosen, workspace) if listed.file else None
+        if listing and chosen.id is None and listing.find("id") is None:
+            chosen = replace(chosen, id=_column_of(listing, name))
+        if options.split and (listed.label or (listing and listing.find("label") is not None)):
+            chosen = replace(chosen, split=options.split)
+        own[name] = chosen
+        with about(name, workspace):
+            types[name] = TableNodes(listing, root / listed.features if listed.features else None, chosen, workspace)
+            time = listing.require(listed.time, "time") if listing and listed.time else None
+            types[name].read(time, fixed.nodes.get(name), typed=True)
+    return _read(str(path), types, tables, own, workspace)
+
+
+def read_two_sided(path: Path, sides: tuple[str, ...], options: Options, workspace: Workspace) -> TypedParts:
+    """One table whose two ends are of different types. Without `sides`, the header names those."""
+    options = replace(options, expected=_id_names(*sides))
+    table = open_edges(path, options, workspace)
+    options = for_edges_alone(table, options)
+    if sides:
+        options = replace(
+            options, src=options.src or _column_of(table, sides[0]), dst=options.dst or _column_of(table, sides[1])
+        )
+    fixed = next(iter(earlier_encodings(options).edges.values()), None)
+    time = table.require(options.time, "--time") if options.time else None
+    edges = EdgeTable(table, time, options, workspace, fixed)
+    source, target = sides or _sides(table, edges.src, edges.dst)
+    check_types("--bipartite", (source, target), [(source, _PLAIN_RELATION, target)])
+    log.info(f"{path}: the two types of node are {source!r} and {target!r}")
+    types = {name: TableNodes(None, None, options, workspace) for name in (source, target)}
+    types[source].read(None, None)
+    return _read(str(path), types, [(_Edges(source=source, target=target), options, edges)], {}, workspace)
+
+
+def _read(
+    where: str,
+    types: dict[str, TableNodes],
+    tables: list[tuple[_Edges, Options, EdgeTable]],
+    options: dict[str, Options],
+    workspace: Workspace,
+) -> TypedParts:
+    parts = TypedParts(where, {}, [], options)
+    for entry, chosen, table in tables:
+        ends = types[entry.source], types[entry.target]
+        relation = Relation(entry.source, entry.relation, entry.target, table.batches(*ends), chosen, entry.reverse)
+        with about(relation.name, workspace):
+            table.read(*ends)
+        parts.relations.append(replace(relation, examples=table.examples))
+    for name, nodes in types.items():
+        with about(name, workspace):
+            parts.nodes[name] = nodes.finish(where)
+    return parts
+
+
+def _parse(path: Path, document: dict[str, Any]) -> tuple[dict[str, _Nodes], list[_Edges]]:
+    _check_keys(str(path), document, ("version", "nodes", "edges"))
+    if document.get("version", "1") != "1":
+        raise InputError(f"{path}: has another version than 1, which is the only one. Upgrade graphmill.")
+    listed, related = document.get("nodes") or {}, document.get("edges") or []
+    if isinstance(related, dict):
+        related = [{"relation": name} | entry if isinstance(entry, dict) else entry for name, entry in related.items()]
+    if not (isinstance(listed, dict) and isinstance(related, list)):
+        raise InputError(
+            f"{path}: 'nodes' maps each type to its table, and 'edges' lists the tables of edges. Correct it."
+        )
+    nodes = {name: _entry(f"{path}, nodes.{name}", entry or {}, _Nodes) for name, entry in listed.items()}
+    only = dict.fromkeys(("source", "target"), next(iter(nodes))) if len(nodes) == 1 else {}
+    edges = []
+    for number, entry in enumerate(related, 1):
+        where = f"{path}, entry {number} of edges"
+        alone = isinstance(entry, dict) and entry.keys().isdisjoint(only)
+        edges.append(_entry(where, only | entry if alone else entry, _Edges))
+        if not edges[-1].file:
+            raise InputError(f"{where}: has no 'file'. Name its table.")
+    joined = {name for entry in edges for name in (entry.source, entry.target)}
+    if apart := [name for name in nodes if name not in joined and edges]:
+        raise InputError(f"{path}, nodes.{apart[0]}: no edge has this type. {suggest(apart[0], sorted(joined))}")
+    return {name: nodes.get(name) or _Nodes() for name in sorted(joined)}, edges
+
+
+def _entry(where: str, entry: Any, kind: type[_Entry]) -> _Entry:
+    entry = {"file": entry} if isinstance(entry, str) else entry
+    if isinstance(entry, dict):
+        entry = {key.replace("-", "_"): value for key, value in entry.items()}
+        _check_keys(where, entry, kind.__struct_fields__)
+        for key in entry.keys() & {"header", "undirected", "reverse"}:
+            entry[key] = {"yes": True, "no": False}.get(str(entry[key]).lower(), entry[key])
+    try:
+        return msgspec.convert(entry, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(f"{where}: cannot be used: {error}. Correct that entry.") from None
+
+
+def _check_keys(where: str, entry: dict[str, Any], known: tuple[str, ...]) -> None:
+    if wrong := [key for key in entry if key not in known]:
+        raise InputError(f"{where}: {wrong[0]!r} is not a key. {suggest(wrong[0], known)}")
+
+
+def _options(entry: _Table, shared: Options, path: Path) -> Options:
+    """The command line's flags, with the entry's keys in their place."""
+    given: dict[str, Any] = {"split": None}
+    for key, value in msgspec.structs.asdict(entry).items():
+        key = _OF_EDGES.get(key, key) if isinstance(entry, _Edges) else key
+        if key == "header" and value is not None:
+            given["header" if value else "no_header"] = ("edges", "nodes")
+        elif value is not None and hasattr(shared, key):
+            given[key] = ",".join(value) if isinstance(value, list) else value
+    try:
+        if entry.delimiter is not None:
+            given["delimiter"] = parse_delimiter(entry.delimiter)
+        if entry.encoding is not None:
+            given["encoding"] = parse_encoding(entry.encoding)
+    except InputError as error:
+        raise InputError(f"{path}, for {entry.file}: {error}. Correct it.") from None
+    return replace(shared, **given)
+
+
+def _id_names(*types: str) -> tuple[str, ...]:
+    return tuple(name for kind in types for name in (kind, f"{kind}_id"))
+
+
+def _column_of(table: Table, kind: str) -> str | None:
+    """The one that is called after a type of node."""
+    spellings = [plain(name) for name in _id_names(kind)]
+    return next(
+        (name for spelling in spellings[::-1] for name in table.names if table.named and plain(name) == spelling), None
+    )
+
+
+def _sides(table: Table, src: int, dst: int) -> tuple[str, str]:
+    source, target = (
+        re.sub(r"([ _-]+(?i:id)|(?<=[a-z])I[dD])$|[:,;=]", "", table.names[at]).lower() for at in (src, dst)
+    )
+    return (source, target) if table.named and source and target and source != target else ("source", "target")
