@@ -1,9 +1,11 @@
 """What several ranks gain and cost: speed on two, the memory of a rank on four parts, and the bytes that they exchange.
 
     python benchmarks/distributed.py [--work DIR] [--scale 1] [--steps 20] [--rounds 3] [--only scaling,memory]
+                                     [--triples STORE]
 
 GraphSAGE with the `large` preset on `graphmill generate --like products`. Each rank has one thread. Prints one JSON
-object. Only `scaling` and `estimate` are times, and need a quiet machine with two cores. Linux only.
+object. Only `scaling` and `estimate` are times, and need a quiet machine with two cores. Linux only. With
+`--triples`, `knowledge` gives the bytes that ranks exchange to train that graph, with and without the cache.
 """
 
 import argparse
@@ -29,7 +31,7 @@ def measured(loop, run=Loop.run):
     outcome = run(loop)
     data = sum(map(int, re.findall(r"\\.npy\\n(?:.*\\n)*?Rss: +(\\d+)", open("/proc/self/smaps").read()))) << 10
     if features := getattr(loop.task.task, "_features", None):
-        data += features._own.nbytes + features._cache.nbytes
+        data += features.own.nbytes + features._cache.nbytes
     peak = int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
     print(json.dumps({"peak": peak, "data": data}), file=sys.__stdout__)
     return outcome
@@ -80,19 +82,26 @@ class Bench:
         return finish(start(*self.train(data, ranks, "--procs", ranks, *flags)))["step_ms"]
 
     def scaling(self, rounds: int) -> dict:
-        """`two_unrelated` is the most that the machine allows: two one-rank runs side by side, with no exchange."""
-        times: dict[str, list[float]] = {"one": [], "two": [], "two_on_parts": [], "two_unrelated": []}
+        """`two_unrelated` is the most that the machine allows: two one-rank runs side by side, with no exchange.
+        `two_on_twice_the_batch` is weak scaling. Each time is for 1,024 seeds."""
+        names = "one", "two", "two_on_parts", "two_on_twice_the_batch", "two_unrelated"
+        times: dict[str, list[float]] = {name: [] for name in names}
         for _ in range(rounds):
             times["one"].append(self.step_ms(self.store, 1))
             times["two"].append(self.step_ms(self.store, 2))
             times["two_on_parts"].append(self.step_ms(self.parts(self.store, 2), 2))
+            times["two_on_twice_the_batch"].append(self.step_ms(self.store, 2, "--batch-size", 2048) / 2)
             both = [start(*self.train(self.store, 1, run=run)) for run in ("run", "beside")]
             times["two_unrelated"].append(statistics.mean(finish(one)["step_ms"] for one in both) / 2)
         ratios = {
             name: [one / other for one, other in zip(times["one"], own, strict=True)] for name, own in times.items()
         }
         return {
-            name: {"step_ms": statistics.median(times[name]), "speedup": statistics.median(ratios[name])}
+            name: {
+                "step_ms": statistics.median(times[name]),
+                "speedup": statistics.median(ratios[name]),
+                "rounds": ratios[name],
+            }
             for name in times
         }
 
@@ -127,6 +136,21 @@ class Bench:
             found[name] = {"mib_a_step": result["fetched_bytes_per_step"] / MIB, "hit_rate": result["cache_hit_rate"]}
         return found | {"edges_crossing": finish(start("info", parts))["remote_share"]}
 
+    def knowledge(self, store: Path) -> dict:
+        """ComplEx with 256 floats an entity. Each rank has a chunk of 256 examples, or on 2 ranks two."""
+        flags = "--dim", 256, "--batch-size", 1024, "--chunk-size", 256, "--negatives", 256, "--max-steps", 500
+        parts, found = self.work / f"{store.name}-in-4", {}
+        finish(start("partition", store, "--parts", 4, "--out", parts, "--force"))
+        for name, data, ranks in ("store_2", store, 2), ("store_4", store, 4), ("parts_4", parts, 4):
+            for cache, more in ("no_cache", ["--cache", 0]), ("default_cache", []), ("every_row", ["--cache", "1T"]):
+                run = "--out", self.work / "kge", "--force", "--no-eval", "--procs", ranks, "--threads", ranks
+                result = finish(start("kge", "train", data, "--model", "complex", *run, *flags, *more))
+                found[f"{name}_{cache}"] = {
+                    "mib_a_step": result["exchanged_bytes_per_step"] / MIB,
+                    **{key: result[key] for key in ("overlapped_share", "cache_hit_rate", "loss")},
+                }
+        return found
+
     def estimate(self) -> dict:
         """An epoch of papers100M, not measured: docs/distributed.md has the assumptions."""
         graph = gm.open(self.store)
@@ -154,7 +178,8 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1.0)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", default="scaling,memory,traffic,estimate")
+    parser.add_argument("--only", default="scaling,memory,traffic,estimate,knowledge")
+    parser.add_argument("--triples", type=Path, metavar="STORE", help="a knowledge graph, such as FB15k-237")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         (work := args.work or Path(scratch)).mkdir(parents=True, exist_ok=True)
@@ -165,6 +190,7 @@ def main() -> None:
             "memory": bench.memory,
             "traffic": bench.traffic,
             "estimate": bench.estimate,
+            "knowledge": lambda: args.triples and bench.knowledge(args.triples),
         }
         print(json.dumps({name: parts[name]() for name in args.only.split(",")}, indent=1))
 

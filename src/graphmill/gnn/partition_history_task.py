@@ -24,8 +24,6 @@ from graphmill.runtime.remote.holdings import Holdings
 from graphmill.runtime.remote.requests import Request
 from graphmill.runtime.remote.split import ROUTES, split_sample_stage
 from graphmill.sampling import Batch, Neighborhoods
-from graphmill.sampling.stages import fetch_stage
-from graphmill.store import LABEL
 from graphmill.support.errors import InputError
 
 
@@ -89,7 +87,7 @@ class PartitionHistoryTask(PartitionTask):
         return split_sample_stage(self.holdings, self._channel, fanout, inputs_computed=True)
 
     def _fetcher(self) -> Callable[[Batch], None]:
-        return fetch_stage(self.graph, [LABEL])
+        return self._fetch_labels
 
     def _cache_counts(self) -> tuple[int, int]:
         return 0, 0

@@ -20,11 +20,12 @@ from graphmill.kernels.cpu.sparse import Csr
 from graphmill.runtime.gradient_steps import Step
 from graphmill.runtime.remote.features import RemoteFeatures, hottest_remote_nodes
 from graphmill.runtime.remote.holdings import Holdings
-from graphmill.runtime.remote.stages import remote_sample_stage
+from graphmill.runtime.remote.stages import held_labels_stage, remote_sample_stage
 from graphmill.sampling import Batch
 from graphmill.sampling.rows import PlacedRows
-from graphmill.sampling.stages import fetch_stage
-from graphmill.store import FEATURES, LABEL, SparseMatrix
+from graphmill.store import FEATURES, SparseMatrix
+from graphmill.store.arrays import release_pages
+from graphmill.support.memory import trim_heap
 
 CACHE_SHARE = 0.2  # The cache's default size, as a share of the rank's own features.
 _TRIAL_BATCHES = 16  # They are sampled before training, to see which remote rows are hot.
@@ -48,6 +49,8 @@ class PartitionTask(SplitTask):
         self.ranks.agree({"whether --num-workers is above 0": resources.workers > 0})
         self._traffic = np.zeros(4, np.int64)  # of training: batches, bytes, rows from the cache, rows from others
         self._hidden_bytes = 0  # apart, since another thread may count the rest
+        self._fetch_labels = held_labels_stage(self.graph)
+        release_pages(target.codes)
 
     def start(self) -> None:
         super().start()
@@ -58,6 +61,7 @@ class PartitionTask(SplitTask):
             inputs = (batch.blocks[0].host.sources for batch in islice(trial_batches, _TRIAL_BATCHES))
             hot = hottest_remote_nodes(self.holdings, inputs, int(most))
         buffers.release_idle()
+        trim_heap()
         seeds = -(-max(settings.batch_size, settings.test_batch_size or 0) // (1 if self.split else self.ranks.size))
         reach = seeds * math.prod(self.graph.num_nodes if count < 0 else count + 1 for count in settings.fanout)
         scale, at_once = self.stack.scaler.scale, 1 + bool(resources.workers)
@@ -110,11 +114,11 @@ class PartitionTask(SplitTask):
         return super()._sampler(fanout) if self.split else remote_sample_stage(self.holdings, self._channel, fanout)
 
     def _fetcher(self) -> Callable[[Batch], None]:
-        fetch_labels, layer = fetch_stage(self.graph, [LABEL]), next(self.stack.graph_layers())
+        layer = next(self.stack.graph_layers())
         plain = not (unsplittable_settings(self.settings) or isinstance(self.holdings.features, SparseMatrix))
 
         def fetch(batch: Batch) -> None:
-            fetch_labels(batch)
+            self._fetch_labels(batch)
             hoods = batch.blocks[0].host
             if not plain or layer.input_dropout or layer._projects_first(hoods):
                 batch[FEATURES] = self._features.fetch(hoods.sources)

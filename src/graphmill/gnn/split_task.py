@@ -20,9 +20,9 @@ from graphmill.sampling import Batch, Batches
 from graphmill.store import FEATURES
 
 _TRIAL_BATCHES = 2
-# Times, in multiplications of a product: to read a float of a random row, to send one and get its gradient back, and
-# for the exchanges of one layer however small they are.
-_READ_COST, _SEND_COST, _LAYER_COST = 32, 250, 100e6
+# What dividing the layers costs, as measured on one machine. In multiplications of a product: to send a float and get
+# its gradient back, and a layer's exchanges however small. As a share of the step: routing, and waiting more often.
+_SEND_COST, _LAYER_COST, _SHARE_LOST = 250, 100e6, 0.1
 # With any other setting off its default, a layer may be more than a fixed sum of a uniform sample and a product.
 _HARMLESS = {
     *("model", "fanout", "hidden", "dropout", "input_dropout", "scaling", "self_loop", "batch_size", "test_batch_size"),
@@ -69,9 +69,9 @@ class SplitTask(NodeTask):
     def _split_pays(self, by_seeds: float, by_layers: float) -> bool:
         """Each row that a rank no longer computes, it receives."""
         first, fanout, features = next(self.stack.graph_layers()), self.settings.fanout, self.holdings.features
-        neighbors = self.graph.num_edges / self.graph.num_nodes if fanout[0] < 0 else fanout[0]
-        row = 1.5 * sum(weight.numel() for weight in first.parameters()) + _READ_COST * neighbors * first.in_features
-        gain = (by_seeds - by_layers) * (row - _SEND_COST * first.out_features) - _LAYER_COST * (len(fanout) - 1)
+        row = 1.5 * sum(weight.numel() for weight in first.parameters())  # The backward product is half as costly.
+        gain = (by_seeds - by_layers) * (row - _SEND_COST * first.out_features)
+        gain -= _SHARE_LOST * by_layers * row + _LAYER_COST * (len(fanout) - 1)
         # Several workers sample faster than the one that collectives allow. Sparse rows cost little to compute.
         workers, dense = set(self.ranks.all_gather_json(self.resources.workers)), isinstance(features, np.ndarray)
         return by_layers < by_seeds and gain > 0 and dense and workers in ({0}, {1})

@@ -34,8 +34,24 @@ def choose_settings(graph: KnowledgeGraph, chosen: dict[str, Any], inherited: di
     first = make_settings(
         {"dim": _dim(graph, fixed.get("model", "complex")), "in_batch": fixed.get("negatives") != "all"} | fixed
     )
-    values = _for_model(first, graph) | _negatives(first, graph, fixed) | inherited | schedule
+    values = (
+        _for_model(first, graph.entities / graph.graph.num_edges)
+        | _negatives(first, graph, fixed)
+        | inherited
+        | schedule
+    )
     return make_settings(values | _schedule(first, graph, chosen) | chosen)
+
+
+def slice_settings(chosen: dict[str, Any], entities: int, edges: int) -> Settings:
+    """For a slice of a stream, whose whole graph has that many `entities` and `edges` so far."""
+    model, given_negatives = chosen.get("model", "complex"), "negatives" in chosen
+    first = make_settings({"dim": _DIMS.get(model, 256), "in_batch": chosen.get("negatives") != "all"} | chosen)
+    size = 64 if model in _SUMS_DISTANCES or model == "rescal" else 256
+    borrows = first.loss == "softmax" and not (first.typed_negatives or model in ("rescal", "transr"))
+    in_batch = first.negatives == 0 if given_negatives else borrows
+    negatives = {"negatives": 256 if not borrows else size, "in_batch": in_batch, "chunk_size": size, "batch_size": 512}
+    return make_settings(_for_model(first, entities / max(1, edges)) | negatives | chosen)
 
 
 def test_sample(graph: KnowledgeGraph, settings: Settings) -> int | None:
@@ -57,14 +73,14 @@ def _dim(graph: KnowledgeGraph, model: str) -> int:
     return dim
 
 
-def _for_model(settings: Settings, graph: KnowledgeGraph) -> dict[str, Any]:
+def _for_model(settings: Settings, entities_an_edge: float) -> dict[str, Any]:
     """Adagrad's first step moves each float by about `lr`, so that follows the size which the floats should have."""
     model, dim, softmax = settings.model, settings.dim, settings.loss == "softmax"
     values: dict[str, Any] = {"dim": dim, "reciprocal": model != "rotate"}
     values["temperature"] = 0.0 if softmax else 1.0
     values["margin"] = 1.0 if settings.loss in ("margin", "hinge") else 0.0
     # A sparse graph has less to say about each entity, and needs a firmer regulariser. So does softmax.
-    sparseness, firmness = min(max(graph.entities / graph.graph.num_edges, 0.015), 0.5), 1 if softmax else 0.1
+    sparseness, firmness = min(max(entities_an_edge, 0.015), 0.5), 1 if softmax else 0.1
     if model in BILINEAR or model == "custom":
         size = 0.25 * (256 / max(dim, 16)) ** (1 / 3)
         values |= {"lr": size, "init_scale": 0.8 * size, "regularization": min(0.3 * sparseness, 0.05) * firmness}

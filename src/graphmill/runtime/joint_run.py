@@ -22,7 +22,7 @@ class JointRun:
         self._goes_on = False
         self._checkpoint: Checkpoint | None = None
 
-    def earlier_record(self, task: str) -> Record | None:
+    def earlier_record(self, task: str | None) -> Record | None:
         """That of the run which is resumed. If there is none, the folder is free for a new one."""
         self._goes_on = self.leads and self.resume and self.folder.exists()
         if self.leads and not self._goes_on:

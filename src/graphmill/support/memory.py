@@ -1,5 +1,6 @@
 """Memory sizes: as people write them, and as the machine has them."""
 
+import ctypes
 import os
 import re
 from contextlib import suppress
@@ -21,6 +22,12 @@ def parse_size(text: str) -> int:
 def format_size(size: float) -> str:
     power = min(max(int(size).bit_length() - 1, 0) // 10, len(_UNITS) - 1)
     return f"{size / (1 << 10 * power):.1f} {_UNITS[power]}iB" if power else f"{size:.0f} B"
+
+
+def trim_heap() -> None:
+    """Give the system back what was freed inside the heap, which otherwise stays resident."""
+    with suppress(OSError, AttributeError, TypeError):  # Only glibc has it.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def machine_memory() -> int:

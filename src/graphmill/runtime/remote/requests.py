@@ -16,7 +16,7 @@ from graphmill.sampling.block import damaged
 from graphmill.sampling.rows import sparse_rows
 from graphmill.store import SparseMatrix
 
-_ROUND_BYTES = 4 << 20  # Rows travel in rounds of about this size, which bounds the buffers and keeps them in cache.
+_ROUND_BYTES = 2 << 20  # Rows travel in rounds of about this size, which bounds the buffers and keeps them in cache.
 
 
 class Request:

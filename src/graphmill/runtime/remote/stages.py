@@ -1,4 +1,4 @@
-"""Sampling on a divided graph, and running a pipeline of collectives ahead of its use."""
+"""Sampling and labels on a divided graph, and running a pipeline of collectives ahead of its use."""
 
 from __future__ import annotations
 
@@ -6,13 +6,16 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import torch
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.remote.holdings import Holdings
 from graphmill.runtime.remote.requests import Request
 from graphmill.sampling import Batch, Neighborhoods
-from graphmill.sampling.stages import sample_stage
+from graphmill.sampling.stages import fetch_stage, sample_stage
+from graphmill.store import LABEL, Categories, Graph
+from graphmill.store.arrays import release_pages
 from graphmill.support.threads import run_serially
 
 
@@ -23,6 +26,24 @@ def remote_sample_stage(holdings: Holdings, ranks: Ranks, fanout: Sequence[int])
         return Request(holdings, ranks, targets).neighbors(targets, count, key)
 
     return sample_stage(holdings.graph, fanout, draw)
+
+
+def held_labels_stage(graph: Graph) -> Callable[[Batch], None]:
+    """Fetches the labels of seeds. Those of the training nodes are copied out first: read from their column a few at a
+    time, they would in the end make all of it resident."""
+    fetch, nodes = fetch_stage(graph, [LABEL]), np.sort(graph.splits["train"]).astype(np.int64)
+    everyone, column = Batch(torch.from_numpy(nodes), 0, 0), graph.columns[LABEL]
+    fetch(everyone)
+    release_pages(column.codes if isinstance(column, Categories) else np.asarray(column))
+
+    def fetch_held(batch: Batch) -> None:
+        places = nodes.searchsorted(batch.seeds.numpy()).clip(max=len(nodes) - 1)
+        if np.array_equal(nodes[places], batch.seeds.numpy()):
+            batch[LABEL] = torch.from_numpy(everyone[LABEL].numpy()[places])
+        else:
+            fetch(batch)
+
+    return fetch_held
 
 
 def one_ahead(batches: Generator[Batch, None, None]) -> Generator[Batch, None, None]:
