@@ -11,7 +11,9 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from graphmill import kge as kge
     from graphmill import nn as nn
+    from graphmill import stream as stream
     from graphmill.gnn.inference import infer as infer
+    from graphmill.gnn.inference import infer_by_type as infer_by_type
     from graphmill.gnn.prediction import predict as predict
     from graphmill.gnn.trained import load_model as load_model
     from graphmill.gnn.training import train as train
@@ -38,6 +40,7 @@ _PUBLIC = {
     "from_arrays": "ingest.arrays:from_arrays",
     "from_triples": "ingest.triple_arrays:from_triples",
     "infer": "gnn.inference:infer",
+    "infer_by_type": "gnn.inference:infer_by_type",
     "kge": "kge:",
     "load_model": "gnn.trained:load_model",
     "nn": "nn:",
@@ -46,6 +49,7 @@ _PUBLIC = {
     "predict": "gnn.prediction:predict",
     "random_walks": "sampling:random_walks",
     "set_threads": "support.threads:set_threads",
+    "stream": "stream:",
     "train": "gnn.training:train",
 }
 __all__ = sorted(_PUBLIC)

@@ -11,7 +11,7 @@ from graphmill.kge import settings as kge_settings
 
 
 def register(commands: Commands) -> None:
-    parser = add_command(commands, "info", "Describe a store, a partition or a run.", run)
+    parser = add_command(commands, "info", "Describe a store, a partition, a run or a stream's folder.", run)
     parser.add_argument("path", type=Path, metavar="PATH")
     parser.add_argument("--verify", action="store_true", help="read every file and compare it with its checksum")
 
@@ -22,8 +22,13 @@ def run(args: argparse.Namespace) -> Result:
     from graphmill.runtime.run_folder import RunFolder
     from graphmill.store import verify_store
     from graphmill.store.summary import format_summary, summarise_store
+    from graphmill.stream.ledger import is_stream
+    from graphmill.stream.summary import format_stream, summarise_stream
 
-    if RunFolder(args.path).exists():
+    if is_stream(args.path):
+        summary = summarise_stream(args.path, args.verify)
+        text = format_stream(summary)
+    elif RunFolder(args.path).exists():
         summary = RunFolder(args.path).summarise(args.verify)
         text = _format_run(summary)
     elif is_partition(args.path):

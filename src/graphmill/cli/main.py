@@ -17,7 +17,7 @@ from graphmill.cli.command import Result, add_common_flags
 from graphmill.support.errors import InputError, Interrupted, RankFailed
 from graphmill.support.threads import set_threads
 
-COMMANDS = ["import", "generate", "info", "share", "partition", "gnn", "kge", "dglke", "profile"]
+COMMANDS = ["import", "generate", "info", "share", "partition", "gnn", "kge", "dglke", "stream", "rollback", "profile"]
 FAILED, BAD_INPUT, SIGNALLED = 1, 2, 128
 
 

@@ -79,7 +79,9 @@ class Slots:
         slots = np.arange(self.count) if everything else np.flatnonzero(self["unsaved"])
         self["unsaved"][slots] = False
         saved = {name: self[name] if everything else self[name][slots] for name in list(self._columns)[2:]}
-        return saved | pack_strings(strings(self["ids"][slots]), "ids") | {"slots": slots, "count": np.array(self.count)}
+        return (
+            saved | pack_strings(strings(self["ids"][slots]), "ids") | {"slots": slots, "count": np.array(self.count)}
+        )
 
     def restore(self, saved: Arrays) -> None:
         slots, count = saved["slots"], int(saved["count"])
@@ -122,6 +124,10 @@ class KeyedTable:
     def waiting(self) -> int:
         """How many ids are counted, but not yet admitted."""
         return self._waiting.count
+
+    @property
+    def has_unpublished(self) -> bool:
+        return bool(self._deleted) or bool(self._admitted["unpublished"].any())
 
     @property
     def ids(self) -> Array:

@@ -5,7 +5,7 @@ Records number their own nodes, so a slice is built and stored without a look at
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -44,8 +44,8 @@ def hash_ids(ids: pa.Array) -> Array:
     return np.fromiter(digests, np.uint64, len(ids)).view(np.int64)
 
 
-def _empty(dtype: type, *shape: int) -> Any:
-    return field(default_factory=partial(np.empty, (0, *shape), dtype))
+def _no_rows(dtype: type, *shape: int) -> Callable[[], Array]:
+    return partial(np.empty, (0, *shape), dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,21 +53,21 @@ class Records:
     """Rows are in the order of their arrival. Of a node's several features or labels, the last counts."""
 
     ids: pa.Array = field(default_factory=strings)  # [nodes]
-    keys: Array = _empty(np.int64)  # [nodes]
+    keys: Array = field(default_factory=_no_rows(np.int64))  # [nodes]
 
-    sources: Array = _empty(np.int32)  # [edges] places in `ids`
-    targets: Array = _empty(np.int32)
-    relations: Array = _empty(np.int32)  # places in `relation_names`
-    weights: Array = _empty(np.float32)
-    edge_times: Array = _empty(np.int64)  # the start of each edge's slice
+    sources: Array = field(default_factory=_no_rows(np.int32))  # [edges] places in `ids`
+    targets: Array = field(default_factory=_no_rows(np.int32))
+    relations: Array = field(default_factory=_no_rows(np.int32))  # places in `relation_names`
+    weights: Array = field(default_factory=_no_rows(np.float32))
+    edge_times: Array = field(default_factory=_no_rows(np.int64))  # the start of each edge's slice
     relation_names: pa.Array = field(default_factory=strings)
 
-    feature_nodes: Array = _empty(np.int32)
-    features: Array = _empty(np.float32, 0)  # [len(feature_nodes), width]
+    feature_nodes: Array = field(default_factory=_no_rows(np.int32))
+    features: Array = field(default_factory=_no_rows(np.float32, 0))  # [len(feature_nodes), width]
 
-    label_nodes: Array = _empty(np.int32)
-    labels: Array = _empty(np.int32)  # places in `label_names`
-    label_times: Array = _empty(np.int64)
+    label_nodes: Array = field(default_factory=_no_rows(np.int32))
+    labels: Array = field(default_factory=_no_rows(np.int32))  # places in `label_names`
+    label_times: Array = field(default_factory=_no_rows(np.int64))
     label_names: pa.Array = field(default_factory=strings)
 
     def select(self, *, edges: Selection = NONE, features: Selection = NONE, labels: Selection = NONE) -> Records:
@@ -88,6 +88,17 @@ class Records:
         """With each edge, unless it is a loop, in the other direction too."""
         back = self.select(edges=np.flatnonzero(self.sources != self.targets))
         return join([self, replace(back, sources=back.targets, targets=back.sources)])
+
+    def find(self, ids: pa.Array, keys: Array) -> Array:
+        """Each id's node here, or -1. These records must have come from `join`."""
+        nodes, sought, places = np.full(len(keys), -1, np.int32), np.arange(len(keys)), self.keys.searchsorted(keys)
+        while len(sought) and len(self.keys):
+            near = (places < len(self.keys)) & (self.keys.take(places, mode="clip") == keys[sought])
+            sought, places = sought[near], places[near]
+            same = same_text(self.ids.take(places), ids.take(sought))
+            nodes[sought[same]] = places[same]
+            sought, places = sought[~same], places[~same] + 1
+        return nodes
 
     @property
     def row_bytes(self) -> int:

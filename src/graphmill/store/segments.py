@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from graphmill.store.columns import Text, names_to_arrow
 from graphmill.store.manifest import SegmentFile
-from graphmill.store.records import Array, Records, as_text, last_rows, same_text
+from graphmill.store.records import Array, Records, as_text, last_rows
 from graphmill.store.tensors import Arrays, read_tensors, write_tensors
 from graphmill.support.errors import InputError
 from graphmill.support.files import is_plain_name
@@ -42,18 +42,6 @@ class Segment:
             for column in fields(Records)
         }
         return cls(file, Records(**columns), *(arrays[index.name] for index in fields(cls)[2:]))
-
-    def find(self, ids: pa.Array, keys: Array) -> Array:
-        """Each id's node here, or -1. It is fastest where the keys ascend."""
-        own = self.records
-        nodes, sought, places = np.full(len(keys), -1, np.int32), np.arange(len(keys)), own.keys.searchsorted(keys)
-        while len(sought) and len(own.keys):
-            near = (places < len(own.keys)) & (own.keys.take(places, mode="clip") == keys[sought])
-            sought, places = sought[near], places[near]
-            same = same_text(own.ids.take(places), ids.take(sought))
-            nodes[sought[same]] = places[same]
-            sought, places = sought[~same], places[~same] + 1
-        return nodes
 
 
 def write_segment(path: Path, records: Records) -> SegmentFile:

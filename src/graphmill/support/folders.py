@@ -12,6 +12,10 @@ from graphmill.support.files import write_failed
 LOCK = ".lock"
 
 
+class Busy(InputError):
+    """Another process holds the folder."""
+
+
 @contextmanager
 def exclusive(folder: Path, shown_as: Path | None = None) -> Iterator[None]:
     """Create `folder` and hold it against other writers. The system lets go when a holder is killed."""
@@ -21,7 +25,7 @@ def exclusive(folder: Path, shown_as: Path | None = None) -> Iterator[None]:
         lock.acquire()
     except Timeout:
         message = "another graphmill process is writing here. Wait for it to end, or choose another folder."
-        raise InputError(f"{shown_as or folder}: {message}") from None
+        raise Busy(f"{shown_as or folder}: {message}") from None
     except OSError as error:
         raise write_failed(shown_as or folder, error) from error
     try:

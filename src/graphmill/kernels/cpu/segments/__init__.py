@@ -1,0 +1,1 @@
+"""Drawing edges across the segments of a stream's store."""

@@ -1,0 +1,42 @@
+"""A node's edges lie in several segments. Taken one after another, they are in the order of their arrival."""
+
+import numpy as np
+
+from graphmill.kernels.cpu.jit import Array, kernel
+from graphmill.kernels.cpu.random import below, mix
+
+
+@kernel
+def live_ranges(offsets: Array, order: Array, nodes: Array, expired: int, firsts: Array, degrees: Array) -> None:
+    """Each node's range of `order`, less the edges whose row is below `expired`. The node -1 has none."""
+    for at in range(len(nodes)):
+        low, stop = (offsets[nodes[at]], offsets[nodes[at] + 1]) if nodes[at] >= 0 else (0, 0)
+        high = stop if expired else low
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (middle + 1, high) if order[middle] < expired else (low, middle)
+        firsts[at], degrees[at] = low, stop - low
+
+
+@kernel
+def draw_edges(
+    firsts: Array, degrees: Array, names: Array, offsets: Array, key: np.uint64, segments: Array, places: Array
+) -> None:
+    """For each target, as many edges as `offsets` has room for, uniformly and without replacement: their segment, and
+    their place in its `order`. `firsts` and `degrees` are [targets, segments]."""
+    for at in range(len(names)):
+        start, count, degree = offsets[at], offsets[at + 1] - offsets[at], 0
+        for segment in range(degrees.shape[1]):
+            degree += degrees[at, segment]
+        node_key = mix(key, names[at])
+        for draw in range(count):  # Floyd's method
+            top = degree - count + draw
+            drawn, repeats = below(mix(node_key, draw), top + 1), count == degree
+            for earlier in range(start, start if repeats else start + draw):
+                repeats |= places[earlier] == drawn
+            places[start + draw] = top if repeats else drawn
+        for edge in range(start, start + count):
+            place, segment = places[edge], 0
+            while place >= degrees[at, segment]:
+                place, segment = place - degrees[at, segment], segment + 1
+            segments[edge], places[edge] = segment, firsts[at, segment] + place

@@ -1,0 +1,103 @@
+"""The next version of a stream's store: a slice is appended, old edges expire, and segments are merged."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from msgspec.structs import replace as changed
+
+from graphmill.store import EDGE, NODE
+from graphmill.store.manifest import Appended, EdgeType, Manifest, SegmentFile, write_manifest
+from graphmill.store.records import ALL, Array, Records, join
+from graphmill.store.segments import Segment, write_segment
+from graphmill.stream.history import History
+
+_FEWEST_MERGED = 4
+_SMALLEST_BYTES = 1 << 16  # Any smaller segment counts as this large, so that tiny ones do not pile up.
+_LARGEST_BYTES = 1 << 28  # of a merge's result. It bounds the memory that a merge takes.
+_MOST_UNMERGED = 24  # slices that may be appended during one merge, before the trainer waits for it
+
+
+def append(store: Path, appended: Appended, records: Records, since: int | None) -> tuple[Appended, str | None]:
+    """The store with one more slice, and the name of its segment. No manifest names that yet."""
+    appended = appended if since is None else changed(appended, since=max(since, appended.since))
+    if not len(records.ids):
+        return appended, None
+    file = _write(store, records)
+    lineage = xxhash.xxh3_128_hexdigest((appended.lineage + file.checksum).encode())
+    return changed(appended, files=(*appended.files, file), lineage=lineage), file.name
+
+
+def show_to_readers(store: Path, appended: Appended) -> None:
+    write_manifest(store, Manifest([NODE], {EDGE: EdgeType(NODE, NODE, appended.undirected)}, [], {}, appended))
+
+
+def with_catalogue(records: Records, catalogue: Records, history: History) -> Records:
+    """With the catalogue's rows for the nodes that the store does not know yet. The slice's own rows prevail."""
+    nodes = catalogue.find(records.ids, records.keys)
+    unlabelled = np.equal(history.labels_of(records.ids, records.keys), None)  # type: ignore[call-overload]
+    new = nodes[(nodes >= 0) & unlabelled & ~history.has_features(records.ids, records.keys)]
+    features, labels = (_rows_of(new, own) for own in (catalogue.feature_nodes, catalogue.label_nodes))
+    return join([catalogue.select(features=features, labels=labels), records])
+
+
+def as_catalogue(records: Records) -> Records:
+    """With its labels in the order of its nodes, as its features are, so that both can be searched."""
+    joined = join([records])
+    return joined.select(features=ALL, labels=np.argsort(joined.label_nodes))
+
+
+class Compactor:
+    """Merges on a thread of its own, so that no slice waits for work that is as large as the graph."""
+
+    def __init__(self, store: Path) -> None:
+        self._store, self._pool = store, ThreadPoolExecutor(1, "graphmill-compact")
+        self._merged: list[SegmentFile] = []
+        self._job: Future[SegmentFile] | None = None
+        self._files_at_start = 0
+
+    def start(self, history: History) -> None:
+        if self._job is None and (chosen := plan_merge(history.segments, history.since)):
+            parts = [segment.records.live(history.since) for segment in chosen]
+            self._merged, self._files_at_start = [segment.file for segment in chosen], len(history.segments)
+            self._job = self._pool.submit(lambda: _write(self._store, join(parts)))
+
+    def apply(self, appended: Appended, history: History, wait: bool = False) -> Appended:
+        """The store with a merge that has finished, and without segments in which everything has expired."""
+        files = list(appended.files)
+        if self._job and (wait or self._job.done() or len(files) > self._files_at_start + _MOST_UNMERGED):
+            first = files.index(self._merged[0])
+            files[first : first + len(self._merged)] = [self._job.result()]
+            self._job, self._merged = None, []
+        spent = {part.file for part in history.segments if not part.records.live(appended.since).row_bytes}
+        return changed(appended, files=tuple(file for file in files if file not in spent or file in self._merged))
+
+    def close(self) -> None:
+        self._pool.shutdown()
+
+
+def plan_merge(segments: Sequence[Segment], since: int) -> Sequence[Segment]:
+    """Neighbours that together are thrice their largest, so that a row is rewritten only a logarithmic number of
+    times; or else one that has mostly expired."""
+    live = [segment.records.live(since).row_bytes for segment in segments]
+    sizes = [max(size, _SMALLEST_BYTES) for size in live]
+    for first in range(len(sizes)):
+        count = int(np.cumsum(sizes[first:]).searchsorted(_LARGEST_BYTES, "right"))
+        if count >= _FEWEST_MERGED and sum(sizes[first : first + count]) >= 3 * max(sizes[first : first + count]):
+            return segments[first : first + count]
+    stale = (part for part, size in zip(segments, live, strict=True) if 0 < 2 * size < part.records.row_bytes)
+    return [part for part in stale if part.records.live(since).row_bytes <= _LARGEST_BYTES][:1]
+
+
+def _write(store: Path, records: Records) -> SegmentFile:
+    return write_segment(store / f"segment-{secrets.token_hex(6)}.safetensors", records)
+
+
+def _rows_of(nodes: Array, ascending: Array) -> Array:
+    rows = ascending.searchsorted(nodes)
+    return rows[ascending.take(rows, mode="clip") == nodes] if len(ascending) else rows[:0]

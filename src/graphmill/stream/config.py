@@ -1,0 +1,206 @@
+"""A stream's config. docs/stream.md describes each key."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from msgspec import Meta, Struct, field
+
+from graphmill.ingest.options import Options
+from graphmill.runtime.keyed import Limits
+from graphmill.stream.clock import DAY, SECOND, Interval
+from graphmill.stream.config_file import ConfigFile, Key
+from graphmill.support.errors import InputError
+from graphmill.support.threads import MAX_THREADS
+
+Length = str | int  # such as 30d, or a number of slices
+Seconds = str | Annotated[float, Meta(ge=0, le=1e9)]
+Column = str | int  # a name, or a position from 1
+EARLIER = "earlier"  # as `history`: whatever the data has before `start`
+
+_Positive = Annotated[int, Meta(ge=1, le=2**53)]
+_Result = TypeVar("_Result")
+_OTHER_NAMES = {"executors": "executor"}
+_AS_FLAGS: tuple[str, ...] = ("columns", "src", "dst", "id", "label", "time", "node_time", "weight", "unlabelled")
+_AS_FLAGS += ("delimiter", "encoding", "time_format")  # These keys of `data` are flags of `graphmill import`.
+_SLICES_A_BASE = 30  # where a slice is a day or longer
+
+
+class Data(Struct, kw_only=True, frozen=True):
+    path: str
+    kind: Literal["triples", "edges", "graph"] = "triples"  # The last two are one.
+    undirected: bool = False
+    nodes: str | None = None
+    features: str | None = None
+    history: str | None = None
+    start: str | int | None = None
+    end: str | int | None = None
+
+    ready_marker: str | None = None
+    wait: Seconds | None = None
+    settle: Seconds = 1.0
+    poll: Seconds | None = None
+    late: Length = 24
+    on_bad_slice: Literal["stop", "set_aside"] = "stop"
+    storage_options: dict[str, Any] = {}
+
+    columns: str | None = None
+    src: Column | None = None
+    dst: Column | None = None
+    id: Column | None = None
+    label: Column | None = None
+    time: Column | None = None
+    node_time: Column | None = None
+    weight: Column | None = None
+    unlabelled: str | int | None = None
+    delimiter: str | None = None
+    encoding: str | None = None
+    time_format: str | None = None
+    header: bool | None = None
+    feature_columns: list[Column] | None = None
+
+    def options(self) -> Options:
+        given: dict[str, Any] = {name: str(value) for name in _AS_FLAGS if (value := getattr(self, name)) is not None}
+        if self.header is not None:
+            given["header" if self.header else "no_header"] = ("triples", "edges")
+        return Options(**given)
+
+
+class Store(Struct, kw_only=True, frozen=True):
+    expire_after: Length | None = None
+
+
+class Embedding(Struct, kw_only=True, frozen=True):
+    admit_after: Annotated[float, Meta(gt=0, le=1e7)] = 1.0
+    decay: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    min_count: Annotated[float, Meta(ge=0, le=1e7)] = 0.0
+    max_age: Length | None = None
+    max_rows: _Positive | None = None
+
+
+class Publish(Struct, kw_only=True, frozen=True):
+    base_every: Length | None = None
+    keep_bases: _Positive = 3
+
+
+class Gate(Struct, kw_only=True, frozen=True):
+    metric: str
+    max_drop: Annotated[float, Meta(ge=0)] | None = None  # a share of the recent mean
+    limit: float | None = None
+    window: Annotated[int, Meta(ge=1, le=10_000)] = 5
+    max_held: _Positive | None = None
+    better: Literal["higher", "lower"] | None = None
+
+
+class Written(Struct, kw_only=True, frozen=True):
+    out: str
+    data: Data
+    interval: str | int
+    executor: Annotated[list[dict[str, Any] | str], Meta(min_length=1, max_length=100)]
+    train_thread_num: Annotated[int, Meta(ge=1, le=MAX_THREADS)] | None = None
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
+    deterministic: bool = True
+    imports: list[str] = []
+    store: Store = field(default_factory=Store)
+    embedding: Embedding = field(default_factory=Embedding)
+    publish: Publish = field(default_factory=Publish)
+    gate: Gate | None = None
+
+
+@dataclass(frozen=True)
+class Config:
+    """With its paths resolved, its lengths in slices, and its labels as slices' numbers."""
+
+    file: ConfigFile
+    written: Written
+    out: Path
+    interval: Interval
+    limits: Limits
+    base_every: int
+    expire_after: int | None
+    late: int
+    start: int | None
+    end: int | None
+    wait: float | None
+    settle: float
+    poll: float | None
+
+    @property
+    def data(self) -> Data:
+        return self.written.data
+
+    @property
+    def triples(self) -> bool:
+        return self.data.kind == "triples"
+
+    def locate(self, written: str) -> str:
+        """A URL as it is, and a path from the config's folder."""
+        return written if "://" in written else str(self.file.path.parent / os.path.expanduser(written))  # noqa: PTH111
+
+
+def load_config(path: Path, seed: int | None = None) -> Config:
+    file = ConfigFile.read(path, _OTHER_NAMES)
+    written = file.convert(file.values | ({} if seed is None else {"seed": seed}), Written)
+    data, embedding = written.data, written.embedding
+
+    def at(key: Key, value: Any, parse: Callable[[Any], _Result]) -> _Result | None:
+        try:
+            return None if value is None else parse(value)
+        except InputError as error:
+            raise file.fault(key, str(error)) from None
+
+    interval = at(("interval",), written.interval, Interval.parse)
+    assert interval
+    if "://" in written.out:
+        raise file.fault(("out",), "must be a local or mounted folder, where files can be locked and renamed.")
+    _check_together(file, written)
+    start, end = (
+        None if label is None else interval.required_span(label, file.place(("data", key)))
+        for key, label in (("start", data.start), ("end", data.end))
+    )
+    daily = interval.slices_in("1d") if interval.dated and interval.length < DAY else _SLICES_A_BASE
+    return Config(
+        file=file,
+        written=written,
+        out=path.parent / os.path.expanduser(written.out),  # noqa: PTH111
+        interval=interval,
+        limits=Limits(
+            admit_after=embedding.admit_after,
+            decay=embedding.decay,
+            min_count=embedding.min_count,
+            max_age=at(("embedding", "max_age"), embedding.max_age, interval.slices_in),
+            max_rows=embedding.max_rows,
+        ),
+        base_every=at(("publish", "base_every"), written.publish.base_every, interval.slices_in) or daily,
+        expire_after=at(("store", "expire_after"), written.store.expire_after, interval.slices_in),
+        late=at(("data", "late"), data.late or None, interval.slices_in) or 0,
+        start=start and interval.index(start.start),
+        end=end and interval.index(end.stop - 1),
+        wait=at(("data", "wait"), data.wait, _seconds),
+        settle=at(("data", "settle"), data.settle, _seconds) or 0.0,
+        poll=at(("data", "poll"), data.poll, _seconds),
+    )
+
+
+def _seconds(written: Seconds) -> float:
+    if not isinstance(written, str):
+        return written
+    length = Interval.parse(written)
+    return length.length / SECOND if length.dated else length.size
+
+
+def _check_together(file: ConfigFile, written: Written) -> None:
+    data, gate = written.data, written.gate
+    for key in ("nodes", "features", "undirected", "src", "dst", "label") if data.kind == "triples" else ():
+        if getattr(data, key):
+            raise file.fault(("data", key), "is for plain edges, and the kind is triples. Add `kind: edges`.")
+    if data.history == EARLIER and data.start is None:
+        raise file.fault(("data", "history"), f"`{EARLIER}` means what lies before `start`. Give a `start`.")
+    if written.embedding.min_count and written.embedding.decay == 1:
+        raise file.fault(("embedding", "min_count"), "is for counts that fade. Give a `decay` below 1, such as 0.98.")
+    if gate and gate.max_drop is None and gate.limit is None:
+        raise file.fault(("gate",), "would hold nothing back. Give a `max_drop`, such as 0.2, or a `limit`.")

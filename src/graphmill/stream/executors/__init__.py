@@ -1,0 +1,1 @@
+"""The work that is done on each slice, in the config's order."""

@@ -1,0 +1,65 @@
+"""The executor `evaluate`: how well the model does on a slice that it has not learned yet, or on a fixed table."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from graphmill.store.records import Records, join
+from graphmill.stream.config import Config
+from graphmill.stream.config_file import Key
+from graphmill.stream.executors.base import Context, Executor, Slice
+from graphmill.stream.executors.learner import KIND, TRAINED
+from graphmill.stream.sources.arrivals import HISTORY
+from graphmill.stream.sources.reading import Reader
+from graphmill.stream.sources.remote import Location
+
+_Count = Annotated[int, Meta(ge=1, le=2**53)] | Literal["all"]
+
+
+class _Options(Struct):
+    data: str | None = None
+    examples: _Count = 10_000
+    candidates: _Count = 20_000
+
+
+class Evaluate(Executor):
+    def __init__(self, config: Config, options: dict[str, Any], key: Key) -> None:
+        self._options, self._config, self._key = config.file.convert(options, _Options, key), config, key
+        self._fixed: Records | None = None
+
+    @staticmethod
+    def keys() -> tuple[str, ...]:
+        return _Options.__struct_fields__
+
+    def start(self, context: Context) -> None:
+        config, kind = self._config, context.model.notes.get(KIND)
+        if kind not in ("kge", "gnn"):
+            raise config.file.fault(self._key, "has no model to evaluate. Add a `kge` or a `gnn` executor.")
+        if self._options.data:
+            with Location(config.locate(self._options.data), config.data.storage_options).local([""]) as [path]:
+                self._fixed = _read(Reader(config.data), path, kind)
+            if not len(self._fixed.sources if kind == "kge" else self._fixed.labels):
+                wanted = "edges" if kind == "kge" else "labels"
+                raise config.file.fault((*self._key, "data"), f"{self._options.data} has no {wanted}. Give some.")
+
+    def run(self, slice: Slice, context: Context) -> dict[str, float]:
+        model = context.model
+        if not model.state.get(TRAINED) or (slice.label == HISTORY and not self._fixed):
+            return {}
+        examples, candidates = (None if n == "all" else n for n in (self._options.examples, self._options.candidates))
+        # A fixed table meets the same samples each time, so that its figures differ by the model alone.
+        records, seed = (self._fixed, self._config.written.seed) if self._fixed else (slice.records, context.seed)
+        if model.notes[KIND] == "kge":
+            from graphmill.stream.executors.kge import rank_triples
+
+            return rank_triples(records, context, examples, candidates, seed)
+        from graphmill.stream.executors.gnn import score_labels
+
+        return score_labels(records, context, examples, seed)
+
+
+def _read(reader: Reader, path: Path, kind: str) -> Records:
+    return join([reader.read_edges(path).records if kind == "kge" else reader.read_nodes(path, None).records])

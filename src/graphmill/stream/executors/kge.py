@@ -1,0 +1,173 @@
+"""The executor `kge`, and the evaluation of its model."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+
+from graphmill.kge.embeddings import Embeddings
+from graphmill.kge.models import BUILT_IN, ENTITIES
+from graphmill.kge.models import Model as Score
+from graphmill.kge.names import Vocabularies
+from graphmill.kge.ranking import Ranking, metrics, sample
+from graphmill.kge.recipes import slice_settings
+from graphmill.kge.runs import read_record, read_weights
+from graphmill.kge.settings import Settings, make_settings, model_name
+from graphmill.kge.task import KgeTask
+from graphmill.runtime.ranks import Ranks
+from graphmill.runtime.run_folder import CHECKPOINT, NAMES, RunFolder
+from graphmill.store.records import ALL, Records, join
+from graphmill.store.tensors import Arrays, Rows, pieces
+from graphmill.stream.config import Config
+from graphmill.stream.config_file import Key
+from graphmill.stream.executors.base import Context, Slice
+from graphmill.stream.executors.learner import SETTINGS, TRAINED, Epochs, Learner
+from graphmill.stream.executors.working_set import WorkingSet, table_names
+from graphmill.stream.sources.arrivals import HISTORY
+from graphmill.support.errors import InputError
+
+_FEWEST_OTHERS, _FIRST_EPOCHS = 512, 10
+_REPLAY = 0  # A stream of draws
+
+
+class _Options(Struct):
+    epochs: Epochs = 2
+    first_epochs: Epochs | None = None
+    replay: Annotated[float, Meta(ge=0, le=1e4)] = 1.0
+    inertia: Annotated[float, Meta(ge=0, le=1)] = 0.9
+    warm_start: str | None = None
+
+
+class TrainKge(Learner):
+    kind, own_options = "kge", _Options
+    shapes_the_model = ("model", "dim", "relation_dim", "reciprocal", "gamma")
+    task_settings = (
+        *shapes_the_model,
+        *("init_scale", "loss", "margin", "temperature", "regularizer", "regularization", "regularize_negatives"),
+        *("dropout", "use_weights", "negatives", "in_batch", "self_negatives", "typed_negatives"),
+        *("batch_size", "chunk_size", "lr", "relation_lr", "deterministic"),
+    )
+
+    def __init__(self, config: Config, options: dict[str, Any], key: Key) -> None:
+        super().__init__(config, options, key)
+        self.options = self.convert(_Options)
+        self.given = {"deterministic": config.written.deterministic} | self.given
+        try:
+            if "model" in self.given:
+                self.given["model"] = model_name(str(self.given["model"]))
+        except InputError as error:
+            raise self.fault(str(error), "model") from None
+        if self.convert(Settings, self.given).model == "custom":
+            raise self.fault("a score of your own needs an executor of your own. Choose a built-in one.", "model")
+
+    def start(self, context: Context) -> None:
+        model, stored = context.model, self.claim(context, self.given)
+        run = Path(context.config.locate(self.options.warm_start)) if self.options.warm_start and not stored else None
+        if run:
+            model.notes[SETTINGS] = read_record(RunFolder(run)).settings
+            stored = self.claim(context, self.given)
+        self._inherited = {name: stored[name] for name in self.shapes_the_model} if stored else {}
+        settings = self._settings(context)
+        if settings.model == "custom":
+            raise self.fault(f"{run} has a score of its own, which a stream cannot train.", "warm_start")
+        if run or not stored:
+            model.notes[SETTINGS] = {name: getattr(settings, name) for name in self.shapes_the_model}
+        self._inherited, score = model.notes[SETTINGS], BUILT_IN[settings.model](settings)
+        for name, width in score.widths().items():
+            for own in table_names(score, name):
+                model.table(own, width, scale=score.initial_scale(name), limited=name == ENTITIES)
+        if run:
+            _copy_run(run, score, context)
+
+    def run(self, slice: Slice, context: Context) -> dict[str, float]:
+        model, options, records = context.model, self.options, slice.records.select(edges=ALL)
+        is_first = not model.state.get(TRAINED)
+        first_epochs = options.epochs and max(options.epochs, _FIRST_EPOCHS)
+        first_epochs = first_epochs if options.first_epochs is None else options.first_epochs
+        if not (epochs := first_epochs if is_first else options.epochs):
+            return {}
+        context.admit(ENTITIES)
+        for name in _relation_tables(_score(context)):
+            context.admit(name, records.relation_names.to_pylist())
+        if slice.label == HISTORY and not is_first:  # The warm start has learned it.
+            return {}
+        count = round(options.replay * len(records.sources))
+        records = join([records, context.history.sample("edges", count, context.key(_REPLAY), context.slice_start)])
+        work = WorkingSet(model, records, max(_FEWEST_OTHERS, len(records.ids) // 2), context.seed, context.ranks)
+        if work.graph is None:
+            return {}
+        schedule = {"seed": context.seed, "decay_epochs": epochs if is_first else 0, "evaluate": False}
+        settings = msgspec.structs.replace(self._settings(context), **schedule)
+        score = BUILT_IN[settings.model](settings)
+        task = _task(work, score)
+        # Adagrad's sums only grow, and a model that has seen much would stop following its data.
+        accumulators = {name: options.inertia * sums for name, sums in work.read(score, "accumulators").items()}
+        task.load(work.read(score, "rows"), accumulators)
+        figures = self.take_steps(task.steps, math.ceil(epochs * task.steps_per_epoch), context)
+        work.write(score, *(_on_every_rank(part, context.ranks) for part in (task.weights(), task.optimizer_state())))
+        return figures
+
+    def _settings(self, context: Context) -> Settings:
+        entities = len(context.model.tables.get(ENTITIES, ()))
+        try:
+            return slice_settings(self._inherited | self.given, entities, context.history.edges)
+        except InputError as error:
+            raise self.fault(str(error).replace("--", "")) from None
+
+
+def rank_triples(
+    records: Records, context: Context, examples: int | None, candidates: int | None, seed: int
+) -> dict[str, float]:
+    """Raw ranks, in both directions. A triple with an id that has no row gets the middle one, as a guess would."""
+    chosen = sample(len(records.sources), examples, seed, 0)
+    records = join([records.select(edges=ALL if chosen is None else chosen)])
+    work, score = WorkingSet(context.model, records, candidates, seed, Ranks()), _score(context)
+    if not len(records.sources) or len(work.entities) < 2:
+        return {}
+    ranks = np.full((work.unknown, 2), (len(work.entities) + 1) / 2)
+    if work.graph:
+        triples = work.graph.train[context.ranks.share(len(work.graph.train))]
+        own = Ranking(work.graph, triples, False, None).ranks(Embeddings.of(score, work.read(score, "rows")))
+        ranks = np.concatenate([ranks, *context.ranks.all_gather(own)])
+    return metrics(ranks) | {"unknown": work.unknown / len(ranks), "candidates": len(work.entities)}
+
+
+def _score(context: Context) -> Score:
+    settings = make_settings(context.model.notes[SETTINGS])
+    return BUILT_IN[settings.model](settings)
+
+
+def _relation_tables(score: Score) -> list[str]:
+    return [own for name in score.widths() if name != ENTITIES for own in table_names(score, name)]
+
+
+def _task(work: WorkingSet, score: Score) -> KgeTask:
+    graph = work.graph
+    assert graph
+    if graph.ranks.size > 1:
+        from graphmill.kge.spread import SpreadTask, sharded_embeddings
+
+        return SpreadTask(graph, sharded_embeddings(score, graph, None))
+    return KgeTask(graph, Embeddings.create(score, graph.entities, graph.relations))
+
+
+def _on_every_rank(arrays: dict[str, Rows], ranks: Ranks) -> Arrays:
+    whole = {name: a if isinstance(a, np.ndarray) else np.concatenate([*pieces(a)]) for name, a in arrays.items()}
+    return ranks.broadcast_arrays(whole)
+
+
+def _copy_run(run: Path, score: Score, context: Context) -> None:
+    folder, model = RunFolder(run), context.model
+    weights, names = read_weights(folder), Vocabularies.read(run / NAMES)
+    accumulators = folder.read_checkpoint().optimizer if (run / CHECKPOINT).exists() else {}
+    for name in score.widths():
+        ids, tables = (names.entities if name == ENTITIES else names.relations).text, table_names(score, name)
+        for side, own in enumerate(tables):
+            slots, rows = model.tables[own].admit(ids.to_pylist(), now=0), np.s_[side :: len(tables)]
+            model.tables[own].write(slots, weights[name][rows], accumulators[name][rows] if accumulators else None)
+    model.state[TRAINED] = True

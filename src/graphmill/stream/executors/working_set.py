@@ -1,0 +1,70 @@
+"""The rows that one slice needs, copied into tables of their own, with its triples as a small graph.
+
+The batch trainer's task and ranking then run on it as they are, at a cost that does not depend on the whole graph.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from graphmill.kernels.cpu.jit import Array
+from graphmill.kge.models import ENTITIES, RELATIONS
+from graphmill.kge.models import Model as Score
+from graphmill.kge.ranking import sample_entities
+from graphmill.kge.triples import KnowledgeGraph
+from graphmill.runtime.keyed import KeyedTable
+from graphmill.runtime.ranks import Ranks
+from graphmill.store import EDGE, NODE, RELATION, WEIGHT, Categories, EdgeSet, Graph, NodeSet
+from graphmill.store.records import Records
+from graphmill.store.segments import by_target
+from graphmill.store.tensors import Arrays
+from graphmill.stream.model import Model
+
+
+def table_names(score: Score, name: str) -> list[str]:
+    """With reciprocal relations, the rows that ask for heads have a table of their own."""
+    return [name, f"{name}.inverse"] if name != ENTITIES and score.settings.reciprocal else [name]
+
+
+class WorkingSet:
+    """Triples with an id that has no row are left out. `others` more entities are drawn from the table."""
+
+    def __init__(self, model: Model, records: Records, others: int | None, seed: int, ranks: Ranks) -> None:
+        self._model, entities = model, model.tables[ENTITIES]
+        slots = entities.find(records.ids.to_pylist())
+        relations = model.tables[RELATIONS].find(records.relation_names.to_pylist())
+        heads, tails, codes = slots[records.sources], slots[records.targets], relations[records.relations]
+        known = (heads >= 0) & (tails >= 0) & (codes >= 0)
+        drawn = sample_entities(len(entities), others, seed)
+        ends = np.concatenate([heads[known], tails[known]])
+        self.entities = np.arange(len(entities)) if drawn is None else np.union1d(ends, drawn)  # slots
+        self.relations, codes = np.unique(codes[known], return_inverse=True)
+        self.unknown, self.graph = int((~known).sum()), None
+        if known.any():
+            heads, tails = np.split(self.entities.searchsorted(ends).astype(np.int32), 2)
+            offsets, order = by_target(tails, len(self.entities))
+            columns = {RELATION: Categories(codes.astype(np.int32)[order], self.relations)}
+            weights = {WEIGHT: records.weights[known][order]} if records.weights[known].any() else {}
+            edges = EdgeSet(offsets, heads[order], {**columns, **weights})
+            self.graph = KnowledgeGraph(Graph({NODE: NodeSet(len(self.entities))}, {EDGE: edges}), ranks)
+
+    def read(self, score: Score, column: str) -> Arrays:
+        """`rows` or `accumulators`, as the task numbers them."""
+        found = {}
+        for name, tables, slots in self._tables(score):
+            parts = [getattr(table, column)[slots] for table in tables]
+            found[name] = parts[0] if len(parts) == 1 else np.stack(parts, 1).reshape(-1, *parts[0].shape[1:])
+        return found
+
+    def write(self, score: Score, rows: Arrays, accumulators: Arrays) -> None:
+        for name, tables, slots in self._tables(score):
+            for side, table in enumerate(tables):
+                table.write(slots, rows[name][side :: len(tables)], accumulators[name][side :: len(tables)])
+
+    def _tables(self, score: Score) -> Iterator[tuple[str, list[KeyedTable], Array]]:
+        """The relations' tables admit the same names in the same order, so they share their slots."""
+        for name in score.widths():
+            tables = [self._model.tables[own] for own in table_names(score, name)]
+            yield name, tables, self.entities if name == ENTITIES else self.relations

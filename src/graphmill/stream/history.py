@@ -1,0 +1,67 @@
+"""The store as a stream reads it: segment by segment, at a cost that follows what is asked for.
+
+No answer depends on how the slices are divided among the segments, so compaction may run at any moment.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from graphmill.kernels.cpu.embedding.draws import shuffled_range
+from graphmill.store.manifest import Appended
+from graphmill.store.records import Array, Records, join
+from graphmill.store.segments import Segment
+
+
+class History:
+    def __init__(self, store: Path) -> None:
+        self.store, self.since = store, 0
+        self.segments: list[Segment] = []
+
+    def show(self, appended: Appended, verify: bool = False) -> None:
+        """Become that version of the store."""
+        opened = {segment.file: segment for segment in self.segments}
+        self.segments = [opened.get(file) or Segment.open(self.store, file, verify) for file in appended.files]
+        self.since = appended.since
+
+    @property
+    def edges(self) -> int:
+        return sum(len(segment.records.live(self.since).sources) for segment in self.segments)
+
+    def sample(self, rows: Literal["edges", "labels"], count: int, key: np.uint64, before: int) -> Records:
+        """Uniformly and without replacement, among those of an earlier time than `before`."""
+        times = (part.records.edge_times if rows == "edges" else part.records.label_times for part in self.segments)
+        bounds = np.array([own.searchsorted([self.since, max(before, self.since)]) for own in times], np.int64)
+        firsts, stops = bounds.reshape(-1, 2).T
+        starts = np.concatenate([[0], np.cumsum(stops - firsts)])
+        drawn = np.sort(shuffled_range(key, 0, min(count, int(starts[-1])), int(starts[-1])))
+        groups = zip(
+            self.segments, np.split(drawn, drawn.searchsorted(starts[1:-1])), firsts - starts[:-1], strict=False
+        )
+        return join([segment.records.select(**{rows: own + shift}) for segment, own, shift in groups if len(own)])
+
+    def labels_of(self, ids: pa.Array, keys: Array) -> Array:
+        """Each node's last label that has not expired, as text, or None."""
+        labels = np.full(len(keys), None, object)
+        for segment, found, nodes in self._find(ids, keys, "labels"):
+            records, rows = segment.records, segment.label_rows[nodes]
+            live = (rows >= 0) & (records.label_times[rows] >= self.since)
+            labels[found[live]] = records.label_names.take(records.labels[rows[live]]).to_numpy(zero_copy_only=False)
+        return labels
+
+    def has_features(self, ids: pa.Array, keys: Array) -> Array:
+        has = np.zeros(len(keys), bool)
+        for segment, found, nodes in self._find(ids, keys, "features"):
+            has[found] |= segment.feature_rows[nodes] >= 0
+        return has
+
+    def _find(self, ids: pa.Array, keys: Array, holding: str) -> Iterator[tuple[Segment, Array, Array]]:
+        for segment in self.segments:
+            if len(getattr(segment.records, holding)):
+                nodes = segment.records.find(ids, keys)
+                yield segment, np.flatnonzero(nodes >= 0), nodes[nodes >= 0]

@@ -1,0 +1,131 @@
+"""stream.json: what a stream has learned and published. docs/formats.md describes it.
+
+It is the one point of commit. Files are written first, and count only once a ledger that names them is in place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct, field
+
+from graphmill.store.manifest import Appended
+from graphmill.support.documents import read_document, write_document
+from graphmill.support.errors import InputError
+from graphmill.support.files import is_plain_name
+
+LEDGER, STORE, BASES, DELTAS, CHECKPOINTS = "stream.json", "store", "bases", "deltas", "checkpoints"
+FORMAT, VERSION = "graphmill-stream", 1
+RESTORE = "Restore the folder from a copy."
+
+
+class File(Struct, frozen=True):
+    name: str  # from the stream's folder
+    bytes: int
+    checksum: str
+
+    def path(self, folder: Path) -> Path:
+        if not all(map(is_plain_name, self.name.split("/"))):
+            raise InputError(f"{folder / LEDGER}: names {self.name!r}, outside its folder. {RESTORE}")
+        return folder / self.name
+
+
+class Version(Struct, omit_defaults=True):
+    """A published model. It is its `base`, and also the version before it with its `delta`."""
+
+    number: int
+    label: str | None  # of its slice
+    published_at: float  # Unix time
+    checkpoint: int  # the number of the one that holds the same weights
+    base: File | None = None
+    delta: File | None = None
+    restores: int | None = None  # the version that a rollback returned to
+
+
+class Checkpoint(Struct):
+    number: int
+    file: File
+    full: bool  # or only what changed since the one before
+
+
+class FeatureSchema(Struct, frozen=True):
+    width: int
+    names: list[str] | None
+
+
+class Cursor(Struct, frozen=True):
+    """How far the source has been read."""
+
+    index: int | None = None  # of the last slice
+    first: int | None = None
+    taken: dict[int, dict[str, int]] = {}  # for each recent slice, the sizes of its files, to tell which came late
+    features: FeatureSchema | None = None
+
+
+class Entry(Struct, kw_only=True):
+    """A line of the log."""
+
+    label: str
+    index: int
+    examples: int
+    late_examples: int = 0
+    missing_before: int = 0
+    metrics: dict[str, float] = {}
+    published: bool = False
+    versions: list[int] = []
+    delta_bytes: int = 0
+    held_back: str | None = None  # why
+    set_aside: list[str] = []  # why
+    admitted: int = 0
+    evicted: int = 0
+    rows: int = 0  # of the embedding tables
+    edges: int = 0  # in the store
+    seconds: dict[str, float] = {}
+    ready_at: float | None = None
+    finished_at: float | None = None
+    lag_seconds: float | None = None  # from ready to finished
+    event_lag_seconds: float | None = None  # from the end of its interval
+
+
+class GateState(Struct):
+    recent: list[float] = []  # the metric of the last versions that passed
+    held: int = 0  # slices in a row
+
+
+class Ledger(Struct, kw_only=True):
+    identity: str  # random, so that a subscriber notices when a new stream takes the folder
+    fixed: dict[str, Any]  # what the config may no longer change
+    store: Appended
+    cursor: Cursor = field(default_factory=Cursor)
+    versions: list[Version] = []
+    checkpoints: list[Checkpoint] = []
+    gate: GateState = field(default_factory=GateState)
+    base_index: int | None = None  # the slice after which the last base was written
+    checkpoint_index: int | None = None  # and the last full checkpoint
+    current: Entry | None = None  # the slice that is partly done
+    segment: str | None = None  # that holds it, unless it is empty
+    executors_done: int = 0  # of that slice
+    last: Entry | None = None  # The log may lack it, if the trainer was killed just after this commit.
+    log_bytes: int = 0  # before `last`
+    totals: dict[str, int] = {}
+
+    def files(self) -> Iterator[File]:
+        yield from (file for version in self.versions for file in (version.base, version.delta) if file)
+        yield from (checkpoint.file for checkpoint in self.checkpoints)
+
+
+def is_stream(folder: Path) -> bool:
+    return (folder / LEDGER).is_file()
+
+
+def write_ledger(folder: Path, ledger: Ledger) -> None:
+    write_document(folder / LEDGER, ledger, FORMAT, VERSION)
+
+
+def read_ledger(folder: Path) -> Ledger:
+    if not is_stream(folder):
+        cause = f"has no {LEDGER}" if folder.exists() else "does not exist"
+        raise InputError(f"{folder}: {cause}. Give the `out` folder of a stream that has started.")
+    return read_document(folder / LEDGER, Ledger, FORMAT, VERSION, remedy=RESTORE)

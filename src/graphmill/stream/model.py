@@ -1,0 +1,142 @@
+"""Everything that a stream learns. Executors keep nothing else, so one checkpoint and one rollback serve them all."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import xxhash
+from msgspec import Struct
+
+from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.random import derive_key
+from graphmill.runtime.keyed import Ids, KeyedTable, Limits, prefixed, under
+from graphmill.store.tensors import Arrays, read_tensors
+from graphmill.stream.ledger import RESTORE, Checkpoint
+from graphmill.support.errors import InputError
+
+CHECKPOINT_FORMAT, BASE_FORMAT, DELTA_FORMAT = (f"graphmill-stream-{name}" for name in ("checkpoint", "base", "delta"))
+MAX_WIDTH = 1 << 24
+
+
+class _TableNotes(Struct):
+    width: int
+    scale: float
+    key: int
+    limited: bool
+    observed: int | None = None  # the last slice whose ids it counted
+
+
+class _CheckpointNotes(Struct):
+    tables: dict[str, _TableNotes]
+    notes: dict[str, Any]
+    state: dict[str, Any]
+    published: str
+
+
+class Model:
+    """`tables`, `weights` and `notes` are published. `optimizer` and `state` are in checkpoints only.
+
+    `notes` and `state` hold what JSON can.
+    """
+
+    def __init__(self, limits: Limits, seed: int) -> None:
+        self.tables: dict[str, KeyedTable] = {}
+        self.weights: Arrays = {}
+        self.optimizer: Arrays = {}
+        self.notes: dict[str, Any] = {}
+        self.state: dict[str, Any] = {}
+        self._limits, self._seed = limits, seed
+        self._about: dict[str, _TableNotes] = {}
+        self._published = ""  # the digest of the weights and notes in the last version
+
+    def table(self, name: str, width: int, *, scale: float = 0.01, limited: bool = True) -> KeyedTable:
+        """The table of that name, which is made if it is new. `limited`: the config's `embedding` rules hold for it."""
+        if not (re.fullmatch(r"[\w.-]{1,100}", name) and 1 <= width <= MAX_WIDTH):
+            raise InputError(
+                f"a table {name!r} of width {width} cannot be made. Give a plain name, and a width from 1."
+            )
+        if name not in self.tables:
+            key = int(derive_key(self._seed, xxhash.xxh32_intdigest(name.encode()))) >> 1
+            self._add_table(name, _TableNotes(width, float(scale), key, limited))
+        if self.tables[name].width != width:
+            raise InputError(
+                f"the table {name!r} has rows of {self.tables[name].width} floats, not {width}. Keep that."
+            )
+        return self.tables[name]
+
+    def observe(self, name: str, ids: Ids, counts: Array, now: int) -> int:
+        """Count a slice's ids in a table, unless another executor has. Returns how many were admitted."""
+        about, table = self._about[name], self.tables[name]
+        if about.observed == now:
+            return 0
+        if about.observed is None:
+            table.restart_clock(now)
+        about.observed = now
+        admitted = table.observe(ids, counts, now)
+        return admitted if about.limited else 0
+
+    def evict(self, now: int) -> int:
+        """From the tables that are being trained. One that no executor counts in stays as it is."""
+        return sum(table.evict(now) for name, table in self.tables.items() if self._about[name].observed == now)
+
+    def forget_clocks(self) -> None:
+        """Its rows have not aged in the slices that it never saw."""
+        for about in self._about.values():
+            about.observed = None
+
+    @property
+    def rows(self) -> int:
+        return sum(len(table) for name, table in self.tables.items() if self._about[name].limited)
+
+    @property
+    def changed(self) -> bool:
+        """Whether it differs from the last published version."""
+        return self._digest() != self._published or any(table.has_unpublished for table in self.tables.values())
+
+    def take_version(self, everything: bool) -> tuple[Arrays, dict[str, Any]]:
+        """The arrays and notes of a base, or of a delta."""
+        arrays = prefixed("weights/", self.weights)
+        for name, table in self.tables.items():
+            arrays |= prefixed(f"tables/{name}/", table.take_unpublished(everything))
+        self._published = self._digest()
+        return arrays, {"tables": list(self.tables), "notes": self.notes}
+
+    def take_checkpoint(self, everything: bool) -> tuple[Arrays, object]:
+        arrays = prefixed("weights/", self.weights) | prefixed("optimizer/", self.optimizer)
+        for name, table in self.tables.items():
+            arrays |= prefixed(f"tables/{name}/", table.take_unsaved(everything))
+        return arrays, _CheckpointNotes(self._about, self.notes, self.state, self._published)
+
+    def restore(self, folder: Path, checkpoints: Sequence[Checkpoint], number: int) -> None:
+        """Become checkpoint `number`: the last full one before it, and each one since."""
+        earlier = [checkpoint for checkpoint in checkpoints if checkpoint.number <= number]
+        self.tables, self._about = {}, {}
+        for checkpoint in earlier[max(at for at, checkpoint in enumerate(earlier) if checkpoint.full) :]:
+            remedy = f"{RESTORE} Or return to an earlier version with `graphmill rollback`."
+            path, checksum = checkpoint.file.path(folder), checkpoint.file.checksum
+            arrays, written = read_tensors(path, CHECKPOINT_FORMAT, remedy=remedy, mapped=True, checksum=checksum)
+            saved = msgspec.convert(written, _CheckpointNotes)
+            for name, about in saved.tables.items():
+                if name not in self.tables:
+                    self._add_table(name, about)
+                self.tables[name].restore(under(f"tables/{name}/", arrays))
+        self.weights, self.optimizer = (
+            {name: array.copy() for name, array in under(prefix, arrays).items()}
+            for prefix in ("weights/", "optimizer/")
+        )
+        self._about, self.notes, self.state, self._published = saved.tables, saved.notes, saved.state, saved.published
+
+    def _add_table(self, name: str, about: _TableNotes) -> None:
+        self._about[name] = about
+        self.tables[name] = KeyedTable(about.width, about.scale, about.key, self._limits if about.limited else Limits())
+
+    def _digest(self) -> str:
+        digest = xxhash.xxh3_128(msgspec.json.encode([self.notes, sorted(self.tables)], order="sorted"))
+        for name, array in sorted(self.weights.items()):
+            digest.update(f"{name}{array.shape}".encode() + np.ascontiguousarray(array).tobytes())
+        return digest.hexdigest()

@@ -1,0 +1,111 @@
+"""Files that may be on another machine. fsspec finds them, and they are read from a local copy."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+
+from graphmill.support.errors import InputError
+
+_MODIFIED = ("mtime", "LastModified", "last_modified", "updated", "modificationTime")
+
+
+class Entry(NamedTuple):
+    name: str  # from the root, with slashes
+    is_folder: bool
+    size: int
+    modified: float | None  # Unix time
+
+
+class Unreachable(InputError):
+    """The file system failed, which says nothing of the data."""
+
+
+class Location:
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self.url = url.rstrip("/")
+        try:
+            if "://" in url:
+                self._system, self._root = url_to_fs(url, **options)
+            else:  # So that no character of a local path has a meaning.
+                self._system, self._root = LocalFileSystem(), Path(url).absolute().as_posix()
+        except (ImportError, ValueError, TypeError, OSError) as error:
+            raise InputError(
+                f"{self.url}: cannot be opened: {error}. Check it, and install its fsspec driver."
+            ) from None
+        self._root = self._root.rstrip("/")
+        self.is_local = isinstance(self._system, LocalFileSystem)
+
+    def show(self, name: str) -> str:
+        return f"{self.url}/{name}" if name else self.url
+
+    def is_table(self) -> bool:
+        with self._reaching(""):
+            if self._system.isfile(self._root):
+                return True
+        return self.url.endswith(".parquet") and self.is_local and any(Path(self._root).glob("*.parquet"))
+
+    def exists(self) -> bool:
+        with self._reaching(""):
+            return bool(self._system.exists(self._root))
+
+    def list(self, folder: str) -> list[Entry]:
+        """Nothing, for a folder that is not there."""
+        with self._reaching(folder):
+            self._system.invalidate_cache()
+            try:
+                found = self._system.ls(self._path(folder), detail=True)
+            except (FileNotFoundError, NotADirectoryError):
+                return []
+        entries = []
+        for info in found:
+            path = info["name"].rstrip("/")
+            if path.lstrip("/") != self._path(folder).lstrip("/"):  # Some stores list a folder in itself.
+                name = "/".join(filter(None, [folder, path.rpartition("/")[2]]))
+                is_folder = info["type"] == "directory" or (bool(info.get("islink")) and Path(path).is_dir())
+                entries.append(Entry(name, is_folder, info.get("size") or 0, _modified(info)))
+        return sorted(entries)
+
+    @contextmanager
+    def local(self, names: Sequence[str]) -> Iterator[Sequence[Path]]:
+        """Messages that name a copy are made to name the file itself."""
+        if self.is_local:
+            yield [Path(self.url if "://" not in self.url else self._root, name) for name in names]
+            return
+        with tempfile.TemporaryDirectory(prefix="graphmill-slice-") as folder:
+            shown = self.url if any(names) else self.url.rpartition("/")[0]
+            copies = [Path(folder, name or self._root.rpartition("/")[2]) for name in names]
+            for name, copy in zip(names, copies, strict=True):
+                with self._reaching(name):
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    self._system.get_file(self._path(name), str(copy))
+            try:
+                yield copies
+            except InputError as error:
+                raise type(error)(str(error).replace(folder, shown)) from None
+
+    def _path(self, name: str) -> str:
+        return f"{self._root}/{name}" if name else self._root
+
+    @contextmanager
+    def _reaching(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Each driver has errors of its own.
+            raise Unreachable(
+                f"{self.show(name)}: cannot be read: {error!r}. Check the path and your access."
+            ) from None
+
+
+def _modified(info: Mapping[str, Any]) -> float | None:
+    value = next((info[key] for key in _MODIFIED if key in info), None)
+    return (
+        value.timestamp() if isinstance(value, datetime) else float(value) if isinstance(value, int | float) else None
+    )

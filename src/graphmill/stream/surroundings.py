@@ -1,0 +1,126 @@
+"""Sampling neighbours straight from the store's segments.
+
+A node is looked up by its id when a sample first reaches it, and from then on has a number here. So the cost follows
+what is sampled, and the ordinary blocks and layers serve.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from graphmill.kernels.cpu.jit import Array, frozen
+from graphmill.kernels.cpu.random import derive_key
+from graphmill.kernels.cpu.segments.draws import draw_edges, live_ranges
+from graphmill.sampling import Block, Neighborhoods
+from graphmill.store import EDGE, NODE, EdgeSet, Graph, NodeSet
+from graphmill.store.records import distinct
+from graphmill.stream.history import History
+
+_MOST_BYTES = 1 << 30  # Past this the numbering starts anew, at the next batch.
+
+
+class Surroundings:
+    def __init__(self, history: History, width: int, scale: Callable[[Array], Array]) -> None:
+        """`width` is that of the features, which pass through `scale` once. A node without any has zeros."""
+        self._segments, self._since, self._width, self._scale = history.segments, history.since, width, scale
+        self._forget()
+
+    @property
+    def ids(self) -> Array:
+        return self._columns["ids"][: self.count]
+
+    @property
+    def features(self) -> Array:
+        return self._columns["features"][: self.count]
+
+    def blocks(self, ids: pa.Array, keys: Array, fanout: Sequence[int], seed: int, step: int) -> list[Block]:
+        """The input layer's first. The seeds need not be in the store, nor different."""
+        if self.count * (4 * self._width + 100) > _MOST_BYTES:
+            self._forget()
+        targets, blocks = self._number_seeds(ids, keys), list[Block]()
+        for hop, count in enumerate(reversed(fanout)):
+            targets = blocks[0].host.sources if blocks else targets
+            offsets, neighbors = self._draw(targets, count, derive_key(seed, step, hop, 0))
+            blocks.insert(0, Block(Neighborhoods(self._outline(), targets, offsets, neighbors)))
+        return blocks
+
+    def _forget(self) -> None:
+        count = len(self._segments)
+        self.count, self._seeds = 0, dict[str, int]()
+        # For each segment's node, its number plus one. Pages that stay zero are never resident.
+        self._numbers = [np.zeros(len(segment.records.keys), np.int32) for segment in self._segments]
+        self._columns: dict[str, Array] = {
+            "ids": np.empty(0, object),
+            "keys": np.empty(0, np.int64),
+            "firsts": np.empty((0, count), np.int32),
+            "degrees": np.empty((0, count), np.int32),
+            "features": np.empty((0, self._width), np.float32),
+            "offsets": np.zeros(1, np.int64),  # the sums of the degrees
+        }
+
+    def _number_seeds(self, ids: pa.Array, keys: Array) -> Array:
+        names = ids.to_pylist()
+        if new := [at for at, name in enumerate(names) if name not in self._seeds]:
+            ids, keys, _ = distinct([ids.take(new)], [keys[new]])
+            self._seeds.update(zip(ids.to_pylist(), self._number(ids, keys).tolist(), strict=True))
+        return np.array([self._seeds[name] for name in names], np.int32)
+
+    def _number(self, ids: pa.Array, keys: Array) -> Array:
+        """For different ids, of which those without a number get one."""
+        found = [segment.records.find(ids, keys) for segment in self._segments]
+        numbers = np.full(len(keys), -1, np.int32)
+        for own, nodes in zip(self._numbers, found, strict=True):
+            numbers[nodes >= 0] = own[nodes[nodes >= 0]] - 1
+        new = np.flatnonzero(numbers < 0)
+        numbers[new] = self._add(ids.take(new), keys[new], [nodes[new] for nodes in found])
+        return numbers
+
+    def _add(self, ids: pa.Array, keys: Array, found: list[Array]) -> Array:
+        rows, columns = slice(self.count, self.count + len(keys)), self._columns
+        for name, column in columns.items():
+            if len(column) <= rows.stop:
+                columns[name] = np.empty((2 * rows.stop + 1, *column.shape[1:]), column.dtype)
+                columns[name][: len(column)] = column
+        numbers, features = np.arange(rows.start, rows.stop), np.zeros((len(keys), self._width), np.float32)
+        firsts, degrees = np.empty((2, len(found), len(keys)), np.int32)
+        for at, (segment, nodes) in enumerate(zip(self._segments, found, strict=True)):
+            present, expired = np.flatnonzero(nodes >= 0), int(segment.records.edge_times.searchsorted(self._since))
+            self._numbers[at][nodes[present]] = numbers[present] + 1
+            live_ranges(frozen(segment.offsets), frozen(segment.order), nodes, expired, firsts[at], degrees[at])
+            if self._width and len(segment.records.features):
+                places = segment.feature_rows[nodes[present]]
+                features[present[places >= 0]] = segment.records.features[places[places >= 0]]
+        columns["ids"][rows], columns["keys"][rows] = ids.to_numpy(zero_copy_only=False), keys
+        columns["firsts"][rows], columns["degrees"][rows] = firsts.T, degrees.T
+        columns["features"][rows] = self._scale(features) if self._width else features
+        columns["offsets"][1:][rows] = columns["offsets"][rows.start] + np.cumsum(degrees.sum(0, np.int64))
+        self.count = rows.stop
+        return numbers
+
+    def _draw(self, targets: Array, fanout: int, key: np.uint64) -> tuple[Array, Array]:
+        firsts, degrees, names = (self._columns[name][targets] for name in ("firsts", "degrees", "keys"))
+        counts = degrees.sum(1, np.int64)
+        offsets = np.concatenate([[0], np.cumsum(counts if fanout < 0 else np.minimum(counts, fanout))])
+        segments, places = np.empty(offsets[-1], np.int32), np.empty(offsets[-1], np.int64)
+        draw_edges(firsts, degrees, names, offsets, key, segments, places)
+        edges = [np.flatnonzero(segments == at) for at in range(len(self._segments))]
+        nodes = [part.records.sources[part.order[places[own]]] for part, own in zip(self._segments, edges, strict=True)]
+        new = [np.unique(own[numbers[own] == 0]) for own, numbers in zip(nodes, self._numbers, strict=True)]
+        if any(map(len, new)):
+            parts = [
+                (part.records.ids.take(own), part.records.keys[own])
+                for part, own in zip(self._segments, new, strict=True)
+            ]
+            self._number(*distinct(*zip(*parts, strict=True))[:2])
+        neighbors = np.empty(len(places), np.int32)
+        for own, sources, numbers in zip(edges, nodes, self._numbers, strict=True):
+            neighbors[own] = numbers[sources] - 1
+        return offsets, neighbors
+
+    def _outline(self) -> Graph:
+        """The nodes so far, with their degrees in the whole store, by which some layers normalise. It has no edges."""
+        offsets = self._columns["offsets"][: self.count + 1]
+        return Graph({NODE: NodeSet(self.count)}, {EDGE: EdgeSet(offsets, np.broadcast_to(np.int32(0), offsets[-1:]))})
