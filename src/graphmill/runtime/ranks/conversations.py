@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Generator, Sequence
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphmill.kernels import buffers
 from graphmill.runtime.ranks.collectives import Array, Ranks
 
 _ALIGNMENT = 8
@@ -56,22 +57,24 @@ def swap(ranks: Ranks, messages: Sequence[Message]) -> list[Message]:
     sizes, room = (-(-counts * row_bytes // _ALIGNMENT) * _ALIGNMENT for counts in (sent, coming))
     sizes[ranks.rank] = room[ranks.rank] = 0
 
-    packed, own = np.zeros(sizes.sum(), np.uint8), []
-    for message, counts, starts in zip(messages, sent.T, _starts(sizes).T, strict=True):
-        pieces = np.split(message.rows, np.cumsum(counts)[:-1])
-        own.append(pieces[ranks.rank])
-        for rank, (piece, start) in enumerate(zip(pieces, starts, strict=True)):
-            if rank != ranks.rank and len(piece):
-                np.ndarray(piece.shape, piece.dtype, packed, start)[...] = piece
-    arrived = ranks.all_to_all(packed, sizes.sum(1), room.sum(1))[0]
+    packed, own = buffers.empty((int(sizes.sum()),), np.uint8), []
+    for (rows, *_), counts, starts in zip(messages, sent.T.tolist(), _starts(sizes).T.tolist(), strict=True):
+        for rank, (count, end, start) in enumerate(zip(counts, accumulate(counts), starts, strict=True)):
+            if rank == ranks.rank:
+                own.append(rows[end - count : end])
+            elif count:
+                np.ndarray((count, *rows.shape[1:]), rows.dtype, packed, start)[...] = rows[end - count : end]
+    arrived = buffers.empty((int(room.sum()),), np.uint8)
+    ranks.all_to_all(packed, sizes.sum(1), room.sum(1), arrived)
 
     received = []
-    for mine, counts, starts in zip(own, coming.T, _starts(room).T, strict=True):
+    for mine, counts, starts in zip(own, coming.T.tolist(), _starts(room).T.tolist(), strict=True):
         pieces = [
             mine if rank == ranks.rank else np.ndarray((count, *mine.shape[1:]), mine.dtype, arrived, start)
             for rank, (count, start) in enumerate(zip(counts, starts, strict=True))
         ]
-        received.append(Message(np.concatenate(pieces), everyone.repeat(counts)))
+        rows = np.concatenate(pieces, out=buffers.empty((sum(counts), *mine.shape[1:]), mine.dtype))
+        received.append(Message(rows, everyone.repeat(counts)))
     return received
 
 
