@@ -1,7 +1,31 @@
 """Layers and models, for use in any `torch.nn.Module`."""
 
+from graphmill.gnn.gat import GATConv, GATv2Conv
+from graphmill.gnn.gin import GINConv
 from graphmill.gnn.layers import GCNConv, SAGEConv
 from graphmill.gnn.mean_models import ControlVariateGCN, ControlVariateSAGE, SampledGCN
-from graphmill.gnn.models import GCN, GraphSAGE
+from graphmill.gnn.models import GAT, GCN, GIN, GATv2, GraphSAGE
+from graphmill.gnn.node2vec import Node2Vec
+from graphmill.gnn.typed_layers import RGCNConv, TypedSAGEConv
+from graphmill.gnn.typed_models import RGCN, TypedGraphSAGE
 
-__all__ = ["GCN", "ControlVariateGCN", "ControlVariateSAGE", "GCNConv", "GraphSAGE", "SAGEConv", "SampledGCN"]
+__all__ = [
+    "GAT",
+    "GCN",
+    "GIN",
+    "RGCN",
+    "ControlVariateGCN",
+    "ControlVariateSAGE",
+    "GATConv",
+    "GATv2",
+    "GATv2Conv",
+    "GCNConv",
+    "GINConv",
+    "GraphSAGE",
+    "Node2Vec",
+    "RGCNConv",
+    "SAGEConv",
+    "SampledGCN",
+    "TypedGraphSAGE",
+    "TypedSAGEConv",
+]

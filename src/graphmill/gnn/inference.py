@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,19 +15,36 @@ from torch import Tensor, nn
 from graphmill.gnn.layers import GraphLayer
 from graphmill.gnn.layerwise import infer_in_chunks
 from graphmill.gnn.models import Stack, evaluating
+from graphmill.gnn.typed_layers import TypedLayer
 from graphmill.sampling import Block, Neighborhoods, Rows
-from graphmill.sampling.rows import feature_table
-from graphmill.store import Graph
+from graphmill.sampling.checks import is_typed, node_type_of
+from graphmill.sampling.neighborhoods import Hop
+from graphmill.sampling.rows import Table, feature_table
+from graphmill.store import FEATURES, Graph, SparseMatrix
 from graphmill.support.errors import InputError
 from graphmill.support.memory import parse_size
 
 
-def infer(model: nn.Module, graph: Graph, *, layers: int | None = None, memory: int | str | None = None) -> Tensor:
+def infer(
+    model: nn.Module,
+    graph: Graph,
+    *,
+    layers: int | None = None,
+    memory: int | str | None = None,
+    inputs: Table | Tensor | None = None,
+) -> Tensor:
     """The model's output for every node, in evaluation mode and over all neighbours: [nodes, outputs].
 
     Any module with `forward(blocks, x)` will do. It gets a block of the whole graph for each of its graph layers, or
     `layers` of them. `memory`, such as "2G", bounds the hidden layers of a built-in model, which then go to disk.
+    `inputs`, such as learned rows, stands in for the graph's features.
     """
+    if is_typed(graph) or any(isinstance(module, TypedLayer) for module in model.modules()):
+        raise InputError("infer gives one tensor, for a graph and a model without types. Call infer_by_type.")
+    if inputs is not None:
+        ((kind, nodes),) = graph.node_sets.items()
+        columns = nodes.columns | {FEATURES: _table(inputs, kind, nodes.count)}
+        graph = replace(graph, node_sets={kind: replace(nodes, columns=columns)})
     if isinstance(model, Stack) and _is_plain(model):
         budget = parse_size(memory) if isinstance(memory, str) else memory
         out = np.empty((graph.nodes.count, list(model.graph_layers())[-1].out_features), np.float32)
@@ -41,6 +62,46 @@ def infer(model: nn.Module, graph: Graph, *, layers: int | None = None, memory: 
     with evaluating(model):
         logits: Tensor = model([block] * count, x if block.device.type == "cpu" else x.to(block.device))
     return logits
+
+
+def infer_by_type(
+    model: nn.Module,
+    graph: Graph,
+    inputs: Mapping[str, Table | Tensor] | None = None,
+    *,
+    layers: int | None = None,
+    hidden: bool = False,
+) -> dict[str, Tensor]:
+    """`infer` for a module of typed layers: by node type, every node's output. It holds two whole layers in memory.
+
+    `inputs` gives a table for the types that have no features, or in place of theirs. With `hidden`, the result is
+    what the last typed layer was given.
+    """
+    typed = [module for module in model.modules() if isinstance(module, TypedLayer)]
+    if not typed and (hidden or not layers):
+        raise InputError("the model has none of graphmill's typed layers. Say with layers= how many blocks it takes.")
+    tables: dict[str, Any] = {kind: n.columns[FEATURES] for kind, n in graph.node_sets.items() if FEATURES in n.columns}
+    tables |= {node_type_of(graph, kind): table for kind, table in (inputs or {}).items()}
+    block = Block(Hop.of_whole(graph), next(model.parameters(), torch.empty(0)).device)
+    x: dict[str, Any] = {
+        kind: Rows(_table(table, kind, graph.node_sets[kind].count), block.hop.numberings[kind])
+        for kind, table in tables.items()
+    }
+    seen: dict[str, Any] = {}
+    with evaluating(model), ExitStack() as hooks:
+        if hidden:
+            hooks.enter_context(typed[-1].register_forward_pre_hook(lambda _, arguments: seen.update(arguments[1])))
+        x = x if block.device.type == "cpu" else {kind: rows.to(block.device) for kind, rows in x.items()}
+        out: dict[str, Tensor] = model([block] * (layers or len(typed)), x)
+    return {kind: rows[:] for kind, rows in seen.items()} if hidden else out
+
+
+def _table(rows: Table | Tensor, node_type: str, count: int) -> Table:
+    if not isinstance(rows, SparseMatrix):
+        rows = np.ascontiguousarray(rows.detach().cpu().float() if isinstance(rows, Tensor) else rows, np.float32)
+    if len(rows.shape) != 2 or len(rows) != count:
+        raise InputError(f"the inputs of {node_type!r} have the shape {rows.shape}. Give a row for each of {count:,}.")
+    return rows
 
 
 def _is_plain(model: Stack) -> bool:

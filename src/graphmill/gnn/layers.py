@@ -1,37 +1,45 @@
 """GraphSAGE and GCN layers. Each is a sparse matrix over the block's edges, and one or two weights."""
 
 from abc import ABC, abstractmethod
-from typing import Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graphmill.gnn import ops
+from graphmill.gnn import layer_parts, ops
+from graphmill.gnn.layer_parts import Aggregation, Norm, Normaliser
+from graphmill.gnn.pooling import Part, first_rows, side_by_side
 from graphmill.kernels import buffers
-from graphmill.kernels.cpu.activation import Activation, drop_entries
+from graphmill.kernels.cpu.activation import Activation
 from graphmill.kernels.cpu.jit import Array
-from graphmill.kernels.cpu.sparse import Csr, gather, normalise_symmetrically
+from graphmill.kernels.cpu.pooling.entries import with_own_first
+from graphmill.kernels.cpu.pooling.maximum import maximum
+from graphmill.kernels.cpu.sparse import Csr, gather, multiply, normalise_symmetrically
 from graphmill.sampling import Block, Neighborhoods, Rows
-from graphmill.sampling.rows import PlacedRows, sparse_rows
-from graphmill.store import SparseMatrix
+from graphmill.sampling.checks import check_offsets
+from graphmill.sampling.edge_columns import edge_weights, kept
+from graphmill.sampling.rows import PlacedRows, dense_rows, densify
 from graphmill.support.errors import InputError
 from graphmill.support.threads import parallel_ranges
 
 CHUNK_ROWS = 2048  # Of a whole graph, a thread works on this many nodes at a time: their rows stay in cache.
-_READ_COST = 32  # Adding a float from a random row takes about as long as this many multiplications in a product.
 
 
 class GraphLayer(nn.Module, ABC):
-    """out = dropout(activation(x @ weight_self + (A @ x) @ weight + bias)), where a subclass says what A is.
+    """out = dropout(activation(norm(x @ weight_self + (A @ x) @ weight + bias))), where a subclass says what A is.
 
     `activation` and `dropout` are arguments so that they run inside the product's kernel. `input_dropout` applies to
-    x, and keeps sparse features sparse. Weights are [in_features, out_features].
+    x, and keeps sparse features sparse. `residual` adds each target's x to its output. Weights are
+    [in_features, out_features].
     """
 
     weight_self: nn.Parameter | None
     bias: nn.Parameter | None
     _has_own_weight: bool
+    normaliser: Normaliser | None
+    takes_largest = False  # The maximum over A's entries stands for the product, so the weight must come after it.
+    pools_by_column = True  # Whether a column of the pooled rows depends on that column of the input alone.
 
     def __init__(
         self,
@@ -42,20 +50,21 @@ class GraphLayer(nn.Module, ABC):
         activation: Literal["relu"] | None = None,
         dropout: float = 0.0,
         input_dropout: float = 0.0,
+        norm: Norm | None = None,
+        residual: bool = False,
+        product_features: int | None = None,
     ) -> None:
         super().__init__()
-        if min(in_features, out_features) < 1:
-            raise InputError(f"a layer of {in_features} to {out_features} features cannot be made. Give at least 1.")
-        if activation not in ("relu", None):
-            raise InputError(f"activation={activation!r} is not fused. Give 'relu', or apply it to the layer's output.")
-        if not (0 <= dropout < 1 and 0 <= input_dropout < 1):
-            raise InputError("a dropout is a share of at least 0 and below 1.")
+        width = out_features if product_features is None else product_features
+        layer_parts.check_options(in_features, min(width, out_features), activation, dropout, input_dropout)
+        layer_parts.check_residual(in_features if residual else out_features, out_features)
         self.in_features, self.out_features = in_features, out_features
         self.activation, self.dropout, self.input_dropout = activation, dropout, input_dropout
-        shape = in_features, out_features
+        self.residual, self.normaliser = residual, None if norm is None else Normaliser(norm, out_features)
+        shape = in_features, width
         self.weight = nn.Parameter(torch.empty(shape))
         self.register_parameter("weight_self", nn.Parameter(torch.empty(shape)) if self._has_own_weight else None)
-        self.register_parameter("bias", nn.Parameter(torch.empty(out_features)) if bias else None)
+        self.register_parameter("bias", nn.Parameter(torch.empty(width)) if bias else None)
         self.reset_parameters()
 
     @property
@@ -64,8 +73,10 @@ class GraphLayer(nn.Module, ABC):
         return self.weight.shape[1]
 
     def reset_parameters(self) -> None:
-        for parameter in self.parameters():
-            nn.init.zeros_(parameter) if parameter is self.bias else nn.init.xavier_uniform_(parameter)
+        for parameter in self.parameters(recurse=False):
+            self._reset(parameter)
+        if self.normaliser is not None:
+            self.normaliser.reset_parameters()
 
     @abstractmethod
     def adjacency(self, hoods: Neighborhoods, by_node: bool) -> Csr:
@@ -74,6 +85,14 @@ class GraphLayer(nn.Module, ABC):
     def forward(self, block: Block, x: Tensor | Rows | PlacedRows | Csr) -> Tensor:
         """From x of [block.num_src, in_features] to [block.num_dst, out_features]."""
         hoods = block.host
+        if hoods.source_type != hoods.target_type:
+            raise InputError(
+                f"{hoods.edge_type!r} joins two node types, and {self._get_name()} one. Take a typed layer."
+            )
+        out = self._convolve(hoods, x)
+        return self.add_residual(out, self._own_rows(hoods, x)) if self.residual else out
+
+    def _convolve(self, hoods: Neighborhoods, x: Tensor | Rows | PlacedRows | Csr) -> Tensor:
         if isinstance(x, PlacedRows):
             if not ((self.training and self.input_dropout) or self._projects_first(hoods)):
                 return self._from_places(hoods, x)
@@ -81,47 +100,59 @@ class GraphLayer(nn.Module, ABC):
         inputs = self._inputs(hoods, x)
         if isinstance(inputs, Csr) or self._projects_first(hoods):
             inputs = x.tensor() if isinstance(inputs, np.ndarray) else inputs  # type: ignore[union-attr]
-            own, messages = self.project(inputs, block.num_dst)
-            return self.finish_projected(own, ops.aggregate(self.adjacency(hoods, False), messages), hoods.targets)
+            return self.pool_projected(hoods, False, *self.project(inputs, len(hoods.targets)))
         if hoods.whole and not (self.training or torch.is_grad_enabled()) and self.has_kernels():
             return self._over_whole_graph(
                 hoods, inputs.detach().contiguous().numpy() if isinstance(inputs, Tensor) else inputs
             )
         if isinstance(inputs, Tensor):
-            return self.finish(ops.aggregate(self.adjacency(hoods, False), inputs, self._has_own_weight), hoods.targets)
+            return self.finish(self._pooled(self.adjacency(hoods, False), inputs, hoods.targets), hoods.targets)
         return self.from_table(hoods, inputs)
 
     # A and the weight commute, so there are two orders. Layer-wise inference calls their halves one by one.
 
     def from_table(self, hoods: Neighborhoods, table: Array) -> Tensor:
         """Aggregate first, straight from a table with a row for every node of the graph."""
-        own_rows = hoods.targets if self._has_own_weight else None
-        matrix = self.adjacency(hoods, True)
-        if self.training or torch.is_grad_enabled():
-            return self.finish(ops.aggregate_table(matrix, table, own_rows), hoods.targets)
-        z = ops.layer_without_gradient(matrix, table, own_rows, self._weights(), self.bias, self.activation == "relu")
-        return self._after(z, hoods.targets)
+        matrix, targets = self.adjacency(hoods, True), hoods.targets
+        if self.training or torch.is_grad_enabled() or self.takes_largest:
+            return self.finish(self._pooled(matrix, table, targets), targets)
+        own_rows, relu = targets if self._has_own_weight else None, self._first_activation(targets).relu
+        return self._after(
+            ops.layer_without_gradient(matrix, table, own_rows, self._weights(), self.bias, relu), targets
+        )
+
+    def pool(self, matrix: Csr, table: Array) -> Array:
+        """A @ table, or what stands for it, on any columns of the layer's input."""
+        return maximum(matrix, table) if self.takes_largest else multiply(matrix, table)
 
     def finish(self, pooled: Tensor, targets: Array) -> Tensor:
         """`pooled` is A @ x, or [x | A @ x] for a layer with `weight_self`."""
-        return self._after(ops.linear(pooled, self._weights(), self.bias, self._activation(targets)), targets)
+        return self._after(ops.linear(pooled, self._weights(), self.bias, self._first_activation(targets)), targets)
 
     def project(self, x: Tensor | Csr, targets: int) -> tuple[Tensor | None, Tensor]:
         """Multiply first: (x[:targets] @ weight_self, x @ weight)."""
         if isinstance(x, Tensor):
-            own = (
-                None
-                if self.weight_self is None
-                else ops.linear(x if targets == len(x) else x[:targets], [self.weight_self])
-            )
+            own = None if self.weight_self is None else ops.linear(first_rows(x, targets), [self.weight_self])
             return own, ops.linear(x, [self.weight])
-        first = Csr(x.offsets[: targets + 1], *(part[: x.offsets[targets]] for part in x[1:]))  # type: ignore[index]
+        first = layer_parts.leading_rows(x, targets)
         own = None if self.weight_self is None else ops.aggregate(first, self.weight_self)
         return own, ops.aggregate(x, self.weight)
 
+    def pool_projected(
+        self, hoods: Neighborhoods, by_node: bool, own: Tensor | None, messages: Tensor | Array
+    ) -> Tensor:
+        """The rest of the layer after `project`."""
+        matrix = self.adjacency(hoods, by_node)
+        if isinstance(messages, Tensor):
+            return self.finish_projected(own, ops.aggregate(matrix, messages), hoods.targets)
+        return self.finish_projected(own, ops.aggregate_table(matrix, messages, None), hoods.targets)
+
     def finish_projected(self, own: Tensor | None, pooled: Tensor, targets: Array) -> Tensor:
         """`pooled` is A @ (x @ weight)."""
-        return self._after(ops.activate(pooled, self.bias, self._activation(targets), own), targets)
+        return self._after(ops.activate(pooled, self.bias, self._first_activation(targets), own), targets)
+
+    def add_residual(self, out: Tensor, own: Tensor) -> Tensor:
+        return ops.activate(out, None, Activation(), own)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, activation={self.activation}, dropout={self.dropout}"
@@ -129,15 +160,41 @@ class GraphLayer(nn.Module, ABC):
     def has_kernels(self) -> bool:
         return self.weight.is_cpu and self.weight.dtype == torch.float32
 
+    def _reset(self, parameter: Tensor) -> None:
+        if parameter.ndim == 1:
+            nn.init.zeros_(parameter)
+        else:
+            nn.init.xavier_uniform_(parameter.view(-1, parameter.shape[-1]))
+
+    def _first_activation(self, targets: Array) -> Activation:
+        """What is fused with the product. A norm must come before the layer's activation."""
+        return self._activation(targets) if self.normaliser is None else Activation()
+
     def _after(self, z: Tensor, targets: Array) -> Tensor:
-        """What a subclass does to each row at the end, in whichever order the rest ran."""
-        return z
+        """What is done to each row at the end, in whichever order the rest ran."""
+        return z if self.normaliser is None else cast(Tensor, self.normaliser(z, self._activation(targets)))
+
+    def _pooled(self, matrix: Csr, x: Tensor | Array, own_rows: Array) -> Tensor:
+        if self.takes_largest:
+            return side_by_side([Part(x, own_rows), Part(x, matrix, largest=True)])
+        if isinstance(x, Tensor):
+            return ops.aggregate(matrix, x, self._has_own_weight)
+        return ops.aggregate_table(matrix, x, own_rows if self._has_own_weight else None)
 
     def _from_places(self, hoods: Neighborhoods, x: PlacedRows) -> Tensor:
         matrix, own_rows = self.adjacency(hoods, False), x.places[: len(hoods.targets)]
         matrix = matrix._replace(indices=x.places.take(matrix.indices))
-        pooled = ops.aggregate_table(matrix, x.table, own_rows if self._has_own_weight else None)
-        return self.finish(pooled, hoods.targets)
+        return self.finish(self._pooled(matrix, x.table, own_rows), hoods.targets)
+
+    def _own_rows(self, hoods: Neighborhoods, x: Tensor | Rows | PlacedRows | Csr) -> Tensor:
+        count = len(hoods.targets)
+        if isinstance(x, PlacedRows):
+            return torch.from_numpy(gather(x.table, x.places[:count]))
+        if isinstance(x, Csr):
+            return densify(layer_parts.leading_rows(x, count), self.in_features)
+        if isinstance(x, Rows) and x.stands_for(hoods.numbering):
+            return dense_rows(hoods.graph, x.table, hoods.targets).to(self.weight)
+        return first_rows(x.tensor().to(self.weight) if isinstance(x, Rows) else x, count)
 
     def _weights(self) -> list[Tensor]:
         return [self.weight] if self.weight_self is None else [self.weight_self, self.weight]
@@ -146,34 +203,16 @@ class GraphLayer(nn.Module, ABC):
         return ops.draw_activation(self.activation == "relu", self.dropout if self.training else 0, targets)
 
     def _inputs(self, hoods: Neighborhoods, x: Tensor | Rows | Csr) -> Tensor | Csr | Array:
-        """x after input dropout, as the block's dense rows, as its sparse rows, or as the whole graph's table."""
+        x = densify(x, self.in_features) if self.takes_largest and isinstance(x, Csr) else x
         dropout = self.input_dropout if self.training else 0
-        if isinstance(x, Rows) and x.gathered is None and x.neighborhoods is hoods and self.has_kernels():
-            self._check_shape(x.table.shape, hoods.graph.nodes.count)
-            if isinstance(x.table, SparseMatrix):
-                x = sparse_rows(hoods.graph, x.table, hoods.sources)
-            elif not dropout:
-                return x.table
-        if isinstance(x, Csr):
-            mask = ops.draw_activation(False, dropout, hoods.sources)
-            return x._replace(weights=drop_entries(*x, mask)) if dropout else x  # type: ignore[arg-type]
-        x = x.tensor().to(self.weight) if isinstance(x, Rows) else x
-        self._check_shape(x.shape, len(hoods.sources))
-        return ops.activate(x, None, ops.draw_activation(False, dropout, hoods.sources)) if dropout else x
+        return layer_parts.layer_inputs(self, x, hoods.numbering, self.weight, dropout, dense=self.takes_largest)
 
     def _check_shape(self, shape: tuple[int, ...], rows: int) -> None:
-        if tuple(shape) != (rows, self.in_features):
-            raise InputError(
-                f"{self._get_name()} got rows of shape {tuple(shape)}, and its block and width need "
-                f"{rows, self.in_features}. Give each layer its own block, in order, and match the widths."
-            )
+        layer_parts.check_shape(self, shape, rows, self.in_features)
 
     def _projects_first(self, hoods: Neighborhoods) -> bool:
-        """Multiplying first works on more rows, but aggregates narrower ones."""
-        targets, edges = len(hoods.targets), len(hoods.neighbors)
-        extra_rows = min(edges, max(0, hoods.graph.nodes.count - targets))
-        saved = _READ_COST * edges * (self.in_features - self.projected_features)
-        return saved > extra_rows * self.in_features * (self.projected_features + _READ_COST)
+        widths = self.in_features, self.projected_features
+        return not self.takes_largest and layer_parts.projecting_first_pays(hoods, *widths)
 
     def _over_whole_graph(self, hoods: Neighborhoods, table: Array) -> Tensor:
         count = len(hoods.targets)
@@ -181,24 +220,39 @@ class GraphLayer(nn.Module, ABC):
 
         @torch.no_grad()
         def fill(start: int, stop: int) -> None:
-            out[start:stop] = self.from_table(Neighborhoods.of_range(hoods.graph, start, stop), table).numpy()
+            part = Neighborhoods.of_range(hoods.graph, start, stop, hoods.edge_type)
+            out[start:stop] = self.from_table(part, table).numpy()
 
         parallel_ranges(fill, count, CHUNK_ROWS)
         return torch.from_numpy(out)
 
 
 class SAGEConv(GraphLayer):
-    """GraphSAGE with the mean (Hamilton, Ying and Leskovec, 2017):
+    """GraphSAGE (Hamilton, Ying and Leskovec, 2017):
 
-        out[v] = x[v] @ weight_self + mean(x[u] for u in neighbours of v) @ weight + bias
+        out[v] = x[v] @ weight_self + aggregation(x[u] for u in neighbours of v) @ weight + bias
 
-    The mean over no neighbours is zero.
+    The aggregation is the "mean", "sum" or "max", and over no neighbours it is zero. A sample's sum is scaled up to
+    all neighbours. `edge_weight` names an edge column that weights the mean or the sum.
     """
 
     _has_own_weight = True
 
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        aggregation: Aggregation = "mean",
+        edge_weight: str | None = None,
+        **options: Any,
+    ) -> None:
+        layer_parts.check_aggregation(aggregation, edge_weight)
+        super().__init__(in_features, out_features, **options)
+        self.aggregation, self.edge_weight, self.takes_largest = aggregation, edge_weight, aggregation == "max"
+
     def adjacency(self, hoods: Neighborhoods, by_node: bool) -> Csr:
-        return Csr(hoods.offsets, hoods.neighbors if by_node else hoods.positions)
+        return layer_parts.pooling_matrix(hoods, by_node, self.aggregation, self.edge_weight)
 
 
 class GCNConv(GraphLayer):
@@ -207,13 +261,40 @@ class GCNConv(GraphLayer):
         out[v] = sum(x[u] / sqrt(d[u] * d[v]) for u in v and its neighbours) @ weight + bias
 
     d is the in-degree in the whole graph, plus one for the self-loop that the layer adds. A sample of neighbours is
-    scaled up to all of them, so the sum is unbiased, and exact at fanout -1.
+    scaled up to all of them, so the sum is unbiased, and exact at fanout -1. `edge_weight` names an edge column that
+    multiplies each term, and whose sums are then the degrees.
     """
 
     _has_own_weight = False
 
+    def __init__(self, in_features: int, out_features: int, *, edge_weight: str | None = None, **options: Any) -> None:
+        layer_parts.check_aggregation("sum", edge_weight)
+        super().__init__(in_features, out_features, **options)
+        self.edge_weight = edge_weight
+
     def adjacency(self, hoods: Neighborhoods, by_node: bool) -> Csr:
+        if hoods.tags is not None:
+            raise InputError(
+                "GCN's degrees count edges from the future. With temporal sampling, take GraphSAGE or GAT."
+            )
         columns = hoods.neighbors if by_node else hoods.positions
         own = hoods.targets if by_node else np.arange(len(hoods.targets), dtype=columns.dtype)
-        degrees_from = hoods.graph.edges.offsets
-        return normalise_symmetrically(Csr(hoods.offsets, columns), own, hoods.targets, hoods.neighbors, degrees_from)
+        if self.edge_weight is None:
+            sample = Csr(hoods.offsets, columns)
+            return normalise_symmetrically(sample, own, hoods.targets, hoods.neighbors, hoods.edges.offsets)
+        sums = layer_parts.pooling_matrix(hoods, by_node, "sum", self.edge_weight)
+        scales, matrix = _inverse_roots(hoods, self.edge_weight), with_own_first(sums, own)
+        nodes = matrix.indices if by_node else hoods.sources[matrix.indices]
+        factors = scales[nodes] * np.repeat(scales[hoods.targets], np.diff(matrix.offsets))
+        return matrix._replace(weights=factors * matrix.weights)
+
+
+def _inverse_roots(hoods: Neighborhoods, name: str) -> Array:
+    """1 / sqrt(d) for every node, with weighted degrees."""
+    weights = edge_weights(hoods.graph, hoods.edge_type, name)
+
+    def build() -> Array:
+        check_offsets(hoods.graph, hoods.edges)
+        return ((1 + layer_parts.row_sums(hoods.edges.offsets, weights)) ** -0.5).astype(np.float32)
+
+    return kept(hoods.edges, ("inverse roots", name), weights, build)

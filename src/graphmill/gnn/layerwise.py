@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -19,9 +20,10 @@ from graphmill.gnn.scratch import FileTable, MemoryTable, ScratchTable
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu import sparse
 from graphmill.kernels.cpu.jit import Array
+from graphmill.runtime.embedding import allocate_rows
 from graphmill.sampling import Neighborhoods
 from graphmill.sampling.block import to_tensor
-from graphmill.sampling.rows import feature_table, sparse_rows
+from graphmill.sampling.rows import densify, feature_table, sparse_rows
 from graphmill.store import Graph, SparseMatrix
 from graphmill.store.arrays import release_pages
 from graphmill.support.errors import InputError
@@ -73,7 +75,9 @@ def stored_widths(model: Stack, graph: Graph, embeddings: bool) -> list[int]:
     """For each layer, the floats that are kept of every node as its input."""
     layers, projected = list(model.graph_layers()), _projected(model, graph)
     widths = [
-        layer.projected_features * (1 + (layer.weight_self is not None)) if first else layer.in_features
+        layer.projected_features * (1 + (layer.weight_self is not None)) + layer.residual * layer.in_features
+        if first
+        else layer.in_features
         for layer, first in zip(layers, projected, strict=True)
     ]
     if embeddings and projected[-1] and len(layers) > 1:
@@ -83,9 +87,10 @@ def stored_widths(model: Stack, graph: Graph, embeddings: bool) -> list[int]:
 
 def _projected(model: Stack, graph: Graph) -> list[bool]:
     """A layer that narrows its input multiplies before it aggregates, so the wide rows are never stored."""
-    result = [layer.projected_features < layer.in_features for layer in model.graph_layers()]
-    result[0] |= isinstance(feature_table(graph), SparseMatrix)
-    return result
+    layers = list(model.graph_layers())
+    wanted = [layer.projected_features < layer.in_features or not layer.pools_by_column for layer in layers]
+    wanted[0] |= isinstance(feature_table(graph), SparseMatrix)
+    return [first and not layer.takes_largest for layer, first in zip(layers, wanted, strict=True)]
 
 
 @dataclass
@@ -96,9 +101,10 @@ class LayerInput:
     own: ScratchTable | None
     projected: bool
     pooled: ScratchTable | None = None  # `messages` aggregated, where that is a pass of its own
+    skipped: ScratchTable | None = None  # for a residual connection, the rows before they were multiplied
 
     def close(self) -> None:
-        for table in filter(None, [self.messages, self.own, self.pooled]):
+        for table in filter(None, [self.messages, self.own, self.pooled, self.skipped]):
             table.close()
 
 
@@ -126,7 +132,8 @@ class LayerByLayer:
             )
         self.projected, self.slab_width = _projected(model, graph), slab_width
         widest = max(max(layer.out_features, layer.projected_features) for layer in self.layers)
-        widest = widest if isinstance(self.features, SparseMatrix) else max(widest, self.features.shape[1])
+        stays_sparse = isinstance(self.features, SparseMatrix) and self.projected[0]
+        widest = widest if stays_sparse else max(widest, self.features.shape[1])
         self.piece_rows = max(1, min(CHUNK_ROWS, _PIECE_FLOATS // widest))
         large = 4 * self.count * widest > _LARGE_TABLE_BYTES
         self.frugal = large or bool(self.slab_width)
@@ -212,22 +219,32 @@ class LayerByLayer:
         return first
 
     def _output(self, layer: GraphLayer, incoming: LayerInput, start: int, stop: int) -> Tensor:
+        out = self._convolve(layer, incoming, start, stop)
+        if not layer.residual:
+            return out
+        return layer.add_residual(out, to_tensor((incoming.skipped or incoming.messages).read(start, stop)))
+
+    def _convolve(self, layer: GraphLayer, incoming: LayerInput, start: int, stop: int) -> Tensor:
+        own = torch.from_numpy(incoming.own.read(start, stop)) if incoming.own else None
         if incoming.pooled:
             pooled = incoming.pooled.read(start, stop)
             if not incoming.projected and layer.weight_self is not None:
                 pooled = np.hstack([incoming.messages.read(start, stop), pooled])
         else:
             hoods, table = Neighborhoods.of_range(self.graph, start, stop), incoming.messages.read(0, self.count)
-            if not incoming.projected:
-                return layer.from_table(hoods, table)
-            pooled = sparse.multiply(layer.adjacency(hoods, True), table)
+            return (
+                layer.pool_projected(hoods, True, own, table) if incoming.projected else layer.from_table(hoods, table)
+            )
         if not incoming.projected:
             return layer.finish(torch.from_numpy(pooled), np.arange(start, stop))
-        own = torch.from_numpy(incoming.own.read(start, stop)) if incoming.own else None
         return layer.finish_projected(own, torch.from_numpy(pooled), np.arange(start, stop))
 
     def _store(self, layer: GraphLayer, into: LayerInput, start: int, x: Tensor | sparse.Csr) -> None:
         own = None
+        if isinstance(x, sparse.Csr) and (into.skipped or not into.projected):
+            x = densify(x, layer.in_features)
+        if into.skipped and isinstance(x, Tensor):
+            into.skipped.write(start, x.numpy())
         if into.projected or isinstance(x, sparse.Csr):
             own, x = layer.project(x, len(x) if isinstance(x, Tensor) else x.rows)
         into.messages.write(start, x.numpy())
@@ -242,7 +259,7 @@ class LayerByLayer:
 
         def aggregate(slab: slice, columns: Array, start: int, stop: int) -> None:
             matrix = layer.adjacency(Neighborhoods.of_range(self.graph, start, stop), True)
-            pooled.write_slab(slab, start, sparse.multiply(matrix, columns))
+            pooled.write_slab(slab, start, layer.pool(matrix, columns))
 
         for slab in pooled.slabs:
             columns = incoming.messages.read_slab(slab, 0, self.count, buffers.fresh)
@@ -271,7 +288,11 @@ class LayerByLayer:
         if not self.projected[at]:
             return LayerInput(self.new_table(layer.in_features), None, False)
         own = None if layer.weight_self is None else self.new_table(layer.projected_features)
-        return LayerInput(self.new_table(layer.projected_features), own, True)
+        skipped = self.new_table(layer.in_features) if layer.residual else None
+        if self.slab_width and not layer.pools_by_column:  # It reads whole rows, so the system pages them.
+            rows = allocate_rows(self.count, layer.projected_features, self.scratch or Path(tempfile.gettempdir()))
+            return LayerInput(MemoryTable(rows), own, True, skipped=skipped)
+        return LayerInput(self.new_table(layer.projected_features), own, True, skipped=skipped)
 
     def new_table(self, width: int) -> ScratchTable:
         if self.slab_width:

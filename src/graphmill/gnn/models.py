@@ -3,11 +3,14 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from graphmill.gnn.gat import GATConv, GATv2Conv
+from graphmill.gnn.gin import GINConv
+from graphmill.gnn.layer_parts import Norm
 from graphmill.gnn.layers import GCNConv, GraphLayer, SAGEConv
 from graphmill.gnn.scaling import Scaler, Scaling
 from graphmill.kernels.cpu.sparse import Csr
@@ -17,7 +20,11 @@ from graphmill.support.errors import InputError
 
 
 class Stack(nn.Module):
-    """Graph layers one after another, with ReLU and dropout between them. The output is logits."""
+    """Graph layers one after another, with ReLU and dropout between them. The output is logits.
+
+    `norm` applies to the hidden layers, and `residual` to those between two hidden widths. Further options go to each
+    layer.
+    """
 
     layer_type: type[GraphLayer]
 
@@ -31,11 +38,15 @@ class Stack(nn.Module):
         dropout: float = 0.5,
         input_dropout: float = 0.0,
         scaling: Scaling = "none",
+        norm: Norm | None = None,
+        residual: bool = False,
+        **options: Any,
     ) -> None:
         super().__init__()
         if layers < 1:
             raise InputError(f"a model of {layers} layers cannot be made. Give at least 1.")
         self.scaler = Scaler(in_features, scaling)
+        self._norm, self._residual, self._options = norm, residual, options
         widths = [in_features, *[hidden] * (layers - 1), out_features]
         self.layers = nn.ModuleList(self._make_layers(widths, dropout, input_dropout))
 
@@ -48,7 +59,13 @@ class Stack(nn.Module):
                 activation="relu" if is_hidden else None,
                 dropout=dropout if is_hidden else 0.0,
                 input_dropout=0.0 if at else input_dropout,
+                norm=self._norm if is_hidden else None,
+                residual=self._residual and is_hidden and at > 0,
+                **self._layer_options(is_hidden, widths[1]),
             )
+
+    def _layer_options(self, is_hidden: bool, hidden: int) -> dict[str, Any]:
+        return self._options
 
     def graph_layers(self) -> Iterator[GraphLayer]:
         return cast(Iterator[GraphLayer], iter(self.layers))
@@ -75,6 +92,31 @@ class GCN(Stack):
     """A stack of `GCNConv`."""
 
     layer_type = GCNConv
+
+
+class GIN(Stack):
+    """A stack of `GINConv`."""
+
+    layer_type = GINConv
+
+    def _layer_options(self, is_hidden: bool, hidden: int) -> dict[str, Any]:
+        """The last perceptron is as wide as the others: a ReLU over a few logits could lose a class."""
+        return self._options if is_hidden else {"hidden": hidden} | self._options
+
+
+class GAT(Stack):
+    """A stack of `GATConv`. `heads`, by default 4, share each hidden layer's width; the last layer has one."""
+
+    layer_type = GATConv
+
+    def _layer_options(self, is_hidden: bool, hidden: int) -> dict[str, Any]:
+        return self._options | {"heads": self._options.get("heads", 4) if is_hidden else 1}
+
+
+class GATv2(GAT):
+    """A stack of `GATv2Conv`."""
+
+    layer_type = GATv2Conv
 
 
 @contextmanager

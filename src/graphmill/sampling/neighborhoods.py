@@ -89,6 +89,7 @@ class Neighborhoods:
         whole: bool = False,
         edge_type: str | None = None,
         edge_ids: Callable[[], Array] | None = None,
+        available: Array | None = None,
     ) -> None:
         self.edge_type = edge_type_of(graph, edge_type)
         self.edges = graph.edge_sets[self.edge_type]
@@ -97,7 +98,7 @@ class Neighborhoods:
         if not in_range(neighbors, graph.node_sets[self.source_type].count):
             raise damaged(graph, "an edge comes from a node that does not exist")
         self.graph, self.targets, self.offsets, self.neighbors, self.whole = graph, targets, offsets, neighbors, whole
-        self._find_edge_ids = edge_ids
+        self._find_edge_ids, self._available = edge_ids, available
         self.number_with(Numbering(graph, self.source_type, Frontier(targets), whole=whole), None)
 
     @classmethod
@@ -150,6 +151,12 @@ class Neighborhoods:
     def positions(self) -> Array:
         """`neighbors` as positions in `sources`."""
         return self.numbering.positions(self._part)
+
+    @property
+    def available(self) -> Array:
+        """For each target, the number of edges that its sample stands for."""
+        offsets = self.edges.offsets
+        return offsets[self.targets + 1] - offsets[self.targets] if self._available is None else self._available
 
     @cached_property
     def edge_ids(self) -> Array:

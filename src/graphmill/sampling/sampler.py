@@ -142,7 +142,10 @@ class Sampler:
             raise damaged(graph, "a node's edges lie outside the edge list") from None
         except OverflowError as error:
             raise InputError(f"one hop would draw {error}. Lower the fanout or the batch size.") from None
-        return Neighborhoods(graph, rows.nodes, *drawn[:2], edge_type=name, edge_ids=lambda: drawn.edge_ids)
+        edge_ids, available = drawn.edge_ids, np.diff(drawn.offsets) if rule.recent else drawn.candidates()
+        return Neighborhoods(
+            graph, rows.nodes, *drawn[:2], edge_type=name, edge_ids=lambda: edge_ids, available=available
+        )
 
 
 def _check_fanout(fanout: Iterable[int]) -> list[int]:

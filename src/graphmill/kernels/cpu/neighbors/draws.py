@@ -37,6 +37,11 @@ class Drawn(NamedTuple):
     offsets: Array  # int64 [rows + 1]
     neighbors: Array  # [entries]
     edge_ids: Array  # int64 [entries]
+    spans: Array  # int64 [rows, 4]: see `candidates`
+
+    def candidates(self) -> Array:
+        """How many edges each row drew from."""
+        return self.spans[:, STOP] - self.spans[:, FIRST] - (self.spans[:, HOLE_STOP] - self.spans[:, HOLE])  # type: ignore[no-any-return]
 
 
 def draw(
@@ -76,7 +81,7 @@ def draw(
         _read(sources, edge_ids, neighbors, starts[start], starts[stop])
 
     parallel_ranges(piece, len(rows), max(1, _GRAIN_ENTRIES * len(rows) // max(1, entries)))
-    return Drawn(starts, neighbors, edge_ids)
+    return Drawn(starts, neighbors, edge_ids, spans)
 
 
 @inline

@@ -1,0 +1,138 @@
+"""The backward pass of `attention`: once over the targets, and, if the rows want a gradient, once over the sources."""
+
+from typing import Any
+
+import numpy as np
+
+from graphmill.kernels import buffers
+from graphmill.kernels.cpu.arithmetic import load_part, row_at, store_part
+from graphmill.kernels.cpu.dense import padded
+from graphmill.kernels.cpu.jit import Array, frozen, kernel
+from graphmill.kernels.cpu.pooling.attention import Heads, Softmax, leaky_factor
+from graphmill.kernels.cpu.pooling.entries import LOOK_AHEAD, ByColumn, by_column, dot, prefetch_row, rows_a_piece
+from graphmill.kernels.cpu.simd import LANES, fma, load, splat, store
+from graphmill.kernels.cpu.sparse import Csr, layout
+from graphmill.support.threads import parallel_ranges
+
+
+def attention_gradients(
+    matrix: Csr,
+    table: Array,
+    queries: Array,
+    vectors: Array,
+    heads: Heads,
+    softmax: Softmax,
+    gradient: Array,
+    for_rows: bool,
+) -> tuple[Array | None, Array, Array]:
+    """For the table (if `for_rows`), the queries and the vectors."""
+    entries, width = len(matrix.indices), gradient.shape[1]
+    grain = rows_a_piece(matrix.rows, entries, width)
+    for_scores, for_own = buffers.empty(softmax.scores.shape), buffers.empty((matrix.rows, heads.number))
+    for_queries = buffers.empty(queries.shape)
+    sums = np.zeros((-(-matrix.rows // grain), len(vectors) * heads.number, padded(heads.width)), np.float32)
+    given = frozen(matrix.offsets), layout(table), frozen(queries), frozen(vectors), heads, softmax, frozen(gradient)
+    indices = frozen(matrix.indices)
+
+    def targets(start: int, stop: int) -> None:
+        _by_target(given, indices, for_scores, for_own, for_queries, sums[start // grain], start, stop)
+
+    parallel_ranges(targets, matrix.rows, grain)
+    for_vectors = np.ascontiguousarray(sums.sum(0)[:, : heads.width]).reshape(vectors.shape)
+    if not for_rows:
+        return None, for_queries, for_vectors
+    out, columns = buffers.empty(table.shape), by_column(matrix, len(table))
+    grain = rows_a_piece(len(table), entries, width)
+    parallel_ranges(lambda a, b: _by_source(given, columns, for_scores, for_own, out, a, b), len(table), grain)
+    return out, for_queries, for_vectors
+
+
+@kernel
+def _by_target(
+    given: Any,
+    indices: Array,
+    for_scores: Array,
+    for_own: Array,
+    for_queries: Array,
+    sums: Array,
+    start: int,
+    stop: int,
+) -> None:
+    """`for_scores` is the gradient of the scores, and without queries of what went into their leaky ReLU."""
+    offsets, (table_at, table_row), queries, vectors, (count, width, step, slope, _), softmax, gradient = given
+    (scores, shares, kept), row_width = softmax, width + (count - 1) * step
+    for row in range(start, stop):
+        first, end = np.uint64(offsets[row]), np.uint64(offsets[row + 1])
+        for entry in range(first, end):
+            prefetch_row(table_at + indices[min(np.int64(entry) + LOOK_AHEAD, len(indices) - 1)] * table_row, row_width)
+            source = table_at + indices[entry] * table_row
+            for head in range(count):
+                along = dot(row_at(gradient, row) + 4 * head * width, source + 4 * head * step, width)
+                for_scores[entry, np.uint64(head)] = kept[entry, np.uint64(head)] * along
+        for head in range(count):
+            h, mean, own = np.uint64(head), np.float32(0), np.float32(0)
+            for entry in range(first, end):
+                mean += for_scores[entry, h]
+            for entry in range(first, end):
+                factor = np.float32(1) if len(queries) or scores[entry, h] > 0 else np.float32(slope)
+                for_scores[entry, h] = (for_scores[entry, h] - shares[entry, h] * mean) * factor
+                own += for_scores[entry, h]
+            for_own[row, h] = own
+            for column in range(0, width, LANES):
+                part, place, rest = table_at + 4 * (head * step + column), 4 * (head * width + column), width - column
+                for_vector = load(row_at(sums, head) + 4 * column)
+                if len(queries):
+                    query, for_query = load_part(row_at(queries, row) + place, rest), splat(0)
+                    for entry in range(first, end):
+                        joint = load_part(part + indices[entry] * table_row, rest) + query
+                        through = splat(for_scores[entry, h]) * leaky_factor(joint, slope)
+                        for_vector, for_query = fma(through, joint, for_vector), for_query + through
+                    store_part(
+                        row_at(for_queries, row) + place, for_query * load_part(row_at(vectors, 0) + place, rest), rest
+                    )
+                else:
+                    for entry in range(first, end):
+                        values = load_part(part + indices[entry] * table_row, rest)
+                        for_vector = fma(splat(for_scores[entry, h]), values, for_vector)
+                    second = row_at(sums, count + head) + 4 * column
+                    store(second, fma(splat(own), load_part(part + indices[first] * table_row, rest), load(second)))
+                store(row_at(sums, head) + 4 * column, for_vector)
+
+
+@kernel
+def _by_source(
+    given: Any, columns: ByColumn, for_scores: Array, for_own: Array, out: Array, start: int, stop: int
+) -> None:
+    row_offsets, (table_at, table_row), queries, vectors, (count, width, step, slope, _), softmax, gradient = given
+    (offsets, rows, entries), kept = columns, softmax.kept
+    for source in range(start, stop):
+        first, end = np.uint64(offsets[source]), np.uint64(offsets[source + 1])
+        for at in range(first, end):
+            ahead = min(np.int64(at) + LOOK_AHEAD // 2, len(rows) - 1)
+            prefetch_row(row_at(gradient, rows[ahead]), count * width)
+            prefetch_row(row_at(kept, entries[ahead]), count)
+            prefetch_row(row_at(for_scores, entries[ahead]), count)
+            if len(queries):
+                prefetch_row(row_at(queries, rows[ahead]), count * width)
+        for head in range(count):
+            h, as_neighbor, as_target = np.uint64(head), np.float32(0), np.float32(0)
+            if not len(queries):
+                for at in range(first, end):
+                    as_neighbor += for_scores[np.uint64(entries[at]), h]
+                    as_target += for_own[rows[at], h] if entries[at] == row_offsets[rows[at]] else np.float32(0)
+            for column in range(0, width, LANES):
+                own, place, rest = 4 * (head * step + column), 4 * (head * width + column), width - column
+                vector = load_part(row_at(vectors, 0) + place, rest)
+                sums = load_part(row_at(out, source) + own, rest) if head and not step else splat(0)
+                for at in range(first, end):
+                    incoming = load_part(row_at(gradient, rows[at]) + place, rest)
+                    sums = fma(splat(kept[np.uint64(entries[at]), h]), incoming, sums)
+                if len(queries):
+                    values = load_part(table_at + source * table_row + own, rest)
+                    for at in range(first, end):
+                        factor = leaky_factor(values + load_part(row_at(queries, rows[at]) + place, rest), slope)
+                        sums = fma(splat(for_scores[np.uint64(entries[at]), h]) * factor, vector, sums)
+                else:
+                    sums = fma(splat(as_target), load_part(row_at(vectors, 1) + place, rest), sums)
+                    sums = fma(splat(as_neighbor), vector, sums)
+                store_part(row_at(out, source) + own, sums, rest)
