@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from graphmill.cli.command import Commands, Result, add_command, add_common_flags, real, size, whole
+from graphmill.cli.gnn_flags import add_model_flags
 from graphmill.cli.ranks import add_rank_flags, job_result
-from graphmill.gnn.settings import MAX_HIDDEN, MAX_LAYERS, MODEL_NAMES, PRESETS, Settings
+from graphmill.gnn.settings import MAX_HIDDEN, MAX_LAYERS, MAX_TOP_K, MODEL_NAMES, PRESETS, TASK_NAMES, Settings
 from graphmill.support.memory import format_size
 from graphmill.support.threads import MAX_THREADS
 
@@ -22,8 +23,8 @@ def register(commands: Commands) -> None:
     parser = commands.add_parser("gnn", help=summary, description=summary, allow_abbrev=False)
     add_common_flags(parser)
     actions = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    _add_train_flags(add_command(actions, "train", "Train a node classifier on a store.", run_train))
-    _add_predict_flags(add_command(actions, "predict", "Write a run's prediction for each node.", run_predict))
+    _add_train_flags(add_command(actions, "train", "Train a model of nodes, edges or links on a store.", run_train))
+    _add_predict_flags(add_command(actions, "predict", "Write a run's predictions or embeddings.", run_predict))
 
 
 def _add_train_flags(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +36,10 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
         "--num-feats", type=whole(1), metavar="N", help="refuse a graph with another number of features"
     )
     parser.add_argument("--out", type=Path, required=True, metavar="RUN", help="the folder for the model and the log")
-    parser.add_argument("--task", choices=["node"], default="node")
+    tasks = "the labels of nodes, as classes or numbers, or of edges; links; embeddings (default: by the labels)"
+    parser.add_argument("--task", choices=TASK_NAMES, help=tasks)
+    parser.add_argument("--node-type", metavar="NAME", help="whose labels, where several types have them")
+    parser.add_argument("--edge-type", metavar="NAME", help="which links or edges, where there are several types")
     parser.add_argument("--resume", action="store_true", help="go on from RUN's checkpoint, with its settings")
     parser.add_argument("--force", action="store_true", help="replace a run that is in RUN")
 
@@ -43,7 +47,8 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("settings", defaults).add_argument
     add("--preset", metavar="NAME", help=f"{', '.join(PRESETS)} (default: by the graph's size and labels)")
     add("--model", choices=MODEL_NAMES, type=lambda text: text.lower().replace("-", "_"))
-    add("--fanout", type=fanout, metavar="N,N", help="neighbours for each layer, the input layer's first; -1 is all")
+    layers = "neighbours for each layer, the input layer's first; -1 is all. Repeat it for edge types of their own"
+    add("--fanout", type=typed_fanout, action="append", metavar="[TYPE=]N,N", help=layers)
     add("--num-neighbors", type=whole(-1, 2**31 - 1), metavar="N", help="in place of --fanout: N for every layer")
     add("--n-layers", type=whole(0, MAX_LAYERS - 1), metavar="N", help="in place of --fanout: N hidden layers")
     add("--self-loop", action="store_const", const=True, help="count each node among its own neighbours")
@@ -63,8 +68,10 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add("--epochs", "--n-epochs", type=whole(1), metavar="N")
     add("--max-steps", type=whole(1), metavar="N")
     add("--patience", type=whole(0), metavar="N", help="stop after N epochs without a better model; 0 for never")
-    add("--metric", metavar="NAME", help="picks the best epoch: accuracy, f1, micro_f1, auc, ap or loss")
+    add("--metric", metavar="NAME", help="picks the best epoch: one of the results, such as f1, auc, rmse or mrr")
     add("--no-eval", dest="evaluate", action="store_const", const=False, help="skip validation and test")
+
+    add_model_flags(parser)
 
     add = parser.add_argument_group("resources").add_argument
     add(
@@ -87,9 +94,21 @@ def _add_predict_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", type=Path, metavar="RUN")
     add("--out", type=Path, required=True, metavar="FILE", help="ending in .parquet, .csv, .tsv or .csv.gz")
-    add("--embeddings", action="store_true", help="add each node's last hidden layer")
-    add("--split", metavar="NAME", help="only the nodes of train, valid or test")
-    add("--store", type=Path, metavar="STORE", help="the run's store or a partition of it, if it is elsewhere")
+    add(
+        "--embeddings", action="store_true", help="add each node's last hidden layer; of other tasks, write those alone"
+    )
+    add("--split", metavar="NAME", help="only the nodes or edges of train, valid or test")
+    add("--ids", type=Path, metavar="F", help="only the nodes that this table lists")
+    add("--node-type", metavar="NAME", help="with --embeddings: only this type")
+    add("--top-k", type=whole(1, MAX_TOP_K), metavar="K", help="of a link run: the K likeliest for each (default 10)")
+    add("--candidates", type=Path, metavar="F", help="choose among these ids; or with two columns, score these pairs")
+    add("--keep-known", action="store_true", help="recommend what a node is linked to already, too")
+    add(
+        "--store",
+        type=Path,
+        metavar="STORE",
+        help="the run's store if it has moved, a partition, or a new store of the same schema",
+    )
     add("--graph-name", metavar="NAME", help=f"in place of the run's store: {_SHARED}")
     add("--memory", type=size, metavar="SIZE", help=_MEMORY)
     add("--for-spreadsheet", action="store_true", help="put an apostrophe before text that looks like a formula")
@@ -105,6 +124,11 @@ def fanout(text: str) -> list[int]:
             "such as 10,10,10; -1 takes all."
         )
     return [int(part) for part in parts]
+
+
+def typed_fanout(text: str) -> tuple[str, list[int]]:
+    edge_type, _, counts = text.rpartition("=")
+    return edge_type.strip() or "*", fanout(counts)
 
 
 def run_train(args: argparse.Namespace) -> Result:
@@ -131,10 +155,18 @@ def run_train(args: argparse.Namespace) -> Result:
         "memory",
         "profile",
     ]
-    results = train(args.store, args.out, **{name: getattr(args, name) for name in names})
+    given = {name: getattr(args, name) for name in names} | {"fanout": args.fanout and dict(args.fanout)}
+    results = train(args.store, args.out, **given)
     return job_result(
         results, format_results(results) + f"\nNext: graphmill gnn predict {args.out} --out predictions.csv"
     )
+
+
+def describe_model(summary: dict[str, Any]) -> str:
+    """A run in a few words, from what `graphmill info` knows of it."""
+    model = summary["model"]
+    classes = f", {len(model['classes']):,} classes" if model["classes"] else ""
+    return f"{model['kind']} run{' on edges' if summary['task'] == 'edge' else ''}{classes}"
 
 
 def format_results(results: dict[str, Any]) -> str:
@@ -147,10 +179,12 @@ def format_results(results: dict[str, Any]) -> str:
         lines.append(
             f"the ranks fetched {format_size(fetched)} a step; their caches held {hits:.0%} of the remote rows"
         )
-    for split in ("valid", "test"):
-        metrics = {
-            key.removeprefix(f"{split}_"): value for key, value in results.items() if key.startswith(f"{split}_")
-        }
+    scores = {
+        split: {key.removeprefix(f"{split}_"): value for key, value in results.items() if key.startswith(f"{split}_")}
+        for split in ("valid", "test")
+    }
+    scores |= {f"test, {name.replace('_', ' ')}": metrics for name, metrics in results.get("baselines", {}).items()}
+    for split, metrics in scores.items():
         if figures := [f"{name} {value:.4f}" for name, value in metrics.items() if value is not None]:
             lines.append(f"{split}: {', '.join(figures)}")
     return "\n".join(lines)
@@ -162,6 +196,11 @@ def run_predict(args: argparse.Namespace) -> Result:
     names = [
         "embeddings",
         "split",
+        "ids",
+        "node_type",
+        "top_k",
+        "candidates",
+        "keep_known",
         "store",
         "graph_name",
         "memory",

@@ -85,7 +85,7 @@ def register(commands: Commands) -> None:
     add("--label-kind", choices=["classes", "numbers"], help="numbers are for regression (default: by the values)")
     add("--label-separator", type=_text, metavar="S", help="the label lists several classes, with S between them")
     add("--unlabelled", "--unlabeled", metavar="TEXT", help="a label that means none, as a blank does")
-    add("--split-fractions", type=_fractions, metavar="A,B,C", help="at random or by time (default 0.8,0.1,0.1)")
+    add("--split-fractions", type=fractions, metavar="A,B,C", help="at random or by time (default 0.8,0.1,0.1)")
 
     add = parser.add_argument_group("how files are written, where import cannot tell").add_argument
     for flag, meaning in (("--header", "names the columns"), ("--no-header", "is data")):
@@ -234,7 +234,7 @@ def _read(args: argparse.Namespace, options: Options, workspace: "Workspace") ->
     return read_dataset(args.dataset, args.mirror, args.sha256, options, workspace)
 
 
-def _fractions(text: str) -> tuple[float, float, float]:
+def fractions(text: str) -> tuple[float, float, float]:
     try:
         train, valid, test = map(float, text.replace("/", ",").split(","))
     except ValueError:

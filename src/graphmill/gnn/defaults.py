@@ -1,12 +1,13 @@
 """Choosing the settings that the user left open, from the size and the kind of the data."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from msgspec.structs import asdict
 
-from graphmill.gnn.scaling import feature_moments
+from graphmill.gnn.scaling import Scaling, feature_moments
 from graphmill.gnn.settings import (
     MEAN_MODELS,
     SPARSE_INPUT_DROPOUT,
@@ -14,11 +15,15 @@ from graphmill.gnn.settings import (
     as_flags,
     make_settings,
     mean_model_values,
+    model_values,
     preset_values,
     with_fanout,
 )
 from graphmill.gnn.targets import Target
+from graphmill.ingest.encoding import store_encodings
+from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.remote.holdings import Holdings
+from graphmill.sampling.rows import Table
 from graphmill.store import Graph, SparseMatrix
 from graphmill.support.errors import InputError, suggest
 
@@ -32,41 +37,66 @@ def is_large(graph: Graph) -> bool:
     return graph.num_nodes > LARGE_NODES or graph.num_edges > LARGE_EDGES
 
 
+def choose_preset(graph: Graph, labelled: int) -> str:
+    return "large" if is_large(graph) else "few-labels" if labelled < FEW_LABELS else "small"
+
+
 def choose_settings(holdings: Holdings, target: Target, preset: str | None, given: dict[str, Any]) -> Settings:
     graph, features = holdings.graph, holdings.features
     labelled = len(graph.splits["train"])
     why, model = "as asked", given.get("model")
     own_defaults = preset is None and model in MEAN_MODELS
     if preset is None:
-        preset = "large" if is_large(graph) else "few-labels" if labelled < FEW_LABELS else "small"
+        preset = choose_preset(graph, labelled)
         why = f"for {graph.num_nodes:,} nodes, {graph.num_edges:,} edges and {labelled:,} training labels"
     values = {"model": model, **mean_model_values(str(model))} if own_defaults else preset_values(preset)
-    values = {"metric": target.metrics[0], **values, **with_fanout(given, values)}
-    if "scaling" not in values:
-        values["scaling"] = _choose_scaling(holdings, preset, model)
+    values |= model_values(model, preset) | usual_model(given, values) | target_values(target)
+    values = {**values, **with_fanout(given, values)}
+    # Categories and standardised numbers are no bag of words, however sparse they are.
+    prepared = any(encoding.prepared for encoding in store_encodings(graph.path).nodes.values())
+    if "scaling" not in values and not prepared:
+        values["scaling"] = choose_scaling(features, preset, model, lambda: feature_moments(holdings))
     if model in MEAN_MODELS:
         values.setdefault("input_dropout", values["dropout"])
-    elif isinstance(features, SparseMatrix):
+    elif isinstance(features, SparseMatrix) and not prepared:
         values.setdefault("input_dropout", SPARSE_INPUT_DROPOUT[preset])
     settings = make_settings(values)
-    if settings.metric not in target.metrics:
-        raise InputError(
-            f"{settings.metric!r} is no metric of a {target.kind} task. {suggest(settings.metric, target.metrics)}"
-        )
+    check_metric(settings, target.kind, target.metrics)
     if settings.self_loop and model not in MEAN_MODELS:
         log.warning(f"--self-loop changes nothing in {settings.model}, which always reads a node's own features")
-    log.info(f"{target.kind} task; " + (f"the defaults of {model}" if own_defaults else f"preset {preset}, {why}"))
-    log.info("settings: " + as_flags(asdict(settings)))
+    origin = f"the defaults of {model}" if own_defaults else f"preset {preset}, {why}"
+    announce(settings, f"{target.kind} task; {origin}")
     return settings
 
 
-def _choose_scaling(holdings: Holdings, preset: str, model: str | None) -> str:
-    features = holdings.features
+def usual_model(given: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    """A preset's gcn gives way to sage where a flag needs that."""
+    return {"model": "sage"} if values["model"] == "gcn" and (given.get("aggregation") or given.get("temporal")) else {}
+
+
+def target_values(target: Target) -> dict[str, Any]:
+    """Dropout blurs a number far more than a class, and a gcn cannot tell a node from its neighbours."""
+    return {"metric": target.metrics[0]} | ({"model": "sage", "dropout": 0.1} if target.kind == "regression" else {})
+
+
+def check_metric(settings: Settings, kind: str, metrics: tuple[str, ...]) -> None:
+    if settings.metric not in metrics:
+        raise InputError(f"{settings.metric!r} is no metric of a {kind} task. {suggest(settings.metric, metrics)}")
+
+
+def announce(settings: Settings, what: str) -> None:
+    log.info(what)
+    log.info("settings: " + as_flags(asdict(settings)))
+
+
+def choose_scaling(
+    features: Table, preset: str, model: str | None, moments: Callable[[], tuple[Array, Array]]
+) -> Scaling:
     # Ahead of graphsage_cv's layer norm, rows that sum to 1 are so small that the bias drowns them.
     if isinstance(features, SparseMatrix) and preset == "few-labels" and model != "graphsage_cv":
         return "rows"
     if preset != "large" and not isinstance(features, SparseMatrix):
         return "standard"
     # On a large graph scaling costs a copy of the table, so only columns in unwieldy units get it.
-    magnitude = np.hypot(*feature_moments(holdings)).max()
+    magnitude = np.hypot(*moments()).max()
     return "none" if 0.01 <= magnitude <= 30 else "standard"

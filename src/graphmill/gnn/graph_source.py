@@ -50,9 +50,12 @@ def hold(graph: Graph, ranks: Ranks) -> Holdings:
     """This rank's share of the graph, once it is certain that all ranks have the same one."""
     partition = open_partition(graph.path) if isinstance(graph, Outline) and graph.path else None
     parts = f"{partition.parts} parts with the digest {partition.digest[:12]}" if partition else "none"
-    size = f"{graph.num_nodes:,} nodes and {graph.num_edges:,} edges"
-    ranks.agree({"their data": f"{size} with the digest {graph.digest}", "its partition": parts})
+    ranks.agree({"their data": describe_data(graph), "its partition": parts})
     return Holdings.of_partition(partition, ranks) if partition else Holdings.of_whole(graph, ranks)
+
+
+def describe_data(graph: Graph) -> str:
+    return f"{graph.num_nodes:,} nodes and {graph.num_edges:,} edges with the digest {graph.digest}"
 
 
 def check_same_graph(folder: RunFolder, record: Record, graph: Graph) -> None:
@@ -65,8 +68,7 @@ def check_same_graph(folder: RunFolder, record: Record, graph: Graph) -> None:
         )
 
 
-def check_feature_count(holdings: Holdings, expected: int | None) -> None:
-    graph, width = holdings.graph, holdings.features.shape[1]
+def check_feature_count(graph: Graph, width: int, expected: int | None) -> None:
     if expected not in (None, width):
         raise InputError(
             f"{graph.name}: has {width} features, and --num-feats says {expected}. Check the graph, or leave the "

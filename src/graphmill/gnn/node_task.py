@@ -1,4 +1,4 @@
-"""Node classification, as a task of the training loop."""
+"""Node classification and regression on a graph of one type, as a task of the training loop."""
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
@@ -8,16 +8,19 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from graphmill.gnn.building import build_model as build_model
+from graphmill.gnn.building import sampler_options
 from graphmill.gnn.defaults import is_large
 from graphmill.gnn.divided import Inference
-from graphmill.gnn.mean_models import ControlVariateGCN, ControlVariateSAGE, SampledGCN
-from graphmill.gnn.models import GCN, GraphSAGE, Stack, evaluating
-from graphmill.gnn.settings import HISTORY_MODELS, MEAN_MODELS, Settings
-from graphmill.gnn.targets import Metrics, Target
+from graphmill.gnn.models import evaluating
+from graphmill.gnn.settings import ATTENTION_MODELS, HISTORY_MODELS, MEAN_MODELS, Settings
+from graphmill.gnn.targets import Metrics, Regression, Target
+from graphmill.ingest.labels import NUMBER
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.gradient_steps import Step
 from graphmill.runtime.loop import Validation
 from graphmill.runtime.optimizer import Adam
+from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.remote.holdings import Holdings
 from graphmill.runtime.trace import NO_RECORDER
 from graphmill.sampling import Batch, Batches, batches
@@ -26,22 +29,23 @@ from graphmill.sampling.stages import fetch_stage, sample_stage
 from graphmill.store import FEATURES, LABEL, Categories, Graph
 from graphmill.support.errors import InputError
 
-MAX_WEIGHTS = 1 << 30
-MODELS: dict[str, type[Stack]] = {
-    "sage": GraphSAGE,
-    "gcn": GCN,
-    "gcn_ns": SampledGCN,
-    "gcn_cv": ControlVariateGCN,
-    "graphsage_cv": ControlVariateSAGE,
-}
+_LOWER_IS_BETTER = ("loss", "rmse", "mae")
 
 
-def read_target(graph: Graph, splits: Sequence[str] = ()) -> Target:
-    """The graph's labels, once it is certain that each node of `splits` has one."""
+def read_target(graph: Graph, splits: Sequence[str] = (), *, regression: bool = False) -> Target:
+    """The graph's labels, once it is certain that each node of `splits` has one.
+
+    With `regression`, classes that are numbers are taken as those.
+    """
     labels = graph.columns.get(LABEL)
-    if not isinstance(labels, Categories):
-        raise InputError(f"{graph.name}: has no class labels. Import it again with --nodes and --label.")
-    if labels.codes.ndim == 1 and len(labels.names) < 2:
+    if not isinstance(labels, Categories) and not (
+        isinstance(labels, np.ndarray) and labels.ndim == 1 and labels.dtype.kind == "f"
+    ):
+        raise InputError(
+            f"{graph.name}: has no class labels. Import it again with --nodes and --label, or learn from its edges "
+            "with --task link or --task embed."
+        )
+    if isinstance(labels, Categories) and labels.codes.ndim == 1 and len(labels.names) < 2:
         raise InputError(f"{graph.name}: its labels have one class only. Import it again with another --label.")
     for name in splits:
         nodes = graph.splits.get(name)
@@ -53,30 +57,43 @@ def read_target(graph: Graph, splits: Sequence[str] = ()) -> Target:
             )
         if not in_range(nodes, graph.nodes.count):
             raise damaged(graph, f"the {name} split names a node that does not exist")
-        codes = labels.codes[nodes].reshape(len(nodes), -1).max(1)
-        if not in_range(codes, max(2, len(labels.names))):
+        if isinstance(labels, Categories):
+            labelled = in_range(labels.codes[nodes].reshape(len(nodes), -1).max(1), max(2, len(labels.names)))
+        else:
+            labelled = bool(np.isfinite(labels[nodes]).all())
+        if not labelled:
             raise InputError(f"{graph.name}: a node of the {name} split has no label. Import it again without it.")
-    return Target.of(labels)
+    target = _as_numbers(graph, labels) if regression and isinstance(labels, Categories) else Target.of(labels)
+    if "train" in splits:
+        target.fit(graph.splits["train"])
+    return target
 
 
-def build_model(settings: Settings, features: int, classes: int) -> Stack:
-    """With the weights that the seed decides, and PyTorch's generator left as it was."""
-    layers = settings.layers
-    weights = 2 * settings.hidden * (features + classes + max(0, layers - 2) * settings.hidden)
-    if weights > MAX_WEIGHTS:
-        raise InputError(f"the model would have {weights:,} weights; the limit is {MAX_WEIGHTS:,}. Lower --hidden.")
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(settings.seed)
-        return MODELS[settings.model](
-            features,
-            settings.hidden,
-            classes,
-            layers=layers,
-            dropout=settings.dropout,
-            input_dropout=settings.input_dropout,
-            scaling=settings.scaling,
-            **({"self_loop": settings.self_loop} if settings.model in MEAN_MODELS else {}),
+def _as_numbers(graph: Graph, labels: Categories) -> Target:
+    names = [str(name) for name in labels.names.tolist()]
+    wrong = [name for name in names if not (NUMBER.fullmatch(name) and abs(float(name)) < 3e38)]
+    if wrong or labels.codes.ndim > 1:
+        cause = f"the label {wrong[0][:80]!r} is not a number" if wrong else "a node has several labels"
+        raise InputError(f"{graph.name}: {cause}, so there is no regression. Import it with --label-kind numbers.")
+    return Regression(np.array(names, np.float64), codes=labels.codes)
+
+
+def as_validation(metrics: Metrics, metric: str) -> Validation:
+    """The loss breaks ties, and decides alone where the metric is undefined on this split."""
+    chosen, loss = metrics[metric] or 0.0, metrics["loss"] or 0.0
+    scores = [-chosen if metric in _LOWER_IS_BETTER else chosen, -loss]
+    return Validation({f"valid_{name}": value for name, value in metrics.items()}, scores)
+
+
+def divisible(holdings: Holdings, settings: Settings) -> Holdings:
+    """What inference works on. Where ranks cannot divide a model's, each does the whole of it."""
+    if holdings.is_partition and not settings.is_classic:
+        raise InputError(
+            f"{holdings.graph.name}: is a partition, which takes sage, gcn and the control variates with their usual "
+            "sampler and layers. Use its store."
         )
+    whole = holdings.ranks.size > 1 and (settings.model in ATTENTION_MODELS or settings.edge_weights)
+    return Holdings.of_whole(holdings.graph, Ranks()) if whole else holdings
 
 
 @dataclass(frozen=True)
@@ -98,7 +115,7 @@ class NodeTask:
         self.stack = build_model(settings, holdings.features.shape[1], target.classes)
         self.stack.scaler.fit(holdings)
         self.model: torch.nn.Module = self.stack
-        self.inference = Inference(holdings, self.stack)
+        self.inference = Inference(divisible(holdings, settings), self.stack)
         self.optimizer = Adam(self.model, settings.lr, settings.weight_decay)
         self.class_weights = target.balancing_weights(train) if settings.class_weights == "balanced" else None
         self._seeds = batches(train, settings.batch_size, shuffle=True, seed=settings.seed).map(self._take_share)
@@ -132,17 +149,14 @@ class NodeTask:
             if fanout
             else self.score_exactly(["valid"], self.resources.memory)["valid"]
         )
-        loss = metrics["loss"] or 0.0
-        # The loss breaks ties, and decides alone where the metric is undefined on this split.
-        chosen = -loss if self.settings.metric == "loss" else metrics[self.settings.metric] or 0.0
-        return Validation({f"valid_{name}": value for name, value in metrics.items()}, [chosen, -loss])
+        return as_validation(metrics, self.settings.metric)
 
     def score_exactly(
         self, splits: Sequence[str], memory: int | None = None, scratch: Path | None = None
     ) -> dict[str, Metrics]:
         """By inference over the whole graph."""
-        holdings, nodes = self.holdings, {name: np.sort(self.graph.splits[name]) for name in splits}
-        mine = {name: np.flatnonzero(holdings.holder(nodes[name]) == self.ranks.rank) for name in splits}
+        holdings, nodes = self.inference.holdings, {name: np.sort(self.graph.splits[name]) for name in splits}
+        mine = {name: np.flatnonzero(holdings.holder(nodes[name]) == holdings.ranks.rank) for name in splits}
         rows = {name: holdings.rows_of(nodes[name][mine[name]]) for name in splits}
         condensed = {name: self._no_scores(nodes[name]) for name in splits}
         for chunk in self.inference.own_chunks(memory, scratch):
@@ -150,6 +164,8 @@ class NodeTask:
                 inside = slice(*np.searchsorted(own, np.array([chunk.start, chunk.stop], own.dtype)))
                 logits, positions = chunk.logits[own[inside] - chunk.start], mine[name][inside]
                 condensed[name][positions] = self.target.condense(logits, nodes[name][positions])
+        if holdings.ranks.size < self.ranks.size and self.ranks.rank:  # Each did the whole, and rank 0's counts.
+            condensed = {name: np.zeros_like(rows) for name, rows in condensed.items()}
         return {name: self._score_together(condensed[name], nodes[name]) for name in splits}
 
     def _validation_fanout(self) -> list[int] | None:
@@ -203,7 +219,7 @@ class NodeTask:
         return np.arange(self.ranks.rank, len(seeds), self.ranks.size)
 
     def _sampler(self, fanout: Sequence[int]) -> Callable[[Batch], None]:
-        return sample_stage(self.graph, fanout)
+        return sample_stage(self.graph, fanout, **sampler_options(self.settings))
 
     def _fetcher(self) -> Callable[[Batch], None]:
         return fetch_stage(self.graph, [FEATURES, LABEL])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,16 @@ import numpy as np
 import pyarrow as pa
 from msgspec import Struct
 
+from graphmill.gnn.answers import Question, answer, with_embeddings
 from graphmill.gnn.divided import Inference
-from graphmill.gnn.graph_source import check_same_graph, hold, open_graph
+from graphmill.gnn.graph_source import hold
 from graphmill.gnn.layerwise import Chunk
-from graphmill.gnn.node_task import read_target
-from graphmill.gnn.trained import restore_model
+from graphmill.gnn.models import Stack
+from graphmill.gnn.node_task import divisible
+from graphmill.gnn.predictor import Predictor, check_top_k
+from graphmill.gnn.settings import make_settings
+from graphmill.gnn.targets import Target
+from graphmill.gnn.trained import blueprint_of, open_for_prediction, other_schema, read_gnn_record, restore_model
 from graphmill.runtime.ranks import TIMEOUT, Ranks, run_job
 from graphmill.runtime.run_folder import Record, RunFolder
 from graphmill.runtime.tables import TableFile
@@ -31,8 +36,7 @@ log = logging.getLogger("graphmill")
 class _Request(Struct):
     run: Path
     out: Path
-    embeddings: bool
-    split: str | None
+    question: Question
     store: Path | None
     graph_name: str | None
     memory: int | None
@@ -46,6 +50,11 @@ def predict(
     *,
     embeddings: bool = False,
     split: str | None = None,
+    ids: str | Path | Iterable[object] | None = None,
+    node_type: str | None = None,
+    top_k: int | None = None,
+    candidates: str | Path | Iterable[object] | None = None,
+    keep_known: bool = False,
     store: str | Path | None = None,
     graph_name: str | None = None,
     memory: int | str | None = None,
@@ -54,50 +63,78 @@ def predict(
     procs: int = 1,
     rank_timeout: float = TIMEOUT,
 ) -> dict[str, Any]:
-    """Write a run's predictions, as `graphmill gnn predict` does, and return what its `--json` prints."""
+    """Write a run's predictions, as `graphmill gnn predict` does, and return what its `--json` prints.
+
+    `ids` and `candidates` are lists of ids, or the paths of files.
+    """
+    if top_k is not None:
+        check_top_k(top_k)
+    lists = *_listed_or_filed(ids), *_listed_or_filed(candidates)
+    question = Question(bool(embeddings), split, node_type, *lists, top_k and int(top_k), bool(keep_known))
     started, budget = time.perf_counter(), parse_size(memory) if isinstance(memory, str) else memory
     source, flags = (Path(store) if store else None, graph_name), (bool(for_spreadsheet), bool(force))
-    request = _Request(Path(run), Path(out), bool(embeddings), split, *source, budget, *flags)
+    request = _Request(Path(run), Path(out), question, *source, budget, *flags)
     rows, columns = run_job(_predict, request, procs=procs, timeout=rank_timeout)
     return {"out": str(out), "rows": rows, "columns": columns, "seconds": time.perf_counter() - started}
 
 
+def _listed_or_filed(ids: str | Path | Iterable[object] | None) -> tuple[list[str] | None, Path | None]:
+    if ids is None or isinstance(ids, str | Path):
+        return None, None if ids is None else Path(ids)
+    if not isinstance(ids, Iterable):
+        raise InputError(f"{ids!r} is neither a list of ids nor a file's path. Put it in a list.")
+    return [str(one) for one in (ids.tolist() if hasattr(ids, "tolist") else ids)], None
+
+
 def _predict(ranks: Ranks, request: _Request) -> tuple[int, list[str]]:
     """Every rank runs this. Rank 0 alone reads the run and writes the file."""
-    folder, split, leads = RunFolder(request.run), request.split, ranks.rank == 0
-    ranks.agree({"--embeddings": request.embeddings, "--split": split})
-    record = ranks.broadcast_json(folder.read_record("node") if leads else None, Record)
+    folder, question, leads = RunFolder(request.run), request.question, ranks.rank == 0
+    ranks.agree({"--embeddings": question.embeddings, "--split": question.split, "--ids": question.names_nodes})
+    record = ranks.broadcast_json(read_gnn_record(folder) if leads else None, Record)
     file = TableFile(request.out, force=request.force, for_spreadsheet=request.for_spreadsheet) if leads else None
-    if request.graph_name is None:
-        graph = open_graph(folder.open_store(record.store, request.store).path, None)
-    else:
-        check_same_graph(folder, record, graph := open_graph(request.store, request.graph_name))
-    if split is not None and split not in graph.splits:
-        raise InputError(f"{graph.name}: has no split {split!r}. {suggest(split, graph.splits)}")
-    model = restore_model(record, ranks.broadcast_arrays(folder.read_model() if leads else None))
-    if record.status != "finished":
-        log.warning(f"{folder.path}: is unfinished, so these predictions are from its best model so far")
     scratch = request.out.parent if leads or request.out.parent.is_dir() else None
-    chunks = Inference(hold(graph, ranks), model).chunks_for_rank_zero(request.memory, scratch, request.embeddings)
+    if blueprint_of(record) or question.about_links or question.names_nodes or question.node_type:
+        if ranks.size > 1:
+            raise InputError(f"{folder.path}: these predictions are made by one process. Leave out --procs.")
+        predictor = Predictor(request.run, request.store, graph_name=request.graph_name)
+        predictor.memory, predictor.scratch = request.memory, scratch
+        tables = answer(predictor, question)
+    else:
+        tables = _every_node(ranks, request, record, scratch)
     if file:
         with file.writing() as write:
-            for table in _tables(graph, chunks, split):
+            for table in tables:
                 write(table)
     else:
-        next(chunks, None)  # There is none for this rank, so it does all of its share.
+        next(tables, None)  # There is none for this rank, so it does all of its share.
     rows, columns = ranks.broadcast_json(file and (file.rows, file.columns))
     return rows, columns
 
 
-def _tables(graph: Graph, chunks: Iterator[Chunk], split: str | None) -> Iterator[pa.Table]:
-    target, ids = read_target(graph), names_to_arrow(graph.ids)
-    wanted = np.full(graph.nodes.count, split is None)
+def _every_node(ranks: Ranks, request: _Request, record: Record, scratch: Path | None) -> Iterator[pa.Table]:
+    """For a graph of one type with features: divided among the ranks, and never whole in memory."""
+    folder, split, leads = RunFolder(request.run), request.question.split, ranks.rank == 0
+    graph = open_for_prediction(folder, record, request.store, request.graph_name)
+    if split is not None and split not in graph.splits:
+        raise InputError(f"{graph.name}: has no split {split!r}. {suggest(split, graph.splits)}")
+    model = restore_model(record, ranks.broadcast_arrays(folder.read_model() if leads else None))
+    assert isinstance(model, Stack)
+    if record.status != "finished":
+        log.warning(f"{folder.path}: is unfinished, so these predictions are from its best model so far")
+    holdings = divisible(hold(graph, ranks), make_settings(record.settings))
+    if (width := holdings.features.shape[1]) != record.model["features"]:
+        raise other_schema(folder, graph, f"has {width} features", str(record.model["features"]))
+    if holdings.ranks.size < ranks.size:
+        raise InputError(f"{folder.path}: this model's inference cannot be divided. Leave out --procs.")
+    chunks = Inference(holdings, model).chunks_for_rank_zero(request.memory, scratch, request.question.embeddings)
+    return _tables(graph, Target.described(record.model), chunks, split)
+
+
+def _tables(graph: Graph, target: Target, chunks: Iterator[Chunk], split: str | None) -> Iterator[pa.Table]:
+    ids, wanted = names_to_arrow(graph.ids), np.full(graph.nodes.count, split is None)
     if split is not None:
         wanted[graph.splits[split]] = True
     for chunk in chunks:
-        columns = {"id": ids[chunk.start : chunk.stop], **target.predictions(chunk.logits)}
-        if chunk.embeddings is not None:
-            columns["embedding"] = pa.FixedSizeListArray.from_arrays(
-                chunk.embeddings.ravel(), chunk.embeddings.shape[1]
-            )
-        yield pa.table(columns) if split is None else pa.table(columns).filter(wanted[chunk.start : chunk.stop])
+        table = pa.table({"id": ids[chunk.start : chunk.stop], **target.predictions(chunk.logits)})
+        table = table if chunk.embeddings is None else with_embeddings(table, chunk.embeddings)
+        yield table if split is None else table.filter(wanted[chunk.start : chunk.stop])

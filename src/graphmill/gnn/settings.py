@@ -1,5 +1,7 @@
-"""What decides a node classifier's weights, and the presets. Nothing heavy is imported: `--help` reads this."""
+"""What decides a run's weights, and the presets. Nothing heavy is imported: `--help` reads this."""
 
+import shlex
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -7,22 +9,30 @@ from msgspec import Meta, Struct
 
 from graphmill.support.errors import InputError, suggest
 
-MAX_LAYERS, MAX_HIDDEN = 64, 16_384
+MAX_LAYERS, MAX_HIDDEN, MAX_TOP_K, MAX_NEGATIVES, MAX_WALK = 64, 16_384, 10_000, 65_536, 1000
 HISTORY_MODELS = ("gcn_cv", "graphsage_cv")
 MEAN_MODELS = ("gcn_ns", *HISTORY_MODELS)
-MODEL_NAMES = ("sage", "gcn", *MEAN_MODELS)
+ATTENTION_MODELS, TYPED_MODELS = ("gat", "gatv2"), ("sage", "rgcn")
+MODEL_NAMES = ("sage", "gcn", *ATTENTION_MODELS, "gin", "rgcn", "node2vec", *MEAN_MODELS)
+LINK_TASKS = ("link", "embed")
+TASK_NAMES = ("node", "regression", "edge", *LINK_TASKS)
 
 _Positive = Annotated[int, Meta(ge=1)]
 _Share = Annotated[float, Meta(ge=0, lt=1)]
+_Width = Annotated[int, Meta(ge=1, le=MAX_HIDDEN)]
+_Fraction = Annotated[float, Meta(ge=0, le=1)]
+_Bias = Annotated[float, Meta(ge=1e-9, le=1e9)]
 _Fanout = Annotated[list[Annotated[int, Meta(ge=-1, lt=2**31)]], Meta(min_length=1, max_length=MAX_LAYERS)]
 
 
 class Settings(Struct, kw_only=True, frozen=True):
     """The defaults are those of GraphBolt's example for large graphs."""
 
-    model: Literal["sage", "gcn", "gcn_ns", "gcn_cv", "graphsage_cv"] = "sage"
+    model: Literal["sage", "gcn", "gat", "gatv2", "gin", "rgcn", "node2vec", "gcn_ns", "gcn_cv", "graphsage_cv"] = (
+        "sage"
+    )
     fanout: _Fanout = msgspec.field(default_factory=lambda: [10, 10, 10])  # a number for each layer that samples
-    hidden: Annotated[int, Meta(ge=1, le=MAX_HIDDEN)] = 256
+    hidden: _Width = 256
     dropout: _Share = 0.5
     input_dropout: _Share = 0.0
     scaling: Literal["none", "rows", "standard"] = "none"
@@ -39,11 +49,75 @@ class Settings(Struct, kw_only=True, frozen=True):
     metric: str = "accuracy"
     evaluate: bool = True
     seed: Annotated[int, Meta(ge=0)] = 0
+    # What is predicted.
+    task: Literal["node", "regression", "edge", "link", "embed"] = "node"
+    node_type: str | None = None
+    edge_type: str | None = None
+    # The sampler.
+    type_fanout: dict[str, _Fanout] = {}  # by edge type, in place of `fanout`
+    sampler: Literal["uniform", "labor"] = "uniform"
+    replace: bool = False
+    weighted: bool = False
+    temporal: Literal["uniform", "recent"] | None = None
+    # The layers.
+    aggregation: Literal["mean", "sum", "max"] = "mean"
+    edge_weights: bool = False
+    residual: bool = False
+    norm: Literal["layer", "batch"] | None = None
+    heads: _Width = 4
+    attention_dropout: _Share = 0.0
+    bases: _Width | None = None
+    # Embedding tables.
+    learn_rows: Literal["featureless", "all"] = "featureless"
+    embedding_dim: _Width = 64
+    embedding_lr: Annotated[float, Meta(ge=0, le=1e30)] = 0.05
+    # Edges and links.
+    split: Literal["random", "time", "given"] | None = None
+    split_fractions: tuple[_Fraction, _Fraction, _Fraction] = (0.85, 0.05, 0.1)
+    negatives: Annotated[int, Meta(ge=1, le=MAX_NEGATIVES)] = 256
+    loss: Literal["softmax", "logistic"] = "softmax"
+    recency: Annotated[float, Meta(ge=0, le=100)] = 0.0
+    repeats: bool | None = None
+    top_k: Annotated[int, Meta(ge=1, le=MAX_TOP_K)] = 10
+    # node2vec.
+    walk_length: Annotated[int, Meta(ge=1, le=MAX_WALK)] = 20
+    window: Annotated[int, Meta(ge=1, le=MAX_WALK)] = 5
+    p: _Bias = 1.0
+    q: _Bias = 1.0
+
+    @property
+    def is_classic(self) -> bool:
+        """Whether the sample is uniform, and each layer a fixed sum of it and a product."""
+        return self.model in ("sage", "gcn", *MEAN_MODELS) and not changed(self, _SAMPLING + _LAYERS)
+
+    @property
+    def infers_on_samples(self) -> bool:
+        """All neighbours are not what such a model knows: it would see the future, or edges of weight zero."""
+        return self.model != "node2vec" and bool(self.temporal or self.weighted)
 
     @property
     def layers(self) -> int:
         return len(self.fanout) + (self.model in HISTORY_MODELS)  # Their first layer is precomputed.
 
+
+_DEFAULTS = msgspec.structs.asdict(Settings())
+_ALWAYS_SHOWN = Settings.__struct_fields__[: Settings.__struct_fields__.index("task")]
+_SAMPLING = ("type_fanout", "sampler", "replace", "weighted", "temporal")
+_LAYERS = ("aggregation", "edge_weights", "residual", "norm")
+_GRAPH_MODELS = ("sage", "gcn", *ATTENTION_MODELS, "gin", "rgcn")
+# Settings, and the values of another with which alone they may leave their defaults.
+_APPLY = (
+    (("heads", "attention_dropout"), "model", ATTENTION_MODELS),
+    (("aggregation",), "model", ("sage",)),
+    (("edge_weights",), "model", ("sage", "gcn", "gin")),
+    (("bases",), "model", ("rgcn",)),
+    (("walk_length", "window", "p", "q"), "model", ("node2vec",)),
+    (("residual", "norm", "type_fanout", "sampler", "replace", "temporal", "recency", "loss"), "model", _GRAPH_MODELS),
+    (("node_type",), "task", ("node", "regression")),
+    (("class_weights",), "task", ("node", "edge")),
+    (("edge_type", "split", "split_fractions"), "task", ("edge", *LINK_TASKS)),
+    (("negatives", "loss", "recency", "repeats", "top_k"), "task", LINK_TASKS),
+)
 
 MAY_CHANGE_ON_RESUME = ("epochs", "epochs_given", "max_steps", "patience", "test_batch_size")
 
@@ -62,6 +136,21 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 # A bag of words can spare some of its many entries. A few dense columns cannot, so they get none.
 SPARSE_INPUT_DROPOUT = {"large": 0.0, "small": 0.3, "few-labels": 0.8}
+
+# They take the place of a preset, or add to one. docs/links.md and docs/typed-graphs.md say when.
+_PAIRS = {"fanout": [10, 10], "hidden": 64, "batch_size": 512, "lr": 3e-3, "weight_decay": 0.0, "epochs": 100}
+TASK_DEFAULTS: dict[str, dict[str, Any]] = {
+    "featureless": {},
+    "edge": _PAIRS | {"dropout": 0.2, "split_fractions": (0.8, 0.1, 0.1), "embedding_dim": 16, "embedding_lr": 0.02},
+    "link": _PAIRS | {"dropout": 0.2},
+    "recommend": {"learn_rows": "all"},
+    "in time": {"recency": 2.0},
+    "temporal link": {"negatives": 4},
+    "node2vec": _PAIRS | {"batch_size": 256, "negatives": 64, "embedding_lr": 0.2, "lr": 0.01},
+    "large pairs": {"hidden": 128, "batch_size": 1024, "epochs": 30, "patience": 3},
+}
+# Those of its paper (Veličković and others, 2018), where labels are few.
+_FEW_LABELS_ATTENTION = {"heads": 8, "dropout": 0.6, "attention_dropout": 0.6, "lr": 0.005}
 
 # Those of DGL's multi-process example. They take the place of a preset for its three models.
 MEAN_MODEL_DEFAULTS: dict[str, Any] = {
@@ -85,6 +174,20 @@ def preset_values(name: str) -> dict[str, Any]:
     return {key: getattr(Settings(), key) for preset in PRESETS.values() for key in preset} | PRESETS[name]
 
 
+def model_values(model: str | None, preset: str) -> dict[str, Any]:
+    """Where a model departs from a preset."""
+    return dict(_FEW_LABELS_ATTENTION) if model in ATTENTION_MODELS and preset == "few-labels" else {}
+
+
+def changed(settings: Settings, names: Iterable[str]) -> list[str]:
+    """Those of `names` that are off their defaults."""
+    return [name for name in names if not _is_default(name, getattr(settings, name))]
+
+
+def _is_default(name: str, value: Any) -> bool:
+    return bool((tuple(value) if isinstance(value, list) else value) == _DEFAULTS.get(name))
+
+
 def mean_model_values(model: str) -> dict[str, Any]:
     return MEAN_MODEL_DEFAULTS | {"fanout": [MEAN_MODEL_NEIGHBORS] * _hops(model, MEAN_MODEL_HIDDEN_LAYERS)}
 
@@ -92,6 +195,10 @@ def mean_model_values(model: str) -> dict[str, Any]:
 def given_values(keywords: dict[str, Any]) -> dict[str, Any]:
     """The settings that a caller gave, each under its own name."""
     given = {name: value for name, value in keywords.items() if value is not None}
+    if isinstance(given.get("fanout"), Mapping):  # "*" stands for the edge types that are not named.
+        typed = dict(given.pop("fanout"))
+        given |= {"fanout": typed.pop("*")} if "*" in typed else {}
+        given |= {"type_fanout": typed} if typed else {}
     for other, name in _OTHER_NAMES.items():
         if other in given and given.setdefault(name, given[other]) != given.pop(other):
             raise InputError(f"{other} is another name for {name}, and the two differ. Give one.")
@@ -103,6 +210,10 @@ def with_fanout(given: dict[str, Any], rest: dict[str, Any]) -> dict[str, Any]:
     given = dict(given)
     neighbors, hidden_layers = given.pop("num_neighbors", None), given.pop("n_layers", None)
     if neighbors is None and hidden_layers is None:
+        typed = given.get("type_fanout")
+        own = next(iter(typed.values()), None) if isinstance(typed, dict) else None
+        if "fanout" not in given and isinstance(own, list | tuple) and own:
+            given["fanout"] = ([rest["fanout"][0]] * len(own) + rest["fanout"])[-len(own) :]
         return given
     if "fanout" in given:
         raise InputError("--fanout says what --num-neighbors and --n-layers say. Give either it or them.")
@@ -127,22 +238,45 @@ def make_settings(values: dict[str, Any]) -> Settings:
         if name not in Settings.__struct_fields__:
             raise InputError(f"{name!r} is not a setting. {suggest(name, Settings.__struct_fields__)}")
     try:
-        return msgspec.convert(values, Settings)
+        settings = msgspec.convert(values, Settings)
     except msgspec.ValidationError as error:
         raise InputError(f"a setting cannot be used: {error}. `graphmill gnn train --help` describes each.") from None
+    _check_together(settings)
+    return settings
+
+
+def _check_together(settings: Settings) -> None:
+    for names, other, allowed in _APPLY:
+        if getattr(settings, other) not in allowed and (wrong := changed(settings, names)):
+            flag = as_flags({wrong[0]: getattr(settings, wrong[0])})
+            raise InputError(f"{flag}: applies only with --{other} {' or '.join(allowed)}. Leave it out.")
+    if settings.model == "node2vec" and settings.task not in LINK_TASKS:
+        raise InputError("--model node2vec: learns from the edges alone. Give --task embed or --task link.")
+    if settings.model in ATTENTION_MODELS and settings.hidden % settings.heads:
+        raise InputError(f"--hidden {settings.hidden}: is shared by {settings.heads} --heads. Give a multiple of that.")
+    if any(len(counts) != len(settings.fanout) for counts in settings.type_fanout.values()):
+        raise InputError("--fanout: its lists differ in length. Give every edge type a number for each layer.")
+    if not (settings.split_fractions[0] > 0 and abs(sum(settings.split_fractions) - 1) < 0.011):
+        raise InputError(f"{settings.split_fractions} are not three shares that add up to 1, such as 0.8,0.1,0.1.")
 
 
 def as_flags(values: dict[str, Any]) -> str:
-    """Settings as they are written on the command line."""
+    """Settings as they are written on the command line. The rarer ones only where they are off their defaults."""
     words = []
     for name, value in values.items():
+        flag = f"--{name.replace('_', '-')}"
+        if value is None or name == "epochs_given" or (name not in _ALWAYS_SHOWN and _is_default(name, value)):
+            continue
         if name == "evaluate":
             words += [] if value else ["--no-eval"]
-        elif name == "self_loop":
-            words += ["--self-loop"] if value else []
-        elif value is not None and name != "epochs_given":
-            words += [
-                f"--{name.replace('_', '-')}",
-                ",".join(map(str, value)) if isinstance(value, list) else str(value),
-            ]
-    return " ".join(words)
+        elif name == "type_fanout":
+            words += [word for kind, counts in value.items() for word in ("--fanout", f"{kind}={_listed(counts)}")]
+        elif isinstance(value, bool):
+            words += [flag] if value else ["--no-repeats"] if name == "repeats" else []
+        else:
+            words += [flag, _listed(value) if isinstance(value, list | tuple) else str(value)]
+    return shlex.join(words)
+
+
+def _listed(numbers: Iterable[float]) -> str:
+    return ",".join(map(str, numbers))

@@ -1,9 +1,9 @@
-"""The three kinds of label, each with its loss, its metrics and its columns of prediction."""
+"""The four kinds of label, each with its loss, its metrics and its columns of prediction."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
@@ -12,8 +12,9 @@ from torch import Tensor
 
 from graphmill.gnn.metrics import f1, ranking_metrics
 from graphmill.kernels.cpu.jit import Array
-from graphmill.store import Categories
+from graphmill.store import Categories, Text
 from graphmill.store.columns import names_to_arrow
+from graphmill.support.errors import InputError
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -29,8 +30,30 @@ class Target(ABC):
         self.codes, self.names, self.classes = labels.codes, labels.names, len(labels.names)
 
     @staticmethod
-    def of(labels: Categories) -> Target:
+    def of(labels: Categories | Array) -> Target:
+        if not isinstance(labels, Categories):
+            return Regression(labels)
         return (MultiLabel if labels.codes.ndim == 2 else Binary if len(labels.names) == 2 else MultiClass)(labels)
+
+    @staticmethod
+    def described(model: dict[str, Any]) -> Target:
+        """The reverse of `describe`. It has no labels, so it can only predict."""
+        if model["kind"] == Regression.kind:
+            return Regression(np.empty(0, np.float32), model["centre"], model["spread"])
+        classes, shape = model["classes"], (0, 0) if model["kind"] == MultiLabel.kind else (0,)
+        names = Text.of(classes) if isinstance(classes[0], str) else np.array(classes)
+        return Target.of(Categories(np.empty(shape, np.int32), names))
+
+    def describe(self) -> dict[str, Any]:
+        """What a run records of its labels."""
+        return {"kind": self.kind, "classes": self.names.tolist()}
+
+    def fit(self, train: Array) -> None:  # noqa: B027
+        """Learn what has to be known of the training labels before the first step."""
+
+    def labels_of(self, rows: Array) -> Tensor:
+        """As `loss_sum` takes them."""
+        return torch.from_numpy(self.codes[rows].astype(np.int64 if self.codes.ndim == 1 else np.float32))
 
     @abstractmethod
     def balancing_weights(self, nodes: Array) -> Tensor:
@@ -95,7 +118,7 @@ class Binary(MultiClass):
         return f1(hits[1:], predicted[1:], actual[1:])
 
     def predictions(self, logits: Array) -> dict[str, pa.Array | Array]:
-        return super().predictions(logits) | {"probability": _sigmoid(logits[:, 1] - logits[:, 0])}
+        return super().predictions(logits) | {"probability": sigmoid(logits[:, 1] - logits[:, 0])}
 
 
 class MultiLabel(Target):
@@ -140,10 +163,58 @@ class MultiLabel(Target):
         names, chosen = names_to_arrow(self.names).cast(pa.string()), logits > 0
         offsets = np.concatenate([[0], np.cumsum(chosen.sum(1))]).astype(np.int32)
         lists = pa.ListArray.from_arrays(offsets, names.take(np.nonzero(chosen)[1]))
-        columns = {"prediction": pc.binary_join(lists, "|"), "score": _sigmoid(np.abs(logits)).mean(1)}
-        return columns | {f"probability_{name}": _sigmoid(logits[:, at]) for at, name in enumerate(names.to_pylist())}
+        columns = {"prediction": pc.binary_join(lists, "|"), "score": sigmoid(np.abs(logits)).mean(1)}
+        return columns | {f"probability_{name}": sigmoid(logits[:, at]) for at, name in enumerate(names.to_pylist())}
 
 
-def _sigmoid(logits: Array) -> Array:
+class Regression(Target):
+    """A number for each row. The model gives it in deviations from the training mean, and the loss is their square."""
+
+    kind = "regression"
+    metrics = ("rmse", "mae", "r2", "loss")
+
+    def __init__(self, values: Array, centre: float = 0.0, spread: float = 1.0, codes: Array | None = None) -> None:
+        """With `codes`, the labels were imported as classes, and `values` has a number for each class."""
+        self.values, self.centre, self.spread, self.classes, self._codes = values, centre, spread, 1, codes
+
+    def describe(self) -> dict[str, Any]:
+        return {"kind": self.kind, "classes": [], "centre": self.centre, "spread": self.spread}
+
+    def fit(self, train: Array) -> None:
+        truth = self._truth(train)
+        self.centre, self.spread = float(truth.mean()), float(truth.std()) or 1.0
+
+    def labels_of(self, rows: Array) -> Tensor:
+        return torch.from_numpy(self.values[rows] if self._codes is None else self._codes[rows].astype(np.int64))
+
+    def balancing_weights(self, nodes: Array) -> Tensor:
+        raise InputError("--class-weights: a regression has no classes. Leave it out.")
+
+    def loss_sum(self, logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
+        truth = labels.numpy() if self._codes is None else self.values[labels.numpy()]
+        wanted = ((truth.astype(np.float64) - self.centre) / self.spread).astype(np.float32)
+        return (logits[:, 0] - torch.from_numpy(wanted)).square().sum()
+
+    def condense(self, logits: Array, nodes: Array) -> Array:
+        return logits.copy()
+
+    def score(self, condensed: Array, nodes: Array) -> Metrics:
+        truth = self._truth(nodes)
+        errors = self._numbers(condensed) - truth
+        square, variance = float(np.square(errors).mean()), float(truth.var())
+        r2 = 1 - square / variance if variance else None
+        return {"rmse": square**0.5, "mae": float(np.abs(errors).mean()), "r2": r2, "loss": square / self.spread**2}
+
+    def predictions(self, logits: Array) -> dict[str, pa.Array | Array]:
+        return {"prediction": self._numbers(logits)}
+
+    def _truth(self, rows: Array) -> Array:
+        return np.asarray(self.values[rows if self._codes is None else self._codes[rows]], np.float64)
+
+    def _numbers(self, logits: Array) -> Array:
+        return np.asarray(logits[:, 0].astype(np.float64) * self.spread + self.centre)
+
+
+def sigmoid(logits: Array) -> Array:
     probabilities: Array = np.exp(-np.logaddexp(0, -logits))
     return probabilities

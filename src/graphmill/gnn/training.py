@@ -1,5 +1,6 @@
 """`train`: from a store to a run folder."""
 
+import logging
 import shutil
 import tempfile
 import time
@@ -9,12 +10,11 @@ from typing import Any
 import msgspec
 
 from graphmill.gnn.defaults import choose_settings
-from graphmill.gnn.graph_source import check_feature_count, check_same_graph, hold, open_graph, size_of
-from graphmill.gnn.history_task import HistoryTask
+from graphmill.gnn.graph_source import check_feature_count, check_same_graph, describe_data, hold, open_graph, size_of
+from graphmill.gnn.models import Stack
 from graphmill.gnn.node_task import NodeTask, Resources, read_target
-from graphmill.gnn.partition_task import PartitionTask
+from graphmill.gnn.rank_tasks import node_task_type
 from graphmill.gnn.settings import (
-    HISTORY_MODELS,
     MAY_CHANGE_ON_RESUME,
     Settings,
     as_flags,
@@ -23,6 +23,13 @@ from graphmill.gnn.settings import (
     preset_values,
     with_fanout,
 )
+from graphmill.gnn.tasks.base import NetworkTask
+from graphmill.gnn.tasks.link_metrics import link_metrics
+from graphmill.gnn.tasks.network import Blueprint
+from graphmill.gnn.tasks.planning import Plan, check_edge_columns, needs_network, usual_task
+from graphmill.gnn.trained import blueprint_of
+from graphmill.ingest.encoding import Encodings, store_encodings
+from graphmill.partition import Outline
 from graphmill.runtime.gradient_steps import GradientSteps
 from graphmill.runtime.joint_run import JointRun
 from graphmill.runtime.loop import Loop, Outcome, Schedule
@@ -34,6 +41,8 @@ from graphmill.support.errors import InputError
 from graphmill.support.memory import machine_memory, parse_size
 
 HELD_OUT = ("valid", "test")
+
+log = logging.getLogger("graphmill")
 
 
 class _Request(msgspec.Struct):
@@ -68,9 +77,10 @@ def train(
     profile: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Train a node classifier on a store, as `graphmill gnn train` does, and return what its `--json` prints.
+    """Train a model on a store, as `graphmill gnn train` does, and return what its `--json` prints.
 
-    `settings` are that command's flags, such as `model="gcn"`, `fanout=[10, 10]` or `evaluate=False`.
+    `settings` are that command's flags, such as `model="gcn"`, `task="link"`, `fanout=[10, 10]` or
+    `evaluate=False`. A fanout by edge type is a dict, in which "*" stands for the types that it does not name.
     With `graph_name`, `store` is None. Under torchrun, each process that calls this is one rank of the same job.
     """
     if isinstance(store, Graph):
@@ -102,35 +112,80 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
     """Every rank runs this. Rank 0 alone reads and writes the run's folder."""
     ranks.agree(_flags(request))
     run = JointRun(RunFolder(request.out), ranks, resume=request.resume, force=request.force)
-    folder, earlier, resources = run.folder, run.earlier_record("node"), request.resources
+    folder, earlier = run.folder, run.earlier_record(None)
+    if earlier and earlier.task == "kge":
+        raise InputError(f"{folder.path}: is a run of `graphmill kge train`. Use `graphmill kge` on it.")
     graph = open_graph(request.store, request.graph_name, request.dataset)
-    holdings = hold(graph, ranks)
-    check_feature_count(holdings, request.num_feats)
-    target = read_target(graph, ["train"])
+    ranks.agree({"their data": describe_data(graph)})
+    resumed = None
     if earlier:
         check_same_graph(folder, earlier, graph)
-        chosen = _resumed_settings(folder, earlier, request.preset, request.given)
+        resumed = _resumed_settings(folder, earlier, request.preset, request.given)
+    given = {"task": usual_task(graph, request.given)} | request.given
+    blueprint = blueprint_of(earlier) if earlier else None
+    task: NodeTask | NetworkTask
+    if blueprint or (not earlier and needs_network(graph, given)):
+        task, model = _network_task(
+            graph, ranks, request, given, (resumed, blueprint) if resumed and blueprint else None
+        )
     else:
-        chosen = choose_settings(holdings, target, request.preset, request.given)
-    if chosen.evaluate:
-        read_target(graph, HELD_OUT)
-    model = {"kind": target.kind, "features": holdings.features.shape[1], "classes": target.names.tolist()}
-    record = Record("node", folder.describe_store(graph), msgspec.to_builtins(chosen), model)
+        task, model = _node_task(graph, ranks, request, resumed)
+    chosen = task.settings
+    if chosen.norm == "batch" and ranks.size > 1:
+        raise InputError("--norm batch: each rank would normalise its share of a batch apart. Use --norm layer.")
+    model |= Encodings.of(earlier.model).entry() if earlier else store_encodings(graph.path).entry()
+    kind = "node" if chosen.task == "regression" else chosen.task
+    record = Record(kind, folder.describe_store(graph), msgspec.json.decode(msgspec.json.encode(chosen)), model)
     ranks.agree({"the settings that they chose": as_flags(record.settings)})
-    kind = PartitionTask if holdings.is_partition else HistoryTask if chosen.model in HISTORY_MODELS else NodeTask
-    task = kind(holdings, target, chosen, resources)
-    if resources.memory and chosen.evaluate:
-        task.inference.check_memory(resources.memory)  # Too small a budget is refused now, not after the training.
     task.start()
 
     with run.writing(record):
+        if isinstance(task, NetworkTask) and run.leads and task.learned_types:
+            from graphmill.gnn.ids import write_row_ids  # It loads Arrow, which training does without.
+
+            write_row_ids(folder, graph, task.learned_types)
         outcome = _run_loop(task, run, request.profile)
         results = _results(outcome, earlier.results if earlier else {}) | {"ranks": ranks.size} | task.traffic()
-        results |= {f"{split}_{name}": None for split in HELD_OUT for name in target.metrics}
+        names = task.target.metrics if task.target else link_metrics(chosen.top_k)
+        results |= {f"{split}_{name}": None for split in HELD_OUT for name in (*names, "accuracy")}
         if chosen.evaluate:
             results |= _final_metrics(task, folder)
-        run.finish(record, results)
+        run.finish(record, results | (task.report() if isinstance(task, NetworkTask) else {}))
     return {"run": str(folder.path), **record.results, "settings": record.settings}
+
+
+def _node_task(
+    graph: Graph, ranks: Ranks, request: _Request, resumed: Settings | None
+) -> tuple[NodeTask, dict[str, Any]]:
+    """The task, and what its run records of the model."""
+    holdings, resources = hold(graph, ranks), request.resources
+    check_feature_count(graph, holdings.features.shape[1], request.num_feats)
+    regression = (resumed.task if resumed else request.given.get("task")) == "regression"
+    target = read_target(graph, ["train"], regression=regression)
+    chosen = resumed or choose_settings(holdings, target, request.preset, request.given)
+    if chosen.node_type not in (None, *graph.node_sets):
+        raise InputError(f"{graph.name}: has no node type {chosen.node_type!r}. Leave out --node-type.")
+    if chosen.evaluate:
+        read_target(graph, HELD_OUT)
+    task = node_task_type(holdings, chosen)(holdings, target, chosen, resources)
+    check_edge_columns(graph, chosen)
+    if resources.memory and chosen.evaluate:
+        task.inference.check_memory(resources.memory)  # Too small a budget is refused now, not after the training.
+    return task, target.describe() | {"features": holdings.features.shape[1]}
+
+
+def _network_task(
+    graph: Graph, ranks: Ranks, request: _Request, given: dict[str, Any], settled: tuple[Settings, Blueprint] | None
+) -> tuple[NetworkTask, dict[str, Any]]:
+    if isinstance(graph, Outline):
+        raise InputError(
+            f"{graph.name}: is a partition, which only trains on the labels and features of nodes. Use its store."
+        )
+    task, model = Plan(graph, request.preset, given, settled).make(ranks, request.resources)
+    check_feature_count(graph, max(kind.features for kind in task.network.blueprint.nodes.values()), request.num_feats)
+    if request.resources.memory and not isinstance(task.network.body, Stack):
+        log.warning("--memory does not bound this model's inference, which holds whole layers")
+    return task, model
 
 
 def _flags(request: _Request) -> dict[str, object]:
@@ -141,7 +196,7 @@ def _flags(request: _Request) -> dict[str, object]:
     return {f"--{name.replace('_', '-')}": value for name, value in flags.items()} | memory
 
 
-def _run_loop(task: NodeTask, run: JointRun, profile: bool) -> Outcome:
+def _run_loop(task: NodeTask | NetworkTask, run: JointRun, profile: bool) -> Outcome:
     settings, folder, ranks = task.settings, run.folder, run.ranks
     epochs = settings.epochs
     if settings.max_steps and not settings.epochs_given:
@@ -149,8 +204,9 @@ def _run_loop(task: NodeTask, run: JointRun, profile: bool) -> Outcome:
     schedule = Schedule(epochs, settings.max_steps, settings.patience)
     with recording(ranks, folder.path / PROFILE if profile else None) as recorder:
         task.recorder = recorder
-        loop = Loop(GradientSteps(task, settings.seed, ranks, recorder), schedule, folder, ranks, recorder)
-        if checkpoint := run.take_checkpoint():
+        steps = GradientSteps(task, settings.seed, ranks, recorder)
+        loop = Loop(steps, schedule, folder, ranks, recorder)
+        if checkpoint := run.take_checkpoint(spread=steps.spread_state):
             loop.restore(checkpoint)
         del checkpoint
         outcome = loop.run()
@@ -192,11 +248,14 @@ def _results(outcome: Outcome, earlier: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _final_metrics(task: NodeTask, folder: RunFolder) -> dict[str, Any]:
+def _final_metrics(task: NodeTask | NetworkTask, folder: RunFolder) -> dict[str, Any]:
     started = time.perf_counter()
     scratch = folder.path if folder.path.is_dir() else Path(tempfile.gettempdir())  # The run may be on rank 0's disk.
-    scores = task.score_exactly(HELD_OUT, task.resources.memory or _training_footprint(task, scratch), scratch)
-    metrics = {f"{split}_{name}": value for split in HELD_OUT for name, value in scores[split].items()}
+    if isinstance(task, NodeTask):
+        scores = task.score_exactly(HELD_OUT, task.resources.memory or _training_footprint(task, scratch), scratch)
+    else:
+        scores = task.score(HELD_OUT[:1] if task.settings.task == "embed" else HELD_OUT, task.resources.memory, scratch)
+    metrics = {f"{split}_{name}": value for split in scores for name, value in scores[split].items()}
     return metrics | {"eval_seconds": time.perf_counter() - started}
 
 

@@ -10,25 +10,28 @@ import numpy as np
 from graphmill.store.arrays import HEADER_BYTES
 from graphmill.store.columns import Categories, Column, SparseMatrix, Text
 from graphmill.store.graph import RELATION, EdgeSet
-from graphmill.store.manifest import VERSION, read_manifest
+from graphmill.store.manifest import APPENDED_VERSION, VERSION, read_manifest
 from graphmill.store.reader import open_store
 from graphmill.support.memory import format_size
 
 
 def store_bytes(path: Path) -> int:
-    files = [entry for segment in read_manifest(path).segments for entry in segment.files()]
+    manifest = read_manifest(path)
+    if manifest.appended:
+        return sum(file.bytes for file in manifest.appended.files)
+    files = [entry for segment in manifest.segments for entry in segment.files()]
     return sum(HEADER_BYTES + np.dtype(entry.dtype).itemsize * math.prod(entry.shape) for entry in files)
 
 
 def summarise_store(path: Path) -> dict[str, Any]:
-    graph = open_store(path)
+    graph, manifest = open_store(path), read_manifest(path)
     held_out: Counter[str] = Counter()
     for edges in graph.edge_sets.values():
         held_out.update(_held_out(edges))
     return {
         "kind": "store",
         "path": str(path),
-        "format_version": VERSION,
+        "format_version": APPENDED_VERSION if manifest.appended else VERSION,
         "digest": graph.digest,
         "bytes": store_bytes(path),
         "nodes": graph.num_nodes,
@@ -55,7 +58,7 @@ def summarise_store(path: Path) -> dict[str, Any]:
             }
             for name, edges in graph.edge_sets.items()
         },
-        "report": {key: value for key, value in read_manifest(path).report.items() if key != "encoding"},
+        "report": {key: value for key, value in manifest.report.items() if key != "encoding"},
     }
 
 

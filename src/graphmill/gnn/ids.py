@@ -1,0 +1,119 @@
+"""From users' ids to node numbers: in lists, in files, and from one store to another."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from graphmill.ingest.options import Options
+from graphmill.ingest.tables import Batch, open_table, values
+from graphmill.ingest.workspace import Workspace
+from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.strings import StringTable
+from graphmill.runtime.run_folder import NAMES, RunFolder
+from graphmill.runtime.tensors import read_tensors, write_tensors
+from graphmill.store import Graph, Names, NodeSet, Text
+from graphmill.store.columns import names_to_arrow
+from graphmill.support.errors import InputError
+
+_FORMAT = "graphmill-names"
+
+
+def ids_of(nodes: NodeSet) -> Names:
+    return np.arange(nodes.count) if nodes.ids is None else nodes.ids
+
+
+class IdIndex:
+    """The integer 7 and the text "7" are one id. Any number of threads may look ids up at once."""
+
+    def __init__(self, ids: Names, what: str) -> None:
+        """`what` is the node type, for messages."""
+        self.ids, self.what, self._table = names_to_arrow(ids), what, StringTable()
+        self._table.number(*values.string_buffers(self.ids.cast(pa.large_string())), add=True)
+
+    def find(self, ids: pa.Array) -> Array:
+        """int64, and -1 for an id that is not known."""
+        return self._table.number(*values.string_buffers(ids.cast(pa.large_string())), add=False).astype(np.int64)
+
+    def numbers(self, ids: Iterable[object]) -> Array:
+        """An id that is not known is refused."""
+        if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+            raise InputError(f"{str(ids)[:80]!r} is not a list of ids. Put it in one.")
+        listed = ids.tolist() if hasattr(ids, "tolist") else ids
+        texts = [str(one).encode(errors="backslashreplace").decode() for one in listed]
+        found = self.find(pa.array(texts, pa.large_string()))
+        if (found < 0).any():
+            raise InputError(self.unknown(texts[int(np.argmin(found))]))
+        return found
+
+    def unknown(self, text: str) -> str:
+        return (
+            f"no {self.what} has the id {text[:80]!r}. Write ids as the import had them, such as {str(self.ids[0])!r}."
+        )
+
+
+def read_id_file(path: Path, indexes: dict[int, list[IdIndex]]) -> list[Array]:
+    """The nodes in each column of a table. `indexes` says, for each number of columns, whose ids they are.
+
+    A first row whose ids are all unknown is a header, and a nameless column that counts the rows is passed over.
+    """
+    workspace = Workspace()
+    table = open_table(path, "nodes", Options(), workspace)
+    columns = [column for column in range(len(table.names)) if not table.is_row_counter(column)]
+    if table.sample is None and not table.named:
+        raise InputError(f"{path}: has no rows. Give an id in each.")
+    if len(columns) not in indexes:
+        wanted = " or ".join(map(str, indexes))
+        raise InputError(
+            f"{path}: has {len(columns)} columns, and should have {wanted} with ids. Leave the others out."
+        )
+    own = dict(zip(columns, indexes[len(columns)], strict=True))
+    if table.named and all(index.find(pa.array([table.names[at]]))[0] >= 0 for at, index in own.items()):
+        table = open_table(path, "nodes", Options(no_header=("nodes",)), workspace)  # It was ids, and no header.
+
+    def find(batch: Batch) -> tuple[Batch, Array]:
+        return batch, np.stack([index.find(values.texts(batch, column)) for column, index in own.items()], axis=1)
+
+    pieces: list[Array] = []
+    for batch, found in table.read(columns, find):
+        header = int(
+            not (pieces or table.named) and len(found) > 1 and (found[0] < 0).all() and _is_word(batch, columns[0])
+        )
+        if (found[header:] < 0).any():
+            row, at = np.argwhere(found[header:] < 0)[0].tolist()
+            text = values.texts(batch, columns[at])[row + header].as_py()
+            raise batch.fault(row + header, columns[at], own[columns[at]].unknown(text))
+        pieces.append(found[header:])
+    if not pieces:
+        raise InputError(f"{path}: has no rows. Give an id in each.")
+    return list(np.concatenate(pieces).T)
+
+
+def _is_word(batch: Batch, column: int) -> bool:
+    return not any(map(str.isdigit, values.texts(batch, column)[0].as_py()))
+
+
+def write_row_ids(folder: RunFolder, graph: Graph, kinds: list[str]) -> None:
+    """Whose the rows of each embedding table are, so that a run needs its store no more."""
+    arrays: dict[str, Array] = {}
+    for number, kind in enumerate(kinds):
+        ids = graph.node_sets[kind].ids
+        if isinstance(ids, Text):
+            arrays |= {f"{number}.offsets": ids.offsets, f"{number}.utf8": ids.utf8}
+        elif ids is not None:
+            arrays[f"{number}.values"] = ids
+    write_tensors(folder.path / NAMES, _FORMAT, arrays, [(kind, graph.node_sets[kind].count) for kind in kinds])
+
+
+def read_row_ids(folder: RunFolder) -> dict[str, Names]:
+    arrays, kinds = read_tensors(
+        folder.path / NAMES, _FORMAT, remedy="Write it again with `train --resume`.", mapped=True
+    )
+    found: dict[str, Names] = {}
+    for number, (kind, count) in enumerate(kinds):
+        if f"{number}.utf8" in arrays:
+            found[kind] = Text(arrays[f"{number}.offsets"], arrays[f"{number}.utf8"])
+        else:
+            found[kind] = arrays[f"{number}.values"] if f"{number}.values" in arrays else np.arange(count)
+    return found

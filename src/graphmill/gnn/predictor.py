@@ -1,0 +1,240 @@
+"""`Predictor`: any run with its graph, for questions by id."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from graphmill.gnn.ids import IdIndex, ids_of, read_row_ids
+from graphmill.gnn.layerwise import infer_in_chunks
+from graphmill.gnn.settings import MAX_TOP_K, make_settings
+from graphmill.gnn.targets import Target, sigmoid
+from graphmill.gnn.tasks.catalogue import Lists, sweep
+from graphmill.gnn.tasks.edges import Examples
+from graphmill.gnn.tasks.link_metrics import Ranker
+from graphmill.gnn.tasks.link_split import Links
+from graphmill.gnn.tasks.links import link_bias, link_ranker
+from graphmill.gnn.tasks.network import Network
+from graphmill.gnn.tasks.nodes import embed_nodes, node_logits
+from graphmill.gnn.trained import open_for_prediction, other_schema, read_gnn_record, restore_model
+from graphmill.ingest.edges import EDGE_ID, ROW
+from graphmill.ingest.encoding import Encodings
+from graphmill.kernels.cpu.jit import Array
+from graphmill.partition import Outline
+from graphmill.runtime.run_folder import RunFolder
+from graphmill.store.columns import names_to_arrow
+from graphmill.support.errors import InputError, suggest
+
+log = logging.getLogger("graphmill")
+
+
+class Predictor:
+    """The first question computes every node's embedding, and the rest read those. Threads may ask at once.
+
+    `store` or `graph_name` names another graph of the same schema in place of the run's own. `task` is "node",
+    "edge", "link" or "embed"; `node_type` is the one that ids belong to unless a call names another: the labelled
+    type, or the sources of the edges.
+    """
+
+    def __init__(self, run: str | Path, store: str | Path | None = None, *, graph_name: str | None = None) -> None:
+        self.folder = folder = RunFolder(Path(run))
+        self.record = record = read_gnn_record(folder)
+        self.task, self.settings = record.task, make_settings(record.settings)
+        self.graph = graph = open_for_prediction(folder, record, Path(store) if store else None, graph_name)
+        if isinstance(graph, Outline):
+            raise InputError(f"{graph.name}: is a partition, and this needs the whole graph. Give its store.")
+        self.model = model = restore_model(record, folder.read_model())
+        self.memory: int | None = None  # for inference, with the rest in `scratch`
+        self.scratch: Path | None = None
+        self._lock, self._indexes = threading.RLock(), dict[str, IdIndex]()
+        self._computed: tuple[dict[str, Array], Array | None] | None = None
+        self.node_type = self.target_type = next(iter(graph.node_sets))
+        if record.status != "finished":
+            log.warning(f"{folder.path}: is unfinished, so these predictions are from its best model so far")
+        if isinstance(model, Network):
+            blueprint = model.blueprint
+            ends = (blueprint.subject,) * 2 if blueprint.head == "node" else blueprint.edges[blueprint.subject]
+            self.node_type, self.target_type = ends
+            if graph.digest != record.store.digest:
+                self._adopt(model)
+
+    # By id.
+
+    def predictions(self, ids: Iterable[object]) -> pa.Table:
+        """A row for each id, with the columns of `gnn predict`. Of a link run, each one's best new link."""
+        nodes = self.index().numbers(ids)
+        if self.task == "edge":
+            raise InputError(
+                f"{self.folder.path}: predicts edges, not nodes. Ask for embeddings, or use `gnn predict`."
+            )
+        return self.node_table(nodes) if self.task == "node" else self.top_table(nodes, 1).drop_columns("rank")
+
+    def embeddings(self, ids: Iterable[object], node_type: str | None = None) -> Array:
+        """float32 [ids, hidden]"""
+        nodes = self.index(node_type).numbers(ids)
+        return np.asarray(self.outputs()[0][node_type or self.node_type][nodes])
+
+    def top_k(
+        self,
+        ids: Iterable[object],
+        k: int = 10,
+        *,
+        candidates: Iterable[object] | None = None,
+        keep_known: bool = False,
+    ) -> pa.Table:
+        """`id`, `rank`, `prediction` and `score` of each id's likeliest links, without those that it has already."""
+        among = None if candidates is None else self.index(self.target_type).numbers(candidates)
+        return self.top_table(self.index().numbers(ids), k, among, keep_known)
+
+    def link_scores(self, sources: Iterable[object], targets: Iterable[object]) -> Array:
+        """For each pair, the probability that it is a link and not a uniform negative, were the two equally common."""
+        some, others = self.index().numbers(sources), self.index(self.target_type).numbers(targets)
+        if len(some) != len(others):
+            raise InputError(f"{len(some):,} sources and {len(others):,} targets are not pairs. Give as many of each.")
+        return sigmoid(self.ranker.pairs(some, others))
+
+    def encode(self, rows: Sequence[Mapping[str, Any]], node_type: str | None = None) -> Array:
+        """float32 [rows, features]: what import makes of a node table's rows, each given as values by column name."""
+        encodings, kind = Encodings.of(self.record.model).nodes, self._known_type(node_type)
+        encoding = next(iter(encodings.values()), None) if len(self.graph.node_sets) == 1 else encodings.get(kind)
+        if encoding is None:
+            raise InputError(f"{self.folder.path}: the features of {kind!r} were no table's columns. Give a vector.")
+        return encoding.encode(rows)
+
+    def index(self, node_type: str | None = None) -> IdIndex:
+        kind = self._known_type(node_type)
+        with self._lock:
+            if kind not in self._indexes:
+                self._indexes[kind] = IdIndex(ids_of(self.graph.node_sets[kind]), kind)
+            return self._indexes[kind]
+
+    # By number.
+
+    def outputs(self) -> tuple[dict[str, Array], Array | None]:
+        """Every node's embedding by type, and in a node task the logits of `node_type`."""
+        with self._lock:
+            self._computed = self._computed or self._compute()
+            return self._computed
+
+    def ids(self, kind: str, nodes: Array) -> pa.Array:
+        ids = self.graph.node_sets[kind].ids
+        return pa.array(nodes.astype(np.int64)) if ids is None else names_to_arrow(ids).take(nodes)
+
+    def node_table(self, nodes: Array) -> pa.Table:
+        logits = self.outputs()[1]
+        assert logits is not None
+        return pa.table({"id": self.ids(self.node_type, nodes), **self.target.predictions(logits[nodes])})
+
+    def edge_table(self, edges: Array) -> pa.Table:
+        """Without ids of their own, edges go by their row in the imported table, counted from 0."""
+        examples, network = self.examples, self.model
+        assert isinstance(network, Network)
+        columns: Any = self.graph.edge_sets[examples.name].columns
+        own = columns.get(EDGE_ID, columns.get(ROW))
+        logits = examples.logits(network, edges, None if self.settings.temporal else self.outputs()[0])
+        ends = {
+            "source": self.ids(self.node_type, examples.pairs.sources[edges]),
+            "target": self.ids(self.target_type, examples.pairs.targets[edges]),
+        }
+        ids = pa.array(edges) if own is None else names_to_arrow(own).take(edges)
+        return pa.table({"id": ids, **ends, **self.target.predictions(logits)})
+
+    def top_table(self, sources: Array, k: int, candidates: Array | None = None, keep_known: bool = False) -> pa.Table:
+        check_top_k(k)
+        ranker, links = self.ranker, self.links
+        candidates = np.arange(links.candidates) if candidates is None else np.unique(candidates)
+        found = sweep(ranker.catalogue, sources, candidates, links.left_out(sources, known=not keep_known), k)
+        rows, places = np.nonzero(found.best >= 0)
+        logits = found.best_scores[rows, places] + np.float32(link_bias(self._network).item())
+        return self._link_table(sources[rows], places + 1, found.best[rows, places], logits)
+
+    def pair_table(self, sources: Array, targets: Array, k: int | None) -> pa.Table:
+        """Each different pair, ranked among those of its source."""
+        pairs = Lists.of(sources, targets, self.graph.node_sets[self.node_type].count)
+        sources, logits = pairs.queries, self.ranker.pairs(pairs.queries, pairs.members)
+        order, ranks = np.lexsort((-logits, sources)), np.arange(len(sources)) - pairs.offsets[sources] + 1
+        kept = ranks <= (k or len(ranks))
+        return self._link_table(sources[kept], ranks[kept], pairs.members[order][kept], logits[order][kept])
+
+    @cached_property
+    def target(self) -> Target:
+        return Target.described(self.record.model)
+
+    @cached_property
+    def links(self) -> Links:
+        """All of them carry messages now, those that training held out too."""
+        if self.task not in ("link", "embed"):
+            raise InputError(f"{self.folder.path}: does not predict links. Train a run with --task link.")
+        return Links.unsplit(self.graph, self._network.blueprint.subject, self.settings)
+
+    @cached_property
+    def examples(self) -> Examples:
+        return Examples.of(self.graph, self._network.blueprint.subject, self.settings)
+
+    @cached_property
+    def ranker(self) -> Ranker:
+        assert self.links
+        with self._lock:
+            return link_ranker(self._network, self.outputs()[0])
+
+    @property
+    def _network(self) -> Network:
+        assert isinstance(self.model, Network)
+        return self.model
+
+    @property
+    def _messages(self) -> Any:
+        return self.graph if self.task == "node" else self.examples.graph if self.task == "edge" else self.links.graph
+
+    def _link_table(self, sources: Array, ranks: Array, targets: Array, logits: Array) -> pa.Table:
+        ids, best = self.ids(self.node_type, sources), self.ids(self.target_type, targets)
+        return pa.table({"id": ids, "rank": ranks, "prediction": best, "score": sigmoid(logits)})
+
+    def _known_type(self, node_type: str | None) -> str:
+        if node_type is not None and node_type not in self.graph.node_sets:
+            raise InputError(
+                f"{self.graph.name}: has no node type {node_type!r}. {suggest(node_type, self.graph.node_sets)}"
+            )
+        return node_type or self.node_type
+
+    def _compute(self) -> tuple[dict[str, Array], Array | None]:
+        model, kind = self.model, self.node_type
+        if not isinstance(model, Network):
+            chunks = infer_in_chunks(model, self.graph, memory=self.memory, scratch=self.scratch, embeddings=True)
+            logits, hidden = zip(
+                *((np.array(chunk.logits), np.array(chunk.embeddings)) for chunk in chunks), strict=True
+            )
+            return {kind: np.concatenate(hidden)}, np.concatenate(logits)
+        embeddings = model.embed_all(self._messages, self.memory, self.scratch)
+        if self.task == "node" and self.settings.temporal:
+            embeddings[kind] = embed_nodes(model, self.graph, np.arange(len(embeddings[kind])), None, None)
+        if not all(torch.from_numpy(rows).isfinite().all() for rows in embeddings.values()):
+            raise InputError(f"{self.graph.name}: an embedding is not a finite number. Check the size of its features.")
+        return embeddings, node_logits(model, embeddings[kind]) if self.task == "node" else None
+
+    def _adopt(self, network: Network) -> None:
+        """Fit the network to another graph than it was trained on: rows go by id."""
+        types = {name: (edges.source_type, edges.target_type) for name, edges in self._messages.edge_sets.items()}
+        if types != network.blueprint.edges:
+            has = f"passes messages along {', '.join(types)}"
+            raise other_schema(self.folder, self.graph, has, ", ".join(network.blueprint.edges))
+        learned = [(kind, one) for kind, one in network.named_inputs() if one.learns]
+        row_ids = read_row_ids(self.folder) if learned else {}
+        for kind, one in learned:
+            earlier = IdIndex(row_ids[kind], kind).find(names_to_arrow(ids_of(self.graph.node_sets[kind])))
+            one.renumber(earlier)
+            if new := np.count_nonzero(earlier < 0):
+                log.info(f"{kind}: {new:,} of {len(earlier):,} ids are new, and get the mean of the learned rows")
+
+
+def check_top_k(k: object) -> None:
+    if isinstance(k, bool) or not isinstance(k, int | np.integer) or not 1 <= k <= MAX_TOP_K:
+        raise InputError(f"the best {k!r} cannot be listed. Give a whole number from 1 to {MAX_TOP_K:,}.")

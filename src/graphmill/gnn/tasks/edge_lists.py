@@ -1,0 +1,186 @@
+"""Edges as lists of pairs: splitting them, and making of some the graph that carries the messages."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from graphmill.ingest.edges import EDGE_SPLIT
+from graphmill.ingest.splits import SPLITS, split_cuts
+from graphmill.kernels.cpu.adjacency import build_adjacency
+from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.random import derive_key
+from graphmill.sampling.block import damaged, in_range
+from graphmill.store import TIME, WEIGHT, EdgeSet, Graph
+from graphmill.store.edge_types import REVERSE, find_edge_type, relation_of, reverse_name, reverse_type
+from graphmill.support.errors import InputError
+
+TRAIN, VALID, TEST = range(len(SPLITS))
+
+_SPLITTING = -4  # Stands where a hop's number would, so that the split has a stream of its own.
+_PIECE_EDGES = 1 << 22
+
+
+@dataclass(frozen=True)
+class EdgePairs:
+    sources: Array
+    targets: Array
+    columns: dict[str, Array]  # those that messages use: times and weights
+
+    @classmethod
+    def of(cls, graph: Graph, name: str) -> EdgePairs:
+        """In the order in which they are stored."""
+        edges, degrees = graph.edge_sets[name], np.diff(graph.edge_sets[name].offsets)
+        sound = edges.offsets[0] == 0 and edges.offsets[-1] == len(edges.sources) and degrees.min(initial=0) >= 0
+        if not (sound and in_range(edges.sources, graph.node_sets[edges.source_type].count)):
+            raise damaged(graph, "its edges name nodes that do not exist")
+        columns = {key: np.asarray(edges.columns[key]) for key in (TIME, WEIGHT) if key in edges.columns}
+        return cls(edges.sources, np.repeat(np.arange(len(degrees), dtype=edges.sources.dtype), degrees), columns)
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+    @property
+    def times(self) -> Array | None:
+        return self.columns.get(TIME)
+
+    def take(self, rows: Array) -> EdgePairs:
+        return EdgePairs(self.sources[rows], self.targets[rows], {key: one[rows] for key, one in self.columns.items()})
+
+    def turned(self) -> EdgePairs:
+        return EdgePairs(self.targets, self.sources, self.columns)
+
+    def hashes(self, seed: int, *, either_way: bool) -> Array:
+        """uint32 for each pair, the same for its repeats, and with `either_way` for its reverse."""
+        out = np.empty(len(self), np.uint32)
+        for start in range(0, len(self), _PIECE_EDGES):
+            first, second = (
+                ends[start : start + _PIECE_EDGES].astype(np.uint64) for ends in (self.sources, self.targets)
+            )
+            if either_way:
+                first, second = np.minimum(first, second), np.maximum(first, second)
+            out[start : start + _PIECE_EDGES] = scramble(first << np.uint64(32) ^ second, seed)
+        return out
+
+
+def scramble(numbers: Array, seed: int) -> Array:
+    """32 random bits for each, by SplitMix64's finaliser."""
+    bits = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + derive_key(seed, 0, _SPLITTING)
+    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(bits >> np.uint64(32), np.uint32)
+
+
+def choose_edge_type(graph: Graph, named: str | None, candidates: list[str] | None = None) -> str:
+    """The one that is named, else the only one of `candidates`, which by default are all but the reverses."""
+    if named is not None:
+        return find_edge_type(graph, named)
+    if candidates is None:
+        names = graph.edge_sets
+        candidates = [one for one in names if not (relation_of(one).startswith(REVERSE) and reverse_type(graph, one))]
+    if len(candidates) != 1:
+        raise InputError(f"{graph.name}: has the edge types {', '.join(candidates)}. Name one with --edge-type.")
+    return candidates[0]
+
+
+def usual_split(edges: EdgeSet) -> str:
+    """As the import gave it; else by time, where there are times enough; else at random."""
+    if EDGE_SPLIT in edges.columns or edges.held_out:
+        return "given"
+    times = edges.columns.get(TIME)
+    timed = isinstance(times, np.ndarray) and times.ndim == 1 and len(np.unique(_sample(times))) >= len(SPLITS)
+    return "time" if timed else "random"
+
+
+def split_in_order(values: Array, fractions: tuple[float, float, float]) -> Array:
+    """int8 codes. The lowest values train, and equal values stay together."""
+    ordered, codes = np.sort(_sample(values)), np.zeros(len(values), np.int8)
+    changes = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
+    later = [
+        (code, cut)
+        for code, cut in zip((VALID, TEST), split_cuts(len(ordered), fractions), strict=True)
+        if fractions[code]
+    ]
+    for at, (code, cut) in enumerate(later):
+        choices = changes[: max(0, len(changes) - (len(later) - 1 - at))]  # Each later split keeps a value.
+        if len(choices):
+            chosen = choices[np.argmin(np.abs(choices - cut))]
+            codes[values >= ordered[chosen]], changes = code, changes[changes > chosen]
+    return codes
+
+
+def times_to_split(graph: Graph, pairs: EdgePairs) -> Array:
+    if pairs.times is None:
+        raise InputError(f"{graph.name}: its edges have no times to split by. Import it again with --time.")
+    return pairs.times
+
+
+def given_split(graph: Graph, name: str) -> Array:
+    if EDGE_SPLIT not in graph.edge_sets[name].columns:
+        raise InputError(f"{graph.name}: its edges have no split of their own. Import it again with --edge-split.")
+    return np.asarray(graph.edge_sets[name].columns[EDGE_SPLIT])
+
+
+def message_graph(graph: Graph, name: str, kept: EdgePairs, *, apart: bool, before: object = None) -> Graph:
+    """`graph`, with only `kept` of the edge type `name`, and with their reverses, so that both ends hear of an edge.
+
+    Between nodes of one type the reverses join the same edge type, unless they are to stay `apart`. Edges of other
+    types that are not `before` a time are left out.
+    """
+    edges, copies = graph.edge_sets[name], _copies(graph, name)
+    source, target = edges.source_type, edges.target_type
+    others = {other: one for other, one in graph.edge_sets.items() if other != name and other not in copies}
+    for other, one in others.items():
+        if before is not None and TIME in one.columns:
+            pairs = EdgePairs.of(graph, other)
+            if (np.asarray(pairs.times).dtype.kind == "M") == (np.asarray(before).dtype.kind == "M"):
+                early = [pairs.take(np.flatnonzero(pairs.columns[TIME] < before))]
+                others[other] = edge_set(graph, early, one.source_type, one.target_type, one.undirected)
+    if edges.undirected:
+        own = {name: edge_set(graph, [kept], source, target, True)}
+    elif source == target and not (apart or others or copies):
+        own = {name: edge_set(graph, [kept, kept.turned()], source, target, True)}
+    else:
+        own = {name: edge_set(graph, [kept], source, target)}
+        own[reverse_name(name, source, target)] = edge_set(graph, [kept.turned()], target, source)
+    return Graph(graph.node_sets, dict(sorted((others | own).items())), graph.path)
+
+
+def edge_set(graph: Graph, pieces: list[EdgePairs], source: str, target: str, undirected: bool = False) -> EdgeSet:
+    counts, names = (graph.node_sets[kind].count for kind in (source, target)), pieces[0].columns
+    ends = [(piece.sources, piece.targets) for piece in pieces]
+    offsets, sources, order = build_adjacency(ends, *counts, with_order=bool(names))
+    edges = EdgeSet(offsets, sources, {}, source, target, undirected)
+    return replace(edges, columns={key: np.concatenate([one.columns[key] for one in pieces])[order] for key in names})
+
+
+def find_edges(edges: EdgeSet, sources: Array, targets: Array) -> Array:
+    """The position of the last edge from each source to its target, or -1."""
+    low, high = edges.offsets[targets], edges.offsets[targets + 1]
+    first = low.copy()
+    while len(open_ := np.flatnonzero(low < high)):
+        middle = (low[open_] + high[open_]) // 2
+        reached = edges.sources[middle] <= sources[open_]
+        low[open_[reached]], high[open_[~reached]] = middle[reached] + 1, middle[~reached]
+    found = np.flatnonzero(low > first)
+    out = np.full(len(sources), -1)
+    out[found] = np.where(edges.sources[low[found] - 1] == sources[found], low[found] - 1, -1)
+    return out
+
+
+def _sample(values: Array) -> Array:
+    return values[:: max(1, len(values) // _PIECE_EDGES)]
+
+
+def _copies(graph: Graph, name: str) -> set[str]:
+    """The other edge types that are this one turned round, by their name or their pairs. They would give it away."""
+    edges = graph.edge_sets[name]
+    copies = {reverse_type(graph, name) or name}
+    for other, one in graph.edge_sets.items():
+        facing = (one.source_type, one.target_type) == (edges.target_type, edges.source_type)
+        if facing and other != name and other not in copies and len(one.sources) == len(edges.sources) > 0:
+            lists = EdgePairs.of(graph, name), EdgePairs.of(graph, other).turned()
+            if len({int(pairs.hashes(0, either_way=False).sum(dtype=np.uint64)) for pairs in lists}) == 1:
+                copies.add(other)
+    return copies - {name}

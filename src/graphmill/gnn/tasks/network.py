@@ -1,0 +1,152 @@
+"""The network: an input for each type of node, graph layers, and a task's head."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from msgspec import Struct
+from torch import Tensor, nn
+
+from graphmill.gnn.building import build_layers, check_weight_count, sampling_stage
+from graphmill.gnn.inference import infer_by_type
+from graphmill.gnn.layerwise import infer_in_chunks
+from graphmill.gnn.models import Stack, evaluating
+from graphmill.gnn.scaling import Scaling
+from graphmill.gnn.settings import Settings
+from graphmill.gnn.tasks.heads import EdgeHead, LinkHead, NodeHead
+from graphmill.gnn.tasks.inputs import NodeInput
+from graphmill.kernels.cpu.jit import Array
+from graphmill.sampling import Batch, Batches, Block, Rows, batches
+from graphmill.sampling.rows import Table, is_feature_table
+from graphmill.sampling.stages import typed_fetch_stage
+from graphmill.store import FEATURES, TIME, Graph
+from graphmill.support.errors import InputError
+
+BLUEPRINT = "network"  # Its key in a run's model.
+
+
+class NodeKind(Struct):
+    features: int
+    scaling: Scaling
+    rows: int  # in its embedding table; 0 for no table
+
+
+class Blueprint(Struct):
+    """What the graph and the task decide of a network. With the settings, it is enough to build it again."""
+
+    head: Literal["node", "edge", "link"]
+    nodes: dict[str, NodeKind]
+    edges: dict[str, tuple[str, str]]  # of the graph that carries the messages: source type and target type
+    subject: str  # the type of node or edge that is predicted
+    outputs: int = 0
+    edge_features: int = 0
+    directed: bool = False
+
+
+def features_of(graph: Graph, kind: str) -> Table | None:
+    nodes = graph.node_sets[kind]
+    table: Any = nodes.columns.get(FEATURES)
+    if table is not None and not (is_feature_table(table) and len(table) == nodes.count and table.shape[1]):
+        raise InputError(f"{graph.name}: the features of {kind!r} are not a row of float32 a node. Import it again.")
+    return table  # type: ignore[no-any-return]
+
+
+def items_of(batch: Batch) -> Array:
+    assert batch.items is not None
+    return batch.items.numpy()
+
+
+def end_of_time(graph: Graph) -> Any:
+    """A time after all that the graph holds."""
+    columns = [part.columns.get(TIME) for part in (*graph.node_sets.values(), *graph.edge_sets.values())]  # type: ignore[attr-defined]
+    times = [np.fmax.reduce(column) for column in columns if isinstance(column, np.ndarray) and len(column)]
+    if not times:
+        raise InputError(f"{graph.name}: has no times, which --temporal needs. Import it again with --time.")
+    last = np.fmax.reduce(np.array(times))
+    return np.nextafter(last, np.inf) if last.dtype.kind == "f" else last + 1
+
+
+class Network(nn.Module):
+    """Its weights are those that the seed decides, and PyTorch's generator is left as it was."""
+
+    def __init__(self, blueprint: Blueprint, settings: Settings) -> None:
+        super().__init__()
+        self.blueprint, self.settings, width = blueprint, settings, settings.hidden
+        walks = settings.model == "node2vec"
+        dim = width if walks else settings.embedding_dim
+        widest = max(dim, *(kind.features for kind in blueprint.nodes.values()))
+        check_weight_count(settings, widest, width + blueprint.outputs, len(blueprint.edges))
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(settings.seed)
+            kinds = blueprint.nodes.values()
+            self.inputs = nn.ModuleList(NodeInput(kind.features, kind.scaling, kind.rows, dim) for kind in kinds)
+            widths = {name: one.width for name, one in self.named_inputs()}
+            self.body = None if walks else build_layers(settings, blueprint.edges, widths, width)
+            self.head: nn.Module
+            if blueprint.head == "node":
+                self.head = NodeHead(width, blueprint.outputs, settings.dropout)
+            elif blueprint.head == "edge":
+                self.head = EdgeHead(width, blueprint.edge_features, blueprint.outputs, settings.dropout)
+            else:
+                self.head = LinkHead(width, blueprint.directed)
+
+    def named_inputs(self) -> Iterator[tuple[str, NodeInput]]:
+        return zip(self.blueprint.nodes, self.inputs, strict=True)  # type: ignore[arg-type]
+
+    def start(self, graph: Graph) -> None:
+        for number, (name, one) in enumerate(self.named_inputs()):
+            one.start(features_of(graph, name) if one.features else None, self.settings.seed, number)
+
+    def forward(self, blocks: Sequence[Block], features: dict[str, Rows]) -> dict[str, Tensor]:
+        """The embeddings of the last block's output nodes, by type."""
+        hop = blocks[0].hop
+        x = {name: one(hop.numberings[name], features.get(name)) for name, one in self.named_inputs()}
+        if isinstance(self.body, Stack):
+            return {name: self.body(blocks, rows) for name, rows in x.items()}
+        assert self.body is not None
+        return self.body(blocks, x)  # type: ignore[no-any-return]
+
+    def sampled(self, seeds: Batches, graph: Graph, *, exclude: bool = True) -> Batches:
+        return seeds.map(sampling_stage(graph, self.settings, exclude=exclude)).map(
+            typed_fetch_stage(graph, [FEATURES])
+        )
+
+    def embed(self, batch: Batch) -> dict[str, Tensor]:
+        return self.forward(batch.blocks, batch[FEATURES])
+
+    def embed_all(self, graph: Graph, memory: int | None = None, scratch: Path | None = None) -> dict[str, Array]:
+        """[nodes, hidden] by type: over all neighbours, unless the sampler is part of the model."""
+        if self.settings.infers_on_samples:
+            counts = {name: nodes.count for name, nodes in graph.node_sets.items()}
+            return {name: self.embed_sampled(graph, name, np.arange(count)) for name, count in counts.items()}
+        with evaluating(self):
+            tables = {
+                name: one.whole(graph, features_of(graph, name) if one.features else None)
+                for name, one in self.named_inputs()
+            }
+            if self.body is None:
+                return tables  # type: ignore[return-value]
+            if not isinstance(self.body, Stack):
+                return {name: rows.numpy() for name, rows in infer_by_type(self.body, graph, tables).items()}
+            ((name, table),) = tables.items()
+            view = Graph({name: replace(graph.nodes, columns={FEATURES: table})}, graph.edge_sets, graph.path)
+            out = np.empty((len(table), self.settings.hidden), np.float32)
+            for chunk in infer_in_chunks(self.body, view, memory=memory, scratch=scratch):
+                out[chunk.start : chunk.stop] = chunk.logits
+            return {name: out}
+
+    def embed_sampled(self, graph: Graph, kind: str, nodes: Array, times: Array | None = None) -> Array:
+        """The same samples each time. In a temporal model, nodes without `times` see all that has happened."""
+        settings = self.settings
+        if settings.temporal and times is None:
+            times = np.full(len(nodes), end_of_time(graph))
+        size = settings.test_batch_size or settings.batch_size
+        seeds = batches(nodes, size, seed=settings.seed, node_type=kind, times=times)
+        out = np.empty((len(nodes), settings.hidden), np.float32)
+        with evaluating(self):
+            for batch in self.sampled(seeds, graph).epoch(0):
+                out[items_of(batch)] = self.embed(batch)[kind].numpy()
+        return out

@@ -1,0 +1,238 @@
+"""From a graph and what the user gave to a task on a `Network`: what is predicted, the settings, and the blueprint."""
+
+import logging
+from typing import Any
+
+import msgspec
+from msgspec.structs import asdict
+
+from graphmill.gnn.defaults import (
+    announce,
+    check_metric,
+    choose_preset,
+    choose_scaling,
+    is_large,
+    target_values,
+    usual_model,
+)
+from graphmill.gnn.node_task import Resources, read_target
+from graphmill.gnn.scaling import column_moments
+from graphmill.gnn.settings import (
+    LINK_TASKS,
+    MEAN_MODELS,
+    SPARSE_INPUT_DROPOUT,
+    TASK_DEFAULTS,
+    TYPED_MODELS,
+    Settings,
+    make_settings,
+    model_values,
+    preset_values,
+    with_fanout,
+)
+from graphmill.gnn.targets import Target
+from graphmill.gnn.tasks.base import NetworkTask
+from graphmill.gnn.tasks.edge_lists import choose_edge_type, usual_split
+from graphmill.gnn.tasks.edges import EdgeTask, Examples, edge_labels, split_examples
+from graphmill.gnn.tasks.link_metrics import link_metrics
+from graphmill.gnn.tasks.link_split import Links
+from graphmill.gnn.tasks.links import LinkTask
+from graphmill.gnn.tasks.network import BLUEPRINT, Blueprint, Network, NodeKind, features_of
+from graphmill.gnn.tasks.nodes import NetworkNodeTask
+from graphmill.gnn.tasks.walks import WalkTask
+from graphmill.ingest.encoding import store_encodings
+from graphmill.partition import Outline
+from graphmill.runtime.ranks import Ranks
+from graphmill.store import FEATURES, LABEL, TIME, WEIGHT, Graph, SparseMatrix
+from graphmill.support.errors import InputError, suggest
+
+USUAL_REPEATS = 0.1  # Where more of the training links than this repeat another, repeats are worth predicting.
+
+log = logging.getLogger("graphmill")
+
+
+def usual_task(graph: Graph, given: dict[str, Any]) -> str:
+    if given.get("model") == "node2vec":
+        return "embed"
+    of_nodes = any(LABEL in nodes.columns for nodes in graph.node_sets.values())
+    return "edge" if not of_nodes and any(LABEL in edges.columns for edges in graph.edge_sets.values()) else "node"
+
+
+def needs_network(graph: Graph, given: dict[str, Any]) -> bool:
+    """Whether `NodeTask` will not do."""
+    if given["task"] not in ("node", "regression") or len(graph.node_sets) > 1 or len(graph.edge_sets) > 1:
+        return True
+    featureless = FEATURES not in (graph.blank_columns if isinstance(graph, Outline) else graph.columns)
+    asked = any(given.get(name) for name in ("temporal", "weighted", "type_fanout")) or given.get("learn_rows") == "all"
+    return asked or given.get("model") in ("rgcn", "node2vec") or featureless
+
+
+class Plan:
+    """With `settled`, the settings and the blueprint of an earlier start, nothing is chosen anew."""
+
+    def __init__(
+        self, graph: Graph, preset: str | None, given: dict[str, Any], settled: tuple[Settings, Blueprint] | None
+    ) -> None:
+        self.graph, self.preset, self.settled = graph, preset, settled
+        self.given = asdict(settled[0]) if settled else given
+        self.target: Target | None = None
+
+    def make(self, ranks: Ranks, resources: Resources) -> tuple[NetworkTask, dict[str, Any]]:
+        """The task, and what its run records of the model."""
+        kind = self.given["task"]
+        task = (self._links if kind in LINK_TASKS else self._edges if kind == "edge" else self._nodes)(ranks, resources)
+        model = self.target.describe() if self.target else {"kind": kind, "classes": []}
+        if not self.settled:
+            announce(task.settings, f"{model['kind']} task on {task.network.blueprint.subject!r}")
+        return task, model | {BLUEPRINT: msgspec.to_builtins(task.network.blueprint)}
+
+    def _nodes(self, ranks: Ranks, resources: Resources) -> NetworkTask:
+        graph, kind = self.graph, self._labelled_type()
+        own = Graph({kind: graph.node_sets[kind]}, {}, graph.path)
+        splits = ["train", "valid", "test"] if self.given.get("evaluate", True) else ["train"]
+        target = self.target = read_target(own, splits, regression=self.given["task"] == "regression")
+        preset = self.preset or choose_preset(graph, len(own.splits["train"]))
+        values = preset_values(preset) | model_values(self.given.get("model"), preset)
+        values |= usual_model(self.given, values) | target_values(target)
+        if self.preset is None and any(features_of(graph, name) is None for name in graph.node_sets):
+            values |= TASK_DEFAULTS["featureless"]
+        if len(graph.edge_sets) > 1:
+            values |= {"model": "sage"}
+        settings = self._settings(values | {"node_type": kind}, preset, target.metrics)
+        network = self._network(graph, settings, preset, "node", kind, outputs=target.classes)
+        return NetworkNodeTask(graph, network, target, ranks, resources)
+
+    def _edges(self, ranks: Ranks, resources: Resources) -> NetworkTask:
+        graph = self.graph
+        labelled = [name for name, edges in graph.edge_sets.items() if LABEL in edges.columns]
+        name = choose_edge_type(graph, self.given.get("edge_type"), labelled or None)
+        if (labels := edge_labels(graph, name)) is None:
+            raise InputError(f"{graph.name}: the edges {name!r} have no labels. Import it again with --edge-label.")
+        target = self.target = Target.of(labels)
+        if target.kind == "multi-class" and target.classes < 2:
+            raise InputError(f"{graph.name}: its edges have one class only. Import it again with another --edge-label.")
+        split = self.given.get("split") or usual_split(graph.edge_sets[name])
+        values = self._pair_values("edge") | {"edge_type": name, "split": split, "metric": target.metrics[0]}
+        # An edge is judged when it happens, so its ends may not know what came after it.
+        plain = self.given.get("model") != "gcn" and not any(map(self.given.get, ("weighted", "replace", "sampler")))
+        values |= (
+            {"temporal": "recent" if plain else "uniform"}
+            if split == "time" and self.given.get("model") != "gcn"
+            else {}
+        )
+        settings = self._settings(values, "large", target.metrics)
+        examples = Examples.of(graph, name, settings)
+        splits = split_examples(graph, examples, settings)
+        for key in splits if settings.evaluate else ["train"]:
+            if not len(splits[key]):
+                raise InputError(
+                    f"{graph.name}: no labelled edge is in the {key} split. Try --split random, other "
+                    "--split-fractions, or --no-eval."
+                )
+        target.fit(splits["train"])
+        width = 0 if examples.features is None else examples.features.shape[1]
+        network = self._network(
+            examples.graph, settings, "large", "edge", name, outputs=target.classes, edge_features=width
+        )
+        return EdgeTask(examples, splits, network, target, ranks, resources)
+
+    def _links(self, ranks: Ranks, resources: Resources) -> NetworkTask:
+        graph, given = self.graph, self.given
+        name, walks = choose_edge_type(graph, given.get("edge_type")), given.get("model") == "node2vec"
+        edges, evaluate = graph.edge_sets[name], given.get("evaluate", True)
+        values = self._pair_values("node2vec" if walks else "link") | {"edge_type": name}
+        if given["task"] == "embed":  # Only as much is held out as tells when to stop.
+            values |= {"split": "random", "split_fractions": (0.95, 0.05, 0.0) if evaluate else (1.0, 0.0, 0.0)}
+        split = given.get("split") or values.get("split") or usual_split(edges)
+        recommends = given["task"] == "link" and (split == "time" or edges.source_type != edges.target_type)
+        values |= {"split": split, "metric": "mrr" if recommends else "auc"}
+        if recommends and not walks:
+            values |= TASK_DEFAULTS["recommend"] | (TASK_DEFAULTS["in time"] if split == "time" else {})
+        if given.get("temporal"):
+            values |= TASK_DEFAULTS["temporal link"]
+        settings = self._settings(values, "large", link_metrics(given.get("top_k", Settings().top_k)))
+        links = Links.split(graph, name, settings)
+        if settings.repeats is None:
+            repeats = split != "random" and len(links.train) > 0 and links.repeat_share() > USUAL_REPEATS
+            settings = msgspec.structs.replace(settings, repeats=repeats)
+        sizes = ", ".join(f"{len(pairs):,} {key}" for key, pairs in {"train": links.train, **links.held_out}.items())
+        manner = {"given": "as imported", "time": "by time", "random": "at random"}[split]
+        log.info(f"the links are split {manner}: {sizes}" + " (each counted both ways)" * edges.undirected)
+        directed = links.one_type and not (edges.undirected or walks)
+        network = self._network(links.graph, settings, "large", "link", name, directed=directed)
+        scored = [] if not evaluate else ["valid", "test"] if given["task"] == "link" else ["valid"]
+        return (WalkTask if walks else LinkTask)(links, network, scored, ranks, resources)
+
+    def _labelled_type(self) -> str:
+        graph, named = self.graph, self.given.get("node_type")
+        if named is not None and named not in graph.node_sets:
+            raise InputError(f"{graph.name}: has no node type {named!r}. {suggest(named, graph.node_sets)}")
+        labelled = [name for name, nodes in graph.node_sets.items() if LABEL in nodes.columns]
+        if named is None and len(labelled) > 1:
+            raise InputError(f"{graph.name}: {' and '.join(labelled)} have labels. Name one with --node-type.")
+        return str(named or next(iter([*labelled, *graph.node_sets])))
+
+    def _pair_values(self, task: str) -> dict[str, Any]:
+        values = TASK_DEFAULTS[task] | (TASK_DEFAULTS["large pairs"] if is_large(self.graph) else {})
+        if task == "node2vec":
+            values.pop("fanout", None)
+        return values | (preset_values(self.preset) | {"model": "sage"} if self.preset else {})
+
+    def _settings(self, values: dict[str, Any], preset: str, metrics: tuple[str, ...]) -> Settings:
+        if self.settled:
+            return self.settled[0]
+        graph, values = self.graph, asdict(Settings()) | values
+        tables = [features_of(graph, name) for name in graph.node_sets]
+        if any(isinstance(table, SparseMatrix) for table in tables) and not store_encodings(graph.path).nodes:
+            values["input_dropout"] = values["input_dropout"] or SPARSE_INPUT_DROPOUT[preset]
+        settings = make_settings(values | with_fanout(self.given, values))
+        check_metric(settings, self.target.kind if self.target else "link", metrics)
+        return settings
+
+    def _network(self, graph: Graph, settings: Settings, preset: str, head: Any, subject: str, **more: Any) -> Network:
+        """`graph` is the one that carries the messages."""
+        if self.settled:
+            return Network(self.settled[1], settings)
+        _check_suits(graph, settings)
+        prepared = {name for name, one in store_encodings(graph.path).nodes.items() if one.prepared}
+        kinds = {}
+        for name, nodes in graph.node_sets.items():
+            table = None if settings.model == "node2vec" else features_of(graph, name)
+            scaling = self.given.get("scaling") or "none"
+            if table is not None and name not in prepared and "scaling" not in self.given:
+                manner = preset if head == "node" or is_large(graph) else "small"
+                scaling = choose_scaling(table, manner, None, lambda table=table: column_moments(table))  # type: ignore[misc]
+            learns = table is None or settings.learn_rows == "all"
+            kinds[name] = (
+                NodeKind(0, "none", nodes.count)
+                if table is None
+                else NodeKind(table.shape[1], scaling, nodes.count * learns)
+            )  # type: ignore[arg-type]
+        if featureless := [name for name, kind in kinds.items() if not kind.features and settings.model != "node2vec"]:
+            log.info(f"without features, so each gets a row of an embedding table: {', '.join(featureless)}")
+        edges = {name: (one.source_type, one.target_type) for name, one in graph.edge_sets.items()}
+        return Network(Blueprint(head, kinds, edges, subject, **more), settings)
+
+
+def _check_suits(graph: Graph, settings: Settings) -> None:
+    model, typed = settings.model, len(graph.edge_sets) > 1 or len(graph.node_sets) > 1
+    if model in MEAN_MODELS:
+        raise InputError(
+            f"--model {model}: classifies nodes of one type, with features and uniform samples. Try gcn or sage."
+        )
+    if typed and (model not in (*TYPED_MODELS, "node2vec") or settings.edge_weights):
+        what = "--edge-weights" if model in TYPED_MODELS else f"--model {model}"
+        raise InputError(
+            f"{graph.name}: has several types of node or edge, and {what} takes one. Use --model sage or rgcn."
+        )
+    if model == "gcn" and settings.temporal:
+        raise InputError("--temporal: gcn's degrees count edges from the future. Add --model sage.")
+    check_edge_columns(graph, settings)
+
+
+def check_edge_columns(graph: Graph, settings: Settings) -> None:
+    columns = {name for edges in graph.edge_sets.values() for name in edges.columns}
+    timed = TIME in columns or any(TIME in nodes.columns for nodes in graph.node_sets.values())
+    if (settings.weighted or settings.edge_weights) and WEIGHT not in columns:
+        raise InputError(f"{graph.name}: its edges have no weights. Import it again with --weight.")
+    if settings.temporal and not timed:
+        raise InputError(f"{graph.name}: has no times, which --temporal needs. Import it again with --time.")
