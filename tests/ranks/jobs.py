@@ -78,7 +78,8 @@ def _gradients_leave_during_the_backward_pass(ranks):
     model[0].weight.register_hook(lambda _: sent_before_the_first_layer.append(len(exchange._sent)))
     with exchange.during_backward():
         (model(x[ranks.rank]).square().sum() + (0 if ranks.rank else model.for_one.sum())).backward()
-        assert exchange.finish([2]) == [2 * ranks.size]
+        exchange.send_rest([2])
+        assert exchange.finish() == [2 * ranks.size]
     assert sent_before_the_first_layer == [2]
     torch.testing.assert_close([parameter.grad for parameter in model.parameters()], expected)
 

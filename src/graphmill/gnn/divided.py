@@ -26,7 +26,6 @@ from graphmill.gnn.layerwise import (
 )
 from graphmill.gnn.models import Stack
 from graphmill.kernels import buffers
-from graphmill.kernels.cpu import sparse
 from graphmill.kernels.cpu.partition.rows import NodeIndex
 from graphmill.runtime.remote.holdings import Holdings
 from graphmill.runtime.remote.requests import Request
@@ -130,7 +129,7 @@ class _OwnRows(LayerByLayer):
             hoods = Neighborhoods(holdings.graph, holdings.nodes[start:stop], offsets - offsets[0], neighbors)
             matrix = layer.adjacency(hoods, True)
             matrix = matrix._replace(indices=index.find(matrix.indices))
-            pooled.write_slab(slab, start, sparse.multiply(matrix, halo[:, : slab.stop - slab.start]))
+            pooled.write_slab(slab, start, layer.pool(matrix, halo[:, : slab.stop - slab.start]))
 
         for first in range(0, width, self.exchange_width):
             slab = slice(first, min(first + self.exchange_width, width))

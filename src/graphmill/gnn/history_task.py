@@ -15,6 +15,7 @@ class HistoryTask(NodeTask):
     account, and the history is that of one process."""
 
     stack: HistoryStack
+    looks_ahead = True
 
     def start(self) -> None:
         with machine_team(self.ranks.rank, self.ranks.all_gather_equal) as self._team:

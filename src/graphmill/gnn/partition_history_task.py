@@ -13,7 +13,6 @@ from graphmill.gnn.partition_task import PartitionTask
 from graphmill.gnn.precompute import own_neighbor_means
 from graphmill.gnn.settings import Settings
 from graphmill.gnn.split_layers import pool_across
-from graphmill.gnn.split_task import unsplittable_settings
 from graphmill.gnn.targets import Target
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu import sparse
@@ -24,7 +23,6 @@ from graphmill.runtime.remote.holdings import Holdings
 from graphmill.runtime.remote.requests import Request
 from graphmill.runtime.remote.split import ROUTES, split_sample_stage
 from graphmill.sampling import Batch, Neighborhoods
-from graphmill.support.errors import InputError
 
 
 class PartitionHistoryTask(PartitionTask):
@@ -32,11 +30,6 @@ class PartitionHistoryTask(PartitionTask):
     keeps the rows that it computed, so the history is that of one process."""
 
     def __init__(self, holdings: Holdings, target: Target, settings: Settings, resources: Resources) -> None:
-        if names := unsplittable_settings(settings):
-            raise InputError(
-                f"{holdings.graph.name}: is a partition, on which {settings.model} cannot train with "
-                f"--{names[0].replace('_', '-')}. Leave that out, or train on the whole store."
-            )
         super().__init__(holdings, target, settings, resources)
         self._first, *self._later = cast(Iterator[HistoryLayer], self.stack.graph_layers())
         self._fresh: list[tuple[Array, Array]] = []  # for each history: (its rows, their values) of the last pass

@@ -12,7 +12,7 @@ from torch import Tensor
 from graphmill.gnn import ops
 from graphmill.gnn.node_task import Resources
 from graphmill.gnn.settings import Settings
-from graphmill.gnn.split_task import SplitTask, unsplittable_settings
+from graphmill.gnn.split_task import SplitTask
 from graphmill.gnn.targets import Target
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.jit import Array
@@ -50,7 +50,7 @@ class PartitionTask(SplitTask):
         self._traffic = np.zeros(4, np.int64)  # of training: batches, bytes, rows from the cache, rows from others
         self._hidden_bytes = 0  # apart, since another thread may count the rest
         self._fetch_labels = held_labels_stage(self.graph)
-        release_pages(target.codes)
+        release_pages(getattr(target, "codes", np.zeros(0)))  # Checking the splits' labels read most of its pages.
 
     def start(self) -> None:
         super().start()
@@ -93,9 +93,7 @@ class PartitionTask(SplitTask):
         return True
 
     def _logits(self, batch: Batch) -> Tensor:
-        if self.split or isinstance(batch[FEATURES], _PlacedMatrix):
-            return self._through_later_layers(batch, self._first_layer(batch))
-        return self.stack.through_layers(batch.blocks, batch[FEATURES])
+        return self._through_later_layers(batch, self._first_layer(batch))
 
     def _first_layer(self, batch: Batch) -> Tensor:
         layer, block, inputs = next(self.stack.graph_layers()), batch.blocks[0], batch[FEATURES]
@@ -115,12 +113,12 @@ class PartitionTask(SplitTask):
 
     def _fetcher(self) -> Callable[[Batch], None]:
         layer = next(self.stack.graph_layers())
-        plain = not (unsplittable_settings(self.settings) or isinstance(self.holdings.features, SparseMatrix))
+        is_sparse = isinstance(self.holdings.features, SparseMatrix)
 
         def fetch(batch: Batch) -> None:
             self._fetch_labels(batch)
             hoods = batch.blocks[0].host
-            if not plain or layer.input_dropout or layer._projects_first(hoods):
+            if is_sparse or layer.input_dropout or layer._projects_first(hoods):
                 batch[FEATURES] = self._features.fetch(hoods.sources)
                 return
             matrix, own = layer.adjacency(hoods, True), hoods.targets if layer.weight_self is not None else None

@@ -5,7 +5,7 @@ from graphmill.gnn.node_task import NodeTask
 from graphmill.gnn.partition_history_task import PartitionHistoryTask
 from graphmill.gnn.partition_task import PartitionTask
 from graphmill.gnn.settings import HISTORY_MODELS, Settings
-from graphmill.gnn.split_task import SplitTask, unsplittable_settings
+from graphmill.gnn.split_task import SplitTask
 from graphmill.runtime.remote.holdings import Holdings
 
 
@@ -14,4 +14,4 @@ def node_task_type(holdings: Holdings, settings: Settings) -> type[NodeTask]:
         return PartitionHistoryTask if settings.model in HISTORY_MODELS else PartitionTask
     if settings.model in HISTORY_MODELS:
         return HistoryTask
-    return NodeTask if holdings.ranks.size == 1 or unsplittable_settings(settings) else SplitTask
+    return SplitTask if holdings.ranks.size > 1 and settings.is_classic else NodeTask

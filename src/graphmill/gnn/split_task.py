@@ -5,12 +5,11 @@ from contextlib import closing
 from itertools import islice
 from typing import Any, cast
 
-import msgspec
 import numpy as np
 from torch import Tensor
 
 from graphmill.gnn.node_task import NodeTask, Resources
-from graphmill.gnn.settings import MEAN_MODELS, Settings
+from graphmill.gnn.settings import Settings
 from graphmill.gnn.split_layers import through_split_layer
 from graphmill.gnn.targets import Target
 from graphmill.runtime.remote.holdings import Holdings
@@ -23,24 +22,16 @@ _TRIAL_BATCHES = 2
 # What dividing the layers costs, as measured on one machine. In multiplications of a product: to send a float and get
 # its gradient back, and a layer's exchanges however small. As a share of the step: routing, and waiting more often.
 _SEND_COST, _LAYER_COST, _SHARE_LOST = 250, 100e6, 0.1
-# With any other setting off its default, a layer may be more than a fixed sum of a uniform sample and a product.
-_HARMLESS = {
-    *("model", "fanout", "hidden", "dropout", "input_dropout", "scaling", "self_loop", "batch_size", "test_batch_size"),
-    *("lr", "weight_decay", "epochs", "epochs_given", "max_steps", "patience", "metric", "class_weights", "evaluate"),
-    "seed",
-}
-
-
-def unsplittable_settings(settings: Settings) -> list[str]:
-    """Those that keep the model's layers from being divided among ranks."""
-    default, names = Settings(), [field.name for field in msgspec.structs.fields(settings)]
-    changed = [name for name in names if name not in _HARMLESS and getattr(settings, name) != getattr(default, name)]
-    return changed if settings.model in ("sage", "gcn", *MEAN_MODELS) else ["model", *changed]
 
 
 class SplitTask(NodeTask):
     """Ranks that divide only the seeds compute a row once each if several read it. Dividing the layers saves that, but
-    has to send the rows. Trial batches decide which is done, and the weights are the same either way, to rounding."""
+    has to send the rows. Trial batches decide which is done, and the weights are the same either way, to rounding.
+
+    It is for settings that are `is_classic`.
+    """
+
+    looks_ahead = True
 
     def __init__(self, holdings: Holdings, target: Target, settings: Settings, resources: Resources) -> None:
         super().__init__(holdings, target, settings, resources)
@@ -49,8 +40,7 @@ class SplitTask(NodeTask):
         self._channel, self._hidden = self.ranks.channel(), self.ranks.channel()
 
     def start(self) -> None:
-        if not unsplittable_settings(self.settings):
-            self.split = self._split_pays(*(self._busiest_rank(split) for split in (False, True)))
+        self.split = self._split_pays(*(self._busiest_rank(split) for split in (False, True)))
 
     def batches(self, epoch: int, start: int) -> Generator[Batch, None, None]:
         batches = self._made(epoch, start)

@@ -1,7 +1,7 @@
 """Adding up the ranks' gradients while the backward pass is still making the rest.
 
 That pass goes from the last layer to the first, and the first, which has by far the most rows, takes the longest. So
-each layer's gradients leave as soon as they are whole, and only the first layer's are waited for.
+each layer's gradients leave as soon as they are whole, and only the first layer's are left when it ends.
 """
 
 from __future__ import annotations
@@ -62,15 +62,18 @@ class GradientExchange:
                     hooks.callback(parameter.register_post_accumulate_grad_hook(self._send_what_is_whole).remove)
             yield
 
-    def finish(self, riders: Sequence[float]) -> list[float]:
-        """Leave the sums as the gradients, until the next step's are sent, and return the riders' sums."""
-        last = self.buckets[-1]
-        last.rest.copy_(torch.tensor([*(parameter.grad is not None for parameter in self.parameters), *riders]))
+    def send_rest(self, riders: Sequence[float]) -> None:
+        """After the backward pass."""
+        had = [parameter.grad is not None for parameter in self.parameters]
+        self.buckets[-1].rest.copy_(torch.tensor([*had, *riders]))
         while len(self._sent) < len(self.buckets):
             self._send_next()
+
+    def finish(self) -> list[float]:
+        """Leave the sums as the gradients, until the next step's are sent, and return the riders' sums."""
         while self._sent:
             self._sent.pop(0)()
-        sums: list[float] = last.rest.tolist()
+        sums: list[float] = self.buckets[-1].rest.tolist()
         used = {id(parameter) for parameter, ranks in zip(self.parameters, sums, strict=False) if ranks}
         for bucket in self.buckets:
             for parameter, view in zip(bucket.parameters, bucket.views, strict=True):

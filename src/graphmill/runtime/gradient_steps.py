@@ -33,7 +33,8 @@ class Step(NamedTuple):
 
 class ModuleTask(Protocol):
     """It may also have `after_step(batch)`, called after the optimiser, and `extra_state()`, which returns arrays
-    that belong in a checkpoint and are restored in place, or `HeldRows` where each rank has a part of one."""
+    that belong in a checkpoint and are restored in place, or `HeldRows` where each rank has a part of one. If it has
+    `looks_ahead` true, a batch may be made before the optimiser's step for the one before."""
 
     model: nn.Module
     optimizer: Adam
@@ -91,17 +92,28 @@ class GradientSteps:
             closing(self.task.batches(*divmod(first, self.steps_per_epoch))) as batches,
             self._exchange.during_backward() if self._exchange else nullcontext(),
         ):
+            made: list[Any] = []  # the next batch, if the step before has made it
+            ahead = self._exchange is not None and getattr(self.task, "looks_ahead", False)
             for step in range(first, last):
-                yield self._step(step, batches, request)
+                yield self._step(step, batches, made, ahead and step + 1 < last, request)
 
-    def _step(self, step: int, batches: Generator[Any, None, None], request: StopRequest) -> Advance:
+    def _step(
+        self, step: int, batches: Generator[Any, None, None], made: list[Any], look_ahead: bool, request: StopRequest
+    ) -> Advance:
         span = self.recorder.span
         with span("step", step=step) as facts:
-            with span("wait"):
-                batch = next(batches)
+            if not made:
+                with span("wait"):
+                    made.append(next(batches))
+            batch = made.pop()
             with span("compute"):
                 torch.default_generator.manual_seed(int(derive_key(self.seed, step, _DROPOUT)))
                 share = self.task.backward(batch)
+                if self._exchange:  # Losses, examples and a request to stop ride along, so all stop at one step.
+                    self._exchange.send_rest([share.loss_sum, share.examples, bool(request.signal)])
+            if look_ahead:  # The last gradients travel meanwhile, and a rank that is early loses no time.
+                with span("wait"):
+                    made.append(next(batches))
             facts.update(examples=share.examples, edges=share.edges)
             whole = self._add_up(share, request.signal)
             if math.isfinite(whole.loss_sum):
@@ -112,9 +124,8 @@ class GradientSteps:
         return whole
 
     def _add_up(self, share: Step, signal: int) -> Advance:
-        """Finish the gradients' sums. Losses, examples and a request to stop ride along, so all stop at one step."""
         if self._exchange is None:
             return Advance(1, share.loss_sum, share.examples, signal)
         with self.recorder.span("exchange", bytes=self._exchange.bytes):
-            loss_sum, examples, requests = self._exchange.finish([share.loss_sum, share.examples, bool(signal)])
+            loss_sum, examples, requests = self._exchange.finish()
         return Advance(1, loss_sum, round(examples), (signal or 15) if requests else 0)
