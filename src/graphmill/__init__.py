@@ -19,6 +19,16 @@ if TYPE_CHECKING:
     from graphmill.gnn.training import train as train
     from graphmill.ingest.arrays import from_arrays as from_arrays
     from graphmill.ingest.triple_arrays import from_triples as from_triples
+    from graphmill.interop.matrices import from_scipy as from_scipy
+    from graphmill.interop.matrices import to_scipy as to_scipy
+    from graphmill.interop.networks import from_networkx as from_networkx
+    from graphmill.interop.networks import to_networkx as to_networkx
+    from graphmill.interop.pyg import from_pyg as from_pyg
+    from graphmill.interop.pyg import to_pyg as to_pyg
+    from graphmill.interop.tables import from_arrow as from_arrow
+    from graphmill.interop.tables import from_pandas as from_pandas
+    from graphmill.interop.tables import to_arrow as to_arrow
+    from graphmill.interop.tables import to_pandas as to_pandas
     from graphmill.sampling import Batch as Batch
     from graphmill.sampling import Block as Block
     from graphmill.sampling import batches as batches
@@ -38,6 +48,11 @@ _PUBLIC = {
     "attach": "store.sharing:attach",
     "batches": "sampling:batches",
     "from_arrays": "ingest.arrays:from_arrays",
+    "from_arrow": "interop.tables:from_arrow",
+    "from_networkx": "interop.networks:from_networkx",
+    "from_pandas": "interop.tables:from_pandas",
+    "from_pyg": "interop.pyg:from_pyg",
+    "from_scipy": "interop.matrices:from_scipy",
     "from_triples": "ingest.triple_arrays:from_triples",
     "infer": "gnn.inference:infer",
     "infer_by_type": "gnn.inference:infer_by_type",
@@ -50,6 +65,11 @@ _PUBLIC = {
     "random_walks": "sampling:random_walks",
     "set_threads": "support.threads:set_threads",
     "stream": "stream:",
+    "to_arrow": "interop.tables:to_arrow",
+    "to_networkx": "interop.networks:to_networkx",
+    "to_pandas": "interop.tables:to_pandas",
+    "to_pyg": "interop.pyg:to_pyg",
+    "to_scipy": "interop.matrices:to_scipy",
     "train": "gnn.training:train",
 }
 __all__ = sorted(_PUBLIC)

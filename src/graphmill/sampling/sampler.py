@@ -71,8 +71,8 @@ class Sampler:
                 raise InputError(f"{graph.name}: has no edge column {method.weight!r}. {hint}")
             self._tables |= {name: edge_columns.alias_tables(graph, name, method.weight) for name in weighted}
 
-    def check_times(self) -> None:
-        if all(edge_columns.time_column(self.graph, name) is None for name in self.graph.edge_sets):
+    def index_times(self) -> None:
+        if not sum(self._by_time(name, True)[0] is not None for name in self.graph.edge_sets):
             raise InputError(f"{self.graph.name}: has no times to sample by. Import it again with --time.")
 
     def hop(

@@ -44,7 +44,7 @@ def sample_stage(
     def sample(batch: Batch) -> None:
         targets, moments = _next_targets(batch, graph, dtype)
         if moments is not None:
-            sampler.check_times()
+            sampler.index_times()
         elif method.temporal:
             raise InputError("temporal sampling needs the seeds' times. Give times= where the pipeline starts.")
         holes = excluded_edges(batch.pairs, sampler, reverse) if batch.pairs and exclude else {}

@@ -74,7 +74,7 @@ def _check(graph: Graph, length: int, p: float, q: float, edge_type: str | None)
 
 
 def _outgoing(graph: Graph, edge_type: str, weight: str | None) -> tuple[Array, Array, AliasTables]:
-    """The edges by source, with ascending targets. Those of an undirected graph are so already."""
+    """The edges by source, with ascending targets. An undirected graph's are so already, but for their weights."""
     edges = graph.edge_sets[edge_type]
     weights = None if weight is None else edge_weights(graph, edge_type, weight)
 
@@ -83,7 +83,7 @@ def _outgoing(graph: Graph, edge_type: str, weight: str | None) -> tuple[Array, 
         if not in_range(edges.sources, count):
             raise damaged(graph, "an edge comes from a node that does not exist")
         offsets, ends, order = edges.offsets, edges.sources, None
-        if not (edges.undirected and ascending):
+        if not (edges.undirected and ascending and weights is None):
             targets = np.repeat(np.arange(count, dtype=ends.dtype), np.diff(offsets))
             offsets, ends, order = build_adjacency([(targets, ends)], count, count, with_order=weights is not None)
         if weights is None:

@@ -84,6 +84,13 @@ def draw(
     return Drawn(starts, neighbors, edge_ids, spans)
 
 
+def take(values: Array, places: Array) -> Array:
+    """values[places], for checked int64 places that are scattered over a large array."""
+    out = buffers.empty(places.shape, values.dtype)
+    parallel_ranges(lambda a, b: _read(frozen(values), places, out, a, b), len(places), _GRAIN_ENTRIES)
+    return out
+
+
 @inline
 def _row_key(key: np.uint64, rows: Array, limits: Array, at: int) -> np.uint64:
     return mix(mix(key, rows[at]), limits[at]) if len(limits) else mix(key, rows[at])

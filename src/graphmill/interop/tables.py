@@ -1,0 +1,141 @@
+"""pandas and Arrow tables."""
+
+from __future__ import annotations
+
+import dataclasses
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from graphmill.ingest.assemble import Parts
+from graphmill.ingest.options import Options
+from graphmill.ingest.schema import read_schema
+from graphmill.ingest.splits import SPLITS
+from graphmill.ingest.tabular import read_tables
+from graphmill.ingest.typed import TypedParts, assemble_any
+from graphmill.ingest.workspace import Workspace
+from graphmill.interop.building import dense, ids_of, library, targets_of
+from graphmill.sampling.checks import edge_type_of, end_types, node_type_of
+from graphmill.store import Categories, Column, Graph, SparseMatrix, Text
+from graphmill.store.columns import names_to_arrow
+from graphmill.support.errors import InputError, suggest
+
+
+def from_arrow(edges: Any, nodes: Any = None, **flags: Any) -> Graph:
+    """A graph in memory, exactly as `graphmill import --edges --nodes` reads such tables. Its flags are the keywords.
+
+    For a graph with types, `edges` is a dict by (source type, relation, target type) and `nodes` one by type. A value
+    is then a table, or a dict of the `table` and the keys that a schema file gives it.
+    """
+    known = [field.name for field in dataclasses.fields(Options)]
+    if wrong := [name for name in flags if name not in known]:
+        raise InputError(f"{wrong[0]!r} is not a flag of the import. {suggest(wrong[0], known)}")
+    lists = {
+        name: ",".join(flags[name]) for name in flags if isinstance(flags[name], list) and name != "split_fractions"
+    }
+    options, workspace = Options(**flags | lists), Workspace()
+    # Through Parquet files, so that ids, labels, times and features have one reader, with its checks and messages.
+    with tempfile.TemporaryDirectory(prefix="graphmill-") as name:
+        files = _Files(Path(name))
+        try:
+            parts: Parts | TypedParts
+            if isinstance(edges, Mapping) and any(isinstance(key, tuple) for key in edges):
+                parts = read_schema(files.folder / "tables", _schema(edges, nodes or {}, files), options, workspace)
+            else:
+                listing = None if nodes is None else files.write(nodes, "nodes")
+                parts = read_tables(files.write(edges, "edges"), listing, None, options, workspace)
+            return assemble_any(parts, options, workspace)
+        except InputError as error:
+            raise InputError(files.explained(str(error))) from None
+
+
+def from_pandas(edges: Any, nodes: Any = None, **flags: Any) -> Graph:
+    """`from_arrow` for data frames. An index that has a name counts as a column."""
+    return from_arrow(edges, nodes, **flags)
+
+
+def to_arrow(graph: Graph, edge_type: str | None = None, node_type: str | None = None) -> tuple[pa.Table, pa.Table]:
+    """(edges, nodes), with the user's ids, of one type each. Edges are directed, as stored.
+
+    The columns are `source`, `target` and the edges' own; and `id`, the nodes' own and `split`. Vectors are lists.
+    """
+    edges, kind = graph.edge_sets[edge_type_of(graph, edge_type)], node_type_of(graph, node_type)
+    sources, targets = (names_to_arrow(ids_of(graph, name)) for name in end_types(graph, edges))
+    ends = {"source": sources.take(edges.sources), "target": targets.take(targets_of(edges))}
+    nodes = graph.node_sets[kind]
+    columns = {"id": names_to_arrow(ids_of(graph, kind))} | {name: _arrow(one) for name, one in nodes.columns.items()}
+    if nodes.splits:
+        codes = np.full(nodes.count, -1, np.int32)
+        for name, members in nodes.splits.items():
+            codes[members] = SPLITS.index(name)
+        columns["split"] = _arrow(Categories(codes, Text.of(SPLITS)))
+    return pa.table(ends | {name: _arrow(one) for name, one in edges.columns.items()}), pa.table(columns)
+
+
+def to_pandas(graph: Graph, edge_type: str | None = None, node_type: str | None = None) -> tuple[Any, Any]:
+    """`to_arrow` as data frames."""
+    library("pandas")
+    edges, nodes = (table.to_pandas(integer_object_nulls=True) for table in to_arrow(graph, edge_type, node_type))
+    return edges, nodes
+
+
+class _Files:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._titles: dict[Path, str] = {}
+
+    def write(self, table: Any, title: str) -> Path:
+        path = self.folder / f"{len(self._titles)}.parquet"
+        self._titles[path] = f"the table of {title}"
+        if hasattr(table, "reset_index") and any(name is not None for name in table.index.names):
+            table = table.reset_index(drop=all(name in table.columns for name in table.index.names))
+        try:
+            is_frame = hasattr(table, "reset_index")
+            arrow = (
+                pa.Table.from_pandas(table.rename(columns=str), preserve_index=False) if is_frame else pa.table(table)
+            )
+            pq.write_table(arrow, path, compression="none")
+        except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+            raise InputError(f"{path}: cannot be read: {error}. Give a table with one type in each column.") from None
+        return path
+
+    def explained(self, message: str) -> str:
+        for path, title in self._titles.items():
+            message = message.replace(str(path), title)
+        return message.replace(str(self.folder / "tables"), "the tables")
+
+
+def _schema(edges: Mapping[Any, Any], nodes: Any, files: _Files) -> dict[str, Any]:
+    def entry(value: Any, title: str) -> dict[str, Any]:
+        keys = dict(value) if isinstance(value, Mapping) and "table" in value else {"table": value}
+        return {"file": files.write(keys.pop("table"), title).name} | keys
+
+    if not isinstance(nodes, Mapping) or not all(isinstance(key, tuple) and len(key) == 3 for key in edges):
+        raise InputError("with types, edges is a dict by (source, relation, target), and nodes one by type.")
+    names = "source", "relation", "target"
+    return {
+        "nodes": {kind: entry(value, kind) for kind, value in nodes.items()},
+        "edges": [dict(zip(names, key, strict=True)) | entry(value, key[1]) for key, value in edges.items()],
+    }
+
+
+def _arrow(column: Column) -> pa.Array:
+    if isinstance(column, Text):
+        return names_to_arrow(column)
+    if isinstance(column, Categories) and column.codes.ndim == 1:
+        return names_to_arrow(column.names).take(pa.array(column.codes, mask=column.codes < 0))
+    array = (
+        column.codes
+        if isinstance(column, Categories)
+        else dense(column)
+        if isinstance(column, SparseMatrix)
+        else column
+    )
+    if array.ndim == 1:
+        return pa.array(array)
+    return pa.FixedSizeListArray.from_arrays(array.reshape(-1), int(np.prod(array.shape[1:])))
