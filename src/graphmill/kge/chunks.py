@@ -45,6 +45,7 @@ class Chunks:
         self._always = np.arange(self.entities if settings.negatives == "all" else 0, dtype=np.int64)
         self._ones = np.ones(self.largest, np.float32)
         self._weights = _triple_weights(graph, triples, settings)
+        self._stands_for = graph.stands_for if settings.loss == "softmax" else None
         self._groups = self._pools = None
         self._frequencies: Array | None = None
         self._borrowed_sides = settings.in_batch + settings.self_negatives
@@ -94,7 +95,10 @@ class Chunks:
             settings.regularize_negatives,
         )
         fields = assemble(*sources, *negatives)
-        return Chunk(*fields, weights, self._bonuses(fields[0][2 * count :], count, pool), key)
+        bonuses = self._bonuses(candidates := fields[0][2 * count :], count, pool)
+        if self._stands_for is not None:
+            bonuses = bonuses + np.log(self._stands_for[candidates])
+        return Chunk(*fields, weights, bonuses, key)
 
     def _by_degree(self, key: np.uint64, count: int) -> Array:
         """In place of the answers of a chunk of one relation, which are not by degree, and are often all true."""

@@ -51,6 +51,7 @@ def query_keys(given: Array, relations: Array, asks_head: Array | bool, entities
 
 class KnowledgeGraph:
     owners: tuple[Array, Array] | None = None  # On a partition, the rank of each entity and of each relation.
+    stands_for: Array | None = None  # Where the entities are a sample of a larger graph's: how many each represents.
 
     def __init__(self, graph: Graph, ranks: Ranks | None = None) -> None:
         self.ranks = ranks or Ranks()

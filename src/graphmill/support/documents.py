@@ -35,7 +35,7 @@ def read_document(path: Path, kind: type[_Document], format: str, version: int, 
             )
         if fields.pop("checksum", None) != _checksum(fields):
             raise InputError(f"{path}: was altered: it does not match its checksum. {remedy}")
-        return msgspec.convert(fields, kind)
+        return msgspec.convert(fields, kind, str_keys=True)
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}. Check the path and its permissions.") from error
     except (msgspec.MsgspecError, RecursionError, UnicodeDecodeError) as error:

@@ -31,15 +31,15 @@ from graphmill.stream.executors.working_set import WorkingSet, table_names
 from graphmill.stream.sources.arrivals import HISTORY
 from graphmill.support.errors import InputError
 
-_FEWEST_OTHERS, _FIRST_EPOCHS = 512, 10
+_FEWEST_OTHERS, _FIRST_EPOCHS = 4096, 10
 _REPLAY = 0  # A stream of draws
 
 
 class _Options(Struct):
-    epochs: Epochs = 2
+    epochs: Epochs = 4
     first_epochs: Epochs | None = None
-    replay: Annotated[float, Meta(ge=0, le=1e4)] = 1.0
-    inertia: Annotated[float, Meta(ge=0, le=1)] = 0.9
+    replay: Annotated[float, Meta(ge=0, le=1e4)] = 0.5
+    inertia: Annotated[float, Meta(ge=0, le=1)] = 0.99
     warm_start: str | None = None
 
 
@@ -98,7 +98,7 @@ class TrainKge(Learner):
             return {}
         count = round(options.replay * len(records.sources))
         records = join([records, context.history.sample("edges", count, context.key(_REPLAY), context.slice_start)])
-        work = WorkingSet(model, records, max(_FEWEST_OTHERS, len(records.ids) // 2), context.seed, context.ranks)
+        work = WorkingSet(model, records, max(_FEWEST_OTHERS, len(records.ids)), context.seed, context.ranks)
         if work.graph is None:
             return {}
         schedule = {"seed": context.seed, "decay_epochs": epochs if is_first else 0, "evaluate": False}

@@ -49,6 +49,11 @@ class WorkingSet:
             weights = {WEIGHT: records.weights[known][order]} if records.weights[known].any() else {}
             edges = EdgeSet(offsets, heads[order], {**columns, **weights})
             self.graph = KnowledgeGraph(Graph({NODE: NodeSet(len(self.entities))}, {EDGE: edges}), ranks)
+            # Without this a softmax would see too few rivals, and learn to favour whatever the slice leaves out.
+            own = self._named = np.unique(np.concatenate([heads, tails]))
+            share = (len(entities) - len(own)) / max(1, len(self.entities) - len(own))
+            self.graph.stands_for = np.full(len(self.entities), share, np.float32)
+            self.graph.stands_for[own] = 1
 
     def read(self, score: Score, column: str) -> Arrays:
         """`rows` or `accumulators`, as the task numbers them."""
@@ -59,9 +64,16 @@ class WorkingSet:
         return found
 
     def write(self, score: Score, rows: Arrays, accumulators: Arrays) -> None:
+        """Of the `others`, which were only negatives, those that the model most mistook for answers are kept: no
+        more than the triples name. So a delta's size follows its slice, however small."""
+        table = self._model.tables[ENTITIES]
+        pushed = accumulators[ENTITIES] - table.accumulators[self.entities]
+        pushed[self._named] = np.inf
+        changed = np.sort(np.argsort(-pushed, kind="stable")[: 2 * len(self._named)])
         for name, tables, slots in self._tables(score):
+            kept = changed if name == ENTITIES else slice(None)
             for side, table in enumerate(tables):
-                table.write(slots, rows[name][side :: len(tables)], accumulators[name][side :: len(tables)])
+                table.write(slots[kept], *(new[name][side :: len(tables)][kept] for new in (rows, accumulators)))
 
     def _tables(self, score: Score) -> Iterator[tuple[str, list[KeyedTable], Array]]:
         """The relations' tables admit the same names in the same order, so they share their slots."""

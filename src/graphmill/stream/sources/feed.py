@@ -19,7 +19,8 @@ from graphmill.stream.config import EARLIER, Config
 from graphmill.stream.ledger import Cursor
 from graphmill.stream.sources.arrivals import HISTORY, Arrival, Waiting
 from graphmill.stream.sources.folders import Folders
-from graphmill.stream.sources.reading import Reader, TimedNodes
+from graphmill.stream.sources.nodes import TimedNodes
+from graphmill.stream.sources.reading import Reader
 from graphmill.stream.sources.remote import Location, Unreachable
 from graphmill.stream.sources.table import replay
 from graphmill.support.threads import run_serially

@@ -12,7 +12,8 @@ from graphmill.stream.clock import SECOND, Interval
 from graphmill.stream.config import EARLIER, Config
 from graphmill.stream.ledger import Cursor
 from graphmill.stream.sources.arrivals import HISTORY, Arrival
-from graphmill.stream.sources.reading import Reader, TimedNodes
+from graphmill.stream.sources.nodes import TimedNodes
+from graphmill.stream.sources.reading import Reader
 from graphmill.stream.sources.remote import Location
 from graphmill.support.errors import InputError
 
