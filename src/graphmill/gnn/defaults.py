@@ -50,7 +50,11 @@ def choose_settings(holdings: Holdings, target: Target, preset: str | None, give
         preset = choose_preset(graph, labelled)
         why = f"for {graph.num_nodes:,} nodes, {graph.num_edges:,} edges and {labelled:,} training labels"
     values = {"model": model, **mean_model_values(str(model))} if own_defaults else preset_values(preset)
-    values |= model_values(model, preset) | usual_model(given, values) | target_values(target)
+    values |= (
+        model_values(model, preset, isinstance(features, SparseMatrix))
+        | usual_model(given, values)
+        | target_values(target)
+    )
     values = {**values, **with_fanout(given, values)}
     # Categories and standardised numbers are no bag of words, however sparse they are.
     prepared = any(encoding.prepared for encoding in store_encodings(graph.path).nodes.values())

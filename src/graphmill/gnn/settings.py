@@ -142,15 +142,21 @@ _PAIRS = {"fanout": [10, 10], "hidden": 64, "batch_size": 512, "lr": 3e-3, "weig
 TASK_DEFAULTS: dict[str, dict[str, Any]] = {
     "featureless": {},
     "edge": _PAIRS | {"dropout": 0.2, "split_fractions": (0.8, 0.1, 0.1), "embedding_dim": 16, "embedding_lr": 0.02},
-    "link": _PAIRS | {"dropout": 0.2},
-    "recommend": {"learn_rows": "all"},
-    "in time": {"recency": 2.0},
-    "temporal link": {"negatives": 4},
+    "link": _PAIRS | {"dropout": 0.5},
+    "recommend": {"learn_rows": "all", "dropout": 0.2},
+    "in time": {"recency": 2.0, "patience": 5},
+    "temporal link": {"negatives": 8, "fanout": [10]},
     "node2vec": _PAIRS | {"batch_size": 256, "negatives": 64, "embedding_lr": 0.2, "lr": 0.01},
     "large pairs": {"hidden": 128, "batch_size": 1024, "epochs": 30, "patience": 3},
 }
-# Those of its paper (Veličković and others, 2018), where labels are few.
-_FEW_LABELS_ATTENTION = {"heads": 8, "dropout": 0.6, "attention_dropout": 0.6, "lr": 0.005}
+# Heads and dropouts are those of its paper (Veličković and others, 2018).
+_FEW_LABELS_ATTENTION = {
+    "heads": 8,
+    "dropout": 0.6,
+    "input_dropout": 0.6,
+    "attention_dropout": 0.6,
+    "weight_decay": 1e-3,
+}
 
 # Those of DGL's multi-process example. They take the place of a preset for its three models.
 MEAN_MODEL_DEFAULTS: dict[str, Any] = {
@@ -174,9 +180,11 @@ def preset_values(name: str) -> dict[str, Any]:
     return {key: getattr(Settings(), key) for preset in PRESETS.values() for key in preset} | PRESETS[name]
 
 
-def model_values(model: str | None, preset: str) -> dict[str, Any]:
+def model_values(model: str | None, preset: str, sparse: bool = False) -> dict[str, Any]:
     """Where a model departs from a preset."""
-    return dict(_FEW_LABELS_ATTENTION) if model in ATTENTION_MODELS and preset == "few-labels" else {}
+    if model not in ATTENTION_MODELS or preset != "few-labels":
+        return {}
+    return {name: value for name, value in _FEW_LABELS_ATTENTION.items() if sparse or name != "input_dropout"}
 
 
 def changed(settings: Settings, names: Iterable[str]) -> list[str]:

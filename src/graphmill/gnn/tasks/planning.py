@@ -1,6 +1,7 @@
 """From a graph and what the user gave to a task on a `Network`: what is predicted, the settings, and the blueprint."""
 
 import logging
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -16,7 +17,7 @@ from graphmill.gnn.defaults import (
     usual_model,
 )
 from graphmill.gnn.node_task import Resources, read_target
-from graphmill.gnn.scaling import column_moments
+from graphmill.gnn.scaling import Scaling, column_moments
 from graphmill.gnn.settings import (
     LINK_TASKS,
     MEAN_MODELS,
@@ -75,6 +76,7 @@ class Plan:
         self.graph, self.preset, self.settled = graph, preset, settled
         self.given = asdict(settled[0]) if settled else given
         self.target: Target | None = None
+        self._size = "large" if is_large(graph) else "small"  # the preset that the size alone suggests
 
     def make(self, ranks: Ranks, resources: Resources) -> tuple[NetworkTask, dict[str, Any]]:
         """The task, and what its run records of the model."""
@@ -112,14 +114,8 @@ class Plan:
             raise InputError(f"{graph.name}: its edges have one class only. Import it again with another --edge-label.")
         split = self.given.get("split") or usual_split(graph.edge_sets[name])
         values = self._pair_values("edge") | {"edge_type": name, "split": split, "metric": target.metrics[0]}
-        # An edge is judged when it happens, so its ends may not know what came after it.
-        plain = self.given.get("model") != "gcn" and not any(map(self.given.get, ("weighted", "replace", "sampler")))
-        values |= (
-            {"temporal": "recent" if plain else "uniform"}
-            if split == "time" and self.given.get("model") != "gcn"
-            else {}
-        )
-        settings = self._settings(values, "large", target.metrics)
+        values |= self._in_time() if split == "time" else {}
+        settings = self._settings(values, self._size, target.metrics)
         examples = Examples.of(graph, name, settings)
         splits = split_examples(graph, examples, settings)
         for key in splits if settings.evaluate else ["train"]:
@@ -131,7 +127,7 @@ class Plan:
         target.fit(splits["train"])
         width = 0 if examples.features is None else examples.features.shape[1]
         network = self._network(
-            examples.graph, settings, "large", "edge", name, outputs=target.classes, edge_features=width
+            examples.graph, settings, self._size, "edge", name, outputs=target.classes, edge_features=width
         )
         return EdgeTask(examples, splits, network, target, ranks, resources)
 
@@ -146,10 +142,12 @@ class Plan:
         recommends = given["task"] == "link" and (split == "time" or edges.source_type != edges.target_type)
         values |= {"split": split, "metric": "mrr" if recommends else "auc"}
         if recommends and not walks:
-            values |= TASK_DEFAULTS["recommend"] | (TASK_DEFAULTS["in time"] if split == "time" else {})
-        if given.get("temporal"):
+            values |= TASK_DEFAULTS["recommend"] | (
+                TASK_DEFAULTS["in time"] | self._in_time() if split == "time" else {}
+            )
+        if given.get("temporal") or values.get("temporal"):
             values |= TASK_DEFAULTS["temporal link"]
-        settings = self._settings(values, "large", link_metrics(given.get("top_k", Settings().top_k)))
+        settings = self._settings(values, self._size, link_metrics(given.get("top_k", Settings().top_k)))
         links = Links.split(graph, name, settings)
         if settings.repeats is None:
             repeats = split != "random" and len(links.train) > 0 and links.repeat_share() > USUAL_REPEATS
@@ -158,9 +156,15 @@ class Plan:
         manner = {"given": "as imported", "time": "by time", "random": "at random"}[split]
         log.info(f"the links are split {manner}: {sizes}" + " (each counted both ways)" * edges.undirected)
         directed = links.one_type and not (edges.undirected or walks)
-        network = self._network(links.graph, settings, "large", "link", name, directed=directed)
+        network = self._network(links.graph, settings, self._size, "link", name, directed=directed)
         scored = [] if not evaluate else ["valid", "test"] if given["task"] == "link" else ["valid"]
         return (WalkTask if walks else LinkTask)(links, network, scored, ranks, resources)
+
+    def _in_time(self) -> dict[str, Any]:
+        """An edge is judged when it happens, so its ends should not learn from what came after it."""
+        given = self.given
+        at_random = given.get("weighted") or given.get("replace") or given.get("sampler") == "labor"
+        return {} if given.get("model") == "gcn" else {"temporal": "uniform" if at_random else "recent"}
 
     def _labelled_type(self) -> str:
         graph, named = self.graph, self.given.get("node_type")
@@ -193,20 +197,18 @@ class Plan:
         if self.settled:
             return Network(self.settled[1], settings)
         _check_suits(graph, settings)
+        tables = {name: None if settings.model == "node2vec" else features_of(graph, name) for name in graph.node_sets}
+        learns = {name: table is None or settings.learn_rows == "all" for name, table in tables.items()}
         prepared = {name for name, one in store_encodings(graph.path).nodes.items() if one.prepared}
         kinds = {}
-        for name, nodes in graph.node_sets.items():
-            table = None if settings.model == "node2vec" else features_of(graph, name)
-            scaling = self.given.get("scaling") or "none"
+        for name, table in tables.items():
+            scaling: Scaling = settings.scaling
             if table is not None and name not in prepared and "scaling" not in self.given:
-                manner = preset if head == "node" or is_large(graph) else "small"
-                scaling = choose_scaling(table, manner, None, lambda table=table: column_moments(table))  # type: ignore[misc]
-            learns = table is None or settings.learn_rows == "all"
-            kinds[name] = (
-                NodeKind(0, "none", nodes.count)
-                if table is None
-                else NodeKind(table.shape[1], scaling, nodes.count * learns)
-            )  # type: ignore[arg-type]
+                # Rows that sum to 1 are so small that learned rows, or another type's features, would drown them.
+                drowned = isinstance(table, SparseMatrix) and (len(tables) > 1 or learns[name])
+                scaling = "standard" if drowned else choose_scaling(table, preset, None, partial(column_moments, table))
+            width = 0 if table is None else table.shape[1]
+            kinds[name] = NodeKind(width, scaling if width else "none", graph.node_sets[name].count * learns[name])
         if featureless := [name for name, kind in kinds.items() if not kind.features and settings.model != "node2vec"]:
             log.info(f"without features, so each gets a row of an embedding table: {', '.join(featureless)}")
         edges = {name: (one.source_type, one.target_type) for name, one in graph.edge_sets.items()}
