@@ -1,4 +1,4 @@
-"""Write a day and a half of made-up shop events, by the hour. Each shopper keeps to one shelf, and new ones keep coming."""
+"""Write 36 hours of made-up shop events. Each shopper keeps to one shelf, and new ones keep coming."""
 
 from datetime import datetime, timedelta
 from pathlib import Path

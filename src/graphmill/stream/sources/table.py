@@ -45,8 +45,9 @@ def replay(
             continue
         parts = [cut.of(index) for cut in cuts]
         missing = 0 if cursor.index is None else index - cursor.index - 1
-        if missing:
-            log.info(f"{location.url}: has no rows for the {missing:,} slices before {interval.label(index)}")
+        if missing and cursor.index is not None:
+            ends = dict.fromkeys(interval.label(at) for at in (cursor.index + 1, index - 1))
+            log.info(f"{location.url}: has no rows for {' to '.join(ends)}")
         cursor = Cursor(index, index if cursor.first is None else cursor.first, {}, reader.schema)
         examples = len(parts[0].sources) + (len(join(parts[1:]).ids) if nodes else 0)
         label = HISTORY if index == history else interval.label(index)
