@@ -89,11 +89,14 @@ class Records:
         back = self.select(edges=np.flatnonzero(self.sources != self.targets))
         return join([self, replace(back, sources=back.targets, targets=back.sources)])
 
-    def find(self, ids: pa.Array, keys: Array) -> Array:
-        """Each id's node here, or -1. These records must have come from `join`."""
-        nodes, sought, places = np.full(len(keys), -1, np.int32), np.arange(len(keys)), self.keys.searchsorted(keys)
+    def find(self, ids: pa.Array, keys: Array, among: Array | None = None) -> Array:
+        """Each id's node here, or -1; with `among`, only of those places. These records must have come from `join`."""
+        nodes, sought = np.full(len(keys), -1, np.int32), np.arange(len(keys)) if among is None else among
+        places = self.keys.searchsorted(keys[sought])
         while len(sought) and len(self.keys):
             near = (places < len(self.keys)) & (self.keys.take(places, mode="clip") == keys[sought])
+            if not near.any():
+                break
             sought, places = sought[near], places[near]
             same = same_text(self.ids.take(places), ids.take(sought))
             nodes[sought[same]] = places[same]

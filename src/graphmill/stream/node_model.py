@@ -36,12 +36,13 @@ class NodeModel:
         for name, tensor in self.stack.state_dict().items():
             if name in weights:
                 copy_overlap(weights[name], tensor.numpy())
-        centre, spread = (weights.get(name, 0 if name == "centre" else 1) for name in ("centre", "spread"))
 
-        def scale(rows: Array) -> Array:
+        def scale(rows: Array) -> None:
             if notes["scaling"] == "rows":
-                return np.asarray(rows / np.maximum(np.abs(rows).sum(1, keepdims=True), np.float32(1e-30)))
-            return np.asarray((rows - centre) / spread)
+                rows /= np.maximum(np.abs(rows).sum(1, keepdims=True), np.float32(1e-30))
+            elif "centre" in weights:
+                rows -= weights["centre"]
+                rows /= weights["spread"]
 
         self.around = Surroundings(history, notes["features"], scale)
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from graphmill.kernels.cpu.jit import Array, frozen
 from graphmill.kernels.cpu.random import derive_key
-from graphmill.kernels.cpu.segments.draws import draw_edges, live_ranges
+from graphmill.kernels.cpu.segments.draws import copy_features, draw_edges, live_ranges
 from graphmill.sampling import Block, Neighborhoods
 from graphmill.store import EDGE, NODE, EdgeSet, Graph, NodeSet
 from graphmill.store.records import distinct
@@ -23,14 +23,19 @@ _MOST_BYTES = 1 << 30  # Past this the numbering starts anew, at the next batch.
 
 
 class Surroundings:
-    def __init__(self, history: History, width: int, scale: Callable[[Array], Array]) -> None:
-        """`width` is that of the features, which pass through `scale` once. A node without any has zeros."""
+    def __init__(self, history: History, width: int, scale: Callable[[Array], object]) -> None:
+        """`width` is that of the features, which `scale` changes in place, once. A node without any has zeros."""
         self._segments, self._since, self._width, self._scale = history.segments, history.since, width, scale
         self._forget()
 
     @property
     def ids(self) -> Array:
-        return self._columns["ids"][: self.count]
+        """As Python's strings, which are made only for a model that has a table."""
+        for first, ids in self._unspelled:
+            self._ids = _with_room(self._ids, first + len(ids))
+            self._ids[first : first + len(ids)] = ids.to_numpy(zero_copy_only=False)
+        self._unspelled.clear()
+        return self._ids[: self.count]
 
     @property
     def features(self) -> Array:
@@ -52,13 +57,14 @@ class Surroundings:
         self.count, self._seeds = 0, dict[str, int]()
         # For each segment's node, its number plus one. Pages that stay zero are never resident.
         self._numbers = [np.zeros(len(segment.records.keys), np.int32) for segment in self._segments]
+        self._ids, self._unspelled = np.empty(0, object), list[tuple[int, pa.Array]]()
+        room = min(sum(map(len, self._numbers)), _MOST_BYTES // (4 * self._width + 100))  # resident as it is used
         self._columns: dict[str, Array] = {
-            "ids": np.empty(0, object),
-            "keys": np.empty(0, np.int64),
-            "firsts": np.empty((0, count), np.int32),
-            "degrees": np.empty((0, count), np.int32),
-            "features": np.empty((0, self._width), np.float32),
-            "offsets": np.zeros(1, np.int64),  # the sums of the degrees
+            "keys": np.empty(room, np.int64),
+            "firsts": np.empty((room, count), np.int32),
+            "degrees": np.empty((room, count), np.int32),
+            "features": np.empty((room, self._width), np.float32),
+            "offsets": np.zeros(room + 1, np.int64),  # the sums of the degrees
         }
 
     def _number_seeds(self, ids: pa.Array, keys: Array) -> Array:
@@ -79,23 +85,22 @@ class Surroundings:
         return numbers
 
     def _add(self, ids: pa.Array, keys: Array, found: list[Array]) -> Array:
-        rows, columns = slice(self.count, self.count + len(keys)), self._columns
-        for name, column in columns.items():
-            if len(column) <= rows.stop:
-                columns[name] = np.empty((2 * rows.stop + 1, *column.shape[1:]), column.dtype)
-                columns[name][: len(column)] = column
-        numbers, features = np.arange(rows.start, rows.stop), np.zeros((len(keys), self._width), np.float32)
+        """`found` has each segment's node for each id, or -1."""
+        rows = slice(self.count, self.count + len(keys))
+        columns = self._columns = {name: _with_room(column, rows.stop + 1) for name, column in self._columns.items()}
+        numbers, features = np.arange(rows.start, rows.stop), columns["features"][rows]
+        filled = np.zeros(len(keys), bool)
         firsts, degrees = np.empty((2, len(found), len(keys)), np.int32)
         for at, (segment, nodes) in enumerate(zip(self._segments, found, strict=True)):
             present, expired = np.flatnonzero(nodes >= 0), int(segment.records.edge_times.searchsorted(self._since))
             self._numbers[at][nodes[present]] = numbers[present] + 1
             live_ranges(frozen(segment.offsets), frozen(segment.order), nodes, expired, firsts[at], degrees[at])
             if self._width and len(segment.records.features):
-                places = segment.feature_rows[nodes[present]]
-                features[present[places >= 0]] = segment.records.features[places[places >= 0]]
-        columns["ids"][rows], columns["keys"][rows] = ids.to_numpy(zero_copy_only=False), keys
-        columns["firsts"][rows], columns["degrees"][rows] = firsts.T, degrees.T
-        columns["features"][rows] = self._scale(features) if self._width else features
+                copy_features(frozen(segment.records.features), frozen(segment.feature_rows), nodes, features, filled)
+        features[~filled] = 0
+        self._scale(features)
+        self._unspelled.append((rows.start, ids))
+        columns["keys"][rows], columns["firsts"][rows], columns["degrees"][rows] = keys, firsts.T, degrees.T
         columns["offsets"][1:][rows] = columns["offsets"][rows.start] + np.cumsum(degrees.sum(0, np.int64))
         self.count = rows.stop
         return numbers
@@ -108,19 +113,42 @@ class Surroundings:
         draw_edges(firsts, degrees, names, offsets, key, segments, places)
         edges = [np.flatnonzero(segments == at) for at in range(len(self._segments))]
         nodes = [part.records.sources[part.order[places[own]]] for part, own in zip(self._segments, edges, strict=True)]
-        new = [np.unique(own[numbers[own] == 0]) for own, numbers in zip(nodes, self._numbers, strict=True)]
+        new = [_different(own[numbers[own] == 0]) for own, numbers in zip(nodes, self._numbers, strict=True)]
         if any(map(len, new)):
-            parts = [
-                (part.records.ids.take(own), part.records.keys[own])
-                for part, own in zip(self._segments, new, strict=True)
-            ]
-            self._number(*distinct(*zip(*parts, strict=True))[:2])
+            self._add_reached(new)
         neighbors = np.empty(len(places), np.int32)
         for own, sources, numbers in zip(edges, nodes, self._numbers, strict=True):
             neighbors[own] = numbers[sources] - 1
         return offsets, neighbors
 
+    def _add_reached(self, new: list[Array]) -> None:
+        """Number each segment's `new` nodes. An id is searched for only in the segments that did not reach it."""
+        records = [segment.records for segment in self._segments]
+        parts = [(part.ids.take(own), part.keys[own]) for part, own in zip(records, new, strict=True)]
+        ids, keys, places = distinct(*zip(*parts, strict=True))
+        found = []
+        for part, own, at in zip(records, new, places, strict=True):
+            found.append(nodes := np.full(len(keys), -1, np.int32))
+            nodes[at] = own
+            sought = np.flatnonzero(nodes < 0)
+            nodes[sought] = part.find(ids, keys, sought)[sought]
+        self._add(ids, keys, found)
+
     def _outline(self) -> Graph:
         """The nodes so far, with their degrees in the whole store, by which some layers normalise. It has no edges."""
         offsets = self._columns["offsets"][: self.count + 1]
         return Graph({NODE: NodeSet(self.count)}, {EDGE: EdgeSet(offsets, np.broadcast_to(np.int32(0), offsets[-1:]))})
+
+
+def _with_room(column: Array, count: int) -> Array:
+    if len(column) >= count:
+        return column
+    larger = np.empty((2 * count, *column.shape[1:]), column.dtype)
+    larger[: len(column)] = column
+    return larger
+
+
+def _different(nodes: Array) -> Array:
+    """`np.unique`, without the hash table that makes it several times slower in NumPy 2.3."""
+    nodes = np.sort(nodes)
+    return nodes[np.diff(nodes, prepend=-1) != 0]

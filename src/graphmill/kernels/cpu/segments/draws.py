@@ -4,6 +4,9 @@ import numpy as np
 
 from graphmill.kernels.cpu.jit import Array, kernel
 from graphmill.kernels.cpu.random import below, mix
+from graphmill.kernels.cpu.simd import prefetch
+
+_LOOK_AHEAD = 8
 
 
 @kernel
@@ -16,6 +19,21 @@ def live_ranges(offsets: Array, order: Array, nodes: Array, expired: int, firsts
             middle = (low + high) // 2
             low, high = (middle + 1, high) if order[middle] < expired else (low, middle)
         firsts[at], degrees[at] = low, stop - low
+
+
+@kernel
+def copy_features(table: Array, rows: Array, nodes: Array, out: Array, filled: Array) -> None:
+    """`out[i] = table[rows[nodes[i]]]` where neither is -1, which `filled` notes."""
+    start, row_bytes = np.int64(table.ctypes.data), 4 * table.shape[1]
+    for at in range(len(nodes)):
+        ahead = nodes[min(at + _LOOK_AHEAD, len(nodes) - 1)]
+        for offset in range(0, min(row_bytes, 512) if ahead >= 0 else 0, 64):
+            prefetch(start + rows[ahead] * row_bytes + offset)
+        row = rows[nodes[at]] if nodes[at] >= 0 else -1
+        if row >= 0:
+            filled[at] = True
+            for column in range(table.shape[1]):
+                out[at, column] = table[row, column]
 
 
 @kernel
