@@ -18,6 +18,7 @@ from graphmill.support.errors import InputError, Interrupted, RankFailed
 from graphmill.support.threads import set_threads
 
 COMMANDS = ["import", "generate", "info", "share", "partition", "gnn", "kge", "dglke", "stream", "rollback", "profile"]
+COMMANDS += ["serve"]
 FAILED, BAD_INPUT, SIGNALLED = 1, 2, 128
 
 

@@ -92,17 +92,36 @@ def most_similar(
     table: EmbeddingTable, rows: Array, k: int, similarity: str, among: Array | None = None, itself: bool = False
 ) -> Best:
     """The rows of the table that are most like each of `rows`. Only with `itself` may a row match itself."""
-    candidates, found = Candidates.of(table, among), []
+    found = []
     for slab in _slabs(rows, max(k, table.width)):
-        places, vectors = np.arange(len(slab)), table.gather(slab)
-        blocks = [
-            (partial(_alike, vectors[span], similarity), (places[span], places[span] + (not itself), slab))
-            for span in even_blocks(0, len(slab))
-        ]
-        found.append(_best(blocks, candidates, k, True))
-    numbers, scores = np.concatenate([best.numbers for best in found]), np.concatenate([best.scores for best in found])
-    scores[numbers >= 0] = similarities(table, rows[(numbers >= 0).nonzero()[0]], numbers[numbers >= 0], similarity)
-    return _in_order(numbers, scores, k)
+        places = np.arange(len(slab))
+        found.append(nearest(table, table.gather(slab), k, similarity, (places, places + (not itself), slab), among))
+    return Best(np.concatenate([best.numbers for best in found]), np.concatenate([best.scores for best in found]))
+
+
+def nearest(
+    table: EmbeddingTable,
+    vectors: Array,
+    k: int,
+    similarity: str,
+    left_out: tuple[Array, Array, Array],
+    among: Array | None = None,
+) -> Best:
+    """The rows that are most like each of `vectors`. `left_out` is laid out as `Known.of` returns it."""
+    starts, stops, struck = left_out
+    blocks = [
+        (partial(_alike, vectors[span], similarity), (starts[span], stops[span], struck))
+        for span in even_blocks(0, len(vectors))
+    ]
+    best, scratch = _best(blocks, Candidates.of(table, among), k, True), Scratch()
+    queries, places = (best.numbers >= 0).nonzero()
+    for slab in _slabs(np.arange(len(queries)), table.width):  # Again, since a distance from products is rough.
+        at = queries[slab], places[slab]
+        asked = _alike(vectors[queries[slab]], similarity, scratch)
+        best.scores[at] = asked.pair_scores(table.gather(best.numbers[at]), scratch)
+    if not np.isfinite(best.scores[queries, places]).all():
+        raise NotFinite
+    return _in_order(best.numbers, best.scores, k)
 
 
 def similarities(table: EmbeddingTable, left: Array, right: Array, similarity: str) -> Array:

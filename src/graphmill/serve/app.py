@@ -1,0 +1,197 @@
+"""The routes: from HTTP to a service's methods and back."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import hashlib
+import logging
+import re
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from graphmill.serve import limits, messages, openapi
+from graphmill.serve.access import Access
+from graphmill.serve.limits import Refused
+from graphmill.serve.metrics import MEDIA_TYPE, Metrics
+from graphmill.serve.openapi import QUERIES
+from graphmill.serve.services.base import Service
+from graphmill.serve.sources import Source
+from graphmill.serve.workers import Workers
+from graphmill.support.errors import InputError, suggest
+from graphmill.support.memory import format_size
+
+_SMALL_BODY = 1 << 14  # It is read and decoded on the event loop. A larger one needs a seat first.
+_JSON = "application/json"
+_ADVICE = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+
+Handler = Callable[[Request], Awaitable[Response]]
+
+log = logging.getLogger("graphmill")
+
+
+class App:
+    def __init__(self, source: Source, access: Access) -> None:
+        self._source, self._access, self._limits = source, access, source.setup.limits
+        self._workers = Workers(self._limits.max_queue)
+        self._metrics = Metrics(source, self._workers)
+        self._decoders = {name: msgspec.json.Decoder(query.request) for name, query in QUERIES.items()}
+        routes = [
+            *(self._route("POST", f"/v1/{name}", partial(self._query, name)) for name in QUERIES),
+            self._route("GET", "/v1/model", self._model),
+            self._route("GET", "/metrics", self._prometheus),
+            self._route("GET", "/healthz", self._health, is_open=True),
+            self._route("GET", "/openapi.json", self._openapi, is_open=True),
+            self._route("GET", "/", partial(_page, *_read_page()), is_open=True),
+        ]
+        self._paths = [route.path for route in routes]
+        self.asgi = Starlette(routes=routes, exception_handlers={HTTPException: self._no_route})
+        self.asgi.router.redirect_slashes = False
+
+    def close(self) -> None:
+        self._workers.close()
+
+    def _route(self, method: str, path: str, handler: Handler, is_open: bool = False) -> Route:
+        async def endpoint(request: Request) -> Response:
+            started = time.perf_counter()
+            try:
+                self._access.check(request.headers, is_open)
+                response = await handler(request)
+            except Refused as refusal:
+                response = _failure(refusal)
+            except InputError as error:  # Its message may name the server's files, so only the log gets it.
+                log.warning(f"{path}: {error}")
+                response = _failure(Refused("the model cannot answer this. The server's log says why."))
+            except Exception:
+                logging.getLogger("uvicorn.error").exception(f"{path} failed")
+                response = _failure(Refused("the server has a fault. Its log has the details.", 500))
+            self._metrics.observe(path, response.status_code, time.perf_counter() - started)
+            return response
+
+        return Route(path, endpoint, methods=[method])
+
+    async def _query(self, name: str, request: Request) -> Response:
+        declared = request.headers.get("content-length")
+        if declared is not None and int(declared) > self._limits.max_body:
+            raise self._too_large()
+        if declared is None or int(declared) > _SMALL_BODY:
+            with self._workers.seat():
+                body = await self._body(request)
+                content = await self._workers.run(lambda: self._answer_now(name, self._decode(name, body)))
+            return Response(content, media_type=_JSON)
+        query = self._decode(name, await self._body(request))
+        with self._source.hold() as service:
+            if service.is_quick(query):
+                return Response(_answer(service, name, query), media_type=_JSON)
+        with self._workers.seat():
+            return Response(await self._workers.run(partial(self._answer_now, name, query)), media_type=_JSON)
+
+    def _answer_now(self, name: str, query: messages.Request) -> bytes:
+        with self._source.hold() as service, np.errstate(all="ignore"):  # A service checks what it returns.
+            return _answer(service, name, query)
+
+    async def _body(self, request: Request) -> bytearray:
+        """With a timer, and not `wait_for`, whose task would cost a lookup a tenth of its time."""
+        body, task, loop = bytearray(), asyncio.current_task(), asyncio.get_running_loop()
+        assert task
+        timer = loop.call_later(limits.BODY_SECONDS, task.cancel, "late")
+        try:
+            async for piece in request.stream():
+                body += piece
+                if len(body) > self._limits.max_body:
+                    raise self._too_large()
+        except ClientDisconnect:
+            raise Refused("the client left before its body ended.", 400) from None
+        except asyncio.CancelledError as reason:
+            if reason.args != ("late",):
+                raise
+            raise Refused(
+                f"the body took over {limits.BODY_SECONDS:g} seconds to arrive. Send it at once.", 408
+            ) from None
+        finally:
+            timer.cancel()
+        return body
+
+    def _too_large(self) -> Refused:
+        return Refused(
+            f"the body is over the limit of {format_size(self._limits.max_body)}. Send smaller batches.", 413
+        )
+
+    def _decode(self, name: str, body: bytearray) -> messages.Request:
+        try:
+            return self._decoders[name].decode(body.removeprefix(b"\xef\xbb\xbf"))
+        except msgspec.ValidationError as error:
+            wrong = re.fullmatch(r"Object contains unknown field `(.{1,80})`", str(error))
+            hint = suggest(wrong[1], QUERIES[name].request.__struct_fields__) if wrong else "/v1/model has examples."
+            raise Refused(f"{str(error)[:300]}. {hint}") from None
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise Refused(
+                f'the body is not JSON in UTF-8: {str(error)[:300]}. Send one like {{"ids": [7]}}.', 400
+            ) from None
+
+    async def _model(self, request: Request) -> Response:
+        with self._source.hold() as service:
+            return _json(service.describe(self._source.path.resolve().name.encode(errors="replace").decode()))
+
+    async def _health(self, request: Request) -> Response:
+        with self._source.hold() as service:
+            return _json(messages.Health("ok", service.version))
+
+    async def _prometheus(self, request: Request) -> Response:
+        return Response(self._metrics.render(), media_type=MEDIA_TYPE)
+
+    async def _openapi(self, request: Request) -> Response:
+        examples = {}
+        with suppress(Refused):  # They hold ids, so only those who may ask get them.
+            self._access.check(request.headers, is_open=False)
+            with self._source.hold() as service:
+                examples = service.examples()
+        return _json(openapi.document(self._limits, self._access.has_token, examples))
+
+    async def _no_route(self, request: Request, error: Any) -> Response:
+        if error.status_code == 405:
+            response = _failure(Refused(f"this route takes {error.headers['Allow']}.", 405))
+            response.headers.update(error.headers)
+            return response
+        return _failure(Refused(f"there is no such route. {suggest(request.scope['path'][:80], self._paths)}", 404))
+
+
+def _answer(service: Service, name: str, query: messages.Request) -> bytes:
+    return msgspec.json.encode(getattr(service, name)(query))
+
+
+def _json(value: object) -> Response:
+    return Response(msgspec.json.encode(value), media_type=_JSON)
+
+
+def _failure(refusal: Refused) -> Response:
+    content = msgspec.json.encode(messages.Failure(str(refusal), refusal.unknown or []))
+    return Response(content, refusal.status, _ADVICE.get(refusal.status), _JSON)
+
+
+def _read_page() -> tuple[str, dict[str, str]]:
+    """The page as one file, and headers that let it run its own script and reach this server alone."""
+    folder = Path(__file__).with_name("page")
+    page, style, script = ((folder / f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'; connect-src 'self'; "
+    page = page.replace("<style></style>", f"<style>{style}</style>").replace(
+        "<script></script>", f"<script>{script}</script>"
+    )
+    return page, {"Content-Security-Policy": policy + "img-src data:; form-action 'none'; frame-ancestors 'none'"}
+
+
+async def _page(page: str, headers: dict[str, str], request: Request) -> Response:
+    return Response(page, headers=headers, media_type="text/html")

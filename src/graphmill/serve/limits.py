@@ -1,0 +1,35 @@
+"""What one request may ask, and how much may wait. Nothing heavy is imported: `--help` reads this."""
+
+from dataclasses import dataclass
+
+MAX_LISTED = 100_000  # candidates in a request, and neighbours of all its new nodes
+MAX_ANSWERS = 100_000  # queries times k
+MAX_PRODUCTS = 1 << 36  # multiplications of an exact search for more than one query: about two seconds of a core
+MAX_FLOATS = 1 << 26  # of the rows that a request gathers
+MAX_CONNECTIONS = 1000
+BODY_SECONDS = 10.0  # for a body to arrive
+WAIT_SECONDS = 5.0  # in the queue
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Those that flags set."""
+
+    max_body: int = 8 << 20
+    max_batch: int = 1000
+    max_k: int = 1000
+    max_queue: int = 64
+    index_from: int = 200_000  # rows; 0 for never
+
+
+class Refused(Exception):
+    """A request that gets no answer. The message says why, and what to do."""
+
+    def __init__(self, message: str, status: int = 422, unknown: list[str | int] | None = None) -> None:
+        super().__init__(message)
+        self.status, self.unknown = status, unknown
+
+
+def check_at_most(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise Refused(f"{count:,} {what} are over the limit of {limit:,}. Ask for less in each request.")

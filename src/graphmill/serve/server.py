@@ -1,0 +1,87 @@
+"""The socket and uvicorn."""
+
+from __future__ import annotations
+
+import gc
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import uvicorn
+
+from graphmill.serve.access import Access
+from graphmill.serve.app import App
+from graphmill.serve.limits import MAX_CONNECTIONS
+from graphmill.serve.sources import Source
+from graphmill.support.errors import InputError
+
+_GRACE_SECONDS = 10  # for the requests under way, when the server is stopped
+_IDLE_SECONDS = 75  # Longer than a load balancer's usual 60, so that it is the one that closes a connection.
+
+
+@contextmanager
+def bound(host: str, port: int) -> Iterator[socket.socket]:
+    """Before the model is loaded, so that a port which is taken is told at once. It does not listen yet."""
+    with socket.socket(
+        socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP
+    ) as one:
+        try:
+            one.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
+            one.bind((host, port))
+        except (OSError, TypeError) as error:
+            raise _cannot_listen(host, port, error) from None
+        yield one
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Server:
+    """It listens from the start, and answers once it runs."""
+
+    def __init__(self, source: Source, access: Access, listener: socket.socket) -> None:
+        self._app, self._listener = App(source, access), listener
+        config = uvicorn.Config(
+            self._app.asgi,
+            lifespan="off",
+            ws="none",
+            access_log=False,
+            log_config=None,
+            log_level="error",
+            server_header=False,
+            proxy_headers=False,
+            limit_concurrency=MAX_CONNECTIONS,
+            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_graceful_shutdown=_GRACE_SECONDS,
+        )
+        self._uvicorn = uvicorn.Server(config)
+        try:
+            listener.listen(config.backlog)
+        except OSError as error:
+            raise _cannot_listen(*listener.getsockname()[:2], error) from None
+
+    def run(self) -> None:
+        """Until `stop`, or on the main thread SIGINT or SIGTERM."""
+        with closing(self._app):
+            self._uvicorn.run([self._listener])
+
+    def stop(self) -> None:
+        self._uvicorn.should_exit = True
+
+
+def favour_latency() -> None:
+    """For a process that only serves."""
+    gc.collect()
+    gc.freeze()  # A full collection would walk all of PyTorch's objects, for tens of milliseconds.
+    sys.setswitchinterval(0.001)  # The event loop waits this long for a thread that holds the GIL.
+
+
+def _cannot_listen(host: str, port: int, error: Exception) -> InputError:
+    cause = getattr(error, "strerror", None) or error
+    return InputError(
+        f"cannot listen on {host}, port {port}: {cause}. Choose another --port, or 0 for a free one, or --host."
+    )

@@ -1,0 +1,1 @@
+"""A service answers the routes for one version of one model. It knows nothing of HTTP but the statuses."""

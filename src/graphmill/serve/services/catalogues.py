@@ -1,0 +1,76 @@
+"""The ids of one type with their embeddings, wherever those are kept."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+
+from graphmill.gnn.ids import IdIndex
+from graphmill.kernels.cpu.jit import Array
+from graphmill.serve.messages import Id
+
+if TYPE_CHECKING:
+    from graphmill.stream.subscriber import PublishedModel
+
+
+class Catalogue(ABC):
+    name: str
+    rows: Array  # float32 [ids, width]
+
+    @abstractmethod
+    def find(self, ids: list[str]) -> Array:
+        """int64 row numbers, and -1 for an id that is not known."""
+
+    @abstractmethod
+    def ids(self, numbers: Array) -> list[Id]: ...
+
+    @property
+    def count(self) -> int | None:
+        return len(self.rows)
+
+    @property
+    def width(self) -> int:
+        return int(self.rows.shape[1])
+
+    @property
+    def example(self) -> Id:
+        return self.ids(np.zeros(1, np.int64))[0]
+
+    def fill(self) -> None:  # noqa: B027
+        """Make `rows` hold every id, where they are computed on demand."""
+
+    def snapshot(self) -> tuple[Array, list[str] | None]:
+        """Rows that will not change, and their ids if a later version may number them otherwise."""
+        return self.rows, None
+
+
+class Stored(Catalogue):
+    """A run's."""
+
+    def __init__(self, index: IdIndex, rows: Array) -> None:
+        self.name, self.rows, self._index = index.what, rows, index
+
+    def find(self, ids: list[str]) -> Array:
+        return self._index.find(pa.array(ids, pa.large_string()))
+
+    def ids(self, numbers: Array) -> list[Id]:
+        return list(self._index.ids.take(numbers).to_pylist())
+
+
+class Published(Catalogue):
+    """A table of a stream's version."""
+
+    def __init__(self, name: str, model: PublishedModel, table: str) -> None:
+        self.name, self.rows, self._model, self._table = name, model.rows(table), model, table
+
+    def find(self, ids: list[str]) -> Array:
+        return self._model.find(self._table, ids)
+
+    def ids(self, numbers: Array) -> list[Id]:
+        return list(self._model.ids(self._table)[numbers])
+
+    def snapshot(self) -> tuple[Array, list[str] | None]:
+        return self.rows.copy(), self._model.ids(self._table).tolist()

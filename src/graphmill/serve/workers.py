@@ -1,0 +1,45 @@
+"""The threads that compute answers, behind a queue of bounded length and bounded wait."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from graphmill.serve import limits
+from graphmill.serve.limits import Refused
+from graphmill.support.threads import thread_count
+
+_BUSY = "the server is overloaded. Try again in a second."
+
+
+class Workers:
+    """Only the event loop calls this."""
+
+    def __init__(self, max_queue: int) -> None:
+        count = max(2, thread_count())  # With one, a long search would hold up every new node.
+        self._pool, self._room, self.pending = ThreadPoolExecutor(count, "graphmill-answer"), count + max_queue, 0
+
+    @contextmanager
+    def seat(self) -> Iterator[None]:
+        if self.pending >= self._room:
+            raise Refused(_BUSY, 503)
+        self.pending += 1
+        try:
+            yield
+        finally:
+            self.pending -= 1
+
+    async def run(self, work: Callable[[], bytes]) -> bytes:
+        """For the holder of a seat."""
+        deadline = time.monotonic() + limits.WAIT_SECONDS
+
+        def unless_late() -> bytes:
+            if time.monotonic() > deadline:  # Its client has probably given up.
+                raise Refused(_BUSY, 503)
+            return work()
+
+        return await asyncio.get_running_loop().run_in_executor(self._pool, unless_late)
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
