@@ -62,3 +62,13 @@ def types_of(graph):
 
 def tsv(rows, delimiter="\t"):
     return "".join(delimiter.join(map(str, row)) + "\n" for row in rows)
+
+
+def typed_edges_of(graph, name, *columns):
+    edges = graph.edge_sets[name]
+    targets = np.repeat(np.arange(len(edges.offsets) - 1), np.diff(edges.offsets))
+    ends = []
+    for kind, nodes in ((edges.source_type, edges.sources), (edges.target_type, targets)):
+        ids = graph.node_sets[kind].ids
+        ends.append(nodes.tolist() if ids is None else [ids.tolist()[node] for node in nodes])
+    return sorted(zip(*ends, *(edges.columns[column].tolist() for column in columns), strict=True))

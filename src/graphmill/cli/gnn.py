@@ -15,7 +15,8 @@ from graphmill.support.threads import MAX_THREADS
 
 MODES = ("cpu-cpu", "cpu-cuda", "pinned-cuda", "cuda-cuda")
 _SHARED = "the graph that `graphmill share` holds under NAME"
-_MEMORY = "the most that inference holds between layers, such as 2G; the rest goes to disk"
+_MEMORY = "limit on resident memory, such as 2G; features and layers that do not fit stay on disk"
+_DIRECT = "read those features past the system's page cache (default: if they are too large for it)"
 
 
 def register(commands: Commands) -> None:
@@ -84,7 +85,11 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add("--mode", choices=MODES, default=MODES[0], help="where sampling and the model run; only cpu-cpu is built")
     add("--num-gpus", type=whole(0), default=0, metavar="N", help="only 0, the default, is built")
     add("--memory", type=size, metavar="SIZE", help=_MEMORY)
-    cache = "on a partition: each rank's cache of other ranks' features; 0 for none (default: a fifth of its own)"
+    add("--direct-io", action="store_const", const=True, help=_DIRECT)
+    cache = (
+        "the cache of hot rows, 0 for none: of features on disk (default: what reading ahead leaves), or on a "
+        "partition of other ranks' features (default: a fifth of a rank's own)"
+    )
     add("--cache", type=lambda text: 0 if text == "0" else size(text), metavar="SIZE", help=cache)
     add("--profile", action="store_true", help="record a trace for `graphmill profile` and Perfetto")
     add_rank_flags(parser)
@@ -111,6 +116,7 @@ def _add_predict_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--graph-name", metavar="NAME", help=f"in place of the run's store: {_SHARED}")
     add("--memory", type=size, metavar="SIZE", help=_MEMORY)
+    add("--direct-io", action="store_const", const=True, help=_DIRECT)
     add("--for-spreadsheet", action="store_true", help="put an apostrophe before text that looks like a formula")
     add("--force", action="store_true", help="replace FILE")
     add_rank_flags(parser)
@@ -153,6 +159,7 @@ def run_train(args: argparse.Namespace) -> Result:
         "rank_timeout",
         "cache",
         "memory",
+        "direct_io",
         "profile",
     ]
     given = {name: getattr(args, name) for name in names} | {"fanout": args.fanout and dict(args.fanout)}
@@ -204,6 +211,7 @@ def run_predict(args: argparse.Namespace) -> Result:
         "store",
         "graph_name",
         "memory",
+        "direct_io",
         "for_spreadsheet",
         "force",
         "procs",

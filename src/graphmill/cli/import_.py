@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _TABLES = ("edges", "nodes", "features", "triples")
 # The flags that only some inputs take.
 _FOR_EDGES = (
-    *("nodes", "features", "src", "dst", "id", "label", "node_time"),
+    *("nodes", "features", "src", "dst", "id", "label"),
     *("feature_columns", "label_separator", "feature_lists"),
     *("categorical", "edge_id", "edge_label", "edge_split", "edge_features", "bipartite"),
 )
@@ -29,7 +29,7 @@ _FOR_TABLES = ("time", "weight")
 _FOR_TEXT = ("header", "no_header", "delimiter", "encoding", "time_format")
 _TRIPLE_FILES = ("valid", "test", "entity_names", "relation_names", "types")
 _FOR_TRIPLES = (*_TRIPLE_FILES, "columns", "numbered", "type_prefix", "quoted")
-_NOT_FOR_TRIPLES = ("undirected", "unlabelled", "label_kind")
+_NOT_FOR_TRIPLES = ("feature_type", "undirected", "unlabelled", "label_kind")
 _OPPOSITES = {"undirected": "directed", "numbered": "named", "quoted": "unquoted"}
 
 
@@ -132,6 +132,11 @@ def add_store_flags(parser: argparse.ArgumentParser, default_memory: str) -> Non
     add("store", type=Path, metavar="STORE", help="the folder to write")
     add("--force", action="store_true", help="replace the store that is there")
     add("--memory", type=size, metavar="SIZE", help=f"limit on resident memory, such as 2G (default: {default_memory})")
+    add(
+        "--feature-type",
+        choices=("float32", "float16", "bfloat16", "int8"),
+        help="how the nodes' dense features are stored (default: float32)",
+    )
 
 
 def run(args: argparse.Namespace) -> Result:
@@ -149,7 +154,7 @@ def run(args: argparse.Namespace) -> Result:
             return _read_triples(args, files, options, workspace)
         return assemble_any(_read(args, options, workspace), options, workspace)
 
-    write_store(args.store, build, memory=args.memory, force=args.force)
+    write_store(args.store, build, memory=args.memory, force=args.force, feature_type=args.feature_type)
     return describe_new_store(args.store)
 
 
@@ -173,7 +178,8 @@ def _refuse_other_flags(args: argparse.Namespace, triples: bool) -> None:
         (_FOR_TEXT, edges or triples or missing or schema, "--edges, with a schema or with triples"),
         (("encoding_from",), edges or missing or schema, "--edges or with a schema"),
         (_FOR_EDGES, edges, "--edges"),
-        (_FOR_TABLES, edges or triples or missing, "--edges or with triples"),
+        (("node_time",), not (triples or schema), "--edges or with another tool's layout"),
+        (_FOR_TABLES, not schema, "--edges, with triples or with another tool's layout; a schema has keys for it"),
         (_FOR_TRIPLES, triples or missing, "--triples, or with a folder or data set of triples"),
         (_NOT_FOR_TRIPLES, not triples, "graphs that are not triples"),
         (("mirror", "sha256"), args.dataset is not None, "--dataset"),
@@ -225,13 +231,18 @@ def _read(args: argparse.Namespace, options: Options, workspace: "Workspace") ->
         from graphmill.ingest.tabular import read_tables
 
         return read_tables(args.edges, args.nodes, args.features, options, workspace)
+    from graphmill.ingest.layouts.named_columns import name_columns
+
     if args.layout:
         from graphmill.ingest.layouts import read_layout
 
-        return read_layout(args.layout, options, workspace)
-    from graphmill.ingest.datasets import read_dataset
+        parts = read_layout(args.layout, options, workspace)
+    else:
+        from graphmill.ingest.datasets import read_dataset
 
-    return read_dataset(args.dataset, args.mirror, args.sha256, options, workspace)
+        parts = read_dataset(args.dataset, args.mirror, args.sha256, options, workspace)
+    name_columns(parts, options)
+    return parts
 
 
 def fractions(text: str) -> tuple[float, float, float]:

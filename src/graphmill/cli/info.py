@@ -48,7 +48,7 @@ def _format_run(summary: dict[str, Any]) -> str:
         what = f"{settings['model']} run, {model['entities']:,} entities, {model['relations']:,} relations"
         flags, format_results = kge_settings.as_flags(settings), kge.format_results
     else:
-        what = f"{model['kind']} run, {len(model['classes']):,} classes"
+        what = gnn.describe_model(summary)
         flags, format_results = gnn_settings.as_flags(settings), gnn.format_results
     lines = [
         f"{summary['path']}: {summary['status']} {what}",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from graphmill.gnn.graph_source import Limit
 from graphmill.gnn.ids import IdIndex, ids_of, read_row_ids
-from graphmill.gnn.layerwise import infer_in_chunks
+from graphmill.gnn.layerwise import infer_in_chunks, room_for_layers
 from graphmill.gnn.settings import MAX_TOP_K, make_settings
 from graphmill.gnn.targets import Target, sigmoid
 from graphmill.gnn.tasks.catalogue import Lists, sweep
@@ -23,15 +24,17 @@ from graphmill.gnn.tasks.link_metrics import Ranker
 from graphmill.gnn.tasks.link_split import Links
 from graphmill.gnn.tasks.links import link_bias, link_ranker
 from graphmill.gnn.tasks.network import Network
-from graphmill.gnn.tasks.nodes import embed_nodes, node_logits
+from graphmill.gnn.tasks.nodes import embed_nodes, node_logits, node_messages
 from graphmill.gnn.trained import open_for_prediction, other_schema, read_gnn_record, restore_model
 from graphmill.ingest.edges import EDGE_ID, ROW
 from graphmill.ingest.encoding import Encodings
 from graphmill.kernels.cpu.jit import Array
 from graphmill.partition import Outline
+from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder
 from graphmill.store.columns import names_to_arrow
 from graphmill.support.errors import InputError, suggest
+from graphmill.support.memory import as_bytes
 
 log = logging.getLogger("graphmill")
 
@@ -44,15 +47,24 @@ class Predictor:
     type, or the sources of the edges.
     """
 
-    def __init__(self, run: str | Path, store: str | Path | None = None, *, graph_name: str | None = None) -> None:
+    def __init__(
+        self,
+        run: str | Path,
+        store: str | Path | None = None,
+        *,
+        graph_name: str | None = None,
+        memory: int | str | None = None,
+        direct_io: bool | None = None,
+    ) -> None:
         self.folder = folder = RunFolder(Path(run))
         self.record = record = read_gnn_record(folder)
         self.task, self.settings = record.task, make_settings(record.settings)
-        self.graph = graph = open_for_prediction(folder, record, Path(store) if store else None, graph_name)
+        self.memory = as_bytes(memory)  # of the whole process, with what does not fit in `scratch`
+        place = partial(Limit(self.memory, None, direct_io).apply, ranks=Ranks())
+        self.graph = graph = open_for_prediction(folder, record, Path(store) if store else None, graph_name, place)
         if isinstance(graph, Outline):
             raise InputError(f"{graph.name}: is a partition, and this needs the whole graph. Give its store.")
         self.model = model = restore_model(record, folder.read_model())
-        self.memory: int | None = None  # for inference, with the rest in `scratch`
         self.scratch: Path | None = None
         self._lock, self._indexes = threading.RLock(), dict[str, IdIndex]()
         self._computed: tuple[dict[str, Array], Array | None] | None = None
@@ -190,9 +202,11 @@ class Predictor:
         assert isinstance(self.model, Network)
         return self.model
 
-    @property
+    @cached_property
     def _messages(self) -> Any:
-        return self.graph if self.task == "node" else self.examples.graph if self.task == "edge" else self.links.graph
+        if self.task == "node":
+            return node_messages(self.graph, self.settings)
+        return self.examples.graph if self.task == "edge" else self.links.graph
 
     def _link_table(self, sources: Array, ranks: Array, targets: Array, logits: Array) -> pa.Table:
         ids, best = self.ids(self.node_type, sources), self.ids(self.target_type, targets)
@@ -207,15 +221,16 @@ class Predictor:
 
     def _compute(self) -> tuple[dict[str, Array], Array | None]:
         model, kind = self.model, self.node_type
+        room = room_for_layers(self.graph, self.memory, results=4 * self.settings.hidden * self.graph.num_nodes)
         if not isinstance(model, Network):
-            chunks = infer_in_chunks(model, self.graph, memory=self.memory, scratch=self.scratch, embeddings=True)
+            chunks = infer_in_chunks(model, self.graph, memory=room, scratch=self.scratch, embeddings=True)
             logits, hidden = zip(
                 *((np.array(chunk.logits), np.array(chunk.embeddings)) for chunk in chunks), strict=True
             )
             return {kind: np.concatenate(hidden)}, np.concatenate(logits)
-        embeddings = model.embed_all(self._messages, self.memory, self.scratch)
+        embeddings = model.embed_all(self._messages, room, self.scratch)
         if self.task == "node" and self.settings.temporal:
-            embeddings[kind] = embed_nodes(model, self.graph, np.arange(len(embeddings[kind])), None, None)
+            embeddings[kind] = embed_nodes(model, self._messages, np.arange(len(embeddings[kind])), None, None)
         if not all(torch.from_numpy(rows).isfinite().all() for rows in embeddings.values()):
             raise InputError(f"{self.graph.name}: an embedding is not a finite number. Check the size of its features.")
         return embeddings, node_logits(model, embeddings[kind]) if self.task == "node" else None

@@ -137,10 +137,10 @@ PRESETS: dict[str, dict[str, Any]] = {
 # A bag of words can spare some of its many entries. A few dense columns cannot, so they get none.
 SPARSE_INPUT_DROPOUT = {"large": 0.0, "small": 0.3, "few-labels": 0.8}
 
-# They take the place of a preset, or add to one. docs/links.md and docs/typed-graphs.md say when.
+# They take the place of a preset, or add to one. docs/links.md and docs/training.md say when.
 _PAIRS = {"fanout": [10, 10], "hidden": 64, "batch_size": 512, "lr": 3e-3, "weight_decay": 0.0, "epochs": 100}
 TASK_DEFAULTS: dict[str, dict[str, Any]] = {
-    "featureless": {},
+    "featureless": {"fanout": [-1, -1, -1], "embedding_lr": 0.3},  # With few labels, they have to travel far.
     "edge": _PAIRS | {"dropout": 0.2, "split_fractions": (0.8, 0.1, 0.1), "embedding_dim": 16, "embedding_lr": 0.02},
     "link": _PAIRS | {"dropout": 0.5},
     "recommend": {"learn_rows": "all", "dropout": 0.2},
@@ -260,6 +260,11 @@ def _check_together(settings: Settings) -> None:
             raise InputError(f"{flag}: applies only with --{other} {' or '.join(allowed)}. Leave it out.")
     if settings.model == "node2vec" and settings.task not in LINK_TASKS:
         raise InputError("--model node2vec: learns from the edges alone. Give --task embed or --task link.")
+    if settings.temporal == "recent" and (random := changed(settings, ("replace", "weighted", "sampler"))):
+        flag = as_flags({random[0]: getattr(settings, random[0])})
+        raise InputError(f"{flag}: --temporal recent draws nothing at random. Give --temporal uniform.")
+    if settings.sampler == "labor" and settings.replace:
+        raise InputError("--replace: LABOR draws without replacement. Leave it out, or give --sampler uniform.")
     if settings.model in ATTENTION_MODELS and settings.hidden % settings.heads:
         raise InputError(f"--hidden {settings.hidden}: is shared by {settings.heads} --heads. Give a multiple of that.")
     if any(len(counts) != len(settings.fanout) for counts in settings.type_fanout.values()):

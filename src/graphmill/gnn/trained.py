@@ -1,6 +1,7 @@
 """The model that a run kept, and the graph that it predicts on: its own, or another of the same schema."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,8 @@ from graphmill.gnn.graph_source import open_graph
 from graphmill.gnn.models import Stack
 from graphmill.gnn.settings import make_settings
 from graphmill.gnn.targets import Target
-from graphmill.gnn.tasks.network import BLUEPRINT, Blueprint, Network
-from graphmill.ingest.encoding import Encoding, Encodings, store_encodings
+from graphmill.gnn.tasks.network import BLUEPRINT, Blueprint, Network, NodeKind
+from graphmill.ingest.encoding import Encoding, Encodings, dense_piece, store_encodings
 from graphmill.partition import Outline
 from graphmill.runtime.gradient_steps import load_weights
 from graphmill.runtime.run_folder import Record, RunFolder
@@ -50,24 +51,32 @@ def restore_model(record: Record, weights: Arrays) -> Stack | Network:
     return model.eval()
 
 
-def open_for_prediction(folder: RunFolder, record: Record, store: Path | None, graph_name: str | None) -> Graph:
+def open_for_prediction(
+    folder: RunFolder,
+    record: Record,
+    store: Path | None,
+    graph_name: str | None,
+    place: Callable[[Graph], Graph] | None = None,
+) -> Graph:
     """Unless another is named, the very graph that the run was trained on. Another's features are encoded as those."""
     if store is None and graph_name is None:
         store = folder.open_store(record.store).path
     graph = open_graph(store, graph_name)
+    graph = place(graph) if place else graph
     return graph if graph.digest == record.store.digest else _as_trained(record, graph, folder)
 
 
 def _as_trained(record: Record, graph: Graph, folder: RunFolder) -> Graph:
     blueprint, ours, theirs = blueprint_of(record), Encodings.of(record.model), store_encodings(graph.path)
     if blueprint:
-        widths = {name: kind.features for name, kind in blueprint.nodes.items()}
+        kinds = blueprint.nodes
     else:  # A graph of one type may call it what it likes.
-        widths = {next(iter(graph.node_sets)): record.model["features"]}
-        ours.nodes = dict(zip(widths, ours.nodes.values(), strict=False))
-    if widths.keys() != graph.node_sets.keys():
+        only = NodeKind(record.model["features"], record.settings["scaling"], 0, record.model.get("sparse", False))
+        kinds = {next(iter(graph.node_sets)): only}
+        ours.nodes = dict(zip(kinds, ours.nodes.values(), strict=False))
+    if kinds.keys() != graph.node_sets.keys():
         raise other_schema(
-            folder, graph, f"has the node types {', '.join(graph.node_sets)}", ", ".join(widths) if blueprint else "one"
+            folder, graph, f"has the node types {', '.join(graph.node_sets)}", ", ".join(kinds) if blueprint else "one"
         )
     log.info(
         f"{graph.name}: is not the store that {folder.path} was trained on, and is taken as one of the same schema"
@@ -79,10 +88,14 @@ def _as_trained(record: Record, graph: Graph, folder: RunFolder) -> Graph:
             )
         return graph
     node_sets, edge_sets = dict(graph.node_sets), dict(graph.edge_sets)
-    for name, width in widths.items():
-        if width:
+    for name, kind in kinds.items():
+        if kind.features:
             encodings = ours.nodes.get(name), theirs.nodes.get(name)
-            node_sets[name] = _with_features(node_sets[name], width, *encodings, f"{graph.name}, {name!r}")
+            nodes = _with_features(node_sets[name], kind.features, *encodings, f"{graph.name}, {name!r}")
+            # A model that centres its columns can do so only in a dense table.
+            if kind.scaling == "standard" and not kind.sparse and isinstance(nodes.columns[FEATURES], SparseMatrix):
+                nodes.columns[FEATURES] = dense_piece(nodes.columns[FEATURES], 0, nodes.count)
+            node_sets[name] = nodes
     if blueprint and blueprint.head != "node":
         if (name := blueprint.subject) not in edge_sets:
             raise other_schema(folder, graph, f"has the edge types {', '.join(edge_sets)}", name)

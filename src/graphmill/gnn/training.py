@@ -10,12 +10,21 @@ from typing import Any
 import msgspec
 
 from graphmill.gnn.defaults import choose_settings
-from graphmill.gnn.graph_source import check_feature_count, check_same_graph, describe_data, hold, open_graph, size_of
+from graphmill.gnn.graph_source import (
+    Limit,
+    check_feature_count,
+    check_same_graph,
+    describe_data,
+    hold,
+    open_graph,
+    size_of,
+)
 from graphmill.gnn.models import Stack
 from graphmill.gnn.node_task import NodeTask, Resources, read_target
 from graphmill.gnn.rank_tasks import node_task_type
 from graphmill.gnn.settings import (
     MAY_CHANGE_ON_RESUME,
+    MEAN_MODELS,
     Settings,
     as_flags,
     given_values,
@@ -36,9 +45,9 @@ from graphmill.runtime.loop import Loop, Outcome, Schedule
 from graphmill.runtime.ranks import TIMEOUT, Ranks, run_job
 from graphmill.runtime.ranks.traces import recording
 from graphmill.runtime.run_folder import PROFILE, Record, RunFolder
-from graphmill.store import Graph
+from graphmill.store import Graph, SparseMatrix
 from graphmill.support.errors import InputError
-from graphmill.support.memory import machine_memory, parse_size
+from graphmill.support.memory import as_bytes, machine_memory, resident_memory
 
 HELD_OUT = ("valid", "test")
 
@@ -74,6 +83,7 @@ def train(
     rank_timeout: float = TIMEOUT,
     memory: int | str | None = None,
     cache: int | str | None = None,
+    direct_io: bool | None = None,
     profile: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
@@ -85,8 +95,7 @@ def train(
     """
     if isinstance(store, Graph):
         open_graph(store, graph_name)  # It says what to give instead.
-    memory, cache = (_bytes(size) for size in (memory, cache))
-    if cache is not None and cache < 0:
+    if isinstance(cache, int) and cache < 0:
         raise InputError(f"a cache of {cache} bytes cannot be used. Give a size, or 0 for none.")
     request = _Request(
         store=None if store is None else str(store),
@@ -99,13 +108,11 @@ def train(
         resume=bool(resume),
         force=bool(force),
         profile=bool(profile),
-        resources=Resources(num_workers, memory, cache),
+        resources=Resources(
+            num_workers, as_bytes(memory), as_bytes(cache), None if direct_io is None else bool(direct_io)
+        ),
     )
     return run_job(_train, request, procs=procs, timeout=rank_timeout)
-
-
-def _bytes(size: int | str | None) -> int | None:
-    return None if size is None else parse_size(size) if isinstance(size, str) and size != "0" else int(size)
 
 
 def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
@@ -117,10 +124,13 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
         raise InputError(f"{folder.path}: is a run of `graphmill kge train`. Use `graphmill kge` on it.")
     graph = open_graph(request.store, request.graph_name, request.dataset)
     ranks.agree({"their data": describe_data(graph)})
-    resumed = None
+    limit = Limit(request.resources.memory, request.resources.cache, request.resources.direct_io)
+    resumed, peak_before = None, resident_memory().peak
     if earlier:
         check_same_graph(folder, earlier, graph)
         resumed = _resumed_settings(folder, earlier, request.preset, request.given)
+    if (resumed.model if resumed else request.given.get("model")) not in MEAN_MODELS:  # They keep as much in means.
+        graph = limit.apply(graph, ranks)
     given = {"task": usual_task(graph, request.given)} | request.given
     blueprint = blueprint_of(earlier) if earlier else None
     task: NodeTask | NetworkTask
@@ -151,6 +161,7 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
         if chosen.evaluate:
             results |= _final_metrics(task, folder)
         run.finish(record, results | (task.report() if isinstance(task, NetworkTask) else {}))
+    limit.warn_if_passed(peak_before)
     return {"run": str(folder.path), **record.results, "settings": record.settings}
 
 
@@ -171,7 +182,8 @@ def _node_task(
     check_edge_columns(graph, chosen)
     if resources.memory and chosen.evaluate:
         task.inference.check_memory(resources.memory)  # Too small a budget is refused now, not after the training.
-    return task, target.describe() | {"features": holdings.features.shape[1]}
+    sparse = {"sparse": True} if isinstance(holdings.features, SparseMatrix) else {}
+    return task, target.describe() | {"features": holdings.features.shape[1]} | sparse
 
 
 def _network_task(
@@ -252,9 +264,11 @@ def _final_metrics(task: NodeTask | NetworkTask, folder: RunFolder) -> dict[str,
     started = time.perf_counter()
     scratch = folder.path if folder.path.is_dir() else Path(tempfile.gettempdir())  # The run may be on rank 0's disk.
     if isinstance(task, NodeTask):
-        scores = task.score_exactly(HELD_OUT, task.resources.memory or _training_footprint(task, scratch), scratch)
+        scores = task.score_exactly(HELD_OUT, task.room_for_layers() or _training_footprint(task, scratch), scratch)
     else:
-        scores = task.score(HELD_OUT[:1] if task.settings.task == "embed" else HELD_OUT, task.resources.memory, scratch)
+        scores = task.score(
+            HELD_OUT[:1] if task.settings.task == "embed" else HELD_OUT, task.room_for_layers(), scratch
+        )
     metrics = {f"{split}_{name}": value for split in scores for name, value in scores[split].items()}
     return metrics | {"eval_seconds": time.perf_counter() - started}
 

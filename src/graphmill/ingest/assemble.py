@@ -23,6 +23,7 @@ from graphmill.store import (
     TIME,
     Categories,
     Column,
+    EdgeList,
     EdgeSet,
     Graph,
     Names,
@@ -46,6 +47,7 @@ class Parts:
     mirrored: bool = False  # The layout lists each edge once, and its own loader adds the reverses.
     encoding: Encoding | None = None  # of the features, if they were a table's columns
     examples: EdgeExamples | None = None
+    held_out: dict[str, EdgeList] = field(default_factory=dict)  # links that the layout keeps for valid and test
 
 
 def assemble(parts: Parts, options: Options, workspace: Workspace) -> Graph:
@@ -54,6 +56,7 @@ def assemble(parts: Parts, options: Options, workspace: Workspace) -> Graph:
     edges = build_edges(parts.edges, nodes.count, EdgeRules.of(options, parts.mirrored), workspace)
     if parts.relations is not None and isinstance(codes := edges.columns.get(RELATION), np.ndarray):
         edges.columns[RELATION] = Categories(codes, parts.relations)
+    edges.held_out.update(parts.held_out)
     encodings = Encodings({NODE: parts.encoding} if parts.encoding else {})
     if parts.examples:
         encodings.edges = parts.examples.attach(EDGE, edges, workspace)

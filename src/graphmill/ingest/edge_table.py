@@ -24,6 +24,8 @@ from graphmill.ingest.workspace import Array, Workspace, log
 from graphmill.store import TIME, WEIGHT, Names, Text
 from graphmill.support.errors import InputError
 
+_ROW_IDS = ("id", "edgeid", "transactionid", "txnid", "txid", "eventid")
+
 
 def open_edges(path: Path, options: Options, workspace: Workspace) -> Table:
     table = open_table(path, "edges", options, workspace)
@@ -36,7 +38,14 @@ class EdgeTable:
     """Columns are chosen at once, so that a wrong name is reported before any file is read through."""
 
     def __init__(
-        self, table: Table, time: int | None, options: Options, workspace: Workspace, fixed: Encoding | None = None
+        self,
+        table: Table,
+        time: int | None,
+        options: Options,
+        workspace: Workspace,
+        fixed: Encoding | None = None,
+        *,
+        two_sided: bool = False,
     ) -> None:
         self.table, self._options, self._workspace = table, options, workspace
         self.examples: EdgeExamples | None = None
@@ -48,22 +57,23 @@ class EdgeTable:
             raise InputError(f"--edge-split {options.edge_split}: names no column. Give that to `gnn train` instead.")
         described = bool(self._labels or options.edge_features or fixed)
         self._split = table.choose(options.edge_split, "--edge-split", SPLIT_NAMES if described else ())
-        self._id = table.choose(options.edge_id, "--edge-id", ("id", "edgeid", "transactionid") if described else ())
+        self._id = table.choose(options.edge_id, "--edge-id", _ROW_IDS if described else ())
         taken = {time, self._weight, self._split, self._id, *self._labels}
-        self.src, self.dst = self._choose_ends(taken, described)
+        self.src, self.dst = self._choose_ends(taken, described, two_sided)
         self._features = self._choose_features(taken, fixed) if described and table.sample else FeatureColumns()
         self._has_examples = described or self._split is not None or self._id is not None
         if self._has_examples and options.duplicates == "merge":
             raise InputError(f"{table.path}: its rows are examples, which --duplicates merge would mix. Leave it out.")
 
-    def _choose_ends(self, taken: set[int | None], described: bool) -> tuple[int, int]:
+    def _choose_ends(self, taken: set[int | None], described: bool, two_sided: bool) -> tuple[int, int]:
         table, options = self.table, self._options
         dst = table.choose(options.dst, "--dst", ())
         src = table.choose(options.src, "--src", SOURCE_NAMES, [dst, *taken])
         dst = table.choose(options.dst, "--dst", TARGET_NAMES, [src, *taken])
         others = [column for column in range(len(table.names)) if column not in (src, dst, *taken)]
         if len(others) > [src, dst].count(None):
-            others.sort(key=table.is_row_counter)
+            events = described or two_sided  # Among nodes of one type, `id,parent` is an edge as well.
+            others.sort(key=lambda column: table.is_row_counter(column) or (events and self._names_rows(column)))
         if len(others) < [src, dst].count(None) or (src is not None and src == dst):
             raise InputError(
                 f"{table.path}: an edge needs two columns, a source and a target, and the columns are {table.names}. "
@@ -76,6 +86,13 @@ class EdgeTable:
             rest = ". Other columns are left out, unless --time or --weight names them" if left_out else ""
             log.info(f"{table.path}: edges go from {table.describe(src)} to {table.describe(dst)}{rest}")
         return src, dst
+
+    def _names_rows(self, column: int) -> bool:
+        """Whether it is the id of each row, and so no end of it."""
+        table, sample = self.table, self.table.sample
+        if sample is None or plain(table.names[column]) not in _ROW_IDS:
+            return False
+        return len(values.texts(sample, column).unique()) == len(sample)
 
     def _choose_features(self, taken: set[int | None], fixed: Encoding | None) -> FeatureColumns:
         table, options = self.table, self._options

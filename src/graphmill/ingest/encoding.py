@@ -103,7 +103,7 @@ class Encoding(Struct):
                     "on. Import it again with that column, and with --encoding-from RUN."
                 )
         step = max(1, _PIECE_FLOATS // max(self.width, theirs.width))
-        pieces = (self._translated(_dense(table, start, step), found) for start in range(0, len(table), step))
+        pieces = (self._translated(dense_piece(table, start, step), found) for start in range(0, len(table), step))
         return _sparse(pieces, self.width) if isinstance(table, SparseMatrix) else np.concatenate(list(pieces))
 
     def _translated(self, rows: NDArray[Any], found: dict[str, tuple[int, Field]]) -> NDArray[np.float32]:
@@ -196,7 +196,7 @@ def _encode_cell(field: Field, value: Any, out: NDArray[np.float32], where: str)
         raise InputError(f"{where}, feature {field.name!r}: {str(value)[:80]!r} is not {wanted}. Correct it.")
 
 
-def _dense(table: NDArray[Any] | SparseMatrix, start: int, count: int) -> NDArray[Any]:
+def dense_piece(table: NDArray[Any] | SparseMatrix, start: int, count: int) -> NDArray[Any]:
     if not isinstance(table, SparseMatrix):
         return table[start : start + count]
     part = replace(table, offsets=table.offsets[start : start + count + 1])

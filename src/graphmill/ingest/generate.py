@@ -1,7 +1,7 @@
 """A synthetic graph with the size and degree skew of a well-known one, and labels that can be learned."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -35,8 +35,8 @@ _STRAYS = 0.04  # The share of nodes whose class is not their arc's: only their 
 _SIGNAL = 0.22  # The spread of the classes' mean features, against noise of 1.
 
 
-def generate(like: str, scale: float, seed: int, workspace: Workspace) -> Graph:
-    shape = SHAPES[like]
+def generate(like: str, scale: float, seed: int, workspace: Workspace, *, width: int | None = None) -> Graph:
+    shape = replace(SHAPES[like], width=width or SHAPES[like].width)
     count = round(shape.nodes * scale)
     random = np.random.default_rng(seed)
     names = random.permutation(count).astype(np.int32)  # of the ring's positions, so that numbers reveal nothing

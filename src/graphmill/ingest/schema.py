@@ -62,6 +62,7 @@ class _Edges(_Table, kw_only=True):
     self_loops: Literal["keep", "drop"] | None = None
 
 
+_COLUMN_KEYS = ("label", "split", "time", "categorical")
 _OF_EDGES = {"id": "edge_id", "label": "edge_label", "split": "edge_split", "feature_columns": "edge_features"}
 
 
@@ -80,7 +81,8 @@ def read_schema(path: Path, document: dict[str, Any], options: Options, workspac
             chosen = replace(chosen, src=src, dst=dst)
         time = table.require(entry.time, "time") if entry.time else None
         encoding = fixed.edges.get(edge_type_name(entry.source, entry.relation, entry.target))
-        tables.append((entry, chosen, EdgeTable(table, time, chosen, workspace, encoding)))
+        edges_table = EdgeTable(table, time, chosen, workspace, encoding, two_sided=entry.source != entry.target)
+        tables.append((entry, chosen, edges_table))
     for name, listed in nodes.items():
         chosen = replace(_options(listed, options, path), expected=_id_names(name))
         listing = open_table(root / listed.file, "nodes", chosen, workspace) if listed.file else None
@@ -107,7 +109,7 @@ def read_two_sided(path: Path, sides: tuple[str, ...], options: Options, workspa
         )
     fixed = next(iter(earlier_encodings(options).edges.values()), None)
     time = table.require(options.time, "--time") if options.time else None
-    edges = EdgeTable(table, time, options, workspace, fixed)
+    edges = EdgeTable(table, time, options, workspace, fixed, two_sided=True)
     source, target = sides or _sides(table, edges.src, edges.dst)
     check_types("--bipartite", (source, target), [(source, _PLAIN_RELATION, target)])
     log.info(f"{path}: the two types of node are {source!r} and {target!r}")
@@ -148,10 +150,15 @@ def _parse(path: Path, document: dict[str, Any]) -> tuple[dict[str, _Nodes], lis
             f"{path}: 'nodes' maps each type to its table, and 'edges' lists the tables of edges. Correct it."
         )
     nodes = {name: _entry(f"{path}, nodes.{name}", entry or {}, _Nodes) for name, entry in listed.items()}
+    for name, entry in nodes.items():
+        columns = [key for key in _COLUMN_KEYS if getattr(entry, key) and getattr(entry, key) not in (RANDOM, BY_TIME)]
+        if columns and not entry.file:
+            raise InputError(f"{path}, nodes.{name}: {columns[0]!r} names a column, and there is no 'file'. Add it.")
     only = dict.fromkeys(("source", "target"), next(iter(nodes))) if len(nodes) == 1 else {}
     edges = []
     for number, entry in enumerate(related, 1):
         where = f"{path}, entry {number} of edges"
+        entry = {"file": entry} if isinstance(entry, str) else entry
         alone = isinstance(entry, dict) and entry.keys().isdisjoint(only)
         edges.append(_entry(where, only | entry if alone else entry, _Edges))
         if not edges[-1].file:

@@ -39,6 +39,11 @@ class TableNodes:
 
     def read(self, time: int | None, fixed: Encoding | None, *, typed: bool = False) -> None:
         table, features, options = self.table, self._features, self._options
+        if features and options.categorical:
+            raise InputError(
+                f"{features.path}: holds the features, so --categorical {options.categorical} would add none. "
+                "Put them all in the table of nodes, or leave it out."
+            )
         if table is None:
             _refuse_node_flags(options)
             return

@@ -15,7 +15,7 @@ from graphmill.ingest.encoding import Encodings
 from graphmill.ingest.options import Options
 from graphmill.ingest.spool import EdgeBatch
 from graphmill.ingest.workspace import Workspace, log
-from graphmill.store import TIME, WEIGHT, EdgeSet, Graph, NodeSet
+from graphmill.store import TIME, WEIGHT, EdgeList, EdgeSet, Graph, NodeSet
 from graphmill.store.edge_types import edge_type_name, reverse_name
 from graphmill.support.errors import InputError
 
@@ -31,6 +31,7 @@ class Relation:
     options: Options
     reverse: bool | None = None  # None: between two node types, unless some relation goes the other way
     examples: EdgeExamples | None = None
+    held_out: dict[str, EdgeList] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -80,6 +81,7 @@ def assemble_any(parts: Parts | TypedParts, options: Options, workspace: Workspa
         rules = EdgeRules.of(own if source == target else replace(own, undirected=None))
         with about(relation.name, workspace):
             edges = edge_sets[relation.name] = _build(relation.edges, source, target, node_sets, rules, workspace)
+            edges.held_out.update(relation.held_out)
             if relation.examples:
                 encodings.edges |= relation.examples.attach(relation.name, edges, workspace)
         unasked = source != target and (target, source) not in directions and own.undirected is not False

@@ -18,6 +18,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from graphmill.store import Graph, StoreWriter
 from graphmill.store.arrays import release_pages
+from graphmill.store.packed import Element
 from graphmill.support.memory import format_size, machine_memory
 
 Array: TypeAlias = NDArray[Any]
@@ -107,11 +108,18 @@ class GrowingArray:
         return self._pieces[1] if len(self._pieces) == 2 else np.concatenate(self._pieces)
 
 
-def write_store(path: Path, build: Callable[[Workspace], Graph], *, memory: int | None, force: bool) -> None:
+def write_store(
+    path: Path,
+    build: Callable[[Workspace], Graph],
+    *,
+    memory: int | None,
+    force: bool,
+    feature_type: Element | None = None,
+) -> None:
     """Make the graph that `build` returns the store at `path`, whole or not at all."""
     with StoreWriter.create(path, force=force) as writer:
         workspace = Workspace(writer, memory)
-        writer.commit(build(workspace), workspace.report)
+        writer.commit(writer.with_features_as(build(workspace), feature_type), workspace.report)
     peak = _status_bytes("VmHWM")
     if memory and peak and peak > memory:
         log.warning(

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from graphmill.gnn.building import sampling_stage
+from graphmill.gnn.layerwise import room_for_layers
 from graphmill.gnn.node_task import Resources, as_validation
 from graphmill.gnn.targets import Metrics, Target
 from graphmill.gnn.tasks.network import Network, items_of
@@ -52,6 +53,10 @@ class NetworkTask(ABC):
         self, splits: Sequence[str], memory: int | None = None, scratch: Path | None = None
     ) -> dict[str, Metrics]: ...
 
+    def room_for_layers(self) -> int | None:
+        embeddings = 4 * self.settings.hidden * self.graph.num_nodes
+        return room_for_layers(self.graph, self.resources.memory, self.ranks.local_size, embeddings)
+
     def report(self) -> dict[str, Any]:
         """Further results, once training has ended."""
         return {}
@@ -90,7 +95,7 @@ class NetworkTask(ABC):
     def validate(self) -> Validation | None:
         if not self.settings.evaluate:
             return None
-        metrics = self.score(["valid"], self.resources.memory)["valid"]
+        metrics = self.score(["valid"], self.room_for_layers())["valid"]
         figures = np.array([value or 0.0 for value in metrics.values()])
         self.ranks.broadcast(figures)  # Ranks on different processors round differently, and must stop together.
         agreed = zip(metrics.items(), figures.tolist(), strict=True)

@@ -8,12 +8,13 @@ import numpy as np
 
 from graphmill.ingest.edges import EDGE_SPLIT
 from graphmill.ingest.splits import SPLITS, split_cuts
+from graphmill.ingest.typed import MAX_TYPES
 from graphmill.kernels.cpu.adjacency import build_adjacency
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.sampling.block import damaged, in_range
-from graphmill.store import TIME, WEIGHT, EdgeSet, Graph
-from graphmill.store.edge_types import REVERSE, find_edge_type, relation_of, reverse_name, reverse_type
+from graphmill.store import RELATION, TIME, WEIGHT, Categories, EdgeList, EdgeSet, Graph
+from graphmill.store.edge_types import REVERSE, edge_type_name, find_edge_type, relation_of, reverse_name, reverse_type
 from graphmill.support.errors import InputError
 
 TRAIN, VALID, TEST = range(len(SPLITS))
@@ -38,6 +39,12 @@ class EdgePairs:
         columns = {key: np.asarray(edges.columns[key]) for key in (TIME, WEIGHT) if key in edges.columns}
         return cls(edges.sources, np.repeat(np.arange(len(degrees), dtype=edges.sources.dtype), degrees), columns)
 
+    @classmethod
+    def listed(cls, edges: EdgeList) -> EdgePairs:
+        return cls(
+            edges.sources, edges.targets, {TIME: np.asarray(edges.columns[TIME])} if TIME in edges.columns else {}
+        )
+
     def __len__(self) -> int:
         return len(self.sources)
 
@@ -51,16 +58,19 @@ class EdgePairs:
     def turned(self) -> EdgePairs:
         return EdgePairs(self.targets, self.sources, self.columns)
 
+    def keys(self, either_way: bool = False, rows: slice = slice(None)) -> Array:
+        """Each pair as one int64, which with `either_way` is that of its reverse too."""
+        first, second = self.sources[rows].astype(np.int64), self.targets[rows].astype(np.int64)
+        if either_way:
+            first, second = np.minimum(first, second), np.maximum(first, second)
+        return np.asarray(first << 32 | second)
+
     def hashes(self, seed: int, *, either_way: bool) -> Array:
-        """uint32 for each pair, the same for its repeats, and with `either_way` for its reverse."""
+        """uint32 for each of `keys`."""
         out = np.empty(len(self), np.uint32)
         for start in range(0, len(self), _PIECE_EDGES):
-            first, second = (
-                ends[start : start + _PIECE_EDGES].astype(np.uint64) for ends in (self.sources, self.targets)
-            )
-            if either_way:
-                first, second = np.minimum(first, second), np.maximum(first, second)
-            out[start : start + _PIECE_EDGES] = scramble(first << np.uint64(32) ^ second, seed)
+            rows = slice(start, start + _PIECE_EDGES)
+            out[rows] = scramble(self.keys(either_way, rows), seed)
         return out
 
 
@@ -145,6 +155,24 @@ def message_graph(graph: Graph, name: str, kept: EdgePairs, *, apart: bool, befo
         own = {name: edge_set(graph, [kept], source, target)}
         own[reverse_name(name, source, target)] = edge_set(graph, [kept.turned()], target, source)
     return Graph(graph.node_sets, dict(sorted((others | own).items())), graph.path)
+
+
+def by_relation(graph: Graph) -> Graph:
+    """Where one set of edges has a column of relations: an edge type for each of them. Otherwise `graph` itself."""
+    (name, edges), *others = graph.edge_sets.items()
+    relations = edges.columns.get(RELATION)
+    if others or not isinstance(relations, Categories):
+        return graph
+    if len(relations.names) > MAX_TYPES:
+        count = f"{len(relations.names):,} relations, and rgcn takes {MAX_TYPES:,}"
+        raise InputError(f"{graph.name}: has {count}. Use --model sage, or `graphmill kge train`.")
+    pairs, ends, sets = EdgePairs.of(graph, name), (edges.source_type, edges.target_type), {}
+    rows = np.split(np.argsort(relations.codes, kind="stable"), np.cumsum(np.bincount(relations.codes))[:-1])
+    spelled = [str(one) for one in relations.names.tolist()]
+    short = [relation_of(one) for one in spelled]  # GraphBolt's are whole names of edge types.
+    for relation, own in zip(short if len(set(short)) == len(short) else spelled, rows, strict=False):
+        sets[edge_type_name(ends[0], relation, ends[1])] = edge_set(graph, [pairs.take(own)], *ends, edges.undirected)
+    return Graph(graph.node_sets, dict(sorted(sets.items())), graph.path)
 
 
 def edge_set(graph: Graph, pieces: list[EdgePairs], source: str, target: str, undirected: bool = False) -> EdgeSet:

@@ -77,7 +77,7 @@ class Examples:
         with evaluating(network):
             if embeddings is None:
                 seeds = self.batches(edges, settings, settings.test_batch_size or settings.batch_size, shuffle=False)
-                for batch in network.sampled(seeds, self.graph, exclude=False).epoch(0):
+                for batch in network.sampled(seeds, self.graph).epoch(0):
                     out[items_of(batch)] = self.batch_logits(network, batch, edges[items_of(batch)]).numpy()
                 return out
             source, target = (embeddings[kind] for kind in network.blueprint.edges[self.name])

@@ -135,8 +135,7 @@ def baselines(links: Links) -> dict[str, Ranker]:
 
 
 def _keys(pairs: EdgePairs | None) -> Array:
-    """Each different pair as one number, widened first."""
-    return np.empty(0, np.int64) if pairs is None else np.unique(pairs.sources.astype(np.int64) << 32 | pairs.targets)
+    return np.empty(0, np.int64) if pairs is None else np.unique(pairs.keys())
 
 
 def _some(numbers: Array, most: int, seed: int) -> Array:

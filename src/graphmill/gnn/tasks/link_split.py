@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -22,7 +23,9 @@ from graphmill.gnn.tasks.edge_lists import (
 from graphmill.ingest.splits import SPLITS
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.remote.holdings import reorder
-from graphmill.store import EdgeSet, Graph
+from graphmill.store import TIME, EdgeSet, Graph
+
+log = logging.getLogger("graphmill")
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class Links:
         one_type = edges.source_type == edges.target_type
         if settings.split == "given" and edges.held_out:
             train = pairs
-            held_out = {key: EdgePairs(held.sources, held.targets, {}) for key, held in edges.held_out.items()}
+            held_out = {key: EdgePairs.listed(held) for key, held in edges.held_out.items()}
         else:
             if settings.split == "given":
                 codes = given_split(graph, name)
@@ -57,6 +60,8 @@ class Links:
                 codes = split_in_order(pairs.hashes(settings.seed, either_way=one_type), settings.split_fractions)
             train, *later = (pairs.take(np.flatnonzero(codes == code)) for code in range(len(SPLITS)))
             held_out = dict(zip(SPLITS[1:], later, strict=True))
+        if settings.split == "given":
+            train = _without_giveaways(train, list(held_out.values()), either_way=one_type)
         messages = message_graph(graph, name, train, apart=settings.model == "rgcn", before=before)
         return cls(graph, name, messages, train, held_out)
 
@@ -98,3 +103,21 @@ class Links:
             queries = np.concatenate([queries, np.repeat(np.arange(len(sources)), np.diff(offsets))])
             members = np.concatenate([members, targets])
         return Lists.of(queries, members, len(sources))
+
+
+def _without_giveaways(train: EdgePairs, held_out: list[EdgePairs], *, either_way: bool) -> EdgePairs:
+    """A user's own split may train on a held-out pair or its reverse. Only an earlier link of that pair stays."""
+    if not (held_out := [pairs for pairs in held_out if len(pairs)]):
+        return train
+    keys, own = np.concatenate([pairs.keys(either_way) for pairs in held_out]), train.keys(either_way)
+    timed = train.times is not None and all(pairs.times is not None for pairs in held_out)
+    times = np.concatenate([pairs.columns[TIME] for pairs in held_out]) if timed else keys
+    order = np.lexsort((times, keys))
+    first = order[np.searchsorted(keys[order], own).clip(max=len(keys) - 1)]  # the pair's earliest held-out link
+    gives_away = keys[first] == own
+    if timed:
+        gives_away &= train.columns[TIME] >= times[first]
+    if not gives_away.any():
+        return train
+    log.warning(f"training links that would give a held-out one away (left out): {np.count_nonzero(gives_away):,}")
+    return train.take(np.flatnonzero(~gives_away))

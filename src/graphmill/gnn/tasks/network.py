@@ -32,6 +32,7 @@ class NodeKind(Struct):
     features: int
     scaling: Scaling
     rows: int  # in its embedding table; 0 for no table
+    sparse: bool = False
 
 
 class Blueprint(Struct):
@@ -109,10 +110,14 @@ class Network(nn.Module):
         assert self.body is not None
         return self.body(blocks, x)  # type: ignore[no-any-return]
 
-    def sampled(self, seeds: Batches, graph: Graph, *, exclude: bool = True) -> Batches:
-        return seeds.map(sampling_stage(graph, self.settings, exclude=exclude)).map(
-            typed_fetch_stage(graph, [FEATURES])
-        )
+    def sampled(self, seeds: Batches, graph: Graph) -> Batches:
+        """For evaluation. Every batch draws as the first, so a node's samples do not depend on its company."""
+
+        def as_first(batch: Batch) -> None:
+            batch.step = 0
+
+        sample = sampling_stage(graph, self.settings, exclude=False)
+        return seeds.map(as_first).map(sample).map(typed_fetch_stage(graph, [FEATURES]))
 
     def embed(self, batch: Batch) -> dict[str, Tensor]:
         return self.forward(batch.blocks, batch[FEATURES])
@@ -139,7 +144,7 @@ class Network(nn.Module):
             return {name: out}
 
     def embed_sampled(self, graph: Graph, kind: str, nodes: Array, times: Array | None = None) -> Array:
-        """The same samples each time. In a temporal model, nodes without `times` see all that has happened."""
+        """In a temporal model, nodes without `times` see all that has happened."""
         settings = self.settings
         if settings.temporal and times is None:
             times = np.full(len(nodes), end_of_time(graph))

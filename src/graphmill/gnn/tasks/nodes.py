@@ -8,14 +8,20 @@ import torch
 
 from graphmill.gnn.models import evaluating
 from graphmill.gnn.node_task import Resources
+from graphmill.gnn.settings import Settings
 from graphmill.gnn.targets import Metrics, Target
 from graphmill.gnn.tasks.base import NetworkTask
+from graphmill.gnn.tasks.edge_lists import by_relation
 from graphmill.gnn.tasks.network import Network, end_of_time
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling import Batch, Batches, batches
 from graphmill.store import TIME, Graph
-from graphmill.support.errors import InputError
+
+
+def node_messages(graph: Graph, settings: Settings) -> Graph:
+    """The graph that carries a node task's messages."""
+    return by_relation(graph) if settings.model == "rgcn" else graph
 
 
 def node_times(network: Network, graph: Graph, nodes: Array) -> Array | None:
@@ -25,7 +31,7 @@ def node_times(network: Network, graph: Graph, nodes: Array) -> Array | None:
     kind = network.blueprint.subject
     times = graph.node_sets[kind].columns.get(TIME)
     if not isinstance(times, np.ndarray):
-        raise InputError(f"{graph.name}: {kind!r} has no times, which --temporal needs. Import it with --node-time.")
+        return np.full(len(nodes), end_of_time(graph))
     return np.where(times[nodes] == times[nodes], times[nodes], end_of_time(graph))
 
 
@@ -68,7 +74,7 @@ class NetworkNodeTask(NetworkTask):
         self, splits: Sequence[str], memory: int | None = None, scratch: Path | None = None
     ) -> dict[str, Metrics]:
         parts = [self.splits[name] for name in splits]
-        if self.settings.infers_on_samples:  # Apart, so that a split gets the same samples alone as in company.
+        if self.settings.infers_on_samples:
             embeddings = [embed_nodes(self.network, self.graph, nodes, memory, scratch) for nodes in parts]
         else:
             everything = self.network.embed_all(self.graph, memory, scratch)[self.kind]

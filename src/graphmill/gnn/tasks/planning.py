@@ -38,7 +38,7 @@ from graphmill.gnn.tasks.link_metrics import link_metrics
 from graphmill.gnn.tasks.link_split import Links
 from graphmill.gnn.tasks.links import LinkTask
 from graphmill.gnn.tasks.network import BLUEPRINT, Blueprint, Network, NodeKind, features_of
-from graphmill.gnn.tasks.nodes import NetworkNodeTask
+from graphmill.gnn.tasks.nodes import NetworkNodeTask, node_messages
 from graphmill.gnn.tasks.walks import WalkTask
 from graphmill.ingest.encoding import store_encodings
 from graphmill.partition import Outline
@@ -95,11 +95,12 @@ class Plan:
         preset = self.preset or choose_preset(graph, len(own.splits["train"]))
         values = preset_values(preset) | model_values(self.given.get("model"), preset)
         values |= usual_model(self.given, values) | target_values(target)
-        if self.preset is None and any(features_of(graph, name) is None for name in graph.node_sets):
+        if preset == "few-labels" and features_of(graph, kind) is None:
             values |= TASK_DEFAULTS["featureless"]
         if len(graph.edge_sets) > 1:
             values |= {"model": "sage"}
         settings = self._settings(values | {"node_type": kind}, preset, target.metrics)
+        graph = node_messages(graph, settings)
         network = self._network(graph, settings, preset, "node", kind, outputs=target.classes)
         return NetworkNodeTask(graph, network, target, ranks, resources)
 
@@ -208,7 +209,10 @@ class Plan:
                 drowned = isinstance(table, SparseMatrix) and (len(tables) > 1 or learns[name])
                 scaling = "standard" if drowned else choose_scaling(table, preset, None, partial(column_moments, table))
             width = 0 if table is None else table.shape[1]
-            kinds[name] = NodeKind(width, scaling if width else "none", graph.node_sets[name].count * learns[name])
+            rows = graph.node_sets[name].count * learns[name]
+            kinds[name] = NodeKind(width, scaling if width else "none", rows, isinstance(table, SparseMatrix))
+        if len(scalings := {kind.scaling for kind in kinds.values() if kind.features}) == 1:
+            settings = msgspec.structs.replace(settings, scaling=scalings.pop())  # So that the printed flags are true.
         if featureless := [name for name, kind in kinds.items() if not kind.features and settings.model != "node2vec"]:
             log.info(f"without features, so each gets a row of an embedding table: {', '.join(featureless)}")
         edges = {name: (one.source_type, one.target_type) for name, one in graph.edge_sets.items()}

@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from graphmill.ingest.array_files import FEATURE_NAMES, load_npy
-from graphmill.ingest.assemble import Parts, numbered_edges
+from graphmill.ingest.assemble import Parts, node_numbers, numbered_edges
 from graphmill.ingest.features import check_length, dense_rows
 from graphmill.ingest.labels import read_labels, spread_labels
 from graphmill.ingest.layouts.bare_csv import read_integers
@@ -19,7 +19,7 @@ from graphmill.ingest.splits import BY_TIME, RANDOM, SPLITS, splits_from_arrays
 from graphmill.ingest.spool import EdgeBatch
 from graphmill.ingest.typed import Relation, TypedParts, check_types
 from graphmill.ingest.workspace import Array, Workspace, log
-from graphmill.store import RELATION, Text
+from graphmill.store import RELATION, EdgeList, Text
 from graphmill.support.errors import InputError, suggest
 
 
@@ -76,7 +76,11 @@ def read_graphbolt(path: Path, options: Options, workspace: Workspace) -> Parts 
         parts.relations = Text.of(edges.type or "" for edges in relations)
         log.info(f"{path}: its {len(relations)} edge types become one, with the column {RELATION!r}")
     _read_columns(path, [file for file in attached if file.domain == "node"], parts, options)
-    _read_task(path, metadata.tasks or [], {None: parts}, options)
+    task = _read_task(path, metadata.tasks or [], {None: parts}, options)
+    if task and len(relations) == 1:
+        parts.held_out = _link_sets(root, task, None, (count, count))
+    elif task:
+        log.warning(f"{path}: its sets of links are left out, for the edge types have become one")
     return parts
 
 
@@ -106,7 +110,9 @@ def _read_typed(
         files = [file for file in attached if file.domain == "edge" and file.type == edges.type]
         batches = _edges(path.parent, [edges], files, (counts[source], counts[target]), workspace)
         parts.relations.append(Relation(source, relation, target, batches, options))
-    _read_task(path, metadata.tasks or [], dict(parts.nodes.items()), options)
+    if task := _read_task(path, metadata.tasks or [], dict(parts.nodes.items()), options):
+        for one in parts.relations:
+            one.held_out = _link_sets(path.parent, task, one.name, (counts[one.source], counts[one.target]))
     return parts
 
 
@@ -176,8 +182,11 @@ def _edges(
             yield batch
 
 
-def _read_task(path: Path, tasks: list[_Task], types: dict[str | None, Parts], options: Options) -> None:
-    """The splits and labels of the first task on nodes, or of the one that --split names. None is any type."""
+def _read_task(path: Path, tasks: list[_Task], types: dict[str | None, Parts], options: Options) -> _Task | None:
+    """The splits and labels of the first task on nodes, or of the one that --split names. None is any type.
+
+    Where there is none on nodes, the first task is returned, for its links.
+    """
     rule = options.split in (RANDOM, BY_TIME)
     if options.split is not None and not rule:
         names = [task.name for task in tasks if isinstance(task.name, str)]
@@ -189,9 +198,8 @@ def _read_task(path: Path, tasks: list[_Task], types: dict[str | None, Parts], o
         for kind, sets in found.items():
             _apply_sets(path, sets, types[kind], rule, options)
         if found:
-            return
-    if tasks:
-        log.warning(f"{path}: has no task on nodes. Sets of links are left out")
+            return None
+    return tasks[0] if tasks and not rule else None
 
 
 def _apply_sets(
@@ -223,4 +231,27 @@ def _node_sets(root: Path, task: _Task, kind: str | None) -> dict[str, tuple[Arr
         if labels is not None:
             check_length(len(labels), str(root / files["labels"].path), len(seeds), f"the {name} set")
         result[name] = seeds, labels
+    return result
+
+
+def _link_sets(root: Path, task: _Task, kind: str | None, counts: tuple[int, int]) -> dict[str, EdgeList]:
+    """The true links of validation and test. Fixed negatives are left out, and the graph's own edges train."""
+    result = {}
+    for name, sets in zip(SPLITS[1:], (task.validation_set, task.test_set), strict=True):
+        files = next(({file.name: file for file in one.data} for one in sets or () if kind in (None, one.type)), {})
+        if not (file := files.get("seeds") or files.get("node_pairs")):
+            continue
+        where = str(root / file.path)
+        if file.format != "numpy" or (pairs := _load(root, file)).shape[1:] != (2,):
+            log.warning(f"{where}: is left out, for it is no .npy array of the shape [links, 2]")
+            continue
+        src, dst = (node_numbers(pairs[:, end], counts[end], where) for end in (0, 1))
+        if "labels" in files:
+            labels = _column(_load(root, files["labels"]))
+            check_length(len(labels), str(root / files["labels"].path), len(pairs), f"the {name} set")
+            if labels.ndim != 1 or not np.isin(labels, (0, 1)).all():
+                log.warning(f"{where}: is left out, for its labels do not say which pairs are links")
+                continue
+            src, dst = src[labels == 1], dst[labels == 1]
+        result[name] = EdgeList(src, dst)
     return result

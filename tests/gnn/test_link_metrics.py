@@ -1,0 +1,114 @@
+"""Each figure of a link task against scikit-learn, or against a loop over its definition."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from scipy.stats import rankdata
+from sklearn.metrics import average_precision_score, log_loss, ndcg_score, roc_auc_score
+
+import graphmill as gm
+from graphmill.gnn.settings import Settings
+from graphmill.gnn.tasks import catalogue
+from graphmill.gnn.tasks.link_metrics import Exam, Ranker, baselines
+from graphmill.gnn.tasks.link_split import Links
+from graphmill.store import Graph, NodeSet
+from tests.typed_graphs import edge_set
+
+COUNT, K = 40, 5
+
+
+@pytest.fixture(autouse=True)
+def _several_tiles(monkeypatch):
+    monkeypatch.setattr(catalogue, "_TILE", 16)
+    monkeypatch.setattr(catalogue, "_QUERIES", 7)
+
+
+def exam_of(two_sided, repeats):
+    random, types = np.random.default_rng(0), ("a", "b" if two_sided else "a")
+    edges = edge_set(*random.integers(COUNT, size=(2, 500)), COUNT, types, time=random.permutation(500))
+    graph = Graph(dict.fromkeys(types, NodeSet(COUNT)), {"link": edges})
+    settings = Settings(task="link", split="time", split_fractions=(0.6, 0.2, 0.2), repeats=repeats, top_k=K)
+    return Exam(Links.split(graph, "link", settings), "test", settings)
+
+
+def ranker_of(table):
+    def tile(sources, candidates):
+        room = catalogue.with_room(len(candidates)) - len(candidates)
+        return np.pad(table[np.ix_(sources, candidates)], [(0, 0), (0, room)])
+
+    return Ranker(lambda sources, targets: table[sources, targets], tile)
+
+
+def pairs_of(*lists):
+    return {pair for one in lists for pair in zip(one.sources.tolist(), one.targets.tolist(), strict=True)}
+
+
+def questions(exam, repeats):
+    """For each source that is asked about: which targets are offered, and which are right."""
+    links = exam.links
+    banned = set() if repeats else pairs_of(links.train, links.held_out["valid"])
+    banned |= {(node, node) for node in range(COUNT) if links.one_type}
+    wanted = pairs_of(links.held_out["test"]) - banned
+    for source in sorted({source for source, _ in wanted}):
+        offered = np.array([target for target in range(COUNT) if (source, target) not in banned])
+        yield source, offered, np.array([(source, target) in wanted for target in offered])
+
+
+def ranks_of(exam, repeats, table):
+    return np.array(
+        [
+            rankdata(-np.append(score, table[source, offered[~right]]))[0]
+            for source, offered, right in questions(exam, repeats)
+            for score in table[source, offered[right]]
+        ]
+    )
+
+
+@pytest.mark.parametrize("repeats", [False, True])
+@pytest.mark.parametrize("two_sided", [False, True])
+def test_every_figure(two_sided, repeats):
+    exam, table = exam_of(two_sided, repeats), np.random.default_rng(1).standard_normal((COUNT, COUNT), np.float32)
+    linked = pairs_of(exam.links.train, *exam.links.held_out.values())
+    assert linked.isdisjoint(zip(exam.sources.tolist(), exam.negatives.tolist(), strict=True))
+    scores = np.r_[table[exam.sources, exam.targets], table[exam.sources, exam.negatives]].astype(float)
+    truth, ranks = np.repeat([1, 0], len(exam.sources)), ranks_of(exam, repeats, table)
+    lists = [(right, table[source, offered]) for source, offered, right in questions(exam, repeats)]
+    assert exam.take(ranker_of(table)) == pytest.approx(
+        {
+            "auc": roc_auc_score(truth, scores),
+            "ap": average_precision_score(truth, scores),
+            "accuracy": np.mean((scores > 0) == truth),
+            "loss": log_loss(truth, 1 / (1 + np.exp(-scores))),
+            "mrr": np.mean(1 / ranks),
+            "hits@1": np.mean(ranks <= 1),
+            "hits@5": np.mean(ranks <= K),
+            "recall@5": np.mean([right[np.argsort(-row)[:K]].sum() / right.sum() for right, row in lists]),
+            "ndcg@5": np.mean([ndcg_score([right], [row], k=K) for right, row in lists]),
+        }
+    )
+
+
+def test_ties_get_the_mean_rank_and_nan_fails_loudly():
+    exam, table = exam_of(True, False), np.zeros((COUNT, COUNT), np.float32)
+    figures = exam.take(ranker_of(table))
+    assert (figures["auc"], figures["hits@1"]) == (0.5, 0)
+    assert figures["mrr"] == pytest.approx(np.mean(1 / ranks_of(exam, False, table)))
+    with pytest.raises(gm.InputError, match="not a finite number"):
+        exam.take(ranker_of(table * np.nan))
+
+
+@pytest.mark.parametrize("two_sided", [False, True])
+def test_the_baselines(two_sided):
+    exam = exam_of(two_sided, True)
+    train, found = exam.links.train, baselines(exam.links)
+    counts = Counter(train.targets.tolist())
+    popular = np.tile(np.array([counts[target] for target in range(COUNT)], np.float32), (COUNT, 1))
+    recent = popular.copy()
+    for time, source, target in sorted(zip(train.times, train.sources, train.targets, strict=True)):
+        recent[source, target] = 1000 + time
+        if not two_sided:
+            recent[target, source] = 1000 + time
+    for name, table in {"most_popular": popular, "most_recent": recent}.items():
+        ours, theirs = exam.take(found[name]), exam.take(ranker_of(table))
+        assert all(ours[key] == pytest.approx(theirs[key]) for key in ours if key not in ("loss", "accuracy"))

@@ -1,0 +1,68 @@
+"""Every task on two real ranks ends in the weights of one, to rounding. One job runs all the cases."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import graphmill as gm
+from graphmill.gnn import training
+from graphmill.gnn.node_task import Resources
+from graphmill.runtime.ranks import run_job
+from graphmill.runtime.run_folder import RunFolder
+
+COMMON = {"hidden": 8, "max_steps": 5, "batch_size": 95}  # 96 training nodes leave a batch in which a rank has none.
+CASES = {
+    "typed nodes": ("typed", {"fanout": [2, 2]}),
+    "rgcn": ("typed", {"model": "rgcn", "fanout": [2], "learn_rows": "all", "input_dropout": 0.2}),
+    "nodes in time": ("typed", {"temporal": "uniform", "fanout": [2, 2]}),
+    "featureless nodes": ("follows", {"fanout": [2, 2], "sampler": "labor"}),
+    "weighted nodes": ("friends", {"model": "gin", "weighted": True, "fanout": [2, 2], "norm": "layer"}),
+    "attention": ("friends", {"model": "gat", "fanout": [2, 2]}),
+    "links": ("two-sided", {"task": "link"}),
+    "directed links": ("follows", {"task": "link", "model": "gcn"}),
+    "links in time": ("timed", {"task": "link"}),
+    "links among other types": ("typed", {"task": "link", "edge_type": "follows"}),
+    "embeddings": ("friends", {"task": "embed", "replace": True}),
+    "node2vec": ("follows", {"model": "node2vec"}),
+    "edges": ("fraud", {"split": "random", "class_weights": "balanced"}),
+    "edges in time": ("fraud", {}),
+}
+
+
+@dataclass
+class Request:
+    stores: Path
+    out: Path
+
+
+def run_cases(ranks, request):
+    found = {}
+    for name, (store, settings) in CASES.items():
+        place = {"store": str(request.stores / store), "out": request.out / name, "resources": Resources()}
+        unused = dict.fromkeys(("graph_name", "dataset", "num_feats", "preset", "force", "profile"))
+        for steps in 2, 5:  # It is resumed half way.
+            given = COMMON | settings | {"max_steps": steps}
+            found[name] = training._train(ranks, training._Request(**place, **unused, given=given, resume=True))
+    return found
+
+
+@pytest.fixture(scope="module")
+def together(shop, tmp_path_factory):
+    for store, _ in CASES.values():
+        assert shop[store]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
+        return run_job(run_cases, Request(shop.folder, tmp_path_factory.mktemp("together")), procs=2)
+
+
+def test_two_ranks_give_the_weights_and_figures_of_one(together, shop, tmp_path):
+    for name, (store, settings) in CASES.items():
+        one, two = gm.train(shop[store], tmp_path / name, **COMMON, **settings), together[name]
+        assert (two["ranks"], two["steps"], two["settings"]) == (2, 5, one["settings"])
+        assert two["valid_loss"] == pytest.approx(one["valid_loss"], rel=1e-3), name
+        ours, theirs = (RunFolder(Path(run["run"])).read_checkpoint().weights for run in (one, two))
+        for key in ours:
+            np.testing.assert_allclose(theirs[key], ours[key], atol=2e-4, err_msg=f"{name}: {key}")
