@@ -25,7 +25,7 @@ _MOST_BYTES = 1 << 30  # Past this the numbering starts anew, at the next batch.
 class Surroundings:
     def __init__(self, history: History, width: int, scale: Callable[[Array], object]) -> None:
         """`width` is that of the features, which `scale` changes in place, once. A node without any has zeros."""
-        self._segments, self._since, self._width, self._scale = history.segments, history.since, width, scale
+        self._segments, self._since, self._width, self.scale = history.segments, history.since, width, scale
         self._forget()
 
     @property
@@ -98,7 +98,7 @@ class Surroundings:
             if self._width and len(segment.records.features):
                 copy_features(frozen(segment.records.features), frozen(segment.feature_rows), nodes, features, filled)
         features[~filled] = 0
-        self._scale(features)
+        self.scale(features)
         self._unspelled.append((rows.start, ids))
         columns["keys"][rows], columns["firsts"][rows], columns["degrees"][rows] = keys, firsts.T, degrees.T
         columns["offsets"][1:][rows] = columns["offsets"][rows.start] + np.cumsum(degrees.sum(0, np.int64))
