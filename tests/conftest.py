@@ -79,3 +79,10 @@ def shared():
 def _threads_as_they_were(monkeypatch):
     """`--threads` and `set_threads` last for the process, which here runs many commands."""
     monkeypatch.setattr("graphmill.support.threads._chosen", None)
+
+
+@pytest.fixture
+def small_is_large(monkeypatch):
+    """Under a limit, even a test's features stay on disk, and are read in many pieces."""
+    monkeypatch.setattr("graphmill.store.budget.SMALL_TABLE", 0)
+    monkeypatch.setattr("graphmill.store.row_file.SLOT_BYTES", 1 << 15)

@@ -75,7 +75,7 @@ def test_verify_names_any_damaged_file(cli, store, cause):
         (lambda text: "[" * 100_000, "is damaged"),
         (lambda text: "{}", "is not a graphmill-store file"),
         (lambda text: text.replace('"count": 600', '"count": 601'), "was altered"),
-        (lambda text: json.dumps(json.loads(text) | {"version": 3}), "Upgrade graphmill"),
+        (lambda text: json.dumps(json.loads(text) | {"version": 99}), "Upgrade graphmill"),
     ],
 )
 def test_a_damaged_or_newer_manifest(cli, store, change, message):

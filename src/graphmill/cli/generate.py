@@ -3,8 +3,9 @@
 import argparse
 from functools import partial
 
-from graphmill.cli.command import Commands, Result, add_command, real
+from graphmill.cli.command import Commands, Result, add_command, real, whole
 from graphmill.cli.import_ import add_store_flags, describe_new_store
+from graphmill.support.errors import InputError
 
 
 def register(commands: Commands) -> None:
@@ -19,6 +20,7 @@ def register(commands: Commands) -> None:
         help="multiplies nodes and edges (default 1: for products 2.4 million nodes, 124 million edges, 1.4 GiB; "
         "for freebase 10 million entities, 40 million triples, 0.4 GiB)",
     )
+    parser.add_argument("--width", type=whole(1, 4096), metavar="N", help="features a node (default 100)")
     add_store_flags(parser, default_memory="1G, and more above --scale 4")
 
 
@@ -29,7 +31,13 @@ def run(args: argparse.Namespace) -> Result:
 
     seed = args.seed or 0
     knowledge = args.like == "freebase"
-    build = partial(generate_triples, args.scale, seed) if knowledge else partial(generate, args.like, args.scale, seed)
+    if knowledge and (args.width or args.feature_type):
+        raise InputError("--like freebase has no features. Leave out --width and --feature-type.")
+    build = (
+        partial(generate_triples, args.scale, seed)
+        if knowledge
+        else partial(generate, args.like, args.scale, seed, width=args.width)
+    )
     memory = args.memory or int(max(args.scale, 4) * (256 << 20))
-    write_store(args.store, build, memory=memory, force=args.force)
+    write_store(args.store, build, memory=memory, force=args.force, feature_type=args.feature_type)
     return describe_new_store(args.store)

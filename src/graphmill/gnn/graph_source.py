@@ -2,19 +2,49 @@
 
 import logging
 from pathlib import Path
+from typing import NamedTuple
 
 from graphmill.partition import Outline, is_partition, open_partition
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.remote.holdings import Holdings
 from graphmill.runtime.run_folder import Record, RunFolder, open_verified
 from graphmill.store import Graph
+from graphmill.store.budget import budget_of, under_budget
 from graphmill.store.sharing import SharedGraph, attach, is_shared
 from graphmill.store.summary import store_bytes
 from graphmill.support.errors import InputError
+from graphmill.support.memory import format_size, resident_memory
 
 OWNER_START_SECONDS = 3  # For scripts that start `graphmill share ... &` and go straight on.
 
 log = logging.getLogger("graphmill")
+
+
+class Limit(NamedTuple):
+    """--memory, and the flags that say how features are read under it."""
+
+    memory: int | None = None
+    cache: int | None = None
+    direct_io: bool | None = None
+
+    def apply(self, graph: Graph, ranks: Ranks) -> Graph:
+        """A partition and a shared graph stay as they are. The ranks of a machine divide the limit."""
+        if self.direct_io and not self.memory:
+            raise InputError("--direct-io: applies only together with --memory. Give that too, such as 2G.")
+        if not self.memory or isinstance(graph, Outline | SharedGraph):
+            return graph
+        graph = under_budget(graph, self.memory // ranks.local_size, self.cache, self.direct_io)
+        if budget := budget_of(graph):
+            log.info(f"{format_size(budget.size)} of features stay on disk under --memory {format_size(self.memory)}")
+        return graph
+
+    def warn_if_passed(self, peak_before: int) -> None:
+        if self.memory and (peak := resident_memory().peak) > max(self.memory, peak_before):
+            log.warning(
+                f"this took {format_size(peak)}, more than --memory {format_size(self.memory)}. Features and layers go "
+                "through the disk, but the program, the edges and one batch stay in memory. A smaller --batch-size or "
+                "--fanout takes less."
+            )
 
 
 def open_graph(store: str | Path | None, graph_name: str | None, dataset: str | None = None) -> Graph:

@@ -13,14 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from graphmill.gnn.layers import GraphLayer
-from graphmill.gnn.layerwise import infer_in_chunks
+from graphmill.gnn.layerwise import infer_in_chunks, room_for_layers
 from graphmill.gnn.models import Stack, evaluating
 from graphmill.gnn.typed_layers import TypedLayer
 from graphmill.sampling import Block, Neighborhoods, Rows
 from graphmill.sampling.checks import is_typed, node_type_of
 from graphmill.sampling.neighborhoods import Hop
 from graphmill.sampling.rows import Table, feature_table
-from graphmill.store import FEATURES, Graph, SparseMatrix
+from graphmill.store import FEATURES, Graph, PackedMatrix, SparseMatrix
+from graphmill.store.budget import budget_of
 from graphmill.support.errors import InputError
 from graphmill.support.memory import parse_size
 
@@ -37,6 +38,7 @@ def infer(
 
     Any module with `forward(blocks, x)` will do. It gets a block of the whole graph for each of its graph layers, or
     `layers` of them. `memory`, such as "2G", bounds the hidden layers of a built-in model, which then go to disk.
+    A graph that was opened with `memory` sets that bound itself.
     `inputs`, such as learned rows, stands in for the graph's features.
     """
     if is_typed(graph) or any(isinstance(module, TypedLayer) for module in model.modules()):
@@ -48,6 +50,8 @@ def infer(
     if isinstance(model, Stack) and _is_plain(model):
         budget = parse_size(memory) if isinstance(memory, str) else memory
         out = np.empty((graph.nodes.count, list(model.graph_layers())[-1].out_features), np.float32)
+        if budget is None and (limit := budget_of(graph)):
+            budget = room_for_layers(graph, limit.memory, results=out.nbytes)
         for chunk in infer_in_chunks(model, graph, memory=budget):
             out[chunk.start : chunk.stop] = chunk.logits
         return torch.from_numpy(out)
@@ -97,7 +101,7 @@ def infer_by_type(
 
 
 def _table(rows: Table | Tensor, node_type: str, count: int) -> Table:
-    if not isinstance(rows, SparseMatrix):
+    if not isinstance(rows, SparseMatrix | PackedMatrix):
         rows = np.ascontiguousarray(rows.detach().cpu().float() if isinstance(rows, Tensor) else rows, np.float32)
     if len(rows.shape) != 2 or len(rows) != count:
         raise InputError(f"the inputs of {node_type!r} have the shape {rows.shape}. Give a row for each of {count:,}.")

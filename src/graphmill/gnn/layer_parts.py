@@ -69,7 +69,7 @@ def layer_inputs(
         check_shape(layer, x.table.shape, graph.node_sets[numbering.node_type].count, width)
         if isinstance(x.table, SparseMatrix):
             x = x if dense else sparse_rows(graph, x.table, numbering.sources)
-        elif not dropout:
+        elif not dropout and isinstance(x.table, np.ndarray):
             return x.table
     if isinstance(x, Csr):
         mask = ops.draw_activation(False, dropout, numbering.sources)

@@ -19,7 +19,10 @@ from graphmill.kernels.cpu.sparse import Csr, gather, multiply, normalise_symmet
 from graphmill.sampling import Block, Neighborhoods, Rows
 from graphmill.sampling.checks import check_offsets
 from graphmill.sampling.edge_columns import edge_weights, kept
+from graphmill.sampling.packed_rows import Picks
+from graphmill.sampling.read_ahead import Inputs
 from graphmill.sampling.rows import PlacedRows, dense_rows, densify
+from graphmill.store import PackedMatrix
 from graphmill.support.errors import InputError
 from graphmill.support.threads import parallel_ranges
 
@@ -97,6 +100,8 @@ class GraphLayer(nn.Module, ABC):
             if not ((self.training and self.input_dropout) or self._projects_first(hoods)):
                 return self._from_places(hoods, x)
             x = torch.from_numpy(gather(*x))
+        if isinstance(x, Rows) and self._pools_packed(hoods, x):
+            return self.finish(x.packed(self, self._picks), hoods.targets)
         inputs = self._inputs(hoods, x)
         if isinstance(inputs, Csr) or self._projects_first(hoods):
             inputs = x.tensor() if isinstance(inputs, np.ndarray) else inputs  # type: ignore[union-attr]
@@ -180,6 +185,19 @@ class GraphLayer(nn.Module, ABC):
         if isinstance(x, Tensor):
             return ops.aggregate(matrix, x, self._has_own_weight)
         return ops.aggregate_table(matrix, x, own_rows if self._has_own_weight else None)
+
+    def _pools_packed(self, hoods: Neighborhoods, x: Rows) -> bool:
+        """From the disk it always pays, since the sums take far less room than the rows."""
+        if not (isinstance(x.table, PackedMatrix) and x.neighborhoods is hoods and x.gathered is None):
+            return False
+        self._check_shape(x.table.shape, hoods.graph.nodes.count)
+        linear = not (self.takes_largest or (self.training and self.input_dropout))
+        return linear and self.has_kernels() and bool(x.table.file or not self._projects_first(hoods))
+
+    def _picks(self, hoods: Inputs) -> Picks:
+        assert isinstance(hoods, Neighborhoods)
+        matrix = self.adjacency(hoods, True)
+        return [hoods.targets, matrix] if self._has_own_weight else [matrix]
 
     def _from_places(self, hoods: Neighborhoods, x: PlacedRows) -> Tensor:
         matrix, own_rows = self.adjacency(hoods, False), x.places[: len(hoods.targets)]

@@ -26,14 +26,17 @@ from graphmill.sampling.block import to_tensor
 from graphmill.sampling.rows import densify, feature_table, sparse_rows
 from graphmill.store import Graph, SparseMatrix
 from graphmill.store.arrays import release_pages
+from graphmill.store.budget import budget_of, release_structure
+from graphmill.store.packed import release_rows
 from graphmill.support.errors import InputError
-from graphmill.support.memory import format_size, machine_memory
+from graphmill.support.memory import format_size, machine_memory, resident_memory, trim_heap
 from graphmill.support.progress import progress
 from graphmill.support.threads import parallel_ranges, thread_count
 
 _PIECE_FLOATS = 1 << 19
 _PIECES_A_WAVE = 32  # Or two for each thread, if that is more. A wave's results are held at once.
 _LARGE_TABLE_BYTES = 1 << 28
+_WORKING_BYTES, _WORKING_BYTES_A_THREAD = 160 << 20, 24 << 20  # for pieces, a wave's results, and their writer
 NARROWEST_SLAB = 4
 
 log = logging.getLogger("graphmill")
@@ -57,6 +60,24 @@ def infer_in_chunks(
     slab_width = plan_slabs(model, graph, memory or machine_memory() // 2, embeddings)
     with ExitStack() as files:
         yield from LayerByLayer(model, graph, slab_width, scratch, embeddings, files).run()
+
+
+def room_for_layers(graph: Graph, limit: int | None, processes: int = 1, results: int = 0) -> int | None:
+    """What a limit on the resident memory of `processes` like this one leaves for the rows between layers.
+
+    `results` is the bytes that the caller will keep. What only training needs is given back first. A limit that is
+    already spent still leaves enough to go on.
+    """
+    if not limit:
+        return None
+    if budget := budget_of(graph):
+        budget.release()
+    least = min(limit, max(_LARGE_TABLE_BYTES // 8, 4 * NARROWEST_SLAB * graph.num_nodes * processes, limit // 8))
+    buffers.release_idle()
+    release_structure(graph)
+    trim_heap()
+    beside = resident_memory().now + _WORKING_BYTES + _WORKING_BYTES_A_THREAD * thread_count() + 16 * graph.num_nodes
+    return max(least, limit - processes * (beside + results))
 
 
 def plan_slabs(model: Stack, graph: Graph, memory: int, embeddings: bool) -> int | None:
@@ -136,7 +157,7 @@ class LayerByLayer:
         widest = widest if stays_sparse else max(widest, self.features.shape[1])
         self.piece_rows = max(1, min(CHUNK_ROWS, _PIECE_FLOATS // widest))
         large = 4 * self.count * widest > _LARGE_TABLE_BYTES
-        self.frugal = large or bool(self.slab_width)
+        self.frugal = large or bool(self.slab_width) or graph.edges.sources.nbytes > _LARGE_TABLE_BYTES // 4
         if large and self.slab_width:
             log.info("the layers' outputs do not fit in --memory, so inference keeps them on disk")
 
@@ -200,7 +221,7 @@ class LayerByLayer:
 
     def _first_input(self) -> LayerInput:
         features, scale = self.features, self.model.scaler.scale
-        if not (self.projected[0] or self.slab_width or isinstance(features, SparseMatrix)):
+        if not (self.projected[0] or self.slab_width) and isinstance(features, np.ndarray):
             return LayerInput(MemoryTable(scale(features)), None, False)
         first = self._new_input(0)
 
@@ -306,4 +327,4 @@ class LayerByLayer:
 
     def _release_features(self, start: int, stop: int) -> None:
         if self.frugal and not isinstance(self.features, SparseMatrix):
-            release_pages(self.features[start:stop])
+            release_rows(self.features, start, stop)

@@ -14,7 +14,7 @@ from graphmill.kernels.cpu.sparse import Csr
 from graphmill.sampling import Block, Neighborhoods, Rows
 from graphmill.sampling.block import damaged
 from graphmill.sampling.rows import PlacedRows, Table, dense_rows, sparse_rows
-from graphmill.store import Graph, SparseMatrix
+from graphmill.store import Graph, PackedMatrix, SparseMatrix
 
 
 class MeanLayer(GraphLayer):
@@ -94,7 +94,10 @@ class HistoryLayer(MeanLayer):
         else:
             gathered = buffers.empty((len(nodes), len(tables) * self.in_features))
             for table, columns in zip(tables, np.hsplit(gathered, len(tables)), strict=True):
-                sparse.gather(np.asarray(table), places, columns)
+                if isinstance(table, PackedMatrix):
+                    columns[:] = dense_rows(graph, table, places).numpy()
+                else:
+                    sparse.gather(np.asarray(table), places, columns)
             rows = torch.from_numpy(gathered)
         mask = self._input_mask(nodes)
         return self.finish(ops.activate(rows, None, mask) if mask.dropout else rows, nodes)

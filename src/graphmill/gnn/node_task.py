@@ -12,6 +12,7 @@ from graphmill.gnn.building import build_model as build_model
 from graphmill.gnn.building import sampler_options
 from graphmill.gnn.defaults import is_large
 from graphmill.gnn.divided import Inference
+from graphmill.gnn.layerwise import room_for_layers
 from graphmill.gnn.models import evaluating
 from graphmill.gnn.settings import ATTENTION_MODELS, HISTORY_MODELS, MEAN_MODELS, Settings
 from graphmill.gnn.targets import Metrics, Regression, Target
@@ -101,8 +102,9 @@ class Resources:
     """What changes a run's speed and size, but not its weights."""
 
     workers: int = 0
-    memory: int | None = None  # for inference
-    cache: int | None = None  # for a partition's remote rows
+    memory: int | None = None  # of the processes of a machine
+    cache: int | None = None  # for a partition's remote rows, or those of features on disk
+    direct_io: bool | None = None
 
 
 class NodeTask:
@@ -147,9 +149,12 @@ class NodeTask:
         metrics = (
             self._score_sampled("valid", fanout)
             if fanout
-            else self.score_exactly(["valid"], self.resources.memory)["valid"]
+            else self.score_exactly(["valid"], self.room_for_layers())["valid"]
         )
         return as_validation(metrics, self.settings.metric)
+
+    def room_for_layers(self) -> int | None:
+        return room_for_layers(self.graph, self.resources.memory, self.ranks.local_size)
 
     def score_exactly(
         self, splits: Sequence[str], memory: int | None = None, scratch: Path | None = None

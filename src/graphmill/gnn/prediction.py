@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ from msgspec import Struct
 
 from graphmill.gnn.answers import Question, answer, with_embeddings
 from graphmill.gnn.divided import Inference
-from graphmill.gnn.graph_source import hold
-from graphmill.gnn.layerwise import Chunk
+from graphmill.gnn.graph_source import Limit, hold
+from graphmill.gnn.layerwise import Chunk, room_for_layers
 from graphmill.gnn.models import Stack
 from graphmill.gnn.node_task import divisible
 from graphmill.gnn.predictor import Predictor, check_top_k
@@ -28,7 +29,7 @@ from graphmill.runtime.tables import TableFile
 from graphmill.store import Graph
 from graphmill.store.columns import names_to_arrow
 from graphmill.support.errors import InputError, suggest
-from graphmill.support.memory import parse_size
+from graphmill.support.memory import as_bytes, resident_memory
 
 log = logging.getLogger("graphmill")
 
@@ -39,7 +40,7 @@ class _Request(Struct):
     question: Question
     store: Path | None
     graph_name: str | None
-    memory: int | None
+    limit: Limit
     for_spreadsheet: bool
     force: bool
 
@@ -58,6 +59,7 @@ def predict(
     store: str | Path | None = None,
     graph_name: str | None = None,
     memory: int | str | None = None,
+    direct_io: bool | None = None,
     for_spreadsheet: bool = False,
     force: bool = False,
     procs: int = 1,
@@ -71,7 +73,7 @@ def predict(
         check_top_k(top_k)
     lists = *_listed_or_filed(ids), *_listed_or_filed(candidates)
     question = Question(bool(embeddings), split, node_type, *lists, top_k and int(top_k), bool(keep_known))
-    started, budget = time.perf_counter(), parse_size(memory) if isinstance(memory, str) else memory
+    started, budget = time.perf_counter(), Limit(as_bytes(memory), None, None if direct_io is None else bool(direct_io))
     source, flags = (Path(store) if store else None, graph_name), (bool(for_spreadsheet), bool(force))
     request = _Request(Path(run), Path(out), question, *source, budget, *flags)
     rows, columns = run_job(_predict, request, procs=procs, timeout=rank_timeout)
@@ -89,6 +91,7 @@ def _listed_or_filed(ids: str | Path | Iterable[object] | None) -> tuple[list[st
 def _predict(ranks: Ranks, request: _Request) -> tuple[int, list[str]]:
     """Every rank runs this. Rank 0 alone reads the run and writes the file."""
     folder, question, leads = RunFolder(request.run), request.question, ranks.rank == 0
+    peak_before = resident_memory().peak
     ranks.agree({"--embeddings": question.embeddings, "--split": question.split, "--ids": question.names_nodes})
     record = ranks.broadcast_json(read_gnn_record(folder) if leads else None, Record)
     file = TableFile(request.out, force=request.force, for_spreadsheet=request.for_spreadsheet) if leads else None
@@ -96,8 +99,14 @@ def _predict(ranks: Ranks, request: _Request) -> tuple[int, list[str]]:
     if blueprint_of(record) or question.about_links or question.names_nodes or question.node_type:
         if ranks.size > 1:
             raise InputError(f"{folder.path}: these predictions are made by one process. Leave out --procs.")
-        predictor = Predictor(request.run, request.store, graph_name=request.graph_name)
-        predictor.memory, predictor.scratch = request.memory, scratch
+        predictor = Predictor(
+            request.run,
+            request.store,
+            graph_name=request.graph_name,
+            memory=request.limit.memory,
+            direct_io=request.limit.direct_io,
+        )
+        predictor.scratch = scratch
         tables = answer(predictor, question)
     else:
         tables = _every_node(ranks, request, record, scratch)
@@ -108,13 +117,16 @@ def _predict(ranks: Ranks, request: _Request) -> tuple[int, list[str]]:
     else:
         next(tables, None)  # There is none for this rank, so it does all of its share.
     rows, columns = ranks.broadcast_json(file and (file.rows, file.columns))
+    request.limit.warn_if_passed(peak_before)
     return rows, columns
 
 
 def _every_node(ranks: Ranks, request: _Request, record: Record, scratch: Path | None) -> Iterator[pa.Table]:
     """For a graph of one type with features: divided among the ranks, and never whole in memory."""
     folder, split, leads = RunFolder(request.run), request.question.split, ranks.rank == 0
-    graph = open_for_prediction(folder, record, request.store, request.graph_name)
+    graph = open_for_prediction(
+        folder, record, request.store, request.graph_name, partial(request.limit.apply, ranks=ranks)
+    )
     if split is not None and split not in graph.splits:
         raise InputError(f"{graph.name}: has no split {split!r}. {suggest(split, graph.splits)}")
     model = restore_model(record, ranks.broadcast_arrays(folder.read_model() if leads else None))
@@ -126,7 +138,8 @@ def _every_node(ranks: Ranks, request: _Request, record: Record, scratch: Path |
         raise other_schema(folder, graph, f"has {width} features", str(record.model["features"]))
     if holdings.ranks.size < ranks.size:
         raise InputError(f"{folder.path}: this model's inference cannot be divided. Leave out --procs.")
-    chunks = Inference(holdings, model).chunks_for_rank_zero(request.memory, scratch, request.question.embeddings)
+    room = room_for_layers(graph, request.limit.memory, ranks.local_size)
+    chunks = Inference(holdings, model).chunks_for_rank_zero(room, scratch, request.question.embeddings)
     return _tables(graph, Target.described(record.model), chunks, split)
 
 

@@ -11,7 +11,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.remote.holdings import Holdings
 from graphmill.sampling import Rows
 from graphmill.sampling.rows import Table, feature_table
-from graphmill.store import SparseMatrix
+from graphmill.store import PackedMatrix, SparseMatrix
 from graphmill.store.arrays import release_pages
 from graphmill.support.errors import InputError, suggest
 
@@ -33,7 +33,7 @@ def column_moments(table: Table, holdings: Holdings | None = None) -> tuple[Arra
         return np.zeros(table.width), np.sqrt(sums[0] / np.maximum(1, sums[1]))
     spacing = max(1, (holdings.graph.nodes.count if holdings else len(table)) * table.shape[1] // _SAMPLE_FLOATS)
     sample = table[::spacing]
-    if holdings:
+    if holdings and isinstance(table, np.ndarray):  # A partition's table is never packed.
         own = np.flatnonzero(holdings.nodes % spacing == 0)
         nodes, rows = (np.concatenate(holdings.ranks.all_gather(some[own])) for some in (holdings.nodes, table))
         sample = rows[np.argsort(nodes)]
@@ -79,7 +79,7 @@ class Scaler(nn.Module):
             return x
         if isinstance(x, Rows):
             if x.gathered is None:
-                return Rows(self._scaled_table(x.table), x.neighborhoods)
+                return x.of_table(self._scaled_table(x.table))
             x = x.gathered
         if self.scaling == "rows":
             return x / x.abs().sum(1, keepdim=True).clamp(min=1e-30)
@@ -89,8 +89,10 @@ class Scaler(nn.Module):
     def scale(self, table: SparseMatrix) -> SparseMatrix: ...
     @overload
     def scale(self, table: Array) -> Array: ...
+    @overload
+    def scale(self, table: PackedMatrix) -> PackedMatrix: ...
     def scale(self, table: Table) -> Table:
-        """A scaled copy of a table, or of some of its rows."""
+        """A scaled copy of a table, or of some of its rows. Of a packed table, a view."""
         if self.scaling == "none":
             return table
         if isinstance(table, SparseMatrix):
@@ -99,6 +101,10 @@ class Scaler(nn.Module):
             rows = np.repeat(np.arange(len(table)), np.diff(table.offsets))
             sums = np.bincount(rows, np.abs(table.values), len(table)).astype(np.float32)
             return replace(table, values=np.asarray(table.values / sums.clip(1e-30)[rows], np.float32))
+        if isinstance(table, PackedMatrix):
+            if self.scaling == "rows":
+                return table.with_unit_rows()
+            return table.standardised(self.centre.cpu().float().numpy(), self.spread.cpu().float().numpy())
         if self.scaling == "rows":
             return table / np.maximum(np.abs(table).sum(1, keepdims=True), np.float32(1e-30))  # type: ignore[no-any-return]
         centred: Array = table - self.centre.cpu().float().numpy()

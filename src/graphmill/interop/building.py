@@ -11,7 +11,7 @@ import numpy as np
 
 from graphmill.kernels.cpu.adjacency import build_adjacency
 from graphmill.kernels.cpu.jit import Array
-from graphmill.store import Categories, Column, EdgeSet, Graph, Names, SparseMatrix, Text
+from graphmill.store import Categories, Column, EdgeSet, Graph, Names, PackedMatrix, SparseMatrix, Text
 from graphmill.support.errors import InputError
 
 
@@ -59,7 +59,10 @@ def ids_of(graph: Graph, node_type: str) -> Names:
     return np.arange(nodes.count) if nodes.ids is None else nodes.ids
 
 
-def dense(column: SparseMatrix) -> Array:
+def as_array(column: Array | SparseMatrix | PackedMatrix | Categories) -> Array:
+    """Features as dense float32 rows, and categories as their codes."""
+    if not isinstance(column, SparseMatrix):
+        return column.codes if isinstance(column, Categories) else np.asarray(column)
     out = np.zeros(column.shape, np.float32)
     out[np.repeat(np.arange(len(column)), np.diff(column.offsets)), column.indices] = column.values
     return out
@@ -72,11 +75,5 @@ def as_values(column: Column) -> list[Any]:
         return [names[code] for code in column.codes.tolist()]
     if isinstance(column, Text):
         return column.tolist()
-    array = (
-        column.codes
-        if isinstance(column, Categories)
-        else dense(column)
-        if isinstance(column, SparseMatrix)
-        else column
-    )
+    array = as_array(column)
     return array.tolist() if array.ndim == 1 and array.dtype.kind != "M" else list(array)  # type: ignore[no-any-return]

@@ -15,7 +15,7 @@ from graphmill.ingest.options import Options
 from graphmill.ingest.splits import splits_from_arrays
 from graphmill.ingest.typed import check_types
 from graphmill.ingest.workspace import Workspace, log
-from graphmill.interop.building import dense, library, marked_if_undirected, sorted_edges, targets_of
+from graphmill.interop.building import as_array, library, marked_if_undirected, sorted_edges, targets_of
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling.block import to_tensor
 from graphmill.sampling.checks import end_types
@@ -170,10 +170,9 @@ def _sparse_rows(x: torch.Tensor) -> SparseMatrix | Array:
 def _for_pyg(column: Column) -> torch.Tensor | list[str]:
     if isinstance(column, Text):
         return column.tolist()
-    if isinstance(column, SparseMatrix):
-        return torch.from_numpy(dense(column))
     if not isinstance(column, Categories):
-        return to_tensor(plain_times(column) if column.dtype.kind == "M" else column)
+        array = as_array(column)
+        return to_tensor(plain_times(array) if array.dtype.kind == "M" else array)
     if column.codes.ndim == 2:
         return torch.from_numpy(column.codes.astype(np.float32))
     integers = (

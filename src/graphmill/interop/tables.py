@@ -19,9 +19,9 @@ from graphmill.ingest.splits import SPLITS
 from graphmill.ingest.tabular import read_tables
 from graphmill.ingest.typed import TypedParts, assemble_any
 from graphmill.ingest.workspace import Workspace
-from graphmill.interop.building import dense, ids_of, library, targets_of
+from graphmill.interop.building import as_array, ids_of, library, targets_of
 from graphmill.sampling.checks import edge_type_of, end_types, node_type_of
-from graphmill.store import Categories, Column, Graph, SparseMatrix, Text
+from graphmill.store import Categories, Column, Graph, Text
 from graphmill.store.columns import names_to_arrow
 from graphmill.support.errors import InputError, suggest
 
@@ -129,13 +129,7 @@ def _arrow(column: Column) -> pa.Array:
         return names_to_arrow(column)
     if isinstance(column, Categories) and column.codes.ndim == 1:
         return names_to_arrow(column.names).take(pa.array(column.codes, mask=column.codes < 0))
-    array = (
-        column.codes
-        if isinstance(column, Categories)
-        else dense(column)
-        if isinstance(column, SparseMatrix)
-        else column
-    )
+    array = as_array(column)
     if array.ndim == 1:
         return pa.array(array)
     return pa.FixedSizeListArray.from_arrays(array.reshape(-1), int(np.prod(array.shape[1:])))

@@ -8,6 +8,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.partition.sweeps import ranges
 from graphmill.store import Categories, Column, SparseMatrix, StoreWriter, Text
 from graphmill.store.arrays import release_pages
+from graphmill.store.packed import Dense, release_rows
 
 
 class Splitter:
@@ -26,14 +27,15 @@ class Splitter:
             return [Categories(codes, column.names) for codes in self.rows(column.codes, parts)]
         return list(self.rows(column, parts))
 
-    def rows(self, array: Array, parts: Array) -> list[Array]:
+    def rows(self, array: Dense, parts: Array) -> list[Array]:
+        """Narrow features are widened, for the ranks exchange float32 rows."""
         outs = [writer.new_array(array.dtype, array.shape[1:]) for writer in self.writers]
         step = max(1, 4 * self.piece // max(4, array[:1].nbytes))
         for start in range(0, len(array), step):
             rows, theirs = array[start : start + step], parts[start : start + step]
             for out, chosen in zip(outs, self.group(theirs), strict=True):
                 out.append(rows[chosen])
-            release_pages(rows)
+            release_rows(array, start, start + step)
             release_pages(theirs)
         return [writer.finish(out) for writer, out in zip(self.writers, outs, strict=True)]
 

@@ -7,6 +7,7 @@ import operator
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +21,7 @@ from graphmill.sampling.batch import Batch, Pairs
 from graphmill.sampling.checks import check_nodes, edge_type_of, end_types, is_typed, node_numbers
 from graphmill.sampling.edge_columns import seed_times
 from graphmill.sampling.pairs import negative_stage
+from graphmill.sampling.read_ahead import reading_ahead
 from graphmill.sampling.sampler import Fanout, Temporal
 from graphmill.sampling.stages import fetch_stage, move_stage, sample_stage, typed_fetch_stage
 from graphmill.sampling.walks import walk_stage
@@ -214,8 +216,9 @@ class Batches:
             return _through(early, self._seeds.batch(items, number * len(self) + index, self._seed))
 
         indices = range(start, len(self))
-        for batch in _ahead(prepare, indices, self._workers) if self._workers else map(prepare, indices):
-            yield _through(late, batch)
+        prepared = _ahead(prepare, indices, self._workers) if self._workers else (prepare(at) for at in indices)
+        with closing(prepared):
+            yield from reading_ahead(_through(late, batch) for batch in prepared)
 
     def __iter__(self) -> Iterator[Batch]:
         self._next_epoch += 1
@@ -250,7 +253,7 @@ def _through(stages: Iterable[Stage], batch: Batch) -> Batch:
     return batch
 
 
-def _ahead(prepare: Callable[[int], Batch], indices: Iterable[int], workers: int) -> Iterator[Batch]:
+def _ahead(prepare: Callable[[int], Batch], indices: Iterable[int], workers: int) -> Generator[Batch, None, None]:
     """Threads suffice, because the kernels release the GIL; and nothing has to be copied between processes."""
     pool = ThreadPoolExecutor(workers, "graphmill-worker", initializer=run_serially)
     pending: deque[Future[Batch]] = deque()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +15,12 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling.block import to_tensor
 from graphmill.sampling.checks import damaged, in_range, node_type_of
 from graphmill.sampling.neighborhoods import Neighborhoods, Numbering
-from graphmill.store import FEATURES, Column, Graph, SparseMatrix
+from graphmill.sampling.packed_rows import Picks, read_packed
+from graphmill.sampling.read_ahead import Inputs, Ticket
+from graphmill.store import FEATURES, Column, Graph, PackedMatrix, SparseMatrix
 from graphmill.support.errors import InputError, suggest
 
-Table = Array | SparseMatrix
+Table = Array | SparseMatrix | PackedMatrix
 
 
 def sparse_rows(graph: Graph, table: SparseMatrix, nodes: Array) -> sparse.Csr:
@@ -43,13 +45,15 @@ def densify(matrix: sparse.Csr, width: int) -> torch.Tensor:
 def dense_rows(graph: Graph, table: Table, nodes: Array) -> torch.Tensor:
     if isinstance(table, SparseMatrix):
         return densify(sparse_rows(graph, table, nodes), table.width)
+    if isinstance(table, PackedMatrix):
+        return torch.from_numpy(read_packed(table, [[nodes]])[0])
     return to_tensor(sparse.gather(table, nodes) if is_feature_table(table) else table[nodes])
 
 
 def is_feature_table(column: object) -> bool:
     if isinstance(column, np.ndarray):
         return column.ndim == 2 and column.dtype == np.float32 and column.flags.c_contiguous
-    return isinstance(column, SparseMatrix)
+    return isinstance(column, SparseMatrix | PackedMatrix)
 
 
 def node_column(graph: Graph, name: str, node_type: str | None = None) -> Column:
@@ -86,8 +90,8 @@ class Rows:
     Anything else may treat them as the tensor of [num_src, width] that they stand for, which is then gathered once.
     """
 
-    def __init__(self, table: Table, neighborhoods: Neighborhoods | Numbering) -> None:
-        self.table, self.neighborhoods = table, neighborhoods
+    def __init__(self, table: Table, neighborhoods: Inputs, ticket: Ticket | None = None) -> None:
+        self.table, self.neighborhoods, self.ticket = table, neighborhoods, ticket
         self.gathered: torch.Tensor | None = None  # Once it exists it may have been changed in place, so it counts.
 
     def stands_for(self, numbering: Numbering) -> bool:
@@ -96,9 +100,22 @@ class Rows:
         return self.gathered is None and numbering is (own.numbering if isinstance(own, Neighborhoods) else own)
 
     def tensor(self) -> torch.Tensor:
-        if self.gathered is None:
+        if self.gathered is None and self.ticket:
+            self.gathered = self.packed(None, lambda inputs: [inputs.sources])
+        elif self.gathered is None:
             self.gathered = dense_rows(self.neighborhoods.graph, self.table, self.neighborhoods.sources)
         return self.gathered
+
+    def packed(self, asker: Hashable, picks: Callable[[Inputs], Picks]) -> torch.Tensor:
+        """Rows and sums of rows of a packed table, side by side. From the disk, `asker` gets later batches' too."""
+        assert isinstance(self.table, PackedMatrix)
+        if self.ticket:
+            return torch.from_numpy(self.ticket.read(self.table, asker, picks))
+        return torch.from_numpy(read_packed(self.table, [picks(self.neighborhoods)])[0])
+
+    def of_table(self, table: Table) -> Rows:
+        """The same rows of a scaled form of the table."""
+        return Rows(table, self.neighborhoods, self.ticket)
 
     @property
     def shape(self) -> torch.Size:
@@ -113,7 +130,7 @@ class Rows:
         return getattr(self.tensor(), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("table", "neighborhoods", "gathered"):
+        if name in ("table", "neighborhoods", "ticket", "gathered"):
             super().__setattr__(name, value)
         else:
             setattr(self.tensor(), name, value)

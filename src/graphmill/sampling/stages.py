@@ -17,10 +17,11 @@ from graphmill.sampling.edge_columns import plain_times
 from graphmill.sampling.neighborhoods import Frontier, Neighborhoods, Numbering, node_dtype
 from graphmill.sampling.pairs import excluded_edges, rows_of_pairs, tag_times
 from graphmill.sampling.pairs import negative_stage as negative_stage
+from graphmill.sampling.read_ahead import TICKETS, Ticket
 from graphmill.sampling.rows import Rows, dense_rows, is_feature_table, node_column
 from graphmill.sampling.sampler import MAX_LAYERS as MAX_LAYERS
 from graphmill.sampling.sampler import Fanout, Method, Sampler, fanouts_by_type
-from graphmill.store import FEATURES, LABEL, Categories, Column, Graph, Text
+from graphmill.store import FEATURES, LABEL, Categories, Column, Graph, PackedMatrix, Text
 from graphmill.support.errors import InputError, suggest
 
 
@@ -78,7 +79,7 @@ def fetch_stage(
             if seeds_only or not batch.blocks:
                 batch[name] = _values(graph, column, _seed_nodes(batch, graph, own_type))
             else:
-                batch[name] = _input_values(graph, column, batch.blocks[0], own_type)
+                batch[name] = _input_values(graph, column, batch, own_type)
 
     return fetch
 
@@ -98,9 +99,7 @@ def typed_fetch_stage(graph: Graph, names: Sequence[str]) -> Callable[[Batch], N
         if not batch.blocks:
             raise InputError("fetch_by_type reads the input nodes. Call sample_neighbors first.")
         for name, by_type in columns.items():
-            batch[name] = {
-                kind: _input_values(graph, column, batch.blocks[0], kind) for kind, column in by_type.items()
-            }
+            batch[name] = {kind: _input_values(graph, column, batch, kind) for kind, column in by_type.items()}
 
     return fetch
 
@@ -152,8 +151,12 @@ def _seed_nodes(batch: Batch, graph: Graph, node_type: str) -> Array:
     return check_nodes(batch.seeds.cpu().numpy().astype(np.int64), graph, node_type)
 
 
-def _input_values(graph: Graph, column: Column, block: Block, node_type: str) -> Any:
+def _input_values(graph: Graph, column: Column, batch: Batch, node_type: str) -> Any:
+    block = batch.blocks[0]
     inputs: Neighborhoods | Numbering = block.hop.numberings[node_type] if is_typed(block.hop.graph) else block.host
+    if isinstance(column, PackedMatrix) and column.file:
+        batch.data.setdefault(TICKETS, []).append(ticket := Ticket(column, inputs))
+        return Rows(column, inputs, ticket)
     return Rows(column, inputs) if is_feature_table(column) else _values(graph, column, inputs.sources)  # type: ignore[arg-type]
 
 

@@ -16,6 +16,7 @@ from graphmill.store.graph import (
     NodeSet,
     id_dtype,
 )
+from graphmill.store.packed import PackedMatrix
 from graphmill.store.reader import open_store, verify_store
 from graphmill.store.writer import StoreWriter, save_store
 
@@ -35,6 +36,7 @@ __all__ = [
     "Graph",
     "Names",
     "NodeSet",
+    "PackedMatrix",
     "SparseMatrix",
     "StoreWriter",
     "Text",

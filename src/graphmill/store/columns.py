@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from graphmill.store.packed import PackedMatrix
+
 if TYPE_CHECKING:
     import pyarrow as pa
 
@@ -72,7 +74,7 @@ class Categories:
         return len(self.codes)
 
 
-Column: TypeAlias = NDArray[Any] | Text | SparseMatrix | Categories
+Column: TypeAlias = NDArray[Any] | Text | SparseMatrix | PackedMatrix | Categories
 
 
 def names_to_arrow(names: Names) -> pa.Array:

@@ -104,11 +104,14 @@ class Graph:
         """What messages call the graph."""
         return str(self.path or "the graph")
 
-    def save(self, path: str | Path, *, force: bool = False) -> None:
-        """Write the graph as a store. Only with `force` does it replace another."""
+    def save(self, path: str | Path, *, force: bool = False, feature_type: str | None = None) -> None:
+        """Write the graph as a store. Only with `force` does it replace another.
+
+        `feature_type` stores the nodes' dense features as "float32", "float16", "bfloat16" or "int8".
+        """
         from graphmill.store.writer import save_store
 
-        save_store(self, Path(path), force=force)
+        save_store(self, Path(path), force=force, feature_type=feature_type)
 
     def _only(self, sets: dict[str, _Set], what: str) -> _Set:
         if len(sets) != 1:

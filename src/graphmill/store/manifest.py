@@ -16,6 +16,7 @@ from graphmill.support.errors import InputError
 MANIFEST = "manifest.json"
 FORMAT, VERSION = "graphmill-store", 1
 APPENDED_VERSION = 2  # Only a store that grows is written in it, so that earlier releases still read the others.
+PACKED_VERSION = 3  # Likewise only a store with narrow features.
 REIMPORT = "Restore the store from a copy, or import it again."
 
 
@@ -27,10 +28,11 @@ class ArrayEntry(Struct, frozen=True):
 
 
 class ColumnEntry(Struct, omit_defaults=True):
-    kind: Literal["dense", "text", "sparse", "categories"]
+    kind: Literal["dense", "text", "sparse", "categories", "packed"]
     arrays: dict[str, ArrayEntry]
     width: int | None = None  # sparse
     names: ColumnEntry | None = None  # categories
+    element: Literal["float16", "bfloat16", "int8"] | None = None  # packed
 
     def files(self) -> Iterator[ArrayEntry]:
         yield from self.arrays.values()
@@ -115,6 +117,15 @@ class Manifest(Struct, omit_defaults=True):
     report: dict[str, Any]  # what the import found, for `graphmill info`
     appended: Appended | None = None  # in place of `segments`
 
+    def version(self) -> int:
+        """The earliest that can hold it."""
+        parts: list[NodesEntry | EdgesEntry] = [
+            p for s in self.segments for p in (*s.nodes.values(), *s.edges.values())
+        ]
+        if any(column.element for part in parts for column in part.columns.values()):
+            return PACKED_VERSION
+        return APPENDED_VERSION if self.appended else VERSION
+
     def digest(self) -> str:
         """Names the content alone: importing the same files again gives the same digest."""
         if self.appended:
@@ -124,11 +135,11 @@ class Manifest(Struct, omit_defaults=True):
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    write_document(folder / MANIFEST, manifest, FORMAT, APPENDED_VERSION if manifest.appended else VERSION)
+    write_document(folder / MANIFEST, manifest, FORMAT, manifest.version())
 
 
 def read_manifest(folder: Path) -> Manifest:
     if not (folder / MANIFEST).is_file():
         cause = f"is not a store: it has no {MANIFEST}" if folder.exists() else "does not exist"
         raise InputError(f"{folder}: {cause}. Make a store with `graphmill import` or `graphmill generate`.")
-    return read_document(folder / MANIFEST, Manifest, FORMAT, APPENDED_VERSION, remedy=REIMPORT)
+    return read_document(folder / MANIFEST, Manifest, FORMAT, PACKED_VERSION, remedy=REIMPORT)

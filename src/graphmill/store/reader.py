@@ -3,19 +3,33 @@
 from pathlib import Path
 
 from graphmill.store.arrays import map_array, verify_array
+from graphmill.store.budget import under_budget
 from graphmill.store.columns import Categories, Column, Names, SparseMatrix, Text
 from graphmill.store.graph import EdgeList, EdgeSet, Graph, NodeSet
-from graphmill.store.manifest import MANIFEST, ColumnEntry, EdgeListEntry, Manifest, read_manifest
+from graphmill.store.manifest import MANIFEST, REIMPORT, ColumnEntry, EdgeListEntry, Manifest, read_manifest
+from graphmill.store.packed import STORED_AS, PackedMatrix
 from graphmill.support.errors import InputError
+from graphmill.support.memory import as_bytes
 from graphmill.support.progress import progress
 
 
-def open_store(path: str | Path) -> Graph:
+def open_store(
+    path: str | Path, *, memory: int | str | None = None, cache: int | str | None = None, direct_io: bool | None = None
+) -> Graph:
     """Map a store into memory, in a time that does not depend on its size. Its arrays are read-only.
 
     The segments of a stream's store are instead merged in memory, as they are at this moment.
+
+    Args:
+        memory: A limit on the whole process, such as "2G". Features that do not fit stay on disk.
+        cache: How much of that holds their most often sampled rows.
+        direct_io: Whether they are read past the system's page cache. By default, if they are too large for it.
     """
-    path = Path(path)
+    path, limit = Path(path), as_bytes(memory)
+    if limit:
+        return under_budget(open_store(path), limit, as_bytes(cache), direct_io)
+    if memory is not None or cache is not None or direct_io:
+        raise InputError("features stay on disk only under a limit. Give memory=, such as '2G'.")
     manifest = read_manifest(path)
     try:
         return _map_graph(path, manifest)
@@ -87,7 +101,21 @@ def _map_names(folder: Path, entry: ColumnEntry) -> Names:
     return Text(**arrays) if entry.kind == "text" else arrays["values"]
 
 
+def _map_packed(folder: Path, entry: ColumnEntry) -> PackedMatrix:
+    """The kernels trust these types and shapes."""
+    assert entry.element
+    arrays = {key: map_array(folder, array) for key, array in entry.arrays.items()}
+    shape = arrays["values"].shape if "values" in arrays else ()
+    expected = {"values": (STORED_AS[entry.element], shape)}
+    expected |= dict.fromkeys(("shift", "step") if entry.element == "int8" else (), ("f4", shape[1:]))
+    if len(shape) != 2 or {key: (array.dtype, array.shape) for key, array in arrays.items()} != expected:
+        raise InputError(f"{folder.parent / MANIFEST}: is damaged: its arrays are not {entry.element} rows. {REIMPORT}")
+    return PackedMatrix(arrays["values"], entry.element, arrays.get("shift"), arrays.get("step"))
+
+
 def _map_column(folder: Path, entry: ColumnEntry) -> Column:
+    if entry.element:
+        return _map_packed(folder, entry)
     if entry.names:
         return Categories(map_array(folder, entry.arrays["codes"]), _map_names(folder, entry.names))
     if entry.width is not None:

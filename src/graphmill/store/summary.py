@@ -10,7 +10,8 @@ import numpy as np
 from graphmill.store.arrays import HEADER_BYTES
 from graphmill.store.columns import Categories, Column, SparseMatrix, Text
 from graphmill.store.graph import RELATION, EdgeSet
-from graphmill.store.manifest import APPENDED_VERSION, VERSION, read_manifest
+from graphmill.store.manifest import read_manifest
+from graphmill.store.packed import PackedMatrix
 from graphmill.store.reader import open_store
 from graphmill.support.memory import format_size
 
@@ -31,7 +32,7 @@ def summarise_store(path: Path) -> dict[str, Any]:
     return {
         "kind": "store",
         "path": str(path),
-        "format_version": APPENDED_VERSION if manifest.appended else VERSION,
+        "format_version": manifest.version(),
         "digest": graph.digest,
         "bytes": store_bytes(path),
         "nodes": graph.num_nodes,
@@ -97,6 +98,8 @@ def _describe(column: Column) -> str:
         return "text"
     if isinstance(column, SparseMatrix):
         return f"float32 x {column.width}, sparse"
+    if isinstance(column, PackedMatrix):
+        return f"{column.element} x {column.shape[1]}"
     if isinstance(column, Categories):
         return f"{len(column.names):,} classes" + (", several a row" if column.codes.ndim == 2 else "")
     return " x ".join(map(str, [column.dtype, *column.shape[1:]]))

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import errno
+import logging
 import re
 import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from graphmill.store.arrays import ArrayWriter, map_array
 from graphmill.store.columns import Categories, Column, SparseMatrix, Text
-from graphmill.store.graph import EdgeList, Graph
+from graphmill.store.graph import FEATURES, EdgeList, Graph
 from graphmill.store.manifest import (
     MANIFEST,
     ArrayEntry,
@@ -30,6 +33,7 @@ from graphmill.store.manifest import (
     read_manifest,
     write_manifest,
 )
+from graphmill.store.packed import STORED_AS, Element, PackedMatrix, Packer, check_element, pieces
 from graphmill.support.errors import InputError
 from graphmill.support.files import sync, write_failed
 from graphmill.support.folders import LOCK, exclusive
@@ -38,9 +42,13 @@ _SEGMENT = re.compile(r"segment-[0-9a-f]{12}")
 _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def save_store(graph: Graph, path: Path, *, force: bool = False) -> None:
+log = logging.getLogger("graphmill")
+
+
+def save_store(graph: Graph, path: Path, *, force: bool = False, feature_type: str | None = None) -> None:
+    element = None if feature_type is None else check_element(feature_type)
     with StoreWriter.create(path, force=force) as writer:
-        writer.commit(graph)
+        writer.commit(writer.with_features_as(graph, element))
 
 
 class StoreWriter:
@@ -91,6 +99,24 @@ class StoreWriter:
         self._streamed[id(mapped)] = mapped, entry
         return mapped
 
+    def with_features_as(self, graph: Graph, element: Element | None) -> Graph:
+        """The graph with its nodes' dense features rounded to `element`, and written. None leaves them as they are."""
+        node_sets = dict(graph.node_sets)
+        for kind, nodes in graph.node_sets.items() if element else ():
+            table, where = nodes.columns.get(FEATURES), f"{self._path}, {kind!r}" if len(node_sets) > 1 else self._path
+            if isinstance(table, SparseMatrix) and element != "float32":
+                log.info(f"{where}: the features are sparse, and stay so in float32")
+            dense = isinstance(table, np.ndarray) and table.ndim == 2 and table.dtype == np.float32
+            if not (dense or isinstance(table, PackedMatrix)) or element == getattr(table, "element", "float32"):
+                continue
+            assert element and isinstance(table, np.ndarray | PackedMatrix)
+            packer, out = Packer(table, element, str(where)), self.new_array(STORED_AS[element], table.shape[1:])
+            for start, rows in pieces(table):
+                out.append(packer.pack(start, rows))
+            packed = PackedMatrix(self.finish(out), element, packer.shift, packer.step)
+            node_sets[kind] = replace(nodes, columns=nodes.columns | {FEATURES: packed})
+        return Graph(node_sets, graph.edge_sets) if element else graph
+
     def commit(self, graph: Graph, report: dict[str, Any] | None = None) -> None:
         segment = Segment(self._segment.name, {}, {})
         for name, nodes in graph.node_sets.items():
@@ -139,7 +165,11 @@ class StoreWriter:
         if isinstance(column, Categories):
             names = self._put_column(column.names, f"{name}.names", len(column.names))
             return ColumnEntry("categories", put("codes"), names=names)
-        return ColumnEntry("dense", {"values": self._put(column, name)})
+        if isinstance(column, PackedMatrix) and column.element != "float32":
+            parts = ["values", "shift", "step"] if column.element == "int8" else ["values"]
+            return ColumnEntry("packed", put(*parts), element=column.element)
+        values = column.values if isinstance(column, PackedMatrix) else column
+        return ColumnEntry("dense", {"values": self._put(values, name)})
 
     def _put(self, array: NDArray[Any], name: str) -> ArrayEntry:
         if id(array) in self._streamed:

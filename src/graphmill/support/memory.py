@@ -1,14 +1,25 @@
 """Memory sizes: as people write them, and as the machine has them."""
 
 import ctypes
+import mmap
 import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from graphmill.support.errors import InputError
 
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
 _UNITS = "BKMGT"
+
+
+class Resident(NamedTuple):
+    now: int
+    peak: int
 
 
 def parse_size(text: str) -> int:
@@ -22,6 +33,32 @@ def parse_size(text: str) -> int:
 def format_size(size: float) -> str:
     power = min(max(int(size).bit_length() - 1, 0) // 10, len(_UNITS) - 1)
     return f"{size / (1 << 10 * power):.1f} {_UNITS[power]}iB" if power else f"{size:.0f} B"
+
+
+def as_bytes(size: int | str | None) -> int | None:
+    """A size from Python, where it may be a number or text."""
+    count = None if size is None else parse_size(size) if isinstance(size, str) and size != "0" else int(size)
+    if count is not None and count < 0:
+        raise InputError(f"a size of {count} bytes cannot be used. Give one such as '2G'.")
+    return count
+
+
+def resident_memory() -> Resident:
+    """This process's, in bytes. Where the system does not tell, both are a guess at the program's own size."""
+    with suppress(OSError, TypeError):
+        status = Path("/proc/self/status").read_bytes()
+        return Resident(*(int(re.search(key + rb":\s*(\d+)", status)[1]) << 10 for key in (b"VmRSS", b"VmHWM")))  # type: ignore[index]
+    return Resident(512 << 20, 512 << 20)
+
+
+def own_pages(size: int) -> "NDArray[np.uint8]":
+    """Zeros that start on a page, and go back to the system with their last reference: the heap might keep them."""
+    import numpy as np
+
+    pages = mmap.mmap(-1, max(1, size), access=mmap.ACCESS_COPY)
+    with suppress(OSError, AttributeError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8, size)
 
 
 def trim_heap() -> None:

@@ -16,7 +16,7 @@ from graphmill.partition import Outline, Part, Partition
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling.block import Neighborhoods, damaged, in_range
 from graphmill.sampling.rows import Table, feature_table
-from graphmill.store import EDGE, FEATURES, NODE, EdgeSet, Graph, NodeSet, SparseMatrix
+from graphmill.store import EDGE, FEATURES, NODE, EdgeSet, Graph, NodeSet, PackedMatrix, SparseMatrix
 from graphmill.support.errors import InputError
 from graphmill.support.memory import format_size, machine_memory
 
@@ -46,6 +46,8 @@ class Holdings:
         if ranks.size > 1:
             if isinstance(features, SparseMatrix):
                 features = replace(features, offsets=features.offsets[start : stop + 1])
+            elif isinstance(features, PackedMatrix):
+                features = features.part(start, stop)
             else:
                 features = features[start:stop]
             own = _own_graph(graph, features, edges.offsets[start : stop + 1], edges.sources)

@@ -19,7 +19,7 @@ from graphmill.ingest.triples.headings import TIME_NAMES
 from graphmill.ingest.triples.ntriples import NTriplesTable, is_ntriples
 from graphmill.ingest.triples.sniffing import Sniffer
 from graphmill.ingest.workspace import Workspace
-from graphmill.store import EDGE, FEATURES, LABEL, RELATION, TIME, WEIGHT, Categories, Graph, SparseMatrix
+from graphmill.store import EDGE, FEATURES, LABEL, RELATION, TIME, WEIGHT, Categories, Graph, PackedMatrix, SparseMatrix
 from graphmill.store.columns import names_to_arrow
 from graphmill.store.records import Array, Records, hash_ids, join, strings
 from graphmill.stream.sources.nodes import NodeReader, as_dense, coded, id_column
@@ -107,7 +107,9 @@ class Reader(NodeReader):
         if isinstance(labels, Categories) and labels.codes.ndim == 1:
             nodes = np.flatnonzero(labels.codes >= 0).astype(np.int32)
             records = replace(records, label_nodes=nodes, labels=labels.codes[nodes], label_names=_texts(labels))
-        if isinstance(features := graph.columns.get(FEATURES), np.ndarray | SparseMatrix):
+        features = graph.columns.get(FEATURES)
+        features = np.asarray(features) if isinstance(features, PackedMatrix) else features
+        if isinstance(features, np.ndarray | SparseMatrix):
             records = self._with_features(records, np.arange(len(ids)), as_dense(features), graph.name, None)
         return records.at(0)
 

@@ -1,0 +1,115 @@
+"""`matrix @ table` for a coded table, whose numbers are widened in registers on their way into the sums.
+
+A table in memory is read in the order of the output. One on disk passes by in its own order, so each row is added to
+all the sums that want it while it is there.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from graphmill.kernels.cpu.arithmetic import load_part, store_part
+from graphmill.kernels.cpu.jit import Array, frozen, inline, kernel
+from graphmill.kernels.cpu.rows.widening import Coding, load_widened
+from graphmill.kernels.cpu.simd import CACHE_LINE, LANES, fma, prefetch, splat
+from graphmill.kernels.cpu.sparse import NO_WEIGHTS, Csr, layout
+from graphmill.support.threads import parallel_ranges
+
+_GRAIN_FLOATS = 1 << 21
+_LOOK_AHEAD = 16
+
+
+class Deliveries(NamedTuple):
+    """Entries by ascending source: `out[rows[i]] += weights[i] * table[sources[i]]`."""
+
+    sources: Array
+    rows: Array  # int32
+    weights: Array
+
+
+def multiply_coded(matrix: Csr, values: Array, coding: Coding, out: Array) -> None:
+    """The sums are those of `sparse.multiply` on the widened table, bit for bit."""
+    weights = NO_WEIGHTS if matrix.weights is None else frozen(matrix.weights)
+    table = values.ctypes.data, values.strides[0]
+    given = frozen(matrix.offsets), frozen(matrix.indices), weights, table, coding, layout(out)
+    grain = max(1, _GRAIN_FLOATS * matrix.rows // max(1, out.shape[1] * (len(matrix.indices) + matrix.rows)))
+    parallel_ranges(lambda start, stop: _multiply(*given, start, stop), matrix.rows, grain)
+
+
+def deliveries(matrix: Csr, start: int, stop: int, table_rows: int) -> Deliveries:
+    """For the matrix's rows `start:stop`. Entries of one source keep their order."""
+    span, counts = slice(matrix.offsets[start], matrix.offsets[stop]), np.diff(matrix.offsets[start : stop + 1])
+    sources, bits = matrix.indices[span], int(span.stop - span.start).bit_length()
+    if bits + table_rows.bit_length() < 64:  # Sorting numbers is several times faster than sorting their places.
+        order = sources.astype(np.int64) << bits
+        order |= np.arange(len(order))
+        order.sort()
+        order &= (1 << bits) - 1
+    else:
+        order = sources.argsort(kind="stable")
+    rows = np.repeat(np.arange(start, stop, dtype=np.int32), counts).take(order)
+    if matrix.weights is None:
+        return Deliveries(sources.take(order), rows, (1 / counts.clip(1)).astype(np.float32).take(rows - start))
+    return Deliveries(sources.take(order), rows, matrix.weights[span].take(order))
+
+
+def deliver(entries: Deliveries, first: int, addresses: Array, coding: Coding, out: Array) -> None:
+    """Add the sources from `first` on, whose rows lie at `addresses`. A whole vector past each must be readable."""
+    _deliver(*entries, first, addresses, coding, layout(out))
+
+
+@inline
+def _prefetch_bytes(address: int, size: int) -> None:
+    for line in range(address & -CACHE_LINE, address + min(size, 8 * CACHE_LINE), CACHE_LINE):
+        prefetch(line)
+
+
+@kernel
+def _multiply(
+    offsets: Array,
+    indices: Array,
+    weights: Array,
+    table: tuple[int, int],
+    coding: Coding,
+    out: tuple[int, int],
+    start: int,
+    stop: int,
+) -> None:
+    (table_at, table_row), (out_at, out_row), (element, size, shifts, steps) = table, out, coding
+    shifts_at, steps_at, width = np.int64(shifts.ctypes.data), np.int64(steps.ctypes.data), len(steps)
+    for row in range(start, stop):
+        first, end = offsets[row], offsets[row + 1]
+        for entry in range(first + _LOOK_AHEAD, min(end + _LOOK_AHEAD, len(indices))):
+            _prefetch_bytes(table_at + indices[np.uint64(entry)] * table_row, size * width)
+        mean = np.float32(1 / max(1, end - first))
+        for planned in range(0, width, LANES):
+            column = max(0, min(planned, width - LANES))  # The last vector overlaps, so that it too is whole.
+            rest, sums = width - column, splat(0)
+            shift, step = load_part(shifts_at + 4 * column, rest), load_part(steps_at + 4 * column, rest)
+            for entry in range(np.uint64(first), np.uint64(end)):
+                stored = load_widened(element, table_at + indices[entry] * table_row + size * column, rest)
+                sums = fma(splat(weights[entry] if len(weights) else mean), (stored + shift) * step, sums)
+            store_part(out_at + row * out_row + 4 * column, sums, rest)
+
+
+@kernel
+def _deliver(
+    sources: Array, rows: Array, weights: Array, first: int, addresses: Array, coding: Coding, out: tuple[int, int]
+) -> None:
+    (out_at, out_row), (element, size, shifts, steps) = out, coding
+    shifts_at, steps_at, width = np.int64(shifts.ctypes.data), np.int64(steps.ctypes.data), len(steps)
+    entry, above = 0, len(sources)
+    while entry < above:
+        middle = (entry + above) // 2
+        entry, above = (middle + 1, above) if sources[middle] < first else (entry, middle)
+    while entry < len(sources) and sources[entry] < first + len(addresses):
+        later = min(entry + 4, len(sources) - 1)
+        _prefetch_bytes(out_at + rows[later] * out_row, 4 * width)
+        _prefetch_bytes(addresses[min(sources[later] - first, len(addresses) - 1)], size * width)
+        source, sums, weight = addresses[sources[entry] - first], out_at + rows[entry] * out_row, splat(weights[entry])
+        for column in range(0, width, LANES):
+            rest, at = width - column, 4 * column
+            stored = load_widened(element, source + size * column, LANES)
+            value = (stored + load_part(shifts_at + at, rest)) * load_part(steps_at + at, rest)
+            store_part(sums + at, fma(weight, value, load_part(sums + at, rest)), rest)
+        entry += 1
