@@ -37,7 +37,7 @@ class _OneLayer(Stack):
 
 
 class CachingPredictor(Predictor):
-    """After `compute`, `inputs[l][type]` is what layer l reads of each node. A plain stack's first is not yet scaled."""
+    """After `compute`, `inputs[l][type]` is what layer l reads of each node. A plain stack's first is unscaled."""
 
     inputs: list[dict[str, Table]]
     _outputs: tuple[dict[str, Array], Array | None]
