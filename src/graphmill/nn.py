@@ -6,6 +6,7 @@ from graphmill.gnn.layers import GCNConv, SAGEConv
 from graphmill.gnn.mean_models import ControlVariateGCN, ControlVariateSAGE, SampledGCN
 from graphmill.gnn.models import GAT, GCN, GIN, GATv2, GraphSAGE
 from graphmill.gnn.node2vec import Node2Vec
+from graphmill.gnn.typed_attention import TypedGATConv
 from graphmill.gnn.typed_layers import RGCNConv, TypedSAGEConv
 from graphmill.gnn.typed_models import RGCN, TypedGraphSAGE
 
@@ -26,6 +27,7 @@ __all__ = [
     "RGCNConv",
     "SAGEConv",
     "SampledGCN",
+    "TypedGATConv",
     "TypedGraphSAGE",
     "TypedSAGEConv",
 ]

@@ -22,6 +22,7 @@ CASES = {
     "weighted nodes": ("friends", {"model": "gin", "weighted": True, "fanout": [2, 2], "norm": "layer"}),
     "attention": ("friends", {"model": "gat", "fanout": [2, 2]}),
     "links": ("two-sided", {"task": "link"}),
+    "typed attention": ("two-sided", {"task": "link", "model": "gat", "attention_dropout": 0.2}),
     "directed links": ("follows", {"task": "link", "model": "gcn"}),
     "links in time": ("timed", {"task": "link"}),
     "links among other types": ("typed", {"task": "link", "edge_type": "follows"}),

@@ -59,6 +59,7 @@ FLAGS = [
     *(("friends", f"--model {model}") for model in ("gat", "gatv2 --heads 2", "gin", "rgcn")),
     ("friends", "--learn-rows all"),
     *(("typed", flag) for flag in ("--temporal recent", "--temporal uniform --weighted", "--fanout follows=0,1,0")),
+    *(("typed", flag) for flag in ("--edge-weights", "--model gat", "--model gatv2 --temporal recent")),
 ]
 
 
@@ -149,3 +150,16 @@ def test_a_resumed_run_ends_as_an_unbroken_one_on_other_threads(shop, tmp_path, 
     whole, broken = (RunFolder(tmp_path / name).read_checkpoint().weights for name in ("whole", "broken"))
     for name in whole:
         np.testing.assert_array_equal(whole[name], broken[name])
+
+
+def test_stars_that_were_imported_as_classes_are_numbers_for_a_regression(cli, tmp_path):
+    stars = [(user, film, 1 + 2 * (user % 2) + film % 3) for user in range(20) for film in range(12)]
+    table, store = write_rows(tmp_path / "stars.csv", ["user", "film", "stars"], stars), tmp_path / "store"
+    assert cli("import", store, "--edges", table, "--two-sided", "--label", "stars").status == 0
+    words = "gnn", "train", store, "--out", tmp_path / "run", "--task", "regression", "--lr", 0.02, "--json"
+    assert cli(*words, "--epochs", 2).json["test_rmse"] > 0.4
+    results = cli(*words, "--epochs", 40, "--resume").json
+    assert results["test_rmse"] < 0.4
+    assert [float(row["prediction"]) for row in predicted(results, tmp_path)] == pytest.approx(
+        [number for _, _, number in stars], abs=0.8
+    )

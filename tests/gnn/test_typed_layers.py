@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import graphmill as gm
+from graphmill.gnn.typed_models import TypedGAT
 from graphmill.sampling.rows import dense_rows
 from tests.graphs import random_graph
 from tests.typed_graphs import ends_of, market
@@ -21,7 +22,20 @@ MODELS = [
     (gm.nn.TypedGraphSAGE, {"edge_weight": "weight"}),
     (gm.nn.TypedGraphSAGE, {"aggregation": "sum"}),
     (gm.nn.TypedGraphSAGE, {"aggregation": "max", "norm": "layer"}),
+    (TypedGAT, {}),
+    (TypedGAT, {"v2": True, "norm": "layer", "residual": True}),
 ]
+
+
+def attended(layer, at, a, h, own):
+    """`a` counts the edges from each source to each target."""
+    h, own = (rows.unflatten(1, (layer.heads, -1)) for rows in (h, own))
+    vectors = layer.attention[at]
+    if layer.v2:
+        scores = (F.leaky_relu(h + own[:, None], 0.2) * vectors[0]).sum(3)
+    else:
+        scores = F.leaky_relu((h * vectors[0]).sum(2) + (own * vectors[1]).sum(2)[:, None], 0.2)
+    return torch.einsum("vuk,ukw->vkw", F.normalize(a[:, :, None] * scores.exp(), 1, eps=1e-30), h).flatten(1)
 
 
 def formula(layer, graph, x):
@@ -30,6 +44,10 @@ def formula(layer, graph, x):
         edges, a = graph.edge_sets[name], np.zeros((len(x[target]), len(x[source])), np.float32)
         np.add.at(a, ends_of(edges)[::-1], edges.columns.get(layer.edge_weight, 1))
         a, rows = torch.from_numpy(a), x[source]
+        if isinstance(layer, gm.nn.TypedGATConv):
+            own = x[target] @ layer.weight_self[layer.node_types.index(target)]
+            out[target] = out[target] + attended(layer, at, a, rows @ layer.weight[at], own) / 2
+            continue
         largest = torch.where(a[:, :, None] > 0, rows, -torch.inf).amax(1).nan_to_num(neginf=0)
         pooled = {"mean": F.normalize(a, 1) @ rows, "sum": a @ rows, "max": largest}[layer.aggregation]
         if isinstance(layer, gm.nn.TypedSAGEConv):
@@ -86,6 +104,13 @@ def test_inference_equals_the_formula(kind, options, monkeypatch):
     assert_close(gm.infer_by_type(model, graph, {"shop": shops}), expected[-1], **CLOSE)
     assert_close(gm.infer_by_type(model, graph, {"shop": shops.numpy()}, hidden=True), expected[-2], **CLOSE)
     assert model.training
+
+
+def test_each_head_attends_for_itself():
+    torch.manual_seed(0)
+    graph, shops = market(), torch.randn(3, 50)
+    model = TypedGAT(graph, WIDTHS, 12, 6, heads=3)
+    assert_close(gm.infer_by_type(model, graph, {"shop": shops}), every_layer(model, graph, shops)[-1], **CLOSE)
 
 
 def test_on_a_graph_of_one_type_it_is_graphsage():

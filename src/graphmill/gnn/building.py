@@ -10,7 +10,7 @@ from graphmill.gnn.mean_models import ControlVariateGCN, ControlVariateSAGE, Sam
 from graphmill.gnn.models import GAT, GCN, GIN, GATv2, GraphSAGE, Stack
 from graphmill.gnn.scaling import Scaling
 from graphmill.gnn.settings import ATTENTION_MODELS, MEAN_MODELS, Settings
-from graphmill.gnn.typed_models import RGCN, TypedGraphSAGE
+from graphmill.gnn.typed_models import RGCN, TypedGAT, TypedGraphSAGE
 from graphmill.sampling import Batch
 from graphmill.sampling.stages import sample_stage
 from graphmill.store import WEIGHT, Graph
@@ -52,6 +52,8 @@ def build_layers(
         return _stack(settings, next(iter(widths.values())), outputs, "none")
     if settings.model == "rgcn":
         return RGCN(edges, widths, settings.hidden, outputs, bases=settings.bases, **_options(settings))
+    if settings.model in ATTENTION_MODELS:
+        return TypedGAT(edges, widths, settings.hidden, outputs, v2=settings.model == "gatv2", **_options(settings))
     return TypedGraphSAGE(edges, widths, settings.hidden, outputs, **_options(settings))
 
 

@@ -64,10 +64,14 @@ def read_target(graph: Graph, splits: Sequence[str] = (), *, regression: bool = 
             labelled = bool(np.isfinite(labels[nodes]).all())
         if not labelled:
             raise InputError(f"{graph.name}: a node of the {name} split has no label. Import it again without it.")
-    target = _as_numbers(graph, labels) if regression and isinstance(labels, Categories) else Target.of(labels)
+    target = target_of(graph, labels, regression=regression)
     if "train" in splits:
         target.fit(graph.splits["train"])
     return target
+
+
+def target_of(graph: Graph, labels: Categories | Array, *, regression: bool) -> Target:
+    return _as_numbers(graph, labels) if regression and isinstance(labels, Categories) else Target.of(labels)
 
 
 def _as_numbers(graph: Graph, labels: Categories) -> Target:

@@ -230,6 +230,8 @@ def _resumed_settings(folder: RunFolder, record: Record, preset: str | None, giv
     stored = make_settings(record.settings)
     values = {} if preset is None else preset_values(preset)
     given = with_fanout(given, record.settings | values)
+    if given.get("task") == record.model["kind"] == "regression":  # Of edges, it was recorded as --task edge.
+        given["task"] = stored.task
     given = {key: value for key, value in values.items() if key not in MAY_CHANGE_ON_RESUME} | given
     # A run that reached its --max-steps has nothing to resume unless that limit goes.
     lifted = {"max_steps": None} if record.results.get("steps", 0) == stored.max_steps else {}

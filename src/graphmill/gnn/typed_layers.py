@@ -23,7 +23,7 @@ from graphmill.support.errors import InputError
 from graphmill.support.threads import parallel_ranges
 
 Schema: TypeAlias = Graph | Mapping[str, tuple[str, str]]  # A graph, or each edge type's (source type, target type).
-_Input: TypeAlias = Tensor | Csr | Array
+Input: TypeAlias = Tensor | Csr | Array
 _Term: TypeAlias = tuple[Tensor | Array, Tensor | None]  # Rows, and the weight that they still need.
 
 
@@ -65,7 +65,7 @@ class TypedLayer(nn.Module, ABC):
             layer_parts.check_options(width, out_features, activation, dropout, input_dropout)
             layer_parts.check_residual(width if residual else out_features, out_features)
         self.activation, self.dropout, self.input_dropout, self.residual = activation, dropout, input_dropout, residual
-        self.weight_self = nn.ParameterList(_glorot(widths[kind], out_features) for kind in self.node_types)
+        self.weight_self = nn.ParameterList(glorot(widths[kind], out_features) for kind in self.node_types)
         self.bias = nn.ParameterList(torch.zeros(out_features) for _ in self.node_types if bias)
         self.normalisers = nn.ModuleList(Normaliser(norm, out_features) for _ in self.node_types if norm is not None)
 
@@ -96,7 +96,7 @@ class TypedLayer(nn.Module, ABC):
         return f"{self.in_features}, {self.out_features}, activation={self.activation}, dropout={self.dropout}"
 
     def _for_type(
-        self, hop: Hop, kind: str, into: list[Neighborhoods], x: Mapping[str, Tensor | Rows], inputs: dict[str, _Input]
+        self, hop: Hop, kind: str, into: list[Neighborhoods], x: Mapping[str, Tensor | Rows], inputs: dict[str, Input]
     ) -> Tensor:
         targets, own, weight = hop.targets[kind], inputs[kind], self.weight_self[self.node_types.index(kind)]
         terms: list[_Term] = [
@@ -105,7 +105,7 @@ class TypedLayer(nn.Module, ABC):
             else (own, weight),
             *(self._messages(hoods, x[hoods.source_type], inputs[hoods.source_type]) for hoods in into),
         ]
-        skipped = _dense(x[kind], weight) if self.residual else None
+        skipped = dense_input(x[kind], weight) if self.residual else None
         if not hop.numberings[kind].whole or self.training or torch.is_grad_enabled() or not ops._has_kernels(weight):
             return self._combine(kind, targets, into, terms, skipped)
         out, tables = buffers.empty((len(targets), self.out_features)), [(_table(rows), w) for rows, w in terms]
@@ -119,12 +119,12 @@ class TypedLayer(nn.Module, ABC):
         parallel_ranges(fill, len(targets), layers.CHUNK_ROWS)
         return torch.from_numpy(out)
 
-    def _messages(self, hoods: Neighborhoods, x: Tensor | Rows, inputs: _Input) -> _Term:
+    def _messages(self, hoods: Neighborhoods, x: Tensor | Rows, inputs: Input) -> _Term:
         weight = self.relation_weight(hoods.edge_type)
         if isinstance(inputs, Csr):
             return ops.aggregate(inputs, weight), None
         if self.aggregation != "max" and layer_parts.projecting_first_pays(hoods, *weight.shape):
-            return ops.linear(inputs if isinstance(inputs, Tensor) else _dense(x, weight), [weight]), None
+            return ops.linear(inputs if isinstance(inputs, Tensor) else dense_input(x, weight), [weight]), None
         return inputs, weight
 
     def _combine(
@@ -191,7 +191,7 @@ class TypedSAGEConv(TypedLayer):
         layer_parts.check_aggregation(aggregation, edge_weight)
         super().__init__(graph, in_features, out_features, **options)
         self.aggregation, self.edge_weight = aggregation, edge_weight
-        self.weight = nn.ParameterList(_glorot(self.in_features[s], out_features) for s, _ in self.edge_types.values())
+        self.weight = nn.ParameterList(glorot(self.in_features[s], out_features) for s, _ in self.edge_types.values())
 
     def relation_weight(self, edge_type: str) -> Tensor:
         alongside = sum(target == self.edge_types[edge_type][1] for _, target in self.edge_types.values())
@@ -222,9 +222,9 @@ class RGCNConv(TypedLayer):
         widths = [self.in_features[source] for source, _ in self.edge_types.values()]
         self._widths = sorted(set(widths))
         if bases is None:
-            self.weight, self.mixture = nn.ParameterList(_glorot(width, out_features) for width in widths), None
+            self.weight, self.mixture = nn.ParameterList(glorot(width, out_features) for width in widths), None
         else:
-            stacks = (torch.stack([_glorot(width, out_features) for _ in range(bases)]) for width in self._widths)
+            stacks = (torch.stack([glorot(width, out_features) for _ in range(bases)]) for width in self._widths)
             self.weight = nn.ParameterList(stacks)
             self.mixture = nn.Parameter(torch.randn(len(widths), bases) / bases**0.5)
 
@@ -236,11 +236,11 @@ class RGCNConv(TypedLayer):
         return ops.linear(self.mixture[at : at + 1], [bases.flatten(1)]).view(bases.shape[1:])
 
 
-def _glorot(inputs: int, outputs: int) -> Tensor:
+def glorot(inputs: int, outputs: int) -> Tensor:
     return nn.init.xavier_uniform_(torch.empty(inputs, outputs))
 
 
-def _dense(x: Tensor | Rows, like: Tensor) -> Tensor:
+def dense_input(x: Tensor | Rows, like: Tensor) -> Tensor:
     return x.tensor().to(like) if isinstance(x, Rows) else x
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from graphmill.gnn.layer_parts import Norm
+from graphmill.gnn.typed_attention import TypedGATConv
 from graphmill.gnn.typed_layers import RGCNConv, Schema, TypedLayer, TypedSAGEConv
 from graphmill.sampling import Block, Rows
 from graphmill.support.errors import InputError
@@ -69,3 +70,9 @@ class TypedGraphSAGE(TypedStack):
     """A stack of `TypedSAGEConv`."""
 
     layer_type = TypedSAGEConv
+
+
+class TypedGAT(TypedStack):
+    """A stack of `TypedGATConv`. The heads share the output, too."""
+
+    layer_type = TypedGATConv

@@ -54,7 +54,7 @@ class Examples:
             given = np.flatnonzero(pairs.sources <= pairs.targets) if edges.undirected else np.arange(len(pairs))
         features = edges.columns.get(FEATURES)
         matrix = features.reshape(len(pairs), -1) if isinstance(features, np.ndarray) and len(pairs) else None
-        messages = message_graph(graph, name, pairs, apart=settings.model in TYPED_MODELS and not settings.edge_weights)
+        messages = message_graph(graph, name, pairs, apart=settings.model in TYPED_MODELS)
         return cls(messages, name, pairs, given, matrix)
 
     def batches(self, edges: Array, settings: Settings, size: int, *, shuffle: bool) -> Batches:

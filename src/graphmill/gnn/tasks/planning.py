@@ -16,9 +16,10 @@ from graphmill.gnn.defaults import (
     target_values,
     usual_model,
 )
-from graphmill.gnn.node_task import Resources, read_target
+from graphmill.gnn.node_task import Resources, read_target, target_of
 from graphmill.gnn.scaling import Scaling, column_moments
 from graphmill.gnn.settings import (
+    ATTENTION_MODELS,
     LINK_TASKS,
     MEAN_MODELS,
     SPARSE_INPUT_DROPOUT,
@@ -54,13 +55,21 @@ log = logging.getLogger("graphmill")
 def usual_task(graph: Graph, given: dict[str, Any]) -> str:
     if given.get("model") == "node2vec":
         return "embed"
+    return "edge" if _labels_edges(graph, given) else "node"
+
+
+def _labels_edges(graph: Graph, given: dict[str, Any]) -> bool:
+    """Whether the labels that are meant sit on edges."""
     of_nodes = any(LABEL in nodes.columns for nodes in graph.node_sets.values())
-    return "edge" if not of_nodes and any(LABEL in edges.columns for edges in graph.edge_sets.values()) else "node"
+    of_edges = any(LABEL in edges.columns for edges in graph.edge_sets.values())
+    return of_edges and (not of_nodes or given.get("edge_type") is not None)
 
 
 def needs_network(graph: Graph, given: dict[str, Any]) -> bool:
     """Whether `NodeTask` will not do."""
     if given["task"] not in ("node", "regression") or len(graph.node_sets) > 1 or len(graph.edge_sets) > 1:
+        return True
+    if given["task"] == "regression" and _labels_edges(graph, given):
         return True
     featureless = FEATURES not in (graph.blank_columns if isinstance(graph, Outline) else graph.columns)
     asked = any(given.get(name) for name in ("temporal", "weighted", "type_fanout")) or given.get("learn_rows") == "all"
@@ -75,6 +84,9 @@ class Plan:
     ) -> None:
         self.graph, self.preset, self.settled = graph, preset, settled
         self.given = asdict(settled[0]) if settled else given
+        self.regression = settled[1].outputs == 1 if settled else given["task"] == "regression"
+        if self.regression and not settled and _labels_edges(graph, given):
+            self.given = given | {"task": "edge"}
         self.target: Target | None = None
         self._size = "large" if is_large(graph) else "small"  # the preset that the size alone suggests
 
@@ -110,7 +122,7 @@ class Plan:
         name = choose_edge_type(graph, self.given.get("edge_type"), labelled or None)
         if (labels := edge_labels(graph, name)) is None:
             raise InputError(f"{graph.name}: the edges {name!r} have no labels. Import it again with --edge-label.")
-        target = self.target = Target.of(labels)
+        target = self.target = target_of(graph, labels, regression=self.regression)
         if target.kind == "multi-class" and target.classes < 2:
             raise InputError(f"{graph.name}: its edges have one class only. Import it again with another --edge-label.")
         split = self.given.get("split") or usual_split(graph.edge_sets[name])
@@ -225,11 +237,9 @@ def _check_suits(graph: Graph, settings: Settings) -> None:
         raise InputError(
             f"--model {model}: classifies nodes of one type, with features and uniform samples. Try gcn or sage."
         )
-    if typed and (model not in (*TYPED_MODELS, "node2vec") or settings.edge_weights):
-        what = "--edge-weights" if model in TYPED_MODELS else f"--model {model}"
-        raise InputError(
-            f"{graph.name}: has several types of node or edge, and {what} takes one. Use --model sage or rgcn."
-        )
+    if typed and model not in (*TYPED_MODELS, *ATTENTION_MODELS, "node2vec"):
+        cause = f"has several types of node or edge, and --model {model} takes one"
+        raise InputError(f"{graph.name}: {cause}. Use --model sage or rgcn, or gat.")
     if model == "gcn" and settings.temporal:
         raise InputError("--temporal: gcn's degrees count edges from the future. Add --model sage.")
     check_edge_columns(graph, settings)
