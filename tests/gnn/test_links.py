@@ -69,6 +69,22 @@ def test_ids_and_candidates(predict, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("item,user\n1,3\n", {3: [1]}),
+        ("when,Item ID,stars,userId\n7,1,5,3\n", {3: [1]}),
+        ("customer,item\n3,1\n", {3: [1]}),
+        ("item_id,price\n1,3\n", {3: [1], 9: [1]}),
+        ("id,title\n1,Emma\n", {3: [1], 9: [1]}),
+    ],
+)
+def test_columns_of_ids_are_found_by_name(predict, tmp_path, content, expected):
+    ids = write_rows(tmp_path / "ids.csv", ["age", "user_id"], [[1, 3], [2, 9]])
+    (tmp_path / "list.csv").write_text(content)
+    assert lists(predict("--ids", ids, "--candidates", tmp_path / "list.csv", "--keep-known")) == expected
+
+
+@pytest.mark.parametrize(
     ("flag", "content", "message"),
     [
         ("--candidates", "item\n3\n100\n", "line 3, column 'item': no item has the id '100'"),
@@ -110,7 +126,7 @@ def test_embeddings_without_labels_put_like_with_like(shop, tmp_path, store, mod
         ("two-sided", "", "learn from its edges with --task link"),
         ("two-sided", "--task link --split time", "no times to split by"),
         ("two-sided", "--task link --split given", "no split of their own"),
-        ("two-sided", "--task link --model gat", "Use --model sage or rgcn"),
+        ("two-sided", "--task link --model gin", "Use --model sage or rgcn"),
         ("two-sided", "--task link --metric f1", "'f1' is no metric of a link task"),
         ("two-sided", "--task link --split-fractions 0.9,0,0.1", "its valid split has no new link"),
         ("two-sided", "--task edge", "have no labels"),

@@ -76,6 +76,15 @@ def test_transactions_without_labels(shop, later, answers):
     assert answers(run, *files, "--encoding-from", run["run"]) == pytest.approx(answers(run), abs=1e-5)
 
 
+def test_a_store_that_forgot_the_reverse_edges_is_warned_of(shop, cli, tmp_path):
+    tables = "--edges", shop.folder / "follows.csv", "--nodes", shop.folder / "users.csv", "--label", "taste"
+    for flags in (["--undirected"], []):
+        assert cli("import", tmp_path / "store", "--force", *tables, *flags).status == 0
+        words = "--store", tmp_path / "store", "--out", tmp_path / "out.csv", "--force"
+        outcome = cli("gnn", "predict", shop.run("friends", epochs=1)["run"], *words)
+        assert (outcome.status, "in training were not" in outcome.stderr) == (0, not flags)
+
+
 def test_another_schema_is_refused(shop, answers):
     def refusal(trained, store):
         return answers(shop.run(trained, epochs=1), flags=("--store", shop[store]), refused=True)

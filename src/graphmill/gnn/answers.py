@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from msgspec import Struct
 
-from graphmill.gnn.ids import IdIndex, read_id_file
+from graphmill.gnn.ids import read_id_file
 from graphmill.gnn.predictor import Predictor
 from graphmill.gnn.tasks.edges import split_examples
 from graphmill.kernels.cpu.jit import Array
@@ -76,7 +76,7 @@ def _chosen(predictor: Predictor, question: Question, kind: str) -> Array:
     if not question.names_nodes:
         return np.arange(predictor.graph.node_sets[kind].count)
     index = predictor.index(kind)
-    return read_id_file(question.ids_file, {1: [index]})[0] if question.ids_file else index.numbers(question.ids or ())
+    return read_id_file(question.ids_file, index)[0] if question.ids_file else index.numbers(question.ids or ())
 
 
 def _split(predictor: Predictor, splits: dict[str, Array], name: str) -> Array:
@@ -118,8 +118,8 @@ def _edges(predictor: Predictor, split: str | None) -> Iterator[pa.Table]:
 def _links(predictor: Predictor, question: Question) -> Iterator[pa.Table]:
     sources, among = _chosen(predictor, question, predictor.node_type), None
     if question.candidates_file:
-        indexes: list[IdIndex] = [predictor.index(), predictor.index(predictor.target_type)]
-        *own_sources, among = read_id_file(question.candidates_file, {1: indexes[1:], 2: indexes})
+        targets = predictor.index(predictor.target_type)
+        *own_sources, among = read_id_file(question.candidates_file, targets, predictor.index())
         if own_sources:
             asked = np.isin(own_sources[0], sources)
             yield predictor.pair_table(own_sources[0][asked], among[asked], question.top_k)

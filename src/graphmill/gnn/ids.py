@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
 
 from graphmill.ingest.options import Options
-from graphmill.ingest.tables import Batch, open_table, values
-from graphmill.ingest.workspace import Workspace
+from graphmill.ingest.tables import Batch, Table, open_table, values
+from graphmill.ingest.tables.table import ID_NAMES, SOURCE_NAMES, TARGET_NAMES, id_names, plain
+from graphmill.ingest.workspace import Workspace, log
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.strings import StringTable
 from graphmill.runtime.run_folder import NAMES, RunFolder
@@ -53,27 +55,22 @@ class IdIndex:
         )
 
 
-def read_id_file(path: Path, indexes: dict[int, list[IdIndex]]) -> list[Array]:
-    """The nodes in each column of a table. `indexes` says, for each number of columns, whose ids they are.
+def read_id_file(path: Path, index: IdIndex, sources: IdIndex | None = None) -> list[Array]:
+    """The nodes that a table lists: [those of `index`], or if it has pairs of them with `sources`, [sources, those].
 
     A first row whose ids are all unknown is a header, and a nameless column that counts the rows is passed over.
     """
-    workspace = Workspace()
-    table = open_table(path, "nodes", Options(), workspace)
-    columns = [column for column in range(len(table.names)) if not table.is_row_counter(column)]
-    if table.sample is None and not table.named:
+    workspace, kinds = Workspace(), [one.what for one in (index, sources) if one]
+    table = open_table(path, "nodes", Options(expected=id_names(*kinds)), workspace)
+    if table.sample is None:
         raise InputError(f"{path}: has no rows. Give an id in each.")
-    if len(columns) not in indexes:
-        wanted = " or ".join(map(str, indexes))
-        raise InputError(
-            f"{path}: has {len(columns)} columns, and should have {wanted} with ids. Leave the others out."
-        )
-    own = dict(zip(columns, indexes[len(columns)], strict=True))
-    if table.named and all(index.find(pa.array([table.names[at]]))[0] >= 0 for at, index in own.items()):
+    own = _id_columns(table, index, sources)
+    columns = list(own)
+    if table.named and all(one.find(pa.array([table.names[at]]))[0] >= 0 for at, one in own.items()):
         table = open_table(path, "nodes", Options(no_header=("nodes",)), workspace)  # It was ids, and no header.
 
     def find(batch: Batch) -> tuple[Batch, Array]:
-        return batch, np.stack([index.find(values.texts(batch, column)) for column, index in own.items()], axis=1)
+        return batch, np.stack([one.find(values.texts(batch, column)) for column, one in own.items()], axis=1)
 
     pieces: list[Array] = []
     for batch, found in table.read(columns, find):
@@ -88,6 +85,40 @@ def read_id_file(path: Path, indexes: dict[int, list[IdIndex]]) -> list[Array]:
     if not pieces:
         raise InputError(f"{path}: has no rows. Give an id in each.")
     return list(np.concatenate(pieces).T)
+
+
+def _id_columns(table: Table, index: IdIndex, sources: IdIndex | None) -> dict[int, IdIndex]:
+    """By their names where those tell, because the integer ids of two types would pass for each other."""
+    columns = [column for column in range(len(table.names)) if not table.is_row_counter(column)]
+
+    def named(*names: str) -> int | None:
+        return table.choose(None, "", [plain(name) for name in names]) if table.named else None
+
+    if len(columns) == 1:
+        return {columns[0]: index}
+    own = named(*id_names(index.what))
+    if sources:
+        theirs, ours = (named(*id_names(sources.what)), own) if sources is not index else (None, None)
+        first, second = (
+            named(*SOURCE_NAMES) if theirs is None else theirs,
+            named(*TARGET_NAMES) if ours is None else ours,
+        )
+        if first is not None and second not in (None, first):
+            return {first: sources, cast(int, second): index}
+        if len(columns) == 2:
+            assert table.sample is not None
+            ends_second = (index.find(values.texts(table.sample, columns[1])) >= 0).any()
+            is_catalogue = ours == columns[0] or (columns[0] in (own, named(*ID_NAMES)) and not ends_second)
+            if not is_catalogue:
+                return {columns[0]: sources, columns[1]: index}
+    if (own := named(*ID_NAMES) if own is None else own) is None:
+        wanted = "1 or 2" if sources else "1"
+        raise InputError(
+            f"{table.path}: has {len(columns)} columns, and should have {wanted} with ids. Leave the others out, or "
+            f"call the one with the ids {index.what!r} or 'id'."
+        )
+    log.info(f"{table.path}: the ids are in {table.describe(own)}, and the other columns are left out")
+    return {own: index}
 
 
 def _is_word(batch: Batch, column: int) -> bool:

@@ -23,6 +23,8 @@ from graphmill.runtime.tensors import Arrays
 from graphmill.store import FEATURES, Graph, SparseMatrix
 from graphmill.support.errors import InputError
 
+UNDIRECTED = "undirected"  # In a run's model: the edge types that were so in training.
+
 log = logging.getLogger("graphmill")
 
 
@@ -81,6 +83,9 @@ def _as_trained(record: Record, graph: Graph, folder: RunFolder) -> Graph:
     log.info(
         f"{graph.name}: is not the store that {folder.path} was trained on, and is taken as one of the same schema"
     )
+    for name in record.model.get(UNDIRECTED, ()):
+        if name in graph.edge_sets and not graph.edge_sets[name].undirected:
+            log.warning(f"{graph.name}: the edges {name!r} are directed, and in training were not. See --undirected")
     if isinstance(graph, Outline):
         if any(one.prepared for one in ours.nodes.values()):
             raise InputError(

@@ -36,7 +36,7 @@ from graphmill.gnn.tasks.base import NetworkTask
 from graphmill.gnn.tasks.link_metrics import link_metrics
 from graphmill.gnn.tasks.network import Blueprint
 from graphmill.gnn.tasks.planning import Plan, check_edge_columns, needs_network, usual_task
-from graphmill.gnn.trained import blueprint_of
+from graphmill.gnn.trained import UNDIRECTED, blueprint_of
 from graphmill.ingest.encoding import Encodings, store_encodings
 from graphmill.partition import Outline
 from graphmill.runtime.gradient_steps import GradientSteps
@@ -144,6 +144,7 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
     if chosen.norm == "batch" and ranks.size > 1:
         raise InputError("--norm batch: each rank would normalise its share of a batch apart. Use --norm layer.")
     model |= Encodings.of(earlier.model).entry() if earlier else store_encodings(graph.path).entry()
+    model[UNDIRECTED] = [name for name, edges in graph.edge_sets.items() if edges.undirected]
     kind = "node" if chosen.task == "regression" else chosen.task
     record = Record(kind, folder.describe_store(graph), msgspec.json.decode(msgspec.json.encode(chosen)), model)
     ranks.agree({"the settings that they chose": as_flags(record.settings)})

@@ -13,7 +13,7 @@ from graphmill.ingest.options import Options, parse_delimiter, parse_encoding
 from graphmill.ingest.splits import BY_TIME, RANDOM
 from graphmill.ingest.table_nodes import TableNodes
 from graphmill.ingest.tables import Table, open_table
-from graphmill.ingest.tables.table import plain
+from graphmill.ingest.tables.table import id_names, plain
 from graphmill.ingest.tabular import earlier_encodings, for_edges_alone
 from graphmill.ingest.typed import Relation, TypedParts, about, check_types
 from graphmill.ingest.workspace import Workspace, log
@@ -74,7 +74,7 @@ def read_schema(path: Path, document: dict[str, Any], options: Options, workspac
         raise InputError(f"--split {options.split}: names a column of nodes, and {path} has no such table. Add one.")
     tables, types, own = [], {}, {}
     for entry in edges:  # Every table is opened first, so that a wrong name is reported at once.
-        chosen = replace(_options(entry, options, path), expected=_id_names(entry.source, entry.target))
+        chosen = replace(_options(entry, options, path), expected=id_names(entry.source, entry.target))
         table = open_edges(root / str(entry.file), chosen, workspace)
         if entry.source != entry.target:
             src, dst = chosen.src or _column_of(table, entry.source), chosen.dst or _column_of(table, entry.target)
@@ -84,7 +84,7 @@ def read_schema(path: Path, document: dict[str, Any], options: Options, workspac
         edges_table = EdgeTable(table, time, chosen, workspace, encoding, two_sided=entry.source != entry.target)
         tables.append((entry, chosen, edges_table))
     for name, listed in nodes.items():
-        chosen = replace(_options(listed, options, path), expected=_id_names(name))
+        chosen = replace(_options(listed, options, path), expected=id_names(name))
         listing = open_table(root / listed.file, "nodes", chosen, workspace) if listed.file else None
         if listing and chosen.id is None and listing.find("id") is None:
             chosen = replace(chosen, id=_column_of(listing, name))
@@ -100,7 +100,7 @@ def read_schema(path: Path, document: dict[str, Any], options: Options, workspac
 
 def read_two_sided(path: Path, sides: tuple[str, ...], options: Options, workspace: Workspace) -> TypedParts:
     """One table whose two ends are of different types. Without `sides`, the header names those."""
-    options = replace(options, expected=_id_names(*sides))
+    options = replace(options, expected=id_names(*sides))
     table = open_edges(path, options, workspace)
     options = for_edges_alone(table, options)
     if sides:
@@ -206,13 +206,9 @@ def _options(entry: _Table, shared: Options, path: Path) -> Options:
     return replace(shared, **given)
 
 
-def _id_names(*types: str) -> tuple[str, ...]:
-    return tuple(name for kind in types for name in (kind, f"{kind}_id"))
-
-
 def _column_of(table: Table, kind: str) -> str | None:
     """The one that is called after a type of node."""
-    spellings = [plain(name) for name in _id_names(kind)]
+    spellings = [plain(name) for name in id_names(kind)]
     return next(
         (name for spelling in spellings[::-1] for name in table.names if table.named and plain(name) == spelling), None
     )

@@ -57,6 +57,11 @@ def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
+def id_names(*types: str) -> tuple[str, ...]:
+    """What a column with the ids of one of these node types may be called."""
+    return tuple(name for kind in types for name in (kind, f"{kind}_id"))
+
+
 @dataclass(frozen=True)
 class Batch:
     table: "Table"
