@@ -18,7 +18,7 @@ from graphmill.support.errors import InputError, Interrupted, RankFailed
 from graphmill.support.threads import set_threads
 
 COMMANDS = ["import", "generate", "info", "share", "partition", "gnn", "kge", "dglke", "stream", "rollback", "profile"]
-COMMANDS += ["serve"]
+COMMANDS += ["serve", "report"]
 FAILED, BAD_INPUT, SIGNALLED = 1, 2, 128
 
 

@@ -7,8 +7,8 @@ import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -18,7 +18,8 @@ from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import Best, Checkpoint, Position, RunFolder
 from graphmill.runtime.signals import StopRequest, deferred_stop
 from graphmill.runtime.tensors import Arrays, Rows, pieces
-from graphmill.runtime.trace import Recorder
+from graphmill.runtime.timing import Lap
+from graphmill.runtime.trace import Recorder, seconds_in
 from graphmill.support.errors import InputError, Interrupted
 from graphmill.support.progress import progress
 
@@ -27,6 +28,7 @@ _ROUND_SAVE_SECONDS = 2  # After one, unless the last is younger than this: a sm
 _SAVE_SHARE = 0.05  # A large model is saved more rarely, so that saving takes about this share of the time at most.
 _AGREE_STEPS = 32  # Ranks that save together ask rank 0's clock this often.
 _NOTICE_SECONDS = 1
+_STEP_SPANS = ("wait", "exchange")  # The rest of a step is compute.
 
 log = logging.getLogger("graphmill")
 
@@ -148,7 +150,7 @@ class Loop:
             while position.step < until and not self._stop_signal:
                 if not self._all_save or position.step % _AGREE_STEPS == 0:
                     self._save_if_due(SAVE_SECONDS)
-                started = time.perf_counter()
+                before, started = [*map(seconds_in, _STEP_SPANS)], time.perf_counter()
                 taken = next(steps)
                 seconds = time.perf_counter() - started
                 if not math.isfinite(taken.loss_sum):
@@ -158,10 +160,20 @@ class Loop:
                 position.examples += taken.examples
                 position.all_examples += taken.examples
                 position.step_seconds += seconds
+                self._note_times(taken, seconds, before)
                 self._stop_signal = taken.stop_signal
                 self._step_seconds.append(seconds / taken.steps)
                 self._since_notice += (taken.loss_sum, taken.examples, seconds)
                 advance(taken.steps, note=f"epoch {epoch + 1}, loss {position.loss_sum / position.examples:.4f}")
+
+    def _note_times(self, taken: Advance, seconds: float, spans_before: list[float]) -> None:
+        position, timing = self.position, self.position.timing
+        at = position.seconds + time.perf_counter() - self._clock
+        timing.add_lap(Lap(position.step, at, taken.steps, taken.examples, seconds, taken.loss_sum))
+        for name, before in zip(_STEP_SPANS, spans_before, strict=True):
+            timing.spend(name, spent := seconds_in(name) - before)
+            seconds -= spent
+        timing.spend("compute", seconds)
 
     def _report_loss(self) -> None:
         loss, examples, seconds = self._since_notice
@@ -172,7 +184,7 @@ class Loop:
 
     def _end_round(self) -> None:
         position = self.position
-        with self.recorder.span("evaluate"):
+        with self._stage("evaluate"):
             validation = self._validate()
         whole, part = divmod(position.step, self.task.steps_per_epoch)
         epoch = round(position.step / self.task.steps_per_epoch, 3) if part else whole
@@ -245,7 +257,7 @@ class Loop:
     def _write(self, write: Callable[[], None], weights: Mapping[str, Rows], state: Mapping[str, Rows]) -> None:
         if self.ranks.rank and not self._all_save:
             return
-        with self.recorder.span("save"):
+        with self._stage("save"):
             if not all(np.isfinite(piece).all() for array in weights.values() for piece in pieces(array)):
                 raise self._diverged("a weight", self.position.step + 1)
             if self.ranks.rank == 0:
@@ -253,6 +265,13 @@ class Loop:
             else:
                 for _, array in [*sorted(state.items()), *sorted(weights.items())]:  # in the order of the file
                     deque(pieces(array), maxlen=0)
+
+    @contextmanager
+    def _stage(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        with self.recorder.span(name):
+            yield
+        self.position.timing.spend(name, time.perf_counter() - started)
 
     def _diverged(self, what: str, step: int) -> InputError:
         return InputError(

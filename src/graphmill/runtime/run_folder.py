@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from graphmill.partition import is_partition, open_partition
+from graphmill.runtime import timing
 from graphmill.runtime.tensors import Arrays, Rows, read_tensors, write_tensors
+from graphmill.runtime.timing import Timing
 from graphmill.store import Graph, open_store, verify_store
 from graphmill.store.manifest import MANIFEST
 from graphmill.store.summary import store_bytes
@@ -32,7 +34,7 @@ RECORD, MODEL, CHECKPOINT, LOG, PROFILE = (
     "log.jsonl",
     "profile",
 )
-NAMES = "names.safetensors"
+NAMES, TIMING, REPORT = "names.safetensors", "timing.json", "report.html"
 _RETRAIN = "Restore the run from a copy, or train again."
 
 
@@ -66,6 +68,7 @@ class Position(Struct):
     step_seconds: float = 0.0  # the part of `seconds` that was neither validation nor saving
     all_examples: int = 0
     converged: bool = False
+    timing: Timing = field(default_factory=Timing)
 
 
 class Best(Struct):
@@ -126,7 +129,7 @@ class RunFolder:
 
     def clear(self) -> None:
         """The record is then replaced, not removed, so a kill never leaves files that no run owns."""
-        for name in MODEL, LOG, CHECKPOINT, NAMES:
+        for name in MODEL, LOG, CHECKPOINT, NAMES, TIMING, REPORT:
             (self.path / name).unlink(missing_ok=True)
         shutil.rmtree(self.path / PROFILE, ignore_errors=True)
 
@@ -177,11 +180,28 @@ class RunFolder:
     def write_checkpoint(
         self, position: Position, weights: Mapping[str, Rows], optimizer: Mapping[str, Rows], best_weights: Arrays
     ) -> None:
-        """One file, so that its parts always belong together. The log is derived from it."""
+        """One file, so that its parts always belong together. The log and the timing are derived from it."""
         groups = {"weights": weights, "optimizer": optimizer, "best_weights": best_weights}
         arrays = {f"{group}/{key}": array for group, members in groups.items() for key, array in members.items()}
         write_tensors(self.path / CHECKPOINT, "graphmill-checkpoint", arrays, position)
+        write_document(self.path / TIMING, position.timing, timing.FORMAT, timing.VERSION)
         write_atomically(self.path / LOG, msgspec.json.Encoder().encode_lines(position.epochs))
+
+    def read_log(self) -> list[dict[str, float | None]]:
+        """Empty before the first checkpoint."""
+        path, lines = self.path / LOG, []
+        for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else (), 1):
+            try:
+                lines += [msgspec.json.decode(line, type=dict[str, float | None])] if line.strip() else []
+            except (msgspec.MsgspecError, UnicodeDecodeError) as error:
+                raise InputError(f"{path}, line {number}: is damaged: {error}. Delete that line.") from None
+        return lines
+
+    def read_timing(self) -> Timing:
+        """Empty for a run that has no such file."""
+        if not (path := self.path / TIMING).exists():
+            return Timing()
+        return read_document(path, Timing, timing.FORMAT, timing.VERSION, remedy="Delete it: only reports read it.")
 
     def describe_store(self, graph: Graph) -> StoreUsed:
         assert graph.path and graph.digest

@@ -9,7 +9,7 @@ import logging
 import socket
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from io import FileIO
 from pathlib import Path
 from time import perf_counter_ns
@@ -23,6 +23,19 @@ FORMAT, VERSION = "graphmill-trace", 1
 FLUSH_SPANS, FLUSH_NS = 4096, 500_000_000  # The first bounds the memory, the second what a kill can lose.
 
 _log = logging.getLogger("graphmill")
+
+
+class _Spent(threading.local):
+    def __init__(self) -> None:
+        self.ns: defaultdict[str, int] = defaultdict(int)
+
+
+_spent = _Spent()
+
+
+def seconds_in(name: str) -> float:
+    """How long this thread has been in spans of that name, whether or not they were recorded."""
+    return _spent.ns[name] / 1e9
 
 
 class Recorder:
@@ -126,9 +139,9 @@ class _Span:
         return self._args
 
     def __exit__(self, *_: object) -> None:
-        recorder = self._recorder
+        recorder, end = self._recorder, perf_counter_ns()
+        _spent.ns[self._name] += end - self._start
         if recorder._file:
-            end = perf_counter_ns()
             recorder._finished.append((self._name, self._start, end, threading.current_thread(), self._args))
             if end >= recorder._flush_at or len(recorder._finished) >= FLUSH_SPANS:
                 recorder._flush()

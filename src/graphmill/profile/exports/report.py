@@ -1,19 +1,20 @@
-"""The HTML report: one file, with no script and nothing to fetch. Every text from a trace passes through `escape`."""
+"""The HTML report. Every text from a trace passes through `escape`."""
 
 import math
 from collections import defaultdict
 from html import escape
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from graphmill.pages.blocks import Key, Meter, folded, legend, page, quiet, table
+from graphmill.pages.charts import stacked_bars
 from graphmill.profile.cluster import rank_ranges
 from graphmill.profile.diagnosis.breakdown import Breakdown
 from graphmill.profile.diagnosis.diagnose import Diagnosis
 from graphmill.profile.diagnosis.findings import duration
 from graphmill.profile.exports import wording
-from graphmill.profile.exports.charts import heat_map, stacked_bars
+from graphmill.profile.exports.rank_map import heat_map
 from graphmill.profile.numerics import ratio
 from graphmill.profile.tables import Floats
 
@@ -27,12 +28,6 @@ _LEGEND = {
     "transfer": "transfer",
     "waiting": "waiting for other ranks",
 }
-_PAGE = """<!doctype html>
-<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>Profile of {name}</title><style>{style}</style></head>
-<body><h1>Profile of {name}</h1>{body}</body></html>
-"""
 
 
 def render_report(diagnosis: Diagnosis, fields: dict[str, Any]) -> str:
@@ -49,20 +44,17 @@ def render_report(diagnosis: Diagnosis, fields: dict[str, Any]) -> str:
         "Step times": _by_step(diagnosis.times, parts),
         "Top operations": _operations(fields["top_operations"]),
     }
-    body = "".join(map(_quiet, notes))
-    body += "".join(f"<section><h2>{title}</h2>{content}</section>\n" for title, content in sections.items() if content)
-    style = Path(__file__).with_name("report.css").read_text()
-    return _PAGE.format(name=escape(cluster.path.resolve().name), style=style, body=body)
+    return page(f"Profile of {cluster.path.resolve().name}", "".join(map(quiet, notes)), sections)
 
 
 def _findings(fields: dict[str, Any]) -> str:
     def card(finding: dict[str, Any], css: str) -> str:
         advice = f"{wording.saving(finding, fields)} {finding['advice']}"
-        return f'<div class="{css}"><p>{escape(finding["summary"])}</p>{_quiet(advice)}</div>'
+        return f'<div class="{css}"><p>{escape(finding["summary"])}</p>{quiet(advice)}</div>'
 
     cards = [card(finding, "finding") for finding in fields["findings"]]
     if len(cards) > MOST_FINDINGS:
-        cards[MOST_FINDINGS:] = [_folded(f"{len(cards) - MOST_FINDINGS:,} more", "".join(cards[MOST_FINDINGS:]))]
+        cards[MOST_FINDINGS:] = [folded(f"{len(cards) - MOST_FINDINGS:,} more", "".join(cards[MOST_FINDINGS:]))]
     if not fields["stragglers"] and not fields["slow_links"]:
         cards.insert(0, f'<div class="finding clear"><p>{wording.all_clear(fields)}</p></div>')
     return "".join(cards + [card(finding, "finding note") for finding in fields["observations"]])
@@ -70,7 +62,7 @@ def _findings(fields: dict[str, Any]) -> str:
 
 def _comparison(baseline: dict[str, Any]) -> str:
     notes = " ".join([f"The baseline is {baseline['path']}. Times are per step.", *wording.comparison_notes(baseline)])
-    return f'{_quiet(notes)}<div class="beside">{"".join(map(_table, wording.comparison_cells(baseline)))}</div>'
+    return f'{quiet(notes)}<div class="beside">{"".join(map(table, wording.comparison_cells(baseline)))}</div>'
 
 
 def _parts(times: Breakdown) -> dict[str, Floats]:
@@ -96,18 +88,18 @@ def _by_rank(times: Breakdown, parts: dict[str, Floats], fields: dict[str, Any])
     ]
     marked = {times.ranks.index(rank) // block: f"rank {rank}" for rank in fields["stragglers"]}
     totals = {name: grid.sum(axis=0)[shown] for name, grid in parts.items()}
-    chart = stacked_bars([str(times.ranks[column]) for column in shown], "rank", totals, marked)
+    chart = _bars([str(times.ranks[column]) for column in shown], "rank", totals, marked)
     note = "All recorded steps. A straggler works longer and waits less than its peers."
     note += f" Of each {block} ranks, the one that delays others most is shown." * (block > 1)
-    tables = _table(wording.rank_cells(rows))
+    tables = table(wording.rank_cells(rows))
     if len(rows) > 16:
         worst = sorted(rows, key=lambda row: -row["delay_us"])[:5]
         tables = (
-            _quiet("The ranks that delay others most:")
-            + _table(wording.rank_cells(worst))
-            + _folded(f"All {len(rows):,} ranks", tables)
+            quiet("The ranks that delay others most:")
+            + table(wording.rank_cells(worst))
+            + folded(f"All {len(rows):,} ranks", tables)
         )
-    return _quiet(note) + _legend(parts) + chart + tables
+    return quiet(note) + chart + tables
 
 
 def _by_step(times: Breakdown, parts: dict[str, Floats]) -> str:
@@ -117,7 +109,7 @@ def _by_step(times: Breakdown, parts: dict[str, Floats]) -> str:
     means = {name: np.add.reduceat(grid.sum(axis=1), firsts) / counts for name, grid in parts.items()}
     labels = [times.steps[first][:20] or "all" for first in firsts.tolist()]
     note = "The mean over the ranks" + (f", and over {block} steps a bar." if block > 1 else ".")
-    return _quiet(note) + _legend(parts) + stacked_bars(labels, "step", means, {})
+    return quiet(note) + _bars(labels, "step", means, {})
 
 
 def _links(diagnosis: Diagnosis) -> str:
@@ -140,8 +132,8 @@ def _links(diagnosis: Diagnosis) -> str:
     ringed = [finding.link for finding in diagnosis.slow_links if finding.link]
     chart = heat_map(cells, ("from rank", "to rank"), (1, most), ("as usual", f"{most:.1f}x as long"), ringed)
     note = "Each link's transit time, against links of the same transport with like traffic. Slow ones are ringed."
-    table = _table([["Slowest links", "Transport", "MB", "GB/s", "Time"], *rows[:MOST_ROWS]])
-    return f'{_quiet(note)}<div class="beside">{chart}{table}</div>'
+    listed = table([["Slowest links", "Transport", "MB", "GB/s", "Time"], *rows[:MOST_ROWS]])
+    return f'{quiet(note)}<div class="beside">{chart}{listed}</div>'
 
 
 def _who_waits(diagnosis: Diagnosis) -> str:
@@ -154,46 +146,34 @@ def _who_waits(diagnosis: Diagnosis) -> str:
                 waits[rank, int(meetings.ranks[column])] += us
     note = "These profiles hold no figures for links: only Ascend profiles of Level1 or higher do."
     if not waits:
-        return _quiet(note)
+        return quiet(note)
     ordered = sorted(waits.items(), key=lambda item: -item[1])
     cells = [(rank, last, us, f"rank {rank} waits {duration(us)} for rank {last}") for (rank, last), us in ordered]
     most = ordered[0][1]
     chart = heat_map(cells, ("waiting rank", "rank that came last"), (0, most), ("0", duration(most)))
     rows = [[str(rank), str(last), duration(us)] for (rank, last), us in ordered[:MOST_ROWS]]
-    table = _table([["Rank", "Waits for", "Time"], *rows])
-    return f'{_quiet(note + " The map shows who waits for whom instead.")}<div class="beside">{chart}{table}</div>'
+    listed = table([["Rank", "Waits for", "Time"], *rows])
+    return f'{quiet(note + " The map shows who waits for whom instead.")}<div class="beside">{chart}{listed}</div>'
 
 
 def _operations(operations: list[dict[str, Any]]) -> str:
     if not operations:
-        return _quiet("These profiles hold no single operations.")
-    rows = [
-        f'<tr><td title="{escape(op["name"])}">{escape(op["name"])}</td><td>{op["kind"]}</td>'
-        f'<td>{duration(op["step_us"])}</td><td><span class="meter {op["kind"]}" '
-        f'style="width:{100 * ratio(op["step_us"], operations[0]["step_us"]):.1f}%"></span></td></tr>'
+        return quiet("These profiles hold no single operations.")
+    rows: list[list[str | Meter]] = [
+        [
+            op["name"],
+            op["kind"],
+            duration(op["step_us"]),
+            Meter(ratio(op["step_us"], operations[0]["step_us"]), op["kind"]),
+        ]
         for op in operations
     ]
     note = "The mean time in a step, from a few ranks of each pipeline stage. The summary modes cover every rank."
-    header = "<tr><th>Operation<th>Kind<th>Per step<th></tr>"
-    return f'{_quiet(note)}<div class="scroll"><table>{header}{"".join(rows)}</table></div>'
+    return quiet(note) + table([["Operation", "Kind", "Per step", ""], *rows])
 
 
-def _legend(parts: dict[str, Floats]) -> str:
-    keys = (f'<span><span class="key {name}"></span>{_LEGEND[name]}</span>' for name in parts if parts[name].any())
-    return f'<p class="legend">{"".join(keys)}</p>'
-
-
-def _table(cells: wording.Cells) -> str:
-    rows = (
-        "".join(f"<{tag}>{escape(cell)}" for cell in row)
-        for tag, row in zip(["th"] + ["td"] * len(cells), cells, strict=False)
+def _bars(labels: list[str], axis: str, parts: dict[str, Floats], marked: dict[int, str]) -> str:
+    keyed = {Key(_LEGEND[name], name): values for name, values in parts.items()}
+    return legend(key for key, values in keyed.items() if values.any()) + stacked_bars(
+        labels, axis, keyed, marked, duration
     )
-    return f'<div class="scroll"><table><tr>{"<tr>".join(rows)}</table></div>'
-
-
-def _folded(title: str, content: str) -> str:
-    return f"<details><summary>{title}</summary>{content}</details>"
-
-
-def _quiet(text: str) -> str:
-    return f'<p class="quiet">{escape(text)}</p>'

@@ -1,0 +1,70 @@
+"""A page in one file, with no script and nothing to fetch. Arguments are text, and escaped, unless they are `Html`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+Html: TypeAlias = str
+
+COLOURS = 10  # The classes c0, c1 and so on. `rest` is grey.
+
+_PAGE = """<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>{title}</title><style>{style}</style></head>
+<body><h1>{title}</h1>{body}</body></html>
+"""
+
+
+class Key(NamedTuple):
+    """What a colour stands for."""
+
+    name: str
+    css: str
+
+
+class Meter(NamedTuple):
+    """A table's cell that is a bar."""
+
+    share: float
+    css: str
+
+
+def page(title: str, top: Html, sections: Mapping[str, Html]) -> Html:
+    """A section without content is left out."""
+    body = "".join(
+        f"<section><h2>{escape(name)}</h2>{content}</section>\n" for name, content in sections.items() if content
+    )
+    return _PAGE.format(title=escape(title), style=Path(__file__).with_name("page.css").read_text(), body=top + body)
+
+
+def table(cells: Sequence[Sequence[str | Meter]]) -> Html:
+    """The first row is the header."""
+    rows = ("".join(_cell("td" if at else "th", cell) for cell in row) for at, row in enumerate(cells))
+    return f'<div class="scroll"><table><tr>{"<tr>".join(rows)}</table></div>'
+
+
+def legend(keys: Iterable[Key]) -> Html:
+    shown = (f'<span><span class="key {key.css}"></span>{escape(key.name)}</span>' for key in keys)
+    return f'<p class="legend">{"".join(shown)}</p>'
+
+
+def figures(titled: Mapping[str, Html]) -> Html:
+    """Two in a row, where there is room. An empty one is left out."""
+    shown = [f"<figure><h3>{escape(title)}</h3>{content}</figure>" for title, content in titled.items() if content]
+    return f'<div class="figures">{"".join(shown)}</div>' if shown else ""
+
+
+def folded(title: str, content: Html) -> Html:
+    return f"<details><summary>{escape(title)}</summary>{content}</details>"
+
+
+def quiet(text: str) -> Html:
+    return f'<p class="quiet">{escape(text)}</p>'
+
+
+def _cell(tag: str, cell: str | Meter) -> Html:
+    if isinstance(cell, Meter):
+        return f'<td><span class="meter {cell.css}" style="width:{100 * min(max(cell.share, 0), 1):.1f}%"></span>'
+    return f'<{tag} title="{escape(cell)}">{escape(cell)}' if len(cell) > 30 else f"<{tag}>{escape(cell)}"

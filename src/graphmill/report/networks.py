@@ -1,0 +1,169 @@
+"""The errors and the map of a run of `gnn train`. The model is run as its test was, and so scores the same."""
+
+from __future__ import annotations
+
+import logging
+
+import numpy as np
+
+from graphmill.gnn.layerwise import infer_in_chunks
+from graphmill.gnn.node_task import read_target
+from graphmill.gnn.predictor import Predictor
+from graphmill.gnn.targets import MultiClass, MultiLabel, Target
+from graphmill.gnn.tasks.catalogue import sweep
+from graphmill.gnn.tasks.edges import edge_labels, split_examples
+from graphmill.gnn.tasks.link_metrics import Exam
+from graphmill.gnn.tasks.link_split import Links
+from graphmill.gnn.tasks.links import link_ranker
+from graphmill.gnn.tasks.network import Network
+from graphmill.report import groups
+from graphmill.report.projection import map_sample, project
+from graphmill.report.study import Array, Errors, Map, Metrics, Options, Study
+from graphmill.runtime.run_folder import Record, RunFolder
+from graphmill.store import LABEL, Categories, Graph
+from graphmill.support.errors import InputError
+from graphmill.support.memory import machine_memory
+
+log = logging.getLogger("graphmill")
+
+
+def examine(study: Study, folder: RunFolder, record: Record, options: Options) -> None:
+    predictor = Predictor(folder.path, options.store)
+    log.info(f"{folder.path}: running the model on {predictor.graph.num_nodes:,} nodes; --quick does without")
+    split = options.split or ("valid" if record.task == "embed" else "test")
+    {"node": _nodes, "edge": _edges}.get(record.task, _links)(study, predictor, split, options.seed)
+
+
+def _nodes(study: Study, predictor: Predictor, split: str, seed: int) -> None:
+    graph, kind = predictor.graph, predictor.node_type
+    own = Graph({kind: graph.node_sets[kind]}, {}, graph.path)
+    target = read_target(own, ["train", split], regression=predictor.record.model["kind"] == "regression")
+    nodes = np.sort(own.splits[split])
+    drawn = map_sample(len(nodes), seed)
+    condensed, embeddings = _infer(predictor, target, nodes, nodes[drawn])
+    degrees = _degrees(graph, kind)[nodes]
+    study.errors = _labelled_errors(split, target, condensed, nodes, {"degree": degrees})
+    ids = [*map(str, predictor.ids(kind, nodes[drawn]).to_pylist())]
+    study.map = shown = Map(f"{len(drawn):,} of {len(nodes):,} {split} nodes", project(embeddings), ids)
+    if isinstance(target, MultiClass):
+        names, truth, predicted = _names(target), target.codes[nodes[drawn]], condensed[drawn, 0].astype(int)
+        shown.coloured_by, shown.groups = "true class", [names[code] for code in truth]
+        shown.mistaken_for = [None if a == b else names[b] for a, b in zip(truth, predicted, strict=True)]
+    else:
+        shown.coloured_by, shown.groups = "degree", _degree_names(degrees[drawn])
+
+
+def _infer(predictor: Predictor, target: Target, nodes: Array, drawn: Array) -> tuple[Array, Array]:
+    """What scoring needs of `nodes`, and the embeddings of `drawn`. Both ascend."""
+    if isinstance(predictor.model, Network):
+        embeddings, logits = predictor.outputs()
+        assert logits is not None
+        return target.condense(logits[nodes], nodes), embeddings[predictor.node_type][drawn]
+    condensed, rows = [], []
+    for chunk in infer_in_chunks(predictor.model, predictor.graph, memory=machine_memory() // 2, embeddings=True):
+        assert chunk.embeddings is not None
+        some, shown = (part[slice(*part.searchsorted([chunk.start, chunk.stop]))] for part in (nodes, drawn))
+        condensed.append(target.condense(chunk.logits[some - chunk.start], some))
+        rows.append(chunk.embeddings[shown - chunk.start])
+    return np.concatenate(condensed), np.concatenate(rows)
+
+
+def _edges(study: Study, predictor: Predictor, split: str, seed: int) -> None:
+    graph, examples, network = predictor.graph, predictor.examples, predictor.model
+    labels, splits = edge_labels(graph, examples.name), split_examples(graph, examples, predictor.settings)
+    assert isinstance(network, Network) and labels is not None
+    if not len(edges := splits[split]):
+        raise InputError(f"{graph.name}: has no labelled edge in its {split} split. Choose another --split.")
+    target, embeddings = Target.of(labels), predictor.outputs()[0]
+    target.fit(splits["train"])
+    logits = examples.logits(network, edges, None if predictor.settings.temporal else embeddings)
+    degrees = {
+        "degree of the source": _degrees(examples.graph, predictor.node_type)[examples.pairs.sources[edges]],
+        "degree of the target": _degrees(examples.graph, predictor.target_type)[examples.pairs.targets[edges]],
+    }
+    study.errors = _labelled_errors(split, target, target.condense(logits, edges), edges, degrees)
+    study.map = _node_map(predictor, examples.graph, embeddings, seed)
+
+
+def _links(study: Study, predictor: Predictor, split: str, seed: int) -> None:
+    network = predictor.model
+    assert isinstance(network, Network)
+    links = Links.split(predictor.graph, network.blueprint.subject, predictor.settings)
+    embeddings = network.embed_all(links.graph)
+    study.map = _node_map(predictor, links.graph, embeddings, seed)
+    with study.optional("The errors are"):
+        exam, scorer = Exam(links, split, predictor.settings), link_ranker(network, embeddings).catalogue
+        ranks = sweep(scorer, exam.ranked, np.arange(links.candidates), exam.left_out, 1, exam.answers).ranks
+        ends = {
+            "degree of the source": (links.train.sources, exam.ranked[exam.answers.queries]),
+            "degree of the target": (links.train.targets, exam.answers.members),
+        }
+        by = {
+            name: groups.by_degree(
+                np.bincount(trained, minlength=asked.max() + 1)[asked], lambda some: groups.rank_metrics(ranks[some])
+            )
+            for name, (trained, asked) in ends.items()
+        }
+        study.errors = Errors(split, len(ranks), by, note="A degree counts the links that were trained on.")
+
+
+def _labelled_errors(split: str, target: Target, condensed: Array, rows: Array, degrees: dict[str, Array]) -> Errors:
+    """`rows` are the split's nodes or edges."""
+    # Within a small group, a ranking or a mean over classes is mostly noise.
+    shown = ("rmse", "mae") if target.kind == "regression" else ("accuracy", "loss")
+
+    def score(some: Array) -> Metrics:
+        metrics = target.score(condensed[some], rows[some])
+        return {name: metrics[name] for name in shown}
+
+    errors = Errors(split, len(rows), {name: groups.by_degree(values, score) for name, values in degrees.items()})
+    if isinstance(target, MultiClass):
+        outcome = target.codes[rows], condensed[:, 0].astype(np.int64), _names(target)
+        errors.by["class"], errors.confusions = groups.by_class(*outcome), groups.confusions(*outcome)
+    elif isinstance(target, MultiLabel):
+        truth, predicted = target.codes[rows] == 1, (condensed > 0) & (target.codes[rows] >= 0)
+        counts = (part.sum(0).tolist() for part in (truth & predicted, predicted, truth))
+        errors.by["class"] = [groups.class_group(*row) for row in zip(_names(target), *counts, strict=True)]
+    return errors
+
+
+def _node_map(predictor: Predictor, messages: Graph, embeddings: dict[str, Array], seed: int) -> Map:
+    """Of the nodes at both ends of the edges that were learned."""
+    kinds = list(dict.fromkeys([predictor.node_type, predictor.target_type]))
+    bounds = np.cumsum([0, *(len(embeddings[kind]) for kind in kinds)])
+    drawn = map_sample(bounds[-1], seed)
+    parts = {
+        kind: drawn[(first <= drawn) & (drawn < stop)] - first
+        for kind, first, stop in zip(kinds, bounds, bounds[1:], strict=False)
+    }
+    places = project(np.concatenate([embeddings[kind][nodes] for kind, nodes in parts.items()]))
+    ids = [str(one) for kind, nodes in parts.items() for one in predictor.ids(kind, nodes).to_pylist()]
+    shown, labels = (
+        Map(f"{len(drawn):,} of {bounds[-1]:,} nodes", places, ids),
+        predictor.graph.node_sets[kinds[0]].columns.get(LABEL),
+    )
+    if len(kinds) > 1:
+        shown.coloured_by, shown.groups = "type", [kind for kind, nodes in parts.items() for _ in nodes]
+    elif isinstance(labels, Categories) and labels.codes.ndim == 1:
+        names = [*map(str, labels.names.tolist()), "none"]
+        shown.coloured_by, shown.groups = "label", [names[code] for code in labels.codes[drawn]]
+    else:
+        shown.coloured_by, shown.groups = "degree", _degree_names(_degrees(messages, kinds[0])[drawn])
+    return shown
+
+
+def _degrees(graph: Graph, kind: str) -> Array:
+    """The edges of every type that come into each node."""
+    degrees = np.zeros(graph.node_sets[kind].count, np.int64)
+    for edges in graph.edge_sets.values():
+        if edges.target_type == kind:
+            degrees += np.diff(edges.offsets)
+    return degrees
+
+
+def _degree_names(degrees: Array) -> list[str]:
+    return [*map(groups.bucket_name, groups.degree_bucket(degrees).tolist())]
+
+
+def _names(target: Target) -> list[str]:
+    return [*map(str, target.names.tolist())]

@@ -1,0 +1,78 @@
+"""A run of `gnn train` or `kge train`, finished or not."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from graphmill.report.study import Options, Study
+from graphmill.runtime.run_folder import Record, RunFolder
+
+_STAGES = {
+    "wait": "sampling and fetching",
+    "compute": "compute",
+    "exchange": "exchange between ranks",
+    "evaluate": "validation",
+    "save": "saving",
+}
+_KGE_METRICS = ("mrr", "mr", "hits@1", "hits@3", "hits@10")
+_COUNTS = {"steps": "steps", "ended_by": "ended by", "train_seconds": "seconds of training", "step_ms": "ms a step"}
+
+
+def study_run(name: str, path: Path, options: Options) -> Study:
+    folder = RunFolder(path)
+    record = folder.read_record()
+    if options.store:
+        folder.open_store(record.store, options.store)  # One that the user names has to be right.
+    study = Study(name, path, _summary(record), record.settings, f"valid_{record.settings.get('metric', 'mrr')}")
+    with study.optional("The learning curves are"):
+        study.rounds = folder.read_log()
+    study.best_step = _best_step(record, study.rounds)
+    with study.optional("The throughput is"):
+        _add_times(study, folder, record)
+    if not options.quick:
+        if record.task == "kge":
+            from graphmill.report.triples import examine
+        else:
+            from graphmill.report.networks import examine
+
+        with study.optional("The errors and the map are"):
+            examine(study, folder, record, options)
+    return study
+
+
+def _summary(record: Record) -> dict[str, Any]:
+    results = record.results
+    task = "knowledge graph" if record.task == "kge" else record.task
+    task += f", {record.model['kind']}" if record.task in ("node", "edge") else ""
+    summary = {"task": task, "model": record.settings["model"], "store": Path(record.store.path).name}
+    summary |= {"status": record.status} | {label: results.get(key) for key, label in _COUNTS.items()}
+    summary |= {f"test {name}": results.get(name) for name in _KGE_METRICS}
+    for split in "test_", "valid_":
+        summary |= {
+            key.replace("_", " "): value
+            for key, value in results.items()
+            if key.startswith(split) and value is not None
+        }
+    for name, metrics in results.get("baselines", {}).items():
+        summary |= {f"test {key}, baseline: {name.replace('_', ' ')}": metrics.get(key) for key in ("auc", "mrr")}
+    return summary
+
+
+def _best_step(record: Record, rounds: list[dict[str, float | None]]) -> int | None:
+    best = record.results.get("best_epoch") or 0
+    step = rounds[best - 1].get("step") if 0 < best <= len(rounds) else record.results.get("best_step")
+    return None if step is None else int(step)
+
+
+def _add_times(study: Study, folder: RunFolder, record: Record) -> None:
+    timing, results = folder.read_timing(), record.results
+    study.laps = timing.laps
+    stages = {label: timing.stages.get(name, 0.0) for name, label in _STAGES.items()}
+    if seconds := sum(lap.seconds for lap in timing.laps):
+        study.summary["examples a second"] = sum(lap.examples for lap in timing.laps) / seconds
+    else:
+        study.notes.append("It has recorded no times of its steps.")
+    stages["other" if seconds else "training"] = (results.get("train_seconds") or 0) - sum(stages.values())
+    stages |= {"trials of settings": results.get("trial_seconds") or 0, "test": results.get("eval_seconds") or 0}
+    study.stages = {name: seconds for name, seconds in stages.items() if seconds > 0}

@@ -1,0 +1,50 @@
+"""A stream's folder, while its trainer runs or after."""
+
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from graphmill.report.projection import map_sample, project
+from graphmill.report.study import Map, Options, Study
+from graphmill.stream.summary import summarise_stream
+
+
+def study_stream(name: str, path: Path, options: Options) -> Study:
+    facts = summarise_stream(path)
+    slices = [entry for entry in facts["slices"] if {"label", "examples", "metrics", "seconds"} <= entry.keys()]
+    summary: dict[str, Any] = {"task": "stream", "status": facts["state"], "version": facts["version"]}
+    summary |= {total.replace("_", " "): count for total, count in facts["totals"].items()}
+    for metric in dict.fromkeys(key for entry in slices for key in entry["metrics"]):
+        values = [entry["metrics"][metric] for entry in slices if entry["metrics"].get(metric) is not None]
+        summary[f"{metric}, mean over slices"] = sum(values) / len(values) if values else None
+    study = Study(name, path, summary, slices=slices)
+    for entry in slices:
+        for stage, seconds in slice_stages(entry).items():
+            study.stages[stage] = study.stages.get(stage, 0.0) + seconds
+    if not options.quick:
+        with study.optional("The map is"):
+            _add_model(study, options.seed)
+    return study
+
+
+def slice_stages(entry: dict[str, Any]) -> dict[str, float]:
+    """A slice is read while the one before is learned, so its `total` does not include that."""
+    stages = Counter(entry["seconds"])
+    stages["other"] += stages.pop("total", 0) - sum(seconds for name, seconds in stages.items() if name != "read")
+    return dict(+stages)
+
+
+def _add_model(study: Study, seed: int) -> None:
+    from graphmill.stream.executors.learner import SETTINGS
+    from graphmill.stream.subscriber import Subscriber
+
+    model = Subscriber(study.path).model
+    study.settings = model.notes.get(SETTINGS) or {}
+    study.summary = {"task": "stream", "model": study.settings.get("model")} | study.summary
+    tables = sorted(model.tables, key=lambda table: (table != "entities", -model.rows(table).size))
+    if tables and len(ids := model.ids(tables[0])) and model.rows(tables[0]).shape[1] > 1:
+        chosen = ids.argsort()[map_sample(len(ids), seed)]  # The rows lie in no fixed order.
+        what = f"{len(chosen):,} of {len(ids):,} {tables[0]}, in version {model.version}"
+        study.map = Map(what, project(model.rows(tables[0])[chosen]), ids[chosen].tolist())

@@ -1,0 +1,100 @@
+"""What is known of one run or stream, in the terms in which it is shown."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from graphmill.runtime.timing import Lap
+from graphmill.support.errors import InputError
+
+Array: TypeAlias = NDArray[Any]
+Metrics: TypeAlias = Mapping[str, float | None]
+
+log = logging.getLogger("graphmill")
+
+
+@dataclass(frozen=True)
+class Options:
+    split: str | None = None  # by default the last that the run was scored on
+    store: Path | None = None
+    score: str | None = None
+    quick: bool = False  # The model is not run.
+    seed: int = 0
+
+
+class Group(NamedTuple):
+    """Some of a split's examples."""
+
+    name: str | int  # A degree's group is the number of its bucket.
+    examples: int
+    metrics: Metrics  # The first is the one that is drawn.
+
+
+class Confusion(NamedTuple):
+    truth: str
+    predicted: str
+    examples: int
+    share: float  # of the true class
+
+
+@dataclass
+class Errors:
+    split: str
+    examples: int
+    by: dict[str, list[Group]]  # such as "class", "degree" and "relation"
+    confusions: list[Confusion] = field(default_factory=list)  # the commonest first
+    note: str = ""
+
+
+@dataclass
+class Map:
+    """A sample of the embeddings."""
+
+    what: str
+    places: Array  # [dots, 2]
+    ids: list[str]
+    coloured_by: str = ""
+    groups: list[str] | None = None
+    mistaken_for: list[str | None] | None = None
+
+
+@dataclass
+class Study:
+    name: str
+    path: Path
+    summary: dict[str, Any]  # its column of the first table
+    settings: dict[str, Any] = field(default_factory=dict)
+    metric: str | None = None  # of validation, which picked the best model
+    rounds: list[dict[str, float | None]] = field(default_factory=list)  # a run's log
+    best_step: int | None = None
+    laps: list[Lap] = field(default_factory=list)
+    slices: list[dict[str, Any]] = field(default_factory=list)  # a stream's log
+    stages: dict[str, float] = field(default_factory=dict)  # seconds
+    errors: Errors | None = None
+    map: Map | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def logged(self, name: str) -> list[float | None]:
+        return [line.get(name) for line in self.rounds]
+
+    def seconds_at(self, steps: Any) -> Array:
+        """The time of training when those steps were done."""
+        known = [0, *(lap.step for lap in self.laps)], [0, *(lap.at for lap in self.laps)]
+        return np.asarray(np.interp(np.array(steps, np.float64), *known))
+
+    @contextmanager
+    def optional(self, part: str) -> Iterator[None]:
+        """The rest of a report is of use without this part, so it says why the part is missing and goes on."""
+        try:
+            yield
+        except InputError as error:
+            self.notes.append(f"{part} left out: {error}")
+            log.warning(f"{self.name}: {self.notes[-1]}")

@@ -1,0 +1,72 @@
+"""The errors and the map of a run of `kge train`."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from graphmill.kge.answers import Answerer
+from graphmill.kge.ranking import Ranking, sample_triples
+from graphmill.kge.trained import open_run
+from graphmill.report import groups
+from graphmill.report.projection import map_sample, project
+from graphmill.report.study import Array, Errors, Map, Options, Study
+from graphmill.runtime.run_folder import Record, RunFolder
+
+_MOST_PRODUCTS, _LEAST_TRIPLES = 1 << 40, 1000  # of the ranking: under a minute on two cores
+
+
+def examine(study: Study, folder: RunFolder, record: Record, options: Options) -> None:
+    model = open_run(folder.path, options.store, options.score if record.settings["model"] == "custom" else None)
+    rows, names = model.embeddings.entities.rows, model.names
+    chosen = map_sample(len(rows), options.seed)
+    ids = [*map(str, names.entities.take(chosen).to_pylist())]
+    study.map = drawn = Map(f"{len(chosen):,} of {len(rows):,} entities", project(rows[chosen]), ids)
+    if names.entity_types is not None:
+        types = [*map(str, names.types.arrow.to_pylist()), "none"]
+        drawn.coloured_by, drawn.groups = "type", [types[code] for code in names.entity_types[chosen]]
+    with study.optional("The errors are"):  # They need the store, which the map does not.
+        if drawn.groups is None:
+            drawn.coloured_by, drawn.groups = "commonest role", _roles(model, chosen)
+        study.errors = _errors(model, options)
+
+
+def _errors(model: Answerer, options: Options) -> Errors:
+    graph, names = model.graph, model.names.relations.text
+    split = options.split or ("valid" if "test" not in graph.held_out else "test")
+    whole = graph.split(split)
+    affordable = max(_LEAST_TRIPLES, _MOST_PRODUCTS // (2 * model.embeddings.entities.rows.size))
+    triples = sample_triples(whole, affordable, options.seed)
+    ranks = Ranking(graph, triples, True, None).ranks(model.embeddings, show=True)  # [triples, (tail, head)]
+    degrees = sum(np.bincount(ends, minlength=graph.entities) for ends in (graph.train.heads, graph.train.tails))
+    answers = np.asarray(degrees)[np.stack([triples.tails, triples.heads], 1)].ravel()
+
+    def both_ways(some: Array) -> dict[str, float | None]:
+        tail, head = (1 / ranks[some]).mean(0).tolist()
+        return {**groups.rank_metrics(ranks[some]), "tail mrr": tail, "head mrr": head}
+
+    by = {
+        "degree of the answer": groups.by_degree(answers, lambda some: groups.rank_metrics(ranks.ravel()[some])),
+        "relation": groups.by_name(triples.relations, lambda code: names[code].as_py(), both_ways),
+    }
+    note = "Ranks are filtered. Each triple asks for its tail and its head, which count apart by degree."
+    note += f" They are a sample of {len(whole):,}." * (len(triples) < len(whole))
+    return Errors(split, len(triples), by, note=note)
+
+
+def _roles(model: Answerer, chosen: Array) -> list[str]:
+    """The relation and the end at which each of these entities stands most often."""
+    names, kinds, found = model.names.relations.text, 2 * model.graph.relations, []
+    place = np.full(model.graph.entities, -1, np.int32)
+    place[chosen] = np.arange(len(chosen))
+    for piece in model.graph.train.pieces():
+        for side, ends in enumerate((piece.heads, piece.tails)):
+            mine = place[ends] >= 0
+            found.append(place[ends[mine]].astype(np.int64) * kinds + 2 * piece.relations[mine] + side)
+    keys, counts = np.unique(np.concatenate(found), return_counts=True)
+    roles = dict(divmod(key, kinds) for key in keys[np.argsort(counts, kind="stable")].tolist())  # The last stays.
+    return [
+        f"{('head', 'tail')[roles[at] % 2]} of {names[roles[at] // 2].as_py()}"
+        if at in roles
+        else "in no training triple"
+        for at in range(len(chosen))
+    ]

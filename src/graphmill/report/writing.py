@@ -1,0 +1,109 @@
+"""From folders to the files of a report."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from graphmill.pages.blocks import COLOURS, Html, page
+from graphmill.report import events
+from graphmill.report.groups import bucket_name
+from graphmill.report.runs import study_run
+from graphmill.report.sections import curves, errors, maps, overview, slices
+from graphmill.report.sections.common import keys_for
+from graphmill.report.streams import study_stream
+from graphmill.report.study import Options, Study
+from graphmill.runtime.run_folder import REPORT, RunFolder
+from graphmill.stream.ledger import is_stream
+from graphmill.support.errors import InputError
+from graphmill.support.files import write_atomically, write_failed
+
+_SECTIONS = {
+    "Results": overview.results,
+    "Learning curves": curves.learning,
+    "By slice": slices.by_slice,
+    "Throughput and time": curves.speed,
+    "Errors": errors.errors,
+    "Embedding map": maps.maps,
+    "Settings": overview.settings,
+}
+
+
+def write_report(
+    paths: Sequence[Path], out: Path | None, options: Options, *, tensorboard: Path | None, force: bool
+) -> dict[str, Any]:
+    """Returns what `--json` prints. A file that already holds the same is no obstacle."""
+    named = _name(paths)
+    out = out or (paths[0] / REPORT if len(named) == 1 else Path(REPORT))
+    out = out / REPORT if out.is_dir() else out
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(
+            f"{out}: a report is a web page. Give --out a name that ends in .html, or a folder that exists."
+        )
+    if tensorboard and find_spec("tensorboard") is None:
+        raise InputError(
+            "--tensorboard needs the package tensorboard. Install graphmill with that extra: in its folder, "
+            "pip install '.[tensorboard]'"
+        )
+    studies = [(study_stream if is_stream(path) else study_run)(name, path, options) for name, path in named.items()]
+    files = {out: render(studies).encode(errors="replace")}
+    if tensorboard:
+        files |= {tensorboard / study.name / events.FILE: events.event_log(study) for study in studies}
+    _write(files, force)
+    return {"out": str(out), "tensorboard": tensorboard and str(tensorboard), "runs": [*map(_fields, studies)]}
+
+
+def render(studies: Sequence[Study]) -> Html:
+    shown = dict(zip(keys_for(study.name for study in studies).values(), studies, strict=True))
+    title = f"Report on {studies[0].name}" if len(studies) == 1 else f"{len(studies)} runs side by side"
+    return page(title, "", {name: section(shown) for name, section in _SECTIONS.items()})
+
+
+def _name(paths: Sequence[Path]) -> dict[str, Path]:
+    """Each different folder, by the end of its path that tells it from the others."""
+    for path in paths:
+        if not (is_stream(path) or RunFolder(path).exists()):
+            cause = "is neither a run nor a stream's folder" if path.exists() else "does not exist"
+            raise InputError(f"{path}: {cause}. Give the --out of `gnn train` or `kge train`, or a stream's `out`.")
+    places = {path.resolve(): path for path in paths}
+    if len(places) > COLOURS:
+        raise InputError(f"{len(places):,} runs are over the limit of {COLOURS} on a page. Compare fewer at a time.")
+    for length in range(1, max(len(place.parts) for place in places) + 1):
+        names = ["/".join(place.parts[1:][-length:]) for place in places]
+        if len(set(names)) == len(places):
+            break
+    return dict(zip(names, places.values(), strict=True))
+
+
+def _write(files: dict[Path, bytes], force: bool) -> None:
+    changed = {path: content for path, content in files.items() if not path.is_file() or path.read_bytes() != content}
+    for path in changed:
+        if path.exists() and not force:
+            raise InputError(f"{path}: is already there, and differs. Add --force to replace it, or write elsewhere.")
+    for path, content in changed.items():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise write_failed(path, error) from error
+        write_atomically(path, content)
+
+
+def _fields(study: Study) -> dict[str, Any]:
+    fields = {"name": study.name, "path": str(study.path), "seconds": study.stages, "notes": study.notes}
+    if not (found := study.errors):
+        return fields | {"errors": None}
+    by = {
+        name: [
+            {
+                "group": bucket_name(one.name) if isinstance(one.name, int) else one.name,
+                "examples": one.examples,
+                **one.metrics,
+            }
+            for one in groups
+        ]
+        for name, groups in found.by.items()
+    }
+    confusions = [one._asdict() for one in found.confusions]
+    return fields | {"errors": {"split": found.split, "examples": found.examples, "by": by, "confusions": confusions}}
