@@ -86,13 +86,13 @@ def lines(title: str, axis: str, drawn: Sequence[Line], *, names: Sequence[str] 
             text(LEFT - 6, up(tick) + 4, _tick(tick), "end"),
         ]
     if names:
-        every = -(-len(names) // max(1, (end - LEFT) // (7 * max(map(len, names)) + 8)))
-        shapes += [text(across(at), floor + 16, names[at]) for at in range(every // 2, len(names), every)]
+        every = -(-len(names) // max(1, (end - LEFT) // (7 * max(map(len, names)) + 4)))
+        marks = {float(at): names[at] for at in range(every // 2, len(names), every)}
     else:
         whole = bool((xs % 1 == 0).all())
-        shapes += [
-            text(across(tick), floor + 16, _tick(tick)) for tick in ticks(left, right) if not (whole and tick % 1)
-        ]
+        marks = {tick: _tick(tick) for tick in ticks(left, right) if not (whole and tick % 1)}
+    for tick, label in marks.items():
+        shapes += [f'<path class="grid" d="M{across(tick):.1f} 8V{floor + 4}"/>', text(across(tick), floor + 18, label)]
     for line in drawn:
         points = list(zip(line.x.tolist(), line.y.tolist(), strict=True))
         path = " ".join(f"{across(x):.1f},{up(y):.1f}" for x, y in points)
@@ -131,7 +131,7 @@ def _thinned(line: Line) -> Line:
 def _span(values: Numbers, margin: float) -> tuple[float, float]:
     low, high = (float(np.clip(end, -1e300, 1e300)) for end in (values.min(), values.max()))
     is_flat = high - low <= 1e-3 * abs(high) + 1e-30
-    room = (abs(high) / 10 or 1.0) if is_flat else margin * (high - low)
+    room = (abs(high) / 100 or 1.0) if is_flat else margin * (high - low)
     return low - room, high + room
 
 

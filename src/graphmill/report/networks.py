@@ -18,7 +18,7 @@ from graphmill.gnn.tasks.links import link_ranker
 from graphmill.gnn.tasks.network import Network
 from graphmill.report import groups
 from graphmill.report.projection import map_sample, project
-from graphmill.report.study import Array, Errors, Map, Metrics, Options, Study
+from graphmill.report.study import Array, Errors, Map, Metrics, Options, Study, sample_of
 from graphmill.runtime.run_folder import Record, RunFolder
 from graphmill.store import LABEL, Categories, Graph
 from graphmill.support.errors import InputError
@@ -44,7 +44,7 @@ def _nodes(study: Study, predictor: Predictor, split: str, seed: int) -> None:
     degrees = _degrees(graph, kind)[nodes]
     study.errors = _labelled_errors(split, target, condensed, nodes, {"degree": degrees})
     ids = [*map(str, predictor.ids(kind, nodes[drawn]).to_pylist())]
-    study.map = shown = Map(f"{len(drawn):,} of {len(nodes):,} {split} nodes", project(embeddings), ids)
+    study.map = shown = Map(sample_of(len(drawn), len(nodes), f"{split} nodes"), project(embeddings), ids)
     if isinstance(target, MultiClass):
         names, truth, predicted = _names(target), target.codes[nodes[drawn]], condensed[drawn, 0].astype(int)
         shown.coloured_by, shown.groups = "true class", [names[code] for code in truth]
@@ -138,10 +138,8 @@ def _node_map(predictor: Predictor, messages: Graph, embeddings: dict[str, Array
     }
     places = project(np.concatenate([embeddings[kind][nodes] for kind, nodes in parts.items()]))
     ids = [str(one) for kind, nodes in parts.items() for one in predictor.ids(kind, nodes).to_pylist()]
-    shown, labels = (
-        Map(f"{len(drawn):,} of {bounds[-1]:,} nodes", places, ids),
-        predictor.graph.node_sets[kinds[0]].columns.get(LABEL),
-    )
+    shown = Map(sample_of(len(drawn), int(bounds[-1]), "nodes"), places, ids)
+    labels = predictor.graph.node_sets[kinds[0]].columns.get(LABEL)
     if len(kinds) > 1:
         shown.coloured_by, shown.groups = "type", [kind for kind, nodes in parts.items() for _ in nodes]
     elif isinstance(labels, Categories) and labels.codes.ndim == 1:

@@ -24,7 +24,8 @@ def study_run(name: str, path: Path, options: Options) -> Study:
     record = folder.read_record()
     if options.store:
         folder.open_store(record.store, options.store)  # One that the user names has to be right.
-    study = Study(name, path, _summary(record), record.settings, f"valid_{record.settings.get('metric', 'mrr')}")
+    metric = f"valid_{record.settings.get('metric', 'mrr')}"
+    study = Study(name, path, _summary(record), _scores(record.results), record.settings, metric)
     with study.optional("The learning curves are"):
         study.rounds = folder.read_log()
     study.best_step = _best_step(record, study.rounds)
@@ -46,17 +47,16 @@ def _summary(record: Record) -> dict[str, Any]:
     task = "knowledge graph" if record.task == "kge" else record.task
     task += f", {record.model['kind']}" if record.task in ("node", "edge") else ""
     summary = {"task": task, "model": record.settings["model"], "store": Path(record.store.path).name}
-    summary |= {"status": record.status} | {label: results.get(key) for key, label in _COUNTS.items()}
-    summary |= {f"test {name}": results.get(name) for name in _KGE_METRICS}
-    for split in "test_", "valid_":
-        summary |= {
-            key.replace("_", " "): value
-            for key, value in results.items()
-            if key.startswith(split) and value is not None
-        }
+    return summary | {"status": record.status} | {label: results.get(key) for key, label in _COUNTS.items()}
+
+
+def _scores(results: dict[str, Any]) -> dict[str, float | None]:
+    scores = results | {f"test_{name}": results[name] for name in _KGE_METRICS if name in results}
+    shown = [key for split in ("test_", "valid_") for key in scores if key.startswith(split)]
+    scores = {key.replace("_", " "): scores[key] for key in shown}
     for name, metrics in results.get("baselines", {}).items():
-        summary |= {f"test {key}, baseline: {name.replace('_', ' ')}": metrics.get(key) for key in ("auc", "mrr")}
-    return summary
+        scores |= {f"test {key} of the {name.replace('_', ' ')}": metrics.get(key) for key in ("auc", "mrr")}
+    return scores
 
 
 def _best_step(record: Record, rounds: list[dict[str, float | None]]) -> int | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from graphmill.report.projection import map_sample, project
-from graphmill.report.study import Map, Options, Study
+from graphmill.report.study import Map, Options, Study, sample_of
 from graphmill.stream.summary import summarise_stream
 
 
@@ -16,10 +16,10 @@ def study_stream(name: str, path: Path, options: Options) -> Study:
     slices = [entry for entry in facts["slices"] if {"label", "examples", "metrics", "seconds"} <= entry.keys()]
     summary: dict[str, Any] = {"task": "stream", "status": facts["state"], "version": facts["version"]}
     summary |= {total.replace("_", " "): count for total, count in facts["totals"].items()}
-    for metric in dict.fromkeys(key for entry in slices for key in entry["metrics"]):
+    study = Study(name, path, summary, {}, slices=slices)
+    for metric in metric_names(slices):
         values = [entry["metrics"][metric] for entry in slices if entry["metrics"].get(metric) is not None]
-        summary[f"{metric}, mean over slices"] = sum(values) / len(values) if values else None
-    study = Study(name, path, summary, slices=slices)
+        study.scores[f"{metric}, mean over slices"] = sum(values) / len(values) if values else None
     for entry in slices:
         for stage, seconds in slice_stages(entry).items():
             study.stages[stage] = study.stages.get(stage, 0.0) + seconds
@@ -29,11 +29,16 @@ def study_stream(name: str, path: Path, options: Options) -> Study:
     return study
 
 
+def metric_names(slices: list[dict[str, Any]]) -> list[str]:
+    """In the order of the latest slice: the first has no model to evaluate."""
+    return list(dict.fromkeys(name for entry in reversed(slices) for name in entry["metrics"]))
+
+
 def slice_stages(entry: dict[str, Any]) -> dict[str, float]:
     """A slice is read while the one before is learned, so its `total` does not include that."""
     stages = Counter(entry["seconds"])
     stages["other"] += stages.pop("total", 0) - sum(seconds for name, seconds in stages.items() if name != "read")
-    return dict(+stages)
+    return {"read, meanwhile" if name == "read" else name: seconds for name, seconds in (+stages).items()}
 
 
 def _add_model(study: Study, seed: int) -> None:
@@ -46,5 +51,5 @@ def _add_model(study: Study, seed: int) -> None:
     tables = sorted(model.tables, key=lambda table: (table != "entities", -model.rows(table).size))
     if tables and len(ids := model.ids(tables[0])) and model.rows(tables[0]).shape[1] > 1:
         chosen = ids.argsort()[map_sample(len(ids), seed)]  # The rows lie in no fixed order.
-        what = f"{len(chosen):,} of {len(ids):,} {tables[0]}, in version {model.version}"
+        what = sample_of(len(chosen), len(ids), f"{tables[0]} of version {model.version}")
         study.map = Map(what, project(model.rows(tables[0])[chosen]), ids[chosen].tolist())

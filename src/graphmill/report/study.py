@@ -66,11 +66,16 @@ class Map:
     mistaken_for: list[str | None] | None = None
 
 
+def sample_of(drawn: int, count: int, what: str) -> str:
+    return f"{drawn:,} of " * (drawn < count) + f"{count:,} {what}"
+
+
 @dataclass
 class Study:
     name: str
     path: Path
-    summary: dict[str, Any]  # its column of the first table
+    summary: dict[str, Any]  # what was trained, and for how long
+    scores: dict[str, float | None]
     settings: dict[str, Any] = field(default_factory=dict)
     metric: str | None = None  # of validation, which picked the best model
     rounds: list[dict[str, float | None]] = field(default_factory=list)  # a run's log

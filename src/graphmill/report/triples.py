@@ -9,7 +9,7 @@ from graphmill.kge.ranking import Ranking, sample_triples
 from graphmill.kge.trained import open_run
 from graphmill.report import groups
 from graphmill.report.projection import map_sample, project
-from graphmill.report.study import Array, Errors, Map, Options, Study
+from graphmill.report.study import Array, Errors, Map, Options, Study, sample_of
 from graphmill.runtime.run_folder import Record, RunFolder
 
 _MOST_PRODUCTS, _LEAST_TRIPLES = 1 << 40, 1000  # of the ranking: under a minute on two cores
@@ -20,7 +20,7 @@ def examine(study: Study, folder: RunFolder, record: Record, options: Options) -
     rows, names = model.embeddings.entities.rows, model.names
     chosen = map_sample(len(rows), options.seed)
     ids = [*map(str, names.entities.take(chosen).to_pylist())]
-    study.map = drawn = Map(f"{len(chosen):,} of {len(rows):,} entities", project(rows[chosen]), ids)
+    study.map = drawn = Map(sample_of(len(chosen), len(rows), "entities"), project(rows[chosen]), ids)
     if names.entity_types is not None:
         types = [*map(str, names.types.arrow.to_pylist()), "none"]
         drawn.coloured_by, drawn.groups = "type", [types[code] for code in names.entity_types[chosen]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,6 +20,8 @@ from graphmill.runtime.run_folder import REPORT, RunFolder
 from graphmill.stream.ledger import is_stream
 from graphmill.support.errors import InputError
 from graphmill.support.files import write_atomically, write_failed
+
+log = logging.getLogger("graphmill")
 
 _SECTIONS = {
     "Results": overview.results,
@@ -47,6 +50,8 @@ def write_report(
             "--tensorboard needs the package tensorboard. Install graphmill with that extra: in its folder, "
             "pip install '.[tensorboard]'"
         )
+    if out.exists() and not (force or options.quick):  # Said now, since running a model may take minutes.
+        log.info(f"{out}: is already there, and without --force it stays as it is")
     studies = [(study_stream if is_stream(path) else study_run)(name, path, options) for name, path in named.items()]
     files = {out: render(studies).encode(errors="replace")}
     if tensorboard:

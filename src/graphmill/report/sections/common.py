@@ -44,4 +44,4 @@ def cell(value: object) -> str:
 
 
 def seconds(value: float) -> str:
-    return f"{number(1e3 * value)} ms" if 0 < value < 1 else f"{number(value)} s"
+    return f"{1e3 * value:.3g} ms" if 0 < value < 0.9995 else f"{value:.3g} s" if value < 100 else f"{value:,.0f} s"

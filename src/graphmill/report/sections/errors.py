@@ -8,14 +8,13 @@ from graphmill.report.groups import bucket_name
 from graphmill.report.sections.common import Shown, cell, line, run_legend, union
 from graphmill.report.study import Group
 
-OPEN_ROWS, MOST_ROWS = 12, 2000
+OPEN_ROWS, MOST_ROWS, LEAST_DRAWN = 12, 2000, 20
 
 Division = dict[Key, dict[str | int, Group]]  # One way of dividing the examples, in each run that has it.
 
 
 def errors(studies: Shown) -> Html:
     found = {key: study.errors for key, study in studies.items() if study.errors}
-    notes = [f"{key.name}: {one.examples:,} examples of the {one.split} split." for key, one in found.items()]
     divisions: dict[tuple[str, str], Division] = {}
     for key, one in found.items():
         for by, groups in one.by.items():
@@ -25,27 +24,34 @@ def errors(studies: Shown) -> Html:
         if by.startswith("degree"):
             charts[f"{metric} by {by}"] = _by_degree(by, metric, division)
         else:
-            tables += f"<h3>By {by}, those that lose most first</h3>{_by_name(by, metric, division)}"
+            tables += f"<h3>By {by}, with the most errors first</h3>{_by_name(by, metric, division)}"
     for key, one in found.items():
         if one.confusions:
             rows = [[c.truth, c.predicted, cell(c.examples), f"{c.share:.1%}"] for c in one.confusions]
             charts[f"The commonest mistakes of {key.name}"] = table(
                 [["Class", "Taken for", "Examples", "Of the class"], *rows]
             )
+    notes = union([f"{one.examples:,} examples of the {one.split} split."] for one in found.values())
+    if len(notes) > 1:
+        notes = [f"{key.name}: {one.examples:,} examples of the {one.split} split." for key, one in found.items()]
     words = " ".join([*notes, *union([one.note] for one in found.values())])
     return quiet(words) + run_legend(found, studies) + figures(charts) + tables if found else ""
 
 
 def _by_degree(by: str, metric: str, division: Division) -> Html:
-    buckets = sorted(union(division.values()))
+    """A few examples would swing the line, so their groups are in the table alone."""
+    largest = max(group.examples for groups in division.values() for group in groups.values())
+    least = min(LEAST_DRAWN, largest // 4)
+    enough = {key: [one for one in groups.values() if one.examples >= least] for key, groups in division.items()}
+    buckets = sorted(union([one.name for one in groups] for groups in enough.values()))
     drawn = [
-        line(key, [*map(buckets.index, groups)], [group.metrics[metric] for group in groups.values()])
-        for key, groups in division.items()
+        line(key, [buckets.index(one.name) for one in groups], [one.metrics[metric] for one in groups])
+        for key, groups in enough.items()
     ]
-    names = [*map(bucket_name, buckets)]
-    rows = _rows(by, metric, division, dict(zip(buckets, names, strict=True)))
-    short = [name.partition("-")[0] + "+" * ("-" in name) for name in names]
-    return lines(f"{metric} by {by}", by, drawn, names=short) + folded("As a table, with counts", table(rows))
+    names = [name if len(name) < 6 else name.partition("-")[0] + "+" for name in map(bucket_name, buckets)]
+    rows = _rows(by, metric, division, {bucket: bucket_name(bucket) for bucket in sorted(union(division.values()))})
+    title = "As a table" + f", with the groups of under {least} examples" * (len(rows) - 1 > len(buckets))
+    return lines(f"{metric} by {by}", by, drawn, names=names) + folded(title, table(rows))
 
 
 def _by_name(by: str, metric: str, division: Division) -> Html:
@@ -59,7 +65,7 @@ def _by_name(by: str, metric: str, division: Division) -> Html:
     header, *rows = _rows(by, metric, division, {name: str(name) for name in names[:MOST_ROWS]})
     if len(division) == 1:
         ((key, groups),) = division.items()
-        header.append(metric)
+        header.append("")
         for row, name in zip(rows, names, strict=False):
             row.append(Meter(groups[name].metrics[metric] or 0, key.css))
     more = f"The next {len(rows) - OPEN_ROWS:,} of {len(names):,}"
@@ -78,11 +84,9 @@ def _rows(by: str, metric: str, division: Division, names: dict[str | int, str])
         groups = {key: own[name] for key, own in division.items() if name in own}
         values = [groups[key].metrics[column] if key in groups else None for key, column in columns]
         counts = " / ".join(union([cell(group.examples)] for group in groups.values()))
-        rows.append(
-            [
-                label,
-                counts,
-                *("-" if value is None else f"{value:.3f}" if 1e-3 < value < 100 else cell(value) for value in values),
-            ]
-        )
+        rows.append([label, counts, *map(_aligned, values)])
     return rows
+
+
+def _aligned(value: float | None) -> str:
+    return f"{value:.3f}" if value is not None and (value == 0 or 0.01 < value < 100) else cell(value)

@@ -27,6 +27,11 @@ def maps(studies: Shown) -> Html:
     return quiet(f"{note} Point at a dot for its id.") + figures(drawn) if found else ""
 
 
+def _in_order(key: Key) -> tuple[int, str]:
+    """2-3 comes before 16-31."""
+    return len(key.name) * key.name[:1].isdigit(), key.name
+
+
 def _map(one: Map, keys: dict[str, Key]) -> Html:
     rest, blanks = Key("the others", "rest"), [None] * len(one.ids)
     used, dots = set(), []
@@ -38,5 +43,7 @@ def _map(one: Map, keys: dict[str, Key]) -> Html:
         told += "" if wrong is None else f", taken for {wrong[:_LONGEST]}"
         dots.append((key is not rest, at, key.css + " wrong" * (wrong is not None), told))
     _, order, classes, words = zip(*sorted(dots), strict=True)  # the grey ones underneath
-    shown = [key._replace(name=key.name[:_LONGEST]) for key in [*keys.values(), rest] if key in used]
+    shown = [
+        key._replace(name=key.name[:_LONGEST]) for key in [*sorted(keys.values(), key=_in_order), rest] if key in used
+    ]
     return scatter(one.what, one.places[list(order)], classes, words) + legend(shown)

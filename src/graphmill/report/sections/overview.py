@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graphmill.pages.blocks import Html, folded, quiet, table
@@ -11,10 +11,9 @@ from graphmill.report.sections.common import Shown, cell, union
 
 def results(studies: Shown) -> Html:
     notes = [f"{key.name}: {note}" for key, study in studies.items() for note in study.notes]
-    rows, names = _rows([study.summary for study in studies.values()]), [key.name for key in studies]
-    half = (len(rows) + 1) // 2
-    parts = [rows[:half], rows[half:]] if len(studies) <= 2 and half > 5 else [rows]
-    tables = "".join(table([["", *names], *part]) for part in parts)
+    parts = [study.scores for study in studies.values()], [study.summary for study in studies.values()]
+    header = ["", *(key.name for key in studies)]
+    tables = "".join(table([header, *rows]) for rows in map(_rows, parts) if rows)
     return "".join(map(quiet, notes)) + f'<div class="beside">{tables}</div>'
 
 
@@ -25,6 +24,6 @@ def settings(studies: Shown) -> Html:
     return content + folded("All settings", table([header, *rows])) if rows else ""
 
 
-def _rows(columns: list[Mapping[str, Any]]) -> list[list[str]]:
+def _rows(columns: Sequence[Mapping[str, Any]]) -> list[list[str]]:
     values = {name: [column.get(name) for column in columns] for name in union(columns)}
     return [[name, *map(cell, row)] for name, row in values.items() if any(value is not None for value in row)]

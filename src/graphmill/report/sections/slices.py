@@ -11,7 +11,7 @@ import numpy as np
 from graphmill.pages.blocks import Html, figures, folded, legend, quiet, table
 from graphmill.pages.charts import lines, stacked_bars
 from graphmill.report.sections.common import Shown, cell, keys_for, line, run_legend, seconds, union
-from graphmill.report.streams import slice_stages
+from graphmill.report.streams import metric_names, slice_stages
 from graphmill.report.study import Study
 
 MOST_METRICS, MOST_BARS, MOST_ROWS = 24, 200, 200
@@ -39,7 +39,7 @@ def by_slice(studies: Shown) -> Html:
     def metric(name: str) -> Callable[[Entry], Any]:
         return lambda entry: entry["metrics"].get(name)
 
-    metrics = union(entry["metrics"] for study in streams.values() for entry in study.slices)
+    metrics = union(metric_names(study.slices) for study in streams.values())
     charts = {name: chart(name, metric(name)) for name in metrics[:MOST_METRICS]}
     sizes: dict[str, Callable[[Entry], Any]] = {
         "Examples": lambda entry: entry["examples"],
