@@ -8,6 +8,7 @@ import pytest
 import scipy.sparse as sp
 import torch
 from torch_geometric.data import Data, HeteroData
+from torch_geometric.transforms import ToSparseTensor
 
 import graphmill as gm
 from tests.graphs import dense_features
@@ -140,9 +141,27 @@ def test_tables_by_type_keep_user_1_apart_from_item_1():
         (lambda: gm.from_pandas(pd.DataFrame({"a": [1], "b": [2]}), src="c"), "^the table of edges"),
         (lambda: gm.from_pandas(pd.DataFrame({"a": [1, "x"], "b": [2, 3]})), "one type in each column"),
         (lambda: gm.from_pandas(pd.DataFrame({"a": [1], "b": [2]}), source="a"), "not a flag"),
+        (lambda: gm.from_pandas(pd.DataFrame({"a": [1], "b": [2]}), bipartite="a"), "two different names"),
         (lambda: gm.to_arrow(market()), "Name one with edge_type"),
     ],
 )
 def test_misuse_is_explained(convert, message):
     with pytest.raises(gm.InputError, match=message):
         convert()
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("weights", [{}, {"edge_weight": torch.tensor([2.0, 3, 4])}])
+def test_adj_t_gives_the_graph_of_its_edge_index(weights):
+    data = Data(torch.ones(3, 1), torch.tensor([[2, 0, 1], [1, 2, 0]]), **weights)
+    turned = ToSparseTensor(layout=torch.sparse_csr)(data)
+    names = ["weight"] * len(weights)
+    graph = gm.from_pyg(turned)
+    assert edges_by_id(graph, *names) == edges_by_id(gm.from_pyg(data), *names) and list(graph.edges.columns) == names
+    assert "adj_t" in turned and "edge_index" not in turned
+
+
+@pytest.mark.parametrize("sides", [True, ("user", "item"), "user, item"])
+def test_a_two_sided_table_keeps_user_1_apart_from_item_1(sides):
+    graph = gm.from_pandas(pd.DataFrame({"user": [1, 2, 2], "item": [1, 1, 5]}), bipartite=sides)
+    assert {name: nodes.ids.tolist() for name, nodes in graph.node_sets.items()} == {"user": [1, 2], "item": [1, 5]}

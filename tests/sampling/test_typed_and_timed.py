@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -114,6 +115,20 @@ def test_a_neighbour_at_the_seeds_own_time_is_left_out_by_default(kind, order):
     for strict, expected in (True, [-2]), (False, [-2, 0]):
         (batch,) = gm.batches([0], 1, times=np.zeros(1, times.dtype)).sample_neighbors(graph, [-1], strict=strict)
         assert [order[edge] for edge in batch.blocks[0].edge_ids] == expected
+
+
+def test_dates_count_in_utc_and_are_not_compared_with_plain_numbers():
+    graph = with_columns([1, 2], [0, 0], 3, time=np.array(["2024-05-01T09", "2024-05-01T11"], "datetime64[us]"))
+    noon = pd.Series([pd.Timestamp("2024-05-01 12:00+02:00")])
+    for times, edges in (noon, 1), ([noon[0].to_pydatetime().replace(tzinfo=None)], 2), ([noon[0].date()], 0):
+        (batch,) = gm.batches([0], 1, times=times).sample_neighbors(graph, [-1])
+        assert batch.blocks[0].num_edges == edges
+    with pytest.raises(gm.InputError, match="seed 1 has no time"):
+        gm.batches([0, 1], 1, times=[noon[0], pd.NaT])
+    numbered = with_columns([1], [0], 2, time=[2_000_000_000])
+    for batches in gm.batches([0], 1, times=noon), gm.pair_batches(numbered, [0], [1], 1, times=noon):
+        with pytest.raises(gm.InputError, match="are numbers, and the seeds' are dates"):
+            batches.sample_neighbors(numbered, [1])
 
 
 def test_an_edge_of_unknown_time_is_never_earlier():

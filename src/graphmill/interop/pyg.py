@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -50,7 +51,7 @@ def from_pyg(data: Any, *, seed: int = 0) -> Graph:
     at random by `seed`. `edge_weight`, `edge_attr` and `edge_time` become "weight", "feat" and "time". Other tensors
     with a row for each node or edge keep their names.
     """
-    node_stores, edge_stores = stores_of(data, "from_pyg")
+    node_stores, edge_stores = stores_of(_with_edge_index(data), "from_pyg")
     if hasattr(data, "node_types"):
         check_types("from_pyg", node_stores, data.edge_types)
     nodes = {name: _nodes(store, f"from_pyg, {name}", seed) for name, store in node_stores.items()}
@@ -114,7 +115,7 @@ def edges_of(
 ) -> tuple[EdgeSet, Array]:
     index = getattr(store, "edge_index", None)
     if not isinstance(index, torch.Tensor) or index.ndim != 2 or len(index) != 2:
-        raise InputError(f"{where}: has no edge_index of shape [2, edges]. Give one; adj_t is not read.")
+        raise InputError(f"{where}: has no edge_index of shape [2, edges]. Give one.")
     src, dst = to_array(index)
     return sorted_edges(src, dst, counts, types, columns, where)
 
@@ -129,6 +130,21 @@ def to_array(tensor: torch.Tensor) -> Array:
     tensor = getattr(tensor, "as_tensor", lambda: tensor)().detach().cpu()  # An EdgeIndex wraps its tensor.
     tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def _with_edge_index(data: Any) -> Any:
+    """In place of `adj_t`, whose rows are the targets. Other edge attributes are in the order of its entries."""
+    if not any("adj_t" in store for store in getattr(data, "edge_stores", ())):
+        return data
+    data = copy(data)
+    for store in data.edge_stores:
+        matrix = store.pop("adj_t", None)
+        if matrix is not None and "edge_index" not in store:
+            turned, values = library("torch_geometric.utils").to_edge_index(matrix)
+            store.edge_index = turned.flip(0)
+            if values is not None and (values.ndim > 1 or (values != 1).any()):
+                store[_EDGE_KEYS[FEATURES if values.ndim > 1 else WEIGHT]] = values
+    return data
 
 
 def _nodes(store: Any, where: str, seed: int) -> NodeSet:

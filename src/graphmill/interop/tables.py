@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from graphmill.ingest.assemble import Parts
 from graphmill.ingest.options import Options
-from graphmill.ingest.schema import read_schema
+from graphmill.ingest.schema import read_schema, read_two_sided
 from graphmill.ingest.splits import SPLITS
 from graphmill.ingest.tabular import read_tables
 from graphmill.ingest.typed import TypedParts, assemble_any
@@ -26,12 +26,16 @@ from graphmill.store.columns import names_to_arrow
 from graphmill.support.errors import InputError, suggest
 
 
-def from_arrow(edges: Any, nodes: Any = None, **flags: Any) -> Graph:
+def from_arrow(edges: Any, nodes: Any = None, *, bipartite: bool | Sequence[str] = False, **flags: Any) -> Graph:
     """A graph in memory, exactly as `graphmill import --edges --nodes` reads such tables. Its flags are the keywords.
 
     For a graph with types, `edges` is a dict by (source type, relation, target type) and `nodes` one by type. A value
-    is then a table, or a dict of the `table` and the keys that a schema file gives it.
+    is then a table, or a dict of the `table` and the keys that a schema file gives it. `bipartite` is True, or the
+    names of the two types.
     """
+    typed, sides = isinstance(edges, Mapping) and any(isinstance(key, tuple) for key in edges), _sides(bipartite)
+    if sides is not None and (typed or nodes is not None):
+        raise InputError("bipartite= takes one table. With tables of nodes, give edges by (source, relation, target).")
     known = [field.name for field in dataclasses.fields(Options)]
     if wrong := [name for name in flags if name not in known]:
         raise InputError(f"{wrong[0]!r} is not a flag of the import. {suggest(wrong[0], known)}")
@@ -44,7 +48,9 @@ def from_arrow(edges: Any, nodes: Any = None, **flags: Any) -> Graph:
         files = _Files(Path(name))
         try:
             parts: Parts | TypedParts
-            if isinstance(edges, Mapping) and any(isinstance(key, tuple) for key in edges):
+            if sides is not None:
+                parts = read_two_sided(files.write(edges, "edges"), sides, options, workspace)
+            elif typed:
                 parts = read_schema(files.folder / "tables", _schema(edges, nodes or {}, files), options, workspace)
             else:
                 listing = None if nodes is None else files.write(nodes, "nodes")
@@ -108,6 +114,15 @@ class _Files:
         for path, title in self._titles.items():
             message = message.replace(str(path), title)
         return message.replace(str(self.folder / "tables"), "the tables")
+
+
+def _sides(bipartite: bool | Sequence[str]) -> tuple[str, ...] | None:
+    if isinstance(bipartite, bool):
+        return () if bipartite else None
+    sides = tuple(map(str.strip, bipartite.split(",") if isinstance(bipartite, str) else bipartite))
+    if len(sides) != 2 or sides[0] == sides[1]:
+        raise InputError(f"bipartite={bipartite!r} is not two different names. Give such as ('user', 'item'), or True.")
+    return sides
 
 
 def _schema(edges: Mapping[Any, Any], nodes: Any, files: _Files) -> dict[str, Any]:

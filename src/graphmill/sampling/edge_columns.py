@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from datetime import date, datetime, timezone
 from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -121,8 +122,32 @@ def plain_times(times: Array) -> Array:
     return np.ascontiguousarray(times, np.float64 if times.dtype.kind == "f" else np.int64)
 
 
-def seed_times(times: ArrayLike, count: int) -> Array:
+def as_times(times: ArrayLike) -> Array:
+    """Python's and pandas' dates become NumPy's, in UTC."""
     array = np.asarray(times)
+    if array.dtype.kind != "O" or array.ndim != 1 or not all(isinstance(time, date) for time in array):
+        return array
+
+    def in_utc(time: date) -> date | None:
+        if time != time:  # pandas' NaT
+            return None
+        zoned = isinstance(time, datetime) and time.tzinfo
+        return time.astimezone(timezone.utc).replace(tzinfo=None) if zoned else time  # type: ignore[attr-defined]
+
+    return np.array([in_utc(time) for time in array], "datetime64[us]")
+
+
+def check_dated(graph: Graph) -> None:
+    """For seeds with dates. As microseconds, they would come after all of a graph's plain numbers."""
+    for name in graph.edge_sets:
+        if (column := time_column(graph, name)) is not None and column.dtype.kind != "M":
+            raise InputError(
+                f"{graph.name}: the times of {name!r} are numbers, and the seeds' are dates. Give numbers of that unit."
+            )
+
+
+def seed_times(times: ArrayLike, count: int) -> Array:
+    array = as_times(times)
     if array.shape != (count,) or array.dtype.kind not in "iufM":
         raise InputError(
             f"times must be a number or a date for each of {count:,} seeds, not {array.dtype} of shape {array.shape}."

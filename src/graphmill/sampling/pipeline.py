@@ -9,21 +9,24 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from graphmill.kernels import gpu
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.kernels.cpu.sampling import permutation
 from graphmill.sampling.batch import Batch, Pairs
 from graphmill.sampling.checks import check_nodes, edge_type_of, end_types, is_typed, node_numbers
-from graphmill.sampling.edge_columns import seed_times
+from graphmill.sampling.device import stages as device_stages
+from graphmill.sampling.edge_columns import as_times, check_dated, seed_times
 from graphmill.sampling.pairs import negative_stage
 from graphmill.sampling.read_ahead import reading_ahead
 from graphmill.sampling.sampler import Fanout, Temporal
-from graphmill.sampling.stages import fetch_stage, move_stage, sample_stage, typed_fetch_stage
+from graphmill.sampling.stages import fetch_stage, sample_stage, typed_fetch_stage
 from graphmill.sampling.walks import walk_stage
 from graphmill.store import Graph
 from graphmill.support.errors import InputError
@@ -50,7 +53,7 @@ def batches(
     A graph of several node types needs their `node_type`. With `times`, each seed sees only what came before its own.
     """
     nodes = node_numbers(seeds, "seeds")
-    given = _Seeds(nodes, node_type, None if times is None else seed_times(times, len(nodes)))
+    given = _Seeds(nodes, node_type, *_times(times, len(nodes)))
     return Batches(given, _check_size(size), shuffle, seed, drop_last)
 
 
@@ -73,8 +76,7 @@ def pair_batches(
     ends = check_nodes(node_numbers(targets, "targets"), graph, target_type)
     if len(origins) != len(ends):
         raise InputError(f"{len(origins):,} sources and {len(ends):,} targets are not pairs. Give as many of each.")
-    when = None if times is None else seed_times(times, len(ends))
-    given = _Seeds(origins, source_type, when, ends, (name, source_type, target_type))
+    given = _Seeds(origins, source_type, *_times(times, len(ends)), ends, (name, source_type, target_type))
     return Batches(given, _check_size(size), shuffle, seed, drop_last, graph)
 
 
@@ -83,6 +85,7 @@ class _Seeds:
     nodes: Array
     node_type: str | None
     times: Array | None
+    dated: bool  # whether they were given as dates
     targets: Array | None = None  # of pairs, whose sources are `nodes`
     types: tuple[str, str, str] = ("", "", "")  # of pairs: the edge's, the source's and the target's
 
@@ -96,6 +99,23 @@ class _Seeds:
         return Batch(
             nodes, step, seed, node_type=self.node_type, times=times, items=torch.from_numpy(items), pairs=pairs
         )
+
+
+class _Move(NamedTuple):
+    """A pipeline's last `.to`."""
+
+    device: torch.device
+    pinned: bool | None
+    at: int  # among the stages
+    sampled: bool = False  # The blocks are the GPU's own.
+    on_host: bool = False  # A stage after it has no kernel.
+
+
+class _Parts(NamedTuple):
+    before: Batches
+    after: tuple[Stage, ...]
+    device: torch.device
+    graph: Graph
 
 
 @dataclass(eq=False, repr=False)
@@ -112,6 +132,7 @@ class Batches:
     _workers: int = 0
     _in_background: int = 0  # How many of the stages run on the workers.
     _next_epoch: int = 0
+    _move: _Move | None = None
 
     def map(self, stage: Callable[[Batch], Batch | None]) -> Batches:
         """Add a stage of your own. It returns a batch, or changes the one it was given and returns None."""
@@ -151,11 +172,19 @@ class Batches:
         """
         seeds = self._seeds
         check_nodes(seeds.nodes, graph, seeds.node_type)
+        if seeds.dated:
+            check_dated(graph)
         if seeds.targets is not None:
             edge_type_of(graph, seeds.types[0])
         method = {"replace": replace, "weight": weight, "temporal": temporal, "strict": strict, "labor": labor}
         stage = sample_stage(graph, fanout, None, exclude=exclude, reverse=reverse, **method)
-        return dataclasses.replace(self.map(stage), _graph=graph)
+        move, special = self._move, replace or weight or temporal or labor
+        plain = not special and seeds.targets is None and seeds.times is None
+        if not (move and plain and gpu.runs_on(move.device) and device_stages.has_sampler(graph, fanout)):
+            return dataclasses.replace(self._on_host(stage, keeps_blocks=False), _graph=graph)
+        placement = device_stages.choose_placement(graph, move.device, move.pinned)
+        longer = self.map(device_stages.sample_stage(graph, fanout, placement))
+        return dataclasses.replace(longer, _graph=graph, _move=move._replace(sampled=self._graph is None or move.sampled))
 
     def sample_negatives(self, count: int, *, shared: bool = False, among: ArrayLike | None = None) -> Batches:
         """Give each pair `count` other targets: nodes of the target's type, or of `among`, drawn uniformly.
@@ -164,7 +193,7 @@ class Batches:
         """
         if self._graph is None or self._seeds.targets is None:
             raise InputError("negatives are drawn for pairs. Start the pipeline with pair_batches.")
-        return self.map(negative_stage(self._graph, count, shared=shared, among=among))
+        return self._on_host(negative_stage(self._graph, count, shared=shared, among=among))
 
     def random_walks(
         self,
@@ -177,7 +206,7 @@ class Batches:
         edge_type: str | None = None,
     ) -> Batches:
         """Put a walk from each seed into `batch["walks"]`, as `graphmill.random_walks` makes them."""
-        return dataclasses.replace(self.map(walk_stage(graph, length, p, q, weight, edge_type)), _graph=graph)
+        return dataclasses.replace(self._on_host(walk_stage(graph, length, p, q, weight, edge_type)), _graph=graph)
 
     def fetch(
         self, *names: str, graph: Graph | None = None, for_seeds: bool | None = None, node_type: str | None = None
@@ -189,15 +218,23 @@ class Batches:
         """
         source = self._source(graph)
         own_type = node_type or (self._seeds.node_type if len(source.node_sets) > 1 else None)
-        return self.map(fetch_stage(source, names, for_seeds, own_type))
+        stage = fetch_stage(source, names, for_seeds, own_type)
+        if self._move and self._move.sampled and device_stages.can_fetch(source, names):
+            return self.map(device_stages.fetch_stage(source, names, for_seeds))
+        return self._on_host(stage)
 
     def fetch_by_type(self, *names: str, graph: Graph | None = None) -> Batches:
         """Put the input nodes' columns into the batch, each as a dict by node type: what typed layers take."""
-        return self.map(typed_fetch_stage(self._source(graph), names))
+        return self._on_host(typed_fetch_stage(self._source(graph), names))
 
-    def to(self, device: str | torch.device) -> Batches:
-        """Move what the batch holds so far to a device."""
-        return self.map(move_stage(torch.device(device)))
+    def to(self, device: str | torch.device, *, pinned: bool | None = None) -> Batches:
+        """Move what the batch holds so far to a device, and run the later stages there.
+
+        On a GPU, those stages read a copy of the graph: in the GPU's memory, or with `pinned` in the host's. By
+        default it is pinned if it would take over half of the GPU's free memory.
+        """
+        move = _Move(gpu.resolve(device), pinned, len(self._stages))
+        return dataclasses.replace(self.map(device_stages.move_stage(move.device)), _move=move)
 
     def prefetch(self, workers: int = 1) -> Batches:
         """Run the stages so far on background threads, ahead of their use. The batches stay the same."""
@@ -228,6 +265,19 @@ class Batches:
         count = len(self._seeds.nodes)
         return count // self._size if self._drop_last else -(-count // self._size)
 
+    def _on_host(self, stage: Callable[[Batch], None], keeps_blocks: bool = True) -> Batches:
+        if (move := self._move) is None or move.device.type != gpu.KIND:
+            return self.map(stage)
+        move = move._replace(on_host=True, sampled=move.sampled and keeps_blocks)
+        return dataclasses.replace(self.map(device_stages.through_host(stage, move.device)), _move=move)
+
+    def _around_move(self) -> _Parts | None:
+        """None unless all the sampling and fetching is done by the GPU."""
+        if (move := self._move) is None or self._graph is None or move.on_host or not move.sampled:
+            return None
+        before = dataclasses.replace(self, _stages=self._stages[: move.at], _move=None)
+        return _Parts(before, self._stages[move.at + 1 :], move.device, self._graph)
+
     def _source(self, graph: Graph | None) -> Graph:
         source = graph or self._graph
         if source is None:
@@ -239,6 +289,13 @@ class Batches:
 
 def _counts(graph: Graph) -> int | dict[str, int]:
     return {name: nodes.count for name, nodes in graph.node_sets.items()} if is_typed(graph) else graph.num_nodes
+
+
+def _times(times: ArrayLike | None, count: int) -> tuple[Array | None, bool]:
+    if times is None:
+        return None, False
+    array = as_times(times)
+    return seed_times(array, count), array.dtype.kind == "M"
 
 
 def _check_size(size: int) -> int:
