@@ -75,6 +75,7 @@ def test_ids_and_candidates(predict, tmp_path):
         ("when,Item ID,stars,userId\n7,1,5,3\n", {3: [1]}),
         ("customer,item\n3,1\n", {3: [1]}),
         ("item_id,price\n1,3\n", {3: [1], 9: [1]}),
+        ("Offers of May 2024\n\nitem_id\n1\n", {3: [1], 9: [1]}),
         ("id,title\n1,Emma\n", {3: [1], 9: [1]}),
     ],
 )
@@ -90,6 +91,7 @@ def test_columns_of_ids_are_found_by_name(predict, tmp_path, content, expected):
         ("--candidates", "item\n3\n100\n", "line 3, column 'item': no item has the id '100'"),
         ("--candidates", "user,item\n100,3\n3,100\n", "line 3, column 'item': no item has the id '100'"),
         ("--candidates", "1,2,3\n", "has 3 columns, and should have 1 or 2"),
+        ("--candidates", "user_id\n1\n", "is called after the type 'user', and ids of 'item' belong here"),
         ("--ids", "", "has no rows"),
         ("--ids", "user\n", "has no rows"),
         ("--ids", "007\n1\n", "no user has the id '007'"),

@@ -86,11 +86,18 @@ def test_later_rows_are_encoded_as_the_first_were(imported, refused, tmp_path):
     assert "has no column 'city'" in refused("--encoding-from", first, edges=EDGES, nodes="id,age\na,1\n")
 
 
-def test_measurements_are_labels_for_regression(imported):
+def test_an_accent_is_one_category_however_it_is_composed(imported):
+    nodes = NODES.replace("Rome", "K\u00f6ln").replace("K\u00f6ln", "Ko\u0308ln", 1)
+    assert encoding_of(imported(edges=EDGES, nodes=nodes)).fields[1].values == ["", "K\u00f6ln", "Oslo"]
+
+
+def test_measurements_are_labels_for_regression(imported, refused):
     nodes = "id,label\n" + "".join(f"{n},{n * 1.5 if n else ''}\n" for n in range(40))
     labels = imported(edges="0,1\n", nodes=nodes).columns["label"]
     np.testing.assert_array_equal(labels, [np.nan, *(1.5 * np.arange(1, 40))])
     assert len(imported("--label-kind", "classes", edges="0,1\n", nodes=nodes).columns["label"].names) == 39
+    for stray in ("#DIV/0!", "(7.5)", "inf"):
+        assert "line 7, column 'label'" in refused(edges="0,1\n", nodes=nodes.replace(",7.5\n", f",{stray}\n"))
 
 
 PAYMENTS = (

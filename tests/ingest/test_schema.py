@@ -95,6 +95,10 @@ def test_bad_yaml_and_flags_that_belong_in_it(refused, schema, write):
     assert "the key 'edges' is repeated" in refused("--from", write("twice.yaml", "edges: []\nedges: []\n"))
     assert "is not valid YAML" in refused("--from", write("open.yaml", "edges: [\n"))
     assert "is not valid YAML" in refused("--from", write("deep.yaml", "edges: " + "[" * 3000 + "]" * 3000))
+    tabbed = refused("--from", write("tabs.yaml", "edges:\n\t- a.csv\n"))
+    assert "tabs.yaml, line 2: is not valid YAML" in tabbed and "Indent with spaces" in tabbed
+    assert "is not valid JSON" in refused("--from", write("open.json", '{"edges": ['))
+    assert "is empty" in refused("--from", write("empty.yaml", ""))
     assert "--time: applies only" in refused("--from", schema(), "--time", "day")
 
 
@@ -102,6 +106,8 @@ def test_bad_yaml_and_flags_that_belong_in_it(refused, schema, write):
     ("table", "flags", "name"),
     [
         ("userId,movieId\n1,1\n1,2\n", [], "user:to:movie"),
+        ("USERID,MOVIEID\n1,1\n1,2\n", [], "user:to:movie"),
+        ("timestamp,rating,movieId,userId\n9,5,1,1\n8,4,2,1\n", [], "user:to:movie"),
         ("id,user_id,item_id\nt1,1,1\nt2,1,2\n", [], "user:to:item"),
         ("id,film,stars\n1,1,5\n1,2,4\n", [], "id:to:film"),
         ("1,1\n1,2\n", [], "source:to:target"),

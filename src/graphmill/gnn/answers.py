@@ -76,7 +76,9 @@ def _chosen(predictor: Predictor, question: Question, kind: str) -> Array:
     if not question.names_nodes:
         return np.arange(predictor.graph.node_sets[kind].count)
     index = predictor.index(kind)
-    return read_id_file(question.ids_file, index)[0] if question.ids_file else index.numbers(question.ids or ())
+    if question.ids_file:
+        return read_id_file(question.ids_file, predictor.graph.node_sets, index)[0]
+    return index.numbers(question.ids or ())
 
 
 def _split(predictor: Predictor, splits: dict[str, Array], name: str) -> Array:
@@ -118,8 +120,8 @@ def _edges(predictor: Predictor, split: str | None) -> Iterator[pa.Table]:
 def _links(predictor: Predictor, question: Question) -> Iterator[pa.Table]:
     sources, among = _chosen(predictor, question, predictor.node_type), None
     if question.candidates_file:
-        targets = predictor.index(predictor.target_type)
-        *own_sources, among = read_id_file(question.candidates_file, targets, predictor.index())
+        indexes = predictor.index(predictor.target_type), predictor.index()
+        *own_sources, among = read_id_file(question.candidates_file, predictor.graph.node_sets, *indexes)
         if own_sources:
             asked = np.isin(own_sources[0], sources)
             yield predictor.pair_table(own_sources[0][asked], among[asked], question.top_k)

@@ -1,6 +1,6 @@
 """From users' ids to node numbers: in lists, in files, and from one store to another."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import cast
 
@@ -55,17 +55,25 @@ class IdIndex:
         )
 
 
-def read_id_file(path: Path, index: IdIndex, sources: IdIndex | None = None) -> list[Array]:
+def read_id_file(path: Path, kinds: Collection[str], index: IdIndex, sources: IdIndex | None = None) -> list[Array]:
     """The nodes that a table lists: [those of `index`], or if it has pairs of them with `sources`, [sources, those].
 
-    A first row whose ids are all unknown is a header, and a nameless column that counts the rows is passed over.
+    `kinds` are all the graph's node types. A first row whose ids are all unknown is a header, and a nameless column
+    that counts the rows is passed over.
     """
-    workspace, kinds = Workspace(), [one.what for one in (index, sources) if one]
+    workspace = Workspace()
     table = open_table(path, "nodes", Options(expected=id_names(*kinds)), workspace)
     if table.sample is None:
         raise InputError(f"{path}: has no rows. Give an id in each.")
     own = _id_columns(table, index, sources)
     columns = list(own)
+    for column, one in own.items():
+        for kind in set(kinds) - {one.what}:
+            if table.named and plain(table.names[column]) in map(plain, id_names(kind)):
+                raise InputError(
+                    f"{path}, {table.describe(column)}: is called after the type {kind!r}, and ids of {one.what!r} "
+                    "belong here. Give those, or rename the column."
+                )
     if table.named and all(one.find(pa.array([table.names[at]]))[0] >= 0 for at, one in own.items()):
         table = open_table(path, "nodes", Options(no_header=("nodes",)), workspace)  # It was ids, and no header.
 
@@ -74,9 +82,7 @@ def read_id_file(path: Path, index: IdIndex, sources: IdIndex | None = None) -> 
 
     pieces: list[Array] = []
     for batch, found in table.read(columns, find):
-        header = int(
-            not (pieces or table.named) and len(found) > 1 and (found[0] < 0).all() and _is_word(batch, columns[0])
-        )
+        header = 0 if pieces or table.named else _header_rows(values.texts(batch, columns[0]), found, index.what)
         if (found[header:] < 0).any():
             row, at = np.argwhere(found[header:] < 0)[0].tolist()
             text = values.texts(batch, columns[at])[row + header].as_py()
@@ -121,8 +127,12 @@ def _id_columns(table: Table, index: IdIndex, sources: IdIndex | None) -> dict[i
     return {own: index}
 
 
-def _is_word(batch: Batch, column: int) -> bool:
-    return not any(map(str.isdigit, values.texts(batch, column)[0].as_py()))
+def _header_rows(texts: pa.Array, found: Array, kind: str) -> int:
+    """How many of the first rows are no ids: a word, or a title and the rest down to a name for the column."""
+    unknown = texts[: int(np.argmax((found >= 0).any(1)))].to_pylist()
+    if unknown and plain(unknown[-1]) in (*ID_NAMES, *map(plain, id_names(kind))):
+        return len(unknown)
+    return int(bool(unknown) and not any(map(str.isdigit, unknown[0])))
 
 
 def write_row_ids(folder: RunFolder, graph: Graph, kinds: list[str]) -> None:

@@ -25,6 +25,8 @@ from graphmill.store import TIME, WEIGHT, Names, Text
 from graphmill.support.errors import InputError
 
 _ROW_IDS = ("id", "edgeid", "transactionid", "txnid", "txid", "eventid")
+_PEOPLE = ("user", "userid", "customer", "customerid")  # The sources of a two-sided table whose types nobody named.
+_NO_ENDS = ("time", "timestamp", "date", "datetime", "rating", "weight", "amount")
 
 
 def open_edges(path: Path, options: Options, workspace: Workspace) -> Table:
@@ -71,6 +73,9 @@ class EdgeTable:
         src = table.choose(options.src, "--src", SOURCE_NAMES, [dst, *taken])
         dst = table.choose(options.dst, "--dst", TARGET_NAMES, [src, *taken])
         others = [column for column in range(len(table.names)) if column not in (src, dst, *taken)]
+        if two_sided:
+            names, people = [plain(name) for name in table.names], () if options.expected else _PEOPLE
+            others.sort(key=lambda column: (names[column] in _NO_ENDS, src is None and names[column] not in people))
         if len(others) > [src, dst].count(None):
             events = described or two_sided  # Among nodes of one type, `id,parent` is an edge as well.
             others.sort(key=lambda column: table.is_row_counter(column) or (events and self._names_rows(column)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -167,12 +168,14 @@ def read_encodings(path: Path) -> Encodings:
 
 
 def category_text(value: object) -> str:
-    """As a table's reader spells it."""
+    """As a table's reader spells it. An accent is the same whether or not it is a character of its own."""
     if value is None or value != value:
         return ""
     if isinstance(value, bool):
         return str(value).lower()
-    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value).strip()
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return unicodedata.normalize("NFC", str(value).strip())
 
 
 def _encode_cell(field: Field, value: Any, out: NDArray[np.float32], where: str) -> None:

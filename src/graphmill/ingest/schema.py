@@ -23,6 +23,7 @@ from graphmill.support.errors import InputError, suggest
 _Columns = str | list[str] | None
 _Entry = TypeVar("_Entry", bound=Struct)
 _PLAIN_RELATION = "to"
+_TIME_KEY = "the schema's 'time'"
 
 
 class _Table(Struct, kw_only=True):
@@ -79,7 +80,7 @@ def read_schema(path: Path, document: dict[str, Any], options: Options, workspac
         if entry.source != entry.target:
             src, dst = chosen.src or _column_of(table, entry.source), chosen.dst or _column_of(table, entry.target)
             chosen = replace(chosen, src=src, dst=dst)
-        time = table.require(entry.time, "time") if entry.time else None
+        time = table.require(entry.time, _TIME_KEY) if entry.time else None
         encoding = fixed.edges.get(edge_type_name(entry.source, entry.relation, entry.target))
         edges_table = EdgeTable(table, time, chosen, workspace, encoding, two_sided=entry.source != entry.target)
         tables.append((entry, chosen, edges_table))
@@ -93,7 +94,7 @@ def read_schema(path: Path, document: dict[str, Any], options: Options, workspac
         own[name] = chosen
         with about(name, workspace):
             types[name] = TableNodes(listing, root / listed.features if listed.features else None, chosen, workspace)
-            time = listing.require(listed.time, "time") if listing and listed.time else None
+            time = listing.require(listed.time, _TIME_KEY) if listing and listed.time else None
             types[name].read(time, fixed.nodes.get(name), typed=True)
     return _read(str(path), types, tables, own, workspace)
 
@@ -215,7 +216,8 @@ def _column_of(table: Table, kind: str) -> str | None:
 
 
 def _sides(table: Table, src: int, dst: int) -> tuple[str, str]:
-    source, target = (
-        re.sub(r"([ _-]+(?i:id)|(?<=[a-z])I[dD])$|[:,;=]", "", table.names[at]).lower() for at in (src, dst)
-    )
+    names = table.names[src], table.names[dst]
+    both = all(re.search(r"(?i)[a-z]{3}id$", name) for name in names)  # as in USERID and ITEMID, unlike `grid` alone
+    ending = "(?i:id)$" if both else "([ _-]+(?i:id)|(?<=[a-z])I[dD])$"
+    source, target = (re.sub(f"{ending}|[:,;=]", "", name).lower() for name in names)
     return (source, target) if table.named and source and target and source != target else ("source", "target")

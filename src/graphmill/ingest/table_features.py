@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphmill.ingest.encoding import MISSING_WORDS, Category, Encoding, Field, Number, Vector
+from graphmill.ingest.encoding import MISSING_WORDS, Category, Encoding, Field, Number, Vector, category_text
 from graphmill.ingest.features import as_float32
 from graphmill.ingest.splits import SPLIT_WORDS
 from graphmill.ingest.tables import Batch, Table, values
@@ -80,7 +80,7 @@ def _holds_categories(table: Table, sample: Batch, column: int) -> bool:
     if not pa.types.is_string(sample.columns[column].type):
         return False
     texts = values.texts(sample, column)
-    distinct = set(texts.unique().to_pylist()) - {""}
+    distinct = set(map(category_text, texts.unique().to_pylist())) - {""}
     filled = len(texts) - pc.sum(pc.equal(texts, "")).as_py()
     if not distinct or 2 * len(distinct) > filled or {text.casefold() for text in distinct} <= SPLIT_WORDS.keys():
         return False
@@ -100,7 +100,7 @@ class FeatureReader:
     def convert(self, batch: Batch) -> tuple[Array, list[pa.DictionaryArray]]:
         numeric = self._columns.numeric
         numbers = _with_gaps(batch, numeric) if numeric else np.empty((len(batch), 0), np.float32)
-        texts = (pc.utf8_trim_whitespace(values.texts(batch, column)) for column in self._columns.categorical)
+        texts = (values.texts(batch, column) for column in self._columns.categorical)
         return numbers, [column.dictionary_encode() for column in texts]
 
     def add(self, converted: tuple[Array, list[pa.DictionaryArray]]) -> None:
@@ -110,7 +110,7 @@ class FeatureReader:
             self._numbers.append(numbers)
         codes = []
         for column, texts, encoded in zip(self._columns.categorical, self._texts, categories, strict=True):
-            known = [texts.setdefault(text, len(texts)) for text in encoded.dictionary.to_pylist()]
+            known = [texts.setdefault(category_text(text), len(texts)) for text in encoded.dictionary.to_pylist()]
             codes.append(np.array(known, np.int32)[encoded.indices.to_numpy()])
             if len(texts) > _MAX_DISTINCT:
                 raise InputError(

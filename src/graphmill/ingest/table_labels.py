@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphmill.ingest.labels import Labels, are_measurements, check_classes, labels_from_texts
+from graphmill.ingest.labels import NUMBER, Labels, are_measurements, check_classes, labels_from_texts
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import NO_SPLIT, SPLIT_WORDS
 from graphmill.ingest.table_features import numbers_with_gaps
@@ -16,6 +16,7 @@ from graphmill.store import Categories, Text
 from graphmill.support.errors import InputError
 
 _LIST_SEPARATOR = "\x1f"
+_MOSTLY = 0.8
 _NO_SPLIT_WORDS = ("", "na", "nan", "none", "null", "unlabelled", "unlabeled")
 _INDICATORS = {"1": 1, "1.0": 1, "true": 1, "yes": 1, "0": 0, "0.0": 0, "false": 0, "no": 0, "": -1, "-1": -1}
 
@@ -63,9 +64,11 @@ class LabelReader:
         if kind or others or self._separator or sample is None or values.is_list(sample.columns[column]):
             return kind == "numbers"
         try:
-            measured = values.numeric_share(sample, column) == 1 and are_measurements(self._numbers(sample))
-        except InputError:
-            return False
+            measured = values.numeric_share(sample, column) >= _MOSTLY and are_measurements(self._numbers(sample))
+        except InputError:  # A stray word among measurements is reported, and does not make each of them a class.
+            texts = values.texts(sample, column).to_pylist()
+            plain = [float(text) for text in texts if NUMBER.fullmatch(text)]
+            measured = len(plain) >= _MOSTLY * sum(map(bool, texts)) and are_measurements(np.array(plain))
         if measured:
             log.info(f"{self._where}: the labels are taken as numbers, for regression (see --label-kind)")
         return measured

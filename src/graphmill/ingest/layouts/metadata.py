@@ -38,6 +38,12 @@ def read_metadata(path: Path, *, as_text: bool = False) -> Any:
     if path.suffix.lower() == ".json":  # It is YAML too, but for tabs as indentation.
         content = content.replace(b"\t", b" ")
     try:
-        return yaml.load(content, _TextLoader if as_text else yaml.SafeLoader)
+        document = yaml.load(content, _TextLoader if as_text else yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{path}: is not valid YAML: {' '.join(str(error).split())}. Correct it.") from error
+        mark, language = getattr(error, "problem_mark", None), "JSON" if path.suffix.lower() == ".json" else "YAML"
+        line, cause = f", line {mark.line + 1}" if mark else "", getattr(error, "problem", None) or str(error)
+        remedy = "Indent with spaces" if "'\\t'" in cause else "Correct it"
+        raise InputError(f"{path}{line}: is not valid {language}: {' '.join(cause.split())}. {remedy}.") from error
+    if document is None:
+        raise InputError(f"{path}: is empty. List the graph's files in it.")
+    return document
