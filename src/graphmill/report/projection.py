@@ -20,7 +20,7 @@ def project(rows: Array) -> Array:
     x /= np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-300)
     x -= x.mean(0)
     left, scales, _ = np.linalg.svd(np.pad(x, ((0, 1), (0, 1))), full_matrices=False)  # so that there are two
-    y = (left[:-1, :2] * scales[:2]).astype(np.float32)
+    y: Array = (left[:-1, :2] * scales[:2]).astype(np.float32)
     if len(x) < 8 or scales[0] < 1e-9:
         return y
     p = _affinities(x)

@@ -6,14 +6,17 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from graphmill.report.projection import map_sample, project
 from graphmill.report.study import Map, Options, Study, sample_of
+from graphmill.stream.ledger import Entry
 from graphmill.stream.summary import summarise_stream
 
 
 def study_stream(name: str, path: Path, options: Options) -> Study:
     facts = summarise_stream(path)
-    slices = [entry for entry in facts["slices"] if {"label", "examples", "metrics", "seconds"} <= entry.keys()]
+    slices = [*filter(_is_whole, facts["slices"])]
     summary: dict[str, Any] = {"task": "stream", "status": facts["state"], "version": facts["version"]}
     summary |= {total.replace("_", " "): count for total, count in facts["totals"].items()}
     study = Study(name, path, summary, {}, slices=slices)
@@ -39,6 +42,15 @@ def slice_stages(entry: dict[str, Any]) -> dict[str, float]:
     stages = Counter(entry["seconds"])
     stages["other"] += stages.pop("total", 0) - sum(seconds for name, seconds in stages.items() if name != "read")
     return {"read, meanwhile" if name == "read" else name: seconds for name, seconds in (+stages).items()}
+
+
+def _is_whole(entry: dict[str, Any]) -> bool:
+    """Like the log's reader, a report passes over a line that someone has damaged."""
+    try:
+        msgspec.convert(entry, Entry)
+    except msgspec.ValidationError:
+        return False
+    return "metrics" in entry and "seconds" in entry
 
 
 def _add_model(study: Study, seed: int) -> None:

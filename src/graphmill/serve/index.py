@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -51,7 +51,7 @@ class Index:
         self._ids, self._similarity, (count, width) = ids, similarity, rows.shape
         self.lists, self.probes = max(1, int(math.sqrt(count))), 1
         metric = faiss.METRIC_INNER_PRODUCT if similarity == "dot" else faiss.METRIC_L2
-        self._faiss: Any = faiss.index_factory(width, f"IVF{self.lists},SQ8", metric)
+        self._faiss = cast(Any, faiss.index_factory(width, f"IVF{self.lists},SQ8", metric))
         self._faiss.cp.min_points_per_centroid = 1  # Or it prints advice.
         chosen = np.random.default_rng(0).permutation(count)[: self.lists * _TRAINING_ROWS_A_LIST]
         self._faiss.train(self._prepared(rows[np.sort(chosen)]))
@@ -75,16 +75,16 @@ class Index:
     def tune(self, rows: Array, queries: Array) -> float:
         """Scan as few lists as give the wanted recall on half of the queries. Returns the recall on the others."""
         table, nothing = EmbeddingTable(rows), (np.zeros(len(queries), np.int64),) * 3
-        truth = nearest(table, queries, MEASURED_K, self._similarity, nothing)  # type: ignore[arg-type]
+        truth = nearest(table, queries, MEASURED_K, self._similarity, nothing)
 
         def recall(some: range) -> float:
             hits = 0
             for at in some:
                 among = np.sort(self._search(queries[at], MEASURED_K, 0))
                 if len(among):  # By score, so that a row which ties with the tenth best is as good as it.
-                    best = nearest(table, queries[at : at + 1], MEASURED_K, self._similarity, nothing, among)  # type: ignore[arg-type]
+                    best = nearest(table, queries[at : at + 1], MEASURED_K, self._similarity, nothing, among)
                     hits += int((best.scores >= truth.scores[at, -1]).sum())
-            return hits / (len(some) * truth.scores.shape[1])
+            return hits / (len(some) * int(truth.scores.shape[1]))
 
         while recall(range(0, len(queries), 2)) < WANTED_RECALL and 2 * self.scanned_share <= MOST_SCANNED:
             self.probes *= 2

@@ -62,7 +62,8 @@ class Server:
         try:
             listener.listen(config.backlog)
         except OSError as error:
-            raise _cannot_listen(*listener.getsockname()[:2], error) from None
+            host, port = listener.getsockname()[:2]
+            raise _cannot_listen(host, port, error) from None
 
     def run(self) -> None:
         """Until `stop`, or on the main thread SIGINT or SIGTERM."""

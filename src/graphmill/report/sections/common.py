@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ def run_legend(keys: Iterable[Key], studies: Shown) -> Html:
     return legend(keys) if len(studies) > 1 else ""
 
 
-def line(key: Key, x: Any, y: Any, ringed: Sequence[float] = ()) -> Line:
+def line(key: Key, x: Any, y: Any, ringed: Any = ()) -> Line:
     """None is a gap."""
     across, up = np.array(x, np.float64), np.array(y, np.float64)
     return Line(key, across, np.where(np.isfinite(across), up, np.nan), ringed)

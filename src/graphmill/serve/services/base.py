@@ -48,7 +48,7 @@ class Finder:
         """With `skip_unknown`, -1 for those."""
         found = catalogue.find([*map(str, ids)])
         if len(found) and found.min() < 0:
-            unknown = dict.fromkeys(ids[at] for at in np.flatnonzero(found < 0))
+            unknown = dict.fromkeys(ids[at] for at in np.flatnonzero(found < 0).tolist())
             if not self._skips:
                 first, more = str(next(iter(unknown)))[:80], f", nor {len(unknown) - 1:,} more" * (len(unknown) > 1)
                 remedy = f'Write ids as they were imported, such as {catalogue.example!r}, or add "skip_unknown": true.'

@@ -147,7 +147,7 @@ class StreamNodeService(Service):
 
     def examples(self) -> dict[str, list[dict[str, Any]]]:
         one = self._nodes.example
-        about = [
+        about: list[dict[str, Any]] = [
             {"ids": [one]},
             {"nodes": [{"id": "new", **example_features(self._features, None), "neighbors": [one]}]},
         ]
