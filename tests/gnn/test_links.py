@@ -47,6 +47,15 @@ def test_times_choose_the_split_and_add_a_baseline(shop):
     assert results["baselines"].keys() == {"most_popular", "most_recent"}
 
 
+@pytest.mark.parametrize("task", ["link", "edge"])
+def test_a_split_that_was_asked_of_import_holds_in_training(shop, cli, tmp_path, task):
+    words = "--edges", shop.folder / "buys.csv", "--two-sided", "--time", "when", "--label", "fraud"
+    assert cli("import", tmp_path / "store", *words, "--split", "random", "--split-fractions", "50,25,25").status == 0
+    results = gm.train(tmp_path / "store", tmp_path / "run", task=task, max_steps=1)
+    assert results["settings"]["split"] == "random"
+    assert results["split_edges"] == pytest.approx({"train": 600, "valid": 300, "test": 300}, abs=5)
+
+
 def test_recommendations_are_the_best_that_a_user_lacks(predict, recommender, shop):
     has = {(int(row["user_id"]), int(row["item_id"])) for row in read_rows(shop.folder / "buys.csv")}
     users, items = np.divmod(np.arange(USERS * ITEMS), ITEMS)

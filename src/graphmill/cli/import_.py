@@ -152,10 +152,22 @@ def run(args: argparse.Namespace) -> Result:
     def build(workspace: "Workspace") -> "Graph":
         if triples:
             return _read_triples(args, files, options, workspace)
-        return assemble_any(_read(args, options, workspace), options, workspace)
+        graph = assemble_any(_read(args, options, workspace), options, workspace)
+        _leave_split_to_training(args, graph, workspace)
+        return graph
 
     write_store(args.store, build, memory=args.memory, force=args.force, feature_type=args.feature_type)
     return describe_new_store(args.store)
+
+
+def _leave_split_to_training(args: argparse.Namespace, graph: "Graph", workspace: "Workspace") -> None:
+    """Where no node has a label, a rule for splitting can only be meant for the edges."""
+    from graphmill.ingest.splits import BY_TIME, RANDOM, SPLIT_OF_EDGES
+    from graphmill.store import LABEL
+
+    asked = {"split": args.split if args.split in (RANDOM, BY_TIME) else None, "split_fractions": args.split_fractions}
+    if any(asked.values()) and not any(LABEL in nodes.columns for nodes in graph.node_sets.values()):
+        workspace.report[SPLIT_OF_EDGES] = {name: value for name, value in asked.items() if value}
 
 
 def describe_new_store(path: Path) -> Result:

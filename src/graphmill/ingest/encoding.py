@@ -144,11 +144,16 @@ class Encodings(Struct, omit_defaults=True):
 
 def store_encodings(path: Path | None) -> Encodings:
     """Empty where the features came as arrays, and for what is not a store."""
+    return Encodings.of(store_report(path))
+
+
+def store_report(path: Path | None) -> Mapping[str, Any]:
+    """Empty for what is not a store."""
     if path is None or not (path / MANIFEST).is_file():
-        return Encodings()
+        return {}
     with (path / MANIFEST).open("rb") as file:
         is_store = FORMAT.encode() in file.read(64)
-    return Encodings.of(read_manifest(path).report) if is_store else Encodings()
+    return read_manifest(path).report if is_store else {}
 
 
 class _Run(Struct):

@@ -13,6 +13,7 @@ from graphmill.support.errors import InputError, suggest
 SPLITS = ("train", "valid", "test")
 RANDOM, BY_TIME = "random", "time"  # The values of --split that name no column.
 NO_SPLIT = -1
+SPLIT_OF_EDGES = "split_of_edges"  # In a store's report: the settings by which training is to split its edges.
 
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), 0),

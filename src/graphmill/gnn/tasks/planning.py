@@ -41,7 +41,8 @@ from graphmill.gnn.tasks.links import LinkTask
 from graphmill.gnn.tasks.network import BLUEPRINT, Blueprint, Network, NodeKind, features_of
 from graphmill.gnn.tasks.nodes import NetworkNodeTask, node_messages
 from graphmill.gnn.tasks.walks import WalkTask
-from graphmill.ingest.encoding import store_encodings
+from graphmill.ingest.encoding import store_encodings, store_report
+from graphmill.ingest.splits import SPLIT_OF_EDGES
 from graphmill.partition import Outline
 from graphmill.runtime.ranks import Ranks
 from graphmill.store import FEATURES, LABEL, TIME, WEIGHT, Graph, SparseMatrix
@@ -125,8 +126,9 @@ class Plan:
         target = self.target = target_of(graph, labels, regression=self.regression)
         if target.kind == "multi-class" and target.classes < 2:
             raise InputError(f"{graph.name}: its edges have one class only. Import it again with another --edge-label.")
-        split = self.given.get("split") or usual_split(graph.edge_sets[name])
-        values = self._pair_values("edge") | {"edge_type": name, "split": split, "metric": target.metrics[0]}
+        values = self._pair_values("edge")
+        split = self.given.get("split") or values.get("split") or usual_split(graph.edge_sets[name])
+        values |= {"edge_type": name, "split": split, "metric": target.metrics[0]}
         values |= self._in_time() if split == "time" else {}
         settings = self._settings(values, self._size, target.metrics)
         examples = Examples.of(graph, name, settings)
@@ -190,6 +192,7 @@ class Plan:
 
     def _pair_values(self, task: str) -> dict[str, Any]:
         values = TASK_DEFAULTS[task] | (TASK_DEFAULTS["large pairs"] if is_large(self.graph) else {})
+        values |= store_report(self.graph.path).get(SPLIT_OF_EDGES, {})
         if task == "node2vec":
             values.pop("fanout", None)
         return values | (preset_values(self.preset) | {"model": "sage"} if self.preset else {})
