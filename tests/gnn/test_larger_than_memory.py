@@ -162,12 +162,22 @@ def test_the_room_is_what_the_steps_were_seen_to_leave(tmp_path, monkeypatch):
         budget.zeros((10, 10))
         memory[0] = after
         budget.after_step()
-        return budget.room(file, 400)
+        return budget.room(file, 400, 5)
 
-    assert budget.room(file, 400) == 0
+    assert budget.room(file, 400, 5) == 0
     assert room_after(Resident(1000, 1000), Resident(2000, 3400)) == 9300 - 3000
     assert room_after(Resident(2000, 9900), Resident(2000, 9900)) == 9300 - 3000  # The peak of an inference between.
     assert room_after(Resident(2000, 9900), Resident(5000, 9900)) == 9300 - 5000
+
+
+@pytest.mark.parametrize(("batch_rows", "cached"), [(1, True), (100, False)])
+def test_hot_rows_are_kept_unless_a_pass_reads_through_them_anyway(tmp_path, sweeps, batch_rows, cached):
+    random_graph(count=4000, edges=9000).save(tmp_path / "store")
+    graph = on_disk(tmp_path / "store", 100_000)
+    budget, file = budget_of(graph), graph.columns["feat"].file
+    budget.after_step()
+    budget.room(file, 9000, batch_rows)
+    assert bool(len(file.hot)) == cached
 
 
 def test_typed_layers_read_tables_on_disk(tmp_path, sweeps):

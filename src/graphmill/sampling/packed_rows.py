@@ -11,7 +11,7 @@ import numpy as np
 
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.jit import Array, frozen
-from graphmill.kernels.cpu.rows.sums import Deliveries, deliver, deliveries, multiply_coded
+from graphmill.kernels.cpu.rows.sums import Deliveries, Span, deliver, deliveries, multiply_coded
 from graphmill.kernels.cpu.rows.widening import Coding
 from graphmill.kernels.cpu.sparse import Csr
 from graphmill.store import id_dtype
@@ -41,19 +41,20 @@ def read_packed(table: PackedMatrix, requests: Sequence[Picks]) -> list[Array]:
     return results
 
 
+def entries_of(picks: Picks) -> int:
+    return sum(len(one.indices if isinstance(one, Csr) else one) for one in picks)
+
+
 def bytes_needed(table: PackedMatrix, picks: Picks) -> int:
-    entries = sum(len(one.indices if isinstance(one, Csr) else one) for one in picks)
-    return 4 * _rows(picks[0]) * len(picks) * table.shape[1] + _BYTES_AN_ENTRY * entries
+    return 4 * _rows(picks[0]) * len(picks) * table.shape[1] + _BYTES_AN_ENTRY * entries_of(picks)
 
 
 def _sweep(table: PackedMatrix, file: RowFile, jobs: list[tuple[Csr, Array]]) -> None:
     """A sum's terms are added by ascending node, so it does not depend on the cache, the company or the threads."""
-    spans = [(matrix, out, *span) for matrix, out in jobs for span in _spans(matrix)]
-    entries, coding = dict[int, Deliveries](), _coding(table)
+    pieces, entries, coding = _pieces(jobs), dict[int, Deliveries](), _coding(table)
 
     def sort(at: int, _: int) -> None:
-        matrix, _out, start, stop = spans[at]
-        entries[at] = deliveries(matrix, start, stop, len(table))
+        entries[at] = deliveries(pieces[at], len(table))
 
     def number(at: int, _: int) -> None:
         sources = entries[at].sources
@@ -61,22 +62,29 @@ def _sweep(table: PackedMatrix, file: RowFile, jobs: list[tuple[Csr, Array]]) ->
 
     def add(arrival: Arrival, first: int, last: int) -> None:
         for at in range(first, last):
-            deliver(entries[at], *arrival, coding, spans[at][1])
+            deliver(entries[at], *arrival, coding)
 
-    if not spans:
+    if not pieces:
         return
-    parallel_ranges(sort, len(spans), 1)
+    parallel_ranges(sort, len(pieces), 1)
     wanted = _distinct([piece.sources for piece in entries.values()], len(table))
-    parallel_ranges(number, len(spans), 1)
+    parallel_ranges(number, len(pieces), 1)
     with closing(file.sweep(wanted + table.first_row if table.first_row else wanted)) as arrivals:
         for arrival in arrivals:
-            parallel_ranges(partial(add, arrival), len(spans), 1)
+            parallel_ranges(partial(add, arrival), len(pieces), 1)
 
 
-def _spans(matrix: Csr) -> list[tuple[int, int]]:
-    count = max(-(-len(matrix.indices) // _MOST_ENTRIES), min(thread_count(), len(matrix.indices) >> 14))
-    cuts = np.unique(matrix.offsets.searchsorted(np.linspace(0, len(matrix.indices), count + 1))).tolist()
-    return list(pairwise(cuts))
+def _pieces(jobs: list[tuple[Csr, Array]]) -> list[list[Span]]:
+    """Equal shares of all the jobs' entries, and few of them: each costs a call for every slot that is read."""
+    ends = np.cumsum([0, *(len(matrix.indices) for matrix, _ in jobs)])
+    threads = max(1, min(thread_count(), ends[-1] >> 14))
+    cuts = np.linspace(0, ends[-1], 1 + threads * -(-ends[-1] // (threads * _MOST_ENTRIES)))
+    pieces: list[list[Span]] = [[] for _ in cuts]
+    for (matrix, out), before in zip(jobs, ends, strict=False):
+        rows = matrix.offsets.searchsorted((cuts - before).clip(0, len(matrix.indices))).tolist()
+        for piece, (start, stop) in zip(pieces, pairwise(rows), strict=False):
+            piece += [Span(matrix, out, start, stop)] * (start < stop)
+    return [piece for piece in pieces if piece]
 
 
 def _distinct(lists: list[Array], count: int) -> Array:

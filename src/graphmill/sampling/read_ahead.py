@@ -16,7 +16,7 @@ from itertools import count
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling.batch import Batch
 from graphmill.sampling.neighborhoods import Neighborhoods, Numbering
-from graphmill.sampling.packed_rows import Picks, bytes_needed, read_packed
+from graphmill.sampling.packed_rows import Picks, bytes_needed, entries_of, read_packed
 from graphmill.store.budget import MOST_BATCHES, Budget
 from graphmill.store.packed import PackedMatrix
 
@@ -41,7 +41,7 @@ class Ticket:
         assert view.file
         tickets, requests = [self], [picks(self.inputs)]
         used = size = bytes_needed(view, requests[0])
-        room = view.file.budget.room(view.file, size) if self.later else 0
+        room = view.file.budget.room(view.file, size, entries_of(requests[0])) if self.later else 0
         # An answer that nobody took shows that batches are not all asked the same, and then nothing is guessed.
         later = self.later() if self.later and not self.answers and len(view.file.hot) < view.file.rows else iter(())
         self.answers.clear()

@@ -103,7 +103,7 @@ class Budget:
         at_peak = resident.peak - self._most_lent if tells else 0
         self._others = max(1, self._others, resident.now - self._lent - hot, at_peak - hot)
 
-    def room(self, file: RowFile, batch_bytes: int) -> int:
+    def room(self, file: RowFile, batch_bytes: int, batch_rows: int) -> int:
         """Bytes for the batches of the next pass through `file`. The first answer also fills its cache."""
         with self._lock:
             if not self._others:
@@ -111,7 +111,7 @@ class Budget:
             share = max(0, int((_USABLE * self.memory - self._others) * file.size / self.size))
             if file not in self._planned:
                 self._planned.add(file)
-                file.keep(self._hottest(file, self._cache_bytes(file, share, batch_bytes)))
+                file.keep(self._hottest(file, self._cache_bytes(file, share, batch_bytes, batch_rows)))
             return share - _hot_bytes(file)
 
     def release(self) -> None:
@@ -126,14 +126,16 @@ class Budget:
             self._lent += size
             self._most_lent = max(self._most_lent, self._lent)
 
-    def _cache_bytes(self, file: RowFile, share: int, batch_bytes: int) -> int:
+    def _cache_bytes(self, file: RowFile, share: int, batch_bytes: int, batch_rows: int) -> int:
         """Reading ahead comes first: a batch more to a pass saves far more than the hot rows that would fit there."""
         spare = max(0, share - batch_bytes)
         if self._cache is not None:
             return min(spare, self._cache * file.size // self.size)
         if spare >= file.size + _HOT_ROW_BYTES * file.rows:
             return spare
-        return max(share - MOST_BATCHES * batch_bytes, share // 8 if share >= 8 * batch_bytes else 0)
+        batches = share // max(1, batch_bytes)
+        saves_reads = batches >= 8 and not file.reads_through(min(batches, MOST_BATCHES) * batch_rows)
+        return max(share - MOST_BATCHES * batch_bytes, share // 8 if saves_reads else 0)
 
     def _hottest(self, file: RowFile, size: int) -> NDArray[np.int64]:
         """A node is sampled about as often as it has outgoing edges."""

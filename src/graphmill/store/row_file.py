@@ -66,6 +66,10 @@ class RowFile:
     def size(self) -> int:
         return self.rows * self.row_bytes
 
+    def reads_through(self, count: int) -> bool:
+        """Whether so many scattered rows lie so close together that a pass for them reads most of the file."""
+        return count * self._gap > self.size
+
     def keep(self, rows: NDArray[np.int64]) -> None:
         """Hold these ascending rows in memory, in place of any before."""
         with self._sweeping:

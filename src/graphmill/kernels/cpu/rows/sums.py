@@ -4,6 +4,7 @@ A table in memory is read in the order of the output. One on disk passes by in i
 all the sums that want it while it is there.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,11 +20,20 @@ _GRAIN_FLOATS = 1 << 21
 _LOOK_AHEAD = 16
 
 
+class Span(NamedTuple):
+    """The rows `start:stop` of `out = matrix @ table`."""
+
+    matrix: Csr
+    out: Array
+    start: int
+    stop: int
+
+
 class Deliveries(NamedTuple):
-    """Entries by ascending source: `out[rows[i]] += weights[i] * table[sources[i]]`."""
+    """Entries by ascending source: the row at the address `sums[i]` gets `weights[i] * table[sources[i]]`."""
 
     sources: Array
-    rows: Array  # int32
+    sums: Array  # int64
     weights: Array
 
 
@@ -36,10 +46,10 @@ def multiply_coded(matrix: Csr, values: Array, coding: Coding, out: Array) -> No
     parallel_ranges(lambda start, stop: _multiply(*given, start, stop), matrix.rows, grain)
 
 
-def deliveries(matrix: Csr, start: int, stop: int, table_rows: int) -> Deliveries:
-    """For the matrix's rows `start:stop`. Entries of one source keep their order."""
-    span, counts = slice(matrix.offsets[start], matrix.offsets[stop]), np.diff(matrix.offsets[start : stop + 1])
-    sources, bits = matrix.indices[span], int(span.stop - span.start).bit_length()
+def deliveries(spans: Sequence[Span], table_rows: int) -> Deliveries:
+    """Entries of one source keep their order. The spans' outputs must outlive the result."""
+    sources, sums, weights = map(np.concatenate, zip(*(_entries(*span) for span in spans), strict=True))
+    bits = len(sources).bit_length()
     if bits + table_rows.bit_length() < 64:  # Sorting numbers is several times faster than sorting their places.
         order = sources.astype(np.int64) << bits
         order |= np.arange(len(order))
@@ -47,15 +57,19 @@ def deliveries(matrix: Csr, start: int, stop: int, table_rows: int) -> Deliverie
         order &= (1 << bits) - 1
     else:
         order = sources.argsort(kind="stable")
-    rows = np.repeat(np.arange(start, stop, dtype=np.int32), counts).take(order)
-    if matrix.weights is None:
-        return Deliveries(sources.take(order), rows, (1 / counts.clip(1)).astype(np.float32).take(rows - start))
-    return Deliveries(sources.take(order), rows, matrix.weights[span].take(order))
+    return Deliveries(sources.take(order), sums.take(order), weights.take(order))
 
 
-def deliver(entries: Deliveries, first: int, addresses: Array, coding: Coding, out: Array) -> None:
+def deliver(entries: Deliveries, first: int, addresses: Array, coding: Coding) -> None:
     """Add the sources from `first` on, whose rows lie at `addresses`. A whole vector past each must be readable."""
-    _deliver(*entries, first, addresses, coding, layout(out))
+    _deliver(*entries, first, addresses, *coding)  # Unpacked, since Numba takes far longer to recognise a named tuple.
+
+
+def _entries(matrix: Csr, out: Array, start: int, stop: int) -> tuple[Array, Array, Array]:
+    span, counts = slice(matrix.offsets[start], matrix.offsets[stop]), np.diff(matrix.offsets[start : stop + 1])
+    (out_at, out_row), means = layout(out), (1 / counts.clip(1)).astype(np.float32)
+    weights = np.repeat(means, counts) if matrix.weights is None else matrix.weights[span]
+    return matrix.indices[span], np.repeat(out_at + out_row * np.arange(start, stop), counts), weights
 
 
 @inline
@@ -94,9 +108,16 @@ def _multiply(
 
 @kernel
 def _deliver(
-    sources: Array, rows: Array, weights: Array, first: int, addresses: Array, coding: Coding, out: tuple[int, int]
+    sources: Array,
+    outputs: Array,
+    weights: Array,
+    first: int,
+    addresses: Array,
+    element: int,
+    size: int,
+    shifts: Array,
+    steps: Array,
 ) -> None:
-    (out_at, out_row), (element, size, shifts, steps) = out, coding
     shifts_at, steps_at, width = np.int64(shifts.ctypes.data), np.int64(steps.ctypes.data), len(steps)
     entry, above = 0, len(sources)
     while entry < above:
@@ -104,9 +125,9 @@ def _deliver(
         entry, above = (middle + 1, above) if sources[middle] < first else (entry, middle)
     while entry < len(sources) and sources[entry] < first + len(addresses):
         later = min(entry + 4, len(sources) - 1)
-        _prefetch_bytes(out_at + rows[later] * out_row, 4 * width)
+        _prefetch_bytes(outputs[later], 4 * width)
         _prefetch_bytes(addresses[min(sources[later] - first, len(addresses) - 1)], size * width)
-        source, sums, weight = addresses[sources[entry] - first], out_at + rows[entry] * out_row, splat(weights[entry])
+        source, sums, weight = addresses[sources[entry] - first], outputs[entry], splat(weights[entry])
         for column in range(0, width, LANES):
             rest, at = width - column, 4 * column
             stored = load_widened(element, source + size * column, LANES)
