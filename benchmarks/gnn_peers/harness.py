@@ -17,6 +17,8 @@ import torch
 BATCH, FANOUT, HIDDEN, CLASSES, DROPOUT = 1024, [10, 10, 10], 256, 47, 0.5
 ADAM = {"lr": 1e-3, "weight_decay": 5e-4}
 WARM_UP, TIMED = 4, 20
+TYPED_FANOUT, HEADS, PAIRS = [5, 5, 5], 4, 512  # Two edge types lead to each node. A pair has one negative.
+EDGE_TYPES = [("a", "a"), ("b", "a"), ("a", "b"), ("b", "b")]
 
 
 def arrays(folder, *names):
@@ -27,18 +29,51 @@ def widths(features):
     return list(pairwise([features, HIDDEN, HIDDEN, CLASSES]))
 
 
-def median_ms(make_batches, work):
-    """From the end of one batch's work to the end of the next, so that waiting for the batch counts."""
+def median_ms(make_batches, work, warm_up=WARM_UP, count=TIMED, seconds=float("inf")):
+    """From the end of one batch's work to the end of the next, so that waiting for the batch counts.
+
+    Once three batches are timed, it stops after `seconds`.
+    """
 
     def endless():
         while True:
             yield from make_batches()
 
     ends = [time.perf_counter()]
-    for batch in islice(endless(), WARM_UP + TIMED):
+    for batch in islice(endless(), warm_up + count):
         work(batch)
         ends.append(time.perf_counter())
-    return 1e3 * float(np.median(np.diff(ends)[WARM_UP:]))
+        if len(ends) > warm_up + 3 and ends[-1] - ends[warm_up] > seconds:
+            break
+    return 1e3 * float(np.median(np.diff(ends)[warm_up:]))
+
+
+def time_and_edges(make_batches, edges_of, step=None):
+    edges = []
+
+    def work(batch):
+        edges.append(edges_of(batch))
+        if step:
+            step(batch)
+
+    return {"ms": median_ms(make_batches, work, 2, seconds=3), "edges": sum(edges) / len(edges)}
+
+
+def seed_times(count):
+    """In the later half of the edges' times."""
+    return torch.from_numpy(np.random.default_rng(1).integers(10**9 // 2, 10**9, count))
+
+
+def some_edges(folder):
+    return [
+        torch.from_numpy(np.load(folder / f"shuffled_{end}.npy", "r")[: 50 * PAIRS].copy()) for end in ("src", "dst")
+    ]
+
+
+def link_loss(h, sources, targets, negatives):
+    own = h[sources]
+    scores = torch.stack([(own * h[targets]).sum(1), -(own * h[negatives]).sum(1)])
+    return -torch.nn.functional.logsigmoid(scores).mean()
 
 
 def timed(work):
