@@ -15,6 +15,11 @@ from graphmill.cli.main import main
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
+# With it, tests/gpu runs on hardware. Without it, every test keeps to the CPU, and those get a simulated GPU.
+ON_HARDWARE = os.environ.get("GRAPHMILL_TEST_GPU") == "1"
+if not ON_HARDWARE:
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+
 SHARED = Path(os.environ.get("GRAPHMILL_SHARED", Path(__file__).parents[2] / "shared"))
 
 

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from graphmill.sampling import batches as batches
     from graphmill.sampling import pair_batches as pair_batches
     from graphmill.sampling import random_walks as random_walks
+    from graphmill.sampling.device.capture import capture as capture
     from graphmill.store import Graph as Graph
     from graphmill.store import open_store as open  # noqa: F401
     from graphmill.store.sharing import attach as attach
@@ -47,6 +48,7 @@ _PUBLIC = {
     "InputError": "support.errors:InputError",
     "attach": "store.sharing:attach",
     "batches": "sampling:batches",
+    "capture": "sampling.device.capture:capture",
     "from_arrays": "ingest.arrays:from_arrays",
     "from_arrow": "interop.tables:from_arrow",
     "from_networkx": "interop.networks:from_networkx",

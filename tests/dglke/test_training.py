@@ -86,8 +86,8 @@ def test_hardware_flags(dglke):
     assert "--gpu" not in dglke(f"{QUICK} {DATA} --num_proc 1 --num_thread 1 --gpu -1").stderr
     assert thread_count() == 1
     notices = dglke(f"{QUICK} {DATA} --gpu 0 1 --mix_cpu_gpu --rel_part --async_update --force_sync_interval 9").stderr
-    assert "run on the CPU" in notices
-    assert "--mix_cpu_gpu, --rel_part, --async_update, --force_sync_interval: accepted" in notices
+    assert "--mode pinned-cuda: PyTorch sees no GPU, so this runs as cpu-cpu" in notices
+    assert "--rel_part, --async_update, --force_sync_interval: accepted" in notices
 
 
 def test_a_folder_is_never_written_over(dglke):

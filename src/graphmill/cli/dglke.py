@@ -15,14 +15,16 @@ from graphmill.cli.command import Commands, Result, add_command, add_common_flag
 from graphmill.dglke import options as known
 from graphmill.dglke.options import DataOptions, ModelOptions, QueryOptions, RankingOptions, TrainingOptions
 from graphmill.kge.settings import MAX_BATCH, MAX_DIM, MAX_NEGATIVES
+from graphmill.runtime.modes import CPU_MODE, PINNED, RESIDENT
 from graphmill.support.threads import MAX_THREADS, set_threads, thread_count
 
 if TYPE_CHECKING:
     from graphmill.dglke.saved import SavedModel
+    from graphmill.runtime.hardware import Wish
 
 Options = TypeVar("Options")
 
-_WITHOUT_MEANING = ("mix_cpu_gpu", "rel_part", "async_update", "force_sync_interval")
+_WITHOUT_MEANING = ("rel_part", "async_update", "force_sync_interval")
 _NUMBER, _POSITIVE = real("", lambda value: True), real("above 0", lambda value: value > 0)
 _AT_LEAST_ZERO = real("of at least 0", lambda value: value >= 0)
 
@@ -122,8 +124,8 @@ def _hardware_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("hardware", "By default every core is used.").add_argument
     add("--num-proc", type=whole(1, MAX_THREADS), metavar="N", help="times --num-thread gives the threads")
     add("--num-thread", type=whole(1, MAX_THREADS), metavar="N")
-    add("--gpu", type=int, nargs="+", default=[-1], metavar="ID", help="the CPU is used instead")
-    add("--mix-cpu-gpu", action="store_true", help="has no meaning here")
+    add("--gpu", type=int, nargs="+", default=[-1], metavar="ID", help="the first is used; -1 is the CPU")
+    add("--mix-cpu-gpu", action="store_true", help="with --gpu: keep the entities' rows in host memory")
 
 
 def _query_flags(parser: argparse.ArgumentParser, formats: tuple[str, ...], modes: dict[str, int | None]) -> None:
@@ -169,10 +171,10 @@ def run_train(args: argparse.Namespace) -> Result:
     def say(text: str) -> None:
         print(printable(text), file=sys.stderr if args.json else args.stdout, flush=True)
 
-    _use_hardware(args)
+    wish = _use_hardware(args)
     args.dataset = known.DEFAULT_DATASET if args.dataset is None else args.dataset
     data, model = _pick(DataOptions, args), _pick(ModelOptions, args)
-    results = train(data, model, _pick(TrainingOptions, args), _pick(RankingOptions, args), args.seed or 0, say)
+    results = train(data, model, _pick(TrainingOptions, args), _pick(RankingOptions, args), args.seed or 0, say, wish)
     if not args.test:
         return Result(results, "", silent=not args.json)
     lines = metric_lines(results, "Test", args.num_proc, " :")
@@ -183,9 +185,9 @@ def run_eval(args: argparse.Namespace) -> Result:
     from graphmill.dglke.data import Data
     from graphmill.dglke.evaluation import evaluate, metric_lines
 
-    _use_hardware(args)
+    wish = _use_hardware(args)
     ranking, saved = _pick(RankingOptions, args), _load(args)
-    results = evaluate(saved, Data.find(_pick(DataOptions, args)), ranking, args.seed or 0)
+    results = evaluate(saved, Data.find(_pick(DataOptions, args)), ranking, args.seed or 0, wish)
     lines = metric_lines(results, "Test", args.num_proc)
     return Result(results, "\n".join([*lines, f"Test takes {results['eval_seconds']:.3f} seconds"]))
 
@@ -234,20 +236,26 @@ def _written(args: argparse.Namespace, rows: int) -> Result:
     return Result({"out": str(args.output), "rows": rows}, f"Inference Done\nThe result is saved in {args.output}")
 
 
-def _use_hardware(args: argparse.Namespace) -> None:
+def _use_hardware(args: argparse.Namespace) -> "Wish":
     """Set the threads, and `num_proc` to the number of processes that DGL-KE would run."""
+    from graphmill.runtime.hardware import Wish
+
+    gpus = [number for number in args.gpu if number >= 0]
     asked = (args.num_proc or args.num_thread) and (args.num_proc or 1) * (args.num_thread or 1)
-    if not _without_gpu(args) and asked and not args.threads:
+    if not gpus and asked and not args.threads:
         if asked > thread_count():
             log.info(f"--num_proc and --num_thread ask for {asked} threads, and there are cores for {thread_count()}")
         set_threads(min(asked, thread_count()))
     args.num_proc = max(args.num_proc or 1, len(args.gpu))
     if idle := [f"--{name}" for name in _WITHOUT_MEANING if getattr(args, name, None)]:
         log.info(f"{', '.join(idle)}: accepted, and without meaning here, where threads share one model in memory")
+    if not gpus:
+        return Wish(CPU_MODE)
+    mode = PINNED if args.mix_cpu_gpu else RESIDENT
+    log.info(f"--gpu stands for --mode {mode}, on GPU {gpus[0]} alone")
+    return Wish(mode, None, gpus[0])
 
 
-def _without_gpu(args: argparse.Namespace) -> bool:
-    """Whether one was asked for."""
-    if asked := max(args.gpu) >= 0:
-        log.warning("--gpu: knowledge-graph embeddings run on the CPU here, so its cores are used instead")
-    return bool(asked)
+def _without_gpu(args: argparse.Namespace) -> None:
+    if max(args.gpu) >= 0:
+        log.warning("--gpu: queries run on the CPU here, so its cores are used instead")

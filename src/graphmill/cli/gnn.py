@@ -8,15 +8,18 @@ from typing import Any
 
 from graphmill.cli.command import Commands, Result, add_command, add_common_flags, real, size, whole
 from graphmill.cli.gnn_flags import add_model_flags
+from graphmill.cli.hardware import add_mode_flag, add_precision_flag
 from graphmill.cli.ranks import add_rank_flags, job_result
 from graphmill.gnn.settings import MAX_HIDDEN, MAX_LAYERS, MAX_TOP_K, MODEL_NAMES, PRESETS, TASK_NAMES, Settings
+from graphmill.runtime.modes import CPU_MODE
 from graphmill.support.memory import format_size
 from graphmill.support.threads import MAX_THREADS
 
-MODES = ("cpu-cpu", "cpu-cuda", "pinned-cuda", "cuda-cuda")
 _SHARED = "the graph that `graphmill share` holds under NAME"
 _MEMORY = "limit on resident memory, such as 2G; features and layers that do not fit stay on disk"
 _DIRECT = "read those features past the system's page cache (default: if they are too large for it)"
+
+log = logging.getLogger("graphmill")
 
 
 def register(commands: Commands) -> None:
@@ -82,12 +85,14 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="threads that sample ahead (default 0)",
     )
-    add("--mode", choices=MODES, default=MODES[0], help="where sampling and the model run; only cpu-cpu is built")
-    add("--num-gpus", type=whole(0), default=0, metavar="N", help="only 0, the default, is built")
+    add_mode_flag(add)
+    add_precision_flag(add)
+    add("--num-gpus", type=whole(0), metavar="N", help="DGL's flag: a rank on each of N GPUs; 0 is --mode cpu-cpu")
     add("--memory", type=size, metavar="SIZE", help=_MEMORY)
     add("--direct-io", action="store_const", const=True, help=_DIRECT)
     cache = (
-        "the cache of hot rows, 0 for none: of features on disk (default: what reading ahead leaves), or on a "
+        "the cache of hot rows, 0 for none: of pinned features (default: half of the GPU's free memory), of features "
+        "on disk (default: what reading ahead leaves), or on a "
         "partition of other ranks' features (default: a fifth of a rank's own)"
     )
     add("--cache", type=lambda text: 0 if text == "0" else size(text), metavar="SIZE", help=cache)
@@ -119,6 +124,7 @@ def _add_predict_flags(parser: argparse.ArgumentParser) -> None:
     add("--direct-io", action="store_const", const=True, help=_DIRECT)
     add("--for-spreadsheet", action="store_true", help="put an apostrophe before text that looks like a formula")
     add("--force", action="store_true", help="replace FILE")
+    add_mode_flag(add)
     add_rank_flags(parser)
 
 
@@ -140,10 +146,7 @@ def typed_fanout(text: str) -> tuple[str, list[int]]:
 def run_train(args: argparse.Namespace) -> Result:
     from graphmill.gnn.training import train
 
-    if args.mode != MODES[0]:
-        logging.getLogger("graphmill").warning(f"--mode {args.mode} is not available, so this runs as {MODES[0]}")
-    if args.num_gpus:
-        logging.getLogger("graphmill").warning(f"--num-gpus {args.num_gpus} is not available, so this runs on the CPU")
+    _use_num_gpus(args)
     names = [
         *(vars(args).keys() & Settings.__struct_fields__),
         "num_neighbors",
@@ -154,6 +157,8 @@ def run_train(args: argparse.Namespace) -> Result:
         "preset",
         "resume",
         "force",
+        "mode",
+        "precision",
         "num_workers",
         "procs",
         "rank_timeout",
@@ -167,6 +172,21 @@ def run_train(args: argparse.Namespace) -> Result:
     return job_result(
         results, format_results(results) + f"\nNext: graphmill gnn predict {args.out} --out predictions.csv"
     )
+
+
+def _use_num_gpus(args: argparse.Namespace) -> None:
+    if args.num_gpus == 0:
+        args.mode = args.mode or CPU_MODE
+    elif args.num_gpus and args.mode != CPU_MODE:
+        import torch
+
+        from graphmill.runtime.ranks import launched_rank
+
+        if (present := torch.cuda.device_count()) < args.num_gpus:
+            instead = f"this uses {present}" if present else "this runs on the CPU"
+            log.warning(f"--num-gpus {args.num_gpus}: PyTorch sees {present or 'no GPU'}, so {instead}")
+        if launched_rank() is None:
+            args.procs = max(args.procs, min(args.num_gpus, present))
 
 
 def describe_model(summary: dict[str, Any]) -> str:
@@ -213,6 +233,7 @@ def run_predict(args: argparse.Namespace) -> Result:
         "memory",
         "direct_io",
         "for_spreadsheet",
+        "mode",
         "force",
         "procs",
         "rank_timeout",

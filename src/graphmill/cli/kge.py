@@ -6,6 +6,7 @@ from typing import Any
 
 from graphmill.cli import kge_queries
 from graphmill.cli.command import Commands, Result, add_command, add_common_flags, real, size, whole
+from graphmill.cli.hardware import add_mode_flag, add_precision_flag
 from graphmill.cli.ranks import add_rank_flags, job_result
 from graphmill.kge.presets import PRESETS
 from graphmill.kge.settings import LOSSES, MAX_BATCH, MAX_CHUNK, MAX_DIM, MAX_NEGATIVES, MODELS, Settings
@@ -90,6 +91,8 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add("--no-eval", dest="evaluate", action="store_const", const=False, help="skip validation and test")
 
     add = parser.add_argument_group("resources").add_argument
+    add_mode_flag(add)
+    add_precision_flag(add)
     add("--table-dir", type=Path, metavar="DIR", help="keep the tables in mapped files there, not in memory")
     cache = "with several ranks: each one's cache of the others' rows; 0 for none (default: a fifth of its own)"
     add("--cache", type=lambda text: 0 if text == "0" else size(text), metavar="SIZE", help=cache)
@@ -106,6 +109,7 @@ def _add_eval_flags(parser: argparse.ArgumentParser) -> None:
     add("--candidates", type=whole(1), metavar="N", help="among a sample of N entities")
     add("--same-type", action="store_true", help="only among entities of the answer's type")
     add("--by-relation", action="store_true", help="add the figures of each relation")
+    add_mode_flag(add)
     add_rank_flags(parser)
 
 
@@ -118,7 +122,7 @@ def run_train(args: argparse.Namespace) -> Result:
 
     args.out = args.out or Path(f"{args.store.resolve().name}-run")
     names = ["preset", "score", "warm_start", "table_dir", "resume", "force", "profile", "procs", "rank_timeout"]
-    names += ["cache", *vars(args).keys() & Settings.__struct_fields__]
+    names += ["cache", "mode", "precision", *vars(args).keys() & Settings.__struct_fields__]
     results = train(args.store, args.out, **{name: getattr(args, name) for name in names})
     return job_result(
         results, format_results(results) + f"\nNext: graphmill kge predict {args.out} --head H --relation R"
@@ -143,12 +147,13 @@ def format_results(results: dict[str, Any]) -> str:
 
 def run_eval(args: argparse.Namespace) -> Result:
     from graphmill.kge.evaluation import EvaluationRequest, Trial, evaluate_run
+    from graphmill.runtime.hardware import Wish
     from graphmill.runtime.ranks import run_job
 
     trial = Trial(
         args.split, not args.raw, args.triples, args.candidates, args.same_type, args.by_relation, args.seed or 0
     )
-    request = EvaluationRequest(args.run, args.store, args.score, trial)
+    request = EvaluationRequest(args.run, args.store, args.score, trial, Wish(args.mode))
     results = run_job(evaluate_run, request, procs=args.procs, timeout=args.rank_timeout)
     among = "entities of their type" if args.same_type else f"{results['candidates']:,} entities"
     lines = [

@@ -9,9 +9,11 @@ from graphmill.dglke.data import Data
 from graphmill.dglke.options import RankingOptions
 from graphmill.dglke.saved import SavedModel
 from graphmill.kernels.cpu.jit import Array
+from graphmill.kge.device.needs import ranked_where
 from graphmill.kge.embeddings import Embeddings
 from graphmill.kge.ranking import METRICS, Ranking, metrics, sample, sample_entities, sample_triples
 from graphmill.kge.triples import KnowledgeGraph, Triples
+from graphmill.runtime.hardware import Wish
 
 _SAMPLES = 16  # of candidates, each for a share of the triples. A single one would add its luck to every rank.
 _BOTH = slice(None)
@@ -66,9 +68,11 @@ def rank_test(graph: KnowledgeGraph, embeddings: Embeddings, options: RankingOpt
     return ranker.figures(embeddings) | {"eval_seconds": time.perf_counter() - started, "triples": len(ranker.triples)}
 
 
-def evaluate(saved: SavedModel, data: Data, options: RankingOptions, seed: int) -> dict[str, Any]:
+def evaluate(saved: SavedModel, data: Data, options: RankingOptions, seed: int, wish: Wish) -> dict[str, Any]:
     data.require("test")
     with data.opened() as graph:
         saved.check_fits(graph)
         data.leave_maps(graph)
-        return rank_test(graph, saved.embeddings, options, seed)
+        embeddings, hardware = ranked_where(wish, saved.embeddings, graph)
+        with hardware.in_use():
+            return rank_test(graph, embeddings, options, seed)

@@ -12,11 +12,13 @@ from graphmill.dglke.data import Data
 from graphmill.dglke.evaluation import Ranker, metric_lines, rank_test
 from graphmill.dglke.options import DataOptions, ModelOptions, RankingOptions, TrainingOptions
 from graphmill.dglke.saved import SavedModel, new_folder, save
+from graphmill.kge.device.needs import hardware_for_training
 from graphmill.kge.embeddings import Embeddings
 from graphmill.kge.models import BUILT_IN
 from graphmill.kge.ranking import METRICS
 from graphmill.kge.task import KgeTask
 from graphmill.kge.triples import KnowledgeGraph
+from graphmill.runtime.hardware import Wish
 from graphmill.runtime.loop import Advance, Loop, Schedule
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder
@@ -81,6 +83,7 @@ def train(
     ranking: RankingOptions,
     seed: int,
     say: Callable[[str], None],
+    wish: Wish,
 ) -> dict[str, Any]:
     """`say` gets the lines that DGL-KE prints while it trains."""
     started, settings, data = time.perf_counter(), options.settings(model, seed), Data.find(where)
@@ -97,6 +100,7 @@ def train(
         embeddings.randomize()
         task = _ReportingTask(graph, embeddings, options, say)
         task.ranker = Ranker(graph, "valid", ranking, seed) if options.valid else None
+        task.use(hardware_for_training(wish, task.model, graph, False))
         task.compile()
         saved = SavedModel(
             new_folder(options.save_path, model.model_name, where.dataset), where.dataset, model, embeddings
@@ -104,12 +108,14 @@ def train(
         try:
             data.leave_maps(graph, saved.folder)
             say(f"Total initialize time {time.perf_counter() - started:.3f} seconds")
-            results = _run(task, saved, data, asdict(where) | asdict(ranking) | {"seed": seed})
+            with task.hardware.in_use():
+                results = _run(task, saved, data, asdict(where) | asdict(ranking) | {"seed": seed})
         except BaseException:
             with suppress(OSError):  # If it is empty, so that the next try gets its number.
                 saved.folder.rmdir()
             raise
-        return results | (rank_test(graph, embeddings, ranking, seed) if options.test else {})
+        with task.hardware.in_use():
+            return results | (rank_test(graph, task.embeddings, ranking, seed) if options.test else {})
 
 
 def _run(task: _ReportingTask, saved: SavedModel, data: Data, flags: dict[str, Any]) -> dict[str, Any]:
@@ -122,6 +128,7 @@ def _run(task: _ReportingTask, saved: SavedModel, data: Data, flags: dict[str, A
     def keep() -> None:
         if not options.no_save_emb:
             taken = {"max_step": position.step // options.num_proc, "batch_size": options.whole_batch}
+            task.to_host()
             task.say(f"Save model to {saved.folder}")
             save(saved, flags | asdict(options) | taken, data.map_names)
 

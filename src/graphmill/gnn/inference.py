@@ -12,12 +12,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from graphmill.gnn.device.inference import infer_on_device, inference_placement
 from graphmill.gnn.layers import GraphLayer
 from graphmill.gnn.layerwise import infer_in_chunks, room_for_layers
 from graphmill.gnn.models import Stack, evaluating
 from graphmill.gnn.typed_layers import TypedLayer
+from graphmill.kernels import gpu
+from graphmill.runtime.hardware import Hardware
+from graphmill.runtime.modes import RESIDENT
 from graphmill.sampling import Block, Neighborhoods, Rows
+from graphmill.sampling.block import CPU
 from graphmill.sampling.checks import is_typed, node_type_of
+from graphmill.sampling.device.block import DeviceRows, RangeBlock
+from graphmill.sampling.device.placement import can_place
+from graphmill.sampling.device.stages import choose_placement
 from graphmill.sampling.neighborhoods import Hop
 from graphmill.sampling.rows import Table, feature_table
 from graphmill.store import FEATURES, Graph, PackedMatrix, SparseMatrix
@@ -47,7 +55,11 @@ def infer(
         ((kind, nodes),) = graph.node_sets.items()
         columns = nodes.columns | {FEATURES: _table(inputs, kind, nodes.count)}
         graph = replace(graph, node_sets={kind: replace(nodes, columns=columns)})
-    if isinstance(model, Stack) and _is_plain(model):
+    device = next(model.parameters(), torch.empty(0)).device
+    if gpu.runs_on(device) and memory is None and isinstance(model, Stack) and _is_plain(model, device):
+        if placement := inference_placement(model, graph, Hardware(RESIDENT, device)):
+            return infer_on_device(model, graph, placement)[0].to(device)
+    elif isinstance(model, Stack) and _is_plain(model, CPU):
         budget = parse_size(memory) if isinstance(memory, str) else memory
         out = np.empty((graph.nodes.count, list(model.graph_layers())[-1].out_features), np.float32)
         if budget is None and (limit := budget_of(graph)):
@@ -60,12 +72,19 @@ def infer(
     count = layers or sum(isinstance(module, GraphLayer) for module in model.modules())
     if not count:
         raise InputError("the model has none of graphmill's layers. Say with layers= how many blocks it takes.")
-    whole = Neighborhoods.of_range(graph, 0, graph.nodes.count)
-    block = Block(whole, next(model.parameters(), torch.empty(0)).device)
-    x = Rows(feature_table(graph), whole)
+    block, x = _whole_block(graph, device)
     with evaluating(model):
-        logits: Tensor = model([block] * count, x if block.device.type == "cpu" else x.to(block.device))
+        logits: Tensor = model([block] * count, x)
     return logits
+
+
+def _whole_block(graph: Graph, device: torch.device) -> tuple[Block, Tensor | Rows]:
+    if gpu.runs_on(device) and can_place(graph):
+        block = RangeBlock(graph, choose_placement(graph, device, None), 0, graph.nodes.count)
+        return block, DeviceRows(feature_table(graph), block)
+    whole = Neighborhoods.of_range(graph, 0, graph.nodes.count)
+    x = Rows(feature_table(graph), whole)
+    return Block(whole, device), x if device.type == "cpu" else x.to(device)
 
 
 def infer_by_type(
@@ -108,12 +127,12 @@ def _table(rows: Table | Tensor, node_type: str, count: int) -> Table:
     return rows
 
 
-def _is_plain(model: Stack) -> bool:
+def _is_plain(model: Stack, device: torch.device) -> bool:
     """Whether the model is just its layers' formulas. The layer-wise engine calls no `forward` and no hook."""
     layers = list(model.graph_layers())
     return (
         all(type(module).forward.__module__.startswith("graphmill.") for module in [model, *layers])
-        and all(layer.has_kernels() for layer in layers)
+        and all((layer.weight.device, layer.weight.dtype) == (device, torch.float32) for layer in layers)
         and all(first.out_features == second.in_features for first, second in pairwise(layers))
         and not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
     )

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graphmill.gnn import ops, row_ops
+from graphmill.kernels import gpu
 from graphmill.kernels.cpu.activation import Activation, drop_entries
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.sparse import Csr
@@ -65,11 +66,12 @@ def layer_inputs(
 ) -> Tensor | Csr | Array:
     """x after input dropout: the block's dense rows, its sparse rows (unless `dense`), or the whole graph's table."""
     graph, width = numbering.graph, len(weight)
-    if isinstance(x, Rows) and x.stands_for(numbering) and weight.is_cpu and weight.dtype == torch.float32:
+    has_kernels = weight.dtype == torch.float32 and (weight.is_cpu or gpu.takes(weight))
+    if isinstance(x, Rows) and x.stands_for(numbering) and has_kernels:
         check_shape(layer, x.table.shape, graph.node_sets[numbering.node_type].count, width)
         if isinstance(x.table, SparseMatrix):
             x = x if dense else sparse_rows(graph, x.table, numbering.sources)
-        elif not dropout and isinstance(x.table, np.ndarray):
+        elif weight.is_cpu and not dropout and isinstance(x.table, np.ndarray):
             return x.table
     if isinstance(x, Csr):
         mask = ops.draw_activation(False, dropout, numbering.sources)
@@ -136,6 +138,8 @@ class Normaliser(nn.Module):
         self.load_state_dict(Normaliser(self.kind, len(self.weight)).state_dict())
 
     def forward(self, z: Tensor, activation: Activation) -> Tensor:
+        if z.element_size() < self.weight.element_size():  # A GPU's products may be narrower than the weights.
+            return self.forward(z.to(self.weight.dtype), activation).to(z.dtype)
         if self.kind == "layer":
             return ops.activate(row_ops.layer_norm(z, self.weight), self.bias, activation)
         # One row has no variance, so it is normalised as in evaluation.

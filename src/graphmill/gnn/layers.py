@@ -18,6 +18,7 @@ from graphmill.kernels.cpu.pooling.maximum import maximum
 from graphmill.kernels.cpu.sparse import Csr, gather, multiply, normalise_symmetrically
 from graphmill.sampling import Block, Neighborhoods, Rows
 from graphmill.sampling.checks import check_offsets
+from graphmill.sampling.device.block import DeviceBlock
 from graphmill.sampling.edge_columns import edge_weights, kept
 from graphmill.sampling.packed_rows import Picks
 from graphmill.sampling.read_ahead import Inputs
@@ -41,6 +42,7 @@ class GraphLayer(nn.Module, ABC):
     bias: nn.Parameter | None
     _has_own_weight: bool
     normaliser: Normaliser | None
+    edge_weight: str | None = None
     takes_largest = False  # The maximum over A's entries stands for the product, so the weight must come after it.
     pools_by_column = True  # Whether a column of the pooled rows depends on that column of the input alone.
 
@@ -87,6 +89,11 @@ class GraphLayer(nn.Module, ABC):
 
     def forward(self, block: Block, x: Tensor | Rows | PlacedRows | Csr) -> Tensor:
         """From x of [block.num_src, in_features] to [block.num_dst, out_features]."""
+        if isinstance(block, DeviceBlock):
+            from graphmill.gnn.device import layers as on_gpu  # It loads Triton.
+
+            if on_gpu.takes(self, x):
+                return on_gpu.convolve(self, block, x)  # type: ignore[arg-type]
         hoods = block.host
         if hoods.source_type != hoods.target_type:
             raise InputError(

@@ -62,6 +62,13 @@ def infer_in_chunks(
         yield from LayerByLayer(model, graph, slab_width, scratch, embeddings, files).run()
 
 
+def not_finite(graph: Graph, node_id: object) -> InputError:
+    return InputError(
+        f"{graph.name}: the model's output for the node {str(node_id)!r} is not a finite number. Look for huge "
+        "features near it, or train again with --force and a lower --lr."
+    )
+
+
 def room_for_layers(graph: Graph, limit: int | None, processes: int = 1, results: int = 0) -> int | None:
     """What a limit on the resident memory of `processes` like this one leaves for the rows between layers.
 
@@ -210,10 +217,7 @@ class LayerByLayer:
         self.in_pieces(fill, start, stop)
         if not np.isfinite(logits).all():
             node = start + int(np.isfinite(logits).all(1).argmin())
-            raise InputError(
-                f"{self.graph.name}: the model's output for the node {str(self.node_id(node))!r} is not a finite "
-                "number. Look for huge features near it, or train again with --force and a lower --lr."
-            )
+            raise not_finite(self.graph, self.node_id(node))
         return logits
 
     def node_id(self, row: int) -> object:

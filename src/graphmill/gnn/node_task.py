@@ -18,7 +18,8 @@ from graphmill.gnn.settings import ATTENTION_MODELS, HISTORY_MODELS, MEAN_MODELS
 from graphmill.gnn.targets import Metrics, Regression, Target
 from graphmill.ingest.labels import NUMBER
 from graphmill.kernels.cpu.jit import Array
-from graphmill.runtime.gradient_steps import Step
+from graphmill.runtime.gradient_steps import GradientSteps, Step
+from graphmill.runtime.hardware import Hardware
 from graphmill.runtime.loop import Validation
 from graphmill.runtime.optimizer import Adam
 from graphmill.runtime.ranks import Ranks
@@ -114,6 +115,8 @@ class Resources:
 class NodeTask:
     """Every rank builds it and calls it alike, and takes its share of each batch and of inference."""
 
+    hardware = Hardware()
+
     def __init__(self, holdings: Holdings, target: Target, settings: Settings, resources: Resources) -> None:
         self.holdings, self.graph, self.ranks, self.recorder = holdings, holdings.graph, holdings.ranks, NO_RECORDER
         self.target, self.settings, self.resources = target, settings, resources
@@ -133,6 +136,9 @@ class NodeTask:
 
     def stop(self) -> None:
         """Let go of what only training needs, before the final inference."""
+
+    def steps(self) -> GradientSteps:
+        return GradientSteps(self, self.settings.seed, self.ranks, self.recorder)
 
     def batches(self, epoch: int, start: int) -> Generator[Batch, None, None]:
         return self._pipeline(self._seeds, self.settings.fanout, traced=True).epoch(epoch, start)

@@ -1,10 +1,11 @@
 """The kernels as differentiable operations.
 
-Float32 tensors on the CPU go to the kernels. Any other type or device gets the same sums in plain PyTorch.
+Float32 tensors on the CPU go to its kernels, and floats on a GPU to Triton's. The rest get plain PyTorch's sums.
 On the CPU no large PyTorch operation is used, because its threads would spin on the cores for a while afterwards.
 """
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from graphmill.kernels import buffers
+from graphmill.kernels import buffers, gpu
 from graphmill.kernels.cpu import activation as activation_kernels
 from graphmill.kernels.cpu import dense, sparse
 from graphmill.kernels.cpu.activation import NO_BIAS, Activation
@@ -21,18 +22,24 @@ from graphmill.kernels.cpu.gated import gated_weight_gradient
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.layer import aggregate_and_multiply
 from graphmill.kernels.cpu.sparse import Csr
+from graphmill.kernels.gpu.tables import Matrix
 from graphmill.sampling.block import to_tensor
+from graphmill.sampling.device.feed import mask_key
 
 
-def draw_activation(relu: bool, dropout: float, nodes: Array) -> Activation:
+def draw_activation(relu: bool, dropout: float, nodes: Array | Tensor) -> Activation:
     """The mask's key comes from PyTorch's generator, so `torch.manual_seed` governs it like any other dropout."""
     if not dropout:
         return Activation(relu)
+    if isinstance(nodes, Tensor):  # Those of a block on the GPU, where the key is too.
+        return Activation(relu, dropout, mask_key(nodes.device), nodes)  # type: ignore[arg-type]
     return Activation.with_dropout(relu, dropout, int(torch.randint(2**62, (), device="cpu")), nodes)
 
 
-def aggregate(matrix: Csr, x: Tensor, keep_own: bool = False) -> Tensor:
+def aggregate(matrix: Csr | Matrix, x: Tensor, keep_own: bool = False) -> Tensor:
     """matrix @ x; with `keep_own`, [x[:rows] | matrix @ x]."""
+    if gpu.takes(x) or not isinstance(matrix, Csr):
+        return _on_gpu().aggregate(matrix, x, keep_own)  # type: ignore[no-any-return]
     if _has_kernels(x):
         return _Aggregate.apply(x, matrix, keep_own)  # type: ignore[no-any-return]
     counts = np.diff(matrix.offsets)
@@ -66,6 +73,8 @@ def linear(
 ) -> Tensor:
     """activation(x @ cat(weights) + bias)"""
     activation = activation or Activation()
+    if gpu.takes(x):
+        return _on_gpu().linear(x, weights, bias, activation)  # type: ignore[no-any-return]
     if not (_has_kernels(x) and all(map(_has_kernels, weights))):
         return activate(x @ torch.cat(list(weights)), bias, activation)
     if activation.dropout and not activation.relu:  # Only after a ReLU does the output reveal the mask.
@@ -77,9 +86,17 @@ def activate(x: Tensor, bias: Tensor | None, activation: Activation, addend: Ten
     """activation(x + addend + bias)"""
     if _has_kernels(x):
         return _Activate.apply(x, bias, activation, addend)  # type: ignore[no-any-return]
+    if gpu.takes(x):
+        return _on_gpu().activate(x, bias, activation, addend)  # type: ignore[no-any-return]
     for term in addend, bias:
         x = x if term is None else x + term
     return F.dropout(x.relu() if activation.relu else x, activation.dropout)
+
+
+def _on_gpu() -> ModuleType:
+    from graphmill.gnn.device import ops  # It loads Triton.
+
+    return ops
 
 
 def _has_kernels(x: Tensor) -> bool:

@@ -14,6 +14,8 @@ import pyarrow as pa
 from msgspec import Struct
 
 from graphmill.gnn.answers import Question, answer, with_embeddings
+from graphmill.gnn.device.inference import DeviceInference
+from graphmill.gnn.device.needs import prediction_needs
 from graphmill.gnn.divided import Inference
 from graphmill.gnn.graph_source import Limit, hold
 from graphmill.gnn.layerwise import Chunk, room_for_layers
@@ -23,6 +25,8 @@ from graphmill.gnn.predictor import Predictor, check_top_k
 from graphmill.gnn.settings import make_settings
 from graphmill.gnn.targets import Target
 from graphmill.gnn.trained import blueprint_of, open_for_prediction, other_schema, read_gnn_record, restore_model
+from graphmill.runtime.hardware import Hardware, Wish, choose_hardware
+from graphmill.runtime.modes import CPU_MODE
 from graphmill.runtime.ranks import TIMEOUT, Ranks, run_job
 from graphmill.runtime.run_folder import Record, RunFolder
 from graphmill.runtime.tables import TableFile
@@ -43,6 +47,7 @@ class _Request(Struct):
     limit: Limit
     for_spreadsheet: bool
     force: bool
+    wish: Wish
 
 
 def predict(
@@ -62,6 +67,7 @@ def predict(
     direct_io: bool | None = None,
     for_spreadsheet: bool = False,
     force: bool = False,
+    mode: str | None = None,
     procs: int = 1,
     rank_timeout: float = TIMEOUT,
 ) -> dict[str, Any]:
@@ -75,7 +81,7 @@ def predict(
     question = Question(bool(embeddings), split, node_type, *lists, top_k and int(top_k), bool(keep_known))
     started, budget = time.perf_counter(), Limit(as_bytes(memory), None, None if direct_io is None else bool(direct_io))
     source, flags = (Path(store) if store else None, graph_name), (bool(for_spreadsheet), bool(force))
-    request = _Request(Path(run), Path(out), question, *source, budget, *flags)
+    request = _Request(Path(run), Path(out), question, *source, budget, *flags, Wish(mode, "fp32"))
     rows, columns = run_job(_predict, request, procs=procs, timeout=rank_timeout)
     return {"out": str(out), "rows": rows, "columns": columns, "seconds": time.perf_counter() - started}
 
@@ -99,6 +105,7 @@ def _predict(ranks: Ranks, request: _Request) -> tuple[int, list[str]]:
     if blueprint_of(record) or question.about_links or question.names_nodes or question.node_type:
         if ranks.size > 1:
             raise InputError(f"{folder.path}: these predictions are made by one process. Leave out --procs.")
+        _stay_on_cpu(request.wish, "these predictions are made by the CPU")
         predictor = Predictor(
             request.run,
             request.store,
@@ -139,8 +146,24 @@ def _every_node(ranks: Ranks, request: _Request, record: Record, scratch: Path |
     if holdings.ranks.size < ranks.size:
         raise InputError(f"{folder.path}: this model's inference cannot be divided. Leave out --procs.")
     room = room_for_layers(graph, request.limit.memory, ranks.local_size)
-    chunks = Inference(holdings, model).chunks_for_rank_zero(room, scratch, request.question.embeddings)
-    return _tables(graph, Target.described(record.model), chunks, split)
+    if ranks.size > 1 or request.limit.memory:
+        hardware = _stay_on_cpu(request.wish, "--procs and --memory are the CPU's")
+    else:
+        hardware = choose_hardware(request.wish, ranks, partial(prediction_needs, model, graph))
+    inference = DeviceInference(graph, model, hardware) if hardware.on_gpu else Inference(holdings, model)
+    chunks = inference.chunks_for_rank_zero(room, scratch, request.question.embeddings)
+    return _tables(graph, Target.described(record.model), _within(hardware, chunks), split)
+
+
+def _stay_on_cpu(wish: Wish, why: str) -> Hardware:
+    if wish.mode not in (None, CPU_MODE):
+        log.warning(f"--mode {wish.mode}: {why}, so this runs as {CPU_MODE}")
+    return Hardware()
+
+
+def _within(hardware: Hardware, chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    with hardware.in_use():
+        yield from chunks
 
 
 def _tables(graph: Graph, target: Target, chunks: Iterator[Chunk], split: str | None) -> Iterator[pa.Table]:

@@ -83,7 +83,7 @@ class Scaler(nn.Module):
             x = x.gathered
         if self.scaling == "rows":
             return x / x.abs().sum(1, keepdim=True).clamp(min=1e-30)
-        return (x - self.centre) / self.spread
+        return (x - self.centre.to(x.device)) / self.spread.to(x.device)
 
     @overload
     def scale(self, table: SparseMatrix) -> SparseMatrix: ...

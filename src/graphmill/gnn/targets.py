@@ -59,8 +59,15 @@ class Target(ABC):
     def balancing_weights(self, nodes: Array) -> Tensor:
         """Weights that give each class the same total over `nodes`: [classes]."""
 
+    def loss_sum(self, logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
+        return self.loss_against(logits, self.wanted(labels), weights)
+
+    def wanted(self, labels: Tensor) -> Tensor:
+        """The part of the loss that needs the host."""
+        return labels
+
     @abstractmethod
-    def loss_sum(self, logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor: ...
+    def loss_against(self, logits: Tensor, wanted: Tensor, weights: Tensor | None) -> Tensor: ...
 
     @abstractmethod
     def condense(self, logits: Array, nodes: Array) -> Array:
@@ -81,8 +88,8 @@ class MultiClass(Target):
         counts = np.bincount(self.codes[nodes], minlength=self.classes)
         return torch.from_numpy(len(nodes) / np.count_nonzero(counts) / np.maximum(counts, 1)).float()
 
-    def loss_sum(self, logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
-        return F.cross_entropy(logits, labels, weights, reduction="sum")
+    def loss_against(self, logits: Tensor, wanted: Tensor, weights: Tensor | None) -> Tensor:
+        return F.cross_entropy(logits, wanted, weights, reduction="sum")
 
     def condense(self, logits: Array, nodes: Array) -> Array:
         """[rows, 3]: the predicted class, the loss, and the last class's logit less the first's."""
@@ -131,9 +138,9 @@ class MultiLabel(Target):
         codes = self.codes[nodes]
         return torch.from_numpy(np.maximum((codes == 0).sum(0), 1) / np.maximum((codes == 1).sum(0), 1)).float()
 
-    def loss_sum(self, logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
-        known = (labels >= 0).to(logits.dtype)
-        total = F.binary_cross_entropy_with_logits(logits, labels * known, known, reduction="sum", pos_weight=weights)
+    def loss_against(self, logits: Tensor, wanted: Tensor, weights: Tensor | None) -> Tensor:
+        known = (wanted >= 0).to(logits.dtype)
+        total = F.binary_cross_entropy_with_logits(logits, wanted * known, known, reduction="sum", pos_weight=weights)
         return total / self.classes
 
     def condense(self, logits: Array, nodes: Array) -> Array:
@@ -190,10 +197,12 @@ class Regression(Target):
     def balancing_weights(self, nodes: Array) -> Tensor:
         raise InputError("--class-weights: a regression has no classes. Leave it out.")
 
-    def loss_sum(self, logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
+    def wanted(self, labels: Tensor) -> Tensor:
         truth = labels.numpy() if self._codes is None else self.values[labels.numpy()]
-        wanted = ((truth.astype(np.float64) - self.centre) / self.spread).astype(np.float32)
-        return (logits[:, 0] - torch.from_numpy(wanted)).square().sum()
+        return torch.from_numpy(((truth.astype(np.float64) - self.centre) / self.spread).astype(np.float32))
+
+    def loss_against(self, logits: Tensor, wanted: Tensor, weights: Tensor | None) -> Tensor:
+        return (logits[:, 0] - wanted).square().sum()
 
     def condense(self, logits: Array, nodes: Array) -> Array:
         return logits.copy()

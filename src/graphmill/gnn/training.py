@@ -4,12 +4,15 @@ import logging
 import shutil
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from graphmill.gnn.defaults import choose_settings
+from graphmill.gnn.device.needs import training_needs
+from graphmill.gnn.device.task import DeviceNodeTask
 from graphmill.gnn.graph_source import (
     Limit,
     check_feature_count,
@@ -39,7 +42,7 @@ from graphmill.gnn.tasks.planning import Plan, check_edge_columns, needs_network
 from graphmill.gnn.trained import UNDIRECTED, blueprint_of
 from graphmill.ingest.encoding import Encodings, store_encodings
 from graphmill.partition import Outline
-from graphmill.runtime.gradient_steps import GradientSteps
+from graphmill.runtime.hardware import Hardware, Wish, choose_hardware
 from graphmill.runtime.joint_run import JointRun
 from graphmill.runtime.loop import Loop, Outcome, Schedule
 from graphmill.runtime.ranks import TIMEOUT, Ranks, run_job
@@ -66,6 +69,7 @@ class _Request(msgspec.Struct):
     force: bool
     profile: bool
     resources: Resources
+    wish: Wish
 
 
 def train(
@@ -78,6 +82,8 @@ def train(
     preset: str | None = None,
     resume: bool = False,
     force: bool = False,
+    mode: str | None = None,
+    precision: str | None = None,
     num_workers: int = 0,
     procs: int = 1,
     rank_timeout: float = TIMEOUT,
@@ -108,6 +114,7 @@ def train(
         resume=bool(resume),
         force=bool(force),
         profile=bool(profile),
+        wish=Wish(mode, precision),
         resources=Resources(
             num_workers, as_bytes(memory), as_bytes(cache), None if direct_io is None else bool(direct_io)
         ),
@@ -148,15 +155,16 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
     kind = "node" if chosen.task == "regression" else chosen.task
     record = Record(kind, folder.describe_store(graph), msgspec.json.decode(msgspec.json.encode(chosen)), model)
     ranks.agree({"the settings that they chose": as_flags(record.settings)})
-    task.start()
+    task = _started(task, request.resources)
 
-    with run.writing(record):
+    with run.writing(record), task.hardware.in_use():
         if isinstance(task, NetworkTask) and run.leads and task.learned_types:
             from graphmill.gnn.ids import write_row_ids  # It loads Arrow, which training does without.
 
             write_row_ids(folder, graph, task.learned_types)
         outcome = _run_loop(task, run, request.profile)
         results = _results(outcome, earlier.results if earlier else {}) | {"ranks": ranks.size} | task.traffic()
+        results |= task.hardware.results()
         names = task.target.metrics if task.target else link_metrics(chosen.top_k)
         results |= {f"{split}_{name}": None for split in HELD_OUT for name in (*names, "accuracy")}
         if chosen.evaluate:
@@ -179,7 +187,11 @@ def _node_task(
         raise InputError(f"{graph.name}: has no node type {chosen.node_type!r}. Leave out --node-type.")
     if chosen.evaluate:
         read_target(graph, HELD_OUT)
-    task = node_task_type(holdings, chosen)(holdings, target, chosen, resources)
+    task: NodeTask
+    if (hardware := _choose_hardware(graph, chosen, False, ranks, request.wish)).on_gpu:
+        task = DeviceNodeTask(holdings, target, chosen, resources, hardware)
+    else:
+        task = node_task_type(holdings, chosen)(holdings, target, chosen, resources)
     check_edge_columns(graph, chosen)
     if resources.memory and chosen.evaluate:
         task.inference.check_memory(resources.memory)  # Too small a budget is refused now, not after the training.
@@ -196,15 +208,34 @@ def _network_task(
         )
     task, model = Plan(graph, request.preset, given, settled).make(ranks, request.resources)
     check_feature_count(graph, max(kind.features for kind in task.network.blueprint.nodes.values()), request.num_feats)
+    task.use(_choose_hardware(task.graph, task.settings, True, ranks, request.wish))
     if request.resources.memory and not isinstance(task.network.body, Stack):
         log.warning("--memory does not bound this model's inference, which holds whole layers")
     return task, model
+
+
+def _choose_hardware(graph: Graph, settings: Settings, is_network: bool, ranks: Ranks, wish: Wish) -> Hardware:
+    needs = partial(training_needs, graph, settings, is_network, ranks.size)
+    return choose_hardware(wish, ranks, needs, settings.batch_size)
+
+
+def _started(task: NodeTask | NetworkTask, resources: Resources) -> NodeTask | NetworkTask:
+    try:
+        with task.hardware.in_use():
+            task.start()
+    except Exception as error:
+        if not (isinstance(task, DeviceNodeTask) and task.hardware.gives_way(error, task.ranks)):
+            raise
+        task.stop()
+        return NodeTask(task.holdings, task.target, task.settings, resources)
+    return task
 
 
 def _flags(request: _Request) -> dict[str, object]:
     """Those on which the ranks must agree. Paths, threads and sizes may differ from one machine to the next."""
     flags = {name: value for name, value in request.given.items() if name != "epochs_given"}
     flags |= {"preset": request.preset, "resume": request.resume, "profile": request.profile}
+    flags |= {"mode": request.wish.mode, "precision": request.wish.precision}
     memory = {"whether --memory is given": request.resources.memory is not None}
     return {f"--{name.replace('_', '-')}": value for name, value in flags.items()} | memory
 
@@ -217,7 +248,7 @@ def _run_loop(task: NodeTask | NetworkTask, run: JointRun, profile: bool) -> Out
     schedule = Schedule(epochs, settings.max_steps, settings.patience)
     with recording(ranks, folder.path / PROFILE if profile else None) as recorder:
         task.recorder = recorder
-        steps = GradientSteps(task, settings.seed, ranks, recorder)
+        steps = task.steps()
         loop = Loop(steps, schedule, folder, ranks, recorder)
         if checkpoint := run.take_checkpoint(spread=steps.spread_state):
             loop.restore(checkpoint)
@@ -251,7 +282,6 @@ def _resumed_settings(folder: RunFolder, record: Record, preset: str | None, giv
 def _results(outcome: Outcome, earlier: dict[str, Any]) -> dict[str, Any]:
     position = outcome.position
     return {
-        "mode": "cpu-cpu",
         "steps": position.step,
         "epochs": len(position.epochs),
         "best_epoch": position.best_epoch,

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphmill.kernels.cpu.embedding.draws import assemble, draw_uniform, shuffled_range
+from graphmill.kernels.cpu.embedding.packing import Layout, pack_chunk, pack_shuffled_steps
 from graphmill.kernels.cpu.jit import Array, frozen
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.kge.settings import Settings
 from graphmill.kge.triples import KnowledgeGraph, Triples
 from graphmill.store import id_dtype
 from graphmill.support.errors import InputError
+from graphmill.support.threads import parallel_ranges
 
 _BY_DEGREE, _ORDER, _CHUNK, _TYPED = -15, -12, -11, -10  # Streams of draws
 
@@ -54,6 +56,7 @@ class Chunks:
             self._frequencies = _frequencies(triples, graph.entities)
         elif settings.loss == "softmax":
             self._even_bonuses += np.log(self.entities / self.negatives)
+        self.layout = Layout.of(self.per_step, self.largest, self._borrowed_sides * self.largest + self.negatives)
         self.steps_per_epoch = max(1, -(-2 * len(triples) // settings.batch_size))
         if len(triples) and (one_relation or settings.typed_negatives):
             types = graph.types.codes if settings.typed_negatives and graph.types else None
@@ -100,6 +103,36 @@ class Chunks:
             bonuses = bonuses + np.log(self._stands_for[candidates])
         return Chunk(*fields, weights, bonuses, key)
 
+    def pack(self, first: int, rows: Array) -> int:
+        """Fill a row of `layout` for each step from `first` on, in one epoch. Returns their number of examples."""
+        layout = self.layout
+        rows.fill(0)
+        rows[:, layout.entities : layout.entity_uses] = -1
+        examples, candidates = layout.chunks * layout.size, layout.chunks * layout.candidates
+        bonuses = rows.view(np.float32)[:, layout.bonuses : layout.bonuses + candidates]
+        if self._groups or self._stands_for is not None:
+            for at, number in np.ndindex(len(rows), self.per_step):
+                if chunk := self.draw(first + at, number):
+                    pack_chunk(layout, number, chunk[:8], chunk.weights, chunk.key, rows[at])
+                    bonuses[at, number * layout.candidates :][: len(chunk.bonuses)] = chunk.bonuses
+        else:
+            parallel_ranges(lambda start, stop: self._pack_shuffled(first + start, rows[start:stop]), len(rows), 2)
+            bonuses[...] = self._even_bonuses[0]
+        counts = (rows[:, layout.relations : layout.relations + examples].reshape(-1, layout.size) >= 0).sum(1)
+        if self._frequencies is not None and not (self._groups or self._stands_for is not None):
+            ids = rows[:, layout.entities + 2 * examples :][:, :candidates].reshape(-1)
+            bonuses[...] = self._bonuses(ids, np.repeat(counts, layout.candidates), None).reshape(len(rows), -1)
+        return int(counts.sum())
+
+    def _pack_shuffled(self, first: int, rows: Array) -> None:
+        settings, triples, (epoch, batch) = self.settings, self.triples, divmod(first, self.steps_per_epoch)
+        weights = frozen(self._ones[:0]) if self._weights is None else self._weights
+        columns = *map(frozen, (triples.heads, triples.relations, triples.tails)), weights
+        keys = derive_key(settings.seed, _ORDER, epoch), derive_key(settings.seed, _CHUNK)
+        options = settings.reciprocal, settings.self_negatives, settings.in_batch, settings.regularize_negatives
+        negatives = self._always, self.negatives - len(self._always), self.entities
+        pack_shuffled_steps(self.layout, columns, keys, (first, batch), settings.batch_size, options, *negatives, rows)  # type: ignore[arg-type]
+
     def _by_degree(self, key: np.uint64, count: int) -> Array:
         """In place of the answers of a chunk of one relation, which are not by degree, and are often all true."""
         out = np.empty(count, np.int64)
@@ -107,7 +140,7 @@ class Chunks:
         out[::2], out[1::2] = self.triples.heads[out[::2]], self.triples.tails[out[1::2]]
         return out
 
-    def _bonuses(self, candidates: Array, count: int, pool: Array | None) -> Array:
+    def _bonuses(self, candidates: Array, count: int | Array, pool: Array | None) -> Array:
         """Minus the log of how often each candidate is expected in a chunk. A softmax over a few candidates then
         estimates the one over all entities, and does not hold it against an entity that it is drawn often."""
         if self.settings.loss != "softmax" or (pool is None and self._frequencies is None):

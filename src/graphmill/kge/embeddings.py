@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from graphmill.kge.models import ENTITIES, RELATIONS, Given, Model
 from graphmill.runtime.embedding import EmbeddingTable
 from graphmill.runtime.tensors import Arrays
 
+if TYPE_CHECKING:
+    from graphmill.kge.device.tables import DeviceTables
+
 _BLOCK = 240  # Queries whose vectors stay in the second-level cache.
 _INITIAL = -13  # A stream of draws
 
@@ -23,6 +27,7 @@ _INITIAL = -13  # A stream of draws
 class Embeddings:
     model: Model
     tables: dict[str, EmbeddingTable]  # With reciprocal relations, row 2r asks for tails and 2r + 1 for heads.
+    on_device: DeviceTables | None = None  # If it is set, they are ranked there.
 
     @classmethod
     def create(cls, model: Model, entities: int, relations: int, folder: Path | None = None) -> Embeddings:

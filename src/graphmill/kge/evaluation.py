@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,14 @@ import msgspec
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
+from graphmill.kge.device.needs import ranked_where
 from graphmill.kge.embeddings import Embeddings
 from graphmill.kge.ranking import Ranking, metrics, sample_entities, sample_triples
 from graphmill.kge.runs import build_model, fitting_weights, read_record, stored_graph
 from graphmill.kge.settings import make_settings
 from graphmill.kge.spread import sharded_embeddings
 from graphmill.kge.triples import KnowledgeGraph, Triples, open_graph
+from graphmill.runtime.hardware import Wish
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import Record, RunFolder
 from graphmill.support.errors import InputError
@@ -46,6 +48,7 @@ class EvaluationRequest:
     store: Path | None
     score: str | None
     trial: Trial
+    wish: Wish = field(default_factory=Wish)
 
 
 def evaluate_run(ranks: Ranks, request: EvaluationRequest) -> dict[str, Any]:
@@ -56,17 +59,22 @@ def evaluate_run(ranks: Ranks, request: EvaluationRequest) -> dict[str, Any]:
     ranks.agree({"the flags": msgspec.to_builtins(request.trial)})
     model = build_model(make_settings(record.settings), request.score, record.model["score"])
     weights = fitting_weights(folder, model, graph.entities, graph.relations) if leads else {}
-    if ranks.size == 1:
-        return evaluate(Embeddings.of(model, weights), graph, request.trial)
-    embeddings = sharded_embeddings(model, graph, None)
-    for name, table in embeddings.tables.items():
+    embeddings = Embeddings.of(model, weights) if ranks.size == 1 else sharded_embeddings(model, graph, None)
+    for name, table in embeddings.tables.items() if ranks.size > 1 else ():
         table.load(table.rows, weights.get(name))
-    return evaluate(embeddings, graph, request.trial)
+    return evaluate_on(request.wish, embeddings, graph, request.trial)
+
+
+def evaluate_on(wish: Wish, embeddings: Embeddings, graph: KnowledgeGraph, trial: Trial) -> dict[str, Any]:
+    embeddings, hardware = ranked_where(wish, embeddings, graph)
+    with hardware.in_use():
+        return evaluate(embeddings, graph, trial) | {"mode": hardware.mode}
 
 
 def evaluate(embeddings: Embeddings, graph: KnowledgeGraph, trial: Trial) -> dict[str, Any]:
     triples = sample_triples(graph.split(trial.split), trial.triples, trial.seed)
-    Ranking(graph, triples[:1], False, np.zeros(1, np.int64)).ranks(embeddings)  # Compiling is not part of the time.
+    # Compiling, and loading a GPU's kernels, is not part of the time.
+    Ranking(graph, triples[:1], embeddings.on_device is not None, np.zeros(1, np.int64)).ranks(embeddings)
     started = time.perf_counter()
     candidates = sample_entities(graph.entities, trial.candidates, trial.seed)
     if trial.same_type:

@@ -59,7 +59,7 @@ def learn_in_place(
     d = {RELATIONS: scratch.array("d relations", *shape)}
     d[ENTITIES] = scratch.array("d entities", len(chunk.entities), entities.width)
     given = Given(rows | {ENTITIES: entities.rows}, chunk.drawn, chunk.slots, chunk.asks_head)
-    update = Update(entities.accumulators, entities.lr * pace, chunk.entity_weights, *_terms(model, ENTITIES))
+    update = Update(entities.accumulators, entities.lr * pace, chunk.entity_weights, *penalty_terms(model, ENTITIES))
     total = model.gradients(given, Loss(model, chunk), d, scratch, update) + _penalty(model, chunk, rows, d)
     if math.isfinite(total):
         relations.update(chunk.relations, d[RELATIONS], pace)
@@ -72,10 +72,10 @@ def _penalty(model: Model, chunk: Chunk, rows: dict[str, Array], d: dict[str, Ar
     for name, array in rows.items():
         if model.settings.regularization and name not in model.unpenalized:
             uses = chunk.entity_weights if name == ENTITIES else chunk.relation_weights
-            total += penalize_rows(array, uses, *_terms(model, name), d[name])
+            total += penalize_rows(array, uses, *penalty_terms(model, name), d[name])
     return total
 
 
-def _terms(model: Model, table: str) -> tuple[float, int, bool]:
+def penalty_terms(model: Model, table: str) -> tuple[float, int, bool]:
     name = model.settings.regularizer
     return model.settings.regularization, int(name[1]), name == "n3" and table in model.complex_tables

@@ -18,6 +18,7 @@ from graphmill.kge.recipes import BORROWED_NEGATIVES, PATIENCE, choose_settings
 from graphmill.kge.runs import TASK, read_record, score_name
 from graphmill.kge.settings import MAY_CHANGE_ON_RESUME, Settings, as_flags, make_settings
 from graphmill.kge.triples import KnowledgeGraph
+from graphmill.runtime.hardware import Wish
 from graphmill.runtime.run_folder import Record, RunFolder
 from graphmill.support.errors import InputError
 from graphmill.support.memory import format_size, machine_memory
@@ -40,6 +41,7 @@ class Request(Struct):
     profile: bool
     given: dict[str, Any]
     cache: int | None = None
+    wish: Wish = Wish()
 
 
 def plan(folder: RunFolder, graph: KnowledgeGraph, request: Request, record: Record | None) -> Record:

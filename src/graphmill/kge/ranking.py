@@ -6,6 +6,8 @@ every order of the ties. The answer never competes with itself.
 
 from __future__ import annotations
 
+from functools import cached_property
+
 import numpy as np
 
 from graphmill.kernels.cpu.embedding.draws import shuffled_range
@@ -30,32 +32,39 @@ class Ranking:
 
     def __init__(self, graph: KnowledgeGraph, triples: Triples, filtered: bool, candidates: Array | None) -> None:
         """`candidates` ascend; None stands for every entity."""
-        self.job, self.candidates = graph.ranks, candidates
+        self.graph, self.job, self.filtered, self.candidates = graph, graph.ranks, filtered, candidates
         self.rivals = max(1, graph.entities if candidates is None else len(candidates))
         keys, answers = (array.reshape(-1) for array in triples.queries(graph.entities))
         self.order = np.argsort(keys, kind="stable")  # Queries that are the same are then scored once.
         self.keys, self.answers = keys[self.order], answers[self.order]
-        holders = graph.ranks if graph.owners else None
-        self.known = Known.find(self.keys, graph.known(), graph.entities, holders) if filtered else NOTHING_KNOWN
+
+    @cached_property
+    def known(self) -> Known:
+        graph, holders = self.graph, self.job if self.graph.owners else None
+        return Known.find(self.keys, graph.known(), graph.entities, holders) if self.filtered else NOTHING_KNOWN
 
     def ranks(self, embeddings: Embeddings, show: bool = False) -> Array:
         """[triples, 2]: the tail's rank, then the head's. With several processes, each counts among its own rows."""
-        candidates = Candidates.of(embeddings.entities, self.candidates)
-        slab = max(64, min(SLAB_FLOATS, _SLAB_PRODUCTS // self.rivals) // embeddings.entities.width)
-        twice_ahead = np.empty(len(self.keys), np.int64)
-        with progress("ranking", len(self.keys) if show else 0) as advance:
-            for start in range(0, len(self.keys), slab):
-                part = slice(start, start + slab)
-                counts = self._count(embeddings, candidates, self.keys[part], self.answers[part])
-                self.job.add_up(counts)
-                twice_ahead[self.order[part]] = counts
-                advance(len(counts))
+        twice_ahead, device = np.empty(len(self.keys), np.int64), embeddings.on_device
+        twice_ahead[self.order] = device.ranks(self, show) if device else self._on_cpu(embeddings, show)
         if len(twice_ahead) and twice_ahead.min() < 0:
             raise NotFinite
         return 1 + twice_ahead.reshape(-1, 2) / 2
 
-    def _count(self, embeddings: Embeddings, candidates: Candidates, keys: Array, answers: Array) -> Array:
+    def _on_cpu(self, embeddings: Embeddings, show: bool) -> Array:
+        candidates, known = Candidates.of(embeddings.entities, self.candidates), self.known
+        slab = max(64, min(SLAB_FLOATS, _SLAB_PRODUCTS // self.rivals) // embeddings.entities.width)
+        counts = np.empty(len(self.keys), np.int64)
+        with progress("ranking", len(self.keys) if show else 0) as advance:
+            for part in (slice(start, start + slab) for start in range(0, len(self.keys), slab)):
+                counts[part] = self._count(embeddings, candidates, known, part)
+                self.job.add_up(counts[part])
+                advance(len(counts[part]))
+        return counts
+
+    def _count(self, embeddings: Embeddings, candidates: Candidates, known: Known, which: slice) -> Array:
         """Twice the rivals of each answer; far below 0 if a score is not finite, so that every process learns of it."""
+        keys, answers = self.keys[which], self.answers[which]
         queries, query_of = np.unique(keys, return_inverse=True)
         blocks, answer_rows = list(embeddings.blocks(queries)), embeddings.entities.gather(answers)
 
@@ -72,7 +81,7 @@ class Ranking:
                 own[tile] = scores[owners[tile], np.arange(len(rows[tile]))]
             if not np.isfinite(own).all():
                 raise NotFinite
-            for scores, ids in part.scored(asked, self.known.of(queries[span]), scratch):
+            for scores, ids in part.scored(asked, known.of(queries[span]), scratch):
                 count_rivals(scores, ids, owners, answers[mine], own, counts)
             return counts
 

@@ -6,8 +6,9 @@ import math
 import threading
 import time
 from collections.abc import Generator
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from graphmill.kernels.cpu.embedding.products import NO_ADDRESSES
 from graphmill.kge.chunks import Chunk, Chunks
@@ -20,12 +21,16 @@ from graphmill.kge.settings import Settings
 from graphmill.kge.sweep import NotFinite
 from graphmill.kge.triples import KnowledgeGraph
 from graphmill.runtime.embedding import sum_by_id
+from graphmill.runtime.hardware import Hardware
 from graphmill.runtime.loop import Advance, Validation
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.signals import StopRequest
 from graphmill.runtime.tensors import Arrays, Rows
 from graphmill.runtime.trace import NO_RECORDER
 from graphmill.support.threads import parallel_ranges, thread_count
+
+if TYPE_CHECKING:
+    from graphmill.kge.device.learner import DeviceLearner
 
 _PACE = "pace"
 _BURST_SECONDS = 0.2  # Lock-free threads wait for each other about this often, so that the loop can look in.
@@ -45,23 +50,45 @@ class KgeTask:
         self.taken = 0  # the number of steps at the last one's end
         self._local = threading.local()
         self.pace, self._burst = Pace(settings), 1
+        self.hardware = Hardware()
+        self._learner: DeviceLearner | None = None
 
     def _plan(self) -> Chunks:
         return Chunks(self.graph, self.settings, self.model.one_relation)
 
     def compile(self) -> None:
         """Run a chunk's kernels once, and change nothing, so that no step's time includes their compilation."""
-        if chunk := self.chunks.draw(0, 0):
+        if not self._learner and (chunk := self.chunks.draw(0, 0)):
             gradients = self._gradients(chunk, Scratch())
             for name, ids in gradients.ids.items():
                 self.embeddings.tables[name].update(ids[:0], gradients.rows[name])
+
+    def use(self, hardware: Hardware) -> None:
+        """Move the steps and the ranking there, if it is a GPU."""
+        if not hardware.on_gpu:
+            return
+        try:
+            with hardware.in_use():
+                from graphmill.kge.device.learner import DeviceLearner
+
+                self._learner = DeviceLearner(self.embeddings, self.chunks, hardware)
+        except Exception as error:
+            if not hardware.gives_way(error, self.ranks):
+                raise
+        else:
+            self.hardware, self.embeddings = hardware, replace(self.embeddings, on_device=self._learner.tables)
+
+    def to_host(self) -> None:
+        """Before the rows of `embeddings.tables` are read."""
+        if self._learner:
+            self._learner.to_host()
 
     def steps(self, first: int, last: int, request: StopRequest) -> Generator[Advance, None, None]:
         while first < last:
             count = 1 if self.settings.deterministic else min(self._burst, last - first)
             started = time.perf_counter()
             with self.recorder.span("step", step=first, steps=count) as facts, self.recorder.span("compute"):
-                loss, examples = self._in_order(first) if self.settings.deterministic else self._lock_free(first, count)
+                loss, examples = self._take(first, count)
                 facts.update(examples=examples)
             seconds = time.perf_counter() - started
             self._burst = max(1, min(4 * self._burst, int(count * _BURST_SECONDS / seconds)))
@@ -79,17 +106,22 @@ class KgeTask:
         return Validation({**named}, [figures["mrr"]], converged=self.pace.note(self.taken, figures["mrr"]))
 
     def weights(self) -> dict[str, Rows]:
+        self.to_host()
         return {name: table.whole(table.rows) for name, table in self.embeddings.tables.items()}
 
     def optimizer_state(self) -> dict[str, Rows]:
+        self.to_host()
         accumulators = {name: table.whole(table.accumulators) for name, table in self.embeddings.tables.items()}
         return accumulators | {_PACE: self.pace.state}
 
     def load(self, weights: Arrays, optimizer_state: Arrays | None = None) -> None:
+        self.to_host()
         for name, table in self.embeddings.tables.items():
             table.load(table.rows, weights.get(name))
             if optimizer_state is not None:
                 table.load(table.accumulators, optimizer_state.get(name))
+        if self._learner:
+            self._learner.tables.from_host()
         if optimizer_state is not None:
             self.pace.state[:] = optimizer_state.get(_PACE, 0)
             self.graph.ranks.broadcast(self.pace.state)
@@ -97,6 +129,11 @@ class KgeTask:
     def traffic(self) -> dict[str, Any]:
         """Results about what the ranks sent each other."""
         return {}
+
+    def _take(self, first: int, steps: int) -> tuple[float, int]:
+        if self._learner:
+            return self._learner.learn(first, steps, self._pace)
+        return self._in_order(first) if self.settings.deterministic else self._lock_free(first, steps)
 
     def _lock_free(self, first: int, steps: int) -> tuple[float, int]:
         """Each thread takes the next chunk, and applies its gradients at once. It draws one ahead, to prefetch."""

@@ -12,11 +12,12 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.kge import search
 from graphmill.kge.answers import ASKED, Answerer
 from graphmill.kge.embeddings import Embeddings
-from graphmill.kge.evaluation import Trial, evaluate
+from graphmill.kge.evaluation import Trial, evaluate_on
 from graphmill.kge.names import Vocabularies, Vocabulary
 from graphmill.kge.runs import Score, build_model, fitting_weights, read_record, stored_graph
 from graphmill.kge.settings import make_settings, plain_number
 from graphmill.kge.triples import Triples, open_graph
+from graphmill.runtime.hardware import Wish
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import NAMES, RunFolder
 from graphmill.support.errors import InputError
@@ -81,10 +82,11 @@ class TrainedModel:
         same_type: bool = False,
         by_relation: bool = False,
         seed: int = 0,
+        mode: str | None = None,
     ) -> dict[str, Any]:
         """What `graphmill kge eval --json` prints. `triples` and `candidates` are the sizes of samples."""
         trial = Trial(split, filtered, plain_number(triples), plain_number(candidates), same_type, by_relation, seed)
-        return evaluate(self._embeddings, self._answerer.graph, trial)
+        return evaluate_on(Wish(mode), self._embeddings, self._answerer.graph, trial)
 
     def score(self, head: Any, relation: Any, tail: Any) -> Array:
         """The score of each triple; higher is likelier."""

@@ -6,6 +6,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from graphmill.kge.device.needs import hardware_for_training
 from graphmill.kge.embeddings import Embeddings
 from graphmill.kge.evaluation import Trial, evaluate
 from graphmill.kge.models import Model
@@ -18,6 +19,7 @@ from graphmill.kge.settings import as_flags, make_settings, model_name, plain_nu
 from graphmill.kge.spread import SpreadTask, sharded_embeddings
 from graphmill.kge.task import KgeTask
 from graphmill.kge.triples import KnowledgeGraph, open_graph
+from graphmill.runtime.hardware import Wish
 from graphmill.runtime.joint_run import JointRun
 from graphmill.runtime.loop import Loop, Outcome, Schedule
 from graphmill.runtime.ranks import TIMEOUT, Ranks, run_job
@@ -40,6 +42,8 @@ def train(
     resume: bool = False,
     force: bool = False,
     profile: bool = False,
+    mode: str | None = None,
+    precision: str | None = None,
     procs: int = 1,
     rank_timeout: float = TIMEOUT,
     cache: int | str | None = None,
@@ -65,7 +69,8 @@ def train(
     size = None if cache is None else parse_size(cache) if isinstance(cache, str) and cache != "0" else int(cache)
     if size is not None and size < 0:
         raise InputError(f"a cache of {size} bytes cannot be used. Give a size, or 0 for none.")
-    request = Request(Path(store), Path(out), preset, score, earlier, tables, resume, force, profile, given, size)
+    flags = resume, force, profile, given, size, Wish(mode, precision)
+    request = Request(Path(store), Path(out), preset, score, earlier, tables, *flags)
     return run_job(_train, request, procs=procs, timeout=rank_timeout)
 
 
@@ -76,18 +81,22 @@ def _train(ranks: Ranks, request: Request) -> dict[str, Any]:
     earlier, graph = run.earlier_record(TASK), open_graph(request.store, ranks)
     flags = {f"--{name.replace('_', '-')}": value for name, value in request.given.items()}
     ranks.agree({"data": graph.graph.digest, "--preset": request.preset, "--profile": request.profile, **flags})
+    ranks.agree({"--mode": request.wish.mode})
     record = ranks.broadcast_json(plan(folder, graph, request, earlier) if leads else None, Record)
     record.results, record.status = {}, "unfinished"
     model = build_model(make_settings(record.settings), request.score, record.model["score"])
-    task = _build_task(model, graph, request)
+    files = table_folder(model, graph, request.table_dir, request.out)
+    hardware = hardware_for_training(request.wish, model, graph, files is not None)
+    task = _build_task(model, graph, files, request.cache)
     if not ranks.broadcast_json(leads and bool(earlier) and (folder.path / CHECKPOINT).exists()):
         _initialize(task, record)
     elif leads and request.score and (kept := folder.read_checkpoint()):
         fitting_weights(folder, model, graph.entities, graph.relations, kept.weights)
         del kept
+    task.use(hardware)
     task.compile()  # What is wrong with a user's score function shows now, before anything is replaced.
 
-    with run.writing(record):
+    with run.writing(record), task.hardware.in_use():
         checkpoint = run.take_checkpoint(on_every_rank=False)
         if leads:
             if not checkpoint:
@@ -104,10 +113,9 @@ def _train(ranks: Ranks, request: Request) -> dict[str, Any]:
     return {"run": str(folder.path), **record.results, "settings": record.settings}
 
 
-def _build_task(model: Model, graph: KnowledgeGraph, request: Request) -> KgeTask:
-    ranks, folder = graph.ranks, table_folder(model, graph, request.table_dir, request.out)
-    if ranks.size > 1:
-        return SpreadTask(graph, sharded_embeddings(model, graph, folder), request.cache)
+def _build_task(model: Model, graph: KnowledgeGraph, folder: Path | None, cache: int | None) -> KgeTask:
+    if graph.ranks.size > 1:
+        return SpreadTask(graph, sharded_embeddings(model, graph, folder), cache)
     return KgeTask(graph, Embeddings.create(model, graph.entities, graph.relations, folder))
 
 
@@ -162,6 +170,7 @@ def _results(
         "trial_seconds": record.model.get("trial_seconds", 0.0),
         "triples_per_second": position.all_examples / position.step_seconds,
         **task.traffic(),
+        **task.hardware.results(),
     }
     if task.settings.evaluate and "test" in graph.held_out:
         trial = Trial(triples=test_sample(graph, task.settings), seed=task.settings.seed)

@@ -49,6 +49,10 @@ class ModuleTask(Protocol):
     def validate(self) -> Validation | None: ...
 
 
+def seed_step(seed: int, step: int) -> None:
+    torch.default_generator.manual_seed(int(derive_key(seed, step, _DROPOUT)))
+
+
 def load_weights(model: nn.Module, weights: Arrays) -> None:
     model.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
 
@@ -107,7 +111,7 @@ class GradientSteps:
                     made.append(next(batches))
             batch = made.pop()
             with span("compute"):
-                torch.default_generator.manual_seed(int(derive_key(self.seed, step, _DROPOUT)))
+                seed_step(self.seed, step)
                 share = self.task.backward(batch)
                 if self._exchange:  # Losses, examples and a request to stop ride along, so all stop at one step.
                     self._exchange.send_rest([share.loss_sum, share.examples, bool(request.signal)])

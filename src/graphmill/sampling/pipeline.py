@@ -184,7 +184,9 @@ class Batches:
             return dataclasses.replace(self._on_host(stage, keeps_blocks=False), _graph=graph)
         placement = device_stages.choose_placement(graph, move.device, move.pinned)
         longer = self.map(device_stages.sample_stage(graph, fanout, placement))
-        return dataclasses.replace(longer, _graph=graph, _move=move._replace(sampled=self._graph is None or move.sampled))
+        return dataclasses.replace(
+            longer, _graph=graph, _move=move._replace(sampled=self._graph is None or move.sampled)
+        )
 
     def sample_negatives(self, count: int, *, shared: bool = False, among: ArrayLike | None = None) -> Batches:
         """Give each pair `count` other targets: nodes of the target's type, or of `among`, drawn uniformly.

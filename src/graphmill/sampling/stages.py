@@ -75,9 +75,8 @@ def fetch_stage(
         own_type = node_type_of(graph, node_type or (batch.node_type if len(graph.node_sets) > 1 else None))
         for name in names:
             column = node_column(graph, name, own_type)
-            seeds_only = name == LABEL or isinstance(column, Categories) if for_seeds is None else for_seeds
-            if seeds_only or not batch.blocks:
-                batch[name] = _values(graph, column, _seed_nodes(batch, graph, own_type))
+            if is_for_seeds(name, column, for_seeds) or not batch.blocks:
+                batch[name] = column_values(graph, column, _seed_nodes(batch, graph, own_type))
             else:
                 batch[name] = _input_values(graph, column, batch, own_type)
 
@@ -104,21 +103,8 @@ def typed_fetch_stage(graph: Graph, names: Sequence[str]) -> Callable[[Batch], N
     return fetch
 
 
-def move_stage(device: torch.device) -> Callable[[Batch], None]:
-    def moved(value: Any) -> Any:
-        if type(value) is dict:
-            return {name: moved(item) for name, item in value.items()}
-        # On the CPU, rows stay where they are, ungathered.
-        travels = isinstance(value, torch.Tensor) or (isinstance(value, Rows) and device.type != "cpu")
-        return value.to(device) if travels else value
-
-    def move(batch: Batch) -> None:
-        batch.seeds, batch.times, batch.items = moved(batch.seeds), moved(batch.times), moved(batch.items)
-        batch.blocks = [Block(block.hop, device) for block in batch.blocks]
-        batch.pairs = batch.pairs and batch.pairs.to(device)
-        batch.data.update(moved(batch.data))
-
-    return move
+def is_for_seeds(name: str, column: Column, chosen: bool | None) -> bool:
+    return name == LABEL or isinstance(column, Categories) if chosen is None else chosen
 
 
 def _next_targets(batch: Batch, graph: Graph, dtype: np.dtype[Any]) -> tuple[dict[str, Frontier], Array | None]:
@@ -157,10 +143,10 @@ def _input_values(graph: Graph, column: Column, batch: Batch, node_type: str) ->
     if isinstance(column, PackedMatrix) and column.file:
         batch.data.setdefault(TICKETS, []).append(ticket := Ticket(column, inputs))
         return Rows(column, inputs, ticket)
-    return Rows(column, inputs) if is_feature_table(column) else _values(graph, column, inputs.sources)  # type: ignore[arg-type]
+    return Rows(column, inputs) if is_feature_table(column) else column_values(graph, column, inputs.sources)  # type: ignore[arg-type]
 
 
-def _values(graph: Graph, column: Column, nodes: Array) -> Any:
+def column_values(graph: Graph, column: Column, nodes: Array) -> Any:
     if isinstance(column, Text):
         return [column[node] for node in nodes.tolist()]
     if isinstance(column, Categories):  # In the types that PyTorch's losses take.

@@ -9,11 +9,14 @@ import numpy as np
 import torch
 
 from graphmill.gnn.building import sampling_stage
+from graphmill.gnn.device.offload import sending_stage
+from graphmill.gnn.device.task import with_workers
 from graphmill.gnn.layerwise import room_for_layers
 from graphmill.gnn.node_task import Resources, as_validation
 from graphmill.gnn.targets import Metrics, Target
 from graphmill.gnn.tasks.network import Network, items_of
-from graphmill.runtime.gradient_steps import Step
+from graphmill.runtime.gradient_steps import GradientSteps, Step
+from graphmill.runtime.hardware import Hardware
 from graphmill.runtime.loop import Validation
 from graphmill.runtime.optimizer import Adam
 from graphmill.runtime.ranks import Ranks
@@ -28,6 +31,7 @@ class NetworkTask(ABC):
     """Every rank holds the graph and the tables, takes its share of each batch, and evaluates as the others do."""
 
     steps_per_epoch: int
+    hardware = Hardware()
     target: Target | None = None
     excludes = True  # A batch's own edges are kept out of its samples.
 
@@ -53,6 +57,13 @@ class NetworkTask(ABC):
         self, splits: Sequence[str], memory: int | None = None, scratch: Path | None = None
     ) -> dict[str, Metrics]: ...
 
+    def use(self, hardware: Hardware) -> None:
+        """On a GPU, the graph layers run there. The tables and the head stay on the CPU."""
+        if hardware.on_gpu:
+            self.hardware = self.network.hardware = hardware
+            self.resources = with_workers(self.resources, hardware)
+            self._stages["send"] = sending_stage(hardware.device, self.learned_types)
+
     def room_for_layers(self) -> int | None:
         embeddings = 4 * self.settings.hidden * self.graph.num_nodes
         return room_for_layers(self.graph, self.resources.memory, self.ranks.local_size, embeddings)
@@ -72,10 +83,13 @@ class NetworkTask(ABC):
 
     # As a task of `GradientSteps`.
 
+    def steps(self) -> GradientSteps:
+        return GradientSteps(self, self.settings.seed, self.ranks, self.recorder)
+
     def batches(self, epoch: int, start: int) -> Generator[Batch, None, None]:
         pipeline = self.seeds(epoch).map(self._take_share)
         for name, stage in self._stages.items():
-            pipeline = pipeline.map(self._traced(name, stage))
+            pipeline = pipeline.map(self._traced("fetch" if name == "send" else name, stage))
         return pipeline.prefetch(self.resources.workers).epoch(epoch, start)
 
     def backward(self, batch: Batch) -> Step:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +12,8 @@ from msgspec import Struct
 from torch import Tensor, nn
 
 from graphmill.gnn.building import build_layers, check_weight_count, sampling_stage
+from graphmill.gnn.device.inference import DeviceInference
+from graphmill.gnn.device.offload import offloaded
 from graphmill.gnn.inference import infer_by_type
 from graphmill.gnn.layerwise import infer_in_chunks
 from graphmill.gnn.models import Stack, evaluating
@@ -19,6 +22,7 @@ from graphmill.gnn.settings import Settings
 from graphmill.gnn.tasks.heads import EdgeHead, LinkHead, NodeHead
 from graphmill.gnn.tasks.inputs import NodeInput
 from graphmill.kernels.cpu.jit import Array
+from graphmill.runtime.hardware import Hardware
 from graphmill.sampling import Batch, Batches, Block, Rows, batches
 from graphmill.sampling.rows import Table, is_feature_table
 from graphmill.sampling.stages import typed_fetch_stage
@@ -73,6 +77,8 @@ def end_of_time(graph: Graph) -> Any:
 class Network(nn.Module):
     """Its weights are those that the seed decides, and PyTorch's generator is left as it was."""
 
+    hardware = Hardware()  # where its graph layers run
+
     def __init__(self, blueprint: Blueprint, settings: Settings) -> None:
         super().__init__()
         self.blueprint, self.settings, width = blueprint, settings, settings.hidden
@@ -105,10 +111,11 @@ class Network(nn.Module):
         """The embeddings of the last block's output nodes, by type."""
         hop = blocks[0].hop
         x = {name: one(hop.numberings[name], features.get(name)) for name, one in self.named_inputs()}
-        if isinstance(self.body, Stack):
-            return {name: self.body(blocks, rows) for name, rows in x.items()}
         assert self.body is not None
-        return self.body(blocks, x)  # type: ignore[no-any-return]
+        body = partial(offloaded, self.body, device=self.hardware.device) if self.hardware.on_gpu else self.body
+        if isinstance(self.body, Stack):
+            return {name: body(blocks, rows) for name, rows in x.items()}
+        return body(blocks, x)  # type: ignore[no-any-return]
 
     def sampled(self, seeds: Batches, graph: Graph) -> Batches:
         """For evaluation. Every batch draws as the first, so a node's samples do not depend on its company."""
@@ -139,7 +146,11 @@ class Network(nn.Module):
             ((name, table),) = tables.items()
             view = Graph({name: replace(graph.nodes, columns={FEATURES: table})}, graph.edge_sets, graph.path)
             out = np.empty((len(table), self.settings.hidden), np.float32)
-            for chunk in infer_in_chunks(self.body, view, memory=memory, scratch=scratch):
+            if self.hardware.on_gpu and memory is None:
+                chunks = DeviceInference(view, self.body, self.hardware).own_chunks(None, scratch)
+            else:
+                chunks = infer_in_chunks(self.body, view, memory=memory, scratch=scratch)
+            for chunk in chunks:
                 out[chunk.start : chunk.stop] = chunk.logits
             return {name: out}
 

@@ -1,0 +1,1 @@
+"""Graph networks on the GPU. A run's weights and optimiser stay on the host, so every format is the CPU's."""

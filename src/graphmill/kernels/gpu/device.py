@@ -1,0 +1,128 @@
+"""The GPU's memory, precision and CUDA graphs."""
+
+from __future__ import annotations
+
+import gc
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphmill.kernels import gpu
+from graphmill.kernels.cpu.jit import Array
+from graphmill.support.errors import InputError
+from graphmill.support.memory import format_size
+
+Result = TypeVar("Result")
+
+PIECE_BYTES = 64 << 20
+_PORTABLE_AND_MAPPED = 3
+_this_thread = threading.local()
+
+
+def free_bytes(device: torch.device) -> int:
+    """What PyTorch keeps for reuse counts as free."""
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return int(torch.cuda.mem_get_info(device)[0] + idle)
+
+
+def upload(array: Array, device: torch.device) -> Tensor:
+    """A read-only array, such as a store's, is copied on its way, so it goes in pieces."""
+    if array.flags.writeable or array.nbytes <= PIECE_BYTES:
+        return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(device)
+    out = upload(array[:0], device).new_empty(array.shape)
+    rows = max(1, PIECE_BYTES * len(array) // array.nbytes)
+    for start in range(0, len(array), rows):
+        out[start : start + rows].copy_(torch.from_numpy(array[start : start + rows].copy()))
+    return out
+
+
+def send(shape: tuple[int, ...], fill: Callable[[Array], object], device: torch.device) -> Tensor:
+    """Floats that `fill` writes into pinned memory. They travel on this thread's own stream, beside the computing."""
+    staged, streams = torch.empty(shape, dtype=torch.float32, pin_memory=True), vars(_this_thread)
+    fill(staged.numpy())
+    stream = streams.get(str(device)) or streams.setdefault(str(device), torch.cuda.Stream(device))
+    with torch.cuda.stream(stream):
+        arrived = staged.to(device, non_blocking=True)
+    stream.synchronize()
+    arrived.record_stream(torch.cuda.current_stream(device))
+    return arrived
+
+
+def pin(array: Array) -> Tensor:
+    """Let kernels read and write an array where it is, for as long as the tensor or a view of it lives.
+
+    PyTorch's own pinned memory is rounded up to a power of two, which a graph's features cannot afford.
+    """
+    view, address = array.view(), array.ctypes.data
+    if array.nbytes:
+        if int(torch.cuda.cudart().cudaHostRegister(address, array.nbytes, _PORTABLE_AND_MAPPED)):
+            raise InputError(
+                f"{format_size(array.nbytes)} of memory cannot be pinned for the GPU. Give --mode cpu-cuda."
+            )
+        weakref.finalize(view, _unpin, address, array).atexit = False
+    return torch.from_numpy(view)
+
+
+def pinned(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """In pages of its own, since a page cannot be pinned twice."""
+    size, page = int(np.prod(shape)) * dtype.itemsize, 1 << 16
+    raw = np.empty(size + 3 * page, np.uint8)
+    skip = -raw.ctypes.data % page
+    return pin(raw[skip : skip + size + page - size % page])[:size].view(dtype).view(shape)
+
+
+def _unpin(address: int, _kept_until_now: Array) -> None:
+    torch.cuda.synchronize()
+    torch.cuda.cudart().cudaHostUnregister(address)
+
+
+@contextmanager
+def precision(name: str) -> Iterator[None]:
+    """Of the matrix products: "fp32", "tf32" or "bf16"."""
+    products = torch.backends.cuda.matmul
+    before = products.allow_tf32, getattr(_this_thread, "narrow", None)
+    products.allow_tf32, _this_thread.narrow = name != "fp32", torch.bfloat16 if name == "bf16" else None
+    try:
+        yield
+    finally:
+        products.allow_tf32, _this_thread.narrow = before
+
+
+def product_type(otherwise: torch.dtype) -> torch.dtype:
+    """What `precision`, or else PyTorch's autocast, asks for."""
+    if narrow := getattr(_this_thread, "narrow", None):
+        return narrow  # type: ignore[no-any-return]
+    return torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else otherwise
+
+
+class Graphs:
+    """Records work as CUDA graphs. Work must be rehearsed first: that compiles its kernels and sets up cuBLAS."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._stream = gpu.resolve(device), torch.cuda.Stream(device)
+
+    def rehearse(self, work: Callable[[], Result]) -> Result:
+        """It takes effect, as an ordinary call does."""
+        current = torch.cuda.current_stream(self.device)
+        self._stream.wait_stream(current)
+        with torch.cuda.stream(self._stream):
+            result = work()
+        current.wait_stream(self._stream)
+        return result
+
+    def record(self, work: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
+        """Nothing runs until the function that comes back is called. Each call fills the same result."""
+        gc.collect()  # Freeing an old graph or pinned memory in the midst of a recording would spoil it.
+        graph = torch.cuda.CUDAGraph()
+        with (
+            torch.cuda.device(self.device),
+            torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"),
+        ):
+            result = work()
+        return graph.replay, result

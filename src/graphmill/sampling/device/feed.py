@@ -1,0 +1,73 @@
+"""All that differs between two replays of a CUDA graph. The host writes it as one row, and sends it without waiting."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphmill.kernels.cpu.random import derive_key
+from graphmill.sampling.batch import Batch
+
+_MASKS, _REALS = 129, 4  # Two dropouts for each layer, and one more so that the seeds are aligned.
+_MASK_KEYS = 2**62
+
+_active: ContextVar[Feed | None] = ContextVar("feed", default=None)
+
+
+class Feed:
+    """For batches of `size` seeds. While it is `active`, blocks are padded, and nothing waits for the GPU.
+
+    `rooms` has, for each hop from the seeds on, how many nodes it may add. Past that, `overflowed` becomes 1 and the
+    step is wrong. Without them, there is room for the worst case.
+    """
+
+    def __init__(
+        self, size: int, device: torch.device, rooms: Sequence[int] = (), overflowed: Tensor | None = None
+    ) -> None:
+        self.rooms, self.overflowed, self._sizes = list(rooms), overflowed, [1, _MASKS, _REALS, size]
+        self._row = torch.zeros(sum(self._sizes), dtype=torch.int64, device=device)
+        self.key, self._masks, reals, numbers = self._row.split(self._sizes)
+        self.reals = reals.view(torch.float64)
+        self.seeds, self.items = numbers.view(torch.int32).view(2, size).unbind()
+        self.slots: Tensor | None = None  # Its own, since a replay takes no lock.
+        self.reads: dict[object, object] = {}  # A CUDA graph has the addresses of these, and keeps none alive.
+        self._masks_used = 0
+
+    def send(self, batch: Batch, reals: Sequence[float] = ()) -> None:
+        """The dropouts' keys come from PyTorch's generator, as they do on the CPU."""
+        staged = torch.empty(len(self._row), dtype=torch.int64, pin_memory=True)
+        row, size = staged.numpy(), self._sizes[-1]
+        row.view(np.uint64)[0] = derive_key(batch.seed, batch.step)
+        torch.randint(_MASK_KEYS, (_MASKS,), out=staged[1 : 1 + _MASKS])
+        row.view(np.float64)[1 + _MASKS : 1 + _MASKS + len(reals)] = reals
+        numbers = row[len(row) - size :].view(np.int32)
+        numbers[:size] = batch.seeds.numpy()
+        numbers[size:] = batch.items.numpy() if batch.items is not None and len(batch.items) == size else -1
+        self._row.copy_(staged, non_blocking=True)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        self._masks_used, token = 0, _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+
+
+def active_feed() -> Feed | None:
+    return _active.get()
+
+
+def mask_key(device: torch.device) -> Tensor:
+    """int64 [1], for one dropout."""
+    if (feed := _active.get()) and feed._masks_used < _MASKS:
+        feed._masks_used += 1
+        return feed._masks[feed._masks_used - 1 : feed._masks_used]
+    if feed or torch.cuda.is_current_stream_capturing():  # A number from the host would be the same in every replay.
+        return torch.randint(_MASK_KEYS, (1,), device=device)
+    return torch.full((1,), int(torch.randint(_MASK_KEYS, (), device="cpu")), device=device)

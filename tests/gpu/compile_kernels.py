@@ -1,0 +1,72 @@
+"""Compile every Triton kernel, at the benchmarks' sizes, for the GPU that the argument names. It needs none."""
+
+import pkgutil
+import sys
+from contextlib import nullcontext
+from importlib import import_module
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from graphmill.kernels import gpu
+from graphmill.kernels.gpu import activation, adam, distances, embedding, jit, sampling, scores, sparse
+from graphmill.kernels.gpu.tables import Matrix, Table
+
+compiled = set()
+
+
+def compile_for(capability):
+    target = GPUTarget("cuda", capability, 32)
+    answers = {"get_current_device": 0, "get_current_stream": 0, "get_current_target": target}
+    triton.runtime.driver.set_active(SimpleNamespace(**{k: lambda *_, v=v: v for k, v in answers.items()}))
+    torch.cuda.device = lambda _: nullcontext()
+
+    def run(kernel, grid, arguments, constants):
+        assert kernel.warmup(*arguments, grid=grid, **constants).asm["cubin"]
+        compiled.add(kernel)
+
+    jit.run = run
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype)
+
+
+def launch_all():
+    ids, longs, floats = empty(1024, dtype=torch.int32), empty(1024, dtype=torch.int64), empty(1024)
+    starts, stops, neighbors = sampling.sample(longs, ids, ids, 10, longs, 1)
+    sampling.relabel(ids, neighbors, ids, 500, floats)
+    means, hidden = Matrix(starts, stops, neighbors), empty(1024, 256, dtype=torch.bfloat16)
+    sparse.pool(means, Table(empty(9, 100), empty(9, 100), ids), ids, True, torch.float32)
+    sparse.pool(means._replace(weights=floats, own_weights=floats), Table(hidden), None, False, hidden.dtype)
+    sparse.pool_backward(means, hidden, True, 2000)
+    sparse.gather(Table(empty(9, 400)), ids)
+    activation.activate(hidden, None, floats, True, 0.5, longs[:1], ids)
+    activation.gate(hidden, hidden, 2.0)
+    adam.adam_step(empty(3, 999), floats, floats.double(), floats.double(), 5e-4)
+
+    rows, loss = empty(1024, 400), floats.double()
+    embedding.complex_product(rows, rows, floats, True, floats)
+    embedding.adagrad(rows, floats, ids, ids, rows, floats, floats, (0.1, 3, True), loss)
+    for form in scores.Form(True, False, False, 0.0, 0.0, 0.0), scores.Form(False, False, False, 0.0, 9.0, 1.0):
+        scores.loss_gradients(floats, empty(4, 256, 200), ids, ids, floats, floats, form, loss)
+    scores.count_rivals(empty(16, 999), longs, longs)
+    distances.pull(rows[None], rows[None], distances.distances(rows[None], rows[None], True), True)
+
+
+def all_kernels():
+    """Helpers are inlined into these. A kernel is what stores something."""
+    modules = [import_module(f"{gpu.__name__}.{name}") for _, name, _ in pkgutil.iter_modules(gpu.__path__)]
+    functions = {
+        value for module in modules for value in vars(module).values() if isinstance(value, triton.JITFunction)
+    }
+    return {function for function in functions if "tl.store" in function.src or "tl.atomic" in function.src}
+
+
+if __name__ == "__main__":
+    compile_for(int(sys.argv[1]))
+    launch_all()
+    assert compiled == all_kernels(), all_kernels() - compiled
+    print(len(compiled))

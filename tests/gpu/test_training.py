@@ -1,0 +1,198 @@
+"""`gnn train` and `gnn predict` in each mode, against the CPU's run with the same seed."""
+
+import logging
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+from safetensors.numpy import load_file
+
+import graphmill as gm
+from graphmill.gnn.device import captured, inference
+from graphmill.kernels import gpu
+from tests.conftest import ON_HARDWARE
+from tests.gnn.conftest import shop  # noqa: F401
+from tests.graphs import learnable_graph
+
+# An epoch is two whole batches and a short one.
+SMALL = {"model": "sage", "fanout": [2, 3], "hidden": 8, "batch_size": 24, "epochs": 2, "lr": 0.01, "dropout": 0.3}
+
+
+@pytest.fixture(scope="session")
+def stores(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stores")
+    learnable_graph(120).save(folder / "classes")
+    learnable_graph(120, several=True).save(folder / "several")
+    learnable_graph(120, ("1", "2.5", "7")).save(folder / "numbers")
+    return folder
+
+
+@pytest.fixture
+def train(stores, tmp_path):
+    def run(mode, store="classes", name=None, **given):
+        options = SMALL | {"precision": "fp32"} | given
+        return gm.train(stores / store, tmp_path / (name or mode or "auto"), mode=mode, **options)
+
+    return run
+
+
+def assert_same_run(got, expected, tolerance=2e-4):
+    ours, theirs = (load_file(Path(result["run"], "checkpoint.safetensors")) for result in (got, expected))
+    assert ours.keys() == theirs.keys()
+    for name in ours:
+        np.testing.assert_allclose(ours[name], theirs[name], atol=tolerance, rtol=tolerance, err_msg=name)
+    for name in "steps", "loss", "valid_loss", "test_loss":
+        assert got[name] == pytest.approx(expected[name], rel=10 * tolerance)
+
+
+@pytest.mark.parametrize(
+    ("mode", "options"),
+    [
+        ("cuda-cuda", {"fanout": [2, 2, 2], "scaling": "standard", "class_weights": "balanced"}),
+        ("cuda-cuda", {"store": "several", "model": "gin", "norm": "layer"}),
+        (
+            "pinned-cuda",
+            {"cache": 2000, "model": "gcn", "input_dropout": 0.2, "store": "numbers", "task": "regression"},
+        ),
+        ("cpu-cuda", {"scaling": "standard"}),
+        ("cpu-cuda", {"model": "gat", "heads": 2, "attention_dropout": 0.0, "sampler": "labor"}),
+        ("cpu-cuda", {"model": "gcn_ns"}),
+    ],
+)
+def test_each_mode_gives_the_cpus_run(device, train, mode, options):
+    result = train(mode, **options)
+    assert (result["mode"], result["precision"]) == (mode, "fp32")
+    assert_same_run(result, train("cpu-cpu", **options))
+
+
+@pytest.mark.parametrize(
+    ("store", "options"),
+    [
+        ("typed", {"model": "rgcn"}),
+        ("typed", {"model": "gat", "heads": 2, "attention_dropout": 0.0}),
+        ("friends", {"task": "link"}),
+    ],
+)
+def test_other_tasks_run_their_layers_on_the_gpu(device, shop, tmp_path, caplog, store, options):  # noqa: F811
+    options |= {"fanout": [2], "hidden": 8, "max_steps": 2, "batch_size": 16, "precision": "fp32"}
+    got, expected = (gm.train(shop[store], tmp_path / mode, mode=mode, **options) for mode in ("cuda-cuda", "cpu-cpu"))
+    assert got["mode"] == "cpu-cuda" and "this task samples on the CPU, so this runs as cpu-cuda" in caplog.text
+    assert_same_run(got, expected, 2e-3)
+
+
+def test_a_batch_norms_statistics_come_back_from_the_gpu(device, train):
+    got, expected = (
+        load_file(Path(train(mode, norm="batch", max_steps=1, evaluate=False)["run"], "model.safetensors"))
+        for mode in ("cpu-cuda", "cpu-cpu")
+    )
+    np.testing.assert_allclose(*(run["layers.0.normaliser.running_var"] for run in (got, expected)), rtol=1e-4)
+
+
+def test_steps_that_overflow_their_room_are_taken_again(device, train, monkeypatch):
+    grown, record = [], captured.CapturedSteps._record
+    monkeypatch.setattr(captured.CapturedSteps, "_record", lambda self: (grown.append(self.rooms), record(self)))
+    monkeypatch.setattr(captured, "SPARE_SHARE", 1)
+    monkeypatch.setattr(captured, "SPARE_ROWS", 0)
+    monkeypatch.setattr(captured, "_TRIALS", 1)
+    options = {"batch_size": 8, "epochs": 1, "seed": 1}
+    assert_same_run(train("cuda-cuda", **options), train("cpu-cpu", **options))
+    assert len(grown) > 1
+
+
+def test_an_epoch_is_a_replay_for_each_step_and_one_wait_for_all(device, simulator, train, monkeypatch):
+    seen, burst = [], captured.CapturedSteps._burst
+
+    def watched(self, *arguments):
+        before = np.array([simulator.replays, simulator.launches, simulator.waits])
+        result = burst(self, *arguments)
+        seen.append(([simulator.replays, simulator.launches, simulator.waits] - before).tolist())
+        return result
+
+    monkeypatch.setattr(captured.CapturedSteps, "_burst", watched)
+    train("cuda-cuda", evaluate=False)
+    assert seen == [[3, 0, 2]] * 2  # The second wait brings the weights back.
+
+
+@pytest.mark.parametrize("mode", ["cuda-cuda", "cpu-cuda"])
+def test_bf16_is_near_fp32_and_is_not_it(device, train, mode):
+    options = {"epochs": 1, "norm": "layer", "fanout": [2, 2, 2], "residual": True}
+    narrow, wide = train(mode, precision="bf16", **options), train("cpu-cpu", **options)
+    assert narrow["precision"] == "bf16" and narrow["loss"] == pytest.approx(wide["loss"], rel=0.02)
+    assert narrow["loss"] != pytest.approx(wide["loss"], rel=1e-6)
+
+
+def test_a_run_moves_between_devices_in_mid_epoch(device, train, tmp_path, monkeypatch):
+    monkeypatch.setattr("graphmill.gnn.node_task.is_large", lambda graph: True)  # It validates on samples.
+    train("cpu-cpu", name="moved", max_steps=1)
+    train("cuda-cuda", name="moved", resume=True, max_steps=4)
+    assert_same_run(train("cpu-cpu", name="moved", resume=True), train("cpu-cpu"))
+    for name in "sampling.device.block", "gnn.device.layers", "gnn.device.inference":
+        monkeypatch.setattr(f"graphmill.{name}.PIECE_NODES", 50)
+    tables = []
+    for mode in "cpu-cpu", "cuda-cuda", "pinned-cuda":
+        gm.predict(tmp_path / "moved", tmp_path / f"{mode}.parquet", mode=mode, embeddings=True)
+        tables.append(pq.read_table(tmp_path / f"{mode}.parquet").to_pydict())
+    for table in tables[1:]:
+        assert table["prediction"] == tables[0]["prediction"]
+        np.testing.assert_allclose(table["embedding"], tables[0]["embedding"], atol=1e-4)
+
+
+def test_a_layer_without_a_kernel_is_inferred_in_pieces(device, monkeypatch):
+    graph, model = learnable_graph(60), gm.nn.GAT(12, 8, 3, layers=2, heads=2)
+    monkeypatch.setattr(inference, "_PLAIN_FLOATS", 4000)
+    expected = gm.infer(model, graph)
+    torch.testing.assert_close(gm.infer(model.to(device), graph).cpu(), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_fastest_mode_that_fits_is_chosen_and_named(device, simulator, train, caplog):
+    caplog.set_level(logging.INFO, "graphmill")
+    quick = {"max_steps": 1, "evaluate": False, "force": True, "batch_size": 2}
+    assert train(None, **quick | {"precision": None})["precision"] == "tf32"
+    assert "--mode cuda-cuda, the fastest that fits, in tf32 on a simulated GPU" in caplog.text
+    simulator.free = 12_000
+    assert train(None, **quick)["mode"] == "pinned-cuda"
+    with pytest.raises(gm.InputError, match=r"cuda-cuda: needs about .* Give --mode pinned-cuda\.$"):
+        train("cuda-cuda", **quick)
+    with pytest.raises(gm.InputError, match=r"or --batch-size 4\.$"):
+        train("pinned-cuda", **quick | {"batch_size": 32})
+    assert train("pinned-cuda", **quick | {"batch_size": 4})["mode"] == "pinned-cuda"
+    simulator.free = 100
+    assert train(None, **quick)["mode"] == "cpu-cpu"
+
+
+def test_running_out_of_memory_says_what_to_give_or_if_unasked_goes_to_the_cpu(device, train, monkeypatch, caplog):
+    def run_out(*_):
+        raise torch.cuda.OutOfMemoryError
+
+    monkeypatch.setattr(captured.CapturedSteps, "_work", run_out)
+    with pytest.raises(gm.InputError, match="out of memory in cuda-cuda. Give --mode pinned-cuda, or --batch-size 8"):
+        train("cuda-cuda")
+    assert train(None)["mode"] == "cpu-cpu" and "cuda-cuda could not start" in caplog.text
+
+
+def test_without_triton_a_gpu_mode_runs_on_the_cpu(device, train, monkeypatch, caplog):
+    monkeypatch.setattr(gpu, "has_triton", lambda: False)
+    assert train("pinned-cuda")["mode"] == "cpu-cpu"
+    assert "--mode pinned-cuda: Triton is not installed, so this runs as cpu-cpu" in caplog.text
+
+
+def test_no_module_of_the_cpus_needs_triton(stores, tmp_path):
+    script = "import sys; sys.modules['triton'] = None; import graphmill as gm, graphmill.kge.training; gm.capture;"
+    script += "gm.train(*sys.argv[1:], mode='cuda-cuda', max_steps=1); gm.predict(sys.argv[2], sys.argv[2] + '.csv')"
+    subprocess.run([sys.executable, "-c", script, stores / "classes", tmp_path / "run"], check=True)
+
+
+def test_two_ranks_on_gpus_give_the_weights_of_one(stores, train, tmp_path):
+    options = SMALL | {"batch_size": 59, "precision": "fp32"}  # The last batch leaves one rank without a seed.
+    script = f"import sys, graphmill as gm\nassert gm.train(*sys.argv[1:], mode='cuda-cuda', **{options})['ranks'] == 2"
+    if not ON_HARDWARE:
+        script = "from tests.gpu.simulated import simulating\n(gpu := simulating()).__enter__()\n" + script
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    command = [*launcher, "--nproc-per-node", "2", "--no-python", sys.executable, "-c", script]
+    subprocess.run([*command, stores / "classes", tmp_path / "two"], check=True, cwd=Path(__file__).parents[2])
+    results = gm.train(stores / "classes", tmp_path / "two", mode="cpu-cpu", resume=True)
+    assert_same_run(results, train("cpu-cpu", batch_size=59))
