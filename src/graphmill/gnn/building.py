@@ -62,7 +62,7 @@ def sampling_stage(graph: Graph, settings: Settings, *, exclude: bool = True) ->
     if settings.type_fanout:
         own = {find_edge_type(graph, name): counts for name, counts in settings.type_fanout.items()}
         fanout = dict.fromkeys(graph.edge_sets, fanout) | own
-    return sample_stage(graph, fanout, **sampler_options(settings), **({} if exclude else {"exclude": False}))
+    return sample_stage(graph, fanout, exclude=exclude, **sampler_options(settings))
 
 
 def sampler_options(settings: Settings) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -109,8 +108,8 @@ def _id_columns(table: Table, index: IdIndex, sources: IdIndex | None) -> dict[i
             named(*SOURCE_NAMES) if theirs is None else theirs,
             named(*TARGET_NAMES) if ours is None else ours,
         )
-        if first is not None and second not in (None, first):
-            return {first: sources, cast(int, second): index}
+        if first is not None and second is not None and first != second:
+            return {first: sources, second: index}
         if len(columns) == 2:
             assert table.sample is not None
             ends_second = (index.find(values.texts(table.sample, columns[1])) >= 0).any()

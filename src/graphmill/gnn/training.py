@@ -69,7 +69,7 @@ class _Request(msgspec.Struct):
     force: bool
     profile: bool
     resources: Resources
-    wish: Wish
+    wish: Wish = msgspec.field(default_factory=Wish)
 
 
 def train(

@@ -108,7 +108,8 @@ class TypedLayer(nn.Module, ABC):
         skipped = dense_input(x[kind], weight) if self.residual else None
         if not hop.numberings[kind].whole or self.training or torch.is_grad_enabled() or not ops._has_kernels(weight):
             return self._combine(kind, targets, into, terms, skipped)
-        out, tables = buffers.empty((len(targets), self.out_features)), [(_table(rows), w) for rows, w in terms]
+        out = buffers.empty((len(targets), self.out_features))
+        tables: list[_Term] = [(_table(rows), weight) for rows, weight in terms]
         skipped_table = None if skipped is None else _table(skipped)
 
         @torch.no_grad()

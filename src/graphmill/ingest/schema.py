@@ -151,9 +151,9 @@ def _parse(path: Path, document: dict[str, Any]) -> tuple[dict[str, _Nodes], lis
             f"{path}: 'nodes' maps each type to its table, and 'edges' lists the tables of edges. Correct it."
         )
     nodes = {name: _entry(f"{path}, nodes.{name}", entry or {}, _Nodes) for name, entry in listed.items()}
-    for name, entry in nodes.items():
-        columns = [key for key in _COLUMN_KEYS if getattr(entry, key) and getattr(entry, key) not in (RANDOM, BY_TIME)]
-        if columns and not entry.file:
+    for name, own in nodes.items():
+        columns = [key for key in _COLUMN_KEYS if getattr(own, key) and getattr(own, key) not in (RANDOM, BY_TIME)]
+        if columns and not own.file:
             raise InputError(f"{path}, nodes.{name}: {columns[0]!r} names a column, and there is no 'file'. Add it.")
     only = dict.fromkeys(("source", "target"), next(iter(nodes))) if len(nodes) == 1 else {}
     edges = []

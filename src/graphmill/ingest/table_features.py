@@ -1,5 +1,6 @@
 """A table's columns as features: numbers, with or without gaps; categories; and lists of numbers."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -42,7 +43,12 @@ def column_list(table: Table, names: str, flag: str) -> list[int]:
 
 
 def choose_columns(
-    table: Table, named: str | None, flag: str, categorical: str | None, taken: set[int], fixed: Encoding | None
+    table: Table,
+    named: str | None,
+    flag: str,
+    categorical: str | None,
+    taken: Container[int | None],
+    fixed: Encoding | None,
 ) -> FeatureColumns:
     """`named` is the value of `flag`. A column that is mostly numbers is numeric, so a stray word in it is reported."""
     sample = table.sample
@@ -176,7 +182,8 @@ class FeatureReader:
         """As a sparse matrix with the same number of entries in each row, zeros among them."""
         numeric, widths = self._columns.numeric, [width or 1 for width in self._widths()]
         firsts = dict(zip(numeric, np.cumsum([0, *widths]).tolist(), strict=False))
-        plan = []  # for each field: where it goes, itself, where its values are, and for a category their features
+        # For each field: where it goes, itself, where its values are, and for a category their features.
+        plan: list[tuple[int, Field, int, Array]] = []
         for start, one in encoding.places():
             column = self._table.require(one.name, "--encoding-from")
             if isinstance(one, Category):

@@ -96,7 +96,7 @@ class Examples:
 
     def batch_logits(self, network: Network, batch: Batch, edges: Array) -> torch.Tensor:
         h, pairs = network.embed(batch), batch.pairs
-        assert pairs is not None
+        assert pairs is not None and pairs.source_rows is not None and pairs.target_rows is not None
         ends = take_rows(h[pairs.source_type], pairs.source_rows), take_rows(h[pairs.target_type], pairs.target_rows)
         return self._head(network, *ends, edges)
 

@@ -54,7 +54,7 @@ class NodeInput(nn.Module):
 
     def forward(self, inputs: Numbering, features: Rows | None) -> Tensor | Rows:
         """For a batch's input nodes."""
-        scaled = self.scaler(features) if self.features else None
+        scaled: Rows | None = self.scaler(features) if self.features else None
         if not self.learns:
             assert scaled is not None
             return scaled

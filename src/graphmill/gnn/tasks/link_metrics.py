@@ -109,11 +109,9 @@ def baselines(links: Links) -> dict[str, Ranker]:
         return found
     # Between nodes of one type, a contact in either direction counts.
     sides = [links.train.turned(), *([links.train] if links.one_type and not links.edges.undirected else [])]
-    both = EdgePairs(
-        *(np.concatenate(ends) for ends in zip(*((one.sources, one.targets) for one in sides), strict=True)), {}
-    )
+    ends = np.concatenate([one.sources for one in sides]), np.concatenate([one.targets for one in sides])
     lateness = np.tile(np.unique(links.train.times, return_inverse=True)[1] + 1, len(sides)).astype(np.float32)
-    in_order = EdgePairs(both.sources, both.targets, {TIME: lateness}).take(np.argsort(lateness, kind="stable"))
+    in_order = EdgePairs(*ends, {TIME: lateness}).take(np.argsort(lateness, kind="stable"))
     contacts = edge_set(links.whole, [in_order], links.edges.target_type, links.edges.source_type)
     lateness = np.asarray(contacts.columns[TIME])
 

@@ -87,7 +87,8 @@ class LinkTask(NetworkTask):
 
     def loss_sum(self, batch: Batch) -> torch.Tensor:
         h, pairs = self.network.embed(batch), batch.pairs
-        assert pairs is not None
+        assert pairs is not None and pairs.negatives is not None
+        assert pairs.source_rows is not None and pairs.target_rows is not None and pairs.negative_rows is not None
         queries, targets = self.network.head(take_rows(h[pairs.source_type], pairs.source_rows)), h[pairs.target_type]
         positive = (queries * take_rows(targets, pairs.target_rows)).sum(1)
         others = take_rows(targets, pairs.negative_rows.reshape(-1))

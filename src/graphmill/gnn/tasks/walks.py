@@ -1,6 +1,7 @@
 """node2vec (Grover and Leskovec, 2016): rows of the embedding table, drawn together by the walks that they share."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -66,7 +67,11 @@ class WalkTask(LinkTask):
     def _walk(self, batch: Batch) -> None:
         settings = self.settings
         with self.recorder.span("sample"):
-            options = {"p": settings.p, "q": settings.q, "weight": WEIGHT if settings.weighted else None}
+            options: dict[str, Any] = {
+                "p": settings.p,
+                "q": settings.q,
+                "weight": WEIGHT if settings.weighted else None,
+            }
             walks = random_walks(
                 self._walked, batch.seeds, settings.walk_length, seed=batch.seed, step=batch.step, **options
             )
