@@ -49,6 +49,7 @@ def speed(studies: Shown) -> Html:
             rows: list[list[str | Meter]] = [
                 [name, seconds(spent), f"{spent / total:.1%}", Meter(spent / total, colours[name].css)]
                 for name, spent in study.stages.items()
+                if spent > total / 2000  # or its share would read as 0
             ]
             charts[f"Where the {seconds(total)} of {key.name} went"] = table([["Stage", "Time", "Share", ""], *rows])
     return figures({title: content for title, content in charts.items() if content})
