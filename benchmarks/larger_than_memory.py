@@ -3,7 +3,7 @@
     python benchmarks/larger_than_memory.py [--work DIR] [--scale 1] [--width 1024] [--lines two three predict]
 
 Under the limit the features' file is first dropped from the page cache (posix_fadvise), and then read with O_DIRECT.
-The system's count of the bytes that came from the disk shows that it was. Each line is a process of its own. Linux only.
+The system's count of the bytes that came from the disk shows that it was. Each run is its own process. Linux only.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from gnn_cpu import HERE, command_line
 
 import graphmill as gm
 
-FANOUTS = {"two": ("10,10", 192), "three": ("10,10,10", 8)}  # and the steps
+FANOUTS = {"two": ("10,10", 192), "three": ("10,10,10", 20)}  # and the steps
 # The command line, and then what the system knows of the process. A parent's getrusage would mix its own peak in.
 MEASURED = """
 import json, re, sys
