@@ -18,7 +18,7 @@ from graphmill.kge.embeddings import Embeddings, table_shapes
 from graphmill.kge.models import BUILT_IN, ENTITIES, PROJECTIONS, RELATIONS
 from graphmill.kge.settings import make_settings, model_name
 from graphmill.kge.triples import KnowledgeGraph
-from graphmill.runtime.tensors import pieces, row_ranges
+from graphmill.store.tensors import pieces, row_ranges
 from graphmill.support.errors import InputError, suggest
 from graphmill.support.files import replacing, write_failed
 

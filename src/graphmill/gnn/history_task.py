@@ -4,9 +4,9 @@ import numpy as np
 
 from graphmill.gnn.mean_models import HistoryStack
 from graphmill.gnn.node_task import NodeTask
-from graphmill.runtime.tensors import Arrays
 from graphmill.sampling import Batch
 from graphmill.store.sharing import machine_team
+from graphmill.store.tensors import Arrays
 
 
 class HistoryTask(NodeTask):

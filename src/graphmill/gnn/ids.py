@@ -13,9 +13,9 @@ from graphmill.ingest.workspace import Workspace, log
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.strings import StringTable
 from graphmill.runtime.run_folder import NAMES, RunFolder
-from graphmill.runtime.tensors import read_tensors, write_tensors
 from graphmill.store import Graph, Names, NodeSet, Text
 from graphmill.store.columns import names_to_arrow
+from graphmill.store.tensors import read_tensors, write_tensors
 from graphmill.support.errors import InputError
 
 _FORMAT = "graphmill-names"

@@ -19,8 +19,8 @@ from graphmill.ingest.encoding import Encoding, Encodings, dense_piece, store_en
 from graphmill.partition import Outline
 from graphmill.runtime.gradient_steps import load_weights
 from graphmill.runtime.run_folder import Record, RunFolder
-from graphmill.runtime.tensors import Arrays
 from graphmill.store import FEATURES, Graph, SparseMatrix
+from graphmill.store.tensors import Arrays
 from graphmill.support.errors import InputError
 
 UNDIRECTED = "undirected"  # In a run's model: the edge types that were so in training.

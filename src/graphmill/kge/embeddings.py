@@ -14,7 +14,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.kge.models import ENTITIES, RELATIONS, Given, Model
 from graphmill.runtime.embedding import EmbeddingTable
-from graphmill.runtime.tensors import Arrays
+from graphmill.store.tensors import Arrays
 
 if TYPE_CHECKING:
     from graphmill.kge.device.tables import DeviceTables

@@ -18,7 +18,7 @@ from graphmill.kge.embeddings import Embeddings
 from graphmill.kge.models import ENTITIES, RELATIONS
 from graphmill.kge.names import Vocabularies, Vocabulary
 from graphmill.kge.settings import EXPORT_FORMATS
-from graphmill.runtime.tensors import pieces, row_ranges
+from graphmill.store.tensors import pieces, row_ranges
 from graphmill.support.errors import InputError, suggest
 from graphmill.support.files import replacing
 

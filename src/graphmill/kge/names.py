@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.runtime.tensors import Arrays, read_tensors, write_tensors
 from graphmill.store import Names, Text
 from graphmill.store.columns import names_to_arrow
+from graphmill.store.tensors import Arrays, read_tensors, write_tensors
 from graphmill.support.errors import InputError
 
 if TYPE_CHECKING:

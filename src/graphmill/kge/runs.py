@@ -10,7 +10,7 @@ from graphmill.kge.embeddings import table_shapes
 from graphmill.kge.models import BUILT_IN, Model
 from graphmill.kge.settings import Settings
 from graphmill.runtime.run_folder import CHECKPOINT, MODEL, Record, RunFolder
-from graphmill.runtime.tensors import Arrays
+from graphmill.store.tensors import Arrays
 from graphmill.support.errors import InputError
 
 TASK = "kge"

@@ -25,8 +25,8 @@ from graphmill.runtime.hardware import Hardware
 from graphmill.runtime.loop import Advance, Validation
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.signals import StopRequest
-from graphmill.runtime.tensors import Arrays, Rows
 from graphmill.runtime.trace import NO_RECORDER
+from graphmill.store.tensors import Arrays, Rows
 from graphmill.support.threads import parallel_ranges, thread_count
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from graphmill.kge.names import Vocabularies
 from graphmill.kge.runs import read_weights
 from graphmill.kge.triples import KnowledgeGraph
 from graphmill.runtime.run_folder import CHECKPOINT, NAMES, RunFolder
-from graphmill.runtime.tensors import pieces, row_ranges
+from graphmill.store.tensors import pieces, row_ranges
 from graphmill.support.errors import InputError
 
 log = logging.getLogger("graphmill")

@@ -13,7 +13,7 @@ import numpy as np
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.embedding.rows import adagrad_rows, add_rows, fill_uniform, gather_rows
 from graphmill.kernels.cpu.jit import Array
-from graphmill.runtime.tensors import Rows, pieces, row_ranges
+from graphmill.store.tensors import Rows, pieces, row_ranges
 from graphmill.support.files import write_failed
 from graphmill.support.threads import parallel_ranges
 

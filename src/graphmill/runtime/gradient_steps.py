@@ -17,8 +17,8 @@ from graphmill.runtime.optimizer import Adam
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.remote.held_rows import HeldRows
 from graphmill.runtime.signals import StopRequest
-from graphmill.runtime.tensors import Arrays
 from graphmill.runtime.trace import Recorder
+from graphmill.store.tensors import Arrays
 
 _DROPOUT = -2  # Stands where a hop's number would, so that PyTorch's generator has a stream of its own.
 

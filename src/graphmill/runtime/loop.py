@@ -17,9 +17,9 @@ import numpy as np
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import Best, Checkpoint, Position, RunFolder
 from graphmill.runtime.signals import StopRequest, deferred_stop
-from graphmill.runtime.tensors import Arrays, Rows, pieces
 from graphmill.runtime.timing import Lap
 from graphmill.runtime.trace import Recorder, seconds_in
+from graphmill.store.tensors import Arrays, Rows, pieces
 from graphmill.support.errors import InputError, Interrupted
 from graphmill.support.progress import progress
 

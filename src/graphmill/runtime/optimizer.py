@@ -4,7 +4,7 @@ import numpy as np
 from torch import nn
 
 from graphmill.kernels.cpu.adam import adam_step
-from graphmill.runtime.tensors import Arrays
+from graphmill.store.tensors import Arrays
 
 
 class Adam:

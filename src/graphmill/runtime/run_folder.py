@@ -15,11 +15,11 @@ from msgspec import Struct, field
 
 from graphmill.partition import is_partition, open_partition
 from graphmill.runtime import timing
-from graphmill.runtime.tensors import Arrays, Rows, read_tensors, write_tensors
 from graphmill.runtime.timing import Timing
 from graphmill.store import Graph, open_store, verify_store
 from graphmill.store.manifest import MANIFEST
 from graphmill.store.summary import store_bytes
+from graphmill.store.tensors import Arrays, Rows, read_tensors, write_tensors
 from graphmill.support.documents import read_document, write_document
 from graphmill.support.errors import InputError
 from graphmill.support.files import write_atomically

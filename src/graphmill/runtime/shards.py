@@ -12,7 +12,7 @@ import numpy as np
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.embedding import EmbeddingTable, allocate_rows, sum_by_id
 from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.tensors import Rows
+from graphmill.store.tensors import Rows
 
 
 class ShardedTable(EmbeddingTable):

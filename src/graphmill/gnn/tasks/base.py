@@ -20,11 +20,11 @@ from graphmill.runtime.hardware import Hardware
 from graphmill.runtime.loop import Validation
 from graphmill.runtime.optimizer import Adam
 from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.tensors import Arrays
 from graphmill.runtime.trace import NO_RECORDER
 from graphmill.sampling import Batch, Batches
 from graphmill.sampling.stages import typed_fetch_stage
 from graphmill.store import FEATURES, Graph
+from graphmill.store.tensors import Arrays
 
 
 class NetworkTask(ABC):

@@ -16,10 +16,10 @@ from graphmill.kernels.cpu.sparse import Csr
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.remote.holdings import Holdings, join_sparse
 from graphmill.runtime.remote.requests import Request
-from graphmill.runtime.tensors import row_ranges
 from graphmill.sampling.rows import PlacedRows, sparse_rows
 from graphmill.store import SparseMatrix
 from graphmill.store.arrays import release_pages
+from graphmill.store.tensors import row_ranges
 
 _PIECE_NODES = 1 << 18
 _PRIOR_SIGHTINGS = 1.0  # A node's degree weighs as much as having seen it this often.
