@@ -169,7 +169,7 @@ def test_running_out_of_memory_says_what_to_give_or_if_unasked_goes_to_the_cpu(d
         raise torch.cuda.OutOfMemoryError
 
     monkeypatch.setattr(captured.CapturedSteps, "_work", run_out)
-    with pytest.raises(gm.InputError, match="out of memory in cuda-cuda. Give --mode pinned-cuda, or --batch-size 8"):
+    with pytest.raises(gm.InputError, match=r"out of memory in cuda-cuda. Give --mode pinned-cuda, or --batch-size 8"):
         train("cuda-cuda")
     assert train(None)["mode"] == "cpu-cpu" and "cuda-cuda could not start" in caplog.text
 

@@ -167,7 +167,8 @@ def run_train(args: argparse.Namespace) -> Result:
         "direct_io",
         "profile",
     ]
-    given = {name: getattr(args, name) for name in names} | {"fanout": args.fanout and dict(args.fanout)}
+    given = {name: getattr(args, name) for name in names}
+    given["fanout"] = args.fanout and dict(args.fanout)
     results = train(args.store, args.out, **given)
     return job_result(
         results, format_results(results) + f"\nNext: graphmill gnn predict {args.out} --out predictions.csv"

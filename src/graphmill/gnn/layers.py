@@ -320,6 +320,6 @@ def _inverse_roots(hoods: Neighborhoods, name: str) -> Array:
 
     def build() -> Array:
         check_offsets(hoods.graph, hoods.edges)
-        return ((1 + layer_parts.row_sums(hoods.edges.offsets, weights)) ** -0.5).astype(np.float32)
+        return np.asarray((1 + layer_parts.row_sums(hoods.edges.offsets, weights)) ** -0.5, np.float32)
 
     return kept(hoods.edges, ("inverse roots", name), weights, build)

@@ -22,7 +22,7 @@ from graphmill.runtime.remote.features import RemoteFeatures, hottest_remote_nod
 from graphmill.runtime.remote.holdings import Holdings
 from graphmill.runtime.remote.stages import held_labels_stage, remote_sample_stage
 from graphmill.sampling import Batch
-from graphmill.sampling.rows import PlacedRows
+from graphmill.sampling.rows import PlacedRows, Table
 from graphmill.store import FEATURES, SparseMatrix
 from graphmill.store.arrays import release_pages
 from graphmill.support.memory import trim_heap
@@ -143,5 +143,5 @@ class PartitionTask(SplitTask):
             yield batch
 
 
-def _row_bytes(table: Array | SparseMatrix) -> float:
+def _row_bytes(table: Table) -> float:
     return 8 + 8 * len(table.values) / max(1, len(table)) if isinstance(table, SparseMatrix) else 4 * table.shape[1]

@@ -35,8 +35,8 @@ def neighbor_means(layer: GraphLayer, graph: Graph, features: Table, team: Team)
         team.wait()
 
     if not isinstance(features, SparseMatrix):
-        table, rows = team.zeros((count, width), np.float32, _WHAT), np.asarray(features)
-        for_each_piece(lambda matrix, start, stop: sparse.multiply(matrix, rows, table[start:stop]))
+        table, dense = team.zeros((count, width), np.float32, _WHAT), np.asarray(features)
+        for_each_piece(lambda matrix, start, stop: sparse.multiply(matrix, dense, table[start:stop]))
         return table
 
     rows = sparse_rows(graph, features, np.arange(count, dtype=graph.edges.sources.dtype))

@@ -76,4 +76,4 @@ def as_values(column: Column) -> list[Any]:
     if isinstance(column, Text):
         return column.tolist()
     array = as_array(column)
-    return array.tolist() if array.ndim == 1 and array.dtype.kind != "M" else list(array)  # type: ignore[no-any-return]
+    return array.tolist() if array.ndim == 1 and array.dtype.kind != "M" else list(array)

@@ -48,8 +48,8 @@ def from_networkx(
         none,
         features=np.hstack(tables) if tables else None,
         labels=_attribute(nodes, label, LABEL),
-        splits=members and {name: np.array([m == name for m in members]) for name in set(members) - {None}},
-        ids=[node if isinstance(node, str | Integral) else str(node) for node in number],
+        splits={name: np.array([m == name for m in members]) for name in set(members) - {None}} if members else None,
+        ids=list[Any](node if isinstance(node, str | Integral) else str(node) for node in number),
         seed=seed,
     )
     columns = {}

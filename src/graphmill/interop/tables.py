@@ -39,7 +39,7 @@ def from_arrow(edges: Any, nodes: Any = None, *, bipartite: bool | Sequence[str]
     known = [field.name for field in dataclasses.fields(Options)]
     if wrong := [name for name in flags if name not in known]:
         raise InputError(f"{wrong[0]!r} is not a flag of the import. {suggest(wrong[0], known)}")
-    lists = {
+    lists: dict[str, Any] = {
         name: ",".join(flags[name]) for name in flags if isinstance(flags[name], list) and name != "split_fractions"
     }
     options, workspace = Options(**flags | lists), Workspace()

@@ -111,8 +111,8 @@ class KeyedTable:
     def __init__(self, width: int, scale: float, key: int, limits: Limits) -> None:
         """A new row is uniform in (-scale, scale), by its id and `key` alone."""
         self.width, self.scale, self.key, self.limits = width, scale, key, limits
-        counters = {"counts": np.empty(0, np.float32), "seen": np.empty(0, np.int64)}
-        weights = {"rows": np.empty((0, width), np.float32), "accumulators": np.empty(0, np.float32)}
+        counters: Arrays = {"counts": np.empty(0, np.float32), "seen": np.empty(0, np.int64)}
+        weights: Arrays = {"rows": np.empty((0, width), np.float32), "accumulators": np.empty(0, np.float32)}
         self._admitted = Slots(weights | counters | {"unpublished": np.empty(0, bool)})
         self._waiting = Slots(counters)
         self._deleted: set[str] = set()  # since the last delta

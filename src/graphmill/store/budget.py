@@ -41,7 +41,8 @@ def under_budget(graph: Graph, memory: int, cache: int | None = None, direct: bo
     tables = {
         kind: table if isinstance(table, PackedMatrix) else PackedMatrix(table, "float32")
         for kind, table in found.items()
-        if isinstance(table, PackedMatrix) or (isinstance(table, np.ndarray) and (table.ndim, table.dtype) == (2, "f4"))
+        if isinstance(table, PackedMatrix)
+        or (isinstance(table, np.ndarray) and table.ndim == 2 and table.dtype == "f4")
     }
     tables = {kind: table for kind, table in tables.items() if table.values.nbytes > SMALL_TABLE}
     size = sum(table.values.nbytes for table in tables.values())
@@ -159,7 +160,7 @@ def _structure(graph: Graph) -> list[NDArray[Any]]:
 
 
 def _hot_bytes(file: RowFile) -> int:
-    return len(file.hot) * (file.row_bytes + _HOT_ROW_BYTES)
+    return len(file.hot) * int(file.row_bytes + _HOT_ROW_BYTES)
 
 
 def _count_outgoing(edges: EdgeSet, degrees: NDArray[np.float32]) -> None:

@@ -119,9 +119,8 @@ class Manifest(Struct, omit_defaults=True):
 
     def version(self) -> int:
         """The earliest that can hold it."""
-        parts: list[NodesEntry | EdgesEntry] = [
-            p for s in self.segments for p in (*s.nodes.values(), *s.edges.values())
-        ]
+        parts: list[NodesEntry | EdgesEntry] = [part for s in self.segments for part in s.nodes.values()]
+        parts += [part for s in self.segments for part in s.edges.values()]
         if any(column.element for part in parts for column in part.columns.values()):
             return PACKED_VERSION
         return APPENDED_VERSION if self.appended else VERSION

@@ -73,7 +73,7 @@ class PackedMatrix:
     def standardised(self, centre: NDArray[np.float32], spread: NDArray[np.float32]) -> PackedMatrix:
         """A view of (self - centre) / spread."""
         shift, step = (0, 1) if self.shift is None or self.step is None else (self.shift, self.step)
-        return replace(self, shift=shift - centre / step, step=step / spread)
+        return replace(self, shift=shift - centre / step, step=np.asarray(step / spread, np.float32))
 
     def with_unit_rows(self) -> PackedMatrix:
         """A view in which the magnitudes of each row add up to 1."""
@@ -152,7 +152,8 @@ class Packer:
 
     def _fit(self, table: Dense) -> None:
         low = high = np.asarray(table[0] if len(table) else np.zeros(table.shape[1]), np.float64)
-        sample, spacing = [low[None]], max(1, len(table) // _SAMPLE_ROWS)
+        sample: list[NDArray[Any]] = [low[None]]
+        spacing = max(1, len(table) // _SAMPLE_ROWS)
         for start, rows in pieces(table):
             self._check(start, rows, rows)
             low, high = np.minimum(low, rows.min(0)), np.maximum(high, rows.max(0))

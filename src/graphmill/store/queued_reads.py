@@ -14,8 +14,12 @@ _DEPTH = 256
 # Linux's io_setup, io_destroy, io_submit and io_getevents, for which the C library has no functions.
 _CALLS = {"x86_64": (206, 207, 209, 208), "aarch64": (0, 1, 2, 4)}.get(platform.machine() * (sys.platform == "linux"))
 _REQUEST = np.dtype(  # struct iocb; the operation 0 is a read
-    {"names": ["number", "file", "address", "size", "offset"], "formats": ["u8", "u4", "u8", "u8", "i8"]}
-    | {"offsets": [0, 20, 24, 32, 40], "itemsize": 64}
+    {
+        "names": ["number", "file", "address", "size", "offset"],
+        "formats": ["u8", "u4", "u8", "u8", "i8"],
+        "offsets": [0, 20, 24, 32, 40],
+        "itemsize": 64,
+    }
 )
 _EVENT = np.dtype([("number", "u8"), ("request", "u8"), ("result", "i8"), ("", "i8")])
 

@@ -106,7 +106,7 @@ def _map_packed(folder: Path, entry: ColumnEntry) -> PackedMatrix:
     assert entry.element
     arrays = {key: map_array(folder, array) for key, array in entry.arrays.items()}
     shape = arrays["values"].shape if "values" in arrays else ()
-    expected = {"values": (STORED_AS[entry.element], shape)}
+    expected: dict[str, object] = {"values": (STORED_AS[entry.element], shape)}
     expected |= dict.fromkeys(("shift", "step") if entry.element == "int8" else (), ("f4", shape[1:]))
     if len(shape) != 2 or {key: (array.dtype, array.shape) for key, array in arrays.items()} != expected:
         raise InputError(f"{folder.parent / MANIFEST}: is damaged: its arrays are not {entry.element} rows. {REIMPORT}")

@@ -64,7 +64,7 @@ class RowFile:
 
     @property
     def size(self) -> int:
-        return self.rows * self.row_bytes
+        return int(self.rows * self.row_bytes)
 
     def reads_through(self, count: int) -> bool:
         """Whether so many scattered rows lie so close together that a pass for them reads most of the file."""

@@ -74,7 +74,7 @@ class Interval:
     def indices(self, times: NDArray[Any]) -> NDArray[Any]:
         if self.unit == "months":
             times = times.view("datetime64[us]").astype("datetime64[M]").astype(np.int64)
-        return (times - self._origin) // self.size
+        return np.asarray((times - self._origin) // self.size)
 
     def start(self, index: int) -> int:
         start = index * self.size + self._origin
@@ -121,5 +121,5 @@ def _date_span(digits: str) -> Span | None:
         start = datetime(year, month, day, hour, minute, second)
     except ValueError:
         return None
-    first = np.datetime64(start, "YMDhms"[len(fields) - 1])
+    first = np.datetime64(start).astype(f"datetime64[{'YMDhms'[len(fields) - 1]}]")
     return Span(*np.array([first, first + 1]).astype("datetime64[us]").view(np.int64).tolist())

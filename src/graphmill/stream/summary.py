@@ -31,7 +31,7 @@ def summarise_stream(folder: Path, verify: bool = False) -> dict[str, Any]:
         "version": ledger.versions[-1].number,
         "versions": msgspec.to_builtins(ledger.versions),
         "totals": ledger.totals,
-        "bytes": sum(file.bytes for file in (*ledger.files(), *ledger.store.files)),
+        "bytes": sum(file.bytes for file in ledger.files()) + sum(file.bytes for file in ledger.store.files),
         "segments": len(ledger.store.files),
         "slices": read_log(folder, ledger),
     }

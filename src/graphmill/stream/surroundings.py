@@ -23,6 +23,9 @@ _MOST_BYTES = 1 << 30  # Past this the numbering starts anew, at the next batch.
 
 
 class Surroundings:
+    _ids: Array
+    _unspelled: list[tuple[int, pa.Array]]
+
     def __init__(self, history: History, width: int, scale: Callable[[Array], object]) -> None:
         """`width` is that of the features, which `scale` changes in place, once. A node without any has zeros."""
         self._segments, self._since, self._width, self.scale = history.segments, history.since, width, scale
@@ -57,7 +60,7 @@ class Surroundings:
         self.count, self._seeds = 0, dict[str, int]()
         # For each segment's node, its number plus one. Pages that stay zero are never resident.
         self._numbers = [np.zeros(len(segment.records.keys), np.int32) for segment in self._segments]
-        self._ids, self._unspelled = np.empty(0, object), list[tuple[int, pa.Array]]()
+        self._ids, self._unspelled = np.empty(0, object), []
         room = min(sum(map(len, self._numbers)), _MOST_BYTES // (4 * self._width + 100))  # resident as it is used
         self._columns: dict[str, Array] = {
             "keys": np.empty(room, np.int64),
@@ -151,4 +154,4 @@ def _with_room(column: Array, count: int) -> Array:
 def _different(nodes: Array) -> Array:
     """`np.unique`, without the hash table that makes it several times slower in NumPy 2.3."""
     nodes = np.sort(nodes)
-    return nodes[np.diff(nodes, prepend=-1) != 0]
+    return np.asarray(nodes[np.diff(nodes, prepend=-1) != 0])

@@ -72,7 +72,7 @@ class CapturedSteps(GradientSteps):
             with closing(self._seeds(first + len(whole_sizes))) as batches, torch.random.fork_rng([]):
                 for batch in islice(batches, count - len(whole_sizes)):
                     whole_sizes.append(batch["whole_size"])
-                    self._step(batch, int(optimizer.state["steps"][0]) + len(whole_sizes))
+                    self._replay(batch, int(optimizer.state["steps"][0]) + len(whole_sizes))
             loss_sum, taken = self._totals.tolist()  # the one wait
             if taken < len(whole_sizes):
                 del whole_sizes[int(taken) :]
@@ -84,7 +84,7 @@ class CapturedSteps(GradientSteps):
         optimizer.state["steps"] += count
         return Advance(count, loss_sum, sum(whole_sizes), max(self.ranks.all_gather_json(request.signal)))
 
-    def _step(self, batch: Batch, number: int) -> None:
+    def _replay(self, batch: Batch, number: int) -> None:
         feed, replay = self._replays[len(batch.seeds)]
         seed_step(self.seed, batch.step)
         feed.send(batch, [*rates(number, self.task.optimizer.lr), 1 / batch["whole_size"]])

@@ -33,7 +33,7 @@ def relabel(
     targets: Tensor, neighbors: Tensor, slots: Tensor, room: int, overflowed: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """(sources, positions, found). `sources` is `targets`, then the other neighbours in order of first appearance, then
-    -1 up to `room` of them. If `found`, their number, exceeds that, `overflowed` becomes 1, and the rest are dropped."""
+    -1 up to `room` of them. If `found`, their number, exceeds that, `overflowed` becomes 1 and the rest are dropped."""
     nodes, device = torch.cat([targets, neighbors]), targets.device
     firsts, is_new = torch.empty_like(nodes), torch.empty_like(nodes)
     sources, positions = nodes.new_full((len(targets) + room,), -1), torch.empty_like(nodes)

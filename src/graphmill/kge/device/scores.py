@@ -51,7 +51,7 @@ class Queries(NamedTuple):
             return -apart.abs().sum(2)
         if self.measure == triple.EUCLIDEAN:
             return -(apart.square().sum(2) + _TINY).sqrt()
-        return -(apart.unflatten(2, (2, -1)).square().sum(2) + _TINY).sqrt().sum(2)
+        return -(torch.unflatten(apart, 2, (2, -1)).square().sum(2) + _TINY).sqrt().sum(2)
 
     def against(self, candidates: Tensor) -> Tensor:
         """[G, C, K], for `candidates` of [G, K, dim]."""

@@ -59,8 +59,11 @@ class CapturedStep:
             queries = Queries.of(model, ends, others, signs)
             scores = queries.paired(answers), queries.against(candidates)
         bonuses = self._floats(layout.bonuses, parts[2])
-        plain = (some.detach().contiguous() for some in scores)
-        slopes = loss_gradients(*plain, *entities.split(parts)[1:], bonuses, weights, self._form, self.loss)  # type: ignore[call-arg]
+        positives, negatives = (some.detach().contiguous() for some in scores)
+        _, answer_ids, candidate_ids = entities.split(parts)
+        slopes = loss_gradients(
+            positives, negatives, answer_ids, candidate_ids, bonuses, weights, self._form, self.loss
+        )
         for number, (name, gradient) in enumerate(zip(ids, torch.autograd.grad(scores, leaves, slopes), strict=True)):
             if name == ENTITIES:
                 gradient, uses = self._dropped(gradient, entities, parts), self._floats(layout.entity_uses, sum(parts))

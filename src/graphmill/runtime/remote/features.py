@@ -57,7 +57,8 @@ class RemoteFeatures:
         for rows in row_ranges(features):
             self.own[rows] = scale(features[rows])
             release_pages(features[rows])
-        release_pages(features)  # The system maps pages around those that are read.
+        if isinstance(features, np.ndarray):
+            release_pages(features)  # The system maps pages around those that are read.
         request.fill(self.own, self._cache)
 
     def fetch(self, nodes: Array) -> PlacedRows | Csr:

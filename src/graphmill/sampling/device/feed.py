@@ -67,7 +67,7 @@ def mask_key(device: torch.device) -> Tensor:
     """int64 [1], for one dropout."""
     if (feed := _active.get()) and feed._masks_used < _MASKS:
         feed._masks_used += 1
-        return feed._masks[feed._masks_used - 1 : feed._masks_used]
+        return torch.narrow(feed._masks, 0, feed._masks_used - 1, 1)
     if feed or torch.cuda.is_current_stream_capturing():  # A number from the host would be the same in every replay.
         return torch.randint(_MASK_KEYS, (1,), device=device)
     return torch.full((1,), int(torch.randint(_MASK_KEYS, (), device="cpu")), device=device)

@@ -36,7 +36,7 @@ from graphmill.stream.executors.learner import SETTINGS, TRAINED, Epochs, Learne
 from graphmill.stream.node_model import NODES, NodeModel, copy_overlap, in_order
 from graphmill.support.errors import InputError
 
-_DEFAULTS = {"fanout": [10, 10], "hidden": 128, "batch_size": 256, "lr": 3e-3}
+_DEFAULTS: dict[str, Any] = {"fanout": [10, 10], "hidden": 128, "batch_size": 256, "lr": 3e-3}
 _DIM = 64  # for a graph without features
 _FEWEST_STEPS = 10
 _REPLAY, _ORDER, _SAMPLE = range(3)  # Streams of draws

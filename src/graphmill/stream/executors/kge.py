@@ -164,7 +164,8 @@ def _on_every_rank(arrays: dict[str, Rows], ranks: Ranks) -> Arrays:
 def _copy_run(run: Path, score: Score, context: Context) -> None:
     folder, model = RunFolder(run), context.model
     weights, names = read_weights(folder), Vocabularies.read(run / NAMES)
-    accumulators = folder.read_checkpoint().optimizer if (run / CHECKPOINT).exists() else {}
+    checkpoint = folder.read_checkpoint() if (run / CHECKPOINT).exists() else None
+    accumulators = checkpoint.optimizer if checkpoint else {}
     for name in score.widths():
         ids, tables = (names.entities if name == ENTITIES else names.relations).text, table_names(score, name)
         for side, own in enumerate(tables):

@@ -163,7 +163,7 @@ class Folders:
                     contents.files.append(entry)
                     contents.unmarked |= not (marked or markers)
 
-        above = []  # A marker also covers the slices in the folders below it.
+        above: list[Entry] = []  # A marker also covers the slices in the folders below it.
         for parent in {entry.name.rpartition("/")[0] for entry in entries} - {""} if self._marker else ():
             above += filter(self._is_marker, self._location.list(parent))
         walk([*entries, *above], False, 0)

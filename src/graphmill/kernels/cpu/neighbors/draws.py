@@ -210,7 +210,7 @@ def _by_labor(
                 for edge in range(size):
                     ticket = np.int64(mix(key, sources[np.uint64(first + edge)]) >> np.uint64(33)) << 32 | edge
                     tickets[np.uint64(found)] = ticket
-                    found += ticket <= bound
+                    found += ticket <= bound  # type: ignore[assignment]
             bound = _NO_BOUND
         _keep_smallest(tickets, found, count)
         for pick in range(count):
@@ -289,5 +289,5 @@ def _by_weight(
         if not replace:
             _keep_smallest(tickets, found, count - taken)
         for pick in range(count - taken):
-            chosen = first_at_least(sums, 0, found, total * unit(mix(race_key, pick))) if replace else pick
+            chosen = first_at_least(sums, 0, found, total * unit(mix(race_key, pick))) if replace else pick  # type: ignore[arg-type]
             out[begin + taken + pick] = first + (tickets[min(chosen, found - 1)] & 0xFFFFFFFF)

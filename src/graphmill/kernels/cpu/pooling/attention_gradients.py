@@ -64,7 +64,8 @@ def _by_target(
     for row in range(start, stop):
         first, end = np.uint64(offsets[row]), np.uint64(offsets[row + 1])
         for entry in range(first, end):
-            prefetch_row(table_at + indices[min(np.int64(entry) + LOOK_AHEAD, len(indices) - 1)] * table_row, row_width)
+            ahead: int = min(np.int64(entry) + LOOK_AHEAD, len(indices) - 1)  # type: ignore[assignment]
+            prefetch_row(table_at + indices[ahead] * table_row, row_width)
             source = table_at + indices[entry] * table_row
             for head in range(count):
                 along = dot(row_at(gradient, row) + 4 * head * width, source + 4 * head * step, width)
@@ -108,7 +109,7 @@ def _by_source(
     for source in range(start, stop):
         first, end = np.uint64(offsets[source]), np.uint64(offsets[source + 1])
         for at in range(first, end):
-            ahead = min(np.int64(at) + LOOK_AHEAD // 2, len(rows) - 1)
+            ahead: int = min(np.int64(at) + LOOK_AHEAD // 2, len(rows) - 1)  # type: ignore[assignment]
             prefetch_row(row_at(gradient, rows[ahead]), count * width)
             prefetch_row(row_at(kept, entries[ahead]), count)
             prefetch_row(row_at(for_scores, entries[ahead]), count)

@@ -41,7 +41,7 @@ def with_own_first(
     weights = buffers.empty((0 if matrix.weights is None else room,))
     nodes = (frozen(part.astype(indices.dtype, copy=False)) for part in (own_rows, *(loops or [own_rows[:0]] * 2)))
     inputs = frozen(matrix.offsets), frozen(matrix.indices), given, np.float32(own_weight), *nodes
-    _with_own_first(*inputs, offsets, indices, weights)  # type: ignore[call-arg]
+    _with_own_first(*inputs, offsets, indices, weights)  # type: ignore[call-arg, arg-type]
     return Csr(offsets, indices[: offsets[-1]], None if matrix.weights is None else weights[: offsets[-1]])
 
 

@@ -62,7 +62,8 @@ def deliveries(spans: Sequence[Span], table_rows: int) -> Deliveries:
 
 def deliver(entries: Deliveries, first: int, addresses: Array, coding: Coding) -> None:
     """Add the sources from `first` on, whose rows lie at `addresses`. A whole vector past each must be readable."""
-    _deliver(*entries, first, addresses, *coding)  # Unpacked, since Numba takes far longer to recognise a named tuple.
+    # Unpacked, since Numba takes far longer to recognise a named tuple.
+    _deliver(*entries, first, addresses, *coding)  # type: ignore[arg-type]
 
 
 def _entries(matrix: Csr, out: Array, start: int, stop: int) -> tuple[Array, Array, Array]:
@@ -99,7 +100,7 @@ def _multiply(
         for planned in range(0, width, LANES):
             column = max(0, min(planned, width - LANES))  # The last vector overlaps, so that it too is whole.
             rest, sums = width - column, splat(0)
-            shift, step = load_part(shifts_at + 4 * column, rest), load_part(steps_at + 4 * column, rest)
+            shift, step = load_part(shifts_at + 4 * column, rest), load_part(steps_at + 4 * column, rest)  # type: ignore[arg-type]
             for entry in range(np.uint64(first), np.uint64(end)):
                 stored = load_widened(element, table_at + indices[entry] * table_row + size * column, rest)
                 sums = fma(splat(weights[entry] if len(weights) else mean), (stored + shift) * step, sums)
@@ -131,6 +132,6 @@ def _deliver(
         for column in range(0, width, LANES):
             rest, at = width - column, 4 * column
             stored = load_widened(element, source + size * column, LANES)
-            value = (stored + load_part(shifts_at + at, rest)) * load_part(steps_at + at, rest)
+            value = (stored + load_part(shifts_at + at, rest)) * load_part(steps_at + at, rest)  # type: ignore[arg-type]
             store_part(sums + at, fma(weight, value, load_part(sums + at, rest)), rest)
         entry += 1
