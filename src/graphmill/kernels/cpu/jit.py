@@ -4,11 +4,13 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numpy.typing import NDArray
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -20,14 +22,15 @@ _OPTIONS = {"nogil": True, "error_model": "numpy"}
 def kernel(function: Function) -> Function:
     """Compile on first call, without the GIL, and keep the machine code on disk."""
     folder = _cache_folder(Path(function.__code__.co_filename).parent)
-    if folder is None:
-        return cast(Function, numba.njit(**_OPTIONS)(function))
-    # Numba reads this setting while it decorates; other users of Numba keep theirs.
-    theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
-    try:
-        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
-    finally:
-        numba.config.CACHE_DIR = theirs
+    compiled = numba.njit(**_OPTIONS)(function)
+    if folder is not None:
+        # Numba reads this setting when a cache is made; other users of Numba keep theirs.
+        theirs, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+        try:
+            compiled._cache = _Cache(function)
+        finally:
+            numba.config.CACHE_DIR = theirs
+    return cast(Function, compiled)
 
 
 def inline(function: Function) -> Function:
@@ -43,6 +46,36 @@ def frozen(array: Array) -> Array:
     view = array.view()
     view.flags.writeable = False
     return view
+
+
+class _Cache(FunctionCache):  # type: ignore[misc]
+    """A full disk or a damaged file costs a compilation, where Numba's own cache would end the program."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self._cache_file = _NamedByKey(self._cache_path, self._impl.filename_base, None)
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        with suppress(OSError):
+            super().save_overload(signature, result)
+
+
+class _NamedByKey(IndexDataCacheFile):  # type: ignore[misc]
+    """Numba numbers a kernel's files in an index, without a lock. Two processes that compile at once, for other types
+    or processors, can then leave one's code under the other's entry. So here the key itself names the file."""
+
+    def save(self, key: Any, code: Any) -> None:
+        self._save_data(self._name(key), (key, code))
+
+    def load(self, key: Any) -> Any:
+        with suppress(Exception):
+            saved_key, code = self._load_data(self._name(key))
+            return code if saved_key == key else None
+        return None
+
+    def _name(self, key: Any) -> str:
+        digest = hashlib.sha256(repr((key, numba.__version__)).encode()).hexdigest()
+        return str(self._data_name(int(digest[:15], 16)))
 
 
 @cache
