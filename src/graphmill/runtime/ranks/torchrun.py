@@ -102,11 +102,13 @@ def _main_store(hosting: bool, timeout: float) -> tuple[Any, bool]:
 
 def _open_store(hosting: bool, timeout: float) -> Any:
     address, port = os.environ["MASTER_ADDR"], _from_environment("MASTER_PORT", 1, 65535)
+    dist = distributed()
     options: dict[str, Any] = {"timeout": timedelta(seconds=max(timeout, START_SECONDS)), "wait_for_workers": False}
     try:
         if hosting and network.is_loopback(address) and ":" not in address:  # PyTorch would listen on every address.
             options["master_listen_fd"] = socket.create_server((address, port)).detach()
-        return distributed().TCPStore(address, port, is_master=hosting, **options)
+            options["use_libuv"] = sys.modules["torch"].__version__ >= "2.8"  # Before, libuv's store takes no socket.
+        return dist.TCPStore(address, port, is_master=hosting, **options)
     except UNREACHABLE as error:
         raise _no_store(error) from None
 
