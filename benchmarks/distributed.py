@@ -3,8 +3,8 @@
     python benchmarks/distributed.py [--work DIR] [--scale 1] [--steps 20] [--rounds 3] [--only scaling,memory]
                                      [--triples STORE]
 
-GraphSAGE with the `large` preset on `graphmill generate --like products`. Each rank has one thread. Prints one JSON
-object. Only `scaling` and `estimate` are times, and need a quiet machine with two cores. Linux only. With
+GraphSAGE with the `large` preset on `graphmill generate --like products`. Each rank has one thread. Prints
+Markdown. Only `scaling` and `estimate` are times, and need a quiet machine with two cores. Linux only. With
 `--triples`, `knowledge` gives the bytes that ranks exchange to train that graph, with and without the cache.
 """
 
@@ -17,6 +17,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import graphmill as gm
@@ -81,29 +82,30 @@ class Bench:
     def step_ms(self, data: Path, ranks: int, *flags: object) -> float:
         return finish(start(*self.train(data, ranks, "--procs", ranks, *flags)))["step_ms"]
 
-    def scaling(self, rounds: int) -> dict:
-        """`two_unrelated` is the most that the machine allows: two one-rank runs side by side, with no exchange.
-        `two_on_twice_the_batch` is weak scaling. Each time is for 1,024 seeds."""
-        names = "one", "two", "two_on_parts", "two_on_twice_the_batch", "two_unrelated"
-        times: dict[str, list[float]] = {name: [] for name in names}
-        for _ in range(rounds):
-            times["one"].append(self.step_ms(self.store, 1))
-            times["two"].append(self.step_ms(self.store, 2))
-            times["two_on_parts"].append(self.step_ms(self.parts(self.store, 2), 2))
-            times["two_on_twice_the_batch"].append(self.step_ms(self.store, 2, "--batch-size", 2048) / 2)
-            both = [start(*self.train(self.store, 1, run=run)) for run in ("run", "beside")]
-            times["two_unrelated"].append(statistics.mean(finish(one)["step_ms"] for one in both) / 2)
-        ratios = {
-            name: [one / other for one, other in zip(times["one"], own, strict=True)] for name, own in times.items()
+    def scaling(self, rounds: int) -> None:
+        """Two unrelated runs side by side, with no exchange, are the most that the machine allows."""
+        ways: dict[str, Callable[[], float]] = {
+            "One rank": lambda: self.step_ms(self.store, 1),
+            "Two ranks": lambda: self.step_ms(self.store, 2),
+            "Two ranks that each hold a part": lambda: self.step_ms(self.parts(self.store, 2), 2),
+            "Two ranks on twice the batch": lambda: self.step_ms(self.store, 2, "--batch-size", 2048) / 2,
+            "Two unrelated runs": self.unrelated_ms,
         }
-        return {
-            name: {
-                "step_ms": statistics.median(times[name]),
-                "speedup": statistics.median(ratios[name]),
-                "rounds": ratios[name],
-            }
-            for name in times
-        }
+        times = [[measure() for measure in ways.values()] for _ in range(rounds)]
+        rows = []
+        for at, name in enumerate(ways):
+            ratios = sorted(one[0] / one[at] for one in times)
+            step, spread = statistics.median(one[at] for one in times), ", ".join(f"{r:.2f}" for r in ratios)
+            rows.append(
+                [name, f"{step:.0f}", f"{statistics.median(ratios):.2f}x", spread]
+                if at
+                else [name, f"{step:.0f}", "", ""]
+            )
+        table(["One thread a rank", "ms for 1,024 seeds", "Against one rank", "In each round"], rows)
+
+    def unrelated_ms(self) -> float:
+        both = [start(*self.train(self.store, 1, run=run)) for run in ("run", "beside")]
+        return statistics.mean(finish(one)["step_ms"] for one in both) / 2
 
     def largest_rank(self, data: Path, ranks: int, *flags: object) -> dict[str, int]:
         with socket.create_server(("127.0.0.1", 0)) as free:
@@ -115,61 +117,78 @@ class Bench:
         found = [finish(process) for process in started]
         return {key: max(rank[key] for rank in found) for key in ("peak", "data")}
 
-    def memory(self) -> dict:
-        """`data` is what is resident of the graph, cache included. `peak` is the whole process at its largest, and
-        `peak_less_program` is that without the peak of the same job on a graph of 2,449 nodes with a tiny model."""
-        found = {}
-        for name, ranks in ("whole", 1), ("a_rank_of_four", 4):
+    def memory(self) -> None:
+        """The program's size is the peak of the same job on a graph of 2,449 nodes with a tiny model."""
+        found = []
+        for ranks in 1, 4:
             store, tiny = (self.parts(one, ranks) if ranks > 1 else one for one in (self.store, self.tiny))
             program = self.largest_rank(tiny, ranks, "--fanout", "1,1", "--hidden", 8)["peak"]
             sizes = self.largest_rank(store, ranks)
-            found[name] = {
-                key: size / MIB for key, size in (sizes | {"peak_less_program": sizes["peak"] - program}).items()
-            }
-        shares = {key: found["a_rank_of_four"][key] / whole for key, whole in found["whole"].items()}
-        return {"store_mib": finish(start("info", self.store))["bytes"] / MIB, "mib": found, "share": shares}
+            found.append([sizes["data"], sizes["peak"] - program, sizes["peak"]])
+        names = (
+            "What is resident of the graph, with the cache",
+            "Peak, less the program's",
+            "Peak, with Python and PyTorch",
+        )
+        table(
+            ["MiB", "One process", "The largest of 4 ranks on parts", "Share"],
+            [
+                [name, f"{whole / MIB:,.0f}", f"{part / MIB:,.0f}", f"{part / whole:.0%}"]
+                for name, whole, part in zip(names, *found, strict=True)
+            ],
+        )
 
-    def traffic(self) -> dict:
-        parts, found = self.parts(self.store, 4), {}
-        for name, flags in ("no_cache", ["--cache", 0]), ("default_cache", []):
+    def traffic(self) -> None:
+        parts, rows = self.parts(self.store, 4), []
+        for name, flags in ("`--cache 0`", ["--cache", 0]), ("The default cache", []):
             result = finish(start(*self.train(parts, 4, "--procs", 4, *flags)))
-            found[name] = {"mib_a_step": result["fetched_bytes_per_step"] / MIB, "hit_rate": result["cache_hit_rate"]}
-        return found | {"edges_crossing": finish(start("info", parts))["remote_share"]}
+            rows.append([name, f"{result['fetched_bytes_per_step'] / MIB:.0f}", f"{result['cache_hit_rate'] or 0:.0%}"])
+        crossing = finish(start("info", parts))["remote_share"]
+        table(
+            [
+                f"4 ranks on parts, with {crossing:.0%} of the edges crossing",
+                "MiB fetched in a step, by all",
+                "Found in the cache",
+            ],
+            rows,
+        )
 
-    def knowledge(self, store: Path) -> dict:
+    def knowledge(self, store: Path) -> None:
         """ComplEx with 256 floats an entity. Each rank has a chunk of 256 examples, or on 2 ranks two."""
         flags = "--dim", 256, "--batch-size", 1024, "--chunk-size", 256, "--negatives", 256, "--max-steps", 500
-        parts, found = self.work / f"{store.name}-in-4", {}
+        parts, rows = self.work / f"{store.name}-in-4", []
         finish(start("partition", store, "--parts", 4, "--out", parts, "--force"))
-        for name, data, ranks in ("store_2", store, 2), ("store_4", store, 4), ("parts_4", parts, 4):
-            for cache, more in ("no_cache", ["--cache", 0]), ("default_cache", []), ("every_row", ["--cache", "1T"]):
+        for name, data, ranks in ("2 ranks", store, 2), ("4 ranks", store, 4), ("4 ranks on parts", parts, 4):
+            for cache, more in ("none", ["--cache", 0]), ("default", []):
                 run = "--out", self.work / "kge", "--force", "--no-eval", "--procs", ranks, "--threads", ranks
                 result = finish(start("kge", "train", data, "--model", "complex", *run, *flags, *more))
-                found[f"{name}_{cache}"] = {
-                    "mib_a_step": result["exchanged_bytes_per_step"] / MIB,
-                    **{key: result[key] for key in ("overlapped_share", "cache_hit_rate", "loss")},
-                }
-        return found
+                shares = (f"{result[key] or 0:.0%}" for key in ("cache_hit_rate", "overlapped_share"))
+                rows.append([name, cache, f"{result['exchanged_bytes_per_step'] / MIB:.2f}", *shares])
+        table(["ComplEx", "Cache", "MiB exchanged in a step", "Found in the cache", "Sent while computing"], rows)
 
-    def estimate(self) -> dict:
-        """An epoch of papers100M, not measured: docs/distributed.md has the assumptions."""
+    def estimate(self) -> None:
+        """An epoch of papers100M, not measured: docs/benchmarks.md has the assumptions."""
         graph = gm.open(self.store)
         batches = gm.batches(graph.splits["train"], SEEDS_A_RANK, shuffle=True).sample_neighbors(graph, [10, 10, 10])
         rows = next(iter(batches)).blocks[0].num_src
         wider = PAPERS["features"] / graph.columns["feat"].shape[1]
         step = self.step_ms(self.parts(self.store, 2), 2, "--batch-size", 2 * SEEDS_A_RANK) / 1e3
-        found = {"measured_step_ms": 1e3 * step, "measured_rows_a_rank": rows}
+        lines = []
         for ranks in 8, 64:
             steps = math.ceil(PAPERS["training nodes"] / (SEEDS_A_RANK * ranks))
             sent = (ranks - 1) / ranks * (rows * (4 + 4 * PAPERS["features"]) + 2 * GRADIENT_BYTES)
             compute, wire = steps * step * wider, steps * sent / BYTES_A_SECOND
-            found[f"{ranks}_ranks"] = {
-                "steps": steps,
-                "compute_s": compute,
-                "network_s": wire,
-                "epoch_s": compute + wire,
-            }
-        return found
+            lines.append(
+                [ranks, steps, f"{sent / 1e6:.0f}", *(f"{part:.0f}" for part in (compute, wire, compute + wire))]
+            )
+        print(f"An estimate for papers100M, from a measured step of {1e3 * step:.0f} ms and {rows:,} rows a rank:\n")
+        table(["Ranks", "Steps", "MB to a rank in a step", "Computing, s", "Network, s", "An epoch, s"], lines)
+
+
+def table(header: list[str], rows: list[list]) -> None:
+    for cells in header, ["---"] * len(header), *rows:
+        print("|", " | ".join(map(str, cells)), "|")
+    print(flush=True)
 
 
 def main() -> None:
@@ -192,7 +211,8 @@ def main() -> None:
             "estimate": bench.estimate,
             "knowledge": lambda: args.triples and bench.knowledge(args.triples),
         }
-        print(json.dumps({name: parts[name]() for name in args.only.split(",")}, indent=1))
+        for name in args.only.split(","):
+            parts[name]()
 
 
 if __name__ == "__main__":
