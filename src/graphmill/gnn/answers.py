@@ -29,6 +29,7 @@ class Question(Struct):
     candidates_file: Path | None = None
     top_k: int | None = None
     keep_known: bool = False
+    encoding: str | None = None  # of the files
 
     @property
     def about_links(self) -> bool:
@@ -77,7 +78,7 @@ def _chosen(predictor: Predictor, question: Question, kind: str) -> Array:
         return np.arange(predictor.graph.node_sets[kind].count)
     index = predictor.index(kind)
     if question.ids_file:
-        return read_id_file(question.ids_file, predictor.graph.node_sets, index)[0]
+        return read_id_file(question.ids_file, predictor.graph.node_sets, index, encoding=question.encoding)[0]
     return index.numbers(question.ids or ())
 
 
@@ -121,7 +122,9 @@ def _links(predictor: Predictor, question: Question) -> Iterator[pa.Table]:
     sources, among = _chosen(predictor, question, predictor.node_type), None
     if question.candidates_file:
         indexes = predictor.index(predictor.target_type), predictor.index()
-        *own_sources, among = read_id_file(question.candidates_file, predictor.graph.node_sets, *indexes)
+        *own_sources, among = read_id_file(
+            question.candidates_file, predictor.graph.node_sets, indexes[0], indexes[1], question.encoding
+        )
         if own_sources:
             asked = np.isin(own_sources[0], sources)
             yield predictor.pair_table(own_sources[0][asked], among[asked], question.top_k)

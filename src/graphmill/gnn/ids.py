@@ -54,14 +54,16 @@ class IdIndex:
         )
 
 
-def read_id_file(path: Path, kinds: Collection[str], index: IdIndex, sources: IdIndex | None = None) -> list[Array]:
+def read_id_file(
+    path: Path, kinds: Collection[str], index: IdIndex, sources: IdIndex | None = None, encoding: str | None = None
+) -> list[Array]:
     """The nodes that a table lists: [those of `index`], or if it has pairs of them with `sources`, [sources, those].
 
     `kinds` are all the graph's node types. A first row whose ids are all unknown is a header, and a nameless column
     that counts the rows is passed over.
     """
     workspace = Workspace()
-    table = open_table(path, "nodes", Options(expected=id_names(*kinds)), workspace)
+    table = open_table(path, "nodes", Options(expected=id_names(*kinds), encoding=encoding), workspace)
     if table.sample is None:
         raise InputError(f"{path}: has no rows. Give an id in each.")
     own = _id_columns(table, index, sources)
@@ -74,7 +76,9 @@ def read_id_file(path: Path, kinds: Collection[str], index: IdIndex, sources: Id
                     "belong here. Give those, or rename the column."
                 )
     if table.named and all(one.find(pa.array([table.names[at]]))[0] >= 0 for at, one in own.items()):
-        table = open_table(path, "nodes", Options(no_header=("nodes",)), workspace)  # It was ids, and no header.
+        table = open_table(
+            path, "nodes", Options(no_header=("nodes",), encoding=encoding), workspace
+        )  # It was ids, and no header.
 
     def find(batch: Batch) -> tuple[Batch, Array]:
         return batch, np.stack([one.find(values.texts(batch, column)) for column, one in own.items()], axis=1)

@@ -61,6 +61,7 @@ def predict(
     top_k: int | None = None,
     candidates: str | Path | Iterable[object] | None = None,
     keep_known: bool = False,
+    encoding: str | None = None,
     store: str | Path | None = None,
     graph_name: str | None = None,
     memory: int | str | None = None,
@@ -73,12 +74,12 @@ def predict(
 ) -> dict[str, Any]:
     """Write a run's predictions, as `graphmill gnn predict` does, and return what its `--json` prints.
 
-    `ids` and `candidates` are lists of ids, or the paths of files.
+    `ids` and `candidates` are lists of ids, or the paths of files in `encoding`, by default UTF-8.
     """
     if top_k is not None:
         check_top_k(top_k)
     lists = *_listed_or_filed(ids), *_listed_or_filed(candidates)
-    question = Question(bool(embeddings), split, node_type, *lists, top_k and int(top_k), bool(keep_known))
+    question = Question(bool(embeddings), split, node_type, *lists, top_k and int(top_k), bool(keep_known), encoding)
     started, budget = time.perf_counter(), Limit(as_bytes(memory), None, None if direct_io is None else bool(direct_io))
     source, flags = (Path(store) if store else None, graph_name), (bool(for_spreadsheet), bool(force))
     request = _Request(Path(run), Path(out), question, *source, budget, *flags, Wish(mode, "fp32"))

@@ -242,7 +242,8 @@ def _check_suits(graph: Graph, settings: Settings) -> None:
         )
     if typed and model not in (*TYPED_MODELS, *ATTENTION_MODELS, "node2vec"):
         cause = f"has several types of node or edge, and --model {model} takes one"
-        raise InputError(f"{graph.name}: {cause}. Use --model sage or rgcn, or gat.")
+        nearest = "--model sage --aggregation sum" if model == "gin" else "--model rgcn"
+        raise InputError(f"{graph.name}: {cause}. The nearest to it is {nearest}; sage, rgcn, gat and gatv2 all do.")
     if model == "gcn" and settings.temporal:
         raise InputError("--temporal: gcn's degrees count edges from the future. Add --model sage.")
     check_edge_columns(graph, settings)
