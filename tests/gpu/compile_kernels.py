@@ -1,4 +1,8 @@
-"""Compile every Triton kernel, at the benchmarks' sizes, for the GPU that the argument names. It needs none."""
+"""Compile every Triton kernel, at the benchmarks' sizes, for the GPU that the argument names. It needs none.
+
+With `--every-form`, also the branches and the sizes of 1 that those leave out. That takes a minute, so it is for
+whoever changes a kernel or tries another Triton.
+"""
 
 import pkgutil
 import sys
@@ -56,6 +60,32 @@ def launch_all():
     distances.pull(rows[None], rows[None], distances.distances(rows[None], rows[None], True), True)
 
 
+def launch_other_forms():
+    ids, longs, floats = empty(1024, dtype=torch.int32), empty(1024, dtype=torch.int64), empty(1024)
+    for fanout in 0, 1, 25, 128:
+        sampling.sample(longs, ids, ids, fanout, longs, 0)
+    sampling.relabel(ids, ids, ids, 500)
+    means, loss = Matrix(longs, longs, ids), floats.double()
+    for width, dtype in (1, torch.float32), (47, torch.bfloat16), (1433, torch.float16):
+        x = empty(1024, width, dtype=dtype)
+        sparse.pool(means, Table(x), ids, False, dtype)
+        sparse.pool_backward(means._replace(weights=floats, own_weights=floats), x, False, 2000)
+        sparse.gather(Table(x, x, ids), longs)
+        activation.activate(x, x, None, False, 0.9, longs[:4], ids)
+        activation.activate(x, None, floats, True, 0.0, None, None)
+        activation.gate(x, x, 1.0)
+    adam.adam_step(empty(3, 1), floats, loss, loss, 0)
+    for width, penalty in (2, (0.0, 3, True)), (7, (0.1, 1, False)), (2500, (0.1, 2, False)):
+        rows = empty(1024, width)
+        embedding.complex_product(rows, rows, None, False, None)
+        embedding.adagrad(rows, floats, ids, ids, rows, floats, floats, penalty, loss)
+    for hinge, pairwise, width in (True, True, 1), (True, False, 5000), (False, True, 7):
+        form = scores.Form(False, hinge, pairwise, 1.0, 0.0, 0.0)
+        scores.loss_gradients(floats, empty(4, 1, width), ids, ids, floats, floats, form, loss)
+    rows = empty(1, 9, 7)
+    distances.pull(rows, rows, distances.distances(rows, rows, False).mT, False)
+
+
 def all_kernels():
     """Helpers are inlined into these. A kernel is what stores something."""
     modules = [import_module(f"{gpu.__name__}.{name}") for _, name, _ in pkgutil.iter_modules(gpu.__path__)]
@@ -68,5 +98,7 @@ def all_kernels():
 if __name__ == "__main__":
     compile_for(int(sys.argv[1]))
     launch_all()
+    if "--every-form" in sys.argv:
+        launch_other_forms()
     assert compiled == all_kernels(), all_kernels() - compiled
     print(len(compiled))

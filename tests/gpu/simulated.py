@@ -153,6 +153,7 @@ def simulating():
     answers = {"device_count": 1, "current_device": 0, "get_device_name": "a simulated GPU", "cudart": runtime}
     answers |= {"Stream": stream, "current_stream": stream, "device": nullcontext(), "stream": nullcontext()}
     answers |= {"is_available": True, "memory_reserved": 0, "memory_allocated": 0, "synchronize": None}
+    answers |= {"get_device_capability": (9, 0)}
     cuda = {name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()}
     cuda |= {"graph": _recording, "CUDAGraph": _Graph, "manual_seed": nothing}
     cuda |= {"mem_get_info": lambda _: (state.free, 0), "is_current_stream_capturing": lambda: state.tape is not None}

@@ -1,6 +1,8 @@
 """Users' own modules and loops on the GPU, against the same on the CPU."""
 
 import copy
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import graphmill as gm
+from graphmill.kernels.gpu.device import precision
 from graphmill.sampling.device.block import SampledBlock
 from tests.graphs import learnable_graph, random_graph
 
@@ -125,3 +128,23 @@ def test_a_seed_that_a_stage_made_up_never_reaches_a_kernel(device):
 
     with pytest.raises(gm.InputError, match="has no node 1000"):
         next(iter(gm.batches([0], 1).to(device).map(spoil).sample_neighbors(GRAPH, [2])))
+
+
+def test_a_numbering_that_fails_halfway_does_not_spoil_the_next(device):
+    on_cpu, on_gpu, _ = pipelines(device)
+    with (
+        mock.patch.object(torch.Tensor, "cumsum", side_effect=torch.cuda.OutOfMemoryError),
+        pytest.raises(RuntimeError),
+    ):
+        next(on_gpu.epoch(1))
+    assert torch.equal(*(next(batches.epoch(0)).blocks[0].src_nodes.cpu() for batches in (on_gpu, on_cpu)))
+
+
+@pytest.mark.skipif(not hasattr(torch.backends.cuda.matmul, "fp32_precision"), reason="PyTorch has it from 2.9 on")
+def test_a_programs_own_choice_of_tf32_is_set_aside_and_comes_back(request):
+    products = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, products, "fp32_precision", products.fp32_precision))
+    products.fp32_precision = "tf32"
+    with precision("fp32"):
+        assert products.fp32_precision == "ieee"
+    assert products.fp32_precision == "tf32"

@@ -4,6 +4,7 @@ import logging
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -14,6 +15,7 @@ from safetensors.numpy import load_file
 import graphmill as gm
 from graphmill.gnn.device import captured, inference
 from graphmill.kernels import gpu
+from graphmill.sampling.device import placement
 from tests.conftest import ON_HARDWARE
 from tests.gnn.conftest import shop  # noqa: F401
 from tests.graphs import learnable_graph
@@ -164,14 +166,31 @@ def test_the_fastest_mode_that_fits_is_chosen_and_named(device, simulator, train
     assert train(None, **quick)["mode"] == "cpu-cpu"
 
 
-def test_running_out_of_memory_says_what_to_give_or_if_unasked_goes_to_the_cpu(device, train, monkeypatch, caplog):
+@pytest.mark.parametrize("error", [torch.cuda.OutOfMemoryError(), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")])
+def test_running_out_of_memory_says_what_to_give_or_if_unasked_goes_to_the_cpu(
+    device, train, monkeypatch, caplog, error
+):
     def run_out(*_):
-        raise torch.cuda.OutOfMemoryError
+        raise error
 
     monkeypatch.setattr(captured.CapturedSteps, "_work", run_out)
     with pytest.raises(gm.InputError, match=r"out of memory in cuda-cuda. Give --mode pinned-cuda, or --batch-size 8"):
         train("cuda-cuda")
     assert train(None)["mode"] == "cpu-cpu" and "cuda-cuda could not start" in caplog.text
+
+
+def test_a_gpu_without_bfloat16_computes_in_fp32(device, train, caplog):
+    with mock.patch.object(torch.cuda, "get_device_capability", lambda _: (7, 5)):
+        assert train("cpu-cuda", precision="bf16", max_steps=1, evaluate=False)["precision"] == "fp32"
+    assert "--precision bf16: needs a GPU of compute capability 8.0" in caplog.text
+
+
+def test_features_are_pinned_once_whatever_is_loaded_or_free(device):
+    graph, model = learnable_graph(40), gm.nn.GraphSAGE(12, 4, 3, layers=1, scaling="standard")
+    for cache in 500, 900:
+        model.load_state_dict(model.state_dict())
+        inference.infer_on_device(model, graph, placement.Placement(device, True, cache))
+        assert sum(key[1][-1] == torch.float32 for key in placement._placed) == 1
 
 
 def test_without_triton_a_gpu_mode_runs_on_the_cpu(device, train, monkeypatch, caplog):

@@ -62,7 +62,7 @@ class Scaler(nn.Module):
         if scaling == "standard":
             self.register_buffer("centre", torch.zeros(width))
             self.register_buffer("spread", torch.ones(width))
-        self._last: tuple[Table, int, Table] | None = None
+        self._last: tuple[Table, int, list[Any], Table] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model does not copy the feature tables."""
@@ -114,6 +114,9 @@ class Scaler(nn.Module):
     def _scaled_table(self, table: Table) -> Table:
         """Scaled once and kept, so that batches still aggregate straight from a table."""
         version = self.spread._version if self.scaling == "standard" else 0  # It moves when weights are loaded.
-        if self._last is None or self._last[0] is not table or self._last[1] != version:
-            self._last = table, version, self.scale(table)
-        return self._last[2]
+        last = self._last if self._last and self._last[0] is table else None
+        if last is None or last[1] != version:
+            # A resume loads the same moments again, and a new table would be a second copy on the GPU.
+            moments = [buffer.tolist() for buffer in self.buffers()]
+            last = self._last = table, version, moments, last[3] if last and last[2] == moments else self.scale(table)
+        return last[3]

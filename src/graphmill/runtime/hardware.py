@@ -6,6 +6,7 @@ PyTorch is loaded only where there may be a GPU, since knowledge graphs need non
 from __future__ import annotations
 
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ from graphmill.support.memory import format_size
 
 _DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA's, AMD's, and that of Windows under Linux
 _USABLE_SHARE = 0.9  # of the free memory. The rest is for the libraries, and for what the estimates miss.
+_OUT_OF_MEMORY = re.compile("out of memory|ALLOC_FAILED")  # as CUDA, Triton and cuBLAS say it, past PyTorch's allocator
+_AMPERE = (8, 0)  # the first GPUs with TF32 and bfloat16
 
 log = logging.getLogger("graphmill")
 
@@ -57,6 +60,7 @@ class Hardware:
     precision: str = "fp32"
     asked: bool = False
     out_of_memory: str = ""  # what to say then
+    spare: int = 0  # the bytes that the run is not expected to need
 
     @property
     def on_gpu(self) -> bool:
@@ -82,7 +86,9 @@ class Hardware:
         try:
             with torch.cuda.device(self.device), precision(self.precision):
                 yield
-        except torch.cuda.OutOfMemoryError:
+        except RuntimeError as error:
+            if not (isinstance(error, torch.cuda.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error))):
+                raise
             raise InputError(self.out_of_memory) from None
 
     def gives_way(self, error: Exception, ranks: Ranks) -> bool:
@@ -96,7 +102,7 @@ class Hardware:
 def choose_hardware(wish: Wish, ranks: Ranks, needs: Callable[[], Needs], batch_size: int | None = None) -> Hardware:
     """A collective. All ranks get the same mode, and each the next of its machine's GPUs."""
     found = _find_gpu(wish, ranks)
-    obstacles, rooms = zip(*ranks.all_gather_json([found.obstacle, found.room]), strict=True)
+    obstacles, rooms, narrows = zip(*ranks.all_gather_json([found.obstacle, found.room, found.narrows]), strict=True)
     if obstacle := next(filter(None, obstacles), None):
         if wish.mode not in (None, CPU_MODE):
             log.warning(f"--mode {wish.mode}: {obstacle}, so this runs as {CPU_MODE}")
@@ -111,11 +117,12 @@ def choose_hardware(wish: Wish, ranks: Ranks, needs: Callable[[], Needs], batch_
     if need.held + need.step > room:
         sizes = f"about {format_size(need.held + need.step)} of GPU memory, and there is room for {format_size(room)}"
         raise InputError(f"--mode {mode}: needs {sizes}. {advice}")
-    precision, why = wish.precision or USUAL_PRECISION, "" if wish.mode else ", the fastest that fits"
-    log.info(f"--mode {mode}{why}, in {precision} on {found.name}")
-    return Hardware(
-        mode, found.device, precision, wish.mode is not None, f"the GPU ran out of memory in {mode}. {advice}"
-    )
+    precision = (wish.precision or USUAL_PRECISION) if all(narrows) else "fp32"
+    if wish.precision not in (None, precision):
+        log.warning(f"--precision {wish.precision}: needs a GPU of compute capability 8.0, so this runs in fp32")
+    log.info(f"--mode {mode}{'' if wish.mode else ', the fastest that fits'}, in {precision} on {found.name}")
+    out_of_memory = f"the GPU ran out of memory in {mode}. {advice}"
+    return Hardware(mode, found.device, precision, wish.mode is not None, out_of_memory, room - need.held - need.step)
 
 
 class _Gpu(NamedTuple):
@@ -123,6 +130,7 @@ class _Gpu(NamedTuple):
     name: str = ""
     device: Any = None
     room: int = 0  # for this rank
+    narrows: bool = False  # Whether it has precisions below fp32.
 
 
 def _find_gpu(wish: Wish, ranks: Ranks) -> _Gpu:
@@ -146,7 +154,9 @@ def _find_gpu(wish: Wish, ranks: Ranks) -> _Gpu:
     if obstacle := gpu.obstacle(device):
         return _Gpu(obstacle, "a GPU")
     room = int(_USABLE_SHARE * free_bytes(device) / -(-ranks.local_size // count))
-    return _Gpu(None, torch.cuda.get_device_name(device), device, room)
+    return _Gpu(
+        None, torch.cuda.get_device_name(device), device, room, torch.cuda.get_device_capability(device) >= _AMPERE
+    )
 
 
 def _on_cpu(wish: Wish) -> Hardware:

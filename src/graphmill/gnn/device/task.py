@@ -36,7 +36,8 @@ class DeviceNodeTask(NodeTask):
     ) -> None:
         super().__init__(holdings, target, settings, with_workers(resources, hardware))
         self.hardware, self.shares = hardware, self._seeds.map(_note_items)
-        self.placement = Placement(hardware.device, hardware.mode == PINNED, resources.cache)
+        cache = hardware.spare // 2 if resources.cache is None else resources.cache  # The step's memory comes later.
+        self.placement = Placement(hardware.device, hardware.mode == PINNED, cache)
         self._captured: GradientSteps | None = None
         if not resources.memory:  # Only the CPU's inference keeps to a limit.
             self.inference = DeviceInference(self.graph, self.stack, hardware)

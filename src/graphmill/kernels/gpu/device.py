@@ -6,7 +6,8 @@ import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from typing import TypeVar
 
 import numpy as np
@@ -43,15 +44,22 @@ def upload(array: Array, device: torch.device) -> Tensor:
 
 
 def send(shape: tuple[int, ...], fill: Callable[[Array], object], device: torch.device) -> Tensor:
-    """Floats that `fill` writes into pinned memory. They travel on this thread's own stream, beside the computing."""
-    staged, streams = torch.empty(shape, dtype=torch.float32, pin_memory=True), vars(_this_thread)
-    fill(staged.numpy())
-    stream = streams.get(str(device)) or streams.setdefault(str(device), torch.cuda.Stream(device))
-    with torch.cuda.stream(stream):
-        arrived = staged.to(device, non_blocking=True)
-    stream.synchronize()
-    arrived.record_stream(torch.cuda.current_stream(device))
+    """Floats that `fill` writes into pinned memory. They travel on a stream of their own, beside the computing."""
+    with torch.cuda.device(device):  # A worker's thread begins on GPU 0, and would take memory there.
+        staged, stream = torch.empty(shape, dtype=torch.float32, pin_memory=True), _copying_stream(device)
+        fill(staged.numpy())
+        with torch.cuda.stream(stream):
+            arrived = staged.to(device, non_blocking=True)
+        stream.synchronize()
+        arrived.record_stream(torch.cuda.current_stream(device))
     return arrived
+
+
+@cache
+def _copying_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all threads, since PyTorch keeps freed memory apart for each stream. It also deals a priority's 32
+    streams out in turn, so at the usual priority this one could be that on which a graph is being recorded."""
+    return torch.cuda.Stream(device, priority=-1)
 
 
 def pin(array: Array) -> Tensor:
@@ -62,6 +70,8 @@ def pin(array: Array) -> Tensor:
     view, address = array.view(), array.ctypes.data
     if array.nbytes:
         if int(torch.cuda.cudart().cudaHostRegister(address, array.nbytes, _PORTABLE_AND_MAPPED)):
+            with suppress(RuntimeError):  # CUDA keeps the error, and the next kernel is blamed for it. Let it be this.
+                torch.ones(1, device=gpu.KIND)
             raise InputError(
                 f"{format_size(array.nbytes)} of memory cannot be pinned for the GPU. Give --mode cpu-cuda."
             )
@@ -86,12 +96,17 @@ def _unpin(address: int, _kept_until_now: Array) -> None:
 def precision(name: str) -> Iterator[None]:
     """Of the matrix products: "fp32", "tf32" or "bf16"."""
     products = torch.backends.cuda.matmul
-    before = products.allow_tf32, getattr(_this_thread, "narrow", None)
-    products.allow_tf32, _this_thread.narrow = name != "fp32", torch.bfloat16 if name == "bf16" else None
+    # From PyTorch 2.9 on, even reading the older switch fails once the user's program has set the newer one.
+    newer = hasattr(products, "fp32_precision")
+    switch, off, on = ("fp32_precision", "ieee", "tf32") if newer else ("allow_tf32", False, True)
+    before, narrow = getattr(products, switch), getattr(_this_thread, "narrow", None)
+    setattr(products, switch, off if name == "fp32" else on)
+    _this_thread.narrow = torch.bfloat16 if name == "bf16" else None
     try:
         yield
     finally:
-        products.allow_tf32, _this_thread.narrow = before
+        setattr(products, switch, before)
+        _this_thread.narrow = narrow
 
 
 def product_type(otherwise: torch.dtype) -> torch.dtype:

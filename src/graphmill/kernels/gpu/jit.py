@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ __all__ = ["inline", "kernel", "lanes", "launch", "pieces", "rows_a_program", "t
 
 inline = triton.jit
 _LEAST_ROWS = 64 if os.environ.get("TRITON_INTERPRET") == "1" else 1
+_launching = threading.Lock()  # A kernel's first launch compiles it, and Triton lets two threads collide in that.
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -23,7 +25,7 @@ def kernel(function: Callable[..., None]) -> Any:
 
 def launch(compiled: Any, grid: tuple[int, ...], device: torch.device, *arguments: Any, **constants: Any) -> None:
     if all(grid):
-        with torch.cuda.device(device):
+        with _launching, torch.cuda.device(device):
             run(compiled, grid, arguments, constants)
 
 

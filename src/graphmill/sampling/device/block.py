@@ -111,10 +111,12 @@ class SampledBlock(DeviceBlock):
                 feed or self.edges,
             )
             with self.edges.numbering:
-                slots = owner.slots = free_slots(count, self.device) if owner.slots is None else owner.slots
+                # They go back only once they are free again: not after an error, nor while a stream still uses them.
+                slots, owner.slots = free_slots(count, self.device) if owner.slots is None else owner.slots, None
                 overflowed = feed.overflowed if feed else None
                 sources, positions, found = relabel(self.targets, self.neighbors, slots, room, overflowed)
-            self._numbered = sources if feed else sources[: len(self.targets) + int(found)], positions
+                self._numbered = sources if feed else sources[: len(self.targets) + int(found)], positions
+                owner.slots = slots
         return self._numbered[0], self._numbered[1]
 
     def by_entry(self, values: Tensor) -> Tensor:

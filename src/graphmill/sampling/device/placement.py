@@ -34,7 +34,8 @@ _placing = threading.RLock()
 class Placement:
     device: torch.device
     pinned: bool = False  # Edges and features stay in host memory. What has a number for each node goes to the GPU.
-    cache: int | None = None  # then the bytes for copies of the hottest rows
+    # Then the bytes for copies of the hottest rows. A table keeps its first cache: another must not pin it again.
+    cache: int | None = field(default=None, compare=False)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
         return gpu_device.pinned(shape, dtype) if self.pinned else torch.empty(shape, dtype=dtype, device=self.device)
