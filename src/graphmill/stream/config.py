@@ -28,6 +28,7 @@ _OTHER_NAMES = {"executors": "executor"}
 _AS_FLAGS: tuple[str, ...] = ("columns", "src", "dst", "id", "label", "time", "node_time", "weight", "unlabelled")
 _AS_FLAGS += ("delimiter", "encoding", "time_format")  # These keys of `data` are flags of `graphmill import`.
 _SLICES_A_BASE = 30  # where a slice is a day or longer
+_MOST_SLICES_A_BASE = 1440  # Each commit rewrites the list of versions, and a restart reads every checkpoint since.
 
 
 class Data(Struct, kw_only=True, frozen=True):
@@ -175,7 +176,8 @@ def load_config(path: Path, seed: int | None = None) -> Config:
             max_age=at(("embedding", "max_age"), embedding.max_age, interval.slices_in),
             max_rows=embedding.max_rows,
         ),
-        base_every=at(("publish", "base_every"), written.publish.base_every, interval.slices_in) or daily,
+        base_every=at(("publish", "base_every"), written.publish.base_every, interval.slices_in)
+        or min(daily, _MOST_SLICES_A_BASE),
         expire_after=at(("store", "expire_after"), written.store.expire_after, interval.slices_in),
         late=at(("data", "late"), data.late or None, interval.slices_in) or 0,
         start=start and interval.index(start.start),

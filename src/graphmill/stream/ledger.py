@@ -121,7 +121,8 @@ def is_stream(folder: Path) -> bool:
 
 
 def write_ledger(folder: Path, ledger: Ledger) -> None:
-    write_document(folder / LEDGER, ledger, FORMAT, VERSION)
+    remedy = "It lists the files of recent slices, and the versions: lower `data.late` or `publish.base_every`."
+    write_document(folder / LEDGER, ledger, FORMAT, VERSION, remedy=remedy)
 
 
 def read_ledger(folder: Path) -> Ledger:

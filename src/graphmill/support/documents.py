@@ -14,10 +14,15 @@ MAX_BYTES = 64 << 20
 _Document = TypeVar("_Document")
 
 
-def write_document(path: Path, document: msgspec.Struct, format: str, version: int) -> None:
+def write_document(path: Path, document: msgspec.Struct, format: str, version: int, *, remedy: str = "") -> None:
     fields = {"format": format, "version": version, **msgspec.json.decode(msgspec.json.encode(document))}
     fields["checksum"] = _checksum(fields)
-    write_atomically(path, msgspec.json.format(msgspec.json.encode(fields), indent=1))
+    content = msgspec.json.format(msgspec.json.encode(fields), indent=1)
+    if len(content) > MAX_BYTES:  # It could never be read again.
+        raise InputError(
+            f"{path}: would pass the limit of {MAX_BYTES >> 20} MiB, so it is left as it was. {remedy}".strip()
+        )
+    write_atomically(path, content)
 
 
 def read_document(path: Path, kind: type[_Document], format: str, version: int, *, remedy: str) -> _Document:

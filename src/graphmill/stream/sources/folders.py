@@ -51,7 +51,8 @@ class Folders:
         slices: dict[int, list[Entry]] = {}
         while until is None or cursor.index is None or cursor.index < until:
             first = config.start if cursor.index is None else cursor.index + 1
-            if first not in slices:  # While it catches up, one listing serves many slices.
+            # While it catches up, one listing serves many slices. Not the last: that may have grown since.
+            if first not in slices or first == max(slices):
                 slices = self._slices(None if cursor.index is None else cursor.index + 1 - config.late)
             ahead = [index for index in slices if first is None or index >= first]
             chosen = self._choose(sorted(ahead), slices, first, until)
