@@ -1,0 +1,234 @@
+"""What users may rely on: Python names and signatures, commands and flags, keys of configs, and the server's routes.
+
+    python -m tests.released.surface    (or `make pin`)
+
+adds what is new to surface.yaml, and refuses if anything that it pins has gone or changed.
+
+The surface is {owner: {member: traits}}, such as a function, its parameter, and that one's position and default.
+Owners, members and traits may only be added. REQUIRED is the reverse: it may go, and may only come with a new owner.
+"""
+
+import argparse
+import dataclasses
+import inspect
+import sys
+from importlib import import_module
+from pathlib import Path
+from pkgutil import resolve_name
+
+import msgspec
+import yaml
+
+PIN = Path(__file__).with_name("surface.yaml")
+REQUIRED, ANY_VALUE = "required", "any value"
+
+MODULES = ["graphmill", "graphmill.nn", "graphmill.pyg", "graphmill.kge", "graphmill.stream", "graphmill.profile"]
+# The members that the manual names. A class's others are the package's own business.
+MEMBERS = {
+    "graphmill:Graph": "num_nodes num_edges ids splits columns edges node_sets edge_sets path save",
+    "graphmill:Batch": "seeds blocks step seed items pairs __getitem__ __setitem__",
+    "graphmill:Block": "num_src num_dst num_edges src_nodes dst_nodes src_times dst_times edge_index edge_ids "
+    "edge_column relation src_nodes_of dst_nodes_of to_pyg",
+    "graphmill.nn:ControlVariateGCN": "prepare update_history history",
+    "graphmill.nn:ControlVariateSAGE": "prepare update_history history",
+    "graphmill.kge:TrainedModel": "predict similar score evaluate export entities relations entity_embeddings "
+    "relation_embeddings",
+    "graphmill.stream:Subscriber": "__init__ model lock refresh follow",
+    "graphmill.stream:PublishedModel": "version label tables ids rows find lookup weights notes",
+    "graphmill.stream:Executor": "start run",
+    "graphmill.stream:Slice": "label index ids edges labels features",
+    "graphmill.stream:Context": "model seed admit map",
+    "graphmill.profile:Recipe": "read tables",
+    "graphmill.profile:Table": "name columns rows",
+    "graphmill.profile:Capture": "rank path runtime_calls kernels collective_calls annotations",
+}
+# Users get these from the names above, and never import them. So they are pinned by what they are, and may move.
+HANDED_OUT = {
+    "a pipeline": (
+        "graphmill.sampling:Batches",
+        "sample_neighbors sample_negatives random_walks fetch fetch_by_type map to prefetch epoch __iter__ __len__",
+    ),
+    "fetched rows": ("graphmill.sampling:Rows", "tensor"),
+    "pairs": ("graphmill.sampling:Pairs", "source_rows target_rows negative_rows"),
+    "a node set": ("graphmill.store.graph:NodeSet", "ids columns splits"),
+    "an edge set": ("graphmill.store.graph:EdgeSet", "offsets sources columns"),
+    "a text column": ("graphmill.store.columns:Text", "tolist __getitem__"),
+    "a sparse column": ("graphmill.store.columns:SparseMatrix", "shape offsets indices values"),
+    "a label column": ("graphmill.store.columns:Categories", "codes names"),
+    "a shared graph": ("graphmill.store.sharing.attached:SharedGraph", "node_array barrier"),
+    "a stream's model": ("graphmill.stream.model:Model", "table tables weights notes optimizer state"),
+    "a stream's table": ("graphmill.runtime.keyed:KeyedTable", "find gather write"),
+}
+# What `**keywords` and users' files may hold.
+KEYS = {
+    "settings of graphmill.train": "graphmill.gnn.settings:Settings",
+    "settings of graphmill.kge.train": "graphmill.kge.settings:Settings",
+    "a stream's config": "graphmill.stream.config:Written",
+    "a schema's nodes": "graphmill.ingest.schema:_Nodes",
+    "a schema's edges": "graphmill.ingest.schema:_Edges",
+}
+INTERNAL = {"product_features", "epochs_given"}  # keywords that only the package passes
+EXECUTORS = {"evaluate": "evaluate:Evaluate", "kge": "kge:TrainKge", "gnn": "gnn:TrainGnn"}
+
+
+def describe():
+    surface = dict([*python_names(), *commands(), *keys(), *routes()])
+    return {owner: {name: sorted(own[name]) for name in own.keys() - INTERNAL} for owner, own in surface.items()}
+
+
+def breaks(pinned, now):
+    """What a user of `pinned` would find broken in `now`."""
+    for owner, members in pinned.items():
+        if owner not in now:
+            yield f"{owner} is gone"
+            continue
+        for name, traits in members.items():
+            if name not in now[owner]:
+                yield f"{owner}: {name} is gone"
+                continue
+            lost = set(traits) - set(now[owner][name]) - {REQUIRED}
+            if ANY_VALUE in now[owner][name]:
+                lost = {trait for trait in lost if not trait.startswith("choice ")}
+            yield from (f"{owner}: {name} has lost `{trait}`" for trait in sorted(lost))
+        for name, traits in now[owner].items():
+            if REQUIRED in traits and REQUIRED not in members.get(name, ()):
+                yield f"{owner}: {name} is now required"
+
+
+def python_names():
+    for name in MODULES:
+        module = import_module(name)
+        yield name, dict.fromkeys(module.__all__, ())
+        for public in module.__all__:
+            value = getattr(module, public)
+            if inspect.isfunction(value):
+                yield f"{name}.{public}()", parameters(value)
+            elif inspect.isclass(value):
+                usual = {"graphmill.nn": "__init__ forward", "graphmill.pyg": "__init__"}.get(name, "")
+                yield from members(f"{name}.{public}", value, f"{usual} {MEMBERS.get(f'{name}:{public}', '')}")
+    for title, (place, names) in HANDED_OUT.items():
+        yield from members(title, resolve_name(place), names)
+
+
+def members(title, kind, names):
+    on_instances = {name for base in kind.__mro__ for name in vars(base).get("__annotations__", ())}
+    on_instances |= {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
+    on_instances |= set(kind.__init__.__code__.co_names) if inspect.isfunction(kind.__init__) else set()
+    present = [name for name in names.split() if hasattr(kind, name) or name in on_instances]
+    methods = [name for name in present if inspect.isfunction(getattr(kind, name, None))]
+    if present:
+        yield title, {name: ["method" if name in methods else "attribute"] for name in present}
+    for name in methods:
+        yield f"{title}.{name}()", constructor(kind) if name == "__init__" else parameters(getattr(kind, name))
+
+
+def constructor(kind):
+    """With the keywords that it hands on to its base classes."""
+    found = parameters(kind.__init__)
+    for base in kind.__mro__[1:]:
+        if "**" not in found or not base.__module__.startswith("graphmill"):
+            break
+        inherited = parameters(base.__init__)
+        del found["**"]
+        for name, traits in inherited.items():
+            found.setdefault(name, [trait for trait in traits if trait.startswith("default ")])
+    return found
+
+
+def parameters(function):
+    found, listed = {}, [one for one in inspect.signature(function).parameters.values() if one.name != "self"]
+    for position, one in enumerate(listed):
+        if one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD):
+            found["*" if one.kind == one.VAR_POSITIONAL else "**"] = []
+            continue
+        found[one.name] = [REQUIRED] if one.default is one.empty else default(one.default)
+        found[one.name] += [] if one.kind == one.KEYWORD_ONLY else [f"position {position}"]
+    return found
+
+
+def default(value):
+    """None stands for "chosen for you", and so promises no value."""
+    return [f"default {value!r}"] if isinstance(value, bool | int | float | str) and value != argparse.SUPPRESS else []
+
+
+def commands(parser=None):
+    parser = parser or resolve_name("graphmill.cli.main:build_parser")()
+    flags, below, position = {}, [], 0
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            flags |= dict.fromkeys(action.choices, ())
+            below += action.choices.values()
+            continue
+        traits = [REQUIRED] * (action.required and action.nargs not in ("?", "*"))
+        if action.nargs == 0:
+            traits += ["alone"]
+        else:
+            traits += default(action.default) + ([f"choice {one}" for one in action.choices or ()] or [ANY_VALUE])
+            traits += ["alone"] * (action.nargs in ("?", "*"))
+            traits += ["several"] * (action.nargs in ("+", "*") or isinstance(action, argparse._AppendAction))
+        position += not action.option_strings
+        flags |= dict.fromkeys(action.option_strings or [f"argument {position}"], traits)
+    yield f"$ {parser.prog}", flags
+    for command in below:
+        yield from commands(command)
+
+
+def keys():
+    for title, place in KEYS.items():
+        (root,), definitions = msgspec.json.schema_components([resolve_name(place)], ref_template="{name}")
+        yield from fields(title, root, definitions, with_defaults=False)  # Presets supply those.
+    for name, place in EXECUTORS.items():
+        yield f"the executor {name}", dict.fromkeys(resolve_name(f"graphmill.stream.executors.{place}").keys(), ())
+
+
+def routes():
+    limits = resolve_name("graphmill.serve.limits:Limits")()
+    document = resolve_name("graphmill.serve.openapi:document")(limits, False, {})
+    definitions = document["components"]["schemas"]
+    for path, methods in document["paths"].items():
+        for method, operation in methods.items():
+            route = f"{method.upper()} {path}"
+            yield route, {f"status {status}": () for status in operation["responses"]}
+            if "requestBody" in operation:
+                body = operation["requestBody"]["content"]["application/json"]["schema"]
+                yield from fields(f"{route} takes", body, definitions)
+            answer = next(iter(operation["responses"]["200"]["content"].values()))["schema"]
+            yield from fields(f"{route} gives", answer, definitions, is_answer=True)
+    yield from fields("a refusal gives", definitions["Failure"], definitions, is_answer=True)
+
+
+def fields(title, schema, definitions, *, is_answer=False, with_defaults=True):
+    """The objects of a JSON schema, each as an owner. What a request must have, an answer must go on having."""
+
+    def alternatives(schema):
+        if "$ref" in schema:
+            yield from alternatives(definitions[schema["$ref"].rpartition("/")[2]])
+        else:
+            yield schema
+            for inner in *schema.get("anyOf", ()), *filter(None, [schema.get("items")]):
+                yield from alternatives(inner)
+
+    for one in (one for one in alternatives(schema) if "properties" in one):
+        found = {}
+        for name, field in one["properties"].items():
+            traits = {f"choice {choice}" for way in alternatives(field) for choice in way.get("enum", ())}
+            traits |= {way["type"] for way in alternatives(field) if "type" in way}
+            traits |= {"always" if is_answer else REQUIRED} if name in one.get("required", ()) else set()
+            found[name] = traits | set(default(field.get("default")) if with_defaults else ())
+            yield from fields(f"{title} > {name}", field, definitions, is_answer=is_answer, with_defaults=with_defaults)
+        yield title, found
+
+
+def read_pin(path=PIN):
+    return yaml.load(path.read_text(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+
+
+def refresh(now, path=PIN):
+    if broken := list(breaks(read_pin(path), now)) if path.exists() else []:
+        sys.exit("\n".join(["Not pinned: users of an earlier release would find that", *broken]))
+    heading = "# Written by `make pin`. Every later release keeps all of this working: see CONTRIBUTING.md.\n"
+    path.write_text(heading + yaml.safe_dump(now, default_flow_style=None, width=1000))
+
+
+if __name__ == "__main__":
+    refresh(describe())
