@@ -89,9 +89,8 @@ class Slots:
             del self._slot_of[name]
         self._resize(count)
         ids = unpack_strings(saved, "ids").to_numpy(zero_copy_only=False)
-        for name, values in (saved | {"ids": ids, "unsaved": np.array(False)}).items():
-            if name in self._columns:
-                self[name][slots] = values
+        for name in self._columns:
+            self[name][slots] = ids if name == "ids" else saved.get(name, 0)
         self._slot_of.update(zip(ids, slots.tolist(), strict=True))
 
     def _resize(self, count: int) -> None:
@@ -113,7 +112,8 @@ class KeyedTable:
         self.width, self.scale, self.key, self.limits = width, scale, key, limits
         counters: Arrays = {"counts": np.empty(0, np.float32), "seen": np.empty(0, np.int64)}
         weights: Arrays = {"rows": np.empty((0, width), np.float32), "accumulators": np.empty(0, np.float32)}
-        self._admitted = Slots(weights | counters | {"unpublished": np.empty(0, bool)})
+        flags = {"unpublished": np.empty(0, bool), "new": np.empty(0, bool)}  # changed, and added, since the last delta
+        self._admitted = Slots(weights | counters | flags)
         self._waiting = Slots(counters)
         self._deleted: set[str] = set()  # since the last delta
 
@@ -186,13 +186,15 @@ class KeyedTable:
         fill_uniform(rows, hash_ids(strings(ids)), np.uint64(self.key), self.scale)
         self.write(slots, rows)
         self._admitted["seen"][slots], self._admitted["counts"][slots] = now, self.limits.admit_after
+        self._admitted["new"][slots] = True
         return slots
 
     def evict(self, now: int) -> int:
         """Returns how many rows went. Ids that wait are forgotten by the same rules."""
         self._waiting.remove(self._stale(self._waiting, now))
         stale = self._stale(self._admitted, now)
-        self._deleted.update(self.ids[stale])
+        # No subscriber has a new one. Listed too, those would pile up for as long as a gate holds the model back.
+        self._deleted.update(self.ids[stale[~self._admitted["new"][stale]]])
         self._admitted.remove(stale)
         return len(stale)
 
@@ -204,7 +206,8 @@ class KeyedTable:
     def take_unpublished(self, everything: bool) -> Arrays:
         """What makes the last published table this one: `deleted` ids go, and then `ids` get `rows`."""
         changed = np.flatnonzero(self._admitted["unpublished"])
-        self._admitted["unpublished"][changed], self._admitted["unsaved"][changed] = False, True
+        self._admitted["unpublished"][changed] = self._admitted["new"][changed] = False
+        self._admitted["unsaved"][changed] = True
         deleted, self._deleted = sorted(() if everything else self._deleted), set()
         chosen = slice(None) if everything else changed
         names = pack_strings(strings(self.ids[chosen]), "ids") | pack_strings(strings(deleted), "deleted")

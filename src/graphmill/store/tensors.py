@@ -25,7 +25,7 @@ VERSION = 1
 PIECE_BYTES = 1 << 22
 _DTYPES = {"F64": "f8", "F32": "f4", "F16": "f2", "I64": "i8", "I32": "i4", "I16": "i2", "I8": "i1", "U8": "u1"}
 _DTYPES |= {"U64": "u8", "U32": "u4", "U16": "u2", "BOOL": "?"}
-_DTYPE_NAMES = {np.dtype(code): name for name, code in _DTYPES.items()}
+DTYPE_NAMES = {np.dtype(code): name for name, code in _DTYPES.items()}
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -117,7 +117,7 @@ def _places(arrays: Mapping[str, Rows]) -> dict[str, Any]:
     places, end = {}, 0
     for name, array in sorted(arrays.items(), key=lambda item: (-item[1].dtype.itemsize, item[0])):
         start, end = end, end + array.dtype.itemsize * math.prod(array.shape)
-        places[name] = {"dtype": _DTYPE_NAMES[array.dtype], "shape": array.shape, "data_offsets": [start, end]}
+        places[name] = {"dtype": DTYPE_NAMES[array.dtype], "shape": array.shape, "data_offsets": [start, end]}
     return places
 
 

@@ -21,7 +21,7 @@ from graphmill.stream.appending import Compactor, append, show_to_readers, with_
 from graphmill.stream.clock import SECOND
 from graphmill.stream.config import Config
 from graphmill.stream.history import History
-from graphmill.stream.ledger import LEDGER, STORE, Cursor, Entry, Ledger, is_stream, read_ledger
+from graphmill.stream.ledger import LEDGER, STORE, Checkpoint, Cursor, Entry, Ledger, is_stream, read_ledger
 from graphmill.stream.model import Model
 from graphmill.stream.monitor import LOG, PROMETHEUS, STATUS, Monitor, add_to_totals
 from graphmill.stream.publisher import FOLDERS, Publisher
@@ -45,6 +45,7 @@ class Order(Struct):
     store: Appended | None = None
     segment: str | None = None
     executors_done: int = 0
+    checkpoints: list[Checkpoint] = []  # to restore
 
 
 @contextmanager
@@ -105,7 +106,7 @@ class Leader:
         if request.signal:
             return Order("stop")
         if serve_request(self.publisher):
-            return Order("restore")
+            return Order("restore", checkpoints=ledger.checkpoints)
         self._started = time.perf_counter()
         if ledger.current is None:
             item = self.feed.next(_ORDER_SECONDS)

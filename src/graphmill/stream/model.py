@@ -15,7 +15,7 @@ from msgspec import Struct
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.runtime.keyed import Ids, KeyedTable, Limits, prefixed, under
-from graphmill.store.tensors import Arrays, read_tensors
+from graphmill.store.tensors import DTYPE_NAMES, Arrays, read_tensors
 from graphmill.stream.ledger import RESTORE, Checkpoint
 from graphmill.support.errors import InputError
 
@@ -97,6 +97,19 @@ class Model:
     def changed(self) -> bool:
         """Whether it differs from the last published version."""
         return self._digest() != self._published or any(table.has_unpublished for table in self.tables.values())
+
+    def check(self, executor: str) -> None:
+        """That what the executor has left here can be saved."""
+        for part, arrays in ("weights", self.weights), ("optimizer", self.optimizer):
+            for name, array in arrays.items():
+                if not (isinstance(array, np.ndarray | np.generic) and array.dtype in DTYPE_NAMES):
+                    raise InputError(f"{executor}: left model.{part}[{name!r}], which is no NumPy array. Convert it.")
+        try:
+            msgspec.json.encode([self.notes, self.state])
+        except TypeError as error:
+            raise InputError(
+                f"{executor}: left in model.notes or model.state what JSON cannot hold. {error}."
+            ) from None
 
     def take_version(self, everything: bool) -> tuple[Arrays, dict[str, Any]]:
         """The arrays and notes of a base, or of a delta."""

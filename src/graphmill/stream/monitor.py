@@ -38,7 +38,9 @@ def read_log(folder: Path, ledger: Ledger) -> list[dict[str, Any]]:
         for line in file.read(ledger.log_bytes).splitlines():
             with suppress(msgspec.DecodeError):
                 entries.append(msgspec.json.decode(line, type=dict[str, Any]))
-    return entries + ([msgspec.to_builtins(ledger.last)] if ledger.last else [])
+    if not (last := ledger.last):
+        return entries
+    return [*(entry for entry in entries if entry.get("index") != last.index), msgspec.to_builtins(last)]
 
 
 def read_status(folder: Path) -> dict[str, Any]:
@@ -65,11 +67,14 @@ class Monitor:
     def write_log(self, ledger: Ledger) -> None:
         """Make the log end with the ledger's last slice. That also mends what a kill left of its line."""
         path = self._folder / LOG
+        line = msgspec.json.encode(ledger.last) + b"\n" if ledger.last else b""
         try:
-            with path.open("ab") as file:
-                whole = min(file.tell(), ledger.log_bytes)  # Someone may have rotated it.
+            with path.open("a+b") as file:
+                whole = min(file.tell(), ledger.log_bytes)
+                file.seek(0)
+                if line.startswith(file.read(len(line))):  # Someone has rotated it, and the count is the old file's.
+                    whole = 0
                 file.truncate(whole)
-                line = msgspec.json.encode(ledger.last) + b"\n" if ledger.last else b""
                 file.write(line)
                 file.flush()
                 os.fsync(file.fileno())

@@ -9,11 +9,12 @@ from pathlib import Path
 
 import msgspec
 
-from graphmill.store.manifest import MANIFEST
+from graphmill.store.manifest import MANIFEST, read_manifest
 from graphmill.store.tensors import Rows, write_tensors
 from graphmill.stream.appending import show_to_readers
 from graphmill.stream.ledger import BASES, CHECKPOINTS, DELTAS, STORE, Checkpoint, File, Ledger, Version, write_ledger
 from graphmill.stream.model import BASE_FORMAT, CHECKPOINT_FORMAT, DELTA_FORMAT, Model
+from graphmill.support.errors import InputError
 from graphmill.support.files import is_plain_name, sync, write_failed
 
 FOLDERS = (STORE, BASES, DELTAS, CHECKPOINTS)
@@ -81,6 +82,9 @@ class Publisher:
     def tidy(self, ledger: Ledger) -> None:
         """Remove whatever a trainer that was killed or stopped wrote after `ledger`, the last one on the disk."""
         self.ledger, self._committed = ledger, self._named(ledger)
+        with suppress(InputError):  # The store's manifest may be a commit behind. What it names goes with the next.
+            shown = read_manifest(self.folder / STORE).appended
+            self._committed |= {f"{STORE}/{file.name}" for file in (shown.files if shown else ())}
         present = {f"{name}/{path.name}" for name in FOLDERS for path in (self.folder / name).iterdir()}
         self._remove({name for name in present - self._committed if ".safetensors" in name or MANIFEST in name})
 
@@ -98,7 +102,8 @@ class Publisher:
     def _retire(self) -> None:
         """Keep the last bases and their deltas, and the checkpoints that a restart or a rollback to one would read."""
         ledger = self.ledger
-        bases = [at for at, version in enumerate(ledger.versions) if version.base]
+        # Not a rollback's, or a few of them would push out all the versions that the next could return to.
+        bases = [at for at, version in enumerate(ledger.versions) if version.base and version.restores is None]
         if self._keep_bases and len(bases) > self._keep_bases:
             ledger.versions = ledger.versions[bases[-self._keep_bases] :]
             ledger.versions[0] = msgspec.structs.replace(ledger.versions[0], delta=None)

@@ -77,18 +77,18 @@ class Subscriber:
 
     def __init__(self, folder: str | Path, *, version: int | None = None) -> None:
         self.folder, self.lock, self.model = Path(folder), threading.RLock(), PublishedModel()
-        self._identity: str | None = None
+        self._held: tuple[str, float] | None = None  # the stream's identity, and when the model was published
         self._refreshing = threading.Lock()
         self.refresh(version)
 
     def refresh(self, version: int | None = None) -> bool:
         """Move to the latest version, or to that one. Returns whether the model changed."""
         with self._refreshing:
-            before, ledger = (self._identity, self.model.version), read_ledger(self.folder)
+            before, ledger = (self._held, self.model.version), read_ledger(self.folder)
             while True:
                 try:
                     self._move(ledger, version)
-                    return before != (self._identity, self.model.version)
+                    return before != (self._held, self.model.version)
                 except InputError:  # Retention may have removed a file since the ledger was read.
                     ledger, stale = read_ledger(self.folder), ledger
                     if ledger.versions == stale.versions:
@@ -106,17 +106,19 @@ class Subscriber:
         if not versions or wanted not in (None, versions[-1].number):
             kept = f"{ledger.versions[0].number} to {ledger.versions[-1].number}"
             raise InputError(f"{self.folder}: has no version {wanted}. It keeps the versions {kept}.")
+        # A number alone is not enough: a folder that was put back from a copy gives its numbers out again.
+        held = [(ledger.identity, one.published_at) for one in versions if one.number == self.model.version]
         ahead = [version for version in versions if version.number > self.model.version]
-        follows = [self.model.version + at + 1 for at in range(len(ahead))] == [v.number for v in ahead if v.delta]
-        if self._identity == ledger.identity and follows and self.model.version <= versions[-1].number:
+        if held == [self._held] and all(version.delta for version in ahead):
             for version in ahead:
                 delta = self._read(version.delta, DELTA_FORMAT)
                 with self.lock:
                     self.model._apply(*delta)
+                    self._held = ledger.identity, version.published_at
         else:
             model = self._load(versions)
             with self.lock:
-                self.model, self._identity = model, ledger.identity
+                self.model, self._held = model, (ledger.identity, versions[-1].published_at)
 
     def _load(self, versions: list[Version]) -> PublishedModel:
         first, model = max(at for at, version in enumerate(versions) if version.base), PublishedModel()

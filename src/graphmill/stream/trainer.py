@@ -20,7 +20,7 @@ from graphmill.stream.executors.base import Context, Slice, Stopped
 from graphmill.stream.executors.registry import Step, build_steps
 from graphmill.stream.history import History
 from graphmill.stream.leader import Leader, Order, leading
-from graphmill.stream.ledger import STORE, Entry, is_stream, read_ledger
+from graphmill.stream.ledger import STORE, Checkpoint, Entry, is_stream, read_ledger
 from graphmill.stream.model import Model
 from graphmill.stream.summary import summarise_stream
 from graphmill.support.errors import InputError
@@ -80,23 +80,25 @@ class Trainer:
         resumes = bool(leader and leader.ledger.versions)
         if leader:
             if resumes:
-                self._restore()
+                self._restore(leader.ledger.checkpoints)
                 context.history.show(leader.ledger.store, verify=True)
             leader.recover()
             if resumes:
                 _start(self._steps, context)
             leader.begin()
-        identity = self._ranks.broadcast_json(leader and leader.ledger.identity)
+        # On a network's file system, the ledger that another rank reads may be an older one.
+        known = leader and (leader.ledger.identity, leader.ledger.checkpoints)
+        identity, checkpoints = self._ranks.broadcast_json(known, tuple[str, list[Checkpoint]])
         if not leader:
             if not is_stream(self._out) or read_ledger(self._out).identity != identity:
                 raise InputError(
                     f"{self._out}: is not rank 0's folder. Put `out` on a file system that all ranks share."
                 )
-            self._restore()
+            self._restore(checkpoints)
             _start(self._steps, context)
         while (order := self._next_order(context.stop)).what not in ("finish", "stop"):
             if order.what == "restore":
-                self._restore()
+                self._restore(order.checkpoints)
                 _start(self._steps, context)
             elif order.what == "learn":
                 try:
@@ -111,8 +113,7 @@ class Trainer:
         order = self._leader.next_order(stop) if self._leader else None
         return order if order and self._ranks.size == 1 else self._ranks.broadcast_json(order, Order)
 
-    def _restore(self) -> None:
-        checkpoints = read_ledger(self._out).checkpoints
+    def _restore(self, checkpoints: list[Checkpoint]) -> None:
         self._model.restore(self._out, checkpoints, checkpoints[-1].number)
 
     def _learn(self, order: Order) -> None:
@@ -125,6 +126,7 @@ class Trainer:
             started = time.perf_counter()
             context.begin(piece, position)
             entry.metrics |= _checked(step, step.executor.run(piece, context))
+            self._model.check(step.place)
             entry.admitted += context.admitted
             self._ranks.barrier()
             entry.seconds[step.name] = entry.seconds.get(step.name, 0) + time.perf_counter() - started
@@ -144,6 +146,7 @@ class Trainer:
 def _start(steps: list[Step], context: Context) -> None:
     for step in sorted(steps, key=lambda step: step.starts_last):
         step.executor.start(context)
+        context.model.check(step.place)
 
 
 def _last_slice(config: Config, until: str | None) -> int | None:

@@ -73,6 +73,8 @@ class TrainGnn(Learner):
             layers = make_settings(notes[SETTINGS]).layers
         except InputError as error:
             raise self.fault(str(error).replace("--", "")) from None
+        if notes[SETTINGS].get("norm") == "batch" and context.ranks.size > 1:
+            raise self.fault("each rank would normalise its share of a batch apart. Use `layer`, or one rank.", "norm")
         if context.model.state.get(TRAINED):
             remedy = "Keep that, or choose another `out`."
             if layers != len(stored["fanout"]):
@@ -107,7 +109,7 @@ class TrainGnn(Learner):
             epochs = max(10 if is_first else 3, _FEWEST_STEPS / task.steps_per_epoch)
         steps = GradientSteps(task, context.seed, context.ranks, NO_RECORDER)
         figures = self.take_steps(steps.steps, math.ceil(epochs * task.steps_per_epoch), context)
-        model.weights |= steps.weights()
+        model.weights |= self.finite(steps.weights())
         model.optimizer |= task.moments()
         return figures
 

@@ -109,7 +109,8 @@ class TrainKge(Learner):
         accumulators = {name: options.inertia * sums for name, sums in work.read(score, "accumulators").items()}
         task.load(work.read(score, "rows"), accumulators)
         figures = self.take_steps(task.steps, math.ceil(epochs * task.steps_per_epoch), context)
-        work.write(score, *(_on_every_rank(part, context.ranks) for part in (task.weights(), task.optimizer_state())))
+        rows, accumulators = (_on_every_rank(part, context.ranks) for part in (task.weights(), task.optimizer_state()))
+        work.write(score, self.finite(rows), accumulators)
         return figures
 
     def _settings(self, context: Context) -> Settings:

@@ -7,10 +7,12 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import Annotated, Any, ClassVar, TypeVar
 
+import numpy as np
 from msgspec import Meta, Struct
 
 from graphmill.runtime.loop import Advance
 from graphmill.runtime.signals import StopRequest
+from graphmill.store.tensors import Arrays
 from graphmill.stream.config import Config
 from graphmill.stream.config_file import Key
 from graphmill.stream.executors.base import Context, Executor, Stopped
@@ -66,6 +68,15 @@ class Learner(Executor):
                 if advance.stop_signal:
                     raise Stopped
                 if not math.isfinite(loss):
-                    raise self.fault("the loss is no longer finite, so nothing of the slice was kept. Lower `lr`.")
+                    raise self._diverged("the loss")
         context.model.state[TRAINED] = True
         return {"train_loss": loss / examples} if examples else {}
+
+    def finite(self, weights: Arrays) -> Arrays:
+        """No loss is computed after the last step, so none would show that it went wrong."""
+        if not all(np.isfinite(array).all() for array in weights.values()):
+            raise self._diverged("a weight")
+        return weights
+
+    def _diverged(self, what: str) -> InputError:
+        return self.fault(f"{what} is no longer finite, so nothing of the slice was kept. Lower `lr`.")
