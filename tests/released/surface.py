@@ -159,15 +159,17 @@ def commands(parser=None):
             flags |= dict.fromkeys(action.choices, ())
             below += action.choices.values()
             continue
-        traits = [REQUIRED] * (action.required and action.nargs not in ("?", "*"))
         if action.nargs == 0:
-            traits += ["alone"]
+            traits = ["alone"]
         else:
-            traits += default(action.default) + ([f"choice {one}" for one in action.choices or ()] or [ANY_VALUE])
+            traits = default(action.default) + ([f"choice {one}" for one in action.choices or ()] or [ANY_VALUE])
             traits += ["alone"] * (action.nargs in ("?", "*"))
             traits += ["several"] * (action.nargs in ("+", "*") or isinstance(action, argparse._AppendAction))
         position += not action.option_strings
-        flags |= dict.fromkeys(action.option_strings or [f"argument {position}"], traits)
+        names = sorted(action.option_strings, key=lambda name: not name.startswith("--")) or [f"argument {position}"]
+        flags |= dict.fromkeys(names, traits)
+        if action.required and action.nargs not in ("?", "*"):  # Said of one name, so that a flag may gain another.
+            flags[names[0]] = [*traits, REQUIRED]
     yield f"$ {parser.prog}", flags
     for command in below:
         yield from commands(command)
