@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import graphmill as gm
+from graphmill.cli.main import COMMANDS
 from tests.graphs import learnable_graph
 
 LOADED = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); from graphmill.cli.main import main; main()"
@@ -32,7 +33,7 @@ def test_a_command_loads_only_what_it_needs(tmp_path):
     assert not modules_loaded_by("info", tmp_path / "run", "--verify") & {"torch", "numba"}
 
 
-@pytest.mark.parametrize("command", ["", "import", "generate", "info", "gnn", "gnn train", "gnn predict", "profile"])
+@pytest.mark.parametrize("command", ["", *COMMANDS, "gnn train", "gnn predict", "kge train", "dglke emb_sim"])
 def test_every_command_has_help(cli, command):
     outcome = cli(*command.split(), "--help")
     assert outcome.status == 0 and "--threads" in outcome.stdout

@@ -137,7 +137,7 @@ def test_embeddings_without_labels_put_like_with_like(shop, tmp_path, store, mod
         ("two-sided", "", "learn from its edges with --task link"),
         ("two-sided", "--task link --split time", "no times to split by"),
         ("two-sided", "--task link --split given", "no split of their own"),
-        ("two-sided", "--task link --model gin", "Use --model sage or rgcn"),
+        ("two-sided", "--task link --model gin", "nearest to it is --model sage --aggregation sum"),
         ("two-sided", "--task link --metric f1", "'f1' is no metric of a link task"),
         ("two-sided", "--task link --split-fractions 0.9,0,0.1", "its valid split has no new link"),
         ("two-sided", "--task edge", "have no labels"),

@@ -90,7 +90,7 @@ def test_a_flag_changes_the_model_and_predictions_match_the_report(cli, shop, tm
         ("typed", "--node-type item", "has no class labels"),
         ("typed", "--node-type users", "Did you mean 'user'"),
         ("typed", "--model gcn_cv", "classifies nodes of one type"),
-        ("fraud", "--model gcn", "Use --model sage or rgcn"),
+        ("fraud", "--model gcn", "nearest to it is --model rgcn"),
     ],
 )
 def test_bad_requests_write_nothing(cli, shop, tmp_path, store, flags, message):

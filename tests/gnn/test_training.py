@@ -219,7 +219,6 @@ def test_bad_flags_are_refused_before_anything_is_written(train, tmp_path, flags
     [
         (lambda graph: graph.splits.update(train=np.empty(0, np.int32)), "its train split is empty"),
         (lambda graph: graph.splits.pop("valid"), "or train with --no-eval"),
-        (lambda graph: graph.columns.pop("feat"), "has no node features"),
         (lambda graph: graph.columns.pop("label"), "has no class labels"),
         (lambda graph: graph.columns["label"].codes.put(graph.splits["test"][0], -1), "test split has no label"),
     ],

@@ -27,10 +27,17 @@ class Result:
 def add_command(
     commands: Commands, name: str, summary: str, run: Callable[[argparse.Namespace], Result]
 ) -> argparse.ArgumentParser:
-    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    parser = commands.add_parser(name, help=summary, description=summary)
     parser.set_defaults(run_command=run)
     add_common_flags(parser)
     return parser
+
+
+def add_group(commands: Commands, name: str, summary: str) -> Commands:
+    """A command that has commands of its own."""
+    parser = commands.add_parser(name, help=summary, description=summary)
+    add_common_flags(parser)
+    return parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
 
 def add_common_flags(parser: argparse.ArgumentParser) -> None:
@@ -68,6 +75,16 @@ def real(wanted: str, accept: Callable[[float], bool]) -> Callable[[str], float]
         raise argparse.ArgumentTypeError(f"{text!r} is not a number {wanted}")
 
     return parse
+
+
+def split_name(text: str) -> str:
+    """A flag type: a split, by any of the words that import takes for it."""
+    word = text.casefold().removesuffix("ing")
+    return "valid" if word in ("valid", "val", "validation", "dev") else word if word in ("train", "test") else text
+
+
+def size_or_zero(text: str) -> int:
+    return 0 if text == "0" else size(text)
 
 
 def size(text: str) -> int:

@@ -11,11 +11,13 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from graphmill.cli.command import Commands, Result, add_command, add_common_flags, real, whole
+from graphmill.cli.command import Commands, Result, add_command, add_group, real, whole
+from graphmill.cli.paths import quoted
 from graphmill.dglke import options as known
 from graphmill.dglke.options import DataOptions, ModelOptions, QueryOptions, RankingOptions, TrainingOptions
 from graphmill.kge.settings import MAX_BATCH, MAX_DIM, MAX_NEGATIVES
 from graphmill.runtime.modes import CPU_MODE, PINNED, RESIDENT
+from graphmill.support.errors import printable
 from graphmill.support.threads import MAX_THREADS, set_threads, thread_count
 
 if TYPE_CHECKING:
@@ -33,9 +35,7 @@ log = logging.getLogger("graphmill")
 
 def register(commands: Commands) -> None:
     summary = "Run DGL-KE's commands, with its flags, formats and files."
-    parser = commands.add_parser("dglke", help=summary, description=summary, allow_abbrev=False)
-    add_common_flags(parser)
-    actions = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    actions = add_group(commands, "dglke", summary)
 
     def command(name: str, summary: str, run: Callable[[argparse.Namespace], Result], *adders: Any) -> None:
         parser = add_command(actions, name, summary, run)
@@ -159,12 +159,13 @@ def _emb_sim_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _run_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--out", type=Path, required=True, metavar="RUN", help="gets the model and a store of the data")
+    parser.add_argument(
+        "-o", "--out", type=Path, required=True, metavar="RUN", help="gets the model and a store of the data"
+    )
     parser.add_argument("--force", action="store_true", help="replace a run that is in RUN")
 
 
 def run_train(args: argparse.Namespace) -> Result:
-    from graphmill.cli.main import printable
     from graphmill.dglke.evaluation import metric_lines
     from graphmill.dglke.training import train
 
@@ -214,7 +215,9 @@ def run_to_run(args: argparse.Namespace) -> Result:
     saved = _load(args)
     results = to_run(saved, Data.find(_pick(DataOptions, args)), args.out, args.force)
     counts = f"{results['entities']:,} entities and {results['relations']:,} relations"
-    return Result(results, f"{args.out}: {counts}\nNext: graphmill kge predict {args.out} --head H --relation R")
+    return Result(
+        results, f"{args.out}: {counts}\nNext: graphmill kge predict {quoted(args.out)} --head H --relation R"
+    )
 
 
 def _pick(options: type[Options], args: argparse.Namespace) -> Options:

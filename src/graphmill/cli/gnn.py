@@ -6,9 +6,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from graphmill.cli.command import Commands, Result, add_command, add_common_flags, real, size, whole
+from graphmill.cli.command import Commands, Result, add_command, add_group, real, size, size_or_zero, split_name, whole
 from graphmill.cli.gnn_flags import add_model_flags
 from graphmill.cli.hardware import add_mode_flag, add_precision_flag
+from graphmill.cli.import_ import encoding
+from graphmill.cli.paths import PARTITION, RUN, STORE, expect, other_uses, quoted
 from graphmill.cli.ranks import add_rank_flags, job_result
 from graphmill.gnn.settings import MAX_HIDDEN, MAX_LAYERS, MAX_TOP_K, MODEL_NAMES, PRESETS, TASK_NAMES, Settings
 from graphmill.runtime.modes import CPU_MODE
@@ -24,22 +26,24 @@ log = logging.getLogger("graphmill")
 
 def register(commands: Commands) -> None:
     summary = "Train a graph neural network, or predict with one."
-    parser = commands.add_parser("gnn", help=summary, description=summary, allow_abbrev=False)
-    add_common_flags(parser)
-    actions = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    actions = add_group(commands, "gnn", summary)
     _add_train_flags(add_command(actions, "train", "Train a model of nodes, edges or links on a store.", run_train))
     _add_predict_flags(add_command(actions, "predict", "Write a run's predictions or embeddings.", run_predict))
 
 
 def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     share = real("of at least 0 and below 1", lambda value: 0 <= value < 1)
-    parser.add_argument("store", type=Path, nargs="?", metavar="STORE", help="or a partition of one")
+    parser.add_argument(
+        "store", type=Path, nargs="?", metavar="STORE", help="what `graphmill import` wrote, or a partition of it"
+    )
     parser.add_argument("--graph-name", metavar="NAME", help=f"in place of STORE: {_SHARED}")
     parser.add_argument("--dataset", metavar="NAME", help="in place of both: a shared graph, or else a store")
     parser.add_argument(
         "--num-feats", type=whole(1), metavar="N", help="refuse a graph with another number of features"
     )
-    parser.add_argument("--out", type=Path, required=True, metavar="RUN", help="the folder for the model and the log")
+    parser.add_argument(
+        "-o", "--out", type=Path, metavar="RUN", help="the folder for the model and the log (default ./STORE-run)"
+    )
     tasks = "the labels of nodes, as classes or numbers, or of edges; links; embeddings (default: by the labels)"
     parser.add_argument("--task", choices=TASK_NAMES, help=tasks)
     parser.add_argument("--node-type", metavar="NAME", help="whose labels, where several types have them")
@@ -50,7 +54,7 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     defaults = "Each comes from the preset unless it is given. gcn_ns, gcn_cv and graphsage_cv have their own defaults."
     add = parser.add_argument_group("settings", defaults).add_argument
     add("--preset", metavar="NAME", help=f"{', '.join(PRESETS)} (default: by the graph's size and labels)")
-    add("--model", choices=MODEL_NAMES, type=lambda text: text.lower().replace("-", "_"))
+    add("--model", choices=MODEL_NAMES, type=_model_name, help="default: the preset's")
     layers = "neighbours for each layer, the input layer's first; -1 is all. Repeat it for edge types of their own"
     add("--fanout", type=typed_fanout, action="append", metavar="[TYPE=]N,N", help=layers)
     add("--num-neighbors", type=whole(-1, 2**31 - 1), metavar="N", help="in place of --fanout: N for every layer")
@@ -60,17 +64,17 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add("--dropout", type=share, metavar="P", help="between layers")
     add("--input-dropout", type=share, metavar="P", help="on the features")
     add("--scaling", choices=["none", "rows", "standard"], help="rows sum to 1, or columns are standardised")
-    add("--batch-size", type=whole(1), metavar="N")
+    add("--batch-size", type=whole(1), metavar="N", help="examples in a step")
     add("--test-batch-size", type=whole(1), metavar="N", help="where validation runs in batches")
     add("--lr", type=real("above 0", lambda value: value > 0), metavar="X", help="Adam's learning rate")
-    add("--weight-decay", type=real("of at least 0", lambda value: value >= 0), metavar="X")
+    add("--weight-decay", type=real("of at least 0", lambda value: value >= 0), metavar="X", help="Adam's L2 penalty")
     add(
         "--class-weights",
         choices=["none", "balanced"],
         help="balanced gives rare classes as much weight as common ones",
     )
-    add("--epochs", "--n-epochs", type=whole(1), metavar="N")
-    add("--max-steps", type=whole(1), metavar="N")
+    add("--epochs", "--n-epochs", type=whole(1), metavar="N", help="passes over the training examples")
+    add("--max-steps", type=whole(1), metavar="N", help="stop after N steps")
     add("--patience", type=whole(0), metavar="N", help="stop after N epochs without a better model; 0 for never")
     add("--metric", metavar="NAME", help="picks the best epoch: one of the results, such as f1, auc, rmse or mrr")
     add("--no-eval", dest="evaluate", action="store_const", const=False, help="skip validation and test")
@@ -95,23 +99,30 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
         "on disk (default: what reading ahead leaves), or on a "
         "partition of other ranks' features (default: a fifth of a rank's own)"
     )
-    add("--cache", type=lambda text: 0 if text == "0" else size(text), metavar="SIZE", help=cache)
+    add("--cache", type=size_or_zero, metavar="SIZE", help=cache)
     add("--profile", action="store_true", help="record a trace for `graphmill profile` and Perfetto")
     add_rank_flags(parser)
 
 
 def _add_predict_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run", type=Path, metavar="RUN")
-    add("--out", type=Path, required=True, metavar="FILE", help="ending in .parquet, .csv, .tsv or .csv.gz")
+    add("run", type=Path, metavar="RUN", help="the folder that `gnn train` wrote")
+    add("-o", "--out", type=Path, required=True, metavar="FILE", help="ending in .parquet, .csv, .tsv or .csv.gz")
     add(
         "--embeddings", action="store_true", help="add each node's last hidden layer; of other tasks, write those alone"
     )
-    add("--split", metavar="NAME", help="only the nodes or edges of train, valid or test")
+    add("--split", type=split_name, metavar="NAME", help="only the nodes or edges of train, valid or test")
     add("--ids", type=Path, metavar="F", help="only the nodes that this table lists")
     add("--node-type", metavar="NAME", help="with --embeddings: only this type")
-    add("--top-k", type=whole(1, MAX_TOP_K), metavar="K", help="of a link run: the K likeliest for each (default 10)")
+    add(
+        "-k",
+        "--top-k",
+        type=whole(1, MAX_TOP_K),
+        metavar="K",
+        help="of a link run: the K likeliest for each (default 10)",
+    )
     add("--candidates", type=Path, metavar="F", help="choose among these ids; or with two columns, score these pairs")
+    add("--encoding", type=encoding, metavar="NAME", help="of those files, if it is not UTF-8")
     add("--keep-known", action="store_true", help="recommend what a node is linked to already, too")
     add(
         "--store",
@@ -126,6 +137,11 @@ def _add_predict_flags(parser: argparse.ArgumentParser) -> None:
     add("--force", action="store_true", help="replace FILE")
     add_mode_flag(add)
     add_rank_flags(parser)
+
+
+def _model_name(text: str) -> str:
+    name = text.lower().replace("-", "_")
+    return {"graphsage": "sage", "r_gcn": "rgcn"}.get(name, name)
 
 
 def fanout(text: str) -> list[int]:
@@ -144,6 +160,10 @@ def typed_fanout(text: str) -> tuple[str, list[int]]:
 
 
 def run_train(args: argparse.Namespace) -> Result:
+    expect(args.store, STORE, PARTITION)
+    source = args.store or args.graph_name or args.dataset or "gnn"
+    args.out = args.out or Path(f"{Path(source).resolve().name}-run")
+
     from graphmill.gnn.training import train
 
     _use_num_gpus(args)
@@ -170,9 +190,9 @@ def run_train(args: argparse.Namespace) -> Result:
     given = {name: getattr(args, name) for name in names}
     given["fanout"] = args.fanout and dict(args.fanout)
     results = train(args.store, args.out, **given)
-    return job_result(
-        results, format_results(results) + f"\nNext: graphmill gnn predict {args.out} --out predictions.csv"
-    )
+    run = quoted(args.out)
+    onwards = f"Next: graphmill gnn predict {run} --out predictions.csv\n{other_uses(run)}"
+    return job_result(results, f"{format_results(results)}\n{onwards}")
 
 
 def _use_num_gpus(args: argparse.Namespace) -> None:
@@ -219,6 +239,8 @@ def format_results(results: dict[str, Any]) -> str:
 
 
 def run_predict(args: argparse.Namespace) -> Result:
+    expect(args.run, RUN)
+
     from graphmill.gnn.prediction import predict
 
     names = [
@@ -229,6 +251,7 @@ def run_predict(args: argparse.Namespace) -> Result:
         "top_k",
         "candidates",
         "keep_known",
+        "encoding",
         "store",
         "graph_name",
         "memory",

@@ -5,9 +5,10 @@ import math
 from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from graphmill.cli.command import Commands, Result, add_command, size
+from graphmill.cli.paths import quoted
 from graphmill.ingest.options import Options, parse_delimiter, parse_encoding
 from graphmill.support.errors import InputError
 
@@ -97,12 +98,7 @@ def register(commands: Commands) -> None:
         metavar="CHAR",
         help="between the fields of text tables; or 'tab', 'space'",
     )
-    add(
-        "--encoding",
-        type=_flag_type(parse_encoding),
-        metavar="NAME",
-        help="of text files, such as cp1252 (default: UTF-8)",
-    )
+    add("--encoding", type=encoding, metavar="NAME", help="of text files, such as cp1252 (default: UTF-8)")
     add("--time-format", metavar="FORMAT", help="such as %%d/%%m/%%Y")
     add("--feature-lists", choices=["vectors", "indices"], help="what the lists of a JSON feature file hold")
 
@@ -175,7 +171,20 @@ def describe_new_store(path: Path) -> Result:
 
     summary = summarise_store(path)
     counts = {key: value for key, value in summary["report"].items() if type(value) is int}
-    return Result(counts | summary, format_summary(summary))
+    return Result(counts | summary, f"{format_summary(summary)}\nNext: graphmill {_how_to_train(summary)}")
+
+
+def _how_to_train(summary: dict[str, Any]) -> str:
+    from graphmill.store import LABEL, RELATION
+
+    nodes, edges, store = summary["node_types"], summary["edge_types"], quoted(summary["path"])
+    for flag, types in ("--node-type", nodes), ("--edge-type", edges):
+        if labelled := [name for name, one in types.items() if LABEL in one["columns"]]:
+            return f"gnn train {store} --out RUN" + f" {flag} {quoted(labelled[0])}" * (len(labelled) > 1)
+    if len(nodes) == len(edges) == 1 and any(RELATION in one["columns"] for one in edges.values()):
+        return f"kge train {store} --out RUN"
+    own = [name for name in edges if ":rev_" not in name]
+    return f"gnn train {store} --out RUN --task link" + (f" --edge-type {quoted(own[0])}" if len(own) > 1 else "")
 
 
 def _refuse_other_flags(args: argparse.Namespace, triples: bool) -> None:
@@ -282,6 +291,9 @@ def _flag_type(parse: Callable[[str], str]) -> Callable[[str], str]:
             raise argparse.ArgumentTypeError(str(error)) from None
 
     return checked
+
+
+encoding = _flag_type(parse_encoding)
 
 
 def _sides(text: str) -> tuple[str, ...]:

@@ -6,17 +6,20 @@ from typing import Any
 
 from graphmill.cli import gnn, kge
 from graphmill.cli.command import Commands, Result, add_command
+from graphmill.cli.paths import PARTITION, RUN, STORE, STREAM, expect
 from graphmill.gnn import settings as gnn_settings
 from graphmill.kge import settings as kge_settings
 
 
 def register(commands: Commands) -> None:
     parser = add_command(commands, "info", "Describe a store, a partition, a run or a stream's folder.", run)
-    parser.add_argument("path", type=Path, metavar="PATH")
+    parser.add_argument("path", type=Path, metavar="PATH", help="any of those")
     parser.add_argument("--verify", action="store_true", help="read every file and compare it with its checksum")
 
 
 def run(args: argparse.Namespace) -> Result:
+    expect(args.path, STORE, PARTITION, RUN, STREAM)
+
     from graphmill.partition import is_partition
     from graphmill.partition.summary import format_partition, summarise_partition
     from graphmill.runtime.run_folder import RunFolder

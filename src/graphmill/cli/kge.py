@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from graphmill.cli import kge_queries
-from graphmill.cli.command import Commands, Result, add_command, add_common_flags, real, size, whole
+from graphmill.cli.command import Commands, Result, add_command, add_group, real, size_or_zero, split_name, whole
 from graphmill.cli.hardware import add_mode_flag, add_precision_flag
+from graphmill.cli.paths import PARTITION, RUN, STORE, expect, other_uses, quoted
 from graphmill.cli.ranks import add_rank_flags, job_result
 from graphmill.kge.presets import PRESETS
 from graphmill.kge.settings import LOSSES, MAX_BATCH, MAX_CHUNK, MAX_DIM, MAX_NEGATIVES, MODELS, Settings
@@ -17,9 +18,7 @@ _METRICS = ("mrr", "mr", "hits@1", "hits@3", "hits@10")
 
 def register(commands: Commands) -> None:
     summary = "Train knowledge-graph embeddings, rank with them, or ask them."
-    parser = commands.add_parser("kge", help=summary, description=summary, allow_abbrev=False)
-    add_common_flags(parser)
-    actions = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    actions = add_group(commands, "kge", summary)
     _add_train_flags(add_command(actions, "train", "Train embeddings on a store of triples.", run_train))
     _add_eval_flags(add_command(actions, "eval", "Rank held-out triples with a run's model.", run_eval))
     kge_queries.register(actions)
@@ -33,8 +32,8 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     )
     switch = argparse.BooleanOptionalAction
     add = parser.add_argument
-    add("store", type=Path, metavar="STORE")
-    add("--out", type=Path, metavar="RUN", help="the folder for the model and the log (default ./STORE-run)")
+    add("store", type=Path, metavar="STORE", help="what `graphmill import --triples` wrote, or a partition of it")
+    add("-o", "--out", type=Path, metavar="RUN", help="the folder for the model and the log (default ./STORE-run)")
     add("--preset", metavar="NAME", help=f"settings tuned for a known graph: {', '.join(PRESETS)}")
     add("--warm-start", type=Path, metavar="RUN", help="begin with that run's rows; new names get new ones")
     add("--resume", action="store_true", help="go on from RUN's checkpoint, with its settings")
@@ -52,7 +51,7 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add("--init-scale", type=positive, metavar="X", help="rows start uniform between -X and X")
 
     add = parser.add_argument_group("the loss").add_argument
-    add("--loss", choices=LOSSES, type=lambda text: text.lower().replace("-", "_"))
+    add("--loss", choices=LOSSES, type=lambda text: text.lower().replace("-", "_"), help="default: by the model")
     add("--margin", type=number, metavar="X", help="by which an answer should lead")
     add("--temperature", type=at_least_zero, metavar="X", help="of self-adversarial weights; 0 weighs all alike")
     add("--regularizer", type=str.lower, metavar="NAME", help="n3, or l1 to l9 for a power of each float")
@@ -75,13 +74,13 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add("--chunk-size", type=whole(1, MAX_CHUNK), metavar="N", help="examples that share negatives")
 
     add = parser.add_argument_group("the steps").add_argument
-    add("--batch-size", type=whole(1, MAX_BATCH), metavar="N")
+    add("--batch-size", type=whole(1, MAX_BATCH), metavar="N", help="examples in a step")
     add("--lr", type=positive, metavar="X", help="Adagrad's learning rate")
     add("--relation-lr", type=positive, metavar="X", help="the same for relations")
     add("--decay-epochs", type=at_least_zero, metavar="N", help="lower the learning rate in a line over N epochs")
     add("--decay-on-plateau", action=switch, help="lower it whenever validation stalls")
     add("--epochs", type=whole(1), metavar="N", help="each asks for both ends of every triple")
-    add("--max-steps", type=whole(1), metavar="N")
+    add("--max-steps", type=whole(1), metavar="N", help="stop after N steps")
     add("--deterministic", action=switch, help="the same weights on any number of threads, a little slower")
     add("--log-interval", type=whole(1), metavar="STEPS", help="between notices of the loss")
     add("--eval-interval", type=whole(1), metavar="STEPS", help="between validations")
@@ -95,7 +94,7 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add_precision_flag(add)
     add("--table-dir", type=Path, metavar="DIR", help="keep the tables in mapped files there, not in memory")
     cache = "with several ranks: each one's cache of the others' rows; 0 for none (default: a fifth of its own)"
-    add("--cache", type=lambda text: 0 if text == "0" else size(text), metavar="SIZE", help=cache)
+    add("--cache", type=size_or_zero, metavar="SIZE", help=cache)
     add("--profile", action="store_true", help="record a trace for `graphmill profile` and Perfetto")
     add_rank_flags(parser)
 
@@ -103,7 +102,7 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
 def _add_eval_flags(parser: argparse.ArgumentParser) -> None:
     kge_queries.add_run_flags(parser)
     add = parser.add_argument
-    add("--split", default="test", metavar="NAME", help="test (the default), valid or train")
+    add("--split", type=split_name, default="test", metavar="NAME", help="test (the default), valid or train")
     add("--raw", action="store_true", help="let other known answers count against an answer")
     add("--triples", type=whole(1), metavar="N", help="rank a sample of N triples")
     add("--candidates", type=whole(1), metavar="N", help="among a sample of N entities")
@@ -118,15 +117,17 @@ def negatives(text: str) -> int | str:
 
 
 def run_train(args: argparse.Namespace) -> Result:
+    expect(args.store, STORE, PARTITION)
+
     from graphmill.kge.training import train
 
     args.out = args.out or Path(f"{args.store.resolve().name}-run")
     names = ["preset", "score", "warm_start", "table_dir", "resume", "force", "profile", "procs", "rank_timeout"]
     names += ["cache", "mode", "precision", *vars(args).keys() & Settings.__struct_fields__]
     results = train(args.store, args.out, **{name: getattr(args, name) for name in names})
-    return job_result(
-        results, format_results(results) + f"\nNext: graphmill kge predict {args.out} --head H --relation R"
-    )
+    run = quoted(args.out)
+    onwards = f"Next: graphmill kge predict {run} --head H --relation R\n{other_uses(run)}"
+    return job_result(results, f"{format_results(results)}\n{onwards}")
 
 
 def format_results(results: dict[str, Any]) -> str:
@@ -146,6 +147,8 @@ def format_results(results: dict[str, Any]) -> str:
 
 
 def run_eval(args: argparse.Namespace) -> Result:
+    expect(args.run, RUN)
+
     from graphmill.kge.evaluation import EvaluationRequest, Trial, evaluate_run
     from graphmill.runtime.hardware import Wish
     from graphmill.runtime.ranks import run_job

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from graphmill.cli.command import Commands, Result, add_command, whole
+from graphmill.cli.import_ import encoding
+from graphmill.cli.paths import RUN, expect
 from graphmill.kge.settings import EXPORT_FORMATS, SIMILARITIES
 from graphmill.support.errors import InputError
 
@@ -27,7 +29,7 @@ def register(actions: Commands) -> None:
     add_run_flags(parser)
     add = parser.add_argument_group("the query", "Give two parts of a triple, or a file.").add_argument
     for part in ("head", "relation", "tail"):
-        add(f"--{part}", metavar="NAME")
+        add(f"--{part}", metavar="NAME", help="as it was imported")
     add("--queries", type=Path, metavar="FILE", help="rows of head, relation and tail, with ? for the answer")
     add("--ask", choices=["head", "relation", "tail"], help="the part to find in every row of FILE")
     add("--exclude-known", action="store_true", help="leave out the store's triples, of every split")
@@ -46,14 +48,14 @@ def register(actions: Commands) -> None:
     parser = add_command(actions, "export", "Write a run's embeddings for other tools.", run_export)
     add_run_flags(parser)
     parser.add_argument(
-        "--out", type=Path, required=True, metavar="DIR", help="or a .parquet file, for the entities alone"
+        "-o", "--out", type=Path, required=True, metavar="DIR", help="or a .parquet file, for the entities alone"
     )
     parser.add_argument("--format", choices=EXPORT_FORMATS, help="npy (the default) comes with id maps")
     parser.add_argument("--force", action="store_true", help="replace files that are there")
 
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN")
+    parser.add_argument("run", type=Path, metavar="RUN", help="the folder that `kge train` wrote")
     parser.add_argument("--store", type=Path, metavar="STORE", help="where the run's store is, if it has moved")
     parser.add_argument("--score", metavar="FILE.py:NAME", help="the run's score function, if it was your own")
 
@@ -63,8 +65,9 @@ def _add_answer_flags(parser: argparse.ArgumentParser) -> None:
     add("-k", "--k", "--top-k", "--top", type=whole(1), default=10, metavar="N", help="for each query (default 10)")
     add("--type", action="append", metavar="NAME", help="only entities of this type; may be repeated")
     add("--candidates", type=Path, metavar="FILE", help="only these names, one on each line")
-    add("--encoding", metavar="NAME", help="of the files, if it is not UTF-8")
+    add("--encoding", type=encoding, metavar="NAME", help="of the files, if it is not UTF-8")
     add(
+        "-o",
         "--out",
         type=Path,
         metavar="FILE",
@@ -141,6 +144,8 @@ def format_rows(rows: list[dict[str, Any]]) -> str:
 
 
 def _open(args: argparse.Namespace) -> Answerer:
+    expect(args.run, RUN)
+
     from graphmill.kge.trained import open_run
 
     return open_run(args.run, args.store, args.score)

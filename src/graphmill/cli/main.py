@@ -1,6 +1,7 @@
 """The `graphmill` command: parsing, output and exit statuses."""
 
 import argparse
+import errno
 import json
 import logging
 import os
@@ -14,21 +15,34 @@ from keyword import iskeyword
 
 from graphmill import __version__
 from graphmill.cli.command import Result, add_common_flags
-from graphmill.support.errors import InputError, Interrupted, RankFailed
+from graphmill.cli.parser import Parser
+from graphmill.support.errors import InputError, Interrupted, RankFailed, printable
 from graphmill.support.threads import set_threads
 
-COMMANDS = ["import", "generate", "info", "share", "partition", "gnn", "kge", "dglke", "stream", "rollback", "profile"]
-COMMANDS += ["serve", "report"]
+COMMANDS = ["import", "generate", "info", "gnn", "kge", "serve", "report", "stream", "rollback"]
+COMMANDS += ["share", "partition", "profile", "dglke"]
 FAILED, BAD_INPUT, SIGNALLED = 1, 2, 128
+
+_SUMMARY = "Graph neural networks and knowledge-graph embeddings on large graphs:\ntables in, predictions out."
+_FIRST_STEPS = """from tables to predictions:
+  graphmill import shop --edges edges.csv --nodes nodes.csv --label churned
+  graphmill gnn train shop --out run
+  graphmill gnn predict run --out predictions.csv
+
+Exit status 0 is success, 2 bad usage or input, and 1 a lack of memory or a
+failed rank."""
+_USUAL_REMEDY = "Check the path, its permissions and the room on its disk."
+_REMEDIES: dict[int | None, str] = {
+    errno.ENOENT: "Check the path.",
+    errno.EISDIR: "Name a file.",
+    errno.ENOSPC: "Make room on the disk.",
+    errno.EMFILE: "Raise the limit, as with `ulimit -n 4096`.",
+}
 
 
 def build_parser(first_word: str = "") -> argparse.ArgumentParser:
     """With every command, or if `first_word` names one, with that alone: the others would only add to its start-up."""
-    parser = argparse.ArgumentParser(
-        "graphmill",
-        description="Graph neural networks and knowledge-graph embeddings on large graphs: tables in, predictions out.",
-        allow_abbrev=False,
-    )
+    parser = Parser("graphmill", description=_SUMMARY, epilog=_FIRST_STEPS)
     parser.add_argument("--version", action="version", version=f"graphmill {__version__}")
     add_common_flags(parser)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -38,7 +52,8 @@ def build_parser(first_word: str = "") -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = _normalise(sys.argv[1:] if argv is None else argv) or ["--help"]
+    words = _normalise(sys.argv[1:] if argv is None else argv) or ["help"]
+    words = [*words[1:], "--help"] if words[0] == "help" else words
     # A seed of None means "not given", which a resumed run tells apart from 0.
     args = build_parser(words[0]).parse_args(words, argparse.Namespace(json=False, threads=None, seed=None))
     logger, notices = logging.getLogger("graphmill"), _Notices()
@@ -53,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(str(error))
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
-        return _fail(f"{place}{error.strerror or error}. Check the path, its permissions and the room on its disk.")
+        return _fail(f"{place}{error.strerror or error}. {_REMEDIES.get(error.errno, _USUAL_REMEDY)}")
     except MemoryError as error:
         return _fail(f"out of memory. {error}. Use a smaller --batch-size, --fanout or --memory.", FAILED)
     except RankFailed as error:
@@ -70,11 +85,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has had enough. Python would try again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return result.status
-
-
-def printable(text: str) -> str:
-    """Users' text must not steer the terminal, so control characters are shown as escapes."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
 class _Notices(logging.Handler):

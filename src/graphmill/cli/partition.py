@@ -5,14 +5,15 @@ import time
 from pathlib import Path
 
 from graphmill.cli.command import Commands, Result, add_command, size, whole
+from graphmill.cli.paths import STORE, expect, quoted
 
 
 def register(commands: Commands) -> None:
     summary = "Divide a store into parts, so that each rank of a job holds only its own."
     add = add_command(commands, "partition", summary, run).add_argument
-    add("store", type=Path, metavar="STORE")
+    add("store", type=Path, metavar="STORE", help="with one type of node")
     add("--parts", type=whole(1), required=True, metavar="N", help="usually one for each rank")
-    add("--out", type=Path, required=True, metavar="PARTS", help="a folder, which `train` takes in STORE's place")
+    add("-o", "--out", type=Path, required=True, metavar="PARTS", help="a folder, which `train` takes in STORE's place")
     add(
         "--method",
         choices=["stream", "metis"],
@@ -25,6 +26,8 @@ def register(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> Result:
+    expect(args.store, STORE)
+
     from graphmill.partition.summary import format_partition, summarise_partition
     from graphmill.partition.writer import write_partition
 
@@ -33,5 +36,5 @@ def run(args: argparse.Namespace) -> Result:
     write_partition(args.store, args.out, args.parts, **options)
     summary = summarise_partition(args.out) | {"seconds": time.perf_counter() - started}
     train = "kge" if "relations" in summary else "gnn"
-    next_step = f"Next: graphmill {train} train {args.out} --out RUN --procs {args.parts}"
+    next_step = f"Next: graphmill {train} train {quoted(args.out)} --out RUN --procs {args.parts}"
     return Result(summary, f"{format_partition(summary)}\n{next_step}")

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from graphmill.cli.command import Commands, Result, add_command, whole
+from graphmill.cli.paths import RUN, kind_of
+from graphmill.support.errors import InputError
 
 _MODES = (
     "all (the default), communication_time or communication_matrix; a summary: cann_api_sum, hccl_sum, "
@@ -18,18 +20,18 @@ _MODES = (
 
 def register(commands: Commands) -> None:
     parser = add_command(commands, "profile", "Find the rank, link or operation that slows a distributed run.", run)
-    parser.add_argument(
-        "-d",
-        "--collection-path",
-        "--profiling-path",
-        type=Path,
-        required=True,
-        metavar="DIR",
-        help="holds Ascend profiles, torch.profiler traces, or a run trained with --profile",
-    )
+    holds = "holds Ascend profiles, torch.profiler traces, or a run trained with --profile"
+    parser.add_argument("folder", type=Path, nargs="?", metavar="DIR", help=holds)
+    parser.add_argument("-d", "--collection-path", "--profiling-path", type=Path, metavar="DIR", help="the same")
     parser.add_argument("-m", "--mode", default="all", help=_MODES)
     parser.add_argument(
-        "-o", "--output-path", "--output", type=Path, metavar="DIR", help="default: cluster_analysis_output inside -d"
+        "-o",
+        "--output-path",
+        "--output",
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help="default: cluster_analysis_output inside DIR",
     )
     parser.add_argument("--baseline", type=Path, metavar="DIR", help="another run's profiles to compare with")
     parser.add_argument("--strict", action="store_true", help="refuse a truncated or foreign file; do not skip it")
@@ -44,13 +46,18 @@ def register(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> Result:
+    if (args.folder is None) == (args.collection_path is None):
+        raise InputError("give one folder of profiles, as in `graphmill profile DIR` or with -d DIR.")
+    folder = args.folder or args.collection_path
+    if kind_of(folder) is RUN and not any(path.is_dir() for path in folder.iterdir()):
+        raise InputError(f"{folder}: was trained without --profile, so it has no trace. Train again with that flag.")
     with _without_overheads():
         from graphmill.profile import analyse
         from graphmill.profile.exports.terminal import format_analysis
 
         names = "baseline", "strict", "force", "parallel_mode", "export_type", "top_num", "exclude_op_name"
         options = {name: getattr(args, name) for name in names}
-        fields = analyse(args.collection_path, args.mode, output=args.output_path, diagnose=args.json, **options)
+        fields = analyse(folder, args.mode, output=args.output_path, diagnose=args.json, **options)
     return Result(fields, format_analysis(fields))
 
 

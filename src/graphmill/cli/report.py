@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from graphmill.cli.command import Commands, Result, add_command
+from graphmill.cli.command import Commands, Result, add_command, split_name
+from graphmill.cli.paths import RUN, STREAM, expect, quoted
 
 
 def register(commands: Commands) -> None:
@@ -13,7 +14,7 @@ def register(commands: Commands) -> None:
     add = parser.add_argument
     add("paths", type=Path, nargs="+", metavar="RUN", help="a run, or a stream's folder")
     add("-o", "--out", type=Path, metavar="F.html", help="default: report.html in the run, or for several, here")
-    add("--split", choices=["valid", "test"], help="whose errors are shown (default: test)")
+    add("--split", type=split_name, choices=["valid", "test"], help="whose errors are shown (default: test)")
     add("--quick", action="store_true", help="do not run the model: no errors and no map")
     add("--tensorboard", type=Path, metavar="DIR", help="also write the curves there as TensorBoard's logs")
     add("--store", type=Path, metavar="STORE", help="the run's store, if it has moved")
@@ -22,10 +23,13 @@ def register(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> Result:
+    for path in args.paths:
+        expect(path, RUN, STREAM)
+
     from graphmill.report.study import Options
     from graphmill.report.writing import write_report
 
     options = Options(args.split, args.store, args.score, args.quick, args.seed or 0)
     fields = write_report(args.paths, args.out, options, tensorboard=args.tensorboard, force=args.force)
-    boards = f", or run: tensorboard --logdir {args.tensorboard}" if args.tensorboard else ""
+    boards = f", or run: tensorboard --logdir {quoted(args.tensorboard)}" if args.tensorboard else ""
     return Result(fields, f"wrote {fields['out']}\nNext: open it in a browser{boards}")

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from graphmill.cli.command import Commands, Result, add_command, whole
+from graphmill.cli.paths import STREAM, expect
 
 
 def register(commands: Commands) -> None:
@@ -15,6 +16,8 @@ def register(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> Result:
+    expect(args.folder, STREAM)
+
     from graphmill.stream.rollbacks import rollback
 
     done = rollback(args.folder, to=args.to, version=args.version)

@@ -10,9 +10,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from graphmill.cli.command import Commands, Result, add_command, size, whole
+from graphmill.cli.paths import RUN, STREAM, expect
 from graphmill.serve.access import TOKEN_VARIABLE, Access, read_token
 from graphmill.serve.limits import Limits
-from graphmill.support.errors import InputError
+from graphmill.support.errors import InputError, printable
 
 _EXTRA = ("starlette", "uvicorn", "prometheus_client")
 
@@ -22,7 +23,9 @@ def register(commands: Commands) -> None:
         commands, "serve", "Answer queries over HTTP from a run, or from a stream as it publishes.", run
     )
     add, usual = parser.add_argument, Limits()
-    add("path", type=Path, metavar="RUN_OR_PUBLISHED")
+    add(
+        "path", type=Path, metavar="RUN_OR_PUBLISHED", help="what `gnn train` or `kge train` wrote, or a stream's `out`"
+    )
     add("--port", type=whole(0, 65_535), default=8000, metavar="N", help="default 8000; 0 takes a free one")
     add("--host", default="127.0.0.1", metavar="ADDRESS", help="default 127.0.0.1; any but loopback needs a token")
     add("--token-file", type=Path, metavar="F", help=f"holds the bearer token; default: ${TOKEN_VARIABLE}")
@@ -47,9 +50,9 @@ def run(args: argparse.Namespace) -> Result:
             f"serving needs {', '.join(missing)}. Install graphmill with its extra `serve`: in its folder, "
             "pip install '.[serve]'"
         )
+    expect(args.path, RUN, STREAM)
     access = Access(args.host, read_token(args.token_file))
 
-    from graphmill.cli.main import printable
     from graphmill.serve.server import Server, bound, favour_latency, url_of
     from graphmill.serve.sources import open_source
 

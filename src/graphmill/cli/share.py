@@ -11,18 +11,21 @@ from pathlib import Path
 from typing import NoReturn
 
 from graphmill.cli.command import Commands, add_command
+from graphmill.cli.paths import PARTITION, STORE, expect
 from graphmill.support.errors import Interrupted
 from graphmill.support.memory import format_size
 
 
 def register(commands: Commands) -> None:
     parser = add_command(commands, "share", "Hold a store in shared memory, until this process is ended.", run)
-    parser.add_argument("store", type=Path, metavar="STORE")
+    parser.add_argument("store", type=Path, metavar="STORE", help="what `graphmill import` wrote")
     parser.add_argument("--name", required=True, help="what --graph-name and graphmill.attach know it by")
 
 
 def run(args: argparse.Namespace) -> NoReturn:
     """The result is printed when the graph is ready, so that a script can wait for it, and not at the end."""
+    expect(args.store, STORE, PARTITION)
+
     from graphmill.store.sharing import share
 
     stops = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]

@@ -4,7 +4,9 @@ import argparse
 from pathlib import Path
 
 from graphmill.cli.command import Commands, Result, add_command
+from graphmill.cli.paths import STREAM, kind_of, quoted
 from graphmill.cli.ranks import add_rank_flags, job_result
+from graphmill.support.errors import InputError
 
 
 def register(commands: Commands) -> None:
@@ -16,9 +18,13 @@ def register(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> Result:
+    if kind_of(args.config) is STREAM:
+        raise InputError(f"{args.config}: is a stream's folder. To go on with it, give the config that started it.")
+
     from graphmill.stream import trainer
     from graphmill.stream.summary import format_stream
 
     flags = {name: getattr(args, name) for name in ("until", "seed", "threads", "procs", "rank_timeout")}
     summary = trainer.run(args.config, **flags)
-    return job_result(summary, format_stream(summary) if summary else "")
+    text = summary and f"{format_stream(summary)}\nNext: graphmill serve {quoted(summary['path'])}"
+    return job_result(summary, text or "")

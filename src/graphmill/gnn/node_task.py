@@ -45,7 +45,7 @@ def read_target(graph: Graph, splits: Sequence[str] = (), *, regression: bool = 
     ):
         raise InputError(
             f"{graph.name}: has no class labels. Import it again with --nodes and --label, or learn from its edges "
-            "with --task link or --task embed."
+            "with --task link or --task embed. For triples, use `graphmill kge train`."
         )
     if isinstance(labels, Categories) and labels.codes.ndim == 1 and len(labels.names) < 2:
         raise InputError(f"{graph.name}: its labels have one class only. Import it again with another --label.")

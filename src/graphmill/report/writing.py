@@ -51,7 +51,7 @@ def write_report(
             "pip install '.[tensorboard]'"
         )
     if out.exists() and not (force or options.quick):  # Said now, since running a model may take minutes.
-        log.info(f"{out}: is already there, and without --force it stays as it is")
+        log.info(f"{out}: is already there, and only --force replaces it with one that differs")
     studies = [(study_stream if is_stream(path) else study_run)(name, path, options) for name, path in named.items()]
     files = {out: render(studies).encode(errors="replace")}
     if tensorboard:

@@ -1,5 +1,6 @@
 """The errors that users are meant to see."""
 
+import re
 from collections.abc import Iterable
 
 
@@ -19,6 +20,11 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
     nearest = get_close_matches(wrong, names, n=1)
     hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
     return f"{hint}Choose from: {listed}." if names else "There are none."
+
+
+def printable(text: str) -> str:
+    """Users' text must not steer the terminal, so control characters are shown as escapes."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
 class Interrupted(KeyboardInterrupt):
