@@ -1,1 +1,1 @@
-"""The HTTP service. Its public surface is the routes of docs/serving.md, and no Python name."""
+"""The HTTP service. Its public surface is the routes of docs/serve.md, and no Python name."""
