@@ -4,8 +4,7 @@
 
 The input is a shuffled CSV edge list that gives each undirected edge once, a CSV of nodes with labels and splits, and
 the features as .npy. Each import is a process of its own, with warm kernels and its input in the page cache. Memory is
-its peak resident size, mapped pages included. Prints one JSON object; `growth` is the largest scale's figure over the
-smallest's, where linear growth is the ratio of the scales.
+its peak resident size, mapped pages included.
 """
 
 import argparse
@@ -74,14 +73,14 @@ def write_inputs(folder: Path, scale: float, id_kinds: list[str]) -> None:
     shutil.rmtree(folder / "source")
 
 
-def measure(folder: Path, kind: str, memory: str | None) -> dict[str, object]:
+def measure(folder: Path, kind: str, memory: str | None) -> tuple[object, str]:
+    """The store's digest, and a cell of the table."""
     edges = folder / f"edges-{kind}.csv"
     files = "--edges", edges, "--nodes", folder / f"nodes-{kind}.csv", "--features", folder / "features.npy"
     limit = ("--memory", memory) if memory else ()
     summary, seconds, peak = graphmill("import", folder / "store", *files, "--undirected", "--force", *limit)
     shutil.rmtree(folder / "store")
-    facts = {key: summary[key] for key in ("nodes", "edges", "digest")}
-    return facts | {"edge_file_mib": edges.stat().st_size >> 20, "seconds": round(seconds, 2), "peak_mib": round(peak)}
+    return summary["digest"], f"{seconds:.1f} s, {peak:,.0f} MiB"
 
 
 def main() -> None:
@@ -92,22 +91,21 @@ def main() -> None:
     parser.add_argument("--memory", default="512M")
     args = parser.parse_args()
     scales, id_kinds = sorted(map(float, args.scales.split(","))), args.ids.split(",")
-    cases = []
+    print(f"| Ids | Largest edge file | `--memory` | {' | '.join(f'Scale {scale:g}' for scale in scales)} |")
+    print("|---" * (3 + len(scales)) + "|")
     with tempfile.TemporaryDirectory() as temporary:
         work = args.work or Path(temporary)
         for scale in (0.001, *scales):
             write_inputs(work / str(scale), scale, id_kinds)
         for kind in id_kinds:
             measure(work / "0.001", kind, None)  # compiles the kernels
-            digests = set()
+            digests, size = set(), (work / str(scales[-1]) / f"edges-{kind}.csv").stat().st_size >> 20
             for memory in (None, args.memory):
-                runs = [{"scale": scale} | measure(work / str(scale), kind, memory) for scale in scales]
-                digests.add(tuple(run.pop("digest") for run in runs))
-                growth = {key: round(runs[-1][key] / runs[0][key], 2) for key in ("edges", "seconds", "peak_mib")}
-                cases.append({"ids": kind, "memory": memory or "default", "runs": runs, "growth": growth})
+                stores, cells = zip(*(measure(work / str(scale), kind, memory) for scale in scales), strict=True)
+                digests.add(stores)
+                print(f"| {kind} | {size:,} MiB | {memory or 'default'} | {' | '.join(cells)} |", flush=True)
             if len(digests) != 1:
                 sys.exit("--memory changed the store")
-    print(json.dumps({"cases": cases}))
 
 
 if __name__ == "__main__":

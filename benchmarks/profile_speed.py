@@ -147,7 +147,7 @@ def main() -> None:
         "--shared", type=Path, default=Path("../shared"), help="holds the generator and the sample trace"
     )
     parser.add_argument(
-        "--work", type=Path, default=Path(__file__).parent / "work/profile", help="inputs are kept here"
+        "--work", type=Path, default=Path(__file__).parent / "scratch/profile", help="inputs are kept here"
     )
     parser.add_argument("--msprof", default="msprof-analyze")
     parser.add_argument("--hta-python", default=sys.executable, help="a Python that has HolisticTraceAnalysis")

@@ -5,14 +5,14 @@ from torch.testing import assert_close
 
 import graphmill as gm
 from graphmill.gnn.layerwise import infer_in_chunks, plan_slabs
-from graphmill.gnn.scaling import Scaler
+from graphmill.gnn.models.scaling import Scaler
 from tests.graphs import dense_features, random_graph, whole_graph_model
 
 
 @pytest.fixture(autouse=True)
 def _many_pieces(monkeypatch):
     monkeypatch.setattr("graphmill.gnn.layerwise.CHUNK_ROWS", 7)
-    monkeypatch.setattr("graphmill.gnn.layers.CHUNK_ROWS", 7)
+    monkeypatch.setattr("graphmill.gnn.layers.base.CHUNK_ROWS", 7)
 
 
 @pytest.mark.parametrize("kind", [gm.nn.GraphSAGE, gm.nn.GCN])

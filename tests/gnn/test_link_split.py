@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graphmill.gnn.node_task import Resources
+from graphmill.gnn.node_tasks.base import Resources
 from graphmill.gnn.tasks.edge_lists import split_in_order
 from graphmill.gnn.tasks.planning import Plan
 from graphmill.runtime.ranks import Ranks

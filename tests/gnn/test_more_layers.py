@@ -124,7 +124,7 @@ MODELS = [
 @pytest.mark.parametrize(("kind", "options"), MODELS, ids=str)
 def test_inference_equals_the_formula_in_memory_on_disk_and_through_forward(kind, options, sparse, monkeypatch):
     monkeypatch.setattr("graphmill.gnn.layerwise.CHUNK_ROWS", 17)
-    monkeypatch.setattr("graphmill.gnn.layers.CHUNK_ROWS", 17)
+    monkeypatch.setattr("graphmill.gnn.layers.base.CHUNK_ROWS", 17)
     torch.manual_seed(0)
     graph, model = weighted_graph(sparse=sparse), perturbed(getattr(gm.nn, kind)(21, 16, 3, **options))
     outputs = [dense_features(graph)]

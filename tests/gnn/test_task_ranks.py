@@ -9,7 +9,7 @@ import pytest
 
 import graphmill as gm
 from graphmill.gnn import training
-from graphmill.gnn.node_task import Resources
+from graphmill.gnn.node_tasks.base import Resources
 from graphmill.runtime.ranks import run_job
 from graphmill.runtime.run_folder import RunFolder
 

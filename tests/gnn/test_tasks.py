@@ -5,7 +5,7 @@ import pytest
 from sklearn import metrics
 
 import graphmill as gm
-from graphmill.gnn.node_task import Resources
+from graphmill.gnn.node_tasks.base import Resources
 from graphmill.gnn.tasks.planning import Plan
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder

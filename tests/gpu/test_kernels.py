@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from graphmill.gnn import ops
+from graphmill.gnn.layers import ops
 from graphmill.kernels.cpu import sampling as cpu_sampling
 from graphmill.kernels.cpu.activation import Activation
 from graphmill.kernels.cpu.adam import rates

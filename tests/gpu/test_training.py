@@ -128,7 +128,7 @@ def test_bf16_is_near_fp32_and_is_not_it(device, train, mode):
 
 
 def test_a_run_moves_between_devices_in_mid_epoch(device, train, tmp_path, monkeypatch):
-    monkeypatch.setattr("graphmill.gnn.node_task.is_large", lambda graph: True)  # It validates on samples.
+    monkeypatch.setattr("graphmill.gnn.node_tasks.base.is_large", lambda graph: True)  # It validates on samples.
     train("cpu-cpu", name="moved", max_steps=1)
     train("cuda-cuda", name="moved", resume=True, max_steps=4)
     assert_same_run(train("cpu-cpu", name="moved", resume=True), train("cpu-cpu"))

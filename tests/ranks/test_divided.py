@@ -17,13 +17,13 @@ import torch
 from safetensors.numpy import load_file
 
 import graphmill as gm
-from graphmill.gnn import divided, precompute, training
+from graphmill.gnn import divided, training
 from graphmill.gnn.graph_source import hold, open_graph
 from graphmill.gnn.layerwise import infer_in_chunks
-from graphmill.gnn.models import GCN, GraphSAGE
-from graphmill.gnn.node_task import Resources
-from graphmill.gnn.partition_task import PartitionTask
-from graphmill.gnn.split_task import SplitTask
+from graphmill.gnn.models import GCN, GraphSAGE, precompute
+from graphmill.gnn.node_tasks.base import Resources
+from graphmill.gnn.node_tasks.partition import PartitionTask
+from graphmill.gnn.node_tasks.split import SplitTask
 from graphmill.partition.writer import write_partition
 from graphmill.runtime.ranks import run_job
 from graphmill.runtime.remote import requests
@@ -78,7 +78,7 @@ def run_cases(ranks, request):
         _compare_split_batches(holdings, whole)
     for name, (kind, parts, settings, resources) in RUNS.items():
         with patch.context() as patched:
-            patched.setattr("graphmill.gnn.node_task.is_large", lambda _, name=name: name == "sampled validation")
+            patched.setattr("graphmill.gnn.node_tasks.base.is_large", lambda _, name=name: name == "sampled validation")
             patched.setattr(precompute, "_ROUND_FLOATS", 5000)
             patched.setattr("graphmill.store.tensors.PIECE_BYTES", 10_000)
             if name.startswith(("seeds", "layers")):
@@ -187,7 +187,7 @@ def test_samples_rows_and_inference_are_the_whole_graphs_and_the_cache_saves_byt
 @pytest.mark.parametrize("name", RUNS)
 def test_three_ranks_reach_the_weights_and_metrics_of_one(found, folder, tmp_path, monkeypatch, name):
     kind, parts, settings, _ = RUNS[name]
-    monkeypatch.setattr("graphmill.gnn.node_task.is_large", lambda _: name == "sampled validation")
+    monkeypatch.setattr("graphmill.gnn.node_tasks.base.is_large", lambda _: name == "sampled validation")
     one, three = gm.train(folder / f"{kind}-0", tmp_path / "one", **COMMON | settings), found["runs"][name]
     assert (three["ranks"], three["steps"], three["settings"]) == (3, 6, one["settings"])
     for key in "loss", "valid_loss", "test_loss", "test_accuracy", "test_f1":

@@ -12,7 +12,8 @@ from graphmill.cli.hardware import add_mode_flag, add_precision_flag
 from graphmill.cli.import_ import encoding
 from graphmill.cli.paths import PARTITION, RUN, STORE, expect, other_uses, quoted
 from graphmill.cli.ranks import add_rank_flags, job_result
-from graphmill.gnn.settings import MAX_HIDDEN, MAX_LAYERS, MAX_TOP_K, MODEL_NAMES, PRESETS, TASK_NAMES, Settings
+from graphmill.gnn.presets import PRESETS
+from graphmill.gnn.settings import MAX_HIDDEN, MAX_LAYERS, MAX_TOP_K, MODEL_NAMES, TASK_NAMES, Settings
 from graphmill.runtime.modes import CPU_MODE
 from graphmill.support.memory import format_size
 from graphmill.support.threads import MAX_THREADS

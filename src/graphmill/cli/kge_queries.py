@@ -172,7 +172,7 @@ def _deliver(args: argparse.Namespace, key: str, queries: Array, answer: Callabl
         return Result(
             {"queries": len(queries), key: table.to_pylist()}, "" if args.json else format_rows(shown.to_pylist())
         )
-    from graphmill.runtime.tables import TableFile
+    from graphmill.runtime.result_files import TableFile
 
     file, at_a_time = (
         TableFile(args.out, force=args.force, for_spreadsheet=args.for_spreadsheet),

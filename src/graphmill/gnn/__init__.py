@@ -1,1 +1,1 @@
-"""Graph neural networks: layers, models, the node classification task and layer-wise inference."""
+"""Graph neural networks: layers, models, tasks and layer-wise inference, behind `training` and `prediction`."""

@@ -7,18 +7,9 @@ from typing import Any
 import numpy as np
 from msgspec.structs import asdict
 
-from graphmill.gnn.scaling import Scaling, feature_moments
-from graphmill.gnn.settings import (
-    MEAN_MODELS,
-    SPARSE_INPUT_DROPOUT,
-    Settings,
-    as_flags,
-    make_settings,
-    mean_model_values,
-    model_values,
-    preset_values,
-    with_fanout,
-)
+from graphmill.gnn.models.scaling import Scaling, feature_moments
+from graphmill.gnn.presets import SPARSE_INPUT_DROPOUT, mean_model_values, model_values, preset_values
+from graphmill.gnn.settings import MEAN_MODELS, Settings, as_flags, make_settings, with_fanout
 from graphmill.gnn.targets import Target
 from graphmill.ingest.encoding import store_encodings
 from graphmill.kernels.cpu.jit import Array

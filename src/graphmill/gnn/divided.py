@@ -30,7 +30,7 @@ from graphmill.kernels.cpu.partition.rows import NodeIndex
 from graphmill.runtime.remote.holdings import Holdings
 from graphmill.runtime.remote.requests import Request
 from graphmill.sampling import Neighborhoods
-from graphmill.sampling.block import damaged
+from graphmill.sampling.checks import damaged
 from graphmill.support.errors import InputError
 from graphmill.support.memory import format_size, machine_memory
 

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from graphmill.gnn.device.inference import infer_on_device, inference_placement
 from graphmill.gnn.layers import GraphLayer
+from graphmill.gnn.layers.typed import TypedLayer
 from graphmill.gnn.layerwise import infer_in_chunks, room_for_layers
 from graphmill.gnn.models import Stack, evaluating
-from graphmill.gnn.typed_layers import TypedLayer
 from graphmill.kernels import gpu
 from graphmill.runtime.hardware import Hardware
 from graphmill.runtime.modes import RESIDENT

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphmill.gnn.layers import CHUNK_ROWS, GraphLayer
+from graphmill.gnn.layers import GraphLayer
+from graphmill.gnn.layers.base import CHUNK_ROWS
 from graphmill.gnn.models import Stack, evaluating
 from graphmill.gnn.scratch import FileTable, MemoryTable, ScratchTable
 from graphmill.kernels import buffers

@@ -20,7 +20,7 @@ from graphmill.gnn.divided import Inference
 from graphmill.gnn.graph_source import Limit, hold
 from graphmill.gnn.layerwise import Chunk, room_for_layers
 from graphmill.gnn.models import Stack
-from graphmill.gnn.node_task import divisible
+from graphmill.gnn.node_tasks.base import divisible
 from graphmill.gnn.predictor import Predictor, check_top_k
 from graphmill.gnn.settings import make_settings
 from graphmill.gnn.targets import Target
@@ -28,8 +28,8 @@ from graphmill.gnn.trained import blueprint_of, open_for_prediction, other_schem
 from graphmill.runtime.hardware import Hardware, Wish, choose_hardware
 from graphmill.runtime.modes import CPU_MODE
 from graphmill.runtime.ranks import TIMEOUT, Ranks, run_job
+from graphmill.runtime.result_files import TableFile
 from graphmill.runtime.run_folder import Record, RunFolder
-from graphmill.runtime.tables import TableFile
 from graphmill.store import Graph
 from graphmill.store.columns import names_to_arrow
 from graphmill.support.errors import InputError, suggest

@@ -9,9 +9,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from graphmill.gnn.building import build_model
 from graphmill.gnn.graph_source import open_graph
 from graphmill.gnn.models import Stack
+from graphmill.gnn.models.building import build_model
 from graphmill.gnn.settings import make_settings
 from graphmill.gnn.targets import Target
 from graphmill.gnn.tasks.network import BLUEPRINT, Blueprint, Network, NodeKind

@@ -22,9 +22,11 @@ from graphmill.gnn.graph_source import (
     open_graph,
     size_of,
 )
+from graphmill.gnn.labels import read_target
 from graphmill.gnn.models import Stack
-from graphmill.gnn.node_task import NodeTask, Resources, read_target
-from graphmill.gnn.rank_tasks import node_task_type
+from graphmill.gnn.node_tasks.base import NodeTask, Resources
+from graphmill.gnn.node_tasks.choice import node_task_type
+from graphmill.gnn.presets import preset_values
 from graphmill.gnn.settings import (
     MAY_CHANGE_ON_RESUME,
     MEAN_MODELS,
@@ -32,7 +34,6 @@ from graphmill.gnn.settings import (
     as_flags,
     given_values,
     make_settings,
-    preset_values,
     with_fanout,
 )
 from graphmill.gnn.tasks.base import NetworkTask

@@ -6,8 +6,8 @@ import logging
 
 import numpy as np
 
+from graphmill.gnn.labels import read_target
 from graphmill.gnn.layerwise import infer_in_chunks
-from graphmill.gnn.node_task import read_target
 from graphmill.gnn.predictor import Predictor
 from graphmill.gnn.targets import MultiClass, MultiLabel, Target
 from graphmill.gnn.tasks.catalogue import sweep

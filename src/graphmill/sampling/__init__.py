@@ -1,7 +1,8 @@
 """From seed nodes to batches: blocks of sampled neighbours, lazily fetched rows, and the pipeline of stages."""
 
 from graphmill.sampling.batch import Batch, Pairs
-from graphmill.sampling.block import Block, Neighborhoods
+from graphmill.sampling.block import Block
+from graphmill.sampling.neighborhoods import Neighborhoods
 from graphmill.sampling.pipeline import Batches, batches, pair_batches
 from graphmill.sampling.rows import Rows
 from graphmill.sampling.walks import random_walks

@@ -9,12 +9,9 @@ import numpy as np
 import torch
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.sampling.checks import damaged as damaged
 from graphmill.sampling.checks import edge_type_of, node_type_of
-from graphmill.sampling.checks import in_range as in_range
 from graphmill.sampling.edge_columns import edge_array, plain_times
-from graphmill.sampling.neighborhoods import Hop
-from graphmill.sampling.neighborhoods import Neighborhoods as Neighborhoods
+from graphmill.sampling.neighborhoods import Hop, Neighborhoods
 from graphmill.support.errors import InputError
 
 if TYPE_CHECKING:

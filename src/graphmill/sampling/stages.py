@@ -10,16 +10,14 @@ import torch
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
-from graphmill.sampling.batch import Batch as Batch
+from graphmill.sampling.batch import Batch
 from graphmill.sampling.block import Block, to_tensor
 from graphmill.sampling.checks import check_nodes, edge_type_of, is_typed, node_type_of
 from graphmill.sampling.edge_columns import plain_times
 from graphmill.sampling.neighborhoods import Frontier, Neighborhoods, Numbering, node_dtype
 from graphmill.sampling.pairs import excluded_edges, rows_of_pairs, tag_times
-from graphmill.sampling.pairs import negative_stage as negative_stage
 from graphmill.sampling.read_ahead import TICKETS, Ticket
 from graphmill.sampling.rows import Rows, dense_rows, is_feature_table, node_column
-from graphmill.sampling.sampler import MAX_LAYERS as MAX_LAYERS
 from graphmill.sampling.sampler import Fanout, Method, Sampler, fanouts_by_type
 from graphmill.store import FEATURES, LABEL, Categories, Column, Graph, PackedMatrix, Text
 from graphmill.support.errors import InputError, suggest

@@ -53,6 +53,14 @@ def pieces(array: Rows) -> Iterator[NDArray[Any]]:
         release_pages(piece)
 
 
+def prefixed(prefix: str, arrays: Mapping[str, NDArray[Any]]) -> Arrays:
+    return {prefix + name: array for name, array in arrays.items()}
+
+
+def under(prefix: str, arrays: Mapping[str, NDArray[Any]]) -> Arrays:
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
+
 def write_tensors(path: Path, format: str, arrays: Mapping[str, Rows], notes: object = None) -> str:
     """Returns the checksum."""
     text, places = msgspec.json.encode(notes).decode(), _places(arrays)

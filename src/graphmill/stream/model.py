@@ -14,8 +14,9 @@ from msgspec import Struct
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
-from graphmill.runtime.keyed import Ids, KeyedTable, Limits, prefixed, under
-from graphmill.store.tensors import DTYPE_NAMES, Arrays, read_tensors
+from graphmill.runtime.keyed import KeyedTable, Limits
+from graphmill.runtime.slots import Ids
+from graphmill.store.tensors import DTYPE_NAMES, Arrays, prefixed, read_tensors, under
 from graphmill.stream.ledger import RESTORE, Checkpoint
 from graphmill.support.errors import InputError
 

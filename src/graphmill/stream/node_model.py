@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from graphmill.gnn.building import build_model
 from graphmill.gnn.models import evaluating
+from graphmill.gnn.models.building import build_model
 from graphmill.gnn.settings import make_settings
 from graphmill.ingest.labels import NUMBER
 from graphmill.kernels.cpu.jit import Array

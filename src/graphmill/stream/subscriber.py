@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.runtime.keyed import Slots, under
+from graphmill.runtime.slots import Slots
 from graphmill.store.segments import unpack_strings
-from graphmill.store.tensors import Arrays, read_tensors
+from graphmill.store.tensors import Arrays, read_tensors, under
 from graphmill.stream.ledger import RESTORE, File, Ledger, Version, read_ledger
 from graphmill.stream.model import BASE_FORMAT, DELTA_FORMAT
 from graphmill.support.errors import InputError, suggest

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graphmill.gnn import ops
-from graphmill.gnn.gin import GINConv
-from graphmill.gnn.layers import GCNConv, GraphLayer, SAGEConv
+from graphmill.gnn.layers import GCNConv, GraphLayer, SAGEConv, ops
+from graphmill.gnn.layers.gin import GINConv
 from graphmill.kernels import gpu
 from graphmill.kernels.gpu import sparse
 from graphmill.kernels.gpu.device import product_type

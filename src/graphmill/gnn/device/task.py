@@ -9,7 +9,7 @@ import torch
 from graphmill.gnn.device.inference import DeviceInference
 from graphmill.gnn.device.needs import MOST_WORKERS
 from graphmill.gnn.device.offload import offloaded, sending_stage
-from graphmill.gnn.node_task import NodeTask, Resources
+from graphmill.gnn.node_tasks.base import NodeTask, Resources
 from graphmill.gnn.settings import Settings
 from graphmill.gnn.targets import Target
 from graphmill.runtime.gradient_steps import GradientSteps

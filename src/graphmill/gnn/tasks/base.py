@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from graphmill.gnn.building import sampling_stage
 from graphmill.gnn.device.offload import sending_stage
 from graphmill.gnn.device.task import with_workers
 from graphmill.gnn.layerwise import room_for_layers
-from graphmill.gnn.node_task import Resources, as_validation
+from graphmill.gnn.models.building import sampling_stage
+from graphmill.gnn.node_tasks.base import Resources, as_validation
 from graphmill.gnn.targets import Metrics, Target
 from graphmill.gnn.tasks.network import Network, items_of
 from graphmill.runtime.gradient_steps import GradientSteps, Step

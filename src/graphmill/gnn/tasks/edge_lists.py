@@ -12,7 +12,7 @@ from graphmill.ingest.typed import MAX_TYPES
 from graphmill.kernels.cpu.adjacency import build_adjacency
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
-from graphmill.sampling.block import damaged, in_range
+from graphmill.sampling.checks import damaged, in_range
 from graphmill.store import RELATION, TIME, WEIGHT, Categories, EdgeList, EdgeSet, Graph
 from graphmill.store.edge_types import REVERSE, edge_type_name, find_edge_type, relation_of, reverse_name, reverse_type
 from graphmill.support.errors import InputError

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from graphmill.gnn.models import evaluating
-from graphmill.gnn.node_task import Resources
+from graphmill.gnn.node_tasks.base import Resources
 from graphmill.gnn.settings import TYPED_MODELS, Settings
 from graphmill.gnn.targets import Metrics, Target
 from graphmill.gnn.tasks.base import NetworkTask

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graphmill.gnn import ops
+from graphmill.gnn.layers import ops
 from graphmill.kernels.cpu.activation import Activation
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.sparse import Csr

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graphmill.gnn import ops
-from graphmill.gnn.scaling import Scaler, Scaling
+from graphmill.gnn.layers import ops
+from graphmill.gnn.models.scaling import Scaler, Scaling
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.runtime.embedding import EmbeddingTable, sum_by_id

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from graphmill.gnn import ops
+from graphmill.gnn.layers import ops
 from graphmill.gnn.models import evaluating
-from graphmill.gnn.node_task import Resources
+from graphmill.gnn.node_tasks.base import Resources
 from graphmill.gnn.targets import Metrics
 from graphmill.gnn.tasks.base import NetworkTask
 from graphmill.gnn.tasks.catalogue import dot_scorer

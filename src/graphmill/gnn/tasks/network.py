@@ -11,13 +11,13 @@ import torch
 from msgspec import Struct
 from torch import Tensor, nn
 
-from graphmill.gnn.building import build_layers, check_weight_count, sampling_stage
 from graphmill.gnn.device.inference import DeviceInference
 from graphmill.gnn.device.offload import offloaded
 from graphmill.gnn.inference import infer_by_type
 from graphmill.gnn.layerwise import infer_in_chunks
 from graphmill.gnn.models import Stack, evaluating
-from graphmill.gnn.scaling import Scaling
+from graphmill.gnn.models.building import build_layers, check_weight_count, sampling_stage
+from graphmill.gnn.models.scaling import Scaling
 from graphmill.gnn.settings import Settings
 from graphmill.gnn.tasks.heads import EdgeHead, LinkHead, NodeHead
 from graphmill.gnn.tasks.inputs import NodeInput

@@ -16,19 +16,17 @@ from graphmill.gnn.defaults import (
     target_values,
     usual_model,
 )
-from graphmill.gnn.node_task import Resources, read_target, target_of
-from graphmill.gnn.scaling import Scaling, column_moments
+from graphmill.gnn.labels import read_target, target_of
+from graphmill.gnn.models.scaling import Scaling, column_moments
+from graphmill.gnn.node_tasks.base import Resources
+from graphmill.gnn.presets import SPARSE_INPUT_DROPOUT, TASK_DEFAULTS, model_values, preset_values
 from graphmill.gnn.settings import (
     ATTENTION_MODELS,
     LINK_TASKS,
     MEAN_MODELS,
-    SPARSE_INPUT_DROPOUT,
-    TASK_DEFAULTS,
     TYPED_MODELS,
     Settings,
     make_settings,
-    model_values,
-    preset_values,
     with_fanout,
 )
 from graphmill.gnn.targets import Target

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from graphmill.gnn import ops
-from graphmill.gnn.node_task import Resources
+from graphmill.gnn.layers import ops
+from graphmill.gnn.node_tasks.base import Resources
 from graphmill.gnn.tasks.edge_lists import EdgePairs, edge_set
 from graphmill.gnn.tasks.heads import take_rows
 from graphmill.gnn.tasks.link_split import Links

@@ -14,7 +14,8 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.partition.rows import NodeIndex
 from graphmill.partition import Outline, Part, Partition
 from graphmill.runtime.ranks import Ranks
-from graphmill.sampling.block import Neighborhoods, damaged, in_range
+from graphmill.sampling.checks import damaged, in_range
+from graphmill.sampling.neighborhoods import Neighborhoods
 from graphmill.sampling.rows import Table, feature_table
 from graphmill.store import EDGE, FEATURES, NODE, EdgeSet, Graph, NodeSet, PackedMatrix, SparseMatrix
 from graphmill.support.errors import InputError

@@ -12,7 +12,7 @@ from graphmill.kernels.cpu.partition.rows import copy_rows
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.remote.holdings import Holdings, join_sparse, reorder
 from graphmill.sampling import Neighborhoods
-from graphmill.sampling.block import damaged
+from graphmill.sampling.checks import damaged
 from graphmill.sampling.rows import sparse_rows
 from graphmill.store import SparseMatrix
 

@@ -15,8 +15,8 @@ from torch import nn
 
 from graphmill.gnn.layerwise import infer_in_chunks
 from graphmill.gnn.models import Stack
+from graphmill.gnn.models.scaling import Scaler
 from graphmill.gnn.predictor import Predictor
-from graphmill.gnn.scaling import Scaler
 from graphmill.gnn.tasks.network import Network, end_of_time, features_of, items_of
 from graphmill.gnn.tasks.nodes import node_logits
 from graphmill.kernels.cpu.jit import Array

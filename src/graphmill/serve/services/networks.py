@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from graphmill.gnn.ids import IdIndex
-from graphmill.gnn.layer_parts import row_sums
+from graphmill.gnn.layers.common import row_sums
 from graphmill.gnn.targets import sigmoid
 from graphmill.gnn.tasks.catalogue import Lists
 from graphmill.gnn.tasks.links import link_bias

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphmill.gnn.typed_layers import TypedLayer
+from graphmill.gnn.layers.typed import TypedLayer
 from graphmill.ingest.encoding import Category, Encoding, Field, Number
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling import Block, Neighborhoods

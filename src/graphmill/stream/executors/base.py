@@ -13,9 +13,9 @@ import pyarrow as pa
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
-from graphmill.runtime.keyed import Ids
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.signals import StopRequest
+from graphmill.runtime.slots import Ids
 from graphmill.store.records import NODE_COLUMNS, Records, last_rows
 from graphmill.stream.config import Config
 from graphmill.stream.history import History

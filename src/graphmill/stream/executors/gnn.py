@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from msgspec import Meta, Struct
 
-from graphmill.gnn.scaling import column_moments
+from graphmill.gnn.models.scaling import column_moments
 from graphmill.gnn.settings import MEAN_MODELS, Settings, make_settings
 from graphmill.gnn.targets import Target
 from graphmill.ingest.labels import check_classes

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from graphmill.gnn.ops import _array, _has_kernels
+from graphmill.gnn.layers.ops import as_array, has_kernels
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.activation import gate
 
@@ -18,12 +18,12 @@ _EPSILON = 1e-5
 
 def with_relu(z: Tensor) -> Tensor:
     """[z | relu(z)]"""
-    return _WithRelu.apply(z) if _has_kernels(z) else torch.cat([z, z.relu()], 1)
+    return _WithRelu.apply(z) if has_kernels(z) else torch.cat([z, z.relu()], 1)
 
 
 def layer_norm(x: Tensor, gain: Tensor) -> Tensor:
     """Each row with mean 0 and deviation 1, times `gain`. The bias is left to the activation that follows."""
-    return _LayerNorm.apply(x, gain) if _has_kernels(x) else F.layer_norm(x, gain.shape, gain, eps=_EPSILON)
+    return _LayerNorm.apply(x, gain) if has_kernels(x) else F.layer_norm(x, gain.shape, gain, eps=_EPSILON)
 
 
 class _WithRelu(torch.autograd.Function):
@@ -32,14 +32,14 @@ class _WithRelu(torch.autograd.Function):
         ctx.save_for_backward(z)
         rows, width = z.shape
         out = buffers.empty((rows, 2 * width))
-        out[:, :width] = _array(z)
-        np.maximum(_array(z), np.float32(0), out=out[:, width:])
+        out[:, :width] = as_array(z)
+        np.maximum(as_array(z), np.float32(0), out=out[:, width:])
         return torch.from_numpy(out)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        z, incoming = _array(ctx.saved_tensors[0]), _array(gradient)
+        z, incoming = as_array(ctx.saved_tensors[0]), as_array(gradient)
         result = gate(np.ascontiguousarray(incoming[:, z.shape[1] :]), z, 1)
         result += incoming[:, : z.shape[1]]
         return torch.from_numpy(result)
@@ -48,17 +48,17 @@ class _WithRelu(torch.autograd.Function):
 class _LayerNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, gain: Tensor) -> Tensor:
-        rows, width = _array(x), np.float32(x.shape[1])
+        rows, width = as_array(x), np.float32(x.shape[1])
         unit = np.subtract(rows, np.einsum("ij->i", rows)[:, None] / width, out=buffers.empty(rows.shape))
         ctx.inverse = 1 / np.sqrt(np.einsum("ij,ij->i", unit, unit)[:, None] / width + np.float32(_EPSILON))
         unit *= ctx.inverse
         ctx.save_for_backward(torch.from_numpy(unit), gain)
-        return torch.from_numpy(np.multiply(unit, _array(gain), out=buffers.empty(rows.shape)))
+        return torch.from_numpy(np.multiply(unit, as_array(gain), out=buffers.empty(rows.shape)))
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        unit, gain, incoming = *map(_array, ctx.saved_tensors), _array(gradient)
+        unit, gain, incoming = *map(as_array, ctx.saved_tensors), as_array(gradient)
         width = np.float32(len(gain))
         for_x = np.multiply(incoming, gain, out=buffers.empty(unit.shape))
         mean, along = np.einsum("ij->i", for_x) / width, np.einsum("ij,ij->i", for_x, unit) / width

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graphmill.gnn import ops
-from graphmill.gnn.layer_parts import check_aggregation, pooling_matrix
-from graphmill.gnn.layers import GraphLayer
+from graphmill.gnn.layers import ops
+from graphmill.gnn.layers.base import GraphLayer
+from graphmill.gnn.layers.common import check_aggregation, pooling_matrix
 from graphmill.kernels.cpu.activation import Activation
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.pooling.entries import with_own_first

@@ -8,9 +8,9 @@ from typing import Any, cast
 import numpy as np
 from torch import Tensor
 
-from graphmill.gnn.node_task import NodeTask, Resources
+from graphmill.gnn.node_tasks.base import NodeTask, Resources
+from graphmill.gnn.node_tasks.split_layers import through_split_layer
 from graphmill.gnn.settings import Settings
-from graphmill.gnn.split_layers import through_split_layer
 from graphmill.gnn.targets import Target
 from graphmill.runtime.remote.holdings import Holdings
 from graphmill.runtime.remote.split import ROUTES, split_sample_stage

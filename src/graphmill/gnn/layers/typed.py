@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graphmill.gnn import layer_parts, layers, ops
-from graphmill.gnn.layer_parts import Aggregation, Norm, Normaliser
-from graphmill.gnn.pooling import Part, side_by_side
+from graphmill.gnn.layers import base, common, ops
+from graphmill.gnn.layers.common import Aggregation, Norm, Normaliser
+from graphmill.gnn.layers.pooling import Part, side_by_side
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.activation import Activation
 from graphmill.kernels.cpu.jit import Array
@@ -62,8 +62,8 @@ class TypedLayer(nn.Module, ABC):
             raise InputError(f"in_features has no width for {', '.join(missing)}. Give one for every node type.")
         self.node_types, self.in_features, self.out_features = sorted(widths), dict(widths), out_features
         for width in widths.values():
-            layer_parts.check_options(width, out_features, activation, dropout, input_dropout)
-            layer_parts.check_residual(width if residual else out_features, out_features)
+            common.check_options(width, out_features, activation, dropout, input_dropout)
+            common.check_residual(width if residual else out_features, out_features)
         self.activation, self.dropout, self.input_dropout, self.residual = activation, dropout, input_dropout, residual
         self.weight_self = nn.ParameterList(glorot(widths[kind], out_features) for kind in self.node_types)
         self.bias = nn.ParameterList(torch.zeros(out_features) for _ in self.node_types if bias)
@@ -81,7 +81,7 @@ class TypedLayer(nn.Module, ABC):
         read = {hoods.source_type for hoods in active} | {kind for kind, nodes in hop.targets.items() if len(nodes)}
         dense = self.aggregation == "max"
         inputs = {
-            kind: layer_parts.layer_inputs(self, x[kind], hop.numberings[kind], weight, dropout, dense=dense)
+            kind: common.layer_inputs(self, x[kind], hop.numberings[kind], weight, dropout, dense=dense)
             for kind, weight in zip(self.node_types, self.weight_self, strict=True)
             if kind in read
         }
@@ -100,13 +100,13 @@ class TypedLayer(nn.Module, ABC):
     ) -> Tensor:
         targets, own, weight = hop.targets[kind], inputs[kind], self.weight_self[self.node_types.index(kind)]
         terms: list[_Term] = [
-            (ops.aggregate(layer_parts.leading_rows(own, len(targets)), weight), None)
+            (ops.aggregate(common.leading_rows(own, len(targets)), weight), None)
             if isinstance(own, Csr)
             else (own, weight),
             *(self._messages(hoods, x[hoods.source_type], inputs[hoods.source_type]) for hoods in into),
         ]
         skipped = dense_input(x[kind], weight) if self.residual else None
-        if not hop.numberings[kind].whole or self.training or torch.is_grad_enabled() or not ops._has_kernels(weight):
+        if not hop.numberings[kind].whole or self.training or torch.is_grad_enabled() or not ops.has_kernels(weight):
             return self._combine(kind, targets, into, terms, skipped)
         out = buffers.empty((len(targets), self.out_features))
         tables: list[_Term] = [(_table(rows), weight) for rows, weight in terms]
@@ -117,14 +117,14 @@ class TypedLayer(nn.Module, ABC):
             parts = [Neighborhoods.of_range(hop.graph, start, stop, hoods.edge_type) for hoods in into]
             out[start:stop] = self._combine(kind, targets[start:stop], parts, tables, skipped_table).numpy()
 
-        parallel_ranges(fill, len(targets), layers.CHUNK_ROWS)
+        parallel_ranges(fill, len(targets), base.CHUNK_ROWS)
         return torch.from_numpy(out)
 
     def _messages(self, hoods: Neighborhoods, x: Tensor | Rows, inputs: Input) -> _Term:
         weight = self.relation_weight(hoods.edge_type)
         if isinstance(inputs, Csr):
             return ops.aggregate(inputs, weight), None
-        if self.aggregation != "max" and layer_parts.projecting_first_pays(hoods, *weight.shape):
+        if self.aggregation != "max" and common.projecting_first_pays(hoods, *weight.shape):
             return ops.linear(inputs if isinstance(inputs, Tensor) else dense_input(x, weight), [weight]), None
         return inputs, weight
 
@@ -135,7 +135,7 @@ class TypedLayer(nn.Module, ABC):
         parts, at = [Part(terms[0][0], targets)], self.node_types.index(kind)
         for hoods, (rows, _) in zip(into, terms[1:], strict=True):
             column = self.edge_weight if self.edge_weight in hoods.edges.columns else None
-            matrix = layer_parts.pooling_matrix(hoods, isinstance(rows, np.ndarray), self.aggregation, column)
+            matrix = common.pooling_matrix(hoods, isinstance(rows, np.ndarray), self.aggregation, column)
             parts.append(Part(rows, matrix, self.aggregation == "max"))
         activation = ops.draw_activation(self.activation == "relu", self.dropout if self.training else 0, targets)
         fused, bias = Activation() if self.normalisers else activation, self.bias[at] if self.bias else None
@@ -189,7 +189,7 @@ class TypedSAGEConv(TypedLayer):
         edge_weight: str | None = None,
         **options: Any,
     ) -> None:
-        layer_parts.check_aggregation(aggregation, edge_weight)
+        common.check_aggregation(aggregation, edge_weight)
         super().__init__(graph, in_features, out_features, **options)
         self.aggregation, self.edge_weight = aggregation, edge_weight
         self.weight = nn.ParameterList(glorot(self.in_features[s], out_features) for s, _ in self.edge_types.values())

@@ -1,25 +1,22 @@
-"""GraphSAGE and GCN layers. Each is a sparse matrix over the block's edges, and one or two weights."""
+"""What every layer of one type is: a sparse matrix over the block's edges, and one or two weights."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Literal, cast
+from typing import Literal, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graphmill.gnn import layer_parts, ops
-from graphmill.gnn.layer_parts import Aggregation, Norm, Normaliser
-from graphmill.gnn.pooling import Part, first_rows, side_by_side
+from graphmill.gnn.layers import common, ops
+from graphmill.gnn.layers.common import Norm, Normaliser
+from graphmill.gnn.layers.pooling import Part, first_rows, side_by_side
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.activation import Activation
 from graphmill.kernels.cpu.jit import Array
-from graphmill.kernels.cpu.pooling.entries import with_own_first
 from graphmill.kernels.cpu.pooling.maximum import maximum
-from graphmill.kernels.cpu.sparse import Csr, gather, multiply, normalise_symmetrically
+from graphmill.kernels.cpu.sparse import Csr, gather, multiply
 from graphmill.sampling import Block, Neighborhoods, Rows
-from graphmill.sampling.checks import check_offsets
 from graphmill.sampling.device.block import DeviceBlock
-from graphmill.sampling.edge_columns import edge_weights, kept
 from graphmill.sampling.packed_rows import Picks
 from graphmill.sampling.read_ahead import Inputs
 from graphmill.sampling.rows import PlacedRows, dense_rows, densify
@@ -61,8 +58,8 @@ class GraphLayer(nn.Module, ABC):
     ) -> None:
         super().__init__()
         width = out_features if product_features is None else product_features
-        layer_parts.check_options(in_features, min(width, out_features), activation, dropout, input_dropout)
-        layer_parts.check_residual(in_features if residual else out_features, out_features)
+        common.check_options(in_features, min(width, out_features), activation, dropout, input_dropout)
+        common.check_residual(in_features if residual else out_features, out_features)
         self.in_features, self.out_features = in_features, out_features
         self.activation, self.dropout, self.input_dropout = activation, dropout, input_dropout
         self.residual, self.normaliser = residual, None if norm is None else Normaliser(norm, out_features)
@@ -146,7 +143,7 @@ class GraphLayer(nn.Module, ABC):
         if isinstance(x, Tensor):
             own = None if self.weight_self is None else ops.linear(first_rows(x, targets), [self.weight_self])
             return own, ops.linear(x, [self.weight])
-        first = layer_parts.leading_rows(x, targets)
+        first = common.leading_rows(x, targets)
         own = None if self.weight_self is None else ops.aggregate(first, self.weight_self)
         return own, ops.aggregate(x, self.weight)
 
@@ -216,7 +213,7 @@ class GraphLayer(nn.Module, ABC):
         if isinstance(x, PlacedRows):
             return torch.from_numpy(gather(x.table, x.places[:count]))
         if isinstance(x, Csr):
-            return densify(layer_parts.leading_rows(x, count), self.in_features)
+            return densify(common.leading_rows(x, count), self.in_features)
         if isinstance(x, Rows) and x.stands_for(hoods.numbering):
             return dense_rows(hoods.graph, x.table, hoods.targets).to(self.weight)
         return first_rows(x.tensor().to(self.weight) if isinstance(x, Rows) else x, count)
@@ -230,14 +227,14 @@ class GraphLayer(nn.Module, ABC):
     def _inputs(self, hoods: Neighborhoods, x: Tensor | Rows | Csr) -> Tensor | Csr | Array:
         x = densify(x, self.in_features) if self.takes_largest and isinstance(x, Csr) else x
         dropout = self.input_dropout if self.training else 0
-        return layer_parts.layer_inputs(self, x, hoods.numbering, self.weight, dropout, dense=self.takes_largest)
+        return common.layer_inputs(self, x, hoods.numbering, self.weight, dropout, dense=self.takes_largest)
 
     def _check_shape(self, shape: tuple[int, ...], rows: int) -> None:
-        layer_parts.check_shape(self, shape, rows, self.in_features)
+        common.check_shape(self, shape, rows, self.in_features)
 
     def _projects_first(self, hoods: Neighborhoods) -> bool:
         widths = self.in_features, self.projected_features
-        return not self.takes_largest and layer_parts.projecting_first_pays(hoods, *widths)
+        return not self.takes_largest and common.projecting_first_pays(hoods, *widths)
 
     def _over_whole_graph(self, hoods: Neighborhoods, table: Array) -> Tensor:
         count = len(hoods.targets)
@@ -250,76 +247,3 @@ class GraphLayer(nn.Module, ABC):
 
         parallel_ranges(fill, count, CHUNK_ROWS)
         return torch.from_numpy(out)
-
-
-class SAGEConv(GraphLayer):
-    """GraphSAGE (Hamilton, Ying and Leskovec, 2017):
-
-        out[v] = x[v] @ weight_self + aggregation(x[u] for u in neighbours of v) @ weight + bias
-
-    The aggregation is the "mean", "sum" or "max", and over no neighbours it is zero. A sample's sum is scaled up to
-    all neighbours. `edge_weight` names an edge column that weights the mean or the sum.
-    """
-
-    _has_own_weight = True
-
-    def __init__(
-        self,
-        in_features: int,
-        out_features: int,
-        *,
-        aggregation: Aggregation = "mean",
-        edge_weight: str | None = None,
-        **options: Any,
-    ) -> None:
-        layer_parts.check_aggregation(aggregation, edge_weight)
-        super().__init__(in_features, out_features, **options)
-        self.aggregation, self.edge_weight, self.takes_largest = aggregation, edge_weight, aggregation == "max"
-
-    def adjacency(self, hoods: Neighborhoods, by_node: bool) -> Csr:
-        return layer_parts.pooling_matrix(hoods, by_node, self.aggregation, self.edge_weight)
-
-
-class GCNConv(GraphLayer):
-    """The graph convolution of Kipf and Welling (2017):
-
-        out[v] = sum(x[u] / sqrt(d[u] * d[v]) for u in v and its neighbours) @ weight + bias
-
-    d is the in-degree in the whole graph, plus one for the self-loop that the layer adds. A sample of neighbours is
-    scaled up to all of them, so the sum is unbiased, and exact at fanout -1. `edge_weight` names an edge column that
-    multiplies each term, and whose sums are then the degrees.
-    """
-
-    _has_own_weight = False
-
-    def __init__(self, in_features: int, out_features: int, *, edge_weight: str | None = None, **options: Any) -> None:
-        layer_parts.check_aggregation("sum", edge_weight)
-        super().__init__(in_features, out_features, **options)
-        self.edge_weight = edge_weight
-
-    def adjacency(self, hoods: Neighborhoods, by_node: bool) -> Csr:
-        if hoods.tags is not None:
-            raise InputError(
-                "GCN's degrees count edges from the future. With temporal sampling, take GraphSAGE or GAT."
-            )
-        columns = hoods.neighbors if by_node else hoods.positions
-        own = hoods.targets if by_node else np.arange(len(hoods.targets), dtype=columns.dtype)
-        if self.edge_weight is None:
-            sample = Csr(hoods.offsets, columns)
-            return normalise_symmetrically(sample, own, hoods.targets, hoods.neighbors, hoods.edges.offsets)
-        sums = layer_parts.pooling_matrix(hoods, by_node, "sum", self.edge_weight)
-        scales, matrix = _inverse_roots(hoods, self.edge_weight), with_own_first(sums, own)
-        nodes = matrix.indices if by_node else hoods.sources[matrix.indices]
-        factors = scales[nodes] * np.repeat(scales[hoods.targets], np.diff(matrix.offsets))
-        return matrix._replace(weights=factors * matrix.weights)
-
-
-def _inverse_roots(hoods: Neighborhoods, name: str) -> Array:
-    """1 / sqrt(d) for every node, with weighted degrees."""
-    weights = edge_weights(hoods.graph, hoods.edge_type, name)
-
-    def build() -> Array:
-        check_offsets(hoods.graph, hoods.edges)
-        return np.asarray((1 + layer_parts.row_sums(hoods.edges.offsets, weights)) ** -0.5, np.float32)
-
-    return kept(hoods.edges, ("inverse roots", name), weights, build)

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from graphmill.gnn.layer_parts import Norm
-from graphmill.gnn.typed_attention import TypedGATConv
-from graphmill.gnn.typed_layers import RGCNConv, Schema, TypedLayer, TypedSAGEConv
+from graphmill.gnn.layers.common import Norm
+from graphmill.gnn.layers.typed import RGCNConv, Schema, TypedLayer, TypedSAGEConv
+from graphmill.gnn.layers.typed_attention import TypedGATConv
 from graphmill.sampling import Block, Rows
 from graphmill.support.errors import InputError
 

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from graphmill.gnn import ops
-from graphmill.gnn.layers import GraphLayer
+from graphmill.gnn.layers import GraphLayer, ops
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu import sparse
 from graphmill.kernels.cpu.embedding.rows import add_rows

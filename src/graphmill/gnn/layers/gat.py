@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graphmill.gnn import ops, pooling
-from graphmill.gnn.layer_parts import check_options, unseen_rows
-from graphmill.gnn.layers import GraphLayer
+from graphmill.gnn.layers import ops, pooling
+from graphmill.gnn.layers.base import GraphLayer
+from graphmill.gnn.layers.common import check_options, unseen_rows
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.pooling.attention import Heads
 from graphmill.kernels.cpu.pooling.entries import with_own_first

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graphmill.gnn import layer_parts, ops, pooling
-from graphmill.gnn.typed_layers import Input, Schema, TypedLayer, dense_input, glorot
+from graphmill.gnn.layers import common, ops, pooling
+from graphmill.gnn.layers.typed import Input, Schema, TypedLayer, dense_input, glorot
 from graphmill.kernels.cpu.activation import Activation
 from graphmill.kernels.cpu.pooling.attention import Heads
 from graphmill.kernels.cpu.pooling.entries import with_own_first
@@ -40,7 +40,7 @@ class TypedGATConv(TypedLayer):
         v2: bool = False,
         **options: Any,
     ) -> None:
-        layer_parts.check_options(1, out_features, None, attention_dropout)
+        common.check_options(1, out_features, None, attention_dropout)
         if heads < 1 or out_features % heads:
             raise InputError(f"{heads} heads cannot share {out_features} features. Give a number that divides them.")
         super().__init__(graph, in_features, out_features, **options)
@@ -80,6 +80,6 @@ class TypedGATConv(TypedLayer):
 def _project(x: Tensor | Rows, inputs: Input, weight: Tensor, count: int) -> Tensor:
     """The first `count` input rows @ weight."""
     if isinstance(inputs, Csr):
-        return ops.aggregate(layer_parts.leading_rows(inputs, count), weight)
+        return ops.aggregate(common.leading_rows(inputs, count), weight)
     rows = inputs if isinstance(inputs, Tensor) else dense_input(x, weight)
     return ops.linear(pooling.first_rows(rows, count), [weight])

@@ -40,7 +40,7 @@ def aggregate(matrix: Csr | Matrix, x: Tensor, keep_own: bool = False) -> Tensor
     """matrix @ x; with `keep_own`, [x[:rows] | matrix @ x]."""
     if gpu.takes(x) or not isinstance(matrix, Csr):
         return _on_gpu().aggregate(matrix, x, keep_own)  # type: ignore[no-any-return]
-    if _has_kernels(x):
+    if has_kernels(x):
         return _Aggregate.apply(x, matrix, keep_own)  # type: ignore[no-any-return]
     counts = np.diff(matrix.offsets)
     rows = np.repeat(np.arange(matrix.rows), counts)
@@ -65,7 +65,7 @@ def layer_without_gradient(
     matrix: Csr, table: Array, own_rows: Array | None, weights: Sequence[Tensor], bias: Tensor | None, relu: bool
 ) -> Tensor:
     """`linear(aggregate_table(...), ...)` in one pass, which keeps nothing for a backward one."""
-    return torch.from_numpy(aggregate_and_multiply(matrix, table, own_rows, _stacked(weights), _array(bias), relu))
+    return torch.from_numpy(aggregate_and_multiply(matrix, table, own_rows, _stacked(weights), as_array(bias), relu))
 
 
 def linear(
@@ -75,7 +75,7 @@ def linear(
     activation = activation or Activation()
     if gpu.takes(x):
         return _on_gpu().linear(x, weights, bias, activation)  # type: ignore[no-any-return]
-    if not (_has_kernels(x) and all(map(_has_kernels, weights))):
+    if not (has_kernels(x) and all(map(has_kernels, weights))):
         return activate(x @ torch.cat(list(weights)), bias, activation)
     if activation.dropout and not activation.relu:  # Only after a ReLU does the output reveal the mask.
         return activate(linear(x, weights), bias, activation)
@@ -84,7 +84,7 @@ def linear(
 
 def activate(x: Tensor, bias: Tensor | None, activation: Activation, addend: Tensor | None = None) -> Tensor:
     """activation(x + addend + bias)"""
-    if _has_kernels(x):
+    if has_kernels(x):
         return _Activate.apply(x, bias, activation, addend)  # type: ignore[no-any-return]
     if gpu.takes(x):
         return _on_gpu().activate(x, bias, activation, addend)  # type: ignore[no-any-return]
@@ -99,24 +99,26 @@ def _on_gpu() -> ModuleType:
     return ops
 
 
-def _has_kernels(x: Tensor) -> bool:
+def has_kernels(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.float32
 
 
-def _array(x: Tensor | None) -> Array:
+def as_array(x: Tensor | None) -> Array:
     return NO_BIAS if x is None else x.detach().contiguous().numpy()
 
 
 def _stacked(weights: Sequence[Tensor]) -> Array:
-    return _array(weights[0]) if len(weights) == 1 else np.concatenate([_array(weight) for weight in weights])
+    return as_array(weights[0]) if len(weights) == 1 else np.concatenate([as_array(weight) for weight in weights])
 
 
-def _gate(gradient: Tensor, output: Tensor, activation: Activation) -> Array:
+def before_activation(gradient: Tensor, output: Tensor, activation: Activation) -> Array:
     """The gradient before an activation, from the one after it."""
     if activation.relu:
-        return activation_kernels.gate(_array(gradient), _array(output), 1 / (1 - activation.dropout))
+        return activation_kernels.gate(as_array(gradient), as_array(output), 1 / (1 - activation.dropout))
     return (
-        activation_kernels.activate(_array(gradient), NO_BIAS, activation) if activation.dropout else _array(gradient)
+        activation_kernels.activate(as_array(gradient), NO_BIAS, activation)
+        if activation.dropout
+        else as_array(gradient)
     )
 
 
@@ -125,13 +127,13 @@ class _Aggregate(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, matrix: Csr, keep_own: bool) -> Tensor:
         ctx.matrix, ctx.keep_own, ctx.shape = matrix, keep_own, x.shape
         own_rows = np.arange(matrix.rows, dtype=matrix.indices.dtype) if keep_own else None
-        return aggregate_table(matrix, _array(x), own_rows)
+        return aggregate_table(matrix, as_array(x), own_rows)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         rows, width = ctx.shape
-        incoming = _array(gradient)
+        incoming = as_array(gradient)
         result = sparse.multiply(sparse.transpose(ctx.matrix, rows), incoming[:, -width:])
         if ctx.keep_own:
             result[: len(incoming)] += incoming[:, :width]
@@ -141,7 +143,7 @@ class _Aggregate(torch.autograd.Function):
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, activation: Activation, *weights: Tensor) -> Tensor:
-        output = torch.from_numpy(dense.linear(_array(x), _stacked(weights), _array(bias), activation))
+        output = torch.from_numpy(dense.linear(as_array(x), _stacked(weights), as_array(bias), activation))
         # Without a ReLU the output is not needed again, and the caller may change it in place.
         ctx.save_for_backward(x, output if activation.relu else None, *weights)
         ctx.activation = activation
@@ -153,12 +155,14 @@ class _Linear(torch.autograd.Function):
         x, output, *weights = ctx.saved_tensors
         for_x = None
         if ctx.needs_input_grad[0]:
-            for_x = torch.from_numpy(dense.linear(_gate(gradient, output, ctx.activation), _stacked(weights).T))
+            for_x = torch.from_numpy(
+                dense.linear(before_activation(gradient, output, ctx.activation), _stacked(weights).T)
+            )
         if output is None:
-            for_weight, for_bias = dense.weight_gradient(_array(x), _array(gradient))
+            for_weight, for_bias = dense.weight_gradient(as_array(x), as_array(gradient))
         else:
             scale = 1 / (1 - ctx.activation.dropout)
-            for_weight, for_bias = gated_weight_gradient(_array(x), _array(gradient), _array(output), scale)
+            for_weight, for_bias = gated_weight_gradient(as_array(x), as_array(gradient), as_array(output), scale)
         for_weights = torch.from_numpy(for_weight).split([len(weight) for weight in weights])
         return for_x, torch.from_numpy(for_bias) if ctx.needs_input_grad[1] else None, None, *for_weights
 
@@ -166,8 +170,8 @@ class _Linear(torch.autograd.Function):
 class _Activate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, activation: Activation, addend: Tensor | None) -> Tensor:
-        extra = None if addend is None else _array(addend)
-        output = torch.from_numpy(activation_kernels.activate(_array(x), _array(bias), activation, extra))
+        extra = None if addend is None else as_array(addend)
+        output = torch.from_numpy(activation_kernels.activate(as_array(x), as_array(bias), activation, extra))
         ctx.save_for_backward(output if activation.relu else None)
         ctx.activation = activation
         return output
@@ -175,6 +179,6 @@ class _Activate(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        gated = _gate(gradient, ctx.saved_tensors[0], ctx.activation)
+        gated = before_activation(gradient, ctx.saved_tensors[0], ctx.activation)
         for_x, for_bias = torch.from_numpy(gated), torch.from_numpy(gated.sum(0)) if ctx.needs_input_grad[1] else None
         return for_x, for_bias, None, for_x if ctx.needs_input_grad[3] else None

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.gnn.layers import CHUNK_ROWS, GraphLayer
+from graphmill.gnn.layers import GraphLayer
+from graphmill.gnn.layers.base import CHUNK_ROWS
 from graphmill.kernels.cpu import means, sparse
 from graphmill.kernels.cpu.sampling import ALL, relabel
 from graphmill.kernels.cpu.sparse import Csr

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from graphmill.gnn.mean_models import HistoryStack
-from graphmill.gnn.node_task import NodeTask
+from graphmill.gnn.models.means import HistoryStack
+from graphmill.gnn.node_tasks.base import NodeTask
 from graphmill.sampling import Batch
 from graphmill.store.sharing import machine_team
 from graphmill.store.tensors import Arrays

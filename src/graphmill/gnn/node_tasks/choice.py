@@ -1,11 +1,11 @@
 """Which kind of node task suits a model, the way its graph is held, and the number of ranks."""
 
-from graphmill.gnn.history_task import HistoryTask
-from graphmill.gnn.node_task import NodeTask
-from graphmill.gnn.partition_history_task import PartitionHistoryTask
-from graphmill.gnn.partition_task import PartitionTask
+from graphmill.gnn.node_tasks.base import NodeTask
+from graphmill.gnn.node_tasks.history import HistoryTask
+from graphmill.gnn.node_tasks.partition import PartitionTask
+from graphmill.gnn.node_tasks.partition_history import PartitionHistoryTask
+from graphmill.gnn.node_tasks.split import SplitTask
 from graphmill.gnn.settings import HISTORY_MODELS, Settings
-from graphmill.gnn.split_task import SplitTask
 from graphmill.runtime.remote.holdings import Holdings
 
 

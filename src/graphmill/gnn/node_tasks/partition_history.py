@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphmill.gnn.mean_layers import HistoryLayer
-from graphmill.gnn.node_task import Resources
-from graphmill.gnn.partition_task import PartitionTask
-from graphmill.gnn.precompute import own_neighbor_means
+from graphmill.gnn.layers.means import HistoryLayer
+from graphmill.gnn.models.precompute import own_neighbor_means
+from graphmill.gnn.node_tasks.base import Resources
+from graphmill.gnn.node_tasks.partition import PartitionTask
+from graphmill.gnn.node_tasks.split_layers import pool_across
 from graphmill.gnn.settings import Settings
-from graphmill.gnn.split_layers import pool_across
 from graphmill.gnn.targets import Target
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu import sparse

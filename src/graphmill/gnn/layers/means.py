@@ -4,15 +4,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from graphmill.gnn import ops, row_ops
-from graphmill.gnn.layers import GraphLayer
+from graphmill.gnn.layers import ops, row_ops
+from graphmill.gnn.layers.base import GraphLayer
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu import means, sparse
 from graphmill.kernels.cpu.activation import Activation, drop_entries
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.sparse import Csr
 from graphmill.sampling import Block, Neighborhoods, Rows
-from graphmill.sampling.block import damaged
+from graphmill.sampling.checks import damaged
 from graphmill.sampling.rows import PlacedRows, Table, dense_rows, sparse_rows
 from graphmill.store import Graph, PackedMatrix, SparseMatrix
 

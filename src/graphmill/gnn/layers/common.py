@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from graphmill.gnn import ops, row_ops
+from graphmill.gnn.layers import ops, row_ops
 from graphmill.kernels import gpu
 from graphmill.kernels.cpu.activation import Activation, drop_entries
 from graphmill.kernels.cpu.jit import Array

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from graphmill.gnn.mean_models import ControlVariateGCN, ControlVariateSAGE, SampledGCN
-from graphmill.gnn.models import GAT, GCN, GIN, GATv2, GraphSAGE, Stack
-from graphmill.gnn.scaling import Scaling
+from graphmill.gnn.models.means import ControlVariateGCN, ControlVariateSAGE, SampledGCN
+from graphmill.gnn.models.scaling import Scaling
+from graphmill.gnn.models.stacks import GAT, GCN, GIN, GATv2, GraphSAGE, Stack
+from graphmill.gnn.models.typed import RGCN, TypedGAT, TypedGraphSAGE
 from graphmill.gnn.settings import ATTENTION_MODELS, MEAN_MODELS, Settings
-from graphmill.gnn.typed_models import RGCN, TypedGAT, TypedGraphSAGE
 from graphmill.sampling import Batch
 from graphmill.sampling.stages import sample_stage
 from graphmill.store import WEIGHT, Graph

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from torch import Tensor
 
-from graphmill.gnn import ops
-from graphmill.gnn.node_task import Resources
+from graphmill.gnn.layers import ops
+from graphmill.gnn.node_tasks.base import Resources
+from graphmill.gnn.node_tasks.split import SplitTask
 from graphmill.gnn.settings import Settings
-from graphmill.gnn.split_task import SplitTask
 from graphmill.gnn.targets import Target
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.jit import Array

@@ -7,10 +7,10 @@ from typing import Any, cast
 import numpy as np
 from torch import Tensor
 
-from graphmill.gnn.mean_layers import HistoryLayer, MeanLayer, NormedSAGELayer
-from graphmill.gnn.models import Stack
-from graphmill.gnn.precompute import neighbor_means
-from graphmill.gnn.scaling import Scaling
+from graphmill.gnn.layers.means import HistoryLayer, MeanLayer, NormedSAGELayer
+from graphmill.gnn.models.precompute import neighbor_means
+from graphmill.gnn.models.scaling import Scaling
+from graphmill.gnn.models.stacks import Stack
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling import Block, Rows
 from graphmill.sampling.rows import Table, feature_table

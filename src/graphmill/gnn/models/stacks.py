@@ -8,11 +8,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from graphmill.gnn.gat import GATConv, GATv2Conv
-from graphmill.gnn.gin import GINConv
-from graphmill.gnn.layer_parts import Norm
 from graphmill.gnn.layers import GCNConv, GraphLayer, SAGEConv
-from graphmill.gnn.scaling import Scaler, Scaling
+from graphmill.gnn.layers.common import Norm
+from graphmill.gnn.layers.gat import GATConv, GATv2Conv
+from graphmill.gnn.layers.gin import GINConv
+from graphmill.gnn.models.scaling import Scaler, Scaling
 from graphmill.kernels.cpu.sparse import Csr
 from graphmill.sampling import Block, Rows
 from graphmill.sampling.rows import PlacedRows

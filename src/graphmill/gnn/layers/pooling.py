@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from graphmill.gnn import ops
-from graphmill.gnn.ops import _array, _gate, _has_kernels
+from graphmill.gnn.layers import ops
+from graphmill.gnn.layers.ops import as_array, before_activation, has_kernels
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu import sparse
 from graphmill.kernels.cpu.activation import Activation
@@ -42,7 +42,7 @@ class Part(NamedTuple):
 def side_by_side(parts: Sequence[Part]) -> Tensor:
     """Each part is written straight into its columns of the result."""
     tensors = list({id(part.source): part.source for part in parts if isinstance(part.source, Tensor)}.values())
-    if all(map(_has_kernels, tensors)):
+    if all(map(has_kernels, tensors)):
         return _SideBySide.apply(parts, torch.is_grad_enabled(), *tensors)  # type: ignore[no-any-return]
     return torch.cat([_plain_part(part) for part in parts], 1)
 
@@ -56,7 +56,7 @@ def attend(
     matrix: Csr, x: Tensor | Array, queries: Tensor | None, vectors: Tensor, heads: Heads, mask: Activation
 ) -> Tensor:
     """See `kernels.cpu.pooling.attention`."""
-    if not isinstance(x, Tensor) or _has_kernels(x):
+    if not isinstance(x, Tensor) or has_kernels(x):
         return _Attend.apply(x, queries, vectors, matrix, heads, mask)  # type: ignore[no-any-return]
     rows, columns, firsts = *_entries(matrix, x), to_tensor(matrix.offsets[:-1]).to(x.device)
     values = x[columns].unflatten(1, (-1, heads.width)).expand(-1, heads.number, -1)
@@ -74,7 +74,7 @@ def attend(
 
 def linear_by_heads(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
     """activation(each head's part of x @ weight[head] + bias), for a weight of [heads, inputs, outputs]."""
-    if not _has_kernels(x):
+    if not has_kernels(x):
         z = torch.einsum("rhi,hio->rho", x.unflatten(1, (len(weight), -1)), weight)
         return ops.activate(z.flatten(1), bias, activation)
     if activation.dropout and not activation.relu:  # Only after a ReLU does the output reveal the mask.
@@ -106,7 +106,11 @@ class _SideBySide(torch.autograd.Function):
         out, places = buffers.empty((parts[0].rows, int(bounds[-1]))), [id(tensor) for tensor in tensors]
         ctx.shapes, ctx.parts = [tensor.shape for tensor in tensors], []
         for (source, picks, largest), first, last in zip(parts, bounds, bounds[1:], strict=False):
-            table, columns, winners = _array(source) if isinstance(source, Tensor) else source, out[:, first:last], None
+            table, columns, winners = (
+                as_array(source) if isinstance(source, Tensor) else source,
+                out[:, first:last],
+                None,
+            )
             wanted = for_gradient and isinstance(source, Tensor) and source.requires_grad
             if not isinstance(picks, Csr):
                 sparse.gather(table, picks, columns) if table is source else np.copyto(columns, table[: len(picks)])
@@ -122,7 +126,7 @@ class _SideBySide(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        incoming = _array(gradient)
+        incoming = as_array(gradient)
         sums: dict[int, Array] = {}
         # Copied rows come last, so that they are added to a sum which a product has filled.
         for place, picks, columns, winners in sorted(ctx.parts, key=lambda part: not isinstance(part[1], Csr)):
@@ -162,20 +166,20 @@ class _Attend(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, queries, vectors = ctx.saved_tensors
         arrays, wanted = _Attend.arrays(ctx.table if x is None else x, queries, vectors), ctx.needs_input_grad
-        results = attention_gradients(ctx.matrix, *arrays, ctx.heads, ctx.softmax, _array(gradient), wanted[0])
+        results = attention_gradients(ctx.matrix, *arrays, ctx.heads, ctx.softmax, as_array(gradient), wanted[0])
         gradients = (torch.from_numpy(one) if needed else None for one, needed in zip(results, wanted, strict=False))
         return *gradients, None, None, None
 
     @staticmethod
     def arrays(x: Tensor | Array, queries: Tensor | None, vectors: Tensor) -> tuple[Array, Array, Array]:
-        table = _array(x) if isinstance(x, Tensor) else x
-        return table, NO_QUERIES if queries is None else _array(queries), _array(vectors)
+        table = as_array(x) if isinstance(x, Tensor) else x
+        return table, NO_QUERIES if queries is None else as_array(queries), as_array(vectors)
 
 
 class _LinearByHeads(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
-        output = torch.from_numpy(linear_by_head(_array(x), _array(weight), _array(bias), activation))
+        output = torch.from_numpy(linear_by_head(as_array(x), as_array(weight), as_array(bias), activation))
         ctx.save_for_backward(x, weight, output if activation.relu else None)
         ctx.activation = activation
         return output
@@ -184,8 +188,8 @@ class _LinearByHeads(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, output = ctx.saved_tensors
-        gated, for_x = _gate(gradient, output, ctx.activation), None
+        gated, for_x = before_activation(gradient, output, ctx.activation), None
         if ctx.needs_input_grad[0]:
-            for_x = torch.from_numpy(linear_by_head(gated, _array(weight).transpose(0, 2, 1)))
-        for_weight, for_bias = map(torch.from_numpy, gradient_by_head(_array(x), gated, len(weight)))
+            for_x = torch.from_numpy(linear_by_head(gated, as_array(weight).transpose(0, 2, 1)))
+        for_weight, for_bias = map(torch.from_numpy, gradient_by_head(as_array(x), gated, len(weight)))
         return for_x, for_weight, for_bias if ctx.needs_input_grad[2] else None, None

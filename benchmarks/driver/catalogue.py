@@ -1,0 +1,73 @@
+"""Each benchmark of docs/benchmarks.md, by the name in its markers there.
+
+In a command, WORK, PEERS and DATA stand for the folders of generated graphs, of the peers' environments and of the
+public graphs. SHARED is the folder of outside data, which holds DATA.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    command: str  # It prints the figures as Markdown, or as flat JSON objects, one on a line.
+    before: tuple[str, ...] = ()  # commands that make its inputs
+    peers: tuple[str, ...] = ()
+    programs: tuple[str, ...] = ()
+    needs_gpu: bool = False
+
+
+_GNN_PEERS, _KGE_PEERS = ("graphbolt", "pyg"), ("dglke", "pbg", "pykeen")
+_KGE_CPU = "python benchmarks/kge_cpu.py --data DATA/kg/fb15k-237 --peers PEERS --work WORK"
+# Small models of every kind. The server only reads them.
+_SERVED = "nodes/attention typed/tastes links/recommender links/detector knowledge/run stream_of_triples/published"
+
+BENCHMARKS = {
+    "gnn_cpu": Benchmark("python benchmarks/gnn_cpu.py --peers PEERS --work WORK", peers=_GNN_PEERS),
+    "sampling_cpu": Benchmark("python benchmarks/sampling_cpu.py --peers PEERS --work WORK", peers=_GNN_PEERS),
+    "kge_cpu": Benchmark(_KGE_CPU, peers=_KGE_PEERS),
+    "kge_quality": Benchmark(f"{_KGE_CPU} --lines quality --cap 60", peers=_KGE_PEERS),
+    "kge_agreement": Benchmark(
+        "python benchmarks/kge_agreement.py --data DATA/kg/umls --peers PEERS --work WORK", peers=("pykeen",)
+    ),
+    "kge_scale": Benchmark("python benchmarks/kge_scale.py --data DATA/kg/fb15k-237 --work WORK"),
+    "kge_accuracy": Benchmark("python benchmarks/kge_accuracy.py DATA/kg"),
+    "accuracy": Benchmark("python benchmarks/accuracy.py DATA/graphs"),
+    "accuracy_tasks": Benchmark("python benchmarks/accuracy_tasks.py DATA"),
+    "control_variates": Benchmark("python benchmarks/control_variates.py accuracy DATA/graphs"),
+    "control_variates_time": Benchmark("python benchmarks/control_variates.py time DATA/graphs --seeds 3"),
+    "import_scaling": Benchmark("python benchmarks/import_scaling.py --work WORK/import"),
+    "larger_than_memory": Benchmark("python benchmarks/larger_than_memory.py --work WORK"),
+    "shared_memory": Benchmark(
+        "python benchmarks/shared_memory.py WORK/shared",
+        before=("graphmill generate WORK/shared --like products --scale 0.1 --force",),
+    ),
+    "distributed": Benchmark(
+        "python benchmarks/distributed.py --work WORK/ranks --triples WORK/ranks/fb15k-237",
+        before=("graphmill import WORK/ranks/fb15k-237 --from DATA/kg/fb15k-237 --force",),
+    ),
+    "gpu": Benchmark("python benchmarks/gpu.py", needs_gpu=True),
+    "stream": Benchmark("python benchmarks/stream.py --data DATA --work WORK"),
+    "serve": Benchmark(
+        "python benchmarks/serve.py lookups WORK/served/run --seconds 6 --index",
+        before=(
+            "graphmill generate WORK/served/store --like products --force",
+            "graphmill gnn train WORK/served/store --out WORK/served/run --epochs 1 --no-eval --force",
+        ),
+        programs=("wrk",),
+    ),
+    "serve_swaps": Benchmark("python benchmarks/serve.py swaps", programs=("wrk",)),
+    "serve_schemathesis": Benchmark(
+        "python benchmarks/serve.py schemathesis --examples 50 "
+        + " ".join(f"tests/released/0.1.0/{model}" for model in _SERVED.split())
+    ),
+    "profile_speed": Benchmark(
+        "python benchmarks/profile_speed.py --shared SHARED --work WORK/profile "
+        "--msprof PEERS/msprof/bin/msprof-analyze --hta-python PEERS/hta/bin/python",
+        peers=("msprof", "hta"),
+    ),
+    "profile_detection": Benchmark("python benchmarks/profile_detection.py --shared SHARED --clusters 300"),
+    "profile_overhead": Benchmark(
+        "python benchmarks/profile_overhead.py WORK/small --batch-size 256 --hidden 64 --fanout 10,10 --max-steps 6000",
+        before=("graphmill generate WORK/small --like products --scale 0.02 --force",),
+    ),
+}

@@ -1,0 +1,60 @@
+"""The graph convolution's layer."""
+
+from typing import Any
+
+import numpy as np
+
+from graphmill.gnn.layers import common
+from graphmill.gnn.layers.base import GraphLayer
+from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.pooling.entries import with_own_first
+from graphmill.kernels.cpu.sparse import Csr, normalise_symmetrically
+from graphmill.sampling import Neighborhoods
+from graphmill.sampling.checks import check_offsets
+from graphmill.sampling.edge_columns import edge_weights, kept
+from graphmill.support.errors import InputError
+
+
+class GCNConv(GraphLayer):
+    """The graph convolution of Kipf and Welling (2017):
+
+        out[v] = sum(x[u] / sqrt(d[u] * d[v]) for u in v and its neighbours) @ weight + bias
+
+    d is the in-degree in the whole graph, plus one for the self-loop that the layer adds. A sample of neighbours is
+    scaled up to all of them, so the sum is unbiased, and exact at fanout -1. `edge_weight` names an edge column that
+    multiplies each term, and whose sums are then the degrees.
+    """
+
+    _has_own_weight = False
+
+    def __init__(self, in_features: int, out_features: int, *, edge_weight: str | None = None, **options: Any) -> None:
+        common.check_aggregation("sum", edge_weight)
+        super().__init__(in_features, out_features, **options)
+        self.edge_weight = edge_weight
+
+    def adjacency(self, hoods: Neighborhoods, by_node: bool) -> Csr:
+        if hoods.tags is not None:
+            raise InputError(
+                "GCN's degrees count edges from the future. With temporal sampling, take GraphSAGE or GAT."
+            )
+        columns = hoods.neighbors if by_node else hoods.positions
+        own = hoods.targets if by_node else np.arange(len(hoods.targets), dtype=columns.dtype)
+        if self.edge_weight is None:
+            sample = Csr(hoods.offsets, columns)
+            return normalise_symmetrically(sample, own, hoods.targets, hoods.neighbors, hoods.edges.offsets)
+        sums = common.pooling_matrix(hoods, by_node, "sum", self.edge_weight)
+        scales, matrix = _inverse_roots(hoods, self.edge_weight), with_own_first(sums, own)
+        nodes = matrix.indices if by_node else hoods.sources[matrix.indices]
+        factors = scales[nodes] * np.repeat(scales[hoods.targets], np.diff(matrix.offsets))
+        return matrix._replace(weights=factors * matrix.weights)
+
+
+def _inverse_roots(hoods: Neighborhoods, name: str) -> Array:
+    """1 / sqrt(d) for every node, with weighted degrees."""
+    weights = edge_weights(hoods.graph, hoods.edge_type, name)
+
+    def build() -> Array:
+        check_offsets(hoods.graph, hoods.edges)
+        return np.asarray((1 + common.row_sums(hoods.edges.offsets, weights)) ** -0.5, np.float32)
+
+    return kept(hoods.edges, ("inverse roots", name), weights, build)
