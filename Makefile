@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint format
+.PHONY: demo test test-gpu test-installed lint format pin benchmarks
 
 demo: $(READY)
 	$(BIN)/graphmill generate demo/store --like products --scale 0.02 --force
@@ -14,6 +14,13 @@ demo: $(READY)
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
+test-gpu: $(READY)
+	GRAPHMILL_TEST_GPU=1 $(BIN)/pytest tests/gpu
+
+# With OLDEST=1, on the lowest version of each library that pyproject.toml admits.
+test-installed:
+	$(PYTHON) tests/installed/install.py $(if $(OLDEST),--oldest)
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -23,6 +30,12 @@ lint: $(READY)
 format: $(READY)
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+pin: $(READY)
+	$(BIN)/python -m tests.released.surface
+
+benchmarks: $(READY)
+	$(BIN)/python benchmarks/run.py $(ONLY)
 
 $(READY): pyproject.toml constraints-dev.txt
 	$(PYTHON) -m venv $(VENV)
