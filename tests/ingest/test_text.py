@@ -125,9 +125,27 @@ def test_the_nodes_settle_whether_edges_have_a_header(imported):
 
 
 def test_what_looks_like_a_slip_is_kept_and_pointed_out(imported):
-    assert labels_of(imported(edges=CLEAN, nodes="id,label\n1,Red\n2,red\n30,\nTotal,\n")) == ["Red", "red", None, None]
+    assert labels_of(imported(edges=CLEAN, nodes="id,label\n1,Red\n2,red\n30,\nTotal,red\n")) == [
+        "Red",
+        "red",
+        None,
+        "red",
+    ]
     assert "'Red' and 'red' are taken as two classes" in imported.notices
-    assert "'Total', is taken as a node" in imported.notices
+    assert "'Total', sums no column, so it is a node" in imported.notices
+
+
+@pytest.mark.parametrize("last", ["Total,,", "Grand Total:,,60.0\n\n,,", '"TOTAL",2,', "Sum,3,", 'total,2,"60,0"'])
+def test_a_row_of_totals_is_no_node(imported, last):
+    graph = imported(edges=CLEAN + "Total,\n", nodes=f"id,label,age\n1,1,10\n2,0,20\n30,1,30\n{last}\n")
+    assert (graph.ids.tolist(), edges_of(graph)) == ([1, 2, 30], EDGES)
+    assert (labels_of(graph), features_of(graph).ravel().tolist()) == ([1, 0, 1], [10, 20, 30])
+    assert "nodes.csv, line 5: is a row of totals" in imported.notices
+
+
+def test_a_row_called_total_is_data_wherever_a_block_ends(imported):
+    rows = "".join(f"total,{node}\n" for node in range(1, 9000))
+    assert imported("--memory", "1M", edges="src,dst\n" + rows).num_edges == 8999
 
 
 def test_fields_with_line_breaks_across_blocks(imported):

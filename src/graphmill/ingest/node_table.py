@@ -14,6 +14,7 @@ from graphmill.ingest.table_labels import LabelReader, split_codes
 from graphmill.ingest.tables import Table, values
 from graphmill.ingest.tables.table import ID_NAMES, LABEL_NAMES, SPLIT_NAMES, plain
 from graphmill.ingest.tables.times import TimeColumn
+from graphmill.ingest.tables.totals import names_total
 from graphmill.ingest.vocabulary import Vocabulary
 from graphmill.ingest.workspace import Array, Workspace, log
 from graphmill.support.errors import InputError
@@ -118,8 +119,8 @@ def read_nodes(
             times.append(columns.time.read(batch, required=False))
         features.add(cells)
 
-    if plain(last := vocabulary.name(vocabulary.count - 1)) in ("total", "totals", "grandtotal", "sum"):
-        log.warning(f"{table.path}: its last row, {last!r}, is taken as a node. If it is a total, remove it.")
+    if names_total(last := vocabulary.name(vocabulary.count - 1)):
+        log.warning(f"{table.path}: its last row, {last!r}, sums no column, so it is a node. Remove it if it is none.")
     data = NodeData(vocabulary.count, labels.finish(), times=np.concatenate(times) if times else None)
     if columns.split is not None:
         codes = np.concatenate(splits)

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -15,12 +15,14 @@ from graphmill.ingest.options import Options
 from graphmill.ingest.tables.dialect import COMMENT, SPACE, Dialect, Row, sniff, split_rows
 from graphmill.ingest.tables.streams import MAX_LINE_BYTES, decode, read_lines
 from graphmill.ingest.tables.table import Batch, Table
+from graphmill.ingest.tables.totals import is_total, names_total
 from graphmill.ingest.workspace import Workspace, log
 from graphmill.support.errors import InputError
 
 MAX_COLUMNS = 100_000
 
 _SAMPLE_BYTES = 256 << 10
+_LONGEST_TOTAL = 1 << 20
 _SAMPLE_LINES = 20  # At least, however long they are.
 
 
@@ -38,6 +40,7 @@ class TextTable(Table):
         A `sniffer` judges the file's first lines in place of `sniff`.
         """
         self._bare = role is None
+        self._ends_in_total: bool | None = None
         self._encoding = options.encoding
         head = b""
         for block in read_lines(path, self._encoding, _SAMPLE_BYTES):
@@ -67,12 +70,39 @@ class TextTable(Table):
             log.info(f"{path}: has no header row, it seems. If its first row names the columns, add --header {role}")
 
     def _sample(self) -> Batch | None:
-        batches = (self._parse(range(len(self.names)), *block) for block in self._blocks(_SAMPLE_BYTES))
-        return next((batch for batch in batches if len(batch)), None)
+        return next(filter(len, self._batches(self._without_total(self._blocks(_SAMPLE_BYTES)))), None)
+
+    def _batches(self, blocks: Iterable[tuple[bytes, int]]) -> Iterator[Batch]:
+        return (self._parse(range(len(self.names)), *block) for block in blocks)
 
     def _pieces(self, columns: Sequence[int]) -> Iterator[Callable[[], Batch]]:
-        for block, line in self._blocks(self._workspace.piece_bytes):
+        for block, line in self._without_total(self._blocks(self._workspace.piece_bytes)):
             yield partial(self._parse, columns, block, line)
+
+    def _without_total(self, blocks: Iterator[tuple[bytes, int]]) -> Iterator[tuple[bytes, int]]:
+        """A block's last row is held back if it is called like a total, until it is known whether others follow."""
+        dialect = self._dialect
+        held: tuple[bytes, int, list[str]] | None = None
+        for block, line in blocks:
+            end = len(block.rstrip(b' \t\n"' + dialect.delimiter.encode()))
+            if held and end:
+                yield held[:2]
+                held = None
+            start = block.rfind(b"\n", 0, end) + 1
+            text = block[start : start + _LONGEST_TOTAL].partition(b"\n")[0].decode(errors="replace")
+            named = self.named and end and names_total(text.partition(dialect.delimiter)[0])
+            if named and not (dialect.quoted and block.count(b'"', start) % 2) and "\0" not in text:
+                cells = next(split_rows([text], dialect.delimiter, dialect.quoted)).cells
+                held, block = (block[start:], line + block.count(b"\n", 0, start), cells), block[:start]
+            if block:
+                yield block, line
+        if held and self._ends_in_total is None:
+            whole = self._batches(self._blocks(self._workspace.piece_bytes))
+            self._ends_in_total = len(held[2]) == dialect.width and is_total(held[2], whole)
+            if self._ends_in_total:
+                log.info(f"{self.path}, line {held[1]}: is a row of totals, and is passed over")
+        if held and not self._ends_in_total:
+            yield held[:2]
 
     def _blocks(self, size: int) -> Iterator[tuple[bytes, int]]:
         """Whole rows, and the number of their first line."""
