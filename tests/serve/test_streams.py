@@ -183,3 +183,19 @@ def test_a_node_classifier_answers_as_the_stream_evaluates(tmp_path, features, o
     logits = NodeModel(model.notes, model.weights, history, partial(model.lookup, "nodes")).logits(ids, hash_ids(ids))
     assert [row["prediction"] for row in served] == [model.notes["classes"][at] for at in logits.argmax(1)]
     assert [row["score"] for row in served] == pytest.approx(np.exp(logits).max(1) / np.exp(logits).sum(1), abs=1e-4)
+
+
+def test_a_search_of_a_large_graph_is_computed_over_several_requests(tmp_path, monkeypatch):
+    put_communities(tmp_path, 3)
+    gm.stream.run(configure(tmp_path, EDGES, [GNN | {"epochs": 1, "first_epochs": 1}]), until=day(2))
+    with serving(tmp_path / "published") as client:
+        expected = listed(client.ask("similar", ids=["n3"], k=5)["results"][0])
+        by_name, in_order = ({"features": one} for one in ({"f0": 1, "f1": 1, "f2": 1}, [1, 1, 1]))
+        assert client.vectors(nodes=[by_name]) == client.vectors(nodes=[in_order])
+    monkeypatch.setattr("graphmill.serve.limits.FILL_SECONDS", 0)
+    monkeypatch.setattr("graphmill.serve.services.stream_nodes._BATCH", 50)
+    with serving(tmp_path / "published", index_from=10) as client:
+        for done in 50, 100:
+            assert f"{done} of this version's 120 nodes" in client.refusal("similar", 503, ids=["n3"])
+        answer = client.ask("similar", ids=["n3"], k=5)
+    assert answer["exact"] and listed(answer["results"][0]) == (expected[0], pytest.approx(expected[1], abs=1e-5))

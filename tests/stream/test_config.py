@@ -53,6 +53,8 @@ class Counter(gm.stream.Executor):
         ("out: published", "out: a\nout: b", "is given again on line 2"),
         ("out: published", "out: slices", "has other files"),
         ("path: slices", "path: nowhere", "data.path: "),
+        ("settle: 0", "delimiter: commas", "line 2, data.delimiter: 'commas' is not one ASCII character"),
+        ("settle: 0", "encoding: ansii", "line 2, data.encoding: 'ansii' is not an encoding"),
         ("interval: 1d", "interval: [1d", "is not valid YAML"),
         ("1d", "!!python/object/apply:os.getcwd []", "is not valid YAML"),
         ("1d", "&a [*a]", "the limits"),

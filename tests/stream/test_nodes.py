@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import graphmill as gm
+from tests.ingest.helpers import features_of
 from tests.streams import configure, day, latest, put
 
 GNN = {"class": "gnn", "hidden": 16, "lr": 0.02}
@@ -56,6 +57,22 @@ def test_a_slice_with_other_features_is_refused(tmp_path, cli):
     assert f"{path}: has no column 'f2'" in cli("stream", configure(tmp_path, EDGES, [GNN]), "--until", day(1)).error
     put(tmp_path, day(1), [("id", "f0", "f1", "f2"), ("n1", 1, 2, 3), ("n2", 1, "many", 3)], "nodes.tsv")
     assert f"{path}, line 3, column 'f1'" in cli("stream", tmp_path / "config.yaml", "--until", day(1)).error
+
+
+def test_gaps_and_categories_become_the_features_that_import_makes(tmp_path, cli):
+    rows = [(f"n{at}", "ab"[at % 2], "" if at == 3 else 20 + at, ["NO", "DE", "FR"][at % 3]) for at in range(12)]
+    nodes = put(tmp_path, day(0), [("id", "label", "age", "land"), *rows], "nodes.tsv")
+    edges = put(tmp_path, day(0), [("src", "dst"), ("n0", "n1")], "edges.tsv")
+    put(tmp_path, day(1), [("land", "id", "age"), ("NO", "twin", "n/a"), ("SE", "other", 20)], "nodes.tsv")
+    put(tmp_path, day(2), [("id", "label"), ("twin", "a")], "labels.tsv")
+    for last in range(3):
+        gm.stream.run(configure(tmp_path, EDGES, [GNN]), until=day(last))
+    cli("import", tmp_path / "store", "--edges", edges, "--nodes", nodes)
+    streamed, imported = (
+        dict(zip(graph.ids.tolist(), features_of(graph).tolist(), strict=True))
+        for graph in (gm.open(tmp_path / "published/store"), gm.open(tmp_path / "store"))
+    )
+    assert streamed == imported | {"twin": imported["n3"], "other": [*imported["n0"][:2], 0, 0, 0]}
 
 
 def test_two_ranks_reach_the_weights_of_one(tmp_path, spawn):

@@ -1,9 +1,12 @@
 import gzip
 import threading
 import time
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 import graphmill as gm
 from graphmill.stream.clock import Interval
@@ -124,6 +127,53 @@ def test_a_table_a_remote_folder_and_files_as_people_save_them_give_one_model(tm
     with pytest.raises(gm.InputError, match=f"memory://{tmp_path}/{day(3)}/part.tsv, line 6"):
         gm.stream.run(configure(tmp_path, {"path": f"memory://{tmp_path}"}, [KGE], out="remote"), until=day(3))
     remote.rm(str(tmp_path), recursive=True)
+
+
+def test_advice_names_the_configs_keys_and_not_imports_flags(tmp_path, cli):
+    put(tmp_path, day(0), []).write_bytes("Zoë\tknows\tBo\n".encode("cp1252"))
+    config = configure(tmp_path, {"delimiter": "tab"}, ["nothing"])
+    assert "as in `data.encoding: cp1252`" in cli("stream", config, "--until", day(0)).error
+    config = configure(tmp_path, {"delimiter": "tab", "encoding": "Windows-1252"}, ["nothing"])
+    assert cli("stream", config, "--until", day(0), "--json").json["slices"][0]["examples"] == 1
+
+
+def test_slices_come_from_a_web_server_whose_password_stays_out_of_messages(tmp_path):
+    pytest.importorskip("aiohttp")
+    put_days(tmp_path, 2, rows=10)
+    put(tmp_path, day(2), [*triples(2, 10), ("alone",)])
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            place = f"127.0.0.1:{server.server_port}/slices"
+            config = configure(tmp_path, {"path": f"http://ann:secret@{place}"}, ["nothing"])
+            assert [one["examples"] for one in gm.stream.run(config, until=day(1))["slices"]] == [10, 10]
+            with pytest.raises(gm.InputError, match=f"^http://ann@{place}/{day(2)}/part.tsv, line 11"):
+                gm.stream.run(config, until=day(2))
+        finally:
+            server.shutdown()
+
+
+def test_a_broken_connection_is_made_anew(tmp_path):
+    class Fragile(MemoryFileSystem):
+        protocol, made = "fragile", 0
+
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.number = Fragile.made = Fragile.made + 1
+
+        def ls(self, *arguments, **options):
+            if self.number == 1:
+                raise EOFError("the server closed the connection")
+            return super().ls(*arguments, **options)
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("fragile://"))
+
+    fsspec.register_implementation("fragile", Fragile, clobber=True)
+    fsspec.filesystem("memory").pipe(f"{tmp_path}/{day(0)}/part.tsv", b"a\tb\tc\n")
+    config = configure(tmp_path, {"path": f"fragile://{tmp_path}", "poll": 0.01}, ["nothing"])
+    assert gm.stream.run(config, until=day(0))["slices"][0]["examples"] == 1
 
 
 @pytest.mark.parametrize(

@@ -35,8 +35,10 @@ class FeatureColumns:
         return [*self.numeric, *self.categorical]
 
 
-def column_list(table: Table, names: str, flag: str) -> list[int]:
+def column_list(table: Table, names: str | list[str], flag: str) -> list[int]:
     """The columns in a flag's value: one, whose name may hold commas, or several."""
+    if isinstance(names, list):
+        return list(dict.fromkeys(table.require(name, flag) for name in names))
     if names in table.names:
         return [table.require(names, flag)]
     return list(dict.fromkeys(table.require(name.strip(), flag) for name in names.split(",") if names))
@@ -44,9 +46,9 @@ def column_list(table: Table, names: str, flag: str) -> list[int]:
 
 def choose_columns(
     table: Table,
-    named: str | None,
+    named: str | list[str] | None,
     flag: str,
-    categorical: str | None,
+    categorical: str | list[str] | None,
     taken: Container[int | None],
     fixed: Encoding | None,
 ) -> FeatureColumns:
@@ -66,7 +68,7 @@ def choose_columns(
     text = sorted(set(others) - set(numeric))
     if named is not None:
         return FeatureColumns(numeric, [*text, *forced])
-    guessed = [column for column in text if categorical != "" and _holds_categories(table, sample, column)]
+    guessed = [column for column in text if categorical not in ("", []) and _holds_categories(table, sample, column)]
     if numeric:
         log.info(f"{table.path}: the features are its numeric columns, {listed(table, numeric)} (see {flag})")
     if guessed:

@@ -8,6 +8,7 @@ MAX_PRODUCTS = 1 << 36  # multiplications of an exact search for more than one q
 MAX_FLOATS = 1 << 26  # of the rows that a request gathers
 MAX_CONNECTIONS = 1000
 BODY_SECONDS = 10.0  # for a body to arrive
+FILL_SECONDS = 20.0  # that a search spends on computing the nodes of a stream's version
 WAIT_SECONDS = 5.0  # in the queue
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 
@@ -155,7 +155,8 @@ class Following(Source):
                 raise
             return self._advance(newer)  # The trainer has retired a file meanwhile.
         module = {"kge": "triples", "gnn": "stream_nodes"}.get(copy.model.notes.get(KIND, ""), "tables")
-        service = import_module(f"graphmill.serve.services.{module}").of_stream(copy.model, history, self.setup)
+        setup = replace(self.setup, encoding=ledger.cursor.features.encoding if ledger.cursor.features else None)
+        service = import_module(f"graphmill.serve.services.{module}").of_stream(copy.model, history, setup)
         is_other = self._seen is not None and self._seen[0] != ledger.identity
         if is_other:
             self.setup.indexes.forget()

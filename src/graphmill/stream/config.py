@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct, field
 
-from graphmill.ingest.options import Options
+from graphmill.ingest.options import Options, parse_delimiter, parse_encoding
 from graphmill.runtime.keyed import Limits
 from graphmill.stream.clock import DAY, SECOND, Interval
 from graphmill.stream.config_file import ConfigFile, Key
@@ -27,6 +27,7 @@ _Result = TypeVar("_Result")
 _OTHER_NAMES = {"executors": "executor"}
 _AS_FLAGS: tuple[str, ...] = ("columns", "src", "dst", "id", "label", "time", "node_time", "weight", "unlabelled")
 _AS_FLAGS += ("delimiter", "encoding", "time_format")  # These keys of `data` are flags of `graphmill import`.
+_CHECKED = {"delimiter": parse_delimiter, "encoding": parse_encoding}
 _SLICES_A_BASE = 30  # where a slice is a day or longer
 _MOST_SLICES_A_BASE = 1440  # Each commit rewrites the list of versions, and a restart reads every checkpoint since.
 
@@ -62,10 +63,12 @@ class Data(Struct, kw_only=True, frozen=True):
     encoding: str | None = None
     time_format: str | None = None
     header: bool | None = None
-    feature_columns: list[Column] | None = None
+    feature_columns: list[Column] | Column | None = None
+    categorical: list[Column] | Column | None = None
 
     def options(self) -> Options:
         given: dict[str, Any] = {name: str(value) for name in _AS_FLAGS if (value := getattr(self, name)) is not None}
+        given |= {name: parse(given[name]) for name, parse in _CHECKED.items() if name in given}
         if self.header is not None:
             given["header" if self.header else "no_header"] = ("triples", "edges")
         return Options(**given)
@@ -152,12 +155,14 @@ def load_config(path: Path, seed: int | None = None) -> Config:
         try:
             return None if value is None else parse(value)
         except InputError as error:
-            raise file.fault(key, str(error)) from None
+            raise file.fault(key, str(error).removesuffix(".") + ".") from None
 
     interval = at(("interval",), written.interval, Interval.parse)
     assert interval
     if "://" in written.out:
         raise file.fault(("out",), "must be a local or mounted folder, where files can be locked and renamed.")
+    for name, parse in _CHECKED.items():
+        at(("data", name), getattr(data, name), parse)
     _check_together(file, written)
     start, end = (
         None if label is None else interval.required_span(label, file.place(("data", key)))

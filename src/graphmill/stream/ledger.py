@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from graphmill.ingest.encoding import Encoding
 from graphmill.store.manifest import Appended
 from graphmill.support.documents import read_document, write_document
 from graphmill.support.errors import InputError
@@ -53,6 +54,7 @@ class Checkpoint(Struct):
 class FeatureSchema(Struct, frozen=True):
     width: int
     names: list[str] | None
+    encoding: Encoding | None = None  # if the features are a table's columns
 
 
 class Cursor(Struct, frozen=True):

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from graphmill.ingest.encoding import Encoding
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kge.search import Best, nearest
 from graphmill.runtime.embedding import EmbeddingTable
@@ -32,6 +33,7 @@ class Setup:
 
     limits: Limits
     indexes: Indexes
+    encoding: Encoding | None = None  # of a stream's features, once a table has settled it
 
 
 class Finder:
@@ -190,7 +192,11 @@ class Service(ABC):
         rows = rows if among is None else len(among)
         if not (queries and rows):
             return Best(np.empty((queries, 0), np.int64), np.empty((queries, 0), np.float32)), True
-        index = None if request.exact or among is not None else self.indexes.get(space, self.version)
+        index = (
+            None
+            if request.exact or among is not None or not space.catalogue.drifts_slowly
+            else self.indexes.get(space, self.version)
+        )
         if index is None:
             check_work(queries, rows * width)
             return exactly(slice(None), among), True

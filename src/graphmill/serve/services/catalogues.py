@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 class Catalogue(ABC):
     name: str
     rows: Array  # float32 [ids, width]
+    drifts_slowly = True  # Else an index of one version would mislead in the next.
 
     @abstractmethod
     def find(self, ids: list[str]) -> Array:

@@ -7,17 +7,19 @@ samples that the stream's own evaluation uses, and kept until the next version.
 from __future__ import annotations
 
 import threading
+import time
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
 from graphmill.gnn.targets import Target
 from graphmill.kernels.cpu.jit import Array
-from graphmill.serve import messages
-from graphmill.serve.limits import MAX_LISTED, Refused
+from graphmill.serve import limits, messages
+from graphmill.serve.limits import Refused
 from graphmill.serve.messages import Id, NewNode
 from graphmill.serve.services.base import Finder, Service, Setup, Subjects
 from graphmill.serve.services.catalogues import Catalogue
@@ -28,6 +30,7 @@ from graphmill.store.records import distinct, hash_ids, strings
 from graphmill.stream.history import History
 from graphmill.stream.node_model import NODES, NodeModel, in_order
 from graphmill.stream.subscriber import PublishedModel
+from graphmill.support.memory import format_size, machine_memory
 
 _BATCH = 1024
 
@@ -41,7 +44,7 @@ def of_stream(model: PublishedModel, history: History, setup: Setup) -> StreamNo
 class OnDemand(Catalogue):
     """Nodes are numbered as they are asked for. `tables[l]` is what layer l reads of each, and the last the logits."""
 
-    name = NODE
+    name, drifts_slowly = NODE, False
 
     def __init__(self, model: PublishedModel, history: History) -> None:
         self._embed, self._segments = partial(model.lookup, NODES), history.segments
@@ -50,7 +53,8 @@ class OnDemand(Catalogue):
         widths = [self.layers[0].in_features, *(layer.out_features for layer in self.layers)]
         self.tables = [np.empty((0, width), np.float32) for width in widths]
         self.degrees, self.numbers, self._ids = np.empty(0, np.int64), dict[str, int](), list[str]()
-        self._lock, self._is_full = threading.Lock(), False
+        self._lock, self._filled = threading.Lock(), 0
+        self._everyone: pa.Array | None = None
 
     @property
     def rows(self) -> Array:  # type: ignore[override]
@@ -77,19 +81,21 @@ class OnDemand(Catalogue):
         return np.array([self.numbers.get(one, -1) for one in ids], np.int64)
 
     def fill(self) -> None:
-        if not self._is_full:
-            parts = [segment.records for segment in self._segments]
-            too_many = max(len(part.ids) for part in parts) > MAX_LISTED
-            ids = strings() if too_many else distinct([part.ids for part in parts], [part.keys for part in parts])[0]
-            if too_many or len(ids) > MAX_LISTED:
-                raise Refused(
-                    f"a stream's graph of over {MAX_LISTED:,} nodes is not searched whole. List `candidates`."
-                )
-            self.find(ids.to_pylist())
-            self._is_full = True
-
-    def snapshot(self) -> tuple[Array, list[str] | None]:
-        return self.rows, list(self._ids)
+        """A batch at a time, so that lookups get their turn. A request that runs out of time leaves its work."""
+        deadline = time.monotonic() + limits.FILL_SECONDS
+        with self._lock:
+            if self._everyone is None:
+                parts = [segment.records for segment in self._segments]
+                self._everyone = distinct([part.ids for part in parts], [part.keys for part in parts])[0]
+        count = len(self._everyone)
+        if (size := 4 * count * sum(table.shape[1] for table in self.tables)) > machine_memory() // 4:
+            raise Refused(f"the layers of all {count:,} nodes would take {format_size(size)}. List `candidates`.")
+        while (start := self._filled) < count:
+            self.find(self._everyone[start : start + _BATCH].to_pylist())
+            self._filled = max(self._filled, start + _BATCH)
+            if self._filled < count and time.monotonic() > deadline:
+                done = f"{self._filled:,} of this version's {count:,} nodes are computed so far"
+                raise Refused(f"{done}. Ask again to go on, or list `candidates`.", 503)
 
     @torch.no_grad()
     def _compute(self, names: list[str]) -> None:
@@ -129,6 +135,7 @@ class StreamNodeService(Service):
     def __init__(self, model: PublishedModel, history: History, setup: Setup) -> None:
         self._nodes = nodes = OnDemand(model, history)
         self._features, self._dim, classes = (model.notes[name] for name in ("features", "dim", "classes"))
+        self._encoding = setup.encoding if self._features else None
         ordered = in_order(classes)
         self._outputs = [classes.index(name) for name in ordered]
         self._target = Target.of(Categories(np.empty(0, np.int32), Text.of(ordered)))
@@ -149,7 +156,7 @@ class StreamNodeService(Service):
         one = self._nodes.example
         about: list[dict[str, Any]] = [
             {"ids": [one]},
-            {"nodes": [{"id": "new", **example_features(self._features, None), "neighbors": [one]}]},
+            {"nodes": [{"id": "new", **example_features(self._features, self._encoding), "neighbors": [one]}]},
         ]
         return dict.fromkeys(("predict", "embed", "similar"), about)
 
@@ -168,7 +175,7 @@ class StreamNodeService(Service):
 
     def _first_rows(self, _: str, nodes: list[NewNode]) -> Tensor:
         """An id without a learned row reads zeros, as in the stream."""
-        features = node_features(nodes, self._features, None)
+        features = node_features(nodes, self._features, self._encoding)
         if self._features:
             self._nodes.model.around.scale(features)
         return torch.from_numpy(np.pad(features, ((0, 0), (0, self._dim))))

@@ -13,19 +13,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from graphmill.ingest.encoding import Encoding
 from graphmill.ingest.feature_files import FeatureFile
 from graphmill.ingest.features import build_features, check_length
+from graphmill.ingest.table_features import FeatureColumns, FeatureReader, choose_columns, column_list
 from graphmill.ingest.tables import Batch, Table, open_table, values
 from graphmill.ingest.tables.table import ID_NAMES, LABEL_NAMES, SPLIT_NAMES, plain
 from graphmill.ingest.tables.times import TimeColumn
 from graphmill.ingest.triples.headings import TIME_NAMES
 from graphmill.ingest.vocabulary import Vocabulary, as_strings
 from graphmill.ingest.workspace import Workspace
-from graphmill.store import SparseMatrix
+from graphmill.store import Categories, SparseMatrix
 from graphmill.store.columns import names_to_arrow
 from graphmill.store.records import Array, Records, hash_ids, strings
-from graphmill.stream.config import Data
+from graphmill.stream.config import Column, Data
 from graphmill.stream.ledger import FeatureSchema
+from graphmill.stream.sources.wording import in_config_words
 from graphmill.support.errors import InputError
 
 MAX_FEATURES = 1 << 16
@@ -54,6 +57,7 @@ class NodeReader:
     data: Data
     schema: FeatureSchema | None = None
 
+    @in_config_words()
     def read_nodes(self, nodes: Path | None, features: Path | None) -> TimedNodes:
         table = open_table(nodes, "nodes", self.data.options(), Workspace()) if nodes else None
         found = self._read_node_table(table, features is None) if table and table.sample else None
@@ -74,16 +78,22 @@ class NodeReader:
             key = min(
                 (at for at in range(len(table.names)) if at not in (label, time)), key=table.is_row_counter, default=0
             )
-        numeric = self._feature_columns(table, {key, label, time}) if with_features else []
+        columns = self._feature_columns(table, {key, label, time}) if with_features else FeatureColumns()
+        features = FeatureReader(table, columns, Workspace())
         clock = None if time is None else TimeColumn(table, time, options.time_format)
 
         def convert(batch: Batch) -> tuple[Any, ...]:
             labels = None if label is None else values.texts(batch, label).cast(pa.large_string())
-            matrix = values.feature_matrix(batch, numeric) if numeric else None
-            return batch, id_column(batch, key), labels, matrix, clock and clock.read(batch, required=True)
+            return (
+                batch,
+                id_column(batch, key),
+                labels,
+                features.convert(batch),
+                clock and clock.read(batch, required=True),
+            )
 
-        used = [column for column in (key, label, time, *numeric) if column is not None]
-        batches, names, labels, matrices, times = zip(*table.read(used, convert), strict=True)
+        used = [column for column in (key, label, time, *columns.used) if column is not None]
+        batches, names, labels, cells, times = zip(*table.read(used, convert), strict=True)
         ids, rows = coded(names)
         if len(ids) < len(rows):
             row = int(np.argmax(rows != np.arange(len(rows))))
@@ -98,21 +108,31 @@ class NodeReader:
             classes, codes = coded([texts.filter(known)])
             nodes = np.flatnonzero(known.to_numpy(zero_copy_only=False)).astype(np.int32)
             records = replace(records, label_nodes=nodes, labels=codes, label_names=classes).at(0)
-        if numeric:
-            headings = [table.names[column] for column in numeric] if table.named else None
-            records = self._with_features(records, rows, np.concatenate(matrices), str(table.path), headings)
+        for converted in cells:
+            features.add(converted)
+        if found := features.finish(_label_codes(records)):
+            matrix, encoding = found
+            headings = [one.name for one in encoding.fields] if table.named else None
+            records = self._with_features(records, rows, as_dense(matrix), str(table.path), headings, encoding)
         return TimedNodes(records, np.concatenate(times) if clock else None)
 
-    def _feature_columns(self, table: Table, taken: set[int | None]) -> list[int]:
-        if self.data.feature_columns is not None:
-            return [table.require(str(name), "`feature_columns`") for name in self.data.feature_columns]
-        earlier = self.schema.names if self.schema and table.named else None
-        if earlier and any(table.find(name) is not None for name in earlier):
-            return [table.require(name, "the first slice with features") for name in earlier]
-        assert table.sample is not None
+    def _feature_columns(self, table: Table, taken: set[int | None]) -> FeatureColumns:
+        """The first table with features settles how all are encoded. A later one may have labels alone."""
+        schema, (named, categorical) = self.schema, map(_names, (self.data.feature_columns, self.data.categorical))
+        fixed = schema.encoding if schema else None
+        earlier = [one.name for one in fixed.fields] if fixed else schema.names if schema else None
+        if (
+            schema
+            and earlier
+            and table.named == bool(schema.names)
+            and any(table.find(name) is not None for name in earlier)
+        ):
+            column_list(table, named := earlier, "the first slice with features")
+        elif schema:  # Under other names or none, only plain numbers can stand for the same features.
+            fixed = None
         telling = {*LABEL_NAMES, *SPLIT_NAMES, *TIME_NAMES, plain(str(self.data.time))}
-        others = [at for at, name in enumerate(table.names) if at not in taken and plain(name) not in telling]
-        return [at for at in others if not table.is_row_counter(at) and values.numeric_share(table.sample, at) >= 0.5]
+        taken = taken | {at for at, name in enumerate(table.names) if plain(name) in telling}
+        return choose_columns(table, named, "--feature-columns", [] if schema else categorical, taken, fixed)
 
     def _with_feature_file(self, records: Records, nodes: Path | None, path: Path, workspace: Workspace) -> Records:
         vocabulary, options = Vocabulary(workspace), self.data.options()
@@ -128,20 +148,40 @@ class NodeReader:
         ids = names_to_arrow(names).cast(pa.large_string())
         given = np.arange(len(ids)) if rows.nodes is None else rows.nodes
         matrix = as_dense(build_features(rows, len(ids), workspace))[given]
-        return self._with_features(replace(records, ids=ids, keys=hash_ids(ids)), given, matrix, str(path), None)
+        return self._with_features(replace(records, ids=ids, keys=hash_ids(ids)), given, matrix, str(path))
 
     def _with_features(
-        self, records: Records, nodes: Array, matrix: Array, where: str, names: list[str] | None
+        self,
+        records: Records,
+        nodes: Array,
+        matrix: Array,
+        where: str,
+        names: list[str] | None = None,
+        encoding: Encoding | None = None,
     ) -> Records:
         width = matrix.shape[1]
         if width > MAX_FEATURES:
             raise InputError(f"{where}: has {width:,} features, and a stream's limit is {MAX_FEATURES:,}. Give fewer.")
-        self.schema = self.schema or FeatureSchema(width, names)
+        if self.schema and self.schema.encoding and self.schema.encoding.prepared and encoding != self.schema.encoding:
+            columns = ", ".join(one.name for one in self.schema.encoding.fields[:20])
+            raise InputError(f"{where}: lacks the columns that the stream's features are made of. Give {columns}.")
+        self.schema = self.schema or FeatureSchema(width, names, encoding)
         if width != self.schema.width:
             raise InputError(
                 f"{where}: has {width:,} features a node, and the stream has {self.schema.width:,}. Give the same ones."
             )
         return replace(records, feature_nodes=nodes.astype(np.int32), features=matrix)
+
+
+def _names(columns: list[Column] | Column | None) -> list[str] | str | None:
+    return None if columns is None else [*map(str, columns)] if isinstance(columns, list) else str(columns)
+
+
+def _label_codes(records: Records) -> Categories:
+    """For each node, so that a column which is the label by other names can be told."""
+    codes = np.full(len(records.ids), -1, np.int32)
+    codes[records.label_nodes] = records.labels
+    return Categories(codes, np.arange(len(records.label_names)))
 
 
 def id_column(batch: Batch, column: int) -> pa.Array:

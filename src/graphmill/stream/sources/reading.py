@@ -23,6 +23,7 @@ from graphmill.store import EDGE, FEATURES, LABEL, RELATION, TIME, WEIGHT, Categ
 from graphmill.store.columns import names_to_arrow
 from graphmill.store.records import Array, Records, hash_ids, join, strings
 from graphmill.stream.sources.nodes import NodeReader, as_dense, coded, id_column
+from graphmill.stream.sources.wording import in_config_words
 from graphmill.support.errors import InputError
 
 
@@ -66,6 +67,7 @@ class Reader(NodeReader):
             raise
         return Parsed(join(parts), rows)
 
+    @in_config_words()
     def read_edges(self, path: Path, timed: bool = False) -> TimedEdges:
         table, options = self._open_edges(path), self.data.options()
         if table.sample is None:
@@ -110,7 +112,7 @@ class Reader(NodeReader):
         features = graph.columns.get(FEATURES)
         features = np.asarray(features) if isinstance(features, PackedMatrix) else features
         if isinstance(features, np.ndarray | SparseMatrix):
-            records = self._with_features(records, np.arange(len(ids)), as_dense(features), graph.name, None)
+            records = self._with_features(records, np.arange(len(ids)), as_dense(features), graph.name)
         return records.at(0)
 
     def _named(self, paths: Sequence[Path], *words: str) -> list[Path]:

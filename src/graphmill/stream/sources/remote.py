@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -30,16 +31,15 @@ class Unreachable(InputError):
 
 class Location:
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        self.url = url.rstrip("/")
+        self._given, self._options = url, options
+        self.url = self._without_secrets(url).rstrip("/")
         try:
-            if "://" in url:
-                self._system, self._root = url_to_fs(url, **options)
-            else:  # So that no character of a local path has a meaning.
-                self._system, self._root = LocalFileSystem(), Path(url).absolute().as_posix()
-        except (ImportError, ValueError, TypeError, OSError) as error:
-            raise InputError(
-                f"{self.url}: cannot be opened: {error}. Check it, and install its fsspec driver."
-            ) from None
+            self._system, self._root = self._connect()
+        except Exception as error:  # Each driver has errors of its own.
+            remedy = "Install its fsspec driver" if isinstance(error, ImportError) else "Check it and `storage_options`"
+            cause = self._without_secrets(str(error).removesuffix("."))
+            raise InputError(f"{self.url}: cannot be opened: {cause}. {remedy}.") from None
+        self._broken = False
         self._root = self._root.rstrip("/")
         self.is_local = isinstance(self._system, LocalFileSystem)
 
@@ -48,8 +48,8 @@ class Location:
 
     def is_table(self) -> bool:
         with self._reaching(""):
-            if self._system.isfile(self._root):
-                return True
+            if self._system.isfile(self._root):  # To HTTP, the page that lists a folder is a file too.
+                return bool(self._system.info(self._root).get("mimetype") != "text/html")
         return self.url.endswith(".parquet") and self.is_local and any(Path(self._root).glob("*.parquet"))
 
     def exists(self) -> bool:
@@ -64,13 +64,18 @@ class Location:
                 found = self._system.ls(self._path(folder), detail=True)
             except (FileNotFoundError, NotADirectoryError):
                 return []
-        entries = []
-        for info in found:
-            path = info["name"].rstrip("/")
-            if path.lstrip("/") != self._path(folder).lstrip("/"):  # Some stores list a folder in itself.
-                name = "/".join(filter(None, [folder, path.rpartition("/")[2]]))
-                is_folder = info["type"] == "directory" or (bool(info.get("islink")) and Path(path).is_dir())
-                entries.append(Entry(name, is_folder, info.get("size") or 0, _modified(info)))
+            entries = []
+            for info in found:
+                path = info["name"].rstrip("/")
+                own = path.rpartition("/")[2]
+                # Some stores list a folder in itself, and a web page has links that sort it.
+                if path.lstrip("/") == self._path(folder).lstrip("/") or (own[:1] in "?#" and not self.is_local):
+                    continue
+                is_folder = info["type"] == "directory" or bool(
+                    (info.get("islink") or info["type"] == "link") and self._system.isdir(path)
+                )
+                size = self._system.size(path) if info.get("size") is None and not is_folder else info.get("size")
+                entries.append(Entry(f"{folder}/{own}".lstrip("/"), is_folder, size or 0, _modified(info)))
         return sorted(entries)
 
     @contextmanager
@@ -81,7 +86,7 @@ class Location:
             return
         with tempfile.TemporaryDirectory(prefix="graphmill-slice-") as folder:
             shown = self.url if any(names) else self.url.rpartition("/")[0]
-            copies = [Path(folder, name or self._root.rpartition("/")[2]) for name in names]
+            copies = [Path(folder, name or self._root.partition("?")[0].rpartition("/")[2]) for name in names]
             for name, copy in zip(names, copies, strict=True):
                 with self._reaching(name):
                     copy.parent.mkdir(parents=True, exist_ok=True)
@@ -91,17 +96,31 @@ class Location:
             except InputError as error:
                 raise type(error)(str(error).replace(folder, shown)) from None
 
+    def _connect(self) -> tuple[Any, str]:
+        if "://" not in self._given:  # So that no character of a local path has a meaning.
+            return LocalFileSystem(), Path(self._given).absolute().as_posix()
+        # fsspec would hand out the same object again, and with it a connection that has broken.
+        system, root = url_to_fs(self._given, **{"skip_instance_cache": True, **self._options})
+        return system, root
+
+    def _without_secrets(self, text: str) -> str:
+        """Messages go to logs and to the status file, so they show neither a URL's password nor its signature."""
+        if "://" not in self._given:
+            return text
+        return re.sub(r"(?<=://)([^/:@\s]*):[^/\s]*@", r"\1@", re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", text))
+
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}" if name else self._root
 
     @contextmanager
     def _reaching(self, name: str) -> Iterator[None]:
         try:
+            if self._broken:
+                self._system, self._broken = self._connect()[0], False
             yield
-        except Exception as error:  # Each driver has errors of its own.
-            raise Unreachable(
-                f"{self.show(name)}: cannot be read: {error!r}. Check the path and your access."
-            ) from None
+        except Exception as error:
+            self._broken, cause = True, self._without_secrets(repr(error))
+            raise Unreachable(f"{self.show(name)}: cannot be read: {cause}. Check the path and your access.") from None
 
 
 def _modified(info: Mapping[str, Any]) -> float | None:

@@ -1,0 +1,41 @@
+"""The readers advise the flags of `graphmill import`. A stream has keys of `data` in their place."""
+
+import logging
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from graphmill.stream.config import Data
+from graphmill.support.errors import InputError
+
+_FLAG = re.compile(r"(?<![^ (])--(no-)?([a-z-]+)(?: (\d+|cp1252|[hrt]{3}|edges|nodes|triples|features)\b)?")
+
+log = logging.getLogger("graphmill")
+
+
+@contextmanager
+def in_config_words() -> Iterator[None]:
+    """For this thread's notices, and for the error that ends the block."""
+    thread = threading.get_ident()
+
+    def reword(record: logging.LogRecord) -> bool:
+        if record.thread == thread:
+            record.msg, record.args = _FLAG.sub(_as_key, record.getMessage()), None
+        return True
+
+    log.addFilter(reword)
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(_FLAG.sub(_as_key, str(error))) from None
+    finally:
+        log.removeFilter(reword)
+
+
+def _as_key(flag: re.Match[str]) -> str:
+    key = flag[2].replace("-", "_")
+    if key not in Data.__struct_fields__:
+        return flag[0]
+    value = ("false" if flag[1] else "true") if key == "header" else flag[3]
+    return f"`data.{key}: {value}`" if value else f"`data.{key}`"
