@@ -278,7 +278,7 @@ def test_a_damaged_checkpoint_is_found(train, cli, tmp_path):
 
 
 def test_python_takes_the_same_settings(store, tmp_path):
-    result = gm.train(store, tmp_path / "run", fanout=[3], epochs=2, model="gcn")
+    result = gm.train(store, tmp_path / "run", fanout=[np.int64(3)], epochs=np.int64(2), model="gcn")
     assert result["settings"].keys() == set(Settings.__struct_fields__) and result["epochs"] == 2
     with pytest.raises(gm.InputError, match="Did you mean 'epochs'"):
         gm.train(store, tmp_path / "other", epoch=2)

@@ -22,7 +22,7 @@ from graphmill.runtime.hardware import Hardware
 from graphmill.runtime.modes import RESIDENT
 from graphmill.sampling import Block, Neighborhoods, Rows
 from graphmill.sampling.block import CPU
-from graphmill.sampling.checks import is_typed, node_type_of
+from graphmill.sampling.checks import is_typed
 from graphmill.sampling.device.block import DeviceRows, RangeBlock
 from graphmill.sampling.device.placement import can_place
 from graphmill.sampling.device.stages import choose_placement
@@ -104,7 +104,7 @@ def infer_by_type(
     if not typed and (hidden or not layers):
         raise InputError("the model has none of graphmill's typed layers. Say with layers= how many blocks it takes.")
     tables: dict[str, Any] = {kind: n.columns[FEATURES] for kind, n in graph.node_sets.items() if FEATURES in n.columns}
-    tables |= {node_type_of(graph, kind): table for kind, table in (inputs or {}).items()}
+    tables |= {graph.node_type(kind): table for kind, table in (inputs or {}).items()}
     block = Block(Hop.of_whole(graph), next(model.parameters(), torch.empty(0)).device)
     x: dict[str, Any] = {
         kind: Rows(_table(table, kind, graph.node_sets[kind].count), block.hop.numberings[kind])

@@ -33,7 +33,7 @@ from graphmill.partition import Outline
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder
 from graphmill.store.columns import names_to_arrow
-from graphmill.support.errors import InputError, suggest
+from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
 
 log = logging.getLogger("graphmill")
@@ -213,11 +213,7 @@ class Predictor:
         return pa.table({"id": ids, "rank": ranks, "prediction": best, "score": sigmoid(logits)})
 
     def _known_type(self, node_type: str | None) -> str:
-        if node_type is not None and node_type not in self.graph.node_sets:
-            raise InputError(
-                f"{self.graph.name}: has no node type {node_type!r}. {suggest(node_type, self.graph.node_sets)}"
-            )
-        return node_type or self.node_type
+        return self.node_type if node_type is None else self.graph.node_type(node_type)
 
     def _compute(self) -> tuple[dict[str, Array], Array | None]:
         model, kind = self.model, self.node_type

@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from graphmill.support.errors import InputError, suggest
+from graphmill.runtime.settings import convert_settings, given_keywords
+from graphmill.support.errors import InputError
 
 MAX_LAYERS, MAX_HIDDEN, MAX_TOP_K, MAX_NEGATIVES, MAX_WALK = 64, 16_384, 10_000, 65_536, 1000
 HISTORY_MODELS = ("gcn_cv", "graphsage_cv")
@@ -134,7 +135,7 @@ def _is_default(name: str, value: Any) -> bool:
 
 def given_values(keywords: dict[str, Any]) -> dict[str, Any]:
     """The settings that a caller gave, each under its own name."""
-    given = {name: value for name, value in keywords.items() if value is not None}
+    given = given_keywords(keywords)
     if isinstance(given.get("fanout"), Mapping):  # "*" stands for the edge types that are not named.
         typed = dict(given.pop("fanout"))
         given |= {"fanout": typed.pop("*")} if "*" in typed else {}
@@ -174,13 +175,7 @@ def sampled_hops(model: str, hidden_layers: int) -> int:
 
 
 def make_settings(values: dict[str, Any]) -> Settings:
-    for name in values:
-        if name not in Settings.__struct_fields__:
-            raise InputError(f"{name!r} is not a setting. {suggest(name, Settings.__struct_fields__)}")
-    try:
-        settings = msgspec.convert(values, Settings)
-    except msgspec.ValidationError as error:
-        raise InputError(f"a setting cannot be used: {error}. `graphmill gnn train --help` describes each.") from None
+    settings = convert_settings(values, Settings, "gnn train")
     _check_together(settings)
     return settings
 

@@ -15,7 +15,7 @@ from graphmill.gnn.models.building import build_model
 from graphmill.gnn.settings import make_settings
 from graphmill.gnn.targets import Target
 from graphmill.gnn.tasks.network import BLUEPRINT, Blueprint, Network, NodeKind
-from graphmill.ingest.encoding import Encoding, Encodings, dense_piece, store_encodings
+from graphmill.ingest.encoding import Encoding, Encodings, store_encodings
 from graphmill.partition import Outline
 from graphmill.runtime.gradient_steps import load_weights
 from graphmill.runtime.run_folder import Record, RunFolder
@@ -99,7 +99,7 @@ def _as_trained(record: Record, graph: Graph, folder: RunFolder) -> Graph:
             nodes = _with_features(node_sets[name], kind.features, *encodings, f"{graph.name}, {name!r}")
             # A model that centres its columns can do so only in a dense table.
             if kind.scaling == "standard" and not kind.sparse and isinstance(nodes.columns[FEATURES], SparseMatrix):
-                nodes.columns[FEATURES] = dense_piece(nodes.columns[FEATURES], 0, nodes.count)
+                nodes.columns[FEATURES] = nodes.columns[FEATURES].dense()
             node_sets[name] = nodes
     if blueprint and blueprint.head != "node":
         if (name := blueprint.subject) not in edge_sets:

@@ -102,8 +102,6 @@ def train(
     """
     if isinstance(store, Graph):
         open_graph(store, graph_name)  # It says what to give instead.
-    if isinstance(cache, int) and cache < 0:
-        raise InputError(f"a cache of {cache} bytes cannot be used. Give a size, or 0 for none.")
     request = _Request(
         store=None if store is None else str(store),
         graph_name=graph_name,
@@ -164,8 +162,9 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
 
             write_row_ids(folder, graph, task.learned_types)
         outcome = _run_loop(task, run, request.profile)
-        results = _results(outcome, earlier.results if earlier else {}) | {"ranks": ranks.size} | task.traffic()
-        results |= task.hardware.results()
+        epochs = {"epochs": len(outcome.position.epochs), "best_epoch": outcome.position.best_epoch}
+        results = outcome.results(earlier) | epochs | {"eval_seconds": None, "ranks": ranks.size}
+        results |= task.traffic() | task.hardware.results()
         names = task.target.metrics if task.target else link_metrics(chosen.top_k)
         results |= {f"{split}_{name}": None for split in HELD_OUT for name in (*names, "accuracy")}
         if chosen.evaluate:
@@ -242,11 +241,7 @@ def _flags(request: _Request) -> dict[str, object]:
 
 
 def _run_loop(task: NodeTask | NetworkTask, run: JointRun, profile: bool) -> Outcome:
-    settings, folder, ranks = task.settings, run.folder, run.ranks
-    epochs = settings.epochs
-    if settings.max_steps and not settings.epochs_given:
-        epochs = max(epochs, -(-settings.max_steps // task.steps_per_epoch))
-    schedule = Schedule(epochs, settings.max_steps, settings.patience)
+    schedule, folder, ranks = Schedule.of(task.settings, task.steps_per_epoch), run.folder, run.ranks
     with recording(ranks, folder.path / PROFILE if profile else None) as recorder:
         task.recorder = recorder
         steps = task.steps()
@@ -278,20 +273,6 @@ def _resumed_settings(folder: RunFolder, record: Record, preset: str | None, giv
                 "Leave the flag out, or start a new run."
             )
     return wanted
-
-
-def _results(outcome: Outcome, earlier: dict[str, Any]) -> dict[str, Any]:
-    position = outcome.position
-    return {
-        "steps": position.step,
-        "epochs": len(position.epochs),
-        "best_epoch": position.best_epoch,
-        "ended_by": outcome.ended_by,
-        "loss": position.loss_sum / position.examples if position.examples else position.epochs[-1]["loss"],
-        "step_ms": outcome.step_ms or earlier.get("step_ms"),
-        "train_seconds": position.seconds,
-        "eval_seconds": None,
-    }
 
 
 def _final_metrics(task: NodeTask | NetworkTask, folder: RunFolder) -> dict[str, Any]:

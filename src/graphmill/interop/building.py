@@ -61,11 +61,9 @@ def ids_of(graph: Graph, node_type: str) -> Names:
 
 def as_array(column: Array | SparseMatrix | PackedMatrix | Categories) -> Array:
     """Features as dense float32 rows, and categories as their codes."""
-    if not isinstance(column, SparseMatrix):
-        return column.codes if isinstance(column, Categories) else np.asarray(column)
-    out = np.zeros(column.shape, np.float32)
-    out[np.repeat(np.arange(len(column)), np.diff(column.offsets)), column.indices] = column.values
-    return out
+    if isinstance(column, SparseMatrix):
+        return column.dense()
+    return column.codes if isinstance(column, Categories) else np.asarray(column)
 
 
 def as_values(column: Column) -> list[Any]:

@@ -20,7 +20,7 @@ from graphmill.ingest.tabular import read_tables
 from graphmill.ingest.typed import TypedParts, assemble_any
 from graphmill.ingest.workspace import Workspace
 from graphmill.interop.building import as_array, ids_of, library, targets_of
-from graphmill.sampling.checks import edge_type_of, end_types, node_type_of
+from graphmill.sampling.checks import edge_type_of, end_types
 from graphmill.store import Categories, Column, Graph, Text
 from graphmill.store.columns import names_to_arrow
 from graphmill.support.errors import InputError, suggest
@@ -70,7 +70,7 @@ def to_arrow(graph: Graph, edge_type: str | None = None, node_type: str | None =
 
     The columns are `source`, `target` and the edges' own; and `id`, the nodes' own and `split`. Vectors are lists.
     """
-    edges, kind = graph.edge_sets[edge_type_of(graph, edge_type)], node_type_of(graph, node_type)
+    edges, kind = graph.edge_sets[edge_type_of(graph, edge_type)], graph.node_type(node_type)
     sources, targets = (names_to_arrow(ids_of(graph, name)) for name in end_types(graph, edges))
     ends = {"source": sources.take(edges.sources), "target": targets.take(targets_of(edges))}
     nodes = graph.node_sets[kind]

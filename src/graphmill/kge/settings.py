@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal, get_args
 
-import msgspec
 from msgspec import Meta, Struct
 
+from graphmill.runtime.settings import convert_settings
 from graphmill.support.errors import InputError, suggest
 
 MAX_DIM, MAX_NEGATIVES, MAX_BATCH, MAX_CHUNK = 16_384, 1 << 20, 1 << 22, 16_384
@@ -88,19 +88,8 @@ def model_name(text: str) -> str:
     return name
 
 
-def plain_number(value: Any) -> Any:
-    """NumPy's scalars, such as a sweep over `np.logspace` gives, as Python's."""
-    return value.item() if getattr(value, "shape", None) == () else value
-
-
 def make_settings(values: dict[str, Any]) -> Settings:
-    for name in values:
-        if name not in Settings.__struct_fields__:
-            raise InputError(f"{name!r} is not a setting. {suggest(name, Settings.__struct_fields__)}")
-    try:
-        settings = msgspec.convert(values, Settings)
-    except msgspec.ValidationError as error:
-        raise InputError(f"a setting cannot be used: {error}. `graphmill kge train --help` describes each.") from None
+    settings = convert_settings(values, Settings, "kge train")
     if problem := _conflict(settings):
         raise InputError(problem)
     return settings

@@ -15,11 +15,12 @@ from graphmill.kge.embeddings import Embeddings
 from graphmill.kge.evaluation import Trial, evaluate_on
 from graphmill.kge.names import Vocabularies, Vocabulary
 from graphmill.kge.runs import Score, build_model, fitting_weights, read_record, stored_graph
-from graphmill.kge.settings import make_settings, plain_number
+from graphmill.kge.settings import make_settings
 from graphmill.kge.triples import Triples, open_graph
 from graphmill.runtime.hardware import Wish
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import NAMES, RunFolder
+from graphmill.runtime.settings import plain_value
 from graphmill.support.errors import InputError
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ class TrainedModel:
         mode: str | None = None,
     ) -> dict[str, Any]:
         """What `graphmill kge eval --json` prints. `triples` and `candidates` are the sizes of samples."""
-        trial = Trial(split, filtered, plain_number(triples), plain_number(candidates), same_type, by_relation, seed)
+        trial = Trial(split, filtered, plain_value(triples), plain_value(candidates), same_type, by_relation, seed)
         return evaluate_on(Wish(mode), self._embeddings, self._answerer.graph, trial)
 
     def score(self, head: Any, relation: Any, tail: Any) -> Array:

@@ -15,7 +15,7 @@ from graphmill.kge.planning import Request, plan, table_folder
 from graphmill.kge.ranking import METRICS
 from graphmill.kge.recipes import test_sample
 from graphmill.kge.runs import TASK, Score, build_model, fitting_weights
-from graphmill.kge.settings import as_flags, make_settings, model_name, plain_number
+from graphmill.kge.settings import as_flags, make_settings, model_name
 from graphmill.kge.spread import SpreadTask, sharded_embeddings
 from graphmill.kge.task import KgeTask
 from graphmill.kge.triples import KnowledgeGraph, open_graph
@@ -25,8 +25,9 @@ from graphmill.runtime.loop import Loop, Outcome, Schedule
 from graphmill.runtime.ranks import TIMEOUT, Ranks, run_job
 from graphmill.runtime.ranks.traces import recording
 from graphmill.runtime.run_folder import CHECKPOINT, MODEL, NAMES, PROFILE, Best, Checkpoint, Record, RunFolder
+from graphmill.runtime.settings import given_keywords
 from graphmill.support.errors import InputError
-from graphmill.support.memory import parse_size
+from graphmill.support.memory import as_bytes
 
 log = logging.getLogger("graphmill")
 
@@ -60,16 +61,13 @@ def train(
         raise InputError("a run needs a store on disk. Call graph.save(path), and train on the path.")
     if procs > 1 and callable(score):
         raise InputError('other processes cannot be handed a function. Name it, as in score="file.py:name".')
-    given = {name: plain_number(value) for name, value in settings.items() if value is not None}
+    given = given_keywords(settings)
     if "epochs" in given:
         given["epochs_given"] = True
     if "model" in given or score is not None:
         given["model"] = model_name(str(given.get("model", "custom")))
     earlier, tables = (None if path is None else Path(path) for path in (warm_start, table_dir))
-    size = None if cache is None else parse_size(cache) if isinstance(cache, str) and cache != "0" else int(cache)
-    if size is not None and size < 0:
-        raise InputError(f"a cache of {size} bytes cannot be used. Give a size, or 0 for none.")
-    flags = resume, force, profile, given, size, Wish(mode, precision)
+    flags = resume, force, profile, given, as_bytes(cache), Wish(mode, precision)
     request = Request(Path(store), Path(out), preset, score, earlier, tables, *flags)
     return run_job(_train, request, procs=procs, timeout=rank_timeout)
 
@@ -144,10 +142,8 @@ def _restore(loop: Loop, task: KgeTask, checkpoint: Checkpoint) -> None:
 
 
 def _schedule(task: KgeTask) -> Schedule:
-    settings, epochs = task.settings, task.settings.epochs
-    if settings.max_steps and not settings.epochs_given:
-        epochs = max(epochs, -(-settings.max_steps // task.steps_per_epoch))
-    return Schedule(epochs, settings.max_steps, settings.patience, settings.eval_interval, settings.log_interval)
+    settings = task.settings
+    return Schedule.of(settings, task.steps_per_epoch, settings.eval_interval, settings.log_interval)
 
 
 def _results(
@@ -160,13 +156,9 @@ def _results(
     results = {
         **dict.fromkeys([*METRICS, "eval_seconds"]),
         "valid_mrr": best and best.score[0],
-        "steps": position.step,
+        **outcome.results(earlier),
         "epochs": round(position.step / task.steps_per_epoch, 3),
         "best_step": best and best.step,
-        "ended_by": outcome.ended_by,
-        "loss": position.loss_sum / position.examples if position.examples else position.epochs[-1]["loss"],
-        "step_ms": outcome.step_ms or (earlier and earlier.results.get("step_ms")),
-        "train_seconds": position.seconds,
         "trial_seconds": record.model.get("trial_seconds", 0.0),
         "triples_per_second": position.all_examples / position.step_seconds,
         **task.traffic(),

@@ -10,12 +10,12 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.run_folder import Best, Checkpoint, Position, RunFolder
+from graphmill.runtime.run_folder import Best, Checkpoint, Position, Record, RunFolder
 from graphmill.runtime.signals import StopRequest, deferred_stop
 from graphmill.runtime.timing import Lap
 from graphmill.runtime.trace import Recorder, seconds_in
@@ -75,6 +75,19 @@ class Task(Protocol):
     def load(self, weights: Arrays, optimizer_state: Arrays | None = None) -> None: ...
 
 
+class _Lengths(Protocol):
+    """Of any task's settings."""
+
+    @property
+    def epochs(self) -> int: ...
+    @property
+    def epochs_given(self) -> bool: ...
+    @property
+    def max_steps(self) -> int | None: ...
+    @property
+    def patience(self) -> int: ...
+
+
 @dataclass(frozen=True)
 class Schedule:
     epochs: int
@@ -83,12 +96,33 @@ class Schedule:
     validate_every: int | None = None  # steps; by default an epoch's
     log_every: int | None = None  # steps between notices of the loss
 
+    @classmethod
+    def of(
+        cls, settings: _Lengths, steps_per_epoch: int, validate_every: int | None = None, log_every: int | None = None
+    ) -> Schedule:
+        """Epochs that the user did not give do not cut `max_steps` short."""
+        epochs = settings.epochs
+        if settings.max_steps and not settings.epochs_given:
+            epochs = max(epochs, -(-settings.max_steps // steps_per_epoch))
+        return cls(epochs, settings.max_steps, settings.patience, validate_every, log_every)
+
 
 @dataclass(frozen=True)
 class Outcome:
     position: Position
     ended_by: Literal["epochs", "max_steps", "patience"]
     step_ms: float | None  # the median, waiting for the batch included; None if no step was left to take
+
+    def results(self, earlier: Record | None) -> dict[str, Any]:
+        """Those of every task. `earlier` is the record of the run that was resumed."""
+        position = self.position
+        return {
+            "steps": position.step,
+            "ended_by": self.ended_by,
+            "loss": position.loss_sum / position.examples if position.examples else position.epochs[-1]["loss"],
+            "step_ms": self.step_ms or (earlier and earlier.results.get("step_ms")),
+            "train_seconds": position.seconds,
+        }
 
 
 class Loop:

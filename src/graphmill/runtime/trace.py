@@ -10,6 +10,7 @@ import socket
 import threading
 import time
 from collections import defaultdict, deque
+from collections.abc import Callable
 from io import FileIO
 from pathlib import Path
 from time import perf_counter_ns
@@ -74,6 +75,15 @@ class Recorder:
     def span(self, name: str, **args: Any) -> "_Span":
         """Time a `with` block, on any thread. It yields `args`, to which the block may add."""
         return _Span(self, name, args)
+
+    def around(self, name: str, stage: Callable[[Any], None]) -> Callable[[Any], None]:
+        """A pipeline's stage, each call of which is a span."""
+
+        def run(batch: Any) -> None:
+            with self.span(name):
+                stage(batch)
+
+        return run
 
     def adopt(self, trace: bytes) -> None:
         """Keep a whole trace that this rank recorded on another machine."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.sampling.checks import edge_type_of, node_type_of
+from graphmill.sampling.checks import edge_type_of
 from graphmill.sampling.edge_columns import edge_array, plain_times
 from graphmill.sampling.neighborhoods import Hop, Neighborhoods
 from graphmill.support.errors import InputError
@@ -52,10 +52,10 @@ class Block:
         return Block(Hop(self.hop.numberings, {name: self.hop.relations[name]}, self.hop.moments), self.device)
 
     def src_nodes_of(self, node_type: str) -> torch.Tensor:
-        return self._tensor(self.hop.sources(node_type_of(self.hop.graph, node_type)))
+        return self._tensor(self.hop.sources(self.hop.graph.node_type(node_type)))
 
     def dst_nodes_of(self, node_type: str) -> torch.Tensor:
-        return self._tensor(self.hop.targets[node_type_of(self.hop.graph, node_type)])
+        return self._tensor(self.hop.targets[self.hop.graph.node_type(node_type)])
 
     @property
     def num_dst(self) -> int:

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from graphmill.kernels.cpu.jit import Array
 from graphmill.store import EdgeSet, Graph
 from graphmill.store.edge_types import find_edge_type
-from graphmill.support.errors import InputError, suggest
+from graphmill.support.errors import InputError
 
 
 def damaged(graph: Graph, what: str) -> InputError:
@@ -22,15 +22,6 @@ def in_range(numbers: Array, count: int) -> bool:
 
 def is_typed(graph: Graph) -> bool:
     return len(graph.node_sets) != 1 or len(graph.edge_sets) != 1
-
-
-def node_type_of(graph: Graph, name: str | None) -> str:
-    """None stands for the only one."""
-    if name is None and len(graph.node_sets) != 1:
-        raise InputError(f"{graph.name}: has the node types {', '.join(graph.node_sets)}. Name one with node_type=.")
-    if name is not None and name not in graph.node_sets:
-        raise InputError(f"{graph.name}: has no node type {name!r}. {suggest(str(name), graph.node_sets)}")
-    return next(iter(graph.node_sets)) if name is None else name
 
 
 def edge_type_of(graph: Graph, name: str | None) -> str:
@@ -50,7 +41,7 @@ def end_types(graph: Graph, edges: EdgeSet) -> tuple[str, str]:
 
 
 def check_nodes(nodes: Array, graph: Graph, node_type: str | None = None) -> Array:
-    name = node_type_of(graph, node_type)
+    name = graph.node_type(node_type)
     count = graph.node_sets[name].count
     if not in_range(nodes, count):
         wrong, what = nodes[(nodes < 0) | (nodes >= count)][0], name if len(graph.node_sets) > 1 else "node"

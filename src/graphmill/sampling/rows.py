@@ -13,7 +13,7 @@ from graphmill.kernels.cpu import sampling as sampling_kernels
 from graphmill.kernels.cpu import sparse
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling.block import to_tensor
-from graphmill.sampling.checks import damaged, in_range, node_type_of
+from graphmill.sampling.checks import damaged, in_range
 from graphmill.sampling.neighborhoods import Neighborhoods, Numbering
 from graphmill.sampling.packed_rows import Picks, read_packed
 from graphmill.sampling.read_ahead import Inputs, Ticket
@@ -37,9 +37,8 @@ def sparse_rows(graph: Graph, table: SparseMatrix, nodes: Array) -> sparse.Csr:
 
 
 def densify(matrix: sparse.Csr, width: int) -> torch.Tensor:
-    dense = np.zeros((matrix.rows, width), np.float32)
-    dense[np.repeat(np.arange(matrix.rows), np.diff(matrix.offsets)), matrix.indices] = matrix.weights
-    return torch.from_numpy(dense)
+    assert matrix.weights is not None
+    return torch.from_numpy(SparseMatrix(matrix.offsets, matrix.indices, matrix.weights, width).dense())
 
 
 def dense_rows(graph: Graph, table: Table, nodes: Array) -> torch.Tensor:
@@ -58,7 +57,7 @@ def is_feature_table(column: object) -> bool:
 
 def node_column(graph: Graph, name: str, node_type: str | None = None) -> Column:
     """Users may put columns of their own into a graph, and the kernels trust that each node has a row."""
-    nodes = graph.nodes if node_type is None else graph.node_sets[node_type_of(graph, node_type)]
+    nodes = graph.nodes if node_type is None else graph.node_sets[graph.node_type(node_type)]
     if name not in nodes.columns:
         what = node_type if len(graph.node_sets) > 1 else "node"
         raise InputError(f"{graph.name}: has no {what} column {name!r}. {suggest(name, nodes.columns)}")

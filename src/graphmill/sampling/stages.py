@@ -12,7 +12,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.sampling.batch import Batch
 from graphmill.sampling.block import Block, to_tensor
-from graphmill.sampling.checks import check_nodes, edge_type_of, is_typed, node_type_of
+from graphmill.sampling.checks import check_nodes, edge_type_of, is_typed
 from graphmill.sampling.edge_columns import plain_times
 from graphmill.sampling.neighborhoods import Frontier, Neighborhoods, Numbering, node_dtype
 from graphmill.sampling.pairs import excluded_edges, rows_of_pairs, tag_times
@@ -70,7 +70,7 @@ def fetch_stage(
             node_column(graph, name, node_type)
 
     def fetch(batch: Batch) -> None:
-        own_type = node_type_of(graph, node_type or (batch.node_type if len(graph.node_sets) > 1 else None))
+        own_type = graph.node_type(node_type or (batch.node_type if len(graph.node_sets) > 1 else None))
         for name in names:
             column = node_column(graph, name, own_type)
             if is_for_seeds(name, column, for_seeds) or not batch.blocks:
@@ -118,7 +118,7 @@ def _next_targets(batch: Batch, graph: Graph, dtype: np.dtype[Any]) -> tuple[dic
         nodes, tags = rows[batch.node_type]
         batch.seeds, batch.times = torch.from_numpy(nodes), None if moments is None else torch.from_numpy(moments[tags])
     else:
-        node_type = node_type_of(graph, batch.node_type)
+        node_type = graph.node_type(batch.node_type)
         moments, tags = (None, None) if batch.times is None else tag_times(batch.times, len(batch.seeds))
         rows = {node_type: Frontier(_seed_nodes(batch, graph, node_type), tags)}
     none = Frontier(np.empty(0, dtype), None if moments is None else np.empty(0, np.int32))

@@ -58,6 +58,13 @@ class SparseMatrix:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
+    def dense(self, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
+        """A range of its rows, by default all."""
+        offsets = self.offsets[start : None if stop is None else stop + 1]
+        entries, rows = slice(offsets[0], offsets[-1]), np.zeros((len(offsets) - 1, self.width), np.float32)
+        rows[np.repeat(np.arange(len(rows)), np.diff(offsets)), self.indices[entries]] = self.values[entries]
+        return rows
+
 
 @dataclass(frozen=True, eq=False)
 class Categories:

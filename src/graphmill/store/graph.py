@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphmill.store.columns import Column, Names
-from graphmill.support.errors import InputError
+from graphmill.support.errors import InputError, suggest
 
 NODE, EDGE = "node", "edge"  # The types of a graph that has only one of each.
 FEATURES, LABEL = "feat", "label"  # The node columns that training reads.
@@ -103,6 +103,14 @@ class Graph:
     def name(self) -> str:
         """What messages call the graph."""
         return str(self.path or "the graph")
+
+    def node_type(self, name: str | None) -> str:
+        """`name`, once it is certain that there is such a type. None stands for the only one."""
+        if name is None and len(self.node_sets) != 1:
+            raise InputError(f"{self.name}: has the node types {', '.join(self.node_sets)}. Name one with node_type=.")
+        if name is not None and name not in self.node_sets:
+            raise InputError(f"{self.name}: has no node type {name!r}. {suggest(str(name), self.node_sets)}")
+        return next(iter(self.node_sets)) if name is None else name
 
     def save(self, path: str | Path, *, force: bool = False, feature_type: str | None = None) -> None:
         """Write the graph as a store. Only with `force` does it replace another.

@@ -11,6 +11,7 @@ import torch
 
 from graphmill.gnn.models import evaluating
 from graphmill.gnn.models.building import build_model
+from graphmill.gnn.models.scaling import magnitudes
 from graphmill.gnn.settings import make_settings
 from graphmill.ingest.labels import NUMBER
 from graphmill.kernels.cpu.jit import Array
@@ -39,7 +40,7 @@ class NodeModel:
 
         def scale(rows: Array) -> None:
             if notes["scaling"] == "rows":
-                rows /= np.maximum(np.abs(rows).sum(1, keepdims=True), np.float32(1e-30))
+                rows /= magnitudes(rows)
             elif "centre" in weights:
                 rows -= weights["centre"]
                 rows /= weights["spread"]

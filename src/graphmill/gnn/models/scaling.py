@@ -48,6 +48,16 @@ def feature_moments(holdings: Holdings) -> tuple[Array, Array]:
     return column_moments(feature_table(holdings.graph))
 
 
+def usable_spread(centre: Array, spread: Array) -> Array:
+    """A constant column is only centred: its spread is rounding."""
+    return np.where(spread > 1e-7 * np.abs(centre) + 1e-30, spread, 1)
+
+
+def magnitudes(rows: Array) -> Array:
+    """[rows, 1]: what the scaling "rows" divides by."""
+    return np.maximum(np.abs(rows).sum(1, keepdims=True), np.float32(1e-30))  # type: ignore[no-any-return]
+
+
 class Scaler(nn.Module):
     """ "rows" divides each row by the sum of its magnitudes; "standard" gives each column mean 0 and deviation 1."""
 
@@ -72,7 +82,7 @@ class Scaler(nn.Module):
         if self.scaling == "standard":
             centre, spread = feature_moments(table) if isinstance(table, Holdings) else column_moments(table)
             self.centre.copy_(torch.from_numpy(centre))
-            self.spread.copy_(torch.from_numpy(np.where(spread > 1e-7 * np.abs(centre) + 1e-30, spread, 1)))
+            self.spread.copy_(torch.from_numpy(usable_spread(centre, spread)))
 
     def forward(self, x: Tensor | Rows) -> Tensor | Rows:
         if self.scaling == "none":
@@ -106,7 +116,7 @@ class Scaler(nn.Module):
                 return table.with_unit_rows()
             return table.standardised(self.centre.cpu().float().numpy(), self.spread.cpu().float().numpy())
         if self.scaling == "rows":
-            return table / np.maximum(np.abs(table).sum(1, keepdims=True), np.float32(1e-30))  # type: ignore[no-any-return]
+            return table / magnitudes(table)
         centred: Array = table - self.centre.cpu().float().numpy()
         centred /= self.spread.cpu().float().numpy()
         return centred

@@ -162,14 +162,9 @@ class NodeTask:
         batch.seeds = torch.from_numpy(seeds[batch["share"]])
 
     def _pipeline(self, seeds: Batches, fanout: Sequence[int], traced: bool) -> Batches:
-        def span(name: str, stage: Callable[[Batch], None]) -> Callable[[Batch], None]:
-            def run(batch: Batch) -> None:
-                with self.recorder.span(name):
-                    stage(batch)
-
-            return run if traced else stage
-
-        return self._prefetched(seeds.map(span("sample", self._sampler(fanout))).map(span("fetch", self._fetcher())))
+        for name, stage in ("sample", self._sampler(fanout)), ("fetch", self._fetcher()):
+            seeds = seeds.map(self.recorder.around(name, stage) if traced else stage)
+        return self._prefetched(seeds)
 
     # What differs where the graph is divided.
 

@@ -89,7 +89,7 @@ class NetworkTask(ABC):
     def batches(self, epoch: int, start: int) -> Generator[Batch, None, None]:
         pipeline = self.seeds(epoch).map(self._take_share)
         for name, stage in self._stages.items():
-            pipeline = pipeline.map(self._traced("fetch" if name == "send" else name, stage))
+            pipeline = pipeline.map(self.recorder.around("fetch" if name == "send" else name, stage))
         return pipeline.prefetch(self.resources.workers).epoch(epoch, start)
 
     def backward(self, batch: Batch) -> Step:
@@ -120,13 +120,6 @@ class NetworkTask(ABC):
     def _make_stages(self) -> dict[str, Callable[[Batch], None]]:
         sample = sampling_stage(self.graph, self.settings, exclude=self.excludes)
         return {"sample": sample, "fetch": typed_fetch_stage(self.graph, [FEATURES])}
-
-    def _traced(self, name: str, stage: Callable[[Batch], None]) -> Callable[[Batch], None]:
-        def run(batch: Batch) -> None:
-            with self.recorder.span(name):
-                stage(batch)
-
-        return run
 
     def _take_share(self, batch: Batch) -> None:
         batch["whole_size"] = size = len(items_of(batch))

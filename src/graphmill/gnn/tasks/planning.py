@@ -44,7 +44,7 @@ from graphmill.ingest.splits import SPLIT_OF_EDGES
 from graphmill.partition import Outline
 from graphmill.runtime.ranks import Ranks
 from graphmill.store import FEATURES, LABEL, TIME, WEIGHT, Graph, SparseMatrix
-from graphmill.support.errors import InputError, suggest
+from graphmill.support.errors import InputError
 
 USUAL_REPEATS = 0.1  # Where more of the training links than this repeat another, repeats are worth predicting.
 
@@ -181,12 +181,12 @@ class Plan:
 
     def _labelled_type(self) -> str:
         graph, named = self.graph, self.given.get("node_type")
-        if named is not None and named not in graph.node_sets:
-            raise InputError(f"{graph.name}: has no node type {named!r}. {suggest(named, graph.node_sets)}")
+        if named is not None:
+            return graph.node_type(named)
         labelled = [name for name, nodes in graph.node_sets.items() if LABEL in nodes.columns]
-        if named is None and len(labelled) > 1:
+        if len(labelled) > 1:
             raise InputError(f"{graph.name}: {' and '.join(labelled)} have labels. Name one with --node-type.")
-        return str(named or next(iter([*labelled, *graph.node_sets])))
+        return next(iter([*labelled, *graph.node_sets]))
 
     def _pair_values(self, task: str) -> dict[str, Any]:
         values = TASK_DEFAULTS[task] | (TASK_DEFAULTS["large pairs"] if is_large(self.graph) else {})

@@ -21,7 +21,3 @@ class Matrix(NamedTuple):
     indices: Tensor
     weights: Tensor | None = None  # None for a mean
     own_weights: Tensor | None = None  # [rows]: of each row's own column, besides its entries
-
-    def rows_between(self, start: int, stop: int) -> "Matrix":
-        own = None if self.own_weights is None else self.own_weights[start:stop]
-        return self._replace(starts=self.starts[start:stop], stops=self.stops[start:stop], own_weights=own)

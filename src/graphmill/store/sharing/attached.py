@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from graphmill.store.graph import Graph, NodeSet
+from graphmill.store.graph import Graph
 from graphmill.store.reader import open_store
 from graphmill.store.sharing.arrays import create_array, open_array
 from graphmill.store.sharing.barrier import MAX_WORKERS, Barrier
@@ -96,7 +96,7 @@ class SharedGraph(Graph):
 
         The first worker to give its `shape`, which is () for a number a node, creates it: zeros, float32 by default.
         """
-        node_type, nodes = self._nodes_of(node_type)
+        nodes = self.node_sets[node_type := self.node_type(node_type)]
         if check_name(name, "a node array") in nodes.columns and (node_type, name) not in self._arrays:
             raise InputError(f"{self.name}: has a column {name!r} already. Give the array another name.")
         wanted, kind = _array_layout(nodes.count, shape, dtype)
@@ -140,15 +140,6 @@ class SharedGraph(Graph):
         if name not in self._barriers:
             self._barriers[name] = Barrier(self.workspace / f"barrier-{name}", f"the barrier of {self.name}")
         return self._barriers[name]
-
-    def _nodes_of(self, node_type: str | None) -> tuple[str, NodeSet]:
-        if node_type is None and len(self.node_sets) == 1:
-            node_type = next(iter(self.node_sets))
-        if node_type not in self.node_sets:
-            raise InputError(
-                f"{self.name}: needs one of its types as node_type=. {suggest(str(node_type), self.node_sets)}"
-            )
-        return node_type, self.node_sets[node_type]
 
     @contextmanager
     def _while_shared(self) -> Iterator[None]:

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from msgspec import Meta, Struct
 
-from graphmill.gnn.models.scaling import column_moments
+from graphmill.gnn.models.scaling import column_moments, usable_spread
 from graphmill.gnn.settings import MEAN_MODELS, Settings, make_settings
 from graphmill.gnn.targets import Target
 from graphmill.ingest.labels import check_classes
@@ -126,7 +126,7 @@ class TrainGnn(Learner):
             parts = [segment.records.select(features=ALL) for segment in context.history.segments]
             centre, spread = column_moments(join(parts).features)
             model.weights["centre"] = centre.astype(np.float32)
-            model.weights["spread"] = np.where(spread > 1e-7 * np.abs(centre) + 1e-30, spread, 1).astype(np.float32)
+            model.weights["spread"] = usable_spread(centre, spread).astype(np.float32)
 
 
 @dataclass
