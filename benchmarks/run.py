@@ -61,8 +61,8 @@ class Runner:
     def figures(self, benchmark: Benchmark, printed: str) -> str:
         if not printed.strip():
             raise ValueError("it printed nothing")
-        for name, path in self.places.items():  # The page names no folder of this machine.
-            printed = printed.replace(str(path), name)
+        for name in sorted(self.places, key=self.places.get, reverse=True):  # The page names no folder of this machine.
+            printed = printed.replace(str(self.places[name]), name)
         return f"{page.as_markdown(printed)}\n\n*By `{benchmark.command}`, on {machine()}, {date.today()}.*"
 
 

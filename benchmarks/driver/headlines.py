@@ -47,7 +47,7 @@ def read(benchmarks: str) -> dict[str, list[Line]]:
 
 def table(groups: dict[str, list[Line]]) -> str:
     chosen = [line for lines in groups.values() for line in lines if line.title in IN_THE_TABLE]
-    rows = ["graphmill", *(one.figure for one in chosen)], ["As fast as the best peer", *(one.ratio for one in chosen)]
+    rows = ["graphmill", *(one.figure for one in chosen)], ["Against the best peer", *(one.ratio for one in chosen)]
     return page.table(["", *(one.title for one in chosen)], rows)
 
 

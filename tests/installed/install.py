@@ -1,6 +1,6 @@
 """Install the last commit as users do, on the Python that runs this, and run every command outside the checkout.
 
-    python3.10 tests/installed/install.py [--oldest] [--work DIR]
+    python3.10 tests/installed/install.py [--oldest] [--work DIR] [JOB ...]
 
 It installs by the git URL and then as a wheel, and checks that both give the same files. The environment sees this
 Python's own packages, so a PyTorch that is there already is not downloaded again. This script needs none.
@@ -25,7 +25,7 @@ def lowest_versions(pyproject):
     return [f"{name}=={version}{'.*' * (name == 'torch')}" for name, version in claimed]
 
 
-def check(work, oldest):
+def check(work, oldest, jobs):
     source, python = work / "source", work / "venv/bin/python"
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
@@ -46,26 +46,29 @@ def check(work, oldest):
     lowest = lowest_versions((source / "pyproject.toml").read_text()) if oldest else []
     (work / "lowest.txt").write_text("\n".join(lowest))
     pip("uninstall", "--yes", "graphmill")  # from an earlier run in this folder
-    pip("install", "--constraint", "lowest.txt", f"graphmill{EXTRAS} @ git+{source.as_uri()}")
+    pip("install", "--constraint", "lowest.txt", f"git+{source.as_uri()}")
+    run(python, "-c", "import graphmill as gm; [getattr(gm, name) for name in gm.__all__]")  # It needs no extra.
     from_git = installed_files()
     pip("wheel", "--no-deps", "--wheel-dir", "wheel", source)
     (wheel,) = work.glob("wheel/graphmill-*-py3-none-any.whl")
-    pip("install", "--no-deps", "--force-reinstall", wheel)
+    pip("uninstall", "--yes", "graphmill")
+    pip("install", "--constraint", "lowest.txt", f"{wheel}{EXTRAS}")
     if installed_files() != from_git:
         sys.exit("The git URL and the wheel install different files.")
     shutil.rmtree(source)
     run(python, "-m", "pip", "list")
-    run(python, shutil.copy(Path(__file__).with_name("every_command.py"), work))
+    run(python, shutil.copy(Path(__file__).with_name("every_command.py"), work), *jobs)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help="of every_command.py (default: all)")
     parser.add_argument("--oldest", action="store_true", help="with the lowest libraries that pyproject.toml admits")
     parser.add_argument("--work", type=Path, help="keeps the environment for the next time")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         (work := (args.work or Path(scratch)).resolve()).mkdir(parents=True, exist_ok=True)
-        check(work, args.oldest)
+        check(work, args.oldest, args.jobs)
 
 
 if __name__ == "__main__":
