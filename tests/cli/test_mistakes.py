@@ -1,5 +1,6 @@
 """What a new user gets wrong, and how each command leads on to the next."""
 
+import os
 import shlex
 import subprocess
 import sys
@@ -81,3 +82,15 @@ def test_commands_take_the_same_words_for_the_same_things(cli, folder):
     rows = cli("gnn", "predict", "store-run", "-o", "valid.csv", "--split", "Validation", "--json").json["rows"]
     assert rows == len(gm.open("store").splits["valid"])
     assert cli("help", "gnn", "predict").stdout == cli("gnn", "predict", "--help").stdout
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(spawn, folder):
+    (folder / "größe").symlink_to("store")
+    assert spawn("info", "größe", env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout.read().startswith("gr\\xf6")
+
+
+def test_a_list_of_ids_in_another_encoding_is_read_when_that_is_named(cli, folder):
+    (folder / "ids.txt").write_bytes("Clés\n7\n".encode("cp1252"))
+    words = "gnn", "predict", "run", "--ids", "ids.txt", "-o", "some.csv", "--json"
+    assert "--encoding cp1252" in cli(*words).error
+    assert cli(*words, "--encoding", "cp1252").json["rows"] == 1

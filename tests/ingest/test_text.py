@@ -143,6 +143,19 @@ def test_a_row_of_totals_is_no_node(imported, last):
     assert "nodes.csv, line 5: is a row of totals" in imported.notices
 
 
+def test_the_id_is_the_first_column_unless_that_cannot_be_one(imported):
+    assert imported(edges=CLEAN, nodes="spend,customer_id\n1.5,30\n2.5,2\n7,1\n").ids.tolist() == [30, 2, 1]
+    assert imported(edges=CLEAN, nodes="plan,UserID\npro,30\npro,2\nfree,1\n").ids.tolist() == [30, 2, 1]
+    assert imported(edges=CLEAN, nodes="member,parent_id\n1,30\n2,1\n30,2\n").ids.tolist() == [1, 2, 30]
+
+
+def test_triples_that_are_given_as_edges_are_pointed_out(imported):
+    imported(edges="".join(f"h{n},r{n % 2},t{n}\n" for n in range(60)))
+    assert "import with --triples" in imported.notices
+    imported(edges="".join(f"h{n},t{n},r{n % 2}\n" for n in range(60)))
+    assert "--triples" not in imported.notices
+
+
 def test_a_row_called_total_is_data_wherever_a_block_ends(imported):
     rows = "".join(f"total,{node}\n" for node in range(1, 9000))
     assert imported("--memory", "1M", edges="src,dst\n" + rows).num_edges == 8999

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import graphmill as gm
+from graphmill.stream.config import load_config
 from tests.streams import configure, day, put_days
 
 LEAST = """out: published
@@ -54,6 +55,9 @@ class Counter(gm.stream.Executor):
         ("out: published", "out: slices", "has other files"),
         ("path: slices", "path: nowhere", "data.path: "),
         ("settle: 0", "delimiter: commas", "line 2, data.delimiter: 'commas' is not one ASCII character"),
+        ("dim: 8", "dim: many", "executor[1].dim: cannot be used: expected a whole number, got text"),
+        ("interval: 1d", "interval:\N{NO-BREAK SPACE}1d", "It has no-break spaces"),
+        ("out: published", 'out: "C:\\data"', "Write a Windows path with slashes"),
         ("settle: 0", "encoding: ansii", "line 2, data.encoding: 'ansii' is not an encoding"),
         ("interval: 1d", "interval: [1d", "is not valid YAML"),
         ("1d", "!!python/object/apply:os.getcwd []", "is not valid YAML"),
@@ -106,3 +110,8 @@ def test_an_executor_of_ones_own(tmp_path, cli, monkeypatch, how):
         summary = gm.stream.run(configure(tmp_path, None, [{"class": name, "step": 2}], **keys), until=day(last))
     assert summary["slices"][-1]["metrics"] == {"calls": 3, "rows": 600, "threads": 2}
     assert np.array_equal(gm.stream.Subscriber(tmp_path / "published").model.rows("seen"), np.full((60, 1), 6))
+
+
+def test_numbers_and_switches_may_stand_in_quotes(tmp_path):
+    written = load_config(configure(tmp_path, {"header": "false"}, train_thread_num="3")).written
+    assert (written.train_thread_num, written.data.header) == (3, False)

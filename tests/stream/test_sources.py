@@ -10,6 +10,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import graphmill as gm
 from graphmill.stream.clock import Interval
+from tests.ingest.helpers import edges_of
 from tests.streams import KGE, configure, day, latest, put, put_days, triples
 
 
@@ -127,6 +128,14 @@ def test_a_table_a_remote_folder_and_files_as_people_save_them_give_one_model(tm
     with pytest.raises(gm.InputError, match=f"memory://{tmp_path}/{day(3)}/part.tsv, line 6"):
         gm.stream.run(configure(tmp_path, {"path": f"memory://{tmp_path}"}, [KGE], out="remote"), until=day(3))
     remote.rm(str(tmp_path), recursive=True)
+
+
+def test_the_first_header_settles_the_columns_of_later_slices(tmp_path):
+    slices = [("payer", "payee"), ("a1", "a2"), ("a2", "a3"), ("a3", "a4")], [("payee", "payer"), ("bo", "cy")]
+    for number, rows in enumerate([*slices, [("payer", "payee")]]):
+        put(tmp_path, day(number), rows)
+        gm.stream.run(configure(tmp_path, {"kind": "edges"}, ["nothing"]), until=day(number))
+    assert edges_of(gm.open(tmp_path / "published/store")) == [*slices[0][1:], ("cy", "bo")]
 
 
 def test_advice_names_the_configs_keys_and_not_imports_flags(tmp_path, cli):

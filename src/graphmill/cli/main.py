@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import io
 import json
 import logging
 import os
@@ -54,6 +55,8 @@ def build_parser(first_word: str = "") -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     words = _normalise(sys.argv[1:] if argv is None else argv) or ["help"]
     words = [*words[1:], "--help"] if words[0] == "help" else words
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the terminal's encoding lacks must not cost the result.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # A seed of None means "not given", which a resumed run tells apart from 0.
     args = build_parser(words[0]).parse_args(words, argparse.Namespace(json=False, threads=None, seed=None))
     logger, notices = logging.getLogger("graphmill"), _Notices()

@@ -24,7 +24,8 @@ class Parser(argparse.ArgumentParser):
     """The parsers of its commands are of this class too."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **{"allow_abbrev": False, "formatter_class": _ShortUsage} | options)
+        options |= {"allow_abbrev": False, "formatter_class": _ShortUsage}
+        super().__init__(*arguments, **options)
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """argparse would leave unknown words to the outermost parser, which cannot tell what was meant."""

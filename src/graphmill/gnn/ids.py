@@ -90,6 +90,8 @@ def read_id_file(
             row, at = np.argwhere(found[header:] < 0)[0].tolist()
             text = values.texts(batch, columns[at])[row + header].as_py()
             raise batch.fault(row + header, columns[at], own[columns[at]].unknown(text))
+        if header:
+            log.info(f"{batch.place(header - 1)}: names no {index.what}, and is taken for a header")
         pieces.append(found[header:])
     if not pieces:
         raise InputError(f"{path}: has no rows. Give an id in each.")

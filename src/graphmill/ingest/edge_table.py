@@ -27,6 +27,7 @@ from graphmill.support.errors import InputError
 _ROW_IDS = ("id", "edgeid", "transactionid", "txnid", "txid", "eventid")
 _PEOPLE = ("user", "userid", "customer", "customerid")  # The sources of a two-sided table whose types nobody named.
 _NO_ENDS = ("time", "timestamp", "date", "datetime", "rating", "weight", "amount")
+_ROWS_TO_JUDGE = 50
 
 
 def open_edges(path: Path, options: Options, workspace: Workspace) -> Table:
@@ -90,7 +91,20 @@ class EdgeTable:
         if (left_out := others and not described) or (guessed and table.named):
             rest = ". Other columns are left out, unless --time or --weight names them" if left_out else ""
             log.info(f"{table.path}: edges go from {table.describe(src)} to {table.describe(dst)}{rest}")
+        if guessed and not (described or two_sided) and self._looks_like_triples(dst):
+            log.warning(
+                f"{table.path}: its second column has few values, as relations do. If so, import with --triples"
+            )
         return src, dst
+
+    def _looks_like_triples(self, dst: int) -> bool:
+        sample = self.table.sample
+        if sample is None or dst != 1 or len(self.table.names) != 3 or len(sample) < _ROWS_TO_JUDGE:
+            return False
+        if any(values.is_list(sample.columns[at]) or values.numeric_share(sample, at) > 0 for at in (1, 2)):
+            return False
+        heads, middles, tails = (len(values.texts(sample, column).unique()) for column in range(3))
+        return 5 * middles < min(heads, tails)
 
     def _names_rows(self, column: int) -> bool:
         """Whether it is the id of each row, and so no end of it."""

@@ -1,5 +1,7 @@
 """The table of --nodes: ids, labels, splits, times and features."""
 
+import re
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,7 +13,7 @@ from graphmill.ingest.options import Options
 from graphmill.ingest.splits import BY_TIME, NO_SPLIT, RANDOM, GivenSplits
 from graphmill.ingest.table_features import FeatureColumns, FeatureReader, choose_columns, column_list
 from graphmill.ingest.table_labels import LabelReader, split_codes
-from graphmill.ingest.tables import Table, values
+from graphmill.ingest.tables import Batch, Table, values
 from graphmill.ingest.tables.table import ID_NAMES, LABEL_NAMES, SPLIT_NAMES, plain
 from graphmill.ingest.tables.times import TimeColumn
 from graphmill.ingest.tables.totals import names_total
@@ -66,16 +68,7 @@ def choose_node_columns(
         labels = [column for column in [table.choose(None, "--label", LABEL_NAMES)] if column is not None]
     rule = options.split in (RANDOM, BY_TIME)
     split = table.choose(None if rule else options.split, "--split", SPLIT_NAMES)
-    identifier = table.choose(options.id, "--id", ID_NAMES)
-    if identifier is None:
-        taken = {*labels, split, time}
-        identifier = next((column for column in range(len(table.names)) if column not in taken), 0)
-        following = identifier + 1
-        # A nameless first column is the id, unless it merely counts the rows of a table whose ids follow.
-        if table.is_row_counter(identifier) and following < len(table.names) and following not in taken:
-            is_text = values.numeric_share(table.sample, following) < 0.5
-            counts = values.numeric_share(table.sample, identifier) == 1
-            identifier += counts and (is_text or plain(table.names[following]).endswith("id"))
+    identifier = choose_id(table, options.id, {*labels, split, time})
     if identifier in labels:
         raise InputError(
             f"{table.path}: {table.describe(identifier)} is both the id and the label. Set --id or --label."
@@ -95,6 +88,32 @@ def choose_node_columns(
         likely = next((name for name in table.names if plain(name) in _LIKE_LABELS), "COLUMN")
         log.warning(f"{table.path}: no column is called label, so the nodes have no labels. Try --label {likely}")
     return columns
+
+
+def choose_id(table: Table, named: str | None, taken: Container[int | None]) -> int:
+    """The first free column, unless a name or the values speak for another."""
+    if (chosen := table.choose(named, "--id", ID_NAMES)) is not None:
+        return chosen
+    sample, free = table.sample, [column for column in range(len(table.names)) if column not in taken]
+    assert sample is not None
+    first = free[0] if free else 0
+    # A nameless first column is the id, unless it merely counts the rows of a table whose ids follow.
+    if table.is_row_counter(first) and first + 1 in free and values.numeric_share(sample, first) == 1:
+        first += values.numeric_share(sample, first + 1) < 0.5 or plain(table.names[first + 1]).endswith("id")
+    called_id = [at for at in free if table.named and re.search(r"[\W_](?i:id)$|[a-z]I[dD]$", table.names[at])]
+    if called_id and first not in called_id and not _could_be_ids(sample, first):
+        first = next((column for column in called_id if _could_be_ids(sample, column)), first)
+        log.info(f"{table.path}: the ids are in {table.describe(first)} (see --id)")
+    return first
+
+
+def _could_be_ids(sample: Batch, column: int) -> bool:
+    """They differ, none is blank, and they are no measurements."""
+    if values.is_list(sample.columns[column]):
+        return False
+    texts = values.texts(sample, column).to_pylist()
+    fractions = sum(bool(re.fullmatch(r"-?[0-9]+[.,][0-9]+", text)) for text in texts)
+    return len(set(texts) - {""}) == len(texts) > 2 * fractions
 
 
 def read_nodes(

@@ -137,9 +137,12 @@ class App:
             hint = suggest(wrong[1], QUERIES[name].request.__struct_fields__) if wrong else "/v1/model has examples."
             raise Refused(f"{str(error)[:300]}. {hint}") from None
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise Refused(
-                f'the body is not JSON in UTF-8: {str(error)[:300]}. Send one like {{"ids": [7]}}.', 400
-            ) from None
+            byte = re.search(r"\(byte (\d+)\)", str(error))
+            there = body[int(byte[1]) : int(byte[1]) + 20].decode(errors="replace") if byte else ""
+            is_gap = there.lstrip("-").startswith(("NaN", "Inf"))  # Python's json writes those, and JSON has neither.
+            remedy = "Write a missing number as null" if is_gap else 'Send one like {"ids": [7]}'
+            cause = str(error)[:300] + f", at {there!r}" * bool(there)
+            raise Refused(f"the body is not JSON in UTF-8: {cause}. {remedy}.", 400) from None
 
     async def _model(self, request: Request) -> Response:
         with self._source.hold() as service:

@@ -12,12 +12,15 @@ import msgspec
 import yaml
 
 from graphmill.support.errors import InputError, suggest
+from graphmill.support.yaml_faults import invalid_yaml
 
 Key = tuple[str | int, ...]
 MAX_BYTES, MAX_VALUES, MAX_DEPTH = 1 << 20, 20_000, 32
 
 _Struct = TypeVar("_Struct", bound=msgspec.Struct)
 _TAG = "tag:yaml.org,2002:"
+_TYPES = {"int": "a whole number", "float": "a number", "str": "text", "bool": "true or false", "null": "nothing"}
+_TYPES |= {"array": "a list", "object": "keys with values"}
 
 
 class _Loader(yaml.SafeLoader):
@@ -46,7 +49,7 @@ class ConfigFile:
         try:
             if path.stat().st_size > MAX_BYTES:
                 raise InputError(f"{path}: has over {MAX_BYTES:,} bytes, too many for a config. Check the path.")
-            file, loader = cls(path, {}, {}), _Loader(path.read_bytes())
+            file, loader = cls(path, {}, {}), _Loader(content := path.read_bytes())
             root = loader.get_single_node()
             if not isinstance(root, yaml.MappingNode):
                 raise InputError(f"{path}: is not a config. Give the keys out, data, interval and executor.")
@@ -56,11 +59,8 @@ class ConfigFile:
             file.values.update(loader.construct_document(root))
         except OSError as error:
             raise InputError(f"{path}: cannot be read: {error.strerror}. Check the path.") from None
-        except yaml.MarkedYAMLError as error:
-            line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-            raise InputError(f"{path}{line}: is not valid YAML: {error.problem}. Indent with spaces.") from None
-        except yaml.reader.ReaderError as error:
-            raise InputError(f"{path}, byte {error.position}: is not text: {error.reason}. Save it as UTF-8.") from None
+        except yaml.YAMLError as error:
+            raise invalid_yaml(path, content, error) from None
         except (RecursionError, ValueError, KeyError, AttributeError) as error:  # The last come of tags such as !!int.
             if isinstance(error, InputError):
                 raise
@@ -84,7 +84,7 @@ class ConfigFile:
     def convert(self, values: Any, kind: type[_Struct], key: Key = ()) -> _Struct:
         self._require_fields(values, msgspec.inspect.type_info(kind), key)
         try:
-            return msgspec.convert(values, kind)
+            return msgspec.convert(values, kind, strict=False)  # A template puts quotes around numbers too.
         except msgspec.ValidationError as error:
             cause, _, inner = str(error).partition(" - at `$")
             steps = (int(step) if step.isdigit() else step for step in re.findall(r"\w+", inner))
@@ -94,7 +94,8 @@ class ConfigFile:
             choices = _choices(info, place[len(key) :])
             if wrong := re.fullmatch("Invalid enum value '(.*)'", cause):
                 raise self.fault(place, f"cannot be {wrong[1][:80]!r}. {suggest(wrong[1], choices)}") from None
-            raise self.fault(place, f"cannot be used: {cause[0].lower()}{cause[1:]}.") from None
+            cause = re.sub("`(.*?)`", lambda types: _in_words(types[1]), cause[0].lower() + cause[1:])
+            raise self.fault(place, f"cannot be used: {cause}.") from None
 
     def _require_fields(self, values: Any, info: msgspec.inspect.Type, key: Key) -> None:
         if isinstance(values, dict) and (fields := _fields(info)) is not None:
@@ -117,6 +118,11 @@ class ConfigFile:
                 raise self.fault((*key, name), f"is given again on line {start.start_mark.line + 1}. Keep one.")
             self.lines[(*key, name)] = start.start_mark.line + 1
             self._note_lines(value, (*key, name))
+
+
+def _in_words(types: str) -> str:
+    names = types.split(" | ")
+    return " or ".join(_TYPES.get(name, name) for name in names if name != "null" or len(names) == 1)
 
 
 def _options(info: msgspec.inspect.Type) -> tuple[msgspec.inspect.Type, ...]:

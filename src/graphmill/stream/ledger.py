@@ -64,6 +64,7 @@ class Cursor(Struct, frozen=True):
     first: int | None = None
     taken: dict[int, dict[str, int]] = {}  # for each recent slice, the sizes of its files, to tell which came late
     features: FeatureSchema | None = None
+    headings: dict[str, str] = {}  # what the first header called `src`, `dst` and `id`
 
 
 class Entry(Struct, kw_only=True):

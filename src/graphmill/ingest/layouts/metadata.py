@@ -7,6 +7,7 @@ import yaml
 
 from graphmill.ingest.array_files import require_file
 from graphmill.support.errors import InputError
+from graphmill.support.yaml_faults import invalid_yaml
 
 _MAX_BYTES = 1 << 20
 
@@ -40,10 +41,7 @@ def read_metadata(path: Path, *, as_text: bool = False) -> Any:
     try:
         document = yaml.load(content, _TextLoader if as_text else yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
-        mark, language = getattr(error, "problem_mark", None), "JSON" if path.suffix.lower() == ".json" else "YAML"
-        line, cause = f", line {mark.line + 1}" if mark else "", getattr(error, "problem", None) or str(error)
-        remedy = "Indent with spaces" if "'\\t'" in cause else "Correct it"
-        raise InputError(f"{path}{line}: is not valid {language}: {' '.join(cause.split())}. {remedy}.") from error
+        raise invalid_yaml(path, content, error) from error
     if document is None:
         raise InputError(f"{path}: is empty. List the graph's files in it.")
     return document

@@ -34,7 +34,7 @@ log = logging.getLogger("graphmill")
 class Feed:
     def __init__(self, config: Config, cursor: Cursor, until: int | None) -> None:
         self._config, self._cursor, self._until = config, cursor, until
-        data, self._reader = config.data, Reader(config.data, cursor.features)
+        data, self._reader = config.data, Reader(config.data, cursor.features, cursor.headings)
         self._location = self._locate(data.path)
         if self._location.is_local and not self._location.exists():
             raise config.file.fault(("data", "path"), f"{self._location.url} does not exist. Create it, or correct it.")

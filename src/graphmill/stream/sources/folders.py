@@ -7,8 +7,6 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-import msgspec
-
 from graphmill.store.records import join
 from graphmill.stream.clock import Span
 from graphmill.stream.config import EARLIER, Config
@@ -192,7 +190,7 @@ class Folders:
         parts.append(self._read(arrival.label, contents.files, arrival, taken.setdefault(index, {})))
         arrival.examples = parts[-1].rows
         arrival.records = join([part.records for part in parts]) if len(parts) > 1 else parts[0].records
-        arrival.cursor = Cursor(index, first, taken, self._reader.schema)
+        arrival.cursor = Cursor(index, first, taken, self._reader.schema, self._reader.headings)
         arrival.read_seconds = time.perf_counter() - started
         return arrival
 
@@ -232,7 +230,7 @@ class Folders:
                 self._read(self._label(index, slices[index]), self._contents(slices[index]).files, arrival, {})
             )
         arrival.records, arrival.examples = join([part.records for part in parts]), sum(part.rows for part in parts)
-        arrival.cursor = msgspec.structs.replace(cursor, index=start - 1, first=start, features=self._reader.schema)
+        arrival.cursor = Cursor(start - 1, start, cursor.taken, self._reader.schema, self._reader.headings)
         return arrival
 
     def _label(self, index: int, entries: list[Entry]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,13 +16,15 @@ import pyarrow.compute as pc
 from graphmill.ingest.encoding import Encoding
 from graphmill.ingest.feature_files import FeatureFile
 from graphmill.ingest.features import build_features, check_length
+from graphmill.ingest.node_table import choose_id
+from graphmill.ingest.options import Options
 from graphmill.ingest.table_features import FeatureColumns, FeatureReader, choose_columns, column_list
 from graphmill.ingest.tables import Batch, Table, open_table, values
-from graphmill.ingest.tables.table import ID_NAMES, LABEL_NAMES, SPLIT_NAMES, plain
+from graphmill.ingest.tables.table import LABEL_NAMES, SPLIT_NAMES, plain
 from graphmill.ingest.tables.times import TimeColumn
 from graphmill.ingest.triples.headings import TIME_NAMES
 from graphmill.ingest.vocabulary import Vocabulary, as_strings
-from graphmill.ingest.workspace import Workspace
+from graphmill.ingest.workspace import Workspace, log
 from graphmill.store import Categories, SparseMatrix
 from graphmill.store.columns import names_to_arrow
 from graphmill.store.records import Array, Records, hash_ids, strings
@@ -52,14 +54,29 @@ class _Scratch(Workspace):
 
 @dataclass
 class NodeReader:
-    """It holds every slice to the features of the first, so that a column that moved is not taken for another."""
+    """It holds every slice to the columns of the first, so that one that moved is not taken for another."""
 
     data: Data
     schema: FeatureSchema | None = None
+    headings: dict[str, str] = field(default_factory=dict)
+
+    def _options(self) -> Options:
+        """A slice may be too small to tell a header by. The names that earlier ones had do tell it."""
+        return replace(self.data.options(), expected=tuple(self.headings.values()))
+
+    def _heading(self, table: Table, key: str, given: str | None) -> str | None:
+        earlier = self.headings.get(key)
+        return earlier if given is None and earlier and table.named and table.find(earlier) is not None else given
+
+    def _remember(self, table: Table, **columns: int) -> None:
+        names = {key: table.names[at] for key, at in columns.items() if table.named and plain(table.names[at])}
+        if len(names) == len(columns) and names.keys().isdisjoint(self.headings):
+            self.headings = self.headings | names
+            log.info(f"{table.path}: " + ", ".join(f"`data.{key}` is column {name!r}" for key, name in names.items()))
 
     @in_config_words()
     def read_nodes(self, nodes: Path | None, features: Path | None) -> TimedNodes:
-        table = open_table(nodes, "nodes", self.data.options(), Workspace()) if nodes else None
+        table = open_table(nodes, "nodes", self._options(), Workspace()) if nodes else None
         found = self._read_node_table(table, features is None) if table and table.sample else None
         records, times = found or (Records(), None)
         if features:
@@ -73,11 +90,8 @@ class NodeReader:
             table.choose(options.label, "`label`", LABEL_NAMES),
             table.choose(options.node_time, "`node_time`", ()),
         )
-        key = table.choose(options.id, "`id`", ID_NAMES)
-        if key is None:
-            key = min(
-                (at for at in range(len(table.names)) if at not in (label, time)), key=table.is_row_counter, default=0
-            )
+        key = choose_id(table, self._heading(table, "id", options.id), {label, time})
+        self._remember(table, id=key)
         columns = self._feature_columns(table, {key, label, time}) if with_features else FeatureColumns()
         features = FeatureReader(table, columns, Workspace())
         clock = None if time is None else TimeColumn(table, time, options.time_format)

@@ -48,7 +48,7 @@ class _EdgeColumns(NamedTuple):
 class Reader(NodeReader):
     def read_slice(self, paths: Sequence[Path]) -> Parsed:
         """Of plain edges, files whose names begin with node, label or feature hold those."""
-        parts, rows, schema = [], 0, self.schema
+        parts, rows, settled = [], 0, (self.schema, self.headings)
         try:
             for folder in dict.fromkeys(path.parent for path in paths):
                 here = [path for path in paths if path.parent == folder and path.stat().st_size]
@@ -63,7 +63,7 @@ class Reader(NodeReader):
                     parts.append(self.read_nodes(*pair).records)
                     rows += len(parts[-1].ids)
         except InputError:
-            self.schema = schema  # A slice that is set aside settles nothing.
+            self.schema, self.headings = settled  # A slice that is set aside settles nothing.
             raise
         return Parsed(join(parts), rows)
 
@@ -119,7 +119,7 @@ class Reader(NodeReader):
         return [path for path in paths if self.data.kind != "triples" and path.name.lower().startswith(words)]
 
     def _open_edges(self, path: Path) -> Table:
-        options, workspace = self.data.options(), Workspace()
+        options, workspace = self._options(), Workspace()
         if self.data.kind != "triples":
             return open_table(path, "edges", options, workspace)
         if is_ntriples(path):
@@ -135,9 +135,10 @@ class Reader(NodeReader):
         else:
             weight = table.choose(options.weight, "`weight`", ())
             time = table.choose(options.time, "`time`", (*TIME_NAMES, "year") if timed else ())
-            target = table.choose(options.dst, "`dst`", ())
-            source = table.choose(options.src, "`src`", SOURCE_NAMES, [target, time, weight])
-            target = table.choose(options.dst, "`dst`", TARGET_NAMES, [source, time, weight])
+            src, dst = self._heading(table, "src", options.src), self._heading(table, "dst", options.dst)
+            target = table.choose(dst, "`dst`", ())
+            source = table.choose(src, "`src`", SOURCE_NAMES, [target, time, weight])
+            target = table.choose(dst, "`dst`", TARGET_NAMES, [source, time, weight])
             others = [at for at in range(len(table.names)) if at not in (source, target, time, weight)]
             others.sort(key=table.is_row_counter)
             if len(others) < [source, target].count(None):
@@ -145,6 +146,7 @@ class Reader(NodeReader):
                     f"{table.path}: has {len(table.names)} column, and an edge needs two. Set `delimiter`."
                 )
             source, target = (others.pop(0) if column is None else column for column in (source, target))
+            self._remember(table, src=source, dst=target)
             columns = _EdgeColumns(source, target, None, weight, time)
         if timed and columns.time is None:
             raise InputError(f"{table.path}: has no column that is plainly of times. Name one with `time` in `data`.")

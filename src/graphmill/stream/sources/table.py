@@ -48,7 +48,7 @@ def replay(
         if missing and cursor.index is not None:
             ends = dict.fromkeys(interval.label(at) for at in (cursor.index + 1, index - 1))
             log.info(f"{location.url}: has no rows for {' to '.join(ends)}")
-        cursor = Cursor(index, index if cursor.first is None else cursor.first, {}, reader.schema)
+        cursor = Cursor(index, index if cursor.first is None else cursor.first, {}, reader.schema, reader.headings)
         examples = len(parts[0].sources) + (len(join(parts[1:]).ids) if nodes else 0)
         label = HISTORY if index == history else interval.label(index)
         yield Arrival(index, label, cursor, join(parts), examples, missing=missing)
