@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import graphmill as gm
+from graphmill.gnn.layers import row_ops
 from graphmill.gnn.layerwise import infer_in_chunks
 from tests.graphs import dense_features, make_graph, random_graph
 from tests.typed_graphs import ends_of, market
@@ -176,10 +177,21 @@ def test_huge_scores_do_not_overflow_and_any_thread_count_gives_the_same_bits():
     for threads in 1, 3:
         gm.set_threads(threads)
         torch.manual_seed(0)
-        model = gm.nn.GAT(40, 64, 3, layers=2, attention_dropout=0.1)
+        model = gm.nn.GAT(40, 64, 3, layers=2, attention_dropout=0.1, norm="batch")
         model(batch.blocks, batch["feat"]).sum().backward()
         results.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
     assert results[0].isfinite().all() and torch.equal(*results)
+
+
+def test_batch_norm_and_its_statistics_are_pytorchs():
+    x, gain = (
+        (3 + torch.randn(50, 7)).index_fill(1, torch.tensor(2), 2).requires_grad_(),
+        torch.randn(7).requires_grad_(),
+    )
+    ours, theirs, slopes = torch.ones(2, 7), torch.ones(2, 7), torch.randn(50, 7)
+    outputs = [row_ops.batch_norm(x, gain, *ours), F.batch_norm(x, *theirs, gain, training=True)]
+    torch.testing.assert_close((outputs[0], ours), (outputs[1], theirs), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(*[torch.autograd.grad(out, [x, gain], slopes) for out in outputs], atol=1e-3, rtol=1e-4)
 
 
 def test_a_samples_sum_is_scaled_up_to_the_edges_that_it_could_have_drawn():

@@ -142,9 +142,10 @@ class Normaliser(nn.Module):
             return self.forward(z.to(self.weight.dtype), activation).to(z.dtype)
         if self.kind == "layer":
             return ops.activate(row_ops.layer_norm(z, self.weight), self.bias, activation)
-        # One row has no variance, so it is normalised as in evaluation.
-        z = F.batch_norm(z, self.running_mean, self.running_var, self.weight, self.bias, self.training and len(z) > 1)
-        return ops.activate(z, None, activation)
+        running = self.running_mean, self.running_var
+        if self.training and len(z) > 1:  # One row has no variance, so it is normalised as in evaluation.
+            return ops.activate(row_ops.batch_norm(z, self.weight, *running), self.bias, activation)
+        return ops.activate(F.batch_norm(z, *running, self.weight, self.bias), None, activation)
 
     def extra_repr(self) -> str:
         return self.kind

@@ -1,5 +1,5 @@
-"""Differentiable operations within each row. As in `ops`, the CPU's versions keep clear of PyTorch's threads, whose
-number would also decide how a layer norm's gradient rounds."""
+"""Differentiable operations on rows, without edges. As in `ops`, the CPU's versions keep clear of PyTorch's threads,
+whose number would also decide how a norm and its gradient round."""
 
 from typing import Any
 
@@ -12,8 +12,9 @@ from torch.autograd.function import once_differentiable
 from graphmill.gnn.layers.ops import as_array, has_kernels
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.activation import gate
+from graphmill.kernels.cpu.jit import Array
 
-_EPSILON = 1e-5
+_EPSILON, _MOMENTUM = 1e-5, 0.1  # as PyTorch's
 
 
 def with_relu(z: Tensor) -> Tensor:
@@ -23,7 +24,14 @@ def with_relu(z: Tensor) -> Tensor:
 
 def layer_norm(x: Tensor, gain: Tensor) -> Tensor:
     """Each row with mean 0 and deviation 1, times `gain`. The bias is left to the activation that follows."""
-    return _LayerNorm.apply(x, gain) if has_kernels(x) else F.layer_norm(x, gain.shape, gain, eps=_EPSILON)
+    return _Norm.apply(x, gain, None) if has_kernels(x) else F.layer_norm(x, gain.shape, gain, eps=_EPSILON)
+
+
+def batch_norm(x: Tensor, gain: Tensor, running_mean: Tensor, running_var: Tensor) -> Tensor:
+    """The same for each column, as in training: the running statistics move towards the batch's."""
+    if has_kernels(x):
+        return _Norm.apply(x, gain, (running_mean, running_var))  # type: ignore[no-any-return]
+    return F.batch_norm(x, running_mean, running_var, gain, None, True, _MOMENTUM, _EPSILON)
 
 
 class _WithRelu(torch.autograd.Function):
@@ -45,24 +53,42 @@ class _WithRelu(torch.autograd.Function):
         return torch.from_numpy(result)
 
 
-class _LayerNorm(torch.autograd.Function):
+class _Norm(torch.autograd.Function):
+    """Within each row; or with `running` statistics, within each column."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor) -> Tensor:
-        rows, width = as_array(x), np.float32(x.shape[1])
-        unit = np.subtract(rows, np.einsum("ij->i", rows)[:, None] / width, out=buffers.empty(rows.shape))
-        ctx.inverse = 1 / np.sqrt(np.einsum("ij,ij->i", unit, unit)[:, None] / width + np.float32(_EPSILON))
+    def forward(ctx: Any, x: Tensor, gain: Tensor, running: tuple[Tensor, Tensor] | None) -> Tensor:
+        rows, ctx.mean = as_array(x), _column_means if running else _row_means
+        centre = ctx.mean(rows)
+        unit = np.subtract(rows, centre, out=buffers.empty(rows.shape))
+        variance = ctx.mean(unit, unit)
+        if running:
+            for kept, new in zip(running, (centre, variance * len(rows) / (len(rows) - 1)), strict=True):
+                kept.numpy()[:] += _MOMENTUM * (new - kept.numpy())
+        ctx.inverse = 1 / np.sqrt(variance + np.float32(_EPSILON))
         unit *= ctx.inverse
         ctx.save_for_backward(torch.from_numpy(unit), gain)
         return torch.from_numpy(np.multiply(unit, as_array(gain), out=buffers.empty(rows.shape)))
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         unit, gain, incoming = *map(as_array, ctx.saved_tensors), as_array(gradient)
-        width = np.float32(len(gain))
         for_x = np.multiply(incoming, gain, out=buffers.empty(unit.shape))
-        mean, along = np.einsum("ij->i", for_x) / width, np.einsum("ij,ij->i", for_x, unit) / width
-        for_x -= np.multiply(unit, along[:, None], out=buffers.empty(unit.shape))
-        for_x -= mean[:, None]
+        mean, along = ctx.mean(for_x), ctx.mean(for_x, unit)
+        for_x -= np.multiply(unit, along, out=buffers.empty(unit.shape))
+        for_x -= mean
         for_x *= ctx.inverse
-        return torch.from_numpy(for_x), torch.from_numpy(np.einsum("ij,ij->j", incoming, unit))
+        return torch.from_numpy(for_x), torch.from_numpy(np.einsum("ij,ij->j", incoming, unit)), None
+
+
+def _row_means(*factors: Array) -> Array:
+    """Of their product: [rows, 1]."""
+    sums: Array = np.einsum(",".join(["ij"] * len(factors)) + "->i", *factors)
+    return sums[:, None] / np.float32(factors[0].shape[1])
+
+
+def _column_means(*factors: Array) -> Array:
+    """Added in float64, since a batch may have a million rows."""
+    sums: Array = np.einsum(",".join(["ij"] * len(factors)) + "->j", *factors, dtype=np.float64)
+    return (sums / len(factors[0])).astype(np.float32)
