@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -11,6 +12,7 @@ import torch
 from torch.testing import assert_close
 
 import graphmill as gm
+from graphmill.gnn import typed_layerwise
 from graphmill.kernels.cpu.sparse import Csr, multiply
 from graphmill.sampling.packed_rows import read_packed
 from graphmill.store import PackedMatrix
@@ -191,6 +193,33 @@ def test_typed_layers_read_tables_on_disk(tmp_path, sweeps):
         ]
         outputs.append([rows, gm.infer_by_type(model, graph, {"shop": torch.ones(3, 2)})])
     assert_close(*outputs)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model": "rgcn", "bases": 2, "learn_rows": "all"},
+        {"model": "sage", "edge_weights": True, "norm": "layer", "residual": True, "fanout": [2, 2, 2]},
+        {"model": "gatv2", "task": "link", "edge_type": "buys", "split": "random"},
+    ],
+    ids=lambda settings: settings["model"],
+)
+def test_typed_inference_under_a_limit_goes_piece_by_piece(tmp_path, monkeypatch, settings):
+    monkeypatch.setattr(typed_layerwise, "_LEAST_PIECE_BYTES", 9000)
+    monkeypatch.setattr(typed_layerwise, "_hop", hops := Mock(wraps=typed_layerwise._hop))
+    monkeypatch.setattr("graphmill.store.arrays._WINDOW_BYTES", 200)
+    graph = market()
+    graph.node_sets["user"].splits.update(train=np.arange(10), valid=np.arange(10, 15), test=np.arange(15, 20))
+    graph.save(store := tmp_path / "store")
+    options = {"hidden": 8, "max_steps": 1, "fanout": [2, 2]} | settings
+    free, limited = (gm.train(store, tmp_path / str(limit), memory=limit, **options) for limit in (None, 100))
+    assert limited["test_loss"] == pytest.approx(free["test_loss"], rel=1e-3)
+    tables = []
+    for limit in None, 100:
+        gm.predict(tmp_path / "None", out := tmp_path / f"{limit}.parquet", embeddings=True, memory=limit)
+        tables.append(np.array(pq.read_table(out)["embedding"].to_pylist()))
+    assert_close(*tables, rtol=1e-4, atol=1e-5)
+    assert any(call.args[3] > 0 for call in hops.call_args_list)  # A piece began in the midst of a type.
 
 
 @pytest.mark.parametrize("flags", [["--scaling", "standard"], ["--task", "link"], ["--model", "graphsage_cv"]], ids=str)

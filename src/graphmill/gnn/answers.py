@@ -95,7 +95,7 @@ def _nodes(predictor: Predictor, question: Question) -> Iterator[pa.Table]:
         nodes = nodes[np.isin(nodes, _split(predictor, predictor.graph.node_sets[kind].splits, question.split))]
     for some in _pieces(nodes):
         table = predictor.node_table(some)
-        yield with_embeddings(table, predictor.outputs()[0][kind][some]) if question.embeddings else table
+        yield with_embeddings(table, predictor.embeddings_of(kind, some)) if question.embeddings else table
 
 
 def _embeddings(predictor: Predictor, question: Question) -> Iterator[pa.Table]:
@@ -107,7 +107,7 @@ def _embeddings(predictor: Predictor, question: Question) -> Iterator[pa.Table]:
             ids = predictor.ids(kind, some)
             several = {"id": ids.cast(pa.large_string()), "type": pa.repeat(kind, len(some))}
             yield with_embeddings(
-                pa.table(several if len(kinds) > 1 else {"id": ids}), predictor.outputs()[0][kind][some]
+                pa.table(several if len(kinds) > 1 else {"id": ids}), predictor.embeddings_of(kind, some)
             )
 
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from graphmill.gnn.graph_source import Limit
 from graphmill.gnn.ids import IdIndex, ids_of, read_row_ids
@@ -32,7 +31,9 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.partition import Outline
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder
+from graphmill.store.arrays import gather_mapped
 from graphmill.store.columns import names_to_arrow
+from graphmill.store.tensors import pieces
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
 
@@ -91,8 +92,7 @@ class Predictor:
 
     def embeddings(self, ids: Iterable[object], node_type: str | None = None) -> Array:
         """float32 [ids, hidden]"""
-        nodes = self.index(node_type).numbers(ids)
-        return np.asarray(self.outputs()[0][node_type or self.node_type][nodes])
+        return self.embeddings_of(node_type or self.node_type, self.index(node_type).numbers(ids))
 
     def top_k(
         self,
@@ -135,6 +135,9 @@ class Predictor:
         with self._lock:
             self._computed = self._computed or self._compute()
             return self._computed
+
+    def embeddings_of(self, kind: str, nodes: Array) -> Array:
+        return gather_mapped(self.outputs()[0][kind], nodes)
 
     def ids(self, kind: str, nodes: Array) -> pa.Array:
         ids = self.graph.node_sets[kind].ids
@@ -227,7 +230,7 @@ class Predictor:
         embeddings = model.embed_all(self._messages, room, self.scratch)
         if self.task == "node" and self.settings.temporal:
             embeddings[kind] = embed_nodes(model, self._messages, np.arange(len(embeddings[kind])), None, None)
-        if not all(torch.from_numpy(rows).isfinite().all() for rows in embeddings.values()):
+        if not all(np.isfinite(piece).all() for rows in embeddings.values() for piece in pieces(rows)):
             raise InputError(f"{self.graph.name}: an embedding is not a finite number. Check the size of its features.")
         return embeddings, node_logits(model, embeddings[kind]) if self.task == "node" else None
 

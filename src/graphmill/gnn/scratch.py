@@ -1,5 +1,6 @@
 """A layer's rows for every node, between two passes of layer-wise inference: in memory, or in a file."""
 
+import mmap
 import tempfile
 import threading
 from collections.abc import Callable
@@ -74,6 +75,13 @@ class FileTable:
             self._seek(slab, start)
             self._file.readinto(out.reshape(-1).data)
         return out
+
+    def mapped(self) -> Array:
+        """A table of one slab, once it is written, read-only. It outlives `close`."""
+        if not self.rows:
+            return np.empty((0, self.width), np.float32)
+        pages = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.ndarray((self.rows, self.width), np.float32, pages)
 
     def close(self) -> None:
         self._file.raw.close()  # Not the buffer, which would try again to write what a full disk refused.

@@ -23,7 +23,6 @@ from graphmill.gnn.graph_source import (
     size_of,
 )
 from graphmill.gnn.labels import read_target
-from graphmill.gnn.models import Stack
 from graphmill.gnn.node_tasks.base import NodeTask, Resources
 from graphmill.gnn.node_tasks.choice import node_task_type
 from graphmill.gnn.presets import preset_values
@@ -209,8 +208,6 @@ def _network_task(
     task, model = Plan(graph, request.preset, given, settled).make(ranks, request.resources)
     check_feature_count(graph, max(kind.features for kind in task.network.blueprint.nodes.values()), request.num_feats)
     task.use(_choose_hardware(task.graph, task.settings, True, ranks, request.wish))
-    if request.resources.memory and not isinstance(task.network.body, Stack):
-        log.warning("--memory does not bound this model's inference, which holds whole layers")
     return task, model
 
 

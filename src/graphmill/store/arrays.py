@@ -18,6 +18,7 @@ from graphmill.support.memory import machine_memory
 
 HEADER_BYTES = 128  # Fixed, so that the header can be written last; and rows start on a cache line.
 _PIECE_BYTES = 8 << 20
+_WINDOW_BYTES = 1 << 23
 _HUGE_PAGES_FROM = 64 << 20
 
 
@@ -104,6 +105,20 @@ def release_pages(array: NDArray[Any]) -> None:
         start = array.ctypes.data - whole.ctypes.data
         slack = start % mmap.PAGESIZE
         owner.madvise(mmap.MADV_DONTNEED, start - slack, array.nbytes + slack)
+
+
+def gather_mapped(table: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
+    """`table[rows]`, a window of the table at a time. The system maps far more than a row for each that is touched."""
+    if table.flags.writeable:
+        return np.asarray(table[rows])
+    out, order = np.empty((len(rows), *table.shape[1:]), table.dtype), np.argsort(rows)
+    window = max(1, _WINDOW_BYTES // max(1, table[:1].nbytes))
+    starts = np.arange(0, len(table), window)
+    for start, places in zip(starts.tolist(), np.split(order, rows[order].searchsorted(starts[1:])), strict=False):
+        if len(places):
+            out[places] = table[rows[places]]
+            release_pages(table[max(0, start - window) : start + 2 * window])
+    return out
 
 
 def _header(entry: ArrayEntry) -> bytes:

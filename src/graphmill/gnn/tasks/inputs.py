@@ -19,6 +19,7 @@ from graphmill.store import Graph, SparseMatrix
 
 _FIRST_VALUES = -3  # Stands where a hop's number would, so that the first rows have a stream of their own.
 _FIRST_LENGTH = 0.5
+_PIECE_FLOATS = 1 << 22
 
 
 class NodeInput(nn.Module):
@@ -75,8 +76,11 @@ class NodeInput(nn.Module):
         scaled = self.scaler.scale(features)
         if not self.learns:
             return scaled
-        projected = self._projected(graph, scaled, np.arange(len(features), dtype=np.int32))
-        return np.asarray(self.rows.numpy() + projected.detach().numpy())
+        out, step = self.rows.numpy().copy(), max(1, _PIECE_FLOATS // self.features)
+        for start in range(0, len(out), step):  # The features may be on disk.
+            nodes = np.arange(start, min(start + step, len(out)), dtype=np.int32)
+            out[start : start + step] += self._projected(graph, scaled, nodes).detach().numpy()
+        return out
 
     def update(self, lr: float, ranks: Ranks) -> None:
         """Every rank takes the same step, on the rows that any of them read."""

@@ -18,15 +18,18 @@ from graphmill.gnn.layerwise import infer_in_chunks
 from graphmill.gnn.models import Stack, evaluating
 from graphmill.gnn.models.building import build_layers, check_weight_count, sampling_stage
 from graphmill.gnn.models.scaling import Scaling
+from graphmill.gnn.models.typed import TypedStack
 from graphmill.gnn.settings import Settings
 from graphmill.gnn.tasks.heads import EdgeHead, LinkHead, NodeHead
 from graphmill.gnn.tasks.inputs import NodeInput
+from graphmill.gnn.typed_layerwise import fits_whole, infer_in_pieces
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.hardware import Hardware
 from graphmill.sampling import Batch, Batches, Block, Rows, batches
 from graphmill.sampling.rows import Table, is_feature_table
 from graphmill.sampling.stages import typed_fetch_stage
 from graphmill.store import FEATURES, TIME, Graph
+from graphmill.store.arrays import gather_mapped
 from graphmill.support.errors import InputError
 
 BLUEPRINT = "network"  # Its key in a run's model.
@@ -130,7 +133,10 @@ class Network(nn.Module):
         return self.forward(batch.blocks, batch[FEATURES])
 
     def embed_all(self, graph: Graph, memory: int | None = None, scratch: Path | None = None) -> dict[str, Array]:
-        """[nodes, hidden] by type: over all neighbours, unless the sampler is part of the model."""
+        """[nodes, hidden] by type: over all neighbours, unless the sampler is part of the model.
+
+        Under `memory`, those of a node task may be read-only maps, since it needs only some of them.
+        """
         if self.settings.infers_on_samples:
             counts = {name: nodes.count for name, nodes in graph.node_sets.items()}
             return {name: self.embed_sampled(graph, name, np.arange(count)) for name, count in counts.items()}
@@ -141,6 +147,11 @@ class Network(nn.Module):
             }
             if self.body is None:
                 return tables  # type: ignore[return-value]
+            if memory and isinstance(self.body, TypedStack) and not fits_whole(self.body, graph, tables, memory):
+                mapped = infer_in_pieces(self.body, graph, tables, memory, scratch)
+                if self.blueprint.head == "node":
+                    return mapped
+                return {name: gather_mapped(rows, np.arange(len(rows))) for name, rows in mapped.items()}
             if not isinstance(self.body, Stack):
                 return {name: rows.numpy() for name, rows in infer_by_type(self.body, graph, tables).items()}
             ((name, table),) = tables.items()

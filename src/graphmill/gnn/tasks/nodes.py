@@ -16,7 +16,10 @@ from graphmill.gnn.tasks.network import Network, end_of_time
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling import Batch, Batches, batches
+from graphmill.sampling.block import to_tensor
 from graphmill.store import TIME, Graph
+from graphmill.store.arrays import gather_mapped
+from graphmill.store.tensors import pieces, row_ranges
 
 
 def node_messages(graph: Graph, settings: Settings) -> Graph:
@@ -39,12 +42,15 @@ def embed_nodes(network: Network, graph: Graph, nodes: Array, memory: int | None
     kind = network.blueprint.subject
     if network.settings.infers_on_samples:
         return network.embed_sampled(graph, kind, nodes, node_times(network, graph, nodes))
-    return np.asarray(network.embed_all(graph, memory, scratch)[kind][nodes])
+    return gather_mapped(network.embed_all(graph, memory, scratch)[kind], nodes)
 
 
 def node_logits(network: Network, embeddings: Array) -> Array:
+    logits = np.empty((len(embeddings), network.blueprint.outputs), np.float32)
     with evaluating(network):
-        return np.array(network.head(torch.from_numpy(embeddings), np.empty(0, np.int32)).numpy())
+        for rows, piece in zip(row_ranges(embeddings), pieces(embeddings), strict=True):
+            logits[rows] = network.head(to_tensor(piece), np.empty(0, np.int32)).numpy()
+    return logits
 
 
 class NetworkNodeTask(NetworkTask):
@@ -78,7 +84,7 @@ class NetworkNodeTask(NetworkTask):
             embeddings = [embed_nodes(self.network, self.graph, nodes, memory, scratch) for nodes in parts]
         else:
             everything = self.network.embed_all(self.graph, memory, scratch)[self.kind]
-            embeddings = [everything[nodes] for nodes in parts]
+            embeddings = [gather_mapped(everything, nodes) for nodes in parts]
         return {
             name: self.target.score(self.target.condense(node_logits(self.network, rows), nodes), nodes)
             for name, nodes, rows in zip(splits, parts, embeddings, strict=True)
