@@ -60,6 +60,14 @@ def finish(process: subprocess.Popen[str]) -> dict:
     return json.loads(printed.splitlines()[0])
 
 
+def read_through(folder: Path) -> None:
+    """Into the page cache, or a short run would time the disk."""
+    for path in folder.rglob("*.npy"):
+        with path.open("rb", buffering=0) as file:
+            while file.read(MIB):
+                pass
+
+
 class Bench:
     def __init__(self, work: Path, scale: float, steps: int) -> None:
         self.work, self.steps = work, steps
@@ -80,6 +88,7 @@ class Bench:
         return "gnn", "train", data, "--out", self.work / run, *fixed, *flags
 
     def step_ms(self, data: Path, ranks: int, *flags: object) -> float:
+        read_through(data)
         return finish(start(*self.train(data, ranks, "--procs", ranks, *flags)))["step_ms"]
 
     def scaling(self, rounds: int) -> None:
@@ -104,6 +113,7 @@ class Bench:
         table(["One thread a rank", "ms for 1,024 seeds", "Against one rank", "In each round"], rows)
 
     def unrelated_ms(self) -> float:
+        read_through(self.store)
         both = [start(*self.train(self.store, 1, run=run)) for run in ("run", "beside")]
         return statistics.mean(finish(one)["step_ms"] for one in both) / 2
 
