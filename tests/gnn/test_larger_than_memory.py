@@ -212,11 +212,11 @@ def test_typed_inference_under_a_limit_goes_piece_by_piece(tmp_path, monkeypatch
     graph.node_sets["user"].splits.update(train=np.arange(10), valid=np.arange(10, 15), test=np.arange(15, 20))
     graph.save(store := tmp_path / "store")
     options = {"hidden": 8, "max_steps": 1, "fanout": [2, 2]} | settings
-    free, limited = (gm.train(store, tmp_path / str(limit), memory=limit, **options) for limit in (None, 100))
-    assert limited["test_loss"] == pytest.approx(free["test_loss"], rel=1e-3)
+    limited = gm.train(store, run := tmp_path / "run", memory=100, **options)
+    assert limited["test_loss"] == pytest.approx(gm.train(store, run, resume=True, max_steps=1)["test_loss"], rel=1e-4)
     tables = []
     for limit in None, 100:
-        gm.predict(tmp_path / "None", out := tmp_path / f"{limit}.parquet", embeddings=True, memory=limit)
+        gm.predict(run, out := tmp_path / f"{limit}.parquet", embeddings=True, memory=limit)
         tables.append(np.array(pq.read_table(out)["embedding"].to_pylist()))
     assert_close(*tables, rtol=1e-4, atol=1e-5)
     assert any(call.args[3] > 0 for call in hops.call_args_list)  # A piece began in the midst of a type.

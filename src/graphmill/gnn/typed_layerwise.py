@@ -91,7 +91,8 @@ def _hop(graph: Graph, kind: str, into: list[str], start: int, stop: int) -> Hop
     nodes = np.arange(start, stop, dtype=node_dtype(graph))
     targets = {name: Frontier(nodes if name == kind else nodes[:0]) for name in graph.node_sets}
     ranges = dict.fromkeys(graph.edge_sets, (0, 0)) | dict.fromkeys(into, (start, stop))
-    return Hop.join(graph, targets, [Neighborhoods.of_range(graph, *span, name) for name, span in ranges.items()])
+    relations = [Neighborhoods.of_range(graph, first, last, name) for name, (first, last) in ranges.items()]
+    return Hop.join(graph, targets, relations)
 
 
 def _inputs(table: Table, hop: Hop, kind: str) -> torch.Tensor | Rows:
