@@ -33,6 +33,7 @@ class Transport:
         self.watch, self.interface, self.channel = watch, interface, watch.new_channel()
         self.timeout = timedelta(seconds=watch.timeout)
         self.group: Any = None  # PyTorch's default one
+        self._gloo: object = None
         self._others: list[Transport] = []
 
     @contextmanager
@@ -42,6 +43,7 @@ class Transport:
         start = partial(dist.init_process_group, choose_backend(), store=store, rank=rank, world_size=size)
         try:
             self._connect(partial(start, timeout=self.timeout))
+            self._gloo = _gloo_of(dist.group.WORLD)
             yield
         except BaseException as error:
             self.watch.leave(error)  # Before the sockets close, so that the others do not take this rank for dead.
@@ -54,6 +56,7 @@ class Transport:
     def another(self) -> Transport:
         other = Transport(self.watch, self.interface)
         other.group = other._connect(partial(dist.new_group, timeout=self.timeout))
+        other._gloo = _gloo_of(other.group)
         self._others.append(other)
         return other
 
@@ -80,6 +83,7 @@ class Transport:
     def _drop_groups(self) -> None:
         """A group keeps its sockets and threads for as long as anything refers to it."""
         self.group = None
+        self._gloo = None  # After its group.
         for other in self._others:
             other._drop_groups()
 
@@ -119,6 +123,15 @@ class Transport:
                         watch.fail(self.channel, error)
         finally:
             watch.waiting[self.channel] = False
+
+
+def _gloo_of(group: Any) -> object:
+    """The backend, which must outlive its group before PyTorch 2.8.
+
+    There a group's end holds the GIL while it joins Gloo's threads, one of which may need the GIL to free its last
+    tensor. The backend's own end releases it.
+    """
+    return group._get_backend(torch.device("cpu")) if torch.__version__ < "2.8" else None
 
 
 def _as_bytes(array: NDArray[Any]) -> torch.Tensor:
