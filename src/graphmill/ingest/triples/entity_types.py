@@ -49,7 +49,7 @@ class ListedTypes:
             strays += int(np.count_nonzero(numbers < 0))
             matched += int(np.count_nonzero(numbers >= 0))
             typed = (numbers >= 0) & np.asarray(pc.not_equal(texts, ""))
-            self._rows.append((numbers[typed], self._names.number(texts.filter(typed))))
+            self._rows.append((numbers[typed], self._names.number(texts.filter(pa.array(typed)))))
         if not matched:
             raise InputError(
                 f"{table.path}, {table.describe(entity_column)}: none of its ids, such as "
@@ -80,7 +80,8 @@ def types_by_prefix(entities: Numbered, separator: str | None, workspace: Worksp
     for start in range(0, len(names), step):
         piece = names[start : start + step]
         typed = np.asarray(pc.find_substring(piece, separator or _USUAL_PREFIX)) > 0
-        prefixes = pc.list_element(pc.split_pattern(piece.filter(typed), separator or _USUAL_PREFIX, max_splits=1), 0)
+        halves = pc.split_pattern(piece.filter(pa.array(typed)), separator or _USUAL_PREFIX, max_splits=1)
+        prefixes = pc.list_element(halves, 0)
         codes[start : start + step] = -1
         codes[start : start + step][typed] = vocabulary.number(prefixes)
         if separator is None and not (typed.all() and vocabulary.count <= _MAX_GUESSED_TYPES):
@@ -105,7 +106,7 @@ def types_of(texts: pa.Array, workspace: Workspace) -> Categories:
     """From a type for each entity, blank where it has none."""
     vocabulary, codes = Vocabulary(workspace), np.full(len(texts), -1, np.int32)
     typed = np.asarray(pc.not_equal(texts, ""))
-    codes[typed] = vocabulary.number(texts.filter(typed))
+    codes[typed] = vocabulary.number(texts.filter(pa.array(typed)))
     return _sorted(codes, vocabulary, workspace)
 
 

@@ -105,7 +105,7 @@ class OnDemand(Catalogue):
             known |= segment.records.find(ids, keys) >= 0
         if not (count := int(known.sum())):
             return
-        around, ids = self.model.around, ids.filter(known)
+        around, ids = self.model.around, ids.filter(pa.array(known))
         blocks = around.blocks(ids, keys[known], self.model.settings.fanout, 0, 0)
         sources = blocks[0].host.sources
         x = np.hstack([around.features[sources], *([self._embed(around.ids[sources])] if self._has_rows else [])])
