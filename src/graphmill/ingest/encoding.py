@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -205,12 +204,7 @@ def _encode_cell(field: Field, value: Any, out: NDArray[np.float32], where: str)
 
 
 def dense_piece(table: NDArray[Any] | SparseMatrix, start: int, count: int) -> NDArray[Any]:
-    if not isinstance(table, SparseMatrix):
-        return table[start : start + count]
-    part = replace(table, offsets=table.offsets[start : start + count + 1])
-    entries, dense = slice(part.offsets[0], part.offsets[-1]), np.zeros(part.shape, np.float32)
-    dense[np.repeat(np.arange(len(part)), np.diff(part.offsets)), part.indices[entries]] = part.values[entries]
-    return dense
+    return table.dense(start, start + count) if isinstance(table, SparseMatrix) else table[start : start + count]
 
 
 def _sparse(pieces: Iterator[NDArray[np.float32]], width: int) -> SparseMatrix:

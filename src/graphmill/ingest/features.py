@@ -154,7 +154,5 @@ def _write_sparse(pieces: Iterable[SparseMatrix], width: int, workspace: Workspa
 def _densify(pieces: Iterable[SparseMatrix], width: int, workspace: Workspace) -> Array:
     result = workspace.new_array(np.float32, (width,))
     for piece in pieces:
-        dense = np.zeros(piece.shape, np.float32)
-        dense[np.repeat(np.arange(len(piece)), np.diff(piece.offsets)), piece.indices] = piece.values
-        result.append(dense)
+        result.append(piece.dense())
     return result.finish()

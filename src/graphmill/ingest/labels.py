@@ -20,7 +20,7 @@ MAX_CLASSES = 100_000
 MANY_VALUES = 20  # With more than this, fractions among them, labels are measurements and not classes.
 MAX_LABEL_CELLS = 1 << 33  # nodes x classes, where a node may have several
 
-NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
+NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 _LIKE_MISSING = {"na", "n/a", "#n/a", "nan", "null", "\\n", "?"}
 

@@ -106,6 +106,8 @@ class ConfigFile:
     def _note_lines(self, node: yaml.Node, key: Key) -> None:
         if len(key) > MAX_DEPTH or len(self.lines) > MAX_VALUES:
             raise InputError(f"{self.path}: has over {MAX_VALUES:,} values or {MAX_DEPTH} levels, the limits.")
+        if isinstance(node, yaml.ScalarNode) and re.search("[\0\ud800-\udfff]", node.value):
+            raise self.fault(key, "has an escape that stands for no character. Remove it.")
         children: list[tuple[str | int, yaml.Node, yaml.Node]] = []
         if isinstance(node, yaml.MappingNode):
             if not all(isinstance(name, yaml.ScalarNode) for name, _ in node.value):

@@ -24,10 +24,11 @@ class Resident(NamedTuple):
 
 def parse_size(text: str) -> int:
     """Bytes in a size such as 2G, 512MB or 1.5GiB. Units are powers of 1024."""
-    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([KMGT])I?)?B?\s*", text.upper())
-    if not match or float(match[1]) == 0:
+    match = re.fullmatch(r"\s*(\d{1,19}(?:\.\d+)?)\s*(?:([KMGT])I?)?B?", text.upper().rstrip())
+    size = int(float(match[1]) * (1 << 10 * _UNITS.index(match[2] or "B"))) if match else 0
+    if not 0 < size < 1 << 63:
         raise InputError(f"{text!r} is not a size. Write a number and a unit, such as 512M or 2G.")
-    return int(float(match[1]) * (1 << 10 * _UNITS.index(match[2] or "B")))
+    return size
 
 
 def format_size(size: float) -> str:

@@ -14,6 +14,7 @@ from graphmill.ingest.tables.table import ID_NAMES, LABEL_NAMES, SOURCE_NAMES, S
 
 # What a spreadsheet leaves in a cell, such as #N/A, starts like a comment and is not one.
 COMMENT = r"#(?!N/A|[A-Z/0]+[!?])"
+ANNOUNCED = re.compile(r'"?sep=([\t !#-~])"?')  # Excel's way to name the delimiter, on a line above the table.
 SPACE = " "  # As a delimiter, any run of spaces and tabs.
 
 _SAMPLE_ROWS, _MAX_TITLE_ROWS = 200, 20
@@ -59,7 +60,7 @@ def split_rows(lines: Iterable[str], delimiter: str, quoted: bool, *, strict: bo
 def sniff(text: str, delimiter: str | None, header: bool | None, wanted: Sequence[str]) -> Dialect:
     """`delimiter` and `header` are None where the user did not say. `wanted` are the column names in the flags."""
     lines = text.split("\n")
-    if announced := re.fullmatch(r'"?sep=(.)"?', lines[0]):
+    if announced := ANNOUNCED.fullmatch(lines[0]):
         delimiter, lines[0] = delimiter or announced[1], ""
     top = next(
         (number for number, line in enumerate(lines) if line.strip() and not re.match(f"%|{COMMENT}", line)), len(lines)

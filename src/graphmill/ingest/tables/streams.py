@@ -78,7 +78,9 @@ def decode(block: bytes, path: Path, first_line: int) -> str:
 
 
 def _line_feeds(block: bytes) -> bytes:
-    return block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in block else block
+    block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in block else block
+    mark = codecs.BOM_UTF8  # Files that were joined have one above each part.
+    return block.removeprefix(mark).replace(b"\n" + mark, b"\n") if mark[:1] in block else block
 
 
 def _decompressed(path: Path, cleanup: ExitStack) -> Any:

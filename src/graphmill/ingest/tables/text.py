@@ -70,7 +70,7 @@ class TextTable(Table):
             log.info(f"{path}: has no header row, it seems. If its first row names the columns, add --header {role}")
 
     def _sample(self) -> Batch | None:
-        return next(filter(len, self._batches(self._without_total(self._blocks(_SAMPLE_BYTES)))), None)
+        return next(filter(len, self._batches(_joined(self._without_total(self._blocks(_SAMPLE_BYTES))))), None)
 
     def _batches(self, blocks: Iterable[tuple[bytes, int]]) -> Iterator[Batch]:
         return (self._parse(range(len(self.names)), *block) for block in blocks)
@@ -199,6 +199,14 @@ class TextTable(Table):
         return InputError(f"{self.path}, from line {line}: cannot be read: {cause[:200]}. Check its quotation marks.")
 
 
+def _joined(blocks: Iterator[tuple[bytes, int]]) -> Iterator[tuple[bytes, int]]:
+    """A last row may come as a block of its own. A small file's sample must have it all the same."""
+    for block, line in blocks:
+        while len(block) < _SAMPLE_BYTES // 2 and (following := next(blocks, None)):
+            block += following[0]
+        yield block, line
+
+
 def _is_filler(text: str, dialect: Dialect) -> bool:
     return text.startswith("#") or not text.strip(f' \t"{dialect.delimiter}')
 
@@ -245,13 +253,14 @@ def _tidy(block: bytes, dialect: Dialect) -> bytes:
         pairs = {pad + b"\n": b"\n", b"\n" + pad: b"\n", pad + delimiter: delimiter, delimiter + pad: delimiter}
         if not block.startswith(pad) and not any(pair in block for pair in pairs):
             continue
-        if dialect.quoted and b'"' in block:
-            edge = re.escape(delimiter)
-            after = b"" if delimiter == b" " else rb"|(?<=" + edge + b")" + pad + b"+"
-            block = outside_quotes(b"^" + pad + b"+|" + pad + b"+(?=" + edge + b"|$)" + after, b"")
-            continue
-        block = block.lstrip(pad)
-        for pair, kept in pairs.items():
-            while pair in block:
+        if not (dialect.quoted and b'"' in block):  # A single blank beside a delimiter, as most have, goes faster so.
+            block = block.lstrip(pad)
+            for pair, kept in pairs.items():
                 block = block.replace(pair, kept)
+            if not any(pair in block for pair in pairs):
+                continue
+        edge = re.escape(delimiter)
+        after = b"" if delimiter == b" " else rb"|(?<=" + edge + b")" + pad + b"+"
+        before = b"(?<!" + pad + b")" + pad + b"+(?=" + edge + b"|$)"  # Only from a run's start, or it is quadratic.
+        block = outside_quotes(b"^" + pad + b"+|" + before + after, b"")
     return block

@@ -15,6 +15,7 @@ from graphmill.ingest.labels import NUMBER
 from graphmill.ingest.options import Options
 from graphmill.ingest.tables import Table, file_format, open_table
 from graphmill.ingest.tables.dialect import (
+    ANNOUNCED,
     COMMENT,
     Dialect,
     Row,
@@ -50,7 +51,7 @@ class Sniffer:
         if self._options.verbatim:
             first = next(split_rows(lines, delimiter or "\t", False), Row(0, 0, []))
             return Dialect(delimiter or "\t", False, len(first.cells), comment=_NO_COMMENT)
-        if announced := re.fullmatch(r'"?sep=(.)"?', lines[0]):
+        if announced := ANNOUNCED.fullmatch(lines[0]):
             delimiter, lines[0] = delimiter or announced[1], ""
         body = ["" if line.startswith(("#", "%")) else line for line in lines]
         body = body if any(body) else ["" if re.match(_SPACED_COMMENT, line) else line for line in lines]

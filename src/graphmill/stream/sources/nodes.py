@@ -208,8 +208,4 @@ def coded(parts: Sequence[pa.Array]) -> tuple[pa.Array, Array]:
 
 
 def as_dense(matrix: Array | SparseMatrix) -> Array:
-    if isinstance(matrix, np.ndarray):
-        return matrix.astype(np.float32, copy=False)
-    dense = np.zeros(matrix.shape, np.float32)
-    dense[np.repeat(np.arange(len(matrix)), np.diff(matrix.offsets)), matrix.indices] = matrix.values
-    return dense
+    return matrix.astype(np.float32, copy=False) if isinstance(matrix, np.ndarray) else matrix.dense()
