@@ -964,6 +964,7 @@ a stream's config:
   store: [object]
   train_thread_num: [integer, 'null']
 a stream's config > data:
+  categorical: [array, integer, 'null', string]
   columns: ['null', string]
   delimiter: ['null', string]
   dst: [integer, 'null', string]

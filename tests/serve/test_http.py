@@ -129,7 +129,7 @@ def test_the_command_refuses_before_it_loads(cli, node_run, tmp_path, monkeypatc
     assert "needs a token" in cli("serve", tmp_path, "--host", "0.0.0.0").error
     (tmp_path / "token").write_text("short\n")
     assert f"{tmp_path / 'token'}: a token is" in cli("serve", node_run, "--token-file", tmp_path / "token").error
-    assert "neither a run nor a stream" in cli("serve", node_run.parent / "store", "--port", 0).error
+    assert "but a store" in cli("serve", node_run.parent / "store", "--port", 0).error
     assert "--score: does not apply" in cli("serve", node_run, "--port", 0, "--score", "a.py:b").error
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Choose another --port" in cli("serve", node_run, "--port", taken.getsockname()[1]).error
