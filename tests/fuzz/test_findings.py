@@ -36,6 +36,12 @@ def test_an_escape_in_a_config_must_stand_for_a_character(tmp_path, escape):
         PARSERS["stream_config"][0](CONFIG.replace("published", f'"{escape}"').encode(), tmp_path)
 
 
+@pytest.mark.parametrize("name, text", [("lists_of_ids", "a\na\u0301\n"), ("queries", "a\u0301\tr\t?\n")])
+def test_an_unknown_id_shows_accents_that_are_characters_of_their_own(tmp_path, name, text):
+    with pytest.raises(gm.InputError, match=r"'a\\u0301' \(not in Unicode's usual form"):
+        PARSERS[name][0](text.encode(), tmp_path)
+
+
 def test_a_last_row_without_a_line_break_is_among_the_first_rows(tmp_path):
     assert first_rows(tmp_path, "src,dst\na,b\nc,d") == [("a", "b"), ("c", "d")]
 

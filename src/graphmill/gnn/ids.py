@@ -16,7 +16,7 @@ from graphmill.runtime.run_folder import NAMES, RunFolder
 from graphmill.store import Graph, Names, NodeSet, Text
 from graphmill.store.columns import names_to_arrow
 from graphmill.store.tensors import read_tensors, write_tensors
-from graphmill.support.errors import InputError
+from graphmill.support.errors import InputError, spelled
 
 _FORMAT = "graphmill-names"
 
@@ -49,9 +49,8 @@ class IdIndex:
         return found
 
     def unknown(self, text: str) -> str:
-        return (
-            f"no {self.what} has the id {text[:80]!r}. Write ids as the import had them, such as {str(self.ids[0])!r}."
-        )
+        example = spelled(str(self.ids[0]))
+        return f"no {self.what} has the id {spelled(text[:80])}. Write ids as the import had them, such as {example}."
 
 
 def read_id_file(

@@ -15,7 +15,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.store import Names, Text
 from graphmill.store.columns import names_to_arrow
 from graphmill.store.tensors import Arrays, read_tensors, write_tensors
-from graphmill.support.errors import InputError
+from graphmill.support.errors import InputError, spelled
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -56,7 +56,7 @@ class Vocabulary:
         if len(unknown := np.flatnonzero(found < 0)):
             name, more = str(wanted[unknown[0]].as_py()), f" Nor are {len(unknown) - 1:,} more." * (len(unknown) > 1)
             start = f"{place(int(unknown[0]))}: " if place else ""
-            raise InputError(f"{start}{name[:200]!r} is not a known {self.what}.{more} {self._suggest(name)}")
+            raise InputError(f"{start}{spelled(name[:200])} is not a known {self.what}.{more} {self._suggest(name)}")
         return found
 
     def find(self, wanted: pa.Array) -> Array:
@@ -83,7 +83,7 @@ class Vocabulary:
         spelt = {name[:400].lower(): name for name in names.to_pylist()}
         nearest = get_close_matches(wrong, spelt, 3) or sorted((name for name in spelt if wrong in name), key=len)[:3]
         if nearest := nearest or get_close_matches(wrong, spelt, 1, 0.01):
-            return f"Did you mean {' or '.join(repr(spelt[name]) for name in nearest)}?"
+            return f"Did you mean {' or '.join(spelled(spelt[name]) for name in nearest)}?"
         return f"None is like it; one is {names[0].as_py()!r}." if len(names) else "There are none."
 
 

@@ -1,6 +1,7 @@
 """The errors that users are meant to see."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 
 
@@ -20,6 +21,11 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
     nearest = get_close_matches(wrong, names, n=1)
     hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
     return f"{hint}Choose from: {listed}." if names else "There are none."
+
+
+def spelled(name: str) -> str:
+    """An id in quotes. One whose accents are characters of their own looks like another id, so they are escaped."""
+    return repr(name) if unicodedata.is_normalized("NFC", name) else f"{name!a} (not in Unicode's usual form, NFC)"
 
 
 def printable(text: str) -> str:

@@ -81,6 +81,15 @@ def weights(batch: Batch, column: int) -> Array:
     return feature_matrix(batch, [column], "weight").reshape(len(batch))
 
 
+def example_weights(batch: Batch, column: int | None) -> Array:
+    """How much each row counts in a loss: 1 without a column, and unlike an edge's weight, never negative."""
+    found = np.ones(len(batch), np.float32) if column is None else weights(batch, column)
+    if column is not None and (found < 0).any():
+        row = int(np.argmax(found < 0))
+        raise batch.fault(row, column, f"the weight {found[row]:g} is negative. Give 0 or more, or remove the row.")
+    return found
+
+
 def feature_matrix(batch: Batch, columns: Sequence[int], what: str = "value") -> Array:
     """float32 [rows, width]. A column of lists gives as many features as each list is long."""
     arrays, rows = [batch.columns[column] for column in columns], len(batch)

@@ -97,7 +97,7 @@ def _read_table(
     def convert(batch: Batch) -> tuple[Batch, values.Keys, values.Keys, dict[str, Array]]:
         others = {TIME: times.read(batch, required=True)} if times else {}
         if weighted:
-            others[WEIGHT] = _weights(batch, extras[WEIGHT]) if WEIGHT in extras else np.ones(len(batch), np.float32)
+            others[WEIGHT] = values.example_weights(batch, extras.get(WEIGHT))
         if split is not None:
             others[SPLIT] = np.full(len(batch), split, np.int8)
         elif SPLIT in extras:
@@ -129,14 +129,6 @@ def _numbers(numbering: Numbering, keys: values.Keys, batch: Batch, columns: lis
         text = values.texts(batch, columns[column])[row].as_py()
         raise batch.fault(row, columns[column], f"{text[:200]!r} {numbering.refusal}")
     return numbers
-
-
-def _weights(batch: Batch, column: int) -> Array:
-    weights = values.weights(batch, column)
-    if weights.min() < 0:
-        row = int(np.argmax(weights < 0))
-        raise batch.fault(row, column, f"the weight {weights[row]:g} is negative. Give 0 or more, or remove the row.")
-    return weights
 
 
 def _splits(batch: Batch, column: int) -> Array:

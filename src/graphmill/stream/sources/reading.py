@@ -77,7 +77,8 @@ class Reader(NodeReader):
 
         def convert(batch: Batch) -> tuple[Any, ...]:
             named = (None if column is None else id_column(batch, column) for column in columns[:3])
-            return *named, _weights(batch, columns.weight), clock and clock.read(batch, required=True)
+            weights = values.example_weights(batch, columns.weight)
+            return *named, weights, clock and clock.read(batch, required=True)
 
         sources, targets, relations, weights, times = zip(
             *table.read([column for column in columns if column is not None], convert), strict=True
@@ -151,13 +152,6 @@ class Reader(NodeReader):
         if timed and columns.time is None:
             raise InputError(f"{table.path}: has no column that is plainly of times. Name one with `time` in `data`.")
         return columns
-
-
-def _weights(batch: Batch, column: int | None) -> Array:
-    weights = np.ones(len(batch), np.float32) if column is None else values.weights(batch, column)
-    if column is not None and weights.min() < 0:
-        raise batch.fault(int(np.argmax(weights < 0)), column, "the weight is negative. Give 0 or more.")
-    return weights
 
 
 def _texts(categories: Categories) -> pa.Array:
