@@ -15,7 +15,7 @@ FEATURES = np.c_[AGES, [0, 1, 0, 1, 0], np.eye(3)[[1, 2, 1, 0, 2]]]  # age, its 
 
 
 def encoding_of(graph):
-    return store_encodings(graph.path).nodes["node"]
+    return store_encodings(graph).nodes["node"]
 
 
 def test_numbers_gaps_and_categories_become_features(imported):

@@ -8,7 +8,7 @@ import time
 import numpy as np
 import pytest
 
-from graphmill.runtime.ranks import Ranks, network, run_job
+from graphmill.runtime.ranks import Ranks, network, run_job, transport
 from graphmill.support.errors import InputError, RankFailed
 from tests.ranks import jobs
 
@@ -64,3 +64,10 @@ def test_ranks_that_all_reach_rank_0_by_loopback_stay_there(monkeypatch):
     assert network.choose_interface(1, ["127.0.0.1", "127.0.1.1"]) in ("lo", "lo0")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "ib0")
     assert network.choose_interface(1, ["127.0.0.1", "127.0.1.1"]) is None
+
+
+def test_what_gloo_prints_while_it_connects_stays_off_stdout(capfd):
+    with transport._stdout_on_stderr():
+        os.write(1, b"[Gloo] connected")
+    os.write(1, b"result")
+    assert tuple(capfd.readouterr()) == ("result", "[Gloo] connected")

@@ -48,7 +48,7 @@ def choose_settings(holdings: Holdings, target: Target, preset: str | None, give
     )
     values = {**values, **with_fanout(given, values)}
     # Categories and standardised numbers are no bag of words, however sparse they are.
-    prepared = any(encoding.prepared for encoding in store_encodings(graph.path).nodes.values())
+    prepared = any(encoding.prepared for encoding in store_encodings(graph).nodes.values())
     if "scaling" not in values and not prepared:
         values["scaling"] = choose_scaling(features, preset, model, lambda: feature_moments(holdings))
     if model in MEAN_MODELS:

@@ -69,7 +69,7 @@ def open_for_prediction(
 
 
 def _as_trained(record: Record, graph: Graph, folder: RunFolder) -> Graph:
-    blueprint, ours, theirs = blueprint_of(record), Encodings.of(record.model), store_encodings(graph.path)
+    blueprint, ours, theirs = blueprint_of(record), Encodings.of(record.model), store_encodings(graph)
     if blueprint:
         kinds = blueprint.nodes
     else:  # A graph of one type may call it what it likes.
@@ -87,9 +87,11 @@ def _as_trained(record: Record, graph: Graph, folder: RunFolder) -> Graph:
         if name in graph.edge_sets and not graph.edge_sets[name].undirected:
             log.warning(f"{graph.name}: the edges {name!r} are directed, and in training were not. See --undirected")
     if isinstance(graph, Outline):
-        if any(one.prepared for one in ours.nodes.values()):
+        both = [*ours.nodes.values(), *theirs.nodes.values()]
+        if any(one.prepared for one in both) and list(ours.nodes.values()) != list(theirs.nodes.values()):
             raise InputError(
-                f"{graph.name}: is a partition of other data, whose encoding is not known. Give its store."
+                f"{graph.name}: is a partition of other data, whose features are encoded otherwise than the run's. "
+                f"Give its store, or import that with --encoding-from {folder.path} and partition it again."
             )
         return graph
     node_sets, edge_sets = dict(graph.node_sets), dict(graph.edge_sets)

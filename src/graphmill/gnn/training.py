@@ -148,7 +148,7 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
     chosen = task.settings
     if chosen.norm == "batch" and ranks.size > 1:
         raise InputError("--norm batch: each rank would normalise its share of a batch apart. Use --norm layer.")
-    model |= Encodings.of(earlier.model).entry() if earlier else store_encodings(graph.path).entry()
+    model |= Encodings.of(earlier.model).entry() if earlier else store_encodings(graph).entry()
     model[UNDIRECTED] = [name for name, edges in graph.edge_sets.items() if edges.undirected]
     kind = "node" if chosen.task == "regression" else chosen.task
     record = Record(kind, folder.describe_store(graph), msgspec.json.decode(msgspec.json.encode(chosen)), model)

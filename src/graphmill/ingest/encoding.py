@@ -13,8 +13,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from graphmill.store import SparseMatrix
-from graphmill.store.manifest import FORMAT, MANIFEST, read_manifest
+from graphmill.store import Graph, SparseMatrix
+from graphmill.store.manifest import read_manifest
 from graphmill.support.documents import read_document
 from graphmill.support.errors import InputError, suggest
 
@@ -141,18 +141,9 @@ class Encodings(Struct, omit_defaults=True):
         return {ENCODING: msgspec.to_builtins(self)} if self.nodes or self.edges else {}
 
 
-def store_encodings(path: Path | None) -> Encodings:
-    """Empty where the features came as arrays, and for what is not a store."""
-    return Encodings.of(store_report(path))
-
-
-def store_report(path: Path | None) -> Mapping[str, Any]:
-    """Empty for what is not a store."""
-    if path is None or not (path / MANIFEST).is_file():
-        return {}
-    with (path / MANIFEST).open("rb") as file:
-        is_store = FORMAT.encode() in file.read(64)
-    return read_manifest(path).report if is_store else {}
+def store_encodings(graph: Graph) -> Encodings:
+    """Empty where the features came as arrays, and for a graph that was not imported."""
+    return Encodings.of(graph._report)
 
 
 class _Run(Struct):

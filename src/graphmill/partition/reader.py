@@ -66,7 +66,9 @@ class Partition:
         self.path, self.manifest, self.parts = path, manifest, len(manifest.parts)
         sets: Any = {name: nodes.columns for name, nodes in common.node_sets.items()}
         nodes = {NODE: common.node_sets[NODE]}
-        self.graph = Outline(nodes, common.edge_sets, path, manifest.store_digest, manifest.edges, sets[BLANK])
+        self.graph = Outline(
+            nodes, common.edge_sets, path, manifest.store_digest, manifest.edges, sets[BLANK], _report=common._report
+        )
         self.owner: Array = sets[LAYOUT]["owner"]  # uint16 [nodes]: each node's part
         self.place: Array = sets[LAYOUT]["place"]  # [nodes]: its row there
         relations = sets.get(RELATIONS, {})  # Each of these is [relations], or None unless this is a knowledge graph.

@@ -161,7 +161,7 @@ def _write_common(graph: Graph, owner: Array, shares: RelationShares | None, pie
             sets[names.RELATIONS] = NodeSet(len(shares.owner), columns=columns)
         blank = {key: _no_rows(column) for key, column in edges.columns.items()}
         outline = replace(edges, sources=edges.sources[:0], columns=blank, source_type=NODE, target_type=NODE)
-        writer.commit(Graph(sets, {EDGE: outline}))
+        writer.commit(Graph(sets, {EDGE: outline}), graph._report)
 
 
 def _write_parts(graph: Graph, owner: Array, edge_parts: Array | None, some: range, piece: int, folder: Path) -> None:

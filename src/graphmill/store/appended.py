@@ -23,7 +23,7 @@ def merged_graph(path: Path, manifest: Manifest) -> Graph:
     records = join([segment.records.live(appended.since) for segment in segments])
     graph = as_graph(records, relations=appended.triples, dated=appended.dated)
     edges = replace(graph.edges, undirected=appended.undirected)
-    return replace(graph, edge_sets={EDGE: edges}, path=path, digest=manifest.digest())
+    return replace(graph, edge_sets={EDGE: edges}, path=path, digest=manifest.digest(), _report=manifest.report)
 
 
 def verify_appended(path: Path, manifest: Manifest) -> None:

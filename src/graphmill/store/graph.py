@@ -68,6 +68,7 @@ class Graph:
     edge_sets: dict[str, EdgeSet]
     path: Path | None = None  # of the store, if the graph was opened from one
     digest: str | None = None  # Stores with the same digest have the same content.
+    _report: dict[str, Any] = field(default_factory=dict, kw_only=True)  # the import's, with the features' encoding
 
     @property
     def num_nodes(self) -> int:

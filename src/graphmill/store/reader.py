@@ -88,7 +88,7 @@ def _map_graph(path: Path, manifest: Manifest) -> Graph:
         edge_sets[name] = EdgeSet(
             offsets, sources, columns, kind.source_type, kind.target_type, kind.undirected, held_out
         )
-    return Graph(node_sets, edge_sets, path, manifest.digest())
+    return Graph(node_sets, edge_sets, path, manifest.digest(), _report=manifest.report)
 
 
 def _map_edge_list(folder: Path, entry: EdgeListEntry) -> EdgeList:

@@ -39,7 +39,7 @@ from graphmill.gnn.tasks.links import LinkTask
 from graphmill.gnn.tasks.network import BLUEPRINT, Blueprint, Network, NodeKind, features_of
 from graphmill.gnn.tasks.nodes import NetworkNodeTask, node_messages
 from graphmill.gnn.tasks.walks import WalkTask
-from graphmill.ingest.encoding import store_encodings, store_report
+from graphmill.ingest.encoding import store_encodings
 from graphmill.ingest.splits import SPLIT_OF_EDGES
 from graphmill.partition import Outline
 from graphmill.runtime.ranks import Ranks
@@ -190,7 +190,7 @@ class Plan:
 
     def _pair_values(self, task: str) -> dict[str, Any]:
         values = TASK_DEFAULTS[task] | (TASK_DEFAULTS["large pairs"] if is_large(self.graph) else {})
-        values |= store_report(self.graph.path).get(SPLIT_OF_EDGES, {})
+        values |= self.graph._report.get(SPLIT_OF_EDGES, {})
         if task == "node2vec":
             values.pop("fanout", None)
         return values | (preset_values(self.preset) | {"model": "sage"} if self.preset else {})
@@ -200,7 +200,7 @@ class Plan:
             return self.settled[0]
         graph, values = self.graph, asdict(Settings()) | values
         tables = [features_of(graph, name) for name in graph.node_sets]
-        if any(isinstance(table, SparseMatrix) for table in tables) and not store_encodings(graph.path).nodes:
+        if any(isinstance(table, SparseMatrix) for table in tables) and not store_encodings(graph).nodes:
             values["input_dropout"] = values["input_dropout"] or SPARSE_INPUT_DROPOUT[preset]
         settings = make_settings(values | with_fanout(self.given, values))
         check_metric(settings, self.target.kind if self.target else "link", metrics)
@@ -213,7 +213,7 @@ class Plan:
         _check_suits(graph, settings)
         tables = {name: None if settings.model == "node2vec" else features_of(graph, name) for name in graph.node_sets}
         learns = {name: table is None or settings.learn_rows == "all" for name, table in tables.items()}
-        prepared = {name for name, one in store_encodings(graph.path).nodes.items() if one.prepared}
+        prepared = {name for name, one in store_encodings(self.graph).nodes.items() if one.prepared}
         kinds = {}
         for name, table in tables.items():
             scaling: Scaling = settings.scaling

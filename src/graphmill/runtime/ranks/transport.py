@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
@@ -94,7 +94,8 @@ class Transport:
         self.watch.calls[self.channel] += 1
         self.watch.waiting[self.channel] = True
         try:
-            return connect()
+            with _stdout_on_stderr():
+                return connect()
         except RuntimeError as error:
             self.watch.fail(self.channel, error)
         finally:
@@ -123,6 +124,17 @@ class Transport:
                         watch.fail(self.channel, error)
         finally:
             watch.waiting[self.channel] = False
+
+
+@contextmanager
+def _stdout_on_stderr() -> Iterator[None]:
+    """In some releases of PyTorch, 2.10 among them, Gloo announces its connections from C++ on stdout."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # Either may be closed.
+            stack.callback(os.close, kept := os.dup(1))
+            stack.callback(os.dup2, kept, 1)
+            os.dup2(2, 1)
+        yield
 
 
 def _gloo_of(group: Any) -> object:
