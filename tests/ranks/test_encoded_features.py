@@ -38,7 +38,8 @@ def test_a_partition_trains_as_its_store(cli, import_table, tmp_path):
 
 
 def test_a_run_predicts_on_a_partition_of_other_data_only_in_its_own_encoding(cli, import_table, tmp_path):
-    assert cli("gnn", "train", import_table("store", 0), "--out", run := tmp_path / "run", *SETTINGS).json
+    run = tmp_path / "run"
+    assert cli("gnn", "train", import_table("store", 0), "--out", run, *SETTINGS).json
     import_table("other", 1)
     import_table("alike", 1, "--encoding-from", run)
 
