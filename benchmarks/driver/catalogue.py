@@ -42,7 +42,7 @@ BENCHMARKS = {
         before=("graphmill generate WORK/shared --like products --scale 0.1 --force",),
     ),
     "distributed": Benchmark(
-        "python benchmarks/distributed.py --work WORK/ranks --triples WORK/ranks/fb15k-237",
+        "python benchmarks/distributed.py --work WORK/ranks --triples WORK/ranks/fb15k-237 --rounds 7",
         before=("graphmill import WORK/ranks/fb15k-237 --from DATA/kg/fb15k-237 --force",),
     ),
     "gpu": Benchmark("python benchmarks/gpu.py", needs_gpu=True),

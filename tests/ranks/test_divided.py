@@ -21,6 +21,7 @@ from graphmill.gnn import divided, training
 from graphmill.gnn.graph_source import hold, open_graph
 from graphmill.gnn.layerwise import infer_in_chunks
 from graphmill.gnn.models import GCN, GraphSAGE, precompute
+from graphmill.gnn.models.stacks import GAT, GATv2
 from graphmill.gnn.node_tasks.base import Resources
 from graphmill.gnn.node_tasks.partition import PartitionTask
 from graphmill.gnn.node_tasks.split import SplitTask
@@ -54,6 +55,19 @@ RUNS = {  # name: (the graph, its parts or 0 for the whole store, settings, reso
     "layers on parts": ("dense", 3, {"model": "gcn", "fanout": [2, 2, 2]}, Resources()),
     "layers with an idle rank": ("sparse", 2, {"model": "gcn_ns", "self_loop": True}, Resources()),
     "layers of the whole graph": ("dense", 0, {"model": "sage", "fanout": [2, 2, 2]}, Resources(workers=1)),
+    "attention": ("dense", 3, {"model": "gat", "attention_dropout": 0.2, "sampler": "labor"}, Resources()),
+    "GATv2 on disk": (
+        "sparse",
+        2,
+        {"model": "gatv2", "residual": True, "fanout": [2] * 3},
+        Resources(memory=60_000),
+    ),
+    "attention on the whole graph": ("dense", 0, {"model": "gat", "heads": 2}, Resources()),
+    "the largest": ("dense", 2, {"model": "sage", "aggregation": "max", "norm": "layer", "replace": True}, Resources()),
+    "weighted sums": ("dense", 3, {"model": "gin", "edge_weights": True, "norm": "layer"}, Resources(workers=1)),
+    "weights on joined parts": ("sparse", 5, {"model": "gcn", "edge_weights": True, "sampler": "labor"}, Resources()),
+    "weights with an idle rank": ("dense", 2, {"model": "sage", "edge_weights": True}, Resources()),
+    "weights of the whole graph": ("dense", 0, {"model": "sage", "edge_weights": True}, Resources()),
     "history on parts": ("dense", 3, {"model": "gcn_cv", "self_loop": True, "fanout": [1]}, Resources(workers=1)),
     "two histories": ("dense", 2, {"model": "graphsage_cv", "scaling": "standard"}, Resources()),
     "history of sparse features": ("sparse", 5, {"model": "graphsage_cv", "fanout": [2]}, Resources()),
@@ -138,7 +152,7 @@ def _compare_batches(holdings, whole):
 def _compare_inference(holdings, whole):
     """Returns whether the rows were kept on disk, for each budget."""
     on_disk = []
-    for model_type, memory in (GraphSAGE, None), (GCN, None), (GraphSAGE, 100_000):
+    for model_type, memory in (GraphSAGE, None), (GCN, None), (GraphSAGE, 100_000), (GAT, None), (GATv2, 100_000):
         torch.manual_seed(0)
         model = model_type(12, 40, 3, scaling="standard")
         model.scaler.fit(holdings)
@@ -158,6 +172,7 @@ def _compare_inference(holdings, whole):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder, dense = tmp_path_factory.mktemp("divided"), learnable_graph()
+    dense.edges.columns["weight"] = np.random.default_rng(0).random(dense.num_edges, np.float32)
     columns = dense.columns | {"feat": to_sparse(dense.columns["feat"].clip(0))}
     sparse = replace(dense, node_sets={NODE: replace(dense.nodes, columns=columns)})
     for kind, graph, counts in ("dense", dense, (2, 3)), ("sparse", sparse, (2, 5)):
@@ -181,7 +196,7 @@ def found(folder):
 def test_samples_rows_and_inference_are_the_whole_graphs_and_the_cache_saves_bytes(found, case):
     (without_cache, with_cache), on_disk = found[case]
     assert with_cache < 0.75 * without_cache
-    assert on_disk == [False, False, True]
+    assert on_disk == [False, False, True, False, True]
 
 
 @pytest.mark.parametrize("name", RUNS)

@@ -37,6 +37,15 @@ def test_a_partition_trains_as_its_store(cli, import_table, tmp_path):
     assert parts["loss"] == pytest.approx(whole["loss"], abs=1e-5)
 
 
+def test_a_partition_keeps_numbers_as_labels(cli, import_table, tmp_path):
+    import_table("store", 0, "--label", "size", "--label-kind", "numbers", "--feature-columns", "kind")
+    whole, parts = (
+        cli("gnn", "train", tmp_path / name, "--out", tmp_path / f"{name}-run", *SETTINGS).json
+        for name in ("store", "store-parts")
+    )
+    assert parts["test_rmse"] == pytest.approx(whole["test_rmse"], abs=1e-5)
+
+
 def test_a_run_predicts_on_a_partition_of_other_data_only_in_its_own_encoding(cli, import_table, tmp_path):
     run = tmp_path / "run"
     assert cli("gnn", "train", import_table("store", 0), "--out", run, *SETTINGS).json

@@ -2,10 +2,12 @@
 
 Aggregation treats columns apart. So for a slab of columns at a time, a rank fetches the rows of its *halo*, which is
 every node that one of its own reads. Each such row crosses the network once a layer, however many edges read it.
+Attention reads whole rows, so for it the halo is fetched whole, into a mapped file if memory is short.
 """
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cached_property, partial
@@ -13,6 +15,8 @@ from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from graphmill.gnn.layers import GraphLayer
 from graphmill.gnn.layerwise import (
@@ -25,12 +29,15 @@ from graphmill.gnn.layerwise import (
     stored_widths,
 )
 from graphmill.gnn.models import Stack
+from graphmill.gnn.scratch import MemoryTable
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.partition.rows import NodeIndex
+from graphmill.runtime.embedding import allocate_rows
 from graphmill.runtime.remote.holdings import Holdings
 from graphmill.runtime.remote.requests import Request
 from graphmill.sampling import Neighborhoods
 from graphmill.sampling.checks import damaged
+from graphmill.store import Graph
 from graphmill.support.errors import InputError
 from graphmill.support.memory import format_size, machine_memory
 
@@ -89,17 +96,23 @@ class Inference:
     def _run(
         self, memory: int | None, scratch: Path | None, embeddings: bool, waves: list[tuple[int, int]] | None
     ) -> Iterator[Chunk]:
-        width, on_disk = self._plan(memory or machine_memory() // 2, embeddings)
+        memory = memory or machine_memory() // 2
+        width, on_disk = self._plan(memory, embeddings)
         with ExitStack() as files:
             engine = _OwnRows(self.model, self.holdings.own, width if on_disk else None, scratch, embeddings, files)
             engine.inference, engine.exchange_width = self, width
+            engine.spare_bytes = self._room(memory, embeddings)[1]
             yield from engine.run(waves)
+
+    def _room(self, memory: int, embeddings: bool) -> tuple[int, int]:
+        """The bytes of the widest table of own rows, and what is left beside a layer's input, aggregate and output."""
+        table = 4 * self.holdings.own.nodes.count * max(stored_widths(self.model, self.holdings.own, embeddings))
+        return table, memory // self.ranks.local_size - 3 * table
 
     def _plan(self, memory: int, embeddings: bool) -> tuple[int, bool]:
         """How many columns all ranks exchange at a time, and whether they keep their own rows on disk."""
         own, halo, share = self.holdings.own.nodes.count, max(1, self.halo[0].size), memory // self.ranks.local_size
-        table = 4 * own * max(stored_widths(self.model, self.holdings.own, embeddings))
-        spare = share - 3 * table  # A layer's input, its aggregate and its output.
+        table, spare = self._room(memory, embeddings)
         in_memory = min(spare // (4 * halo), max(16, max(table, _SMALL_SLAB_BYTES) // (4 * halo)))
         most = np.array([in_memory, share // (4 * (halo + own))])
         in_memory, on_disk = self.ranks.all_gather_equal(most).min(0).tolist()
@@ -116,18 +129,22 @@ class Inference:
 class _OwnRows(LayerByLayer):
     inference: Inference
     exchange_width: int
+    spare_bytes: int
 
     def aggregate_apart(self, layer: GraphLayer, incoming: LayerInput) -> None:
         holdings, (index, request) = self.inference.holdings, self.inference.halo
-        edges, width = holdings.own.edges, incoming.messages.width
+        width = incoming.messages.width
+        if not layer.pools_by_column:
+            folder = None if 4 * index.size * width <= self.spare_bytes else self.scratch or Path(tempfile.gettempdir())
+            incoming.pooled = MemoryTable(allocate_rows(index.size, width, folder))  # `_convolve` does the pooling.
+            request.fill(incoming.messages.read(0, self.count), incoming.pooled.array)
+            return
+        graph = holdings.with_all_nodes if layer.edge_weight else holdings.graph
         pooled = incoming.pooled = self.new_table(width)
         halo = buffers.fresh((index.size, min(width, self.exchange_width)))
 
         def aggregate(slab: slice, start: int, stop: int) -> None:
-            offsets = edges.offsets[start : stop + 1]
-            neighbors = edges.sources[offsets[0] : offsets[-1]]
-            hoods = Neighborhoods(holdings.graph, holdings.nodes[start:stop], offsets - offsets[0], neighbors)
-            matrix = layer.adjacency(hoods, True)
+            matrix = layer.adjacency(self._neighborhoods(graph, start, stop), True)
             matrix = matrix._replace(indices=index.find(matrix.indices))
             pooled.write_slab(slab, start, layer.pool(matrix, halo[:, : slab.stop - slab.start]))
 
@@ -136,6 +153,22 @@ class _OwnRows(LayerByLayer):
             request.fill(incoming.messages.read_slab(slab, 0, self.count, buffers.fresh), halo)
             for start, stop in self.waves():
                 self.in_pieces(partial(aggregate, slab), start, stop)
+
+    def _convolve(self, layer: GraphLayer, incoming: LayerInput, start: int, stop: int) -> Tensor:
+        if layer.pools_by_column:
+            return super()._convolve(layer, incoming, start, stop)
+        assert incoming.pooled
+        index, hoods = self.inference.halo[0], self._neighborhoods(self.inference.holdings.graph, start, stop)
+        in_halo = Neighborhoods(hoods.graph, index.find(hoods.targets), hoods.offsets, index.find(hoods.neighbors))
+        own = torch.from_numpy(incoming.own.read(start, stop)) if incoming.own else None
+        return layer.pool_projected(in_halo, True, own, incoming.pooled.read(0, index.size))
+
+    def _neighborhoods(self, graph: Graph, start: int, stop: int) -> Neighborhoods:
+        """Of the own rows `start:stop`, by the whole graph's numbers."""
+        edges, nodes = self.graph.edges, self.inference.holdings.nodes[start:stop]
+        offsets = edges.offsets[start : stop + 1]
+        neighbors, edge_ids = edges.sources[offsets[0] : offsets[-1]], partial(np.arange, offsets[0], offsets[-1])
+        return Neighborhoods(graph, nodes, offsets - offsets[0], neighbors, edge_ids=edge_ids)
 
     def node_id(self, row: int) -> object:
         holdings = self.inference.holdings

@@ -20,9 +20,7 @@ from graphmill.gnn.divided import Inference
 from graphmill.gnn.graph_source import Limit, hold
 from graphmill.gnn.layerwise import Chunk, room_for_layers
 from graphmill.gnn.models import Stack
-from graphmill.gnn.node_tasks.base import divisible
 from graphmill.gnn.predictor import Predictor, check_top_k
-from graphmill.gnn.settings import make_settings
 from graphmill.gnn.targets import Target
 from graphmill.gnn.trained import blueprint_of, open_for_prediction, other_schema, read_gnn_record, restore_model
 from graphmill.runtime.hardware import Hardware, Wish, choose_hardware
@@ -141,11 +139,9 @@ def _every_node(ranks: Ranks, request: _Request, record: Record, scratch: Path |
     assert isinstance(model, Stack)
     if record.status != "finished":
         log.warning(f"{folder.path}: is unfinished, so these predictions are from its best model so far")
-    holdings = divisible(hold(graph, ranks), make_settings(record.settings))
+    holdings = hold(graph, ranks)
     if (width := holdings.features.shape[1]) != record.model["features"]:
         raise other_schema(folder, graph, f"has {width} features", str(record.model["features"]))
-    if holdings.ranks.size < ranks.size:
-        raise InputError(f"{folder.path}: this model's inference cannot be divided. Leave out --procs.")
     room = room_for_layers(graph, request.limit.memory, ranks.local_size)
     if ranks.size > 1 or request.limit.memory:
         hardware = _stay_on_cpu(request.wish, "--procs and --memory are the CPU's")

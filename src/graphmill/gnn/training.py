@@ -203,7 +203,8 @@ def _network_task(
 ) -> tuple[NetworkTask, dict[str, Any]]:
     if isinstance(graph, Outline):
         raise InputError(
-            f"{graph.name}: is a partition, which only trains on the labels and features of nodes. Use its store."
+            f"{graph.name}: is a partition, which only trains on the labels and features of nodes, without learned "
+            "rows, --weighted or --temporal. Use its store."
         )
     task, model = Plan(graph, request.preset, given, settled).make(ranks, request.resources)
     check_feature_count(graph, max(kind.features for kind in task.network.blueprint.nodes.values()), request.num_feats)

@@ -22,6 +22,7 @@ from graphmill.partition.sweeps import check_edges, sweep
 from graphmill.partition.triples import RelationShares, assign_entities
 from graphmill.store import (
     EDGE,
+    LABEL,
     NODE,
     RELATION,
     Categories,
@@ -194,7 +195,7 @@ def _pick(columns: dict[str, list[Column]], at: int) -> dict[str, Column]:
 
 def _divided_columns(graph: Graph) -> dict[str, Column]:
     """Labels are small, and every rank scores them, so they stay whole."""
-    return {key: column for key, column in graph.columns.items() if not isinstance(column, Categories)}
+    return {key: column for key, column in graph.columns.items() if key != LABEL and not isinstance(column, Categories)}
 
 
 def _no_rows(column: Column) -> Column:

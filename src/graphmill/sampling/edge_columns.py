@@ -17,6 +17,7 @@ from graphmill.sampling.checks import check_offsets, damaged, end_types, in_rang
 from graphmill.store import TIME, Categories, EdgeSet, Graph
 from graphmill.support.errors import InputError, suggest
 
+WEIGHTED_DEGREES = "\0weighted degrees"  # A node column that no user names, of a graph that lacks some of its edges.
 _Index = TypeVar("_Index")
 _LATEST = np.iinfo(np.int64).max
 _indexes: WeakKeyDictionary[EdgeSet, dict[object, tuple[object, Any]]] = WeakKeyDictionary()
@@ -61,6 +62,26 @@ def edge_weights(graph: Graph, edge_type: str, name: str) -> Array:
         return weights
 
     return kept(graph.edge_sets[edge_type], ("weights", name), column, check)
+
+
+def weighted_degrees(graph: Graph, edge_type: str, name: str) -> Array:
+    """float32 [targets]: the sum of each one's incoming weights."""
+    edges = graph.edge_sets[edge_type]
+    if (given := graph.node_sets[end_types(graph, edges)[1]].columns.get(WEIGHTED_DEGREES)) is not None:
+        return np.asarray(given)
+    weights = edge_weights(graph, edge_type, name)
+
+    def build() -> Array:
+        check_offsets(graph, edges)
+        return row_sums(edges.offsets, weights).astype(np.float32)
+
+    return kept(edges, ("degrees", name), weights, build)
+
+
+def row_sums(offsets: Array, values: Array) -> Array:
+    sums, filled = np.zeros(len(offsets) - 1), offsets[1:] > offsets[:-1]
+    sums[filled] = np.add.reduceat(values, offsets[:-1][filled], dtype=np.float64)
+    return sums
 
 
 def alias_tables(graph: Graph, edge_type: str, name: str) -> indexes.AliasTables:

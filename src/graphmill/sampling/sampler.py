@@ -105,6 +105,10 @@ class Sampler:
             relations.append(self._draw(name, rows, moments, fanouts[name], skipped, key, with_ids))
         return relations
 
+    def neighborhoods(self, targets: Array, fanout: int, key: np.uint64) -> Neighborhoods:
+        """On a graph of one type, what `hop` draws with that key."""
+        return self._draw(edge_type_of(self.graph, None), Frontier(targets), None, fanout, NO_HOLES, key, False)
+
     def holes(self, edge_type: str, sources: Array, targets: Array, times: Array | None) -> Holes:
         """Where the edges from `sources` to `targets` stand. With `times`, only those of the same time."""
         edges, (column, by_time) = self.graph.edge_sets[edge_type], self._by_time(edge_type, times is not None)

@@ -13,7 +13,7 @@ from graphmill.kernels.cpu.activation import Activation, drop_entries
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.sparse import Csr
 from graphmill.sampling import Neighborhoods, Rows
-from graphmill.sampling.edge_columns import edge_weights
+from graphmill.sampling.edge_columns import edge_weights, row_sums
 from graphmill.sampling.neighborhoods import Numbering
 from graphmill.sampling.rows import sparse_rows
 from graphmill.store import SparseMatrix
@@ -111,12 +111,6 @@ def pooling_matrix(hoods: Neighborhoods, by_node: bool, aggregation: Aggregation
         factors = 1 / np.where(sums > 1e-37, sums, np.inf)
     by_edge = np.repeat(factors.astype(np.float32), counts)
     return matrix._replace(weights=by_edge if weights is None else np.multiply(by_edge, weights, out=by_edge))
-
-
-def row_sums(offsets: Array, values: Array) -> Array:
-    sums, filled = np.zeros(len(offsets) - 1), offsets[1:] > offsets[:-1]
-    sums[filled] = np.add.reduceat(values, offsets[:-1][filled], dtype=np.float64)
-    return sums
 
 
 class Normaliser(nn.Module):

@@ -58,7 +58,7 @@ class GATConv(GraphLayer):
         self._reset(self.attention)
 
     def adjacency(self, hoods: Neighborhoods, by_node: bool) -> Csr:
-        raise InputError(f"{self._get_name()} reads whole rows, which ranks do not exchange. Infer in one process.")
+        raise TypeError(f"{self._get_name()} has no fixed matrix: the weights of its edges depend on the rows")
 
     def pool_projected(
         self, hoods: Neighborhoods, by_node: bool, own: Tensor | None, messages: Tensor | Array

@@ -6,12 +6,10 @@ import numpy as np
 
 from graphmill.gnn.layers import common
 from graphmill.gnn.layers.base import GraphLayer
-from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.pooling.entries import with_own_first
 from graphmill.kernels.cpu.sparse import Csr, normalise_symmetrically
 from graphmill.sampling import Neighborhoods
-from graphmill.sampling.checks import check_offsets
-from graphmill.sampling.edge_columns import edge_weights, kept
+from graphmill.sampling.edge_columns import weighted_degrees
 from graphmill.support.errors import InputError
 
 
@@ -43,18 +41,7 @@ class GCNConv(GraphLayer):
             sample = Csr(hoods.offsets, columns)
             return normalise_symmetrically(sample, own, hoods.targets, hoods.neighbors, hoods.edges.offsets)
         sums = common.pooling_matrix(hoods, by_node, "sum", self.edge_weight)
-        scales, matrix = _inverse_roots(hoods, self.edge_weight), with_own_first(sums, own)
+        degrees, matrix = weighted_degrees(hoods.graph, hoods.edge_type, self.edge_weight), with_own_first(sums, own)
         nodes = matrix.indices if by_node else hoods.sources[matrix.indices]
-        factors = scales[nodes] * np.repeat(scales[hoods.targets], np.diff(matrix.offsets))
-        return matrix._replace(weights=factors * matrix.weights)
-
-
-def _inverse_roots(hoods: Neighborhoods, name: str) -> Array:
-    """1 / sqrt(d) for every node, with weighted degrees."""
-    weights = edge_weights(hoods.graph, hoods.edge_type, name)
-
-    def build() -> Array:
-        check_offsets(hoods.graph, hoods.edges)
-        return np.asarray((1 + common.row_sums(hoods.edges.offsets, weights)) ** -0.5, np.float32)
-
-    return kept(hoods.edges, ("inverse roots", name), weights, build)
+        roots = np.sqrt(1 + degrees[nodes]) * np.repeat(np.sqrt(1 + degrees[hoods.targets]), np.diff(matrix.offsets))
+        return matrix._replace(weights=matrix.weights / roots)

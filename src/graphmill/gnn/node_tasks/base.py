@@ -13,20 +13,18 @@ from graphmill.gnn.divided import Inference
 from graphmill.gnn.layerwise import room_for_layers
 from graphmill.gnn.models import evaluating
 from graphmill.gnn.models.building import build_model, sampler_options
-from graphmill.gnn.settings import ATTENTION_MODELS, HISTORY_MODELS, MEAN_MODELS, Settings
+from graphmill.gnn.settings import HISTORY_MODELS, MEAN_MODELS, Settings
 from graphmill.gnn.targets import Metrics, Target
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.gradient_steps import GradientSteps, Step
 from graphmill.runtime.hardware import Hardware
 from graphmill.runtime.loop import Validation
 from graphmill.runtime.optimizer import Adam
-from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.remote.holdings import Holdings
 from graphmill.runtime.trace import NO_RECORDER
 from graphmill.sampling import Batch, Batches, batches
 from graphmill.sampling.stages import fetch_stage, sample_stage
 from graphmill.store import FEATURES, LABEL
-from graphmill.support.errors import InputError
 
 _LOWER_IS_BETTER = ("loss", "rmse", "mae")
 
@@ -36,17 +34,6 @@ def as_validation(metrics: Metrics, metric: str) -> Validation:
     chosen, loss = metrics[metric] or 0.0, metrics["loss"] or 0.0
     scores = [-chosen if metric in _LOWER_IS_BETTER else chosen, -loss]
     return Validation({f"valid_{name}": value for name, value in metrics.items()}, scores)
-
-
-def divisible(holdings: Holdings, settings: Settings) -> Holdings:
-    """What inference works on. Where ranks cannot divide a model's, each does the whole of it."""
-    if holdings.is_partition and not settings.is_classic:
-        raise InputError(
-            f"{holdings.graph.name}: is a partition, which takes sage, gcn and the control variates with their usual "
-            "sampler and layers. Use its store."
-        )
-    whole = holdings.ranks.size > 1 and (settings.model in ATTENTION_MODELS or settings.edge_weights)
-    return Holdings.of_whole(holdings.graph, Ranks()) if whole else holdings
 
 
 @dataclass(frozen=True)
@@ -71,7 +58,7 @@ class NodeTask:
         self.stack = build_model(settings, holdings.features.shape[1], target.classes)
         self.stack.scaler.fit(holdings)
         self.model: torch.nn.Module = self.stack
-        self.inference = Inference(divisible(holdings, settings), self.stack)
+        self.inference = Inference(holdings, self.stack)
         self.optimizer = Adam(self.model, settings.lr, settings.weight_decay)
         self.class_weights = target.balancing_weights(train) if settings.class_weights == "balanced" else None
         self._seeds = batches(train, settings.batch_size, shuffle=True, seed=settings.seed).map(self._take_share)

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from graphmill.gnn.layers import ops
+from graphmill.gnn.models.building import sampler_options
 from graphmill.gnn.node_tasks.base import Resources
 from graphmill.gnn.node_tasks.split import SplitTask
 from graphmill.gnn.settings import Settings
@@ -109,16 +110,20 @@ class PartitionTask(SplitTask):
         return np.argsort(holders, kind="stable")[self.ranks.share(len(seeds))]
 
     def _sampler(self, fanout: Sequence[int]) -> Callable[[Batch], None]:
-        return super()._sampler(fanout) if self.split else remote_sample_stage(self.holdings, self._channel, fanout)
+        if self.split:
+            return super()._sampler(fanout)
+        options = sampler_options(self.settings) | {"with_weights": self.settings.edge_weights}
+        return remote_sample_stage(self.holdings, self._channel, fanout, **options)
 
     def _fetcher(self) -> Callable[[Batch], None]:
         layer = next(self.stack.graph_layers())
-        is_sparse = isinstance(self.holdings.features, SparseMatrix)
+        is_sum = layer.pools_by_column and not layer.takes_largest
+        wants_rows = isinstance(self.holdings.features, SparseMatrix) or layer.input_dropout or not is_sum
 
         def fetch(batch: Batch) -> None:
             self._fetch_labels(batch)
             hoods = batch.blocks[0].host
-            if is_sparse or layer.input_dropout or layer._projects_first(hoods):
+            if wants_rows or layer._projects_first(hoods):
                 batch[FEATURES] = self._features.fetch(hoods.sources)
                 return
             matrix, own = layer.adjacency(hoods, True), hoods.targets if layer.weight_self is not None else None

@@ -28,7 +28,7 @@ class SplitTask(NodeTask):
     """Ranks that divide only the seeds compute a row once each if several read it. Dividing the layers saves that, but
     has to send the rows. Trial batches decide which is done, and the weights are the same either way, to rounding.
 
-    It is for settings that are `is_classic`.
+    Layers are divided only for settings that are `is_classic`.
     """
 
     looks_ahead = True
@@ -40,7 +40,8 @@ class SplitTask(NodeTask):
         self._channel, self._hidden = self.ranks.channel(), self.ranks.channel()
 
     def start(self) -> None:
-        self.split = self._split_pays(*(self._busiest_rank(split) for split in (False, True)))
+        if self.settings.is_classic:
+            self.split = self._split_pays(*(self._busiest_rank(split) for split in (False, True)))
 
     def batches(self, epoch: int, start: int) -> Generator[Batch, None, None]:
         batches = self._made(epoch, start)

@@ -15,9 +15,10 @@ from graphmill.kernels.cpu.partition.rows import NodeIndex
 from graphmill.partition import Outline, Part, Partition
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling.checks import damaged, in_range
+from graphmill.sampling.edge_columns import WEIGHTED_DEGREES, weighted_degrees
 from graphmill.sampling.neighborhoods import Neighborhoods
 from graphmill.sampling.rows import Table, feature_table
-from graphmill.store import EDGE, FEATURES, NODE, EdgeSet, Graph, NodeSet, PackedMatrix, SparseMatrix
+from graphmill.store import EDGE, FEATURES, NODE, WEIGHT, EdgeSet, Graph, NodeSet, PackedMatrix, SparseMatrix
 from graphmill.support.errors import InputError
 from graphmill.support.memory import format_size, machine_memory
 
@@ -90,6 +91,22 @@ class Holdings:
         """The whole graph's number for each row of `own`."""
         return self.list_nodes()
 
+    @cached_property
+    def with_all_nodes(self) -> Graph:
+        """The held edges and their weights under the whole graph's numbers, so that any sampler takes them. On a
+        partition that costs 8 to 12 bytes a node, which uniform sampling does without. It is a collective."""
+        if not self.is_partition:
+            return self.graph
+        offsets = np.zeros(self.graph.nodes.count + 1, np.int64)
+        offsets[self.nodes + 1] = np.diff(self.own.edges.offsets)
+        edges = replace(self.own.edges, offsets=np.cumsum(offsets, out=offsets))
+        nodes = NodeSet(self.graph.nodes.count)
+        if WEIGHT in edges.columns:  # GCN reads those of the neighbours too.
+            degrees = nodes.columns[WEIGHTED_DEGREES] = np.zeros(nodes.count, np.float32)
+            degrees[self.nodes] = weighted_degrees(self.own, EDGE, WEIGHT)
+            self.ranks.add_up(degrees)
+        return Graph({NODE: nodes}, {EDGE: edges}, self.graph.path)
+
     def rows_of(self, nodes: Array) -> Array:
         """For nodes that this rank holds."""
         rows = self.index.find(nodes)
@@ -152,21 +169,28 @@ def _no(graph: Graph) -> Array:
     return graph.edges.sources[:0]
 
 
-def _own_graph(graph: Graph, features: object, offsets: Array, sources: Array) -> Graph:
+def _own_graph(graph: Graph, features: object, offsets: Array, sources: Array, weights: object = None) -> Graph:
     nodes = NodeSet(len(offsets) - 1, columns={} if features is None else {FEATURES: features})  # type: ignore[dict-item]
-    return Graph({NODE: nodes}, {EDGE: EdgeSet(offsets, sources)}, graph.path)
+    edges = EdgeSet(offsets, sources, {} if weights is None else {WEIGHT: weights})  # type: ignore[dict-item]
+    return Graph({NODE: nodes}, {EDGE: edges}, graph.path)
 
 
 def _joined(graph: Graph, parts: list[Part], blank: Table) -> tuple[Array, Graph]:
     """One part stays mapped. Several are copied into one, in the order of their nodes."""
     if len(parts) == 1:
-        return parts[0].nodes, _own_graph(graph, parts[0].columns[FEATURES], parts[0].offsets, parts[0].sources)
+        (part,) = parts
+        weights = part.edge_columns.get(WEIGHT)
+        return part.nodes, _own_graph(graph, part.columns[FEATURES], part.offsets, part.sources, weights)
     nodes = np.concatenate([_no(graph), *(part.nodes for part in parts)])
     order, tables = np.argsort(nodes), [part.columns[FEATURES] for part in parts]
-    nodes, features = nodes[order], blank
+    nodes, features, weights = nodes[order], blank, graph.edges.columns.get(WEIGHT)
     try:
         sources = np.concatenate([_no(graph), *(part.sources for part in parts)])
-        offsets, sources = reorder(join_offsets([part.offsets for part in parts]), sources, order)
+        joined = join_offsets([part.offsets for part in parts])
+        offsets, sources = reorder(joined, sources, order)
+        if isinstance(weights, np.ndarray) and weights.ndim == 1:
+            pieces = [weights, *(np.asarray(part.edge_columns[WEIGHT]) for part in parts)]
+            weights = reorder(joined, np.concatenate(pieces, dtype=np.float32), order)[1]
         if isinstance(blank, SparseMatrix):
             features = join_sparse([blank, *tables], order)  # type: ignore[list-item]
         else:
@@ -175,4 +199,4 @@ def _joined(graph: Graph, parts: list[Part], blank: Table) -> tuple[Array, Graph
                 features[np.searchsorted(nodes, part.nodes)] = table
     except IndexError:
         raise damaged(graph, "a node's edges or features lie outside their array") from None
-    return nodes, _own_graph(graph, features, offsets, sources)
+    return nodes, _own_graph(graph, features, offsets, sources, weights)

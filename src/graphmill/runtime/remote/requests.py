@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 
 from graphmill.kernels import buffers
@@ -13,8 +16,10 @@ from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.remote.holdings import Holdings, join_sparse, reorder
 from graphmill.sampling import Neighborhoods
 from graphmill.sampling.checks import damaged
+from graphmill.sampling.edge_columns import edge_weights
 from graphmill.sampling.rows import sparse_rows
-from graphmill.store import SparseMatrix
+from graphmill.sampling.sampler import Sampler
+from graphmill.store import WEIGHT, SparseMatrix
 
 _ROUND_BYTES = 2 << 20  # Rows travel in rounds of about this size, which bounds the buffers and keeps them in cache.
 
@@ -52,8 +57,7 @@ class Request:
     def sparse_rows(self, table: SparseMatrix) -> SparseMatrix:
         """The rows asked for, in the order of the nodes."""
         answer = sparse_rows(self.holdings.graph, table, self.asked_rows)
-        lengths = self.ranks.all_to_all(np.diff(answer.offsets).astype(np.int32), self.asked_counts, self.counts)[0]
-        offsets = np.cumsum(np.concatenate([[0], lengths]), dtype=np.int64)
+        offsets = self._incoming_offsets(answer.offsets)
         entries = np.stack([answer.indices, np.asarray(answer.weights).view(np.int32)], 1)
         indices, values = self._reply(answer.offsets, entries, offsets).T
         return join_sparse([SparseMatrix(offsets, indices, values.view(np.float32), table.width)], self._inverse())
@@ -68,6 +72,27 @@ class Request:
         return Neighborhoods(
             graph, targets, *reorder(offsets, self._reply(drawn_offsets, drawn, offsets), self._inverse())
         )
+
+    def neighbors_by(
+        self, sampler: Sampler, with_weights: bool, targets: Array, fanout: int, key: np.uint64
+    ) -> Neighborhoods:
+        """The same by any method, for which the samples' sizes travel too. `sampler` is of `with_all_nodes`."""
+        graph, inverse = self.holdings.graph, self._inverse()
+        drawn = sampler.neighborhoods(self.holdings.nodes[self.asked_rows], fanout, key)
+        incoming = self._incoming_offsets(drawn.offsets)
+        offsets, neighbors = reorder(incoming, self._reply(drawn.offsets, drawn.neighbors, incoming), inverse)
+        if with_weights:  # Layers look weights up by edge id, so the sample becomes the edge list of their graph.
+            weights = edge_weights(sampler.graph, drawn.edge_type, WEIGHT)[drawn.edge_ids]
+            weights = reorder(incoming, self._reply(drawn.offsets, weights, incoming), inverse)[1]
+            sampled = replace(graph.edges, sources=neighbors, columns={WEIGHT: weights})
+            graph = replace(sampler.graph, edge_sets={drawn.edge_type: sampled})
+        edge_ids = partial(np.arange, len(neighbors)) if with_weights else None
+        return Neighborhoods(graph, targets, offsets, neighbors, edge_ids=edge_ids)
+
+    def _incoming_offsets(self, offsets: Array) -> Array:
+        """Of the lists that will come, from those of the lists that this rank will send."""
+        lengths = self.ranks.all_to_all(np.diff(offsets).astype(np.int32), self.asked_counts, self.counts)[0]
+        return np.cumsum(np.concatenate([[0], lengths]), dtype=np.int64)
 
     def _reply(self, offsets: Array, entries: Array, incoming_offsets: Array) -> Array:
         """Send a list of entries for each row that was asked for, and get one for each node, rank by rank."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,17 +14,24 @@ from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.remote.holdings import Holdings
 from graphmill.runtime.remote.requests import Request
 from graphmill.sampling import Batch, Neighborhoods
+from graphmill.sampling.sampler import Method, Sampler
 from graphmill.sampling.stages import fetch_stage, sample_stage
 from graphmill.store import LABEL, Categories, Graph
 from graphmill.store.arrays import release_pages
 from graphmill.support.threads import run_serially
 
 
-def remote_sample_stage(holdings: Holdings, ranks: Ranks, fanout: Sequence[int]) -> Callable[[Batch], None]:
-    """It gives the blocks that `sample_stage` gives on the whole graph."""
+def remote_sample_stage(
+    holdings: Holdings, ranks: Ranks, fanout: Sequence[int], *, with_weights: bool = False, **options: Any
+) -> Callable[[Batch], None]:
+    """It gives the blocks that `sample_stage` gives on the whole graph with the same `options`."""
+    sampler = Sampler(holdings.with_all_nodes, Method(**options)) if options or with_weights else None
 
     def draw(targets: Array, count: int, key: np.uint64) -> Neighborhoods:
-        return Request(holdings, ranks, targets).neighbors(targets, count, key)
+        request = Request(holdings, ranks, targets)
+        if sampler:
+            return request.neighbors_by(sampler, with_weights, targets, count, key)
+        return request.neighbors(targets, count, key)
 
     return sample_stage(holdings.graph, fanout, draw)
 

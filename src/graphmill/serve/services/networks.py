@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from graphmill.gnn.ids import IdIndex
-from graphmill.gnn.layers.common import row_sums
 from graphmill.gnn.targets import sigmoid
 from graphmill.gnn.tasks.catalogue import Lists
 from graphmill.gnn.tasks.links import link_bias
@@ -23,7 +22,7 @@ from graphmill.ingest.encoding import Encoding, Encodings
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kge.search import Best
 from graphmill.sampling.checks import end_types
-from graphmill.sampling.edge_columns import edge_weights
+from graphmill.sampling.edge_columns import weighted_degrees
 from graphmill.sampling.rows import dense_rows
 from graphmill.serve import messages
 from graphmill.serve.index import Space
@@ -163,7 +162,7 @@ class NetworkService(Service):
     @cached_property
     def _weight_sums(self) -> Array:
         graph = self._predictor.messages
-        return row_sums(graph.edges.offsets, edge_weights(graph, self.edge_types[0], WEIGHT))
+        return weighted_degrees(graph, self.edge_types[0], WEIGHT)
 
     def _head(self, outputs: list[Tensor]) -> tuple[Tensor, Tensor | None]:
         if not isinstance(self._model, Network):
