@@ -24,8 +24,10 @@ def test_one_rank_needs_no_torch():
 
 def test_three_ranks_exchange_arrays_and_gradients_on_loopback_alone(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "eth0")
+    hook = sys.excepthook
     assert run_job(jobs.everything, jobs.Request("all"), procs=3) == (0, 3, 3)
     assert os.environ["GLOO_SOCKET_IFNAME"] == "eth0"
+    assert sys.excepthook is hook
 
 
 @pytest.mark.parametrize(

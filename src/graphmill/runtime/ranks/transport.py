@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
@@ -41,6 +42,7 @@ class Transport:
         rank, size = self.watch.rank, len(self.watch.meeting.members)
         store = dist.PrefixStore(f"graphmill.{self.watch.meeting.token}", store)  # type: ignore[attr-defined]
         start = partial(dist.init_process_group, choose_backend(), store=store, rank=rank, world_size=size)
+        hook = sys.excepthook  # Each start wraps it to put the rank before every line, and nothing unwraps it.
         try:
             self._connect(partial(start, timeout=self.timeout))
             self._gloo = _gloo_of(dist.group.WORLD)
@@ -52,6 +54,7 @@ class Transport:
             if dist.is_initialized():
                 dist.destroy_process_group()
             self._drop_groups()
+            sys.excepthook = hook
 
     def another(self) -> Transport:
         other = Transport(self.watch, self.interface)
