@@ -105,17 +105,17 @@ def report_floor(results, median, features):
     print(f"\nThe floor of a step's dense products: {gflop:.1f} GFLOP at {gflops:.0f} GFLOP/s, {floor:.0f} ms.")
     for contender in "graphmill", *PEERS:
         step, edges = median(contender, "train", "ms"), median(contender, "sample", "edges")
-        print(f"  {contender}: {step:,.0f} ms, {step / floor:.2f} times the floor, on {edges:,.0f} edges a batch")
+        print(f"- {contender}: {step:,.0f} ms, {step / floor:.2f} times the floor, on {edges:,.0f} edges a batch")
 
 
 def report_inference(results, median):
     seconds, peak = (median("graphmill", "infer_in_1g", figure) for figure in ("seconds", "peak_gib"))
-    print(f"Inference with memory='1G': {seconds:.1f} s, at a peak of {peak:.2f} GiB.")
+    print(f"\nInference with memory='1G': {seconds:.1f} s, at a peak of {peak:.2f} GiB.")
 
     ours = np.array(results["graphmill", "infer"][0]["some_logits"])
     for other in *((peer, "infer") for peer in PEERS), ("graphmill", "infer_in_1g"):
         difference = np.abs(ours - results[other][0]["some_logits"]).max()
-        print(f"Largest difference from the logits of {' '.join(other)}: {difference:.1e}")
+        print(f"Largest difference from the logits of {' '.join(other)}: {difference:.1e}.")
         if not difference < 1e-3:
             sys.exit("The outputs differ, so the times do not compare.")
 
