@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import graphmill as gm
-from graphmill.gnn import training
+from graphmill.gnn import training, typed_layerwise
 from graphmill.gnn.node_tasks.base import Resources
+from graphmill.gnn.tasks.base import NetworkTask
 from graphmill.runtime.ranks import run_job
 from graphmill.runtime.run_folder import RunFolder
 
@@ -30,6 +31,8 @@ CASES = {
     "node2vec": ("follows", {"model": "node2vec"}),
     "edges": ("fraud", {"split": "random", "class_weights": "balanced"}),
     "edges in time": ("fraud", {}),
+    "typed nodes on disk": ("typed", {"fanout": [2, 2]}),
+    "typed links on disk": ("two-sided", {"task": "link"}),
 }
 
 
@@ -46,7 +49,12 @@ def run_cases(ranks, request):
         unused = dict.fromkeys(("graph_name", "dataset", "num_feats", "preset", "force", "profile"))
         for steps in 2, 5:  # It is resumed half way.
             given = COMMON | settings | {"max_steps": steps}
-            found[name] = training._train(ranks, training._Request(**place, **unused, given=given, resume=True))
+            with pytest.MonkeyPatch.context() as patch:
+                if name.endswith("on disk") and ranks.rank:  # The ranks need not have the same room.
+                    patch.setattr(NetworkTask, "room_for_layers", lambda _: 2000)
+                    patch.setattr(typed_layerwise, "_LEAST_PIECE_BYTES", 20_000)
+                patch.setattr(typed_layerwise, "_SENT_FLOATS", 100)
+                found[name] = training._train(ranks, training._Request(**place, **unused, given=given, resume=True))
     return found
 
 
@@ -64,6 +72,9 @@ def test_two_ranks_give_the_weights_and_figures_of_one(together, shop, tmp_path)
         one, two = gm.train(shop[store], tmp_path / name, **COMMON, **settings), together[name]
         assert (two["ranks"], two["steps"], two["settings"]) == (2, 5, one["settings"])
         assert two["valid_loss"] == pytest.approx(one["valid_loss"], rel=1e-3), name
+        for key in (key for key in one if key.startswith("test_") and one[key] is not None):
+            assert two[key] == pytest.approx(one[key], abs=2e-3), f"{name}: {key}"
+        assert two.get("baselines") == one.get("baselines"), name
         ours, theirs = (RunFolder(Path(run["run"])).read_checkpoint().weights for run in (one, two))
         for key in ours:
             np.testing.assert_allclose(theirs[key], ours[key], atol=2e-4, err_msg=f"{name}: {key}")

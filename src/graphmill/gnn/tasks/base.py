@@ -28,7 +28,7 @@ from graphmill.store.tensors import Arrays
 
 
 class NetworkTask(ABC):
-    """Every rank holds the graph and the tables, takes its share of each batch, and evaluates as the others do."""
+    """Every rank holds the graph and the tables, and takes its share of each batch and of each evaluation."""
 
     steps_per_epoch: int
     hardware = Hardware()
@@ -40,6 +40,7 @@ class NetworkTask(ABC):
         self.graph, self.network, self.ranks, self.resources = graph, network, ranks, resources
         self.settings, self.recorder = network.settings, NO_RECORDER
         self.model: torch.nn.Module = network
+        network.ranks = ranks
         network.start(graph)
         self.optimizer = Adam(network, self.settings.lr, self.settings.weight_decay)
         self.learned_types = [name for name, one in network.named_inputs() if one.learns]

@@ -31,6 +31,10 @@ class Lists(NamedTuple):
         keys = np.unique(queries.astype(np.int64) << 32 | members)
         return cls(np.searchsorted(keys >> 32, np.arange(count + 1)), keys & 0xFFFFFFFF)
 
+    def part(self, queries: slice) -> Lists:
+        offsets = self.offsets[queries.start : queries.stop + 1]
+        return Lists(offsets - offsets[0], self.members[offsets[0] : offsets[-1]])
+
     @property
     def queries(self) -> Array:
         """Whose each member is."""

@@ -72,22 +72,11 @@ class Examples:
         )
 
     def logits(self, network: Network, edges: Array, embeddings: dict[str, Array] | None) -> Array:
-        """In evaluation mode. `embeddings` are those of `embed`."""
-        out, settings = np.empty((len(edges), network.blueprint.outputs), np.float32), network.settings
+        """In evaluation mode, divided among the network's ranks. `embeddings` are those of `embed`."""
+        out, own = np.empty((len(edges), network.blueprint.outputs), np.float32), network.ranks.share(len(edges))
         with evaluating(network):
-            if embeddings is None:
-                seeds = self.batches(edges, settings, settings.test_batch_size or settings.batch_size, shuffle=False)
-                for batch in network.sampled(seeds, self.graph).epoch(0):
-                    out[items_of(batch)] = self.batch_logits(network, batch, edges[items_of(batch)]).numpy()
-                return out
-            source, target = (embeddings[kind] for kind in network.blueprint.edges[self.name])
-            for start in range(0, len(edges), _PIECE_EDGES):
-                some = edges[start : start + _PIECE_EDGES]
-                ends = (
-                    torch.from_numpy(source[self.pairs.sources[some]]),
-                    torch.from_numpy(target[self.pairs.targets[some]]),
-                )
-                out[start : start + _PIECE_EDGES] = self._head(network, *ends, some).numpy()
+            self._fill_logits(out[own], network, edges[own], embeddings)
+        network.ranks.complete(out, own)
         return out
 
     def embed(self, network: Network, memory: int | None, scratch: Path | None) -> dict[str, Array] | None:
@@ -99,6 +88,20 @@ class Examples:
         assert pairs is not None and pairs.source_rows is not None and pairs.target_rows is not None
         ends = take_rows(h[pairs.source_type], pairs.source_rows), take_rows(h[pairs.target_type], pairs.target_rows)
         return self._head(network, *ends, edges)
+
+    def _fill_logits(self, out: Array, network: Network, edges: Array, embeddings: dict[str, Array] | None) -> None:
+        settings = network.settings
+        if embeddings is None:
+            seeds = self.batches(edges, settings, settings.test_batch_size or settings.batch_size, shuffle=False)
+            for batch in network.sampled(seeds, self.graph).epoch(0):
+                out[items_of(batch)] = self.batch_logits(network, batch, edges[items_of(batch)]).numpy()
+            return
+        source, target = (embeddings[kind] for kind in network.blueprint.edges[self.name])
+        for start in range(0, len(edges), _PIECE_EDGES):
+            some = edges[start : start + _PIECE_EDGES]
+            ends = source[self.pairs.sources[some]], target[self.pairs.targets[some]]
+            sources, targets = map(torch.from_numpy, ends)
+            out[start : start + _PIECE_EDGES] = self._head(network, sources, targets, some).numpy()
 
     def _head(self, network: Network, sources: torch.Tensor, targets: torch.Tensor, edges: Array) -> torch.Tensor:
         features = None if self.features is None else torch.from_numpy(self.features[edges].astype(np.float32))

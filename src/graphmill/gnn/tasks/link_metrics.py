@@ -8,10 +8,11 @@ import numpy as np
 from graphmill.gnn.metrics import ranking_metrics
 from graphmill.gnn.settings import Settings
 from graphmill.gnn.targets import Metrics
-from graphmill.gnn.tasks.catalogue import Lists, Scorer, sweep, with_room
+from graphmill.gnn.tasks.catalogue import Lists, Scorer, Sweep, sweep, with_room
 from graphmill.gnn.tasks.edge_lists import EdgePairs, edge_set, find_edges, scramble
 from graphmill.gnn.tasks.link_split import Links
 from graphmill.kernels.cpu.jit import Array
+from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.remote.holdings import reorder
 from graphmill.store import TIME
 from graphmill.support.errors import InputError
@@ -59,10 +60,10 @@ class Exam:
         both = np.concatenate([self.left_out.keys, self._lists(before).keys])
         self.left_out = Lists.of(both >> 32, both & 0xFFFFFFFF, len(self.ranked))
 
-    def take(self, ranker: Ranker) -> Metrics:
+    def take(self, ranker: Ranker, ranks: Ranks | None = None) -> Metrics:
         scores = np.concatenate([ranker.pairs(self.sources, ends) for ends in (self.targets, self.negatives)])
         truth, k = np.arange(len(scores)) < len(self.sources), self.k
-        found = sweep(ranker.catalogue, self.ranked, np.arange(self.links.candidates), self.left_out, k, self.answers)
+        found = self._sweep(ranker.catalogue, ranks or Ranks())
         hits = np.isin(np.arange(len(self.ranked))[:, None] << 32 | found.best, self.answers.keys)
         wanted, gains = np.diff(self.answers.offsets), 1 / np.log2(np.arange(hits.shape[1]) + 2)
         auc, ap = ranking_metrics(truth, scores) or (None, None)
@@ -76,6 +77,11 @@ class Exam:
             f"ndcg@{k}": ((hits * gains).sum(1) / np.cumsum(gains)[np.minimum(wanted, len(gains)) - 1]).mean(),
         }
         return {"auc": auc, "ap": ap} | {name: float(value) for name, value in figures.items()}
+
+    def _sweep(self, score: Scorer, ranks: Ranks) -> Sweep:
+        own, candidates = ranks.share(len(self.ranked)), np.arange(self.links.candidates)
+        found = sweep(score, self.ranked[own], candidates, self.left_out.part(own), self.k, self.answers.part(own))
+        return Sweep(*(np.concatenate(ranks.all_gather(rows)) for rows in found))
 
     def _lists(self, keys: Array) -> Lists:
         keys = keys[np.isin(keys >> 32, self.ranked)]

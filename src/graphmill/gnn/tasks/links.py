@@ -105,13 +105,13 @@ class LinkTask(NetworkTask):
         self, splits: Sequence[str], memory: int | None = None, scratch: Path | None = None
     ) -> dict[str, Metrics]:
         ranker = link_ranker(self.network, self.network.embed_all(self.graph, memory, scratch))
-        return {name: self.exams[name].take(ranker) for name in splits}
+        return {name: self.exams[name].take(ranker, self.ranks) for name in splits}
 
     def report(self) -> dict[str, Any]:
         sizes = {"train": len(self.links.train)} | {name: len(pairs) for name, pairs in self.links.held_out.items()}
         results: dict[str, Any] = {"split_edges": sizes}
         if exam := self.exams.get("test"):
-            scores = {name: exam.take(ranker) for name, ranker in baselines(self.links).items()}
+            scores = {name: exam.take(ranker, self.ranks) for name, ranker in baselines(self.links).items()}
             for metrics in scores.values():
                 del metrics["loss"], metrics["accuracy"]  # A baseline's scores are no logits.
             results |= {"ranked_sources": len(exam.ranked), "baselines": scores}

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from graphmill.gnn.device.inference import DeviceInference
 from graphmill.gnn.device.offload import offloaded
+from graphmill.gnn.divided import Inference
 from graphmill.gnn.inference import infer_by_type
-from graphmill.gnn.layerwise import infer_in_chunks
 from graphmill.gnn.models import Stack, evaluating
 from graphmill.gnn.models.building import build_layers, check_weight_count, sampling_stage
 from graphmill.gnn.models.scaling import Scaling
@@ -25,6 +25,8 @@ from graphmill.gnn.tasks.inputs import NodeInput
 from graphmill.gnn.typed_layerwise import fits_whole, infer_in_pieces
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.hardware import Hardware
+from graphmill.runtime.ranks import Ranks
+from graphmill.runtime.remote.holdings import Holdings
 from graphmill.sampling import Batch, Batches, Block, Rows, batches
 from graphmill.sampling.rows import Table, is_feature_table
 from graphmill.sampling.stages import typed_fetch_stage
@@ -81,6 +83,7 @@ class Network(nn.Module):
     """Its weights are those that the seed decides, and PyTorch's generator is left as it was."""
 
     hardware = Hardware()  # where its graph layers run
+    ranks = Ranks()  # They divide `embed_all` and `embed_sampled`, and each gets the whole result.
 
     def __init__(self, blueprint: Blueprint, settings: Settings) -> None:
         super().__init__()
@@ -147,23 +150,19 @@ class Network(nn.Module):
             }
             if self.body is None:
                 return tables  # type: ignore[return-value]
-            if memory and isinstance(self.body, TypedStack) and not fits_whole(self.body, graph, tables, memory):
-                mapped = infer_in_pieces(self.body, graph, tables, memory, scratch)
-                if self.blueprint.head == "node":
-                    return mapped
-                return {name: gather_mapped(rows, np.arange(len(rows))) for name, rows in mapped.items()}
-            if not isinstance(self.body, Stack):
+            if isinstance(self.body, Stack):
+                ((name, table),) = tables.items()
+                view = Graph({name: replace(graph.nodes, columns={FEATURES: table})}, graph.edge_sets, graph.path)
+                return {name: self._through_stack(self.body, view, memory, scratch)}
+            assert isinstance(self.body, TypedStack)
+            room = memory and memory // self.ranks.local_size
+            on_disk = bool(room and not fits_whole(self.body, graph, tables, room))
+            if not on_disk and self.ranks.size == 1:
                 return {name: rows.numpy() for name, rows in infer_by_type(self.body, graph, tables).items()}
-            ((name, table),) = tables.items()
-            view = Graph({name: replace(graph.nodes, columns={FEATURES: table})}, graph.edge_sets, graph.path)
-            out = np.empty((len(table), self.settings.hidden), np.float32)
-            if self.hardware.on_gpu and memory is None:
-                chunks = DeviceInference(view, self.body, self.hardware).own_chunks(None, scratch)
-            else:
-                chunks = infer_in_chunks(self.body, view, memory=memory, scratch=scratch)
-            for chunk in chunks:
-                out[chunk.start : chunk.stop] = chunk.logits
-            return {name: out}
+            outputs = infer_in_pieces(self.body, graph, tables, room, scratch, self.ranks, on_disk)
+            if self.blueprint.head == "node" or not on_disk:
+                return outputs
+            return {name: gather_mapped(rows, np.arange(len(rows))) for name, rows in outputs.items()}
 
     def embed_sampled(self, graph: Graph, kind: str, nodes: Array, times: Array | None = None) -> Array:
         """In a temporal model, nodes without `times` see all that has happened."""
@@ -171,9 +170,27 @@ class Network(nn.Module):
         if settings.temporal and times is None:
             times = np.full(len(nodes), end_of_time(graph))
         size = settings.test_batch_size or settings.batch_size
-        seeds = batches(nodes, size, seed=settings.seed, node_type=kind, times=times)
+        own = self.ranks.share(len(nodes))
+        seeds = batches(
+            nodes[own], size, seed=settings.seed, node_type=kind, times=None if times is None else times[own]
+        )
         out = np.empty((len(nodes), settings.hidden), np.float32)
         with evaluating(self):
             for batch in self.sampled(seeds, graph).epoch(0):
-                out[items_of(batch)] = self.embed(batch)[kind].numpy()
+                out[own][items_of(batch)] = self.embed(batch)[kind].numpy()
+        self.ranks.complete(out, own)
+        return out
+
+    def _through_stack(self, body: Stack, graph: Graph, memory: int | None, scratch: Path | None) -> Array:
+        on_gpu = self.hardware.on_gpu and memory is None
+        inference = (
+            DeviceInference(graph, body, self.hardware)
+            if on_gpu
+            else Inference(Holdings.of_whole(graph, self.ranks), body)
+        )
+        out, nodes = np.empty((graph.nodes.count, self.settings.hidden), np.float32), inference.holdings.nodes
+        own = slice(int(nodes[0]), int(nodes[-1]) + 1) if len(nodes) else slice(0, 0)
+        for chunk in inference.own_chunks(memory, scratch):
+            out[own][chunk.start : chunk.stop] = chunk.logits
+        inference.ranks.complete(out, own)
         return out

@@ -74,6 +74,11 @@ class Ranks:
             for start in range(0, len(flat), _PIECE_BYTES):
                 self._transport.broadcast(flat[start : start + _PIECE_BYTES], source)
 
+    def complete(self, rows: Array, own: slice) -> None:
+        """Each rank has filled its `own` range of a contiguous array, and gets the others'."""
+        for source, (start, stop) in enumerate(self.all_gather_equal(np.array([own.start, own.stop])).tolist()):
+            self.broadcast(rows[start:stop], source)
+
     def broadcast_json(self, value: object, kind: Any = Any, source: int = 0) -> Any:
         """`source`'s value, as it comes back from JSON, and as the type `kind` if one is given."""
         text = np.frombuffer(msgspec.json.encode(value) if self.rank == source else b"", np.uint8)
