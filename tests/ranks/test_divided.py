@@ -68,6 +68,10 @@ RUNS = {  # name: (the graph, its parts or 0 for the whole store, settings, reso
     "weights on joined parts": ("sparse", 5, {"model": "gcn", "edge_weights": True, "sampler": "labor"}, Resources()),
     "weights with an idle rank": ("dense", 2, {"model": "sage", "edge_weights": True}, Resources()),
     "weights of the whole graph": ("dense", 0, {"model": "sage", "edge_weights": True}, Resources()),
+    "rows": ("bare", 3, {"model": "sage"}, Resources(workers=1)),
+    "rows with an idle rank": ("bare", 2, {"model": "gat", "sampler": "labor"}, Resources()),
+    "rows and features": ("dense", 3, {"model": "gcn", "learn_rows": "all", "edge_weights": True}, Resources()),
+    "rows and sparse features": ("sparse", 5, {"model": "sage", "learn_rows": "all"}, Resources()),
     "history on parts": ("dense", 3, {"model": "gcn_cv", "self_loop": True, "fanout": [1]}, Resources(workers=1)),
     "two histories": ("dense", 2, {"model": "graphsage_cv", "scaling": "standard"}, Resources()),
     "history of sparse features": ("sparse", 5, {"model": "graphsage_cv", "fanout": [2]}, Resources()),
@@ -100,7 +104,10 @@ def run_cases(ranks, request):
                     patched.setattr(task, "_split_pays", lambda *_, name=name: DIVIDED[name] == "layers")
             place = str(request.folder / f"{kind}-{parts}"), None, None, request.folder / name
             asked = training._Request(*place, None, None, COMMON | settings, False, False, False, resources)
-            if name == "two histories":  # It is stopped half way, and resumed as if the ranks had no folder in common.
+            if name in (
+                "two histories",
+                "rows with an idle rank",
+            ):  # It is stopped half way, and resumed as if the ranks had no folder in common.
                 training._train(ranks, msgspec.structs.replace(asked, given=asked.given | {"max_steps": 3}))
                 asked.resume = True
                 patched.setattr(ranks, "launched", True)
@@ -175,7 +182,8 @@ def folder(tmp_path_factory):
     dense.edges.columns["weight"] = np.random.default_rng(0).random(dense.num_edges, np.float32)
     columns = dense.columns | {"feat": to_sparse(dense.columns["feat"].clip(0))}
     sparse = replace(dense, node_sets={NODE: replace(dense.nodes, columns=columns)})
-    for kind, graph, counts in ("dense", dense, (2, 3)), ("sparse", sparse, (2, 5)):
+    bare = replace(dense, node_sets={NODE: replace(dense.nodes, columns={"label": dense.columns["label"]})})
+    for kind, graph, counts in ("dense", dense, (2, 3)), ("sparse", sparse, (2, 5)), ("bare", bare, (2, 3)):
         graph.save(folder / f"{kind}-0")
         for parts in counts:
             write_partition(folder / f"{kind}-0", folder / f"{kind}-{parts}", parts)
@@ -221,10 +229,11 @@ def test_three_ranks_reach_the_weights_and_metrics_of_one(found, folder, tmp_pat
     assert name not in DIVIDED or three["divided"] == DIVIDED[name]
     if parts:
         assert three["fetched_bytes_per_step"] > 0
-        assert bool(three["cache_hit_rate"]) == (name != "several parts a rank" and not histories)
+        cached = name != "several parts a rank" and not histories and not name.startswith("rows")
+        assert bool(three["cache_hit_rate"]) == cached
 
 
-@pytest.mark.parametrize("name", ["a part a rank", "history on parts"])
+@pytest.mark.parametrize("name", ["a part a rank", "history on parts", "rows and features"])
 def test_a_checkpoint_reopens_at_another_number_of_ranks_and_parts(found, folder, tmp_path, cli, name):
     settings = COMMON | RUNS[name][2]
     run = shutil.copytree(folder / name, tmp_path / "run")

@@ -8,7 +8,7 @@ Attention reads whole rows, so for it the halo is fetched whole, into a mapped f
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import cached_property, partial
 from itertools import pairwise
@@ -31,6 +31,7 @@ from graphmill.gnn.layerwise import (
 from graphmill.gnn.models import Stack
 from graphmill.gnn.scratch import MemoryTable
 from graphmill.kernels import buffers
+from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.partition.rows import NodeIndex
 from graphmill.runtime.embedding import allocate_rows
 from graphmill.runtime.remote.holdings import Holdings
@@ -62,6 +63,28 @@ class Inference:
         if self.ranks.size == 1:
             return infer_in_chunks(self.model, self.holdings.own, memory=memory, scratch=scratch, embeddings=embeddings)
         return self._run(memory, scratch, embeddings, None)
+
+    def condensed(
+        self,
+        nodes: dict[str, Array],
+        condense: Callable[[Array, Array], Array],
+        memory: int | None,
+        scratch: Path | None,
+    ) -> dict[str, Array]:
+        """On every rank, `condense(outputs, nodes)` for each list of ascending nodes. One rank computes each row."""
+        holdings, last = self.holdings, list(self.model.graph_layers())[-1]
+        width = condense(np.zeros((0, last.out_features), np.float32), np.zeros(0, np.int64)).shape[1]
+        mine = {name: np.flatnonzero(holdings.holder(some) == self.ranks.rank) for name, some in nodes.items()}
+        rows = {name: holdings.rows_of(nodes[name][mine[name]]) for name in nodes}
+        out = {name: np.zeros((len(some), width), np.float32) for name, some in nodes.items()}
+        for chunk in self.own_chunks(memory, scratch):
+            for name, own in rows.items():
+                inside = slice(*np.searchsorted(own, np.array([chunk.start, chunk.stop], own.dtype)))
+                outputs, positions = chunk.logits[own[inside] - chunk.start], mine[name][inside]
+                out[name][positions] = condense(outputs, nodes[name][positions])
+        for table in out.values():
+            self.ranks.add_up(table)
+        return out
 
     def chunks_for_rank_zero(self, memory: int | None, scratch: Path | None, embeddings: bool) -> Iterator[Chunk]:
         """On rank 0, the results for every node in order. The other ranks go through it too, and get none."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import asdict
 
 from graphmill.gnn.defaults import choose_settings
 from graphmill.gnn.device.needs import training_needs
@@ -38,7 +39,7 @@ from graphmill.gnn.settings import (
 from graphmill.gnn.tasks.base import NetworkTask
 from graphmill.gnn.tasks.link_metrics import link_metrics
 from graphmill.gnn.tasks.network import Blueprint
-from graphmill.gnn.tasks.planning import Plan, check_edge_columns, needs_network, usual_task
+from graphmill.gnn.tasks.planning import Plan, check_edge_columns, needs_network, suits_partition, usual_task
 from graphmill.gnn.trained import UNDIRECTED, blueprint_of
 from graphmill.ingest.encoding import Encodings, store_encodings
 from graphmill.partition import Outline
@@ -48,7 +49,7 @@ from graphmill.runtime.loop import Loop, Outcome, Schedule
 from graphmill.runtime.ranks import TIMEOUT, Ranks, run_job
 from graphmill.runtime.ranks.traces import recording
 from graphmill.runtime.run_folder import PROFILE, Record, RunFolder
-from graphmill.store import Graph, SparseMatrix
+from graphmill.store import LABEL, Graph, SparseMatrix
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes, machine_memory, resident_memory
 
@@ -201,12 +202,15 @@ def _node_task(
 def _network_task(
     graph: Graph, ranks: Ranks, request: _Request, given: dict[str, Any], settled: tuple[Settings, Blueprint] | None
 ) -> tuple[NetworkTask, dict[str, Any]]:
+    holdings = None
     if isinstance(graph, Outline):
-        raise InputError(
-            f"{graph.name}: is a partition, which only trains on the labels and features of nodes, without learned "
-            "rows, --weighted or --temporal. Use its store."
-        )
-    task, model = Plan(graph, request.preset, given, settled).make(ranks, request.resources)
+        if LABEL not in graph.columns or not suits_partition(asdict(settled[0]) if settled else given):
+            raise InputError(
+                f"{graph.name}: is a partition, which only trains on the labels of nodes, without rgcn, --weighted or "
+                "--temporal. Use its store."
+            )
+        holdings = hold(graph, ranks)
+    task, model = Plan(graph, request.preset, given, settled, holdings).make(ranks, request.resources)
     check_feature_count(graph, max(kind.features for kind in task.network.blueprint.nodes.values()), request.num_feats)
     task.use(_choose_hardware(task.graph, task.settings, True, ranks, request.wish))
     return task, model

@@ -33,8 +33,9 @@ class Step(NamedTuple):
 
 class ModuleTask(Protocol):
     """It may also have `after_step(batch)`, called after the optimiser, and `extra_state()`, which returns arrays
-    that belong in a checkpoint and are restored in place, or `HeldRows` where each rank has a part of one. If it has
-    `looks_ahead` true, a batch may be made before the optimiser's step for the one before."""
+    that belong in a checkpoint and are restored in place, or `HeldRows` where each rank has a part of one;
+    `held_weights()` gives those for the model's buffers. If it has `looks_ahead` true,
+    a batch may be made before the optimiser's step for the one before."""
 
     model: nn.Module
     optimizer: Adam
@@ -68,20 +69,24 @@ class GradientSteps:
         self.steps_per_epoch, self.validate = task.steps_per_epoch, task.validate
         self._exchange = GradientExchange(task.model, ranks, riders=3) if ranks.size > 1 else None
 
-    def weights(self) -> Arrays:
-        return {name: tensor.detach().cpu().numpy() for name, tensor in self.task.model.state_dict().items()}
+    def weights(self) -> dict[str, Any]:
+        state = self.task.model.state_dict()
+        return {name: tensor.detach().cpu().numpy() for name, tensor in state.items()} | self._held_weights()
 
     @property
     def spread_state(self) -> list[str]:
-        """The names in `optimizer_state` that all ranks take part in saving, and that rank 0 alone needs to load."""
-        return [name for name, array in self.optimizer_state().items() if isinstance(array, HeldRows)]
+        """The names of the arrays that all ranks take part in saving, and that rank 0 alone needs to load."""
+        state = self.optimizer_state() | self._held_weights()
+        return [name for name, array in state.items() if isinstance(array, HeldRows)]
 
     def optimizer_state(self) -> dict[str, Any]:
         extra: dict[str, Any] = getattr(self.task, "extra_state", dict)()
         return self.task.optimizer.state | {f"extra/{name}": array for name, array in extra.items()}
 
     def load(self, weights: Arrays, optimizer_state: Arrays | None = None) -> None:
-        load_weights(self.task.model, weights)
+        for name, rows in (held := self._held_weights()).items():
+            rows.load(weights.get(name))
+        load_weights(self.task.model, {**weights, **{name: rows.local for name, rows in held.items()}})
         if optimizer_state is not None:
             for name, array in self.optimizer_state().items():
                 if isinstance(array, HeldRows):
@@ -100,6 +105,10 @@ class GradientSteps:
             ahead = self._exchange is not None and getattr(self.task, "looks_ahead", False)
             for step in range(first, last):
                 yield self._step(step, batches, made, ahead and step + 1 < last, request)
+
+    def _held_weights(self) -> dict[str, HeldRows]:
+        held: dict[str, HeldRows] = getattr(self.task, "held_weights", dict)()
+        return held
 
     def _step(
         self, step: int, batches: Generator[Any, None, None], made: list[Any], look_ahead: bool, request: StopRequest

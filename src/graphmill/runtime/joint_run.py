@@ -51,7 +51,7 @@ class JointRun:
 
     def take_checkpoint(self, on_every_rank: bool = True, spread: Container[str] = ()) -> Checkpoint | None:
         """It holds nothing of the number of ranks that wrote it. Without `on_every_rank`, only rank 0 gets arrays;
-        nor are the others sent those of the optimiser that are named in `spread`."""
+        nor are the others sent those that are named in `spread`."""
         ranks, own, self._checkpoint = self.ranks, self._checkpoint, None
         position = ranks.broadcast_json(own and own.position, Position | None)
         if position is None:
@@ -60,9 +60,11 @@ class JointRun:
             return own or Checkpoint(position, {}, {}, {})
         if ranks.launched:
             first = own or Checkpoint(position, {}, {}, {})
-            state = {name: array for name, array in first.optimizer.items() if name not in spread}
-            weights, state, best = map(ranks.broadcast_arrays, (first.weights, state, first.best_weights))
-            return Checkpoint(position, weights, first.optimizer | state, best)
+            groups = (
+                group | ranks.broadcast_arrays({name: array for name, array in group.items() if name not in spread})
+                for group in (first.weights, first.optimizer, first.best_weights)
+            )
+            return Checkpoint(position, *groups)
         own = own or self.folder.read_checkpoint()  # On one machine they map the one file, which may be large.
         ranks.barrier()
         return own

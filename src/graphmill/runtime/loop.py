@@ -132,7 +132,7 @@ class Loop:
     def __init__(self, task: Task, schedule: Schedule, folder: RunFolder, ranks: Ranks, recorder: Recorder) -> None:
         self.task, self.schedule, self.folder, self.ranks, self.recorder = task, schedule, folder, ranks, recorder
         self.position = Position()
-        self.best_weights: Arrays = {}
+        self.best_weights: dict[str, Any] = {}  # copies of the task's weights
         self._round = schedule.validate_every or task.steps_per_epoch
         self._step_seconds: deque[float] = deque(maxlen=10_000)
         self._clock = self._saved_at = time.perf_counter()
@@ -145,7 +145,9 @@ class Loop:
     def restore(self, checkpoint: Checkpoint, best: Best | None = None) -> None:
         """`best` is what the model's file says of itself, if the checkpoint does not hold the best weights."""
         self.position = checkpoint.position
-        self.best_weights = {name: np.array(mapped) for name, mapped in checkpoint.best_weights.items()}
+        if checkpoint.best_weights:  # Through the task, which knows what each rank keeps of them.
+            self.task.load(checkpoint.best_weights)
+            self._copy_weights()
         self.task.load(checkpoint.weights, checkpoint.optimizer)
         if best and best.score > self.position.best_score:  # It was written after the checkpoint.
             self.position.best_epoch, self.position.best_score = best.round, best.score
@@ -247,12 +249,15 @@ class Loop:
 
     def _note_best(self, validation: Validation, round_: int) -> None:
         self.position.best_epoch, self.position.best_score = round_, validation.score
-        weights = self.task.weights()
         if self.task.best_in_checkpoint:
-            self.best_weights = {name: np.array(array) for name, array in weights.items()}
+            self._copy_weights()
         else:
-            best = Best(round_, self.position.step, validation.score)
-            self._write(lambda: self.folder.write_model(weights, best), weights, {})
+            weights, best = self.task.weights(), Best(round_, self.position.step, validation.score)
+            self._write(lambda: self.folder.write_model(weights, best), weights, [weights])
+
+    def _copy_weights(self) -> None:
+        weights: Mapping[str, Any] = self.task.weights()
+        self.best_weights = {name: array.copy() for name, array in weights.items()}
 
     def _keep_best(self) -> None:
         """A round that was cut short competes too, but stays out of the checkpoint: an unbroken run never saw it."""
@@ -262,8 +267,8 @@ class Loop:
             validation = self._validate()
             if validation and validation.score > position.best_score:
                 self._note_best(validation, len(position.epochs) + 1)
-                if self.best_weights and self.ranks.rank == 0:
-                    self.folder.write_model(self.best_weights)
+                if best := self.best_weights:
+                    self._write(lambda: self.folder.write_model(best), best, [best])
         if self.best_weights:
             self.task.load(self.best_weights)
 
@@ -278,17 +283,19 @@ class Loop:
         self._clock = started
         if self._saved_step != self.position.step or self.task.best_in_checkpoint:
             weights, state = self.task.weights(), self.task.optimizer_state()
+            model = self.best_weights or weights if self.task.best_in_checkpoint else {}
 
             def write() -> None:
                 self.folder.write_checkpoint(self.position, weights, state, self.best_weights)
-                if self.task.best_in_checkpoint:
-                    self.folder.write_model(self.best_weights or weights)
+                if model:
+                    self.folder.write_model(model)
 
-            self._write(write, weights, state)
+            self._write(write, weights, [self.best_weights, state, weights, model])
         self._saved_at, self._saved_step = time.perf_counter(), self.position.step
         self._save_seconds = self._saved_at - started
 
-    def _write(self, write: Callable[[], None], weights: Mapping[str, Rows], state: Mapping[str, Rows]) -> None:
+    def _write(self, write: Callable[[], None], weights: Mapping[str, Rows], read: list[Mapping[str, Rows]]) -> None:
+        """`read` is what `write` reads, in its order. The other ranks go through it too, to give their rows."""
         if self.ranks.rank and not self._all_save:
             return
         with self._stage("save"):
@@ -297,7 +304,7 @@ class Loop:
             if self.ranks.rank == 0:
                 write()
             else:
-                for _, array in [*sorted(state.items()), *sorted(weights.items())]:  # in the order of the file
+                for array in (group[name] for group in read for name in sorted(group)):
                     deque(pieces(array), maxlen=0)
 
     @contextmanager

@@ -178,7 +178,11 @@ class RunFolder:
         return Checkpoint(msgspec.convert(position, Position), **groups)
 
     def write_checkpoint(
-        self, position: Position, weights: Mapping[str, Rows], optimizer: Mapping[str, Rows], best_weights: Arrays
+        self,
+        position: Position,
+        weights: Mapping[str, Rows],
+        optimizer: Mapping[str, Rows],
+        best_weights: Mapping[str, Rows],
     ) -> None:
         """One file, so that its parts always belong together. The log and the timing are derived from it."""
         groups = {"weights": weights, "optimizer": optimizer, "best_weights": best_weights}

@@ -104,18 +104,12 @@ class NodeTask:
         self, splits: Sequence[str], memory: int | None = None, scratch: Path | None = None
     ) -> dict[str, Metrics]:
         """By inference over the whole graph."""
-        holdings, nodes = self.inference.holdings, {name: np.sort(self.graph.splits[name]) for name in splits}
-        mine = {name: np.flatnonzero(holdings.holder(nodes[name]) == holdings.ranks.rank) for name in splits}
-        rows = {name: holdings.rows_of(nodes[name][mine[name]]) for name in splits}
-        condensed = {name: self._no_scores(nodes[name]) for name in splits}
-        for chunk in self.inference.own_chunks(memory, scratch):
-            for name, own in rows.items():
-                inside = slice(*np.searchsorted(own, np.array([chunk.start, chunk.stop], own.dtype)))
-                logits, positions = chunk.logits[own[inside] - chunk.start], mine[name][inside]
-                condensed[name][positions] = self.target.condense(logits, nodes[name][positions])
-        if holdings.ranks.size < self.ranks.size and self.ranks.rank:  # Each did the whole, and rank 0's counts.
-            condensed = {name: np.zeros_like(rows) for name, rows in condensed.items()}
-        return {name: self._score_together(condensed[name], nodes[name]) for name in splits}
+        nodes = {name: np.sort(self.graph.splits[name]) for name in splits}
+        condensed = self.inference.condensed(nodes, self.target.condense, memory, scratch)
+        if self.inference.ranks.size < self.ranks.size:  # Each did the whole, and rank 0's counts.
+            for rows in condensed.values():
+                self.ranks.broadcast(rows)
+        return {name: self.target.score(condensed[name], nodes[name]) for name in splits}
 
     def _validation_fanout(self) -> list[int] | None:
         """None for inference over the whole graph. The models of plain means never validate on a sample."""

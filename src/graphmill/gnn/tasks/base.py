@@ -24,11 +24,10 @@ from graphmill.runtime.trace import NO_RECORDER
 from graphmill.sampling import Batch, Batches
 from graphmill.sampling.stages import typed_fetch_stage
 from graphmill.store import FEATURES, Graph
-from graphmill.store.tensors import Arrays
 
 
 class NetworkTask(ABC):
-    """Every rank holds the graph and the tables, and takes its share of each batch and of each evaluation."""
+    """Every rank takes its share of each batch and of each evaluation. It holds the graph and the tables whole."""
 
     steps_per_epoch: int
     hardware = Hardware()
@@ -41,7 +40,7 @@ class NetworkTask(ABC):
         self.settings, self.recorder = network.settings, NO_RECORDER
         self.model: torch.nn.Module = network
         network.ranks = ranks
-        network.start(graph)
+        self._start_network()
         self.optimizer = Adam(network, self.settings.lr, self.settings.weight_decay)
         self.learned_types = [name for name, one in network.named_inputs() if one.learns]
         self._learned = [one for _, one in network.named_inputs() if one.learns]
@@ -104,7 +103,7 @@ class NetworkTask(ABC):
         for one in self._learned:
             one.update(self.settings.embedding_lr, self.ranks)
 
-    def extra_state(self) -> Arrays:
+    def extra_state(self) -> dict[str, Any]:
         return {f"accumulators.{number}": one.accumulators for number, one in enumerate(self._learned)}
 
     def validate(self) -> Validation | None:
@@ -117,6 +116,9 @@ class NetworkTask(ABC):
         return as_validation(
             {name: None if own is None else first for (name, own), first in agreed}, self.settings.metric
         )
+
+    def _start_network(self) -> None:
+        self.network.start(self.graph)
 
     def _make_stages(self) -> dict[str, Callable[[Batch], None]]:
         sample = sampling_stage(self.graph, self.settings, exclude=self.excludes)

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 from graphmill.gnn.layers import ops
 from graphmill.gnn.models.scaling import Scaler, Scaling
+from graphmill.kernels.cpu.embedding.rows import fill_uniform
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.runtime.embedding import EmbeddingTable, sum_by_id
 from graphmill.runtime.ranks import Ranks
+from graphmill.runtime.remote.holdings import Holdings
 from graphmill.sampling import Rows
 from graphmill.sampling.neighborhoods import Numbering
 from graphmill.sampling.rows import Table, dense_rows, sparse_rows
@@ -30,28 +32,32 @@ class NodeInput(nn.Module):
 
     rows: Tensor
 
-    def __init__(self, features: int, scaling: Scaling, count: int, width: int) -> None:
+    def __init__(self, features: int, scaling: Scaling, count: int, width: int, held: int | None = None) -> None:
+        """`held` is how many of the `count` rows this rank has, if not all."""
         super().__init__()
         self.features, self.learns, self.width = features, count > 0, width if count else features
         self.scaler = Scaler(features, scaling)
         self._read: list[tuple[Array, Tensor]] = []  # the rows that await their gradients
         if count:
-            self.register_buffer("rows", torch.from_numpy(np.zeros((count, width), np.float32)))
-            self.accumulators = np.zeros(count, np.float32)
+            held = count if held is None else held
+            self.register_buffer("rows", torch.from_numpy(np.zeros((held, width), np.float32)))
+            self.accumulators = np.zeros(held, np.float32)
         if count and features:
             self.projection = nn.Parameter(nn.init.xavier_uniform_(torch.empty(features, width)))
 
     def table(self, lr: float = 0.0) -> EmbeddingTable:
         return EmbeddingTable(self.rows.numpy(), self.accumulators, lr)
 
-    def start(self, features: Table | None, seed: int, number: int) -> None:
-        """Before the first step. `number` is the type's."""
+    def start(self, features: Table | Holdings | None, seed: int, number: int, nodes: Array | None = None) -> None:
+        """Before the first step. `number` is the type's, and `nodes` are those whose rows are held, if not all."""
         if features is not None:
             self.scaler.fit(features)
         if self.learns:
-            self.table().randomize(
-                derive_key(seed, 0, _FIRST_VALUES, number), _FIRST_LENGTH * math.sqrt(3 / self.width)
-            )
+            key, scale = derive_key(seed, 0, _FIRST_VALUES, number), _FIRST_LENGTH * math.sqrt(3 / self.width)
+            if nodes is None:
+                self.table().randomize(key, scale)
+            else:
+                fill_uniform(self.rows.numpy(), nodes.astype(np.int64), key, scale)
 
     def forward(self, inputs: Numbering, features: Rows | None) -> Tensor | Rows:
         """For a batch's input nodes."""
@@ -60,7 +66,7 @@ class NodeInput(nn.Module):
             assert scaled is not None
             return scaled
         rows = self.read(inputs.sources)
-        return rows if scaled is None else rows + self._projected(inputs.graph, scaled.table, inputs.sources)
+        return rows if scaled is None else rows + self.projected(inputs.graph, scaled.table, inputs.sources)
 
     def read(self, nodes: Array) -> Tensor:
         nodes = nodes.astype(np.int64)
@@ -79,7 +85,7 @@ class NodeInput(nn.Module):
         out, step = self.rows.numpy().copy(), max(1, _PIECE_FLOATS // self.features)
         for start in range(0, len(out), step):  # The features may be on disk.
             nodes = np.arange(start, min(start + step, len(out)), dtype=np.int32)
-            out[start : start + step] += self._projected(graph, scaled, nodes).detach().numpy()
+            out[start : start + step] += self.projected(graph, scaled, nodes).detach().numpy()
         return out
 
     def update(self, lr: float, ranks: Ranks) -> None:
@@ -99,7 +105,7 @@ class NodeInput(nn.Module):
         moved[earlier < 0] = rows.mean(0, dtype=np.float64)
         self.rows = torch.from_numpy(moved)
 
-    def _projected(self, graph: Graph, table: Table, nodes: Array) -> Tensor:
+    def projected(self, graph: Graph, table: Table, nodes: Array) -> Tensor:
         if isinstance(table, SparseMatrix):
             return ops.aggregate(sparse_rows(graph, table, nodes), self.projection)
         return ops.linear(dense_rows(graph, table, nodes), [self.projection])

@@ -85,7 +85,8 @@ class Network(nn.Module):
     hardware = Hardware()  # where its graph layers run
     ranks = Ranks()  # They divide `embed_all` and `embed_sampled`, and each gets the whole result.
 
-    def __init__(self, blueprint: Blueprint, settings: Settings) -> None:
+    def __init__(self, blueprint: Blueprint, settings: Settings, held: int | None = None) -> None:
+        """On a partition, `held` is this rank's number of nodes."""
         super().__init__()
         self.blueprint, self.settings, width = blueprint, settings, settings.hidden
         walks = settings.model == "node2vec"
@@ -95,7 +96,7 @@ class Network(nn.Module):
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(settings.seed)
             kinds = blueprint.nodes.values()
-            self.inputs = nn.ModuleList(NodeInput(kind.features, kind.scaling, kind.rows, dim) for kind in kinds)
+            self.inputs = nn.ModuleList(NodeInput(kind.features, kind.scaling, kind.rows, dim, held) for kind in kinds)
             widths = {name: one.width for name, one in self.named_inputs()}
             self.body = None if walks else build_layers(settings, blueprint.edges, widths, width)
             self.head: nn.Module

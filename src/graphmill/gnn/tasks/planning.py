@@ -33,6 +33,7 @@ from graphmill.gnn.targets import Target
 from graphmill.gnn.tasks.base import NetworkTask
 from graphmill.gnn.tasks.edge_lists import choose_edge_type, usual_split
 from graphmill.gnn.tasks.edges import EdgeTask, Examples, edge_labels, split_examples
+from graphmill.gnn.tasks.held_nodes import HeldNodeTask
 from graphmill.gnn.tasks.link_metrics import link_metrics
 from graphmill.gnn.tasks.link_split import Links
 from graphmill.gnn.tasks.links import LinkTask
@@ -43,6 +44,8 @@ from graphmill.ingest.encoding import store_encodings
 from graphmill.ingest.splits import SPLIT_OF_EDGES
 from graphmill.partition import Outline
 from graphmill.runtime.ranks import Ranks
+from graphmill.runtime.remote.holdings import Holdings
+from graphmill.sampling.rows import Table
 from graphmill.store import FEATURES, LABEL, TIME, WEIGHT, Graph, SparseMatrix
 from graphmill.support.errors import InputError
 
@@ -75,13 +78,29 @@ def needs_network(graph: Graph, given: dict[str, Any]) -> bool:
     return asked or given.get("model") in ("rgcn", "node2vec") or featureless
 
 
+def suits_partition(given: dict[str, Any]) -> bool:
+    """Of what `needs_network`, a partition takes the labels of nodes that learn rows."""
+    other_samples = any(given.get(name) for name in ("temporal", "weighted", "type_fanout"))
+    return (
+        given["task"] in ("node", "regression") and not other_samples and given.get("model") not in ("rgcn", "node2vec")
+    )
+
+
 class Plan:
-    """With `settled`, the settings and the blueprint of an earlier start, nothing is chosen anew."""
+    """With `settled`, the settings and the blueprint of an earlier start, nothing is chosen anew.
+
+    `holdings` are given where the graph is a partition's outline.
+    """
 
     def __init__(
-        self, graph: Graph, preset: str | None, given: dict[str, Any], settled: tuple[Settings, Blueprint] | None
+        self,
+        graph: Graph,
+        preset: str | None,
+        given: dict[str, Any],
+        settled: tuple[Settings, Blueprint] | None,
+        holdings: Holdings | None = None,
     ) -> None:
-        self.graph, self.preset, self.settled = graph, preset, settled
+        self.graph, self.preset, self.settled, self.holdings = graph, preset, settled, holdings
         self.given = asdict(settled[0]) if settled else given
         self.regression = settled[1].outputs == 1 if settled else given["task"] == "regression"
         if self.regression and not settled and _labels_edges(graph, given):
@@ -106,13 +125,15 @@ class Plan:
         preset = self.preset or choose_preset(graph, len(own.splits["train"]))
         values = preset_values(preset) | model_values(self.given.get("model"), preset)
         values |= usual_model(self.given, values) | target_values(target)
-        if preset == "few-labels" and features_of(graph, kind) is None:
+        if preset == "few-labels" and self._features(graph, kind) is None:
             values |= TASK_DEFAULTS["featureless"]
         if len(graph.edge_sets) > 1:
             values |= {"model": "sage"}
         settings = self._settings(values | {"node_type": kind}, preset, target.metrics)
         graph = node_messages(graph, settings)
         network = self._network(graph, settings, preset, "node", kind, outputs=target.classes)
+        if self.holdings:
+            return HeldNodeTask(self.holdings, network, target, resources)
         return NetworkNodeTask(graph, network, target, ranks, resources)
 
     def _edges(self, ranks: Ranks, resources: Resources) -> NetworkTask:
@@ -188,6 +209,10 @@ class Plan:
             raise InputError(f"{graph.name}: {' and '.join(labelled)} have labels. Name one with --node-type.")
         return next(iter([*labelled, *graph.node_sets]))
 
+    def _features(self, graph: Graph, kind: str) -> Table | None:
+        """On a partition, this rank's rows."""
+        return features_of(self.holdings.own if self.holdings else graph, kind)
+
     def _pair_values(self, task: str) -> dict[str, Any]:
         values = TASK_DEFAULTS[task] | (TASK_DEFAULTS["large pairs"] if is_large(self.graph) else {})
         values |= self.graph._report.get(SPLIT_OF_EDGES, {})
@@ -199,7 +224,7 @@ class Plan:
         if self.settled:
             return self.settled[0]
         graph, values = self.graph, asdict(Settings()) | values
-        tables = [features_of(graph, name) for name in graph.node_sets]
+        tables = [self._features(graph, name) for name in graph.node_sets]
         if any(isinstance(table, SparseMatrix) for table in tables) and not store_encodings(graph).nodes:
             values["input_dropout"] = values["input_dropout"] or SPARSE_INPUT_DROPOUT[preset]
         settings = make_settings(values | with_fanout(self.given, values))
@@ -208,10 +233,13 @@ class Plan:
 
     def _network(self, graph: Graph, settings: Settings, preset: str, head: Any, subject: str, **more: Any) -> Network:
         """`graph` is the one that carries the messages."""
+        held = self.holdings.own.num_nodes if self.holdings else None
         if self.settled:
-            return Network(self.settled[1], settings)
+            return Network(self.settled[1], settings, held)
         _check_suits(graph, settings)
-        tables = {name: None if settings.model == "node2vec" else features_of(graph, name) for name in graph.node_sets}
+        tables = {
+            name: None if settings.model == "node2vec" else self._features(graph, name) for name in graph.node_sets
+        }
         learns = {name: table is None or settings.learn_rows == "all" for name, table in tables.items()}
         prepared = {name for name, one in store_encodings(self.graph).nodes.items() if one.prepared}
         kinds = {}
@@ -220,7 +248,8 @@ class Plan:
             if table is not None and name not in prepared and "scaling" not in self.given:
                 # Rows that sum to 1 are so small that learned rows, or another type's features, would drown them.
                 drowned = isinstance(table, SparseMatrix) and (len(tables) > 1 or learns[name])
-                scaling = "standard" if drowned else choose_scaling(table, preset, None, partial(column_moments, table))
+                moments = partial(column_moments, table, self.holdings)
+                scaling = "standard" if drowned else choose_scaling(table, preset, None, moments)
             width = 0 if table is None else table.shape[1]
             rows = graph.node_sets[name].count * learns[name]
             kinds[name] = NodeKind(width, scaling if width else "none", rows, isinstance(table, SparseMatrix))
@@ -229,7 +258,7 @@ class Plan:
         if featureless := [name for name, kind in kinds.items() if not kind.features and settings.model != "node2vec"]:
             log.info(f"without features, so each gets a row of an embedding table: {', '.join(featureless)}")
         edges = {name: (one.source_type, one.target_type) for name, one in graph.edge_sets.items()}
-        return Network(Blueprint(head, kinds, edges, subject, **more), settings)
+        return Network(Blueprint(head, kinds, edges, subject, **more), settings, held)
 
 
 def _check_suits(graph: Graph, settings: Settings) -> None:

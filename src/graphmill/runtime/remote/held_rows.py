@@ -32,8 +32,14 @@ class HeldRows:
         """On rank 0. The others get none."""
         return self.holdings.gather_range(self.local[self._own(rows)], rows.start, rows.stop)
 
-    def load(self, values: Array | None) -> None:
-        """Only rank 0 needs `values`."""
+    def copy(self) -> HeldRows:
+        return HeldRows(self.holdings, self.local.copy())
+
+    def load(self, values: Array | HeldRows | None) -> None:
+        """Only rank 0 needs `values`, unless they are a `copy`."""
+        if isinstance(values, HeldRows):
+            self.local[...] = values.local
+            return
         ranks = self.holdings.ranks
         for rows in row_ranges(self):
             sent, counts = self.local[:0], np.zeros(ranks.size, np.int64)

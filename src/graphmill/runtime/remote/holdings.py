@@ -71,7 +71,9 @@ class Holdings:
                 f"{graph.name}: has {partition.parts} parts for {ranks.size} ranks. A rank joins its parts in memory, "
                 f"and {len(numbers)} of {format_size(size)} in all do not fit. Start a rank for each part."
             )
-        blank = feature_table(_own_graph(graph, graph.blank_columns.get(FEATURES), np.zeros(1, np.int64), _no(graph)))
+        blank = None
+        if FEATURES in graph.blank_columns:
+            blank = feature_table(_own_graph(graph, graph.blank_columns[FEATURES], np.zeros(1, np.int64), _no(graph)))
         parts = [partition.part(number, verify=size * ranks.local_size <= memory // 2) for number in numbers]
         if not in_range(partition.owner, partition.parts):
             raise damaged(graph, "a node belongs to a part that does not exist")
@@ -175,14 +177,14 @@ def _own_graph(graph: Graph, features: object, offsets: Array, sources: Array, w
     return Graph({NODE: nodes}, {EDGE: edges}, graph.path)
 
 
-def _joined(graph: Graph, parts: list[Part], blank: Table) -> tuple[Array, Graph]:
+def _joined(graph: Graph, parts: list[Part], blank: Table | None) -> tuple[Array, Graph]:
     """One part stays mapped. Several are copied into one, in the order of their nodes."""
     if len(parts) == 1:
         (part,) = parts
         weights = part.edge_columns.get(WEIGHT)
-        return part.nodes, _own_graph(graph, part.columns[FEATURES], part.offsets, part.sources, weights)
+        return part.nodes, _own_graph(graph, part.columns.get(FEATURES), part.offsets, part.sources, weights)
     nodes = np.concatenate([_no(graph), *(part.nodes for part in parts)])
-    order, tables = np.argsort(nodes), [part.columns[FEATURES] for part in parts]
+    order, tables = np.argsort(nodes), [part.columns.get(FEATURES) for part in parts]
     nodes, features, weights = nodes[order], blank, graph.edges.columns.get(WEIGHT)
     try:
         sources = np.concatenate([_no(graph), *(part.sources for part in parts)])
@@ -193,7 +195,7 @@ def _joined(graph: Graph, parts: list[Part], blank: Table) -> tuple[Array, Graph
             weights = reorder(joined, np.concatenate(pieces, dtype=np.float32), order)[1]
         if isinstance(blank, SparseMatrix):
             features = join_sparse([blank, *tables], order)  # type: ignore[list-item]
-        else:
+        elif blank is not None:
             features = np.empty((len(nodes), blank.shape[1]), np.float32)
             for part, table in zip(parts, tables, strict=True):
                 features[np.searchsorted(nodes, part.nodes)] = table

@@ -54,6 +54,10 @@ class Request:
             self.ranks.all_to_all(sent, list(map(len, rows)), list(map(len, to)), received)
             copy_rows(received, np.arange(len(received), dtype=self.order.dtype), out, np.concatenate(to))
 
+    def send_back(self, rows: Array) -> Array:
+        """The reverse of `fill`: each node's row goes to its rank. Returns one for each of `asked_rows`."""
+        return self.ranks.all_to_all(rows[self.order], self.counts, self.asked_counts)[0]
+
     def sparse_rows(self, table: SparseMatrix) -> SparseMatrix:
         """The rows asked for, in the order of the nodes."""
         answer = sparse_rows(self.holdings.graph, table, self.asked_rows)
