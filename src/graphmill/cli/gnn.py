@@ -224,10 +224,9 @@ def format_results(results: dict[str, Any]) -> str:
     early = ", stopped early" if results["ended_by"] == "patience" else ""
     lines = [f"{results['steps']:,} steps{timing} in {results['train_seconds']:.1f} s{early}{best}"]
     if fetched := results.get("fetched_bytes_per_step"):
-        hits = results["cache_hit_rate"] or 0
-        lines.append(
-            f"the ranks fetched {format_size(fetched)} a step; their caches held {hits:.0%} of the remote rows"
-        )
+        hits = results["cache_hit_rate"]
+        cached = "" if hits is None else f"; their caches held {hits:.0%} of the remote rows"
+        lines.append(f"the ranks fetched {format_size(fetched)} a step{cached}")
     scores = {
         split: {key.removeprefix(f"{split}_"): value for key, value in results.items() if key.startswith(f"{split}_")}
         for split in ("valid", "test")

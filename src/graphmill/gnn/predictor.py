@@ -64,7 +64,7 @@ class Predictor:
         place = partial(Limit(self.memory, None, direct_io).apply, ranks=Ranks())
         self.graph = graph = open_for_prediction(folder, record, Path(store) if store else None, graph_name, place)
         if isinstance(graph, Outline):
-            raise InputError(f"{graph.name}: is a partition, and this needs the whole graph. Give its store.")
+            raise InputError(f"{graph.name}: is a partition, and this needs the whole graph. Give that as --store.")
         self.model = model = restore_model(record, folder.read_model())
         self.scratch: Path | None = None
         self._lock, self._indexes = threading.RLock(), dict[str, IdIndex]()
