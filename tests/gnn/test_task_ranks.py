@@ -5,12 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import graphmill as gm
-from graphmill.gnn import training, typed_layerwise
+from graphmill.gnn import prediction, training, typed_layerwise
+from graphmill.gnn.answers import Question
+from graphmill.gnn.graph_source import Limit
 from graphmill.gnn.node_tasks.base import Resources
 from graphmill.gnn.tasks.base import NetworkTask
+from graphmill.runtime.hardware import Wish
 from graphmill.runtime.ranks import run_job
 from graphmill.runtime.run_folder import RunFolder
 
@@ -55,7 +59,15 @@ def run_cases(ranks, request):
                     patch.setattr(typed_layerwise, "_LEAST_PIECE_BYTES", 20_000)
                 patch.setattr(typed_layerwise, "_SENT_FLOATS", 100)
                 found[name] = training._train(ranks, training._Request(**place, **unused, given=given, resume=True))
+        for number, question in enumerate(questions(settings)):
+            out, limit = request.out / f"{name} {number}.parquet", Limit()
+            asked = request.out / name, out, Question(**question), None, None, limit, False, False, Wish(None, "fp32")
+            prediction._predict(ranks, prediction._Request(*asked))
     return found
+
+
+def questions(settings):
+    return [{}, {"embeddings": True}] if settings.get("task") == "link" else [{}]
 
 
 @pytest.fixture(scope="module")
@@ -78,3 +90,14 @@ def test_two_ranks_give_the_weights_and_figures_of_one(together, shop, tmp_path)
         ours, theirs = (RunFolder(Path(run["run"])).read_checkpoint().weights for run in (one, two))
         for key in ours:
             np.testing.assert_allclose(theirs[key], ours[key], atol=2e-4, err_msg=f"{name}: {key}")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_two_ranks_predict_what_one_does(together, tmp_path, name):
+    run = Path(together[name]["run"])
+    for number, question in enumerate(questions(CASES[name][1])):
+        gm.predict(run, tmp_path / f"{number}.parquet", **question)
+        one, two = pq.read_table(tmp_path / f"{number}.parquet"), pq.read_table(f"{run} {number}.parquet")
+        assert two.schema == one.schema and two["id"] == one["id"]
+        for column in {"score", "embedding"} & set(one.column_names):
+            np.testing.assert_allclose(two[column].to_pylist(), one[column].to_pylist(), atol=1e-4)

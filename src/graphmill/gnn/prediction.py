@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -20,7 +21,7 @@ from graphmill.gnn.divided import Inference
 from graphmill.gnn.graph_source import Limit, hold
 from graphmill.gnn.layerwise import Chunk, room_for_layers
 from graphmill.gnn.models import Stack
-from graphmill.gnn.predictor import Predictor, check_top_k
+from graphmill.gnn.predictor import JointPredictor, check_top_k
 from graphmill.gnn.targets import Target
 from graphmill.gnn.trained import blueprint_of, open_for_prediction, other_schema, read_gnn_record, restore_model
 from graphmill.runtime.hardware import Hardware, Wish, choose_hardware
@@ -97,15 +98,24 @@ def _predict(ranks: Ranks, request: _Request) -> tuple[int, list[str]]:
     """Every rank runs this. Rank 0 alone reads the run and writes the file."""
     folder, question, leads = RunFolder(request.run), request.question, ranks.rank == 0
     peak_before = resident_memory().peak
-    ranks.agree({"--embeddings": question.embeddings, "--split": question.split, "--ids": question.names_nodes})
+    ranks.agree(
+        {
+            "--embeddings": question.embeddings,
+            "--split": question.split,
+            "--ids": question.names_nodes,
+            "--node-type": question.node_type,
+            "whether links are asked for": question.about_links,
+        }
+    )
     record = ranks.broadcast_json(read_gnn_record(folder) if leads else None, Record)
     file = TableFile(request.out, force=request.force, for_spreadsheet=request.for_spreadsheet) if leads else None
     scratch = request.out.parent if leads or request.out.parent.is_dir() else None
     if blueprint_of(record) or question.about_links or question.names_nodes or question.node_type:
-        if ranks.size > 1:
+        if ranks.size > 1 and not blueprint_of(record):
             raise InputError(f"{folder.path}: these predictions are made by one process. Leave out --procs.")
         _stay_on_cpu(request.wish, "these predictions are made by the CPU")
-        predictor = Predictor(
+        predictor = JointPredictor(
+            ranks,
             request.run,
             request.store,
             graph_name=request.graph_name,
@@ -121,7 +131,7 @@ def _predict(ranks: Ranks, request: _Request) -> tuple[int, list[str]]:
             for table in tables:
                 write(table)
     else:
-        next(tables, None)  # There is none for this rank, so it does all of its share.
+        deque(tables, maxlen=0)  # Going through them is this rank's share of the work.
     rows, columns = ranks.broadcast_json(file and (file.rows, file.columns))
     request.limit.warn_if_passed(peak_before)
     return rows, columns

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
-from graphmill.gnn.graph_source import Limit
+from graphmill.gnn.graph_source import Limit, describe_data
 from graphmill.gnn.ids import IdIndex, ids_of, read_row_ids
 from graphmill.gnn.layerwise import infer_in_chunks, room_for_layers
 from graphmill.gnn.settings import MAX_TOP_K, make_settings
@@ -30,7 +31,7 @@ from graphmill.ingest.encoding import Encodings
 from graphmill.kernels.cpu.jit import Array
 from graphmill.partition import Outline
 from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.run_folder import RunFolder
+from graphmill.runtime.run_folder import Record, RunFolder
 from graphmill.store.arrays import gather_mapped
 from graphmill.store.columns import names_to_arrow
 from graphmill.store.tensors import pieces
@@ -48,6 +49,8 @@ class Predictor:
     type, or the sources of the edges.
     """
 
+    _ranks = Ranks()
+
     def __init__(
         self,
         run: str | Path,
@@ -58,14 +61,16 @@ class Predictor:
         direct_io: bool | None = None,
     ) -> None:
         self.folder = folder = RunFolder(Path(run))
-        self.record = record = read_gnn_record(folder)
+        ranks, leads = self._ranks, self._ranks.rank == 0
+        self.record = record = ranks.broadcast_json(read_gnn_record(folder) if leads else None, Record)
         self.task, self.settings = record.task, make_settings(record.settings)
         self.memory = as_bytes(memory)  # of the whole process, with what does not fit in `scratch`
-        place = partial(Limit(self.memory, None, direct_io).apply, ranks=Ranks())
+        place = partial(Limit(self.memory, None, direct_io).apply, ranks=ranks)
         self.graph = graph = open_for_prediction(folder, record, Path(store) if store else None, graph_name, place)
         if isinstance(graph, Outline):
             raise InputError(f"{graph.name}: is a partition, and this needs the whole graph. Give that as --store.")
-        self.model = model = restore_model(record, folder.read_model())
+        ranks.agree({"their data": describe_data(graph)})
+        self.model = model = restore_model(record, ranks.broadcast_arrays(folder.read_model() if leads else None))
         self.scratch: Path | None = None
         self._lock, self._indexes = threading.RLock(), dict[str, IdIndex]()
         self._computed: tuple[dict[str, Array], Array | None] | None = None
@@ -73,7 +78,7 @@ class Predictor:
         if record.status != "finished":
             log.warning(f"{folder.path}: is unfinished, so these predictions are from its best model so far")
         if isinstance(model, Network):
-            blueprint = model.blueprint
+            blueprint, model.ranks = model.blueprint, ranks
             ends = (blueprint.subject,) * 2 if blueprint.head == "node" else blueprint.edges[blueprint.subject]
             self.node_type, self.target_type = ends
             if graph.digest != record.store.digest:
@@ -166,7 +171,10 @@ class Predictor:
         check_top_k(k)
         ranker, links = self.ranker, self.links
         candidates = np.arange(links.candidates) if candidates is None else np.unique(candidates)
-        found = sweep(ranker.catalogue, sources, candidates, links.left_out(sources, known=not keep_known), k)
+        own = sources[self._ranks.share(len(sources))]
+        found = sweep(ranker.catalogue, own, candidates, links.left_out(own, known=not keep_known), k).joined(
+            self._ranks
+        )
         rows, places = np.nonzero(found.best >= 0)
         logits = found.best_scores[rows, places] + np.float32(link_bias(self._network).item())
         return self._link_table(sources[rows], places + 1, found.best[rows, places], logits)
@@ -220,7 +228,9 @@ class Predictor:
 
     def _compute(self) -> tuple[dict[str, Array], Array | None]:
         model, kind = self.model, self.node_type
-        room = room_for_layers(self.graph, self.memory, results=4 * self.settings.hidden * self.graph.num_nodes)
+        room = room_for_layers(
+            self.graph, self.memory, self._ranks.local_size, 4 * self.settings.hidden * self.graph.num_nodes
+        )
         if not isinstance(model, Network):
             chunks = infer_in_chunks(model, self.graph, memory=room, scratch=self.scratch, embeddings=True)
             logits, hidden = zip(
@@ -241,12 +251,29 @@ class Predictor:
             has = f"passes messages along {', '.join(types)}"
             raise other_schema(self.folder, self.graph, has, ", ".join(network.blueprint.edges))
         learned = [(kind, one) for kind, one in network.named_inputs() if one.learns]
-        row_ids = read_row_ids(self.folder) if learned else {}
+        row_ids = read_row_ids(self.folder) if learned and self._ranks.rank == 0 else {}
         for kind, one in learned:
-            earlier = IdIndex(row_ids[kind], kind).find(names_to_arrow(ids_of(self.graph.node_sets[kind])))
+            earlier = np.empty(self.graph.node_sets[kind].count, np.int64)
+            if row_ids:
+                earlier[:] = IdIndex(row_ids[kind], kind).find(names_to_arrow(ids_of(self.graph.node_sets[kind])))
+            self._ranks.broadcast(earlier)
             one.renumber(earlier)
             if new := np.count_nonzero(earlier < 0):
                 log.info(f"{kind}: {new:,} of {len(earlier):,} ids are new, and get the mean of the learned rows")
+
+
+class JointPredictor(Predictor):
+    """Every rank asks it the same questions, from one thread, and they divide the work. Rank 0 alone reads the run."""
+
+    def __init__(self, ranks: Ranks, *arguments: Any, **options: Any) -> None:
+        self._ranks = ranks
+        super().__init__(*arguments, **options)
+
+    def top_table(self, sources: Array, k: int, candidates: Array | None = None, keep_known: bool = False) -> pa.Table:
+        lists = {"the ids": sources, "the candidates": sources[:0] if candidates is None else candidates}
+        digests = {name: xxhash.xxh3_64_hexdigest(ids.astype(np.int64).data) for name, ids in lists.items()}
+        self._ranks.agree({"--top-k": k, "--keep-known": keep_known} | digests)  # Each has read its own files.
+        return super().top_table(sources, k, candidates, keep_known)
 
 
 def check_top_k(k: object) -> None:

@@ -11,6 +11,7 @@ from graphmill.kernels.cpu import dense
 from graphmill.kernels.cpu.embedding.selection import count_rivals, keep_best, strike_out
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.simd import LANES
+from graphmill.runtime.ranks import Ranks
 from graphmill.support.errors import InputError
 from graphmill.support.threads import parallel_ranges
 
@@ -49,6 +50,10 @@ class Sweep(NamedTuple):
     best: Array  # int64 [queries, k], the best first, and -1 where the candidates ran out
     best_scores: Array
     ranks: Array  # float64 for each answer: from 1, and the mean rank among ties
+
+    def joined(self, ranks: Ranks) -> Sweep:
+        """Of ranks that have each swept their share of the queries."""
+        return self if ranks.size == 1 else Sweep(*(np.concatenate(ranks.all_gather(rows)) for rows in self))
 
 
 def with_room(width: int) -> int:

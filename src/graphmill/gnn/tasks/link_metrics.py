@@ -81,7 +81,7 @@ class Exam:
     def _sweep(self, score: Scorer, ranks: Ranks) -> Sweep:
         own, candidates = ranks.share(len(self.ranked)), np.arange(self.links.candidates)
         found = sweep(score, self.ranked[own], candidates, self.left_out.part(own), self.k, self.answers.part(own))
-        return Sweep(*(np.concatenate(ranks.all_gather(rows)) for rows in found))
+        return found.joined(ranks)
 
     def _lists(self, keys: Array) -> Lists:
         keys = keys[np.isin(keys >> 32, self.ranked)]
