@@ -14,11 +14,10 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from graphmill.store import Graph, SparseMatrix
-from graphmill.store.manifest import read_manifest
+from graphmill.store.manifest import ENCODING, read_manifest
 from graphmill.support.documents import read_document
 from graphmill.support.errors import InputError, suggest
 
-ENCODING = "encoding"  # Its key in a store's report, which is outside the digest, and in a run's model.
 MISSING_WORDS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?")  # in place of a number
 
 _PIECE_FLOATS = 1 << 22

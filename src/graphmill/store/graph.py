@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from graphmill.store.columns import Column, Names
+from graphmill.store.columns import Column, Names, SparseMatrix
+from graphmill.store.packed import PackedMatrix
 from graphmill.support.errors import InputError, suggest
 
 NODE, EDGE = "node", "edge"  # The types of a graph that has only one of each.
@@ -60,6 +61,14 @@ class EdgeSet:
     held_out: dict[str, EdgeList] = field(default_factory=dict)  # "valid", "test": kept apart from the edges above
 
 
+def feature_values(part: NodeSet | EdgeSet) -> NDArray[Any] | None:
+    """The array behind the features, which stays the same object when a table is left on disk."""
+    table = part.columns.get(FEATURES)
+    if isinstance(table, PackedMatrix | SparseMatrix):
+        return table.values
+    return table if isinstance(table, np.ndarray) else None
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
     """Nodes and edges by type. Where there is one type, `ids`, `columns` and `splits` are that type's."""
@@ -69,6 +78,7 @@ class Graph:
     path: Path | None = None  # of the store, if the graph was opened from one
     digest: str | None = None  # Stores with the same digest have the same content.
     _report: dict[str, Any] = field(default_factory=dict, kw_only=True)  # the import's, with the features' encoding
+    _imported: tuple[NDArray[Any], ...] = field(default=(), kw_only=True)  # the values that this encoding made
 
     @property
     def num_nodes(self) -> int:

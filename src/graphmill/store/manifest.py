@@ -17,6 +17,7 @@ MANIFEST = "manifest.json"
 FORMAT, VERSION = "graphmill-store", 1
 APPENDED_VERSION = 2  # Only a store that grows is written in it, so that earlier releases still read the others.
 PACKED_VERSION = 3  # Likewise only a store with narrow features.
+ENCODING = "encoding"  # Its key in a store's report, which is outside the digest, and in a run's model.
 REIMPORT = "Restore the store from a copy, or import it again."
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from graphmill.store.arrays import HEADER_BYTES
 from graphmill.store.columns import Categories, Column, SparseMatrix, Text
 from graphmill.store.graph import RELATION, EdgeSet
-from graphmill.store.manifest import read_manifest
+from graphmill.store.manifest import ENCODING, read_manifest
 from graphmill.store.packed import PackedMatrix
 from graphmill.store.reader import open_store
 from graphmill.support.memory import format_size
@@ -59,7 +59,7 @@ def summarise_store(path: Path) -> dict[str, Any]:
             }
             for name, edges in graph.edge_sets.items()
         },
-        "report": {key: value for key, value in manifest.report.items() if key != "encoding"},
+        "report": {key: value for key, value in manifest.report.items() if key != ENCODING},
     }
 
 

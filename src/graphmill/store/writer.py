@@ -7,7 +7,7 @@ import logging
 import re
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,8 +19,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from graphmill.store.arrays import ArrayWriter, map_array
 from graphmill.store.columns import Categories, Column, SparseMatrix, Text
-from graphmill.store.graph import FEATURES, EdgeList, Graph
+from graphmill.store.graph import FEATURES, EdgeList, EdgeSet, Graph, NodeSet, feature_values
 from graphmill.store.manifest import (
+    ENCODING,
     MANIFEST,
     ArrayEntry,
     ColumnEntry,
@@ -48,7 +49,20 @@ log = logging.getLogger("graphmill")
 def save_store(graph: Graph, path: Path, *, force: bool = False, feature_type: str | None = None) -> None:
     element = None if feature_type is None else check_element(feature_type)
     with StoreWriter.create(path, force=force) as writer:
-        writer.commit(writer.with_features_as(graph, element))
+        writer.commit(writer.with_features_as(graph, element), _report_of_copy(graph))
+
+
+def _report_of_copy(graph: Graph) -> dict[str, Any]:
+    """The import's report, which training reads, less the encoding of features that were replaced since."""
+    if ENCODING not in graph._report:
+        return graph._report
+    imported = set(map(id, graph._imported))
+    parts: dict[str, Mapping[str, NodeSet | EdgeSet]] = {"nodes": graph.node_sets, "edges": graph.edge_sets}
+    kept = {}
+    for side, encodings in graph._report[ENCODING].items():
+        unchanged = {kind for kind, part in parts[side].items() if id(feature_values(part)) in imported}
+        kept[side] = {kind: encoding for kind, encoding in encodings.items() if kind in unchanged}
+    return graph._report | {ENCODING: kept}
 
 
 class StoreWriter:
