@@ -158,7 +158,10 @@ def neighbours(url, folder, single, seconds):
         found, exact = (ask(url, "/v1/similar", query | {"exact": flag})["results"] for flag in (False, True))
         for ours, truth in zip(found, exact, strict=True):
             hits += len({match["id"] for match in ours["matches"]} & {match["id"] for match in truth["matches"]})
-    print(f"\nThe index says of itself: {indexes}. On 200 queries over HTTP its recall at 10 is {hits / 2000:.3f}.")
+    (index,) = indexes
+    print(f"\nThe index took {index['build_seconds']:.0f} s to build, and is {index['state']}.")
+    print(f"A query scans {index['scanned_share']:.1%} of the rows.")
+    print(f"On 200 queries over HTTP, it found {hits / 2000:.1%} of the exact ten best.")
 
 
 def swaps(args, folder):

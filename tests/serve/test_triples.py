@@ -1,12 +1,14 @@
 """Knowledge-graph runs answer as `kge predict` does, and large tables by an index of measured recall."""
 
 import shutil
+import threading
 
 import numpy as np
 import pytest
 
 import graphmill as gm
 from graphmill.runtime.run_folder import RunFolder
+from graphmill.serve.index import MOST_SCANNED, Index
 from tests.serving import eventually, listed, serving
 
 ANN, HOME = "Person::p1", "lives in"
@@ -101,6 +103,20 @@ def test_an_index_finds_what_it_says_and_keeps_exact_scores(tmp_path):
             assert client.ask(route, **query, exact=True) == exact[route]
         assert len(client.ask("similar", ids=[5], k=1000)["results"][0]["matches"]) == 1000
         assert b'index_recall{index="completions"}' in client.send("GET", "/metrics").content
+
+
+def test_an_index_reports_the_rows_that_it_scans_when_its_lists_are_uneven():
+    faiss = pytest.importorskip("faiss")
+    random = np.random.default_rng(0)
+    rows = random.standard_normal((4000, 32)).astype(np.float32)
+    rows[:1600] *= 0.001  # A crowd that lands in a few lists.
+    rows[:800] = 0
+    index, queries = Index(rows, None, "l2", threading.Event()), rows[::20]
+    index.tune(rows, queries)
+    faiss.cvar.indexIVF_stats.reset()
+    list(index.shortlists(queries, 1, np.zeros(len(queries), np.int64), None))
+    assert index.scanned_share == pytest.approx(faiss.cvar.indexIVF_stats.ndis / (len(queries) * len(rows)), rel=0.02)
+    assert 1.5 * index.probes / index.lists < index.scanned_share <= MOST_SCANNED
 
 
 def test_an_index_of_poor_recall_is_not_used(tmp_path):

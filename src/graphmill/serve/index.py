@@ -50,6 +50,7 @@ class Index:
         faiss.omp_set_num_threads(max(1, thread_count() // 2))  # The others go on answering.
         self._ids, self._similarity, (count, width) = ids, similarity, rows.shape
         self.lists, self.probes = max(1, int(math.sqrt(count))), 1
+        self.scanned_share = 1.0  # of the rows, by a usual query; `tune` measures it
         metric = faiss.METRIC_INNER_PRODUCT if similarity == "dot" else faiss.METRIC_L2
         self._faiss = cast(Any, faiss.index_factory(width, f"IVF{self.lists},SQ8", metric))
         self._faiss.cp.min_points_per_centroid = 1  # Or it prints advice.
@@ -59,10 +60,6 @@ class Index:
             if stop.is_set():
                 raise CancelledError
             self._faiss.add(self._prepared(rows[start : start + _PIECE_ROWS]))
-
-    @property
-    def scanned_share(self) -> float:
-        return self.probes / self.lists
 
     def shortlists(self, vectors: Array, k: int, spare: Array, catalogue: Catalogue) -> Iterator[Array]:
         """For each vector, rows of `catalogue` in ascending order. `spare` of them may be struck out."""
@@ -86,9 +83,18 @@ class Index:
                     hits += int((best.scores >= truth.scores[at, -1]).sum())
             return hits / (len(some) * int(truth.scores.shape[1]))
 
-        while recall(range(0, len(queries), 2)) < WANTED_RECALL and 2 * self.scanned_share <= MOST_SCANNED:
+        while recall(range(0, len(queries), 2)) < WANTED_RECALL:
+            if self._share_in(2 * self.probes, queries) > MOST_SCANNED:
+                break
             self.probes *= 2
+        self.scanned_share = self._share_in(self.probes, queries)
         return recall(range(1, len(queries), 2))
+
+    def _share_in(self, probes: int, queries: Array) -> float:
+        """Counted in rows, not lists: a few lists may hold most rows, and those are the ones that queries reach."""
+        sizes = np.array([self._faiss.invlists.list_size(number) for number in range(self.lists)])
+        reached = self._faiss.quantizer.search(self._prepared(queries), min(probes, self.lists))[1]  # [queries, probes]
+        return float(np.where(reached >= 0, sizes[reached], 0).sum(1).mean() / self._faiss.ntotal)
 
     def _search(self, vector: Array, k: int, spare: int) -> Array:
         import faiss

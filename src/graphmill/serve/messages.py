@@ -171,7 +171,9 @@ class TypeFacts(Struct):
 
 
 class IndexFacts(Struct):
-    """An approximate index. `recall` is the measured share of the exact ten best that it finds."""
+    """An approximate index. `recall` is the measured share of the exact ten best that it finds, and `scanned_share`
+    that of the rows which a query reads.
+    """
 
     name: str
     state: Literal["building", "ready", "unused"]
