@@ -14,6 +14,10 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     width, not_negative = whole(1, MAX_HIDDEN), real("of at least 0", lambda value: value >= 0)
     share = real("of at least 0 and below 1", lambda value: 0 <= value < 1)
 
+    add = parser.add_argument_group("examples").add_argument
+    positive = "of two classes, the one that f1, ap and probability are about (default: 1, true or yes; else the rarer)"
+    add("--positive", metavar="CLASS", help=positive)
+
     add = parser.add_argument_group("sampling").add_argument
     add("--sampler", choices=["uniform", "labor"], help="labor has a batch's nodes agree on their neighbours")
     add("--replace", **_ON, help="draw with replacement")

@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from graphmill.gnn.models.scaling import Scaling, feature_moments
 from graphmill.gnn.presets import SPARSE_INPUT_DROPOUT, mean_model_values, model_values, preset_values
 from graphmill.gnn.settings import MEAN_MODELS, Settings, as_flags, make_settings, with_fanout
-from graphmill.gnn.targets import Target
+from graphmill.gnn.targets import Binary, Target
 from graphmill.ingest.encoding import store_encodings
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.remote.holdings import Holdings
@@ -44,7 +44,7 @@ def choose_settings(holdings: Holdings, target: Target, preset: str | None, give
     values |= (
         model_values(model, preset, isinstance(features, SparseMatrix))
         | usual_model(given, values)
-        | target_values(target)
+        | target_values(target, graph.splits["train"])
     )
     values = {**values, **with_fanout(given, values)}
     # Categories and standardised numbers are no bag of words, however sparse they are.
@@ -69,9 +69,12 @@ def usual_model(given: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]
     return {"model": "sage"} if values["model"] == "gcn" and (given.get("aggregation") or given.get("temporal")) else {}
 
 
-def target_values(target: Target) -> dict[str, Any]:
-    """Dropout blurs a number far more than a class, and a gcn cannot tell a node from its neighbours."""
-    return {"metric": target.metrics[0]} | ({"model": "sage", "dropout": 0.1} if target.kind == "regression" else {})
+def target_values(target: Target, train: Array) -> dict[str, Any]:
+    values: dict[str, Any] = {"metric": target.metrics[0]}
+    if isinstance(target, Binary):
+        values["positive"] = target.usual_positive(train)
+    # Dropout blurs a number far more than a class, and a gcn cannot tell a node from its neighbours.
+    return values | ({"model": "sage", "dropout": 0.1} if target.kind == "regression" else {})
 
 
 def check_metric(settings: Settings, kind: str, metrics: tuple[str, ...]) -> None:

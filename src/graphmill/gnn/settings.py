@@ -54,6 +54,7 @@ class Settings(Struct, kw_only=True, frozen=True):
     task: Literal["node", "regression", "edge", "link", "embed"] = "node"
     node_type: str | None = None
     edge_type: str | None = None
+    positive: str | None = None  # of two classes; None for the second
     # The sampler.
     type_fanout: dict[str, _Fanout] = {}  # by edge type, in place of `fanout`
     sampler: Literal["uniform", "labor"] = "uniform"
@@ -115,7 +116,7 @@ _APPLY = (
     (("walk_length", "window", "p", "q"), "model", ("node2vec",)),
     (("residual", "norm", "type_fanout", "sampler", "replace", "temporal", "recency", "loss"), "model", _GRAPH_MODELS),
     (("node_type",), "task", ("node", "regression")),
-    (("class_weights",), "task", ("node", "edge")),
+    (("class_weights", "positive"), "task", ("node", "edge")),
     (("edge_type", "split", "split_fractions"), "task", ("edge", *LINK_TASKS)),
     (("negatives", "loss", "recency", "repeats", "top_k"), "task", LINK_TASKS),
 )
@@ -140,6 +141,8 @@ def given_values(keywords: dict[str, Any]) -> dict[str, Any]:
         typed = dict(given.pop("fanout"))
         given |= {"fanout": typed.pop("*")} if "*" in typed else {}
         given |= {"type_fanout": typed} if typed else {}
+    if "positive" in given:
+        given["positive"] = str(given["positive"])
     for other, name in _OTHER_NAMES.items():
         if other in given and given.setdefault(name, given[other]) != given.pop(other):
             raise InputError(f"{other} is another name for {name}, and the two differ. Give one.")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -11,15 +13,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graphmill.gnn.metrics import f1, ranking_metrics
+from graphmill.ingest.encoding import category_text
 from graphmill.kernels.cpu.jit import Array
 from graphmill.store import Categories, Text
 from graphmill.store.columns import names_to_arrow
-from graphmill.support.errors import InputError
+from graphmill.support.errors import InputError, suggest
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 Metrics = dict[str, float | None]
+
+_POSITIVE_WORDS = ("true", "yes", "positive", "pos", "fraud", "fraudulent", "spam", "churn", "churned")
+_NEGATIVE_WORDS = ("false", "no", "negative", "neg")
+_PAIRS = (("1", "0"), ("1", "-1"), ("t", "f"), ("y", "n"), ("+", "-"))  # Alone, these say nothing: f may be female.
 
 
 class Target(ABC):
@@ -42,7 +49,9 @@ class Target(ABC):
             return Regression(np.empty(0, np.float32), model["centre"], model["spread"])
         classes, shape = model["classes"], (0, 0) if model["kind"] == MultiLabel.kind else (0,)
         names = Text.of(classes) if isinstance(classes[0], str) else np.array(classes)
-        return Target.of(Categories(np.empty(shape, np.int32), names))
+        target = Target.of(Categories(np.empty(shape, np.int32), names))
+        target.name_positive(model.get("positive"))
+        return target
 
     def describe(self) -> dict[str, Any]:
         """What a run records of its labels."""
@@ -50,6 +59,10 @@ class Target(ABC):
 
     def fit(self, train: Array) -> None:  # noqa: B027
         """Learn what has to be known of the training labels before the first step."""
+
+    def name_positive(self, name: object) -> None:
+        if name is not None:
+            raise InputError(f"--positive: names one of two classes, and this is a {self.kind} task. Leave it out.")
 
     def labels_of(self, rows: Array) -> Tensor:
         """As `loss_sum` takes them."""
@@ -112,20 +125,34 @@ class MultiClass(Target):
 
 
 class Binary(MultiClass):
-    """Two classes, of which the second is the positive one."""
+    """Two classes. F1, average precision and `probability` are those of the positive one."""
 
     kind = "binary"
     metrics = ("auc", "accuracy", "f1", "ap", "loss")
+    positive = 1  # its code
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"positive": self.names.tolist()[self.positive]}
+
+    def usual_positive(self, train: Array) -> str:
+        names = self.names.tolist()
+        return str(names[positive_class(names, np.bincount(self.codes[train], minlength=2).tolist())])
+
+    def name_positive(self, name: object) -> None:
+        if name is not None:
+            self.positive = positive_class(self.names.tolist(), named=name)
 
     def score(self, condensed: Array, nodes: Array) -> Metrics:
-        auc, ap = ranking_metrics(self.codes[nodes] == 1, condensed[:, 2]) or (None, None)
+        margins = condensed[:, 2] if self.positive else -condensed[:, 2]
+        auc, ap = ranking_metrics(self.codes[nodes] == self.positive, margins) or (None, None)
         return super().score(condensed, nodes) | {"auc": auc, "ap": ap}
 
     def _f1(self, hits: Array, predicted: Array, actual: Array) -> float | None:
-        return f1(hits[1:], predicted[1:], actual[1:])
+        return f1(hits[[self.positive]], predicted[[self.positive]], actual[[self.positive]])
 
     def predictions(self, logits: Array) -> dict[str, pa.Array | Array]:
-        return super().predictions(logits) | {"probability": sigmoid(logits[:, 1] - logits[:, 0])}
+        margins = logits[:, self.positive] - logits[:, 1 - self.positive]
+        return super().predictions(logits) | {"probability": sigmoid(margins)}
 
 
 class MultiLabel(Target):
@@ -222,6 +249,29 @@ class Regression(Target):
 
     def _numbers(self, logits: Array) -> Array:
         return np.asarray(logits[:, 0].astype(np.float64) * self.spread + self.centre)
+
+
+def positive_class(names: Sequence[object], counts: Sequence[int] = (0, 0), named: object = None) -> int:
+    """Which of two classes is the positive one: that which is `named`, else by convention, else the rarer.
+
+    `counts` are those of the training examples.
+    """
+    texts, words = [*map(str, names)], [*map(_word, names)]
+    if named is not None:
+        if str(named) not in texts and _word(named) not in words:
+            raise InputError(f"--positive {named}: is neither of the two classes. {suggest(str(named), texts)}")
+        return texts.index(str(named)) if str(named) in texts else words.index(_word(named))
+    rarer = int(counts[1] <= counts[0])
+    for code in rarer, 1 - rarer:
+        own, other = words[code], words[1 - code]
+        denies = re.fullmatch(rf"(not?|non)[ _-]?{re.escape(own)}", other)  # "not fraud"
+        if (own, other) in _PAIRS or own in _POSITIVE_WORDS or other in _NEGATIVE_WORDS or denies:
+            return code
+    return rarer
+
+
+def _word(name: object) -> str:
+    return re.sub(r"^\+?(-?\d+)(\.0*)?$", r"\1", category_text(name).casefold())
 
 
 def sigmoid(logits: Array) -> Array:

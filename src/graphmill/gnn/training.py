@@ -149,6 +149,11 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
     chosen = task.settings
     if chosen.norm == "batch" and ranks.size > 1:
         raise InputError("--norm batch: each rank would normalise its share of a batch apart. Use --norm layer.")
+    if task.target:
+        task.target.name_positive(chosen.positive)
+        model |= task.target.describe()
+    if "positive" in model and not earlier:
+        log.info(f"the positive class is {model['positive']!r}: f1, ap and probability are its own (see --positive)")
     model |= Encodings.of(earlier.model).entry() if earlier else store_encodings(graph).entry()
     model[UNDIRECTED] = [name for name, edges in graph.edge_sets.items() if edges.undirected]
     kind = "node" if chosen.task == "regression" else chosen.task
@@ -165,6 +170,7 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
         epochs = {"epochs": len(outcome.position.epochs), "best_epoch": outcome.position.best_epoch}
         results = outcome.results(earlier) | epochs | {"eval_seconds": None, "ranks": ranks.size}
         results |= task.traffic() | task.hardware.results()
+        results |= {"positive": model["positive"]} if "positive" in model else {}
         names = task.target.metrics if task.target else link_metrics(chosen.top_k)
         results |= {f"{split}_{name}": None for split in HELD_OUT for name in (*names, "accuracy")}
         if chosen.evaluate:

@@ -29,7 +29,7 @@ from graphmill.gnn.settings import (
     make_settings,
     with_fanout,
 )
-from graphmill.gnn.targets import Target
+from graphmill.gnn.targets import Binary, Target
 from graphmill.gnn.tasks.base import NetworkTask
 from graphmill.gnn.tasks.edge_lists import choose_edge_type, usual_split
 from graphmill.gnn.tasks.edges import EdgeTask, Examples, edge_labels, split_examples
@@ -124,7 +124,7 @@ class Plan:
         target = self.target = read_target(own, splits, regression=self.given["task"] == "regression")
         preset = self.preset or choose_preset(graph, len(own.splits["train"]))
         values = preset_values(preset) | model_values(self.given.get("model"), preset)
-        values |= usual_model(self.given, values) | target_values(target)
+        values |= usual_model(self.given, values) | target_values(target, own.splits["train"])
         if preset == "few-labels" and self._features(graph, kind) is None:
             values |= TASK_DEFAULTS["featureless"]
         if len(graph.edge_sets) > 1:
@@ -159,6 +159,8 @@ class Plan:
                     "--split-fractions, or --no-eval."
                 )
         target.fit(splits["train"])
+        if isinstance(target, Binary) and settings.positive is None and not self.settled:
+            settings = msgspec.structs.replace(settings, positive=target.usual_positive(splits["train"]))
         width = 0 if examples.features is None else examples.features.shape[1]
         network = self._network(
             examples.graph, settings, self._size, "edge", name, outputs=target.classes, edge_features=width
