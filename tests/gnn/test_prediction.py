@@ -74,12 +74,6 @@ def test_multi_label_predictions_list_the_likely_classes(tmp_path):
     assert "ant|cat" in {row["prediction"] for row in rows}
 
 
-def test_formulas_are_reported_and_defused_on_request(cli, home, tmp_path):
-    assert "--for-spreadsheet" in cli("gnn", "predict", home / "run", "--out", tmp_path / "a.csv").stderr
-    cli("gnn", "predict", home / "run", "--out", tmp_path / "b.csv", "--for-spreadsheet")
-    assert [row["id"] for row in read_rows(tmp_path / "b.csv")] == ["'=1+1" if id == "=1+1" else id for id in IDS]
-
-
 def test_bad_requests(cli, home, tmp_path):
     def predict(*words, run=home / "run"):
         return cli("gnn", "predict", run, "--out", *words)

@@ -48,6 +48,10 @@ def add_common_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--seed", type=whole(0), metavar="N", help="decides every random draw (default 0)")
 
 
+def add_verbatim_flag(add: Callable[..., object]) -> None:
+    add("--verbatim", action="store_true", help="in CSV and TSV, put no apostrophe before text such as =1+1")
+
+
 def whole(least: int, most: int = 2**63 - 1) -> Callable[[str], int]:
     """A flag type: a whole number in a range."""
 

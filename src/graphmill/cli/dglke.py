@@ -11,7 +11,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from graphmill.cli.command import Commands, Result, add_command, add_group, real, whole
+from graphmill.cli.command import Commands, Result, add_command, add_group, add_verbatim_flag, real, whole
 from graphmill.cli.paths import quoted
 from graphmill.dglke import options as known
 from graphmill.dglke.options import DataOptions, ModelOptions, QueryOptions, RankingOptions, TrainingOptions
@@ -112,6 +112,7 @@ def _saved_model_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _ranking_flags(parser: argparse.ArgumentParser) -> None:
+    add_verbatim_flag(parser.add_argument)  # for the id maps
     add = parser.add_argument_group("ranking").add_argument
     add("--neg-sample-size-eval", type=int, default=-1, metavar="N", help="candidates (default -1: every entity)")
     add("--neg-deg-sample-eval", action="store_true", help="add a batch's answers to the sampled candidates")
@@ -138,6 +139,7 @@ def _query_flags(parser: argparse.ArgumentParser, formats: tuple[str, ...], mode
     )
     add("--topK", dest="top_k", type=whole(1), default=10, metavar="K", help="default: 10")
     add("--output", type=Path, default="result.tsv", metavar="FILE", help="default: result.tsv")
+    add_verbatim_flag(add)
     add("--gpu", type=int, nargs=1, default=[-1], metavar="ID", help="the CPU is used instead")
 
 
@@ -235,8 +237,8 @@ def _load(args: argparse.Namespace) -> "SavedModel":
     return saved
 
 
-def _written(args: argparse.Namespace, rows: int) -> Result:
-    return Result({"out": str(args.output), "rows": rows}, f"Inference Done\nThe result is saved in {args.output}")
+def _written(args: argparse.Namespace, counts: dict[str, int]) -> Result:
+    return Result({"out": str(args.output), **counts}, f"Inference Done\nThe result is saved in {args.output}")
 
 
 def _use_hardware(args: argparse.Namespace) -> "Wish":

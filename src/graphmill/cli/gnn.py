@@ -6,7 +6,18 @@ import re
 from pathlib import Path
 from typing import Any
 
-from graphmill.cli.command import Commands, Result, add_command, add_group, real, size, size_or_zero, split_name, whole
+from graphmill.cli.command import (
+    Commands,
+    Result,
+    add_command,
+    add_group,
+    add_verbatim_flag,
+    real,
+    size,
+    size_or_zero,
+    split_name,
+    whole,
+)
 from graphmill.cli.gnn_flags import add_model_flags
 from graphmill.cli.hardware import add_mode_flag, add_precision_flag
 from graphmill.cli.import_ import encoding
@@ -134,7 +145,7 @@ def _add_predict_flags(parser: argparse.ArgumentParser) -> None:
     add("--graph-name", metavar="NAME", help=f"in place of the run's store: {_SHARED}")
     add("--memory", type=size, metavar="SIZE", help=_MEMORY)
     add("--direct-io", action="store_const", const=True, help=_DIRECT)
-    add("--for-spreadsheet", action="store_true", help="put an apostrophe before text that looks like a formula")
+    add_verbatim_flag(add)
     add("--force", action="store_true", help="replace FILE")
     add_mode_flag(add)
     add_rank_flags(parser)
@@ -256,7 +267,7 @@ def run_predict(args: argparse.Namespace) -> Result:
         "graph_name",
         "memory",
         "direct_io",
-        "for_spreadsheet",
+        "verbatim",
         "mode",
         "force",
         "procs",

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from graphmill.cli.command import Commands, Result, add_command, whole
+from graphmill.cli.command import Commands, Result, add_command, add_verbatim_flag, whole
 from graphmill.cli.import_ import encoding
 from graphmill.cli.paths import RUN, expect
 from graphmill.kge.settings import EXPORT_FORMATS, SIMILARITIES
 from graphmill.support.errors import InputError
+from graphmill.support.spreadsheets import Escaper
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -51,7 +52,8 @@ def register(actions: Commands) -> None:
         "-o", "--out", type=Path, required=True, metavar="DIR", help="or a .parquet file, for the entities alone"
     )
     parser.add_argument("--format", choices=EXPORT_FORMATS, help="npy (the default) comes with id maps")
-    parser.add_argument("--force", action="store_true", help="replace files that are there")
+    add_verbatim_flag(parser.add_argument)
+    parser.add_argument("--force", action="store_true", help="replace an earlier export")
 
 
 def add_run_flags(parser: argparse.ArgumentParser) -> None:
@@ -73,7 +75,7 @@ def _add_answer_flags(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="ending in .parquet, .csv, .tsv or .csv.gz; by default they are printed",
     )
-    add("--for-spreadsheet", action="store_true", help="put an apostrophe before text that looks like a formula")
+    add_verbatim_flag(add)
     add("--force", action="store_true", help="replace FILE")
 
 
@@ -125,10 +127,10 @@ def run_similar(args: argparse.Namespace) -> Result:
 def run_export(args: argparse.Namespace) -> Result:
     from graphmill.kge.export import export
 
-    answerer = _open(args)
-    files = [str(path) for path in export(answerer.embeddings, answerer.names, args.out, args.format, args.force)]
+    answerer, escaper = _open(args), Escaper(args.verbatim)
+    files = [*map(str, export(answerer.embeddings, answerer.names, args.out, args.format, args.force, escaper))]
     counts = {"entities": len(answerer.names.entities), "relations": len(answerer.names.relations)}
-    return Result({"out": str(args.out), "files": files, **counts}, "\n".join(files))
+    return Result({"out": str(args.out), "files": files, "escaped": escaper.count, **counts}, "\n".join(files))
 
 
 def format_rows(rows: list[dict[str, Any]]) -> str:
@@ -174,12 +176,10 @@ def _deliver(args: argparse.Namespace, key: str, queries: Array, answer: Callabl
         )
     from graphmill.runtime.result_files import TableFile
 
-    file, at_a_time = (
-        TableFile(args.out, force=args.force, for_spreadsheet=args.for_spreadsheet),
-        max(1, _ROWS_AT_A_TIME // args.k),
-    )
+    file = TableFile(args.out, force=args.force, verbatim=args.verbatim, inputs=(args.queries, args.candidates))
+    at_a_time = max(1, _ROWS_AT_A_TIME // args.k)
     with file.writing() as write:
         for first in range(0, len(queries), at_a_time):
             write(answer(queries[first : first + at_a_time], first))
-    fields = {"queries": len(queries), "rows": file.rows, "out": str(args.out)}
+    fields = {"queries": len(queries), "rows": file.rows, "escaped": file.escaped, "out": str(args.out)}
     return Result(fields, f"{args.out}: {file.rows:,} answers to {len(queries):,} queries")

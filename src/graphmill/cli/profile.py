@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from graphmill.cli.command import Commands, Result, add_command, whole
+from graphmill.cli.command import Commands, Result, add_command, add_verbatim_flag, whole
 from graphmill.cli.paths import RUN, kind_of
 from graphmill.support.errors import InputError
 
@@ -36,6 +36,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("--baseline", type=Path, metavar="DIR", help="another run's profiles to compare with")
     parser.add_argument("--strict", action="store_true", help="refuse a truncated or foreign file; do not skip it")
     parser.add_argument("--force", action="store_true", help="replace earlier results that differ")
+    add_verbatim_flag(parser.add_argument)
     summaries = parser.add_argument_group("for the summaries")
     summaries.add_argument("--parallel-mode", choices=["concurrent", "sequential"], help="default: concurrent")
     summaries.add_argument("--export-type", choices=["db", "notebook", "text"], help="default: db")
@@ -55,7 +56,7 @@ def run(args: argparse.Namespace) -> Result:
         from graphmill.profile import analyse
         from graphmill.profile.exports.terminal import format_analysis
 
-        names = "baseline", "strict", "force", "parallel_mode", "export_type", "top_num", "exclude_op_name"
+        names = "baseline", "strict", "force", "verbatim", "parallel_mode", "export_type", "top_num", "exclude_op_name"
         options = {name: getattr(args, name) for name in names}
         fields = analyse(folder, args.mode, output=args.output_path, diagnose=args.json, **options)
     return Result(fields, format_analysis(fields))

@@ -22,12 +22,16 @@ def to_run(saved: SavedModel, data: Data, out: Path, force: bool) -> dict[str, A
     with data.opened() as graph:
         saved.check_fits(graph)
         with folder.writing():
-            graph.graph.save(store, force=force)
-            folder.clear()
-            settings = msgspec.structs.replace(saved.embeddings.model.settings, loss="logistic")
-            model = {"entities": graph.entities, "relations": graph.relations, "score": None, "warm_start": None}
-            used = folder.describe_store(open_store(store))
-            folder.write_record(Record(TASK, used, msgspec.to_builtins(settings), model, "finished"))
-            Vocabularies.of(graph).write(out / NAMES)
-            folder.write_model({name: table.rows for name, table in saved.embeddings.tables.items()})
+            new = folder.start_replacement()
+            try:
+                Vocabularies.of(graph).write(new.path / NAMES)
+                new.write_model({name: table.rows for name, table in saved.embeddings.tables.items()})
+                graph.graph.save(store, force=force)  # Last of the large files, since the old run needs its own.
+                settings = msgspec.structs.replace(saved.embeddings.model.settings, loss="logistic")
+                model = {"entities": graph.entities, "relations": graph.relations, "score": None, "warm_start": None}
+                used = folder.describe_store(open_store(store))
+                new.write_record(Record(TASK, used, msgspec.to_builtins(settings), model, "finished"))
+                folder.accept_replacement()
+            finally:
+                folder.discard_replacement()
     return {"run": str(out), "store": str(store), "entities": graph.entities, "relations": graph.relations}

@@ -1,5 +1,6 @@
 """The data flags: from `built_in`, `raw_udd_*` or `udd_*` files to a store, and the id maps that DGL-KE leaves."""
 
+import filecmp
 import logging
 import re
 import tempfile
@@ -7,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +24,8 @@ from graphmill.kge.names import Vocabularies
 from graphmill.kge.triples import KnowledgeGraph
 from graphmill.store import open_store
 from graphmill.support.errors import InputError, suggest
-from graphmill.support.files import replacing
+from graphmill.support.files import not_ours, replacing, starts_with
+from graphmill.support.spreadsheets import Escaper
 
 MAPS = "entities.tsv", "relations.tsv"
 _ORDERS = ("hrt", "htr", "rht", "rth", "thr", "trh")
@@ -86,27 +89,45 @@ class Data:
             graph.name = str(self.files.train)
             yield graph
 
-    def leave_maps(self, graph: KnowledgeGraph, otherwise: Path | None = None) -> None:
-        """Names get their numbers anew on every load, so the maps are written each time, beside the data."""
+    def leave_maps(self, graph: KnowledgeGraph, otherwise: Path | None = None) -> int:
+        """Names get their numbers anew on every load, so the maps are written each time, beside the data.
+
+        Returns the number of names that were escaped.
+        """
         if not self.is_raw:
-            return
+            return 0
         try:
-            self._write_maps(graph, self.options.data_path)
+            return self._write_maps(graph, self.options.data_path)
         except InputError as error:
             log.warning(f"{error} The id maps {f'go to {otherwise}' if otherwise else 'are not written'}.")
-            if otherwise:
-                self._write_maps(graph, otherwise)
+            return self._write_maps(graph, otherwise) if otherwise else 0
 
-    def _write_maps(self, graph: KnowledgeGraph, folder: Path) -> None:
-        names, delimiter = Vocabularies.of(graph), self.options.delimiter
+    def _write_maps(self, graph: KnowledgeGraph, folder: Path) -> int:
+        names, delimiter, escaper = Vocabularies.of(graph), self.options.delimiter, Escaper(self.options.verbatim)
         for path in (folder / name for name in MAPS):
             if path.exists() and any(given and path.samefile(given) for given in astuple(self.files)):
                 raise InputError(f"{path}: holds triples, so it is not replaced.")
+            if path.exists() and not starts_with(path, rb"0\W"):
+                raise not_ours(path)
         for name, vocabulary in zip(MAPS, (names.entities, names.relations), strict=True):
-            with replacing(folder / name) as path, path.open("w", encoding="utf-8", newline="") as file:
-                for start in range(0, len(vocabulary), _NAMES_AT_A_TIME):
-                    texts = vocabulary.take(np.arange(start, min(start + _NAMES_AT_A_TIME, len(vocabulary))))
-                    file.writelines(f"{at}{delimiter}{text}\n" for at, text in enumerate(texts.to_pylist(), start))
+            with replacing(folder / name) as path:
+                with path.open("w", encoding="utf-8", newline="") as file:
+                    for start in range(0, len(vocabulary), _NAMES_AT_A_TIME):
+                        numbers = np.arange(start, min(start + _NAMES_AT_A_TIME, len(vocabulary)))
+                        texts = escaper.column(vocabulary.take(numbers)).to_pylist()
+                        file.writelines(f"{at}{delimiter}{text}\n" for at, text in enumerate(texts, start))
+                _keep_other_map(folder / name, path)
+        escaper.announce(folder)
+        return escaper.count
+
+
+def _keep_other_map(old: Path, new: Path) -> None:
+    """A model that was trained on other data has its names there, and nowhere else."""
+    if not old.exists() or filecmp.cmp(old, new, shallow=False):
+        return
+    places = (old.with_suffix(f".{number}{old.suffix}") for number in count(1))
+    old.replace(kept := next(at for at in places if not at.exists() or filecmp.cmp(old, at, shallow=False)))
+    log.warning(f"{old}: numbered other data, and is now {kept.name}. Give that to the models that were trained on it.")
 
 
 def _users_files(options: DataOptions) -> TripleFiles:

@@ -72,7 +72,7 @@ def evaluate(saved: SavedModel, data: Data, options: RankingOptions, seed: int, 
     data.require("test")
     with data.opened() as graph:
         saved.check_fits(graph)
-        data.leave_maps(graph)
+        escaped = data.leave_maps(graph)
         embeddings, hardware = ranked_where(wish, saved.embeddings, graph)
         with hardware.in_use():
-            return rank_test(graph, embeddings, options, seed)
+            return rank_test(graph, embeddings, options, seed) | {"escaped": escaped}

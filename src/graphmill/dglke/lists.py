@@ -17,6 +17,7 @@ from graphmill.kge.names import Vocabulary
 from graphmill.kge.query_files import MAX_BYTES
 from graphmill.support.errors import InputError
 from graphmill.support.memory import format_size
+from graphmill.support.spreadsheets import read_back
 
 _BLOCK_BYTES = 1 << 22
 
@@ -31,7 +32,7 @@ def read_vocabulary(what: str, rows: int, path: Path | None) -> Vocabulary:
         ids = "" if found.numbers is None else f", with ids from {found.numbers[0]:,} to {found.numbers[-1]:,}"
         raise InputError(
             f"{path}: has {found.names.count:,} names{ids}, and the {what} table has the rows 0 to {rows - 1:,}. "
-            "Give the map that it was trained with: each load of other data replaces the maps in --data_path."
+            "Give the map that it was trained with: a load of other data renames it, as entities.1.tsv."
         )
     return Vocabulary(what, found.names.finish(fixed=rows)[0])
 
@@ -50,7 +51,7 @@ def read_list(path: Path, vocabulary: Vocabulary, raw: bool) -> Array:
         raise InputError(f"{path}: is empty. Give {'a name' if raw else 'an id'} on each line.")
     texts = pa.array([lines[at].strip() for at in places], pa.large_string())
     if raw:
-        return vocabulary.numbers(texts, lambda at: f"{path}, line {places[at] + 1}")
+        return vocabulary.numbers(read_back(texts), lambda at: f"{path}, line {places[at] + 1}")
     numbers = as_numbers(texts)
     if len(wrong := np.flatnonzero((numbers < 0) | (numbers >= len(vocabulary)))):
         raise InputError(

@@ -26,6 +26,7 @@ class DataOptions:
     data_files: list[str] | None
     delimiter: str
     has_edge_importance: bool = False
+    verbatim: bool = False
 
 
 @dataclass(frozen=True)
@@ -159,3 +160,4 @@ class QueryOptions:
     exec_mode: str
     top_k: int
     output: Path
+    verbatim: bool = False

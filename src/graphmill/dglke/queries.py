@@ -18,7 +18,8 @@ from graphmill.kge.names import Vocabulary
 from graphmill.kge.triples import Triples, query_keys
 from graphmill.runtime.embedding import EmbeddingTable
 from graphmill.support.errors import InputError
-from graphmill.support.files import replacing
+from graphmill.support.files import check_not_an_input, not_ours, replacing, starts_with
+from graphmill.support.spreadsheets import Escaper
 
 _HEAD, _RELATION, _TAIL = range(3)
 _LINES_AT_A_TIME = 1 << 16
@@ -26,8 +27,9 @@ _LINES_AT_A_TIME = 1 << 16
 
 def predict(
     model_path: Path, options: QueryOptions, score_func: str, entity_mfile: Path | None, rel_mfile: Path | None
-) -> int:
-    """Returns the number of rows written."""
+) -> dict[str, int]:
+    """Returns the numbers of rows written and of cells escaped."""
+    _check_output(options, entity_mfile, rel_mfile)
     embeddings = load(model_path).embeddings
     entities = _vocabulary("entity", embeddings.entities, entity_mfile, "--entity_mfile", options)
     relations = _vocabulary("relation", embeddings.tables[RELATIONS], rel_mfile, "--rel_mfile", options)
@@ -50,11 +52,12 @@ def predict(
         found = [best_of_lines(lists, search.triple_scores(embeddings, Triples(*lists)), options.top_k)]
     else:
         found = best_of_product(lists, asked, each, options.top_k, best_ends)
-    return _write(options.output, columns, (Found(ids, shown(scores)) for ids, scores in found))
+    return _write(options, columns, (Found(ids, shown(scores)) for ids, scores in found))
 
 
-def emb_sim(emb_file: Path, options: QueryOptions, sim_func: str, mfile: Path | None) -> int:
-    """Returns the number of rows written."""
+def emb_sim(emb_file: Path, options: QueryOptions, sim_func: str, mfile: Path | None) -> dict[str, int]:
+    """Returns the numbers of rows written and of cells escaped."""
+    _check_output(options, emb_file, mfile)
     table, similarity = EmbeddingTable(load_table(emb_file)), SIMILARITIES[sim_func]
     names = _vocabulary("embedding", table, mfile, "--mfile", options)
     columns = {"left": names, "right": names}
@@ -66,10 +69,10 @@ def emb_sim(emb_file: Path, options: QueryOptions, sim_func: str, mfile: Path | 
         return search.most_similar(table, given[1 - asked], k, similarity, _unless_all(among, names), itself=True)
 
     if options.exec_mode != "pairwise":
-        return _write(options.output, columns, best_of_product(lists, asked, each, options.top_k, most_alike))
+        return _write(options, columns, best_of_product(lists, asked, each, options.top_k, most_alike))
     _require_same_lengths(lists, options)
     scores = search.similarities(table, lists[0], lists[1], similarity)
-    return _write(options.output, columns, [best_of_lines(lists, scores, options.top_k)])
+    return _write(options, columns, [best_of_lines(lists, scores, options.top_k)])
 
 
 def _vocabulary(what: str, table: EmbeddingTable, path: Path | None, flag: str, options: QueryOptions) -> Vocabulary:
@@ -103,10 +106,18 @@ def _require_same_lengths(lists: list[Array], options: QueryOptions) -> None:
         )
 
 
-def _write(path: Path, columns: dict[str, Vocabulary], found: Iterable[Found]) -> int:
-    """An earlier result is replaced, as DGL-KE does, but only by a whole one."""
-    if path.is_dir():
+def _check_output(options: QueryOptions, *inputs: Path | None) -> None:
+    """An earlier result is replaced without a flag, as DGL-KE does. Any other file is not."""
+    if (path := options.output).is_dir():
         raise InputError(f"{path}: is a folder. Give --output a file.")
+    if path.is_file() and path.stat().st_size:
+        check_not_an_input(path, [*inputs, *map(Path, options.data_files or [])])
+        if not starts_with(path, rb"(head\trel\ttail|left\tright)\tscore"):
+            raise not_ours(path)
+
+
+def _write(options: QueryOptions, columns: dict[str, Vocabulary], found: Iterable[Found]) -> dict[str, int]:
+    path, escaper = options.output, Escaper(options.verbatim)
     written, is_stream = 0, path.exists() and not path.is_file()
     with (
         nullcontext(path) if is_stream else replacing(path.resolve() if path.is_symlink() else path) as place,
@@ -116,9 +127,11 @@ def _write(path: Path, columns: dict[str, Vocabulary], found: Iterable[Found]) -
         for ids, scores in found:
             for start in range(0, len(ids), _LINES_AT_A_TIME):
                 rows = slice(start, start + _LINES_AT_A_TIME)
-                cells = [names.take(ids[rows, at]).to_pylist() for at, names in enumerate(columns.values())]
+                named = (names.take(ids[rows, at]) for at, names in enumerate(columns.values()))
+                cells = [escaper.column(column).to_pylist() for column in named]
                 file.writelines(
                     "\t".join(map(str, row)) + "\n" for row in zip(*cells, scores[rows].tolist(), strict=True)
                 )
             written += len(ids)
-    return written
+    escaper.announce(path)
+    return {"rows": written, "escaped": escaper.count}

@@ -106,7 +106,7 @@ def train(
             new_folder(options.save_path, model.model_name, where.dataset), where.dataset, model, embeddings
         )
         try:
-            data.leave_maps(graph, saved.folder)
+            escaped = data.leave_maps(graph, saved.folder)
             say(f"Total initialize time {time.perf_counter() - started:.3f} seconds")
             with task.hardware.in_use():
                 results = _run(task, saved, data, asdict(where) | asdict(ranking) | {"seed": seed})
@@ -115,7 +115,11 @@ def train(
                 saved.folder.rmdir()
             raise
         with task.hardware.in_use():
-            return results | (rank_test(graph, task.embeddings, ranking, seed) if options.test else {})
+            return (
+                results
+                | {"escaped": escaped}
+                | (rank_test(graph, task.embeddings, ranking, seed) if options.test else {})
+            )
 
 
 def _run(task: _ReportingTask, saved: SavedModel, data: Data, flags: dict[str, Any]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from graphmill.store import Graph, SparseMatrix
 from graphmill.store.arrays import release_pages
 from graphmill.store.budget import budget_of, release_structure
 from graphmill.store.packed import release_rows
-from graphmill.support.errors import InputError
+from graphmill.support.errors import InputError, NotFinite
 from graphmill.support.memory import format_size, machine_memory, resident_memory, trim_heap
 from graphmill.support.progress import progress
 from graphmill.support.threads import parallel_ranges, thread_count
@@ -63,8 +63,8 @@ def infer_in_chunks(
         yield from LayerByLayer(model, graph, slab_width, scratch, embeddings, files).run()
 
 
-def not_finite(graph: Graph, node_id: object) -> InputError:
-    return InputError(
+def not_finite(graph: Graph, node_id: object) -> NotFinite:
+    return NotFinite(
         f"{graph.name}: the model's output for the node {str(node_id)!r} is not a finite number. Look for huge "
         "features near it, or train again with --force and a lower --lr."
     )

@@ -44,7 +44,7 @@ class _Request(Struct):
     store: Path | None
     graph_name: str | None
     limit: Limit
-    for_spreadsheet: bool
+    verbatim: bool
     force: bool
     wish: Wish
 
@@ -65,7 +65,7 @@ def predict(
     graph_name: str | None = None,
     memory: int | str | None = None,
     direct_io: bool | None = None,
-    for_spreadsheet: bool = False,
+    verbatim: bool = False,
     force: bool = False,
     mode: str | None = None,
     procs: int = 1,
@@ -73,17 +73,18 @@ def predict(
 ) -> dict[str, Any]:
     """Write a run's predictions, as `graphmill gnn predict` does, and return what its `--json` prints.
 
-    `ids` and `candidates` are lists of ids, or the paths of files in `encoding`, by default UTF-8.
+    `ids` and `candidates` are lists of ids, or the paths of files in `encoding`, by default UTF-8. In CSV and
+    TSV, an id that a spreadsheet would run gets an apostrophe, unless `verbatim`.
     """
     if top_k is not None:
         check_top_k(top_k)
     lists = *_listed_or_filed(ids), *_listed_or_filed(candidates)
     question = Question(bool(embeddings), split, node_type, *lists, top_k and int(top_k), bool(keep_known), encoding)
     started, budget = time.perf_counter(), Limit(as_bytes(memory), None, None if direct_io is None else bool(direct_io))
-    source, flags = (Path(store) if store else None, graph_name), (bool(for_spreadsheet), bool(force))
+    source, flags = (Path(store) if store else None, graph_name), (bool(verbatim), bool(force))
     request = _Request(Path(run), Path(out), question, *source, budget, *flags, Wish(mode, "fp32"))
-    rows, columns = run_job(_predict, request, procs=procs, timeout=rank_timeout)
-    return {"out": str(out), "rows": rows, "columns": columns, "seconds": time.perf_counter() - started}
+    written = run_job(_predict, request, procs=procs, timeout=rank_timeout)
+    return {"out": str(out), **written, "seconds": time.perf_counter() - started}
 
 
 def _listed_or_filed(ids: str | Path | Iterable[object] | None) -> tuple[list[str] | None, Path | None]:
@@ -94,7 +95,7 @@ def _listed_or_filed(ids: str | Path | Iterable[object] | None) -> tuple[list[st
     return [str(one) for one in (ids.tolist() if hasattr(ids, "tolist") else ids)], None
 
 
-def _predict(ranks: Ranks, request: _Request) -> tuple[int, list[str]]:
+def _predict(ranks: Ranks, request: _Request) -> dict[str, Any]:
     """Every rank runs this. Rank 0 alone reads the run and writes the file."""
     folder, question, leads = RunFolder(request.run), request.question, ranks.rank == 0
     peak_before = resident_memory().peak
@@ -108,7 +109,8 @@ def _predict(ranks: Ranks, request: _Request) -> tuple[int, list[str]]:
         }
     )
     record = ranks.broadcast_json(read_gnn_record(folder) if leads else None, Record)
-    file = TableFile(request.out, force=request.force, for_spreadsheet=request.for_spreadsheet) if leads else None
+    inputs = question.ids_file, question.candidates_file
+    file = TableFile(request.out, force=request.force, verbatim=request.verbatim, inputs=inputs) if leads else None
     scratch = request.out.parent if leads or request.out.parent.is_dir() else None
     if blueprint_of(record) or question.about_links or question.names_nodes or question.node_type:
         if ranks.size > 1 and not blueprint_of(record):
@@ -132,9 +134,11 @@ def _predict(ranks: Ranks, request: _Request) -> tuple[int, list[str]]:
                 write(table)
     else:
         deque(tables, maxlen=0)  # Going through them is this rank's share of the work.
-    rows, columns = ranks.broadcast_json(file and (file.rows, file.columns))
+    written: dict[str, Any] = ranks.broadcast_json(
+        file and {"rows": file.rows, "columns": file.columns, "escaped": file.escaped}
+    )
     request.limit.warn_if_passed(peak_before)
-    return rows, columns
+    return written
 
 
 def _every_node(ranks: Ranks, request: _Request, record: Record, scratch: Path | None) -> Iterator[pa.Table]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import csv
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -20,13 +20,23 @@ from graphmill.kge.names import Vocabularies, Vocabulary
 from graphmill.kge.settings import EXPORT_FORMATS
 from graphmill.store.tensors import pieces, row_ranges
 from graphmill.support.errors import InputError, suggest
-from graphmill.support.files import replacing
+from graphmill.support.files import not_ours, replacing
+from graphmill.support.spreadsheets import Escaper
 
 FORMAT, VERSION = "graphmill-embeddings", 1
+INDEX = "embeddings.json"
 _NAMES_AT_A_TIME = 1 << 16
 
 
-def export(embeddings: Embeddings, names: Vocabularies, out: Path, format: str | None, force: bool) -> list[Path]:
+class _Index(msgspec.Struct):
+    format: str
+    files: list[str]
+    earlier_files: list[str] = []  # of an export in another format, which this one did not replace
+
+
+def export(
+    embeddings: Embeddings, names: Vocabularies, out: Path, format: str | None, force: bool, escaper: Escaper
+) -> list[Path]:
     """`out` is a folder; or one .parquet file, which gets the entities. No file appears until all are written."""
     if format not in (None, *EXPORT_FORMATS):
         raise InputError(f"{format!r} is not a format. {suggest(str(format), EXPORT_FORMATS)}")
@@ -37,7 +47,12 @@ def export(embeddings: Embeddings, names: Vocabularies, out: Path, format: str |
     elif out.is_file() or (out.suffix.lower() in (".npy", ".csv", ".tsv", ".parquet") and not out.is_dir()):
         raise InputError(f"{out}: an export is a folder of several files, or one .parquet file. Name one of those.")
     else:
-        files = {out / name: write for name, write in _folder(embeddings, names, format or "npy").items()}
+        earlier = _exported_files(out)
+        writers = _folder(embeddings, names, format or "npy", escaper, earlier)
+        files = {out / name: write for name, write in writers.items()}
+        for path in files:
+            if path.exists() and path.name not in earlier:
+                raise not_ours(path)
     for path in files:
         if path.exists() and not force:
             raise InputError(f"{path}: is already there. Choose another place, or add --force to replace it.")
@@ -45,10 +60,22 @@ def export(embeddings: Embeddings, names: Vocabularies, out: Path, format: str |
     with ExitStack() as stack:
         for path, write in files.items():
             write(stack.enter_context(replacing(path)))
+    escaper.announce(out)
     return list(files)
 
 
-def _folder(embeddings: Embeddings, names: Vocabularies, format: str) -> dict[str, Callable[[Path], object]]:
+def _exported_files(folder: Path) -> list[str]:
+    """Those that earlier exports wrote there. A user's own entities.tsv has the same name as theirs."""
+    with suppress(OSError, msgspec.MsgspecError, UnicodeError, RecursionError):
+        index = msgspec.json.decode((folder / INDEX).read_bytes(), type=_Index)
+        if index.format == FORMAT:
+            return [INDEX, *index.files, *index.earlier_files]
+    return []
+
+
+def _folder(
+    embeddings: Embeddings, names: Vocabularies, format: str, escaper: Escaper, earlier: list[str]
+) -> dict[str, Callable[[Path], object]]:
     model, matrices = embeddings.model, dict[str, Array]()
     for name in model.widths():
         rows = embeddings.tables[name].rows
@@ -61,10 +88,13 @@ def _folder(embeddings: Embeddings, names: Vocabularies, format: str) -> dict[st
             partial(_npy, rows) if format == "npy" else partial(_parquet, rows, vocabulary, names)
         )
     if format == "npy":
-        files |= {f"{ENTITIES}.tsv": partial(_map, names.entities), f"{RELATIONS}.tsv": partial(_map, names.relations)}
+        files |= {f"{ENTITIES}.tsv": partial(_map, names.entities, escaper)}
+        files |= {f"{RELATIONS}.tsv": partial(_map, names.relations, escaper)}
     facts = {"format": FORMAT, "version": VERSION, "model": model.settings.model, "dim": model.dim}
     facts |= {"gamma": model.gamma, "reciprocal": model.settings.reciprocal, "files": list(files)}
-    return files | {"embeddings.json": lambda path: path.write_bytes(msgspec.json.format(msgspec.json.encode(facts)))}
+    if others := [name for name in earlier if name not in (INDEX, *files)]:
+        facts["earlier_files"] = others
+    return files | {INDEX: lambda path: path.write_bytes(msgspec.json.format(msgspec.json.encode(facts)))}
 
 
 def _npy(rows: Array, path: Path) -> None:
@@ -74,13 +104,13 @@ def _npy(rows: Array, path: Path) -> None:
             file.write(np.ascontiguousarray(piece).data)
 
 
-def _map(names: Vocabulary, path: Path) -> None:
+def _map(names: Vocabulary, escaper: Escaper, path: Path) -> None:
     """`row<TAB>name`. Only a name with a tab, a quote or a line break is quoted."""
     with path.open("w", encoding="utf-8", newline="") as file:
         plain = csv.writer(file, delimiter="\t", lineterminator="\n")
         quoted = csv.writer(file, delimiter="\t", lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
         for start in range(0, len(names), _NAMES_AT_A_TIME):
-            for line in enumerate(names.text[start : start + _NAMES_AT_A_TIME].to_pylist(), start):
+            for line in enumerate(escaper.column(names.text[start : start + _NAMES_AT_A_TIME]).to_pylist(), start):
                 (quoted if "\r" in line[1] else plain).writerow(line)
 
 

@@ -24,6 +24,7 @@ from graphmill.kge.answers import ASKED, PARTS
 from graphmill.kge.names import Vocabulary
 from graphmill.support.errors import InputError
 from graphmill.support.memory import format_size
+from graphmill.support.spreadsheets import MAY_BE_ESCAPED, read_back
 
 MAX_BYTES = 256 << 20
 _BLANKS = ("", "?", "*")
@@ -153,9 +154,8 @@ def _read_text(path: Path, vocabularies: Sequence[Vocabulary], encoding: str | N
             [cell for row in split_rows(islice(lines, 4 * _SAMPLE_ROWS), *dialect) for cell in row.cells]
             for dialect in dialects
         ]
-        known = np.split(
-            _known([cell for cells in samples for cell in cells], vocabularies), np.cumsum([*map(len, samples)])
-        )
+        restored = [cell for cells in samples for cell in _read_back(cells)]
+        known = np.split(_known(restored, vocabularies), np.cumsum([*map(len, samples)]))
         # By the length of the known names, since the words of a long name may be names too.
         fits = [
             sum(len(cell) for cell, hit in zip(*pair, strict=True) if hit) for pair in zip(samples, known, strict=False)
@@ -165,11 +165,18 @@ def _read_text(path: Path, vocabularies: Sequence[Vocabulary], encoding: str | N
         rows = list(split_rows(lines, *dialects[int(np.argmax(fits))]))
     except csv.Error as error:
         raise InputError(f"{path}: cannot be read as a table: {error}. Save it as CSV or TSV.") from error
+    if MAY_BE_ESCAPED.search(content):
+        cells = iter(_read_back([cell for row in rows for cell in row.cells]))
+        rows = [row._replace(cells=list(islice(cells, len(row.cells)))) for row in rows]
     remarks = [row for row in rows if row.cells[0].startswith("#")]
     named = _known([row.cells[0] for row in remarks], vocabularies)
     skipped = {row.line for row, is_name in zip(remarks, named, strict=True) if not is_name}
     rows = [row for row in rows if row.line not in skipped]
     return _Sheet(path, [row.cells for row in rows], [row.line + 1 for row in rows])
+
+
+def _read_back(cells: list[str]) -> list[str]:
+    return list(read_back(pa.array(cells, "large_string")).to_pylist())
 
 
 def _read_binary(path: Path, form: str) -> _Sheet:

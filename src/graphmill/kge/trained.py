@@ -22,6 +22,7 @@ from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import NAMES, RunFolder
 from graphmill.runtime.settings import plain_value
 from graphmill.support.errors import InputError
+from graphmill.support.spreadsheets import Escaper
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -141,11 +142,16 @@ class TrainedModel:
         rows = names.numbers(_listed(relation if entity is None else entity))
         return self._answerer.similar(names, rows, k, similarity, self._among(names, candidates, candidate_type))
 
-    def export(self, out: str | Path, *, format: str | None = None, force: bool = False) -> list[Path]:
-        """Write the embeddings into a folder, as "npy" with id maps or as "parquet". Returns the files."""
+    def export(
+        self, out: str | Path, *, format: str | None = None, force: bool = False, verbatim: bool = False
+    ) -> list[Path]:
+        """Write the embeddings into a folder, as "npy" with id maps or as "parquet". Returns the files.
+
+        In the maps, a name that a spreadsheet would run gets an apostrophe, unless `verbatim`.
+        """
         from graphmill.kge.export import export
 
-        return export(self._embeddings, self._names, Path(out), format, force)
+        return export(self._embeddings, self._names, Path(out), format, force, Escaper(verbatim))
 
     def _queries(self, *parts: Any) -> Array:
         vocabularies = self._answerer.part_names

@@ -86,13 +86,13 @@ def _train(ranks: Ranks, request: Request) -> dict[str, Any]:
     files = table_folder(model, graph, request.table_dir, request.out)
     hardware = hardware_for_training(request.wish, model, graph, files is not None)
     task = _build_task(model, graph, files, request.cache)
-    if not ranks.broadcast_json(leads and bool(earlier) and (folder.path / CHECKPOINT).exists()):
+    if not ranks.broadcast_json(bool(run.resumed and (run.resumed.path / CHECKPOINT).exists())):
         _initialize(task, record)
-    elif leads and request.score and (kept := folder.read_checkpoint()):
+    elif run.resumed and request.score and (kept := run.resumed.read_checkpoint()):
         fitting_weights(folder, model, graph.entities, graph.relations, kept.weights)
         del kept
     task.use(hardware)
-    task.compile()  # What is wrong with a user's score function shows now, before anything is replaced.
+    task.compile()  # What is wrong with a user's score function shows now, before anything is written.
 
     with run.writing(record), task.hardware.in_use():
         checkpoint = run.take_checkpoint(on_every_rank=False)

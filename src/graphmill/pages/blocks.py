@@ -1,9 +1,12 @@
 """A page in one file, with no script and nothing to fetch. Arguments are text, and escaped, unless they are `Html`."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
+
+from graphmill.support.files import starts_with
 
 Html: TypeAlias = str
 
@@ -15,6 +18,11 @@ _PAGE = """<!doctype html>
 <title>{title}</title><style>{style}</style></head>
 <body><h1>{title}</h1>{body}</body></html>
 """
+
+
+def is_page(path: Path) -> bool:
+    """Whether `page` made this file."""
+    return starts_with(path, re.escape(_PAGE.partition("{title}")[0].encode()))
 
 
 class Key(NamedTuple):

@@ -39,7 +39,7 @@ from graphmill.store import (
 from graphmill.store.arrays import ArrayWriter, map_array
 from graphmill.store.summary import store_bytes
 from graphmill.support.errors import InputError
-from graphmill.support.files import sync, write_failed
+from graphmill.support.files import not_ours, starts_with, sync, write_failed
 from graphmill.support.folders import LOCK, exclusive
 from graphmill.support.memory import format_size, machine_memory
 from graphmill.support.progress import progress
@@ -48,6 +48,7 @@ _PROGRAM_BYTES = 200 << 20  # Python, NumPy and Numba
 _BYTES_AN_ENTRY = 48  # of a piece, in NumPy's temporaries
 _PARTS_AT_ONCE = 48  # Each has a few files open, and some systems allow only 256.
 _MEMBER = re.compile(rf"part-\d+|{names.COMMON}|{MANIFEST}|{LOCK}|lost\+found")
+_IN_STORE = re.compile(rf"segment-[0-9a-f]+|manifest\.json|{LOCK}|\.DS_Store")
 
 
 def write_partition(
@@ -60,6 +61,8 @@ def write_partition(
     seed: int = 0,
     force: bool = False,
 ) -> None:
+    if store.resolve().is_relative_to(out.resolve()) and store.resolve() != out.resolve():
+        raise InputError(f"{out}: holds the store itself, which would be lost. Choose another --out.")
     _check_destination(out, force)
     graph = open_store(store)
     count, is_triples = graph.nodes.count, isinstance(graph.edges.columns.get(RELATION), Categories)
@@ -217,8 +220,12 @@ def _check_destination(out: Path, force: bool) -> None:
     if os.path.ismount(out.resolve()) or out.resolve() == Path.cwd():
         raise InputError(f"{out}: cannot be replaced as a whole. Name a folder inside it, such as {out / 'parts'}.")
     entries = {entry.name for entry in out.iterdir()} if out.exists() else set()
-    if entries and (MANIFEST not in entries or not all(map(_MEMBER.fullmatch, entries))):
+    is_ours = starts_with(out / MANIFEST, rb'.{,50}"graphmill')
+    if entries and not (is_ours and all(map(_MEMBER.fullmatch, entries))):
         raise InputError(f"{out}: is a folder with other files, not a partition. Choose a new or an empty folder.")
+    for path in (*out.glob("*/*"), *out.glob("*/segment-*/*")) if entries else ():
+        if not (_IN_STORE.fullmatch(path.name) or (path.suffix == ".npy" and path.parent.parent != out)):
+            raise not_ours(path)
     if entries and not force:
         raise InputError(f"{out}: a partition is already there. Choose another --out, or add --force to replace it.")
 
@@ -230,6 +237,8 @@ def _building(out: Path, force: bool) -> Iterator[Path]:
     home = place.with_name(f".{place.name}.partial")
     with exclusive(home, shown_as=out):
         try:
+            if (home / "old").exists() and not place.exists():  # A kill came between the two renames below.
+                (home / "old").rename(place)
             for stale in "new", "old":
                 shutil.rmtree(home / stale, ignore_errors=True)
             (home / "new").mkdir()

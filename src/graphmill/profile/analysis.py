@@ -27,6 +27,7 @@ def analyse(
     baseline: str | os.PathLike[str] | None = None,
     strict: bool = False,
     force: bool = False,
+    verbatim: bool = False,
     diagnose: bool = True,
     parallel_mode: str | None = None,
     export_type: str | None = None,
@@ -49,7 +50,7 @@ def analyse(
     for path in filter(None, (root, before)):
         check_readable(path)
     default = (root if root.is_dir() else root.parent) / DEFAULT_OUTPUT
-    with Output(default if output is None else Path(output).expanduser(), force) as results:
+    with Output(default if output is None else Path(output).expanduser(), force, verbatim) as results:
         cluster = Cluster(root, strict, concurrent=parallel_mode != "sequential")
         fields: dict[str, Any] = {"source": cluster.source, "ranks": len(cluster.captures)}
         if recipe:
@@ -64,7 +65,8 @@ def analyse(
             with writing_communication(cluster, results, mode):
                 fields |= _diagnose(cluster, before, results, report=True)
     skipped = [{"file": str(path), "cause": cause} for path, cause in sorted(cluster.damage.causes.items())]
-    return fields | {"mode": mode, "skipped": skipped, "output": str(results.folder), "files": results.files}
+    written = {"output": str(results.folder), "files": results.files, "escaped": results.escaper.count}
+    return fields | {"mode": mode, "skipped": skipped} | written
 
 
 def _recipe(mode: str, options: dict[str, Any]) -> Recipe | None:
@@ -95,7 +97,7 @@ def _summarise(cluster: Cluster, mode: str, recipe: Recipe, results: Output, exp
     else:
         folder, files = type(recipe).__name__, {table.name: table.file or f"{table.name}.csv" for table in tables}
         for table in tables:
-            write_table_csv(results.file(f"{folder}/{files[table.name]}"), table)
+            write_table_csv(results.file(f"{folder}/{files[table.name]}"), table, results.escaper)
         if export_type == "notebook":
             results.write_text(f"{folder}/stats.ipynb", notebook(mode, files))
     return {
@@ -133,4 +135,5 @@ def _write_report(diagnosis: "Diagnosis", fields: dict[str, Any], results: Outpu
     data, page = ("comparison", "comparison") if "baseline" in fields else ("diagnosis", "report")
     results.write_text(f"{data}.json", json.dumps(fields, allow_nan=False))
     results.write_text(f"{page}.html", render_report(diagnosis, fields))
-    write_csv(results.file("rank_steps.csv"), ["rank", "step", *diagnosis.times.columns()], diagnosis.times.rows())
+    columns = ["rank", "step", *diagnosis.times.columns()]
+    write_csv(results.file("rank_steps.csv"), columns, diagnosis.times.rows(), results.escaper)

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from graphmill.pages.blocks import COLOURS, Html, page
+from graphmill.pages.blocks import COLOURS, Html, is_page, page
 from graphmill.report import events
 from graphmill.report.groups import bucket_name
 from graphmill.report.runs import study_run
@@ -19,7 +19,7 @@ from graphmill.report.study import Options, Study
 from graphmill.runtime.run_folder import REPORT, RunFolder
 from graphmill.stream.ledger import is_stream
 from graphmill.support.errors import InputError
-from graphmill.support.files import write_atomically, write_failed
+from graphmill.support.files import not_ours, write_atomically, write_failed
 
 log = logging.getLogger("graphmill")
 
@@ -39,8 +39,11 @@ def write_report(
 ) -> dict[str, Any]:
     """Returns what `--json` prints. A file that already holds the same is no obstacle."""
     named = _name(paths)
-    out = out or (paths[0] / REPORT if len(named) == 1 else Path(REPORT))
-    out = out / REPORT if out.is_dir() else out
+    out = out or (paths[0] if len(named) == 1 else Path())
+    if out.is_dir():  # The name is then graphmill's choice, so --force does not speak of another's file.
+        out /= REPORT
+        if out.exists() and not is_page(out):
+            raise not_ours(out)
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(
             f"{out}: a report is a web page. Give --out a name that ends in .html, or a folder that exists."

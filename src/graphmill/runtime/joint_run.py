@@ -4,50 +4,88 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import Checkpoint, Position, Record, RunFolder
+from graphmill.support.errors import InputError, NotFinite
 
 log = logging.getLogger("graphmill")
 
 
 class JointRun:
-    """Every rank calls its methods, in the order in which they stand."""
+    """Every rank calls its methods, in the order in which they stand.
+
+    With `force`, the new run is trained in a folder inside the old one, and replaces it only once it has finished.
+    """
 
     def __init__(self, folder: RunFolder, ranks: Ranks, *, resume: bool, force: bool) -> None:
         self.folder, self.ranks, self.force, self.leads = folder, ranks, force, ranks.rank == 0
         self.resume = resume or ranks.restarted
-        self._goes_on = False
+        self.resumed: RunFolder | None = None  # on rank 0: the folder of the run that goes on
         self._checkpoint: Checkpoint | None = None
 
     def earlier_record(self, task: str | None) -> Record | None:
         """That of the run which is resumed. If there is none, the folder is free for a new one."""
-        self._goes_on = self.leads and self.resume and self.folder.exists()
-        if self.leads and not self._goes_on:
-            self.folder.check_free(self.force)
-        own = self.folder.read_record(task) if self._goes_on else None
-        record: Record | None = self.ranks.broadcast_json(own, Record | None)
+        folder = RunFolder(self.folder.path)
+        if self.leads and self.resume and folder.exists():
+            self.resumed = folder.replacement if folder.replacement.exists() else folder
+            if self.resumed is not folder:
+                log.info(
+                    f"{folder.path}: going on with the run that --force began. To resume the one before it instead, "
+                    f"delete {self.resumed.path}."
+                )
+        elif self.leads:
+            folder.check_free(self.force)
+        record: Record | None = self.ranks.broadcast_json(
+            self.resumed and self.resumed.read_record(task), Record | None
+        )
         return record
 
     @contextmanager
     def writing(self, record: Record) -> Iterator[None]:
-        self.ranks.barrier()  # Nothing is replaced before every rank has accepted its input.
-        if not self.leads:
+        """Inside the block, `folder` points at where the run's files go."""
+        self.ranks.barrier()  # Nothing is written before every rank has accepted its input.
+        home = RunFolder(self.folder.path)
+        with ExitStack() as stack:
+            stack.callback(setattr, self.folder, "path", home.path)
+            if self.leads:
+                stack.enter_context(home.writing())
+                place = self.resumed or self._start(home)
+                self.folder.path = place.path
+                if place.path != home.path:
+                    stack.enter_context(self._replacing(home))
+                self._begin(record)
+            if self.ranks.broadcast_json(self.folder.path != home.path):
+                self.folder.path = home.replacement.path
             yield
-            return
-        with self.folder.writing():
-            if not self._goes_on:
-                self.folder.check_free(self.force)
-                self.folder.clear()
-            self._checkpoint = found = self.folder.read_checkpoint()
-            self.folder.write_record(record)
-            self.ranks.mark_begun()
-            if self.resume:
-                log.info(f"resuming after step {found.position.step:,}" if found else "no checkpoint yet: starting")
-            del found
+
+    def _start(self, home: RunFolder) -> RunFolder:
+        home.check_free(self.force)
+        if home.has_weights():
+            return home.start_replacement()
+        home.clear()
+        return home
+
+    def _begin(self, record: Record) -> None:
+        self._checkpoint = found = self.folder.read_checkpoint()
+        self.folder.write_record(record)
+        self.ranks.mark_begun()
+        if self.resume:
+            log.info(f"resuming after step {found.position.step:,}" if found else "no checkpoint yet: starting")
+
+    @contextmanager
+    def _replacing(self, home: RunFolder) -> Iterator[None]:
+        try:
             yield
+        except BaseException as error:
+            hopeless = isinstance(error, NotFinite) or (isinstance(error, InputError) and not self.folder.has_weights())
+            if hopeless and not self.ranks.launched:  # A launcher's restart would take the old run for its own.
+                home.discard_replacement()
+            log.info(f"{home.path}: keeps its earlier model, since the new run has not finished")
+            raise
+        home.accept_replacement()
 
     def take_checkpoint(self, on_every_rank: bool = True, spread: Container[str] = ()) -> Checkpoint | None:
         """It holds nothing of the number of ranks that wrote it. Without `on_every_rank`, only rank 0 gets arrays;

@@ -20,7 +20,7 @@ from graphmill.runtime.signals import StopRequest, deferred_stop
 from graphmill.runtime.timing import Lap
 from graphmill.runtime.trace import Recorder, seconds_in
 from graphmill.store.tensors import Arrays, Rows, pieces
-from graphmill.support.errors import InputError, Interrupted
+from graphmill.support.errors import Interrupted, NotFinite
 from graphmill.support.progress import progress
 
 SAVE_SECONDS = 60  # Between validations, a checkpoint is written this often.
@@ -314,8 +314,9 @@ class Loop:
             yield
         self.position.timing.spend(name, time.perf_counter() - started)
 
-    def _diverged(self, what: str, step: int) -> InputError:
-        return InputError(
-            f"{self.folder.path}: {what} is not a finite number at step {step:,}. Any checkpoint from before stands. "
+    def _diverged(self, what: str, step: int) -> NotFinite:
+        kept = "Any checkpoint from before" if self.folder.home == self.folder.path else "The run from before"
+        return NotFinite(
+            f"{self.folder.home}: {what} is not a finite number at step {step:,}. {kept} stands. "
             + self.task.if_diverged
         )

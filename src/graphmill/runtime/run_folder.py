@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import shutil
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -13,17 +15,19 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field
 
+from graphmill.pages.blocks import is_page
 from graphmill.partition import is_partition, open_partition
 from graphmill.runtime import timing
 from graphmill.runtime.timing import Timing
+from graphmill.runtime.trace import traces_in
 from graphmill.store import Graph, open_store, verify_store
 from graphmill.store.manifest import MANIFEST
 from graphmill.store.summary import store_bytes
 from graphmill.store.tensors import Arrays, Rows, read_tensors, write_tensors
 from graphmill.support.documents import read_document, write_document
 from graphmill.support.errors import InputError
-from graphmill.support.files import write_atomically
-from graphmill.support.folders import LOCK, exclusive
+from graphmill.support.files import starts_with, sync, write_atomically
+from graphmill.support.folders import LOCK, Busy, exclusive
 from graphmill.support.memory import machine_memory
 
 FORMAT, VERSION = "graphmill-run", 1
@@ -35,7 +39,13 @@ RECORD, MODEL, CHECKPOINT, LOG, PROFILE = (
     "profile",
 )
 NAMES, TIMING, REPORT = "names.safetensors", "timing.json", "report.html"
+_FILES = MODEL, LOG, CHECKPOINT, NAMES, TIMING
+# Inside a run: the one that is being trained to replace it, and the same once it is whole and its files move up.
+REPLACEMENT, _ACCEPTED = ".replacement", ".replacement-accepted"
+_LEFTOVERS = {LOCK, f".{RECORD}.partial", REPLACEMENT, "lost+found"}
 _RETRAIN = "Restore the run from a copy, or train again."
+
+log = logging.getLogger("graphmill")
 
 
 class StoreUsed(Struct):
@@ -97,9 +107,18 @@ def open_verified(store: str | Path) -> Graph:
     return graph
 
 
-@dataclass(frozen=True)
+@dataclass
 class RunFolder:
     path: Path
+
+    @property
+    def home(self) -> Path:
+        """Where the run will stay: a replacement is built one level down."""
+        return self.path.parent if self.path.name == REPLACEMENT else self.path
+
+    @property
+    def replacement(self) -> RunFolder:
+        return RunFolder(self.path / REPLACEMENT)
 
     def exists(self) -> bool:
         return (self.path / RECORD).is_file()
@@ -114,26 +133,71 @@ class RunFolder:
         elif self.path.exists():
             if not self.path.is_dir():
                 raise InputError(f"{self.path}: is a file, and a run is a folder. Choose another --out.")
-            if {entry.name for entry in self.path.iterdir()} - {LOCK, f".{RECORD}.partial", "lost+found"}:
+            if {entry.name for entry in self.path.iterdir()} - _LEFTOVERS:
                 raise InputError(f"{self.path}: is a folder with other files, not a run. Choose a new or an empty one.")
 
     def _is_ours(self) -> bool:
         """Other tools write a run.json too. Ours begins with its format, even if the rest is damaged."""
-        with (self.path / RECORD).open("rb") as file:
-            return FORMAT.encode() in file.read(64)
+        return starts_with(self.path / RECORD, b".{,50}" + FORMAT.encode())
+
+    def has_weights(self) -> bool:
+        return (self.path / MODEL).exists() or (self.path / CHECKPOINT).exists()
 
     @contextmanager
     def writing(self) -> Iterator[None]:
         with exclusive(self.path):
+            self._move_up()
             yield
 
+    def start_replacement(self) -> RunFolder:
+        """An empty folder for the run that is to take this one's place. This one stays whole until it is accepted."""
+        self.discard_replacement()
+        self.replacement.path.mkdir()
+        return self.replacement
+
+    def discard_replacement(self) -> None:
+        with suppress(FileNotFoundError):
+            (self.replacement.path / RECORD).unlink()  # First, so that a kill leaves nothing to resume.
+        shutil.rmtree(self.replacement.path, ignore_errors=True)
+
+    def accept_replacement(self) -> None:
+        """One rename decides it. If a kill interrupts the moves that follow, whoever opens the run next ends them."""
+        self.replacement.path.rename(self.path / _ACCEPTED)
+        sync(self.path)
+        self._move_up()
+
+    def _move_up(self) -> None:
+        if not (accepted := self.path / _ACCEPTED).exists():
+            return
+        if (accepted / RECORD).exists():  # Its move marks the old files as gone.
+            self.clear()
+            (accepted / RECORD).replace(self.path / RECORD)
+        for name in _FILES:
+            with suppress(FileNotFoundError):
+                (accepted / name).replace(self.path / name)
+        for trace in traces_in(accepted / PROFILE):
+            place = self.path / PROFILE / trace.name
+            while os.path.lexists(place):  # Another tool's trace has that name.
+                place = place.with_name(place.name.replace(".trace", ".1.trace"))
+            with suppress(OSError):  # A trace that has no place must not keep the run from opening.
+                place.parent.mkdir(exist_ok=True)
+                shutil.move(trace, place)
+        sync(self.path)
+        shutil.rmtree(accepted)
+
     def clear(self) -> None:
-        """The record is then replaced, not removed, so a kill never leaves files that no run owns."""
-        for name in MODEL, LOG, CHECKPOINT, NAMES, TIMING, REPORT:
-            (self.path / name).unlink(missing_ok=True)
-        shutil.rmtree(self.path / PROFILE, ignore_errors=True)
+        """Remove what graphmill wrote, but the record: that is replaced, so a kill never leaves files without a run."""
+        report = [self.path / REPORT] if is_page(self.path / REPORT) else []
+        for path in *(self.path / name for name in _FILES), *report, *traces_in(self.path / PROFILE):
+            path.unlink(missing_ok=True)
+        with suppress(OSError):  # It holds other files.
+            (self.path / PROFILE).rmdir()
 
     def read_record(self, task: str | None = None) -> Record:
+        while (self.path / _ACCEPTED).exists():
+            with suppress(Busy), self.writing():
+                break
+            time.sleep(0.05)
         if not self.exists():
             cause = f"is not a run: it has no {RECORD}" if self.path.exists() else "does not exist"
             raise InputError(f"{self.path}: {cause}. Give the folder that a `train --out` wrote.")
@@ -165,7 +229,8 @@ class RunFolder:
 
     def read_checkpoint(self) -> Checkpoint | None:
         if not (self.path / CHECKPOINT).exists():
-            if (self.path / MODEL).exists() and (self.path / LOG).exists():  # The log follows the first checkpoint.
+            # The log follows the first checkpoint. A run that was converted has neither, and is finished.
+            if (self.path / MODEL).exists() and ((self.path / LOG).exists() or self.read_record().status == "finished"):
                 raise InputError(
                     f"{self.path / CHECKPOINT}: is missing, so the run can predict but not resume. {_RETRAIN}"
                 )
@@ -210,11 +275,11 @@ class RunFolder:
     def describe_store(self, graph: Graph) -> StoreUsed:
         assert graph.path and graph.digest
         path = graph.path.resolve()
-        return StoreUsed(str(path), os.path.relpath(path, self.path.resolve()), graph.digest)
+        return StoreUsed(str(path), os.path.relpath(path, self.home.resolve()), graph.digest)
 
     def open_store(self, used: StoreUsed, given: Path | None = None) -> Graph:
         """The very version of the store that the run was trained on, or the outline of a partition of it."""
-        places = [given] if given else [Path(used.path), (self.path.resolve() / used.relative_path).resolve()]
+        places = [given] if given else [Path(used.path), (self.home.resolve() / used.relative_path).resolve()]
         found = [place for place in places if given or is_partition(place) or (place / MANIFEST).exists()]
         graphs = [open_partition(place).graph if is_partition(place) else open_store(place) for place in found]
         for graph in graphs:
@@ -229,8 +294,11 @@ class RunFolder:
     def summarise(self, verify: bool) -> dict[str, Any]:
         """What `graphmill info` says of a run."""
         record = self.read_record()
+        if self.replacement.exists():
+            log.info(f"{self.path}: a run that is to replace this one is unfinished. `train --resume` goes on with it.")
         if verify:
-            self.read_checkpoint()
+            if (self.path / CHECKPOINT).exists() or (self.path / LOG).exists():
+                self.read_checkpoint()
             # A knowledge-graph run that never validated has its weights in the checkpoint alone.
             has_best = record.task != "kge" or record.results.get("best_step")
             if (record.status == "finished" and has_best) or (self.path / MODEL).exists():

@@ -18,7 +18,7 @@ from typing import Any
 
 import msgspec
 
-from graphmill.support.files import write_failed
+from graphmill.support.files import starts_with, write_failed
 
 FORMAT, VERSION = "graphmill-trace", 1
 FLUSH_SPANS, FLUSH_NS = 4096, 500_000_000  # The first bounds the memory, the second what a kill can lose.
@@ -37,6 +37,12 @@ _spent = _Spent()
 def seconds_in(name: str) -> float:
     """How long this thread has been in spans of that name, whether or not they were recorded."""
     return _spent.ns[name] / 1e9
+
+
+def traces_in(folder: Path) -> list[Path]:
+    """The files that a `Recorder` wrote there, oldest first for each rank. Other tools' traces may lie beside them."""
+    found = (path for path in folder.glob("rank*.trace.json") if starts_with(path, b".{,200}" + FORMAT.encode()))
+    return sorted(found, key=lambda path: (len(path.name), path.name))
 
 
 class Recorder:

@@ -12,6 +12,10 @@ class InputError(ValueError):
     """
 
 
+class NotFinite(InputError):
+    """A model's numbers overflowed. Going on from a checkpoint would only repeat it."""
+
+
 def suggest(wrong: str, known: Iterable[str]) -> str:
     """The remedy for a name that is not known: the nearest one, and what there is to choose from."""
     from difflib import get_close_matches

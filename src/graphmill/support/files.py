@@ -3,8 +3,8 @@
 import os
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from graphmill.support.errors import InputError
@@ -64,6 +64,27 @@ def write_atomically(path: Path, content: bytes) -> None:
 def write_failed(path: Path, error: OSError) -> InputError:
     cause = os.strerror(error.errno) if error.errno else str(error)
     return InputError(f"{path}: cannot be written: {cause}. Make room, or choose a place that you can write to.")
+
+
+def check_not_an_input(path: Path, inputs: Iterable[Path | None]) -> None:
+    """By the file itself, whatever links lead to it."""
+    for source in filter(None, inputs):
+        with suppress(OSError):
+            if path.samefile(source):
+                raise InputError(f"{path}: is an input of this command, so it is not replaced. Choose another name.")
+
+
+def starts_with(path: Path, pattern: bytes) -> bool:
+    """Whether this is a file whose first bytes match `pattern`: how graphmill tells what it wrote."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return bool(re.match(pattern, file.read(1024), re.DOTALL))
+    return False
+
+
+def not_ours(path: Path) -> InputError:
+    return InputError(f"{path}: is in the way, and graphmill did not write it. Move it, or choose another place.")
 
 
 def is_plain_name(name: str) -> bool:

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -18,6 +19,7 @@ from graphmill.ingest.tables.table import Batch, Table
 from graphmill.ingest.tables.totals import is_total, names_total
 from graphmill.ingest.workspace import Workspace, log
 from graphmill.support.errors import InputError
+from graphmill.support.spreadsheets import MAY_BE_ESCAPED, has_bare_formula, unescape
 
 MAX_COLUMNS = 100_000
 
@@ -41,6 +43,8 @@ class TextTable(Table):
         """
         self._bare = role is None
         self._ends_in_total: bool | None = None
+        self._escaped: bool | None = None
+        self._deciding = threading.Lock()
         self._encoding = options.encoding
         head = b""
         for block in read_lines(path, self._encoding, _SAMPLE_BYTES):
@@ -63,6 +67,8 @@ class TextTable(Table):
             raise InputError(f"{path}: has {dialect.width:,} columns, and the limit is {MAX_COLUMNS:,}. Use .npy.")
         names = dialect.header or [str(column + 1) for column in range(dialect.width)]
         super().__init__(path, names, workspace, named=dialect.header is not None)
+        if self.named and MAY_BE_ESCAPED.search("\n".join(names).encode()):
+            self.names = self._restored(pa.array(names)).to_pylist()
         if dialect.titles:
             log.info(f"{path}: the header is line {dialect.skip_lines}, and what stands above it is passed over")
         self.may_have_header = role is not None and header is None and dialect.starts_with_words
@@ -124,6 +130,25 @@ class TextTable(Table):
             raise self._open_quote(line)
 
     def _parse(self, columns: Sequence[int], block: bytes, line: int) -> Batch:
+        batch = self._parse_as_written(columns, block, line)
+        if b"'" in block and MAY_BE_ESCAPED.search(block):
+            batch.columns.update({column: self._restored(cells) for column, cells in batch.columns.items()})
+        return batch
+
+    def _restored(self, cells: pa.Array) -> pa.Array:
+        """Without the apostrophes that keep formulas text. Only a file that has such a cell is read again to decide."""
+        if (restored := unescape(cells)) is cells:
+            return cells
+        with self._deciding:
+            if self._escaped is None:
+                every, blocks = range(len(self.names)), self._blocks(self._workspace.piece_bytes)
+                pieces = (self._parse_as_written(every, *block).columns.values() for block in blocks)
+                self._escaped = not any(has_bare_formula(pa.concat_arrays([*piece])) for piece in pieces)
+                if self._escaped:
+                    log.info(f"{self.path}: cells such as '=1, which a spreadsheet keeps as text, lose that apostrophe")
+        return restored if self._escaped else cells
+
+    def _parse_as_written(self, columns: Sequence[int], block: bytes, line: int) -> Batch:
         dialect = self._dialect
         block = _tidy(block, dialect)
         keys = [str(column) for column in range(dialect.width)]

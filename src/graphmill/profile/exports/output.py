@@ -8,12 +8,17 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from graphmill.pages.blocks import is_page
 from graphmill.profile.exports.copy_calls import UNJOURNALED
 from graphmill.profile.exports.tables import Table, quoted, write_to_database
 from graphmill.support.errors import InputError
-from graphmill.support.files import write_failed
+from graphmill.support.files import not_ours, starts_with, write_failed
+from graphmill.support.spreadsheets import Escaper
 
 DATABASE = "cluster_analysis.db"
+_BEGINNINGS = {"rank_steps.csv": b"rank,step,"} | dict.fromkeys(
+    ["diagnosis.json", "comparison.json"], rb'\{"format": "graphmill'
+)
 
 
 class Output:
@@ -22,8 +27,8 @@ class Output:
     Modes share one database, as in msprof-analyze, so new tables join those that are there.
     """
 
-    def __init__(self, folder: Path, force: bool = False) -> None:
-        self.folder, self._force = folder, force
+    def __init__(self, folder: Path, force: bool = False, verbatim: bool = False) -> None:
+        self.folder, self._force, self.escaper = folder, force, Escaper(verbatim)
         self.files: list[str] = []
         self.staging = folder / f".partial-{os.getpid()}-{os.urandom(4).hex()}"
         self._database: sqlite3.Connection | None = None
@@ -43,6 +48,7 @@ class Output:
                     self._database.close()
                 if error is None:
                     self._publish()
+                    self.escaper.announce(self.folder)
                 elif isinstance(error, (OSError, sqlite3.Error)):
                     raise error
         finally:
@@ -100,6 +106,8 @@ class Output:
                 raise InputError(
                     f"{old}: is a folder, where a result belongs. Move it, or choose another folder with -o."
                 )
+            if not _is_a_result(name, old):
+                raise not_ours(old)
             if not (self._force or _is_database(old) or (old.is_file() and filecmp.cmp(old, new, shallow=False))):
                 raise self._in_the_way(str(old))
         merge = DATABASE in existing and _is_database(self.folder / DATABASE)
@@ -131,6 +139,13 @@ class Output:
             f"{place}: already exists, and differs from this result. Use --force to replace it, or -o to choose "
             "another folder."
         )
+
+
+def _is_a_result(name: str, path: Path) -> bool:
+    """msprof-analyze's names tell that by themselves. The report's could be anyone's, so its files are looked at."""
+    if name.endswith(".html"):
+        return is_page(path)
+    return name not in _BEGINNINGS or starts_with(path, _BEGINNINGS[name])
 
 
 def _is_database(path: Path) -> bool:

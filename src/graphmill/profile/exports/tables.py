@@ -9,6 +9,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from graphmill.support.spreadsheets import Escaper
+
 _SQL_TYPES = {int: "INTEGER", float: "REAL", str: "TEXT"}
 _NS_PER = {"Us": 1e3, "Ms": 1e6}
 
@@ -40,29 +42,24 @@ def write_to_database(db: sqlite3.Connection, table: Table) -> None:
     db.execute("COMMIT")
 
 
-def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[Any]], escaper: Escaper) -> None:
+    def text(cell: Any) -> Any:
+        return escaper.cell(cell.replace("\0", "\ufffd")) if isinstance(cell, str) else cell
+
     with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
         writer = csv.writer(file)
-        writer.writerow(map(_inert, columns))
-        writer.writerows(map(_inert, row) for row in rows)
+        writer.writerow(map(text, columns))
+        writer.writerows(map(text, row) for row in rows)
 
 
-def write_table_csv(path: Path, table: Table) -> None:
+def write_table_csv(path: Path, table: Table, escaper: Escaper) -> None:
     timed, size = [name.endswith("Ns") for name in table.columns], _NS_PER[table.unit]
     columns = [f"{name[:-2]}({table.unit})" if name.endswith("Ns") else name for name in table.columns]
     rows = (
         [cell / size if ns and cell is not None else cell for cell, ns in zip(row, timed, strict=True)]
         for row in table.rows
     )
-    write_csv(path, columns, rows)
-
-
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run text that begins like a formula. A leading apostrophe keeps it text."""
-    if not isinstance(cell, str):
-        return cell
-    cell = cell.replace("\0", "\ufffd")
-    return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")) else cell
+    write_csv(path, columns, rows, escaper)
 
 
 def notebook(title: str, files: dict[str, str]) -> str:

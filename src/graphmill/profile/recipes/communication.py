@@ -114,7 +114,7 @@ def _write_files(cluster: Cluster, output: Output, grouped: bool) -> None:
     if indices := _parallel_indices(cluster, rows):
         headers += ["DP Index", "PP Index", "TP Index"]
         rows = [[*row, *index] for row, index in zip(rows, indices, strict=True)]
-    write_csv(output.file("cluster_step_trace_time.csv"), headers, rows)
+    write_csv(output.file("cluster_step_trace_time.csv"), headers, rows, output.escaper)
 
 
 def _tables(cluster: Cluster, grouped: bool, links: list[Link]) -> list[Table]:
