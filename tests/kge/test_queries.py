@@ -174,7 +174,7 @@ def test_names_come_back_as_written_and_no_store_is_needed(cli, odd_run, tmp_pat
 
 def test_export_as_npy_with_maps(cli, odd_run, tmp_path):
     model = gm.kge.load(odd_run)
-    files = cli("kge", "export", odd_run, "--out", tmp_path, "--json").json["files"]
+    files = cli("kge", "export", odd_run, "--out", tmp_path, "--verbatim", "--json").json["files"]
     assert sorted(files) == sorted(map(str, tmp_path.iterdir()))
     np.testing.assert_array_equal(np.load(tmp_path / "entities.npy"), model.entity_embeddings)
     np.testing.assert_array_equal(np.load(tmp_path / "relations.npy"), model.relation_embeddings)

@@ -107,17 +107,17 @@ def _require_same_lengths(lists: list[Array], options: QueryOptions) -> None:
 
 
 def _check_output(options: QueryOptions, *inputs: Path | None) -> None:
-    """An earlier result is replaced without a flag, as DGL-KE does. Any other file is not."""
-    if (path := options.output).is_dir():
-        raise InputError(f"{path}: is a folder. Give --output a file.")
-    if path.is_file() and path.stat().st_size:
-        check_not_an_input(path, [*inputs, *map(Path, options.data_files or [])])
-        if not starts_with(path, rb"(head\trel\ttail|left\tright)\tscore"):
-            raise not_ours(path)
+    if options.output.is_dir():
+        raise InputError(f"{options.output}: is a folder. Give --output a file.")
+    if options.output.is_file():
+        check_not_an_input(options.output, [*inputs, *map(Path, options.data_files or [])])
 
 
 def _write(options: QueryOptions, columns: dict[str, Vocabulary], found: Iterable[Found]) -> dict[str, int]:
+    """An earlier result is replaced without a flag, as DGL-KE does, but only by a whole one. No other file is."""
     path, escaper = options.output, Escaper(options.verbatim)
+    if path.is_file() and path.stat().st_size and not starts_with(path, rb"(head\trel\ttail|left\tright)\tscore"):
+        raise not_ours(path)
     written, is_stream = 0, path.exists() and not path.is_file()
     with (
         nullcontext(path) if is_stream else replacing(path.resolve() if path.is_symlink() else path) as place,

@@ -61,9 +61,9 @@ def write_partition(
     seed: int = 0,
     force: bool = False,
 ) -> None:
-    if store.resolve().is_relative_to(out.resolve()) and store.resolve() != out.resolve():
-        raise InputError(f"{out}: holds the store itself, which would be lost. Choose another --out.")
     _check_destination(out, force)
+    if store.resolve().is_relative_to(out.resolve()):
+        raise InputError(f"{out}: holds the store itself, which would be lost. Choose another --out.")
     graph = open_store(store)
     count, is_triples = graph.nodes.count, isinstance(graph.edges.columns.get(RELATION), Categories)
     if not 1 <= parts <= min(MAX_PARTS, count):

@@ -24,16 +24,17 @@ from starlette.routing import Route
 
 from graphmill.serve import limits, messages, openapi
 from graphmill.serve.access import Access
+from graphmill.serve.connections import computing
 from graphmill.serve.limits import Refused
 from graphmill.serve.metrics import MEDIA_TYPE, Metrics
 from graphmill.serve.openapi import QUERIES
 from graphmill.serve.services.base import Service
 from graphmill.serve.sources import Source
-from graphmill.serve.workers import Workers
+from graphmill.serve.workers import BUSY, Workers
 from graphmill.support.errors import InputError, suggest
 from graphmill.support.memory import format_size
 
-_SMALL_BODY = 1 << 14  # It is read and decoded on the event loop. A larger one needs a seat first.
+_SMALL_BODY = 1 << 14  # It is decoded on the event loop, and a larger one by a worker.
 _JSON = "application/json"
 _ADVICE = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
@@ -46,6 +47,7 @@ class App:
     def __init__(self, source: Source, access: Access) -> None:
         self._source, self._access, self._limits = source, access, source.setup.limits
         self._workers = Workers(self._limits.max_queue)
+        self._arriving = 0  # bytes of the bodies that are being received
         self._metrics = Metrics(source, self._workers)
         self._decoders = {name: msgspec.json.Decoder(query.request) for name, query in QUERIES.items()}
         routes = [
@@ -86,17 +88,15 @@ class App:
         declared = request.headers.get("content-length")
         if declared is not None and int(declared) > self._limits.max_body:
             raise self._too_large()
-        if declared is None or int(declared) > _SMALL_BODY:
-            with self._workers.seat():
-                body = await self._body(request)
-                content = await self._workers.run(lambda: self._answer_now(name, self._decode(name, body)))
-            return Response(content, media_type=_JSON)
-        query = self._decode(name, await self._body(request))
-        with self._source.hold() as service:
-            if service.is_quick(query):
-                return Response(_answer(service, name, query), media_type=_JSON)
-        with self._workers.seat():
-            return Response(await self._workers.run(partial(self._answer_now, name, query)), media_type=_JSON)
+        body = await self._body(request)  # Before it takes a seat, which a stalled client would keep from others.
+        query = self._decode(name, body) if len(body) <= _SMALL_BODY else None
+        if query is not None:
+            with self._source.hold() as service:
+                if service.is_quick(query):
+                    return Response(_answer(service, name, query), media_type=_JSON)
+        with self._workers.seat(), computing(request.scope):
+            content = await self._workers.run(lambda: self._answer_now(name, query or self._decode(name, body)))
+        return Response(content, media_type=_JSON)
 
     def _answer_now(self, name: str, query: messages.Request) -> bytes:
         with self._source.hold() as service, np.errstate(all="ignore"):  # A service checks what it returns.
@@ -110,8 +110,11 @@ class App:
         try:
             async for piece in request.stream():
                 body += piece
+                self._arriving += len(piece)
                 if len(body) > self._limits.max_body:
                     raise self._too_large()
+                if len(body) > _SMALL_BODY and self._arriving > self._workers.room * self._limits.max_body:
+                    raise Refused(BUSY, 503)
         except ClientDisconnect:
             raise Refused("the client left before its body ended.", 400) from None
         except asyncio.CancelledError as reason:
@@ -122,6 +125,7 @@ class App:
             ) from None
         finally:
             timer.cancel()
+            self._arriving -= len(body)
         return body
 
     def _too_large(self) -> Refused:

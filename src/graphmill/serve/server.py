@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import gc
+import math
 import os
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
+from typing import Any, cast
 
 import uvicorn
 
+from graphmill.serve import limits
 from graphmill.serve.access import Access
 from graphmill.serve.app import App
-from graphmill.serve.limits import MAX_CONNECTIONS
+from graphmill.serve.connections import Connections, with_deadlines
 from graphmill.serve.sources import Source
 from graphmill.support.errors import InputError
 
 _GRACE_SECONDS = 10  # for the requests under way, when the server is stopped
-_IDLE_SECONDS = 75  # Longer than a load balancer's usual 60, so that it is the one that closes a connection.
+_OTHER_FILES = 200  # descriptors that are kept for the model's files
 
 
 @contextmanager
@@ -46,7 +49,8 @@ class Server:
     def __init__(self, source: Source, access: Access, listener: socket.socket) -> None:
         self._app, self._listener = App(source, access), listener
         config = uvicorn.Config(
-            self._app.asgi,
+            with_deadlines(self._app.asgi),
+            http=cast(Any, Connections(_room_for_connections())),
             lifespan="off",
             ws="none",
             access_log=False,
@@ -54,8 +58,7 @@ class Server:
             log_level="error",
             server_header=False,
             proxy_headers=False,
-            limit_concurrency=MAX_CONNECTIONS,
-            timeout_keep_alive=_IDLE_SECONDS,
+            timeout_keep_alive=math.ceil(limits.IDLE_SECONDS),
             timeout_graceful_shutdown=_GRACE_SECONDS,
         )
         self._uvicorn = uvicorn.Server(config)
@@ -72,6 +75,20 @@ class Server:
 
     def stop(self) -> None:
         self._uvicorn.should_exit = True
+
+
+def _room_for_connections() -> int:
+    """Each is an open file, and many systems allow a process only 1,024 until it asks for more."""
+    if sys.platform == "win32":
+        return limits.MAX_CONNECTIONS
+    import resource
+
+    soft, hard = (math.inf if n == resource.RLIM_INFINITY else n for n in resource.getrlimit(resource.RLIMIT_NOFILE))
+    if soft < (wanted := int(min(hard, 4 * limits.MAX_CONNECTIONS))):  # Many are accepted before any gives way.
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+            soft = wanted
+    return int(min(limits.MAX_CONNECTIONS, max(soft - _OTHER_FILES, soft / 2)))
 
 
 def favour_latency() -> None:

@@ -10,7 +10,7 @@ from graphmill.serve import limits
 from graphmill.serve.limits import Refused
 from graphmill.support.threads import thread_count
 
-_BUSY = "the server is overloaded. Try again in a second."
+BUSY = "the server is overloaded. Try again in a second."
 
 
 class Workers:
@@ -18,12 +18,12 @@ class Workers:
 
     def __init__(self, max_queue: int) -> None:
         count = max(2, thread_count())  # With one, a long search would hold up every new node.
-        self._pool, self._room, self.pending = ThreadPoolExecutor(count, "graphmill-answer"), count + max_queue, 0
+        self._pool, self.room, self.pending = ThreadPoolExecutor(count, "graphmill-answer"), count + max_queue, 0
 
     @contextmanager
     def seat(self) -> Iterator[None]:
-        if self.pending >= self._room:
-            raise Refused(_BUSY, 503)
+        if self.pending >= self.room:
+            raise Refused(BUSY, 503)
         self.pending += 1
         try:
             yield
@@ -36,7 +36,7 @@ class Workers:
 
         def unless_late() -> bytes:
             if time.monotonic() > deadline:  # Its client has probably given up.
-                raise Refused(_BUSY, 503)
+                raise Refused(BUSY, 503)
             return work()
 
         return await asyncio.get_running_loop().run_in_executor(self._pool, unless_late)
