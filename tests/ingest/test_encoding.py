@@ -9,7 +9,7 @@ from graphmill.ingest.encoding import store_encodings
 from tests.ingest.helpers import features_of
 
 EDGES = "a,b\nb,c\n"
-NODES = "id,age,city,remark,label\na,10,Oslo,p,x\nb,,Rome,q,y\nc,30, Oslo ,r,y\nd,NA,,s,x\ne,20,Rome,t,x\n"
+NODES = "id,age,city,remark\na,10,Oslo,p\nb,,Rome,q\nc,30, Oslo ,r\nd,NA,,s\ne,20,Rome,t\n"
 AGES = np.array([-10, 0, 10, 0, 0]) / np.std([10, 30, 20])
 FEATURES = np.c_[AGES, [0, 1, 0, 1, 0], np.eye(3)[[1, 2, 1, 0, 2]]]  # age, its gaps, and the cities "", Oslo and Rome
 
@@ -27,7 +27,7 @@ def test_numbers_gaps_and_categories_become_features(imported):
 
 def test_parquet_nulls_and_dictionaries_give_the_same(imported):
     city = pa.array(["Oslo", "Rome", "Oslo", None, "Rome"]).dictionary_encode()
-    table = {"id": list("abcde"), "age": [10, None, 30, None, 20], "city": city, "label": list("xyyxx")}
+    table = {"id": list("abcde"), "age": [10, None, 30, None, 20], "city": city}
     np.testing.assert_allclose(features_of(imported(edges=EDGES, nodes=("n.parquet", table))), FEATURES, atol=1e-6)
 
 
@@ -114,8 +114,7 @@ def test_an_edges_label_features_split_and_id_stay_with_it(imported, flags):
     assert [ids[node] for node in graph.edges.sources[given]] == list("babc")
     assert [columns["id"][edge] for edge in given] == ["t0", "t1", "t2", "t3"]
     assert (columns["label"].codes[given].tolist(), columns["split"][given].tolist()) == ([0, 1, -1, 0], [0, 2, -1, 1])
-    amounts = np.array([-2, 0, 2, 0]) / np.sqrt(2)
-    np.testing.assert_allclose(columns["feat"][given], np.c_[amounts, np.eye(2)[[0, 1, 0, 0]]], atol=1e-6)
+    assert columns["feat"][given].tolist() == [[0, 1], [2, 0], [4, 1], [2, 1]]  # as the one training row has them
 
 
 @pytest.mark.parametrize(

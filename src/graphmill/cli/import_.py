@@ -30,7 +30,7 @@ _FOR_TABLES = ("time", "weight")
 _FOR_TEXT = ("header", "no_header", "delimiter", "encoding", "time_format")
 _TRIPLE_FILES = ("valid", "test", "entity_names", "relation_names", "types")
 _FOR_TRIPLES = (*_TRIPLE_FILES, "columns", "numbered", "type_prefix", "quoted")
-_NOT_FOR_TRIPLES = ("feature_type", "undirected", "unlabelled", "label_kind")
+_NOT_FOR_TRIPLES = ("as_of", "feature_type", "undirected", "unlabelled", "label_kind")
 _OPPOSITES = {"undirected": "directed", "numbered": "named", "quoted": "unquoted"}
 
 
@@ -67,6 +67,7 @@ def register(commands: Commands) -> None:
     )
     add("--time", metavar="C", help="the time of an edge, of a node, or of both")
     add("--node-time", metavar="C", help="the time of a node, if its column is not the one of --time")
+    add("--as-of", metavar="C|TIME|end", help="when the nodes' labels hold: a column of times, one time, or the end")
     add("--weight", metavar="C", help="an edge's weight")
     add("--feature-columns", metavar="C,C...", help="the features (default: numbers and categories); '' for none")
     add("--categorical", metavar="C,C...", help="categories too, even if numbers or rarely repeated; '' guesses none")
@@ -143,27 +144,16 @@ def run(args: argparse.Namespace) -> Result:
     triples = files is not None or (args.dataset is not None and _holds_triples(args.dataset))
     _refuse_other_flags(args, triples)
     given = {field.name: vars(args).get(field.name) for field in fields(Options)}
+    given["fractions_given"] = args.split_fractions is not None
     options = Options(**{name: value for name, value in given.items() if value is not None})
 
     def build(workspace: "Workspace") -> "Graph":
         if triples:
             return _read_triples(args, files, options, workspace)
-        graph = assemble_any(_read(args, options, workspace), options, workspace)
-        _leave_split_to_training(args, graph, workspace)
-        return graph
+        return assemble_any(_read(args, options, workspace), options, workspace)
 
     write_store(args.store, build, memory=args.memory, force=args.force, feature_type=args.feature_type)
     return describe_new_store(args.store)
-
-
-def _leave_split_to_training(args: argparse.Namespace, graph: "Graph", workspace: "Workspace") -> None:
-    """Where no node has a label, a rule for splitting can only be meant for the edges."""
-    from graphmill.ingest.splits import BY_TIME, RANDOM, SPLIT_OF_EDGES
-    from graphmill.store import LABEL
-
-    asked = {"split": args.split if args.split in (RANDOM, BY_TIME) else None, "split_fractions": args.split_fractions}
-    if any(asked.values()) and not any(LABEL in nodes.columns for nodes in graph.node_sets.values()):
-        workspace.report[SPLIT_OF_EDGES] = {name: value for name, value in asked.items() if value}
 
 
 def describe_new_store(path: Path) -> Result:

@@ -15,11 +15,14 @@ from graphmill.gnn.models.building import build_model
 from graphmill.gnn.settings import make_settings
 from graphmill.gnn.targets import Target
 from graphmill.gnn.tasks.network import BLUEPRINT, Blueprint, Network, NodeKind
+from graphmill.ingest.edges import MIRRORED
 from graphmill.ingest.encoding import Encoding, Encodings, store_encodings
+from graphmill.ingest.recoding import derived, with_encodings
 from graphmill.partition import Outline
 from graphmill.runtime.gradient_steps import load_weights
 from graphmill.runtime.run_folder import Record, RunFolder
 from graphmill.store import FEATURES, Graph, SparseMatrix
+from graphmill.store.manifest import ENCODING
 from graphmill.store.tensors import Arrays
 from graphmill.support.errors import InputError
 
@@ -65,7 +68,9 @@ def open_for_prediction(
         store = folder.open_store(record.store).path
     graph = open_graph(store, graph_name)
     graph = place(graph) if place else graph
-    return graph if graph.digest == record.store.digest else _as_trained(record, graph, folder)
+    if graph.digest == record.store.digest and not isinstance(graph, Outline):
+        return with_encodings(graph, Encodings.of(record.model))  # Training may have fitted them on other rows.
+    return _as_trained(record, graph, folder)
 
 
 def _as_trained(record: Record, graph: Graph, folder: RunFolder) -> Graph:
@@ -80,38 +85,67 @@ def _as_trained(record: Record, graph: Graph, folder: RunFolder) -> Graph:
         raise other_schema(
             folder, graph, f"has the node types {', '.join(graph.node_sets)}", ", ".join(kinds) if blueprint else "one"
         )
-    log.info(
-        f"{graph.name}: is not the store that {folder.path} was trained on, and is taken as one of the same schema"
-    )
-    for name in record.model.get(UNDIRECTED, ()):
-        if name in graph.edge_sets and not graph.edge_sets[name].undirected:
-            log.warning(f"{graph.name}: the edges {name!r} are directed, and in training were not. See --undirected")
+    if graph.digest != record.store.digest:
+        log.info(f"{graph.name}: is not the store that {folder.path} was trained on, and is taken as one like it")
+        _check_directions(record, graph, folder)
     if isinstance(graph, Outline):
-        both = [*ours.nodes.values(), *theirs.nodes.values()]
-        if any(one.prepared for one in both) and list(ours.nodes.values()) != list(theirs.nodes.values()):
+        if _fields(ours) != _fields(theirs) and (ours.nodes or ENCODING in record.model or _changes_columns(theirs)):
             raise InputError(
-                f"{graph.name}: is a partition of other data, whose features are encoded otherwise than the run's. "
+                f"{graph.name}: is a partition whose features are encoded otherwise than the run's. "
                 f"Give its store, or import that with --encoding-from {folder.path} and partition it again."
             )
         return graph
-    node_sets, edge_sets = dict(graph.node_sets), dict(graph.edge_sets)
-    for name, kind in kinds.items():
-        if kind.features:
-            encodings = ours.nodes.get(name), theirs.nodes.get(name)
-            nodes = _with_features(node_sets[name], kind.features, *encodings, f"{graph.name}, {name!r}")
-            # A model that centres its columns can do so only in a dense table.
-            if kind.scaling == "standard" and not kind.sparse and isinstance(nodes.columns[FEATURES], SparseMatrix):
-                nodes.columns[FEATURES] = nodes.columns[FEATURES].dense()
-            node_sets[name] = nodes
+    widths = {name: kind.features for name, kind in kinds.items() if kind.features}
+    edge_widths: dict[str, int] = {}
+    if record.settings.get("edge_features"):
+        edge_widths = {name: one.width for name, one in ours.edges.items() if name in graph.edge_sets}
     if blueprint and blueprint.head != "node":
-        if (name := blueprint.subject) not in edge_sets:
-            raise other_schema(folder, graph, f"has the edge types {', '.join(edge_sets)}", name)
-        if width := blueprint.edge_features:
-            encodings = ours.edges.get(name), theirs.edges.get(name)
-            edge_sets[name] = _with_features(edge_sets[name], width, *encodings, f"{graph.name}, {name!r}")
-    adapted = Graph(node_sets, edge_sets, graph.path, graph.digest)
-    vars(adapted)["_source"] = graph  # A shared graph stays attached for as long as its arrays are used.
-    return adapted
+        if (name := blueprint.subject) not in graph.edge_sets:
+            raise other_schema(folder, graph, f"has the edge types {', '.join(graph.edge_sets)}", name)
+        edge_widths |= {name: blueprint.edge_features} if blueprint.edge_features else {}
+    needed = Encodings(
+        {name: one for name, one in ours.nodes.items() if name in widths},
+        {name: one for name, one in ours.edges.items() if name in edge_widths},
+    )
+    graph, recorded = with_encodings(graph, needed), ENCODING in record.model
+    node_sets, edge_sets = dict(graph.node_sets), dict(graph.edge_sets)
+    for name, width in widths.items():
+        encodings, kind = (ours.nodes.get(name), theirs.nodes.get(name)), kinds[name]
+        nodes = _with_features(node_sets[name], width, *encodings, recorded, f"{graph.name}, {name!r}")
+        # A model that centres its columns can do so only in a dense table.
+        if kind.scaling == "standard" and not kind.sparse and isinstance(nodes.columns[FEATURES], SparseMatrix):
+            nodes.columns[FEATURES] = nodes.columns[FEATURES].dense()
+        node_sets[name] = nodes
+    for name, width in edge_widths.items():
+        encodings = ours.edges.get(name), theirs.edges.get(name)
+        edge_sets[name] = _with_features(edge_sets[name], width, *encodings, recorded, f"{graph.name}, {name!r}")
+    return derived(graph, node_sets, edge_sets, graph._report)
+
+
+def _fields(encodings: Encodings) -> list[object]:
+    """Without what fills a gap where numbers are stored as they are."""
+    return [one.fields if one.prepared else [field.name for field in one.fields] for one in encodings.nodes.values()]
+
+
+def _changes_columns(encodings: Encodings) -> bool:
+    return any(one.prepared or one.order for one in encodings.nodes.values())
+
+
+def _check_directions(record: Record, graph: Graph, folder: RunFolder) -> None:
+    """Edges that happen to go both ways count as undirected, so only a missing reverse tells of another import."""
+    for name in record.model.get(UNDIRECTED, ()):
+        if name in graph.edge_sets and not graph.edge_sets[name].undirected:
+            raise InputError(
+                f"{graph.name}: the edges {name!r} are directed, and {folder.path} was trained on edges that go both "
+                "ways. Import it again with --undirected."
+            )
+    if UNDIRECTED in record.model:
+        for name in graph._report.get(MIRRORED, ()):
+            if name not in record.model[UNDIRECTED]:
+                raise InputError(
+                    f"{graph.name}: the edges {name!r} were given their reverses, and {folder.path} was trained on "
+                    "directed ones. Import it again without --undirected."
+                )
 
 
 def other_schema(folder: RunFolder, graph: Graph, has: str, trained: str) -> InputError:
@@ -120,17 +154,27 @@ def other_schema(folder: RunFolder, graph: Graph, has: str, trained: str) -> Inp
     )
 
 
-def _with_features(part: Any, width: int, ours: Encoding | None, theirs: Encoding | None, where: str) -> Any:
-    """`part` is a set of nodes or of edges."""
+def _with_features(
+    part: Any, width: int, ours: Encoding | None, theirs: Encoding | None, recorded: bool, where: str
+) -> Any:
+    """`part` is a set of nodes or of edges. A run of release 0.1 may not have `recorded` that it had a table."""
     table = part.columns.get(FEATURES)
-    if ours and theirs and table is not None:
-        table = ours.translate(table, theirs, where)
-    elif (ours and ours.prepared) or (theirs and theirs.prepared):
+    if table is not None and theirs and not (ours or recorded or theirs.prepared):
+        table = _in_table_order(table, theirs, where)
+    elif table is not None and bool(ours) != bool(theirs):
+        sources = "a table's columns", "an array"
         raise InputError(
-            f"{where}: its features and the run's were not both made from a table's columns, so they cannot be "
-            "matched. Import it as the run's store was, adding --encoding-from RUN if that had a table."
+            f"{where}: its features came from {sources[not theirs]} and the run's from {sources[not ours]}, so they "
+            "cannot be matched by name. Import it as the run's store was."
         )
     found = 0 if table is None else table.shape[1] if isinstance(table, SparseMatrix) else int(np.prod(table.shape[1:]))
     if found != width:
         raise InputError(f"{where}: has {found} features, and the run was trained on {width}. Import the same ones.")
     return replace(part, columns=part.columns | {FEATURES: table})
+
+
+def _in_table_order(table: Any, encoding: Encoding, where: str) -> Any:
+    if not encoding.order:
+        return table
+    places = sorted(encoding.places(), key=lambda place: encoding.order[place[0]])
+    return Encoding([field for _, field in places]).translate(table, encoding, where)

@@ -1,18 +1,23 @@
 """The last step of every import: what a reader found, with nodes numbered, becomes a `Graph`."""
 
-from collections.abc import Iterable, Iterator
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from graphmill.ingest.edge_examples import EdgeExamples
-from graphmill.ingest.edges import EdgeRules, build_edges, check_node_count
-from graphmill.ingest.encoding import Encoding, Encodings
-from graphmill.ingest.features import FeatureRows, build_features, check_length
-from graphmill.ingest.labels import Labels, known
+from graphmill.ingest.dates import AS_OF, check_time_kinds, record_dates
+from graphmill.ingest.edge_examples import EdgeExamples, table_rows
+from graphmill.ingest.edges import MIRRORED, ROW, EdgeRules, build_edges, check_node_count
+from graphmill.ingest.encoding import Encodings
+from graphmill.ingest.features import FeatureRows, build_features, check_length, take_dense
+from graphmill.ingest.labels import Labels, known, take_labels
 from graphmill.ingest.options import Options
-from graphmill.ingest.splits import BY_TIME, GivenSplits, build_splits
+from graphmill.ingest.splits import BY_TIME, RANDOM, SPLIT_OF_EDGES, SPLITS, GivenSplits, build_splits
 from graphmill.ingest.spool import EdgeBatch
+from graphmill.ingest.training_rows import TrainingRows, not_held_out
 from graphmill.ingest.workspace import Array, Workspace, log
 from graphmill.store import (
     EDGE,
@@ -29,7 +34,20 @@ from graphmill.store import (
     Names,
     NodeSet,
 )
+from graphmill.store.graph import UNCODED, imported
+from graphmill.store.manifest import DIGEST_COVERS, ENCODING
 from graphmill.support.errors import InputError
+
+if TYPE_CHECKING:
+    from graphmill.ingest.table_features import FeatureReader
+
+
+class TableFeatures(NamedTuple):
+    """A table's columns, read but not encoded, for that must wait for the splits."""
+
+    reader: FeatureReader
+    where: str
+    nodes: Array  # [rows]: each row's node, or -1 for none
 
 
 @dataclass
@@ -45,7 +63,10 @@ class Parts:
     columns: dict[str, Array] = field(default_factory=dict)  # further columns of the nodes
     relations: Names | None = None  # what the numbers in the edges' RELATION column stand for
     mirrored: bool = False  # The layout lists each edge once, and its own loader adds the reverses.
-    encoding: Encoding | None = None  # of the features, if they were a table's columns
+    table: TableFeatures | None = None  # in place of `features`
+    as_of: str | None = None  # when the labels hold, unless `columns` says so: a time, or "end"
+    time_names: dict[str, str] = field(default_factory=dict)  # what the user calls the columns TIME and AS_OF
+    split_dates: Array | None = None  # [nodes], once assembled: what a split by time orders by
     examples: EdgeExamples | None = None
     held_out: dict[str, EdgeList] = field(default_factory=dict)  # links that the layout keeps for valid and test
 
@@ -53,18 +74,94 @@ class Parts:
 def assemble(parts: Parts, options: Options, workspace: Workspace) -> Graph:
     """Nodes come first: their faults are found in moments, and the edges may take minutes."""
     nodes = assemble_nodes(parts, options, workspace)
-    edges = build_edges(parts.edges, nodes.count, EdgeRules.of(options, parts.mirrored), workspace)
+    rules = EdgeRules.of(options, parts.mirrored)
+    edges = build_edges(parts.edges, nodes.count, rules, workspace)
+    workspace.report |= {MIRRORED: [EDGE]} if rules.mirror else {}
     if parts.relations is not None and isinstance(codes := edges.columns.get(RELATION), np.ndarray):
         edges.columns[RELATION] = Categories(codes, parts.relations)
     edges.held_out.update(parts.held_out)
-    encodings = Encodings({NODE: parts.encoding} if parts.encoding else {})
     if parts.examples:
-        encodings.edges = parts.examples.attach(EDGE, edges, workspace)
-    workspace.report.update(encodings.entry())
+        parts.examples.attach(edges)
     split_by_edge_times(parts, nodes, [edges], options, workspace)
     if not edges.undirected and options.undirected is None:
         log.info("the edges are directed: a node hears only from the sources of its edges. --undirected adds reverses")
-    return Graph({NODE: nodes}, {EDGE: edges})
+    examples = {EDGE: parts.examples} if parts.examples else {}
+    return finish_graph(Graph({NODE: nodes}, {EDGE: edges}), {NODE: parts}, examples, options, workspace)
+
+
+def finish_graph(
+    graph: Graph,
+    parts: Mapping[str, Parts],
+    examples: Mapping[str, EdgeExamples],
+    options: Options,
+    workspace: Workspace,
+) -> Graph:
+    """With its splits known, encode the tables' columns by what training may see, and complete the report."""
+    report, typed = workspace.report, list(graph.edge_sets) != [EDGE]
+    check_time_kinds(graph, next(iter(parts.values())).where)
+    record_dates(graph, parts, report)
+    asked: dict[str, object] = {"split": options.split} if options.split in (RANDOM, BY_TIME) else {}
+    asked |= {"split_fractions": options.split_fractions} if options.fractions_given else {}
+    if asked and not any(LABEL in nodes.columns for nodes in graph.node_sets.values()):
+        report[SPLIT_OF_EDGES] = asked  # Where no node has a label, the rule can only be meant for the edges.
+    visible = TrainingRows(graph, report, {kind: one.split_dates for kind, one in parts.items()})
+    encodings, uncoded = Encodings(), dict[str, dict[str, list[str]]]()
+    for kind, one in sorted(parts.items()):
+        if (table := one.table) is None:
+            continue
+        nodes, labels = graph.node_sets[kind], None if one.labels is None else take_labels(one.labels, table.nodes)
+        seen, trained = visible.of_nodes(kind)
+        with workspace.about(kind if typed else None):
+            found = table.reader.finish(labels, *(np.append(mask, False)[table.nodes] for mask in (seen, trained)))
+            if not found:
+                log.info("the nodes have no features")
+                continue
+            rows = FeatureRows(found[0], table.where, table.nodes)
+            nodes.columns[FEATURES] = build_features(rows, nodes.count, workspace, seen)
+        report["nodes_without_features"] -= nodes.count if typed else 0
+        encodings.nodes[kind] = found[1]
+        if lost := table.reader.uncoded():
+            uncoded.setdefault("nodes", {})[kind] = lost[0]
+            nodes.columns[UNCODED] = _by_node(lost[1], table.nodes, nodes.count, workspace)
+        for name in sorted(nodes.columns):
+            nodes.columns[name] = nodes.columns.pop(name)
+    for name, given in examples.items():
+        if (reader := given.features) is None:
+            continue
+        edges, seen = graph.edge_sets[name], np.zeros(given.count, bool)
+        seen[table_rows(edges)[visible.of_edges(name) & (np.asarray(edges.columns[ROW]) >= 0)]] = True
+        with workspace.about(name if typed else None):
+            found = reader.finish(given.labels, seen, seen)
+        if found:
+            edges.columns[FEATURES], encodings.edges[name] = (
+                take_dense(found[0], table_rows(edges), workspace),
+                found[1],
+            )
+        if found and (lost := reader.uncoded()):
+            uncoded.setdefault("edges", {})[name] = lost[0]
+            edges.columns[UNCODED] = _take(lost[1], table_rows(edges), workspace)
+    report |= encodings.entry() if encodings.nodes or encodings.edges else {}
+    report |= {UNCODED: uncoded} if uncoded else {}
+    if covered := [key for key in (ENCODING, UNCODED, AS_OF) if key in report]:
+        report[DIGEST_COVERS] = covered
+    return imported(graph, report)
+
+
+def _by_node(values: Array, nodes: Array, count: int, workspace: Workspace) -> Array:
+    """A node without a row is infinite in every column."""
+    row_of = np.full(count + 1, -1)
+    row_of[nodes] = np.arange(len(nodes))
+    return _take(values, row_of[:-1], workspace)
+
+
+def _take(values: Array, rows: Array, workspace: Workspace) -> Array:
+    out, step = (
+        workspace.new_array(values.dtype, values.shape[1:]),
+        16 * workspace.rows_per_piece(values[:1].nbytes + 32),
+    )
+    for some in np.split(rows, range(step, len(rows), step)):
+        out.append(np.where(some[:, None] < 0, np.inf, workspace.take(values, np.maximum(some, 0))))
+    return out.finish()
 
 
 def assemble_nodes(parts: Parts, options: Options, workspace: Workspace) -> NodeSet:
@@ -85,13 +182,14 @@ def assemble_nodes(parts: Parts, options: Options, workspace: Workspace) -> Node
         if not labelled.any():
             raise InputError(f"{parts.where}: every label is blank. Fill some in, or name another column with --label.")
         workspace.count("nodes_without_labels", count - np.count_nonzero(labelled), "nodes without a label")
+    parts.split_dates = _split_dates(parts, labelled)
     later = _dated_by_edges(parts, options)
-    splits = {} if later else build_splits(parts.splits, labelled, parts.times, options, workspace)
+    splits = {} if later else build_splits(parts.splits, labelled, parts.split_dates, options, workspace)
     if parts.features is not None:
         if parts.features.nodes is None:
             check_length(len(parts.features.matrix), parts.features.where, count, parts.where)
-        columns[FEATURES] = build_features(parts.features, count, workspace)
-    else:
+        columns[FEATURES] = build_features(parts.features, count, workspace, not_held_out(splits, count))
+    elif parts.table is None:
         log.info("the nodes have no features")
     return NodeSet(count, parts.ids, dict(sorted(columns.items())), splits)
 
@@ -101,12 +199,20 @@ def split_by_edge_times(
 ) -> None:
     """Fill in the splits that had to wait for the edges. `kind` is the nodes' type."""
     if _dated_by_edges(parts, options) and parts.labels is not None:
-        times = _first_edge_times(edge_sets, kind, nodes.count, workspace)
-        nodes.splits.update(build_splits(None, known(parts.labels), times, options, workspace))
+        parts.split_dates = _first_edge_times(edge_sets, kind, nodes.count, workspace)
+        nodes.splits.update(build_splits(None, known(parts.labels), parts.split_dates, options, workspace))
+
+
+def _split_dates(parts: Parts, labelled: Array | None) -> Array | None:
+    """When each label holds, unless that is the same for nearly all, as in a snapshot; else the nodes' own times."""
+    dates = parts.columns.get(AS_OF)
+    if dates is None or labelled is None:
+        return parts.times
+    return dates if len(np.unique(dates[labelled & (dates == dates)])) >= len(SPLITS) else parts.times
 
 
 def _dated_by_edges(parts: Parts, options: Options) -> bool:
-    return options.split == BY_TIME and parts.times is None and parts.splits is None
+    return options.split == BY_TIME and parts.split_dates is None and parts.splits is None
 
 
 def numbered_edges(

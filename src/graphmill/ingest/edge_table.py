@@ -14,7 +14,7 @@ from graphmill.ingest.encoding import Encoding
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import BY_TIME, RANDOM
 from graphmill.ingest.spool import EdgeBatch, EdgeSpool
-from graphmill.ingest.table_features import FeatureColumns, FeatureReader, choose_columns, column_list
+from graphmill.ingest.table_features import NO_FEATURE, FeatureColumns, FeatureReader, choose_columns, column_list
 from graphmill.ingest.table_labels import LabelReader, split_codes
 from graphmill.ingest.table_nodes import TableNodes
 from graphmill.ingest.tables import Batch, Table, open_table, values
@@ -118,6 +118,9 @@ class EdgeTable:
         telling = {at for at, name in enumerate(table.names) if plain(name) in (*LABEL_NAMES, *SPLIT_NAMES)}
         used = {column for column in (*taken, *telling, self.src, self.dst) if column is not None} - {self._weight}
         columns = choose_columns(table, options.edge_features, "--edge-features", options.categorical, used, fixed)
+        columns.guessed.discard(self._weight)
+        for column in columns.unused:
+            self._workspace.leave_out(table.names[column], NO_FEATURE, of_edges=True)
         if set(columns.used) & set(self._labels):
             raise InputError(
                 f"{table.path}: the label is among the edges' features, which gives it away. Leave it out."
@@ -164,9 +167,9 @@ class EdgeTable:
         ):
             nodes.check_matched(low, table.path)
         if self._has_examples:
-            given = labels.finish()
-            codes = np.concatenate(splits) if splits else None
-            self.examples = EdgeExamples(given, features.finish(given), codes, _names(ids) if ids else None)
+            codes, names = np.concatenate(splits) if splits else None, _names(ids) if ids else None
+            reader = features if self._features.used else None
+            self.examples = EdgeExamples(spool.rows, labels.finish(), reader, codes, names)
 
     def batches(self, sources: TableNodes, targets: TableNodes) -> Iterator[EdgeBatch]:
         """With their final numbers, so after both types of node are finished."""

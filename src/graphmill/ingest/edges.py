@@ -20,6 +20,7 @@ from graphmill.support.memory import machine_memory
 MAX_NODES = 2**31 - 1
 # Columns of edges that are examples in their own right: the row of the user's table, its id, and its split.
 ROW, EDGE_ID, EDGE_SPLIT = "row", "id", "split"
+MIRRORED = "mirrored"  # In a store's report: the edge types to which import added reverses.
 
 _NODE_BYTES = 24
 _SLICE_EDGES = 1 << 22

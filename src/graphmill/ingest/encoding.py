@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import math
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 import numpy as np
+import xxhash
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from graphmill.ingest.features import take_dense
+from graphmill.ingest.moments import evenly, fit_moments
+from graphmill.ingest.spelling import positions, respelled, whole_numbers
+from graphmill.ingest.workspace import Array, Workspace
 from graphmill.store import Graph, SparseMatrix
 from graphmill.store.manifest import ENCODING, read_manifest
 from graphmill.support.documents import read_document
@@ -20,21 +25,39 @@ from graphmill.support.errors import InputError, suggest
 
 MISSING_WORDS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?")  # in place of a number
 
-_PIECE_FLOATS = 1 << 22
+Uncoded: TypeAlias = Mapping[str, Array]
+"""By field, float64 [rows]: the values of a column whose features do not tell them all.
+
+A held-out row may have a gap, an outlier or a category that training never saw, and that another encoding knows.
+A gap is NaN, and a category its `category_key`. A node that had no row in the table is infinite.
+"""
+
+_PIECE_FLOATS = 1 << 20
+_FIT_FLOATS = 1 << 18
+_ROUNDING = 1e-3  # of a column's spread
 
 
 class Number(Struct, tag="number", tag_field="kind", omit_defaults=True):
-    """(value - centre) / spread, with `fill` for a missing value. If `flagged`, a second feature is 1 for those."""
+    """(value - centre) / spread, with the value held between `low` and `high`, and `fill` for a missing one.
+
+    If `flagged`, a second feature is 1 for those that are missing.
+    """
 
     name: str
     fill: float
     centre: float = 0.0
     spread: float = 1.0
     flagged: bool = False
+    low: float | None = None
+    high: float | None = None
 
     @property
     def width(self) -> int:
         return 1 + self.flagged
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        return -math.inf if self.low is None else self.low, math.inf if self.high is None else self.high
 
 
 class Category(Struct, tag="category", tag_field="kind"):
@@ -58,9 +81,59 @@ class Vector(Struct, tag="vector", tag_field="kind"):
 Field = Number | Category | Vector
 
 
-class Encoding(Struct):
+class Scales:
+    """Many `Number` fields at once. `places` gives each the position of its first feature."""
+
+    def __init__(self, places: Sequence[tuple[int, Number]]) -> None:
+        self.names = [field.name for _, field in places]
+        self.starts = np.array([start for start, _ in places], np.int64)
+        self.flagged = np.array([field.flagged for _, field in places], bool)
+        table = np.array([(one.fill, one.centre, one.spread, *one.limits) for _, one in places], np.float64)
+        self.fill, self.centre, self.spread, self.low, self.high = table.reshape(-1, 5).T
+
+    def encode(self, values: Array, out: Array) -> None:
+        """From [rows, fields], with NaN for a gap, into the features `out`."""
+        missing = np.isnan(values)
+        filled = np.where(missing, self.fill, values.clip(self.low, self.high))
+        out[:, self.starts] = (filled - self.centre) / self.spread
+        out[:, self.starts[self.flagged] + 1] = missing[:, self.flagged]
+
+    def decode(self, features: Array, uncoded: Uncoded, rows: Array | slice) -> Array:
+        """The reverse, for the features of `rows`."""
+        values: Array = features[:, self.starts].astype(np.float64) * self.spread + self.centre
+        missing = features[:, self.starts[self.flagged] + 1] > 0.5
+        values[:, self.flagged] = np.where(missing, np.nan, values[:, self.flagged])
+        for at, name in enumerate(self.names if uncoded else ()):
+            if name in uncoded:
+                held = uncoded[name][rows]
+                values[:, at] = np.where(np.isinf(held), values[:, at], held)
+        return values
+
+    def loses(self, values: Array) -> Array:
+        """[fields]: whether `decode` would not give all these values back."""
+        return np.asarray(((np.isnan(values) & ~self.flagged) | (values < self.low) | (values > self.high)).any(0))
+
+
+def rows_to_fit(rows: Array, columns: int) -> Array:
+    """Enough of these row numbers for `fit_numbers`."""
+    return evenly(rows, min(max(columns, 16), 4096))
+
+
+def fit_numbers(names: Sequence[str], sample: Array, gaps: Array, prepared: bool) -> list[Number]:
+    """From [rows, fields] with NaN for a gap. `gaps` [fields] says which have any in a row that training may see."""
+    step = max(1, _FIT_FLOATS // max(1, len(sample)))
+    blocks = [np.array(fit_moments(sample[:, at : at + step])) for at in range(0, len(names), step)]
+    moments = np.hstack(blocks).T.tolist() if blocks else []
+    return [
+        Number(name, centre, centre, spread, bool(gap), low, high) if prepared else Number(name, centre)
+        for name, gap, (low, high, centre, spread) in zip(names, gaps, moments, strict=True)
+    ]
+
+
+class Encoding(Struct, omit_defaults=True):
     fields: list[Field]
     prepared: bool = False  # Numbers were standardised, so the features need no scaling.
+    order: list[int] = []  # Unless prepared or in the table's order: where each feature stood among the table's.
 
     @property
     def width(self) -> int:
@@ -87,41 +160,87 @@ class Encoding(Struct):
                 _encode_cell(field, row.get(field.name), out[at, start : start + field.width], f"row {at}")
         return out
 
+    def refit(self, table: Any, rows: Array, uncoded: Uncoded | None = None) -> Encoding:
+        """This encoding as it would be had it been fitted on `rows` of the `table` that it made.
+
+        It is `self` if that changes nothing but rounding. Categories can only become fewer.
+        """
+        uncoded, rows = uncoded or {}, np.unique(rows)
+        if not len(rows) or not (self.prepared or uncoded):
+            return self
+        scales = Scales([(start, one) for start, one in self.places() if isinstance(one, Number)])
+        used, chosen = _used_features(table, rows), rows_to_fit(rows, len(scales.names))
+        gaps = scales.flagged & np.append(used, False)[scales.starts + 1]
+        for at, name in enumerate(scales.names):
+            gaps[at] |= name in uncoded and np.isnan(uncoded[name][rows]).any()
+        step = max(1, _PIECE_FLOATS // self.width)
+        parts = np.split(chosen, range(step, len(chosen), step))
+        sample = np.concatenate([scales.decode(_dense_rows(table, part), uncoded, part) for part in parts])
+        numbers = iter(fit_numbers(scales.names, sample, gaps, self.prepared))
+        fields: list[Field] = []
+        for start, one in self.places():
+            if isinstance(one, Category):
+                one = Category(one.name, [value for at, value in enumerate(one.values) if used[start + at]])
+            elif isinstance(one, Number) and not _same_scale(one, fitted := next(numbers)):
+                one = fitted
+            fields.append(one)
+        return self if fields == self.fields else msgspec.structs.replace(self, fields=fields)
+
     def translate(
-        self, table: NDArray[Any] | SparseMatrix, theirs: Encoding, where: str
+        self, table: Any, theirs: Encoding, where: str, uncoded: Uncoded | None = None
     ) -> NDArray[Any] | SparseMatrix:
         """Features that `theirs` made, as this encoding would have made them from the same rows."""
-        if theirs == self:
-            return table
+        if theirs.fields == self.fields:
+            return table  # type: ignore[no-any-return]
+        convert = self._converter(theirs, where, uncoded or {})
+        step = max(1, _PIECE_FLOATS // max(self.width, theirs.width))
+        starts = range(0, max(len(table), 1), step)
+        pieces = (convert(dense_piece(table, start, step), slice(start, start + step)) for start in starts)
+        if isinstance(table, SparseMatrix):
+            return _sparse(pieces, self.width)
+        out = np.empty((len(table), self.width), np.float32)
+        for start, piece in zip(starts, pieces, strict=True):
+            out[start : start + step] = piece
+        return out
+
+    def _converter(self, theirs: Encoding, where: str, uncoded: Uncoded) -> Callable[[Array, slice], Array]:
         found = {field.name: (start, field) for start, field in theirs.places()}
-        for field in self.fields:
-            other = found.get(field.name, (0, None))[1]
-            if type(other) is not type(field) or (isinstance(other, Vector) and other != field):
+        numbers: list[tuple[int, Number]] = []
+        others: list[tuple[int, Number]] = []
+        copied: list[tuple[int, int]] = []  # A feature of ours, and the one of theirs that is the same.
+        keyed: list[tuple[int, Array, Array]] = []
+        for start, field in self.places():
+            first, other = found.get(field.name, (0, None))
+            if isinstance(field, Number) and isinstance(other, Number):
+                numbers.append((start, field))
+                others.append((first, other))
+            elif isinstance(field, Category) and isinstance(other, Category):
+                places = np.array(positions(field.values, other.values), np.int64)
+                copied += [(start + at, first + place) for at, place in enumerate(places.tolist()) if place >= 0]
+                held = uncoded.get(field.name) if (places < 0).any() else None
+                keys = np.where(places < 0, [category_key(value) for value in field.values], np.nan)
+                keyed += [] if held is None else [(start, keys, held)]
+                matched = (places >= 0) | (False if held is None else np.isin(keys, held))
+                _check_shared(field, other, matched, where)
+            elif field == other:
+                copied += [(start + at, first + at) for at in range(field.width)]
+            else:
                 raise InputError(
                     f"{where}: has no {type(field).__name__.lower()} feature {field.name!r}, which the run was trained "
                     "on. Import it again with that column, and with --encoding-from RUN."
                 )
-        step = max(1, _PIECE_FLOATS // max(self.width, theirs.width))
-        pieces = (self._translated(dense_piece(table, start, step), found) for start in range(0, len(table), step))
-        return _sparse(pieces, self.width) if isinstance(table, SparseMatrix) else np.concatenate(list(pieces))
+        to, source = np.array(copied, np.int64).reshape(-1, 2).T
+        ours, scales = Scales(numbers), Scales(others)
 
-    def _translated(self, rows: NDArray[Any], found: dict[str, tuple[int, Field]]) -> NDArray[np.float32]:
-        out = np.zeros((len(rows), self.width), np.float32)
-        for start, field in self.places():
-            first, other = found[field.name]
-            if isinstance(field, Number) and isinstance(other, Number):
-                values = rows[:, first].astype(np.float64) * other.spread + other.centre
-                missing = rows[:, first + 1] != 0 if other.flagged else np.zeros(len(rows), bool)
-                out[:, start] = (np.where(missing, field.fill, values) - field.centre) / field.spread
-                if field.flagged:
-                    out[:, start + 1] = missing
-            elif isinstance(field, Category) and isinstance(other, Category):
-                columns = {value: first + at for at, value in enumerate(other.values)}
-                shared = [at for at, value in enumerate(field.values) if value in columns]
-                out[:, [start + at for at in shared]] = rows[:, [columns[field.values[at]] for at in shared]]
-            else:
-                out[:, start : start + field.width] = rows[:, first : first + field.width]
-        return out
+        def convert(features: Array, rows: slice) -> Array:
+            out = np.zeros((len(features), self.width), np.float32)
+            ours.encode(scales.decode(features, uncoded, rows), out)
+            out[:, to] = features[:, source]
+            for start, keys, held in keyed:
+                out[:, start : start + len(keys)] += held[rows, None] == keys
+            return out
+
+        return convert
 
 
 class Encodings(Struct, omit_defaults=True):
@@ -137,7 +256,7 @@ class Encodings(Struct, omit_defaults=True):
 
     def entry(self) -> dict[str, Any]:
         """The reverse of `of`."""
-        return {ENCODING: msgspec.to_builtins(self)} if self.nodes or self.edges else {}
+        return {ENCODING: msgspec.to_builtins(self)}
 
 
 def store_encodings(graph: Graph) -> Encodings:
@@ -172,9 +291,48 @@ def category_text(value: object) -> str:
     return unicodedata.normalize("NFC", str(value).strip())
 
 
+def category_key(text: str) -> float:
+    """A hash that a float64 holds exactly, and that `3.0` shares with `3`."""
+    return float(xxhash.xxh3_64_intdigest(whole_numbers([text])[0].encode(errors="backslashreplace")) >> 11)
+
+
+def _check_shared(ours: Category, theirs: Category, matched: Array, where: str) -> None:
+    known, given = [value for value in ours.values if value], [value for value in theirs.values if value]
+    if known and given and not any(found and value for found, value in zip(matched, ours.values, strict=True)):
+        raise InputError(
+            f"{where}: its column {ours.name!r} has values such as {given[0][:80]!r}, and none of those that the run "
+            f"was trained on, such as {known[0][:80]!r}. Write them the same way; if all are new, import it with "
+            "--encoding-from RUN."
+        )
+
+
+def _same_scale(old: Number, new: Number) -> bool:
+    before, after = ((one.fill, one.centre, one.spread, *one.limits) for one in (old, new))
+    return old.flagged == new.flagged and np.allclose(before, after, rtol=1e-6, atol=_ROUNDING * new.spread)
+
+
+def _used_features(table: Any, rows: Array) -> Array:
+    """[width]: whether a feature is 1 in any of `rows`. It tells of flags and categories alone."""
+    used, wanted = np.zeros(table.shape[1], bool), np.zeros(len(table), bool)
+    wanted[rows] = True
+    cost = len(table.values) // len(table) if isinstance(table, SparseMatrix) else table.shape[1]
+    for start in range(0, len(table), step := max(1, _PIECE_FLOATS // max(1, cost))):
+        if isinstance(table, SparseMatrix):
+            offsets = table.offsets[start : start + step + 1]
+            used[table.indices[offsets[0] : offsets[-1]][np.repeat(wanted[start : start + step], np.diff(offsets))]] = 1
+        else:
+            used |= (table[start : start + step][wanted[start : start + step]] > 0.5).any(0)
+    return used
+
+
+def _dense_rows(table: Any, rows: Array) -> Array:
+    return take_dense(table, rows, Workspace()) if isinstance(table, SparseMatrix) else np.asarray(table[rows])
+
+
 def _encode_cell(field: Field, value: Any, out: NDArray[np.float32], where: str) -> None:
     if isinstance(field, Category):
-        if (text := category_text(value)) in field.values:
+        text = category_text(value)
+        if (text := text if text in field.values else respelled(text)) in field.values:
             out[field.values.index(text)] = 1
         return
     try:
@@ -185,6 +343,7 @@ def _encode_cell(field: Field, value: Any, out: NDArray[np.float32], where: str)
                 word = value.strip().casefold() if isinstance(value, str) else value
                 missing = word is None or word in MISSING_WORDS or word != word
                 number = field.fill if missing else float({"true": 1, "false": 0}.get(word, word))
+                number = np.clip(number, *field.limits) if math.isfinite(number) else number
                 out[0], out[1:] = (number - field.centre) / field.spread, missing
     except (TypeError, ValueError, OverflowError):
         out[0] = math.nan
@@ -197,7 +356,7 @@ def dense_piece(table: NDArray[Any] | SparseMatrix, start: int, count: int) -> N
     return table.dense(start, start + count) if isinstance(table, SparseMatrix) else table[start : start + count]
 
 
-def _sparse(pieces: Iterator[NDArray[np.float32]], width: int) -> SparseMatrix:
+def _sparse(pieces: Iterable[Array], width: int) -> SparseMatrix:
     parts = [(np.count_nonzero(rows, axis=1), np.nonzero(rows)[1], rows[rows != 0]) for rows in pieces]
     lengths, indices, values = map(np.concatenate, zip(*parts, strict=True))
     return SparseMatrix(np.concatenate([[0], np.cumsum(lengths)]), indices.astype(np.int32), values, width)

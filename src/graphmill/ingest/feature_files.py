@@ -1,14 +1,16 @@
 """The file of --features: rows in the order of the nodes, or keyed by id."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from graphmill.ingest.array_files import NamedArrays, load_npy, read_feature_arrays
+from graphmill.ingest.encoding import Encoding
 from graphmill.ingest.features import FeatureRows, dense_rows
 from graphmill.ingest.json_features import is_json, read_json_features
 from graphmill.ingest.options import Options
-from graphmill.ingest.table_features import choose_columns, column_list
+from graphmill.ingest.table_features import FeatureColumns, FeatureReader, choose_columns, column_list
 from graphmill.ingest.tables import Batch, Table, file_format, open_table, values
 from graphmill.ingest.tables.table import ID_NAMES, LABEL_NAMES, SPLIT_NAMES, plain
 from graphmill.ingest.vocabulary import Vocabulary
@@ -32,7 +34,10 @@ class FeatureFile:
             self._table = open_table(path, "features", options, workspace)
 
     def read(self, vocabulary: Vocabulary, id_name: str | None, *, add_ids: bool) -> FeatureRows:
-        """`id_name` is what the table of nodes calls its ids. With `add_ids`, an id that is new becomes a node."""
+        """`id_name` is what the table of nodes calls its ids. With `add_ids`, an id that is new becomes a node.
+
+        A table's columns come in its own order.
+        """
         if self.array:
             return self.array
         known = vocabulary.count
@@ -42,11 +47,39 @@ class FeatureFile:
 
         if self._table:
             key = _key_column(self._table, id_name or self._options.id, vocabulary)
-            columns = self._feature_columns(self._table, key)
+            columns = self._feature_columns(self._table, key, None).numeric
+            columns = sorted(columns) if self._options.feature_columns is None else columns
             matrix, nodes = self._read_table(self._table, key, columns, vocabulary, add_ids)
             rows = FeatureRows(matrix, str(self.path), nodes)
         else:
             rows = read_json_features(self.path, number, self._options, self._workspace)
+        return self._checked(rows, known, vocabulary)
+
+    def read_columns(
+        self, vocabulary: Vocabulary, id_name: str | None, fixed: Encoding | None, *, add_ids: bool
+    ) -> tuple[FeatureRows, FeatureReader | None]:
+        """As `read`, but a table's named columns wait in a reader to be encoded, and its rows are then empty."""
+        table, known = self._table, vocabulary.count
+        if table is None or not table.named:
+            return self.read(vocabulary, id_name, add_ids=add_ids), None
+        key = _key_column(table, id_name or self._options.id, vocabulary)
+        columns = self._feature_columns(table, key, fixed)
+        columns.gaps = bool(fixed and fixed.prepared)
+        reader, nodes, count = FeatureReader(table, columns, self._workspace), [], 0
+
+        def convert(batch: Batch) -> tuple[values.Keys | None, tuple[Array, list[Any]]]:
+            return None if key is None else values.ids(batch, key), reader.convert(batch)
+
+        for keys, cells in table.read(columns.used if key is None else [key, *columns.used], convert):
+            reader.add(cells)
+            count += len(cells[0])
+            if keys is not None:
+                nodes.append(vocabulary.number(keys, add=add_ids))
+        rows = FeatureRows(np.empty((count, 0)), str(self.path), np.concatenate(nodes) if nodes else None)
+        return self._checked(rows, known, vocabulary), reader
+
+    def _checked(self, rows: FeatureRows, known: int, vocabulary: Vocabulary) -> FeatureRows:
+        """`known` ids were there before this file's."""
         if rows.nodes is None:
             return rows
         if known and not ((rows.nodes >= 0) & (rows.nodes < known)).any():
@@ -62,16 +95,16 @@ class FeatureFile:
         self._workspace.count("features_without_node", unknown, "rows of features whose id is no node's (left out)")
         return rows
 
-    def _feature_columns(self, table: Table, key: int | None) -> list[int]:
+    def _feature_columns(self, table: Table, key: int | None, fixed: Encoding | None) -> FeatureColumns:
         options = self._options
         named = {plain(name) for flag in (options.label, options.split) if flag for name in flag.split(",")}
         telling = {*LABEL_NAMES, *SPLIT_NAMES, *(name for name in named if not name.isdigit())}
         taken = {column for column, name in enumerate(table.names) if plain(name) in telling or column == key}
-        if options.feature_columns is None:
-            columns = choose_columns(table, None, "--feature-columns", "", taken, None).numeric
+        if options.feature_columns is None or fixed:
+            columns = choose_columns(table, None, "--feature-columns", "", taken, fixed)
         else:
-            columns = column_list(table, options.feature_columns, "--feature-columns")
-        if not columns:
+            columns = FeatureColumns(column_list(table, options.feature_columns, "--feature-columns"))
+        if not columns.used:
             raise InputError(f"{table.path}: has no numeric columns beside the id. Give each feature a column.")
         return columns
 

@@ -37,13 +37,19 @@ def check_length(rows: int, where: str, expected: int, counted_in: str) -> None:
         )
 
 
-def build_features(rows: FeatureRows, num_nodes: int, workspace: Workspace) -> Array | SparseMatrix:
-    """Nodes without a row get zeros."""
+def build_features(
+    rows: FeatureRows, num_nodes: int, workspace: Workspace, seen: Array | None = None
+) -> Array | SparseMatrix:
+    """Nodes without a row get zeros. The nodes of the mask `seen`, by default all, decide whether it is sparse."""
     matrix, width = rows.matrix, rows.matrix.shape[1]
     if width > MAX_WIDTH:
         raise InputError(f"{rows.where}: has {width:,} features, and the limit is {MAX_WIDTH:,}. Number them from 0.")
-    nonzero = _check_values(rows, workspace)
-    sparse = width >= SPARSE_WIDTH and nonzero <= SPARSE_DENSITY * len(matrix) * width
+    if seen is not None and rows.nodes is not None:
+        seen = np.append(seen, False)[rows.nodes]
+    counted = seen if seen is not None and width >= SPARSE_WIDTH and seen.any() else None
+    nonzero = _check_values(rows, counted, workspace)
+    among = len(matrix) if counted is None else np.count_nonzero(counted)
+    sparse = width >= SPARSE_WIDTH and nonzero <= SPARSE_DENSITY * among * width
     nodes = np.arange(len(matrix), dtype=np.int32) if rows.nodes is None else rows.nodes
     row_of = np.full(num_nodes + 1, -1, np.int32)  # The spare last place takes the rows of no node.
     row_of[nodes] = np.arange(len(nodes), dtype=np.int32)
@@ -87,8 +93,8 @@ def as_float32(values: Array, place: Callable[[int], str]) -> Array:
     return narrow
 
 
-def _check_values(rows: FeatureRows, workspace: Workspace) -> int:
-    """Returns the number of values that are not zero."""
+def _check_values(rows: FeatureRows, counted: Array | None, workspace: Workspace) -> int:
+    """Returns the number of values that are not zero, in the rows of the mask `counted`, or in all."""
     matrix, width = rows.matrix, rows.matrix.shape[1]
     first = nonzero = 0
 
@@ -100,8 +106,13 @@ def _check_values(rows: FeatureRows, workspace: Workspace) -> int:
             row, column = divmod(first * width + position, width)
         return f"{rows.where}, row {row}, column {column} (counted from 0)"
 
-    for first, piece in workspace.pieces(matrix.values if isinstance(matrix, SparseMatrix) else matrix):  # noqa: B007
-        nonzero += int(np.count_nonzero(as_float32(piece, place) != 0))
+    for first, piece in workspace.pieces(matrix.values if isinstance(matrix, SparseMatrix) else matrix):
+        filled = as_float32(piece, place) != 0
+        if counted is not None and isinstance(matrix, SparseMatrix):
+            filled &= counted[np.searchsorted(matrix.offsets, np.arange(first, first + len(piece)), "right") - 1]
+        elif counted is not None:
+            filled = filled[counted[first : first + len(piece)]]
+        nonzero += int(np.count_nonzero(filled))
     return nonzero
 
 

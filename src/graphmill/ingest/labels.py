@@ -108,6 +108,14 @@ def read_labels(array: Array, where: str, options: Options) -> Labels:
     return np.where(missing, np.float32("nan"), numbers)
 
 
+def take_labels(labels: Labels, rows: Array) -> Labels:
+    """Those of `rows`, where -1 has none."""
+    given = labels.codes if isinstance(labels, Categories) else labels
+    taken = given[rows]
+    taken[rows < 0] = -1 if isinstance(labels, Categories) else np.nan
+    return Categories(taken, labels.names) if isinstance(labels, Categories) else taken
+
+
 def spread_labels(labels: Labels, rows: Array, count: int) -> Labels:
     """Labels for `count` rows, of which only `rows` have one."""
     given = labels.codes if isinstance(labels, Categories) else labels

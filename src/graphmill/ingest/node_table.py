@@ -3,15 +3,26 @@
 import re
 from collections.abc import Container
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from graphmill.ingest.dates import AS_OF, DATE_PREFIX, END, parse_moment
 from graphmill.ingest.encoding import Encoding
-from graphmill.ingest.features import FeatureRows
 from graphmill.ingest.labels import Labels
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import BY_TIME, NO_SPLIT, RANDOM, GivenSplits
-from graphmill.ingest.table_features import FeatureColumns, FeatureReader, choose_columns, column_list
+from graphmill.ingest.table_features import (
+    NO_FEATURE,
+    FeatureColumns,
+    FeatureReader,
+    by_name,
+    choose_columns,
+    column_list,
+    holds_dates,
+)
 from graphmill.ingest.table_labels import LabelReader, split_codes
 from graphmill.ingest.tables import Batch, Table, values
 from graphmill.ingest.tables.table import ID_NAMES, LABEL_NAMES, SPLIT_NAMES, plain
@@ -19,9 +30,10 @@ from graphmill.ingest.tables.times import TimeColumn
 from graphmill.ingest.tables.totals import names_total
 from graphmill.ingest.vocabulary import Vocabulary
 from graphmill.ingest.workspace import Array, Workspace, log
-from graphmill.support.errors import InputError
+from graphmill.support.errors import InputError, suggest
 
 _LIKE_LABELS = ("class", "target", "y", "category", "mltarget")
+_MAX_DATE_COLUMNS = 32
 
 
 @dataclass
@@ -32,8 +44,8 @@ class NodeData:
     labels: Labels | None = None
     splits: GivenSplits | None = None
     times: Array | None = None
-    features: FeatureRows | None = None
-    encoding: Encoding | None = None
+    dates: dict[str, Array] = field(default_factory=dict)  # further times, by their names in the store
+    features: FeatureReader | None = None
 
 
 @dataclass
@@ -42,12 +54,14 @@ class NodeColumns:
     labels: list[int]
     split: int | None
     time: TimeColumn | None
+    as_of: TimeColumn | None = None
+    dates: list[TimeColumn] = field(default_factory=list)  # that nothing names, kept for `gnn train --as-of`
     features: FeatureColumns = field(default_factory=FeatureColumns)
 
     @property
     def used(self) -> set[int]:
-        optional = self.split, self.time.column if self.time else None
-        return {self.id, *self.labels, *self.features.used, *(column for column in optional if column is not None)}
+        times = (one.column for one in (self.time, self.as_of, *self.dates) if one)
+        return {self.id, *self.labels, *self.features.used, *times, *([] if self.split is None else [self.split])}
 
 
 def choose_node_columns(
@@ -68,13 +82,14 @@ def choose_node_columns(
         labels = [column for column in [table.choose(None, "--label", LABEL_NAMES)] if column is not None]
     rule = options.split in (RANDOM, BY_TIME)
     split = table.choose(None if rule else options.split, "--split", SPLIT_NAMES)
-    identifier = choose_id(table, options.id, {*labels, split, time})
+    as_of = _as_of_column(table, options.as_of)
+    identifier = choose_id(table, options.id, {*labels, split, time, as_of})
     if identifier in labels:
         raise InputError(
             f"{table.path}: {table.describe(identifier)} is both the id and the label. Set --id or --label."
         )
-    times = None if time is None else TimeColumn(table, time, options.time_format)
-    columns = NodeColumns(identifier, labels, split, times)
+    times = (None if at is None else TimeColumn(table, at, options.time_format) for at in (time, as_of))
+    columns = NodeColumns(identifier, labels, split, next(times), next(times))
     if with_features:
         # Labels and splits stay out of the features even when another column was chosen: they would give it away.
         telling = {number for number, name in enumerate(table.names) if plain(name) in (*LABEL_NAMES, *SPLIT_NAMES)}
@@ -82,12 +97,29 @@ def choose_node_columns(
         columns.features = choose_columns(table, named, "--feature-columns", options.categorical, taken, fixed)
         if set(columns.features.used) & set(labels):
             raise InputError(f"{table.path}: the label is among --feature-columns, which gives it away. Leave it out.")
+    spare = by_name(table, list(set(range(len(table.names))) - columns.used))
+    for column in spare if table.named else ():
+        formats = (one for one in dict.fromkeys([options.time_format, None]) if holds_dates(table, column, one))
+        if len(columns.dates) < _MAX_DATE_COLUMNS:
+            columns.dates += [TimeColumn(table, column, one) for one in islice(formats, 1)]
     if rule:
         columns.split = None
     if not (labels or typed or fixed or options.edge_label):
         likely = next((name for name in table.names if plain(name) in _LIKE_LABELS), "COLUMN")
         log.warning(f"{table.path}: no column is called label, so the nodes have no labels. Try --label {likely}")
     return columns
+
+
+def _as_of_column(table: Table, as_of: str | None) -> int | None:
+    """None where it is one time for all, or the end."""
+    if as_of is None or as_of == END or (as_of not in table.names and parse_moment(as_of) is not None):
+        return None
+    if (column := table.find(as_of)) is None:
+        raise InputError(
+            f"{table.path}: has no column {as_of!r}, which --as-of names, and that is neither 'end' nor a time such "
+            f"as 2024-12-31. {suggest(as_of, table.names)}"
+        )
+    return column
 
 
 def choose_id(table: Table, named: str | None, taken: Container[int | None]) -> int:
@@ -120,7 +152,8 @@ def read_nodes(
     table: Table, columns: NodeColumns, vocabulary: Vocabulary, options: Options, workspace: Workspace
 ) -> NodeData:
     labels = LabelReader(table, columns.labels, options)
-    splits, times = [], []
+    splits, times, as_of = [], [], []
+    dates: dict[TimeColumn, list[Array]] = {one: [] for one in columns.dates}
     features = FeatureReader(table, columns.features, workspace)
     batches = table.read(columns.used, lambda batch: (batch, values.ids(batch, columns.id), features.convert(batch)))
     for batch, keys, cells in batches:
@@ -136,6 +169,13 @@ def read_nodes(
             splits.append(split_codes(batch, columns.split))
         if columns.time:
             times.append(columns.time.read(batch, required=False))
+        if columns.as_of:
+            as_of.append(columns.as_of.read(batch, required=False))
+        for one in list(dates):
+            try:
+                dates[one].append(_dates_with_blanks(batch, one))
+            except InputError:  # Nothing asked for it. --as-of at import says what is wrong with it.
+                del dates[one]
         features.add(cells)
 
     if names_total(last := vocabulary.name(vocabulary.count - 1)):
@@ -145,7 +185,20 @@ def read_nodes(
         codes = np.concatenate(splits)
         named = frozenset(np.unique(codes).tolist()) - {NO_SPLIT}
         data.splits = GivenSplits(codes, named, f"{table.path}, {table.describe(columns.split)}")
-    if found := features.finish(data.labels):
-        data.features = FeatureRows(found[0], str(table.path), np.arange(data.count, dtype=np.int32))
-        data.encoding = found[1]
+    data.dates = {DATE_PREFIX + table.names[one.column]: np.concatenate(pieces) for one, pieces in dates.items()}
+    data.dates |= {AS_OF: np.concatenate(as_of)} if as_of else {}
+    data.features = features if columns.features.used else None
+    for column in columns.features.unused:
+        workspace.leave_out(table.names[column], NO_FEATURE, of_edges=False)
     return data
+
+
+def _dates_with_blanks(batch: Batch, dates: TimeColumn) -> Array:
+    """A blank among them would take every date through Python."""
+    array = batch.columns[dates.column]
+    if not pa.types.is_string(array.type):
+        return dates.read(batch, required=False)
+    filled, out = pc.not_equal(array, "").fill_null(False), np.full(len(batch), "NaT", "datetime64[us]")
+    rest = Batch(batch.table, {dates.column: array.filter(filled)}, batch.place)
+    out[filled.to_numpy(zero_copy_only=False)] = dates.read(rest, required=False)
+    return out

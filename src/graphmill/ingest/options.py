@@ -19,6 +19,7 @@ class Options:
     label: str | None = None
     time: str | None = None
     node_time: str | None = None
+    as_of: str | None = None  # or a time, or "end"
     weight: str | None = None
     feature_columns: str | None = None
     categorical: str | None = None
@@ -43,6 +44,7 @@ class Options:
     unlabelled: str | None = None
     split: str | None = None
     split_fractions: tuple[float, float, float] = (0.8, 0.1, 0.1)
+    fractions_given: bool = False  # No flag: the shares are the user's.
     seed: int = 0
     # How files are read. The first two hold the tables they apply to: "edges", "nodes", "features", "triples".
     header: tuple[str, ...] = ()

@@ -15,7 +15,7 @@ from graphmill.ingest.table_nodes import TableNodes
 from graphmill.ingest.tables import Table, open_table
 from graphmill.ingest.tables.table import id_names, plain
 from graphmill.ingest.tabular import earlier_encodings, for_edges_alone
-from graphmill.ingest.typed import Relation, TypedParts, about, check_types
+from graphmill.ingest.typed import Relation, TypedParts, check_types
 from graphmill.ingest.workspace import Workspace, log
 from graphmill.store.edge_types import edge_type_name
 from graphmill.support.errors import InputError, suggest
@@ -46,6 +46,7 @@ class _Table(Struct, kw_only=True):
 
 
 class _Nodes(_Table, kw_only=True):
+    as_of: str | None = None
     features: str | None = None
     feature_lists: Literal["vectors", "indices"] | None = None
 
@@ -89,13 +90,17 @@ def read_schema(path: Path, document: dict[str, Any], options: Options, workspac
         listing = open_table(root / listed.file, "nodes", chosen, workspace) if listed.file else None
         if listing and chosen.id is None and listing.find("id") is None:
             chosen = replace(chosen, id=_column_of(listing, name))
-        if options.split and (listed.label or (listing and listing.find("label") is not None)):
-            chosen = replace(chosen, split=options.split)
+        if listed.label or (listing and listing.find("label") is not None):
+            chosen = replace(chosen, split=options.split or chosen.split)
+        else:
+            chosen = replace(chosen, as_of=listed.as_of)
         own[name] = chosen
-        with about(name, workspace):
+        with workspace.about(name):
             types[name] = TableNodes(listing, root / listed.features if listed.features else None, chosen, workspace)
             time = listing.require(listed.time, _TIME_KEY) if listing and listed.time else None
             types[name].read(time, fixed.nodes.get(name), typed=True)
+    if options.as_of and not any(one.as_of for one in own.values()):
+        raise InputError(f"--as-of {options.as_of}: says when nodes' labels hold, and {path} has none. Leave it out.")
     return _read(str(path), types, tables, own, workspace)
 
 
@@ -130,11 +135,11 @@ def _read(
     for entry, chosen, table in tables:
         ends = types[entry.source], types[entry.target]
         relation = Relation(entry.source, entry.relation, entry.target, table.batches(*ends), chosen, entry.reverse)
-        with about(relation.name, workspace):
+        with workspace.about(relation.name):
             table.read(*ends)
         parts.relations.append(replace(relation, examples=table.examples))
     for name, nodes in types.items():
-        with about(name, workspace):
+        with workspace.about(name):
             parts.nodes[name] = nodes.finish(where)
     return parts
 

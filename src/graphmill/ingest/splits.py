@@ -5,15 +5,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphmill.ingest.edges import check_node_count
+from graphmill.ingest.edges import EDGE_SPLIT, check_node_count
 from graphmill.ingest.options import Options
 from graphmill.ingest.workspace import Array, Workspace, log
+from graphmill.kernels.cpu.random import derive_key
+from graphmill.store import TIME, EdgeSet
 from graphmill.support.errors import InputError, suggest
 
 SPLITS = ("train", "valid", "test")
 RANDOM, BY_TIME = "random", "time"  # The values of --split that name no column.
 NO_SPLIT = -1
+EDGE_FRACTIONS, LINK_FRACTIONS = (0.8, 0.1, 0.1), (0.85, 0.05, 0.1)  # Training's defaults: labelled edges, and links.
 SPLIT_OF_EDGES = "split_of_edges"  # In a store's report: the settings by which training is to split its edges.
+
+_SPLITTING = -4  # Stands where a hop's number would, so that the split has a stream of its own.
+_SAMPLE_EDGES = 1 << 22
 
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), 0),
@@ -139,6 +145,41 @@ def split_by_time(nodes: Array, times: Array, fractions: tuple[float, float, flo
     train = nearest(changes[:-1] if all(later) else changes, wanted[0]) if any(later) else len(nodes)
     valid = nearest(changes[changes > train], wanted[1]) if all(later) else len(nodes) if later[0] else train
     return np.split(nodes[order], [train, valid])
+
+
+def scramble(numbers: Array, seed: int) -> Array:
+    """32 random bits for each, by SplitMix64's finaliser."""
+    bits = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + derive_key(seed, 0, _SPLITTING)
+    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return np.asarray(bits >> np.uint64(32), np.uint32)
+
+
+def split_in_order(values: Array, fractions: tuple[float, float, float]) -> Array:
+    """int8 codes. The lowest values train, and equal values stay together."""
+    ordered, codes = np.sort(split_sample(values)), np.zeros(len(values), np.int8)
+    changes = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
+    later = [(code, cut) for code, cut in enumerate(split_cuts(len(ordered), fractions), 1) if fractions[code]]
+    for at, (code, cut) in enumerate(later):
+        choices = changes[: max(0, len(changes) - (len(later) - 1 - at))]  # Each later split keeps a value.
+        if len(choices):
+            chosen = choices[np.argmin(np.abs(choices - cut))]
+            codes[values >= ordered[chosen]], changes = code, changes[changes > chosen]
+    return codes
+
+
+def split_sample(values: Array) -> Array:
+    """Enough of them to place the cuts."""
+    return values[:: max(1, len(values) // _SAMPLE_EDGES)]
+
+
+def usual_split(edges: EdgeSet) -> str:
+    """As the import gave it; else by time, where there are times enough; else at random."""
+    if EDGE_SPLIT in edges.columns or edges.held_out:
+        return "given"
+    times = edges.columns.get(TIME)
+    timed = isinstance(times, np.ndarray) and times.ndim == 1 and len(np.unique(split_sample(times))) >= len(SPLITS)
+    return BY_TIME if timed else RANDOM
 
 
 def _without_empty(parts: list[Array]) -> dict[str, Array]:

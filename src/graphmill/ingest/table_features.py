@@ -1,34 +1,56 @@
 """A table's columns as features: numbers, with or without gaps; categories; and lists of numbers."""
 
-from collections.abc import Container
+import re
+from collections import Counter
+from collections.abc import Container, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphmill.ingest.encoding import MISSING_WORDS, Category, Encoding, Field, Number, Vector, category_text
+from graphmill.ingest.encoding import (
+    MISSING_WORDS,
+    Category,
+    Encoding,
+    Field,
+    Number,
+    Scales,
+    Vector,
+    category_key,
+    category_text,
+    fit_numbers,
+    rows_to_fit,
+)
 from graphmill.ingest.features import as_float32
+from graphmill.ingest.labels import Labels
+from graphmill.ingest.leaks import LabelSample
+from graphmill.ingest.spelling import positions, whole_numbers
 from graphmill.ingest.splits import SPLIT_WORDS
 from graphmill.ingest.tables import Batch, Table, values
 from graphmill.ingest.tables.times import TimeColumn
 from graphmill.ingest.workspace import Array, GrowingArray, Workspace, log
-from graphmill.store import Categories, SparseMatrix
+from graphmill.store import SparseMatrix
 from graphmill.support.errors import InputError
 
 NODE_CATEGORIES, EDGE_CATEGORIES = 1000, 64  # The commonest values of a column that get a feature.
+NO_FEATURE = "holds neither numbers nor categories"
 
 _MAX_DISTINCT = 1 << 20
-_MOMENT_FLOATS = 1 << 18  # Fixed, so that --memory does not change how the sums are rounded.
-_ROWS_A_CLASS = 5
 
 
 @dataclass
 class FeatureColumns:
+    """In the order of their features."""
+
     numeric: list[int] = field(default_factory=list)
     categorical: list[int] = field(default_factory=list)
-    guessed: set[int] = field(default_factory=set)  # the categorical ones that no flag named
+    guessed: set[int] = field(default_factory=set)  # those that no flag named
     fixed: Encoding | None = None  # an earlier encoding, which is kept as it is
+    gaps: bool = True  # whether a number may be missing
+    unused: list[int] = field(default_factory=list)  # the others that were considered
 
     @property
     def used(self) -> list[int]:
@@ -52,20 +74,24 @@ def choose_columns(
     taken: Container[int | None],
     fixed: Encoding | None,
 ) -> FeatureColumns:
-    """`named` is the value of `flag`. A column that is mostly numbers is numeric, so a stray word in it is reported."""
+    """`named` is the value of `flag`. A column that is mostly numbers is numeric, so a stray word in it is reported.
+
+    Columns that are not `named` are ordered by their names, so that their order in the table changes nothing.
+    """
     sample = table.sample
     assert sample is not None
     if fixed:
         found = [(table.require(one.name, "--encoding-from"), isinstance(one, Category)) for one in fixed.fields]
         return FeatureColumns([at for at, text in found if not text], [at for at, text in found if text], fixed=fixed)
-    forced = column_list(table, categorical, "--categorical") if categorical else []
+    forced = by_name(table, column_list(table, categorical, "--categorical") if categorical else [])
     if named is None:
         others = [column for column in range(len(table.names)) if not (column in taken or table.is_row_counter(column))]
+        others = by_name(table, others)
     else:
         others = column_list(table, named, flag)
-    others = [column for column in others if column not in forced]
+    others = _without(others, forced)
     numeric = [column for column in others if values.numeric_share(sample, column) >= 0.5]
-    text = sorted(set(others) - set(numeric))
+    text = _without(others, numeric)
     if named is not None:
         return FeatureColumns(numeric, [*text, *forced])
     guessed = [column for column in text if categorical not in ("", []) and _holds_categories(table, sample, column)]
@@ -73,9 +99,25 @@ def choose_columns(
         log.info(f"{table.path}: the features are its numeric columns, {listed(table, numeric)} (see {flag})")
     if guessed:
         log.info(f"{table.path}: features too, as categories: {listed(table, guessed)} (see --categorical)")
-    if unused := [column for column in text if column not in guessed]:
+    if unused := _without(text, guessed):
         log.info(f"{table.path}: not numeric, so not taken as features: {listed(table, unused)} (see --categorical)")
-    return FeatureColumns(numeric, sorted([*guessed, *forced]), set(guessed))
+    return FeatureColumns(numeric, by_name(table, [*guessed, *forced]), {*numeric, *guessed}, unused=unused)
+
+
+def by_name(table: Table, columns: list[int]) -> list[int]:
+    """With numbers by their value, so that x2 comes before x10."""
+
+    def key(column: int) -> tuple[list[object], str, int]:
+        name = table.names[column]
+        parts = re.split("([0-9]{1,100})", name.casefold())
+        return [int(part) if at % 2 else part for at, part in enumerate(parts)], name, column
+
+    return sorted(columns, key=key)
+
+
+def _without(columns: list[int], others: list[int]) -> list[int]:
+    excluded = set(others)
+    return [column for column in columns if column not in excluded]
 
 
 def listed(table: Table, columns: list[int]) -> str:
@@ -92,8 +134,27 @@ def _holds_categories(table: Table, sample: Batch, column: int) -> bool:
     filled = len(texts) - pc.sum(pc.equal(texts, "")).as_py()
     if not distinct or 2 * len(distinct) > filled or {text.casefold() for text in distinct} <= SPLIT_WORDS.keys():
         return False
-    blanks_aside = Batch(table, {column: texts.filter(pc.not_equal(texts, ""))}, sample.place)
-    return not TimeColumn(table, column, None).holds_dates(blanks_aside)
+    return not holds_dates(table, column)
+
+
+def holds_dates(table: Table, column: int, time_format: str | None = None) -> bool:
+    """By its first rows, blanks aside."""
+    assert table.sample is not None
+    array = table.sample.columns[column]
+    if not pa.types.is_string(array.type):
+        return bool(pa.types.is_timestamp(array.type) or pa.types.is_date(array.type))
+    texts = values.texts(table.sample, column)
+    texts = texts.filter(pc.not_equal(texts, ""))
+    if not pc.all(pc.match_substring_regex(texts, "[0-9].*[0-9].*[0-9].*[0-9]")).as_py():  # Trying formats is slow.
+        return False
+    return TimeColumn(table, column, time_format).holds_dates(Batch(table, {column: texts}, table.sample.place))
+
+
+class _Place(NamedTuple):
+    name: str
+    at: int  # Its first column among the numbers that were read, or its column among the codes of categories.
+    width: int | None  # of its lists
+    categorical: bool = False
 
 
 class FeatureReader:
@@ -104,10 +165,14 @@ class FeatureReader:
         self._numbers: GrowingArray | None = None
         self._codes = workspace.new_array(np.int32, (len(columns.categorical),)) if columns.categorical else None
         self._texts: list[dict[str, int]] = [{} for _ in columns.categorical]
+        self._places = _places(table, columns)  # of the columns that stay features
+        self._cells: tuple[Array, Array] = np.empty((0, 0)), np.empty((0, 0))  # the numbers and the codes, once read
+        self._lost: dict[str, tuple[int, Array | None]] = {}  # by field: its `_Place.at`, and each code's key
 
     def convert(self, batch: Batch) -> tuple[Array, list[pa.DictionaryArray]]:
         numeric = self._columns.numeric
-        numbers = _with_gaps(batch, numeric) if numeric else np.empty((len(batch), 0), np.float32)
+        read = _with_gaps if self._columns.gaps else values.feature_matrix
+        numbers = read(batch, numeric) if numeric else np.empty((len(batch), 0), np.float32)
         texts = (values.texts(batch, column) for column in self._columns.categorical)
         return numbers, [column.dictionary_encode() for column in texts]
 
@@ -128,107 +193,187 @@ class FeatureReader:
         if self._codes:
             self._codes.append(np.stack(codes, axis=1))
 
-    def finish(self, labels: object = None) -> tuple[Array | SparseMatrix, Encoding] | None:
-        """None if no column is left."""
+    def finish(
+        self, labels: Labels | None = None, seen: Array | None = None, trained: Array | None = None
+    ) -> tuple[Array | SparseMatrix, Encoding] | None:
+        """None if no column is left.
+
+        The encoding is fitted on the rows of the mask `seen`. A guessed column is compared with `labels` in the rows
+        of the mask `trained`. Both are all rows by default.
+        """
+        if self._numbers is None and self._codes is None:
+            return None
         numbers = self._numbers.finish() if self._numbers else None
         codes = self._codes.finish() if self._codes else None
-        encoding = self._columns.fixed or self._fit(numbers, codes, labels)
-        if not encoding.fields:
-            return None
-        if numbers is not None and not encoding.prepared and not self._columns.fixed:
-            return numbers, encoding
-        return self._encode(encoding, numbers, codes), encoding
-
-    def _widths(self) -> list[int | None]:
-        """For each numeric column: the length of its lists, or None for plain numbers."""
-        assert self._table.sample is not None
-        arrays = [self._table.sample.columns[column] for column in self._columns.numeric]
-        return [len(array[0]) if values.is_list(array) else None for array in arrays]
-
-    def _name(self, column: int) -> str:
-        name = self._table.names[column]
-        return name if name and self._table.names.count(name) == 1 else str(column + 1)
-
-    def _fit(self, numbers: Array | None, codes: Array | None, labels: object) -> Encoding:
-        categories: list[Field] = []
-        for at, column in enumerate(self._columns.categorical):
-            assert codes is not None
-            if column in self._columns.guessed and _gives_away(codes[:, at], labels):
-                place = f"{self._table.path}, {self._table.describe(column)}"
-                log.warning(f"{place}: is the label by other names, so it is no feature. --categorical takes it")
-            else:
-                categories.append(self._category(column, list(self._texts[at]), codes[:, at]))
-        if numbers is None:
-            return Encoding(categories, True)
-        means, spreads, gaps = _moments(numbers, self._workspace)
-        prepared, fields, at = bool(categories or gaps.any() or self._of_edges), list[Field](), 0
-        for column, width in zip(self._columns.numeric, self._widths(), strict=True):
-            scaling = (float(means[at]), float(spreads[at]), bool(gaps[at])) if prepared else ()
-            name = self._name(column)
-            fields.append(Vector(name, width) if width else Number(name, float(means[at]), *scaling))
-            at += width or 1
-        notice = "missing numbers among the features (given their column's mean, and marked)"
-        if gaps.any():
-            self._workspace.count("missing_values", gaps.sum(), notice)
-        return Encoding([*fields, *categories], prepared)
-
-    def _category(self, column: int, texts: list[str], codes: Array) -> Category:
-        most, counts = EDGE_CATEGORIES if self._of_edges else NODE_CATEGORIES, np.bincount(codes)
-        kept = sorted(range(len(texts)), key=lambda code: (-counts[code], texts[code]))[:most]
-        if len(texts) > most:
-            place = f"{self._table.path}, {self._table.describe(column)}"
-            log.info(f"{place}: of its {len(texts):,} values, the commonest {most:,} get a feature")
-        return Category(self._name(column), sorted(texts[code] for code in kept))
-
-    def _encode(self, encoding: Encoding, numbers: Array | None, codes: Array | None) -> SparseMatrix:
-        """As a sparse matrix with the same number of entries in each row, zeros among them."""
-        numeric, widths = self._columns.numeric, [width or 1 for width in self._widths()]
-        firsts = dict(zip(numeric, np.cumsum([0, *widths]).tolist(), strict=False))
-        # For each field: where it goes, itself, where its values are, and for a category their features.
-        plan: list[tuple[int, Field, int, Array]] = []
-        for start, one in encoding.places():
-            column = self._table.require(one.name, "--encoding-from")
-            if isinstance(one, Category):
-                at, known = self._columns.categorical.index(column), {text: n for n, text in enumerate(one.values)}
-                plan.append((start, one, at, np.array([known.get(text, -1) for text in self._texts[at]], np.int32)))
-            elif widths[numeric.index(column)] != (one.width if isinstance(one, Vector) else 1):
-                place = f"{self._table.path}, {self._table.describe(column)}"
-                raise InputError(f"{place}: has another number of values a row than --encoding-from. Match them.")
-            else:
-                plan.append((start, one, firsts[column], np.empty(0, np.int32)))
         rows = next(len(array) for array in (numbers, codes) if array is not None)
-        entries = sum(1 if isinstance(one, Category) else one.width for one in encoding.fields)
-        indices, cells = self._workspace.new_array(np.int32), self._workspace.new_array(np.float32)
-        for first in range(0, rows, step := self._workspace.rows_per_piece(8 * entries)):
-            pieces = [None if array is None else array[first : first + step] for array in (numbers, codes)]
-            parts = [_entries(start, one, pieces, at, features) for start, one, at, features in plan]
-            indices.append(np.hstack([np.broadcast_to(where, what.shape) for where, what in parts]).ravel())
-            cells.append(np.hstack([what for _, what in parts]).ravel())
-            self._workspace.release(*(array for array in (numbers, codes) if array is not None))
-        return SparseMatrix(np.arange(rows + 1) * entries, indices.finish(), cells.finish(), encoding.width)
+        empty = np.empty((rows, 0), np.float32)
+        self._cells = empty if numbers is None else numbers, empty if codes is None else codes
+        if not (encoding := self._columns.fixed):
+            self._leave_out_leaks(labels, trained)
+            if not self._places:
+                return None
+            encoding = self._fit(np.ones(rows, bool) if seen is None else seen)
+        return self._encode(encoding), encoding
+
+    def uncoded(self) -> tuple[list[str], Array] | None:
+        """After `finish`: the fields whose features do not tell all their values, and those values [rows, fields]."""
+        if not self._lost:
+            return None
+        numbers = {name: at for name, (at, keys) in self._lost.items() if keys is None}
+        categories = {name: (at, keys) for name, (at, keys) in self._lost.items() if keys is not None}
+        out = self._workspace.new_array(np.float64, (len(self._lost),))
+        for _, cells, codes in self._pieces():
+            keyed = (keys[codes[:, at]] for at, keys in categories.values())
+            out.append(np.column_stack([cells[:, list(numbers.values())], *keyed]))
+        return [*numbers, *categories], out.finish()
+
+    def _pieces(self) -> Iterator[tuple[slice, Array, Array]]:
+        numbers, codes = self._cells
+        step = self._workspace.rows_per_piece(16 * (numbers.shape[1] + codes.shape[1]))
+        for start in range(0, len(numbers), step):
+            rows = slice(start, start + step)
+            yield rows, numbers[rows], codes[rows]
+            self._workspace.release(numbers, codes)
+
+    def _leave_out_leaks(self, labels: Labels | None, trained: Array | None) -> None:
+        guessed = [column for column, one in self._places.items() if column in self._columns.guessed and not one.width]
+        if labels is None or not guessed:
+            return
+        sample = LabelSample(labels, trained, len(guessed))
+        numbers, codes = (self._workspace.take(cells, sample.rows) for cells in self._cells)
+        judged = {}
+        for column in guessed:
+            place = self._places[column]
+            if place.categorical:
+                blank = np.array([text.casefold() in MISSING_WORDS for text in self._texts[place.at]])
+                judged[column] = np.where(blank[codes[:, place.at]], np.nan, codes[:, place.at]), False
+            else:
+                judged[column] = numbers[:, place.at], True
+        flag = "--edge-features" if self._of_edges else "--feature-columns"
+        for column, reason in sample.leaks(judged, alone=len(self._places) == 1).items():
+            where = f"{self._table.path}, {self._table.describe(column)}"
+            log.warning(f"{where}: {reason}, so it is no feature. If it is known in advance, list it in {flag}")
+            self._workspace.leave_out(self._places.pop(column).name, reason, of_edges=self._of_edges)
+
+    def _fit(self, seen: Array) -> Encoding:
+        plain = [one for one in self._places.values() if not (one.categorical or one.width)]
+        cells, chosen = [one.at for one in plain], rows_to_fit(np.flatnonzero(seen), len(plain))
+        gaps, missing = np.zeros(self._cells[0].shape[1], bool), np.zeros(self._cells[0].shape[1], np.int64)
+        counts = [np.zeros(len(texts), np.int64) for texts in self._texts]
+        sample, filled = np.empty((len(chosen), len(cells)), np.float32), 0
+        for rows, numbers, codes in self._pieces():
+            if (blank := np.isnan(numbers)).any():
+                gaps |= blank[seen[rows]].any(0)
+                missing += blank.sum(0)
+            for count, column in zip(counts, codes[seen[rows]].T, strict=True):
+                count += np.bincount(column, minlength=len(count))
+            start, filled = filled, int(chosen.searchsorted(rows.stop))
+            sample[start:filled] = numbers[chosen[start:filled] - rows.start][:, cells]
+        if total := missing[cells].sum():
+            self._workspace.count("missing_values", total, "missing numbers among the features (given their mean)")
+        prepared = bool(self._of_edges or gaps[cells].any() or any(one.categorical for one in self._places.values()))
+        fitted = iter(fit_numbers([one.name for one in plain], sample, gaps[cells], prepared))
+        fields: list[Field] = []
+        for column, one in self._places.items():
+            if one.categorical:
+                fields.append(self._category(column, counts[one.at]))
+            else:
+                fields.append(Vector(one.name, one.width) if one.width else next(fitted))
+        columns = [column for column, one in self._places.items() for _ in range(one.width or 1)]
+        order = np.argsort(np.argsort(columns, kind="stable")).tolist()
+        return Encoding(fields, prepared, [] if prepared or columns == sorted(columns) else order)
+
+    def _category(self, column: int, counts: Array) -> Category:
+        most, place = EDGE_CATEGORIES if self._of_edges else NODE_CATEGORIES, self._places[column]
+        texts, present = list(self._texts[place.at]), np.flatnonzero(counts).tolist()
+        kept = sorted(present, key=lambda code: (-counts[code], texts[code]))[:most]
+        if len(present) > most:
+            where = f"{self._table.path}, {self._table.describe(column)}"
+            log.info(f"{where}: of its {len(present):,} values, the commonest {most:,} get a feature")
+        return Category(place.name, sorted(whole_numbers([texts[code] for code in kept])))
+
+    def _encode(self, encoding: Encoding) -> Array | SparseMatrix:
+        """With categories, a sparse matrix with the same number of entries in each row, zeros among them."""
+        numbers: list[tuple[int, Number]] = []
+        cells, copied, dense = list[int](), list[tuple[int, int]](), list[int]()
+        categories: list[tuple[int, int, Array]] = []  # the first feature, the column of codes, each code's feature
+        places = iter([(column, one) for column, one in self._places.items() if not one.categorical])
+        coded = (one for one in self._places.values() if one.categorical)
+        for start, one in encoding.places():
+            if isinstance(one, Category):
+                texts = list(self._texts[at := next(coded).at])
+                categories.append((start, at, features := np.array(positions(texts, one.values), np.int32)))
+                if (features < 0).any():
+                    self._lost[one.name] = at, np.array([category_key(text) for text in texts])
+                continue
+            column, place = next(places)
+            if place.width != (one.width if isinstance(one, Vector) else None):
+                where = f"{self._table.path}, {self._table.describe(column)}"
+                raise InputError(f"{where}: has another number of values a row than --encoding-from. Match them.")
+            if isinstance(one, Number):
+                numbers.append((len(dense), one))
+                cells.append(place.at)
+            else:
+                copied += [(len(dense) + at, place.at + at) for at in range(one.width)]
+            dense += range(start, start + one.width)
+        scales, lost = Scales(numbers), np.zeros(len(numbers), bool)
+        as_read = not encoding.prepared and len(dense) == self._cells[0].shape[1]
+        if as_read and not any(np.isnan(piece).any() for _, piece, _ in self._pieces()):
+            return self._cells[0]
+        to, source = np.array(copied, np.int64).reshape(-1, 2).T
+        entries = len(dense) + len(categories)
+        indices = self._workspace.new_array(np.int32) if categories else None
+        result = self._workspace.new_array(np.float32, () if categories else (entries,))
+        for _, piece, codes in self._pieces():
+            out, plain = np.empty((len(piece), entries), np.float32), piece[:, cells]
+            scales.encode(plain, out)
+            lost |= scales.loses(plain)
+            out[:, to] = piece[:, source]
+            if indices:
+                where_ = np.empty(out.shape, np.int32)
+                where_[:, : len(dense)] = dense
+                for entry, (start, at, features) in enumerate(categories, len(dense)):
+                    chosen = features[codes[:, at]]
+                    where_[:, entry] = np.minimum(start + np.maximum(chosen, 0), encoding.width - 1)
+                    out[:, entry] = chosen >= 0
+                indices.append(where_.ravel())
+            result.append(out.ravel() if indices else out)
+        self._lost |= {scales.names[at]: (cells[at], None) for at in np.flatnonzero(lost)}
+        if indices is None:
+            return result.finish()
+        offsets = np.arange(len(self._cells[0]) + 1) * entries
+        return SparseMatrix(offsets, indices.finish(), result.finish(), encoding.width)
 
 
-def _entries(start: int, one: Field, pieces: list[Array | None], at: int, features: Array) -> tuple[Array, Array]:
-    """A field's positions and values for some rows: [rows or 1, entries] and [rows, entries]."""
-    piece = pieces[isinstance(one, Category)]
-    assert piece is not None
-    if isinstance(one, Category):
-        chosen = features[piece[:, at : at + 1]]
-        return start + np.maximum(chosen, 0), chosen >= 0
-    where = np.arange(start, start + one.width)[None]
-    if isinstance(one, Vector):
-        return where, piece[:, at : at + one.width]
-    numbers = piece[:, at].astype(np.float64)
-    scaled = (np.where(missing := np.isnan(numbers), one.fill, numbers) - one.centre) / one.spread
-    return where, np.stack([scaled, missing][: one.width], axis=1)
+def _places(table: Table, columns: FeatureColumns) -> dict[int, _Place]:
+    uses, places, at = Counter(table.names), {}, 0
+
+    def name(column: int) -> str:
+        return table.names[column] if table.names[column] and uses[table.names[column]] == 1 else str(column + 1)
+
+    for column in columns.numeric:
+        assert table.sample is not None
+        array = table.sample.columns[column]
+        width = len(array[0].as_py() or ()) if values.is_list(array) else None
+        places[column] = _Place(name(column), at, width)
+        at += width or 1
+    return places | {column: _Place(name(column), at, None, True) for at, column in enumerate(columns.categorical)}
 
 
 def _with_gaps(batch: Batch, columns: list[int]) -> Array:
     """float32 [rows, width], with NaN where a number is missing."""
-    try:
+    with suppress(InputError):
         return values.feature_matrix(batch, columns)  # One conversion for all columns, where none has a gap.
-    except InputError:
-        return np.hstack([_column_with_gaps(batch, column) for column in columns])
+    arrays = [batch.columns[column] for column in columns]
+    if all(pa.types.is_string(array.type) for array in arrays):  # Likewise where the rest are plain numbers.
+        cells = pa.concat_arrays(arrays)
+        with suppress(pa.ArrowInvalid):
+            cells = pc.if_else(pc.is_in(pc.utf8_lower(cells), pa.array(MISSING_WORDS)), None, cells)
+            with np.errstate(over="ignore"):
+                numbers: Array = cells.cast(pa.float64()).to_numpy(zero_copy_only=False).astype(np.float32)
+            if not np.isinf(numbers).any():
+                return np.ascontiguousarray(numbers.reshape(len(columns), -1).T)
+    return np.hstack([_column_with_gaps(batch, column) for column in columns])
 
 
 def _column_with_gaps(batch: Batch, column: int) -> Array:
@@ -250,33 +395,3 @@ def numbers_with_gaps(batch: Batch, column: int, *more_words: str) -> Array:
         np.where(missing, 0, numbers), lambda row: f"{batch.place(row)}, {batch.table.describe(column)}"
     )
     return np.where(missing, np.float32("nan"), narrow)
-
-
-def _moments(numbers: Array, workspace: Workspace) -> tuple[Array, Array, Array]:
-    """Each column's mean and deviation, and how many of its values are missing."""
-    step, width = max(1, _MOMENT_FLOATS // numbers.shape[1]), numbers.shape[1]
-    shift = np.nan_to_num(np.fmax.reduce(numbers[:step], axis=0)).astype(np.float64)  # Years would cancel otherwise.
-    present, sums, squares = np.zeros((3, width))
-    for start in range(0, len(numbers), step):
-        piece = numbers[start : start + step] - shift
-        missing = np.isnan(piece)
-        piece[missing] = 0
-        present += len(piece) - missing.sum(0)
-        sums += piece.sum(0)
-        squares += np.square(piece).sum(0)
-        workspace.release(numbers)
-    means = sums / np.maximum(present, 1)
-    spreads = np.sqrt(np.maximum(squares / np.maximum(present, 1) - means**2, 0))
-    means += shift
-    return means, np.where(spreads > 1e-7 * np.abs(means) + 1e-30, spreads, 1), len(numbers) - present.astype(np.int64)
-
-
-def _gives_away(codes: Array, labels: object) -> bool:
-    """Whether the values and the classes match one to one, over enough rows for that to be no chance."""
-    if not isinstance(labels, Categories) or labels.codes.ndim != 1:
-        return False
-    known, classes = labels.codes >= 0, len(labels.names)
-    pairs = np.unique(codes[known].astype(np.int64) * classes + labels.codes[known])
-    return bool(
-        len(pairs) == len(np.unique(pairs // classes)) == classes > 1 and known.sum() >= _ROWS_A_CLASS * classes
-    )

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from graphmill.ingest.arrays import unless_numbers
-from graphmill.ingest.assemble import Parts
+from graphmill.ingest.assemble import Parts, TableFeatures
+from graphmill.ingest.dates import AS_OF
 from graphmill.ingest.encoding import Encoding
 from graphmill.ingest.feature_files import FeatureFile
 from graphmill.ingest.features import FeatureRows, check_length
@@ -18,7 +19,7 @@ from graphmill.ingest.splits import BY_TIME, NO_SPLIT, RANDOM
 from graphmill.ingest.tables import Table
 from graphmill.ingest.vocabulary import Vocabulary
 from graphmill.ingest.workspace import Array, Workspace
-from graphmill.store import Names, Text
+from graphmill.store import TIME, Names, Text
 from graphmill.support.errors import InputError
 
 
@@ -26,10 +27,12 @@ class TableNodes:
     """`read` comes before the edges, and `finish` after them."""
 
     def __init__(self, table: Table | None, features: Path | None, options: Options, workspace: Workspace) -> None:
+        self._fixed: Encoding | None = None
         self.table, self.vocabulary, self._options, self._workspace = table, Vocabulary(workspace), options, workspace
         self._features = FeatureFile(features, options, workspace) if features else None
         self._data = NodeData()
         self._id_name: str | None = None
+        self._time_names: dict[str, str] = {}
         self._renumber: Array | None = None
 
     @property
@@ -38,7 +41,7 @@ class TableNodes:
         return self._data.count
 
     def read(self, time: int | None, fixed: Encoding | None, *, typed: bool = False) -> None:
-        table, features, options = self.table, self._features, self._options
+        table, features, options, self._fixed = self.table, self._features, self._options, fixed
         if features and options.categorical:
             raise InputError(
                 f"{features.path}: holds the features, so --categorical {options.categorical} would add none. "
@@ -50,6 +53,8 @@ class TableNodes:
         columns = choose_node_columns(table, options, time, with_features=features is None, fixed=fixed, typed=typed)
         self._data = read_nodes(table, columns, self.vocabulary, options, self._workspace)
         self._id_name = table.names[columns.id]
+        times = {TIME: columns.time, AS_OF: columns.as_of}
+        self._time_names = {role: table.names[one.column] for role, one in times.items() if one}
         if features and features.array:
             check_length(len(features.array.matrix), str(features.path), self.listed, str(table.path))
 
@@ -66,7 +71,11 @@ class TableNodes:
         """Without edges. `edges` says where those came from."""
         table, data, vocabulary = self.table, self._data, self.vocabulary
         with_edges = vocabulary.count
-        rows = self._features.read(vocabulary, self._id_name, add_ids=not table) if self._features else data.features
+        rows, reader = None, data.features
+        if self._features:
+            rows, reader = self._features.read_columns(vocabulary, self._id_name, self._fixed, add_ids=not table)
+        elif reader and table:
+            rows = FeatureRows(np.empty((data.count, 0)), str(table.path))
         if rows and rows.nodes is None and table:
             check_length(len(rows.matrix), rows.where, data.count, str(table.path))
             rows = replace(rows, nodes=np.arange(data.count, dtype=np.int32))
@@ -81,13 +90,18 @@ class TableNodes:
         extra, where = with_edges - data.count if table else 0, str(table.path) if table else edges
         notice = f"ids in the edges but not in {where}, such as {str(ids[data.count])!r}" if extra else ""
         self._workspace.count("ids_only_in_edges", extra, f"{notice} (added as nodes)", logging.WARNING)
-        parts = Parts(where, len(ids), (), unless_numbers(ids), rows, data.labels, encoding=data.encoding)
+        parts = Parts(where, len(ids), (), unless_numbers(ids), rows, data.labels, time_names=self._time_names)
+        if rows and reader:
+            nodes = np.arange(len(rows.matrix), dtype=np.int32) if rows.nodes is None else rows.nodes
+            parts.features, parts.table = None, TableFeatures(reader, rows.where, nodes)
+        parts.as_of = None if AS_OF in data.dates else self._options.as_of
+        parts.columns = {name: _with_blank_times(times, extra) for name, times in data.dates.items()}
         if data.labels is not None and extra:
             parts.labels = spread_labels(data.labels, np.arange(data.count), len(ids))
         if data.splits:
             parts.splits = replace(data.splits, codes=_extended(data.splits.codes, extra, NO_SPLIT))
         if data.times is not None:
-            parts.times = _extended(data.times, extra, np.datetime64("NaT") if data.times.dtype.kind == "M" else np.nan)
+            parts.times = _with_blank_times(data.times, extra)
         return parts
 
     def final(self, numbers: Array) -> Array:
@@ -114,6 +128,10 @@ def _check_row_numbers(ids: Names, rows: FeatureRows, edges: str) -> None:
             f"{rows.where}: has {count:,} rows, for the ids 0 to {count - 1}, but {edges} has the id {stray!r}. "
             "Give a row for each node, or list the ids in the order of the rows with --nodes."
         )
+
+
+def _with_blank_times(times: Array, extra: int) -> Array:
+    return _extended(times, extra, np.datetime64("NaT") if times.dtype.kind == "M" else np.nan)
 
 
 def _extended(column: Array, extra: int, fill: object) -> Array:

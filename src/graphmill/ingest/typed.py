@@ -1,17 +1,14 @@
 """The last step for a graph with types: each type is assembled as a graph without them is, and reverses are added."""
 
-import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from graphmill.ingest.assemble import Parts, assemble, assemble_nodes, split_by_edge_times
+from graphmill.ingest.assemble import Parts, assemble, assemble_nodes, finish_graph, split_by_edge_times
 from graphmill.ingest.edge_examples import EdgeExamples
-from graphmill.ingest.edges import EdgeRules, build_edges
-from graphmill.ingest.encoding import Encodings
+from graphmill.ingest.edges import MIRRORED, EdgeRules, build_edges
 from graphmill.ingest.options import Options
 from graphmill.ingest.spool import EdgeBatch
 from graphmill.ingest.workspace import Workspace, log
@@ -66,54 +63,35 @@ def check_types(where: str, node_types: Iterable[str], relations: list[tuple[str
 def assemble_any(parts: Parts | TypedParts, options: Options, workspace: Workspace) -> Graph:
     if isinstance(parts, Parts):
         return assemble(parts, options, workspace)
-    node_sets, edge_sets, encodings = {}, {}, Encodings()
+    node_sets, edge_sets = {}, {}
     for name, nodes in sorted(parts.nodes.items()):
         if not nodes.num_nodes:
             raise InputError(f"{parts.where}: the type {name!r} has no nodes. Give it some, or leave it out.")
-        with about(name, workspace):
+        with workspace.about(name):
             node_sets[name] = assemble_nodes(nodes, parts.options.get(name, options), workspace)
-        if nodes.encoding:
-            encodings.nodes[name] = nodes.encoding
     given = {relation.name for relation in parts.relations}
     directions = {(relation.source, relation.target) for relation in parts.relations}
     for relation in parts.relations:
         source, target, own = relation.source, relation.target, relation.options
         rules = EdgeRules.of(own if source == target else replace(own, undirected=None))
-        with about(relation.name, workspace):
+        with workspace.about(relation.name):
             edges = edge_sets[relation.name] = _build(relation.edges, source, target, node_sets, rules, workspace)
             edges.held_out.update(relation.held_out)
             if relation.examples:
-                encodings.edges |= relation.examples.attach(relation.name, edges, workspace)
+                relation.examples.attach(edges)
+        if rules.mirror:
+            workspace.report.setdefault(MIRRORED, []).append(relation.name)
         unasked = source != target and (target, source) not in directions and own.undirected is not False
         name = reverse_name(relation.name, source, target)
         if (unasked if relation.reverse is None else relation.reverse) and not edges.undirected and name not in given:
-            with about(name, workspace, quiet=True):
+            with workspace.about(name, quiet=True):
                 edge_sets[name] = _build(_turned(edges, workspace), target, source, node_sets, EdgeRules(), workspace)
             log.info(f"{name} is added, so that messages pass both ways; --directed leaves it out")
     for name, nodes in parts.nodes.items():
         own = parts.options.get(name, options)
         split_by_edge_times(nodes, node_sets[name], list(edge_sets.values()), own, workspace, name)
-    workspace.report.update(encodings.entry())
-    return Graph(node_sets, dict(sorted(edge_sets.items())))
-
-
-@contextmanager
-def about(name: str, workspace: Workspace, *, quiet: bool = False) -> Iterator[None]:
-    """Notices name the type, and its counts are added to the others'. With `quiet`, both are dropped."""
-
-    def label(record: logging.LogRecord) -> bool:
-        record.msg = f"{name}: {record.msg}"
-        return not quiet
-
-    report, workspace.report = workspace.report, {}
-    log.addFilter(label)
-    try:
-        yield
-    finally:
-        log.removeFilter(label)
-        for key, value in () if quiet else workspace.report.items():
-            report[key] = report.get(key, 0) + value if isinstance(value, int) else value
-        workspace.report = report
+    examples = {relation.name: relation.examples for relation in parts.relations if relation.examples}
+    return finish_graph(Graph(node_sets, dict(sorted(edge_sets.items()))), parts.nodes, examples, options, workspace)
 
 
 def _build(

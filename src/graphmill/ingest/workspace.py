@@ -9,7 +9,7 @@ import mmap
 import secrets
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, SupportsInt, TypeAlias
 
@@ -22,6 +22,8 @@ from graphmill.store.packed import Element
 from graphmill.support.memory import format_size, machine_memory
 
 Array: TypeAlias = NDArray[Any]
+
+LEFT_OUT = "columns_left_out"  # in a store's report
 
 log = logging.getLogger("graphmill")
 
@@ -87,6 +89,35 @@ class Workspace:
         if number:
             log.log(level, f"{notice}: {int(number):,}")
 
+    @contextmanager
+    def about(self, name: str | None, *, quiet: bool = False) -> Iterator[None]:
+        """Notices name the type, if any, and its counts are added to the others'. With `quiet`, both are dropped."""
+
+        def label(record: logging.LogRecord) -> bool:
+            record.msg = f"{name}: {record.msg}"
+            return not quiet
+
+        if name is None:
+            yield
+            return
+        report, self.report = self.report, {}
+        log.addFilter(label)
+        try:
+            yield
+        finally:
+            log.removeFilter(label)
+            for key, value in () if quiet else self.report.items():
+                if key == LEFT_OUT:
+                    report.setdefault(key, []).extend(entry | {"type": name} for entry in value)
+                else:
+                    report[key] = report.get(key, 0) + value if isinstance(value, int) else value
+            self.report = report
+
+    def leave_out(self, column: str, reason: str, *, of_edges: bool) -> None:
+        """Name in the report a table's column that is no feature."""
+        entry = {"column": column, "of": "edges" if of_edges else "nodes", "reason": reason}
+        self.report.setdefault(LEFT_OUT, []).append(entry)
+
 
 class GrowingArray:
     """An array that is written front to back: to the store if there is one, else in memory."""
@@ -119,7 +150,8 @@ def write_store(
     """Make the graph that `build` returns the store at `path`, whole or not at all."""
     with StoreWriter.create(path, force=force) as writer:
         workspace = Workspace(writer, memory)
-        writer.commit(writer.with_features_as(build(workspace), feature_type), workspace.report)
+        graph = build(workspace)
+        writer.commit(writer.with_features_as(graph, feature_type), workspace.report)
     peak = _status_bytes("VmHWM")
     if memory and peak and peak > memory:
         log.warning(

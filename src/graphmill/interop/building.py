@@ -11,7 +11,8 @@ import numpy as np
 
 from graphmill.kernels.cpu.adjacency import build_adjacency
 from graphmill.kernels.cpu.jit import Array
-from graphmill.store import Categories, Column, EdgeSet, Graph, Names, PackedMatrix, SparseMatrix, Text
+from graphmill.store import Categories, Column, EdgeSet, Graph, Names, NodeSet, PackedMatrix, SparseMatrix, Text
+from graphmill.store.graph import UNCODED
 from graphmill.support.errors import InputError
 
 
@@ -57,6 +58,11 @@ def targets_of(edges: EdgeSet) -> Array:
 def ids_of(graph: Graph, node_type: str) -> Names:
     nodes = graph.node_sets[node_type]
     return np.arange(nodes.count) if nodes.ids is None else nodes.ids
+
+
+def own_columns(part: NodeSet | EdgeSet) -> dict[str, Column]:
+    """Without the one that only the features' encoding can read."""
+    return {name: column for name, column in part.columns.items() if name != UNCODED}
 
 
 def as_array(column: Array | SparseMatrix | PackedMatrix | Categories) -> Array:

@@ -9,7 +9,15 @@ import numpy as np
 
 from graphmill.ingest.arrays import from_arrays
 from graphmill.ingest.splits import SPLITS
-from graphmill.interop.building import as_values, ids_of, library, marked_if_undirected, sorted_edges, targets_of
+from graphmill.interop.building import (
+    as_values,
+    ids_of,
+    library,
+    marked_if_undirected,
+    own_columns,
+    sorted_edges,
+    targets_of,
+)
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling.checks import end_types, is_typed
 from graphmill.store import EDGE, FEATURES, LABEL, NODE, TIME, WEIGHT, Graph
@@ -72,13 +80,13 @@ def to_networkx(graph: Graph) -> Any:
     network, keys = module.MultiGraph() if undirected else module.MultiDiGraph(), {}
     for kind, nodes in graph.node_sets.items():
         keys[kind] = [(kind, node) if typed else node for node in ids_of(graph, kind).tolist()]
-        columns = {name: as_values(column) for name, column in nodes.columns.items()}
+        columns = {name: as_values(column) for name, column in own_columns(nodes).items()}
         splits = {node: name for name in SPLITS if name in nodes.splits for node in nodes.splits[name].tolist()}
         columns[_SPLIT] = [splits.get(node) for node in range(nodes.count)]
         network.add_nodes_from((key, _row(columns, at)) for at, key in enumerate(keys[kind]))
     for name, edges in graph.edge_sets.items():
         (sources, targets), extra = (keys[kind] for kind in end_types(graph, edges)), {"type": name} if typed else {}
-        columns = {name: as_values(column) for name, column in edges.columns.items()}
+        columns = {name: as_values(column) for name, column in own_columns(edges).items()}
         ends = enumerate(zip(edges.sources.tolist(), targets_of(edges).tolist(), strict=True))
         kept = ((at, u, v) for at, (u, v) in ends if not undirected or u <= v)
         network.add_edges_from((sources[u], targets[v], _row(columns, at) | extra) for at, u, v in kept)

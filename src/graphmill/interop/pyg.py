@@ -16,7 +16,7 @@ from graphmill.ingest.options import Options
 from graphmill.ingest.splits import splits_from_arrays
 from graphmill.ingest.typed import check_types
 from graphmill.ingest.workspace import Workspace, log
-from graphmill.interop.building import as_array, library, marked_if_undirected, sorted_edges, targets_of
+from graphmill.interop.building import as_array, library, marked_if_undirected, own_columns, sorted_edges, targets_of
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling.block import to_tensor
 from graphmill.sampling.checks import end_types
@@ -84,7 +84,7 @@ def to_pyg(graph: Graph) -> Any:
     for name, nodes in graph.node_sets.items():
         store = data[name] if typed else data
         store.num_nodes = nodes.count
-        for key, column in nodes.columns.items():
+        for key, column in own_columns(nodes).items():
             store[_NODE_KEYS.get(key, key)] = _for_pyg(column)
         for split, members in nodes.splits.items():
             mask = np.zeros(nodes.count, bool)
@@ -94,7 +94,7 @@ def to_pyg(graph: Graph) -> Any:
         source, target = end_types(graph, edges)
         store = data[source, relation_of(name), target] if typed else data
         store.edge_index = torch.from_numpy(np.stack([edges.sources, targets_of(edges)]))
-        for key, column in edges.columns.items():
+        for key, column in own_columns(edges).items():
             taken = not typed and key not in _EDGE_KEYS and key in store
             store[_EDGE_KEYS.get(key, f"edge_{key}" if taken else key)] = _for_pyg(column)
     return data

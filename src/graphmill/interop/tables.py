@@ -19,7 +19,7 @@ from graphmill.ingest.splits import SPLITS
 from graphmill.ingest.tabular import read_tables
 from graphmill.ingest.typed import TypedParts, assemble_any
 from graphmill.ingest.workspace import Workspace
-from graphmill.interop.building import as_array, ids_of, library, targets_of
+from graphmill.interop.building import as_array, ids_of, library, own_columns, targets_of
 from graphmill.sampling.checks import edge_type_of, end_types
 from graphmill.store import Categories, Column, Graph, Text
 from graphmill.store.columns import names_to_arrow
@@ -42,6 +42,11 @@ def from_arrow(edges: Any, nodes: Any = None, *, bipartite: bool | Sequence[str]
     lists: dict[str, Any] = {
         name: ",".join(flags[name]) for name in flags if isinstance(flags[name], list) and name != "split_fractions"
     }
+    if flags.get("as_of") is not None:
+        lists["as_of"] = str(flags["as_of"])
+    if flags.get("encoding_from") is not None:
+        lists["encoding_from"] = Path(flags["encoding_from"])
+    lists["fractions_given"] = "split_fractions" in flags
     options, workspace = Options(**flags | lists), Workspace()
     # Through Parquet files, so that ids, labels, times and features have one reader, with its checks and messages.
     with tempfile.TemporaryDirectory(prefix="graphmill-") as name:
@@ -74,13 +79,15 @@ def to_arrow(graph: Graph, edge_type: str | None = None, node_type: str | None =
     sources, targets = (names_to_arrow(ids_of(graph, name)) for name in end_types(graph, edges))
     ends = {"source": sources.take(edges.sources), "target": targets.take(targets_of(edges))}
     nodes = graph.node_sets[kind]
-    columns = {"id": names_to_arrow(ids_of(graph, kind))} | {name: _arrow(one) for name, one in nodes.columns.items()}
+    columns = {"id": names_to_arrow(ids_of(graph, kind))} | {
+        name: _arrow(one) for name, one in own_columns(nodes).items()
+    }
     if nodes.splits:
         codes = np.full(nodes.count, -1, np.int32)
         for name, members in nodes.splits.items():
             codes[members] = SPLITS.index(name)
         columns["split"] = _arrow(Categories(codes, Text.of(SPLITS)))
-    return pa.table(ends | {name: _arrow(one) for name, one in edges.columns.items()}), pa.table(columns)
+    return pa.table(ends | {name: _arrow(one) for name, one in own_columns(edges).items()}), pa.table(columns)
 
 
 def to_pandas(graph: Graph, edge_type: str | None = None, node_type: str | None = None) -> tuple[Any, Any]:

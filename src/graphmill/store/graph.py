@@ -17,6 +17,7 @@ NODE, EDGE = "node", "edge"  # The types of a graph that has only one of each.
 FEATURES, LABEL = "feat", "label"  # The node columns that training reads.
 RELATION, WEIGHT, TIME = "relation", "weight", "time"  # Edge columns. With RELATION, edges are triples.
 ENTITY_TYPE = "type"  # The node column of a knowledge graph's entity types.
+UNCODED = "uncoded"  # A column of the values that the features' encoding loses, and the report's key for their names.
 
 _Set = TypeVar("_Set")
 
@@ -142,3 +143,10 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"<Graph of {self.num_nodes:,} nodes and {self.num_edges:,} edges>"
+
+
+def imported(graph: Graph, report: dict[str, Any]) -> Graph:
+    """The graph with the report of the import that made its features."""
+    tables = *map(feature_values, graph.node_sets.values()), *map(feature_values, graph.edge_sets.values())
+    made = tuple(values for values in tables if values is not None)
+    return Graph(graph.node_sets, graph.edge_sets, graph.path, graph.digest, _report=report, _imported=made)

@@ -17,7 +17,8 @@ MANIFEST = "manifest.json"
 FORMAT, VERSION = "graphmill-store", 1
 APPENDED_VERSION = 2  # Only a store that grows is written in it, so that earlier releases still read the others.
 PACKED_VERSION = 3  # Likewise only a store with narrow features.
-ENCODING = "encoding"  # Its key in a store's report, which is outside the digest, and in a run's model.
+ENCODING = "encoding"  # Its key in a store's report, and in a run's model.
+DIGEST_COVERS = "digest_covers"  # In a report: those of its keys that say what the arrays mean. Release 0.1 has none.
 REIMPORT = "Restore the store from a copy, or import it again."
 
 
@@ -130,8 +131,17 @@ class Manifest(Struct, omit_defaults=True):
         """Names the content alone: importing the same files again gives the same digest."""
         if self.appended:
             return xxhash.xxh3_128_hexdigest(f"{self.appended.lineage} {self.appended.since}".encode())
-        content = [self.node_types, self.edge_types, [(part.nodes, part.edges) for part in self.segments]]
+        content: list[Any] = [self.node_types, self.edge_types, [(part.nodes, part.edges) for part in self.segments]]
+        if covered := {key: self.report.get(key) for key in self.report.get(DIGEST_COVERS, ())}:
+            content.append(_without_order(covered))
         return xxhash.xxh3_128_hexdigest(msgspec.json.encode(content, order="deterministic"))
+
+
+def _without_order(value: Any) -> Any:
+    """Where a table's columns stood changes nothing that is stored."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_order(one) for key, one in value.items() if not (key == "order" and "fields" in value)}
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from graphmill.store.arrays import map_array, verify_array
 from graphmill.store.budget import under_budget
 from graphmill.store.columns import Categories, Column, Names, SparseMatrix, Text
-from graphmill.store.graph import EdgeList, EdgeSet, Graph, NodeSet, feature_values
+from graphmill.store.graph import EdgeList, EdgeSet, Graph, NodeSet, imported
 from graphmill.store.manifest import MANIFEST, REIMPORT, ColumnEntry, EdgeListEntry, Manifest, read_manifest
 from graphmill.store.packed import STORED_AS, PackedMatrix
 from graphmill.support.errors import InputError
@@ -88,9 +88,7 @@ def _map_graph(path: Path, manifest: Manifest) -> Graph:
         edge_sets[name] = EdgeSet(
             offsets, sources, columns, kind.source_type, kind.target_type, kind.undirected, held_out
         )
-    tables = *map(feature_values, node_sets.values()), *map(feature_values, edge_sets.values())
-    imported = tuple(values for values in tables if values is not None)
-    return Graph(node_sets, edge_sets, path, manifest.digest(), _report=manifest.report, _imported=imported)
+    return imported(Graph(node_sets, edge_sets, path, manifest.digest()), manifest.report)
 
 
 def _map_edge_list(folder: Path, entry: EdgeListEntry) -> EdgeList:

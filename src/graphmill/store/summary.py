@@ -9,11 +9,13 @@ import numpy as np
 
 from graphmill.store.arrays import HEADER_BYTES
 from graphmill.store.columns import Categories, Column, SparseMatrix, Text
-from graphmill.store.graph import RELATION, EdgeSet
-from graphmill.store.manifest import ENCODING, read_manifest
+from graphmill.store.graph import RELATION, UNCODED, EdgeSet
+from graphmill.store.manifest import DIGEST_COVERS, ENCODING, read_manifest
 from graphmill.store.packed import PackedMatrix
 from graphmill.store.reader import open_store
 from graphmill.support.memory import format_size
+
+_INTERNAL = ENCODING, UNCODED, DIGEST_COVERS
 
 
 def store_bytes(path: Path) -> int:
@@ -43,7 +45,7 @@ def summarise_store(path: Path) -> dict[str, Any]:
             name: {
                 "count": nodes.count,
                 "ids": "text" if isinstance(nodes.ids, Text) else "integers",
-                "columns": {key: _describe(column) for key, column in nodes.columns.items()},
+                "columns": _describe_all(nodes.columns),
                 "splits": {key: len(split) for key, split in nodes.splits.items()},
             }
             for name, nodes in graph.node_sets.items()
@@ -54,12 +56,12 @@ def summarise_store(path: Path) -> dict[str, Any]:
                 "source_type": edges.source_type,
                 "target_type": edges.target_type,
                 "undirected": edges.undirected,
-                "columns": {key: _describe(column) for key, column in edges.columns.items()},
+                "columns": _describe_all(edges.columns),
                 "held_out": _held_out(edges),
             }
             for name, edges in graph.edge_sets.items()
         },
-        "report": {key: value for key, value in manifest.report.items() if key != ENCODING},
+        "report": {key: value for key, value in manifest.report.items() if key not in _INTERNAL},
     }
 
 
@@ -91,6 +93,10 @@ def _relations(edges: EdgeSet) -> int:
 
 def _held_out(edges: EdgeSet) -> dict[str, int]:
     return {name: len(held) for name, held in edges.held_out.items()}
+
+
+def _describe_all(columns: dict[str, Column]) -> dict[str, str]:
+    return {key: _describe(column) for key, column in columns.items() if key != UNCODED}
 
 
 def _describe(column: Column) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
 from graphmill.ingest.assemble import Parts
+from graphmill.ingest.dates import AS_OF
 from graphmill.ingest.options import Options
 from graphmill.ingest.spool import EdgeBatch
 from graphmill.ingest.typed import Relation, TypedParts
@@ -14,9 +15,17 @@ from graphmill.support.errors import InputError, suggest
 
 def name_columns(parts: Parts | TypedParts, options: Options) -> None:
     """Each type that has a column of the flag's name gets it as its times or weights."""
+    node_types = list(parts.nodes.values()) if isinstance(parts, TypedParts) else [parts]
+    for nodes in node_types if options.as_of else ():
+        if nodes.labels is None or AS_OF in nodes.time_names or nodes.as_of:  # A schema's tables have been asked.
+            continue
+        if (column := nodes.columns.get(str(options.as_of))) is None:
+            nodes.as_of = options.as_of
+        else:
+            nodes.columns[AS_OF] = _one_number(column, str(options.as_of), nodes.where)
+            nodes.time_names[AS_OF] = str(options.as_of)
     if not (options.time or options.node_time or options.weight):
         return
-    node_types = list(parts.nodes.values()) if isinstance(parts, TypedParts) else [parts]
     edge_types: list[Parts | Relation] = [*parts.relations] if isinstance(parts, TypedParts) else [parts]
     of_nodes, of_edges = {name for nodes in node_types for name in nodes.columns}, set[str]()
     roles = {name: role for name, role in ((options.time, TIME), (options.weight, WEIGHT)) if name}
@@ -36,6 +45,7 @@ def name_columns(parts: Parts | TypedParts, options: Options) -> None:
     for nodes in node_types:
         if (name := options.node_time or options.time) in nodes.columns:
             nodes.times = _one_number(nodes.columns.pop(name), name, nodes.where)
+            nodes.time_names[TIME] = name
 
 
 def _renamed(batches: Iterable[EdgeBatch], roles: dict[str, str], where: str) -> Iterator[EdgeBatch]:

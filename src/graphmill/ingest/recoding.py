@@ -1,0 +1,54 @@
+"""A graph's features under another encoding than its import's: one fitted on other rows, or a run's."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from graphmill.ingest.encoding import Encoding, Encodings, Uncoded, store_encodings
+from graphmill.ingest.workspace import Array
+from graphmill.store import FEATURES, Graph
+from graphmill.store.graph import UNCODED, imported
+
+
+def refit_encodings(graph: Graph, node_rows: Mapping[str, Array], edge_rows: Mapping[str, Array]) -> Encodings:
+    """The graph's encodings, fitted on these numbers of nodes and of stored edges. A type without any keeps its own."""
+    encodings = store_encodings(graph)
+    for side, parts, own in _sides(graph, encodings):
+        for name, rows in (node_rows if side == "nodes" else edge_rows).items():
+            if name in own and FEATURES in parts[name].columns:
+                own[name] = own[name].refit(
+                    parts[name].columns[FEATURES], rows, _uncoded(graph, side, name, parts[name])
+                )
+    return encodings
+
+
+def with_encodings(graph: Graph, encodings: Encodings) -> Graph:
+    """With the features of each type that both have an encoding for translated. It is `graph` if nothing differs."""
+    result, sets, changed = store_encodings(graph), [], False
+    for side, parts, own in _sides(graph, result):
+        sets.append(dict(parts))
+        for name, wanted in getattr(encodings, side).items():
+            if name in own and wanted.fields != own[name].fields and FEATURES in parts[name].columns:
+                part, where = parts[name], f"{graph.name}, {name!r}"
+                table = wanted.translate(part.columns[FEATURES], own[name], where, _uncoded(graph, side, name, part))
+                sets[-1][name] = replace(part, columns=part.columns | {FEATURES: table})
+                own[name], changed = wanted, True
+    return derived(graph, sets[0], sets[1], graph._report | result.entry()) if changed else graph
+
+
+def derived(graph: Graph, node_sets: dict[str, Any], edge_sets: dict[str, Any], report: dict[str, Any]) -> Graph:
+    """Other sets under the graph's path and digest."""
+    result = imported(Graph(node_sets, edge_sets, graph.path, graph.digest), report)
+    vars(result)["_source"] = graph  # A shared graph stays attached for as long as its arrays are used.
+    return result
+
+
+def _sides(graph: Graph, encodings: Encodings) -> list[tuple[str, Mapping[str, Any], dict[str, Encoding]]]:
+    return [("nodes", graph.node_sets, encodings.nodes), ("edges", graph.edge_sets, encodings.edges)]
+
+
+def _uncoded(graph: Graph, side: str, name: str, part: Any) -> Uncoded:
+    names, column = graph._report.get(UNCODED, {}).get(side, {}).get(name, ()), part.columns.get(UNCODED)
+    return {field: column[:, at] for at, field in enumerate(names)} if isinstance(column, np.ndarray) else {}
