@@ -76,13 +76,13 @@ def test_transactions_without_labels(shop, later, answers):
     assert answers(run, *files, "--encoding-from", run["run"]) == pytest.approx(answers(run), abs=1e-5)
 
 
-def test_a_store_that_forgot_the_reverse_edges_is_warned_of(shop, cli, tmp_path):
+def test_a_store_that_forgot_the_reverse_edges_is_refused(shop, cli, tmp_path):
     tables = "--edges", shop.folder / "follows.csv", "--nodes", shop.folder / "users.csv", "--label", "taste"
     for flags in (["--undirected"], []):
         assert cli("import", tmp_path / "store", "--force", *tables, *flags).status == 0
         words = "--store", tmp_path / "store", "--out", tmp_path / "out.csv", "--force"
         outcome = cli("gnn", "predict", shop.run("friends", epochs=1)["run"], *words)
-        assert (outcome.status, "in training were not" in outcome.stderr) == (0, not flags)
+        assert (outcome.status, "go both ways" in outcome.stderr) == ((0, False) if flags else (2, True))
 
 
 def test_another_schema_is_refused(shop, answers):
@@ -91,7 +91,7 @@ def test_another_schema_is_refused(shop, answers):
 
     assert "has the node types item, user, and" in refusal("typed", "two-sided")
     assert "has the node types item, seller, user" in refusal("friends", "typed")
-    assert "were not both made from a table's columns" in refusal("friends", "follows")
+    assert "Import it again with --undirected" in refusal("friends", "follows")
 
 
 @pytest.mark.parametrize("settings", [{}, {"learn_rows": "all"}])

@@ -6,6 +6,7 @@ import pytest
 
 import graphmill as gm
 from graphmill.ingest.encoding import store_encodings
+from graphmill.ingest.recoding import with_encodings
 from tests.ingest.helpers import features_of
 
 EDGES = "a,b\nb,c\n"
@@ -71,7 +72,7 @@ def test_later_rows_are_encoded_as_the_first_were(imported, refused, tmp_path):
     fixed = imported("--encoding-from", first, edges=EDGES, nodes=LATER)
     np.testing.assert_allclose(features_of(fixed), LATER_FEATURES, atol=1e-6)
     own = imported(edges=EDGES, nodes=LATER)
-    translated = encoding.translate(own.columns["feat"], encoding_of(own), "later")
+    translated = with_encodings(own, store_encodings(fixed)).columns["feat"]
     np.testing.assert_allclose(translated, LATER_FEATURES, atol=1e-6)
     rows = [
         {"age": 50, "city": "Rome"},

@@ -169,7 +169,8 @@ def _with_features(
         )
     found = 0 if table is None else table.shape[1] if isinstance(table, SparseMatrix) else int(np.prod(table.shape[1:]))
     if found != width:
-        raise InputError(f"{where}: has {found} features, and the run was trained on {width}. Import the same ones.")
+        remedy = "Import it again with --encoding-from RUN." if ours else "Import the same ones."
+        raise InputError(f"{where}: has {found} features, and the run was trained on {width}. {remedy}")
     return replace(part, columns=part.columns | {FEATURES: table})
 
 
