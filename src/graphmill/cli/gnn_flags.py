@@ -17,6 +17,10 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("examples").add_argument
     positive = "of two classes, the one that f1, ap and probability are about (default: 1, true or yes; else the rarer)"
     add("--positive", metavar="CLASS", help=positive)
+    as_of = "when the labels hold; later edges are not seen (default: each example's own time, if it has one)"
+    add("--as-of", metavar="COLUMN|TIME|end", help=as_of)
+    edge_features = "whether a node reads the features of its edges (default: if they have any)"
+    add("--edge-features", action=argparse.BooleanOptionalAction, help=edge_features)
 
     add = parser.add_argument_group("sampling").add_argument
     add("--sampler", choices=["uniform", "labor"], help="labor has a batch's nodes agree on their neighbours")

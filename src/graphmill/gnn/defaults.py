@@ -7,19 +7,24 @@ from typing import Any
 import numpy as np
 from msgspec.structs import asdict
 
-from graphmill.gnn.models.scaling import Scaling, feature_moments
+from graphmill.gnn.models.scaling import Scaling, table_moments
 from graphmill.gnn.presets import SPARSE_INPUT_DROPOUT, mean_model_values, model_values, preset_values
 from graphmill.gnn.settings import MEAN_MODELS, Settings, as_flags, make_settings, with_fanout
+from graphmill.gnn.smoothing import smoothing_helps
 from graphmill.gnn.targets import Binary, Target
+from graphmill.gnn.tasks.seen import seen_nodes
 from graphmill.ingest.encoding import store_encodings
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.remote.holdings import Holdings
 from graphmill.sampling.rows import Table
 from graphmill.store import Graph, SparseMatrix
+from graphmill.store.packed import pieces
 from graphmill.support.errors import InputError, suggest
 
 LARGE_NODES, LARGE_EDGES = 100_000, 10_000_000
 FEW_LABELS = 1000
+
+_WILD = 1e4  # among features that are otherwise at most some tens
 
 log = logging.getLogger("graphmill")
 
@@ -32,7 +37,10 @@ def choose_preset(graph: Graph, labelled: int) -> str:
     return "large" if is_large(graph) else "few-labels" if labelled < FEW_LABELS else "small"
 
 
-def choose_settings(holdings: Holdings, target: Target, preset: str | None, given: dict[str, Any]) -> Settings:
+def choose_settings(
+    holdings: Holdings, target: Target, preset: str | None, given: dict[str, Any], memory: int | None = None
+) -> Settings:
+    """`memory` is the room for the layers of inference."""
     graph, features = holdings.graph, holdings.features
     labelled = len(graph.splits["train"])
     why, model = "as asked", given.get("model")
@@ -46,11 +54,14 @@ def choose_settings(holdings: Holdings, target: Target, preset: str | None, give
         | usual_model(given, values)
         | target_values(target, graph.splits["train"])
     )
+    if model is None and values["model"] == "gcn" and not smoothing_helps(holdings, target, seen_nodes(graph), memory):
+        log.info("the nodes' own features tell more than their averages over neighbours, so the model is sage, not gcn")
+        values["model"] = "sage"
     values = {**values, **with_fanout(given, values)}
     # Categories and standardised numbers are no bag of words, however sparse they are.
     prepared = any(encoding.prepared for encoding in store_encodings(graph).nodes.values())
     if "scaling" not in values and not prepared:
-        values["scaling"] = choose_scaling(features, preset, model, lambda: feature_moments(holdings))
+        values["scaling"] = choose_scaling(holdings, preset, model, lambda: seen_nodes(graph))
     if model in MEAN_MODELS:
         values.setdefault("input_dropout", values["dropout"])
     elif isinstance(features, SparseMatrix) and not prepared:
@@ -66,7 +77,7 @@ def choose_settings(holdings: Holdings, target: Target, preset: str | None, give
 
 def usual_model(given: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
     """A preset's gcn gives way to sage where a flag needs that."""
-    return {"model": "sage"} if values["model"] == "gcn" and (given.get("aggregation") or given.get("temporal")) else {}
+    return {"model": "sage"} if values["model"] == "gcn" and given.get("aggregation") else {}
 
 
 def target_values(target: Target, train: Array) -> dict[str, Any]:
@@ -88,13 +99,24 @@ def announce(settings: Settings, what: str) -> None:
 
 
 def choose_scaling(
-    features: Table, preset: str, model: str | None, moments: Callable[[], tuple[Array, Array]]
+    features: Table | Holdings, preset: str, model: str | None, seen: Callable[[], Array], reads_all: bool = True
 ) -> Scaling:
+    """`seen` gives the rows that training may see. With `reads_all`, the others reach it too, as neighbours."""
+    table = features.features if isinstance(features, Holdings) else features
     # Ahead of graphsage_cv's layer norm, rows that sum to 1 are so small that the bias drowns them.
-    if isinstance(features, SparseMatrix) and preset == "few-labels" and model != "graphsage_cv":
+    if isinstance(table, SparseMatrix) and preset == "few-labels" and model != "graphsage_cv":
         return "rows"
-    if preset != "large" and not isinstance(features, SparseMatrix):
+    if preset != "large" and not isinstance(table, SparseMatrix):
         return "standard"
     # On a large graph scaling costs a copy of the table, so only columns in unwieldy units get it.
-    magnitude = np.hypot(*moments()).max()
-    return "none" if 0.01 <= magnitude <= 30 else "standard"
+    _, _, centre, spread = table_moments(features, seen())
+    magnitude = np.hypot(centre, np.where(spread == 1, 0, spread)).max() or 1
+    return "none" if 0.01 <= magnitude <= 30 and not (reads_all and _has_wild_value(features)) else "standard"
+
+
+def _has_wild_value(features: Table | Holdings) -> bool:
+    """One such would swamp the gradients, unless it is clipped."""
+    table = features.features if isinstance(features, Holdings) else features
+    parts = [table.values] if isinstance(table, SparseMatrix) else (rows for _, rows in pieces(table))
+    wild = any(max(rows.max(initial=0), -rows.min(initial=0)) > _WILD for rows in parts)
+    return any(features.ranks.all_gather_json(wild)) if isinstance(features, Holdings) else wild

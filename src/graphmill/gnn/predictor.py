@@ -16,15 +16,18 @@ import xxhash
 from graphmill.gnn.graph_source import Limit, describe_data
 from graphmill.gnn.ids import IdIndex, ids_of, read_row_ids
 from graphmill.gnn.layerwise import infer_in_chunks, room_for_layers
-from graphmill.gnn.settings import MAX_TOP_K, make_settings
+from graphmill.gnn.settings import END, MAX_TOP_K, make_settings
 from graphmill.gnn.targets import Target, sigmoid
+from graphmill.gnn.tasks.as_of import is_column, own_name
 from graphmill.gnn.tasks.catalogue import Lists, sweep
 from graphmill.gnn.tasks.edges import Examples
 from graphmill.gnn.tasks.link_metrics import Ranker
 from graphmill.gnn.tasks.link_split import Links
-from graphmill.gnn.tasks.links import link_bias, link_ranker
+from graphmill.gnn.tasks.links import LOGIT, SCORE, link_bias, link_ranker
+from graphmill.gnn.tasks.messages import node_messages
 from graphmill.gnn.tasks.network import Network
-from graphmill.gnn.tasks.nodes import embed_nodes, node_logits, node_messages
+from graphmill.gnn.tasks.nodes import node_logits
+from graphmill.gnn.tasks.times import dated_types
 from graphmill.gnn.trained import open_for_prediction, other_schema, read_gnn_record, restore_model
 from graphmill.ingest.edges import EDGE_ID, ROW
 from graphmill.ingest.encoding import Encodings
@@ -32,6 +35,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.partition import Outline
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import Record, RunFolder
+from graphmill.store import FEATURES
 from graphmill.store.arrays import gather_mapped
 from graphmill.store.columns import names_to_arrow
 from graphmill.store.tensors import pieces
@@ -46,7 +50,7 @@ class Predictor:
 
     `store` or `graph_name` names another graph of the same schema in place of the run's own. `task` is "node",
     "edge", "link" or "embed"; `node_type` is the one that ids belong to unless a call names another: the labelled
-    type, or the sources of the edges.
+    type, or the sources of the edges. `as_of` asks about another time than the one at which the run's labels held.
     """
 
     _ranks = Ranks()
@@ -59,6 +63,7 @@ class Predictor:
         graph_name: str | None = None,
         memory: int | str | None = None,
         direct_io: bool | None = None,
+        as_of: object = None,
     ) -> None:
         self.folder = folder = RunFolder(Path(run))
         ranks, leads = self._ranks, self._ranks.rank == 0
@@ -70,6 +75,8 @@ class Predictor:
         if isinstance(graph, Outline):
             raise InputError(f"{graph.name}: is a partition, and this needs the whole graph. Give that as --store.")
         ranks.agree({"their data": describe_data(graph)})
+        if as_of is not None:
+            self._ask_as_of(str(as_of))
         self.model = model = restore_model(record, ranks.broadcast_arrays(folder.read_model() if leads else None))
         self.scratch: Path | None = None
         self._lock, self._indexes = threading.RLock(), dict[str, IdIndex]()
@@ -112,11 +119,11 @@ class Predictor:
         return self.top_table(self.index().numbers(ids), k, among, keep_known)
 
     def link_scores(self, sources: Iterable[object], targets: Iterable[object]) -> Array:
-        """For each pair, the probability that it is a link and not a uniform negative, were the two equally common."""
+        """For each pair, a number that is higher the likelier the link is. It is no probability."""
         some, others = self.index().numbers(sources), self.index(self.target_type).numbers(targets)
         if len(some) != len(others):
             raise InputError(f"{len(some):,} sources and {len(others):,} targets are not pairs. Give as many of each.")
-        return sigmoid(self.ranker.pairs(some, others))
+        return self.as_scores(self.ranker.pairs(some, others))
 
     def encode(self, rows: Sequence[Mapping[str, Any]], node_type: str | None = None) -> Array:
         """float32 [rows, features]: what import makes of a node table's rows, each given as values by column name."""
@@ -187,6 +194,10 @@ class Predictor:
         kept = ranks <= (k or len(ranks))
         return self._link_table(sources[kept], ranks[kept], pairs.members[order][kept], logits[order][kept])
 
+    def as_scores(self, logits: Array) -> Array:
+        """Of links. A run keeps the scale that it was written with."""
+        return logits if self.record.model.get(SCORE) == LOGIT else sigmoid(logits)
+
     @cached_property
     def target(self) -> Target:
         return Target.described(self.record.model)
@@ -216,12 +227,12 @@ class Predictor:
     @cached_property
     def _messages(self) -> Any:
         if self.task == "node":
-            return node_messages(self.graph, self.settings)
+            return node_messages(self.graph, self.node_type, self.settings)
         return self.examples.graph if self.task == "edge" else self.links.graph
 
     def _link_table(self, sources: Array, ranks: Array, targets: Array, logits: Array) -> pa.Table:
         ids, best = self.ids(self.node_type, sources), self.ids(self.target_type, targets)
-        return pa.table({"id": ids, "rank": ranks, "prediction": best, "score": sigmoid(logits)})
+        return pa.table({"id": ids, "rank": ranks, "prediction": best, "score": self.as_scores(logits)})
 
     def _known_type(self, node_type: str | None) -> str:
         return self.node_type if node_type is None else self.graph.node_type(node_type)
@@ -238,14 +249,37 @@ class Predictor:
             )
             return {kind: np.concatenate(hidden)}, np.concatenate(logits)
         embeddings = model.embed_all(self._messages, room, self.scratch)
-        if self.task == "node" and self.settings.temporal:
-            embeddings[kind] = embed_nodes(model, self._messages, np.arange(len(embeddings[kind])), None, None)
         if not all(np.isfinite(piece).all() for rows in embeddings.values() for piece in pieces(rows)):
             raise InputError(f"{self.graph.name}: an embedding is not a finite number. Check the size of its features.")
         return embeddings, node_logits(model, embeddings[kind]) if self.task == "node" else None
 
+    def _ask_as_of(self, text: str) -> None:
+        settings = self.settings
+        as_of = own_name(self.graph, settings.node_type or "", text)
+        if as_of == (settings.as_of or END):
+            return
+        if self.task not in ("node", "edge") or settings.as_of in (None, END):
+            raise InputError(f"{self.folder.path}: always predicts after all the data. Leave out --as-of.")
+        if self.task == "edge" and settings.temporal:
+            raise InputError(f"{self.folder.path}: judges each edge at its own time. Leave out --as-of.")
+        if is_column(as_of) and not is_column(settings.as_of):
+            raise InputError(f"{self.folder.path}: was trained at one time. Give --as-of a time, or end.")
+        self.record.settings["as_of"] = as_of
+        self.settings = make_settings(self.record.settings)
+
     def _adopt(self, network: Network) -> None:
         """Fit the network to another graph than it was trained on: rows go by id."""
+        blueprint, undated = network.blueprint, set(network.blueprint.dated) - set(dated_types(self.graph))
+        if undated and self.settings.as_of != END:
+            raise InputError(
+                f"{self.graph.name}: has no times for {', '.join(sorted(undated))}, by which {self.folder.path} keeps "
+                "the future out. Import it again with --time, or give --as-of end."
+            )
+        if blueprint.pooled:
+            featured = self._messages.featured.edge_sets if self._messages.featured else {}
+            widths = {name: edges.columns[FEATURES].shape[1] for name, edges in featured.items()}
+            if missing := [name for name, kind in blueprint.pooled.items() if widths.get(name) != kind.features]:
+                raise other_schema(self.folder, self.graph, f"lacks the features of the edges {missing[0]!r}", "them")
         types = {name: (edges.source_type, edges.target_type) for name, edges in self._messages.edge_sets.items()}
         if types != network.blueprint.edges:
             has = f"passes messages along {', '.join(types)}"

@@ -25,6 +25,7 @@ SPARSE_INPUT_DROPOUT = {"large": 0.0, "small": 0.3, "few-labels": 0.8}
 _PAIRS = {"fanout": [10, 10], "hidden": 64, "batch_size": 512, "lr": 3e-3, "weight_decay": 0.0, "epochs": 100}
 TASK_DEFAULTS: dict[str, dict[str, Any]] = {
     "featureless": {"fanout": [-1, -1, -1], "embedding_lr": 0.3},  # With few labels, they have to travel far.
+    "nodes in time": {"fanout": PRESETS["small"]["fanout"]},
     "edge": _PAIRS | {"dropout": 0.2, "split_fractions": (0.8, 0.1, 0.1), "embedding_dim": 16, "embedding_lr": 0.02},
     "link": _PAIRS | {"dropout": 0.5},
     "recommend": {"learn_rows": "all", "dropout": 0.2},

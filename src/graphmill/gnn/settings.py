@@ -15,6 +15,7 @@ HISTORY_MODELS = ("gcn_cv", "graphsage_cv")
 MEAN_MODELS = ("gcn_ns", *HISTORY_MODELS)
 ATTENTION_MODELS, TYPED_MODELS = ("gat", "gatv2"), ("sage", "rgcn")
 MODEL_NAMES = ("sage", "gcn", *ATTENTION_MODELS, "gin", "rgcn", "node2vec", *MEAN_MODELS)
+OWN_TIME, END = "time", "end"  # Values of `as_of`, besides a column's name and a time.
 LINK_TASKS = ("link", "embed")
 TASK_NAMES = ("node", "regression", "edge", *LINK_TASKS)
 
@@ -55,6 +56,8 @@ class Settings(Struct, kw_only=True, frozen=True):
     node_type: str | None = None
     edge_type: str | None = None
     positive: str | None = None  # of two classes; None for the second
+    as_of: str | None = None  # when the labels hold; None where there are no times
+    edge_features: bool | None = None  # whether a node reads those of its edges
     # The sampler.
     type_fanout: dict[str, _Fanout] = {}  # by edge type, in place of `fanout`
     sampler: Literal["uniform", "labor"] = "uniform"
@@ -96,6 +99,11 @@ class Settings(Struct, kw_only=True, frozen=True):
     def infers_on_samples(self) -> bool:
         """All neighbours are not what such a model knows: it would see the future, or edges of weight zero."""
         return self.model != "node2vec" and bool(self.temporal or self.weighted)
+
+    @property
+    def is_strict(self) -> bool:
+        """An example at its own time sees what is strictly earlier. One as of another time sees that time too."""
+        return self.as_of in (None, OWN_TIME)
 
     @property
     def layers(self) -> int:
@@ -141,8 +149,7 @@ def given_values(keywords: dict[str, Any]) -> dict[str, Any]:
         typed = dict(given.pop("fanout"))
         given |= {"fanout": typed.pop("*")} if "*" in typed else {}
         given |= {"type_fanout": typed} if typed else {}
-    if "positive" in given:
-        given["positive"] = str(given["positive"])
+    given |= {name: str(given[name]) for name in ("positive", "as_of") if name in given}
     for other, name in _OTHER_NAMES.items():
         if other in given and given.setdefault(name, given[other]) != given.pop(other):
             raise InputError(f"{other} is another name for {name}, and the two differ. Give one.")
@@ -215,7 +222,7 @@ def as_flags(values: dict[str, Any]) -> str:
         elif name == "type_fanout":
             words += [word for kind, counts in value.items() for word in ("--fanout", f"{kind}={_listed(counts)}")]
         elif isinstance(value, bool):
-            words += [flag] if value else ["--no-repeats"] if name == "repeats" else []
+            words += [flag] if value else [f"--no-{flag[2:]}"] if _DEFAULTS[name] is None else []
         else:
             words += [flag, _listed(value) if isinstance(value, list | tuple) else str(value)]
     return shlex.join(words)

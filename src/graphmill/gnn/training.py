@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import torch
 from msgspec.structs import asdict
 
 from graphmill.gnn.defaults import choose_settings
@@ -24,6 +25,7 @@ from graphmill.gnn.graph_source import (
     size_of,
 )
 from graphmill.gnn.labels import read_target
+from graphmill.gnn.layerwise import room_for_layers
 from graphmill.gnn.node_tasks.base import NodeTask, Resources
 from graphmill.gnn.node_tasks.choice import node_task_type
 from graphmill.gnn.presets import preset_values
@@ -36,12 +38,14 @@ from graphmill.gnn.settings import (
     make_settings,
     with_fanout,
 )
+from graphmill.gnn.tasks.as_of import own_name
 from graphmill.gnn.tasks.base import NetworkTask
 from graphmill.gnn.tasks.link_metrics import link_metrics
 from graphmill.gnn.tasks.network import Blueprint
-from graphmill.gnn.tasks.planning import Plan, check_edge_columns, needs_network, suits_partition, usual_task
+from graphmill.gnn.tasks.planning import Plan, check_edge_columns
+from graphmill.gnn.tasks.routing import needs_network, say_what_is_unused, suits_partition, with_usual_task
 from graphmill.gnn.trained import UNDIRECTED, blueprint_of
-from graphmill.ingest.encoding import Encodings, store_encodings
+from graphmill.ingest.encoding import store_encodings
 from graphmill.partition import Outline
 from graphmill.runtime.hardware import Hardware, Wish, choose_hardware
 from graphmill.runtime.joint_run import JointRun
@@ -134,10 +138,10 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
     resumed, peak_before = None, resident_memory().peak
     if earlier:
         check_same_graph(folder, earlier, graph)
-        resumed = _resumed_settings(folder, earlier, request.preset, request.given)
+        resumed = _resumed_settings(folder, earlier, graph, request.preset, request.given)
     if (resumed.model if resumed else request.given.get("model")) not in MEAN_MODELS:  # They keep as much in means.
         graph = limit.apply(graph, ranks)
-    given = {"task": usual_task(graph, request.given)} | request.given
+    given = request.given if earlier else with_usual_task(graph, request.given)
     blueprint = blueprint_of(earlier) if earlier else None
     task: NodeTask | NetworkTask
     if blueprint or (not earlier and needs_network(graph, given)):
@@ -145,7 +149,7 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
             graph, ranks, request, given, (resumed, blueprint) if resumed and blueprint else None
         )
     else:
-        task, model = _node_task(graph, ranks, request, resumed)
+        task, model = _node_task(graph, ranks, request, given, resumed)
     chosen = task.settings
     if chosen.norm == "batch" and ranks.size > 1:
         raise InputError("--norm batch: each rank would normalise its share of a batch apart. Use --norm layer.")
@@ -154,11 +158,16 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
         model |= task.target.describe()
     if "positive" in model and not earlier:
         log.info(f"the positive class is {model['positive']!r}: f1, ap and probability are its own (see --positive)")
-    model |= Encodings.of(earlier.model).entry() if earlier else store_encodings(graph).entry()
+    model |= store_encodings(graph).entry()
     model[UNDIRECTED] = [name for name, edges in graph.edge_sets.items() if edges.undirected]
+    model = earlier.model if earlier else model
     kind = "node" if chosen.task == "regression" else chosen.task
     record = Record(kind, folder.describe_store(graph), msgspec.json.decode(msgspec.json.encode(chosen)), model)
     ranks.agree({"the settings that they chose": as_flags(record.settings)})
+    if earlier:
+        _restore_scaling(task.model, run)
+    else:
+        say_what_is_unused(graph, chosen)
     task = _started(task, request.resources)
 
     with run.writing(record), task.hardware.in_use():
@@ -181,16 +190,15 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
 
 
 def _node_task(
-    graph: Graph, ranks: Ranks, request: _Request, resumed: Settings | None
+    graph: Graph, ranks: Ranks, request: _Request, given: dict[str, Any], resumed: Settings | None
 ) -> tuple[NodeTask, dict[str, Any]]:
     """The task, and what its run records of the model."""
     holdings, resources = hold(graph, ranks), request.resources
     check_feature_count(graph, holdings.features.shape[1], request.num_feats)
-    regression = (resumed.task if resumed else request.given.get("task")) == "regression"
+    regression = (resumed.task if resumed else given["task"]) == "regression"
     target = read_target(graph, ["train"], regression=regression)
-    chosen = resumed or choose_settings(holdings, target, request.preset, request.given)
-    if chosen.node_type not in (None, *graph.node_sets):
-        raise InputError(f"{graph.name}: has no node type {chosen.node_type!r}. Leave out --node-type.")
+    room = room_for_layers(graph, resources.memory, ranks.local_size)
+    chosen = resumed or choose_settings(holdings, target, request.preset, given, room)
     if chosen.evaluate:
         read_target(graph, HELD_OUT)
     task: NodeTask
@@ -225,6 +233,14 @@ def _network_task(
 def _choose_hardware(graph: Graph, settings: Settings, is_network: bool, ranks: Ranks, wish: Wish) -> Hardware:
     needs = partial(training_needs, graph, settings, is_network, ranks.size)
     return choose_hardware(wish, ranks, needs, settings.batch_size)
+
+
+def _restore_scaling(model: torch.nn.Module, run: JointRun) -> None:
+    """Ahead of the other weights, since a task scales its features as it starts."""
+    checkpoint = run.folder.read_checkpoint() if run.leads else None
+    saved = {name: array for name, array in checkpoint.weights.items() if "scaler" in name} if checkpoint else {}
+    if saved := run.ranks.broadcast_arrays(saved if run.leads else None):
+        model.load_state_dict({name: torch.tensor(array) for name, array in saved.items()}, strict=False)
 
 
 def _started(task: NodeTask | NetworkTask, resources: Resources) -> NodeTask | NetworkTask:
@@ -262,13 +278,18 @@ def _run_loop(task: NodeTask | NetworkTask, run: JointRun, profile: bool) -> Out
     return outcome
 
 
-def _resumed_settings(folder: RunFolder, record: Record, preset: str | None, given: dict[str, Any]) -> Settings:
+def _resumed_settings(
+    folder: RunFolder, record: Record, graph: Graph, preset: str | None, given: dict[str, Any]
+) -> Settings:
     stored = make_settings(record.settings)
     values = {} if preset is None else preset_values(preset)
     given = with_fanout(given, record.settings | values)
     if given.get("task") == record.model["kind"] == "regression":  # Of edges, it was recorded as --task edge.
         given["task"] = stored.task
-    given = {key: value for key, value in values.items() if key not in MAY_CHANGE_ON_RESUME} | given
+    if "as_of" in given:
+        given["as_of"] = own_name(graph, stored.node_type or "", given["as_of"])
+    adapted = *MAY_CHANGE_ON_RESUME, "model", "fanout", "dropout"  # The data may have moved these off the preset's.
+    given = {key: value for key, value in values.items() if key not in adapted} | given
     # A run that reached its --max-steps has nothing to resume unless that limit goes.
     lifted = {"max_steps": None} if record.results.get("steps", 0) == stored.max_steps else {}
     wanted = make_settings(record.settings | lifted | given)

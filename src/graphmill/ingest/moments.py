@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 SAMPLE_FLOATS = 1 << 22  # Enough of a table for its moments.
+REACH = 10  # A value is clipped this many times the range of the middle 98% beyond that range.
 
 _TAIL = 0.01
-_REACH = 10  # A value is clipped this many times the range of the middle 98% beyond that range.
+_PIECE_FLOATS = 1 << 18
 
 
 class Moments(NamedTuple):
@@ -22,16 +23,24 @@ class Moments(NamedTuple):
 
 def fit_moments(rows: NDArray[Any]) -> Moments:
     """From [rows, columns], with NaN for a gap. Give only rows that training may see."""
-    rows = np.array(rows if len(rows) else np.zeros((1, rows.shape[1])), np.float64)
-    gaps = np.isnan(rows)
-    rows[0, gaps.all(0)] = 0
+    rows = rows if len(rows) else np.zeros((1, rows.shape[1]))
+    out, step = np.empty((4, rows.shape[1])), max(1, _PIECE_FLOATS // len(rows))
+    for start in range(0, rows.shape[1], step):
+        out[:, start : start + step] = _fit_columns(np.array(rows[:, start : start + step].T, np.float64, order="C"))
+    return Moments(*out)
+
+
+def _fit_columns(columns: NDArray[Any]) -> Moments:
+    gaps = np.isnan(columns)
+    columns[gaps.all(1), 0] = 0
     quantiles = np.nanquantile if gaps.any() else np.quantile
-    least, low, high, most = quantiles(rows, [0, _TAIL, 1 - _TAIL, 1], axis=0, method="nearest")
+    least, low, high, most = quantiles(columns, [0, _TAIL, 1 - _TAIL, 1], axis=1, method="nearest")
     low, high = np.where(high > low, [low, high], [least, most])  # A rare flag is no outlier.
-    reach = _REACH * np.where(high > low, high - low, 1)
-    np.clip(rows, low - reach, high + reach, out=rows)
-    centre, spread = np.nanmean(rows, 0), np.nanstd(rows, 0)
-    return Moments(low - reach, high + reach, centre, usable_spread(centre, spread))
+    reach = REACH * np.where(high > low, high - low, 1)
+    low, high = low - reach, high + reach
+    np.clip(columns, low[:, None], high[:, None], out=columns)
+    centre, spread = np.nanmean(columns, 1), np.nanstd(columns, 1)
+    return Moments(low, high, centre, usable_spread(centre, spread))
 
 
 def usable_spread(centre: NDArray[Any], spread: NDArray[Any]) -> NDArray[Any]:

@@ -11,13 +11,15 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import ArrayLike
 
-from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.jit import Array, frozen
 from graphmill.kernels.cpu.neighbors import indexes
+from graphmill.kernels.cpu.neighbors.candidates import FIRST, NO_HOLES, STOP, find_spans
 from graphmill.sampling.checks import check_offsets, damaged, end_types, in_range
 from graphmill.store import TIME, Categories, EdgeSet, Graph
 from graphmill.support.errors import InputError, suggest
 
 WEIGHTED_DEGREES = "\0weighted degrees"  # A node column that no user names, of a graph that lacks some of its edges.
+ID_HASHES = "\0id hashes"  # Another, by which draws are keyed in place of the nodes' numbers.
 _Index = TypeVar("_Index")
 _LATEST = np.iinfo(np.int64).max
 _indexes: WeakKeyDictionary[EdgeSet, dict[object, tuple[object, Any]]] = WeakKeyDictionary()
@@ -134,6 +136,26 @@ def time_order(graph: Graph, edge_type: str, column: Array) -> indexes.TimeOrder
         return indexes.order_by_time(edges.offsets, times)
 
     return kept(edges, "by time", column, build)
+
+
+def degrees_before(graph: Graph, edge_type: str, nodes: Array, limits: Array, weight: str | None = None) -> Array:
+    """For each node, the number or the summed weight of its edges before its limit, which `time_limits` made."""
+    edges, column = graph.edge_sets[edge_type], time_column(graph, edge_type)
+    assert column is not None
+    by_time, rows = time_order(graph, edge_type, column), frozen(nodes.astype(np.int64))
+    unrestricted = frozen(edges.offsets), len(edges.sources), by_time, indexes.NO_TABLES, NO_HOLES
+    spans, _ = find_spans(*unrestricted, rows, frozen(limits), 0, False)
+    if weight is None:
+        return np.asarray(spans[:, STOP] - spans[:, FIRST])
+    weights = edge_weights(graph, edge_type, weight)
+
+    def running_sums() -> Array:
+        firsts = np.repeat(edges.offsets[:-1], np.diff(edges.offsets))
+        by_place = weights[firsts + by_time.order] if len(by_time.order) else weights
+        return np.append(0, np.cumsum(by_place, dtype=np.float64))
+
+    sums = kept(edges, ("running sums", weight), weights, running_sums)
+    return np.asarray(sums[spans[:, STOP]] - sums[spans[:, FIRST]])
 
 
 def plain_times(times: Array) -> Array:

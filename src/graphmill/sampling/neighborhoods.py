@@ -90,7 +90,9 @@ class Neighborhoods:
         edge_type: str | None = None,
         edge_ids: Callable[[], Array] | None = None,
         available: Array | None = None,
+        limits: Array | None = None,
     ) -> None:
+        """In temporal sampling, each target drew from the edges before its entry of `limits`."""
         self.edge_type = edge_type_of(graph, edge_type)
         self.edges = graph.edge_sets[self.edge_type]
         self.source_type, self.target_type = end_types(graph, self.edges)
@@ -98,7 +100,7 @@ class Neighborhoods:
         if not in_range(neighbors, graph.node_sets[self.source_type].count):
             raise damaged(graph, "an edge comes from a node that does not exist")
         self.graph, self.targets, self.offsets, self.neighbors, self.whole = graph, targets, offsets, neighbors, whole
-        self._find_edge_ids, self._available = edge_ids, available
+        self._find_edge_ids, self._available, self.limits = edge_ids, available, limits
         self.number_with(Numbering(graph, self.source_type, Frontier(targets), whole=whole), None)
 
     @classmethod

@@ -113,6 +113,9 @@ def _matrix(table: PackedMatrix, picks: Csr | Array) -> Csr:
 
 
 def _coding(table: PackedMatrix) -> Coding:
-    shift = np.zeros(table.shape[1], np.float32) if table.shift is None else table.shift
-    step = np.ones(table.shape[1], np.float32) if table.step is None else table.step
-    return Coding(ELEMENTS.index(table.element), table.values.itemsize, frozen(shift), frozen(step))
+    columns = np.tile(np.array([[0], [1], [-np.inf], [np.inf]], np.float32), table.shape[1])
+    if table.shift is not None:
+        columns[:2] = table.shift, table.step
+    if table.limits is not None:
+        columns[2:] = table.limits
+    return Coding(ELEMENTS.index(table.element), table.values.itemsize, frozen(columns))

@@ -103,14 +103,21 @@ def tag_times(times: torch.Tensor, count: int) -> tuple[Array, Array]:
     return moments, tags.astype(np.int32)
 
 
-def excluded_edges(pairs: Pairs, sampler: Sampler, reverse: Sequence[str] | None) -> dict[str, Holes]:
-    """By edge type, the pairs' own edges and their reverses."""
+def excluded_edges(
+    pairs: Pairs, sampler: Sampler, reverse: Sequence[str] | None, parallel: bool = False
+) -> dict[str, Holes]:
+    """By edge type, the pairs' own edges and their reverses. With `parallel`, their edges of every type."""
     graph, pairs = sampler.graph, pairs.whole or pairs
     ends = _nodes(pairs.sources, graph, pairs.source_type), _nodes(pairs.targets, graph, pairs.target_type)
     times = None if pairs.times is None else seed_times(pairs.times.cpu().numpy(), len(ends[0]))
-    if end_types(graph, graph.edge_sets[pairs.edge_type]) != (pairs.source_type, pairs.target_type):
+    kinds, types = (pairs.source_type, pairs.target_type), graph.edge_sets.items()
+    if parallel:
+        directions = {name: [ends] for name, edges in types if end_types(graph, edges) == kinds}
+        reverse = [name for name, edges in types if end_types(graph, edges) == kinds[::-1]]
+    elif end_types(graph, graph.edge_sets[pairs.edge_type]) == kinds:
+        directions = {pairs.edge_type: [ends]}
+    else:
         raise InputError(f"{graph.name}: {pairs.edge_type!r} does not join the node types of the pairs.")
-    directions = {pairs.edge_type: [ends]}
     for name in reverse_types(graph, pairs.edge_type) if reverse is None else reverse:
         if end_types(graph, graph.edge_sets[name]) != (pairs.target_type, pairs.source_type):
             raise InputError(f"{graph.name}: {name!r} cannot be the reverse of {pairs.edge_type!r}: its ends differ.")

@@ -177,7 +177,7 @@ class Batches:
         if seeds.targets is not None:
             edge_type_of(graph, seeds.types[0])
         method = {"replace": replace, "weight": weight, "temporal": temporal, "strict": strict, "labor": labor}
-        stage = sample_stage(graph, fanout, None, exclude=exclude, reverse=reverse, **method)
+        stage = sample_stage(graph, fanout, None, exclude=exclude, reverse=reverse, parallel=False, **method)
         move, special = self._move, replace or weight or temporal or labor
         plain = not special and seeds.targets is None and seeds.times is None
         if not (move and plain and gpu.runs_on(move.device) and device_stages.has_sampler(graph, fanout)):

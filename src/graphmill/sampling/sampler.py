@@ -102,12 +102,12 @@ class Sampler:
             # LABOR's edge types share their tickets, so that they too agree on the neighbours.
             key = derive_key(*coordinates, list(graph.node_sets).index(source_type) if self._rule.labor else number)
             rows, skipped = targets[target_type], holes.get(name, NO_HOLES)
-            relations.append(self._draw(name, rows, moments, fanouts[name], skipped, key, with_ids))
+            relations.append(self.draw(name, rows, moments, fanouts[name], skipped, key, with_ids))
         return relations
 
     def neighborhoods(self, targets: Array, fanout: int, key: np.uint64) -> Neighborhoods:
         """On a graph of one type, what `hop` draws with that key."""
-        return self._draw(edge_type_of(self.graph, None), Frontier(targets), None, fanout, NO_HOLES, key, False)
+        return self.draw(edge_type_of(self.graph, None), Frontier(targets), None, fanout, NO_HOLES, key, False)
 
     def holes(self, edge_type: str, sources: Array, targets: Array, times: Array | None) -> Holes:
         """Where the edges from `sources` to `targets` stand. With `times`, only those of the same time."""
@@ -121,7 +121,7 @@ class Sampler:
         column = edge_columns.time_column(self.graph, edge_type) if timed else None
         return column, NO_TIMES if column is None else edge_columns.time_order(self.graph, edge_type, column)
 
-    def _draw(
+    def draw(
         self,
         name: str,
         rows: Frontier,
@@ -131,16 +131,20 @@ class Sampler:
         key: np.uint64,
         with_ids: bool,
     ) -> Neighborhoods:
+        """The edges of one type."""
         graph, tables, (column, by_time) = self.graph, self._tables[name], self._by_time(name, moments is not None)
         rule = self._rule._replace(recent=False) if column is None else self._rule
-        if column is None and tables is NO_TABLES and holes is NO_HOLES and not (any(rule) or with_ids):
-            return Neighborhoods.sample(graph, rows.nodes, fanout, key, name)
         edges, limits = graph.edge_sets[name], None
+        hashes = graph.node_sets[end_types(graph, edges)[1]].columns.get(edge_columns.ID_HASHES)
+        names = None if hashes is None else np.asarray(hashes)[rows.nodes]
+        is_plain = column is None and names is None and tables is NO_TABLES and holes is NO_HOLES
+        if is_plain and not (any(rule) or with_ids):
+            return Neighborhoods.sample(graph, rows.nodes, fanout, key, name)
         if column is not None and moments is not None:
             limits = edge_columns.time_limits(column, moments, self.method.strict)[rows.tags]
         try:
             drawn = draws.draw(
-                edges.offsets, edges.sources, by_time, tables, holes, rule, rows.nodes, limits, fanout, key
+                edges.offsets, edges.sources, by_time, tables, holes, rule, rows.nodes, limits, fanout, key, names
             )
         except IndexError:
             raise damaged(graph, "a node's edges lie outside the edge list") from None
@@ -148,7 +152,7 @@ class Sampler:
             raise InputError(f"one hop would draw {error}. Lower the fanout or the batch size.") from None
         edge_ids, available = drawn.edge_ids, np.diff(drawn.offsets) if rule.recent else drawn.candidates()
         return Neighborhoods(
-            graph, rows.nodes, *drawn[:2], edge_type=name, edge_ids=lambda: edge_ids, available=available
+            graph, rows.nodes, *drawn[:2], edge_type=name, edge_ids=lambda: edge_ids, available=available, limits=limits
         )
 
 

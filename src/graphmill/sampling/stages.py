@@ -30,10 +30,11 @@ def sample_stage(
     *,
     exclude: bool = True,
     reverse: Sequence[str] | None = None,
+    parallel: bool = False,
     **options: Any,
 ) -> Callable[[Batch], None]:
     """`options` are those of `Method`. `draw` stands in for `Neighborhoods.sample` where this process does not hold all
-    the edges."""
+    the edges. `reverse` and `parallel` are those of `excluded_edges`."""
     method, fanouts = Method(**options), fanouts_by_type(graph, fanout)
     sampler, dtype = Sampler(graph, method), node_dtype(graph)
     hops = [dict(zip(fanouts, counts, strict=True)) for counts in zip(*fanouts.values(), strict=True)][::-1]
@@ -46,7 +47,7 @@ def sample_stage(
             sampler.index_times()
         elif method.temporal:
             raise InputError("temporal sampling needs the seeds' times. Give times= where the pipeline starts.")
-        holes = excluded_edges(batch.pairs, sampler, reverse) if batch.pairs and exclude else {}
+        holes = excluded_edges(batch.pairs, sampler, reverse, parallel) if batch.pairs and exclude else {}
         if draw and (holes or moments is not None or method != Method() or is_typed(graph)):
             raise InputError(f"{graph.name}: is divided among ranks, where nodes of one type are sampled uniformly.")
         for at, counts in enumerate(hops):

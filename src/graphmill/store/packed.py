@@ -29,7 +29,7 @@ log = logging.getLogger("graphmill")
 class PackedMatrix:
     """It stands for float32 [rows, width], and indexing it gives such rows.
 
-    The number x in row r and column c stands for (x + shift[c]) * step[c] * row_factors[r].
+    The number x in row r and column c stands for (x + shift[c]) * step[c] * row_factors[r], clipped to `limits`.
     """
 
     values: NDArray[Any]  # [rows, width], as `STORED_AS` says
@@ -39,6 +39,7 @@ class PackedMatrix:
     row_factors: NDArray[np.float32] | None = None  # [rows]; only a model's scaled view has them
     file: RowFile | None = None  # Where there is one, rows are read from it and `values` is not touched.
     first_row: int = 0  # in the file
+    limits: NDArray[np.float32] | None = None  # [2, width]; only a model's standardised view has them
 
     dtype = np.dtype(np.float32)
     ndim = 2
@@ -55,6 +56,8 @@ class PackedMatrix:
         wide = _widen(self._stored(rows), self.element)
         if self.shift is not None and self.step is not None:
             wide = (wide + self.shift) * self.step
+        if self.limits is not None:
+            wide = wide.clip(*self.limits)
         if self.row_factors is not None:
             wide = wide * self.row_factors[rows][..., None]
         return wide[..., columns[0]] if columns else wide
@@ -70,10 +73,12 @@ class PackedMatrix:
         factors = None if self.row_factors is None else self.row_factors[start:stop]
         return replace(self, values=self.values[start:stop], row_factors=factors, first_row=self.first_row + start)
 
-    def standardised(self, centre: NDArray[np.float32], spread: NDArray[np.float32]) -> PackedMatrix:
-        """A view of (self - centre) / spread."""
+    def standardised(
+        self, centre: NDArray[np.float32], spread: NDArray[np.float32], limits: NDArray[np.float32] | None = None
+    ) -> PackedMatrix:
+        """A view of clip((self - centre) / spread, *limits)."""
         shift, step = (0, 1) if self.shift is None or self.step is None else (self.shift, self.step)
-        return replace(self, shift=shift - centre / step, step=np.asarray(step / spread, np.float32))
+        return replace(self, shift=shift - centre / step, step=np.asarray(step / spread, np.float32), limits=limits)
 
     def with_unit_rows(self) -> PackedMatrix:
         """A view in which the magnitudes of each row add up to 1."""

@@ -68,7 +68,7 @@ def infer_on_device(model: Stack, graph: Graph, placement: Placement) -> tuple[T
     """The logits and the last hidden layer. In fp32, as the products are a small part of the time."""
     from graphmill.gnn.device.layers import has_matrix, over_whole_graph
 
-    features = model.scaler._scaled_table(feature_table(graph))
+    features = model.scaler.scaled_table(feature_table(graph))
     layers = [copy.deepcopy(layer).to(placement.device) for layer in model.graph_layers()]
     hidden = table = place_table(graph, features, placement, torch.float32)
     for layer in layers:

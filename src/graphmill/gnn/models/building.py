@@ -58,11 +58,14 @@ def build_layers(
 
 
 def sampling_stage(graph: Graph, settings: Settings, *, exclude: bool = True) -> Callable[[Batch], None]:
+    """With `exclude`, no edge of any type joins one of a batch's pairs."""
     fanout: Any = settings.fanout
     if settings.type_fanout:
         own = {find_edge_type(graph, name): counts for name, counts in settings.type_fanout.items()}
         fanout = dict.fromkeys(graph.edge_sets, fanout) | own
-    return sample_stage(graph, fanout, exclude=exclude, **sampler_options(settings))
+    return sample_stage(
+        graph, fanout, exclude=exclude, parallel=True, strict=settings.is_strict, **sampler_options(settings)
+    )
 
 
 def sampler_options(settings: Settings) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from graphmill.gnn.models import evaluating
 from graphmill.gnn.models.building import build_model, sampler_options
 from graphmill.gnn.settings import HISTORY_MODELS, MEAN_MODELS, Settings
 from graphmill.gnn.targets import Metrics, Target
+from graphmill.gnn.tasks.seen import seen_nodes
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.gradient_steps import GradientSteps, Step
 from graphmill.runtime.hardware import Hardware
@@ -56,7 +57,7 @@ class NodeTask:
         self.target, self.settings, self.resources = target, settings, resources
         train = self.graph.splits["train"]
         self.stack = build_model(settings, holdings.features.shape[1], target.classes)
-        self.stack.scaler.fit(holdings)
+        self.stack.scaler.fit(holdings, seen_nodes(self.graph))
         self.model: torch.nn.Module = self.stack
         self.inference = Inference(holdings, self.stack)
         self.optimizer = Adam(self.model, settings.lr, settings.weight_decay)

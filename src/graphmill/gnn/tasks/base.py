@@ -15,6 +15,7 @@ from graphmill.gnn.models.building import sampling_stage
 from graphmill.gnn.node_tasks.base import Resources, as_validation
 from graphmill.gnn.targets import Metrics, Target
 from graphmill.gnn.tasks.network import Network, items_of
+from graphmill.gnn.tasks.seen import Seen
 from graphmill.runtime.gradient_steps import GradientSteps, Step
 from graphmill.runtime.hardware import Hardware
 from graphmill.runtime.loop import Validation
@@ -22,8 +23,7 @@ from graphmill.runtime.optimizer import Adam
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.trace import NO_RECORDER
 from graphmill.sampling import Batch, Batches
-from graphmill.sampling.stages import typed_fetch_stage
-from graphmill.store import FEATURES, Graph
+from graphmill.store import Graph
 
 
 class NetworkTask(ABC):
@@ -34,13 +34,13 @@ class NetworkTask(ABC):
     target: Target | None = None
     excludes = True  # A batch's own edges are kept out of its samples.
 
-    def __init__(self, graph: Graph, network: Network, ranks: Ranks, resources: Resources) -> None:
+    def __init__(self, graph: Graph, network: Network, seen: Seen, ranks: Ranks, resources: Resources) -> None:
         """`graph` is the one that carries the messages."""
         self.graph, self.network, self.ranks, self.resources = graph, network, ranks, resources
         self.settings, self.recorder = network.settings, NO_RECORDER
         self.model: torch.nn.Module = network
         network.ranks = ranks
-        self._start_network()
+        self._start_network(seen)
         self.optimizer = Adam(network, self.settings.lr, self.settings.weight_decay)
         self.learned_types = [name for name, one in network.named_inputs() if one.learns]
         self._learned = [one for _, one in network.named_inputs() if one.learns]
@@ -62,7 +62,8 @@ class NetworkTask(ABC):
         if hardware.on_gpu:
             self.hardware = self.network.hardware = hardware
             self.resources = with_workers(self.resources, hardware)
-            self._stages["send"] = sending_stage(hardware.device, self.learned_types)
+            projected = [name for name, one in self.network.named_inputs() if one.projects]
+            self._stages["send"] = sending_stage(hardware.device, projected)
 
     def room_for_layers(self) -> int | None:
         embeddings = 4 * self.settings.hidden * self.graph.num_nodes
@@ -117,12 +118,12 @@ class NetworkTask(ABC):
             {name: None if own is None else first for (name, own), first in agreed}, self.settings.metric
         )
 
-    def _start_network(self) -> None:
-        self.network.start(self.graph)
+    def _start_network(self, seen: Seen) -> None:
+        self.network.start(self.graph, seen)
 
     def _make_stages(self) -> dict[str, Callable[[Batch], None]]:
         sample = sampling_stage(self.graph, self.settings, exclude=self.excludes)
-        return {"sample": sample, "fetch": typed_fetch_stage(self.graph, [FEATURES])}
+        return {"sample": sample, "fetch": self.network.fetch_stage(self.graph, exclude=self.excludes)}
 
     def _take_share(self, batch: Batch) -> None:
         batch["whole_size"] = size = len(items_of(batch))

@@ -12,7 +12,7 @@ from graphmill.kernels.cpu.embedding.selection import count_rivals, keep_best, s
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.simd import LANES
 from graphmill.runtime.ranks import Ranks
-from graphmill.support.errors import InputError
+from graphmill.support.errors import NotFinite
 from graphmill.support.threads import parallel_ranges
 
 _QUERIES, _TILE = 192, 4096
@@ -88,7 +88,7 @@ def sweep(
             ids = candidates[first : first + _TILE]
             tile = score(sources[rows], ids)
             if not strike_out(tile, ids, left_out.offsets[rows], left_out.offsets[1:][rows], left_out.members):
-                raise InputError("a link's score is not a finite number. Train again with --force and a lower --lr.")
+                raise NotFinite("a link's score is not a finite number. Train again with --force and a lower --lr.")
             keep_best(tile, ids, scores[rows], best[rows])
             if len(wanted):
                 strike_out(tile, ids, answers.offsets[rows], answers.offsets[1:][rows], answers.members)

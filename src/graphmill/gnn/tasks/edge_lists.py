@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,7 +14,8 @@ from graphmill.kernels.cpu.adjacency import build_adjacency
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.sampling.checks import damaged, in_range
-from graphmill.store import RELATION, TIME, WEIGHT, Categories, EdgeList, EdgeSet, Graph
+from graphmill.sampling.edge_columns import edge_array
+from graphmill.store import FEATURES, RELATION, TIME, WEIGHT, Categories, Column, EdgeList, EdgeSet, Graph
 from graphmill.store.edge_types import REVERSE, edge_type_name, find_edge_type, relation_of, reverse_name, reverse_type
 from graphmill.support.errors import InputError
 
@@ -132,29 +134,58 @@ def given_split(graph: Graph, name: str) -> Array:
     return np.asarray(graph.edge_sets[name].columns[EDGE_SPLIT])
 
 
-def message_graph(graph: Graph, name: str, kept: EdgePairs, *, apart: bool, before: object = None) -> Graph:
-    """`graph`, with only `kept` of the edge type `name`, and with their reverses, so that both ends hear of an edge.
+def message_graph(graph: Graph, name: str, *, apart: bool) -> Graph:
+    """`graph`, with the reverses of the edge type `name`, so that both ends hear of an edge.
 
-    Between nodes of one type the reverses join the same edge type, unless they are to stay `apart`. Edges of other
-    types that are not `before` a time are left out.
+    Between nodes of one type the reverses join the same edge type, unless they are to stay `apart`.
     """
-    edges, copies = graph.edge_sets[name], _copies(graph, name)
+    edges, pairs = graph.edge_sets[name], EdgePairs.of(graph, name)
     source, target = edges.source_type, edges.target_type
-    others = {other: one for other, one in graph.edge_sets.items() if other != name and other not in copies}
-    for other, one in others.items():
-        if before is not None and TIME in one.columns:
-            pairs = EdgePairs.of(graph, other)
-            if (np.asarray(pairs.times).dtype.kind == "M") == (np.asarray(before).dtype.kind == "M"):
-                early = [pairs.take(np.flatnonzero(pairs.columns[TIME] < before))]
-                others[other] = edge_set(graph, early, one.source_type, one.target_type, one.undirected)
     if edges.undirected:
-        own = {name: edge_set(graph, [kept], source, target, True)}
-    elif source == target and not (apart or others or copies):
-        own = {name: edge_set(graph, [kept, kept.turned()], source, target, True)}
+        own = {name: edge_set(graph, [pairs], source, target, True)}
+    elif source == target and not apart and len(graph.edge_sets) == 1:
+        own = {name: edge_set(graph, [pairs, pairs.turned()], source, target, True)}
     else:
-        own = {name: edge_set(graph, [kept], source, target)}
-        own[reverse_name(name, source, target)] = edge_set(graph, [kept.turned()], target, source)
-    return Graph(graph.node_sets, dict(sorted((others | own).items())), graph.path)
+        own = {name: edge_set(graph, [pairs], source, target)}
+        own[reverse_name(name, source, target)] = edge_set(graph, [pairs.turned()], target, source)
+    return Graph(graph.node_sets, dict(sorted((graph.edge_sets | own).items())), graph.path)
+
+
+def without_copies(graph: Graph, name: str) -> Graph:
+    """Without the other edge types that are this one turned round, by their name or their pairs."""
+    edges = graph.edge_sets[name]
+    copies = {reverse_type(graph, name) or name}
+    for other, one in graph.edge_sets.items():
+        facing = (one.source_type, one.target_type) == (edges.target_type, edges.source_type)
+        if facing and other != name and other not in copies and len(one.sources) == len(edges.sources) > 0:
+            lists = EdgePairs.of(graph, name), EdgePairs.of(graph, other).turned()
+            if len({int(pairs.hashes(0, either_way=False).sum(dtype=np.uint64)) for pairs in lists}) == 1:
+                copies.add(other)
+    kept = {other: one for other, one in graph.edge_sets.items() if other == name or other not in copies}
+    return Graph(graph.node_sets, kept, graph.path)
+
+
+def kept_edges(edges: EdgeSet, mask: Array) -> EdgeSet:
+    if mask.all():
+        return edges
+    places = np.flatnonzero(mask)
+    offsets, columns = np.searchsorted(places, edges.offsets), taken_columns(edges, places)
+    return replace(edges, offsets=offsets, sources=edges.sources[places], columns=columns)
+
+
+def taken_columns(edges: EdgeSet, places: Array) -> dict[str, Column]:
+    """Of the columns that a network reads."""
+    read = {key: edges.columns[key] for key in (TIME, WEIGHT, FEATURES, RELATION) if key in edges.columns}
+    return {
+        key: replace(one, codes=one.codes[places]) if isinstance(one, Categories) else np.asarray(one)[places]
+        for key, one in read.items()
+    }
+
+
+def edge_features(graph: Graph, name: str) -> Array:
+    """float32 [edges, features]"""
+    table = edge_array(graph, name, FEATURES)
+    return np.ascontiguousarray(table.reshape(len(table), math.prod(table.shape[1:])), np.float32)
 
 
 def by_relation(graph: Graph) -> Graph:
@@ -199,16 +230,3 @@ def find_edges(edges: EdgeSet, sources: Array, targets: Array) -> Array:
 
 def _sample(values: Array) -> Array:
     return values[:: max(1, len(values) // _PIECE_EDGES)]
-
-
-def _copies(graph: Graph, name: str) -> set[str]:
-    """The other edge types that are this one turned round, by their name or their pairs. They would give it away."""
-    edges = graph.edge_sets[name]
-    copies = {reverse_type(graph, name) or name}
-    for other, one in graph.edge_sets.items():
-        facing = (one.source_type, one.target_type) == (edges.target_type, edges.source_type)
-        if facing and other != name and other not in copies and len(one.sources) == len(edges.sources) > 0:
-            lists = EdgePairs.of(graph, name), EdgePairs.of(graph, other).turned()
-            if len({int(pairs.hashes(0, either_way=False).sum(dtype=np.uint64)) for pairs in lists}) == 1:
-                copies.add(other)
-    return copies - {name}

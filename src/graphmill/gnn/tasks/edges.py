@@ -14,14 +14,18 @@ from graphmill.gnn.targets import Metrics, Target
 from graphmill.gnn.tasks.base import NetworkTask
 from graphmill.gnn.tasks.edge_lists import (
     EdgePairs,
+    edge_features,
     given_split,
     message_graph,
     scramble,
     split_in_order,
     times_to_split,
+    without_copies,
 )
 from graphmill.gnn.tasks.heads import take_rows
+from graphmill.gnn.tasks.messages import MessageGraph, known_graph
 from graphmill.gnn.tasks.network import Network, items_of
+from graphmill.gnn.tasks.seen import Seen
 from graphmill.ingest.edges import ROW
 from graphmill.ingest.labels import Labels, known, read_labels
 from graphmill.ingest.options import Options
@@ -38,7 +42,7 @@ _PIECE_EDGES = 1 << 14
 class Examples:
     """The edges of one type. An edge's number is its position among those stored."""
 
-    graph: Graph  # that carries the messages: every edge is known to exist, whatever its label's split
+    graph: MessageGraph  # Every edge is known to exist, whatever its label's split
     name: str
     pairs: EdgePairs
     given: Array  # the edges that the user gave, without mirrored copies, in the order of the user's table
@@ -52,10 +56,10 @@ class Examples:
             given = given[np.argsort(rows[given], kind="stable")]
         else:
             given = np.flatnonzero(pairs.sources <= pairs.targets) if edges.undirected else np.arange(len(pairs))
-        features = edges.columns.get(FEATURES)
-        matrix = features.reshape(len(pairs), -1) if isinstance(features, np.ndarray) and len(pairs) else None
-        messages = message_graph(graph, name, pairs, apart=settings.model in TYPED_MODELS)
-        return cls(messages, name, pairs, given, matrix)
+        features = edge_features(graph, name) if FEATURES in edges.columns else None
+        known = known_graph(without_copies(graph, name), settings)
+        messages = message_graph(known, name, apart=settings.model in TYPED_MODELS or len(graph.edge_sets) > 1)
+        return cls(MessageGraph.of(messages, known, settings, but_for=name), name, pairs, given, features)
 
     def batches(self, edges: Array, settings: Settings, size: int, *, shuffle: bool) -> Batches:
         pairs = self.pairs.take(edges)
@@ -104,7 +108,7 @@ class Examples:
             out[start : start + _PIECE_EDGES] = self._head(network, sources, targets, some).numpy()
 
     def _head(self, network: Network, sources: torch.Tensor, targets: torch.Tensor, edges: Array) -> torch.Tensor:
-        features = None if self.features is None else torch.from_numpy(self.features[edges].astype(np.float32))
+        features = None if self.features is None else torch.from_numpy(self.features[edges])
         return network.head(sources, targets, features, edges.astype(np.int32))  # type: ignore[no-any-return]
 
 
@@ -140,10 +144,11 @@ class EdgeTask(NetworkTask):
         splits: dict[str, Array],
         network: Network,
         target: Target,
+        seen: Seen,
         ranks: Ranks,
         resources: Resources,
     ) -> None:
-        super().__init__(examples.graph, network, ranks, resources)
+        super().__init__(examples.graph, network, seen, ranks, resources)
         self.examples, self.splits, self.target, settings = examples, splits, target, network.settings
         self.class_weights = target.balancing_weights(splits["train"]) if settings.class_weights == "balanced" else None
         self._seeds = examples.batches(splits["train"], settings, settings.batch_size, shuffle=True)

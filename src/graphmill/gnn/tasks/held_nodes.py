@@ -16,6 +16,7 @@ from graphmill.gnn.node_tasks.base import Resources
 from graphmill.gnn.targets import Metrics, Target
 from graphmill.gnn.tasks.network import Network
 from graphmill.gnn.tasks.nodes import NetworkNodeTask, node_logits
+from graphmill.gnn.tasks.seen import Seen
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.embedding import sum_by_id
@@ -35,12 +36,14 @@ class HeldNodeTask(NetworkNodeTask):
     Every use changes a row, so none is cached, and no batch is made before the step in front of it has ended.
     """
 
-    def __init__(self, holdings: Holdings, network: Network, target: Target, resources: Resources) -> None:
+    def __init__(self, holdings: Holdings, network: Network, target: Target, seen: Seen, resources: Resources) -> None:
         self.holdings, ((_, self._input),) = holdings, network.named_inputs()
-        super().__init__(holdings.graph, network, target, holdings.ranks, replace(resources, workers=0))
-        self._features = self._input.scaler.scale(holdings.features) if self._input.features else None
+        super().__init__(holdings.graph, network, target, seen, holdings.ranks, replace(resources, workers=0))
         self._traffic = np.zeros(2, np.int64)  # of training: steps, bytes
         self._sent_before = 0
+
+    def start(self) -> None:
+        self._features = self._input.scaler.scale(self.holdings.features) if self._input.features else None
 
     def held_weights(self) -> dict[str, HeldRows]:
         return {"inputs.0.rows": HeldRows(self.holdings, self._input.rows.numpy())}
@@ -90,8 +93,10 @@ class HeldNodeTask(NetworkNodeTask):
         condensed = Inference(replace(self.holdings, own=own), body).condensed(nodes, condense, memory, scratch)
         return {name: self.target.score(condensed[name], nodes[name]) for name in splits}
 
-    def _start_network(self) -> None:
-        self._input.start(self.holdings if self._input.features else None, self.settings.seed, 0, self.holdings.nodes)
+    def _start_network(self, seen: Seen) -> None:
+        if self._input.features:
+            self._input.scaler.fit(self.holdings, seen.node_rows(self.graph, NODE))
+        self._input.start_rows(self.settings.seed, 0, self.holdings.nodes)
 
     def _make_stages(self) -> dict[str, Callable[[Batch], None]]:
         options = sampler_options(self.settings) | {"with_weights": self.settings.edge_weights}

@@ -1,6 +1,7 @@
-"""What the first layer reads of one type of node: its features, rows of an embedding table, or both."""
+"""What the first layer reads of one type of node: its features, rows of an embedding table, its edges' features."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -13,7 +14,6 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.runtime.embedding import EmbeddingTable, sum_by_id
 from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.remote.holdings import Holdings
 from graphmill.sampling import Rows
 from graphmill.sampling.neighborhoods import Numbering
 from graphmill.sampling.rows import Table, dense_rows, sparse_rows
@@ -25,33 +25,35 @@ _PIECE_FLOATS = 1 << 22
 
 
 class NodeInput(nn.Module):
-    """With both, the features are projected to the rows' width and added to them.
+    """Where there are several, the features are projected to one width, and all are added.
 
     The rows are a buffer and no parameter: they are saved with the model, but a step touches only those it read.
     """
 
     rows: Tensor
 
-    def __init__(self, features: int, scaling: Scaling, count: int, width: int, held: int | None = None) -> None:
-        """`held` is how many of the `count` rows this rank has, if not all."""
+    def __init__(
+        self, features: int, scaling: Scaling, count: int, width: int, held: int | None = None, pooled: int = 0
+    ) -> None:
+        """`held` is how many of the `count` rows this rank has, if not all. `pooled` is the width of `EdgePooling`."""
         super().__init__()
-        self.features, self.learns, self.width = features, count > 0, width if count else features
-        self.scaler = Scaler(features, scaling)
+        self.features, self.learns, self.projects = features, count > 0, count > 0 or pooled > 0
+        self.width, self.scaler = width if self.projects else features, Scaler(features, scaling)
         self._read: list[tuple[Array, Tensor]] = []  # the rows that await their gradients
         if count:
             held = count if held is None else held
             self.register_buffer("rows", torch.from_numpy(np.zeros((held, width), np.float32)))
             self.accumulators = np.zeros(held, np.float32)
-        if count and features:
+        if self.projects and features:
             self.projection = nn.Parameter(nn.init.xavier_uniform_(torch.empty(features, width)))
+        if pooled:
+            self.edge_projection = nn.Parameter(nn.init.xavier_uniform_(torch.empty(pooled, width)))
 
     def table(self, lr: float = 0.0) -> EmbeddingTable:
         return EmbeddingTable(self.rows.numpy(), self.accumulators, lr)
 
-    def start(self, features: Table | Holdings | None, seed: int, number: int, nodes: Array | None = None) -> None:
+    def start_rows(self, seed: int, number: int, nodes: Array | None = None) -> None:
         """Before the first step. `number` is the type's, and `nodes` are those whose rows are held, if not all."""
-        if features is not None:
-            self.scaler.fit(features)
         if self.learns:
             key, scale = derive_key(seed, 0, _FIRST_VALUES, number), _FIRST_LENGTH * math.sqrt(3 / self.width)
             if nodes is None:
@@ -59,14 +61,16 @@ class NodeInput(nn.Module):
             else:
                 fill_uniform(self.rows.numpy(), nodes.astype(np.int64), key, scale)
 
-    def forward(self, inputs: Numbering, features: Rows | None) -> Tensor | Rows:
+    def forward(self, inputs: Numbering, features: Rows | None, pooled: Array | None = None) -> Tensor | Rows:
         """For a batch's input nodes."""
         scaled: Rows | None = self.scaler(features) if self.features else None
-        if not self.learns:
+        if not self.projects:
             assert scaled is not None
             return scaled
-        rows = self.read(inputs.sources)
-        return rows if scaled is None else rows + self.projected(inputs.graph, scaled.table, inputs.sources)
+        terms = [self.read(inputs.sources)] if self.learns else []
+        terms += [] if scaled is None else [self.projected(inputs.graph, scaled.table, inputs.sources)]
+        terms += [] if pooled is None else [self.projected_edges(pooled)]
+        return sum(terms[1:], terms[0])
 
     def read(self, nodes: Array) -> Tensor:
         nodes = nodes.astype(np.int64)
@@ -75,17 +79,21 @@ class NodeInput(nn.Module):
             self._read.append((nodes, rows.requires_grad_()))
         return rows
 
-    def whole(self, graph: Graph, features: Table | None) -> Table:
-        """A row for every node."""
-        if features is None:
-            return self.rows.numpy()
-        scaled = self.scaler.scale(features)
-        if not self.learns:
+    def whole(self, graph: Graph, features: Table | None, pooled: Callable[[Array], Array] | None = None) -> Table:
+        """A row for every node. `pooled` gives some nodes' pooled edge features."""
+        scaled = None if features is None else self.scaler.scale(features)
+        if scaled is not None and not self.projects:
             return scaled
-        out, step = self.rows.numpy().copy(), max(1, _PIECE_FLOATS // self.features)
+        if scaled is None and pooled is None:
+            return self.rows.numpy()
+        out = self.rows.numpy().copy() if self.learns else np.zeros((len(scaled), self.width), np.float32)  # type: ignore[arg-type]
+        step = max(1, _PIECE_FLOATS // (self.features + (len(self.edge_projection) if pooled else 0)))
         for start in range(0, len(out), step):  # The features may be on disk.
             nodes = np.arange(start, min(start + step, len(out)), dtype=np.int32)
-            out[start : start + step] += self.projected(graph, scaled, nodes).detach().numpy()
+            if scaled is not None:
+                out[start : start + step] += self.projected(graph, scaled, nodes).detach().numpy()
+            if pooled:
+                out[start : start + step] += self.projected_edges(pooled(nodes)).detach().numpy()
         return out
 
     def update(self, lr: float, ranks: Ranks) -> None:
@@ -109,3 +117,6 @@ class NodeInput(nn.Module):
         if isinstance(table, SparseMatrix):
             return ops.aggregate(sparse_rows(graph, table, nodes), self.projection)
         return ops.linear(dense_rows(graph, table, nodes), [self.projection])
+
+    def projected_edges(self, pooled: Array) -> Tensor:
+        return ops.linear(torch.from_numpy(pooled), [self.edge_projection])

@@ -53,8 +53,9 @@ class Exam:
             )
         self.count, chosen = len(keys), _some(keys, MAX_PAIRS, settings.seed)
         self.sources, self.targets = chosen >> 32, chosen & 0xFFFFFFFF
+        self.candidates = links.targets_for(split)
         self.negatives = self._draw_negatives(np.random.default_rng([settings.seed, split == "test"]))
-        most = max(LEAST_RANKED, RANKED_SCORES[split] // links.candidates)
+        most = max(LEAST_RANKED, RANKED_SCORES[split] // len(self.candidates))
         self.ranked = _some(np.unique(keys >> 32), most, settings.seed)
         self.answers, self.left_out = self._lists(keys), links.left_out(self.ranked, known=not settings.repeats)
         both = np.concatenate([self.left_out.keys, self._lists(before).keys])
@@ -79,8 +80,8 @@ class Exam:
         return {"auc": auc, "ap": ap} | {name: float(value) for name, value in figures.items()}
 
     def _sweep(self, score: Scorer, ranks: Ranks) -> Sweep:
-        own, candidates = ranks.share(len(self.ranked)), np.arange(self.links.candidates)
-        found = sweep(score, self.ranked[own], candidates, self.left_out.part(own), self.k, self.answers.part(own))
+        own = ranks.share(len(self.ranked))
+        found = sweep(score, self.ranked[own], self.candidates, self.left_out.part(own), self.k, self.answers.part(own))
         return found.joined(ranks)
 
     def _lists(self, keys: Array) -> Lists:
@@ -92,7 +93,10 @@ class Exam:
         links, negatives, open_ = self.links, np.empty_like(self.targets), np.arange(len(self.targets))
         held = np.concatenate([_keys(pairs) for pairs in links.held_out.values()])
         for _ in range(_REDRAWS):
-            sources, drawn = self.sources[open_], random.integers(links.candidates, size=len(open_))
+            sources, drawn = (
+                self.sources[open_],
+                self.candidates[random.integers(len(self.candidates), size=len(open_))],
+            )
             negatives[open_] = drawn
             linked = links.trains_on(sources, drawn) | np.isin(sources << 32 | drawn, held)
             if not len(open_ := open_[linked | (links.one_type & (sources == drawn))]):

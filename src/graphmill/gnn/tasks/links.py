@@ -19,12 +19,15 @@ from graphmill.gnn.tasks.heads import LinkHead, take_rows
 from graphmill.gnn.tasks.link_metrics import Exam, Ranker, baselines
 from graphmill.gnn.tasks.link_split import Links
 from graphmill.gnn.tasks.network import Network
+from graphmill.gnn.tasks.times import times_of
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling import Batch, Batches, pair_batches
+from graphmill.sampling.edge_columns import plain_times
 from graphmill.support.errors import InputError
 
 EPOCH_LINKS = 1 << 20  # An epoch draws at most this many, so that a large graph validates now and then.
+SCORE, LOGIT = "score", "logit"  # In a run's model. Without it, a score is the logit's sigmoid.
 
 _PIECE_PAIRS = 1 << 15
 _NEVER = -1e4  # The logit of a negative that is none.
@@ -56,12 +59,15 @@ class LinkTask(NetworkTask):
         self, links: Links, network: Network, splits: Sequence[str], ranks: Ranks, resources: Resources
     ) -> None:
         """`splits` are those that will be scored."""
-        super().__init__(links.graph, network, ranks, resources)
+        super().__init__(links.graph, network, links.seen, ranks, resources)
         self.links, settings = links, network.settings
         train = links.train
         if links.one_type and (loops := train.sources == train.targets).any():
             train = train.take(np.flatnonzero(~loops))
-        if not len(train) or links.candidates < 2:
+        targets, born = links.targets_for("train"), times_of(links.whole.node_sets[links.edges.target_type])
+        self._among = None if len(targets) == links.candidates else targets
+        self._born = None if born is None else plain_times(born)
+        if not len(train) or len(targets) < 2:
             raise InputError(f"{links.whole.name}: has no links to train on, or only one target. Import more edges.")
         self.exams = {name: Exam(links, name, settings) for name in splits}
         self._train, self._size = train, min(len(train), EPOCH_LINKS)
@@ -83,7 +89,7 @@ class LinkTask(NetworkTask):
         seeds = pair_batches(
             self.graph, *ends, size, edge_type=self.links.name, times=times, shuffle=True, seed=settings.seed
         )
-        return seeds.sample_negatives(settings.negatives, shared=times is None)
+        return seeds.sample_negatives(settings.negatives, shared=times is None, among=self._among)
 
     def loss_sum(self, batch: Batch) -> torch.Tensor:
         h, pairs = self.network.embed(batch), batch.pairs
@@ -99,6 +105,8 @@ class LinkTask(NetworkTask):
         real = pairs.negatives != pairs.targets[:, None]
         if self.links.one_type:
             real &= pairs.negatives != pairs.sources[:, None]
+        if self._born is not None and pairs.times is not None:  # A node that was not there yet is no rival.
+            real &= ~torch.from_numpy(self._born[pairs.negatives.numpy()] > pairs.times.numpy()[:, None])
         return link_loss(positive, torch.where(real, negative, _NEVER), link_bias(self.network), self.settings.loss)
 
     def score(

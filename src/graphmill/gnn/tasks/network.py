@@ -1,6 +1,6 @@
 """The network: an input for each type of node, graph layers, and a task's head."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from msgspec import Struct
+from msgspec.structs import replace as replace_fields
 from torch import Tensor, nn
 
 from graphmill.gnn.device.inference import DeviceInference
@@ -20,17 +21,23 @@ from graphmill.gnn.models.building import build_layers, check_weight_count, samp
 from graphmill.gnn.models.scaling import Scaling
 from graphmill.gnn.models.typed import TypedStack
 from graphmill.gnn.settings import Settings
+from graphmill.gnn.tasks.edge_pooling import POOLED, EdgeKind, EdgePooling
 from graphmill.gnn.tasks.heads import EdgeHead, LinkHead, NodeHead
 from graphmill.gnn.tasks.inputs import NodeInput
+from graphmill.gnn.tasks.messages import featured_graph, times_of_nodes
+from graphmill.gnn.tasks.seen import Seen
+from graphmill.gnn.tasks.times import end_of_time
 from graphmill.gnn.typed_layerwise import fits_whole, infer_in_pieces
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.hardware import Hardware
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.remote.holdings import Holdings
 from graphmill.sampling import Batch, Batches, Block, Rows, batches
+from graphmill.sampling.edge_columns import plain_times
+from graphmill.sampling.neighborhoods import Frontier
 from graphmill.sampling.rows import Table, is_feature_table
 from graphmill.sampling.stages import typed_fetch_stage
-from graphmill.store import FEATURES, TIME, Graph
+from graphmill.store import FEATURES, Graph
 from graphmill.store.arrays import gather_mapped
 from graphmill.support.errors import InputError
 
@@ -54,6 +61,8 @@ class Blueprint(Struct):
     outputs: int = 0
     edge_features: int = 0
     directed: bool = False
+    pooled: dict[str, EdgeKind] = {}  # the edge types whose features the nodes read
+    dated: list[str] = []  # the types of node and edge whose times keep the future out
 
 
 def features_of(graph: Graph, kind: str) -> Table | None:
@@ -67,16 +76,6 @@ def features_of(graph: Graph, kind: str) -> Table | None:
 def items_of(batch: Batch) -> Array:
     assert batch.items is not None
     return batch.items.numpy()
-
-
-def end_of_time(graph: Graph) -> Any:
-    """A time after all that the graph holds."""
-    columns = [part.columns.get(TIME) for part in (*graph.node_sets.values(), *graph.edge_sets.values())]  # type: ignore[attr-defined]
-    times = [np.fmax.reduce(column) for column in columns if isinstance(column, np.ndarray) and len(column)]
-    if not times:
-        raise InputError(f"{graph.name}: has no times, which --temporal needs. Import it again with --time.")
-    last = np.fmax.reduce(np.array(times))
-    return np.nextafter(last, np.inf) if last.dtype.kind == "f" else last + 1
 
 
 class Network(nn.Module):
@@ -95,8 +94,13 @@ class Network(nn.Module):
         check_weight_count(settings, widest, width + blueprint.outputs, len(blueprint.edges))
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(settings.seed)
-            kinds = blueprint.nodes.values()
-            self.inputs = nn.ModuleList(NodeInput(kind.features, kind.scaling, kind.rows, dim, held) for kind in kinds)
+            self.pooling = pooling = EdgePooling(blueprint.pooled, settings.is_strict)
+            self.inputs = nn.ModuleList(
+                NodeInput(
+                    kind.features, kind.scaling, kind.rows, dim if kind.rows else width, held, pooling.width(name)
+                )
+                for name, kind in blueprint.nodes.items()
+            )
             widths = {name: one.width for name, one in self.named_inputs()}
             self.body = None if walks else build_layers(settings, blueprint.edges, widths, width)
             self.head: nn.Module
@@ -110,19 +114,39 @@ class Network(nn.Module):
     def named_inputs(self) -> Iterator[tuple[str, NodeInput]]:
         return zip(self.blueprint.nodes, self.inputs, strict=True)  # type: ignore[arg-type]
 
-    def start(self, graph: Graph) -> None:
+    def start(self, graph: Graph, seen: Seen) -> None:
         for number, (name, one) in enumerate(self.named_inputs()):
-            one.start(features_of(graph, name) if one.features else None, self.settings.seed, number)
+            if one.features and (table := features_of(graph, name)) is not None:
+                one.scaler.fit(table, seen.node_rows(graph, name))
+            one.start_rows(self.settings.seed, number)
+        if self.blueprint.pooled:
+            featured = featured_graph(graph)
+            self.pooling.fit(featured, {name: seen.edge_rows(featured, name) for name in self.blueprint.pooled})
 
-    def forward(self, blocks: Sequence[Block], features: dict[str, Rows]) -> dict[str, Tensor]:
+    def forward(
+        self, blocks: Sequence[Block], features: dict[str, Rows], pooled: dict[str, Array] | None = None
+    ) -> dict[str, Tensor]:
         """The embeddings of the last block's output nodes, by type."""
-        hop = blocks[0].hop
-        x = {name: one(hop.numberings[name], features.get(name)) for name, one in self.named_inputs()}
+        hop, pooled = blocks[0].hop, pooled or {}
+        if self.blueprint.pooled and not pooled:
+            raise InputError("this model reads the features of edges. Ask it through gm.Predictor.")
+        x = {name: one(hop.numberings[name], features.get(name), pooled.get(name)) for name, one in self.named_inputs()}
         assert self.body is not None
         body = partial(offloaded, self.body, device=self.hardware.device) if self.hardware.on_gpu else self.body
         if isinstance(self.body, Stack):
             return {name: body(blocks, rows) for name, rows in x.items()}
         return body(blocks, x)  # type: ignore[no-any-return]
+
+    def fetch_stage(self, graph: Graph, *, exclude: bool) -> Callable[[Batch], None]:
+        """With `exclude`, the features of the edges between a batch's own pairs are not read."""
+        stages = [typed_fetch_stage(graph, [FEATURES])]
+        stages += [self.pooling.stage(featured_graph(graph), exclude=exclude)] if self.blueprint.pooled else []
+
+        def fetch(batch: Batch) -> None:
+            for stage in stages:
+                stage(batch)
+
+        return fetch
 
     def sampled(self, seeds: Batches, graph: Graph) -> Batches:
         """For evaluation. Every batch draws as the first, so a node's samples do not depend on its company."""
@@ -130,11 +154,30 @@ class Network(nn.Module):
         def as_first(batch: Batch) -> None:
             batch.step = 0
 
-        sample = sampling_stage(graph, self.settings, exclude=False)
-        return seeds.map(as_first).map(sample).map(typed_fetch_stage(graph, [FEATURES]))
+        # LABOR gives each edge the same chance, but by its source's number, which later nodes may shift.
+        settings = self.settings if self.settings.as_of is None else replace_fields(self.settings, sampler="uniform")
+        sample = sampling_stage(graph, settings, exclude=False)
+        return seeds.map(as_first).map(sample).map(self.fetch_stage(graph, exclude=False))
 
     def embed(self, batch: Batch) -> dict[str, Tensor]:
-        return self.forward(batch.blocks, batch[FEATURES])
+        return self.forward(batch.blocks, batch[FEATURES], batch.data.get(POOLED))
+
+    def first_rows(self, graph: Graph) -> dict[str, Table]:
+        """What the first layer reads of every node, after all that has happened."""
+        now = plain_times(np.array([end_of_time(graph)])) if self.settings.temporal else None
+
+        def pooled(kind: str, nodes: Array) -> Array:
+            rows = Frontier(nodes, None if now is None else np.zeros(len(nodes), np.int32))
+            return self.pooling.rows(featured_graph(graph), kind, rows, now, {})
+
+        return {
+            name: one.whole(
+                graph,
+                features_of(graph, name) if one.features else None,
+                partial(pooled, name) if self.pooling.width(name) else None,
+            )
+            for name, one in self.named_inputs()
+        }
 
     def embed_all(self, graph: Graph, memory: int | None = None, scratch: Path | None = None) -> dict[str, Array]:
         """[nodes, hidden] by type: over all neighbours, unless the sampler is part of the model.
@@ -145,10 +188,7 @@ class Network(nn.Module):
             counts = {name: nodes.count for name, nodes in graph.node_sets.items()}
             return {name: self.embed_sampled(graph, name, np.arange(count)) for name, count in counts.items()}
         with evaluating(self):
-            tables = {
-                name: one.whole(graph, features_of(graph, name) if one.features else None)
-                for name, one in self.named_inputs()
-            }
+            tables = self.first_rows(graph)
             if self.body is None:
                 return tables  # type: ignore[return-value]
             if isinstance(self.body, Stack):
@@ -165,9 +205,9 @@ class Network(nn.Module):
                 return outputs
             return {name: gather_mapped(rows, np.arange(len(rows))) for name, rows in outputs.items()}
 
-    def embed_sampled(self, graph: Graph, kind: str, nodes: Array, times: Array | None = None) -> Array:
-        """In a temporal model, nodes without `times` see all that has happened."""
-        settings = self.settings
+    def embed_sampled(self, graph: Graph, kind: str, nodes: Array) -> Array:
+        """In a temporal model, examples see what came before their times, and other nodes all that has happened."""
+        settings, times = self.settings, times_of_nodes(graph, kind, nodes)
         if settings.temporal and times is None:
             times = np.full(len(nodes), end_of_time(graph))
         size = settings.test_batch_size or settings.batch_size

@@ -8,41 +8,18 @@ import torch
 
 from graphmill.gnn.models import evaluating
 from graphmill.gnn.node_tasks.base import Resources
-from graphmill.gnn.settings import Settings
 from graphmill.gnn.targets import Metrics, Target
 from graphmill.gnn.tasks.base import NetworkTask
-from graphmill.gnn.tasks.edge_lists import by_relation
-from graphmill.gnn.tasks.network import Network, end_of_time
+from graphmill.gnn.tasks.messages import times_of_nodes
+from graphmill.gnn.tasks.network import Network
+from graphmill.gnn.tasks.seen import Seen
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling import Batch, Batches, batches
 from graphmill.sampling.block import to_tensor
-from graphmill.store import TIME, Graph
+from graphmill.store import Graph
 from graphmill.store.arrays import gather_mapped
 from graphmill.store.tensors import pieces, row_ranges
-
-
-def node_messages(graph: Graph, settings: Settings) -> Graph:
-    """The graph that carries a node task's messages."""
-    return by_relation(graph) if settings.model == "rgcn" else graph
-
-
-def node_times(network: Network, graph: Graph, nodes: Array) -> Array | None:
-    """When a temporal model is asked about each node: at its own time, or without one after everything."""
-    if not network.settings.temporal:
-        return None
-    kind = network.blueprint.subject
-    times = graph.node_sets[kind].columns.get(TIME)
-    if not isinstance(times, np.ndarray):
-        return np.full(len(nodes), end_of_time(graph))
-    return np.where(times[nodes] == times[nodes], times[nodes], end_of_time(graph))
-
-
-def embed_nodes(network: Network, graph: Graph, nodes: Array, memory: int | None, scratch: Path | None) -> Array:
-    kind = network.blueprint.subject
-    if network.settings.infers_on_samples:
-        return network.embed_sampled(graph, kind, nodes, node_times(network, graph, nodes))
-    return gather_mapped(network.embed_all(graph, memory, scratch)[kind], nodes)
 
 
 def node_logits(network: Network, embeddings: Array) -> Array:
@@ -56,13 +33,15 @@ def node_logits(network: Network, embeddings: Array) -> Array:
 class NetworkNodeTask(NetworkTask):
     target: Target
 
-    def __init__(self, graph: Graph, network: Network, target: Target, ranks: Ranks, resources: Resources) -> None:
-        super().__init__(graph, network, ranks, resources)
+    def __init__(
+        self, graph: Graph, network: Network, target: Target, seen: Seen, ranks: Ranks, resources: Resources
+    ) -> None:
+        super().__init__(graph, network, seen, ranks, resources)
         self.target, self.kind, settings = target, network.blueprint.subject, network.settings
         self.splits = graph.node_sets[self.kind].splits
         train = self.splits["train"]
         self.class_weights = target.balancing_weights(train) if settings.class_weights == "balanced" else None
-        times = node_times(network, graph, train)
+        times = times_of_nodes(graph, self.kind, train)
         self._seeds = batches(
             train, settings.batch_size, shuffle=True, seed=settings.seed, node_type=self.kind, times=times
         )
@@ -81,7 +60,7 @@ class NetworkNodeTask(NetworkTask):
     ) -> dict[str, Metrics]:
         parts = [self.splits[name] for name in splits]
         if self.settings.infers_on_samples:
-            embeddings = [embed_nodes(self.network, self.graph, nodes, memory, scratch) for nodes in parts]
+            embeddings = [self.network.embed_sampled(self.graph, self.kind, nodes) for nodes in parts]
         else:
             everything = self.network.embed_all(self.graph, memory, scratch)[self.kind]
             embeddings = [gather_mapped(everything, nodes) for nodes in parts]

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import msgspec
+import numpy as np
 from msgspec.structs import asdict
 
 from graphmill.gnn.defaults import (
@@ -17,73 +18,49 @@ from graphmill.gnn.defaults import (
     usual_model,
 )
 from graphmill.gnn.labels import read_target, target_of
-from graphmill.gnn.models.scaling import Scaling, column_moments
+from graphmill.gnn.models.scaling import Scaling
 from graphmill.gnn.node_tasks.base import Resources
 from graphmill.gnn.presets import SPARSE_INPUT_DROPOUT, TASK_DEFAULTS, model_values, preset_values
 from graphmill.gnn.settings import (
     ATTENTION_MODELS,
+    END,
     LINK_TASKS,
     MEAN_MODELS,
+    OWN_TIME,
     TYPED_MODELS,
     Settings,
     make_settings,
     with_fanout,
 )
 from graphmill.gnn.targets import Binary, Target
+from graphmill.gnn.tasks.as_of import example_times, fixed_time, is_column, pair_as_of
 from graphmill.gnn.tasks.base import NetworkTask
-from graphmill.gnn.tasks.edge_lists import choose_edge_type, usual_split
+from graphmill.gnn.tasks.edge_lists import choose_edge_type, edge_features, times_to_split, usual_split
+from graphmill.gnn.tasks.edge_pooling import EdgeKind
 from graphmill.gnn.tasks.edges import EdgeTask, Examples, edge_labels, split_examples
 from graphmill.gnn.tasks.held_nodes import HeldNodeTask
 from graphmill.gnn.tasks.link_metrics import link_metrics
-from graphmill.gnn.tasks.link_split import Links
-from graphmill.gnn.tasks.links import LinkTask
+from graphmill.gnn.tasks.link_split import Links, given_in_time_order
+from graphmill.gnn.tasks.links import LOGIT, SCORE, LinkTask
+from graphmill.gnn.tasks.messages import featured_graph, node_messages
 from graphmill.gnn.tasks.network import BLUEPRINT, Blueprint, Network, NodeKind, features_of
-from graphmill.gnn.tasks.nodes import NetworkNodeTask, node_messages
+from graphmill.gnn.tasks.nodes import NetworkNodeTask
+from graphmill.gnn.tasks.routing import labelled_type, labels_edges, reads_edge_features
+from graphmill.gnn.tasks.seen import Seen
+from graphmill.gnn.tasks.times import dated_types
 from graphmill.gnn.tasks.walks import WalkTask
 from graphmill.ingest.encoding import store_encodings
 from graphmill.ingest.splits import SPLIT_OF_EDGES
-from graphmill.partition import Outline
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.remote.holdings import Holdings
 from graphmill.sampling.rows import Table
-from graphmill.store import FEATURES, LABEL, TIME, WEIGHT, Graph, SparseMatrix
+from graphmill.store import LABEL, TIME, WEIGHT, Graph, SparseMatrix
+from graphmill.store.edge_types import REVERSE, relation_of
 from graphmill.support.errors import InputError
 
 USUAL_REPEATS = 0.1  # Where more of the training links than this repeat another, repeats are worth predicting.
 
 log = logging.getLogger("graphmill")
-
-
-def usual_task(graph: Graph, given: dict[str, Any]) -> str:
-    if given.get("model") == "node2vec":
-        return "embed"
-    return "edge" if _labels_edges(graph, given) else "node"
-
-
-def _labels_edges(graph: Graph, given: dict[str, Any]) -> bool:
-    """Whether the labels that are meant sit on edges."""
-    of_nodes = any(LABEL in nodes.columns for nodes in graph.node_sets.values())
-    of_edges = any(LABEL in edges.columns for edges in graph.edge_sets.values())
-    return of_edges and (not of_nodes or given.get("edge_type") is not None)
-
-
-def needs_network(graph: Graph, given: dict[str, Any]) -> bool:
-    """Whether `NodeTask` will not do."""
-    if given["task"] not in ("node", "regression") or len(graph.node_sets) > 1 or len(graph.edge_sets) > 1:
-        return True
-    if given["task"] == "regression" and _labels_edges(graph, given):
-        return True
-    featureless = FEATURES not in (graph.blank_columns if isinstance(graph, Outline) else graph.columns)
-    asked = any(given.get(name) for name in ("temporal", "weighted", "type_fanout")) or given.get("learn_rows") == "all"
-    return asked or given.get("model") in ("rgcn", "node2vec") or featureless
-
-
-def suits_partition(given: dict[str, Any]) -> bool:
-    """Of what `needs_network`, a partition takes the labels of nodes that learn rows."""
-    other_samples = any(given.get(name) for name in ("temporal", "weighted", "type_fanout"))
-    return (
-        given["task"] in ("node", "regression") and not other_samples and given.get("model") not in ("rgcn", "node2vec")
-    )
 
 
 class Plan:
@@ -101,9 +78,9 @@ class Plan:
         holdings: Holdings | None = None,
     ) -> None:
         self.graph, self.preset, self.settled, self.holdings = graph, preset, settled, holdings
-        self.given = asdict(settled[0]) if settled else given
+        self.given = asdict(settled[0]) if settled else dict(given)
         self.regression = settled[1].outputs == 1 if settled else given["task"] == "regression"
-        if self.regression and not settled and _labels_edges(graph, given):
+        if self.regression and not settled and labels_edges(graph, given):
             self.given = given | {"task": "edge"}
         self.target: Target | None = None
         self._size = "large" if is_large(graph) else "small"  # the preset that the size alone suggests
@@ -114,27 +91,36 @@ class Plan:
         task = (self._links if kind in LINK_TASKS else self._edges if kind == "edge" else self._nodes)(ranks, resources)
         model = self.target.describe() if self.target else {"kind": kind, "classes": []}
         if not self.settled:
+            model |= {} if self.target else {SCORE: LOGIT}
             announce(task.settings, f"{model['kind']} task on {task.network.blueprint.subject!r}")
         return task, model | {BLUEPRINT: msgspec.to_builtins(task.network.blueprint)}
 
     def _nodes(self, ranks: Ranks, resources: Resources) -> NetworkTask:
-        graph, kind = self.graph, self._labelled_type()
+        graph, given = self.graph, self.given
+        kind = labelled_type(graph, given)
         own = Graph({kind: graph.node_sets[kind]}, {}, graph.path)
-        splits = ["train", "valid", "test"] if self.given.get("evaluate", True) else ["train"]
-        target = self.target = read_target(own, splits, regression=self.given["task"] == "regression")
+        splits = ["train", "valid", "test"] if given.get("evaluate", True) else ["train"]
+        target = self.target = read_target(own, splits, regression=given["task"] == "regression")
         preset = self.preset or choose_preset(graph, len(own.splits["train"]))
-        values = preset_values(preset) | model_values(self.given.get("model"), preset)
-        values |= usual_model(self.given, values) | target_values(target, own.splits["train"])
+        values = preset_values(preset) | model_values(given.get("model"), preset)
+        values |= usual_model(given, values) | target_values(target, own.splits["train"])
         if preset == "few-labels" and self._features(graph, kind) is None:
             values |= TASK_DEFAULTS["featureless"]
-        if len(graph.edge_sets) > 1:
-            values |= {"model": "sage"}
+        if len(graph.edge_sets) + len(graph.node_sets) > 2 or self._features(graph, kind) is not None:
+            values["model"] = "sage"
+        values |= {"model": "sage"} if given.get("edge_features") else {}
+        until = fixed_time(graph, given.get("as_of"))
+        if is_column(given.get("as_of")):
+            # Examples of different times share no rows, so taking every neighbour would cost a hub's degree for each.
+            values |= self._in_time("uniform") | (TASK_DEFAULTS["nodes in time"] if -1 in values["fanout"] else {})
+            until = example_times(graph, kind, given["as_of"])[own.splits["train"]].max()
         settings = self._settings(values | {"node_type": kind}, preset, target.metrics)
-        graph = node_messages(graph, settings)
-        network = self._network(graph, settings, preset, "node", kind, outputs=target.classes)
+        seen = self._fit(Seen(until, labelled=kind))
+        messages = self.graph if self.holdings else node_messages(self.graph, kind, settings)
+        network = self._network(messages, settings, preset, seen, "node", kind, outputs=target.classes)
         if self.holdings:
-            return HeldNodeTask(self.holdings, network, target, resources)
-        return NetworkNodeTask(graph, network, target, ranks, resources)
+            return HeldNodeTask(self.holdings, network, target, seen, resources)
+        return NetworkNodeTask(messages, network, target, seen, ranks, resources)
 
     def _edges(self, ranks: Ranks, resources: Resources) -> NetworkTask:
         graph = self.graph
@@ -148,7 +134,10 @@ class Plan:
         values = self._pair_values("edge")
         split = self.given.get("split") or values.get("split") or usual_split(graph.edge_sets[name])
         values |= {"edge_type": name, "split": split, "metric": target.metrics[0]}
-        values |= self._in_time() if split == "time" else {}
+        if not self.settled:
+            as_of = pair_as_of(graph, name, self.given)
+            self.given |= {"as_of": as_of, "edge_features": reads_edge_features(graph, self.given, name)}
+            values |= self._in_time("recent") if as_of == OWN_TIME else {}
         settings = self._settings(values, self._size, target.metrics)
         examples = Examples.of(graph, name, settings)
         splits = split_examples(graph, examples, settings)
@@ -161,11 +150,16 @@ class Plan:
         target.fit(splits["train"])
         if isinstance(target, Binary) and settings.positive is None and not self.settled:
             settings = msgspec.structs.replace(settings, positive=target.usual_positive(splits["train"]))
+        until = fixed_time(graph, settings.as_of)
+        if settings.as_of == OWN_TIME:
+            until = times_to_split(graph, examples.pairs)[splits["train"]].max()
+        seen = self._fit(Seen(until, edges={name: splits["train"]}))
+        examples = examples if self.graph is graph else Examples.of(self.graph, name, settings)
         width = 0 if examples.features is None else examples.features.shape[1]
         network = self._network(
-            examples.graph, settings, self._size, "edge", name, outputs=target.classes, edge_features=width
+            examples.graph, settings, self._size, seen, "edge", name, outputs=target.classes, edge_features=width
         )
-        return EdgeTask(examples, splits, network, target, ranks, resources)
+        return EdgeTask(examples, splits, network, target, seen, ranks, resources)
 
     def _links(self, ranks: Ranks, resources: Resources) -> NetworkTask:
         graph, given = self.graph, self.given
@@ -175,16 +169,21 @@ class Plan:
         if given["task"] == "embed":  # Only as much is held out as tells when to stop.
             values |= {"split": "random", "split_fractions": (0.95, 0.05, 0.0) if evaluate else (1.0, 0.0, 0.0)}
         split = given.get("split") or values.get("split") or usual_split(edges)
-        recommends = given["task"] == "link" and (split == "time" or edges.source_type != edges.target_type)
+        if not self.settled:
+            given |= {"as_of": self._link_as_of(name, split), "edge_features": reads_edge_features(graph, given)}
+        in_time = given["as_of"] == OWN_TIME
+        recommends = given["task"] == "link" and (in_time or split == "time" or edges.source_type != edges.target_type)
         values |= {"split": split, "metric": "mrr" if recommends else "auc"}
         if recommends and not walks:
             values |= TASK_DEFAULTS["recommend"] | (
-                TASK_DEFAULTS["in time"] | self._in_time() if split == "time" else {}
+                TASK_DEFAULTS["in time"] | self._in_time("recent") if in_time else {}
             )
         if given.get("temporal") or values.get("temporal"):
             values |= TASK_DEFAULTS["temporal link"]
         settings = self._settings(values, self._size, link_metrics(given.get("top_k", Settings().top_k)))
         links = Links.split(graph, name, settings)
+        self._fit(Seen(links.cutoff, strict=True, edges={name: np.flatnonzero(links.trains)}))
+        links = links if self.graph is graph else Links.split(self.graph, name, settings)
         if settings.repeats is None:
             repeats = split != "random" and len(links.train) > 0 and links.repeat_share() > USUAL_REPEATS
             settings = msgspec.structs.replace(settings, repeats=repeats)
@@ -192,24 +191,26 @@ class Plan:
         manner = {"given": "as imported", "time": "by time", "random": "at random"}[split]
         log.info(f"the links are split {manner}: {sizes}" + " (each counted both ways)" * edges.undirected)
         directed = links.one_type and not (edges.undirected or walks)
-        network = self._network(links.graph, settings, self._size, "link", name, directed=directed)
+        network = self._network(links.graph, settings, self._size, links.seen, "link", name, directed=directed)
         scored = [] if not evaluate else ["valid", "test"] if given["task"] == "link" else ["valid"]
         return (WalkTask if walks else LinkTask)(links, network, scored, ranks, resources)
 
-    def _in_time(self) -> dict[str, Any]:
-        """An edge is judged when it happens, so its ends should not learn from what came after it."""
+    def _link_as_of(self, name: str, split: str) -> str | None:
+        """Only a split in time order lets each link be judged by what came before it."""
+        as_of = pair_as_of(self.graph, name, self.given)
+        if as_of not in (None, END, OWN_TIME):
+            raise InputError(f"--as-of {as_of}: links are held out by --split-fractions. Give `end`, or leave it out.")
+        if as_of != OWN_TIME or split == "time" or (split == "given" and given_in_time_order(self.graph, name)):
+            return as_of
+        if self.given.get("as_of"):
+            raise InputError(f"--as-of {as_of}: the {split} split is not in time order. Give --split time.")
+        return END
+
+    def _in_time(self, usual: str) -> dict[str, Any]:
+        """An example is judged at its time, so it must not learn from what came after."""
         given = self.given
         at_random = given.get("weighted") or given.get("replace") or given.get("sampler") == "labor"
-        return {} if given.get("model") == "gcn" else {"temporal": "uniform" if at_random else "recent"}
-
-    def _labelled_type(self) -> str:
-        graph, named = self.graph, self.given.get("node_type")
-        if named is not None:
-            return graph.node_type(named)
-        labelled = [name for name, nodes in graph.node_sets.items() if LABEL in nodes.columns]
-        if len(labelled) > 1:
-            raise InputError(f"{graph.name}: {' and '.join(labelled)} have labels. Name one with --node-type.")
-        return next(iter([*labelled, *graph.node_sets]))
+        return {"temporal": "uniform" if at_random else usual}
 
     def _features(self, graph: Graph, kind: str) -> Table | None:
         """On a partition, this rank's rows."""
@@ -233,7 +234,13 @@ class Plan:
         check_metric(settings, self.target.kind if self.target else "link", metrics)
         return settings
 
-    def _network(self, graph: Graph, settings: Settings, preset: str, head: Any, subject: str, **more: Any) -> Network:
+    def _fit(self, seen: Seen) -> Seen:
+        """The features' encoding, on what training may see."""
+        return seen
+
+    def _network(
+        self, graph: Graph, settings: Settings, preset: str, seen: Seen, head: Any, subject: str, **more: Any
+    ) -> Network:
         """`graph` is the one that carries the messages."""
         held = self.holdings.own.num_nodes if self.holdings else None
         if self.settled:
@@ -250,17 +257,31 @@ class Plan:
             if table is not None and name not in prepared and "scaling" not in self.given:
                 # Rows that sum to 1 are so small that learned rows, or another type's features, would drown them.
                 drowned = isinstance(table, SparseMatrix) and (len(tables) > 1 or learns[name])
-                moments = partial(column_moments, table, self.holdings)
-                scaling = "standard" if drowned else choose_scaling(table, preset, None, moments)
+                rows = partial(seen.node_rows, graph, name)
+                scaling = (
+                    "standard"
+                    if drowned
+                    else choose_scaling(self.holdings or table, preset, None, rows, not settings.temporal)
+                )
             width = 0 if table is None else table.shape[1]
-            rows = graph.node_sets[name].count * learns[name]
-            kinds[name] = NodeKind(width, scaling if width else "none", rows, isinstance(table, SparseMatrix))
+            count = graph.node_sets[name].count * learns[name]
+            kinds[name] = NodeKind(width, scaling if width else "none", count, isinstance(table, SparseMatrix))
         if len(scalings := {kind.scaling for kind in kinds.values() if kind.features}) == 1:
             settings = msgspec.structs.replace(settings, scaling=scalings.pop())  # So that the printed flags are true.
         if featureless := [name for name, kind in kinds.items() if not kind.features and settings.model != "node2vec"]:
             log.info(f"without features, so each gets a row of an embedding table: {', '.join(featureless)}")
         edges = {name: (one.source_type, one.target_type) for name, one in graph.edge_sets.items()}
-        return Network(Blueprint(head, kinds, edges, subject, **more), settings, held)
+        pooled = self._edge_kinds(featured_graph(graph)) if settings.edge_features else {}
+        dated = [] if settings.as_of in (None, END) or head == "link" else dated_types(self.graph)
+        return Network(Blueprint(head, kinds, edges, subject, pooled=pooled, dated=dated, **more), settings, held)
+
+    def _edge_kinds(self, featured: Graph) -> dict[str, EdgeKind]:
+        prepared, kinds = store_encodings(self.graph).edges, {}
+        for name, edges in featured.edge_sets.items():
+            is_prepared = relation_of(name).removeprefix(REVERSE) in map(relation_of, prepared)
+            width = edge_features(featured, name).shape[1]
+            kinds[name] = EdgeKind(edges.target_type, width, "none" if is_prepared else "standard")
+        return kinds
 
 
 def _check_suits(graph: Graph, settings: Settings) -> None:
@@ -273,8 +294,6 @@ def _check_suits(graph: Graph, settings: Settings) -> None:
         cause = f"has several types of node or edge, and --model {model} takes one"
         nearest = "--model sage --aggregation sum" if model == "gin" else "--model rgcn"
         raise InputError(f"{graph.name}: {cause}. The nearest to it is {nearest}; sage, rgcn, gat and gatv2 all do.")
-    if model == "gcn" and settings.temporal:
-        raise InputError("--temporal: gcn's degrees count edges from the future. Add --model sage.")
     check_edge_columns(graph, settings)
 
 

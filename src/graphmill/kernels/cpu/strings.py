@@ -18,6 +18,13 @@ def parse_integers(offsets: Array, utf8: Array) -> Array | None:
     return numbers if _parse_integers(frozen(offsets), frozen(utf8), numbers) else None
 
 
+def hash_strings(offsets: Array, utf8: Array) -> Array:
+    """32 bits of each, as int64, and the same in every process."""
+    hashes = np.empty(len(offsets) - 1, np.uint64)
+    _hash(frozen(offsets), frozen(utf8), np.uint64(0), hashes)
+    return hashes.view(np.int64)
+
+
 class StringTable:
     """Numbers strings from 0 in the order in which they are added. It takes their bytes and about 30 more each."""
 

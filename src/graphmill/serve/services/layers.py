@@ -17,8 +17,9 @@ from graphmill.gnn.layerwise import infer_in_chunks
 from graphmill.gnn.models import Stack
 from graphmill.gnn.models.scaling import Scaler
 from graphmill.gnn.predictor import Predictor
-from graphmill.gnn.tasks.network import Network, end_of_time, features_of, items_of
+from graphmill.gnn.tasks.network import Network, items_of
 from graphmill.gnn.tasks.nodes import node_logits
+from graphmill.gnn.tasks.times import end_of_time
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.embedding import allocate_rows
 from graphmill.sampling import batches
@@ -63,10 +64,7 @@ class CachingPredictor(Predictor):
             hidden: Any = self.inputs[-1] if len(self.inputs) > 1 else logits
             self._outputs = hidden, np.asarray(logits[kind])
             return
-        first = {
-            name: one.whole(graph, features_of(graph, name) if one.features else None)
-            for name, one in model.named_inputs()
-        }
+        first = model.first_rows(graph)
         embeddings: Any
         if isinstance(model.body, Stack) and not self.settings.infers_on_samples:
             *self.inputs, embeddings = self._through_stack(model.body, graph, first[kind])

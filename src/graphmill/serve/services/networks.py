@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from graphmill.gnn.ids import IdIndex
-from graphmill.gnn.targets import sigmoid
 from graphmill.gnn.tasks.catalogue import Lists
 from graphmill.gnn.tasks.links import link_bias
 from graphmill.gnn.tasks.network import Network
@@ -286,7 +285,11 @@ class LinkService(NetworkService):
         among = finder.among(self._targets, request.candidates)
         best, exact = self.search(self._space, self._queries(subjects.embeddings), left_out, among, request)
         return self.rankings(
-            subjects, self._targets, Best(best.numbers, sigmoid(best.scores + self._bias)), exact, finder
+            subjects,
+            self._targets,
+            Best(best.numbers, self._predictor.as_scores(best.scores + self._bias)),
+            exact,
+            finder,
         )
 
     def predict(self, request: messages.Predict) -> messages.Predictions:
@@ -303,8 +306,8 @@ class LinkService(NetworkService):
             return messages.Predictions(self.version, rows, found.unknown)
         finder = Finder(request)
         kept, sources, targets = self._pairs(request.edges, finder)
-        scores = sigmoid(np.einsum("ij,ij->i", self._queries(sources), targets) + self._bias)
-        rows = with_ids(list(kept), {"prediction": scores > 0.5, "score": scores})
+        logits = np.einsum("ij,ij->i", self._queries(sources), targets) + self._bias
+        rows = with_ids(list(kept), {"prediction": logits > 0, "score": self._predictor.as_scores(logits)})
         rows = [_with_ends(row, request.edges[at]) for row, at in zip(rows, kept, strict=True)]
         return messages.Predictions(self.version, rows, finder.unknown)
 

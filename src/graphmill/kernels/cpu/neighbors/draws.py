@@ -55,9 +55,11 @@ def draw(
     limits: Array | None,
     fanout: int,
     key: np.uint64,
+    names: Array | None = None,
 ) -> Drawn:
     """With no times, weights, holes or rule, it draws what `sampling.sample` does.
 
+    With `names`, an int64 for each row, a draw depends on that and on the row's candidates, and not on its number.
     IndexError if a row or its offsets are out of range, and OverflowError past `MAX_ENTRIES`.
     """
     offsets, sources, rows = frozen(offsets), frozen(sources), frozen(np.ascontiguousarray(rows, np.int64))
@@ -68,7 +70,8 @@ def draw(
     if entries > MAX_ENTRIES:
         raise OverflowError(f"{entries:,} edges, and the limit is {MAX_ENTRIES:,}")
     edge_ids, neighbors = buffers.empty((entries,), np.int64), buffers.empty((entries,), sources.dtype)
-    batch, order = (rows, limits, frozen(spans), frozen(starts)), by_time.order
+    keyed = (rows, limits) if names is None else (frozen(names), NO_TIMES.times)
+    batch, order = (rows, limits, keyed, frozen(spans), frozen(starts)), by_time.order
 
     def piece(start: int, stop: int) -> None:
         if rule.labor and fanout >= 0 and not len(tables.weights):
@@ -92,8 +95,8 @@ def take(values: Array, places: Array) -> Array:
 
 
 @inline
-def _row_key(key: np.uint64, rows: Array, limits: Array, at: int) -> np.uint64:
-    return mix(mix(key, rows[at]), limits[at]) if len(limits) else mix(key, rows[at])
+def _row_key(key: np.uint64, names: Array, salts: Array, at: int) -> np.uint64:
+    return mix(mix(key, names[at]), salts[at]) if len(salts) else mix(key, names[at])
 
 
 @inline
@@ -141,12 +144,12 @@ def _uniformly(
     start: int,
     stop: int,
 ) -> None:
-    rows, limits, spans, starts = batch
+    _, _, (names, salts), spans, starts = batch
     order_at = np.int64(order.ctypes.data)
     for at in range(start, stop):
         begin, count = starts[at], starts[at + 1] - starts[at]
         size = spans[at, STOP] - spans[at, FIRST] - (spans[at, HOLE_STOP] - spans[at, HOLE])
-        row_key = _row_key(key, rows, limits, at)
+        row_key = _row_key(key, names, salts, at)
         if replace:
             for pick in range(count):
                 out[begin + pick] = below(mix(row_key, pick), size)
@@ -186,7 +189,7 @@ def _by_labor(
     A ticket is 31 random bits above the edge's number within its node. Only those under a bound, which a few more than
     the wanted ones are expected to meet, take part in the selection.
     """
-    _, _, spans, starts = batch
+    _, _, _, spans, starts = batch
     sources_at, tickets = np.int64(sources.ctypes.data), np.empty(_widest(spans, start, stop) + 1, np.int64)
     for at in range(start, stop):
         ahead = min(at + _ROWS_AHEAD, stop - 1)
@@ -238,19 +241,21 @@ def _by_weight(
     that meet too many repeats, read all their candidates: the edges with the lowest exponential variate over their
     weight are distributed alike (Efraimidis and Spirakis, 2006).
     """
-    (rows, limits, spans, starts), (weights, slots, _) = batch, tables
+    (rows, limits, (names, salts), spans, starts), (weights, slots, _) = batch, tables
     slots_at, widest = np.int64(slots.ctypes.data), _widest(spans, start, stop)
     tickets, sums = np.empty(widest, np.int64), np.empty(widest, np.float64)
     for at in range(start, stop):
         ahead = min(at + _ROWS_AHEAD, stop - 1)
         if not labor:
-            ahead_key, ahead_size = _row_key(key, rows, limits, ahead), spans[ahead, STOP] - spans[ahead, FIRST]
+            ahead_key, ahead_size = _row_key(key, names, salts, ahead), spans[ahead, STOP] - spans[ahead, FIRST]
             for attempt in range(min(starts[ahead + 1] - starts[ahead] + 2, _FLOYD_MOST)):
                 prefetch(slots_at + 8 * (spans[ahead, FIRST] + alias_slot(mix(ahead_key, attempt), ahead_size)))
         first, size = spans[at, FIRST], spans[at, STOP] - spans[at, FIRST]
         begin, count, hole = starts[at], starts[at + 1] - starts[at], spans[at, HOLE]
-        row_key, taken = _row_key(key, rows, limits, at), 0
-        sees_all = hole == spans[at, HOLE_STOP] and not (len(limits) and first + size < offsets[rows[at] + 1])
+        row_key, taken = _row_key(key, names, salts, at), 0
+        # Under names, whether a row has later edges must not choose how it draws.
+        has_later = len(limits) > 0 and (len(salts) == 0 or first + size < offsets[rows[at] + 1])
+        sees_all = hole == spans[at, HOLE_STOP] and not has_later
         if count == size and sees_all and not replace:
             for pick in range(count):
                 out[begin + pick] = first + pick

@@ -11,7 +11,7 @@ import numpy as np
 
 from graphmill.kernels.cpu.arithmetic import load_part, store_part
 from graphmill.kernels.cpu.jit import Array, frozen, inline, kernel
-from graphmill.kernels.cpu.rows.widening import Coding, load_widened
+from graphmill.kernels.cpu.rows.widening import Coding, decode, load_coding, load_widened
 from graphmill.kernels.cpu.simd import CACHE_LINE, LANES, fma, prefetch, splat
 from graphmill.kernels.cpu.sparse import NO_WEIGHTS, Csr, layout
 from graphmill.support.threads import parallel_ranges
@@ -63,7 +63,7 @@ def deliveries(spans: Sequence[Span], table_rows: int) -> Deliveries:
 def deliver(entries: Deliveries, first: int, addresses: Array, coding: Coding) -> None:
     """Add the sources from `first` on, whose rows lie at `addresses`. A whole vector past each must be readable."""
     # Unpacked, since Numba takes far longer to recognise a named tuple.
-    _deliver(*entries, first, addresses, *coding)  # type: ignore[arg-type]
+    _deliver(*entries, first, addresses, *coding)
 
 
 def _entries(matrix: Csr, out: Array, start: int, stop: int) -> tuple[Array, Array, Array]:
@@ -90,8 +90,8 @@ def _multiply(
     start: int,
     stop: int,
 ) -> None:
-    (table_at, table_row), (out_at, out_row), (element, size, shifts, steps) = table, out, coding
-    shifts_at, steps_at, width = np.int64(shifts.ctypes.data), np.int64(steps.ctypes.data), len(steps)
+    (table_at, table_row), (out_at, out_row), (element, size, columns) = table, out, coding
+    columns_at, width = np.int64(columns.ctypes.data), columns.shape[1]
     for row in range(start, stop):
         first, end = offsets[row], offsets[row + 1]
         for entry in range(first + _LOOK_AHEAD, min(end + _LOOK_AHEAD, len(indices))):
@@ -100,10 +100,10 @@ def _multiply(
         for planned in range(0, width, LANES):
             column = max(0, min(planned, width - LANES))  # The last vector overlaps, so that it too is whole.
             rest, sums = width - column, splat(0)
-            shift, step = load_part(shifts_at + 4 * column, rest), load_part(steps_at + 4 * column, rest)  # type: ignore[arg-type]
+            vectors = load_coding(columns_at, width, column)  # type: ignore[arg-type]
             for entry in range(np.uint64(first), np.uint64(end)):
                 stored = load_widened(element, table_at + indices[entry] * table_row + size * column, rest)
-                sums = fma(splat(weights[entry] if len(weights) else mean), (stored + shift) * step, sums)
+                sums = fma(splat(weights[entry] if len(weights) else mean), decode(stored, vectors), sums)
             store_part(out_at + row * out_row + 4 * column, sums, rest)
 
 
@@ -116,10 +116,9 @@ def _deliver(
     addresses: Array,
     element: int,
     size: int,
-    shifts: Array,
-    steps: Array,
+    columns: Array,
 ) -> None:
-    shifts_at, steps_at, width = np.int64(shifts.ctypes.data), np.int64(steps.ctypes.data), len(steps)
+    columns_at, width = np.int64(columns.ctypes.data), columns.shape[1]
     entry, above = 0, len(sources)
     while entry < above:
         middle = (entry + above) // 2
@@ -132,6 +131,6 @@ def _deliver(
         for column in range(0, width, LANES):
             rest, at = width - column, 4 * column
             stored = load_widened(element, source + size * column, LANES)
-            value = (stored + load_part(shifts_at + at, rest)) * load_part(steps_at + at, rest)  # type: ignore[arg-type]
+            value = decode(stored, load_coding(columns_at, width, column))  # type: ignore[arg-type]
             store_part(sums + at, fma(weight, value, load_part(sums + at, rest)), rest)
         entry += 1

@@ -6,6 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from graphmill.kernels.cpu.arithmetic import at_least, if_less, load_part
 from graphmill.kernels.cpu.jit import Array, inline
 from graphmill.kernels.cpu.simd import LANES, LLVM_VECTOR, _first_lanes, _pointer, call_llvm, load_first, vector_type
 
@@ -14,12 +15,11 @@ _WORDS = ir.VectorType(ir.IntType(32), LANES)
 
 
 class Coding(NamedTuple):
-    """A stored number x of column c stands for (x + shift[c]) * step[c]."""
+    """A stored number x of column c stands for (x + shift[c]) * step[c], clipped to low[c]:high[c]."""
 
     element: int  # one of the four above
     size: int  # of an element, in bytes
-    shift: Array  # float32 [width]
-    step: Array
+    columns: Array  # float32 [4, width]: shift, step, low and high
 
 
 def _integers(builder: Any, bits: int, address: Any, count: Any) -> Any:
@@ -78,3 +78,17 @@ def load_widened(element: int, address: int, count: int) -> Any:
     if element == INT8:
         return _load_int8(address, count)
     return load_first(address, count)
+
+
+@inline
+def load_coding(address: int, width: int, column: int) -> Any:
+    """The vectors of `Coding.columns`, which lies at `address`, from a column on."""
+    at, row, rest = address + 4 * column, 4 * width, width - column
+    return load_part(at, rest), load_part(at + row, rest), load_part(at + 2 * row, rest), load_part(at + 3 * row, rest)
+
+
+@inline
+def decode(stored: Any, coding: Any) -> Any:
+    shift, step, low, high = coding
+    value = at_least((stored + shift) * step, low)
+    return if_less(high, value, high, value)

@@ -1,0 +1,40 @@
+"""The rows that training may see. Scaling, means for gaps and lists of categories are fitted on those alone."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from graphmill.gnn.tasks.times import edges_among, edges_before, nodes_before
+from graphmill.kernels.cpu.jit import Array
+from graphmill.store import Graph
+
+
+@dataclass(frozen=True)
+class Seen:
+    until: Any = None  # Nothing later is seen.
+    strict: bool = False  # Nor is anything of that very time, but the training examples themselves.
+    labelled: str | None = None  # the node type whose validation and test nodes are held out
+    edges: dict[str, Array] = field(default_factory=dict)  # the training examples, where those are edges
+
+    def node_rows(self, graph: Graph, kind: str) -> Array:
+        return np.flatnonzero(self._nodes(graph, kind))
+
+    def edge_rows(self, graph: Graph, name: str) -> Array:
+        if name in self.edges:
+            return np.sort(self.edges[name])
+        among = edges_among(graph, name, {kind: self._nodes(graph, kind) for kind in graph.node_sets})
+        return np.flatnonzero(among & edges_before(graph, name, self.until, strict=self.strict))
+
+    def _nodes(self, graph: Graph, kind: str) -> Array:
+        nodes = graph.node_sets[kind]
+        seen = nodes_before(nodes, self.until, strict=self.strict)
+        for split, members in nodes.splits.items() if kind == self.labelled else ():
+            seen[members] = split == "train"
+        return seen
+
+
+def seen_nodes(graph: Graph) -> Array:
+    """Where the labels are those of a graph's only type of node, and hold at the end."""
+    kind = graph.node_type(None)
+    return Seen(labelled=kind).node_rows(graph, kind)
