@@ -45,7 +45,7 @@ def test_every_node_comes_back_under_its_own_id(cli, home, tmp_path, name, memor
     rows = pq.read_table(out).to_pylist() if name == "p.parquet" else read_rows(out)
     with torch.no_grad():
         hidden, logits = whole_graph_model(gm.load_model(home / "run"), gm.open(home / "store"))
-    assert [row["id"] for row in rows] == IDS
+    assert [row["id"] for row in rows] == [f"'{id}" if id == "=1+1" and name != "p.parquet" else id for id in IDS]
     assert [row["prediction"] for row in rows] == [("007", "null", "x,y")[code] for code in logits.argmax(1)]
     np.testing.assert_allclose([float(row["score"]) for row in rows], logits.softmax(1).amax(1), atol=1e-5)
     vectors = [row.get("embedding") or [float(row[f"embedding_{at}"]) for at in range(8)] for row in rows]

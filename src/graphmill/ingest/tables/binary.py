@@ -51,7 +51,7 @@ class ParquetTable(Table):
                 first = 0
                 size = rows or self._workspace.rows_per_piece(max(row_bytes, 16))
                 for part in file.iter_batches(size, columns=names, use_threads=False):
-                    arrays = {column: part.column(name) for column, name in zip(columns, names, strict=True)}
+                    arrays = dict(zip(columns, part.select(names).columns, strict=True))
                     batch = Batch(self, arrays, partial(row_place, path, first))
                     yield decoded(batch) if rows else batch
                     first += part.num_rows

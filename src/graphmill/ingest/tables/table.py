@@ -80,6 +80,7 @@ class Table(ABC):
 
     def __init__(self, path: Path, names: list[str], workspace: Workspace, *, named: bool = True) -> None:
         self.path, self.names, self.named, self._workspace = path, names, named, workspace
+        self._indexes: dict[Callable[[str], str], dict[str, list[int]]] = {}
 
     @abstractmethod
     def _pieces(self, columns: Sequence[int]) -> Iterator[Callable[[], Batch]]:
@@ -116,10 +117,19 @@ class Table(ABC):
     def describe(self, column: int) -> str:
         return f"column {self.names[column]!r}" if self.named and self.names[column] else f"column {column + 1}"
 
+    def columns_called(self, name: str, spell: Callable[[str], str] = str) -> Sequence[int]:
+        """Those whose name `spell` makes the same. By an index, since every column of a wide table may be asked for."""
+        if spell not in self._indexes:
+            index: dict[str, list[int]] = {}
+            for column, other in enumerate(self.names):
+                index.setdefault(spell(other), []).append(column)
+            self._indexes[spell] = index
+        return self._indexes[spell].get(spell(name), []) if spell(name) else []
+
     def find(self, name: str) -> int | None:
         """The column that a flag names: exactly, else in another case or spacing, else by position from 1."""
         for spell in (str, str.casefold, plain):
-            found = [column for column, other in enumerate(self.names) if spell(other) == spell(name) != ""]
+            found = self.columns_called(name, spell)
             if len(found) > 1:
                 raise InputError(
                     f"{self.path}: columns {found[0] + 1} and {found[1] + 1} are both called {name!r}. "
@@ -141,8 +151,8 @@ class Table(ABC):
         """The column that the flag names; without the flag, one with a usual name."""
         if name is not None:
             return self.require(name, flag)
-        present = {plain(name) for column, name in enumerate(self.names) if column not in set(taken)}
-        return next((self.find(name) for name in usual if name in present), None)
+        used = set(taken)
+        return next((self.find(name) for name in usual if not used.issuperset(self.columns_called(name, plain))), None)
 
     def is_row_counter(self, column: int) -> bool:
         """What pandas and R add when they save a table."""

@@ -42,7 +42,7 @@ class TimeColumn:
             return
         texts = [text for text in pc.unique(values.texts(sample, column)).to_pylist() if text][:500]
         self._dates = bool(texts) and not NUMBER.fullmatch(texts[0].replace(",", "."))
-        unusual = [text for text in texts if _iso(text) is None] if self._dates else []
+        unusual = [text for text in texts if re.search("[0-9]", text) and _iso(text) is None] if self._dates else []
         fits = {day: sum(_parse(text, day) is not None for text in unusual) for day in _DAYS}
         self._day_formats = tuple(day for day in _DAYS if fits[day] == max(fits.values()) > 0)
 
