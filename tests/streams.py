@@ -52,3 +52,12 @@ def published(model):
 
 def latest(folder, version=None):
     return published(gm.stream.Subscriber(folder, version=version).model)
+
+
+def stored(folder):
+    """The triples in a stream's store."""
+    graph = gm.open(folder / "store")
+    ids, relations = graph.ids.tolist(), graph.edges.columns["relation"]
+    targets, names = np.repeat(np.arange(graph.num_nodes), np.diff(graph.edges.offsets)), relations.names.tolist()
+    rows = zip(graph.edges.sources, relations.codes, targets, strict=True)
+    return sorted((ids[head], names[relation], ids[tail]) for head, relation, tail in rows)

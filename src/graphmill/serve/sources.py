@@ -147,7 +147,7 @@ class Following(Source):
         self._retired, started = None, time.perf_counter()
         history = History(self.path / STORE)
         try:
-            history.show(ledger.store)
+            history.show(ledger.published_store)
             copy = self._copies[0] = self._copies[0] or Subscriber(self.path, version=latest.number)
             copy.refresh(latest.number)
         except InputError:

@@ -20,7 +20,7 @@ def merged_graph(path: Path, manifest: Manifest) -> Graph:
     appended = manifest.appended
     assert appended
     segments = [Segment.open(path, file, verify=True) for file in appended.files]
-    records = join([segment.records.live(appended.since) for segment in segments])
+    records = join([segment.records.live(appended.since) for segment in segments], horizon=2**63 - 1)
     graph = as_graph(records, relations=appended.triples, dated=appended.dated)
     edges = replace(graph.edges, undirected=appended.undirected)
     return replace(graph, edge_sets={EDGE: edges}, path=path, digest=manifest.digest(), _report=manifest.report)
@@ -50,7 +50,8 @@ def as_graph(records: Records, *, relations: bool, dated: bool = False) -> Graph
     splits = {}
     if len(records.features):
         columns[FEATURES] = features = np.zeros((count, records.features.shape[1]), np.float32)
-        features[records.feature_nodes] = records.features
+        rows = last_rows(records.feature_nodes, count)
+        features[rows >= 0] = records.features[rows[rows >= 0]]
     if len(records.labels):
         codes = np.append(records.labels, np.int32(-1))[last_rows(records.label_nodes, count)]
         columns[LABEL], splits = Categories(codes, as_text(records.label_names)), _splits(records.keys, codes >= 0)

@@ -22,8 +22,9 @@ Array: TypeAlias = NDArray[Any]
 Selection: TypeAlias = slice | Array
 
 NONE, ALL = slice(0, 0), slice(None)
+UNDATED = -(2**63)  # The time of a row that has none yet.
 _EDGE_COLUMNS = ("sources", "targets", "relations", "weights", "edge_times")
-_FEATURE_COLUMNS = ("feature_nodes", "features")
+_FEATURE_COLUMNS = ("feature_nodes", "features", "feature_times")
 _LABEL_COLUMNS = ("label_nodes", "labels", "label_times")
 NODE_COLUMNS = ("sources", "targets", "feature_nodes", "label_nodes")
 
@@ -59,7 +60,7 @@ class Records:
     targets: Array = field(default_factory=_no_rows(np.int32))
     relations: Array = field(default_factory=_no_rows(np.int32))  # places in `relation_names`
     weights: Array = field(default_factory=_no_rows(np.float32))
-    edge_times: Array = field(default_factory=_no_rows(np.int64))  # the start of each edge's slice
+    edge_times: Array = field(default_factory=_no_rows(np.int64))  # ascending, in a segment
     relation_names: pa.Array = field(default_factory=strings)
 
     feature_nodes: Array = field(default_factory=_no_rows(np.int32))
@@ -69,6 +70,12 @@ class Records:
     labels: Array = field(default_factory=_no_rows(np.int32))  # places in `label_names`
     label_times: Array = field(default_factory=_no_rows(np.int64))
     label_names: pa.Array = field(default_factory=strings)
+
+    feature_times: Array = field(default_factory=_no_rows(np.int64))
+
+    def __post_init__(self) -> None:
+        if len(self.feature_times) != len(self.feature_nodes):
+            object.__setattr__(self, "feature_times", np.broadcast_to(np.int64(UNDATED), len(self.feature_nodes)))
 
     def select(self, *, edges: Selection = NONE, features: Selection = NONE, labels: Selection = NONE) -> Records:
         """Some of the rows, still with all of the ids. `join` drops those that no row names."""
@@ -80,9 +87,27 @@ class Records:
         edges, labels = (slice(times.searchsorted(since), None) for times in (self.edge_times, self.label_times))
         return self.select(edges=edges, features=ALL, labels=labels)
 
+    def before(self, stop: int) -> Records:
+        edges, labels = (slice(times.searchsorted(stop)) for times in (self.edge_times, self.label_times))
+        return self.select(edges=edges, features=np.flatnonzero(self.feature_times < stop), labels=labels)
+
     def at(self, time: int) -> Records:
-        edge_times, label_times = (np.full(len(rows), time, np.int64) for rows in (self.sources, self.labels))
-        return replace(self, edge_times=edge_times, label_times=label_times)
+        rows = {"edge_times": self.sources, "label_times": self.labels, "feature_times": self.feature_nodes}
+        times: dict[str, Any] = {name: np.full(len(own), time, np.int64) for name, own in rows.items()}
+        return replace(self, **times)
+
+    def within(self, start: int, stop: int) -> Records:
+        """As a slice of those times, with its rows in order of time. A label without one sees all of the slice."""
+        edges, labels, features = (
+            np.clip(times, start, stop - 1)
+            for times in (
+                self.edge_times,
+                np.where(self.label_times == UNDATED, stop, self.label_times),
+                self.feature_times,
+            )
+        )
+        dated = replace(self, edge_times=edges, label_times=labels, feature_times=features)
+        return dated.select(edges=_ascending(edges), features=ALL, labels=_ascending(labels))
 
     def mirrored(self) -> Records:
         """With each edge, unless it is a loop, in the other direction too."""
@@ -108,9 +133,13 @@ class Records:
         return sum(getattr(self, name).nbytes for name in (*_EDGE_COLUMNS, *_FEATURE_COLUMNS, *_LABEL_COLUMNS))
 
 
-def join(parts: Sequence[Records]) -> Records:
+def join(parts: Sequence[Records], horizon: int = UNDATED) -> Records:
     """The rows of all `parts`, in order. Ids ascend by key and names by text, so how the rows were divided among the
-    parts leaves no trace."""
+    parts leaves no trace.
+
+    Features are by node. Those that later ones replaced stay, for earlier examples and for rollbacks, unless that was
+    by the time `horizon`.
+    """
     parts = [_without_unused_ids(part) for part in parts] or [Records()]
     ids, keys, numbers = distinct([part.ids for part in parts], [part.keys for part in parts])
     columns: dict[str, Any] = {
@@ -122,9 +151,23 @@ def join(parts: Sequence[Records]) -> Records:
     for codes, names in ("relations", "relation_names"), ("labels", "label_names"):
         columns[codes], columns[names] = _join_codes([(getattr(part, codes), getattr(part, names)) for part in parts])
     features = np.concatenate([part.features for part in parts if len(part.features)] or [Records().features])
-    last = last_rows(columns["feature_nodes"], len(ids))
-    columns["feature_nodes"] = np.flatnonzero(last >= 0).astype(np.int32)
-    return Records(ids, keys, features=features[last[last >= 0]], **columns)
+    times = np.concatenate([part.feature_times for part in parts])
+    kept = _feature_history(columns["feature_nodes"], times, features, horizon)
+    columns["feature_nodes"] = columns["feature_nodes"][kept]
+    return Records(ids, keys, features=features[kept], feature_times=times[kept], **columns)
+
+
+def _feature_history(nodes: Array, times: Array, features: Array, horizon: int) -> Array:
+    """The rows that still tell something, by node and then by arrival."""
+    rows = np.argsort(nodes, kind="stable")
+    again = np.flatnonzero(np.diff(nodes[rows]) == 0)
+    rows = np.delete(rows, again[times[rows[again + 1]] <= np.maximum(times[rows[again]], horizon)])
+    again = np.flatnonzero(np.diff(nodes[rows]) == 0)
+    return np.delete(rows, 1 + again[(features[rows[again]] == features[rows[again + 1]]).all(1)])
+
+
+def _ascending(times: Array) -> Selection:
+    return ALL if (times[1:] >= times[:-1]).all() else np.argsort(times, kind="stable")
 
 
 def distinct(ids: Sequence[pa.Array], keys: Sequence[Array]) -> tuple[pa.Array, Array, list[Array]]:

@@ -27,7 +27,7 @@ class Segment:
     records: Records  # as `join` returns them
     offsets: Array  # [nodes + 1]: the edges into node v are the rows `order[offsets[v]:offsets[v + 1]]`
     order: Array  # [edges], ascending within a node, so that those which expired come first
-    feature_rows: Array  # [nodes], or -1
+    feature_rows: Array  # [nodes]: the last of a node's, which follow one another; or -1
     label_rows: Array  # [nodes], or -1
 
     @classmethod
@@ -40,6 +40,7 @@ class Segment:
         columns: dict[str, Any] = {
             column.name: arrays[column.name] if column.name in arrays else unpack_strings(arrays, column.name)
             for column in fields(Records)
+            if column.name in arrays or column.name != "feature_times"  # Version 1 of a stream did not date them.
         }
         return cls(file, Records(**columns), *(arrays[index.name] for index in fields(cls)[2:]))
 

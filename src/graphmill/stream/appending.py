@@ -13,7 +13,7 @@ from msgspec.structs import replace as changed
 
 from graphmill.store import EDGE, NODE
 from graphmill.store.manifest import Appended, EdgeType, Manifest, SegmentFile, write_manifest
-from graphmill.store.records import ALL, Array, Records, join
+from graphmill.store.records import ALL, UNDATED, Array, Records, join
 from graphmill.store.segments import Segment, write_segment
 from graphmill.stream.history import History
 
@@ -31,6 +31,23 @@ def append(store: Path, appended: Appended, records: Records, since: int | None)
     file = _write(store, records)
     lineage = xxhash.xxh3_128_hexdigest((appended.lineage + file.checksum).encode())
     return changed(appended, files=(*appended.files, file), lineage=lineage), file.name
+
+
+def truncated(store: Path, appended: Appended, stop: int) -> Appended:
+    """The store without what came at the time `stop` or later. Only the segments that hold both are written again."""
+    files = []
+    for file in appended.files:
+        records = Segment.open(store, file).records
+        kept = records.before(stop)
+        all_later = len(records.sources) + len(records.labels) and not len(kept.sources) + len(kept.labels)
+        if all_later and appended.since == UNDATED:  # Then so are any features that have no time.
+            kept = kept.select(features=np.flatnonzero(kept.feature_times != UNDATED))
+        if kept.row_bytes:
+            files.append(file if kept.row_bytes == records.row_bytes else _write(store, join([kept])))
+    if tuple(files) == appended.files:
+        return appended
+    lineage = xxhash.xxh3_128_hexdigest(f"{appended.lineage} before {stop}".encode())
+    return changed(appended, files=tuple(files), lineage=lineage)
 
 
 def show_to_readers(store: Path, appended: Appended) -> None:
@@ -61,11 +78,12 @@ class Compactor:
         self._job: Future[SegmentFile] | None = None
         self._files_at_start = 0
 
-    def start(self, history: History) -> None:
+    def start(self, history: History, horizon: int = UNDATED) -> None:
+        """No example and no rollback looks further back than `horizon`."""
         if self._job is None and (chosen := plan_merge(history.segments, history.since)):
             parts = [segment.records.live(history.since) for segment in chosen]
             self._merged, self._files_at_start = [segment.file for segment in chosen], len(history.segments)
-            self._job = self._pool.submit(lambda: _write(self._store, join(parts)))
+            self._job = self._pool.submit(lambda: _write(self._store, join(parts, horizon)))
 
     def apply(self, appended: Appended, history: History, wait: bool = False) -> Appended:
         """The store with a merge that has finished, and without segments in which everything has expired."""
@@ -76,6 +94,12 @@ class Compactor:
             self._job, self._merged = None, []
         spent = {part.file for part in history.segments if not part.records.live(appended.since).row_bytes}
         return changed(appended, files=tuple(file for file in files if file not in spent or file in self._merged))
+
+    def cancel(self) -> None:
+        """For when the store is about to become another than the one that is being merged."""
+        job, self._job, self._merged = self._job, None, []
+        if job:
+            (self._store / job.result().name).unlink()
 
     def close(self) -> None:
         self._pool.shutdown()

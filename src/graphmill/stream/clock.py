@@ -82,6 +82,11 @@ class Interval:
             int(np.datetime64(start, "M").astype("datetime64[us]").view(np.int64)) if self.unit == "months" else start
         )
 
+    def times(self, index: int) -> Span:
+        """One that is too early for 64 bits counts as the earliest that fits."""
+        index = max(index, -(2**62) // self.length)
+        return Span(self.start(index), self.start(index + 1))
+
     def label(self, index: int) -> str:
         if not self.dated:
             return str(self.start(index))

@@ -1,4 +1,9 @@
-"""Whether a model may be published."""
+"""Whether a model may be published, and what becomes of a slice whose model may not.
+
+Such a slice is undone. But where one after another fails, it may be the model that is behind: a young one, or one whose
+data has changed for good. Then the trainer learns them, unpublished. Each new slice is first tried without them, and
+they are published only if the gate cannot be passed in any other way.
+"""
 
 from collections.abc import Mapping
 from statistics import fmean
@@ -6,7 +11,8 @@ from statistics import fmean
 from graphmill.stream.config import Gate
 from graphmill.stream.ledger import GateState
 
-_LOWER_IS_BETTER = ("loss", "mr")
+_LOWER_IS_BETTER = ("loss", "mr", "rmse", "mae", "unknown")
+_UNDONE_IN_A_ROW = 2
 
 
 def objection(gate: Gate | None, state: GateState, metrics: Mapping[str, float], final: bool) -> str | None:
@@ -23,8 +29,20 @@ def objection(gate: Gate | None, state: GateState, metrics: Mapping[str, float],
             state.recent = []
     if final:
         state.held = state.held + 1 if reason else 0
-        state.recent = state.recent if reason else [*state.recent, value][-gate.window :]
+        if not (reason or _shortfall(gate, state, value)):
+            state.recent = [*state.recent, value][-gate.window :]
     return reason
+
+
+def passes(gate: Gate | None, state: GateState, metrics: Mapping[str, float]) -> bool:
+    """On its merits, or because the gate has held back as many slices as it may."""
+    if gate and not state.recent and gate.metric in metrics:  # A young model needs all that it has learned.
+        return not _shortfall(gate, state, metrics[gate.metric])
+    return not objection(gate, state, metrics, final=False)
+
+
+def model_is_behind(state: GateState) -> bool:
+    return state.held > _UNDONE_IN_A_ROW or not state.recent
 
 
 def _shortfall(gate: Gate, state: GateState, value: float) -> str | None:

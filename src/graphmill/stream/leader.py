@@ -7,6 +7,7 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -15,20 +16,22 @@ from msgspec import Struct
 
 from graphmill.runtime.signals import StopRequest
 from graphmill.store.manifest import Appended
-from graphmill.store.records import join
+from graphmill.store.records import UNDATED, join
 from graphmill.stream import gate
 from graphmill.stream.appending import Compactor, append, show_to_readers, with_catalogue
 from graphmill.stream.clock import SECOND
 from graphmill.stream.config import Config
 from graphmill.stream.history import History
-from graphmill.stream.ledger import LEDGER, STORE, Checkpoint, Cursor, Entry, Ledger, is_stream, read_ledger
+from graphmill.stream.ledger import LEDGER, STORE, Checkpoint, Cursor, Entry, Fallback, Ledger, is_stream, read_ledger
 from graphmill.stream.model import Model
 from graphmill.stream.monitor import LOG, PROMETHEUS, STATUS, Monitor, add_to_totals
 from graphmill.stream.publisher import FOLDERS, Publisher
-from graphmill.stream.rollbacks import serve_request
-from graphmill.stream.sources.arrivals import Arrival, Waiting
+from graphmill.stream.rollbacks import REQUEST, rewind, serve_request, slice_end
+from graphmill.stream.sources.arrivals import HISTORY, Arrival, Rewind, Waiting
 from graphmill.stream.sources.feed import Feed
+from graphmill.stream.sources.gaps import LEAP
 from graphmill.stream.summary import format_slice
+from graphmill.stream.upgrading import drop_held_slices, with_gaps
 from graphmill.support.errors import InputError
 from graphmill.support.folders import LOCK, Busy, exclusive
 
@@ -45,7 +48,17 @@ class Order(Struct):
     store: Appended | None = None
     segment: str | None = None
     executors_done: int = 0
-    checkpoints: list[Checkpoint] = []  # to restore
+    checkpoints: list[Checkpoint] = []  # to restore, as rank 0 has
+
+
+@dataclass
+class _Turn:
+    """A slice that has not been committed, and the ledger's state before it."""
+
+    arrival: Arrival
+    cursor: Cursor
+    store: Appended
+    on_fallback: bool
 
 
 @contextmanager
@@ -80,13 +93,16 @@ class Leader:
         self.monitor, self.compactor = Monitor(config.out), Compactor(config.out / STORE)
         self.ending = "stopped"
         self._awaited, self._started = "", time.perf_counter()
+        self._turn: _Turn | None = None
+        self._restored: list[Checkpoint] = []  # from which this rank has taken its model, and the others not yet
 
     def recover(self) -> None:
         """Finish what the last trainer had committed, but not yet shown. The model has been restored."""
         self.publisher.tidy(self.ledger)
         self.monitor.write_log(self.ledger)
         if self.ledger.versions:
-            show_to_readers(self.config.out / STORE, self.ledger.store)
+            drop_held_slices(self.publisher)
+            show_to_readers(self.config.out / STORE, self.ledger.published_store)
             self.publisher.write_what_is_due(self.config.base_every)
             if resumed := self.ledger.current or self.ledger.last:
                 log.info(
@@ -105,40 +121,45 @@ class Leader:
         ledger = self.ledger
         if request.signal:
             return Order("stop")
-        if serve_request(self.publisher):
-            return Order("restore", checkpoints=ledger.checkpoints)
         self._started = time.perf_counter()
+        if not self._restored and ledger.current is None and self._turn is None:
+            order = None if self._roll_back() else self._next_turn()
+            if order:
+                return order
+        elif not self._restored and self._turn is None:
+            self._roll_back()
+        if self._restored:
+            order, self._restored = Order("restore", checkpoints=self._restored), []
+            return order
         if ledger.current is None:
-            item = self.feed.next(_ORDER_SECONDS)
-            if item is None:
-                self._finish_compaction()
-                self.ending = "finished"
-                return Order("finish")
-            if isinstance(item, Waiting):
-                if item.reason:
-                    log.info(f"waiting for {item.reason}")
-                self._awaited = item.reason or self._awaited
-                self.monitor.show("waiting", self._awaited and f"for {self._awaited}", ledger)
-                return Order("wait")
-            self._started, self._awaited = time.perf_counter(), ""
-            self._take_in(item)
+            self._take_in()
         assert ledger.current
         self.monitor.show("learning", ledger.current.label, ledger)
         return Order("learn", ledger.current, ledger.store, ledger.segment, ledger.executors_done)
 
     def commit(self, entry: Entry, executors_done: int, final: bool) -> None:
         """Publish the model if the gate lets it, and make all that the slice has done so far last."""
-        ledger, started = self.ledger, time.perf_counter()
-        entry.held_back = gate.objection(self.config.written.gate, ledger.gate, entry.metrics, final)
-        if not entry.held_back and (self.model.changed or not entry.published):
-            version = self.publisher.write_delta(entry.label)
-            assert version.delta
-            entry.published, entry.versions = True, [*entry.versions, version.number]
-            entry.delta_bytes += version.delta.bytes
+        ledger, turn, rules, started = self.ledger, self._turn, self.config.written.gate, time.perf_counter()
+        if not final and (ledger.fallback or gate.objection(rules, ledger.gate, entry.metrics, final)):
+            return  # No reader may see a slice that may yet be undone.
+        if turn and turn.on_fallback:
+            if not gate.passes(rules, ledger.gate, entry.metrics):
+                self._undo(turn)
+                ledger.cursor, ledger.current, turn.on_fallback = turn.cursor, None, False
+                return
+            self._return_to_fallback()
+        entry.held_back = gate.objection(rules, ledger.gate, entry.metrics, final)
+        if not entry.held_back:
+            self._publish(entry)
+        elif turn and rules and rules.metric in entry.metrics and not ledger.fallback:
+            if gate.model_is_behind(ledger.gate):
+                ledger.fallback = Fallback(ledger.checkpoints[-1].number, turn.store)
+            else:
+                self._undo(turn)
         self.publisher.write_checkpoint(full=False)
         entry.seconds["publish"] = entry.seconds.get("publish", 0) + time.perf_counter() - started
         entry.seconds["total"] = entry.seconds.get("total", 0) + time.perf_counter() - self._started
-        self._started = time.perf_counter()
+        self._started, self._turn = time.perf_counter(), None
         ledger.current, ledger.executors_done = entry, executors_done
         if final:
             self._close_slice(entry)
@@ -148,8 +169,10 @@ class Leader:
             self.monitor.show("waiting", "", ledger, anew=True)
             (log.warning if entry.held_back else log.info)(format_slice(msgspec.to_builtins(entry)))
             self.history.show(ledger.store)
-            self.compactor.start(self.history)
+            self.compactor.start(self.history, min(ledger.store.since, slice_end(ledger, ledger.versions[0])))
             self.publisher.write_what_is_due(self.config.base_every)
+        if self._restored:  # The commit may have retired those files.
+            self._restored = ledger.checkpoints
 
     def close(self, state: str, detail: str) -> None:
         self.compactor.close()
@@ -158,18 +181,89 @@ class Leader:
             self.publisher.tidy(committed)
             self.monitor.show(state, detail, committed)
 
-    def _take_in(self, arrival: Arrival) -> None:
-        config, ledger, records = self.config, self.ledger, arrival.records
-        for fault in arrival.set_aside:
+    def _next_turn(self) -> Order | None:
+        """An order, if there is nothing to learn or to restore."""
+        ledger, item = self.ledger, self.feed.next(_ORDER_SECONDS)
+        if item is None:
+            self._finish_compaction()
+            self.ending = "finished"
+            return Order("finish")
+        if isinstance(item, Waiting):
+            if item.reason:
+                log.info(f"waiting for {item.reason}")
+            self._awaited = item.reason or self._awaited
+            self.monitor.show("waiting", self._awaited and f"for {self._awaited}", ledger)
+            return Order("wait")
+        self._started, self._awaited = time.perf_counter(), ""
+        if isinstance(item, Rewind):
+            log.warning(item.reason)
+            self.compactor.cancel()
+            rewind(self.publisher, item)
+            self._restored = ledger.checkpoints
+            return None
+        for fault in item.set_aside:
             log.warning(f"the slice {fault.label} is set aside: {fault.message}")
+        self._turn = _Turn(item, ledger.cursor, ledger.store, on_fallback=ledger.fallback is not None)
+        if ledger.fallback:
+            self._restore(ledger.fallback.checkpoint)
+        return None
+
+    def _roll_back(self) -> bool:
+        if (self.config.out / REQUEST).exists():
+            self.compactor.cancel()
+            if serve_request(self.publisher):
+                self._restored = self.ledger.checkpoints
+        return bool(self._restored)
+
+    def _restore(self, checkpoint: int) -> None:
+        self._restored = [one for one in self.ledger.checkpoints if one.number <= checkpoint]
+        self.model.restore(self.config.out, self._restored, checkpoint)
+
+    def _undo(self, turn: _Turn) -> None:
+        ledger = self.ledger
+        self.publisher.discard(ledger.segment)
+        ledger.store, ledger.segment = turn.store, None
+        self.history.show(ledger.store)
+        self._restore(ledger.checkpoints[-1].number)
+
+    def _return_to_fallback(self) -> None:
+        assert self.ledger.fallback
+        self.compactor.cancel()
+        self.publisher.forget_checkpoints(after=self.ledger.fallback.checkpoint)
+        self.ledger.fallback = None
+
+    def _publish(self, entry: Entry) -> None:
+        ledger = self.ledger
+        if ledger.fallback:
+            log.warning(
+                f"{entry.label}: passes the gate only with the slices that were learned behind it, so they stay"
+            )
+            ledger.fallback = None
+        if self.model.changed or not entry.published:
+            version = self.publisher.write_delta(entry.label)
+            assert version.delta
+            entry.published, entry.versions = True, [*entry.versions, version.number]
+            entry.delta_bytes += version.delta.bytes
+            if self._turn and entry.missing_before >= LEAP and self.config.expire_after:
+                version.earlier_store = self._turn.store  # If its date is wrong, so is what it made expire.
+
+    def _take_in(self) -> None:
+        assert self._turn
+        config, ledger, arrival = self.config, self.ledger, self._turn.arrival
+        store, records = ledger.published_store if self._turn.on_fallback else ledger.store, arrival.records
         if self.feed.catalogue:
+            self.history.show(store)
             records = with_catalogue(records, self.feed.catalogue, self.history)
-        records = (records.mirrored() if config.data.undirected else join([records])).at(
-            config.interval.start(arrival.index)
-        )
-        expiry = config.expire_after
-        since = None if expiry is None else config.interval.start(max(arrival.index + 1 - expiry, _earliest(config)))
-        ledger.store, ledger.segment = append(config.out / STORE, ledger.store, records, since)
+        records = records.mirrored() if config.data.undirected else join([records])
+        start, stop = config.interval.times(arrival.index)
+        expiry, since = config.expire_after, None
+        if arrival.label == HISTORY and (dated := records.label_times[records.label_times != UNDATED]).size:
+            start = min(start, int(dated.min()))  # Its labels must not see what came after them.
+        elif expiry is not None:
+            since = config.interval.times(arrival.index + 1 - expiry).start
+        if not (records.label_times != UNDATED).any():  # Only a label's own time needs those of the edges.
+            records = records.at(UNDATED)
+        ledger.store, ledger.segment = append(config.out / STORE, store, records.within(start, stop), since)
         ledger.cursor, ledger.executors_done = arrival.cursor, 0
         ledger.current = Entry(
             label=arrival.label,
@@ -178,6 +272,7 @@ class Leader:
             late_examples=arrival.late_examples,
             missing_before=arrival.missing,
             set_aside=[fault.message for fault in arrival.set_aside],
+            left_out=arrival.left_out,
             ready_at=arrival.ready_at,
             seconds={"read": arrival.read_seconds, "append": time.perf_counter() - self._started},
         )
@@ -205,11 +300,6 @@ class Leader:
             self.publisher.commit()
 
 
-def _earliest(config: Config) -> int:
-    """A slice whose start is sure to fit 64 bits."""
-    return -(2**62) // config.interval.length
-
-
 def _fixed(config: Config) -> dict[str, object]:
     return {
         "interval": [config.interval.size, config.interval.unit],
@@ -229,6 +319,7 @@ def _resumed_ledger(config: Config) -> Ledger:
         if ledger.fixed[key] != value:
             message = f"is not what {config.out} was started with. Change it back, or choose another `out`."
             raise config.file.fault(tuple(key.split(".")), message)
+    ledger.cursor = with_gaps(config, config.out, ledger)
     return ledger
 
 

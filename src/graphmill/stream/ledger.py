@@ -13,12 +13,13 @@ from msgspec import Struct, field
 
 from graphmill.ingest.encoding import Encoding
 from graphmill.store.manifest import Appended
+from graphmill.stream.clock import Interval
 from graphmill.support.documents import read_document, write_document
 from graphmill.support.errors import InputError
 from graphmill.support.files import is_plain_name
 
 LEDGER, STORE, BASES, DELTAS, CHECKPOINTS = "stream.json", "store", "bases", "deltas", "checkpoints"
-FORMAT, VERSION = "graphmill-stream", 1
+FORMAT, VERSION = "graphmill-stream", 2
 RESTORE = "Restore the folder from a copy."
 
 
@@ -43,6 +44,7 @@ class Version(Struct, omit_defaults=True):
     base: File | None = None
     delta: File | None = None
     restores: int | None = None  # the version that a rollback returned to
+    earlier_store: Appended | None = None  # from just before it, if it took rows out that earlier versions had
 
 
 class Checkpoint(Struct):
@@ -57,6 +59,14 @@ class FeatureSchema(Struct, frozen=True):
     encoding: Encoding | None = None  # if the features are a table's columns
 
 
+class Prefix(Struct, frozen=True, array_like=True):
+    """The rows that have been taken from a file, by which one that has grown is told from one that was rewritten."""
+
+    rows: int
+    checksum: int  # of all but the last, which may have been cut short
+    last: int
+
+
 class Cursor(Struct, frozen=True):
     """How far the source has been read."""
 
@@ -65,6 +75,15 @@ class Cursor(Struct, frozen=True):
     taken: dict[int, dict[str, int]] = {}  # for each recent slice, the sizes of its files, to tell which came late
     features: FeatureSchema | None = None
     headings: dict[str, str] = {}  # what the first header called `src`, `dst` and `id`
+    prefixes: dict[int, dict[str, Prefix]] = {}  # of the same files
+    skipped: list[tuple[int, int]] | None = None  # the first and last slice of each gap
+    widest_gap: int = 0
+    read_at: float | None = None  # Unix time
+    older_rows: tuple[int, int] | None = None  # of a table: the first recent slice, and how many rows lie before it
+    before_leap: Cursor | None = None  # while the slices after a long gap may yet prove to be misdated
+    since_leap: list[int] = []  # those slices
+    misdated: list[int] = []  # the ones that did
+    guesses_times: bool = False  # Whether a column of nodes that is named as a time is taken for one.
 
 
 class Entry(Struct, kw_only=True):
@@ -81,6 +100,7 @@ class Entry(Struct, kw_only=True):
     delta_bytes: int = 0
     held_back: str | None = None  # why
     set_aside: list[str] = []  # why
+    left_out: list[str] = []  # data that came too late to be learned
     admitted: int = 0
     evicted: int = 0
     rows: int = 0  # of the embedding tables
@@ -97,7 +117,15 @@ class GateState(Struct):
     held: int = 0  # slices in a row
 
 
+class Fallback(Struct, frozen=True):
+    """The model and the store without the slices that the trainer is learning behind a shut gate."""
+
+    checkpoint: int
+    store: Appended
+
+
 class Ledger(Struct, kw_only=True):
+    version: int = VERSION  # of the format
     identity: str  # random, so that a subscriber notices when a new stream takes the folder
     fixed: dict[str, Any]  # what the config may no longer change
     store: Appended
@@ -105,6 +133,7 @@ class Ledger(Struct, kw_only=True):
     versions: list[Version] = []
     checkpoints: list[Checkpoint] = []
     gate: GateState = field(default_factory=GateState)
+    fallback: Fallback | None = None
     base_index: int | None = None  # the slice after which the last base was written
     checkpoint_index: int | None = None  # and the last full checkpoint
     current: Entry | None = None  # the slice that is partly done
@@ -113,6 +142,19 @@ class Ledger(Struct, kw_only=True):
     last: Entry | None = None  # The log may lack it, if the trainer was killed just after this commit.
     log_bytes: int = 0  # before `last`
     totals: dict[str, int] = {}
+
+    @property
+    def interval(self) -> Interval:
+        size, unit = self.fixed["interval"]
+        return Interval(unit, size)
+
+    @property
+    def published_store(self) -> Appended:
+        return self.fallback.store if self.fallback else self.store
+
+    def stores(self) -> Iterator[Appended]:
+        yield from (self.store, self.published_store)
+        yield from (version.earlier_store for version in self.versions if version.earlier_store)
 
     def files(self) -> Iterator[File]:
         yield from (file for version in self.versions for file in (version.base, version.delta) if file)
@@ -125,7 +167,7 @@ def is_stream(folder: Path) -> bool:
 
 def write_ledger(folder: Path, ledger: Ledger) -> None:
     remedy = "It lists the files of recent slices, and the versions: lower `data.late` or `publish.base_every`."
-    write_document(folder / LEDGER, ledger, FORMAT, VERSION, remedy=remedy)
+    write_document(folder / LEDGER, ledger, FORMAT, ledger.version, remedy=remedy)
 
 
 def read_ledger(folder: Path) -> Ledger:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -15,9 +16,12 @@ from graphmill.stream.appending import show_to_readers
 from graphmill.stream.ledger import BASES, CHECKPOINTS, DELTAS, STORE, Checkpoint, File, Ledger, Version, write_ledger
 from graphmill.stream.model import BASE_FORMAT, CHECKPOINT_FORMAT, DELTA_FORMAT, Model
 from graphmill.support.errors import InputError
-from graphmill.support.files import is_plain_name, sync, write_failed
+from graphmill.support.files import sync, write_failed
 
 FOLDERS = (STORE, BASES, DELTAS, CHECKPOINTS)
+# Anything else in these folders is a user's, and stays.
+_SAVED = r"(\d{8,}(-full)?|segment-[0-9a-f]{12})\.safetensors"
+_OURS = re.compile(rf"{_SAVED}|\.({_SAVED}|{re.escape(MANIFEST)})\.partial")
 
 
 class Publisher:
@@ -25,7 +29,7 @@ class Publisher:
 
     def __init__(self, folder: Path, ledger: Ledger, model: Model, keep_bases: int | None) -> None:
         self.folder, self.ledger, self.model, self._keep_bases = folder, ledger, model, keep_bases
-        self._committed = self._named()
+        self._committed, self._last_checkpoint = self._named(), -1
         try:
             for name in FOLDERS:
                 (folder / name).mkdir(exist_ok=True)
@@ -50,6 +54,15 @@ class Publisher:
         file = self._write(name, CHECKPOINT_FORMAT, *self.model.take_checkpoint(full))
         self.ledger.checkpoints.append(Checkpoint(number, file, full))
 
+    def forget_checkpoints(self, after: int) -> None:
+        """Their numbers are not given out again: the files count until the next commit."""
+        self._last_checkpoint = self._next_checkpoint() - 1
+        self.ledger.checkpoints = [one for one in self.ledger.checkpoints if one.number <= after]
+
+    def discard(self, segment: str | None) -> None:
+        """One that no commit has named goes with the next."""
+        self._committed |= {f"{STORE}/{segment}"}
+
     def write_what_is_due(self, every: int) -> None:
         """A base and a full checkpoint, at the end of each period of `every` slices. They follow the slice's own
         commit, so that its delta does not wait for them."""
@@ -63,7 +76,7 @@ class Publisher:
             return period > (first if last is None else last + 1) // every
 
         latest = ledger.versions[-1]
-        base_due = is_due(ledger.base_index) and not self.model.changed  # Else the gate holds it back.
+        base_due = is_due(ledger.base_index) and not (self.model.changed or ledger.fallback)  # the gate is shut
         if base_due:
             latest.base = latest.base or self._write_version(latest.number, latest.label, everything=True)
             latest.checkpoint, ledger.base_index = self._next_checkpoint(), index
@@ -75,7 +88,7 @@ class Publisher:
     def commit(self) -> None:
         self._retire()
         write_ledger(self.folder, self.ledger)
-        show_to_readers(self.folder / STORE, self.ledger.store)
+        show_to_readers(self.folder / STORE, self.ledger.published_store)
         self._committed, before = self._named(), self._committed
         self._remove(before - self._committed)
 
@@ -86,16 +99,16 @@ class Publisher:
             shown = read_manifest(self.folder / STORE).appended
             self._committed |= {f"{STORE}/{file.name}" for file in (shown.files if shown else ())}
         present = {f"{name}/{path.name}" for name in FOLDERS for path in (self.folder / name).iterdir()}
-        self._remove({name for name in present - self._committed if ".safetensors" in name or MANIFEST in name})
+        self._remove(present - self._committed)
 
     def _named(self, ledger: Ledger | None = None) -> set[str]:
         ledger = ledger or self.ledger
-        store = {f"{STORE}/{name}" for name in (MANIFEST, *(file.name for file in ledger.store.files))}
+        store = {f"{STORE}/{file.name}" for one in ledger.stores() for file in one.files}
         return store | {file.name for file in ledger.files()}
 
     def _remove(self, names: set[str]) -> None:
         for folder, _, name in (name.partition("/") for name in names):
-            if folder in FOLDERS and is_plain_name(name.removeprefix(".")):
+            if folder in FOLDERS and _OURS.fullmatch(name):
                 with suppress(OSError):  # The next start tries again.
                     (self.folder / folder / name).unlink()
 
@@ -106,8 +119,9 @@ class Publisher:
         bases = [at for at, version in enumerate(ledger.versions) if version.base and version.restores is None]
         if self._keep_bases and len(bases) > self._keep_bases:
             ledger.versions = ledger.versions[bases[-self._keep_bases] :]
-            ledger.versions[0] = msgspec.structs.replace(ledger.versions[0], delta=None)
+            ledger.versions[0] = msgspec.structs.replace(ledger.versions[0], delta=None, earlier_store=None)
         wanted = {version.checkpoint for version in ledger.versions} | {ledger.checkpoints[-1].number}
+        wanted |= {ledger.fallback.checkpoint} if ledger.fallback else set()
         kept, needed = [], False
         for checkpoint in reversed(ledger.checkpoints):
             needed |= checkpoint.number in wanted
@@ -124,7 +138,7 @@ class Publisher:
         return versions[-1]
 
     def _next_checkpoint(self) -> int:
-        return self.ledger.checkpoints[-1].number + 1 if self.ledger.checkpoints else 0
+        return 1 + max(self._last_checkpoint, self.ledger.checkpoints[-1].number if self.ledger.checkpoints else -1)
 
     def _write_version(self, number: int, label: str | None, everything: bool) -> File:
         arrays, notes = self.model.take_version(everything)

@@ -1,4 +1,4 @@
-"""Returning to an earlier version. The trainer's model goes back too, and the slices since are not learned again."""
+"""Returning to an earlier version. The trainer's model and the store go back too, and the slices since stay out."""
 
 from __future__ import annotations
 
@@ -10,11 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from graphmill.runtime.keyed import Limits
-from graphmill.stream.ledger import GateState, Ledger, Version, read_ledger
+from graphmill.store.records import UNDATED
+from graphmill.stream.appending import truncated
+from graphmill.stream.ledger import STORE, VERSION, GateState, Ledger, Version, read_ledger
 from graphmill.stream.model import Model
 from graphmill.stream.publisher import Publisher
+from graphmill.stream.sources.arrivals import Rewind
 from graphmill.support.documents import read_document, write_document
 from graphmill.support.errors import InputError, suggest
 from graphmill.support.folders import Busy, exclusive
@@ -59,7 +63,7 @@ def rollback(folder: str | Path, *, to: str | None = None, version: int | None =
 
 def serve_request(publisher: Publisher) -> bool:
     """Carry out the rollback that was asked for, if one was. Returns whether the model changed."""
-    path, ledger, model = publisher.folder / REQUEST, publisher.ledger, publisher.model
+    path, ledger = publisher.folder / REQUEST, publisher.ledger
     if not path.exists():
         return False
     try:
@@ -71,15 +75,54 @@ def serve_request(publisher: Publisher) -> bool:
         log.warning(f"no rollback: {error}")
         target = None
     if target:
-        model.restore(publisher.folder, ledger.checkpoints, target.checkpoint)
-        model.forget_clocks()
-        version = publisher.write_base(target.label, restores=target.number)
-        publisher.write_checkpoint(full=True)
-        ledger.gate = GateState(ledger.gate.recent)
+        restore_version(publisher, target, slice_end(ledger, target))
         publisher.commit()
-        log.info(f"version {version.number} restores version {target.number}")
     path.unlink(missing_ok=True)
     return target is not None
+
+
+def rewind(publisher: Publisher, to: Rewind) -> None:
+    """Go back to before slices that were misdated, so that the source can go on from there."""
+    ledger, index = publisher.ledger, to.cursor.index
+    stop = UNDATED if index is None else ledger.interval.start(index + 1)
+    target = next((one for one in reversed(ledger.versions) if slice_end(ledger, one) <= stop), None)
+    if target is None:
+        log.warning("no version from before it is kept, so the model goes on as it is")
+        target = replace(ledger.versions[-1], label=None if index is None else ledger.interval.label(index))
+    restore_version(publisher, target, stop)
+    if ledger.store.since >= stop:  # The next slice says anew what has expired.
+        ledger.store = replace(ledger.store, since=UNDATED)
+    ledger.cursor, ledger.base_index, ledger.checkpoint_index = to.cursor, index, index
+    publisher.commit()
+
+
+def restore_version(publisher: Publisher, target: Version, stop: int) -> None:
+    """Publish its model again, with the store as it was before the time `stop`."""
+    ledger, model = publisher.ledger, publisher.model
+    model.restore(publisher.folder, ledger.checkpoints, target.checkpoint)
+    model.forget_clocks()
+    # Until the next version that took rows out, the store only grew.
+    later = (one.earlier_store for one in ledger.versions if one.number > target.number and one.earlier_store)
+    store = truncated(publisher.folder / STORE, next(later, ledger.published_store), stop)
+    version = publisher.write_base(target.label, restores=target.number)
+    version.earlier_store = ledger.published_store
+    publisher.write_checkpoint(full=True)
+    ledger.store, ledger.fallback, ledger.gate, ledger.version = store, None, GateState(ledger.gate.recent), VERSION
+    ledger.segment = None  # A slice that is partly done ends as an empty one.
+    log.info(f"version {version.number} restores version {target.number}")
+
+
+def slice_end(ledger: Ledger, version: Version) -> int:
+    """The time before which its data lies."""
+    interval = ledger.interval
+    if version.label is None:
+        return UNDATED
+    if span := interval.span(version.label):
+        return interval.start(interval.index(span.start) + 1)
+    # It is the history, which ends where the slices begin.
+    spans = (interval.span(one.label) for one in ledger.versions if one.label)
+    starts = [interval.index(span.start) for span in spans if span]
+    return interval.start(min([*starts, (ledger.cursor.first or 0) + 1]))
 
 
 def _try_alone(folder: Path) -> bool:

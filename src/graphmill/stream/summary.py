@@ -8,30 +8,30 @@ import msgspec
 
 from graphmill.store import verify_store
 from graphmill.store.tensors import read_tensors
-from graphmill.stream.ledger import RESTORE, STORE, VERSION, Ledger, read_ledger
+from graphmill.stream.ledger import RESTORE, STORE, Ledger, read_ledger
 from graphmill.stream.monitor import read_log, read_status
 from graphmill.support.errors import InputError
 from graphmill.support.memory import format_size
 
 _SHOWN_SLICES = 10
-_SHOWN_METRICS = ("mrr", "hits@10", "accuracy", "auc", "loss")
+_SHOWN_METRICS = ("mrr", "hits@10", "accuracy", "auc", "rmse", "r2", "loss")
 
 
 def summarise_stream(folder: Path, verify: bool = False) -> dict[str, Any]:
     ledger = read_ledger(folder)
     if verify:
         _verify(folder, ledger)
-    status = read_status(folder)
+    status, segments = read_status(folder), {file for store in ledger.stores() for file in store.files}
     return {
         "kind": "stream",
         "path": str(folder),
-        "format_version": VERSION,
+        "format_version": ledger.version,
         "state": status["state"],
         "detail": status.get("detail", ""),
         "version": ledger.versions[-1].number,
         "versions": msgspec.to_builtins(ledger.versions),
         "totals": ledger.totals,
-        "bytes": sum(file.bytes for file in ledger.files()) + sum(file.bytes for file in ledger.store.files),
+        "bytes": sum(file.bytes for file in ledger.files()) + sum(file.bytes for file in segments),
         "segments": len(ledger.store.files),
         "slices": read_log(folder, ledger),
     }
@@ -63,6 +63,7 @@ def format_slice(entry: dict[str, Any]) -> str:
     words += [f"version {entry['versions'][-1]} ({format_size(entry['delta_bytes'])})"] if entry["versions"] else []
     words += [f"held back: {entry['held_back']}"] if entry["held_back"] else []
     words += [f"{len(entry['set_aside'])} set aside"] if entry["set_aside"] else []
+    words += [f"{len(entry['left_out'])} left out as too late"] if entry.get("left_out") else []
     return f"{entry['label']}: {', '.join(words)}"
 
 

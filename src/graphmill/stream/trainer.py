@@ -98,7 +98,8 @@ class Trainer:
             _start(self._steps, context)
         while (order := self._next_order(context.stop)).what not in ("finish", "stop"):
             if order.what == "restore":
-                self._restore(order.checkpoints)
+                if not leader:
+                    self._restore(order.checkpoints)
                 _start(self._steps, context)
             elif order.what == "learn":
                 try:

@@ -62,4 +62,4 @@ class Evaluate(Executor):
 
 
 def _read(reader: Reader, path: Path, kind: str) -> Records:
-    return join([reader.read_edges(path).records if kind == "kge" else reader.read_nodes(path, None).records])
+    return join([reader.read_edges(path) if kind == "kge" else reader.read_nodes(path, None)])

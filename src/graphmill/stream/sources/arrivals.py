@@ -28,6 +28,15 @@ class Arrival:
     read_seconds: float = 0.0
     missing: int = 0  # slices that were skipped just before it
     set_aside: list[Fault] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Rewind:
+    """The last slices were misdated. The stream forgets them, and goes on from `cursor`."""
+
+    cursor: Cursor
+    reason: str
 
 
 @dataclass(frozen=True)

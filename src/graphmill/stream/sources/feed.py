@@ -6,20 +6,23 @@ import logging
 import queue
 import re
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-import msgspec
+import numpy as np
+from msgspec.structs import replace
 
 from graphmill.store import open_store
-from graphmill.store.records import Records, join
+from graphmill.store.records import UNDATED, Records, join
 from graphmill.stream.appending import as_catalogue
 from graphmill.stream.config import EARLIER, Config
 from graphmill.stream.ledger import Cursor
-from graphmill.stream.sources.arrivals import HISTORY, Arrival, Waiting
+from graphmill.stream.sources.arrivals import HISTORY, Arrival, Rewind, Waiting
 from graphmill.stream.sources.folders import Folders
-from graphmill.stream.sources.nodes import TimedNodes
+from graphmill.stream.sources.gaps import advance
+from graphmill.stream.sources.growing import until_written
 from graphmill.stream.sources.reading import Reader
 from graphmill.stream.sources.remote import Location, Unreachable
 from graphmill.stream.sources.table import replay
@@ -27,6 +30,7 @@ from graphmill.support.threads import run_serially
 
 _RETRIES = 5  # after a file system's failure, each after twice as long a pause
 _MOST_NOTICES = 1000
+_Item = Arrival | Rewind | Waiting
 
 log = logging.getLogger("graphmill")
 
@@ -34,19 +38,19 @@ log = logging.getLogger("graphmill")
 class Feed:
     def __init__(self, config: Config, cursor: Cursor, until: int | None) -> None:
         self._config, self._cursor, self._until = config, cursor, until
-        data, self._reader = config.data, Reader(config.data, cursor.features, cursor.headings)
+        data, self._reader = config.data, Reader(config.data, cursor.features, cursor.headings, config.interval)
+        self._reader.guesses_times = cursor.guesses_times or cursor.index is None
         self._location = self._locate(data.path)
         if self._location.is_local and not self._location.exists():
             raise config.file.fault(("data", "path"), f"{self._location.url} does not exist. Create it, or correct it.")
         self._is_table = self._location.is_table()
-        if data.node_time is not None and not (self._is_table and data.nodes):
-            raise config.file.fault(("data", "node_time"), "is for `nodes` beside one table of edges. Leave it out.")
-        self._nodes = self._read_nodes() if data.nodes or data.features else None
-        self.catalogue: Records | None = None
-        """Nodes without a time of their own. Each joins the first slice that names it."""
-        if self._nodes and self._nodes.times is None:
-            self.catalogue, self._nodes = as_catalogue(self._nodes.records), None
-        self._items: queue.Queue[Arrival | Waiting | BaseException | None] = queue.Queue()
+        if data.node_time is not None and self._is_table and not data.nodes:
+            raise config.file.fault(("data", "node_time"), "is a column of `nodes`, and there are none. Give them.")
+        self._nodes: Records | None = None  # those that come at their own times
+        self.catalogue: Records | None = None  # Each of these joins the first slice that names it.
+        if data.nodes or data.features:
+            self._nodes, self.catalogue = _by_time(self._read_nodes(), config)
+        self._items: queue.Queue[_Item | BaseException | None] = queue.Queue()
         self._room, self._closed = threading.Semaphore(1), threading.Event()
         self._thread = threading.Thread(target=self._fill, name="graphmill-feed", daemon=True)
         self._once = _Once(self._thread)
@@ -62,7 +66,7 @@ class Feed:
         self._thread.join(30)  # Arrow's threads must not be at work when Python ends.
         log.removeFilter(self._once)
 
-    def next(self, timeout: float) -> Arrival | Waiting | None:
+    def next(self, timeout: float) -> _Item | None:
         """None at the end. A slice's fault is raised only in its turn, after the slices before it."""
         try:
             item = self._items.get(timeout=timeout)
@@ -70,7 +74,7 @@ class Feed:
             return Waiting("", 0)
         if isinstance(item, BaseException):
             raise item
-        if isinstance(item, Arrival):
+        if isinstance(item, Arrival | Rewind):
             self._room.release()
         return item
 
@@ -80,7 +84,7 @@ class Feed:
             self._room.acquire()
             reason = None
             for item in self._with_retries():
-                if isinstance(item, Arrival):
+                if isinstance(item, Arrival | Rewind):
                     self._cursor, reason = item.cursor, None
                     self._items.put(item)
                     del item
@@ -96,14 +100,16 @@ class Feed:
         except BaseException as error:
             self._items.put(error)
 
-    def _with_retries(self) -> Iterator[Arrival | Waiting]:
+    def _with_retries(self) -> Iterator[_Item]:
         failures = 0
         while True:
             try:
+                rewound = False
                 for item in self._arrivals():
-                    failures = 0
+                    failures, rewound = 0, isinstance(item, Rewind)
                     yield item
-                return
+                if not rewound:
+                    return
             except Unreachable as error:
                 failures += 1
                 if failures > _RETRIES or self._location.is_local:
@@ -111,20 +117,21 @@ class Feed:
                 log.warning(f"{error} Trying again.")
                 yield Waiting(f"{self._location.url} to answer", (self._config.poll or 1.0) * 2**failures)
 
-    def _arrivals(self) -> Iterator[Arrival | Waiting]:
+    def _arrivals(self) -> Iterator[_Item]:
         config, cursor = self._config, self._cursor
         wants_history = cursor.index is None and config.data.history not in (None, EARLIER)
         history = (
             self._reader.read_graph(open_store(config.locate(str(config.data.history)))) if wants_history else None
         )
-        items: Iterator[Arrival | Waiting]
+        items: Iterator[_Item]
         if self._is_table:
             items = replay(config, self._location, self._reader, self._nodes, cursor, self._until)
         else:
             items = Folders(config, self._location, self._reader).arrivals(cursor, self._until)
+            items = _with_nodes(items, self._nodes, config, cursor.index) if self._nodes else items
         for item in items:
             if history and isinstance(item, Arrival):  # It stands just before the first slice, whichever that is.
-                before = msgspec.structs.replace(item.cursor, index=item.index - 1, taken={})
+                before = self._reader.noted_in(replace(advance(config, cursor, item.index), index=item.index - 1))
                 yield Arrival(item.index - 1, HISTORY, before, join([history]), len(history.sources))
                 history = None
             yield item
@@ -132,14 +139,44 @@ class Feed:
     def _locate(self, written: str) -> Location:
         return Location(self._config.locate(written), self._config.data.storage_options)
 
-    def _read_nodes(self) -> TimedNodes:
+    def _read_nodes(self) -> Records:
         data = self._config.data
+        for location in map(self._locate, filter(None, (data.nodes, data.features))):
+            for waiting in until_written(location, self._config.settle, location.poll(self._config.poll)):
+                time.sleep(waiting.seconds)
         with ExitStack() as stack:
             paths: list[Path | None] = [
                 stack.enter_context(self._locate(name).local([""]))[0] if name else None
                 for name in (data.nodes, data.features)
             ]
             return self._reader.read_nodes(*paths)
+
+
+def _by_time(nodes: Records, config: Config) -> tuple[Records | None, Records | None]:
+    """The rows that come at their own times, in that order, and the catalogue. Features from before the start count."""
+    skips = config.start is not None and config.data.history != EARLIER
+    dated = nodes.feature_times >= (config.interval.start(config.start or 0) if skips else UNDATED + 1)
+    features, labels = np.flatnonzero(dated), np.flatnonzero(nodes.label_times != UNDATED)
+    timed = nodes.select(
+        features=features[np.argsort(nodes.feature_times[features], kind="stable")],
+        labels=labels[np.argsort(nodes.label_times[labels], kind="stable")],
+    )
+    timeless = nodes.select(features=np.flatnonzero(~dated), labels=np.flatnonzero(nodes.label_times == UNDATED))
+    return timed if timed.row_bytes else None, as_catalogue(timeless.at(UNDATED)) if timeless.row_bytes else None
+
+
+def _with_nodes(items: Iterator[_Item], nodes: Records, config: Config, last: int | None) -> Iterator[_Item]:
+    """Each slice of folders gets the nodes that are dated since the one before."""
+    for item in items:
+        if isinstance(item, Arrival):
+            first = last + 1 if last is not None else None if item.label == HISTORY else config.start
+            bounds = UNDATED if first is None else config.interval.start(first), config.interval.start(item.index + 1)
+            features, labels = (
+                slice(*times.searchsorted(bounds)) for times in (nodes.feature_times, nodes.label_times)
+            )
+            own, last = join([nodes.select(features=features, labels=labels)]), item.index
+            item.records, item.examples = join([own, item.records]), item.examples + len(own.ids)
+        yield item
 
 
 class _Once(logging.Filter):

@@ -1,60 +1,75 @@
-"""Slices in folders that are labelled by time, as in 20141101/0930/."""
+"""Slices in folders: which comes next, when it is ready, and what came late."""
 
 from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from graphmill.store.records import join
-from graphmill.stream.clock import Span
 from graphmill.stream.config import EARLIER, Config
-from graphmill.stream.ledger import Cursor
-from graphmill.stream.sources.arrivals import HISTORY, Arrival, Fault, Waiting
+from graphmill.stream.ledger import Cursor, Prefix
+from graphmill.stream.sources import gaps
+from graphmill.stream.sources.arrivals import HISTORY, Arrival, Fault, Rewind, Waiting
+from graphmill.stream.sources.growing import Settling
+from graphmill.stream.sources.listing import Contents, Listing
 from graphmill.stream.sources.reading import Parsed, Reader
 from graphmill.stream.sources.remote import Entry, Location, Unreachable
 from graphmill.support.errors import InputError
 
-MAX_DEPTH, MAX_FILES = 8, 100_000  # in one slice
-_POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.1, 10.0
-_UNFINISHED = (".tmp", ".partial", ".part", ".crc", ".inprogress", "._copying_", ".swp", "~")
-_MARKERS = ("done", "ready", "success", "thumbs.db", "desktop.ini")
+Slices = dict[int, list[Entry]]
 
 log = logging.getLogger("graphmill")
 
 
-@dataclass
-class _Contents:
-    files: list[Entry] = field(default_factory=list)
-    markers: list[Entry] = field(default_factory=list)
-    unmarked: bool = False  # Some file has no marker in its folder or in one above.
-    unfinished: bool = False  # Some file is named as one that is being written.
+class _Unfinished(Exception):
+    """Files that seemed ready are still being written."""
 
-    def newest(self) -> float | None:
-        times = [entry.modified for entry in self.markers or self.files]
-        return None if not times or None in times else max(filter(None, times), default=0.0)
+
+@dataclass
+class _Taken:
+    """What has been read of a slice's files. A negative size stands for one that was set aside."""
+
+    sizes: dict[str, int]
+    prefixes: dict[str, Prefix]
 
 
 class Folders:
     def __init__(self, config: Config, location: Location, reader: Reader) -> None:
         self._config, self._location, self._reader, self._marker = config, location, reader, config.data.ready_marker
-        self._poll = max(0.01, config.poll or (_POLL_SECONDS if location.is_local else _REMOTE_POLL_SECONDS))
-        self._spans: dict[str, Span | None] = {}  # by folder, as of the last look
-        self._unchanged: dict[int, tuple[list[Entry], float]] = {}  # by slice: its files, and since when
+        self._listing = Listing(config.interval, location, self._marker)
+        self._settling, self._poll = Settling(location, config.settle), location.poll(config.poll)
         self._overdue_since: float | None = None
+        self._said: set[str] = set()
+        self._left_out: list[str] = []  # for the next slice's line of the log
+        self._listed_at = 0.0
 
-    def arrivals(self, cursor: Cursor, until: int | None) -> Iterator[Arrival | Waiting]:
+    def arrivals(self, cursor: Cursor, until: int | None) -> Iterator[Arrival | Rewind | Waiting]:
+        """It ends after a `Rewind`."""
         config = self._config
-        slices: dict[int, list[Entry]] = {}
-        while until is None or cursor.index is None or cursor.index < until:
+        slices: Slices = {}
+        while True:
             first = config.start if cursor.index is None else cursor.index + 1
             # While it catches up, one listing serves many slices. Not the last: that may have grown since.
             if first not in slices or first == max(slices):
-                slices = self._slices(None if cursor.index is None else cursor.index + 1 - config.late)
-            ahead = [index for index in slices if first is None or index >= first]
-            chosen = self._choose(sorted(ahead), slices, first, until)
+                slices = self._list(cursor)
+                filled = (
+                    index for index in slices if gaps.was_skipped(cursor, index) and self._has_data(slices[index])
+                )
+                if cursor.before_leap and (rewind := gaps.rewind_for(config, cursor, filled, until)):
+                    yield rewind
+                    return
+            is_done = until is not None and cursor.index is not None and cursor.index >= until
+            ahead = sorted(index for index in slices if first is None or index >= first)
+            chosen = "" if is_done else self._choose(ahead, slices, cursor, until)
             if isinstance(chosen, str):
+                self._announce_late(slices, cursor)
+                if is_done:
+                    return
                 slices = {}
                 yield Waiting(chosen, self._poll)
                 continue
@@ -62,61 +77,97 @@ class Folders:
             if until is not None and index > until:
                 log.warning(f"the slice {config.interval.label(until)} is missing, and a later one exists")
                 return
-            if cursor.index is None and config.data.history == EARLIER:
-                arrival = self._history(slices, cursor)
-            else:
-                arrival = self._take(index, contents, slices, cursor)
+            settled = self._reader.settled
+            try:
+                wants_history = cursor.index is None and config.data.history == EARLIER
+                arrival = (
+                    self._history(slices, cursor) if wants_history else self._take(index, contents, slices, cursor)
+                )
+            except _Unfinished as unfinished:
+                slices, self._reader.settled = {}, settled
+                yield Waiting(f"the files of {unfinished}", max(self._poll, config.settle))
+                continue
             cursor, self._overdue_since = arrival.cursor, None
-            self._unchanged = {
-                key: value for key, value in self._unchanged.items() if key > arrival.index - config.late
-            }
+            arrival.left_out, self._left_out = self._left_out, []
+            seen = self._settling.seen
+            self._settling.seen = {at: seen[at] for at in slices if at in seen and at > arrival.index - config.late}
             yield arrival
 
-    def _slices(self, first: int | None) -> dict[int, list[Entry]]:
-        """From slice `first` on, what each consists of: folders that lie within it, and loose files."""
-        interval, slices, spans = self._config.interval, dict[int, list[Entry]](), dict[str, Span | None]()
-        earliest = None if first is None else interval.start(first)
+    def _list(self, cursor: Cursor) -> Slices:
+        config, self._listed_at = self._config, time.time()
+        if cursor.index is None:
+            return self._listing.slices(None)
+        first = cursor.index + 1 - config.late
+        if cursor.before_leap:
+            return self._listing.slices(
+                None if cursor.before_leap.index is None else min(first, gaps.leap_start(cursor))
+            )
+        return self._listing.slices(first)
 
-        def descend(folder: str, around: Span | None) -> None:
-            for entry in self._location.list(folder):
-                if _is_hidden(entry) and not (around and self._is_marker(entry)):
-                    continue
-                known = entry.name in self._spans
-                span = spans[entry.name] = self._spans[entry.name] if known else self._span(entry, around)
-                if span is None or (earliest is not None and span.stop <= earliest):
-                    continue
-                index = interval.index(span.start)
-                if entry.is_folder and span != around and interval.index(span.stop - 1) != index:
-                    descend(entry.name, span)
-                elif not self._is_marker(entry):
-                    slices.setdefault(index, []).append(entry)
+    def _has_data(self, entries: list[Entry]) -> bool:
+        return any(entry.size for entry in self._listing.contents(entries).files)
 
-        descend("", None)
-        self._spans = spans
-        return slices
+    def _say(self, message: str) -> bool:
+        if is_new := message not in self._said:
+            self._said.add(message)
+            log.warning(message)
+        return is_new
 
-    def _span(self, entry: Entry, around: Span | None) -> Span | None:
-        """What is not labelled itself belongs to the start of the folder around it."""
-        interval = self._config.interval
-        if entry.is_folder:
-            span = interval.span(entry.name) or around
-        else:  # as in 20141101.tsv
-            span = around or interval.span(entry.name.partition(".")[0])
-        if span is None and not self._is_marker(entry):
-            example = f"{interval.label(interval.index(1_414_834_200_000_000) if interval.dated else 1)}/"
-            log.warning(f"{self._location.show(entry.name)}: is left out: its name is not a time, such as {example}")
-        return span
+    def _leave_out(self, message: str) -> None:
+        if self._say(message):
+            self._left_out.append(message)
+
+    def _announce_late(self, slices: Slices, cursor: Cursor) -> None:
+        if cursor.index is not None:
+            for index in slices:
+                if cursor.index - self._config.late < index < cursor.index and gaps.was_skipped(cursor, index):
+                    self._say(
+                        f"{self._location.show(slices[index][0].name)}: came late, and is learned with the next slice"
+                    )
+            self._note_too_late(slices, cursor, cursor.index + 1 - self._config.late)
+
+    def _note_too_late(self, slices: Slices, cursor: Cursor, first: int) -> None:
+        """Slices before `first` that were never learned, and those that have changed since the last was read."""
+        config, interval = self._config, self._config.interval
+        older = self._listing.older + [
+            (entry, interval.times(at)) for at in slices if at < first for entry in slices[at]
+        ]
+        skipped = [(interval.times(low).start, interval.times(high).stop) for low, high in cursor.skipped or ()]
+        start, names = interval.times(gaps.EVER if config.start is None else config.start).start, []
+        for entry, span in older:
+            changed = self._location.is_local and cursor.read_at and (entry.modified or 0) > cursor.read_at
+            if span.start >= start and (
+                changed or any(low <= span.start and span.stop <= high for low, high in skipped)
+            ):
+                names.append(self._location.show(entry.name))
+        if names := [name for name in names if name not in self._said]:
+            self._said.update(names)
+            more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
+            self._leave_out(
+                f"{names[0]}{more}: came over {config.late:,} slices late, so what is new there is not learned. "
+                "Raise `data.late`, or move it into a recent slice."
+            )
 
     def _choose(
-        self, ahead: list[int], slices: dict[int, list[Entry]], first: int | None, until: int | None
-    ) -> tuple[int, _Contents] | str:
+        self, ahead: list[int], slices: Slices, cursor: Cursor, until: int | None
+    ) -> tuple[int, Contents] | str:
         """The next slice to learn, or what is awaited."""
-        interval, wait = self._config.interval, self._config.wait
-        awaited = f"the slice {interval.label(first)}" if first is not None else f"a slice in {self._location.url}"
+        config, wait = self._config, self._config.wait
+        first = config.start if cursor.index is None else cursor.index + 1
+        awaited = (
+            f"the slice {config.interval.label(first)}" if first is not None else f"a slice in {self._location.url}"
+        )
         passed_unready = False
-        for index in ahead:
-            contents = self._contents(slices[index])
-            if self._is_ready(index, contents, closed=index != ahead[-1] or index == until):
+        for at, index in enumerate(ahead):
+            later = ahead[at + 1 : at + gaps.LEAP]
+            if reason := gaps.why_it_waits(config, cursor, index, later, until):
+                self._say(gaps.notice(config, self._location.show(slices[index][0].name), index, reason))
+                if until is not None and index > until and not gaps.is_ahead(config, index):
+                    return index, Contents()
+                return f"{awaited}; {config.interval.label(index)} {reason}"
+            contents, cursor = self._listing.contents(slices[index]), replace(cursor, index=index)
+            closed = index == until or bool(later and not gaps.why_it_waits(config, cursor, later[0], later[1:], until))
+            if self._is_ready(index, contents, closed):
                 if passed_unready or (first is not None and index != first):
                     self._overdue_since = self._overdue_since or time.monotonic()
                     if time.monotonic() - self._overdue_since < (wait or 0):
@@ -130,124 +181,119 @@ class Folders:
             passed_unready = True
         return awaited
 
-    def _is_ready(self, index: int, contents: _Contents, closed: bool) -> bool:
+    def _is_ready(self, index: int, contents: Contents, closed: bool) -> bool:
         """`closed`: nothing later is to be waited for."""
         if self._marker:
             return bool(contents.markers) and not contents.unmarked
         if not closed and (contents.unfinished or not any(entry.size for entry in contents.files)):
             return False
-        files, since = self._unchanged.get(index, (None, 0.0))
-        if files != contents.files:
-            _, since = self._unchanged[index] = contents.files, time.monotonic()
-        newest = contents.newest() if self._location.is_local else None  # Another machine's clock may differ.
-        quiet = max(time.monotonic() - since, 0 if newest is None else time.time() - newest)
-        return quiet >= self._config.settle or not (contents.files or contents.unfinished)
+        files = [*contents.files, *contents.unfinished]
+        return not files or self._settling.is_written(index, files)
 
-    def _contents(self, entries: Sequence[Entry]) -> _Contents:
-        contents = _Contents()
-
-        def walk(entries: Sequence[Entry], marked: bool, depth: int) -> None:
-            markers = [entry for entry in entries if self._is_marker(entry)]
-            contents.markers += markers
-            for entry in entries:
-                if depth > MAX_DEPTH or len(contents.files) > MAX_FILES:
-                    limits = f"{MAX_FILES:,} files or {MAX_DEPTH} levels of folders"
-                    raise InputError(f"{self._location.show(entry.name)}: its slice has over {limits}, the limits.")
-                contents.unfinished |= _is_unfinished(entry)
-                if _is_hidden(entry) or entry in markers:
-                    continue
-                if entry.is_folder:
-                    walk(self._location.list(entry.name), marked or bool(markers), depth + 1)
-                else:
-                    contents.files.append(entry)
-                    contents.unmarked |= not (marked or markers)
-
-        above: list[Entry] = []  # A marker also covers the slices in the folders below it.
-        for parent in {entry.name.rpartition("/")[0] for entry in entries} - {""} if self._marker else ():
-            above += filter(self._is_marker, self._location.list(parent))
-        walk([*entries, *above], False, 0)
-        return contents
-
-    def _is_marker(self, entry: Entry) -> bool:
-        return not entry.is_folder and entry.name.rpartition("/")[2] == self._marker
-
-    def _take(self, index: int, contents: _Contents, slices: dict[int, list[Entry]], cursor: Cursor) -> Arrival:
-        started, interval = time.perf_counter(), self._config.interval
-        first = index if cursor.first is None else cursor.first
-        taken = {at: dict(files) for at, files in cursor.taken.items() if at >= index - self._config.late}
-        arrival = Arrival(index, self._label(index, slices[index]), cursor, ready_at=contents.newest() or time.time())
+    def _take(self, index: int, contents: Contents, slices: Slices, cursor: Cursor) -> Arrival:
+        config, started = self._config, time.perf_counter()
+        recent = (index if cursor.index is None else cursor.index + 1) - config.late
+        taken = {
+            at: _Taken(dict(sizes), dict(cursor.prefixes.get(at, {})))
+            for at, sizes in cursor.taken.items()
+            if at >= recent
+        }
+        label = self._listing.label(index, slices[index])
+        arrival = Arrival(index, label, cursor, ready_at=contents.newest() or time.time())
+        after, parts = gaps.advance(config, cursor, index), []
+        for earlier in sorted(at for at in slices if recent <= at < index):
+            if earlier in taken or gaps.was_skipped(after, earlier):  # Else it was learned under a shorter `late`.
+                own, name = taken.get(earlier, _Taken({}, {})), self._listing.label(earlier, slices[earlier])
+                if files := self._late_files(earlier, self._listing.contents(slices[earlier]), own):
+                    parts.append(self._read(earlier, name, files, arrival, taken.setdefault(earlier, own)))
+                    after = replace(after, skipped=gaps.without(after.skipped or (), earlier))
+                    if parts[-1].rows:
+                        log.warning(f"{name}: {parts[-1].rows:,} rows came late, and are learned with {label}")
+        arrival.late_examples = sum(part.rows for part in parts)
+        parts.append(self._read(index, label, contents.files, arrival, taken.setdefault(index, _Taken({}, {}))))
         if cursor.index is not None and (missing := index - cursor.index - 1):
-            ends = dict.fromkeys(interval.label(at) for at in (cursor.index + 1, index - 1))
+            ends = dict.fromkeys(config.interval.label(at) for at in (cursor.index + 1, index - 1))
             log.warning(f"the slice{'s' * (missing > 1)} {' to '.join(ends)}: missing or not ready, so skipped")
             arrival.missing = missing
-        parts = []
-        for earlier in sorted(at for at in slices if max(first, index - self._config.late) <= at < index):
-            label = self._label(earlier, slices[earlier])
-            if files := self._late_files(earlier, self._contents(slices[earlier]), taken):
-                log.warning(f"{label}: {len(files):,} of its files came late, and are learned with {arrival.label}")
-                parts.append(self._read(label, files, arrival, taken.setdefault(earlier, {})))
-        arrival.late_examples = sum(part.rows for part in parts)
-        parts.append(self._read(arrival.label, contents.files, arrival, taken.setdefault(index, {})))
+        self._note_too_late(slices, cursor, recent)
         arrival.examples = parts[-1].rows
         arrival.records = join([part.records for part in parts]) if len(parts) > 1 else parts[0].records
-        arrival.cursor = Cursor(index, first, taken, self._reader.schema, self._reader.headings)
+        taken = {at: own for at, own in taken.items() if at >= index - config.late}
+        sizes, prefixes = ({at: getattr(own, name) for at, own in taken.items()} for name in ("sizes", "prefixes"))
+        arrival.cursor = self._reader.noted_in(replace(after, taken=sizes, prefixes=prefixes, read_at=self._listed_at))
         arrival.read_seconds = time.perf_counter() - started
         return arrival
 
-    def _late_files(self, index: int, contents: _Contents, taken: dict[int, dict[str, int]]) -> list[Entry]:
-        """A negative size stands for a file of a slice that was set aside. Once one is mended, all are tried again."""
-        sizes = taken.get(index, {})
+    def _late_files(self, index: int, contents: Contents, taken: _Taken) -> list[Entry]:
+        """All that can be read, once one is new, has grown or was mended. The reader passes over the rows it has had."""
+        files = []
         for entry in contents.files:
-            if 0 < sizes.get(entry.name, 0) != entry.size:
-                log.warning(
-                    f"{self._location.show(entry.name)}: changed after it was learned, and is not read again. "
-                    "Put new rows in a new file, or use a `ready_marker`."
-                )
-                sizes[entry.name] = entry.size
-        unread = [entry for entry in contents.files if sizes.get(entry.name, 0) <= 0 and entry.size]
-        changed = any(sizes.get(entry.name) != _refused(entry) for entry in unread)
-        return unread if changed and self._is_ready(index, contents, closed=True) else []
+            size = taken.sizes.get(entry.name, 0)
+            if size <= 0 or entry.name in taken.prefixes:
+                files += [entry] * bool(entry.size)
+            elif size != entry.size:
+                self._rewritten(entry.name)
+                taken.sizes[entry.name] = entry.size
+        changed = any(taken.sizes.get(entry.name) not in (entry.size, _refused(entry)) for entry in files)
+        return files if changed and self._is_ready(index, contents, closed=True) else []
 
-    def _read(self, label: str, files: list[Entry], arrival: Arrival, sizes: dict[str, int]) -> Parsed:
+    def _rewritten(self, name: str) -> None:
+        self._leave_out(
+            f"{self._location.show(name)}: was rewritten after it was learned, and is not read again. "
+            "Put new rows at its end or in a new file; `graphmill rollback` takes wrong ones out."
+        )
+
+    def _read(self, index: int, label: str, files: list[Entry], arrival: Arrival, taken: _Taken) -> Parsed:
         try:
             with self._location.local([entry.name for entry in files]) as paths:
-                parsed = self._reader.read_slice(paths)
+                names = dict(zip(paths, (entry.name for entry in files), strict=True))
+                known = {path: taken.prefixes[name] for path, name in names.items() if name in taken.prefixes}
+                try:
+                    parsed = self._reader.read_slice(paths, known)
+                finally:
+                    if self._location.is_local and any(map(_has_changed, paths, files)):
+                        raise _Unfinished(self._location.show(label))
         except InputError as error:
+            if not isinstance(error, Unreachable) and self._settling.may_be_cut(index, files):
+                raise _Unfinished(self._location.show(label)) from None
             if isinstance(error, Unreachable) or self._config.data.on_bad_slice == "stop":
                 raise
             arrival.set_aside.append(Fault(label, str(error)))
-            sizes |= {entry.name: _refused(entry) for entry in files}
-            return Parsed(join([]), 0)
-        sizes |= {entry.name: entry.size for entry in files}
+            taken.sizes |= {one.name: _refused(one) for one in files if taken.sizes.get(one.name) != one.size}
+            return Parsed(join([]), 0, {})
+        for path, prefix in parsed.prefixes.items():
+            if prefix is None:
+                self._rewritten(names[path])
+            else:
+                taken.prefixes[names[path]] = prefix
+        taken.sizes |= {entry.name: entry.size for entry in files}
         return parsed
 
-    def _history(self, slices: dict[int, list[Entry]], cursor: Cursor) -> Arrival:
-        start = self._config.start
+    def _history(self, slices: Slices, cursor: Cursor) -> Arrival:
+        config, start = self._config, self._config.start
         assert start is not None
         arrival, parts = Arrival(start - 1, HISTORY, cursor), []
-        for index in sorted(index for index in slices if index < start):
-            parts.append(
-                self._read(self._label(index, slices[index]), self._contents(slices[index]).files, arrival, {})
-            )
-        arrival.records, arrival.examples = join([part.records for part in parts]), sum(part.rows for part in parts)
-        arrival.cursor = Cursor(start - 1, start, cursor.taken, self._reader.schema, self._reader.headings)
+        earlier = {index: self._listing.contents(slices[index]) for index in sorted(slices) if index < start}
+        files = [entry for contents in earlier.values() for entry in contents.files]
+        if files and not self._marker and not self._settling.is_written(HISTORY, files):
+            raise _Unfinished(f"the slices before {config.interval.label(start)}")
+        for index, contents in earlier.items():
+            label = self._listing.label(index, slices[index])
+            parsed = self._read(index, label, contents.files, arrival, _Taken({}, {}))
+            parts.append(parsed.records.within(*config.interval.times(index)))
+            arrival.examples += parsed.rows
+        arrival.records = join(parts)
+        after = replace(gaps.advance(config, cursor, start - 1), first=start, read_at=self._listed_at)
+        arrival.cursor = self._reader.noted_in(after)
         return arrival
 
-    def _label(self, index: int, entries: list[Entry]) -> str:
-        """As the user wrote it, where one folder is the slice."""
-        is_own = len(entries) == 1 and entries[0].is_folder and self._config.interval.span(entries[0].name)
-        return entries[0].name if is_own else self._config.interval.label(index)
+
+def _has_changed(path: Path, listed: Entry) -> bool:
+    try:
+        return not path.is_symlink() and path.stat().st_size != listed.size
+    except OSError:
+        return True
 
 
 def _refused(entry: Entry) -> int:
     return -1 - hash((entry.size, entry.modified or 0.0)) % 2**62
-
-
-def _is_unfinished(entry: Entry) -> bool:
-    name = entry.name.rpartition("/")[2].lower()
-    return name == "_temporary" or (name.endswith(_UNFINISHED) and not name.endswith(".crc"))
-
-
-def _is_hidden(entry: Entry) -> bool:
-    name = entry.name.rpartition("/")[2].lower()
-    return name.startswith((".", "_")) or name.endswith((*_UNFINISHED, ".done")) or name in _MARKERS

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import secrets
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -27,18 +29,15 @@ from graphmill.ingest.vocabulary import Vocabulary, as_strings
 from graphmill.ingest.workspace import Workspace, log
 from graphmill.store import Categories, SparseMatrix
 from graphmill.store.columns import names_to_arrow
-from graphmill.store.records import Array, Records, hash_ids, strings
+from graphmill.store.records import UNDATED, Array, Records, hash_ids, strings
+from graphmill.stream.clock import Interval
 from graphmill.stream.config import Column, Data
-from graphmill.stream.ledger import FeatureSchema
+from graphmill.stream.ledger import Cursor, FeatureSchema
+from graphmill.stream.sources.times import moments_of
 from graphmill.stream.sources.wording import in_config_words
 from graphmill.support.errors import InputError
 
 MAX_FEATURES = 1 << 16
-
-
-class TimedNodes(NamedTuple):
-    records: Records  # whose `ids` are in the order of the table's rows
-    times: Array | None  # [nodes]
 
 
 class _Scratch(Workspace):
@@ -59,6 +58,19 @@ class NodeReader:
     data: Data
     schema: FeatureSchema | None = None
     headings: dict[str, str] = field(default_factory=dict)
+    interval: Interval | None = None  # Without one, no times are read.
+    guesses_times: bool = False
+
+    @property
+    def settled(self) -> tuple[FeatureSchema | None, dict[str, str]]:
+        return self.schema, self.headings
+
+    @settled.setter
+    def settled(self, settled: tuple[FeatureSchema | None, dict[str, str]]) -> None:
+        self.schema, self.headings = settled
+
+    def noted_in(self, cursor: Cursor) -> Cursor:
+        return msgspec.structs.replace(cursor, features=self.schema, headings=self.headings)
 
     def _options(self) -> Options:
         """A slice may be too small to tell a header by. The names that earlier ones had do tell it."""
@@ -74,27 +86,52 @@ class NodeReader:
             self.headings = self.headings | names
             log.info(f"{table.path}: " + ", ".join(f"`data.{key}` is column {name!r}" for key, name in names.items()))
 
+    def _clock(self, table: Table, column: int | None, required: bool) -> Callable[[Batch], Array | None] | None:
+        """A slice in a folder has its time already, so a column there that holds none is no fault."""
+        if column is None or self.interval is None:
+            return None
+        times = TimeColumn(table, column, self.data.time_format)
+
+        def read(batch: Batch) -> Array | None:
+            with nullcontext() if required else suppress(InputError):
+                return times.read(batch, required=required)
+            return None
+
+        return read
+
+    def _moments(self, table: Table, parts: Sequence[Array | None], required: bool) -> Array | None:
+        if self.interval is None or any(part is None for part in parts):
+            return None
+        times = np.concatenate([part for part in parts if part is not None])
+        moments, given = np.full(len(times), UNDATED), times == times
+        with nullcontext() if required else suppress(InputError):
+            moments[given] = moments_of(times[given], self.interval, str(table.path))
+        return moments
+
     @in_config_words()
-    def read_nodes(self, nodes: Path | None, features: Path | None) -> TimedNodes:
+    def read_nodes(self, nodes: Path | None, features: Path | None) -> Records:
+        """Its `ids` are in the order of the table's rows."""
         table = open_table(nodes, "nodes", self._options(), Workspace()) if nodes else None
         found = self._read_node_table(table, features is None) if table and table.sample else None
         records, times = found or (Records(), None)
         if features:
             with tempfile.TemporaryDirectory(prefix="graphmill-slice-") as folder:
                 records = self._with_feature_file(records, nodes, features, _Scratch(folder))
-        return TimedNodes(records, times)
+        if times is None:
+            return records
+        times = np.pad(times, (0, len(records.ids) - len(times)), constant_values=UNDATED)
+        return replace(records, feature_times=times[records.feature_nodes], label_times=times[records.label_nodes])
 
-    def _read_node_table(self, table: Table, with_features: bool) -> TimedNodes:
+    def _read_node_table(self, table: Table, with_features: bool) -> tuple[Records, Array | None]:
         options = self.data.options()
-        label, time = (
-            table.choose(options.label, "`label`", LABEL_NAMES),
-            table.choose(options.node_time, "`node_time`", ()),
-        )
+        label = table.choose(options.label, "`label`", LABEL_NAMES)
+        usual = [plain(options.time)] if options.time else [name for name in TIME_NAMES if name != "year"]
+        time = table.choose(options.node_time, "`node_time`", usual if self.guesses_times else ())
         key = choose_id(table, self._heading(table, "id", options.id), {label, time})
         self._remember(table, id=key)
         columns = self._feature_columns(table, {key, label, time}) if with_features else FeatureColumns()
         features = FeatureReader(table, columns, Workspace())
-        clock = None if time is None else TimeColumn(table, time, options.time_format)
+        clock = self._clock(table, time, required=options.node_time is not None)
 
         def convert(batch: Batch) -> tuple[Any, ...]:
             labels = None if label is None else values.texts(batch, label).cast(pa.large_string())
@@ -103,7 +140,7 @@ class NodeReader:
                 id_column(batch, key),
                 labels,
                 features.convert(batch),
-                clock and clock.read(batch, required=True),
+                clock and clock(batch),
             )
 
         used = [column for column in (key, label, time, *columns.used) if column is not None]
@@ -121,14 +158,14 @@ class NodeReader:
             known = pc.invert(pc.is_in(texts, strings(["", options.unlabelled or ""])))
             classes, codes = coded([texts.filter(known)])
             nodes = np.flatnonzero(known.to_numpy(zero_copy_only=False)).astype(np.int32)
-            records = replace(records, label_nodes=nodes, labels=codes, label_names=classes).at(0)
+            records = replace(records, label_nodes=nodes, labels=codes, label_names=classes).at(UNDATED)
         for converted in cells:
             features.add(converted)
         if found := features.finish(_label_codes(records)):
             matrix, encoding = found
             headings = [one.name for one in encoding.fields] if table.named else None
             records = self._with_features(records, rows, as_dense(matrix), str(table.path), headings, encoding)
-        return TimedNodes(records, np.concatenate(times) if clock else None)
+        return records, self._moments(table, times, required=options.node_time is not None)
 
     def _feature_columns(self, table: Table, taken: set[int | None]) -> FeatureColumns:
         """The first table with features settles how all are encoded. A later one may have labels alone."""

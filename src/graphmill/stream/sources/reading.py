@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,6 @@ import pyarrow as pa
 
 from graphmill.ingest.tables import Batch, Table, open_table, values
 from graphmill.ingest.tables.table import SOURCE_NAMES, TARGET_NAMES
-from graphmill.ingest.tables.times import TimeColumn
 from graphmill.ingest.triples import columns as triple_columns
 from graphmill.ingest.triples.headings import TIME_NAMES
 from graphmill.ingest.triples.ntriples import NTriplesTable, is_ntriples
@@ -21,7 +20,9 @@ from graphmill.ingest.triples.sniffing import Sniffer
 from graphmill.ingest.workspace import Workspace
 from graphmill.store import EDGE, FEATURES, LABEL, RELATION, TIME, WEIGHT, Categories, Graph, PackedMatrix, SparseMatrix
 from graphmill.store.columns import names_to_arrow
-from graphmill.store.records import Array, Records, hash_ids, join, strings
+from graphmill.store.records import UNDATED, Array, Records, hash_ids, join, strings
+from graphmill.stream.ledger import Prefix
+from graphmill.stream.sources.growing import new_rows, prefix_of, row_hashes
 from graphmill.stream.sources.nodes import NodeReader, as_dense, coded, id_column
 from graphmill.stream.sources.wording import in_config_words
 from graphmill.support.errors import InputError
@@ -30,11 +31,7 @@ from graphmill.support.errors import InputError
 class Parsed(NamedTuple):
     records: Records
     rows: int  # of the files
-
-
-class TimedEdges(NamedTuple):
-    records: Records
-    times: Array | None  # [edges]
+    prefixes: dict[Path, Prefix | None]  # None for a file that no longer has the rows that were taken from it
 
 
 class _EdgeColumns(NamedTuple):
@@ -46,39 +43,47 @@ class _EdgeColumns(NamedTuple):
 
 
 class Reader(NodeReader):
-    def read_slice(self, paths: Sequence[Path]) -> Parsed:
-        """Of plain edges, files whose names begin with node, label or feature hold those."""
-        parts, rows, settled = [], 0, (self.schema, self.headings)
+    def read_slice(self, paths: Sequence[Path], taken: Mapping[Path, Prefix] | None = None) -> Parsed:
+        """But for the rows that were `taken` before."""
+        parts, count, prefixes, settled = [], 0, dict[Path, Prefix | None](), self.settled
         try:
-            for folder in dict.fromkeys(path.parent for path in paths):
-                here = [path for path in paths if path.parent == folder and path.stat().st_size]
-                nodes, features = (self._named(here, *words) for words in (("node", "label"), ("feature",)))
-                for path in (path for path in here if path not in (*nodes, *features)):
-                    parts.append(self.read_edges(path).records)
-                    rows += len(parts[-1].sources)
-                paired = len(nodes) == len(features) == 1
-                for pair in (
-                    [(*nodes, *features)] if paired else [(n, None) for n in nodes] + [(None, f) for f in features]
-                ):
-                    parts.append(self.read_nodes(*pair).records)
-                    rows += len(parts[-1].ids)
+            for files, records in self._read_files([path for path in paths if path.stat().st_size]):
+                hashes = row_hashes(records)
+                rows = new_rows(hashes, (taken or {}).get(files[0]))
+                prefixes |= dict.fromkeys(files, None if rows is None else prefix_of(hashes))
+                if rows is not None:
+                    parts.append(records if len(rows) == len(hashes) else _some_rows(records, rows))
+                    count += len(rows)
         except InputError:
-            self.schema, self.headings = settled  # A slice that is set aside settles nothing.
+            self.settled = settled  # A slice that is set aside settles nothing.
             raise
-        return Parsed(join(parts), rows)
+        return Parsed(join(parts), count, prefixes)
+
+    def _read_files(self, paths: Sequence[Path]) -> Iterator[tuple[list[Path], Records]]:
+        """Of plain edges, files whose names begin with node, label or feature hold those."""
+        for folder in dict.fromkeys(path.parent for path in paths):
+            here = [path for path in paths if path.parent == folder]
+            nodes, features = (self._named(here, *words) for words in (("node", "label"), ("feature",)))
+            for path in (path for path in here if path not in (*nodes, *features)):
+                yield [path], self.read_edges(path)
+            paired = len(nodes) == len(features) == 1
+            for pair in [(*nodes, *features)] if paired else [(n, None) for n in nodes] + [(None, f) for f in features]:
+                yield [path for path in pair if path], self.read_nodes(*pair)
 
     @in_config_words()
-    def read_edges(self, path: Path, timed: bool = False) -> TimedEdges:
-        table, options = self._open_edges(path), self.data.options()
+    def read_edges(self, path: Path, timed: bool = False) -> Records:
+        """Unless `timed`, they need no times."""
+        table = self._open_edges(path)
         if table.sample is None:
-            return TimedEdges(Records(), np.empty(0, np.int64))
+            return Records()
         columns = self._edge_columns(table, timed)
-        clock = TimeColumn(table, columns.time, options.time_format) if timed and columns.time is not None else None
+        column = columns.time if timed or self.data.kind != "triples" else None
+        clock = self._clock(table, column, required=timed)
 
         def convert(batch: Batch) -> tuple[Any, ...]:
             named = (None if column is None else id_column(batch, column) for column in columns[:3])
             weights = values.example_weights(batch, columns.weight)
-            return *named, weights, clock and clock.read(batch, required=True)
+            return *named, weights, clock and clock(batch)
 
         sources, targets, relations, weights, times = zip(
             *table.read([column for column in columns if column is not None], convert), strict=True
@@ -87,7 +92,8 @@ class Reader(NodeReader):
         count = len(ends) // 2
         names, codes = (strings([EDGE]), np.zeros(count, np.int32)) if columns.relation is None else coded(relations)
         records = Records(ids, hash_ids(ids), ends[:count], ends[count:], codes, np.concatenate(weights))
-        return TimedEdges(replace(records, relation_names=names).at(0), np.concatenate(times) if clock else None)
+        records, moments = replace(records, relation_names=names).at(UNDATED), self._moments(table, times, timed)
+        return records if moments is None else replace(records, edge_times=moments)
 
     def read_graph(self, graph: Graph) -> Records:
         """An imported store, but for what it holds out."""
@@ -104,7 +110,7 @@ class Reader(NodeReader):
             relations.codes if isinstance(relations, Categories) else np.zeros(count, np.int32),
             weights if isinstance(weights, np.ndarray) else np.ones(count, np.float32),
             relation_names=_texts(relations) if isinstance(relations, Categories) else strings([EDGE]),
-        ).at(0)
+        ).at(UNDATED)
         if edges.undirected and self.data.undirected:  # The stream mirrors them again.
             records = records.select(edges=np.flatnonzero(records.sources <= records.targets))
         if isinstance(labels, Categories) and labels.codes.ndim == 1:
@@ -114,7 +120,7 @@ class Reader(NodeReader):
         features = np.asarray(features) if isinstance(features, PackedMatrix) else features
         if isinstance(features, np.ndarray | SparseMatrix):
             records = self._with_features(records, np.arange(len(ids)), as_dense(features), graph.name)
-        return records.at(0)
+        return records.at(UNDATED)
 
     def _named(self, paths: Sequence[Path], *words: str) -> list[Path]:
         return [path for path in paths if self.data.kind != "triples" and path.name.lower().startswith(words)]
@@ -135,7 +141,7 @@ class Reader(NodeReader):
             columns = _EdgeColumns(found.head, found.tail, found.relation, *map(found.extras.get, (WEIGHT, TIME)))
         else:
             weight = table.choose(options.weight, "`weight`", ())
-            time = table.choose(options.time, "`time`", (*TIME_NAMES, "year") if timed else ())
+            time = table.choose(options.time, "`time`", TIME_NAMES if timed or len(table.names) > 2 else ())
             src, dst = self._heading(table, "src", options.src), self._heading(table, "dst", options.dst)
             target = table.choose(dst, "`dst`", ())
             source = table.choose(src, "`src`", SOURCE_NAMES, [target, time, weight])
@@ -152,6 +158,13 @@ class Reader(NodeReader):
         if timed and columns.time is None:
             raise InputError(f"{table.path}: has no column that is plainly of times. Name one with `time` in `data`.")
         return columns
+
+
+def _some_rows(records: Records, rows: Array) -> Records:
+    if len(records.sources):
+        return records.select(edges=rows)
+    features, labels = (np.flatnonzero(np.isin(nodes, rows)) for nodes in (records.feature_nodes, records.label_nodes))
+    return records.select(features=features, labels=labels)
 
 
 def _texts(categories: Categories) -> pa.Array:

@@ -15,6 +15,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from graphmill.support.errors import InputError
 
+_POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.1, 10.0
 _MODIFIED = ("mtime", "LastModified", "last_modified", "updated", "modificationTime")
 
 
@@ -77,6 +78,19 @@ class Location:
                 size = self._system.size(path) if info.get("size") is None and not is_folder else info.get("size")
                 entries.append(Entry(f"{folder}/{own}".lstrip("/"), is_folder, size or 0, _modified(info)))
         return sorted(entries)
+
+    def files(self) -> Sequence[Entry]:
+        """Of a location that is one table."""
+        with self._reaching(""):
+            self._system.invalidate_cache()
+            info = self._system.info(self._root) if self._system.isfile(self._root) else None
+        if info is None:
+            return [entry for entry in self.list("") if not entry.is_folder and entry.name[0] not in "._"]
+        return [Entry("", False, info.get("size") or 0, _modified(info))]
+
+    def poll(self, given: float | None) -> float:
+        """The pause between looks."""
+        return max(0.01, given or (_POLL_SECONDS if self.is_local else _REMOTE_POLL_SECONDS))
 
     @contextmanager
     def local(self, names: Sequence[str]) -> Iterator[Sequence[Path]]:
