@@ -67,7 +67,7 @@ def test_gaps_and_categories_become_the_features_that_import_makes(tmp_path, cli
     put(tmp_path, day(2), [("id", "label"), ("twin", "a")], "labels.tsv")
     for last in range(3):
         gm.stream.run(configure(tmp_path, EDGES, [GNN]), until=day(last))
-    cli("import", tmp_path / "store", "--edges", edges, "--nodes", nodes)
+    cli("import", tmp_path / "store", "--edges", edges, "--nodes", nodes, "--split-fractions", "1,0,0")
     streamed, imported = (
         dict(zip(graph.ids.tolist(), features_of(graph).tolist(), strict=True))
         for graph in (gm.open(tmp_path / "published/store"), gm.open(tmp_path / "store"))

@@ -225,7 +225,7 @@ class Folders:
         return arrival
 
     def _late_files(self, index: int, contents: Contents, taken: _Taken) -> list[Entry]:
-        """All that can be read, once one is new, has grown or was mended. The reader passes over the rows it has had."""
+        """All that can be read, once one is new, has grown or was mended. The reader skips the rows it has had."""
         files = []
         for entry in contents.files:
             size = taken.sizes.get(entry.name, 0)
