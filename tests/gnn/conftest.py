@@ -13,6 +13,7 @@ _STORES = {
     "timed": "--edges buys.csv --two-sided --time when",
     "fraud": "--edges buys.csv --two-sided --time when --edge-label fraud",
     "friends": "--edges follows.csv --nodes users.csv --label taste --weight strength --undirected",
+    "amounts": "--edges follows.csv --nodes users.csv --label taste --edge-features strength",
     "follows": "--edges follows.csv --nodes users.csv --label taste --feature-columns=",
 }
 

@@ -8,14 +8,24 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphmill.gnn.node_tasks.base import Resources
-from graphmill.gnn.tasks.edge_lists import split_in_order
 from graphmill.gnn.tasks.planning import Plan
+from graphmill.ingest.splits import split_in_order
 from graphmill.runtime.ranks import Ranks
 from graphmill.store import EDGE, NODE, EdgeList, Graph, NodeSet
+from graphmill.support.errors import InputError
 from tests.typed_graphs import edge_set, ends_of
 
 BUYS = "user:buys:item"
-SHAPES = ("directed", "undirected", "two-sided", "named reverse", "unnamed reverse", "beside others")
+SHAPES = (
+    "directed",
+    "undirected",
+    "two-sided",
+    "named reverse",
+    "unnamed reverse",
+    "most reversed",
+    "some alike",
+    "beside others",
+)
 
 
 def make(shape, seed, timed):
@@ -30,7 +40,12 @@ def make(shape, seed, timed):
     if shape == "directed":
         return Graph({NODE: NodeSet(14)}, {EDGE: edge_set(src, dst, 14, **columns)}), EDGE
     sets = {BUYS: edge_set(src, dst, 17, ("user", "item"), **columns)}
-    if "reverse" in shape:
+    if shape in ("most reversed", "some alike"):  # Without times, they may have come after the links.
+        ends = (
+            (dst[5:], src[5:], 14, ("item", "user")) if "most" in shape else (src[:40], dst[:40], 17, ("user", "item"))
+        )
+        sets["{}:sold:{}".format(*ends[3])] = edge_set(*ends)
+    elif "reverse" in shape:
         name = "item:rev_buys:user" if shape == "named reverse" else "item:sold_to:user"
         sets[name] = edge_set(dst, src, 14, ("item", "user"), **columns)
     if shape == "beside others":
@@ -91,12 +106,19 @@ def test_split_by_time_shows_nothing_from_a_links_own_time_on(shape, temporal, s
     task = task_on(*make(shape, seed, True), split="time", temporal=temporal, fanout=[5, 5], batch_size=1, seed=seed)
     train, (valid, test) = task.links.train.times, (one.times for one in task.links.held_out.values())
     assert train.max() < valid.min() <= valid.max() < test.min()
-    assert all(edges.columns["time"].max() < valid.min() for edges in task.graph.edge_sets.values())
+    types = task.links.edges.source_type, task.links.edges.target_type
+    held = {key for one in task.links.held_out.values() for key in pair_keys(task, *types, one.sources, one.targets)}
+    for edges in task.graph.edge_sets.values():
+        if "time" in edges.columns:
+            assert edges.columns["time"].max() < valid.min()
+        else:
+            assert held.isdisjoint(pair_keys(task, edges.source_type, edges.target_type, *ends_of(edges)))
     seen = 0
     for _, batch in zip(range(12), task.batches(0, 0), strict=False):
-        for _, times in sampled_edges(task, batch):
-            assert (times < batch.pairs.times.item()).all()
-            seen += len(times)
+        (asked,) = pair_keys(task, *types, batch.pairs.sources, batch.pairs.targets)
+        for keys, times in sampled_edges(task, batch):
+            assert asked not in keys if times is None else (times < batch.pairs.times.item()).all()
+            seen += len(keys)
     assert seen
 
 
@@ -109,7 +131,10 @@ def test_links_that_a_layout_holds_out_leave_the_graph_that_still_has_them():
 
 def test_a_given_split_in_time_keeps_a_pairs_earlier_links():
     edges = edge_set([0, 1, 0, 0, 2], [1, 0, 1, 1, 3], 4, time=[1, 7, 5, 9, 9], split=[0, 0, 2, 0, 0])
-    train = task_on(Graph({NODE: NodeSet(4)}, {EDGE: edges}), EDGE).links.train
+    graph = Graph({NODE: NodeSet(4)}, {EDGE: edges})
+    with pytest.raises(InputError, match="1 held-out links are earlier than a training link of their source"):
+        task_on(graph, EDGE)
+    train = task_on(graph, EDGE, as_of="end").links.train
     assert sorted(zip(train.sources, train.times, strict=True)) == [(0, 1), (2, 9)]
 
 

@@ -11,8 +11,9 @@ from torch.testing import assert_close
 import graphmill as gm
 from graphmill.gnn.layers import row_ops
 from graphmill.gnn.layerwise import infer_in_chunks
+from graphmill.store import EDGE, NODE, Graph, NodeSet
 from tests.graphs import dense_features, make_graph, random_graph
-from tests.typed_graphs import ends_of, market
+from tests.typed_graphs import edge_set, ends_of, market
 
 CLOSE = {"rtol": 2e-4, "atol": 2e-4}
 
@@ -202,8 +203,23 @@ def test_a_samples_sum_is_scaled_up_to_the_edges_that_it_could_have_drawn():
     for times, temporal, expected in (None, None, 10), ([6], "uniform", 6), ([6], "recent", 2):
         (batch,) = gm.batches([0], 1, times=times).sample_neighbors(graph, [2], temporal=temporal).fetch("feat")
         assert layer(batch.blocks[0], batch["feat"]).item() == expected
-    with pytest.raises(gm.InputError, match="from the future"):
-        gm.nn.GCNConv(1, 1)(batch.blocks[0], batch["feat"])
+
+
+@pytest.mark.parametrize("weight", [None, "weight"])
+def test_gcn_at_a_time_is_gcn_on_the_graph_as_it_was(weight):
+    random = np.random.default_rng(0)
+    (src, dst), x = random.integers(30, size=(2, 200)), random.normal(size=(30, 3)).astype(np.float32)
+    columns = {"time": random.integers(10, size=200), "weight": random.random(200)}
+    model, times = gm.nn.GCN(3, 4, 2, layers=2, dropout=0, edge_weight=weight), random.choice([0, 3, 7], 30)
+
+    def graph_before(time):
+        kept = columns["time"] < time
+        edges = edge_set(src[kept], dst[kept], 30, **{name: column[kept] for name, column in columns.items()})
+        return Graph({NODE: NodeSet(30, None, {"feat": x})}, {EDGE: edges})
+
+    (batch,) = gm.batches(range(30), 30, times=times).sample_neighbors(graph_before(10), [-1, -1]).fetch("feat")
+    expected = torch.stack([gm.infer(model, graph_before(time))[node] for node, time in enumerate(times)])
+    torch.testing.assert_close(model(batch.blocks, batch["feat"]), expected)
 
 
 def test_node2vec_tells_two_communities_apart():

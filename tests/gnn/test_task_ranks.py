@@ -22,7 +22,8 @@ COMMON = {"hidden": 8, "max_steps": 5, "batch_size": 95}  # 96 training nodes le
 CASES = {
     "typed nodes": ("typed", {"fanout": [2, 2]}),
     "rgcn": ("typed", {"model": "rgcn", "fanout": [2], "learn_rows": "all", "input_dropout": 0.2}),
-    "nodes in time": ("typed", {"temporal": "uniform", "fanout": [2, 2]}),
+    "nodes in time": ("typed", {"temporal": "uniform", "as_of": "end", "fanout": [2, 2]}),
+    "edge features": ("amounts", {"fanout": [2, 2]}),
     "featureless nodes": ("follows", {"fanout": [2, 2], "sampler": "labor"}),
     "weighted nodes": ("friends", {"model": "gin", "weighted": True, "fanout": [2, 2], "norm": "layer"}),
     "attention": ("friends", {"model": "gat", "fanout": [2, 2]}),

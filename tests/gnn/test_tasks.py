@@ -58,8 +58,9 @@ FLAGS = [
     *(("friends", flag) for flag in ("--aggregation sum", "--aggregation max", "--norm layer", "--norm batch")),
     *(("friends", f"--model {model}") for model in ("gat", "gatv2 --heads 2", "gin", "rgcn")),
     ("friends", "--learn-rows all"),
-    *(("typed", flag) for flag in ("--temporal recent", "--temporal uniform --weighted", "--fanout follows=0,1,0")),
-    *(("typed", flag) for flag in ("--edge-weights", "--model gat", "--model gatv2 --temporal recent")),
+    *(("typed", flag) for flag in ("--fanout follows=0,1,0", "--as-of 2024-01-10")),
+    *(("typed", f"--as-of end --temporal {flag}") for flag in ("recent", "uniform --weighted")),
+    *(("typed", flag) for flag in ("--edge-weights", "--model gat", "--model gatv2 --as-of end --temporal recent")),
 ]
 
 
@@ -84,7 +85,7 @@ def test_a_flag_changes_the_model_and_predictions_match_the_report(cli, shop, tm
         ("friends", "--model gcn --aggregation max", "applies only with --model sage"),
         ("friends", "--model gat --heads 3", "Give a multiple"),
         ("friends", "--task regression", "the label 'a' is not a number"),
-        ("typed", "--temporal recent --replace", "draws nothing at random"),
+        ("typed", "--as-of end --temporal recent --replace", "draws nothing at random"),
         ("typed", "--fanout likes=2,2", "has no edge type 'likes'"),
         ("typed", "--fanout 2,2 --fanout buys=2", "differ in length"),
         ("typed", "--node-type item", "has no class labels"),
@@ -121,7 +122,7 @@ def test_regression_answers_in_the_labels_units(cli, tmp_path, spacing, flags):
     x = np.random.default_rng(0).integers(40, size=200)
     nodes = write_rows(tmp_path / "n.csv", ["id", "x", "label"], zip(range(200), x, 1000 + spacing * x, strict=True))
     edges = write_rows(tmp_path / "e.csv", ["src", "dst"], [(node, (7 * node + 1) % 200) for node in range(200)])
-    kind = ["--label-kind", "classes"] if flags else []
+    kind = ["--feature-columns", "x", *(["--label-kind", "classes"] if flags else [])]
     assert cli("import", tmp_path / "store", "--edges", edges, "--nodes", nodes, *kind).status == 0
     results = cli("gnn", "train", tmp_path / "store", "--out", tmp_path / "run", "--epochs", 40, "--json", *flags).json
     rows = predicted(results, tmp_path, split="test")

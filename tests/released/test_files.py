@@ -14,10 +14,17 @@ HERE = Path(__file__).parent
 JOBS = sorted(path.parent.relative_to(HERE).as_posix() for path in HERE.rglob(REPLAY))
 
 
+def corrected(job, steps):
+    """Where a release's answer was wrong, the right one."""
+    if job == "0.1.0/stream_of_nodes":  # After a rollback it kept the later slices in the graph.
+        steps[-1][1]["predictions"] = steps[2][1]["predictions"]
+    return steps
+
+
 @pytest.mark.parametrize("job", JOBS)
 def test_a_releases_files_open_answer_and_resume(tmp_path, monkeypatch, job):
     monkeypatch.chdir(shutil.copytree(HERE / job, tmp_path / "copy"))
-    for command, then in json.loads(Path(REPLAY).read_text()):
+    for command, then in corrected(job, json.loads(Path(REPLAY).read_text())):
         assert list(differences(then, answer(command))) == [], command
 
 

@@ -44,8 +44,10 @@ from graphmill.gnn.tasks.link_metrics import link_metrics
 from graphmill.gnn.tasks.network import Blueprint
 from graphmill.gnn.tasks.planning import Plan, check_edge_columns
 from graphmill.gnn.tasks.routing import needs_network, say_what_is_unused, suits_partition, with_usual_task
+from graphmill.gnn.tasks.seen import Seen
 from graphmill.gnn.trained import UNDIRECTED, blueprint_of
-from graphmill.ingest.encoding import store_encodings
+from graphmill.ingest.encoding import Encodings, store_encodings
+from graphmill.ingest.recoding import with_encodings
 from graphmill.partition import Outline
 from graphmill.runtime.hardware import Hardware, Wish, choose_hardware
 from graphmill.runtime.joint_run import JointRun
@@ -141,6 +143,8 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
         resumed = _resumed_settings(folder, earlier, graph, request.preset, request.given)
     if (resumed.model if resumed else request.given.get("model")) not in MEAN_MODELS:  # They keep as much in means.
         graph = limit.apply(graph, ranks)
+    if earlier and not isinstance(graph, Outline):
+        graph = with_encodings(graph, Encodings.of(earlier.model))
     given = request.given if earlier else with_usual_task(graph, request.given)
     blueprint = blueprint_of(earlier) if earlier else None
     task: NodeTask | NetworkTask
@@ -158,7 +162,6 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
         model |= task.target.describe()
     if "positive" in model and not earlier:
         log.info(f"the positive class is {model['positive']!r}: f1, ap and probability are its own (see --positive)")
-    model |= store_encodings(graph).entry()
     model[UNDIRECTED] = [name for name, edges in graph.edge_sets.items() if edges.undirected]
     model = earlier.model if earlier else model
     kind = "node" if chosen.task == "regression" else chosen.task
@@ -193,10 +196,11 @@ def _node_task(
     graph: Graph, ranks: Ranks, request: _Request, given: dict[str, Any], resumed: Settings | None
 ) -> tuple[NodeTask, dict[str, Any]]:
     """The task, and what its run records of the model."""
-    holdings, resources = hold(graph, ranks), request.resources
-    check_feature_count(graph, holdings.features.shape[1], request.num_feats)
     regression = (resumed.task if resumed else given["task"]) == "regression"
     target = read_target(graph, ["train"], regression=regression)
+    graph = graph if resumed else Seen(labelled=graph.node_type(None)).encoded(graph)
+    holdings, resources = hold(graph, ranks), request.resources
+    check_feature_count(graph, holdings.features.shape[1], request.num_feats)
     room = room_for_layers(graph, resources.memory, ranks.local_size)
     chosen = resumed or choose_settings(holdings, target, request.preset, given, room)
     if chosen.evaluate:
@@ -210,7 +214,7 @@ def _node_task(
     if resources.memory and chosen.evaluate:
         task.inference.check_memory(resources.memory)  # Too small a budget is refused now, not after the training.
     sparse = {"sparse": True} if isinstance(holdings.features, SparseMatrix) else {}
-    return task, target.describe() | {"features": holdings.features.shape[1]} | sparse
+    return task, target.describe() | {"features": holdings.features.shape[1]} | sparse | store_encodings(graph).entry()
 
 
 def _network_task(

@@ -2,8 +2,6 @@
 
 import logging
 import re
-from contextlib import suppress
-from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -11,15 +9,13 @@ import numpy as np
 from graphmill.gnn.settings import END, MEAN_MODELS, OWN_TIME
 from graphmill.gnn.tasks.edge_lists import EdgePairs
 from graphmill.gnn.tasks.times import check_comparable, time_columns, times_of
+from graphmill.ingest.dates import AS_OF, DATE_PREFIX, TIME_COLUMNS, parse_moment
 from graphmill.ingest.encoding import Number, dense_piece, store_encodings
 from graphmill.ingest.splits import BY_TIME
 from graphmill.kernels.cpu.jit import Array
 from graphmill.partition import Outline
-from graphmill.sampling.edge_columns import as_times
 from graphmill.store import FEATURES, TIME, Graph
 from graphmill.support.errors import InputError, suggest
-
-AS_OF, DATE, TIME_COLUMNS = "as_of", "date:", "time_columns"
 
 _ASK = (
     "Say when the labels hold: --as-of COLUMN for a column of the nodes, --as-of TIME for one time, or --as-of end if "
@@ -39,18 +35,10 @@ def fixed_time(graph: Graph, as_of: str | None) -> Any:
     """The one time that `as_of` names, if it does."""
     if as_of is None or as_of == END or is_column(as_of):
         return None
-    for parse in np.int64, np.float64, _date:
-        with suppress(ValueError, OverflowError):
-            time = parse(as_of)
-            break
-    else:
+    if (time := parse_moment(as_of)) is None:
         raise InputError(f"--as-of {as_of}: is neither a number nor a date. Write a date as 2024-12-31T18:00.")
     check_comparable(graph, time)
     return time
-
-
-def _date(text: str) -> Any:
-    return as_times(np.array([datetime.fromisoformat(text.replace("Z", "+00:00"))]))[0]
 
 
 def own_name(graph: Graph, kind: str, as_of: str) -> str:
@@ -62,7 +50,9 @@ def own_name(graph: Graph, kind: str, as_of: str) -> str:
 def example_times(graph: Graph, kind: str, as_of: str) -> Array:
     """[nodes], for an `as_of` that is a column. NaN or NaT stands where a node has no time."""
     columns, called = graph.node_sets[kind].columns, graph._report.get(TIME_COLUMNS, {}).get(kind, {})
-    names = {key.removeprefix(DATE): key for key in columns if key in (TIME, AS_OF) or key.startswith(DATE)}
+    names = {
+        key.removeprefix(DATE_PREFIX): key for key in columns if key in (TIME, AS_OF) or key.startswith(DATE_PREFIX)
+    }
     names |= {name: key for key, name in called.items() if key in columns}
     key = {name.casefold(): key for name, key in names.items()}.get(as_of.casefold())
     times = _from_features(graph, kind, as_of) if key is None else np.asarray(columns[key])

@@ -8,11 +8,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from graphmill.ingest.edges import EDGE_SPLIT
-from graphmill.ingest.splits import SPLITS, split_cuts
+from graphmill.ingest.splits import SPLITS, scramble
 from graphmill.ingest.typed import MAX_TYPES
 from graphmill.kernels.cpu.adjacency import build_adjacency
 from graphmill.kernels.cpu.jit import Array
-from graphmill.kernels.cpu.random import derive_key
 from graphmill.sampling.checks import damaged, in_range
 from graphmill.sampling.edge_columns import edge_array
 from graphmill.store import FEATURES, RELATION, TIME, WEIGHT, Categories, Column, EdgeList, EdgeSet, Graph
@@ -21,7 +20,6 @@ from graphmill.support.errors import InputError
 
 TRAIN, VALID, TEST = range(len(SPLITS))
 
-_SPLITTING = -4  # Stands where a hop's number would, so that the split has a stream of its own.
 _PIECE_EDGES = 1 << 22
 
 
@@ -76,14 +74,6 @@ class EdgePairs:
         return out
 
 
-def scramble(numbers: Array, seed: int) -> Array:
-    """32 random bits for each, by SplitMix64's finaliser."""
-    bits = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + derive_key(seed, 0, _SPLITTING)
-    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(bits >> np.uint64(32), np.uint32)
-
-
 def choose_edge_type(graph: Graph, named: str | None, candidates: list[str] | None = None) -> str:
     """The one that is named, else the only one of `candidates`, which by default are all but the reverses."""
     if named is not None:
@@ -94,32 +84,6 @@ def choose_edge_type(graph: Graph, named: str | None, candidates: list[str] | No
     if len(candidates) != 1:
         raise InputError(f"{graph.name}: has the edge types {', '.join(candidates)}. Name one with --edge-type.")
     return candidates[0]
-
-
-def usual_split(edges: EdgeSet) -> str:
-    """As the import gave it; else by time, where there are times enough; else at random."""
-    if EDGE_SPLIT in edges.columns or edges.held_out:
-        return "given"
-    times = edges.columns.get(TIME)
-    timed = isinstance(times, np.ndarray) and times.ndim == 1 and len(np.unique(_sample(times))) >= len(SPLITS)
-    return "time" if timed else "random"
-
-
-def split_in_order(values: Array, fractions: tuple[float, float, float]) -> Array:
-    """int8 codes. The lowest values train, and equal values stay together."""
-    ordered, codes = np.sort(_sample(values)), np.zeros(len(values), np.int8)
-    changes = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
-    later = [
-        (code, cut)
-        for code, cut in zip((VALID, TEST), split_cuts(len(ordered), fractions), strict=True)
-        if fractions[code]
-    ]
-    for at, (code, cut) in enumerate(later):
-        choices = changes[: max(0, len(changes) - (len(later) - 1 - at))]  # Each later split keeps a value.
-        if len(choices):
-            chosen = choices[np.argmin(np.abs(choices - cut))]
-            codes[values >= ordered[chosen]], changes = code, changes[changes > chosen]
-    return codes
 
 
 def times_to_split(graph: Graph, pairs: EdgePairs) -> Array:
@@ -226,7 +190,3 @@ def find_edges(edges: EdgeSet, sources: Array, targets: Array) -> Array:
     out = np.full(len(sources), -1)
     out[found] = np.where(edges.sources[low[found] - 1] == sources[found], low[found] - 1, -1)
     return out
-
-
-def _sample(values: Array) -> Array:
-    return values[:: max(1, len(values) // _PIECE_EDGES)]

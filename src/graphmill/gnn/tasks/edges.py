@@ -17,8 +17,6 @@ from graphmill.gnn.tasks.edge_lists import (
     edge_features,
     given_split,
     message_graph,
-    scramble,
-    split_in_order,
     times_to_split,
     without_copies,
 )
@@ -29,7 +27,7 @@ from graphmill.gnn.tasks.seen import Seen
 from graphmill.ingest.edges import ROW
 from graphmill.ingest.labels import Labels, known, read_labels
 from graphmill.ingest.options import Options
-from graphmill.ingest.splits import SPLITS
+from graphmill.ingest.splits import SPLITS, scramble, split_in_order
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling import Batch, Batches, pair_batches

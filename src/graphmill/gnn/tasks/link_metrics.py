@@ -9,8 +9,9 @@ from graphmill.gnn.metrics import ranking_metrics
 from graphmill.gnn.settings import Settings
 from graphmill.gnn.targets import Metrics
 from graphmill.gnn.tasks.catalogue import Lists, Scorer, Sweep, sweep, with_room
-from graphmill.gnn.tasks.edge_lists import EdgePairs, edge_set, find_edges, scramble
+from graphmill.gnn.tasks.edge_lists import EdgePairs, edge_set, find_edges
 from graphmill.gnn.tasks.link_split import Links
+from graphmill.ingest.splits import scramble
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.remote.holdings import reorder

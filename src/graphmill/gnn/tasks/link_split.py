@@ -19,14 +19,13 @@ from graphmill.gnn.tasks.edge_lists import (
     given_split,
     kept_edges,
     message_graph,
-    split_in_order,
     times_to_split,
     without_copies,
 )
 from graphmill.gnn.tasks.messages import MessageGraph
 from graphmill.gnn.tasks.seen import Seen
 from graphmill.gnn.tasks.times import check_comparable, edges_among, edges_before, nodes_before
-from graphmill.ingest.splits import SPLITS
+from graphmill.ingest.splits import SPLITS, split_in_order
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.remote.holdings import reorder
 from graphmill.sampling.edge_columns import sources_ascend

@@ -35,7 +35,7 @@ from graphmill.gnn.settings import (
 from graphmill.gnn.targets import Binary, Target
 from graphmill.gnn.tasks.as_of import example_times, fixed_time, is_column, pair_as_of
 from graphmill.gnn.tasks.base import NetworkTask
-from graphmill.gnn.tasks.edge_lists import choose_edge_type, edge_features, times_to_split, usual_split
+from graphmill.gnn.tasks.edge_lists import choose_edge_type, edge_features, times_to_split
 from graphmill.gnn.tasks.edge_pooling import EdgeKind
 from graphmill.gnn.tasks.edges import EdgeTask, Examples, edge_labels, split_examples
 from graphmill.gnn.tasks.held_nodes import HeldNodeTask
@@ -50,7 +50,7 @@ from graphmill.gnn.tasks.seen import Seen
 from graphmill.gnn.tasks.times import dated_types
 from graphmill.gnn.tasks.walks import WalkTask
 from graphmill.ingest.encoding import store_encodings
-from graphmill.ingest.splits import SPLIT_OF_EDGES
+from graphmill.ingest.splits import SPLIT_OF_EDGES, usual_split
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.remote.holdings import Holdings
 from graphmill.sampling.rows import Table
@@ -93,7 +93,9 @@ class Plan:
         if not self.settled:
             model |= {} if self.target else {SCORE: LOGIT}
             announce(task.settings, f"{model['kind']} task on {task.network.blueprint.subject!r}")
-        return task, model | {BLUEPRINT: msgspec.to_builtins(task.network.blueprint)}
+        return task, model | store_encodings(self.graph).entry() | {
+            BLUEPRINT: msgspec.to_builtins(task.network.blueprint)
+        }
 
     def _nodes(self, ranks: Ranks, resources: Resources) -> NetworkTask:
         graph, given = self.graph, self.given
@@ -235,7 +237,8 @@ class Plan:
         return settings
 
     def _fit(self, seen: Seen) -> Seen:
-        """The features' encoding, on what training may see."""
+        if not self.settled:
+            self.graph = seen.encoded(self.graph)
         return seen
 
     def _network(

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.gnn.tasks.edge_lists import EdgePairs, kept_edges, scramble, taken_columns
+from graphmill.gnn.tasks.edge_lists import EdgePairs, kept_edges, taken_columns
+from graphmill.ingest.splits import scramble
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.neighbors.indexes import order_by_time
 from graphmill.kernels.cpu.strings import hash_strings
