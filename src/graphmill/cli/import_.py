@@ -24,7 +24,7 @@ _TABLES = ("edges", "nodes", "features", "triples")
 _FOR_EDGES = (
     *("nodes", "features", "src", "dst", "id", "label"),
     *("feature_columns", "label_separator", "feature_lists"),
-    *("categorical", "edge_id", "edge_label", "edge_split", "edge_features", "bipartite"),
+    *("categorical", "edge_id", "edge_label", "edge_split", "edge_features", "bipartite", "one_sided"),
 )
 _FOR_TABLES = ("time", "weight")
 _FOR_TEXT = ("header", "no_header", "delimiter", "encoding", "time_format")
@@ -49,7 +49,9 @@ def register(commands: Commands) -> None:
     add("--nodes", type=Path, metavar="F", help="a table with a row a node: id, label, split, features")
     add("--features", type=Path, metavar="F", help="rows in the order of --nodes (.npy, .npz), a table by id, or JSON")
     sides = "the two ends of --edges are different kinds of node, so user 1 is not item 1; you may name them"
-    add("--bipartite", "--two-sided", type=_sides, nargs="?", const=(), metavar="A,B", help=sides)
+    kinds = inputs.add_mutually_exclusive_group().add_argument
+    kinds("--bipartite", "--two-sided", type=_sides, nargs="?", const=(), metavar="A,B", help=sides)
+    kinds("--one-sided", action="store_const", const=True, help="they are one kind, whatever their columns are called")
     add("--mirror", metavar="URL", help="where --dataset downloads from (default: $GRAPHMILL_MIRROR, else its home)")
     add("--sha256", metavar="HEX", help="the digest that the download must have")
 
@@ -86,7 +88,7 @@ def register(commands: Commands) -> None:
     add("--self-loops", choices=["keep", "drop"], help="default: keep")
     add("--label-kind", choices=["classes", "numbers"], help="numbers are for regression (default: by the values)")
     add("--label-separator", type=_text, metavar="S", help="the label lists several classes, with S between them")
-    add("--unlabelled", "--unlabeled", metavar="TEXT", help="a label that means none, as a blank does")
+    add("--unlabelled", "--unlabeled", metavar="A,B...", help="labels that mean none, as a blank does; '' for no other")
     add("--split-fractions", type=fractions, metavar="A,B,C", help="at random or by time (default 0.8,0.1,0.1)")
 
     add = parser.add_argument_group("how files are written, where import cannot tell").add_argument

@@ -1,11 +1,14 @@
 """From users' ids to node numbers: in lists, in files, and from one store to another."""
 
 from collections.abc import Collection, Iterable
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from graphmill.ingest.id_columns import spelled_as_floats, without_fraction
 from graphmill.ingest.options import Options
 from graphmill.ingest.tables import Batch, Table, open_table, values
 from graphmill.ingest.tables.table import ID_NAMES, SOURCE_NAMES, TARGET_NAMES, id_names, plain
@@ -19,6 +22,7 @@ from graphmill.store.tensors import read_tensors, write_tensors
 from graphmill.support.errors import InputError, spelled
 
 _FORMAT = "graphmill-names"
+_KNOWN_SHARE = 0.1
 
 
 def ids_of(nodes: NodeSet) -> Names:
@@ -26,7 +30,10 @@ def ids_of(nodes: NodeSet) -> Names:
 
 
 class IdIndex:
-    """The integer 7 and the text "7" are one id. Any number of threads may look ids up at once."""
+    """The integer 7 and the text "7" are one id, and so is "7.0" where all on one side are spelled so and none on the other.
+
+    Any number of threads may look ids up at once.
+    """
 
     def __init__(self, ids: Names, what: str) -> None:
         """`what` is the node type, for messages."""
@@ -35,7 +42,23 @@ class IdIndex:
 
     def find(self, ids: pa.Array) -> Array:
         """int64, and -1 for an id that is not known."""
-        return self._table.number(*values.string_buffers(ids.cast(pa.large_string())), add=False).astype(np.int64)
+        found = self._find(texts := ids.cast(pa.large_string()))
+        if (found >= 0).all():
+            return found
+        # A header or a blank among them is no id of another spelling.
+        numbers, floats = _integers(texts), spelled_as_floats(texts)
+        if floats and not numbers and not self._floats:
+            return self._find(without_fraction(texts))
+        if numbers and not floats and self._floats == len(self.ids):
+            return self._find(pc.replace_substring_regex(texts, "^(-?[0-9]+)$", r"\1.0"))
+        return found
+
+    def _find(self, texts: pa.Array) -> Array:
+        return self._table.number(*values.string_buffers(texts), add=False).astype(np.int64)
+
+    @cached_property
+    def _floats(self) -> int:
+        return spelled_as_floats(self.ids) if pa.types.is_large_string(self.ids.type) else 0
 
     def numbers(self, ids: Iterable[object]) -> Array:
         """An id that is not known is refused."""
@@ -51,6 +74,26 @@ class IdIndex:
     def unknown(self, text: str) -> str:
         example = spelled(str(self.ids[0]))
         return f"no {self.what} has the id {spelled(text[:80])}. Write ids as the import had them, such as {example}."
+
+
+def _integers(texts: pa.Array) -> bool:
+    return bool(pc.any(pc.match_substring_regex(texts, "^-?[0-9]+$")).as_py())
+
+
+def match_rows(learned: Names, ids: Names, kind: str, where: str) -> Array:
+    """For each of a new store's `ids`, its row among those that a run `learned`, or -1.
+
+    A store may add any number of nodes, or hold few of the old. One that does both has other ids than the run.
+    """
+    ours, theirs = names_to_arrow(learned), names_to_arrow(ids)
+    rows = IdIndex(learned, kind).find(theirs)
+    if (known := np.count_nonzero(rows >= 0)) < _KNOWN_SHARE * min(len(ours), len(theirs)):
+        stray = spelled(str(theirs[int(np.argmin(rows))])[:80])
+        raise InputError(
+            f"{where}: of its {len(theirs):,} ids of {kind!r}, such as {stray}, the run learned a row for {known:,}. "
+            f"The run's are such as {spelled(str(ours[0])[:80])}. Write them the same way, or train on this store."
+        )
+    return rows
 
 
 def read_id_file(

@@ -33,6 +33,7 @@ def from_arrays(
     undirected: bool = False,
     seed: int = 0,
     label_kind: Literal["classes", "numbers"] | None = None,
+    unlabelled: str | int | None = None,
 ) -> Graph:
     """Make a graph in memory, whose edge i goes from node `src[i]` to node `dst[i]`. Nodes are numbered from 0.
 
@@ -41,26 +42,22 @@ def from_arrays(
     Args:
         num_nodes: By default the length of `features`, `labels` or `ids`, else the highest node number plus one.
         features: [nodes, width], or a SciPy sparse matrix. A dense float32 array is shared, not copied.
-        labels: A class for each node, or [nodes, classes] of 0 and 1. NaN, None and -1 mean not known.
+        labels: A class for each node, or [nodes, classes] of 0 and 1. NaN, None and a lone -1 mean not known.
         splits: "train", "valid" and "test", each as node numbers or a mask. By default the labelled nodes are
             split 80/10/10 at random, by `seed`.
         ids: What predictions call each node: distinct integers or strings.
         undirected: Add the reverse of each edge, and store repeats once.
-        label_kind: "numbers" makes the labels those of a regression, as many different fractions do unasked.
+        label_kind: "numbers" makes the labels those of a regression, as many different amounts do unasked.
+        unlabelled: The labels that mean none, with commas between them, or "" for no such label.
     """
-    if label_kind not in (None, "classes", "numbers"):
-        raise InputError(f"{_WHERE}: label_kind is {label_kind!r}. Give 'classes' or 'numbers'.")
+    options = label_options(label_kind, unlabelled, _WHERE)
     sources, targets = _array(src, "src"), _array(dst, "dst")
     if sources.ndim != 1 or targets.ndim != 1:
         raise InputError(
             f"{_WHERE}: src and dst have shapes {sources.shape} and {targets.shape}. Give two flat arrays."
         )
     rows = None if features is None else _feature_rows(features)
-    classes = (
-        None
-        if labels is None
-        else read_labels(_array(labels, "labels"), f"{_WHERE}, labels", Options(label_kind=label_kind))
-    )
+    classes = None if labels is None else read_labels(_array(labels, "labels"), f"{_WHERE}, labels", options)
     names = None if ids is None else node_names(_array(ids, "ids"), f"{_WHERE}, ids")
     given = {"features": None if rows is None else rows.matrix, "labels": classes, "ids": names}
     lengths = {name: len(value) for name, value in given.items() if value is not None}
@@ -84,6 +81,14 @@ def from_arrays(
         arrays = {name: _array(split, f"split {name!r}") for name, split in splits.items()}
         parts.splits = splits_from_arrays(arrays, count, _WHERE)
     return assemble(parts, Options(undirected=bool(undirected), seed=int(seed)), workspace)
+
+
+def label_options(
+    label_kind: Literal["classes", "numbers"] | None, unlabelled: str | int | None, where: str
+) -> Options:
+    if label_kind not in (None, "classes", "numbers"):
+        raise InputError(f"{where}: label_kind is {label_kind!r}. Give 'classes' or 'numbers'.")
+    return Options(label_kind=label_kind, unlabelled=None if unlabelled is None else str(unlabelled))
 
 
 def node_names(ids: Array, where: str) -> Names:

@@ -8,25 +8,30 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from graphmill.ingest.edge_ends import ROW_IDS, choose_ends
 from graphmill.ingest.edge_examples import EdgeExamples
 from graphmill.ingest.edges import ROW
 from graphmill.ingest.encoding import Encoding
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import BY_TIME, RANDOM
 from graphmill.ingest.spool import EdgeBatch, EdgeSpool
-from graphmill.ingest.table_features import NO_FEATURE, FeatureColumns, FeatureReader, choose_columns, column_list
+from graphmill.ingest.table_features import (
+    NO_FEATURE,
+    FeatureColumns,
+    FeatureReader,
+    choose_columns,
+    column_list,
+    listed,
+)
 from graphmill.ingest.table_labels import LabelReader, split_codes
 from graphmill.ingest.table_nodes import TableNodes
 from graphmill.ingest.tables import Batch, Table, open_table, values
-from graphmill.ingest.tables.table import LABEL_NAMES, SOURCE_NAMES, SPLIT_NAMES, TARGET_NAMES, plain
+from graphmill.ingest.tables.table import LABEL_NAMES, SPLIT_NAMES, plain
 from graphmill.ingest.tables.times import TimeColumn
 from graphmill.ingest.workspace import Array, Workspace, log
 from graphmill.store import TIME, WEIGHT, Names, Text
 from graphmill.support.errors import InputError
 
-_ROW_IDS = ("id", "edgeid", "transactionid", "txnid", "txid", "eventid")
-_PEOPLE = ("user", "userid", "customer", "customerid")  # The sources of a two-sided table whose types nobody named.
-_NO_ENDS = ("time", "timestamp", "date", "datetime", "rating", "weight", "amount")
 _ROWS_TO_JUDGE = 50
 
 
@@ -35,6 +40,16 @@ def open_edges(path: Path, options: Options, workspace: Workspace) -> Table:
     if not table.names:
         raise InputError(f"{path}: is empty. Give a row for each edge, with its source and its target.")
     return table
+
+
+def for_edges_alone(table: Table, options: Options) -> Options:
+    """Without a table of nodes, --label and --split can only mean columns of the edges."""
+    if options.label and not options.edge_label and table.find(options.label.split(",")[0]) is not None:
+        options = replace(options, label=None, edge_label=options.label)
+    named = options.split not in (None, RANDOM, BY_TIME) and not options.edge_split
+    if named and table.find(str(options.split)) is not None:
+        options = replace(options, split=None, edge_split=options.split)
+    return options
 
 
 class EdgeTable:
@@ -58,44 +73,33 @@ class EdgeTable:
         self._labels = column_list(table, options.edge_label, "--edge-label") if options.edge_label else []
         if options.edge_split in (RANDOM, BY_TIME) and table.find(options.edge_split) is None:
             raise InputError(f"--edge-split {options.edge_split}: names no column. Give that to `gnn train` instead.")
-        described = bool(self._labels or options.edge_features or fixed)
+        described = bool(self._labels or options.edge_features or options.categorical or fixed)
         self._split = table.choose(options.edge_split, "--edge-split", SPLIT_NAMES if described else ())
-        self._id = table.choose(options.edge_id, "--edge-id", _ROW_IDS if described else ())
+        self._id = table.choose(options.edge_id, "--edge-id", ROW_IDS if described else ())
         taken = {time, self._weight, self._split, self._id, *self._labels}
-        self.src, self.dst = self._choose_ends(taken, described, two_sided)
+        self.src, self.dst = choose_ends(table, options, taken, two_sided)
+        self._announce(taken, described, two_sided)
         self._features = self._choose_features(taken, fixed) if described and table.sample else FeatureColumns()
         self._has_examples = described or self._split is not None or self._id is not None
         if self._has_examples and options.duplicates == "merge":
             raise InputError(f"{table.path}: its rows are examples, which --duplicates merge would mix. Leave it out.")
 
-    def _choose_ends(self, taken: set[int | None], described: bool, two_sided: bool) -> tuple[int, int]:
-        table, options = self.table, self._options
-        dst = table.choose(options.dst, "--dst", ())
-        src = table.choose(options.src, "--src", SOURCE_NAMES, [dst, *taken])
-        dst = table.choose(options.dst, "--dst", TARGET_NAMES, [src, *taken])
-        others = [column for column in range(len(table.names)) if column not in (src, dst, *taken)]
-        if two_sided:
-            names, people = [plain(name) for name in table.names], () if options.expected else _PEOPLE
-            others.sort(key=lambda column: (names[column] in _NO_ENDS, src is None and names[column] not in people))
-        if len(others) > [src, dst].count(None):
-            events = described or two_sided  # Among nodes of one type, `id,parent` is an edge as well.
-            others.sort(key=lambda column: table.is_row_counter(column) or (events and self._names_rows(column)))
-        if len(others) < [src, dst].count(None) or (src is not None and src == dst):
+    def _announce(self, taken: set[int | None], described: bool, two_sided: bool) -> None:
+        table, options, used = self.table, self._options, {self.src, self.dst, *taken}
+        others = [at for at in range(len(table.names)) if not (described or at in used or table.is_row_counter(at))]
+        guessed = None in (options.src, options.dst)
+        if guessed and not (described or two_sided or options.one_sided) and self._looks_like_triples(self.dst):
             raise InputError(
-                f"{table.path}: an edge needs two columns, a source and a target, and the columns are {table.names}. "
-                "Name them with --src and --dst, or the character between them with --delimiter."
+                f"{table.path}: its second column has few values, as relations do. If its rows are triples, import it "
+                "with --triples; otherwise name the two ends with --src and --dst."
             )
-        guessed = None in (src, dst)
-        src = others.pop(0) if src is None else src
-        dst = others.pop(0) if dst is None else dst
-        if (left_out := others and not described) or (guessed and table.named):
-            rest = ". Other columns are left out, unless --time or --weight names them" if left_out else ""
-            log.info(f"{table.path}: edges go from {table.describe(src)} to {table.describe(dst)}{rest}")
-        if guessed and not (described or two_sided) and self._looks_like_triples(dst):
-            log.warning(
-                f"{table.path}: its second column has few values, as relations do. If so, import with --triples"
-            )
-        return src, dst
+        if others or (guessed and table.named):
+            log.info(f"{table.path}: edges go from {table.describe(self.src)} to {table.describe(self.dst)}")
+        if others:
+            flags = "--time, --weight, --edge-features or --edge-label"
+            log.info(f"{table.path}: columns that are left out, unless {flags} names them: {listed(table, others)}")
+        for column in others:
+            self._workspace.leave_out(table.names[column], "no flag names it", of_edges=True)
 
     def _looks_like_triples(self, dst: int) -> bool:
         sample = self.table.sample
@@ -106,18 +110,12 @@ class EdgeTable:
         heads, middles, tails = (len(values.texts(sample, column).unique()) for column in range(3))
         return 5 * middles < min(heads, tails)
 
-    def _names_rows(self, column: int) -> bool:
-        """Whether it is the id of each row, and so no end of it."""
-        table, sample = self.table, self.table.sample
-        if sample is None or plain(table.names[column]) not in _ROW_IDS:
-            return False
-        return len(values.texts(sample, column).unique()) == len(sample)
-
     def _choose_features(self, taken: set[int | None], fixed: Encoding | None) -> FeatureColumns:
         table, options = self.table, self._options
         telling = {at for at, name in enumerate(table.names) if plain(name) in (*LABEL_NAMES, *SPLIT_NAMES)}
         used = {column for column in (*taken, *telling, self.src, self.dst) if column is not None} - {self._weight}
-        columns = choose_columns(table, options.edge_features, "--edge-features", options.categorical, used, fixed)
+        named = "" if options.edge_features is None and not self._labels else options.edge_features
+        columns = choose_columns(table, named, "--edge-features", options.categorical, used, fixed)
         columns.guessed.discard(self._weight)
         for column in columns.unused:
             self._workspace.leave_out(table.names[column], NO_FEATURE, of_edges=True)
@@ -143,7 +141,8 @@ class EdgeTable:
             extras = {TIME: self._time.read(batch, required=True)} if self._time else {}
             if self._weight is not None:
                 extras[WEIGHT] = values.weights(batch, self._weight)
-            return batch, values.ids(batch, self.src), values.ids(batch, self.dst), extras, features.convert(batch)
+            ends = sources.ids.keys(batch, self.src), targets.ids.keys(batch, self.dst)
+            return batch, *ends, extras, features.convert(batch)
 
         optional = self._weight, self._split, self._id, self._time.column if self._time else None
         used = {self.src, self.dst, *self._labels, *self._features.used, *(at for at in optional if at is not None)}

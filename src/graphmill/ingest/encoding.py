@@ -268,8 +268,10 @@ class _Run(Struct):
     model: dict[str, Any]
 
 
-def read_encodings(path: Path) -> Encodings:
-    """Those of a run or a store, for `--encoding-from`."""
+def earlier_encodings(path: Path | None) -> Encodings:
+    """Those of the run or the store that `--encoding-from` names."""
+    if path is None:
+        return Encodings()
     if (path / "run.json").is_file():
         remedy = "Name the run's store instead."
         found = Encodings.of(read_document(path / "run.json", _Run, "graphmill-run", 1, remedy=remedy).model)

@@ -8,6 +8,7 @@ import numpy as np
 from graphmill.ingest.array_files import NamedArrays, load_npy, read_feature_arrays
 from graphmill.ingest.encoding import Encoding
 from graphmill.ingest.features import FeatureRows, dense_rows
+from graphmill.ingest.id_columns import IdColumns
 from graphmill.ingest.json_features import is_json, read_json_features
 from graphmill.ingest.options import Options
 from graphmill.ingest.table_features import FeatureColumns, FeatureReader, choose_columns, column_list
@@ -55,8 +56,16 @@ class FeatureFile:
             rows = read_json_features(self.path, number, self._options, self._workspace)
         return self._checked(rows, known, vocabulary)
 
+    def add_ids_to(self, ids: IdColumns, id_name: str | None) -> None:
+        if (
+            self._table
+            and self._table.named
+            and (key := _named_key(self._table, id_name or self._options.id)) is not None
+        ):
+            ids.add(self._table, key)
+
     def read_columns(
-        self, vocabulary: Vocabulary, id_name: str | None, fixed: Encoding | None, *, add_ids: bool
+        self, vocabulary: Vocabulary, ids: IdColumns, id_name: str | None, fixed: Encoding | None, *, add_ids: bool
     ) -> tuple[FeatureRows, FeatureReader | None]:
         """As `read`, but a table's named columns wait in a reader to be encoded, and its rows are then empty."""
         table, known = self._table, vocabulary.count
@@ -68,7 +77,7 @@ class FeatureFile:
         reader, nodes, count = FeatureReader(table, columns, self._workspace), [], 0
 
         def convert(batch: Batch) -> tuple[values.Keys | None, tuple[Array, list[Any]]]:
-            return None if key is None else values.ids(batch, key), reader.convert(batch)
+            return None if key is None else ids.keys(batch, key), reader.convert(batch)
 
         for keys, cells in table.read(columns.used if key is None else [key, *columns.used], convert):
             reader.add(cells)
@@ -125,14 +134,17 @@ class FeatureFile:
         return matrix.finish(), np.concatenate(nodes) if nodes else None
 
 
+def _named_key(table: Table, id_name: str | None) -> int | None:
+    named = table.find(id_name) if id_name and table.named and not id_name.isdigit() else None
+    return named if named is not None else table.choose(None, "--id", ID_NAMES)
+
+
 def _key_column(table: Table, id_name: str | None, vocabulary: Vocabulary) -> int | None:
     """The column of ids: one named like it, else the first if it holds ids. None if the table is all features."""
     sample = table.sample
     if sample is None:
         raise InputError(f"{table.path}: has no rows. Give a row of features for each node.")
-    named = table.find(id_name) if id_name and table.named and not id_name.isdigit() else None
-    key = named if named is not None else table.choose(None, "--id", ID_NAMES)
-    if key is not None:
+    if (key := _named_key(table, id_name)) is not None:
         return key
     counters = [column for column in range(len(table.names)) if table.is_row_counter(column)]
     for column in dict.fromkeys([*([1] if 0 in counters and len(table.names) > 2 else []), 0, *counters]):

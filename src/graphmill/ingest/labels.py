@@ -1,14 +1,24 @@
 """Labels, as text or as arrays, to `Categories` or to numbers."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
+from dataclasses import replace
+from numbers import Real
 from typing import TypeAlias
 
 import numpy as np
 
 from graphmill.ingest.features import as_float32
+from graphmill.ingest.label_rules import NUMBER as NUMBER
+from graphmill.ingest.label_rules import (
+    are_measurements,
+    check_spellings,
+    lone_minus_one,
+    named_unlabelled,
+    unlabelled_texts,
+)
 from graphmill.ingest.options import Options
+from graphmill.ingest.spelling import whole_numbers
 from graphmill.ingest.workspace import Array, log
 from graphmill.store import Categories, Names, Text
 from graphmill.support.errors import InputError
@@ -17,12 +27,9 @@ Labels: TypeAlias = Categories | Array
 """Classes, or numbers for regression: float32 [rows], with NaN for not known."""
 
 MAX_CLASSES = 100_000
-MANY_VALUES = 20  # With more than this, fractions among them, labels are measurements and not classes.
 MAX_LABEL_CELLS = 1 << 33  # nodes x classes, where a node may have several
 
-NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
-_LIKE_MISSING = {"na", "n/a", "#n/a", "nan", "null", "\\n", "?"}
 
 
 def names_of(texts: Sequence[str]) -> Names:
@@ -49,15 +56,23 @@ def check_classes(count: int, where: str) -> None:
 
 
 def labels_from_texts(
-    codes: Array, texts: list[str], where: str, *, separator: str | None = None, unlabelled: str | None = None
+    codes: Array, texts: list[str], where: str, options: Options, separator: str | None = None
 ) -> Categories:
     """Node i has the label `texts[codes[i]]`, or none if that is empty or the code is -1.
 
     With `separator`, a text lists any number of classes.
     """
+    listed = [[part.strip() for part in text.split(separator)] if separator else [text] for text in texts]
+    written = list({name for names in listed for name in names})
+    blank = unlabelled_texts(written, where, options.unlabelled)
+    if options.unlabelled is None and len(blank) > 1:
+        log.info(f"{where}: {', '.join(map(repr, sorted(blank - {''})))} is taken to mean no label (see --unlabelled)")
+    spelled = dict(zip(written, whole_numbers(written, list(blank)), strict=True))
     listed = [
-        [] if text == unlabelled else [part.strip() for part in text.split(separator)] if separator else [text]
-        for text in texts
+        []
+        if text in blank or text == options.unlabelled
+        else [spelled[name] for name in names if name not in blank] or [""]
+        for text, names in zip(texts, listed, strict=True)
     ]
     classes = list({name for names in listed for name in names if name})
     check_classes(len(classes), where)
@@ -65,15 +80,8 @@ def labels_from_texts(
         classes.sort(key=lambda name: (float(name), len(name), name))
     else:
         classes.sort(key=lambda name: (name.casefold(), name))
-    like_missing = _LIKE_MISSING | ({"-1"} if "0" in classes else set())
-    if suspect := next((name for name in classes if name.casefold() in like_missing), None):
-        log.warning(f"{where}: {suspect!r} is taken as a class. If it means no label, add --unlabelled {suspect!r}.")
-    spellings: dict[str, str] = {}
-    for name in classes:
-        other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().strip(" ."), name)
-        if other != name:
-            log.warning(f"{where}: {other!r} and {name!r} are taken as two classes. If they are one, spell them alike.")
-            break
+    if options.label_kind is None:
+        check_spellings(classes, where)
     number = {name: code for code, name in enumerate(classes)}
     if separator is None:
         table = np.array([*(number.get(names[0], -1) if names else -1 for names in listed), -1], np.int32)
@@ -90,22 +98,49 @@ def labels_from_texts(
     return Categories(table[codes], names_of(classes))
 
 
-def are_measurements(numbers: Array) -> bool:
-    distinct = np.unique(numbers[np.isfinite(numbers)])
-    return len(distinct) > MANY_VALUES and bool((distinct != np.floor(distinct)).any())
-
-
 def read_labels(array: Array, where: str, options: Options) -> Labels:
     """Classes or numbers, as --label-kind says or as the values suggest."""
     flat = array[:, 0] if array.shape[1:] == (1,) else array
-    guessed = options.label_kind is None and flat.ndim == 1 and flat.dtype.kind == "f" and are_measurements(flat)
-    if not (guessed or options.label_kind == "numbers"):
-        return labels_from_array(array, where, options.unlabelled)
+    if flat.dtype.kind == "O" and flat.ndim == 1 and all(map(_is_plain_number, flat)):
+        array = flat = flat.astype(np.float64)
+    measured = options.label_kind == "numbers"
+    if options.label_kind is None and flat.ndim == 1 and flat.dtype.kind in "iuf":
+        measured = judge_numbers(*np.unique(flat[flat == flat], return_counts=True), where, options.unlabelled)
+    if not measured:
+        return labels_from_array(array, where, options)
     if flat.ndim != 1 or flat.dtype.kind not in "biuf":
         raise InputError(f"{where}: is {array.dtype} of shape {array.shape}. For regression, give a number a row.")
     missing = flat != flat
     numbers = as_float32(np.where(missing, 0, flat), lambda row: f"{where}, row {row} (counted from 0)")
-    return np.where(missing, np.float32("nan"), numbers)
+    return measurements(np.where(missing, np.float32("nan"), numbers), where, options.unlabelled)
+
+
+def judge_numbers(distinct: Array, counts: Array, where: str, unlabelled: str | None) -> bool:
+    """Whether these labels, of that many rows each, are for regression."""
+    kept = ~np.isin(distinct, _unlabelled_numbers(distinct, unlabelled))
+    return are_measurements(distinct[kept], int(counts[kept].sum()), where)
+
+
+def measurements(numbers: Array, where: str, unlabelled: str | None) -> Array:
+    """With NaN for those that mean no label."""
+    if unlabelled is None and not (numbers == -1).any():
+        return numbers
+    distinct = np.unique(numbers[numbers == numbers])
+    if unlabelled is None and set(distinct.tolist()) == {-1, 0, 1}:  # As amounts, these are a scale.
+        return numbers
+    if (blank := _unlabelled_numbers(distinct, unlabelled)) and unlabelled is None:
+        log.info(f"{where}: -1 is taken to mean no label (see --unlabelled)")
+    return np.where(np.isin(numbers, np.array(blank, np.float32)), np.float32("nan"), numbers)
+
+
+def _unlabelled_numbers(distinct: Array, unlabelled: str | None) -> list[float]:
+    if unlabelled is None:
+        return [-1] if lone_minus_one(distinct) else []
+    return [float(text) for text in named_unlabelled(unlabelled) if NUMBER.fullmatch(text)]
+
+
+def _is_plain_number(value: object) -> bool:
+    return value is None or (isinstance(value, Real) and not isinstance(value, bool) and not abs(value) > 2**53)  # type: ignore[operator]
 
 
 def take_labels(labels: Labels, rows: Array) -> Labels:
@@ -124,7 +159,7 @@ def spread_labels(labels: Labels, rows: Array, count: int) -> Labels:
     return Categories(spread, labels.names) if isinstance(labels, Categories) else spread
 
 
-def labels_from_array(array: Array, where: str, unlabelled: str | None = None) -> Categories:
+def labels_from_array(array: Array, where: str, options: Options) -> Categories:
     """One class a node from [nodes], or several from [nodes, classes] of 0 and 1. NaN and -1 mean not known."""
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
@@ -142,14 +177,16 @@ def labels_from_array(array: Array, where: str, unlabelled: str | None = None) -
     if array.dtype.kind == "b":
         return Categories(codes.astype(np.int32), values)
     texts = [_label_text(value, where) for value in values.tolist()]
-    # Classes -1 and 1 are a common way to write two; beside any others, -1 is the common way to write none.
-    if unlabelled is None and array.dtype.kind in "if" and "-1" in texts and set(texts) - {""} != {"-1", "1"}:
+    # In an array, -1 is the usual way to write no label, also beside 0 and 1.
+    if options.unlabelled is None and array.dtype.kind in "if" and lone_minus_one(values[values == values]):
         log.info(f"{where}: -1 is taken to mean no label")
-        unlabelled = "-1"
-    return labels_from_texts(codes, texts, where, unlabelled=unlabelled)
+        options = replace(options, unlabelled="-1")
+    return labels_from_texts(codes, texts, where, options)
 
 
 def indicator_codes(array: Array, where: str) -> Array:
+    signs = (array == -1).any() and not (array == 0).any()  # The two values are then -1 and 1.
+    array = np.where(array == -1, 0, array) if signs else array
     missing = (array == -1) | (array != array)
     wrong = ~missing & (array != 0) & (array != 1)
     if wrong.any():

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from graphmill.ingest.dates import AS_OF, DATE_PREFIX, END, parse_moment
 from graphmill.ingest.encoding import Encoding
+from graphmill.ingest.id_columns import IdColumns
 from graphmill.ingest.labels import Labels
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import BY_TIME, NO_SPLIT, RANDOM, GivenSplits
@@ -149,13 +150,13 @@ def _could_be_ids(sample: Batch, column: int) -> bool:
 
 
 def read_nodes(
-    table: Table, columns: NodeColumns, vocabulary: Vocabulary, options: Options, workspace: Workspace
+    table: Table, columns: NodeColumns, vocabulary: Vocabulary, ids: IdColumns, options: Options, workspace: Workspace
 ) -> NodeData:
     labels = LabelReader(table, columns.labels, options)
     splits, times, as_of = [], [], []
     dates: dict[TimeColumn, list[Array]] = {one: [] for one in columns.dates}
     features = FeatureReader(table, columns.features, workspace)
-    batches = table.read(columns.used, lambda batch: (batch, values.ids(batch, columns.id), features.convert(batch)))
+    batches = table.read(columns.used, lambda batch: (batch, ids.keys(batch, columns.id), features.convert(batch)))
     for batch, keys, cells in batches:
         first = vocabulary.count
         repeated = vocabulary.number(keys) != np.arange(first, first + len(batch))

@@ -30,6 +30,7 @@ class Options:
     encoding_from: Path | None = None
     # Edges.
     undirected: bool | None = None
+    one_sided: bool | None = None
     duplicates: Literal["keep", "merge"] | None = None
     self_loops: Literal["keep", "drop"] | None = None
     # Triples.

@@ -8,13 +8,13 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
-from graphmill.ingest.edge_table import EdgeTable, open_edges
+from graphmill.ingest.edge_table import EdgeTable, for_edges_alone, open_edges
+from graphmill.ingest.encoding import earlier_encodings
 from graphmill.ingest.options import Options, parse_delimiter, parse_encoding
 from graphmill.ingest.splits import BY_TIME, RANDOM
 from graphmill.ingest.table_nodes import TableNodes
 from graphmill.ingest.tables import Table, open_table
 from graphmill.ingest.tables.table import id_names, plain
-from graphmill.ingest.tabular import earlier_encodings, for_edges_alone
 from graphmill.ingest.typed import Relation, TypedParts, check_types
 from graphmill.ingest.workspace import Workspace, log
 from graphmill.store.edge_types import edge_type_name
@@ -71,7 +71,7 @@ _OF_EDGES = {"id": "edge_id", "label": "edge_label", "split": "edge_split", "fea
 def read_schema(path: Path, document: dict[str, Any], options: Options, workspace: Workspace) -> TypedParts:
     nodes, edges = _parse(path, document)
     check_types(str(path), nodes, [(entry.source, entry.relation, entry.target) for entry in edges])
-    fixed, root = earlier_encodings(options), path.parent
+    fixed, root = earlier_encodings(options.encoding_from), path.parent
     if options.split not in (None, RANDOM, BY_TIME) and not any(entry.file for entry in nodes.values()):
         raise InputError(f"--split {options.split}: names a column of nodes, and {path} has no such table. Add one.")
     tables, types, own = [], {}, {}
@@ -98,6 +98,7 @@ def read_schema(path: Path, document: dict[str, Any], options: Options, workspac
         with workspace.about(name):
             types[name] = TableNodes(listing, root / listed.features if listed.features else None, chosen, workspace)
             time = listing.require(listed.time, _TIME_KEY) if listing and listed.time else None
+            _add_ends(types[name], name, tables)
             types[name].read(time, fixed.nodes.get(name), typed=True)
     if options.as_of and not any(one.as_of for one in own.values()):
         raise InputError(f"--as-of {options.as_of}: says when nodes' labels hold, and {path} has none. Leave it out.")
@@ -113,15 +114,24 @@ def read_two_sided(path: Path, sides: tuple[str, ...], options: Options, workspa
         options = replace(
             options, src=options.src or _column_of(table, sides[0]), dst=options.dst or _column_of(table, sides[1])
         )
-    fixed = next(iter(earlier_encodings(options).edges.values()), None)
+    fixed = next(iter(earlier_encodings(options.encoding_from).edges.values()), None)
     time = table.require(options.time, "--time") if options.time else None
     edges = EdgeTable(table, time, options, workspace, fixed, two_sided=True)
     source, target = sides or _sides(table, edges.src, edges.dst)
     check_types("--bipartite", (source, target), [(source, _PLAIN_RELATION, target)])
     log.info(f"{path}: the two types of node are {source!r} and {target!r}")
     types = {name: TableNodes(None, None, options, workspace) for name in (source, target)}
-    types[source].read(None, None)
-    return _read(str(path), types, [(_Edges(source=source, target=target), options, edges)], {}, workspace)
+    tables = [(_Edges(source=source, target=target), options, edges)]
+    for name, nodes in types.items():
+        _add_ends(nodes, name, tables)
+        nodes.read(None, None)
+    return _read(str(path), types, tables, {}, workspace)
+
+
+def _add_ends(nodes: TableNodes, kind: str, tables: list[tuple[_Edges, Options, EdgeTable]]) -> None:
+    for entry, _, edges in tables:
+        ends = (entry.source, edges.src), (entry.target, edges.dst)
+        nodes.ids.add(edges.table, *(column for name, column in ends if name == kind))
 
 
 def _read(

@@ -1,12 +1,15 @@
 """A table's columns of labels and of splits."""
 
+import re
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphmill.ingest.labels import NUMBER, Labels, are_measurements, check_classes, labels_from_texts
+from graphmill.ingest.encoding import MISSING_WORDS
+from graphmill.ingest.label_rules import MANY_VALUES, NUMBER, UNLABELLED_WORDS, named_unlabelled
+from graphmill.ingest.labels import MAX_CLASSES, Labels, check_classes, judge_numbers, labels_from_texts, measurements
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import NO_SPLIT, SPLIT_WORDS
 from graphmill.ingest.table_features import numbers_with_gaps
@@ -18,11 +21,16 @@ from graphmill.support.errors import InputError
 _LIST_SEPARATOR = "\x1f"
 _MOSTLY = 0.8
 _NO_SPLIT_WORDS = ("", "na", "nan", "none", "null", "unlabelled", "unlabeled")
-_INDICATORS = {"1": 1, "1.0": 1, "true": 1, "yes": 1, "0": 0, "0.0": 0, "false": 0, "no": 0, "": -1, "-1": -1}
+_MINUS = -2  # A -1 in a column of 0 and 1 is no label, but without any 0 it means no.
+_INDICATORS = {"1": 1, "1.0": 1, "true": 1, "yes": 1, "0": 0, "0.0": 0, "false": 0, "no": 0}
+_INDICATORS |= {"-1": _MINUS, "-1.0": _MINUS} | dict.fromkeys(("", *UNLABELLED_WORDS), -1)
 
 
 class LabelReader:
-    """One column of classes, of lists of them or of numbers; or several columns of 0 and 1."""
+    """One column of classes, of lists of them or of numbers; or several columns of 0 and 1.
+
+    Labels are collected as text until the whole column has told their kind. If they are numbers, it is read again.
+    """
 
     def __init__(self, table: Table, columns: list[int], options: Options) -> None:
         self._table, self._columns, self._options = table, columns, options
@@ -30,51 +38,82 @@ class LabelReader:
         self._texts: dict[str, int] = {}
         self._separator = options.label_separator
         self._where = f"{table.path}, {table.describe(columns[0])}" if columns else ""
-        self._numeric = bool(columns) and self._holds_numbers()
+        if options.label_kind == "numbers" and (len(columns) > 1 or (columns and self._separator)):
+            raise InputError(f"{self._where}: --label-kind numbers takes one column, with one number a row. Name one.")
+        self._numeric = len(columns) == 1 and (options.label_kind == "numbers" or self._starts_with_fractions())
+        self._read_again = False
 
     def add(self, batch: Batch) -> None:
         if self._numeric:
             self._codes.append(self._numbers(batch))
         elif len(self._columns) > 1:
             self._codes.append(np.stack([self._indicators(batch, column) for column in self._columns], axis=1))
-        elif self._columns:
+        elif self._columns and not self._read_again:
             encoded = self._strings(batch, self._columns[0]).dictionary_encode()
             codes = [self._texts.setdefault(text, len(self._texts)) for text in encoded.dictionary.to_pylist()]
             self._codes.append(np.array(codes, np.int32)[encoded.indices.to_numpy()])
-            if self._separator is None:
-                check_classes(len(self._texts) - ("" in self._texts), self._where)
+            if self._separator is None and (count := len(self._texts) - ("" in self._texts)) > MAX_CLASSES:
+                self._read_again = self._guesses and self._as_numbers(list(self._texts)) is not None
+                check_classes(0 if self._read_again else count, self._where)
 
     def finish(self) -> Labels | None:
         if not self._columns:
             return None
         codes, texts = np.concatenate(self._codes), list(self._texts)
-        if self._numeric:
-            return codes
         if len(self._columns) > 1:
+            codes[codes == _MINUS] = -1 if (codes == 0).any() else 0
             return Categories(codes, Text.of(self._table.names[column] for column in self._columns))
+        if self._read_again or (not self._numeric and self._guesses and self._are_measured(codes, texts)):
+            codes, self._numeric = np.concatenate(list(self._table.read(self._columns, self._numbers))), True
+        if self._numeric:
+            if self._options.label_kind is None:
+                log.info(f"{self._where}: the labels are taken as numbers, for regression (see --label-kind)")
+            return measurements(codes, self._where, self._options.unlabelled)
         if self._separator == _LIST_SEPARATOR and (rows := _indicator_rows(texts)) is not None:
             return Categories(rows[codes], np.arange(rows.shape[1]))
-        unlabelled = self._options.unlabelled
-        return labels_from_texts(codes, texts, self._where, separator=self._separator, unlabelled=unlabelled)
+        return labels_from_texts(codes, texts, self._where, self._options, self._separator)
 
-    def _holds_numbers(self) -> bool:
-        kind, sample, (column, *others) = self._options.label_kind, self._table.sample, self._columns
-        if kind == "numbers" and (others or self._separator):
-            raise InputError(f"{self._where}: --label-kind numbers takes one column, with one number a row. Name one.")
-        if kind or others or self._separator or sample is None or values.is_list(sample.columns[column]):
-            return kind == "numbers"
+    @property
+    def _guesses(self) -> bool:
+        return self._options.label_kind is None and self._separator is None
+
+    def _starts_with_fractions(self) -> bool:
+        """Many of those settle it at once, which spares reading the column twice."""
+        sample, column = self._table.sample, self._columns[0]
+        if not self._guesses or sample is None or values.is_list(sample.columns[column]):
+            return False
+        numbers = self._as_numbers(values.texts(sample, column).unique().to_pylist())
+        distinct = np.empty(0) if numbers is None else np.unique(numbers[np.isfinite(numbers)])
+        return len(distinct) > MANY_VALUES + 1 and bool((distinct != np.floor(distinct)).any())
+
+    def _are_measured(self, codes: Array, texts: list[str]) -> bool:
+        if (numbers := self._as_numbers(texts)) is None:
+            return False
+        filled = ~np.isnan(numbers)
+        distinct, inverse = np.unique(numbers[filled], return_inverse=True)
+        counts = np.bincount(inverse, np.bincount(codes, minlength=len(texts))[filled], len(distinct))
+        return judge_numbers(distinct, counts, self._where, self._options.unlabelled)
+
+    def _as_numbers(self, texts: list[str]) -> Array | None:
+        """None unless most are numbers. A stray word is NaN here, and is reported when the column is read as numbers."""
+        column, blank = self._columns[0], {"", *self._blank_words}
+        cells = pa.array(["" if text.casefold() in blank else text for text in texts], pa.string())
+        batch = Batch(self._table, {column: cells}, lambda _: self._where)
+        if values.numeric_share(batch, column) < _MOSTLY or any(re.fullmatch("0[0-9]+", text) for text in texts):
+            return None  # Only codes are written with zeros in front.
         try:
-            measured = values.numeric_share(sample, column) >= _MOSTLY and are_measurements(self._numbers(sample))
-        except InputError:  # A stray word among measurements is reported, and does not make each of them a class.
-            texts = values.texts(sample, column).to_pylist()
-            plain = [float(text) for text in texts if NUMBER.fullmatch(text)]
-            measured = len(plain) >= _MOSTLY * sum(map(bool, texts)) and are_measurements(np.array(plain))
-        if measured:
-            log.info(f"{self._where}: the labels are taken as numbers, for regression (see --label-kind)")
-        return measured
+            return values.numbers(batch, column)
+        except InputError:
+            digits = (re.sub("[^-+.0-9eE]", "", text) for text in cells.to_pylist())
+            return np.array([float(text) if NUMBER.fullmatch(text) else np.nan for text in digits])
+
+    @property
+    def _blank_words(self) -> list[str]:
+        named = named_unlabelled(self._options.unlabelled or "")
+        return [*MISSING_WORDS, *UNLABELLED_WORDS, *(text.lower() for text in named)]
 
     def _numbers(self, batch: Batch) -> Array:
-        return numbers_with_gaps(batch, self._columns[0], (self._options.unlabelled or "").lower())
+        return numbers_with_gaps(batch, self._columns[0], *self._blank_words)
 
     def _strings(self, batch: Batch, column: int) -> pa.Array:
         array = batch.columns[column]
@@ -89,7 +128,7 @@ class LabelReader:
         return pc.if_else(pc.equal(joined, ""), _LIST_SEPARATOR, joined).fill_null("")
 
     def _indicators(self, batch: Batch, column: int) -> Array:
-        meanings = _INDICATORS | {(self._options.unlabelled or "").casefold(): -1}
+        meanings = _INDICATORS | {text.casefold(): -1 for text in named_unlabelled(self._options.unlabelled or "")}
         return _coded(batch, column, meanings, "is not 0 or 1, as labels in several columns must be. Correct it.")
 
 

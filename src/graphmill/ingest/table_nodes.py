@@ -12,6 +12,7 @@ from graphmill.ingest.dates import AS_OF
 from graphmill.ingest.encoding import Encoding
 from graphmill.ingest.feature_files import FeatureFile
 from graphmill.ingest.features import FeatureRows, check_length
+from graphmill.ingest.id_columns import IdColumns, check_respelled
 from graphmill.ingest.labels import spread_labels
 from graphmill.ingest.node_table import NodeData, choose_node_columns, read_nodes
 from graphmill.ingest.options import Options
@@ -30,6 +31,7 @@ class TableNodes:
         self._fixed: Encoding | None = None
         self.table, self.vocabulary, self._options, self._workspace = table, Vocabulary(workspace), options, workspace
         self._features = FeatureFile(features, options, workspace) if features else None
+        self.ids = IdColumns()  # The tables of edges add their ends before `read`.
         self._data = NodeData()
         self._id_name: str | None = None
         self._time_names: dict[str, str] = {}
@@ -49,14 +51,22 @@ class TableNodes:
             )
         if table is None:
             _refuse_node_flags(options)
+            self._settle_ids()
             return
         columns = choose_node_columns(table, options, time, with_features=features is None, fixed=fixed, typed=typed)
-        self._data = read_nodes(table, columns, self.vocabulary, options, self._workspace)
         self._id_name = table.names[columns.id]
+        self.ids.add(table, columns.id)
+        self._settle_ids()
+        self._data = read_nodes(table, columns, self.vocabulary, self.ids, options, self._workspace)
         times = {TIME: columns.time, AS_OF: columns.as_of}
         self._time_names = {role: table.names[one.column] for role, one in times.items() if one}
         if features and features.array:
             check_length(len(features.array.matrix), str(features.path), self.listed, str(table.path))
+
+    def _settle_ids(self) -> None:
+        if self._features:
+            self._features.add_ids_to(self.ids, self._id_name)
+        self.ids.settle()
 
     def check_matched(self, lowest: int, edges: Path) -> None:
         """`lowest` is the lowest number that a table of edges was given."""
@@ -73,7 +83,9 @@ class TableNodes:
         with_edges = vocabulary.count
         rows, reader = None, data.features
         if self._features:
-            rows, reader = self._features.read_columns(vocabulary, self._id_name, self._fixed, add_ids=not table)
+            rows, reader = self._features.read_columns(
+                vocabulary, self.ids, self._id_name, self._fixed, add_ids=not table
+            )
         elif reader and table:
             rows = FeatureRows(np.empty((data.count, 0)), str(table.path))
         if rows and rows.nodes is None and table:
@@ -88,6 +100,8 @@ class TableNodes:
             rows = replace(rows, nodes=np.where(rows.nodes < 0, -1, self._renumber[rows.nodes]))
 
         extra, where = with_edges - data.count if table else 0, str(table.path) if table else edges
+        if extra:
+            check_respelled(ids, data.count, where)
         notice = f"ids in the edges but not in {where}, such as {str(ids[data.count])!r}" if extra else ""
         self._workspace.count("ids_only_in_edges", extra, f"{notice} (added as nodes)", logging.WARNING)
         parts = Parts(where, len(ids), (), unless_numbers(ids), rows, data.labels, time_names=self._time_names)

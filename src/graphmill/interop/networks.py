@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from graphmill.ingest.arrays import from_arrays
+from graphmill.ingest.encoding import Encoding, Encodings, Field, Number, Vector
 from graphmill.ingest.splits import SPLITS
+from graphmill.ingest.training_rows import not_held_out
 from graphmill.interop.building import (
     as_values,
     ids_of,
@@ -21,6 +23,8 @@ from graphmill.interop.building import (
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling.checks import end_types, is_typed
 from graphmill.store import EDGE, FEATURES, LABEL, NODE, TIME, WEIGHT, Graph
+from graphmill.store.graph import imported
+from graphmill.store.manifest import DIGEST_COVERS, ENCODING
 from graphmill.support.errors import InputError, suggest
 
 _WHERE = "from_networkx"
@@ -36,11 +40,14 @@ def from_networkx(
     weight: str | None = None,
     time: str | None = None,
     seed: int = 0,
+    label_kind: Literal["classes", "numbers"] | None = None,
+    unlabelled: str | int | None = None,
 ) -> Graph:
     """A graph in memory. Nodes keep their order, and are their own ids: as text, unless all are integers.
 
     The keywords name attributes, and by default "feat", "label", "split", "weight" and "time" are read where they
     exist. Features are numbers or lists of them. A node may lack a label or a split, and an edge a weight, which is 1.
+    Features that are listed are matched by name when a run predicts on another graph.
     """
     if not hasattr(network, "is_directed"):
         raise InputError(f"{_WHERE}: takes a NetworkX graph, not a {type(network).__name__}.")
@@ -59,6 +66,8 @@ def from_networkx(
         splits={name: np.array([m == name for m in members]) for name in set(members) - {None}} if members else None,
         ids=list[Any](node if isinstance(node, str | Integral) else str(node) for node in number),
         seed=seed,
+        label_kind=label_kind,
+        unlabelled=unlabelled,
     )
     columns = {}
     if (weights := _attribute(links, weight, WEIGHT)) is not None:
@@ -67,7 +76,17 @@ def from_networkx(
         columns[TIME] = _numbers(times, links, "time")
     src, dst = (np.array([number[link[end]] for link in links], np.int64) for end in (0, 1))
     edges, _ = sorted_edges(src, dst, (len(nodes), len(nodes)), (NODE, NODE), columns, _WHERE)
-    return Graph(without_edges.node_sets, {EDGE: marked_if_undirected(edges)})
+    graph = Graph(without_edges.node_sets, {EDGE: marked_if_undirected(edges)})
+    if not (isinstance(features, list) and tables):
+        return graph
+    if label in features or (label is None and LABEL in features):
+        raise InputError(f"{_WHERE}: the label is among the features, which gives it away. Leave it out.")
+    seen = not_held_out(graph.splits, len(nodes))
+    fields: list[Field] = [
+        Number(name, float(table[seen].mean())) if table.shape[1] == 1 else Vector(name, table.shape[1])
+        for name, table in zip(features, tables, strict=True)
+    ]
+    return imported(graph, Encodings({NODE: Encoding(fields)}).entry() | {DIGEST_COVERS: [ENCODING]})
 
 
 def to_networkx(graph: Graph) -> Any:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from copy import copy
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from graphmill.ingest.arrays import _feature_rows
+from graphmill.ingest.arrays import _feature_rows, label_options
 from graphmill.ingest.assemble import Parts, assemble_nodes
+from graphmill.ingest.dates import check_time_kinds
 from graphmill.ingest.labels import read_labels
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import splits_from_arrays
@@ -44,17 +45,24 @@ _NODE_KEYS = {FEATURES: "x", LABEL: "y"}
 _EDGE_KEYS = {FEATURES: "edge_attr", WEIGHT: "edge_weight", TIME: "edge_time", LABEL: "edge_label"}
 
 
-def from_pyg(data: Any, *, seed: int = 0) -> Graph:
+def from_pyg(
+    data: Any,
+    *,
+    seed: int = 0,
+    label_kind: Literal["classes", "numbers"] | None = None,
+    unlabelled: str | int | None = None,
+) -> Graph:
     """A graph in memory from a `Data` or a `HeteroData`, with the same node numbers and edges.
 
     `x` becomes the column "feat", `y` "label" and the three masks the splits; without masks, labelled nodes are split
     at random by `seed`. `edge_weight`, `edge_attr` and `edge_time` become "weight", "feat" and "time". Other tensors
-    with a row for each node or edge keep their names.
+    with a row for each node or edge keep their names. `label_kind` and `unlabelled` are those of `from_arrays`.
     """
     node_stores, edge_stores = stores_of(_with_edge_index(data), "from_pyg")
     if hasattr(data, "node_types"):
         check_types("from_pyg", node_stores, data.edge_types)
-    nodes = {name: _nodes(store, f"from_pyg, {name}", seed) for name, store in node_stores.items()}
+    options = replace(label_options(label_kind, unlabelled, "from_pyg"), seed=seed)
+    nodes = {name: _nodes(store, f"from_pyg, {name}", options) for name, store in node_stores.items()}
     edges = {}
     for name, (types, store) in edge_stores.items():
         ours = {key: name for name, key in _EDGE_KEYS.items()}
@@ -70,7 +78,8 @@ def from_pyg(data: Any, *, seed: int = 0) -> Graph:
             columns[WEIGHT] = columns[WEIGHT].astype(np.float32, copy=False)
         counts = nodes[types[0]].count, nodes[types[1]].count
         edges[name] = marked_if_undirected(edges_of(store, counts, types, columns, f"from_pyg, {name}")[0])
-    return Graph(nodes, edges)
+    check_time_kinds(graph := Graph(nodes, edges), "from_pyg")
+    return graph
 
 
 def to_pyg(graph: Graph) -> Any:
@@ -147,8 +156,8 @@ def _with_edge_index(data: Any) -> Any:
     return data
 
 
-def _nodes(store: Any, where: str, seed: int) -> NodeSet:
-    count, options = node_count(store, where), Options(seed=seed)
+def _nodes(store: Any, where: str, options: Options) -> NodeSet:
+    count = node_count(store, where)
     own = {key: store[key] for key in store.keys() if key != "edge_index" and store.is_node_attr(key)}  # noqa: SIM118
     texts = {key: Text.of(value) for key, value in own.items() if all(isinstance(item, str) for item in value)}
     x = own.pop("x", None)

@@ -1,0 +1,90 @@
+"""The columns that hold the ids of one type of node, of which some may spell `3.0` where others have `3`."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from graphmill.ingest.spelling import AS_FLOAT
+from graphmill.ingest.tables import Batch, Table, values
+from graphmill.ingest.workspace import log
+from graphmill.store import Names, Text
+from graphmill.store.columns import names_to_arrow
+from graphmill.support.errors import InputError
+
+_ENOUGH_STRAYS, _STRAYS = 5, 1000
+
+
+class IdColumns:
+    """A column in which every id ends in `.0` loses that, if another has whole numbers and none has both kinds."""
+
+    def __init__(self) -> None:
+        self._columns: list[tuple[Table, int]] = []
+        self._trimmed: set[tuple[str, int]] = set()
+
+    def add(self, table: Table, *columns: int) -> None:
+        self._columns += [(table, column) for column in columns if table.sample]
+
+    def settle(self) -> None:
+        """After every `add`. Unless a column's first ids are all spelled so, nothing is read."""
+        first = [
+            _spelling(table.sample, column, table.may_have_header) for table, column in self._columns if table.sample
+        ]
+        if not any(floats and not others for floats, others, _ in first):
+            return
+        floating, whole = [], False
+        for table, column in self._columns:
+            found = list(table.read([column], lambda batch, column=column: _spelling(batch, column)))  # type: ignore[misc]
+            floats, others, integers = (sum(counts) for counts in zip(*found, strict=True))
+            if floats and others > table.may_have_header:
+                return
+            floating += [(table, column)] if floats else []
+            whole |= bool(integers)
+        for table, column in floating if whole else ():
+            log.info(f"{table.path}, {table.describe(column)}: every id ends in .0, and is taken as the whole number")
+            self._trimmed.add((str(table.path), column))
+
+    def keys(self, batch: Batch, column: int) -> values.Keys:
+        if (str(batch.table.path), column) in self._trimmed:
+            batch = Batch(batch.table, {column: without_fraction(values.texts(batch, column))}, batch.place)
+        return values.ids(batch, column)
+
+
+def check_respelled(ids: Names, listed: int, where: str) -> None:
+    """Refuse where the ids after the first `listed` are those of the table, as a spreadsheet or a person rewrote them."""
+    if not isinstance(ids, Text) or len(ids) - listed < _ENOUGH_STRAYS:
+        return
+    strays = names_to_arrow(ids)[listed : listed + _STRAYS]
+    known, loose = names_to_arrow(ids)[:listed], _loosely(strays)
+    twins: dict[str, str] = {}
+    for start in range(0, listed, 1 << 18):
+        spelled = _loosely(some := known[start : start + (1 << 18)])
+        found = pc.is_in(spelled, loose)
+        twins |= zip(spelled.filter(found).to_pylist(), some.filter(found).to_pylist(), strict=True)
+    pairs = [(one, twins[key]) for one, key in zip(strays.to_pylist(), loose.to_pylist(), strict=True) if key in twins]
+    if len(pairs) >= 0.9 * len(strays):
+        raise InputError(
+            f"{where}: has the id {pairs[0][1][:80]!r} where the edges have {pairs[0][0][:80]!r}, and so for "
+            f"{len(pairs) - 1:,} more at least. Write them the same way; if they are other nodes, give them rows there."
+        )
+
+
+def _loosely(ids: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(pc.utf8_lower(ids), r"^\s*0*(.+?)(\.0+)?\s*$", r"\1")
+
+
+def spelled_as_floats(texts: pa.Array) -> int:
+    """How many are."""
+    ending = texts.filter(pc.ends_with(texts, ".0"))
+    return int(pc.sum(pc.match_substring_regex(ending, AS_FLOAT), min_count=0).as_py())
+
+
+def without_fraction(texts: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(texts, AS_FLOAT, r"\1")
+
+
+def _spelling(batch: Batch, column: int, skip_first: bool = False) -> tuple[int, int, int]:
+    """How many ids are spelled as floats, how many otherwise, and how many of those as whole numbers."""
+    array = batch.columns[column]
+    if not pa.types.is_string(array.type):
+        return 0, len(array), len(array)
+    floats = spelled_as_floats(texts := values.texts(batch, column)[int(skip_first) :])
+    return floats, len(texts) - floats, int(pc.sum(pc.utf8_is_digit(texts), min_count=0).as_py())
