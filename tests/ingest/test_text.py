@@ -124,14 +124,8 @@ def test_the_nodes_settle_whether_edges_have_a_header(imported):
     assert edges_of(imported(edges="cy,dee\nann,bob\n", nodes=nodes)) == [("ann", "bob"), ("cy", "dee")]
 
 
-def test_what_looks_like_a_slip_is_kept_and_pointed_out(imported):
-    assert labels_of(imported(edges=CLEAN, nodes="id,label\n1,Red\n2,red\n30,\nTotal,red\n")) == [
-        "Red",
-        "red",
-        None,
-        "red",
-    ]
-    assert "'Red' and 'red' are taken as two classes" in imported.notices
+def test_a_row_called_total_that_sums_nothing_is_kept_and_pointed_out(imported):
+    assert labels_of(imported(edges=CLEAN, nodes="id,label\n1,a\n2,b\n30,\nTotal,b\n")) == ["a", "b", None, "b"]
     assert "'Total', sums no column, so it is a node" in imported.notices
 
 
@@ -149,9 +143,10 @@ def test_the_id_is_the_first_column_unless_that_cannot_be_one(imported):
     assert imported(edges=CLEAN, nodes="member,parent_id\n1,30\n2,1\n30,2\n").ids.tolist() == [1, 2, 30]
 
 
-def test_triples_that_are_given_as_edges_are_pointed_out(imported):
-    imported(edges="".join(f"h{n},r{n % 2},t{n}\n" for n in range(60)))
-    assert "import with --triples" in imported.notices
+def test_triples_that_are_given_as_edges_are_refused(imported, refused):
+    triples = "".join(f"h{n},r{n % 2},t{n}\n" for n in range(60))
+    assert "with --triples" in refused(edges=triples)
+    assert imported("--src", "1", "--dst", "2", edges=triples).num_nodes == 62
     imported(edges="".join(f"h{n},t{n},r{n % 2}\n" for n in range(60)))
     assert "--triples" not in imported.notices
 

@@ -38,8 +38,8 @@ def test_int8_has_a_step_for_each_column_and_keeps_zero(tmp_path, caplog):
     assert (np.abs(table - features).max(0) <= np.ptp(features, axis=0) / 505).all()
     assert not table[features == 0].any() and "far out" not in caplog.text
     features[:, 2] = np.where(np.arange(4000) == 0, 1e6, noise)
-    saved(tmp_path, features, "int8")
-    assert "the first is number 2" in caplog.text
+    table = np.asarray(saved(tmp_path, features, "int8"))
+    assert np.abs(table - features)[1:, 2].max() < 0.1 and 10 < table[0, 2] < 50
 
 
 @pytest.mark.parametrize(("element", "value"), [("float16", 7e4), ("bfloat16", 3.4e38), ("int8", np.nan)])

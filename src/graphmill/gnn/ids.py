@@ -30,7 +30,7 @@ def ids_of(nodes: NodeSet) -> Names:
 
 
 class IdIndex:
-    """The integer 7 and the text "7" are one id, and so is "7.0" where all on one side are spelled so and none on the other.
+    """The integer 7 and the text "7" are one id. So is "7.0", if all on one side are spelled so and none on the other.
 
     Any number of threads may look ids up at once.
     """

@@ -17,7 +17,7 @@ from graphmill.ingest.labels import Labels, known, take_labels
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import BY_TIME, RANDOM, SPLIT_OF_EDGES, SPLITS, GivenSplits, build_splits
 from graphmill.ingest.spool import EdgeBatch
-from graphmill.ingest.training_rows import TrainingRows, not_held_out
+from graphmill.ingest.training_rows import TrainingRows
 from graphmill.ingest.workspace import Array, Workspace, log
 from graphmill.store import (
     EDGE,
@@ -34,7 +34,7 @@ from graphmill.store import (
     Names,
     NodeSet,
 )
-from graphmill.store.graph import UNCODED, imported
+from graphmill.store.graph import UNCODED, imported, not_held_out
 from graphmill.store.manifest import DIGEST_COVERS, ENCODING
 from graphmill.support.errors import InputError
 
@@ -105,6 +105,7 @@ def finish_graph(
     if asked and not any(LABEL in nodes.columns for nodes in graph.node_sets.values()):
         report[SPLIT_OF_EDGES] = asked  # Where no node has a label, the rule can only be meant for the edges.
     visible = TrainingRows(graph, report, {kind: one.split_dates for kind, one in parts.items()})
+    workspace.seen_nodes = lambda kind: visible.of_nodes(kind)[0]
     encodings, uncoded = Encodings(), dict[str, dict[str, list[str]]]()
     for kind, one in sorted(parts.items()):
         if (table := one.table) is None:

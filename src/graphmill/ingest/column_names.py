@@ -13,8 +13,8 @@ rater-rated truster-trustee trustor-trustee inviter-invitee debtor-creditor"""
 _ROLES = """parent child manager friend boss supervisor mentor neighbor neighbour partner spouse contact peer referrer
 winner loser home away start end head tail left right first second other next prev previous in out node vertex related
 similar reply ref buyer seller counterparty beneficiary id a b i j u v x y"""
-# A line is one kind of thing, and the first is people.
-_KINDS = """user customer client member person visitor listener viewer reader player shopper subscriber account author
+# The words of a line may be one kind of thing, and those of two lines are not. The first is people.
+_KINDS = """user customer client member person visitor listener viewer reader player shopper subscriber author
 item product sku article listing good asin
 movie film video
 song track
@@ -23,6 +23,8 @@ merchant store shop vendor business restaurant hotel
 drug compound chemical
 gene protein
 place venue location poi
+account
+order
 artist
 album
 book
@@ -50,8 +52,8 @@ student
 actor
 subject
 session"""
-_EVENTS = """edge transaction txn tx trans event payment transfer order message msg call trip ride flight record row link
-interaction relationship purchase rating review invoice email"""
+_EVENTS = """edge transaction txn tx trans event payment transfer order message msg call trip ride flight record row
+link interaction relationship purchase rating review invoice email"""
 
 ROLE_PAIRS = [(pair.split("-")[0], pair.split("-")[1]) for pair in _ROLE_PAIRS.split()]
 _ROLE_WORDS = {*_ROLES.split(), *(word for pair in ROLE_PAIRS for word in pair)}
@@ -62,7 +64,7 @@ _ID_WORDS = ("id", "ids", "idx", "index", "key", "no", "nr", "number", "uuid", "
 def words_of(name: str) -> list[str]:
     """`userId`, `USER_ID` and `userid` all give user and id."""
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W\d_]+", name)]
-    if words and words[-1].endswith("id") and (words[-1][:-2] in _KIND_OF.keys() | _ROLE_WORDS | set(_EVENTS.split())):
+    if words and words[-1].endswith("id") and words[-1][:-2] in {*_KIND_OF, *_ROLE_WORDS, *_EVENTS.split()}:
         words[-1:] = [words[-1][:-2], "id"]
     return words
 
@@ -88,16 +90,24 @@ def kinds_of(source: str, target: str) -> Kinds:
         return "one"
     first, second = _kind(ours), _kind(theirs)
     if first is not None and second is not None:
-        return "one" if first == second else "two"
+        return "unsure" if first == second else "two"
     if _ROLE_WORDS & {*ours, *theirs}:
         things = {first, second} - {None, 0} and {*ours, *theirs} & {"buyer", "seller", "rater"}
         return "two" if things else "one"
-    # Such as voter and candidate, or reporter and assignee.
-    agents = all(re.search("(er|or|ee|ed|ing|ant|ent)$", words[-1]) for words in (ours, theirs))
-    if agents or ours[-1][:4] == theirs[-1][:4]:
-        return "one"
     known = first is not None or second is not None
+    agents = not known and all(re.search("(er|or|ee|ed)$", words[-1]) for words in (ours, theirs))  # reporter, assignee
+    if agents or ours[-1][:5] == theirs[-1][:5]:
+        return "one"
     return "unsure" if known or (is_called_id(source) and is_called_id(target)) else "one"
+
+
+def could_be_header(cells: list[str]) -> bool:
+    """Whether a first row names two ends, as `user_id,item_id`, `user,item` and `payer,payee` do."""
+    if any(not re.fullmatch(r"[A-Za-z][A-Za-z_ -]*[12]?", cell) for cell in cells):
+        return False
+    ids = [cell for cell in cells if is_called_id(cell) and stem(cell)]
+    kinds = [cell for cell in cells if len(words := stem(cell)) == 1 and words[0] in _KIND_OF and cell.isalpha()]
+    return len({*ids, *kinds}) >= 2 or by_roles(dict(enumerate(cells))) is not None
 
 
 def by_roles(names: dict[int, str]) -> tuple[int, int] | None:

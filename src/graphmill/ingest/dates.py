@@ -12,7 +12,7 @@ import numpy as np
 
 from graphmill.ingest.labels import NUMBER
 from graphmill.ingest.workspace import Array
-from graphmill.store import LABEL, TIME, Graph
+from graphmill.store import TIME, Graph
 from graphmill.support.errors import InputError
 
 if TYPE_CHECKING:
@@ -32,6 +32,11 @@ def parse_moment(text: str) -> np.datetime64 | int | float | None:
         moment = datetime.fromisoformat(re.sub(r"(Z| ?UTC)$", "+00:00", text))
         return np.datetime64(moment.astimezone(timezone.utc).replace(tzinfo=None) if moment.tzinfo else moment, "us")
     return None
+
+
+def is_moment(text: str) -> bool:
+    """Whether `--as-of` gives one time for all nodes, and not a column."""
+    return text == END or parse_moment(text) is not None
 
 
 def as_floats(times: Any) -> Array:
@@ -58,8 +63,6 @@ def record_dates(graph: Graph, parts: Mapping[str, Parts], report: dict[str, Any
         return
     if len(given) > 1:
         raise InputError(f"as_of is {given[0]} for one type and {given[1]} for another. Give one time, or columns.")
-    if not any(LABEL in nodes.columns for nodes in graph.node_sets.values()):
-        raise InputError(f"--as-of {given[0]}: says when nodes' labels hold, and no node has one. Leave it out.")
     if given[0] != END:
         if (moment := parse_moment(given[0])) is None:
             raise InputError(

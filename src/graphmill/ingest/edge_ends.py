@@ -14,7 +14,7 @@ from graphmill.support.errors import InputError
 ROW_IDS = ("id", "edgeid", "transactionid", "txnid", "txid", "eventid")
 
 _PEOPLE = ("user", "userid", "customer", "customerid")  # The sources of a two-sided table whose types nobody named.
-_NO_ENDS = ("time", "timestamp", "date", "datetime", "rating", "weight", "amount")
+_NO_ENDS = ("time", "timestamp", "date", "datetime", "rating", "weight", "amount", "split", "label")
 _SHARED_IDS = 0.3  # of the values in two columns that are evidently ends
 
 
@@ -29,7 +29,8 @@ def choose_ends(table: Table, options: Options, taken: set[int | None], two_side
     if wanted == 2 and table.named and (ends := by_roles({column: table.names[column] for column in others})):
         return ends
     if len(others) > wanted:
-        others.sort(key=table.is_row_counter)
+        described = set(column_list(table, options.edge_features, "--edge-features") if options.edge_features else ())
+        others.sort(key=lambda column: table.is_row_counter(column) or column in described)
         if _names_rows(table, others, wanted, two_sided or bool(options.edge_label or options.edge_features)):
             others.append(others.pop(0))
         others.sort(key=lambda column: table.is_row_counter(column) or plain(table.names[column]) in _NO_ENDS)
@@ -76,14 +77,14 @@ def _are_ends(source: str, target: str) -> bool:
 
 
 def has_two_kinds(table: Table, options: Options, time: int | None, workspace: Workspace, *, alone: bool) -> bool:
-    """Whether the table is to be read as two-sided unasked, as `user_id,item_id` is where a user and an item share an id.
+    """Whether the table is two-sided unasked, as `user_id,item_id` is where a user and an item share an id.
 
     Where the names are not clear, or the table is not `alone` without one of nodes, it asks.
     """
     if options.one_sided or not table.named or table.sample is None:
         return False
     taken = {time, *(table.find(name) for name in (options.weight, options.edge_split, options.edge_id) if name)}
-    taken.update(column_list(table, options.edge_label or "", "--edge-label"))
+    taken.update(column_list(table, options.edge_label, "--edge-label") if options.edge_label else ())
     ends = choose_ends(table, options, taken, False)
     names = [table.names[column] for column in ends]
     kinds = kinds_of(*names)

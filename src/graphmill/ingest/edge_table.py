@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from graphmill.ingest.column_names import could_be_header
 from graphmill.ingest.edge_ends import ROW_IDS, choose_ends
 from graphmill.ingest.edge_examples import EdgeExamples
 from graphmill.ingest.edges import ROW
@@ -39,6 +40,12 @@ def open_edges(path: Path, options: Options, workspace: Workspace) -> Table:
     table = open_table(path, "edges", options, workspace)
     if not table.names:
         raise InputError(f"{path}: is empty. Give a row for each edge, with its source and its target.")
+    if table.may_have_header and table.sample:
+        columns = [values.texts(table.sample, column).to_pylist() for column in range(min(len(table.names), 100))]
+        first = [cells[0] for cells in columns]
+        if could_be_header(first) and not any(set(first).intersection(cells[1:]) for cells in columns):
+            log.info(f"{path}: its first row is the header after all, by what it calls the columns")
+            return open_table(path, "edges", replace(options, header=("edges",)), workspace)
     return table
 
 

@@ -49,7 +49,7 @@ class IdColumns:
 
 
 def check_respelled(ids: Names, listed: int, where: str) -> None:
-    """Refuse where the ids after the first `listed` are those of the table, as a spreadsheet or a person rewrote them."""
+    """Refuse where the ids after the first `listed` are those of the table, spelled otherwise."""
     if not isinstance(ids, Text) or len(ids) - listed < _ENOUGH_STRAYS:
         return
     strays = names_to_arrow(ids)[listed : listed + _STRAYS]

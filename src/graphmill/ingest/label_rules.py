@@ -1,4 +1,4 @@
-"""What a column of labels means, judged by all its distinct values: which are no label, and whether they are classes."""
+"""What a column of labels means, by all its distinct values: which are no label, and whether they are classes."""
 
 import re
 import unicodedata
@@ -53,7 +53,7 @@ def lone_minus_one(distinct: Array) -> bool:
 
 
 def are_measurements(distinct: Array, rows: int, where: str) -> bool:
-    """Whether the `distinct` numbers of that many labelled rows are for regression. Where that is not clear, it asks."""
+    """Whether the `distinct` numbers of that many rows are for regression. Where that is not clear, it asks."""
     distinct = distinct[np.isfinite(distinct)].astype(np.float64)
     count = len(distinct)
     if count <= MANY_VALUES and not (count >= MANY_VALUES / 2 and count > 0.8 * rows):

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphmill.ingest.dates import AS_OF, DATE_PREFIX, END, parse_moment
+from graphmill.ingest.dates import AS_OF, DATE_PREFIX, is_moment
 from graphmill.ingest.encoding import Encoding
 from graphmill.ingest.id_columns import IdColumns
 from graphmill.ingest.labels import Labels
@@ -113,7 +113,7 @@ def choose_node_columns(
 
 def _as_of_column(table: Table, as_of: str | None) -> int | None:
     """None where it is one time for all, or the end."""
-    if as_of is None or as_of == END or (as_of not in table.names and parse_moment(as_of) is not None):
+    if as_of is None or (as_of not in table.names and is_moment(as_of)):
         return None
     if (column := table.find(as_of)) is None:
         raise InputError(

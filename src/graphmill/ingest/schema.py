@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
+from graphmill.ingest.dates import is_moment
 from graphmill.ingest.edge_table import EdgeTable, for_edges_alone, open_edges
 from graphmill.ingest.encoding import earlier_encodings
 from graphmill.ingest.options import Options, parse_delimiter, parse_encoding
@@ -92,8 +93,8 @@ def read_schema(path: Path, document: dict[str, Any], options: Options, workspac
             chosen = replace(chosen, id=_column_of(listing, name))
         if listed.label or (listing and listing.find("label") is not None):
             chosen = replace(chosen, split=options.split or chosen.split)
-        else:
-            chosen = replace(chosen, as_of=listed.as_of)
+        elif options.as_of and not (listing and options.as_of in listing.names) and not is_moment(options.as_of):
+            chosen = replace(chosen, as_of=listed.as_of)  # The flag names a column of another table.
         own[name] = chosen
         with workspace.about(name):
             types[name] = TableNodes(listing, root / listed.features if listed.features else None, chosen, workspace)
@@ -101,7 +102,7 @@ def read_schema(path: Path, document: dict[str, Any], options: Options, workspac
             _add_ends(types[name], name, tables)
             types[name].read(time, fixed.nodes.get(name), typed=True)
     if options.as_of and not any(one.as_of for one in own.values()):
-        raise InputError(f"--as-of {options.as_of}: says when nodes' labels hold, and {path} has none. Leave it out.")
+        raise InputError(f"--as-of {options.as_of}: is no time, and no table of nodes in {path} has that column.")
     return _read(str(path), types, tables, own, workspace)
 
 

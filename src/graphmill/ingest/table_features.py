@@ -1,7 +1,6 @@
 """A table's columns as features: numbers, with or without gaps; categories; and lists of numbers."""
 
 import re
-from collections import Counter
 from collections.abc import Container, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -346,10 +345,11 @@ class FeatureReader:
 
 
 def _places(table: Table, columns: FeatureColumns) -> dict[int, _Place]:
-    uses, places, at = Counter(table.names), {}, 0
+    places, at = {}, 0
 
     def name(column: int) -> str:
-        return table.names[column] if table.names[column] and uses[table.names[column]] == 1 else str(column + 1)
+        own = table.names[column]
+        return own if own and len(table.columns_called(own)) == 1 else str(column + 1)
 
     for column in columns.numeric:
         assert table.sample is not None

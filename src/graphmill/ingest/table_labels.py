@@ -95,7 +95,7 @@ class LabelReader:
         return judge_numbers(distinct, counts, self._where, self._options.unlabelled)
 
     def _as_numbers(self, texts: list[str]) -> Array | None:
-        """None unless most are numbers. A stray word is NaN here, and is reported when the column is read as numbers."""
+        """None unless most are numbers. A stray word is NaN here, and is reported when they are read as numbers."""
         column, blank = self._columns[0], {"", *self._blank_words}
         cells = pa.array(["" if text.casefold() in blank else text for text in texts], pa.string())
         batch = Batch(self._table, {column: cells}, lambda _: self._where)

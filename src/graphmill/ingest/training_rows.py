@@ -14,7 +14,6 @@ from graphmill.ingest.splits import (
     EDGE_FRACTIONS,
     LINK_FRACTIONS,
     SPLIT_OF_EDGES,
-    SPLITS,
     scramble,
     split_in_order,
     split_sample,
@@ -22,14 +21,7 @@ from graphmill.ingest.splits import (
 )
 from graphmill.ingest.workspace import Array
 from graphmill.store import LABEL, TIME, Categories, EdgeSet, Graph
-
-
-def not_held_out(splits: Mapping[str, Array], count: int) -> Array:
-    """The mask of the nodes that are in neither valid nor test."""
-    seen = np.ones(count, bool)
-    for name in SPLITS[1:]:
-        seen[splits.get(name, [])] = False
-    return seen
+from graphmill.store.graph import not_held_out
 
 
 class TrainingRows:

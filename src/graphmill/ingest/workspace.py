@@ -37,6 +37,7 @@ class Workspace:
         self.writer = writer
         self.memory = memory or machine_memory() // 2
         self.report: dict[str, Any] = {}
+        self.seen_nodes: Callable[[str], Array] | None = None  # by type, the mask of those that training may see
         self.piece_bytes = min(max(self.memory >> 8, 16 << 10), 4 << 20)
         """How much of a file is handled at once. A piece costs several times its size while it is parsed."""
 
@@ -151,7 +152,7 @@ def write_store(
     with StoreWriter.create(path, force=force) as writer:
         workspace = Workspace(writer, memory)
         graph = build(workspace)
-        writer.commit(writer.with_features_as(graph, feature_type), workspace.report)
+        writer.commit(writer.with_features_as(graph, feature_type, workspace.seen_nodes), workspace.report)
     peak = _status_bytes("VmHWM")
     if memory and peak and peak > memory:
         log.warning(

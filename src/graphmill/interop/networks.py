@@ -10,7 +10,6 @@ import numpy as np
 from graphmill.ingest.arrays import from_arrays
 from graphmill.ingest.encoding import Encoding, Encodings, Field, Number, Vector
 from graphmill.ingest.splits import SPLITS
-from graphmill.ingest.training_rows import not_held_out
 from graphmill.interop.building import (
     as_values,
     ids_of,
@@ -23,7 +22,7 @@ from graphmill.interop.building import (
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling.checks import end_types, is_typed
 from graphmill.store import EDGE, FEATURES, LABEL, NODE, TIME, WEIGHT, Graph
-from graphmill.store.graph import imported
+from graphmill.store.graph import imported, not_held_out
 from graphmill.store.manifest import DIGEST_COVERS, ENCODING
 from graphmill.support.errors import InputError, suggest
 

@@ -55,8 +55,9 @@ def from_pyg(
     """A graph in memory from a `Data` or a `HeteroData`, with the same node numbers and edges.
 
     `x` becomes the column "feat", `y` "label" and the three masks the splits; without masks, labelled nodes are split
-    at random by `seed`. `edge_weight`, `edge_attr` and `edge_time` become "weight", "feat" and "time". Other tensors
-    with a row for each node or edge keep their names. `label_kind` and `unlabelled` are those of `from_arrays`.
+    at random by `seed`. `edge_weight`, `edge_attr`, `edge_time` and `edge_label` become "weight", "feat", "time" and
+    "label". Other tensors with a row for each node or edge keep their names. `label_kind` and `unlabelled` are those
+    of `from_arrays`.
     """
     node_stores, edge_stores = stores_of(_with_edge_index(data), "from_pyg")
     if hasattr(data, "node_types"):
@@ -69,7 +70,8 @@ def from_pyg(
         columns = {
             ours.get(key, key): to_array(value)
             for key, value in store.items()
-            if key not in ("edge_index", "edge_label", "edge_label_index")
+            if key not in ("edge_index", "edge_label_index")
+            and (key != "edge_label" or "edge_label_index" not in store)  # Those are labels of other pairs.
             and isinstance(value, torch.Tensor)
             and store.is_edge_attr(key)
             and len(value) == store.edge_index.shape[1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -60,6 +61,14 @@ class EdgeSet:
     target_type: str = NODE
     undirected: bool = False  # Every edge is stored in both directions.
     held_out: dict[str, EdgeList] = field(default_factory=dict)  # "valid", "test": kept apart from the edges above
+
+
+def not_held_out(splits: Mapping[str, NDArray[Any]], count: int) -> NDArray[np.bool_]:
+    """The mask of the nodes that are in neither valid nor test."""
+    seen = np.ones(count, bool)
+    for name in ("valid", "test"):
+        seen[splits.get(name, [])] = False
+    return seen
 
 
 def feature_values(part: NodeSet | EdgeSet) -> NDArray[Any] | None:

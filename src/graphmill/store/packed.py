@@ -21,6 +21,7 @@ ELEMENTS: tuple[Element, ...] = get_args(Element)
 STORED_AS = {"float32": "f4", "float16": "f2", "bfloat16": "u2", "int8": "i1"}  # NumPy has no bfloat16.
 _PIECE_FLOATS = 1 << 19
 _SAMPLE_ROWS = 256
+_REACH = 10  # times the range of the middle 80%, on either side of it
 
 log = logging.getLogger("graphmill")
 
@@ -123,19 +124,23 @@ def check_element(name: str) -> Element:
 
 
 class Packer:
-    """Rounds float32 rows to an element. For int8 each column's own range is cut into 255 steps."""
+    """Rounds float32 rows to an element.
 
-    def __init__(self, table: Dense, element: Element, where: str) -> None:
+    For int8 each column's range in the rows of the mask `seen` is cut into 255 steps, and values beyond are clipped.
+    """
+
+    def __init__(self, table: Dense, element: Element, where: str, seen: NDArray[Any] | None = None) -> None:
         self.element, self.where = element, where
         self.shift: NDArray[np.float32] | None = None
         self.step: NDArray[np.float32] | None = None
         if element == "int8":
-            self._fit(table)
+            self._fit(table, np.ones(len(table), bool) if seen is None or not seen.any() else seen)
 
     def pack(self, start: int, rows: NDArray[np.float32]) -> NDArray[Any]:
         if self.shift is not None and self.step is not None:
             self._check(start, rows, rows)
-            return np.rint(rows / self.step - self.shift).clip(-128, 127).astype(np.int8)
+            with np.errstate(over="ignore"):
+                return np.rint(rows / self.step - self.shift).clip(-128, 127).astype(np.int8)
         if self.element == "bfloat16":  # To the nearest, and a tie to the even one.
             bits = np.ascontiguousarray(rows).view(np.uint32)
             packed = ((bits + (0x7FFF + (bits >> 16 & 1))) >> 16).astype(np.uint16)
@@ -155,23 +160,29 @@ class Packer:
                 f"{self.element} cannot hold. Scale the features, or store them as {wider}."
             )
 
-    def _fit(self, table: Dense) -> None:
-        low = high = np.asarray(table[0] if len(table) else np.zeros(table.shape[1]), np.float64)
+    def _fit(self, table: Dense, seen: NDArray[Any]) -> None:
+        low = high = np.asarray(table[int(seen.argmax())] if len(table) else np.zeros(table.shape[1]), np.float64)
         sample: list[NDArray[Any]] = [low[None]]
         spacing = max(1, len(table) // _SAMPLE_ROWS)
         for start, rows in pieces(table):
             self._check(start, rows, rows)
-            low, high = np.minimum(low, rows.min(0)), np.maximum(high, rows.max(0))
-            sample.append(rows[-start % spacing :: spacing].copy())
+            kept, picked = seen[start : start + len(rows)], slice(-start % spacing, None, spacing)
+            sample.append(rows[picked][kept[picked]])
+            if kept.any():
+                rows = rows if kept.all() else rows[kept]
+                low, high = np.minimum(low, rows.min(0)), np.maximum(high, rows.max(0))
+        lower, upper = np.quantile(np.concatenate(sample), [0.1, 0.9], axis=0)
+        usual = upper - lower
+        if (coarse := (usual > 0) & (usual < 4 * (high - low) / 254)).any():
+            low = np.where(coarse, np.maximum(low, lower - _REACH * usual), low)
+            high = np.where(coarse, np.minimum(high, upper + _REACH * usual), high)
+            log.info(
+                f"{self.where}: in {coarse.sum():,} of the features (the first is number {coarse.argmax()}) a few "
+                "values lie so far out that they are clipped, for int8 to tell the others apart. bfloat16 keeps them"
+            )
         step = np.where(high - low > 1e-30, (high - low) / 254, np.abs(low) + (low == 0)).astype(np.float32)
         # A whole shift keeps zero exact, and the step that is left over lets both ends fit all the same.
         self.step, self.shift = step, (np.floor(low / step) + 128).astype(np.float32)
-        usual = np.ptp(np.quantile(np.concatenate(sample), [0.1, 0.9], axis=0), axis=0)
-        if len(coarse := np.flatnonzero((usual > 0) & (usual < 4 * step))):
-            log.warning(
-                f"{self.where}: in {len(coarse):,} of the features (the first is number {coarse[0]}) a few values lie "
-                "so far out that int8 can hardly tell the others apart. Consider float16 or bfloat16."
-            )
 
 
 def _widen(stored: NDArray[Any], element: Element) -> NDArray[np.float32]:

@@ -7,7 +7,7 @@ import logging
 import re
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +19,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from graphmill.store.arrays import ArrayWriter, map_array
 from graphmill.store.columns import Categories, Column, SparseMatrix, Text
-from graphmill.store.graph import FEATURES, EdgeList, EdgeSet, Graph, NodeSet, feature_values
+from graphmill.store.graph import FEATURES, EdgeList, EdgeSet, Graph, NodeSet, feature_values, not_held_out
 from graphmill.store.manifest import (
     ENCODING,
     MANIFEST,
@@ -113,8 +113,13 @@ class StoreWriter:
         self._streamed[id(mapped)] = mapped, entry
         return mapped
 
-    def with_features_as(self, graph: Graph, element: Element | None) -> Graph:
-        """The graph with its nodes' dense features rounded to `element`, and written. None leaves them as they are."""
+    def with_features_as(
+        self, graph: Graph, element: Element | None, seen: Callable[[str], NDArray[Any]] | None = None
+    ) -> Graph:
+        """The graph with its nodes' dense features rounded to `element`, and written. None leaves them as they are.
+
+        `seen` gives the mask of a type's nodes that training may see. By default, it is all that are not held out.
+        """
         node_sets = dict(graph.node_sets)
         for kind, nodes in graph.node_sets.items() if element else ():
             table, where = nodes.columns.get(FEATURES), f"{self._path}, {kind!r}" if len(node_sets) > 1 else self._path
@@ -124,7 +129,11 @@ class StoreWriter:
             if not (dense or isinstance(table, PackedMatrix)) or element == getattr(table, "element", "float32"):
                 continue
             assert element and isinstance(table, np.ndarray | PackedMatrix)
-            packer, out = Packer(table, element, str(where)), self.new_array(STORED_AS[element], table.shape[1:])
+            rows_seen = (seen(kind) if seen else not_held_out(nodes.splits, nodes.count)) if element == "int8" else None
+            packer, out = (
+                Packer(table, element, str(where), rows_seen),
+                self.new_array(STORED_AS[element], table.shape[1:]),
+            )
             for start, rows in pieces(table):
                 out.append(packer.pack(start, rows))
             packed = PackedMatrix(self.finish(out), element, packer.shift, packer.step)
@@ -234,7 +243,17 @@ def _remove_unused_segments(home: Path) -> None:
     if (used := _used_segments(home)) is not None:
         for entry in home.iterdir():
             if _SEGMENT.fullmatch(entry.name) and entry.name not in used:
-                shutil.rmtree(entry, ignore_errors=True)
+                _remove_segment(entry)
+
+
+def _remove_segment(folder: Path) -> None:
+    """A file of another kind is the user's, and stays."""
+    if not folder.is_symlink():
+        shutil.rmtree(folder / "scratch", ignore_errors=True)
+        with suppress(OSError):
+            for file in folder.glob("*.npy"):
+                file.unlink()
+            folder.rmdir()
 
 
 def _close_quietly(array: ArrayWriter) -> None:

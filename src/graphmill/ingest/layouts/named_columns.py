@@ -17,7 +17,7 @@ def name_columns(parts: Parts | TypedParts, options: Options) -> None:
     """Each type that has a column of the flag's name gets it as its times or weights."""
     node_types = list(parts.nodes.values()) if isinstance(parts, TypedParts) else [parts]
     for nodes in node_types if options.as_of else ():
-        if nodes.labels is None or AS_OF in nodes.time_names or nodes.as_of:  # A schema's tables have been asked.
+        if nodes.labels is None or AS_OF in nodes.time_names or nodes.as_of:  # A schema's tables have seen to it.
             continue
         if (column := nodes.columns.get(str(options.as_of))) is None:
             nodes.as_of = options.as_of
