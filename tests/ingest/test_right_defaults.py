@@ -203,7 +203,14 @@ def test_where_the_kinds_are_not_clear_import_asks_if_an_id_is_in_both(imported,
 
 
 @pytest.mark.parametrize(
-    "header", ["transaction_id,payer,payee", "id,user1,user2", "ref_id,left,right", "order_id,from,account", "txn_id,from_account,to_account"]
+    "header",
+    [
+        "transaction_id,payer,payee",
+        "id,user1,user2",
+        "ref_id,left,right",
+        "order_id,from,account",
+        "txn_id,from_account,to_account",
+    ],
 )
 @pytest.mark.parametrize("rows", ["t1,a,b\nt2,b,c\nt3,c,a\nt4,a,c\n", "11,1,2\n12,2,3\n13,3,1\n14,1,3\n"])
 def test_the_id_of_a_row_is_no_end(imported, header, rows):
@@ -229,7 +236,9 @@ def test_features_of_edges_are_stored_without_a_label(imported, write):
         [-1],
         [1],
     ]
-    assert imported("--categorical", "kind", "--split-fractions", "1,0,0", edges=edges).edges.columns["feat"].tolist() == [[1, 0], [0, 1]]
+    assert imported("--categorical", "kind", "--split-fractions", "1,0,0", edges=edges).edges.columns[
+        "feat"
+    ].tolist() == [[1, 0], [0, 1]]
     frame = pd.read_csv(write("e.csv", edges))
     typed = gm.from_pandas({("a", "pays", "b"): {"table": frame, "feature_columns": "fee"}}, split_fractions=(1, 0, 0))
     assert typed.edge_sets["a:pays:b"].columns["feat"].tolist() == [[-1], [1]]
