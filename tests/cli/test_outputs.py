@@ -145,7 +145,9 @@ def test_dglke_escapes_reads_back_and_keeps_files(cli, tmp_path):
     assert (data / "entities.tsv").read_text() == "mine"
     assert column("ckpts/TransE_d_2/entities.tsv", 1, False) == first
 
-    assert cli("dglke", "to_run", "--model_path", "ckpts/TransE_d_0", *source, "a.tsv", "--out", "run").status == 0
+    to_run = "dglke", "to_run", "--model_path", "ckpts/TransE_d_0", "--out", "run", *source
+    assert "numbers its names otherwise" in cli(*to_run, "b.tsv").error
+    assert cli(*to_run, "a.tsv").status == 0
     model = shutil.copy("run/model.safetensors", "model")
     assert "not resume" in cli("kge", "train", "run/store", "--out", "run", "--resume").error
     assert (tmp_path / "run/model.safetensors").read_bytes() == (tmp_path / model).read_bytes()

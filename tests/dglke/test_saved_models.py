@@ -29,6 +29,7 @@ def test_flags_stand_in_for_the_config_and_overrule_it(dglke):
     assert "trained with gamma 5" in other.stderr
     assert "the flags say 512" in other.stderr
     Path("saved/config.json").unlink()
+    assert "records no gamma" in dglke(f"{EVAL} --model_name RotatE").error
     text = dglke(f"{EVAL} --model_name RotatE -g {GAMMA} -de --hidden_dim 6 --num_proc 2").stdout
     assert float(re.search(r"^Test average MR: (.*)", text, re.MULTILINE)[1]) == expected
 

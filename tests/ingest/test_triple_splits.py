@@ -41,14 +41,23 @@ def test_repeats_of_a_triple_stay_together(imported):
     assert imported(triples="a\tr\tb\n" * 10).num_edges == 10
 
 
+def test_no_held_out_pair_is_joined_in_training(imported):
+    graph = imported(triples=tsv(row for part in leaky_triples(3000, 200) for row in part))
+    pairs = [{frozenset(row[::2]) for row in triples_of(graph, split)} for split in SPLITS]
+    assert sum(map(len, pairs)) == len(set.union(*pairs)) and "warning" not in imported.notices
+    assert graph.num_edges / sum(len(triples_of(graph, split)) for split in SPLITS) == pytest.approx(0.8, abs=0.01)
+
+
 def test_by_time_and_by_a_column(imported):
     rows = [(*row, number // 10) for number, row in enumerate(random_triples(100, 20))]
     graph = imported("--columns", "hrtd", triples=tsv(rows[::-1]))
     assert [sorted(triples_of(graph, split, "time")) for split in SPLITS] == list(
         map(sorted, (rows[:80], rows[80:90], rows[90:]))
     )
-    imported("--columns", "hrtd", triples=tsv(rows[:20]))
-    assert imported.summary["report"]["split"] == "random"  # Two times cannot make three splits.
+    graph = imported("--columns", "hrtd", triples=tsv(rows[:20]))
+    assert [{row[3] for row in triples_of(graph, split, "time")} for split in SPLITS] == [{0}, {1}, {1}]
+    imported("--columns", "hrtd", triples=tsv(rows[:10]))
+    assert imported.summary["report"]["split"] == "random"
 
     graph = imported(triples="head,relation,tail,split\na,r,b,Train\nb,r,c,dev\nc,r,a,test\nc,r,b,\n")
     assert [triples_of(graph, split) for split in SPLITS] == [[("a", "r", "b")], [("b", "r", "c")], [("c", "r", "a")]]

@@ -99,10 +99,27 @@ def test_a_file_without_a_header_keeps_its_first_row(imported, first):
     assert triples_of(imported(*ALL, triples=tsv(rows))) == sorted(rows)
 
 
-def test_doubts_about_the_header_and_the_order_are_voiced(imported):
+def test_doubts_about_the_header_and_the_order_are_voiced(imported, refused):
     rows = [(f"e{number}", f"e{number + 1}", f"r{number % 3}") for number in range(30)]
-    imported(triples=tsv([("drug", "gene", "effect"), *rows]))
-    assert "add --header" in imported.notices and "--columns htr" in imported.notices
+    assert "--columns htr" in refused(triples=tsv(rows))
+    imported("--columns", "htr", triples=tsv([("drug", "gene", "effect"), *rows]))
+    assert "add --header" in imported.notices
+
+
+def test_few_entities_with_many_relations_and_a_sorted_file_are_in_order(imported):
+    assert imported(triples=tsv((n % 5, n % 40, n % 7) for n in range(280))).num_nodes == 7
+    rows = [*((0, n % 40, n) for n in range(40_000)), *((n, 0, 0) for n in range(100))]
+    assert len(imported(triples=tsv(rows)).edges.columns["relation"].names) == 40
+
+
+def test_triples_that_are_marked_false_are_refused(imported, refused):
+    rows = [(f"e{number}", "r", f"e{number + 1}", 1) for number in range(30_000)]
+    marked = tsv([*rows, ("e0", "r", "e5", -1)])
+    assert "mark false triples with -1" in refused(triples=marked)
+    assert "test.csv, column 4" in refused(triples=tsv(row[:3] for row in rows[:9]), test=marked)
+    assert "with 0" in refused(triples="head,relation,tail,label\na,r,b,1\nb,r,a,0\n")
+    assert imported(*ALL, "--columns", "hrtx", triples=marked).num_edges == 30_001
+    assert imported(*ALL, triples=tsv(rows[:9])).num_edges == 9
 
 
 def test_ids_are_opaque(imported):

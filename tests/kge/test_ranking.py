@@ -11,10 +11,12 @@ from graphmill.kge.known import NOTHING_KNOWN, Known
 from graphmill.kge.ranking import Ranking, sample_entities
 from graphmill.kge.settings import MODELS, SIMILARITIES
 from graphmill.kge.triples import KnowledgeGraph, Triples
-from tests.triples import plain_answer_scores, random_embeddings, random_knowledge_graph, random_triples
+from tests.triples import plain_answer_scores, random_embeddings, random_triples
 
-GRAPH = KnowledgeGraph(random_knowledge_graph(entities=70, count=900, entity_types=list("abc" * 24)[:70]))
-ALL, TEST = random_triples(70, 4, 900), GRAPH.split("test")
+ALL = random_triples(70, 4, 900)
+ALL = ALL[np.sort(np.unique(ALL, axis=0, return_index=True)[1])]  # A test triple that training has is not ranked.
+GRAPH = KnowledgeGraph(gm.from_triples(ALL[:-60], ALL[-60:-30], ALL[-30:], entity_types=list("abc" * 24)[:70]))
+TEST = GRAPH.split("test")
 
 
 @pytest.fixture(autouse=True)

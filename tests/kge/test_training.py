@@ -41,11 +41,8 @@ def test_the_model_that_is_kept_is_the_best_on_validation_and_the_run_stops_by_i
     results = cli("kge", "train", family, "--out", tmp_path, *SMALL, "--json").json
     lines = [json.loads(line) for line in (tmp_path / "log.jsonl").read_text().splitlines()]
     best = max(lines, key=lambda line: line["valid_mrr"])
-    assert (results["ended_by"], results["best_step"], results["valid_mrr"]) == (
-        "patience",
-        best["step"],
-        best["valid_mrr"],
-    )
+    assert (results["ended_by"], results["best_step"]) == ("patience", best["step"])
+    assert results["valid_mrr"] > best["valid_mrr"]  # Only the final figure's filter knows the test triples.
 
 
 def test_validating_often_does_not_hurry_the_schedule(family, tmp_path):

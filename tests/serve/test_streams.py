@@ -142,6 +142,7 @@ def test_an_index_of_an_earlier_version_gives_this_ones_ids_and_scores(tmp_path,
     gm.stream.run(config, until=day(1))
     with serving(out, index_from=10) as client:
         eventually(lambda: not client.ask("similar", ids=["e45"], k=2)["exact"])
+        before = listed(client.ask("similar", ids=["e45"], k=1000, exact=True)["results"][0])[0]
         gm.stream.run(config, until=day(4))
         catch_up(client, out)
         answer = client.ask("similar", ids=["e45"], k=2, similarity="cosine")
@@ -151,6 +152,11 @@ def test_an_index_of_an_earlier_version_gives_this_ones_ids_and_scores(tmp_path,
             pytest.approx(scores),
         )
         assert not answer["exact"] and client.refusal("embed", 404, ids=["e1"])
+        new = client.ask("similar", ids=["e45"], k=10, exact=True)["results"][0]["matches"]
+        new = [match["id"] for match in new if match["id"] not in before]
+        for name in new[:3]:  # Ids that came after the index are found too.
+            assert name in listed(client.ask("similar", ids=["e45"], k=10)["results"][0])[0]
+        assert new
 
 
 @pytest.mark.parametrize(

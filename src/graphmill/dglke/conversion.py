@@ -20,7 +20,7 @@ def to_run(saved: SavedModel, data: Data, out: Path, force: bool) -> dict[str, A
     folder, store = RunFolder(out), out / STORE
     folder.check_free(force)
     with data.opened() as graph:
-        saved.check_fits(graph)
+        saved.check_fits(graph, data.is_raw)
         with folder.writing():
             new = folder.start_replacement()
             try:

@@ -71,7 +71,7 @@ def rank_test(graph: KnowledgeGraph, embeddings: Embeddings, options: RankingOpt
 def evaluate(saved: SavedModel, data: Data, options: RankingOptions, seed: int, wish: Wish) -> dict[str, Any]:
     data.require("test")
     with data.opened() as graph:
-        saved.check_fits(graph)
+        saved.check_fits(graph, data.is_raw)
         escaped = data.leave_maps(graph)
         embeddings, hardware = ranked_where(wish, saved.embeddings, graph)
         with hardware.in_use():

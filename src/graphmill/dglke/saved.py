@@ -9,13 +9,16 @@ from typing import Annotated, Any
 
 import msgspec
 import numpy as np
+import xxhash
 from msgspec import Meta, Struct
 
 from graphmill.dglke.options import DEFAULT_DATASET, DEFAULT_GAMMA, DEFAULT_MODEL, MODELS, ModelOptions
 from graphmill.ingest.array_files import load_npy
+from graphmill.ingest.tables.values import string_buffers
 from graphmill.kernels.cpu.jit import Array, frozen
 from graphmill.kge.embeddings import Embeddings, table_shapes
 from graphmill.kge.models import BUILT_IN, ENTITIES, PROJECTIONS, RELATIONS
+from graphmill.kge.names import Vocabularies
 from graphmill.kge.settings import make_settings, model_name
 from graphmill.kge.triples import KnowledgeGraph
 from graphmill.store.tensors import pieces, row_ranges
@@ -37,6 +40,7 @@ class _Config(Struct):
     model_name: str = DEFAULT_MODEL
     gamma: Annotated[float, Meta(gt=-2, le=1e30)] | None = None
     graphmill_version: int = VERSION
+    graphmill_names: str | None = None
 
 
 @dataclass(frozen=True)
@@ -45,8 +49,9 @@ class SavedModel:
     dataset: str
     options: ModelOptions
     embeddings: Embeddings
+    names: str | None = None  # the digest of the numbering, if graphmill trained it on raw data
 
-    def check_fits(self, graph: KnowledgeGraph) -> None:
+    def check_fits(self, graph: KnowledgeGraph, is_raw: bool) -> None:
         """Kernels take every number in the data for a row."""
         rows = self.embeddings.entities.count, self.embeddings.tables[RELATIONS].count
         if rows != (graph.entities, graph.relations):
@@ -54,6 +59,19 @@ class SavedModel:
                 f"{self.folder}: has rows for {rows[0]:,} entities and {rows[1]:,} relations, and the data has "
                 f"{graph.entities:,} and {graph.relations:,}. Give the data flags that the model was trained with."
             )
+        if is_raw and self.names not in (None, names_digest(graph)):
+            raise InputError(
+                f"{self.folder}: was trained on data that numbers its names otherwise, since ids follow first "
+                "appearance. Give the files that it was trained with, with their lines in the same order."
+            )
+
+
+def names_digest(graph: KnowledgeGraph) -> str:
+    digest, names = xxhash.xxh3_128(), Vocabularies.of(graph)
+    for vocabulary in names.entities, names.relations:
+        for array in string_buffers(vocabulary.text):
+            digest.update(array.data)
+    return digest.hexdigest()
 
 
 def new_folder(save_path: Path, model: str, dataset: str) -> Path:
@@ -78,6 +96,7 @@ def save(saved: SavedModel, flags: dict[str, Any], maps: list[str | None]) -> No
     config = {"dataset": saved.dataset, "model": options.model_name, "emb_size": options.hidden_dim}
     config |= {"max_train_step": flags["max_step"], **asdict(options), **flags}
     config |= {"emap_file": maps[0], "emp_file": maps[0], "rmap_file": maps[1], "graphmill_version": VERSION}
+    config["graphmill_names"] = saved.names
     with ExitStack() as stack:
         text = msgspec.json.format(msgspec.json.encode(config, enc_hook=str), indent=4)
         stack.enter_context(replacing(saved.folder / CONFIG)).write_bytes(text)
@@ -116,7 +135,7 @@ def load(folder: Path, model: str | None = None, dataset: str | None = None, gam
             )
     if options.relation_unit != 1:
         weights[RELATIONS] = frozen(weights[RELATIONS] * np.float32(options.relation_unit))
-    return SavedModel(folder, dataset, options, Embeddings.of(built, weights))
+    return SavedModel(folder, dataset, options, Embeddings.of(built, weights), config.graphmill_names)
 
 
 def load_table(path: Path) -> Array:
@@ -151,8 +170,10 @@ def _gamma(folder: Path, name: str, given: float | None, recorded: float | None)
     """Only RotatE's ranks depend on it."""
     gamma = next(value for value in (given, recorded, DEFAULT_GAMMA) if value is not None)
     if name == "RotatE" and recorded is None and given is None:
-        log.warning(f"{folder}: records no gamma, so {gamma:g} is taken. RotatE ranks well only with its own.")
-    elif name == "RotatE" and recorded not in (None, gamma):
+        raise InputError(
+            f"{folder}: records no gamma, on which RotatE's angles depend. Give it with -g, or as `gamma` in {CONFIG}."
+        )
+    if name == "RotatE" and recorded not in (None, gamma):
         log.warning(f"{folder}: was trained with gamma {recorded:g}, and --gamma {gamma:g} changes RotatE's angles.")
     return gamma
 

@@ -11,7 +11,7 @@ import numpy as np
 from graphmill.dglke.data import Data
 from graphmill.dglke.evaluation import Ranker, metric_lines, rank_test
 from graphmill.dglke.options import DataOptions, ModelOptions, RankingOptions, TrainingOptions
-from graphmill.dglke.saved import SavedModel, new_folder, save
+from graphmill.dglke.saved import SavedModel, names_digest, new_folder, save
 from graphmill.kge.device.needs import hardware_for_training
 from graphmill.kge.embeddings import Embeddings
 from graphmill.kge.models import BUILT_IN
@@ -102,9 +102,8 @@ def train(
         task.ranker = Ranker(graph, "valid", ranking, seed) if options.valid else None
         task.use(hardware_for_training(wish, task.model, graph, False))
         task.compile()
-        saved = SavedModel(
-            new_folder(options.save_path, model.model_name, where.dataset), where.dataset, model, embeddings
-        )
+        folder = new_folder(options.save_path, model.model_name, where.dataset)
+        saved = SavedModel(folder, where.dataset, model, embeddings, names_digest(graph) if data.is_raw else None)
         try:
             escaped = data.leave_maps(graph, saved.folder)
             say(f"Total initialize time {time.perf_counter() - started:.3f} seconds")

@@ -61,6 +61,16 @@ class Custom(Model):
     def parameters(self) -> dict[str, Array]:
         return self._arrays
 
+    def probe(self) -> list[float]:
+        if self._arrays:  # They change in training.
+            return []
+        self.module.eval()
+        widths = self.dim, self.widths()[RELATIONS], self.dim
+        waves = (torch.arange(4.0 * width).mul(at).sin().reshape(4, 1, width) for at, width in enumerate(widths, 1))
+        with _seeded(0), torch.no_grad():
+            head, relation, tail = waves
+            return list(self.call(head, relation, tail, False).nan_to_num().flatten().tolist())
+
     def ask(self, given: Given, scratch: Scratch) -> Asked:
         self.module.eval()
         ends, relations = given.rows[ENTITIES], given.rows[RELATIONS][given.slots]

@@ -13,10 +13,11 @@ import numpy as np
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kge.device.needs import ranked_where
 from graphmill.kge.embeddings import Embeddings
-from graphmill.kge.ranking import Ranking, metrics, sample_entities, sample_triples
+from graphmill.kge.ranking import Ranking, metrics, sample_entities, unseen_sample
 from graphmill.kge.runs import build_model, fitting_weights, read_record, stored_graph
 from graphmill.kge.settings import make_settings
 from graphmill.kge.spread import sharded_embeddings
+from graphmill.kge.trained_triples import read_inherited
 from graphmill.kge.triples import KnowledgeGraph, Triples, open_graph
 from graphmill.runtime.hardware import Wish
 from graphmill.runtime.ranks import Ranks
@@ -56,8 +57,9 @@ def evaluate_run(ranks: Ranks, request: EvaluationRequest) -> dict[str, Any]:
     folder, leads = RunFolder(request.run), ranks.rank == 0
     record = ranks.broadcast_json(read_record(folder) if leads else None, Record)
     graph = open_graph(stored_graph(folder, record, request.store), ranks)
+    graph.inherited = read_inherited(folder) if leads else None
     ranks.agree({"the flags": msgspec.to_builtins(request.trial)})
-    model = build_model(make_settings(record.settings), request.score, record.model["score"])
+    model = build_model(make_settings(record.settings), request.score, record.model)
     weights = fitting_weights(folder, model, graph.entities, graph.relations) if leads else {}
     embeddings = Embeddings.of(model, weights) if ranks.size == 1 else sharded_embeddings(model, graph, None)
     for name, table in embeddings.tables.items() if ranks.size > 1 else ():
@@ -72,7 +74,7 @@ def evaluate_on(wish: Wish, embeddings: Embeddings, graph: KnowledgeGraph, trial
 
 
 def evaluate(embeddings: Embeddings, graph: KnowledgeGraph, trial: Trial) -> dict[str, Any]:
-    triples = sample_triples(graph.split(trial.split), trial.triples, trial.seed)
+    triples, left_out = unseen_sample(graph, trial.split, trial.triples, trial.seed)
     # Compiling, and loading a GPU's kernels, is not part of the time.
     Ranking(graph, triples[:1], embeddings.on_device is not None, np.zeros(1, np.int64)).ranks(embeddings)
     started = time.perf_counter()
@@ -82,7 +84,7 @@ def evaluate(embeddings: Embeddings, graph: KnowledgeGraph, trial: Trial) -> dic
     else:
         ranks = Ranking(graph, triples, trial.filtered, candidates).ranks(embeddings, show=True)
     results: dict[str, Any] = metrics(ranks) | {"eval_seconds": time.perf_counter() - started}
-    results |= {"split": trial.split, "filtered": trial.filtered, "triples": len(triples)}
+    results |= {"split": trial.split, "filtered": trial.filtered, "triples": len(triples), "seen_triples": left_out}
     results["candidates"] = graph.entities if candidates is None else len(candidates)
     results |= {"tail": metrics(ranks[:, 0]), "head": metrics(ranks[:, 1])}
     if trial.by_relation:

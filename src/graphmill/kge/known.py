@@ -44,5 +44,11 @@ class Known:
         """(starts, stops, answers): those of query i are `answers[starts[i]:stops[i]]`."""
         return self.keys.searchsorted(keys), self.keys.searchsorted(keys, "right"), self.answers
 
+    def has(self, keys: Array, answers: Array, entities: int) -> Array:
+        """For each query, whether that answer is a known one."""
+        queries, known = np.unique(self.keys, return_inverse=True)
+        asked = queries.searchsorted(keys) * entities + answers
+        return np.asarray(np.isin(keys, queries) & np.isin(asked, known * entities + self.answers))
+
 
 NOTHING_KNOWN = Known(np.empty(0, np.int64), np.empty(0, np.int64))

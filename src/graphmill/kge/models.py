@@ -96,6 +96,10 @@ class Model:
         """Weights that belong to no entity or relation, as matrices."""
         return {}
 
+    def probe(self) -> list[float]:
+        """The scores of some fixed rows, which tell a user's function from another. Empty where they cannot."""
+        return []
+
     def ask(self, given: Given, scratch: Scratch) -> Asked:
         return QueryVectors(self._queries(given, _NONE, scratch), self.measure)
 

@@ -15,7 +15,7 @@ from graphmill.kge.models import BUILT_IN, Model
 from graphmill.kge.pilots import can_tune, tune_regularization
 from graphmill.kge.presets import preset_values
 from graphmill.kge.recipes import BORROWED_NEGATIVES, PATIENCE, choose_settings
-from graphmill.kge.runs import TASK, read_record, score_name
+from graphmill.kge.runs import PROBE, TASK, read_record, score_name
 from graphmill.kge.settings import MAY_CHANGE_ON_RESUME, Settings, as_flags, make_settings
 from graphmill.kge.triples import KnowledgeGraph
 from graphmill.runtime.hardware import Wish
@@ -50,7 +50,7 @@ def plan(folder: RunFolder, graph: KnowledgeGraph, request: Request, record: Rec
         if record.store.digest != graph.graph.digest:
             folder.open_store(record.store, request.store)
         record.settings = msgspec.to_builtins(_resumed_settings(folder, record, request))
-        if score_name(request.score) not in (None, record.model["score"]):
+        if PROBE not in record.model and score_name(request.score) not in (None, record.model["score"]):
             log.warning(f"{folder.path}: was started with the score function {record.model['score']}")
         record.store = folder.describe_store(graph.graph)
         return record

@@ -6,6 +6,7 @@ every order of the ties. The answer never competes with itself.
 
 from __future__ import annotations
 
+import logging
 from functools import cached_property
 
 import numpy as np
@@ -20,28 +21,38 @@ from graphmill.kge.models import Given
 from graphmill.kge.scratch import Scratch
 from graphmill.kge.sweep import SLAB_FLOATS, TILE, Candidates, NotFinite, sweep
 from graphmill.kge.triples import KnowledgeGraph, Triples
+from graphmill.support.errors import InputError
 from graphmill.support.progress import progress
 
 METRICS = ("mrr", "mr", "hits@1", "hits@3", "hits@10")
 _SLAB_PRODUCTS = 1 << 41  # Some seconds of work, after which the progress bar moves.
 _SAMPLE = -14  # A stream of draws
 
+log = logging.getLogger("graphmill")
+
 
 class Ranking:
     """Both queries of each triple. It is built once, and can rank any number of models."""
 
-    def __init__(self, graph: KnowledgeGraph, triples: Triples, filtered: bool, candidates: Array | None) -> None:
-        """`candidates` ascend; None stands for every entity."""
+    def __init__(
+        self, graph: KnowledgeGraph, triples: Triples, filtered: bool, candidates: Array | None, with_test: bool = True
+    ) -> None:
+        """`candidates` ascend; None stands for every entity. `with_test` lets the filter know that split."""
+        self.triples, self.with_test = triples, with_test
         self.graph, self.job, self.filtered, self.candidates = graph, graph.ranks, filtered, candidates
         self.rivals = max(1, graph.entities if candidates is None else len(candidates))
         keys, answers = (array.reshape(-1) for array in triples.queries(graph.entities))
         self.order = np.argsort(keys, kind="stable")  # Queries that are the same are then scored once.
         self.keys, self.answers = keys[self.order], answers[self.order]
 
+    def filtering_test(self) -> Ranking:
+        return Ranking(self.graph, self.triples, self.filtered, self.candidates)
+
     @cached_property
     def known(self) -> Known:
         graph, holders = self.graph, self.job if self.graph.owners else None
-        return Known.find(self.keys, graph.known(), graph.entities, holders) if self.filtered else NOTHING_KNOWN
+        known = graph.known(self.with_test)
+        return Known.find(self.keys, known, graph.entities, holders) if self.filtered else NOTHING_KNOWN
 
     def ranks(self, embeddings: Embeddings, show: bool = False) -> Array:
         """[triples, 2]: the tail's rank, then the head's. With several processes, each counts among its own rows."""
@@ -107,6 +118,33 @@ def sample(total: int, size: int | None, seed: int, stream: int) -> Array | None
 def sample_triples(triples: Triples, size: int | None, seed: int) -> Triples:
     chosen = sample(len(triples), size, seed, 0)
     return triples if chosen is None else triples[chosen]
+
+
+def unseen_sample(graph: KnowledgeGraph, split: str, size: int | None, seed: int) -> tuple[Triples, int]:
+    """A sample of a split without the triples that training has seen, which memory alone ranks first; and how many
+    those were. Where there are times, a fact that holds again later is a new one. Every rank calls this."""
+    triples = sample_triples(graph.split(split), size, seed)
+    if split == "train":
+        return triples, 0
+    keys, answers = (array[:, 0] for array in triples.queries(graph.entities))
+
+    def among(trained: Triples | None) -> Array:
+        known = Known.find(keys, [trained] if trained else [], graph.entities, graph.ranks)
+        return known.has(keys, answers, graph.entities)
+
+    repeated, inherited = among(None if graph.has_times else graph.train), among(graph.inherited)
+    if repeated.all():  # No accident does that.
+        log.warning(f"{graph.name}: all its {split} triples are training triples, so their ranks show the fit alone")
+        return triples, 0
+    if (seen := repeated | inherited).all():
+        raise InputError(
+            f"{graph.name}: the run of --warm-start has learned all its {split} triples, so they can measure nothing. "
+            "Hold out newer triples, or add --no-eval."
+        )
+    if count := int(seen.sum()):
+        by = "training, or the run of --warm-start," if inherited.any() else "training"
+        log.info(f"{count:,} of {len(triples):,} {split} triples are not ranked, since {by} has seen them")
+    return triples[np.flatnonzero(~seen)] if count else triples, count
 
 
 def sample_entities(entities: int, size: int | None, seed: int) -> Array | None:

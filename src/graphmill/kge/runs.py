@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from graphmill.kge.embeddings import table_shapes
 from graphmill.kge.models import BUILT_IN, Model
 from graphmill.kge.settings import Settings
@@ -14,6 +16,7 @@ from graphmill.store.tensors import Arrays
 from graphmill.support.errors import InputError
 
 TASK = "kge"
+PROBE = "score_probe"  # In a run's model: what a score function of the user's gave for some fixed rows.
 
 Score: TypeAlias = Callable[..., Any] | str | None
 
@@ -50,20 +53,27 @@ def stored_graph(folder: RunFolder, record: Record, given: Path | None) -> Path:
     return path
 
 
-def build_model(settings: Settings, score: Score, recorded: str | None = None) -> Model:
+def build_model(settings: Settings, score: Score, recorded: dict[str, Any]) -> Model:
+    """`recorded` is the `model` of the run's record."""
     if settings.model != "custom":
         if score is not None:
             raise InputError(f"the model is {settings.model}, which has its own score function. Leave --score out.")
         return BUILT_IN[settings.model](settings)
+    was = f" ({recorded['score']})" if recorded["score"] else ""
     if score is None:
-        was = f" ({recorded})" if recorded else ""
         raise InputError(
             f"the model has a score function of your own{was}, and a run holds no code. "
             "Give it with --score FILE.py:NAME, or in Python with score=."
         )
     from graphmill.kge.custom import Custom
 
-    return Custom(settings, score)
+    model = Custom(settings, score)
+    if PROBE in recorded and (now := model.probe()) and not np.allclose(now, recorded[PROBE], 1e-3, 1e-4):
+        raise InputError(
+            f"{score_name(score)}: gives other scores than the function that the run was trained with{was}. "
+            "Give that one, or train anew."
+        )
+    return model
 
 
 def score_name(score: Score) -> str | None:

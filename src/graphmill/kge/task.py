@@ -15,7 +15,7 @@ from graphmill.kge.chunks import Chunk, Chunks
 from graphmill.kge.embeddings import Embeddings
 from graphmill.kge.gradients import Gradients, chunk_gradients, learn_in_place, row_ids
 from graphmill.kge.pace import Pace
-from graphmill.kge.ranking import Ranking, metrics, sample_entities, sample_triples
+from graphmill.kge.ranking import Ranking, metrics, sample_entities, unseen_sample
 from graphmill.kge.scratch import Scratch
 from graphmill.kge.settings import Settings
 from graphmill.kge.sweep import NotFinite
@@ -198,7 +198,8 @@ class KgeTask:
 
 
 def _validation(graph: KnowledgeGraph, settings: Settings) -> Ranking:
-    """The same sample each time, so that rounds differ by their weights alone."""
-    triples = sample_triples(graph.held_out["valid"], settings.valid_triples, settings.seed)
+    """The same sample each time, so that rounds differ by their weights alone. Validation steers the learning rate and
+    picks the model, so its filter knows nothing of the test triples."""
+    triples, _ = unseen_sample(graph, "valid", settings.valid_triples, settings.seed)
     candidates = sample_entities(graph.entities, settings.valid_candidates, settings.seed)
-    return Ranking(graph, triples, True, candidates)
+    return Ranking(graph, triples, True, candidates, with_test=False)

@@ -16,7 +16,8 @@ from graphmill.kge.evaluation import Trial, evaluate_on
 from graphmill.kge.names import Vocabularies, Vocabulary
 from graphmill.kge.runs import Score, build_model, fitting_weights, read_record, stored_graph
 from graphmill.kge.settings import make_settings
-from graphmill.kge.triples import Triples, open_graph
+from graphmill.kge.trained_triples import read_inherited
+from graphmill.kge.triples import KnowledgeGraph, Triples, open_graph
 from graphmill.runtime.hardware import Wish
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import NAMES, RunFolder
@@ -41,12 +42,16 @@ def load(run: str | Path, *, store: str | Path | None = None, score: Score = Non
 def open_run(run: Path, store: Path | None, score: Score) -> Answerer:
     folder = RunFolder(run)
     record = read_record(folder)
-    model = build_model(make_settings(record.settings), score, record.model["score"])
+    model = build_model(make_settings(record.settings), score, record.model)
     names = Vocabularies.read(run / NAMES)
     weights = fitting_weights(folder, model, len(names.entities), len(names.relations))
-    return Answerer(
-        Embeddings.of(model, weights), names, lambda: open_graph(stored_graph(folder, record, store), Ranks())
-    )
+
+    def graph() -> KnowledgeGraph:
+        opened = open_graph(stored_graph(folder, record, store), Ranks())
+        opened.inherited = read_inherited(folder)
+        return opened
+
+    return Answerer(Embeddings.of(model, weights), names, graph)
 
 
 class TrainedModel:
@@ -91,7 +96,7 @@ class TrainedModel:
         return evaluate_on(Wish(mode), self._embeddings, self._answerer.graph, trial)
 
     def score(self, head: Any, relation: Any, tail: Any) -> Array:
-        """The score of each triple; higher is likelier."""
+        """The score of each triple; higher is likelier, and it is no probability."""
         if head is None or relation is None or tail is None:
             raise InputError("a score needs a head, a relation and a tail. To find one of them, use predict.")
         return search.triple_scores(self._embeddings, Triples(*self._queries(head, relation, tail).T))

@@ -12,13 +12,14 @@ from graphmill.kge.evaluation import Trial, evaluate
 from graphmill.kge.models import Model
 from graphmill.kge.names import Vocabularies
 from graphmill.kge.planning import Request, plan, table_folder
-from graphmill.kge.ranking import METRICS
+from graphmill.kge.ranking import METRICS, metrics
 from graphmill.kge.recipes import test_sample
-from graphmill.kge.runs import TASK, Score, build_model, fitting_weights
+from graphmill.kge.runs import PROBE, TASK, Score, build_model, fitting_weights
 from graphmill.kge.settings import as_flags, make_settings, model_name
 from graphmill.kge.spread import SpreadTask, sharded_embeddings
 from graphmill.kge.task import KgeTask
-from graphmill.kge.triples import KnowledgeGraph, open_graph
+from graphmill.kge.trained_triples import inherit, read_inherited, write_trained
+from graphmill.kge.triples import KnowledgeGraph, Triples, open_graph
 from graphmill.runtime.hardware import Wish
 from graphmill.runtime.joint_run import JointRun
 from graphmill.runtime.loop import Loop, Outcome, Schedule
@@ -82,9 +83,13 @@ def _train(ranks: Ranks, request: Request) -> dict[str, Any]:
     ranks.agree({"--mode": request.wish.mode})
     record = ranks.broadcast_json(plan(folder, graph, request, earlier) if leads else None, Record)
     record.results, record.status = {}, "unfinished"
-    model = build_model(make_settings(record.settings), request.score, record.model["score"])
+    model = build_model(make_settings(record.settings), request.score, record.model)
     files = table_folder(model, graph, request.table_dir, request.out)
     hardware = hardware_for_training(request.wish, model, graph, files is not None)
+    if leads:
+        graph.inherited = _inherited(run.resumed, record, graph)
+    if graph.has_times:
+        log.info(f"{graph.name}: the model does not read the times of its triples, which serve only to split them")
     task = _build_task(model, graph, files, request.cache)
     if not ranks.broadcast_json(bool(run.resumed and (run.resumed.path / CHECKPOINT).exists())):
         _initialize(task, record)
@@ -93,12 +98,14 @@ def _train(ranks: Ranks, request: Request) -> dict[str, Any]:
         del kept
     task.use(hardware)
     task.compile()  # What is wrong with a user's score function shows now, before anything is written.
+    record.model |= {PROBE: scores} if (scores := model.probe()) else {}
 
     with run.writing(record), task.hardware.in_use():
         checkpoint = run.take_checkpoint(on_every_rank=False)
         if leads:
             if not checkpoint:
                 folder.clear()
+                write_trained(folder, graph)
                 log.info(f"settings: {as_flags(record.settings)}")
             Vocabularies.of(graph).write(folder.path / NAMES)
         with recording(ranks, folder.path / PROFILE if request.profile else None) as task.recorder:
@@ -115,6 +122,12 @@ def _build_task(model: Model, graph: KnowledgeGraph, folder: Path | None, cache:
     if graph.ranks.size > 1:
         return SpreadTask(graph, sharded_embeddings(model, graph, folder), cache)
     return KgeTask(graph, Embeddings.create(model, graph.entities, graph.relations, folder))
+
+
+def _inherited(resumed: RunFolder | None, record: Record, graph: KnowledgeGraph) -> Triples | None:
+    if resumed and (resumed.path / CHECKPOINT).exists():
+        return read_inherited(resumed)
+    return inherit(Path(run), graph) if (run := record.model["warm_start"]) else None
 
 
 def _initialize(task: KgeTask, record: Record) -> None:
@@ -165,6 +178,8 @@ def _results(
         **task.hardware.results(),
     }
     if task.settings.evaluate and "test" in graph.held_out:
+        if best and task.validation:  # The model is chosen, so the filter may now be that of published figures.
+            results["valid_mrr"] = metrics(task.validation.filtering_test().ranks(task.embeddings))["mrr"]
         trial = Trial(triples=test_sample(graph, task.settings), seed=task.settings.seed)
         results |= evaluate(task.embeddings, graph, trial)
     return results

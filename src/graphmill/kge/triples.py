@@ -14,7 +14,7 @@ from graphmill.kernels.cpu.jit import Array, frozen
 from graphmill.partition import Partition, is_partition, open_partition
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import open_verified
-from graphmill.store import ENTITY_TYPE, RELATION, WEIGHT, Categories, Column, Graph
+from graphmill.store import ENTITY_TYPE, RELATION, TIME, WEIGHT, Categories, Column, Graph
 from graphmill.support.errors import InputError, suggest
 
 PIECE = 1 << 20  # Triples that a pass over them all takes at a time.
@@ -52,6 +52,7 @@ def query_keys(given: Array, relations: Array, asks_head: Array | bool, entities
 class KnowledgeGraph:
     owners: tuple[Array, Array] | None = None  # On a partition, the rank of each entity and of each relation.
     stands_for: Array | None = None  # Where the entities are a sample of a larger graph's: how many each represents.
+    inherited: Triples | None = None  # On rank 0: what a warm start has learned besides the training triples.
 
     def __init__(self, graph: Graph, ranks: Ranks | None = None) -> None:
         self.ranks = ranks or Ranks()
@@ -84,16 +85,25 @@ class KnowledgeGraph:
             tails[bounds[0] : bounds[-1]] = np.arange(start, start + len(degrees), dtype=tails.dtype).repeat(degrees)
         return self._checked(edges.sources, tails, edges.columns)
 
+    @property
+    def is_divided(self) -> bool:
+        """Whether each rank has only some of the training triples."""
+        return bool(self.owners) and self.ranks.size > 1
+
+    @property
+    def has_times(self) -> bool:
+        return TIME in self.graph.edges.columns
+
     def split(self, name: str) -> Triples:
-        if name == "train" and self.owners and self.ranks.size > 1:
+        if name == "train" and self.is_divided:
             raise InputError(f"{self.name}: no rank has all the training triples. Rank them on the whole store.")
         if name != "train" and name not in self.held_out:
             remedy = suggest(name, ["train", *self.held_out])
             raise InputError(f"{self.name}: has no {name} triples. {remedy}")
         return self.train if name == "train" else self.held_out[name]
 
-    def known(self) -> list[Triples]:
-        return [self.train, *self.held_out.values()]
+    def known(self, with_test: bool = True) -> list[Triples]:
+        return [self.train, *(triples for name, triples in self.held_out.items() if with_test or name != "test")]
 
     def _checked(self, heads: Array, tails: Array, columns: dict[str, Column]) -> Triples:
         """Kernels take every number for a row of a table."""

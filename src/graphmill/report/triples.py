@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from graphmill.kge.answers import Answerer
-from graphmill.kge.ranking import Ranking, sample_triples
+from graphmill.kge.ranking import Ranking, unseen_sample
 from graphmill.kge.trained import open_run
 from graphmill.report import groups
 from graphmill.report.projection import map_sample, project
@@ -35,7 +35,7 @@ def _errors(model: Answerer, options: Options) -> Errors:
     split = options.split or ("valid" if "test" not in graph.held_out else "test")
     whole = graph.split(split)
     affordable = max(_LEAST_TRIPLES, _MOST_PRODUCTS // (2 * model.embeddings.entities.rows.size))
-    triples = sample_triples(whole, affordable, options.seed)
+    triples, seen = unseen_sample(graph, split, affordable, options.seed)
     ranks = Ranking(graph, triples, True, None).ranks(model.embeddings, show=True)  # [triples, (tail, head)]
     degrees = sum(np.bincount(ends, minlength=graph.entities) for ends in (graph.train.heads, graph.train.tails))
     answers = np.asarray(degrees)[np.stack([triples.tails, triples.heads], 1)].ravel()
@@ -49,7 +49,8 @@ def _errors(model: Answerer, options: Options) -> Errors:
         "relation": groups.by_name(triples.relations, lambda code: names[code].as_py(), both_ways),
     }
     note = "Ranks are filtered. Each triple asks for its tail and its head, which count apart by degree."
-    note += f" They are a sample of {len(whole):,}." * (len(triples) < len(whole))
+    note += f" They are a sample of {len(whole):,}." * (len(triples) + seen < len(whole))
+    note += f" Left out are {seen:,} that training has seen." * bool(seen)
     return Errors(split, len(triples), by, note=note)
 
 

@@ -38,8 +38,8 @@ RECORD, MODEL, CHECKPOINT, LOG, PROFILE = (
     "log.jsonl",
     "profile",
 )
-NAMES, TIMING, REPORT = "names.safetensors", "timing.json", "report.html"
-_FILES = MODEL, LOG, CHECKPOINT, NAMES, TIMING
+NAMES, TRIPLES, TIMING, REPORT = "names.safetensors", "triples.safetensors", "timing.json", "report.html"
+_FILES = MODEL, LOG, CHECKPOINT, NAMES, TRIPLES, TIMING
 # Inside a run: the one that is being trained to replace it, and the same once it is whole and its files move up.
 REPLACEMENT, _ACCEPTED = ".replacement", ".replacement-accepted"
 _LEFTOVERS = {LOCK, f".{RECORD}.partial", REPLACEMENT, "lost+found"}

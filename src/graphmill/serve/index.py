@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -50,6 +51,7 @@ class Index:
         faiss.omp_set_num_threads(max(1, thread_count() // 2))  # The others go on answering.
         self._ids, self._similarity, (count, width) = ids, similarity, rows.shape
         self.lists, self.probes = max(1, int(math.sqrt(count))), 1
+        self._newer_rows: WeakKeyDictionary[Catalogue, Array] = WeakKeyDictionary()
         self.scanned_share = 1.0  # of the rows, by a usual query; `tune` measures it
         metric = faiss.METRIC_INNER_PRODUCT if similarity == "dot" else faiss.METRIC_L2
         self._faiss = cast(Any, faiss.index_factory(width, f"IVF{self.lists},SQ8", metric))
@@ -66,8 +68,15 @@ class Index:
         for vector, extra in zip(vectors, spare.tolist(), strict=True):
             found = self._search(vector, k, extra)
             if self._ids is not None:
-                found = catalogue.find([self._ids[row] for row in found])
+                found = np.concatenate([catalogue.find([self._ids[row] for row in found]), self._newer(catalogue)])
             yield np.sort(found[found >= 0])
+
+    def _newer(self, catalogue: Catalogue) -> Array:
+        """The rows of a stream's version whose ids came after the index. They are on every shortlist."""
+        if catalogue not in self._newer_rows:
+            indexed = catalogue.find(self._ids or [])
+            self._newer_rows[catalogue] = np.setdiff1d(np.arange(len(catalogue.rows)), indexed)
+        return self._newer_rows[catalogue]
 
     def tune(self, rows: Array, queries: Array) -> float:
         """Scan as few lists as give the wanted recall on half of the queries. Returns the recall on the others."""

@@ -64,7 +64,7 @@ class _Auditor:
             known[batch.src] = known[batch.dst] = True
             seen = trained[batch.src] & trained[batch.dst] & (self._trained[batch.columns[RELATION]] > 0)
             unseen[batch.columns[_PART][0]] += np.count_nonzero(~seen)
-        count, fate = self._workspace.count, "only in validation or test (kept, though nothing trains them)"
+        count, fate = self._workspace.count, "only in validation or test (kept, though no triple trains them)"
         count("entities_not_in_train", np.count_nonzero(known) - np.count_nonzero(trained), f"entities {fate}")
         count("relations_not_in_train", np.count_nonzero(self._held[self._trained == 0]), f"relations {fate}")
         self._report(
@@ -76,8 +76,8 @@ class _Auditor:
         repeated = np.zeros(_TRAINING, np.int64)
         for found in self._look_up(self._held_out()):
             repeated += np.bincount(found.parts[found.relations == found.trained], minlength=_TRAINING)
-        when = ", at some time" if TIME in self._edges.columns else ""
-        self._report("in_train", repeated, f"that also stand in training{when}, which flatters the results")
+        fate = "at some time (ranked)" if TIME in self._edges.columns else "(`graphmill kge` does not rank them)"
+        self._report("in_train", repeated, f"that also stand in training {fate}")
 
     def count_inverses(self) -> None:
         """Of each pair (r, s), count the triples (h, r, t) for which (t, s, h) is in training."""

@@ -3,13 +3,15 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from graphmill.ingest.labels import NUMBER
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import BY_TIME, RANDOM, SPLIT_WORDS
-from graphmill.ingest.tables import Table, values
+from graphmill.ingest.tables import Batch, Table, values
 from graphmill.ingest.tables.table import SPLIT_NAMES, plain
 from graphmill.ingest.tables.times import TimeColumn
 from graphmill.ingest.triples.headings import TIME_NAMES, WEIGHT_NAMES, triple_columns
@@ -22,6 +24,8 @@ KEEP_ALL = "none"  # The value of --split that holds nothing out.
 
 _EXTRAS = {"w": WEIGHT, "d": TIME, "s": SPLIT}
 _USUAL = {WEIGHT: WEIGHT_NAMES, TIME: TIME_NAMES, SPLIT: SPLIT_NAMES}
+_TRUTH_NAMES = ("label", "truth", "true", "istrue", "correct", "positive")
+_MOST_COMPARED = 200_000  # names of a column
 _LETTERS = "h, r and t once each, and w for a weight, d for a date or time, s for a split, x for a column to leave out"
 
 
@@ -99,6 +103,9 @@ def held_out_columns(table: Table, options: Options, train: Columns, train_table
             f"{table.path}: has {len(table.names)} columns, and lacks {lacking} of {train_table.path}. "
             "Give every file the same columns, or leave one out with an x, as in --columns hrtx."
         )
+    for column in set(range(len(table.names))) - {*columns.used, *columns.skipped, *train.skipped}:
+        if not (options.verbatim or table.is_row_counter(column)):
+            _refuse_false_triples(table, column)
     return columns
 
 
@@ -190,27 +197,58 @@ def _guess_others(table: Table, columns: Columns, options: Options, may_split: b
         if role and role not in columns.extras:
             columns.extras[role] = column
             log.info(f"{where} is taken as the {role} of each triple. An x in --columns leaves a column out")
-        elif texts == {"1", "-1"}:
-            log.warning(f"{where} is left out. If its -1 marks false triples, remove those rows: all count as true")
         else:
+            _refuse_false_triples(table, column)
             log.info(f"{where} is left out. To keep it, add --weight {column + 1} or --time {column + 1}")
 
 
-def _distinct(table: Table, column: int) -> set[str]:
+def _refuse_false_triples(table: Table, column: int) -> None:
+    """Sets for triple classification mark rows as true or false, and every row would be learned or ranked as true."""
     assert table.sample is not None
-    return set(pc.unique(values.texts(table.sample, column)).to_pylist())
+    is_truth = table.named and plain(table.names[column]) in _TRUTH_NAMES
+    marks = {"1", "+1", "-1", "true", "false", *(("0", "yes", "no") if is_truth else ())}
+    if pa.types.is_nested(table.sample.columns[column].type):
+        return
+    found = {text.casefold() for text in _distinct(table.sample, column)}
+    if found <= marks:  # The false ones may all stand at the end.
+        found = {text.casefold() for texts in table.read([column], partial(_distinct, column=column)) for text in texts}
+    if found <= marks and (false := found & ({"-1", "0", "no", "false"} if is_truth else {"-1"})):
+        raise InputError(
+            f"{table.path}, {table.describe(column)}: seems to mark false triples with {min(false)}, and every row "
+            "would count as true. Remove those rows; or if it means something else, leave it out with an x, as in "
+            "--columns hrtx."
+        )
+
+
+def _distinct(batch: Batch, column: int) -> set[str]:
+    return set(pc.unique(values.texts(batch, column)).to_pylist())
 
 
 def _doubt_order(table: Table, columns: Columns) -> None:
-    """Relations are few, and are not also entities."""
-    heads, relations, tails = (_distinct(table, column) for column in columns.used[:3])
+    """Relations are few, and are not also entities. A sorted file's first rows may mislead, so more are read."""
+    assert table.sample is not None
+    used = columns.used[:3]
+    if not _likelier_order(*(_distinct(table.sample, column) for column in used)):
+        return
+    seen: list[set[str]] = [set(), set(), set()]
+    for parts in table.read(used, lambda batch: [_distinct(batch, column) for column in used]):
+        for whole, part in zip(seen, parts, strict=True):
+            whole |= part
+        if max(map(len, seen)) > _MOST_COMPARED:
+            break
+    if order := _likelier_order(*seen):
+        raise InputError(
+            f"{table.path}: has no header, and its second column looks like entities, not relations. "
+            f"Give the order: --columns {order}, or --columns hrt if it is head, relation, tail after all."
+        )
+
+
+def _likelier_order(heads: set[str], relations: set[str], tails: set[str]) -> str | None:
     for few, other, order in ((tails, heads, "htr"), (heads, tails, "rht")):
-        if len(relations) > max(2 * len(few), 10) and 20 * len(relations & other) > len(relations):
-            log.warning(
-                f"{table.path}: is read as head, relation, tail, but its second column looks like entities. "
-                f"If it holds them, give the order, such as --columns {order}"
-            )
-            return
+        many = min(len(relations), len(other)) > 2 * len(few) and len(relations) > 10
+        if many and 20 * len(relations & other) > len(relations):
+            return order
+    return None
 
 
 def _doubt_first_row(table: Table, columns: Columns, options: Options) -> None:

@@ -33,9 +33,9 @@ def choose_rule(spool: EdgeSpool, entities: int, relations: int, options: Option
     if options.split == KEEP_ALL or not any(fractions[1:]):
         workspace.report["split"] = KEEP_ALL
         return lambda batch: np.zeros(len(batch), np.int8)
-    rule = _by_time(spool, fractions) if TIME in spool.dtypes and options.split != RANDOM else None
+    rule = _by_time(spool, fractions, options.seed) if TIME in spool.dtypes and options.split != RANDOM else None
     if rule is None and options.split == BY_TIME:
-        cause = "too few different times" if TIME in spool.dtypes else "no times; --time names their column"
+        cause = "only one time" if TIME in spool.dtypes else "no times; --time names their column"
         raise InputError(f"--split time: the triples have {cause}. Or use --split random.")
     workspace.report["split"] = BY_TIME if rule else RANDOM
     shares = "/".join(f"{100 * fraction:g}" for fraction in fractions)
@@ -55,6 +55,12 @@ def scramble(bits: Array) -> Array:
     return mixed
 
 
+def _lots(batch: EdgeBatch, key: np.uint64) -> Array:
+    """The same for all triples between two entities."""
+    low, high = (end(batch.src, batch.dst).astype(np.uint64) for end in (np.minimum, np.maximum))
+    return scramble((low << np.uint64(32) | high) + key)
+
+
 def _sample(spool: EdgeSpool, measure: Callable[[EdgeBatch], Array]) -> Array:
     stride, start, parts = -(-spool.rows // _SAMPLE_TRIPLES), 0, []
     for batch in spool:
@@ -63,10 +69,15 @@ def _sample(spool: EdgeSpool, measure: Callable[[EdgeBatch], Array]) -> Array:
     return np.concatenate(parts)
 
 
-def _by_time(spool: EdgeSpool, fractions: tuple[float, float, float]) -> Rule | None:
+def _by_time(spool: EdgeSpool, fractions: tuple[float, float, float], seed: int) -> Rule | None:
     times = _sample(spool, lambda batch: batch.columns[TIME])
-    if len(np.unique(times)) <= np.count_nonzero(fractions[1:]):
+    if len(different := np.unique(times)) == 1:
         return None
+    if len(different) == 2 and all(fractions[1:]):  # The later time has to serve both validation and test.
+        tested, key = fractions[2] / sum(fractions[1:]), derive_key(seed)
+        return lambda batch: np.where(
+            batch.columns[TIME] < different[1], 0, 1 + (_lots(batch, key) < tested * 2.0**64)
+        ).astype(np.int8)
     _, *later = split_by_time(times, times, fractions)
     starts = {code: part[0] for code, part in enumerate(later, 1) if len(part)}
 
@@ -80,9 +91,10 @@ def _by_time(spool: EdgeSpool, fractions: tuple[float, float, float]) -> Rule | 
 
 
 class _AtRandom:
-    """Each triple draws a lot by hashing, so its repeats share its fate, and the highest lots are held out.
+    """Each pair of entities draws a lot by hashing, and the highest lots are held out. So a triple shares its fate with
+    its repeats, its reverse, and its copies under an inverse or a synonymous relation, which would give it away.
 
-    The triple with an entity's or a relation's lowest lot goes below all others. It is held out only if those do not
+    The pair with an entity's or a relation's lowest lot goes below all others. It is held out only if those do not
     suffice, so that otherwise every entity and relation is trained.
     """
 
@@ -90,9 +102,11 @@ class _AtRandom:
         self._key = derive_key(options.seed)
         self._entity_lots, self._relation_lots = (np.full(size, ~np.uint64(0)) for size in (entities, relations))
         for batch in spool:
-            lots = self._lots(batch)
-            for lowest, numbers in self._parties(batch):
-                np.minimum.at(lowest, numbers, lots)
+            lots = _lots(batch, self._key)
+            np.minimum.at(self._entity_lots, batch.src, lots)
+            np.minimum.at(self._entity_lots, batch.dst, lots)
+            np.minimum.at(self._relation_lots, batch.columns[RELATION], lots)
+        self._relation_lots.sort()
         ranks = np.sort(_sample(spool, self._ranks))
         train, valid = split_cuts(len(ranks), options.split_fractions)
         self._last_trained = ranks[train - 1]
@@ -109,16 +123,9 @@ class _AtRandom:
             codes[held] += scramble(ranks[held]) >= self._first_tested
         return codes
 
-    def _lots(self, batch: EdgeBatch) -> Array:
-        ends = batch.src.astype(np.uint64) << np.uint64(32) | batch.dst.astype(np.uint64)
-        return scramble(scramble(ends + self._key) + batch.columns[RELATION].astype(np.uint64))
-
-    def _parties(self, batch: EdgeBatch) -> list[tuple[Array, Array]]:
-        relations = batch.columns[RELATION]
-        return [(self._entity_lots, batch.src), (self._entity_lots, batch.dst), (self._relation_lots, relations)]
-
     def _ranks(self, batch: EdgeBatch) -> Array:
-        lots = self._lots(batch)
-        spare = np.all([lowest.take(numbers) != lots for lowest, numbers in self._parties(batch)], axis=0)
+        lots, of_relations = _lots(batch, self._key), self._relation_lots
+        spare = of_relations.take(of_relations.searchsorted(lots), mode="clip") != lots
+        spare &= (self._entity_lots.take(batch.src) != lots) & (self._entity_lots.take(batch.dst) != lots)
         ranks: Array = lots >> _ONE | spare.astype(np.uint64) << _TOP
         return ranks

@@ -100,7 +100,7 @@ def _known(tables: DeviceTables, ranking: Ranking) -> tuple[Tensor, Tensor]:
     """As `Known`: the key of a query for each of its answers, ascending, and those answers."""
     wanted, entities = upload(ranking.keys, tables.device), ranking.graph.entities
     keys, answers = [wanted[:0]], [wanted[:0]]
-    splits = ranking.graph.known() if ranking.filtered and len(wanted) else ()
+    splits = ranking.graph.known(ranking.with_test) if ranking.filtered and len(wanted) else ()
     for piece in (piece for split in splits for piece in split.pieces()):
         heads, relations, tails = (
             upload(ids, tables.device).long() for ids in (piece.heads, piece.relations, piece.tails)
