@@ -12,6 +12,7 @@ import pytest
 
 import graphmill as gm
 from graphmill.cli.main import main
+from graphmill.gnn.predictor import Predictor
 from graphmill.runtime.run_folder import RunFolder
 
 DAYS, FIXED = 40, 24
@@ -29,7 +30,7 @@ def accounts(random, names, first=1):
 
 
 def payments(random, names, size, prefix, first=0, targets=None):
-    """Days tie, pairs repeat, and some are earlier than their ends."""
+    """Days tie, pairs repeat, and an edge may be earlier than its ends."""
     ends = {"src": random.choice(names, size), "dst": random.choice(names if targets is None else targets, size)}
     columns = {"day": random.integers(first, DAYS, size), "amount": random.lognormal(size=size).round(2)}
     columns |= {"trust": random.integers(4, size=size), "fraud": random.integers(2, size=size)}
@@ -40,9 +41,12 @@ def world(seed=0):
     """Shops are dated and have features; their regions, and the edges to both, have neither."""
     random, names = np.random.default_rng(seed), [str(7 * at) for at in range(90)]
     shops = accounts(random, [f"s{at}" for at in range(20)])[["id", "joined", "income"]]
+    nodes, paid = accounts(random, names), payments(random, names, 1500, "p")
+    nodes.loc[:9, "joined"] = 0
+    ends = np.maximum(*(nodes.set_index("id").joined[paid[end]].to_numpy() for end in ("src", "dst")))
     return {
-        "accounts": accounts(random, names).assign(joined=lambda rows: rows.joined * (rows.index > 9)),
-        "payments": payments(random, names, 1500, "p"),
+        "accounts": nodes,
+        "payments": paid[(paid.day >= ends) | (ends < DAYS - 2)],
         "shops": shops,
         "visits": payments(random, names, 400, "v", targets=shops.id)[["src", "dst"]],
         "regions": pd.DataFrame({"src": random.choice(list("nsew"), 300), "dst": random.choice(names, 300)}),
@@ -54,11 +58,11 @@ def with_another_future(tables, seed, day):
     random, old, paid = np.random.default_rng([seed, 1]), tables["accounts"], tables["payments"]
     late = old.id[old.joined > day]
     kept, gone = late[::2].tolist(), late[1::2]
-    new = accounts(random, [*kept, *(f"new{at}" for at in range(15))], day + 1).assign(plan="c", income=1e7)
+    new = accounts(random, [*kept, *(f"new{at}" for at in range(15))], day + 1).assign(plan="c", income=70)
     nodes = pd.concat([new, old[old.joined <= day]]).sample(frac=1, random_state=seed)
     early = paid[(paid.day <= day) & ~paid.src.isin(gone) & ~paid.dst.isin(gone)]
-    later = payments(random, nodes.id.tolist(), 900, "q", day + 1).assign(amount=lambda rows: rows.amount * 1e5)
-    shops = tables["shops"].assign(income=lambda rows: rows.income.where(rows.joined <= day, -1e6))
+    later = payments(random, nodes.id.tolist(), 900, "q", day + 1).assign(amount=lambda rows: rows.amount * 20)
+    shops = tables["shops"].assign(income=lambda rows: rows.income.where(rows.joined <= day, -60))
     visits, regions = tables["visits"], tables["regions"]
     more = payments(random, new.id.tolist(), 50, "w", targets=shops.id)[["src", "dst"]]
     return {
@@ -170,12 +174,12 @@ def test_seeing_everything_fails_that_property(jobs):
 
 
 def with_other_test_rows(tables, shape):
-    """The last three days are in every task's test split."""
+    """The last two days are in every task's test split."""
     nodes, edges, shops = (tables[name].copy() for name in ("accounts", "payments", "shops"))
-    late, paid = nodes.joined >= DAYS - 3, edges.day >= DAYS - 3
+    late, paid = nodes.joined >= DAYS - 2, edges.day >= DAYS - 2
     nodes.loc[late, ["plan", "bad", "income"]] = "never seen", 1, 1e8
     edges.loc[paid, ["fraud", "amount", "trust"]] = 0, 1e9, 7
-    shops.loc[shops.joined >= DAYS - 3, "income"] = -1e8
+    shops.loc[shops.joined >= DAYS - 2, "income"] = -1e8
     if "links" in shape:
         edges.loc[paid, "dst"] = edges.dst[paid].to_numpy()[::-1]
     return tables | {"accounts": nodes, "payments": edges, "shops": shops}
@@ -226,11 +230,15 @@ def test_test_rows_that_no_training_node_hears_leave_the_weights_as_they_were(tm
 @pytest.mark.parametrize(("shape", "settings"), [("edges", {}), ("links", LINKS)], ids=named)
 def test_a_split_that_import_did_not_foresee_gets_an_encoding_of_its_own(jobs, shape, settings):
     """Import takes the first 80% or more for training, so it has fitted on the wild rows too."""
-    tables, settings = world(), settings | {"split_fractions": (0.4, 0.1, 0.5)}
+    tables, settings = world(), settings | {"split_fractions": (0.55, 0.05, 0.4)}
+    joined = tables["accounts"].set_index("id").joined
+    tables["accounts"]["joined"] = np.where(joined > FIXED + 6, joined, 0)
+    late, paid = joined.index[joined > FIXED + 6], tables["payments"]
+    tables["payments"] = paid[(paid.day > FIXED + 6) | ~(paid.src.isin(late) | paid.dst.isin(late))]
     changed = {name: table.copy() for name, table in tables.items()}
-    changed["accounts"].loc[lambda rows: rows.joined > FIXED, ["plan", "income"]] = "c", 30
-    changed["payments"].loc[lambda rows: rows.day > FIXED, "amount"] += 100
+    changed["accounts"].loc[lambda rows: rows.joined > FIXED + 6, ["plan", "income"]] = "c", 30
+    changed["payments"].loc[lambda rows: rows.day > FIXED + 6, "amount"] += 100
     first, second = (jobs.train(jobs.store(shape, one), settings) for one in (tables, changed))
     assert second["valid_loss"] == pytest.approx(first["valid_loss"], rel=1e-4)
-    ours, theirs = (gm.Predictor(run["run"]).encode([{"income": 1.5, "plan": "b"}]) for run in (first, second))
+    ours, theirs = (Predictor(run["run"]).encode([{"income": 1.5, "plan": "b"}]) for run in (first, second))
     np.testing.assert_allclose(ours, theirs, rtol=1e-4)

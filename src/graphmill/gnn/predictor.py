@@ -14,7 +14,7 @@ import pyarrow as pa
 import xxhash
 
 from graphmill.gnn.graph_source import Limit, describe_data
-from graphmill.gnn.ids import IdIndex, ids_of, read_row_ids
+from graphmill.gnn.ids import IdIndex, ids_of, match_rows, read_row_ids
 from graphmill.gnn.layerwise import infer_in_chunks, room_for_layers
 from graphmill.gnn.settings import END, MAX_TOP_K, make_settings
 from graphmill.gnn.targets import Target, sigmoid
@@ -289,7 +289,7 @@ class Predictor:
         for kind, one in learned:
             earlier = np.empty(self.graph.node_sets[kind].count, np.int64)
             if row_ids:
-                earlier[:] = IdIndex(row_ids[kind], kind).find(names_to_arrow(ids_of(self.graph.node_sets[kind])))
+                earlier[:] = match_rows(row_ids[kind], ids_of(self.graph.node_sets[kind]), kind, self.graph.name)
             self._ranks.broadcast(earlier)
             one.renumber(earlier)
             if new := np.count_nonzero(earlier < 0):

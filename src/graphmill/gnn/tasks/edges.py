@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -110,10 +111,11 @@ class Examples:
         return network.head(sources, targets, features, edges.astype(np.int32))  # type: ignore[no-any-return]
 
 
-def edge_labels(graph: Graph, name: str) -> Labels | None:
+def edge_labels(graph: Graph, name: str, kind: Any = None) -> Labels | None:
+    """`kind` is that of import's --label-kind, for labels that it stored as they were."""
     labels = graph.edge_sets[name].columns.get(LABEL)
     if isinstance(labels, np.ndarray) and ROW not in graph.edge_sets[name].columns:  # from another tool's layout
-        return read_labels(labels, f"{graph.name}, the edges' labels", Options())
+        return read_labels(labels, f"{graph.name}, the edges' labels", Options(label_kind=kind))
     return labels if isinstance(labels, np.ndarray | Categories) else None
 
 

@@ -57,7 +57,7 @@ def times_of_nodes(graph: Graph, kind: str, nodes: Array) -> Array | None:
 
 def featured_graph(graph: Graph) -> Graph:
     if not (isinstance(graph, MessageGraph) and graph.featured):
-        raise InputError(f"{graph.name}: this model reads the features of edges. Ask it through gm.Predictor.")
+        raise InputError(f"{graph.name}: this model reads the features of edges. Use gm.predict.")
     return graph.featured
 
 

@@ -129,7 +129,7 @@ class Network(nn.Module):
         """The embeddings of the last block's output nodes, by type."""
         hop, pooled = blocks[0].hop, pooled or {}
         if self.blueprint.pooled and not pooled:
-            raise InputError("this model reads the features of edges. Ask it through gm.Predictor.")
+            raise InputError("this model reads the features of edges. Use gm.predict.")
         x = {name: one(hop.numberings[name], features.get(name), pooled.get(name)) for name, one in self.named_inputs()}
         assert self.body is not None
         body = partial(offloaded, self.body, device=self.hardware.device) if self.hardware.on_gpu else self.body

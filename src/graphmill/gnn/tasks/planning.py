@@ -128,7 +128,8 @@ class Plan:
         graph = self.graph
         labelled = [name for name, edges in graph.edge_sets.items() if LABEL in edges.columns]
         name = choose_edge_type(graph, self.given.get("edge_type"), labelled or None)
-        if (labels := edge_labels(graph, name)) is None:
+        kind = "numbers" if self.regression else "classes" if self.settled else None
+        if (labels := edge_labels(graph, name, kind)) is None:
             raise InputError(f"{graph.name}: the edges {name!r} have no labels. Import it again with --edge-label.")
         target = self.target = target_of(graph, labels, regression=self.regression)
         if target.kind == "multi-class" and target.classes < 2:
