@@ -53,7 +53,7 @@ def test_the_label_by_other_names_is_no_feature(imported):
 
 
 def test_only_the_commonest_values_get_a_feature(imported, monkeypatch):
-    monkeypatch.setattr("graphmill.ingest.table_features.NODE_CATEGORIES", 2)
+    monkeypatch.setattr("graphmill.ingest.table_encoder.NODE_CATEGORIES", 2)
     nodes = "id,kind\n" + "".join(f"{n},{kind}\n" for n, kind in enumerate("zzzyyxzz"))
     assert features_of(imported(edges="0,1\n", nodes=nodes)).tolist()[2:6] == [[0, 1], [1, 0], [1, 0], [0, 0]]
 

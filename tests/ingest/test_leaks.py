@@ -193,6 +193,13 @@ def test_a_refit_equals_an_import_of_those_rows_and_loses_nothing_of_the_others(
     )
 
 
+def test_a_node_without_a_row_keeps_its_zeros_under_any_encoding():
+    nodes = random_columns(np.random.default_rng(0)).assign(id=range(N))[:-1]
+    ours, theirs = gm.from_pandas(EDGES, nodes), gm.from_pandas(EDGES, nodes.assign(age=nodes.age + 50))
+    assert not features_of(with_encodings(theirs, store_encodings(ours)))[-1].any()
+    assert with_encodings(ours, refit_encodings(ours, {"node": np.arange(N)}, {})) is ours
+
+
 def test_a_held_out_outlier_does_not_flatten_narrow_features(imported, write):
     nodes = pd.DataFrame(
         {"id": range(N), "x": np.r_[1e8, NOISE[1:]], "label": COIN, "split": ["test"] + ["train"] * (N - 1)}

@@ -4,8 +4,10 @@ import gzip
 import json
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
+import graphmill as gm
 from graphmill.store import SparseMatrix
 from tests.ingest.helpers import features_of
 
@@ -42,6 +44,21 @@ def test_tolokers(imported, shared):
     graph = imported("--from", shared / "data/graphs/tolokers/tolokers.npz", "--undirected")
     assert (graph.num_nodes, graph.num_edges) == (11_758, 2 * 519_000)
     assert [len(split) for split in graph.splits.values()] == [5_879, 2_939, 2_940]
+
+
+@pytest.mark.parametrize("name", ["tolokers", "minesweeper"])
+def test_no_column_of_a_real_table_is_taken_for_a_leak(shared, name):
+    with np.load(shared / f"data/graphs/{name}/{name}.npz") as saved:
+        features, labels = saved["node_features"], saved["node_labels"]
+    nodes = {"id": np.arange(len(labels)), "label": labels} | {f"x{at}": one for at, one in enumerate(features.T)}
+    graph = gm.from_arrow(pa.table({"from": [0], "to": [1]}), pa.table(nodes))
+    assert np.array_equal(features_of(graph), features)
+    assert graph.columns["label"].names.tolist() == [0, 1]
+
+
+def test_ratings_from_minus_ten_to_ten_stay_as_they_are(imported, shared):
+    graph = imported("--edges", shared / "data/temporal/bitcoin_alpha/ratings.csv.gz", "--edge-label", "rating")
+    assert (graph.num_nodes, graph.edges.columns["label"].names.tolist()) == (3_783, [*range(-10, 0), *range(1, 11)])
 
 
 def test_ogbl_ddi(imported, shared):

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from graphmill.ingest.dates import AS_OF, check_time_kinds, record_dates
-from graphmill.ingest.edge_examples import EdgeExamples, table_rows
-from graphmill.ingest.edges import MIRRORED, ROW, EdgeRules, build_edges, check_node_count
-from graphmill.ingest.encoding import Encodings
-from graphmill.ingest.features import FeatureRows, build_features, check_length, take_dense
-from graphmill.ingest.labels import Labels, known, take_labels
+from graphmill.ingest.dates import AS_OF
+from graphmill.ingest.edge_examples import EdgeExamples
+from graphmill.ingest.edges import MIRRORED, EdgeRules, build_edges, check_node_count
+from graphmill.ingest.features import FeatureRows, build_features, check_length
+from graphmill.ingest.finishing import finish_graph
+from graphmill.ingest.labels import Labels, known
 from graphmill.ingest.options import Options
-from graphmill.ingest.splits import BY_TIME, RANDOM, SPLIT_OF_EDGES, SPLITS, GivenSplits, build_splits
+from graphmill.ingest.splits import BY_TIME, GivenSplits, build_splits, has_three_values
 from graphmill.ingest.spool import EdgeBatch
-from graphmill.ingest.training_rows import TrainingRows
 from graphmill.ingest.workspace import Array, Workspace, log
 from graphmill.store import (
     EDGE,
@@ -34,8 +33,7 @@ from graphmill.store import (
     Names,
     NodeSet,
 )
-from graphmill.store.graph import UNCODED, imported, not_held_out
-from graphmill.store.manifest import DIGEST_COVERS, ENCODING
+from graphmill.store.graph import not_held_out
 from graphmill.support.errors import InputError
 
 if TYPE_CHECKING:
@@ -89,82 +87,6 @@ def assemble(parts: Parts, options: Options, workspace: Workspace) -> Graph:
     return finish_graph(Graph({NODE: nodes}, {EDGE: edges}), {NODE: parts}, examples, options, workspace)
 
 
-def finish_graph(
-    graph: Graph,
-    parts: Mapping[str, Parts],
-    examples: Mapping[str, EdgeExamples],
-    options: Options,
-    workspace: Workspace,
-) -> Graph:
-    """With its splits known, encode the tables' columns by what training may see, and complete the report."""
-    report, typed = workspace.report, list(graph.edge_sets) != [EDGE]
-    check_time_kinds(graph, next(iter(parts.values())).where)
-    record_dates(graph, parts, report)
-    asked: dict[str, object] = {"split": options.split} if options.split in (RANDOM, BY_TIME) else {}
-    asked |= {"split_fractions": options.split_fractions} if options.fractions_given else {}
-    if asked and not any(LABEL in nodes.columns for nodes in graph.node_sets.values()):
-        report[SPLIT_OF_EDGES] = asked  # Where no node has a label, the rule can only be meant for the edges.
-    visible = TrainingRows(graph, report, {kind: one.split_dates for kind, one in parts.items()})
-    workspace.seen_nodes = lambda kind: visible.of_nodes(kind)[0]
-    encodings, uncoded = Encodings(), dict[str, dict[str, list[str]]]()
-    for kind, one in sorted(parts.items()):
-        if (table := one.table) is None:
-            continue
-        nodes, labels = graph.node_sets[kind], None if one.labels is None else take_labels(one.labels, table.nodes)
-        seen, trained = visible.of_nodes(kind)
-        with workspace.about(kind if typed else None):
-            found = table.reader.finish(labels, *(np.append(mask, False)[table.nodes] for mask in (seen, trained)))
-            if not found:
-                log.info("the nodes have no features")
-                continue
-            rows = FeatureRows(found[0], table.where, table.nodes)
-            nodes.columns[FEATURES] = build_features(rows, nodes.count, workspace, seen)
-        report["nodes_without_features"] -= nodes.count if typed else 0
-        encodings.nodes[kind] = found[1]
-        if lost := table.reader.uncoded():
-            uncoded.setdefault("nodes", {})[kind] = lost[0]
-            nodes.columns[UNCODED] = _by_node(lost[1], table.nodes, nodes.count, workspace)
-        for name in sorted(nodes.columns):
-            nodes.columns[name] = nodes.columns.pop(name)
-    for name, given in examples.items():
-        if (reader := given.features) is None:
-            continue
-        edges, seen = graph.edge_sets[name], np.zeros(given.count, bool)
-        seen[table_rows(edges)[visible.of_edges(name) & (np.asarray(edges.columns[ROW]) >= 0)]] = True
-        with workspace.about(name if typed else None):
-            found = reader.finish(given.labels, seen, seen)
-        if found:
-            edges.columns[FEATURES], encodings.edges[name] = (
-                take_dense(found[0], table_rows(edges), workspace),
-                found[1],
-            )
-        if found and (lost := reader.uncoded()):
-            uncoded.setdefault("edges", {})[name] = lost[0]
-            edges.columns[UNCODED] = _take(lost[1], table_rows(edges), workspace)
-    report |= encodings.entry() if encodings.nodes or encodings.edges else {}
-    report |= {UNCODED: uncoded} if uncoded else {}
-    if covered := [key for key in (ENCODING, UNCODED, AS_OF) if key in report]:
-        report[DIGEST_COVERS] = covered
-    return imported(graph, report)
-
-
-def _by_node(values: Array, nodes: Array, count: int, workspace: Workspace) -> Array:
-    """A node without a row is infinite in every column."""
-    row_of = np.full(count + 1, -1)
-    row_of[nodes] = np.arange(len(nodes))
-    return _take(values, row_of[:-1], workspace)
-
-
-def _take(values: Array, rows: Array, workspace: Workspace) -> Array:
-    out, step = (
-        workspace.new_array(values.dtype, values.shape[1:]),
-        16 * workspace.rows_per_piece(values[:1].nbytes + 32),
-    )
-    for some in np.split(rows, range(step, len(rows), step)):
-        out.append(np.where(some[:, None] < 0, np.inf, workspace.take(values, np.maximum(some, 0))))
-    return out.finish()
-
-
 def assemble_nodes(parts: Parts, options: Options, workspace: Workspace) -> NodeSet:
     count = parts.num_nodes
     if count == 0:
@@ -209,7 +131,7 @@ def _split_dates(parts: Parts, labelled: Array | None) -> Array | None:
     dates = parts.columns.get(AS_OF)
     if dates is None or labelled is None:
         return parts.times
-    return dates if len(np.unique(dates[labelled & (dates == dates)])) >= len(SPLITS) else parts.times
+    return dates if has_three_values(dates[labelled & (dates == dates)]) else parts.times
 
 
 def _dated_by_edges(parts: Parts, options: Options) -> bool:

@@ -31,6 +31,7 @@ Uncoded: TypeAlias = Mapping[str, Array]
 A held-out row may have a gap, an outlier or a category that training never saw, and that another encoding knows.
 A gap is NaN, and a category its `category_key`. A node that had no row in the table is infinite.
 """
+NO_ROW = ""  # Stands for a field in `Uncoded`, where that has nothing else to tell than which nodes had no row.
 
 _PIECE_FLOATS = 1 << 20
 _FIT_FLOATS = 1 << 18
@@ -105,8 +106,7 @@ class Scales:
         values[:, self.flagged] = np.where(missing, np.nan, values[:, self.flagged])
         for at, name in enumerate(self.names if uncoded else ()):
             if name in uncoded:
-                held = uncoded[name][rows]
-                values[:, at] = np.where(np.isinf(held), values[:, at], held)
+                values[:, at] = uncoded[name][rows]
         return values
 
     def loses(self, values: Array) -> Array:
@@ -165,8 +165,9 @@ class Encoding(Struct, omit_defaults=True):
 
         It is `self` if that changes nothing but rounding. Categories can only become fewer.
         """
-        uncoded, rows = uncoded or {}, np.unique(rows)
-        if not len(rows) or not (self.prepared or uncoded):
+        uncoded, rows = uncoded or {}, np.sort(rows)
+        rows = np.delete(rows, _without_row(uncoded, rows))
+        if not len(rows) or not (self.prepared or uncoded.keys() - {NO_ROW}):
             return self
         scales = Scales([(start, one) for start, one in self.places() if isinstance(one, Number)])
         used, chosen = _used_features(table, rows), rows_to_fit(rows, len(scales.names))
@@ -238,6 +239,7 @@ class Encoding(Struct, omit_defaults=True):
             out[:, to] = features[:, source]
             for start, keys, held in keyed:
                 out[:, start : start + len(keys)] += held[rows, None] == keys
+            out[_without_row(uncoded, rows)] = 0
             return out
 
         return convert
@@ -296,6 +298,11 @@ def category_text(value: object) -> str:
 def category_key(text: str) -> float:
     """A hash that a float64 holds exactly, and that `3.0` shares with `3`."""
     return float(xxhash.xxh3_64_intdigest(whole_numbers([text])[0].encode(errors="backslashreplace")) >> 11)
+
+
+def _without_row(uncoded: Uncoded, rows: Array | slice) -> Array:
+    """The positions among `rows` of the nodes that the table did not list. Their features are zeros."""
+    return np.flatnonzero(np.isinf(next(iter(uncoded.values()))[rows]) if uncoded else [])
 
 
 def _check_shared(ours: Category, theirs: Category, matched: Array, where: str) -> None:

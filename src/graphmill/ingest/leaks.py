@@ -90,7 +90,7 @@ class _Classes:
     """`weights` are how many rows each stands for, `needed` the evidence in nats, `numbers` the labels as such."""
 
     def __init__(self, codes: Array, weights: Array, needed: float, numbers: Array | None = None) -> None:
-        present, self._codes = np.unique(codes, return_inverse=True)
+        present, self._codes, self._sizes = np.unique(codes, return_inverse=True, return_counts=True)
         self.count, self._weights, self._needed, self._numbers = len(present), weights, needed, numbers
 
     def reason(self, values: Array, numeric: bool) -> str | None:
@@ -125,8 +125,12 @@ class _Classes:
 
     def _singled_out(self, mask: Array) -> int | None:
         for side in (mask, ~mask)[: 1 + (self.count > 2)]:
-            code = int(np.bincount(self._codes[side], minlength=1).argmax())
-            if self._tells(mask.astype(np.int64), (self._codes == code).astype(np.int64)):
+            counts = np.bincount(self._codes[side], minlength=1)
+            code = int(counts.argmax())
+            hopeless = (
+                self.count > 2 and counts[code] < 0.9 * self._sizes[code]
+            )  # Most columns end here, at little cost.
+            if not hopeless and self._tells(mask.astype(np.int64), (self._codes == code).astype(np.int64)):
                 return code
         return None
 

@@ -173,12 +173,17 @@ def split_sample(values: Array) -> Array:
     return values[:: max(1, len(values) // _SAMPLE_EDGES)]
 
 
+def has_three_values(values: Array) -> bool:
+    """One for each split."""
+    return bool(len(values) and ((values > values.min()) & (values < values.max())).any())
+
+
 def usual_split(edges: EdgeSet) -> str:
     """As the import gave it; else by time, where there are times enough; else at random."""
     if EDGE_SPLIT in edges.columns or edges.held_out:
         return "given"
     times = edges.columns.get(TIME)
-    timed = isinstance(times, np.ndarray) and times.ndim == 1 and len(np.unique(split_sample(times))) >= len(SPLITS)
+    timed = isinstance(times, np.ndarray) and times.ndim == 1 and has_three_values(split_sample(times))
     return BY_TIME if timed else RANDOM
 
 

@@ -29,6 +29,7 @@ class TrainingRows:
 
     def __init__(self, graph: Graph, report: Mapping[str, Any], dates: Mapping[str, Array | None]) -> None:
         self._graph, self._dates, self._as_of = graph, dates, report.get(AS_OF, END)
+        self._split_codes: dict[EdgeSet, Array] = {}
         self._asked = report.get(SPLIT_OF_EDGES, {})
         self._labelled = [kind for kind, nodes in graph.node_sets.items() if LABEL in nodes.columns]
 
@@ -95,13 +96,18 @@ class TrainingRows:
 
     def _codes(self, edges: EdgeSet) -> Array:
         """The split of each stored edge, as `gnn train` makes it, or -1 for an edge that is no example."""
+        if edges not in self._split_codes:
+            self._split_codes[edges] = self._split(edges)
+        return self._split_codes[edges]
+
+    def _split(self, edges: EdgeSet) -> Array:
         rule, labels, chosen = self._rule(edges), edges.columns.get(LABEL), np.arange(len(edges.sources))
         labelled = isinstance(labels, np.ndarray | Categories) and ROW in edges.columns
         if labelled:
             assert isinstance(labels, np.ndarray | Categories)
             rows = np.asarray(edges.columns[ROW])
             chosen = np.flatnonzero((rows >= 0) & known(labels))
-            chosen = chosen[np.argsort(rows[chosen], kind="stable")]
+            chosen = chosen if rule == "given" else chosen[np.argsort(rows[chosen])]
         codes = np.full(len(edges.sources), -1, np.int8)
         if rule == "given":
             codes[chosen] = np.asarray(edges.columns[EDGE_SPLIT])[chosen] if EDGE_SPLIT in edges.columns else 0

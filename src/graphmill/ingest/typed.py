@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from graphmill.ingest.assemble import Parts, assemble, assemble_nodes, finish_graph, split_by_edge_times
+from graphmill.ingest.assemble import Parts, assemble, assemble_nodes, split_by_edge_times
 from graphmill.ingest.edge_examples import EdgeExamples
 from graphmill.ingest.edges import MIRRORED, EdgeRules, build_edges
+from graphmill.ingest.finishing import finish_graph
 from graphmill.ingest.options import Options
 from graphmill.ingest.spool import EdgeBatch
 from graphmill.ingest.workspace import Workspace, log

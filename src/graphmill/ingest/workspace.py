@@ -18,12 +18,11 @@ from numpy.typing import DTypeLike, NDArray
 
 from graphmill.store import Graph, StoreWriter
 from graphmill.store.arrays import release_pages
+from graphmill.store.manifest import LEFT_OUT
 from graphmill.store.packed import Element
 from graphmill.support.memory import format_size, machine_memory
 
 Array: TypeAlias = NDArray[Any]
-
-LEFT_OUT = "columns_left_out"  # in a store's report
 
 log = logging.getLogger("graphmill")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ from graphmill.ingest.schema import read_schema, read_two_sided
 from graphmill.ingest.splits import SPLITS
 from graphmill.ingest.tabular import read_tables
 from graphmill.ingest.typed import TypedParts, assemble_any
-from graphmill.ingest.workspace import Workspace
+from graphmill.ingest.workspace import Workspace, log
 from graphmill.interop.building import as_array, ids_of, library, own_columns, targets_of
 from graphmill.sampling.checks import edge_type_of, end_types
 from graphmill.store import Categories, Column, Graph, Text
@@ -51,6 +52,7 @@ def from_arrow(edges: Any, nodes: Any = None, *, bipartite: bool | Sequence[str]
     # Through Parquet files, so that ids, labels, times and features have one reader, with its checks and messages.
     with tempfile.TemporaryDirectory(prefix="graphmill-") as name:
         files = _Files(Path(name))
+        log.addFilter(files)
         try:
             parts: Parts | TypedParts
             if sides is not None:
@@ -63,6 +65,8 @@ def from_arrow(edges: Any, nodes: Any = None, *, bipartite: bool | Sequence[str]
             return assemble_any(parts, options, workspace)
         except InputError as error:
             raise InputError(files.explained(str(error))) from None
+        finally:
+            log.removeFilter(files)
 
 
 def from_pandas(edges: Any, nodes: Any = None, **flags: Any) -> Graph:
@@ -116,6 +120,11 @@ class _Files:
         except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
             raise InputError(f"{path}: cannot be read: {error}. Give a table with one type in each column.") from None
         return path
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        """Notices name the tables, and not their files."""
+        record.msg = self.explained(str(record.msg))
+        return True
 
     def explained(self, message: str) -> str:
         for path, title in self._titles.items():

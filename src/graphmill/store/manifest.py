@@ -19,6 +19,7 @@ APPENDED_VERSION = 2  # Only a store that grows is written in it, so that earlie
 PACKED_VERSION = 3  # Likewise only a store with narrow features.
 ENCODING = "encoding"  # Its key in a store's report, and in a run's model.
 DIGEST_COVERS = "digest_covers"  # In a report: those of its keys that say what the arrays mean. Release 0.1 has none.
+LEFT_OUT = "columns_left_out"  # In a report: the tables' columns that are no features, and why.
 REIMPORT = "Restore the store from a copy, or import it again."
 
 

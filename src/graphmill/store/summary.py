@@ -10,7 +10,7 @@ import numpy as np
 from graphmill.store.arrays import HEADER_BYTES
 from graphmill.store.columns import Categories, Column, SparseMatrix, Text
 from graphmill.store.graph import RELATION, UNCODED, EdgeSet
-from graphmill.store.manifest import DIGEST_COVERS, ENCODING, read_manifest
+from graphmill.store.manifest import DIGEST_COVERS, ENCODING, LEFT_OUT, read_manifest
 from graphmill.store.packed import PackedMatrix
 from graphmill.store.reader import open_store
 from graphmill.support.memory import format_size
@@ -83,6 +83,8 @@ def format_summary(summary: dict[str, Any]) -> str:
     counts = {key: value for key, value in summary["report"].items() if type(value) is int and value}
     if counts:
         lines.append("  at import: " + ", ".join(f"{key.replace('_', ' ')} {value:,}" for key, value in counts.items()))
+    if left_out := [repr(entry["column"]) for entry in summary["report"].get(LEFT_OUT, ())]:
+        lines.append(f"  columns left out: {', '.join(left_out[:12])}" + ", ..." * (len(left_out) > 12))
     return "\n".join(lines)
 
 
