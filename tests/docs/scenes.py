@@ -107,6 +107,14 @@ def links(reader):
     write_rows(Path("payments.csv"), ["payer", "payee", "when", "amount", "fraud"], payments)
 
 
+def times(reader):
+    day = np.datetime64("2025-01-01")
+    rows = [(name, day + at, day + at + 200, at % 7, at % 2) for at, name in enumerate(PEOPLE)]
+    write_rows(Path("accounts.csv"), ["id", "date", "reviewed", "visits", "label"], rows)
+    contacts = [(PEOPLE[a], PEOPLE[b], day + 90 + at) for at, (a, b) in enumerate(zip(SOURCES, TARGETS, strict=True))]
+    write_rows(Path("contacts.csv"), ["src", "dst", "date"], contacts)
+
+
 def knowledge(reader):
     write_splits()
     write_rows(Path("types.csv"), ["entity", "type"], [(name, "Disease") for name in {fact[2] for fact in FACTS}])
@@ -188,6 +196,7 @@ SCENES = {
     "docs/kge.md": knowledge,
     "docs/larger-than-memory.md": on_disk,
     "docs/links.md": links,
+    "docs/time.md": times,
     "docs/profile.md": profile,
     "docs/report.md": lambda reader: runs(reader, "run", "run-a", "run-b"),
     "docs/sampling.md": sampling,

@@ -1,8 +1,8 @@
-"""What users may rely on: Python names and signatures, commands and flags, keys of configs, and the server's routes.
+"""What the manual shows of Python names and signatures, commands and flags, keys of configs, and the server's routes.
 
     python -m tests.released.surface    (or `make pin`)
 
-adds what is new to surface.yaml, and refuses if anything that it pins has gone or changed.
+adds what is new to surface.yaml, and refuses if anything that it pins has gone or changed, unless the changelog names it.
 
 The surface is {owner: {member: traits}}, such as a function, its parameter, and that one's position and default.
 Owners, members and traits may only be added. REQUIRED is the reverse: it may go, and may only come with a new owner.
@@ -11,6 +11,7 @@ Owners, members and traits may only be added. REQUIRED is the reverse: it may go
 import argparse
 import dataclasses
 import inspect
+import re
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -20,6 +21,7 @@ import msgspec
 import yaml
 
 PIN = Path(__file__).with_name("surface.yaml")
+ROOT = Path(__file__).parents[2]
 REQUIRED, ANY_VALUE = "required", "any value"
 
 MODULES = ["graphmill", "graphmill.nn", "graphmill.pyg", "graphmill.kge", "graphmill.stream", "graphmill.profile"]
@@ -76,13 +78,33 @@ def describe():
     return {owner: {name: sorted(own[name]) for name in own.keys() - INTERNAL} for owner, own in surface.items()}
 
 
-def breaks(pinned, now):
-    """What a user of `pinned` would find broken in `now`."""
+def words_of(*paths):
+    """Those that stand as code. A flag also stands for the keyword and the key of its name."""
+    code = re.findall(r"```.*?```|`[^`]+`", "\n".join(path.read_text() for path in paths), re.DOTALL)
+    words = set(re.findall(r"-{0,2}\w[\w-]*", " ".join(code)))
+    return words | {word.lstrip("-").replace("-", "_") for word in words}
+
+
+def shown(surface):
+    """What a program that follows the manual can depend on. It passes arguments by position without naming them."""
+    words = words_of(ROOT / "README.md", *(ROOT / "docs").glob("*.md"))
+
+    def is_shown(name, traits):
+        return name in words or not re.fullmatch(r"-*[A-Za-z][\w-]*", name) or REQUIRED in traits
+
+    kept = {owner: {name: own[name] for name in own if is_shown(name, own[name])} for owner, own in surface.items()}
+    return {owner: own for owner, own in kept.items() if own}
+
+
+def breaks(pinned, now, announced=()):
+    """What a user of `pinned` would find broken in `now`, but for the names that are `announced`."""
     for owner, members in pinned.items():
         if owner not in now:
             yield f"{owner} is gone"
             continue
         for name, traits in members.items():
+            if name in announced:
+                continue
             if name not in now[owner]:
                 yield f"{owner}: {name} is gone"
                 continue
@@ -225,11 +247,11 @@ def read_pin(path=PIN):
     return yaml.load(path.read_text(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
 
 
-def refresh(now, path=PIN):
-    if broken := list(breaks(read_pin(path), now)) if path.exists() else []:
-        sys.exit("\n".join(["Not pinned: users of an earlier release would find that", *broken]))
-    heading = "# Written by `make pin`. Every later release keeps all of this working: see CONTRIBUTING.md.\n"
-    path.write_text(heading + yaml.safe_dump(now, default_flow_style=None, width=1000))
+def refresh(now, path=PIN, changelog=ROOT / "CHANGELOG.md"):
+    if broken := list(breaks(read_pin(path), now, words_of(changelog))) if path.exists() else []:
+        sys.exit("\n".join(["Not pinned, since the changelog has no upgrade step for this:", *broken]))
+    heading = "# Written by `make pin`: what the manual shows. CONTRIBUTING.md says what is promised of it.\n"
+    path.write_text(heading + yaml.safe_dump(shown(now), default_flow_style=None, width=1000))
 
 
 if __name__ == "__main__":

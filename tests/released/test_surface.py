@@ -10,12 +10,12 @@ def now():
     return surface.describe()
 
 
-def test_nothing_that_a_release_offered_has_gone_or_changed(now):
+def test_nothing_that_the_manual_showed_has_gone_or_changed(now):
     assert list(surface.breaks(surface.read_pin(), now)) == []
 
 
 def test_whatever_is_new_was_pinned_on_purpose(now):
-    pinned = surface.read_pin()
+    pinned, now = surface.read_pin(), surface.shown(now)
     new = [(owner, name) for owner in now for name in now[owner] if pinned.get(owner, {}).get(name) != now[owner][name]]
     assert not new, "If users are to rely on this from now on, run `make pin`."
 
@@ -54,16 +54,20 @@ def test_a_signature_may_only_grow(later, complaint):
         ({"action": "store_true"}, False),
     ],
 )
-def test_the_pin_is_refreshed_only_if_a_flag_still_takes_what_it_took(tmp_path, later, is_kept):
+def test_the_pin_is_refreshed_only_if_a_flag_takes_what_it_took_or_the_changelog_names_it(tmp_path, later, is_kept):
     def command(**options):
         parser = argparse.ArgumentParser("tool")
-        parser.add_argument("--kind", **options)
+        parser.add_argument("--model", **options)
+        parser.add_argument("--in-no-manual")
         return {owner: {name: list(own[name]) for name in own} for owner, own in surface.commands(parser)}
 
-    surface.refresh(command(choices="ab"), pin := tmp_path / "pin.yaml")
-    if is_kept:
-        surface.refresh(command(**later), pin)
-    else:
-        with pytest.raises(SystemExit, match="--kind"):
-            surface.refresh(command(**later), pin)
-    assert surface.read_pin(pin) == (command(**later) if is_kept else command(choices="ab"))
+    (changelog := tmp_path / "changelog.md").write_text("A model is faster.")
+    surface.refresh(command(choices="ab"), pin := tmp_path / "pin.yaml", changelog)
+    if not is_kept:
+        with pytest.raises(SystemExit, match="--model"):
+            surface.refresh(command(**later), pin, changelog)
+        assert surface.read_pin(pin) == surface.shown(command(choices="ab"))
+        changelog.write_text("`--model` has changed.")
+    surface.refresh(command(**later), pin, changelog)
+    flags = surface.read_pin(pin)["$ tool"]
+    assert flags["--model"] == command(**later)["$ tool"]["--model"] and "--in-no-manual" not in flags

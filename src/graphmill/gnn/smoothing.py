@@ -12,7 +12,7 @@ from graphmill.store import SparseMatrix
 
 _MOST_EXAMPLES, _WIDEST = 1000, 512
 _RIDGES = 0.03, 0.3, 3.0
-_SLACK = 1.02
+_LEAST_GAIN, _STANDARD_ERRORS = 0.02, 2  # With a hundred labels, a few per cent either way is noise.
 
 
 def smoothing_helps(holdings: Holdings, target: Target, seen: Array, memory: int | None = None) -> bool:
@@ -25,8 +25,10 @@ def smoothing_helps(holdings: Holdings, target: Target, seen: Array, memory: int
     codes = target.codes[train]
     truth = (codes == 1 if codes.ndim == 2 else codes[:, None] == np.unique(codes)).astype(np.float64)
     own, smooth = (_kernel(_rows(holdings, train, seen, hops, memory)) for hops in (0, 2))
-    errors = [_error(kernel, truth - truth.mean(0)) for kernel in (smooth, own, (smooth + own) / 2)]
-    return bool(holdings.ranks.broadcast_json(bool(errors[0] < min(errors[1], _SLACK * errors[2]))))
+    averaged, alone, both = (_errors(one, truth - truth.mean(0)) for one in (smooth, own, (smooth + own) / 2))
+    gains = averaged - both
+    least = max(_LEAST_GAIN * averaged.mean(), _STANDARD_ERRORS * gains.std() / len(gains) ** 0.5)
+    return bool(holdings.ranks.broadcast_json(bool(averaged.mean() < alone.mean() and gains.mean() < least)))
 
 
 def _rows(holdings: Holdings, nodes: Array, seen: Array, hops: int, memory: int | None) -> Array:
@@ -56,11 +58,12 @@ def _kernel(rows: Array) -> Array:
     return np.asarray(products + np.exp(2 * products - lengths[:, None] - lengths))
 
 
-def _error(kernel: Array, truth: Array) -> float:
+def _errors(kernel: Array, truth: Array) -> Array:
+    """[examples]: each one's squared error where it is left out, under the best ridge."""
     values, vectors = np.linalg.eigh(kernel)
     errors = []
     for ridge in _RIDGES:
         inverse = vectors / (values + ridge)
         residuals = inverse @ (vectors.T @ truth) / (inverse * vectors).sum(1, keepdims=True)
-        errors.append(float(np.square(residuals).mean()))
-    return min(errors)
+        errors.append(np.square(residuals).sum(1))
+    return np.asarray(min(errors, key=np.sum))

@@ -9,6 +9,7 @@ from msgspec import Struct
 from torch import nn
 
 from graphmill.gnn.models.scaling import Scaler, Scaling
+from graphmill.ingest.encoding import Encoding, Encodings
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.neighbors.candidates import NO_HOLES, Holes
 from graphmill.kernels.cpu.pooling.maximum import maximum
@@ -20,6 +21,7 @@ from graphmill.sampling.neighborhoods import Frontier
 from graphmill.sampling.pairs import excluded_edges
 from graphmill.sampling.sampler import Method, Sampler
 from graphmill.store import FEATURES, Graph
+from graphmill.store.edge_types import relation_of, reverse_name
 
 POOLED = "pooled edge features"  # in a batch: by node type, a row for each input node
 LATEST = 32  # At a time, a node pools this many of its latest edges of a type, which bounds the work at hubs.
@@ -31,6 +33,13 @@ class EdgeKind(Struct):
     target: str  # the node type that reads it
     features: int
     scaling: Scaling
+
+
+def encoding_of_edges(encodings: Encodings, name: str) -> Encoding | None:
+    """The reverse of an edge type has that type's features."""
+    parts = name.split(":")
+    forward = reverse_name(name, parts[0], parts[-1])
+    return next((encodings.edges[key] for key in (name, forward, relation_of(forward)) if key in encodings.edges), None)
 
 
 def pool(offsets: Array, edges: Array, table: Array, degrees: Array) -> Array:

@@ -36,7 +36,7 @@ from graphmill.gnn.targets import Binary, Target
 from graphmill.gnn.tasks.as_of import example_times, fixed_time, is_column, pair_as_of
 from graphmill.gnn.tasks.base import NetworkTask
 from graphmill.gnn.tasks.edge_lists import choose_edge_type, edge_features, times_to_split
-from graphmill.gnn.tasks.edge_pooling import EdgeKind
+from graphmill.gnn.tasks.edge_pooling import EdgeKind, encoding_of_edges
 from graphmill.gnn.tasks.edges import EdgeTask, Examples, edge_labels, split_examples
 from graphmill.gnn.tasks.held_nodes import HeldNodeTask
 from graphmill.gnn.tasks.link_metrics import link_metrics
@@ -55,7 +55,6 @@ from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.remote.holdings import Holdings
 from graphmill.sampling.rows import Table
 from graphmill.store import LABEL, TIME, WEIGHT, Graph, SparseMatrix
-from graphmill.store.edge_types import REVERSE, relation_of
 from graphmill.support.errors import InputError
 
 USUAL_REPEATS = 0.1  # Where more of the training links than this repeat another, repeats are worth predicting.
@@ -280,11 +279,11 @@ class Plan:
         return Network(Blueprint(head, kinds, edges, subject, pooled=pooled, dated=dated, **more), settings, held)
 
     def _edge_kinds(self, featured: Graph) -> dict[str, EdgeKind]:
-        prepared, kinds = store_encodings(self.graph).edges, {}
+        encodings, kinds = store_encodings(self.graph), {}
         for name, edges in featured.edge_sets.items():
-            is_prepared = relation_of(name).removeprefix(REVERSE) in map(relation_of, prepared)
+            encoding = encoding_of_edges(encodings, name)
             width = edge_features(featured, name).shape[1]
-            kinds[name] = EdgeKind(edges.target_type, width, "none" if is_prepared else "standard")
+            kinds[name] = EdgeKind(edges.target_type, width, "none" if encoding and encoding.prepared else "standard")
         return kinds
 
 
