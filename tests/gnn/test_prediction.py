@@ -103,3 +103,17 @@ def test_a_run_follows_its_store_and_says_when_it_is_gone(cli, tmp_path):
     learnable_graph().save(tmp_path / "b/store")
     assert "now holds other data" in predict().error
     assert "now holds other data" in cli("info", tmp_path / "b/run").stdout
+
+
+@pytest.mark.parametrize("procs", [1, 2])
+def test_listed_ids_keep_their_order_and_only_their_rows(home, tmp_path, monkeypatch, procs):
+    monkeypatch.setattr("graphmill.gnn.layerwise._PIECE_FLOATS", 50)
+    monkeypatch.setattr("graphmill.gnn.answers._PIECE_ROWS", 2)
+    monkeypatch.setattr("graphmill.gnn.prediction.JointPredictor", None)  # It would hold every node's embedding.
+    nodes, options = [599, 3, 250, 3, 0], {"embeddings": True, "memory": "20K"}
+    gm.predict(home / "run", tmp_path / "all.parquet", **options)
+    gm.predict(home / "run", tmp_path / "some.parquet", ids=[IDS[node] for node in nodes], procs=procs, **options)
+    wanted, found = pq.read_table(tmp_path / "all.parquet").take(nodes), pq.read_table(tmp_path / "some.parquet")
+    assert found.select(["id", "prediction"]) == wanted.select(["id", "prediction"])
+    np.testing.assert_allclose(found["embedding"].to_pylist(), wanted["embedding"].to_pylist(), atol=1e-5)
+    assert gm.predict(home / "run", tmp_path / "none.csv", ids=[], **options)["rows"] == 0

@@ -97,3 +97,13 @@ def test_the_map_keeps_neighbours_together():
 def test_degenerate_embeddings_have_places(rows):
     places = project(rows)
     assert places.shape == (len(rows), 2) and np.isfinite(places).all()
+
+
+@pytest.mark.parametrize("scale", [1, 0.37])
+def test_an_edge_regression_on_codes_or_numbers(cli, report, tmp_path, scale):
+    rows = np.random.default_rng(0).integers([30, 30, 4], size=(200, 3))
+    (tmp_path / "e.csv").write_text("src,dst,stars\n" + "".join(f"{a},{b},{c * scale}\n" for a, b, c in rows))
+    cli("import", tmp_path / "store", "--edges", tmp_path / "e.csv", "--edge-label", "stars")
+    results = gm.train(tmp_path / "store", tmp_path / "run", task="regression", epochs=1, hidden=8)
+    for groups in report(tmp_path / "run")[0]["errors"]["by"].values():
+        assert overall(groups, "mae") == pytest.approx(results["test_mae"], rel=1e-4)

@@ -134,6 +134,7 @@ def _add_predict_flags(parser: argparse.ArgumentParser) -> None:
         help="of a link run: the K likeliest for each (default 10)",
     )
     add("--candidates", type=Path, metavar="F", help="choose among these ids; or with two columns, score these pairs")
+    add("--as-of", metavar="COLUMN|TIME|end", help="predict from what was known then (default: as the run was trained)")
     add("--encoding", type=encoding, metavar="NAME", help="of those files, if it is not UTF-8")
     add("--keep-known", action="store_true", help="recommend what a node is linked to already, too")
     add(
@@ -262,6 +263,7 @@ def run_predict(args: argparse.Namespace) -> Result:
         "top_k",
         "candidates",
         "keep_known",
+        "as_of",
         "encoding",
         "store",
         "graph_name",

@@ -7,13 +7,14 @@ import numpy as np
 import pyarrow as pa
 from msgspec import Struct
 
-from graphmill.gnn.ids import read_id_file
+from graphmill.gnn.ids import IdIndex, read_id_file
 from graphmill.gnn.predictor import Predictor
 from graphmill.gnn.tasks.edges import split_examples
 from graphmill.kernels.cpu.jit import Array
+from graphmill.store import Graph
 from graphmill.support.errors import InputError, suggest
 
-_PIECE_ROWS = 1 << 16
+_PIECE_ROWS, _PIECE_FLOATS = 1 << 16, 1 << 21
 _USUAL_TOP_K = 10
 
 
@@ -30,6 +31,7 @@ class Question(Struct):
     top_k: int | None = None
     keep_known: bool = False
     encoding: str | None = None  # of the files
+    as_of: str | None = None
 
     @property
     def about_links(self) -> bool:
@@ -68,17 +70,21 @@ def _refuse(given: object, flag: str, what: str) -> None:
         raise InputError(f"{flag}: does not apply to {what}. Leave it out.")
 
 
-def _pieces(rows: Array, size: int = _PIECE_ROWS) -> Iterator[Array]:
-    """At least one, so that a file without rows still has its header."""
+def in_pieces(rows: Array, width: int) -> Iterator[Array]:
+    """Each row gives `width` numbers. There is at least one piece, so that a file without rows has its header."""
+    size = min(_PIECE_ROWS, max(1, _PIECE_FLOATS // width))
     return (rows[start : start + size] for start in range(0, max(1, len(rows)), size))
 
 
 def _chosen(predictor: Predictor, question: Question, kind: str) -> Array:
     if not question.names_nodes:
         return np.arange(predictor.graph.node_sets[kind].count)
-    index = predictor.index(kind)
+    return listed_nodes(question, predictor.graph, predictor.index(kind))
+
+
+def listed_nodes(question: Question, graph: Graph, index: IdIndex) -> Array:
     if question.ids_file:
-        return read_id_file(question.ids_file, predictor.graph.node_sets, index, encoding=question.encoding)[0]
+        return read_id_file(question.ids_file, graph.node_sets, index, encoding=question.encoding)[0]
     return index.numbers(question.ids or ())
 
 
@@ -93,7 +99,7 @@ def _nodes(predictor: Predictor, question: Question) -> Iterator[pa.Table]:
     nodes = _chosen(predictor, question, kind)
     if question.split:
         nodes = nodes[np.isin(nodes, _split(predictor, predictor.graph.node_sets[kind].splits, question.split))]
-    for some in _pieces(nodes):
+    for some in in_pieces(nodes, predictor.settings.hidden if question.embeddings else 1):
         table = predictor.node_table(some)
         yield with_embeddings(table, predictor.embeddings_of(kind, some)) if question.embeddings else table
 
@@ -103,7 +109,7 @@ def _embeddings(predictor: Predictor, question: Question) -> Iterator[pa.Table]:
     one = question.node_type or question.names_nodes
     kinds = [predictor.index(question.node_type).what] if one else list(predictor.graph.node_sets)
     for kind in kinds:
-        for some in _pieces(_chosen(predictor, question, kind)):
+        for some in in_pieces(_chosen(predictor, question, kind), predictor.settings.hidden):
             ids = predictor.ids(kind, some)
             several = {"id": ids.cast(pa.large_string()), "type": pa.repeat(kind, len(some))}
             yield with_embeddings(
@@ -115,7 +121,7 @@ def _edges(predictor: Predictor, split: str | None) -> Iterator[pa.Table]:
     edges = predictor.examples.given
     if split:
         edges = _split(predictor, split_examples(predictor.graph, predictor.examples, predictor.settings), split)
-    return map(predictor.edge_table, _pieces(edges))
+    return map(predictor.edge_table, in_pieces(edges, 1))
 
 
 def _links(predictor: Predictor, question: Question) -> Iterator[pa.Table]:
@@ -132,5 +138,5 @@ def _links(predictor: Predictor, question: Question) -> Iterator[pa.Table]:
     elif question.candidates is not None:
         among = predictor.index(predictor.target_type).numbers(question.candidates)
     k = question.top_k or _USUAL_TOP_K
-    for some in _pieces(sources, max(1, 16 * _PIECE_ROWS // k)):
+    for some in in_pieces(sources, 2 * k):
         yield predictor.top_table(some, k, among, question.keep_known)

@@ -49,6 +49,7 @@ def infer(
     A graph that was opened with `memory` sets that bound itself.
     `inputs`, such as learned rows, stands in for the graph's features.
     """
+    _refuse_network(model)
     if is_typed(graph) or any(isinstance(module, TypedLayer) for module in model.modules()):
         raise InputError("infer gives one tensor, for a graph and a model without types. Call infer_by_type.")
     if inputs is not None:
@@ -78,6 +79,16 @@ def infer(
     return logits
 
 
+def _refuse_network(model: nn.Module) -> None:
+    from graphmill.gnn.tasks.network import Network  # It is built on this module.
+
+    if isinstance(model, Network):
+        raise InputError(
+            "this run's model reads times, weights, types or ids besides the features, so infer cannot run it. "
+            "Ask gm.Predictor(run, store) for its predictions or embeddings, or write them with gm.predict."
+        )
+
+
 def _whole_block(graph: Graph, device: torch.device) -> tuple[Block, Tensor | Rows]:
     if gpu.runs_on(device) and can_place(graph):
         block = RangeBlock(graph, choose_placement(graph, device, None), 0, graph.nodes.count)
@@ -100,6 +111,7 @@ def infer_by_type(
     `inputs` gives a table for the types that have no features, or in place of theirs. With `hidden`, the result is
     what the last typed layer was given.
     """
+    _refuse_network(model)
     typed = [module for module in model.modules() if isinstance(module, TypedLayer)]
     if not typed and (hidden or not layers):
         raise InputError("the model has none of graphmill's typed layers. Say with layers= how many blocks it takes.")

@@ -6,6 +6,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,22 +15,26 @@ import numpy as np
 import pyarrow as pa
 from msgspec import Struct
 
-from graphmill.gnn.answers import Question, answer, with_embeddings
+from graphmill.gnn.answers import Question, answer, in_pieces, listed_nodes, with_embeddings
 from graphmill.gnn.device.inference import DeviceInference
 from graphmill.gnn.device.needs import prediction_needs
 from graphmill.gnn.divided import Inference
 from graphmill.gnn.graph_source import Limit, hold
+from graphmill.gnn.ids import IdIndex, ids_of
 from graphmill.gnn.layerwise import Chunk, room_for_layers
 from graphmill.gnn.models import Stack
 from graphmill.gnn.predictor import JointPredictor, check_top_k
+from graphmill.gnn.scratch import FileTable
 from graphmill.gnn.targets import Target
 from graphmill.gnn.trained import blueprint_of, open_for_prediction, other_schema, read_gnn_record, restore_model
+from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.hardware import Hardware, Wish, choose_hardware
 from graphmill.runtime.modes import CPU_MODE
 from graphmill.runtime.ranks import TIMEOUT, Ranks, run_job
 from graphmill.runtime.result_files import TableFile
 from graphmill.runtime.run_folder import Record, RunFolder
 from graphmill.store import Graph
+from graphmill.store.arrays import gather_mapped
 from graphmill.store.columns import names_to_arrow
 from graphmill.support.errors import InputError, suggest
 from graphmill.support.memory import as_bytes, resident_memory
@@ -60,6 +65,7 @@ def predict(
     top_k: int | None = None,
     candidates: str | Path | Iterable[object] | None = None,
     keep_known: bool = False,
+    as_of: object = None,
     encoding: str | None = None,
     store: str | Path | None = None,
     graph_name: str | None = None,
@@ -80,6 +86,7 @@ def predict(
         check_top_k(top_k)
     lists = *_listed_or_filed(ids), *_listed_or_filed(candidates)
     question = Question(bool(embeddings), split, node_type, *lists, top_k and int(top_k), bool(keep_known), encoding)
+    question.as_of = None if as_of is None else str(as_of)
     started, budget = time.perf_counter(), Limit(as_bytes(memory), None, None if direct_io is None else bool(direct_io))
     source, flags = (Path(store) if store else None, graph_name), (bool(verbatim), bool(force))
     request = _Request(Path(run), Path(out), question, *source, budget, *flags, Wish(mode, "fp32"))
@@ -103,6 +110,7 @@ def _predict(ranks: Ranks, request: _Request) -> dict[str, Any]:
         {
             "--embeddings": question.embeddings,
             "--split": question.split,
+            "--as-of": question.as_of,
             "--ids": question.names_nodes,
             "--node-type": question.node_type,
             "whether links are asked for": question.about_links,
@@ -112,7 +120,7 @@ def _predict(ranks: Ranks, request: _Request) -> dict[str, Any]:
     inputs = question.ids_file, question.candidates_file
     file = TableFile(request.out, force=request.force, verbatim=request.verbatim, inputs=inputs) if leads else None
     scratch = request.out.parent if leads or request.out.parent.is_dir() else None
-    if blueprint_of(record) or question.about_links or question.names_nodes or question.node_type:
+    if blueprint_of(record) or question.about_links or question.as_of is not None:
         if ranks.size > 1 and not blueprint_of(record):
             raise InputError(f"{folder.path}: these predictions are made by one process. Leave out --procs.")
         _stay_on_cpu(request.wish, "these predictions are made by the CPU")
@@ -123,11 +131,12 @@ def _predict(ranks: Ranks, request: _Request) -> dict[str, Any]:
             graph_name=request.graph_name,
             memory=request.limit.memory,
             direct_io=request.limit.direct_io,
+            as_of=question.as_of,
         )
         predictor.scratch = scratch
         tables = answer(predictor, question)
     else:
-        tables = _every_node(ranks, request, record, scratch)
+        tables = _layer_by_layer(ranks, request, record, scratch)
     if file:
         with file.writing() as write:
             for table in tables:
@@ -141,7 +150,7 @@ def _predict(ranks: Ranks, request: _Request) -> dict[str, Any]:
     return written
 
 
-def _every_node(ranks: Ranks, request: _Request, record: Record, scratch: Path | None) -> Iterator[pa.Table]:
+def _layer_by_layer(ranks: Ranks, request: _Request, record: Record, scratch: Path | None) -> Iterator[pa.Table]:
     """For a graph of one type with features: divided among the ranks, and never whole in memory."""
     folder, split, leads = RunFolder(request.run), request.question.split, ranks.rank == 0
     graph = open_for_prediction(
@@ -149,6 +158,10 @@ def _every_node(ranks: Ranks, request: _Request, record: Record, scratch: Path |
     )
     if split is not None and split not in graph.splits:
         raise InputError(f"{graph.name}: has no split {split!r}. {suggest(split, graph.splits)}")
+    kind, nodes = graph.node_type(request.question.node_type), None
+    if leads and request.question.names_nodes:
+        nodes = listed_nodes(request.question, graph, IdIndex(ids_of(graph.nodes), kind))
+        nodes = nodes if split is None else nodes[np.isin(nodes, graph.splits[split])]
     model = restore_model(record, ranks.broadcast_arrays(folder.read_model() if leads else None))
     assert isinstance(model, Stack)
     if record.status != "finished":
@@ -163,7 +176,8 @@ def _every_node(ranks: Ranks, request: _Request, record: Record, scratch: Path |
         hardware = choose_hardware(request.wish, ranks, partial(prediction_needs, model, graph))
     inference = DeviceInference(graph, model, hardware) if hardware.on_gpu else Inference(holdings, model)
     chunks = inference.chunks_for_rank_zero(room, scratch, request.question.embeddings)
-    return _tables(graph, Target.described(record.model), _within(hardware, chunks), split)
+    target, chunks = Target.described(record.model), _within(hardware, chunks)
+    return _tables(graph, target, chunks, split) if nodes is None else _listed(graph, target, chunks, nodes, scratch)
 
 
 def _stay_on_cpu(wish: Wish, why: str) -> Hardware:
@@ -185,3 +199,25 @@ def _tables(graph: Graph, target: Target, chunks: Iterator[Chunk], split: str | 
         table = pa.table({"id": ids[chunk.start : chunk.stop], **target.predictions(chunk.logits)})
         table = table if chunk.embeddings is None else with_embeddings(table, chunk.embeddings)
         yield table if split is None else table.filter(wanted[chunk.start : chunk.stop])
+
+
+def _listed(
+    graph: Graph, target: Target, chunks: Iterator[Chunk], nodes: Array, scratch: Path | None
+) -> Iterator[pa.Table]:
+    """Chunks come in the graph's order and `nodes` in the user's, so their rows wait in a file."""
+    ascending, places = np.unique(nodes, return_inverse=True)
+    with ExitStack() as files:
+        kept: list[FileTable] = []  # the logits, and the embeddings if they are wanted
+        for chunk in chunks:
+            first, stop = ascending.searchsorted([chunk.start, chunk.stop])
+            parts = [part for part in (chunk.logits, chunk.embeddings) if part is not None]
+            for width in (part.shape[1] for part in parts[len(kept) :]):
+                kept.append(files.enter_context(closing(FileTable(len(ascending), width, width, scratch))))
+            for file, part in zip(kept, parts, strict=True):
+                file.write(first, part[ascending[first:stop] - chunk.start])
+        maps = [file.mapped() for file in kept]
+    ids = names_to_arrow(graph.ids)
+    for some in in_pieces(places, sum(rows.shape[1] for rows in maps)):
+        logits, *embeddings = (gather_mapped(rows, some) for rows in maps)
+        table = pa.table({"id": ids.take(ascending[some]), **target.predictions(logits)})
+        yield with_embeddings(table, *embeddings) if embeddings else table

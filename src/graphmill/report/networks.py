@@ -6,7 +6,7 @@ import logging
 
 import numpy as np
 
-from graphmill.gnn.labels import read_target
+from graphmill.gnn.labels import read_target, target_of
 from graphmill.gnn.layerwise import infer_in_chunks
 from graphmill.gnn.predictor import Predictor
 from graphmill.gnn.targets import MultiClass, MultiLabel, Target
@@ -74,7 +74,8 @@ def _edges(study: Study, predictor: Predictor, split: str, seed: int) -> None:
     assert isinstance(network, Network) and labels is not None
     if not len(edges := splits[split]):
         raise InputError(f"{graph.name}: has no labelled edge in its {split} split. Choose another --split.")
-    target, embeddings = Target.of(labels), predictor.outputs()[0]
+    target = target_of(graph, labels, regression=predictor.record.model["kind"] == "regression")
+    embeddings = predictor.outputs()[0]
     target.fit(splits["train"])
     logits = examples.logits(network, edges, None if predictor.settings.temporal else embeddings)
     degrees = {

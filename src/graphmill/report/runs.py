@@ -46,6 +46,7 @@ def _summary(record: Record) -> dict[str, Any]:
     results = record.results
     task = "knowledge graph" if record.task == "kge" else record.task
     task += f", {record.model['kind']}" if record.task in ("node", "edge") else ""
+    task += f" (positive: {record.model['positive']})" if "positive" in record.model else ""
     summary = {"task": task, "model": record.settings["model"], "store": Path(record.store.path).name}
     return summary | {"status": record.status} | {label: results.get(key) for key, label in _COUNTS.items()}
 
