@@ -110,7 +110,7 @@ def test_listed_ids_keep_their_order_and_only_their_rows(home, tmp_path, monkeyp
     monkeypatch.setattr("graphmill.gnn.layerwise._PIECE_FLOATS", 50)
     monkeypatch.setattr("graphmill.gnn.answers._PIECE_ROWS", 2)
     monkeypatch.setattr("graphmill.gnn.prediction.JointPredictor", None)  # It would hold every node's embedding.
-    nodes, options = [599, 3, 250, 3, 0], {"embeddings": True, "memory": "20K"}
+    nodes, options = [599, 3, 250, 3, 0], {"embeddings": True, "memory": "40K"}
     gm.predict(home / "run", tmp_path / "all.parquet", **options)
     gm.predict(home / "run", tmp_path / "some.parquet", ids=[IDS[node] for node in nodes], procs=procs, **options)
     wanted, found = pq.read_table(tmp_path / "all.parquet").take(nodes), pq.read_table(tmp_path / "some.parquet")

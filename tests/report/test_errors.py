@@ -18,7 +18,9 @@ def overall(groups, metric):
     return np.average([group[metric] for group in groups], weights=[group["examples"] for group in groups])
 
 
-def test_classes_and_degrees_are_those_of_the_predictions(report, node_run):
+def test_classes_and_degrees_are_those_of_the_predictions(report, tmp_path):
+    learnable_graph(300, signal=0.1).save(tmp_path / "store")
+    gm.train(tmp_path / "store", node_run := tmp_path / "run", epochs=2, hidden=16)
     predictor = Predictor(node_run)
     graph, nodes = predictor.graph, predictor.graph.splits["test"]
     labels = graph.columns["label"]
