@@ -193,6 +193,20 @@ def test_a_refit_equals_an_import_of_those_rows_and_loses_nothing_of_the_others(
     )
 
 
+def test_small_values_survive_beside_huge_ones_and_are_rounded_alike_whatever_is_held_out():
+    nodes = pd.DataFrame({"id": range(N), "x": NOISE, "plan": FIVE.astype(str), "label": COIN})
+    nodes["split"] = np.where(np.arange(N) < 800, "train", "test")
+
+    def translated(x):
+        return features_of(with_encodings(gm.from_pandas(EDGES, nodes.assign(x=x), categorical="plan"), ours))
+
+    graph = gm.from_pandas(EDGES, nodes, categorical="plan")
+    ours, huge = store_encodings(graph), CHANCE < 0.3
+    assert "uncoded" not in graph.columns
+    np.testing.assert_allclose(translated(np.where(huge, 1e7, NOISE))[~huge], features_of(graph)[~huge], atol=1e-5)
+    assert np.array_equal(translated(NOISE + 1)[:-1], translated(np.r_[NOISE[:-1] + 1, 1e9])[:-1])
+
+
 def test_a_node_without_a_row_keeps_its_zeros_under_any_encoding():
     nodes = random_columns(np.random.default_rng(0)).assign(id=range(N))[:-1]
     ours, theirs = gm.from_pandas(EDGES, nodes), gm.from_pandas(EDGES, nodes.assign(age=nodes.age + 50))

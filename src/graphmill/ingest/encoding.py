@@ -35,6 +35,7 @@ NO_ROW = ""  # Stands for a field in `Uncoded`, where that has nothing else to t
 
 _PIECE_FLOATS = 1 << 20
 _FIT_FLOATS = 1 << 18
+_DROWNED = 64  # A value this many times its size from the centre has lost two of its seven digits.
 _ROUNDING = 1e-3  # of a column's spread
 
 
@@ -109,9 +110,15 @@ class Scales:
                 values[:, at] = uncoded[name][rows]
         return values
 
-    def loses(self, values: Array) -> Array:
-        """[fields]: whether `decode` would not give all these values back."""
-        return np.asarray(((np.isnan(values) & ~self.flagged) | (values < self.low) | (values > self.high)).any(0))
+    def loses(self, values: Array, small: Array) -> Array:
+        """The mask of the values that `decode` would not give back. `small` [fields] is the least size."""
+        drowned = np.abs(values - self.centre) > _DROWNED * np.maximum(np.abs(values), small)
+        return np.asarray((np.isnan(values) & ~self.flagged) | (values < self.low) | (values > self.high) | drowned)
+
+    def round_trip(self, values: Array) -> Array:
+        features = np.zeros((len(values), int(self.starts.max(initial=0)) + 2), np.float32)
+        self.encode(values, features)
+        return self.decode(features, {}, slice(None))
 
 
 def rows_to_fit(rows: Array, columns: int) -> Array:

@@ -91,7 +91,10 @@ def _encode_nodes(nodes: NodeSet, parts: Parts, seen: Array, trained: Array, wor
     nodes.columns[FEATURES] = build_features(FeatureRows(found[0], where, node_of), nodes.count, workspace, seen)
     row_of = np.full(nodes.count + 1, -1, np.int32)  # The spare last place takes the rows of no node.
     row_of[node_of] = np.arange(len(node_of))
-    names, values = encoder.uncoded() or ([NO_ROW] if (row_of[:-1] < 0).any() else [], np.zeros((len(node_of), 1)))
+    names, values = encoder.uncoded(found[1]) or (
+        [NO_ROW] if (row_of[:-1] < 0).any() else [],
+        np.zeros((len(node_of), 1)),
+    )
     if names:
         nodes.columns[UNCODED] = _take(values, row_of[:-1], workspace)
     for name in sorted(nodes.columns):
@@ -106,7 +109,7 @@ def _encode_edges(edges: EdgeSet, given: EdgeExamples, visible: Array, workspace
     if (found := encoder.encode(given.labels, seen, seen)) is None:
         return None
     edges.columns[FEATURES] = take_dense(found[0], rows, workspace)
-    if lost := encoder.uncoded():
+    if lost := encoder.uncoded(found[1]):
         edges.columns[UNCODED] = _take(lost[1], rows, workspace)
     return found[1], lost[0] if lost else []
 

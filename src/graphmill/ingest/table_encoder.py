@@ -56,6 +56,7 @@ class TableEncoder:
         self._table, self._columns, self._workspace, self._of_edges = table, columns, workspace, of_edges
         self._cells, self._texts = cells, texts
         self._places = _places(table, columns)  # of the columns that stay features
+        self._small: dict[str, float] = {}  # by field: the size of its small values, zeros aside
         self._lost: dict[str, tuple[int, Array | None]] = {}  # by field: its `_Place.at`, and each code's key
 
     def encode(
@@ -73,17 +74,25 @@ class TableEncoder:
             encoding = self._fit(np.ones(len(self._cells[0]), bool) if seen is None else seen)
         return self._apply(encoding), encoding
 
-    def uncoded(self) -> tuple[list[str], Array] | None:
+    def uncoded(self, encoding: Encoding) -> tuple[list[str], Array] | None:
         """After `encode`: the fields whose features do not tell all their values, and those values [rows, fields]."""
         if not self._lost:
             return None
         numbers = {name: at for name, (at, keys) in self._lost.items() if keys is None}
         categories = {name: (at, keys) for name, (at, keys) in self._lost.items() if keys is not None}
         out = self._workspace.new_array(np.float64, (len(self._lost),))
+        fields = [one for one in encoding.fields if isinstance(one, Number) and one.name in numbers]
+        scales = Scales([(2 * at, one) for at, one in enumerate(fields)])
+        small = self._small_values(scales)
         for _, cells, codes in self._pieces():
-            keyed = (keys[codes[:, at]] for at, keys in categories.values())
-            out.append(np.column_stack([cells[:, list(numbers.values())], *keyed]))
+            exact = cells[:, list(numbers.values())]
+            # Other cells read as they would without this column, so no row changes how another is rounded.
+            mixed = np.where(scales.loses(exact, small), exact, scales.round_trip(exact))
+            out.append(np.column_stack([mixed, *(keys[codes[:, at]] for at, keys in categories.values())]))
         return [*numbers, *categories], out.finish()
+
+    def _small_values(self, scales: Scales) -> Array:
+        return np.array([self._small.get(name, np.inf) for name in scales.names])
 
     def _pieces(self) -> Iterator[tuple[slice, Array, Array]]:
         numbers, codes = self._cells
@@ -130,6 +139,7 @@ class TableEncoder:
         if total := missing[cells].sum():
             self._workspace.count("missing_values", total, "missing numbers among the features (given their mean)")
         prepared = bool(self._of_edges or gaps[cells].any() or any(one.categorical for one in self._places.values()))
+        self._small = dict(zip((one.name for one in plain), _small_sizes(sample).tolist(), strict=True))
         fitted = iter(fit_numbers([one.name for one in plain], sample, gaps[cells], prepared))
         fields: list[Field] = []
         for column, one in self._places.items():
@@ -175,6 +185,7 @@ class TableEncoder:
                 copied += [(len(dense) + at, place.at + at) for at in range(one.width)]
             dense += range(start, start + one.width)
         scales, lost = Scales(numbers), np.zeros(len(numbers), bool)
+        small = self._small_values(scales)
         as_read = not encoding.prepared and len(dense) == self._cells[0].shape[1]
         if as_read and not any(np.isnan(piece).any() for _, piece, _ in self._pieces()):
             return self._cells[0]
@@ -185,7 +196,7 @@ class TableEncoder:
         for _, piece, codes in self._pieces():
             out, plain = np.empty((len(piece), entries), np.float32), piece[:, cells]
             scales.encode(plain, out)
-            lost |= scales.loses(plain)
+            lost |= scales.loses(plain, small).any(0)
             out[:, to] = piece[:, source]
             if categories:
                 at_feature = np.empty(out.shape, np.int32)
@@ -205,6 +216,13 @@ class TableEncoder:
             return result.finish()
         offsets = np.arange(len(self._cells[0]) + 1) * entries
         return SparseMatrix(offsets, indices.finish(), result.finish(), encoding.width)
+
+
+def _small_sizes(sample: Array) -> Array:
+    """Of each column, the size below which a tenth of its values lie, gaps and zeros aside."""
+    sizes = np.abs(sample[:: max(1, len(sample) // 1000)])
+    sizes = np.sort(np.vstack([np.where(sizes > 0, sizes, np.inf), np.full(sample.shape[1], np.inf)]), axis=0)
+    return np.asarray(sizes[np.isfinite(sizes).sum(0) // 10, np.arange(sample.shape[1])])
 
 
 def _places(table: Table, columns: FeatureColumns) -> dict[int, _Place]:
