@@ -48,7 +48,7 @@ def grow(store, pieces, *, expiry=None, compact=True, clash=False):
 
 
 def neighbours(history, fanout, step=0, clash=False):
-    around, ids = Surroundings(history, 1, lambda rows: rows), strings(NAMES)
+    around, ids = Surroundings(history, 1, lambda *_: None), strings(NAMES)
     hoods = around.blocks(ids, keys_of(ids, clash), [fanout], 0, step)[0].host
     lists = np.split(around.ids[hoods.neighbors], hoods.offsets[1:-1])
     return [own.tolist() for own in lists], around.features[hoods.targets, 0].tolist()
@@ -94,7 +94,7 @@ def test_a_model_sees_in_the_segments_what_it_sees_in_the_whole_graph(tmp_path, 
     rng = np.random.default_rng(0)
     history = grow(tmp_path, [(rng.integers(0, 12, (9, 2)), rng.integers(0, 12, 3)) for _ in range(6)])
     graph, model = gm.open(tmp_path), getattr(gm.nn, kind)(1, 8, 3, layers=2).eval()
-    around, ids = Surroundings(history, 1, lambda rows: rows), strings(graph.ids.tolist()[:2])
+    around, ids = Surroundings(history, 1, lambda *_: None), strings(graph.ids.tolist()[:2])
     blocks = around.blocks(ids, hash_ids(ids), [-1, -1], 0, 0)
     logits = model(blocks, torch.from_numpy(around.features[blocks[0].host.sources]))
     torch.testing.assert_close(logits, torch.as_tensor(gm.infer(model, graph))[:2])

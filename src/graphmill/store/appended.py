@@ -10,7 +10,7 @@ import numpy as np
 from graphmill.store.columns import Categories, Column
 from graphmill.store.graph import EDGE, FEATURES, LABEL, NODE, RELATION, TIME, WEIGHT, EdgeSet, Graph, NodeSet
 from graphmill.store.manifest import Manifest, read_manifest
-from graphmill.store.records import Array, Records, as_text, join, last_rows
+from graphmill.store.records import LATEST, Array, Records, as_text, join, last_rows
 from graphmill.store.segments import Segment, by_target
 from graphmill.support.errors import InputError
 
@@ -20,8 +20,8 @@ def merged_graph(path: Path, manifest: Manifest) -> Graph:
     appended = manifest.appended
     assert appended
     segments = [Segment.open(path, file, verify=True) for file in appended.files]
-    records = join([segment.records.live(appended.since) for segment in segments], horizon=2**63 - 1)
-    graph = as_graph(records, relations=appended.triples, dated=appended.dated)
+    records = join([segment.records.live(appended.since) for segment in segments], horizon=LATEST)
+    graph = as_graph(records, relations=appended.triples, dated=appended.dated, numeric_labels=appended.numeric_labels)
     edges = replace(graph.edges, undirected=appended.undirected)
     return replace(graph, edge_sets={EDGE: edges}, path=path, digest=manifest.digest(), _report=manifest.report)
 
@@ -36,7 +36,7 @@ def verify_appended(path: Path, manifest: Manifest) -> None:
         verify_appended(path, newer)  # The stream has compacted those files away.
 
 
-def as_graph(records: Records, *, relations: bool, dated: bool = False) -> Graph:
+def as_graph(records: Records, *, relations: bool, dated: bool = False, numeric_labels: bool = False) -> Graph:
     """Node numbers are the places in `records.ids`."""
     count = len(records.ids)
     offsets, order = by_target(records.targets, count)
@@ -55,8 +55,17 @@ def as_graph(records: Records, *, relations: bool, dated: bool = False) -> Graph
     if len(records.labels):
         codes = np.append(records.labels, np.int32(-1))[last_rows(records.label_nodes, count)]
         columns[LABEL], splits = Categories(codes, as_text(records.label_names)), _splits(records.keys, codes >= 0)
+        if numeric_labels:
+            columns[LABEL] = np.array([*map(_number, records.label_names.to_pylist()), np.nan], np.float32)[codes]
     nodes = NodeSet(count, as_text(records.ids), columns, splits)
     return Graph({NODE: nodes}, {EDGE: EdgeSet(offsets, records.sources[order], edge_columns)})
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return np.nan
 
 
 def _splits(keys: Array, labelled: Array) -> dict[str, Array]:

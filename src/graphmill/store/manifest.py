@@ -111,6 +111,7 @@ class Appended(Struct, frozen=True):
     files: tuple[SegmentFile, ...] = ()  # the oldest first
     since: int = -(2**63)  # Edges and labels of an earlier time have expired.
     lineage: str = ""  # A checksum of every slice so far, which compaction leaves as it is.
+    numeric_labels: bool = False  # They are measurements, though segments hold them as text.
 
 
 class Manifest(Struct, omit_defaults=True):

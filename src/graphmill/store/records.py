@@ -23,6 +23,7 @@ Selection: TypeAlias = slice | Array
 
 NONE, ALL = slice(0, 0), slice(None)
 UNDATED = -(2**63)  # The time of a row that has none yet.
+LATEST = 2**63 - 1
 _EDGE_COLUMNS = ("sources", "targets", "relations", "weights", "edge_times")
 _FEATURE_COLUMNS = ("feature_nodes", "features", "feature_times")
 _LABEL_COLUMNS = ("label_nodes", "labels", "label_times")

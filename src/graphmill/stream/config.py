@@ -14,6 +14,7 @@ from graphmill.ingest.options import Options, parse_delimiter, parse_encoding
 from graphmill.runtime.keyed import Limits
 from graphmill.stream.clock import DAY, SECOND, Interval
 from graphmill.stream.config_file import ConfigFile, Key
+from graphmill.stream.ledger import Reading
 from graphmill.support.errors import InputError
 from graphmill.support.threads import MAX_THREADS
 
@@ -26,7 +27,14 @@ _Positive = Annotated[int, Meta(ge=1, le=2**53)]
 _Result = TypeVar("_Result")
 _OTHER_NAMES = {"executors": "executor"}
 _AS_FLAGS: tuple[str, ...] = ("columns", "src", "dst", "id", "label", "time", "node_time", "weight", "unlabelled")
-_AS_FLAGS += ("delimiter", "encoding", "time_format")  # These keys of `data` are flags of `graphmill import`.
+_AS_FLAGS += (
+    "delimiter",
+    "encoding",
+    "time_format",
+    "label_kind",
+)  # These keys of `data` are flags of `graphmill import`.
+_OF_EDGES: tuple[str, ...] = ("nodes", "features", "undirected", "src", "dst", "id", "label", "node_time")
+_OF_EDGES += ("unlabelled", "label_kind", "feature_columns", "categorical")
 _CHECKED = {"delimiter": parse_delimiter, "encoding": parse_encoding}
 _SLICES_A_BASE = 30  # where a slice is a day or longer
 _MOST_SLICES_A_BASE = 1440  # Each commit rewrites the list of versions, and a restart reads every checkpoint since.
@@ -59,6 +67,7 @@ class Data(Struct, kw_only=True, frozen=True):
     node_time: Column | None = None
     weight: Column | None = None
     unlabelled: str | int | None = None
+    label_kind: Literal["classes", "numbers"] | None = None
     delimiter: str | None = None
     encoding: str | None = None
     time_format: str | None = None
@@ -141,6 +150,11 @@ class Config:
     def triples(self) -> bool:
         return self.data.kind == "triples"
 
+    def has_numeric_labels(self, reading: Reading | None) -> bool:
+        """Whether they are measurements, and not classes."""
+        kind = self.data.label_kind
+        return kind == "numbers" if kind else bool(reading and reading.numeric_labels)
+
     def locate(self, written: str) -> str:
         """A URL as it is, and a path from the config's folder."""
         return written if "://" in written else str(self.file.path.parent / os.path.expanduser(written))  # noqa: PTH111
@@ -202,9 +216,13 @@ def _seconds(written: Seconds) -> float:
 
 def _check_together(file: ConfigFile, written: Written) -> None:
     data, gate = written.data, written.gate
-    for key in ("nodes", "features", "undirected", "src", "dst", "label") if data.kind == "triples" else ():
+    for key in _OF_EDGES if data.kind == "triples" else ():
         if getattr(data, key):
             raise file.fault(("data", key), "is for plain edges, and the kind is triples. Add `kind: edges`.")
+    if data.kind != "triples" and data.columns:
+        raise file.fault(("data", "columns"), "is for triples. Name the ends of plain edges with `src` and `dst`.")
+    if data.features and (key := "feature_columns" if data.feature_columns else data.categorical and "categorical"):
+        raise file.fault(("data", str(key)), "cannot be used beside a file of `features`. Give one or the other.")
     if data.history == EARLIER and data.start is None:
         raise file.fault(("data", "history"), f"`{EARLIER}` means what lies before `start`. Give a `start`.")
     if written.embedding.min_count and written.embedding.decay == 1:

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from graphmill.kernels.cpu.embedding.draws import shuffled_range
 from graphmill.store.manifest import Appended
-from graphmill.store.records import Array, Records, join
+from graphmill.store.records import LATEST, Array, Records, distinct, join
 from graphmill.store.segments import Segment
 
 
@@ -47,12 +47,42 @@ class History:
 
     def labels_of(self, ids: pa.Array, keys: Array) -> Array:
         """Each node's last label that has not expired, as text, or None."""
-        labels = np.full(len(keys), None, object)
+        return self.dated_labels(ids, keys)[0]
+
+    def dated_labels(self, ids: pa.Array, keys: Array) -> tuple[Array, Array]:
+        """The same, and their times."""
+        labels, times = np.full(len(keys), None, object), np.zeros(len(keys), np.int64)
         for segment, found, nodes in self._find(ids, keys, "labels"):
             records, rows = segment.records, segment.label_rows[nodes]
             live = (rows >= 0) & (records.label_times[rows] >= self.since)
             labels[found[live]] = records.label_names.take(records.labels[rows[live]]).to_numpy(zero_copy_only=False)
-        return labels
+            times[found[live]] = records.label_times[rows[live]]
+        return labels, times
+
+    @property
+    def feature_width(self) -> int:
+        return max((segment.records.features.shape[1] for segment in self.segments), default=0)
+
+    def features_at(self, ids: pa.Array, keys: Array, times: Array) -> tuple[Array, Array]:
+        """Each node's features as they were at its time, and the mask of those that had any."""
+        features, filled = np.zeros((len(keys), self.feature_width), np.float32), np.zeros(len(keys), bool)
+        for segment, found, nodes in self._find(ids, keys, "features"):
+            records, rows = segment.records, segment.feature_rows[nodes]
+            while len(rows):
+                there = (rows >= 0) & (records.feature_nodes[rows] == nodes)
+                known = there & (records.feature_times[rows] <= times[found])
+                features[found[known]], filled[found[known]] = records.features[rows[known]], True
+                found, nodes, rows = (column[there & ~known] for column in (found, nodes, rows - 1))
+        return features, filled
+
+    def sample_features(self, count: int) -> Array:
+        """The present rows of at most `count` nodes: those with the least keys, which are random."""
+        parts = [segment.records for segment in self.segments]
+        firsts = [np.flatnonzero(segment.feature_rows >= 0)[:count] for segment in self.segments]
+        ids, keys, _ = distinct(
+            *zip(*((one.ids.take(own), one.keys[own]) for one, own in zip(parts, firsts, strict=True)), strict=True)
+        )
+        return self.features_at(ids[:count], keys[:count], np.full(min(count, len(keys)), LATEST))[0]
 
     def has_features(self, ids: pa.Array, keys: Array) -> Array:
         has = np.zeros(len(keys), bool)

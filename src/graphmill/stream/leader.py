@@ -13,6 +13,7 @@ from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from graphmill.runtime.signals import StopRequest
 from graphmill.store.manifest import Appended
@@ -21,8 +22,21 @@ from graphmill.stream import gate
 from graphmill.stream.appending import Compactor, append, show_to_readers, with_catalogue
 from graphmill.stream.clock import SECOND
 from graphmill.stream.config import Config
+from graphmill.stream.executors.learner import KIND
 from graphmill.stream.history import History
-from graphmill.stream.ledger import LEDGER, STORE, Checkpoint, Cursor, Entry, Fallback, Ledger, is_stream, read_ledger
+from graphmill.stream.ledger import (
+    LEDGER,
+    STORE,
+    Checkpoint,
+    Cursor,
+    Entry,
+    Fallback,
+    FeatureSchema,
+    Ledger,
+    Reading,
+    is_stream,
+    read_ledger,
+)
 from graphmill.stream.model import Model
 from graphmill.stream.monitor import LOG, PROMETHEUS, STATUS, Monitor, add_to_totals
 from graphmill.stream.publisher import FOLDERS, Publisher
@@ -48,6 +62,8 @@ class Order(Struct):
     store: Appended | None = None
     segment: str | None = None
     executors_done: int = 0
+    schema: FeatureSchema | None = None
+    reading: Reading | None = None
     checkpoints: list[Checkpoint] = []  # to restore, as rank 0 has
 
 
@@ -68,6 +84,12 @@ def leading(config: Config, until: int | None, model: Model, history: History) -
     _check_folder(out)
     with ExitStack() as stack:
         feed = None if is_stream(out) else Feed(config, Cursor(), until)  # Now, so that bad input leaves no folder.
+        if feed and model.notes.get(KIND) == "gnn" and not feed.may_have_labels:
+            raise config.file.fault(
+                ("data",),
+                "has no labels of nodes, so `gnn` would learn nothing. Give a table of `nodes` with a `label` column. "
+                "To learn from the edges alone, use `kge`.",
+            )
         try:
             stack.enter_context(exclusive(out))
         except Busy:
@@ -135,7 +157,8 @@ class Leader:
             self._take_in()
         assert ledger.current
         self.monitor.show("learning", ledger.current.label, ledger)
-        return Order("learn", ledger.current, ledger.store, ledger.segment, ledger.executors_done)
+        about = ledger.cursor.features, ledger.cursor.reading
+        return Order("learn", ledger.current, ledger.store, ledger.segment, ledger.executors_done, *about)
 
     def commit(self, entry: Entry, executors_done: int, final: bool) -> None:
         """Publish the model if the gate lets it, and make all that the slice has done so far last."""
@@ -264,6 +287,7 @@ class Leader:
         if not (records.label_times != UNDATED).any():  # Only a label's own time needs those of the edges.
             records = records.at(UNDATED)
         ledger.store, ledger.segment = append(config.out / STORE, store, records.within(start, stop), since)
+        ledger.store = replace(ledger.store, numeric_labels=config.has_numeric_labels(arrival.cursor.reading))
         ledger.cursor, ledger.executors_done = arrival.cursor, 0
         ledger.current = Entry(
             label=arrival.label,

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct, field
 
@@ -59,6 +59,17 @@ class FeatureSchema(Struct, frozen=True):
     encoding: Encoding | None = None  # if the features are a table's columns
 
 
+class Reading(Struct, frozen=True):
+    """What the slices so far have shown of how to read labels and ids. A stream that began in format 1 has none, and
+    takes both as they are written."""
+
+    labels: list[str] = []  # the first different ones
+    label_rows: int = 0
+    unlabelled: list[str] = []  # what has been taken to mean no label
+    numeric_labels: bool = False
+    ids: Literal["whole", "float", "mixed"] | None = None  # whether the first numbers among them were 3 or 3.0
+
+
 class Prefix(Struct, frozen=True, array_like=True):
     """The rows that have been taken from a file, by which one that has grown is told from one that was rewritten."""
 
@@ -83,7 +94,7 @@ class Cursor(Struct, frozen=True):
     before_leap: Cursor | None = None  # while the slices after a long gap may yet prove to be misdated
     since_leap: list[int] = []  # those slices
     misdated: list[int] = []  # the ones that did
-    guesses_times: bool = False  # Whether a column of nodes that is named as a time is taken for one.
+    reading: Reading | None = None
 
 
 class Entry(Struct, kw_only=True):

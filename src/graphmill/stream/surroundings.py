@@ -7,27 +7,38 @@ what is sampled, and the ordinary blocks and layers serve.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from graphmill.kernels.cpu.jit import Array, frozen
 from graphmill.kernels.cpu.random import derive_key
-from graphmill.kernels.cpu.segments.draws import copy_features, draw_edges, live_ranges
+from graphmill.kernels.cpu.segments.draws import copy_features, degrees_before, draw_edges, live_ranges
 from graphmill.sampling import Block, Neighborhoods
 from graphmill.store import EDGE, NODE, EdgeSet, Graph, NodeSet
-from graphmill.store.records import distinct
+from graphmill.store.records import UNDATED, distinct, strings
 from graphmill.stream.history import History
 
 _MOST_BYTES = 1 << 30  # Past this the numbering starts anew, at the next batch.
+
+
+class Sample(NamedTuple):
+    """A batch with a numbering of its own, in which a node appears once for each time at which it is seen."""
+
+    blocks: list[Block]
+    features: Array
+    numbers: Array | None  # each row's node in the sampler; None where the rows are the sampler's own
+    isolated: Array | None = None  # [seeds]: whether it has edges, but had none at its time
 
 
 class Surroundings:
     _ids: Array
     _unspelled: list[tuple[int, pa.Array]]
 
-    def __init__(self, history: History, width: int, scale: Callable[[Array], object]) -> None:
-        """`width` is that of the features, which `scale` changes in place, once. A node without any has zeros."""
+    def __init__(self, history: History, width: int, scale: Callable[[Array, Array], object]) -> None:
+        """`width` is that of the features. `scale` changes them in place, once, given which nodes have any."""
+        self._history = history
         self._segments, self._since, self._width, self.scale = history.segments, history.since, width, scale
         self._forget()
 
@@ -51,9 +62,67 @@ class Surroundings:
         targets, blocks = self._number_seeds(ids, keys), list[Block]()
         for hop, count in enumerate(reversed(fanout)):
             targets = blocks[0].host.sources if blocks else targets
-            offsets, neighbors = self._draw(targets, count, derive_key(seed, step, hop, 0))
-            blocks.insert(0, Block(Neighborhoods(self._outline(), targets, offsets, neighbors)))
+            degrees = self._columns["degrees"][targets]
+            offsets, neighbors = self._draw(targets, degrees, count, derive_key(seed, step, hop, 0))
+            outline = _outline(self._columns["offsets"][: self.count + 1])
+            blocks.insert(0, Block(Neighborhoods(outline, targets, offsets, neighbors)))
         return blocks
+
+    def sample(
+        self, ids: pa.Array, keys: Array, times: Array | None, fanout: Sequence[int], seed: int, step: int
+    ) -> Sample:
+        """Each seed, and all that it reaches, has the edges and the features that it had at its time."""
+        if times is None or not len(times):
+            return Sample(self.blocks(ids, keys, fanout, seed, step), self.features, None)
+        if self.count * (4 * self._width + 100) > _MOST_BYTES:
+            self._forget()
+        (moments, tags), seeds = np.unique(times, return_inverse=True), self._number_seeds(ids, keys)
+        stops = [segment.records.edge_times.searchsorted(moments, "right") for segment in self._segments]
+        pairs, degrees = np.empty(0, np.int64), np.empty((0, len(stops)), np.int32)  # node * moments + moment
+
+        def rows_of(numbers: Array, tags: Array) -> Array:
+            nonlocal pairs, degrees
+            wanted, places = np.unique(
+                np.concatenate([pairs, numbers * np.int64(len(moments)) + tags]), return_inverse=True
+            )
+            rows = np.full(len(wanted), -1, np.int32)
+            rows[places[: len(pairs)]] = np.arange(len(pairs))
+            new, asked = np.flatnonzero(rows < 0), places[len(pairs) :]
+            rows[new] = len(pairs) + np.arange(len(new))
+            pairs = np.concatenate([pairs, wanted[new]])
+            degrees = np.concatenate([degrees, self._degrees_at(*np.divmod(wanted[new], len(moments)), stops)])
+            return rows[asked]
+
+        targets, blocks = rows_of(seeds, tags), list[Block]()
+        isolated = ~degrees[targets].any(1) & self._columns["degrees"][seeds].any(1)
+        for hop, count in enumerate(reversed(fanout)):
+            targets = blocks[0].host.sources if blocks else targets
+            numbers, tags = np.divmod(pairs[targets], len(moments))
+            offsets, drawn = self._draw(numbers, degrees[targets], count, derive_key(seed, step, hop, 0))
+            neighbors = rows_of(drawn, np.repeat(tags, np.diff(offsets)))
+            outline = _outline(np.concatenate([[0], np.cumsum(degrees.sum(1, np.int64))]))
+            blocks.insert(0, Block(Neighborhoods(outline, targets, offsets, neighbors)))
+        numbers, tags = np.divmod(pairs, len(moments))
+        return Sample(blocks, self._features_at(numbers, moments[tags]), numbers, isolated)
+
+    def _degrees_at(self, numbers: Array, tags: Array, stops: list[Array]) -> Array:
+        """[nodes, segments]. `stops` has for each segment and tag the first edge that is too late."""
+        firsts, degrees = (np.ascontiguousarray(self._columns[name][numbers].T) for name in ("firsts", "degrees"))
+        for at, segment in enumerate(self._segments):
+            if stops[at][0] < len(segment.order):
+                degrees_before(frozen(segment.order), firsts[at], degrees[at], stops[at][tags])
+        return degrees.T
+
+    def _features_at(self, numbers: Array, times: Array) -> Array:
+        features = self._columns["features"].take(numbers, 0)
+        if len(stale := np.flatnonzero(self._columns["changed"][numbers] > times)):
+            own = numbers[stale]
+            earlier, filled = self._history.features_at(
+                strings(self.ids[own]), self._columns["keys"][own], times[stale]
+            )
+            self.scale(earlier, filled)
+            features[stale] = earlier
+        return features
 
     def _forget(self) -> None:
         count = len(self._segments)
@@ -67,6 +136,7 @@ class Surroundings:
             "firsts": np.empty((room, count), np.int32),
             "degrees": np.empty((room, count), np.int32),
             "features": np.empty((room, self._width), np.float32),
+            "changed": np.empty(room, np.int64),  # when the features last did
             "offsets": np.zeros(room + 1, np.int64),  # the sums of the degrees
         }
 
@@ -92,7 +162,8 @@ class Surroundings:
         rows = slice(self.count, self.count + len(keys))
         columns = self._columns = {name: _with_room(column, rows.stop + 1) for name, column in self._columns.items()}
         numbers, features = np.arange(rows.start, rows.stop), columns["features"][rows]
-        filled = np.zeros(len(keys), bool)
+        filled, changed = np.zeros(len(keys), bool), columns["changed"][rows]
+        changed[:] = UNDATED
         firsts, degrees = np.empty((2, len(found), len(keys)), np.int32)
         for at, (segment, nodes) in enumerate(zip(self._segments, found, strict=True)):
             present, expired = np.flatnonzero(nodes >= 0), int(segment.records.edge_times.searchsorted(self._since))
@@ -100,16 +171,18 @@ class Surroundings:
             live_ranges(frozen(segment.offsets), frozen(segment.order), nodes, expired, firsts[at], degrees[at])
             if self._width and len(segment.records.features):
                 copy_features(frozen(segment.records.features), frozen(segment.feature_rows), nodes, features, filled)
+                own = segment.feature_rows[nodes[present]]
+                changed[present[own >= 0]] = segment.records.feature_times[own[own >= 0]]
         features[~filled] = 0
-        self.scale(features)
+        self.scale(features, filled)
         self._unspelled.append((rows.start, ids))
         columns["keys"][rows], columns["firsts"][rows], columns["degrees"][rows] = keys, firsts.T, degrees.T
         columns["offsets"][1:][rows] = columns["offsets"][rows.start] + np.cumsum(degrees.sum(0, np.int64))
         self.count = rows.stop
         return numbers
 
-    def _draw(self, targets: Array, fanout: int, key: np.uint64) -> tuple[Array, Array]:
-        firsts, degrees, names = (self._columns[name][targets] for name in ("firsts", "degrees", "keys"))
+    def _draw(self, targets: Array, degrees: Array, fanout: int, key: np.uint64) -> tuple[Array, Array]:
+        firsts, names = (self._columns[name][targets] for name in ("firsts", "keys"))
         counts = degrees.sum(1, np.int64)
         offsets = np.concatenate([[0], np.cumsum(counts if fanout < 0 else np.minimum(counts, fanout))])
         segments, places = np.empty(offsets[-1], np.int32), np.empty(offsets[-1], np.int64)
@@ -137,10 +210,11 @@ class Surroundings:
             nodes[sought] = part.find(ids, keys, sought)[sought]
         self._add(ids, keys, found)
 
-    def _outline(self) -> Graph:
-        """The nodes so far, with their degrees in the whole store, by which some layers normalise. It has no edges."""
-        offsets = self._columns["offsets"][: self.count + 1]
-        return Graph({NODE: NodeSet(self.count)}, {EDGE: EdgeSet(offsets, np.broadcast_to(np.int32(0), offsets[-1:]))})
+
+def _outline(offsets: Array) -> Graph:
+    """Nodes with their degrees, by which some layers normalise. It has no edges."""
+    edges = EdgeSet(offsets, np.broadcast_to(np.int32(0), offsets[-1:]))
+    return Graph({NODE: NodeSet(len(offsets) - 1)}, {EDGE: edges})
 
 
 def _with_room(column: Array, count: int) -> Array:

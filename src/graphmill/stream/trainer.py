@@ -122,10 +122,10 @@ class Trainer:
         assert entry and order.store
         context.history.show(order.store)
         own = [segment.records for segment in context.history.segments if segment.file.name == order.segment]
-        piece = Slice(entry.label, entry.index, own[0] if own else Records())
+        piece = Slice(entry.label, entry.index, own[0] if own else Records(), order.schema, order.reading)
         for position, step in list(enumerate(self._steps))[order.executors_done :]:
             started = time.perf_counter()
-            context.begin(piece, position)
+            context.begin(piece, step.position)
             entry.metrics |= _checked(step, step.executor.run(piece, context))
             self._model.check(step.place)
             entry.admitted += context.admitted

@@ -32,7 +32,7 @@ def with_gaps(config: Config, folder: Path, ledger: Ledger) -> Cursor:
     skipped = [gap for gap in cursor.skipped or () if gap[1] < old.first or gap[1] >= old.index - config.late]
     for index in old.taken:
         skipped = without(skipped, index)
-    before = cursor.before_leap and replace(cursor.before_leap, skipped=[], guesses_times=False)
+    before = cursor.before_leap and replace(cursor.before_leap, skipped=[])
     return replace(old, skipped=skipped, widest_gap=cursor.widest_gap, before_leap=before, since_leap=cursor.since_leap)
 
 

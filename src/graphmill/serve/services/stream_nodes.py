@@ -1,4 +1,4 @@
-"""A version of a stream's node classifier.
+"""A version of a stream's model of nodes.
 
 Inference over the whole graph would hold up every version. So a node is computed when it is first asked for, from the
 samples that the stream's own evaluation uses, and kept until the next version.
@@ -16,7 +16,6 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from graphmill.gnn.targets import Target
 from graphmill.kernels.cpu.jit import Array
 from graphmill.serve import limits, messages
 from graphmill.serve.limits import Refused
@@ -25,10 +24,10 @@ from graphmill.serve.services.base import Finder, Service, Setup, Subjects
 from graphmill.serve.services.catalogues import Catalogue
 from graphmill.serve.services.networks import with_ids
 from graphmill.serve.services.newcomers import Newcomers, example_features, node_features
-from graphmill.store import EDGE, NODE, Categories, Text
+from graphmill.store import EDGE, NODE
 from graphmill.store.records import distinct, hash_ids, strings
 from graphmill.stream.history import History
-from graphmill.stream.node_model import NODES, NodeModel, in_order
+from graphmill.stream.node_model import NODES, NodeModel
 from graphmill.stream.subscriber import PublishedModel
 from graphmill.support.memory import format_size, machine_memory
 
@@ -36,7 +35,8 @@ _BATCH = 1024
 
 
 def of_stream(model: PublishedModel, history: History, setup: Setup) -> StreamNodeService | None:
-    if not (model.notes.get("classes") and model.weights and any(len(part.records.ids) for part in history.segments)):
+    is_trained = (model.notes.get("classes") or "target" in model.notes) and model.weights
+    if not (is_trained and any(len(part.records.ids) for part in history.segments)):
         return None
     return StreamNodeService(model, history, setup)
 
@@ -134,11 +134,10 @@ class StreamNodeService(Service):
 
     def __init__(self, model: PublishedModel, history: History, setup: Setup) -> None:
         self._nodes = nodes = OnDemand(model, history)
-        self._features, self._dim, classes = (model.notes[name] for name in ("features", "dim", "classes"))
+        self._features, self._dim = model.notes["features"], model.notes["dim"]
         self._encoding = setup.encoding if self._features else None
-        ordered = in_order(classes)
-        self._outputs = [classes.index(name) for name in ordered]
-        self._target = Target.of(Categories(np.empty(0, np.int32), Text.of(ordered)))
+        self._target, places = nodes.model.target()
+        self._outputs = np.argsort(places)
         summary = f"{nodes.model.settings.model}, {self._target.kind} predictions for nodes"
         super().__init__(model.version, summary, [nodes], setup)
         self._newcomers = Newcomers(
@@ -177,7 +176,7 @@ class StreamNodeService(Service):
         """An id without a learned row reads zeros, as in the stream."""
         features = node_features(nodes, self._features, self._encoding)
         if self._features:
-            self._nodes.model.around.scale(features)
+            self._nodes.model.scale(features)
         return torch.from_numpy(np.pad(features, ((0, 0), (0, self._dim))))
 
     def _is_lookup(self, request: messages.Predict | messages.Embed) -> bool:

@@ -19,6 +19,7 @@ from graphmill.runtime.slots import Ids
 from graphmill.store.records import NODE_COLUMNS, Records, last_rows
 from graphmill.stream.config import Config
 from graphmill.stream.history import History
+from graphmill.stream.ledger import FeatureSchema, Reading
 from graphmill.stream.model import Model
 from graphmill.support.threads import parallel_ranges, thread_count
 
@@ -47,6 +48,8 @@ class Slice:
     label: str
     index: int  # One more for each interval, whether or not it had data.
     records: Records
+    schema: FeatureSchema | None = None  # of the stream's features so far
+    reading: Reading | None = None
 
     @cached_property
     def ids(self) -> Array:
@@ -120,6 +123,10 @@ class Context:
 
     def key(self, stream: int) -> np.uint64:
         return derive_key(self.seed, stream)
+
+    @property
+    def numeric_labels(self) -> bool:
+        return self.config.has_numeric_labels(self._slice.reading)
 
     @property
     def slice_start(self) -> int:

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from graphmill.store.records import Records, join
 from graphmill.stream.config import Config
 from graphmill.stream.config_file import Key
 from graphmill.stream.executors.base import Context, Executor, Slice
 from graphmill.stream.executors.learner import KIND, TRAINED
+from graphmill.stream.ledger import Reading
 from graphmill.stream.sources.arrivals import HISTORY
 from graphmill.stream.sources.reading import Reader
 from graphmill.stream.sources.remote import Location
@@ -29,6 +31,11 @@ class Evaluate(Executor):
     def __init__(self, config: Config, options: dict[str, Any], key: Key) -> None:
         self._options, self._config, self._key = config.file.convert(options, _Options, key), config, key
         self._fixed: Records | None = None
+        self._read_as: object = None
+
+    @property
+    def scores_slices(self) -> bool:
+        return not self._options.data
 
     @staticmethod
     def keys() -> tuple[str, ...]:
@@ -38,9 +45,16 @@ class Evaluate(Executor):
         config, kind = self._config, context.model.notes.get(KIND)
         if kind not in ("kge", "gnn"):
             raise config.file.fault(self._key, "has no model to evaluate. Add a `kge` or a `gnn` executor.")
-        if self._options.data:
+        self._read_fixed(kind, None)
+
+    def _read_fixed(self, kind: str, reading: Reading | None) -> None:
+        """With its ids and labels spelled as the stream's are."""
+        config = self._config
+        like = reading and (reading.ids, reading.numeric_labels or reading.labels, reading.unlabelled)
+        if self._options.data and (self._fixed is None or like != self._read_as):
+            reader = Reader(replace(config.data, feature_columns=[], categorical=[]), reading=reading)
             with Location(config.locate(self._options.data), config.data.storage_options).local([""]) as [path]:
-                self._fixed = _read(Reader(config.data), path, kind)
+                self._fixed, self._read_as = _read(reader, path, kind), like
             if not len(self._fixed.sources if kind == "kge" else self._fixed.labels):
                 wanted = "edges" if kind == "kge" else "labels"
                 raise config.file.fault((*self._key, "data"), f"{self._options.data} has no {wanted}. Give some.")
@@ -49,6 +63,7 @@ class Evaluate(Executor):
         model = context.model
         if not model.state.get(TRAINED) or (slice.label == HISTORY and not self._fixed):
             return {}
+        self._read_fixed(model.notes[KIND], slice.reading)
         examples, candidates = (None if n == "all" else n for n in (self._options.examples, self._options.candidates))
         # A fixed table meets the same samples each time, so that its figures differ by the model alone.
         records, seed = (self._fixed, self._config.written.seed) if self._fixed else (slice.records, context.seed)
@@ -58,7 +73,9 @@ class Evaluate(Executor):
             return rank_triples(records, context, examples, candidates, seed)
         from graphmill.stream.executors.gnn import score_labels
 
-        return score_labels(records, context, examples, seed)
+        if context.numeric_labels != ("target" in model.notes):
+            return {}  # The labels have just proved to be of the other kind, and the model begins again.
+        return score_labels(records, context, examples, seed, dated=not self._fixed)
 
 
 def _read(reader: Reader, path: Path, kind: str) -> Records:

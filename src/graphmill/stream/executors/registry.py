@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import re
 import sys
 from collections.abc import Callable
@@ -17,15 +18,22 @@ from msgspec import Struct
 from graphmill.stream.config import Config
 from graphmill.stream.config_file import Key
 from graphmill.stream.executors.base import Executor
+from graphmill.stream.executors.evaluate import Evaluate
+from graphmill.stream.executors.learner import Learner
 from graphmill.support.errors import InputError, suggest
 
 ENTRY_POINTS = "graphmill.executors"
 _BUILT_IN = {"evaluate": "evaluate:Evaluate", "kge": "kge:TrainKge", "gnn": "gnn:TrainGnn"}
 _METRICS = {
-    "evaluate": ("mrr", "mr", "hits@1", "hits@3", "hits@10", "accuracy", "f1", "auc", "ap", "loss", "unknown"),
+    "evaluate": (
+        *("mrr", "mr", "hits@1", "hits@3", "hits@10", "accuracy", "f1", "auc", "ap"),
+        *("rmse", "mae", "r2", "loss", "unknown"),
+    ),
     "kge": ("train_loss",),
     "gnn": ("train_loss",),
 }
+
+log = logging.getLogger("graphmill")
 
 _Class = TypeVar("_Class", bound=type[Executor])
 _registered: dict[str, type[Executor]] = {}
@@ -46,6 +54,7 @@ class Step:
     place: str  # in the config
     publishes: bool
     starts_last: bool
+    position: int  # in the config
 
 
 def register(name: str) -> Callable[[_Class], _Class]:
@@ -83,10 +92,22 @@ def build_steps(config: Config) -> list[Step]:
         else:
             executor = _build_own(config, _find(config, common.kind, (*key, "class")), options, key, names)
         publishes, name = common.publish or common.is_dump_all_model, common.name or common.kind
-        steps.append(Step(executor, name, prefix, file.place(key), publishes, common.kind == "evaluate"))
+        steps.append(Step(executor, name, prefix, file.place(key), publishes, common.kind == "evaluate", at))
     gate = config.written.gate
     if gate and gate.metric not in reported and all(type(s.executor).__module__.startswith(__package__) for s in steps):
         raise file.fault(("gate", "metric"), f"no executor reports {gate.metric!r}. {suggest(gate.metric, reported)}")
+    return _judged_first(steps)
+
+
+def _judged_first(steps: list[Step]) -> list[Step]:
+    """The first `evaluate` of the slice comes before any learner, or it would score what has just been learned."""
+    judges = [
+        at for at, step in enumerate(steps) if isinstance(step.executor, Evaluate) and step.executor.scores_slices
+    ]
+    learners = [at for at, step in enumerate(steps) if isinstance(step.executor, Learner)]
+    if judges and learners and learners[0] < judges[0]:
+        log.info(f"{steps[judges[0]].place}: runs before the slice is learned, so that it scores unseen data")
+        steps.insert(learners[0], steps.pop(judges[0]))
     return steps
 
 

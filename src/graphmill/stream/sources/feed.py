@@ -18,7 +18,7 @@ from graphmill.store import open_store
 from graphmill.store.records import UNDATED, Records, join
 from graphmill.stream.appending import as_catalogue
 from graphmill.stream.config import EARLIER, Config
-from graphmill.stream.ledger import Cursor
+from graphmill.stream.ledger import Cursor, Reading
 from graphmill.stream.sources.arrivals import HISTORY, Arrival, Rewind, Waiting
 from graphmill.stream.sources.folders import Folders
 from graphmill.stream.sources.gaps import advance
@@ -39,13 +39,14 @@ class Feed:
     def __init__(self, config: Config, cursor: Cursor, until: int | None) -> None:
         self._config, self._cursor, self._until = config, cursor, until
         data, self._reader = config.data, Reader(config.data, cursor.features, cursor.headings, config.interval)
-        self._reader.guesses_times = cursor.guesses_times or cursor.index is None
+        self._reader.reading = Reading() if cursor.index is None else cursor.reading
         self._location = self._locate(data.path)
         if self._location.is_local and not self._location.exists():
             raise config.file.fault(("data", "path"), f"{self._location.url} does not exist. Create it, or correct it.")
         self._is_table = self._location.is_table()
         if data.node_time is not None and self._is_table and not data.nodes:
             raise config.file.fault(("data", "node_time"), "is a column of `nodes`, and there are none. Give them.")
+        self._history = self._read_history()  # First, since its encoding holds for all that follows.
         self._nodes: Records | None = None  # those that come at their own times
         self.catalogue: Records | None = None  # Each of these joins the first slice that names it.
         if data.nodes or data.features:
@@ -119,10 +120,7 @@ class Feed:
 
     def _arrivals(self) -> Iterator[_Item]:
         config, cursor = self._config, self._cursor
-        wants_history = cursor.index is None and config.data.history not in (None, EARLIER)
-        history = (
-            self._reader.read_graph(open_store(config.locate(str(config.data.history)))) if wants_history else None
-        )
+        self._history = self._history or self._read_history()
         items: Iterator[_Item]
         if self._is_table:
             items = replay(config, self._location, self._reader, self._nodes, cursor, self._until)
@@ -130,11 +128,23 @@ class Feed:
             items = Folders(config, self._location, self._reader).arrivals(cursor, self._until)
             items = _with_nodes(items, self._nodes, config, cursor.index) if self._nodes else items
         for item in items:
-            if history and isinstance(item, Arrival):  # It stands just before the first slice, whichever that is.
+            if self._history and isinstance(item, Arrival):  # It stands just before the first slice, whichever that is.
                 before = self._reader.noted_in(replace(advance(config, cursor, item.index), index=item.index - 1))
-                yield Arrival(item.index - 1, HISTORY, before, join([history]), len(history.sources))
-                history = None
+                history, self._history = join([self._history]), None
+                yield Arrival(item.index - 1, HISTORY, before, history, len(history.sources))
+                del history
             yield item
+
+    @property
+    def may_have_labels(self) -> bool:
+        """Folders may bring them at any time. Beside a table, all that there are have been read."""
+        sources = self._nodes, self.catalogue, self._history
+        return not self._is_table or self._cursor.index is not None or any(len(one.labels) for one in sources if one)
+
+    def _read_history(self) -> Records | None:
+        if self._cursor.index is not None or self._config.data.history in (None, EARLIER):
+            return None
+        return self._reader.read_graph(open_store(self._config.locate(str(self._config.data.history))))
 
     def _locate(self, written: str) -> Location:
         return Location(self._config.locate(written), self._config.data.storage_options)
@@ -149,7 +159,7 @@ class Feed:
                 stack.enter_context(self._locate(name).local([""]))[0] if name else None
                 for name in (data.nodes, data.features)
             ]
-            return self._reader.read_nodes(*paths)
+            return self._reader.read_nodes(paths[0], paths[1], ahead=True)
 
 
 def _by_time(nodes: Records, config: Config) -> tuple[Records | None, Records | None]:

@@ -77,7 +77,6 @@ def advance(config: Config, cursor: Cursor, index: int, watched: bool = True) ->
         before_leap=before,
         since_leap=since if before else [],
         misdated=[other for other in cursor.misdated if other > index],
-        guesses_times=cursor.guesses_times or cursor.index is None,
     )
 
 

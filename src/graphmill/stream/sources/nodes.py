@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import secrets
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,29 +16,34 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphmill.ingest.encoding import Encoding
+from graphmill.ingest.encoding import Encoding, Number
 from graphmill.ingest.feature_files import FeatureFile
 from graphmill.ingest.features import build_features, check_length
+from graphmill.ingest.labels import Labels
 from graphmill.ingest.node_table import choose_id
 from graphmill.ingest.options import Options
-from graphmill.ingest.table_features import FeatureColumns, FeatureReader, choose_columns, column_list
+from graphmill.ingest.table_features import FeatureColumns, FeatureReader, choose_columns, column_list, listed
 from graphmill.ingest.tables import Batch, Table, open_table, values
 from graphmill.ingest.tables.table import LABEL_NAMES, SPLIT_NAMES, plain
 from graphmill.ingest.tables.times import TimeColumn
 from graphmill.ingest.triples.headings import TIME_NAMES
 from graphmill.ingest.vocabulary import Vocabulary, as_strings
 from graphmill.ingest.workspace import Workspace, log
-from graphmill.store import Categories, SparseMatrix
+from graphmill.store import Categories, SparseMatrix, Text
 from graphmill.store.columns import names_to_arrow
 from graphmill.store.records import UNDATED, Array, Records, hash_ids, strings
 from graphmill.stream.clock import Interval
-from graphmill.stream.config import Column, Data
-from graphmill.stream.ledger import Cursor, FeatureSchema
+from graphmill.stream.config import EARLIER, Column, Data
+from graphmill.stream.ledger import Cursor, FeatureSchema, Reading
+from graphmill.stream.sources.meanings import name_labels, spell_ids
 from graphmill.stream.sources.times import moments_of
 from graphmill.stream.sources.wording import in_config_words
 from graphmill.support.errors import InputError
 
 MAX_FEATURES = 1 << 16
+
+_ROWS_FOR_LIMITS = 100  # Fewer do not show what an outlier is.
+_Settled = tuple[FeatureSchema | None, dict[str, str], Reading | None]
 
 
 class _Scratch(Workspace):
@@ -59,18 +65,33 @@ class NodeReader:
     schema: FeatureSchema | None = None
     headings: dict[str, str] = field(default_factory=dict)
     interval: Interval | None = None  # Without one, no times are read.
-    guesses_times: bool = False
+    reading: Reading | None = None
+    _said: set[str] = field(default_factory=set)
+    _gained_fractions: bool = False
 
     @property
-    def settled(self) -> tuple[FeatureSchema | None, dict[str, str]]:
-        return self.schema, self.headings
+    def settled(self) -> _Settled:
+        return self.schema, self.headings, self.reading
 
     @settled.setter
-    def settled(self, settled: tuple[FeatureSchema | None, dict[str, str]]) -> None:
-        self.schema, self.headings = settled
+    def settled(self, settled: _Settled) -> None:
+        self.schema, self.headings, self.reading = settled
 
     def noted_in(self, cursor: Cursor) -> Cursor:
-        return msgspec.structs.replace(cursor, features=self.schema, headings=self.headings)
+        return msgspec.structs.replace(cursor, features=self.schema, headings=self.headings, reading=self.reading)
+
+    def _spelled(self, *columns: pa.Array) -> list[pa.Array]:
+        if self.reading is None:
+            return list(columns)
+        self.reading, spelled = spell_ids(self.reading, columns)
+        self._gained_fractions |= self.reading.ids == "float" and any(map(operator.is_not, columns, spelled))
+        return spelled
+
+    def _note_unused(self, table: Table, used: Container[int | None], why: str) -> None:
+        others = [at for at in range(len(table.names)) if at not in used and not table.is_row_counter(at)]
+        if new := [at for at in others if table.names[at] not in self._said]:
+            self._said.update(table.names[at] for at in new)
+            log.warning(f"{table.path}: cannot use {listed(table, new)}: {why}")
 
     def _options(self) -> Options:
         """A slice may be too small to tell a header by. The names that earlier ones had do tell it."""
@@ -99,20 +120,20 @@ class NodeReader:
 
         return read
 
-    def _moments(self, table: Table, parts: Sequence[Array | None], required: bool) -> Array | None:
+    def _moments(self, where: object, parts: Sequence[Array | None], required: bool) -> Array | None:
         if self.interval is None or any(part is None for part in parts):
             return None
         times = np.concatenate([part for part in parts if part is not None])
         moments, given = np.full(len(times), UNDATED), times == times
         with nullcontext() if required else suppress(InputError):
-            moments[given] = moments_of(times[given], self.interval, str(table.path))
+            moments[given] = moments_of(times[given], self.interval, str(where))
         return moments
 
     @in_config_words()
-    def read_nodes(self, nodes: Path | None, features: Path | None) -> Records:
-        """Its `ids` are in the order of the table's rows."""
+    def read_nodes(self, nodes: Path | None, features: Path | None, ahead: bool = False) -> Records:
+        """Its `ids` are in the order of the table's rows. `ahead`: those that have a time arrive only then."""
         table = open_table(nodes, "nodes", self._options(), Workspace()) if nodes else None
-        found = self._read_node_table(table, features is None) if table and table.sample else None
+        found = self._read_node_table(table, features is None, ahead) if table and table.sample else None
         records, times = found or (Records(), None)
         if features:
             with tempfile.TemporaryDirectory(prefix="graphmill-slice-") as folder:
@@ -122,14 +143,16 @@ class NodeReader:
         times = np.pad(times, (0, len(records.ids) - len(times)), constant_values=UNDATED)
         return replace(records, feature_times=times[records.feature_nodes], label_times=times[records.label_nodes])
 
-    def _read_node_table(self, table: Table, with_features: bool) -> tuple[Records, Array | None]:
+    def _read_node_table(self, table: Table, with_features: bool, ahead: bool) -> tuple[Records, Array | None]:
         options = self.data.options()
         label = table.choose(options.label, "`label`", LABEL_NAMES)
         usual = [plain(options.time)] if options.time else [name for name in TIME_NAMES if name != "year"]
-        time = table.choose(options.node_time, "`node_time`", usual if self.guesses_times else ())
+        time = table.choose(options.node_time, "`node_time`", usual if self.reading else ())
         key = choose_id(table, self._heading(table, "id", options.id), {label, time})
         self._remember(table, id=key)
         columns = self._feature_columns(table, {key, label, time}) if with_features else FeatureColumns()
+        if not with_features:
+            self._note_unused(table, {key, label, time}, "the features come from a file of their own")
         features = FeatureReader(table, columns, Workspace())
         clock = self._clock(table, time, required=options.node_time is not None)
 
@@ -145,45 +168,81 @@ class NodeReader:
 
         used = [column for column in (key, label, time, *columns.used) if column is not None]
         batches, names, labels, cells, times = zip(*table.read(used, convert), strict=True)
-        ids, rows = coded(names)
+        ids, rows = coded(self._spelled(pa.concat_arrays(names)))
         if len(ids) < len(rows):
             row = int(np.argmax(rows != np.arange(len(rows))))
             starts = np.cumsum([0, *map(len, batches)])
             at = int(starts.searchsorted(row, "right")) - 1
             message = f"the id {ids[rows[row]].as_py()[:200]!r} is repeated. Give a node one row in a file."
             raise batches[at].fault(row - int(starts[at]), key, message)
-        records = Records(ids, hash_ids(ids))
+        records, (schema, _, reading) = Records(ids, hash_ids(ids)), self.settled
+        moments = self._moments(table.path, times, required=options.node_time is not None)
         if label is not None:
-            texts = pa.concat_arrays(labels)
-            known = pc.invert(pc.is_in(texts, strings(["", options.unlabelled or ""])))
-            classes, codes = coded([texts.filter(known)])
-            nodes = np.flatnonzero(known.to_numpy(zero_copy_only=False)).astype(np.int32)
-            records = replace(records, label_nodes=nodes, labels=codes, label_names=classes).at(UNDATED)
+            records = self._with_labels(records, pa.concat_arrays(labels), f"{table.path}, {table.describe(label)}")
         for converted in cells:
             features.add(converted)
-        if found := features.finish(_label_codes(records)):
-            matrix, encoding = found
+        seen = self._first_arrivals(records, moments) if ahead and moments is not None else np.ones(len(ids), bool)
+        if found := features.finish(None if schema else self._labels_by_node(records), seen, seen):
+            matrix, encoding = as_dense(found[0]), found[1]
+            if schema and schema.encoding and not columns.fixed and len(schema.encoding.order) == matrix.shape[1]:
+                matrix = matrix[:, schema.encoding.order]
+            if not schema and encoding.prepared and seen.sum() < _ROWS_FOR_LIMITS:
+                encoding = _without_limits(encoding)
             headings = [one.name for one in encoding.fields] if table.named else None
-            records = self._with_features(records, rows, as_dense(matrix), str(table.path), headings, encoding)
-        return records, self._moments(table, times, required=options.node_time is not None)
+            records = self._with_features(records, rows, matrix, str(table.path), headings, encoding)
+            if encoding != found[1] and not seen.all():
+                self.reading = reading
+                return self._read_node_table(table, with_features, ahead)
+        return records, moments
+
+    def _with_labels(self, records: Records, texts: pa.Array, where: str) -> Records:
+        written, codes = coded([texts])
+        counts = np.bincount(codes).tolist()
+        self.reading, names = name_labels(self.reading, written.to_pylist(), counts, self.data.options(), where)
+        nodes = np.flatnonzero(np.array([*map(bool, names)], bool)[codes]).astype(np.int32)
+        classes, codes = coded([strings(names).take(codes[nodes])])
+        return replace(records, label_nodes=nodes, labels=codes, label_names=classes).at(UNDATED)
+
+    def _labels_by_node(self, records: Records) -> Labels | None:
+        """So that a column which gives them away can be told."""
+        if not len(records.labels):
+            return None
+        codes, names = np.full(len(records.ids), -1, np.int32), records.label_names.to_pylist()
+        codes[records.label_nodes] = records.labels
+        if self.reading and self.reading.numeric_labels:
+            return np.array([*names, "nan"], np.float32)[codes]
+        return Categories(codes, Text.of(names))
+
+    def _first_arrivals(self, records: Records, moments: Array) -> Array:
+        """The mask of the nodes that are there when the first labels are learned."""
+        assert self.interval
+        dated = moments[records.label_nodes] if len(records.labels) else moments
+        if not len(dated := dated[dated != UNDATED]):
+            return np.ones(len(moments), bool)
+        first = self.interval.index(int(dated.min()))
+        if self.data.start is not None and (start := self.interval.span(str(self.data.start))):
+            first = max(first, self.interval.index(start.start) - (self.data.history == EARLIER))
+        return np.asarray(moments < self.interval.start(first + 1))
 
     def _feature_columns(self, table: Table, taken: set[int | None]) -> FeatureColumns:
         """The first table with features settles how all are encoded. A later one may have labels alone."""
         schema, (named, categorical) = self.schema, map(_names, (self.data.feature_columns, self.data.categorical))
-        fixed = schema.encoding if schema else None
-        earlier = [one.name for one in fixed.fields] if fixed else schema.names if schema else None
-        if (
-            schema
-            and earlier
-            and table.named == bool(schema.names)
-            and any(table.find(name) is not None for name in earlier)
-        ):
-            column_list(table, named := earlier, "the first slice with features")
-        elif schema:  # Under other names or none, only plain numbers can stand for the same features.
-            fixed = None
         telling = {*LABEL_NAMES, *SPLIT_NAMES, *TIME_NAMES, plain(str(self.data.time))}
         taken = taken | {at for at, name in enumerate(table.names) if plain(name) in telling}
-        return choose_columns(table, named, "--feature-columns", [] if schema else categorical, taken, fixed)
+        if schema is None:
+            return choose_columns(table, named, "--feature-columns", categorical, taken, None)
+        earlier = [one.name for one in schema.encoding.fields] if schema.encoding else schema.names
+        if earlier and table.named == bool(schema.names):
+            has_them = any(table.find(name) is not None for name in earlier)
+            if has_them or table.named:
+                used = column_list(table, earlier, "the first slice with features") if has_them else []
+                if named is None:
+                    self._note_unused(table, {*taken, *used}, "the first table of nodes settled the features")
+                fixed = schema.encoding
+                return choose_columns(table, earlier, "", [], taken, fixed) if has_them else FeatureColumns()
+        # Where one of the two has no names, plain numbers stand for the same features by their position.
+        columns = choose_columns(table, named, "--feature-columns", [], taken, None)
+        return columns if named is not None else replace(columns, numeric=sorted(columns.numeric))
 
     def _with_feature_file(self, records: Records, nodes: Path | None, path: Path, workspace: Workspace) -> Records:
         vocabulary, options = Vocabulary(workspace), self.data.options()
@@ -199,6 +258,9 @@ class NodeReader:
         ids = names_to_arrow(names).cast(pa.large_string())
         given = np.arange(len(ids)) if rows.nodes is None else rows.nodes
         matrix = as_dense(build_features(rows, len(ids), workspace))[given]
+        if len(added := ids[len(records.ids) :]):  # Spelled as the others, they may be the table's after all.
+            ids, places = coded([records.ids, *self._spelled(added)])
+            given = places[given]
         return self._with_features(replace(records, ids=ids, keys=hash_ids(ids)), given, matrix, str(path))
 
     def _with_features(
@@ -228,11 +290,11 @@ def _names(columns: list[Column] | Column | None) -> list[str] | str | None:
     return None if columns is None else [*map(str, columns)] if isinstance(columns, list) else str(columns)
 
 
-def _label_codes(records: Records) -> Categories:
-    """For each node, so that a column which is the label by other names can be told."""
-    codes = np.full(len(records.ids), -1, np.int32)
-    codes[records.label_nodes] = records.labels
-    return Categories(codes, np.arange(len(records.label_names)))
+def _without_limits(encoding: Encoding) -> Encoding:
+    """The model clips them, by limits that it fits again as data comes."""
+    change = msgspec.structs.replace
+    fields = [change(one, low=None, high=None) if isinstance(one, Number) else one for one in encoding.fields]
+    return change(encoding, fields=fields)
 
 
 def id_column(batch: Batch, column: int) -> pa.Array:

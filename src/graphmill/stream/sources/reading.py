@@ -8,9 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
+from graphmill.ingest.encoding import store_encodings
 from graphmill.ingest.tables import Batch, Table, open_table, values
 from graphmill.ingest.tables.table import SOURCE_NAMES, TARGET_NAMES
 from graphmill.ingest.triples import columns as triple_columns
@@ -18,11 +20,24 @@ from graphmill.ingest.triples.headings import TIME_NAMES
 from graphmill.ingest.triples.ntriples import NTriplesTable, is_ntriples
 from graphmill.ingest.triples.sniffing import Sniffer
 from graphmill.ingest.workspace import Workspace
-from graphmill.store import EDGE, FEATURES, LABEL, RELATION, TIME, WEIGHT, Categories, Graph, PackedMatrix, SparseMatrix
+from graphmill.store import (
+    EDGE,
+    FEATURES,
+    LABEL,
+    NODE,
+    RELATION,
+    TIME,
+    WEIGHT,
+    Categories,
+    Graph,
+    PackedMatrix,
+    SparseMatrix,
+)
 from graphmill.store.columns import names_to_arrow
-from graphmill.store.records import UNDATED, Array, Records, hash_ids, join, strings
+from graphmill.store.records import ALL, UNDATED, Array, Records, hash_ids, join, strings
 from graphmill.stream.ledger import Prefix
 from graphmill.stream.sources.growing import new_rows, prefix_of, row_hashes
+from graphmill.stream.sources.meanings import SETTLED_ROWS
 from graphmill.stream.sources.nodes import NodeReader, as_dense, coded, id_column
 from graphmill.stream.sources.wording import in_config_words
 from graphmill.support.errors import InputError
@@ -57,6 +72,12 @@ class Reader(NodeReader):
         except InputError:
             self.settled = settled  # A slice that is set aside settles nothing.
             raise
+        if self._gained_fractions and settled[2] and settled[2].ids is None:  # The first slice has both spellings.
+            self.settled, self._gained_fractions = (
+                (*settled[:2], msgspec.structs.replace(settled[2], ids="whole")),
+                False,
+            )
+            return self.read_slice(paths, taken)
         return Parsed(join(parts), count, prefixes)
 
     def _read_files(self, paths: Sequence[Path]) -> Iterator[tuple[list[Path], Records]]:
@@ -88,17 +109,17 @@ class Reader(NodeReader):
         sources, targets, relations, weights, times = zip(
             *table.read([column for column in columns if column is not None], convert), strict=True
         )
-        ids, ends = coded([*sources, *targets])
+        ids, ends = coded(self._spelled(pa.concat_arrays(sources), pa.concat_arrays(targets)))
         count = len(ends) // 2
         names, codes = (strings([EDGE]), np.zeros(count, np.int32)) if columns.relation is None else coded(relations)
         records = Records(ids, hash_ids(ids), ends[:count], ends[count:], codes, np.concatenate(weights))
-        records, moments = replace(records, relation_names=names).at(UNDATED), self._moments(table, times, timed)
+        records, moments = replace(records, relation_names=names).at(UNDATED), self._moments(table.path, times, timed)
         return records if moments is None else replace(records, edge_times=moments)
 
     def read_graph(self, graph: Graph) -> Records:
-        """An imported store, but for what it holds out."""
-        edges, ids = graph.edges, names_to_arrow(graph.ids).cast(pa.large_string())
-        relations, weights, labels = edges.columns.get(RELATION), edges.columns.get(WEIGHT), graph.columns.get(LABEL)
+        """An imported store, but for the edges that it holds out."""
+        edges, [ids] = graph.edges, self._spelled(names_to_arrow(graph.ids).cast(pa.large_string()))
+        relations, weights = edges.columns.get(RELATION), edges.columns.get(WEIGHT)
         if isinstance(relations, Categories) != (self.data.kind == "triples"):
             raise InputError(f"{graph.name}: does not hold {self.data.kind}, as the stream does. Give another store.")
         count = len(edges.sources)
@@ -111,16 +132,43 @@ class Reader(NodeReader):
             weights if isinstance(weights, np.ndarray) else np.ones(count, np.float32),
             relation_names=_texts(relations) if isinstance(relations, Categories) else strings([EDGE]),
         ).at(UNDATED)
+        if self.data.kind != "triples":
+            records = self._with_nodes_of(graph, records)
         if edges.undirected and self.data.undirected:  # The stream mirrors them again.
-            records = records.select(edges=np.flatnonzero(records.sources <= records.targets))
-        if isinstance(labels, Categories) and labels.codes.ndim == 1:
-            nodes = np.flatnonzero(labels.codes >= 0).astype(np.int32)
-            records = replace(records, label_nodes=nodes, labels=labels.codes[nodes], label_names=_texts(labels))
-        features = graph.columns.get(FEATURES)
+            records = records.select(edges=np.flatnonzero(records.sources <= records.targets), features=ALL, labels=ALL)
+        return records
+
+    def _with_nodes_of(self, graph: Graph, records: Records) -> Records:
+        labels, features = graph.columns.get(LABEL), graph.columns.get(FEATURES)
+        if isinstance(labels, Categories):
+            if labels.codes.ndim != 1:
+                raise InputError(f"{graph.name}: has several labels a node, and a stream has one. Give another store.")
+            nodes = np.flatnonzero(labels.codes >= 0)
+            codes, names = labels.codes[nodes], _texts(labels)
+        elif isinstance(labels, np.ndarray):
+            nodes = np.flatnonzero(~np.isnan(labels))
+            names, codes = coded([pa.array(labels[nodes]).cast(pa.large_string())])
+        if labels is not None:
+            records = replace(records, label_nodes=nodes.astype(np.int32), labels=codes, label_names=names)
+            numeric, first = isinstance(labels, np.ndarray), names[:SETTLED_ROWS].to_pylist()
+            settled = {"labels": first[: 3 if numeric else None], "label_rows": SETTLED_ROWS, "numeric_labels": numeric}
+            self.reading = self.reading and msgspec.structs.replace(self.reading, **settled)
         features = np.asarray(features) if isinstance(features, PackedMatrix) else features
         if isinstance(features, np.ndarray | SparseMatrix):
-            records = self._with_features(records, np.arange(len(ids)), as_dense(features), graph.name)
-        return records.at(UNDATED)
+            encoding = store_encodings(graph).nodes.get(NODE)
+            headings = encoding and [one.name for one in encoding.fields]
+            headings = None if not headings or all(map(str.isdigit, headings)) else headings
+            everyone = np.arange(len(records.ids))
+            records = self._with_features(records, everyone, as_dense(features), graph.name, headings, encoding)
+        records = records.at(UNDATED)
+        of_edges, of_nodes = (
+            self._moments(graph.name, [times if isinstance(times, np.ndarray) else None], required=False)
+            for times in (graph.edges.columns.get(TIME), graph.columns.get(TIME))
+        )
+        if of_edges is None or of_nodes is None:
+            return records
+        times = {"label_times": of_nodes[records.label_nodes], "feature_times": of_nodes[records.feature_nodes]}
+        return replace(records, edge_times=of_edges, **times)
 
     def _named(self, paths: Sequence[Path], *words: str) -> list[Path]:
         return [path for path in paths if self.data.kind != "triples" and path.name.lower().startswith(words)]
@@ -155,6 +203,7 @@ class Reader(NodeReader):
             source, target = (others.pop(0) if column is None else column for column in (source, target))
             self._remember(table, src=source, dst=target)
             columns = _EdgeColumns(source, target, None, weight, time)
+            self._note_unused(table, columns, "a stream's edges have no features and no labels")
         if timed and columns.time is None:
             raise InputError(f"{table.path}: has no column that is plainly of times. Name one with `time` in `data`.")
         return columns

@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from graphmill.stream.config import Data
 from graphmill.support.errors import InputError
 
-_FLAG = re.compile(r"(?<![^ (])--(no-)?([a-z-]+)(?: (\d+|cp1252|[hrt]{3}|edges|nodes|triples|features)\b)?")
+_FLAG = re.compile(
+    r"(?<![^ (])--(no-)?([a-z-]+)(?: (\d+|cp1252|[hrt]{3}|edges|nodes|triples|features|classes|numbers)\b|=('[^']*'))?"
+)
 
 log = logging.getLogger("graphmill")
 
@@ -37,5 +39,5 @@ def _as_key(flag: re.Match[str]) -> str:
     key = flag[2].replace("-", "_")
     if key not in Data.__struct_fields__:
         return flag[0]
-    value = ("false" if flag[1] else "true") if key == "header" else flag[3]
+    value = ("false" if flag[1] else "true") if key == "header" else flag[3] or flag[4]
     return f"`data.{key}: {value}`" if value else f"`data.{key}`"

@@ -22,6 +22,18 @@ def live_ranges(offsets: Array, order: Array, nodes: Array, expired: int, firsts
 
 
 @kernel
+def degrees_before(order: Array, firsts: Array, degrees: Array, stops: Array) -> None:
+    """Cuts each range of `order` down to the edges whose row is below its stop."""
+    for at in range(len(firsts)):
+        low, high = firsts[at], firsts[at] + degrees[at]
+        if high > low and order[high - 1] >= stops[at]:
+            while low < high:
+                middle = (low + high) // 2
+                low, high = (middle + 1, high) if order[middle] < stops[at] else (low, middle)
+            degrees[at] = low - firsts[at]
+
+
+@kernel
 def copy_features(table: Array, rows: Array, nodes: Array, out: Array, filled: Array) -> None:
     """`out[i] = table[rows[nodes[i]]]` where neither is -1, which `filled` notes."""
     start, row_bytes = np.int64(table.ctypes.data), 4 * table.shape[1]
