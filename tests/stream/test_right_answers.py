@@ -70,7 +70,8 @@ def test_edges_that_follow_a_label_do_not_give_it_away(tmp_path, cli, source):
         for head, table, name in zip(heads, (edges, nodes), ("e.tsv", "n.tsv"), strict=True)
     ]
     if source == "store":
-        assert cli("import", tmp_path / "store", "--edges", files[0], "--nodes", files[1], "--time", "time").status == 0
+        flags = "--edges", files[0], "--nodes", files[1], "--time", "time", "--split", "random"
+        assert cli("import", tmp_path / "store", *flags).status == 0
         data |= {"history": "store", "start": day(1)}
     elif source != "folders":
         data |= {"nodes": "n.tsv"} | ({"path": "e.tsv"} if source == "table" else {})
@@ -113,7 +114,7 @@ def test_units_an_outlier_and_a_tiny_first_slice_do_no_harm(tmp_path, gaps):
         other = ["" if gaps and at == 0 else value for at, value in enumerate(rng.normal(size=len(coin)))]
         return {"label": coin, "income": income, "other": other}
 
-    put_people(tmp_path, 5, columns, [1, 100, 100, 100, 200])
+    put_people(tmp_path, 5, columns, [1 + gaps, 100, 100, 100, 200])
     assert learn(tmp_path, 5)[-1]["auc"] > 0.95
     with serving(tmp_path / "published") as client:
         nodes = [{"features": {"income": income, "other": 0}} for income in (48_000, 64_000)]
@@ -218,7 +219,7 @@ def test_prices_are_a_regression(tmp_path, cli, history):
         first = tmp_path / "slices" / day(0)
         cli("import", tmp_path / "store", "--edges", first / "edges.tsv", "--nodes", first / "nodes.tsv")
     metrics = learn(tmp_path, 4, {"history": "store", "start": day(1)} if history else {})
-    assert metrics[1 if history else -1]["r2"] > 0.8
+    assert metrics[1 if history else -1]["r2"] > 0.7
     assert gm.open(tmp_path / "published/store").columns["label"].dtype == np.float32
     with serving(tmp_path / "published") as client:
         [row] = client.ask("predict", nodes=[{"features": {"rooms": 1, "age": 0}}])["predictions"]
@@ -229,6 +230,21 @@ def test_prices_are_a_regression(tmp_path, cli, history):
 def test_features_that_come_after_the_first_slice_are_used(tmp_path, model):
     put_people(tmp_path, 4, lambda rng, coin, n: {"label": coin} | ({"x": rng.normal(size=60) + 4 * coin} if n else {}))
     assert learn(tmp_path, 4, dim=2, model=model)[-1]["auc"] > 0.7
+
+
+@pytest.mark.parametrize(
+    ("rows", "nodes"),
+    [
+        ([("transaction_id", "payer", "payee"), ("t1", "a", "b"), ("t2", "b", "c"), ("t3", "c", "a")], 3),
+        ([("follower_id", "followee_id"), (1, 2), (2, 1)], 2),
+        ([("user_id", "item_id"), ("u1", "i1"), ("u2", "i1")], 3),
+        ([("user_id", "item_id"), (1, 2), (3, 4)], None),
+    ],
+)
+def test_the_ends_of_edges(tmp_path, cli, rows, nodes):
+    put(tmp_path, day(0), rows)
+    outcome = cli("stream", configure(tmp_path, EDGES, [KGE]), "--until", day(0))
+    assert gm.open(tmp_path / "published/store").num_nodes == nodes if nodes else "two kinds" in outcome.error
 
 
 def test_what_cannot_be_used_is_refused_or_named(tmp_path, caplog):

@@ -34,7 +34,7 @@ _AS_FLAGS += (
     "label_kind",
 )  # These keys of `data` are flags of `graphmill import`.
 _OF_EDGES: tuple[str, ...] = ("nodes", "features", "undirected", "src", "dst", "id", "label", "node_time")
-_OF_EDGES += ("unlabelled", "label_kind", "feature_columns", "categorical")
+_OF_EDGES += ("unlabelled", "label_kind", "feature_columns", "categorical", "one_sided")
 _CHECKED = {"delimiter": parse_delimiter, "encoding": parse_encoding}
 _SLICES_A_BASE = 30  # where a slice is a day or longer
 _MOST_SLICES_A_BASE = 1440  # Each commit rewrites the list of versions, and a restart reads every checkpoint since.
@@ -44,6 +44,7 @@ class Data(Struct, kw_only=True, frozen=True):
     path: str
     kind: Literal["triples", "edges", "graph"] = "triples"  # The last two are one.
     undirected: bool = False
+    one_sided: bool = False
     nodes: str | None = None
     features: str | None = None
     history: str | None = None
@@ -221,8 +222,9 @@ def _check_together(file: ConfigFile, written: Written) -> None:
             raise file.fault(("data", key), "is for plain edges, and the kind is triples. Add `kind: edges`.")
     if data.kind != "triples" and data.columns:
         raise file.fault(("data", "columns"), "is for triples. Name the ends of plain edges with `src` and `dst`.")
-    if data.features and (key := "feature_columns" if data.feature_columns else data.categorical and "categorical"):
-        raise file.fault(("data", str(key)), "cannot be used beside a file of `features`. Give one or the other.")
+    for key in ("feature_columns", "categorical") if data.features else ():
+        if getattr(data, key):
+            raise file.fault(("data", key), "cannot be used beside a file of `features`. Give one or the other.")
     if data.history == EARLIER and data.start is None:
         raise file.fault(("data", "history"), f"`{EARLIER}` means what lies before `start`. Give a `start`.")
     if written.embedding.min_count and written.embedding.decay == 1:

@@ -103,7 +103,7 @@ class Surroundings:
             outline = _outline(np.concatenate([[0], np.cumsum(degrees.sum(1, np.int64))]))
             blocks.insert(0, Block(Neighborhoods(outline, targets, offsets, neighbors)))
         numbers, tags = np.divmod(pairs, len(moments))
-        return Sample(blocks, self._features_at(numbers, moments[tags]), numbers, isolated)
+        return Sample(blocks, self._features_at(numbers, moments[tags]), numbers, np.asarray(isolated))
 
     def _degrees_at(self, numbers: Array, tags: Array, stops: list[Array]) -> Array:
         """[nodes, segments]. `stops` has for each segment and tag the first edge that is too late."""

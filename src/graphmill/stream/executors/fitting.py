@@ -90,7 +90,7 @@ def _leave_out_leaks(features: Array, labels: list[str], schema: FeatureSchema, 
     """The reader has judged the first table. But that may have been small, or have had its labels elsewhere."""
     notes, named = context.model.notes, context.config.data.categorical
     named = [*map(str, named)] if isinstance(named, list) else [name.strip() for name in str(named or "").split(",")]
-    fields = {name: found for name, *found in _columns(features, schema) if name not in named}
+    fields = {one[0]: one[1:] for one in _columns(features, schema) if one[0] not in named}
     if not (fields and labels):
         return
     if "target" in notes:

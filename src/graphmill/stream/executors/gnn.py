@@ -269,7 +269,7 @@ class _SliceTask:
 
 
 def score_labels(records: Records, context: Context, examples: int | None, seed: int, dated: bool) -> dict[str, float]:
-    """On the nodes that `records` label, each as of its label's time if `dated`. A class that the model has not met counts as a miss."""
+    """On the nodes that `records` label, if `dated` each as of its label's time. A new class counts as a miss."""
     rows = last_rows(records.label_nodes, len(records.ids))
     nodes = np.flatnonzero(rows >= 0)
     if examples is not None and examples < len(nodes):

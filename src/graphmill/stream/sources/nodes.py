@@ -14,7 +14,6 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from graphmill.ingest.encoding import Encoding, Number
 from graphmill.ingest.feature_files import FeatureFile

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from graphmill.ingest.column_names import kinds_of
+from graphmill.ingest.edge_ends import choose_ends
 from graphmill.ingest.encoding import store_encodings
 from graphmill.ingest.tables import Batch, Table, open_table, values
-from graphmill.ingest.tables.table import SOURCE_NAMES, TARGET_NAMES
 from graphmill.ingest.triples import columns as triple_columns
 from graphmill.ingest.triples.headings import TIME_NAMES
 from graphmill.ingest.triples.ntriples import NTriplesTable, is_ntriples
@@ -111,6 +113,8 @@ class Reader(NodeReader):
         )
         ids, ends = coded(self._spelled(pa.concat_arrays(sources), pa.concat_arrays(targets)))
         count = len(ends) // 2
+        if self.data.kind != "triples" and self.reading and table.named and not self.data.one_sided:
+            _check_one_kind(table, columns, ids, np.split(ends, 2))
         names, codes = (strings([EDGE]), np.zeros(count, np.int32)) if columns.relation is None else coded(relations)
         records = Records(ids, hash_ids(ids), ends[:count], ends[count:], codes, np.concatenate(weights))
         records, moments = replace(records, relation_names=names).at(UNDATED), self._moments(table.path, times, timed)
@@ -191,22 +195,42 @@ class Reader(NodeReader):
             weight = table.choose(options.weight, "`weight`", ())
             time = table.choose(options.time, "`time`", TIME_NAMES if timed or len(table.names) > 2 else ())
             src, dst = self._heading(table, "src", options.src), self._heading(table, "dst", options.dst)
-            target = table.choose(dst, "`dst`", ())
-            source = table.choose(src, "`src`", SOURCE_NAMES, [target, time, weight])
-            target = table.choose(dst, "`dst`", TARGET_NAMES, [source, time, weight])
-            others = [at for at in range(len(table.names)) if at not in (source, target, time, weight)]
-            others.sort(key=table.is_row_counter)
-            if len(others) < [source, target].count(None):
-                raise InputError(
-                    f"{table.path}: has {len(table.names)} column, and an edge needs two. Set `delimiter`."
-                )
-            source, target = (others.pop(0) if column is None else column for column in (source, target))
+            if table.named:
+                source, target = choose_ends(table, replace(options, src=src, dst=dst), {time, weight}, False)
+            else:  # By position alone, since what the values suggest may differ from slice to slice.
+                source, target = _ends_by_position(table, src, dst, {time, weight})
             self._remember(table, src=source, dst=target)
             columns = _EdgeColumns(source, target, None, weight, time)
             self._note_unused(table, columns, "a stream's edges have no features and no labels")
         if timed and columns.time is None:
             raise InputError(f"{table.path}: has no column that is plainly of times. Name one with `time` in `data`.")
         return columns
+
+
+def _ends_by_position(table: Table, src: str | None, dst: str | None, taken: set[int | None]) -> tuple[int, int]:
+    named = table.choose(src, "`src`", ()), table.choose(dst, "`dst`", ())
+    others = [at for at in range(len(table.names)) if at not in {*named, *taken}]
+    if len(others) < named.count(None):
+        raise InputError(f"{table.path}: has {len(table.names)} column, and an edge needs two. Set `delimiter`.")
+    source, target = (others.pop(0) if column is None else column for column in named)
+    return source, target
+
+
+def _check_one_kind(table: Table, columns: _EdgeColumns, ids: pa.Array, ends: list[Array]) -> None:
+    """User 1 must not be taken for item 1, here or in a later slice."""
+    source, target = table.names[columns.source], table.names[columns.target]
+    if (kinds := kinds_of(source, target)) == "one" or not len(ids):
+        return
+    if pc.all(pc.match_substring_regex(ids, "^[0-9]{1,18}$")).as_py():
+        sources, targets = (ids.cast(pa.int64()).to_numpy()[own] for own in ends)
+        overlap = max(sources.min(), targets.min()) <= min(sources.max(), targets.max())
+    else:
+        overlap = kinds == "two" and len(np.intersect1d(*ends)) > 0
+    if overlap:
+        raise InputError(
+            f"{table.path}: the ids of {source!r} and {target!r} overlap, and a stream has one set of ids. If they are "
+            "two kinds of node, give each a prefix, as in u1 and i1. If they are one, add `data.one_sided: true`."
+        )
 
 
 def _some_rows(records: Records, rows: Array) -> Records:
