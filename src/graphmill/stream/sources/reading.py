@@ -225,7 +225,7 @@ def _check_one_kind(table: Table, columns: _EdgeColumns, ids: pa.Array, ends: li
         sources, targets = (ids.cast(pa.int64()).to_numpy()[own] for own in ends)
         overlap = max(sources.min(), targets.min()) <= min(sources.max(), targets.max())
     else:
-        overlap = kinds == "two" and len(np.intersect1d(*ends)) > 0
+        overlap = kinds == "two" and len(np.intersect1d(ends[0], ends[1])) > 0
     if overlap:
         raise InputError(
             f"{table.path}: the ids of {source!r} and {target!r} overlap, and a stream has one set of ids. If they are "
