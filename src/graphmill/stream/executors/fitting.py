@@ -23,7 +23,8 @@ from graphmill.stream.node_model import in_order
 
 AUTO = "auto"  # as a scaling: `standard`, but for sparse columns of handy sizes, such as words
 
-_SPARSE, _HANDY = 0.25, (0.01, 30)
+_SPARSE, _FULL = 0.25, 0.9  # the share of values other than 0: in a sparse table, and in a dense column of one
+_HANDY = 0.01, 30
 _SAMPLE_LABELS = 5000
 _SETTLED_LABELS = 1000  # From so many on, what the outputs mean no longer changes.
 _MAJORITY = 0.65
@@ -63,8 +64,8 @@ def _fit_scaling(context: Context) -> None:
     if model.notes["scaling"] == AUTO:
         filled = np.count_nonzero(rows, axis=0)
         size = np.sqrt(np.square(rows, dtype=np.float64).sum(0) / np.maximum(filled, 1))
-        alone = (filled < _SPARSE * len(rows)) & (size <= _HANDY[1])
-        if size[alone].max(initial=0) >= _HANDY[0]:
+        alone = (filled < _FULL * len(rows)) & (size <= _HANDY[1])
+        if filled.sum() < _SPARSE * rows.size and size[alone].max(initial=0) >= _HANDY[0]:
             low, high = (
                 np.where(alone, np.minimum(low, -_HANDY[1]), low),
                 np.where(alone, np.maximum(high, _HANDY[1]), high),
