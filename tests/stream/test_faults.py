@@ -79,11 +79,15 @@ def test_sigterm_in_a_long_slice_keeps_none_of_it(tmp_path, spawn):
 
 
 def test_two_ranks_publish_what_one_does(tmp_path, spawn):
-    put_days(tmp_path, 4, rows=400, drift=1)
-    keys = {"embedding": {"max_age": 2}}
-    alone = gm.stream.run(configure(tmp_path, out="alone", **keys), until=day(3))
+    put_days(tmp_path, 7, rows=400, drift=1)
+    for number in 3, 4, 5:  # The gate holds these back, and the last is learned behind it.
+        put(tmp_path, day(number), [(f"x{number}-{at}", "r0", "e30") for at in range(50)])
+    put(tmp_path, day(6), triples(2, 400, drift=1))
+    keys = {"embedding": {"max_age": 2}, "gate": {"metric": "unknown", "limit": 0.9}}
+    alone = gm.stream.run(configure(tmp_path, out="alone", **keys), until=day(6))
+    assert [one["published"] for one in alone["slices"]] == [1, 1, 1, 0, 0, 0, 1]
     gm.stream.run(configure(tmp_path, **keys), until=day(0))
-    stdout, stderr = spawn("stream", tmp_path / "config.yaml", "--until", day(3), "--procs", 2, "--json").communicate()
+    stdout, stderr = spawn("stream", tmp_path / "config.yaml", "--until", day(6), "--procs", 2, "--json").communicate()
     assert stdout, stderr
     assert [one["metrics"].get("mrr") for one in json.loads(stdout)["slices"]] == pytest.approx(
         [one["metrics"].get("mrr") for one in alone["slices"]]

@@ -92,6 +92,14 @@ def test_later_rows_of_a_table_change_no_earlier_version(tmp_path):
     assert latest(tmp_path / "plain", 2) == latest(tmp_path / "wild", 2)
 
 
+def test_a_history_that_reaches_into_the_stream_is_refused(tmp_path, cli):
+    put_days(tmp_path, 2)
+    table = put(tmp_path, "..", [(f"e{n}", "r", "e0", f"2014-11-0{1 + n % 2}") for n in range(20)], "all.tsv")
+    assert cli("import", tmp_path / "store", "--triples", table, "--split", "none").status == 0
+    assert "tell the future" in cli("stream", configure(tmp_path, {"history": "store"}), "--until", day(1)).error
+    assert cli("stream", configure(tmp_path, {"history": "store", "start": day(1)}), "--until", day(1)).status == 0
+
+
 def test_labels_that_precede_all_edges_are_asked_about(tmp_path):
     put(tmp_path, day(0), [("id", "label"), *((f"n{n}", "ab"[n % 2]) for n in range(60))], "nodes.tsv")
     put(tmp_path, day(1), [("src", "dst"), *((f"n{n}", f"n{n + 2}") for n in range(58))], "edges.tsv")

@@ -55,6 +55,17 @@ def test_a_poisoned_slice_is_never_served(tmp_path, how):
     assert len(list((out / "store").iterdir())) < 9
 
 
+@pytest.mark.parametrize("first", [False, True])
+def test_a_gate_on_a_fixed_table_holds_back_the_slice_that_did_the_harm(tmp_path, first):
+    put_days(tmp_path, 6)
+    put(tmp_path, day(4), POISON * 30)
+    put(tmp_path, "..", [row for row in triples(99) if row[1] == "r0"], "fixed.tsv")
+    executor = [KGE, {"class": "evaluate", "data": "fixed.tsv"}][:: -1 if first else 1]
+    slices = gm.stream.run(configure(tmp_path, None, executor, gate=GATE | {"max_drop": 0.25}), until=day(5))["slices"]
+    assert [one["published"] for one in slices] == [True] * 4 + [False, True]
+    assert share_served(tmp_path / "published") == 0
+
+
 def test_a_change_that_lasts_is_learned_in_the_end(tmp_path):
     put_days(tmp_path, 4)
     for number in range(4, 12):

@@ -96,18 +96,26 @@ def build_steps(config: Config) -> list[Step]:
     gate = config.written.gate
     if gate and gate.metric not in reported and all(type(s.executor).__module__.startswith(__package__) for s in steps):
         raise file.fault(("gate", "metric"), f"no executor reports {gate.metric!r}. {suggest(gate.metric, reported)}")
-    return _judged_first(steps)
+    return _in_order(steps, gate.metric if gate else None)
 
 
-def _judged_first(steps: list[Step]) -> list[Step]:
-    """The first `evaluate` of the slice comes before any learner, or it would score what has just been learned."""
-    judges = [
-        at for at, step in enumerate(steps) if isinstance(step.executor, Evaluate) and step.executor.scores_slices
-    ]
-    learners = [at for at, step in enumerate(steps) if isinstance(step.executor, Learner)]
-    if judges and learners and learners[0] < judges[0]:
-        log.info(f"{steps[judges[0]].place}: runs before the slice is learned, so that it scores unseen data")
-        steps.insert(learners[0], steps.pop(judges[0]))
+def _in_order(steps: list[Step], gated: str | None) -> list[Step]:
+    """The first `evaluate` of the slice precedes the learners, or it would score what has just been learned. One of a
+    fixed table that the gate goes by follows them, or it would blame each slice for the one before."""
+
+    def learners() -> list[int]:
+        return [at for at, step in enumerate(steps) if isinstance(step.executor, Learner)]
+
+    judges = [(step, step.executor.scores_slices) for step in steps if isinstance(step.executor, Evaluate)]
+    for step, scores_slices in judges if learners() else ():
+        at = steps.index(step)
+        if scores_slices and step is next(one for one, own in judges if own) and at > learners()[0]:
+            log.info(f"{step.place}: runs before the slice is learned, so that it scores unseen data")
+            steps.insert(learners()[0], steps.pop(at))
+        elif not scores_slices and at < learners()[-1] and gated in [step.prefix + one for one in _METRICS["evaluate"]]:
+            log.info(f"{step.place}: runs after the slice is learned, so that the gate judges what it would publish")
+            steps.pop(at)
+            steps.insert(learners()[-1] + 1, step)
     return steps
 
 

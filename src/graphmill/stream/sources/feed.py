@@ -51,6 +51,9 @@ class Feed:
         self.catalogue: Records | None = None  # Each of these joins the first slice that names it.
         if data.nodes or data.features:
             self._nodes, self.catalogue = _by_time(self._read_nodes(), config)
+            if cursor.reading and self._reader.reading:  # An earlier start has counted and judged these labels.
+                judged = {name: getattr(cursor.reading, name) for name in ("label_rows", "numeric_labels")}
+                self._reader.reading = replace(self._reader.reading, **judged)
         self._items: queue.Queue[_Item | BaseException | None] = queue.Queue()
         self._room, self._closed = threading.Semaphore(1), threading.Event()
         self._thread = threading.Thread(target=self._fill, name="graphmill-feed", daemon=True)
@@ -111,6 +114,8 @@ class Feed:
                     yield item
                 if not rewound:
                     return
+                if self._cursor.index is not None:
+                    self._reader.settled = self._cursor.features, self._cursor.headings, self._cursor.reading
             except Unreachable as error:
                 failures += 1
                 if failures > _RETRIES or self._location.is_local:
@@ -129,6 +134,14 @@ class Feed:
             items = _with_nodes(items, self._nodes, config, cursor.index) if self._nodes else items
         for item in items:
             if self._history and isinstance(item, Arrival):  # It stands just before the first slice, whichever that is.
+                latest = int(self._history.edge_times.max(initial=UNDATED))
+                if config.interval.dated and latest >= config.interval.start(item.index + 1):
+                    after = config.interval.label(config.interval.index(latest))
+                    raise config.file.fault(
+                        ("data", "history"),
+                        f"has edges of {after}, which would tell the future of the first slice, {item.label}. "
+                        "Give a `start` after it, or a store of earlier data.",
+                    )
                 before = self._reader.noted_in(replace(advance(config, cursor, item.index), index=item.index - 1))
                 history, self._history = join([self._history]), None
                 yield Arrival(item.index - 1, HISTORY, before, history, len(history.sources))

@@ -46,7 +46,7 @@ class Folders:
         self._overdue_since: float | None = None
         self._said: set[str] = set()
         self._left_out: list[str] = []  # for the next slice's line of the log
-        self._listed_at = 0.0
+        self._listed_at = self._noted_at = 0.0
 
     def arrivals(self, cursor: Cursor, until: int | None) -> Iterator[Arrival | Rewind | Waiting]:
         """It ends after a `Rewind`."""
@@ -128,7 +128,9 @@ class Folders:
 
     def _note_too_late(self, slices: Slices, cursor: Cursor, first: int) -> None:
         """Slices before `first` that were never learned, and those that have changed since the last was read."""
-        config, interval = self._config, self._config.interval
+        if self._noted_at == self._listed_at:
+            return
+        config, interval, self._noted_at = self._config, self._config.interval, self._listed_at
         older = self._listing.older + [
             (entry, interval.times(at)) for at in slices if at < first for entry in slices[at]
         ]

@@ -189,7 +189,7 @@ class NodeReader:
                 encoding = _without_limits(encoding)
             headings = [one.name for one in encoding.fields] if table.named else None
             records = self._with_features(records, rows, matrix, str(table.path), headings, encoding)
-            if encoding != found[1] and not seen.all():
+            if encoding != found[1]:
                 self.reading = reading
                 return self._read_node_table(table, with_features, ahead)
         return records, moments

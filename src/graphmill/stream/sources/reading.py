@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from graphmill.ingest.column_names import kinds_of
 from graphmill.ingest.edge_ends import choose_ends
+from graphmill.ingest.edge_table import open_edges
 from graphmill.ingest.encoding import store_encodings
 from graphmill.ingest.tables import Batch, Table, open_table, values
 from graphmill.ingest.triples import columns as triple_columns
@@ -138,6 +139,15 @@ class Reader(NodeReader):
         ).at(UNDATED)
         if self.data.kind != "triples":
             records = self._with_nodes_of(graph, records)
+        of_edges, of_nodes = (
+            self._moments(graph.name, [times if isinstance(times, np.ndarray) else None], required=False)
+            for times in (edges.columns.get(TIME), graph.columns.get(TIME))
+        )
+        if of_edges is not None:
+            records = replace(records, edge_times=of_edges)
+        if of_edges is not None and of_nodes is not None:
+            labels, features = of_nodes[records.label_nodes], of_nodes[records.feature_nodes]
+            records = replace(records, label_times=labels, feature_times=features)
         if edges.undirected and self.data.undirected:  # The stream mirrors them again.
             records = records.select(edges=np.flatnonzero(records.sources <= records.targets), features=ALL, labels=ALL)
         return records
@@ -164,15 +174,7 @@ class Reader(NodeReader):
             headings = None if not headings or all(map(str.isdigit, headings)) else headings
             everyone = np.arange(len(records.ids))
             records = self._with_features(records, everyone, as_dense(features), graph.name, headings, encoding)
-        records = records.at(UNDATED)
-        of_edges, of_nodes = (
-            self._moments(graph.name, [times if isinstance(times, np.ndarray) else None], required=False)
-            for times in (graph.edges.columns.get(TIME), graph.columns.get(TIME))
-        )
-        if of_edges is None or of_nodes is None:
-            return records
-        times = {"label_times": of_nodes[records.label_nodes], "feature_times": of_nodes[records.feature_nodes]}
-        return replace(records, edge_times=of_edges, **times)
+        return records.at(UNDATED)
 
     def _named(self, paths: Sequence[Path], *words: str) -> list[Path]:
         return [path for path in paths if self.data.kind != "triples" and path.name.lower().startswith(words)]
@@ -180,7 +182,8 @@ class Reader(NodeReader):
     def _open_edges(self, path: Path) -> Table:
         options, workspace = self._options(), Workspace()
         if self.data.kind != "triples":
-            return open_table(path, "edges", options, workspace)
+            table = open_table(path, "edges", options, workspace)
+            return open_edges(path, options, workspace) if table.sample and table.may_have_header else table
         if is_ntriples(path):
             return NTriplesTable(path, options.encoding, workspace)
         sniffer = Sniffer(options, partial(triple_columns.is_header, options), self.data.header)
