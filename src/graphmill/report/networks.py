@@ -70,11 +70,13 @@ def _infer(predictor: Predictor, target: Target, nodes: Array, drawn: Array) -> 
 
 def _edges(study: Study, predictor: Predictor, split: str, seed: int) -> None:
     graph, examples, network = predictor.graph, predictor.examples, predictor.model
-    labels, splits = edge_labels(graph, examples.name), split_examples(graph, examples, predictor.settings)
+    regression = predictor.record.model["kind"] == "regression"
+    labels = edge_labels(graph, examples.name, "numbers" if regression else "classes")
+    splits = split_examples(graph, examples, predictor.settings)
     assert isinstance(network, Network) and labels is not None
     if not len(edges := splits[split]):
         raise InputError(f"{graph.name}: has no labelled edge in its {split} split. Choose another --split.")
-    target = target_of(graph, labels, regression=predictor.record.model["kind"] == "regression")
+    target = target_of(graph, labels, regression=regression)
     embeddings = predictor.outputs()[0]
     target.fit(splits["train"])
     logits = examples.logits(network, edges, None if predictor.settings.temporal else embeddings)
@@ -94,7 +96,7 @@ def _links(study: Study, predictor: Predictor, split: str, seed: int) -> None:
     study.map = _node_map(predictor, links.graph, embeddings, seed)
     with study.optional("The errors are"):
         exam, scorer = Exam(links, split, predictor.settings), link_ranker(network, embeddings).catalogue
-        ranks = sweep(scorer, exam.ranked, np.arange(links.candidates), exam.left_out, 1, exam.answers).ranks
+        ranks = sweep(scorer, exam.ranked, exam.candidates, exam.left_out, 1, exam.answers).ranks
         ends = {
             "degree of the source": (links.train.sources, exam.ranked[exam.answers.queries]),
             "degree of the target": (links.train.targets, exam.answers.members),

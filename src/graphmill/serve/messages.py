@@ -24,11 +24,12 @@ class Request(Struct, forbid_unknown_fields=True, kw_only=True):
 
 
 class Neighbor(Struct, forbid_unknown_fields=True):
-    """An edge into a new node."""
+    """An edge into a new node. `features` are those of the edge, where the model reads any."""
 
     id: Id
     edge_type: str | None = None
     weight: Annotated[float, Meta(ge=0, le=1e30)] = 1.0
+    features: Features = None
 
 
 class NewNode(Struct, forbid_unknown_fields=True):
