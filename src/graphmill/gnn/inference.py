@@ -85,7 +85,7 @@ def _refuse_network(model: nn.Module) -> None:
     if isinstance(model, Network):
         raise InputError(
             "this run's model reads times, weights, types or ids besides the features, so infer cannot run it. "
-            "Ask gm.Predictor(run, store) for its predictions or embeddings, or write them with gm.predict."
+            "Write its predictions or embeddings with gm.predict."
         )
 
 
