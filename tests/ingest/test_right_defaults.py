@@ -36,6 +36,7 @@ def kind_of(graph):
         ("1.0 2.0 3.0 -1.0", [1, 2, 3, None]),
         ("-1 1 NA", [-1, 1, None]),
         ("-2 -1 0 1 2", [-2, -1, 0, 1, 2]),
+        ("K\u00f6ln Ko\u0308ln Rom", ["K\u00f6ln", "K\u00f6ln", "Rom"]),
         ("none mild severe", ["none", "mild", "severe"]),
         ("1.0 1.5 2.0", ["1.0", "1.5", "2.0"]),
     ],
@@ -155,6 +156,7 @@ def test_other_ids_stay_as_written(imported, edges, ids):
 def test_edges_that_spell_the_tables_ids_otherwise_are_refused(imported, refused):
     nodes, edges = "id\n" + "".join(f"{n:02}\n" for n in range(30)), "".join(f"{n},20\n" for n in range(30))
     assert "the id '00' where the edges have '0'" in refused(edges=edges, nodes=nodes)
+    assert "have '1.0E+01'" in refused(edges="".join(f"{n:.1E},20\n" for n in range(10, 20)), nodes=nodes)
     assert imported(edges="".join(f"{n},20\n" for n in range(40, 70)), nodes=nodes).num_nodes == 60
 
 

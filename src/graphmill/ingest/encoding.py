@@ -198,7 +198,8 @@ class Encoding(Struct, omit_defaults=True):
         self, table: Any, theirs: Encoding, where: str, uncoded: Uncoded | None = None
     ) -> NDArray[Any] | SparseMatrix:
         """Features that `theirs` made, as this encoding would have made them from the same rows."""
-        if theirs.fields == self.fields:
+        as_written = not (self.prepared or theirs.prepared or uncoded)  # Then no gap was filled.
+        if theirs.fields == self.fields or (as_written and _layout(theirs) == _layout(self)):
             return table  # type: ignore[no-any-return]
         convert = self._converter(theirs, where, uncoded or {})
         step = max(1, _PIECE_FLOATS // max(self.width, theirs.width))
@@ -305,6 +306,10 @@ def category_text(value: object) -> str:
 def category_key(text: str) -> float:
     """A hash that a float64 holds exactly, and that `3.0` shares with `3`."""
     return float(xxhash.xxh3_64_intdigest(whole_numbers([text])[0].encode(errors="backslashreplace")) >> 11)
+
+
+def _layout(encoding: Encoding) -> list[tuple[type, str, int]]:
+    return [(type(field), field.name, field.width) for field in encoding.fields]
 
 
 def _without_row(uncoded: Uncoded, rows: Array | slice) -> Array:

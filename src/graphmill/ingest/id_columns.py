@@ -1,5 +1,7 @@
 """The columns that hold the ids of one type of node, of which some may spell `3.0` where others have `3`."""
 
+import re
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -11,6 +13,7 @@ from graphmill.store.columns import names_to_arrow
 from graphmill.support.errors import InputError
 
 _ENOUGH_STRAYS, _STRAYS = 5, 1000
+_EXPONENT = r"[0-9](\.[0-9]+)?[eE]\+[0-9]{1,2}"  # as a spreadsheet writes a long number
 
 
 class IdColumns:
@@ -53,7 +56,8 @@ def check_respelled(ids: Names, listed: int, where: str) -> None:
     if not isinstance(ids, Text) or len(ids) - listed < _ENOUGH_STRAYS:
         return
     strays = names_to_arrow(ids)[listed : listed + _STRAYS]
-    known, loose = names_to_arrow(ids)[:listed], _loosely(strays)
+    expanded = [f"{float(one):.0f}" if re.fullmatch(_EXPONENT, one) else one for one in strays.to_pylist()]
+    known, loose = names_to_arrow(ids)[:listed], _loosely(pa.array(expanded, pa.large_string()))
     twins: dict[str, str] = {}
     for start in range(0, listed, 1 << 18):
         spelled = _loosely(some := known[start : start + (1 << 18)])

@@ -1,6 +1,7 @@
 """Labels, as text or as arrays, to `Categories` or to numbers."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Real
@@ -64,6 +65,11 @@ def labels_from_texts(
     """
     listed = [[part.strip() for part in text.split(separator)] if separator else [text] for text in texts]
     written = list({name for names in listed for name in names})
+    if twins := _accent_twins(written):
+        listed, written = (
+            [[twins.get(name, name) for name in names] for names in listed],
+            list(set(written) - twins.keys()),
+        )
     blank = unlabelled_texts(written, where, options.unlabelled)
     if options.unlabelled is None and len(blank) > 1:
         log.info(f"{where}: {', '.join(map(repr, sorted(blank - {''})))} is taken to mean no label (see --unlabelled)")
@@ -96,6 +102,12 @@ def labels_from_texts(
             table[row] = 0
             table[row, [number[name] for name in names if name]] = 1
     return Categories(table[codes], names_of(classes))
+
+
+def _accent_twins(texts: list[str]) -> dict[str, str]:
+    """Those whose accents are characters of their own, where the column also has them in the usual form."""
+    usual, present = {text: unicodedata.normalize("NFC", text) for text in texts}, set(texts)
+    return {text: twin for text, twin in usual.items() if twin != text and twin in present}
 
 
 def read_labels(array: Array, where: str, options: Options) -> Labels:
