@@ -58,11 +58,11 @@ def with_another_future(tables, seed, day):
     random, old, paid = np.random.default_rng([seed, 1]), tables["accounts"], tables["payments"]
     late = old.id[old.joined > day]
     kept, gone = late[::2].tolist(), late[1::2]
-    new = accounts(random, [*kept, *(f"new{at}" for at in range(15))], day + 1).assign(plan="c", income=70)
+    new = accounts(random, [*kept, *(f"new{at}" for at in range(15))], day + 1).assign(plan="c", income=1e7)
     nodes = pd.concat([new, old[old.joined <= day]]).sample(frac=1, random_state=seed)
     early = paid[(paid.day <= day) & ~paid.src.isin(gone) & ~paid.dst.isin(gone)]
-    later = payments(random, nodes.id.tolist(), 900, "q", day + 1).assign(amount=lambda rows: rows.amount * 20)
-    shops = tables["shops"].assign(income=lambda rows: rows.income.where(rows.joined <= day, -60))
+    later = payments(random, nodes.id.tolist(), 900, "q", day + 1).assign(amount=lambda rows: rows.amount * 1e5)
+    shops = tables["shops"].assign(income=lambda rows: rows.income.where(rows.joined <= day, -1e6))
     visits, regions = tables["visits"], tables["regions"]
     more = payments(random, new.id.tolist(), 50, "w", targets=shops.id)[["src", "dst"]]
     return {

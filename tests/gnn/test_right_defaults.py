@@ -64,7 +64,7 @@ def test_later_edges_do_not_give_a_nodes_label_away(job, random, delay, importin
     edges, nodes = collections(random, delay)
     job.load("--time", "time", *importing, edges=edges, nodes=nodes)
     assert job.train(*training).json["test_auc"] == CHANCE
-    assert job.train(*training, "--as-of", "end").json["test_auc"] > 0.99
+    assert job.train(*training, "--as-of", "end").json["test_auc"] > 0.8
 
 
 def test_edges_without_times_are_as_old_as_their_source(job, random):

@@ -2,7 +2,7 @@
 
     python -m tests.released.surface    (or `make pin`)
 
-adds what is new to surface.yaml, and refuses if anything that it pins has gone or changed, unless the changelog names it.
+adds what is new to surface.yaml. It lets a pinned name go or change only if the changelog names it.
 
 The surface is {owner: {member: traits}}, such as a function, its parameter, and that one's position and default.
 Owners, members and traits may only be added. REQUIRED is the reverse: it may go, and may only come with a new owner.

@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
 import graphmill as gm
 from graphmill.gnn.predictor import Predictor
+from graphmill.runtime.run_folder import RunFolder
 from graphmill.store import EDGE, NODE, Categories, Graph, NodeSet
 from tests.graphs import to_sparse
 from tests.serve.conftest import ODD_IDS
@@ -89,7 +91,8 @@ def grown(count, sparse):
         (False, {"model": "graphsage_cv"}),
         (False, {"model": "rgcn"}),
         (False, {"model": "gcn", "learn_rows": "all"}),
-        (False, {"model": "sage", "temporal": "recent", "fanout": [30, 30]}),
+        (False, {"model": "sage", "temporal": "recent", "as_of": "end", "fanout": [30, 30]}),
+        (False, {"model": "gcn", "temporal": "recent", "as_of": "end", "fanout": [30, 30]}),
     ],
 )
 def test_a_new_node_equals_inference_with_it_added(tmp_path, sparse, settings):
@@ -104,6 +107,28 @@ def test_a_new_node_equals_inference_with_it_added(tmp_path, sparse, settings):
         np.testing.assert_allclose(client.vectors(nodes=new[1:2]), offline.embeddings([41]), **CLOSE)
         np.testing.assert_allclose(client.vectors(ids=[0, 39]), offline.embeddings([0, 39]), **CLOSE)
         assert client.ask("predict", nodes=[])["predictions"] == []
+
+
+@pytest.mark.parametrize("settings", [{}, {"learn_rows": "all"}])
+def test_a_new_node_reads_the_features_of_its_edges(tmp_path, settings):
+    """Offline its neighbours would pool the new edges too, so the weights by which it hears them are set to zero."""
+    random = np.random.default_rng(0)
+    nodes = pd.DataFrame({"id": range(41), "x": random.normal(size=41), "label": np.arange(41) % 2})
+    edges = pd.DataFrame({"src": random.integers(40, size=200), "dst": [*random.integers(40, size=197), 40, 40, 40]})
+    edges = edges.assign(amount=random.lognormal(size=200), way=random.choice(["web", "shop"], 200))
+    for name, count, size in ("store", 40, 197), ("larger", 41, 200):
+        gm.from_pandas(edges[:size], nodes[:count], edge_features="amount,way").save(tmp_path / name)
+    gm.train(tmp_path / "store", tmp_path / "run", epochs=2, hidden=8, fanout=[-1], **settings)
+    offline = Predictor(tmp_path / "run", tmp_path / "larger")
+    offline.model.body.layers[0].weight.data.zero_()
+    neighbors = [{"id": row.pop("src"), "features": row} for row in edges[197:].drop(columns="dst").to_dict("records")]
+    folder = RunFolder(tmp_path / "run")
+    folder.write_model(folder.read_model() | {"body.layers.0.weight": offline.model.body.layers[0].weight.data.numpy()})
+    with serving(tmp_path / "run") as client:
+        new = {"features": {"x": nodes.x[40]}, "neighbors": neighbors}
+        np.testing.assert_allclose(client.vectors(nodes=[new]), offline.embeddings([40]), **CLOSE)
+        assert not np.allclose(client.vectors(nodes=[new | {"neighbors": neighbors[1:]}]), offline.embeddings([40]))
+        assert "Give them by column name: amount, way" in client.refusal("predict", nodes=[new | {"neighbors": [3]}])
 
 
 @pytest.mark.parametrize("model", ["sage", "rgcn"])

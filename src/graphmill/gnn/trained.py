@@ -14,7 +14,8 @@ from graphmill.gnn.models import Stack
 from graphmill.gnn.models.building import build_model
 from graphmill.gnn.settings import make_settings
 from graphmill.gnn.targets import Target
-from graphmill.gnn.tasks.network import BLUEPRINT, Blueprint, Network, NodeKind
+from graphmill.gnn.tasks.inputs import NodeKind
+from graphmill.gnn.tasks.network import BLUEPRINT, Blueprint, Network
 from graphmill.ingest.edges import MIRRORED
 from graphmill.ingest.encoding import Encoding, Encodings, store_encodings
 from graphmill.ingest.recoding import derived, with_encodings

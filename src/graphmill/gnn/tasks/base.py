@@ -62,7 +62,7 @@ class NetworkTask(ABC):
         if hardware.on_gpu:
             self.hardware = self.network.hardware = hardware
             self.resources = with_workers(self.resources, hardware)
-            projected = [name for name, one in self.network.named_inputs() if one.projects]
+            projected = [name for name, one in self.network.named_inputs() if not one.is_plain]
             self._stages["send"] = sending_stage(hardware.device, projected)
 
     def room_for_layers(self) -> int | None:

@@ -13,18 +13,18 @@ from graphmill.ingest.encoding import Encoding, Encodings
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.neighbors.candidates import NO_HOLES, Holes
 from graphmill.kernels.cpu.pooling.maximum import maximum
+from graphmill.kernels.cpu.pooling.running import running_pools
 from graphmill.kernels.cpu.sampling import ALL
 from graphmill.kernels.cpu.sparse import Csr, gather, multiply
 from graphmill.sampling import Batch
-from graphmill.sampling.edge_columns import degrees_before, kept, time_column
+from graphmill.sampling.edge_columns import degrees_before, kept, time_column, time_limits
 from graphmill.sampling.neighborhoods import Frontier
 from graphmill.sampling.pairs import excluded_edges
 from graphmill.sampling.sampler import Method, Sampler
-from graphmill.store import FEATURES, Graph
+from graphmill.store import FEATURES, TIME, Graph
 from graphmill.store.edge_types import relation_of, reverse_name
 
 POOLED = "pooled edge features"  # in a batch: by node type, a row for each input node
-LATEST = 32  # At a time, a node pools this many of its latest edges of a type, which bounds the work at hubs.
 
 _NO_KEY = np.uint64(0)  # Nothing here is drawn at random.
 
@@ -42,9 +42,9 @@ def encoding_of_edges(encodings: Encodings, name: str) -> Encoding | None:
     return next((encodings.edges[key] for key in (name, forward, relation_of(forward)) if key in encodings.edges), None)
 
 
-def pool(offsets: Array, edges: Array, table: Array, degrees: Array) -> Array:
+def pool(offsets: Array, edges: Array, table: Array) -> Array:
     """[rows, 2 * features + 1]: the mean and the maximum of each row's edges' features, and the log of its degree."""
-    matrix, counts = Csr(offsets, edges), np.log1p(degrees, dtype=np.float32)
+    matrix, counts = Csr(offsets, edges), np.log1p(np.diff(offsets), dtype=np.float32)
     return np.hstack([multiply(matrix, table), maximum(matrix, table), counts[:, None]])
 
 
@@ -53,7 +53,7 @@ class EdgePooling(nn.Module):
 
     def __init__(self, kinds: dict[str, EdgeKind], strict: bool) -> None:
         super().__init__()
-        self.kinds, self._method = kinds, Method(temporal="recent", strict=strict)
+        self.kinds, self._method = kinds, Method(strict=strict)
         self.scalers = nn.ModuleList(Scaler(kind.features, kind.scaling) for kind in kinds.values())
 
     def width(self, node_type: str) -> int:
@@ -83,22 +83,27 @@ class EdgePooling(nn.Module):
         return add
 
     def rows(self, graph: Graph, kind: str, rows: Frontier, moments: Array | None, holes: Mapping[str, Holes]) -> Array:
-        sampler, parts = Sampler(graph, self._method), []
+        """With `moments`, the graph is one of `in_time_order`."""
+        parts = []
         for name, scaler in self.into(kind):
-            edges, skipped = graph.edge_sets[name], holes.get(name, NO_HOLES)
+            edges, times = graph.edge_sets[name], None if moments is None else time_column(graph, name)
             table = np.asarray(scaler.scaled_table(np.asarray(edges.columns[FEATURES])))
-            if moments is not None and time_column(graph, name) is not None:
-                hoods = sampler.draw(name, rows, moments, LATEST, skipped, _NO_KEY, True)
-                assert hoods.limits is not None
-                degrees = degrees_before(graph, name, rows.nodes, hoods.limits)
-                parts.append(pool(hoods.offsets, hoods.edge_ids, table, degrees))
-                continue
-            parts.append(gather(kept(edges, POOLED, table, partial(_pool_all, edges.offsets, table)), rows.nodes))
-            if len(again := np.flatnonzero(skipped.suspects[rows.nodes % len(skipped.suspects)])):
-                hoods = sampler.draw(name, Frontier(rows.nodes[again]), None, ALL, skipped, _NO_KEY, True)
-                parts[-1][again] = pool(hoods.offsets, hoods.edge_ids, table, np.diff(hoods.offsets))
+            if moments is None or times is None:
+                parts.append(gather(kept(edges, POOLED, table, partial(_pool_all, edges.offsets, table)), rows.nodes))
+            else:
+                limits = time_limits(times, moments, self._method.strict)[rows.tags]
+                degrees = degrees_before(graph, name, rows.nodes, limits)
+                running = kept(edges, "running pools", table, partial(running_pools, edges.offsets, table))
+                last = np.where(degrees, edges.offsets[rows.nodes] + degrees, 0)
+                parts.append(np.hstack([gather(running, last), np.log1p(degrees, dtype=np.float32)[:, None]]))
+            skipped = holes.get(name, NO_HOLES)
+            if len(skipped.places) and not (moments is not None and TIME in edges.columns):  # Else they are too late.
+                again = np.flatnonzero(skipped.suspects[rows.nodes % len(skipped.suspects)])
+                some = Frontier(rows.nodes[again], None if rows.tags is None else rows.tags[again])
+                hoods = Sampler(graph, self._method).draw(name, some, moments, ALL, skipped, _NO_KEY, True)
+                parts[-1][again] = pool(hoods.offsets, hoods.edge_ids, table)
         return np.hstack(parts)
 
 
 def _pool_all(offsets: Array, table: Array) -> Array:
-    return pool(offsets, np.arange(len(table)), table, np.diff(offsets))
+    return pool(offsets, np.arange(len(table)), table)

@@ -18,12 +18,11 @@ from graphmill.gnn.divided import Inference
 from graphmill.gnn.inference import infer_by_type
 from graphmill.gnn.models import Stack, evaluating
 from graphmill.gnn.models.building import build_layers, check_weight_count, sampling_stage
-from graphmill.gnn.models.scaling import Scaling
 from graphmill.gnn.models.typed import TypedStack
 from graphmill.gnn.settings import Settings
 from graphmill.gnn.tasks.edge_pooling import POOLED, EdgeKind, EdgePooling
 from graphmill.gnn.tasks.heads import EdgeHead, LinkHead, NodeHead
-from graphmill.gnn.tasks.inputs import NodeInput
+from graphmill.gnn.tasks.inputs import NodeInput, NodeKind
 from graphmill.gnn.tasks.messages import featured_graph, times_of_nodes
 from graphmill.gnn.tasks.seen import Seen
 from graphmill.gnn.tasks.times import end_of_time
@@ -42,13 +41,6 @@ from graphmill.store.arrays import gather_mapped
 from graphmill.support.errors import InputError
 
 BLUEPRINT = "network"  # Its key in a run's model.
-
-
-class NodeKind(Struct):
-    features: int
-    scaling: Scaling
-    rows: int  # in its embedding table; 0 for no table
-    sparse: bool = False
 
 
 class Blueprint(Struct):
@@ -96,9 +88,7 @@ class Network(nn.Module):
             torch.default_generator.manual_seed(settings.seed)
             self.pooling = pooling = EdgePooling(blueprint.pooled, settings.is_strict)
             self.inputs = nn.ModuleList(
-                NodeInput(
-                    kind.features, kind.scaling, kind.rows, dim if kind.rows else width, held, pooling.width(name)
-                )
+                NodeInput(kind, dim if kind.rows else width, held, pooling.width(name))
                 for name, kind in blueprint.nodes.items()
             )
             widths = {name: one.width for name, one in self.named_inputs()}

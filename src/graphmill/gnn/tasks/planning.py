@@ -39,11 +39,12 @@ from graphmill.gnn.tasks.edge_lists import choose_edge_type, edge_features, time
 from graphmill.gnn.tasks.edge_pooling import EdgeKind, encoding_of_edges
 from graphmill.gnn.tasks.edges import EdgeTask, Examples, edge_labels, split_examples
 from graphmill.gnn.tasks.held_nodes import HeldNodeTask
+from graphmill.gnn.tasks.inputs import NodeKind
 from graphmill.gnn.tasks.link_metrics import link_metrics
 from graphmill.gnn.tasks.link_split import Links, given_in_time_order
 from graphmill.gnn.tasks.links import LOGIT, SCORE, LinkTask
 from graphmill.gnn.tasks.messages import featured_graph, node_messages
-from graphmill.gnn.tasks.network import BLUEPRINT, Blueprint, Network, NodeKind, features_of
+from graphmill.gnn.tasks.network import BLUEPRINT, Blueprint, Network, features_of
 from graphmill.gnn.tasks.nodes import NetworkNodeTask
 from graphmill.gnn.tasks.routing import labelled_type, labels_edges, reads_edge_features
 from graphmill.gnn.tasks.seen import Seen

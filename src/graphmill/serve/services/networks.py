@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ import torch
 from torch import Tensor
 
 from graphmill.gnn.ids import IdIndex
+from graphmill.gnn.models.scaling import Scaler
 from graphmill.gnn.tasks.catalogue import Lists
+from graphmill.gnn.tasks.edge_pooling import encoding_of_edges, pool
 from graphmill.gnn.tasks.links import link_bias
 from graphmill.gnn.tasks.network import Network
 from graphmill.ingest.edges import EDGE_ID, ROW
@@ -30,7 +33,7 @@ from graphmill.serve.messages import Id, NewNode
 from graphmill.serve.services.base import Finder, Service, Setup, Subjects, sample_rows
 from graphmill.serve.services.catalogues import Catalogue, Stored
 from graphmill.serve.services.layers import CachingPredictor
-from graphmill.serve.services.newcomers import Newcomers, example_features, feature_row, node_features
+from graphmill.serve.services.newcomers import Newcomers, NewEdges, example_features, feature_row, node_features
 from graphmill.serve.services.versions import run_version
 from graphmill.store import WEIGHT
 from graphmill.store.columns import Text, names_to_arrow
@@ -41,8 +44,8 @@ _WIDEST_EXAMPLE = 256  # features; a wider vector is shown by `active`
 log = logging.getLogger("graphmill")
 
 
-def of_run(run: Path, store: Path | None, setup: Setup) -> NetworkService:
-    predictor = CachingPredictor(run, store)
+def of_run(run: Path, store: Path | None, setup: Setup, as_of: str | None = None) -> NetworkService:
+    predictor = CachingPredictor(run, store, as_of=as_of)
     log.info(f"{run}: computing the layers' outputs for {predictor.graph.num_nodes:,} nodes")
     predictor.compute()
     return {"node": NodeService, "edge": EdgeService}.get(predictor.task, LinkService)(predictor, setup)
@@ -107,9 +110,10 @@ class NetworkService(Service):
         width, encoding = self._feature_count(kind), self._encoding(kind)
         is_wide = width > _WIDEST_EXAMPLE and not (encoding and encoding.prepared)
         into = {name: self.catalogues[source] for name, (source, target) in self._ends.items() if target == kind}
-        neighbors = [
-            one.example if len(into) == 1 else {"id": one.example, "edge_type": name} for name, one in into.items()
-        ]
+        neighbors: list[Any] = []
+        for name, one in into.items():
+            more = ({"edge_type": name} if len(into) > 1 else {}) | example_features(*self._edge_features(name))
+            neighbors.append({"id": one.example, **more} if more else one.example)
         return {
             "id": "new",
             **({"active": [0, 1]} if is_wide else example_features(width, encoding)),
@@ -128,16 +132,40 @@ class NetworkService(Service):
         encodings = self._encodings.nodes
         return next(iter(encodings.values()), None) if len(self.catalogues) == 1 else encodings.get(kind)
 
-    def _first_rows(self, kind: str, nodes: list[NewNode]) -> Tensor:
+    def _pooled_as(self, edge_type: str) -> str:
+        """rgcn makes a type of each relation of a store's only one, whose features are pooled together."""
+        stored = self._predictor.graph.edge_sets
+        return next(iter(stored)) if self._predictor.task == "node" and len(stored) == 1 else edge_type
+
+    def _edge_features(self, edge_type: str) -> tuple[int, Encoding | None]:
+        """The width and the encoding of those that the model reads."""
+        pooled = self._model.blueprint.pooled if isinstance(self._model, Network) else {}
+        if (name := edge_type if edge_type in pooled else self._pooled_as(edge_type)) not in pooled:
+            return 0, None
+        return pooled[name].features, encoding_of_edges(self._encodings, name)
+
+    def _first_rows(self, kind: str, nodes: list[NewNode], edges: dict[str, NewEdges]) -> Tensor:
         features = node_features(nodes, self._feature_count(kind), self._encoding(kind))
         if not isinstance(self._model, Network):
             return torch.from_numpy(self._model.scaler.scale(features))
         one = dict(self._model.named_inputs())[kind]
-        scaled = torch.from_numpy(one.scaler.scale(features) if one.features else features)
-        if not one.learns:
-            return scaled
-        mean = self._mean_rows[kind].expand(len(nodes), -1)
-        return mean + scaled @ one.projection if one.features else mean
+        rows = self._mean_rows[kind].expand(len(nodes), -1) if one.learns else None
+        pooled = [self._pooled(*named, edges, len(nodes)) for named in self._model.pooling.into(kind)]
+        scaled, numbers = one.scaler.scale(features) if one.features else None, np.arange(len(nodes), dtype=np.int32)
+        return one.join(rows, self._predictor.graph, scaled, numbers, np.hstack(pooled) if pooled else None)
+
+    def _pooled(self, name: str, scaler: Scaler, edges: dict[str, NewEdges], count: int) -> Array:
+        """The features of new nodes' edges of one type. They have none of a direction that carries no messages."""
+        lists = [one for edge_type, one in edges.items() if self._pooled_as(edge_type) == name]
+        given = sorted(
+            (pair for one in lists for pair in zip(one.owners, one.features, strict=True)), key=itemgetter(0)
+        )
+        width, encoding = self._edge_features(name)
+        table = np.empty((len(given), width), np.float32)
+        for row, (at, features) in enumerate(given):
+            table[row] = feature_row(features, width, encoding, f"nodes[{at}], the edge from a neighbour")
+        degrees = np.bincount(np.array([at for at, _ in given], np.int64), minlength=count)
+        return pool(np.append(0, np.cumsum(degrees)), np.arange(len(table)), scaler.scale(table))
 
     @cached_property
     def _mean_rows(self) -> dict[str, Tensor]:

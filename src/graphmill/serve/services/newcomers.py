@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -29,12 +30,13 @@ from graphmill.support.errors import InputError, suggest
 
 
 @dataclass(frozen=True)
-class _Edges:
+class NewEdges:
     """Of one type, by new node."""
 
     owners: Array
     sources: Array  # rows of their type's catalogue
     weights: Array
+    features: list[Features]
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Newcomers:
     layers: Sequence[Any]
     edge_types: Mapping[str, tuple[str, str]]  # source type and target type
     catalogues: Mapping[str, Catalogue]
-    first_rows: Callable[[str, list[NewNode]], Tensor]  # what the first layer reads of new nodes of a type
+    first_rows: Callable[[str, list[NewNode], dict[str, NewEdges]], Tensor]  # what the first layer reads of new nodes
     kept_rows: Callable[[int, str, Array], Tensor]  # and what layer l reads of known nodes of a type
     degrees: Callable[[Array], Array]  # of known nodes, in a graph of one type; with edge weights, their sums
     head: Callable[[list[Tensor]], tuple[Tensor, Tensor | None]]  # from each layer's output: embeddings and logits
@@ -55,7 +57,7 @@ class Newcomers:
         check_at_most(count, MAX_LISTED, "neighbours")
         check_at_most((count + len(nodes)) * self.width, MAX_FLOATS, "features of nodes and neighbours")
         edges = self._edges(nodes, kind, finder)
-        outputs = self._through_layers(kind, self.first_rows(kind, nodes), edges)
+        outputs = self._through_layers(kind, self.first_rows(kind, nodes, edges), edges)
         embeddings, logits = (None if rows is None else np.array(rows.numpy()) for rows in self.head(outputs))
         assert embeddings is not None
         # A search squares them, so that must be finite too.
@@ -68,9 +70,9 @@ class Newcomers:
         ids = [at if node.id is None else node.id for at, node in enumerate(nodes)]
         return Subjects(ids, embeddings, None, logits, neighbors)
 
-    def _edges(self, nodes: list[NewNode], kind: str, finder: Finder) -> dict[str, _Edges]:
+    def _edges(self, nodes: list[NewNode], kind: str, finder: Finder) -> dict[str, NewEdges]:
         into = [name for name, (_, target) in self.edge_types.items() if target == kind]
-        listed: dict[str, list[tuple[int, Any, float]]] = {name: [] for name in self.edge_types}
+        listed: dict[str, list[tuple[int, Any, float, Features]]] = {name: [] for name in self.edge_types}
         names: dict[str | None, str] = {}
         for at, node in enumerate(nodes):
             for given in node.neighbors:
@@ -78,18 +80,21 @@ class Newcomers:
                 if one.edge_type not in names:
                     names[one.edge_type] = _edge_type(one.edge_type, into, kind, at)
                 if one.weight or not self.drops_weightless:
-                    listed[names[one.edge_type]].append((at, one.id, one.weight))
+                    listed[names[one.edge_type]].append((at, one.id, one.weight, one.features))
         edges = {}
         for name, rows in listed.items():
-            owners, ids, weights = zip(*rows, strict=True) if rows else ((), (), ())
+            owners, ids, weights, features = zip(*rows, strict=True) if rows else ((), (), (), ())
             sources = finder.numbers(self.catalogues[self.edge_types[name][0]], ids)
             known = sources >= 0
-            edges[name] = _Edges(
-                np.array(owners, np.int64)[known], sources[known], np.array(weights, np.float32)[known]
+            edges[name] = NewEdges(
+                np.array(owners, np.int64)[known],
+                sources[known],
+                np.array(weights, np.float32)[known],
+                [*compress(features, known)],
             )
         return edges
 
-    def _through_layers(self, kind: str, x: Tensor, edges: dict[str, _Edges]) -> list[Tensor]:
+    def _through_layers(self, kind: str, x: Tensor, edges: dict[str, NewEdges]) -> list[Tensor]:
         count, outputs = len(x), []
         if not count:
             return [torch.empty(0, layer.out_features) for layer in self.layers]
@@ -107,7 +112,7 @@ class Newcomers:
             outputs.append(x)
         return outputs
 
-    def _small_graph(self, kind: str, count: int, edges: dict[str, _Edges]) -> tuple[Graph, dict[str, Array]]:
+    def _small_graph(self, kind: str, count: int, edges: dict[str, NewEdges]) -> tuple[Graph, dict[str, Array]]:
         """Of each type, the new nodes come first and then the known ones, which it returns too."""
         known, node_sets, edge_sets = {}, {}, {}
         for name in self.catalogues:
@@ -146,6 +151,7 @@ def node_features(nodes: list[NewNode], width: int, encoding: Encoding | None) -
             raise Refused(f"nodes[{at}]: `active` stands in place of a vector of {width:,} features, counted from 0.")
         else:
             rows[at, node.active] = 1
+            rows[at] = _in_stored_order(rows[at], encoding)
     return rows
 
 
@@ -165,7 +171,12 @@ def feature_row(features: Features, width: int, encoding: Encoding | None, where
     row = np.array(features or (), np.float64)
     if (np.abs(row) > np.finfo(np.float32).max).any():
         raise Refused(f"{where}: a feature is too large for float32. Correct it.")
-    return row.astype(np.float32)
+    return _in_stored_order(row.astype(np.float32), encoding)
+
+
+def _in_stored_order(row: Array, encoding: Encoding | None) -> Array:
+    """A vector is given in the order of the table's columns."""
+    return row[encoding.order] if encoding and encoding.order else row
 
 
 def example_features(width: int, encoding: Encoding | None) -> dict[str, Any]:

@@ -172,7 +172,7 @@ class StreamNodeService(Service):
     def new_nodes(self, nodes: list[NewNode], catalogue: Catalogue, finder: Finder) -> Subjects:
         return self._newcomers.infer(nodes, NODE, finder)
 
-    def _first_rows(self, _: str, nodes: list[NewNode]) -> Tensor:
+    def _first_rows(self, _: str, nodes: list[NewNode], __: object) -> Tensor:
         """An id without a learned row reads zeros, as in the stream."""
         features = node_features(nodes, self._features, self._encoding)
         if self._features:
