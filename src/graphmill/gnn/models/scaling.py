@@ -8,8 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from graphmill.ingest.moments import REACH, Moments, evenly, fit_moments
-from graphmill.ingest.moments import usable_spread as usable_spread
+from graphmill.ingest.moments import REACH, Moments, evenly, fit_moments, usable_spread
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.remote.holdings import Holdings
 from graphmill.sampling import Rows
@@ -57,10 +56,6 @@ def _sparse_moments(table: SparseMatrix, counted: Array, holdings: Holdings | No
         largest = holdings.ranks.all_gather_equal(largest).max(0)
     high, centre = (1 + REACH) * np.where(largest > 0, largest, 1.0), np.zeros(width)
     return Moments(-high, high, centre, usable_spread(centre, np.sqrt(sums[0] / np.maximum(1, sums[1]))))
-
-
-def column_moments(table: Table) -> tuple[Array, Array]:
-    return table_moments(table)[2:]
 
 
 def magnitudes(rows: Array) -> Array:
