@@ -16,7 +16,7 @@ data:
 
 imports: [popularity]       # beside this file; it registers an executor
 executor:                   # in this order, on every slice
-  - class: evaluate         # first, so that it judges the model on data that it has not learned
+  - class: evaluate         # judges the model on data that it has not learned
   - class: kge
     model: distmult
     dim: 32
@@ -35,4 +35,4 @@ publish:
   keep_bases: 3
 gate:
   metric: mrr
-  max_drop: 0.5             # Hold a model back if it is half as good as the last five.
+  max_drop: 0.5             # Undo a slice on which the model does half as well as on the last five.

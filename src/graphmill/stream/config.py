@@ -42,7 +42,7 @@ _MOST_SLICES_A_BASE = 1440  # Each commit rewrites the list of versions, and a r
 
 class Data(Struct, kw_only=True, frozen=True):
     path: str
-    kind: Literal["triples", "edges", "graph"] = "triples"  # The last two are one.
+    kind: Literal["triples", "edges"] = "triples"
     undirected: bool = False
     one_sided: bool = False
     nodes: str | None = None
