@@ -116,13 +116,19 @@ def test_a_failure_at_any_step_behind_the_gate_changes_nothing(tmp_path, monkeyp
     assert stored(tmp_path / "published") == stored(tmp_path / "unbroken")
 
 
-def test_what_the_release_left_behind_a_shut_gate_goes(tmp_path, monkeypatch):
+@pytest.mark.parametrize("keys", [{"gate": GATE}, {}])
+def test_what_the_release_held_or_rolled_back_goes(tmp_path, monkeypatch, keys):
     put_days(tmp_path, 7)
     put(tmp_path, day(5), POISON * 8)
+    out, config = tmp_path / "published", configure(tmp_path, **keys)
     with monkeypatch.context() as patch:
         patch.setattr(Leader, "_undo", lambda *_: None)
-        gm.stream.run(config := configure(tmp_path, gate=GATE), until=day(5))
-    as_format_1(out := tmp_path / "published")
+        patch.setattr("graphmill.stream.rollbacks.truncated", lambda _, store, __: store)
+        gm.stream.run(config, until=day(5))
+        if not keys:
+            gm.stream.rollback(out)
+    as_format_1(out)
+    assert POISON[0] in stored(out)
     gm.stream.run(config, until=day(6))
     assert latest(out) == latest(without_days(tmp_path, [5], 6))
 

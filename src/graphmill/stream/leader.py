@@ -45,7 +45,7 @@ from graphmill.stream.sources.arrivals import HISTORY, Arrival, Rewind, Waiting
 from graphmill.stream.sources.feed import Feed
 from graphmill.stream.sources.gaps import LEAP
 from graphmill.stream.summary import format_slice
-from graphmill.stream.upgrading import drop_held_slices, with_gaps
+from graphmill.stream.upgrading import drop_undone_slices, with_gaps
 from graphmill.support.errors import InputError
 from graphmill.support.folders import LOCK, Busy, exclusive
 
@@ -123,7 +123,7 @@ class Leader:
         self.publisher.tidy(self.ledger)
         self.monitor.write_log(self.ledger)
         if self.ledger.versions:
-            drop_held_slices(self.publisher)
+            drop_undone_slices(self.publisher)
             show_to_readers(self.config.out / STORE, self.ledger.published_store)
             self.publisher.write_what_is_due(self.config.base_every)
             if resumed := self.ledger.current or self.ledger.last:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from graphmill.stream.appending import truncated
 from graphmill.stream.config import Config
-from graphmill.stream.ledger import VERSION, Cursor, Ledger
+from graphmill.stream.ledger import STORE, VERSION, Cursor, Ledger
 from graphmill.stream.monitor import read_log
 from graphmill.stream.publisher import Publisher
 from graphmill.stream.rollbacks import restore_version, slice_end
@@ -36,12 +37,15 @@ def with_gaps(config: Config, folder: Path, ledger: Ledger) -> Cursor:
     return replace(old, skipped=skipped, widest_gap=cursor.widest_gap, before_leap=before, since_leap=cursor.since_leap)
 
 
-def drop_held_slices(publisher: Publisher) -> None:
-    """Behind a shut gate, format 1 left them in the model and the store."""
-    ledger = publisher.ledger
-    if ledger.version < VERSION and ledger.gate.held:
-        gate, latest = ledger.gate, ledger.versions[-1]
+def drop_undone_slices(publisher: Publisher) -> None:
+    """Format 1 left held slices in the model and the store, and those that were rolled back in the store."""
+    ledger, latest = publisher.ledger, publisher.ledger.versions[-1]
+    is_old, ledger.version = ledger.version < VERSION, VERSION
+    if is_old and (gate := ledger.gate).held:
         restore_version(publisher, latest, slice_end(ledger, latest))
         ledger.gate = gate
         publisher.commit()
-    ledger.version = VERSION
+    elif is_old and latest.restores is not None and ledger.current is None:
+        latest.earlier_store = ledger.store
+        ledger.store = truncated(publisher.folder / STORE, ledger.store, slice_end(ledger, latest))
+        publisher.commit()
