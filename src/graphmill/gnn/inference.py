@@ -29,6 +29,7 @@ from graphmill.sampling.device.stages import choose_placement
 from graphmill.sampling.neighborhoods import Hop
 from graphmill.sampling.rows import Table, feature_table
 from graphmill.store import FEATURES, Graph, PackedMatrix, SparseMatrix
+from graphmill.store.arrays import gather_mapped
 from graphmill.store.budget import budget_of
 from graphmill.support.errors import InputError
 from graphmill.support.memory import parse_size
@@ -48,8 +49,11 @@ def infer(
     `layers` of them. `memory`, such as "2G", bounds the hidden layers of a built-in model, which then go to disk.
     A graph that was opened with `memory` sets that bound itself.
     `inputs`, such as learned rows, stands in for the graph's features.
+    A model of `load_model` is run as `predict` runs it, and gives a node task's logits, or else embeddings.
     """
-    _refuse_network(model)
+    outputs = _outputs_of_run(model, graph, memory, layers, inputs is not None)
+    if outputs and len(outputs) == 1:
+        return next(iter(outputs.values()))
     if is_typed(graph) or any(isinstance(module, TypedLayer) for module in model.modules()):
         raise InputError("infer gives one tensor, for a graph and a model without types. Call infer_by_type.")
     if inputs is not None:
@@ -79,14 +83,22 @@ def infer(
     return logits
 
 
-def _refuse_network(model: nn.Module) -> None:
+def _outputs_of_run(
+    model: nn.Module, graph: Graph, memory: int | str | None, *others: object
+) -> dict[str, Tensor] | None:
+    """For a loaded model that reads more than features: the labelled type's logits, or else every type's embeddings."""
     from graphmill.gnn.tasks.network import Network  # It is built on this module.
 
-    if isinstance(model, Network):
-        raise InputError(
-            "this run's model reads times, weights, types or ids besides the features, so infer cannot run it. "
-            "Write its predictions or embeddings with gm.predict."
-        )
+    if not (isinstance(model, Network) and model.run):
+        return None
+    if any(others):
+        raise InputError("this model's run decides its layers and inputs. Give only the model and the graph.")
+    from graphmill.gnn.predictor import Predictor
+
+    predictor = Predictor.of_model(model, graph, memory)
+    embeddings, logits = predictor.outputs()
+    outputs = embeddings if logits is None else {predictor.node_type: logits}
+    return {kind: torch.from_numpy(gather_mapped(rows, np.arange(len(rows)))) for kind, rows in outputs.items()}
 
 
 def _whole_block(graph: Graph, device: torch.device) -> tuple[Block, Tensor | Rows]:
@@ -111,7 +123,8 @@ def infer_by_type(
     `inputs` gives a table for the types that have no features, or in place of theirs. With `hidden`, the result is
     what the last typed layer was given.
     """
-    _refuse_network(model)
+    if outputs := _outputs_of_run(model, graph, None, inputs, layers, hidden):
+        return outputs
     typed = [module for module in model.modules() if isinstance(module, TypedLayer)]
     if not typed and (hidden or not layers):
         raise InputError("the model has none of graphmill's typed layers. Say with layers= how many blocks it takes.")

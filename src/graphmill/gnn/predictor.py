@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ import xxhash
 from graphmill.gnn.graph_source import Limit, describe_data
 from graphmill.gnn.ids import IdIndex, ids_of, match_rows, read_row_ids
 from graphmill.gnn.layerwise import infer_in_chunks, room_for_layers
+from graphmill.gnn.models import Stack
+from graphmill.gnn.scratch import collect, place_results
 from graphmill.gnn.settings import END, MAX_TOP_K, make_settings
 from graphmill.gnn.targets import Target, sigmoid
 from graphmill.gnn.tasks.as_of import is_column, own_name
@@ -28,14 +30,14 @@ from graphmill.gnn.tasks.messages import node_messages
 from graphmill.gnn.tasks.network import Network
 from graphmill.gnn.tasks.nodes import node_logits
 from graphmill.gnn.tasks.times import dated_types
-from graphmill.gnn.trained import open_for_prediction, other_schema, read_gnn_record, restore_model
+from graphmill.gnn.trained import as_trained, open_for_prediction, other_schema, read_gnn_record, restore_model
 from graphmill.ingest.edges import EDGE_ID, ROW
 from graphmill.ingest.encoding import Encodings
 from graphmill.kernels.cpu.jit import Array
 from graphmill.partition import Outline
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import Record, RunFolder
-from graphmill.store import FEATURES
+from graphmill.store import FEATURES, Graph
 from graphmill.store.arrays import gather_mapped
 from graphmill.store.columns import names_to_arrow
 from graphmill.store.tensors import pieces
@@ -77,7 +79,21 @@ class Predictor:
         ranks.agree({"their data": describe_data(graph)})
         if as_of is not None:
             self._ask_as_of(str(as_of))
-        self.model = model = restore_model(record, ranks.broadcast_arrays(folder.read_model() if leads else None))
+        self._start(restore_model(record, ranks.broadcast_arrays(folder.read_model() if leads else None)))
+
+    @classmethod
+    def of_model(cls, model: Network, graph: Graph, memory: int | str | None = None) -> Predictor:
+        """For a model of `load_model`, with its weights as they are now, on a graph that is open."""
+        assert model.run
+        self = cls.__new__(cls)
+        self.folder, self.record = model.run
+        self.task, self.settings, self.memory = self.record.task, model.settings, as_bytes(memory)
+        self.graph = as_trained(self.record, graph, self.folder)
+        self._start(restore_model(self.record, {name: rows.cpu().numpy() for name, rows in model.state_dict().items()}))
+        return self
+
+    def _start(self, model: Stack | Network) -> None:
+        self.model, folder, record, graph, ranks = model, self.folder, self.record, self.graph, self._ranks
         self.scratch: Path | None = None
         self._lock, self._indexes = threading.RLock(), dict[str, IdIndex]()
         self._computed: tuple[dict[str, Array], Array | None] | None = None
@@ -239,15 +255,19 @@ class Predictor:
 
     def _compute(self) -> tuple[dict[str, Array], Array | None]:
         model, kind = self.model, self.node_type
-        room = room_for_layers(
-            self.graph, self.memory, self._ranks.local_size, 4 * self.settings.hidden * self.graph.num_nodes
-        )
+        room = room_for_layers(self.graph, self.memory, self._ranks.local_size)
         if not isinstance(model, Network):
-            chunks = infer_in_chunks(model, self.graph, memory=room, scratch=self.scratch, embeddings=True)
-            logits, hidden = zip(
-                *((np.array(chunk.logits), np.array(chunk.embeddings)) for chunk in chunks), strict=True
-            )
-            return {kind: np.concatenate(hidden)}, np.concatenate(logits)
+            count, logits = self.graph.num_nodes, list[Array]()
+            on_disk, room = place_results(room, 4 * self.settings.hidden * count)
+
+            def hidden() -> Iterator[Array]:
+                for chunk in infer_in_chunks(model, self.graph, memory=room, scratch=self.scratch, embeddings=True):
+                    logits.append(np.array(chunk.logits))
+                    yield np.asarray(chunk.embeddings)
+
+            *earlier, last = model.graph_layers()
+            rows = collect(hidden(), count, last.in_features if earlier else last.out_features, on_disk, self.scratch)
+            return {kind: rows}, np.concatenate(logits)
         embeddings = model.embed_all(self._messages, room, self.scratch)
         if not all(np.isfinite(piece).all() for rows in embeddings.values() for piece in pieces(rows)):
             raise InputError(f"{self.graph.name}: an embedding is not a finite number. Check the size of its features.")

@@ -3,7 +3,8 @@
 import mmap
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -91,3 +92,20 @@ class FileTable:
 
 
 ScratchTable = MemoryTable | FileTable
+
+
+def collect(pieces: Iterable[Array], rows: int, width: int, on_disk: bool, folder: Path | None) -> Array:
+    """The pieces, one below the other. If `on_disk`, as a read-only map: read it with `gather_mapped`."""
+    table = FileTable(rows, width, width, folder) if on_disk else MemoryTable(np.empty((rows, width), np.float32))
+    with closing(table):
+        start = 0
+        for piece in pieces:
+            table.write(start, piece)
+            start += len(piece)
+        return table.mapped() if isinstance(table, FileTable) else table.array
+
+
+def place_results(memory: int | None, size: int) -> tuple[bool, int | None]:
+    """Whether results of `size` bytes go to disk under `memory`, and what they leave of it."""
+    on_disk = memory is not None and size > memory // 2
+    return on_disk, memory if memory is None or on_disk else memory - size

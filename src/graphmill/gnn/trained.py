@@ -35,7 +35,10 @@ log = logging.getLogger("graphmill")
 def load_model(run: str | Path) -> Stack | Network:
     """A run's best model, in evaluation mode. It scales its input as training did, and needs no store."""
     folder = RunFolder(Path(run))
-    return restore_model(read_gnn_record(folder), folder.read_model())
+    model = restore_model(record := read_gnn_record(folder), folder.read_model())
+    if isinstance(model, Network):
+        model.run = folder, record
+    return model
 
 
 def read_gnn_record(folder: RunFolder) -> Record:
@@ -68,13 +71,13 @@ def open_for_prediction(
     if store is None and graph_name is None:
         store = folder.open_store(record.store).path
     graph = open_graph(store, graph_name)
-    graph = place(graph) if place else graph
+    return as_trained(record, place(graph) if place else graph, folder)
+
+
+def as_trained(record: Record, graph: Graph, folder: RunFolder) -> Graph:
+    """The graph with its features in the run's encoding. One of another schema is refused."""
     if graph.digest == record.store.digest and not isinstance(graph, Outline):
         return with_encodings(graph, Encodings.of(record.model))  # Training may have fitted them on other rows.
-    return _as_trained(record, graph, folder)
-
-
-def _as_trained(record: Record, graph: Graph, folder: RunFolder) -> Graph:
     blueprint, ours, theirs = blueprint_of(record), Encodings.of(record.model), store_encodings(graph)
     if blueprint:
         kinds = blueprint.nodes

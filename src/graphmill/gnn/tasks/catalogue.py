@@ -12,6 +12,7 @@ from graphmill.kernels.cpu.embedding.selection import count_rivals, keep_best, s
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.simd import LANES
 from graphmill.runtime.ranks import Ranks
+from graphmill.store.arrays import gather_mapped
 from graphmill.support.errors import NotFinite
 from graphmill.support.threads import parallel_ranges
 
@@ -65,8 +66,8 @@ def dot_scorer(queries: Array, embeddings: Array) -> Scorer:
 
     def score(sources: Array, candidates: Array) -> Array:
         rows = np.zeros((with_room(len(candidates)), embeddings.shape[1]), np.float32)
-        rows[: len(candidates)] = embeddings[candidates]
-        return dense.linear(queries[sources], rows.T)
+        rows[: len(candidates)] = gather_mapped(embeddings, candidates)
+        return dense.linear(gather_mapped(queries, sources), rows.T)
 
     return score
 

@@ -33,6 +33,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling import Batch, Batches, pair_batches
 from graphmill.store import FEATURES, LABEL, Categories, Graph
+from graphmill.store.arrays import gather_mapped
 
 _PIECE_EDGES = 1 << 14
 
@@ -102,7 +103,7 @@ class Examples:
         source, target = (embeddings[kind] for kind in network.blueprint.edges[self.name])
         for start in range(0, len(edges), _PIECE_EDGES):
             some = edges[start : start + _PIECE_EDGES]
-            ends = source[self.pairs.sources[some]], target[self.pairs.targets[some]]
+            ends = gather_mapped(source, self.pairs.sources[some]), gather_mapped(target, self.pairs.targets[some])
             sources, targets = map(torch.from_numpy, ends)
             out[start : start + _PIECE_EDGES] = self._head(network, sources, targets, some).numpy()
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from graphmill.gnn.layers import ops
 from graphmill.gnn.models import evaluating
 from graphmill.gnn.node_tasks.base import Resources
+from graphmill.gnn.scratch import collect
 from graphmill.gnn.targets import Metrics
 from graphmill.gnn.tasks.base import NetworkTask
 from graphmill.gnn.tasks.catalogue import dot_scorer
@@ -23,7 +24,10 @@ from graphmill.gnn.tasks.times import times_of
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling import Batch, Batches, pair_batches
+from graphmill.sampling.block import to_tensor
 from graphmill.sampling.edge_columns import plain_times
+from graphmill.store.arrays import gather_mapped
+from graphmill.store.tensors import pieces
 from graphmill.support.errors import InputError
 
 EPOCH_LINKS = 1 << 20  # An epoch draws at most this many, so that a large graph validates now and then.
@@ -37,13 +41,19 @@ def link_ranker(network: Network, embeddings: dict[str, Array]) -> Ranker:
     """`pairs` gives logits. `catalogue` leaves out the bias, which changes no order."""
     sources, targets = (embeddings[kind] for kind in network.blueprint.edges[network.blueprint.subject])
     with evaluating(network):
-        queries, bias = network.head(torch.from_numpy(sources)).numpy(), link_bias(network).item()
+        turned = (network.head(to_tensor(piece)).numpy() for piece in pieces(sources))
+        on_disk, bias = not sources.flags.writeable, link_bias(network).item()
+        queries = (
+            collect(turned, len(sources), sources.shape[1], on_disk, None) if network.blueprint.directed else sources
+        )
 
     def pairs(some: Array, others: Array) -> Array:
         out = np.empty(len(some), np.float32)
         for start in range(0, len(some), _PIECE_PAIRS):
             rows = slice(start, start + _PIECE_PAIRS)
-            out[rows] = np.einsum("ij,ij->i", queries[some[rows]], targets[others[rows]]) + bias
+            out[rows] = (
+                np.einsum("ij,ij->i", gather_mapped(queries, some[rows]), gather_mapped(targets, others[rows])) + bias
+            )
         return out
 
     return Ranker(pairs, dot_scorer(queries, targets))

@@ -19,6 +19,7 @@ from graphmill.gnn.inference import infer_by_type
 from graphmill.gnn.models import Stack, evaluating
 from graphmill.gnn.models.building import build_layers, check_weight_count, sampling_stage
 from graphmill.gnn.models.typed import TypedStack
+from graphmill.gnn.scratch import collect, place_results
 from graphmill.gnn.settings import Settings
 from graphmill.gnn.tasks.edge_pooling import POOLED, EdgeKind, EdgePooling
 from graphmill.gnn.tasks.heads import EdgeHead, LinkHead, NodeHead
@@ -31,6 +32,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.hardware import Hardware
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.remote.holdings import Holdings
+from graphmill.runtime.run_folder import Record, RunFolder
 from graphmill.sampling import Batch, Batches, Block, Rows, batches
 from graphmill.sampling.edge_columns import plain_times
 from graphmill.sampling.neighborhoods import Frontier
@@ -41,6 +43,7 @@ from graphmill.store.arrays import gather_mapped
 from graphmill.support.errors import InputError
 
 BLUEPRINT = "network"  # Its key in a run's model.
+_PIECE_FLOATS = 1 << 22
 
 
 class Blueprint(Struct):
@@ -75,6 +78,7 @@ class Network(nn.Module):
 
     hardware = Hardware()  # where its graph layers run
     ranks = Ranks()  # They divide `embed_all` and `embed_sampled`, and each gets the whole result.
+    run: tuple[RunFolder, Record] | None = None  # where `load_model` found it
 
     def __init__(self, blueprint: Blueprint, settings: Settings, held: int | None = None) -> None:
         """On a partition, `held` is this rank's number of nodes."""
@@ -172,11 +176,11 @@ class Network(nn.Module):
     def embed_all(self, graph: Graph, memory: int | None = None, scratch: Path | None = None) -> dict[str, Array]:
         """[nodes, hidden] by type: over all neighbours, unless the sampler is part of the model.
 
-        Under `memory`, those of a node task may be read-only maps, since it needs only some of them.
+        Under `memory` they may be read-only maps, which `gather_mapped` reads.
         """
+        spills, memory = place_results(memory, 4 * self.settings.hidden * graph.num_nodes * self.ranks.local_size)
         if self.settings.infers_on_samples:
-            counts = {name: nodes.count for name, nodes in graph.node_sets.items()}
-            return {name: self.embed_sampled(graph, name, np.arange(count)) for name, count in counts.items()}
+            return {name: self._all_sampled(graph, name, spills, scratch) for name in graph.node_sets}
         with evaluating(self):
             tables = self.first_rows(graph)
             if self.body is None:
@@ -184,14 +188,14 @@ class Network(nn.Module):
             if isinstance(self.body, Stack):
                 ((name, table),) = tables.items()
                 view = Graph({name: replace(graph.nodes, columns={FEATURES: table})}, graph.edge_sets, graph.path)
-                return {name: self._through_stack(self.body, view, memory, scratch)}
+                return {name: self._through_stack(self.body, view, memory, scratch, spills)}
             assert isinstance(self.body, TypedStack)
             room = memory and memory // self.ranks.local_size
-            on_disk = bool(room and not fits_whole(self.body, graph, tables, room))
+            on_disk = spills or bool(room and not fits_whole(self.body, graph, tables, room))
             if not on_disk and self.ranks.size == 1:
                 return {name: rows.numpy() for name, rows in infer_by_type(self.body, graph, tables).items()}
             outputs = infer_in_pieces(self.body, graph, tables, room, scratch, self.ranks, on_disk)
-            if self.blueprint.head == "node" or not on_disk:
+            if self.blueprint.head == "node" or spills or not on_disk:
                 return outputs
             return {name: gather_mapped(rows, np.arange(len(rows))) for name, rows in outputs.items()}
 
@@ -212,13 +216,24 @@ class Network(nn.Module):
         self.ranks.complete(out, own)
         return out
 
-    def _through_stack(self, body: Stack, graph: Graph, memory: int | None, scratch: Path | None) -> Array:
+    def _all_sampled(self, graph: Graph, kind: str, on_disk: bool, scratch: Path | None) -> Array:
+        count, width = graph.node_sets[kind].count, self.settings.hidden
+        step = max(1, _PIECE_FLOATS // width)
+        parts = (self.embed_sampled(graph, kind, np.arange(at, min(at + step, count))) for at in range(0, count, step))
+        return collect(parts, count, width, on_disk, scratch)
+
+    def _through_stack(
+        self, body: Stack, graph: Graph, memory: int | None, scratch: Path | None, on_disk: bool
+    ) -> Array:
         on_gpu = self.hardware.on_gpu and memory is None
         inference = (
             DeviceInference(graph, body, self.hardware)
             if on_gpu
             else Inference(Holdings.of_whole(graph, self.ranks), body)
         )
+        if on_disk and self.ranks.size == 1:
+            parts = (chunk.logits for chunk in inference.own_chunks(memory, scratch))
+            return collect(parts, graph.nodes.count, self.settings.hidden, True, scratch)
         out, nodes = np.empty((graph.nodes.count, self.settings.hidden), np.float32), inference.holdings.nodes
         own = slice(int(nodes[0]), int(nodes[-1]) + 1) if len(nodes) else slice(0, 0)
         for chunk in inference.own_chunks(memory, scratch):
