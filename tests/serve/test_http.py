@@ -137,6 +137,11 @@ def test_the_command_refuses_before_it_loads(cli, node_run, tmp_path, monkeypatc
     assert "needs uvicorn. Install graphmill with its extra `serve`" in cli("serve", node_run).error
 
 
+def test_a_run_without_times_is_not_served_as_of_one(cli, node_run, triple_run):
+    for run in node_run, triple_run:
+        assert "--as-of" in cli("serve", run, "--port", 0, "--as-of", 5).error
+
+
 def test_the_command_serves_until_it_is_stopped(spawn, triples, triple_run, tmp_path):
     (tmp_path / "token").write_text(f"{TOKEN}\r\n", "utf-16")  # as PowerShell writes it
     process = spawn("serve", triple_run, "--port", 0, "--json", "--token-file", tmp_path / "token")

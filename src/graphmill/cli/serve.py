@@ -30,6 +30,7 @@ def register(commands: Commands) -> None:
     add("--host", default="127.0.0.1", metavar="ADDRESS", help="default 127.0.0.1; any but loopback needs a token")
     add("--token-file", type=Path, metavar="F", help=f"holds the bearer token; default: ${TOKEN_VARIABLE}")
     add("--store", type=Path, metavar="STORE", help="the run's store if it has moved, or a new one of the same schema")
+    add("--as-of", metavar="COLUMN|TIME|end", help="answer from what was known then (default: as the run was trained)")
     add("--score", metavar="FILE.py:NAME", help="the score function that a knowledge-graph run was trained with")
     add = parser.add_argument_group("limits").add_argument
     add("--max-body", type=size, default=usual.max_body, metavar="SIZE", help="of a request (default 8M)")
@@ -59,7 +60,7 @@ def run(args: argparse.Namespace) -> Result:
     limits = Limits(args.max_body, args.max_batch, args.max_k, args.max_queue, args.index_from)
     with (
         bound(args.host, args.port) as listener,
-        closing(open_source(args.path, limits, args.store, args.score)) as source,
+        closing(open_source(args.path, limits, args.store, args.score, args.as_of)) as source,
     ):
         server, url = Server(source, access, listener), url_of(listener)
         favour_latency()

@@ -71,35 +71,36 @@ class Source:
         return before
 
 
-def open_source(path: Path, limits: Limits, store: Path | None, score: str | None) -> Source:
+def open_source(path: Path, limits: Limits, store: Path | None, score: str | None, as_of: str | None = None) -> Source:
     if is_stream(path):
-        _refuse_flags(path, "a stream's folder", store=store, score=score)
+        _refuse_flags(path, "a stream's folder", store=store, score=score, as_of=as_of)
         return Following(path, limits)
     if not RunFolder(path).exists():
         cause = "is neither a run nor a stream's folder" if path.exists() else "does not exist"
         raise InputError(f"{path}: {cause}. Give the --out of `gnn train` or `kge train`, or a stream's `out`.")
-    return Run(path, limits, store, score)
+    return Run(path, limits, store, score, as_of)
 
 
 def _refuse_flags(path: Path, what: str, **flags: object) -> None:
     for name, value in flags.items():
         if value is not None:
-            raise InputError(f"--{name}: does not apply to {path}, which is {what}. Leave it out.")
+            raise InputError(f"--{name.replace('_', '-')}: does not apply to {path}, which is {what}. Leave it out.")
 
 
 class Run(Source):
-    def __init__(self, path: Path, limits: Limits, store: Path | None, score: str | None) -> None:
+    def __init__(self, path: Path, limits: Limits, store: Path | None, score: str | None, as_of: str | None) -> None:
         super().__init__(path, limits)
         service: Service
         if RunFolder(path).read_record().task == "kge":
             from graphmill.serve.services import triples
 
+            _refuse_flags(path, "a run of `kge train`", as_of=as_of)
             service = triples.of_run(path, store, score, self.setup)
         else:
             from graphmill.serve.services import networks
 
             _refuse_flags(path, "a run of `gnn train`", score=score)
-            service = networks.of_run(path, store, self.setup)
+            service = networks.of_run(path, store, self.setup, as_of)
         service.warm_up()
         self._show(service)
 
