@@ -38,7 +38,6 @@ NODE = {"features": [0] * 12}
         ("predict", {"edges": []}, 422, "not for edges"),
         ("predict", {"nodes": [NODE, {"features": [1]}]}, 422, "nodes[1]: has 1 features. Give a list of 12"),
         ("predict", {"nodes": [{"features": [1e39] * 12}]}, 422, "too large"),
-        ("predict", {"nodes": [{"features": [3e38] * 12}]}, 422, "too large"),
         ("predict", {"nodes": [{"active": [12]}]}, 422, "counted from 0"),
         ("predict", {"nodes": [NODE | {"neighbors": ["x"]}]}, 404, "no node has the id 'x'"),
         ("predict", {"nodes": [NODE | {"neighbors": ["n7"] * 100_001}]}, 422, "limit of 100,000"),

@@ -237,3 +237,12 @@ def test_numbers_and_several_labels_have_the_columns_of_predict(tmp_path, monkey
             assert_same_rows(
                 client.ask("predict", ids=[3, 1])["predictions"], Predictor(run).predictions([3, 1]).to_pylist()
             )
+
+
+def test_a_wild_value_is_clipped_or_else_refused(nodes, tmp_path):
+    wild, wilder = ([{"features": [value] * 12}] for value in (1e6, 3e38))
+    assert nodes.vectors(nodes=wild) == nodes.vectors(nodes=wilder)
+    grown(40, False)[0].save(tmp_path / "store")
+    gm.train(tmp_path / "store", tmp_path / "run", epochs=1, scaling="none")
+    with serving(tmp_path / "run") as client:
+        assert "too large" in client.refusal("predict", nodes=[{"features": [3e38] * 20}])
