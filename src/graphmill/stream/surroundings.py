@@ -82,16 +82,11 @@ class Surroundings:
 
         def rows_of(numbers: Array, tags: Array) -> Array:
             nonlocal pairs, degrees
-            wanted, places = np.unique(
-                np.concatenate([pairs, numbers * np.int64(len(moments)) + tags]), return_inverse=True
-            )
-            rows = np.full(len(wanted), -1, np.int32)
-            rows[places[: len(pairs)]] = np.arange(len(pairs))
-            new, asked = np.flatnonzero(rows < 0), places[len(pairs) :]
-            rows[new] = len(pairs) + np.arange(len(new))
-            pairs = np.concatenate([pairs, wanted[new]])
-            degrees = np.concatenate([degrees, self._degrees_at(*np.divmod(wanted[new], len(moments)), stops)])
-            return rows[asked]
+            known = len(pairs)  # They keep their rows: Arrow numbers values as they first appear.
+            coded = pa.array(np.concatenate([pairs, numbers * np.int64(len(moments)) + tags])).dictionary_encode()
+            pairs = coded.dictionary.to_numpy()
+            degrees = np.concatenate([degrees, self._degrees_at(*np.divmod(pairs[known:], len(moments)), stops)])
+            return np.array(coded.indices.to_numpy()[known:])
 
         targets, blocks = rows_of(seeds, tags), list[Block]()
         isolated = ~degrees[targets].any(1) & self._columns["degrees"][seeds].any(1)
@@ -107,7 +102,7 @@ class Surroundings:
 
     def _degrees_at(self, numbers: Array, tags: Array, stops: list[Array]) -> Array:
         """[nodes, segments]. `stops` has for each segment and tag the first edge that is too late."""
-        firsts, degrees = (np.ascontiguousarray(self._columns[name][numbers].T) for name in ("firsts", "degrees"))
+        firsts, degrees = (self._columns[name].take(numbers, 0).T.copy() for name in ("firsts", "degrees"))
         for at, segment in enumerate(self._segments):
             if stops[at][0] < len(segment.order):
                 degrees_before(frozen(segment.order), firsts[at], degrees[at], stops[at][tags])
