@@ -257,6 +257,7 @@ def test_the_ends_of_edges(tmp_path, cli, rows, nodes):
 
 def test_what_cannot_be_used_is_refused_or_named(tmp_path, caplog):
     put(tmp_path, day(0), [("src", "dst", "time", "amount"), ("a", "b", day(0), 3)], "edges.tsv")
+    put(tmp_path, day(0), [("id", "x", "time"), ("a", 1, 41944)], "nodes.tsv")
     with pytest.raises(gm.InputError, match="has no labels of nodes, so `gnn` would learn nothing"):
         learn(tmp_path, 1, {"path": f"slices/{day(0)}/edges.tsv"})
     with pytest.raises(gm.InputError, match=r"data\.weight: cannot be used"):
@@ -264,3 +265,4 @@ def test_what_cannot_be_used_is_refused_or_named(tmp_path, caplog):
     assert not (tmp_path / "published").exists()
     learn(tmp_path, 1)
     assert "no node has had a label yet" in caplog.text and "cannot use 'amount'" in caplog.text
+    assert "such rows count as of their slice" in caplog.text

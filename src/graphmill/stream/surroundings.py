@@ -85,7 +85,8 @@ class Surroundings:
             known = len(pairs)  # They keep their rows: Arrow numbers values as they first appear.
             coded = pa.array(np.concatenate([pairs, numbers * np.int64(len(moments)) + tags])).dictionary_encode()
             pairs = coded.dictionary.to_numpy()
-            degrees = np.concatenate([degrees, self._degrees_at(*np.divmod(pairs[known:], len(moments)), stops)])
+            new, own = np.divmod(pairs[known:], len(moments))
+            degrees = np.concatenate([degrees, self._degrees_at(new, own, stops)])
             return np.array(coded.indices.to_numpy()[known:])
 
         targets, blocks = rows_of(seeds, tags), list[Block]()

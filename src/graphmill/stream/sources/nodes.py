@@ -5,8 +5,8 @@ from __future__ import annotations
 import operator
 import secrets
 import tempfile
-from collections.abc import Callable, Container, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,7 @@ from graphmill.support.errors import InputError
 MAX_FEATURES = 1 << 16
 
 _ROWS_FOR_LIMITS = 100  # Fewer do not show what an outlier is.
+_TIMES = "\0"  # among the names of the columns that notices were about
 _Settled = tuple[FeatureSchema | None, dict[str, str], Reading | None]
 
 
@@ -106,6 +107,17 @@ class NodeReader:
             self.headings = self.headings | names
             log.info(f"{table.path}: " + ", ".join(f"`data.{key}` is column {name!r}" for key, name in names.items()))
 
+    @contextmanager
+    def _reading_times(self, required: bool) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            if required:
+                raise
+            if _TIMES not in self._said:
+                self._said.add(_TIMES)
+                log.warning(f"{error} Until then, such rows count as of their slice.")
+
     def _clock(self, table: Table, column: int | None, required: bool) -> Callable[[Batch], Array | None] | None:
         """A slice in a folder has its time already, so a column there that holds none is no fault."""
         if column is None or self.interval is None:
@@ -113,7 +125,7 @@ class NodeReader:
         times = TimeColumn(table, column, self.data.time_format)
 
         def read(batch: Batch) -> Array | None:
-            with nullcontext() if required else suppress(InputError):
+            with self._reading_times(required):
                 return times.read(batch, required=required)
             return None
 
@@ -124,7 +136,7 @@ class NodeReader:
             return None
         times = np.concatenate([part for part in parts if part is not None])
         moments, given = np.full(len(times), UNDATED), times == times
-        with nullcontext() if required else suppress(InputError):
+        with self._reading_times(required):
             moments[given] = moments_of(times[given], self.interval, str(where))
         return moments
 
