@@ -26,8 +26,8 @@ from kge_peers.driving import command, command_line, prepare, run_peer, training
 from kge_peers.workload import FLOATS
 
 from graphmill.kge.embeddings import Embeddings
-from graphmill.kge.evaluation import Trial, evaluate
 from graphmill.kge.models import ComplEx
+from graphmill.kge.ranking import Ranking, metrics, unseen_sample
 from graphmill.kge.settings import Settings
 from graphmill.runtime.run_folder import LOG, RunFolder
 
@@ -135,11 +135,14 @@ def our_progress(bench):
 def peer_progress(bench, peer):
     """The same from a peer's snapshots, which graphmill ranks: kge_agreement.py shows that it ranks as others do."""
     model, progress = ComplEx(Settings(model="complex", dim=FLOATS, reciprocal=True)), []
-    trial = Trial("valid", triples=max(1, round(len(bench.graph.split("valid")) * bench.args.effort)))
+    triples, _ = unseen_sample(
+        bench.graph, "valid", max(1, round(len(bench.graph.split("valid")) * bench.args.effort)), 0
+    )
+    ranking = Ranking(bench.graph, triples, True, None, with_test=False)  # the filter of graphmill's log
     with bench.scratch() as scratch:
         for number, seconds in enumerate(bench.peer(peer, scratch, task="quality", model="complex")["seconds"]):
             with np.load(Path(scratch, f"{number}.npz")) as tables:
-                progress.append((seconds, evaluate(Embeddings.of(model, dict(tables)), bench.graph, trial)["mrr"]))
+                progress.append((seconds, metrics(ranking.ranks(Embeddings.of(model, dict(tables))))["mrr"]))
             if progress[-1][1] >= bench.args.target:
                 break
     return progress

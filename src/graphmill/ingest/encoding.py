@@ -284,7 +284,7 @@ def earlier_encodings(path: Path | None) -> Encodings:
         return Encodings()
     if (path / "run.json").is_file():
         remedy = "Name the run's store instead."
-        found = Encodings.of(read_document(path / "run.json", _Run, "graphmill-run", 1, remedy=remedy).model)
+        found = Encodings.of(read_document(path / "run.json", _Run, "graphmill-run", 2, remedy=remedy).model)
     else:
         found = Encodings.of(read_manifest(path).report)
     if not (found.nodes or found.edges):

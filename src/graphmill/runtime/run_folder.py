@@ -30,7 +30,7 @@ from graphmill.support.files import starts_with, sync, write_atomically
 from graphmill.support.folders import LOCK, Busy, exclusive
 from graphmill.support.memory import machine_memory
 
-FORMAT, VERSION = "graphmill-run", 1
+FORMAT, VERSION = "graphmill-run", 2
 RECORD, MODEL, CHECKPOINT, LOG, PROFILE = (
     "run.json",
     "model.safetensors",
