@@ -125,6 +125,13 @@ def test_a_partition_of_dated_nodes_is_refused_unless_the_labels_hold_at_the_end
     assert job.train("--as-of", "end", store="parts").json["test_auc"] > 0.99
 
 
+def test_nodes_that_are_all_dated_after_their_edges_do_not_train_without_a_graph(job, random):
+    edges, nodes = collections(random)
+    nodes["time"] = [2000] * len(nodes["id"])
+    job.load("--time", "time", "--split", "random", edges=edges, nodes=nodes)
+    assert f"only 0 of the {N:,} labelled nodes have an edge from a node that is dated before" in job.train().error
+
+
 def test_a_new_store_without_the_times_is_refused(job, random):
     edges, nodes = collections(random)
     assert job.load("--time", "time", edges=edges, nodes=nodes).train("--epochs", 1).status == 0

@@ -131,24 +131,34 @@ def _check_times(graph: Graph, kind: str, times: Array, *, asked: bool) -> None:
         )
     if asked:
         return
-    linked, with_past = (mask[examples] for mask in _have_edges(graph, kind, times))
-    if 2 * np.count_nonzero(with_past) < np.count_nonzero(linked):
+    linked, with_past, hears, hears_in_time = (int(mask[examples].sum()) for mask in _have_edges(graph, kind, times))
+    if 2 * with_past < linked:
         raise InputError(
-            f"{graph.name}: {np.count_nonzero(linked & ~with_past):,} of the {len(examples):,} labelled nodes have no "
-            "edge before their own time, as when that is the day of signing up. Only later edges would tell of them, "
-            f"and those may give the label away. {_ASK} --as-of time goes on as it is."
+            f"{graph.name}: {linked - with_past:,} of the {len(examples):,} labelled nodes have no edge before their "
+            "own time, as when that is the day of signing up. Only later edges would tell of them, and those may give "
+            f"the label away. {_ASK} --as-of time goes on as it is."
+        )
+    if 10 * hears_in_time < hears:
+        raise InputError(
+            f"{graph.name}: only {hears_in_time:,} of the {len(examples):,} labelled nodes have an edge from a node "
+            "that is dated before them. If their times are those of the labels, import them with --as-of COLUMN in "
+            "place of the time. If edges point to earlier nodes, as citations do, import it with --undirected. "
+            "--as-of time goes on as it is, and --as-of end sees everything."
         )
 
 
-def _have_edges(graph: Graph, kind: str, times: Array) -> tuple[Array, Array]:
-    """Masks of the nodes that have an edge in either direction: at all, and before their time."""
-    linked, with_past = np.zeros((2, len(times)), bool)
+def _have_edges(graph: Graph, kind: str, times: Array) -> Array:
+    """Masks of nodes: with an edge either way; with an earlier one; with one into it; with one that it sees."""
+    masks = np.zeros((4, len(times)), bool)
     for name, edges in graph.edge_sets.items():
         pairs, ends = EdgePairs.of(graph, name), (edges.source_type, edges.target_type)
         for side, (other, own) in (pairs, ends), (pairs.turned(), ends[::-1]):
-            if own == kind:
-                theirs, ours = times_of(graph.node_sets[other]), times[side.targets]
-                when = side.times if side.times is not None or theirs is None else theirs[side.sources]
-                linked[side.targets] = True
-                with_past[side.targets if when is None else side.targets[~(when >= ours)]] = True
-    return linked, with_past
+            if own != kind:
+                continue
+            theirs, ours, every = times_of(graph.node_sets[other]), times[side.targets], np.ones(len(side), bool)
+            from_earlier = every if theirs is None else ~(theirs[side.sources] >= ours)
+            earlier = from_earlier if side.times is None else side.times < ours
+            chosen = (every, earlier, every, earlier & from_earlier) if side is pairs else (every, earlier)
+            for mask, some in zip(masks, chosen, strict=False):
+                mask[side.targets[some]] = True
+    return masks
