@@ -44,7 +44,7 @@ SPELLINGS = {
     "sep line": "sep=;\n" + CLEAN.replace(",", ";"),
     "joined files": "src,dst\n1,2\nsrc,dst\n2,30\n30,1\n",
     "snap": "# Directed graph: x.txt\n# Nodes: 3 Edges: 3\n# ToNodeId\tFromNodeId\n2\t1\n30\t2\n1\t30\n",
-    "comments among rows": '% sym\n1 2\n# a "note\n#5 6\n2 30\n30 1\n#end\n',
+    "comments among rows": '% friends\n1 2\n# a "note\n#5 6\n2 30\n30 1\n#end\n',
     "matrix market": "%%MatrixMarket matrix coordinate real general\n30 30 3\n1 2 .5\n2 30 .5\n30 1 .5\n",
     "line breaks in a field": 'src,dst,note\n1,2,"a\n# b, ""c"""\n2,30,5" disk\n30,1,\n',
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -61,6 +61,7 @@ class Parts:
     columns: dict[str, Array] = field(default_factory=dict)  # further columns of the nodes
     relations: Names | None = None  # what the numbers in the edges' RELATION column stand for
     mirrored: bool = False  # The layout lists each edge once, and its own loader adds the reverses.
+    undirected: bool | None = None  # A graph's file may say so in place of --undirected.
     table: TableFeatures | None = None  # in place of `features`
     as_of: str | None = None  # when the labels hold, unless `columns` says so: a time, or "end"
     time_names: dict[str, str] = field(default_factory=dict)  # what the user calls the columns TIME and AS_OF
@@ -72,7 +73,7 @@ class Parts:
 def assemble(parts: Parts, options: Options, workspace: Workspace) -> Graph:
     """Nodes come first: their faults are found in moments, and the edges may take minutes."""
     nodes = assemble_nodes(parts, options, workspace)
-    rules = EdgeRules.of(options, parts.mirrored)
+    rules = EdgeRules.of(replace(options, undirected=True) if parts.undirected else options, parts.mirrored)
     edges = build_edges(parts.edges, nodes.count, rules, workspace)
     workspace.report |= {MIRRORED: [EDGE]} if rules.mirror else {}
     if parts.relations is not None and isinstance(codes := edges.columns.get(RELATION), np.ndarray):

@@ -13,6 +13,7 @@ from graphmill.ingest.edge_ends import ROW_IDS, choose_ends
 from graphmill.ingest.edge_examples import EdgeExamples
 from graphmill.ingest.edges import ROW
 from graphmill.ingest.encoding import Encoding
+from graphmill.ingest.formats import GraphTable
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import BY_TIME, RANDOM
 from graphmill.ingest.spool import EdgeBatch, EdgeSpool
@@ -165,6 +166,10 @@ class EdgeTable:
                 if self._id is not None:
                     ids.append(values.texts(rows, self._id).cast(pa.large_string()))
             spool.append(batch)
+        if isinstance(table, GraphTable):
+            for nodes, column in (sources, self.src), (targets, self.dst):
+                for keys in table.ids(column, shared=sources is targets):
+                    nodes.vocabulary.number(keys)
         if not spool.rows:
             log.warning(f"{table.path}: has no rows, so the graph has no edges")
             return

@@ -105,7 +105,7 @@ def choose_node_columns(
             columns.dates += [TimeColumn(table, column, one) for one in islice(formats, 1)]
     if rule:
         columns.split = None
-    if not (labels or typed or fixed or options.edge_label):
+    if not (labels or typed or fixed or options.edge_label or len(table.names) == 1):
         likely = next((name for name in table.names if plain(name) in _LIKE_LABELS), "COLUMN")
         log.warning(f"{table.path}: no column is called label, so the nodes have no labels. Try --label {likely}")
     return columns

@@ -11,6 +11,7 @@ from msgspec import Struct
 from graphmill.ingest.dates import is_moment
 from graphmill.ingest.edge_table import EdgeTable, for_edges_alone, open_edges
 from graphmill.ingest.encoding import earlier_encodings
+from graphmill.ingest.formats import GraphTable, as_declared
 from graphmill.ingest.options import Options, parse_delimiter, parse_encoding
 from graphmill.ingest.splits import BY_TIME, RANDOM
 from graphmill.ingest.table_nodes import TableNodes
@@ -82,7 +83,8 @@ def read_schema(path: Path, document: dict[str, Any], options: Options, workspac
         if entry.source != entry.target:
             src, dst = chosen.src or _column_of(table, entry.source), chosen.dst or _column_of(table, entry.target)
             chosen = replace(chosen, src=src, dst=dst)
-        time = table.require(entry.time, _TIME_KEY) if entry.time else None
+        chosen = as_declared(table, replace(chosen, time=entry.time), two_sided=entry.source != entry.target)
+        time = table.require(chosen.time, _TIME_KEY) if chosen.time else None
         encoding = fixed.edges.get(edge_type_name(entry.source, entry.relation, entry.target))
         edges_table = EdgeTable(table, time, chosen, workspace, encoding, two_sided=entry.source != entry.target)
         tables.append((entry, chosen, edges_table))
@@ -115,6 +117,8 @@ def read_two_sided(path: Path, sides: tuple[str, ...], options: Options, workspa
         options = replace(
             options, src=options.src or _column_of(table, sides[0]), dst=options.dst or _column_of(table, sides[1])
         )
+    options = as_declared(table, options, two_sided=True)
+    sides = sides or (table.sides or () if isinstance(table, GraphTable) else ())
     fixed = next(iter(earlier_encodings(options.encoding_from).edges.values()), None)
     time = table.require(options.time, "--time") if options.time else None
     edges = EdgeTable(table, time, options, workspace, fixed, two_sided=True)

@@ -7,6 +7,7 @@ from graphmill.ingest.assemble import Parts
 from graphmill.ingest.edge_ends import has_two_kinds
 from graphmill.ingest.edge_table import EdgeTable, for_edges_alone, open_edges
 from graphmill.ingest.encoding import earlier_encodings
+from graphmill.ingest.formats import GraphTable, as_declared
 from graphmill.ingest.options import Options
 from graphmill.ingest.schema import read_two_sided
 from graphmill.ingest.splits import BY_TIME
@@ -24,6 +25,15 @@ def read_tables(
     fixed = earlier_encodings(options.encoding_from)
     table = open_edges(edges_path, options, workspace)
     listing = open_table(nodes_path, "nodes", options, workspace) if nodes_path else None
+    if isinstance(table, GraphTable) and table.sides and not options.one_sided:
+        if listing or features_path:
+            raise InputError(
+                f"{table.path}: has two types of node. List each type's table in a schema, and give that to --from."
+            )
+        return read_two_sided(edges_path, (), options, workspace)
+    if isinstance(table, GraphTable) and not listing:
+        listing = table.numbered_nodes if features_path else table.nodes
+    options = as_declared(table, options)
     options = options if listing else for_edges_alone(table, options)
     edge_time, node_time = _time_columns(table, listing, options)
     of_nodes, of_edges = share_categorical(listing, table, options)
@@ -34,7 +44,8 @@ def read_tables(
     nodes.ids.add(table, edges.src, edges.dst)
     nodes.read(node_time, fixed.nodes.get(NODE))
     edges.read(nodes, nodes)
-    return replace(nodes.finish(str(edges_path)), edges=edges.batches(nodes, nodes), examples=edges.examples)
+    parts = replace(nodes.finish(str(edges_path)), undirected=options.undirected)
+    return replace(parts, edges=edges.batches(nodes, nodes), examples=edges.examples)
 
 
 def share_categorical(nodes: Table | None, edges: Table, options: Options) -> tuple[Options, Options]:

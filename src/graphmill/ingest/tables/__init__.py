@@ -30,5 +30,7 @@ def open_table(path: Path, role: str, options: Options, workspace: Workspace) ->
     """`role` is the flag that named the file: edges, nodes or features."""
     form = file_format(path)
     if form == "text":
-        return TextTable(path, role, options, workspace)
+        from graphmill.ingest.formats import open_graph
+
+        return open_graph(path, role, options, workspace) or TextTable(path, role, options, workspace)
     return ParquetTable(path, workspace) if form == "parquet" else open_array_table(path, form, role, workspace)

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from graphmill.ingest.formats import RdfTable
 from graphmill.ingest.options import Options
 from graphmill.ingest.tables import Table
 from graphmill.ingest.triples import columns, entity_types
@@ -70,7 +71,7 @@ def read_files(files: TripleFiles, options: Options, workspace: Workspace) -> Gr
         types = sniffer.open(files.types, "types", workspace)
     sources = Sources(tables, ids(files.entity_names), ids(files.relation_names), types, declared)
     graph = build_graph(sources, options, workspace)
-    if rdf := [table for table in tables.values() if isinstance(table, NTriplesTable)]:
+    if rdf := [table for table in tables.values() if isinstance(table, NTriplesTable | RdfTable)]:
         workspace.count("literals", sum(table.literals for table in rdf), "statements with a literal (left out)")
     return graph
 

@@ -11,6 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeAlias
 
+from graphmill.ingest.formats import open_graph
 from graphmill.ingest.labels import NUMBER
 from graphmill.ingest.options import Options
 from graphmill.ingest.tables import Table, file_format, open_table
@@ -43,7 +44,8 @@ class Sniffer:
 
     def open(self, path: Path, role: str, workspace: Workspace) -> Table:
         if file_format(path) == "text":
-            return TextTable(path, role, self._options, workspace, self)
+            graph = None if self._options.verbatim else open_graph(path, role, self._options, workspace)
+            return graph or TextTable(path, role, self._options, workspace, self)
         return open_table(path, role, self._options, workspace)
 
     def __call__(self, text: str) -> Dialect:
