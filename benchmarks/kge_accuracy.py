@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from graphmill.kge.presets import PRESETS
+from graphmill.settings.kge_presets import PRESETS
 
 RUNS = [f"{graph}:{model}" for graph, models in PRESETS.items() for model in models]
 RUNS += ["umls", "codex-m", "fb15k-237", "wn18rr"]

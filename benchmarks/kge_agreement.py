@@ -16,11 +16,11 @@ import numpy as np
 from kge_peers.driving import prepare, run_peer
 
 from graphmill import kge
-from graphmill.kge.embeddings import Embeddings
-from graphmill.kge.evaluation import Trial, evaluate
-from graphmill.kge.ranking import METRICS
-from graphmill.kge.settings import MODELS
-from graphmill.kge.trained import open_run
+from graphmill.models.kge.embeddings import Embeddings
+from graphmill.prediction.kge.trained import open_run
+from graphmill.settings.kge import MODELS
+from graphmill.tasks.triples import METRICS
+from graphmill.training.kge.evaluation import Trial, evaluate
 
 CASES = {model: (model, False) for model in MODELS}  # the model, and whether it has reciprocal relations
 CASES |= {"complex, reciprocal": ("complex", True), "distmult, with ties": ("distmult", False)}

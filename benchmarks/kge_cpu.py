@@ -25,11 +25,11 @@ import numpy as np
 from kge_peers.driving import command, command_line, prepare, run_peer, training_flags
 from kge_peers.workload import FLOATS
 
-from graphmill.kge.embeddings import Embeddings
-from graphmill.kge.models import ComplEx
-from graphmill.kge.ranking import Ranking, metrics, unseen_sample
-from graphmill.kge.settings import Settings
+from graphmill.models.kge.embeddings import Embeddings
+from graphmill.models.kge.scores import ComplEx
 from graphmill.runtime.run_folder import LOG, RunFolder
+from graphmill.settings.kge import Settings
+from graphmill.tasks.triples import Ranking, metrics, unseen_sample
 
 PEERS = {"dglke": "DGL-KE", "pbg": "PyTorch-BigGraph", "pykeen": "PyKEEN"}
 LINES = {  # title, the least ratio wanted

@@ -15,8 +15,8 @@ import time
 from contextlib import redirect_stdout
 
 from graphmill.cli.main import main
-from graphmill.gnn import training
 from graphmill.runtime.trace import NO_RECORDER, Recorder
+from graphmill.training.gnn import train as training
 
 WARM_UP_STEPS = 20
 steps: list[tuple[float, bool]] = []  # when each began, and whether it was recorded

@@ -5,9 +5,9 @@ import torch
 from torch.nn import functional as F
 
 import graphmill as gm
-from graphmill.kge.embeddings import Embeddings
-from graphmill.kge.models import BUILT_IN
-from graphmill.kge.settings import make_settings
+from graphmill.models.kge.embeddings import Embeddings
+from graphmill.models.kge.scores import BUILT_IN
+from graphmill.settings.kge import make_settings
 
 
 def random_triples(entities=40, relations=4, count=300, seed=0):

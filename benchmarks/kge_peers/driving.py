@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from graphmill.kge.triples import open_graph
 from graphmill.runtime.ranks import Ranks
+from graphmill.sources.triples import open_graph
 
 from .workload import BATCH, FLOATS, GAMMA, LEARNING_RATES, NEGATIVES, RESULT, SPLITS
 

@@ -12,11 +12,8 @@ if TYPE_CHECKING:
     from graphmill import kge as kge
     from graphmill import nn as nn
     from graphmill import stream as stream
-    from graphmill.gnn.inference import infer as infer
-    from graphmill.gnn.inference import infer_by_type as infer_by_type
-    from graphmill.gnn.prediction import predict as predict
-    from graphmill.gnn.trained import load_model as load_model
-    from graphmill.gnn.training import train as train
+    from graphmill.inference.modules import infer as infer
+    from graphmill.inference.modules import infer_by_type as infer_by_type
     from graphmill.ingest.arrays import from_arrays as from_arrays
     from graphmill.ingest.triple_arrays import from_triples as from_triples
     from graphmill.interop.matrices import from_scipy as from_scipy
@@ -29,6 +26,8 @@ if TYPE_CHECKING:
     from graphmill.interop.tables import from_pandas as from_pandas
     from graphmill.interop.tables import to_arrow as to_arrow
     from graphmill.interop.tables import to_pandas as to_pandas
+    from graphmill.prediction.gnn.predict import predict as predict
+    from graphmill.prediction.gnn.runs import load_model as load_model
     from graphmill.sampling import Batch as Batch
     from graphmill.sampling import Block as Block
     from graphmill.sampling import batches as batches
@@ -40,6 +39,7 @@ if TYPE_CHECKING:
     from graphmill.store.sharing import attach as attach
     from graphmill.support.errors import InputError as InputError
     from graphmill.support.threads import set_threads as set_threads
+    from graphmill.training.gnn.train import train as train
 
 _PUBLIC = {
     "Batch": "sampling:Batch",
@@ -56,14 +56,14 @@ _PUBLIC = {
     "from_pyg": "interop.pyg:from_pyg",
     "from_scipy": "interop.matrices:from_scipy",
     "from_triples": "ingest.triple_arrays:from_triples",
-    "infer": "gnn.inference:infer",
-    "infer_by_type": "gnn.inference:infer_by_type",
+    "infer": "inference.modules:infer",
+    "infer_by_type": "inference.modules:infer_by_type",
     "kge": "kge:",
-    "load_model": "gnn.trained:load_model",
+    "load_model": "prediction.gnn.runs:load_model",
     "nn": "nn:",
     "open": "store:open_store",
     "pair_batches": "sampling:pair_batches",
-    "predict": "gnn.prediction:predict",
+    "predict": "prediction.gnn.predict:predict",
     "random_walks": "sampling:random_walks",
     "set_threads": "support.threads:set_threads",
     "stream": "stream:",
@@ -72,7 +72,7 @@ _PUBLIC = {
     "to_pandas": "interop.tables:to_pandas",
     "to_pyg": "interop.pyg:to_pyg",
     "to_scipy": "interop.matrices:to_scipy",
-    "train": "gnn.training:train",
+    "train": "training.gnn.train:train",
 }
 __all__ = sorted(_PUBLIC)
 

@@ -1,14 +1,14 @@
 """Layers and models, for use in any `torch.nn.Module`."""
 
-from graphmill.gnn.layers import GCNConv, SAGEConv
-from graphmill.gnn.layers.gat import GATConv, GATv2Conv
-from graphmill.gnn.layers.gin import GINConv
-from graphmill.gnn.layers.typed import RGCNConv, TypedSAGEConv
-from graphmill.gnn.layers.typed_attention import TypedGATConv
-from graphmill.gnn.models import GAT, GCN, GIN, GATv2, GraphSAGE
-from graphmill.gnn.models.means import ControlVariateGCN, ControlVariateSAGE, SampledGCN
-from graphmill.gnn.models.node2vec import Node2Vec
-from graphmill.gnn.models.typed import RGCN, TypedGraphSAGE
+from graphmill.layers import GCNConv, SAGEConv
+from graphmill.layers.gat import GATConv, GATv2Conv
+from graphmill.layers.gin import GINConv
+from graphmill.layers.typed import RGCNConv, TypedSAGEConv
+from graphmill.layers.typed_attention import TypedGATConv
+from graphmill.models.gnn.control_variates import ControlVariateGCN, ControlVariateSAGE, SampledGCN
+from graphmill.models.gnn.node2vec import Node2Vec
+from graphmill.models.gnn.stacks import GAT, GCN, GIN, GATv2, GraphSAGE
+from graphmill.models.gnn.typed_stacks import RGCN, TypedGraphSAGE
 
 __all__ = [
     "GAT",

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from graphmill.kge.settings import model_name
+from graphmill.settings.kge import model_name
 from tests.triples import plain_score
 
 DATA = "--dataset kin --format raw_udd_hrt --data_files train.tsv valid.tsv test.tsv"

@@ -8,7 +8,7 @@ import pytest
 
 from graphmill.dglke import products
 from graphmill.dglke.options import PAIR_FORMATS, SIMILARITIES, TRIPLE_FORMATS
-from graphmill.kge import search
+from graphmill.models.kge import search
 from tests.dglke import reference
 from tests.dglke.reference import GAMMA, SHAPES, read_result, save_random, write_lines
 

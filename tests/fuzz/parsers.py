@@ -14,17 +14,17 @@ from graphmill.cli.command import size
 from graphmill.cli.gnn import typed_fanout
 from graphmill.cli.import_ import fractions
 from graphmill.cli.main import main
-from graphmill.gnn.ids import IdIndex, read_id_file
-from graphmill.kge.names import Vocabulary
-from graphmill.kge.query_files import read_names, read_queries
+from graphmill.prediction.kge.query_files import read_names, read_queries
 from graphmill.serve.access import read_token
+from graphmill.sources.ids import IdIndex, read_id_file
+from graphmill.sources.vocabularies import Vocabulary
 from graphmill.store import Text
 from graphmill.stream.clock import Interval
 from graphmill.stream.config import Data, load_config
 from graphmill.stream.executors.registry import build_steps
+from graphmill.stream.feeds.feed import Feed
+from graphmill.stream.feeds.reading import Reader
 from graphmill.stream.ledger import Cursor
-from graphmill.stream.sources.feed import Feed
-from graphmill.stream.sources.reading import Reader
 from graphmill.support.errors import InputError
 
 EDGES = b"src,dst,when,amount\na,b,2024-01-02,1.5\nb,c,2024-01-03 10:00,2\nc,a,2024-02-13T01:02:03Z,0\n"

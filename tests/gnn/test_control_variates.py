@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from pyarrow import parquet
 
 import graphmill as gm
-from graphmill.gnn.layers import row_ops
-from graphmill.gnn.layers.means import HistoryLayer
+from graphmill.layers import row_ops
+from graphmill.layers.means import HistoryLayer
 from graphmill.runtime.run_folder import RunFolder
 from tests.graphs import dense_features, learnable_graph, make_graph, random_graph
 
@@ -253,7 +253,7 @@ def test_a_history_that_cannot_be_had_leaves_the_run_that_was_there(tmp_path, mo
     learnable_graph().save(tmp_path / "store")
     gm.train(tmp_path / "store", tmp_path / "run", model="gcn_cv", epochs=1)
     before = (tmp_path / "run/model.safetensors").read_bytes()
-    monkeypatch.setattr("graphmill.gnn.node_tasks.history.machine_team", refuse)
+    monkeypatch.setattr("graphmill.strategies.gnn.control_variates.machine_team", refuse)
     with pytest.raises(gm.InputError, match="too little"):
         gm.train(tmp_path / "store", tmp_path / "run", model="gcn_cv", epochs=1, force=True)
     assert (tmp_path / "run/model.safetensors").read_bytes() == before

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from graphmill.gnn.node_tasks.base import Resources
-from graphmill.gnn.tasks.edge_pooling import POOLED
-from graphmill.gnn.tasks.planning import Plan
+from graphmill.models.gnn.edge_pooling import POOLED
 from graphmill.runtime.ranks import Ranks
 from graphmill.store import Graph, NodeSet
+from graphmill.tasks.supervised import Resources
+from graphmill.training.gnn.planning import Plan
 from tests.typed_graphs import edge_set
 
 BUYS, VIEWS = "user:buys:item", "user:views:item"

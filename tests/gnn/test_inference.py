@@ -4,15 +4,15 @@ import torch
 from torch.testing import assert_close
 
 import graphmill as gm
-from graphmill.gnn.layerwise import infer_in_chunks, plan_slabs
-from graphmill.gnn.models.scaling import Scaler
+from graphmill.inference.layerwise import infer_in_chunks, plan_slabs
+from graphmill.layers.scaling import Scaler
 from tests.graphs import dense_features, random_graph, whole_graph_model
 
 
 @pytest.fixture(autouse=True)
 def _many_pieces(monkeypatch):
-    monkeypatch.setattr("graphmill.gnn.layerwise.CHUNK_ROWS", 7)
-    monkeypatch.setattr("graphmill.gnn.layers.base.CHUNK_ROWS", 7)
+    monkeypatch.setattr("graphmill.inference.layerwise.CHUNK_ROWS", 7)
+    monkeypatch.setattr("graphmill.layers.base.CHUNK_ROWS", 7)
 
 
 @pytest.mark.parametrize("kind", [gm.nn.GraphSAGE, gm.nn.GCN])

@@ -12,7 +12,7 @@ import torch
 from torch.testing import assert_close
 
 import graphmill as gm
-from graphmill.gnn import typed_layerwise
+from graphmill.inference import typed as typed_layerwise
 from graphmill.kernels.cpu.sparse import Csr, multiply
 from graphmill.sampling.packed_rows import read_packed
 from graphmill.store import PackedMatrix

@@ -8,11 +8,11 @@ from scipy.stats import rankdata
 from sklearn.metrics import average_precision_score, log_loss, ndcg_score, roc_auc_score
 
 import graphmill as gm
-from graphmill.gnn.settings import Settings
-from graphmill.gnn.tasks import catalogue
-from graphmill.gnn.tasks.link_metrics import Exam, Ranker, baselines
-from graphmill.gnn.tasks.link_split import Links
+from graphmill.ranking import catalogue
+from graphmill.settings.gnn import Settings
 from graphmill.store import Graph, NodeSet
+from graphmill.tasks.examples.links import Links
+from graphmill.tasks.link_evaluation import Exam, Ranker, baselines
 from tests.typed_graphs import edge_set
 
 COUNT, K = 40, 5

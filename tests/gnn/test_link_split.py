@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from graphmill.gnn.node_tasks.base import Resources
-from graphmill.gnn.tasks.planning import Plan
 from graphmill.ingest.splits import split_in_order
 from graphmill.runtime.ranks import Ranks
 from graphmill.store import EDGE, NODE, EdgeList, Graph, NodeSet
 from graphmill.support.errors import InputError
+from graphmill.tasks.supervised import Resources
+from graphmill.training.gnn.planning import Plan
 from tests.typed_graphs import edge_set, ends_of
 
 BUYS = "user:buys:item"

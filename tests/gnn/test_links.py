@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import graphmill as gm
-from graphmill.gnn.predictor import Predictor
+from graphmill.prediction.gnn.predictor import Predictor
 from tests.shop import ITEMS, USERS, read_rows, write_rows
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import graphmill as gm
-from graphmill.gnn.predictor import Predictor
+from graphmill.prediction.gnn.predictor import Predictor
 
 RUNS = [
     ("friends", {"weighted": True}),

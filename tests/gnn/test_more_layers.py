@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import graphmill as gm
-from graphmill.gnn.layers import row_ops
-from graphmill.gnn.layerwise import infer_in_chunks
+from graphmill.inference.layerwise import infer_in_chunks
+from graphmill.layers import row_ops
 from graphmill.store import EDGE, NODE, Graph, NodeSet
 from tests.graphs import dense_features, make_graph, random_graph
 from tests.typed_graphs import edge_set, ends_of, market
@@ -125,8 +125,8 @@ MODELS = [
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize(("kind", "options"), MODELS, ids=str)
 def test_inference_equals_the_formula_in_memory_on_disk_and_through_forward(kind, options, sparse, monkeypatch):
-    monkeypatch.setattr("graphmill.gnn.layerwise.CHUNK_ROWS", 17)
-    monkeypatch.setattr("graphmill.gnn.layers.base.CHUNK_ROWS", 17)
+    monkeypatch.setattr("graphmill.inference.layerwise.CHUNK_ROWS", 17)
+    monkeypatch.setattr("graphmill.layers.base.CHUNK_ROWS", 17)
     torch.manual_seed(0)
     graph, model = weighted_graph(sparse=sparse), perturbed(getattr(gm.nn, kind)(21, 16, 3, **options))
     outputs = [dense_features(graph)]

@@ -12,7 +12,7 @@ import pytest
 
 import graphmill as gm
 from graphmill.cli.main import main
-from graphmill.gnn.predictor import Predictor
+from graphmill.prediction.gnn.predictor import Predictor
 from graphmill.runtime.run_folder import RunFolder
 
 DAYS, FIXED = 40, 24

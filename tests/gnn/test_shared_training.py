@@ -26,7 +26,7 @@ def store(tmp_path):
 def shm(tmp_path, monkeypatch):
     (tmp_path / "shm").mkdir()
     monkeypatch.setenv("GRAPHMILL_SHM_DIR", str(tmp_path / "shm"))
-    monkeypatch.setattr("graphmill.gnn.graph_source.OWNER_START_SECONDS", 0)
+    monkeypatch.setattr("graphmill.sources.opening.OWNER_START_SECONDS", 0)
     return tmp_path / "shm"
 
 

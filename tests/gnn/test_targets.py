@@ -5,8 +5,8 @@ import pytest
 import torch
 from sklearn import metrics
 
-from graphmill.gnn.targets import Target
 from graphmill.store import Categories
+from graphmill.tasks.targets import Target
 
 random = np.random.default_rng(0)
 NODES = np.arange(500)

@@ -9,14 +9,16 @@ import pyarrow.parquet as pq
 import pytest
 
 import graphmill as gm
-from graphmill.gnn import prediction, training, typed_layerwise
-from graphmill.gnn.answers import Question
-from graphmill.gnn.graph_source import Limit
-from graphmill.gnn.node_tasks.base import Resources
-from graphmill.gnn.tasks.base import NetworkTask
+from graphmill.inference import typed as typed_layerwise
+from graphmill.prediction.gnn import predict as prediction
+from graphmill.prediction.gnn.tables import Question
 from graphmill.runtime.hardware import Wish
 from graphmill.runtime.ranks import run_job
 from graphmill.runtime.run_folder import RunFolder
+from graphmill.sources.opening import Limit
+from graphmill.tasks.base import NetworkTask
+from graphmill.tasks.supervised import Resources
+from graphmill.training.gnn import train as training
 
 COMMON = {"hidden": 8, "max_steps": 5, "batch_size": 95}  # 96 training nodes leave a batch in which a rank has none.
 CASES = {

@@ -5,11 +5,11 @@ import pytest
 from sklearn import metrics
 
 import graphmill as gm
-from graphmill.gnn.node_tasks.base import Resources
-from graphmill.gnn.tasks.planning import Plan
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder
 from graphmill.store import EDGE, NODE, Categories, Graph, NodeSet, Text
+from graphmill.tasks.supervised import Resources
+from graphmill.training.gnn.planning import Plan
 from tests.shop import PURCHASES, read_rows, write_rows
 from tests.typed_graphs import edge_set
 

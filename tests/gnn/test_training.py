@@ -12,8 +12,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import graphmill as gm
-from graphmill.gnn.settings import Settings
 from graphmill.runtime.run_folder import RunFolder
+from graphmill.settings.gnn import Settings
 from tests.graphs import learnable_graph
 
 QUICK = "--hidden", 16, "--fanout", "4,4", "--batch-size", 64  # five steps an epoch
@@ -68,7 +68,7 @@ def test_it_stops_early_and_keeps_the_best_model(train, tmp_path):
 def test_a_large_graph_gets_graphbolts_settings_sampled_validation_and_an_exact_test(
     train, store, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("graphmill.gnn.defaults.LARGE_NODES", 100)
+    monkeypatch.setattr("graphmill.training.gnn.defaults.LARGE_NODES", 100)
     result = train("run").json
     graphbolt = {
         "fanout": [10] * 3,

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import graphmill as gm
-from graphmill.gnn.models.typed import TypedGAT
+from graphmill.models.gnn.typed_stacks import TypedGAT
 from graphmill.sampling.rows import dense_rows
 from tests.graphs import random_graph
 from tests.typed_graphs import ends_of, market
@@ -96,7 +96,7 @@ def test_outputs_and_gradients_equal_the_formula_with_dense_sparse_and_learned_r
 
 @pytest.mark.parametrize(("kind", "options"), MODELS, ids=str)
 def test_inference_equals_the_formula(kind, options, monkeypatch):
-    monkeypatch.setattr("graphmill.gnn.layers.base.CHUNK_ROWS", 7)
+    monkeypatch.setattr("graphmill.layers.base.CHUNK_ROWS", 7)
     torch.manual_seed(0)
     graph, shops = market(), torch.randn(3, 50)
     model = kind(graph, WIDTHS, 8, 3, layers=3, input_dropout=0.3, **options)

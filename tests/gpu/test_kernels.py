@@ -5,7 +5,6 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from graphmill.gnn.layers import ops
 from graphmill.kernels.cpu import sampling as cpu_sampling
 from graphmill.kernels.cpu.activation import Activation
 from graphmill.kernels.cpu.adam import rates
@@ -15,6 +14,7 @@ from graphmill.kernels.gpu import sampling, sparse
 from graphmill.kernels.gpu.adam import adam_step
 from graphmill.kernels.gpu.device import pinned, upload
 from graphmill.kernels.gpu.tables import Matrix, Table
+from graphmill.layers import ops
 from graphmill.sampling import Neighborhoods
 from tests.graphs import random_graph
 

@@ -9,15 +9,15 @@ import torch
 from safetensors.numpy import load_file
 
 import graphmill as gm
-from graphmill.kge.device import needs, ranking
-from graphmill.kge.device.scores import _Distances
-from graphmill.kge.ranking import Ranking
-from graphmill.kge.settings import MODELS
-from graphmill.kge.sweep import NotFinite
-from graphmill.kge.task import KgeTask
-from graphmill.kge.triples import KnowledgeGraph
+from graphmill.models.kge.device import needs, ranking
+from graphmill.models.kge.device.scores import _Distances
+from graphmill.ranking.sweep import NotFinite
 from graphmill.runtime.hardware import Hardware, Wish
 from graphmill.runtime.signals import StopRequest
+from graphmill.settings.kge import MODELS
+from graphmill.sources.triples import KnowledgeGraph
+from graphmill.strategies.kge.trainer import KgeTask
+from graphmill.tasks.triples import Ranking
 from tests.gpu.test_kernels import outputs_and_gradients
 from tests.triples import as_complex, random_embeddings, random_knowledge_graph, random_triples
 

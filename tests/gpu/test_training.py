@@ -13,9 +13,10 @@ import torch
 from safetensors.numpy import load_file
 
 import graphmill as gm
-from graphmill.gnn.device import captured, inference
+from graphmill.inference import device as inference
 from graphmill.kernels import gpu
 from graphmill.sampling.device import placement
+from graphmill.strategies.gnn import captured
 from tests.conftest import ON_HARDWARE
 from tests.gnn.conftest import shop  # noqa: F401
 from tests.graphs import learnable_graph
@@ -128,11 +129,11 @@ def test_bf16_is_near_fp32_and_is_not_it(device, train, mode):
 
 
 def test_a_run_moves_between_devices_in_mid_epoch(device, train, tmp_path, monkeypatch):
-    monkeypatch.setattr("graphmill.gnn.node_tasks.base.is_large", lambda graph: True)  # It validates on samples.
+    monkeypatch.setattr("graphmill.tasks.supervised.is_large", lambda graph: True)  # It validates on samples.
     train("cpu-cpu", name="moved", max_steps=1)
     train("cuda-cuda", name="moved", resume=True, max_steps=4)
     assert_same_run(train("cpu-cpu", name="moved", resume=True), train("cpu-cpu"))
-    for name in "sampling.device.block", "gnn.device.layers", "gnn.device.inference":
+    for name in "sampling.device.block", "layers.device.convolve", "inference.device":
         monkeypatch.setattr(f"graphmill.{name}.PIECE_NODES", 50)
     tables = []
     for mode in "cpu-cpu", "cuda-cuda", "pinned-cuda":
@@ -200,7 +201,9 @@ def test_without_triton_a_gpu_mode_runs_on_the_cpu(device, train, monkeypatch, c
 
 
 def test_no_module_of_the_cpus_needs_triton(stores, tmp_path):
-    script = "import sys; sys.modules['triton'] = None; import graphmill as gm, graphmill.kge.training; gm.capture;"
+    script = (
+        "import sys; sys.modules['triton'] = None; import graphmill as gm, graphmill.training.kge.train; gm.capture;"
+    )
     script += "gm.train(*sys.argv[1:], mode='cuda-cuda', max_steps=1); gm.predict(sys.argv[2], sys.argv[2] + '.csv')"
     subprocess.run([sys.executable, "-c", script, stores / "classes", tmp_path / "run"], check=True)
 

@@ -5,11 +5,11 @@ import pandas as pd
 import pytest
 
 import graphmill as gm
-from graphmill.gnn.predictor import Predictor
-from graphmill.gnn.settings import Settings
-from graphmill.gnn.tasks.edges import Examples, split_examples
 from graphmill.ingest.encoding import store_encodings
 from graphmill.ingest.recoding import refit_encodings, with_encodings
+from graphmill.prediction.gnn.predictor import Predictor
+from graphmill.settings.gnn import Settings
+from graphmill.tasks.examples.edges import Examples, split_examples
 from tests.ingest.helpers import features_of
 
 N = 900

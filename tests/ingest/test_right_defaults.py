@@ -7,9 +7,9 @@ import pyarrow as pa
 import pytest
 
 import graphmill as gm
-from graphmill.gnn.ids import IdIndex, match_rows
-from graphmill.gnn.predictor import Predictor
 from graphmill.ingest.column_names import kinds_of
+from graphmill.prediction.gnn.predictor import Predictor
+from graphmill.sources.ids import IdIndex, match_rows
 from graphmill.store import Categories, Text
 from tests.ingest.helpers import edges_of, features_of, labels_of, typed_edges_of
 

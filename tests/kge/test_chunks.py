@@ -8,9 +8,9 @@ from scipy.stats import chisquare
 
 import graphmill as gm
 from graphmill.kernels.cpu.embedding.draws import shuffled_range
-from graphmill.kge.chunks import Chunks
-from graphmill.kge.settings import make_settings
-from graphmill.kge.triples import KnowledgeGraph
+from graphmill.models.kge.chunks import Chunks
+from graphmill.settings.kge import make_settings
+from graphmill.sources.triples import KnowledgeGraph
 from tests.triples import family_triples, random_knowledge_graph, random_triples
 
 GRAPH = KnowledgeGraph(random_knowledge_graph())

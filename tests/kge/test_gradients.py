@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from graphmill.kge.chunks import Chunks
-from graphmill.kge.custom import Custom
-from graphmill.kge.gradients import chunk_gradients, learn_in_place, row_ids
-from graphmill.kge.scratch import Scratch
-from graphmill.kge.settings import LOSSES, MODELS
-from graphmill.kge.triples import KnowledgeGraph
+from graphmill.models.kge.chunks import Chunks
+from graphmill.models.kge.custom import Custom
+from graphmill.models.kge.gradients import chunk_gradients, learn_in_place, row_ids
+from graphmill.ranking.scratch import Scratch
+from graphmill.settings.kge import LOSSES, MODELS
+from graphmill.sources.triples import KnowledgeGraph
 from tests.triples import as_complex, plain_loss, plain_score, random_embeddings, random_knowledge_graph
 
 GRAPH = KnowledgeGraph(random_knowledge_graph(weights=np.linspace(0.5, 2, 240)))
@@ -149,7 +149,7 @@ def test_a_nan_in_any_row_reaches_the_loss(model, row, loss):
 
 @pytest.mark.parametrize("in_batch", [False, True])
 def test_a_users_score_function_gets_the_gradients_of_the_model_that_it_imitates(in_batch, monkeypatch):
-    monkeypatch.setattr("graphmill.kge.custom._BROADCAST_FLOATS", 2000)
+    monkeypatch.setattr("graphmill.models.kge.custom._BROADCAST_FLOATS", 2000)
     embeddings = random_embeddings(40, 4, model="complex", dim=10, batch_size=50, negatives=21, in_batch=in_batch)
     chunk, rows = first_chunk(embeddings)
     own = Custom(embeddings.model.settings, lambda h, r, t: plain_score("complex", h, r, t))

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import graphmill as gm
-from graphmill.kge import pilots
 from graphmill.runtime.run_folder import RunFolder
+from graphmill.training.kge import trial_runs as pilots
 from tests.triples import family_triples
 
 TRAIN, VALID, TEST = family_triples()

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import graphmill as gm
-from graphmill.kge.names import Vocabulary
+from graphmill.sources.vocabularies import Vocabulary
 from graphmill.store import Text
 from tests.triples import family_triples, random_knowledge_graph
 

@@ -5,12 +5,12 @@ import pytest
 from scipy.stats import rankdata
 
 import graphmill as gm
-from graphmill.kge import search
-from graphmill.kge.evaluation import Trial, evaluate
-from graphmill.kge.known import NOTHING_KNOWN, Known
-from graphmill.kge.ranking import Ranking, sample_entities
-from graphmill.kge.settings import MODELS, SIMILARITIES
-from graphmill.kge.triples import KnowledgeGraph, Triples
+from graphmill.models.kge import search
+from graphmill.ranking.known import NOTHING_KNOWN, Known
+from graphmill.settings.kge import MODELS, SIMILARITIES
+from graphmill.sources.triples import KnowledgeGraph, Triples
+from graphmill.tasks.triples import Ranking, sample_entities
+from graphmill.training.kge.evaluation import Trial, evaluate
 from tests.triples import plain_answer_scores, random_embeddings, random_triples
 
 ALL = random_triples(70, 4, 900)

@@ -65,7 +65,7 @@ def everything(ranks, request):
 def _gradients_leave_during_the_backward_pass(ranks):
     import torch
 
-    from graphmill.runtime.gradient_exchange import GradientExchange
+    from graphmill.strategies.gnn.gradient_exchange import GradientExchange
 
     torch.manual_seed(0)
     model = torch.nn.Sequential(*(torch.nn.Linear(100, 100) for _ in range(3)))

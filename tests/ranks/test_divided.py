@@ -17,24 +17,25 @@ import torch
 from safetensors.numpy import load_file
 
 import graphmill as gm
-from graphmill.gnn import divided, training
-from graphmill.gnn.graph_source import hold, open_graph
-from graphmill.gnn.layerwise import infer_in_chunks
-from graphmill.gnn.models import GCN, GraphSAGE, precompute
-from graphmill.gnn.models.stacks import GAT, GATv2
-from graphmill.gnn.node_tasks.base import Resources
-from graphmill.gnn.node_tasks.partition import PartitionTask
-from graphmill.gnn.node_tasks.split import SplitTask
+from graphmill.inference import distributed as divided
+from graphmill.inference.layerwise import infer_in_chunks
+from graphmill.models.gnn import precompute
+from graphmill.models.gnn.stacks import GAT, GCN, GATv2, GraphSAGE
 from graphmill.partition.writer import write_partition
 from graphmill.runtime.ranks import run_job
-from graphmill.runtime.remote import requests
-from graphmill.runtime.remote.features import RemoteFeatures, hottest_remote_nodes
-from graphmill.runtime.remote.split import split_sample_stage
-from graphmill.runtime.remote.stages import remote_sample_stage
 from graphmill.runtime.run_folder import RunFolder
 from graphmill.sampling.rows import PlacedRows, densify
 from graphmill.sampling.stages import sample_stage
+from graphmill.sources import requests
+from graphmill.sources.opening import hold, open_graph
+from graphmill.sources.partition import remote_sample_stage
+from graphmill.sources.remote_features import RemoteFeatures, hottest_remote_nodes
 from graphmill.store import NODE
+from graphmill.strategies.gnn.partitioned import PartitionTask
+from graphmill.strategies.gnn.split_layers import SplitTask
+from graphmill.strategies.gnn.split_routes import split_sample_stage
+from graphmill.tasks.supervised import Resources
+from graphmill.training.gnn import train as training
 from tests.graphs import dense_features, learnable_graph, to_sparse
 
 # 300 training nodes in batches of 299 leave a last batch of one, in which two ranks have nothing.
@@ -96,7 +97,7 @@ def run_cases(ranks, request):
         _compare_split_batches(holdings, whole)
     for name, (kind, parts, settings, resources) in RUNS.items():
         with patch.context() as patched:
-            patched.setattr("graphmill.gnn.node_tasks.base.is_large", lambda _, name=name: name == "sampled validation")
+            patched.setattr("graphmill.tasks.supervised.is_large", lambda _, name=name: name == "sampled validation")
             patched.setattr(precompute, "_ROUND_FLOATS", 5000)
             patched.setattr("graphmill.store.tensors.PIECE_BYTES", 10_000)
             if name.startswith(("seeds", "layers")):
@@ -210,7 +211,7 @@ def test_samples_rows_and_inference_are_the_whole_graphs_and_the_cache_saves_byt
 @pytest.mark.parametrize("name", RUNS)
 def test_three_ranks_reach_the_weights_and_metrics_of_one(found, folder, tmp_path, monkeypatch, name):
     kind, parts, settings, _ = RUNS[name]
-    monkeypatch.setattr("graphmill.gnn.node_tasks.base.is_large", lambda _: name == "sampled validation")
+    monkeypatch.setattr("graphmill.tasks.supervised.is_large", lambda _: name == "sampled validation")
     one, three = gm.train(folder / f"{kind}-0", tmp_path / "one", **COMMON | settings), found["runs"][name]
     assert (three["ranks"], three["steps"], three["settings"]) == (3, 6, one["settings"])
     for key in "loss", "valid_loss", "test_loss", "test_accuracy", "test_f1":

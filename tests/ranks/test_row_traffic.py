@@ -9,17 +9,17 @@ import numpy as np
 import pytest
 
 import graphmill as gm
-from graphmill.kge import spread
-from graphmill.kge.runs import build_model
-from graphmill.kge.settings import make_settings
-from graphmill.kge.triples import KnowledgeGraph
+from graphmill.models.kge.runs import build_model
 from graphmill.runtime.embedding import EmbeddingTable, sum_by_id
 from graphmill.runtime.ranks import run_job
 from graphmill.runtime.ranks.conversations import converse
-from graphmill.runtime.remote import row_traffic
-from graphmill.runtime.remote.row_traffic import RowTraffic, hottest_remote_rows
 from graphmill.runtime.shards import ShardedTable
 from graphmill.runtime.signals import StopRequest
+from graphmill.settings.kge import make_settings
+from graphmill.sources.triples import KnowledgeGraph
+from graphmill.strategies.kge import row_traffic
+from graphmill.strategies.kge import sharded as spread
+from graphmill.strategies.kge.row_traffic import RowTraffic, hottest_remote_rows
 from tests.triples import family_triples
 
 COUNT, WIDTH, STEPS = 90, 50, 40

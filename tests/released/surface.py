@@ -63,8 +63,8 @@ HANDED_OUT = {
 }
 # What `**keywords` and users' files may hold.
 KEYS = {
-    "settings of graphmill.train": "graphmill.gnn.settings:Settings",
-    "settings of graphmill.kge.train": "graphmill.kge.settings:Settings",
+    "settings of graphmill.train": "graphmill.settings.gnn:Settings",
+    "settings of graphmill.kge.train": "graphmill.settings.kge:Settings",
     "a stream's config": "graphmill.stream.config:Written",
     "a schema's nodes": "graphmill.ingest.schema:_Nodes",
     "a schema's edges": "graphmill.ingest.schema:_Edges",

@@ -9,7 +9,7 @@ from sklearn.manifold import trustworthiness
 from sklearn.metrics import precision_recall_fscore_support
 
 import graphmill as gm
-from graphmill.gnn.predictor import Predictor
+from graphmill.prediction.gnn.predictor import Predictor
 from graphmill.report.projection import project
 from tests.graphs import learnable_graph
 

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import graphmill as gm
-from graphmill.gnn.predictor import Predictor
+from graphmill.prediction.gnn.predictor import Predictor
 from graphmill.runtime.run_folder import RunFolder
 from graphmill.store import EDGE, NODE, Categories, Graph, NodeSet
 from tests.graphs import to_sparse

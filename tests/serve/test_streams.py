@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import graphmill as gm
+from graphmill.models.gnn.streaming import NodeModel
+from graphmill.sources.segment_reader import History
 from graphmill.store.records import hash_ids, strings
-from graphmill.stream.history import History
 from graphmill.stream.ledger import read_ledger
-from graphmill.stream.node_model import NodeModel
 from tests.serving import eventually, listed, serving
 from tests.stream.test_nodes import EDGES, GNN, put_communities
 from tests.streams import KGE, configure, day, put, put_days, triples

@@ -10,10 +10,10 @@ import msgspec
 import pytest
 
 import graphmill as gm
+from graphmill.stream.feeds import gaps
+from graphmill.stream.feeds.arrivals import Waiting
+from graphmill.stream.feeds.feed import Feed
 from graphmill.stream.ledger import LEDGER, read_ledger
-from graphmill.stream.sources import gaps
-from graphmill.stream.sources.arrivals import Waiting
-from graphmill.stream.sources.feed import Feed
 from graphmill.support.documents import write_document
 from tests.stream.test_sources import taken
 from tests.streams import KGE, configure, day, latest, put, put_days, stored, triples

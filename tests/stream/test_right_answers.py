@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import graphmill as gm
+from graphmill.sources.segment_sampler import Surroundings
 from graphmill.store.records import hash_ids, strings
-from graphmill.stream.surroundings import Surroundings
 from tests.serving import serving
 from tests.stream.test_nodes import EDGES, GNN
 from tests.stream.test_store import NAMES, grow

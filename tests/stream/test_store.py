@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import graphmill as gm
+from graphmill.sources.segment_reader import History
+from graphmill.sources.segment_sampler import Surroundings
 from graphmill.store.manifest import Appended
 from graphmill.store.records import Records, hash_ids, join, strings
 from graphmill.stream.appending import Compactor, append, show_to_readers
-from graphmill.stream.history import History
-from graphmill.stream.surroundings import Surroundings
 
 NAMES = [f"n{number}" for number in range(12)]
 node = st.integers(0, len(NAMES) - 1)

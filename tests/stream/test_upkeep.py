@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 import graphmill as gm
-from graphmill.kge.task import KgeTask
+from graphmill.strategies.kge.trainer import KgeTask
 from graphmill.stream import publisher
 from graphmill.stream.appending import Compactor
 from graphmill.stream.config import load_config
+from graphmill.stream.feeds.arrivals import Arrival
+from graphmill.stream.feeds.folders import Folders
+from graphmill.stream.feeds.reading import Reader
+from graphmill.stream.feeds.remote import Location
 from graphmill.stream.ledger import Cursor, read_ledger
-from graphmill.stream.sources.arrivals import Arrival
-from graphmill.stream.sources.folders import Folders
-from graphmill.stream.sources.reading import Reader
-from graphmill.stream.sources.remote import Location
 from graphmill.support import documents
 from tests.streams import configure, day, latest, published, put, put_days, triples
 

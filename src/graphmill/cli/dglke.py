@@ -15,8 +15,8 @@ from graphmill.cli.command import Commands, Result, add_command, add_group, add_
 from graphmill.cli.paths import quoted
 from graphmill.dglke import options as known
 from graphmill.dglke.options import DataOptions, ModelOptions, QueryOptions, RankingOptions, TrainingOptions
-from graphmill.kge.settings import MAX_BATCH, MAX_DIM, MAX_NEGATIVES
 from graphmill.runtime.modes import CPU_MODE, PINNED, RESIDENT
+from graphmill.settings.kge import MAX_BATCH, MAX_DIM, MAX_NEGATIVES
 from graphmill.support.errors import printable
 from graphmill.support.threads import MAX_THREADS, set_threads, thread_count
 

@@ -23,9 +23,9 @@ from graphmill.cli.hardware import add_mode_flag, add_precision_flag
 from graphmill.cli.import_ import encoding
 from graphmill.cli.paths import PARTITION, RUN, STORE, expect, other_uses, quoted
 from graphmill.cli.ranks import add_rank_flags, job_result
-from graphmill.gnn.presets import PRESETS
-from graphmill.gnn.settings import MAX_HIDDEN, MAX_LAYERS, MAX_TOP_K, MODEL_NAMES, TASK_NAMES, Settings
 from graphmill.runtime.modes import CPU_MODE
+from graphmill.settings.gnn import MAX_HIDDEN, MAX_LAYERS, MAX_TOP_K, MODEL_NAMES, TASK_NAMES, Settings
+from graphmill.settings.gnn_presets import PRESETS
 from graphmill.support.memory import format_size
 from graphmill.support.threads import MAX_THREADS
 
@@ -177,7 +177,7 @@ def run_train(args: argparse.Namespace) -> Result:
     source = args.store or args.graph_name or args.dataset or "gnn"
     args.out = args.out or Path(f"{Path(source).resolve().name}-run")
 
-    from graphmill.gnn.training import train
+    from graphmill.training.gnn.train import train
 
     _use_num_gpus(args)
     names = [
@@ -253,7 +253,7 @@ def format_results(results: dict[str, Any]) -> str:
 def run_predict(args: argparse.Namespace) -> Result:
     expect(args.run, RUN)
 
-    from graphmill.gnn.prediction import predict
+    from graphmill.prediction.gnn.predict import predict
 
     names = [
         "embeddings",

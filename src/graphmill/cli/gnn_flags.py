@@ -5,7 +5,7 @@ from typing import Any
 
 from graphmill.cli.command import real, whole
 from graphmill.cli.import_ import fractions
-from graphmill.gnn.settings import MAX_HIDDEN, MAX_NEGATIVES, MAX_TOP_K, MAX_WALK
+from graphmill.settings.gnn import MAX_HIDDEN, MAX_NEGATIVES, MAX_TOP_K, MAX_WALK
 
 _ON: dict[str, Any] = {"action": "store_const", "const": True}  # Left out, it is None: not given.
 

@@ -7,8 +7,8 @@ from typing import Any
 from graphmill.cli import gnn, kge
 from graphmill.cli.command import Commands, Result, add_command
 from graphmill.cli.paths import PARTITION, RUN, STORE, STREAM, expect
-from graphmill.gnn import settings as gnn_settings
-from graphmill.kge import settings as kge_settings
+from graphmill.settings import gnn as gnn_settings
+from graphmill.settings import kge as kge_settings
 
 
 def register(commands: Commands) -> None:

@@ -9,8 +9,8 @@ from graphmill.cli.command import Commands, Result, add_command, add_group, real
 from graphmill.cli.hardware import add_mode_flag, add_precision_flag
 from graphmill.cli.paths import PARTITION, RUN, STORE, expect, other_uses, quoted
 from graphmill.cli.ranks import add_rank_flags, job_result
-from graphmill.kge.presets import PRESETS
-from graphmill.kge.settings import LOSSES, MAX_BATCH, MAX_CHUNK, MAX_DIM, MAX_NEGATIVES, MODELS, Settings
+from graphmill.settings.kge import LOSSES, MAX_BATCH, MAX_CHUNK, MAX_DIM, MAX_NEGATIVES, MODELS, Settings
+from graphmill.settings.kge_presets import PRESETS
 from graphmill.support.memory import format_size
 
 _METRICS = ("mrr", "mr", "hits@1", "hits@3", "hits@10")
@@ -119,7 +119,7 @@ def negatives(text: str) -> int | str:
 def run_train(args: argparse.Namespace) -> Result:
     expect(args.store, STORE, PARTITION)
 
-    from graphmill.kge.training import train
+    from graphmill.training.kge.train import train
 
     args.out = args.out or Path(f"{args.store.resolve().name}-run")
     names = ["preset", "score", "warm_start", "table_dir", "resume", "force", "profile", "procs", "rank_timeout"]
@@ -149,9 +149,9 @@ def format_results(results: dict[str, Any]) -> str:
 def run_eval(args: argparse.Namespace) -> Result:
     expect(args.run, RUN)
 
-    from graphmill.kge.evaluation import EvaluationRequest, Trial, evaluate_run
     from graphmill.runtime.hardware import Wish
     from graphmill.runtime.ranks import run_job
+    from graphmill.training.kge.evaluation import EvaluationRequest, Trial, evaluate_run
 
     trial = Trial(
         args.split, not args.raw, args.triples, args.candidates, args.same_type, args.by_relation, args.seed or 0

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from graphmill.cli.command import Commands, Result, add_command, add_verbatim_flag, whole
 from graphmill.cli.import_ import encoding
 from graphmill.cli.paths import RUN, expect
-from graphmill.kge.settings import EXPORT_FORMATS, SIMILARITIES
+from graphmill.settings.kge import EXPORT_FORMATS, SIMILARITIES
 from graphmill.support.errors import InputError
 from graphmill.support.spreadsheets import Escaper
 
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from graphmill.kernels.cpu.jit import Array
-    from graphmill.kge.answers import Answerer
-    from graphmill.kge.names import Vocabulary
+    from graphmill.prediction.kge.predictor import Answerer
+    from graphmill.sources.vocabularies import Vocabulary
 
 MAX_PRINTED = 1_000_000  # rows; a file takes any number
 _ROWS_AT_A_TIME = 4_000_000
@@ -82,14 +82,14 @@ def _add_answer_flags(parser: argparse.ArgumentParser) -> None:
 def run_predict(args: argparse.Namespace) -> Result:
     import numpy as np
 
-    from graphmill.kge.answers import ASKED
+    from graphmill.prediction.kge.predictor import ASKED
 
     parts = [args.head, args.relation, args.tail]
     if parts.count(None) != (3 if args.queries else 1) or (args.ask and not args.queries):
         raise InputError("give two of --head, --relation and --tail to find the third, or else --queries FILE.")
     answerer = _open(args)
     if args.queries:
-        from graphmill.kge.query_files import read_queries
+        from graphmill.prediction.kge.query_files import read_queries
 
         queries = read_queries(args.queries, answerer.part_names, args.ask, args.encoding)
     else:
@@ -125,7 +125,7 @@ def run_similar(args: argparse.Namespace) -> Result:
 
 
 def run_export(args: argparse.Namespace) -> Result:
-    from graphmill.kge.export import export
+    from graphmill.prediction.kge.export import export
 
     answerer, escaper = _open(args), Escaper(args.verbatim)
     files = [*map(str, export(answerer.embeddings, answerer.names, args.out, args.format, args.force, escaper))]
@@ -148,13 +148,13 @@ def format_rows(rows: list[dict[str, Any]]) -> str:
 def _open(args: argparse.Namespace) -> Answerer:
     expect(args.run, RUN)
 
-    from graphmill.kge.trained import open_run
+    from graphmill.prediction.kge.trained import open_run
 
     return open_run(args.run, args.store, args.score)
 
 
 def _read_names(path: Path, names: Vocabulary, encoding: str | None) -> Array:
-    from graphmill.kge.query_files import read_names
+    from graphmill.prediction.kge.query_files import read_names
 
     return read_names(path, names, encoding)
 

@@ -7,9 +7,9 @@ import msgspec
 
 from graphmill.dglke.data import Data
 from graphmill.dglke.saved import SavedModel
-from graphmill.kge.names import Vocabularies
-from graphmill.kge.runs import TASK
+from graphmill.models.kge.runs import TASK
 from graphmill.runtime.run_folder import NAMES, Record, RunFolder
+from graphmill.sources.vocabularies import Vocabularies
 from graphmill.store import open_store
 
 STORE = "store"

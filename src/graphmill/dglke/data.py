@@ -20,8 +20,8 @@ from graphmill.ingest.options import Options
 from graphmill.ingest.triples.files import import_triples, read_files
 from graphmill.ingest.triples.folders import TripleFiles, find_triples
 from graphmill.ingest.workspace import write_store
-from graphmill.kge.names import Vocabularies
-from graphmill.kge.triples import KnowledgeGraph
+from graphmill.sources.triples import KnowledgeGraph
+from graphmill.sources.vocabularies import Vocabularies
 from graphmill.store import open_store
 from graphmill.support.errors import InputError, suggest
 from graphmill.support.files import not_ours, replacing, starts_with

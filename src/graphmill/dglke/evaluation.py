@@ -9,11 +9,11 @@ from graphmill.dglke.data import Data
 from graphmill.dglke.options import RankingOptions
 from graphmill.dglke.saved import SavedModel
 from graphmill.kernels.cpu.jit import Array
-from graphmill.kge.device.needs import ranked_where
-from graphmill.kge.embeddings import Embeddings
-from graphmill.kge.ranking import METRICS, Ranking, metrics, sample, sample_entities, sample_triples
-from graphmill.kge.triples import KnowledgeGraph, Triples
+from graphmill.models.kge.device.needs import ranked_where
+from graphmill.models.kge.embeddings import Embeddings
 from graphmill.runtime.hardware import Wish
+from graphmill.sources.triples import KnowledgeGraph, Triples
+from graphmill.tasks.triples import METRICS, Ranking, metrics, sample, sample_entities, sample_triples
 
 _SAMPLES = 16  # of candidates, each for a share of the triples. A single one would add its luck to every rank.
 _BOTH = slice(None)

@@ -13,8 +13,8 @@ from graphmill.ingest.triples.maps import read_map
 from graphmill.ingest.triples.numbering import as_numbers
 from graphmill.ingest.workspace import Workspace
 from graphmill.kernels.cpu.jit import Array
-from graphmill.kge.names import Vocabulary
-from graphmill.kge.query_files import MAX_BYTES
+from graphmill.prediction.kge.query_files import MAX_BYTES
+from graphmill.sources.vocabularies import Vocabulary
 from graphmill.support.errors import InputError
 from graphmill.support.memory import format_size
 from graphmill.support.spreadsheets import read_back

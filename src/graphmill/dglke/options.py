@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graphmill.kge.settings import MAX_CHUNK, MAX_DIM, Settings, make_settings, model_name
+from graphmill.settings.kge import MAX_CHUNK, MAX_DIM, Settings, make_settings, model_name
 from graphmill.support.errors import InputError
 
 MODELS = ("TransE", "TransE_l1", "TransE_l2", "TransR", "RESCAL", "DistMult", "ComplEx", "RotatE", "SimplE")

@@ -11,8 +11,8 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.kge.answers import MAX_ANSWERS
-from graphmill.kge.search import Best
+from graphmill.models.kge.search import Best
+from graphmill.prediction.kge.predictor import MAX_ANSWERS
 from graphmill.support.errors import InputError
 from graphmill.support.progress import progress
 

@@ -11,12 +11,12 @@ from graphmill.dglke.options import PAIR_MODES, SIMILARITIES, TRIPLE_MODES, Quer
 from graphmill.dglke.products import Found, best_of_lines, best_of_product
 from graphmill.dglke.saved import load, load_table
 from graphmill.kernels.cpu.jit import Array
-from graphmill.kge import search
-from graphmill.kge.known import NOTHING_KNOWN
-from graphmill.kge.models import RELATIONS
-from graphmill.kge.names import Vocabulary
-from graphmill.kge.triples import Triples, query_keys
+from graphmill.models.kge import search
+from graphmill.models.kge.scores import RELATIONS
+from graphmill.ranking.known import NOTHING_KNOWN
 from graphmill.runtime.embedding import EmbeddingTable
+from graphmill.sources.triples import Triples, query_keys
+from graphmill.sources.vocabularies import Vocabulary
 from graphmill.support.errors import InputError
 from graphmill.support.files import check_not_an_input, not_ours, replacing, starts_with
 from graphmill.support.spreadsheets import Escaper

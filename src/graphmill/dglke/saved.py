@@ -16,11 +16,11 @@ from graphmill.dglke.options import DEFAULT_DATASET, DEFAULT_GAMMA, DEFAULT_MODE
 from graphmill.ingest.array_files import load_npy
 from graphmill.ingest.tables.values import string_buffers
 from graphmill.kernels.cpu.jit import Array, frozen
-from graphmill.kge.embeddings import Embeddings, table_shapes
-from graphmill.kge.models import BUILT_IN, ENTITIES, PROJECTIONS, RELATIONS
-from graphmill.kge.names import Vocabularies
-from graphmill.kge.settings import make_settings, model_name
-from graphmill.kge.triples import KnowledgeGraph
+from graphmill.models.kge.embeddings import Embeddings, table_shapes
+from graphmill.models.kge.scores import BUILT_IN, ENTITIES, PROJECTIONS, RELATIONS
+from graphmill.settings.kge import make_settings, model_name
+from graphmill.sources.triples import KnowledgeGraph
+from graphmill.sources.vocabularies import Vocabularies
 from graphmill.store.tensors import pieces, row_ranges
 from graphmill.support.errors import InputError, suggest
 from graphmill.support.files import replacing, write_failed

@@ -12,19 +12,19 @@ from graphmill.dglke.data import Data
 from graphmill.dglke.evaluation import Ranker, metric_lines, rank_test
 from graphmill.dglke.options import DataOptions, ModelOptions, RankingOptions, TrainingOptions
 from graphmill.dglke.saved import SavedModel, names_digest, new_folder, save
-from graphmill.kge.device.needs import hardware_for_training
-from graphmill.kge.embeddings import Embeddings
-from graphmill.kge.models import BUILT_IN
-from graphmill.kge.ranking import METRICS
-from graphmill.kge.task import KgeTask
-from graphmill.kge.triples import KnowledgeGraph
+from graphmill.models.kge.device.needs import hardware_for_training
+from graphmill.models.kge.embeddings import Embeddings
+from graphmill.models.kge.scores import BUILT_IN
 from graphmill.runtime.hardware import Wish
 from graphmill.runtime.loop import Advance, Loop, Schedule
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder
 from graphmill.runtime.signals import StopRequest
 from graphmill.runtime.trace import NO_RECORDER
+from graphmill.sources.triples import KnowledgeGraph
+from graphmill.strategies.kge.trainer import KgeTask
 from graphmill.support.errors import Interrupted
+from graphmill.tasks.triples import METRICS
 
 
 class _WithoutCheckpoints(RunFolder):

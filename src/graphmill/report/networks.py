@@ -6,16 +6,10 @@ import logging
 
 import numpy as np
 
-from graphmill.gnn.labels import read_target, target_of
-from graphmill.gnn.layerwise import infer_in_chunks
-from graphmill.gnn.predictor import Predictor
-from graphmill.gnn.targets import MultiClass, MultiLabel, Target
-from graphmill.gnn.tasks.catalogue import sweep
-from graphmill.gnn.tasks.edges import edge_labels, split_examples
-from graphmill.gnn.tasks.link_metrics import Exam
-from graphmill.gnn.tasks.link_split import Links
-from graphmill.gnn.tasks.links import link_ranker
-from graphmill.gnn.tasks.network import Network
+from graphmill.inference.layerwise import infer_in_chunks
+from graphmill.models.gnn.network import Network
+from graphmill.prediction.gnn.predictor import Predictor
+from graphmill.ranking.catalogue import sweep
 from graphmill.report import groups
 from graphmill.report.projection import map_sample, project
 from graphmill.report.study import Array, Errors, Map, Metrics, Options, Study, sample_of
@@ -23,6 +17,12 @@ from graphmill.runtime.run_folder import Record, RunFolder
 from graphmill.store import LABEL, Categories, Graph
 from graphmill.support.errors import InputError
 from graphmill.support.memory import machine_memory
+from graphmill.tasks.examples.edges import edge_labels, split_examples
+from graphmill.tasks.examples.labels import read_target, target_of
+from graphmill.tasks.examples.links import Links
+from graphmill.tasks.link_evaluation import Exam
+from graphmill.tasks.links import link_ranker
+from graphmill.tasks.targets import MultiClass, MultiLabel, Target
 
 log = logging.getLogger("graphmill")
 

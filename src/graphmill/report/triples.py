@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphmill.kge.answers import Answerer
-from graphmill.kge.ranking import Ranking, unseen_sample
-from graphmill.kge.trained import open_run
+from graphmill.prediction.kge.predictor import Answerer
+from graphmill.prediction.kge.trained import open_run
 from graphmill.report import groups
 from graphmill.report.projection import map_sample, project
 from graphmill.report.study import Array, Errors, Map, Options, Study, sample_of
 from graphmill.runtime.run_folder import Record, RunFolder
+from graphmill.tasks.triples import Ranking, unseen_sample
 
 _MOST_PRODUCTS, _LEAST_TRIPLES = 1 << 40, 1000  # of the ranking: under a minute on two cores
 

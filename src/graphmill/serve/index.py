@@ -19,7 +19,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.kge.search import Best, nearest
+from graphmill.models.kge.search import Best, nearest
 from graphmill.runtime.embedding import EmbeddingTable
 from graphmill.serve.messages import IndexFacts
 from graphmill.serve.services.catalogues import Catalogue

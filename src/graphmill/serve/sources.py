@@ -13,8 +13,8 @@ from graphmill.runtime.run_folder import RunFolder
 from graphmill.serve.index import Indexes
 from graphmill.serve.limits import Limits, Refused
 from graphmill.serve.services.base import Service, Setup
+from graphmill.sources.segment_reader import History
 from graphmill.stream.executors.learner import KIND
-from graphmill.stream.history import History
 from graphmill.stream.ledger import LEDGER, STORE, Ledger, is_stream, read_ledger
 from graphmill.stream.subscriber import Subscriber
 from graphmill.support.errors import InputError

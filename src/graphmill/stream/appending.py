@@ -11,11 +11,11 @@ import numpy as np
 import xxhash
 from msgspec.structs import replace as changed
 
+from graphmill.sources.segment_reader import History
 from graphmill.store import EDGE, NODE
 from graphmill.store.manifest import Appended, EdgeType, Manifest, SegmentFile, write_manifest
 from graphmill.store.records import ALL, UNDATED, Array, Records, join
 from graphmill.store.segments import Segment, write_segment
-from graphmill.stream.history import History
 
 _FEWEST_MERGED = 4
 _SMALLEST_BYTES = 1 << 16  # Any smaller segment counts as this large, so that tiny ones do not pile up.

@@ -16,6 +16,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from graphmill.runtime.signals import StopRequest
+from graphmill.sources.segment_reader import History
 from graphmill.store.manifest import Appended
 from graphmill.store.records import UNDATED, join
 from graphmill.stream import gate
@@ -23,7 +24,9 @@ from graphmill.stream.appending import Compactor, append, show_to_readers, with_
 from graphmill.stream.clock import SECOND
 from graphmill.stream.config import Config
 from graphmill.stream.executors.learner import KIND
-from graphmill.stream.history import History
+from graphmill.stream.feeds.arrivals import HISTORY, Arrival, Rewind, Waiting
+from graphmill.stream.feeds.feed import Feed
+from graphmill.stream.feeds.gaps import LEAP
 from graphmill.stream.ledger import (
     LEDGER,
     STORE,
@@ -41,9 +44,6 @@ from graphmill.stream.model import Model
 from graphmill.stream.monitor import LOG, PROMETHEUS, STATUS, Monitor, add_to_totals
 from graphmill.stream.publisher import FOLDERS, Publisher
 from graphmill.stream.rollbacks import REQUEST, rewind, serve_request, slice_end
-from graphmill.stream.sources.arrivals import HISTORY, Arrival, Rewind, Waiting
-from graphmill.stream.sources.feed import Feed
-from graphmill.stream.sources.gaps import LEAP
 from graphmill.stream.summary import format_slice
 from graphmill.stream.upgrading import drop_undone_slices, with_gaps
 from graphmill.support.errors import InputError

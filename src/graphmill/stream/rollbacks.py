@@ -15,10 +15,10 @@ from msgspec.structs import replace
 from graphmill.runtime.keyed import Limits
 from graphmill.store.records import UNDATED
 from graphmill.stream.appending import truncated
+from graphmill.stream.feeds.arrivals import Rewind
 from graphmill.stream.ledger import STORE, VERSION, GateState, Ledger, Version, read_ledger
 from graphmill.stream.model import Model
 from graphmill.stream.publisher import Publisher
-from graphmill.stream.sources.arrivals import Rewind
 from graphmill.support.documents import read_document, write_document
 from graphmill.support.errors import InputError, suggest
 from graphmill.support.folders import Busy, exclusive

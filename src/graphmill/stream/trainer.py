@@ -14,11 +14,11 @@ import msgspec
 
 from graphmill.runtime.ranks import TIMEOUT, Ranks, run_job
 from graphmill.runtime.signals import StopRequest, deferred_stop
+from graphmill.sources.segment_reader import History
 from graphmill.store.records import Records
 from graphmill.stream.config import Config, load_config
 from graphmill.stream.executors.base import Context, Slice, Stopped
 from graphmill.stream.executors.registry import Step, build_steps
-from graphmill.stream.history import History
 from graphmill.stream.leader import Leader, Order, leading
 from graphmill.stream.ledger import STORE, Checkpoint, Entry, is_stream, read_ledger
 from graphmill.stream.model import Model

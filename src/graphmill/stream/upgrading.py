@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from graphmill.stream.appending import truncated
 from graphmill.stream.config import Config
+from graphmill.stream.feeds.gaps import advance, without
 from graphmill.stream.ledger import STORE, VERSION, Cursor, Ledger
 from graphmill.stream.monitor import read_log
 from graphmill.stream.publisher import Publisher
 from graphmill.stream.rollbacks import restore_version, slice_end
-from graphmill.stream.sources.gaps import advance, without
 
 
 def with_gaps(config: Config, folder: Path, ledger: Ledger) -> Cursor:

@@ -12,7 +12,7 @@ import numpy as np
 
 from graphmill.ingest.encoding import Encoding
 from graphmill.kernels.cpu.jit import Array
-from graphmill.kge.search import Best, nearest
+from graphmill.models.kge.search import Best, nearest
 from graphmill.runtime.embedding import EmbeddingTable
 from graphmill.serve import messages
 from graphmill.serve.index import Indexes, Space, best_of_each

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from graphmill.gnn.ids import IdIndex
 from graphmill.kernels.cpu.jit import Array
 from graphmill.serve.messages import Id
+from graphmill.sources.ids import IdIndex
 
 if TYPE_CHECKING:
     from graphmill.stream.subscriber import PublishedModel

@@ -13,20 +13,20 @@ import numpy as np
 import torch
 from torch import nn
 
-from graphmill.gnn.layerwise import infer_in_chunks
-from graphmill.gnn.models import Stack
-from graphmill.gnn.models.scaling import Scaler
-from graphmill.gnn.predictor import Predictor
-from graphmill.gnn.tasks.network import Network, items_of
-from graphmill.gnn.tasks.nodes import node_logits
-from graphmill.gnn.tasks.times import end_of_time
+from graphmill.inference.layerwise import infer_in_chunks
 from graphmill.kernels.cpu.jit import Array
+from graphmill.layers.scaling import Scaler
+from graphmill.layers.stack import Stack
+from graphmill.models.gnn.network import Network, items_of
+from graphmill.prediction.gnn.predictor import Predictor
 from graphmill.runtime.embedding import allocate_rows
 from graphmill.sampling import batches
 from graphmill.sampling.rows import Table, feature_table
 from graphmill.store import FEATURES, Graph
 from graphmill.support.errors import InputError
 from graphmill.support.memory import format_size, machine_memory
+from graphmill.tasks.examples.nodes import node_logits
+from graphmill.tasks.examples.times import end_of_time
 
 log = logging.getLogger("graphmill")
 

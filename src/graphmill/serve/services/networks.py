@@ -13,16 +13,14 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from graphmill.gnn.ids import IdIndex
-from graphmill.gnn.models.scaling import Scaler
-from graphmill.gnn.tasks.catalogue import Lists
-from graphmill.gnn.tasks.edge_pooling import encoding_of_edges, pool
-from graphmill.gnn.tasks.links import link_bias
-from graphmill.gnn.tasks.network import Network
 from graphmill.ingest.edges import EDGE_ID, ROW
 from graphmill.ingest.encoding import Encoding, Encodings
 from graphmill.kernels.cpu.jit import Array
-from graphmill.kge.search import Best
+from graphmill.layers.scaling import Scaler
+from graphmill.models.gnn.edge_pooling import encoding_of_edges, pool
+from graphmill.models.gnn.network import Network
+from graphmill.models.kge.search import Best
+from graphmill.ranking.catalogue import Lists
 from graphmill.sampling.checks import end_types
 from graphmill.sampling.edge_columns import weighted_degrees
 from graphmill.sampling.rows import dense_rows
@@ -35,8 +33,10 @@ from graphmill.serve.services.catalogues import Catalogue, Stored
 from graphmill.serve.services.layers import CachingPredictor
 from graphmill.serve.services.newcomers import Newcomers, NewEdges, example_features, feature_row, node_features
 from graphmill.serve.services.versions import run_version
+from graphmill.sources.ids import IdIndex
 from graphmill.store import WEIGHT
 from graphmill.store.columns import Text, names_to_arrow
+from graphmill.tasks.links import link_bias
 
 _PIECE_ROWS = 1 << 16
 _WIDEST_EXAMPLE = 256  # features; a wider vector is shown by `active`

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphmill.gnn.layers.typed import TypedLayer
 from graphmill.ingest.encoding import Category, Encoding, Field, Number
 from graphmill.kernels.cpu.jit import Array
+from graphmill.layers.typed import TypedLayer
 from graphmill.sampling import Block, Neighborhoods
 from graphmill.sampling.neighborhoods import Frontier, Hop
 from graphmill.serve.limits import MAX_FLOATS, MAX_LISTED, Refused, check_at_most

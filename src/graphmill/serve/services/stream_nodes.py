@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from graphmill.kernels.cpu.jit import Array
+from graphmill.models.gnn.streaming import NODES, NodeModel
 from graphmill.serve import limits, messages
 from graphmill.serve.limits import Refused
 from graphmill.serve.messages import Id, NewNode
@@ -24,10 +25,9 @@ from graphmill.serve.services.base import Finder, Service, Setup, Subjects
 from graphmill.serve.services.catalogues import Catalogue
 from graphmill.serve.services.networks import with_ids
 from graphmill.serve.services.newcomers import Newcomers, example_features, node_features
+from graphmill.sources.segment_reader import History
 from graphmill.store import EDGE, NODE
 from graphmill.store.records import distinct, hash_ids, strings
-from graphmill.stream.history import History
-from graphmill.stream.node_model import NODES, NodeModel
 from graphmill.stream.subscriber import PublishedModel
 from graphmill.support.memory import format_size, machine_memory
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from graphmill.serve.services.base import Service, Setup
 from graphmill.serve.services.catalogues import Published
-from graphmill.stream.history import History
+from graphmill.sources.segment_reader import History
 from graphmill.stream.subscriber import PublishedModel
 
 

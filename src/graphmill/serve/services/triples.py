@@ -11,18 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.gnn.ids import IdIndex
 from graphmill.kernels.cpu.jit import Array
-from graphmill.kge import search
-from graphmill.kge.embeddings import Embeddings
-from graphmill.kge.known import NOTHING_KNOWN, Known
-from graphmill.kge.measures import Dot, Euclidean
-from graphmill.kge.models import BUILT_IN, ENTITIES, RELATIONS, QueryVectors
-from graphmill.kge.names import Vocabularies, Vocabulary
-from graphmill.kge.scratch import Scratch
-from graphmill.kge.settings import make_settings
-from graphmill.kge.trained import open_run
-from graphmill.kge.triples import Triples, query_keys
+from graphmill.models.kge import search
+from graphmill.models.kge.embeddings import Embeddings
+from graphmill.models.kge.scores import BUILT_IN, ENTITIES, RELATIONS, QueryVectors
+from graphmill.prediction.kge.trained import open_run
+from graphmill.ranking.known import NOTHING_KNOWN, Known
+from graphmill.ranking.measures import Dot, Euclidean
+from graphmill.ranking.scratch import Scratch
 from graphmill.serve import messages
 from graphmill.serve.index import Space
 from graphmill.serve.limits import Refused
@@ -30,11 +26,15 @@ from graphmill.serve.messages import Id
 from graphmill.serve.services.base import Finder, Service, Setup, check_work, matches, sample_rows
 from graphmill.serve.services.catalogues import Catalogue, Published, Stored
 from graphmill.serve.services.versions import run_version
+from graphmill.settings.kge import make_settings
+from graphmill.sources.ids import IdIndex
+from graphmill.sources.segment_reader import History
+from graphmill.sources.triples import Triples, query_keys
+from graphmill.sources.vocabularies import Vocabularies, Vocabulary
 from graphmill.store.records import hash_ids, strings
 from graphmill.store.segments import by_target
 from graphmill.stream.executors.learner import SETTINGS
 from graphmill.stream.executors.working_set import table_names
-from graphmill.stream.history import History
 from graphmill.stream.subscriber import PublishedModel
 from graphmill.support.errors import InputError, suggest
 

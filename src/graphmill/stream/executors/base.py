@@ -16,9 +16,9 @@ from graphmill.kernels.cpu.random import derive_key
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.signals import StopRequest
 from graphmill.runtime.slots import Ids
+from graphmill.sources.segment_reader import History
 from graphmill.store.records import NODE_COLUMNS, Records, last_rows
 from graphmill.stream.config import Config
-from graphmill.stream.history import History
 from graphmill.stream.ledger import FeatureSchema, Reading
 from graphmill.stream.model import Model
 from graphmill.support.threads import parallel_ranges, thread_count

@@ -13,10 +13,10 @@ from graphmill.stream.config import Config
 from graphmill.stream.config_file import Key
 from graphmill.stream.executors.base import Context, Executor, Slice
 from graphmill.stream.executors.learner import KIND, TRAINED
+from graphmill.stream.feeds.arrivals import HISTORY
+from graphmill.stream.feeds.reading import Reader
+from graphmill.stream.feeds.remote import Location
 from graphmill.stream.ledger import Reading
-from graphmill.stream.sources.arrivals import HISTORY
-from graphmill.stream.sources.reading import Reader
-from graphmill.stream.sources.remote import Location
 
 _Count = Annotated[int, Meta(ge=1, le=2**53)] | Literal["all"]
 

@@ -11,15 +11,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from graphmill.gnn.targets import positive_class
 from graphmill.ingest.encoding import Category, Number
 from graphmill.ingest.leaks import LabelSample
 from graphmill.ingest.moments import SAMPLE_FLOATS, fit_moments
+from graphmill.models.gnn.streaming import in_order
 from graphmill.store import Categories, Text
 from graphmill.store.records import LATEST, Array
 from graphmill.stream.executors.base import Context, Slice
 from graphmill.stream.ledger import FeatureSchema
-from graphmill.stream.node_model import in_order
+from graphmill.tasks.targets import positive_class
 
 AUTO = "auto"  # as a scaling: `standard`, but for sparse columns of handy sizes, such as words
 

@@ -15,26 +15,26 @@ import torch
 import torch.nn.functional as F
 from msgspec import Meta, Struct
 
-from graphmill.gnn.models.building import build_model
-from graphmill.gnn.settings import END, MEAN_MODELS, OWN_TIME, Settings, make_settings
-from graphmill.gnn.targets import positive_class
 from graphmill.ingest.labels import NUMBER, check_classes
 from graphmill.kernels.cpu.embedding.draws import shuffled_range
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
+from graphmill.models.gnn.building import build_model
+from graphmill.models.gnn.streaming import NODES, NodeModel, copy_overlap, in_order
 from graphmill.runtime.embedding import sum_by_id
-from graphmill.runtime.gradient_steps import GradientSteps, Step
 from graphmill.runtime.optimizer import Adam
 from graphmill.runtime.trace import NO_RECORDER
+from graphmill.settings.gnn import END, MEAN_MODELS, OWN_TIME, Settings, make_settings
+from graphmill.sources.segment_sampler import Sample
 from graphmill.store.records import Records, distinct, last_rows
+from graphmill.strategies.gnn.gradient_steps import GradientSteps, Step
 from graphmill.stream.config import Config
 from graphmill.stream.config_file import Key
 from graphmill.stream.executors.base import Context, Slice
 from graphmill.stream.executors.fitting import AUTO, count_arrivals, refit
 from graphmill.stream.executors.learner import SETTINGS, TRAINED, Epochs, Learner
-from graphmill.stream.node_model import NODES, NodeModel, copy_overlap, in_order
-from graphmill.stream.surroundings import Sample
 from graphmill.support.errors import InputError
+from graphmill.tasks.targets import positive_class
 
 _DEFAULTS: dict[str, Any] = {"fanout": [10, 10], "hidden": 128, "batch_size": 256, "lr": 3e-3}
 _DIM = 64  # for a graph without features

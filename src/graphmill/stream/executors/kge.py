@@ -10,26 +10,26 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from graphmill.kge.embeddings import Embeddings
-from graphmill.kge.models import BUILT_IN, ENTITIES
-from graphmill.kge.models import Model as Score
-from graphmill.kge.names import Vocabularies
-from graphmill.kge.ranking import Ranking, metrics, sample
-from graphmill.kge.recipes import slice_settings
-from graphmill.kge.runs import read_record, read_weights
-from graphmill.kge.settings import Settings, make_settings, model_name
-from graphmill.kge.task import KgeTask
+from graphmill.models.kge.embeddings import Embeddings
+from graphmill.models.kge.runs import read_record, read_weights
+from graphmill.models.kge.scores import BUILT_IN, ENTITIES
+from graphmill.models.kge.scores import Model as Score
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import CHECKPOINT, NAMES, RunFolder
+from graphmill.settings.kge import Settings, make_settings, model_name
+from graphmill.sources.vocabularies import Vocabularies
 from graphmill.store.records import ALL, Records, join
 from graphmill.store.tensors import Arrays, Rows, pieces
+from graphmill.strategies.kge.trainer import KgeTask
 from graphmill.stream.config import Config
 from graphmill.stream.config_file import Key
 from graphmill.stream.executors.base import Context, Slice
 from graphmill.stream.executors.learner import SETTINGS, TRAINED, Epochs, Learner
 from graphmill.stream.executors.working_set import WorkingSet, table_names
-from graphmill.stream.sources.arrivals import HISTORY
+from graphmill.stream.feeds.arrivals import HISTORY
 from graphmill.support.errors import InputError
+from graphmill.tasks.triples import Ranking, metrics, sample
+from graphmill.training.kge.recipes import slice_settings
 
 _FEWEST_OTHERS, _FIRST_EPOCHS = 4096, 10
 _REPLAY = 0  # A stream of draws
@@ -151,7 +151,7 @@ def _task(work: WorkingSet, score: Score) -> KgeTask:
     graph = work.graph
     assert graph
     if graph.ranks.size > 1:
-        from graphmill.kge.spread import SpreadTask, sharded_embeddings
+        from graphmill.strategies.kge.sharded import SpreadTask, sharded_embeddings
 
         return SpreadTask(graph, sharded_embeddings(score, graph, None))
     return KgeTask(graph, Embeddings.create(score, graph.entities, graph.relations))

@@ -10,17 +10,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.kge.models import ENTITIES, RELATIONS
-from graphmill.kge.models import Model as Score
-from graphmill.kge.ranking import sample_entities
-from graphmill.kge.triples import KnowledgeGraph
+from graphmill.models.kge.scores import ENTITIES, RELATIONS
+from graphmill.models.kge.scores import Model as Score
 from graphmill.runtime.keyed import KeyedTable
 from graphmill.runtime.ranks import Ranks
+from graphmill.sources.triples import KnowledgeGraph
 from graphmill.store import EDGE, NODE, RELATION, WEIGHT, Categories, EdgeSet, Graph, NodeSet
 from graphmill.store.records import Records
 from graphmill.store.segments import by_target
 from graphmill.store.tensors import Arrays
 from graphmill.stream.model import Model
+from graphmill.tasks.triples import sample_entities
 
 
 def table_names(score: Score, name: str) -> list[str]:

@@ -1,0 +1,102 @@
+"""Exact inference for a stack of layers on the GPU. The layers' outputs stay there, or in pinned host memory."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from graphmill.inference.distributed import Inference
+from graphmill.inference.layerwise import Chunk, infer_in_chunks, not_finite
+from graphmill.kernels.gpu.device import free_bytes, precision, upload
+from graphmill.kernels.gpu.tables import Table
+from graphmill.layers import GraphLayer
+from graphmill.layers.stack import Stack, evaluating
+from graphmill.runtime.hardware import Hardware
+from graphmill.runtime.modes import RESIDENT
+from graphmill.runtime.ranks import Ranks
+from graphmill.sampling import Block
+from graphmill.sampling.device.block import PIECE_NODES, RangeBlock
+from graphmill.sampling.device.placement import Placement, bytes_on_device, can_place, is_on_disk, place_table
+from graphmill.sampling.rows import feature_table
+from graphmill.sources.shard import Holdings
+from graphmill.store import Graph
+from graphmill.support.memory import machine_memory
+
+_PLAIN_FLOATS = 1 << 27  # A layer in plain PyTorch has a row for each edge of a piece, a few times over.
+
+
+class DeviceInference(Inference):
+    """Each rank does the whole of it, which takes less time than to exchange the layers."""
+
+    def __init__(self, graph: Graph, model: Stack, hardware: Hardware) -> None:
+        super().__init__(Holdings.of_whole(graph, Ranks()), model)
+        self.hardware = hardware
+
+    def own_chunks(self, memory: int | None, scratch: Path | None, embeddings: bool = False) -> Iterator[Chunk]:
+        graph = self.holdings.own
+        if placement := inference_placement(self.model, graph, self.hardware):
+            logits, hidden = infer_on_device(self.model, graph, placement)
+            return _chunks(graph, logits, hidden if embeddings else None)
+        return infer_in_chunks(self.model, graph, memory=memory, scratch=scratch, embeddings=embeddings)
+
+
+def inference_bytes(model: Stack, graph: Graph, pinned: bool) -> int:
+    """Of the GPU's memory."""
+    layers = list(model.graph_layers())
+    widest = max(layer.in_features + 2 * layer.out_features for layer in layers)
+    piece = 4 * max(3 * widest * min(PIECE_NODES, graph.num_nodes), 4 * min(_PLAIN_FLOATS, widest * graph.num_edges))
+    return piece + bytes_on_device(graph, layers[0].in_features + widest, pinned)
+
+
+def inference_placement(model: Stack, graph: Graph, hardware: Hardware) -> Placement | None:
+    """None where the layers have to go through the disk, which is the CPU's work."""
+    if not can_place(graph) or is_on_disk(feature_table(graph)):
+        return None
+    whole, room = inference_bytes(model, graph, False), free_bytes(hardware.device)
+    if hardware.mode == RESIDENT and whole < room:
+        return Placement(hardware.device)
+    fits = whole < machine_memory() // 2 and inference_bytes(model, graph, True) < room
+    return Placement(hardware.device, True, min(whole, room // 4)) if fits else None
+
+
+def infer_on_device(model: Stack, graph: Graph, placement: Placement) -> tuple[Tensor, Tensor]:
+    """The logits and the last hidden layer. In fp32, as the products are a small part of the time."""
+    from graphmill.layers.device.convolve import has_matrix, over_whole_graph
+
+    features = model.scaler.scaled_table(feature_table(graph))
+    layers = [copy.deepcopy(layer).to(placement.device) for layer in model.graph_layers()]
+    hidden = table = place_table(graph, features, placement, torch.float32)
+    for layer in layers:
+        hidden = table
+        with evaluating(layer), precision("fp32"):
+            if has_matrix(layer):
+                table = Table(over_whole_graph(layer, graph, placement, hidden, placement))
+            else:
+                table = Table(_through_host_blocks(layer, graph, placement, hidden))
+    torch.cuda.synchronize(placement.device)  # Pinned results are the host's to read from here on.
+    return table.rows, (hidden if len(layers) > 1 else table).rows
+
+
+def _chunks(graph: Graph, logits: Tensor, hidden: Tensor | None) -> Iterator[Chunk]:
+    for start, stop in pairwise([*range(0, graph.num_nodes, PIECE_NODES), graph.num_nodes]):
+        if not (finite := logits[start:stop].isfinite().all(1)).all():
+            raise not_finite(graph, graph.ids[start + int(finite.int().argmin())])
+        last = None if hidden is None else hidden[start:stop].cpu().numpy()
+        yield Chunk(start, stop, logits[start:stop].cpu().numpy(), last)
+
+
+def _through_host_blocks(layer: GraphLayer, graph: Graph, placement: Placement, table: Table) -> Tensor:
+    from graphmill.kernels.gpu.sparse import gather
+
+    out = placement.empty((graph.num_nodes, layer.out_features))
+    width = max(layer.in_features * getattr(layer, "heads", 1), layer.projected_features)
+    for piece in RangeBlock.pieces(graph, placement, max(1, _PLAIN_FLOATS // width)):
+        hoods = piece.on_host()
+        rows = gather(table, upload(hoods.sources, placement.device))
+        out[piece.start : piece.stop].copy_(layer(Block(hoods, placement.device), rows))
+    return out

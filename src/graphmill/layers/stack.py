@@ -1,0 +1,141 @@
+"""Graph layers one after another. The built-in models are such stacks, and layer-wise inference takes any."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import pairwise
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from graphmill.kernels.cpu.sparse import Csr
+from graphmill.layers.base import GraphLayer
+from graphmill.layers.common import Norm
+from graphmill.layers.scaling import Scaler, Scaling
+from graphmill.layers.typed import Schema, TypedLayer
+from graphmill.sampling import Block, Rows
+from graphmill.sampling.rows import PlacedRows
+from graphmill.support.errors import InputError
+
+
+class Stack(nn.Module):
+    """Graph layers one after another, with ReLU and dropout between them. The output is logits.
+
+    `norm` applies to the hidden layers, and `residual` to those between two hidden widths. Further options go to each
+    layer.
+    """
+
+    layer_type: type[GraphLayer]
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden: int,
+        out_features: int,
+        *,
+        layers: int = 3,
+        dropout: float = 0.5,
+        input_dropout: float = 0.0,
+        scaling: Scaling = "none",
+        norm: Norm | None = None,
+        residual: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        if layers < 1:
+            raise InputError(f"a model of {layers} layers cannot be made. Give at least 1.")
+        self.scaler = Scaler(in_features, scaling)
+        self._norm, self._residual, self._options = norm, residual, options
+        widths = [in_features, *[hidden] * (layers - 1), out_features]
+        self.layers = nn.ModuleList(self._make_layers(widths, dropout, input_dropout))
+
+    def _make_layers(self, widths: Sequence[int], dropout: float, input_dropout: float) -> Iterator[GraphLayer]:
+        for at, (inputs, outputs) in enumerate(pairwise(widths)):
+            is_hidden = at < len(widths) - 2
+            yield self.layer_type(
+                inputs,
+                outputs,
+                activation="relu" if is_hidden else None,
+                dropout=dropout if is_hidden else 0.0,
+                input_dropout=0.0 if at else input_dropout,
+                norm=self._norm if is_hidden else None,
+                residual=self._residual and is_hidden and at > 0,
+                **self._layer_options(is_hidden, widths[1]),
+            )
+
+    def _layer_options(self, is_hidden: bool, hidden: int) -> dict[str, Any]:
+        return self._options
+
+    def graph_layers(self) -> Iterator[GraphLayer]:
+        return cast(Iterator[GraphLayer], iter(self.layers))
+
+    def forward(self, blocks: Sequence[Block], x: Tensor | Rows) -> Tensor:
+        if len(blocks) != len(self.layers):
+            raise InputError(f"{len(self.layers)} layers got {len(blocks)} blocks. Give a fanout for each layer.")
+        return self.through_layers(blocks, self.scaler(x))
+
+    def through_layers(self, blocks: Sequence[Block], scaled: Tensor | Rows | PlacedRows | Csr) -> Tensor:
+        h = scaled
+        for layer, block in zip(self.layers, blocks, strict=True):
+            h = layer(block, h)
+        return cast(Tensor, h)
+
+
+class TypedStack(nn.Module):
+    """As `Stack`, with a width of input for each node type. Further options go to each layer."""
+
+    layer_type: type[TypedLayer]
+
+    def __init__(
+        self,
+        graph: Schema,
+        in_features: int | Mapping[str, int],
+        hidden: int,
+        out_features: int,
+        *,
+        layers: int = 2,
+        dropout: float = 0.5,
+        input_dropout: float = 0.0,
+        norm: Norm | None = None,
+        residual: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        if layers < 1:
+            raise InputError(f"a model of {layers} layers cannot be made. Give at least 1.")
+        self.layers = nn.ModuleList()
+        for at in range(layers):
+            is_hidden = at < layers - 1
+            layer = self.layer_type(
+                graph,
+                in_features,
+                hidden if is_hidden else out_features,
+                activation="relu" if is_hidden else None,
+                dropout=dropout if is_hidden else 0.0,
+                input_dropout=0.0 if at else input_dropout,
+                norm=norm if is_hidden else None,
+                residual=residual and is_hidden and at > 0,
+                **options,
+            )
+            self.layers.append(layer)
+            in_features = dict.fromkeys(layer.node_types, hidden)
+
+    def forward(self, blocks: Sequence[Block], x: Mapping[str, Tensor | Rows]) -> dict[str, Tensor]:
+        if len(blocks) != len(self.layers):
+            raise InputError(f"{len(self.layers)} layers got {len(blocks)} blocks. Give a fanout for each layer.")
+        h: Any = x
+        for layer, block in zip(self.layers, blocks, strict=True):
+            h = layer(block, h)
+        return dict(h)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training

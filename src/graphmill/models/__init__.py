@@ -1,0 +1,1 @@
+"""The models, and the registry that finds one by its name."""

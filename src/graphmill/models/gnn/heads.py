@@ -1,0 +1,67 @@
+"""From nodes' embeddings to what a task predicts."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from graphmill.kernels.cpu.activation import Activation
+from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.sparse import Csr
+from graphmill.layers import ops
+
+
+def take_rows(x: Tensor, rows: Tensor | Array) -> Tensor:
+    """x[rows], with a gradient whose sums do not depend on the number of threads."""
+    return ops.aggregate(Csr(np.arange(len(rows) + 1), np.asarray(rows).astype(np.int32)), x)
+
+
+class Dense(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(inputs, outputs)))
+        self.bias = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, x: Tensor, activation: Activation | None = None) -> Tensor:
+        return ops.linear(x, [self.weight], self.bias, activation)
+
+
+class NodeHead(nn.Module):
+    """logits = dropout(relu(h)) @ weight + bias"""
+
+    def __init__(self, width: int, outputs: int, dropout: float) -> None:
+        super().__init__()
+        self.out, self.dropout = Dense(width, outputs), dropout
+
+    def forward(self, h: Tensor, nodes: Array) -> Tensor:
+        mask = ops.draw_activation(True, self.dropout if self.training else 0, nodes)
+        return self.out.forward(ops.activate(h, None, mask))
+
+
+class EdgeHead(nn.Module):
+    """A hidden layer over [h[u] | h[v] | h[u] * h[v]] and the edge's own features."""
+
+    def __init__(self, width: int, features: int, outputs: int, dropout: float) -> None:
+        super().__init__()
+        self.ends, self.out, self.dropout = Dense(3 * width, width), Dense(width, outputs), dropout
+        self.own = Dense(features, width) if features else None
+
+    def forward(self, sources: Tensor, targets: Tensor, features: Tensor | None, edges: Array) -> Tensor:
+        """`edges` are their numbers, which decide the dropout."""
+        hidden = self.ends(torch.cat([sources, targets, sources * targets], 1))
+        mask = ops.draw_activation(True, self.dropout if self.training else 0, edges)
+        return self.out.forward(ops.activate(hidden, None, mask, self.own(features) if self.own else None))
+
+
+class LinkHead(nn.Module):
+    """logit(u, v) = query(h[u]) · h[v] + bias, so that one product scores the whole catalogue.
+
+    The query is h[u] itself, unless the links have a direction between nodes of one type.
+    """
+
+    def __init__(self, width: int, directed: bool) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(1))
+        self.turn = nn.Parameter(torch.eye(width)) if directed else None
+
+    def forward(self, sources: Tensor) -> Tensor:
+        return sources if self.turn is None else ops.linear(sources, [self.turn])

@@ -1,0 +1,1 @@
+"""Knowledge-graph embeddings on a GPU."""

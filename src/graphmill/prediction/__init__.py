@@ -1,0 +1,1 @@
+"""A run or a published version, asked by id."""

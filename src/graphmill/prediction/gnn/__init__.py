@@ -1,0 +1,1 @@
+"""Predictions for nodes, edges and links."""

@@ -1,0 +1,185 @@
+"""The model that a run kept, and the graph that it predicts on: its own, or another of the same schema."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from graphmill.ingest.edges import MIRRORED
+from graphmill.ingest.encoding import Encoding, Encodings, store_encodings
+from graphmill.ingest.recoding import derived, with_encodings
+from graphmill.layers.stack import Stack
+from graphmill.models.gnn.building import build_model
+from graphmill.models.gnn.inputs import NodeKind
+from graphmill.models.gnn.network import BLUEPRINT, Blueprint, Network
+from graphmill.partition import Outline
+from graphmill.runtime.run_folder import Record, RunFolder
+from graphmill.settings.gnn import make_settings
+from graphmill.sources.opening import open_graph
+from graphmill.store import FEATURES, Graph, SparseMatrix
+from graphmill.store.manifest import ENCODING
+from graphmill.store.tensors import Arrays
+from graphmill.strategies.gnn.gradient_steps import load_weights
+from graphmill.support.errors import InputError
+from graphmill.tasks.targets import Target
+
+UNDIRECTED = "undirected"  # In a run's model: the edge types that were so in training.
+
+log = logging.getLogger("graphmill")
+
+
+def load_model(run: str | Path) -> Stack | Network:
+    """A run's best model, in evaluation mode. It scales its input as training did, and needs no store."""
+    folder = RunFolder(Path(run))
+    model = restore_model(record := read_gnn_record(folder), folder.read_model())
+    if isinstance(model, Network):
+        model.run = folder, record
+    return model
+
+
+def read_gnn_record(folder: RunFolder) -> Record:
+    record = folder.read_record()
+    return folder.read_record("node") if record.task == "kge" else record  # It says which command to use instead.
+
+
+def blueprint_of(record: Record) -> Blueprint | None:
+    return msgspec.convert(record.model[BLUEPRINT], Blueprint) if BLUEPRINT in record.model else None
+
+
+def restore_model(record: Record, weights: Arrays) -> Stack | Network:
+    settings, blueprint = make_settings(record.settings), blueprint_of(record)
+    if blueprint:
+        model: Stack | Network = Network(blueprint, settings)
+    else:
+        model = build_model(settings, record.model["features"], Target.described(record.model).classes)
+    load_weights(model, weights)
+    return model.eval()
+
+
+def open_for_prediction(
+    folder: RunFolder,
+    record: Record,
+    store: Path | None,
+    graph_name: str | None,
+    place: Callable[[Graph], Graph] | None = None,
+) -> Graph:
+    """Unless another is named, the very graph that the run was trained on. Another's features are encoded as those."""
+    if store is None and graph_name is None:
+        store = folder.open_store(record.store).path
+    graph = open_graph(store, graph_name)
+    return as_trained(record, place(graph) if place else graph, folder)
+
+
+def as_trained(record: Record, graph: Graph, folder: RunFolder) -> Graph:
+    """The graph with its features in the run's encoding. One of another schema is refused."""
+    if graph.digest == record.store.digest and not isinstance(graph, Outline):
+        return with_encodings(graph, Encodings.of(record.model))  # Training may have fitted them on other rows.
+    blueprint, ours, theirs = blueprint_of(record), Encodings.of(record.model), store_encodings(graph)
+    if blueprint:
+        kinds = blueprint.nodes
+    else:  # A graph of one type may call it what it likes.
+        only = NodeKind(record.model["features"], record.settings["scaling"], 0, record.model.get("sparse", False))
+        kinds = {next(iter(graph.node_sets)): only}
+        ours.nodes = dict(zip(kinds, ours.nodes.values(), strict=False))
+    if kinds.keys() != graph.node_sets.keys():
+        raise other_schema(
+            folder, graph, f"has the node types {', '.join(graph.node_sets)}", ", ".join(kinds) if blueprint else "one"
+        )
+    if graph.digest != record.store.digest:
+        log.info(f"{graph.name}: is not the store that {folder.path} was trained on, and is taken as one like it")
+        _check_directions(record, graph, folder)
+    if isinstance(graph, Outline):
+        if _fields(ours) != _fields(theirs) and (ours.nodes or ENCODING in record.model or _changes_columns(theirs)):
+            raise InputError(
+                f"{graph.name}: is a partition whose features are encoded otherwise than the run's. "
+                f"Give its store, or import that with --encoding-from {folder.path} and partition it again."
+            )
+        return graph
+    widths = {name: kind.features for name, kind in kinds.items() if kind.features}
+    edge_widths: dict[str, int] = {}
+    if record.settings.get("edge_features"):
+        edge_widths = {name: one.width for name, one in ours.edges.items() if name in graph.edge_sets}
+    if blueprint and blueprint.head != "node":
+        if (name := blueprint.subject) not in graph.edge_sets:
+            raise other_schema(folder, graph, f"has the edge types {', '.join(graph.edge_sets)}", name)
+        edge_widths |= {name: blueprint.edge_features} if blueprint.edge_features else {}
+    needed = Encodings(
+        {name: one for name, one in ours.nodes.items() if name in widths},
+        {name: one for name, one in ours.edges.items() if name in edge_widths},
+    )
+    graph, recorded = with_encodings(graph, needed), ENCODING in record.model
+    node_sets, edge_sets = dict(graph.node_sets), dict(graph.edge_sets)
+    for name, width in widths.items():
+        encodings, kind = (ours.nodes.get(name), theirs.nodes.get(name)), kinds[name]
+        nodes = _with_features(node_sets[name], width, *encodings, recorded, f"{graph.name}, {name!r}")
+        # A model that centres its columns can do so only in a dense table.
+        if kind.scaling == "standard" and not kind.sparse and isinstance(nodes.columns[FEATURES], SparseMatrix):
+            nodes.columns[FEATURES] = nodes.columns[FEATURES].dense()
+        node_sets[name] = nodes
+    for name, width in edge_widths.items():
+        encodings = ours.edges.get(name), theirs.edges.get(name)
+        edge_sets[name] = _with_features(edge_sets[name], width, *encodings, recorded, f"{graph.name}, {name!r}")
+    return derived(graph, node_sets, edge_sets, graph._report)
+
+
+def _fields(encodings: Encodings) -> list[object]:
+    """Without what fills a gap where numbers are stored as they are."""
+    return [one.fields if one.prepared else [field.name for field in one.fields] for one in encodings.nodes.values()]
+
+
+def _changes_columns(encodings: Encodings) -> bool:
+    return any(one.prepared or one.order for one in encodings.nodes.values())
+
+
+def _check_directions(record: Record, graph: Graph, folder: RunFolder) -> None:
+    """Edges that happen to go both ways count as undirected, so only a missing reverse tells of another import."""
+    for name in record.model.get(UNDIRECTED, ()):
+        if name in graph.edge_sets and not graph.edge_sets[name].undirected:
+            raise InputError(
+                f"{graph.name}: the edges {name!r} are directed, and {folder.path} was trained on edges that go both "
+                "ways. Import it again with --undirected."
+            )
+    if UNDIRECTED in record.model:
+        for name in graph._report.get(MIRRORED, ()):
+            if name not in record.model[UNDIRECTED]:
+                raise InputError(
+                    f"{graph.name}: the edges {name!r} were given their reverses, and {folder.path} was trained on "
+                    "directed ones. Import it again without --undirected."
+                )
+
+
+def other_schema(folder: RunFolder, graph: Graph, has: str, trained: str) -> InputError:
+    return InputError(
+        f"{graph.name}: {has}, and {folder.path} was trained on {trained}. Import it as that run's store was."
+    )
+
+
+def _with_features(
+    part: Any, width: int, ours: Encoding | None, theirs: Encoding | None, recorded: bool, where: str
+) -> Any:
+    """`part` is a set of nodes or of edges. A run of release 0.1 may not have `recorded` that it had a table."""
+    table = part.columns.get(FEATURES)
+    if table is not None and theirs and not (ours or recorded or theirs.prepared):
+        table = _in_table_order(table, theirs, where)
+    elif table is not None and bool(ours) != bool(theirs):
+        sources = "a table's columns", "an array"
+        raise InputError(
+            f"{where}: its features came from {sources[not theirs]} and the run's from {sources[not ours]}, so they "
+            "cannot be matched by name. Import it as the run's store was."
+        )
+    found = 0 if table is None else table.shape[1] if isinstance(table, SparseMatrix) else int(np.prod(table.shape[1:]))
+    if found != width:
+        remedy = "Import it again with --encoding-from RUN." if ours else "Import the same ones."
+        raise InputError(f"{where}: has {found} features, and the run was trained on {width}. {remedy}")
+    return replace(part, columns=part.columns | {FEATURES: table})
+
+
+def _in_table_order(table: Any, encoding: Encoding, where: str) -> Any:
+    if not encoding.order:
+        return table
+    places = sorted(encoding.places(), key=lambda place: encoding.order[place[0]])
+    return Encoding([field for _, field in places]).translate(table, encoding, where)

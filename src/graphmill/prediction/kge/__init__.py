@@ -1,0 +1,1 @@
+"""Answers of a knowledge graph's model."""

@@ -1,0 +1,181 @@
+"""A trained model, asked by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from graphmill.kernels.cpu.jit import Array
+from graphmill.models.kge import search
+from graphmill.models.kge.embeddings import Embeddings
+from graphmill.models.kge.runs import Score, build_model, fitting_weights, read_record, stored_graph
+from graphmill.prediction.kge.predictor import ASKED, Answerer
+from graphmill.runtime.hardware import Wish
+from graphmill.runtime.ranks import Ranks
+from graphmill.runtime.run_folder import NAMES, RunFolder
+from graphmill.settings.keywords import plain_value
+from graphmill.settings.kge import make_settings
+from graphmill.sources.triples import KnowledgeGraph, Triples, open_graph
+from graphmill.sources.vocabularies import Vocabularies, Vocabulary
+from graphmill.support.errors import InputError
+from graphmill.support.spreadsheets import Escaper
+from graphmill.training.kge.evaluation import Trial, evaluate_on
+from graphmill.training.kge.trained_triples import read_inherited
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+def load(run: str | Path, *, store: str | Path | None = None, score: Score = None) -> TrainedModel:
+    """A run's best model. Its tables are mapped, not read into memory.
+
+    Args:
+        store: Where the run's store is, if it has moved. Only `evaluate` and `exclude_known` need it.
+        score: The function that the run was trained with, if it was one of your own.
+    """
+    return TrainedModel(open_run(Path(run), None if store is None else Path(store), score))
+
+
+def open_run(run: Path, store: Path | None, score: Score) -> Answerer:
+    folder = RunFolder(run)
+    record = read_record(folder)
+    model = build_model(make_settings(record.settings), score, record.model)
+    names = Vocabularies.read(run / NAMES)
+    weights = fitting_weights(folder, model, len(names.entities), len(names.relations))
+
+    def graph() -> KnowledgeGraph:
+        opened = open_graph(stored_graph(folder, record, store), Ranks())
+        opened.inherited = read_inherited(folder)
+        return opened
+
+    return Answerer(Embeddings.of(model, weights), names, graph)
+
+
+class TrainedModel:
+    """Get one from `load`. Wherever a name is taken, so is a list of names."""
+
+    def __init__(self, answerer: Answerer) -> None:
+        self._answerer, self._embeddings, self._names = answerer, answerer.embeddings, answerer.names
+
+    @property
+    def entities(self) -> list[Any]:
+        """Their names, in the order of the rows."""
+        return list(self._names.entities.arrow.to_pylist())
+
+    @property
+    def relations(self) -> list[Any]:
+        return list(self._names.relations.arrow.to_pylist())
+
+    @property
+    def entity_embeddings(self) -> Array:
+        """[entities, dim], read-only."""
+        return self._embeddings.entities.rows
+
+    @property
+    def relation_embeddings(self) -> Array:
+        """A row for each relation. With reciprocal relations, the one that asks for tails."""
+        return self._answerer.relation_rows
+
+    def evaluate(
+        self,
+        split: str = "test",
+        *,
+        filtered: bool = True,
+        triples: int | None = None,
+        candidates: int | None = None,
+        same_type: bool = False,
+        by_relation: bool = False,
+        seed: int = 0,
+        mode: str | None = None,
+    ) -> dict[str, Any]:
+        """What `graphmill kge eval --json` prints. `triples` and `candidates` are the sizes of samples."""
+        trial = Trial(split, filtered, plain_value(triples), plain_value(candidates), same_type, by_relation, seed)
+        return evaluate_on(Wish(mode), self._embeddings, self._answerer.graph, trial)
+
+    def score(self, head: Any, relation: Any, tail: Any) -> Array:
+        """The score of each triple; higher is likelier, and it is no probability."""
+        if head is None or relation is None or tail is None:
+            raise InputError("a score needs a head, a relation and a tail. To find one of them, use predict.")
+        return search.triple_scores(self._embeddings, Triples(*self._queries(head, relation, tail).T))
+
+    def predict(
+        self,
+        head: Any = None,
+        relation: Any = None,
+        tail: Any = None,
+        *,
+        k: int = 10,
+        exclude_known: bool = False,
+        candidates: Iterable[Any] | None = None,
+        candidate_type: Any = None,
+    ) -> pa.Table:
+        """The `k` best values for the part that is left out, as rows of query, rank, head, relation, tail and score.
+
+        Args:
+            exclude_known: Leave out what the store has in any split.
+            candidates: The names that may be answers.
+            candidate_type: The type, or types, of the entities that may be.
+        """
+        if [head is None, relation is None, tail is None].count(True) != 1:
+            raise InputError("a query gives two of the head, the relation and the tail, and asks for the third.")
+        among = self._among(
+            self._names.relations if relation is None else self._names.entities, candidates, candidate_type
+        )
+        return self._answerer.complete(self._queries(head, relation, tail), k, exclude_known, among)
+
+    def similar(
+        self,
+        entity: Any = None,
+        *,
+        relation: Any = None,
+        k: int = 10,
+        similarity: str = "cosine",
+        candidates: Iterable[Any] | None = None,
+        candidate_type: Any = None,
+    ) -> pa.Table:
+        """The `k` other entities, or relations, that are most alike, as rows of query, rank, id, similar and score.
+
+        Args:
+            similarity: cosine, dot, l2, l1 (distances, negated) or jaccard.
+        """
+        if (entity is None) == (relation is None):
+            raise InputError("give an entity or a relation to compare the others with, and not both.")
+        names = self._names.relations if entity is None else self._names.entities
+        rows = names.numbers(_listed(relation if entity is None else entity))
+        return self._answerer.similar(names, rows, k, similarity, self._among(names, candidates, candidate_type))
+
+    def export(
+        self, out: str | Path, *, format: str | None = None, force: bool = False, verbatim: bool = False
+    ) -> list[Path]:
+        """Write the embeddings into a folder, as "npy" with id maps or as "parquet". Returns the files.
+
+        In the maps, a name that a spreadsheet would run gets an apostrophe, unless `verbatim`.
+        """
+        from graphmill.prediction.kge.export import export
+
+        return export(self._embeddings, self._names, Path(out), format, force, Escaper(verbatim))
+
+    def _queries(self, *parts: Any) -> Array:
+        vocabularies = self._answerer.part_names
+        columns = [
+            [ASKED] if part is None else names.numbers(_listed(part))
+            for part, names in zip(parts, vocabularies, strict=True)
+        ]
+        if len({len(column) for column in columns} - {1}) > 1:
+            raise InputError(
+                f"lists of {' and '.join(str(len(c)) for c in columns if len(c) != 1)} names do not pair up."
+            )
+        return np.stack(np.broadcast_arrays(*columns), 1).astype(np.int64)
+
+    def _among(self, names: Vocabulary, candidates: Iterable[Any] | None, kinds: Any) -> Array | None:
+        listed = None if candidates is None else names.numbers(_listed(candidates))
+        return self._answerer.among(names, listed, None if kinds is None else _listed(kinds))
+
+
+def _listed(names: Any) -> list[Any]:
+    if isinstance(names, str | bytes) or not isinstance(names, Iterable):
+        return [names]
+    return list(names.to_pylist() if hasattr(names, "to_pylist") else names)

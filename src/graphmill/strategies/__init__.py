@@ -1,0 +1,1 @@
+"""How the steps of training are taken: by one process, by several ranks, on a partition or on a GPU."""

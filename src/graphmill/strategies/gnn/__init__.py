@@ -1,0 +1,1 @@
+"""The strategies of graph neural networks."""

@@ -1,0 +1,205 @@
+"""Knowledge-graph embedding, as a task of the training loop."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Generator
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from graphmill.kernels.cpu.embedding.products import NO_ADDRESSES
+from graphmill.models.kge.chunks import Chunk, Chunks
+from graphmill.models.kge.embeddings import Embeddings
+from graphmill.models.kge.gradients import Gradients, chunk_gradients, learn_in_place, row_ids
+from graphmill.ranking.scratch import Scratch
+from graphmill.ranking.sweep import NotFinite
+from graphmill.runtime.embedding import sum_by_id
+from graphmill.runtime.hardware import Hardware
+from graphmill.runtime.loop import Advance, Validation
+from graphmill.runtime.ranks import Ranks
+from graphmill.runtime.signals import StopRequest
+from graphmill.runtime.trace import NO_RECORDER
+from graphmill.settings.kge import Settings
+from graphmill.sources.triples import KnowledgeGraph
+from graphmill.store.tensors import Arrays, Rows
+from graphmill.strategies.kge.lr_schedule import Pace
+from graphmill.support.threads import parallel_ranges, thread_count
+from graphmill.tasks.triples import Ranking, metrics, sample_entities, unseen_sample
+
+if TYPE_CHECKING:
+    from graphmill.strategies.kge.gpu import DeviceLearner
+
+_PACE = "pace"
+_BURST_SECONDS = 0.2  # Lock-free threads wait for each other about this often, so that the loop can look in.
+
+
+class KgeTask:
+    best_in_checkpoint = False
+    if_diverged = "Train again with --force and a lower --lr, or with more --regularization."
+
+    def __init__(self, graph: KnowledgeGraph, embeddings: Embeddings) -> None:
+        self.graph, self.embeddings, self.model = graph, embeddings, embeddings.model
+        self.settings = settings = embeddings.model.settings
+        self.chunks = self._plan()
+        self.steps_per_epoch = self.chunks.steps_per_epoch
+        self.ranks, self.recorder = Ranks(), NO_RECORDER
+        self.validation = _validation(graph, settings) if settings.evaluate and "valid" in graph.held_out else None
+        self.taken = 0  # the number of steps at the last one's end
+        self._local = threading.local()
+        self.pace, self._burst = Pace(settings), 1
+        self.hardware = Hardware()
+        self._learner: DeviceLearner | None = None
+
+    def _plan(self) -> Chunks:
+        return Chunks(self.graph, self.settings, self.model.one_relation)
+
+    def compile(self) -> None:
+        """Run a chunk's kernels once, and change nothing, so that no step's time includes their compilation."""
+        if not self._learner and (chunk := self.chunks.draw(0, 0)):
+            gradients = self._gradients(chunk, Scratch())
+            for name, ids in gradients.ids.items():
+                self.embeddings.tables[name].update(ids[:0], gradients.rows[name])
+
+    def use(self, hardware: Hardware) -> None:
+        """Move the steps and the ranking there, if it is a GPU."""
+        if not hardware.on_gpu:
+            return
+        try:
+            with hardware.in_use():
+                from graphmill.strategies.kge.gpu import DeviceLearner
+
+                self._learner = DeviceLearner(self.embeddings, self.chunks, hardware)
+        except Exception as error:
+            if not hardware.gives_way(error, self.ranks):
+                raise
+        else:
+            self.hardware, self.embeddings = hardware, replace(self.embeddings, on_device=self._learner.tables)
+
+    def to_host(self) -> None:
+        """Before the rows of `embeddings.tables` are read."""
+        if self._learner:
+            self._learner.to_host()
+
+    def steps(self, first: int, last: int, request: StopRequest) -> Generator[Advance, None, None]:
+        while first < last:
+            count = 1 if self.settings.deterministic else min(self._burst, last - first)
+            started = time.perf_counter()
+            with self.recorder.span("step", step=first, steps=count) as facts, self.recorder.span("compute"):
+                loss, examples = self._take(first, count)
+                facts.update(examples=examples)
+            seconds = time.perf_counter() - started
+            self._burst = max(1, min(4 * self._burst, int(count * _BURST_SECONDS / seconds)))
+            first = self.taken = first + count
+            yield Advance(count, loss, examples, request.signal)
+
+    def validate(self) -> Validation | None:
+        if self.validation is None:
+            return None
+        try:
+            figures = metrics(self.validation.ranks(self.embeddings))
+        except NotFinite:
+            return Validation({}, [math.nan])
+        named = {f"valid_{name}": value for name, value in figures.items()}
+        return Validation({**named}, [figures["mrr"]], converged=self.pace.note(self.taken, figures["mrr"]))
+
+    def weights(self) -> dict[str, Rows]:
+        self.to_host()
+        return {name: table.whole(table.rows) for name, table in self.embeddings.tables.items()}
+
+    def optimizer_state(self) -> dict[str, Rows]:
+        self.to_host()
+        accumulators = {name: table.whole(table.accumulators) for name, table in self.embeddings.tables.items()}
+        return accumulators | {_PACE: self.pace.state}
+
+    def load(self, weights: Arrays, optimizer_state: Arrays | None = None) -> None:
+        self.to_host()
+        for name, table in self.embeddings.tables.items():
+            table.load(table.rows, weights.get(name))
+            if optimizer_state is not None:
+                table.load(table.accumulators, optimizer_state.get(name))
+        if self._learner:
+            self._learner.tables.from_host()
+        if optimizer_state is not None:
+            self.pace.state[:] = optimizer_state.get(_PACE, 0)
+            self.graph.ranks.broadcast(self.pace.state)
+
+    def traffic(self) -> dict[str, Any]:
+        """Results about what the ranks sent each other."""
+        return {}
+
+    def _take(self, first: int, steps: int) -> tuple[float, int]:
+        if self._learner:
+            return self._learner.learn(first, steps, self._pace)
+        return self._in_order(first) if self.settings.deterministic else self._lock_free(first, steps)
+
+    def _lock_free(self, first: int, steps: int) -> tuple[float, int]:
+        """Each thread takes the next chunk, and applies its gradients at once. It draws one ahead, to prefetch."""
+        per_step, entities = self.chunks.per_step, self.embeddings.entities.rows
+        numbers = iter(range(first * per_step, (first + steps) * per_step))
+        origin, row_bytes = entities.ctypes.data, entities.strides[0]
+        done: list[tuple[float, int]] = []
+
+        def train(*_: int) -> None:
+            scratch = vars(self._local).setdefault("scratch", Scratch())
+            drawn = ((at // per_step, chunk) for at in numbers if (chunk := self.chunks.draw(*divmod(at, per_step))))
+            upcoming = next(drawn, None)
+            while upcoming:
+                (step, chunk), upcoming = upcoming, next(drawn, None)
+                addresses = origin + row_bytes * upcoming[1].entities if upcoming else NO_ADDRESSES
+                scratch.upcoming = addresses, row_bytes
+                done.append((self._learn(step, chunk, scratch), len(chunk.slots)))
+
+        # Threads that all work on the same rows would each take a step from the same place, and overshoot together.
+        apart = max(2, 2 * len(entities) // (2 * self.chunks.largest + self.chunks.negatives))
+        parallel_ranges(train, min(thread_count(), apart) if self.model.threaded else 1, 1)
+        return sum(loss for loss, _ in done), sum(examples for _, examples in done)
+
+    def _learn(self, step: int, chunk: Chunk, scratch: Scratch) -> float:
+        if self.model.fused and not self.settings.dropout:
+            return learn_in_place(self.model, chunk, self.embeddings.tables, self._pace(step), scratch)
+        gradients = self._gradients(chunk, scratch)
+        if math.isfinite(gradients.loss):
+            for name, ids in gradients.ids.items():
+                self.embeddings.tables[name].update(ids, gradients.rows[name], self._pace(step))
+        return gradients.loss
+
+    def _in_order(self, step: int) -> tuple[float, int]:
+        """Every chunk sees the same weights. Then each row takes one step, for the sum of its gradients."""
+        per_step, parts = self.chunks.per_step, thread_count()
+        scratches = vars(self._local).setdefault("scratches", [Scratch() for _ in range(per_step)])
+        slots: list[Gradients | None] = [None] * per_step
+
+        def compute(start: int, stop: int) -> None:
+            for number in range(start, stop):
+                if chunk := self.chunks.draw(step, number):
+                    slots[number] = self._gradients(chunk, scratches[number])
+
+        parallel_ranges(compute, per_step, 1 if self.model.threaded else per_step)
+        found = list(filter(None, slots))
+        loss = sum(gradients.loss for gradients in found)
+        for name, table in self.embeddings.tables.items() if math.isfinite(loss) else ():
+            ids, rows = sum_by_id([one.ids[name] for one in found], [one.rows[name] for one in found])
+            update = partial(table.update, ids, rows, self._pace(step), parts=parts)
+            parallel_ranges(lambda part, _: update(part=part), parts, 1)  # noqa: B023
+        return loss, sum(gradients.examples for gradients in found)
+
+    def _gradients(self, chunk: Chunk, scratch: Scratch) -> Gradients:
+        rows = {}
+        for name, ids in row_ids(self.model, chunk).items():
+            table = self.embeddings.tables[name]
+            rows[name] = table.gather(ids, scratch.array(name, len(ids), table.width))
+        return chunk_gradients(self.model, chunk, rows, scratch)
+
+    def _pace(self, step: int) -> float:
+        return self.pace.at(step / self.steps_per_epoch)
+
+
+def _validation(graph: KnowledgeGraph, settings: Settings) -> Ranking:
+    """The same sample each time, so that rounds differ by their weights alone. Validation steers the learning rate and
+    picks the model, so its filter knows nothing of the test triples."""
+    triples, _ = unseen_sample(graph, "valid", settings.valid_triples, settings.seed)
+    candidates = sample_entities(graph.entities, settings.valid_candidates, settings.seed)
+    return Ranking(graph, triples, True, candidates, with_test=False)

@@ -1,0 +1,215 @@
+"""Which links train and which are held out, and who already has which."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from graphmill.ingest.splits import SPLITS, split_in_order
+from graphmill.kernels.cpu.jit import Array
+from graphmill.ranking.catalogue import Lists
+from graphmill.sampling.edge_columns import sources_ascend
+from graphmill.settings.gnn import OWN_TIME, Settings
+from graphmill.sources.shard import reorder
+from graphmill.store import TIME, EdgeSet, Graph
+from graphmill.support.errors import InputError
+from graphmill.tasks.examples.edge_lists import (
+    TRAIN,
+    EdgePairs,
+    edge_set,
+    find_edges,
+    given_split,
+    kept_edges,
+    message_graph,
+    times_to_split,
+    without_copies,
+)
+from graphmill.tasks.examples.message_graph import MessageGraph
+from graphmill.tasks.examples.times import check_comparable, edges_among, edges_before, nodes_before
+from graphmill.tasks.examples.visibility import Seen
+
+log = logging.getLogger("graphmill")
+
+
+@dataclass(frozen=True)
+class Links:
+    """The links of one edge type. An undirected one stands both ways round, in the same split."""
+
+    whole: Graph
+    name: str
+    graph: MessageGraph  # It has no held-out link, and nothing that gives one away.
+    train: EdgePairs
+    held_out: dict[str, EdgePairs]
+    trains: Array  # a mask of the stored edges
+    cutoff: Any = None  # Where the split is in time order: the first held-out time. `graph` has nothing from then on.
+
+    @classmethod
+    def unsplit(cls, graph: Graph, name: str, settings: Settings) -> Links:
+        known, every = without_copies(graph, name), np.broadcast_to(True, len(graph.edge_sets[name].sources))
+        return cls(graph, name, _messages(graph, known, name, settings), EdgePairs.of(graph, name), {}, every)
+
+    @classmethod
+    def split(cls, graph: Graph, name: str, settings: Settings) -> Links:
+        edges, pairs = graph.edge_sets[name], EdgePairs.of(graph, name)
+        trains, held_out = _divide(graph, name, settings.split, settings)
+        later, cutoff = [some for some in held_out.values() if len(some)], None
+        if settings.split == "given":
+            trains &= ~_give_away(pairs, trains, later, either_way=edges.source_type == edges.target_type)
+        if later and (settings.split == "time" or (settings.split == "given" and settings.as_of == OWN_TIME)):
+            check_comparable(graph)
+            cutoff = min(times_to_split(graph, some).min() for some in later)
+            trains = _between_earlier_nodes(graph, name, trains, cutoff)
+        others = without_copies(graph, name).edge_sets
+        masks = {other: _may_carry(graph, other, name, later, cutoff) for other in others if other != name}
+        edge_sets = {other: kept_edges(one, masks.get(other, trains)) for other, one in others.items()}
+        known = Graph(graph.node_sets, edge_sets, graph.path)
+        messages = _messages(graph, known, name, settings)
+        return cls(graph, name, messages, EdgePairs.of(known, name), held_out, trains, cutoff)
+
+    @property
+    def seen(self) -> Seen:
+        """Of `graph`, whose edges all may be."""
+        return Seen(self.cutoff, strict=True)
+
+    @property
+    def edges(self) -> EdgeSet:
+        return self.whole.edge_sets[self.name]
+
+    @property
+    def one_type(self) -> bool:
+        return self.edges.source_type == self.edges.target_type
+
+    @property
+    def candidates(self) -> int:
+        return self.whole.node_sets[self.edges.target_type].count
+
+    def targets_for(self, split: str) -> Array:
+        """Those that a split's links choose among: the ones that are there by the time of its last link."""
+        nodes, pairs = self.whole.node_sets[self.edges.target_type], self.held_out.get(split, self.train)
+        if split not in self.held_out:
+            return np.flatnonzero(nodes_before(nodes, self.cutoff, strict=True))
+        there = nodes_before(nodes, None if self.cutoff is None else pairs.columns[TIME].max(), strict=False)
+        there[pairs.targets] = True
+        return np.flatnonzero(there)
+
+    @cached_property
+    def by_source(self) -> EdgeSet:
+        """The training links turned round, so that a source's targets stand together."""
+        if self.edges.undirected and sources_ascend(self.graph, self.graph.edge_sets[self.name]):
+            return self.graph.edge_sets[self.name]
+        turned = EdgePairs(self.train.targets, self.train.sources, {})
+        return edge_set(self.whole, [turned], self.edges.target_type, self.edges.source_type)
+
+    def repeat_share(self) -> float:
+        """Of the training links, the share that repeat another."""
+        targets, firsts = self.by_source.sources, self.by_source.offsets[:-1]
+        repeats = np.append(False, targets[1:] == targets[:-1])
+        repeats[firsts[firsts < len(targets)]] = False
+        return float(repeats.mean())
+
+    def trains_on(self, sources: Array, targets: Array) -> Array:
+        return np.asarray(find_edges(self.by_source, targets, sources) >= 0)
+
+    def left_out(self, sources: Array, *, known: bool) -> Lists:
+        """What is not offered to each source: itself, and with `known` the targets of its training links."""
+        queries, members = (np.arange(len(sources)), sources) if self.one_type else (sources[:0], sources[:0])
+        if known:
+            offsets, targets = reorder(self.by_source.offsets, self.by_source.sources, sources.astype(np.int32))
+            queries = np.concatenate([queries, np.repeat(np.arange(len(sources)), np.diff(offsets))])
+            members = np.concatenate([members, targets])
+        return Lists.of(queries, members, len(sources))
+
+
+def given_in_time_order(graph: Graph, name: str) -> bool:
+    """Whether no training link of the imported split is later than a held-out one.
+
+    If not, that must hold for each source's own links, as when its last ones are held out.
+    """
+    trains, held_out = _divide(graph, name, "given", Settings())
+    train, later = EdgePairs.of(graph, name).take(np.flatnonzero(trains)), [*filter(len, held_out.values())]
+    if train.times is None or not (len(train) and later) or any(pairs.times is None for pairs in later):
+        return False
+    if all(train.times.max() <= pairs.columns[TIME].min() for pairs in later):
+        return True
+    edges = graph.edge_sets[name]
+    last = np.full(graph.node_sets[edges.source_type].count, min(pairs.columns[TIME].min() for pairs in later))
+    np.maximum.at(last, train.sources, train.times)
+    early = sum(np.count_nonzero(pairs.columns[TIME] < last[pairs.sources]) for pairs in later)
+    if early > edges.undirected * sum(map(len, later)) // 2:  # An undirected link stands both ways round.
+        raise InputError(
+            f"{graph.name}: in its split, {early:,} held-out links are earlier than a training link of their source, "
+            "so the model would see their future. Give --split time, or --as-of end if their order does not matter."
+        )
+    log.info("the split holds out each source's last links, so other sources' later ones are in sight")
+    return False
+
+
+def _messages(whole: Graph, known: Graph, name: str, settings: Settings) -> MessageGraph:
+    apart = settings.model == "rgcn" or len(whole.edge_sets) > 1
+    return MessageGraph.of(message_graph(known, name, apart=apart), known, settings)
+
+
+def _divide(graph: Graph, name: str, split: str | None, settings: Settings) -> tuple[Array, dict[str, EdgePairs]]:
+    """A mask of the stored edges that train, and the held-out links."""
+    edges, pairs = graph.edge_sets[name], EdgePairs.of(graph, name)
+    if split == "given" and edges.held_out:
+        return np.ones(len(pairs), bool), {key: EdgePairs.listed(held) for key, held in edges.held_out.items()}
+    if split == "given":
+        codes = given_split(graph, name)
+    elif split == "time":
+        codes = split_in_order(times_to_split(graph, pairs), settings.split_fractions)
+    else:  # A link's repeats and its reverse would give it away, so they go with it.
+        one_type = edges.source_type == edges.target_type
+        codes = split_in_order(pairs.hashes(settings.seed, either_way=one_type), settings.split_fractions)
+    held_out = {key: pairs.take(np.flatnonzero(codes == code)) for code, key in enumerate(SPLITS) if code != TRAIN}
+    return codes == TRAIN, held_out
+
+
+def _between_earlier_nodes(graph: Graph, name: str, trains: Array, cutoff: Any) -> Array:
+    there = {kind: nodes_before(nodes, cutoff, strict=True) for kind, nodes in graph.node_sets.items()}
+    kept = trains & edges_among(graph, name, there)
+    if 2 * (left := np.count_nonzero(kept)) < (before := np.count_nonzero(trains)):
+        raise InputError(
+            f"{graph.name}: {before - left:,} of the {before:,} training links have an end that is dated after the "
+            "split, whose features may tell the future. Date each node by when it appeared, or import it without times "
+            "for the nodes."
+        )
+    if left < before:
+        log.info(f"training links with an end that is dated after the split (left out): {before - left:,}")
+    return np.asarray(kept)
+
+
+def _may_carry(graph: Graph, other: str, name: str, held_out: list[EdgePairs], cutoff: Any) -> Array:
+    """A mask of another type's edges. One that joins a held-out link's ends gives it away, unless it came earlier."""
+    edges, links = graph.edge_sets[other], graph.edge_sets[name]
+    mask = edges_before(graph, other, cutoff, strict=True)
+    ends, linked = (edges.source_type, edges.target_type), (links.source_type, links.target_type)
+    if not held_out or linked not in (ends, ends[::-1]) or (cutoff is not None and TIME in edges.columns):
+        return mask
+    pairs, one_type = EdgePairs.of(graph, other), ends == ends[::-1]
+    keys = (pairs if ends == linked else pairs.turned()).keys(one_type)
+    twins = mask & np.isin(keys, np.concatenate([some.keys(one_type) for some in held_out]))
+    if twins.any():
+        log.info(f"{other}: edges between the ends of a held-out link (left out): {np.count_nonzero(twins):,}")
+    return np.asarray(mask & ~twins)
+
+
+def _give_away(pairs: EdgePairs, trains: Array, held_out: list[EdgePairs], *, either_way: bool) -> Array:
+    """A user's own split may train on a held-out pair or its reverse. Only an earlier link of that pair may stay."""
+    if not held_out:
+        return np.zeros(len(pairs), bool)
+    keys, own = np.concatenate([some.keys(either_way) for some in held_out]), pairs.keys(either_way)
+    timed = pairs.times is not None and all(some.times is not None for some in held_out)
+    times = np.concatenate([some.columns[TIME] for some in held_out]) if timed else keys
+    order = np.lexsort((times, keys))
+    first = order[np.searchsorted(keys[order], own).clip(max=len(keys) - 1)]  # the pair's earliest held-out link
+    gives_away = trains & (keys[first] == own)
+    if timed:
+        gives_away &= pairs.columns[TIME] >= times[first]
+    if gives_away.any():
+        log.warning(f"training links that would give a held-out one away (left out): {np.count_nonzero(gives_away):,}")
+    return np.asarray(gives_away)

@@ -1,0 +1,1 @@
+"""From a store and a user's flags to a run folder."""

@@ -1,0 +1,1 @@
+"""`kge train` and `kge eval`."""

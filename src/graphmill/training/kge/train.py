@@ -1,0 +1,185 @@
+"""`train`: from a store of triples to a run folder."""
+
+from __future__ import annotations
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from graphmill.models.kge.device.needs import hardware_for_training
+from graphmill.models.kge.embeddings import Embeddings
+from graphmill.models.kge.runs import PROBE, TASK, Score, build_model, fitting_weights
+from graphmill.models.kge.scores import Model
+from graphmill.runtime.hardware import Wish
+from graphmill.runtime.joint_run import JointRun
+from graphmill.runtime.loop import Loop, Outcome, Schedule
+from graphmill.runtime.ranks import TIMEOUT, Ranks, run_job
+from graphmill.runtime.ranks.traces import recording
+from graphmill.runtime.run_folder import CHECKPOINT, MODEL, NAMES, PROFILE, Best, Checkpoint, Record, RunFolder
+from graphmill.settings.keywords import given_keywords
+from graphmill.settings.kge import as_flags, make_settings, model_name
+from graphmill.sources.triples import KnowledgeGraph, Triples, open_graph
+from graphmill.sources.vocabularies import Vocabularies
+from graphmill.strategies.kge.sharded import SpreadTask, sharded_embeddings
+from graphmill.strategies.kge.trainer import KgeTask
+from graphmill.support.errors import InputError
+from graphmill.support.memory import as_bytes
+from graphmill.tasks.triples import METRICS, metrics
+from graphmill.training.kge.evaluation import Trial, evaluate
+from graphmill.training.kge.planning import Request, plan, table_folder
+from graphmill.training.kge.recipes import test_sample
+from graphmill.training.kge.trained_triples import inherit, read_inherited, write_trained
+
+log = logging.getLogger("graphmill")
+
+
+def train(
+    store: str | Path,
+    out: str | Path,
+    *,
+    preset: str | None = None,
+    score: Score = None,
+    warm_start: str | Path | None = None,
+    table_dir: str | Path | None = None,
+    resume: bool = False,
+    force: bool = False,
+    profile: bool = False,
+    mode: str | None = None,
+    precision: str | None = None,
+    procs: int = 1,
+    rank_timeout: float = TIMEOUT,
+    cache: int | str | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Train embeddings on a store of triples, as `graphmill kge train` does, and return what its `--json` prints.
+
+    Args:
+        score: A function or module of your own, `score(head, relation, tail)` in PyTorch; or "file.py:name".
+        cache: With several ranks, the size of each one's cache of the others' rows; 0 for none.
+        settings: That command's flags, such as `model="rotate"`, `dim=400` or `evaluate=False`.
+    """
+    if not isinstance(store, str | Path):
+        raise InputError("a run needs a store on disk. Call graph.save(path), and train on the path.")
+    if procs > 1 and callable(score):
+        raise InputError('other processes cannot be handed a function. Name it, as in score="file.py:name".')
+    given = given_keywords(settings)
+    if "epochs" in given:
+        given["epochs_given"] = True
+    if "model" in given or score is not None:
+        given["model"] = model_name(str(given.get("model", "custom")))
+    earlier, tables = (None if path is None else Path(path) for path in (warm_start, table_dir))
+    flags = resume, force, profile, given, as_bytes(cache), Wish(mode, precision)
+    request = Request(Path(store), Path(out), preset, score, earlier, tables, *flags)
+    return run_job(_train, request, procs=procs, timeout=rank_timeout)
+
+
+def _train(ranks: Ranks, request: Request) -> dict[str, Any]:
+    """Every rank runs this, and only rank 0 touches the run's folder."""
+    folder, leads = RunFolder(request.out), ranks.rank == 0
+    run = JointRun(folder, ranks, resume=request.resume, force=request.force)
+    earlier, graph = run.earlier_record(TASK), open_graph(request.store, ranks)
+    flags = {f"--{name.replace('_', '-')}": value for name, value in request.given.items()}
+    ranks.agree({"data": graph.graph.digest, "--preset": request.preset, "--profile": request.profile, **flags})
+    ranks.agree({"--mode": request.wish.mode})
+    record = ranks.broadcast_json(plan(folder, graph, request, earlier) if leads else None, Record)
+    record.results, record.status = {}, "unfinished"
+    model = build_model(make_settings(record.settings), request.score, record.model)
+    files = table_folder(model, graph, request.table_dir, request.out)
+    hardware = hardware_for_training(request.wish, model, graph, files is not None)
+    if leads:
+        graph.inherited = _inherited(run.resumed, record, graph)
+    if graph.has_times:
+        log.info(f"{graph.name}: the model does not read the times of its triples, which serve only to split them")
+    task = _build_task(model, graph, files, request.cache)
+    if not ranks.broadcast_json(bool(run.resumed and (run.resumed.path / CHECKPOINT).exists())):
+        _initialize(task, record)
+    elif run.resumed and request.score and (kept := run.resumed.read_checkpoint()):
+        fitting_weights(folder, model, graph.entities, graph.relations, kept.weights)
+        del kept
+    task.use(hardware)
+    task.compile()  # What is wrong with a user's score function shows now, before anything is written.
+    record.model |= {PROBE: scores} if (scores := model.probe()) else {}
+
+    with run.writing(record), task.hardware.in_use():
+        checkpoint = run.take_checkpoint(on_every_rank=False)
+        if leads:
+            if not checkpoint:
+                folder.clear()
+                write_trained(folder, graph)
+                log.info(f"settings: {as_flags(record.settings)}")
+            Vocabularies.of(graph).write(folder.path / NAMES)
+        with recording(ranks, folder.path / PROFILE if request.profile else None) as task.recorder:
+            loop = Loop(task, _schedule(task), folder, ranks, task.recorder)
+            if checkpoint:
+                _restore(loop, task, checkpoint)
+            del checkpoint  # Its map would keep the file on the disk after the next one replaces it.
+            outcome = loop.run()
+        run.finish(record, _results(task, folder, outcome, record, earlier))
+    return {"run": str(folder.path), **record.results, "settings": record.settings}
+
+
+def _build_task(model: Model, graph: KnowledgeGraph, folder: Path | None, cache: int | None) -> KgeTask:
+    if graph.ranks.size > 1:
+        return SpreadTask(graph, sharded_embeddings(model, graph, folder), cache)
+    return KgeTask(graph, Embeddings.create(model, graph.entities, graph.relations, folder))
+
+
+def _inherited(resumed: RunFolder | None, record: Record, graph: KnowledgeGraph) -> Triples | None:
+    if resumed and (resumed.path / CHECKPOINT).exists():
+        return read_inherited(resumed)
+    return inherit(Path(run), graph) if (run := record.model["warm_start"]) else None
+
+
+def _initialize(task: KgeTask, record: Record) -> None:
+    if run := record.model["warm_start"]:
+        from graphmill.training.kge.warm_start import start_from
+
+        record.model |= start_from(Path(run), task.graph, task.embeddings)
+    else:
+        task.embeddings.randomize()
+
+
+def _restore(loop: Loop, task: KgeTask, checkpoint: Checkpoint) -> None:
+    position, best = checkpoint.position, None
+    if task.ranks.rank == 0:
+        try:
+            best = loop.folder.read_best()
+        except InputError:
+            (loop.folder.path / MODEL).unlink()
+    best = task.ranks.broadcast_json(best, Best | None)
+    if position.best_score and not best:
+        log.warning(f"{loop.folder.path}: its best model is lost, so the checkpoint's takes its place")
+        position.best_epoch, position.best_score = None, []
+    position.converged &= task.settings.stop_on_plateau
+    loop.restore(checkpoint, best)
+
+
+def _schedule(task: KgeTask) -> Schedule:
+    settings = task.settings
+    return Schedule.of(settings, task.steps_per_epoch, settings.eval_interval, settings.log_interval)
+
+
+def _results(
+    task: KgeTask, folder: RunFolder, outcome: Outcome, record: Record, earlier: Record | None
+) -> dict[str, Any]:
+    position, graph, leads = outcome.position, task.graph, task.ranks.rank == 0
+    best = task.ranks.broadcast_json(folder.read_best() if leads else None, Best | None)
+    if best and (earlier or best.step != position.step):
+        task.load(folder.read_model() if leads else {})
+    results = {
+        **dict.fromkeys([*METRICS, "eval_seconds"]),
+        "valid_mrr": best and best.score[0],
+        **outcome.results(earlier),
+        "epochs": round(position.step / task.steps_per_epoch, 3),
+        "best_step": best and best.step,
+        "trial_seconds": record.model.get("trial_seconds", 0.0),
+        "triples_per_second": position.all_examples / position.step_seconds,
+        **task.traffic(),
+        **task.hardware.results(),
+    }
+    if task.settings.evaluate and "test" in graph.held_out:
+        if best and task.validation:  # The model is chosen, so the filter may now be that of published figures.
+            results["valid_mrr"] = metrics(task.validation.filtering_test().ranks(task.embeddings))["mrr"]
+        trial = Trial(triples=test_sample(graph, task.settings), seed=task.settings.seed)
+        results |= evaluate(task.embeddings, graph, trial)
+    return results
