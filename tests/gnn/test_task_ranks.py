@@ -12,7 +12,7 @@ import graphmill as gm
 from graphmill.inference import typed as typed_layerwise
 from graphmill.prediction.gnn import predict as prediction
 from graphmill.prediction.gnn.tables import Question
-from graphmill.runtime.hardware import Wish
+from graphmill.runtime.hardware import HardwareRequest
 from graphmill.runtime.ranks import run_job
 from graphmill.runtime.run_folder import RunFolder
 from graphmill.sources.opening import Limit
@@ -64,7 +64,17 @@ def run_cases(ranks, request):
                 found[name] = training._train(ranks, training._Request(**place, **unused, given=given, resume=True))
         for number, question in enumerate(questions(settings)):
             out, limit = request.out / f"{name} {number}.parquet", Limit()
-            asked = request.out / name, out, Question(**question), None, None, limit, False, False, Wish(None, "fp32")
+            asked = (
+                request.out / name,
+                out,
+                Question(**question),
+                None,
+                None,
+                limit,
+                False,
+                False,
+                HardwareRequest(None, "fp32"),
+            )
             prediction._predict(ranks, prediction._Request(*asked))
     return found
 

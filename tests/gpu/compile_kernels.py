@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 from graphmill.kernels import gpu
 from graphmill.kernels.gpu import activation, adam, distances, embedding, jit, sampling, scores, sparse
-from graphmill.kernels.gpu.tables import Matrix, Table
+from graphmill.kernels.gpu.tables import Matrix, PlacedTable
 
 compiled = set()
 
@@ -43,10 +43,10 @@ def launch_all():
     starts, stops, neighbors = sampling.sample(longs, ids, ids, 10, longs, 1)
     sampling.relabel(ids, neighbors, ids, 500, floats)
     means, hidden = Matrix(starts, stops, neighbors), empty(1024, 256, dtype=torch.bfloat16)
-    sparse.pool(means, Table(empty(9, 100), empty(9, 100), ids), ids, True, torch.float32)
-    sparse.pool(means._replace(weights=floats, own_weights=floats), Table(hidden), None, False, hidden.dtype)
+    sparse.pool(means, PlacedTable(empty(9, 100), empty(9, 100), ids), ids, True, torch.float32)
+    sparse.pool(means._replace(weights=floats, own_weights=floats), PlacedTable(hidden), None, False, hidden.dtype)
     sparse.pool_backward(means, hidden, True, 2000)
-    sparse.gather(Table(empty(9, 400)), ids)
+    sparse.gather(PlacedTable(empty(9, 400)), ids)
     activation.activate(hidden, None, floats, True, 0.5, longs[:1], ids)
     activation.gate(hidden, hidden, 2.0)
     adam.adam_step(empty(3, 999), floats, floats.double(), floats.double(), 5e-4)
@@ -54,9 +54,12 @@ def launch_all():
     rows, loss = empty(1024, 400), floats.double()
     embedding.complex_product(rows, rows, floats, True, floats)
     embedding.adagrad(rows, floats, ids, ids, rows, floats, floats, (0.1, 3, True), loss)
-    for form in scores.Form(True, False, False, 0.0, 0.0, 0.0), scores.Form(False, False, False, 0.0, 9.0, 1.0):
+    for form in (
+        scores.LossConfig(True, False, False, 0.0, 0.0, 0.0),
+        scores.LossConfig(False, False, False, 0.0, 9.0, 1.0),
+    ):
         scores.loss_gradients(floats, empty(4, 256, 200), ids, ids, floats, floats, form, loss)
-    scores.count_rivals(empty(16, 999), longs, longs)
+    scores.count_ahead(empty(16, 999), longs, longs)
     distances.pull(rows[None], rows[None], distances.distances(rows[None], rows[None], True), True)
 
 
@@ -68,9 +71,9 @@ def launch_other_forms():
     means, loss = Matrix(longs, longs, ids), floats.double()
     for width, dtype in (1, torch.float32), (47, torch.bfloat16), (1433, torch.float16):
         x = empty(1024, width, dtype=dtype)
-        sparse.pool(means, Table(x), ids, False, dtype)
+        sparse.pool(means, PlacedTable(x), ids, False, dtype)
         sparse.pool_backward(means._replace(weights=floats, own_weights=floats), x, False, 2000)
-        sparse.gather(Table(x, x, ids), longs)
+        sparse.gather(PlacedTable(x, x, ids), longs)
         activation.activate(x, x, None, False, 0.9, longs[:4], ids)
         activation.activate(x, None, floats, True, 0.0, None, None)
         activation.gate(x, x, 1.0)
@@ -80,7 +83,7 @@ def launch_other_forms():
         embedding.complex_product(rows, rows, None, False, None)
         embedding.adagrad(rows, floats, ids, ids, rows, floats, floats, penalty, loss)
     for hinge, pairwise, width in (True, True, 1), (True, False, 5000), (False, True, 7):
-        form = scores.Form(False, hinge, pairwise, 1.0, 0.0, 0.0)
+        form = scores.LossConfig(False, hinge, pairwise, 1.0, 0.0, 0.0)
         scores.loss_gradients(floats, empty(4, 1, width), ids, ids, floats, floats, form, loss)
     rows = empty(1, 9, 7)
     distances.pull(rows, rows, distances.distances(rows, rows, False).mT, False)

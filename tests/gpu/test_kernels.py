@@ -13,7 +13,7 @@ from graphmill.kernels.cpu.sparse import Csr
 from graphmill.kernels.gpu import sampling, sparse
 from graphmill.kernels.gpu.adam import adam_step
 from graphmill.kernels.gpu.device import pinned, upload
-from graphmill.kernels.gpu.tables import Matrix, Table
+from graphmill.kernels.gpu.tables import Matrix, PlacedTable
 from graphmill.layers import ops
 from graphmill.sampling import Neighborhoods
 from tests.graphs import random_graph
@@ -78,7 +78,9 @@ def test_aggregation_and_its_gradient(device, width, weighted, keep_own):
 def test_rows_come_from_the_cache_if_it_has_them_and_else_from_pinned_memory(device, dtype):
     rows, hot, slots = torch.randn(90, 5).to(dtype), torch.tensor([3, 70, 8]), torch.full((90,), -1, dtype=torch.int32)
     slots[hot] = torch.arange(3, dtype=torch.int32)
-    table = Table(pinned((90, 5), dtype).copy_(rows).index_fill_(0, hot, 999), rows[hot].to(device), slots.to(device))
+    table = PlacedTable(
+        pinned((90, 5), dtype).copy_(rows).index_fill_(0, hot, 999), rows[hot].to(device), slots.to(device)
+    )
     nodes, csr = torch.tensor([8, -1, 3, 4] * 19, dtype=torch.int32), random_matrix(False)
     own = rows.float()[nodes] * (nodes >= 0)[:, None]
     assert_close(sparse.gather(table, nodes.to(device)).cpu(), own)

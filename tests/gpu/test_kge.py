@@ -12,7 +12,7 @@ import graphmill as gm
 from graphmill.models.kge.device import needs, ranking
 from graphmill.models.kge.device.scores import _Distances
 from graphmill.ranking.sweep import NotFinite
-from graphmill.runtime.hardware import Hardware, Wish
+from graphmill.runtime.hardware import Hardware, HardwareRequest
 from graphmill.runtime.signals import StopRequest
 from graphmill.settings.kge import MODELS
 from graphmill.sources.triples import KnowledgeGraph
@@ -72,7 +72,7 @@ def test_ranks_are_the_cpus(device, monkeypatch, model):
     odd = MODELS.index(model) % 2
     embeddings = random_embeddings(30, 3, model=model, dim=6, reciprocal=model in ("complex", "rescal"))
     embeddings.entities.rows[5:9] = embeddings.entities.rows[4]  # They tie.
-    there, _ = needs.ranked_where(Wish("pinned-cuda" if odd else "cuda-cuda"), embeddings, GRAPH)
+    there, _ = needs.ranked_where(HardwareRequest("pinned-cuda" if odd else "cuda-cuda"), embeddings, GRAPH)
     monkeypatch.setattr(ranking, "BLOCK", 25)
     monkeypatch.setattr(ranking, "_SLAB_BLOCKS", 2)
     monkeypatch.setattr(needs, "RANKING_FLOATS", 25 * 20)
@@ -85,7 +85,9 @@ def test_a_score_that_is_not_finite_is_not_ranked(device):
     embeddings = random_embeddings(30, 3, dim=6)
     embeddings.entities.rows[17, 2] = np.nan
     with pytest.raises(NotFinite):
-        Ranking(GRAPH, GRAPH.split("test")[:2], False, None).ranks(needs.ranked_where(Wish(), embeddings, GRAPH)[0])
+        Ranking(GRAPH, GRAPH.split("test")[:2], False, None).ranks(
+            needs.ranked_where(HardwareRequest(), embeddings, GRAPH)[0]
+        )
 
 
 def test_a_run_moves_between_devices(device, tmp_path, cli):

@@ -25,7 +25,7 @@ class Request:
 def collectives(ranks, _):
     rank, size = ranks.rank, ranks.size
     values = np.float32([1, rank])
-    ranks.add_up(values)
+    ranks.all_reduce(values)
     assert values.tolist() == [size, sum(range(size))]
     assert ranks.broadcast_json({"from": rank, "é": [None]}, source=size - 1) == {"from": size - 1, "é": [None]}
     arrays = {"table": np.arange(6.0).reshape(2, 3).T, "none": np.zeros((0, 2), np.uint16), "one": np.array(True)}
@@ -36,7 +36,7 @@ def collectives(ranks, _):
     assert [rows.tolist() for rows in ranks.all_gather(uneven[rank])] == [rows.tolist() for rows in uneven]
     assert [len(rows) for rows in ranks.gather(uneven[rank])] == [0 if rank else at for at in range(size)]
     assert ranks.all_gather_json(str(rank) * rank) == [str(at) * at for at in range(size)]
-    assert np.concatenate(ranks.all_gather(np.arange(4)[ranks.share(4)])).tolist() == [0, 1, 2, 3]
+    assert np.concatenate(ranks.all_gather(np.arange(4)[ranks.local_slice(4)])).tolist() == [0, 1, 2, 3]
 
     def swap(channel):  # Rank a sends rank b as many rows as a * b, each of which is (a, b).
         counts = rank * np.arange(size)
@@ -49,14 +49,14 @@ def collectives(ranks, _):
         background = pool.submit(swap, ranks.channel())
         swap(ranks)
         background.result()
-    ranks.agree({"--lr": 0.1})
+    ranks.require_equal({"--lr": 0.1})
     return rank, size, ranks.local_size
 
 
 def everything(ranks, request):
     _gradients_leave_during_the_backward_pass(ranks)
     with pytest.raises(InputError, match=r"differ in --lr: 0\.2 on rank 2, and 0\.1 on rank 0"):
-        ranks.agree({"data": "same", "--lr": 0.2 if ranks.rank == 2 else 0.1})
+        ranks.require_equal({"data": "same", "--lr": 0.2 if ranks.rank == 2 else 0.1})
     if sys.platform == "linux":
         assert _listening() == {"0100007F"}  # 127.0.0.1
     return collectives(ranks, request)
@@ -74,7 +74,7 @@ def _gradients_leave_during_the_backward_pass(ranks):
     (model(x).square().sum() + model.for_one.sum()).backward()
     expected = [parameter.grad for parameter in model.parameters()]
     model.zero_grad()
-    exchange, sent_before_the_first_layer = GradientExchange(model, ranks, riders=1), []
+    exchange, sent_before_the_first_layer = GradientExchange(model, ranks, scalars=1), []
     model[0].weight.register_hook(lambda _: sent_before_the_first_layer.append(len(exchange._sent)))
     with exchange.during_backward():
         (model(x[ranks.rank]).square().sum() + (0 if ranks.rank else model.for_one.sum())).backward()
@@ -101,7 +101,7 @@ def misbehave(ranks, request):
         if request.what == "stall":
             time.sleep(600)
         os.kill(os.getpid(), signal.SIGSTOP if request.what == "freeze" else signal.SIGKILL)
-    ranks.add_up(np.zeros(1000))
+    ranks.all_reduce(np.zeros(1000))
 
 
 def main():

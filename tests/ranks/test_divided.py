@@ -153,7 +153,7 @@ def _compare_batches(holdings, whole):
             rows = rows.table[rows.places] if isinstance(rows, PlacedRows) else densify(rows, 12)
             np.testing.assert_array_equal(rows, table[nodes])
         sent[cached] = ranks.bytes_sent - before
-    ranks.add_up(sent)
+    ranks.all_reduce(sent)
     return sent.tolist()
 
 

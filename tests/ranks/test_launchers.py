@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 import pytest
 from safetensors.numpy import load_file
 
-from graphmill.runtime.ranks.boards import FolderBoard
+from graphmill.runtime.ranks.key_value import FolderStore
 from graphmill.runtime.ranks.torchrun import _was_begun
 from tests.graphs import learnable_graph
 from tests.triples import random_knowledge_graph
@@ -189,8 +189,8 @@ def test_ranks_with_other_settings_or_data_are_refused_before_anything_is_writte
 
 
 def test_a_start_that_was_refused_does_not_come_back_as_a_resume(tmp_path):
-    board = FolderBoard(tmp_path)
-    assert [_was_begun(board, "job", restart) for restart in (False, True)] == [False, False]
-    board.post("job", "begun")
-    assert _was_begun(board, "job", False)  # A machine that only followed the others' restart has counted none.
-    assert _was_begun(board, "with a new store", True)
+    kv = FolderStore(tmp_path)
+    assert [_was_begun(kv, "job", restart) for restart in (False, True)] == [False, False]
+    kv.set("job", "begun")
+    assert _was_begun(kv, "job", False)  # A machine that only followed the others' restart has counted none.
+    assert _was_begun(kv, "with a new store", True)

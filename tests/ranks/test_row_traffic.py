@@ -12,7 +12,7 @@ import graphmill as gm
 from graphmill.models.kge.runs import build_model
 from graphmill.runtime.embedding import EmbeddingTable, sum_by_id
 from graphmill.runtime.ranks import run_job
-from graphmill.runtime.ranks.conversations import converse
+from graphmill.runtime.ranks.coalescing import run_coalesced
 from graphmill.runtime.shards import ShardedTable
 from graphmill.runtime.signals import StopRequest
 from graphmill.settings.kge import make_settings
@@ -52,21 +52,21 @@ def _train(ranks, apart, cached):
         one.randomize(np.uint64(1), 1.0)
     uses = np.bincount(np.concatenate([_ids(step, ranks.rank, apart) for step in range(STEPS)]), minlength=COUNT)
     traffic, sent = RowTraffic(table, hottest_remote_rows(table, uses, cached)), np.array([-ranks.bytes_sent])
-    converse(ranks, [traffic.during(_ids(0, ranks.rank, apart))])
-    converse(ranks, [traffic.after(plain.rows[:0], 0)])
+    run_coalesced(ranks, [traffic.during(_ids(0, ranks.rank, apart))])
+    run_coalesced(ranks, [traffic.after(plain.rows[:0], 0)])
     for step in range(STEPS):
         ids = [_ids(step, rank, apart) for rank in range(ranks.size)]
-        converse(ranks, [traffic.during(_ids(step + 1, ranks.rank, apart))])
+        run_coalesced(ranks, [traffic.during(_ids(step + 1, ranks.rank, apart))])
         np.testing.assert_array_equal(traffic.rows, plain.rows[ids[ranks.rank]])
         gradients = [np.sin(plain.rows[own] + rank) for rank, own in enumerate(ids)]
         plain.update(*sum_by_id(ids, gradients), 1 / (1 + step))
-        converse(ranks, [traffic.after(gradients[ranks.rank], 1 / (1 + step))])
+        run_coalesced(ranks, [traffic.after(gradients[ranks.rank], 1 / (1 + step))])
         if step % 20 == 19:
-            converse(ranks, [traffic.settle()])
+            run_coalesced(ranks, [traffic.settle()])
             np.testing.assert_array_equal(table.rows, plain.rows[table.ids])
             np.testing.assert_array_equal(table.accumulators, plain.accumulators[table.ids])
     sent += ranks.bytes_sent
-    ranks.add_up(sent)
+    ranks.all_reduce(sent)
     return int(sent[0])
 
 

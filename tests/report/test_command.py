@@ -7,7 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import graphmill as gm
 from graphmill.runtime.run_folder import RunFolder
-from graphmill.runtime.timing import MOST_LAPS, Lap, Timing
+from graphmill.runtime.timing import MAX_INTERVALS, StepInterval, Timing
 from tests.graphs import learnable_graph
 
 RELEASED = Path(__file__).parents[1] / "released/first"
@@ -16,10 +16,13 @@ RELEASED = Path(__file__).parents[1] / "released/first"
 def test_laps_stay_few_and_lose_nothing():
     timing = Timing()
     for step in range(1, 10_001):
-        timing.add_lap(Lap(step, step / 2, 1, 8, 0.25, 4.0))
-    assert MOST_LAPS / 2 <= len(timing.laps) <= MOST_LAPS and len({lap.steps for lap in timing.laps[:-1]}) == 1
-    assert sum(lap.examples for lap in timing.laps) == 80_000 and timing.laps[-1].at == 5000
-    assert {(lap.loss, lap.rate) for lap in timing.laps} == {(0.5, 32)}
+        timing.add_interval(StepInterval(step, step / 2, 1, 8, 0.25, 4.0))
+    assert (
+        MAX_INTERVALS / 2 <= len(timing.intervals) <= MAX_INTERVALS
+        and len({interval.steps for interval in timing.intervals[:-1]}) == 1
+    )
+    assert sum(interval.examples for interval in timing.intervals) == 80_000 and timing.intervals[-1].at == 5000
+    assert {(interval.loss, interval.rate) for interval in timing.intervals} == {(0.5, 32)}
 
 
 def test_times_go_on_over_a_resume_and_add_up(report, tmp_path):
@@ -27,11 +30,15 @@ def test_times_go_on_over_a_resume_and_add_up(report, tmp_path):
     run = tmp_path / "run"
     gm.train(tmp_path / "store", run, epochs=2, hidden=8, batch_size=20)
     results = gm.train(tmp_path / "store", run, epochs=4, resume=True)
-    laps, seconds = RunFolder(run).read_timing().laps, report(run, "--quick")[0]["seconds"]
-    assert [lap.step for lap in laps] == [*range(1, 13)] and sorted(laps, key=lambda lap: lap.at) == laps
-    assert sum(lap.loss for lap in laps[-3:]) / 3 == pytest.approx(results["loss"])
-    assert seconds["sampling and fetching"] + seconds["compute"] == pytest.approx(sum(lap.seconds for lap in laps))
-    assert seconds["validation"] > 0 and laps[-1].at <= results["train_seconds"]
+    intervals, seconds = RunFolder(run).read_timing().intervals, report(run, "--quick")[0]["seconds"]
+    assert [interval.step for interval in intervals] == [*range(1, 13)] and sorted(
+        intervals, key=lambda interval: interval.at
+    ) == intervals
+    assert sum(interval.loss for interval in intervals[-3:]) / 3 == pytest.approx(results["loss"])
+    assert seconds["sampling and fetching"] + seconds["compute"] == pytest.approx(
+        sum(interval.seconds for interval in intervals)
+    )
+    assert seconds["validation"] > 0 and intervals[-1].at <= results["train_seconds"]
     assert sum(seconds.values()) == pytest.approx(results["train_seconds"] + results["eval_seconds"])
 
 

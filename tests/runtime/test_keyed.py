@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from graphmill.runtime.keyed import KeyedTable, Limits
+from graphmill.runtime.keyed import AdmissionPolicy, KeyedTable
 
 steps = st.lists(st.dictionaries(st.sampled_from("abcdefghij"), st.integers(1, 3)), max_size=12)
 
@@ -16,7 +16,7 @@ def observe(table, counts, now):
 @given(steps, st.sampled_from([1, 3]), st.sampled_from([None, 2]), st.sampled_from([(1, 0), (0.5, 0.3)]))
 def test_admission_and_eviction_follow_a_plain_dictionary(steps, admit_after, max_age, fading):
     decay, min_count = fading
-    limits = Limits(admit_after=admit_after - 1e-3, max_age=max_age, decay=decay, min_count=min_count)
+    limits = AdmissionPolicy(admit_after=admit_after - 1e-3, max_age=max_age, decay=decay, min_count=min_count)
     table, restored, plain = KeyedTable(3, 0.1, 5, limits), KeyedTable(3, 0.1, 5, limits), {}
     for now, counts in enumerate(steps):
         plain = {name: (count * decay, seen, has_row) for name, (count, seen, has_row) in plain.items()}
@@ -35,14 +35,14 @@ def test_admission_and_eviction_follow_a_plain_dictionary(steps, admit_after, ma
 
 
 def test_a_full_table_gives_up_its_rarest_rows():
-    table = KeyedTable(2, 0.1, 0, Limits(max_rows=2))
+    table = KeyedTable(2, 0.1, 0, AdmissionPolicy(max_rows=2))
     observe(table, {"a": 5, "b": 1}, 0)
     observe(table, {"c": 1}, 1)
     assert sorted(table.ids) == ["a", "c"]
 
 
 def test_a_new_row_follows_from_its_id_and_is_written_only_through_the_table():
-    one, other = KeyedTable(4, 0.1, 7, Limits()), KeyedTable(4, 0.1, 7, Limits())
+    one, other = KeyedTable(4, 0.1, 7, AdmissionPolicy()), KeyedTable(4, 0.1, 7, AdmissionPolicy())
     observe(one, {"a": 1, "b": 1}, 0)
     observe(other, {"b": 1}, 3)
     assert np.array_equal(one.gather(one.find(["b", "z"])), [other.rows[0], np.zeros(4)])

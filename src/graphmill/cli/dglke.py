@@ -22,7 +22,7 @@ from graphmill.support.threads import MAX_THREADS, set_threads, thread_count
 
 if TYPE_CHECKING:
     from graphmill.dglke.saved import SavedModel
-    from graphmill.runtime.hardware import Wish
+    from graphmill.runtime.hardware import HardwareRequest
 
 Options = TypeVar("Options")
 
@@ -174,10 +174,12 @@ def run_train(args: argparse.Namespace) -> Result:
     def say(text: str) -> None:
         print(printable(text), file=sys.stderr if args.json else args.stdout, flush=True)
 
-    wish = _use_hardware(args)
+    hardware_request = _use_hardware(args)
     args.dataset = known.DEFAULT_DATASET if args.dataset is None else args.dataset
     data, model = _pick(DataOptions, args), _pick(ModelOptions, args)
-    results = train(data, model, _pick(TrainingOptions, args), _pick(RankingOptions, args), args.seed or 0, say, wish)
+    results = train(
+        data, model, _pick(TrainingOptions, args), _pick(RankingOptions, args), args.seed or 0, say, hardware_request
+    )
     if not args.test:
         return Result(results, "", silent=not args.json)
     lines = metric_lines(results, "Test", args.num_proc, " :")
@@ -185,12 +187,12 @@ def run_train(args: argparse.Namespace) -> Result:
 
 
 def run_eval(args: argparse.Namespace) -> Result:
-    from graphmill.dglke.data import Data
+    from graphmill.dglke.data import DataFiles
     from graphmill.dglke.evaluation import evaluate, metric_lines
 
-    wish = _use_hardware(args)
+    hardware_request = _use_hardware(args)
     ranking, saved = _pick(RankingOptions, args), _load(args)
-    results = evaluate(saved, Data.find(_pick(DataOptions, args)), ranking, args.seed or 0, wish)
+    results = evaluate(saved, DataFiles.find(_pick(DataOptions, args)), ranking, args.seed or 0, hardware_request)
     lines = metric_lines(results, "Test", args.num_proc)
     return Result(results, "\n".join([*lines, f"Test takes {results['eval_seconds']:.3f} seconds"]))
 
@@ -212,10 +214,10 @@ def run_emb_sim(args: argparse.Namespace) -> Result:
 
 def run_to_run(args: argparse.Namespace) -> Result:
     from graphmill.dglke.conversion import to_run
-    from graphmill.dglke.data import Data
+    from graphmill.dglke.data import DataFiles
 
     saved = _load(args)
-    results = to_run(saved, Data.find(_pick(DataOptions, args)), args.out, args.force)
+    results = to_run(saved, DataFiles.find(_pick(DataOptions, args)), args.out, args.force)
     counts = f"{results['entities']:,} entities and {results['relations']:,} relations"
     return Result(
         results, f"{args.out}: {counts}\nNext: graphmill kge predict {quoted(args.out)} --head H --relation R"
@@ -241,9 +243,9 @@ def _written(args: argparse.Namespace, counts: dict[str, int]) -> Result:
     return Result({"out": str(args.output), **counts}, f"Inference Done\nThe result is saved in {args.output}")
 
 
-def _use_hardware(args: argparse.Namespace) -> "Wish":
+def _use_hardware(args: argparse.Namespace) -> "HardwareRequest":
     """Set the threads, and `num_proc` to the number of processes that DGL-KE would run."""
-    from graphmill.runtime.hardware import Wish
+    from graphmill.runtime.hardware import HardwareRequest
 
     gpus = [number for number in args.gpu if number >= 0]
     asked = (args.num_proc or args.num_thread) and (args.num_proc or 1) * (args.num_thread or 1)
@@ -255,10 +257,10 @@ def _use_hardware(args: argparse.Namespace) -> "Wish":
     if idle := [f"--{name}" for name in _WITHOUT_MEANING if getattr(args, name, None)]:
         log.info(f"{', '.join(idle)}: accepted, and without meaning here, where threads share one model in memory")
     if not gpus:
-        return Wish(CPU_MODE)
+        return HardwareRequest(CPU_MODE)
     mode = PINNED if args.mix_cpu_gpu else RESIDENT
     log.info(f"--gpu stands for --mode {mode}, on GPU {gpus[0]} alone")
-    return Wish(mode, None, gpus[0])
+    return HardwareRequest(mode, None, gpus[0])
 
 
 def _without_gpu(args: argparse.Namespace) -> None:

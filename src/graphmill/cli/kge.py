@@ -149,14 +149,14 @@ def format_results(results: dict[str, Any]) -> str:
 def run_eval(args: argparse.Namespace) -> Result:
     expect(args.run, RUN)
 
-    from graphmill.runtime.hardware import Wish
+    from graphmill.runtime.hardware import HardwareRequest
     from graphmill.runtime.ranks import run_job
     from graphmill.training.kge.evaluation import EvaluationRequest, Trial, evaluate_run
 
     trial = Trial(
         args.split, not args.raw, args.triples, args.candidates, args.same_type, args.by_relation, args.seed or 0
     )
-    request = EvaluationRequest(args.run, args.store, args.score, trial, Wish(args.mode))
+    request = EvaluationRequest(args.run, args.store, args.score, trial, HardwareRequest(args.mode))
     results = run_job(evaluate_run, request, procs=args.procs, timeout=args.rank_timeout)
     among = "entities of their type" if args.same_type else f"{results['candidates']:,} entities"
     lines = [

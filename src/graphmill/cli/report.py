@@ -26,10 +26,10 @@ def run(args: argparse.Namespace) -> Result:
     for path in args.paths:
         expect(path, RUN, STREAM)
 
-    from graphmill.report.study import Options
+    from graphmill.report.experiment import ReportOptions
     from graphmill.report.writing import write_report
 
-    options = Options(args.split, args.store, args.score, args.quick, args.seed or 0)
+    options = ReportOptions(args.split, args.store, args.score, args.quick, args.seed or 0)
     fields = write_report(args.paths, args.out, options, tensorboard=args.tensorboard, force=args.force)
     boards = f", or run: tensorboard --logdir {quoted(args.tensorboard)}" if args.tensorboard else ""
     return Result(fields, f"wrote {fields['out']}\nNext: open it in a browser{boards}")

@@ -5,17 +5,17 @@ from typing import Any
 
 import msgspec
 
-from graphmill.dglke.data import Data
+from graphmill.dglke.data import DataFiles
 from graphmill.dglke.saved import SavedModel
 from graphmill.models.kge.runs import TASK
-from graphmill.runtime.run_folder import NAMES, Record, RunFolder
+from graphmill.runtime.run_folder import NAMES, RunFolder, RunRecord
 from graphmill.sources.vocabularies import Vocabularies
 from graphmill.store import open_store
 
 STORE = "store"
 
 
-def to_run(saved: SavedModel, data: Data, out: Path, force: bool) -> dict[str, Any]:
+def to_run(saved: SavedModel, data: DataFiles, out: Path, force: bool) -> dict[str, Any]:
     """The store goes inside the run. The run has no optimiser state, so it can give a warm start but not resume."""
     folder, store = RunFolder(out), out / STORE
     folder.check_free(force)
@@ -30,7 +30,7 @@ def to_run(saved: SavedModel, data: Data, out: Path, force: bool) -> dict[str, A
                 settings = msgspec.structs.replace(saved.embeddings.model.settings, loss="logistic")
                 model = {"entities": graph.entities, "relations": graph.relations, "score": None, "warm_start": None}
                 used = folder.describe_store(open_store(store))
-                new.write_record(Record(TASK, used, msgspec.to_builtins(settings), model, "finished"))
+                new.write_record(RunRecord(TASK, used, msgspec.to_builtins(settings), model, "finished"))
                 folder.accept_replacement()
             finally:
                 folder.discard_replacement()

@@ -36,12 +36,12 @@ log = logging.getLogger("graphmill")
 
 
 @dataclass(frozen=True)
-class Data:
+class DataFiles:
     options: DataOptions
     files: TripleFiles
 
     @classmethod
-    def find(cls, options: DataOptions) -> "Data":
+    def find(cls, options: DataOptions) -> "DataFiles":
         if options.format not in _FORMATS:
             raise InputError(f"--format {options.format}: is not a format. {suggest(options.format, _FORMATS)}")
         if not options.dataset or re.search(r"[/\\\0]", options.dataset):

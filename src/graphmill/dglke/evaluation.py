@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.dglke.data import Data
+from graphmill.dglke.data import DataFiles
 from graphmill.dglke.options import RankingOptions
 from graphmill.dglke.saved import SavedModel
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.device.needs import ranked_where
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.runtime.hardware import Wish
+from graphmill.runtime.hardware import HardwareRequest
 from graphmill.sources.triples import KnowledgeGraph, Triples
 from graphmill.tasks.triples import METRICS, Ranking, metrics, sample, sample_entities, sample_triples
 
@@ -20,7 +20,7 @@ _BOTH = slice(None)
 _OWN_ENDS = 2  # A stream of draws
 
 
-class Ranker:
+class SplitEvaluator:
     """A split, ready to be ranked any number of times."""
 
     def __init__(self, graph: KnowledgeGraph, split: str, options: RankingOptions, seed: int) -> None:
@@ -64,15 +64,17 @@ def metric_lines(results: dict[str, Any], split: str, procs: int = 1, colon: str
 
 def rank_test(graph: KnowledgeGraph, embeddings: Embeddings, options: RankingOptions, seed: int) -> dict[str, Any]:
     started = time.perf_counter()
-    ranker = Ranker(graph, "test", options, seed)
+    ranker = SplitEvaluator(graph, "test", options, seed)
     return ranker.figures(embeddings) | {"eval_seconds": time.perf_counter() - started, "triples": len(ranker.triples)}
 
 
-def evaluate(saved: SavedModel, data: Data, options: RankingOptions, seed: int, wish: Wish) -> dict[str, Any]:
+def evaluate(
+    saved: SavedModel, data: DataFiles, options: RankingOptions, seed: int, hardware_request: HardwareRequest
+) -> dict[str, Any]:
     data.require("test")
     with data.opened() as graph:
         saved.check_fits(graph, data.is_raw)
         escaped = data.leave_maps(graph)
-        embeddings, hardware = ranked_where(wish, saved.embeddings, graph)
+        embeddings, hardware = ranked_where(hardware_request, saved.embeddings, graph)
         with hardware.in_use():
             return rank_test(graph, embeddings, options, seed) | {"escaped": escaped}

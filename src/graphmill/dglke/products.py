@@ -22,18 +22,20 @@ Search: TypeAlias = Callable[[dict[int, Array], Array, int], Best]
 """Takes each query's ids by their list's place, the ascending candidates, and k."""
 
 
-class Found(NamedTuple):
+class TopCombinations(NamedTuple):
     ids: Array  # [rows, lists]
     scores: Array
 
 
-def best_of_lines(lists: list[Array], scores: Array, k: int) -> Found:
+def best_of_lines(lists: list[Array], scores: Array, k: int) -> TopCombinations:
     """Of the combinations that stand on the same line of each list."""
     order = np.argsort(-scores, kind="stable")[:k]
-    return Found(np.stack([ids[order] for ids in lists], 1), scores[order])
+    return TopCombinations(np.stack([ids[order] for ids in lists], 1), scores[order])
 
 
-def best_of_product(lists: list[Array], asked: int, each: int | None, k: int, search: Search) -> Iterator[Found]:
+def best_of_product(
+    lists: list[Array], asked: int, each: int | None, k: int, search: Search
+) -> Iterator[TopCombinations]:
     """The k best, or the k best for each item of list `each`, in its order. List `asked` gives the candidates.
 
     An id that is listed twice makes its combinations stand twice, as in DGL-KE.
@@ -68,7 +70,7 @@ def best_of_product(lists: list[Array], asked: int, each: int | None, k: int, se
             done, rest = np.split(kept, [groups[kept].searchsorted(stop // per_group)])
             if len(done):
                 rows = done[_with_repeats(groups[done], ids[done], counted, k)]
-                yield Found(ids[rows], scores[rows])
+                yield TopCombinations(ids[rows], scores[rows])
             groups, ids, scores = groups[rest], ids[rest], scores[rest]
             advance(len(queries))
 

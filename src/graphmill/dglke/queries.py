@@ -8,7 +8,7 @@ import numpy as np
 
 from graphmill.dglke.lists import read_list, read_vocabulary
 from graphmill.dglke.options import PAIR_MODES, SIMILARITIES, TRIPLE_MODES, QueryOptions
-from graphmill.dglke.products import Found, best_of_lines, best_of_product
+from graphmill.dglke.products import TopCombinations, best_of_lines, best_of_product
 from graphmill.dglke.saved import load, load_table
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge import search
@@ -46,13 +46,13 @@ def predict(
         gamma = np.float32(embeddings.model.gamma)
         return np.asarray(-np.logaddexp(np.float32(0), -scores) if score_func == "logsigmoid" else scores - gamma)
 
-    found: Iterable[Found]
+    found: Iterable[TopCombinations]
     if options.exec_mode == "triplet_wise":
         _require_same_lengths(lists, options)
         found = [best_of_lines(lists, search.triple_scores(embeddings, Triples(*lists)), options.top_k)]
     else:
         found = best_of_product(lists, asked, each, options.top_k, best_ends)
-    return _write(options, columns, (Found(ids, shown(scores)) for ids, scores in found))
+    return _write(options, columns, (TopCombinations(ids, shown(scores)) for ids, scores in found))
 
 
 def emb_sim(emb_file: Path, options: QueryOptions, sim_func: str, mfile: Path | None) -> dict[str, int]:
@@ -113,7 +113,7 @@ def _check_output(options: QueryOptions, *inputs: Path | None) -> None:
         check_not_an_input(options.output, [*inputs, *map(Path, options.data_files or [])])
 
 
-def _write(options: QueryOptions, columns: dict[str, Vocabulary], found: Iterable[Found]) -> dict[str, int]:
+def _write(options: QueryOptions, columns: dict[str, Vocabulary], found: Iterable[TopCombinations]) -> dict[str, int]:
     """An earlier result is replaced without a flag, as DGL-KE does, but only by a whole one. No other file is."""
     path, escaper = options.output, Escaper(options.verbatim)
     if path.is_file() and path.stat().st_size and not starts_with(path, rb"(head\trel\ttail|left\tright)\tscore"):

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.dglke.data import Data
-from graphmill.dglke.evaluation import Ranker, metric_lines, rank_test
+from graphmill.dglke.data import DataFiles
+from graphmill.dglke.evaluation import SplitEvaluator, metric_lines, rank_test
 from graphmill.dglke.options import DataOptions, ModelOptions, RankingOptions, TrainingOptions
 from graphmill.dglke.saved import SavedModel, names_digest, new_folder, save
 from graphmill.models.kge.device.needs import hardware_for_training
 from graphmill.models.kge.embeddings import Embeddings
 from graphmill.models.kge.scores import BUILT_IN
-from graphmill.runtime.hardware import Wish
-from graphmill.runtime.loop import Advance, Loop, Schedule
+from graphmill.runtime.hardware import HardwareRequest
+from graphmill.runtime.loop import Loop, Schedule, StepTotals
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder
 from graphmill.runtime.signals import StopRequest
@@ -44,11 +44,11 @@ class _ReportingTask(KgeTask):
     ) -> None:
         super().__init__(graph, embeddings)
         self.options, self.say = options, say
-        self.ranker: Ranker | None = None
+        self.ranker: SplitEvaluator | None = None
         self.validations: list[dict[str, float]] = []
         self._taken, self._since_line, self._line_at = 0, np.zeros(2), time.perf_counter()  # loss, examples
 
-    def steps(self, first: int, last: int, request: StopRequest) -> Generator[Advance, None, None]:
+    def steps(self, first: int, last: int, request: StopRequest) -> Generator[StepTotals, None, None]:
         every = self.options.log_interval * self.options.num_proc
         self._taken, self._line_at = first, self._line_at if first else time.perf_counter()
         while self._taken < last:
@@ -83,10 +83,10 @@ def train(
     ranking: RankingOptions,
     seed: int,
     say: Callable[[str], None],
-    wish: Wish,
+    hardware_request: HardwareRequest,
 ) -> dict[str, Any]:
     """`say` gets the lines that DGL-KE prints while it trains."""
-    started, settings, data = time.perf_counter(), options.settings(model, seed), Data.find(where)
+    started, settings, data = time.perf_counter(), options.settings(model, seed), DataFiles.find(where)
     for split in ("valid", "test"):
         if getattr(options, split):
             data.require(split)
@@ -99,8 +99,8 @@ def train(
         embeddings = Embeddings.create(BUILT_IN[settings.model](settings), graph.entities, graph.relations)
         embeddings.randomize()
         task = _ReportingTask(graph, embeddings, options, say)
-        task.ranker = Ranker(graph, "valid", ranking, seed) if options.valid else None
-        task.use(hardware_for_training(wish, task.model, graph, False))
+        task.ranker = SplitEvaluator(graph, "valid", ranking, seed) if options.valid else None
+        task.use(hardware_for_training(hardware_request, task.model, graph, False))
         task.compile()
         folder = new_folder(options.save_path, model.model_name, where.dataset)
         saved = SavedModel(folder, where.dataset, model, embeddings, names_digest(graph) if data.is_raw else None)
@@ -121,7 +121,7 @@ def train(
             )
 
 
-def _run(task: _ReportingTask, saved: SavedModel, data: Data, flags: dict[str, Any]) -> dict[str, Any]:
+def _run(task: _ReportingTask, saved: SavedModel, data: DataFiles, flags: dict[str, Any]) -> dict[str, Any]:
     options = task.options
     steps, round_ = options.max_step * options.num_proc, options.eval_interval * options.num_proc
     schedule = Schedule(-(-steps // task.steps_per_epoch), steps, 0, round_ if options.valid else steps + 1)

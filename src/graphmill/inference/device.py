@@ -13,7 +13,7 @@ from torch import Tensor
 from graphmill.inference.distributed import Inference
 from graphmill.inference.layerwise import Chunk, infer_in_chunks, not_finite
 from graphmill.kernels.gpu.device import free_bytes, precision, upload
-from graphmill.kernels.gpu.tables import Table
+from graphmill.kernels.gpu.tables import PlacedTable
 from graphmill.layers import GraphLayer
 from graphmill.layers.stack import Stack, evaluating
 from graphmill.runtime.hardware import Hardware
@@ -75,9 +75,9 @@ def infer_on_device(model: Stack, graph: Graph, placement: Placement) -> tuple[T
         hidden = table
         with evaluating(layer), precision("fp32"):
             if has_matrix(layer):
-                table = Table(over_whole_graph(layer, graph, placement, hidden, placement))
+                table = PlacedTable(over_whole_graph(layer, graph, placement, hidden, placement))
             else:
-                table = Table(_through_host_blocks(layer, graph, placement, hidden))
+                table = PlacedTable(_through_host_blocks(layer, graph, placement, hidden))
     torch.cuda.synchronize(placement.device)  # Pinned results are the host's to read from here on.
     return table.rows, (hidden if len(layers) > 1 else table).rows
 
@@ -90,7 +90,7 @@ def _chunks(graph: Graph, logits: Tensor, hidden: Tensor | None) -> Iterator[Chu
         yield Chunk(start, stop, logits[start:stop].cpu().numpy(), last)
 
 
-def _through_host_blocks(layer: GraphLayer, graph: Graph, placement: Placement, table: Table) -> Tensor:
+def _through_host_blocks(layer: GraphLayer, graph: Graph, placement: Placement, table: PlacedTable) -> Tensor:
     from graphmill.kernels.gpu.sparse import gather
 
     out = placement.empty((graph.num_nodes, layer.out_features))

@@ -83,7 +83,7 @@ class Inference:
                 outputs, positions = chunk.logits[own[inside] - chunk.start], mine[name][inside]
                 out[name][positions] = condense(outputs, nodes[name][positions])
         for table in out.values():
-            self.ranks.add_up(table)
+            self.ranks.all_reduce(table)
         return out
 
     def chunks_for_rank_zero(self, memory: int | None, scratch: Path | None, embeddings: bool) -> Iterator[Chunk]:

@@ -52,7 +52,7 @@ def _sparse_moments(table: SparseMatrix, counted: Array, holdings: Holdings | No
     )
     np.maximum.at(largest, indices, values)
     if holdings:
-        holdings.ranks.add_up(sums)
+        holdings.ranks.all_reduce(sums)
         largest = holdings.ranks.all_gather_equal(largest).max(0)
     high, centre = (1 + REACH) * np.where(largest > 0, largest, 1.0), np.zeros(width)
     return Moments(-high, high, centre, usable_spread(centre, np.sqrt(sums[0] / np.maximum(1, sums[1]))))

@@ -25,7 +25,7 @@ class PartEntry(Struct):
     bytes: int
 
 
-class Manifest(Struct):
+class PartitionManifest(Struct):
     kind: Literal["graph", "triples"]
     store_digest: str
     edges: int
@@ -38,12 +38,12 @@ def part_folder(number: int) -> str:
     return f"part-{number}"
 
 
-def write_manifest(folder: Path, manifest: Manifest) -> None:
+def write_manifest(folder: Path, manifest: PartitionManifest) -> None:
     write_document(folder / MANIFEST, manifest, FORMAT, VERSION)
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path) -> PartitionManifest:
     if not (folder / MANIFEST).is_file():
         cause = f"is not a partition: it has no {MANIFEST}" if folder.exists() else "does not exist"
         raise InputError(f"{folder}: {cause}. Make one with `graphmill partition`.")
-    return read_document(folder / MANIFEST, Manifest, FORMAT, VERSION, remedy=REDO)
+    return read_document(folder / MANIFEST, PartitionManifest, FORMAT, VERSION, remedy=REDO)

@@ -19,7 +19,7 @@ from graphmill.partition.manifest import (
     REDO,
     RELATIONS,
     TARGET,
-    Manifest,
+    PartitionManifest,
     part_folder,
     read_manifest,
 )
@@ -30,7 +30,7 @@ Array = NDArray[Any]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Outline(Graph):
+class PartitionedGraph(Graph):
     """What every rank knows of a partitioned graph: ids, labels, splits, held-out edges and `edges.offsets`.
 
     It has no edge's source and no feature, so whatever reads them from it fails. Its digest is the whole store's.
@@ -62,11 +62,11 @@ class Part:
 
 
 class Partition:
-    def __init__(self, path: Path, manifest: Manifest, common: Graph) -> None:
+    def __init__(self, path: Path, manifest: PartitionManifest, common: Graph) -> None:
         self.path, self.manifest, self.parts = path, manifest, len(manifest.parts)
         sets: Any = {name: nodes.columns for name, nodes in common.node_sets.items()}
         nodes = {NODE: common.node_sets[NODE]}
-        self.graph = Outline(
+        self.graph = PartitionedGraph(
             nodes, common.edge_sets, path, manifest.store_digest, manifest.edges, sets[BLANK], _report=common._report
         )
         self.owner: Array = sets[LAYOUT]["owner"]  # uint16 [nodes]: each node's part

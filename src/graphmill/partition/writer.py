@@ -15,7 +15,7 @@ import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.partition import manifest as names
-from graphmill.partition.manifest import MANIFEST, MAX_PARTS, Manifest, PartEntry, part_folder, write_manifest
+from graphmill.partition.manifest import MANIFEST, MAX_PARTS, PartEntry, PartitionManifest, part_folder, write_manifest
 from graphmill.partition.nodes import METIS_BYTES_AN_EDGE, assign_by_metis, assign_by_streaming
 from graphmill.partition.splitting import Splitter
 from graphmill.partition.sweeps import check_edges, sweep
@@ -98,7 +98,7 @@ def write_partition(
         entries = [_describe(folder / part_folder(number)) for number in range(parts)]
         digests = str(graph.digest), str(open_store(folder / names.COMMON).digest)
         kind: Any = "triples" if shares else "graph"
-        write_manifest(folder, Manifest(kind, digests[0], graph.num_edges, digests[1], entries, report))
+        write_manifest(folder, PartitionManifest(kind, digests[0], graph.num_edges, digests[1], entries, report))
 
 
 def _spare_memory(graph: Graph, memory: int | None) -> int:

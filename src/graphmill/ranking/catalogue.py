@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from graphmill.kernels.cpu import dense
-from graphmill.kernels.cpu.embedding.selection import count_rivals, keep_best, strike_out
+from graphmill.kernels.cpu.embedding.selection import count_ahead, mask_known, update_top_k
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.simd import LANES
 from graphmill.runtime.ranks import Ranks
@@ -88,12 +88,12 @@ def sweep(
         for first in range(0, len(candidates), _TILE):
             ids = candidates[first : first + _TILE]
             tile = score(sources[rows], ids)
-            if not strike_out(tile, ids, left_out.offsets[rows], left_out.offsets[1:][rows], left_out.members):
+            if not mask_known(tile, ids, left_out.offsets[rows], left_out.offsets[1:][rows], left_out.members):
                 raise NotFinite("a link's score is not a finite number. Train again with --force and a lower --lr.")
-            keep_best(tile, ids, scores[rows], best[rows])
+            update_top_k(tile, ids, scores[rows], best[rows])
             if len(wanted):
-                strike_out(tile, ids, answers.offsets[rows], answers.offsets[1:][rows], answers.members)
-                count_rivals(tile, ids, whose, wanted, own_scores, twice_ahead[own])
+                mask_known(tile, ids, answers.offsets[rows], answers.offsets[1:][rows], answers.members)
+                count_ahead(tile, ids, whose, wanted, own_scores, twice_ahead[own])
 
     def in_pieces(start: int, stop: int) -> None:
         for first in range(start, stop, _QUERIES):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from graphmill.kernels.cpu.embedding.rows import gather_rows
-from graphmill.kernels.cpu.embedding.selection import strike_out
+from graphmill.kernels.cpu.embedding.selection import mask_known
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.scores import Asked
 from graphmill.ranking.scratch import Scratch
@@ -65,7 +65,7 @@ class Candidates:
                 gather_rows(self.table.rows, self.places[start:stop], rows)
             scores = scratch.scores("scores", len(known[0]), len(ids))
             asked.scores(rows, scores, scratch)
-            if not strike_out(scores, ids, *known):
+            if not mask_known(scores, ids, *known):
                 raise NotFinite
             yield scores, ids
 

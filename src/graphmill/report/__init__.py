@@ -1,1 +1,1 @@
-"""`graphmill report`: runs and streams are read into studies, which become a page or TensorBoard's logs."""
+"""`graphmill report`: runs and streams are read into experiments, which become a page or TensorBoard's logs."""

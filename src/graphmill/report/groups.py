@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from graphmill.report.study import Array, Confusion, Group, Metrics
+from graphmill.report.experiment import Array, Confusion, ExampleGroup, Metrics
 
 Score = Callable[[Array], Metrics]  # of the examples at these positions
 
@@ -22,12 +22,12 @@ def bucket_name(bucket: int) -> str:
     return str(bucket) if bucket < 2 else f"{1 << bucket - 1}-{(1 << bucket) - 1}"
 
 
-def by_degree(degrees: Array, score: Score) -> list[Group]:
-    return [Group(bucket, len(rows), score(rows)) for bucket, rows in members(degree_bucket(degrees))]
+def by_degree(degrees: Array, score: Score) -> list[ExampleGroup]:
+    return [ExampleGroup(bucket, len(rows), score(rows)) for bucket, rows in members(degree_bucket(degrees))]
 
 
-def by_name(codes: Array, name: Callable[[int], str], score: Score) -> list[Group]:
-    return [Group(name(code), len(rows), score(rows)) for code, rows in members(codes)]
+def by_name(codes: Array, name: Callable[[int], str], score: Score) -> list[ExampleGroup]:
+    return [ExampleGroup(name(code), len(rows), score(rows)) for code, rows in members(codes)]
 
 
 def members(codes: Array) -> Iterator[tuple[int, Array]]:
@@ -37,14 +37,14 @@ def members(codes: Array) -> Iterator[tuple[int, Array]]:
     return zip(found.tolist(), np.split(order, starts[1:]), strict=False)
 
 
-def by_class(truth: Array, predicted: Array, names: list[str]) -> list[Group]:
+def by_class(truth: Array, predicted: Array, names: list[str]) -> list[ExampleGroup]:
     counts = (
         np.bincount(part, minlength=len(names)).tolist() for part in (truth[truth == predicted], predicted, truth)
     )
     return [class_group(*row) for row in zip(names, *counts, strict=True) if row[2] or row[3]]
 
 
-def class_group(name: str, hits: int, predicted: int, actual: int) -> Group:
+def class_group(name: str, hits: int, predicted: int, actual: int) -> ExampleGroup:
     def share(part: int, whole: int) -> float | None:
         return part / whole if whole else None
 
@@ -53,7 +53,7 @@ def class_group(name: str, hits: int, predicted: int, actual: int) -> Group:
         "recall": share(hits, actual),
         "precision": share(hits, predicted),
     }
-    return Group(name, actual, metrics)
+    return ExampleGroup(name, actual, metrics)
 
 
 def confusions(truth: Array, predicted: Array, names: list[str]) -> list[Confusion]:

@@ -11,9 +11,9 @@ from graphmill.models.gnn.network import Network
 from graphmill.prediction.gnn.predictor import Predictor
 from graphmill.ranking.catalogue import sweep
 from graphmill.report import groups
+from graphmill.report.experiment import Array, Errors, Experiment, Map, Metrics, ReportOptions, sample_of
 from graphmill.report.projection import map_sample, project
-from graphmill.report.study import Array, Errors, Map, Metrics, Options, Study, sample_of
-from graphmill.runtime.run_folder import Record, RunFolder
+from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.store import LABEL, Categories, Graph
 from graphmill.support.errors import InputError
 from graphmill.support.memory import machine_memory
@@ -27,14 +27,14 @@ from graphmill.tasks.targets import MultiClass, MultiLabel, Target
 log = logging.getLogger("graphmill")
 
 
-def examine(study: Study, folder: RunFolder, record: Record, options: Options) -> None:
+def examine(experiment: Experiment, folder: RunFolder, record: RunRecord, options: ReportOptions) -> None:
     predictor = Predictor(folder.path, options.store)
     log.info(f"{folder.path}: running the model on {predictor.graph.num_nodes:,} nodes; --quick does without")
     split = options.split or ("valid" if record.task == "embed" else "test")
-    {"node": _nodes, "edge": _edges}.get(record.task, _links)(study, predictor, split, options.seed)
+    {"node": _nodes, "edge": _edges}.get(record.task, _links)(experiment, predictor, split, options.seed)
 
 
-def _nodes(study: Study, predictor: Predictor, split: str, seed: int) -> None:
+def _nodes(experiment: Experiment, predictor: Predictor, split: str, seed: int) -> None:
     graph, kind = predictor.graph, predictor.node_type
     own = Graph({kind: graph.node_sets[kind]}, {}, graph.path)
     target = read_target(own, ["train", split], regression=predictor.record.model["kind"] == "regression")
@@ -42,9 +42,9 @@ def _nodes(study: Study, predictor: Predictor, split: str, seed: int) -> None:
     drawn = map_sample(len(nodes), seed)
     condensed, embeddings = _infer(predictor, target, nodes, nodes[drawn])
     degrees = _degrees(graph, kind)[nodes]
-    study.errors = _labelled_errors(split, target, condensed, nodes, {"degree": degrees})
+    experiment.errors = _labelled_errors(split, target, condensed, nodes, {"degree": degrees})
     ids = [*map(str, predictor.ids(kind, nodes[drawn]).to_pylist())]
-    study.map = shown = Map(sample_of(len(drawn), len(nodes), f"{split} nodes"), project(embeddings), ids)
+    experiment.map = shown = Map(sample_of(len(drawn), len(nodes), f"{split} nodes"), project(embeddings), ids)
     if isinstance(target, MultiClass):
         names, truth, predicted = _names(target), target.codes[nodes[drawn]], condensed[drawn, 0].astype(int)
         shown.coloured_by, shown.groups = "true class", [names[code] for code in truth]
@@ -68,7 +68,7 @@ def _infer(predictor: Predictor, target: Target, nodes: Array, drawn: Array) -> 
     return np.concatenate(condensed), np.concatenate(rows)
 
 
-def _edges(study: Study, predictor: Predictor, split: str, seed: int) -> None:
+def _edges(experiment: Experiment, predictor: Predictor, split: str, seed: int) -> None:
     graph, examples, network = predictor.graph, predictor.examples, predictor.model
     regression = predictor.record.model["kind"] == "regression"
     labels = edge_labels(graph, examples.name, "numbers" if regression else "classes")
@@ -84,17 +84,17 @@ def _edges(study: Study, predictor: Predictor, split: str, seed: int) -> None:
         "degree of the source": _degrees(examples.graph, predictor.node_type)[examples.pairs.sources[edges]],
         "degree of the target": _degrees(examples.graph, predictor.target_type)[examples.pairs.targets[edges]],
     }
-    study.errors = _labelled_errors(split, target, target.condense(logits, edges), edges, degrees)
-    study.map = _node_map(predictor, examples.graph, embeddings, seed)
+    experiment.errors = _labelled_errors(split, target, target.condense(logits, edges), edges, degrees)
+    experiment.map = _node_map(predictor, examples.graph, embeddings, seed)
 
 
-def _links(study: Study, predictor: Predictor, split: str, seed: int) -> None:
+def _links(experiment: Experiment, predictor: Predictor, split: str, seed: int) -> None:
     network = predictor.model
     assert isinstance(network, Network)
     links = Links.split(predictor.graph, network.blueprint.subject, predictor.settings)
     embeddings = network.embed_all(links.graph)
-    study.map = _node_map(predictor, links.graph, embeddings, seed)
-    with study.optional("The errors are"):
+    experiment.map = _node_map(predictor, links.graph, embeddings, seed)
+    with experiment.optional("The errors are"):
         exam, scorer = Exam(links, split, predictor.settings), link_ranker(network, embeddings).catalogue
         ranks = sweep(scorer, exam.ranked, exam.candidates, exam.left_out, 1, exam.answers).ranks
         ends = {
@@ -107,7 +107,7 @@ def _links(study: Study, predictor: Predictor, split: str, seed: int) -> None:
             )
             for name, (trained, asked) in ends.items()
         }
-        study.errors = Errors(split, len(ranks), by, note="A degree counts the links that were trained on.")
+        experiment.errors = Errors(split, len(ranks), by, note="A degree counts the links that were trained on.")
 
 
 def _labelled_errors(split: str, target: Target, condensed: Array, rows: Array, degrees: dict[str, Array]) -> Errors:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from graphmill.report.study import Array
+from graphmill.report.experiment import Array
 
 MOST_DOTS = 1200  # The time grows with its square: about three seconds.
 _PERPLEXITY, _STEPS, _EXAGGERATED_STEPS, _EXAGGERATION = 30, 400, 120, 12

@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from graphmill.report.study import Options, Study
-from graphmill.runtime.run_folder import Record, RunFolder
+from graphmill.report.experiment import Experiment, ReportOptions
+from graphmill.runtime.run_folder import RunFolder, RunRecord
 
 _STAGES = {
     "wait": "sampling and fetching",
@@ -19,30 +19,30 @@ _KGE_METRICS = ("mrr", "mr", "hits@1", "hits@3", "hits@10")
 _COUNTS = {"steps": "steps", "ended_by": "ended by", "train_seconds": "seconds of training", "step_ms": "ms a step"}
 
 
-def study_run(name: str, path: Path, options: Options) -> Study:
+def read_run(name: str, path: Path, options: ReportOptions) -> Experiment:
     folder = RunFolder(path)
     record = folder.read_record()
     if options.store:
         folder.open_store(record.store, options.store)  # One that the user names has to be right.
     metric = f"valid_{record.settings.get('metric', 'mrr')}"
-    study = Study(name, path, _summary(record), _scores(record.results), record.settings, metric)
-    with study.optional("The learning curves are"):
-        study.rounds = folder.read_log()
-    study.best_step = _best_step(record, study.rounds)
-    with study.optional("The throughput is"):
-        _add_times(study, folder, record)
+    experiment = Experiment(name, path, _summary(record), _scores(record.results), record.settings, metric)
+    with experiment.optional("The learning curves are"):
+        experiment.rounds = folder.read_log()
+    experiment.best_step = _best_step(record, experiment.rounds)
+    with experiment.optional("The throughput is"):
+        _add_times(experiment, folder, record)
     if not options.quick:
         if record.task == "kge":
             from graphmill.report.triples import examine
         else:
             from graphmill.report.networks import examine
 
-        with study.optional("The errors and the map are"):
-            examine(study, folder, record, options)
-    return study
+        with experiment.optional("The errors and the map are"):
+            examine(experiment, folder, record, options)
+    return experiment
 
 
-def _summary(record: Record) -> dict[str, Any]:
+def _summary(record: RunRecord) -> dict[str, Any]:
     results = record.results
     task = "knowledge graph" if record.task == "kge" else record.task
     task += f", {record.model['kind']}" if record.task in ("node", "edge") else ""
@@ -60,20 +60,20 @@ def _scores(results: dict[str, Any]) -> dict[str, float | None]:
     return scores
 
 
-def _best_step(record: Record, rounds: list[dict[str, float | None]]) -> int | None:
+def _best_step(record: RunRecord, rounds: list[dict[str, float | None]]) -> int | None:
     best = record.results.get("best_epoch") or 0
     step = rounds[best - 1].get("step") if 0 < best <= len(rounds) else record.results.get("best_step")
     return None if step is None else int(step)
 
 
-def _add_times(study: Study, folder: RunFolder, record: Record) -> None:
+def _add_times(experiment: Experiment, folder: RunFolder, record: RunRecord) -> None:
     timing, results = folder.read_timing(), record.results
-    study.laps = timing.laps
+    experiment.intervals = timing.intervals
     stages = {label: timing.stages.get(name, 0.0) for name, label in _STAGES.items()}
-    if seconds := sum(lap.seconds for lap in timing.laps):
-        study.summary["examples a second"] = sum(lap.examples for lap in timing.laps) / seconds
+    if seconds := sum(interval.seconds for interval in timing.intervals):
+        experiment.summary["examples a second"] = sum(interval.examples for interval in timing.intervals) / seconds
     else:
-        study.notes.append("It has recorded no times of its steps.")
+        experiment.notes.append("It has recorded no times of its steps.")
     stages["other" if seconds else "training"] = (results.get("train_seconds") or 0) - sum(stages.values())
     stages |= {"trials of settings": results.get("trial_seconds") or 0, "test": results.get("eval_seconds") or 0}
-    study.stages = {name: seconds for name, seconds in stages.items() if seconds > 0}
+    experiment.stages = {name: seconds for name, seconds in stages.items() if seconds > 0}

@@ -8,28 +8,28 @@ from typing import Any
 
 import msgspec
 
+from graphmill.report.experiment import Experiment, Map, ReportOptions, sample_of
 from graphmill.report.projection import map_sample, project
-from graphmill.report.study import Map, Options, Study, sample_of
 from graphmill.stream.ledger import Entry
 from graphmill.stream.summary import summarise_stream
 
 
-def study_stream(name: str, path: Path, options: Options) -> Study:
+def read_stream(name: str, path: Path, options: ReportOptions) -> Experiment:
     facts = summarise_stream(path)
     slices = [*filter(_is_whole, facts["slices"])]
     summary: dict[str, Any] = {"task": "stream", "status": facts["state"], "version": facts["version"]}
     summary |= {total.replace("_", " "): count for total, count in facts["totals"].items()}
-    study = Study(name, path, summary, {}, slices=slices)
+    experiment = Experiment(name, path, summary, {}, slices=slices)
     for metric in metric_names(slices):
         values = [entry["metrics"][metric] for entry in slices if entry["metrics"].get(metric) is not None]
-        study.scores[f"{metric}, mean over slices"] = sum(values) / len(values) if values else None
+        experiment.scores[f"{metric}, mean over slices"] = sum(values) / len(values) if values else None
     for entry in slices:
         for stage, seconds in slice_stages(entry).items():
-            study.stages[stage] = study.stages.get(stage, 0.0) + seconds
+            experiment.stages[stage] = experiment.stages.get(stage, 0.0) + seconds
     if not options.quick:
-        with study.optional("The map is"):
-            _add_model(study, options.seed)
-    return study
+        with experiment.optional("The map is"):
+            _add_model(experiment, options.seed)
+    return experiment
 
 
 def metric_names(slices: list[dict[str, Any]]) -> list[str]:
@@ -53,15 +53,15 @@ def _is_whole(entry: dict[str, Any]) -> bool:
     return "metrics" in entry and "seconds" in entry
 
 
-def _add_model(study: Study, seed: int) -> None:
+def _add_model(experiment: Experiment, seed: int) -> None:
     from graphmill.stream.executors.learner import SETTINGS
     from graphmill.stream.subscriber import Subscriber
 
-    model = Subscriber(study.path).model
-    study.settings = model.notes.get(SETTINGS) or {}
-    study.summary = {"task": "stream", "model": study.settings.get("model")} | study.summary
+    model = Subscriber(experiment.path).model
+    experiment.settings = model.notes.get(SETTINGS) or {}
+    experiment.summary = {"task": "stream", "model": experiment.settings.get("model")} | experiment.summary
     tables = sorted(model.tables, key=lambda table: (table != "entities", -model.rows(table).size))
     if tables and len(ids := model.ids(tables[0])) and model.rows(tables[0]).shape[1] > 1:
         chosen = ids.argsort()[map_sample(len(ids), seed)]  # The rows lie in no fixed order.
         what = sample_of(len(chosen), len(ids), f"{tables[0]} of version {model.version}")
-        study.map = Map(what, project(model.rows(tables[0])[chosen]), ids[chosen].tolist())
+        experiment.map = Map(what, project(model.rows(tables[0])[chosen]), ids[chosen].tolist())

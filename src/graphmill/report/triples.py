@@ -7,30 +7,30 @@ import numpy as np
 from graphmill.prediction.kge.predictor import Answerer
 from graphmill.prediction.kge.trained import open_run
 from graphmill.report import groups
+from graphmill.report.experiment import Array, Errors, Experiment, Map, ReportOptions, sample_of
 from graphmill.report.projection import map_sample, project
-from graphmill.report.study import Array, Errors, Map, Options, Study, sample_of
-from graphmill.runtime.run_folder import Record, RunFolder
+from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.tasks.triples import Ranking, unseen_sample
 
 _MOST_PRODUCTS, _LEAST_TRIPLES = 1 << 40, 1000  # of the ranking: under a minute on two cores
 
 
-def examine(study: Study, folder: RunFolder, record: Record, options: Options) -> None:
+def examine(experiment: Experiment, folder: RunFolder, record: RunRecord, options: ReportOptions) -> None:
     model = open_run(folder.path, options.store, options.score if record.settings["model"] == "custom" else None)
     rows, names = model.embeddings.entities.rows, model.names
     chosen = map_sample(len(rows), options.seed)
     ids = [*map(str, names.entities.take(chosen).to_pylist())]
-    study.map = drawn = Map(sample_of(len(chosen), len(rows), "entities"), project(rows[chosen]), ids)
+    experiment.map = drawn = Map(sample_of(len(chosen), len(rows), "entities"), project(rows[chosen]), ids)
     if names.entity_types is not None:
         types = [*map(str, names.types.arrow.to_pylist()), "none"]
         drawn.coloured_by, drawn.groups = "type", [types[code] for code in names.entity_types[chosen]]
-    with study.optional("The errors are"):  # They need the store, which the map does not.
+    with experiment.optional("The errors are"):  # They need the store, which the map does not.
         if drawn.groups is None:
             drawn.coloured_by, drawn.groups = "commonest role", _roles(model, chosen)
-        study.errors = _errors(model, options)
+        experiment.errors = _errors(model, options)
 
 
-def _errors(model: Answerer, options: Options) -> Errors:
+def _errors(model: Answerer, options: ReportOptions) -> Errors:
     graph, names = model.graph, model.names.relations.text
     split = options.split or ("valid" if "test" not in graph.held_out else "test")
     whole = graph.split(split)

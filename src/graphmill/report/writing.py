@@ -10,12 +10,12 @@ from typing import Any
 
 from graphmill.pages.blocks import COLOURS, Html, is_page, page
 from graphmill.report import events
+from graphmill.report.experiment import Experiment, ReportOptions
 from graphmill.report.groups import bucket_name
-from graphmill.report.runs import study_run
+from graphmill.report.runs import read_run
 from graphmill.report.sections import curves, errors, maps, overview, slices
 from graphmill.report.sections.common import keys_for
-from graphmill.report.streams import study_stream
-from graphmill.report.study import Options, Study
+from graphmill.report.streams import read_stream
 from graphmill.runtime.run_folder import REPORT, RunFolder
 from graphmill.stream.ledger import is_stream
 from graphmill.support.errors import InputError
@@ -35,7 +35,7 @@ _SECTIONS = {
 
 
 def write_report(
-    paths: Sequence[Path], out: Path | None, options: Options, *, tensorboard: Path | None, force: bool
+    paths: Sequence[Path], out: Path | None, options: ReportOptions, *, tensorboard: Path | None, force: bool
 ) -> dict[str, Any]:
     """Returns what `--json` prints. A file that already holds the same is no obstacle."""
     named = _name(paths)
@@ -55,17 +55,19 @@ def write_report(
         )
     if out.exists() and not (force or options.quick):  # Said now, since running a model may take minutes.
         log.info(f"{out}: is already there, and only --force replaces it with one that differs")
-    studies = [(study_stream if is_stream(path) else study_run)(name, path, options) for name, path in named.items()]
-    files = {out: render(studies).encode(errors="replace")}
+    experiments = [(read_stream if is_stream(path) else read_run)(name, path, options) for name, path in named.items()]
+    files = {out: render(experiments).encode(errors="replace")}
     if tensorboard:
-        files |= {tensorboard / study.name / events.FILE: events.event_log(study) for study in studies}
+        files |= {
+            tensorboard / experiment.name / events.FILE: events.event_log(experiment) for experiment in experiments
+        }
     _write(files, force)
-    return {"out": str(out), "tensorboard": tensorboard and str(tensorboard), "runs": [*map(_fields, studies)]}
+    return {"out": str(out), "tensorboard": tensorboard and str(tensorboard), "runs": [*map(_fields, experiments)]}
 
 
-def render(studies: Sequence[Study]) -> Html:
-    shown = dict(zip(keys_for(study.name for study in studies).values(), studies, strict=True))
-    title = f"Report on {studies[0].name}" if len(studies) == 1 else f"{len(studies)} runs side by side"
+def render(experiments: Sequence[Experiment]) -> Html:
+    shown = dict(zip(keys_for(experiment.name for experiment in experiments).values(), experiments, strict=True))
+    title = f"Report on {experiments[0].name}" if len(experiments) == 1 else f"{len(experiments)} runs side by side"
     return page(title, "", {name: section(shown) for name, section in _SECTIONS.items()})
 
 
@@ -98,9 +100,14 @@ def _write(files: dict[Path, bytes], force: bool) -> None:
         write_atomically(path, content)
 
 
-def _fields(study: Study) -> dict[str, Any]:
-    fields = {"name": study.name, "path": str(study.path), "seconds": study.stages, "notes": study.notes}
-    if not (found := study.errors):
+def _fields(experiment: Experiment) -> dict[str, Any]:
+    fields = {
+        "name": experiment.name,
+        "path": str(experiment.path),
+        "seconds": experiment.stages,
+        "notes": experiment.notes,
+    }
+    if not (found := experiment.errors):
         return fields | {"errors": None}
     by = {
         name: [

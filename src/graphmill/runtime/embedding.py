@@ -13,7 +13,7 @@ import numpy as np
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.embedding.rows import adagrad_rows, add_rows, fill_uniform, gather_rows
 from graphmill.kernels.cpu.jit import Array
-from graphmill.store.tensors import Rows, pieces, row_ranges
+from graphmill.store.tensors import ArraySource, pieces, row_ranges
 from graphmill.support.files import write_failed
 from graphmill.support.threads import parallel_ranges
 
@@ -53,14 +53,14 @@ class EmbeddingTable:
         gather_rows(self.rows, ids, out)
         return out
 
-    def update(self, ids: Array, gradients: Array, pace: float = 1.0, part: int = 0, parts: int = 1) -> None:
-        """One Adagrad step for each gradient, in order, at `pace` times the learning rate.
+    def update(self, ids: Array, gradients: Array, lr_scale: float = 1.0, part: int = 0, parts: int = 1) -> None:
+        """One Adagrad step for each gradient, in order, at `lr_scale` times the learning rate.
 
         Threads that each take a `part` never meet in a row.
         """
-        adagrad_rows(self.rows, self.accumulators, ids, gradients, self.lr * pace, part, parts)
+        adagrad_rows(self.rows, self.accumulators, ids, gradients, self.lr * lr_scale, part, parts)
 
-    def whole(self, local: Array) -> Rows:
+    def whole(self, local: Array) -> ArraySource:
         """`rows` or `accumulators`, for every id."""
         return local
 

@@ -28,7 +28,7 @@ log = logging.getLogger("graphmill")
 
 
 @dataclass(frozen=True)
-class Wish:
+class HardwareRequest:
     """--mode, --precision, and which of the machine's GPUs."""
 
     mode: str | None = None
@@ -41,15 +41,15 @@ class Wish:
                 raise InputError(f"{value!r} is not a {what}. {suggest(str(value), known)}")
 
 
-class Need(NamedTuple):
+class MemoryEstimate(NamedTuple):
     """Estimated bytes of the GPU's memory."""
 
     held: int
     step: int = 0  # It grows with the batch.
-    pays: bool = True  # Whether the mode is worth choosing unasked.
+    worthwhile: bool = True  # Whether the mode is worth choosing unasked.
 
 
-Needs = Mapping[str, Need | str]
+MemoryEstimates = Mapping[str, MemoryEstimate | str]
 """For each GPU mode, what it takes; or why this run cannot use it."""
 
 
@@ -91,7 +91,7 @@ class Hardware:
                 raise
             raise InputError(self.out_of_memory) from None
 
-    def gives_way(self, error: Exception, ranks: Ranks) -> bool:
+    def falls_back_to_cpu(self, error: Exception, ranks: Ranks) -> bool:
         """Whether a run that failed to start on the GPU goes to the CPU: only if nobody asked for the GPU."""
         if not self.on_gpu or self.asked or ranks.size > 1:
             return False
@@ -99,30 +99,34 @@ class Hardware:
         return True
 
 
-def choose_hardware(wish: Wish, ranks: Ranks, needs: Callable[[], Needs], batch_size: int | None = None) -> Hardware:
+def choose_hardware(
+    request: HardwareRequest, ranks: Ranks, needs: Callable[[], MemoryEstimates], batch_size: int | None = None
+) -> Hardware:
     """A collective. All ranks get the same mode, and each the next of its machine's GPUs."""
-    found = _find_gpu(wish, ranks)
+    found = _find_gpu(request, ranks)
     obstacles, rooms, narrows = zip(*ranks.all_gather_json([found.obstacle, found.room, found.narrows]), strict=True)
     if obstacle := next(filter(None, obstacles), None):
-        if wish.mode not in (None, CPU_MODE):
-            log.warning(f"--mode {wish.mode}: {obstacle}, so this runs as {CPU_MODE}")
+        if request.mode not in (None, CPU_MODE):
+            log.warning(f"--mode {request.mode}: {obstacle}, so this runs as {CPU_MODE}")
         elif found.name:
             log.info(f"{obstacle}, so this runs as {CPU_MODE}")
-        return _on_cpu(wish)
+        return _on_cpu(request)
     room, options = min(rooms), needs()
-    mode = _first_mode(wish.mode, options, room)
-    if not isinstance(need := options.get(mode), Need):
-        return _on_cpu(wish)
+    mode = _first_mode(request.mode, options, room)
+    if not isinstance(need := options.get(mode), MemoryEstimate):
+        return _on_cpu(request)
     advice = _advice(mode, options, room, batch_size)
     if need.held + need.step > room:
         sizes = f"about {format_size(need.held + need.step)} of GPU memory, and there is room for {format_size(room)}"
         raise InputError(f"--mode {mode}: needs {sizes}. {advice}")
-    precision = (wish.precision or USUAL_PRECISION) if all(narrows) else "fp32"
-    if wish.precision not in (None, precision):
-        log.warning(f"--precision {wish.precision}: needs a GPU of compute capability 8.0, so this runs in fp32")
-    log.info(f"--mode {mode}{'' if wish.mode else ', the fastest that fits'}, in {precision} on {found.name}")
+    precision = (request.precision or USUAL_PRECISION) if all(narrows) else "fp32"
+    if request.precision not in (None, precision):
+        log.warning(f"--precision {request.precision}: needs a GPU of compute capability 8.0, so this runs in fp32")
+    log.info(f"--mode {mode}{'' if request.mode else ', the fastest that fits'}, in {precision} on {found.name}")
     out_of_memory = f"the GPU ran out of memory in {mode}. {advice}"
-    return Hardware(mode, found.device, precision, wish.mode is not None, out_of_memory, room - need.held - need.step)
+    return Hardware(
+        mode, found.device, precision, request.mode is not None, out_of_memory, room - need.held - need.step
+    )
 
 
 class _Gpu(NamedTuple):
@@ -133,9 +137,9 @@ class _Gpu(NamedTuple):
     narrows: bool = False  # Whether it has precisions below fp32.
 
 
-def _find_gpu(wish: Wish, ranks: Ranks) -> _Gpu:
+def _find_gpu(request: HardwareRequest, ranks: Ranks) -> _Gpu:
     may_have_one = "torch" in sys.modules or any(Path(driver).exists() for driver in _DRIVERS)
-    if wish.mode == CPU_MODE or not (wish.mode or may_have_one):
+    if request.mode == CPU_MODE or not (request.mode or may_have_one):
         return _Gpu("no GPU is used")
     import torch
 
@@ -146,7 +150,7 @@ def _find_gpu(wish: Wish, ranks: Ranks) -> _Gpu:
         return _Gpu("PyTorch sees no GPU")
     count, first = (
         torch.cuda.device_count(),
-        torch.cuda.current_device() if wish.gpu_number is None else wish.gpu_number,
+        torch.cuda.current_device() if request.gpu_number is None else request.gpu_number,
     )
     if not 0 <= first < count:
         raise InputError(f"there is no GPU {first}: PyTorch sees {count}, numbered from 0.")
@@ -159,33 +163,35 @@ def _find_gpu(wish: Wish, ranks: Ranks) -> _Gpu:
     )
 
 
-def _on_cpu(wish: Wish) -> Hardware:
-    if wish.precision not in (None, "fp32"):
-        log.warning(f"--precision {wish.precision}: applies on a GPU, and the CPU computes in fp32")
+def _on_cpu(request: HardwareRequest) -> Hardware:
+    if request.precision not in (None, "fp32"):
+        log.warning(f"--precision {request.precision}: applies on a GPU, and the CPU computes in fp32")
     return Hardware()
 
 
-def _first_mode(asked: str | None, options: Needs, room: int) -> str:
-    possible = {mode: need for mode in MODES if isinstance(need := options.get(mode), Need)}
+def _first_mode(asked: str | None, options: MemoryEstimates, room: int) -> str:
+    possible = {mode: need for mode in MODES if isinstance(need := options.get(mode), MemoryEstimate)}
     if asked in possible:
         return asked
     # Where a run has no such mode as cpu-cuda, the nearest one that holds as little on the GPU stands in for it.
     later = MODES[MODES.index(PINNED if asked == COPYING else asked or RESIDENT) :]
-    fitting = (mode for mode, need in possible.items() if need.held + need.step <= room and (asked or need.pays))
+    fitting = (mode for mode, need in possible.items() if need.held + need.step <= room and (asked or need.worthwhile))
     mode = next((mode for mode in fitting if mode in later), CPU_MODE)
     if asked:
         log.warning(f"--mode {asked}: {options[asked]}, so this runs as {mode}")
     elif mode == CPU_MODE:
-        too_large = all(need.pays for need in possible.values())
+        too_large = all(need.worthwhile for need in possible.values())
         why = "no GPU mode fits" if too_large else "the graph is too small to gain from the GPU"
         log.info(f"{why if possible else options[RESIDENT]}, so this runs as {CPU_MODE}")
     return mode
 
 
-def _advice(mode: str, options: Needs, room: int, batch_size: int | None) -> str:
+def _advice(mode: str, options: MemoryEstimates, room: int, batch_size: int | None) -> str:
     need = options[mode]
-    assert isinstance(need, Need)
-    smaller = {name: other for name in MODES[MODES.index(mode) + 1 :] if isinstance(other := options.get(name), Need)}
+    assert isinstance(need, MemoryEstimate)
+    smaller = {
+        name: other for name in MODES[MODES.index(mode) + 1 :] if isinstance(other := options.get(name), MemoryEstimate)
+    }
     fitting = next((name for name, other in smaller.items() if other.held + other.step <= room), CPU_MODE)
     share = min(0.5, (room - need.held) / max(1, need.step))  # An estimate that fitted may still have been too low.
     size = int((batch_size or 0) * share)

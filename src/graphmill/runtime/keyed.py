@@ -11,13 +11,13 @@ from msgspec import Meta, Struct
 from graphmill.kernels.cpu.embedding.rows import fill_uniform
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.embedding import EmbeddingTable
-from graphmill.runtime.slots import Ids, Slots
+from graphmill.runtime.keyed_columns import Ids, KeyedColumns
 from graphmill.store.records import hash_ids, strings
 from graphmill.store.segments import pack_strings, unpack_strings
 from graphmill.store.tensors import Arrays, prefixed, under
 
 
-class Limits(Struct, frozen=True, kw_only=True):
+class AdmissionPolicy(Struct, frozen=True, kw_only=True):
     """Which ids have a row. Time counts in slices."""
 
     admit_after: Annotated[float, Meta(gt=0)] = 1.0  # An id gets a row when its count reaches this.
@@ -33,14 +33,14 @@ class KeyedTable:
     Change rows only through `write` and `update`, or the change is neither published nor saved.
     """
 
-    def __init__(self, width: int, scale: float, key: int, limits: Limits) -> None:
+    def __init__(self, width: int, scale: float, key: int, limits: AdmissionPolicy) -> None:
         """A new row is uniform in (-scale, scale), by its id and `key` alone."""
         self.width, self.scale, self.key, self.limits = width, scale, key, limits
         counters: Arrays = {"counts": np.empty(0, np.float32), "seen": np.empty(0, np.int64)}
         weights: Arrays = {"rows": np.empty((0, width), np.float32), "accumulators": np.empty(0, np.float32)}
         flags = {"unpublished": np.empty(0, bool), "new": np.empty(0, bool)}  # changed, and added, since the last delta
-        self._admitted = Slots(weights | counters | flags)
-        self._waiting = Slots(counters)
+        self._admitted = KeyedColumns(weights | counters | flags)
+        self._waiting = KeyedColumns(counters)
         self._deleted: set[str] = set()  # since the last delta
 
     def __len__(self) -> int:
@@ -155,16 +155,16 @@ class KeyedTable:
             raise IndexError("a slot has no row. Leave out the -1 of ids that are not admitted")
         self._admitted["unpublished"][slots] = self._admitted["unsaved"][slots] = True
 
-    def _count(self, table: Slots, slots: Array, counts: Array, now: int) -> None:
+    def _count(self, table: KeyedColumns, slots: Array, counts: Array, now: int) -> None:
         table["counts"][slots] = self._decayed(table, slots, now) + counts
         table["seen"][slots], table["unsaved"][slots] = now, True
 
-    def _decayed(self, table: Slots, slots: Array | slice, now: int) -> Array:
+    def _decayed(self, table: KeyedColumns, slots: Array | slice, now: int) -> Array:
         ages = np.maximum(now - table["seen"][slots], 0).astype(np.float32)
         counts: Array = table["counts"][slots] * np.exp(ages * np.float32(math.log(self.limits.decay)))
         return counts
 
-    def _stale(self, table: Slots, now: int) -> Array:
+    def _stale(self, table: KeyedColumns, now: int) -> Array:
         limits, stale = self.limits, np.zeros(table.count, bool)
         if limits.max_age is not None:
             stale |= table["seen"] <= now - limits.max_age

@@ -15,11 +15,11 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.run_folder import Best, Checkpoint, Position, Record, RunFolder
+from graphmill.runtime.run_folder import BestModelInfo, Checkpoint, RunFolder, RunRecord, TrainerState
 from graphmill.runtime.signals import StopRequest, deferred_stop
-from graphmill.runtime.timing import Lap
+from graphmill.runtime.timing import StepInterval
 from graphmill.runtime.trace import Recorder, seconds_in
-from graphmill.store.tensors import Arrays, Rows, pieces
+from graphmill.store.tensors import Arrays, ArraySource, pieces
 from graphmill.support.errors import Interrupted, NotFinite
 from graphmill.support.progress import progress
 
@@ -33,7 +33,7 @@ _STEP_SPANS = ("wait", "exchange")  # The rest of a step is compute.
 log = logging.getLogger("graphmill")
 
 
-class Advance(NamedTuple):
+class StepTotals(NamedTuple):
     """One or more steps that were taken, over all ranks."""
 
     steps: int
@@ -61,16 +61,16 @@ class Task(Protocol):
     def if_diverged(self) -> str:
         """What the user should do when numbers stop being finite."""
 
-    def steps(self, first: int, last: int, request: StopRequest) -> Generator[Advance, None, None]:
+    def steps(self, first: int, last: int, request: StopRequest) -> Generator[StepTotals, None, None]:
         """Take the steps of `range(first, last)`, which lie in one epoch. At each yield the weights are whole."""
 
     def validate(self) -> Validation | None:
         """The same answer on every rank. None if the run does not validate."""
 
-    def weights(self) -> Mapping[str, Rows]:
+    def weights(self) -> Mapping[str, ArraySource]:
         """Not copies. Every rank reads them in the same order, so their rows may be fetched from other ranks."""
 
-    def optimizer_state(self) -> Mapping[str, Rows]: ...
+    def optimizer_state(self) -> Mapping[str, ArraySource]: ...
 
     def load(self, weights: Arrays, optimizer_state: Arrays | None = None) -> None: ...
 
@@ -108,12 +108,12 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    position: Position
+class LoopResult:
+    position: TrainerState
     ended_by: Literal["epochs", "max_steps", "patience"]
     step_ms: float | None  # the median, waiting for the batch included; None if no step was left to take
 
-    def results(self, earlier: Record | None) -> dict[str, Any]:
+    def results(self, earlier: RunRecord | None) -> dict[str, Any]:
         """Those of every task. `earlier` is the record of the run that was resumed."""
         position = self.position
         return {
@@ -131,7 +131,7 @@ class Loop:
 
     def __init__(self, task: Task, schedule: Schedule, folder: RunFolder, ranks: Ranks, recorder: Recorder) -> None:
         self.task, self.schedule, self.folder, self.ranks, self.recorder = task, schedule, folder, ranks, recorder
-        self.position = Position()
+        self.position = TrainerState()
         self.best_weights: dict[str, Any] = {}  # copies of the task's weights
         self._round = schedule.validate_every or task.steps_per_epoch
         self._step_seconds: deque[float] = deque(maxlen=10_000)
@@ -140,9 +140,9 @@ class Loop:
         self._noticed_at = -math.inf
         self._since_notice = np.zeros(3)  # loss, examples, seconds
         self._stop_signal = 0
-        self._all_save = ranks.size > 1 and (not task.best_in_checkpoint or bool(getattr(task, "spread_state", ())))
+        self._all_save = ranks.size > 1 and (not task.best_in_checkpoint or bool(getattr(task, "sharded_state", ())))
 
-    def restore(self, checkpoint: Checkpoint, best: Best | None = None) -> None:
+    def restore(self, checkpoint: Checkpoint, best: BestModelInfo | None = None) -> None:
         """`best` is what the model's file says of itself, if the checkpoint does not hold the best weights."""
         self.position = checkpoint.position
         if checkpoint.best_weights:  # Through the task, which knows what each rank keeps of them.
@@ -152,7 +152,7 @@ class Loop:
         if best and best.score > self.position.best_score:  # It was written after the checkpoint.
             self.position.best_epoch, self.position.best_score = best.round, best.score
 
-    def run(self) -> Outcome:
+    def run(self) -> LoopResult:
         """Train to the schedule's end, and leave the best weights in the folder, and in the task if it keeps them."""
         position, schedule = self.position, self.schedule
         all_epochs = schedule.epochs * self.task.steps_per_epoch
@@ -176,8 +176,8 @@ class Loop:
             self._keep_best()
         step_ms = 1e3 * statistics.median(self._step_seconds) if self._step_seconds else None
         if position.step >= all_epochs:
-            return Outcome(position, "epochs", step_ms)
-        return Outcome(position, "patience" if self._out_of_patience() else "max_steps", step_ms)
+            return LoopResult(position, "epochs", step_ms)
+        return LoopResult(position, "patience" if self._out_of_patience() else "max_steps", step_ms)
 
     def _train(self, until: int, request: StopRequest, advance: Callable[..., None]) -> None:
         position = self.position
@@ -202,10 +202,10 @@ class Loop:
                 self._since_notice += (taken.loss_sum, taken.examples, seconds)
                 advance(taken.steps, note=f"epoch {epoch + 1}, loss {position.loss_sum / position.examples:.4f}")
 
-    def _note_times(self, taken: Advance, seconds: float, spans_before: list[float]) -> None:
+    def _note_times(self, taken: StepTotals, seconds: float, spans_before: list[float]) -> None:
         position, timing = self.position, self.position.timing
         at = position.seconds + time.perf_counter() - self._clock
-        timing.add_lap(Lap(position.step, at, taken.steps, taken.examples, seconds, taken.loss_sum))
+        timing.add_interval(StepInterval(position.step, at, taken.steps, taken.examples, seconds, taken.loss_sum))
         for name, before in zip(_STEP_SPANS, spans_before, strict=True):
             timing.spend(name, spent := seconds_in(name) - before)
             seconds -= spent
@@ -252,7 +252,7 @@ class Loop:
         if self.task.best_in_checkpoint:
             self._copy_weights()
         else:
-            weights, best = self.task.weights(), Best(round_, self.position.step, validation.score)
+            weights, best = self.task.weights(), BestModelInfo(round_, self.position.step, validation.score)
             self._write(lambda: self.folder.write_model(weights, best), weights, [weights])
 
     def _copy_weights(self) -> None:
@@ -294,7 +294,9 @@ class Loop:
         self._saved_at, self._saved_step = time.perf_counter(), self.position.step
         self._save_seconds = self._saved_at - started
 
-    def _write(self, write: Callable[[], None], weights: Mapping[str, Rows], read: list[Mapping[str, Rows]]) -> None:
+    def _write(
+        self, write: Callable[[], None], weights: Mapping[str, ArraySource], read: list[Mapping[str, ArraySource]]
+    ) -> None:
         """`read` is what `write` reads, in its order. The other ranks go through it too, to give their rows."""
         if self.ranks.rank and not self._all_save:
             return

@@ -23,11 +23,11 @@ from graphmill.runtime.trace import traces_in
 from graphmill.store import Graph, open_store, verify_store
 from graphmill.store.manifest import MANIFEST
 from graphmill.store.summary import store_bytes
-from graphmill.store.tensors import Arrays, Rows, read_tensors, write_tensors
+from graphmill.store.tensors import Arrays, ArraySource, read_tensors, write_tensors
 from graphmill.support.documents import read_document, write_document
 from graphmill.support.errors import InputError
 from graphmill.support.files import starts_with, sync, write_atomically
-from graphmill.support.folders import LOCK, Busy, exclusive
+from graphmill.support.folders import LOCK, FolderLocked, exclusive
 from graphmill.support.memory import machine_memory
 
 FORMAT, VERSION = "graphmill-run", 2
@@ -48,24 +48,24 @@ _RETRAIN = "Restore the run from a copy, or train again."
 log = logging.getLogger("graphmill")
 
 
-class StoreUsed(Struct):
+class StoreReference(Struct):
     path: str
     relative_path: str  # from the run, for when both have been moved together
     digest: str
 
 
-class Record(Struct):
+class RunRecord(Struct):
     """run.json"""
 
     task: str
-    store: StoreUsed
+    store: StoreReference
     settings: dict[str, Any]
     model: dict[str, Any]  # what the task needs, besides the settings, to build the model again
     status: Literal["unfinished", "finished"] = "unfinished"
     results: dict[str, Any] = {}
 
 
-class Position(Struct):
+class TrainerState(Struct):
     """Where the loop stands. With the arrays of a checkpoint, it is all that a resume needs."""
 
     step: int = 0
@@ -81,7 +81,7 @@ class Position(Struct):
     timing: Timing = field(default_factory=Timing)
 
 
-class Best(Struct):
+class BestModelInfo(Struct):
     """The notes of a model's file, where the checkpoint does not hold the best weights."""
 
     round: int
@@ -91,7 +91,7 @@ class Best(Struct):
 
 @dataclass
 class Checkpoint:
-    position: Position
+    position: TrainerState
     weights: Arrays
     optimizer: Arrays
     best_weights: Arrays  # empty before the first validation
@@ -193,30 +193,30 @@ class RunFolder:
         with suppress(OSError):  # It holds other files.
             (self.path / PROFILE).rmdir()
 
-    def read_record(self, task: str | None = None) -> Record:
+    def read_record(self, task: str | None = None) -> RunRecord:
         while (self.path / _ACCEPTED).exists():
-            with suppress(Busy), self.writing():
+            with suppress(FolderLocked), self.writing():
                 break
             time.sleep(0.05)
         if not self.exists():
             cause = f"is not a run: it has no {RECORD}" if self.path.exists() else "does not exist"
             raise InputError(f"{self.path}: {cause}. Give the folder that a `train --out` wrote.")
-        record = read_document(self.path / RECORD, Record, FORMAT, VERSION, remedy=_RETRAIN)
+        record = read_document(self.path / RECORD, RunRecord, FORMAT, VERSION, remedy=_RETRAIN)
         if task and record.task != task:
             command = "kge" if record.task == "kge" else "gnn"
             raise InputError(f"{self.path}: is a run of `graphmill {command} train`. Use `graphmill {command}` on it.")
         return record
 
-    def write_record(self, record: Record) -> None:
+    def write_record(self, record: RunRecord) -> None:
         write_document(self.path / RECORD, record, FORMAT, VERSION)
 
     def read_model(self) -> Arrays:
         """Read-only maps of the file."""
         return self._read_model()[0]
 
-    def read_best(self) -> Best | None:
+    def read_best(self) -> BestModelInfo | None:
         notes = self._read_model()[1] if (self.path / MODEL).exists() else None
-        return notes and msgspec.convert(notes, Best)
+        return notes and msgspec.convert(notes, BestModelInfo)
 
     def _read_model(self) -> tuple[Arrays, Any]:
         if not (self.path / MODEL).exists():
@@ -224,7 +224,7 @@ class RunFolder:
         remedy = "Write it again with `train --resume`."
         return read_tensors(self.path / MODEL, "graphmill-model", remedy=remedy, mapped=True)
 
-    def write_model(self, weights: Mapping[str, Rows], best: Best | None = None) -> None:
+    def write_model(self, weights: Mapping[str, ArraySource], best: BestModelInfo | None = None) -> None:
         write_tensors(self.path / MODEL, "graphmill-model", weights, best)
 
     def read_checkpoint(self) -> Checkpoint | None:
@@ -240,14 +240,14 @@ class RunFolder:
         for name, array in arrays.items():
             group, _, key = name.partition("/")
             groups[group][key] = array
-        return Checkpoint(msgspec.convert(position, Position), **groups)
+        return Checkpoint(msgspec.convert(position, TrainerState), **groups)
 
     def write_checkpoint(
         self,
-        position: Position,
-        weights: Mapping[str, Rows],
-        optimizer: Mapping[str, Rows],
-        best_weights: Mapping[str, Rows],
+        position: TrainerState,
+        weights: Mapping[str, ArraySource],
+        optimizer: Mapping[str, ArraySource],
+        best_weights: Mapping[str, ArraySource],
     ) -> None:
         """One file, so that its parts always belong together. The log and the timing are derived from it."""
         groups = {"weights": weights, "optimizer": optimizer, "best_weights": best_weights}
@@ -272,12 +272,12 @@ class RunFolder:
             return Timing()
         return read_document(path, Timing, timing.FORMAT, timing.VERSION, remedy="Delete it: only reports read it.")
 
-    def describe_store(self, graph: Graph) -> StoreUsed:
+    def describe_store(self, graph: Graph) -> StoreReference:
         assert graph.path and graph.digest
         path = graph.path.resolve()
-        return StoreUsed(str(path), os.path.relpath(path, self.home.resolve()), graph.digest)
+        return StoreReference(str(path), os.path.relpath(path, self.home.resolve()), graph.digest)
 
-    def open_store(self, used: StoreUsed, given: Path | None = None) -> Graph:
+    def open_store(self, used: StoreReference, given: Path | None = None) -> Graph:
         """The very version of the store that the run was trained on, or the outline of a partition of it."""
         places = [given] if given else [Path(used.path), (self.home.resolve() / used.relative_path).resolve()]
         found = [place for place in places if given or is_partition(place) or (place / MANIFEST).exists()]

@@ -12,7 +12,7 @@ import numpy as np
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.embedding import EmbeddingTable, allocate_rows, sum_by_id
 from graphmill.runtime.ranks import Ranks
-from graphmill.store.tensors import Rows
+from graphmill.store.tensors import ArraySource
 
 
 class ShardedTable(EmbeddingTable):
@@ -38,14 +38,14 @@ class ShardedTable(EmbeddingTable):
         rows, _ = self.ranks.all_to_all(super().gather(self.ids.searchsorted(asked)), incoming, counts)
         return EmbeddingTable(rows).gather(order.argsort()[uses], out)
 
-    def update(self, ids: Array, gradients: Array, pace: float = 1.0, part: int = 0, parts: int = 1) -> None:
+    def update(self, ids: Array, gradients: Array, lr_scale: float = 1.0, part: int = 0, parts: int = 1) -> None:
         """An owner adds up rank 0's gradients, then rank 1's: the order of one process that had them all."""
         order, counts = self._by_owner(ids)
         own, incoming = self.ranks.all_to_all(ids[order], counts)
         arrived, _ = self.ranks.all_to_all(EmbeddingTable(gradients).gather(order), counts, incoming)
-        super().update(*sum_by_id([self.ids.searchsorted(own)], [arrived]), pace)
+        super().update(*sum_by_id([self.ids.searchsorted(own)], [arrived]), lr_scale)
 
-    def whole(self, local: Array) -> Rows:
+    def whole(self, local: Array) -> ArraySource:
         return _Gathered(self, local)
 
     def fill(self, local: Array, parts: Iterable[tuple[Array, Array]]) -> None:
@@ -65,8 +65,8 @@ class ReplicatedTable(EmbeddingTable):
         super().__init__(table.rows, table.accumulators, table.lr)
         self.ranks = ranks
 
-    def update(self, ids: Array, gradients: Array, pace: float = 1.0, part: int = 0, parts: int = 1) -> None:
-        super().update(*sum_by_id(self.ranks.all_gather(ids), self.ranks.all_gather(gradients)), pace)
+    def update(self, ids: Array, gradients: Array, lr_scale: float = 1.0, part: int = 0, parts: int = 1) -> None:
+        super().update(*sum_by_id(self.ranks.all_gather(ids), self.ranks.all_gather(gradients)), lr_scale)
 
     def fill(self, local: Array, parts: Iterable[tuple[Array, Array]]) -> None:
         super().fill(local, _from_first_rank(self.ranks, parts))

@@ -5,10 +5,10 @@ from __future__ import annotations
 from msgspec import Struct
 
 FORMAT, VERSION = "graphmill-timing", 1
-MOST_LAPS = 400
+MAX_INTERVALS = 400
 
 
-class Lap(Struct, array_like=True):
+class StepInterval(Struct, array_like=True):
     """Some steps in a row."""
 
     step: int  # the last of them
@@ -27,26 +27,26 @@ class Lap(Struct, array_like=True):
         """Examples a second."""
         return self.examples / self.seconds if self.seconds else None
 
-    def then(self, later: Lap) -> Lap:
+    def then(self, later: StepInterval) -> StepInterval:
         sums = self.steps + later.steps, self.examples + later.examples, self.seconds + later.seconds
-        return Lap(later.step, later.at, *sums, self.loss_sum + later.loss_sum)
+        return StepInterval(later.step, later.at, *sums, self.loss_sum + later.loss_sum)
 
 
-class Timing(Struct):
-    laps: list[Lap] = []
-    lap_steps: int = 1
+class Timing(Struct, rename={"intervals": "laps", "interval_steps": "lap_steps"}):  # as they are stored
+    intervals: list[StepInterval] = []
+    interval_steps: int = 1
     stages: dict[str, float] = {}  # seconds, which do not overlap
 
-    def add_lap(self, lap: Lap) -> None:
+    def add_interval(self, interval: StepInterval) -> None:
         """Neighbours are merged as the run grows, so its length does not show in the file's."""
-        laps = self.laps
-        if laps and laps[-1].steps < self.lap_steps:
-            laps[-1] = laps[-1].then(lap)
+        intervals = self.intervals
+        if intervals and intervals[-1].steps < self.interval_steps:
+            intervals[-1] = intervals[-1].then(interval)
             return
-        if len(laps) >= MOST_LAPS:
-            laps[:] = map(Lap.then, laps[::2], laps[1::2])
-            self.lap_steps = sum(one.steps for one in laps) // len(laps)
-        laps.append(lap)
+        if len(intervals) >= MAX_INTERVALS:
+            intervals[:] = map(StepInterval.then, intervals[::2], intervals[1::2])
+            self.interval_steps = sum(one.steps for one in intervals) // len(intervals)
+        intervals.append(interval)
 
     def spend(self, stage: str, seconds: float) -> None:
         if seconds > 0:

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from graphmill.kernels.cpu.jit import Array, frozen
 from graphmill.kernels.cpu.neighbors import indexes
-from graphmill.kernels.cpu.neighbors.candidates import FIRST, NO_HOLES, STOP, find_spans
+from graphmill.kernels.cpu.neighbors.candidates import FIRST, NO_EXCLUSIONS, STOP, find_spans
 from graphmill.sampling.checks import check_offsets, damaged, end_types, in_range
 from graphmill.store import TIME, Categories, EdgeSet, Graph
 from graphmill.support.errors import InputError, suggest
@@ -143,7 +143,7 @@ def degrees_before(graph: Graph, edge_type: str, nodes: Array, limits: Array, we
     edges, column = graph.edge_sets[edge_type], time_column(graph, edge_type)
     assert column is not None
     by_time, rows = time_order(graph, edge_type, column), frozen(nodes.astype(np.int64))
-    unrestricted = frozen(edges.offsets), len(edges.sources), by_time, indexes.NO_TABLES, NO_HOLES
+    unrestricted = frozen(edges.offsets), len(edges.sources), by_time, indexes.NO_TABLES, NO_EXCLUSIONS
     spans, _ = find_spans(*unrestricted, rows, frozen(limits), 0, False)
     if weight is None:
         return np.asarray(spans[:, STOP] - spans[:, FIRST])

@@ -12,7 +12,7 @@ import numpy as np
 from graphmill.kernels.cpu import sampling as kernels
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.neighbors import draws
-from graphmill.kernels.cpu.neighbors.candidates import NO_HOLES
+from graphmill.kernels.cpu.neighbors.candidates import NO_EXCLUSIONS
 from graphmill.kernels.cpu.neighbors.indexes import NO_TABLES, NO_TIMES
 from graphmill.kernels.cpu.neighbors.numbering import relabel_tagged
 from graphmill.sampling.checks import damaged, edge_type_of, end_types, in_range
@@ -115,7 +115,7 @@ class Neighborhoods:
             raise damaged(graph, "a node's edges lie outside the edge list") from None
 
         def draw_again() -> Array:  # Few batches need their edges' ids, so the first draw does not keep them.
-            plain = NO_TIMES, NO_TABLES, NO_HOLES, draws.Rule()
+            plain = NO_TIMES, NO_TABLES, NO_EXCLUSIONS, draws.SamplingRule()
             return draws.draw(edges.offsets, edges.sources, *plain, targets, None, fanout, key).edge_ids
 
         neighbors = kernels.sample(edges.offsets, edges.sources, targets, offsets, key)

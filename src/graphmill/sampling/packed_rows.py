@@ -11,12 +11,12 @@ import numpy as np
 
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.jit import Array, frozen
-from graphmill.kernels.cpu.rows.sums import Deliveries, Span, deliver, deliveries, multiply_coded
+from graphmill.kernels.cpu.rows.sums import OutputRows, ScatterPlan, multiply_coded, plan_scatter, scatter_add
 from graphmill.kernels.cpu.rows.widening import Coding
 from graphmill.kernels.cpu.sparse import Csr
 from graphmill.store import id_dtype
 from graphmill.store.packed import ELEMENTS, PackedMatrix
-from graphmill.store.row_file import Arrival, RowFile
+from graphmill.store.row_file import RowAddresses, RowFile
 from graphmill.support.threads import parallel_ranges, thread_count
 
 Picks = Sequence[Csr | Array]
@@ -51,18 +51,18 @@ def bytes_needed(table: PackedMatrix, picks: Picks) -> int:
 
 def _sweep(table: PackedMatrix, file: RowFile, jobs: list[tuple[Csr, Array]]) -> None:
     """A sum's terms are added by ascending node, so it does not depend on the cache, the company or the threads."""
-    pieces, entries, coding = _pieces(jobs), dict[int, Deliveries](), _coding(table)
+    pieces, entries, coding = _pieces(jobs), dict[int, ScatterPlan](), _coding(table)
 
     def sort(at: int, _: int) -> None:
-        entries[at] = deliveries(pieces[at], len(table))
+        entries[at] = plan_scatter(pieces[at], len(table))
 
     def number(at: int, _: int) -> None:
         sources = entries[at].sources
         sources[:] = wanted.searchsorted(sources)
 
-    def add(arrival: Arrival, first: int, last: int) -> None:
+    def add(arrival: RowAddresses, first: int, last: int) -> None:
         for at in range(first, last):
-            deliver(entries[at], *arrival, coding)
+            scatter_add(entries[at], *arrival, coding)
 
     if not pieces:
         return
@@ -74,16 +74,16 @@ def _sweep(table: PackedMatrix, file: RowFile, jobs: list[tuple[Csr, Array]]) ->
             parallel_ranges(partial(add, arrival), len(pieces), 1)
 
 
-def _pieces(jobs: list[tuple[Csr, Array]]) -> list[list[Span]]:
+def _pieces(jobs: list[tuple[Csr, Array]]) -> list[list[OutputRows]]:
     """Equal shares of all the jobs' entries, and few of them: each costs a call for every slot that is read."""
     ends = np.cumsum([0, *(len(matrix.indices) for matrix, _ in jobs)])
     threads = max(1, min(thread_count(), ends[-1] >> 14))
     cuts = np.linspace(0, ends[-1], 1 + threads * -(-ends[-1] // (threads * _MOST_ENTRIES)))
-    pieces: list[list[Span]] = [[] for _ in cuts]
+    pieces: list[list[OutputRows]] = [[] for _ in cuts]
     for (matrix, out), before in zip(jobs, ends, strict=False):
         rows = matrix.offsets.searchsorted((cuts - before).clip(0, len(matrix.indices))).tolist()
         for piece, (start, stop) in zip(pieces, pairwise(rows), strict=False):
-            piece += [Span(matrix, out, start, stop)] * (start < stop)
+            piece += [OutputRows(matrix, out, start, stop)] * (start < stop)
     return [piece for piece in pieces if piece]
 
 

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.kernels.cpu.neighbors.candidates import Holes
+from graphmill.kernels.cpu.neighbors.candidates import Exclusions
 from graphmill.kernels.cpu.neighbors.walks import draw_others
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.sampling.batch import Batch, Pairs
@@ -105,7 +105,7 @@ def tag_times(times: torch.Tensor, count: int) -> tuple[Array, Array]:
 
 def excluded_edges(
     pairs: Pairs, sampler: Sampler, reverse: Sequence[str] | None, parallel: bool = False
-) -> dict[str, Holes]:
+) -> dict[str, Exclusions]:
     """By edge type, the pairs' own edges and their reverses. With `parallel`, their edges of every type."""
     graph, pairs = sampler.graph, pairs.whole or pairs
     ends = _nodes(pairs.sources, graph, pairs.source_type), _nodes(pairs.targets, graph, pairs.target_type)
@@ -122,11 +122,13 @@ def excluded_edges(
         if end_types(graph, graph.edge_sets[name]) != (pairs.target_type, pairs.source_type):
             raise InputError(f"{graph.name}: {name!r} cannot be the reverse of {pairs.edge_type!r}: its ends differ.")
         directions.setdefault(name, []).append(ends[::-1])
-    holes = {}
+    exclusions = {}
     for name, lists in directions.items():
         sources, targets = np.concatenate(lists, axis=1)
-        holes[name] = sampler.holes(name, sources, targets, None if times is None else np.tile(times, len(lists)))
-    return holes
+        exclusions[name] = sampler.exclusions(
+            name, sources, targets, None if times is None else np.tile(times, len(lists))
+        )
+    return exclusions
 
 
 def _nodes(nodes: torch.Tensor, graph: Graph, node_type: str) -> Array:

@@ -17,7 +17,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling.batch import Batch
 from graphmill.sampling.neighborhoods import Neighborhoods, Numbering
 from graphmill.sampling.packed_rows import Picks, bytes_needed, entries_of, read_packed
-from graphmill.store.budget import MOST_BATCHES, Budget
+from graphmill.store.budget import MOST_BATCHES, MemoryBudget
 from graphmill.store.packed import PackedMatrix
 
 Inputs = Neighborhoods | Numbering
@@ -80,7 +80,7 @@ def reading_ahead(batches: Iterator[Batch]) -> Generator[Batch, None, None]:
             if isinstance(batch, Exception):
                 raise batch
             tickets: list[Ticket] = batch.data.pop(TICKETS, []) if isinstance(batch, Batch) else []
-            budgets: set[Budget] = {ticket.table.file.budget for ticket in tickets if ticket.table.file}
+            budgets: set[MemoryBudget] = {ticket.table.file.budget for ticket in tickets if ticket.table.file}
             for ticket in tickets:
                 ticket.later = partial(later, ticket.table)
             for budget in budgets:

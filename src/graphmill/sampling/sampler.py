@@ -11,7 +11,7 @@ import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.neighbors import draws
-from graphmill.kernels.cpu.neighbors.candidates import NO_HOLES, Holes, find_holes
+from graphmill.kernels.cpu.neighbors.candidates import NO_EXCLUSIONS, Exclusions, find_exclusions
 from graphmill.kernels.cpu.neighbors.indexes import NO_TABLES, NO_TIMES, TimeOrder
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.kernels.cpu.sampling import ALL
@@ -59,7 +59,7 @@ class Sampler:
 
     def __init__(self, graph: Graph, method: Method) -> None:
         self.graph, self.method = graph, method
-        self._rule = draws.Rule(bool(method.replace), method.temporal == "recent", bool(method.labor))
+        self._rule = draws.SamplingRule(bool(method.replace), method.temporal == "recent", bool(method.labor))
         self._tables = dict.fromkeys(graph.edge_sets, NO_TABLES)
         if not graph.edge_sets:
             raise InputError(f"{graph.name}: has no edges to sample.")
@@ -80,11 +80,11 @@ class Sampler:
         targets: dict[str, Frontier],
         moments: Array | None,
         fanouts: Mapping[str, int],
-        holes: Mapping[str, Holes],
+        exclusions: Mapping[str, Exclusions],
         coordinates: tuple[int, int, int],
     ) -> Hop:
         """`coordinates` are (seed, step, hop)."""
-        relations = self.relations(targets, moments, fanouts, holes, coordinates)
+        relations = self.relations(targets, moments, fanouts, exclusions, coordinates)
         return Hop.join(self.graph, targets, relations, moments)
 
     def relations(
@@ -92,7 +92,7 @@ class Sampler:
         targets: dict[str, Frontier],
         moments: Array | None,
         fanouts: Mapping[str, int],
-        holes: Mapping[str, Holes],
+        exclusions: Mapping[str, Exclusions],
         coordinates: tuple[int, int, int],
         with_ids: bool = False,
     ) -> list[Neighborhoods]:
@@ -101,21 +101,21 @@ class Sampler:
             source_type, target_type = end_types(graph, edges)
             # LABOR's edge types share their tickets, so that they too agree on the neighbours.
             key = derive_key(*coordinates, list(graph.node_sets).index(source_type) if self._rule.labor else number)
-            rows, skipped = targets[target_type], holes.get(name, NO_HOLES)
+            rows, skipped = targets[target_type], exclusions.get(name, NO_EXCLUSIONS)
             relations.append(self.draw(name, rows, moments, fanouts[name], skipped, key, with_ids))
         return relations
 
     def neighborhoods(self, targets: Array, fanout: int, key: np.uint64) -> Neighborhoods:
         """On a graph of one type, what `hop` draws with that key."""
-        return self.draw(edge_type_of(self.graph, None), Frontier(targets), None, fanout, NO_HOLES, key, False)
+        return self.draw(edge_type_of(self.graph, None), Frontier(targets), None, fanout, NO_EXCLUSIONS, key, False)
 
-    def holes(self, edge_type: str, sources: Array, targets: Array, times: Array | None) -> Holes:
+    def exclusions(self, edge_type: str, sources: Array, targets: Array, times: Array | None) -> Exclusions:
         """Where the edges from `sources` to `targets` stand. With `times`, only those of the same time."""
         edges, (column, by_time) = self.graph.edge_sets[edge_type], self._by_time(edge_type, times is not None)
         ascending, windows = edge_columns.sources_ascend(self.graph, edges) and not len(by_time.order), None
         if times is not None and column is not None and TIME in edges.columns:
             windows = edge_columns.time_limits(column, times, True), edge_columns.time_limits(column, times, False)
-        return find_holes(edges.offsets, edges.sources, by_time, ascending, (sources, targets), windows)
+        return find_exclusions(edges.offsets, edges.sources, by_time, ascending, (sources, targets), windows)
 
     def _by_time(self, edge_type: str, timed: bool) -> tuple[Array | None, TimeOrder]:
         column = edge_columns.time_column(self.graph, edge_type) if timed else None
@@ -127,7 +127,7 @@ class Sampler:
         rows: Frontier,
         moments: Array | None,
         fanout: int,
-        holes: Holes,
+        exclusions: Exclusions,
         key: np.uint64,
         with_ids: bool,
     ) -> Neighborhoods:
@@ -137,14 +137,14 @@ class Sampler:
         edges, limits = graph.edge_sets[name], None
         hashes = graph.node_sets[end_types(graph, edges)[1]].columns.get(edge_columns.ID_HASHES)
         names = None if hashes is None else np.asarray(hashes)[rows.nodes]
-        is_plain = column is None and names is None and tables is NO_TABLES and holes is NO_HOLES
+        is_plain = column is None and names is None and tables is NO_TABLES and exclusions is NO_EXCLUSIONS
         if is_plain and not (any(rule) or with_ids):
             return Neighborhoods.sample(graph, rows.nodes, fanout, key, name)
         if column is not None and moments is not None:
             limits = edge_columns.time_limits(column, moments, self.method.strict)[rows.tags]
         try:
             drawn = draws.draw(
-                edges.offsets, edges.sources, by_time, tables, holes, rule, rows.nodes, limits, fanout, key, names
+                edges.offsets, edges.sources, by_time, tables, exclusions, rule, rows.nodes, limits, fanout, key, names
             )
         except IndexError:
             raise damaged(graph, "a node's edges lie outside the edge list") from None

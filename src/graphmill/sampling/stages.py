@@ -47,8 +47,8 @@ def sample_stage(
             sampler.index_times()
         elif method.temporal:
             raise InputError("temporal sampling needs the seeds' times. Give times= where the pipeline starts.")
-        holes = excluded_edges(batch.pairs, sampler, reverse, parallel) if batch.pairs and exclude else {}
-        if draw and (holes or moments is not None or method != Method() or is_typed(graph)):
+        exclusions = excluded_edges(batch.pairs, sampler, reverse, parallel) if batch.pairs and exclude else {}
+        if draw and (exclusions or moments is not None or method != Method() or is_typed(graph)):
             raise InputError(f"{graph.name}: is divided among ranks, where nodes of one type are sampled uniformly.")
         for at, counts in enumerate(hops):
             targets = _next_targets(batch, graph, dtype)[0] if at else targets
@@ -57,7 +57,7 @@ def sample_stage(
                 ((nodes, _),), (count,) = targets.values(), counts.values()
                 batch.blocks.insert(0, Block(draw(nodes, count, derive_key(*coordinates, 0))))
             else:
-                batch.blocks.insert(0, Block(sampler.hop(targets, moments, counts, holes, coordinates)))
+                batch.blocks.insert(0, Block(sampler.hop(targets, moments, counts, exclusions, coordinates)))
 
     return sample
 

@@ -4,9 +4,9 @@ import logging
 from pathlib import Path
 from typing import NamedTuple
 
-from graphmill.partition import Outline, is_partition, open_partition
+from graphmill.partition import PartitionedGraph, is_partition, open_partition
 from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.run_folder import Record, RunFolder, open_verified
+from graphmill.runtime.run_folder import RunFolder, RunRecord, open_verified
 from graphmill.sources.shard import Holdings
 from graphmill.store import Graph
 from graphmill.store.budget import budget_of, under_budget
@@ -31,7 +31,7 @@ class Limit(NamedTuple):
         """A partition and a shared graph stay as they are. The ranks of a machine divide the limit."""
         if self.direct_io and not self.memory:
             raise InputError("--direct-io: applies only together with --memory. Give that too, such as 2G.")
-        if not self.memory or isinstance(graph, Outline | SharedGraph):
+        if not self.memory or isinstance(graph, PartitionedGraph | SharedGraph):
             return graph
         graph = under_budget(graph, self.memory // ranks.local_size, self.cache, self.direct_io)
         if budget := budget_of(graph):
@@ -78,9 +78,9 @@ def _open_path(path: str | Path) -> Graph:
 
 def hold(graph: Graph, ranks: Ranks) -> Holdings:
     """This rank's share of the graph, once it is certain that all ranks have the same one."""
-    partition = open_partition(graph.path) if isinstance(graph, Outline) and graph.path else None
+    partition = open_partition(graph.path) if isinstance(graph, PartitionedGraph) and graph.path else None
     parts = f"{partition.parts} parts with the digest {partition.digest[:12]}" if partition else "none"
-    ranks.agree({"their data": describe_data(graph), "its partition": parts})
+    ranks.require_equal({"their data": describe_data(graph), "its partition": parts})
     return Holdings.of_partition(partition, ranks) if partition else Holdings.of_whole(graph, ranks)
 
 
@@ -88,7 +88,7 @@ def describe_data(graph: Graph) -> str:
     return f"{graph.num_nodes:,} nodes and {graph.num_edges:,} edges with the digest {graph.digest}"
 
 
-def check_same_graph(folder: RunFolder, record: Record, graph: Graph) -> None:
+def check_same_graph(folder: RunFolder, record: RunRecord, graph: Graph) -> None:
     if not isinstance(graph, SharedGraph):
         folder.open_store(record.store, graph.path)
     elif graph.digest != record.store.digest:
@@ -109,6 +109,6 @@ def check_feature_count(graph: Graph, width: int, expected: int | None) -> None:
 def size_of(graph: Graph) -> int:
     """In bytes. The store that a shared graph came from may be gone."""
     assert graph.path
-    if isinstance(graph, Outline):
+    if isinstance(graph, PartitionedGraph):
         return sum(part.bytes for part in open_partition(graph.path).manifest.parts)
     return graph.notice.bytes if isinstance(graph, SharedGraph) else store_bytes(graph.path)

@@ -12,7 +12,7 @@ import numpy as np
 from graphmill.kernels.cpu import sampling as kernels
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.partition.rows import NodeIndex
-from graphmill.partition import Outline, Part, Partition
+from graphmill.partition import Part, Partition, PartitionedGraph
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling.checks import damaged, in_range
 from graphmill.sampling.edge_columns import WEIGHTED_DEGREES, weighted_degrees
@@ -82,7 +82,7 @@ class Holdings:
 
     @property
     def is_partition(self) -> bool:
-        return isinstance(self.graph, Outline)
+        return isinstance(self.graph, PartitionedGraph)
 
     @property
     def features(self) -> Table:
@@ -106,7 +106,7 @@ class Holdings:
         if WEIGHT in edges.columns:  # GCN reads those of the neighbours too.
             degrees = nodes.columns[WEIGHTED_DEGREES] = np.zeros(nodes.count, np.float32)
             degrees[self.nodes] = weighted_degrees(self.own, EDGE, WEIGHT)
-            self.ranks.add_up(degrees)
+            self.ranks.all_reduce(degrees)
         return Graph({NODE: nodes}, {EDGE: edges}, self.graph.path)
 
     def rows_of(self, nodes: Array) -> Array:

@@ -50,7 +50,7 @@ def under_budget(graph: Graph, memory: int, cache: int | None = None, direct: bo
         return graph
     if resident_memory().now + sum(array.nbytes for array in _structure(graph)) + 2 * size <= memory // 2:
         return graph  # With room for a scaled copy, and half of the limit for the steps.
-    manifest, budget, node_sets = read_manifest(graph.path), Budget(graph, memory, cache), dict(graph.node_sets)
+    manifest, budget, node_sets = read_manifest(graph.path), MemoryBudget(graph, memory, cache), dict(graph.node_sets)
     if manifest.appended:
         return graph
     if manifest.digest() != graph.digest:
@@ -66,12 +66,12 @@ def under_budget(graph: Graph, memory: int, cache: int | None = None, direct: bo
     return replace(graph, node_sets=node_sets)
 
 
-def budget_of(graph: Graph) -> Budget | None:
+def budget_of(graph: Graph) -> MemoryBudget | None:
     tables = (nodes.columns.get(FEATURES) for nodes in graph.node_sets.values())
     return next((table.file.budget for table in tables if isinstance(table, PackedMatrix) and table.file), None)
 
 
-class Budget:
+class MemoryBudget:
     """Each file has a share of what is spare, by its size."""
 
     def __init__(self, graph: Graph, memory: int, cache: int | None) -> None:

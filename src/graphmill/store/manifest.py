@@ -74,7 +74,7 @@ class EdgeType(Struct):
     undirected: bool
 
 
-class Segment(Struct):
+class SegmentEntry(Struct):
     """The nodes and edges that one write added, by type, in a folder of their own."""
 
     folder: str
@@ -117,7 +117,7 @@ class Appended(Struct, frozen=True):
 class Manifest(Struct, omit_defaults=True):
     node_types: list[str]
     edge_types: dict[str, EdgeType]
-    segments: list[Segment]
+    segments: list[SegmentEntry]
     report: dict[str, Any]  # what the import found, for `graphmill info`
     appended: Appended | None = None  # in place of `segments`
 

@@ -25,7 +25,7 @@ from graphmill.support.errors import InputError
 from graphmill.support.memory import own_pages
 
 if TYPE_CHECKING:
-    from graphmill.store.budget import Budget
+    from graphmill.store.budget import MemoryBudget
 
 SLOT_BYTES, SLOTS = 8 << 20, 4  # One slot is in use while the others are being filled.
 _SLACK = 256  # Kernels may read a vector past the end of a row.
@@ -35,7 +35,7 @@ _DISK_GAP, _CACHE_GAP = 32 << 10, 4 << 10
 log = logging.getLogger("graphmill")
 
 
-class Arrival(NamedTuple):
+class RowAddresses(NamedTuple):
     """The rows from position `first` among those that were asked for. They stay until the next arrival."""
 
     first: int
@@ -52,7 +52,7 @@ class _Plan(NamedTuple):
 class RowFile:
     """With `direct`, reads pass the page cache by. The file stays readable if the store is replaced."""
 
-    def __init__(self, path: Path, values: NDArray[Any], direct: bool, budget: Budget) -> None:
+    def __init__(self, path: Path, values: NDArray[Any], direct: bool, budget: MemoryBudget) -> None:
         self.path, self.budget, self._blank = path, budget, np.empty((0, values.shape[1]), values.dtype)
         self.rows, self.row_bytes = len(values), values.shape[1] * values.itemsize
         self._file, self._block = _open(path, direct)
@@ -100,7 +100,7 @@ class RowFile:
                 out[first : first + len(places)] = sliding_window_view(slot, self.row_bytes)[places]
         return out.view(self._blank.dtype)
 
-    def sweep(self, rows: NDArray[Any]) -> Generator[Arrival, None, None]:
+    def sweep(self, rows: NDArray[Any]) -> Generator[RowAddresses, None, None]:
         """Pass once through the file for these ascending rows. Those that are kept in memory are not read."""
         with self._sweeping:
             kept_at = self._hot_rows.ctypes.data
@@ -110,15 +110,15 @@ class RowFile:
             with closing(self._filled(rows if cold is None else rows[cold])) as slots:
                 for first, in_slot, slot in slots:
                     if places is None or cold is None:
-                        yield Arrival(first, slot.ctypes.data + in_slot)
+                        yield RowAddresses(first, slot.ctypes.data + in_slot)
                         continue
                     read = cold[first : first + len(in_slot)]
                     addresses = kept_at + places[done : read[-1] + 1] * self.row_bytes
                     addresses[read - done] = slot.ctypes.data + in_slot
-                    yield Arrival(done, addresses)
+                    yield RowAddresses(done, addresses)
                     done = int(read[-1]) + 1
             if places is not None:
-                yield Arrival(done, kept_at + places[done:] * self.row_bytes)
+                yield RowAddresses(done, kept_at + places[done:] * self.row_bytes)
 
     def _filled(self, rows: NDArray[Any]) -> Generator[tuple[int, NDArray[np.int64], NDArray[np.uint8]], None, None]:
         if not len(rows):

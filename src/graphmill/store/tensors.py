@@ -30,7 +30,7 @@ DTYPE_NAMES = {np.dtype(code): name for name, code in _DTYPES.items()}
 Arrays = dict[str, NDArray[Any]]
 
 
-class Rows(Protocol):
+class ArraySource(Protocol):
     """An array, or something that can hand out a range of its rows as one."""
 
     @property
@@ -40,13 +40,13 @@ class Rows(Protocol):
     def __getitem__(self, rows: slice, /) -> Any: ...
 
 
-def row_ranges(array: Rows) -> Iterator[slice]:
+def row_ranges(array: ArraySource) -> Iterator[slice]:
     """Ranges of about `PIECE_BYTES` that cover the rows."""
     rows = max(1, PIECE_BYTES // max(1, array.dtype.itemsize * math.prod(array.shape[1:])))
     return (slice(start, min(start + rows, array.shape[0])) for start in range(0, array.shape[0], rows))
 
 
-def pieces(array: Rows) -> Iterator[NDArray[Any]]:
+def pieces(array: ArraySource) -> Iterator[NDArray[Any]]:
     """The array from first row to last. What came from a read-only map does not stay resident."""
     for piece in (array[rows] for rows in row_ranges(array)) if array.shape else [np.asarray(array)]:
         yield piece
@@ -61,7 +61,7 @@ def under(prefix: str, arrays: Mapping[str, NDArray[Any]]) -> Arrays:
     return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
 
-def write_tensors(path: Path, format: str, arrays: Mapping[str, Rows], notes: object = None) -> str:
+def write_tensors(path: Path, format: str, arrays: Mapping[str, ArraySource], notes: object = None) -> str:
     """Returns the checksum."""
     text, places = msgspec.json.encode(notes).decode(), _places(arrays)
     checksum = xxhash.xxh3_128(text.encode())
@@ -112,7 +112,7 @@ def _checksum(arrays: Arrays, notes: str) -> str:
     return checksum.hexdigest()
 
 
-def _digested(checksum: xxhash.xxh3_128, name: str, array: Rows) -> Iterator[memoryview]:
+def _digested(checksum: xxhash.xxh3_128, name: str, array: ArraySource) -> Iterator[memoryview]:
     checksum.update(f"{name}{array.dtype.str}{array.shape}".encode())
     for piece in pieces(array):
         data = np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data
@@ -120,7 +120,7 @@ def _digested(checksum: xxhash.xxh3_128, name: str, array: Rows) -> Iterator[mem
         yield data
 
 
-def _places(arrays: Mapping[str, Rows]) -> dict[str, Any]:
+def _places(arrays: Mapping[str, ArraySource]) -> dict[str, Any]:
     """The format allows no padding, so the widest types go first, and every array is aligned."""
     places, end = {}, 0
     for name, array in sorted(arrays.items(), key=lambda item: (-item[1].dtype.itemsize, item[0])):

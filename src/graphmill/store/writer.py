@@ -30,7 +30,7 @@ from graphmill.store.manifest import (
     EdgeType,
     Manifest,
     NodesEntry,
-    Segment,
+    SegmentEntry,
     read_manifest,
     write_manifest,
 )
@@ -141,7 +141,7 @@ class StoreWriter:
         return Graph(node_sets, graph.edge_sets) if element else graph
 
     def commit(self, graph: Graph, report: dict[str, Any] | None = None) -> None:
-        segment = Segment(self._segment.name, {}, {})
+        segment = SegmentEntry(self._segment.name, {}, {})
         for name, nodes in graph.node_sets.items():
             segment.nodes[name] = NodesEntry(
                 nodes.count,

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from msgspec import Meta, Struct, field
 
 from graphmill.ingest.options import Options, parse_delimiter, parse_encoding
-from graphmill.runtime.keyed import Limits
+from graphmill.runtime.keyed import AdmissionPolicy
 from graphmill.stream.clock import DAY, SECOND, Interval
 from graphmill.stream.config_file import ConfigFile, Key
 from graphmill.stream.ledger import Reading
@@ -133,7 +133,7 @@ class Config:
     written: Written
     out: Path
     interval: Interval
-    limits: Limits
+    limits: AdmissionPolicy
     base_every: int
     expire_after: int | None
     late: int
@@ -189,7 +189,7 @@ def load_config(path: Path, seed: int | None = None) -> Config:
         written=written,
         out=path.parent / os.path.expanduser(written.out),  # noqa: PTH111
         interval=interval,
-        limits=Limits(
+        limits=AdmissionPolicy(
             admit_after=embedding.admit_after,
             decay=embedding.decay,
             min_count=embedding.min_count,

@@ -47,7 +47,7 @@ from graphmill.stream.rollbacks import REQUEST, rewind, serve_request, slice_end
 from graphmill.stream.summary import format_slice
 from graphmill.stream.upgrading import drop_undone_slices, with_gaps
 from graphmill.support.errors import InputError
-from graphmill.support.folders import LOCK, Busy, exclusive
+from graphmill.support.folders import LOCK, FolderLocked, exclusive
 
 _ORDER_SECONDS = 0.2  # While nothing comes, the other ranks and a signal are attended to this often.
 
@@ -92,7 +92,7 @@ def leading(config: Config, until: int | None, model: Model, history: History) -
             )
         try:
             stack.enter_context(exclusive(out))
-        except Busy:
+        except FolderLocked:
             raise InputError(
                 f"{out}: another trainer is running on this folder. Stop it, or choose another `out`."
             ) from None

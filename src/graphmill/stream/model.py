@@ -14,8 +14,8 @@ from msgspec import Struct
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
-from graphmill.runtime.keyed import KeyedTable, Limits
-from graphmill.runtime.slots import Ids
+from graphmill.runtime.keyed import AdmissionPolicy, KeyedTable
+from graphmill.runtime.keyed_columns import Ids
 from graphmill.store.tensors import DTYPE_NAMES, Arrays, prefixed, read_tensors, under
 from graphmill.stream.ledger import RESTORE, Checkpoint
 from graphmill.support.errors import InputError
@@ -45,7 +45,7 @@ class Model:
     `notes` and `state` hold what JSON can.
     """
 
-    def __init__(self, limits: Limits, seed: int) -> None:
+    def __init__(self, limits: AdmissionPolicy, seed: int) -> None:
         self.tables: dict[str, KeyedTable] = {}
         self.weights: Arrays = {}
         self.optimizer: Arrays = {}
@@ -147,7 +147,9 @@ class Model:
 
     def _add_table(self, name: str, about: _TableNotes) -> None:
         self._about[name] = about
-        self.tables[name] = KeyedTable(about.width, about.scale, about.key, self._limits if about.limited else Limits())
+        self.tables[name] = KeyedTable(
+            about.width, about.scale, about.key, self._limits if about.limited else AdmissionPolicy()
+        )
 
     def _digest(self) -> str:
         digest = xxhash.xxh3_128(msgspec.json.encode([self.notes, sorted(self.tables)], order="sorted"))

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from graphmill.store.manifest import MANIFEST, read_manifest
-from graphmill.store.tensors import Rows, write_tensors
+from graphmill.store.tensors import ArraySource, write_tensors
 from graphmill.stream.appending import show_to_readers
 from graphmill.stream.ledger import BASES, CHECKPOINTS, DELTAS, STORE, Checkpoint, File, Ledger, Version, write_ledger
 from graphmill.stream.model import BASE_FORMAT, CHECKPOINT_FORMAT, DELTA_FORMAT, Model
@@ -147,6 +147,6 @@ class Publisher:
             f"{folder}/{number:08d}.safetensors", format, arrays, {"version": number, "label": label} | notes
         )
 
-    def _write(self, name: str, format: str, arrays: Mapping[str, Rows], notes: object) -> File:
+    def _write(self, name: str, format: str, arrays: Mapping[str, ArraySource], notes: object) -> File:
         checksum = write_tensors(self.folder / name, format, arrays, notes)
         return File(name, (self.folder / name).stat().st_size, checksum)

@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from graphmill.runtime.keyed import Limits
+from graphmill.runtime.keyed import AdmissionPolicy
 from graphmill.store.records import UNDATED
 from graphmill.stream.appending import truncated
 from graphmill.stream.feeds.arrivals import Rewind
@@ -21,7 +21,7 @@ from graphmill.stream.model import Model
 from graphmill.stream.publisher import Publisher
 from graphmill.support.documents import read_document, write_document
 from graphmill.support.errors import InputError, suggest
-from graphmill.support.folders import Busy, exclusive
+from graphmill.support.folders import FolderLocked, exclusive
 
 REQUEST = "rollback.json"
 _FORMAT, _VERSION = "graphmill-rollback", 1
@@ -70,7 +70,7 @@ def serve_request(publisher: Publisher) -> bool:
         request = read_document(path, _Request, _FORMAT, _VERSION, remedy="Ask for the rollback again.")
         target = None if _outcome(ledger, request) else _target(publisher.folder, ledger, None, request.to)
         if target:  # A damaged checkpoint must show before the trainer's own model is given up.
-            Model(Limits(), 0).restore(publisher.folder, ledger.checkpoints, target.checkpoint)
+            Model(AdmissionPolicy(), 0).restore(publisher.folder, ledger.checkpoints, target.checkpoint)
     except InputError as error:
         log.warning(f"no rollback: {error}")
         target = None
@@ -129,9 +129,9 @@ def _try_alone(folder: Path) -> bool:
     with ExitStack() as stack:
         try:
             stack.enter_context(exclusive(folder))
-        except Busy:
+        except FolderLocked:
             return False
-        serve_request(Publisher(folder, read_ledger(folder), Model(Limits(), 0), keep_bases=None))
+        serve_request(Publisher(folder, read_ledger(folder), Model(AdmissionPolicy(), 0), keep_bases=None))
     return True
 
 

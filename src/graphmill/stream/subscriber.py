@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.runtime.slots import Slots
+from graphmill.runtime.keyed_columns import KeyedColumns
 from graphmill.store.segments import unpack_strings
 from graphmill.store.tensors import Arrays, read_tensors, under
 from graphmill.stream.ledger import RESTORE, File, Ledger, Version, read_ledger
@@ -27,7 +27,7 @@ class PublishedModel:
         self.label: str | None = None  # of the last slice that it learned
         self.weights: Arrays = {}
         self.notes: dict[str, Any] = {}
-        self._tables: dict[str, Slots] = {}
+        self._tables: dict[str, KeyedColumns] = {}
 
     @property
     def tables(self) -> list[str]:
@@ -51,7 +51,7 @@ class PublishedModel:
         found[places >= 0] = rows[places[places >= 0]]
         return found
 
-    def _table(self, name: str) -> Slots:
+    def _table(self, name: str) -> KeyedColumns:
         if name not in self._tables:
             raise InputError(f"version {self.version} has no table {name!r}. {suggest(name, self._tables)}")
         return self._tables[name]
@@ -59,7 +59,7 @@ class PublishedModel:
     def _apply(self, arrays: Arrays, notes: dict[str, Any]) -> None:
         for name in notes["tables"]:
             own = under(f"tables/{name}/", arrays)
-            table = self._tables.setdefault(name, Slots({"rows": own["rows"][:0].copy()}))
+            table = self._tables.setdefault(name, KeyedColumns({"rows": own["rows"][:0].copy()}))
             gone = table.find(unpack_strings(own, "deleted").to_pylist())
             table.remove(gone[gone >= 0])
             slots = table.ensure(unpack_strings(own, "ids").to_pylist())

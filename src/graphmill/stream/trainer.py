@@ -58,7 +58,7 @@ def _stream(ranks: Ranks, request: _Request) -> dict[str, Any]:
     with deferred_stop() as stop:
         config = load_config(request.config, request.seed)
         until = _last_slice(config, request.until)
-        ranks.agree({"the config": repr(config.file.values), "--until": request.until, "--seed": request.seed})
+        ranks.require_equal({"the config": repr(config.file.values), "--until": request.until, "--seed": request.seed})
         if threads := request.threads or config.written.train_thread_num:
             set_threads(threads)
         steps = build_steps(config)

@@ -12,7 +12,7 @@ from graphmill.support.files import write_failed
 LOCK = ".lock"
 
 
-class Busy(InputError):
+class FolderLocked(InputError):
     """Another process holds the folder."""
 
 
@@ -25,7 +25,7 @@ def exclusive(folder: Path, shown_as: Path | None = None) -> Iterator[None]:
         lock.acquire()
     except Timeout:
         message = "another graphmill process is writing here. Wait for it to end, or choose another folder."
-        raise Busy(f"{shown_as or folder}: {message}") from None
+        raise FolderLocked(f"{shown_as or folder}: {message}") from None
     except OSError as error:
         raise write_failed(shown_as or folder, error) from error
     try:

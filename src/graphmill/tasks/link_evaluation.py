@@ -81,7 +81,7 @@ class Exam:
         return {"auc": auc, "ap": ap} | {name: float(value) for name, value in figures.items()}
 
     def _sweep(self, score: Scorer, ranks: Ranks) -> Sweep:
-        own = ranks.share(len(self.ranked))
+        own = ranks.local_slice(len(self.ranked))
         found = sweep(score, self.ranked[own], self.candidates, self.left_out.part(own), self.k, self.answers.part(own))
         return found.joined(ranks)
 

@@ -135,7 +135,7 @@ class NodeTask:
 
     def _score_together(self, condensed: Array, nodes: Array) -> Metrics:
         """Each row was filled by one rank and is zero on the others, so each node counts once, in any metric."""
-        self.ranks.add_up(condensed)
+        self.ranks.all_reduce(condensed)
         return self.target.score(condensed, nodes)
 
     def _take_share(self, batch: Batch) -> None:

@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from graphmill.kernels.cpu.embedding.draws import shuffled_range
-from graphmill.kernels.cpu.embedding.selection import count_rivals
+from graphmill.kernels.cpu.embedding.selection import count_ahead
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.models.kge.embeddings import Embeddings
@@ -69,7 +69,7 @@ class Ranking:
         with progress("ranking", len(self.keys) if show else 0) as advance:
             for part in (slice(start, start + slab) for start in range(0, len(self.keys), slab)):
                 counts[part] = self._count(embeddings, candidates, known, part)
-                self.job.add_up(counts[part])
+                self.job.all_reduce(counts[part])
                 advance(len(counts[part]))
         return counts
 
@@ -93,7 +93,7 @@ class Ranking:
             if not np.isfinite(own).all():
                 raise NotFinite
             for scores, ids in part.scored(asked, known.of(queries[span]), scratch):
-                count_rivals(scores, ids, owners, answers[mine], own, counts)
+                count_ahead(scores, ids, owners, answers[mine], own, counts)
             return counts
 
         try:

@@ -116,13 +116,13 @@ def product_type(otherwise: torch.dtype) -> torch.dtype:
     return torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else otherwise
 
 
-class Graphs:
-    """Records work as CUDA graphs. Work must be rehearsed first: that compiles its kernels and sets up cuBLAS."""
+class CudaGraphs:
+    """Records work as CUDA graphs. Work must be warmed up first: that compiles its kernels and sets up cuBLAS."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._stream = gpu.resolve(device), torch.cuda.Stream(device)
 
-    def rehearse(self, work: Callable[[], Result]) -> Result:
+    def warm_up(self, work: Callable[[], Result]) -> Result:
         """It takes effect, as an ordinary call does."""
         current = torch.cuda.current_stream(self.device)
         self._stream.wait_stream(current)
@@ -131,7 +131,7 @@ class Graphs:
         current.wait_stream(self._stream)
         return result
 
-    def record(self, work: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
+    def capture(self, work: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
         """Nothing runs until the function that comes back is called. Each call fills the same result."""
         gc.collect()  # Freeing an old graph or pinned memory in the midst of a recording would spoil it.
         graph = torch.cuda.CUDAGraph()

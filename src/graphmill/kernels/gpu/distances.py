@@ -13,9 +13,9 @@ _OTHERS, _COLUMNS = 16, 32
 
 def distances(queries: Tensor, candidates: Tensor, moduli: bool) -> Tensor:
     """[groups, Q, K], of contiguous [groups, Q, W] and [groups, K, W]."""
-    (groups, count, width), rivals, rows = queries.shape, candidates.shape[1], rows_a_program(16)
-    out, grid = queries.new_empty((groups, count, rivals)), (groups * pieces(count, rows) * pieces(rivals, _OTHERS),)
-    launch(_distances, grid, out.device, queries, candidates, out, count, rivals, **_sizes(width, moduli, rows))
+    (groups, count, width), others, rows = queries.shape, candidates.shape[1], rows_a_program(16)
+    out, grid = queries.new_empty((groups, count, others)), (groups * pieces(count, rows) * pieces(others, _OTHERS),)
+    launch(_distances, grid, out.device, queries, candidates, out, count, others, **_sizes(width, moduli, rows))
     return out
 
 
@@ -48,28 +48,28 @@ def _distances(
     candidates,
     out,
     count,
-    rival_count,
+    other_count,
     WIDTH: tl.constexpr,
     PART: tl.constexpr,
     ROWS: tl.constexpr,
     OTHERS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    down, across, tile = tl.cdiv(count, ROWS), tl.cdiv(rival_count, OTHERS), tl.program_id(0).to(tl.int64)
+    down, across, tile = tl.cdiv(count, ROWS), tl.cdiv(other_count, OTHERS), tl.program_id(0).to(tl.int64)
     group = tile // across // down
-    row, rival = tile // across % down * ROWS + tl.arange(0, ROWS), tile % across * OTHERS + tl.arange(0, OTHERS)
-    left, right = queries + (group * count + row) * WIDTH, candidates + (group * rival_count + rival) * WIDTH
+    row, other = tile // across % down * ROWS + tl.arange(0, ROWS), tile % across * OTHERS + tl.arange(0, OTHERS)
+    left, right = queries + (group * count + row) * WIDTH, candidates + (group * other_count + other) * WIDTH
     sums = tl.zeros((ROWS, OTHERS, COLUMNS), tl.float32)
     for start in range(0, PART, COLUMNS):
         column = start + tl.arange(0, COLUMNS)
-        x = _differences(left, row < count, right, rival < rival_count, column, PART)
+        x = _differences(left, row < count, right, other < other_count, column, PART)
         if PART < WIDTH:
-            y = _differences(left + PART, row < count, right + PART, rival < rival_count, column, PART)
+            y = _differences(left + PART, row < count, right + PART, other < other_count, column, PART)
             sums += tl.sqrt(x * x + y * y)
         else:
             sums += tl.abs(x)
-    place = (group * count + row)[:, None] * rival_count + rival[None, :]
-    tl.store(out + place, tl.sum(sums, 2), (row < count)[:, None] & (rival < rival_count)[None, :])
+    place = (group * count + row)[:, None] * other_count + other[None, :]
+    tl.store(out + place, tl.sum(sums, 2), (row < count)[:, None] & (other < other_count)[None, :])
 
 
 @kernel

@@ -12,7 +12,7 @@ LOSS_PLACES = tl.constexpr(64)
 _NEVER = tl.constexpr(-1e30)
 
 
-class Form(NamedTuple):
+class LossConfig(NamedTuple):
     SOFTMAX: bool
     HINGE: bool
     PAIRWISE: bool
@@ -28,7 +28,7 @@ def loss_gradients(
     candidates: Tensor,
     bonuses: Tensor,
     weights: Tensor,
-    form: Form,
+    form: LossConfig,
     loss: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """For `positives`, `answers` and `weights` of [chunks, C], `negatives` of [chunks, C, K], and `candidates` and
@@ -42,7 +42,7 @@ def loss_gradients(
     return d_positives, d_negatives
 
 
-def count_rivals(scores: Tensor, marks: Tensor, counts: Tensor) -> None:
+def count_ahead(scores: Tensor, marks: Tensor, counts: Tensor) -> None:
     """`scores` is [Q, K + Q]: of K candidates, and of each query's answer. Adds to `counts` 2 for each candidate that
     scores higher and 1 for each tie, or a large negative number if a score is not finite. -inf is no candidate.
 
@@ -50,7 +50,7 @@ def count_rivals(scores: Tensor, marks: Tensor, counts: Tensor) -> None:
     """
     rows = rows_a_program(1)
     arguments = scores, marks, counts, len(scores), scores.shape[1] - len(scores)
-    launch(_count_rivals, (pieces(len(scores), rows),), scores.device, *arguments, ROWS=rows, COLUMNS=1024)
+    launch(_count_ahead, (pieces(len(scores), rows),), scores.device, *arguments, ROWS=rows, COLUMNS=1024)
 
 
 @inline
@@ -138,20 +138,20 @@ def _loss(
 
 
 @kernel
-def _count_rivals(scores, marks, counts, count, rival_count, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def _count_ahead(scores, marks, counts, count, other_count, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     at = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    row = scores + at * (rival_count + count)
-    own = tl.load(row + rival_count + at, at < count, 0.0)[:, None]
-    own_mark = tl.load(marks + rival_count + at, at < count, 0)[:, None]
+    row = scores + at * (other_count + count)
+    own = tl.load(row + other_count + at, at < count, 0.0)[:, None]
+    own_mark = tl.load(marks + other_count + at, at < count, 0)[:, None]
     twice_ahead, broken = tl.zeros((ROWS, COLUMNS), tl.int32), tl.zeros((ROWS, COLUMNS), tl.int32)
     start = tl.full((), 0, tl.int32)
-    while start < rival_count:
+    while start < other_count:
         column = start + tl.arange(0, COLUMNS)[None, :]
-        rival = tl.load(row[:, None] + column, (at[:, None] < count) & (column < rival_count), float("-inf"))
-        is_twin = tl.load(marks + column, column < rival_count, 0) == own_mark
-        rival = tl.where(is_twin & (rival > float("-inf")), own, rival)
-        twice_ahead += (rival > own).to(tl.int32) + (rival >= own).to(tl.int32)
-        broken |= (~((rival < float("inf")) & (tl.abs(own) < float("inf")))).to(tl.int32)
+        other = tl.load(row[:, None] + column, (at[:, None] < count) & (column < other_count), float("-inf"))
+        is_twin = tl.load(marks + column, column < other_count, 0) == own_mark
+        other = tl.where(is_twin & (other > float("-inf")), own, other)
+        twice_ahead += (other > own).to(tl.int32) + (other >= own).to(tl.int32)
+        broken |= (~((other < float("inf")) & (tl.abs(own) < float("inf")))).to(tl.int32)
         start += COLUMNS
     found = tl.where(tl.max(broken, 1) > 0, -(1 << 40), tl.sum(twice_ahead, 1).to(tl.int64))
     tl.atomic_add(counts + at, found, at < count, sem="relaxed")

@@ -5,13 +5,13 @@ import torch
 from torch import Tensor
 
 from graphmill.kernels.gpu.jit import inline, kernel, lanes, launch, pieces, rows_a_program, tl
-from graphmill.kernels.gpu.tables import Matrix, Table
+from graphmill.kernels.gpu.tables import Matrix, PlacedTable
 
 _TILE_FLOATS = 4096  # 32 for each thread of a program
 _BLOCK = 512
 
 
-def gather(table: Table, rows: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+def gather(table: PlacedTable, rows: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     width = table.rows.shape[1]
     out, columns = rows.new_empty((len(rows), width), dtype=dtype), lanes(width, 512)
     count = rows_a_program(max(1, 1024 // columns))
@@ -22,7 +22,7 @@ def gather(table: Table, rows: Tensor, dtype: torch.dtype = torch.float32) -> Te
     return out
 
 
-def pool(matrix: Matrix, table: Table, own_rows: Tensor | None, beside: bool, dtype: torch.dtype) -> Tensor:
+def pool(matrix: Matrix, table: PlacedTable, own_rows: Tensor | None, beside: bool, dtype: torch.dtype) -> Tensor:
     """matrix @ table; with `beside`, [table[own_rows] | matrix @ table]. Without `own_rows`, they are the first."""
     count, width = len(matrix.starts), table.rows.shape[1]
     out = matrix.starts.new_empty((count, width * (1 + beside)), dtype=dtype)
@@ -35,7 +35,7 @@ def pool_backward(matrix: Matrix, gradient: Tensor, beside: bool, count: int) ->
     """The gradient of a table of `count` rows, from that of `pool` without `own_rows`."""
     width = gradient.shape[1] // (1 + beside)
     out, own = gradient.new_empty((count, width)), gradient if beside or matrix.own_weights is not None else None
-    table = Table(gradient[:, -width:])
+    table = PlacedTable(gradient[:, -width:])
     _launch_pool(transpose(matrix, count), table, own, None, len(gradient), out, False, together=2)  # Most have one.
     return out
 
@@ -55,7 +55,7 @@ def transpose(matrix: Matrix, columns: int) -> Matrix:
 
 def _launch_pool(
     matrix: Matrix,
-    table: Table,
+    table: PlacedTable,
     own: Tensor | None,
     own_rows: Tensor | None,
     own_count: int,

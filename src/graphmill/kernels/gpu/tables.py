@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 
-class Table(NamedTuple):
+class PlacedTable(NamedTuple):
     """`rows` may lie in pinned host memory. Then `cache[slots[i]]` is a copy of row i, unless that slot is -1."""
 
     rows: Tensor

@@ -9,7 +9,7 @@ from torch import Tensor
 from graphmill.kernels import gpu
 from graphmill.kernels.gpu import sparse
 from graphmill.kernels.gpu.device import product_type
-from graphmill.kernels.gpu.tables import Matrix, Table
+from graphmill.kernels.gpu.tables import Matrix, PlacedTable
 from graphmill.layers import GCNConv, GraphLayer, SAGEConv, ops
 from graphmill.layers.gin import GINConv
 from graphmill.sampling import Rows
@@ -43,13 +43,15 @@ def convolve(layer: GraphLayer, block: DeviceBlock, x: Tensor | Rows) -> Tensor:
             pooled = ops.aggregate(_matrix(layer, block, False), ops.activate(x, None, mask), layer._has_own_weight)
             out = layer.finish(pooled, block.targets)  # type: ignore[arg-type]
             return layer.add_residual(out, x[: block.num_dst]) if layer.residual else out
-        table = Table(x.contiguous())
+        table = PlacedTable(x.contiguous())
     if block.whole and not (layer.training or torch.is_grad_enabled()):
         return over_whole_graph(layer, block.graph, block.placement, table, Placement(block.device))
     return _from_table(layer, block, table, dtype)
 
 
-def over_whole_graph(layer: GraphLayer, graph: Graph, edges: Placement, table: Table, results: Placement) -> Tensor:
+def over_whole_graph(
+    layer: GraphLayer, graph: Graph, edges: Placement, table: PlacedTable, results: Placement
+) -> Tensor:
     """In pieces, without a gradient. Every row is read many times, so a layer that narrows them multiplies first."""
     dtype, count, messages = product_type(layer.weight.dtype), graph.num_nodes, None
     if layer.projected_features < layer.in_features:
@@ -62,7 +64,7 @@ def over_whole_graph(layer: GraphLayer, graph: Graph, edges: Placement, table: T
         if messages is None:
             rows = _from_table(layer, block, table, dtype)
         else:
-            pooled = sparse.pool(_matrix(layer, block, True), Table(messages), block.targets, False, dtype)
+            pooled = sparse.pool(_matrix(layer, block, True), PlacedTable(messages), block.targets, False, dtype)
             x, weight = sparse.gather(table, block.targets, dtype), layer.weight_self
             rows = layer.finish_projected(None if weight is None else ops.linear(x, [weight]), pooled, block.targets)  # type: ignore[arg-type]
             rows = layer.add_residual(rows, x) if layer.residual else rows
@@ -70,7 +72,7 @@ def over_whole_graph(layer: GraphLayer, graph: Graph, edges: Placement, table: T
     return out
 
 
-def _from_table(layer: GraphLayer, block: DeviceBlock, table: Table, dtype: torch.dtype) -> Tensor:
+def _from_table(layer: GraphLayer, block: DeviceBlock, table: PlacedTable, dtype: torch.dtype) -> Tensor:
     pooled = sparse.pool(_matrix(layer, block, True), table, block.targets, layer._has_own_weight, dtype)
     out = layer.finish(pooled, block.targets)  # type: ignore[arg-type]
     return layer.add_residual(out, sparse.gather(table, block.targets, dtype)) if layer.residual else out

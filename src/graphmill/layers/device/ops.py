@@ -12,7 +12,7 @@ from graphmill.kernels.cpu.sparse import Csr
 from graphmill.kernels.gpu import activation as activation_kernels
 from graphmill.kernels.gpu import sparse
 from graphmill.kernels.gpu.device import product_type, upload
-from graphmill.kernels.gpu.tables import Matrix, Table
+from graphmill.kernels.gpu.tables import Matrix, PlacedTable
 
 
 def aggregate(matrix: Csr | Matrix, x: Tensor, keep_own: bool) -> Tensor:
@@ -43,7 +43,7 @@ class _Aggregate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, matrix: Matrix, keep_own: bool) -> Tensor:
         ctx.matrix, ctx.keep_own, ctx.count = matrix, keep_own, len(x)
-        return sparse.pool(matrix, Table(x), None, keep_own, x.dtype)
+        return sparse.pool(matrix, PlacedTable(x), None, keep_own, x.dtype)
 
     @staticmethod
     @once_differentiable

@@ -15,7 +15,7 @@ from graphmill.models.gnn.precompute import neighbor_means
 from graphmill.sampling import Block, Rows
 from graphmill.sampling.rows import Table, feature_table
 from graphmill.store import Graph
-from graphmill.store.sharing import SharedGraph, Team, attached_team
+from graphmill.store.sharing import LocalGroup, SharedGraph, attached_group
 from graphmill.support.errors import InputError
 
 
@@ -84,13 +84,13 @@ class HistoryStack(MeanStack):
         With `workers`, that many processes call this on a shared graph under one `name`, and share both.
         """
         if workers == 1:
-            self.prepare_with(graph, Team())
+            self.prepare_with(graph, LocalGroup())
         elif isinstance(graph, SharedGraph):
-            self.prepare_with(graph, attached_team(graph, workers, name))
+            self.prepare_with(graph, attached_group(graph, workers, name))
         else:
             raise InputError(f"{graph.name}: is not in shared memory. For workers=, get it from graphmill.attach.")
 
-    def prepare_with(self, graph: Graph, team: Team) -> None:
+    def prepare_with(self, graph: Graph, team: LocalGroup) -> None:
         (first, *later), features = self.graph_layers(), feature_table(graph)
         first._check_shape(features.shape, graph.nodes.count)
         history = [team.zeros((len(features), layer.in_features), np.float32, "the history") for layer in later]

@@ -10,7 +10,7 @@ from torch import nn
 
 from graphmill.ingest.encoding import Encoding, Encodings
 from graphmill.kernels.cpu.jit import Array
-from graphmill.kernels.cpu.neighbors.candidates import NO_HOLES, Holes
+from graphmill.kernels.cpu.neighbors.candidates import NO_EXCLUSIONS, Exclusions
 from graphmill.kernels.cpu.pooling.maximum import maximum
 from graphmill.kernels.cpu.pooling.running import running_pools
 from graphmill.kernels.cpu.sampling import ALL
@@ -72,17 +72,19 @@ class EdgePooling(nn.Module):
         sampler = Sampler(graph, self._method)
 
         def add(batch: Batch) -> None:
-            holes = excluded_edges(batch.pairs, sampler, None, parallel=True) if batch.pairs and exclude else {}
+            exclusions = excluded_edges(batch.pairs, sampler, None, parallel=True) if batch.pairs and exclude else {}
             hop = batch.blocks[0].hop
             batch[POOLED] = {
-                kind: self.rows(graph, kind, numbering.rows, hop.moments, holes)
+                kind: self.rows(graph, kind, numbering.rows, hop.moments, exclusions)
                 for kind, numbering in hop.numberings.items()
                 if self.width(kind)
             }
 
         return add
 
-    def rows(self, graph: Graph, kind: str, rows: Frontier, moments: Array | None, holes: Mapping[str, Holes]) -> Array:
+    def rows(
+        self, graph: Graph, kind: str, rows: Frontier, moments: Array | None, exclusions: Mapping[str, Exclusions]
+    ) -> Array:
         """With `moments`, the graph is one of `in_time_order`."""
         parts = []
         for name, scaler in self.into(kind):
@@ -96,7 +98,7 @@ class EdgePooling(nn.Module):
                 running = kept(edges, "running pools", table, partial(running_pools, edges.offsets, table))
                 last = np.where(degrees, edges.offsets[rows.nodes] + degrees, 0)
                 parts.append(np.hstack([gather(running, last), np.log1p(degrees, dtype=np.float32)[:, None]]))
-            skipped = holes.get(name, NO_HOLES)
+            skipped = exclusions.get(name, NO_EXCLUSIONS)
             if len(skipped.places) and not (moments is not None and TIME in edges.columns):  # Else they are too late.
                 again = np.flatnonzero(skipped.suspects[rows.nodes % len(skipped.suspects)])
                 some = Frontier(rows.nodes[again], None if rows.tags is None else rows.tags[again])

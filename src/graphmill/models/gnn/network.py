@@ -26,7 +26,7 @@ from graphmill.models.gnn.heads import EdgeHead, LinkHead, NodeHead
 from graphmill.models.gnn.inputs import NodeInput, NodeKind
 from graphmill.runtime.hardware import Hardware
 from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.run_folder import Record, RunFolder
+from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.sampling import Batch, Batches, Block, Rows, batches
 from graphmill.sampling.edge_columns import plain_times
 from graphmill.sampling.neighborhoods import Frontier
@@ -77,7 +77,7 @@ class Network(nn.Module):
 
     hardware = Hardware()  # where its graph layers run
     ranks = Ranks()  # They divide `embed_all` and `embed_sampled`, and each gets the whole result.
-    run: tuple[RunFolder, Record] | None = None  # where `load_model` found it
+    run: tuple[RunFolder, RunRecord] | None = None  # where `load_model` found it
 
     def __init__(self, blueprint: Blueprint, settings: Settings, held: int | None = None) -> None:
         """On a partition, `held` is this rank's number of nodes."""
@@ -204,7 +204,7 @@ class Network(nn.Module):
         if settings.temporal and times is None:
             times = np.full(len(nodes), end_of_time(graph))
         size = settings.test_batch_size or settings.batch_size
-        own = self.ranks.share(len(nodes))
+        own = self.ranks.local_slice(len(nodes))
         seeds = batches(
             nodes[own], size, seed=settings.seed, node_type=kind, times=None if times is None else times[own]
         )
@@ -212,7 +212,7 @@ class Network(nn.Module):
         with evaluating(self):
             for batch in self.sampled(seeds, graph).epoch(0):
                 out[own][items_of(batch)] = self.embed(batch)[kind].numpy()
-        self.ranks.complete(out, own)
+        self.ranks.all_gather_slices(out, own)
         return out
 
     def _all_sampled(self, graph: Graph, kind: str, on_disk: bool, scratch: Path | None) -> Array:
@@ -237,5 +237,5 @@ class Network(nn.Module):
         own = slice(int(nodes[0]), int(nodes[-1]) + 1) if len(nodes) else slice(0, 0)
         for chunk in inference.own_chunks(memory, scratch):
             out[own][chunk.start : chunk.stop] = chunk.logits
-        inference.ranks.complete(out, own)
+        inference.ranks.all_gather_slices(out, own)
         return out

@@ -16,14 +16,14 @@ from graphmill.sampling.rows import PlacedRows, Table, sparse_rows
 from graphmill.sources.remote_features import RemoteFeatures
 from graphmill.sources.shard import Holdings, join_offsets
 from graphmill.store import Graph, SparseMatrix
-from graphmill.store.sharing import Team
+from graphmill.store.sharing import LocalGroup
 from graphmill.support.threads import parallel_ranges
 
 _WHAT = "the table of precomputed means"
 _ROUND_FLOATS = 1 << 25  # On a partition, the means are made in rounds that each read about this many.
 
 
-def neighbor_means(layer: GraphLayer, graph: Graph, features: Table, team: Team) -> Table:
+def neighbor_means(layer: GraphLayer, graph: Graph, features: Table, team: LocalGroup) -> Table:
     """The layer's aggregation of `features`, sparse if they are. The team divides the work and shares the result."""
     count, width = features.shape
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from graphmill.kernels.cpu.embedding.losses import hide_answers, margin_loss, softmax_loss
+from graphmill.kernels.cpu.embedding.losses import margin_loss, mask_positives, softmax_loss
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.chunks import Chunk
 
@@ -28,7 +28,7 @@ class Loss(NamedTuple):
         settings, chunk, count = self.model.settings, self.chunk, len(self.chunk.slots)
         # A distance's gradient needs the scores without their bonuses. Only softmax has any, and it works in place.
         shown = d_negatives if settings.loss == "softmax" else negatives
-        hide_answers(
+        mask_positives(
             negatives, chunk.places[2 * count :], chunk.bonuses, chunk.places[count : 2 * count][queries], shown
         )
         scores = positives, shown, chunk.weights[queries], len(chunk.bonuses)

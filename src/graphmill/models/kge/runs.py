@@ -10,7 +10,7 @@ import numpy as np
 
 from graphmill.models.kge.embeddings import table_shapes
 from graphmill.models.kge.scores import BUILT_IN, Model
-from graphmill.runtime.run_folder import CHECKPOINT, MODEL, Record, RunFolder
+from graphmill.runtime.run_folder import CHECKPOINT, MODEL, RunFolder, RunRecord
 from graphmill.settings.kge import Settings
 from graphmill.store.tensors import Arrays
 from graphmill.support.errors import InputError
@@ -21,7 +21,7 @@ PROBE = "score_probe"  # In a run's model: what a score function of the user's g
 Score: TypeAlias = Callable[..., Any] | str | None
 
 
-def read_record(folder: RunFolder) -> Record:
+def read_record(folder: RunFolder) -> RunRecord:
     return folder.read_record(TASK)
 
 
@@ -46,7 +46,7 @@ def fitting_weights(
     return weights
 
 
-def stored_graph(folder: RunFolder, record: Record, given: Path | None) -> Path:
+def stored_graph(folder: RunFolder, record: RunRecord, given: Path | None) -> Path:
     """Where the store that the run was trained on is, or a partition of it."""
     path = folder.open_store(record.store, given).path
     assert path

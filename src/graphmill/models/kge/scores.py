@@ -116,13 +116,13 @@ class Model:
             *(d[ENTITIES], d[RELATIONS], scratch.array("spare", 3, entities.shape[1])),
             *(update if update and math.isfinite(total) else Update()),
         )
-        return total + examples.learn(*operands)
+        return total + examples.backward_and_update(*operands)
 
     def _queries(self, given: Given, positives: Array, scratch: Scratch) -> Array:
         entities, relations = given.rows[ENTITIES], given.rows[RELATIONS]
         out = scratch.array("queries", len(given.slots), entities.shape[1])
         operands = entities, given.ends, relations, given.slots, given.asks_head
-        examples.ask(self.composition, self.measure.code, *operands, out, positives)
+        examples.compose_queries(self.composition, self.measure.code, *operands, out, positives)
         return out
 
     def _against_candidates(

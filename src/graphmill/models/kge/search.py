@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from graphmill.kernels.cpu.embedding.selection import keep_best
+from graphmill.kernels.cpu.embedding.selection import update_top_k
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.embeddings import Embeddings, even_blocks
 from graphmill.models.kge.scores import Asked, QueryVectors
@@ -174,7 +174,7 @@ def _best(
         shape = len(known[0]), max(1, min(k, len(part.span)))
         best = Best(np.full(shape, -1), np.full(shape, -np.inf, np.float32))
         for scores, ids in part.scored(ask(scratch), known, scratch):
-            keep_best(scores, ids, best.scores, best.numbers)
+            update_top_k(scores, ids, best.scores, best.numbers)
         return best
 
     found = [

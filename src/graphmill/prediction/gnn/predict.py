@@ -30,11 +30,11 @@ from graphmill.prediction.gnn.runs import (
     restore_model,
 )
 from graphmill.prediction.gnn.tables import Question, answer, in_pieces, listed_nodes, with_embeddings
-from graphmill.runtime.hardware import Hardware, Wish, choose_hardware
+from graphmill.runtime.hardware import Hardware, HardwareRequest, choose_hardware
 from graphmill.runtime.modes import CPU_MODE
 from graphmill.runtime.ranks import TIMEOUT, Ranks, run_job
 from graphmill.runtime.result_files import TableFile
-from graphmill.runtime.run_folder import Record, RunFolder
+from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.sources.ids import IdIndex, ids_of
 from graphmill.sources.opening import Limit, hold
 from graphmill.store import Graph
@@ -57,7 +57,7 @@ class _Request(Struct):
     limit: Limit
     verbatim: bool
     force: bool
-    wish: Wish
+    hardware_request: HardwareRequest
 
 
 def predict(
@@ -95,7 +95,7 @@ def predict(
     question.as_of = None if as_of is None else str(as_of)
     started, budget = time.perf_counter(), Limit(as_bytes(memory), None, None if direct_io is None else bool(direct_io))
     source, flags = (Path(store) if store else None, graph_name), (bool(verbatim), bool(force))
-    request = _Request(Path(run), Path(out), question, *source, budget, *flags, Wish(mode, "fp32"))
+    request = _Request(Path(run), Path(out), question, *source, budget, *flags, HardwareRequest(mode, "fp32"))
     written = run_job(_predict, request, procs=procs, timeout=rank_timeout)
     return {"out": str(out), **written, "seconds": time.perf_counter() - started}
 
@@ -112,7 +112,7 @@ def _predict(ranks: Ranks, request: _Request) -> dict[str, Any]:
     """Every rank runs this. Rank 0 alone reads the run and writes the file."""
     folder, question, leads = RunFolder(request.run), request.question, ranks.rank == 0
     peak_before = resident_memory().peak
-    ranks.agree(
+    ranks.require_equal(
         {
             "--embeddings": question.embeddings,
             "--split": question.split,
@@ -122,14 +122,14 @@ def _predict(ranks: Ranks, request: _Request) -> dict[str, Any]:
             "whether links are asked for": question.about_links,
         }
     )
-    record = ranks.broadcast_json(read_gnn_record(folder) if leads else None, Record)
+    record = ranks.broadcast_json(read_gnn_record(folder) if leads else None, RunRecord)
     inputs = question.ids_file, question.candidates_file
     file = TableFile(request.out, force=request.force, verbatim=request.verbatim, inputs=inputs) if leads else None
     scratch = request.out.parent if leads or request.out.parent.is_dir() else None
     if blueprint_of(record) or question.about_links or question.as_of is not None:
         if ranks.size > 1 and not blueprint_of(record):
             raise InputError(f"{folder.path}: these predictions are made by one process. Leave out --procs.")
-        _stay_on_cpu(request.wish, "these predictions are made by the CPU")
+        _stay_on_cpu(request.hardware_request, "these predictions are made by the CPU")
         predictor = JointPredictor(
             ranks,
             request.run,
@@ -156,7 +156,7 @@ def _predict(ranks: Ranks, request: _Request) -> dict[str, Any]:
     return written
 
 
-def _layer_by_layer(ranks: Ranks, request: _Request, record: Record, scratch: Path | None) -> Iterator[pa.Table]:
+def _layer_by_layer(ranks: Ranks, request: _Request, record: RunRecord, scratch: Path | None) -> Iterator[pa.Table]:
     """For a graph of one type with features: divided among the ranks, and never whole in memory."""
     folder, split, leads = RunFolder(request.run), request.question.split, ranks.rank == 0
     graph = open_for_prediction(
@@ -177,18 +177,18 @@ def _layer_by_layer(ranks: Ranks, request: _Request, record: Record, scratch: Pa
         raise other_schema(folder, graph, f"has {width} features", str(record.model["features"]))
     room = room_for_layers(graph, request.limit.memory, ranks.local_size)
     if ranks.size > 1 or request.limit.memory:
-        hardware = _stay_on_cpu(request.wish, "--procs and --memory are the CPU's")
+        hardware = _stay_on_cpu(request.hardware_request, "--procs and --memory are the CPU's")
     else:
-        hardware = choose_hardware(request.wish, ranks, partial(prediction_needs, model, graph))
+        hardware = choose_hardware(request.hardware_request, ranks, partial(prediction_needs, model, graph))
     inference = DeviceInference(graph, model, hardware) if hardware.on_gpu else Inference(holdings, model)
     chunks = inference.chunks_for_rank_zero(room, scratch, request.question.embeddings)
     target, chunks = Target.described(record.model), _within(hardware, chunks)
     return _tables(graph, target, chunks, split) if nodes is None else _listed(graph, target, chunks, nodes, scratch)
 
 
-def _stay_on_cpu(wish: Wish, why: str) -> Hardware:
-    if wish.mode not in (None, CPU_MODE):
-        log.warning(f"--mode {wish.mode}: {why}, so this runs as {CPU_MODE}")
+def _stay_on_cpu(hardware_request: HardwareRequest, why: str) -> Hardware:
+    if hardware_request.mode not in (None, CPU_MODE):
+        log.warning(f"--mode {hardware_request.mode}: {why}, so this runs as {CPU_MODE}")
     return Hardware()
 
 

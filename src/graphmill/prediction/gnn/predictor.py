@@ -20,11 +20,11 @@ from graphmill.ingest.encoding import Encodings
 from graphmill.kernels.cpu.jit import Array
 from graphmill.layers.stack import Stack
 from graphmill.models.gnn.network import Network
-from graphmill.partition import Outline
+from graphmill.partition import PartitionedGraph
 from graphmill.prediction.gnn.runs import as_trained, open_for_prediction, other_schema, read_gnn_record, restore_model
 from graphmill.ranking.catalogue import Lists, sweep
 from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.run_folder import Record, RunFolder
+from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.settings.gnn import END, MAX_TOP_K, make_settings
 from graphmill.sources.ids import IdIndex, ids_of, match_rows, read_row_ids
 from graphmill.sources.opening import Limit, describe_data
@@ -69,14 +69,14 @@ class Predictor:
     ) -> None:
         self.folder = folder = RunFolder(Path(run))
         ranks, leads = self._ranks, self._ranks.rank == 0
-        self.record = record = ranks.broadcast_json(read_gnn_record(folder) if leads else None, Record)
+        self.record = record = ranks.broadcast_json(read_gnn_record(folder) if leads else None, RunRecord)
         self.task, self.settings = record.task, make_settings(record.settings)
         self.memory = as_bytes(memory)  # of the whole process, with what does not fit in `scratch`
         place = partial(Limit(self.memory, None, direct_io).apply, ranks=ranks)
         self.graph = graph = open_for_prediction(folder, record, Path(store) if store else None, graph_name, place)
-        if isinstance(graph, Outline):
+        if isinstance(graph, PartitionedGraph):
             raise InputError(f"{graph.name}: is a partition, and this needs the whole graph. Give that as --store.")
-        ranks.agree({"their data": describe_data(graph)})
+        ranks.require_equal({"their data": describe_data(graph)})
         if as_of is not None:
             self._ask_as_of(str(as_of))
         self._start(restore_model(record, ranks.broadcast_arrays(folder.read_model() if leads else None)))
@@ -194,7 +194,7 @@ class Predictor:
         check_top_k(k)
         ranker, links = self.ranker, self.links
         candidates = np.arange(links.candidates) if candidates is None else np.unique(candidates)
-        own = sources[self._ranks.share(len(sources))]
+        own = sources[self._ranks.local_slice(len(sources))]
         found = sweep(ranker.catalogue, own, candidates, links.left_out(own, known=not keep_known), k).joined(
             self._ranks
         )
@@ -326,7 +326,7 @@ class JointPredictor(Predictor):
     def top_table(self, sources: Array, k: int, candidates: Array | None = None, keep_known: bool = False) -> pa.Table:
         lists = {"the ids": sources, "the candidates": sources[:0] if candidates is None else candidates}
         digests = {name: xxhash.xxh3_64_hexdigest(ids.astype(np.int64).data) for name, ids in lists.items()}
-        self._ranks.agree({"--top-k": k, "--keep-known": keep_known} | digests)  # Each has read its own files.
+        self._ranks.require_equal({"--top-k": k, "--keep-known": keep_known} | digests)  # Each has read its own files.
         return super().top_table(sources, k, candidates, keep_known)
 
 

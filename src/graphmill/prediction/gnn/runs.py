@@ -16,8 +16,8 @@ from graphmill.layers.stack import Stack
 from graphmill.models.gnn.building import build_model
 from graphmill.models.gnn.inputs import NodeKind
 from graphmill.models.gnn.network import BLUEPRINT, Blueprint, Network
-from graphmill.partition import Outline
-from graphmill.runtime.run_folder import Record, RunFolder
+from graphmill.partition import PartitionedGraph
+from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.settings.gnn import make_settings
 from graphmill.sources.opening import open_graph
 from graphmill.store import FEATURES, Graph, SparseMatrix
@@ -41,16 +41,16 @@ def load_model(run: str | Path) -> Stack | Network:
     return model
 
 
-def read_gnn_record(folder: RunFolder) -> Record:
+def read_gnn_record(folder: RunFolder) -> RunRecord:
     record = folder.read_record()
     return folder.read_record("node") if record.task == "kge" else record  # It says which command to use instead.
 
 
-def blueprint_of(record: Record) -> Blueprint | None:
+def blueprint_of(record: RunRecord) -> Blueprint | None:
     return msgspec.convert(record.model[BLUEPRINT], Blueprint) if BLUEPRINT in record.model else None
 
 
-def restore_model(record: Record, weights: Arrays) -> Stack | Network:
+def restore_model(record: RunRecord, weights: Arrays) -> Stack | Network:
     settings, blueprint = make_settings(record.settings), blueprint_of(record)
     if blueprint:
         model: Stack | Network = Network(blueprint, settings)
@@ -62,7 +62,7 @@ def restore_model(record: Record, weights: Arrays) -> Stack | Network:
 
 def open_for_prediction(
     folder: RunFolder,
-    record: Record,
+    record: RunRecord,
     store: Path | None,
     graph_name: str | None,
     place: Callable[[Graph], Graph] | None = None,
@@ -74,9 +74,9 @@ def open_for_prediction(
     return as_trained(record, place(graph) if place else graph, folder)
 
 
-def as_trained(record: Record, graph: Graph, folder: RunFolder) -> Graph:
+def as_trained(record: RunRecord, graph: Graph, folder: RunFolder) -> Graph:
     """The graph with its features in the run's encoding. One of another schema is refused."""
-    if graph.digest == record.store.digest and not isinstance(graph, Outline):
+    if graph.digest == record.store.digest and not isinstance(graph, PartitionedGraph):
         return with_encodings(graph, Encodings.of(record.model))  # Training may have fitted them on other rows.
     blueprint, ours, theirs = blueprint_of(record), Encodings.of(record.model), store_encodings(graph)
     if blueprint:
@@ -92,7 +92,7 @@ def as_trained(record: Record, graph: Graph, folder: RunFolder) -> Graph:
     if graph.digest != record.store.digest:
         log.info(f"{graph.name}: is not the store that {folder.path} was trained on, and is taken as one like it")
         _check_directions(record, graph, folder)
-    if isinstance(graph, Outline):
+    if isinstance(graph, PartitionedGraph):
         if _fields(ours) != _fields(theirs) and (ours.nodes or ENCODING in record.model or _changes_columns(theirs)):
             raise InputError(
                 f"{graph.name}: is a partition whose features are encoded otherwise than the run's. "
@@ -135,7 +135,7 @@ def _changes_columns(encodings: Encodings) -> bool:
     return any(one.prepared or one.order for one in encodings.nodes.values())
 
 
-def _check_directions(record: Record, graph: Graph, folder: RunFolder) -> None:
+def _check_directions(record: RunRecord, graph: Graph, folder: RunFolder) -> None:
     """Edges that happen to go both ways count as undirected, so only a missing reverse tells of another import."""
     for name in record.model.get(UNDIRECTED, ()):
         if name in graph.edge_sets and not graph.edge_sets[name].undirected:

@@ -13,7 +13,7 @@ from graphmill.models.kge import search
 from graphmill.models.kge.embeddings import Embeddings
 from graphmill.models.kge.runs import Score, build_model, fitting_weights, read_record, stored_graph
 from graphmill.prediction.kge.predictor import ASKED, Answerer
-from graphmill.runtime.hardware import Wish
+from graphmill.runtime.hardware import HardwareRequest
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import NAMES, RunFolder
 from graphmill.settings.keywords import plain_value
@@ -93,7 +93,7 @@ class TrainedModel:
     ) -> dict[str, Any]:
         """What `graphmill kge eval --json` prints. `triples` and `candidates` are the sizes of samples."""
         trial = Trial(split, filtered, plain_value(triples), plain_value(candidates), same_type, by_relation, seed)
-        return evaluate_on(Wish(mode), self._embeddings, self._answerer.graph, trial)
+        return evaluate_on(HardwareRequest(mode), self._embeddings, self._answerer.graph, trial)
 
     def score(self, head: Any, relation: Any, tail: Any) -> Array:
         """The score of each triple; higher is likelier, and it is no probability."""

@@ -1,1 +1,1 @@
-"""The parts of the page. Each takes all the studies, and returns nothing if none has what it shows."""
+"""The parts of the page. Each takes all the experiments, and returns nothing if none has what it shows."""

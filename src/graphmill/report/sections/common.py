@@ -1,4 +1,4 @@
-"""How studies, figures and names are shown in every section."""
+"""How experiments, figures and names are shown in every section."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ import numpy as np
 
 from graphmill.pages.blocks import COLOURS, Html, Key, legend
 from graphmill.pages.charts import Line, number
-from graphmill.report.study import Study
+from graphmill.report.experiment import Experiment
 
-Shown = Mapping[Key, Study]  # A study has one colour throughout.
+Shown = Mapping[Key, Experiment]  # An experiment has one colour throughout.
 
 
 def keys_for(names: Iterable[str]) -> dict[str, Key]:
@@ -19,8 +19,8 @@ def keys_for(names: Iterable[str]) -> dict[str, Key]:
     return {name: Key(name, f"c{at}" if at < COLOURS else "rest") for at, name in enumerate(names)}
 
 
-def run_legend(keys: Iterable[Key], studies: Shown) -> Html:
-    return legend(keys) if len(studies) > 1 else ""
+def run_legend(keys: Iterable[Key], experiments: Shown) -> Html:
+    return legend(keys) if len(experiments) > 1 else ""
 
 
 def line(key: Key, x: Any, y: Any, ringed: Any = ()) -> Line:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from graphmill.pages.blocks import Html, Key, Meter, figures, folded, quiet, table
 from graphmill.pages.charts import lines
+from graphmill.report.experiment import ExampleGroup
 from graphmill.report.groups import bucket_name
 from graphmill.report.sections.common import Shown, cell, line, run_legend, union
-from graphmill.report.study import Group
 
 OPEN_ROWS, MOST_ROWS, LEAST_DRAWN = 12, 2000, 20
 
-Division = dict[Key, dict[str | int, Group]]  # One way of dividing the examples, in each run that has it.
+Division = dict[Key, dict[str | int, ExampleGroup]]  # One way of dividing the examples, in each run that has it.
 
 
-def errors(studies: Shown) -> Html:
-    found = {key: study.errors for key, study in studies.items() if study.errors}
+def errors(experiments: Shown) -> Html:
+    found = {key: experiment.errors for key, experiment in experiments.items() if experiment.errors}
     divisions: dict[tuple[str, str], Division] = {}
     for key, one in found.items():
         for by, groups in one.by.items():
@@ -35,7 +35,7 @@ def errors(studies: Shown) -> Html:
     if len(notes) > 1:
         notes = [f"{key.name}: {one.examples:,} examples of the {one.split} split." for key, one in found.items()]
     words = " ".join([*notes, *union([one.note] for one in found.values())])
-    return quiet(words) + run_legend(found, studies) + figures(charts) + tables if found else ""
+    return quiet(words) + run_legend(found, experiments) + figures(charts) + tables if found else ""
 
 
 def _by_degree(by: str, metric: str, division: Division) -> Html:

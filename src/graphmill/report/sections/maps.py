@@ -6,14 +6,14 @@ from collections import Counter
 
 from graphmill.pages.blocks import COLOURS, Html, Key, figures, legend, quiet
 from graphmill.pages.charts import scatter
+from graphmill.report.experiment import Map
 from graphmill.report.sections.common import Shown, keys_for
-from graphmill.report.study import Map
 
 _LONGEST = 80  # characters of a name
 
 
-def maps(studies: Shown) -> Html:
-    found = {key.name: study.map for key, study in studies.items() if study.map}
+def maps(experiments: Shown) -> Html:
+    found = {key.name: experiment.map for key, experiment in experiments.items() if experiment.map}
     counts: dict[str, Counter[str]] = {}  # A group has one colour in all the maps.
     for one in found.values():
         counts.setdefault(one.coloured_by, Counter()).update(one.groups or ())

@@ -1,4 +1,4 @@
-"""Results and settings, with a column for each study."""
+"""Results and settings, with a column for each experiment."""
 
 from __future__ import annotations
 
@@ -9,16 +9,22 @@ from graphmill.pages.blocks import Html, folded, quiet, table
 from graphmill.report.sections.common import Shown, cell, union
 
 
-def results(studies: Shown) -> Html:
-    notes = [f"{key.name}: {note}" for key, study in studies.items() for note in study.notes]
-    parts = [study.scores for study in studies.values()], [study.summary for study in studies.values()]
-    header = ["", *(key.name for key in studies)]
+def results(experiments: Shown) -> Html:
+    notes = [f"{key.name}: {note}" for key, experiment in experiments.items() for note in experiment.notes]
+    parts = (
+        [experiment.scores for experiment in experiments.values()],
+        [experiment.summary for experiment in experiments.values()],
+    )
+    header = ["", *(key.name for key in experiments)]
     tables = "".join(table([header, *rows]) for rows in map(_rows, parts) if rows)
     return "".join(map(quiet, notes)) + f'<div class="beside">{tables}</div>'
 
 
-def settings(studies: Shown) -> Html:
-    header, rows = ["", *(key.name for key in studies)], _rows([study.settings for study in studies.values()])
+def settings(experiments: Shown) -> Html:
+    header, rows = (
+        ["", *(key.name for key in experiments)],
+        _rows([experiment.settings for experiment in experiments.values()]),
+    )
     differing = [row for row in rows if len(set(row[1:])) > 1]
     content = quiet("Those that differ:") + table([header, *differing]) if differing else ""
     return content + folded("All settings", table([header, *rows])) if rows else ""

@@ -10,36 +10,38 @@ import numpy as np
 
 from graphmill.pages.blocks import Html, figures, folded, legend, quiet, table
 from graphmill.pages.charts import lines, stacked_bars
+from graphmill.report.experiment import Experiment
 from graphmill.report.sections.common import Shown, cell, keys_for, line, run_legend, seconds, union
 from graphmill.report.streams import metric_names, slice_stages
-from graphmill.report.study import Study
 
 MOST_METRICS, MOST_BARS, MOST_ROWS = 24, 200, 200
 
 Entry = dict[str, Any]
 
 
-def by_slice(studies: Shown) -> Html:
-    streams = {key: study for key, study in studies.items() if study.slices}
+def by_slice(experiments: Shown) -> Html:
+    streams = {key: experiment for key, experiment in experiments.items() if experiment.slices}
     if not streams:
         return ""
-    labels = union([entry["label"] for entry in study.slices] for study in streams.values())
+    labels = union([entry["label"] for entry in experiment.slices] for experiment in streams.values())
     if len(streams) > 1:
         labels.sort(key=lambda label: (len(label), label))
     places = {label: at for at, label in enumerate(labels)}
 
     def chart(title: str, value: Callable[[Entry], Any], from_zero: bool = False) -> Html:
         drawn = []
-        for key, study in streams.items():
-            x = [places[entry["label"]] for entry in study.slices]
-            held = [at for at, entry in zip(x, study.slices, strict=True) if entry.get("held_back") and not from_zero]
-            drawn.append(line(key, x, [*map(value, study.slices)], held))
+        for key, experiment in streams.items():
+            x = [places[entry["label"]] for entry in experiment.slices]
+            held = [
+                at for at, entry in zip(x, experiment.slices, strict=True) if entry.get("held_back") and not from_zero
+            ]
+            drawn.append(line(key, x, [*map(value, experiment.slices)], held))
         return lines(title, "slice", drawn, names=labels, from_zero=from_zero)
 
     def metric(name: str) -> Callable[[Entry], Any]:
         return lambda entry: entry["metrics"].get(name)
 
-    metrics = union(metric_names(study.slices) for study in streams.values())
+    metrics = union(metric_names(experiment.slices) for experiment in streams.values())
     charts = {name: chart(name, metric(name)) for name in metrics[:MOST_METRICS]}
     sizes: dict[str, Callable[[Entry], Any]] = {
         "Examples": lambda entry: entry["examples"],
@@ -48,33 +50,35 @@ def by_slice(studies: Shown) -> Html:
         "Seconds from ready to done": lambda entry: entry.get("lag_seconds"),
     }
     charts |= {title: chart(title, value, from_zero=True) for title, value in sizes.items()}
-    is_held = any(entry.get("held_back") for study in streams.values() for entry in study.slices)
+    is_held = any(entry.get("held_back") for experiment in streams.values() for entry in experiment.slices)
     content = quiet("A ring marks a slice whose model the gate held back.") * is_held
     content += quiet(f"The first {MOST_METRICS} of {len(metrics):,} metrics.") * (len(metrics) > MOST_METRICS)
-    content += run_legend(streams, studies) + figures(charts)
-    stages = union(study.stages for study in studies.values())
-    return content + "".join(_times(study, stages) + _table(study, metrics[:6]) for study in streams.values())
+    content += run_legend(streams, experiments) + figures(charts)
+    stages = union(experiment.stages for experiment in experiments.values())
+    return content + "".join(
+        _times(experiment, stages) + _table(experiment, metrics[:6]) for experiment in streams.values()
+    )
 
 
-def _times(study: Study, all_stages: list[str]) -> Html:
-    if not study.stages:
+def _times(experiment: Experiment, all_stages: list[str]) -> Html:
+    if not experiment.stages:
         return ""
-    block, keys = math.ceil(len(study.slices) / MOST_BARS), keys_for(all_stages)
-    stages, firsts = [*map(slice_stages, study.slices)], np.arange(0, len(study.slices), block)
+    block, keys = math.ceil(len(experiment.slices) / MOST_BARS), keys_for(all_stages)
+    stages, firsts = [*map(slice_stages, experiment.slices)], np.arange(0, len(experiment.slices), block)
     counts = np.diff(firsts, append=len(stages))
     parts = {
-        keys[name]: np.add.reduceat([one.get(name, 0) for one in stages], firsts) / counts for name in study.stages
+        keys[name]: np.add.reduceat([one.get(name, 0) for one in stages], firsts) / counts for name in experiment.stages
     }
-    note = f"The time of each slice of {study.name}" + (f", as the mean of {block} a bar." if block > 1 else ".")
-    labels = [study.slices[first]["label"] for first in firsts]
+    note = f"The time of each slice of {experiment.name}" + (f", as the mean of {block} a bar." if block > 1 else ".")
+    labels = [experiment.slices[first]["label"] for first in firsts]
     return quiet(note) + legend(parts) + stacked_bars(labels, "slice", parts, {}, seconds)
 
 
-def _table(study: Study, metrics: list[str]) -> Html:
+def _table(experiment: Experiment, metrics: list[str]) -> Html:
     rows = [["Slice", "Examples", *metrics, "Version", "Note"]]
-    for entry in reversed(study.slices[-MOST_ROWS:]):
+    for entry in reversed(experiment.slices[-MOST_ROWS:]):
         notes = [f"held back: {entry['held_back']}"] if entry.get("held_back") else []
         notes += [f"set aside: {why}" for why in entry.get("set_aside", ())]
         values = entry["examples"], *map(entry["metrics"].get, metrics), entry.get("versions") or None
         rows.append([entry["label"], *map(cell, values), "; ".join(notes)])
-    return folded(f"The last {len(rows) - 1} slices of {study.name}, as a table", table(rows))
+    return folded(f"The last {len(rows) - 1} slices of {experiment.name}, as a table", table(rows))

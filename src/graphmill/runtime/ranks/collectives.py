@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from graphmill.runtime.ranks.meeting import name_ranks
+from graphmill.runtime.ranks.rendezvous import name_ranks
 from graphmill.support.errors import InputError
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class Ranks:
     def local_rank(self) -> int:
         return list(self.machines[: self.rank]).count(self.machines[self.rank])
 
-    def share(self, count: int) -> slice:
+    def local_slice(self, count: int) -> slice:
         """This rank's part of `range(count)`. The parts are in order, and differ in size by one at most."""
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
 
@@ -55,15 +55,15 @@ class Ranks:
         return replace(self, bytes_sent=0, _transport=self._transport and self._transport.another())
 
     def barrier(self) -> None:
-        self.add_up(np.zeros(1, np.int32))
+        self.all_reduce(np.zeros(1, np.int32))
 
-    def add_up(self, values: Array | torch.Tensor) -> None:
+    def all_reduce(self, values: Array | torch.Tensor) -> None:
         """Replace contiguous `values` with their sum over the ranks, which is the same on each bit for bit."""
-        self.start_adding(values)()
+        self.start_all_reduce(values)()
 
-    def start_adding(self, values: Array | torch.Tensor) -> Callable[[], None]:
-        """`add_up` in the background. Leave `values` alone until the function that comes back has returned."""
-        return self._transport.add_up(values) if self._transport else lambda: None
+    def start_all_reduce(self, values: Array | torch.Tensor) -> Callable[[], None]:
+        """`all_reduce` in the background. Leave `values` alone until the function that comes back has returned."""
+        return self._transport.all_reduce(values) if self._transport else lambda: None
 
     def broadcast(self, array: Array, source: int = 0) -> None:
         """Fill a contiguous array with `source`'s, which has the same shape and dtype."""
@@ -74,7 +74,7 @@ class Ranks:
             for start in range(0, len(flat), _PIECE_BYTES):
                 self._transport.broadcast(flat[start : start + _PIECE_BYTES], source)
 
-    def complete(self, rows: Array, own: slice) -> None:
+    def all_gather_slices(self, rows: Array, own: slice) -> None:
         """Each rank has filled its `own` range of a contiguous array, and gets the others'."""
         for source, (start, stop) in enumerate(self.all_gather_equal(np.array([own.start, own.stop])).tolist()):
             self.broadcast(rows[start:stop], source)
@@ -155,7 +155,7 @@ class Ranks:
             raise ValueError(f"the counts {sent.tolist()} do not divide {len(rows)} rows among {self.size} ranks")
         return sent
 
-    def agree(self, facts: Mapping[str, object]) -> None:
+    def require_equal(self, facts: Mapping[str, object]) -> None:
         """Refuse, on every rank, to go on with ranks whose facts differ. The keys are what the user calls them."""
         if self.size == 1:
             return
@@ -164,7 +164,7 @@ class Ranks:
             if differing := [at + 1 for at, theirs in enumerate(others) if theirs.get(key) != first.get(key)]:
                 theirs = others[differing[0] - 1].get(key)
                 alike = [rank for rank in differing if others[rank - 1].get(key) == theirs]
-                members = self._transport.watch.meeting.members if self._transport else ()
+                members = self._transport.watchdog.membership.members if self._transport else ()
                 raise InputError(
                     f"the ranks differ in {key}: {_shown(theirs)} on {name_ranks(alike, members)}, and "
                     f"{_shown(first.get(key))} on {name_ranks([0], members)}. Give every rank the same data, "

@@ -8,28 +8,28 @@ from contextlib import contextmanager
 from typing import Any
 
 from graphmill.runtime.ranks.collectives import Ranks
-from graphmill.runtime.ranks.watch import Watch
+from graphmill.runtime.ranks.watchdog import Watchdog
 from graphmill.support.errors import InputError
 
-START_SECONDS = 60  # However short the timeout, processes get this long to load PyTorch and meet.
+START_SECONDS = 60  # However short the timeout, processes get this long to load PyTorch and join.
 
 log = logging.getLogger("graphmill")
 
 
 @contextmanager
-def connected(watch: Watch, store: object, interface: str | None) -> Iterator[Ranks]:
+def connected(watchdog: Watchdog, store: object, interface: str | None) -> Iterator[Ranks]:
     from graphmill.runtime.ranks.transport import Transport
 
-    machines = [member.machine for member in watch.meeting.members]
+    machines = [member.machine for member in watchdog.membership.members]
     firsts = {machine: rank for rank, machine in reversed(list(enumerate(machines)))}
-    ranks = Ranks(watch.rank, len(machines), [firsts[machine] for machine in machines])
+    ranks = Ranks(watchdog.rank, len(machines), [firsts[machine] for machine in machines])
     if ranks.size == 1:
         yield ranks
         return
-    ranks._transport = Transport(watch, interface)
-    disabled, log.disabled = log.disabled, log.disabled or watch.rank > 0  # Rank 0 speaks for all.
+    ranks._transport = Transport(watchdog, interface)
+    disabled, log.disabled = log.disabled, log.disabled or watchdog.rank > 0  # Rank 0 speaks for all.
     try:
-        with watch.watching(), ranks._transport.connected(store):
+        with watchdog.watching(), ranks._transport.connected(store):
             yield ranks
     finally:
         log.disabled = disabled

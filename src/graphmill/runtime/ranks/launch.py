@@ -46,8 +46,8 @@ def run_job(
         request = msgspec.convert(fields, type(request), dec_hook=_from_json)  # As the other ranks will see it.
     except (TypeError, msgspec.ValidationError) as error:
         raise InputError(f"an argument cannot be sent to the other ranks: {error}. Give plain values.") from None
-    note = [_name(work), _name(type(request)), fields]
-    with torchrun.join(note, timeout) if launched else local.lead(procs, timeout, note) as ranks:
+    job = [_name(work), _name(type(request)), fields]
+    with torchrun.join(job, timeout) if launched else local.lead(procs, timeout, job) as ranks:
         if procs not in (1, ranks.size):
             log.warning(f"--procs {procs} is left aside: the launcher started {ranks.size} ranks")
         return _work_together(ranks, work, request)
@@ -55,7 +55,7 @@ def run_job(
 
 def run_follower() -> int:
     """The program of the processes that rank 0 starts."""
-    name, kind, fields = local.read_note()
+    name, kind, fields = local.read_job()
     work, request = _named(name), msgspec.convert(fields, _named(kind), dec_hook=_from_json)
     try:
         with local.follow() as ranks:
@@ -71,7 +71,7 @@ def run_follower() -> int:
 
 
 def _work_together(ranks: Ranks, work: Callable[[Ranks, _Request], _Result], request: _Request) -> _Result:
-    ranks.agree({"graphmill's version": __version__, "the command": _name(work), "byte order": sys.byteorder})
+    ranks.require_equal({"graphmill's version": __version__, "the command": _name(work), "byte order": sys.byteorder})
     result = work(ranks, request)
     ranks.barrier()  # No rank reports success before rank 0 has written the results.
     return result

@@ -15,20 +15,20 @@ from pathlib import Path
 from typing import Any
 
 from graphmill.runtime.ranks import network
-from graphmill.runtime.ranks.boards import FolderBoard
 from graphmill.runtime.ranks.collectives import Ranks
 from graphmill.runtime.ranks.group import START_SECONDS, connected, distributed
-from graphmill.runtime.ranks.meeting import Member, meet
-from graphmill.runtime.ranks.watch import POLL_SECONDS, Watch
+from graphmill.runtime.ranks.key_value import FolderStore
+from graphmill.runtime.ranks.rendezvous import Member, rendezvous
+from graphmill.runtime.ranks.watchdog import POLL_SECONDS, Watchdog
 from graphmill.support.threads import set_threads, thread_count
 
 _EXIT_SECONDS = 5  # After the job, they get this long to close their files.
-_FOLLOWER = "GRAPHMILL_RANK"  # "rank ranks threads timeout leader's-pid meeting-place"
+_FOLLOWER = "GRAPHMILL_RANK"  # "rank ranks threads timeout leader's-pid rendezvous-folder"
 
 
 @contextmanager
-def lead(size: int, timeout: float, note: object) -> Iterator[Ranks]:
-    """Be rank 0 of `size`. The others find `note` with `read_note`, and call `follow`. They share the threads."""
+def lead(size: int, timeout: float, job: object) -> Iterator[Ranks]:
+    """Be rank 0 of `size`. The others find `job` with `read_job`, and call `follow`. They share the threads."""
     followers: dict[int, subprocess.Popen[bytes]] = {}
     threads = thread_count()
 
@@ -40,7 +40,7 @@ def lead(size: int, timeout: float, note: object) -> Iterator[Ranks]:
         }
 
     with tempfile.TemporaryDirectory(prefix="graphmill-ranks-", ignore_cleanup_errors=True) as folder:
-        FolderBoard(Path(folder)).post("job", note)
+        FolderStore(Path(folder)).set("job", job)
         try:
             for rank in range(1, size):
                 place = f"{rank} {size} {max(1, threads // size)} {timeout} {os.getpid()} {folder}"
@@ -71,8 +71,8 @@ def lead(size: int, timeout: float, note: object) -> Iterator[Ranks]:
                 process.wait()
 
 
-def read_note() -> Any:
-    return FolderBoard(Path(os.environ[_FOLLOWER].split(" ", 5)[5])).read("job")
+def read_job() -> Any:
+    return FolderStore(Path(os.environ[_FOLLOWER].split(" ", 5)[5])).get("job")
 
 
 @contextmanager
@@ -84,25 +84,27 @@ def follow() -> Iterator[Ranks]:
         # On Windows a virtual environment's python is a go-between, and so is the parent.
         return {} if os.name == "nt" or os.getppid() == int(leader) else {0: "died"}
 
-    watch = None
+    watchdog = None
     try:
-        with _join_local(int(rank), int(size), float(timeout), Path(folder), ended) as (ranks, watch):
+        with _join_local(int(rank), int(size), float(timeout), Path(folder), ended) as (ranks, watchdog):
             yield ranks
     finally:
-        if rank == "1" and watch and watch.verdict and 0 in watch.verdict.silent:  # Rank 0 cannot say so itself.
-            print(f"error: {watch.verdict.message}", file=sys.stderr)
+        if (
+            rank == "1" and watchdog and watchdog.failure and 0 in watchdog.failure.silent
+        ):  # Rank 0 cannot say so itself.
+            print(f"error: {watchdog.failure.message}", file=sys.stderr)
         if rank == "1" and ended():
-            time.sleep(2 * POLL_SECONDS)  # The others read their verdict from it.
+            time.sleep(2 * POLL_SECONDS)  # The others read the cause from it.
             shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
 def _join_local(
     rank: int, size: int, timeout: float, folder: Path, ended: Callable[[], dict[int, str]]
-) -> Iterator[tuple[Ranks, Watch]]:
+) -> Iterator[tuple[Ranks, Watchdog]]:
     """They meet through files and talk over loopback, so nothing listens on the network."""
-    dist, board = distributed(), FolderBoard(folder)
+    dist, kv = distributed(), FolderStore(folder)
     me = Member(socket.gethostname(), os.getpid(), "", size)
-    watch = Watch(board, meet(board, rank, me, max(timeout, START_SECONDS), ended), rank, timeout, ended)
-    with connected(watch, dist.FileStore(str(folder / "store"), -1), network.loopback_interface()) as ranks:
-        yield ranks, watch
+    watchdog = Watchdog(kv, rendezvous(kv, rank, me, max(timeout, START_SECONDS), ended), rank, timeout, ended)
+    with connected(watchdog, dist.FileStore(str(folder / "store"), -1), network.loopback_interface()) as ranks:
+        yield ranks, watchdog

@@ -17,11 +17,11 @@ import msgspec
 import xxhash
 
 from graphmill.runtime.ranks import network
-from graphmill.runtime.ranks.boards import UNREACHABLE, Board, StoreBoard
 from graphmill.runtime.ranks.collectives import Ranks
 from graphmill.runtime.ranks.group import START_SECONDS, connected, distributed
-from graphmill.runtime.ranks.meeting import Member, meet
-from graphmill.runtime.ranks.watch import POLL_SECONDS, Watch
+from graphmill.runtime.ranks.key_value import UNREACHABLE, KeyValueStore, LauncherStore
+from graphmill.runtime.ranks.rendezvous import Member, rendezvous
+from graphmill.runtime.ranks.watchdog import POLL_SECONDS, Watchdog
 from graphmill.support.errors import InputError, RankFailed
 
 _LAUNCHER = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -43,30 +43,30 @@ def launched_rank() -> int | None:
 
 
 @contextmanager
-def join(note: object, timeout: float) -> Iterator[Ranks]:
+def join(job: object, timeout: float) -> Iterator[Ranks]:
     rank, size, host = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), socket.gethostname()
     hosting = rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     store, is_new = _main_store(hosting, timeout)
-    board = StoreBoard(store)
+    kv = LauncherStore(store)
     restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
     machine = f"{host} {os.environ.get('GROUP_RANK')}"
     me = Member(host, os.getpid(), machine, size, network.own_address(os.environ["MASTER_ADDR"]), restarts)
     try:
         try:
-            meeting = meet(board, rank, me, max(timeout, START_SECONDS), dict)
-            key = _state_key(note)
-            restarted = rank == 0 and _was_begun(board, key, is_new and any(one.restarts for one in meeting.members))
+            membership = rendezvous(kv, rank, me, max(timeout, START_SECONDS), dict)
+            key = _state_key(job)
+            restarted = rank == 0 and _was_begun(kv, key, is_new and any(one.restarts for one in membership.members))
         except RankFailed:
             raise
         except UNREACHABLE as error:
             raise _no_store(error) from None
         # With a connection of its own, since one serves a single call at a time.
-        watch = Watch(StoreBoard(_open_store(False, timeout)), meeting, rank, timeout, dict)
-        interface = network.choose_interface(rank, [member.address for member in meeting.members])
-        with connected(watch, store, interface) as ranks:
+        watchdog = Watchdog(LauncherStore(_open_store(False, timeout)), membership, rank, timeout, dict)
+        interface = network.choose_interface(rank, [member.address for member in membership.members])
+        with connected(watchdog, store, interface) as ranks:
             ranks.launched, ranks.restarted = True, ranks.broadcast_json(restarted)
             if rank == 0:
-                ranks.mark_begun = partial(board.post, key, "begun")
+                ranks.mark_begun = partial(kv.set, key, "begun")
             yield ranks
     except BaseException:
         if rank == 0:
@@ -74,17 +74,17 @@ def join(note: object, timeout: float) -> Iterator[Ranks]:
         raise
 
 
-def _state_key(note: object) -> str:
+def _state_key(job: object) -> str:
     """One process may run several jobs, and the same one twice."""
-    name = xxhash.xxh3_64_hexdigest(msgspec.json.encode(note, order="sorted"))
+    name = xxhash.xxh3_64_hexdigest(msgspec.json.encode(job, order="sorted"))
     _jobs_so_far[name] += 1
     return f"state.{name}.{_jobs_so_far[name]}"
 
 
-def _was_begun(board: Board, key: str, counted_as_restart: bool) -> bool:
+def _was_begun(kv: KeyValueStore, key: str, counted_as_restart: bool) -> bool:
     """A start that was refused, because a run is in the way, must not come back as a resume of that run."""
-    state = board.read(key) or ("begun" if counted_as_restart else "pending")  # The store itself may be a new one.
-    board.post(key, state)
+    state = kv.get(key) or ("begun" if counted_as_restart else "pending")  # The store itself may be a new one.
+    kv.set(key, state)
     return bool(state == "begun")
 
 
@@ -92,10 +92,10 @@ def _main_store(hosting: bool, timeout: float) -> tuple[Any, bool]:
     """The store, and whether rank 0 found it unused. It lasts as long as the process, whose next job needs its port."""
     place = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
     if place not in _stores:
-        board = StoreBoard(store := _open_store(hosting, timeout))
-        is_new = os.environ["RANK"] == "0" and board.read("opened") is None
+        kv = LauncherStore(store := _open_store(hosting, timeout))
+        is_new = os.environ["RANK"] == "0" and kv.get("opened") is None
         if is_new:
-            board.post("opened", True)
+            kv.set("opened", True)
         _stores[place] = store, is_new
     return _stores[place]
 

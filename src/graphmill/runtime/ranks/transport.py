@@ -1,4 +1,4 @@
-"""torch.distributed, under a watch. Gloo carries what is on the CPU, and NCCL what is on a GPU."""
+"""torch.distributed, under a watchdog. Gloo carries what is on the CPU, and NCCL what is on a GPU."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from graphmill.runtime.ranks.watch import POLL_SECONDS, Watch
+from graphmill.runtime.ranks.watchdog import POLL_SECONDS, Watchdog
 
 _Result = TypeVar("_Result")
 _SLICE = timedelta(seconds=POLL_SECONDS)
@@ -30,17 +30,17 @@ def choose_backend() -> str:
 class Transport:
     """One ordered stream of collectives. Arrays travel as bytes, so any dtype will do."""
 
-    def __init__(self, watch: Watch, interface: str | None) -> None:
-        self.watch, self.interface, self.channel = watch, interface, watch.new_channel()
-        self.timeout = timedelta(seconds=watch.timeout)
+    def __init__(self, watchdog: Watchdog, interface: str | None) -> None:
+        self.watchdog, self.interface, self.channel = watchdog, interface, watchdog.new_channel()
+        self.timeout = timedelta(seconds=watchdog.timeout)
         self.group: Any = None  # PyTorch's default one
         self._gloo: object = None
         self._others: list[Transport] = []
 
     @contextmanager
     def connected(self, store: Any) -> Iterator[None]:
-        rank, size = self.watch.rank, len(self.watch.meeting.members)
-        store = dist.PrefixStore(f"graphmill.{self.watch.meeting.token}", store)  # type: ignore[attr-defined]
+        rank, size = self.watchdog.rank, len(self.watchdog.membership.members)
+        store = dist.PrefixStore(f"graphmill.{self.watchdog.membership.token}", store)  # type: ignore[attr-defined]
         start = partial(dist.init_process_group, choose_backend(), store=store, rank=rank, world_size=size)
         hook = sys.excepthook  # Each start wraps it to put the rank before every line, and nothing unwraps it.
         try:
@@ -48,7 +48,7 @@ class Transport:
             self._gloo = _gloo_of(dist.group.WORLD)
             yield
         except BaseException as error:
-            self.watch.leave(error)  # Before the sockets close, so that the others do not take this rank for dead.
+            self.watchdog.leave(error)  # Before the sockets close, so that the others do not take this rank for dead.
             raise
         finally:
             if dist.is_initialized():
@@ -57,13 +57,13 @@ class Transport:
             sys.excepthook = hook
 
     def another(self) -> Transport:
-        other = Transport(self.watch, self.interface)
+        other = Transport(self.watchdog, self.interface)
         other.group = other._connect(partial(dist.new_group, timeout=self.timeout))
         other._gloo = _gloo_of(other.group)
         self._others.append(other)
         return other
 
-    def add_up(self, values: NDArray[Any] | torch.Tensor) -> Callable[[], None]:
+    def all_reduce(self, values: NDArray[Any] | torch.Tensor) -> Callable[[], None]:
         tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
         work = self._start(dist.all_reduce, tensor)
         # NCCL's wait orders streams and returns; given a time limit, it would abort the communicator on reaching it.
@@ -94,27 +94,27 @@ class Transport:
         theirs = os.environ.get("GLOO_SOCKET_IFNAME")
         if self.interface:
             os.environ["GLOO_SOCKET_IFNAME"] = self.interface
-        self.watch.calls[self.channel] += 1
-        self.watch.waiting[self.channel] = True
+        self.watchdog.calls[self.channel] += 1
+        self.watchdog.waiting[self.channel] = True
         try:
             with _stdout_on_stderr():
                 return connect()
         except RuntimeError as error:
-            self.watch.fail(self.channel, error)
+            self.watchdog.fail(self.channel, error)
         finally:
-            self.watch.waiting[self.channel] = False
+            self.watchdog.waiting[self.channel] = False
             os.environ.pop("GLOO_SOCKET_IFNAME", None)
             if theirs is not None:
                 os.environ["GLOO_SOCKET_IFNAME"] = theirs
 
     def _start(self, collective: Callable[..., Any], *arguments: Any) -> Any:
-        self.watch.calls[self.channel] += 1
+        self.watchdog.calls[self.channel] += 1
         return collective(*arguments, group=self.group, async_op=True)
 
     def _wait(self, work: Any) -> None:
         """In slices, so that signals and the other ranks' alarms get through. Gloo itself keeps the time limit."""
-        watch, patience = self.watch, _SLICES_AFTER_ALARM
-        watch.waiting[self.channel] = True
+        watchdog, patience = self.watchdog, _SLICES_AFTER_ALARM
+        watchdog.waiting[self.channel] = True
         try:
             while True:
                 ended = work.is_completed()
@@ -122,11 +122,11 @@ class Transport:
                     work.wait(_SLICE)  # It raises both where the work failed and where it is only unfinished.
                     return
                 except RuntimeError as error:
-                    patience -= watch.verdict is not None
+                    patience -= watchdog.failure is not None
                     if ended or not patience:
-                        watch.fail(self.channel, error)
+                        watchdog.fail(self.channel, error)
         finally:
-            watch.waiting[self.channel] = False
+            watchdog.waiting[self.channel] = False
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.kernels.gpu.device import product_type
-from graphmill.kernels.gpu.tables import Table as PlacedTable
+from graphmill.kernels.gpu.tables import PlacedTable
 from graphmill.sampling.block import Block
 from graphmill.sampling.device.feed import active_feed
 from graphmill.sampling.device.placement import Placement, place_edges, place_table

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graphmill.kernels.gpu.device import Graphs
+from graphmill.kernels.gpu.device import CudaGraphs
 from graphmill.sampling.batch import Batch
 from graphmill.sampling.checks import check_nodes
 from graphmill.sampling.device.feed import Feed
@@ -49,7 +49,7 @@ class CapturedSteps:
         self._sizes: dict[int, _Size] = {}
         self._next_epoch = 0
         if self._parts:
-            self._graphs = Graphs(self._parts.device)
+            self._graphs = CudaGraphs(self._parts.device)
         elif batches._move and batches._move.device.type != "cpu":
             log.warning("the steps are not captured: that needs Triton, and uniform sampling after .to(device)")
 
@@ -78,9 +78,9 @@ class CapturedSteps:
         if size.rehearsed < _REHEARSALS:
             size.rehearsed += 1
             with nn.modules.module.register_module_forward_pre_hook(partial(_refuse_batch_norm, count)):
-                return self._graphs.rehearse(work)
+                return self._graphs.warm_up(work)
         if size.replay is None:
-            size.replay, size.result = self._graphs.record(work)
+            size.replay, size.result = self._graphs.capture(work)
         size.replay()
         return size.result
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.gpu import device as gpu_device
-from graphmill.kernels.gpu.tables import Table as PlacedTable
+from graphmill.kernels.gpu.tables import PlacedTable
 from graphmill.sampling.block import to_tensor
 from graphmill.sampling.checks import check_offsets, damaged, in_range, is_typed
 from graphmill.sampling.device.feed import active_feed

@@ -2,7 +2,7 @@
 
 from graphmill.store.sharing.attached import SharedGraph, attach
 from graphmill.store.sharing.folders import is_shared
+from graphmill.store.sharing.local_group import LocalGroup, attached_group, machine_group
 from graphmill.store.sharing.owner import share
-from graphmill.store.sharing.team import Team, attached_team, machine_team
 
-__all__ = ["SharedGraph", "Team", "attach", "attached_team", "is_shared", "machine_team", "share"]
+__all__ = ["LocalGroup", "SharedGraph", "attach", "attached_group", "is_shared", "machine_group", "share"]

@@ -19,7 +19,7 @@ from graphmill.store.reader import open_store
 from graphmill.store.sharing.arrays import create_array, open_array
 from graphmill.store.sharing.barrier import MAX_WORKERS, Barrier
 from graphmill.store.sharing.folders import check_name, folder_of, has_owner, shared_names
-from graphmill.store.sharing.owner import FORMAT, NOTICE, STORE, VERSION, Notice
+from graphmill.store.sharing.owner import FORMAT, NOTICE, STORE, VERSION, ShareManifest
 from graphmill.support.documents import read_document
 from graphmill.support.errors import InputError, suggest
 
@@ -53,8 +53,8 @@ def attach(name: str, *, wait: float = 0) -> SharedGraph:
 def _open(folder: Path) -> SharedGraph | None:
     """None if it is not ready, or if its owner ended meanwhile."""
 
-    def read_notice() -> Notice:
-        return read_document(folder / NOTICE, Notice, FORMAT, VERSION, remedy="Share the store again.")
+    def read_notice() -> ShareManifest:
+        return read_document(folder / NOTICE, ShareManifest, FORMAT, VERSION, remedy="Share the store again.")
 
     if not (folder / NOTICE).exists():
         return None
@@ -75,7 +75,7 @@ def _open(folder: Path) -> SharedGraph | None:
 class SharedGraph(Graph):
     """A `Graph` in shared memory. Its `path` is that of the store that was shared, which it does not read."""
 
-    notice: Notice
+    notice: ShareManifest
     workspace: Path
     _barriers: dict[str, Barrier] = field(default_factory=dict)
     _arrays: set[tuple[str, str]] = field(default_factory=set)  # (node type, name)

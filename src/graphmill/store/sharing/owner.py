@@ -24,7 +24,7 @@ NOTICE, STORE = "share.json", "store"
 _PIECE_BYTES = 8 << 20
 
 
-class Notice(Struct):
+class ShareManifest(Struct):
     """share.json. It is written last, so a folder that has it is ready."""
 
     name: str
@@ -38,7 +38,7 @@ class Notice(Struct):
 
 
 @contextmanager
-def share(store: Path, name: str) -> Iterator[Notice]:
+def share(store: Path, name: str) -> Iterator[ShareManifest]:
     """Hold a copy of the store under `name` for the length of the block."""
     check_name(name, "a shared graph")
     if read_manifest(store).appended:
@@ -66,7 +66,7 @@ def share(store: Path, name: str) -> Iterator[Notice]:
         graph, workspace = open_store(folder / STORE), f"workers-{secrets.token_hex(6)}"
         (folder / workspace).mkdir()
         assert graph.digest
-        notice = Notice(
+        notice = ShareManifest(
             name, str(store.resolve()), graph.digest, graph.num_nodes, graph.num_edges, size, os.getpid(), workspace
         )
         write_document(folder / NOTICE, notice, FORMAT, VERSION)

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from graphmill.kernels.cpu.adam import rates
 from graphmill.kernels.gpu.adam import adam_step
-from graphmill.kernels.gpu.device import Graphs
-from graphmill.runtime.loop import Advance
+from graphmill.kernels.gpu.device import CudaGraphs
+from graphmill.runtime.loop import StepTotals
 from graphmill.runtime.signals import StopRequest
 from graphmill.sampling import Batch
 from graphmill.sampling.device.feed import Feed
@@ -49,14 +49,14 @@ class CapturedSteps(GradientSteps):
         target, weights = task.target, task.class_weights
         self._labels = target.wanted(target.labels_of(task.graph.splits["train"])).to(self.device)
         self._class_weights = None if weights is None else weights.to(self.device)
-        self._graphs, self._stages = Graphs(self.device), task.device_stages(task.settings.fanout)
+        self._graphs, self._stages = CudaGraphs(self.device), task.device_stages(task.settings.fanout)
         self._replays: dict[int, tuple[Feed, Callable[[], None]]] = {}
         own_gpus = self.ranks.all_gather_json(self.ranks.local_size <= torch.cuda.device_count())
         self._by_nccl = all(own_gpus) and torch.distributed.is_nccl_available()  # It refuses ranks that share a GPU.
         self.rooms = self._try_rooms()
         self._record()
 
-    def steps(self, first: int, last: int, request: StopRequest) -> Generator[Advance, None, None]:
+    def steps(self, first: int, last: int, request: StopRequest) -> Generator[StepTotals, None, None]:
         while first < last:
             with self.task.recorder.span("step", step=first) as facts, self.task.recorder.span("compute"):
                 taken = self._burst(first, min(BURST, last - first), request)
@@ -64,7 +64,7 @@ class CapturedSteps(GradientSteps):
             first += taken.steps
             yield taken
 
-    def _burst(self, first: int, count: int, request: StopRequest) -> Advance:
+    def _burst(self, first: int, count: int, request: StopRequest) -> StepTotals:
         optimizer, whole_sizes = self.task.optimizer, list[int]()
         self._state.copy_(torch.from_numpy(np.stack([np.concatenate(part) for part in self._on_host()])))
         self._totals.zero_()
@@ -82,7 +82,7 @@ class CapturedSteps(GradientSteps):
             for array, values in zip(own, np.split(flat, np.cumsum(self._sizes)[:-1]), strict=True):
                 array[...] = values
         optimizer.state["steps"] += count
-        return Advance(count, loss_sum, sum(whole_sizes), max(self.ranks.all_gather_json(request.signal)))
+        return StepTotals(count, loss_sum, sum(whole_sizes), max(self.ranks.all_gather_json(request.signal)))
 
     def _replay(self, batch: Batch, number: int) -> None:
         feed, replay = self._replays[len(batch.seeds)]
@@ -91,7 +91,7 @@ class CapturedSteps(GradientSteps):
         replay()
         if self.ranks.size > 1:
             summed = self._gradient if self._by_nccl else self._gradient.cpu()
-            self.ranks.add_up(summed)
+            self.ranks.all_reduce(summed)
             self._gradient.copy_(summed)
             self._update(feed)
 
@@ -125,8 +125,8 @@ class CapturedSteps(GradientSteps):
             if not len(batch.seeds):  # There are fewer seeds than ranks.
                 self._replays[0] = feed, self._nothing
             elif len(batch.seeds) not in self._replays:
-                self._graphs.rehearse(lambda: self._work(feed))  # noqa: B023
-                self._replays[len(batch.seeds)] = feed, self._graphs.record(lambda: self._work(feed))[0]  # noqa: B023
+                self._graphs.warm_up(lambda: self._work(feed))  # noqa: B023
+                self._replays[len(batch.seeds)] = feed, self._graphs.capture(lambda: self._work(feed))[0]  # noqa: B023
         self._overflowed.zero_()
 
     def _nothing(self) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from graphmill.models.gnn.control_variates import HistoryStack
 from graphmill.sampling import Batch
-from graphmill.store.sharing import machine_team
+from graphmill.store.sharing import machine_group
 from graphmill.store.tensors import Arrays
 from graphmill.tasks.supervised import NodeTask
 
@@ -18,7 +18,7 @@ class HistoryTask(NodeTask):
     looks_ahead = True
 
     def start(self) -> None:
-        with machine_team(self.ranks.rank, self.ranks.all_gather_equal) as self._team:
+        with machine_group(self.ranks.rank, self.ranks.all_gather_equal) as self._team:
             self.stack.prepare_with(self.graph, self._team)
 
     def extra_state(self) -> Arrays:

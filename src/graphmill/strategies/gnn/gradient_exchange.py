@@ -43,14 +43,14 @@ class _Bucket:
 
 
 class GradientExchange:
-    """`riders` more numbers are added up with each step's last message."""
+    """`scalars` more numbers are added up with each step's last message."""
 
-    def __init__(self, model: nn.Module, ranks: Ranks, riders: int) -> None:
-        self.ranks, self.riders = ranks, riders
+    def __init__(self, model: nn.Module, ranks: Ranks, scalars: int) -> None:
+        self.ranks, self.scalars = ranks, scalars
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         *early, last = _by_layer(model)
         # The last also counts, for each parameter, the ranks that had a gradient for it.
-        self.buckets = [*(_Bucket.of(group, 0) for group in early), _Bucket.of(last, len(self.parameters) + riders)]
+        self.buckets = [*(_Bucket.of(group, 0) for group in early), _Bucket.of(last, len(self.parameters) + scalars)]
         self.bytes = sum(bucket.flat.nbytes for bucket in self.buckets)
         self._sent: list[Callable[[], None]] = []
 
@@ -62,15 +62,15 @@ class GradientExchange:
                     hooks.callback(parameter.register_post_accumulate_grad_hook(self._send_what_is_whole).remove)
             yield
 
-    def send_rest(self, riders: Sequence[float]) -> None:
+    def send_rest(self, scalars: Sequence[float]) -> None:
         """After the backward pass."""
         had = [parameter.grad is not None for parameter in self.parameters]
-        self.buckets[-1].rest.copy_(torch.tensor([*had, *riders]))
+        self.buckets[-1].rest.copy_(torch.tensor([*had, *scalars]))
         while len(self._sent) < len(self.buckets):
             self._send_next()
 
     def finish(self) -> list[float]:
-        """Leave the sums as the gradients, until the next step's are sent, and return the riders' sums."""
+        """Leave the sums as the gradients, until the next step's are sent, and return the scalars' sums."""
         while self._sent:
             self._sent.pop(0)()
         sums: list[float] = self.buckets[-1].rest.tolist()
@@ -90,7 +90,7 @@ class GradientExchange:
     def _send_next(self) -> None:
         bucket = self.buckets[len(self._sent)]
         bucket.fill()
-        self._sent.append(self.ranks.start_adding(bucket.flat))
+        self._sent.append(self.ranks.start_all_reduce(bucket.flat))
 
 
 def _by_layer(model: nn.Module) -> list[list[nn.Parameter]]:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from graphmill.kernels.cpu.random import derive_key
-from graphmill.runtime.loop import Advance, Validation
+from graphmill.runtime.loop import StepTotals, Validation
 from graphmill.runtime.optimizer import Adam
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.signals import StopRequest
@@ -67,14 +67,14 @@ class GradientSteps:
     def __init__(self, task: ModuleTask, seed: int, ranks: Ranks, recorder: Recorder) -> None:
         self.task, self.seed, self.ranks, self.recorder = task, seed, ranks, recorder
         self.steps_per_epoch, self.validate = task.steps_per_epoch, task.validate
-        self._exchange = GradientExchange(task.model, ranks, riders=3) if ranks.size > 1 else None
+        self._exchange = GradientExchange(task.model, ranks, scalars=3) if ranks.size > 1 else None
 
     def weights(self) -> dict[str, Any]:
         state = self.task.model.state_dict()
         return {name: tensor.detach().cpu().numpy() for name, tensor in state.items()} | self._held_weights()
 
     @property
-    def spread_state(self) -> list[str]:
+    def sharded_state(self) -> list[str]:
         """The names of the arrays that all ranks take part in saving, and that rank 0 alone needs to load."""
         state = self.optimizer_state() | self._held_weights()
         return [name for name, array in state.items() if isinstance(array, HeldRows)]
@@ -94,7 +94,7 @@ class GradientSteps:
                 else:
                     array[...] = optimizer_state[name]
 
-    def steps(self, first: int, last: int, request: StopRequest) -> Generator[Advance, None, None]:
+    def steps(self, first: int, last: int, request: StopRequest) -> Generator[StepTotals, None, None]:
         self.task.model.train()
         with (
             torch.random.fork_rng([]),
@@ -112,7 +112,7 @@ class GradientSteps:
 
     def _step(
         self, step: int, batches: Generator[Any, None, None], made: list[Any], look_ahead: bool, request: StopRequest
-    ) -> Advance:
+    ) -> StepTotals:
         span = self.recorder.span
         with span("step", step=step) as facts:
             if not made:
@@ -128,7 +128,7 @@ class GradientSteps:
                 with span("wait"):
                     made.append(next(batches))
             facts.update(examples=share.examples, edges=share.edges)
-            whole = self._add_up(share, request.signal)
+            whole = self._all_reduce(share, request.signal)
             if math.isfinite(whole.loss_sum):
                 with span("compute"):
                     self.task.optimizer.step()
@@ -136,9 +136,9 @@ class GradientSteps:
                         after_step(batch)
         return whole
 
-    def _add_up(self, share: Step, signal: int) -> Advance:
+    def _all_reduce(self, share: Step, signal: int) -> StepTotals:
         if self._exchange is None:
-            return Advance(1, share.loss_sum, share.examples, signal)
+            return StepTotals(1, share.loss_sum, share.examples, signal)
         with self.recorder.span("exchange", bytes=self._exchange.bytes):
             loss_sum, examples, requests = self._exchange.finish()
-        return Advance(1, loss_sum, round(examples), (signal or 15) if requests else 0)
+        return StepTotals(1, loss_sum, round(examples), (signal or 15) if requests else 0)

@@ -47,7 +47,7 @@ class PartitionTask(SplitTask):
 
     def __init__(self, holdings: Holdings, target: Target, settings: Settings, resources: Resources) -> None:
         super().__init__(holdings, target, settings, resources)
-        self.ranks.agree({"whether --num-workers is above 0": resources.workers > 0})
+        self.ranks.require_equal({"whether --num-workers is above 0": resources.workers > 0})
         self._traffic = np.zeros(4, np.int64)  # of training: batches, bytes, rows from the cache, rows from others
         self._hidden_bytes = 0  # apart, since another thread may count the rest
         self._fetch_labels = held_labels_stage(self.graph)
@@ -76,7 +76,7 @@ class PartitionTask(SplitTask):
 
     def traffic(self) -> dict[str, Any]:
         totals = self._traffic + np.array([0, self._hidden_bytes, 0, 0])
-        self.ranks.add_up(totals)
+        self.ranks.all_reduce(totals)
         batches, sent, hits, misses = totals.tolist()
         return super().traffic() | {
             "fetched_bytes_per_step": sent * self.ranks.size / batches if batches else None,
@@ -107,7 +107,7 @@ class PartitionTask(SplitTask):
         holders = self.holdings.holder(seeds)
         if self.split:
             return np.flatnonzero(holders == self.ranks.rank)
-        return np.argsort(holders, kind="stable")[self.ranks.share(len(seeds))]
+        return np.argsort(holders, kind="stable")[self.ranks.local_slice(len(seeds))]
 
     def _sampler(self, fanout: Sequence[int]) -> Callable[[Batch], None]:
         if self.split:

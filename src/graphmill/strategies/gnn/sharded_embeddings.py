@@ -72,7 +72,7 @@ class HeldNodeTask(NetworkNodeTask):
         self._traffic += 1, self.ranks.bytes_sent - self._sent_before
 
     def traffic(self) -> dict[str, Any]:
-        self.ranks.add_up(totals := self._traffic.copy())
+        self.ranks.all_reduce(totals := self._traffic.copy())
         steps, sent = totals.tolist()
         each_step = sent * self.ranks.size / steps if steps else None
         return {"divided": "seeds", "fetched_bytes_per_step": each_step, "cache_hit_rate": None}

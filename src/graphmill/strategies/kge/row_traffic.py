@@ -19,7 +19,7 @@ from graphmill.kernels import buffers
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.partition.rows import copy_rows
 from graphmill.runtime.embedding import EmbeddingTable, sum_by_id
-from graphmill.runtime.ranks.conversations import Conversation, Message
+from graphmill.runtime.ranks.coalescing import Exchanges, Message
 from graphmill.runtime.shards import ShardedTable
 
 # What an owner says of a row that a rank asked for.
@@ -103,7 +103,7 @@ class RowTraffic:
         self._borrowers[:] = _NOBODY
         self._previous = self._current = self._next = None
 
-    def during(self, ids: Array) -> Conversation:
+    def during(self, ids: Array) -> Exchanges:
         """What can travel while this step is computed. `ids` are those of the next, chunk after chunk."""
         table, current = self.table, self._current
         order = table.owners[ids].argsort(kind="stable")
@@ -136,7 +136,7 @@ class RowTraffic:
         self._next = _Step(order, wanted, served, buffers.empty((len(ids), table.width)), later)
         yield from self._deliver(self._next, late=False)
 
-    def after(self, gradients: Array, pace: float) -> Conversation:
+    def after(self, gradients: Array, pace: float) -> Exchanges:
         """What the next step must wait for. `gradients` are those of `rows`, and are kept for a while."""
         done, coming = self._current, self._next
         assert coming
@@ -155,7 +155,7 @@ class RowTraffic:
         self.rows_from_others += int(np.count_nonzero(coming.wanted.peers != self.table.ranks.rank)) - len(kept)
         self._previous, self._current, self._next = done, coming, None
 
-    def settle(self) -> Conversation:
+    def settle(self) -> Exchanges:
         """Between steps, bring the owners' rows up to date, so that the table can be read. What is lent stays so."""
         table = self.table
         self._apply(self._previous, False, (yield self._return(self._previous, False)))
@@ -180,7 +180,7 @@ class RowTraffic:
         moved = moved[before[moved].argsort(kind="stable")]
         return rows[moved], before[moved], late[moved]
 
-    def _deliver(self, step: _Step, late: bool) -> Conversation:
+    def _deliver(self, step: _Step, late: bool) -> Exchanges:
         """A row that is lent takes its accumulator along."""
         served, wanted = step.served, step.wanted
         going, coming = served.travelling(late), wanted.travelling(late)

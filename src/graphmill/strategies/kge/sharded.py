@@ -20,12 +20,12 @@ from graphmill.models.kge.gradients import Gradients, chunk_gradients, row_ids
 from graphmill.models.kge.scores import ENTITIES, Model
 from graphmill.ranking.scratch import Scratch
 from graphmill.runtime.embedding import EmbeddingTable
-from graphmill.runtime.loop import Advance, Validation
-from graphmill.runtime.ranks.conversations import Conversation, Message, converse
+from graphmill.runtime.loop import StepTotals, Validation
+from graphmill.runtime.ranks.coalescing import Exchanges, Message, run_coalesced
 from graphmill.runtime.shards import ReplicatedTable, ShardedTable
 from graphmill.runtime.signals import StopRequest
 from graphmill.sources.triples import KnowledgeGraph
-from graphmill.store.tensors import Arrays, Rows
+from graphmill.store.tensors import Arrays, ArraySource
 from graphmill.strategies.kge.row_traffic import RowTraffic, hottest_remote_rows
 from graphmill.strategies.kge.trainer import KgeTask
 from graphmill.support.threads import parallel_ranges, run_serially
@@ -62,7 +62,7 @@ class SpreadTask(KgeTask):
         super().__init__(graph, embeddings)
         self.ranks = ranks = graph.ranks
         numbers = range(self.chunks.per_step)
-        self.numbers = numbers if graph.owners else numbers[ranks.share(len(numbers))]
+        self.numbers = numbers if graph.owners else numbers[ranks.local_slice(len(numbers))]
         if not graph.owners and len(numbers) < ranks.size:
             wanted = ranks.size * self.settings.chunk_size
             log.warning(
@@ -86,7 +86,7 @@ class SpreadTask(KgeTask):
         self._compute(self._begin(0))
         self._forget()
 
-    def steps(self, first: int, last: int, request: StopRequest) -> Generator[Advance, None, None]:
+    def steps(self, first: int, last: int, request: StopRequest) -> Generator[StepTotals, None, None]:
         ranks, span = self.ranks, self.recorder.span
         chunks = self._ready[1] if self._ready and self._ready[0] == first else self._begin(first)
         # The two threads take turns at the collectives, so they need no channel each.
@@ -104,13 +104,13 @@ class SpreadTask(KgeTask):
                         exchange.update(bytes=ranks.bytes_sent - before - beside)
                 self._sent += 1, ranks.bytes_sent - before, beside
                 self.taken, self._ready, self._settled = step + 1, (step + 1, chunks), False
-                yield Advance(1, loss, int(examples), (request.signal or 15) if requests else 0)
+                yield StepTotals(1, loss, int(examples), (request.signal or 15) if requests else 0)
 
     def settle(self) -> None:
         """A collective."""
         if not self._settled:
             before = self.ranks.bytes_sent
-            converse(self.ranks, [traffic.settle() for traffic in self._traffic.values()])
+            run_coalesced(self.ranks, [traffic.settle() for traffic in self._traffic.values()])
             self._sent[1] += self.ranks.bytes_sent - before
         self._settled = True
 
@@ -119,11 +119,11 @@ class SpreadTask(KgeTask):
             self.settle()
         return super().validate()
 
-    def weights(self) -> dict[str, Rows]:
+    def weights(self) -> dict[str, ArraySource]:
         self.settle()
         return super().weights()
 
-    def optimizer_state(self) -> dict[str, Rows]:
+    def optimizer_state(self) -> dict[str, ArraySource]:
         self.settle()
         return super().optimizer_state()
 
@@ -135,7 +135,7 @@ class SpreadTask(KgeTask):
     def traffic(self) -> dict[str, Any]:
         rows = [(traffic.rows_from_cache, traffic.rows_from_others) for traffic in self._traffic.values()]
         totals = np.concatenate([self._sent, np.sum(rows, 0)])
-        self.ranks.add_up(totals)
+        self.ranks.all_reduce(totals)
         steps, sent, beside, hits, misses = totals.tolist()
         return {
             "exchanged_bytes_per_step": sent * self.ranks.size / steps if steps else None,
@@ -153,7 +153,7 @@ class SpreadTask(KgeTask):
         self.settle()
         self._forget()
         chunks = self._look_ahead(step)
-        converse(self.ranks, [traffic.after(traffic.cache.rows[:0], 0) for traffic in self._traffic.values()])
+        run_coalesced(self.ranks, [traffic.after(traffic.cache.rows[:0], 0) for traffic in self._traffic.values()])
         return chunks
 
     def _look_ahead(self, step: int) -> list[Chunk]:
@@ -163,7 +163,7 @@ class SpreadTask(KgeTask):
             drawn = (self.chunks.draw(epoch * self.chunks.steps_per_epoch + batch, at) for at in numbers)
             chunks = list(filter(None, drawn))
             ids = [row_ids(self.model, chunk) for chunk in chunks]
-            converse(
+            run_coalesced(
                 self.ranks,
                 [traffic.during(_joined([one[name] for one in ids])) for name, traffic in self._traffic.items()],
             )
@@ -184,9 +184,9 @@ class SpreadTask(KgeTask):
         parallel_ranges(compute, len(chunks), 1 if self.model.threaded else max(1, len(chunks)))
         return [found[at] for at in range(len(chunks))]
 
-    def _end(self, found: list[Gradients], pace: float, riders: list[float]) -> list[float]:
-        """Make the updates that the next step reads. Returns the sums of `riders` over the ranks."""
-        talks = [self._add_up(riders)]
+    def _end(self, found: list[Gradients], pace: float, scalars: list[float]) -> list[float]:
+        """Make the updates that the next step reads. Returns the sums of `scalars` over the ranks."""
+        talks = [self._all_reduce(scalars)]
         for name, table in self.embeddings.tables.items():
             ids = _joined([gradients.ids[name] for gradients in found])
             rows = buffers.empty((len(ids), table.width))
@@ -195,10 +195,10 @@ class SpreadTask(KgeTask):
                 talks.append(self._traffic[name].after(rows, pace))
             else:
                 table.update(ids, rows, pace)
-        sums: list[float] = converse(self.ranks, talks)[0]
+        sums: list[float] = run_coalesced(self.ranks, talks)[0]
         return sums
 
-    def _add_up(self, values: list[float]) -> Conversation:
+    def _all_reduce(self, values: list[float]) -> Exchanges:
         everyone = np.arange(self.ranks.size)
         (heard,) = yield [Message(np.tile(np.array(values, np.float64), (len(everyone), 1)), everyone, everyone)]
         return heard.rows.sum(0).tolist()

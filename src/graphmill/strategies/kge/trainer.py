@@ -18,13 +18,13 @@ from graphmill.ranking.scratch import Scratch
 from graphmill.ranking.sweep import NotFinite
 from graphmill.runtime.embedding import sum_by_id
 from graphmill.runtime.hardware import Hardware
-from graphmill.runtime.loop import Advance, Validation
+from graphmill.runtime.loop import StepTotals, Validation
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.signals import StopRequest
 from graphmill.runtime.trace import NO_RECORDER
 from graphmill.settings.kge import Settings
 from graphmill.sources.triples import KnowledgeGraph
-from graphmill.store.tensors import Arrays, Rows
+from graphmill.store.tensors import Arrays, ArraySource
 from graphmill.strategies.kge.lr_schedule import Pace
 from graphmill.support.threads import parallel_ranges, thread_count
 from graphmill.tasks.triples import Ranking, metrics, sample_entities, unseen_sample
@@ -73,7 +73,7 @@ class KgeTask:
 
                 self._learner = DeviceLearner(self.embeddings, self.chunks, hardware)
         except Exception as error:
-            if not hardware.gives_way(error, self.ranks):
+            if not hardware.falls_back_to_cpu(error, self.ranks):
                 raise
         else:
             self.hardware, self.embeddings = hardware, replace(self.embeddings, on_device=self._learner.tables)
@@ -83,7 +83,7 @@ class KgeTask:
         if self._learner:
             self._learner.to_host()
 
-    def steps(self, first: int, last: int, request: StopRequest) -> Generator[Advance, None, None]:
+    def steps(self, first: int, last: int, request: StopRequest) -> Generator[StepTotals, None, None]:
         while first < last:
             count = 1 if self.settings.deterministic else min(self._burst, last - first)
             started = time.perf_counter()
@@ -93,7 +93,7 @@ class KgeTask:
             seconds = time.perf_counter() - started
             self._burst = max(1, min(4 * self._burst, int(count * _BURST_SECONDS / seconds)))
             first = self.taken = first + count
-            yield Advance(count, loss, examples, request.signal)
+            yield StepTotals(count, loss, examples, request.signal)
 
     def validate(self) -> Validation | None:
         if self.validation is None:
@@ -105,11 +105,11 @@ class KgeTask:
         named = {f"valid_{name}": value for name, value in figures.items()}
         return Validation({**named}, [figures["mrr"]], converged=self.pace.note(self.taken, figures["mrr"]))
 
-    def weights(self) -> dict[str, Rows]:
+    def weights(self) -> dict[str, ArraySource]:
         self.to_host()
         return {name: table.whole(table.rows) for name, table in self.embeddings.tables.items()}
 
-    def optimizer_state(self) -> dict[str, Rows]:
+    def optimizer_state(self) -> dict[str, ArraySource]:
         self.to_host()
         accumulators = {name: table.whole(table.accumulators) for name, table in self.embeddings.tables.items()}
         return accumulators | {_PACE: self.pace.state}

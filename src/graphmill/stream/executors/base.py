@@ -13,9 +13,9 @@ import pyarrow as pa
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
+from graphmill.runtime.keyed_columns import Ids
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.signals import StopRequest
-from graphmill.runtime.slots import Ids
 from graphmill.sources.segment_reader import History
 from graphmill.store.records import NODE_COLUMNS, Records, last_rows
 from graphmill.stream.config import Config
@@ -113,7 +113,7 @@ class Context:
 
     def map(self, work: Callable[[slice], _Result], count: int, grain: int = 4096) -> list[_Result]:
         """`work` on this rank's share of `range(count)`, in pieces of `grain`, on all threads. Results are in order."""
-        share, results = self.ranks.share(count), dict[int, _Result]()
+        share, results = self.ranks.local_slice(count), dict[int, _Result]()
 
         def run(start: int, stop: int) -> None:
             results[start] = work(slice(share.start + start, share.start + stop))

@@ -242,7 +242,7 @@ class _SliceTask:
             epoch, number = divmod(step, self.steps_per_epoch)
             first, stop = (total * at // self.steps_per_epoch for at in (number, number + 1))
             whole = shuffled_range(derive_key(context.seed, _ORDER, epoch), first, stop, total)
-            own, (ids, keys, _, times) = whole[context.ranks.share(len(whole))], self._examples
+            own, (ids, keys, _, times) = whole[context.ranks.local_slice(len(whole))], self._examples
             sample = self._nodes.sample(ids.take(own), keys[own], times[own], context.seed, step)
             yield _Batch(sample, torch.from_numpy(self._wanted[own]), len(whole))
             step += 1
@@ -276,7 +276,7 @@ def score_labels(records: Records, context: Context, examples: int | None, seed:
         nodes = nodes[np.sort(shuffled_range(derive_key(seed, _SAMPLE), 0, examples, len(nodes)))]
     if not len(nodes):
         return {}
-    model, own = _node_model(context), nodes[context.ranks.share(len(nodes))]
+    model, own = _node_model(context), nodes[context.ranks.local_slice(len(nodes))]
     times = records.label_times[rows[own]] if dated else None
     known = model.logits(records.ids.take(own), records.keys[own], seed, times)
     known = np.concatenate(context.ranks.all_gather(known))

@@ -19,7 +19,7 @@ from graphmill.runtime.run_folder import CHECKPOINT, NAMES, RunFolder
 from graphmill.settings.kge import Settings, make_settings, model_name
 from graphmill.sources.vocabularies import Vocabularies
 from graphmill.store.records import ALL, Records, join
-from graphmill.store.tensors import Arrays, Rows, pieces
+from graphmill.store.tensors import Arrays, ArraySource, pieces
 from graphmill.strategies.kge.trainer import KgeTask
 from graphmill.stream.config import Config
 from graphmill.stream.config_file import Key
@@ -132,7 +132,7 @@ def rank_triples(
         return {}
     ranks = np.full((work.unknown, 2), (len(work.entities) + 1) / 2)
     if work.graph:
-        triples = work.graph.train[context.ranks.share(len(work.graph.train))]
+        triples = work.graph.train[context.ranks.local_slice(len(work.graph.train))]
         own = Ranking(work.graph, triples, False, None).ranks(Embeddings.of(score, work.read(score, "rows")))
         ranks = np.concatenate([ranks, *context.ranks.all_gather(own)])
     return metrics(ranks) | {"unknown": work.unknown / len(ranks), "candidates": len(work.entities)}
@@ -157,7 +157,7 @@ def _task(work: WorkingSet, score: Score) -> KgeTask:
     return KgeTask(graph, Embeddings.create(score, graph.entities, graph.relations))
 
 
-def _on_every_rank(arrays: dict[str, Rows], ranks: Ranks) -> Arrays:
+def _on_every_rank(arrays: dict[str, ArraySource], ranks: Ranks) -> Arrays:
     whole = {name: a if isinstance(a, np.ndarray) else np.concatenate([*pieces(a)]) for name, a in arrays.items()}
     return ranks.broadcast_arrays(whole)
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 import numpy as np
 from msgspec import Meta, Struct
 
-from graphmill.runtime.loop import Advance
+from graphmill.runtime.loop import StepTotals
 from graphmill.runtime.signals import StopRequest
 from graphmill.store.tensors import Arrays
 from graphmill.stream.config import Config
@@ -59,7 +59,7 @@ class Learner(Executor):
         return stored
 
     def take_steps(
-        self, steps: Callable[[int, int, StopRequest], Generator[Advance, None, None]], count: int, context: Context
+        self, steps: Callable[[int, int, StopRequest], Generator[StepTotals, None, None]], count: int, context: Context
     ) -> dict[str, float]:
         loss, examples = 0.0, 0
         with closing(steps(0, count, context.stop)) as advances:

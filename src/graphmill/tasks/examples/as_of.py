@@ -10,7 +10,7 @@ from graphmill.ingest.dates import AS_OF, DATE_PREFIX, TIME_COLUMNS, parse_momen
 from graphmill.ingest.encoding import Number, dense_piece, store_encodings
 from graphmill.ingest.splits import BY_TIME
 from graphmill.kernels.cpu.jit import Array
-from graphmill.partition import Outline
+from graphmill.partition import PartitionedGraph
 from graphmill.settings.gnn import END, MEAN_MODELS, OWN_TIME
 from graphmill.store import FEATURES, TIME, Graph
 from graphmill.support.errors import InputError, suggest
@@ -80,12 +80,12 @@ def _from_features(graph: Graph, kind: str, name: str) -> Array | None:
 
 
 def has_times(graph: Graph) -> bool:
-    return bool(time_columns(graph)) or (isinstance(graph, Outline) and TIME in graph.blank_columns)
+    return bool(time_columns(graph)) or (isinstance(graph, PartitionedGraph) and TIME in graph.blank_columns)
 
 
 def node_as_of(graph: Graph, kind: str, given: dict[str, Any]) -> str | None:
     """As the user or the import said; else the nodes' own time; else the end, unless something hints at another."""
-    columns = graph.blank_columns if isinstance(graph, Outline) else graph.node_sets[kind].columns
+    columns = graph.blank_columns if isinstance(graph, PartitionedGraph) else graph.node_sets[kind].columns
     imported = graph._report.get(TIME_COLUMNS, {}).get(kind, {}).get(AS_OF, AS_OF) if AS_OF in columns else None
     named = given.get("as_of") or imported or graph._report.get(AS_OF)
     if not has_times(graph):
@@ -99,8 +99,10 @@ def node_as_of(graph: Graph, kind: str, given: dict[str, Any]) -> str | None:
         log.info("the labelled nodes have no times, so their labels hold after all the edges (see --as-of)")
         return END
     as_of = own_name(graph, kind, named) if named else OWN_TIME
-    if as_of != END and (isinstance(graph, Outline) or given.get("model") in MEAN_MODELS):
-        what, instead = ("a partition", "its store") if isinstance(graph, Outline) else (given["model"], "--model sage")
+    if as_of != END and (isinstance(graph, PartitionedGraph) or given.get("model") in MEAN_MODELS):
+        what, instead = (
+            ("a partition", "its store") if isinstance(graph, PartitionedGraph) else (given["model"], "--model sage")
+        )
         raise InputError(
             f"{graph.name}: has times, and {what} cannot keep later edges from an example. Use {instead}, or give "
             "--as-of end if the labels tell how things stand after all the edges."

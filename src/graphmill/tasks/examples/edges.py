@@ -77,10 +77,10 @@ class Examples:
 
     def logits(self, network: Network, edges: Array, embeddings: dict[str, Array] | None) -> Array:
         """In evaluation mode, divided among the network's ranks. `embeddings` are those of `embed`."""
-        out, own = np.empty((len(edges), network.blueprint.outputs), np.float32), network.ranks.share(len(edges))
+        out, own = np.empty((len(edges), network.blueprint.outputs), np.float32), network.ranks.local_slice(len(edges))
         with evaluating(network):
             self._fill_logits(out[own], network, edges[own], embeddings)
-        network.ranks.complete(out, own)
+        network.ranks.all_gather_slices(out, own)
         return out
 
     def embed(self, network: Network, memory: int | None, scratch: Path | None) -> dict[str, Array] | None:

@@ -9,7 +9,7 @@ import numpy as np
 from graphmill.ingest.encoding import Encoding, store_encodings
 from graphmill.ingest.recoding import refit_encodings, with_encodings
 from graphmill.kernels.cpu.jit import Array
-from graphmill.partition import Outline
+from graphmill.partition import PartitionedGraph
 from graphmill.store import FEATURES, EdgeSet, Graph, NodeSet, SparseMatrix
 from graphmill.tasks.examples.times import edges_among, edges_before, nodes_before
 
@@ -33,7 +33,7 @@ class Seen:
     def encoded(self, graph: Graph) -> Graph:
         """Import fitted its encoding for the default split. For another it is fitted anew, and the features follow."""
         encodings = store_encodings(graph)
-        if isinstance(graph, Outline):
+        if isinstance(graph, PartitionedGraph):
             return graph
         nodes = {name: self.node_rows(graph, name) for name in _refittable(encodings.nodes, graph.node_sets)}
         edges = {name: self.edge_rows(graph, name) for name in _refittable(encodings.edges, graph.edge_sets)}

@@ -4,8 +4,8 @@ from typing import Any
 
 from graphmill.inference.device import inference_bytes
 from graphmill.layers.stack import Stack
-from graphmill.partition import Outline
-from graphmill.runtime.hardware import Need, Needs
+from graphmill.partition import PartitionedGraph
+from graphmill.runtime.hardware import MemoryEstimate, MemoryEstimates
 from graphmill.runtime.modes import COPYING, PINNED, RESIDENT
 from graphmill.sampling.device.placement import bytes_on_device, can_place, is_on_disk
 from graphmill.sampling.device.stages import MOST_FANOUT, has_sampler
@@ -18,31 +18,35 @@ MOST_WORKERS = 8
 _WITHOUT_KERNEL = ("type_fanout", "sampler", "replace", "weighted", "temporal", "edge_weights")
 
 
-def training_needs(graph: Graph, settings: Settings, is_network: bool, ranks: int) -> Needs:
+def training_needs(graph: Graph, settings: Settings, is_network: bool, ranks: int) -> MemoryEstimates:
     """`is_network` stands for every task but the labels of one type of node that has features."""
-    if isinstance(graph, Outline):
+    if isinstance(graph, PartitionedGraph):
         return dict.fromkeys([RESIDENT, PINNED, COPYING], "a partition trains on the CPU")
     if settings.model in (*HISTORY_MODELS, "node2vec"):
         return dict.fromkeys([RESIDENT, PINNED, COPYING], f"{settings.model} trains on the CPU")
     tables: list[Any] = [nodes.columns[FEATURES] for nodes in graph.node_sets.values() if FEATURES in nodes.columns]
     width = max((table.shape[1] for table in tables), default=settings.embedding_dim)
     inputs, layers = _step_bytes(graph, settings, width, ranks)
-    copying = Need(0, (1 + 2 * MOST_WORKERS) * inputs + layers, is_large(graph))
+    copying = MemoryEstimate(0, (1 + 2 * MOST_WORKERS) * inputs + layers, is_large(graph))
     why_not = "this task samples on the CPU" if is_network else _why_not_captured(graph, settings)
     if why_not:
         return {RESIDENT: why_not, PINNED: why_not, COPYING: copying}
     step, whole = layers + (3 * inputs if settings.input_dropout else 0), bytes_on_device(graph, width, False)
-    pinned = Need(bytes_on_device(graph, width, True), step)
+    pinned = MemoryEstimate(bytes_on_device(graph, width, True), step)
     too_large = whole * ranks > machine_memory() // 2
-    return {RESIDENT: Need(whole, step), PINNED: _NO_ROOM_TO_PIN if too_large else pinned, COPYING: copying}
+    return {RESIDENT: MemoryEstimate(whole, step), PINNED: _NO_ROOM_TO_PIN if too_large else pinned, COPYING: copying}
 
 
-def prediction_needs(model: Stack, graph: Graph) -> Needs:
-    if isinstance(graph, Outline) or not can_place(graph) or is_on_disk(graph.columns[FEATURES]):  # type: ignore[arg-type]
+def prediction_needs(model: Stack, graph: Graph) -> MemoryEstimates:
+    if isinstance(graph, PartitionedGraph) or not can_place(graph) or is_on_disk(graph.columns[FEATURES]):  # type: ignore[arg-type]
         return dict.fromkeys([RESIDENT, PINNED, COPYING], "a partition, or features on disk, are read by the CPU")
     whole, pays = inference_bytes(model, graph, False), is_large(graph)
-    pinned = Need(inference_bytes(model, graph, True), 0, pays) if whole < machine_memory() // 2 else _NO_ROOM_TO_PIN
-    return {RESIDENT: Need(whole, 0, pays), PINNED: pinned, COPYING: "inference samples nothing"}
+    pinned = (
+        MemoryEstimate(inference_bytes(model, graph, True), 0, pays)
+        if whole < machine_memory() // 2
+        else _NO_ROOM_TO_PIN
+    )
+    return {RESIDENT: MemoryEstimate(whole, 0, pays), PINNED: pinned, COPYING: "inference samples nothing"}
 
 
 _NO_ROOM_TO_PIN = "the graph would take over half of the machine's memory"

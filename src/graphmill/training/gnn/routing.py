@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from graphmill.partition import Outline
+from graphmill.partition import PartitionedGraph
 from graphmill.settings.gnn import END, MEAN_MODELS, Settings
 from graphmill.store import FEATURES, LABEL, RELATION, WEIGHT, Graph
 from graphmill.support.errors import InputError
@@ -47,7 +47,9 @@ def reads_edge_features(graph: Graph, given: dict[str, Any], but_for: str | None
         if asked is False and but_for and FEATURES in graph.edge_sets[but_for].columns:
             raise InputError("--no-edge-features: an edge is always judged by its own. Import it without them.")
         return None
-    unable = "a partition" if isinstance(graph, Outline) else model if model in (*MEAN_MODELS, "node2vec") else None
+    unable = (
+        "a partition" if isinstance(graph, PartitionedGraph) else model if model in (*MEAN_MODELS, "node2vec") else None
+    )
     if unable and asked is not False:
         message = f"{graph.name}: its edges have features, which {unable} cannot use. sage on the store reads them"
         if asked:
@@ -60,7 +62,7 @@ def needs_network(graph: Graph, given: dict[str, Any]) -> bool:
     """Whether `NodeTask` will not do."""
     if not _labels_nodes(graph, given) or len(graph.node_sets) > 1 or len(graph.edge_sets) > 1:
         return True
-    featureless = FEATURES not in (graph.blank_columns if isinstance(graph, Outline) else graph.columns)
+    featureless = FEATURES not in (graph.blank_columns if isinstance(graph, PartitionedGraph) else graph.columns)
     return featureless or given.get("learn_rows") == "all" or not suits_partition(given)
 
 

@@ -16,14 +16,14 @@ from graphmill.inference.layerwise import room_for_layers
 from graphmill.ingest.encoding import Encodings, store_encodings
 from graphmill.ingest.recoding import with_encodings
 from graphmill.models.gnn.network import Blueprint
-from graphmill.partition import Outline
+from graphmill.partition import PartitionedGraph
 from graphmill.prediction.gnn.runs import UNDIRECTED, blueprint_of
-from graphmill.runtime.hardware import Hardware, Wish, choose_hardware
-from graphmill.runtime.joint_run import JointRun
-from graphmill.runtime.loop import Loop, Outcome, Schedule
+from graphmill.runtime.distributed_run import DistributedRun
+from graphmill.runtime.hardware import Hardware, HardwareRequest, choose_hardware
+from graphmill.runtime.loop import Loop, LoopResult, Schedule
 from graphmill.runtime.ranks import TIMEOUT, Ranks, run_job
 from graphmill.runtime.ranks.traces import recording
-from graphmill.runtime.run_folder import PROFILE, Record, RunFolder
+from graphmill.runtime.run_folder import PROFILE, RunFolder, RunRecord
 from graphmill.settings.gnn import (
     MAY_CHANGE_ON_RESUME,
     MEAN_MODELS,
@@ -76,7 +76,7 @@ class _Request(msgspec.Struct):
     force: bool
     profile: bool
     resources: Resources
-    wish: Wish = msgspec.field(default_factory=Wish)
+    hardware_request: HardwareRequest = msgspec.field(default_factory=HardwareRequest)
 
 
 def train(
@@ -119,7 +119,7 @@ def train(
         resume=bool(resume),
         force=bool(force),
         profile=bool(profile),
-        wish=Wish(mode, precision),
+        hardware_request=HardwareRequest(mode, precision),
         resources=Resources(
             num_workers, as_bytes(memory), as_bytes(cache), None if direct_io is None else bool(direct_io)
         ),
@@ -129,13 +129,13 @@ def train(
 
 def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
     """Every rank runs this. Rank 0 alone reads and writes the run's folder."""
-    ranks.agree(_flags(request))
-    run = JointRun(RunFolder(request.out), ranks, resume=request.resume, force=request.force)
+    ranks.require_equal(_flags(request))
+    run = DistributedRun(RunFolder(request.out), ranks, resume=request.resume, force=request.force)
     folder, earlier = run.folder, run.earlier_record(None)
     if earlier and earlier.task == "kge":
         raise InputError(f"{folder.path}: is a run of `graphmill kge train`. Use `graphmill kge` on it.")
     graph = open_graph(request.store, request.graph_name, request.dataset)
-    ranks.agree({"their data": describe_data(graph)})
+    ranks.require_equal({"their data": describe_data(graph)})
     limit = Limit(request.resources.memory, request.resources.cache, request.resources.direct_io)
     resumed, peak_before = None, resident_memory().peak
     if earlier:
@@ -143,7 +143,7 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
         resumed = _resumed_settings(folder, earlier, graph, request.preset, request.given)
     if (resumed.model if resumed else request.given.get("model")) not in MEAN_MODELS:  # They keep as much in means.
         graph = limit.apply(graph, ranks)
-    if earlier and not isinstance(graph, Outline):
+    if earlier and not isinstance(graph, PartitionedGraph):
         graph = with_encodings(graph, Encodings.of(earlier.model))
     given = request.given if earlier else with_usual_task(graph, request.given)
     blueprint = blueprint_of(earlier) if earlier else None
@@ -165,8 +165,8 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
     model[UNDIRECTED] = [name for name, edges in graph.edge_sets.items() if edges.undirected]
     model = earlier.model if earlier else model
     kind = "node" if chosen.task == "regression" else chosen.task
-    record = Record(kind, folder.describe_store(graph), msgspec.json.decode(msgspec.json.encode(chosen)), model)
-    ranks.agree({"the settings that they chose": as_flags(record.settings)})
+    record = RunRecord(kind, folder.describe_store(graph), msgspec.json.decode(msgspec.json.encode(chosen)), model)
+    ranks.require_equal({"the settings that they chose": as_flags(record.settings)})
     if earlier:
         _restore_scaling(task.model, run)
     else:
@@ -174,7 +174,7 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
     task = _started(task, request.resources)
 
     with run.writing(record), task.hardware.in_use():
-        if isinstance(task, NetworkTask) and run.leads and task.learned_types:
+        if isinstance(task, NetworkTask) and run.is_main and task.learned_types:
             from graphmill.sources.ids import write_row_ids  # It loads Arrow, which training does without.
 
             write_row_ids(folder, graph, task.learned_types)
@@ -206,7 +206,7 @@ def _node_task(
     if chosen.evaluate:
         read_target(graph, HELD_OUT)
     task: NodeTask
-    if (hardware := _choose_hardware(graph, chosen, False, ranks, request.wish)).on_gpu:
+    if (hardware := _choose_hardware(graph, chosen, False, ranks, request.hardware_request)).on_gpu:
         task = DeviceNodeTask(holdings, target, chosen, resources, hardware)
     else:
         task = node_task_type(holdings, chosen)(holdings, target, chosen, resources)
@@ -221,7 +221,7 @@ def _network_task(
     graph: Graph, ranks: Ranks, request: _Request, given: dict[str, Any], settled: tuple[Settings, Blueprint] | None
 ) -> tuple[NetworkTask, dict[str, Any]]:
     holdings = None
-    if isinstance(graph, Outline):
+    if isinstance(graph, PartitionedGraph):
         if LABEL not in graph.columns or not suits_partition(asdict(settled[0]) if settled else given):
             raise InputError(
                 f"{graph.name}: is a partition, which only trains on the labels of nodes, without rgcn, --weighted or "
@@ -230,20 +230,22 @@ def _network_task(
         holdings = hold(graph, ranks)
     task, model = Plan(graph, request.preset, given, settled, holdings).make(ranks, request.resources)
     check_feature_count(graph, max(kind.features for kind in task.network.blueprint.nodes.values()), request.num_feats)
-    task.use(_choose_hardware(task.graph, task.settings, True, ranks, request.wish))
+    task.use(_choose_hardware(task.graph, task.settings, True, ranks, request.hardware_request))
     return task, model
 
 
-def _choose_hardware(graph: Graph, settings: Settings, is_network: bool, ranks: Ranks, wish: Wish) -> Hardware:
+def _choose_hardware(
+    graph: Graph, settings: Settings, is_network: bool, ranks: Ranks, hardware_request: HardwareRequest
+) -> Hardware:
     needs = partial(training_needs, graph, settings, is_network, ranks.size)
-    return choose_hardware(wish, ranks, needs, settings.batch_size)
+    return choose_hardware(hardware_request, ranks, needs, settings.batch_size)
 
 
-def _restore_scaling(model: torch.nn.Module, run: JointRun) -> None:
+def _restore_scaling(model: torch.nn.Module, run: DistributedRun) -> None:
     """Ahead of the other weights, since a task scales its features as it starts."""
-    checkpoint = run.folder.read_checkpoint() if run.leads else None
+    checkpoint = run.folder.read_checkpoint() if run.is_main else None
     saved = {name: array for name, array in checkpoint.weights.items() if "scaler" in name} if checkpoint else {}
-    if saved := run.ranks.broadcast_arrays(saved if run.leads else None):
+    if saved := run.ranks.broadcast_arrays(saved if run.is_main else None):
         model.load_state_dict({name: torch.tensor(array) for name, array in saved.items()}, strict=False)
 
 
@@ -252,7 +254,7 @@ def _started(task: NodeTask | NetworkTask, resources: Resources) -> NodeTask | N
         with task.hardware.in_use():
             task.start()
     except Exception as error:
-        if not (isinstance(task, DeviceNodeTask) and task.hardware.gives_way(error, task.ranks)):
+        if not (isinstance(task, DeviceNodeTask) and task.hardware.falls_back_to_cpu(error, task.ranks)):
             raise
         task.stop()
         return NodeTask(task.holdings, task.target, task.settings, resources)
@@ -263,18 +265,18 @@ def _flags(request: _Request) -> dict[str, object]:
     """Those on which the ranks must agree. Paths, threads and sizes may differ from one machine to the next."""
     flags = {name: value for name, value in request.given.items() if name != "epochs_given"}
     flags |= {"preset": request.preset, "resume": request.resume, "profile": request.profile}
-    flags |= {"mode": request.wish.mode, "precision": request.wish.precision}
+    flags |= {"mode": request.hardware_request.mode, "precision": request.hardware_request.precision}
     memory = {"whether --memory is given": request.resources.memory is not None}
     return {f"--{name.replace('_', '-')}": value for name, value in flags.items()} | memory
 
 
-def _run_loop(task: NodeTask | NetworkTask, run: JointRun, profile: bool) -> Outcome:
+def _run_loop(task: NodeTask | NetworkTask, run: DistributedRun, profile: bool) -> LoopResult:
     schedule, folder, ranks = Schedule.of(task.settings, task.steps_per_epoch), run.folder, run.ranks
     with recording(ranks, folder.path / PROFILE if profile else None) as recorder:
         task.recorder = recorder
         steps = task.steps()
         loop = Loop(steps, schedule, folder, ranks, recorder)
-        if checkpoint := run.take_checkpoint(spread=steps.spread_state):
+        if checkpoint := run.take_checkpoint(sharded=steps.sharded_state):
             loop.restore(checkpoint)
         del checkpoint
         outcome = loop.run()
@@ -283,7 +285,7 @@ def _run_loop(task: NodeTask | NetworkTask, run: JointRun, profile: bool) -> Out
 
 
 def _resumed_settings(
-    folder: RunFolder, record: Record, graph: Graph, preset: str | None, given: dict[str, Any]
+    folder: RunFolder, record: RunRecord, graph: Graph, preset: str | None, given: dict[str, Any]
 ) -> Settings:
     stored = make_settings(record.settings)
     values = {} if preset is None else preset_values(preset)

@@ -14,9 +14,9 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.device.needs import ranked_where
 from graphmill.models.kge.embeddings import Embeddings
 from graphmill.models.kge.runs import build_model, fitting_weights, read_record, stored_graph
-from graphmill.runtime.hardware import Wish
+from graphmill.runtime.hardware import HardwareRequest
 from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.run_folder import Record, RunFolder
+from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.settings.kge import make_settings
 from graphmill.sources.triples import KnowledgeGraph, Triples, open_graph
 from graphmill.strategies.kge.sharded import sharded_embeddings
@@ -49,26 +49,28 @@ class EvaluationRequest:
     store: Path | None
     score: str | None
     trial: Trial
-    wish: Wish = field(default_factory=Wish)
+    hardware_request: HardwareRequest = field(default_factory=HardwareRequest)
 
 
 def evaluate_run(ranks: Ranks, request: EvaluationRequest) -> dict[str, Any]:
     """Every rank of a job runs this, with a share of the entities. Only rank 0 needs the run's folder."""
     folder, leads = RunFolder(request.run), ranks.rank == 0
-    record = ranks.broadcast_json(read_record(folder) if leads else None, Record)
+    record = ranks.broadcast_json(read_record(folder) if leads else None, RunRecord)
     graph = open_graph(stored_graph(folder, record, request.store), ranks)
     graph.inherited = read_inherited(folder) if leads else None
-    ranks.agree({"the flags": msgspec.to_builtins(request.trial)})
+    ranks.require_equal({"the flags": msgspec.to_builtins(request.trial)})
     model = build_model(make_settings(record.settings), request.score, record.model)
     weights = fitting_weights(folder, model, graph.entities, graph.relations) if leads else {}
     embeddings = Embeddings.of(model, weights) if ranks.size == 1 else sharded_embeddings(model, graph, None)
     for name, table in embeddings.tables.items() if ranks.size > 1 else ():
         table.load(table.rows, weights.get(name))
-    return evaluate_on(request.wish, embeddings, graph, request.trial)
+    return evaluate_on(request.hardware_request, embeddings, graph, request.trial)
 
 
-def evaluate_on(wish: Wish, embeddings: Embeddings, graph: KnowledgeGraph, trial: Trial) -> dict[str, Any]:
-    embeddings, hardware = ranked_where(wish, embeddings, graph)
+def evaluate_on(
+    hardware_request: HardwareRequest, embeddings: Embeddings, graph: KnowledgeGraph, trial: Trial
+) -> dict[str, Any]:
+    embeddings, hardware = ranked_where(hardware_request, embeddings, graph)
     with hardware.in_use():
         return evaluate(embeddings, graph, trial) | {"mode": hardware.mode}
 

@@ -13,8 +13,8 @@ from msgspec import Struct
 from graphmill.models.kge.embeddings import table_shapes
 from graphmill.models.kge.runs import PROBE, TASK, read_record, score_name
 from graphmill.models.kge.scores import BUILT_IN, Model
-from graphmill.runtime.hardware import Wish
-from graphmill.runtime.run_folder import Record, RunFolder
+from graphmill.runtime.hardware import HardwareRequest
+from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.settings.kge import MAY_CHANGE_ON_RESUME, Settings, as_flags, make_settings
 from graphmill.settings.kge_presets import preset_values
 from graphmill.sources.triples import KnowledgeGraph
@@ -41,10 +41,10 @@ class Request(Struct):
     profile: bool
     given: dict[str, Any]
     cache: int | None = None
-    wish: Wish = Wish()
+    hardware_request: HardwareRequest = HardwareRequest()
 
 
-def plan(folder: RunFolder, graph: KnowledgeGraph, request: Request, record: Record | None) -> Record:
+def plan(folder: RunFolder, graph: KnowledgeGraph, request: Request, record: RunRecord | None) -> RunRecord:
     """The record that the run starts with. `record` is its earlier one, if it is resumed."""
     if record:
         if record.store.digest != graph.graph.digest:
@@ -72,7 +72,7 @@ def plan(folder: RunFolder, graph: KnowledgeGraph, request: Request, record: Rec
     }
     model["trial_seconds"] = round(time.perf_counter() - started, 1)
     model["warm_start"] = request.warm_start and str(request.warm_start.resolve())
-    return Record(TASK, folder.describe_store(graph.graph), msgspec.to_builtins(settings), model)
+    return RunRecord(TASK, folder.describe_store(graph.graph), msgspec.to_builtins(settings), model)
 
 
 def _overridden(preset: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
@@ -82,7 +82,7 @@ def _overridden(preset: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]
     return preset | ({"decay_epochs": given["epochs"]} if preset and "epochs" in given else {}) | given
 
 
-def _resumed_settings(folder: RunFolder, record: Record, request: Request) -> Settings:
+def _resumed_settings(folder: RunFolder, record: RunRecord, request: Request) -> Settings:
     stored, given = make_settings(record.settings), request.given
     if request.preset is not None:
         preset = preset_values(request.preset, given.get("model", stored.model))

@@ -10,12 +10,21 @@ from graphmill.models.kge.device.needs import hardware_for_training
 from graphmill.models.kge.embeddings import Embeddings
 from graphmill.models.kge.runs import PROBE, TASK, Score, build_model, fitting_weights
 from graphmill.models.kge.scores import Model
-from graphmill.runtime.hardware import Wish
-from graphmill.runtime.joint_run import JointRun
-from graphmill.runtime.loop import Loop, Outcome, Schedule
+from graphmill.runtime.distributed_run import DistributedRun
+from graphmill.runtime.hardware import HardwareRequest
+from graphmill.runtime.loop import Loop, LoopResult, Schedule
 from graphmill.runtime.ranks import TIMEOUT, Ranks, run_job
 from graphmill.runtime.ranks.traces import recording
-from graphmill.runtime.run_folder import CHECKPOINT, MODEL, NAMES, PROFILE, Best, Checkpoint, Record, RunFolder
+from graphmill.runtime.run_folder import (
+    CHECKPOINT,
+    MODEL,
+    NAMES,
+    PROFILE,
+    BestModelInfo,
+    Checkpoint,
+    RunFolder,
+    RunRecord,
+)
 from graphmill.settings.keywords import given_keywords
 from graphmill.settings.kge import as_flags, make_settings, model_name
 from graphmill.sources.triples import KnowledgeGraph, Triples, open_graph
@@ -68,7 +77,7 @@ def train(
     if "model" in given or score is not None:
         given["model"] = model_name(str(given.get("model", "custom")))
     earlier, tables = (None if path is None else Path(path) for path in (warm_start, table_dir))
-    flags = resume, force, profile, given, as_bytes(cache), Wish(mode, precision)
+    flags = resume, force, profile, given, as_bytes(cache), HardwareRequest(mode, precision)
     request = Request(Path(store), Path(out), preset, score, earlier, tables, *flags)
     return run_job(_train, request, procs=procs, timeout=rank_timeout)
 
@@ -76,16 +85,16 @@ def train(
 def _train(ranks: Ranks, request: Request) -> dict[str, Any]:
     """Every rank runs this, and only rank 0 touches the run's folder."""
     folder, leads = RunFolder(request.out), ranks.rank == 0
-    run = JointRun(folder, ranks, resume=request.resume, force=request.force)
+    run = DistributedRun(folder, ranks, resume=request.resume, force=request.force)
     earlier, graph = run.earlier_record(TASK), open_graph(request.store, ranks)
     flags = {f"--{name.replace('_', '-')}": value for name, value in request.given.items()}
-    ranks.agree({"data": graph.graph.digest, "--preset": request.preset, "--profile": request.profile, **flags})
-    ranks.agree({"--mode": request.wish.mode})
-    record = ranks.broadcast_json(plan(folder, graph, request, earlier) if leads else None, Record)
+    ranks.require_equal({"data": graph.graph.digest, "--preset": request.preset, "--profile": request.profile, **flags})
+    ranks.require_equal({"--mode": request.hardware_request.mode})
+    record = ranks.broadcast_json(plan(folder, graph, request, earlier) if leads else None, RunRecord)
     record.results, record.status = {}, "unfinished"
     model = build_model(make_settings(record.settings), request.score, record.model)
     files = table_folder(model, graph, request.table_dir, request.out)
-    hardware = hardware_for_training(request.wish, model, graph, files is not None)
+    hardware = hardware_for_training(request.hardware_request, model, graph, files is not None)
     if leads:
         graph.inherited = _inherited(run.resumed, record, graph)
     if graph.has_times:
@@ -124,13 +133,13 @@ def _build_task(model: Model, graph: KnowledgeGraph, folder: Path | None, cache:
     return KgeTask(graph, Embeddings.create(model, graph.entities, graph.relations, folder))
 
 
-def _inherited(resumed: RunFolder | None, record: Record, graph: KnowledgeGraph) -> Triples | None:
+def _inherited(resumed: RunFolder | None, record: RunRecord, graph: KnowledgeGraph) -> Triples | None:
     if resumed and (resumed.path / CHECKPOINT).exists():
         return read_inherited(resumed)
     return inherit(Path(run), graph) if (run := record.model["warm_start"]) else None
 
 
-def _initialize(task: KgeTask, record: Record) -> None:
+def _initialize(task: KgeTask, record: RunRecord) -> None:
     if run := record.model["warm_start"]:
         from graphmill.training.kge.warm_start import start_from
 
@@ -146,7 +155,7 @@ def _restore(loop: Loop, task: KgeTask, checkpoint: Checkpoint) -> None:
             best = loop.folder.read_best()
         except InputError:
             (loop.folder.path / MODEL).unlink()
-    best = task.ranks.broadcast_json(best, Best | None)
+    best = task.ranks.broadcast_json(best, BestModelInfo | None)
     if position.best_score and not best:
         log.warning(f"{loop.folder.path}: its best model is lost, so the checkpoint's takes its place")
         position.best_epoch, position.best_score = None, []
@@ -160,10 +169,10 @@ def _schedule(task: KgeTask) -> Schedule:
 
 
 def _results(
-    task: KgeTask, folder: RunFolder, outcome: Outcome, record: Record, earlier: Record | None
+    task: KgeTask, folder: RunFolder, outcome: LoopResult, record: RunRecord, earlier: RunRecord | None
 ) -> dict[str, Any]:
     position, graph, leads = outcome.position, task.graph, task.ranks.rank == 0
-    best = task.ranks.broadcast_json(folder.read_best() if leads else None, Best | None)
+    best = task.ranks.broadcast_json(folder.read_best() if leads else None, BestModelInfo | None)
     if best and (earlier or best.step != position.step):
         task.load(folder.read_model() if leads else {})
     results = {

@@ -14,7 +14,7 @@ from graphmill.kernels.cpu.simd import prefetch
 
 
 @kernel
-def ask(
+def compose_queries(
     how: int,
     measure: int,
     entities: Array,
@@ -44,7 +44,7 @@ def pair_scores(measure: int, queries: Array, rows: Array, out: Array) -> None:
 
 
 @kernel
-def learn(
+def backward_and_update(
     how: int,
     measure: int,
     entities: Array,

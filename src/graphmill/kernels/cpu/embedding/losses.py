@@ -26,7 +26,7 @@ _NEVER: Any = np.float32(-1e30)  # A score that adds nothing to any loss.
 
 
 @kernel
-def hide_answers(negatives: Array, candidates: Array, bonuses: Array, answers: Array, out: Array) -> None:
+def mask_positives(negatives: Array, candidates: Array, bonuses: Array, answers: Array, out: Array) -> None:
     """Add each candidate's bonus. Keep a query's own answer, and the padding, from counting as negatives."""
     for at in range(len(answers)):
         row, answer = out[at], answers[at]

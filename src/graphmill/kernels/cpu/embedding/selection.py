@@ -22,7 +22,7 @@ def _first_at_least(values: Array, start: int, stop: int, value: int) -> int:
 
 
 @kernel
-def strike_out(scores: Array, ids: Array, known_starts: Array, known_stops: Array, known: Array) -> bool:
+def mask_known(scores: Array, ids: Array, known_starts: Array, known_stops: Array, known: Array) -> bool:
     """Set the padding and each query's known candidates to -inf. False, if a score was not finite before."""
     count, zeros = len(ids), splat(0)
     for query in range(len(scores)):
@@ -41,7 +41,7 @@ def strike_out(scores: Array, ids: Array, known_starts: Array, known_stops: Arra
 
 
 @kernel
-def count_rivals(
+def count_ahead(
     scores: Array, ids: Array, queries: Array, answers: Array, answer_scores: Array, twice_ahead: Array
 ) -> None:
     """For each answer, add 2 for a candidate that scores higher and 1 for one that ties. It is not its own rival."""
@@ -60,7 +60,7 @@ def count_rivals(
 
 
 @kernel
-def keep_best(scores: Array, ids: Array, best_scores: Array, best_ids: Array) -> None:
+def update_top_k(scores: Array, ids: Array, best_scores: Array, best_ids: Array) -> None:
     """Each row of the best is a heap with its worst first. Of equal scores, the lower id is the better."""
     size = best_scores.shape[1]
     for query in range(len(scores)):

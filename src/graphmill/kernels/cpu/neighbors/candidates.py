@@ -1,4 +1,4 @@
-"""Which edges a row may draw from: those before its time, less the *holes*, which are places that are excluded."""
+"""Which edges a row may draw from: those before its time, less the places that are excluded."""
 
 from typing import NamedTuple
 
@@ -15,25 +15,25 @@ _GRAIN_ROWS = 1 << 13
 _LOOK_AHEAD = 8
 
 
-class Holes(NamedTuple):
+class Exclusions(NamedTuple):
     places: Array  # int64, ascending and distinct
     suspects: Array  # bool [_FILTER]: by the low bits of a node, whether it may have a hole. Most rows stop here.
 
 
-NO_HOLES = Holes(frozen(np.empty(0, np.int64)), frozen(np.zeros(_FILTER, np.bool_)))
+NO_EXCLUSIONS = Exclusions(frozen(np.empty(0, np.int64)), frozen(np.zeros(_FILTER, np.bool_)))
 
-# The columns of `spans`: a row may draw from the places FIRST:STOP, less the holes HOLE:HOLE_STOP.
-FIRST, STOP, HOLE, HOLE_STOP = range(4)
+# The columns of `spans`: a row may draw from the places FIRST:STOP, less the exclusions SKIP:SKIP_STOP.
+FIRST, STOP, SKIP, SKIP_STOP = range(4)
 
 
-def find_holes(
+def find_exclusions(
     offsets: Array,
     sources: Array,
     by_time: TimeOrder,
     ascending: bool,
     pairs: tuple[Array, Array],
     windows: tuple[Array, Array] | None,
-) -> Holes:
+) -> Exclusions:
     """Every edge from `pairs[0][i]` to `pairs[1][i]`; with `windows`, whose time is in `windows[0][i]:windows[1][i]`.
 
     `ascending` says that each node's sources ascend by place. The offsets and the pairs have been checked.
@@ -45,7 +45,7 @@ def find_holes(
         places = np.empty(found, np.int64)
     suspects = np.zeros(_FILTER, np.bool_)
     suspects[pairs[1] % _FILTER] = True
-    return Holes(frozen(np.unique(places[:found])), frozen(suspects))
+    return Exclusions(frozen(np.unique(places[:found])), frozen(suspects))
 
 
 def find_spans(
@@ -53,7 +53,7 @@ def find_spans(
     edges: int,
     by_time: TimeOrder,
     tables: AliasTables,
-    holes: Holes,
+    exclusions: Exclusions,
     rows: Array,
     limits: Array,
     fanout: int,
@@ -67,7 +67,7 @@ def find_spans(
 
     def piece(start: int, stop: int) -> None:
         if not _spans(
-            offsets, edges, by_time, tables, holes, rows, limits, fanout, replace, spans, counts, start, stop
+            offsets, edges, by_time, tables, exclusions, rows, limits, fanout, replace, spans, counts, start, stop
         ):
             raise IndexError("a row, or its offsets, are out of range")
 
@@ -118,7 +118,7 @@ def _spans(
     edges: int,
     by_time: TimeOrder,
     tables: AliasTables,
-    holes: Holes,
+    exclusions: Exclusions,
     rows: Array,
     limits: Array,
     fanout: int,
@@ -128,7 +128,7 @@ def _spans(
     start: int,
     stop: int,
 ) -> bool:
-    (times, order), (weights, _, positive), (places, suspects) = by_time, tables, holes
+    (times, order), (weights, _, positive), (places, suspects) = by_time, tables, exclusions
     offsets_at, times_at = np.int64(offsets.ctypes.data), np.int64(times.ctypes.data)
     positive_at = np.int64(positive.ctypes.data)
     for at in range(start, stop):
@@ -145,12 +145,12 @@ def _spans(
             for byte in range(0, size + 1, max(CACHE_LINE, size >> 4)):
                 prefetch(times_at + 8 * spans[ahead, FIRST] + byte)
             spans[at, STOP] = first_at_least(times, first, end, limits[at])
-        hole = hole_stop = 0
+        skip = hole_stop = 0
         if suspects[rows[at] % _FILTER]:
-            hole = first_at_least(places, 0, len(places), first)
-            hole_stop = first_at_least(places, hole, len(places), spans[at, STOP])
-        spans[at, HOLE], spans[at, HOLE_STOP] = hole, hole_stop
-        count = spans[at, STOP] - first - (hole_stop - hole)
+            skip = first_at_least(places, 0, len(places), first)
+            hole_stop = first_at_least(places, skip, len(places), spans[at, STOP])
+        spans[at, SKIP], spans[at, SKIP_STOP] = skip, hole_stop
+        count = spans[at, STOP] - first - (hole_stop - skip)
         if len(weights):
             prefetch(positive_at + 8 * rows[ahead])
             if count == end - first:
@@ -158,8 +158,8 @@ def _spans(
             elif positive[rows[at]] < end - first:
                 count = 0
                 for place in range(first, spans[at, STOP]):
-                    if hole < hole_stop and places[hole] == place:
-                        hole += 1
+                    if skip < hole_stop and places[skip] == place:
+                        skip += 1
                     else:
                         count += weights[edge_at(order, first, place)] > 0
         counts[at + 1] = count if fanout < 0 else fanout if replace and count else min(count, fanout)

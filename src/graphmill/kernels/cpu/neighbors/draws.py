@@ -6,7 +6,7 @@ import numpy as np
 
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.jit import Array, frozen, inline, kernel
-from graphmill.kernels.cpu.neighbors.candidates import FIRST, HOLE, HOLE_STOP, STOP, Holes, edge_at, find_spans
+from graphmill.kernels.cpu.neighbors.candidates import FIRST, SKIP, SKIP_STOP, STOP, Exclusions, edge_at, find_spans
 from graphmill.kernels.cpu.neighbors.indexes import (
     NO_TIMES,
     AliasTables,
@@ -27,13 +27,13 @@ _ROWS_AHEAD = 3
 _NO_BOUND = (1 << 63) - 1
 
 
-class Rule(NamedTuple):
+class SamplingRule(NamedTuple):
     replace: bool = False
     recent: bool = False
     labor: bool = False
 
 
-class Drawn(NamedTuple):
+class SampledEdges(NamedTuple):
     offsets: Array  # int64 [rows + 1]
     neighbors: Array  # [entries]
     edge_ids: Array  # int64 [entries]
@@ -41,7 +41,7 @@ class Drawn(NamedTuple):
 
     def candidates(self) -> Array:
         """How many edges each row drew from."""
-        return self.spans[:, STOP] - self.spans[:, FIRST] - (self.spans[:, HOLE_STOP] - self.spans[:, HOLE])  # type: ignore[no-any-return]
+        return self.spans[:, STOP] - self.spans[:, FIRST] - (self.spans[:, SKIP_STOP] - self.spans[:, SKIP])  # type: ignore[no-any-return]
 
 
 def draw(
@@ -49,15 +49,15 @@ def draw(
     sources: Array,
     by_time: TimeOrder,
     tables: AliasTables,
-    holes: Holes,
-    rule: Rule,
+    exclusions: Exclusions,
+    rule: SamplingRule,
     rows: Array,
     limits: Array | None,
     fanout: int,
     key: np.uint64,
     names: Array | None = None,
-) -> Drawn:
-    """With no times, weights, holes or rule, it draws what `sampling.sample` does.
+) -> SampledEdges:
+    """With no times, weights, exclusions or rule, it draws what `sampling.sample` does.
 
     With `names`, an int64 for each row, a draw depends on that and on the row's candidates, and not on its number.
     IndexError if a row or its offsets are out of range, and OverflowError past `MAX_ENTRIES`.
@@ -65,7 +65,7 @@ def draw(
     offsets, sources, rows = frozen(offsets), frozen(sources), frozen(np.ascontiguousarray(rows, np.int64))
     limits = NO_TIMES.times if limits is None else frozen(limits)
     replace = rule.replace and fanout >= 0
-    spans, starts = find_spans(offsets, len(sources), by_time, tables, holes, rows, limits, fanout, replace)
+    spans, starts = find_spans(offsets, len(sources), by_time, tables, exclusions, rows, limits, fanout, replace)
     entries = int(starts[-1])
     if entries > MAX_ENTRIES:
         raise OverflowError(f"{entries:,} edges, and the limit is {MAX_ENTRIES:,}")
@@ -75,16 +75,16 @@ def draw(
 
     def piece(start: int, stop: int) -> None:
         if rule.labor and fanout >= 0 and not len(tables.weights):
-            _by_labor(batch, sources, order, holes.places, key, edge_ids, start, stop)
+            _by_labor(batch, sources, order, exclusions.places, key, edge_ids, start, stop)
         elif len(tables.weights):
-            given = offsets, sources, order, holes.places, tables
+            given = offsets, sources, order, exclusions.places, tables
             _by_weight(batch, *given, replace, rule.labor, key, edge_ids, start, stop)
         else:
-            _uniformly(batch, order, holes.places, replace, rule.recent, key, edge_ids, start, stop)
+            _uniformly(batch, order, exclusions.places, replace, rule.recent, key, edge_ids, start, stop)
         _read(sources, edge_ids, neighbors, starts[start], starts[stop])
 
     parallel_ranges(piece, len(rows), max(1, _GRAIN_ENTRIES * len(rows) // max(1, entries)))
-    return Drawn(starts, neighbors, edge_ids, spans)
+    return SampledEdges(starts, neighbors, edge_ids, spans)
 
 
 def take(values: Array, places: Array) -> Array:
@@ -136,7 +136,7 @@ def _read(sources: Array, edge_ids: Array, neighbors: Array, start: int, stop: i
 def _uniformly(
     batch: Any,
     order: Array,
-    holes: Array,
+    exclusions: Array,
     replace: bool,
     recent: bool,
     key: np.uint64,
@@ -148,7 +148,7 @@ def _uniformly(
     order_at = np.int64(order.ctypes.data)
     for at in range(start, stop):
         begin, count = starts[at], starts[at + 1] - starts[at]
-        size = spans[at, STOP] - spans[at, FIRST] - (spans[at, HOLE_STOP] - spans[at, HOLE])
+        size = spans[at, STOP] - spans[at, FIRST] - (spans[at, SKIP_STOP] - spans[at, SKIP])
         row_key = _row_key(key, names, salts, at)
         if replace:
             for pick in range(count):
@@ -169,9 +169,9 @@ def _uniformly(
                     repeats |= out[np.uint64(earlier)] == drawn
                 out[begin + pick] = top if repeats else drawn
         for entry in range(begin, begin + count):  # From a number among the candidates to a place.
-            place, hole = spans[at, FIRST] + out[np.uint64(entry)], spans[at, HOLE]
-            while hole < spans[at, HOLE_STOP] and holes[hole] <= place:
-                place, hole = place + 1, hole + 1
+            place, skip = spans[at, FIRST] + out[np.uint64(entry)], spans[at, SKIP]
+            while skip < spans[at, SKIP_STOP] and exclusions[skip] <= place:
+                place, skip = place + 1, skip + 1
             out[np.uint64(entry)] = place
     if len(order):
         for at in range(start, stop):
@@ -182,7 +182,7 @@ def _uniformly(
 
 @kernel
 def _by_labor(
-    batch: Any, sources: Array, order: Array, holes: Array, key: np.uint64, out: Array, start: int, stop: int
+    batch: Any, sources: Array, order: Array, exclusions: Array, key: np.uint64, out: Array, start: int, stop: int
 ) -> None:
     """Each neighbour holds one ticket for the whole hop, and a row takes its neighbours with the lowest.
 
@@ -200,11 +200,11 @@ def _by_labor(
         share = (count + 2 * np.sqrt(count) + 1) / max(1, size)
         bound, found = np.int64(share * 2.0**63) if share < 0.9 else _NO_BOUND, 0
         while found < count:
-            found, hole = 0, spans[at, HOLE]
-            if len(order) or hole < spans[at, HOLE_STOP]:
+            found, skip = 0, spans[at, SKIP]
+            if len(order) or skip < spans[at, SKIP_STOP]:
                 for place in range(first, first + size):
-                    if hole < spans[at, HOLE_STOP] and holes[hole] == place:
-                        hole += 1
+                    if skip < spans[at, SKIP_STOP] and exclusions[skip] == place:
+                        skip += 1
                         continue
                     edge = edge_at(order, first, place)
                     tickets[found] = np.int64(mix(key, sources[edge]) >> np.uint64(33)) << 32 | edge - first
@@ -226,7 +226,7 @@ def _by_weight(
     offsets: Array,
     sources: Array,
     order: Array,
-    holes: Array,
+    exclusions: Array,
     tables: AliasTables,
     replace: bool,
     labor: bool,
@@ -251,11 +251,11 @@ def _by_weight(
             for attempt in range(min(starts[ahead + 1] - starts[ahead] + 2, _FLOYD_MOST)):
                 prefetch(slots_at + 8 * (spans[ahead, FIRST] + alias_slot(mix(ahead_key, attempt), ahead_size)))
         first, size = spans[at, FIRST], spans[at, STOP] - spans[at, FIRST]
-        begin, count, hole = starts[at], starts[at + 1] - starts[at], spans[at, HOLE]
+        begin, count, skip = starts[at], starts[at + 1] - starts[at], spans[at, SKIP]
         row_key, taken = _row_key(key, names, salts, at), 0
         # Under names, whether a row has later edges must not choose how it draws.
         has_later = len(limits) > 0 and (len(salts) == 0 or first + size < offsets[rows[at] + 1])
-        sees_all = hole == spans[at, HOLE_STOP] and not has_later
+        sees_all = skip == spans[at, SKIP_STOP] and not has_later
         if count == size and sees_all and not replace:
             for pick in range(count):
                 out[begin + pick] = first + pick
@@ -276,8 +276,8 @@ def _by_weight(
             continue
         found, total, race_key = 0, 0.0, mix(row_key, -2)
         for place in range(first, first + size):
-            if hole < spans[at, HOLE_STOP] and holes[hole] == place:
-                hole += 1
+            if skip < spans[at, SKIP_STOP] and exclusions[skip] == place:
+                skip += 1
                 continue
             edge, repeats = edge_at(order, first, place), False
             for earlier in range(begin, begin + taken):

@@ -20,7 +20,7 @@ _GRAIN_FLOATS = 1 << 21
 _LOOK_AHEAD = 16
 
 
-class Span(NamedTuple):
+class OutputRows(NamedTuple):
     """The rows `start:stop` of `out = matrix @ table`."""
 
     matrix: Csr
@@ -29,7 +29,7 @@ class Span(NamedTuple):
     stop: int
 
 
-class Deliveries(NamedTuple):
+class ScatterPlan(NamedTuple):
     """Entries by ascending source: the row at the address `sums[i]` gets `weights[i] * table[sources[i]]`."""
 
     sources: Array
@@ -46,7 +46,7 @@ def multiply_coded(matrix: Csr, values: Array, coding: Coding, out: Array) -> No
     parallel_ranges(lambda start, stop: _multiply(*given, start, stop), matrix.rows, grain)
 
 
-def deliveries(spans: Sequence[Span], table_rows: int) -> Deliveries:
+def plan_scatter(spans: Sequence[OutputRows], table_rows: int) -> ScatterPlan:
     """Entries of one source keep their order. The spans' outputs must outlive the result."""
     sources, sums, weights = map(np.concatenate, zip(*(_entries(*span) for span in spans), strict=True))
     bits = len(sources).bit_length()
@@ -57,13 +57,13 @@ def deliveries(spans: Sequence[Span], table_rows: int) -> Deliveries:
         order &= (1 << bits) - 1
     else:
         order = sources.argsort(kind="stable")
-    return Deliveries(sources.take(order), sums.take(order), weights.take(order))
+    return ScatterPlan(sources.take(order), sums.take(order), weights.take(order))
 
 
-def deliver(entries: Deliveries, first: int, addresses: Array, coding: Coding) -> None:
+def scatter_add(entries: ScatterPlan, first: int, addresses: Array, coding: Coding) -> None:
     """Add the sources from `first` on, whose rows lie at `addresses`. A whole vector past each must be readable."""
     # Unpacked, since Numba takes far longer to recognise a named tuple.
-    _deliver(*entries, first, addresses, *coding)
+    _scatter_add(*entries, first, addresses, *coding)
 
 
 def _entries(matrix: Csr, out: Array, start: int, stop: int) -> tuple[Array, Array, Array]:
@@ -108,7 +108,7 @@ def _multiply(
 
 
 @kernel
-def _deliver(
+def _scatter_add(
     sources: Array,
     outputs: Array,
     weights: Array,

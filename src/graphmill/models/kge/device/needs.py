@@ -6,14 +6,16 @@ from dataclasses import replace
 
 from graphmill.models.kge.embeddings import Embeddings, table_shapes
 from graphmill.models.kge.scores import BUILT_IN, ENTITIES, Model
-from graphmill.runtime.hardware import Hardware, Need, Needs, Wish, choose_hardware
+from graphmill.runtime.hardware import Hardware, HardwareRequest, MemoryEstimate, MemoryEstimates, choose_hardware
 from graphmill.runtime.modes import COPYING, CPU_MODE, PINNED, RESIDENT
 from graphmill.sources.triples import KnowledgeGraph
 
 RANKING_FLOATS = 1 << 26  # of scores, and of rows, at one time
 
 
-def hardware_for_training(wish: Wish, model: Model, graph: KnowledgeGraph, in_files: bool) -> Hardware:
+def hardware_for_training(
+    hardware_request: HardwareRequest, model: Model, graph: KnowledgeGraph, in_files: bool
+) -> Hardware:
     settings = model.settings
     chunks = -(-settings.batch_size // settings.chunk_size)
     candidates = graph.entities if settings.negatives == "all" else settings.negatives + 2 * settings.chunk_size
@@ -23,14 +25,20 @@ def hardware_for_training(wish: Wish, model: Model, graph: KnowledgeGraph, in_fi
     if settings.deterministic:
         obstacle = "--deterministic is the CPU's, since a GPU adds in any order"
     step = 4 * 6 * (rows + settings.batch_size * candidates)
-    return choose_hardware(wish, graph.ranks, lambda: _needs(model, graph, step, obstacle), settings.batch_size)
+    return choose_hardware(
+        hardware_request, graph.ranks, lambda: _needs(model, graph, step, obstacle), settings.batch_size
+    )
 
 
-def ranked_where(wish: Wish, embeddings: Embeddings, graph: KnowledgeGraph) -> tuple[Embeddings, Hardware]:
+def ranked_where(
+    hardware_request: HardwareRequest, embeddings: Embeddings, graph: KnowledgeGraph
+) -> tuple[Embeddings, Hardware]:
     """The same embeddings, which then rank on the GPU if there is one."""
-    if wish.mode == CPU_MODE:
+    if hardware_request.mode == CPU_MODE:
         return embeddings, Hardware()
-    hardware = choose_hardware(replace(wish, precision="fp32"), graph.ranks, lambda: _needs(embeddings.model, graph))
+    hardware = choose_hardware(
+        replace(hardware_request, precision="fp32"), graph.ranks, lambda: _needs(embeddings.model, graph)
+    )
     if hardware.on_gpu:
         from graphmill.models.kge.device.tables import DeviceTables
 
@@ -39,7 +47,7 @@ def ranked_where(wish: Wish, embeddings: Embeddings, graph: KnowledgeGraph) -> t
     return embeddings, hardware
 
 
-def _needs(model: Model, graph: KnowledgeGraph, step: int = 0, obstacle: str | None = None) -> Needs:
+def _needs(model: Model, graph: KnowledgeGraph, step: int = 0, obstacle: str | None = None) -> MemoryEstimates:
     if graph.ranks.size > 1:
         obstacle = "several ranks divide the tables, which is the CPU's work"
     elif type(model) not in BUILT_IN.values():
@@ -51,4 +59,8 @@ def _needs(model: Model, graph: KnowledgeGraph, step: int = 0, obstacle: str | N
     shapes = table_shapes(model, graph.entities, graph.relations)
     held = sum(4 * count * (width + 2) for count, width in shapes.values()) + 4 * 4 * RANKING_FLOATS
     apart = held - 4 * graph.entities * shapes[ENTITIES][1]
-    return {RESIDENT: Need(held, step), PINNED: Need(apart, step), COPYING: "the GPU reads a table's rows itself"}
+    return {
+        RESIDENT: MemoryEstimate(held, step),
+        PINNED: MemoryEstimate(apart, step),
+        COPYING: "the GPU reads a table's rows itself",
+    }

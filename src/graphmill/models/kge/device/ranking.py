@@ -12,7 +12,7 @@ from torch import Tensor
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.gpu.device import precision, upload
-from graphmill.kernels.gpu.scores import count_rivals
+from graphmill.kernels.gpu.scores import count_ahead
 from graphmill.models.kge.device import needs
 from graphmill.models.kge.device.scores import Queries
 from graphmill.models.kge.scores import ENTITIES
@@ -60,7 +60,7 @@ def _count(block: _Block, rows: Tensor, ids: Tensor, marks: Tensor) -> None:
     columns = torch.searchsorted(ids, entities).clamp(max=len(ids) - 1)
     places = (queries * scores.shape[1] + columns).masked_select(ids.index_select(0, columns) == entities)
     scores.view(-1).index_fill_(0, places, -torch.inf)
-    count_rivals(scores, torch.cat([marks, block.marks]), block.counts)
+    count_ahead(scores, torch.cat([marks, block.marks]), block.counts)
 
 
 def _marks(rows: Tensor) -> Tensor:

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from graphmill.kernels.cpu.embedding.packing import Layout
 from graphmill.kernels.gpu.activation import activate
-from graphmill.kernels.gpu.device import Graphs
+from graphmill.kernels.gpu.device import CudaGraphs
 from graphmill.kernels.gpu.embedding import adagrad
 from graphmill.kernels.gpu.sampling import free_slots
-from graphmill.kernels.gpu.scores import LOSS_PLACES, Form, loss_gradients
+from graphmill.kernels.gpu.scores import LOSS_PLACES, LossConfig, loss_gradients
 from graphmill.kernels.gpu.sparse import gather
-from graphmill.kernels.gpu.tables import Table
+from graphmill.kernels.gpu.tables import PlacedTable
 from graphmill.models.kge.device.scores import Queries
 from graphmill.models.kge.device.tables import DeviceTables
 from graphmill.models.kge.gradients import penalty_terms
@@ -30,10 +30,12 @@ class CapturedStep:
         settings = self.model.settings
         kinds = settings.loss == "softmax", settings.loss in ("margin", "hinge")
         pairwise = settings.loss in ("margin", "pairwise_logistic")
-        self._form = Form(*kinds, pairwise, *map(float, (settings.margin, self.model.gamma, settings.temperature)))
-        graphs = Graphs(device)
-        graphs.rehearse(self._work)
-        self._replay = graphs.record(self._work)[0]
+        self._form = LossConfig(
+            *kinds, pairwise, *map(float, (settings.margin, self.model.gamma, settings.temperature))
+        )
+        graphs = CudaGraphs(device)
+        graphs.warm_up(self._work)
+        self._replay = graphs.capture(self._work)[0]
 
     def take(self, rows: Tensor) -> None:
         """A step for each packed row. Their losses are added to `loss`."""
@@ -50,7 +52,7 @@ class CapturedStep:
         if model.one_relation:
             relations = relations.view(groups, -1)[:, 0].contiguous()
         ids = {name: entities if name == ENTITIES else relations for name in model.widths()}
-        rows = {name: gather(Table(tables.rows[name]), ids[name]) for name in ids}
+        rows = {name: gather(PlacedTable(tables.rows[name]), ids[name]) for name in ids}
         rows[ENTITIES] = self._dropped(rows[ENTITIES], entities, parts)
         with torch.enable_grad():
             leaves = [some.requires_grad_() for some in rows.values()]

@@ -10,7 +10,7 @@ from torch import Tensor
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.gpu.device import pin, upload
 from graphmill.kernels.gpu.sparse import gather
-from graphmill.kernels.gpu.tables import Table
+from graphmill.kernels.gpu.tables import PlacedTable
 from graphmill.models.kge.device.ranking import ranks_on_device
 from graphmill.models.kge.embeddings import Embeddings
 from graphmill.models.kge.scores import ENTITIES
@@ -32,7 +32,7 @@ class DeviceTables:
 
     def take(self, name: str, ids: Array) -> Tensor:
         if name in self.rows:
-            return gather(Table(self.rows[name]), upload(ids, self.device))
+            return gather(PlacedTable(self.rows[name]), upload(ids, self.device))
         return upload(self.host[name].gather(ids), self.device)
 
     def ranks(self, ranking: Ranking, show: bool) -> Array:

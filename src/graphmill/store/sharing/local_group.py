@@ -22,7 +22,7 @@ from graphmill.store.sharing.folders import folder_of, out_of_room, owning, root
 
 
 @dataclass(frozen=True)
-class Team:
+class LocalGroup:
     """By default, one process on its own. Every member makes the same calls in the same order."""
 
     index: int = 0
@@ -49,14 +49,14 @@ class Team:
         return array
 
 
-def attached_team(graph: SharedGraph, workers: int, name: str) -> Team:
+def attached_group(graph: SharedGraph, workers: int, name: str) -> LocalGroup:
     """Of the `workers` processes that call this with one name."""
     index = graph.barrier(workers, name=name)
-    return Team(index, workers, lambda: graph.barrier(workers, name=name), graph.workspace / f"team-{name}")
+    return LocalGroup(index, workers, lambda: graph.barrier(workers, name=name), graph.workspace / f"team-{name}")
 
 
 @contextmanager
-def machine_team(rank: int, gather: Callable[[NDArray[Any]], NDArray[Any]]) -> Iterator[Team]:
+def machine_group(rank: int, gather: Callable[[NDArray[Any]], NDArray[Any]]) -> Iterator[LocalGroup]:
     """Of those ranks of a job that see the same shared memory. `gather` returns what each rank gave it.
 
     Arrays are made inside the block, and outlive it.
@@ -68,7 +68,7 @@ def machine_team(rank: int, gather: Callable[[NDArray[Any]], NDArray[Any]]) -> I
         if len(members) > 1 and members[0] == rank:
             stack.enter_context(owning(name))
         path = folder_of(name) / "array" if len(members) > 1 else None
-        yield Team(members.index(rank), len(members), lambda: gather(np.zeros(1)), path)
+        yield LocalGroup(members.index(rank), len(members), lambda: gather(np.zeros(1)), path)
 
 
 def _machine() -> int:

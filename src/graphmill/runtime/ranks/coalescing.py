@@ -24,26 +24,26 @@ class Message(NamedTuple):
 
 
 # It yields what it sends and is given what came, message for message. Every rank yields the same kinds in turn.
-Conversation = Generator[list[Message], list[Message], Any]
+Exchanges = Generator[list[Message], list[Message], Any]
 
 
-def converse(ranks: Ranks, conversations: Sequence[Conversation]) -> list[Any]:
-    """Take the conversations to their ends side by side, a turn in each exchange, and return what they return."""
-    results: list[Any] = [None] * len(conversations)
-    heard: dict[int, Any] = dict.fromkeys(range(len(conversations)))
-    while heard:
-        said = {}
-        for at, messages in heard.items():
+def run_coalesced(ranks: Ranks, coroutines: Sequence[Exchanges]) -> list[Any]:
+    """Take the coroutines to their ends side by side, a turn in each exchange, and return what they return."""
+    results: list[Any] = [None] * len(coroutines)
+    received: dict[int, Any] = dict.fromkeys(range(len(coroutines)))
+    while received:
+        sent = {}
+        for at, messages in received.items():
             try:
-                said[at] = conversations[at].send(messages)
+                sent[at] = coroutines[at].send(messages)
             except StopIteration as end:
                 results[at] = end.value
-        arrived = iter(swap(ranks, [message for messages in said.values() for message in messages]))
-        heard = {at: list(islice(arrived, len(messages))) for at, messages in said.items()}
+        arrived = iter(all_to_all_coalesced(ranks, [message for messages in sent.values() for message in messages]))
+        received = {at: list(islice(arrived, len(messages))) for at, messages in sent.items()}
     return results
 
 
-def swap(ranks: Ranks, messages: Sequence[Message]) -> list[Message]:
+def all_to_all_coalesced(ranks: Ranks, messages: Sequence[Message]) -> list[Message]:
     """An all-to-all exchange of each message. What a rank sends itself does not pass through the transport."""
     if not messages:
         return []

@@ -15,7 +15,7 @@ from graphmill.store.tensors import Arrays
 Ids = Sequence[str] | Array
 
 
-class Slots:
+class KeyedColumns:
     """Columns with a row for each id. The rows have no gaps: a removed one is replaced by one from the end."""
 
     def __init__(self, empty: Mapping[str, Array]) -> None:

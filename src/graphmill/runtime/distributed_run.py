@@ -8,49 +8,49 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.run_folder import Checkpoint, Position, Record, RunFolder
+from graphmill.runtime.run_folder import Checkpoint, RunFolder, RunRecord, TrainerState
 from graphmill.support.errors import InputError, NotFinite
 
 log = logging.getLogger("graphmill")
 
 
-class JointRun:
+class DistributedRun:
     """Every rank calls its methods, in the order in which they stand.
 
     With `force`, the new run is trained in a folder inside the old one, and replaces it only once it has finished.
     """
 
     def __init__(self, folder: RunFolder, ranks: Ranks, *, resume: bool, force: bool) -> None:
-        self.folder, self.ranks, self.force, self.leads = folder, ranks, force, ranks.rank == 0
+        self.folder, self.ranks, self.force, self.is_main = folder, ranks, force, ranks.rank == 0
         self.resume = resume or ranks.restarted
         self.resumed: RunFolder | None = None  # on rank 0: the folder of the run that goes on
         self._checkpoint: Checkpoint | None = None
 
-    def earlier_record(self, task: str | None) -> Record | None:
+    def earlier_record(self, task: str | None) -> RunRecord | None:
         """That of the run which is resumed. If there is none, the folder is free for a new one."""
         folder = RunFolder(self.folder.path)
-        if self.leads and self.resume and folder.exists():
+        if self.is_main and self.resume and folder.exists():
             self.resumed = folder.replacement if folder.replacement.exists() else folder
             if self.resumed is not folder:
                 log.info(
                     f"{folder.path}: going on with the run that --force began. To resume the one before it instead, "
                     f"delete {self.resumed.path}."
                 )
-        elif self.leads:
+        elif self.is_main:
             folder.check_free(self.force)
-        record: Record | None = self.ranks.broadcast_json(
-            self.resumed and self.resumed.read_record(task), Record | None
+        record: RunRecord | None = self.ranks.broadcast_json(
+            self.resumed and self.resumed.read_record(task), RunRecord | None
         )
         return record
 
     @contextmanager
-    def writing(self, record: Record) -> Iterator[None]:
+    def writing(self, record: RunRecord) -> Iterator[None]:
         """Inside the block, `folder` points at where the run's files go."""
         self.ranks.barrier()  # Nothing is written before every rank has accepted its input.
         home = RunFolder(self.folder.path)
         with ExitStack() as stack:
             stack.callback(setattr, self.folder, "path", home.path)
-            if self.leads:
+            if self.is_main:
                 stack.enter_context(home.writing())
                 place = self.resumed or self._start(home)
                 self.folder.path = place.path
@@ -68,7 +68,7 @@ class JointRun:
         home.clear()
         return home
 
-    def _begin(self, record: Record) -> None:
+    def _begin(self, record: RunRecord) -> None:
         self._checkpoint = found = self.folder.read_checkpoint()
         self.folder.write_record(record)
         self.ranks.mark_begun()
@@ -87,11 +87,11 @@ class JointRun:
             raise
         home.accept_replacement()
 
-    def take_checkpoint(self, on_every_rank: bool = True, spread: Container[str] = ()) -> Checkpoint | None:
+    def take_checkpoint(self, on_every_rank: bool = True, sharded: Container[str] = ()) -> Checkpoint | None:
         """It holds nothing of the number of ranks that wrote it. Without `on_every_rank`, only rank 0 gets arrays;
-        nor are the others sent those that are named in `spread`."""
+        nor are the others sent those that are named in `sharded`."""
         ranks, own, self._checkpoint = self.ranks, self._checkpoint, None
-        position = ranks.broadcast_json(own and own.position, Position | None)
+        position = ranks.broadcast_json(own and own.position, TrainerState | None)
         if position is None:
             return None
         if not on_every_rank:
@@ -99,7 +99,7 @@ class JointRun:
         if ranks.launched:
             first = own or Checkpoint(position, {}, {}, {})
             groups = (
-                group | ranks.broadcast_arrays({name: array for name, array in group.items() if name not in spread})
+                group | ranks.broadcast_arrays({name: array for name, array in group.items() if name not in sharded})
                 for group in (first.weights, first.optimizer, first.best_weights)
             )
             return Checkpoint(position, *groups)
@@ -107,8 +107,8 @@ class JointRun:
         ranks.barrier()
         return own
 
-    def finish(self, record: Record, results: dict[str, Any]) -> None:
+    def finish(self, record: RunRecord, results: dict[str, Any]) -> None:
         """Every rank ends with rank 0's results, whose times are its own."""
         record.status, record.results = "finished", self.ranks.broadcast_json(results)
-        if self.leads:
+        if self.is_main:
             self.folder.write_record(record)

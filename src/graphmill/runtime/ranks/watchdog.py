@@ -19,8 +19,8 @@ from typing import NoReturn
 import msgspec
 from msgspec import Struct
 
-from graphmill.runtime.ranks.boards import UNREACHABLE, Board
-from graphmill.runtime.ranks.meeting import Meeting, name_ranks
+from graphmill.runtime.ranks.key_value import UNREACHABLE, KeyValueStore
+from graphmill.runtime.ranks.rendezvous import Membership, name_ranks
 from graphmill.support.errors import InputError, RankFailed
 
 POLL_SECONDS = 0.2
@@ -35,14 +35,14 @@ class _Alarm(Struct):
     error: str
 
 
-class _Answer(Struct):
+class _Status(Struct):
     calls: list[int]  # collectives begun, for each channel
     waiting: bool
     cause: str = ""  # why the rank left, if it did so of itself
     bad_input: bool = False
 
 
-class Verdict(Struct):
+class Failure(Struct):
     message: str
     silent: list[int] = []
     stalled: list[int] = []
@@ -52,18 +52,18 @@ class Verdict(Struct):
         return InputError(self.message) if self.bad_input else RankFailed(self.message)
 
 
-class Watch:
+class Watchdog:
     def __init__(
-        self, board: Board, meeting: Meeting, rank: int, timeout: float, ended: Callable[[], dict[int, str]]
+        self, kv: KeyValueStore, membership: Membership, rank: int, timeout: float, ended: Callable[[], dict[int, str]]
     ) -> None:
-        self.board, self.meeting, self.rank, self.timeout, self.ended = board, meeting, rank, timeout, ended
+        self.kv, self.membership, self.rank, self.timeout, self.ended = kv, membership, rank, timeout, ended
         self.calls: list[int] = []  # Each channel is used by one thread at a time, so these need no lock.
         self.waiting: list[bool] = []
-        self.verdict: Verdict | None = None
+        self.failure: Failure | None = None
         self._alarm: _Alarm | None = None
         self._left: tuple[str, bool] = "", False
-        self._wake, self._answered, self._judged, self._done = (threading.Event() for _ in range(4))
-        # Only this thread touches the board, which may itself hang.
+        self._wake, self._answered, self._diagnosed, self._done = (threading.Event() for _ in range(4))
+        # Only this thread touches the key-value store, which may itself hang.
         self._thread = threading.Thread(target=self._run, name="graphmill-watch", daemon=True)
 
     def new_channel(self) -> int:
@@ -87,16 +87,16 @@ class Watch:
 
     def fail(self, channel: int, error: BaseException | None) -> NoReturn:
         """A collective failed: raise the error that names the rank behind it."""
-        self._sound(_Alarm(channel, self.calls[channel], str(error).partition("\n")[0][:300]))
-        if not self._judged.wait(2 * _ANSWER_SECONDS):
-            self.verdict = self._board_lost()
-            self._judged.set()
-        assert self.verdict
-        raise self.verdict.error() from None
+        self._raise_alarm(_Alarm(channel, self.calls[channel], str(error).partition("\n")[0][:300]))
+        if not self._diagnosed.wait(2 * _ANSWER_SECONDS):
+            self.failure = self._store_lost()
+            self._diagnosed.set()
+        assert self.failure
+        raise self.failure.error() from None
 
     def leave(self, error: BaseException) -> None:
         """This rank ends on an error of its own, of which the others should hear."""
-        if self._alarm or self.verdict:
+        if self._alarm or self.failure:
             return
         if isinstance(error, InputError):
             self._left = f": {error}", True
@@ -104,91 +104,91 @@ class Watch:
             self._left = f" was stopped by a signal. {_RESUME}", False
         else:
             self._left = f" failed with {type(error).__name__}: {str(error)[:500]}. {_RESUME}", False
-        self._sound(_Alarm(0, 0, ""))
+        self._raise_alarm(_Alarm(0, 0, ""))
         self._answered.wait(_ANSWER_SECONDS)
 
-    def _sound(self, alarm: _Alarm) -> None:
+    def _raise_alarm(self, alarm: _Alarm) -> None:
         self._alarm = self._alarm or alarm
         self._wake.set()
 
     def _run(self) -> None:
         try:
             alarm = self._await_alarm()
-            verdict = alarm and self._call_the_roll(alarm)
+            failure = alarm and self._collect_statuses(alarm)
         except UNREACHABLE:
-            # The collectives do not need the board, so its loss matters only once one of them fails.
+            # The collectives do not need the key-value store, so its loss matters only once one of them fails.
             self._answered.set()
             self._wake.wait()
-            verdict = self._board_lost()
-        if verdict:
-            self.verdict = verdict
-            self._judged.set()
-            if self.rank in verdict.stalled:
-                self._end_stall(verdict)
+            failure = self._store_lost()
+        if failure:
+            self.failure = failure
+            self._diagnosed.set()
+            if self.rank in failure.stalled:
+                self._end_stall(failure)
 
     def _await_alarm(self) -> _Alarm | None:
-        key = f"{self.meeting.token}.alarm"
+        key = f"{self.membership.token}.alarm"
         while not self._done.is_set():
-            if posted := self.board.read(key):
+            if posted := self.kv.get(key):
                 return msgspec.convert(posted, _Alarm)
             if self._alarm:
-                self.board.post(key, self._alarm)
+                self.kv.set(key, self._alarm)
                 return self._alarm
             self._wake.wait(POLL_SECONDS)
         return None
 
-    def _call_the_roll(self, alarm: _Alarm) -> Verdict | None:
-        token, size = self.meeting.token, len(self.meeting.members)
-        answers = {self.rank: _Answer(list(self.calls), any(self.waiting) or bool(self._alarm), *self._left)}
-        self.board.post(f"{token}.answer.{self.rank}", answers[self.rank])
+    def _collect_statuses(self, alarm: _Alarm) -> Failure | None:
+        token, size = self.membership.token, len(self.membership.members)
+        answers = {self.rank: _Status(list(self.calls), any(self.waiting) or bool(self._alarm), *self._left)}
+        self.kv.set(f"{token}.answer.{self.rank}", answers[self.rank])
         self._answered.set()
         deadline = time.monotonic() + _ANSWER_SECONDS
         while not self._done.is_set():
             ended, late = self.ended(), time.monotonic() > deadline  # Before reading: a rank answers, then ends.
             for rank in set(range(size)) - answers.keys():
-                if posted := self.board.read(f"{token}.answer.{rank}"):
-                    answers[rank] = msgspec.convert(posted, _Answer)
+                if posted := self.kv.get(f"{token}.answer.{rank}"):
+                    answers[rank] = msgspec.convert(posted, _Status)
             if late or len(answers.keys() | ended.keys()) == size or any(answer.cause for answer in answers.values()):
-                return self._judge(alarm, answers, ended)
+                return self._diagnose(alarm, answers, ended)
             time.sleep(0.02)
         return None
 
-    def _judge(self, alarm: _Alarm, answers: dict[int, _Answer], ended: dict[int, str]) -> Verdict:
-        members = self.meeting.members
+    def _diagnose(self, alarm: _Alarm, answers: dict[int, _Status], ended: dict[int, str]) -> Failure:
+        members = self.membership.members
         for rank, answer in sorted(answers.items()):
             if answer.cause:
-                return Verdict(name_ranks([rank], members) + answer.cause, bad_input=answer.bad_input)
+                return Failure(name_ranks([rank], members) + answer.cause, bad_input=answer.bad_input)
         if silent := [rank for rank in range(len(members)) if rank not in answers]:
             known = [f"rank {rank} {ended[rank]}" for rank in silent if rank in ended]
             how = "; ".join(known) or f"{name_ranks(silent, members)} stopped answering: dead, frozen or cut off"
-            return Verdict(f"{how}. {_RESUME}", silent=silent)
+            return Failure(f"{how}. {_RESUME}", silent=silent)
         busy = [rank for rank, answer in sorted(answers.items()) if not answer.waiting]
         behind = [rank for rank in busy if sum(answers[rank].calls[alarm.channel : alarm.channel + 1]) < alarm.call]
         if stalled := behind or busy:
-            return Verdict(
+            return Failure(
                 f"{name_ranks(stalled, members)} stalled, and kept the others waiting for {self.timeout:g} seconds. "
                 f"{_RESUME} If it was only slow, raise --rank-timeout.",
                 stalled=stalled,
             )
-        return Verdict(
+        return Failure(
             f"every rank answers, but they cannot reach each other: {alarm.error}. Check the network between the "
             f"machines and GLOO_SOCKET_IFNAME. {_RESUME}"
         )
 
-    def _board_lost(self) -> Verdict:
+    def _store_lost(self) -> Failure:
         if self.rank == 0:
-            return Verdict(f"rank 0 lost the other ranks, and the launcher's store through which they meet. {_RESUME}")
-        first = name_ranks([0], self.meeting.members)
-        return Verdict(f"{first} stopped answering, with the launcher's store on its machine. {_RESUME}", silent=[0])
+            return Failure(f"rank 0 lost the other ranks, and the launcher's store through which they meet. {_RESUME}")
+        first = name_ranks([0], self.membership.members)
+        return Failure(f"{first} stopped answering, with the launcher's store on its machine. {_RESUME}", silent=[0])
 
-    def _end_stall(self, verdict: Verdict) -> None:
+    def _end_stall(self, failure: Failure) -> None:
         if hasattr(signal, "pthread_kill"):
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
         if not self._done.wait(_LEAVE_SECONDS):  # It is stuck where Python cannot raise an error.
             with suppress(OSError, ValueError):
-                print(f"error: {verdict.message}", file=sys.stderr, flush=True)
+                print(f"error: {failure.message}", file=sys.stderr, flush=True)
             os._exit(1)
 
     def _interrupt(self, *_: object) -> None:
-        if self.verdict and self.rank in self.verdict.stalled and not self._done.is_set():
-            raise self.verdict.error()
+        if self.failure and self.rank in self.failure.stalled and not self._done.is_set():
+            raise self.failure.error()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from graphmill.runtime.timing import Lap
+from graphmill.runtime.timing import StepInterval
 from graphmill.support.errors import InputError
 
 Array: TypeAlias = NDArray[Any]
@@ -22,7 +22,7 @@ log = logging.getLogger("graphmill")
 
 
 @dataclass(frozen=True)
-class Options:
+class ReportOptions:
     split: str | None = None  # by default the last that the run was scored on
     store: Path | None = None
     score: str | None = None
@@ -30,7 +30,7 @@ class Options:
     seed: int = 0
 
 
-class Group(NamedTuple):
+class ExampleGroup(NamedTuple):
     """Some of a split's examples."""
 
     name: str | int  # A degree's group is the number of its bucket.
@@ -49,7 +49,7 @@ class Confusion(NamedTuple):
 class Errors:
     split: str
     examples: int
-    by: dict[str, list[Group]]  # such as "class", "degree" and "relation"
+    by: dict[str, list[ExampleGroup]]  # such as "class", "degree" and "relation"
     confusions: list[Confusion] = field(default_factory=list)  # the commonest first
     note: str = ""
 
@@ -71,7 +71,7 @@ def sample_of(drawn: int, count: int, what: str) -> str:
 
 
 @dataclass
-class Study:
+class Experiment:
     name: str
     path: Path
     summary: dict[str, Any]  # what was trained, and for how long
@@ -80,7 +80,7 @@ class Study:
     metric: str | None = None  # of validation, which picked the best model
     rounds: list[dict[str, float | None]] = field(default_factory=list)  # a run's log
     best_step: int | None = None
-    laps: list[Lap] = field(default_factory=list)
+    intervals: list[StepInterval] = field(default_factory=list)
     slices: list[dict[str, Any]] = field(default_factory=list)  # a stream's log
     stages: dict[str, float] = field(default_factory=dict)  # seconds
     errors: Errors | None = None
@@ -92,7 +92,7 @@ class Study:
 
     def seconds_at(self, steps: Any) -> Array:
         """The time of training when those steps were done."""
-        known = [0, *(lap.step for lap in self.laps)], [0, *(lap.at for lap in self.laps)]
+        known = [0, *(interval.step for interval in self.intervals)], [0, *(interval.at for interval in self.intervals)]
         return np.asarray(np.interp(np.array(steps, np.float64), *known))
 
     @contextmanager
