@@ -121,7 +121,7 @@ def test_plain_formats_are_read_in_pieces(imported, refused):
 
 
 def test_konect_columns(imported):
-    graph = imported(edges=("out.a", "% asym positive\n1 2 1 50\n2\t3  1 40 \n"))
+    graph = imported(edges=("out.a", "% asym positive\n1 2 1 50\n# note\n2\t3  1 40 \n"))
     assert (edges_of(graph, "time"), set(graph.edges.columns)) == ([(1, 2, 50), (2, 3, 40)], {"time"})
     graph = imported(edges=("out.a", "% asym signed\n1 2 -1 50\n2 3 1 40\n"))
     assert edges_of(graph, "weight", "time") == [(1, 2, -1, 50), (2, 3, 1, 40)]
@@ -233,7 +233,25 @@ def test_turtle_names_its_extra(refused, monkeypatch):
     assert "pip install 'graphmill[rdf]'" in refused(triples=("g.ttl", TURTLE))
 
 
+def ontology(entities):
+    return f"""<!DOCTYPE rdf:RDF [{entities}]>
+    <rdf:RDF xmlns:rdf="http://www.w3.org/1999/02/22-rdf-syntax-ns#" xmlns:e="http://e/">
+    <rdf:Description rdf:about="&e;a"><e:r rdf:resource="&e;b"/></rdf:Description></rdf:RDF>"""
+
+
+@pytest.mark.parametrize("above", [0, 64_500, 65_500])
+def test_an_ontology_may_shorten_its_iris(imported, above):
+    graph = imported("--split", "none", triples=("g.owl", "\n" * above + ontology('<!ENTITY e "http://e/" >')))
+    assert triples_of(graph) == [("http://e/a", "http://e/r", "http://e/b")]
+
+
+def test_a_format_is_told_below_many_comments(imported):
+    text = '<?xml version="1.0"?>\n' + "<!-- a - b -->\n" * 200 + graph_files.gexf(NODES, EDGES)
+    assert edges_of(imported(edges=("g.xml", text))) == [edge[:2] for edge in EDGES]
+
+
 GRAPHML = graph_files.graphml(NODES, EDGES)
+NESTED = '<!ENTITY a "ha"><!ENTITY e "&a;&a;">'
 
 
 @pytest.mark.parametrize(
@@ -243,6 +261,9 @@ GRAPHML = graph_files.graphml(NODES, EDGES)
         ("edges", "g.mtx", f"{BANNER}real general\n3 3 2\n1 2 1\n2 3 0,5\n", "line 4: '2 3 0,5' is no entry"),
         ("edges", "g.mtx", f"{BANNER}real general\n%\n3 3 2\n\n1 2 1\n0 1 1\n", "line 6: Row index out of bounds"),
         ("edges", "g.mtx", f"{BANNER}real general\n3 3 2\n1 2 1\n2 1\n", "line 4"),
+        ("edges", "g.mtx", f"{BANNER}real general\n3 3 1\n1 2.5 1\n", "line 3: '1 2.5 1' is no entry"),
+        ("edges", "g.mtx", f"{BANNER}real general\n3 3 1\n1 2 1.200.5\n", "line 3: '1 2 1.200.5' is no entry"),
+        ("edges", "g.mtx", f"{BANNER}pattern general\n3 3 1\n1 2 7\n", "no entry of a pattern matrix, such as 3 1."),
         ("edges", "g.mtx", f"{BANNER}real symmetric\n3 4 1\n1 2 1\n", "must be square"),
         ("edges", "g.mtx", f"{BANNER}real diagonal\n3 3 1\n1 2 1\n", "line 1"),
         ("edges", "g.mtx", f"{BANNER}pattern general\n% 3 3 1\n1 2\n", "line 3: is not the size"),
@@ -256,6 +277,16 @@ GRAPHML = graph_files.graphml(NODES, EDGES)
         ("edges", "g.graphml", GRAPHML[:-30], "line 15"),
         ("edges", "g.graphml", GRAPHML.replace("0.5", "half"), "'source': '2'"),
         ("edges", "g.graphml", GRAPHML.replace("</graph>", "</graph><graph/>"), "has 2 graphs"),
+        (
+            "edges",
+            "g.graphml",
+            GRAPHML.replace("\n", f"\n<!DOCTYPE g [{NESTED}]>", 1),
+            "line 2: declares an XML entity",
+        ),
+        ("edges", "g.gexf", f"<!DOCTYPE g [{NESTED}]>" + graph_files.gexf(NODES, EDGES), "declares an XML entity"),
+        ("triples", "g.owl", "\n" * 65_500 + ontology(NESTED), "line 65501: declares an XML entity"),
+        ("triples", "g.owl", ontology(f"<!ENTITY e '{'x' * 501}'>"), "up to 500 bytes"),
+        ("edges", "g.net", "*Vertices 1000000\n*Arcs\n1 2\n", "1,000,000 vertices"),
         ("edges", "g.gml", "graph [\nnode [ id 1 ]\nedge [ source 1 target 2 ] ]", "undefined target 2"),
         ("edges", "g.net", "*Vertices 2\n*Arcs\n1 2\n*Edges\n2 1\n", "one *Arcs or *Edges"),
         ("edges", "g.txt", "// made by hand\ndigraph G {\na -> b;\n}\n", "Graphviz's DOT"),

@@ -24,7 +24,8 @@ REFUSED = {
 }
 
 NETWORKX_HEADER = r"#.*\n# GMT .*\n#.*\n"  # above its adjacency lists, and not its edge lists
-_PROLOG = r"\s*(?:(?:<\?[^>]*>|<!--(?s:.*?)-->|<!DOCTYPE[^\[>]*(?:\[[^\]]*\]\s*)?>)\s*){0,8}"
+# Each signature can match a text in one way only, so that failing to takes no longer than reading it.
+_PROLOG = r"\s*(?:(?:<\?[^>]*>|<!--(?:[^-]|-(?!->))*-->|<!DOCTYPE[^\[>]*(?:\[[^\]]*\]\s*)?>)\s*)*"
 _SIGNATURES = {
     "Matrix Market": r"(?i)\s*%+ ?MatrixMarket\s",
     "a KONECT file": r"\s*% ?(sym|asym|bip)([ \t]+[a-z]+)?[ \t]*\n",
@@ -36,7 +37,7 @@ _SIGNATURES = {
     "RDF/XML": _PROLOG + r"<(\w+:)?RDF\s",
     "XML other than GraphML, GEXF and RDF/XML": r"\s*<\?xml\s",
     "Turtle": r"(?:[ \t]*(?:#.*)?\n)*[ \t]*(@prefix\s+\S*:\s*<|@base\s*<|(?i:prefix)\s+\S*:\s*<|BASE\s+<)",
-    "GML": r"(?:(?:#.*|Creator\s.*|Version\s.*)?\n)*[ \t]*graph\s*\[\s",
+    "GML": r"(?:(?:#.*|Creator[ \t].*|Version[ \t].*)?\n)*[ \t]*graph\s*\[\s",
     "a Pajek file": r"(?i)(?:(?:%.*|\*network\b.*)?\n)*\*vertices[ \t]+\d",
     "Graphviz's DOT": r'(?:(?:#.*|//.*)?\n)*(/\*(?s:.*?)\*/\s*)?(strict\s+)?(di)?graph(\s+(\w+|"[^"]*"))?\s*\{',
     "a DIMACS file": r"(?:(?:c(?:[ \t].*)?)?\n)*p[ \t]+(edges?|col|sp|max|min|asn|tw|td)[ \t]+\d+[ \t]+\d+",

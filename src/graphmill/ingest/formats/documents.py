@@ -21,6 +21,8 @@ from graphmill.support.errors import InputError
 
 _Attributes = dict[str, Any]
 
+_UNLISTED_VERTICES = 100_000  # that a Pajek file of a few bytes may claim
+
 
 class _Document(NamedTuple):
     nodes: list[tuple[Any, _Attributes]]
@@ -57,6 +59,11 @@ def open_document(path: Path, name: str, head: str, options: Options, workspace:
     except InputError as error:
         raise InputError(f"{path}, line 1: {error}. Name the right one with --encoding.") from None
     text = read_whole(path, encoding, name, factor, workspace)
+    if name in ("GraphML", "GEXF") and (at := text.find("<!ENTITY")) >= 0:
+        line = text.count("\n", 0, at) + 1
+        raise InputError(
+            f"{path}, line {line}: declares an XML entity, and those can expand without bound. Write its text in place."
+        )
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of ports, and of keys without a type, which are read as text
@@ -143,8 +150,8 @@ def _parse_pajek(text: str) -> _Document:
         heads = ", ".join(repr(section[0]) for section in (vertices, *others))
         raise ValueError(f"it has {heads[:200]}, and only nodes of one mode with one *Arcs or *Edges are read")
     count = int(vertices[0].split()[1])
-    if count > 1000 * len(text):
-        raise ValueError(f"it says that it has {count:,} vertices")
+    if count > max(len(text), _UNLISTED_VERTICES):
+        raise ValueError(f"it says that it has {count:,} vertices, and is too short to name them")
     listed = {int(found[1]): found[2] or found[3] for line in vertices[1:] if (found := re.match(_VERTEX, line))}
     unique = len(set(listed.values())) == count
     numbers = [vertices[0], *(f"{number} {number}" for number in range(1, count + 1))]

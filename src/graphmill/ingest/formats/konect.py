@@ -19,6 +19,8 @@ from graphmill.ingest.workspace import Array, Workspace, log
 from graphmill.store import TIME, WEIGHT
 from graphmill.support.errors import InputError
 
+_COMMENT = r"%|#(\s|$)"
+
 
 class KonectTable(GraphTable):
     def __init__(self, path: Path, head: str, options: Options, workspace: Workspace) -> None:
@@ -29,7 +31,7 @@ class KonectTable(GraphTable):
                 f"{path}: is a dynamic network, whose rows with -1 remove edges. Keep the rows that you mean and "
                 "delete its first line, or learn that column with --edge-label weight."
             )
-        rows = [line.strip() for line in lines if line.strip() and not line.startswith("%")]
+        rows = [line.strip() for line in lines if line.strip() and not re.match(_COMMENT, line.strip())]
         # The Network Repository's copies may have commas.
         self._delimiter = options.delimiter or ("," if rows and len(rows[0].split()) == 1 else " ")
         cells = [row.split(self._delimiter.strip() or None) for row in rows]
@@ -75,7 +77,7 @@ class KonectTable(GraphTable):
         return batch
 
     def _split(self, block: bytes, line: int) -> Batch:
-        rows, at = rows_of(lines_of(block, self.path, line), "%")
+        rows, at = rows_of(lines_of(block, self.path, line), _COMMENT)
         spaced = self._delimiter.isspace()
         cells = pc.ascii_split_whitespace(rows) if spaced else pc.split_pattern(rows, self._delimiter)
         offsets, flat = cells.offsets.to_numpy(), cells.flatten()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import scipy.io
 
 from graphmill.ingest.edges import check_node_count
@@ -20,7 +21,7 @@ from graphmill.ingest.workspace import Array, Workspace, log
 from graphmill.store import WEIGHT
 from graphmill.support.errors import InputError
 
-_OF_NUMBERS = b"0123456789+-.eE \t\n"
+_NUMBER = r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
 _DENSE_FACTOR = 20
 
 
@@ -67,7 +68,7 @@ class MatrixMarketTable(GraphTable):
             )
 
     def _parse(self, block: bytes, line: int, lines: Array) -> Batch:
-        self._check_characters(block, line)
+        self._check_entries(block, line)
         header = f"%%MatrixMarket matrix coordinate {self._field} general\n{self._shape[0]} {self._shape[1]} "
         with _faults(self.path, line - 3):
             entries = scipy.io.mmread(BytesIO(f"{header}{len(lines)}\n".encode() + block))
@@ -83,7 +84,7 @@ class MatrixMarketTable(GraphTable):
         text = read_whole(self.path, self._encoding, "a dense matrix", _DENSE_FACTOR, self._workspace)
         banner, size, _ = _read_header(self.path, self._encoding)
         body = "".join(line + "\n" for line in text.splitlines()[self._header_lines :]).encode()
-        self._check_characters(body, self._header_lines + 1)
+        self._check_entries(body, self._header_lines + 1)
         with _faults(self.path, self._header_lines - 2):
             matrix = scipy.io.mmread(BytesIO(banner + size + body))
         rows, columns = np.nonzero(np.tril(matrix) if self.undirected else matrix)
@@ -97,14 +98,18 @@ class MatrixMarketTable(GraphTable):
             arrays.append(np.abs(values) if self._field == "complex" else values)
         return Batch(self, dict(enumerate(map(pa.array, arrays))), place)
 
-    def _check_characters(self, block: bytes, line: int) -> None:
-        """SciPy reads a number up to the first character that is no part of one, so `0,5` would be 0."""
-        if strays := block.translate(None, _OF_NUMBERS):
-            before = block.count(b"\n", 0, block.index(strays[:1]))
-            text = block.split(b"\n", before + 1)[before][:80].decode(errors="replace")
+    def _check_entries(self, block: bytes, line: int) -> None:
+        """SciPy reads a number as far as it can and skips a line's rest, so `0,5` would be 0."""
+        indices, numbers = 0 if self._dense else 2, {"pattern": 0, "real": 1, "complex": 2}[self._field]
+        entry = r"[ \t]*(?:{}[ \t]*)?".format(r"[ \t]+".join([r"\d+"] * indices + [_NUMBER] * numbers))
+        whole = pa.array([block], pa.large_binary())
+        if not pc.match_substring_regex(whole, rf"^(?:{entry}\n)*{entry}$")[0].as_py():
+            lines = pc.split_pattern(whole, "\n").flatten()
+            at = pc.index(pc.match_substring_regex(lines, f"^{entry}$"), False).as_py()
+            example = " ".join(["3", "1"][:indices] + ["-1.5e3", "0.5"][:numbers])
             raise InputError(
-                f"{self.path}, line {line + before}: {text!r} is no entry. Write its row, its column and a finite "
-                "number, such as 3 1 -1.5e3."
+                f"{self.path}, line {line + at}: {lines[at].as_py()[:80].decode(errors='replace')!r} is no entry of a "
+                f"{self._field} matrix, such as {example}. Correct it, or the kind of matrix in the first line."
             )
 
 

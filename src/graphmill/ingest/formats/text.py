@@ -57,6 +57,6 @@ def lines_of(block: bytes, path: Path, first_line: int) -> pa.Array:
 
 
 def rows_of(lines: pa.Array, comment: str) -> tuple[pa.Array, Array]:
-    """The lines that are neither blank nor start with `comment`, and where each stood."""
-    filled = pc.and_not(pc.not_equal(lines, ""), pc.starts_with(lines, comment))
+    """The lines that are neither blank nor start with the pattern `comment`, and where each stood."""
+    filled = pc.and_not(pc.not_equal(lines, ""), pc.match_substring_regex(lines, f"^(?:{comment})"))
     return lines.filter(filled), np.flatnonzero(filled.to_numpy(zero_copy_only=False))
