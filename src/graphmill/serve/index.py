@@ -20,9 +20,9 @@ import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.search import Best, nearest
+from graphmill.prediction.id_tables import IdTable
 from graphmill.runtime.embedding import EmbeddingTable
 from graphmill.serve.messages import IndexFacts
-from graphmill.serve.services.catalogues import Catalogue
 from graphmill.support.threads import run_serially, thread_count
 
 WANTED_RECALL, LEAST_RECALL, MEASURED_K = 0.97, 0.9, 10
@@ -40,7 +40,7 @@ class Space:
 
     name: str
     similarity: str
-    catalogue: Catalogue
+    catalogue: IdTable
     sample: Callable[[], Array]  # vectors like those of real queries
 
 
@@ -51,7 +51,7 @@ class Index:
         faiss.omp_set_num_threads(max(1, thread_count() // 2))  # The others go on answering.
         self._ids, self._similarity, (count, width) = ids, similarity, rows.shape
         self.lists, self.probes = max(1, int(math.sqrt(count))), 1
-        self._newer_rows: WeakKeyDictionary[Catalogue, Array] = WeakKeyDictionary()
+        self._newer_rows: WeakKeyDictionary[IdTable, Array] = WeakKeyDictionary()
         self.scanned_share = 1.0  # of the rows, by a usual query; `tune` measures it
         metric = faiss.METRIC_INNER_PRODUCT if similarity == "dot" else faiss.METRIC_L2
         self._faiss = cast(Any, faiss.index_factory(width, f"IVF{self.lists},SQ8", metric))
@@ -63,7 +63,7 @@ class Index:
                 raise CancelledError
             self._faiss.add(self._prepared(rows[start : start + _PIECE_ROWS]))
 
-    def shortlists(self, vectors: Array, k: int, spare: Array, catalogue: Catalogue) -> Iterator[Array]:
+    def shortlists(self, vectors: Array, k: int, spare: Array, catalogue: IdTable) -> Iterator[Array]:
         """For each vector, rows of `catalogue` in ascending order. `spare` of them may be struck out."""
         for vector, extra in zip(vectors, spare.tolist(), strict=True):
             found = self._search(vector, k, extra)
@@ -71,7 +71,7 @@ class Index:
                 found = np.concatenate([catalogue.find([self._ids[row] for row in found]), self._newer(catalogue)])
             yield np.sort(found[found >= 0])
 
-    def _newer(self, catalogue: Catalogue) -> Array:
+    def _newer(self, catalogue: IdTable) -> Array:
         """The rows of a stream's version whose ids came after the index. They are on every shortlist."""
         if catalogue not in self._newer_rows:
             indexed = catalogue.find(self._ids or [])

@@ -29,6 +29,13 @@ def ids_of(nodes: NodeSet) -> Names:
     return np.arange(nodes.count) if nodes.ids is None else nodes.ids
 
 
+def id_texts(ids: Iterable[object]) -> list[str]:
+    if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
+        raise InputError(f"{str(ids)[:80]!r} is not a list of ids. Put it in one.")
+    listed = ids.tolist() if hasattr(ids, "tolist") else ids
+    return [str(one).encode(errors="backslashreplace").decode() for one in listed]
+
+
 class IdIndex:
     """The integer 7 and the text "7" are one id. So is "7.0", if all on one side are spelled so and none on the other.
 
@@ -62,10 +69,7 @@ class IdIndex:
 
     def numbers(self, ids: Iterable[object]) -> Array:
         """An id that is not known is refused."""
-        if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
-            raise InputError(f"{str(ids)[:80]!r} is not a list of ids. Put it in one.")
-        listed = ids.tolist() if hasattr(ids, "tolist") else ids
-        texts = [str(one).encode(errors="backslashreplace").decode() for one in listed]
+        texts = id_texts(ids)
         found = self.find(pa.array(texts, pa.large_string()))
         if (found < 0).any():
             raise InputError(self.unknown(texts[int(np.argmin(found))]))

@@ -13,12 +13,12 @@ import numpy as np
 from graphmill.ingest.encoding import Encoding
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.search import Best, nearest
+from graphmill.prediction.id_tables import IdTable
 from graphmill.runtime.embedding import EmbeddingTable
 from graphmill.serve import messages
 from graphmill.serve.index import Indexes, Space, best_of_each
 from graphmill.serve.limits import MAX_ANSWERS, MAX_FLOATS, MAX_LISTED, MAX_PRODUCTS, Limits, Refused, check_at_most
 from graphmill.serve.messages import Id
-from graphmill.serve.services.catalogues import Catalogue
 from graphmill.support.errors import suggest
 
 _QUICK_IDS = 32
@@ -46,7 +46,7 @@ class Finder:
     def unknown(self) -> list[Id]:
         return list(self._unknown)
 
-    def numbers(self, catalogue: Catalogue, ids: Sequence[Id]) -> Array:
+    def numbers(self, catalogue: IdTable, ids: Sequence[Id]) -> Array:
         """With `skip_unknown`, -1 for those."""
         found = catalogue.find([*map(str, ids)])
         if len(found) and found.min() < 0:
@@ -58,13 +58,13 @@ class Finder:
             self._unknown |= unknown
         return found
 
-    def known(self, catalogue: Catalogue, ids: list[Id]) -> tuple[list[Id], Array]:
+    def known(self, catalogue: IdTable, ids: list[Id]) -> tuple[list[Id], Array]:
         found = self.numbers(catalogue, ids)
         if not self._unknown:
             return ids, found
         return [ids[at] for at in np.flatnonzero(found >= 0)], found[found >= 0]
 
-    def among(self, catalogue: Catalogue, candidates: list[Id] | None) -> Array | None:
+    def among(self, catalogue: IdTable, candidates: list[Id] | None) -> Array | None:
         if candidates is None:
             return None
         check_at_most(len(candidates), MAX_LISTED, "candidates")
@@ -88,7 +88,7 @@ class Service(ABC):
     edge_types: Sequence[str] = ()
     cold_routes: Sequence[str] = ()  # not warmed up
 
-    def __init__(self, version: int | str, summary: str, catalogues: Sequence[Catalogue], setup: Setup) -> None:
+    def __init__(self, version: int | str, summary: str, catalogues: Sequence[IdTable], setup: Setup) -> None:
         self.version, self.summary, self.limits, self.indexes = version, summary, setup.limits, setup.indexes
         self.catalogues = {catalogue.name: catalogue for catalogue in catalogues}
 
@@ -130,7 +130,7 @@ class Service(ABC):
         best, exact = self.search(space, subjects.embeddings, itself, among, request)
         return self.rankings(subjects, catalogue, best, exact, finder)
 
-    def catalogue(self, name: str | None) -> Catalogue:
+    def catalogue(self, name: str | None) -> IdTable:
         if name is None:
             return next(iter(self.catalogues.values()))
         if name not in self.catalogues:
@@ -146,7 +146,7 @@ class Service(ABC):
             raise Refused(f"the request has {has}. Give one of {', '.join(names)}, as /v1/model shows.")
         check_at_most(len(getattr(request, given[0])), self.limits.max_batch, given[0])
 
-    def subjects(self, request: messages.AboutNodes, catalogue: Catalogue, finder: Finder) -> Subjects:
+    def subjects(self, request: messages.AboutNodes, catalogue: IdTable, finder: Finder) -> Subjects:
         self.check_one_of(request)
         check_at_most(len(request.ids or request.nodes or ()) * catalogue.width, MAX_FLOATS, "numbers of embeddings")
         if request.ids is None:
@@ -154,7 +154,7 @@ class Service(ABC):
         ids, numbers = finder.known(catalogue, request.ids)
         return Subjects(ids, np.asarray(catalogue.rows[numbers]), numbers)
 
-    def new_nodes(self, nodes: list[messages.NewNode], catalogue: Catalogue, finder: Finder) -> Subjects:
+    def new_nodes(self, nodes: list[messages.NewNode], catalogue: IdTable, finder: Finder) -> Subjects:
         raise Refused("this model has no graph layers, so it knows only the ids that it was trained on. Give `ids`.")
 
     def search(
@@ -209,7 +209,7 @@ class Service(ABC):
         check_at_most(queries * k, MAX_ANSWERS, "matches in all")
 
     def rankings(
-        self, subjects: Subjects, catalogue: Catalogue, best: Best, exact: bool, finder: Finder
+        self, subjects: Subjects, catalogue: IdTable, best: Best, exact: bool, finder: Finder
     ) -> messages.Rankings:
         results = [*map(messages.Ranking, subjects.ids, matches(catalogue, best))]
         return messages.Rankings(self.version, exact, results, finder.unknown)
@@ -240,7 +240,7 @@ class Service(ABC):
         return Refused(f"this model ({self.summary}) does not answer /v1/{route}. It answers {routes}.")
 
 
-def matches(catalogue: Catalogue, best: Best) -> list[list[messages.Match]]:
+def matches(catalogue: IdTable, best: Best) -> list[list[messages.Match]]:
     found = best.numbers >= 0
     flat = [*map(messages.Match, catalogue.ids(best.numbers[found]), best.scores[found].tolist())]
     stops = np.cumsum(found.sum(1)).tolist()

@@ -20,6 +20,8 @@ from graphmill.layers.scaling import Scaler
 from graphmill.models.gnn.edge_pooling import encoding_of_edges, pool
 from graphmill.models.gnn.network import Network
 from graphmill.models.kge.search import Best
+from graphmill.prediction.base import run_version
+from graphmill.prediction.id_tables import IdTable, StoredTable
 from graphmill.ranking.catalogue import Lists
 from graphmill.sampling.checks import end_types
 from graphmill.sampling.edge_columns import weighted_degrees
@@ -29,10 +31,8 @@ from graphmill.serve.index import Space
 from graphmill.serve.limits import Refused
 from graphmill.serve.messages import Id, NewNode
 from graphmill.serve.services.base import Finder, Service, Setup, Subjects, sample_rows
-from graphmill.serve.services.catalogues import Catalogue, Stored
 from graphmill.serve.services.layers import CachingPredictor
 from graphmill.serve.services.newcomers import Newcomers, NewEdges, example_features, feature_row, node_features
-from graphmill.serve.services.versions import run_version
 from graphmill.sources.ids import IdIndex
 from graphmill.store import WEIGHT
 from graphmill.store.columns import Text, names_to_arrow
@@ -62,7 +62,7 @@ class NetworkService(Service):
     def __init__(self, predictor: CachingPredictor, setup: Setup) -> None:
         self._predictor, self._model, graph = predictor, predictor.model, predictor.messages
         kinds = dict.fromkeys([predictor.node_type, *graph.node_sets])
-        catalogues = [Stored(predictor.index(kind), predictor.outputs()[0][kind]) for kind in kinds]
+        catalogues = [StoredTable(predictor.index(kind), predictor.outputs()[0][kind]) for kind in kinds]
         weights = {name: tensor.numpy() for name, tensor in self._model.state_dict().items()}
         summary = f"{predictor.settings.model}, {self.does.format(**predictor.record.model)}"
         super().__init__(run_version(weights, predictor.graph.digest or ""), summary, catalogues, setup)
@@ -89,7 +89,7 @@ class NetworkService(Service):
             about.append({"nodes": [self._example_node()]})
         return {"predict": about, "embed": about, "similar": about}
 
-    def new_nodes(self, nodes: list[NewNode], catalogue: Catalogue, finder: Finder) -> Subjects:
+    def new_nodes(self, nodes: list[NewNode], catalogue: IdTable, finder: Finder) -> Subjects:
         if not self._predictor.layers:
             return super().new_nodes(nodes, catalogue, finder)
         return self._newcomers.infer(nodes, catalogue.name, finder)
@@ -277,7 +277,7 @@ class EdgeService(NetworkService):
         return messages.Predictions(self.version, rows, finder.unknown)
 
 
-class _EdgeIds(Stored):
+class _EdgeIds(StoredTable):
     """Of edges that share an id, it stands for the first."""
 
     def __init__(self, ids: Any, edges: Array) -> None:

@@ -18,12 +18,12 @@ from torch import Tensor
 from graphmill.ingest.encoding import Category, Encoding, Field, Number
 from graphmill.kernels.cpu.jit import Array
 from graphmill.layers.typed import TypedLayer
+from graphmill.prediction.id_tables import IdTable
 from graphmill.sampling import Block, Neighborhoods
 from graphmill.sampling.neighborhoods import Frontier, Hop
 from graphmill.serve.limits import MAX_FLOATS, MAX_LISTED, Refused, check_at_most
 from graphmill.serve.messages import Features, Neighbor, NewNode
 from graphmill.serve.services.base import Finder, Subjects
-from graphmill.serve.services.catalogues import Catalogue
 from graphmill.store import WEIGHT, EdgeSet, Graph, NodeSet
 from graphmill.store.edge_types import relation_of
 from graphmill.support.errors import InputError, suggest
@@ -43,7 +43,7 @@ class NewEdges:
 class Newcomers:
     layers: Sequence[Any]
     edge_types: Mapping[str, tuple[str, str]]  # source type and target type
-    catalogues: Mapping[str, Catalogue]
+    catalogues: Mapping[str, IdTable]
     first_rows: Callable[[str, list[NewNode], dict[str, NewEdges]], Tensor]  # what the first layer reads of new nodes
     kept_rows: Callable[[int, str, Array], Tensor]  # and what layer l reads of known nodes of a type
     degrees: Callable[[Array], Array]  # of known nodes, in a graph of one type; with edge weights, their sums

@@ -18,11 +18,11 @@ from torch import Tensor
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.gnn.streaming import NODES, NodeModel
+from graphmill.prediction.id_tables import IdTable
 from graphmill.serve import limits, messages
 from graphmill.serve.limits import Refused
 from graphmill.serve.messages import Id, NewNode
 from graphmill.serve.services.base import Finder, Service, Setup, Subjects
-from graphmill.serve.services.catalogues import Catalogue
 from graphmill.serve.services.networks import with_ids
 from graphmill.serve.services.newcomers import Newcomers, example_features, node_features
 from graphmill.sources.segment_reader import History
@@ -41,7 +41,7 @@ def of_stream(model: PublishedModel, history: History, setup: Setup) -> StreamNo
     return StreamNodeService(model, history, setup)
 
 
-class OnDemand(Catalogue):
+class OnDemand(IdTable):
     """Nodes are numbered as they are asked for. `tables[l]` is what layer l reads of each, and the last the logits."""
 
     name, drifts_slowly = NODE, False
@@ -52,7 +52,7 @@ class OnDemand(Catalogue):
         self.layers, self._has_rows = list(self.model.stack.eval().graph_layers()), bool(model.notes["dim"])
         widths = [self.layers[0].in_features, *(layer.out_features for layer in self.layers)]
         self.tables = [np.empty((0, width), np.float32) for width in widths]
-        self.degrees, self.numbers, self._ids = np.empty(0, np.int64), dict[str, int](), list[str]()
+        self.degrees, self.known, self._ids = np.empty(0, np.int64), dict[str, int](), list[str]()
         self._lock, self._filled = threading.Lock(), 0
         self._everyone: pa.Array | None = None
 
@@ -73,12 +73,12 @@ class OnDemand(Catalogue):
         return [self._ids[number] for number in numbers.tolist()]
 
     def find(self, ids: list[str]) -> Array:
-        if not all(one in self.numbers for one in ids):
+        if not all(one in self.known for one in ids):
             with self._lock:
-                new = [one for one in dict.fromkeys(ids) if one not in self.numbers]
+                new = [one for one in dict.fromkeys(ids) if one not in self.known]
                 for start in range(0, len(new), _BATCH):
                     self._compute(new[start : start + _BATCH])
-        return np.array([self.numbers.get(one, -1) for one in ids], np.int64)
+        return np.array([self.known.get(one, -1) for one in ids], np.int64)
 
     def fill(self) -> None:
         """A batch at a time, so that lookups get their turn. A request that runs out of time leaves its work."""
@@ -118,7 +118,7 @@ class OnDemand(Catalogue):
         ]
         self.degrees = _put(self.degrees, first, blocks[-1].host.available)
         self._ids += added
-        self.numbers.update(zip(added, range(first, first + count), strict=True))  # Last: readers take no lock.
+        self.known.update(zip(added, range(first, first + count), strict=True))  # Last: readers take no lock.
 
 
 def _put(table: Array, first: int, rows: Array) -> Array:
@@ -169,7 +169,7 @@ class StreamNodeService(Service):
         rows = with_ids(subjects.ids, self._target.predictions(logits[:, self._outputs]))
         return messages.Predictions(self.version, rows, finder.unknown)
 
-    def new_nodes(self, nodes: list[NewNode], catalogue: Catalogue, finder: Finder) -> Subjects:
+    def new_nodes(self, nodes: list[NewNode], catalogue: IdTable, finder: Finder) -> Subjects:
         return self._newcomers.infer(nodes, NODE, finder)
 
     def _first_rows(self, _: str, nodes: list[NewNode], __: object) -> Tensor:
@@ -180,4 +180,4 @@ class StreamNodeService(Service):
         return torch.from_numpy(np.pad(features, ((0, 0), (0, self._dim))))
 
     def _is_lookup(self, request: messages.Predict | messages.Embed) -> bool:
-        return all(str(one) in self._nodes.numbers for one in request.ids or ())
+        return all(str(one) in self._nodes.known for one in request.ids or ())

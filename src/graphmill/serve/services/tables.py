@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from graphmill.prediction.id_tables import PublishedTable
 from graphmill.serve.services.base import Service, Setup
-from graphmill.serve.services.catalogues import Published
 from graphmill.sources.segment_reader import History
 from graphmill.stream.subscriber import PublishedModel
 
 
 def of_stream(model: PublishedModel, history: History, setup: Setup) -> TableService | None:
-    tables = [Published(name, model, name) for name in model.tables if len(model.rows(name))]
+    tables = [PublishedTable(name, model, name) for name in model.tables if len(model.rows(name))]
     return TableService(model.version, "tables of embeddings", tables, setup) if tables else None
 
 

@@ -15,6 +15,8 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge import search
 from graphmill.models.kge.embeddings import Embeddings
 from graphmill.models.kge.scores import BUILT_IN, ENTITIES, RELATIONS, QueryVectors
+from graphmill.prediction.base import run_version
+from graphmill.prediction.id_tables import IdTable, PublishedTable, StoredTable
 from graphmill.prediction.kge.trained import open_run
 from graphmill.ranking.known import NOTHING_KNOWN, Known
 from graphmill.ranking.measures import Dot, Euclidean
@@ -24,8 +26,6 @@ from graphmill.serve.index import Space
 from graphmill.serve.limits import Refused
 from graphmill.serve.messages import Id
 from graphmill.serve.services.base import Finder, Service, Setup, check_work, matches, sample_rows
-from graphmill.serve.services.catalogues import Catalogue, Published, Stored
-from graphmill.serve.services.versions import run_version
 from graphmill.settings.kge import make_settings
 from graphmill.sources.ids import IdIndex
 from graphmill.sources.segment_reader import History
@@ -51,7 +51,7 @@ class TripleService(Service):
         self,
         version: int | str,
         embeddings: Embeddings,
-        catalogues: tuple[Catalogue, Catalogue],
+        catalogues: tuple[IdTable, IdTable],
         touching: Touching,
         names: Vocabularies | None,
         setup: Setup,
@@ -206,9 +206,9 @@ def of_run(run: Path, store: Path | None, score: str | None, setup: Setup) -> Tr
             for split, offsets, order in indexes
         ]
 
-    def catalogue(vocabulary: Vocabulary, rows: Array) -> Stored:
+    def catalogue(vocabulary: Vocabulary, rows: Array) -> StoredTable:
         ids = np.arange(vocabulary.names) if isinstance(vocabulary.names, int) else vocabulary.names
-        return Stored(IdIndex(ids, vocabulary.what), rows)
+        return StoredTable(IdIndex(ids, vocabulary.what), rows)
 
     catalogues = catalogue(names.entities, embeddings.entities.rows), catalogue(names.relations, answerer.relation_rows)
     weights = {name: table.rows for name, table in embeddings.tables.items()} | embeddings.model.parameters()
@@ -218,7 +218,7 @@ def of_run(run: Path, store: Path | None, score: str | None, setup: Setup) -> Tr
 def of_stream(model: PublishedModel, history: History, setup: Setup) -> TripleService | None:
     if not all(name in model.tables and len(model.rows(name)) for name in (ENTITIES, RELATIONS)):
         return None
-    entities, relations = Published("entity", model, ENTITIES), Published("relation", model, RELATIONS)
+    entities, relations = PublishedTable("entity", model, ENTITIES), PublishedTable("relation", model, RELATIONS)
 
     def touching(numbers: Array) -> list[Triples]:
         ids, found = strings(model.ids(ENTITIES)[numbers]), []

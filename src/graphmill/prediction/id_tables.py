@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.serve.messages import Id
-from graphmill.sources.ids import IdIndex
+from graphmill.sources.ids import IdIndex, id_texts
+from graphmill.stream.subscriber import PublishedModel
+from graphmill.support.errors import InputError, spelled
 
-if TYPE_CHECKING:
-    from graphmill.stream.subscriber import PublishedModel
+Id = str | int
 
 
-class Catalogue(ABC):
+class IdTable(ABC):
     name: str
     rows: Array  # float32 [ids, width]
     drifts_slowly = True  # Else an index of one version would mislead in the next.
@@ -40,6 +41,16 @@ class Catalogue(ABC):
     def example(self) -> Id:
         return self.ids(np.zeros(1, np.int64))[0]
 
+    def numbers(self, ids: Iterable[Any]) -> Array:
+        """As `find`, but an id that is not known is refused."""
+        found = self.find(texts := id_texts(ids))
+        if (found < 0).any():
+            unknown, example = spelled(texts[int(np.argmin(found))][:80]), spelled(str(self.example))
+            raise InputError(
+                f"no {self.name} has the id {unknown}. Write ids as the import had them, such as {example}."
+            )
+        return found
+
     def fill(self) -> None:  # noqa: B027
         """Make `rows` hold every id, where they are computed on demand."""
 
@@ -48,7 +59,7 @@ class Catalogue(ABC):
         return self.rows, None
 
 
-class Stored(Catalogue):
+class StoredTable(IdTable):
     """A run's."""
 
     def __init__(self, index: IdIndex, rows: Array) -> None:
@@ -61,7 +72,7 @@ class Stored(Catalogue):
         return list(self._index.ids.take(numbers).to_pylist())
 
 
-class Published(Catalogue):
+class PublishedTable(IdTable):
     """A table of a stream's version."""
 
     def __init__(self, name: str, model: PublishedModel, table: str) -> None:
