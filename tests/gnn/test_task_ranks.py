@@ -15,7 +15,7 @@ from graphmill.prediction.gnn.tables import Question
 from graphmill.runtime.hardware import HardwareRequest
 from graphmill.runtime.ranks import run_job
 from graphmill.runtime.run_folder import RunFolder
-from graphmill.sources.opening import Limit
+from graphmill.sources.opening import MemoryLimit
 from graphmill.tasks.base import NetworkTask
 from graphmill.tasks.supervised import Resources
 from graphmill.training.gnn import train as training
@@ -63,7 +63,7 @@ def run_cases(ranks, request):
                 patch.setattr(typed_layerwise, "_SENT_FLOATS", 100)
                 found[name] = training._train(ranks, training._Request(**place, **unused, given=given, resume=True))
         for number, question in enumerate(questions(settings)):
-            out, limit = request.out / f"{name} {number}.parquet", Limit()
+            out, limit = request.out / f"{name} {number}.parquet", MemoryLimit()
             asked = (
                 request.out / name,
                 out,

@@ -31,7 +31,7 @@ from graphmill.sources.opening import hold, open_graph
 from graphmill.sources.partition import remote_sample_stage
 from graphmill.sources.remote_features import RemoteFeatures, hottest_remote_nodes
 from graphmill.store import NODE
-from graphmill.strategies.gnn.partitioned import PartitionTask
+from graphmill.strategies.gnn.partitioned_stack import PartitionTask
 from graphmill.strategies.gnn.split_layers import SplitTask
 from graphmill.strategies.gnn.split_routes import split_sample_stage
 from graphmill.tasks.supervised import Resources
@@ -92,9 +92,9 @@ def run_cases(ranks, request):
     found = {"runs": {}}
     for kind, parts in ("dense", 3), ("sparse", 5), ("dense", 2), ("sparse", 0):
         whole = gm.open(request.folder / f"{kind}-0")
-        holdings = hold(open_graph(request.folder / f"{kind}-{parts}", None), ranks)
-        found[kind, parts] = _compare_batches(holdings, whole), _compare_inference(holdings, whole)
-        _compare_split_batches(holdings, whole)
+        shard = hold(open_graph(request.folder / f"{kind}-{parts}", None), ranks)
+        found[kind, parts] = _compare_batches(shard, whole), _compare_inference(shard, whole)
+        _compare_split_batches(shard, whole)
     for name, (kind, parts, settings, resources) in RUNS.items():
         with patch.context() as patched:
             patched.setattr("graphmill.tasks.supervised.is_large", lambda _, name=name: name == "sampled validation")
@@ -116,12 +116,12 @@ def run_cases(ranks, request):
     return found
 
 
-def _compare_split_batches(holdings, whole):
+def _compare_split_batches(shard, whole):
     """The ranks' blocks together have each target of the whole batch's once, with the same neighbours."""
-    ranks, fanout, seeds = holdings.ranks, [3, -1, 2], np.arange(0, 600, 50)
-    own = seeds[holdings.holder(seeds) == ranks.rank]
+    ranks, fanout, seeds = shard.ranks, [3, -1, 2], np.arange(0, 600, 50)
+    own = seeds[shard.holder(seeds) == ranks.rank]
     here, there = (gm.Batch(torch.from_numpy(some), 5, 7) for some in (own, seeds))
-    split_sample_stage(holdings, ranks, fanout)(here)
+    split_sample_stage(shard, ranks, fanout)(here)
     sample_stage(whole, fanout)(there)
     for ours, theirs in zip(here.blocks, there.blocks, strict=True):
         assert sorted(np.concatenate(ranks.all_gather(ours.host.targets))) == sorted(theirs.host.targets)
@@ -132,22 +132,22 @@ def _edges(block):
     return np.stack([block.host.targets.repeat(np.diff(block.host.offsets)), block.host.neighbors], 1)
 
 
-def _compare_batches(holdings, whole):
+def _compare_batches(shard, whole):
     """Returns the bytes that all ranks sent for features, without a cache and with one."""
-    ranks, fanout, table = holdings.ranks, [3, -1, 5], dense_features(whole).numpy()
+    ranks, fanout, table = shard.ranks, [3, -1, 5], dense_features(whole).numpy()
     seeds = np.random.default_rng(ranks.rank).integers(600, size=(4, 10 * ranks.rank))  # Rank 0 has none.
     inputs = []
     for step in range(4):
         here, there = (gm.Batch(torch.from_numpy(seeds[step]), step, 7) for _ in range(2))
-        remote_sample_stage(holdings, ranks, fanout)(here)
+        remote_sample_stage(shard, ranks, fanout)(here)
         sample_stage(whole, fanout)(there)
         for ours, theirs in zip(here.blocks, there.blocks, strict=True):
             assert torch.equal(ours.src_nodes, theirs.src_nodes) and torch.equal(ours.edge_index, theirs.edge_index)
         inputs.append(here.blocks[0].host.sources)
     sent = np.zeros(2, np.int64)
     for cached in 0, 1:
-        hot = hottest_remote_nodes(holdings, inputs[:2], 150 * cached)
-        features, before = RemoteFeatures(holdings, ranks, hot, lambda rows: rows, 600, 2), ranks.bytes_sent
+        hot = hottest_remote_nodes(shard, inputs[:2], 150 * cached)
+        features, before = RemoteFeatures(shard, ranks, hot, lambda rows: rows, 600, 2), ranks.bytes_sent
         distinct = [np.unique(nodes)[::-1].copy() for nodes in inputs[2:]]
         for nodes, rows in zip(distinct, list(map(features.fetch, distinct)), strict=True):
             rows = rows.table[rows.places] if isinstance(rows, PlacedRows) else densify(rows, 12)
@@ -157,17 +157,17 @@ def _compare_batches(holdings, whole):
     return sent.tolist()
 
 
-def _compare_inference(holdings, whole):
+def _compare_inference(shard, whole):
     """Returns whether the rows were kept on disk, for each budget."""
     on_disk = []
     for model_type, memory in (GraphSAGE, None), (GCN, None), (GraphSAGE, 100_000), (GAT, None), (GATv2, 100_000):
         torch.manual_seed(0)
         model = model_type(12, 40, 3, scaling="standard")
-        model.scaler.fit(holdings)
-        inference = divided.Inference(holdings, model)
+        model.scaler.fit(shard)
+        inference = divided.Inference(shard, model)
         chunks = list(inference.chunks_for_rank_zero(memory, None, True))
         on_disk.append(inference._plan(memory or 1 << 30, True)[1])
-        if holdings.ranks.rank == 0:
+        if shard.ranks.rank == 0:
             model.scaler.fit(whole.columns["feat"])
             (expected,) = infer_in_chunks(model, whole, embeddings=True)
             assert len(chunks) > 1 and [chunk.start for chunk in chunks[1:]] == [chunk.stop for chunk in chunks[:-1]]

@@ -113,7 +113,7 @@ def breaks(pinned, now, announced=()):
                 lost = {trait for trait in lost if not trait.startswith("choice ")}
             yield from (f"{owner}: {name} has lost `{trait}`" for trait in sorted(lost))
         for name, traits in now[owner].items():
-            if REQUIRED in traits and REQUIRED not in members.get(name, ()):
+            if REQUIRED in traits and REQUIRED not in members.get(name, ()) and name not in announced:
                 yield f"{owner}: {name} is now required"
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import graphmill as gm
-from graphmill.sources.segment_sampler import Surroundings
+from graphmill.sources.segment_sampler import SegmentSampler
 from graphmill.store.records import hash_ids, strings
 from tests.serving import serving
 from tests.stream.test_nodes import EDGES, GNN
@@ -40,7 +40,7 @@ def test_a_seed_sees_the_store_as_it_was_at_its_time(tmp_path, kind):
 
     def outputs(count, times):
         (store := tmp_path / f"{count}-{times is None}").mkdir()
-        around = Surroundings(grow(store, pieces[:count]), 1, lambda *_: None)
+        around = SegmentSampler(grow(store, pieces[:count]), 1, lambda *_: None)
         blocks, features, *_ = around.sample(ids, hash_ids(ids), times, [3, 3], 0, 0)
         return model(blocks, torch.from_numpy(features[blocks[0].host.sources]))
 

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import graphmill as gm
-from graphmill.sources.segment_reader import History
-from graphmill.sources.segment_sampler import Surroundings
+from graphmill.sources.segment_reader import SegmentReader
+from graphmill.sources.segment_sampler import SegmentSampler
 from graphmill.store.manifest import Appended
 from graphmill.store.records import Records, hash_ids, join, strings
 from graphmill.stream.appending import Compactor, append, show_to_readers
@@ -26,7 +26,7 @@ def keys_of(ids, clash):
 
 def grow(store, pieces, *, expiry=None, compact=True, clash=False):
     """The nodes of slice t get the feature t and the label t."""
-    ids, history, compactor = strings(NAMES), History(store), Compactor(store)
+    ids, history, compactor = strings(NAMES), SegmentReader(store), Compactor(store)
     appended = Appended(False, False, False)
     for time, (edges, nodes) in enumerate(pieces):
         sources, targets = np.array(edges, np.int32).reshape(-1, 2).T
@@ -48,7 +48,7 @@ def grow(store, pieces, *, expiry=None, compact=True, clash=False):
 
 
 def neighbours(history, fanout, step=0, clash=False):
-    around, ids = Surroundings(history, 1, lambda *_: None), strings(NAMES)
+    around, ids = SegmentSampler(history, 1, lambda *_: None), strings(NAMES)
     hoods = around.blocks(ids, keys_of(ids, clash), [fanout], 0, step)[0].host
     lists = np.split(around.ids[hoods.neighbors], hoods.offsets[1:-1])
     return [own.tolist() for own in lists], around.features[hoods.targets, 0].tolist()
@@ -94,7 +94,7 @@ def test_a_model_sees_in_the_segments_what_it_sees_in_the_whole_graph(tmp_path, 
     rng = np.random.default_rng(0)
     history = grow(tmp_path, [(rng.integers(0, 12, (9, 2)), rng.integers(0, 12, 3)) for _ in range(6)])
     graph, model = gm.open(tmp_path), getattr(gm.nn, kind)(1, 8, 3, layers=2).eval()
-    around, ids = Surroundings(history, 1, lambda *_: None), strings(graph.ids.tolist()[:2])
+    around, ids = SegmentSampler(history, 1, lambda *_: None), strings(graph.ids.tolist()[:2])
     blocks = around.blocks(ids, hash_ids(ids), [-1, -1], 0, 0)
     logits = model(blocks, torch.from_numpy(around.features[blocks[0].host.sources]))
     torch.testing.assert_close(logits, torch.as_tensor(gm.infer(model, graph))[:2])

@@ -23,7 +23,7 @@ from graphmill.sampling import Block
 from graphmill.sampling.device.block import PIECE_NODES, RangeBlock
 from graphmill.sampling.device.placement import Placement, bytes_on_device, can_place, is_on_disk, place_table
 from graphmill.sampling.rows import feature_table
-from graphmill.sources.shard import Holdings
+from graphmill.sources.shard import LocalShard
 from graphmill.store import Graph
 from graphmill.support.memory import machine_memory
 
@@ -34,11 +34,11 @@ class DeviceInference(Inference):
     """Each rank does the whole of it, which takes less time than to exchange the layers."""
 
     def __init__(self, graph: Graph, model: Stack, hardware: Hardware) -> None:
-        super().__init__(Holdings.of_whole(graph, Ranks()), model)
+        super().__init__(LocalShard.of_whole(graph, Ranks()), model)
         self.hardware = hardware
 
     def own_chunks(self, memory: int | None, scratch: Path | None, embeddings: bool = False) -> Iterator[Chunk]:
-        graph = self.holdings.own
+        graph = self.shard.own
         if placement := inference_placement(self.model, graph, self.hardware):
             logits, hidden = infer_on_device(self.model, graph, placement)
             return _chunks(graph, logits, hidden if embeddings else None)

@@ -91,7 +91,7 @@ def _edges(experiment: Experiment, predictor: Predictor, split: str, seed: int) 
 def _links(experiment: Experiment, predictor: Predictor, split: str, seed: int) -> None:
     network = predictor.model
     assert isinstance(network, Network)
-    links = Links.split(predictor.graph, network.blueprint.subject, predictor.settings)
+    links = Links.split(predictor.graph, network.spec.subject, predictor.settings)
     embeddings = network.embed_all(links.graph)
     experiment.map = _node_map(predictor, links.graph, embeddings, seed)
     with experiment.optional("The errors are"):

@@ -1,4 +1,4 @@
-"""The one training loop. A task says what a step is; the loop owns everything around the steps."""
+"""The one training loop. A trainer says what a step is; the loop owns everything around the steps."""
 
 from __future__ import annotations
 
@@ -45,10 +45,10 @@ class StepTotals(NamedTuple):
 class Validation(NamedTuple):
     metrics: dict[str, float | None]
     score: list[float]  # compared in order; higher is better
-    converged: bool = False  # The task's own reason to stop, which counts unless patience is endless.
+    converged: bool = False  # The trainer's own reason to stop, which counts unless patience is endless.
 
 
-class Task(Protocol):
+class Trainable(Protocol):
     @property
     def steps_per_epoch(self) -> int: ...
 
@@ -76,7 +76,7 @@ class Task(Protocol):
 
 
 class _Lengths(Protocol):
-    """Of any task's settings."""
+    """Of any trainer's settings."""
 
     @property
     def epochs(self) -> int: ...
@@ -114,7 +114,7 @@ class LoopResult:
     step_ms: float | None  # the median, waiting for the batch included; None if no step was left to take
 
     def results(self, earlier: RunRecord | None) -> dict[str, Any]:
-        """Those of every task. `earlier` is the record of the run that was resumed."""
+        """Those of every trainer. `earlier` is the record of the run that was resumed."""
         position = self.position
         return {
             "steps": position.step,
@@ -129,39 +129,43 @@ class Loop:
     """Everything that a step depends on is in the checkpoint or follows from the step's number, so a resumed run
     ends in the same weights as an unbroken one. A *round* is the steps from one validation to the next."""
 
-    def __init__(self, task: Task, schedule: Schedule, folder: RunFolder, ranks: Ranks, recorder: Recorder) -> None:
-        self.task, self.schedule, self.folder, self.ranks, self.recorder = task, schedule, folder, ranks, recorder
+    def __init__(
+        self, trainer: Trainable, schedule: Schedule, folder: RunFolder, ranks: Ranks, recorder: Recorder
+    ) -> None:
+        self.trainer, self.schedule, self.folder, self.ranks, self.recorder = trainer, schedule, folder, ranks, recorder
         self.position = TrainerState()
-        self.best_weights: dict[str, Any] = {}  # copies of the task's weights
-        self._round = schedule.validate_every or task.steps_per_epoch
+        self.best_weights: dict[str, Any] = {}  # copies of the trainer's weights
+        self._round = schedule.validate_every or trainer.steps_per_epoch
         self._step_seconds: deque[float] = deque(maxlen=10_000)
         self._clock = self._saved_at = time.perf_counter()
         self._saved_step, self._save_seconds = -1, 0.0
         self._noticed_at = -math.inf
         self._since_notice = np.zeros(3)  # loss, examples, seconds
         self._stop_signal = 0
-        self._all_save = ranks.size > 1 and (not task.best_in_checkpoint or bool(getattr(task, "sharded_state", ())))
+        self._all_save = ranks.size > 1 and (
+            not trainer.best_in_checkpoint or bool(getattr(trainer, "sharded_state", ()))
+        )
 
     def restore(self, checkpoint: Checkpoint, best: BestModelInfo | None = None) -> None:
         """`best` is what the model's file says of itself, if the checkpoint does not hold the best weights."""
         self.position = checkpoint.position
-        if checkpoint.best_weights:  # Through the task, which knows what each rank keeps of them.
-            self.task.load(checkpoint.best_weights)
+        if checkpoint.best_weights:  # Through the trainer, which knows what each rank keeps of them.
+            self.trainer.load(checkpoint.best_weights)
             self._copy_weights()
-        self.task.load(checkpoint.weights, checkpoint.optimizer)
+        self.trainer.load(checkpoint.weights, checkpoint.optimizer)
         if best and best.score > self.position.best_score:  # It was written after the checkpoint.
             self.position.best_epoch, self.position.best_score = best.round, best.score
 
     def run(self) -> LoopResult:
-        """Train to the schedule's end, and leave the best weights in the folder, and in the task if it keeps them."""
+        """Train to the schedule's end. The best weights are left in the folder, and in a trainer that keeps them."""
         position, schedule = self.position, self.schedule
-        all_epochs = schedule.epochs * self.task.steps_per_epoch
+        all_epochs = schedule.epochs * self.trainer.steps_per_epoch
         last_step = min(all_epochs, schedule.max_steps or 2**63)
         with deferred_stop() as request, progress("training", last_step if self.ranks.rank == 0 else 0) as advance:
             advance(position.step)
             self._clock = time.perf_counter()
             while position.step < last_step and not (self._out_of_patience() or self._stop_signal):
-                periods = filter(None, [self.task.steps_per_epoch, self._round, schedule.log_every])
+                periods = filter(None, [self.trainer.steps_per_epoch, self._round, schedule.log_every])
                 until = min(last_step, *((position.step // period + 1) * period for period in periods))
                 self._train(until, request, advance)
                 if schedule.log_every and position.step % schedule.log_every == 0:
@@ -181,8 +185,8 @@ class Loop:
 
     def _train(self, until: int, request: StopRequest, advance: Callable[..., None]) -> None:
         position = self.position
-        epoch = position.step // self.task.steps_per_epoch
-        with closing(self.task.steps(position.step, until, request)) as steps:
+        epoch = position.step // self.trainer.steps_per_epoch
+        with closing(self.trainer.steps(position.step, until, request)) as steps:
             while position.step < until and not self._stop_signal:
                 if not self._all_save or position.step % _AGREE_STEPS == 0:
                     self._save_if_due(SAVE_SECONDS)
@@ -222,8 +226,8 @@ class Loop:
         position = self.position
         with self._stage("evaluate"):
             validation = self._validate()
-        whole, part = divmod(position.step, self.task.steps_per_epoch)
-        epoch = round(position.step / self.task.steps_per_epoch, 3) if part else whole
+        whole, part = divmod(position.step, self.trainer.steps_per_epoch)
+        epoch = round(position.step / self.trainer.steps_per_epoch, 3) if part else whole
         figures = {"loss": position.loss_sum / position.examples, **(validation.metrics if validation else {})}
         position.epochs.append({"epoch": epoch, "step": position.step, **figures})
         position.loss_sum, position.examples = 0.0, 0
@@ -237,7 +241,7 @@ class Loop:
         self._save_if_due(_ROUND_SAVE_SECONDS if self._saved_step >= 0 or len(position.epochs) > 1 else 0)
 
     def _validate(self) -> Validation | None:
-        validation = self.task.validate()
+        validation = self.trainer.validate()
         if validation and not all(map(math.isfinite, validation.score)):
             raise self._diverged("a validation score", self.position.step + 1)
         return validation
@@ -249,28 +253,28 @@ class Loop:
 
     def _note_best(self, validation: Validation, round_: int) -> None:
         self.position.best_epoch, self.position.best_score = round_, validation.score
-        if self.task.best_in_checkpoint:
+        if self.trainer.best_in_checkpoint:
             self._copy_weights()
         else:
-            weights, best = self.task.weights(), BestModelInfo(round_, self.position.step, validation.score)
+            weights, best = self.trainer.weights(), BestModelInfo(round_, self.position.step, validation.score)
             self._write(lambda: self.folder.write_model(weights, best), weights, [weights])
 
     def _copy_weights(self) -> None:
-        weights: Mapping[str, Any] = self.task.weights()
+        weights: Mapping[str, Any] = self.trainer.weights()
         self.best_weights = {name: array.copy() for name, array in weights.items()}
 
     def _keep_best(self) -> None:
         """A round that was cut short competes too, but stays out of the checkpoint: an unbroken run never saw it."""
         position = self.position
         cut_short = position.step % self._round != 0
-        if cut_short if position.best_score else not self.task.best_in_checkpoint:
+        if cut_short if position.best_score else not self.trainer.best_in_checkpoint:
             validation = self._validate()
             if validation and validation.score > position.best_score:
                 self._note_best(validation, len(position.epochs) + 1)
                 if best := self.best_weights:
                     self._write(lambda: self.folder.write_model(best), best, [best])
         if self.best_weights:
-            self.task.load(self.best_weights)
+            self.trainer.load(self.best_weights)
 
     def _save_if_due(self, seconds: float) -> None:
         due = time.perf_counter() - self._saved_at > max(seconds, self._save_seconds / _SAVE_SHARE)
@@ -281,9 +285,9 @@ class Loop:
         started = time.perf_counter()
         self.position.seconds += started - self._clock
         self._clock = started
-        if self._saved_step != self.position.step or self.task.best_in_checkpoint:
-            weights, state = self.task.weights(), self.task.optimizer_state()
-            model = self.best_weights or weights if self.task.best_in_checkpoint else {}
+        if self._saved_step != self.position.step or self.trainer.best_in_checkpoint:
+            weights, state = self.trainer.weights(), self.trainer.optimizer_state()
+            model = self.best_weights or weights if self.trainer.best_in_checkpoint else {}
 
             def write() -> None:
                 self.folder.write_checkpoint(self.position, weights, state, self.best_weights)
@@ -320,5 +324,5 @@ class Loop:
         kept = "Any checkpoint from before" if self.folder.home == self.folder.path else "The run from before"
         return NotFinite(
             f"{self.folder.home}: {what} is not a finite number at step {step:,}. {kept} stands. "
-            + self.task.if_diverged
+            + self.trainer.if_diverged
         )

@@ -13,7 +13,7 @@ from graphmill.runtime.run_folder import RunFolder
 from graphmill.serve.index import Indexes
 from graphmill.serve.limits import Limits, Refused
 from graphmill.serve.services.base import Service, Setup
-from graphmill.sources.segment_reader import History
+from graphmill.sources.segment_reader import SegmentReader
 from graphmill.stream.executors.learner import KIND
 from graphmill.stream.ledger import LEDGER, STORE, Ledger, is_stream, read_ledger
 from graphmill.stream.subscriber import Subscriber
@@ -146,7 +146,7 @@ class Following(Source):
         with self._changed:
             self._changed.wait_for(lambda: not (self._retired and self._retired.readers))
         self._retired, started = None, time.perf_counter()
-        history = History(self.path / STORE)
+        history = SegmentReader(self.path / STORE)
         try:
             history.show(ledger.published_store)
             copy = self._copies[0] = self._copies[0] or Subscriber(self.path, version=latest.number)

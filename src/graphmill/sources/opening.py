@@ -7,7 +7,7 @@ from typing import NamedTuple
 from graphmill.partition import PartitionedGraph, is_partition, open_partition
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder, RunRecord, open_verified
-from graphmill.sources.shard import Holdings
+from graphmill.sources.shard import LocalShard
 from graphmill.store import Graph
 from graphmill.store.budget import budget_of, under_budget
 from graphmill.store.sharing import SharedGraph, attach, is_shared
@@ -20,7 +20,7 @@ OWNER_START_SECONDS = 3  # For scripts that start `graphmill share ... &` and go
 log = logging.getLogger("graphmill")
 
 
-class Limit(NamedTuple):
+class MemoryLimit(NamedTuple):
     """--memory, and the flags that say how features are read under it."""
 
     memory: int | None = None
@@ -76,12 +76,12 @@ def _open_path(path: str | Path) -> Graph:
     return open_verified(path)
 
 
-def hold(graph: Graph, ranks: Ranks) -> Holdings:
+def hold(graph: Graph, ranks: Ranks) -> LocalShard:
     """This rank's share of the graph, once it is certain that all ranks have the same one."""
     partition = open_partition(graph.path) if isinstance(graph, PartitionedGraph) and graph.path else None
     parts = f"{partition.parts} parts with the digest {partition.digest[:12]}" if partition else "none"
     ranks.require_equal({"their data": describe_data(graph), "its partition": parts})
-    return Holdings.of_partition(partition, ranks) if partition else Holdings.of_whole(graph, ranks)
+    return LocalShard.of_partition(partition, ranks) if partition else LocalShard.of_whole(graph, ranks)
 
 
 def describe_data(graph: Graph) -> str:

@@ -14,26 +14,26 @@ from graphmill.runtime.ranks import Ranks
 from graphmill.sampling import Batch, Neighborhoods
 from graphmill.sampling.sampler import Method, Sampler
 from graphmill.sampling.stages import fetch_stage, sample_stage
-from graphmill.sources.requests import Request
-from graphmill.sources.shard import Holdings
+from graphmill.sources.requests import RowRequest
+from graphmill.sources.shard import LocalShard
 from graphmill.store import LABEL, Categories, Graph
 from graphmill.store.arrays import release_pages
 from graphmill.support.threads import run_serially
 
 
 def remote_sample_stage(
-    holdings: Holdings, ranks: Ranks, fanout: Sequence[int], *, with_weights: bool = False, **options: Any
+    shard: LocalShard, ranks: Ranks, fanout: Sequence[int], *, with_weights: bool = False, **options: Any
 ) -> Callable[[Batch], None]:
     """It gives the blocks that `sample_stage` gives on the whole graph with the same `options`."""
-    sampler = Sampler(holdings.with_all_nodes, Method(**options)) if options or with_weights else None
+    sampler = Sampler(shard.with_all_nodes, Method(**options)) if options or with_weights else None
 
     def draw(targets: Array, count: int, key: np.uint64) -> Neighborhoods:
-        request = Request(holdings, ranks, targets)
+        request = RowRequest(shard, ranks, targets)
         if sampler:
             return request.neighbors_by(sampler, with_weights, targets, count, key)
         return request.neighbors(targets, count, key)
 
-    return sample_stage(holdings.graph, fanout, draw)
+    return sample_stage(shard.graph, fanout, draw)
 
 
 def held_labels_stage(graph: Graph) -> Callable[[Batch], None]:

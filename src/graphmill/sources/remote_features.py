@@ -15,8 +15,8 @@ from graphmill.kernels.cpu.sampling import relabel
 from graphmill.kernels.cpu.sparse import Csr
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling.rows import PlacedRows, sparse_rows
-from graphmill.sources.requests import Request
-from graphmill.sources.shard import Holdings, join_sparse
+from graphmill.sources.requests import RowRequest
+from graphmill.sources.shard import LocalShard, join_sparse
 from graphmill.store import SparseMatrix
 from graphmill.store.arrays import release_pages
 from graphmill.store.tensors import row_ranges
@@ -34,23 +34,23 @@ class RemoteFeatures:
 
     def __init__(
         self,
-        holdings: Holdings,
+        shard: LocalShard,
         ranks: Ranks,
         hot: Array,
         scale: Callable[[Any], Any],
         batch_rows: int,
         batches_at_once: int = 1,
     ) -> None:
-        self.holdings, self.ranks, self.hot = holdings, ranks, NodeIndex(holdings.graph.nodes.count, hot)
+        self.shard, self.ranks, self.hot = shard, ranks, NodeIndex(shard.graph.nodes.count, hot)
         self.rows_from_cache = self.rows_from_others = 0
-        features, request = holdings.features, Request(holdings, ranks, hot)
+        features, request = shard.features, RowRequest(shard, ranks, hot)
         if isinstance(features, SparseMatrix):
             self.own = scale(features)
             self._cache: Any = request.sparse_rows(self.own)
             return
         # One table of [own | cached | fetched] rows lets a layer aggregate from all three without copying any.
         own, held = len(features), len(features) + len(hot)
-        room = min(batch_rows, holdings.graph.nodes.count - held)
+        room = min(batch_rows, shard.graph.nodes.count - held)
         self._table = buffers.fresh((held + batches_at_once * room, features.shape[1]))
         self.own, self._cache = self._table[:own], self._table[own:held]
         self._landings = cycle(slice(held + at * room, held + (at + 1) * room) for at in range(batches_at_once))
@@ -63,12 +63,12 @@ class RemoteFeatures:
 
     def fetch(self, nodes: Array) -> PlacedRows | Csr:
         """A row for each of `nodes`. One that is named many times travels once."""
-        rows = self.holdings.index.find(nodes)
+        rows = self.shard.index.find(nodes)
         elsewhere = np.flatnonzero(rows < 0)
-        remote, uses = relabel(nodes[:0], nodes[elsewhere], self.holdings.graph.nodes.count)
+        remote, uses = relabel(nodes[:0], nodes[elsewhere], self.shard.graph.nodes.count)
         slots = self.hot.find(remote)
         hits, misses = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
-        request = Request(self.holdings, self.ranks, remote[misses])
+        request = RowRequest(self.shard, self.ranks, remote[misses])
         self.rows_from_cache += len(hits)
         self.rows_from_others += len(misses)
         if isinstance(self.own, SparseMatrix):
@@ -88,17 +88,17 @@ class RemoteFeatures:
         return PlacedRows(self._table, rows)
 
     def _take(self, table: SparseMatrix, rows: Array) -> SparseMatrix:
-        offsets, indices, values = sparse_rows(self.holdings.graph, table, rows)
+        offsets, indices, values = sparse_rows(self.shard.graph, table, rows)
         return SparseMatrix(offsets, indices, np.asarray(values), table.width)
 
 
-def hottest_remote_nodes(holdings: Holdings, samples: Iterable[Array], most: int) -> Array:
+def hottest_remote_nodes(shard: LocalShard, samples: Iterable[Array], most: int) -> Array:
     """The `most` nodes of other ranks that this one's batches are likeliest to read, ascending.
 
     `samples` are the distinct input nodes of up to 255 batches. They show what lies near this rank's seeds, but are too
     few to tell rare nodes apart. So each node's rate is estimated from them and from a prior that follows its degree.
     """
-    graph = holdings.graph
+    graph = shard.graph
     count, offsets = graph.nodes.count, graph.edges.offsets
     seen, batches, reads = np.zeros(count, np.uint8), 0, 0
     for nodes in samples:
@@ -109,7 +109,7 @@ def hottest_remote_nodes(holdings: Holdings, samples: Iterable[Array], most: int
     piece = max(_PIECE_NODES, most)
     for start in range(0, count if most else 0, piece):
         nodes = np.arange(start, min(start + piece, count), dtype=best.dtype)
-        nodes = nodes[holdings.holder(nodes) != holdings.ranks.rank]
+        nodes = nodes[shard.holder(nodes) != shard.ranks.rank]
         prior = rate_an_edge * (offsets[nodes + 1] - offsets[nodes] + 1)
         best = np.concatenate([best, nodes])
         rates = np.concatenate([rates, (seen[nodes] + _PRIOR_SIGHTINGS) / (batches + _PRIOR_SIGHTINGS / prior)])

@@ -18,24 +18,24 @@ from graphmill.sampling.checks import damaged
 from graphmill.sampling.edge_columns import edge_weights
 from graphmill.sampling.rows import sparse_rows
 from graphmill.sampling.sampler import Sampler
-from graphmill.sources.shard import Holdings, join_sparse, reorder
+from graphmill.sources.shard import LocalShard, join_sparse, reorder
 from graphmill.store import WEIGHT, SparseMatrix
 
 _ROUND_BYTES = 2 << 20  # Rows travel in rounds of about this size, which bounds the buffers and keeps them in cache.
 
 
-class Request:
+class RowRequest:
     """Once it is made, every rank knows what the others want of it, and can answer that again and again."""
 
-    def __init__(self, holdings: Holdings, ranks: Ranks, nodes: Array) -> None:
-        self.holdings, self.ranks, self.size = holdings, ranks, len(nodes)
-        holders = holdings.holder(nodes)
+    def __init__(self, shard: LocalShard, ranks: Ranks, nodes: Array) -> None:
+        self.shard, self.ranks, self.size = shard, ranks, len(nodes)
+        holders = shard.holder(nodes)
         self.order = np.argsort(holders, kind="stable").astype(nodes.dtype)  # positions in `nodes`, rank by rank
         self.counts = np.bincount(holders, minlength=ranks.size)
         ones, remote = np.ones(ranks.size, np.int64), len(nodes) - self.counts[ranks.rank]
         heard = ranks.all_to_all(np.stack([self.counts, remote * ones], 1), ones, ones)[0]
         self.asked_counts, self.most_remote = heard[:, 0], int(heard[:, 1].max())
-        self.asked_rows = holdings.rows_of(ranks.all_to_all(nodes[self.order], self.counts, self.asked_counts)[0])
+        self.asked_rows = shard.rows_of(ranks.all_to_all(nodes[self.order], self.counts, self.asked_counts)[0])
 
     def fill(self, table: Array, out: Array) -> None:
         """Each rank's `table` has a row for each node that it holds. Those asked for go to `out`, in order."""
@@ -60,7 +60,7 @@ class Request:
 
     def sparse_rows(self, table: SparseMatrix) -> SparseMatrix:
         """The rows asked for, in the order of the nodes."""
-        answer = sparse_rows(self.holdings.graph, table, self.asked_rows)
+        answer = sparse_rows(self.shard.graph, table, self.asked_rows)
         offsets = self._incoming_offsets(answer.offsets)
         entries = np.stack([answer.indices, np.asarray(answer.weights).view(np.int32)], 1)
         indices, values = self._reply(answer.offsets, entries, offsets).T
@@ -68,7 +68,7 @@ class Request:
 
     def neighbors(self, targets: Array, fanout: int, key: np.uint64) -> Neighborhoods:
         """A sample for each of the nodes, `targets`, which their ranks draw."""
-        graph, (drawn_offsets, drawn) = self.holdings.graph, self.holdings.draw(self.asked_rows, fanout, key)
+        graph, (drawn_offsets, drawn) = self.shard.graph, self.shard.draw(self.asked_rows, fanout, key)
         try:
             offsets = kernels.sample_offsets(graph.edges.offsets, graph.num_edges, targets[self.order], fanout)
         except IndexError:
@@ -81,8 +81,8 @@ class Request:
         self, sampler: Sampler, with_weights: bool, targets: Array, fanout: int, key: np.uint64
     ) -> Neighborhoods:
         """The same by any method, for which the samples' sizes travel too. `sampler` is of `with_all_nodes`."""
-        graph, inverse = self.holdings.graph, self._inverse()
-        drawn = sampler.neighborhoods(self.holdings.nodes[self.asked_rows], fanout, key)
+        graph, inverse = self.shard.graph, self._inverse()
+        drawn = sampler.neighborhoods(self.shard.nodes[self.asked_rows], fanout, key)
         incoming = self._incoming_offsets(drawn.offsets)
         offsets, neighbors = reorder(incoming, self._reply(drawn.offsets, drawn.neighbors, incoming), inverse)
         if with_weights:  # Layers look weights up by edge id, so the sample becomes the edge list of their graph.

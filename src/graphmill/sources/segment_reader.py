@@ -18,7 +18,7 @@ from graphmill.store.records import LATEST, Array, Records, distinct, join
 from graphmill.store.segments import Segment
 
 
-class History:
+class SegmentReader:
     def __init__(self, store: Path) -> None:
         self.store, self.since = store, 0
         self.segments: list[Segment] = []

@@ -16,7 +16,7 @@ from graphmill.kernels.cpu.jit import Array, frozen
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.kernels.cpu.segments.draws import copy_features, degrees_before, draw_edges, live_ranges
 from graphmill.sampling import Block, Neighborhoods
-from graphmill.sources.segment_reader import History
+from graphmill.sources.segment_reader import SegmentReader
 from graphmill.store import EDGE, NODE, EdgeSet, Graph, NodeSet
 from graphmill.store.records import UNDATED, distinct, strings
 
@@ -32,11 +32,11 @@ class Sample(NamedTuple):
     isolated: Array | None = None  # [seeds]: whether it has edges, but had none at its time
 
 
-class Surroundings:
+class SegmentSampler:
     _ids: Array
     _unspelled: list[tuple[int, pa.Array]]
 
-    def __init__(self, history: History, width: int, scale: Callable[[Array, Array], object]) -> None:
+    def __init__(self, history: SegmentReader, width: int, scale: Callable[[Array, Array], object]) -> None:
         """`width` is that of the features. `scale` changes them in place, once, given which nodes have any."""
         self._history = history
         self._segments, self._since, self._width, self.scale = history.segments, history.since, width, scale

@@ -26,7 +26,7 @@ _EDGES_A_NODE = 16  # A node's product takes about as long as reading this many 
 
 
 @dataclass(eq=False)
-class Holdings:
+class LocalShard:
     graph: Graph  # the whole one, or the outline of a partition
     ranks: Ranks
     own: Graph  # A row for each node held, in ascending order, with its features. Its edges' sources are `graph`'s.
@@ -34,7 +34,7 @@ class Holdings:
     holder: Callable[[Array], Array]  # each node's rank: uint16
 
     @classmethod
-    def of_whole(cls, graph: Graph, ranks: Ranks) -> Holdings:
+    def of_whole(cls, graph: Graph, ranks: Ranks) -> LocalShard:
         """Each rank has all of it, and takes a range of nodes with an even share of inference's work."""
         features, edges, count = feature_table(graph), graph.edges, graph.nodes.count
 
@@ -60,7 +60,7 @@ class Holdings:
         return cls(graph, ranks, own, lambda: np.arange(start, stop, dtype=edges.sources.dtype), holder)
 
     @classmethod
-    def of_partition(cls, partition: Partition, ranks: Ranks) -> Holdings:
+    def of_partition(cls, partition: Partition, ranks: Ranks) -> LocalShard:
         graph, holders = partition.graph, partition.holders(ranks.size).astype(np.uint16)
         if partition.manifest.kind != "graph":
             raise InputError(f"{graph.name}: is a knowledge graph, divided by relations. Train on its store.")

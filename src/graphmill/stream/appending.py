@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 from msgspec.structs import replace as changed
 
-from graphmill.sources.segment_reader import History
+from graphmill.sources.segment_reader import SegmentReader
 from graphmill.store import EDGE, NODE
 from graphmill.store.manifest import Appended, EdgeType, Manifest, SegmentFile, write_manifest
 from graphmill.store.records import ALL, UNDATED, Array, Records, join
@@ -54,7 +54,7 @@ def show_to_readers(store: Path, appended: Appended) -> None:
     write_manifest(store, Manifest([NODE], {EDGE: EdgeType(NODE, NODE, appended.undirected)}, [], {}, appended))
 
 
-def with_catalogue(records: Records, catalogue: Records, history: History) -> Records:
+def with_catalogue(records: Records, catalogue: Records, history: SegmentReader) -> Records:
     """With the catalogue's rows for the nodes that the store does not know yet. The slice's own rows prevail."""
     nodes = catalogue.find(records.ids, records.keys)
     unlabelled = np.equal(history.labels_of(records.ids, records.keys), None)  # type: ignore[call-overload]
@@ -78,14 +78,14 @@ class Compactor:
         self._job: Future[SegmentFile] | None = None
         self._files_at_start = 0
 
-    def start(self, history: History, horizon: int = UNDATED) -> None:
+    def start(self, history: SegmentReader, horizon: int = UNDATED) -> None:
         """No example and no rollback looks further back than `horizon`."""
         if self._job is None and (chosen := plan_merge(history.segments, history.since)):
             parts = [segment.records.live(history.since) for segment in chosen]
             self._merged, self._files_at_start = [segment.file for segment in chosen], len(history.segments)
             self._job = self._pool.submit(lambda: _write(self._store, join(parts, horizon)))
 
-    def apply(self, appended: Appended, history: History, wait: bool = False) -> Appended:
+    def apply(self, appended: Appended, history: SegmentReader, wait: bool = False) -> Appended:
         """The store with a merge that has finished, and without segments in which everything has expired."""
         files = list(appended.files)
         if self._job and (wait or self._job.done() or len(files) > self._files_at_start + _MOST_UNMERGED):

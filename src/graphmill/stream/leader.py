@@ -16,7 +16,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from graphmill.runtime.signals import StopRequest
-from graphmill.sources.segment_reader import History
+from graphmill.sources.segment_reader import SegmentReader
 from graphmill.store.manifest import Appended
 from graphmill.store.records import UNDATED, join
 from graphmill.stream import gate
@@ -78,7 +78,7 @@ class _Turn:
 
 
 @contextmanager
-def leading(config: Config, until: int | None, model: Model, history: History) -> Iterator[Leader]:
+def leading(config: Config, until: int | None, model: Model, history: SegmentReader) -> Iterator[Leader]:
     """Hold the stream's folder. However the block ends, the folder is left as its last commit has it."""
     out = config.out
     _check_folder(out)
@@ -109,7 +109,7 @@ def leading(config: Config, until: int | None, model: Model, history: History) -
 
 
 class Leader:
-    def __init__(self, config: Config, ledger: Ledger, model: Model, history: History, feed: Feed) -> None:
+    def __init__(self, config: Config, ledger: Ledger, model: Model, history: SegmentReader, feed: Feed) -> None:
         self.config, self.ledger, self.model, self.history, self.feed = config, ledger, model, history, feed
         self.publisher = Publisher(config.out, ledger, model, config.written.publish.keep_bases)
         self.monitor, self.compactor = Monitor(config.out), Compactor(config.out / STORE)

@@ -14,7 +14,7 @@ import msgspec
 
 from graphmill.runtime.ranks import TIMEOUT, Ranks, run_job
 from graphmill.runtime.signals import StopRequest, deferred_stop
-from graphmill.sources.segment_reader import History
+from graphmill.sources.segment_reader import SegmentReader
 from graphmill.store.records import Records
 from graphmill.stream.config import Config, load_config
 from graphmill.stream.executors.base import Context, Slice, Stopped
@@ -62,7 +62,7 @@ def _stream(ranks: Ranks, request: _Request) -> dict[str, Any]:
         if threads := request.threads or config.written.train_thread_num:
             set_threads(threads)
         steps = build_steps(config)
-        model, history = Model(config.limits, config.written.seed), History(config.out / STORE)
+        model, history = Model(config.limits, config.written.seed), SegmentReader(config.out / STORE)
         if ranks.rank == 0 and not is_stream(config.out):  # What an executor refuses then leaves no folder.
             _start(steps, Context(config, model, history, ranks, stop))
         with leading(config, until, model, history) if ranks.rank == 0 else nullcontext() as leader:

@@ -20,8 +20,8 @@ from graphmill.runtime.trace import NO_RECORDER
 from graphmill.sampling import Batch, Batches
 from graphmill.store import Graph
 from graphmill.strategies.gnn.gpu import with_workers
-from graphmill.strategies.gnn.gradient_steps import GradientSteps, Step
-from graphmill.tasks.examples.visibility import Seen
+from graphmill.strategies.gnn.trainer import GradientSteps, Step
+from graphmill.tasks.examples.visibility import Visibility
 from graphmill.tasks.supervised import Resources, as_validation
 from graphmill.tasks.targets import Metrics, Target
 
@@ -34,13 +34,13 @@ class NetworkTask(ABC):
     target: Target | None = None
     excludes = True  # A batch's own edges are kept out of its samples.
 
-    def __init__(self, graph: Graph, network: Network, seen: Seen, ranks: Ranks, resources: Resources) -> None:
+    def __init__(self, graph: Graph, network: Network, visible: Visibility, ranks: Ranks, resources: Resources) -> None:
         """`graph` is the one that carries the messages."""
         self.graph, self.network, self.ranks, self.resources = graph, network, ranks, resources
         self.settings, self.recorder = network.settings, NO_RECORDER
         self.model: torch.nn.Module = network
         network.ranks = ranks
-        self._start_network(seen)
+        self._start_network(visible)
         self.optimizer = Adam(network, self.settings.lr, self.settings.weight_decay)
         self.learned_types = [name for name, one in network.named_inputs() if one.learns]
         self._learned = [one for _, one in network.named_inputs() if one.learns]
@@ -118,8 +118,8 @@ class NetworkTask(ABC):
             {name: None if own is None else first for (name, own), first in agreed}, self.settings.metric
         )
 
-    def _start_network(self, seen: Seen) -> None:
-        self.network.start(self.graph, seen)
+    def _start_network(self, visible: Visibility) -> None:
+        self.network.start(self.graph, visible)
 
     def _make_stages(self) -> dict[str, Callable[[Batch], None]]:
         sample = sampling_stage(self.graph, self.settings, exclude=self.excludes)

@@ -10,10 +10,10 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.ranking.catalogue import Lists, Scorer, Sweep, sweep, with_room
 from graphmill.runtime.ranks import Ranks
 from graphmill.settings.gnn import Settings
+from graphmill.sources.edge_lists import EdgePairs, edge_set, find_edges
 from graphmill.sources.shard import reorder
 from graphmill.store import TIME
 from graphmill.support.errors import InputError
-from graphmill.tasks.examples.edge_lists import EdgePairs, edge_set, find_edges
 from graphmill.tasks.examples.links import Links
 from graphmill.tasks.metrics import ranking_metrics
 from graphmill.tasks.targets import Metrics

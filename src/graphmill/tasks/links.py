@@ -19,13 +19,13 @@ from graphmill.runtime.ranks import Ranks
 from graphmill.sampling import Batch, Batches, pair_batches
 from graphmill.sampling.block import to_tensor
 from graphmill.sampling.edge_columns import plain_times
+from graphmill.sources.edge_lists import times_to_split
+from graphmill.sources.times import times_of
 from graphmill.store.arrays import gather_mapped
 from graphmill.store.tensors import pieces
 from graphmill.support.errors import InputError
 from graphmill.tasks.base import NetworkTask
-from graphmill.tasks.examples.edge_lists import times_to_split
 from graphmill.tasks.examples.links import Links
-from graphmill.tasks.examples.times import times_of
 from graphmill.tasks.link_evaluation import Exam, Ranker, baselines
 from graphmill.tasks.supervised import Resources
 from graphmill.tasks.targets import Metrics
@@ -39,13 +39,11 @@ _NEVER = -1e4  # The logit of a negative that is none.
 
 def link_ranker(network: Network, embeddings: dict[str, Array]) -> Ranker:
     """`pairs` gives logits. `catalogue` leaves out the bias, which changes no order."""
-    sources, targets = (embeddings[kind] for kind in network.blueprint.edges[network.blueprint.subject])
+    sources, targets = (embeddings[kind] for kind in network.spec.edges[network.spec.subject])
     with evaluating(network):
         turned = (network.head(to_tensor(piece)).numpy() for piece in pieces(sources))
         on_disk, bias = not sources.flags.writeable, link_bias(network).item()
-        queries = (
-            collect(turned, len(sources), sources.shape[1], on_disk, None) if network.blueprint.directed else sources
-        )
+        queries = collect(turned, len(sources), sources.shape[1], on_disk, None) if network.spec.directed else sources
 
     def pairs(some: Array, others: Array) -> Array:
         out = np.empty(len(some), np.float32)
@@ -69,7 +67,7 @@ class LinkTask(NetworkTask):
         self, links: Links, network: Network, splits: Sequence[str], ranks: Ranks, resources: Resources
     ) -> None:
         """`splits` are those that will be scored."""
-        super().__init__(links.graph, network, links.seen, ranks, resources)
+        super().__init__(links.graph, network, links.visible, ranks, resources)
         self.links, settings = links, network.settings
         train = links.train
         if links.one_type and (loops := train.sources == train.targets).any():

@@ -20,10 +20,10 @@ from graphmill.runtime.trace import NO_RECORDER
 from graphmill.sampling import Batch, Batches, batches
 from graphmill.sampling.stages import fetch_stage, sample_stage
 from graphmill.settings.gnn import HISTORY_MODELS, MEAN_MODELS, Settings
-from graphmill.sources.shard import Holdings
+from graphmill.sources.shard import LocalShard
 from graphmill.store import FEATURES, LABEL
-from graphmill.strategies.gnn.gradient_steps import GradientSteps, Step
-from graphmill.tasks.examples.visibility import seen_nodes
+from graphmill.strategies.gnn.trainer import GradientSteps, Step
+from graphmill.tasks.examples.visibility import visible_nodes
 from graphmill.tasks.targets import Metrics, Target
 from graphmill.training.gnn.defaults import is_large
 
@@ -52,14 +52,14 @@ class NodeTask:
 
     hardware = Hardware()
 
-    def __init__(self, holdings: Holdings, target: Target, settings: Settings, resources: Resources) -> None:
-        self.holdings, self.graph, self.ranks, self.recorder = holdings, holdings.graph, holdings.ranks, NO_RECORDER
+    def __init__(self, shard: LocalShard, target: Target, settings: Settings, resources: Resources) -> None:
+        self.shard, self.graph, self.ranks, self.recorder = shard, shard.graph, shard.ranks, NO_RECORDER
         self.target, self.settings, self.resources = target, settings, resources
         train = self.graph.splits["train"]
-        self.stack = build_model(settings, holdings.features.shape[1], target.classes)
-        self.stack.scaler.fit(holdings, seen_nodes(self.graph))
+        self.stack = build_model(settings, shard.features.shape[1], target.classes)
+        self.stack.scaler.fit(shard, visible_nodes(self.graph))
         self.model: torch.nn.Module = self.stack
-        self.inference = Inference(holdings, self.stack)
+        self.inference = Inference(shard, self.stack)
         self.optimizer = Adam(self.model, settings.lr, settings.weight_decay)
         self.class_weights = target.balancing_weights(train) if settings.class_weights == "balanced" else None
         self._seeds = batches(train, settings.batch_size, shuffle=True, seed=settings.seed).map(self._take_share)

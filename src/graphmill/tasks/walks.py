@@ -12,9 +12,9 @@ from graphmill.models.gnn.heads import take_rows
 from graphmill.models.gnn.network import Network
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling import Batch, Batches, batches, random_walks
+from graphmill.sources.edge_lists import EdgePairs, edge_set
 from graphmill.store import EDGE, NODE, WEIGHT, Graph, NodeSet
 from graphmill.support.errors import InputError
-from graphmill.tasks.examples.edge_lists import EdgePairs, edge_set
 from graphmill.tasks.examples.links import Links
 from graphmill.tasks.links import LinkTask, link_bias
 from graphmill.tasks.supervised import Resources
@@ -28,8 +28,8 @@ class WalkTask(LinkTask):
     def __init__(
         self, links: Links, network: Network, splits: Sequence[str], ranks: Ranks, resources: Resources
     ) -> None:
-        self._bounds = np.cumsum([0, *(links.graph.node_sets[kind].count for kind in network.blueprint.nodes)])
-        self._walked = _as_one_type(links.graph, dict(zip(network.blueprint.nodes, self._bounds, strict=False)))
+        self._bounds = np.cumsum([0, *(links.graph.node_sets[kind].count for kind in network.spec.nodes)])
+        self._walked = _as_one_type(links.graph, dict(zip(network.spec.nodes, self._bounds, strict=False)))
         super().__init__(links, network, splits, ranks, resources)
         self._starts = np.flatnonzero(np.diff(self._walked.edges.offsets))
         self.steps_per_epoch = -(-min(len(self._starts), EPOCH_WALKS) // self.settings.batch_size)

@@ -33,19 +33,19 @@ from graphmill.sampling.neighborhoods import Frontier
 from graphmill.sampling.rows import Table, is_feature_table
 from graphmill.sampling.stages import typed_fetch_stage
 from graphmill.settings.gnn import Settings
-from graphmill.sources.shard import Holdings
+from graphmill.sources.message_graph import featured_graph, times_of_nodes
+from graphmill.sources.shard import LocalShard
+from graphmill.sources.times import end_of_time
 from graphmill.store import FEATURES, Graph
 from graphmill.store.arrays import gather_mapped
 from graphmill.support.errors import InputError
-from graphmill.tasks.examples.message_graph import featured_graph, times_of_nodes
-from graphmill.tasks.examples.times import end_of_time
-from graphmill.tasks.examples.visibility import Seen
+from graphmill.tasks.examples.visibility import Visibility
 
 BLUEPRINT = "network"  # Its key in a run's model.
 _PIECE_FLOATS = 1 << 22
 
 
-class Blueprint(Struct):
+class ModelSpec(Struct):
     """What the graph and the task decide of a network. With the settings, it is enough to build it again."""
 
     head: Literal["node", "edge", "link"]
@@ -79,49 +79,49 @@ class Network(nn.Module):
     ranks = Ranks()  # They divide `embed_all` and `embed_sampled`, and each gets the whole result.
     run: tuple[RunFolder, RunRecord] | None = None  # where `load_model` found it
 
-    def __init__(self, blueprint: Blueprint, settings: Settings, held: int | None = None) -> None:
+    def __init__(self, spec: ModelSpec, settings: Settings, held: int | None = None) -> None:
         """On a partition, `held` is this rank's number of nodes."""
         super().__init__()
-        self.blueprint, self.settings, width = blueprint, settings, settings.hidden
+        self.spec, self.settings, width = spec, settings, settings.hidden
         walks = settings.model == "node2vec"
         dim = width if walks else settings.embedding_dim
-        widest = max(dim, *(kind.features for kind in blueprint.nodes.values()))
-        check_weight_count(settings, widest, width + blueprint.outputs, len(blueprint.edges))
+        widest = max(dim, *(kind.features for kind in spec.nodes.values()))
+        check_weight_count(settings, widest, width + spec.outputs, len(spec.edges))
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(settings.seed)
-            self.pooling = pooling = EdgePooling(blueprint.pooled, settings.is_strict)
+            self.pooling = pooling = EdgePooling(spec.pooled, settings.is_strict)
             self.inputs = nn.ModuleList(
                 NodeInput(kind, dim if kind.rows else width, held, pooling.width(name))
-                for name, kind in blueprint.nodes.items()
+                for name, kind in spec.nodes.items()
             )
             widths = {name: one.width for name, one in self.named_inputs()}
-            self.body = None if walks else build_layers(settings, blueprint.edges, widths, width)
+            self.body = None if walks else build_layers(settings, spec.edges, widths, width)
             self.head: nn.Module
-            if blueprint.head == "node":
-                self.head = NodeHead(width, blueprint.outputs, settings.dropout)
-            elif blueprint.head == "edge":
-                self.head = EdgeHead(width, blueprint.edge_features, blueprint.outputs, settings.dropout)
+            if spec.head == "node":
+                self.head = NodeHead(width, spec.outputs, settings.dropout)
+            elif spec.head == "edge":
+                self.head = EdgeHead(width, spec.edge_features, spec.outputs, settings.dropout)
             else:
-                self.head = LinkHead(width, blueprint.directed)
+                self.head = LinkHead(width, spec.directed)
 
     def named_inputs(self) -> Iterator[tuple[str, NodeInput]]:
-        return zip(self.blueprint.nodes, self.inputs, strict=True)  # type: ignore[arg-type]
+        return zip(self.spec.nodes, self.inputs, strict=True)  # type: ignore[arg-type]
 
-    def start(self, graph: Graph, seen: Seen) -> None:
+    def start(self, graph: Graph, visible: Visibility) -> None:
         for number, (name, one) in enumerate(self.named_inputs()):
             if one.features and (table := features_of(graph, name)) is not None:
-                one.scaler.fit(table, seen.node_rows(graph, name))
+                one.scaler.fit(table, visible.node_rows(graph, name))
             one.start_rows(self.settings.seed, number)
-        if self.blueprint.pooled:
+        if self.spec.pooled:
             featured = featured_graph(graph)
-            self.pooling.fit(featured, {name: seen.edge_rows(featured, name) for name in self.blueprint.pooled})
+            self.pooling.fit(featured, {name: visible.edge_rows(featured, name) for name in self.spec.pooled})
 
     def forward(
         self, blocks: Sequence[Block], features: dict[str, Rows], pooled: dict[str, Array] | None = None
     ) -> dict[str, Tensor]:
         """The embeddings of the last block's output nodes, by type."""
         hop, pooled = blocks[0].hop, pooled or {}
-        if self.blueprint.pooled and not pooled:
+        if self.spec.pooled and not pooled:
             raise InputError("this model reads the features of edges. Use gm.predict.")
         x = {name: one(hop.numberings[name], features.get(name), pooled.get(name)) for name, one in self.named_inputs()}
         assert self.body is not None
@@ -133,7 +133,7 @@ class Network(nn.Module):
     def fetch_stage(self, graph: Graph, *, exclude: bool) -> Callable[[Batch], None]:
         """With `exclude`, the features of the edges between a batch's own pairs are not read."""
         stages = [typed_fetch_stage(graph, [FEATURES])]
-        stages += [self.pooling.stage(featured_graph(graph), exclude=exclude)] if self.blueprint.pooled else []
+        stages += [self.pooling.stage(featured_graph(graph), exclude=exclude)] if self.spec.pooled else []
 
         def fetch(batch: Batch) -> None:
             for stage in stages:
@@ -194,7 +194,7 @@ class Network(nn.Module):
             if not on_disk and self.ranks.size == 1:
                 return {name: rows.numpy() for name, rows in infer_by_type(self.body, graph, tables).items()}
             outputs = infer_in_pieces(self.body, graph, tables, room, scratch, self.ranks, on_disk)
-            if self.blueprint.head == "node" or spills or not on_disk:
+            if self.spec.head == "node" or spills or not on_disk:
                 return outputs
             return {name: gather_mapped(rows, np.arange(len(rows))) for name, rows in outputs.items()}
 
@@ -228,12 +228,12 @@ class Network(nn.Module):
         inference = (
             DeviceInference(graph, body, self.hardware)
             if on_gpu
-            else Inference(Holdings.of_whole(graph, self.ranks), body)
+            else Inference(LocalShard.of_whole(graph, self.ranks), body)
         )
         if on_disk and self.ranks.size == 1:
             parts = (chunk.logits for chunk in inference.own_chunks(memory, scratch))
             return collect(parts, graph.nodes.count, self.settings.hidden, True, scratch)
-        out, nodes = np.empty((graph.nodes.count, self.settings.hidden), np.float32), inference.holdings.nodes
+        out, nodes = np.empty((graph.nodes.count, self.settings.hidden), np.float32), inference.shard.nodes
         own = slice(int(nodes[0]), int(nodes[-1]) + 1) if len(nodes) else slice(0, 0)
         for chunk in inference.own_chunks(memory, scratch):
             out[own][chunk.start : chunk.stop] = chunk.logits

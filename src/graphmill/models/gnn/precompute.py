@@ -14,7 +14,7 @@ from graphmill.layers.base import CHUNK_ROWS
 from graphmill.sampling import Neighborhoods
 from graphmill.sampling.rows import PlacedRows, Table, sparse_rows
 from graphmill.sources.remote_features import RemoteFeatures
-from graphmill.sources.shard import Holdings, join_offsets
+from graphmill.sources.shard import LocalShard, join_offsets
 from graphmill.store import Graph, SparseMatrix
 from graphmill.store.sharing import LocalGroup
 from graphmill.support.threads import parallel_ranges
@@ -56,19 +56,19 @@ def neighbor_means(layer: GraphLayer, graph: Graph, features: Table, team: Local
     return SparseMatrix(offsets, indices, values, width)  # Its rows are not sorted, which no product needs.
 
 
-def own_neighbor_means(layer: GraphLayer, holdings: Holdings, scale: Callable[[Any], Any]) -> Table:
+def own_neighbor_means(layer: GraphLayer, shard: LocalShard, scale: Callable[[Any], Any]) -> Table:
     """The same of the scaled features, for the nodes that this rank holds. A collective."""
-    ranks, own, offsets = holdings.ranks, holdings.features, holdings.own.edges.offsets
+    ranks, own, offsets = shard.ranks, shard.features, shard.own.edges.offsets
     count, width = own.shape
     floats = len(own.values) / max(1, count) if isinstance(own, SparseMatrix) else width
     edges = int(offsets[-1] - offsets[0])
     rounds = int(ranks.all_gather_equal(np.array([edges * floats // _ROUND_FLOATS + 1])).max())
     bounds = [0, *offsets.searchsorted([offsets[0] + edges * at // rounds for at in range(1, rounds)]).tolist(), count]
-    features = RemoteFeatures(holdings, ranks, holdings.nodes[:0], scale, int(np.diff(offsets[bounds]).max()))
+    features = RemoteFeatures(shard, ranks, shard.nodes[:0], scale, int(np.diff(offsets[bounds]).max()))
     table, pieces = np.empty((0 if isinstance(own, SparseMatrix) else count, width), np.float32), []
     for start, stop in pairwise(bounds):
-        matrix = layer.adjacency(holdings.sample_own(holdings.nodes[start:stop], ALL, np.uint64(0)), True)
-        nodes, places = relabel(matrix.indices[:0], matrix.indices, holdings.graph.nodes.count)
+        matrix = layer.adjacency(shard.sample_own(shard.nodes[start:stop], ALL, np.uint64(0)), True)
+        nodes, places = relabel(matrix.indices[:0], matrix.indices, shard.graph.nodes.count)
         rows = features.fetch(nodes)
         if isinstance(rows, PlacedRows):
             sparse.multiply(matrix._replace(indices=rows.places[places]), rows.table, table[start:stop])

@@ -16,8 +16,8 @@ from graphmill.layers.stack import evaluating
 from graphmill.models.gnn.building import build_model
 from graphmill.sampling import Rows
 from graphmill.settings.gnn import OWN_TIME, make_settings
-from graphmill.sources.segment_reader import History
-from graphmill.sources.segment_sampler import Sample, Surroundings
+from graphmill.sources.segment_reader import SegmentReader
+from graphmill.sources.segment_sampler import Sample, SegmentSampler
 from graphmill.store import Categories, Text
 from graphmill.store.tensors import Arrays
 from graphmill.tasks.targets import Binary, Regression, Target
@@ -31,7 +31,7 @@ class NodeModel:
     outputs, with a `positive` one of two, or the `centre` and `spread` of numbers as `target`."""
 
     def __init__(
-        self, notes: dict[str, Any], weights: Arrays, history: History, embed: Callable[[Array], Array]
+        self, notes: dict[str, Any], weights: Arrays, history: SegmentReader, embed: Callable[[Array], Array]
     ) -> None:
         """`embed` gives the table's rows for ids."""
         self.settings, self.classes, self._embed = make_settings(notes["settings"]), notes["classes"], embed
@@ -56,7 +56,7 @@ class NodeModel:
             if notes.get("left_out"):
                 rows[:, notes["left_out"]] = 0
 
-        self.scale, self.around = scale, Surroundings(history, notes["features"], scale)
+        self.scale, self.around = scale, SegmentSampler(history, notes["features"], scale)
 
     def sample(self, ids: pa.Array, keys: Array, times: Array | None, seed: int, step: int) -> Sample:
         return self.around.sample(ids, keys, times if self.sees_past else None, self.settings.fanout, seed, step)

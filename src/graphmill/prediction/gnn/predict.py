@@ -36,7 +36,7 @@ from graphmill.runtime.ranks import TIMEOUT, Ranks, run_job
 from graphmill.runtime.result_files import TableFile
 from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.sources.ids import IdIndex, ids_of
-from graphmill.sources.opening import Limit, hold
+from graphmill.sources.opening import MemoryLimit, hold
 from graphmill.store import Graph
 from graphmill.store.arrays import gather_mapped
 from graphmill.store.columns import names_to_arrow
@@ -54,7 +54,7 @@ class _Request(Struct):
     question: Question
     store: Path | None
     graph_name: str | None
-    limit: Limit
+    limit: MemoryLimit
     verbatim: bool
     force: bool
     hardware_request: HardwareRequest
@@ -93,7 +93,10 @@ def predict(
     lists = *_listed_or_filed(ids), *_listed_or_filed(candidates)
     question = Question(bool(embeddings), split, node_type, *lists, top_k and int(top_k), bool(keep_known), encoding)
     question.as_of = None if as_of is None else str(as_of)
-    started, budget = time.perf_counter(), Limit(as_bytes(memory), None, None if direct_io is None else bool(direct_io))
+    started, budget = (
+        time.perf_counter(),
+        MemoryLimit(as_bytes(memory), None, None if direct_io is None else bool(direct_io)),
+    )
     source, flags = (Path(store) if store else None, graph_name), (bool(verbatim), bool(force))
     request = _Request(Path(run), Path(out), question, *source, budget, *flags, HardwareRequest(mode, "fp32"))
     written = run_job(_predict, request, procs=procs, timeout=rank_timeout)
@@ -172,15 +175,15 @@ def _layer_by_layer(ranks: Ranks, request: _Request, record: RunRecord, scratch:
     assert isinstance(model, Stack)
     if record.status != "finished":
         log.warning(f"{folder.path}: is unfinished, so these predictions are from its best model so far")
-    holdings = hold(graph, ranks)
-    if (width := holdings.features.shape[1]) != record.model["features"]:
+    shard = hold(graph, ranks)
+    if (width := shard.features.shape[1]) != record.model["features"]:
         raise other_schema(folder, graph, f"has {width} features", str(record.model["features"]))
     room = room_for_layers(graph, request.limit.memory, ranks.local_size)
     if ranks.size > 1 or request.limit.memory:
         hardware = _stay_on_cpu(request.hardware_request, "--procs and --memory are the CPU's")
     else:
         hardware = choose_hardware(request.hardware_request, ranks, partial(prediction_needs, model, graph))
-    inference = DeviceInference(graph, model, hardware) if hardware.on_gpu else Inference(holdings, model)
+    inference = DeviceInference(graph, model, hardware) if hardware.on_gpu else Inference(shard, model)
     chunks = inference.chunks_for_rank_zero(room, scratch, request.question.embeddings)
     target, chunks = Target.described(record.model), _within(hardware, chunks)
     return _tables(graph, target, chunks, split) if nodes is None else _listed(graph, target, chunks, nodes, scratch)

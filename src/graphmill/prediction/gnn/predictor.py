@@ -27,7 +27,9 @@ from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.settings.gnn import END, MAX_TOP_K, make_settings
 from graphmill.sources.ids import IdIndex, ids_of, match_rows, read_row_ids
-from graphmill.sources.opening import Limit, describe_data
+from graphmill.sources.message_graph import node_messages
+from graphmill.sources.opening import MemoryLimit, describe_data
+from graphmill.sources.times import dated_types
 from graphmill.store import FEATURES, Graph
 from graphmill.store.arrays import gather_mapped
 from graphmill.store.columns import names_to_arrow
@@ -37,9 +39,7 @@ from graphmill.support.memory import as_bytes
 from graphmill.tasks.examples.as_of import is_column, own_name
 from graphmill.tasks.examples.edges import Examples
 from graphmill.tasks.examples.links import Links
-from graphmill.tasks.examples.message_graph import node_messages
 from graphmill.tasks.examples.nodes import node_logits
-from graphmill.tasks.examples.times import dated_types
 from graphmill.tasks.link_evaluation import Ranker
 from graphmill.tasks.links import LOGIT, SCORE, link_bias, link_ranker
 from graphmill.tasks.targets import Target, sigmoid
@@ -72,7 +72,7 @@ class Predictor:
         self.record = record = ranks.broadcast_json(read_gnn_record(folder) if leads else None, RunRecord)
         self.task, self.settings = record.task, make_settings(record.settings)
         self.memory = as_bytes(memory)  # of the whole process, with what does not fit in `scratch`
-        place = partial(Limit(self.memory, None, direct_io).apply, ranks=ranks)
+        place = partial(MemoryLimit(self.memory, None, direct_io).apply, ranks=ranks)
         self.graph = graph = open_for_prediction(folder, record, Path(store) if store else None, graph_name, place)
         if isinstance(graph, PartitionedGraph):
             raise InputError(f"{graph.name}: is a partition, and this needs the whole graph. Give that as --store.")
@@ -101,8 +101,8 @@ class Predictor:
         if record.status != "finished":
             log.warning(f"{folder.path}: is unfinished, so these predictions are from its best model so far")
         if isinstance(model, Network):
-            blueprint, model.ranks = model.blueprint, ranks
-            ends = (blueprint.subject,) * 2 if blueprint.head == "node" else blueprint.edges[blueprint.subject]
+            spec, model.ranks = model.spec, ranks
+            ends = (spec.subject,) * 2 if spec.head == "node" else spec.edges[spec.subject]
             self.node_type, self.target_type = ends
             if graph.digest != record.store.digest:
                 self._adopt(model)
@@ -223,11 +223,11 @@ class Predictor:
         """All of them carry messages now, those that training held out too."""
         if self.task not in ("link", "embed"):
             raise InputError(f"{self.folder.path}: does not predict links. Train a run with --task link.")
-        return Links.unsplit(self.graph, self._network.blueprint.subject, self.settings)
+        return Links.unsplit(self.graph, self._network.spec.subject, self.settings)
 
     @cached_property
     def examples(self) -> Examples:
-        return Examples.of(self.graph, self._network.blueprint.subject, self.settings)
+        return Examples.of(self.graph, self._network.spec.subject, self.settings)
 
     @cached_property
     def ranker(self) -> Ranker:
@@ -289,21 +289,21 @@ class Predictor:
 
     def _adopt(self, network: Network) -> None:
         """Fit the network to another graph than it was trained on: rows go by id."""
-        blueprint, undated = network.blueprint, set(network.blueprint.dated) - set(dated_types(self.graph))
+        spec, undated = network.spec, set(network.spec.dated) - set(dated_types(self.graph))
         if undated and self.settings.as_of != END:
             raise InputError(
                 f"{self.graph.name}: has no times for {', '.join(sorted(undated))}, by which {self.folder.path} keeps "
                 "the future out. Import it again with --time, or give --as-of end."
             )
-        if blueprint.pooled:
+        if spec.pooled:
             featured = self._messages.featured.edge_sets if self._messages.featured else {}
             widths = {name: edges.columns[FEATURES].shape[1] for name, edges in featured.items()}
-            if missing := [name for name, kind in blueprint.pooled.items() if widths.get(name) != kind.features]:
+            if missing := [name for name, kind in spec.pooled.items() if widths.get(name) != kind.features]:
                 raise other_schema(self.folder, self.graph, f"lacks the features of the edges {missing[0]!r}", "them")
         types = {name: (edges.source_type, edges.target_type) for name, edges in self._messages.edge_sets.items()}
-        if types != network.blueprint.edges:
+        if types != network.spec.edges:
             has = f"passes messages along {', '.join(types)}"
-            raise other_schema(self.folder, self.graph, has, ", ".join(network.blueprint.edges))
+            raise other_schema(self.folder, self.graph, has, ", ".join(network.spec.edges))
         learned = [(kind, one) for kind, one in network.named_inputs() if one.learns]
         row_ids = read_row_ids(self.folder) if learned and self._ranks.rank == 0 else {}
         for kind, one in learned:

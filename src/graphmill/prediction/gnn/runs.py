@@ -15,7 +15,7 @@ from graphmill.ingest.recoding import derived, with_encodings
 from graphmill.layers.stack import Stack
 from graphmill.models.gnn.building import build_model
 from graphmill.models.gnn.inputs import NodeKind
-from graphmill.models.gnn.network import BLUEPRINT, Blueprint, Network
+from graphmill.models.gnn.network import BLUEPRINT, ModelSpec, Network
 from graphmill.partition import PartitionedGraph
 from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.settings.gnn import make_settings
@@ -23,7 +23,7 @@ from graphmill.sources.opening import open_graph
 from graphmill.store import FEATURES, Graph, SparseMatrix
 from graphmill.store.manifest import ENCODING
 from graphmill.store.tensors import Arrays
-from graphmill.strategies.gnn.gradient_steps import load_weights
+from graphmill.strategies.gnn.trainer import load_weights
 from graphmill.support.errors import InputError
 from graphmill.tasks.targets import Target
 
@@ -46,14 +46,14 @@ def read_gnn_record(folder: RunFolder) -> RunRecord:
     return folder.read_record("node") if record.task == "kge" else record  # It says which command to use instead.
 
 
-def blueprint_of(record: RunRecord) -> Blueprint | None:
-    return msgspec.convert(record.model[BLUEPRINT], Blueprint) if BLUEPRINT in record.model else None
+def blueprint_of(record: RunRecord) -> ModelSpec | None:
+    return msgspec.convert(record.model[BLUEPRINT], ModelSpec) if BLUEPRINT in record.model else None
 
 
 def restore_model(record: RunRecord, weights: Arrays) -> Stack | Network:
-    settings, blueprint = make_settings(record.settings), blueprint_of(record)
-    if blueprint:
-        model: Stack | Network = Network(blueprint, settings)
+    settings, spec = make_settings(record.settings), blueprint_of(record)
+    if spec:
+        model: Stack | Network = Network(spec, settings)
     else:
         model = build_model(settings, record.model["features"], Target.described(record.model).classes)
     load_weights(model, weights)
@@ -78,16 +78,16 @@ def as_trained(record: RunRecord, graph: Graph, folder: RunFolder) -> Graph:
     """The graph with its features in the run's encoding. One of another schema is refused."""
     if graph.digest == record.store.digest and not isinstance(graph, PartitionedGraph):
         return with_encodings(graph, Encodings.of(record.model))  # Training may have fitted them on other rows.
-    blueprint, ours, theirs = blueprint_of(record), Encodings.of(record.model), store_encodings(graph)
-    if blueprint:
-        kinds = blueprint.nodes
+    spec, ours, theirs = blueprint_of(record), Encodings.of(record.model), store_encodings(graph)
+    if spec:
+        kinds = spec.nodes
     else:  # A graph of one type may call it what it likes.
         only = NodeKind(record.model["features"], record.settings["scaling"], 0, record.model.get("sparse", False))
         kinds = {next(iter(graph.node_sets)): only}
         ours.nodes = dict(zip(kinds, ours.nodes.values(), strict=False))
     if kinds.keys() != graph.node_sets.keys():
         raise other_schema(
-            folder, graph, f"has the node types {', '.join(graph.node_sets)}", ", ".join(kinds) if blueprint else "one"
+            folder, graph, f"has the node types {', '.join(graph.node_sets)}", ", ".join(kinds) if spec else "one"
         )
     if graph.digest != record.store.digest:
         log.info(f"{graph.name}: is not the store that {folder.path} was trained on, and is taken as one like it")
@@ -103,10 +103,10 @@ def as_trained(record: RunRecord, graph: Graph, folder: RunFolder) -> Graph:
     edge_widths: dict[str, int] = {}
     if record.settings.get("edge_features"):
         edge_widths = {name: one.width for name, one in ours.edges.items() if name in graph.edge_sets}
-    if blueprint and blueprint.head != "node":
-        if (name := blueprint.subject) not in graph.edge_sets:
+    if spec and spec.head != "node":
+        if (name := spec.subject) not in graph.edge_sets:
             raise other_schema(folder, graph, f"has the edge types {', '.join(graph.edge_sets)}", name)
-        edge_widths |= {name: blueprint.edge_features} if blueprint.edge_features else {}
+        edge_widths |= {name: spec.edge_features} if spec.edge_features else {}
     needed = Encodings(
         {name: one for name, one in ours.nodes.items() if name in widths},
         {name: one for name, one in ours.edges.items() if name in edge_widths},

@@ -22,11 +22,11 @@ from graphmill.prediction.gnn.predictor import Predictor
 from graphmill.runtime.embedding import allocate_rows
 from graphmill.sampling import batches
 from graphmill.sampling.rows import Table, feature_table
+from graphmill.sources.times import end_of_time
 from graphmill.store import FEATURES, Graph
 from graphmill.support.errors import InputError
 from graphmill.support.memory import format_size, machine_memory
 from graphmill.tasks.examples.nodes import node_logits
-from graphmill.tasks.examples.times import end_of_time
 
 log = logging.getLogger("graphmill")
 

@@ -123,9 +123,7 @@ class NetworkService(Service):
     def _feature_count(self, kind: str) -> int:
         model = self._model
         return (
-            model.blueprint.nodes[kind].features
-            if isinstance(model, Network)
-            else self._predictor.record.model["features"]
+            model.spec.nodes[kind].features if isinstance(model, Network) else self._predictor.record.model["features"]
         )
 
     def _encoding(self, kind: str) -> Encoding | None:
@@ -139,7 +137,7 @@ class NetworkService(Service):
 
     def _edge_features(self, edge_type: str) -> tuple[int, Encoding | None]:
         """The width and the encoding of those that the model reads."""
-        pooled = self._model.blueprint.pooled if isinstance(self._model, Network) else {}
+        pooled = self._model.spec.pooled if isinstance(self._model, Network) else {}
         if (name := edge_type if edge_type in pooled else self._pooled_as(edge_type)) not in pooled:
             return 0, None
         return pooled[name].features, encoding_of_edges(self._encodings, name)
@@ -236,7 +234,7 @@ class EdgeService(NetworkService):
     def __init__(self, predictor: CachingPredictor, setup: Setup) -> None:
         super().__init__(predictor, setup)
         assert isinstance(self._model, Network)
-        examples, self._width = predictor.examples, self._model.blueprint.edge_features
+        examples, self._width = predictor.examples, self._model.spec.edge_features
         columns: Any = predictor.graph.edge_sets[examples.name].columns
         own, given = columns.get(EDGE_ID, columns.get(ROW)), examples.given
         ids = (

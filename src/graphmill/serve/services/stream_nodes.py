@@ -25,7 +25,7 @@ from graphmill.serve.messages import Id, NewNode
 from graphmill.serve.services.base import Finder, Service, Setup, Subjects
 from graphmill.serve.services.networks import with_ids
 from graphmill.serve.services.newcomers import Newcomers, example_features, node_features
-from graphmill.sources.segment_reader import History
+from graphmill.sources.segment_reader import SegmentReader
 from graphmill.store import EDGE, NODE
 from graphmill.store.records import distinct, hash_ids, strings
 from graphmill.stream.subscriber import PublishedModel
@@ -34,7 +34,7 @@ from graphmill.support.memory import format_size, machine_memory
 _BATCH = 1024
 
 
-def of_stream(model: PublishedModel, history: History, setup: Setup) -> StreamNodeService | None:
+def of_stream(model: PublishedModel, history: SegmentReader, setup: Setup) -> StreamNodeService | None:
     is_trained = (model.notes.get("classes") or "target" in model.notes) and model.weights
     if not (is_trained and any(len(part.records.ids) for part in history.segments)):
         return None
@@ -46,7 +46,7 @@ class OnDemand(IdTable):
 
     name, drifts_slowly = NODE, False
 
-    def __init__(self, model: PublishedModel, history: History) -> None:
+    def __init__(self, model: PublishedModel, history: SegmentReader) -> None:
         self._embed, self._segments = partial(model.lookup, NODES), history.segments
         self.model = NodeModel(model.notes, model.weights, history, self._embed)
         self.layers, self._has_rows = list(self.model.stack.eval().graph_layers()), bool(model.notes["dim"])
@@ -132,7 +132,7 @@ def _put(table: Array, first: int, rows: Array) -> Array:
 class StreamNodeService(Service):
     edge_types = (EDGE,)
 
-    def __init__(self, model: PublishedModel, history: History, setup: Setup) -> None:
+    def __init__(self, model: PublishedModel, history: SegmentReader, setup: Setup) -> None:
         self._nodes = nodes = OnDemand(model, history)
         self._features, self._dim = model.notes["features"], model.notes["dim"]
         self._encoding = setup.encoding if self._features else None

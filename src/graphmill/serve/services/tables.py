@@ -6,11 +6,11 @@ from typing import Any
 
 from graphmill.prediction.id_tables import PublishedTable
 from graphmill.serve.services.base import Service, Setup
-from graphmill.sources.segment_reader import History
+from graphmill.sources.segment_reader import SegmentReader
 from graphmill.stream.subscriber import PublishedModel
 
 
-def of_stream(model: PublishedModel, history: History, setup: Setup) -> TableService | None:
+def of_stream(model: PublishedModel, history: SegmentReader, setup: Setup) -> TableService | None:
     tables = [PublishedTable(name, model, name) for name in model.tables if len(model.rows(name))]
     return TableService(model.version, "tables of embeddings", tables, setup) if tables else None
 

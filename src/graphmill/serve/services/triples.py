@@ -28,7 +28,7 @@ from graphmill.serve.messages import Id
 from graphmill.serve.services.base import Finder, Service, Setup, check_work, matches, sample_rows
 from graphmill.settings.kge import make_settings
 from graphmill.sources.ids import IdIndex
-from graphmill.sources.segment_reader import History
+from graphmill.sources.segment_reader import SegmentReader
 from graphmill.sources.triples import Triples, query_keys
 from graphmill.sources.vocabularies import Vocabularies, Vocabulary
 from graphmill.store.records import hash_ids, strings
@@ -215,7 +215,7 @@ def of_run(run: Path, store: Path | None, score: str | None, setup: Setup) -> Tr
     return TripleService(run_version(weights), embeddings, catalogues, touching, names, setup)
 
 
-def of_stream(model: PublishedModel, history: History, setup: Setup) -> TripleService | None:
+def of_stream(model: PublishedModel, history: SegmentReader, setup: Setup) -> TripleService | None:
     if not all(name in model.tables and len(model.rows(name)) for name in (ENTITIES, RELATIONS)):
         return None
     entities, relations = PublishedTable("entity", model, ENTITIES), PublishedTable("relation", model, RELATIONS)

@@ -23,7 +23,7 @@ from graphmill.runtime.signals import StopRequest
 from graphmill.sampling import Batch
 from graphmill.sampling.device.feed import Feed
 from graphmill.store import FEATURES
-from graphmill.strategies.gnn.gradient_steps import GradientSteps, seed_step
+from graphmill.strategies.gnn.trainer import GradientSteps, seed_step
 
 if TYPE_CHECKING:
     from graphmill.strategies.gnn.gpu import DeviceNodeTask

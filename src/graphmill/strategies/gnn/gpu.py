@@ -14,9 +14,9 @@ from graphmill.sampling import Batch, Batches
 from graphmill.sampling.device import stages
 from graphmill.sampling.device.placement import Placement, release_placed
 from graphmill.settings.gnn import Settings
-from graphmill.sources.shard import Holdings
+from graphmill.sources.shard import LocalShard
 from graphmill.store import FEATURES
-from graphmill.strategies.gnn.gradient_steps import GradientSteps
+from graphmill.strategies.gnn.trainer import GradientSteps
 from graphmill.support.threads import thread_count
 from graphmill.tasks.supervised import NodeTask, Resources
 from graphmill.tasks.targets import Target
@@ -32,9 +32,9 @@ def with_workers(resources: Resources, hardware: Hardware) -> Resources:
 
 class DeviceNodeTask(NodeTask):
     def __init__(
-        self, holdings: Holdings, target: Target, settings: Settings, resources: Resources, hardware: Hardware
+        self, shard: LocalShard, target: Target, settings: Settings, resources: Resources, hardware: Hardware
     ) -> None:
-        super().__init__(holdings, target, settings, with_workers(resources, hardware))
+        super().__init__(shard, target, settings, with_workers(resources, hardware))
         self.hardware, self.shares = hardware, self._seeds.map(_note_items)
         cache = hardware.spare // 2 if resources.cache is None else resources.cache  # The step's memory comes later.
         self.placement = Placement(hardware.device, hardware.mode == PINNED, cache)

@@ -96,10 +96,10 @@ class GradientExchange:
 def _by_layer(model: nn.Module) -> list[list[nn.Parameter]]:
     """The parameters of each module, the last module's first."""
     groups: list[list[nn.Parameter]] = [[]]
-    seen: set[int] = set()
+    visible: set[int] = set()
     for module in reversed(list(model.modules())):
-        own = [one for one in module.parameters(recurse=False) if one.requires_grad and id(one) not in seen]
-        seen.update(map(id, own))
+        own = [one for one in module.parameters(recurse=False) if one.requires_grad and id(one) not in visible]
+        visible.update(map(id, own))
         if own and sum(parameter.nbytes for parameter in groups[-1]) >= _LEAST_BYTES:
             groups.append([])
         groups[-1] += own

@@ -18,12 +18,12 @@ from graphmill.models.gnn.network import Network
 from graphmill.runtime.embedding import sum_by_id
 from graphmill.sampling import Batch
 from graphmill.sources.partition import remote_sample_stage
-from graphmill.sources.requests import Request
-from graphmill.sources.shard import Holdings
+from graphmill.sources.requests import RowRequest
+from graphmill.sources.shard import LocalShard
 from graphmill.store import FEATURES, NODE, SparseMatrix
-from graphmill.strategies.gnn.sharded_rows import HeldRows
+from graphmill.strategies.gnn.sharded_rows import ShardedRows
 from graphmill.tasks.examples.nodes import NetworkNodeTask, node_logits
-from graphmill.tasks.examples.visibility import Seen
+from graphmill.tasks.examples.visibility import Visibility
 from graphmill.tasks.supervised import Resources
 from graphmill.tasks.targets import Metrics, Target
 
@@ -36,20 +36,22 @@ class HeldNodeTask(NetworkNodeTask):
     Every use changes a row, so none is cached, and no batch is made before the step in front of it has ended.
     """
 
-    def __init__(self, holdings: Holdings, network: Network, target: Target, seen: Seen, resources: Resources) -> None:
-        self.holdings, ((_, self._input),) = holdings, network.named_inputs()
-        super().__init__(holdings.graph, network, target, seen, holdings.ranks, replace(resources, workers=0))
+    def __init__(
+        self, shard: LocalShard, network: Network, target: Target, visible: Visibility, resources: Resources
+    ) -> None:
+        self.shard, ((_, self._input),) = shard, network.named_inputs()
+        super().__init__(shard.graph, network, target, visible, shard.ranks, replace(resources, workers=0))
         self._traffic = np.zeros(2, np.int64)  # of training: steps, bytes
         self._sent_before = 0
 
     def start(self) -> None:
-        self._features = self._input.scaler.scale(self.holdings.features) if self._input.features else None
+        self._features = self._input.scaler.scale(self.shard.features) if self._input.features else None
 
-    def held_weights(self) -> dict[str, HeldRows]:
-        return {"inputs.0.rows": HeldRows(self.holdings, self._input.rows.numpy())}
+    def held_weights(self) -> dict[str, ShardedRows]:
+        return {"inputs.0.rows": ShardedRows(self.shard, self._input.rows.numpy())}
 
     def extra_state(self) -> dict[str, Any]:
-        return {"accumulators.0": HeldRows(self.holdings, self._input.accumulators)}
+        return {"accumulators.0": ShardedRows(self.shard, self._input.accumulators)}
 
     def room_for_layers(self) -> int | None:
         return room_for_layers(self.graph, self.resources.memory, self.ranks.local_size)
@@ -80,27 +82,27 @@ class HeldNodeTask(NetworkNodeTask):
     def score(
         self, splits: Sequence[str], memory: int | None = None, scratch: Path | None = None
     ) -> dict[str, Metrics]:
-        body, own = self.network.body, self.holdings.own
+        body, own = self.network.body, self.shard.own
         assert isinstance(body, Stack)
         with evaluating(self.network):
-            inputs = self._input.whole(own, None if self._features is None else self.holdings.features)
+            inputs = self._input.whole(own, None if self._features is None else self.shard.features)
         own = replace(own, node_sets={NODE: replace(own.nodes, columns={FEATURES: inputs})})
 
         def condense(embeddings: Array, nodes: Array) -> Array:
             return self.target.condense(node_logits(self.network, embeddings), nodes)
 
         nodes = {name: np.sort(self.splits[name]) for name in splits}
-        condensed = Inference(replace(self.holdings, own=own), body).condensed(nodes, condense, memory, scratch)
+        condensed = Inference(replace(self.shard, own=own), body).condensed(nodes, condense, memory, scratch)
         return {name: self.target.score(condensed[name], nodes[name]) for name in splits}
 
-    def _start_network(self, seen: Seen) -> None:
+    def _start_network(self, visible: Visibility) -> None:
         if self._input.features:
-            self._input.scaler.fit(self.holdings, seen.node_rows(self.graph, NODE))
-        self._input.start_rows(self.settings.seed, 0, self.holdings.nodes)
+            self._input.scaler.fit(self.shard, visible.node_rows(self.graph, NODE))
+        self._input.start_rows(self.settings.seed, 0, self.shard.nodes)
 
     def _make_stages(self) -> dict[str, Callable[[Batch], None]]:
         options = sampler_options(self.settings) | {"with_weights": self.settings.edge_weights}
-        sample = remote_sample_stage(self.holdings, self.ranks, self.settings.fanout, **options)
+        sample = remote_sample_stage(self.shard, self.ranks, self.settings.fanout, **options)
 
         def begin(batch: Batch) -> None:
             self._sent_before = self.ranks.bytes_sent
@@ -109,7 +111,7 @@ class HeldNodeTask(NetworkNodeTask):
         return {"sample": begin, "fetch": self._fetch}
 
     def _fetch(self, batch: Batch) -> None:
-        request = batch[_REQUEST] = Request(self.holdings, self.ranks, batch.blocks[0].host.sources)
+        request = batch[_REQUEST] = RowRequest(self.shard, self.ranks, batch.blocks[0].host.sources)
 
         def rows_of(table: Array) -> Array:
             request.fill(table, out := buffers.empty((request.size, table.shape[1])))

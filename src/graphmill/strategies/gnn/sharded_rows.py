@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.sources.shard import Holdings
+from graphmill.sources.shard import LocalShard
 from graphmill.store.arrays import release_pages
 from graphmill.store.tensors import row_ranges
 
 
 @dataclass(frozen=True)
-class HeldRows:
+class ShardedRows:
     """It passes through rank 0 a piece at a time, so reading and loading are collectives."""
 
-    holdings: Holdings
+    shard: LocalShard
     local: Array
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.holdings.graph.nodes.count, *self.local.shape[1:]
+        return self.shard.graph.nodes.count, *self.local.shape[1:]
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -30,26 +30,26 @@ class HeldRows:
 
     def __getitem__(self, rows: slice) -> Array:
         """On rank 0. The others get none."""
-        return self.holdings.gather_range(self.local[self._own(rows)], rows.start, rows.stop)
+        return self.shard.gather_range(self.local[self._own(rows)], rows.start, rows.stop)
 
-    def copy(self) -> HeldRows:
-        return HeldRows(self.holdings, self.local.copy())
+    def copy(self) -> ShardedRows:
+        return ShardedRows(self.shard, self.local.copy())
 
-    def load(self, values: Array | HeldRows | None) -> None:
+    def load(self, values: Array | ShardedRows | None) -> None:
         """Only rank 0 needs `values`, unless they are a `copy`."""
-        if isinstance(values, HeldRows):
+        if isinstance(values, ShardedRows):
             self.local[...] = values.local
             return
-        ranks = self.holdings.ranks
+        ranks = self.shard.ranks
         for rows in row_ranges(self):
             sent, counts = self.local[:0], np.zeros(ranks.size, np.int64)
             if ranks.rank == 0:
                 assert values is not None
-                holders = self.holdings.holder(np.arange(rows.start, rows.stop))
+                holders = self.shard.holder(np.arange(rows.start, rows.stop))
                 sent, counts = values[rows][holders.argsort(kind="stable")], np.bincount(holders, minlength=ranks.size)
                 release_pages(values[rows])
             self.local[self._own(rows)] = ranks.all_to_all(sent, counts)[0]
 
     def _own(self, rows: slice) -> slice:
-        nodes = self.holdings.nodes
+        nodes = self.shard.nodes
         return slice(*nodes.searchsorted(np.array([rows.start, rows.stop], nodes.dtype)))

@@ -11,7 +11,7 @@ from torch import Tensor
 from graphmill.sampling import Batch, Batches
 from graphmill.settings.gnn import Settings
 from graphmill.sources.partition import one_ahead
-from graphmill.sources.shard import Holdings
+from graphmill.sources.shard import LocalShard
 from graphmill.store import FEATURES
 from graphmill.strategies.gnn.split_pooling import through_split_layer
 from graphmill.strategies.gnn.split_routes import ROUTES, split_sample_stage
@@ -33,8 +33,8 @@ class SplitTask(NodeTask):
 
     looks_ahead = True
 
-    def __init__(self, holdings: Holdings, target: Target, settings: Settings, resources: Resources) -> None:
-        super().__init__(holdings, target, settings, resources)
+    def __init__(self, shard: LocalShard, target: Target, settings: Settings, resources: Resources) -> None:
+        super().__init__(shard, target, settings, resources)
         self.split = False
         # Batches may be made on another thread, and hidden rows travel while gradients do.
         self._channel, self._hidden = self.ranks.channel(), self.ranks.channel()
@@ -59,7 +59,7 @@ class SplitTask(NodeTask):
 
     def _split_pays(self, by_seeds: float, by_layers: float) -> bool:
         """Each row that a rank no longer computes, it receives."""
-        first, fanout, features = next(self.stack.graph_layers()), self.settings.fanout, self.holdings.features
+        first, fanout, features = next(self.stack.graph_layers()), self.settings.fanout, self.shard.features
         row = 1.5 * sum(weight.numel() for weight in first.parameters())  # The backward product is half as costly.
         gain = (by_seeds - by_layers) * (row - _SEND_COST * first.out_features)
         gain -= _SHARE_LOST * by_layers * row + _LAYER_COST * (len(fanout) - 1)
@@ -88,7 +88,7 @@ class SplitTask(NodeTask):
         return h
 
     def _sampler(self, fanout: Sequence[int]) -> Callable[[Batch], None]:
-        return split_sample_stage(self.holdings, self._channel, fanout) if self.split else super()._sampler(fanout)
+        return split_sample_stage(self.shard, self._channel, fanout) if self.split else super()._sampler(fanout)
 
     def _prefetched(self, pipeline: Batches) -> Batches:
         """Its workers would reach the collectives in another order on each rank."""

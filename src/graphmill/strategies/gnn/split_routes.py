@@ -16,7 +16,7 @@ from graphmill.kernels.cpu.random import derive_key
 from graphmill.kernels.cpu.sampling import relabel
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling import Batch, Block, Neighborhoods
-from graphmill.sources.shard import Holdings
+from graphmill.sources.shard import LocalShard
 
 ROUTES = "routes"  # in a batch: one for each block whose inputs are computed, the lowest first
 
@@ -46,26 +46,26 @@ class Route:
 
 
 def split_sample_stage(
-    holdings: Holdings, ranks: Ranks, fanout: Sequence[int], inputs_computed: bool = False
+    shard: LocalShard, ranks: Ranks, fanout: Sequence[int], inputs_computed: bool = False
 ) -> Callable[[Batch], None]:
     """Over all ranks, it gives each target of `sample_stage`'s blocks once, with the same neighbours.
 
     On a partition a node's row is computed by its owner, which has its edges, and the seeds must be this rank's own.
     With `inputs_computed` the first block has a route too.
     """
-    graph = holdings.graph
+    graph = shard.graph
 
     def sample(batch: Batch) -> None:
         targets, batch[ROUTES] = batch.seeds.numpy().astype(graph.edges.sources.dtype), []
         for hop, count in enumerate(reversed(fanout)):
             key = derive_key(batch.seed, batch.step, hop, 0)
-            if holdings.is_partition:
-                hoods = holdings.sample_own(targets, count, key)
+            if shard.is_partition:
+                hoods = shard.sample_own(targets, count, key)
             else:
                 hoods = Neighborhoods.sample(graph, targets, count, key)
             batch.blocks.insert(0, Block(hoods))
             if inputs_computed or hop < len(fanout) - 1:
-                computers = holdings.holder(hoods.sources) if holdings.is_partition else _one_reader(ranks, hoods)
+                computers = shard.holder(hoods.sources) if shard.is_partition else _one_reader(ranks, hoods)
                 batch[ROUTES].insert(0, Route.of(ranks, hoods, computers))
                 targets = batch[ROUTES][0].nodes
 

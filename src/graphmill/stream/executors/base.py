@@ -16,7 +16,7 @@ from graphmill.kernels.cpu.random import derive_key
 from graphmill.runtime.keyed_columns import Ids
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.signals import StopRequest
-from graphmill.sources.segment_reader import History
+from graphmill.sources.segment_reader import SegmentReader
 from graphmill.store.records import NODE_COLUMNS, Records, last_rows
 from graphmill.stream.config import Config
 from graphmill.stream.ledger import FeatureSchema, Reading
@@ -87,7 +87,7 @@ class Slice:
 class Context:
     """Every rank has the whole `model`. An executor must leave it the same on all; rank 0's is published."""
 
-    def __init__(self, config: Config, model: Model, history: History, ranks: Ranks, stop: StopRequest) -> None:
+    def __init__(self, config: Config, model: Model, history: SegmentReader, ranks: Ranks, stop: StopRequest) -> None:
         self.config, self.model, self.history, self.ranks, self.stop = config, model, history, ranks, stop
         self.seed, self.admitted = config.written.seed, 0
         self._slice = Slice("", 0, Records())

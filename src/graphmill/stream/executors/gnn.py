@@ -27,7 +27,7 @@ from graphmill.runtime.trace import NO_RECORDER
 from graphmill.settings.gnn import END, MEAN_MODELS, OWN_TIME, Settings, make_settings
 from graphmill.sources.segment_sampler import Sample
 from graphmill.store.records import Records, distinct, last_rows
-from graphmill.strategies.gnn.gradient_steps import GradientSteps, Step
+from graphmill.strategies.gnn.trainer import GradientSteps, Step
 from graphmill.stream.config import Config
 from graphmill.stream.config_file import Key
 from graphmill.stream.executors.base import Context, Slice

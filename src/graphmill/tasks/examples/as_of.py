@@ -12,10 +12,10 @@ from graphmill.ingest.splits import BY_TIME
 from graphmill.kernels.cpu.jit import Array
 from graphmill.partition import PartitionedGraph
 from graphmill.settings.gnn import END, MEAN_MODELS, OWN_TIME
+from graphmill.sources.edge_lists import EdgePairs
+from graphmill.sources.times import check_comparable, time_columns, times_of
 from graphmill.store import FEATURES, TIME, Graph
 from graphmill.support.errors import InputError, suggest
-from graphmill.tasks.examples.edge_lists import EdgePairs
-from graphmill.tasks.examples.times import check_comparable, time_columns, times_of
 
 _ASK = (
     "Say when the labels hold: --as-of COLUMN for a column of the nodes, --as-of TIME for one time, or --as-of end if "

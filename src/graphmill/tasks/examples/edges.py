@@ -19,10 +19,7 @@ from graphmill.models.gnn.network import Network, items_of
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling import Batch, Batches, pair_batches
 from graphmill.settings.gnn import TYPED_MODELS, Settings
-from graphmill.store import FEATURES, LABEL, Categories, Graph
-from graphmill.store.arrays import gather_mapped
-from graphmill.tasks.base import NetworkTask
-from graphmill.tasks.examples.edge_lists import (
+from graphmill.sources.edge_lists import (
     EdgePairs,
     edge_features,
     given_split,
@@ -30,8 +27,11 @@ from graphmill.tasks.examples.edge_lists import (
     times_to_split,
     without_copies,
 )
-from graphmill.tasks.examples.message_graph import MessageGraph, known_graph
-from graphmill.tasks.examples.visibility import Seen
+from graphmill.sources.message_graph import MessageGraph, known_graph
+from graphmill.store import FEATURES, LABEL, Categories, Graph
+from graphmill.store.arrays import gather_mapped
+from graphmill.tasks.base import NetworkTask
+from graphmill.tasks.examples.visibility import Visibility
 from graphmill.tasks.supervised import Resources
 from graphmill.tasks.targets import Metrics, Target
 
@@ -77,7 +77,7 @@ class Examples:
 
     def logits(self, network: Network, edges: Array, embeddings: dict[str, Array] | None) -> Array:
         """In evaluation mode, divided among the network's ranks. `embeddings` are those of `embed`."""
-        out, own = np.empty((len(edges), network.blueprint.outputs), np.float32), network.ranks.local_slice(len(edges))
+        out, own = np.empty((len(edges), network.spec.outputs), np.float32), network.ranks.local_slice(len(edges))
         with evaluating(network):
             self._fill_logits(out[own], network, edges[own], embeddings)
         network.ranks.all_gather_slices(out, own)
@@ -100,7 +100,7 @@ class Examples:
             for batch in network.sampled(seeds, self.graph).epoch(0):
                 out[items_of(batch)] = self.batch_logits(network, batch, edges[items_of(batch)]).numpy()
             return
-        source, target = (embeddings[kind] for kind in network.blueprint.edges[self.name])
+        source, target = (embeddings[kind] for kind in network.spec.edges[self.name])
         for start in range(0, len(edges), _PIECE_EDGES):
             some = edges[start : start + _PIECE_EDGES]
             ends = gather_mapped(source, self.pairs.sources[some]), gather_mapped(target, self.pairs.targets[some])
@@ -145,11 +145,11 @@ class EdgeTask(NetworkTask):
         splits: dict[str, Array],
         network: Network,
         target: Target,
-        seen: Seen,
+        visible: Visibility,
         ranks: Ranks,
         resources: Resources,
     ) -> None:
-        super().__init__(examples.graph, network, seen, ranks, resources)
+        super().__init__(examples.graph, network, visible, ranks, resources)
         self.examples, self.splits, self.target, settings = examples, splits, target, network.settings
         self.class_weights = target.balancing_weights(splits["train"]) if settings.class_weights == "balanced" else None
         self._seeds = examples.batches(splits["train"], settings, settings.batch_size, shuffle=True)

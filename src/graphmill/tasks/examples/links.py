@@ -14,10 +14,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.ranking.catalogue import Lists
 from graphmill.sampling.edge_columns import sources_ascend
 from graphmill.settings.gnn import OWN_TIME, Settings
-from graphmill.sources.shard import reorder
-from graphmill.store import TIME, EdgeSet, Graph
-from graphmill.support.errors import InputError
-from graphmill.tasks.examples.edge_lists import (
+from graphmill.sources.edge_lists import (
     TRAIN,
     EdgePairs,
     edge_set,
@@ -28,9 +25,12 @@ from graphmill.tasks.examples.edge_lists import (
     times_to_split,
     without_copies,
 )
-from graphmill.tasks.examples.message_graph import MessageGraph
-from graphmill.tasks.examples.times import check_comparable, edges_among, edges_before, nodes_before
-from graphmill.tasks.examples.visibility import Seen
+from graphmill.sources.message_graph import MessageGraph
+from graphmill.sources.shard import reorder
+from graphmill.sources.times import check_comparable, edges_among, edges_before, nodes_before
+from graphmill.store import TIME, EdgeSet, Graph
+from graphmill.support.errors import InputError
+from graphmill.tasks.examples.visibility import Visibility
 
 log = logging.getLogger("graphmill")
 
@@ -71,9 +71,9 @@ class Links:
         return cls(graph, name, messages, EdgePairs.of(known, name), held_out, trains, cutoff)
 
     @property
-    def seen(self) -> Seen:
+    def visible(self) -> Visibility:
         """Of `graph`, whose edges all may be."""
-        return Seen(self.cutoff, strict=True)
+        return Visibility(self.cutoff, strict=True)
 
     @property
     def edges(self) -> EdgeSet:

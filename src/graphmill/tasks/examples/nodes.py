@@ -12,18 +12,18 @@ from graphmill.models.gnn.network import Network
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling import Batch, Batches, batches
 from graphmill.sampling.block import to_tensor
+from graphmill.sources.message_graph import times_of_nodes
 from graphmill.store import Graph
 from graphmill.store.arrays import gather_mapped
 from graphmill.store.tensors import pieces, row_ranges
 from graphmill.tasks.base import NetworkTask
-from graphmill.tasks.examples.message_graph import times_of_nodes
-from graphmill.tasks.examples.visibility import Seen
+from graphmill.tasks.examples.visibility import Visibility
 from graphmill.tasks.supervised import Resources
 from graphmill.tasks.targets import Metrics, Target
 
 
 def node_logits(network: Network, embeddings: Array) -> Array:
-    logits = np.empty((len(embeddings), network.blueprint.outputs), np.float32)
+    logits = np.empty((len(embeddings), network.spec.outputs), np.float32)
     with evaluating(network):
         for rows, piece in zip(row_ranges(embeddings), pieces(embeddings), strict=True):
             logits[rows] = network.head(to_tensor(piece), np.empty(0, np.int32)).numpy()
@@ -34,10 +34,10 @@ class NetworkNodeTask(NetworkTask):
     target: Target
 
     def __init__(
-        self, graph: Graph, network: Network, target: Target, seen: Seen, ranks: Ranks, resources: Resources
+        self, graph: Graph, network: Network, target: Target, visible: Visibility, ranks: Ranks, resources: Resources
     ) -> None:
-        super().__init__(graph, network, seen, ranks, resources)
-        self.target, self.kind, settings = target, network.blueprint.subject, network.settings
+        super().__init__(graph, network, visible, ranks, resources)
+        self.target, self.kind, settings = target, network.spec.subject, network.settings
         self.splits = graph.node_sets[self.kind].splits
         train = self.splits["train"]
         self.class_weights = target.balancing_weights(train) if settings.class_weights == "balanced" else None

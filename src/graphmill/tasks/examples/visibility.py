@@ -10,12 +10,12 @@ from graphmill.ingest.encoding import Encoding, store_encodings
 from graphmill.ingest.recoding import refit_encodings, with_encodings
 from graphmill.kernels.cpu.jit import Array
 from graphmill.partition import PartitionedGraph
+from graphmill.sources.times import edges_among, edges_before, nodes_before
 from graphmill.store import FEATURES, EdgeSet, Graph, NodeSet, SparseMatrix
-from graphmill.tasks.examples.times import edges_among, edges_before, nodes_before
 
 
 @dataclass(frozen=True)
-class Seen:
+class Visibility:
     until: Any = None  # Nothing later is seen.
     strict: bool = False  # Nor is anything of that very time, but the training examples themselves.
     labelled: str | None = None  # the node type whose validation and test nodes are held out
@@ -53,7 +53,7 @@ def _refittable(encodings: dict[str, Encoding], parts: Mapping[str, NodeSet | Ed
     return [name for name, table in tables.items() if isinstance(table, np.ndarray | SparseMatrix)]
 
 
-def seen_nodes(graph: Graph) -> Array:
+def visible_nodes(graph: Graph) -> Array:
     """Where the labels are those of a graph's only type of node, and hold at the end."""
     kind = graph.node_type(None)
-    return Seen(labelled=kind).node_rows(graph, kind)
+    return Visibility(labelled=kind).node_rows(graph, kind)

@@ -13,11 +13,11 @@ from graphmill.layers.scaling import Scaling, table_moments
 from graphmill.sampling.rows import Table
 from graphmill.settings.gnn import MEAN_MODELS, Settings, as_flags, make_settings, with_fanout
 from graphmill.settings.gnn_presets import SPARSE_INPUT_DROPOUT, mean_model_values, model_values, preset_values
-from graphmill.sources.shard import Holdings
+from graphmill.sources.shard import LocalShard
 from graphmill.store import Graph, SparseMatrix
 from graphmill.store.packed import pieces
 from graphmill.support.errors import InputError, suggest
-from graphmill.tasks.examples.visibility import seen_nodes
+from graphmill.tasks.examples.visibility import visible_nodes
 from graphmill.tasks.targets import Binary, Target
 from graphmill.training.gnn.smoothing import smoothing_helps
 
@@ -38,10 +38,10 @@ def choose_preset(graph: Graph, labelled: int) -> str:
 
 
 def choose_settings(
-    holdings: Holdings, target: Target, preset: str | None, given: dict[str, Any], memory: int | None = None
+    shard: LocalShard, target: Target, preset: str | None, given: dict[str, Any], memory: int | None = None
 ) -> Settings:
     """`memory` is the room for the layers of inference."""
-    graph, features = holdings.graph, holdings.features
+    graph, features = shard.graph, shard.features
     labelled = len(graph.splits["train"])
     why, model = "as asked", given.get("model")
     own_defaults = preset is None and model in MEAN_MODELS
@@ -54,14 +54,14 @@ def choose_settings(
         | usual_model(given, values)
         | target_values(target, graph.splits["train"])
     )
-    if model is None and values["model"] == "gcn" and not smoothing_helps(holdings, target, seen_nodes(graph), memory):
+    if model is None and values["model"] == "gcn" and not smoothing_helps(shard, target, visible_nodes(graph), memory):
         log.info("the nodes' own features tell more than their averages over neighbours, so the model is sage, not gcn")
         values["model"] = "sage"
     values = {**values, **with_fanout(given, values)}
     # Categories and standardised numbers are no bag of words, however sparse they are.
     prepared = any(encoding.prepared for encoding in store_encodings(graph).nodes.values())
     if "scaling" not in values and not prepared:
-        values["scaling"] = choose_scaling(holdings, preset, model, lambda: seen_nodes(graph))
+        values["scaling"] = choose_scaling(shard, preset, model, lambda: visible_nodes(graph))
     if model in MEAN_MODELS:
         values.setdefault("input_dropout", values["dropout"])
     elif isinstance(features, SparseMatrix) and not prepared:
@@ -99,24 +99,24 @@ def announce(settings: Settings, what: str) -> None:
 
 
 def choose_scaling(
-    features: Table | Holdings, preset: str, model: str | None, seen: Callable[[], Array], reads_all: bool = True
+    features: Table | LocalShard, preset: str, model: str | None, visible: Callable[[], Array], reads_all: bool = True
 ) -> Scaling:
-    """`seen` gives the rows that training may see. With `reads_all`, the others reach it too, as neighbours."""
-    table = features.features if isinstance(features, Holdings) else features
+    """`visible` gives the rows that training may see. With `reads_all`, the others reach it too, as neighbours."""
+    table = features.features if isinstance(features, LocalShard) else features
     # Ahead of graphsage_cv's layer norm, rows that sum to 1 are so small that the bias drowns them.
     if isinstance(table, SparseMatrix) and preset == "few-labels" and model != "graphsage_cv":
         return "rows"
     if preset != "large" and not isinstance(table, SparseMatrix):
         return "standard"
     # On a large graph scaling costs a copy of the table, so only columns in unwieldy units get it.
-    _, _, centre, spread = table_moments(features, seen())
+    _, _, centre, spread = table_moments(features, visible())
     magnitude = np.hypot(centre, np.where(spread == 1, 0, spread)).max() or 1
     return "none" if 0.01 <= magnitude <= 30 and not (reads_all and _has_wild_value(features)) else "standard"
 
 
-def _has_wild_value(features: Table | Holdings) -> bool:
+def _has_wild_value(features: Table | LocalShard) -> bool:
     """One such would swamp the gradients, unless it is clipped."""
-    table = features.features if isinstance(features, Holdings) else features
+    table = features.features if isinstance(features, LocalShard) else features
     parts = [table.values] if isinstance(table, SparseMatrix) else (rows for _, rows in pieces(table))
     wild = any(max(rows.max(initial=0), -rows.min(initial=0)) > _WILD for rows in parts)
-    return any(features.ranks.all_gather_json(wild)) if isinstance(features, Holdings) else wild
+    return any(features.ranks.all_gather_json(wild)) if isinstance(features, LocalShard) else wild

@@ -1,4 +1,4 @@
-"""From a graph and what the user gave to a task on a `Network`: what is predicted, the settings, and the blueprint."""
+"""From a graph and what the user gave to a task on a `Network`: what is predicted, the settings, and the spec."""
 
 import logging
 from functools import partial
@@ -13,7 +13,7 @@ from graphmill.ingest.splits import SPLIT_OF_EDGES, usual_split
 from graphmill.layers.scaling import Scaling
 from graphmill.models.gnn.edge_pooling import EdgeKind, encoding_of_edges
 from graphmill.models.gnn.inputs import NodeKind
-from graphmill.models.gnn.network import BLUEPRINT, Blueprint, Network, features_of
+from graphmill.models.gnn.network import BLUEPRINT, ModelSpec, Network, features_of
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling.rows import Table
 from graphmill.settings.gnn import (
@@ -28,20 +28,20 @@ from graphmill.settings.gnn import (
     with_fanout,
 )
 from graphmill.settings.gnn_presets import SPARSE_INPUT_DROPOUT, TASK_DEFAULTS, model_values, preset_values
-from graphmill.sources.shard import Holdings
+from graphmill.sources.edge_lists import choose_edge_type, edge_features, times_to_split
+from graphmill.sources.message_graph import featured_graph, node_messages
+from graphmill.sources.shard import LocalShard
+from graphmill.sources.times import dated_types
 from graphmill.store import LABEL, TIME, WEIGHT, Graph, SparseMatrix
 from graphmill.strategies.gnn.sharded_embeddings import HeldNodeTask
 from graphmill.support.errors import InputError
 from graphmill.tasks.base import NetworkTask
 from graphmill.tasks.examples.as_of import example_times, fixed_time, is_column, pair_as_of
-from graphmill.tasks.examples.edge_lists import choose_edge_type, edge_features, times_to_split
 from graphmill.tasks.examples.edges import EdgeTask, Examples, edge_labels, split_examples
 from graphmill.tasks.examples.labels import read_target, target_of
 from graphmill.tasks.examples.links import Links, given_in_time_order
-from graphmill.tasks.examples.message_graph import featured_graph, node_messages
 from graphmill.tasks.examples.nodes import NetworkNodeTask
-from graphmill.tasks.examples.times import dated_types
-from graphmill.tasks.examples.visibility import Seen
+from graphmill.tasks.examples.visibility import Visibility
 from graphmill.tasks.link_evaluation import link_metrics
 from graphmill.tasks.links import LOGIT, SCORE, LinkTask
 from graphmill.tasks.supervised import Resources
@@ -64,9 +64,9 @@ log = logging.getLogger("graphmill")
 
 
 class Plan:
-    """With `settled`, the settings and the blueprint of an earlier start, nothing is chosen anew.
+    """With `settled`, the settings and the spec of an earlier start, nothing is chosen anew.
 
-    `holdings` are given where the graph is a partition's outline.
+    `shard` are given where the graph is a partition's outline.
     """
 
     def __init__(
@@ -74,10 +74,10 @@ class Plan:
         graph: Graph,
         preset: str | None,
         given: dict[str, Any],
-        settled: tuple[Settings, Blueprint] | None,
-        holdings: Holdings | None = None,
+        settled: tuple[Settings, ModelSpec] | None,
+        shard: LocalShard | None = None,
     ) -> None:
-        self.graph, self.preset, self.settled, self.holdings = graph, preset, settled, holdings
+        self.graph, self.preset, self.settled, self.shard = graph, preset, settled, shard
         self.given = asdict(settled[0]) if settled else dict(given)
         self.regression = settled[1].outputs == 1 if settled else given["task"] == "regression"
         if self.regression and not settled and labels_edges(graph, given):
@@ -92,10 +92,8 @@ class Plan:
         model = self.target.describe() if self.target else {"kind": kind, "classes": []}
         if not self.settled:
             model |= {} if self.target else {SCORE: LOGIT}
-            announce(task.settings, f"{model['kind']} task on {task.network.blueprint.subject!r}")
-        return task, model | store_encodings(self.graph).entry() | {
-            BLUEPRINT: msgspec.to_builtins(task.network.blueprint)
-        }
+            announce(task.settings, f"{model['kind']} task on {task.network.spec.subject!r}")
+        return task, model | store_encodings(self.graph).entry() | {BLUEPRINT: msgspec.to_builtins(task.network.spec)}
 
     def _nodes(self, ranks: Ranks, resources: Resources) -> NetworkTask:
         graph, given = self.graph, self.given
@@ -117,12 +115,12 @@ class Plan:
             values |= self._in_time("uniform") | (TASK_DEFAULTS["nodes in time"] if -1 in values["fanout"] else {})
             until = example_times(graph, kind, given["as_of"])[own.splits["train"]].max()
         settings = self._settings(values | {"node_type": kind}, preset, target.metrics)
-        seen = self._fit(Seen(until, labelled=kind))
-        messages = self.graph if self.holdings else node_messages(self.graph, kind, settings)
-        network = self._network(messages, settings, preset, seen, "node", kind, outputs=target.classes)
-        if self.holdings:
-            return HeldNodeTask(self.holdings, network, target, seen, resources)
-        return NetworkNodeTask(messages, network, target, seen, ranks, resources)
+        visible = self._fit(Visibility(until, labelled=kind))
+        messages = self.graph if self.shard else node_messages(self.graph, kind, settings)
+        network = self._network(messages, settings, preset, visible, "node", kind, outputs=target.classes)
+        if self.shard:
+            return HeldNodeTask(self.shard, network, target, visible, resources)
+        return NetworkNodeTask(messages, network, target, visible, ranks, resources)
 
     def _edges(self, ranks: Ranks, resources: Resources) -> NetworkTask:
         graph = self.graph
@@ -156,13 +154,13 @@ class Plan:
         until = fixed_time(graph, settings.as_of)
         if settings.as_of == OWN_TIME:
             until = times_to_split(graph, examples.pairs)[splits["train"]].max()
-        seen = self._fit(Seen(until, edges={name: splits["train"]}))
+        visible = self._fit(Visibility(until, edges={name: splits["train"]}))
         examples = examples if self.graph is graph else Examples.of(self.graph, name, settings)
         width = 0 if examples.features is None else examples.features.shape[1]
         network = self._network(
-            examples.graph, settings, self._size, seen, "edge", name, outputs=target.classes, edge_features=width
+            examples.graph, settings, self._size, visible, "edge", name, outputs=target.classes, edge_features=width
         )
-        return EdgeTask(examples, splits, network, target, seen, ranks, resources)
+        return EdgeTask(examples, splits, network, target, visible, ranks, resources)
 
     def _links(self, ranks: Ranks, resources: Resources) -> NetworkTask:
         graph, given = self.graph, self.given
@@ -185,7 +183,7 @@ class Plan:
             values |= TASK_DEFAULTS["temporal link"]
         settings = self._settings(values, self._size, link_metrics(given.get("top_k", Settings().top_k)))
         links = Links.split(graph, name, settings)
-        self._fit(Seen(links.cutoff, strict=True, edges={name: np.flatnonzero(links.trains)}))
+        self._fit(Visibility(links.cutoff, strict=True, edges={name: np.flatnonzero(links.trains)}))
         links = links if self.graph is graph else Links.split(self.graph, name, settings)
         if settings.repeats is None:
             repeats = split != "random" and len(links.train) > 0 and links.repeat_share() > USUAL_REPEATS
@@ -194,7 +192,7 @@ class Plan:
         manner = {"given": "as imported", "time": "by time", "random": "at random"}[split]
         log.info(f"the links are split {manner}: {sizes}" + " (each counted both ways)" * edges.undirected)
         directed = links.one_type and not (edges.undirected or walks)
-        network = self._network(links.graph, settings, self._size, links.seen, "link", name, directed=directed)
+        network = self._network(links.graph, settings, self._size, links.visible, "link", name, directed=directed)
         scored = [] if not evaluate else ["valid", "test"] if given["task"] == "link" else ["valid"]
         return (WalkTask if walks else LinkTask)(links, network, scored, ranks, resources)
 
@@ -217,7 +215,7 @@ class Plan:
 
     def _features(self, graph: Graph, kind: str) -> Table | None:
         """On a partition, this rank's rows."""
-        return features_of(self.holdings.own if self.holdings else graph, kind)
+        return features_of(self.shard.own if self.shard else graph, kind)
 
     def _pair_values(self, task: str) -> dict[str, Any]:
         values = TASK_DEFAULTS[task] | (TASK_DEFAULTS["large pairs"] if is_large(self.graph) else {})
@@ -237,16 +235,16 @@ class Plan:
         check_metric(settings, self.target.kind if self.target else "link", metrics)
         return settings
 
-    def _fit(self, seen: Seen) -> Seen:
+    def _fit(self, visible: Visibility) -> Visibility:
         if not self.settled:
-            self.graph = seen.encoded(self.graph)
-        return seen
+            self.graph = visible.encoded(self.graph)
+        return visible
 
     def _network(
-        self, graph: Graph, settings: Settings, preset: str, seen: Seen, head: Any, subject: str, **more: Any
+        self, graph: Graph, settings: Settings, preset: str, visible: Visibility, head: Any, subject: str, **more: Any
     ) -> Network:
         """`graph` is the one that carries the messages."""
-        held = self.holdings.own.num_nodes if self.holdings else None
+        held = self.shard.own.num_nodes if self.shard else None
         if self.settled:
             return Network(self.settled[1], settings, held)
         _check_suits(graph, settings)
@@ -261,11 +259,11 @@ class Plan:
             if table is not None and name not in prepared and "scaling" not in self.given:
                 # Rows that sum to 1 are so small that learned rows, or another type's features, would drown them.
                 drowned = isinstance(table, SparseMatrix) and (len(tables) > 1 or learns[name])
-                rows = partial(seen.node_rows, graph, name)
+                rows = partial(visible.node_rows, graph, name)
                 scaling = (
                     "standard"
                     if drowned
-                    else choose_scaling(self.holdings or table, preset, None, rows, not settings.temporal)
+                    else choose_scaling(self.shard or table, preset, None, rows, not settings.temporal)
                 )
             width = 0 if table is None else table.shape[1]
             count = graph.node_sets[name].count * learns[name]
@@ -277,7 +275,7 @@ class Plan:
         edges = {name: (one.source_type, one.target_type) for name, one in graph.edge_sets.items()}
         pooled = self._edge_kinds(featured_graph(graph)) if settings.edge_features else {}
         dated = [] if settings.as_of in (None, END) or head == "link" else dated_types(self.graph)
-        return Network(Blueprint(head, kinds, edges, subject, pooled=pooled, dated=dated, **more), settings, held)
+        return Network(ModelSpec(head, kinds, edges, subject, pooled=pooled, dated=dated, **more), settings, held)
 
     def _edge_kinds(self, featured: Graph) -> dict[str, EdgeKind]:
         encodings, kinds = store_encodings(self.graph), {}

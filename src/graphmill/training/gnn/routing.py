@@ -5,10 +5,10 @@ from typing import Any
 
 from graphmill.partition import PartitionedGraph
 from graphmill.settings.gnn import END, MEAN_MODELS, Settings
+from graphmill.sources.message_graph import featured_types
 from graphmill.store import FEATURES, LABEL, RELATION, WEIGHT, Graph
 from graphmill.support.errors import InputError
 from graphmill.tasks.examples.as_of import node_as_of
-from graphmill.tasks.examples.message_graph import featured_types
 
 log = logging.getLogger("graphmill")
 

@@ -7,7 +7,7 @@ from graphmill.inference.distributed import Inference
 from graphmill.kernels.cpu.jit import Array
 from graphmill.layers.stack import Stack
 from graphmill.models.gnn.stacks import GCN, GraphSAGE
-from graphmill.sources.shard import Holdings
+from graphmill.sources.shard import LocalShard
 from graphmill.store import SparseMatrix
 from graphmill.tasks.targets import Target
 
@@ -16,26 +16,26 @@ _RIDGES = 0.03, 0.3, 3.0
 _LEAST_GAIN, _STANDARD_ERRORS = 0.02, 2  # With a hundred labels, a few per cent either way is noise.
 
 
-def smoothing_helps(holdings: Holdings, target: Target, seen: Array, memory: int | None = None) -> bool:
+def smoothing_helps(shard: LocalShard, target: Target, visible: Array, memory: int | None = None) -> bool:
     """Whether the averages tell the training labels better than the nodes' own features, and as well as both do.
 
     The judge is kernel ridge regression, whose leave-one-out error has a closed form. It is a collective.
     """
-    train = np.sort(holdings.graph.splits["train"])
+    train = np.sort(shard.graph.splits["train"])
     train = train[:: -(-len(train) // _MOST_EXAMPLES)]
     codes = target.codes[train]
     truth = (codes == 1 if codes.ndim == 2 else codes[:, None] == np.unique(codes)).astype(np.float64)
-    own, smooth = (_kernel(_rows(holdings, train, seen, hops, memory)) for hops in (0, 2))
+    own, smooth = (_kernel(_rows(shard, train, visible, hops, memory)) for hops in (0, 2))
     averaged, alone, both = (_errors(one, truth - truth.mean(0)) for one in (smooth, own, (smooth + own) / 2))
     gains = averaged - both
     least = max(_LEAST_GAIN * averaged.mean(), _STANDARD_ERRORS * gains.std() / len(gains) ** 0.5)
-    return bool(holdings.ranks.broadcast_json(bool(averaged.mean() < alone.mean() and gains.mean() < least)))
+    return bool(shard.ranks.broadcast_json(bool(averaged.mean() < alone.mean() and gains.mean() < least)))
 
 
-def _rows(holdings: Holdings, nodes: Array, seen: Array, hops: int, memory: int | None) -> Array:
+def _rows(shard: LocalShard, nodes: Array, visible: Array, hops: int, memory: int | None) -> Array:
     """The features after that many rounds of averaging. Wide ones are projected at random first."""
-    features = holdings.features.shape[1]
-    width, sparse = min(features, _WIDEST), isinstance(holdings.features, SparseMatrix)
+    features = shard.features.shape[1]
+    width, sparse = min(features, _WIDEST), isinstance(shard.features, SparseMatrix)
     first = np.eye(width) if width == features else np.random.default_rng(0).normal(size=(features, width))
     with torch.random.fork_rng([]), torch.no_grad():
         model: Stack = (GCN if hops else GraphSAGE)(
@@ -46,8 +46,8 @@ def _rows(holdings: Holdings, nodes: Array, seen: Array, hops: int, memory: int 
             layer.weight.zero_()
             weight = layer.weight if layer.weight_self is None else layer.weight_self
             weight.copy_(torch.from_numpy(np.eye(width) if at else first))
-    model.scaler.fit(holdings, seen)
-    return Inference(holdings, model.eval()).condensed({"": nodes}, lambda rows, _: rows, memory, None)[""]
+    model.scaler.fit(shard, visible)
+    return Inference(shard, model.eval()).condensed({"": nodes}, lambda rows, _: rows, memory, None)[""]
 
 
 def _kernel(rows: Array) -> Array:

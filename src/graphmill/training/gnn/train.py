@@ -15,7 +15,7 @@ from msgspec.structs import asdict
 from graphmill.inference.layerwise import room_for_layers
 from graphmill.ingest.encoding import Encodings, store_encodings
 from graphmill.ingest.recoding import with_encodings
-from graphmill.models.gnn.network import Blueprint
+from graphmill.models.gnn.network import ModelSpec
 from graphmill.partition import PartitionedGraph
 from graphmill.prediction.gnn.runs import UNDIRECTED, blueprint_of
 from graphmill.runtime.distributed_run import DistributedRun
@@ -35,7 +35,7 @@ from graphmill.settings.gnn import (
 )
 from graphmill.settings.gnn_presets import preset_values
 from graphmill.sources.opening import (
-    Limit,
+    MemoryLimit,
     check_feature_count,
     check_same_graph,
     describe_data,
@@ -50,7 +50,7 @@ from graphmill.support.memory import as_bytes, machine_memory, resident_memory
 from graphmill.tasks.base import NetworkTask
 from graphmill.tasks.examples.as_of import own_name
 from graphmill.tasks.examples.labels import read_target
-from graphmill.tasks.examples.visibility import Seen
+from graphmill.tasks.examples.visibility import Visibility
 from graphmill.tasks.link_evaluation import link_metrics
 from graphmill.tasks.supervised import NodeTask, Resources
 from graphmill.training.gnn.defaults import choose_settings
@@ -136,7 +136,7 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
         raise InputError(f"{folder.path}: is a run of `graphmill kge train`. Use `graphmill kge` on it.")
     graph = open_graph(request.store, request.graph_name, request.dataset)
     ranks.require_equal({"their data": describe_data(graph)})
-    limit = Limit(request.resources.memory, request.resources.cache, request.resources.direct_io)
+    limit = MemoryLimit(request.resources.memory, request.resources.cache, request.resources.direct_io)
     resumed, peak_before = None, resident_memory().peak
     if earlier:
         check_same_graph(folder, earlier, graph)
@@ -146,12 +146,10 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
     if earlier and not isinstance(graph, PartitionedGraph):
         graph = with_encodings(graph, Encodings.of(earlier.model))
     given = request.given if earlier else with_usual_task(graph, request.given)
-    blueprint = blueprint_of(earlier) if earlier else None
+    spec = blueprint_of(earlier) if earlier else None
     task: NodeTask | NetworkTask
-    if blueprint or (not earlier and needs_network(graph, given)):
-        task, model = _network_task(
-            graph, ranks, request, given, (resumed, blueprint) if resumed and blueprint else None
-        )
+    if spec or (not earlier and needs_network(graph, given)):
+        task, model = _network_task(graph, ranks, request, given, (resumed, spec) if resumed and spec else None)
     else:
         task, model = _node_task(graph, ranks, request, given, resumed)
     chosen = task.settings
@@ -198,38 +196,38 @@ def _node_task(
     """The task, and what its run records of the model."""
     regression = (resumed.task if resumed else given["task"]) == "regression"
     target = read_target(graph, ["train"], regression=regression)
-    graph = graph if resumed else Seen(labelled=graph.node_type(None)).encoded(graph)
-    holdings, resources = hold(graph, ranks), request.resources
-    check_feature_count(graph, holdings.features.shape[1], request.num_feats)
+    graph = graph if resumed else Visibility(labelled=graph.node_type(None)).encoded(graph)
+    shard, resources = hold(graph, ranks), request.resources
+    check_feature_count(graph, shard.features.shape[1], request.num_feats)
     room = room_for_layers(graph, resources.memory, ranks.local_size)
-    chosen = resumed or choose_settings(holdings, target, request.preset, given, room)
+    chosen = resumed or choose_settings(shard, target, request.preset, given, room)
     if chosen.evaluate:
         read_target(graph, HELD_OUT)
     task: NodeTask
     if (hardware := _choose_hardware(graph, chosen, False, ranks, request.hardware_request)).on_gpu:
-        task = DeviceNodeTask(holdings, target, chosen, resources, hardware)
+        task = DeviceNodeTask(shard, target, chosen, resources, hardware)
     else:
-        task = node_task_type(holdings, chosen)(holdings, target, chosen, resources)
+        task = node_task_type(shard, chosen)(shard, target, chosen, resources)
     check_edge_columns(graph, chosen)
     if resources.memory and chosen.evaluate:
         task.inference.check_memory(resources.memory)  # Too small a budget is refused now, not after the training.
-    sparse = {"sparse": True} if isinstance(holdings.features, SparseMatrix) else {}
-    return task, target.describe() | {"features": holdings.features.shape[1]} | sparse | store_encodings(graph).entry()
+    sparse = {"sparse": True} if isinstance(shard.features, SparseMatrix) else {}
+    return task, target.describe() | {"features": shard.features.shape[1]} | sparse | store_encodings(graph).entry()
 
 
 def _network_task(
-    graph: Graph, ranks: Ranks, request: _Request, given: dict[str, Any], settled: tuple[Settings, Blueprint] | None
+    graph: Graph, ranks: Ranks, request: _Request, given: dict[str, Any], settled: tuple[Settings, ModelSpec] | None
 ) -> tuple[NetworkTask, dict[str, Any]]:
-    holdings = None
+    shard = None
     if isinstance(graph, PartitionedGraph):
         if LABEL not in graph.columns or not suits_partition(asdict(settled[0]) if settled else given):
             raise InputError(
                 f"{graph.name}: is a partition, which only trains on the labels of nodes, without rgcn, --weighted or "
                 "--temporal. Use its store."
             )
-        holdings = hold(graph, ranks)
-    task, model = Plan(graph, request.preset, given, settled, holdings).make(ranks, request.resources)
-    check_feature_count(graph, max(kind.features for kind in task.network.blueprint.nodes.values()), request.num_feats)
+        shard = hold(graph, ranks)
+    task, model = Plan(graph, request.preset, given, settled, shard).make(ranks, request.resources)
+    check_feature_count(graph, max(kind.features for kind in task.network.spec.nodes.values()), request.num_feats)
     task.use(_choose_hardware(task.graph, task.settings, True, ranks, request.hardware_request))
     return task, model
 
@@ -257,7 +255,7 @@ def _started(task: NodeTask | NetworkTask, resources: Resources) -> NodeTask | N
         if not (isinstance(task, DeviceNodeTask) and task.hardware.falls_back_to_cpu(error, task.ranks)):
             raise
         task.stop()
-        return NodeTask(task.holdings, task.target, task.settings, resources)
+        return NodeTask(task.shard, task.target, task.settings, resources)
     return task
 
 
@@ -329,9 +327,9 @@ def _training_footprint(task: NodeTask, scratch: Path) -> int | None:
     None, for inference's own default, where the disk has no room for the rest.
     """
     graph, ranks = task.graph, task.ranks
-    widest = max(task.settings.hidden, task.target.classes, task.holdings.features.shape[1])
+    widest = max(task.settings.hidden, task.target.classes, task.shard.features.shape[1])
     here = ranks.local_size / ranks.size  # this machine's share of the work
     if not graph.path or shutil.disk_usage(scratch).free < 6 * 4 * widest * graph.num_nodes * here:
         return None
-    held = int(size_of(graph) * (here if task.holdings.is_partition else 1))
+    held = int(size_of(graph) * (here if task.shard.is_partition else 1))
     return min(max(1 << 30, held, 64 * graph.num_nodes * ranks.local_size), machine_memory() // 2)

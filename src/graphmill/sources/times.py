@@ -10,10 +10,10 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.neighbors.indexes import order_by_time
 from graphmill.kernels.cpu.strings import hash_strings
 from graphmill.sampling.edge_columns import ID_HASHES, time_column, time_order
+from graphmill.sources.edge_lists import EdgePairs, kept_edges, taken_columns
 from graphmill.store import TIME, EdgeSet, Graph, NodeSet
 from graphmill.store.columns import names_to_arrow
 from graphmill.support.errors import InputError
-from graphmill.tasks.examples.edge_lists import EdgePairs, kept_edges, taken_columns
 
 _EARLIEST_DATE = np.datetime64(-(1 << 62), "us")
 

@@ -18,7 +18,7 @@ from graphmill.runtime.signals import StopRequest
 from graphmill.runtime.trace import Recorder
 from graphmill.store.tensors import Arrays
 from graphmill.strategies.gnn.gradient_exchange import GradientExchange
-from graphmill.strategies.gnn.sharded_rows import HeldRows
+from graphmill.strategies.gnn.sharded_rows import ShardedRows
 
 _DROPOUT = -2  # Stands where a hop's number would, so that PyTorch's generator has a stream of its own.
 
@@ -33,7 +33,7 @@ class Step(NamedTuple):
 
 class ModuleTask(Protocol):
     """It may also have `after_step(batch)`, called after the optimiser, and `extra_state()`, which returns arrays
-    that belong in a checkpoint and are restored in place, or `HeldRows` where each rank has a part of one;
+    that belong in a checkpoint and are restored in place, or `ShardedRows` where each rank has a part of one;
     `held_weights()` gives those for the model's buffers. If it has `looks_ahead` true,
     a batch may be made before the optimiser's step for the one before."""
 
@@ -77,7 +77,7 @@ class GradientSteps:
     def sharded_state(self) -> list[str]:
         """The names of the arrays that all ranks take part in saving, and that rank 0 alone needs to load."""
         state = self.optimizer_state() | self._held_weights()
-        return [name for name, array in state.items() if isinstance(array, HeldRows)]
+        return [name for name, array in state.items() if isinstance(array, ShardedRows)]
 
     def optimizer_state(self) -> dict[str, Any]:
         extra: dict[str, Any] = getattr(self.task, "extra_state", dict)()
@@ -89,7 +89,7 @@ class GradientSteps:
         load_weights(self.task.model, {**weights, **{name: rows.local for name, rows in held.items()}})
         if optimizer_state is not None:
             for name, array in self.optimizer_state().items():
-                if isinstance(array, HeldRows):
+                if isinstance(array, ShardedRows):
                     array.load(optimizer_state.get(name))
                 else:
                     array[...] = optimizer_state[name]
@@ -106,8 +106,8 @@ class GradientSteps:
             for step in range(first, last):
                 yield self._step(step, batches, made, ahead and step + 1 < last, request)
 
-    def _held_weights(self) -> dict[str, HeldRows]:
-        held: dict[str, HeldRows] = getattr(self.task, "held_weights", dict)()
+    def _held_weights(self) -> dict[str, ShardedRows]:
+        held: dict[str, ShardedRows] = getattr(self.task, "held_weights", dict)()
         return held
 
     def _step(

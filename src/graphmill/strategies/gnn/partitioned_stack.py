@@ -19,11 +19,11 @@ from graphmill.sampling.rows import PlacedRows, Table
 from graphmill.settings.gnn import Settings
 from graphmill.sources.partition import held_labels_stage, remote_sample_stage
 from graphmill.sources.remote_features import RemoteFeatures, hottest_remote_nodes
-from graphmill.sources.shard import Holdings
+from graphmill.sources.shard import LocalShard
 from graphmill.store import FEATURES, SparseMatrix
 from graphmill.store.arrays import release_pages
-from graphmill.strategies.gnn.gradient_steps import Step
 from graphmill.strategies.gnn.split_layers import SplitTask
+from graphmill.strategies.gnn.trainer import Step
 from graphmill.support.memory import trim_heap
 from graphmill.tasks.supervised import Resources
 from graphmill.tasks.targets import Target
@@ -45,8 +45,8 @@ class PartitionTask(SplitTask):
     """Where the layers are divided, each node's row is computed by its owner, which has its edges and most of its
     neighbours. Otherwise a rank takes an equal share of the seeds, and fetches all that they reach."""
 
-    def __init__(self, holdings: Holdings, target: Target, settings: Settings, resources: Resources) -> None:
-        super().__init__(holdings, target, settings, resources)
+    def __init__(self, shard: LocalShard, target: Target, settings: Settings, resources: Resources) -> None:
+        super().__init__(shard, target, settings, resources)
         self.ranks.require_equal({"whether --num-workers is above 0": resources.workers > 0})
         self._traffic = np.zeros(4, np.int64)  # of training: batches, bytes, rows from the cache, rows from others
         self._hidden_bytes = 0  # apart, since another thread may count the rest
@@ -55,18 +55,18 @@ class PartitionTask(SplitTask):
 
     def start(self) -> None:
         super().start()
-        settings, resources, own = self.settings, self.resources, self.holdings.features
+        settings, resources, own = self.settings, self.resources, self.shard.features
         most = len(own) * CACHE_SHARE if resources.cache is None else resources.cache / _row_bytes(own)
         trials = self._seeds.map(self._sampler(settings.fanout))
         with closing(trials.epoch(0)) as trial_batches:
             inputs = (batch.blocks[0].host.sources for batch in islice(trial_batches, _TRIAL_BATCHES))
-            hot = hottest_remote_nodes(self.holdings, inputs, int(most))
+            hot = hottest_remote_nodes(self.shard, inputs, int(most))
         buffers.release_idle()
         trim_heap()
         seeds = -(-max(settings.batch_size, settings.test_batch_size or 0) // (1 if self.split else self.ranks.size))
         reach = seeds * math.prod(self.graph.num_nodes if count < 0 else count + 1 for count in settings.fanout)
         scale, at_once = self.stack.scaler.scale, 1 + bool(resources.workers)
-        self._features = RemoteFeatures(self.holdings, self._channel, hot, scale, reach, at_once)
+        self._features = RemoteFeatures(self.shard, self._channel, hot, scale, reach, at_once)
 
     def backward(self, batch: Batch) -> Step:
         before = self._hidden.bytes_sent
@@ -104,7 +104,7 @@ class PartitionTask(SplitTask):
 
     def _share_of(self, seeds: Array) -> Array:
         """Its own nodes; or as many as every other rank, and as far as that allows its own."""
-        holders = self.holdings.holder(seeds)
+        holders = self.shard.holder(seeds)
         if self.split:
             return np.flatnonzero(holders == self.ranks.rank)
         return np.argsort(holders, kind="stable")[self.ranks.local_slice(len(seeds))]
@@ -113,12 +113,12 @@ class PartitionTask(SplitTask):
         if self.split:
             return super()._sampler(fanout)
         options = sampler_options(self.settings) | {"with_weights": self.settings.edge_weights}
-        return remote_sample_stage(self.holdings, self._channel, fanout, **options)
+        return remote_sample_stage(self.shard, self._channel, fanout, **options)
 
     def _fetcher(self) -> Callable[[Batch], None]:
         layer = next(self.stack.graph_layers())
         is_sum = layer.pools_by_column and not layer.takes_largest
-        wants_rows = isinstance(self.holdings.features, SparseMatrix) or layer.input_dropout or not is_sum
+        wants_rows = isinstance(self.shard.features, SparseMatrix) or layer.input_dropout or not is_sum
 
         def fetch(batch: Batch) -> None:
             self._fetch_labels(batch)

@@ -6,12 +6,12 @@ import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.settings.gnn import Settings
+from graphmill.sources.edge_lists import EdgePairs, by_relation, edge_features, edge_set
+from graphmill.sources.times import end_of_time, graph_until, in_time_order, times_of
 from graphmill.store import FEATURES, TIME, EdgeSet, Graph
 from graphmill.store.edge_types import reverse_name
 from graphmill.support.errors import InputError
 from graphmill.tasks.examples.as_of import example_times, fixed_time, is_column
-from graphmill.tasks.examples.edge_lists import EdgePairs, by_relation, edge_features, edge_set
-from graphmill.tasks.examples.times import end_of_time, graph_until, in_time_order, times_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
