@@ -65,8 +65,9 @@ def analyse(
             with writing_communication(cluster, results, mode):
                 fields |= _diagnose(cluster, before, results, report=True)
     skipped = [{"file": str(path), "cause": cause} for path, cause in sorted(cluster.damage.causes.items())]
+    repaired = [{"file": str(path), "cause": cause} for path, cause in sorted(cluster.damage.repairs)]
     written = {"output": str(results.folder), "files": results.files, "escaped": results.escaper.count}
-    return fields | {"mode": mode, "skipped": skipped} | written
+    return fields | {"mode": mode, "skipped": skipped, "repaired": repaired} | written
 
 
 def _recipe(mode: str, options: dict[str, Any]) -> Recipe | None:

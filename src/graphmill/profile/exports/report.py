@@ -34,7 +34,8 @@ def render_report(diagnosis: Diagnosis, fields: dict[str, Any]) -> str:
     cluster = diagnosis.cluster
     notes = [wording.headline(fields) + "."]
     notes += [f"Missing ranks: {rank_ranges(fields['missing_ranks'])}."] * bool(fields["missing_ranks"])
-    notes += [f"{path.name}: {cause}." for path, cause in sorted(cluster.damage.causes.items())[:MOST_ROWS]]
+    faults = sorted([*cluster.damage.causes.items(), *cluster.damage.repairs])
+    notes += [f"{path.name}: {cause}." for path, cause in faults[:MOST_ROWS]]
     parts = _parts(diagnosis.times)
     sections = {
         "Findings": _findings(fields),

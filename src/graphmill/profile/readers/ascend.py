@@ -2,14 +2,17 @@
 
 import re
 from functools import lru_cache
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from msgspec import Raw, Struct
 
 from graphmill.profile.readers.capture import Capture, Damage
 from graphmill.profile.readers.files import decode_json, read_json
-from graphmill.profile.tables import Group, Overview
+from graphmill.profile.readers.timestamps import MAX_EVENT_NS, describe_lost, have_valid_times
+from graphmill.profile.tables import Collectives, Group, Ints, Mask, Overview, Timings
 
 OUTPUT = "ASCEND_PROFILER_OUTPUT"
 TOTAL = "Total Op Info"
@@ -43,6 +46,30 @@ class AscendCapture(Capture):
                 size = overview.parallel_sizes.get("world_size")
                 overview.world_size = size if isinstance(size, int) else 0
         return overview
+
+    def _valid_times(self, path: Path, names: list[str], start: Ints, end: Ints) -> Mask:
+        valid = have_valid_times(start, end)
+        if len(lost := np.flatnonzero(~valid)):
+            self.damage.repaired(path, describe_lost(len(lost), names[lost[0]]))
+        return valid
+
+    def _timed(self, path: Path, calls: Collectives) -> Collectives:
+        valid = self._valid_times(path, calls.name, calls.start, calls.end)
+        if valid.all():
+            return calls
+        group, step, name = (list(compress(column, valid)) for column in (calls.group, calls.step, calls.name))
+        wait = None if calls.reported_wait is None else calls.reported_wait[valid]
+        return Collectives(group, step, name, calls.p2p[valid], calls.start[valid], calls.end[valid], wait)
+
+    def _measured(self, path: Path, events: Timings) -> Timings:
+        """Without the events that last as if one of their two times were 0."""
+        valid = np.abs(events.ns) <= MAX_EVENT_NS
+        if valid.all():
+            return events
+        first = int(valid.argmin())
+        example = " ".join(events.labels[events.code[first]])
+        self.damage.repaired(path, describe_lost(int((~valid).sum()), example))
+        return Timings.of((events.labels[code] for code in events.code[valid].tolist()), events.ns[valid])
 
 
 _members: dict[bytes, tuple[int, ...]] = {}

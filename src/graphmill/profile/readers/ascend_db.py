@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import repeat
 from pathlib import Path
@@ -65,29 +65,43 @@ class AscendDatabase(AscendCapture):
         overview.groups = {}  # As in msprof-analyze, a database's groups are those that it declares itself.
         if self.summaries:
             with self.damage.skipping(), open_database(self.summaries) as db:
-                overview.steps, overview.collectives, overview.links = _steps(db), _collectives(db), _links(db)
+                calls = self._timed(db.path, _collectives(db))
+                overview.steps, overview.collectives, overview.links = _steps(db), calls, _links(db)
         if self.events:
             with self.damage.skipping(), open_database(self.events) as db:
                 _add_identity(overview, db)
                 if not overview.steps.label:
-                    overview.steps = _steps_from_events(db)
+                    overview.steps = self._steps_from_events(db)
                 if not overview.collectives.name:
-                    overview.collectives = _collectives_from_events(db, overview.steps.label)
+                    overview.collectives = self._timed(db.path, _collectives_from_events(db, overview.steps.label))
         return overview
 
     def runtime_calls(self) -> Timings:
-        return self._read(lambda db: _timings(db, "CANN_API", "name"), "CANN_API") or Timings()
+        return self._timings("CANN_API", ["name"], "CANN_API")
 
     def kernels(self) -> Timings:
         labels = "info.opType", "info.taskType", "info.name", "info.inputShapes"
-        return self._read(lambda db: _timings(db, _KERNELS, *labels), "TASK", "COMPUTE_TASK_INFO") or Timings()
+        return self._timings(_KERNELS, labels, "TASK", "COMPUTE_TASK_INFO")
 
     def collective_calls(self) -> Timings:
         labels = "opType", "opName", "groupName"
-        return self._read(lambda db: _timings(db, "COMMUNICATION_OP", *labels), "COMMUNICATION_OP") or Timings()
+        return self._timings("COMMUNICATION_OP", labels, "COMMUNICATION_OP")
 
     def annotations(self) -> list[Annotation]:
         return self._read(_annotations, "MSTX_EVENTS") or []
+
+    def _timings(self, source: str, labels: Sequence[str], *tables: str) -> Timings:
+        return self._read(lambda db: self._measured(db.path, _timings(db, source, *labels)), *tables) or Timings()
+
+    def _steps_from_events(self, db: Database) -> Steps:
+        """One row without a step, for captures that bring no step table."""
+        start, end = db.integers(_KERNELS, "startNs", "endNs") if db.has("TASK", "COMPUTE_TASK_INFO") else [ints()] * 2
+        kernels = Spans(["a row of TASK"] * len(start), start, end, np.zeros_like(start))
+        compute, talk = (
+            spans.take(self._valid_times(db.path, spans.name, spans.start, spans.end))
+            for spans in (kernels, _communication(db)[0])
+        )
+        return step_table([], ints(), compute, talk, compute, Spans.join(compute, talk))
 
     def _read(self, read: Callable[[Database], _Table], *tables: str) -> _Table | None:
         if not self.events:
@@ -195,13 +209,6 @@ def _communication(db: Database) -> tuple[Spans, list[str]]:
         return Spans.of([], [], [], []), []
     start, end, name, group = db.integers("COMMUNICATION_OP", "startNs", "endNs", "opName", "groupName")
     return Spans(_strings(db, name), start, end, np.zeros_like(start)), _strings(db, group)
-
-
-def _steps_from_events(db: Database) -> Steps:
-    """One row without a step, for captures that bring no step table."""
-    start, end = db.integers(_KERNELS, "startNs", "endNs") if db.has("TASK", "COMPUTE_TASK_INFO") else (ints(), ints())
-    compute, talk = Spans([""] * len(start), start, end, np.zeros_like(start)), _communication(db)[0]
-    return step_table([], ints(), compute, talk, compute, Spans.join(compute, talk))
 
 
 def _step_times(db: Database) -> tuple[Ints, ...]:

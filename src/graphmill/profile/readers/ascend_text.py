@@ -63,7 +63,7 @@ class AscendText(AscendCapture):
             overview.steps = _steps(self.output / STEPS)
         if (self.output / CALLS).exists():
             with self.damage.skipping():
-                overview.collectives = _collectives(self.output / CALLS)
+                overview.collectives = self._timed(self.output / CALLS, _collectives(self.output / CALLS))
         if (self.output / MATRIX).exists():
             with self.damage.skipping():
                 overview.links = _links(self.output / MATRIX)
@@ -76,7 +76,8 @@ class AscendText(AscendCapture):
         labels = ("Type", "Accelerator Core", "Name", "Input Shapes")
         rows = read_csv(path, labels, ["Duration(us)"], optional=("Type", "Accelerator Core", "Input Shapes"))
         rows = [row for row in rows if row[1] not in ("HCCL", "COMMUNICATION") and not row[2].startswith("hcom_")]
-        return Timings.of((tuple(row[:4]) for row in rows), nanoseconds([row[4] for row in rows]))
+        kernels = Timings.of((tuple(row[:4]) for row in rows), nanoseconds([row[4] for row in rows]))
+        return self._measured(path, kernels)
 
 
 def _steps(path: Path) -> Steps:

@@ -28,17 +28,26 @@ class Unreadable(InputError):
 
 
 class Damage:
-    """Warns of each unreadable file once, or refuses it if `strict`."""
+    """Warns of each fault in a file once, or refuses the file if `strict`."""
 
     def __init__(self, strict: bool = False) -> None:
         self.strict = strict
         self.causes: dict[Path, str] = {}
+        self.repairs: set[tuple[Path, str]] = set()  # of files that were read all the same
 
     def report(self, path: Path, cause: str, outcome: str = "It is skipped.") -> None:
         if self.strict:
             raise InputError(f"{path}: {cause}. Collect or copy it again, or leave out --strict to go on without it.")
         if path not in self.causes:
             self.causes[path] = cause
+            logging.getLogger("graphmill").warning("%s: %s. %s", path, cause, outcome)
+
+    def repaired(self, path: Path, cause: str, *, lossless: bool = False) -> None:
+        if self.strict and not lossless:
+            self.report(path, cause)
+        if (path, cause) not in self.repairs:
+            self.repairs.add((path, cause))
+            outcome = "It is read as the profiler meant it." if lossless else "The figures leave such events out."
             logging.getLogger("graphmill").warning("%s: %s. %s", path, cause, outcome)
 
     @contextmanager

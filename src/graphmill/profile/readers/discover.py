@@ -150,7 +150,7 @@ def _traces(files: list[Path], damage: Damage, concurrent: bool) -> list[Capture
             if path in own:
                 captures.append(OwnTrace(path, read_bytes(path), damage))
             else:
-                captures.append(KinetoTrace(path, parsed.get(path) or parse(path, read_bytes(path))))
+                captures.append(KinetoTrace(path, parsed.get(path) or parse(path, read_bytes(path)), damage))
     return captures
 
 

@@ -2,9 +2,10 @@
 
 import csv
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, TypeAlias, TypeVar
@@ -22,7 +23,8 @@ FREE_EXPANSION_BYTES = 64 << 20  # Up to here, any expansion passes.
 _CHUNK = 1 << 16
 
 # Bounds that keep NaN out, and a start plus a length within 64 bits of ns.
-Microseconds = Annotated[float, msgspec.Meta(ge=-4e15, le=4e15)]
+MAX_US = 4e15
+Microseconds = Annotated[float, msgspec.Meta(ge=-MAX_US, le=MAX_US)]
 Amount = Annotated[float, msgspec.Meta(ge=-4e12, le=4e12)]  # ms or MB
 
 Content: TypeAlias = bytes | memoryview
@@ -90,17 +92,22 @@ def read_json(path: Path, kind: type[_Decoded]) -> _Decoded:
     return decode_json(path, read_bytes(path), kind)
 
 
-def decode_json(path: Path, content: Any, kind: type[_Decoded]) -> _Decoded:
-    """Decode bytes that came from `path`. Numbers may be written as strings."""
+def decode_json(path: Path, content: Any, kind: type[_Decoded], repair: Callable[[str], str] | None = None) -> _Decoded:
+    """Decode bytes that came from `path`. Numbers may be written as strings. `repair` gets a text that is not JSON."""
+    decode: Callable[[Any], _Decoded] = partial(msgspec.json.decode, type=kind, strict=False)
     with _explained(path):
         try:
-            return msgspec.json.decode(content, type=kind, strict=False)
+            return decode(content)
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            if isinstance(error, msgspec.ValidationError) or "truncated" in str(error):
+            cut_short = "truncated" in str(error) and not re.search(rb"[}\]]\s*$", content[-64:])
+            if isinstance(error, msgspec.ValidationError) or cut_short:
                 raise
-        # The slow parser takes what profilers and editors also write: a byte order mark, NaN, raw control characters.
-        repaired = json.dumps(json.loads(_text(bytes(content)), strict=False, parse_constant=lambda _: 0))
-        return msgspec.json.decode(repaired, type=kind, strict=False)
+        text = _text(bytes(content))
+        if repair:
+            with suppress(msgspec.DecodeError):
+                return decode(text := repair(text))
+        # The slow parser takes what profilers and editors also write, NaN and raw control characters, or names a line.
+        return decode(json.dumps(json.loads(text, strict=False, parse_constant=lambda _: 0)))
 
 
 @contextmanager
@@ -111,6 +118,10 @@ def _explained(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: is nested past the limit of about 1,000 levels. No profile is: remove it.") from None
     except msgspec.ValidationError as error:
         raise Unreadable(path, f"is not the expected kind of profile: {error}") from error
+    except json.JSONDecodeError as error:
+        place, near = f"line {error.lineno}, column {error.colno}", error.doc[max(error.pos - 30, 0) : error.pos + 30]
+        cause = error.msg.removesuffix(" at")
+        raise Unreadable(path, f"is truncated or not JSON at {place}: {cause}, near {near!r}") from error
     except (msgspec.DecodeError, ValueError) as error:
         raise Unreadable(path, f"is truncated or not JSON: {error}") from error
 
@@ -162,7 +173,7 @@ def _folded(name: str) -> str:
 
 def _number(path: Path, place: str, cell: str) -> float:
     try:
-        if abs(number := float(cell)) <= 4e15:
+        if abs(number := float(cell)) <= MAX_US:
             return number
     except ValueError:
         pass

@@ -3,14 +3,17 @@
 import re
 from collections import Counter
 from functools import lru_cache
+from itertools import compress
 from pathlib import Path
 from sys import intern
 
 import numpy as np
+from msgspec.structs import replace
 
-from graphmill.profile.readers.capture import Capture
+from graphmill.profile.readers.capture import Capture, Damage, Unreadable
 from graphmill.profile.readers.kineto_events import Events, Launched
 from graphmill.profile.readers.timeline import Spans, step_at, step_table
+from graphmill.profile.readers.timestamps import describe_lost, have_valid_times
 from graphmill.profile.tables import Annotation, Collectives, Group, Ints, Overview, Timings, ints, kind_of
 
 UNNAMED_GROUP = "unnamed"
@@ -21,7 +24,10 @@ _P2P = ("send", "recv", "recvAnySource", "coalesced")
 class KinetoTrace(Capture):
     source = "Kineto"
 
-    def __init__(self, path: Path, events: Events) -> None:
+    def __init__(self, path: Path, events: Events, damage: Damage) -> None:
+        if events.repairs:
+            damage.repaired(path, events.repairs, lossless=True)
+        events, self._lost_calls = _without_lost_times(path, events, damage)
         self.path, self._events = path, events
         in_name = re.search(r"rank[-_]?(\d{1,6})(?!\d)", f"{path.name} {path.parent.name}", re.IGNORECASE)
         self.rank = events.info.rank if events.info.rank >= 0 else int(in_name[1]) if in_name else 0
@@ -113,26 +119,73 @@ class KinetoTrace(Capture):
         """Traces do not number their collectives, so the n-th of a kind in a step and group is taken as the same."""
         kernels = self._events.communication
         described = [
-            (kind or _kernel_kind(name), group or UNNAMED_GROUP)
-            for name, (kind, group) in zip(kernels.spans.name, self._events.collective, strict=True)
-        ] + [(name.removeprefix("gloo:"), UNNAMED_GROUP) for name in self._gloo.name]
+            _describe(name, *said) for name, said in zip(kernels.spans.name, self._events.collective, strict=True)
+        ]
+        described += [(name.removeprefix("gloo:"), UNNAMED_GROUP) for name in self._gloo.name]
         launch = np.concatenate([self._launch_times(kernels), self._gloo.start])
+        described += [(kind, group) for kind, group, _ in self._lost_calls]
+        launch = np.append(launch, ints([time for *_, time in self._lost_calls]))
         order = np.argsort(launch, kind="stable")
-        spans, steps = Spans.join(kernels.spans, self._gloo).take(order), self._step_labels(launch[order])
+        steps = self._step_labels(launch[order])
         kinds, groups = [described[i][0] for i in order.tolist()], [intern(described[i][1]) for i in order.tolist()]
         seen: Counter[tuple[str, str, str]] = Counter()
-        spans.name = []
+        names = []
         for kind, group, step in zip(kinds, groups, steps, strict=True):
             series = "p2p" if kind in _P2P else kind, group, step
-            spans.name.append(intern(f"{kind}__{group}_{step}_{seen[series]}"))
+            names.append(intern(f"{kind}__{group}_{step}_{seen[series]}"))
             seen[series] += 1
         p2p = np.array([kind in _P2P for kind in kinds], bool)
-        return spans, Collectives(groups, steps, spans.name, p2p, spans.start, spans.end)
+        timed = order < len(order) - len(self._lost_calls)
+        spans = Spans.join(kernels.spans, self._gloo).take(order[timed])
+        groups, steps, spans.name = (list(compress(column, timed.tolist())) for column in (groups, steps, names))
+        return spans, Collectives(groups, steps, spans.name, p2p[timed], spans.start, spans.end)
 
 
-def _kernel_kind(name: str) -> str:
-    found = re.search(r"Kernel_([A-Za-z]+)", name)
-    return found[1].lower() if found else "collective"
+def _without_lost_times(path: Path, events: Events, damage: Damage) -> tuple[Events, list[tuple[str, str, int]]]:
+    """Also the kind, group and time of the collectives that are left out, if any time of theirs is known. They keep
+    their places in the count, or each later one would be matched with another rank's previous one."""
+    device = events.compute, events.copies, events.communication
+    parts = [events.annotations, events.runtime, events.ops, *(work.spans for work in device)]
+    every, steps = Spans.join(*parts), events.annotations.named(_STEP.match)
+    valid = have_valid_times(every.start, every.end, (steps.start, steps.end))
+    if valid.all():
+        return events, []
+    lost = every.take(~valid)
+    cause = describe_lost(len(lost), lost.name[0])
+    if not valid.any():
+        raise Unreadable(path, cause)
+    damage.repaired(path, cause)
+    annotations, runtime, ops, *on_device = np.split(valid, np.cumsum([*map(len, parts)])[:-1])
+    new_call = np.append(np.where(runtime, np.cumsum(runtime) - 1, -1), -1)
+    compute, copies, communication = (
+        Launched(work.spans.take(kept), new_call[work.call[kept]]) for work, kept in zip(device, on_device, strict=True)
+    )
+    first, last, lost_calls = every.start[valid].min(), every.end[valid].max(), []
+    for at in np.flatnonzero(~on_device[2]).tolist():
+        spans, call = events.communication.spans, events.communication.call[at]
+        times = [*events.runtime.start[call : call + 1], spans.start[at], spans.end[at]]
+        if known := [int(time) for time in times if first <= time <= last]:
+            lost_calls.append((*_describe(spans.name[at], *events.collective[at]), known[0]))
+    kept = replace(
+        events,
+        annotations=events.annotations.take(annotations),
+        runtime=events.runtime.take(runtime),
+        ops=events.ops.take(ops),
+        compute=compute,
+        shapes=list(compress(events.shapes, on_device[0])),
+        copies=copies,
+        communication=communication,
+        collective=list(compress(events.collective, on_device[2])),
+    )
+    return kept, lost_calls
+
+
+def _describe(kernel: str, kind: str, group: str) -> tuple[str, str]:
+    """A collective's kind and group, where the trace may lack either."""
+    if not kind:
+        found = re.search(r"Kernel_([A-Za-z]+)", kernel)
+        kind = found[1].lower() if found else "collective"
+    return kind, group or UNNAMED_GROUP
 
 
 @lru_cache(maxsize=4096)

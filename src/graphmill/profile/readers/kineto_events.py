@@ -10,9 +10,11 @@ import numpy as np
 from msgspec import Meta, Raw, Struct, field
 
 from graphmill.profile.readers.capture import MAX_RANK, Unreadable
-from graphmill.profile.readers.files import Content, Microseconds, decode_json
+from graphmill.profile.readers.files import MAX_US, Content, decode_json
+from graphmill.profile.readers.kineto_json import repair
 from graphmill.profile.readers.timeline import Spans
-from graphmill.profile.tables import Ints, ints
+from graphmill.profile.readers.timestamps import MAX_GAP_NS
+from graphmill.profile.tables import Floats, Ints, floats, ints
 
 # Category -> role. The capitalised names are those of PyTorch before 1.12.
 _ROLES = {
@@ -40,8 +42,8 @@ class _Event(Struct, gc=False):
     cat: str | None = None
     name: str | None = None
     tid: int | str | None = None
-    ts: Microseconds | None = None
-    dur: Microseconds | None = None
+    ts: float | None = None
+    dur: float | None = None
     args: _Args = _Args()
 
 
@@ -83,6 +85,7 @@ class Events(Struct):
     copies: Launched
     communication: Launched
     collective: list[tuple[str, str]]  # of each communication kernel: its kind and its group, or ""
+    repairs: str  # what was wrong with the JSON, if anything
 
     def share_names(self) -> None:
         """Keep one copy of each name, as `parse` does, after the events came from another process."""
@@ -94,8 +97,17 @@ class Events(Struct):
 def parse(path: Path, content: Content, anchors: list[object] | None = None) -> Events:
     """`anchors` receives a thin sample of the decoded objects. While those live, Python keeps the memory around them
     for the next file, where it would otherwise hand it back and fault it in again: a fifth of the time."""
-    bare = re.match(rb"\s*\[", content)
-    trace = _Trace(decode_json(path, content, list[_Event])) if bare else decode_json(path, content, _Trace)
+    repairs = ""
+
+    def repaired(text: str) -> str:
+        nonlocal repairs
+        text, repairs = repair(text)
+        return text
+
+    if re.match(rb"\s*\[", content):
+        trace = _Trace(decode_json(path, content, list[_Event], repaired))
+    else:
+        trace = decode_json(path, content, _Trace, repaired)
     if anchors is not None:
         anchors[:] = [event.ts for event in trace.traceEvents[::256]]
     found = _by_role(trace.traceEvents)
@@ -105,7 +117,9 @@ def parse(path: Path, content: Content, anchors: list[object] | None = None) -> 
 
     def spans(events: list[Any]) -> Spans:
         names = [intern(event.name) for event in events]
-        return Spans.of(names, [e.ts for e in events], [e.dur for e in events], [threads[e.tid] for e in events])
+        start, length = _bounded([e.ts for e in events]), _bounded([e.dur for e in events])
+        length[length < -MAX_GAP_NS / 1e3] = MAX_US  # Its end was lost. A length of -1 is an unfinished event's.
+        return Spans.of(names, start, length, [threads[e.tid] for e in events])
 
     call_of = {event.args.correlation: index for index, event in enumerate(found["runtime"])} | {-1: -1}
 
@@ -137,7 +151,13 @@ def parse(path: Path, content: Content, anchors: list[object] | None = None) -> 
         launched(found["copy"]),
         communication,
         collective,
+        repairs,
     )
+
+
+def _bounded(microseconds: list[float]) -> Floats:
+    """A lost time may have wrapped round 2^64. It stays impossible, but fits 64 bits of ns."""
+    return np.fmax(np.fmin(floats(microseconds), MAX_US), -MAX_US)
 
 
 def _by_role(events: list[_Event]) -> dict[str, list[Any]]:
