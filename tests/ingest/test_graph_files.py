@@ -123,7 +123,7 @@ def test_plain_formats_are_read_in_pieces(imported, refused):
 def test_konect_columns(imported):
     graph = imported(edges=("out.a", "% asym positive\n1 2 1 50\n# note\n2\t3  1 40 \n"))
     assert (edges_of(graph, "time"), set(graph.edges.columns)) == ([(1, 2, 50), (2, 3, 40)], {"time"})
-    graph = imported(edges=("out.a", "% asym signed\n1 2 -1 50\n2 3 1 40\n"))
+    graph = imported(edges=("out.a", "% ASYM Signed\n1 2 -1 50\n2 3 1 40\n"))
     assert edges_of(graph, "weight", "time") == [(1, 2, -1, 50), (2, 3, 1, 40)]
     assert edges_of(imported(edges=("out.a", "% asym positive\n1 2\n2 3 4\n")), "weight") == [(1, 2, 1), (2, 3, 4)]
     assert imported(edges=("a.edges", "%sym unweighted\n% 9 3 3\n0,1\n1,2\n")).ids.tolist() == [0, 1, 2]

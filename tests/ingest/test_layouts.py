@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import yaml
 
-from tests.ingest.helpers import edges_of, features_of, labels_of, splits_of
+from tests.ingest.helpers import edges_of, features_of, labels_of, splits_of, triples_of
 
 EDGES = [(0, 1), (0, 1), (2, 2), (3, 0)]
 FEATURES = np.arange(10, dtype=np.float32).reshape(5, 2) / 2
@@ -46,7 +46,9 @@ def test_ogb(imported, ogb, binary):
     assert graph.columns["year"].tolist() == [0, 1, 2, 3, 4]
 
 
-@pytest.mark.parametrize(("name", "scheme"), [("products", "x"), ("ogbn_products", "x"), ("renamed", "sales_ranking")])
+@pytest.mark.parametrize(
+    ("name", "scheme"), [("products", "x"), ("ogbl_collab_pyg", "x"), ("ppassoc", "x"), ("renamed", "sales_ranking")]
+)
 def test_ogb_adds_reverses_where_its_loader_does(imported, ogb, write, name, scheme):
     folder = ogb(name, scheme)
     write(f"{name}/raw/edge-feat.csv.gz", lines([(edge, 9) for edge in range(4)]))
@@ -55,9 +57,27 @@ def test_ogb_adds_reverses_where_its_loader_does(imported, ogb, write, name, sch
     check(imported("--from", folder, "--directed"))
 
 
+@pytest.mark.parametrize("stem", ["species", "node_species"])
+def test_proteins_has_its_species_before_and_after_ogbs_loader_renames_them(imported, ogb, write, stem):
+    write(f"proteins/raw/{stem}.csv.gz", lines([9606, 9606, 4932, 7955, 7955]))
+    assert imported("--from", ogb("proteins")).columns["species"].tolist() == [9606, 9606, 4932, 7955, 7955]
+
+
+def test_wikikg2_is_a_knowledge_graph(imported, cli, write, tmp_path):
+    files = {"edge": [*EDGES, (0, 1)], "edge_reltype": [2, 0, 2, 3, 2], "num-node-list": [5], "num-edge-list": [5]}
+    for stem, rows in files.items():
+        write(f"wikikg-v2/raw/{stem}.csv.gz", lines(rows))
+    write("wikikg-v2/split/time/valid.pt", b"never loaded")
+    graph = imported("--from", tmp_path / "wikikg-v2", "--duplicates", "merge")
+    assert triples_of(graph) == [(0, 0, 1), (0, 2, 1), (2, 2, 2), (3, 3, 0)]
+    assert (imported.summary["relations"], imported.summary["duplicates"]) == (4, 1)
+    assert cli("kge", "train", graph.path, "--out", tmp_path / "run", "--max-steps", 2, "--json").json["steps"] == 2
+
+
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
+        ("raw/edge_reltype.csv.gz", "0\n1\n-1\n0\n", "edge_reltype.csv.gz: should number each edge's relation"),
         ("raw/edge.csv.gz", "0,1\n", "has 1 edges, and"),
         ("raw/edge.csv.gz", "0,1\n0,1\n0,5\n0,1\n", "edge.csv.gz, edge 2 (counted from 0): 5 is not a node"),
         ("raw/edge.csv.gz", "0,1\n0,1.5\n", "line 2, column 2: '1.5' is not a whole number"),

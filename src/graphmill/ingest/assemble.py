@@ -74,7 +74,7 @@ def assemble(parts: Parts, options: Options, workspace: Workspace) -> Graph:
     """Nodes come first: their faults are found in moments, and the edges may take minutes."""
     nodes = assemble_nodes(parts, options, workspace)
     rules = EdgeRules.of(replace(options, undirected=True) if parts.undirected else options, parts.mirrored)
-    edges = build_edges(parts.edges, nodes.count, rules, workspace)
+    edges = build_edges(parts.edges, nodes.count, replace(rules, triples=parts.relations is not None), workspace)
     workspace.report |= {MIRRORED: [EDGE]} if rules.mirror else {}
     if parts.relations is not None and isinstance(codes := edges.columns.get(RELATION), np.ndarray):
         edges.columns[RELATION] = Categories(codes, parts.relations)

@@ -47,7 +47,10 @@ DATASETS = {
     "ogbn-mag": Dataset("nodeproppred/mag.zip"),
     "ogbn-proteins": Dataset("nodeproppred/proteins.zip"),
     "ogbn-papers100M": Dataset("nodeproppred/papers100M-bin.zip"),
-    "ogbl-ddi": Dataset("linkproppred/ddi.zip"),
+    **{f"ogbl-{name}": Dataset(f"linkproppred/{name}.zip") for name in ("biokg", "collab", "ddi", "vessel")},
+    "ogbl-citation2": Dataset("linkproppred/citation-v2.zip"),
+    "ogbl-ppa": Dataset("linkproppred/ppassoc.zip"),
+    "ogbl-wikikg2": Dataset("linkproppred/wikikg-v2.zip"),
     **{name: Dataset(f"{name}.zip", home=DGL_HOME) for name in ("FB15k", "FB15k-237", "wn18", "wn18rr", "Freebase")},
 }
 

@@ -28,7 +28,7 @@ NETWORKX_HEADER = r"#.*\n# GMT .*\n#.*\n"  # above its adjacency lists, and not 
 _PROLOG = r"\s*(?:(?:<\?[^>]*>|<!--(?:[^-]|-(?!->))*-->|<!DOCTYPE[^\[>]*(?:\[[^\]]*\]\s*)?>)\s*)*"
 _SIGNATURES = {
     "Matrix Market": r"(?i)\s*%+ ?MatrixMarket\s",
-    "a KONECT file": r"\s*% ?(sym|asym|bip)([ \t]+[a-z]+)?[ \t]*\n",
+    "a KONECT file": r"(?i)\s*% ?(sym|asym|bip)([ \t]+[a-z]+)?[ \t]*\n",
     "a multiline adjacency list": NETWORKX_HEADER + r"(.+ 0\n)*.+ \d+\n.+ \{.*\}\n",
     "an adjacency list": NETWORKX_HEADER,
     "a web page": r"(?i)\s*(<!DOCTYPE html|<html[\s>])",

@@ -25,7 +25,7 @@ _COMMENT = r"%|#(\s|$)"
 class KonectTable(GraphTable):
     def __init__(self, path: Path, head: str, options: Options, workspace: Workspace) -> None:
         lines = head.strip().split("\n")
-        structure, kind, *_ = *lines[0].lstrip("%").split(), "unweighted"
+        structure, kind, *_ = *lines[0].lower().lstrip("%").split(), "unweighted"
         if kind == "dynamic" and options.edge_label is None:
             raise InputError(
                 f"{path}: is a dynamic network, whose rows with -1 remove edges. Keep the rows that you mean and "

@@ -178,7 +178,9 @@ def _edges(
         kept = {name: columns[name] for name in shared}
         for batch in numbered_edges(ends[0], ends[1], num_nodes, str(path), workspace, kept):
             if len(relations) > 1:
-                batch.columns[RELATION] = np.full(len(batch), number, np.int32)
+                batch = EdgeBatch(
+                    batch.src, batch.dst, {RELATION: np.full(len(batch), number, np.int32)} | batch.columns
+                )
             yield batch
 
 

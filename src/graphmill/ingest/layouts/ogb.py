@@ -13,12 +13,15 @@ from graphmill.ingest.labels import read_labels
 from graphmill.ingest.layouts.bare_csv import read_features, read_integers, read_numbers
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import BY_TIME, RANDOM, SPLITS, GivenSplits, splits_from_arrays
+from graphmill.ingest.triples.building import MAX_RELATIONS
 from graphmill.ingest.workspace import Array, Workspace, log
+from graphmill.store import RELATION
 from graphmill.support.errors import InputError, suggest
 
 # The sets to which OGB's loader adds reverse edges. Nothing in their folders says so.
-_MIRRORED = {"products", "proteins", "ddi", "collab", "ppa"}
-_SET_OF_SPLIT = {"sales_ranking": "products", "species": "proteins"}
+_MIRRORED = re.compile(r"(ogb[nl]-)?(products|proteins|ddi|collab|ppa|ppassoc)(-pyg|-dgl)?")
+_SET_OF_SPLIT = {"sales_ranking": "products", "species": "proteins", "throughput": "ppa"}
+_RENAMED = {"species": "node_species"}  # by the loader, the first time that it reads ogbn-proteins
 
 
 def read_ogb(folder: Path, options: Options, workspace: Workspace, name: str | None = None) -> Parts:
@@ -43,16 +46,34 @@ def read_ogb(folder: Path, options: Options, workspace: Workspace, name: str | N
             check_length(len(found[key]), places[key], count, places["num_nodes"])
 
     columns = {key.removeprefix("edge_"): array for key, array in found.items() if key.startswith("edge_")}
-    parts = Parts(str(folder), count, numbered_edges(src, dst, count, places["edges"], workspace, columns))
+    relations = None
+    if "reltype" in columns:
+        codes, relations = _relations(columns.pop("reltype"), places["edge_reltype"], workspace)
+        columns = {RELATION: codes} | columns
+    batches = numbered_edges(src, dst, count, places["edges"], workspace, columns)
+    parts = Parts(str(folder), count, batches, relations=relations)
     fill_nodes(parts, {key: (places[key], array) for key, array in found.items() if key.startswith("node_")}, options)
     if scheme := choose_scheme(folder / "split", options.split):
         parts.splits = read_scheme(scheme, count, parts.labels is not None, workspace)
     if parts.splits is None and options.split == BY_TIME:
         parts.times = parts.columns.get("year")
-    parts.mirrored = (name or _set_name(folder)).rpartition("-")[2] in _MIRRORED
+    parts.mirrored = not binary and bool(_MIRRORED.fullmatch(name or _set_name(folder)))
     if parts.mirrored and options.undirected is not False:
         log.info("reverse edges are added, as OGB's loader does for this set; --directed leaves them out")
     return parts
+
+
+def _relations(numbers: Array, where: str, workspace: Workspace) -> tuple[Array, Array]:
+    """Each edge's relation as int32, and the relations' names, which are their numbers."""
+    codes, count = workspace.new_array(np.int32), 0
+    for _, piece in workspace.pieces(numbers):
+        if piece.ndim != 1 or piece.dtype.kind not in "iu" or not 0 <= piece.min() <= piece.max() < MAX_RELATIONS:
+            raise InputError(
+                f"{where}: should number each edge's relation, from 0 to {MAX_RELATIONS - 1:,}. Fetch it again."
+            )
+        codes.append(piece)
+        count = max(count, int(piece.max()) + 1)
+    return codes.finish(), np.arange(count)
 
 
 def fill_nodes(parts: Parts, found: dict[str, tuple[str, Array]], options: Options) -> None:
@@ -95,13 +116,14 @@ def _csv_arrays(raw: Path, workspace: Workspace) -> Iterator[tuple[str, str, Arr
 def column_files(raw: Path, workspace: Workspace) -> Iterator[tuple[str, str, Array]]:
     """The key, the place and the rows of each file of node or edge values in a folder."""
     for stem in sorted({path.name.partition(".")[0] for path in raw.glob("*.csv*")}):
-        if re.match("(node|edge)[-_].", stem):
+        key = _RENAMED.get(stem, stem).replace("-", "_")
+        if re.match("(node|edge)_.", key):
             path = csv_file(raw, stem)
             read = read_features if stem.endswith(("-feat", "_weight")) else read_numbers
             array = read(path, workspace)
             if read is read_numbers and stem != "node-label":
                 array = _narrowed(array, workspace)
-            yield stem.replace("-", "_"), str(path), array
+            yield key, str(path), array
 
 
 def _narrowed(array: Array, workspace: Workspace) -> Array:
@@ -144,6 +166,7 @@ def read_scheme(scheme: Path, num_nodes: int, labelled: bool, workspace: Workspa
         message = f"{scheme}: its .pt files are pickles, which graphmill never loads."
         if labelled and not files:
             raise InputError(f"{message} Save the split as train.csv, valid.csv and test.csv, or add --split random.")
-        log.warning(f"{message} They are left out.")
+        remedy = "" if labelled else " The store has the training edges alone, and none of OGB's validation and test."
+        log.warning(f"{message} They are left out.{remedy}")
     arrays = {name: read_integers(path, workspace, 1) for name, path in files.items()}
     return splits_from_arrays(arrays, num_nodes, str(scheme)) if arrays else None
