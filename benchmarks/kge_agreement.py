@@ -19,7 +19,7 @@ from graphmill import kge
 from graphmill.models.kge.embeddings import Embeddings
 from graphmill.prediction.kge.trained import open_run
 from graphmill.settings.kge import MODELS
-from graphmill.tasks.triples import METRICS
+from graphmill.tasks.metrics import RANK_METRICS
 from graphmill.training.kge.evaluation import Trial, evaluate
 
 CASES = {model: (model, False) for model in MODELS}  # the model, and whether it has reciprocal relations
@@ -61,7 +61,7 @@ def main():
     worst = 0.0
     for title, own, other in zip(CASES, ours, theirs, strict=True):
         mrr, mr = ((other["head"][name] + other["tail"][name]) / 2 for name in ("mrr", "mr"))
-        difference = max(abs(own[side][name] - other[side][name]) for side in other for name in METRICS)
+        difference = max(abs(own[side][name] - other[side][name]) for side in other for name in RANK_METRICS)
         print(f"| {title} | {own['mrr']:.6f} | {mrr:.6f} | {own['mr']:.4f} | {mr:.4f} | {difference:.1e} |")
         worst = max(worst, difference)
     if not worst <= 1.1 / len(graph.split("test")):

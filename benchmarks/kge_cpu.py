@@ -29,7 +29,8 @@ from graphmill.models.kge.embeddings import Embeddings
 from graphmill.models.kge.scores import ComplEx
 from graphmill.runtime.run_folder import LOG, RunFolder
 from graphmill.settings.kge import Settings
-from graphmill.tasks.triples import Ranking, metrics, unseen_sample
+from graphmill.tasks.metrics import rank_metrics
+from graphmill.tasks.triples import Ranking, unseen_sample
 
 PEERS = {"dglke": "DGL-KE", "pbg": "PyTorch-BigGraph", "pykeen": "PyKEEN"}
 LINES = {  # title, the least ratio wanted
@@ -142,7 +143,7 @@ def peer_progress(bench, peer):
     with bench.scratch() as scratch:
         for number, seconds in enumerate(bench.peer(peer, scratch, task="quality", model="complex")["seconds"]):
             with np.load(Path(scratch, f"{number}.npz")) as tables:
-                progress.append((seconds, metrics(ranking.ranks(Embeddings.of(model, dict(tables))))["mrr"]))
+                progress.append((seconds, rank_metrics(ranking.ranks(Embeddings.of(model, dict(tables))))["mrr"]))
             if progress[-1][1] >= bench.args.target:
                 break
     return progress

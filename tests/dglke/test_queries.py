@@ -103,7 +103,9 @@ def test_every_format_and_mode_of_emb_sim(dglke, similarity):
 def test_only_a_slab_of_the_product_is_held(dglke, monkeypatch):
     save_random("DistMult")
     sizes, best = [], search.best_entities
-    monkeypatch.setattr(search, "best_entities", lambda *given: sizes.append(len(given[1]) * given[2]) or best(*given))
+    monkeypatch.setattr(
+        search, "best_entities", lambda *given, **more: sizes.append(len(given[1]) * given[2]) or best(*given, **more)
+    )
     assert dglke("predict --model_path saved --format *_r_* --data_files r").status == 0
     assert (sum(sizes), max(sizes)) == (69 * 3 * 10, 200)
 

@@ -8,11 +8,12 @@ from scipy.stats import rankdata
 from sklearn.metrics import average_precision_score, log_loss, ndcg_score, roc_auc_score
 
 import graphmill as gm
-from graphmill.ranking import catalogue
+from graphmill.ranking.dot_product import DotProduct
 from graphmill.settings.gnn import Settings
 from graphmill.store import Graph, NodeSet
 from graphmill.tasks.examples.links import Links
-from graphmill.tasks.link_evaluation import Exam, Ranker, baselines
+from graphmill.tasks.link_baselines import baselines
+from graphmill.tasks.link_evaluation import Exam
 from tests.typed_graphs import edge_set
 
 COUNT, K = 40, 5
@@ -20,8 +21,8 @@ COUNT, K = 40, 5
 
 @pytest.fixture(autouse=True)
 def _several_tiles(monkeypatch):
-    monkeypatch.setattr(catalogue, "_TILE", 16)
-    monkeypatch.setattr(catalogue, "_QUERIES", 7)
+    monkeypatch.setattr("graphmill.ranking.candidates.TILE", 16)
+    monkeypatch.setattr("graphmill.ranking.decoder.BLOCK", 7)
 
 
 def exam_of(two_sided, repeats):
@@ -33,11 +34,7 @@ def exam_of(two_sided, repeats):
 
 
 def ranker_of(table):
-    def tile(sources, candidates):
-        room = catalogue.with_room(len(candidates)) - len(candidates)
-        return np.pad(table[np.ix_(sources, candidates)], [(0, 0), (0, room)])
-
-    return Ranker(lambda sources, targets: table[sources, targets], tile)
+    return DotProduct(table, np.eye(COUNT, dtype=np.float32))
 
 
 def pairs_of(*lists):

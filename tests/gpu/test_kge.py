@@ -11,12 +11,12 @@ from safetensors.numpy import load_file
 import graphmill as gm
 from graphmill.models.kge.device import needs, ranking
 from graphmill.models.kge.device.scores import _Distances
-from graphmill.ranking.sweep import NotFinite
 from graphmill.runtime.hardware import Hardware, HardwareRequest
 from graphmill.runtime.signals import StopRequest
 from graphmill.settings.kge import MODELS
 from graphmill.sources.triples import KnowledgeGraph
 from graphmill.strategies.kge.trainer import KgeTask
+from graphmill.support.errors import NotFinite
 from graphmill.tasks.triples import Ranking
 from tests.gpu.test_kernels import outputs_and_gradients
 from tests.triples import as_complex, random_embeddings, random_knowledge_graph, random_triples

@@ -6,7 +6,8 @@ from scipy.stats import rankdata
 
 import graphmill as gm
 from graphmill.models.kge import search
-from graphmill.ranking.known import NOTHING_KNOWN, Known
+from graphmill.ranking import known
+from graphmill.ranking.neighbors import most_similar
 from graphmill.settings.kge import MODELS, SIMILARITIES
 from graphmill.sources.triples import KnowledgeGraph, Triples
 from graphmill.tasks.triples import Ranking, sample_entities
@@ -22,8 +23,9 @@ TEST = GRAPH.split("test")
 @pytest.fixture(autouse=True)
 def _small_tiles(monkeypatch):
     """So that these few entities and queries cross every boundary."""
-    for name, value in {"sweep.TILE": 32, "ranking.TILE": 5, "embeddings._BLOCK": 7, "search.SLAB_FLOATS": 300}.items():
-        monkeypatch.setattr(f"graphmill.kge.{name}", value)
+    sizes = {"candidates.TILE": 32, "sweep.TILE": 5, "decoder.BLOCK": 7, "decoder.SLAB_FLOATS": 300}
+    for name, value in (sizes | {"sweep.SLAB_FLOATS": 300, "sweep._LEAST_SLAB": 1}).items():
+        monkeypatch.setattr(f"graphmill.ranking.{name}", value)
 
 
 def known_answers(given, relation, asks_head):
@@ -93,7 +95,7 @@ def test_the_best_answers_are_those_of_a_sort(model, k):
     embeddings = random_embeddings(70, 4, model=model, dim=12, gamma=3)
     embeddings.entities.rows[40:] = embeddings.entities.rows[:30]
     keys, among = TEST.queries(70)[0].reshape(-1), np.arange(3, 70)
-    best = search.best_entities(embeddings, keys, k, Known.find(keys, GRAPH.known(), 70), among)
+    best = search.best_entities(embeddings, keys, k, known.known_answers(keys, GRAPH.known(), 70), among)
     for key, numbers, scores in zip(keys, best.numbers, best.scores, strict=True):
         query = key % 70, *divmod(key // 70, 2)
         plain, left = plain_answer_scores(embeddings, *query).round(10), np.setdiff1d(among, known_answers(*query))
@@ -108,8 +110,8 @@ def test_the_best_relations_and_the_scores_of_triples(model):
     best = search.best_relations(embeddings, TEST.heads, TEST.tails, 4, GRAPH.known(), np.arange(4))
     for head, tail, numbers in zip(TEST.heads, TEST.tails, best.numbers, strict=True):
         plain = np.array([plain_answer_scores(embeddings, head, relation, 0)[tail] for relation in range(4)])
-        known = ALL[(ALL[:, 0] == head) & (ALL[:, 2] == tail), 1]
-        assert numbers[numbers >= 0].tolist() == [relation for relation in np.argsort(-plain) if relation not in known]
+        linked = ALL[(ALL[:, 0] == head) & (ALL[:, 2] == tail), 1]
+        assert numbers[numbers >= 0].tolist() == [relation for relation in np.argsort(-plain) if relation not in linked]
         triples = Triples(np.full(4, head), np.arange(4), np.full(4, tail))
         np.testing.assert_allclose(search.triple_scores(embeddings, triples), plain, atol=1e-5)
 
@@ -128,11 +130,11 @@ def test_the_most_similar_rows(similarity):
     }[similarity]
     np.fill_diagonal(plain, -np.inf)
     rows = np.arange(70)[::-1].copy()
-    best = search.most_similar(table, rows, 5, similarity)
+    best = most_similar(table, rows, 5, similarity)
     np.testing.assert_array_equal(best.numbers, np.argsort(-plain[rows])[:, :5])
     np.testing.assert_allclose(best.scores, -np.sort(-plain[rows])[:, :5], atol=1e-5)
 
 
 def test_nothing_known_leaves_every_candidate_in():
-    best = search.best_entities(random_embeddings(70, 4, dim=4), np.array([5]), 99, NOTHING_KNOWN)
+    best = search.best_entities(random_embeddings(70, 4, dim=4), np.array([5]), 99)
     assert sorted(best.numbers[0]) == list(range(70))

@@ -13,7 +13,8 @@ from graphmill.models.kge.device.needs import ranked_where
 from graphmill.models.kge.embeddings import Embeddings
 from graphmill.runtime.hardware import HardwareRequest
 from graphmill.sources.triples import KnowledgeGraph, Triples
-from graphmill.tasks.triples import METRICS, Ranking, metrics, sample, sample_entities, sample_triples
+from graphmill.tasks.metrics import RANK_METRICS, rank_metrics
+from graphmill.tasks.triples import Ranking, sample, sample_entities, sample_triples
 
 _SAMPLES = 16  # of candidates, each for a share of the triples. A single one would add its luck to every rank.
 _BOTH = slice(None)
@@ -43,7 +44,9 @@ class SplitEvaluator:
 
     def figures(self, embeddings: Embeddings) -> dict[str, float]:
         show = len(self._parts) == 1
-        return metrics(np.concatenate([part.ranks(embeddings, show)[:, sides].ravel() for part, sides in self._parts]))
+        return rank_metrics(
+            np.concatenate([part.ranks(embeddings, show)[:, sides].ravel() for part, sides in self._parts])
+        )
 
 
 def _chunk_ends(triples: Triples, size: int, seed: int) -> tuple[Array, Array]:
@@ -55,7 +58,7 @@ def _chunk_ends(triples: Triples, size: int, seed: int) -> tuple[Array, Array]:
 
 def metric_lines(results: dict[str, Any], split: str, procs: int = 1, colon: str = ":") -> list[str]:
     """DGL-KE words the test's lines differently when several processes rank, and `colon` differs by command."""
-    figures = {name: results[name] for name in METRICS}
+    figures = {name: results[name] for name in RANK_METRICS}
     if procs == 1:
         return [f"[0]{split} average {name.upper()}: {value}" for name, value in figures.items()]
     lines = [f"{split} average {name.upper()}{colon} {value}" for name, value in figures.items()]

@@ -1,7 +1,7 @@
 """The best combinations of one id from each of several lists, found without holding their cross product.
 
 One list gives the candidates. The combinations of the others are queries, which pass through the tiled search of
-`graphmill.kge` a slab at a time, and only the best so far are kept.
+`ranking` a slab at a time, and only the best so far are kept.
 """
 
 import math
@@ -11,14 +11,14 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.models.kge.search import Best
 from graphmill.prediction.kge.predictor import MAX_ANSWERS
+from graphmill.ranking.top_k import TopK
 from graphmill.support.errors import InputError
 from graphmill.support.progress import progress
 
 SLAB_ANSWERS = 1 << 18
 
-Search: TypeAlias = Callable[[dict[int, Array], Array, int], Best]
+Search: TypeAlias = Callable[[dict[int, Array], Array, int], TopK]
 """Takes each query's ids by their list's place, the ascending candidates, and k."""
 
 

@@ -13,7 +13,8 @@ from graphmill.dglke.saved import load, load_table
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge import search
 from graphmill.models.kge.scores import RELATIONS
-from graphmill.ranking.known import NOTHING_KNOWN
+from graphmill.ranking.neighbors import Similarity, most_similar
+from graphmill.ranking.top_k import TopK
 from graphmill.runtime.embedding import EmbeddingTable
 from graphmill.sources.triples import Triples, query_keys
 from graphmill.sources.vocabularies import Vocabulary
@@ -37,9 +38,9 @@ def predict(
     lists, each = _lists(options, options.format.split("_"), columns), TRIPLE_MODES[options.exec_mode]
     asked = max((end for end in (_TAIL, _HEAD) if end != each), key=lambda end: len(lists[end]))
 
-    def best_ends(given: dict[int, Array], among: Array, k: int) -> search.Best:
+    def best_ends(given: dict[int, Array], among: Array, k: int) -> TopK:
         keys = query_keys(given[_TAIL - asked], given[_RELATION], asked == _HEAD, len(entities))
-        return search.best_entities(embeddings, keys, k, NOTHING_KNOWN, _unless_all(among, entities))
+        return search.best_entities(embeddings, keys, k, among=among)
 
     def shown(scores: Array) -> Array:
         """Either is monotonic, so the order is settled before it, where nothing has been rounded into a tie."""
@@ -65,13 +66,13 @@ def emb_sim(emb_file: Path, options: QueryOptions, sim_func: str, mfile: Path | 
     lists, each = _lists(options, letters, columns), PAIR_MODES[options.exec_mode]
     asked = int(each is not None or len(lists[1]) >= len(lists[0]))
 
-    def most_alike(given: dict[int, Array], among: Array, k: int) -> search.Best:
-        return search.most_similar(table, given[1 - asked], k, similarity, _unless_all(among, names), itself=True)
+    def most_alike(given: dict[int, Array], among: Array, k: int) -> TopK:
+        return most_similar(table, given[1 - asked], k, similarity, among, itself=True)
 
     if options.exec_mode != "pairwise":
         return _write(options, columns, best_of_product(lists, asked, each, options.top_k, most_alike))
     _require_same_lengths(lists, options)
-    scores = search.similarities(table, lists[0], lists[1], similarity)
+    scores = Similarity(table, similarity).pair_scores(*lists)
     return _write(options, columns, [best_of_lines(lists, scores, options.top_k)])
 
 
@@ -92,10 +93,6 @@ def _lists(options: QueryOptions, letters: Sequence[str], columns: dict[str, Voc
         read_list(files[name], names, options.raw_data) if name in files else np.arange(len(names))
         for name, names in columns.items()
     ]
-
-
-def _unless_all(among: Array, names: Vocabulary) -> Array | None:
-    return None if len(among) == len(names) else among
 
 
 def _require_same_lengths(lists: list[Array], options: QueryOptions) -> None:

@@ -24,7 +24,7 @@ from graphmill.runtime.trace import NO_RECORDER
 from graphmill.sources.triples import KnowledgeGraph
 from graphmill.strategies.kge.trainer import KgeTask
 from graphmill.support.errors import Interrupted
-from graphmill.tasks.triples import METRICS
+from graphmill.tasks.metrics import RANK_METRICS
 
 
 class _WithoutCheckpoints(RunFolder):
@@ -145,7 +145,7 @@ def _run(task: _ReportingTask, saved: SavedModel, data: DataFiles, flags: dict[s
     keep()
     return {
         "model_path": None if options.no_save_emb else str(saved.folder),
-        **dict.fromkeys([*METRICS, "eval_seconds"]),
+        **dict.fromkeys([*RANK_METRICS, "eval_seconds"]),
         "validations": task.validations,
         "steps": position.step,
         "train_seconds": position.seconds,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from graphmill.report.experiment import Array, Confusion, ExampleGroup, Metrics
+from graphmill.tasks.metrics import rank_metrics
 
 Score = Callable[[Array], Metrics]  # of the examples at these positions
 
@@ -65,5 +66,5 @@ def confusions(truth: Array, predicted: Array, names: list[str]) -> list[Confusi
     ]
 
 
-def rank_metrics(ranks: Array) -> Metrics:
-    return {"mrr": float((1 / ranks).mean()), **{f"hits@{k}": float((ranks <= k).mean()) for k in (1, 10)}}
+def of_ranks(ranks: Array) -> Metrics:
+    return {**rank_metrics(ranks, ("mrr", "hits@1", "hits@10"))}

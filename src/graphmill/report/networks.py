@@ -9,10 +9,10 @@ import numpy as np
 from graphmill.inference.layerwise import infer_in_chunks
 from graphmill.models.gnn.network import Network
 from graphmill.prediction.gnn.predictor import Predictor
-from graphmill.ranking.catalogue import sweep
 from graphmill.report import groups
 from graphmill.report.experiment import Array, Errors, Experiment, Map, Metrics, ReportOptions, sample_of
 from graphmill.report.projection import map_sample, project
+from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.store import LABEL, Categories, Graph
 from graphmill.support.errors import InputError
@@ -95,15 +95,15 @@ def _links(experiment: Experiment, predictor: Predictor, split: str, seed: int) 
     embeddings = network.embed_all(links.graph)
     experiment.map = _node_map(predictor, links.graph, embeddings, seed)
     with experiment.optional("The errors are"):
-        exam, scorer = Exam(links, split, predictor.settings), link_ranker(network, embeddings).catalogue
-        ranks = sweep(scorer, exam.ranked, exam.candidates, exam.left_out, 1, exam.answers).ranks
+        exam = Exam(links, split, predictor.settings)
+        (_, ranks), (queries, answers) = exam.rank(link_ranker(network, embeddings), Ranks()), exam.answers.pairs()
         ends = {
-            "degree of the source": (links.train.sources, exam.ranked[exam.answers.queries]),
-            "degree of the target": (links.train.targets, exam.answers.members),
+            "degree of the source": (links.train.sources, exam.ranked[queries]),
+            "degree of the target": (links.train.targets, answers),
         }
         by = {
             name: groups.by_degree(
-                np.bincount(trained, minlength=asked.max() + 1)[asked], lambda some: groups.rank_metrics(ranks[some])
+                np.bincount(trained, minlength=asked.max() + 1)[asked], lambda some: groups.of_ranks(ranks[some])
             )
             for name, (trained, asked) in ends.items()
         }

@@ -42,10 +42,10 @@ def _errors(model: Answerer, options: ReportOptions) -> Errors:
 
     def both_ways(some: Array) -> dict[str, float | None]:
         tail, head = (1 / ranks[some]).mean(0).tolist()
-        return {**groups.rank_metrics(ranks[some]), "tail mrr": tail, "head mrr": head}
+        return {**groups.of_ranks(ranks[some]), "tail mrr": tail, "head mrr": head}
 
     by = {
-        "degree of the answer": groups.by_degree(answers, lambda some: groups.rank_metrics(ranks.ravel()[some])),
+        "degree of the answer": groups.by_degree(answers, lambda some: groups.of_ranks(ranks.ravel()[some])),
         "relation": groups.by_name(triples.relations, lambda code: names[code].as_py(), both_ways),
     }
     note = "Ranks are filtered. Each triple asks for its tail and its head, which count apart by degree."

@@ -19,8 +19,9 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.models.kge.search import Best, nearest
 from graphmill.prediction.id_tables import IdTable
+from graphmill.ranking.neighbors import nearest
+from graphmill.ranking.top_k import TopK
 from graphmill.runtime.embedding import EmbeddingTable
 from graphmill.serve.messages import IndexFacts
 from graphmill.support.threads import run_serially, thread_count
@@ -80,15 +81,15 @@ class Index:
 
     def tune(self, rows: Array, queries: Array) -> float:
         """Scan as few lists as give the wanted recall on half of the queries. Returns the recall on the others."""
-        table, nothing = EmbeddingTable(rows), (np.zeros(len(queries), np.int64),) * 3
-        truth = nearest(table, queries, MEASURED_K, self._similarity, nothing)
+        table = EmbeddingTable(rows)
+        truth = nearest(table, queries, MEASURED_K, self._similarity)
 
         def recall(some: range) -> float:
             hits = 0
             for at in some:
                 among = np.sort(self._search(queries[at], MEASURED_K, 0))
                 if len(among):  # By score, so that a row which ties with the tenth best is as good as it.
-                    best = nearest(table, queries[at : at + 1], MEASURED_K, self._similarity, nothing, among)
+                    best = nearest(table, queries[at : at + 1], MEASURED_K, self._similarity, among=among)
                     hits += int((best.scores >= truth.scores[at, -1]).sum())
             return hits / (len(some) * int(truth.scores.shape[1]))
 
@@ -182,7 +183,7 @@ class Indexes:
         )
 
 
-def best_of_each(shortlists: Iterator[Array], exactly: Callable[[slice, Array | None], Best], k: int) -> Best:
+def best_of_each(shortlists: Iterator[Array], exactly: Callable[[slice, Array | None], TopK], k: int) -> TopK:
     """Each query's best among its shortlist. One that comes out short is searched in full."""
     numbers, scores = [], []
     for at, among in enumerate(shortlists):
@@ -192,4 +193,4 @@ def best_of_each(shortlists: Iterator[Array], exactly: Callable[[slice, Array | 
         room = (0, k - best.numbers.shape[1])
         numbers.append(np.pad(best.numbers[0], room, constant_values=-1))
         scores.append(np.pad(best.scores[0], room))
-    return Best(np.stack(numbers), np.stack(scores))
+    return TopK(np.stack(numbers), np.stack(scores))

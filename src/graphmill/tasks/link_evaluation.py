@@ -1,21 +1,19 @@
-"""How well held-out links are told from uniform negatives, and found in the whole catalogue; and two baselines."""
-
-from collections.abc import Callable
-from typing import NamedTuple
+"""How well held-out links are told from uniform negatives, and found in the whole catalogue."""
 
 import numpy as np
 
 from graphmill.ingest.splits import scramble
 from graphmill.kernels.cpu.jit import Array
-from graphmill.ranking.catalogue import Lists, Scorer, Sweep, sweep, with_room
+from graphmill.ranking.decoder import Decoder
+from graphmill.ranking.lists import CandidateLists
+from graphmill.ranking.sweep import sweep
+from graphmill.ranking.top_k import TopK
 from graphmill.runtime.ranks import Ranks
 from graphmill.settings.gnn import Settings
-from graphmill.sources.edge_lists import EdgePairs, edge_set, find_edges
-from graphmill.sources.shard import reorder
-from graphmill.store import TIME
+from graphmill.sources.edge_lists import EdgePairs
 from graphmill.support.errors import InputError
 from graphmill.tasks.examples.links import Links
-from graphmill.tasks.metrics import ranking_metrics
+from graphmill.tasks.metrics import rank_metrics, ranking_metrics
 from graphmill.tasks.targets import Metrics
 
 MAX_PAIRS = 1 << 20  # Beyond these, a sample of the held-out links is scored, and of their sources ranked.
@@ -23,11 +21,6 @@ RANKED_SCORES = {"valid": 1 << 29, "test": 1 << 32}
 LEAST_RANKED = 1000
 
 _REDRAWS = 20
-
-
-class Ranker(NamedTuple):
-    pairs: Callable[[Array, Array], Array]  # a score for each source with its target
-    catalogue: Scorer
 
 
 def link_metrics(k: int) -> tuple[str, ...]:
@@ -58,36 +51,42 @@ class Exam:
         self.negatives = self._draw_negatives(np.random.default_rng([settings.seed, split == "test"]))
         most = max(LEAST_RANKED, RANKED_SCORES[split] // len(self.candidates))
         self.ranked = _some(np.unique(keys >> 32), most, settings.seed)
-        self.answers, self.left_out = self._lists(keys), links.left_out(self.ranked, known=not settings.repeats)
-        both = np.concatenate([self.left_out.keys, self._lists(before).keys])
-        self.left_out = Lists.of(both >> 32, both & 0xFFFFFFFF, len(self.ranked))
+        self.answers = self._lists(keys)
+        self.left_out = links.left_out(self.ranked, known=not settings.repeats) | self._lists(before)
 
-    def take(self, ranker: Ranker, ranks: Ranks | None = None) -> Metrics:
-        scores = np.concatenate([ranker.pairs(self.sources, ends) for ends in (self.targets, self.negatives)])
+    def take(self, decoder: Decoder, ranks: Ranks | None = None) -> Metrics:
+        scores = np.concatenate([decoder.pair_scores(self.sources, ends) for ends in (self.targets, self.negatives)])
         truth, k = np.arange(len(scores)) < len(self.sources), self.k
-        found = self._sweep(ranker.catalogue, ranks or Ranks())
-        hits = np.isin(np.arange(len(self.ranked))[:, None] << 32 | found.best, self.answers.keys)
-        wanted, gains = np.diff(self.answers.offsets), 1 / np.log2(np.arange(hits.shape[1]) + 2)
+        best, answer_ranks = self.rank(decoder, ranks or Ranks())
+        hits = self.answers.contain(best.numbers)
+        wanted, gains = self.answers.sizes, 1 / np.log2(np.arange(hits.shape[1]) + 2)
         auc, ap = ranking_metrics(truth, scores) or (None, None)
         figures = {
             "accuracy": ((scores > 0) == truth).mean(),
             "loss": np.logaddexp(0, np.where(truth, -scores, scores)).mean(dtype=np.float64),
-            "mrr": (1 / found.ranks).mean(),
-            "hits@1": (found.ranks <= 1).mean(),
-            f"hits@{k}": (found.ranks <= k).mean(),
+            **rank_metrics(answer_ranks, ("mrr", "hits@1", f"hits@{k}")),
             f"recall@{k}": (hits.sum(1) / wanted).mean(),
             f"ndcg@{k}": ((hits * gains).sum(1) / np.cumsum(gains)[np.minimum(wanted, len(gains)) - 1]).mean(),
         }
         return {"auc": auc, "ap": ap} | {name: float(value) for name, value in figures.items()}
 
-    def _sweep(self, score: Scorer, ranks: Ranks) -> Sweep:
+    def rank(self, decoder: Decoder, ranks: Ranks) -> tuple[TopK, Array]:
+        """The top k of each ranked source, and the rank of each of `answers.pairs()`."""
         own = ranks.local_slice(len(self.ranked))
-        found = sweep(score, self.ranked[own], self.candidates, self.left_out.part(own), self.k, self.answers.part(own))
-        return found.joined(ranks)
+        best, answer_ranks = sweep(
+            decoder,
+            self.ranked[own],
+            k=self.k,
+            answers=self.answers[own],
+            exclude=self.left_out[own],
+            among=self.candidates,
+            answers_compete=False,
+        )
+        return best.joined(ranks), np.concatenate(ranks.all_gather(answer_ranks))
 
-    def _lists(self, keys: Array) -> Lists:
+    def _lists(self, keys: Array) -> CandidateLists:
         keys = keys[np.isin(keys >> 32, self.ranked)]
-        return Lists.of(np.searchsorted(self.ranked, keys >> 32), keys & 0xFFFFFFFF, len(self.ranked))
+        return CandidateLists.of(np.searchsorted(self.ranked, keys >> 32), keys & 0xFFFFFFFF, len(self.ranked))
 
     def _draw_negatives(self, random: np.random.Generator) -> Array:
         """For each link another target, uniform among those to which its source has no link in any split."""
@@ -103,44 +102,6 @@ class Exam:
             if not len(open_ := open_[linked | (links.one_type & (sources == drawn))]):
                 break
         return negatives
-
-
-def baselines(links: Links) -> dict[str, Ranker]:
-    """What the training links alone suggest: the most popular targets, and with times a source's latest contacts."""
-    counts = np.bincount(links.train.targets, minlength=links.candidates)
-    popularity = (np.unique(counts, return_inverse=True)[1] / (len(counts) + 1) - 1).astype(np.float32)  # below 0
-
-    def popular(sources: Array, candidates: Array) -> Array:
-        tile = np.zeros((len(sources), with_room(len(candidates))), np.float32)
-        tile[:, : len(candidates)] = popularity[candidates]
-        return tile
-
-    found = {"most_popular": Ranker(lambda _, targets: popularity[targets], popular)}
-    if links.train.times is None:
-        return found
-    # Between nodes of one type, a contact in either direction counts.
-    sides = [links.train.turned(), *([links.train] if links.one_type and not links.edges.undirected else [])]
-    ends = np.concatenate([one.sources for one in sides]), np.concatenate([one.targets for one in sides])
-    lateness = np.tile(np.unique(links.train.times, return_inverse=True)[1] + 1, len(sides)).astype(np.float32)
-    in_order = EdgePairs(*ends, {TIME: lateness}).take(np.argsort(lateness, kind="stable"))
-    contacts = edge_set(links.whole, [in_order], links.edges.target_type, links.edges.source_type)
-    lateness = np.asarray(contacts.columns[TIME])
-
-    def recent_pairs(sources: Array, targets: Array) -> Array:
-        last = find_edges(contacts, targets, sources)
-        return np.where(last < 0, popularity[targets], lateness[last])
-
-    def recent(sources: Array, candidates: Array) -> Array:
-        tile, rows = popular(sources, candidates), sources.astype(np.int32)
-        (offsets, others), (_, when) = (
-            reorder(contacts.offsets, values, rows) for values in (contacts.sources, lateness)
-        )
-        inside = np.isin(others, candidates)
-        whose = np.repeat(np.arange(len(sources)), np.diff(offsets))
-        np.maximum.at(tile, (whose[inside], np.searchsorted(candidates, others[inside])), when[inside])
-        return tile
-
-    return found | {"most_recent": Ranker(recent_pairs, recent)}
 
 
 def _keys(pairs: EdgePairs | None) -> Array:

@@ -14,47 +14,36 @@ from graphmill.layers import ops
 from graphmill.layers.stack import evaluating
 from graphmill.models.gnn.heads import LinkHead, take_rows
 from graphmill.models.gnn.network import Network
-from graphmill.ranking.catalogue import dot_scorer
+from graphmill.ranking.dot_product import DotProduct
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling import Batch, Batches, pair_batches
 from graphmill.sampling.block import to_tensor
 from graphmill.sampling.edge_columns import plain_times
 from graphmill.sources.edge_lists import times_to_split
 from graphmill.sources.times import times_of
-from graphmill.store.arrays import gather_mapped
 from graphmill.store.tensors import pieces
 from graphmill.support.errors import InputError
 from graphmill.tasks.base import NetworkTask
 from graphmill.tasks.examples.links import Links
-from graphmill.tasks.link_evaluation import Exam, Ranker, baselines
+from graphmill.tasks.link_baselines import baselines
+from graphmill.tasks.link_evaluation import Exam
 from graphmill.tasks.supervised import Resources
 from graphmill.tasks.targets import Metrics
 
 EPOCH_LINKS = 1 << 20  # An epoch draws at most this many, so that a large graph validates now and then.
 SCORE, LOGIT = "score", "logit"  # In a run's model. Without it, a score is the logit's sigmoid.
 
-_PIECE_PAIRS = 1 << 15
 _NEVER = -1e4  # The logit of a negative that is none.
 
 
-def link_ranker(network: Network, embeddings: dict[str, Array]) -> Ranker:
-    """`pairs` gives logits. `catalogue` leaves out the bias, which changes no order."""
+def link_ranker(network: Network, embeddings: dict[str, Array]) -> DotProduct:
+    """Its scores are logits."""
     sources, targets = (embeddings[kind] for kind in network.spec.edges[network.spec.subject])
     with evaluating(network):
         turned = (network.head(to_tensor(piece)).numpy() for piece in pieces(sources))
         on_disk, bias = not sources.flags.writeable, link_bias(network).item()
         queries = collect(turned, len(sources), sources.shape[1], on_disk, None) if network.spec.directed else sources
-
-    def pairs(some: Array, others: Array) -> Array:
-        out = np.empty(len(some), np.float32)
-        for start in range(0, len(some), _PIECE_PAIRS):
-            rows = slice(start, start + _PIECE_PAIRS)
-            out[rows] = (
-                np.einsum("ij,ij->i", gather_mapped(queries, some[rows]), gather_mapped(targets, others[rows])) + bias
-            )
-        return out
-
-    return Ranker(pairs, dot_scorer(queries, targets))
+    return DotProduct(queries, targets, bias)
 
 
 def link_bias(network: Network) -> torch.Tensor:

@@ -1,34 +1,39 @@
-"""Ranks of held-out triples, and the metrics of them.
-
-A rank is 1, plus the candidates that score higher than the answer, plus half of those that tie with it: the mean over
-every order of the ties. The answer never competes with itself.
-"""
+"""Knowledge-graph completion: which held-out triples are ranked, against what, and their ranks."""
 
 from __future__ import annotations
 
 import logging
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 
 from graphmill.kernels.cpu.embedding.draws import shuffled_range
-from graphmill.kernels.cpu.embedding.selection import count_ahead
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
-from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.scores import Given
-from graphmill.ranking.known import NOTHING_KNOWN, Known
-from graphmill.ranking.scratch import Scratch
-from graphmill.ranking.sweep import SLAB_FLOATS, TILE, Candidates, NotFinite, sweep
+from graphmill.ranking.decoder import Decoder
+from graphmill.ranking.known import known_answers
+from graphmill.ranking.lists import CandidateLists
+from graphmill.ranking.sweep import sweep
 from graphmill.sources.triples import KnowledgeGraph, Triples
 from graphmill.support.errors import InputError
-from graphmill.support.progress import progress
 
-METRICS = ("mrr", "mr", "hits@1", "hits@3", "hits@10")
-_SLAB_PRODUCTS = 1 << 41  # Some seconds of work, after which the progress bar moves.
 _SAMPLE = -14  # A stream of draws
 
 log = logging.getLogger("graphmill")
+
+
+class DeviceRanker(Protocol):
+    def ranks(self, ranking: Ranking, show: bool) -> Array:
+        """Of each of `ranking.answers`."""
+
+
+class TripleDecoder(Decoder, Protocol):
+    """Its queries are those of `query_keys`, and its candidates the entities."""
+
+    @property
+    def on_device(self) -> DeviceRanker | None:
+        """What ranks in place of the CPU's sweep."""
 
 
 class Ranking:
@@ -39,73 +44,39 @@ class Ranking:
     ) -> None:
         """`candidates` ascend; None stands for every entity. `with_test` lets the filter know that split."""
         self.triples, self.with_test = triples, with_test
-        self.graph, self.job, self.filtered, self.candidates = graph, graph.ranks, filtered, candidates
-        self.rivals = max(1, graph.entities if candidates is None else len(candidates))
+        self.graph, self.filtered, self.candidates = graph, filtered, candidates
         keys, answers = (array.reshape(-1) for array in triples.queries(graph.entities))
-        self.order = np.argsort(keys, kind="stable")  # Queries that are the same are then scored once.
-        self.keys, self.answers = keys[self.order], answers[self.order]
+        self._order = np.argsort(keys, kind="stable")
+        self.keys, self.answers = keys[self._order], answers[self._order]
 
     def filtering_test(self) -> Ranking:
         return Ranking(self.graph, self.triples, self.filtered, self.candidates)
 
     @cached_property
-    def known(self) -> Known:
-        graph, holders = self.graph, self.job if self.graph.owners else None
-        known = graph.known(self.with_test)
-        return Known.find(self.keys, known, graph.entities, holders) if self.filtered else NOTHING_KNOWN
+    def known(self) -> CandidateLists | None:
+        if not self.filtered:
+            return None
+        graph = self.graph
+        return known_answers(
+            self.keys, graph.known(self.with_test), graph.entities, graph.ranks if graph.owners else None
+        )
 
-    def ranks(self, embeddings: Embeddings, show: bool = False) -> Array:
+    def ranks(self, decoder: TripleDecoder, show: bool = False) -> Array:
         """[triples, 2]: the tail's rank, then the head's. With several processes, each counts among its own rows."""
-        twice_ahead, device = np.empty(len(self.keys), np.int64), embeddings.on_device
-        twice_ahead[self.order] = device.ranks(self, show) if device else self._on_cpu(embeddings, show)
-        if len(twice_ahead) and twice_ahead.min() < 0:
-            raise NotFinite
-        return 1 + twice_ahead.reshape(-1, 2) / 2
-
-    def _on_cpu(self, embeddings: Embeddings, show: bool) -> Array:
-        candidates, known = Candidates.of(embeddings.entities, self.candidates), self.known
-        slab = max(64, min(SLAB_FLOATS, _SLAB_PRODUCTS // self.rivals) // embeddings.entities.width)
-        counts = np.empty(len(self.keys), np.int64)
-        with progress("ranking", len(self.keys) if show else 0) as advance:
-            for part in (slice(start, start + slab) for start in range(0, len(self.keys), slab)):
-                counts[part] = self._count(embeddings, candidates, known, part)
-                self.job.all_reduce(counts[part])
-                advance(len(counts[part]))
-        return counts
-
-    def _count(self, embeddings: Embeddings, candidates: Candidates, known: Known, which: slice) -> Array:
-        """Twice the rivals of each answer; far below 0 if a score is not finite, so that every process learns of it."""
-        keys, answers = self.keys[which], self.answers[which]
-        queries, query_of = np.unique(keys, return_inverse=True)
-        blocks, answer_rows = list(embeddings.blocks(queries)), embeddings.entities.gather(answers)
-
-        def count(block: tuple[slice, Given], part: Candidates, scratch: Scratch) -> Array:
-            span, given = block
-            mine = slice(*query_of.searchsorted([span.start, span.stop]))
-            rows, owners = answer_rows[mine], query_of[mine] - span.start
-            asked, own = embeddings.model.ask(given, scratch), np.empty(len(rows), np.float32)
-            counts = np.zeros(len(rows), np.int64)
-            for start in range(0, len(rows), TILE):  # By the very kernel that scores their rivals, so that ties tie.
-                tile = slice(start, start + TILE)
-                scores = scratch.scores("scores", len(given.slots), len(rows[tile]))
-                asked.scores(rows[tile], scores, scratch)
-                own[tile] = scores[owners[tile], np.arange(len(rows[tile]))]
-            if not np.isfinite(own).all():
-                raise NotFinite
-            for scores, ids in part.scored(asked, known.of(queries[span]), scratch):
-                count_ahead(scores, ids, owners, answers[mine], own, counts)
-            return counts
-
-        try:
-            found = sweep(blocks, candidates, count, embeddings.model.threaded)
-        except NotFinite:
-            return np.full(len(keys), -(1 << 48))
-        return np.concatenate([np.sum(parts, 0) for parts in found])
-
-
-def metrics(ranks: Array) -> dict[str, float]:
-    hits = {f"hits@{k}": float(np.mean(ranks <= k)) for k in (1, 3, 10)}
-    return {"mrr": float(np.mean(1 / ranks)), "mr": float(np.mean(ranks)), **hits}
+        ranks = np.empty(len(self.keys))
+        if decoder.on_device:
+            ranks[self._order] = decoder.on_device.ranks(self, show)
+        else:
+            _, ranks[self._order] = sweep(
+                decoder,
+                self.keys,
+                answers=CandidateLists.one_each(self.answers),
+                exclude=self.known,
+                among=self.candidates,
+                shards=self.graph.ranks,
+                show=show,
+            )
+        return ranks.reshape(-1, 2)
 
 
 def sample(total: int, size: int | None, seed: int, stream: int) -> Array | None:
@@ -129,8 +100,7 @@ def unseen_sample(graph: KnowledgeGraph, split: str, size: int | None, seed: int
     keys, answers = (array[:, 0] for array in triples.queries(graph.entities))
 
     def among(trained: Triples | None) -> Array:
-        known = Known.find(keys, [trained] if trained else [], graph.entities, graph.ranks)
-        return known.has(keys, answers, graph.entities)
+        return known_answers(keys, [trained] if trained else [], graph.entities, graph.ranks).contain(answers)
 
     repeated, inherited = among(None if graph.has_times else graph.train), among(graph.inherited)
     if repeated.all():  # No accident does that.

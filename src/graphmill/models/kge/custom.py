@@ -21,6 +21,7 @@ import torch
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.losses import Loss
 from graphmill.models.kge.scores import ENTITIES, RELATIONS, Asked, Given, Model, Update
+from graphmill.ranking.candidates import Tile
 from graphmill.ranking.scratch import Scratch
 from graphmill.settings.kge import Settings
 from graphmill.support.errors import InputError, suggest
@@ -138,10 +139,10 @@ class _Asked:
     relations: torch.Tensor
     asks_head: Array
 
-    def scores(self, candidates: Array, out: Array, scratch: Scratch) -> None:
-        others = torch.from_numpy(candidates)[None]
-        for queries, asks_head in self.model.groups(self.asks_head, len(candidates)):
-            out[queries, : len(candidates)] = self._call(queries, others, asks_head)
+    def scores(self, tile: Tile, out: Array, scratch: Scratch) -> None:
+        others = torch.from_numpy(tile.rows)[None]
+        for queries, asks_head in self.model.groups(self.asks_head, len(tile.ids)):
+            out[queries, : len(tile.ids)] = self._call(queries, others, asks_head)
 
     def pair_scores(self, rows: Array, scratch: Scratch) -> Array:
         out = np.empty(len(rows), np.float32)

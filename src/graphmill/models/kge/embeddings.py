@@ -1,25 +1,25 @@
-"""A score function with its tables."""
+"""A score function with its tables: the decoder of triples."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
-from graphmill.models.kge.scores import ENTITIES, RELATIONS, Given, Model
+from graphmill.models.kge.scores import ENTITIES, RELATIONS, Asked, Given, Model
+from graphmill.ranking.candidates import Candidates
+from graphmill.ranking.decoder import even_blocks, finite, slabs
+from graphmill.ranking.scratch import Scratch
 from graphmill.runtime.embedding import EmbeddingTable
 from graphmill.store.tensors import Arrays
+from graphmill.tasks.triples import DeviceRanker
 
-if TYPE_CHECKING:
-    from graphmill.models.kge.device.tables import DeviceTables
-
-_BLOCK = 240  # Queries whose vectors stay in the second-level cache.
 _INITIAL = -13  # A stream of draws
 
 
@@ -27,7 +27,7 @@ _INITIAL = -13  # A stream of draws
 class Embeddings:
     model: Model
     tables: dict[str, EmbeddingTable]  # With reciprocal relations, row 2r asks for tails and 2r + 1 for heads.
-    on_device: DeviceTables | None = None  # If it is set, they are ranked there.
+    on_device: DeviceRanker | None = None  # If it is set, they are ranked there.
 
     @classmethod
     def create(cls, model: Model, entities: int, relations: int, folder: Path | None = None) -> Embeddings:
@@ -49,14 +49,32 @@ class Embeddings:
     def entities(self) -> EmbeddingTable:
         return self.tables[ENTITIES]
 
+    @property
+    def candidates(self) -> Candidates:
+        return Candidates.of(self.entities)
+
+    @property
+    def bias(self) -> float:
+        return self.model.gamma
+
+    @property
+    def threaded(self) -> bool:
+        return self.model.threaded
+
     def randomize(self) -> None:
         for number, name in enumerate(self.model.widths()):
             key = derive_key(self.model.settings.seed, _INITIAL, number)
             self.tables[name].randomize(key, self.model.initial_scale(name))
 
-    def blocks(self, keys: Array) -> Iterator[tuple[slice, Given]]:
-        """Fetch the rows for queries with these ascending keys, and cut them into blocks that the model can ask."""
-        directed, given = np.divmod(keys, self.entities.count)
+    def pair_scores(self, queries: Array, candidates: Array) -> Array:
+        out, scratch, order = np.empty(len(queries), np.float32), Scratch(), np.argsort(queries)
+        for slab in (order[some] for some in slabs(len(order), self.entities.width)):
+            for span, build in self.blocks(queries[slab]):
+                out[slab[span]] = build(scratch).pair_scores(self.entities.gather(candidates[slab[span]]), scratch)
+        return finite(out) + np.float32(self.bias)
+
+    def blocks(self, queries: Array) -> Iterator[tuple[slice, Callable[[Scratch], Asked]]]:
+        directed, given = np.divmod(queries, self.entities.count)
         reciprocal = self.model.settings.reciprocal
         relations, slots = np.unique(directed if reciprocal else directed >> 1, return_inverse=True)
         asks_head = (directed & 1).astype(bool) & (not reciprocal)
@@ -64,15 +82,11 @@ class Embeddings:
             name: self.tables[name].gather(given if name == ENTITIES else relations) for name in self.model.widths()
         }
         changes = (np.flatnonzero(np.diff(directed)) + 1).tolist() if self.model.one_relation else []
-        for block in (block for group in pairwise([0, *changes, len(keys)]) for block in even_blocks(*group)):
+        for block in (block for group in pairwise([0, *changes, len(queries)]) for block in even_blocks(*group)):
             used = slice(slots[block.start], slots[block.stop - 1] + 1)
             parts = {name: array[block if name == ENTITIES else used] for name, array in rows.items()}
-            yield block, Given(parts, np.arange(block.stop - block.start), slots[block] - used.start, asks_head[block])
-
-
-def even_blocks(start: int, stop: int) -> list[slice]:
-    count = -(-(stop - start) // _BLOCK)
-    return [slice(*ends) for ends in pairwise(start + (stop - start) * at // max(1, count) for at in range(count + 1))]
+            inputs = Given(parts, np.arange(block.stop - block.start), slots[block] - used.start, asks_head[block])
+            yield block, partial(self.model.ask, inputs)
 
 
 def table_shapes(model: Model, entities: int, relations: int) -> dict[str, tuple[int, int]]:

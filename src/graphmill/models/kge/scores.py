@@ -5,7 +5,6 @@ then compares with candidates for the other end. A complex row is [real parts | 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -15,8 +14,10 @@ from graphmill.kernels.cpu.embedding.products import product
 from graphmill.kernels.cpu.embedding.rows import add_rows, gather_rows
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.losses import Loss
+from graphmill.ranking.decoder import QueryBlock
 from graphmill.ranking.measures import Dot, Euclidean, Manhattan, Measure, Moduli, Operands
 from graphmill.ranking.scratch import Scratch
+from graphmill.ranking.vectors import QueryVectors, project
 from graphmill.settings.kge import Settings
 
 ENTITIES, RELATIONS, PROJECTIONS = "entities", "relations", "projections"
@@ -45,32 +46,11 @@ class Update(NamedTuple):
     complex_: bool = False
 
 
-class Asked(Protocol):
+class Asked(QueryBlock, Protocol):
     """Queries that are ready to be compared. Scores lack the model's `gamma`."""
-
-    def scores(self, candidates: Array, out: Array, scratch: Scratch) -> None:
-        """Of every query against every candidate's row."""
 
     def pair_scores(self, rows: Array, scratch: Scratch) -> Array:
         """Of query i against row i."""
-
-
-@dataclass(frozen=True)
-class QueryVectors:
-    vectors: Array
-    measure: Measure
-    projection: Array | None = None  # which candidates go through first
-
-    def scores(self, candidates: Array, out: Array, scratch: Scratch) -> None:
-        self.measure.forward(Operands(self.vectors, self._project(candidates, scratch), out), scratch)
-
-    def pair_scores(self, rows: Array, scratch: Scratch) -> Array:
-        out = np.empty(len(rows), np.float32)
-        examples.pair_scores(self.measure.code, self.vectors, self._project(rows, scratch), out)
-        return out
-
-    def _project(self, rows: Array, scratch: Scratch) -> Array:
-        return rows if self.projection is None else _times(rows, self.projection, scratch, "projected")
 
 
 class Model:
@@ -274,7 +254,7 @@ class TransR(TransEL1):
 
     def _project(self, given: Given, scratch: Scratch) -> tuple[Array, Given]:
         projection = given.rows[PROJECTIONS].reshape(self.dim, -1)
-        rows = _times(given.rows[ENTITIES], projection, scratch, "projected")
+        rows = project(given.rows[ENTITIES], projection, scratch)
         return projection, given._replace(rows=given.rows | {ENTITIES: rows})
 
 
@@ -282,12 +262,6 @@ def _gathered(given: Given, which: slice, scratch: Scratch, name: str) -> Array:
     entities, rows = given.rows[ENTITIES], given.ends[which]
     out = scratch.array(name, len(rows), entities.shape[1])
     gather_rows(entities, rows, out)
-    return out
-
-
-def _times(rows: Array, matrix: Array, scratch: Scratch, name: str) -> Array:
-    out = scratch.array(name, len(rows), matrix.shape[1])
-    product(rows, False, matrix, False, out)
     return out
 
 

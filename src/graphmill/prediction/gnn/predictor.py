@@ -22,7 +22,9 @@ from graphmill.layers.stack import Stack
 from graphmill.models.gnn.network import Network
 from graphmill.partition import PartitionedGraph
 from graphmill.prediction.gnn.runs import as_trained, open_for_prediction, other_schema, read_gnn_record, restore_model
-from graphmill.ranking.catalogue import Lists, sweep
+from graphmill.ranking.decoder import Decoder
+from graphmill.ranking.lists import CandidateLists
+from graphmill.ranking.sweep import top_k
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.settings.gnn import END, MAX_TOP_K, make_settings
@@ -40,8 +42,7 @@ from graphmill.tasks.examples.as_of import is_column, own_name
 from graphmill.tasks.examples.edges import Examples
 from graphmill.tasks.examples.links import Links
 from graphmill.tasks.examples.nodes import node_logits
-from graphmill.tasks.link_evaluation import Ranker
-from graphmill.tasks.links import LOGIT, SCORE, link_bias, link_ranker
+from graphmill.tasks.links import LOGIT, SCORE, link_ranker
 from graphmill.tasks.targets import Target, sigmoid
 
 log = logging.getLogger("graphmill")
@@ -139,7 +140,7 @@ class Predictor:
         some, others = self.index().numbers(sources), self.index(self.target_type).numbers(targets)
         if len(some) != len(others):
             raise InputError(f"{len(some):,} sources and {len(others):,} targets are not pairs. Give as many of each.")
-        return self.as_scores(self.ranker.pairs(some, others))
+        return self.as_scores(self.ranker.pair_scores(some, others))
 
     def encode(self, rows: Sequence[Mapping[str, Any]], node_type: str | None = None) -> Array:
         """float32 [rows, features]: what import makes of a node table's rows, each given as values by column name."""
@@ -193,22 +194,20 @@ class Predictor:
     def top_table(self, sources: Array, k: int, candidates: Array | None = None, keep_known: bool = False) -> pa.Table:
         check_top_k(k)
         ranker, links = self.ranker, self.links
-        candidates = np.arange(links.candidates) if candidates is None else np.unique(candidates)
+        among = None if candidates is None else np.unique(candidates)
         own = sources[self._ranks.local_slice(len(sources))]
-        found = sweep(ranker.catalogue, own, candidates, links.left_out(own, known=not keep_known), k).joined(
-            self._ranks
-        )
-        rows, places = np.nonzero(found.best >= 0)
-        logits = found.best_scores[rows, places] + np.float32(link_bias(self._network).item())
-        return self._link_table(sources[rows], places + 1, found.best[rows, places], logits)
+        best = top_k(ranker, own, k, links.left_out(own, known=not keep_known), among).joined(self._ranks)
+        rows, places = np.nonzero(best.numbers >= 0)
+        return self._link_table(sources[rows], places + 1, best.numbers[rows, places], best.scores[rows, places])
 
     def pair_table(self, sources: Array, targets: Array, k: int | None) -> pa.Table:
         """Each different pair, ranked among those of its source."""
-        pairs = Lists.of(sources, targets, self.graph.node_sets[self.node_type].count)
-        sources, logits = pairs.queries, self.ranker.pairs(pairs.queries, pairs.members)
-        order, ranks = np.lexsort((-logits, sources)), np.arange(len(sources)) - pairs.offsets[sources] + 1
+        lists = CandidateLists.of(sources, targets, self.graph.node_sets[self.node_type].count)
+        sources, targets = lists.pairs()
+        logits = self.ranker.pair_scores(sources, targets)
+        order, ranks = np.lexsort((-logits, sources)), np.arange(len(sources)) - lists.starts[sources] + 1
         kept = ranks <= (k or len(ranks))
-        return self._link_table(sources[kept], ranks[kept], pairs.members[order][kept], logits[order][kept])
+        return self._link_table(sources[kept], ranks[kept], targets[order][kept], logits[order][kept])
 
     def as_scores(self, logits: Array) -> Array:
         """Of links. A run keeps the scale that it was written with."""
@@ -230,7 +229,7 @@ class Predictor:
         return Examples.of(self.graph, self._network.spec.subject, self.settings)
 
     @cached_property
-    def ranker(self) -> Ranker:
+    def ranker(self) -> Decoder:
         assert self.links
         with self._lock:
             return link_ranker(self._network, self.outputs()[0])

@@ -13,7 +13,9 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge import search
 from graphmill.models.kge.embeddings import Embeddings
 from graphmill.models.kge.scores import RELATIONS
-from graphmill.ranking.known import NOTHING_KNOWN, Known
+from graphmill.ranking.known import known_answers
+from graphmill.ranking.neighbors import most_similar
+from graphmill.ranking.top_k import TopK
 from graphmill.runtime.embedding import EmbeddingTable
 from graphmill.sources.triples import KnowledgeGraph, query_keys
 from graphmill.sources.vocabularies import Vocabularies, Vocabulary
@@ -68,12 +70,12 @@ class Answerer:
         k, known = _checked(k, most, len(queries)), self.graph.known() if exclude_known else []
         numbers, scores = np.full((len(queries), k), -1), np.zeros((len(queries), k), np.float32)
 
-        def keep(rows: Array, best: search.Best) -> None:
+        def keep(rows: Array, best: TopK) -> None:
             numbers[rows, : best.numbers.shape[1]], scores[rows, : best.numbers.shape[1]] = best.numbers, best.scores
 
         if len(rows := np.flatnonzero(asked != 1)):
             keys = query_keys(queries[rows, 2 - asked[rows]], queries[rows, 1], asked[rows] == 0, entities)
-            struck = Known.find(keys, known, entities) if known else NOTHING_KNOWN
+            struck = known_answers(keys, known, entities) if known else None
             keep(rows, search.best_entities(self.embeddings, keys, k, struck, among))
         if len(rows := np.flatnonzero(asked == 1)):
             relations = np.arange(len(self.names.relations)) if among is None else among
@@ -94,7 +96,7 @@ class Answerer:
 
         table = EmbeddingTable(self.relation_rows) if names is self.names.relations else self.embeddings.entities
         k = _checked(k, len(names) if among is None else len(among), len(rows))
-        best = search.most_similar(table, rows, k, similarity, among)
+        best = most_similar(table, rows, k, similarity, among)
         query, place = (best.numbers >= 0).nonzero()
         named = {"id": names.take(rows[query]), "similar": names.take(best.numbers[query, place])}
         return pa.table({"query": first + query, "rank": place + 1, **named, "score": best.scores[query, place]})

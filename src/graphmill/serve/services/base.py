@@ -12,8 +12,10 @@ import numpy as np
 
 from graphmill.ingest.encoding import Encoding
 from graphmill.kernels.cpu.jit import Array
-from graphmill.models.kge.search import Best, nearest
 from graphmill.prediction.id_tables import IdTable
+from graphmill.ranking.lists import CandidateLists
+from graphmill.ranking.neighbors import nearest
+from graphmill.ranking.top_k import TopK
 from graphmill.runtime.embedding import EmbeddingTable
 from graphmill.serve import messages
 from graphmill.serve.index import Indexes, Space, best_of_each
@@ -23,8 +25,6 @@ from graphmill.support.errors import suggest
 
 _QUICK_IDS = 32
 _SAMPLE = 256  # queries on which an index is tuned and measured
-
-LeftOut = tuple[Array, Array, Array]  # (starts, stops, rows): query i may not have `rows[starts[i]:stops[i]]`
 
 
 @dataclass(frozen=True)
@@ -120,8 +120,8 @@ class Service(ABC):
     def similar(self, request: messages.Similar) -> messages.Rankings:
         finder, catalogue = Finder(request), self.catalogue(request.type)
         subjects, among = self.subjects(request, catalogue, finder), finder.among(catalogue, request.candidates)
-        places = np.arange(len(subjects.ids))
-        itself = (places, places, places) if subjects.numbers is None else (places, places + 1, subjects.numbers)
+        numbers = subjects.numbers
+        itself = CandidateLists.empty(len(subjects.ids)) if numbers is None else CandidateLists.one_each(numbers)
 
         def queries() -> Array:
             return catalogue.rows[sample_rows(len(catalogue.rows))]
@@ -161,37 +161,36 @@ class Service(ABC):
         self,
         space: Space,
         vectors: Array,
-        left_out: LeftOut,
+        exclude: CandidateLists,
         among: Array | None,
         request: messages.Similar | messages.Links,
-    ) -> tuple[Best, bool]:
+    ) -> tuple[TopK, bool]:
         """The best rows for each vector, and whether they are exact."""
-        starts, stops, struck = left_out
         if among is None:
             space.catalogue.fill()
         table = EmbeddingTable(space.catalogue.rows)
 
-        def exactly(rows: slice, some: Array | None) -> Best:
-            return nearest(table, vectors[rows], request.k, space.similarity, (starts[rows], stops[rows], struck), some)
+        def exactly(rows: slice, some: Array | None) -> TopK:
+            return nearest(table, vectors[rows], request.k, space.similarity, exclude[rows], some)
 
-        return self.best(space, lambda: vectors, stops - starts, exactly, among, request)
+        return self.best(space, lambda: vectors, exclude.sizes, exactly, among, request)
 
     def best(
         self,
         space: Space,
         vectors: Callable[[], Array],
         spare: Array,
-        exactly: Callable[[slice, Array | None], Best],
+        exactly: Callable[[slice, Array | None], TopK],
         among: Array | None,
         request: messages.Similar | messages.Links | messages.Complete,
-    ) -> tuple[Best, bool]:
+    ) -> tuple[TopK, bool]:
         """`exactly(queries, among)` is the exact search. An index only narrows its candidates, of which each query
         may strike out `spare`."""
         queries, (rows, width) = len(spare), space.catalogue.rows.shape
         self.check_k(request.k, queries)
         rows = rows if among is None else len(among)
         if not (queries and rows):
-            return Best(np.empty((queries, 0), np.int64), np.empty((queries, 0), np.float32)), True
+            return TopK.empty(queries), True
         index = (
             None
             if request.exact or among is not None or not space.catalogue.drifts_slowly
@@ -209,7 +208,7 @@ class Service(ABC):
         check_at_most(queries * k, MAX_ANSWERS, "matches in all")
 
     def rankings(
-        self, subjects: Subjects, catalogue: IdTable, best: Best, exact: bool, finder: Finder
+        self, subjects: Subjects, catalogue: IdTable, best: TopK, exact: bool, finder: Finder
     ) -> messages.Rankings:
         results = [*map(messages.Ranking, subjects.ids, matches(catalogue, best))]
         return messages.Rankings(self.version, exact, results, finder.unknown)
@@ -240,7 +239,7 @@ class Service(ABC):
         return Refused(f"this model ({self.summary}) does not answer /v1/{route}. It answers {routes}.")
 
 
-def matches(catalogue: IdTable, best: Best) -> list[list[messages.Match]]:
+def matches(catalogue: IdTable, best: TopK) -> list[list[messages.Match]]:
     found = best.numbers >= 0
     flat = [*map(messages.Match, catalogue.ids(best.numbers[found]), best.scores[found].tolist())]
     stops = np.cumsum(found.sum(1)).tolist()

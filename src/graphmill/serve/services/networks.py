@@ -19,10 +19,10 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.layers.scaling import Scaler
 from graphmill.models.gnn.edge_pooling import encoding_of_edges, pool
 from graphmill.models.gnn.network import Network
-from graphmill.models.kge.search import Best
 from graphmill.prediction.base import run_version
 from graphmill.prediction.id_tables import IdTable, StoredTable
-from graphmill.ranking.catalogue import Lists
+from graphmill.ranking.lists import CandidateLists
+from graphmill.ranking.top_k import TopK
 from graphmill.sampling.checks import end_types
 from graphmill.sampling.edge_columns import weighted_degrees
 from graphmill.sampling.rows import dense_rows
@@ -302,18 +302,17 @@ class LinkService(NetworkService):
         finder = Finder(request)
         subjects = self.subjects(request, self._sources, finder)
         if subjects.numbers is not None:
-            struck = self._predictor.links.left_out(subjects.numbers, known=not request.keep_known)
+            exclude = self._predictor.links.left_out(subjects.numbers, known=not request.keep_known)
         else:
             nothing = np.empty(0, np.int64), np.empty(0, np.int64)
             linked = {} if request.keep_known else subjects.neighbors or {}
-            struck = Lists.of(*linked.get(self._targets.name, nothing), len(subjects.ids))
-        left_out = struck.offsets[:-1], struck.offsets[1:], struck.members
+            exclude = CandidateLists.of(*linked.get(self._targets.name, nothing), len(subjects.ids))
         among = finder.among(self._targets, request.candidates)
-        best, exact = self.search(self._space, self._queries(subjects.embeddings), left_out, among, request)
+        best, exact = self.search(self._space, self._queries(subjects.embeddings), exclude, among, request)
         return self.rankings(
             subjects,
             self._targets,
-            Best(best.numbers, self._predictor.as_scores(best.scores + self._bias)),
+            TopK(best.numbers, self._predictor.as_scores(best.scores + self._bias)),
             exact,
             finder,
         )

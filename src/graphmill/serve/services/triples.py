@@ -14,13 +14,16 @@ import numpy as np
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge import search
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.scores import BUILT_IN, ENTITIES, RELATIONS, QueryVectors
+from graphmill.models.kge.scores import BUILT_IN, ENTITIES, RELATIONS
 from graphmill.prediction.base import run_version
 from graphmill.prediction.id_tables import IdTable, PublishedTable, StoredTable
 from graphmill.prediction.kge.trained import open_run
-from graphmill.ranking.known import NOTHING_KNOWN, Known
+from graphmill.ranking.known import known_answers
+from graphmill.ranking.lists import CandidateLists
 from graphmill.ranking.measures import Dot, Euclidean
 from graphmill.ranking.scratch import Scratch
+from graphmill.ranking.top_k import TopK
+from graphmill.ranking.vectors import QueryVectors
 from graphmill.serve import messages
 from graphmill.serve.index import Space
 from graphmill.serve.limits import Refused
@@ -89,7 +92,7 @@ class TripleService(Service):
         if ids:
             keys = query_keys(heads[:, None], relations, False, len(self._entities.rows)).ravel()
             with self._turn:
-                best = search.best_entities(self._embeddings, keys, 1, NOTHING_KNOWN)
+                best = search.best_entities(self._embeddings, keys, 1)
             chosen = best.scores.reshape(len(ids), -1).argmax(1)
             places = np.arange(len(ids)) * len(relations) + chosen
             tails, scores = self._entities.ids(best.numbers[places, 0]), best.scores[places, 0].tolist()
@@ -136,26 +139,29 @@ class TripleService(Service):
             queries[given, column] = finder.numbers(catalogue, [getattr(triples[at], part) for at in given])
         return queries
 
-    def _best_entities(self, queries: Array, request: messages.Complete, finder: Finder) -> tuple[search.Best, bool]:
+    def _best_entities(self, queries: Array, request: messages.Complete, finder: Finder) -> tuple[TopK, bool]:
         count, given = len(self._entities.rows), queries[:, ::2].max(1)
         keys = query_keys(given, queries[:, 1], queries[:, 0] == _ASKED, count)
-        known = Known.find(keys, self._touching(given), count) if request.exclude_known else NOTHING_KNOWN
+        known = (
+            known_answers(keys, self._touching(given), count)
+            if request.exclude_known
+            else CandidateLists.empty(len(keys))
+        )
         among = finder.among(self._entities, request.candidates)
         if request.candidate_type is not None:
             typed = self._of_type(request.candidate_type)
             among = typed if among is None else np.intersect1d(among, typed)
 
-        def exactly(rows: slice, some: Array | None) -> search.Best:
-            return search.best_entities(self._embeddings, keys[rows], request.k, known, some)
+        def exactly(rows: slice, some: Array | None) -> TopK:
+            return search.best_entities(self._embeddings, keys[rows], request.k, known[rows], some)
 
-        starts, stops, _ = known.of(keys)
-        return self.best(self._space, lambda: self._vectors(keys), stops - starts, exactly, among, request)
+        return self.best(self._space, lambda: self._vectors(keys), known.sizes, exactly, among, request)
 
-    def _best_relations(self, queries: Array, request: messages.Complete, finder: Finder) -> search.Best:
+    def _best_relations(self, queries: Array, request: messages.Complete, finder: Finder) -> TopK:
         among = finder.among(self._relations, request.candidates)
         among = np.arange(len(self._relations.rows)) if among is None else among
         if not len(among):
-            return search.Best(np.empty((len(queries), 0), np.int64), np.empty((len(queries), 0), np.float32))
+            return TopK.empty(len(queries))
         check_work(len(queries), 64 * len(among) * self._relations.width)  # Each pair gathers its own rows.
         known = self._touching(queries[:, 0]) if request.exclude_known else []
         return search.best_relations(self._embeddings, queries[:, 0], queries[:, 2], request.k, known, among)
@@ -171,8 +177,8 @@ class TripleService(Service):
     def _vectors(self, keys: Array) -> Array:
         different, places = np.unique(keys, return_inverse=True)
         vectors = np.empty((len(different), self._entities.width), np.float32)
-        for span, given in self._embeddings.blocks(different):
-            asked = self._embeddings.model.ask(given, Scratch())
+        for span, build in self._embeddings.blocks(different):
+            asked = build(Scratch())
             assert isinstance(asked, QueryVectors)
             vectors[span] = asked.vectors
         return vectors[places]

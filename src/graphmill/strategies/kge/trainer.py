@@ -15,7 +15,6 @@ from graphmill.models.kge.chunks import Chunk, Chunks
 from graphmill.models.kge.embeddings import Embeddings
 from graphmill.models.kge.gradients import Gradients, chunk_gradients, learn_in_place, row_ids
 from graphmill.ranking.scratch import Scratch
-from graphmill.ranking.sweep import NotFinite
 from graphmill.runtime.embedding import sum_by_id
 from graphmill.runtime.hardware import Hardware
 from graphmill.runtime.loop import StepTotals, Validation
@@ -26,8 +25,10 @@ from graphmill.settings.kge import Settings
 from graphmill.sources.triples import KnowledgeGraph
 from graphmill.store.tensors import Arrays, ArraySource
 from graphmill.strategies.kge.lr_schedule import Pace
+from graphmill.support.errors import NotFinite
 from graphmill.support.threads import parallel_ranges, thread_count
-from graphmill.tasks.triples import Ranking, metrics, sample_entities, unseen_sample
+from graphmill.tasks.metrics import rank_metrics
+from graphmill.tasks.triples import Ranking, sample_entities, unseen_sample
 
 if TYPE_CHECKING:
     from graphmill.strategies.kge.gpu import DeviceLearner
@@ -99,7 +100,7 @@ class KgeTask:
         if self.validation is None:
             return None
         try:
-            figures = metrics(self.validation.ranks(self.embeddings))
+            figures = rank_metrics(self.validation.ranks(self.embeddings))
         except NotFinite:
             return Validation({}, [math.nan])
         named = {f"valid_{name}": value for name, value in figures.items()}

@@ -28,7 +28,8 @@ from graphmill.stream.executors.learner import SETTINGS, TRAINED, Epochs, Learne
 from graphmill.stream.executors.working_set import WorkingSet, table_names
 from graphmill.stream.feeds.arrivals import HISTORY
 from graphmill.support.errors import InputError
-from graphmill.tasks.triples import Ranking, metrics, sample
+from graphmill.tasks.metrics import rank_metrics
+from graphmill.tasks.triples import Ranking, sample
 from graphmill.training.kge.recipes import slice_settings
 
 _FEWEST_OTHERS, _FIRST_EPOCHS = 4096, 10
@@ -135,7 +136,7 @@ def rank_triples(
         triples = work.graph.train[context.ranks.local_slice(len(work.graph.train))]
         own = Ranking(work.graph, triples, False, None).ranks(Embeddings.of(score, work.read(score, "rows")))
         ranks = np.concatenate([ranks, *context.ranks.all_gather(own)])
-    return metrics(ranks) | {"unknown": work.unknown / len(ranks), "candidates": len(work.entities)}
+    return rank_metrics(ranks) | {"unknown": work.unknown / len(ranks), "candidates": len(work.entities)}
 
 
 def _score(context: Context) -> Score:

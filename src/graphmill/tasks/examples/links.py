@@ -11,7 +11,7 @@ import numpy as np
 
 from graphmill.ingest.splits import SPLITS, split_in_order
 from graphmill.kernels.cpu.jit import Array
-from graphmill.ranking.catalogue import Lists
+from graphmill.ranking.lists import CandidateLists
 from graphmill.sampling.edge_columns import sources_ascend
 from graphmill.settings.gnn import OWN_TIME, Settings
 from graphmill.sources.edge_lists import (
@@ -114,14 +114,14 @@ class Links:
     def trains_on(self, sources: Array, targets: Array) -> Array:
         return np.asarray(find_edges(self.by_source, targets, sources) >= 0)
 
-    def left_out(self, sources: Array, *, known: bool) -> Lists:
+    def left_out(self, sources: Array, *, known: bool) -> CandidateLists:
         """What is not offered to each source: itself, and with `known` the targets of its training links."""
         queries, members = (np.arange(len(sources)), sources) if self.one_type else (sources[:0], sources[:0])
         if known:
             offsets, targets = reorder(self.by_source.offsets, self.by_source.sources, sources.astype(np.int32))
             queries = np.concatenate([queries, np.repeat(np.arange(len(sources)), np.diff(offsets))])
             members = np.concatenate([members, targets])
-        return Lists.of(queries, members, len(sources))
+        return CandidateLists.of(queries, members, len(sources))
 
 
 def given_in_time_order(graph: Graph, name: str) -> bool:

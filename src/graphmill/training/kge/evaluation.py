@@ -21,7 +21,8 @@ from graphmill.settings.kge import make_settings
 from graphmill.sources.triples import KnowledgeGraph, Triples, open_graph
 from graphmill.strategies.kge.sharded import sharded_embeddings
 from graphmill.support.errors import InputError
-from graphmill.tasks.triples import Ranking, metrics, sample_entities, unseen_sample
+from graphmill.tasks.metrics import rank_metrics
+from graphmill.tasks.triples import Ranking, sample_entities, unseen_sample
 from graphmill.training.kge.trained_triples import read_inherited
 
 
@@ -85,10 +86,10 @@ def evaluate(embeddings: Embeddings, graph: KnowledgeGraph, trial: Trial) -> dic
         ranks = _ranks_within_types(embeddings, graph, triples, trial.filtered, candidates)
     else:
         ranks = Ranking(graph, triples, trial.filtered, candidates).ranks(embeddings, show=True)
-    results: dict[str, Any] = metrics(ranks) | {"eval_seconds": time.perf_counter() - started}
+    results: dict[str, Any] = rank_metrics(ranks) | {"eval_seconds": time.perf_counter() - started}
     results |= {"split": trial.split, "filtered": trial.filtered, "triples": len(triples), "seen_triples": left_out}
     results["candidates"] = graph.entities if candidates is None else len(candidates)
-    results |= {"tail": metrics(ranks[:, 0]), "head": metrics(ranks[:, 1])}
+    results |= {"tail": rank_metrics(ranks[:, 0]), "head": rank_metrics(ranks[:, 1])}
     if trial.by_relation:
         results["by_relation"] = _by_relation(graph, triples, ranks)
     return results
@@ -116,5 +117,5 @@ def _by_relation(graph: KnowledgeGraph, triples: Triples, ranks: Array) -> list[
     for relation, own in zip(relations.tolist(), np.split(ranks[order], starts[1:]), strict=True):
         name, (tail, head) = graph.relation_names[relation], (1 / own).mean(0).tolist()
         line = {"relation": name if isinstance(name, str) else name.item(), "triples": len(own)}
-        lines.append(line | metrics(own) | {"tail_mrr": tail, "head_mrr": head})
+        lines.append(line | rank_metrics(own) | {"tail_mrr": tail, "head_mrr": head})
     return sorted(lines, key=lambda line: -line["triples"])

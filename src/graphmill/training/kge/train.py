@@ -33,7 +33,7 @@ from graphmill.strategies.kge.sharded import SpreadTask, sharded_embeddings
 from graphmill.strategies.kge.trainer import KgeTask
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
-from graphmill.tasks.triples import METRICS, metrics
+from graphmill.tasks.metrics import RANK_METRICS, rank_metrics
 from graphmill.training.kge.evaluation import Trial, evaluate
 from graphmill.training.kge.planning import Request, plan, table_folder
 from graphmill.training.kge.recipes import test_sample
@@ -176,7 +176,7 @@ def _results(
     if best and (earlier or best.step != position.step):
         task.load(folder.read_model() if leads else {})
     results = {
-        **dict.fromkeys([*METRICS, "eval_seconds"]),
+        **dict.fromkeys([*RANK_METRICS, "eval_seconds"]),
         "valid_mrr": best and best.score[0],
         **outcome.results(earlier),
         "epochs": round(position.step / task.steps_per_epoch, 3),
@@ -188,7 +188,7 @@ def _results(
     }
     if task.settings.evaluate and "test" in graph.held_out:
         if best and task.validation:  # The model is chosen, so the filter may now be that of published figures.
-            results["valid_mrr"] = metrics(task.validation.filtering_test().ranks(task.embeddings))["mrr"]
+            results["valid_mrr"] = rank_metrics(task.validation.filtering_test().ranks(task.embeddings))["mrr"]
         trial = Trial(triples=test_sample(graph, task.settings), seed=task.settings.seed)
         results |= evaluate(task.embeddings, graph, trial)
     return results

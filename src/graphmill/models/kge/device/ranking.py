@@ -1,4 +1,4 @@
-"""The ranks of `kge.ranking` on the GPU, which also finds the known answers. Always in fp32."""
+"""The ranks of triples on the GPU, which also finds the known answers. Always in fp32."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from graphmill.kernels.gpu.scores import count_ahead
 from graphmill.models.kge.device import needs
 from graphmill.models.kge.device.scores import Queries
 from graphmill.models.kge.scores import ENTITIES
+from graphmill.ranking.decoder import not_finite
 from graphmill.support.progress import progress
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class _Block(NamedTuple):
 
 
 def ranks_on_device(tables: DeviceTables, ranking: Ranking, show: bool) -> Array:
-    """Twice the rivals of each of the ranking's queries, in its order; far below 0 if a score is not finite."""
+    """Of each of the ranking's answers, in its order."""
     ids, width = ranking.candidates, tables.model.dim
     counts, known = torch.zeros(len(ranking.keys), dtype=torch.int64, device=tables.device), _known(tables, ranking)
     spans = list(_spans(tables, ranking))
@@ -51,7 +52,10 @@ def ranks_on_device(tables: DeviceTables, ranking: Ranking, show: bool) -> Array
                 for block in blocks:
                     _count(block, rows, numbers, marks)
             advance(slab[-1].stop - slab[0].start)
-    return counts.cpu().numpy()
+    twice_ahead: Array = counts.cpu().numpy()
+    if (twice_ahead < 0).any():  # The kernel's mark for a score that is not finite.
+        raise not_finite()
+    return 1 + twice_ahead / 2
 
 
 def _count(block: _Block, rows: Tensor, ids: Tensor, marks: Tensor) -> None:
@@ -97,7 +101,7 @@ def _ask(tables: DeviceTables, ranking: Ranking, span: slice, known: tuple[Tenso
 
 
 def _known(tables: DeviceTables, ranking: Ranking) -> tuple[Tensor, Tensor]:
-    """As `Known`: the key of a query for each of its answers, ascending, and those answers."""
+    """The key of a query for each of its answers, ascending, and those answers."""
     wanted, entities = upload(ranking.keys, tables.device), ranking.graph.entities
     keys, answers = [wanted[:0]], [wanted[:0]]
     splits = ranking.graph.known(ranking.with_test) if ranking.filtered and len(wanted) else ()

@@ -1,0 +1,65 @@
+"""The rows that queries are scored against, a tile at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from graphmill.kernels.cpu.embedding.rows import gather_rows
+from graphmill.kernels.cpu.jit import Array
+from graphmill.ranking.scratch import Scratch
+from graphmill.runtime.embedding import EmbeddingTable
+from graphmill.store.arrays import gather_mapped
+
+TILE = 512
+_TILES_A_READ = 8  # from disk
+
+
+class Tile(NamedTuple):
+    ids: Array  # ascending
+    rows: Array  # [ids, width]
+
+
+class Candidates(NamedTuple):
+    """In ascending order: a range of the table's rows, or of a list of them."""
+
+    table: EmbeddingTable
+    on_disk: bool  # Its pages are given back once they are read.
+    span: range
+    ids: Array | None = None
+    places: Array | None = None  # of the ids' rows in this process
+
+    @classmethod
+    def of(cls, table: EmbeddingTable, on_disk: bool = False) -> Candidates:
+        """All whose rows this process has."""
+        return cls(table, on_disk, range(len(table.rows)))
+
+    def among(self, ids: Array | None) -> Candidates:
+        if ids is None or len(ids) == self.table.count:
+            return self
+        own, places = self.table.places(ids.astype("int64", copy=False))
+        return Candidates(self.table, self.on_disk, range(len(own)), ids[own].astype("int64", copy=False), places)
+
+    def gather(self, ids: Array) -> Array:
+        """Of a sharded table, a collective."""
+        return gather_mapped(self.table.rows, ids) if self.on_disk else self.table.gather(ids)
+
+    def split(self, parts: int) -> list[Candidates]:
+        size = TILE * max(1, -(-len(self.span) // (parts * TILE)))
+        return [self._replace(span=self.span[at : at + size]) for at in range(0, max(1, len(self.span)), size)]
+
+    def tiles(self, scratch: Scratch) -> Iterator[Tile]:
+        table, size = self.table, TILE * (_TILES_A_READ if self.on_disk else 1)
+        for start in self.span[::size]:
+            stop = min(start + size, self.span.stop)
+            ids = table.ids_at(start, stop) if self.ids is None else self.ids[start:stop]
+            if self.on_disk:
+                rows = self.gather(ids)
+                yield from (Tile(ids[at : at + TILE], rows[at : at + TILE]) for at in range(0, len(ids), TILE))
+                continue
+            rows = scratch.array("tile", stop - start, table.width)
+            if self.places is None:
+                rows[...] = table.rows[start:stop]
+            else:
+                gather_rows(table.rows, self.places[start:stop], rows)
+            yield Tile(ids, rows)
