@@ -6,7 +6,7 @@ import pytest
 
 import graphmill as gm
 from graphmill.cli.command import size
-from graphmill.ingest.labels import NUMBER
+from graphmill.ingest.label_rules import NUMBER
 from graphmill.ingest.options import Options
 from graphmill.ingest.tables import open_table
 from graphmill.ingest.workspace import Workspace

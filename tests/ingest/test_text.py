@@ -12,7 +12,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.ingest.helpers import edges_of, features_of, labels_of
+from tests.ingest.helpers import edges_of, features_of, labels_of, typed_edges_of
 
 CLEAN = "src,dst\n1,2\n2,30\n30,1\n"
 EDGES = [(1, 2), (2, 30), (30, 1)]
@@ -29,9 +29,19 @@ SPELLINGS = {
     **{repr(mark): CLEAN.replace(",", mark) for mark in ("\t", ";", "|", " ", "   ", " \t", ", ", " , ", "\t ")},
     **{repr(end): CLEAN.replace("\n", end) for end in ("\r\n", "\r", "\n\n", ",\n", " \n", "\n,\n", "\n \n", "\n  ")},
     **{name: CLEAN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-32")},
-    **{module.__name__: module.compress(CLEAN.encode()) for module in (gzip, bz2, lzma)},
-    "zstd": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
-    "zip": zipped(CLEAN),
+    "gzip": ("e.csv.gz", CLEAN),
+    "bzip2": ("e.BZ2", bz2.compress(CLEAN.encode())),
+    "xz": ("e.xz", lzma.compress(CLEAN.encode())),
+    "zstd": ("e.zst", pa.compress(CLEAN.encode(), "zstd", asbytes=True)),
+    "zip": ("e.zip", zipped(CLEAN)),
+    "two colons": CLEAN.replace(",", "::"),
+    "two colons, no header": CLEAN[8:].replace(",", "::"),
+    "hive": CLEAN[8:].replace(",", "\x01"),
+    "header behind a hash": "#to,from\n2,1\n30,2\n#to,from\n1,30\n",
+    "a column called #": "#,a,b\n1,1,2\n2,2,30\n3,30,1\n",
+    "short header": "dst,src\n2,1,7,8\n30,2,7,8\ndst,src\n1,30,7,8\n",
+    "row names of R": '"a" "b"\n"1" 1 2\n"2" 2 30\n"3" 30 1\n',
+    "a remark with a comma": "src,dst\n1,2\n#note,unchecked\n2,30\n# 5,6\n30,1\n",
     "no header": CLEAN[8:],
     "no last line end": CLEAN[:-1],
     "unknown names": CLEAN.replace("src,dst", "who,whom"),
@@ -114,6 +124,86 @@ def test_marks_between_thousands(imported, number):
     assert features_of(graph).tolist() == [[1234.5], [7], [8]]
 
 
+@pytest.mark.parametrize("memory", ["1M", "1G"])
+def test_a_point_between_thousands(imported, refused, memory):
+    def weights(*flags, rows, filler=0, mark=";"):
+        text = "".join(f"a;b;{row}\n" for row in [rows[0], *["35;1"] * filler, *rows[1:]])
+        edges = f"source;target;weight;share\n{text}".replace(";", mark)
+        return {
+            edge[2]
+            for edge in edges_of(imported("--weight", "weight", "--memory", memory, *flags, edges=edges), "weight")
+        }
+
+    assert weights(rows=["1.200;0,5", "35;0,25", "2.400;0,75"]) == {1200, 35, 2400}
+    assert weights(rows=["1.200;1", "2.400;0,75"], filler=40_000) == {1200, 35, 2400}
+    assert weights(rows=["1.200;1", "0,5;1", "1.000,5;1", "1.000.000;1"], filler=5000, mark="\t") == {
+        1200,
+        35,
+        0.5,
+        1000.5,
+        1e6,
+    }
+    assert weights(rows=["1.250;0,5", "0.5;1"]) == {1.25, 0.5}
+    assert weights(rows=["1.250;1", "2.125;1"], mark="\t") == {1.25, 2.125}
+    assert weights("--decimal", "comma", rows=["1.250;1", "2,125;1"]) == {1250, 2.125}
+    assert weights("--decimal", "point", rows=["1.250;0,5", "2,125;1"]) == {1.25, 2125}
+    for edges in "s\tt\tw\ttags\na\tb\t1.250\t3,7\n", "s;t;w\na;b;1.250\nb;c;35\n":
+        assert "line 2, column 'w': in '1.250', it is not clear what the point" in refused("--weight", "w", edges=edges)
+
+
+def test_features_with_points_between_thousands(imported):
+    graph = imported(
+        edges=CLEAN, nodes="id;x;y\n1;1.200;0,5\n2;35;\\N\n30;2.400;1,5\n", features="id;x;y\n1;1.200;0,5\n2;35;1\n"
+    )
+    assert features_of(graph).tolist() == [[1200, 0.5], [35, 1], [0, 0]]
+    assert features_of(imported(edges=CLEAN, nodes="id;x;y\n1;1.200;0,5\n2;35;1\n30;7;2\n"))[:, 0].tolist() == [
+        1200,
+        35,
+        7,
+    ]
+
+
+def test_rows_that_start_with_a_hash_among_numbers(imported):
+    text = "source,target\n1,2\n#3,1\n# note\n2,3\n"
+    assert edges_of(imported("--hash-rows", "ids", edges=text)) == [("#3", "1"), ("1", "2"), ("2", "3")]
+    assert edges_of(imported(edges=text.replace("#3", '"#3"'))) == [("#3", "1"), ("1", "2"), ("2", "3")]
+    assert edges_of(imported("--hash-rows", "comments", edges=text)) == [(1, 2), (2, 3)]
+
+
+def test_a_header_behind_a_hash_above_words(imported):
+    graph = imported(
+        "--weight", "combined_score", edges="#node1\tnode2\tcombined_score\nAAA1\tBBB2\t0.5\nBBB2\tCCC3\t1\n"
+    )
+    assert edges_of(graph, "weight") == [("AAA1", "BBB2", 0.5), ("BBB2", "CCC3", 1)]
+    assert imported(edges="#node1\tnode2\tscore\nAAA1\tBBB2\t0.9\nBBB2\tCCC3\t0.7\n").num_nodes == 3
+    assert imported(edges="#protein1 protein2\n9606.E1 9606.E2\n").num_nodes == 2
+
+
+def test_two_colons_divide_movielens_and_no_names(imported):
+    graph = imported(
+        "--two-sided", edges=("ratings.dat", "1::10::5::978300760\n1::11::3::978302109\n2::10::4::978301968\n")
+    )
+    assert typed_edges_of(graph, "source:to:target") == [(1, 10), (1, 11), (2, 10)]
+    movies = '1::"Toy" Story (1995)::Animation|Comedy\n2::Jumanji, Part I (1995)::Drama\n30::Heat (1995)::Drama\n'
+    assert labels_of(imported("--label", "3", edges=CLEAN, nodes=movies)) == ["Animation|Comedy", "Drama", "Drama"]
+    for mark in ",\t ":
+        graph = imported(edges=f"Gene::1{mark}Gene::2\nGene::2{mark}Drug::1\n", nodes="Gene::2\nGene::1\nDrug::1\n")
+        assert graph.ids.tolist() == ["Gene::2", "Gene::1", "Drug::1"]
+    assert imported(edges="2001::1,2001::2\n2001::2,2001::3\n").num_nodes == 3
+
+
+def test_a_databases_null_is_a_gap(imported):
+    graph = imported(edges=CLEAN, nodes='id,height,label,note\n1,1.5,a,"x,\\N"\n2,\\N,b,y\n30,1.7,\\N,z\n')
+    assert (imported.summary["missing_values"], labels_of(graph)) == (1, ["a", "b", None])
+    assert imported(edges='src,dst\n"\\N",C:\\N\n').ids.tolist() == ["C:\\N", "\\N"]
+
+
+def test_a_short_header_names_the_first_columns(imported):
+    graph = imported(edges=CLEAN, nodes="id,label,features\n1,a,1,2,3\n2,b,4,5,6\n30,a,7,8,9\n")
+    assert (labels_of(graph), sorted(features_of(graph)[1])) == (["a", "b", "a"], [4, 5, 6])
+    assert edges_of(imported("--weight", "3", edges="src,dst\n1,2,3\n2,3,4\n"), "weight") == [(1, 2, 3), (2, 3, 4)]
+
+
 def test_a_spreadsheets_error_is_not_a_comment(imported):
     assert edges_of(imported(edges="#N/A,1\n1,2\n#DIV/0!,2\n")) == [("#DIV/0!", "2"), ("#N/A", "1"), ("1", "2")]
 
@@ -177,7 +267,15 @@ LONG = "src,dst\n" + "1,2\n" * 30_000 + "\n# note\n"
         ("", "edges.csv: is empty"),
         ("1\n2\n", "needs two columns"),
         ("src,dst\n1,2\n3\n", "edges.csv, line 3: has 1 field, and the header has 2"),
-        ("src,dst\n1,2,3\n4,5,6\n", "line 2: has 3 fields"),
+        ("src,dst,w\n1,2\n4,5\n", "line 2: has 2 fields, and the header has 3"),
+        ("src,dst\n1,2,3\n4,5,6\n7,8\n", "line 4: has 2 fields, and other rows have 3"),
+        ("source,target\n1,2\n#3,1\n2,3\n", "line 3: starts with '#3', which may be an id"),
+        ("#3,1\n1,2\n2,3\n", "line 1: starts with '#3'"),
+        (LONG + "#tag,2\n", "line 30004: starts with '#tag'"),
+        ("src,dst\n1,2\n\\N,3\n", "line 3, column 'src': the id is blank"),
+        ("src,dst\n1,2\n1.23457E+17,3\n", "line 3, column 'src': 1.23457E+17 is a float"),
+        ("src,dst\n1.0,2\n9007199254740992.0,3\n", "line 3, column 'src': 9007199254740992.0 is a float"),
+        (gzip.compress(CLEAN.encode()), "give it its usual ending"),
         ("1\n2,3\n4,5\n6,7\n", "line 1: has 1 field, and other rows have 2"),
         (LONG + "1,2,3\n", "line 30004: has 3 fields"),
         (LONG + ",\n1,\n", "line 30005, column 'dst': the id is blank"),
@@ -185,9 +283,10 @@ LONG = "src,dst\n" + "1,2\n" * 30_000 + "\n# note\n"
         ('src,dst\n1,"2\n3,4\n5,"6\n', "line 2: a quotation mark"),
         ('[{"src": 1, "dst": 2}]', "is JSON"),
         (b"\x00\x01\x02\xff" * 9, "is not UTF-8"),
-        (gzip.compress(LONG.encode())[:-30], "truncated or damaged"),
+        (("e.gzip", gzip.compress(LONG.encode())[:-30]), "truncated or damaged"),
+        (("e.xz", b"src,dst"), "is no .xz file"),
     ],
-    ids=lambda value: ascii(value[-20:]),
+    ids=lambda value: ascii(value)[-20:],
 )
 def test_faults_are_named_with_their_place(refused, text, message):
     assert message in refused("--memory", "1M", edges=text)

@@ -58,6 +58,12 @@ def test_every_order_of_columns(imported, order):
         ("My graph\n\n:START_ID|:TYPE|:END_ID\n" + tsv(TRAIN, "|"), ()),
         ("# source_id\tedge type\ttarget_id\n" + tsv(TRAIN), ()),
         (",h,r,t\n" + tsv([(number, *row) for number, row in enumerate(TRAIN)], ","), ()),
+        (",a,r,b\n" + tsv([(number * 7, *row) for number, row in enumerate(TRAIN)], ","), ()),
+        (",0,1,2\n" + tsv([(number, *row) for number, row in enumerate(TRAIN)], ","), ()),
+        (tsv([(number, *row) for number, row in enumerate(TRAIN)], ","), ()),
+        ("index,a,r,b\n" + tsv([(number, *row) for number, row in enumerate(TRAIN)], ","), ("--header",)),
+        ("head_id:token\trelation_id:token\ttail_id:token\n" + tsv(TRAIN), ()),
+        (tsv(TRAIN, "::"), ()),
         ("# made by hand\n\n" + tsv(TRAIN, "  "), ()),
         (tsv([[f'"{cell}"' for cell in row] for row in TRAIN]), ()),
         (tsv([(*row, "") for row in TRAIN]), ()),
@@ -73,6 +79,14 @@ def test_every_order_of_columns(imported, order):
 )
 def test_a_file_as_people_save_it(imported, text, flags):
     assert triples_of(imported(*ALL, *flags, triples=text)) == sorted(TRAIN)
+
+
+def test_row_numbers_before_numbers_are_asked_about_and_shift_no_other_file(imported, refused):
+    assert "--columns xhrt" in refused(triples=tsv((n, n % 5, n % 2, n % 7) for n in range(30)))
+    indexed = ",a,r,b\n" + tsv([(number, *row) for number, row in enumerate(TEST)], ",")
+    assert triples_of(imported(triples=tsv(TRAIN), test=indexed), "test") == TEST
+    assert triples_of(imported(triples=indexed, test=tsv(TRAIN)), "test") == TRAIN
+    assert "another order" in refused("--columns", "subject,predicate,object", triples="tail,relation,head\na,r,b\n")
 
 
 def test_parquet_and_arrays(imported):

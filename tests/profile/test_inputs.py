@@ -129,7 +129,9 @@ def test_helper_processes_give_the_same_result(cli, tmp_path, monkeypatch):
 )
 def test_traces_as_tools_really_write_them(cli, tmp_path, resave):
     path = write_trace(tmp_path / "trace.json", [span("kernel", "gemm", 10, 5.5), span("kernel", "gemm", 12, 8)], 0)
-    path.write_bytes(resave(path.read_text()))
+    content = resave(path.read_text())
+    path = path.with_suffix(".json.gz" if content.startswith(b"\x1f") else ".json")
+    path.write_bytes(content)
     assert compute_times(cli("profile", "-d", path, "--json", "--strict")) == {0: 10}
 
 

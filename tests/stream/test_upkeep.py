@@ -113,6 +113,19 @@ def test_a_file_that_grew_while_the_trainer_caught_up_is_not_taken_as_settled(tm
     assert second.cursor.taken[second.index] == {path.name: path.stat().st_size}
 
 
+def test_a_listing_has_times_in_seconds_and_parts_in_order(monkeypatch):
+    """WebHDFS gives milliseconds."""
+    location = Location("memory://slices", {})
+    listed = [
+        {"name": f"/slices/part.{n}", "type": "file", "size": 1, "modificationTime": 1_700_000_000_500} for n in (10, 2)
+    ]
+    monkeypatch.setattr(location._system, "ls", lambda path, detail: listed)
+    assert [(one.name, one.modified) for one in location.list("")] == [
+        ("part.2", 1.7e9 + 0.5),
+        ("part.10", 1.7e9 + 0.5),
+    ]
+
+
 def test_a_manifest_that_could_not_be_read_again_is_not_written(tmp_path, monkeypatch):
     put_days(tmp_path, 3)
     count(tmp_path, 0)

@@ -27,7 +27,8 @@ _FOR_EDGES = (
     *("categorical", "edge_id", "edge_label", "edge_split", "edge_features", "bipartite", "one_sided"),
 )
 _FOR_TABLES = ("time", "weight")
-_FOR_TEXT = ("header", "no_header", "delimiter", "encoding", "time_format")
+_FOR_TEXT = ("header", "no_header", "delimiter", "encoding", "decimal", "hash_rows", "time_format")
+_INPUTS = ("edges", "triples", "layout", "nodes", "features")
 _TRIPLE_FILES = ("valid", "test", "entity_names", "relation_names", "types")
 _FOR_TRIPLES = (*_TRIPLE_FILES, "columns", "numbered", "type_prefix", "quoted")
 _NOT_FOR_TRIPLES = ("as_of", "feature_type", "undirected", "unlabelled", "label_kind")
@@ -40,14 +41,14 @@ def register(commands: Commands) -> None:
 
     inputs = parser.add_argument_group("input")
     source = inputs.add_mutually_exclusive_group(required=True).add_argument
-    source("--edges", type=Path, metavar="F", help="a table with a row an edge: text (gzip too), Parquet, .npy, .npz")
-    source("--triples", type=Path, metavar="F", help="a knowledge graph: a table of head, relation and tail, or .nt")
-    layouts = "a schema file of typed tables; an OGB, GraphBolt or CSC folder; a graph's .npz; a folder of triples"
-    source("--from", type=Path, dest="layout", metavar="PATH", help=layouts)
+    source("--edges", metavar="F", help="a table with a row an edge: a file, a folder or glob of parts, a URL, or -")
+    source("--triples", metavar="F", help="a knowledge graph: a table of head, relation and tail, or .nt")
+    layouts = "a schema file of typed tables; an OGB, GraphBolt, DGL or CSC folder; a graph's .npz; a folder of triples"
+    source("--from", dest="layout", metavar="PATH", help=layouts)
     source("--dataset", metavar="NAME", help="download a well-known set, such as ogbn-products or FB15k-237")
     add = inputs.add_argument
-    add("--nodes", type=Path, metavar="F", help="a table with a row a node: id, label, split, features")
-    add("--features", type=Path, metavar="F", help="rows in the order of --nodes (.npy, .npz), a table by id, or JSON")
+    add("--nodes", metavar="F", help="a table with a row a node: id, label, split, features")
+    add("--features", metavar="F", help="rows in the order of --nodes (.npy, .npz), a table by id, or JSON")
     sides = "the two ends of --edges are different kinds of node, so user 1 is not item 1; you may name them"
     kinds = inputs.add_mutually_exclusive_group().add_argument
     kinds("--bipartite", "--two-sided", type=_sides, nargs="?", const=(), metavar="A,B", help=sides)
@@ -99,9 +100,11 @@ def register(commands: Commands) -> None:
         "--delimiter",
         type=_flag_type(parse_delimiter),
         metavar="CHAR",
-        help="between the fields of text tables; or 'tab', 'space'",
+        help="between the fields of text tables; or '::', 'tab', 'space'",
     )
     add("--encoding", type=encoding, metavar="NAME", help="of text files, such as cp1252 (default: UTF-8)")
+    add("--decimal", choices=["point", "comma"], help="the decimal mark, where numbers such as 1.200 leave it open")
+    add("--hash-rows", choices=["ids", "comments"], help="what rows such as #3,1 are")
     add("--time-format", metavar="FORMAT", help="such as %%d/%%m/%%Y")
     add("--feature-lists", choices=["vectors", "indices"], help="what the lists of a JSON feature file hold")
 
@@ -109,17 +112,17 @@ def register(commands: Commands) -> None:
 def _add_triple_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("triples")
     add = group.add_argument
-    add("--valid", type=Path, metavar="F", help="validation triples (default without --test: a tenth of --triples)")
-    add("--test", type=Path, metavar="F", help="test triples (default without --valid: a tenth of --triples)")
+    add("--valid", metavar="F", help="validation triples (default without --test: a tenth of --triples)")
+    add("--test", metavar="F", help="test triples (default without --valid: a tenth of --triples)")
     order = "a letter a column: h, r, t, w weight, d date or time, s split, x none (default: by the header, else hrt)"
     add("--columns", metavar="ORDER", help=f"{order}; or the names of head,relation,tail")
-    add("--entity-names", type=Path, metavar="F", help="a number and a name on each line, or just a name")
-    add("--relation-names", type=Path, metavar="F", help="the same for relations")
+    add("--entity-names", metavar="F", help="a number and a name on each line, or just a name")
+    add("--relation-names", metavar="F", help="the same for relations")
     ids = group.add_mutually_exclusive_group().add_argument
     ids("--numbered", action="store_const", const=True, help="the triples hold numbers from 0, which are kept")
     ids("--named", action="store_const", const=False, dest="numbered", help="they hold names, even if like numbers")
     types = group.add_mutually_exclusive_group().add_argument
-    types("--types", type=Path, metavar="F", help="a table of entity and type")
+    types("--types", metavar="F", help="a table of entity and type")
     types("--type-prefix", metavar="S", help="an entity's type is its name up to S (default: :: if all have it)")
     quotes = group.add_mutually_exclusive_group().add_argument
     quotes("--quoted", action="store_const", const=True, help="quotation marks enclose fields, as in CSV")
@@ -139,17 +142,22 @@ def add_store_flags(parser: argparse.ArgumentParser, default_memory: str) -> Non
 
 
 def run(args: argparse.Namespace) -> Result:
+    from graphmill.ingest.locations import local
     from graphmill.ingest.typed import assemble_any
     from graphmill.ingest.workspace import write_store
 
-    files = _triple_files(args)
-    triples = files is not None or (args.dataset is not None and _holds_triples(args.dataset))
-    _refuse_other_flags(args, triples)
+    inputs = {name: getattr(args, name) for name in (*_INPUTS, *_TRIPLE_FILES) if getattr(args, name) is not None}
+    if [*inputs.values()].count("-") > 1:
+        raise InputError("-: stands for standard input, which can be one table only. Give the others as files.")
     given = {field.name: vars(args).get(field.name) for field in fields(Options)}
     given["fractions_given"] = args.split_fractions is not None
     options = Options(**{name: value for name, value in given.items() if value is not None})
 
     def build(workspace: "Workspace") -> "Graph":
+        vars(args).update({name: local(location, workspace) for name, location in inputs.items()})
+        files = _triple_files(args)
+        triples = files is not None or (args.dataset is not None and _holds_triples(args.dataset))
+        _refuse_other_flags(args, triples)
         if triples:
             return _read_triples(args, files, options, workspace)
         return assemble_any(_read(args, options, workspace), options, workspace)
@@ -246,6 +254,14 @@ def _read(args: argparse.Namespace, options: Options, workspace: "Workspace") ->
         return read_tables(args.edges, args.nodes, args.features, options, workspace)
     from graphmill.ingest.layouts.named_columns import name_columns
 
+    if (
+        args.layout
+        and (meta := args.layout / "meta.yaml" if args.layout.is_dir() else args.layout).name == "meta.yaml"
+        and meta.is_file()
+    ):
+        from graphmill.ingest.dgl_csv import read_dgl_csv
+
+        return read_dgl_csv(meta, options, workspace)
     if args.layout:
         from graphmill.ingest.layouts import read_layout
 

@@ -1,6 +1,7 @@
 """Users' .npy and .npz files, mapped and never unpickled."""
 
 import math
+import re
 import shutil
 import tokenize
 import zipfile
@@ -15,8 +16,10 @@ from graphmill.ingest.workspace import Array, Workspace
 from graphmill.store import SparseMatrix
 from graphmill.support.errors import InputError, suggest
 
+EDGE_NAMES = ("edges", "edge_index", "edge_list")
 FEATURE_NAMES = ("features", "node_features", "node_feat", "feat", "feats", "x")
 
+_LFS_POINTER = re.compile(rb"version https://(git-lfs|hawser)\.github\.com/spec/")
 NPY_MAGIC = b"\x93NUMPY"
 ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
 
@@ -41,6 +44,8 @@ def require_file(path: Path) -> None:
     if not path.is_file():
         cause = "is a folder" if path.is_dir() else "is not a regular file" if path.exists() else "does not exist"
         raise InputError(f"{path}: {cause}. Give the path of a file.")
+    if path.stat().st_size < 1024 and _LFS_POINTER.match(path.read_bytes()):
+        raise InputError(f"{path}: is a Git LFS pointer, not the file itself. Fetch that with `git lfs pull`.")
 
 
 def is_npz(path: Path) -> bool:

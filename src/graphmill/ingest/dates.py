@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graphmill.ingest.labels import NUMBER
+from graphmill.ingest.label_rules import NUMBER
 from graphmill.ingest.workspace import Array
 from graphmill.store import TIME, Graph
 from graphmill.support.errors import InputError

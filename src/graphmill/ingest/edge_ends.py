@@ -23,6 +23,12 @@ def choose_ends(table: Table, options: Options, taken: set[int | None], two_side
     dst = table.choose(options.dst, "--dst", ())
     src = table.choose(options.src, "--src", SOURCE_NAMES, [dst, *taken])
     dst = table.choose(options.dst, "--dst", TARGET_NAMES, [src, *taken])
+    digits = [flag for flag in (options.src, options.dst) if flag and flag.isdecimal()]
+    if table.named and len({flag in table.names for flag in digits}) == 2:
+        raise InputError(
+            f"{table.path}: its columns are called {table.names[:20]}, so of --src {options.src} and --dst "
+            f"{options.dst} one is a name and the other a position. Give the names of both."
+        )
     used = {src, dst, *taken}
     others = [column for column in range(len(table.names)) if column not in used]
     wanted = [src, dst].count(None)
@@ -87,9 +93,11 @@ def has_two_kinds(table: Table, options: Options, time: int | None, workspace: W
     taken.update(column_list(table, options.edge_label, "--edge-label") if options.edge_label else ())
     ends = choose_ends(table, options, taken, False)
     names = [table.names[column] for column in ends]
-    kinds = kinds_of(*names)
+    kinds = "two" if table.declared.sides else kinds_of(*names)
     if kinds == "unsure" and min(values.numeric_share(table.sample, column) for column in ends) < 1:
         return False  # Names that two columns share are no accident, as numbers from 1 are.
+    if table.declared.sides and alone:
+        return True
     if kinds == "one" or (shared := _shared_id(table, *ends, workspace)) is None:
         return False
     if kinds == "two" and alone:

@@ -1,6 +1,6 @@
 """The table of --edges: its two ends, times and weights, and what makes its rows examples."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from graphmill.ingest.column_names import could_be_header
 from graphmill.ingest.edge_ends import ROW_IDS, choose_ends
 from graphmill.ingest.edge_examples import EdgeExamples
 from graphmill.ingest.edges import ROW
@@ -25,29 +24,51 @@ from graphmill.ingest.table_features import (
     column_list,
     listed,
 )
-from graphmill.ingest.table_labels import LabelReader, split_codes
+from graphmill.ingest.table_labels import LabelReader, split_codes, split_columns
 from graphmill.ingest.table_nodes import TableNodes
 from graphmill.ingest.tables import Batch, Table, open_table, values
-from graphmill.ingest.tables.table import LABEL_NAMES, SPLIT_NAMES, plain
+from graphmill.ingest.tables.table import TELLING_NAMES, plain
 from graphmill.ingest.tables.times import TimeColumn
 from graphmill.ingest.workspace import Array, Workspace, log
 from graphmill.store import TIME, WEIGHT, Names, Text
 from graphmill.support.errors import InputError
 
 _ROWS_TO_JUDGE = 50
+_END_NAMES = ("src", "dst", "source", "target", "srcid", "dstid", "sourceid", "targetid")
 
 
 def open_edges(path: Path, options: Options, workspace: Workspace) -> Table:
     table = open_table(path, "edges", options, workspace)
     if not table.names:
         raise InputError(f"{path}: is empty. Give a row for each edge, with its source and its target.")
-    if table.may_have_header and table.sample:
-        columns = [values.texts(table.sample, column).to_pylist() for column in range(min(len(table.names), 100))]
-        first = [cells[0] for cells in columns]
-        if could_be_header(first) and not any(set(first).intersection(cells[1:]) for cells in columns):
-            log.info(f"{path}: its first row is the header after all, by what it calls the columns")
-            return open_table(path, "edges", replace(options, header=("edges",)), workspace)
     return table
+
+
+def as_gephi_says(table: Table, options: Options) -> Options:
+    """Its tables of edges have a column Type, of Directed or Undirected."""
+    columns, sample = table.columns_called("type", plain), table.sample
+    if (
+        options.undirected is not None
+        or len(columns) != 1
+        or sample is None
+        or values.is_list(sample.columns[columns[0]])
+    ):
+        return options
+
+    def kinds(batch: Batch) -> set[str]:
+        return {text.casefold() for text in values.texts(batch, columns[0]).unique().to_pylist()}
+
+    if not kinds(sample) <= {"directed", "undirected"} or "undirected" not in (
+        found := set().union(*table.read(columns, kinds))
+    ):
+        return options
+    if len(found) > 1:
+        raise InputError(
+            f"{table.path}, {table.describe(columns[0])}: some edges are undirected, and others are not. "
+            "Say how to take all of them, with --undirected or --directed."
+        )
+    log.info(f"{table.path}: the edges are undirected, as {table.describe(columns[0])} says (see --directed)")
+    return replace(options, undirected=True)
 
 
 def for_edges_alone(table: Table, options: Options) -> Options:
@@ -82,13 +103,17 @@ class EdgeTable:
         if options.edge_split in (RANDOM, BY_TIME) and table.find(options.edge_split) is None:
             raise InputError(f"--edge-split {options.edge_split}: names no column. Give that to `gnn train` instead.")
         described = bool(self._labels or options.edge_features or options.categorical or fixed)
-        self._split = table.choose(options.edge_split, "--edge-split", SPLIT_NAMES if described else ())
+        self._splits = (
+            split_columns(table, options.edge_split, "--edge-split") if described or options.edge_split else []
+        )
         self._id = table.choose(options.edge_id, "--edge-id", ROW_IDS if described else ())
-        taken = {time, self._weight, self._split, self._id, *self._labels}
+        taken = {time, self._weight, *self._splits, self._id, *self._labels}
         self.src, self.dst = choose_ends(table, options, taken, two_sided)
+        for flag, columns in ("--time", [time]), ("--weight", [self._weight]), ("--edge-label", self._labels):
+            _refuse_ends(table, columns, flag, (self.src, self.dst), guessed=None in (options.src, options.dst))
         self._announce(taken, described, two_sided)
         self._features = self._choose_features(taken, fixed) if described and table.sample else FeatureColumns()
-        self._has_examples = described or self._split is not None or self._id is not None
+        self._has_examples = described or bool(self._splits) or self._id is not None
         if self._has_examples and options.duplicates == "merge":
             raise InputError(f"{table.path}: its rows are examples, which --duplicates merge would mix. Leave it out.")
 
@@ -120,7 +145,7 @@ class EdgeTable:
 
     def _choose_features(self, taken: set[int | None], fixed: Encoding | None) -> FeatureColumns:
         table, options = self.table, self._options
-        telling = {at for at, name in enumerate(table.names) if plain(name) in (*LABEL_NAMES, *SPLIT_NAMES)}
+        telling = {at for at, name in enumerate(table.names) if plain(name) in TELLING_NAMES}
         used = {column for column in (*taken, *telling, self.src, self.dst) if column is not None} - {self._weight}
         named = "" if options.edge_features is None and not self._labels else options.edge_features
         columns = choose_columns(table, named, "--edge-features", options.categorical, used, fixed)
@@ -152,7 +177,7 @@ class EdgeTable:
             ends = sources.ids.keys(batch, self.src), targets.ids.keys(batch, self.dst)
             return batch, *ends, extras, features.convert(batch)
 
-        optional = self._weight, self._split, self._id, self._time.column if self._time else None
+        optional = self._weight, *self._splits, self._id, self._time.column if self._time else None
         used = {self.src, self.dst, *self._labels, *self._features.used, *(at for at in optional if at is not None)}
         for rows, src, dst, extras, cells in table.read(used, convert):
             batch = EdgeBatch(sources.vocabulary.number(src), targets.vocabulary.number(dst), extras)
@@ -161,8 +186,8 @@ class EdgeTable:
                 extras[ROW] = np.arange(spool.rows, spool.rows + len(batch))
                 labels.add(rows)
                 features.add(cells)
-                if self._split is not None:
-                    splits.append(split_codes(rows, self._split))
+                if self._splits:
+                    splits.append(split_codes(rows, self._splits))
                 if self._id is not None:
                     ids.append(values.texts(rows, self._id).cast(pa.large_string()))
             spool.append(batch)
@@ -196,6 +221,19 @@ class EdgeTable:
         ]
         unknown = np.all(np.array(numbers) < 0, axis=0)
         return bool(unknown[0] and len(unknown) > 1 and unknown[1:].mean() < 0.01)
+
+
+def _refuse_ends(
+    table: Table, columns: Sequence[int | None], flag: str, ends: tuple[int, int], *, guessed: bool
+) -> None:
+    """A flag that names an end must not make another column stand in for it."""
+    unnamed = guessed and flag != "--edge-label" and any(plain(table.names[end]) not in _END_NAMES for end in ends)
+    for column in (column for column in columns if column is not None):
+        if column in ends or (unnamed and plain(table.names[column]) in _END_NAMES):
+            raise InputError(
+                f"{table.path}: {table.describe(column)}, which {flag} names, is an end of the edges. "
+                "Name another column, or the two ends with --src and --dst."
+            )
 
 
 def _names(pieces: list[pa.Array]) -> Names:

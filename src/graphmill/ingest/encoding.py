@@ -16,14 +16,12 @@ from numpy.typing import NDArray
 
 from graphmill.ingest.features import take_dense
 from graphmill.ingest.moments import evenly, fit_moments
-from graphmill.ingest.spelling import positions, respelled, whole_numbers
+from graphmill.ingest.spelling import MISSING_WORDS, positions, respelled, whole_numbers
 from graphmill.ingest.workspace import Array, Workspace
 from graphmill.store import Graph, SparseMatrix
 from graphmill.store.manifest import ENCODING, read_manifest
 from graphmill.support.documents import read_document
 from graphmill.support.errors import InputError, suggest
-
-MISSING_WORDS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?")  # in place of a number
 
 Uncoded: TypeAlias = Mapping[str, Array]
 """By field, float64 [rows]: the values of a column whose features do not tell them all.

@@ -9,11 +9,12 @@ from graphmill.ingest.array_files import NamedArrays, load_npy, read_feature_arr
 from graphmill.ingest.encoding import Encoding
 from graphmill.ingest.features import FeatureRows, dense_rows
 from graphmill.ingest.id_columns import IdColumns
-from graphmill.ingest.json_features import is_json, read_json_features
+from graphmill.ingest.json_features import read_json_features
 from graphmill.ingest.options import Options
-from graphmill.ingest.table_features import FeatureColumns, FeatureReader, choose_columns, column_list
+from graphmill.ingest.table_features import FeatureColumns, FeatureReader, choose_columns, column_list, numeric_columns
 from graphmill.ingest.tables import Batch, Table, file_format, open_table, values
-from graphmill.ingest.tables.table import ID_NAMES, LABEL_NAMES, SPLIT_NAMES, plain
+from graphmill.ingest.tables.streams import plain_name
+from graphmill.ingest.tables.table import ID_NAMES, TELLING_NAMES, plain
 from graphmill.ingest.vocabulary import Vocabulary
 from graphmill.ingest.workspace import Array, GrowingArray, Workspace, log
 from graphmill.support.errors import InputError
@@ -26,13 +27,15 @@ class FeatureFile:
         self.path, self._options, self._workspace = path, options, workspace
         self.array: FeatureRows | None = None
         self._table: Table | None = None
-        form = file_format(path)
+        form = file_format(path, options.encoding)
         if form == "npy":
             self.array = dense_rows(load_npy(path), str(path))
         elif form == "npz":
             self.array = read_feature_arrays(NamedArrays(path, workspace), workspace)
-        elif form == "parquet" or not is_json(path, options.encoding):
+        elif form != "JSON" and not (form == "text" and plain_name(path).suffix == ".json"):
             self._table = open_table(path, "features", options, workspace)
+        if options.feature_columns and not self._table:
+            raise InputError(f"{path}: has no columns for --feature-columns to name. Leave that out, or give a table.")
 
     def read(self, vocabulary: Vocabulary, id_name: str | None, *, add_ids: bool) -> FeatureRows:
         """`id_name` is what the table of nodes calls its ids. With `add_ids`, an id that is new becomes a node.
@@ -47,7 +50,7 @@ class FeatureFile:
             return vocabulary.number(keys, add=add_ids)
 
         if self._table:
-            key = _key_column(self._table, id_name or self._options.id, vocabulary)
+            key = self._key(self._table, id_name, vocabulary)
             columns = self._feature_columns(self._table, key, None).numeric
             columns = sorted(columns) if self._options.feature_columns is None else columns
             matrix, nodes = self._read_table(self._table, key, columns, vocabulary, add_ids)
@@ -71,7 +74,7 @@ class FeatureFile:
         table, known = self._table, vocabulary.count
         if table is None or not table.named:
             return self.read(vocabulary, id_name, add_ids=add_ids), None
-        key = _key_column(table, id_name or self._options.id, vocabulary)
+        key = self._key(table, id_name, vocabulary)
         columns = self._feature_columns(table, key, fixed)
         columns.gaps = bool(fixed and fixed.prepared)
         reader, nodes, count = FeatureReader(table, columns, self._workspace), [], 0
@@ -86,6 +89,12 @@ class FeatureFile:
                 nodes.append(vocabulary.number(keys, add=add_ids))
         rows = FeatureRows(np.empty((count, 0)), str(self.path), np.concatenate(nodes) if nodes else None)
         return self._checked(rows, known, vocabulary), reader
+
+    def _key(self, table: Table, id_name: str | None, vocabulary: Vocabulary) -> int | None:
+        """Without a table of nodes, --id can only mean a column of this one."""
+        if id_name is None and self._options.id and table.sample:
+            return table.require(self._options.id, "--id")
+        return _key_column(table, id_name, vocabulary)
 
     def _checked(self, rows: FeatureRows, known: int, vocabulary: Vocabulary) -> FeatureRows:
         """`known` ids were there before this file's."""
@@ -107,12 +116,13 @@ class FeatureFile:
     def _feature_columns(self, table: Table, key: int | None, fixed: Encoding | None) -> FeatureColumns:
         options = self._options
         named = {plain(name) for flag in (options.label, options.split) if flag for name in flag.split(",")}
-        telling = {*LABEL_NAMES, *SPLIT_NAMES, *(name for name in named if not name.isdigit())}
+        telling = {*TELLING_NAMES, *(name for name in named if not name.isdigit())}
         taken = {column for column, name in enumerate(table.names) if plain(name) in telling or column == key}
         if options.feature_columns is None or fixed:
             columns = choose_columns(table, None, "--feature-columns", "", taken, fixed)
         else:
             columns = FeatureColumns(column_list(table, options.feature_columns, "--feature-columns"))
+            numeric_columns(table, columns.numeric)  # for its vectors
         if not columns.used:
             raise InputError(f"{table.path}: has no numeric columns beside the id. Give each feature a column.")
         return columns

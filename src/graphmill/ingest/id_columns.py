@@ -47,6 +47,7 @@ class IdColumns:
 
     def keys(self, batch: Batch, column: int) -> values.Keys:
         if (str(batch.table.path), column) in self._trimmed:
+            values.ids(batch, column)  # It refuses floats that are too large to be exact.
             batch = Batch(batch.table, {column: without_fraction(values.texts(batch, column))}, batch.place)
         return values.ids(batch, column)
 

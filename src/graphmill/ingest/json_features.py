@@ -23,11 +23,6 @@ _SPACE = re.compile(r"[ \t\r\n]*")
 _SHAPE = 'Write {"id": [numbers], ...}.'
 
 
-def is_json(path: Path, encoding: str | None) -> bool:
-    head = next(read_utf8(path, encoding, 4096), b"")
-    return ".json" in path.name.lower() or re.match(rb'\s*(\{\s*["}]|\[\s*\[)', head) is not None
-
-
 def read_json_features(
     path: Path, number: Callable[[Keys], Array], options: Options, workspace: Workspace
 ) -> FeatureRows:

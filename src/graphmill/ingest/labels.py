@@ -10,8 +10,8 @@ from typing import TypeAlias
 import numpy as np
 
 from graphmill.ingest.features import as_float32
-from graphmill.ingest.label_rules import NUMBER as NUMBER
 from graphmill.ingest.label_rules import (
+    NUMBER,
     are_measurements,
     check_spellings,
     lone_minus_one,

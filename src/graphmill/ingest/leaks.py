@@ -10,7 +10,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from graphmill.ingest.labels import NUMBER, Labels, known
+from graphmill.ingest.label_rules import NUMBER
+from graphmill.ingest.labels import Labels, known
 from graphmill.ingest.workspace import Array
 from graphmill.store import Categories
 

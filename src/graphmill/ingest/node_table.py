@@ -24,9 +24,9 @@ from graphmill.ingest.table_features import (
     column_list,
     holds_dates,
 )
-from graphmill.ingest.table_labels import LabelReader, split_codes
+from graphmill.ingest.table_labels import LabelReader, label_column, split_codes, split_columns
 from graphmill.ingest.tables import Batch, Table, values
-from graphmill.ingest.tables.table import ID_NAMES, LABEL_NAMES, SPLIT_NAMES, plain
+from graphmill.ingest.tables.table import ID_NAMES, LABEL_NAMES, TELLING_NAMES, plain
 from graphmill.ingest.tables.times import TimeColumn
 from graphmill.ingest.tables.totals import names_total
 from graphmill.ingest.vocabulary import Vocabulary
@@ -53,7 +53,7 @@ class NodeData:
 class NodeColumns:
     id: int
     labels: list[int]
-    split: int | None
+    splits: list[int]  # one of their names, or a mask for each
     time: TimeColumn | None
     as_of: TimeColumn | None = None
     dates: list[TimeColumn] = field(default_factory=list)  # that nothing names, kept for `gnn train --as-of`
@@ -62,7 +62,7 @@ class NodeColumns:
     @property
     def used(self) -> set[int]:
         times = (one.column for one in (self.time, self.as_of, *self.dates) if one)
-        return {self.id, *self.labels, *self.features.used, *times, *([] if self.split is None else [self.split])}
+        return {self.id, *self.labels, *self.features.used, *times, *self.splits}
 
 
 def choose_node_columns(
@@ -80,20 +80,25 @@ def choose_node_columns(
     if options.label is not None:
         labels = column_list(table, options.label, "--label")
     else:
-        labels = [column for column in [table.choose(None, "--label", LABEL_NAMES)] if column is not None]
+        label = (
+            table.choose(None, "--label", LABEL_NAMES)
+            if options.label_separator or options.label_kind
+            else label_column(table)
+        )
+        labels = [] if label is None else [label]
     rule = options.split in (RANDOM, BY_TIME)
-    split = table.choose(None if rule else options.split, "--split", SPLIT_NAMES)
+    splits = [] if rule else split_columns(table, options.split, "--split")
+    # Labels and splits stay out of the features even when another column was chosen: they would give it away.
+    telling = {number for number, name in enumerate(table.names) if plain(name) in TELLING_NAMES}
     as_of = _as_of_column(table, options.as_of)
-    identifier = choose_id(table, options.id, {*labels, split, time, as_of})
+    identifier = choose_id(table, options.id, {*labels, *splits, time, as_of, *(telling - {0})})
     if identifier in labels:
         raise InputError(
             f"{table.path}: {table.describe(identifier)} is both the id and the label. Set --id or --label."
         )
     times = (None if at is None else TimeColumn(table, at, options.time_format) for at in (time, as_of))
-    columns = NodeColumns(identifier, labels, split, next(times), next(times))
+    columns = NodeColumns(identifier, labels, splits, next(times), next(times))
     if with_features:
-        # Labels and splits stay out of the features even when another column was chosen: they would give it away.
-        telling = {number for number, name in enumerate(table.names) if plain(name) in (*LABEL_NAMES, *SPLIT_NAMES)}
         named, taken = options.feature_columns, columns.used | telling
         columns.features = choose_columns(table, named, "--feature-columns", options.categorical, taken, fixed)
         if set(columns.features.used) & set(labels):
@@ -103,9 +108,7 @@ def choose_node_columns(
         formats = (one for one in dict.fromkeys([options.time_format, None]) if holds_dates(table, column, one))
         if len(columns.dates) < _MAX_DATE_COLUMNS:
             columns.dates += [TimeColumn(table, column, one) for one in islice(formats, 1)]
-    if rule:
-        columns.split = None
-    if not (labels or typed or fixed or options.edge_label or len(table.names) == 1):
+    if not (labels or typed or fixed or options.edge_label or len(table.names) == 1 or table.find("label") is not None):
         likely = next((name for name in table.names if plain(name) in _LIKE_LABELS), "COLUMN")
         log.warning(f"{table.path}: no column is called label, so the nodes have no labels. Try --label {likely}")
     return columns
@@ -166,8 +169,8 @@ def read_nodes(
             message = f"the id {name!r} is repeated. Give each node one row, or name the column of ids with --id."
             raise batch.fault(row, columns.id, message)
         labels.add(batch)
-        if columns.split is not None:
-            splits.append(split_codes(batch, columns.split))
+        if columns.splits:
+            splits.append(split_codes(batch, columns.splits))
         if columns.time:
             times.append(columns.time.read(batch, required=False))
         if columns.as_of:
@@ -182,10 +185,10 @@ def read_nodes(
     if names_total(last := vocabulary.name(vocabulary.count - 1)):
         log.warning(f"{table.path}: its last row, {last!r}, sums no column, so it is a node. Remove it if it is none.")
     data = NodeData(vocabulary.count, labels.finish(), times=np.concatenate(times) if times else None)
-    if columns.split is not None:
+    if columns.splits:
         codes = np.concatenate(splits)
         named = frozenset(np.unique(codes).tolist()) - {NO_SPLIT}
-        data.splits = GivenSplits(codes, named, f"{table.path}, {table.describe(columns.split)}")
+        data.splits = GivenSplits(codes, named, f"{table.path}, {table.describe(columns.splits[0])}")
     data.dates = {DATE_PREFIX + table.names[one.column]: np.concatenate(pieces) for one, pieces in dates.items()}
     data.dates |= {AS_OF: np.concatenate(as_of)} if as_of else {}
     data.features = features if columns.features.used else None

@@ -52,6 +52,8 @@ class Options:
     no_header: tuple[str, ...] = ()
     delimiter: str | None = None
     encoding: str | None = None
+    decimal: Literal["point", "comma"] | None = None
+    hash_rows: Literal["ids", "comments"] | None = None
     time_format: str | None = None
     feature_lists: Literal["vectors", "indices"] | None = None
     expected: tuple[str, ...] = ()  # No flag: further names that show a first row to be the header.
@@ -59,8 +61,8 @@ class Options:
 
 def parse_delimiter(text: str) -> str:
     text = {"tab": "\t", "\\t": "\t", "space": " "}.get(text, text)
-    if len(text) != 1 or not text.isascii() or text in '\0\r\n"':
-        raise InputError(f"{text!r} is not one ASCII character, 'tab' or 'space'")
+    if text != "::" and (len(text) != 1 or not text.isascii() or text in '\0\r\n"'):
+        raise InputError(f"{text!r} is not one ASCII character, '::', 'tab' or 'space'")
     return text
 
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -12,6 +13,7 @@ from graphmill.ingest.dates import is_moment
 from graphmill.ingest.edge_table import EdgeTable, for_edges_alone, open_edges
 from graphmill.ingest.encoding import earlier_encodings
 from graphmill.ingest.formats import GraphTable, as_declared
+from graphmill.ingest.locations import beside
 from graphmill.ingest.options import Options, parse_delimiter, parse_encoding
 from graphmill.ingest.splits import BY_TIME, RANDOM
 from graphmill.ingest.table_nodes import TableNodes
@@ -45,6 +47,8 @@ class _Table(Struct, kw_only=True):
     delimiter: str | None = None
     encoding: str | None = None
     time_format: str | None = None
+    decimal: Literal["point", "comma"] | None = None
+    hash_rows: Literal["ids", "comments"] | None = None
 
 
 class _Nodes(_Table, kw_only=True):
@@ -73,13 +77,13 @@ _OF_EDGES = {"id": "edge_id", "label": "edge_label", "split": "edge_split", "fea
 def read_schema(path: Path, document: dict[str, Any], options: Options, workspace: Workspace) -> TypedParts:
     nodes, edges = _parse(path, document)
     check_types(str(path), nodes, [(entry.source, entry.relation, entry.target) for entry in edges])
-    fixed, root = earlier_encodings(options.encoding_from), path.parent
+    fixed, find = earlier_encodings(options.encoding_from), partial(beside, path, workspace=workspace)
     if options.split not in (None, RANDOM, BY_TIME) and not any(entry.file for entry in nodes.values()):
         raise InputError(f"--split {options.split}: names a column of nodes, and {path} has no such table. Add one.")
     tables, types, own = [], {}, {}
     for entry in edges:  # Every table is opened first, so that a wrong name is reported at once.
         chosen = replace(_options(entry, options, path), expected=id_names(entry.source, entry.target))
-        table = open_edges(root / str(entry.file), chosen, workspace)
+        table = open_edges(find(str(entry.file)), chosen, workspace)
         if entry.source != entry.target:
             src, dst = chosen.src or _column_of(table, entry.source), chosen.dst or _column_of(table, entry.target)
             chosen = replace(chosen, src=src, dst=dst)
@@ -90,8 +94,8 @@ def read_schema(path: Path, document: dict[str, Any], options: Options, workspac
         tables.append((entry, chosen, edges_table))
     for name, listed in nodes.items():
         chosen = replace(_options(listed, options, path), expected=id_names(name))
-        listing = open_table(root / listed.file, "nodes", chosen, workspace) if listed.file else None
-        if listing and chosen.id is None and listing.find("id") is None:
+        listing = open_table(find(listed.file), "nodes", chosen, workspace) if listed.file else None
+        if listing and chosen.id is None and listing.find("id") is None and not listing.declared.roles:
             chosen = replace(chosen, id=_column_of(listing, name))
         if listed.label or (listing and listing.find("label") is not None):
             chosen = replace(chosen, split=options.split or chosen.split)
@@ -99,7 +103,7 @@ def read_schema(path: Path, document: dict[str, Any], options: Options, workspac
             chosen = replace(chosen, as_of=listed.as_of)  # The flag names a column of another table.
         own[name] = chosen
         with workspace.about(name):
-            types[name] = TableNodes(listing, root / listed.features if listed.features else None, chosen, workspace)
+            types[name] = TableNodes(listing, find(listed.features) if listed.features else None, chosen, workspace)
             time = listing.require(listed.time, _TIME_KEY) if listing and listed.time else None
             _add_ends(types[name], name, tables)
             types[name].read(time, fixed.nodes.get(name), typed=True)
@@ -118,7 +122,7 @@ def read_two_sided(path: Path, sides: tuple[str, ...], options: Options, workspa
             options, src=options.src or _column_of(table, sides[0]), dst=options.dst or _column_of(table, sides[1])
         )
     options = as_declared(table, options, two_sided=True)
-    sides = sides or (table.sides or () if isinstance(table, GraphTable) else ())
+    sides = sides or (table.sides if isinstance(table, GraphTable) else table.declared.sides) or ()
     fixed = next(iter(earlier_encodings(options.encoding_from).edges.values()), None)
     time = table.require(options.time, "--time") if options.time else None
     edges = EdgeTable(table, time, options, workspace, fixed, two_sided=True)

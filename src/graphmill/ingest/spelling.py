@@ -1,8 +1,9 @@
-"""`3.0` for `3`, as pandas writes a column of whole numbers once it has a gap."""
+"""How tools spell a gap, and `3.0` for `3`, as pandas writes a column of whole numbers once it has one."""
 
 import re
 from collections.abc import Sequence
 
+MISSING_WORDS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "-", "?")  # in place of a number
 AS_FLOAT = r"^(0|-?[1-9][0-9]*)\.0$"
 
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from graphmill.ingest.encoding import (
-    MISSING_WORDS,
     Category,
     Encoding,
     Field,
@@ -22,7 +21,7 @@ from graphmill.ingest.encoding import (
 from graphmill.ingest.features import SPARSE_WIDTH
 from graphmill.ingest.labels import Labels
 from graphmill.ingest.leaks import LabelSample
-from graphmill.ingest.spelling import positions, whole_numbers
+from graphmill.ingest.spelling import MISSING_WORDS, positions, whole_numbers
 from graphmill.ingest.tables import Table, values
 from graphmill.ingest.workspace import Array, Workspace, log
 from graphmill.store import SparseMatrix

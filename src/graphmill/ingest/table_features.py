@@ -1,6 +1,5 @@
 """A table's columns as features: numbers, with or without gaps; categories; and lists of numbers."""
 
-import re
 from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,16 +9,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from graphmill.ingest.encoding import (
-    MISSING_WORDS,
     Category,
     Encoding,
+    Vector,
     category_text,
 )
 from graphmill.ingest.features import as_float32
 from graphmill.ingest.labels import Labels
+from graphmill.ingest.spelling import MISSING_WORDS
 from graphmill.ingest.splits import SPLIT_WORDS
 from graphmill.ingest.table_encoder import TableEncoder
 from graphmill.ingest.tables import Batch, Table, values
+from graphmill.ingest.tables.folders import natural_order
 from graphmill.ingest.tables.times import TimeColumn
 from graphmill.ingest.workspace import Array, GrowingArray, Workspace, log
 from graphmill.store import SparseMatrix
@@ -71,6 +72,9 @@ def choose_columns(
     assert sample is not None
     if fixed:
         found = [(table.require(one.name, "--encoding-from"), isinstance(one, Category)) for one in fixed.fields]
+        for (column, _), one in zip(found, fixed.fields, strict=True):
+            if isinstance(one, Vector):
+                table.convert(column, values.vectors)
         return FeatureColumns([at for at, text in found if not text], [at for at, text in found if text], fixed=fixed)
     forced = by_name(table, column_list(table, categorical, "--categorical") if categorical else [])
     if named is None:
@@ -79,7 +83,7 @@ def choose_columns(
     else:
         others = column_list(table, named, flag)
     others = _without(others, forced)
-    numeric = [column for column in others if values.numeric_share(sample, column) >= 0.5]
+    numeric = numeric_columns(table, others)
     text = _without(others, numeric)
     if named is not None:
         return FeatureColumns(numeric, [*text, *forced])
@@ -93,13 +97,26 @@ def choose_columns(
     return FeatureColumns(numeric, by_name(table, [*guessed, *forced]), {*numeric, *guessed}, unused=unused)
 
 
+def numeric_columns(table: Table, columns: list[int]) -> list[int]:
+    """Those that hold numbers or vectors of them. From here on, the table gives vectors that are text as lists."""
+    sample, declared, numeric = table.sample, table.declared, []
+    assert sample is not None
+    for column, share in zip(columns, values.numeric_shares(sample, columns), strict=True):
+        if column in declared.texts:
+            continue
+        if column in declared.vectors or (share < 0.5 and values.holds_vectors(sample, column)):
+            table.convert(column, values.vectors)
+        elif share < 0.5:
+            continue
+        numeric.append(column)
+    return numeric
+
+
 def by_name(table: Table, columns: list[int]) -> list[int]:
     """With numbers by their value, so that x2 comes before x10."""
 
     def key(column: int) -> tuple[list[object], str, int]:
-        name = table.names[column]
-        parts = re.split("([0-9]{1,100})", name.casefold())
-        return [int(part) if at % 2 else part for at, part in enumerate(parts)], name, column
+        return natural_order(table.names[column].casefold()), table.names[column], column
 
     return sorted(columns, key=key)
 
@@ -190,7 +207,7 @@ def _with_gaps(batch: Batch, columns: list[int]) -> Array:
     """float32 [rows, width], with NaN where a number is missing."""
     arrays = [batch.columns[column] for column in columns]
     if all(pa.types.is_string(array.type) for array in arrays):  # One conversion for all, where they are plain.
-        numbers = _plain_numbers(pa.concat_arrays(arrays))
+        numbers = _plain_numbers(batch.table, pa.concat_arrays(arrays))
         if numbers is not None:
             return np.ascontiguousarray(numbers.reshape(len(columns), -1).T)
     with suppress(InputError):
@@ -198,13 +215,14 @@ def _with_gaps(batch: Batch, columns: list[int]) -> Array:
     return np.hstack([_column_with_gaps(batch, column) for column in columns])
 
 
-def _plain_numbers(cells: pa.Array) -> Array | None:
+def _plain_numbers(table: Table, cells: pa.Array) -> Array | None:
     """None unless each is missing, or is written plainly and fits."""
     for gaps in (False, True):
         if gaps:
             cells = pc.if_else(pc.is_in(pc.ascii_lower(cells), pa.array(MISSING_WORDS)), None, cells)
-        with suppress(pa.ArrowInvalid), np.errstate(over="ignore"):
-            numbers: Array = cells.cast(pa.float64()).to_numpy(zero_copy_only=False).astype(np.float32)
+        if (numbers := values.plain_numbers(table, cells)) is not None:
+            with np.errstate(over="ignore"):
+                numbers = numbers.astype(np.float32)
             return None if np.isinf(numbers).any() else numbers
     return None
 

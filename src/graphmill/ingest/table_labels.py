@@ -7,19 +7,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphmill.ingest.encoding import MISSING_WORDS
 from graphmill.ingest.label_rules import MANY_VALUES, NUMBER, UNLABELLED_WORDS, named_unlabelled
 from graphmill.ingest.labels import MAX_CLASSES, Labels, check_classes, judge_numbers, labels_from_texts, measurements
 from graphmill.ingest.options import Options
+from graphmill.ingest.spelling import MISSING_WORDS
 from graphmill.ingest.splits import NO_SPLIT, SPLIT_WORDS
-from graphmill.ingest.table_features import numbers_with_gaps
+from graphmill.ingest.table_features import listed, numbers_with_gaps
 from graphmill.ingest.tables import Batch, Table, values
+from graphmill.ingest.tables.table import LABEL_NAMES, MASK_NAMES, SPLIT_NAMES, plain
 from graphmill.ingest.workspace import Array, log
 from graphmill.store import Categories, Text
 from graphmill.support.errors import InputError
 
 _LIST_SEPARATOR = "\x1f"
-_MOSTLY = 0.8
+_MOSTLY, _OWN_NAMES = 0.8, 0.95
 _NO_SPLIT_WORDS = ("", "na", "nan", "none", "null", "unlabelled", "unlabeled")
 _MINUS = -2  # A -1 in a column of 0 and 1 is no label, but without any 0 it means no.
 _INDICATORS = {"1": 1, "1.0": 1, "true": 1, "yes": 1, "0": 0, "0.0": 0, "false": 0, "no": 0}
@@ -143,7 +144,52 @@ def _indicator_rows(texts: list[str]) -> Array | None:
     return np.array([[-1] * len(filled[0]) if row == [""] else [_INDICATORS[c] for c in row] for row in lists], np.int8)
 
 
-def split_codes(batch: Batch, column: int) -> Array:
+def label_column(table: Table) -> int | None:
+    """The one that is called so, unless it holds captions, as Gephi's does: nearly every node has its own."""
+    column, sample = table.choose(None, "--label", LABEL_NAMES), table.sample
+    if column is None or sample is None or values.is_list(sample.columns[column]):
+        return column
+    is_gephi = table.names[column] == "Label" and "Id" in table.names
+
+    def are_captions(texts: pa.Array) -> bool:
+        filled = texts.filter(pc.not_equal(texts, ""))
+        if is_gephi:
+            return bool(pc.count_distinct(filled).as_py() >= _MOSTLY * len(filled))
+        return len(filled) >= MANY_VALUES and pc.count_distinct(filled).as_py() >= _OWN_NAMES * len(filled)
+
+    texts = values.texts(sample, column)
+    is_id = is_gephi and texts == values.texts(sample, table.names.index("Id"))
+    if not are_captions(texts) or (values.numeric_share(sample, column) >= _MOSTLY and not is_id):
+        return column
+    if not are_captions(pa.chunked_array(table.read([column], lambda batch: values.texts(batch, column)))):
+        return column
+    log.info(f"{table.path}, {table.describe(column)}: names each node, and is not taken for a class (see --label)")
+    return None
+
+
+def split_columns(table: Table, named: str | None, flag: str) -> list[int]:
+    """The one that a flag names, or that is called split; else the masks, one for each split."""
+    if (column := table.choose(named, flag, SPLIT_NAMES)) is not None and plain(table.names[column]) not in MASK_NAMES:
+        return [column]
+    masks = [at for name in MASK_NAMES for at in table.columns_called(name, plain)]
+    if masks:
+        log.info(f"{table.path}: the splits are its masks, {listed(table, masks)}")
+    return masks
+
+
+def split_codes(batch: Batch, columns: list[int]) -> Array:
+    if plain(batch.table.names[columns[0]]) not in MASK_NAMES:
+        return _named_splits(batch, columns[0])
+    codes = np.full(len(batch), NO_SPLIT, np.int8)
+    for column in columns:
+        marked = _coded(batch, column, _INDICATORS, "is not true or false, as a mask must be. Correct it.") == 1
+        if (twice := marked & (codes != NO_SPLIT)).any():
+            raise batch.fault(int(twice.argmax()), column, "the row is in another split too. Mark it in one mask.")
+        codes[marked] = SPLIT_WORDS[MASK_NAMES[plain(batch.table.names[column])]]
+    return codes
+
+
+def _named_splits(batch: Batch, column: int) -> Array:
     meanings = SPLIT_WORDS | dict.fromkeys(_NO_SPLIT_WORDS, NO_SPLIT)
     remedy = "Write train, valid or test, or leave it blank. To split by a column of times, name it with --time."
     return _coded(batch, column, meanings, f"is not a split. {remedy}")

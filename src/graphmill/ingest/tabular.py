@@ -5,7 +5,7 @@ from pathlib import Path
 
 from graphmill.ingest.assemble import Parts
 from graphmill.ingest.edge_ends import has_two_kinds
-from graphmill.ingest.edge_table import EdgeTable, for_edges_alone, open_edges
+from graphmill.ingest.edge_table import EdgeTable, as_gephi_says, for_edges_alone, open_edges
 from graphmill.ingest.encoding import earlier_encodings
 from graphmill.ingest.formats import GraphTable, as_declared
 from graphmill.ingest.options import Options
@@ -33,7 +33,15 @@ def read_tables(
         return read_two_sided(edges_path, (), options, workspace)
     if isinstance(table, GraphTable) and not listing:
         listing = table.numbered_nodes if features_path else table.nodes
-    options = as_declared(table, options)
+    options = as_gephi_says(table, as_declared(table, options))
+    if options.id and not (listing or features_path):
+        raise InputError(
+            f"--id {options.id}: names a column of --nodes or --features. For the edges' own, use --edge-id."
+        )
+    if options.feature_columns and not (listing or features_path):
+        raise InputError(
+            "--feature-columns: names columns of --nodes or --features. For the edges', use --edge-features."
+        )
     options = options if listing else for_edges_alone(table, options)
     edge_time, node_time = _time_columns(table, listing, options)
     of_nodes, of_edges = share_categorical(listing, table, options)

@@ -10,7 +10,9 @@ import secrets
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, SupportsInt, TypeAlias
 
 import numpy as np
@@ -20,6 +22,7 @@ from graphmill.store import Graph, StoreWriter
 from graphmill.store.arrays import release_pages
 from graphmill.store.manifest import LEFT_OUT
 from graphmill.store.packed import Element
+from graphmill.support.errors import InputError, without_secrets
 from graphmill.support.memory import format_size, machine_memory
 
 Array: TypeAlias = NDArray[Any]
@@ -36,6 +39,7 @@ class Workspace:
         self.writer = writer
         self.memory = memory or machine_memory() // 2
         self.report: dict[str, Any] = {}
+        self.originals: dict[str, str] = {}  # by the path of a local copy: the URL or the pipe that it came from
         self.seen_nodes: Callable[[str], Array] | None = None  # by type, the mask of those that training may see
         self.piece_bytes = min(max(self.memory >> 8, 16 << 10), 4 << 20)
         """How much of a file is handled at once. A piece costs several times its size while it is parsed."""
@@ -80,8 +84,33 @@ class Workspace:
         return GrowingArray(self.writer, np.dtype(dtype), row_shape)
 
     def scratch_file(self) -> Path:
-        assert self.writer is not None
-        return self.writer.scratch / secrets.token_hex(8)
+        return (self.writer.scratch if self.writer else Path(self._temporary.name)) / secrets.token_hex(8)
+
+    @cached_property
+    def _temporary(self) -> TemporaryDirectory[str]:
+        return TemporaryDirectory(prefix="graphmill-")
+
+    def __enter__(self) -> Workspace:
+        """Until the block ends, notices and errors that name a local copy name its original instead."""
+        log.addFilter(self._name_originals)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        log.removeFilter(self._name_originals)
+        if "_temporary" in vars(self):
+            self._temporary.cleanup()
+        if isinstance(error, InputError) and self.originals:
+            error.args = (self._with_originals(str(error)),)
+
+    def _name_originals(self, record: logging.LogRecord) -> bool:
+        if self.originals:
+            record.msg, record.args = self._with_originals(record.getMessage()), None
+        return True
+
+    def _with_originals(self, text: str) -> str:
+        for copy, original in self.originals.items():
+            text = text.replace(copy, "standard input" if original == "-" else without_secrets(original))
+        return text
 
     def count(self, key: str, number: SupportsInt, notice: str, level: int = logging.INFO) -> None:
         """Put a count in the report, and give its notice unless it is zero."""
@@ -148,8 +177,7 @@ def write_store(
     feature_type: Element | None = None,
 ) -> None:
     """Make the graph that `build` returns the store at `path`, whole or not at all."""
-    with StoreWriter.create(path, force=force) as writer:
-        workspace = Workspace(writer, memory)
+    with StoreWriter.create(path, force=force) as writer, Workspace(writer, memory) as workspace:
         graph = build(workspace)
         writer.commit(writer.with_features_as(graph, feature_type, workspace.seen_nodes), workspace.report)
     peak = _status_bytes("VmHWM")

@@ -1,6 +1,7 @@
 """From users' ids to node numbers: in lists, in files, and from one store to another."""
 
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -108,8 +109,21 @@ def read_id_file(
     `kinds` are all the graph's node types. A first row whose ids are all unknown is a header, and a nameless column
     that counts the rows is passed over.
     """
-    workspace = Workspace()
-    table = open_table(path, "nodes", Options(expected=id_names(*kinds), encoding=encoding), workspace)
+    with Workspace() as workspace:
+        return _read_ids(path, kinds, index, sources, encoding, workspace)
+
+
+def _read_ids(
+    path: Path,
+    kinds: Collection[str],
+    index: IdIndex,
+    sources: IdIndex | None,
+    encoding: str | None,
+    workspace: Workspace,
+) -> list[Array]:
+    options = Options(expected=id_names(*kinds), encoding=encoding)
+    table = open_table(path, "nodes", options, workspace)
+    path = table.path
     if table.sample is None:
         raise InputError(f"{path}: has no rows. Give an id in each.")
     own = _id_columns(table, index, sources)
@@ -122,9 +136,7 @@ def read_id_file(
                     "belong here. Give those, or rename the column."
                 )
     if table.named and all(one.find(pa.array([table.names[at]]))[0] >= 0 for at, one in own.items()):
-        table = open_table(
-            path, "nodes", Options(no_header=("nodes",), encoding=encoding), workspace
-        )  # It was ids, and no header.
+        table = open_table(path, "nodes", replace(options, no_header=("nodes",)), workspace)  # It was ids.
 
     def find(batch: Batch) -> tuple[Batch, Array]:
         return batch, np.stack([one.find(values.texts(batch, column)) for column, one in own.items()], axis=1)

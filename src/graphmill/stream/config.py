@@ -30,6 +30,8 @@ _AS_FLAGS: tuple[str, ...] = ("columns", "src", "dst", "id", "label", "time", "n
 _AS_FLAGS += (
     "delimiter",
     "encoding",
+    "decimal",
+    "hash_rows",
     "time_format",
     "label_kind",
 )  # These keys of `data` are flags of `graphmill import`.
@@ -71,6 +73,8 @@ class Data(Struct, kw_only=True, frozen=True):
     label_kind: Literal["classes", "numbers"] | None = None
     delimiter: str | None = None
     encoding: str | None = None
+    decimal: Literal["point", "comma"] | None = None
+    hash_rows: Literal["ids", "comments"] | None = None
     time_format: str | None = None
     header: bool | None = None
     feature_columns: list[Column] | Column | None = None

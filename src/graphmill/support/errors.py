@@ -37,6 +37,11 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
+def without_secrets(text: str) -> str:
+    """Messages go to logs, so they show neither a URL's password nor its signature."""
+    return re.sub(r"(?<=://)([^/:@\s]*):[^/\s]*@", r"\1@", re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", text))
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal ended the work. The message says what was kept."""
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from graphmill.ingest.array_files import FEATURE_NAMES, NamedArrays, check_offsets, edge_ends, sparse_rows
+from graphmill.ingest.array_files import EDGE_NAMES, FEATURE_NAMES, NamedArrays, check_offsets, edge_ends, sparse_rows
 from graphmill.ingest.arrays import highest_node, node_names, unless_numbers
 from graphmill.ingest.assemble import Parts, node_numbers, numbered_edges
 from graphmill.ingest.features import check_length, dense_rows
@@ -16,7 +16,6 @@ from graphmill.ingest.spool import EdgeBatch
 from graphmill.ingest.workspace import Array, Workspace, log
 from graphmill.support.errors import InputError
 
-EDGE_NAMES = ("edges", "edge_index", "edge_list")
 _LABEL_NAMES = ("labels", "node_labels", "node_label", "label", "y", "target")
 _SPLIT_FORMS = ("{}", "{}_masks", "{}_mask", "{}_idx", "{}_index", "{}_ids", "idx_{}")
 

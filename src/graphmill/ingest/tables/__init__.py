@@ -1,36 +1,99 @@
-"""Tables in any file format, read a batch of rows at a time."""
+"""The one reader of users' tables, in any format and from anywhere, a batch of rows at a time."""
 
+from functools import partial
 from pathlib import Path
 
-from graphmill.ingest.array_files import NPY_MAGIC, is_npz, require_file
+from graphmill.ingest.array_files import require_file
+from graphmill.ingest.locations import local, split_sheet
 from graphmill.ingest.options import Options
-from graphmill.ingest.tables.binary import ParquetTable, open_array_table
+from graphmill.ingest.tables.binary import ColumnarTable, is_parquet, open_array_table
+from graphmill.ingest.tables.dialect import HeaderTest
+from graphmill.ingest.tables.folders import is_pattern, list_parts
+from graphmill.ingest.tables.json_lines import JsonLinesTable, json_kind
+from graphmill.ingest.tables.ntriples import NTriplesTable
+from graphmill.ingest.tables.parts import PartsTable
+from graphmill.ingest.tables.streams import plain_name
 from graphmill.ingest.tables.table import Batch, Table
 from graphmill.ingest.tables.text import TextTable
+from graphmill.ingest.tables.workbooks import SheetTable
 from graphmill.ingest.workspace import Workspace
+from graphmill.support.errors import InputError
 
 __all__ = ["Batch", "Table", "file_format", "open_table"]
 
+_ENDINGS = {
+    "Parquet": "parquet parq pq",
+    "Arrow": "arrow arrows feather ipc",
+    "ORC": "orc",
+    "npy": "npy",
+    "npz": "npz",
+    "workbook": "xlsx xlsm xlsb xls ods",
+    "JSON Lines": "jsonl ndjson",
+    "N-Triples": "nt nq",
+    "text": "csv tsv txt",
+    "foreign": "avro db duckdb sqlite sqlite3 h5 hdf5 mat pickle pkl pt rds rdata 7z rar tar tgz",
+}
+_FORMATS = {f".{ending}": form for form, endings in _ENDINGS.items() for ending in endings.split()}
 
-def file_format(path: Path) -> str:
-    """One of parquet, npy, npz and text, by what is in the file."""
-    if path.is_dir() and any(path.glob("*.parquet")):
-        return "parquet"
+
+def file_format(path: Path, encoding: str | None = None) -> str:
+    """A key of `_ENDINGS`, by the name. Else "parts" for a folder or a glob, or "JSON" for one document."""
+    if split_sheet(str(path))[1] is not None:
+        return "workbook"
+    if path.is_dir() or is_pattern(path):
+        return "parts"
     require_file(path)
-    with path.open("rb") as file:
-        magic = file.read(8)
-    if magic.startswith(NPY_MAGIC) or path.suffix.lower() == ".npy":
-        return "npy"
-    if magic.startswith(b"PAR1\x15") or path.suffix.lower() == ".parquet":
-        return "parquet"
-    return "npz" if is_npz(path) else "text"
+    form = _FORMATS.get(plain_name(path).suffix) or ("Parquet" if is_parquet(path) else "text")
+    if form == "text" and (kind := json_kind(path, encoding)):
+        return kind
+    return form
 
 
-def open_table(path: Path, role: str, options: Options, workspace: Workspace) -> Table:
-    """`role` is the flag that named the file: edges, nodes or features."""
-    form = file_format(path)
-    if form == "text":
-        from graphmill.ingest.formats import open_graph
+def open_table(
+    location: str | Path, role: str, options: Options, workspace: Workspace, is_header: HeaderTest | None = None
+) -> Table:
+    """`role` says what the rows are, such as edges, nodes, features or triples.
 
-        return open_graph(path, role, options, workspace) or TextTable(path, role, options, workspace)
-    return ParquetTable(path, workspace) if form == "parquet" else open_array_table(path, form, role, workspace)
+    Tables of mostly words bring their own test of a header, for the usual one would cost them their first row.
+    """
+    path = local(location, workspace)
+    open_file = partial(_open_file, role, workspace, is_header)
+    if file_format(path, options.encoding) != "parts":
+        return open_file(path, options)
+    parts = list_parts(path)
+    if len(parts) == 1 and not parts[0].partition:
+        return open_file(parts[0].path, options)
+    return PartsTable(path, parts, role, options, workspace, partial(open_file, is_part=True))
+
+
+def _open_file(
+    role: str, workspace: Workspace, is_header: HeaderTest | None, path: Path, options: Options, is_part: bool = False
+) -> Table:
+    from graphmill.ingest.formats import GraphTable, open_graph
+
+    form, table = file_format(path, options.encoding), None
+    if form in ("text", "JSON") and not options.verbatim:
+        table = open_graph(path, role, options, workspace)
+    if form == "foreign" or (is_part and isinstance(table, GraphTable)):
+        what = "a whole graph, and no part of a table. Import it alone" if table else "no table that graphmill reads"
+        raise InputError(f"{path}: is {what}." + " Unpack it, or export its rows as CSV or Parquet." * (not table))
+    if table:
+        return table
+    if form == "workbook":
+        return SheetTable(path, role, options, workspace, is_header)
+    if form == "N-Triples":
+        if role != "triples":
+            raise InputError(f"{path}: is N-Triples, which holds triples. Import it with --triples.")
+        return NTriplesTable(path, options.encoding, workspace)
+    if form in ("npy", "npz"):
+        table = open_array_table(path, form, role, workspace)
+    elif form == "JSON Lines" or (form == "JSON" and is_part):
+        table = JsonLinesTable(path, options.encoding, workspace)
+    elif form == "JSON":
+        raise InputError(f"{path}: is JSON, and the {role} must be a table. Save them as JSON Lines, CSV or Parquet.")
+    elif form == "text":
+        table = TextTable(path, role, options, workspace, is_header)
+    else:
+        table = ColumnarTable(path, form, workspace)
+    table.decimal = options.decimal
+    return table

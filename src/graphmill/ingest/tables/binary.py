@@ -1,16 +1,17 @@
-"""Tables whose columns have types: Parquet, and NumPy arrays."""
+"""Tables whose columns have types: Parquet and its kin, and NumPy arrays."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from graphmill.ingest.array_files import NamedArrays, edge_ends, load_npy
-from graphmill.ingest.layouts.named_arrays import EDGE_NAMES
+from graphmill.ingest.array_files import EDGE_NAMES, NamedArrays, edge_ends, load_npy
 from graphmill.ingest.tables.table import Batch, Table
 from graphmill.ingest.workspace import Array, Workspace
 from graphmill.support.errors import InputError
@@ -18,43 +19,77 @@ from graphmill.support.errors import InputError
 _SAMPLE_ROWS = 1000
 
 
-class ParquetTable(Table):
-    """One file, or a folder of them with the same columns, as Spark writes it."""
+class ColumnarTable(Table):
+    """A file of Parquet, ORC or Arrow's own format, which Feather is too."""
 
-    def __init__(self, path: Path, workspace: Workspace) -> None:
-        self._files = sorted(path.glob("[!._]*.parquet")) if path.is_dir() else [path]
-        if not self._files:
-            raise InputError(f"{path}: has no Parquet files. Check the path.")
-        with _opened(self._files[0]) as file:
-            super().__init__(path, file.schema_arrow.names, workspace)
+    def __init__(self, path: Path, form: str, workspace: Workspace) -> None:
+        self.path, self._form = path, form
+        with self._opened() as file:
+            super().__init__(path, (file.schema_arrow if form == "Parquet" else file.schema).names, workspace)
         if len(set(self.names)) < len(self.names):
             raise InputError(f"{path}: has two columns of the same name. Rename one.")
 
     def _sample(self) -> Batch | None:
-        return next(self._batches(range(len(self.names)), _SAMPLE_ROWS), None)
+        return next(map(decoded, self._batches(range(len(self.names)), _SAMPLE_ROWS)), None)
 
     def _pieces(self, columns: Sequence[int]) -> Iterator[Callable[[], Batch]]:
         for batch in self._batches(columns):
             yield partial(decoded, batch)
 
     def _batches(self, columns: Sequence[int], rows: int | None = None) -> Iterator[Batch]:
-        names = [self.names[column] for column in columns]
-        for path in self._files:
-            with _opened(path) as file:
-                if file.schema_arrow.names != self.names:
-                    raise InputError(f"{path}: has other columns than {self._files[0]}. Give every part the same.")
-                if not file.metadata.num_rows:
-                    continue
-                group = file.metadata.row_group(0)
-                values = sum(group.column(leaf).num_values for leaf in range(group.num_columns))
-                row_bytes = max(group.total_byte_size, 8 * values) // max(group.num_rows, 1)
-                first = 0
-                size = rows or self._workspace.rows_per_piece(max(row_bytes, 16))
-                for part in file.iter_batches(size, columns=names, use_threads=False):
-                    arrays = dict(zip(columns, part.select(names).columns, strict=True))
-                    batch = Batch(self, arrays, partial(row_place, path, first))
-                    yield decoded(batch) if rows else batch
-                    first += part.num_rows
+        names, first = [self.names[column] for column in columns], 0
+        with self._opened() as file:
+            for part in self._record_batches(file, names, rows):
+                step = rows or self._workspace.rows_per_piece(part.nbytes // max(len(part), 1))
+                step = max(len(part), 1) if self._form == "Parquet" else step
+                for start in range(0, len(part), step):
+                    arrays = dict(zip(columns, part.select(names).slice(start, step).columns, strict=True))
+                    yield Batch(self, arrays, partial(row_place, self.path, first + start))
+                first += len(part)
+
+    def _record_batches(self, file: Any, names: list[str], rows: int | None) -> Iterator[pa.RecordBatch]:
+        if self._form == "ORC":
+            yield from (file.read_stripe(stripe, names) for stripe in range(file.nstripes))
+        elif isinstance(file, pa.ipc.RecordBatchFileReader):
+            yield from map(file.get_batch, range(file.num_record_batches))
+        elif self._form == "Arrow":
+            yield from file
+        elif file.metadata.num_rows:
+            group = file.metadata.row_group(0)
+            values = sum(group.column(leaf).num_values for leaf in range(group.num_columns))
+            row_bytes = max(group.total_byte_size, 8 * values) // max(group.num_rows, 1)
+            size = rows or self._workspace.rows_per_piece(max(row_bytes, 16))
+            yield from file.iter_batches(size, columns=names, use_threads=False)
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        try:
+            with self.path.open("rb") as file:  # Arrow would take some paths as URLs.
+                if self._form == "Parquet":  # Buffered, or Arrow reads each column of a row group whole.
+                    yield pyarrow.parquet.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False)
+                else:
+                    yield import_module("pyarrow.orc").ORCFile(file) if self._form == "ORC" else _open_ipc(file)
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            if isinstance(error, OSError) and error.errno:
+                raise
+            cause = f"is truncated, damaged or not {self._form} ({error})"
+            raise InputError(f"{self.path}: {cause}. Copy or save it again.") from error
+
+
+def _open_ipc(file: BinaryIO) -> Any:
+    """Arrow's files and its streams both end in .arrow."""
+    try:
+        return pa.ipc.open_file(file)
+    except pa.ArrowInvalid:
+        file.seek(0)
+        return pa.ipc.open_stream(file)
+
+
+def is_parquet(path: Path) -> bool:
+    """For a file whose name does not say, as Hive's and a pipe's do not."""
+    with suppress(pa.ArrowException, OSError), path.open("rb") as file:
+        return pyarrow.parquet.read_metadata(file) is not None
+    return False
 
 
 class ArrayTable(Table):
@@ -98,20 +133,8 @@ def open_array_table(path: Path, form: str, role: str, workspace: Workspace) -> 
     if role == "edges" and not (array.ndim == 2 and 2 < array.shape[1] <= min(len(array), 16)):
         columns = list(edge_ends(array, str(path)))
     else:
-        columns = list(array.T) if array.ndim == 2 and array.shape[1] else [array]
+        columns = list(array.T) if array.ndim == 2 and array.shape[1] and role != "features" else [array]
     return ArrayTable(path, {str(number): column for number, column in enumerate(columns, 1)}, workspace, named=False)
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[pyarrow.parquet.ParquetFile]:
-    try:
-        # Buffered, or Arrow reads each column of a row group whole. From a file, or it takes some paths as URLs.
-        with path.open("rb") as file:
-            yield pyarrow.parquet.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False)
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        if isinstance(error, OSError) and error.errno:
-            raise
-        raise InputError(f"{path}: is truncated, damaged or not Parquet ({error}). Copy or save it again.") from error
 
 
 def decoded(batch: Batch) -> Batch:

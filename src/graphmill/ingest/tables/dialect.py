@@ -3,24 +3,29 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
-from graphmill.ingest.labels import NUMBER
+from graphmill.ingest.label_rules import NUMBER
+from graphmill.ingest.options import Options
+from graphmill.ingest.tables.headings import is_number, is_typed
 from graphmill.ingest.tables.streams import MAX_LINE_BYTES
-from graphmill.ingest.tables.table import ID_NAMES, LABEL_NAMES, SOURCE_NAMES, SPLIT_NAMES, TARGET_NAMES, plain
+from graphmill.ingest.tables.table import ID_NAMES, plain
+
+HeaderTest: TypeAlias = Callable[[list[str], list[list[str]]], bool]
+"""Whether a row is the header, given the rows below it."""
 
 # What a spreadsheet leaves in a cell, such as #N/A, starts like a comment and is not one.
-COMMENT = r"#(?!N/A|[A-Z/0]+[!?])"
+HASH_LINE = r"#(?!N/A|[A-Z/0]+[!?])"
 ANNOUNCED = re.compile(r'"?sep=([\t !#-~])"?')  # Excel's way to name the delimiter, on a line above the table.
 SPACE = " "  # As a delimiter, any run of spaces and tabs.
+COLONS, UNIT_SEPARATOR = "::", "\x1f"  # Parsers take one character, so MovieLens' delimiter becomes the second.
 
 _SAMPLE_ROWS, _MAX_TITLE_ROWS = 200, 20
-_HEADINGS = {*SOURCE_NAMES, *TARGET_NAMES, *ID_NAMES, *LABEL_NAMES, *SPLIT_NAMES}
-_HEADINGS |= {"weight", "time", "timestamp", "date", "year", "name", "class", "category", "user", "item", "features"}
-_VALUES = {"nan", "na", "null", "none", "true", "false", "inf"}  # Words that stand among numbers, not above them.
+_COUNT = re.compile("[0-9]{1,18}")
+_OF_KNOWLEDGE_GRAPHS = ("triples", "names", "types")  # Such tables may count their rows, and their names hold quotes.
 
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
 
@@ -37,17 +42,45 @@ class Dialect:
     quoted: bool
     width: int
     skip_lines: int = 0  # comments, titles and the header
-    header: list[str] | None = None
+    header: list[str] | None = None  # It may have fewer names than the rows have cells.
+    header_line: str | None = None  # as written, for files that were joined repeat it
     titles: int = 0  # rows above the header that were passed over
     starts_with_words: bool = False  # There is no header to be sure of, but the first row could be one.
-    hash_ids: bool = False  # An id could start with #, so a comment needs a space after it.
-    comment: str | None = None  # A pattern for comment lines, in place of the usual ones.
+    numeric: frozenset[int] = frozenset()  # the columns whose first rows are numbers
+    count: int | None = None  # of rows, if the first line gives it, as in OpenKE's files
+    has_integers: bool = False  # Most of the first rows have a cell that is a whole number.
+    commented: bool = False  # It is an edge list as SNAP and NetworkX write them, where every # starts a comment.
+    verbatim: bool = False  # Every line is a row, and every cell is what it spells.
+
+    @property
+    def character(self) -> str:
+        return UNIT_SEPARATOR if self.delimiter == COLONS else self.delimiter
+
+    @property
+    def comment(self) -> str:
+        """A pattern for the start of a line that is a comment whatever follows."""
+        return r"#+(?: |$)" if self.delimiter == "\t" else r"#+(?:[ \t]|$)"
+
+    def cells(self, line: str) -> list[str]:
+        return next(split_rows([line], self.delimiter, self.quoted), Row(0, 0, [])).cells
+
+    def could_be_row(self, line: str) -> bool:
+        """Of a line that starts like a comment: whether it has the cells of a row."""
+        cells = self.cells(line)
+        if len(cells) != self.width or re.match(self.comment, line):
+            return False
+        if 0 not in self.numeric:
+            return True
+        others = all(is_number(cells[column], or_gap=True) for column in self.numeric - {0})
+        return others and (self.width > 1 or is_number(cells[0][1:]))
 
 
 def split_rows(lines: Iterable[str], delimiter: str, quoted: bool, *, strict: bool = False) -> Iterator[Row]:
     """The rows that are not blank. Slow: for samples, and for finding the line of a fault."""
     if delimiter == SPACE:
         lines = (line.replace("\t", " ").strip(" ") for line in lines)
+    elif delimiter == COLONS:
+        lines, delimiter = (line.replace(COLONS, UNIT_SEPARATOR) for line in lines), UNIT_SEPARATOR
     quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
     line = 0
@@ -57,126 +90,191 @@ def split_rows(lines: Iterable[str], delimiter: str, quoted: bool, *, strict: bo
         line = reader.line_num
 
 
-def sniff(text: str, delimiter: str | None, header: bool | None, wanted: Sequence[str]) -> Dialect:
-    """`delimiter` and `header` are None where the user did not say. `wanted` are the column names in the flags."""
-    lines = text.split("\n")
+def sniff(text: str, role: str, options: Options, is_header: HeaderTest) -> Dialect:
+    """`options` have what the user said of the delimiter, the quoting and the header of a table of that `role`."""
+    lines, delimiter = text.split("\n"), options.delimiter
+    if options.verbatim:
+        first = next(split_rows(lines, delimiter or "\t", False), Row(0, 0, []))
+        return Dialect(delimiter or "\t", False, len(first.cells), verbatim=True)
     if announced := ANNOUNCED.fullmatch(lines[0]):
         delimiter, lines[0] = delimiter or announced[1], ""
-    top = next(
-        (number for number, line in enumerate(lines) if line.strip() and not re.match(f"%|{COMMENT}", line)), len(lines)
-    )
-    if lines[0].startswith("%%MatrixMarket") and top < len(lines):
-        lines[top] = ""  # It holds the matrix's size.
-    body = ["" if re.match(COMMENT, line) or number < top else line for number, line in enumerate(lines)]
-    if not any(body):
-        body = ["" if re.match(r"#(\s|#|$)", line) else line for line in lines]
-    delimiter = delimiter or choose_delimiter(body)
-    quoted = delimiter == "," or quotes_are_regular(body, delimiter)
-    rows = list(islice(split_rows(body, delimiter, quoted), _SAMPLE_ROWS))
-    if not rows:
+    # Lines that start like comments have no say in the dialect, unless there are no others.
+    top = next((at for at, line in enumerate(lines) if line.strip() and not re.match(f"%|{HASH_LINE}", line)), None)
+    if top is None:
+        body = ["" if re.match(r"[#%]+(\s|$)", line) else line for line in lines]
+    else:
+        body = ["" if at < top or re.match(HASH_LINE, line) else line for at, line in enumerate(lines)]
+    counted = role in _OF_KNOWLEDGE_GRAPHS and _COUNT.fullmatch(body[0].strip())
+    delimiter = delimiter or _choose_delimiter(body[1:] if counted else body, role)
+    quoted = _is_quoted(body, delimiter, role) if options.quoted is None else options.quoted
+    rows = _first_rows(body, delimiter, quoted)
+    if not rows or (counted and [row.cells for row in rows] == [["0"]]):
         return Dialect(delimiter, quoted, 0, len(lines))
-    width = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
-    hash_ids = not all(NUMBER.fullmatch(row.cells[0]) for row in rows[1:] or rows) or top == len(lines)
-
-    def found(width: int, skip_lines: int, names: list[str] | None = None, titles: int = 0) -> Dialect:
-        words = names is None and not any(map(NUMBER.fullmatch, rows[0].cells))
-        return Dialect(delimiter, quoted, width, skip_lines, names, titles, words, hash_ids)
-
-    for index, row in enumerate(rows[:_MAX_TITLE_ROWS] if header is not False else []):
-        later = [other.cells for other in rows[index + 1 :] if other.cells != row.cells]
-        names = fit_header(row.cells, later, width)
-        filled = sum(map(bool, row.cells))
-        is_title = len(names) != width or (filled <= width // 2 and bool(row.cells[0]))
-        if not is_title and (header or _is_header(names, later, wanted)):
-            return found(width, row.end, names, index)
-        if not is_title or all(NUMBER.fullmatch(cell) for cell in row.cells if cell):
-            break
-    first = rows[0]
-    if header or (header is None and _is_header(first.cells, [row.cells for row in rows[1:]], wanted)):
-        return found(len(first.cells), first.end, first.cells)  # Rows that do not fit it are reported when read.
-
-    # No header among the rows. The last comment may be one, as in SNAP's files; and ids may start with #.
-    start = first.line
-    for number in reversed([number for number in range(first.line) if lines[number].strip()]):
-        cells = next(split_rows([lines[number].lstrip("#% \t")], delimiter, quoted), Row(0, 0, [])).cells
-        if len(cells) == width and header is not False and _names_columns(cells, wanted):
-            return found(width, start, cells)
-        if len(cells) != width or not hash_ids or re.match(r"[#%]([\s#%]|$)", lines[number]):
-            break
-        start = number
-    return found(width, start)
+    widths = Counter(len(row.cells) for row in rows)
+    dialect = Dialect(delimiter, quoted, max(widths, key=lambda width: (widths[width], width)))
+    if role in _OF_KNOWLEDGE_GRAPHS and dialect.width > 1 and len(rows) > 1 and _is_count(rows[0].cells):
+        dialect = replace(dialect, count=int(rows.pop(0).cells[0]))
+    remarks = delimiter in (SPACE, "\t") and any(re.match(r"#+ ", line) for line in lines)
+    told = True if role in options.header else False if role in options.no_header else None
+    if told is not False and (found := _find_header(lines, rows, dialect, is_header, forced=bool(told))):
+        found = replace(found, commented=remarks and (found.header_line or "").startswith("#"))
+        return _with_rows(found, [row for row in rows if row.line >= found.skip_lines and row.cells != found.header])
+    dialect = _with_rows(replace(dialect, commented=remarks), rows)
+    words = told is None and not any(map(NUMBER.fullmatch, rows[0].cells))
+    return replace(dialect, skip_lines=_first_row(lines, rows[0].line, dialect), starts_with_words=words)
 
 
-def choose_delimiter(lines: list[str]) -> str:
+def _first_rows(lines: list[str], delimiter: str, quoted: bool) -> list[Row]:
+    return list(islice(split_rows(lines, delimiter, quoted), _SAMPLE_ROWS))
+
+
+def _is_count(cells: list[str]) -> bool:
+    return bool(_COUNT.fullmatch(cells[0])) and not any(cells[1:])
+
+
+def _with_rows(dialect: Dialect, rows: list[Row]) -> Dialect:
+    full = [row.cells for row in rows if len(row.cells) == dialect.width]
+    columns = islice(enumerate(zip(*full, strict=True)), 16)
+    numeric = frozenset(at for at, cells in columns if all(is_number(cell, or_gap=at > 0) for cell in cells))
+    integers = 2 * sum(any(map(str.isdecimal, row.cells)) for row in rows) > len(rows)
+    return replace(dialect, numeric=numeric, has_integers=integers)
+
+
+def _first_row(lines: list[str], first_plain: int, dialect: Dialect) -> int:
+    """Ids may start with # or %, so rows may stand above the first that does not."""
+    marks = "#" if 0 in dialect.numeric else ("#", "%")
+    marked = (at for at, line in enumerate(lines[:first_plain]) if line.startswith(marks))
+    rows = (at for at in marked if not re.match(r"%+(\s|$)", lines[at]) and dialect.could_be_row(lines[at]))
+    return first_plain if dialect.count is not None else next(rows, first_plain)
+
+
+def _find_header(
+    lines: list[str], rows: list[Row], dialect: Dialect, is_header: HeaderTest, *, forced: bool
+) -> Dialect | None:
+    """Among the first `rows`, below any titles; else in a comment above them. If `forced`, there is one."""
+    width = dialect.width
+
+    def below(row: Row) -> list[list[str]]:
+        later = [one.cells for one in rows if one.line >= row.end and one.cells != row.cells]
+        marked = (line for line in lines[row.end : row.end + _SAMPLE_ROWS] if dialect.could_be_row(line))
+        return [cells for cells in later if len(cells) == width] or ([] if later else [*map(dialect.cells, marked)])
+
+    def fits(row: Row) -> bool:
+        names, later = names_in(row), below(row)
+        return is_typed(names) or _is_frame(names, later) or is_header(names, [cells[: len(names)] for cells in later])
+
+    def names_in(row: Row) -> list[str]:
+        return _aligned(row.cells, below(row), width, lines[min(row.end, len(lines) - 1)])
+
+    def headed(row: Row, titles: int = 0) -> Dialect:
+        names, line = names_in(row), lines[row.line]
+        return replace(
+            dialect, width=max(width, len(names)), skip_lines=row.end, header=names, header_line=line, titles=titles
+        )
+
+    titles = 0
+    while titles < min(len(rows) - 1, _MAX_TITLE_ROWS) and _is_title(names_in(rows[titles]), width):
+        titles += 1
+    first = rows[titles]
+    if fits(first):
+        return headed(first, titles)
+    for at in reversed(range(min(titles, _MAX_TITLE_ROWS))):  # It has fewer names than the rows have cells, or more.
+        if (sum(map(bool, rows[at].cells)) > 1 or plain(rows[at].cells[0]) in ID_NAMES) and (
+            (forced and _has_numbers(first.cells)) or fits(rows[at])
+        ):
+            return headed(rows[at], at) if len(rows[at].cells) <= width else _too_wide(dialect, rows[at])
+    for at in [at for at in range(rows[0].line) if lines[at].startswith(("#", "%"))][: -_MAX_TITLE_ROWS - 1 : -1]:
+        bare, spaced = lines[at].lstrip("#% "), bool(re.match(r"[#%]+\s", lines[at]))
+        cells = next((one for one in map(dialect.cells, (bare.lstrip("\t"), bare)) if len(one) == width), None)
+        if cells and ((forced and not spaced) or (_are_names(cells, spaced, dialect) and fits(Row(at, at + 1, cells)))):
+            return headed(Row(at, at + 1, cells))
+    return headed(first, titles) if forced else None
+
+
+def _too_wide(dialect: Dialect, header: Row) -> Dialect:
+    """The rows that do not fit it are reported when they are read."""
+    return replace(dialect, width=len(header.cells), skip_lines=header.end, header=header.cells)
+
+
+def _has_numbers(cells: list[str]) -> bool:
+    return any(map(NUMBER.fullmatch, cells))
+
+
+def _is_title(cells: list[str], width: int) -> bool:
+    if all(NUMBER.fullmatch(cell) for cell in cells if cell):
+        return False
+    return len(cells) != width or (bool(cells[0]) and sum(map(bool, cells)) <= width // 2)
+
+
+def _are_names(cells: list[str], spaced: bool, dialect: Dialect) -> bool:
+    """A remark may have as many words as the rows have cells."""
+    if not spaced or dialect.delimiter == "\t":
+        return True
+    return all(re.fullmatch(r"[^\W\d][\w.()/-]*|", cell) for cell in cells)
+
+
+def _is_frame(names: list[str], later: list[list[str]]) -> bool:
+    """pandas and R leave the column of row numbers without a name."""
+    index = [cells[0] for cells in later]
+    nameless = len(names) > 1 and names[0] in ("", "Unnamed: 0") and all(names[1:])
+    return nameless and bool(index) and all(map(str.isdecimal, index))
+
+
+def _aligned(names: list[str], later: list[list[str]], width: int, next_line: str) -> list[str]:
+    """Allow for a delimiter that ends the header alone, or all other rows; and for R's nameless row names."""
+    if len(names) == width + 1 and not names[-1]:
+        return names[:-1]
+    if len(names) == width - 1 and later:
+        if len(names) > 1 and not any(cells[-1] for cells in later):
+            return [*names, ""]
+        if next_line.startswith('"1"') and all(cells[0] == str(at) for at, cells in enumerate(later, 1)):
+            return ["", *names]
+    return names
+
+
+def _choose_delimiter(lines: list[str], role: str) -> str:
     def agreement(delimiter: str) -> float:
         """The share of rows that have the commonest number of fields, if that is more than one."""
-        rows = list(islice(split_rows(lines, delimiter, quotes_are_regular(lines, delimiter)), _SAMPLE_ROWS))
+        if not any(delimiter in line or (delimiter == SPACE and "\t" in line) for line in filled):
+            return 0
+        rows = _first_rows(lines, delimiter, _quotes_are_regular(lines, delimiter))
         widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
         return max(widths.values(), default=0) / max(len(rows), 1)
 
-    first = next((line for line in lines if line.strip()), "")
-    scores = {delimiter: agreement(delimiter) for delimiter in "\t;,|"}
+    filled = list(islice(filter(str.strip, lines), _SAMPLE_ROWS))
+    scores = {delimiter: agreement(delimiter) for delimiter in "\x01\t;,|"}  # The first is Hive's.
     best = max(scores, key=lambda delimiter: scores[delimiter])
-    if plain(first) in ID_NAMES and first.strip('"').isidentifier() and max(scores.values()) == 0:
+    if filled and plain(filled[0]) in ID_NAMES and filled[0].strip('"').isidentifier() and scores[best] == 0:
         return ","  # A lone column of ids, which may hold spaces.
-    spaced = agreement(SPACE)
+    spaced, colons = agreement(SPACE), agreement(COLONS)
+    # Names such as Gene::2157 hold it too, but those start with no number, and come with another delimiter or alone.
+    numbered = all(re.match("[0-9]+::", line) for line in filled[1:])
+    if colons > 0.9 and numbered and len(filled) > 1 and max(scores[","], scores["\t"]) < colons:
+        return COLONS
+    needed = role in ("edges", "triples", "features") or plain("".join(filled[:1]).partition(COLONS)[0]) in ID_NAMES
+    if colons > max(scores[best], spaced, 0.9) and needed:
+        return COLONS
     if spaced > max(scores[best], 0.5) and (best == "\t" or scores[best] < 0.5):
         return SPACE
     return best if scores[best] >= 0.2 else ","
 
 
-def quotes_are_regular(lines: list[str], delimiter: str) -> bool:
+def _is_quoted(lines: list[str], delimiter: str, role: str) -> bool:
+    """Between a knowledge graph's tabs, a quotation mark is part of a name, unless every first name is quoted."""
+    if delimiter != "\t" or role not in _OF_KNOWLEDGE_GRAPHS:
+        return _quotes_are_regular(lines, delimiter)
+    cells = [cell for row in _first_rows(lines, delimiter, False) for cell in row.cells[:3]]
+    words = [cell for cell in cells if cell and not NUMBER.fullmatch(cell)]
+    return bool(words) and all(re.fullmatch('"([^"]|"")*"', word) for word in words)
+
+
+def _quotes_are_regular(lines: Sequence[str], delimiter: str) -> bool:
     """Tab-separated files often hold quotation marks as plain text."""
+    if delimiter in (",", COLONS, "\x01") or not any('"' in line for line in lines):
+        return delimiter not in (COLONS, "\x01")
     try:
         for _ in islice(split_rows(lines, delimiter, True, strict=True), _SAMPLE_ROWS):
             pass
     except csv.Error as error:
-        # A field with line breaks may be cut off by the end of the sample.
-        return delimiter == "," or ("end of data" in str(error) and delimiter == ";")
+        return "end of data" in str(error) and delimiter == ";"  # The sample may end within a field of several lines.
     return True
-
-
-def fit_header(names: list[str], later: list[list[str]], width: int) -> list[str]:
-    """Allow for a delimiter at the end of the header alone, or of every row but the header."""
-    if len(names) == width + 1 and not names[-1]:
-        return names[:-1]
-    if len(names) == width - 1 > 1 and later and not any(cells[-1] for cells in later):
-        return [*names, ""]
-    return names
-
-
-def _names_columns(cells: list[str], wanted: Sequence[str]) -> bool:
-    """Whether the names alone settle it."""
-    spelled = {plain(cell) for cell in cells}
-    headings = {name for name in spelled & _HEADINGS if len(name) > 1 and name.isalpha()}
-    flagged = {plain(name) for name in wanted if not name.isdigit()} - {""}
-    return bool(spelled & flagged) or len(headings) >= 2 or plain(cells[0]) in ("id", "nodeid")
-
-
-def _is_header(cells: list[str], later: list[list[str]], wanted: Sequence[str]) -> bool:
-    if _names_columns(cells, wanted):
-        return True
-    if len(cells) > 2 and cells[1:] == [str(n) for n in range(len(cells) - 1)]:  # A frame with numbered columns.
-        shapes = {_shape(row[0]) for row in later}
-        return not NUMBER.fullmatch(cells[0]) and _shape(cells[0]) not in shapes
-    shapes = {_shape(cell) for row in later for cell in row}
-    if any(cell and (NUMBER.fullmatch(cell) or _shape(cell) in shapes) for cell in cells):
-        return False
-    if any(plain(cell) in _HEADINGS for cell in cells):
-        return True
-    columns = ([row[column] for row in later if len(row) > column and row[column]] for column in range(len(cells)))
-    return any(
-        below and cell.casefold() not in _VALUES and _stands_out(cell, below)
-        for cell, below in zip(cells, columns, strict=True)
-        if cell
-    )
-
-
-def _stands_out(cell: str, below: list[str]) -> bool:
-    if all(map(NUMBER.fullmatch, below)):
-        return True
-    return not re.search("[0-9]", cell) and len(below) > 2 and all(re.search("[0-9]", other) for other in below)
-
-
-def _shape(cell: str) -> str:
-    return re.sub("[0-9]+", "0", cell)

@@ -1,9 +1,6 @@
-"""A text file as UTF-8 bytes, whatever its compression and encoding."""
+"""A text file as UTF-8 bytes, whatever its encoding. Its name says how it is compressed."""
 
-import bz2
 import codecs
-import gzip
-import lzma
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -12,11 +9,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from graphmill.ingest.array_files import ZIP_FAULTS, require_file
+from graphmill.ingest.array_files import require_file
 from graphmill.support.errors import InputError
 
 MAX_LINE_BYTES = 64 << 20
 
+_CODECS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".xz": "xz", ".lzma": "lzma", ".zip": "zip", ".lz4": "lz4"}
+_CODECS |= {".zst": "zstd", ".zstd": "zstd", ".graphmlz": "gzip"}
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -41,10 +40,11 @@ def read_utf8(path: Path, encoding: str | None, size: int) -> Iterator[bytes]:
                 piece = following
     except UnicodeError as error:
         raise InputError(f"{path}: is not {encoding} text ({error}). Name its encoding with --encoding.") from error
-    except (*ZIP_FAULTS, lzma.LZMAError, OSError) as error:
-        if isinstance(error, OSError) and error.errno:
+    except Exception as error:  # Each codec has errors of its own.
+        if isinstance(error, InputError | MemoryError) or getattr(error, "errno", None):
             raise
-        raise InputError(f"{path}: is truncated or damaged ({error}). Copy or compress it again.") from error
+        cause = f"is truncated or damaged, or is no {path.suffix} file ({error})"
+        raise InputError(f"{path}: {cause}. Copy or compress it again, or rename it.") from error
 
 
 def read_lines(path: Path, encoding: str | None, size: int) -> Iterator[bytes]:
@@ -74,6 +74,8 @@ def decode(block: bytes, path: Path, first_line: int) -> str:
     raise InputError(
         f"{path}, line {line}: is not UTF-8 text (byte 0x{block[position]:02x}). "
         "Save the file as UTF-8, or name its encoding, as in --encoding cp1252."
+        + " If it is compressed or no text at all, give it its usual ending, such as .gz or .xlsx."
+        * (line == 1)
     )
 
 
@@ -83,24 +85,30 @@ def _line_feeds(block: bytes) -> bytes:
     return block.removeprefix(mark).replace(b"\n" + mark, b"\n") if mark[:1] in block else block
 
 
+def plain_name(path: Path) -> Path:
+    """Without the ending that says how it is compressed."""
+    return Path(path.stem.lower() if path.suffix.lower() in _CODECS else path.name.lower())
+
+
 def _decompressed(path: Path, cleanup: ExitStack) -> Any:
     file = cleanup.enter_context(path.open("rb"))
-    magic = file.read(10)
-    file.seek(0)
-    if magic.startswith(b"\x1f\x8b"):
-        return cleanup.enter_context(gzip.open(file))
-    if magic.startswith(b"BZh") and magic[4:] == b"1AY&SY":
-        return cleanup.enter_context(bz2.open(file))
-    if magic.startswith(b"\xfd7zXZ"):
-        return cleanup.enter_context(lzma.open(file))
-    if magic.startswith(b"\x28\xb5\x2f\xfd"):
-        return cleanup.enter_context(pa.CompressedInputStream(file, "zstd"))
-    if magic.startswith(b"PK\x03\x04"):
-        archive = cleanup.enter_context(zipfile.ZipFile(file))
+    codec = _CODECS.get(path.suffix.lower())
+    if codec is None:
+        return file
+    if codec in ("zstd", "lz4"):  # fsspec needs further packages for these.
+        return cleanup.enter_context(pa.input_stream(file, compression=codec))
+    from fsspec.compression import compr
+
+    member = {"filename": _only_member(path)} if codec == "zip" else {}
+    return cleanup.enter_context(compr[codec](file, mode="rb", **member))
+
+
+def _only_member(path: Path) -> str:
+    with zipfile.ZipFile(path) as archive:
         members = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")]
-        if "[Content_Types].xml" in members or "mimetype" in members:
-            raise InputError(f"{path}: is a spreadsheet. Save the sheet as CSV, and import that.")
-        if len(members) != 1:
-            raise InputError(f"{path}: is an archive of {len(members)} files. Unpack it, and name the one you mean.")
-        return cleanup.enter_context(archive.open(members[0]))
-    return file
+    if len(members) != 1:
+        raise InputError(
+            f"{path}: is an archive of {len(members)} files. Unpack it, or name the one you mean, as in "
+            f"zip://{next(iter(members), 'edges.csv')}::{path}"
+        )
+    return members[0]

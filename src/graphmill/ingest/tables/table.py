@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -51,6 +51,8 @@ TARGET_NAMES += ("recipient", "cited", "followee", "id2", "node2", "v")
 ID_NAMES = ("id", "nodeid", "node")
 LABEL_NAMES = ("label", "labels")
 SPLIT_NAMES = ("split", "splits")
+MASK_NAMES = {"trainmask": "train", "valmask": "valid", "validmask": "valid", "testmask": "test"}  # as DGL and PyG say
+TELLING_NAMES = (*LABEL_NAMES, *SPLIT_NAMES, *MASK_NAMES)  # As features, such columns would give the answer away.
 
 
 def plain(name: str) -> str:
@@ -75,12 +77,29 @@ class Batch:
         return InputError(f"{self.place(row)}, {self.table.describe(column)}: {message}")
 
 
+@dataclass
+class Declared:
+    """What a typed header says of the columns, besides their names."""
+
+    written: dict[str, int] = field(default_factory=dict)  # the names with their types, which a flag may give too
+    roles: dict[str, int] = field(default_factory=dict)  # by the first of the usual names: id, src and dst
+    sides: tuple[str, str] | None = None  # the types of an edge's ends, if they differ
+    texts: set[int] = field(default_factory=set)  # no numbers, even if they look so
+    vectors: set[int] = field(default_factory=set)
+    ignored: set[int] = field(default_factory=set)  # unless a flag names them
+
+
 class Table(ABC):
     may_have_header = False  # The first row was taken as data for lack of any sign that it is not.
+    count: int | None = None  # of its rows, if the file states it
+    delimiter: str | None = None  # if it is text
+    decimal: str | None = None  # "point" or "comma", where the user or the format says so
 
     def __init__(self, path: Path, names: list[str], workspace: Workspace, *, named: bool = True) -> None:
         self.path, self.names, self.named, self._workspace = path, names, named, workspace
         self._indexes: dict[Callable[[str], str], dict[str, list[int]]] = {}
+        self._conversions: dict[int, Callable[[Batch, int], pa.Array]] = {}
+        self.declared = Declared()
 
     @abstractmethod
     def _pieces(self, columns: Sequence[int]) -> Iterator[Callable[[], Batch]]:
@@ -99,7 +118,7 @@ class Table(ABC):
 
         def work(parse: Callable[[], Batch]) -> list[_Result]:
             batch = parse()
-            return [convert(batch)] if len(batch) else []
+            return [convert(self._converted(batch))] if len(batch) else []
 
         threads = max(1, min(thread_count(), 16, self._workspace.memory >> 27))
         ahead: deque[Future[list[_Result]]] = deque()
@@ -113,6 +132,20 @@ class Table(ABC):
                     yield from ahead.popleft().result()
             while ahead:
                 yield from ahead.popleft().result()
+
+    def scan(self, columns: Iterable[int]) -> Iterator[Batch]:
+        """Each batch as it is written, on this thread, which may be one that `read` started."""
+        return filter(len, (parse() for parse in self._pieces(sorted(set(columns)))))
+
+    def convert(self, column: int, conversion: Callable[[Batch, int], pa.Array]) -> None:
+        """From now on, `read` and `sample` give the column so."""
+        if column not in self._conversions and self.sample is not None:
+            self.sample.columns[column], self._conversions[column] = conversion(self.sample, column), conversion
+
+    def _converted(self, batch: Batch) -> Batch:
+        for column in self._conversions.keys() & batch.columns.keys() if self._conversions else ():
+            batch.columns[column] = self._conversions[column](batch, column)
+        return batch
 
     def describe(self, column: int) -> str:
         return f"column {self.names[column]!r}" if self.named and self.names[column] else f"column {column + 1}"
@@ -128,7 +161,9 @@ class Table(ABC):
 
     def find(self, name: str) -> int | None:
         """The column that a flag names: exactly, else in another case or spacing, else by position from 1."""
-        for spell in (str, str.casefold, plain):
+        if name in self.declared.written:
+            return self.declared.written[name]
+        for spell in (str, str.casefold, plain) if re.search(r"[^\W\d_]", name) else (str,):  # -1 is not 1.
             found = self.columns_called(name, spell)
             if len(found) > 1:
                 raise InputError(
@@ -151,9 +186,12 @@ class Table(ABC):
         """The column that the flag names; without the flag, one with a usual name."""
         if name is not None:
             return self.require(name, flag)
-        used = set(taken)
+        used = {*taken, *self.declared.ignored}
+        if usual and (declared := self.declared.roles.get(usual[0])) is not None and declared not in used:
+            return declared
         return next((self.find(name) for name in usual if not used.issuperset(self.columns_called(name, plain))), None)
 
     def is_row_counter(self, column: int) -> bool:
-        """What pandas and R add when they save a table."""
-        return self.named and bool(re.fullmatch(r"|Unnamed: \d+|__index_level_\d+__", self.names[column]))
+        """What pandas and R add when they save a table, and what else its header says to pass over."""
+        added = re.fullmatch(r"|Unnamed: \d+|__index_level_\d+__|__null_dask_index__", self.names[column])
+        return self.named and bool(added or column in self.declared.ignored)

@@ -13,9 +13,20 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from graphmill.ingest.options import Options
-from graphmill.ingest.tables.dialect import COMMENT, SPACE, Dialect, Row, sniff, split_rows
+from graphmill.ingest.tables import headings
+from graphmill.ingest.tables.dialect import (
+    COLONS,
+    HASH_LINE,
+    SPACE,
+    UNIT_SEPARATOR,
+    Dialect,
+    HeaderTest,
+    Row,
+    sniff,
+    split_rows,
+)
 from graphmill.ingest.tables.streams import MAX_LINE_BYTES, decode, read_lines
-from graphmill.ingest.tables.table import Batch, Table
+from graphmill.ingest.tables.table import Batch, Declared, Table
 from graphmill.ingest.tables.totals import is_total, names_total
 from graphmill.ingest.workspace import Workspace, log
 from graphmill.support.errors import InputError
@@ -30,50 +41,47 @@ _SAMPLE_LINES = 20  # At least, however long they are.
 
 class TextTable(Table):
     def __init__(
-        self,
-        path: Path,
-        role: str | None,
-        options: Options,
-        workspace: Workspace,
-        sniffer: Callable[[str], Dialect] | None = None,
+        self, path: Path, role: str | None, options: Options, workspace: Workspace, is_header: HeaderTest | None = None
     ) -> None:
-        """Without a `role`, the file is part of a layout: it has commas and no header, and every row counts.
-
-        A `sniffer` judges the file's first lines in place of `sniff`.
-        """
-        self._bare = role is None
+        """Without a `role`, the file is part of a layout: it has commas and no header, and every row counts."""
+        self.path, self._bare, self._options = path, role is None, options
         self._ends_in_total: bool | None = None
+        self._struck_out = False
         self._escaped: bool | None = None
         self._deciding = threading.Lock()
-        self._encoding = options.encoding
         head = b""
-        for block in read_lines(path, self._encoding, _SAMPLE_BYTES):
+        for block in self._lines(_SAMPLE_BYTES):
             head += block
             if len(re.findall(rb"(?m)^[^#%\n]", head)) >= _SAMPLE_LINES or len(head) > MAX_LINE_BYTES // 8:
                 break
-        header = True if role in options.header else False if role in options.no_header else None
-        flags = options.src, options.dst, options.id, options.label, options.time, options.node_time, options.weight
-        more = options.feature_columns, options.edge_label, options.edge_features, *options.expected
-        wanted = [name for flag in (*flags, *more) if flag for name in (flag, *flag.split(","))]
         text = decode(head, path, 1)
-        if re.match(r'\s*(\{\s*"|\[\s*[\[{])', text):
-            raise InputError(f"{path}: is JSON, and the {role} must be a table. Save them as CSV or Parquet.")
-        if self._bare:
+        if role is None:
             dialect = Dialect(",", True, text.lstrip().partition("\n")[0].count(",") + 1 if text.strip() else 0)
         else:
-            dialect = sniffer(text) if sniffer else sniff(text, options.delimiter, header, wanted)
-        self._dialect = dialect
+            dialect = sniff(text, role, options, is_header or partial(headings.is_header, role, options))
         if dialect.width > MAX_COLUMNS:
             raise InputError(f"{path}: has {dialect.width:,} columns, and the limit is {MAX_COLUMNS:,}. Use .npy.")
-        names = dialect.header or [str(column + 1) for column in range(dialect.width)]
+        names, declared = dialect.header or [], Declared()
+        if names and headings.is_typed(names):
+            names, declared = headings.without_types(names)
+        if 0 < len(names) < dialect.width:
+            log.info(f"{path}: the header names the first {len(names)} of {dialect.width:,} columns")
+        names = [*names, *(str(column + 1) for column in range(len(names), dialect.width))]
         super().__init__(path, names, workspace, named=dialect.header is not None)
+        self.dialect, self.declared, self.count, self.delimiter = dialect, declared, dialect.count, dialect.delimiter
         if self.named and MAY_BE_ESCAPED.search("\n".join(names).encode()):
             self.names = self._restored(pa.array(names)).to_pylist()
         if dialect.titles:
-            log.info(f"{path}: the header is line {dialect.skip_lines}, and what stands above it is passed over")
-        self.may_have_header = role is not None and header is None and dialect.starts_with_words
+            log.info(f"{self._at(dialect.skip_lines)}: is the header, and what stands above it is passed over")
+        self.may_have_header = dialect.starts_with_words and is_header is None
         if self.may_have_header:
             log.info(f"{path}: has no header row, it seems. If its first row names the columns, add --header {role}")
+
+    def _lines(self, size: int) -> Iterator[bytes]:
+        return read_lines(self.path, self._options.encoding, size)
+
+    def _at(self, line: int) -> str:
+        return f"{self.path}, line {line}"
 
     def _sample(self) -> Batch | None:
         return next(filter(len, self._batches(_joined(self._without_total(self._blocks(_SAMPLE_BYTES))))), None)
@@ -87,16 +95,16 @@ class TextTable(Table):
 
     def _without_total(self, blocks: Iterator[tuple[bytes, int]]) -> Iterator[tuple[bytes, int]]:
         """A block's last row is held back if it is called like a total, until it is known whether others follow."""
-        dialect = self._dialect
+        dialect = self.dialect
         held: tuple[bytes, int, list[str]] | None = None
         for block, line in blocks:
-            end = len(block.rstrip(b' \t\n"' + dialect.delimiter.encode()))
+            end = len(block.rstrip(b' \t\n"' + dialect.character.encode()))
             if held and end:
                 yield held[:2]
                 held = None
             start = block.rfind(b"\n", 0, end) + 1
             text = block[start : start + _LONGEST_TOTAL].partition(b"\n")[0].decode(errors="replace")
-            named = self.named and end and names_total(text.partition(dialect.delimiter)[0])
+            named = self.named and end and names_total(text.partition(dialect.character)[0])
             if named and not (dialect.quoted and block.count(b'"', start) % 2) and "\0" not in text:
                 cells = next(split_rows([text], dialect.delimiter, dialect.quoted)).cells
                 held, block = (block[start:], line + block.count(b"\n", 0, start), cells), block[:start]
@@ -106,20 +114,22 @@ class TextTable(Table):
             whole = self._batches(self._blocks(self._workspace.piece_bytes))
             self._ends_in_total = len(held[2]) == dialect.width and is_total(held[2], whole)
             if self._ends_in_total:
-                log.info(f"{self.path}, line {held[1]}: is a row of totals, and is passed over")
+                log.info(f"{self._at(held[1])}: is a row of totals, and is passed over")
         if held and not self._ends_in_total:
             yield held[:2]
 
     def _blocks(self, size: int) -> Iterator[tuple[bytes, int]]:
         """Whole rows, and the number of their first line."""
-        line, skip, held = 1, self._dialect.skip_lines, b""
-        for block in read_lines(self.path, self._encoding, size) if self.names else ():
+        line, skip, held = 1, self.dialect.skip_lines, b""
+        for block in self._lines(size) if self.names else ():
             if skip:
                 *skipped, block = block.split(b"\n", skip)
                 line, skip = line + len(skipped), skip - len(skipped)
+            if self.delimiter == COLONS:
+                block = block.replace(COLONS.encode(), UNIT_SEPARATOR.encode())
             block, held = held + block, b""
-            if self._dialect.quoted and b'"' in block and block.count(b'"') % 2:
-                cut = _open_row(block, self._dialect)
+            if self.dialect.quoted and b'"' in block and block.count(b'"') % 2:
+                cut = _open_row(block, self.dialect, self._options.hash_rows)
                 if len(block) - cut > MAX_LINE_BYTES // 8:
                     raise self._open_quote(line + block.count(b"\n", 0, cut))
                 block, held = block[:cut], block[cut:]
@@ -149,8 +159,8 @@ class TextTable(Table):
         return restored if self._escaped else cells
 
     def _parse_as_written(self, columns: Sequence[int], block: bytes, line: int) -> Batch:
-        dialect = self._dialect
-        block = _tidy(block, dialect)
+        dialect = self.dialect
+        block = _tidy(self._without_comments(block, line), dialect)
         keys = [str(column) for column in range(dialect.width)]
         if b"\0" in block or not block.isascii():
             decode(block, self.path, line)
@@ -159,7 +169,7 @@ class TextTable(Table):
                 pa.BufferReader(block),
                 pyarrow.csv.ReadOptions(column_names=keys, use_threads=False, block_size=len(block) + 16),
                 pyarrow.csv.ParseOptions(
-                    delimiter=dialect.delimiter,
+                    delimiter=dialect.character,
                     quote_char='"' if dialect.quoted else False,
                     newlines_in_values=dialect.quoted and b'"' in block,
                     invalid_row_handler=lambda row: "skip" if _is_filler(row.text, dialect) else "error",
@@ -174,51 +184,78 @@ class TextTable(Table):
 
         def place(row: int) -> str:
             rows = (found for found in self._rows(block) if found.cells != dialect.header)
-            return f"{self.path}, line {line + next(islice(rows, row, None), Row(0, 0, [])).line}"
+            return self._at(line + next(islice(rows, row, None), Row(0, 0, [])).line)
 
         return Batch(self, {column: table.column(column).combine_chunks() for column in columns}, place)
 
+    def _without_comments(self, block: bytes, line: int) -> bytes:
+        """Each leaves its line empty. Among numbers, `#3,1` could be a row with an id or one that was struck out."""
+        dialect, meaning = self.dialect, self._options.hash_rows
+        if dialect.verbatim or b"#" not in block or not (block.startswith(b"#") or b"\n#" in block):
+            return block
+
+        def kept(match: re.Match[bytes]) -> bytes:
+            text = match[0].decode(errors="replace")
+            if match[0] == match["quoted"] or (meaning == "ids" and not re.match(dialect.comment, text)):
+                return b"" if text == dialect.header_line else match[0]
+            if meaning is None and 0 in dialect.numeric and text != dialect.header_line and dialect.could_be_row(text):
+                where, first = self._at(line + block.count(b"\n", 0, match.start())), dialect.cells(text)[0]
+                if dialect.commented:
+                    if not self._struck_out:
+                        log.warning(f"{where}: is taken as a comment, as are all rows that start so (see --hash-rows)")
+                    self._struck_out = True
+                    return b""
+                raise InputError(
+                    f"{where}: starts with {first[:80]!r}, which may be an id or make the row a comment. Quote an id, "
+                    "and put a space after the # of a comment; or add --hash-rows ids or --hash-rows comments."
+                )
+            return b""
+
+        quoted = _quoted_field(dialect) + b'"' if dialect.quoted and b'"' in block else b"(?!)"
+        return re.sub(b"(?m)" + _comment(dialect, meaning) + b"|(?P<quoted>" + quoted + b")", kept, block)
+
     def _without_fillers(self, table: pa.Table) -> pa.Table:
         """Leave out rows of empty fields, and the header where files that were joined repeat it."""
-        for filler in filter(None, [[""] * self._dialect.width, self._dialect.header]):
+        for filler in filter(None, [[""] * self.dialect.width, self.dialect.header]):
             same = pc.equal(table.column(0), filler[0])
             if pc.any(same).as_py():
-                for column, text in zip(table.columns[1:], filler[1:], strict=True):
+                for column, text in zip(table.columns[1:], filler[1:], strict=False):
                     same = pc.and_(same, pc.equal(column, text))
                 table = table.filter(pc.invert(same))
         return table
 
     def _rows(self, block: bytes) -> Iterator[Row]:
-        dialect = self._dialect
+        dialect = self.dialect
         for row in split_rows(block.decode().split("\n"), dialect.delimiter, dialect.quoted):
-            if len(row.cells) == dialect.width or not row.cells[0].startswith("#"):
+            if len(row.cells) == dialect.width or not (row.cells[0].startswith("#") or row.cells == dialect.header):
                 yield row
 
     def _check_quotes(self, block: bytes, line: int) -> None:
         """Arrow lets a stray quotation mark swallow the rows up to the next one."""
         end = 0
         try:
-            for row in split_rows(block.decode().split("\n"), self._dialect.delimiter, True, strict=True):
+            for row in split_rows(block.decode().split("\n"), self.dialect.delimiter, True, strict=True):
                 end = row.end
         except csv.Error:
             raise self._open_quote(line + end) from None
 
     def _open_quote(self, line: int) -> InputError:
         return InputError(
-            f"{self.path}, line {line}: a quotation mark opens a field and is not closed at its end. "
+            f"{self._at(line)}: a quotation mark opens a field and is not closed at its end. "
             'Quote the whole field, and write a mark inside it as "".'
         )
 
     def _explain(self, block: bytes, line: int, cause: str) -> InputError:
-        dialect = self._dialect
+        dialect = self.dialect
         for row in self._rows(block):
             if len(row.cells) != dialect.width:
                 if row.end > row.line + 1:
                     self._check_quotes(block, line)
                 between = "spaces" if dialect.delimiter == SPACE else repr(dialect.delimiter)
+                others = "the header has" if len(dialect.header or ()) == dialect.width else "other rows have"
                 return InputError(
-                    f"{self.path}, line {line + row.line}: has {len(row.cells)} field{'s' * (len(row.cells) > 1)}, and "
-                    f"{'the header has' if self.named else 'other rows have'} {dialect.width}. Give every row the same "
+                    f"{self._at(line + row.line)}: has {len(row.cells)} field{'s' * (len(row.cells) > 1)}, and "
+                    f"{others} {dialect.width}. Give every row the same "
                     f"number, with {between} between them (--delimiter sets another), and quote a field that holds it."
                 )
         return InputError(f"{self.path}, from line {line}: cannot be read: {cause[:200]}. Check its quotation marks.")
@@ -233,25 +270,28 @@ def _joined(blocks: Iterator[tuple[bytes, int]]) -> Iterator[tuple[bytes, int]]:
 
 
 def _is_filler(text: str, dialect: Dialect) -> bool:
-    return text.startswith("#") or not text.strip(f' \t"{dialect.delimiter}')
+    return text.startswith("#") or text == dialect.header_line or not text.strip(f' \t"{dialect.character}')
 
 
 def _quoted_field(dialect: Dialect) -> bytes:
     """A pattern for a quoted field up to, but without, its closing mark."""
-    return rb"(?<![^\n \t" + re.escape(dialect.delimiter.encode()) + rb'])"[^"]*(?:""[^"]*)*'
+    return rb"(?<![^\n \t" + re.escape(dialect.character.encode()) + rb'])"[^"]*(?:""[^"]*)*'
 
 
-def _comment(dialect: Dialect) -> bytes:
-    if dialect.comment is not None:
-        return dialect.comment.encode()
-    return rb"^#(?:[ \t#].*)?$" if dialect.hash_ids else f"^{COMMENT}.*".encode()
+def _comment(dialect: Dialect, meaning: str | None) -> bytes:
+    """A pattern for the lines that may be comments. A header that was behind a # is one where it is repeated."""
+    if dialect.verbatim:
+        return b"(?!)"
+    start = HASH_LINE if meaning == "comments" or (meaning is None and 0 in dialect.numeric) else dialect.comment
+    header = dialect.header_line or ""
+    return (f"^{start}.*" + f"|^{re.escape(header)}$" * header.startswith("#")).encode()
 
 
-def _open_row(block: bytes, dialect: Dialect) -> int:
+def _open_row(block: bytes, dialect: Dialect, meaning: str | None) -> int:
     """Where the row starts that is left in the middle of a quoted field; the end of the block if there is none."""
     start = 0
-    opening = rb"(?<![^\n" + re.escape(dialect.delimiter.encode()) + rb'])"[^"]*(?:""[^"]*)*'
-    for match in re.finditer(rb"(?m)" + _comment(dialect) + b"|" + opening + rb'(?:"|(\Z))|(\n)', block):
+    opening = rb"(?<![^\n" + re.escape(dialect.character.encode()) + rb'])"[^"]*(?:""[^"]*)*'
+    for match in re.finditer(rb"(?m)" + _comment(dialect, meaning) + b"|" + opening + rb'(?:"|(\Z))|(\n)', block):
         if match[1] is not None:
             return start
         if match[2]:
@@ -260,8 +300,8 @@ def _open_row(block: bytes, dialect: Dialect) -> int:
 
 
 def _tidy(block: bytes, dialect: Dialect) -> bytes:
-    """Remove comments and the padding around fields, and keep every line in its place. Clean blocks cost little."""
-    delimiter = dialect.delimiter.encode()
+    """Remove padding and a database's nulls, and keep every line in its place. Clean blocks cost little."""
+    delimiter = dialect.character.encode()
 
     def outside_quotes(pattern: bytes, replacement: bytes) -> bytes:
         if not (dialect.quoted and b'"' in block):
@@ -269,8 +309,6 @@ def _tidy(block: bytes, dialect: Dialect) -> bytes:
         either = b"(?m)(?:" + pattern + b")|(" + _quoted_field(dialect) + b'")'
         return re.sub(either, lambda match: match[1] or replacement, block)
 
-    if b"#" in block and (block.startswith(b"#") or b"\n#" in block):
-        block = outside_quotes(_comment(dialect), b"")
     if delimiter == b" " and b"\t" in block:
         block = outside_quotes(rb"\t", b" ")
     pads = [pad for pad in (b" ", b"\t") if (pad != delimiter or pad == b" ") and pad in block]
@@ -288,4 +326,7 @@ def _tidy(block: bytes, dialect: Dialect) -> bytes:
         after = b"" if delimiter == b" " else rb"|(?<=" + edge + b")" + pad + b"+"
         before = b"(?<!" + pad + b")" + pad + b"+(?=" + edge + b"|$)"  # Only from a run's start, or it is quadratic.
         block = outside_quotes(b"^" + pad + b"+|" + before + after, b"")
+    if b"\\" in block and b"\\N" in block and not dialect.verbatim:
+        inside = rb"[^\n" + re.escape(delimiter) + b"]"
+        block = outside_quotes(rb"(?<!" + inside + rb")\\N(?!" + inside + b")", b'""' * dialect.quoted)
     return block

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphmill.ingest.labels import NUMBER
+from graphmill.ingest.label_rules import NUMBER
 from graphmill.ingest.tables import values
 from graphmill.ingest.tables.table import Batch, Table
 from graphmill.ingest.workspace import Array

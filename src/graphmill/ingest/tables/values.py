@@ -1,6 +1,7 @@
 """A batch's columns as ids, text or numbers. Whatever does not fit is refused with its place."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TypeAlias
 
 import numpy as np
@@ -8,7 +9,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from graphmill.ingest.features import as_float32
-from graphmill.ingest.tables.table import Batch
+from graphmill.ingest.label_rules import NUMBER
+from graphmill.ingest.spelling import MISSING_WORDS
+from graphmill.ingest.tables.numbers import (
+    COMMA,
+    GAP,
+    DecimalMarks,
+    first_doubtful,
+    has_byte,
+    marks_in,
+    normalised,
+    with_point,
+)
+from graphmill.ingest.tables.table import Batch, Table
 from graphmill.ingest.workspace import Array
 from graphmill.kernels.cpu.strings import parse_integers
 from graphmill.support.errors import InputError
@@ -18,10 +31,15 @@ Keys: TypeAlias = Array | pa.Array
 
 _Fault: TypeAlias = Callable[[int, str], InputError]
 
-_GAP = r"[' \x{a0}\x{202f}]"  # between thousands
-_THOUSANDS = r"^[-+]?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]*)?$"
-_DIGITS = rf"([0-9]+|[0-9]{{1,3}}(([.,]|{_GAP})[0-9]{{3}})+)([.,][0-9]*)?|[.,][0-9]+"
+_DIGITS = rf"([0-9]+|[0-9]{{1,3}}(([.,]|{GAP})[0-9]{{3}})+)([.,][0-9]*)?|[.,][0-9]+"
 _LIKE_A_NUMBER = rf"^([-+\x{{2212}}(]?[$€£]?({_DIGITS})(e[-+]?[0-9]+)? ?[%€)]?|[-+]?inf|true|false)$"
+# Whole numbers that went through a float with too few digits, as pandas and spreadsheets then write them.
+_ROUNDED = (
+    r"^-?([1-9](\.[0-9]{1,9})?[eE]\+1[1-4]|[1-9](\.[0-9]+)?[eE]\+(1[5-9]|[2-9][0-9])|(9[0-9]{15}|[0-9]{17,})\.0)$"
+)
+_FLOAT = r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?"
+_FRACTION = r"-?[0-9]+\.[0-9]+(e[-+]?[0-9]+)?"  # Whole numbers with spaces between are as likely a telephone number.
+_VECTOR = rf"^(\[\s*{_FLOAT}([,\s]+{_FLOAT})+\s*\]|{_FLOAT}(\s*,\s*{_FLOAT})+|{_FRACTION}( +{_FRACTION})+)$"
 
 
 def string_buffers(strings: pa.Array) -> tuple[Array, Array]:
@@ -52,9 +70,23 @@ def ids(batch: Batch, column: int) -> Keys:
         return array.to_numpy().astype(np.int64, copy=False)
     strings = texts(batch, column)
     keys = keys_of(strings)
+    if (keys is strings or pa.types.is_floating(array.type)) and (row := _first_rounded(array)) is not None:
+        cause = f"{array[row].as_py()} is a float, and floats cannot hold ids of this size, so two may have become one."
+        raise batch.fault(row, column, f"{cause} Export the ids again, as integers or as text.")
     if keys is strings and (row := first_true(pc.equal(strings, ""))) is not None:
         raise batch.fault(row, column, "the id is blank. Fill it in, or remove the row.")
     return keys
+
+
+def _first_rounded(array: pa.Array) -> int | None:
+    if pa.types.is_floating(array.type):
+        exact = 2.0 ** (np.finfo(array.type.to_pandas_dtype()).nmant + 1)
+        return first_true(pc.greater_equal(pc.abs(array.cast(pa.float64())), exact))
+    if not pa.types.is_string(array.type) or not NUMBER.fullmatch(array[0].as_py() or ""):
+        return None  # Among words, such an id is one more.
+    if not (has_byte(array, b"+") or has_byte(array, b".")):
+        return None
+    return first_true(pc.match_substring_regex(array, _ROUNDED))
 
 
 def texts(batch: Batch, column: int) -> pa.Array:
@@ -63,7 +95,7 @@ def texts(batch: Batch, column: int) -> pa.Array:
     try:
         if pa.types.is_floating(array.type):  # pandas makes floats of integers as soon as one is missing.
             values = array.cast(pa.float64()).to_numpy(zero_copy_only=False)
-            whole = (values == np.floor(values)) & (np.abs(values) <= 2**53)
+            whole = (values == np.floor(values)) & (np.abs(values) < 2**53)
             integers = pa.array(np.where(whole, values, 0).astype(np.int64)).cast(pa.string())
             array = pc.if_else(np.isnan(values), "", pc.if_else(whole, integers, array.cast(pa.string())))
         array = array.cast(pa.string())
@@ -74,7 +106,21 @@ def texts(batch: Batch, column: int) -> pa.Array:
 
 def numbers(batch: Batch, column: int) -> Array:
     """float64, with NaN for a blank."""
-    return _floats(batch.columns[column], lambda row, message: batch.fault(row, column, message))
+    array = batch.columns[column]
+    plain = plain_numbers(batch.table, array)
+    return (
+        _floats(batch, column, array, lambda row, message: batch.fault(row, column, message))
+        if plain is None
+        else plain
+    )
+
+
+def plain_numbers(table: Table, cells: pa.Array) -> Array | None:
+    """Cells of any of the table's columns. None unless all are written as programs write numbers."""
+    with suppress(pa.ArrowException):
+        found = _cast(cells)
+        return found if DecimalMarks.are_points(table, cells) else None
+    return None
 
 
 def weights(batch: Batch, column: int) -> Array:
@@ -110,20 +156,61 @@ def feature_matrix(batch: Batch, columns: Sequence[int], what: str = "value") ->
             raise batch.fault(row, column, f"the {what} is missing. Fill it in with a number, such as 0.")
         return f"{batch.place(row)}, {batch.table.describe(column)}"
 
-    values = as_float32(_floats(cells, lambda cell, message: batch.fault(*place(cell), message)), name)
+    if (found := plain_numbers(batch.table, cells)) is None:
+        if len(columns) > 1 and not have_one_mark(batch.table, cells):
+            found = np.concatenate([numbers(batch, column) for column in columns])
+        else:
+            found = _floats(batch, columns[0], cells, lambda cell, message: batch.fault(*place(cell), message))
+    values = as_float32(found, name)
     return values.reshape(rows, width) if width else np.ascontiguousarray(values.reshape(len(columns), rows).T)
 
 
 def numeric_share(batch: Batch, column: int) -> float:
-    """Of the values that are not blank, the share that are numbers."""
-    array = batch.columns[column]
-    kind = array.type.value_type if is_list(array) else array.type
-    if not pa.types.is_string(array.type):
-        checks = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal
-        return float(any(check(kind) for check in checks))
-    blank = pc.match_substring_regex(array, r"^(|na|n/a|#n/a|nan|null|none|-|\?)$", ignore_case=True)
-    numeric = pc.match_substring_regex(array.filter(pc.invert(blank)), _LIKE_A_NUMBER, ignore_case=True)
-    return float(pc.mean(numeric).as_py() or 0)
+    return numeric_shares(batch, [column])[0]
+
+
+def numeric_shares(batch: Batch, columns: Sequence[int]) -> list[float]:
+    """Of each column's values that are not blank, the share that are numbers."""
+    shares, checks = {}, (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
+    written = [column for column in columns if pa.types.is_string(batch.columns[column].type)]
+    for column in set(columns).difference(written):
+        array = batch.columns[column]
+        shares[column] = float(any(check(array.type.value_type if is_list(array) else array.type) for check in checks))
+    if written:  # All at once, for a pattern takes longer to compile than a wide table's column to match.
+        cells = pa.concat_arrays([batch.columns[column] for column in written]).fill_null("").dictionary_encode()
+        codes, distinct = cells.indices.to_numpy().reshape(len(written), -1), cells.dictionary
+        filled = ~np.asarray(pc.is_in(pc.utf8_lower(distinct), pa.array(MISSING_WORDS)))[codes]
+        numeric = np.asarray(pc.match_substring_regex(distinct, _LIKE_A_NUMBER, ignore_case=True))[codes]
+        shares |= zip(written, (numeric.sum(1) / np.maximum(filled.sum(1), 1)).tolist(), strict=True)
+    return [shares[column] for column in columns]
+
+
+def holds_vectors(batch: Batch, column: int) -> bool:
+    """Whether each cell lists equally many numbers, as in `0.5, 1.2` or `[0.5 1.2]`."""
+    cells = batch.columns[column]
+    if not pa.types.is_string(cells.type) or not pc.all(pc.match_substring_regex(cells, _VECTOR)).as_py():
+        return False
+    return len(pc.list_value_length(_split(cells)).unique()) == 1
+
+
+def vectors(batch: Batch, column: int) -> pa.Array:
+    """Such cells as lists."""
+    if not pa.types.is_string(batch.columns[column].type):
+        return batch.columns[column]
+    lists = _split(batch.columns[column])
+    try:
+        return lists.cast(pa.list_(pa.float64()))
+    except pa.ArrowInvalid:
+        cell = first_failure(cells := lists.flatten(), _cast)
+        row = pc.list_parent_indices(lists)[cell].as_py()
+        raise batch.fault(
+            row, column, f"{cells[cell].as_py()[:80]!r} is not a number. Give every row its vector."
+        ) from None
+
+
+def _split(cells: pa.Array) -> pa.Array:
+    spaced = pc.replace_substring(pc.replace_substring(cells, ",", " "), ";", " ")
+    return pc.ascii_split_whitespace(pc.ascii_trim(spaced, "[] \t\n"))
 
 
 def _list_width(batch: Batch, column: int) -> int:
@@ -137,29 +224,36 @@ def _list_width(batch: Batch, column: int) -> int:
     return width
 
 
-def _floats(array: pa.Array, fault: _Fault) -> Array:
-    try:
-        return _cast(array)
-    except pa.ArrowException:
-        if not pa.types.is_string(array.type):
-            raise fault(0, f"holds {array.type} values, not numbers. Choose another column.") from None
-    spelled = pc.replace_substring(pc.utf8_lower(pc.utf8_trim_whitespace(array)), "\u2212", "-")
-    for word, value in (("true", "1"), ("false", "0"), ("", "nan")):
-        spelled = pc.if_else(pc.equal(spelled, word), value, spelled)
-    grouped = pc.match_substring_regex(spelled, rf"^[-+]?[0-9]{{1,3}}({_GAP}[0-9]{{3}})+([.,][0-9]*)?$")
-    spelled = pc.if_else(grouped, pc.replace_substring_regex(spelled, _GAP, ""), spelled)
-    if (row := first_true(commas := pc.match_substring(spelled, ","))) is not None:
-        thousands = pc.all(pc.match_substring_regex(spelled.filter(commas), _THOUSANDS)).as_py()
-        decimals = not pc.any(pc.match_substring_regex(spelled, r"\.|,.*,")).as_py()
-        if thousands == decimals:
-            message = f"in {array[row].as_py()[:80]!r}, it is not clear what the comma marks."
-            raise fault(row, f"{message} Save the numbers with a decimal point and nothing between thousands.")
-        spelled = pc.replace_substring(spelled, ",", "." if decimals else "")
+def _floats(batch: Batch, column: int, array: pa.Array, fault: _Fault) -> Array:
+    """Cells that are not plain. Where they leave the decimal mark in doubt, they are those of that column."""
+    if not pa.types.is_string(array.type):
+        raise fault(0, f"holds {array.type} values, not numbers. Choose another column.")
+    spelled, table = normalised(array), batch.table
+    marks = {table.decimal} if table.decimal else marks_in(spelled)
+    doubtful = first_true(pc.match_substring(spelled, ",")) if len(marks) > 1 else None
+    if not marks and (doubtful := first_doubtful(spelled)) is not None:
+        marks = {mark for mark in [DecimalMarks.of(table).mark(batch, column, spelled[doubtful].as_py())] if mark}
+    if len(marks) != 1 and doubtful is not None:
+        text = array[doubtful].as_py()[:80]
+        raise fault(
+            doubtful,
+            f"in {text!r}, it is not clear what the {'comma' if ',' in text else 'point'} marks. Add --decimal point "
+            "or --decimal comma, or save the numbers with a decimal point and nothing between thousands.",
+        )
+    spelled = with_point(spelled, marks.pop()) if marks else spelled
     try:
         return _cast(spelled)
     except pa.ArrowInvalid:
         row = first_failure(spelled, _cast)
         raise fault(row, f"{array[row].as_py()[:80]!r} is not a number. Write a plain one, such as -1234.5.") from None
+
+
+def have_one_mark(table: Table, cells: pa.Array) -> bool:
+    """Whether cells of several columns can be read together, which a wide table needs."""
+    if table.decimal or not pa.types.is_string(cells.type):
+        return True
+    marks, doubt = marks_in(cells, of_one_column=False), first_doubtful(cells) is not None
+    return len(marks) < 2 and (not doubt or (marks == {COMMA} and table.delimiter == ";"))
 
 
 def _cast(array: pa.Array) -> Array:

@@ -8,13 +8,13 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphmill.ingest.labels import NUMBER
+from graphmill.ingest.label_rules import NUMBER
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import BY_TIME, RANDOM, SPLIT_WORDS
 from graphmill.ingest.tables import Batch, Table, values
+from graphmill.ingest.tables.headings import TIME_NAMES, WEIGHT_NAMES, triple_columns
 from graphmill.ingest.tables.table import SPLIT_NAMES, plain
 from graphmill.ingest.tables.times import TimeColumn
-from graphmill.ingest.triples.headings import TIME_NAMES, WEIGHT_NAMES, triple_columns
 from graphmill.ingest.workspace import log
 from graphmill.store import TIME, WEIGHT
 from graphmill.support.errors import InputError
@@ -25,6 +25,7 @@ KEEP_ALL = "none"  # The value of --split that holds nothing out.
 _EXTRAS = {"w": WEIGHT, "d": TIME, "s": SPLIT}
 _USUAL = {WEIGHT: WEIGHT_NAMES, TIME: TIME_NAMES, SPLIT: SPLIT_NAMES}
 _TRUTH_NAMES = ("label", "truth", "true", "istrue", "correct", "positive")
+_ROW_NUMBER_NAMES = ("index", "idx", "row", "rowid", "rownumber", "level0")
 _MOST_COMPARED = 200_000  # names of a column
 _LETTERS = "h, r and t once each, and w for a weight, d for a date or time, s for a split, x for a column to leave out"
 
@@ -66,10 +67,12 @@ def training_columns(
     columns = _stated(table, options)
     if columns is None:
         first, second, third = _in_order(table)
-        columns = Columns(first, second, third)
+        numbered = not options.verbatim and _starts_with_row_numbers(table, options)
+        first, second, third = (1, 2, 3) if numbered else (first, second, third)
+        columns = Columns(first, second, third, skipped={0} if numbered else set())
         if holds_relations and not options.verbatim and not holds_relations(second) and holds_relations(third):
             log.info(f"{table.path}: the order is head, tail, relation, for only its third column fits the relations")
-            columns = Columns(first, third, second)
+            columns = Columns(first, third, second, skipped=columns.skipped)
         elif not options.verbatim:
             _doubt_order(table, columns)
     _add_flagged(table, columns, options)
@@ -86,7 +89,8 @@ def held_out_columns(table: Table, options: Options, train: Columns, train_table
     _in_order(table)
     columns = _stated(table, options) if table.named else None
     if columns is None:
-        offset = train_table.is_row_counter(0) and len(table.names) < len(train_table.names)
+        ours, theirs = table.is_row_counter(0), train_table.is_row_counter(0) or 0 in train.skipped
+        offset = int(theirs and not ours and len(table.names) < len(train_table.names)) - (ours and not theirs)
         head, relation, tail, *extras = (column - offset for column in train.used)
         columns = Columns(head, relation, tail, dict(zip(train.extras, extras, strict=True)))
     else:
@@ -123,6 +127,34 @@ def _in_order(table: Table) -> list[int]:
     return sorted(range(len(table.names)), key=table.is_row_counter)[:3]
 
 
+def _starts_with_row_numbers(table: Table, options: Options) -> bool:
+    """As pandas writes a frame without its header. After a shuffle or a filter, they no longer count up."""
+    sample = table.sample
+    assert sample is not None
+    if len(table.names) < 4 or table.is_row_counter(0) or len(sample) < 2:
+        return False
+    if table.named:
+        return plain(table.names[0]) in _ROW_NUMBER_NAMES
+    first, (own, head, _, tail) = values.texts(sample, 0), values.numeric_shares(sample, range(4))
+    if (
+        own < 1
+        or len(first.unique()) < len(first)
+        or any(table.find(name) in range(4) for name in _flags(options).values())
+    ):
+        return False
+    words = {text.casefold() for text in _distinct(sample, 3)}
+    is_extra = words <= {"", *SPLIT_WORDS} or TimeColumn(table, 3, options.time_format).holds_dates(sample)
+    if head < 0.5 and tail < 0.5 and not is_extra:
+        log.info(f"{table.path}: column 1 numbers the rows, it seems, and is left out (see --columns)")
+        return True
+    if len(first) >= 20 and not is_extra and first.to_pylist() == [*map(str, range(len(first)))]:
+        raise InputError(
+            f"{table.path}: has no header, and column 1 counts from 0, as row numbers do. If it holds those, add "
+            "--columns xhrt; if it holds the heads, --columns hrt."
+        )
+    return False
+
+
 def _stated(table: Table, options: Options) -> Columns | None:
     """What --columns says, else the header."""
     _in_order(table)
@@ -137,6 +169,11 @@ def _stated(table: Table, options: Options) -> Columns | None:
             log.warning(f"{table.path}: is read as --columns {options.columns} says, though its header says otherwise")
         return columns
     roles = triple_columns(names)  # As in head,tail,relation, where the words say which is which.
+    if roles and not in_header and by_header and by_header != roles:
+        raise InputError(
+            f"{table.path}: its header is {table.names[:20]}, which has another order than --columns "
+            f"{options.columns}. Leave that out, or give the header's own names."
+        )
     if roles and not in_header:
         return Columns(*roles)
     if len(names) != 3:

@@ -6,15 +6,14 @@ from pathlib import Path
 
 from graphmill.ingest.formats import RdfTable
 from graphmill.ingest.options import Options
-from graphmill.ingest.tables import Table
+from graphmill.ingest.tables import Table, open_table
+from graphmill.ingest.tables.ntriples import NTriplesTable
 from graphmill.ingest.triples import columns, entity_types
 from graphmill.ingest.triples.building import build_graph
 from graphmill.ingest.triples.folders import TripleFiles
 from graphmill.ingest.triples.maps import count_lines, read_map
-from graphmill.ingest.triples.ntriples import NTriplesTable, is_ntriples
 from graphmill.ingest.triples.numbering import AsWritten
 from graphmill.ingest.triples.reading import Ids, Sources
-from graphmill.ingest.triples.sniffing import Sniffer
 from graphmill.ingest.workspace import Workspace, log, write_store
 from graphmill.store import Graph, open_store
 
@@ -49,16 +48,10 @@ def read_files(files: TripleFiles, options: Options, workspace: Workspace) -> Gr
     if files.is_openke and options.columns is None:
         log.info(f"{files.train}: is read as OpenKE's files are: numbers of head, tail and relation")
         options = replace(options, columns="htr", numbered=options.numbered is not False)
-    header = True if "triples" in options.header else False if "triples" in options.no_header else None
     tables: dict[str, Table] = {}
-    declared = {}
     for name, path in {"train": files.train, "valid": files.valid, "test": files.test}.items():
-        if path and is_ntriples(path):
-            tables[name] = NTriplesTable(path, options.encoding, workspace)
-        elif path:
-            sniffer = Sniffer(options, partial(_is_header, options, tables.get("train")), header)
-            tables[name] = sniffer.open(path, "triples", workspace)
-            declared[name] = sniffer.count
+        if path:
+            tables[name] = open_triples(path, options, workspace, tables.get("train"))
 
     def ids(path: Path | None) -> Ids:
         if path and options.verbatim and options.numbered:
@@ -67,14 +60,19 @@ def read_files(files: TripleFiles, options: Options, workspace: Workspace) -> Gr
 
     types = None
     if files.types:
-        sniffer = Sniffer(replace(options, delimiter=None, verbatim=False), entity_types.is_header)
-        types = sniffer.open(files.types, "types", workspace)
-    sources = Sources(tables, ids(files.entity_names), ids(files.relation_names), types, declared)
+        plainly = replace(options, delimiter=None, verbatim=False)
+        types = open_table(files.types, "types", plainly, workspace, entity_types.is_header)
+    sources = Sources(tables, ids(files.entity_names), ids(files.relation_names), types)
     graph = build_graph(sources, options, workspace)
     if rdf := [table for table in tables.values() if isinstance(table, NTriplesTable | RdfTable)]:
         workspace.count("literals", sum(table.literals for table in rdf), "statements with a literal (left out)")
     return graph
 
 
-def _is_header(options: Options, train: Table | None, cells: list[str], later: list[list[str]]) -> bool:
-    return bool(train and train.named and cells == train.names) or columns.is_header(options, cells, later)
+def open_triples(path: Path, options: Options, workspace: Workspace, train: Table | None = None) -> Table:
+    """A file of held-out triples may have the header of the one for training."""
+
+    def is_header(cells: list[str], later: list[list[str]]) -> bool:
+        return bool(train and train.named and cells == train.names) or columns.is_header(options, cells, later)
+
+    return open_table(path, "triples", options, workspace, is_header)

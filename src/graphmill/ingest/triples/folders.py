@@ -4,12 +4,14 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphmill.ingest.layouts.named_arrays import EDGE_NAMES
+from graphmill.ingest.array_files import EDGE_NAMES
 from graphmill.support.errors import InputError
 
 _STEMS = {"train": "train|training", "valid": "valid|validation|val|dev", "test": "test|testing"}
 _PACKED = r"(\.(gz|bz2|xz|zst|zip))?"
-_ENDINGS = rf"(\.(txt|tsv|csv|tab|parquet|nt|nq|ttl|n3|trig|rdf|jsonld|triples|del))?{_PACKED}"
+_ENDINGS = (
+    rf"(\.(txt|tsv|csv|tab|parquet|jsonl|ndjson|feather|arrow|xlsx|nt|nq|ttl|n3|trig|rdf|jsonld|triples|del))?{_PACKED}"
+)
 _ENTITY_MAPS = (r"entities\.dict", r"entity2id\.(txt|tsv|csv)", r"entity_ids\.del")
 _RELATION_MAPS = (r"relations\.dict", r"relation2id\.(txt|tsv|csv)", r"relation_ids\.del")
 _ARRAYS = ("src", "indptr", "csc_indptr", "adj_indptr")

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from graphmill.ingest.options import Options
-from graphmill.ingest.tables import Batch, Table, values
+from graphmill.ingest.tables import Batch, Table, open_table, values
 from graphmill.ingest.tables.streams import read_lines
 from graphmill.ingest.tables.table import plain
+from graphmill.ingest.tables.text import TextTable
 from graphmill.ingest.triples.numbering import NameMap, as_numbers
-from graphmill.ingest.triples.sniffing import Sniffer
 from graphmill.ingest.vocabulary import Vocabulary, as_strings
 from graphmill.ingest.workspace import Array, Workspace, log
 from graphmill.support.errors import InputError
@@ -25,7 +25,7 @@ def count_lines(path: Path, options: Options, workspace: Workspace) -> int:
 
 
 def read_map(path: Path, options: Options, workspace: Workspace) -> NameMap:
-    table, declared = _open(path, options, workspace)
+    table = _open(path, options, workspace)
     numeric = _numeric_columns(table)
     if len(table.names) == 1:
         number, name = None, 0
@@ -41,7 +41,7 @@ def read_map(path: Path, options: Options, workspace: Workspace) -> NameMap:
 
     parts = list(table.read({name, number or 0}, convert))
     names = pa.chunked_array([as_strings(keys).cast(pa.large_string()) for _, keys in parts]).combine_chunks()
-    check_count(path, declared, len(names))
+    check_count(path, table.count, len(names))
     numbers = None if number is None else np.concatenate([part for part, _ in parts if part is not None])
     del parts
     if numbers is not None and (np.diff(numbers) <= 0).any():
@@ -75,21 +75,21 @@ def check_count(path: Path, declared: int | None, rows: int) -> None:
         )
 
 
-def _open(path: Path, options: Options, workspace: Workspace) -> tuple[Table, int | None]:
+def _open(path: Path, options: Options, workspace: Workspace) -> Table:
     """A map need not have the triples' delimiter, and in a list of names, commas and spaces divide nothing."""
     for delimiter in [options.delimiter] if options.verbatim else [None, options.delimiter, "\t"]:
-        sniffer = Sniffer(replace(options, delimiter=delimiter), _is_header)
-        table = sniffer.open(path, "names", workspace)
+        table = open_table(path, "names", replace(options, delimiter=delimiter), workspace, _is_header)
+        numbered = isinstance(table, TextTable) and table.dialect.has_integers
         try:
             if table.sample is None:
                 raise InputError(f"{path}: is empty. Give a number and a name on each line.")
         except InputError:
-            if delimiter == "\t" or options.verbatim or not table.names or sniffer.saw_numbers:
+            if delimiter == "\t" or options.verbatim or not table.names or numbered:
                 raise
             continue
-        if len(table.names) > 1 and (sniffer.saw_numbers or _numeric_columns(table)):
+        if len(table.names) > 1 and (numbered or _numeric_columns(table)):
             break
-    return table, sniffer.count
+    return table
 
 
 def _is_header(cells: list[str], later: list[list[str]]) -> bool:

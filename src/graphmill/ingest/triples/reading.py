@@ -1,6 +1,6 @@
 """Tables of triples to numbered batches, with one vocabulary over all of them."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -30,7 +30,6 @@ class Sources:
     entities: Ids = None
     relations: Ids = None
     types: Table | None = None
-    declared: dict[str, int | None] = field(default_factory=dict)  # by split: the rows that a file says it has
 
 
 class Triples(NamedTuple):
@@ -56,7 +55,7 @@ def read_triples(sources: Sources, options: Options, workspace: Workspace) -> Tr
     for name, table in list(sources.tables.items())[1:]:
         if table.sample is None:
             log.warning(f"{table.path}: has no triples")
-            check_count(table.path, sources.declared.get(name), 0)
+            check_count(table.path, table.count, 0)
         else:
             chosen[name] = held_out_columns(table, options, columns, train)
 
@@ -70,7 +69,7 @@ def read_triples(sources: Sources, options: Options, workspace: Workspace) -> Tr
     for name, own in chosen.items():
         table, before = sources.tables[name], triples.spool.rows
         _read_table(table, own, SPLITS.index(name) if given else None, WEIGHT in columns.extras, triples, options)
-        check_count(table.path, sources.declared.get(name), triples.spool.rows - before)
+        check_count(table.path, table.count, triples.spool.rows - before)
     return triples
 
 

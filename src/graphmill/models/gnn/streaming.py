@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from graphmill.ingest.labels import NUMBER
+from graphmill.ingest.label_rules import NUMBER
 from graphmill.kernels.cpu.jit import Array
 from graphmill.layers.scaling import magnitudes
 from graphmill.layers.stack import evaluating

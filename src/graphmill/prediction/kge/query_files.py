@@ -12,12 +12,13 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from graphmill.ingest.locations import local
 from graphmill.ingest.options import Options
 from graphmill.ingest.tables import file_format, open_table, values
-from graphmill.ingest.tables.dialect import SPACE, split_rows
+from graphmill.ingest.tables.dialect import COLONS, SPACE, split_rows
+from graphmill.ingest.tables.headings import HEAD_NAMES, RELATION_NAMES, TAIL_NAMES
 from graphmill.ingest.tables.streams import decode, read_lines
 from graphmill.ingest.tables.table import plain
-from graphmill.ingest.triples.headings import HEAD_NAMES, RELATION_NAMES, TAIL_NAMES
 from graphmill.ingest.workspace import Workspace
 from graphmill.kernels.cpu.jit import Array
 from graphmill.prediction.kge.predictor import ASKED, PARTS
@@ -133,8 +134,11 @@ def _by_content(sheet: _Sheet, names: Sequence[Vocabulary], ask: str | None) -> 
 
 
 def _read(path: Path, vocabularies: Sequence[Vocabulary], encoding: str | None) -> _Sheet:
-    form = file_format(path)
-    sheet = _read_text(path, vocabularies, encoding) if form == "text" else _read_binary(path, form)
+    with Workspace() as workspace:
+        file = local(path, workspace)
+        is_text = file_format(file, encoding) == "text"
+        sheet = _read_text(file, vocabularies, encoding) if is_text else _read_table(file, encoding, workspace)
+    sheet.path = path
     sheet.drop(0)
     return sheet
 
@@ -149,7 +153,7 @@ def _read_text(path: Path, vocabularies: Sequence[Vocabulary], encoding: str | N
         lines[0] = "\n"
     try:
         # Of equal fits the first is taken: quotes are plain text between tabs, and quoting elsewhere.
-        dialects = [("\t", False), ("\t", True), *product((",", ";", "|", SPACE), (True, False))]
+        dialects = [("\t", False), ("\t", True), *product((",", ";", "|", COLONS, SPACE), (True, False))]
         samples = [
             [cell for row in split_rows(islice(lines, 4 * _SAMPLE_ROWS), *dialect) for cell in row.cells]
             for dialect in dialects
@@ -161,7 +165,10 @@ def _read_text(path: Path, vocabularies: Sequence[Vocabulary], encoding: str | N
             sum(len(cell) for cell, hit in zip(*pair, strict=True) if hit) for pair in zip(samples, known, strict=False)
         ]
         if not any(fits):  # Then the usual separators are believed, and the error can name a single cell.
-            fits = [len(cells) * (delimiter != SPACE) for cells, (delimiter, _) in zip(samples, dialects, strict=True)]
+            fits = [
+                len(cells) * (delimiter not in (SPACE, COLONS))
+                for cells, (delimiter, _) in zip(samples, dialects, strict=True)
+            ]
         rows = list(split_rows(lines, *dialects[int(np.argmax(fits))]))
     except csv.Error as error:
         raise InputError(f"{path}: cannot be read as a table: {error}. Save it as CSV or TSV.") from error
@@ -179,11 +186,11 @@ def _read_back(cells: list[str]) -> list[str]:
     return list(read_back(pa.array(cells, "large_string")).to_pylist())
 
 
-def _read_binary(path: Path, form: str) -> _Sheet:
+def _read_table(path: Path, encoding: str | None, workspace: Workspace) -> _Sheet:
     """Its first row is its columns' names."""
-    table = open_table(path, "queries", Options(), Workspace())
+    table = open_table(path, "queries", Options(encoding=encoding), workspace)
     columns = [column for column in range(len(table.names)) if not table.is_row_counter(column)]
-    rows, size = [[table.names[column] if form == "parquet" and len(columns) > 1 else "name" for column in columns]], 0
+    rows, size = [[table.names[column] if table.named and len(columns) > 1 else "name" for column in columns]], 0
     for texts in table.read(columns, lambda batch: [values.texts(batch, column) for column in columns]):
         size += sum(text.nbytes for text in texts)
         _limit(path, size)

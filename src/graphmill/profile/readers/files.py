@@ -5,8 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, partial
-from importlib import import_module
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, TypeAlias, TypeVar
 
@@ -20,7 +19,7 @@ from graphmill.support.memory import format_size
 MAX_BYTES = 4 << 30  # of one JSON or CSV file, unzipped
 TYPICAL_EXPANSION, MAX_EXPANSION = 20, 200  # of a gzipped trace
 FREE_EXPANSION_BYTES = 64 << 20  # Up to here, any expansion passes.
-_CHUNK = 1 << 16
+_CHUNK, _PIECE = 1 << 16, 1 << 20
 
 # Bounds that keep NaN out, and a start plus a length within 64 bits of ns.
 MAX_US = 4e15
@@ -31,17 +30,8 @@ Content: TypeAlias = bytes | memoryview
 _Decoded = TypeVar("_Decoded")
 
 
-@cache
-def _zlib() -> Any:
-    """ISA-L unzips much faster than zlib, and is installed where it has wheels."""
-    try:
-        return import_module("isal.isal_zlib")
-    except ImportError:
-        return import_module("zlib")
-
-
 def read_bytes(path: Path, head: bool = False) -> Content:
-    """A file's content, unzipped if need be. With `head`, only its beginning."""
+    """A file's content, unzipped if its name ends in .gz. With `head`, only its beginning."""
     try:
         if not path.is_file():
             raise Unreadable(path, "is not a regular file")
@@ -49,38 +39,43 @@ def read_bytes(path: Path, head: bool = False) -> Content:
         if size > MAX_BYTES and not head:
             raise _too_large(path)
         with path.open("rb") as file:
-            zipped = file.peek(2)[:2] == b"\x1f\x8b"
-            if head:
-                start = file.read(_CHUNK)
-                return bytes(_zlib().decompressobj(31).decompress(start, _CHUNK)) if zipped else start
-            return _unzip(path, file, size) if zipped else file.read()
+            if path.suffix.lower() != ".gz":
+                return file.read(_CHUNK if head else -1)
+            with _unzipped(path, file) as content:
+                return bytes(content.read(_CHUNK)) if head else _read_whole(path, content, file, size)
     except OSError as error:
         raise Unreadable(path, f"cannot be read: {error.strerror}") from error
-    except _zlib().error as error:
+
+
+@contextmanager
+def _unzipped(path: Path, file: BinaryIO) -> Iterator[Any]:
+    """fsspec unzips with ISA-L, which is much faster than zlib, where that is installed."""
+    from fsspec.compression import compr
+
+    try:
+        yield compr["gzip"](file)
+    except EOFError as error:
+        raise Unreadable(path, "is truncated: the gzip stream ends early") from error
+    except Exception as error:  # Each of the two has errors of its own.
+        if isinstance(error, InputError | MemoryError) or getattr(error, "errno", None):
+            raise
         raise Unreadable(path, f"is a damaged gzip file ({error})") from error
 
 
-def _unzip(path: Path, file: BinaryIO, size: int) -> memoryview:
+def _read_whole(path: Path, unzipped: Any, file: BinaryIO, size: int) -> memoryview:
     # NumPy asks for huge pages, without which filling the buffer takes nearly as long as unzipping.
-    content, length = np.empty(min(size * TYPICAL_EXPANSION * 2, MAX_BYTES), np.uint8), 0
-    member = _zlib().decompressobj(31)
-    while chunk := file.read(_CHUNK // 4):
-        while chunk := chunk.lstrip(b"\0") if member.eof else chunk:
-            member = _zlib().decompressobj(31) if member.eof else member
-            piece, chunk = member.decompress(chunk), member.unused_data
-            if length + len(piece) > len(content):
-                content.resize(min(2 * (length + len(piece)), MAX_BYTES + len(piece)), refcheck=False)
-            content.data[length : length + len(piece)] = piece
-            length += len(piece)
-            if length > MAX_BYTES:
-                raise _too_large(path)
+    content, length = np.empty(min(size * TYPICAL_EXPANSION * 2, MAX_BYTES) + _PIECE, np.uint8), 0
+    while count := unzipped.readinto(content.data[length : length + _PIECE]):
+        length += count
+        if length > MAX_BYTES:
+            raise _too_large(path)
         if length > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * file.tell()):
             raise InputError(
                 f"{path}: its {format_size(size)} unzip to over {MAX_EXPANSION} times as much, which is past the "
                 "limit. If it is a real trace, unzip it first."
             )
-    if not member.eof:
-        raise Unreadable(path, "is truncated: the gzip stream ends early")
+        if length + _PIECE > len(content):
+            content.resize(min(2 * length, MAX_BYTES) + _PIECE, refcheck=False)
     return content.data[:length]
 
 

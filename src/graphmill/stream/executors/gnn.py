@@ -15,7 +15,8 @@ import torch
 import torch.nn.functional as F
 from msgspec import Meta, Struct
 
-from graphmill.ingest.labels import NUMBER, check_classes
+from graphmill.ingest.label_rules import NUMBER
+from graphmill.ingest.labels import check_classes
 from graphmill.kernels.cpu.embedding.draws import shuffled_range
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key

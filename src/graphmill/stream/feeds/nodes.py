@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import operator
-import secrets
-import tempfile
 from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -23,9 +21,9 @@ from graphmill.ingest.node_table import choose_id
 from graphmill.ingest.options import Options
 from graphmill.ingest.table_features import FeatureColumns, FeatureReader, choose_columns, column_list, listed
 from graphmill.ingest.tables import Batch, Table, open_table, values
-from graphmill.ingest.tables.table import LABEL_NAMES, SPLIT_NAMES, plain
+from graphmill.ingest.tables.headings import TIME_NAMES
+from graphmill.ingest.tables.table import LABEL_NAMES, TELLING_NAMES, plain
 from graphmill.ingest.tables.times import TimeColumn
-from graphmill.ingest.triples.headings import TIME_NAMES
 from graphmill.ingest.vocabulary import Vocabulary, as_strings
 from graphmill.ingest.workspace import Workspace, log
 from graphmill.store import Categories, SparseMatrix, Text
@@ -44,17 +42,6 @@ MAX_FEATURES = 1 << 16
 _ROWS_FOR_LIMITS = 100  # Fewer do not show what an outlier is.
 _TIMES = "\0"  # among the names of the columns that notices were about
 _Settled = tuple[FeatureSchema | None, dict[str, str], Reading | None]
-
-
-class _Scratch(Workspace):
-    """Everything stays in memory, but for what must be unpacked before it can be read."""
-
-    def __init__(self, folder: str) -> None:
-        super().__init__()
-        self._folder = Path(folder)
-
-    def scratch_file(self) -> Path:
-        return self._folder / secrets.token_hex(8)
 
 
 @dataclass
@@ -147,8 +134,8 @@ class NodeReader:
         found = self._read_node_table(table, features is None, ahead) if table and table.sample else None
         records, times = found or (Records(), None)
         if features:
-            with tempfile.TemporaryDirectory(prefix="graphmill-slice-") as folder:
-                records = self._with_feature_file(records, nodes, features, _Scratch(folder))
+            with Workspace() as workspace:
+                records = self._with_feature_file(records, nodes, features, workspace)
         if times is None:
             return records
         times = np.pad(times, (0, len(records.ids) - len(times)), constant_values=UNDATED)
@@ -238,7 +225,7 @@ class NodeReader:
     def _feature_columns(self, table: Table, taken: set[int | None]) -> FeatureColumns:
         """The first table with features settles how all are encoded. A later one may have labels alone."""
         schema, (named, categorical) = self.schema, map(_names, (self.data.feature_columns, self.data.categorical))
-        telling = {*LABEL_NAMES, *SPLIT_NAMES, *TIME_NAMES, plain(str(self.data.time))}
+        telling = {*TELLING_NAMES, *TIME_NAMES, plain(str(self.data.time))}
         taken = taken | {at for at, name in enumerate(table.names) if plain(name) in telling}
         if schema is None:
             return choose_columns(table, named, "--feature-columns", categorical, taken, None)

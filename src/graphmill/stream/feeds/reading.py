@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,13 +14,11 @@ import pyarrow.compute as pc
 
 from graphmill.ingest.column_names import kinds_of
 from graphmill.ingest.edge_ends import choose_ends
-from graphmill.ingest.edge_table import open_edges
 from graphmill.ingest.encoding import store_encodings
 from graphmill.ingest.tables import Batch, Table, open_table, values
+from graphmill.ingest.tables.headings import TIME_NAMES
 from graphmill.ingest.triples import columns as triple_columns
-from graphmill.ingest.triples.headings import TIME_NAMES
-from graphmill.ingest.triples.ntriples import NTriplesTable, is_ntriples
-from graphmill.ingest.triples.sniffing import Sniffer
+from graphmill.ingest.triples.files import open_triples
 from graphmill.ingest.workspace import Workspace
 from graphmill.store import (
     EDGE,
@@ -180,14 +177,9 @@ class Reader(NodeReader):
         return [path for path in paths if self.data.kind != "triples" and path.name.lower().startswith(words)]
 
     def _open_edges(self, path: Path) -> Table:
-        options, workspace = self._options(), Workspace()
-        if self.data.kind != "triples":
-            table = open_table(path, "edges", options, workspace)
-            return open_edges(path, options, workspace) if table.sample and table.may_have_header else table
-        if is_ntriples(path):
-            return NTriplesTable(path, options.encoding, workspace)
-        sniffer = Sniffer(options, partial(triple_columns.is_header, options), self.data.header)
-        return sniffer.open(path, "triples", workspace)
+        if self.data.kind == "triples":
+            return open_triples(path, self._options(), Workspace())
+        return open_table(path, "edges", self._options(), Workspace())
 
     def _edge_columns(self, table: Table, timed: bool) -> _EdgeColumns:
         options = self.data.options()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,10 +12,11 @@ from typing import Any, NamedTuple
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
-from graphmill.support.errors import InputError
+from graphmill.ingest.tables.folders import natural_order
+from graphmill.support.errors import InputError, without_secrets
 
 _POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.1, 10.0
-_MODIFIED = ("mtime", "LastModified", "last_modified", "updated", "modificationTime")
+_MODIFIED = ("mtime", "LastModified", "last_modified", "updated")
 
 
 class Entry(NamedTuple):
@@ -77,7 +77,7 @@ class Location:
                 )
                 size = self._system.size(path) if info.get("size") is None and not is_folder else info.get("size")
                 entries.append(Entry(f"{folder}/{own}".lstrip("/"), is_folder, size or 0, _modified(info)))
-        return sorted(entries)
+        return sorted(entries, key=lambda entry: (natural_order(entry.name), entry.name))
 
     def files(self) -> Sequence[Entry]:
         """Of a location that is one table."""
@@ -118,10 +118,7 @@ class Location:
         return system, root
 
     def _without_secrets(self, text: str) -> str:
-        """Messages go to logs and to the status file, so they show neither a URL's password nor its signature."""
-        if "://" not in self._given:
-            return text
-        return re.sub(r"(?<=://)([^/:@\s]*):[^/\s]*@", r"\1@", re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", text))
+        return without_secrets(text) if "://" in self._given else text
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}" if name else self._root
@@ -138,6 +135,8 @@ class Location:
 
 
 def _modified(info: Mapping[str, Any]) -> float | None:
+    if isinstance(milliseconds := info.get("modificationTime"), int | float):  # WebHDFS's
+        return milliseconds / 1000
     value = next((info[key] for key in _MODIFIED if key in info), None)
     return (
         value.timestamp() if isinstance(value, datetime) else float(value) if isinstance(value, int | float) else None

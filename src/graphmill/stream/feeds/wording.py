@@ -9,9 +9,8 @@ from contextlib import contextmanager
 from graphmill.stream.config import Data
 from graphmill.support.errors import InputError
 
-_FLAG = re.compile(
-    r"(?<![^ (])--(no-)?([a-z-]+)(?: (\d+|cp1252|[hrt]{3}|edges|nodes|triples|features|classes|numbers)\b|=('[^']*'))?"
-)
+_VALUES = r"\d+|cp1252|[hrt]{3}|edges|nodes|triples|features|classes|numbers|point|comma|ids|comments"
+_FLAG = re.compile(rf"(?<![^ (])--(no-)?([a-z-]+)(?: ({_VALUES})\b|=('[^']*'))?")
 
 log = logging.getLogger("graphmill")
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphmill.ingest.labels import NUMBER
+from graphmill.ingest.label_rules import NUMBER
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling.checks import damaged, in_range
 from graphmill.store import LABEL, Categories, Graph

@@ -8,18 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphmill.ingest.tables import Batch, Table
 from graphmill.ingest.tables.streams import decode, read_lines
+from graphmill.ingest.tables.table import Batch, Table
 from graphmill.ingest.workspace import Workspace
 from graphmill.support.errors import InputError
 
 _NODE = r'<[^<>\s]+>|_:[^\s<"]*[^\s<".]'
 _LITERAL = r'"(?:[^"\\]|\\.)*"(?:@[-a-zA-Z0-9]+|\^\^<[^<>\s]+>)?'
 _STATEMENT = rf"^\s*(?P<s>{_NODE})\s*(?P<p><[^<>\s]+>)\s*(?:(?P<o>{_NODE})|{_LITERAL})\s*(?:{_NODE})?\s*\.\s*(?:#.*)?$"
-
-
-def is_ntriples(path: Path) -> bool:
-    return not {".nt", ".nq"}.isdisjoint(suffix.lower() for suffix in path.suffixes[-2:])
 
 
 class NTriplesTable(Table):
