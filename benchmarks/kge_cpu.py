@@ -26,7 +26,7 @@ from kge_peers.driving import command, command_line, prepare, run_peer, training
 from kge_peers.workload import FLOATS
 
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.scores import ComplEx
+from graphmill.models.kge.scores.base import ComplEx
 from graphmill.runtime.run_folder import LOG, RunFolder
 from graphmill.settings.kge import Settings
 from graphmill.tasks.metrics import rank_metrics

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 import graphmill as gm
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.scores import BUILT_IN
+from graphmill.models.kge.scores.base import BUILT_IN
 from graphmill.settings.kge import make_settings
 
 

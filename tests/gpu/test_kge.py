@@ -9,12 +9,13 @@ import torch
 from safetensors.numpy import load_file
 
 import graphmill as gm
-from graphmill.models.kge.device import needs, ranking
+from graphmill.models.kge.device import ranking
 from graphmill.models.kge.device.scores import _Distances
 from graphmill.runtime.hardware import Hardware, HardwareRequest
 from graphmill.runtime.signals import StopRequest
 from graphmill.settings.kge import MODELS
 from graphmill.sources.triples import KnowledgeGraph
+from graphmill.strategies.kge import placement as needs
 from graphmill.strategies.kge.trainer import KgeTask
 from graphmill.support.errors import NotFinite
 from graphmill.tasks.triples import Ranking

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from graphmill.models.kge.chunks import Chunks
-from graphmill.models.kge.custom import Custom
 from graphmill.models.kge.gradients import chunk_gradients, learn_in_place, row_ids
+from graphmill.models.kge.scores.custom import Custom
 from graphmill.ranking.scratch import Scratch
 from graphmill.settings.kge import LOSSES, MODELS
 from graphmill.sources.triples import KnowledgeGraph
@@ -149,7 +149,7 @@ def test_a_nan_in_any_row_reaches_the_loss(model, row, loss):
 
 @pytest.mark.parametrize("in_batch", [False, True])
 def test_a_users_score_function_gets_the_gradients_of_the_model_that_it_imitates(in_batch, monkeypatch):
-    monkeypatch.setattr("graphmill.models.kge.custom._BROADCAST_FLOATS", 2000)
+    monkeypatch.setattr("graphmill.models.kge.scores.custom._BROADCAST_FLOATS", 2000)
     embeddings = random_embeddings(40, 4, model="complex", dim=10, batch_size=50, negatives=21, in_batch=in_batch)
     chunk, rows = first_chunk(embeddings)
     own = Custom(embeddings.model.settings, lambda h, r, t: plain_score("complex", h, r, t))

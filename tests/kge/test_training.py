@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import graphmill as gm
-from graphmill.models.kge.runs import read_weights
 from graphmill.runtime.run_folder import RunFolder
 from graphmill.strategies.kge.trainer import KgeTask
+from graphmill.training.kge.run_files import read_weights
 from tests.triples import family_triples
 
 SMALL = "--dim", 8, "--batch-size", 64, "--chunk-size", 16, "--negatives", 10, "--regularization", 0.01

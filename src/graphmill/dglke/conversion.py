@@ -7,10 +7,10 @@ import msgspec
 
 from graphmill.dglke.data import DataFiles
 from graphmill.dglke.saved import SavedModel
-from graphmill.models.kge.runs import TASK
 from graphmill.runtime.run_folder import NAMES, RunFolder, RunRecord
 from graphmill.sources.vocabularies import Vocabularies
 from graphmill.store import open_store
+from graphmill.training.kge.run_files import TASK
 
 STORE = "store"
 

@@ -9,10 +9,10 @@ from graphmill.dglke.data import DataFiles
 from graphmill.dglke.options import RankingOptions
 from graphmill.dglke.saved import SavedModel
 from graphmill.kernels.cpu.jit import Array
-from graphmill.models.kge.device.needs import ranked_where
 from graphmill.models.kge.embeddings import Embeddings
 from graphmill.runtime.hardware import HardwareRequest
 from graphmill.sources.triples import KnowledgeGraph, Triples
+from graphmill.strategies.kge.placement import ranked_where
 from graphmill.tasks.metrics import RANK_METRICS, rank_metrics
 from graphmill.tasks.triples import Ranking, sample, sample_entities, sample_triples
 

@@ -12,7 +12,7 @@ from graphmill.dglke.products import TopCombinations, best_of_lines, best_of_pro
 from graphmill.dglke.saved import load, load_table
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge import search
-from graphmill.models.kge.scores import RELATIONS
+from graphmill.models.kge.scores.base import RELATIONS
 from graphmill.ranking.neighbors import Similarity, most_similar
 from graphmill.ranking.top_k import TopK
 from graphmill.runtime.embedding import EmbeddingTable

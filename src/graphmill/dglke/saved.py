@@ -17,7 +17,7 @@ from graphmill.ingest.array_files import load_npy
 from graphmill.ingest.tables.values import string_buffers
 from graphmill.kernels.cpu.jit import Array, frozen
 from graphmill.models.kge.embeddings import Embeddings, table_shapes
-from graphmill.models.kge.scores import BUILT_IN, ENTITIES, PROJECTIONS, RELATIONS
+from graphmill.models.kge.scores.base import BUILT_IN, ENTITIES, PROJECTIONS, RELATIONS
 from graphmill.settings.kge import make_settings, model_name
 from graphmill.sources.triples import KnowledgeGraph
 from graphmill.sources.vocabularies import Vocabularies

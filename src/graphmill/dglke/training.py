@@ -12,9 +12,8 @@ from graphmill.dglke.data import DataFiles
 from graphmill.dglke.evaluation import SplitEvaluator, metric_lines, rank_test
 from graphmill.dglke.options import DataOptions, ModelOptions, RankingOptions, TrainingOptions
 from graphmill.dglke.saved import SavedModel, names_digest, new_folder, save
-from graphmill.models.kge.device.needs import hardware_for_training
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.scores import BUILT_IN
+from graphmill.models.kge.scores.base import BUILT_IN
 from graphmill.runtime.hardware import HardwareRequest
 from graphmill.runtime.loop import Loop, Schedule, StepTotals
 from graphmill.runtime.ranks import Ranks
@@ -22,6 +21,7 @@ from graphmill.runtime.run_folder import RunFolder
 from graphmill.runtime.signals import StopRequest
 from graphmill.runtime.trace import NO_RECORDER
 from graphmill.sources.triples import KnowledgeGraph
+from graphmill.strategies.kge.placement import hardware_for_training
 from graphmill.strategies.kge.trainer import KgeTask
 from graphmill.support.errors import Interrupted
 from graphmill.tasks.metrics import RANK_METRICS

@@ -12,7 +12,7 @@ import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
-from graphmill.models.kge.scores import ENTITIES, RELATIONS, Asked, Given, Model
+from graphmill.models.kge.scores.base import ENTITIES, RELATIONS, Asked, Given, Model
 from graphmill.ranking.candidates import Candidates
 from graphmill.ranking.decoder import even_blocks, finite, slabs
 from graphmill.ranking.scratch import Scratch

@@ -10,7 +10,7 @@ from graphmill.kernels.cpu.embedding.rows import penalize_rows
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.chunks import Chunk
 from graphmill.models.kge.losses import Loss
-from graphmill.models.kge.scores import ENTITIES, RELATIONS, Given, Model, Update
+from graphmill.models.kge.scores.base import ENTITIES, RELATIONS, Given, Model, Update
 from graphmill.ranking.scratch import Scratch
 from graphmill.runtime.embedding import EmbeddingTable
 

@@ -9,7 +9,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.chunks import Chunk
 
 if TYPE_CHECKING:
-    from graphmill.models.kge.scores import Model
+    from graphmill.models.kge.scores.base import Model
 
 
 class Loss(NamedTuple):

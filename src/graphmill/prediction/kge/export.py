@@ -15,7 +15,7 @@ import pyarrow.parquet
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.scores import ENTITIES, RELATIONS
+from graphmill.models.kge.scores.base import ENTITIES, RELATIONS
 from graphmill.settings.kge import EXPORT_FORMATS
 from graphmill.sources.vocabularies import Vocabularies, Vocabulary
 from graphmill.store.tensors import pieces, row_ranges

@@ -12,7 +12,7 @@ import numpy as np
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge import search
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.scores import RELATIONS
+from graphmill.models.kge.scores.base import RELATIONS
 from graphmill.ranking.known import known_answers
 from graphmill.ranking.neighbors import most_similar
 from graphmill.ranking.top_k import TopK

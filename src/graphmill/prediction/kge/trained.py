@@ -11,7 +11,6 @@ import numpy as np
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge import search
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.runs import Score, build_model, fitting_weights, read_record, stored_graph
 from graphmill.prediction.kge.predictor import ASKED, Answerer
 from graphmill.runtime.hardware import HardwareRequest
 from graphmill.runtime.ranks import Ranks
@@ -23,6 +22,7 @@ from graphmill.sources.vocabularies import Vocabularies, Vocabulary
 from graphmill.support.errors import InputError
 from graphmill.support.spreadsheets import Escaper
 from graphmill.training.kge.evaluation import Trial, evaluate_on
+from graphmill.training.kge.run_files import Score, build_model, fitting_weights, read_record, stored_graph
 from graphmill.training.kge.trained_triples import read_inherited
 
 if TYPE_CHECKING:

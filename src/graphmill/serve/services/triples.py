@@ -14,7 +14,7 @@ import numpy as np
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge import search
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.scores import BUILT_IN, ENTITIES, RELATIONS
+from graphmill.models.kge.scores.base import BUILT_IN, ENTITIES, RELATIONS
 from graphmill.prediction.base import run_version
 from graphmill.prediction.id_tables import IdTable, PublishedTable, StoredTable
 from graphmill.prediction.kge.trained import open_run

@@ -17,7 +17,7 @@ from graphmill.kernels.cpu.random import derive_key
 from graphmill.models.kge.chunks import Chunk, Chunks
 from graphmill.models.kge.embeddings import Embeddings, learning_rate, parameter_tables, table_shapes
 from graphmill.models.kge.gradients import Gradients, chunk_gradients, row_ids
-from graphmill.models.kge.scores import ENTITIES, Model
+from graphmill.models.kge.scores.base import ENTITIES, Model
 from graphmill.ranking.scratch import Scratch
 from graphmill.runtime.embedding import EmbeddingTable
 from graphmill.runtime.loop import StepTotals, Validation
@@ -26,7 +26,7 @@ from graphmill.runtime.shards import ReplicatedTable, ShardedTable
 from graphmill.runtime.signals import StopRequest
 from graphmill.sources.triples import KnowledgeGraph
 from graphmill.store.tensors import Arrays, ArraySource
-from graphmill.strategies.kge.row_traffic import RowTraffic, hottest_remote_rows
+from graphmill.strategies.kge.row_exchange import RowTraffic, hottest_remote_rows
 from graphmill.strategies.kge.trainer import KgeTask
 from graphmill.support.threads import parallel_ranges, run_serially
 

@@ -11,9 +11,8 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.runs import read_record, read_weights
-from graphmill.models.kge.scores import BUILT_IN, ENTITIES
-from graphmill.models.kge.scores import Model as Score
+from graphmill.models.kge.scores.base import BUILT_IN, ENTITIES
+from graphmill.models.kge.scores.base import Model as Score
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import CHECKPOINT, NAMES, RunFolder
 from graphmill.settings.kge import Settings, make_settings, model_name
@@ -30,7 +29,8 @@ from graphmill.stream.feeds.arrivals import HISTORY
 from graphmill.support.errors import InputError
 from graphmill.tasks.metrics import rank_metrics
 from graphmill.tasks.triples import Ranking, sample
-from graphmill.training.kge.recipes import slice_settings
+from graphmill.training.kge.defaults import slice_settings
+from graphmill.training.kge.run_files import read_record, read_weights
 
 _FEWEST_OTHERS, _FIRST_EPOCHS = 4096, 10
 _REPLAY = 0  # A stream of draws

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.models.kge.scores import ENTITIES, RELATIONS
-from graphmill.models.kge.scores import Model as Score
+from graphmill.models.kge.scores.base import ENTITIES, RELATIONS
+from graphmill.models.kge.scores.base import Model as Score
 from graphmill.runtime.keyed import KeyedTable
 from graphmill.runtime.ranks import Ranks
 from graphmill.sources.triples import KnowledgeGraph

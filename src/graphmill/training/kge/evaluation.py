@@ -11,18 +11,18 @@ import msgspec
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.models.kge.device.needs import ranked_where
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.runs import build_model, fitting_weights, read_record, stored_graph
 from graphmill.runtime.hardware import HardwareRequest
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.settings.kge import make_settings
 from graphmill.sources.triples import KnowledgeGraph, Triples, open_graph
+from graphmill.strategies.kge.placement import ranked_where
 from graphmill.strategies.kge.sharded import sharded_embeddings
 from graphmill.support.errors import InputError
 from graphmill.tasks.metrics import rank_metrics
 from graphmill.tasks.triples import Ranking, sample_entities, unseen_sample
+from graphmill.training.kge.run_files import build_model, fitting_weights, read_record, stored_graph
 from graphmill.training.kge.trained_triples import read_inherited
 
 

@@ -11,8 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from graphmill.models.kge.embeddings import table_shapes
-from graphmill.models.kge.runs import PROBE, TASK, read_record, score_name
-from graphmill.models.kge.scores import BUILT_IN, Model
+from graphmill.models.kge.scores.base import BUILT_IN, Model
 from graphmill.runtime.hardware import HardwareRequest
 from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.settings.kge import MAY_CHANGE_ON_RESUME, Settings, as_flags, make_settings
@@ -21,7 +20,8 @@ from graphmill.sources.triples import KnowledgeGraph
 from graphmill.support.errors import InputError
 from graphmill.support.memory import format_size, machine_memory
 from graphmill.support.threads import thread_count
-from graphmill.training.kge.recipes import BORROWED_NEGATIVES, PATIENCE, choose_settings
+from graphmill.training.kge.defaults import BORROWED_NEGATIVES, PATIENCE, choose_settings
+from graphmill.training.kge.run_files import PROBE, TASK, read_record, score_name
 from graphmill.training.kge.trial_runs import can_tune, tune_regularization
 
 _SHAPES_THE_TABLES = ("model", "dim", "relation_dim", "reciprocal")

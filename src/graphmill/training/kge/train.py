@@ -6,10 +6,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from graphmill.models.kge.device.needs import hardware_for_training
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.runs import PROBE, TASK, Score, build_model, fitting_weights
-from graphmill.models.kge.scores import Model
+from graphmill.models.kge.scores.base import Model
 from graphmill.runtime.distributed_run import DistributedRun
 from graphmill.runtime.hardware import HardwareRequest
 from graphmill.runtime.loop import Loop, LoopResult, Schedule
@@ -29,14 +27,16 @@ from graphmill.settings.keywords import given_keywords
 from graphmill.settings.kge import as_flags, make_settings, model_name
 from graphmill.sources.triples import KnowledgeGraph, Triples, open_graph
 from graphmill.sources.vocabularies import Vocabularies
+from graphmill.strategies.kge.placement import hardware_for_training
 from graphmill.strategies.kge.sharded import SpreadTask, sharded_embeddings
 from graphmill.strategies.kge.trainer import KgeTask
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
 from graphmill.tasks.metrics import RANK_METRICS, rank_metrics
+from graphmill.training.kge.defaults import test_sample
 from graphmill.training.kge.evaluation import Trial, evaluate
 from graphmill.training.kge.planning import Request, plan, table_folder
-from graphmill.training.kge.recipes import test_sample
+from graphmill.training.kge.run_files import PROBE, TASK, Score, build_model, fitting_weights
 from graphmill.training.kge.trained_triples import inherit, read_inherited, write_trained
 
 log = logging.getLogger("graphmill")

@@ -10,12 +10,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.scores import BUILT_IN
+from graphmill.models.kge.scores.base import BUILT_IN
 from graphmill.runtime.signals import StopRequest
 from graphmill.settings.kge import Settings
 from graphmill.sources.triples import KnowledgeGraph
 from graphmill.strategies.kge.trainer import KgeTask
-from graphmill.training.kge.recipes import BILINEAR
+from graphmill.training.kge.defaults import BILINEAR
 
 _FACTOR, _MOST_TRIALS = 2.5, 4
 _EXAMPLES = 1_200_000  # of a trial, within 2 to 20 epochs

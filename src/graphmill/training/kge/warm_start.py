@@ -11,13 +11,13 @@ import pyarrow as pa
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.runs import read_weights
-from graphmill.models.kge.scores import ENTITIES
+from graphmill.models.kge.scores.base import ENTITIES
 from graphmill.runtime.run_folder import CHECKPOINT, NAMES, RunFolder
 from graphmill.sources.triples import KnowledgeGraph
 from graphmill.sources.vocabularies import Vocabularies
 from graphmill.store.tensors import pieces, row_ranges
 from graphmill.support.errors import InputError
+from graphmill.training.kge.run_files import read_weights
 
 log = logging.getLogger("graphmill")
 

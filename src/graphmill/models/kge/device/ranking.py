@@ -13,10 +13,10 @@ from torch import Tensor
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.gpu.device import precision, upload
 from graphmill.kernels.gpu.scores import count_ahead
-from graphmill.models.kge.device import needs
 from graphmill.models.kge.device.scores import Queries
-from graphmill.models.kge.scores import ENTITIES
+from graphmill.models.kge.scores.base import ENTITIES
 from graphmill.ranking.decoder import not_finite
+from graphmill.strategies.kge import placement as needs
 from graphmill.support.progress import progress
 
 if TYPE_CHECKING:

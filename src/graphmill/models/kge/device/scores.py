@@ -10,7 +10,7 @@ from graphmill.kernels.cpu.embedding import triple
 from graphmill.kernels.gpu import distances
 from graphmill.kernels.gpu.device import product_type
 from graphmill.kernels.gpu.embedding import complex_product
-from graphmill.models.kge.scores import PROJECTIONS, RELATIONS, Model, Rescal, RotatE
+from graphmill.models.kge.scores.base import PROJECTIONS, RELATIONS, Model, Rescal, RotatE
 
 _TINY = 1e-20  # under a root, whose slope at 0 is infinite
 

@@ -17,7 +17,7 @@ from graphmill.kernels.gpu.tables import PlacedTable
 from graphmill.models.kge.device.scores import Queries
 from graphmill.models.kge.device.tables import DeviceTables
 from graphmill.models.kge.gradients import penalty_terms
-from graphmill.models.kge.scores import ENTITIES
+from graphmill.models.kge.scores.base import ENTITIES
 
 
 class CapturedStep:

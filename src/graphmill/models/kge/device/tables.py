@@ -13,7 +13,7 @@ from graphmill.kernels.gpu.sparse import gather
 from graphmill.kernels.gpu.tables import PlacedTable
 from graphmill.models.kge.device.ranking import ranks_on_device
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.scores import ENTITIES
+from graphmill.models.kge.scores.base import ENTITIES
 from graphmill.runtime.hardware import Hardware
 from graphmill.runtime.modes import PINNED
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from graphmill.models.kge.embeddings import table_shapes
-from graphmill.models.kge.scores import BUILT_IN, Model
+from graphmill.models.kge.scores.base import BUILT_IN, Model
 from graphmill.runtime.run_folder import CHECKPOINT, MODEL, RunFolder, RunRecord
 from graphmill.settings.kge import Settings
 from graphmill.store.tensors import Arrays
@@ -65,7 +65,7 @@ def build_model(settings: Settings, score: Score, recorded: dict[str, Any]) -> M
             f"the model has a score function of your own{was}, and a run holds no code. "
             "Give it with --score FILE.py:NAME, or in Python with score=."
         )
-    from graphmill.models.kge.custom import Custom
+    from graphmill.models.kge.scores.custom import Custom
 
     model = Custom(settings, score)
     if PROBE in recorded and (now := model.probe()) and not np.allclose(now, recorded[PROBE], 1e-3, 1e-4):

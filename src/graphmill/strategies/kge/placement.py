@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from graphmill.models.kge.embeddings import Embeddings, table_shapes
-from graphmill.models.kge.scores import BUILT_IN, ENTITIES, Model
+from graphmill.models.kge.scores.base import BUILT_IN, ENTITIES, Model
 from graphmill.runtime.hardware import Hardware, HardwareRequest, MemoryEstimate, MemoryEstimates, choose_hardware
 from graphmill.runtime.modes import COPYING, CPU_MODE, PINNED, RESIDENT
 from graphmill.sources.triples import KnowledgeGraph

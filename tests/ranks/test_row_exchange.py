@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import graphmill as gm
-from graphmill.models.kge.runs import build_model
 from graphmill.runtime.embedding import EmbeddingTable, sum_by_id
 from graphmill.runtime.ranks import run_job
 from graphmill.runtime.ranks.coalescing import run_coalesced
@@ -17,9 +16,10 @@ from graphmill.runtime.shards import ShardedTable
 from graphmill.runtime.signals import StopRequest
 from graphmill.settings.kge import make_settings
 from graphmill.sources.triples import KnowledgeGraph
-from graphmill.strategies.kge import row_traffic
+from graphmill.strategies.kge import row_exchange as row_traffic
 from graphmill.strategies.kge import sharded as spread
-from graphmill.strategies.kge.row_traffic import RowTraffic, hottest_remote_rows
+from graphmill.strategies.kge.row_exchange import RowTraffic, hottest_remote_rows
+from graphmill.training.kge.run_files import build_model
 from tests.triples import family_triples
 
 COUNT, WIDTH, STEPS = 90, 50, 40

@@ -20,7 +20,7 @@ import torch
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.losses import Loss
-from graphmill.models.kge.scores import ENTITIES, RELATIONS, Asked, Given, Model, Update
+from graphmill.models.kge.scores.base import ENTITIES, RELATIONS, Asked, Given, Model, Update
 from graphmill.ranking.candidates import Tile
 from graphmill.ranking.scratch import Scratch
 from graphmill.settings.kge import Settings

@@ -1,0 +1,1 @@
+"""Score functions of triples: a file for each family, and a registry of their names."""
