@@ -20,7 +20,7 @@ from graphmill.models.kge.embeddings import Embeddings
 from graphmill.prediction.kge.trained import open_run
 from graphmill.settings.kge import MODELS
 from graphmill.tasks.metrics import RANK_METRICS
-from graphmill.training.kge.evaluation import Trial, evaluate
+from graphmill.tasks.triple_evaluation import EvalOptions, evaluate
 
 CASES = {model: (model, False) for model in MODELS}  # the model, and whether it has reciprocal relations
 CASES |= {"complex, reciprocal": ("complex", True), "distmult, with ties": ("distmult", False)}
@@ -51,7 +51,7 @@ def main():
         for number, title in enumerate(CASES):
             embeddings, weights = trained(folder / "store", Path(scratch, "run"), title, args.steps)
             np.savez(Path(scratch, f"{number}.npz"), **weights)
-            ours.append(evaluate(embeddings, graph, Trial()))
+            ours.append(evaluate(embeddings, graph, EvalOptions()))
         python, job = args.peers / "pykeen/bin/python", {"task": "rank", "models": list(CASES.values())}
         theirs = run_peer(python, "rank_in_pykeen.py", graph, folder, scratch, **job)
 

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 import graphmill as gm
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.scores.base import BUILT_IN
+from graphmill.models.kge.scores.registry import built_in
 from graphmill.settings.kge import make_settings
 
 
@@ -35,7 +35,7 @@ def family_triples(people=60, towns=6):
 
 def random_embeddings(entities, relations, **values):
     settings = make_settings({"init_scale": 0.5} | values)
-    embeddings = Embeddings.create(BUILT_IN[settings.model](settings), entities, relations)
+    embeddings = Embeddings.create(built_in(settings), entities, relations)
     embeddings.randomize()
     return embeddings
 

@@ -178,7 +178,7 @@ def test_maps_do_not_replace_triples(dglke):
 
 
 def test_a_stopped_run_saves_what_it_has(dglke, monkeypatch):
-    monkeypatch.setattr(training._ReportingTask, "_report_loss", lambda _: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(training._ReportingTrainer, "_report_loss", lambda _: signal.raise_signal(signal.SIGTERM))
     outcome = dglke(f"train {SMALL} {DATA} -log 3")
     assert outcome.status == 128 + signal.SIGTERM
     assert "the model so far is in ckpts/TransE_kin_0" in outcome.stderr

@@ -9,14 +9,14 @@ import torch
 from safetensors.numpy import load_file
 
 import graphmill as gm
-from graphmill.models.kge.device import ranking
+from graphmill.models.kge.device import memory, ranking
 from graphmill.models.kge.device.scores import _Distances
 from graphmill.runtime.hardware import Hardware, HardwareRequest
 from graphmill.runtime.signals import StopRequest
 from graphmill.settings.kge import MODELS
 from graphmill.sources.triples import KnowledgeGraph
-from graphmill.strategies.kge import placement as needs
-from graphmill.strategies.kge.trainer import KgeTask
+from graphmill.strategies.kge.placement import place_ranking
+from graphmill.strategies.kge.trainer import KgeTrainer
 from graphmill.support.errors import NotFinite
 from graphmill.tasks.triples import Ranking
 from tests.gpu.test_kernels import outputs_and_gradients
@@ -51,19 +51,23 @@ def test_distances_and_their_gradients(device, moduli):
 @pytest.mark.parametrize("values", STEPS, ids=lambda values: values["model"])
 def test_an_epochs_steps_are_the_cpus(device, values):
     on_gpu, on_cpu = (
-        KgeTask(GRAPH, random_embeddings(30, 3, **SMALL | values, deterministic=same)) for same in (False, True)
+        KgeTrainer(GRAPH, random_embeddings(30, 3, **SMALL | values, deterministic=same)) for same in (False, True)
     )
     hardware = Hardware("pinned-cuda" if "loss" in values else "cuda-cuda", device, asked=True)
     on_gpu.use(hardware)
     with hardware.in_use():
         got, expected = (
             np.sum(
-                [taken[:3] for taken in task.steps(task.steps_per_epoch, 2 * task.steps_per_epoch, StopRequest())], 0
+                [
+                    taken[:3]
+                    for taken in trainer.steps(trainer.steps_per_epoch, 2 * trainer.steps_per_epoch, StopRequest())
+                ],
+                0,
             )
-            for task in (on_gpu, on_cpu)
+            for trainer in (on_gpu, on_cpu)
         )
     np.testing.assert_allclose(got, expected, rtol=1e-4)
-    for part in KgeTask.weights, KgeTask.optimizer_state:
+    for part in KgeTrainer.weights, KgeTrainer.optimizer_state:
         for name, rows in part(on_cpu).items():
             np.testing.assert_allclose(part(on_gpu)[name], rows, atol=1e-4, rtol=1e-3, err_msg=name)
 
@@ -73,10 +77,10 @@ def test_ranks_are_the_cpus(device, monkeypatch, model):
     odd = MODELS.index(model) % 2
     embeddings = random_embeddings(30, 3, model=model, dim=6, reciprocal=model in ("complex", "rescal"))
     embeddings.entities.rows[5:9] = embeddings.entities.rows[4]  # They tie.
-    there, _ = needs.ranked_where(HardwareRequest("pinned-cuda" if odd else "cuda-cuda"), embeddings, GRAPH)
+    there, _ = place_ranking(HardwareRequest("pinned-cuda" if odd else "cuda-cuda"), embeddings, GRAPH)
     monkeypatch.setattr(ranking, "BLOCK", 25)
     monkeypatch.setattr(ranking, "_SLAB_BLOCKS", 2)
-    monkeypatch.setattr(needs, "RANKING_FLOATS", 25 * 20)
+    monkeypatch.setattr(memory, "RANKING_FLOATS", 25 * 20)
     for filtered, candidates in (True, None), (odd, np.arange(2, 27, 2)):
         queries = Ranking(GRAPH, GRAPH.split("test")[: 30 if candidates is None else 6], filtered, candidates)
         assert queries.ranks(there).tolist() == queries.ranks(replace(there, on_device=None)).tolist()
@@ -87,7 +91,7 @@ def test_a_score_that_is_not_finite_is_not_ranked(device):
     embeddings.entities.rows[17, 2] = np.nan
     with pytest.raises(NotFinite):
         Ranking(GRAPH, GRAPH.split("test")[:2], False, None).ranks(
-            needs.ranked_where(HardwareRequest(), embeddings, GRAPH)[0]
+            place_ranking(HardwareRequest(), embeddings, GRAPH)[0]
         )
 
 

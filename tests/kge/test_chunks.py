@@ -8,7 +8,7 @@ from scipy.stats import chisquare
 
 import graphmill as gm
 from graphmill.kernels.cpu.embedding.draws import shuffled_range
-from graphmill.models.kge.chunks import Chunks
+from graphmill.models.kge.chunks import ChunkSampler
 from graphmill.settings.kge import make_settings
 from graphmill.sources.triples import KnowledgeGraph
 from tests.triples import family_triples, random_knowledge_graph, random_triples
@@ -17,7 +17,9 @@ GRAPH = KnowledgeGraph(random_knowledge_graph())
 
 
 def epochs_chunks(graph, epoch=0, one_relation=False, **values):
-    plan = Chunks(graph, make_settings({"batch_size": 50, "chunk_size": 16, "negatives": 9} | values), one_relation)
+    plan = ChunkSampler(
+        graph, make_settings({"batch_size": 50, "chunk_size": 16, "negatives": 9} | values), one_relation
+    )
     steps = range(epoch * plan.steps_per_epoch, (epoch + 1) * plan.steps_per_epoch)
     return list(filter(None, (plan.draw(step, number) for step in steps for number in range(plan.per_step))))
 

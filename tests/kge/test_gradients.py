@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from graphmill.models.kge.chunks import Chunks
-from graphmill.models.kge.gradients import chunk_gradients, learn_in_place, row_ids
+from graphmill.models.kge.chunks import ChunkSampler
+from graphmill.models.kge.gradients import chunk_gradients, fused_step, row_ids
 from graphmill.models.kge.scores.custom import Custom
 from graphmill.ranking.scratch import Scratch
 from graphmill.settings.kge import LOSSES, MODELS
@@ -17,7 +17,7 @@ GRAPH = KnowledgeGraph(random_knowledge_graph(weights=np.linspace(0.5, 2, 240)))
 
 def first_chunk(embeddings):
     model = embeddings.model
-    chunk = Chunks(GRAPH, model.settings, model.one_relation).draw(0, 0)
+    chunk = ChunkSampler(GRAPH, model.settings, model.one_relation).draw(0, 0)
     return chunk, {name: embeddings.tables[name].gather(ids) for name, ids in row_ids(model, chunk).items()}
 
 
@@ -115,7 +115,7 @@ def test_learning_in_place_is_the_gradients_and_then_their_update(model, values)
     )
     chunk, rows = first_chunk(apart)
     found = chunk_gradients(apart.model, chunk, rows, Scratch())
-    assert learn_in_place(fused.model, chunk, fused.tables, 0.5, Scratch()) == pytest.approx(found.loss)
+    assert fused_step(fused.model, chunk, fused.tables, 0.5, Scratch()) == pytest.approx(found.loss)
     for name, table in apart.tables.items():
         table.update(found.ids[name], found.rows[name], 0.5)
         np.testing.assert_allclose(fused.tables[name].rows, table.rows, atol=1e-6)

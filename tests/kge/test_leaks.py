@@ -7,7 +7,7 @@ import pytest
 
 import graphmill as gm
 from graphmill.runtime.run_folder import RunFolder
-from graphmill.training.kge import trial_runs as pilots
+from graphmill.training.kge import trial_runs
 from tests.triples import family_triples
 
 TRAIN, VALID, TEST = family_triples()
@@ -28,10 +28,10 @@ def trained(folder, *splits, **settings):
     ],
 )
 def test_other_test_triples_give_the_same_run(tmp_path, monkeypatch, settings):
-    monkeypatch.setattr(pilots, "_EXAMPLES", 1)
+    monkeypatch.setattr(trial_runs, "_EXAMPLES", 1)
     people = sorted({row[0] for row in TRAIN})
-    rivals = [(head, relation, tail) for head, relation, _ in VALID for tail in people[::2]]
-    for name, test in ("a", TEST), ("b", rivals):
+    competing = [(head, relation, tail) for head, relation, _ in VALID for tail in people[::2]]
+    for name, test in ("a", TEST), ("b", competing):
         trained(tmp_path, TRAIN, VALID, test, name=name, **settings)
     first, second = RunFolder(tmp_path / "a"), RunFolder(tmp_path / "b")
     assert first.read_log() == second.read_log()

@@ -10,8 +10,8 @@ from graphmill.ranking import known
 from graphmill.ranking.neighbors import most_similar
 from graphmill.settings.kge import MODELS, SIMILARITIES
 from graphmill.sources.triples import KnowledgeGraph, Triples
+from graphmill.tasks.triple_evaluation import EvalOptions, evaluate
 from graphmill.tasks.triples import Ranking, sample_entities
-from graphmill.training.kge.evaluation import Trial, evaluate
 from tests.triples import plain_answer_scores, random_embeddings, random_triples
 
 ALL = random_triples(70, 4, 900)
@@ -62,17 +62,17 @@ def test_when_all_scores_tie_the_rank_is_the_middle_one():
 
 def test_among_a_sample_and_among_a_type():
     embeddings, sample, types = random_embeddings(70, 4, dim=8), sample_entities(70, 33, 0), GRAPH.types.codes
-    for trial, allowed in [
-        (Trial(candidates=33), lambda answer: np.isin(np.arange(70), sample)),
-        (Trial(candidates=33, filtered=False), lambda answer: np.isin(np.arange(70), sample)),
-        (Trial(same_type=True), lambda answer: types == types[answer]),
+    for options, allowed in [
+        (EvalOptions(candidates=33), lambda answer: np.isin(np.arange(70), sample)),
+        (EvalOptions(candidates=33, filtered=False), lambda answer: np.isin(np.arange(70), sample)),
+        (EvalOptions(same_type=True), lambda answer: types == types[answer]),
     ]:
-        assert evaluate(embeddings, GRAPH, trial)["mr"] == plain_ranks(embeddings, trial.filtered, allowed).mean()
+        assert evaluate(embeddings, GRAPH, options)["mr"] == plain_ranks(embeddings, options.filtered, allowed).mean()
 
 
 def test_metrics_by_direction_and_by_relation():
     embeddings = random_embeddings(70, 4, dim=8)
-    results, ranks = evaluate(embeddings, GRAPH, Trial(by_relation=True)), plain_ranks(embeddings, True)
+    results, ranks = evaluate(embeddings, GRAPH, EvalOptions(by_relation=True)), plain_ranks(embeddings, True)
     assert results["mrr"] == pytest.approx(np.mean(1 / ranks))
     assert (results["hits@10"], results["head"]["mr"]) == (np.mean(ranks <= 10), ranks[:, 1].mean())
     assert sum(line["triples"] for line in results["by_relation"]) == 30
@@ -86,7 +86,7 @@ def test_a_score_that_is_not_finite_is_a_failure_and_not_a_good_rank(model, bad)
     embeddings = random_embeddings(70, 4, model=model, dim=8)
     embeddings.entities.rows[np.setdiff1d(np.arange(70), ALL[-30:])[-1], 0] = bad
     with pytest.raises(gm.InputError, match="not a finite number"):
-        evaluate(embeddings, GRAPH, Trial())
+        evaluate(embeddings, GRAPH, EvalOptions())
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -9,7 +9,7 @@ import torch
 
 import graphmill as gm
 from graphmill.runtime.run_folder import RunFolder
-from graphmill.strategies.kge.trainer import KgeTask
+from graphmill.strategies.kge.trainer import KgeTrainer
 from graphmill.training.kge.run_files import read_weights
 from tests.triples import family_triples
 
@@ -139,13 +139,13 @@ def test_a_run_that_was_ended_by_a_signal_resumes_to_the_same_weights(cli, spawn
 @pytest.mark.parametrize("mode", ["--deterministic", "--no-deterministic"])
 def test_a_nan_stops_the_run_and_leaves_the_last_good_checkpoint(cli, family, tmp_path, monkeypatch, mode):
     assert cli("kge", "train", family, "--out", tmp_path, *SMALL, mode, "--max-steps", 20, "--json").json
-    before, load = (tmp_path / "checkpoint.safetensors").read_bytes(), KgeTask.load
+    before, load = (tmp_path / "checkpoint.safetensors").read_bytes(), KgeTrainer.load
 
-    def spoil(task, *state):
-        load(task, *state)
-        task.embeddings.entities.rows[3] = np.nan
+    def spoil(trainer, *state):
+        load(trainer, *state)
+        trainer.embeddings.entities.rows[3] = np.nan
 
-    monkeypatch.setattr(KgeTask, "load", spoil)
+    monkeypatch.setattr(KgeTrainer, "load", spoil)
     assert (
         "the loss is not a finite number at step 2" in cli("kge", "train", family, "--out", tmp_path, "--resume").error
     )

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import graphmill as gm
+from graphmill.models.kge.scores.registry import build_model
 from graphmill.runtime.embedding import EmbeddingTable, sum_by_id
 from graphmill.runtime.ranks import run_job
 from graphmill.runtime.ranks.coalescing import run_coalesced
@@ -16,10 +17,8 @@ from graphmill.runtime.shards import ShardedTable
 from graphmill.runtime.signals import StopRequest
 from graphmill.settings.kge import make_settings
 from graphmill.sources.triples import KnowledgeGraph
-from graphmill.strategies.kge import row_exchange as row_traffic
-from graphmill.strategies.kge import sharded as spread
-from graphmill.strategies.kge.row_exchange import RowTraffic, hottest_remote_rows
-from graphmill.training.kge.run_files import build_model
+from graphmill.strategies.kge import row_exchange, sharded
+from graphmill.strategies.kge.row_exchange import RowExchange, hottest_remote_rows
 from tests.triples import family_triples
 
 COUNT, WIDTH, STEPS = 90, 50, 40
@@ -32,7 +31,7 @@ class Request:
 
 def run_cases(ranks, _):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(row_traffic, "_SETTLE_BYTES", 2000)
+        patch.setattr(row_exchange, "_FLUSH_BYTES", 2000)
         _rows_travel_while_a_step_is_computed(ranks)
         return {(apart, cached): _train(ranks, apart, cached) for apart in (False, True) for cached in (0, 10, COUNT)}
 
@@ -51,18 +50,18 @@ def _train(ranks, apart, cached):
     for one in table, plain:
         one.randomize(np.uint64(1), 1.0)
     uses = np.bincount(np.concatenate([_ids(step, ranks.rank, apart) for step in range(STEPS)]), minlength=COUNT)
-    traffic, sent = RowTraffic(table, hottest_remote_rows(table, uses, cached)), np.array([-ranks.bytes_sent])
-    run_coalesced(ranks, [traffic.during(_ids(0, ranks.rank, apart))])
-    run_coalesced(ranks, [traffic.after(plain.rows[:0], 0)])
+    exchange, sent = RowExchange(table, hottest_remote_rows(table, uses, cached)), np.array([-ranks.bytes_sent])
+    run_coalesced(ranks, [exchange.during(_ids(0, ranks.rank, apart))])
+    run_coalesced(ranks, [exchange.after(plain.rows[:0], 0)])
     for step in range(STEPS):
         ids = [_ids(step, rank, apart) for rank in range(ranks.size)]
-        run_coalesced(ranks, [traffic.during(_ids(step + 1, ranks.rank, apart))])
-        np.testing.assert_array_equal(traffic.rows, plain.rows[ids[ranks.rank]])
+        run_coalesced(ranks, [exchange.during(_ids(step + 1, ranks.rank, apart))])
+        np.testing.assert_array_equal(exchange.rows, plain.rows[ids[ranks.rank]])
         gradients = [np.sin(plain.rows[own] + rank) for rank, own in enumerate(ids)]
         plain.update(*sum_by_id(ids, gradients), 1 / (1 + step))
-        run_coalesced(ranks, [traffic.after(gradients[ranks.rank], 1 / (1 + step))])
+        run_coalesced(ranks, [exchange.after(gradients[ranks.rank], 1 / (1 + step))])
         if step % 20 == 19:
-            run_coalesced(ranks, [traffic.settle()])
+            run_coalesced(ranks, [exchange.flush()])
             np.testing.assert_array_equal(table.rows, plain.rows[table.ids])
             np.testing.assert_array_equal(table.accumulators, plain.accumulators[table.ids])
     sent += ranks.bytes_sent
@@ -74,14 +73,14 @@ def _rows_travel_while_a_step_is_computed(ranks):
     """Neither the computing nor the fetching may end before the other has begun."""
     graph = KnowledgeGraph(gm.from_triples(*family_triples(30)), ranks)
     model = build_model(make_settings({"dim": 8, "batch_size": 48, "chunk_size": 16, "negatives": 4}), None, None)
-    task = spread.SpreadTask(graph, spread.sharded_embeddings(model, graph, None))
-    task.embeddings.randomize()
-    list(task.steps(0, 1, StopRequest()))
+    trainer = sharded.ShardedTrainer(graph, sharded.sharded_embeddings(model, graph, None))
+    trainer.embeddings.randomize()
+    list(trainer.steps(0, 1, StopRequest()))
     both = threading.Barrier(2, timeout=60)
     for name in "_compute", "_look_ahead":
-        setattr(task, name, lambda *given, work=getattr(task, name): (both.wait(), work(*given))[1])  # noqa: B008
-    assert [advance.examples for advance in task.steps(1, 4, StopRequest())] == [48] * 3
-    assert task.traffic()["overlapped_share"] > 0.2  # of a graph so small that most rows are in every step
+        setattr(trainer, name, lambda *given, work=getattr(trainer, name): (both.wait(), work(*given))[1])  # noqa: B008
+    assert [advance.examples for advance in trainer.steps(1, 4, StopRequest())] == [48] * 3
+    assert trainer.exchange_results()["overlapped_share"] > 0.2  # of a graph so small that most rows are in every step
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import graphmill as gm
-from graphmill.strategies.kge.trainer import KgeTask
+from graphmill.strategies.kge.trainer import KgeTrainer
 from graphmill.stream import publisher
 from graphmill.stream.appending import Compactor
 from graphmill.stream.config import load_config
@@ -145,8 +145,10 @@ def test_what_cannot_be_saved_is_refused_with_the_executors_place(tmp_path, monk
 
 def test_weights_that_the_last_step_spoiled_are_not_published(tmp_path, monkeypatch):
     put_days(tmp_path, 1)
-    weights = KgeTask.weights
-    monkeypatch.setattr(KgeTask, "weights", lambda task: {name: rows * np.nan for name, rows in weights(task).items()})
+    weights = KgeTrainer.weights
+    monkeypatch.setattr(
+        KgeTrainer, "weights", lambda task: {name: rows * np.nan for name, rows in weights(task).items()}
+    )
     with pytest.raises(gm.InputError, match="a weight is no longer finite"):
         gm.stream.run(configure(tmp_path), until=day(0))
     assert gm.stream.Subscriber(tmp_path / "published").model.version == 0

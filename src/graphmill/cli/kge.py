@@ -151,12 +151,13 @@ def run_eval(args: argparse.Namespace) -> Result:
 
     from graphmill.runtime.hardware import HardwareRequest
     from graphmill.runtime.ranks import run_job
-    from graphmill.training.kge.evaluation import EvaluationRequest, Trial, evaluate_run
+    from graphmill.tasks.triple_evaluation import EvalOptions
+    from graphmill.training.kge.evaluation import EvaluationRequest, evaluate_run
 
-    trial = Trial(
+    options = EvalOptions(
         args.split, not args.raw, args.triples, args.candidates, args.same_type, args.by_relation, args.seed or 0
     )
-    request = EvaluationRequest(args.run, args.store, args.score, trial, HardwareRequest(args.mode))
+    request = EvaluationRequest(args.run, args.store, args.score, options, HardwareRequest(args.mode))
     results = run_job(evaluate_run, request, procs=args.procs, timeout=args.rank_timeout)
     among = "entities of their type" if args.same_type else f"{results['candidates']:,} entities"
     lines = [

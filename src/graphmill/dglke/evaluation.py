@@ -12,7 +12,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.embeddings import Embeddings
 from graphmill.runtime.hardware import HardwareRequest
 from graphmill.sources.triples import KnowledgeGraph, Triples
-from graphmill.strategies.kge.placement import ranked_where
+from graphmill.strategies.kge.placement import place_ranking
 from graphmill.tasks.metrics import RANK_METRICS, rank_metrics
 from graphmill.tasks.triples import Ranking, sample, sample_entities, sample_triples
 
@@ -78,6 +78,6 @@ def evaluate(
     with data.opened() as graph:
         saved.check_fits(graph, data.is_raw)
         escaped = data.leave_maps(graph)
-        embeddings, hardware = ranked_where(hardware_request, saved.embeddings, graph)
+        embeddings, hardware = place_ranking(hardware_request, saved.embeddings, graph)
         with hardware.in_use():
             return rank_test(graph, embeddings, options, seed) | {"escaped": escaped}

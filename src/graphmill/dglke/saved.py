@@ -17,7 +17,8 @@ from graphmill.ingest.array_files import load_npy
 from graphmill.ingest.tables.values import string_buffers
 from graphmill.kernels.cpu.jit import Array, frozen
 from graphmill.models.kge.embeddings import Embeddings, table_shapes
-from graphmill.models.kge.scores.base import BUILT_IN, ENTITIES, PROJECTIONS, RELATIONS
+from graphmill.models.kge.scores.base import ENTITIES, PROJECTIONS, RELATIONS
+from graphmill.models.kge.scores.registry import built_in
 from graphmill.settings.kge import make_settings, model_name
 from graphmill.sources.triples import KnowledgeGraph
 from graphmill.sources.vocabularies import Vocabularies
@@ -124,7 +125,7 @@ def load(folder: Path, model: str | None = None, dataset: str | None = None, gam
     weights = {table: load_table(_path(folder, dataset, name, table)) for table in tables}
     options = _options(name, _gamma(folder, name, gamma, config.gamma), weights)
     try:
-        built = BUILT_IN[options.kind](make_settings(options.settings()))
+        built = built_in(make_settings(options.settings()))
     except InputError as error:
         raise InputError(f"{path}: its rows of {weights[ENTITIES].shape[1]:,} floats do not fit: {error}") from None
     for table, shape in table_shapes(built, len(weights[ENTITIES]), len(weights[RELATIONS])).items():

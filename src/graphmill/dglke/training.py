@@ -1,4 +1,4 @@
-"""`dglke_train`: the task and the loop of `graphmill.kge`, with DGL-KE's schedule, lines and files."""
+"""`dglke_train`: the trainer and the loop of `graphmill.kge`, with DGL-KE's schedule, lines and files."""
 
 import time
 from collections.abc import Callable, Generator
@@ -13,7 +13,7 @@ from graphmill.dglke.evaluation import SplitEvaluator, metric_lines, rank_test
 from graphmill.dglke.options import DataOptions, ModelOptions, RankingOptions, TrainingOptions
 from graphmill.dglke.saved import SavedModel, names_digest, new_folder, save
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.scores.base import BUILT_IN
+from graphmill.models.kge.scores.registry import built_in
 from graphmill.runtime.hardware import HardwareRequest
 from graphmill.runtime.loop import Loop, Schedule, StepTotals
 from graphmill.runtime.ranks import Ranks
@@ -21,8 +21,8 @@ from graphmill.runtime.run_folder import RunFolder
 from graphmill.runtime.signals import StopRequest
 from graphmill.runtime.trace import NO_RECORDER
 from graphmill.sources.triples import KnowledgeGraph
-from graphmill.strategies.kge.placement import hardware_for_training
-from graphmill.strategies.kge.trainer import KgeTask
+from graphmill.strategies.kge.placement import place_training
+from graphmill.strategies.kge.trainer import KgeTrainer
 from graphmill.support.errors import Interrupted
 from graphmill.tasks.metrics import RANK_METRICS
 
@@ -34,7 +34,7 @@ class _WithoutCheckpoints(RunFolder):
         pass
 
 
-class _ReportingTask(KgeTask):
+class _ReportingTrainer(KgeTrainer):
     """Its validations are only printed: they neither choose the model nor stop the run."""
 
     if_diverged = "Train again with a lower --lr, or a higher --regularization_coef."
@@ -96,43 +96,43 @@ def train(
         say(f"|Train|: {len(graph.train)}")
         if options.test:
             graph.split("test")  # An empty file should show now, not after the training.
-        embeddings = Embeddings.create(BUILT_IN[settings.model](settings), graph.entities, graph.relations)
+        embeddings = Embeddings.create(built_in(settings), graph.entities, graph.relations)
         embeddings.randomize()
-        task = _ReportingTask(graph, embeddings, options, say)
-        task.ranker = SplitEvaluator(graph, "valid", ranking, seed) if options.valid else None
-        task.use(hardware_for_training(hardware_request, task.model, graph, False))
-        task.compile()
+        trainer = _ReportingTrainer(graph, embeddings, options, say)
+        trainer.ranker = SplitEvaluator(graph, "valid", ranking, seed) if options.valid else None
+        trainer.use(place_training(hardware_request, trainer.model, graph, False))
+        trainer.compile()
         folder = new_folder(options.save_path, model.model_name, where.dataset)
         saved = SavedModel(folder, where.dataset, model, embeddings, names_digest(graph) if data.is_raw else None)
         try:
             escaped = data.leave_maps(graph, saved.folder)
             say(f"Total initialize time {time.perf_counter() - started:.3f} seconds")
-            with task.hardware.in_use():
-                results = _run(task, saved, data, asdict(where) | asdict(ranking) | {"seed": seed})
+            with trainer.hardware.in_use():
+                results = _run(trainer, saved, data, asdict(where) | asdict(ranking) | {"seed": seed})
         except BaseException:
             with suppress(OSError):  # If it is empty, so that the next try gets its number.
                 saved.folder.rmdir()
             raise
-        with task.hardware.in_use():
+        with trainer.hardware.in_use():
             return (
                 results
                 | {"escaped": escaped}
-                | (rank_test(graph, task.embeddings, ranking, seed) if options.test else {})
+                | (rank_test(graph, trainer.embeddings, ranking, seed) if options.test else {})
             )
 
 
-def _run(task: _ReportingTask, saved: SavedModel, data: DataFiles, flags: dict[str, Any]) -> dict[str, Any]:
-    options = task.options
+def _run(trainer: _ReportingTrainer, saved: SavedModel, data: DataFiles, flags: dict[str, Any]) -> dict[str, Any]:
+    options = trainer.options
     steps, round_ = options.max_step * options.num_proc, options.eval_interval * options.num_proc
-    schedule = Schedule(-(-steps // task.steps_per_epoch), steps, 0, round_ if options.valid else steps + 1)
-    loop = Loop(task, schedule, _WithoutCheckpoints(saved.folder), Ranks(), NO_RECORDER)
+    schedule = Schedule(-(-steps // trainer.steps_per_epoch), steps, 0, round_ if options.valid else steps + 1)
+    loop = Loop(trainer, schedule, _WithoutCheckpoints(saved.folder), Ranks(), NO_RECORDER)
     position = loop.position
 
     def keep() -> None:
         if not options.no_save_emb:
             taken = {"max_step": position.step // options.num_proc, "batch_size": options.whole_batch}
-            task.to_host()
-            task.say(f"Save model to {saved.folder}")
+            trainer.to_host()
+            trainer.say(f"Save model to {saved.folder}")
             save(saved, flags | asdict(options) | taken, data.map_names)
 
     try:
@@ -141,12 +141,12 @@ def _run(task: _ReportingTask, saved: SavedModel, data: DataFiles, flags: dict[s
         keep()
         fate = "nothing is saved" if options.no_save_emb else f"the model so far is in {saved.folder}"
         raise Interrupted(f"stopped after step {position.step // options.num_proc:,}; {fate}", stop.signal) from None
-    task.say(f"proc 0 takes {position.seconds:.3f} seconds\ntraining takes {position.seconds} seconds")
+    trainer.say(f"proc 0 takes {position.seconds:.3f} seconds\ntraining takes {position.seconds} seconds")
     keep()
     return {
         "model_path": None if options.no_save_emb else str(saved.folder),
         **dict.fromkeys([*RANK_METRICS, "eval_seconds"]),
-        "validations": task.validations,
+        "validations": trainer.validations,
         "steps": position.step,
         "train_seconds": position.seconds,
         "triples_per_second": position.all_examples / position.step_seconds,

@@ -65,7 +65,7 @@ class Index:
             self._faiss.add(self._prepared(rows[start : start + _PIECE_ROWS]))
 
     def shortlists(self, vectors: Array, k: int, spare: Array, catalogue: IdTable) -> Iterator[Array]:
-        """For each vector, rows of `catalogue` in ascending order. `spare` of them may be struck out."""
+        """For each vector, rows of `catalogue` in ascending order. `spare` of them may be filtered out."""
         for vector, extra in zip(vectors, spare.tolist(), strict=True):
             found = self._search(vector, k, extra)
             if self._ids is not None:

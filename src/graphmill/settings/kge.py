@@ -22,7 +22,7 @@ _AboveZero = Annotated[float, Meta(gt=0, le=1e30)]
 
 
 class Settings(Struct, kw_only=True, frozen=True):
-    """docs/kge.md describes each. Those that a user leaves out come from `recipes`, not from the defaults here."""
+    """docs/kge.md describes each. Those that a user leaves out come from training/kge/defaults.py, not from here."""
 
     model: ModelName = "complex"
     dim: _Width = 256  # floats an entity
@@ -57,7 +57,7 @@ class Settings(Struct, kw_only=True, frozen=True):
     seed: Annotated[int, Meta(ge=0)] = 0
 
     epochs: _Positive = 100
-    epochs_given: bool = False  # Epochs that only a recipe gave do not cut `max_steps` short.
+    epochs_given: bool = False  # Epochs that only a default gave do not cut `max_steps` short.
     max_steps: _Positive | None = None
     patience: Annotated[int, Meta(ge=0)] = 3
     eval_interval: _Positive | None = None  # steps; by default an epoch's

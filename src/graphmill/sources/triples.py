@@ -43,15 +43,15 @@ class Triples:
         return query_keys(ends, self.relations[:, None], np.arange(2), entities), ends[:, ::-1]
 
 
-def query_keys(given: Array, relations: Array, asks_head: Array | bool, entities: int) -> Array:
+def query_keys(anchors: Array, relations: Array, asks_head: Array | bool, entities: int) -> Array:
     """One number for a query. In order, they are grouped by relation and side."""
-    keys: Array = (2 * relations.astype(np.int64) + asks_head) * entities + given
+    keys: Array = (2 * relations.astype(np.int64) + asks_head) * entities + anchors
     return keys
 
 
 class KnowledgeGraph:
     owners: tuple[Array, Array] | None = None  # On a partition, the rank of each entity and of each relation.
-    stands_for: Array | None = None  # Where the entities are a sample of a larger graph's: how many each represents.
+    multiplicity: Array | None = None  # Where the entities are a sample of a larger graph's: how many each represents.
     inherited: Triples | None = None  # On rank 0: what a warm start has learned besides the training triples.
 
     def __init__(self, graph: Graph, ranks: Ranks | None = None) -> None:
@@ -119,7 +119,7 @@ class KnowledgeGraph:
         return InputError(f"{self.name}: is damaged: a triple names what does not exist. Import it again.")
 
 
-class PartitionedGraph(KnowledgeGraph):
+class PartitionedKnowledgeGraph(KnowledgeGraph):
     """`train` is only what this rank holds."""
 
     def __init__(self, partition: Partition, ranks: Ranks) -> None:
@@ -143,5 +143,5 @@ class PartitionedGraph(KnowledgeGraph):
 
 def open_graph(path: Path, ranks: Ranks) -> KnowledgeGraph:
     if is_partition(path):
-        return PartitionedGraph(open_partition(path, verify=True), ranks)
+        return PartitionedKnowledgeGraph(open_partition(path, verify=True), ranks)
     return KnowledgeGraph(open_verified(path), ranks)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
+from graphmill.sources.triples import KnowledgeGraph
 from graphmill.store import Names, Text
 from graphmill.store.columns import names_to_arrow
 from graphmill.store.tensors import Arrays, read_tensors, write_tensors
@@ -19,8 +20,6 @@ from graphmill.support.errors import InputError, spelled
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-    from graphmill.sources.triples import KnowledgeGraph
 
 FORMAT = "graphmill-names"
 _COMPARED_ONE_BY_ONE = 2000  # Among more names than this, only the likeliest are compared with a misspelt one.

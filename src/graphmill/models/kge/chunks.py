@@ -1,4 +1,5 @@
-"""What each step trains on. An example is a triple with one end hidden, so an epoch has two for each triple.
+"""What each step trains on. An example is a triple with one end, the anchor, given and the other hidden, so an
+epoch has two for each triple.
 
 A batch is cut into chunks, and the examples of a chunk share their negatives. All of it follows from the seed and the
 step's number.
@@ -24,7 +25,7 @@ _BY_DEGREE, _ORDER, _CHUNK, _TYPED = -15, -12, -11, -10  # Streams of draws
 
 
 class Chunk(NamedTuple):
-    drawn: Array  # [given ends C | answers C | candidates K] entity numbers
+    drawn: Array  # [anchors C | answers C | candidates K] entity numbers
     entities: Array  # [E] the different ones
     places: Array  # [2 C + K] where each of `drawn` is among those
     entity_weights: Array  # [E] how much each is penalised
@@ -33,11 +34,11 @@ class Chunk(NamedTuple):
     relation_weights: Array  # [R]
     asks_head: Array  # [C]
     weights: Array  # [C]
-    bonuses: Array  # for each candidate, what the loss adds to its score
+    bonuses: Array  # for each candidate, what the loss adds to its score: the logQ correction
     key: np.uint64  # for dropout
 
 
-class Chunks:
+class ChunkSampler:
     def __init__(self, graph: KnowledgeGraph, settings: Settings, one_relation: bool) -> None:
         triples = graph.train
         self.triples, self.settings, self.entities = triples, settings, graph.entities
@@ -47,7 +48,7 @@ class Chunks:
         self._always = np.arange(self.entities if settings.negatives == "all" else 0, dtype=np.int64)
         self._ones = np.ones(self.largest, np.float32)
         self._weights = _triple_weights(graph, triples, settings)
-        self._stands_for = graph.stands_for if settings.loss == "softmax" else None
+        self._multiplicity = graph.multiplicity if settings.loss == "softmax" else None
         self._groups = self._pools = None
         self._frequencies: Array | None = None
         self._borrowed_sides = settings.in_batch + settings.self_negatives
@@ -60,8 +61,8 @@ class Chunks:
         self.steps_per_epoch = max(1, -(-2 * len(triples) // settings.batch_size))
         if len(triples) and (one_relation or settings.typed_negatives):
             types = graph.types.codes if settings.typed_negatives and graph.types else None
-            self._groups = Groups(triples, types, self.largest)
-            self._pools = Pools(triples, types, graph.entities) if settings.typed_negatives else None
+            self._groups = RelationGroups(triples, types, self.largest)
+            self._pools = TypedCandidates(triples, types, graph.entities) if settings.typed_negatives else None
             self.steps_per_epoch = -(-len(self._groups.chunks) // self.per_step)
 
     def draw(self, step: int, number: int) -> Chunk | None:
@@ -99,8 +100,8 @@ class Chunks:
         )
         fields = assemble(*sources, *negatives)
         bonuses = self._bonuses(candidates := fields[0][2 * count :], count, pool)
-        if self._stands_for is not None:
-            bonuses = bonuses + np.log(self._stands_for[candidates])
+        if self._multiplicity is not None:
+            bonuses = bonuses + np.log(self._multiplicity[candidates])
         return Chunk(*fields, weights, bonuses, key)
 
     def pack(self, first: int, rows: Array) -> int:
@@ -110,7 +111,7 @@ class Chunks:
         rows[:, layout.entities : layout.entity_uses] = -1
         examples, candidates = layout.chunks * layout.size, layout.chunks * layout.candidates
         bonuses = rows.view(np.float32)[:, layout.bonuses : layout.bonuses + candidates]
-        if self._groups or self._stands_for is not None:
+        if self._groups or self._multiplicity is not None:
             for at, number in np.ndindex(len(rows), self.per_step):
                 if chunk := self.draw(first + at, number):
                     pack_chunk(layout, number, chunk[:8], chunk.weights, chunk.key, rows[at])
@@ -119,7 +120,7 @@ class Chunks:
             parallel_ranges(lambda start, stop: self._pack_shuffled(first + start, rows[start:stop]), len(rows), 2)
             bonuses[...] = self._even_bonuses[0]
         counts = (rows[:, layout.relations : layout.relations + examples].reshape(-1, layout.size) >= 0).sum(1)
-        if self._frequencies is not None and not (self._groups or self._stands_for is not None):
+        if self._frequencies is not None and not (self._groups or self._multiplicity is not None):
             ids = rows[:, layout.entities + 2 * examples :][:, :candidates].reshape(-1)
             bonuses[...] = self._bonuses(ids, np.repeat(counts, layout.candidates), None).reshape(len(rows), -1)
         return int(counts.sum())
@@ -165,7 +166,7 @@ class Chunks:
         return shuffled_range(derive_key(self.settings.seed, _ORDER, epoch), start, stop, total)
 
 
-class Groups:
+class RelationGroups:
     """Chunks whose examples have one relation and side, and with `types` one type at each end."""
 
     def __init__(self, triples: Triples, types: Array | None, largest: int) -> None:
@@ -191,7 +192,7 @@ class Groups:
         return examples
 
 
-class Pools:
+class TypedCandidates:
     """The entities that could be an example's answer: those of its type, or where the graph has no types, those that
     training has at that end of the relation."""
 

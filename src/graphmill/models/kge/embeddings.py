@@ -12,7 +12,7 @@ import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
-from graphmill.models.kge.scores.base import ENTITIES, RELATIONS, Asked, Given, Model
+from graphmill.models.kge.scores.base import ENTITIES, RELATIONS, EncodedQueries, QueryRows, ScoreFunction
 from graphmill.ranking.candidates import Candidates
 from graphmill.ranking.decoder import even_blocks, finite, slabs
 from graphmill.ranking.scratch import Scratch
@@ -25,12 +25,12 @@ _INITIAL = -13  # A stream of draws
 
 @dataclass(frozen=True, eq=False)
 class Embeddings:
-    model: Model
+    model: ScoreFunction
     tables: dict[str, EmbeddingTable]  # With reciprocal relations, row 2r asks for tails and 2r + 1 for heads.
     on_device: DeviceRanker | None = None  # If it is set, they are ranked there.
 
     @classmethod
-    def create(cls, model: Model, entities: int, relations: int, folder: Path | None = None) -> Embeddings:
+    def create(cls, model: ScoreFunction, entities: int, relations: int, folder: Path | None = None) -> Embeddings:
         """Ready to train, once they are randomised or loaded."""
         tables = {
             name: EmbeddingTable.create(count, width, learning_rate(model, name), folder)
@@ -39,7 +39,7 @@ class Embeddings:
         return cls(model, tables | parameter_tables(model))
 
     @classmethod
-    def of(cls, model: Model, weights: Arrays) -> Embeddings:
+    def of(cls, model: ScoreFunction, weights: Arrays) -> Embeddings:
         """Only to be read."""
         for name, parameter in model.parameters().items():
             parameter[...] = weights[name]
@@ -73,34 +73,34 @@ class Embeddings:
                 out[slab[span]] = build(scratch).pair_scores(self.entities.gather(candidates[slab[span]]), scratch)
         return finite(out) + np.float32(self.bias)
 
-    def blocks(self, queries: Array) -> Iterator[tuple[slice, Callable[[Scratch], Asked]]]:
-        directed, given = np.divmod(queries, self.entities.count)
+    def blocks(self, queries: Array) -> Iterator[tuple[slice, Callable[[Scratch], EncodedQueries]]]:
+        directed, anchors = np.divmod(queries, self.entities.count)
         reciprocal = self.model.settings.reciprocal
         relations, slots = np.unique(directed if reciprocal else directed >> 1, return_inverse=True)
         asks_head = (directed & 1).astype(bool) & (not reciprocal)
         rows = {
-            name: self.tables[name].gather(given if name == ENTITIES else relations) for name in self.model.widths()
+            name: self.tables[name].gather(anchors if name == ENTITIES else relations) for name in self.model.widths()
         }
         changes = (np.flatnonzero(np.diff(directed)) + 1).tolist() if self.model.one_relation else []
         for block in (block for group in pairwise([0, *changes, len(queries)]) for block in even_blocks(*group)):
             used = slice(slots[block.start], slots[block.stop - 1] + 1)
             parts = {name: array[block if name == ENTITIES else used] for name, array in rows.items()}
-            inputs = Given(parts, np.arange(block.stop - block.start), slots[block] - used.start, asks_head[block])
-            yield block, partial(self.model.ask, inputs)
+            inputs = QueryRows(parts, np.arange(block.stop - block.start), slots[block] - used.start, asks_head[block])
+            yield block, partial(self.model.encode, inputs)
 
 
-def table_shapes(model: Model, entities: int, relations: int) -> dict[str, tuple[int, int]]:
+def table_shapes(model: ScoreFunction, entities: int, relations: int) -> dict[str, tuple[int, int]]:
     rows = relations * (2 if model.settings.reciprocal else 1)
     return {name: (entities if name == ENTITIES else rows, width) for name, width in model.widths().items()}
 
 
-def learning_rate(model: Model, table: str) -> float:
+def learning_rate(model: ScoreFunction, table: str) -> float:
     settings = model.settings
     rate = settings.lr if table == ENTITIES else settings.relation_lr or settings.lr
     return rate if table in (ENTITIES, RELATIONS) else rate * model.initial_scale(table)
 
 
-def parameter_tables(model: Model) -> dict[str, EmbeddingTable]:
+def parameter_tables(model: ScoreFunction) -> dict[str, EmbeddingTable]:
     rate = model.settings.relation_lr or model.settings.lr
     return {
         name: EmbeddingTable(rows, np.zeros(len(rows), np.float32), rate) for name, rows in model.parameters().items()

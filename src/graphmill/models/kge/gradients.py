@@ -10,7 +10,7 @@ from graphmill.kernels.cpu.embedding.rows import penalize_rows
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.chunks import Chunk
 from graphmill.models.kge.losses import Loss
-from graphmill.models.kge.scores.base import ENTITIES, RELATIONS, Given, Model, Update
+from graphmill.models.kge.scores.base import ENTITIES, RELATIONS, InPlaceUpdate, QueryRows, ScoreFunction
 from graphmill.ranking.scratch import Scratch
 from graphmill.runtime.embedding import EmbeddingTable
 
@@ -28,11 +28,11 @@ class Gradients(NamedTuple):
     rows: dict[str, Array]
 
 
-def row_ids(model: Model, chunk: Chunk) -> dict[str, Array]:
+def row_ids(model: ScoreFunction, chunk: Chunk) -> dict[str, Array]:
     return {name: chunk.entities if name == ENTITIES else chunk.relations for name in model.widths()}
 
 
-def chunk_gradients(model: Model, chunk: Chunk, rows: dict[str, Array], scratch: Scratch) -> Gradients:
+def chunk_gradients(model: ScoreFunction, chunk: Chunk, rows: dict[str, Array], scratch: Scratch) -> Gradients:
     """`rows` are those of `row_ids`."""
     settings, count = model.settings, len(chunk.entities)
     d = {name: scratch.array(f"d {name}", *array.shape) for name, array in (rows | model.parameters()).items()}
@@ -42,15 +42,20 @@ def chunk_gradients(model: Model, chunk: Chunk, rows: dict[str, Array], scratch:
         seen = rows | {ENTITIES: scratch.array("dropped", *rows[ENTITIES].shape)}
         seen[ENTITIES][...] = rows[ENTITIES]
         activate_rows(seen[ENTITIES], NO_BIAS, dropout, 0, count)
-    total = model.gradients(Given(seen, chunk.places, chunk.slots, chunk.asks_head), Loss(model, chunk), d, scratch)
+    total = model.gradients(
+        QueryRows(seen, chunk.places, chunk.slots, chunk.asks_head),
+        Loss(model.settings, model.gamma, chunk),
+        d,
+        scratch,
+    )
     if settings.dropout:
         activate_rows(d[ENTITIES], NO_BIAS, dropout, 0, count)
     ids = row_ids(model, chunk) | {name: np.arange(len(array)) for name, array in model.parameters().items()}
     return Gradients(total + _penalty(model, chunk, rows, d), len(chunk.slots), ids, d)
 
 
-def learn_in_place(
-    model: Model, chunk: Chunk, tables: dict[str, EmbeddingTable], pace: float, scratch: Scratch
+def fused_step(
+    model: ScoreFunction, chunk: Chunk, tables: dict[str, EmbeddingTable], lr_scale: float, scratch: Scratch
 ) -> float:
     """The same and its update, for a model that is `fused`: entities' rows are read and changed in their table."""
     entities, relations = tables[ENTITIES], tables[RELATIONS]
@@ -58,15 +63,19 @@ def learn_in_place(
     rows = {RELATIONS: relations.gather(chunk.relations, scratch.array(RELATIONS, *shape))}
     d = {RELATIONS: scratch.array("d relations", *shape)}
     d[ENTITIES] = scratch.array("d entities", len(chunk.entities), entities.width)
-    given = Given(rows | {ENTITIES: entities.rows}, chunk.drawn, chunk.slots, chunk.asks_head)
-    update = Update(entities.accumulators, entities.lr * pace, chunk.entity_weights, *penalty_terms(model, ENTITIES))
-    total = model.gradients(given, Loss(model, chunk), d, scratch, update) + _penalty(model, chunk, rows, d)
+    inputs = QueryRows(rows | {ENTITIES: entities.rows}, chunk.drawn, chunk.slots, chunk.asks_head)
+    update = InPlaceUpdate(
+        entities.accumulators, entities.lr * lr_scale, chunk.entity_weights, *penalty_terms(model, ENTITIES)
+    )
+    total = model.gradients(inputs, Loss(model.settings, model.gamma, chunk), d, scratch, update) + _penalty(
+        model, chunk, rows, d
+    )
     if math.isfinite(total):
-        relations.update(chunk.relations, d[RELATIONS], pace)
+        relations.update(chunk.relations, d[RELATIONS], lr_scale)
     return total
 
 
-def _penalty(model: Model, chunk: Chunk, rows: dict[str, Array], d: dict[str, Array]) -> float:
+def _penalty(model: ScoreFunction, chunk: Chunk, rows: dict[str, Array], d: dict[str, Array]) -> float:
     """Each example pays for its own rows, so a row is penalised as often as it is used."""
     total = 0.0
     for name, array in rows.items():
@@ -76,6 +85,6 @@ def _penalty(model: Model, chunk: Chunk, rows: dict[str, Array], d: dict[str, Ar
     return total
 
 
-def penalty_terms(model: Model, table: str) -> tuple[float, int, bool]:
+def penalty_terms(model: ScoreFunction, table: str) -> tuple[float, int, bool]:
     name = model.settings.regularizer
     return model.settings.regularization, int(name[1]), name == "n3" and table in model.complex_tables

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from graphmill.kernels.cpu.embedding.losses import margin_loss, mask_positives, softmax_loss
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.chunks import Chunk
-
-if TYPE_CHECKING:
-    from graphmill.models.kge.scores.base import Model
+from graphmill.settings.kge import Settings
 
 
 class Loss(NamedTuple):
-    model: Model
+    settings: Settings
+    gamma: float
     chunk: Chunk
 
     def __call__(
@@ -25,7 +24,7 @@ class Loss(NamedTuple):
         queries: Array | slice = slice(None),
     ) -> float:
         """The sum over `queries`, whose scores these are. It writes their gradients."""
-        settings, chunk, count = self.model.settings, self.chunk, len(self.chunk.slots)
+        settings, chunk, count = self.settings, self.chunk, len(self.chunk.slots)
         # A distance's gradient needs the scores without their bonuses. Only softmax has any, and it works in place.
         shown = d_negatives if settings.loss == "softmax" else negatives
         mask_positives(
@@ -35,6 +34,4 @@ class Loss(NamedTuple):
         if settings.loss == "softmax":
             return softmax_loss(*scores, settings.margin, d_positives, d_negatives)
         form = settings.loss in ("margin", "hinge"), settings.loss in ("margin", "pairwise_logistic")
-        return margin_loss(
-            *scores, *form, settings.margin, self.model.gamma, settings.temperature, d_positives, d_negatives
-        )
+        return margin_loss(*scores, *form, settings.margin, self.gamma, settings.temperature, d_positives, d_negatives)

@@ -11,6 +11,7 @@ import numpy as np
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge import search
 from graphmill.models.kge.embeddings import Embeddings
+from graphmill.models.kge.scores.registry import CustomScore, build_model
 from graphmill.prediction.kge.predictor import ASKED, Answerer
 from graphmill.runtime.hardware import HardwareRequest
 from graphmill.runtime.ranks import Ranks
@@ -21,15 +22,16 @@ from graphmill.sources.triples import KnowledgeGraph, Triples, open_graph
 from graphmill.sources.vocabularies import Vocabularies, Vocabulary
 from graphmill.support.errors import InputError
 from graphmill.support.spreadsheets import Escaper
-from graphmill.training.kge.evaluation import Trial, evaluate_on
-from graphmill.training.kge.run_files import Score, build_model, fitting_weights, read_record, stored_graph
+from graphmill.tasks.triple_evaluation import EvalOptions
+from graphmill.training.kge.evaluation import evaluate_on
+from graphmill.training.kge.run_files import fitting_weights, read_record, stored_graph
 from graphmill.training.kge.trained_triples import read_inherited
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 
-def load(run: str | Path, *, store: str | Path | None = None, score: Score = None) -> TrainedModel:
+def load(run: str | Path, *, store: str | Path | None = None, score: CustomScore = None) -> TrainedModel:
     """A run's best model. Its tables are mapped, not read into memory.
 
     Args:
@@ -39,7 +41,7 @@ def load(run: str | Path, *, store: str | Path | None = None, score: Score = Non
     return TrainedModel(open_run(Path(run), None if store is None else Path(store), score))
 
 
-def open_run(run: Path, store: Path | None, score: Score) -> Answerer:
+def open_run(run: Path, store: Path | None, score: CustomScore) -> Answerer:
     folder = RunFolder(run)
     record = read_record(folder)
     model = build_model(make_settings(record.settings), score, record.model)
@@ -92,8 +94,10 @@ class TrainedModel:
         mode: str | None = None,
     ) -> dict[str, Any]:
         """What `graphmill kge eval --json` prints. `triples` and `candidates` are the sizes of samples."""
-        trial = Trial(split, filtered, plain_value(triples), plain_value(candidates), same_type, by_relation, seed)
-        return evaluate_on(HardwareRequest(mode), self._embeddings, self._answerer.graph, trial)
+        options = EvalOptions(
+            split, filtered, plain_value(triples), plain_value(candidates), same_type, by_relation, seed
+        )
+        return evaluate_on(HardwareRequest(mode), self._embeddings, self._answerer.graph, options)
 
     def score(self, head: Any, relation: Any, tail: Any) -> Array:
         """The score of each triple; higher is likelier, and it is no probability."""

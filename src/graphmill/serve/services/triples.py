@@ -14,7 +14,8 @@ import numpy as np
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge import search
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.scores.base import BUILT_IN, ENTITIES, RELATIONS
+from graphmill.models.kge.scores.base import ENTITIES, RELATIONS
+from graphmill.models.kge.scores.registry import built_in
 from graphmill.prediction.base import run_version
 from graphmill.prediction.id_tables import IdTable, PublishedTable, StoredTable
 from graphmill.prediction.kge.trained import open_run
@@ -246,7 +247,7 @@ def of_stream(model: PublishedModel, history: SegmentReader, setup: Setup) -> Tr
 def published_embeddings(model: PublishedModel) -> Embeddings:
     """Laid out as a run's, with the relations in the order of their first table."""
     settings = make_settings(model.notes[SETTINGS])
-    score, names = BUILT_IN[settings.model](settings), model.ids(RELATIONS)
+    score, names = built_in(settings), model.ids(RELATIONS)
     weights = {ENTITIES: model.rows(ENTITIES)}
     for name, width in score.widths().items():
         if name != ENTITIES:

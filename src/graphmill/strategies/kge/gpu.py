@@ -1,4 +1,4 @@
-"""Taking a task's steps on the GPU. The host draws the next steps' chunks while the GPU takes those before."""
+"""Taking the steps on the GPU. The host draws the next steps' chunks while the GPU takes those before."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from graphmill.models.kge.chunks import Chunks
+from graphmill.models.kge.chunks import ChunkSampler
+from graphmill.models.kge.device.ranking import GpuRanker
 from graphmill.models.kge.device.step import CapturedStep
 from graphmill.models.kge.device.tables import DeviceTables
 from graphmill.models.kge.embeddings import Embeddings
@@ -16,14 +17,15 @@ from graphmill.runtime.hardware import Hardware
 _PIECE_STEPS, _PIECE_WORDS = 32, 1 << 22
 
 
-class DeviceLearner:
-    def __init__(self, embeddings: Embeddings, chunks: Chunks, hardware: Hardware) -> None:
+class GpuSteps:
+    def __init__(self, embeddings: Embeddings, chunks: ChunkSampler, hardware: Hardware) -> None:
         self.chunks, self.tables = chunks, DeviceTables(embeddings, hardware, trains=True)
+        self.ranker = GpuRanker(self.tables)
         self._rates = np.array([embeddings.tables[name].lr for name in embeddings.model.widths()])
         self._step, self._host_is_behind = CapturedStep(self.tables, chunks.layout), False
         chunks.pack(0, np.empty((1, chunks.layout.words), np.int32))  # It compiles now, and not within a step.
 
-    def learn(self, first: int, count: int, pace: Callable[[int], float]) -> tuple[float, int]:
+    def take(self, first: int, count: int, lr_scale: Callable[[int], float]) -> tuple[float, int]:
         """The sum of the losses, and the number of examples."""
         layout, examples, self._host_is_behind = self.chunks.layout, 0, True
         size = max(1, min(_PIECE_STEPS, _PIECE_WORDS // layout.words))
@@ -33,7 +35,7 @@ class DeviceLearner:
             staged = torch.empty((len(steps), layout.words), dtype=torch.int32, pin_memory=True)
             examples += self.chunks.pack(start, rows := staged.numpy())
             rates = rows.view(np.float32)[:, layout.rates : layout.rates + len(self._rates)]
-            rates[...] = np.outer([pace(step) for step in steps], self._rates)
+            rates[...] = np.outer([lr_scale(step) for step in steps], self._rates)
             self._step.take(staged)
         return float(self._step.loss.sum()), examples
 

@@ -27,11 +27,11 @@ _LATE = 1  # The step before uses it too.
 _LENT = 2  # The rank is to update it.
 _KEPT = 4  # The rank's cache has it as it now is.
 _NOBODY = -1
-_SETTLE_BYTES = 64 << 20  # Lent rows come back in a round for each so much of a rank's share of the table.
+_FLUSH_BYTES = 64 << 20  # Lent rows come back in a round for each so much of a rank's share of the table.
 
 
 @dataclass
-class _Side:
+class _Requests:
     """The rows of one step that pass between this rank and its peers, as one end sees them. Both ends list the same
     different (peer, row) pairs in the same order, and so know from their marks what each message holds."""
 
@@ -42,7 +42,7 @@ class _Side:
     urgent: Array  # whether the next step uses the row too
 
     @classmethod
-    def of(cls, peers: Array, rows: Array, count: int) -> _Side:
+    def of(cls, peers: Array, rows: Array, count: int) -> _Requests:
         keys, uses = np.unique(peers.astype(np.int64) * count + rows, return_inverse=True)
         return cls(keys // count, keys % count, uses, np.zeros(len(keys), np.uint8), np.zeros(len(keys), bool))
 
@@ -59,7 +59,7 @@ class _Side:
         return np.flatnonzero((~self.marked(_LENT) & (self.urgent == urgent))[self.uses])
 
 
-class _Recall(NamedTuple):
+class _Recalls(NamedTuple):
     places: Array  # of the rows that come back to this rank
     senders: Array
     slots: Array  # in the cache, of those that it sends back
@@ -67,18 +67,18 @@ class _Recall(NamedTuple):
 
 
 @dataclass
-class _Step:
+class _StepRows:
     order: Array  # positions among the chunks' ids, by owner
-    wanted: _Side
-    served: _Side
+    wanted: _Requests
+    served: _Requests
     rows: Array  # one for each of the chunks' ids
-    late_recall: _Recall
+    late_recall: _Recalls
     gradients: Array | None = None  # like `rows`, from the step's end until the last of them have gone home
-    pace: float = 1.0
+    lr_scale: float = 1.0
 
 
-class RowTraffic:
-    """Each step is `during`, then `after`, and the first is preceded by both. They are conversations of all ranks."""
+class RowExchange:
+    """Each step is `during`, then `after`, and the first is preceded by both. They are collectives."""
 
     def __init__(self, table: ShardedTable, hot: Array) -> None:
         """`hot` are the ids of other ranks' rows that have a place in this one's cache, ascending."""
@@ -88,9 +88,9 @@ class RowTraffic:
         self._own = EmbeddingTable(table.rows, table.accumulators, table.lr)
         self._borrowers = np.full(len(table.ids), _NOBODY, np.int16)
         self._flags = np.zeros(len(table.ids), bool)  # clear between uses
-        self._previous: _Step | None = None
-        self._current: _Step | None = None
-        self._next: _Step | None = None
+        self._previous: _StepRows | None = None
+        self._current: _StepRows | None = None
+        self._next: _StepRows | None = None
 
     @property
     def rows(self) -> Array:
@@ -113,41 +113,41 @@ class RowTraffic:
         self._apply(self._previous, False, gradients)
         self._previous = None
 
-        wanted = _Side.of(owners, ids, table.count)
-        served = _Side.of(asked.peers, table.ids.searchsorted(asked.rows >> 1), max(1, len(table.ids)))
+        wanted = _Requests.of(owners, ids, table.count)
+        served = _Requests.of(asked.peers, table.ids.searchsorted(asked.rows >> 1), max(1, len(table.ids)))
         recalled, borrowers, late = self._lend(served, asked.rows & 1)
-        said = [Message(served.marks, served.peers, wanted.peers), Message(2 * table.ids[recalled] + late, borrowers)]
+        sent = [Message(served.marks, served.peers, wanted.peers), Message(2 * table.ids[recalled] + late, borrowers)]
         if current:
             current.served.urgent = self._among(current.served.rows, served.rows)
-            said.append(Message(current.served.urgent, current.served.peers, current.wanted.peers))
-        marks, due, *urgent = yield said
+            sent.append(Message(current.served.urgent, current.served.peers, current.wanted.peers))
+        marks, due, *urgent = yield sent
         wanted.marks = marks.rows
         if current:
             current.wanted.urgent = urgent[0].rows
 
         slots, due_late = self.hot.searchsorted(due.rows >> 1), (due.rows & 1).astype(bool)
         now, later = (
-            _Recall(
+            _Recalls(
                 recalled[late == when], borrowers[late == when], slots[due_late == when], due.peers[due_late == when]
             )
             for when in (False, True)
         )
         self._take_back(now, (yield self._give_back(now)))
-        self._next = _Step(order, wanted, served, buffers.empty((len(ids), table.width)), later)
+        self._next = _StepRows(order, wanted, served, buffers.empty((len(ids), table.width)), later)
         yield from self._deliver(self._next, late=False)
 
-    def after(self, gradients: Array, pace: float) -> Exchanges:
+    def after(self, gradients: Array, lr_scale: float) -> Exchanges:
         """What the next step must wait for. `gradients` are those of `rows`, and are kept for a while."""
         done, coming = self._current, self._next
         assert coming
         if done:
-            done.gradients, done.pace = gradients, pace
+            done.gradients, done.lr_scale = gradients, lr_scale
             lent = np.flatnonzero(done.wanted.marked(_LENT)[done.wanted.uses])
             slots = self.hot.searchsorted(done.wanted.rows[done.wanted.uses[lent]])
-            self.cache.update(*sum_by_id([slots], [_take(gradients, done.order[lent])]), pace)
-        heard = yield [*self._give_back(coming.late_recall), *self._return(done, True)]
-        self._take_back(coming.late_recall, heard[:2])
-        self._apply(done, True, heard[2:])
+            self.cache.update(*sum_by_id([slots], [_take(gradients, done.order[lent])]), lr_scale)
+        received = yield [*self._give_back(coming.late_recall), *self._return(done, True)]
+        self._take_back(coming.late_recall, received[:2])
+        self._apply(done, True, received[2:])
         yield from self._deliver(coming, late=True)
         kept = np.flatnonzero(coming.wanted.marked(_KEPT))
         self._place(coming, kept, self.cache.rows, self.hot.searchsorted(coming.wanted.rows[kept]))
@@ -155,19 +155,19 @@ class RowTraffic:
         self.rows_from_others += int(np.count_nonzero(coming.wanted.peers != self.table.ranks.rank)) - len(kept)
         self._previous, self._current, self._next = done, coming, None
 
-    def settle(self) -> Exchanges:
+    def flush(self) -> Exchanges:
         """Between steps, bring the owners' rows up to date, so that the table can be read. What is lent stays so."""
         table = self.table
         self._apply(self._previous, False, (yield self._return(self._previous, False)))
         self._previous = None
-        rounds = -(-4 * table.count * table.width // (table.ranks.size * _SETTLE_BYTES))
+        rounds = -(-4 * table.count * table.width // (table.ranks.size * _FLUSH_BYTES))
         for places in np.array_split(np.flatnonzero(self._borrowers != _NOBODY), rounds):
             places = places[self._borrowers[places].argsort(kind="stable")]
             (due,) = yield [Message(table.ids[places], self._borrowers[places])]
-            recall = _Recall(places, self._borrowers[places], self.hot.searchsorted(due.rows), due.peers)
+            recall = _Recalls(places, self._borrowers[places], self.hot.searchsorted(due.rows), due.peers)
             self._take_back(recall, (yield self._give_back(recall)))
 
-    def _lend(self, served: _Side, has_slot: Array) -> tuple[Array, Array, Array]:
+    def _lend(self, served: _Requests, has_slot: Array) -> tuple[Array, Array, Array]:
         """Mark the rows that were asked for. Returns those to recall, from whom, and whether only after this step."""
         rows, pair_of, users = np.unique(served.rows, return_inverse=True, return_counts=True)
         late = self._among(rows, self._current.served.rows if self._current else rows[:0])
@@ -180,7 +180,7 @@ class RowTraffic:
         moved = moved[before[moved].argsort(kind="stable")]
         return rows[moved], before[moved], late[moved]
 
-    def _deliver(self, step: _Step, late: bool) -> Exchanges:
+    def _deliver(self, step: _StepRows, late: bool) -> Exchanges:
         """A row that is lent takes its accumulator along."""
         served, wanted = step.served, step.wanted
         going, coming = served.travelling(late), wanted.travelling(late)
@@ -196,32 +196,32 @@ class RowTraffic:
         self.cache.accumulators[slots] = accumulators.rows
         self._place(step, coming, rows.rows, np.arange(len(coming)))
 
-    def _place(self, step: _Step, pairs: Array, source: Array, source_rows: Array) -> None:
+    def _place(self, step: _StepRows, pairs: Array, source: Array, source_rows: Array) -> None:
         """Copy each pair's row to all of its uses."""
         found = np.full(len(step.wanted.rows), -1)
         found[pairs] = source_rows
         found = found[step.wanted.uses]
         copy_rows(source, found[found >= 0], step.rows, step.order[found >= 0])
 
-    def _return(self, step: _Step | None, urgent: bool) -> list[Message]:
+    def _return(self, step: _StepRows | None, urgent: bool) -> list[Message]:
         if step is None or step.gradients is None:
             return []
         going, coming = step.wanted.returning(urgent), step.served.returning(urgent)
         peers, senders = step.wanted.peers[step.wanted.uses[going]], step.served.peers[step.served.uses[coming]]
         return [Message(_take(step.gradients, step.order[going]), peers, senders)]
 
-    def _apply(self, step: _Step | None, urgent: bool, gradients: list[Message]) -> None:
+    def _apply(self, step: _StepRows | None, urgent: bool, gradients: list[Message]) -> None:
         """An owner adds up rank 0's gradients, then rank 1's: the order of one process that had them all."""
         if step and gradients:
             places = step.served.rows[step.served.uses[step.served.returning(urgent)]]
-            self._own.update(*sum_by_id([places], [gradients[0].rows]), step.pace)
+            self._own.update(*sum_by_id([places], [gradients[0].rows]), step.lr_scale)
 
-    def _give_back(self, recall: _Recall) -> list[Message]:
+    def _give_back(self, recall: _Recalls) -> list[Message]:
         parts = _take(self.cache.rows, recall.slots), self.cache.accumulators[recall.slots]
         return [Message(part, recall.peers, recall.senders) for part in parts]
 
-    def _take_back(self, recall: _Recall, heard: list[Message]) -> None:
-        self._own.rows[recall.places], self._own.accumulators[recall.places] = (message.rows for message in heard)
+    def _take_back(self, recall: _Recalls, received: list[Message]) -> None:
+        self._own.rows[recall.places], self._own.accumulators[recall.places] = (message.rows for message in received)
 
     def _has_slot(self, ids: Array) -> Array:
         found: Array = self.hot.searchsorted(ids, "right") - self.hot.searchsorted(ids)

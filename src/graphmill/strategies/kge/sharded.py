@@ -14,10 +14,10 @@ import numpy as np
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
-from graphmill.models.kge.chunks import Chunk, Chunks
+from graphmill.models.kge.chunks import Chunk, ChunkSampler
 from graphmill.models.kge.embeddings import Embeddings, learning_rate, parameter_tables, table_shapes
 from graphmill.models.kge.gradients import Gradients, chunk_gradients, row_ids
-from graphmill.models.kge.scores.base import ENTITIES, Model
+from graphmill.models.kge.scores.base import ENTITIES, ScoreFunction
 from graphmill.ranking.scratch import Scratch
 from graphmill.runtime.embedding import EmbeddingTable
 from graphmill.runtime.loop import StepTotals, Validation
@@ -26,8 +26,8 @@ from graphmill.runtime.shards import ReplicatedTable, ShardedTable
 from graphmill.runtime.signals import StopRequest
 from graphmill.sources.triples import KnowledgeGraph
 from graphmill.store.tensors import Arrays, ArraySource
-from graphmill.strategies.kge.row_exchange import RowTraffic, hottest_remote_rows
-from graphmill.strategies.kge.trainer import KgeTask
+from graphmill.strategies.kge.row_exchange import RowExchange, hottest_remote_rows
+from graphmill.strategies.kge.trainer import KgeTrainer
 from graphmill.support.threads import parallel_ranges, run_serially
 
 CACHE_SHARE = 0.2  # The cache's default size, as a share of the rank's own rows.
@@ -35,7 +35,7 @@ CACHE_SHARE = 0.2  # The cache's default size, as a share of the rank's own rows
 log = logging.getLogger("graphmill")
 
 
-def sharded_embeddings(model: Model, graph: KnowledgeGraph, folder: Path | None) -> Embeddings:
+def sharded_embeddings(model: ScoreFunction, graph: KnowledgeGraph, folder: Path | None) -> Embeddings:
     """Rows go where the partition put their entity or relation, or without one to each rank in turn."""
     ranks, tables = graph.ranks, dict[str, EmbeddingTable]()
     for name, (count, width) in table_shapes(model, graph.entities, graph.relations).items():
@@ -49,11 +49,11 @@ def sharded_embeddings(model: Model, graph: KnowledgeGraph, folder: Path | None)
     )
 
 
-class SpreadTask(KgeTask):
+class ShardedTrainer(KgeTrainer):
     """While a step is computed, a thread brings the next one's rows and returns the last one's gradients. On a whole
     store the ranks divide the chunks of one process's batch, and reach its deterministic weights bit for bit.
 
-    Between steps some updates are still with the ranks that made them. `settle` brings them to the tables, and so does
+    Between steps some updates are still with the ranks that made them. `flush` brings them to the tables, and so does
     each method that reads those.
     """
 
@@ -70,17 +70,17 @@ class SpreadTask(KgeTask):
             )
         self.steps_per_epoch = max(ranks.all_gather_json(self.chunks.steps_per_epoch))
         self._scratches = [Scratch() for _ in self.numbers]
-        self._traffic = _row_traffic(graph, embeddings, cache)
+        self._exchanges = _row_exchanges(graph, embeddings, cache)
         self._ready: tuple[int, list[Chunk]] | None = None  # the step whose rows are here, and its chunks
-        self._settled = True
+        self._flushed = True
         self._sent = np.zeros(3, np.int64)  # steps, their bytes, and those of them that were sent beside the computing
 
-    def _plan(self) -> Chunks:
+    def _sampler(self) -> ChunkSampler:
         settings, ranks = self.settings, self.graph.ranks
         if self.graph.owners:
             seed = int(derive_key(settings.seed, ranks.rank)) >> 1
             settings = msgspec.structs.replace(settings, seed=seed, batch_size=-(-settings.batch_size // ranks.size))
-        return Chunks(self.graph, settings, self.model.one_relation)
+        return ChunkSampler(self.graph, settings, self.model.one_relation)
 
     def compile(self) -> None:
         self._compute(self._begin(0))
@@ -100,40 +100,42 @@ class SpreadTask(KgeTask):
                     facts.update(examples=own[1])
                     with span("exchange") as exchange:
                         chunks, beside = coming.result(), ranks.bytes_sent - before
-                        loss, examples, requests = self._end(found, self._pace(step), [*own, bool(request.signal)])
+                        loss, examples, requests = self._end(found, self._lr_scale(step), [*own, bool(request.signal)])
                         exchange.update(bytes=ranks.bytes_sent - before - beside)
                 self._sent += 1, ranks.bytes_sent - before, beside
-                self.taken, self._ready, self._settled = step + 1, (step + 1, chunks), False
+                self.taken, self._ready, self._flushed = step + 1, (step + 1, chunks), False
                 yield StepTotals(1, loss, int(examples), (request.signal or 15) if requests else 0)
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """A collective."""
-        if not self._settled:
+        if not self._flushed:
             before = self.ranks.bytes_sent
-            run_coalesced(self.ranks, [traffic.settle() for traffic in self._traffic.values()])
+            run_coalesced(self.ranks, [row_exchange.flush() for row_exchange in self._exchanges.values()])
             self._sent[1] += self.ranks.bytes_sent - before
-        self._settled = True
+        self._flushed = True
 
     def validate(self) -> Validation | None:
         if self.validation:
-            self.settle()
+            self.flush()
         return super().validate()
 
     def weights(self) -> dict[str, ArraySource]:
-        self.settle()
+        self.flush()
         return super().weights()
 
     def optimizer_state(self) -> dict[str, ArraySource]:
-        self.settle()
+        self.flush()
         return super().optimizer_state()
 
     def load(self, weights: Arrays, optimizer_state: Arrays | None = None) -> None:
-        self.settle()
+        self.flush()
         self._forget()
         super().load(weights, optimizer_state)
 
-    def traffic(self) -> dict[str, Any]:
-        rows = [(traffic.rows_from_cache, traffic.rows_from_others) for traffic in self._traffic.values()]
+    def exchange_results(self) -> dict[str, Any]:
+        rows = [
+            (row_exchange.rows_from_cache, row_exchange.rows_from_others) for row_exchange in self._exchanges.values()
+        ]
         totals = np.concatenate([self._sent, np.sum(rows, 0)])
         self.ranks.all_reduce(totals)
         steps, sent, beside, hits, misses = totals.tolist()
@@ -145,15 +147,18 @@ class SpreadTask(KgeTask):
 
     def _forget(self) -> None:
         self._ready = None
-        for traffic in self._traffic.values():
-            traffic.forget()
+        for row_exchange in self._exchanges.values():
+            row_exchange.forget()
 
     def _begin(self, step: int) -> list[Chunk]:
         """Fetch the rows of a step that does not follow on the last."""
-        self.settle()
+        self.flush()
         self._forget()
         chunks = self._look_ahead(step)
-        run_coalesced(self.ranks, [traffic.after(traffic.cache.rows[:0], 0) for traffic in self._traffic.values()])
+        run_coalesced(
+            self.ranks,
+            [row_exchange.after(row_exchange.cache.rows[:0], 0) for row_exchange in self._exchanges.values()],
+        )
         return chunks
 
     def _look_ahead(self, step: int) -> list[Chunk]:
@@ -165,15 +170,18 @@ class SpreadTask(KgeTask):
             ids = [row_ids(self.model, chunk) for chunk in chunks]
             run_coalesced(
                 self.ranks,
-                [traffic.during(_joined([one[name] for one in ids])) for name, traffic in self._traffic.items()],
+                [
+                    row_exchange.during(_joined([one[name] for one in ids]))
+                    for name, row_exchange in self._exchanges.items()
+                ],
             )
         return chunks
 
     def _compute(self, chunks: list[Chunk]) -> list[Gradients]:
         rows: list[dict[str, Array]] = [{} for _ in chunks]
-        for name, traffic in self._traffic.items():
+        for name, row_exchange in self._exchanges.items():
             ends = np.cumsum([len(row_ids(self.model, chunk)[name]) for chunk in chunks], dtype=int)
-            for own, part in zip(rows, np.split(traffic.rows, ends), strict=False):
+            for own, part in zip(rows, np.split(row_exchange.rows, ends), strict=False):
                 own[name] = part
         found: dict[int, Gradients] = {}
 
@@ -184,31 +192,31 @@ class SpreadTask(KgeTask):
         parallel_ranges(compute, len(chunks), 1 if self.model.threaded else max(1, len(chunks)))
         return [found[at] for at in range(len(chunks))]
 
-    def _end(self, found: list[Gradients], pace: float, scalars: list[float]) -> list[float]:
+    def _end(self, found: list[Gradients], lr_scale: float, scalars: list[float]) -> list[float]:
         """Make the updates that the next step reads. Returns the sums of `scalars` over the ranks."""
-        talks = [self._all_reduce(scalars)]
+        exchanges = [self._all_reduce(scalars)]
         for name, table in self.embeddings.tables.items():
             ids = _joined([gradients.ids[name] for gradients in found])
             rows = buffers.empty((len(ids), table.width))
             np.concatenate([rows[:0], *(gradients.rows[name] for gradients in found)], out=rows)
-            if name in self._traffic:
-                talks.append(self._traffic[name].after(rows, pace))
+            if name in self._exchanges:
+                exchanges.append(self._exchanges[name].after(rows, lr_scale))
             else:
-                table.update(ids, rows, pace)
-        sums: list[float] = run_coalesced(self.ranks, talks)[0]
+                table.update(ids, rows, lr_scale)
+        sums: list[float] = run_coalesced(self.ranks, exchanges)[0]
         return sums
 
     def _all_reduce(self, values: list[float]) -> Exchanges:
         everyone = np.arange(self.ranks.size)
-        (heard,) = yield [Message(np.tile(np.array(values, np.float64), (len(everyone), 1)), everyone, everyone)]
-        return heard.rows.sum(0).tolist()
+        (received,) = yield [Message(np.tile(np.array(values, np.float64), (len(everyone), 1)), everyone, everyone)]
+        return received.rows.sum(0).tolist()
 
 
 def _joined(ids: list[Array]) -> Array:
     return np.concatenate([np.empty(0, np.int64), *ids])
 
 
-def _row_traffic(graph: KnowledgeGraph, embeddings: Embeddings, cache: int | None) -> dict[str, RowTraffic]:
+def _row_exchanges(graph: KnowledgeGraph, embeddings: Embeddings, cache: int | None) -> dict[str, RowExchange]:
     """Each table caches the same share of its rows: those that this rank's triples name most often."""
     tables = {name: table for name, table in embeddings.tables.items() if isinstance(table, ShardedTable)}
     whole = sum(4 * table.count * (table.width + 1) for table in tables.values())
@@ -217,8 +225,8 @@ def _row_traffic(graph: KnowledgeGraph, embeddings: Embeddings, cache: int | Non
     for piece in graph.train.pieces() if share else ():
         for counts, ids in (entities, piece.heads), (entities, piece.tails), (relations, piece.relations):
             np.add.at(counts, ids, 1)
-    traffic = {}
+    row_exchange = {}
     for name, table in tables.items():
         uses = entities if name == ENTITIES else relations.repeat(table.count // graph.relations)
-        traffic[name] = RowTraffic(table, hottest_remote_rows(table, uses, int(share * table.count)))
-    return traffic
+        row_exchange[name] = RowExchange(table, hottest_remote_rows(table, uses, int(share * table.count)))
+    return row_exchange

@@ -1,4 +1,4 @@
-"""Knowledge-graph embedding, as a task of the training loop."""
+"""The steps of one process: lock-free threads, the deterministic step, or a GPU's."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from graphmill.kernels.cpu.embedding.products import NO_ADDRESSES
-from graphmill.models.kge.chunks import Chunk, Chunks
+from graphmill.models.kge.chunks import Chunk, ChunkSampler
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.gradients import Gradients, chunk_gradients, learn_in_place, row_ids
+from graphmill.models.kge.gradients import Gradients, chunk_gradients, fused_step, row_ids
 from graphmill.ranking.scratch import Scratch
 from graphmill.runtime.embedding import sum_by_id
 from graphmill.runtime.hardware import Hardware
@@ -24,42 +24,44 @@ from graphmill.runtime.trace import NO_RECORDER
 from graphmill.settings.kge import Settings
 from graphmill.sources.triples import KnowledgeGraph
 from graphmill.store.tensors import Arrays, ArraySource
-from graphmill.strategies.kge.lr_schedule import Pace
+from graphmill.strategies.kge.lr_schedule import LrSchedule
 from graphmill.support.errors import NotFinite
 from graphmill.support.threads import parallel_ranges, thread_count
 from graphmill.tasks.metrics import rank_metrics
 from graphmill.tasks.triples import Ranking, sample_entities, unseen_sample
 
 if TYPE_CHECKING:
-    from graphmill.strategies.kge.gpu import DeviceLearner
+    from graphmill.strategies.kge.gpu import GpuSteps
 
-_PACE = "pace"
+_LR_SCHEDULE = "pace"  # its key in a checkpoint
 _BURST_SECONDS = 0.2  # Lock-free threads wait for each other about this often, so that the loop can look in.
 
 
-class KgeTask:
+class KgeTrainer:
+    """A `Trainable`."""
+
     best_in_checkpoint = False
     if_diverged = "Train again with --force and a lower --lr, or with more --regularization."
 
     def __init__(self, graph: KnowledgeGraph, embeddings: Embeddings) -> None:
         self.graph, self.embeddings, self.model = graph, embeddings, embeddings.model
         self.settings = settings = embeddings.model.settings
-        self.chunks = self._plan()
+        self.chunks = self._sampler()
         self.steps_per_epoch = self.chunks.steps_per_epoch
         self.ranks, self.recorder = Ranks(), NO_RECORDER
         self.validation = _validation(graph, settings) if settings.evaluate and "valid" in graph.held_out else None
         self.taken = 0  # the number of steps at the last one's end
         self._local = threading.local()
-        self.pace, self._burst = Pace(settings), 1
+        self.lr_schedule, self._burst = LrSchedule(settings), 1
         self.hardware = Hardware()
-        self._learner: DeviceLearner | None = None
+        self._gpu: GpuSteps | None = None
 
-    def _plan(self) -> Chunks:
-        return Chunks(self.graph, self.settings, self.model.one_relation)
+    def _sampler(self) -> ChunkSampler:
+        return ChunkSampler(self.graph, self.settings, self.model.one_relation)
 
     def compile(self) -> None:
         """Run a chunk's kernels once, and change nothing, so that no step's time includes their compilation."""
-        if not self._learner and (chunk := self.chunks.draw(0, 0)):
+        if not self._gpu and (chunk := self.chunks.draw(0, 0)):
             gradients = self._gradients(chunk, Scratch())
             for name, ids in gradients.ids.items():
                 self.embeddings.tables[name].update(ids[:0], gradients.rows[name])
@@ -70,19 +72,19 @@ class KgeTask:
             return
         try:
             with hardware.in_use():
-                from graphmill.strategies.kge.gpu import DeviceLearner
+                from graphmill.strategies.kge.gpu import GpuSteps
 
-                self._learner = DeviceLearner(self.embeddings, self.chunks, hardware)
+                self._gpu = GpuSteps(self.embeddings, self.chunks, hardware)
         except Exception as error:
             if not hardware.falls_back_to_cpu(error, self.ranks):
                 raise
         else:
-            self.hardware, self.embeddings = hardware, replace(self.embeddings, on_device=self._learner.tables)
+            self.hardware, self.embeddings = hardware, replace(self.embeddings, on_device=self._gpu.ranker)
 
     def to_host(self) -> None:
         """Before the rows of `embeddings.tables` are read."""
-        if self._learner:
-            self._learner.to_host()
+        if self._gpu:
+            self._gpu.to_host()
 
     def steps(self, first: int, last: int, request: StopRequest) -> Generator[StepTotals, None, None]:
         while first < last:
@@ -104,7 +106,7 @@ class KgeTask:
         except NotFinite:
             return Validation({}, [math.nan])
         named = {f"valid_{name}": value for name, value in figures.items()}
-        return Validation({**named}, [figures["mrr"]], converged=self.pace.note(self.taken, figures["mrr"]))
+        return Validation({**named}, [figures["mrr"]], converged=self.lr_schedule.step(self.taken, figures["mrr"]))
 
     def weights(self) -> dict[str, ArraySource]:
         self.to_host()
@@ -113,7 +115,7 @@ class KgeTask:
     def optimizer_state(self) -> dict[str, ArraySource]:
         self.to_host()
         accumulators = {name: table.whole(table.accumulators) for name, table in self.embeddings.tables.items()}
-        return accumulators | {_PACE: self.pace.state}
+        return accumulators | {_LR_SCHEDULE: self.lr_schedule.state}
 
     def load(self, weights: Arrays, optimizer_state: Arrays | None = None) -> None:
         self.to_host()
@@ -121,20 +123,20 @@ class KgeTask:
             table.load(table.rows, weights.get(name))
             if optimizer_state is not None:
                 table.load(table.accumulators, optimizer_state.get(name))
-        if self._learner:
-            self._learner.tables.from_host()
+        if self._gpu:
+            self._gpu.tables.from_host()
         if optimizer_state is not None:
-            self.pace.state[:] = optimizer_state.get(_PACE, 0)
-            self.graph.ranks.broadcast(self.pace.state)
+            self.lr_schedule.state[:] = optimizer_state.get(_LR_SCHEDULE, 0)
+            self.graph.ranks.broadcast(self.lr_schedule.state)
 
-    def traffic(self) -> dict[str, Any]:
+    def exchange_results(self) -> dict[str, Any]:
         """Results about what the ranks sent each other."""
         return {}
 
     def _take(self, first: int, steps: int) -> tuple[float, int]:
-        if self._learner:
-            return self._learner.learn(first, steps, self._pace)
-        return self._in_order(first) if self.settings.deterministic else self._lock_free(first, steps)
+        if self._gpu:
+            return self._gpu.take(first, steps, self._lr_scale)
+        return self._deterministic(first) if self.settings.deterministic else self._lock_free(first, steps)
 
     def _lock_free(self, first: int, steps: int) -> tuple[float, int]:
         """Each thread takes the next chunk, and applies its gradients at once. It draws one ahead, to prefetch."""
@@ -151,23 +153,23 @@ class KgeTask:
                 (step, chunk), upcoming = upcoming, next(drawn, None)
                 addresses = origin + row_bytes * upcoming[1].entities if upcoming else NO_ADDRESSES
                 scratch.upcoming = addresses, row_bytes
-                done.append((self._learn(step, chunk, scratch), len(chunk.slots)))
+                done.append((self._apply_chunk(step, chunk, scratch), len(chunk.slots)))
 
         # Threads that all work on the same rows would each take a step from the same place, and overshoot together.
         apart = max(2, 2 * len(entities) // (2 * self.chunks.largest + self.chunks.negatives))
         parallel_ranges(train, min(thread_count(), apart) if self.model.threaded else 1, 1)
         return sum(loss for loss, _ in done), sum(examples for _, examples in done)
 
-    def _learn(self, step: int, chunk: Chunk, scratch: Scratch) -> float:
+    def _apply_chunk(self, step: int, chunk: Chunk, scratch: Scratch) -> float:
         if self.model.fused and not self.settings.dropout:
-            return learn_in_place(self.model, chunk, self.embeddings.tables, self._pace(step), scratch)
+            return fused_step(self.model, chunk, self.embeddings.tables, self._lr_scale(step), scratch)
         gradients = self._gradients(chunk, scratch)
         if math.isfinite(gradients.loss):
             for name, ids in gradients.ids.items():
-                self.embeddings.tables[name].update(ids, gradients.rows[name], self._pace(step))
+                self.embeddings.tables[name].update(ids, gradients.rows[name], self._lr_scale(step))
         return gradients.loss
 
-    def _in_order(self, step: int) -> tuple[float, int]:
+    def _deterministic(self, step: int) -> tuple[float, int]:
         """Every chunk sees the same weights. Then each row takes one step, for the sum of its gradients."""
         per_step, parts = self.chunks.per_step, thread_count()
         scratches = vars(self._local).setdefault("scratches", [Scratch() for _ in range(per_step)])
@@ -183,7 +185,7 @@ class KgeTask:
         loss = sum(gradients.loss for gradients in found)
         for name, table in self.embeddings.tables.items() if math.isfinite(loss) else ():
             ids, rows = sum_by_id([one.ids[name] for one in found], [one.rows[name] for one in found])
-            update = partial(table.update, ids, rows, self._pace(step), parts=parts)
+            update = partial(table.update, ids, rows, self._lr_scale(step), parts=parts)
             parallel_ranges(lambda part, _: update(part=part), parts, 1)  # noqa: B023
         return loss, sum(gradients.examples for gradients in found)
 
@@ -194,8 +196,8 @@ class KgeTask:
             rows[name] = table.gather(ids, scratch.array(name, len(ids), table.width))
         return chunk_gradients(self.model, chunk, rows, scratch)
 
-    def _pace(self, step: int) -> float:
-        return self.pace.at(step / self.steps_per_epoch)
+    def _lr_scale(self, step: int) -> float:
+        return self.lr_schedule.scale(step / self.steps_per_epoch)
 
 
 def _validation(graph: KnowledgeGraph, settings: Settings) -> Ranking:

@@ -11,15 +11,15 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.scores.base import BUILT_IN, ENTITIES
-from graphmill.models.kge.scores.base import Model as Score
+from graphmill.models.kge.scores.base import ENTITIES, ScoreFunction
+from graphmill.models.kge.scores.registry import built_in
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import CHECKPOINT, NAMES, RunFolder
 from graphmill.settings.kge import Settings, make_settings, model_name
 from graphmill.sources.vocabularies import Vocabularies
 from graphmill.store.records import ALL, Records, join
 from graphmill.store.tensors import Arrays, ArraySource, pieces
-from graphmill.strategies.kge.trainer import KgeTask
+from graphmill.strategies.kge.trainer import KgeTrainer
 from graphmill.stream.config import Config
 from graphmill.stream.config_file import Key
 from graphmill.stream.executors.base import Context, Slice
@@ -78,7 +78,7 @@ class TrainKge(Learner):
             raise self.fault(f"{run} has a score of its own, which a stream cannot train.", "warm_start")
         if run or not stored:
             model.notes[SETTINGS] = {name: getattr(settings, name) for name in self.shapes_the_model}
-        self._inherited, score = model.notes[SETTINGS], BUILT_IN[settings.model](settings)
+        self._inherited, score = model.notes[SETTINGS], built_in(settings)
         for name, width in score.widths().items():
             for own in table_names(score, name):
                 model.table(own, width, scale=score.initial_scale(name), limited=name == ENTITIES)
@@ -104,13 +104,15 @@ class TrainKge(Learner):
             return {}
         schedule = {"seed": context.seed, "decay_epochs": epochs if is_first else 0, "evaluate": False}
         settings = msgspec.structs.replace(self._settings(context), **schedule)
-        score = BUILT_IN[settings.model](settings)
-        task = _task(work, score)
+        score = built_in(settings)
+        trainer = _trainer(work, score)
         # Adagrad's sums only grow, and a model that has seen much would stop following its data.
         accumulators = {name: options.inertia * sums for name, sums in work.read(score, "accumulators").items()}
-        task.load(work.read(score, "rows"), accumulators)
-        figures = self.take_steps(task.steps, math.ceil(epochs * task.steps_per_epoch), context)
-        rows, accumulators = (_on_every_rank(part, context.ranks) for part in (task.weights(), task.optimizer_state()))
+        trainer.load(work.read(score, "rows"), accumulators)
+        figures = self.take_steps(trainer.steps, math.ceil(epochs * trainer.steps_per_epoch), context)
+        rows, accumulators = (
+            _on_every_rank(part, context.ranks) for part in (trainer.weights(), trainer.optimizer_state())
+        )
         work.write(score, self.finite(rows), accumulators)
         return figures
 
@@ -139,23 +141,23 @@ def rank_triples(
     return rank_metrics(ranks) | {"unknown": work.unknown / len(ranks), "candidates": len(work.entities)}
 
 
-def _score(context: Context) -> Score:
+def _score(context: Context) -> ScoreFunction:
     settings = make_settings(context.model.notes[SETTINGS])
-    return BUILT_IN[settings.model](settings)
+    return built_in(settings)
 
 
-def _relation_tables(score: Score) -> list[str]:
+def _relation_tables(score: ScoreFunction) -> list[str]:
     return [own for name in score.widths() if name != ENTITIES for own in table_names(score, name)]
 
 
-def _task(work: WorkingSet, score: Score) -> KgeTask:
+def _trainer(work: WorkingSet, score: ScoreFunction) -> KgeTrainer:
     graph = work.graph
     assert graph
     if graph.ranks.size > 1:
-        from graphmill.strategies.kge.sharded import SpreadTask, sharded_embeddings
+        from graphmill.strategies.kge.sharded import ShardedTrainer, sharded_embeddings
 
-        return SpreadTask(graph, sharded_embeddings(score, graph, None))
-    return KgeTask(graph, Embeddings.create(score, graph.entities, graph.relations))
+        return ShardedTrainer(graph, sharded_embeddings(score, graph, None))
+    return KgeTrainer(graph, Embeddings.create(score, graph.entities, graph.relations))
 
 
 def _on_every_rank(arrays: dict[str, ArraySource], ranks: Ranks) -> Arrays:
@@ -163,7 +165,7 @@ def _on_every_rank(arrays: dict[str, ArraySource], ranks: Ranks) -> Arrays:
     return ranks.broadcast_arrays(whole)
 
 
-def _copy_run(run: Path, score: Score, context: Context) -> None:
+def _copy_run(run: Path, score: ScoreFunction, context: Context) -> None:
     folder, model = RunFolder(run), context.model
     weights, names = read_weights(folder), Vocabularies.read(run / NAMES)
     checkpoint = folder.read_checkpoint() if (run / CHECKPOINT).exists() else None

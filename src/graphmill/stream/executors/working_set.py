@@ -1,6 +1,6 @@
 """The rows that one slice needs, copied into tables of their own, with its triples as a small graph.
 
-The batch trainer's task and ranking then run on it as they are, at a cost that does not depend on the whole graph.
+The trainer and the ranking of `kge train` then run on it as they are, at a cost that does not grow with the graph.
 """
 
 from __future__ import annotations
@@ -10,8 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.models.kge.scores.base import ENTITIES, RELATIONS
-from graphmill.models.kge.scores.base import Model as Score
+from graphmill.models.kge.scores.base import ENTITIES, RELATIONS, ScoreFunction
 from graphmill.runtime.keyed import KeyedTable
 from graphmill.runtime.ranks import Ranks
 from graphmill.sources.triples import KnowledgeGraph
@@ -23,7 +22,7 @@ from graphmill.stream.model import Model
 from graphmill.tasks.triples import sample_entities
 
 
-def table_names(score: Score, name: str) -> list[str]:
+def table_names(score: ScoreFunction, name: str) -> list[str]:
     """With reciprocal relations, the rows that ask for heads have a table of their own."""
     return [name, f"{name}.inverse"] if name != ENTITIES and score.settings.reciprocal else [name]
 
@@ -49,21 +48,21 @@ class WorkingSet:
             weights = {WEIGHT: records.weights[known][order]} if records.weights[known].any() else {}
             edges = EdgeSet(offsets, heads[order], {**columns, **weights})
             self.graph = KnowledgeGraph(Graph({NODE: NodeSet(len(self.entities))}, {EDGE: edges}), ranks)
-            # Without this a softmax would see too few rivals, and learn to favour whatever the slice leaves out.
+            # Without this a softmax would see too few negatives, and learn to favour whatever the slice leaves out.
             own = self._named = np.unique(np.concatenate([heads, tails]))
             share = (len(entities) - len(own)) / max(1, len(self.entities) - len(own))
-            self.graph.stands_for = np.full(len(self.entities), share, np.float32)
-            self.graph.stands_for[own] = 1
+            self.graph.multiplicity = np.full(len(self.entities), share, np.float32)
+            self.graph.multiplicity[own] = 1
 
-    def read(self, score: Score, column: str) -> Arrays:
-        """`rows` or `accumulators`, as the task numbers them."""
+    def read(self, score: ScoreFunction, column: str) -> Arrays:
+        """`rows` or `accumulators`, as the trainer numbers them."""
         found = {}
         for name, tables, slots in self._tables(score):
             parts = [getattr(table, column)[slots] for table in tables]
             found[name] = parts[0] if len(parts) == 1 else np.stack(parts, 1).reshape(-1, *parts[0].shape[1:])
         return found
 
-    def write(self, score: Score, rows: Arrays, accumulators: Arrays) -> None:
+    def write(self, score: ScoreFunction, rows: Arrays, accumulators: Arrays) -> None:
         """Of the `others`, which were only negatives, those that the model most mistook for answers are kept: no
         more than the triples name. So a delta's size follows its slice, however small."""
         table = self._model.tables[ENTITIES]
@@ -75,7 +74,7 @@ class WorkingSet:
             for side, table in enumerate(tables):
                 table.write(slots[kept], *(new[name][side :: len(tables)][kept] for new in (rows, accumulators)))
 
-    def _tables(self, score: Score) -> Iterator[tuple[str, list[KeyedTable], Array]]:
+    def _tables(self, score: ScoreFunction) -> Iterator[tuple[str, list[KeyedTable], Array]]:
         """The relations' tables admit the same names in the same order, so they share their slots."""
         for name in score.widths():
             tables = [self._model.tables[own] for own in table_names(score, name)]

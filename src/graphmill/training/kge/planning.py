@@ -1,4 +1,4 @@
-"""Before a run starts: its settings, from flags, presets, earlier runs and recipes; and whether it fits."""
+"""Before a run starts: its settings, from flags, presets, earlier runs and defaults; and whether it fits."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ import msgspec
 from msgspec import Struct
 
 from graphmill.models.kge.embeddings import table_shapes
-from graphmill.models.kge.scores.base import BUILT_IN, Model
+from graphmill.models.kge.scores.base import ScoreFunction
+from graphmill.models.kge.scores.registry import PROBE, built_in, score_name
 from graphmill.runtime.hardware import HardwareRequest
 from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.settings.kge import MAY_CHANGE_ON_RESUME, Settings, as_flags, make_settings
@@ -21,7 +22,7 @@ from graphmill.support.errors import InputError
 from graphmill.support.memory import format_size, machine_memory
 from graphmill.support.threads import thread_count
 from graphmill.training.kge.defaults import BORROWED_NEGATIVES, PATIENCE, choose_settings
-from graphmill.training.kge.run_files import PROBE, TASK, read_record, score_name
+from graphmill.training.kge.run_files import TASK, read_record
 from graphmill.training.kge.trial_runs import can_tune, tune_regularization
 
 _SHAPES_THE_TABLES = ("model", "dim", "relation_dim", "reciprocal")
@@ -29,7 +30,7 @@ _SHAPES_THE_TABLES = ("model", "dim", "relation_dim", "reciprocal")
 log = logging.getLogger("graphmill")
 
 
-class Request(Struct):
+class TrainRequest(Struct):
     store: Path
     out: Path
     preset: str | None
@@ -44,7 +45,7 @@ class Request(Struct):
     hardware_request: HardwareRequest = HardwareRequest()
 
 
-def plan(folder: RunFolder, graph: KnowledgeGraph, request: Request, record: RunRecord | None) -> RunRecord:
+def plan(folder: RunFolder, graph: KnowledgeGraph, request: TrainRequest, record: RunRecord | None) -> RunRecord:
     """The record that the run starts with. `record` is its earlier one, if it is resumed."""
     if record:
         if record.store.digest != graph.graph.digest:
@@ -63,7 +64,7 @@ def plan(folder: RunFolder, graph: KnowledgeGraph, request: Request, record: Run
     wants_trials = not (inherited or chosen.keys() & {"regularization", "epochs", "max_steps"})
     started = time.perf_counter()
     if wants_trials and can_tune(graph, settings):
-        folder_for_tables = table_folder(BUILT_IN[settings.model](settings), graph, request.table_dir, request.out)
+        folder_for_tables = table_folder(built_in(settings), graph, request.table_dir, request.out)
         settings = tune_regularization(graph, settings, folder_for_tables)
     model: dict[str, Any] = {
         "entities": graph.entities,
@@ -82,7 +83,7 @@ def _overridden(preset: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]
     return preset | ({"decay_epochs": given["epochs"]} if preset and "epochs" in given else {}) | given
 
 
-def _resumed_settings(folder: RunFolder, record: RunRecord, request: Request) -> Settings:
+def _resumed_settings(folder: RunFolder, record: RunRecord, request: TrainRequest) -> Settings:
     stored, given = make_settings(record.settings), request.given
     if request.preset is not None:
         preset = preset_values(request.preset, given.get("model", stored.model))
@@ -102,7 +103,7 @@ def _resumed_settings(folder: RunFolder, record: RunRecord, request: Request) ->
     return settings
 
 
-def _inherited_settings(run: Path, request: Request) -> dict[str, Any]:
+def _inherited_settings(run: Path, request: TrainRequest) -> dict[str, Any]:
     if run.resolve() == request.out.resolve():
         raise InputError(f"{run}: a warm start cannot replace the run that it starts from. Choose another --out.")
     theirs = read_record(RunFolder(run)).settings
@@ -133,7 +134,7 @@ def _check_step_memory(graph: KnowledgeGraph, settings: Settings) -> None:
         )
 
 
-def table_folder(model: Model, graph: KnowledgeGraph, given: Path | None, beside: Path) -> Path | None:
+def table_folder(model: ScoreFunction, graph: KnowledgeGraph, given: Path | None, beside: Path) -> Path | None:
     """Where the tables are mapped files. None, if they are not to be and fit in memory."""
     size = sum(4 * count * width for count, width in table_shapes(model, graph.entities, graph.relations).values())
     if given is None and size / graph.ranks.size > 0.85 * machine_memory() / graph.ranks.local_size:

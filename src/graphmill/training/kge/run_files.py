@@ -1,24 +1,16 @@
-"""What a run of this task keeps in its folder, besides what every run does."""
+"""Reading a run of `kge train`: its record, its weights and its store."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias
-
-import numpy as np
 
 from graphmill.models.kge.embeddings import table_shapes
-from graphmill.models.kge.scores.base import BUILT_IN, Model
+from graphmill.models.kge.scores.base import ScoreFunction
 from graphmill.runtime.run_folder import CHECKPOINT, MODEL, RunFolder, RunRecord
-from graphmill.settings.kge import Settings
 from graphmill.store.tensors import Arrays
 from graphmill.support.errors import InputError
 
 TASK = "kge"
-PROBE = "score_probe"  # In a run's model: what a score function of the user's gave for some fixed rows.
-
-Score: TypeAlias = Callable[..., Any] | str | None
 
 
 def read_record(folder: RunFolder) -> RunRecord:
@@ -35,7 +27,7 @@ def read_weights(folder: RunFolder) -> Arrays:
 
 
 def fitting_weights(
-    folder: RunFolder, model: Model, entities: int, relations: int, weights: Arrays | None = None
+    folder: RunFolder, model: ScoreFunction, entities: int, relations: int, weights: Arrays | None = None
 ) -> Arrays:
     """By default the run's best. Kernels do not check addresses, so the shapes are checked here."""
     weights, own = weights or read_weights(folder), {name: array.shape for name, array in model.parameters().items()}
@@ -51,32 +43,3 @@ def stored_graph(folder: RunFolder, record: RunRecord, given: Path | None) -> Pa
     path = folder.open_store(record.store, given).path
     assert path
     return path
-
-
-def build_model(settings: Settings, score: Score, recorded: dict[str, Any]) -> Model:
-    """`recorded` is the `model` of the run's record."""
-    if settings.model != "custom":
-        if score is not None:
-            raise InputError(f"the model is {settings.model}, which has its own score function. Leave --score out.")
-        return BUILT_IN[settings.model](settings)
-    was = f" ({recorded['score']})" if recorded["score"] else ""
-    if score is None:
-        raise InputError(
-            f"the model has a score function of your own{was}, and a run holds no code. "
-            "Give it with --score FILE.py:NAME, or in Python with score=."
-        )
-    from graphmill.models.kge.scores.custom import Custom
-
-    model = Custom(settings, score)
-    if PROBE in recorded and (now := model.probe()) and not np.allclose(now, recorded[PROBE], 1e-3, 1e-4):
-        raise InputError(
-            f"{score_name(score)}: gives other scores than the function that the run was trained with{was}. "
-            "Give that one, or train anew."
-        )
-    return model
-
-
-def score_name(score: Score) -> str | None:
-    if score is None or isinstance(score, str):
-        return score
-    return str(getattr(score, "__qualname__", type(score).__qualname__))

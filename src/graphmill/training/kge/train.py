@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.scores.base import Model
+from graphmill.models.kge.scores.base import ScoreFunction
+from graphmill.models.kge.scores.registry import PROBE, CustomScore, build_model
 from graphmill.runtime.distributed_run import DistributedRun
 from graphmill.runtime.hardware import HardwareRequest
 from graphmill.runtime.loop import Loop, LoopResult, Schedule
@@ -27,16 +28,16 @@ from graphmill.settings.keywords import given_keywords
 from graphmill.settings.kge import as_flags, make_settings, model_name
 from graphmill.sources.triples import KnowledgeGraph, Triples, open_graph
 from graphmill.sources.vocabularies import Vocabularies
-from graphmill.strategies.kge.placement import hardware_for_training
-from graphmill.strategies.kge.sharded import SpreadTask, sharded_embeddings
-from graphmill.strategies.kge.trainer import KgeTask
+from graphmill.strategies.kge.placement import place_training
+from graphmill.strategies.kge.sharded import ShardedTrainer, sharded_embeddings
+from graphmill.strategies.kge.trainer import KgeTrainer
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
 from graphmill.tasks.metrics import RANK_METRICS, rank_metrics
+from graphmill.tasks.triple_evaluation import EvalOptions, evaluate
 from graphmill.training.kge.defaults import test_sample
-from graphmill.training.kge.evaluation import Trial, evaluate
-from graphmill.training.kge.planning import Request, plan, table_folder
-from graphmill.training.kge.run_files import PROBE, TASK, Score, build_model, fitting_weights
+from graphmill.training.kge.planning import TrainRequest, plan, table_folder
+from graphmill.training.kge.run_files import TASK, fitting_weights
 from graphmill.training.kge.trained_triples import inherit, read_inherited, write_trained
 
 log = logging.getLogger("graphmill")
@@ -47,7 +48,7 @@ def train(
     out: str | Path,
     *,
     preset: str | None = None,
-    score: Score = None,
+    score: CustomScore = None,
     warm_start: str | Path | None = None,
     table_dir: str | Path | None = None,
     resume: bool = False,
@@ -78,59 +79,59 @@ def train(
         given["model"] = model_name(str(given.get("model", "custom")))
     earlier, tables = (None if path is None else Path(path) for path in (warm_start, table_dir))
     flags = resume, force, profile, given, as_bytes(cache), HardwareRequest(mode, precision)
-    request = Request(Path(store), Path(out), preset, score, earlier, tables, *flags)
+    request = TrainRequest(Path(store), Path(out), preset, score, earlier, tables, *flags)
     return run_job(_train, request, procs=procs, timeout=rank_timeout)
 
 
-def _train(ranks: Ranks, request: Request) -> dict[str, Any]:
+def _train(ranks: Ranks, request: TrainRequest) -> dict[str, Any]:
     """Every rank runs this, and only rank 0 touches the run's folder."""
-    folder, leads = RunFolder(request.out), ranks.rank == 0
+    folder, is_main = RunFolder(request.out), ranks.rank == 0
     run = DistributedRun(folder, ranks, resume=request.resume, force=request.force)
     earlier, graph = run.earlier_record(TASK), open_graph(request.store, ranks)
     flags = {f"--{name.replace('_', '-')}": value for name, value in request.given.items()}
     ranks.require_equal({"data": graph.graph.digest, "--preset": request.preset, "--profile": request.profile, **flags})
     ranks.require_equal({"--mode": request.hardware_request.mode})
-    record = ranks.broadcast_json(plan(folder, graph, request, earlier) if leads else None, RunRecord)
+    record = ranks.broadcast_json(plan(folder, graph, request, earlier) if is_main else None, RunRecord)
     record.results, record.status = {}, "unfinished"
     model = build_model(make_settings(record.settings), request.score, record.model)
     files = table_folder(model, graph, request.table_dir, request.out)
-    hardware = hardware_for_training(request.hardware_request, model, graph, files is not None)
-    if leads:
+    hardware = place_training(request.hardware_request, model, graph, files is not None)
+    if is_main:
         graph.inherited = _inherited(run.resumed, record, graph)
     if graph.has_times:
         log.info(f"{graph.name}: the model does not read the times of its triples, which serve only to split them")
-    task = _build_task(model, graph, files, request.cache)
+    trainer = _build_trainer(model, graph, files, request.cache)
     if not ranks.broadcast_json(bool(run.resumed and (run.resumed.path / CHECKPOINT).exists())):
-        _initialize(task, record)
+        _initialize(trainer, record)
     elif run.resumed and request.score and (kept := run.resumed.read_checkpoint()):
         fitting_weights(folder, model, graph.entities, graph.relations, kept.weights)
         del kept
-    task.use(hardware)
-    task.compile()  # What is wrong with a user's score function shows now, before anything is written.
+    trainer.use(hardware)
+    trainer.compile()  # What is wrong with a user's score function shows now, before anything is written.
     record.model |= {PROBE: scores} if (scores := model.probe()) else {}
 
-    with run.writing(record), task.hardware.in_use():
+    with run.writing(record), trainer.hardware.in_use():
         checkpoint = run.take_checkpoint(on_every_rank=False)
-        if leads:
+        if is_main:
             if not checkpoint:
                 folder.clear()
                 write_trained(folder, graph)
                 log.info(f"settings: {as_flags(record.settings)}")
             Vocabularies.of(graph).write(folder.path / NAMES)
-        with recording(ranks, folder.path / PROFILE if request.profile else None) as task.recorder:
-            loop = Loop(task, _schedule(task), folder, ranks, task.recorder)
+        with recording(ranks, folder.path / PROFILE if request.profile else None) as trainer.recorder:
+            loop = Loop(trainer, _schedule(trainer), folder, ranks, trainer.recorder)
             if checkpoint:
-                _restore(loop, task, checkpoint)
+                _restore(loop, trainer, checkpoint)
             del checkpoint  # Its map would keep the file on the disk after the next one replaces it.
             outcome = loop.run()
-        run.finish(record, _results(task, folder, outcome, record, earlier))
+        run.finish(record, _results(trainer, folder, outcome, record, earlier))
     return {"run": str(folder.path), **record.results, "settings": record.settings}
 
 
-def _build_task(model: Model, graph: KnowledgeGraph, folder: Path | None, cache: int | None) -> KgeTask:
+def _build_trainer(model: ScoreFunction, graph: KnowledgeGraph, folder: Path | None, cache: int | None) -> KgeTrainer:
     if graph.ranks.size > 1:
-        return SpreadTask(graph, sharded_embeddings(model, graph, folder), cache)
-    return KgeTask(graph, Embeddings.create(model, graph.entities, graph.relations, folder))
+        return ShardedTrainer(graph, sharded_embeddings(model, graph, folder), cache)
+    return KgeTrainer(graph, Embeddings.create(model, graph.entities, graph.relations, folder))
 
 
 def _inherited(resumed: RunFolder | None, record: RunRecord, graph: KnowledgeGraph) -> Triples | None:
@@ -139,56 +140,56 @@ def _inherited(resumed: RunFolder | None, record: RunRecord, graph: KnowledgeGra
     return inherit(Path(run), graph) if (run := record.model["warm_start"]) else None
 
 
-def _initialize(task: KgeTask, record: RunRecord) -> None:
+def _initialize(trainer: KgeTrainer, record: RunRecord) -> None:
     if run := record.model["warm_start"]:
         from graphmill.training.kge.warm_start import start_from
 
-        record.model |= start_from(Path(run), task.graph, task.embeddings)
+        record.model |= start_from(Path(run), trainer.graph, trainer.embeddings)
     else:
-        task.embeddings.randomize()
+        trainer.embeddings.randomize()
 
 
-def _restore(loop: Loop, task: KgeTask, checkpoint: Checkpoint) -> None:
+def _restore(loop: Loop, trainer: KgeTrainer, checkpoint: Checkpoint) -> None:
     position, best = checkpoint.position, None
-    if task.ranks.rank == 0:
+    if trainer.ranks.rank == 0:
         try:
             best = loop.folder.read_best()
         except InputError:
             (loop.folder.path / MODEL).unlink()
-    best = task.ranks.broadcast_json(best, BestModelInfo | None)
+    best = trainer.ranks.broadcast_json(best, BestModelInfo | None)
     if position.best_score and not best:
         log.warning(f"{loop.folder.path}: its best model is lost, so the checkpoint's takes its place")
         position.best_epoch, position.best_score = None, []
-    position.converged &= task.settings.stop_on_plateau
+    position.converged &= trainer.settings.stop_on_plateau
     loop.restore(checkpoint, best)
 
 
-def _schedule(task: KgeTask) -> Schedule:
-    settings = task.settings
-    return Schedule.of(settings, task.steps_per_epoch, settings.eval_interval, settings.log_interval)
+def _schedule(trainer: KgeTrainer) -> Schedule:
+    settings = trainer.settings
+    return Schedule.of(settings, trainer.steps_per_epoch, settings.eval_interval, settings.log_interval)
 
 
 def _results(
-    task: KgeTask, folder: RunFolder, outcome: LoopResult, record: RunRecord, earlier: RunRecord | None
+    trainer: KgeTrainer, folder: RunFolder, outcome: LoopResult, record: RunRecord, earlier: RunRecord | None
 ) -> dict[str, Any]:
-    position, graph, leads = outcome.position, task.graph, task.ranks.rank == 0
-    best = task.ranks.broadcast_json(folder.read_best() if leads else None, BestModelInfo | None)
+    position, graph, is_main = outcome.position, trainer.graph, trainer.ranks.rank == 0
+    best = trainer.ranks.broadcast_json(folder.read_best() if is_main else None, BestModelInfo | None)
     if best and (earlier or best.step != position.step):
-        task.load(folder.read_model() if leads else {})
+        trainer.load(folder.read_model() if is_main else {})
     results = {
         **dict.fromkeys([*RANK_METRICS, "eval_seconds"]),
         "valid_mrr": best and best.score[0],
         **outcome.results(earlier),
-        "epochs": round(position.step / task.steps_per_epoch, 3),
+        "epochs": round(position.step / trainer.steps_per_epoch, 3),
         "best_step": best and best.step,
         "trial_seconds": record.model.get("trial_seconds", 0.0),
         "triples_per_second": position.all_examples / position.step_seconds,
-        **task.traffic(),
-        **task.hardware.results(),
+        **trainer.exchange_results(),
+        **trainer.hardware.results(),
     }
-    if task.settings.evaluate and "test" in graph.held_out:
-        if best and task.validation:  # The model is chosen, so the filter may now be that of published figures.
-            results["valid_mrr"] = rank_metrics(task.validation.filtering_test().ranks(task.embeddings))["mrr"]
-        trial = Trial(triples=test_sample(graph, task.settings), seed=task.settings.seed)
-        results |= evaluate(task.embeddings, graph, trial)
+    if trainer.settings.evaluate and "test" in graph.held_out:
+        if best and trainer.validation:  # The model is chosen, so the filter may now be that of published figures.
+            results["valid_mrr"] = rank_metrics(trainer.validation.filtering_test().ranks(trainer.embeddings))["mrr"]
+        options = EvalOptions(triples=test_sample(graph, trainer.settings), seed=trainer.settings.seed)
+        results |= evaluate(trainer.embeddings, graph, options)
     return results

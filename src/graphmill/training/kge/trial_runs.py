@@ -10,11 +10,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.scores.base import BUILT_IN
+from graphmill.models.kge.scores.registry import built_in
 from graphmill.runtime.signals import StopRequest
 from graphmill.settings.kge import Settings
 from graphmill.sources.triples import KnowledgeGraph
-from graphmill.strategies.kge.trainer import KgeTask
+from graphmill.strategies.kge.trainer import KgeTrainer
 from graphmill.training.kge.defaults import BILINEAR
 
 _FACTOR, _MOST_TRIALS = 2.5, 4
@@ -32,7 +32,7 @@ def can_tune(graph: KnowledgeGraph, settings: Settings) -> bool:
 
 
 def tune_regularization(graph: KnowledgeGraph, settings: Settings, table_folder: Path | None) -> Settings:
-    """Walk up from the recipe's weight while validation gains; or if the first move loses, down."""
+    """Walk up from the default weight while validation gains; or if the first move loses, down."""
     scores: dict[float, float] = {}
 
     def score(weight: float) -> float:
@@ -53,11 +53,11 @@ def tune_regularization(graph: KnowledgeGraph, settings: Settings, table_folder:
 
 def _trial(graph: KnowledgeGraph, settings: Settings, table_folder: Path | None) -> float:
     epochs = min(max(round(_EXAMPLES / (2 * graph.graph.num_edges)), 2), 20)
-    model = BUILT_IN[settings.model](replace(settings, decay_epochs=float(epochs)))
+    model = built_in(replace(settings, decay_epochs=float(epochs)))
     embeddings = Embeddings.create(model, graph.entities, graph.relations, table_folder)
     embeddings.randomize()
-    task = KgeTask(graph, embeddings)
-    deque(task.steps(0, epochs * task.steps_per_epoch, StopRequest()), maxlen=0)
-    validation = task.validate()
+    trainer = KgeTrainer(graph, embeddings)
+    deque(trainer.steps(0, epochs * trainer.steps_per_epoch, StopRequest()), maxlen=0)
+    validation = trainer.validate()
     assert validation
     return validation.score[0]

@@ -22,7 +22,7 @@ from graphmill.training.kge.run_files import read_weights
 log = logging.getLogger("graphmill")
 
 
-class _Earlier:
+class _EarlierRun:
     def __init__(self, run: Path, names: Vocabularies) -> None:
         folder = RunFolder(run)
         self.weights, theirs = read_weights(folder), Vocabularies.read(run / NAMES)
@@ -75,7 +75,7 @@ class _Earlier:
 def start_from(run: Path, graph: KnowledgeGraph, embeddings: Embeddings) -> dict[str, int]:
     """Give every row its first values. Rank 0, which alone reads the run, gets the counts of kept and new ones."""
     # Names are matched first: that takes memory, which the tables do only once they are written to.
-    start = _Earlier(run, Vocabularies.of(graph)) if graph.ranks.rank == 0 else None
+    start = _EarlierRun(run, Vocabularies.of(graph)) if graph.ranks.rank == 0 else None
     embeddings.randomize()
     for name, table in embeddings.tables.items():
         table.fill(table.rows, start.rows(embeddings, name, False) if start else [])

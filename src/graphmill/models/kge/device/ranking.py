@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,15 +13,13 @@ from torch import Tensor
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.gpu.device import precision, upload
 from graphmill.kernels.gpu.scores import count_ahead
+from graphmill.models.kge.device import memory
 from graphmill.models.kge.device.scores import Queries
+from graphmill.models.kge.device.tables import DeviceTables
 from graphmill.models.kge.scores.base import ENTITIES
 from graphmill.ranking.decoder import not_finite
-from graphmill.strategies.kge import placement as needs
 from graphmill.support.progress import progress
-
-if TYPE_CHECKING:
-    from graphmill.models.kge.device.tables import DeviceTables
-    from graphmill.tasks.triples import Ranking
+from graphmill.tasks.triples import Ranking
 
 BLOCK = 2048  # queries
 _SLAB_BLOCKS = 16  # They share one pass over the candidates, which may have to cross from the host.
@@ -30,74 +28,77 @@ _SLAB_BLOCKS = 16  # They share one pass over the candidates, which may have to 
 class _Block(NamedTuple):
     queries: Queries
     answers: Tensor  # [Q, dim]: their rows
-    marks: Tensor  # [Q]: of those
-    struck: Tensor  # [2, pairs]: a query, and an entity that is no rival of its answer
+    hashes: Tensor  # [Q]: of those
+    excluded: Tensor  # [2, pairs]: a query, and an entity that does not compete with its answer
     counts: Tensor  # [Q]
 
 
-def ranks_on_device(tables: DeviceTables, ranking: Ranking, show: bool) -> Array:
-    """Of each of the ranking's answers, in its order."""
-    ids, width = ranking.candidates, tables.model.dim
-    counts, known = torch.zeros(len(ranking.keys), dtype=torch.int64, device=tables.device), _known(tables, ranking)
-    spans = list(_spans(tables, ranking))
-    tile = max(1, needs.RANKING_FLOATS // max(BLOCK, width))
-    with precision("fp32"), progress("ranking", len(counts) if show else 0) as advance:
-        for slab in (spans[start : start + _SLAB_BLOCKS] for start in range(0, len(spans), _SLAB_BLOCKS)):
-            blocks = [_ask(tables, ranking, span, known, counts[span]) for span in slab]
-            total = ranking.graph.entities if ids is None else len(ids)
-            for start in range(0, total, tile):
-                some = np.arange(start, min(total, start + tile)) if ids is None else ids[start : start + tile]
-                rows, numbers = tables.take(ENTITIES, some), upload(some.astype(np.int64), tables.device)
-                marks = _marks(rows)
-                for block in blocks:
-                    _count(block, rows, numbers, marks)
-            advance(slab[-1].stop - slab[0].start)
-    twice_ahead: Array = counts.cpu().numpy()
-    if (twice_ahead < 0).any():  # The kernel's mark for a score that is not finite.
-        raise not_finite()
-    return 1 + twice_ahead / 2
+class GpuRanker(NamedTuple):
+    tables: DeviceTables
+
+    def ranks(self, ranking: Ranking, show: bool) -> Array:
+        tables = self.tables
+        ids, width = ranking.candidates, tables.model.dim
+        counts, known = torch.zeros(len(ranking.keys), dtype=torch.int64, device=tables.device), _known(tables, ranking)
+        spans = list(_spans(tables, ranking))
+        tile = max(1, memory.RANKING_FLOATS // max(BLOCK, width))
+        with precision("fp32"), progress("ranking", len(counts) if show else 0) as advance:
+            for slab in (spans[start : start + _SLAB_BLOCKS] for start in range(0, len(spans), _SLAB_BLOCKS)):
+                blocks = [_block(tables, ranking, span, known, counts[span]) for span in slab]
+                total = ranking.graph.entities if ids is None else len(ids)
+                for start in range(0, total, tile):
+                    some = np.arange(start, min(total, start + tile)) if ids is None else ids[start : start + tile]
+                    rows, numbers = tables.take(ENTITIES, some), upload(some.astype(np.int64), tables.device)
+                    hashes = _row_hashes(rows)
+                    for block in blocks:
+                        _count(block, rows, numbers, hashes)
+                advance(slab[-1].stop - slab[0].start)
+        twice_ahead: Array = counts.cpu().numpy()
+        if (twice_ahead < 0).any():  # The kernel's mark for a score that is not finite.
+            raise not_finite()
+        return 1 + twice_ahead / 2
 
 
-def _count(block: _Block, rows: Tensor, ids: Tensor, marks: Tensor) -> None:
+def _count(block: _Block, rows: Tensor, ids: Tensor, hashes: Tensor) -> None:
     scores = block.queries.against(torch.cat([rows, block.answers])[None])[0]  # The answers' by the very same product.
-    queries, entities = block.struck.unbind()
+    queries, entities = block.excluded.unbind()
     columns = torch.searchsorted(ids, entities).clamp(max=len(ids) - 1)
     places = (queries * scores.shape[1] + columns).masked_select(ids.index_select(0, columns) == entities)
     scores.view(-1).index_fill_(0, places, -torch.inf)
-    count_ahead(scores, torch.cat([marks, block.marks]), block.counts)
+    count_ahead(scores, torch.cat([hashes, block.hashes]), block.counts)
 
 
-def _marks(rows: Tensor) -> Tensor:
+def _row_hashes(rows: Tensor) -> Tensor:
     """A hash of each row. A library may round equal rows' products differently, by their places in the matrix."""
     factors = np.random.default_rng(0).integers(2**63, size=rows.shape[1]) | 1
     return (rows.view(torch.int32) * upload(factors, rows.device)).sum(1)
 
 
 def _spans(tables: DeviceTables, ranking: Ranking) -> Iterator[slice]:
-    directed, size = ranking.keys // ranking.graph.entities, min(BLOCK, needs.RANKING_FLOATS // 16 // tables.model.dim)
+    directed, size = ranking.keys // ranking.graph.entities, min(BLOCK, memory.RANKING_FLOATS // 16 // tables.model.dim)
     changes = (np.flatnonzero(np.diff(directed)) + 1).tolist() if tables.model.one_relation else []
     for first, last in pairwise([0, *changes, len(directed)]):
         yield from (slice(start, min(last, start + size)) for start in range(first, last, size))
 
 
-def _ask(tables: DeviceTables, ranking: Ranking, span: slice, known: tuple[Tensor, Tensor], counts: Tensor) -> _Block:
+def _block(tables: DeviceTables, ranking: Ranking, span: slice, known: tuple[Tensor, Tensor], counts: Tensor) -> _Block:
     model, device, (known_keys, known_answers) = tables.model, tables.device, known
-    directed, given = np.divmod(ranking.keys[span], ranking.graph.entities)
+    directed, anchors = np.divmod(ranking.keys[span], ranking.graph.entities)
     reciprocal = model.settings.reciprocal
     relations = (directed if reciprocal else directed >> 1)[: 1 if model.one_relation else None]
     rows = {name: tables.take(name, relations)[None] for name in model.widths() if name != ENTITIES}
     signs = upload((1 - 2 * (directed & (not reciprocal))).astype(np.float32), device)
-    queries = Queries.of(model, tables.take(ENTITIES, given)[None], rows, signs[None])
+    queries = Queries.of(model, tables.take(ENTITIES, anchors)[None], rows, signs[None])
 
-    keys, own = upload(ranking.keys[span], device), torch.arange(len(given), device=device)
+    keys, own = upload(ranking.keys[span], device), torch.arange(len(anchors), device=device)
     starts = torch.searchsorted(known_keys, keys)
     sizes = torch.searchsorted(known_keys, keys, right=True) - starts
-    askers = own.repeat_interleave(sizes)
-    places = torch.arange(len(askers), device=device) + (starts + sizes - sizes.cumsum(0)).index_select(0, askers)
-    struck = [askers, own], [known_answers.index_select(0, places), upload(ranking.answers[span], device)]
-    pairs = torch.stack([torch.cat(part) for part in struck])
+    owners = own.repeat_interleave(sizes)
+    places = torch.arange(len(owners), device=device) + (starts + sizes - sizes.cumsum(0)).index_select(0, owners)
+    excluded = [owners, own], [known_answers.index_select(0, places), upload(ranking.answers[span], device)]
+    pairs = torch.stack([torch.cat(part) for part in excluded])
     answers = tables.take(ENTITIES, ranking.answers[span])
-    return _Block(queries, answers, _marks(answers), pairs, counts)
+    return _Block(queries, answers, _row_hashes(answers), pairs, counts)
 
 
 def _known(tables: DeviceTables, ranking: Ranking) -> tuple[Tensor, Tensor]:
@@ -109,10 +110,10 @@ def _known(tables: DeviceTables, ranking: Ranking) -> tuple[Tensor, Tensor]:
         heads, relations, tails = (
             upload(ids, tables.device).long() for ids in (piece.heads, piece.relations, piece.tails)
         )
-        for asks_head, given, asked in (0, heads, tails), (1, tails, heads):
-            found = (2 * relations + asks_head) * entities + given
+        for asks_head, anchors, others in (0, heads, tails), (1, tails, heads):
+            found = (2 * relations + asks_head) * entities + anchors
             hits = wanted.index_select(0, torch.searchsorted(wanted, found).clamp(max=len(wanted) - 1)) == found
             keys.append(found.masked_select(hits))
-            answers.append(asked.masked_select(hits))
+            answers.append(others.masked_select(hits))
     ascending, order = torch.cat(keys).sort()
     return ascending, torch.cat(answers).index_select(0, order)

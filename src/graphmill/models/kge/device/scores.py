@@ -10,7 +10,9 @@ from graphmill.kernels.cpu.embedding import triple
 from graphmill.kernels.gpu import distances
 from graphmill.kernels.gpu.device import product_type
 from graphmill.kernels.gpu.embedding import complex_product
-from graphmill.models.kge.scores.base import PROJECTIONS, RELATIONS, Model, Rescal, RotatE
+from graphmill.models.kge.scores.base import PROJECTIONS, RELATIONS, ScoreFunction
+from graphmill.models.kge.scores.bilinear import Rescal
+from graphmill.models.kge.scores.translational import RotatE
 
 _TINY = 1e-20  # under a root, whose slope at 0 is infinite
 
@@ -21,7 +23,7 @@ class Queries(NamedTuple):
     projection: Tensor | None  # [G, dim, W], which candidates go through first
 
     @classmethod
-    def of(cls, model: Model, ends: Tensor, rows: dict[str, Tensor], signs: Tensor) -> "Queries":
+    def of(cls, model: ScoreFunction, ends: Tensor, rows: dict[str, Tensor], signs: Tensor) -> "Queries":
         """`ends` is [G, C, dim], and `signs` [G, C] is -1 where the head is asked for. The other tables' `rows` are
         [G, C, width], or [G, 1, width] for a model with one relation to a group."""
         relations, projection, signs = rows[RELATIONS], None, signs[:, :, None]

@@ -25,12 +25,12 @@ class CapturedStep:
         self.tables, self.layout, self.model, device = tables, layout, tables.model, tables.device
         self.loss = torch.zeros(LOSS_PLACES.value, dtype=torch.float64, device=device)
         self._row = torch.zeros(layout.words, dtype=torch.int32, device=device)
-        self._row[layout.entities : layout.entity_uses].fill_(-1)  # All is padding, so the rehearsal changes nothing.
+        self._row[layout.entities : layout.entity_uses].fill_(-1)  # All is padding, so the warm-up changes nothing.
         self._slots = {name: free_slots(len(rows), device) for name, rows in tables.rows.items()}
         settings = self.model.settings
         kinds = settings.loss == "softmax", settings.loss in ("margin", "hinge")
         pairwise = settings.loss in ("margin", "pairwise_logistic")
-        self._form = LossConfig(
+        self._loss_config = LossConfig(
             *kinds, pairwise, *map(float, (settings.margin, self.model.gamma, settings.temperature))
         )
         graphs = CudaGraphs(device)
@@ -46,7 +46,7 @@ class CapturedStep:
     def _work(self) -> None:
         layout, model, tables = self.layout, self.model, self.tables
         groups, examples = layout.chunks, layout.chunks * layout.size
-        parts = [examples, examples, groups * layout.candidates]  # given ends, answers, candidates
+        parts = [examples, examples, groups * layout.candidates]  # anchors, answers, candidates
         entities, relations = self._field(layout.entities, sum(parts)), self._field(layout.relations, examples)
         weights, signs = (self._floats(start, examples).view(groups, -1) for start in (layout.weights, layout.signs))
         if model.one_relation:
@@ -64,7 +64,7 @@ class CapturedStep:
         positives, negatives = (some.detach().contiguous() for some in scores)
         _, answer_ids, candidate_ids = entities.split(parts)
         slopes = loss_gradients(
-            positives, negatives, answer_ids, candidate_ids, bonuses, weights, self._form, self.loss
+            positives, negatives, answer_ids, candidate_ids, bonuses, weights, self._loss_config, self.loss
         )
         for number, (name, gradient) in enumerate(zip(ids, torch.autograd.grad(scores, leaves, slopes), strict=True)):
             if name == ENTITIES:

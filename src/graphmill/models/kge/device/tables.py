@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
@@ -11,14 +9,10 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.gpu.device import pin, upload
 from graphmill.kernels.gpu.sparse import gather
 from graphmill.kernels.gpu.tables import PlacedTable
-from graphmill.models.kge.device.ranking import ranks_on_device
 from graphmill.models.kge.embeddings import Embeddings
 from graphmill.models.kge.scores.base import ENTITIES
 from graphmill.runtime.hardware import Hardware
 from graphmill.runtime.modes import PINNED
-
-if TYPE_CHECKING:
-    from graphmill.tasks.triples import Ranking
 
 
 class DeviceTables:
@@ -34,9 +28,6 @@ class DeviceTables:
         if name in self.rows:
             return gather(PlacedTable(self.rows[name]), upload(ids, self.device))
         return upload(self.host[name].gather(ids), self.device)
-
-    def ranks(self, ranking: Ranking, show: bool) -> Array:
-        return ranks_on_device(self, ranking, show)
 
     def from_host(self) -> None:
         for placed, array in self._copies():

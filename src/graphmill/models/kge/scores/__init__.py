@@ -1,1 +1,1 @@
-"""Score functions of triples: a file for each family, and a registry of their names."""
+"""CustomScore functions of triples: a file for each family, and a registry of their names."""

@@ -20,7 +20,14 @@ import torch
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.losses import Loss
-from graphmill.models.kge.scores.base import ENTITIES, RELATIONS, Asked, Given, Model, Update
+from graphmill.models.kge.scores.base import (
+    ENTITIES,
+    RELATIONS,
+    EncodedQueries,
+    InPlaceUpdate,
+    QueryRows,
+    ScoreFunction,
+)
 from graphmill.ranking.candidates import Tile
 from graphmill.ranking.scratch import Scratch
 from graphmill.settings.kge import Settings
@@ -32,7 +39,7 @@ _BROADCAST_FLOATS = 1 << 21  # The most that queries x candidates x width comes 
 tell_torch()
 
 
-class Custom(Model):
+class Custom(ScoreFunction):
     fused = threaded = False  # PyTorch has threads of its own, and a module has state.
 
     def __init__(self, settings: Settings, score: Callable[..., Any] | str) -> None:
@@ -72,25 +79,25 @@ class Custom(Model):
             head, relation, tail = waves
             return list(self.call(head, relation, tail, False).nan_to_num().flatten().tolist())
 
-    def ask(self, given: Given, scratch: Scratch) -> Asked:
+    def encode(self, inputs: QueryRows, scratch: Scratch) -> EncodedQueries:
         self.module.eval()
-        ends, relations = given.rows[ENTITIES], given.rows[RELATIONS][given.slots]
-        return _Asked(self, torch.from_numpy(ends), torch.from_numpy(relations), given.asks_head)
+        ends, relations = inputs.rows[ENTITIES], inputs.rows[RELATIONS][inputs.slots]
+        return _TorchQueries(self, torch.from_numpy(ends), torch.from_numpy(relations), inputs.asks_head)
 
     def gradients(
-        self, given: Given, loss: Loss, d: dict[str, Array], scratch: Scratch, update: Update | None = None
+        self, inputs: QueryRows, loss: Loss, d: dict[str, Array], scratch: Scratch, update: InPlaceUpdate | None = None
     ) -> float:
         self.module.train()
-        count, width = len(given.slots), len(loss.chunk.bonuses)
-        leaves = {name: torch.from_numpy(given.rows[name]).requires_grad_() for name in self.widths()} | self.weights
+        count, width = len(inputs.slots), len(loss.chunk.bonuses)
+        leaves = {name: torch.from_numpy(inputs.rows[name]).requires_grad_() for name in self.widths()} | self.weights
         entities, total = leaves[ENTITIES], 0.0
         for gradient in d.values():
             gradient.fill(0)
         with _seeded(int(loss.chunk.key)), torch.enable_grad():
-            for queries, asks_head in self.groups(given.asks_head, width):
-                ends, relations = entities[given.ends[queries], None], leaves[RELATIONS][given.slots[queries], None]
-                positives = self.call(ends, relations, entities[given.ends[queries + count], None], asks_head)
-                negatives = self.call(ends, relations, entities[given.ends[-width:]][None], asks_head)
+            for queries, asks_head in self.groups(inputs.asks_head, width):
+                ends, relations = entities[inputs.ends[queries], None], leaves[RELATIONS][inputs.slots[queries], None]
+                positives = self.call(ends, relations, entities[inputs.ends[queries + count], None], asks_head)
+                negatives = self.call(ends, relations, entities[inputs.ends[-width:]][None], asks_head)
                 scores, d_scores = (scratch.scores(name, len(queries), width) for name in ("scores", "d scores"))
                 scores[:, :width], d_positives = negatives.detach().numpy(), np.empty(len(queries), np.float32)
                 total += loss(positives.detach().numpy()[:, 0].copy(), scores, d_positives, d_scores, queries)
@@ -133,7 +140,7 @@ class Custom(Model):
 
 
 @dataclass(frozen=True)
-class _Asked:
+class _TorchQueries:
     model: Custom
     ends: torch.Tensor
     relations: torch.Tensor
