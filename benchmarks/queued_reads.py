@@ -44,7 +44,7 @@ def measure(path, shape, rows, threads):
     with ThreadPoolExecutor(threads or 1) as pool:
         queue = (lambda: ThreadedReads(pool, threads)) if threads else ReadQueue
         with mock.patch.object(row_file, "ReadQueue", queue):
-            file = row_file.RowFile(path, np.broadcast_to(np.int64(0), shape), True, None)
+            file = row_file.RowFile(path, np.broadcast_to(np.int64(0), shape), direct=True)
             file.read_rows(rows[:1])  # which makes its buffers
             started = np.array([time.perf_counter(), time.process_time()])
             found = file.read_rows(rows)

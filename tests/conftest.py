@@ -89,5 +89,5 @@ def _threads_as_they_were(monkeypatch):
 @pytest.fixture
 def small_is_large(monkeypatch):
     """Under a limit, even a test's features stay on disk, and are read in many pieces."""
-    monkeypatch.setattr("graphmill.store.budget.SMALL_TABLE", 0)
+    monkeypatch.setattr("graphmill.store.on_disk.SMALL_TABLE", 0)
     monkeypatch.setattr("graphmill.store.row_file.SLOT_BYTES", 1 << 15)

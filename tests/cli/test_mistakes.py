@@ -37,6 +37,8 @@ def _inside(folder, monkeypatch):
         ("gnn train store --epoch 3", "--epoch is not a flag of this command. Did you mean --epochs?"),
         ("gnn train store --batchsize=3", "Did you mean --batch-size? See `graphmill gnn train --help`"),
         ("gnn train store --model gatt", "--model cannot be 'gatt'. Did you mean 'gat'?"),
+        ("kge train store --mode it's", '--mode cannot be "it\'s"'),
+        ("import", "import STORE (--edges F | --triples F | --from PATH | --dataset NAME) [flags]"),
         ("gnn train my store", "'store' is one word too many"),
         ("gnn predict run", "usage: graphmill gnn predict RUN --out FILE [flags]\nerror: it needs"),
         ("import new", "it needs one of --edges --triples --from --dataset"),

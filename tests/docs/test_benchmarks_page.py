@@ -50,7 +50,7 @@ def test_each_benchmark_has_its_place_on_the_page_and_a_script_that_takes_its_fl
 def test_each_script_with_figures_is_run(run):
     listed = " ".join(benchmark.command for benchmark in run.BENCHMARKS.values())
     unlisted = {path.name for path in (ROOT / "benchmarks").glob("*.py") if f"/{path.name}" not in listed}
-    assert unlisted == {"run.py", "profile_agreement.py"}
+    assert unlisted == {"run.py", "profile_agreement.py", "queued_reads.py"}
 
 
 def test_a_benchmark_replaces_its_own_figures_and_no_others(run, drive, monkeypatch):

@@ -16,7 +16,7 @@ from graphmill.inference import typed as typed_layerwise
 from graphmill.kernels.cpu.sparse import Csr, multiply
 from graphmill.sampling.packed_rows import read_packed
 from graphmill.store import PackedMatrix
-from graphmill.store.budget import budget_of
+from graphmill.store.on_disk import budget_of
 from graphmill.store.row_file import RowFile
 from graphmill.support.memory import Resident
 from tests.graphs import learnable_graph, make_graph, random_graph
@@ -31,7 +31,8 @@ def sweeps(monkeypatch):
     """The number of rows in each pass through a file. The process seems to take nothing, so a small limit has room."""
     seen, sweep = [], RowFile.sweep
     monkeypatch.setattr(RowFile, "sweep", lambda file, rows: seen.append(len(rows)) or sweep(file, rows))
-    monkeypatch.setattr("graphmill.store.budget.resident_memory", lambda: Resident(0, 0))
+    for module in "budget", "on_disk":
+        monkeypatch.setattr(f"graphmill.store.{module}.resident_memory", lambda: Resident(0, 0))
     return seen
 
 

@@ -7,15 +7,15 @@ import pytest
 
 import graphmill as gm
 from graphmill.ingest.encoding import store_encodings
-from graphmill.store import budget
+from graphmill.store import on_disk
 
 
 @pytest.mark.parametrize("feature_type", [None, "float16"])
 @pytest.mark.parametrize("memory", [None, "1M"])
 def test_a_copy_keeps_the_encoding_of_its_nodes(shop, tmp_path, monkeypatch, feature_type, memory):
-    monkeypatch.setattr(budget, "SMALL_TABLE", 0)
+    monkeypatch.setattr(on_disk, "SMALL_TABLE", 0)
     graph = gm.open(shop["typed"], memory=memory)
-    assert bool(budget.budget_of(graph)) == bool(memory)
+    assert bool(on_disk.budget_of(graph)) == bool(memory)
     graph.save(tmp_path / "copy", feature_type=feature_type)
     encodings = store_encodings(graph)
     assert encodings.nodes

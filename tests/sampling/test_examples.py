@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from graphmill.store.budget import budget_of
+from graphmill.store.on_disk import budget_of
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import pytest
 
 import graphmill as gm
 from graphmill.store import EDGE, EdgeSet, Graph, NodeSet, Text
-from graphmill.store.graph import EdgeList
+from graphmill.store.sets import EdgeList
 from graphmill.store.sharing import folders, share
 from tests.graphs import learnable_graph, random_graph
 

@@ -27,7 +27,7 @@ from graphmill.sampling.block import to_tensor
 from graphmill.sampling.rows import densify, feature_table, sparse_rows
 from graphmill.store import Graph, SparseMatrix
 from graphmill.store.arrays import release_pages
-from graphmill.store.budget import budget_of, release_structure
+from graphmill.store.on_disk import budget_of, release_structure
 from graphmill.store.packed import release_rows
 from graphmill.support.errors import InputError, NotFinite
 from graphmill.support.memory import format_size, machine_memory, resident_memory, trim_heap

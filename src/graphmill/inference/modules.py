@@ -30,7 +30,7 @@ from graphmill.sampling.neighborhoods import Hop
 from graphmill.sampling.rows import Table, feature_table
 from graphmill.store import FEATURES, Graph, PackedMatrix, SparseMatrix
 from graphmill.store.arrays import gather_mapped
-from graphmill.store.budget import budget_of
+from graphmill.store.on_disk import budget_of
 from graphmill.support.errors import InputError
 from graphmill.support.memory import parse_size
 

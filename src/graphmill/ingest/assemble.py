@@ -33,7 +33,7 @@ from graphmill.store import (
     Names,
     NodeSet,
 )
-from graphmill.store.graph import not_held_out
+from graphmill.store.sets import not_held_out
 from graphmill.support.errors import InputError
 
 if TYPE_CHECKING:

@@ -25,8 +25,9 @@ from graphmill.store import (
     Graph,
     NodeSet,
 )
-from graphmill.store.graph import UNCODED, imported
+from graphmill.store.graph import imported
 from graphmill.store.manifest import DIGEST_COVERS, ENCODING
+from graphmill.store.sets import UNCODED
 
 if TYPE_CHECKING:
     from graphmill.ingest.assemble import Parts

@@ -9,7 +9,8 @@ import numpy as np
 from graphmill.ingest.encoding import Encoding, Encodings, Uncoded, store_encodings
 from graphmill.ingest.workspace import Array
 from graphmill.store import FEATURES, Graph
-from graphmill.store.graph import UNCODED, imported
+from graphmill.store.graph import imported
+from graphmill.store.sets import UNCODED
 
 
 def refit_encodings(graph: Graph, node_rows: Mapping[str, Array], edge_rows: Mapping[str, Array]) -> Encodings:

@@ -21,7 +21,7 @@ from graphmill.ingest.splits import (
 )
 from graphmill.ingest.workspace import Array
 from graphmill.store import LABEL, TIME, Categories, EdgeSet, Graph
-from graphmill.store.graph import not_held_out
+from graphmill.store.sets import not_held_out
 
 
 class TrainingRows:

@@ -12,7 +12,7 @@ import numpy as np
 from graphmill.kernels.cpu.adjacency import build_adjacency
 from graphmill.kernels.cpu.jit import Array
 from graphmill.store import Categories, Column, EdgeSet, Graph, Names, NodeSet, PackedMatrix, SparseMatrix, Text
-from graphmill.store.graph import UNCODED
+from graphmill.store.sets import UNCODED
 from graphmill.support.errors import InputError
 
 

@@ -22,8 +22,9 @@ from graphmill.interop.building import (
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling.checks import end_types, is_typed
 from graphmill.store import EDGE, FEATURES, LABEL, NODE, TIME, WEIGHT, Graph
-from graphmill.store.graph import imported, not_held_out
+from graphmill.store.graph import imported
 from graphmill.store.manifest import DIGEST_COVERS, ENCODING
+from graphmill.store.sets import not_held_out
 from graphmill.support.errors import InputError, suggest
 
 _WHERE = "from_networkx"

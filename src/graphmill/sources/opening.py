@@ -9,7 +9,7 @@ from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder, RunRecord, open_verified
 from graphmill.sources.shard import LocalShard
 from graphmill.store import Graph
-from graphmill.store.budget import budget_of, under_budget
+from graphmill.store.on_disk import budget_of, under_budget
 from graphmill.store.sharing import SharedGraph, attach, is_shared
 from graphmill.store.summary import store_bytes
 from graphmill.support.errors import InputError

@@ -1,7 +1,10 @@
 """A graph on disk: immutable arrays that are mapped, and a manifest that is replaced atomically."""
 
 from graphmill.store.columns import Categories, Column, Names, SparseMatrix, Text
-from graphmill.store.graph import (
+from graphmill.store.graph import Graph
+from graphmill.store.packed import PackedMatrix
+from graphmill.store.reader import open_store, verify_store
+from graphmill.store.sets import (
     EDGE,
     ENTITY_TYPE,
     FEATURES,
@@ -12,13 +15,10 @@ from graphmill.store.graph import (
     WEIGHT,
     EdgeList,
     EdgeSet,
-    Graph,
     NodeSet,
     id_dtype,
 )
-from graphmill.store.packed import PackedMatrix
-from graphmill.store.reader import open_store, verify_store
-from graphmill.store.writer import StoreWriter, save_store
+from graphmill.store.writer import StoreWriter
 
 __all__ = [
     "EDGE",
@@ -42,6 +42,5 @@ __all__ = [
     "Text",
     "id_dtype",
     "open_store",
-    "save_store",
     "verify_store",
 ]

@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from graphmill.store.columns import Categories, Column
-from graphmill.store.graph import EDGE, FEATURES, LABEL, NODE, RELATION, TIME, WEIGHT, EdgeSet, Graph, NodeSet
+from graphmill.store.graph import Graph
 from graphmill.store.manifest import Manifest, read_manifest
 from graphmill.store.records import LATEST, Array, Records, as_text, join, last_rows
 from graphmill.store.segments import Segment, by_target
+from graphmill.store.sets import EDGE, FEATURES, LABEL, NODE, RELATION, TIME, WEIGHT, EdgeSet, NodeSet
 from graphmill.support.errors import InputError
 
 

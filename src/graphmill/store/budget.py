@@ -7,77 +7,49 @@ what it leaves of the limit goes to the rows of later batches and to a cache of 
 from __future__ import annotations
 
 import mmap
-import os
 import threading
 import weakref
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from graphmill.store.arrays import release_pages
-from graphmill.store.graph import FEATURES, EdgeSet, Graph
-from graphmill.store.manifest import read_manifest
-from graphmill.store.packed import PackedMatrix
 from graphmill.store.row_file import RowFile
-from graphmill.support.errors import InputError
-from graphmill.support.memory import machine_memory, own_pages, resident_memory
+from graphmill.support.memory import own_pages, resident_memory
 
 MOST_BATCHES = 32  # that one pass through a file serves
-SMALL_TABLE = 32 << 20  # Its buffers would take as much.
 _USABLE = 0.93  # Steps differ in size.
-_EDGES_A_PIECE = 1 << 22
 _HOT_ROW_BYTES = 8  # its number
 
 
-def under_budget(graph: Graph, memory: int, cache: int | None = None, direct: bool | None = None) -> Graph:
-    """A graph that was just opened, with the feature tables that do not fit left on disk.
+class BudgetedFile(RowFile):
+    def __init__(
+        self, path: Path, values: NDArray[Any], direct: bool, budget: MemoryBudget, degrees: Callable[[], NDArray[Any]]
+    ) -> None:
+        """`degrees` gives each row's outgoing edges: a node is sampled about as often as it has those."""
+        super().__init__(path, values, direct)
+        self.budget, self._degrees = budget, degrees
+        budget.files.add(self)
+        budget.size += self.size
 
-    By default reads go through the page cache if that can hold the tables, and past it if not.
-    """
-    found = {kind: nodes.columns.get(FEATURES) for kind, nodes in graph.node_sets.items()}
-    tables = {
-        kind: table if isinstance(table, PackedMatrix) else PackedMatrix(table, "float32")
-        for kind, table in found.items()
-        if isinstance(table, PackedMatrix)
-        or (isinstance(table, np.ndarray) and table.ndim == 2 and table.dtype == "f4")
-    }
-    tables = {kind: table for kind, table in tables.items() if table.values.nbytes > SMALL_TABLE}
-    size = sum(table.values.nbytes for table in tables.values())
-    if not (size and graph.path and hasattr(os, "preadv")):
-        return graph
-    if resident_memory().now + sum(array.nbytes for array in _structure(graph)) + 2 * size <= memory // 2:
-        return graph  # With room for a scaled copy, and half of the limit for the steps.
-    manifest, budget, node_sets = read_manifest(graph.path), MemoryBudget(graph, memory, cache), dict(graph.node_sets)
-    if manifest.appended:
-        return graph
-    if manifest.digest() != graph.digest:
-        raise InputError(f"{graph.name}: was replaced while it was being opened. Try again.")
-    (segment,), past_cache = manifest.segments, size > machine_memory() // 2 if direct is None else direct
-    for kind, table in tables.items():
-        path = Path(graph.path, segment.folder, segment.nodes[kind].columns[FEATURES].arrays["values"].file)
-        file = RowFile(path, table.values, past_cache, budget)
-        budget.files[file], budget.size = kind, size
-        node_sets[kind] = replace(
-            node_sets[kind], columns=node_sets[kind].columns | {FEATURES: replace(table, file=file)}
-        )
-    return replace(graph, node_sets=node_sets)
-
-
-def budget_of(graph: Graph) -> MemoryBudget | None:
-    tables = (nodes.columns.get(FEATURES) for nodes in graph.node_sets.values())
-    return next((table.file.budget for table in tables if isinstance(table, PackedMatrix) and table.file), None)
+    def hottest(self, size: int) -> NDArray[np.int64]:
+        """The rows that are most worth `size` bytes of cache."""
+        count = min(self.rows, size // (self.row_bytes + _HOT_ROW_BYTES))
+        if count in (0, self.rows):
+            return np.arange(count)
+        return np.sort(np.argpartition(self._degrees(), -count)[-count:])
 
 
 class MemoryBudget:
     """Each file has a share of what is spare, by its size."""
 
-    def __init__(self, graph: Graph, memory: int, cache: int | None) -> None:
+    def __init__(self, structure: list[NDArray[Any]], memory: int, cache: int | None) -> None:
+        """`structure` is the mapped arrays of the edges."""
         self.memory, self.size = memory, 0
-        self.files: weakref.WeakKeyDictionary[RowFile, str] = weakref.WeakKeyDictionary()  # with their node types
-        self._graph, self._cache, self._lock = graph, cache, threading.RLock()
+        self.files: weakref.WeakSet[RowFile] = weakref.WeakSet()
+        self._structure, self._cache, self._lock = structure, cache, threading.RLock()
         self._planned: weakref.WeakSet[RowFile] = weakref.WeakSet()
         self._lent = self._most_lent = 0  # to batches
         self._others = 0  # the most that all else has been seen to take during a step
@@ -92,7 +64,7 @@ class MemoryBudget:
 
     def before_step(self) -> None:
         if not self._others:  # The edges become resident as they are sampled, so they count from the start.
-            arrays = _structure(self._graph)
+            arrays = self._structure
             for array in arrays if sum(array.nbytes for array in arrays) < self.memory else ():
                 array[:: mmap.PAGESIZE // array.itemsize].sum()
         self._peak_before, self._most_lent = resident_memory().peak, self._lent
@@ -104,7 +76,7 @@ class MemoryBudget:
         at_peak = resident.peak - self._most_lent if tells else 0
         self._others = max(1, self._others, resident.now - self._lent - hot, at_peak - hot)
 
-    def room(self, file: RowFile, batch_bytes: int, batch_rows: int) -> int:
+    def room(self, file: BudgetedFile, batch_bytes: int, batch_rows: int) -> int:
         """Bytes for the batches of the next pass through `file`. The first answer also fills its cache."""
         with self._lock:
             if not self._others:
@@ -112,7 +84,7 @@ class MemoryBudget:
             share = max(0, int((_USABLE * self.memory - self._others) * file.size / self.size))
             if file not in self._planned:
                 self._planned.add(file)
-                file.keep(self._hottest(file, self._cache_bytes(file, share, batch_bytes, batch_rows)))
+                file.keep(file.hottest(self._cache_bytes(file, share, batch_bytes, batch_rows)))
             return share - _hot_bytes(file)
 
     def release(self) -> None:
@@ -138,34 +110,6 @@ class MemoryBudget:
         saves_reads = batches >= 8 and not file.reads_through(min(batches, MOST_BATCHES) * batch_rows)
         return max(share - MOST_BATCHES * batch_bytes, share // 8 if saves_reads else 0)
 
-    def _hottest(self, file: RowFile, size: int) -> NDArray[np.int64]:
-        """A node is sampled about as often as it has outgoing edges."""
-        count = min(file.rows, size // (file.row_bytes + _HOT_ROW_BYTES))
-        if count in (0, file.rows):
-            return np.arange(count)
-        graph, degrees = self._graph, np.zeros(file.rows, np.float32)
-        for edges in graph.edge_sets.values():
-            if len(graph.node_sets) == 1 or edges.source_type == self.files[file]:
-                _count_outgoing(edges, degrees)
-        return np.sort(np.argpartition(degrees, -count)[-count:])
-
-
-def release_structure(graph: Graph) -> None:
-    for array in _structure(graph):
-        release_pages(array)
-
-
-def _structure(graph: Graph) -> list[NDArray[Any]]:
-    return [array for edges in graph.edge_sets.values() for array in (edges.offsets, edges.sources)]
-
 
 def _hot_bytes(file: RowFile) -> int:
     return len(file.hot) * int(file.row_bytes + _HOT_ROW_BYTES)
-
-
-def _count_outgoing(edges: EdgeSet, degrees: NDArray[np.float32]) -> None:
-    if edges.undirected and len(edges.offsets) == len(degrees) + 1:
-        degrees += np.diff(edges.offsets)
-        return
-    for start in range(0, len(edges.sources), _EDGES_A_PIECE):
-        np.add.at(degrees, edges.sources[start : start + _EDGES_A_PIECE].clip(0, len(degrees) - 1), np.float32(1))

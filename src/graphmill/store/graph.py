@@ -10,73 +10,14 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from graphmill.store.columns import Column, Names, SparseMatrix
-from graphmill.store.packed import PackedMatrix
+from graphmill.store.columns import Column, Names
+from graphmill.store.manifest import ENCODING
+from graphmill.store.packed import check_element
+from graphmill.store.sets import EdgeSet, NodeSet, feature_values
+from graphmill.store.writer import StoreWriter
 from graphmill.support.errors import InputError, suggest
 
-NODE, EDGE = "node", "edge"  # The types of a graph that has only one of each.
-FEATURES, LABEL = "feat", "label"  # The node columns that training reads.
-RELATION, WEIGHT, TIME = "relation", "weight", "time"  # Edge columns. With RELATION, edges are triples.
-ENTITY_TYPE = "type"  # The node column of a knowledge graph's entity types.
-UNCODED = "uncoded"  # A column of the values that the features' encoding loses, and the report's key for their names.
-
 _Set = TypeVar("_Set")
-
-
-def id_dtype(count: int) -> np.dtype[Any]:
-    """Node numbers are 32-bit while they fit. Offsets into edges are always 64-bit."""
-    return np.dtype(np.int32 if count < 2**31 else np.int64)
-
-
-@dataclass(frozen=True, eq=False)
-class NodeSet:
-    """The nodes of one type, numbered from 0."""
-
-    count: int
-    ids: Names | None = None  # None where each node's id is its number
-    columns: dict[str, Column] = field(default_factory=dict)
-    splits: dict[str, NDArray[Any]] = field(default_factory=dict)  # "train", "valid", "test": node numbers
-
-
-@dataclass(frozen=True, eq=False)
-class EdgeList:
-    """Edges in the order in which they were given. Of a triple, the head is the source and the tail the target."""
-
-    sources: NDArray[Any]  # [edges]
-    targets: NDArray[Any]  # [edges]
-    columns: dict[str, Column] = field(default_factory=dict)
-
-    def __len__(self) -> int:
-        return len(self.sources)
-
-
-@dataclass(frozen=True, eq=False)
-class EdgeSet:
-    """The edges of one type, by target: those into node v come from `sources[offsets[v]:offsets[v + 1]]`."""
-
-    offsets: NDArray[np.int64]  # [targets + 1]
-    sources: NDArray[Any]  # [edges]
-    columns: dict[str, Column] = field(default_factory=dict)  # in the order of `sources`
-    source_type: str = NODE
-    target_type: str = NODE
-    undirected: bool = False  # Every edge is stored in both directions.
-    held_out: dict[str, EdgeList] = field(default_factory=dict)  # "valid", "test": kept apart from the edges above
-
-
-def not_held_out(splits: Mapping[str, NDArray[Any]], count: int) -> NDArray[np.bool_]:
-    """The mask of the nodes that are in neither valid nor test."""
-    seen = np.ones(count, bool)
-    for name in ("valid", "test"):
-        seen[splits.get(name, [])] = False
-    return seen
-
-
-def feature_values(part: NodeSet | EdgeSet) -> NDArray[Any] | None:
-    """The array behind the features, which stays the same object when a table is left on disk."""
-    table = part.columns.get(FEATURES)
-    if isinstance(table, PackedMatrix | SparseMatrix):
-        return table.values
-    return table if isinstance(table, np.ndarray) else None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -138,9 +79,9 @@ class Graph:
 
         `feature_type` stores the nodes' dense features as "float32", "float16", "bfloat16" or "int8".
         """
-        from graphmill.store.writer import save_store
-
-        save_store(self, Path(path), force=force, feature_type=feature_type)
+        element = None if feature_type is None else check_element(feature_type)
+        with StoreWriter.create(Path(path), force=force) as writer:
+            writer.commit(writer.with_features_as(self, element), _report_of_copy(self))
 
     def _only(self, sets: dict[str, _Set], what: str) -> _Set:
         if len(sets) != 1:
@@ -159,3 +100,16 @@ def imported(graph: Graph, report: dict[str, Any]) -> Graph:
     tables = *map(feature_values, graph.node_sets.values()), *map(feature_values, graph.edge_sets.values())
     made = tuple(values for values in tables if values is not None)
     return Graph(graph.node_sets, graph.edge_sets, graph.path, graph.digest, _report=report, _imported=made)
+
+
+def _report_of_copy(graph: Graph) -> dict[str, Any]:
+    """The import's report, which training reads, less the encoding of features that were replaced since."""
+    if ENCODING not in graph._report:
+        return graph._report
+    imported = set(map(id, graph._imported))
+    parts: dict[str, Mapping[str, NodeSet | EdgeSet]] = {"nodes": graph.node_sets, "edges": graph.edge_sets}
+    kept = {}
+    for side, encodings in graph._report[ENCODING].items():
+        unchanged = {kind for kind, part in parts[side].items() if id(feature_values(part)) in imported}
+        kept[side] = {kind: encoding for kind, encoding in encodings.items() if kind in unchanged}
+    return graph._report | {ENCODING: kept}

@@ -14,7 +14,7 @@ from graphmill.store.arrays import release_pages
 from graphmill.support.errors import InputError, suggest
 
 if TYPE_CHECKING:
-    from graphmill.store.row_file import RowFile
+    from graphmill.store.budget import BudgetedFile
 
 Element: TypeAlias = Literal["float32", "float16", "bfloat16", "int8"]
 ELEMENTS: tuple[Element, ...] = get_args(Element)
@@ -38,7 +38,7 @@ class PackedMatrix:
     shift: NDArray[np.float32] | None = None  # [width], together with `step`
     step: NDArray[np.float32] | None = None
     row_factors: NDArray[np.float32] | None = None  # [rows]; only a model's scaled view has them
-    file: RowFile | None = None  # Where there is one, rows are read from it and `values` is not touched.
+    file: BudgetedFile | None = None  # Where there is one, rows are read from it and `values` is not touched.
     first_row: int = 0  # in the file
     limits: NDArray[np.float32] | None = None  # [2, width]; only a model's standardised view has them
 

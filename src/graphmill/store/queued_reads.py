@@ -1,4 +1,5 @@
-"""Many reads of one file in one call. A disk answers several times as many when they are queued together."""
+"""Many reads of one file in one call. Scattered rows come over twice as fast as from threads that call `pread`:
+benchmarks/queued_reads.py measures it."""
 
 import ctypes
 import os

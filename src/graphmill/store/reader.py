@@ -3,11 +3,12 @@
 from pathlib import Path
 
 from graphmill.store.arrays import map_array, verify_array
-from graphmill.store.budget import under_budget
 from graphmill.store.columns import Categories, Column, Names, SparseMatrix, Text
-from graphmill.store.graph import EdgeList, EdgeSet, Graph, NodeSet, imported
+from graphmill.store.graph import Graph, imported
 from graphmill.store.manifest import MANIFEST, REIMPORT, ColumnEntry, EdgeListEntry, Manifest, read_manifest
+from graphmill.store.on_disk import under_budget
 from graphmill.store.packed import STORED_AS, PackedMatrix
+from graphmill.store.sets import EdgeList, EdgeSet, NodeSet
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
 from graphmill.support.progress import progress

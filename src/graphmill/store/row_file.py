@@ -12,7 +12,7 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -23,9 +23,6 @@ from graphmill.store.manifest import REIMPORT
 from graphmill.store.queued_reads import ReadQueue
 from graphmill.support.errors import InputError
 from graphmill.support.memory import own_pages
-
-if TYPE_CHECKING:
-    from graphmill.store.budget import MemoryBudget
 
 SLOT_BYTES, SLOTS = 8 << 20, 4  # One slot is in use while the others are being filled.
 _SLACK = 256  # Kernels may read a vector past the end of a row.
@@ -52,8 +49,8 @@ class _Plan(NamedTuple):
 class RowFile:
     """With `direct`, reads pass the page cache by. The file stays readable if the store is replaced."""
 
-    def __init__(self, path: Path, values: NDArray[Any], direct: bool, budget: MemoryBudget) -> None:
-        self.path, self.budget, self._blank = path, budget, np.empty((0, values.shape[1]), values.dtype)
+    def __init__(self, path: Path, values: NDArray[Any], direct: bool) -> None:
+        self.path, self._blank = path, np.empty((0, values.shape[1]), values.dtype)
         self.rows, self.row_bytes = len(values), values.shape[1] * values.itemsize
         self._file, self._block = _open(path, direct)
         weakref.finalize(self, os.close, self._file)

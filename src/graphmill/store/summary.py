@@ -9,10 +9,10 @@ import numpy as np
 
 from graphmill.store.arrays import HEADER_BYTES
 from graphmill.store.columns import Categories, Column, SparseMatrix, Text
-from graphmill.store.graph import RELATION, UNCODED, EdgeSet
 from graphmill.store.manifest import DIGEST_COVERS, ENCODING, LEFT_OUT, read_manifest
 from graphmill.store.packed import PackedMatrix
 from graphmill.store.reader import open_store
+from graphmill.store.sets import RELATION, UNCODED, EdgeSet
 from graphmill.support.memory import format_size
 
 _INTERNAL = ENCODING, UNCODED, DIGEST_COVERS

@@ -7,11 +7,11 @@ import logging
 import re
 import secrets
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
@@ -19,9 +19,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from graphmill.store.arrays import ArrayWriter, map_array
 from graphmill.store.columns import Categories, Column, SparseMatrix, Text
-from graphmill.store.graph import FEATURES, EdgeList, EdgeSet, Graph, NodeSet, feature_values, not_held_out
 from graphmill.store.manifest import (
-    ENCODING,
     MANIFEST,
     ArrayEntry,
     ColumnEntry,
@@ -34,7 +32,8 @@ from graphmill.store.manifest import (
     read_manifest,
     write_manifest,
 )
-from graphmill.store.packed import STORED_AS, Element, PackedMatrix, Packer, check_element, pieces
+from graphmill.store.packed import STORED_AS, Element, PackedMatrix, Packer, pieces
+from graphmill.store.sets import FEATURES, EdgeList, EdgeSet, NodeSet, not_held_out
 from graphmill.support.errors import InputError
 from graphmill.support.files import sync, write_failed
 from graphmill.support.folders import LOCK, exclusive
@@ -46,23 +45,18 @@ _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 log = logging.getLogger("graphmill")
 
 
-def save_store(graph: Graph, path: Path, *, force: bool = False, feature_type: str | None = None) -> None:
-    element = None if feature_type is None else check_element(feature_type)
-    with StoreWriter.create(path, force=force) as writer:
-        writer.commit(writer.with_features_as(graph, element), _report_of_copy(graph))
+class Storable(Protocol):
+    """What is written of a `Graph`."""
+
+    @property
+    def node_sets(self) -> dict[str, NodeSet]: ...
+    @property
+    def edge_sets(self) -> dict[str, EdgeSet]: ...
 
 
-def _report_of_copy(graph: Graph) -> dict[str, Any]:
-    """The import's report, which training reads, less the encoding of features that were replaced since."""
-    if ENCODING not in graph._report:
-        return graph._report
-    imported = set(map(id, graph._imported))
-    parts: dict[str, Mapping[str, NodeSet | EdgeSet]] = {"nodes": graph.node_sets, "edges": graph.edge_sets}
-    kept = {}
-    for side, encodings in graph._report[ENCODING].items():
-        unchanged = {kind for kind, part in parts[side].items() if id(feature_values(part)) in imported}
-        kept[side] = {kind: encoding for kind, encoding in encodings.items() if kind in unchanged}
-    return graph._report | {ENCODING: kept}
+class _Sets(NamedTuple):
+    node_sets: dict[str, NodeSet]
+    edge_sets: dict[str, EdgeSet]
 
 
 class StoreWriter:
@@ -114,8 +108,8 @@ class StoreWriter:
         return mapped
 
     def with_features_as(
-        self, graph: Graph, element: Element | None, seen: Callable[[str], NDArray[Any]] | None = None
-    ) -> Graph:
+        self, graph: Storable, element: Element | None, seen: Callable[[str], NDArray[Any]] | None = None
+    ) -> Storable:
         """The graph with its nodes' dense features rounded to `element`, and written. None leaves them as they are.
 
         `seen` gives the mask of a type's nodes that training may see. By default, it is all that are not held out.
@@ -138,9 +132,9 @@ class StoreWriter:
                 out.append(packer.pack(start, rows))
             packed = PackedMatrix(self.finish(out), element, packer.shift, packer.step)
             node_sets[kind] = replace(nodes, columns=nodes.columns | {FEATURES: packed})
-        return Graph(node_sets, graph.edge_sets) if element else graph
+        return _Sets(node_sets, graph.edge_sets) if element else graph
 
-    def commit(self, graph: Graph, report: dict[str, Any] | None = None) -> None:
+    def commit(self, graph: Storable, report: dict[str, Any] | None = None) -> None:
         segment = SegmentEntry(self._segment.name, {}, {})
         for name, nodes in graph.node_sets.items():
             segment.nodes[name] = NodesEntry(
