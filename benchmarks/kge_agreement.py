@@ -17,7 +17,7 @@ from kge_peers.driving import prepare, run_peer
 
 from graphmill import kge
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.prediction.kge.trained import open_run
+from graphmill.prediction.kge.predictor import TriplePredictor
 from graphmill.settings.kge import MODELS
 from graphmill.tasks.metrics import RANK_METRICS
 from graphmill.tasks.triple_evaluation import EvalOptions, evaluate
@@ -30,7 +30,7 @@ def trained(store, run, title, steps):
     model, reciprocal = CASES[title]
     settings = {"dim": 16, "batch_size": 256, "negatives": 64, "max_steps": steps, "evaluate": False}
     kge.train(store, run, model=model, reciprocal=reciprocal, force=True, **settings)
-    embeddings = open_run(run, None, None).embeddings
+    embeddings = TriplePredictor.of_run(run).decoder
     weights = {name: np.array(table.rows) for name, table in embeddings.tables.items()}
     if title.endswith("ties"):  # Small whole numbers, whose sums are exact.
         weights = {name: np.round(rows / rows.std()) for name, rows in weights.items()}

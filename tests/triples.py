@@ -64,11 +64,11 @@ def plain_score(model, h, r, t, projection=None):
 
 
 def plain_answer_scores(embeddings, given, relation, asks_head):
-    """[entities]: every entity as the answer of one query."""
+    """[..., entities]: every entity as the answer of the queries of one or of many `given` entities."""
     settings = embeddings.model.settings
     tables = {name: torch.tensor(table.rows).double() for name, table in embeddings.tables.items()}
     row = 2 * relation + asks_head if settings.reciprocal else relation
-    ends = tables["entities"][given], tables["entities"]
+    ends = tables["entities"][given].unsqueeze(-2), tables["entities"]
     h, t = ends[::-1] if asks_head and not settings.reciprocal else ends
     projection = tables["projections"][row] if "projections" in tables else None
     return plain_score(settings.model, h, tables["relations"][row], t, projection).numpy()

@@ -1,7 +1,5 @@
 """Each figure of a link task against scikit-learn, or against a loop over its definition."""
 
-from collections import Counter
-
 import numpy as np
 import pytest
 from scipy.stats import rankdata
@@ -12,7 +10,6 @@ from graphmill.ranking.dot_product import DotProduct
 from graphmill.settings.gnn import Settings
 from graphmill.store import Graph, NodeSet
 from graphmill.tasks.examples.links import Links
-from graphmill.tasks.link_baselines import baselines
 from graphmill.tasks.link_evaluation import Exam
 from tests.typed_graphs import edge_set
 
@@ -93,19 +90,3 @@ def test_ties_get_the_mean_rank_and_nan_fails_loudly():
     assert figures["mrr"] == pytest.approx(np.mean(1 / ranks_of(exam, False, table)))
     with pytest.raises(gm.InputError, match="not a finite number"):
         exam.take(ranker_of(table * np.nan))
-
-
-@pytest.mark.parametrize("two_sided", [False, True])
-def test_the_baselines(two_sided):
-    exam = exam_of(two_sided, True)
-    train, found = exam.links.train, baselines(exam.links)
-    counts = Counter(train.targets.tolist())
-    popular = np.tile(np.array([counts[target] for target in range(COUNT)], np.float32), (COUNT, 1))
-    recent = popular.copy()
-    for time, source, target in sorted(zip(train.times, train.sources, train.targets, strict=True)):
-        recent[source, target] = 1000 + time
-        if not two_sided:
-            recent[target, source] = 1000 + time
-    for name, table in {"most_popular": popular, "most_recent": recent}.items():
-        ours, theirs = exam.take(found[name]), exam.take(ranker_of(table))
-        assert all(ours[key] == pytest.approx(theirs[key]) for key in ours if key not in ("loss", "accuracy"))

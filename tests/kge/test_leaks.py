@@ -66,7 +66,8 @@ def test_a_warm_start_does_not_rank_what_earlier_runs_learned(cli, tmp_path):
     assert [(one["triples"], one["seen_triples"]) for one in (second, third)] == [(40, 30), (40, 50)]
     shutil.rmtree(tmp_path / "b")
     assert gm.kge.load(tmp_path / "c").evaluate()["mrr"] == third["mrr"]
-    assert cli("kge", "eval", tmp_path / "c", "--procs", 2, "--json").json["seen_triples"] == 50
+    on_ranks = cli("kge", "eval", tmp_path / "c", "--procs", 2, "--json").json
+    assert (on_ranks["seen_triples"], on_ranks["mrr"]) == (50, third["mrr"])
     assert gm.kge.train(tmp_path / "store", tmp_path / "c", resume=True, epochs=2)["seen_triples"] == 50
     with pytest.raises(gm.InputError, match="has learned all its valid triples"):
         trained(tmp_path, TRAIN[50:], TRAIN[:50], TEST, epochs=1, name="d", warm_start=tmp_path / "a")

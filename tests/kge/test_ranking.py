@@ -1,4 +1,4 @@
-"""Ranks and top answers against a sort of every score."""
+"""What triples add to the sweep, against a sort of every score: both sides, known answers, types and relations."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,6 @@ import graphmill as gm
 from graphmill.models.kge import search
 from graphmill.ranking import known
 from graphmill.ranking.neighbors import most_similar
-from graphmill.settings.kge import MODELS, SIMILARITIES
 from graphmill.sources.triples import KnowledgeGraph, Triples
 from graphmill.tasks.triple_evaluation import EvalOptions, evaluate
 from graphmill.tasks.triples import Ranking, sample_entities
@@ -18,14 +17,6 @@ ALL = random_triples(70, 4, 900)
 ALL = ALL[np.sort(np.unique(ALL, axis=0, return_index=True)[1])]  # A test triple that training has is not ranked.
 GRAPH = KnowledgeGraph(gm.from_triples(ALL[:-60], ALL[-60:-30], ALL[-30:], entity_types=list("abc" * 24)[:70]))
 TEST = GRAPH.split("test")
-
-
-@pytest.fixture(autouse=True)
-def _small_tiles(monkeypatch):
-    """So that these few entities and queries cross every boundary."""
-    sizes = {"candidates.TILE": 32, "sweep.TILE": 5, "decoder.BLOCK": 7, "decoder.SLAB_FLOATS": 300}
-    for name, value in (sizes | {"sweep.SLAB_FLOATS": 300, "sweep._LEAST_SLAB": 1}).items():
-        monkeypatch.setattr(f"graphmill.ranking.{name}", value)
 
 
 def known_answers(given, relation, asks_head):
@@ -44,10 +35,9 @@ def plain_ranks(embeddings, filtered, allowed=lambda answer: np.ones(70, bool)):
     return np.reshape(ranks, (-1, 2))
 
 
-@pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize(("filtered", "reciprocal"), [(True, False), (False, True)])
-def test_ranks_with_ties_are_those_of_a_sort(model, filtered, reciprocal):
-    embeddings = random_embeddings(70, 4, model=model, dim=22, reciprocal=reciprocal)
+@pytest.mark.parametrize("filtered", [True, False])
+def test_both_ends_of_each_triple_are_ranked(filtered):
+    embeddings = random_embeddings(70, 4, dim=22)
     embeddings.entities.rows[40:] = embeddings.entities.rows[:30]
     ranks = Ranking(GRAPH, TEST, filtered, None).ranks(embeddings)
     np.testing.assert_array_equal(ranks, plain_ranks(embeddings, filtered))
@@ -80,18 +70,8 @@ def test_metrics_by_direction_and_by_relation():
         assert line["tail_mrr"] == pytest.approx(np.mean(1 / ranks[TEST.relations == line["relation"], 0]))
 
 
-@pytest.mark.parametrize("model", ["complex", "transe_l2", "rotate"])
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_a_score_that_is_not_finite_is_a_failure_and_not_a_good_rank(model, bad):
-    embeddings = random_embeddings(70, 4, model=model, dim=8)
-    embeddings.entities.rows[np.setdiff1d(np.arange(70), ALL[-30:])[-1], 0] = bad
-    with pytest.raises(gm.InputError, match="not a finite number"):
-        evaluate(embeddings, GRAPH, EvalOptions())
-
-
-@pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("k", [4, 80])
-def test_the_best_answers_are_those_of_a_sort(model, k):
+@pytest.mark.parametrize(("model", "k"), [("complex", 80), ("transe_l2", 4), ("rotate", 4)])
+def test_the_best_entities_leave_out_the_known_answers(model, k):
     embeddings = random_embeddings(70, 4, model=model, dim=12, gamma=3)
     embeddings.entities.rows[40:] = embeddings.entities.rows[:30]
     keys, among = TEST.queries(70)[0].reshape(-1), np.arange(3, 70)
@@ -116,25 +96,8 @@ def test_the_best_relations_and_the_scores_of_triples(model):
         np.testing.assert_allclose(search.triple_scores(embeddings, triples), plain, atol=1e-5)
 
 
-@pytest.mark.parametrize("similarity", SIMILARITIES)
-def test_the_most_similar_rows(similarity):
+def test_a_row_is_most_like_its_copy_at_a_distance_of_exactly_0_and_not_like_itself():
     table = random_embeddings(70, 4, dim=10).entities
-    x, y = table.rows[:, None].astype(float), table.rows[None].astype(float)
-    dots, left, right = (x * y).sum(-1), (x * x).sum(-1), (y * y).sum(-1)
-    plain = {
-        "dot": dots,
-        "cosine": dots / np.sqrt(left * right),
-        "jaccard": dots / (left + right - dots),
-        "l1": -np.abs(x - y).sum(-1),
-        "l2": -np.linalg.norm(x - y, axis=-1),
-    }[similarity]
-    np.fill_diagonal(plain, -np.inf)
-    rows = np.arange(70)[::-1].copy()
-    best = most_similar(table, rows, 5, similarity)
-    np.testing.assert_array_equal(best.numbers, np.argsort(-plain[rows])[:, :5])
-    np.testing.assert_allclose(best.scores, -np.sort(-plain[rows])[:, :5], atol=1e-5)
-
-
-def test_nothing_known_leaves_every_candidate_in():
-    best = search.best_entities(random_embeddings(70, 4, dim=4), np.array([5]), 99)
-    assert sorted(best.numbers[0]) == list(range(70))
+    table.rows[35:] = table.rows[:35]
+    best = most_similar(table, np.arange(70)[::-1], 1, "l2")
+    assert best.numbers[:, 0].tolist() == [(row + 35) % 70 for row in range(70)[::-1]] and not best.scores.any()

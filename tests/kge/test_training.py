@@ -6,6 +6,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from scipy.stats import rankdata
 
 import graphmill as gm
 from graphmill.runtime.run_folder import RunFolder
@@ -22,12 +23,24 @@ def last_state(run):
     return checkpoint.weights, checkpoint.optimizer, read_weights(RunFolder(run))
 
 
+def plain_test_ranks(model):
+    """Filtered, of a family's test triples, by the scores of single triples."""
+    known, ranks = {row for split in family_triples() for row in split}, []
+    for triple in family_triples()[2]:
+        for end in 2, 0:
+            rows = [triple, *({(*triple[:end], name, *triple[end + 1 :]) for name in model.entities} - known)]
+            ranks.append(rankdata(-model.score(*zip(*rows, strict=True)))[0])
+    return np.array(ranks)
+
+
 def test_the_contracts_keys_and_what_eval_and_info_say(cli, family, tmp_path):
-    trained = cli(
-        "kge", "train", family, "--out", tmp_path, "--model", "ComplEx", *SMALL, "--epochs", 25, "--json"
-    ).json
-    assert trained["mrr"] > 0.75 and trained["hits@1"] <= trained["hits@3"] <= trained["hits@10"] and trained["mr"] >= 1
-    assert trained["triples_per_second"] > 0 and trained["eval_seconds"] > 0 and trained["steps"] > 0
+    flags = "--model", "ComplEx", *SMALL, "--no-reciprocal", "--epochs", 3
+    trained = cli("kge", "train", family, "--out", tmp_path, *flags, "--json").json
+    ranks = plain_test_ranks(gm.kge.load(tmp_path))
+    figures = {"mrr": np.mean(1 / ranks), "mr": ranks.mean(), **{f"hits@{k}": np.mean(ranks <= k) for k in (1, 3, 10)}}
+    assert {name: trained[name] for name in figures} == pytest.approx(figures)
+    assert (trained["steps"], trained["triples"]) == (3 * -(-2 * 586 // 64), 40)
+    assert trained["triples_per_second"] >= 3 * 2 * 586 / trained["train_seconds"] and trained["eval_seconds"] > 0
     assert cli("kge", "eval", tmp_path, "--json").json["mrr"] == trained["mrr"]
     assert cli("kge", "eval", tmp_path, "--split", "valid", "--json").json["mrr"] == trained["valid_mrr"]
     assert cli("kge", "eval", tmp_path, "--raw", "--json").json["mrr"] < trained["mrr"]
@@ -98,7 +111,7 @@ def test_without_evaluation_the_tables_are_stored_once(cli, family, tmp_path):
     assert (outcome.json["steps"], outcome.json["mrr"]) == (45, None)
     assert "step 20: loss" in outcome.stderr and "step 40: loss" in outcome.stderr
     assert not (tmp_path / "model.safetensors").exists()
-    assert cli("kge", "eval", tmp_path, "--json").json["mrr"] > 0.1
+    np.testing.assert_array_equal(gm.kge.load(tmp_path).entity_embeddings, last_state(tmp_path)[0]["entities"])
     assert cli("info", tmp_path, "--verify").status == 0
 
 
@@ -169,7 +182,9 @@ def test_a_warm_start_keeps_rows_by_name_and_learns_the_new_ones(cli, family_run
         new.predict(None, "lives in", "Town::1", k=3)["head"] == old.predict(None, "lives in", "Town::1", k=3)["head"]
     )
     assert cli("info", tmp_path / "still", "--json").json["model"]["new_entities"] == 12
-    assert cli(*train, "--out", tmp_path / "more", "--epochs", 3).json["mrr"] > 0.75
+    assert cli(*train, "--out", tmp_path / "more", "--epochs", 3).json["epochs"] == 3
+    towns = gm.kge.load(tmp_path / "more").predict([f"Person::p{n}" for n in range(60, 72)], "lives in", k=1)["tail"]
+    assert towns.to_pylist() == [f"Town::{n % 6}" for n in range(60, 72)]
     assert "--dim 16" in cli(*train, "--out", tmp_path / "wider", "--dim", 32).error
     assert (
         "Choose another --out"
@@ -204,6 +219,7 @@ def test_a_triple_of_weight_zero_is_not_learnt(tmp_path):
 class Bilinear(torch.nn.Module):
     def __init__(self):
         super().__init__()
+        torch.manual_seed(0)
         self.mix = torch.nn.Linear(16, 16)
 
     def forward(self, head, relation, tail):
@@ -213,10 +229,12 @@ class Bilinear(torch.nn.Module):
 def test_a_users_module_trains_with_its_own_parameters_and_ranks(family, tmp_path):
     module = Bilinear()
     first = module.mix.weight.detach().clone()
-    results = gm.kge.train(family, tmp_path, score=module, dim=16, batch_size=128, epochs=12, regularization=0.01)
-    assert results["mrr"] > 0.75 and not torch.equal(module.mix.weight, first)
+    settings = {"dim": 16, "batch_size": 128, "epochs": 12, "regularization": 0.01, "reciprocal": False}
+    results = gm.kge.train(family, tmp_path, score=module, **settings)
+    assert not torch.equal(module.mix.weight, first)
     model = gm.kge.load(tmp_path, score=Bilinear())
     assert model.evaluate()["mrr"] == results["mrr"]
+    assert results["mrr"] == pytest.approx(np.mean(1 / plain_test_ranks(model)))
     assert model.predict("Person::p8", "lives in", k=1)["tail"].to_pylist() == ["Town::2"]
     with pytest.raises(gm.InputError, match=r"\(Bilinear\), and a run holds no code"):
         gm.kge.load(tmp_path)

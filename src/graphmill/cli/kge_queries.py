@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from graphmill.cli.command import Commands, Result, add_command, add_verbatim_flag, whole
 from graphmill.cli.import_ import encoding
-from graphmill.cli.paths import RUN, expect
+from graphmill.cli.paths import RUN, STREAM, expect
 from graphmill.settings.kge import EXPORT_FORMATS, SIMILARITIES
 from graphmill.support.errors import InputError
 from graphmill.support.spreadsheets import Escaper
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from graphmill.kernels.cpu.jit import Array
-    from graphmill.prediction.kge.predictor import Answerer
+    from graphmill.prediction.kge.predictor import TriplePredictor
     from graphmill.sources.vocabularies import Vocabulary
 
 MAX_PRINTED = 1_000_000  # rows; a file takes any number
@@ -27,7 +27,7 @@ _ROWS_AT_A_TIME = 4_000_000
 
 def register(actions: Commands) -> None:
     parser = add_command(actions, "predict", "List the likeliest heads, relations or tails.", run_predict)
-    add_run_flags(parser)
+    add_run_flags(parser, or_stream=True)
     add = parser.add_argument_group("the query", "Give two parts of a triple, or a file.").add_argument
     for part in ("head", "relation", "tail"):
         add(f"--{part}", metavar="NAME", help="as it was imported")
@@ -37,7 +37,7 @@ def register(actions: Commands) -> None:
     _add_answer_flags(parser)
 
     parser = add_command(actions, "similar", "List the entities or relations most like a given one.", run_similar)
-    add_run_flags(parser)
+    add_run_flags(parser, or_stream=True)
     add = parser.add_mutually_exclusive_group(required=True).add_argument
     add("--entity", action="append", metavar="NAME", help="may be repeated")
     add("--relation", action="append", metavar="NAME", help="may be repeated")
@@ -47,7 +47,7 @@ def register(actions: Commands) -> None:
     _add_answer_flags(parser)
 
     parser = add_command(actions, "export", "Write a run's embeddings for other tools.", run_export)
-    add_run_flags(parser)
+    add_run_flags(parser, or_stream=True)
     parser.add_argument(
         "-o", "--out", type=Path, required=True, metavar="DIR", help="or a .parquet file, for the entities alone"
     )
@@ -56,8 +56,9 @@ def register(actions: Commands) -> None:
     parser.add_argument("--force", action="store_true", help="replace an earlier export")
 
 
-def add_run_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help="the folder that `kge train` wrote")
+def add_run_flags(parser: argparse.ArgumentParser, or_stream: bool = False) -> None:
+    folder = "the folder that `kge train` wrote" + ", or a stream's, for its latest version" * or_stream
+    parser.add_argument("run", type=Path, metavar="RUN", help=folder)
     parser.add_argument("--store", type=Path, metavar="STORE", help="where the run's store is, if it has moved")
     parser.add_argument("--score", metavar="FILE.py:NAME", help="the run's score function, if it was your own")
 
@@ -82,54 +83,54 @@ def _add_answer_flags(parser: argparse.ArgumentParser) -> None:
 def run_predict(args: argparse.Namespace) -> Result:
     import numpy as np
 
-    from graphmill.prediction.kge.predictor import ASKED
+    from graphmill.prediction.kge.predictor import BLANK
 
     parts = [args.head, args.relation, args.tail]
     if parts.count(None) != (3 if args.queries else 1) or (args.ask and not args.queries):
         raise InputError("give two of --head, --relation and --tail to find the third, or else --queries FILE.")
-    answerer = _open(args)
+    predictor = _open(args)
     if args.queries:
         from graphmill.prediction.kge.query_files import read_queries
 
-        queries = read_queries(args.queries, answerer.part_names, args.ask, args.encoding)
+        queries = read_queries(args.queries, predictor.part_names, args.ask, args.encoding)
     else:
-        named = zip(parts, answerer.part_names, strict=True)
-        queries = np.array([[ASKED if part is None else names.numbers([part])[0] for part, names in named]])
-    asks_relation = queries[:, 1] == ASKED
+        named = zip(parts, predictor.part_names, strict=True)
+        queries = np.array([[BLANK if part is None else names.numbers([part])[0] for part, names in named]])
+    asks_relation = queries[:, 1] == BLANK
     if (args.type or args.candidates) and asks_relation.any() != asks_relation.all():
         raise InputError(
             f"{args.queries}: asks for entities and for relations, so no one set of candidates fits. Split it."
         )
-    among = _among(args, answerer, answerer.part_names[int(asks_relation[0])])
+    among = _among(args, predictor, predictor.part_names[int(asks_relation[0])])
     return _deliver(
         args,
         "predictions",
         queries,
-        lambda some, first: answerer.complete(some, args.k, args.exclude_known, among, first),
+        lambda some, first: predictor.complete(some, args.k, args.exclude_known, among, first),
     )
 
 
 def run_similar(args: argparse.Namespace) -> Result:
     import numpy as np
 
-    answerer = _open(args)
-    names = answerer.names.relations if args.relation else answerer.names.entities
+    predictor = _open(args)
+    names = predictor.names.relations if args.relation else predictor.names.entities
     if args.queries:
         rows = _read_names(args.queries, names, args.encoding)
     else:
         rows = np.arange(len(names)) if args.all else names.numbers(args.entity or args.relation)
-    among = _among(args, answerer, names)
+    among = _among(args, predictor, names)
     return _deliver(
-        args, "similar", rows, lambda some, first: answerer.similar(names, some, args.k, args.similarity, among, first)
+        args, "similar", rows, lambda some, first: predictor.similar(names, some, args.k, args.similarity, among, first)
     )
 
 
 def run_export(args: argparse.Namespace) -> Result:
     from graphmill.prediction.kge.export import export
 
-    answerer, escaper = _open(args), Escaper(args.verbatim)
-    files = [*map(str, export(answerer.embeddings, answerer.names, args.out, args.format, args.force, escaper))]
-    counts = {"entities": len(answerer.names.entities), "relations": len(answerer.names.relations)}
+    predictor, escaper = _open(args), Escaper(args.verbatim)
+    files = [*map(str, export(predictor.decoder, predictor.names, args.out, args.format, args.force, escaper))]
+    counts = {"entities": len(predictor.names.entities), "relations": len(predictor.names.relations)}
     return Result({"out": str(args.out), "files": files, "escaped": escaper.count, **counts}, "\n".join(files))
 
 
@@ -145,12 +146,12 @@ def format_rows(rows: list[dict[str, Any]]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def _open(args: argparse.Namespace) -> Answerer:
-    expect(args.run, RUN)
+def _open(args: argparse.Namespace) -> TriplePredictor:
+    expect(args.run, RUN, STREAM)
 
-    from graphmill.prediction.kge.trained import open_run
+    from graphmill.prediction.kge.trained import open_triples
 
-    return open_run(args.run, args.store, args.score)
+    return open_triples(args.run, args.store, args.score)
 
 
 def _read_names(path: Path, names: Vocabulary, encoding: str | None) -> Array:
@@ -159,8 +160,8 @@ def _read_names(path: Path, names: Vocabulary, encoding: str | None) -> Array:
     return read_names(path, names, encoding)
 
 
-def _among(args: argparse.Namespace, answerer: Answerer, names: Vocabulary) -> Array | None:
-    return answerer.among(names, args.candidates and _read_names(args.candidates, names, args.encoding), args.type)
+def _among(args: argparse.Namespace, predictor: TriplePredictor, names: Vocabulary) -> Array | None:
+    return predictor.among(names, args.candidates and _read_names(args.candidates, names, args.encoding), args.type)
 
 
 def _deliver(args: argparse.Namespace, key: str, queries: Array, answer: Callable[[Array, int], pa.Table]) -> Result:

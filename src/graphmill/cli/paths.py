@@ -29,7 +29,7 @@ RUN = Kind(
 )
 STREAM = Kind(
     "a stream's folder",
-    "Ask its model through `graphmill serve {}`; its data is the store {}/store.",
+    "Ask its model through `graphmill serve {}`, or `graphmill kge predict {}`; its data is the store {}/store.",
     "Give the `out` folder of a stream that has started.",
 )
 CONFIG = Kind("a YAML file", "Give a schema to `graphmill import STORE --from`, and a config to `graphmill stream`.")

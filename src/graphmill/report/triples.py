@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphmill.prediction.kge.predictor import Answerer
-from graphmill.prediction.kge.trained import open_run
+from graphmill.prediction.kge.predictor import TriplePredictor
 from graphmill.report import groups
 from graphmill.report.experiment import Array, Errors, Experiment, Map, ReportOptions, sample_of
 from graphmill.report.projection import map_sample, project
@@ -16,8 +15,10 @@ _MOST_PRODUCTS, _LEAST_TRIPLES = 1 << 40, 1000  # of the ranking: under a minute
 
 
 def examine(experiment: Experiment, folder: RunFolder, record: RunRecord, options: ReportOptions) -> None:
-    model = open_run(folder.path, options.store, options.score if record.settings["model"] == "custom" else None)
-    rows, names = model.embeddings.entities.rows, model.names
+    predictor = TriplePredictor.of_run(
+        folder.path, options.store, options.score if record.settings["model"] == "custom" else None
+    )
+    rows, names = predictor.decoder.entities.rows, predictor.names
     chosen = map_sample(len(rows), options.seed)
     ids = [*map(str, names.entities.take(chosen).to_pylist())]
     experiment.map = drawn = Map(sample_of(len(chosen), len(rows), "entities"), project(rows[chosen]), ids)
@@ -26,17 +27,17 @@ def examine(experiment: Experiment, folder: RunFolder, record: RunRecord, option
         drawn.coloured_by, drawn.groups = "type", [types[code] for code in names.entity_types[chosen]]
     with experiment.optional("The errors are"):  # They need the store, which the map does not.
         if drawn.groups is None:
-            drawn.coloured_by, drawn.groups = "commonest role", _roles(model, chosen)
-        experiment.errors = _errors(model, options)
+            drawn.coloured_by, drawn.groups = "commonest role", _roles(predictor, chosen)
+        experiment.errors = _errors(predictor, options)
 
 
-def _errors(model: Answerer, options: ReportOptions) -> Errors:
-    graph, names = model.graph, model.names.relations.text
+def _errors(predictor: TriplePredictor, options: ReportOptions) -> Errors:
+    graph, names = predictor.known.graph, predictor.names.relations.text
     split = options.split or ("valid" if "test" not in graph.held_out else "test")
     whole = graph.split(split)
-    affordable = max(_LEAST_TRIPLES, _MOST_PRODUCTS // (2 * model.embeddings.entities.rows.size))
+    affordable = max(_LEAST_TRIPLES, _MOST_PRODUCTS // (2 * predictor.decoder.entities.rows.size))
     triples, seen = unseen_sample(graph, split, affordable, options.seed)
-    ranks = Ranking(graph, triples, True, None).ranks(model.embeddings, show=True)  # [triples, (tail, head)]
+    ranks = Ranking(graph, triples, True, None).ranks(predictor.decoder, show=True)  # [triples, (tail, head)]
     degrees = sum(np.bincount(ends, minlength=graph.entities) for ends in (graph.train.heads, graph.train.tails))
     answers = np.asarray(degrees)[np.stack([triples.tails, triples.heads], 1)].ravel()
 
@@ -54,12 +55,12 @@ def _errors(model: Answerer, options: ReportOptions) -> Errors:
     return Errors(split, len(triples), by, note=note)
 
 
-def _roles(model: Answerer, chosen: Array) -> list[str]:
+def _roles(predictor: TriplePredictor, chosen: Array) -> list[str]:
     """The relation and the end at which each of these entities stands most often."""
-    names, kinds, found = model.names.relations.text, 2 * model.graph.relations, []
-    place = np.full(model.graph.entities, -1, np.int32)
+    names, kinds, found = predictor.names.relations.text, 2 * predictor.known.graph.relations, []
+    place = np.full(predictor.known.graph.entities, -1, np.int32)
     place[chosen] = np.arange(len(chosen))
-    for piece in model.graph.train.pieces():
+    for piece in predictor.known.graph.train.pieces():
         for side, ends in enumerate((piece.heads, piece.tails)):
             mine = place[ends] >= 0
             found.append(place[ends[mine]].astype(np.int64) * kinds + 2 * piece.relations[mine] + side)

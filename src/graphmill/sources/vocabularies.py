@@ -33,9 +33,13 @@ class Vocabulary:
     def __len__(self) -> int:
         return self.names if isinstance(self.names, int) else len(self.names)
 
+    @property
+    def ids(self) -> Names:
+        return np.arange(self.names) if isinstance(self.names, int) else self.names
+
     @cached_property
     def arrow(self) -> pa.Array:
-        return names_to_arrow(np.arange(self.names) if isinstance(self.names, int) else self.names)
+        return names_to_arrow(self.ids)
 
     @cached_property
     def text(self) -> pa.Array:

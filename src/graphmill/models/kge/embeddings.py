@@ -15,7 +15,9 @@ from graphmill.kernels.cpu.random import derive_key
 from graphmill.models.kge.scores.base import ENTITIES, RELATIONS, EncodedQueries, QueryRows, ScoreFunction
 from graphmill.ranking.candidates import Candidates
 from graphmill.ranking.decoder import even_blocks, finite, slabs
+from graphmill.ranking.measures import Dot, Euclidean
 from graphmill.ranking.scratch import Scratch
+from graphmill.ranking.vectors import QueryVectors
 from graphmill.runtime.embedding import EmbeddingTable
 from graphmill.store.tensors import Arrays
 from graphmill.tasks.triples import DeviceRanker
@@ -61,6 +63,13 @@ class Embeddings:
     def threaded(self) -> bool:
         return self.model.threaded
 
+    @property
+    def similarity(self) -> str | None:
+        """If a score is "dot" or "l2" of a query's vector and an entity's row, so that an index can search those."""
+        compares_rows = self.model.settings.model not in ("custom", "transr")
+        names: dict[type, str] = {Dot: "dot", Euclidean: "l2"}
+        return names.get(type(self.model.measure)) if compares_rows else None
+
     def randomize(self) -> None:
         for number, name in enumerate(self.model.widths()):
             key = derive_key(self.model.settings.seed, _INITIAL, number)
@@ -72,6 +81,16 @@ class Embeddings:
             for span, build in self.blocks(queries[slab]):
                 out[slab[span]] = build(scratch).pair_scores(self.entities.gather(candidates[slab[span]]), scratch)
         return finite(out) + np.float32(self.bias)
+
+    def query_vectors(self, queries: Array) -> Array:
+        """Where there is a `similarity`."""
+        different, places = np.unique(queries, return_inverse=True)
+        vectors, scratch = np.empty((len(different), self.entities.width), np.float32), Scratch()
+        for span, build in self.blocks(different):
+            block = build(scratch)
+            assert isinstance(block, QueryVectors)
+            vectors[span] = block.vectors
+        return vectors[places]
 
     def blocks(self, queries: Array) -> Iterator[tuple[slice, Callable[[Scratch], EncodedQueries]]]:
         directed, anchors = np.divmod(queries, self.entities.count)

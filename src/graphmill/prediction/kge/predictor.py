@@ -1,43 +1,83 @@
-"""From queries by number to tables of answers by name."""
+"""The predictor of triples, for a run and for a stream's published version.
+
+Queries are [count, 3] numbers of head, relation and tail, with `BLANK` where the answer goes.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import threading
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge import search
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.scores.base import RELATIONS
+from graphmill.models.kge.scores.base import ENTITIES, RELATIONS
+from graphmill.models.kge.scores.registry import CustomScore, build_model, built_in
+from graphmill.prediction.base import Predictor, run_version
+from graphmill.prediction.id_tables import IdTable, PublishedTable, StoredTable
+from graphmill.prediction.kge.known_triples import KnownTriples, SegmentTriples, StoreTriples
+from graphmill.ranking.decoder import slabs
 from graphmill.ranking.known import known_answers
+from graphmill.ranking.lists import CandidateLists
 from graphmill.ranking.neighbors import most_similar
 from graphmill.ranking.top_k import TopK
 from graphmill.runtime.embedding import EmbeddingTable
-from graphmill.sources.triples import KnowledgeGraph, query_keys
+from graphmill.runtime.ranks import Ranks
+from graphmill.runtime.run_folder import NAMES, RunFolder
+from graphmill.settings.kge import make_settings
+from graphmill.sources.ids import IdIndex
+from graphmill.sources.segment_reader import SegmentReader
+from graphmill.sources.triples import KnowledgeGraph, Triples, open_graph, query_keys
 from graphmill.sources.vocabularies import Vocabularies, Vocabulary
+from graphmill.store.records import as_text, strings
+from graphmill.stream.executors.learner import SETTINGS
+from graphmill.stream.executors.working_set import table_names
+from graphmill.stream.subscriber import PublishedModel
 from graphmill.support.errors import InputError
-
-if TYPE_CHECKING:
-    import pyarrow as pa
+from graphmill.training.kge.run_files import fitting_weights, read_record, stored_graph
+from graphmill.training.kge.trained_triples import read_inherited
 
 PARTS = ("head", "relation", "tail")
-ASKED = -1  # stands in a query where the answer goes
+BLANK = -1
 MAX_ANSWERS = 50_000_000  # queries times k, in one table
 
 
-@dataclass(frozen=True, eq=False)
-class Answerer:
-    embeddings: Embeddings
-    names: Vocabularies
-    open_graph: Callable[[], KnowledgeGraph]
+class TriplePredictor(Predictor):
+    """Ids are found in two ways, each set up on first use: `names` scans them, which suits a command that asks once,
+    and `tables` hashes them."""
 
-    @cached_property
-    def graph(self) -> KnowledgeGraph:
-        return self.open_graph()
+    types = Vocabulary("type", 0)
+    entity_types: Array | None = None
+
+    def __init__(self, embeddings: Embeddings, known: KnownTriples) -> None:
+        self.decoder, self.known = embeddings, known
+        self._turn = nullcontext() if embeddings.threaded else threading.Lock()  # A user's module has state.
+
+    @staticmethod
+    def of_run(path: Path, store: Path | None = None, score: CustomScore = None) -> TriplePredictor:
+        return _OfRun(RunFolder(path), store, score)
+
+    @staticmethod
+    def of_version(model: PublishedModel, segments: SegmentReader) -> TriplePredictor | None:
+        """None until it has learned a triple."""
+        has_rows = all(name in model.tables and len(model.rows(name)) for name in (ENTITIES, RELATIONS))
+        return _OfVersion(model, segments) if has_rows else None
+
+    @property
+    @abstractmethod
+    def names(self) -> Vocabularies: ...
+
+    @property
+    def summary(self) -> str:
+        return f"{self.decoder.model.settings.model} embeddings of a knowledge graph"
 
     @property
     def part_names(self) -> tuple[Vocabulary, Vocabulary, Vocabulary]:
@@ -45,7 +85,49 @@ class Answerer:
 
     @property
     def relation_rows(self) -> Array:
-        return self.embeddings.tables[RELATIONS].rows[:: 2 if self.embeddings.model.settings.reciprocal else 1]
+        return self.decoder.tables[RELATIONS].rows[:: 2 if self.decoder.model.settings.reciprocal else 1]
+
+    def predictions(self, ids: Iterable[object]) -> pa.Table:
+        """Each entity's likeliest triple as a head, over all relations and tails. The tail is the `prediction`."""
+        entities, relations = self.table("entity"), self.table("relation")
+        heads, count = entities.numbers(ids), len(relations.rows)
+        chosen, best = np.empty(len(heads), np.int64), TopK.empty(len(heads), 1)
+        for slab in slabs(len(heads), count):
+            keys = query_keys(heads[slab, None], np.arange(count), False, len(entities.rows)).ravel()
+            with self._turn:
+                found = search.best_entities(self.decoder, keys, 1)
+            chosen[slab] = found.scores.reshape(-1, count).argmax(1)
+            found = found[np.arange(0, len(keys), count) + chosen[slab]]
+            best.numbers[slab], best.scores[slab] = found.numbers, found.scores
+        tails = {"prediction": entities.ids(best.numbers[:, 0]), "score": best.scores[:, 0]}
+        return pa.table({"id": entities.ids(heads), **tails, "relation": relations.ids(chosen)})
+
+    def scores(self, triples: Array) -> Array:
+        with self._turn:
+            return search.triple_scores(self.decoder, Triples(*triples.T))
+
+    def known_answers(self, queries: Array, indexed: bool = False) -> CandidateLists:
+        """Of queries for entities."""
+        triples = self.known.touching(queries[:, ::2].max(1), indexed)
+        return known_answers(self.keys(queries), triples, self.decoder.entities.count)
+
+    def best_entities(self, queries: Array, k: int, exclude: CandidateLists | None, among: Array | None) -> TopK:
+        with self._turn:
+            return search.best_entities(self.decoder, self.keys(queries), k, exclude, among)
+
+    def best_relations(self, queries: Array, k: int, exclude: list[Triples], among: Array | None) -> TopK:
+        among = np.arange(len(self.relation_rows)) if among is None else among
+        with self._turn:
+            return search.best_relations(self.decoder, queries[:, 0], queries[:, 2], k, exclude, among)
+
+    def keys(self, queries: Array) -> Array:
+        return query_keys(queries[:, ::2].max(1), queries[:, 1], queries[:, 0] == BLANK, self.decoder.entities.count)
+
+    def of_types(self, types: list[Any]) -> Array:
+        """The entities that have one of them."""
+        if self.entity_types is None:
+            raise InputError("the entities have no types. Import the triples with --types, or list the candidates.")
+        return np.flatnonzero(np.isin(self.entity_types, self.types.numbers(types)))
 
     def among(self, names: Vocabulary, listed: Array | None, types: list[Any] | None) -> Array | None:
         """The numbers, ascending, that are listed and of one of the types. None for no limit."""
@@ -53,53 +135,101 @@ class Answerer:
         if types is not None:
             if names is self.names.relations:
                 raise InputError("relations have no types. Leave the type out, or list the candidates.")
-            if self.names.entity_types is None:
-                raise InputError("the entities have no types. Import the triples with --types, or list the candidates.")
-            typed = np.flatnonzero(np.isin(self.names.entity_types, self.names.types.numbers(types)))
-            among = typed if among is None else np.intersect1d(among, typed)
+            among = self.of_types(types) if among is None else np.intersect1d(among, self.of_types(types))
         if among is not None and not len(among):
             raise InputError("no candidate is left. List some, of the type that is asked for.")
         return among
 
     def complete(self, queries: Array, k: int, exclude_known: bool, among: Array | None, first: int = 0) -> pa.Table:
-        """`queries` is [count, 3], with one `ASKED` in each row. They are numbered from `first`."""
-        import pyarrow as pa
+        """Rows of query, rank, head, relation, tail and score. The queries are numbered from `first`."""
+        most = max(len(self.names.entities), len(self.names.relations)) if among is None else len(among)
+        k = _checked(k, most, len(queries))
+        best = TopK.empty(len(queries), k)
 
-        asked, entities = queries.argmin(1), len(self.names.entities)
-        most = max(entities, len(self.names.relations)) if among is None else len(among)
-        k, known = _checked(k, most, len(queries)), self.graph.known() if exclude_known else []
-        numbers, scores = np.full((len(queries), k), -1), np.zeros((len(queries), k), np.float32)
+        def keep(rows: Array, found: TopK) -> None:
+            columns = slice(found.numbers.shape[1])
+            best.numbers[rows, columns], best.scores[rows, columns] = found.numbers, found.scores
 
-        def keep(rows: Array, best: TopK) -> None:
-            numbers[rows, : best.numbers.shape[1]], scores[rows, : best.numbers.shape[1]] = best.numbers, best.scores
+        if len(rows := np.flatnonzero(queries[:, 1] != BLANK)):
+            exclude = self.known_answers(queries[rows]) if exclude_known else None
+            keep(rows, self.best_entities(queries[rows], k, exclude, among))
+        if len(rows := np.flatnonzero(queries[:, 1] == BLANK)):
+            known = self.known.touching(queries[rows, 0], False) if exclude_known else []
+            keep(rows, self.best_relations(queries[rows], k, known, among))
 
-        if len(rows := np.flatnonzero(asked != 1)):
-            keys = query_keys(queries[rows, 2 - asked[rows]], queries[rows, 1], asked[rows] == 0, entities)
-            struck = known_answers(keys, known, entities) if known else None
-            keep(rows, search.best_entities(self.embeddings, keys, k, struck, among))
-        if len(rows := np.flatnonzero(asked == 1)):
-            relations = np.arange(len(self.names.relations)) if among is None else among
-            keep(rows, search.best_relations(self.embeddings, queries[rows, 0], queries[rows, 2], k, known, relations))
-
-        query, place = (numbers >= 0).nonzero()
-        triples = np.where(queries[query] == ASKED, numbers[query, place, None], queries[query])
+        query, place = (best.numbers >= 0).nonzero()
+        triples = np.where(queries[query] == BLANK, best.numbers[query, place, None], queries[query])
         named = {
-            part: names.take(triples[:, at])
-            for at, (part, names) in enumerate(zip(PARTS, self.part_names, strict=True))
+            part: names.take(column) for part, names, column in zip(PARTS, self.part_names, triples.T, strict=True)
         }
-        return pa.table({"query": first + query, "rank": place + 1, **named, "score": scores[query, place]})
+        return pa.table({"query": first + query, "rank": place + 1, **named, "score": best.scores[query, place]})
 
     def similar(
         self, names: Vocabulary, rows: Array, k: int, similarity: str, among: Array | None, first: int = 0
     ) -> pa.Table:
-        import pyarrow as pa
-
-        table = EmbeddingTable(self.relation_rows) if names is self.names.relations else self.embeddings.entities
+        """Rows of query, rank, id, similar and score."""
+        table = EmbeddingTable(self.relation_rows) if names is self.names.relations else self.decoder.entities
         k = _checked(k, len(names) if among is None else len(among), len(rows))
         best = most_similar(table, rows, k, similarity, among)
         query, place = (best.numbers >= 0).nonzero()
         named = {"id": names.take(rows[query]), "similar": names.take(best.numbers[query, place])}
         return pa.table({"query": first + query, "rank": place + 1, **named, "score": best.scores[query, place]})
+
+
+class _OfRun(TriplePredictor):
+    def __init__(self, folder: RunFolder, store: Path | None, score: CustomScore) -> None:
+        record = read_record(folder)
+        function = build_model(make_settings(record.settings), score, record.model)
+        self._names = names = Vocabularies.read(folder.path / NAMES)
+        self.types, self.entity_types = names.types, names.entity_types
+        self._weights = fitting_weights(folder, function, len(names.entities), len(names.relations))
+
+        def graph() -> KnowledgeGraph:
+            opened = open_graph(stored_graph(folder, record, store), Ranks())
+            opened.inherited = read_inherited(folder)
+            return opened
+
+        super().__init__(Embeddings.of(function, self._weights), StoreTriples(graph))
+
+    @property
+    def names(self) -> Vocabularies:
+        return self._names
+
+    @cached_property
+    def version(self) -> str:
+        return run_version(self._weights)
+
+    @cached_property
+    def tables(self) -> Mapping[str, IdTable]:
+        parts = (self.names.entities, self.decoder.entities.rows), (self.names.relations, self.relation_rows)
+        return {names.what: StoredTable(IdIndex(names.ids, names.what), rows) for names, rows in parts}
+
+
+class _OfVersion(TriplePredictor):
+    def __init__(self, published: PublishedModel, segments: SegmentReader) -> None:
+        """The tables are laid out as a run's, with the relations in the order of their first table."""
+        function, relations = built_in(make_settings(published.notes[SETTINGS])), published.ids(RELATIONS)
+        weights = {ENTITIES: published.rows(ENTITIES)}
+        for name, width in function.widths().items():
+            if name != ENTITIES:
+                sides = [published.lookup(table, relations) for table in table_names(function, name)]
+                weights[name] = np.stack(sides, 1).reshape(-1, width)
+        self._published, self._version = published, published.version
+        self._tables = PublishedTable("entity", published, ENTITIES), PublishedTable("relation", published, RELATIONS)
+        super().__init__(Embeddings.of(function, weights), SegmentTriples(segments, *self._tables))
+
+    @cached_property
+    def names(self) -> Vocabularies:
+        entities, relations = (as_text(strings(self._published.ids(name))) for name in (ENTITIES, RELATIONS))
+        return Vocabularies(Vocabulary("entity", entities), Vocabulary("relation", relations))
+
+    @property
+    def version(self) -> int:
+        return self._version
+
+    @property
+    def tables(self) -> Mapping[str, IdTable]:
+        return {table.name: table for table in self._tables}
 
 
 def _checked(k: int, candidates: int, queries: int) -> int:

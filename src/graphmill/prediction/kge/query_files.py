@@ -21,7 +21,7 @@ from graphmill.ingest.tables.streams import decode, read_lines
 from graphmill.ingest.tables.table import plain
 from graphmill.ingest.workspace import Workspace
 from graphmill.kernels.cpu.jit import Array
-from graphmill.prediction.kge.predictor import ASKED, PARTS
+from graphmill.prediction.kge.predictor import BLANK, PARTS
 from graphmill.sources.vocabularies import Vocabulary
 from graphmill.support.errors import InputError
 from graphmill.support.memory import format_size
@@ -81,7 +81,7 @@ def read_queries(path: Path, names: Sequence[Vocabulary], ask: str | None, encod
     """[queries, 3]. A row asks for the part that is blank, `?` or without a column; or every row for the part `ask`."""
     sheet = _read(path, names[:2], encoding)
     columns = _by_header(sheet, names[1]) or _by_content(sheet, names, ask)
-    queries = np.full((len(sheet.rows), 3), ASKED)
+    queries = np.full((len(sheet.rows), 3), BLANK)
     for part, column in columns.items():
         if PARTS[part] != ask:
             blanks = [blank for blank, known in zip(_BLANKS, _known(_BLANKS, [names[part]]), strict=True) if not known]
@@ -89,7 +89,7 @@ def read_queries(path: Path, names: Sequence[Vocabulary], ask: str | None, encod
             rows = [row for row, cell in enumerate(cells) if cell not in blanks]
             filled = _Sheet(path, [], [sheet.lines[row] for row in rows], sheet.unit)
             queries[rows, part] = names[part].numbers([cells[row] for row in rows], filled.place)
-    open_parts = (queries == ASKED).sum(1)
+    open_parts = (queries == BLANK).sum(1)
     if len(wrong := np.flatnonzero(open_parts != 1)):
         raise InputError(
             f"{sheet.place(int(wrong[0]))}: gives {3 - open_parts[wrong[0]]} of head, relation and tail, and a query "

@@ -1,4 +1,4 @@
-"""A trained model, asked by name."""
+"""`gm.kge.load`: the predictor of triples, with the arguments that Python users give."""
 
 from __future__ import annotations
 
@@ -9,58 +9,53 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.models.kge import search
-from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.scores.registry import CustomScore, build_model
-from graphmill.prediction.kge.predictor import ASKED, Answerer
+from graphmill.models.kge.scores.registry import CustomScore
+from graphmill.prediction.kge.predictor import BLANK, TriplePredictor
 from graphmill.runtime.hardware import HardwareRequest
-from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.run_folder import NAMES, RunFolder
 from graphmill.settings.keywords import plain_value
-from graphmill.settings.kge import make_settings
-from graphmill.sources.triples import KnowledgeGraph, Triples, open_graph
-from graphmill.sources.vocabularies import Vocabularies, Vocabulary
+from graphmill.sources.segment_reader import SegmentReader
+from graphmill.sources.vocabularies import Vocabulary
+from graphmill.stream.executors.learner import KIND
+from graphmill.stream.ledger import STORE, is_stream, read_ledger
+from graphmill.stream.subscriber import Subscriber
 from graphmill.support.errors import InputError
 from graphmill.support.spreadsheets import Escaper
 from graphmill.tasks.triple_evaluation import EvalOptions
 from graphmill.training.kge.evaluation import evaluate_on
-from graphmill.training.kge.run_files import fitting_weights, read_record, stored_graph
-from graphmill.training.kge.trained_triples import read_inherited
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 
 def load(run: str | Path, *, store: str | Path | None = None, score: CustomScore = None) -> TrainedModel:
-    """A run's best model. Its tables are mapped, not read into memory.
+    """A run's best model, whose tables are mapped and not read into memory; or the latest in a stream's folder.
 
     Args:
         store: Where the run's store is, if it has moved. Only `evaluate` and `exclude_known` need it.
         score: The function that the run was trained with, if it was one of your own.
     """
-    return TrainedModel(open_run(Path(run), None if store is None else Path(store), score))
+    return TrainedModel(open_triples(Path(run), None if store is None else Path(store), score))
 
 
-def open_run(run: Path, store: Path | None, score: CustomScore) -> Answerer:
-    folder = RunFolder(run)
-    record = read_record(folder)
-    model = build_model(make_settings(record.settings), score, record.model)
-    names = Vocabularies.read(run / NAMES)
-    weights = fitting_weights(folder, model, len(names.entities), len(names.relations))
-
-    def graph() -> KnowledgeGraph:
-        opened = open_graph(stored_graph(folder, record, store), Ranks())
-        opened.inherited = read_inherited(folder)
-        return opened
-
-    return Answerer(Embeddings.of(model, weights), names, graph)
+def open_triples(path: Path, store: Path | None, score: CustomScore) -> TriplePredictor:
+    if not is_stream(path):
+        return TriplePredictor.of_run(path, store, score)
+    if flag := "--store" if store else "--score" if score else None:
+        raise InputError(f"{flag}: does not apply to {path}, which is a stream's folder. Leave it out.")
+    model, segments = Subscriber(path).model, SegmentReader(path / STORE)
+    if model.notes.get(KIND, "kge") != "kge":
+        raise InputError(f"{path}: its stream trains no knowledge-graph embeddings. Ask it with `graphmill serve`.")
+    segments.show(read_ledger(path).published_store)
+    if not (predictor := TriplePredictor.of_version(model, segments)):
+        raise InputError(f"{path}: the stream has published no trained model of triples yet. Try again later.")
+    return predictor
 
 
 class TrainedModel:
     """Get one from `load`. Wherever a name is taken, so is a list of names."""
 
-    def __init__(self, answerer: Answerer) -> None:
-        self._answerer, self._embeddings, self._names = answerer, answerer.embeddings, answerer.names
+    def __init__(self, predictor: TriplePredictor) -> None:
+        self._predictor, self._embeddings, self._names = predictor, predictor.decoder, predictor.names
 
     @property
     def entities(self) -> list[Any]:
@@ -79,7 +74,7 @@ class TrainedModel:
     @property
     def relation_embeddings(self) -> Array:
         """A row for each relation. With reciprocal relations, the one that asks for tails."""
-        return self._answerer.relation_rows
+        return self._predictor.relation_rows
 
     def evaluate(
         self,
@@ -97,13 +92,13 @@ class TrainedModel:
         options = EvalOptions(
             split, filtered, plain_value(triples), plain_value(candidates), same_type, by_relation, seed
         )
-        return evaluate_on(HardwareRequest(mode), self._embeddings, self._answerer.graph, options)
+        return evaluate_on(HardwareRequest(mode), self._embeddings, self._predictor.known.graph, options)
 
     def score(self, head: Any, relation: Any, tail: Any) -> Array:
         """The score of each triple; higher is likelier, and it is no probability."""
         if head is None or relation is None or tail is None:
             raise InputError("a score needs a head, a relation and a tail. To find one of them, use predict.")
-        return search.triple_scores(self._embeddings, Triples(*self._queries(head, relation, tail).T))
+        return self._predictor.scores(self._queries(head, relation, tail))
 
     def predict(
         self,
@@ -128,7 +123,7 @@ class TrainedModel:
         among = self._among(
             self._names.relations if relation is None else self._names.entities, candidates, candidate_type
         )
-        return self._answerer.complete(self._queries(head, relation, tail), k, exclude_known, among)
+        return self._predictor.complete(self._queries(head, relation, tail), k, exclude_known, among)
 
     def similar(
         self,
@@ -149,7 +144,7 @@ class TrainedModel:
             raise InputError("give an entity or a relation to compare the others with, and not both.")
         names = self._names.relations if entity is None else self._names.entities
         rows = names.numbers(_listed(relation if entity is None else entity))
-        return self._answerer.similar(names, rows, k, similarity, self._among(names, candidates, candidate_type))
+        return self._predictor.similar(names, rows, k, similarity, self._among(names, candidates, candidate_type))
 
     def export(
         self, out: str | Path, *, format: str | None = None, force: bool = False, verbatim: bool = False
@@ -163,9 +158,9 @@ class TrainedModel:
         return export(self._embeddings, self._names, Path(out), format, force, Escaper(verbatim))
 
     def _queries(self, *parts: Any) -> Array:
-        vocabularies = self._answerer.part_names
+        vocabularies = self._predictor.part_names
         columns = [
-            [ASKED] if part is None else names.numbers(_listed(part))
+            [BLANK] if part is None else names.numbers(_listed(part))
             for part, names in zip(parts, vocabularies, strict=True)
         ]
         if len({len(column) for column in columns} - {1}) > 1:
@@ -176,7 +171,7 @@ class TrainedModel:
 
     def _among(self, names: Vocabulary, candidates: Iterable[Any] | None, kinds: Any) -> Array | None:
         listed = None if candidates is None else names.numbers(_listed(candidates))
-        return self._answerer.among(names, listed, None if kinds is None else _listed(kinds))
+        return self._predictor.among(names, listed, None if kinds is None else _listed(kinds))
 
 
 def _listed(names: Any) -> list[Any]:

@@ -19,7 +19,7 @@ from graphmill.settings.kge import Settings, make_settings, model_name
 from graphmill.sources.vocabularies import Vocabularies
 from graphmill.store.records import ALL, Records, join
 from graphmill.store.tensors import Arrays, ArraySource, pieces
-from graphmill.strategies.kge.trainer import KgeTrainer
+from graphmill.strategies.kge.choice import make_trainer
 from graphmill.stream.config import Config
 from graphmill.stream.config_file import Key
 from graphmill.stream.executors.base import Context, Slice
@@ -105,7 +105,7 @@ class TrainKge(Learner):
         schedule = {"seed": context.seed, "decay_epochs": epochs if is_first else 0, "evaluate": False}
         settings = msgspec.structs.replace(self._settings(context), **schedule)
         score = built_in(settings)
-        trainer = _trainer(work, score)
+        trainer = make_trainer(score, work.graph)
         # Adagrad's sums only grow, and a model that has seen much would stop following its data.
         accumulators = {name: options.inertia * sums for name, sums in work.read(score, "accumulators").items()}
         trainer.load(work.read(score, "rows"), accumulators)
@@ -148,16 +148,6 @@ def _score(context: Context) -> ScoreFunction:
 
 def _relation_tables(score: ScoreFunction) -> list[str]:
     return [own for name in score.widths() if name != ENTITIES for own in table_names(score, name)]
-
-
-def _trainer(work: WorkingSet, score: ScoreFunction) -> KgeTrainer:
-    graph = work.graph
-    assert graph
-    if graph.ranks.size > 1:
-        from graphmill.strategies.kge.sharded import ShardedTrainer, sharded_embeddings
-
-        return ShardedTrainer(graph, sharded_embeddings(score, graph, None))
-    return KgeTrainer(graph, Embeddings.create(score, graph.entities, graph.relations))
 
 
 def _on_every_rank(arrays: dict[str, ArraySource], ranks: Ranks) -> Arrays:

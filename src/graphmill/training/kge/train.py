@@ -6,8 +6,6 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.scores.base import ScoreFunction
 from graphmill.models.kge.scores.registry import PROBE, CustomScore, build_model
 from graphmill.runtime.distributed_run import DistributedRun
 from graphmill.runtime.hardware import HardwareRequest
@@ -28,8 +26,8 @@ from graphmill.settings.keywords import given_keywords
 from graphmill.settings.kge import as_flags, make_settings, model_name
 from graphmill.sources.triples import KnowledgeGraph, Triples, open_graph
 from graphmill.sources.vocabularies import Vocabularies
+from graphmill.strategies.kge.choice import make_trainer
 from graphmill.strategies.kge.placement import place_training
-from graphmill.strategies.kge.sharded import ShardedTrainer, sharded_embeddings
 from graphmill.strategies.kge.trainer import KgeTrainer
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
@@ -100,7 +98,7 @@ def _train(ranks: Ranks, request: TrainRequest) -> dict[str, Any]:
         graph.inherited = _inherited(run.resumed, record, graph)
     if graph.has_times:
         log.info(f"{graph.name}: the model does not read the times of its triples, which serve only to split them")
-    trainer = _build_trainer(model, graph, files, request.cache)
+    trainer = make_trainer(model, graph, files, request.cache)
     if not ranks.broadcast_json(bool(run.resumed and (run.resumed.path / CHECKPOINT).exists())):
         _initialize(trainer, record)
     elif run.resumed and request.score and (kept := run.resumed.read_checkpoint()):
@@ -126,12 +124,6 @@ def _train(ranks: Ranks, request: TrainRequest) -> dict[str, Any]:
             outcome = loop.run()
         run.finish(record, _results(trainer, folder, outcome, record, earlier))
     return {"run": str(folder.path), **record.results, "settings": record.settings}
-
-
-def _build_trainer(model: ScoreFunction, graph: KnowledgeGraph, folder: Path | None, cache: int | None) -> KgeTrainer:
-    if graph.ranks.size > 1:
-        return ShardedTrainer(graph, sharded_embeddings(model, graph, folder), cache)
-    return KgeTrainer(graph, Embeddings.create(model, graph.entities, graph.relations, folder))
 
 
 def _inherited(resumed: RunFolder | None, record: RunRecord, graph: KnowledgeGraph) -> Triples | None:

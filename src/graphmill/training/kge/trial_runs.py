@@ -9,12 +9,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from graphmill.models.kge.embeddings import Embeddings
 from graphmill.models.kge.scores.registry import built_in
 from graphmill.runtime.signals import StopRequest
 from graphmill.settings.kge import Settings
 from graphmill.sources.triples import KnowledgeGraph
-from graphmill.strategies.kge.trainer import KgeTrainer
+from graphmill.strategies.kge.choice import make_trainer
 from graphmill.training.kge.defaults import BILINEAR
 
 _FACTOR, _MOST_TRIALS = 2.5, 4
@@ -54,9 +53,8 @@ def tune_regularization(graph: KnowledgeGraph, settings: Settings, table_folder:
 def _trial(graph: KnowledgeGraph, settings: Settings, table_folder: Path | None) -> float:
     epochs = min(max(round(_EXAMPLES / (2 * graph.graph.num_edges)), 2), 20)
     model = built_in(replace(settings, decay_epochs=float(epochs)))
-    embeddings = Embeddings.create(model, graph.entities, graph.relations, table_folder)
-    embeddings.randomize()
-    trainer = KgeTrainer(graph, embeddings)
+    trainer = make_trainer(model, graph, table_folder)
+    trainer.embeddings.randomize()
     deque(trainer.steps(0, epochs * trainer.steps_per_epoch, StopRequest()), maxlen=0)
     validation = trainer.validate()
     assert validation
