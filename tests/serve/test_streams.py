@@ -10,7 +10,7 @@ import pytest
 
 import graphmill as gm
 from graphmill.models.gnn.streaming import NodeModel
-from graphmill.sources.segment_reader import History
+from graphmill.sources.segment_reader import SegmentReader
 from graphmill.store.records import hash_ids, strings
 from graphmill.stream.ledger import read_ledger
 from tests.serving import eventually, listed, serving
@@ -184,7 +184,7 @@ def test_a_node_classifier_answers_as_the_stream_evaluates(tmp_path, features, o
     if features:
         put(tmp_path, day(3), [("id", "f0", "f1", "f2"), ("new", 1, 1, 1)], "nodes.tsv")
     gm.stream.run(config, until=day(3))
-    history, ids = History(out / "store"), strings([*ids, "new"])
+    history, ids = SegmentReader(out / "store"), strings([*ids, "new"])
     history.show(read_ledger(out).store)
     logits = NodeModel(model.notes, model.weights, history, partial(model.lookup, "nodes")).logits(ids, hash_ids(ids))
     assert [row["prediction"] for row in served] == [model.notes["classes"][at] for at in logits.argmax(1)]
