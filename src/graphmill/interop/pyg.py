@@ -22,22 +22,10 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling.block import to_tensor
 from graphmill.sampling.checks import end_types
 from graphmill.sampling.edge_columns import plain_times
-from graphmill.store import (
-    EDGE,
-    FEATURES,
-    LABEL,
-    NODE,
-    TIME,
-    WEIGHT,
-    Categories,
-    Column,
-    EdgeSet,
-    Graph,
-    NodeSet,
-    SparseMatrix,
-    Text,
-)
+from graphmill.store import Graph
+from graphmill.store.columns import Categories, Column, SparseMatrix, Text
 from graphmill.store.edge_types import edge_type_name, relation_of
+from graphmill.store.sets import EDGE, FEATURES, LABEL, NODE, TIME, WEIGHT, EdgeSet, NodeSet
 from graphmill.support.errors import InputError
 
 _MASKS = {"train": "train_mask", "valid": "val_mask", "test": "test_mask"}

@@ -20,23 +20,10 @@ from graphmill.partition.nodes import METIS_BYTES_AN_EDGE, assign_by_metis, assi
 from graphmill.partition.splitting import Splitter
 from graphmill.partition.sweeps import check_edges, sweep
 from graphmill.partition.triples import RelationShares, assign_entities
-from graphmill.store import (
-    EDGE,
-    LABEL,
-    NODE,
-    RELATION,
-    Categories,
-    Column,
-    EdgeSet,
-    Graph,
-    NodeSet,
-    SparseMatrix,
-    StoreWriter,
-    Text,
-    open_store,
-    verify_store,
-)
+from graphmill.store import Graph, StoreWriter, open_store, verify_store
 from graphmill.store.arrays import ArrayWriter, map_array
+from graphmill.store.columns import Categories, Column, SparseMatrix, Text
+from graphmill.store.sets import EDGE, LABEL, NODE, RELATION, EdgeSet, NodeSet
 from graphmill.store.summary import store_bytes
 from graphmill.support.errors import InputError
 from graphmill.support.files import not_ours, starts_with, sync, write_failed

@@ -12,8 +12,8 @@ from graphmill.profile.tables import Overview
 from graphmill.support.errors import InputError
 
 if TYPE_CHECKING:
-    from graphmill.profile.diagnosis.waiting import Waiting
     from graphmill.profile.topology import Topology
+    from graphmill.profile.waiting import Waiting
 
 _Table = TypeVar("_Table")
 
@@ -68,7 +68,7 @@ class Cluster:
 
     @cached_property
     def waiting(self) -> "Waiting":
-        from graphmill.profile.diagnosis.waiting import Waiting
+        from graphmill.profile.waiting import Waiting
 
         return Waiting(self.overviews)
 

@@ -5,19 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphmill.kernels import buffers
+from graphmill.kernels.cpu import simd
 from graphmill.kernels.cpu.jit import Array, frozen, inline, kernel
-from graphmill.kernels.cpu.simd import (
-    CACHE_LINE,
-    LANES,
-    VECTOR_BYTES,
-    fma,
-    load,
-    load_first,
-    prefetch,
-    splat,
-    store,
-    store_first,
-)
+from graphmill.kernels.cpu.simd import LANES, fma, load, load_first, prefetch, splat, store, store_first
 from graphmill.support.threads import parallel_ranges
 
 NO_WEIGHTS = frozen(np.empty(0, np.float32))
@@ -97,7 +87,7 @@ def layout(table: Array) -> tuple[int, int]:
 @inline
 def _prefetch_row(address: int, width: int) -> None:
     """The start alone: the processor's own prefetcher then streams the rest, and can keep more lines in flight."""
-    for line in range(address & -CACHE_LINE, address + min(4 * width, 3 * CACHE_LINE), CACHE_LINE):
+    for line in range(address & -simd.CACHE_LINE, address + min(4 * width, 3 * simd.CACHE_LINE), simd.CACHE_LINE):
         prefetch(line)
 
 
@@ -121,11 +111,11 @@ def multiply_rows(
     stop: int,
 ) -> None:
     (table_at, table_row), (out_at, out_row) = table, out
-    whole, rest = width // LANES * VECTOR_BYTES, width % LANES
+    whole, rest = width // LANES * simd.VECTOR_BYTES, width % LANES
     last = len(indices) - 1
     for row in range(start, stop):
         sums, end = out_at + row * out_row, offsets[row + 1]
-        for at in range(0, whole, VECTOR_BYTES):
+        for at in range(0, whole, simd.VECTOR_BYTES):
             store(sums + at, splat(0))
         tail, mean = splat(0), np.float32(1 / max(1, end - offsets[row]))
         # Rows read side by side are as many streams from memory. A mean takes eight while it can, and the rest go
@@ -138,7 +128,7 @@ def multiply_rows(
             r2, r3 = table_at + indices[e0 + 2] * table_row, table_at + indices[e0 + 3] * table_row
             r4, r5 = table_at + indices[e0 + 4] * table_row, table_at + indices[e0 + 5] * table_row
             r6, r7 = table_at + indices[e0 + 6] * table_row, table_at + indices[e0 + 7] * table_row
-            for at in range(0, whole, VECTOR_BYTES):
+            for at in range(0, whole, simd.VECTOR_BYTES):
                 half = _add_four(load(sums + at), mean, r0 + at, r1 + at, r2 + at, r3 + at, LANES)
                 store(sums + at, _add_four(half, mean, r4 + at, r5 + at, r6 + at, r7 + at, LANES))
             if rest:
@@ -163,7 +153,7 @@ def multiply_rows(
                 splat(f2 * (e0 + 2 < end)),
                 splat(f3 * (e0 + 3 < end)),
             )
-            for at in range(0, whole, VECTOR_BYTES):
+            for at in range(0, whole, simd.VECTOR_BYTES):
                 half = fma(w1, load(r1 + at), fma(w0, load(r0 + at), load(sums + at)))
                 store(sums + at, fma(w3, load(r3 + at), fma(w2, load(r2 + at), half)))
             if rest:

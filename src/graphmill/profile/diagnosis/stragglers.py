@@ -14,9 +14,9 @@ from graphmill.profile.cluster import Cluster
 from graphmill.profile.diagnosis.breakdown import Breakdown
 from graphmill.profile.diagnosis.findings import Finding, duration
 from graphmill.profile.diagnosis.operations import slower_operations
-from graphmill.profile.diagnosis.waiting import Meetings
 from graphmill.profile.numerics import median_of_others, ratio
 from graphmill.profile.tables import Floats, Ints, Mask, floats, kind_of
+from graphmill.profile.waiting import Meetings
 
 SLOWER_COMPUTE = 0.07  # A device's kernel time is steady, so this much more than the peers' is a fault.
 LEAST_SHARE = 0.002  # of the run, below which even that is not worth a finding

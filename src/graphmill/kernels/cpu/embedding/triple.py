@@ -23,6 +23,12 @@ def _add_to(address: int, vector: Any, count: int) -> None:
 
 
 @inline
+def _halves(row: int, first: int, second: int, count: int) -> tuple[Any, Any]:
+    """A vector from each half of a row, such as its real and imaginary parts."""
+    return load_part(row + first, count), load_part(row + second, count)
+
+
+@inline
 def compose(how: int, e: int, r: int, asks_head: bool, floats: int, q: int) -> None:
     sign = splat(-1 if asks_head else 1)
     if how < COMPLEX:
@@ -31,12 +37,10 @@ def compose(how: int, e: int, r: int, asks_head: bool, floats: int, q: int) -> N
             e1, r1 = load_part(e + at, rest), load_part(r + at, rest)
             store_part(q + at, fma(sign, r1, e1) if how == ADD else e1 * r1, rest)
         return
-    half = floats // 2
-    swap = 4 * half if how == CROSS and asks_head else 0
+    half, swap = floats // 2, 4 * (floats // 2) if how == CROSS and asks_head else 0
     for column in range(0, half, LANES):
         rest, first, second = half - column, 4 * column, 4 * (half + column)
-        e1, e2 = load_part(e + first, rest), load_part(e + second, rest)
-        r1, r2 = load_part(r + first + swap, rest), load_part(r + second - swap, rest)
+        (e1, e2), (r1, r2) = _halves(e, first, second, rest), _halves(r, first + swap, second - swap, rest)
         if how == COMPLEX:
             q1, q2 = e1 * r1 - e2 * (sign * r2), fma(e1, sign * r2, e2 * r1)
         else:
@@ -56,13 +60,11 @@ def compose_backward(how: int, e: int, r: int, asks_head: bool, floats: int, d_q
             store_part(d_e + at, g if how == ADD else g * load_part(r + at, rest), rest)
             _add_to(d_r + at, g * (sign if how == ADD else load_part(e + at, rest)), rest)
         return
-    half = floats // 2
-    swap = 4 * half if how == CROSS and asks_head else 0
+    half, swap = floats // 2, 4 * (floats // 2) if how == CROSS and asks_head else 0
     for column in range(0, half, LANES):
         rest, first, second = half - column, 4 * column, 4 * (half + column)
-        e1, e2 = load_part(e + first, rest), load_part(e + second, rest)
-        r1, r2 = load_part(r + first + swap, rest), load_part(r + second - swap, rest)
-        g1, g2 = load_part(d_q + first, rest), load_part(d_q + second, rest)
+        (e1, e2), (r1, r2) = _halves(e, first, second, rest), _halves(r, first + swap, second - swap, rest)
+        g1, g2 = _halves(d_q, first, second, rest)
         if how == COMPLEX:
             d_e1, d_e2 = fma(g1, r1, g2 * (sign * r2)), g2 * r1 - g1 * (sign * r2)
             d_r1, d_r2 = fma(g1, e1, g2 * e2), sign * (g2 * e1 - g1 * e2)

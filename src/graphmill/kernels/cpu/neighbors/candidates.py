@@ -65,10 +65,10 @@ def find_spans(
     """
     spans, counts = buffers.empty((len(rows), 4), np.int64), buffers.empty((len(rows) + 1,), np.int64)
 
+    out = spans, counts
+
     def piece(start: int, stop: int) -> None:
-        if not _spans(
-            offsets, edges, by_time, tables, exclusions, rows, limits, fanout, replace, spans, counts, start, stop
-        ):
+        if not _spans(offsets, edges, (by_time, tables, exclusions), rows, limits, fanout, replace, out, start, stop):
             raise IndexError("a row, or its offsets, are out of range")
 
     parallel_ranges(piece, len(rows), _GRAIN_ROWS)
@@ -116,19 +116,17 @@ def _find(
 def _spans(
     offsets: Array,
     edges: int,
-    by_time: TimeOrder,
-    tables: AliasTables,
-    exclusions: Exclusions,
+    indexes: tuple[TimeOrder, AliasTables, Exclusions],
     rows: Array,
     limits: Array,
     fanout: int,
     replace: bool,
-    spans: Array,
-    counts: Array,
+    out: tuple[Array, Array],
     start: int,
     stop: int,
 ) -> bool:
-    (times, order), (weights, _, positive), (places, suspects) = by_time, tables, exclusions
+    (times, order), (weights, _, positive), (places, suspects) = indexes
+    spans, counts = out
     offsets_at, times_at = np.int64(offsets.ctypes.data), np.int64(times.ctypes.data)
     positive_at = np.int64(positive.ctypes.data)
     for at in range(start, stop):

@@ -6,7 +6,14 @@ and the edges that each part has, as multiples of an even share. The caller has 
 
 import numpy as np
 
-from graphmill.kernels.cpu.jit import Array, kernel
+from graphmill.kernels.cpu.jit import Array, inline, kernel
+
+
+@inline
+def _count_neighbors(offsets: Array, sources: Array, owner: Array, node: int, by_part: Array) -> None:
+    by_part[:] = 0
+    for edge in range(offsets[node], offsets[node + 1]):
+        by_part[owner[sources[edge]]] += sources[edge] != node
 
 
 @kernel
@@ -22,9 +29,7 @@ def stream_nodes(
     votes = np.zeros(parts + 1, np.int64)
     node_load, edge_unit = parts / len(owner), parts / max(1, len(sources))
     for node in range(start, stop):
-        votes[:] = 0
-        for edge in range(offsets[node], offsets[node + 1]):
-            votes[owner[sources[edge]]] += sources[edge] != node
+        _count_neighbors(offsets, sources, owner, node, votes)
         edge_load = (offsets[node + 1] - offsets[node]) * edge_unit
         best, best_score = 0, -np.inf
         for part in range(parts):
@@ -51,9 +56,7 @@ def refine_nodes(
     votes = np.zeros(parts + 1, np.int64)
     node_load, edge_unit = parts / len(owner), parts / max(1, len(sources))
     for node in range(start, stop):
-        votes[:] = 0
-        for edge in range(offsets[node], offsets[node + 1]):
-            votes[owner[sources[edge]]] += sources[edge] != node
+        _count_neighbors(offsets, sources, owner, node, votes)
         edge_load, was = (offsets[node + 1] - offsets[node]) * edge_unit, int(np.int64(owner[node]))
         loads[0, was] -= node_load
         loads[1, was] -= edge_load
