@@ -18,7 +18,7 @@ from graphmill.sampling.packed_rows import read_packed
 from graphmill.store import PackedMatrix
 from graphmill.store.on_disk import budget_of
 from graphmill.store.row_file import RowFile
-from graphmill.support.memory import Resident
+from graphmill.support.memory import ResidentMemory
 from tests.graphs import learnable_graph, make_graph, random_graph
 from tests.typed_graphs import market
 
@@ -32,7 +32,7 @@ def sweeps(monkeypatch):
     seen, sweep = [], RowFile.sweep
     monkeypatch.setattr(RowFile, "sweep", lambda file, rows: seen.append(len(rows)) or sweep(file, rows))
     for module in "budget", "on_disk":
-        monkeypatch.setattr(f"graphmill.store.{module}.resident_memory", lambda: Resident(0, 0))
+        monkeypatch.setattr(f"graphmill.store.{module}.resident_memory", lambda: ResidentMemory(0, 0))
     return seen
 
 
@@ -155,7 +155,7 @@ def test_a_later_batchs_error_waits_for_its_turn_and_a_kept_batch_can_still_be_r
 
 def test_the_room_is_what_the_steps_were_seen_to_leave(tmp_path, monkeypatch):
     random_graph().save(tmp_path / "store")
-    graph, memory = on_disk(tmp_path / "store", 10_000, cache=0), [Resident(1000, 1000)]
+    graph, memory = on_disk(tmp_path / "store", 10_000, cache=0), [ResidentMemory(1000, 1000)]
     monkeypatch.setattr("graphmill.store.budget.resident_memory", lambda: memory[0])
     budget, file = budget_of(graph), graph.columns["feat"].file
 
@@ -168,9 +168,11 @@ def test_the_room_is_what_the_steps_were_seen_to_leave(tmp_path, monkeypatch):
         return budget.room(file, 400, 5)
 
     assert budget.room(file, 400, 5) == 0
-    assert room_after(Resident(1000, 1000), Resident(2000, 3400)) == 9300 - 3000
-    assert room_after(Resident(2000, 9900), Resident(2000, 9900)) == 9300 - 3000  # The peak of an inference between.
-    assert room_after(Resident(2000, 9900), Resident(5000, 9900)) == 9300 - 5000
+    assert room_after(ResidentMemory(1000, 1000), ResidentMemory(2000, 3400)) == 9300 - 3000
+    assert (
+        room_after(ResidentMemory(2000, 9900), ResidentMemory(2000, 9900)) == 9300 - 3000
+    )  # The peak of an inference between.
+    assert room_after(ResidentMemory(2000, 9900), ResidentMemory(5000, 9900)) == 9300 - 5000
 
 
 @pytest.mark.parametrize(("batch_rows", "cached"), [(1, True), (100, False)])

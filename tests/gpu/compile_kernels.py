@@ -60,7 +60,7 @@ def launch_all():
     ):
         scores.loss_gradients(floats, empty(4, 256, 200), ids, ids, floats, floats, form, loss)
     scores.count_ahead(empty(16, 999), longs, longs)
-    distances.pull(rows[None], rows[None], distances.distances(rows[None], rows[None], True), True)
+    distances.distance_gradient(rows[None], rows[None], distances.distances(rows[None], rows[None], True), True)
 
 
 def launch_other_forms():
@@ -86,7 +86,7 @@ def launch_other_forms():
         form = scores.LossConfig(False, hinge, pairwise, 1.0, 0.0, 0.0)
         scores.loss_gradients(floats, empty(4, 1, width), ids, ids, floats, floats, form, loss)
     rows = empty(1, 9, 7)
-    distances.pull(rows, rows, distances.distances(rows, rows, False).mT, False)
+    distances.distance_gradient(rows, rows, distances.distances(rows, rows, False).mT, False)
 
 
 def all_kernels():

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 
 import graphmill as gm
-from graphmill.pages.blocks import Key
+from graphmill.pages.blocks import LegendKey
 from graphmill.pages.charts import Line, lines
 from graphmill.runtime.run_folder import RunFolder
 from tests.browser import overflows
@@ -82,7 +82,7 @@ def test_a_streams_metrics_by_slice(page, report, tmp_path):
 
 
 def test_long_flat_and_extreme_lines_stay_readable(page):
-    key, steps = Key("run", "c0"), np.arange(1, 100_001.0)
+    key, steps = LegendKey("run", "c0"), np.arange(1, 100_001.0)
     spike = np.where(steps == 77_777, 9.0, 1.0)
     series = [spike, np.zeros(3), np.array([0.5]), np.array([1e-9, np.nan, 3e-9]), np.array([1e30, 2, -7e29])]
     charts = [lines("line", "step", [Line(key, steps[: len(values)], values)]) for values in series]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import graphmill as gm
 from graphmill.sources.segment_reader import SegmentReader
 from graphmill.sources.segment_sampler import SegmentSampler
-from graphmill.store.manifest import Appended
+from graphmill.store.manifest import StreamSegments
 from graphmill.store.records import Records, hash_ids, join, strings
 from graphmill.stream.appending import Compactor, append, show_to_readers
 
@@ -27,7 +27,7 @@ def keys_of(ids, clash):
 def grow(store, pieces, *, expiry=None, compact=True, clash=False):
     """The nodes of slice t get the feature t and the label t."""
     ids, history, compactor = strings(NAMES), SegmentReader(store), Compactor(store)
-    appended = Appended(False, False, False)
+    appended = StreamSegments(False, False, False)
     for time, (edges, nodes) in enumerate(pieces):
         sources, targets = np.array(edges, np.int32).reshape(-1, 2).T
         nodes, zeros = np.array(nodes, np.int32), np.zeros(len(sources), np.int32)

@@ -25,7 +25,7 @@ def is_page(path: Path) -> bool:
     return starts_with(path, re.escape(_PAGE.partition("{title}")[0].encode()))
 
 
-class Key(NamedTuple):
+class LegendKey(NamedTuple):
     """What a colour stands for."""
 
     name: str
@@ -53,7 +53,7 @@ def table(cells: Sequence[Sequence[str | Meter]]) -> Html:
     return f'<div class="scroll"><table><tr>{"<tr>".join(rows)}</table></div>'
 
 
-def legend(keys: Iterable[Key]) -> Html:
+def legend(keys: Iterable[LegendKey]) -> Html:
     shown = (f'<span><span class="key {key.css}"></span>{escape(key.name)}</span>' for key in keys)
     return f'<p class="legend">{"".join(shown)}</p>'
 

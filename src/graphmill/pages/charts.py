@@ -7,19 +7,19 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from graphmill.pages.blocks import Key
+from graphmill.pages.blocks import LegendKey
 from graphmill.pages.svg import box, dot, label_every, picture, text, ticks
 
 WIDTH, HEIGHT, LEFT, TOP, BOTTOM = 1100, 300, 64, 26, 40
 HALF_WIDTH, LINES_HEIGHT = 540, 250
-_MOST_POINTS, _MOST_DOTS = 500, 80
+_MAX_POINTS, _MAX_DOTS = 500, 80
 
 Numbers: TypeAlias = NDArray[Any]
 Show: TypeAlias = Callable[[float], str]
 
 
 class Line(NamedTuple):
-    key: Key
+    key: LegendKey
     x: Numbers  # ascending
     y: Numbers  # What is not finite is left out.
     ringed: Sequence[float] = ()  # values of x
@@ -31,7 +31,7 @@ def number(value: float) -> str:
 
 
 def stacked_bars(
-    labels: Sequence[str], axis: str, parts: Mapping[Key, Numbers], marked: Mapping[int, str], show: Show
+    labels: Sequence[str], axis: str, parts: Mapping[LegendKey, Numbers], marked: Mapping[int, str], show: Show
 ) -> str:
     """One bar a label, of `parts` from the bottom up."""
     values = np.stack(list(parts.values()), axis=1)  # [bar, part]
@@ -100,7 +100,7 @@ def lines(title: str, axis: str, drawn: Sequence[Line], *, names: Sequence[str] 
             f'<polyline class="line {line.key.css}" points="{path}"><title>{escape(line.key.name)}</title></polyline>'
         )
         for x, y in points:
-            if len(points) <= _MOST_DOTS or x in line.ringed:
+            if len(points) <= _MAX_DOTS or x in line.ringed:
                 told = f"{line.key.name}, {axis} {names[int(x)] if names else number(x)}: {number(y)}"
                 css = line.key.css + " ringed" * (x in line.ringed)
                 shapes.append(dot(across(x), up(y), 4.5 if x in line.ringed else 2.5, css, told))
@@ -120,9 +120,9 @@ def scatter(title: str, places: Numbers, classes: Sequence[str], told: Sequence[
 def _thinned(line: Line) -> Line:
     """Of a long line, the lowest and the highest point of each stretch stay, so that no spike is lost."""
     x, y = line.x[np.isfinite(line.y)], line.y[np.isfinite(line.y)]
-    if len(x) > _MOST_POINTS:
+    if len(x) > _MAX_POINTS:
         kept = np.isin(x, [x[0], x[-1], *line.ringed])
-        for stretch in np.array_split(np.arange(len(x)), _MOST_POINTS // 2):
+        for stretch in np.array_split(np.arange(len(x)), _MAX_POINTS // 2):
             kept[stretch[[y[stretch].argmin(), y[stretch].argmax()]]] = True
         x, y = x[kept], y[kept]
     return line._replace(x=x, y=y)

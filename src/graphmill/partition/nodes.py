@@ -13,7 +13,7 @@ from graphmill.support.progress import progress
 IMBALANCE = 0.03  # A part may have this much more than an even share.
 METIS_BYTES_AN_EDGE = 100  # Its coarsened graphs, and the 64-bit copy that it is given.
 
-_STREAMS, _MOST_REFINEMENTS = 6, 24
+_STREAMS, _MAX_REFINEMENTS = 6, 24
 _SETTLED = 1e-3  # Once fewer than this share of the nodes move, another sweep is not worth its time.
 
 
@@ -69,7 +69,7 @@ def _refine(graph: Graph, owner: Array, parts: int, piece: int) -> None:
         loads[1] += np.bincount(owner[start:stop], np.diff(offsets[start : stop + 1]), parts)
     loads *= parts / np.array([[len(owner)], [max(1, len(sources))]])
     price = 1.0
-    for _ in range(_MOST_REFINEMENTS):
+    for _ in range(_MAX_REFINEMENTS):
         moved = sum(
             refine_nodes(offsets, sources, owner, loads, 1 + IMBALANCE / 3, price, start, stop)
             for start, stop, _ in sweep(graph, piece)

@@ -45,7 +45,7 @@ class PartitionedGraph(Graph):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Part:
+class GraphPart:
     """All node numbers are the whole graph's. The edges into `targets[i]` come from `sources[offsets[i]:offsets[i+1]]`,
     in the store's order. In a graph the targets are the part's own nodes; in a knowledge graph they are its tails."""
 
@@ -86,11 +86,11 @@ class Partition:
         """The rank of each part, ascending. With fewer ranks than parts a rank holds several; with more, some none."""
         return np.arange(self.parts) * ranks // self.parts
 
-    def part(self, number: int, *, verify: bool = False) -> Part:
+    def part(self, number: int, *, verify: bool = False) -> GraphPart:
         store = _open_member(self.path, part_folder(number), self.manifest.parts[number].digest, verify)
         own, targets, edges = store.node_sets[OWN], store.node_sets.get(TARGET, store.node_sets[OWN]), store.edges
         assert isinstance(own.ids, np.ndarray) and isinstance(targets.ids, np.ndarray)
-        return Part(own.ids, own.columns, targets.ids, edges.offsets, edges.sources, edges.columns)
+        return GraphPart(own.ids, own.columns, targets.ids, edges.offsets, edges.sources, edges.columns)
 
 
 def is_partition(path: str | Path) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array, frozen
-from graphmill.kernels.cpu.partition.assignment import count_uses, deal_triples, place_entities
+from graphmill.kernels.cpu.partition.assignment import assign_triples, count_uses, place_entities
 from graphmill.partition.nodes import IMBALANCE
 from graphmill.partition.sweeps import check_numbers, sweep
 from graphmill.store import RELATION, Categories, Graph
@@ -29,14 +29,14 @@ class RelationShares:
         self.owner = np.array([max(shares, key=lambda share: share[1])[0] for shares in self.shares], np.uint16)
         self.is_split = np.array([len(shares) > 1 for shares in self.shares], bool)
 
-    def dealt(self) -> Iterator[tuple[int, int, slice, Array]]:
+    def assigned(self) -> Iterator[tuple[int, int, slice, Array]]:
         """A `sweep`, with the part of each triple. A split relation is cut in the store's order, so by tail."""
         first_share = np.cumsum([0, *map(len, self.shares)])[:-1]
         flat = np.array([share for shares in self.shares for share in shares], np.int64).reshape(-1, 2)
         parts, left = flat[:, 0].copy(), flat[:, 1].copy()
         for start, stop, span in sweep(self.graph, self.piece):
             out = np.empty(span.stop - span.start, np.uint16)
-            deal_triples(frozen(self.codes[span]), first_share, parts, left, out)
+            assign_triples(frozen(self.codes[span]), first_share, parts, left, out)
             yield start, stop, span, out
             release_pages(self.codes[span])
 
@@ -72,10 +72,10 @@ def assign_entities(shares: RelationShares, memory: int) -> Array:
     block = max(1024, memory // (4 * parts + 32))
     for first in range(0, count, block):
         uses = np.zeros((min(block, count - first), parts), np.uint32)
-        for start, stop, span, dealt in shares.dealt():
+        for start, stop, span, assigned in shares.assigned():
             tails = np.repeat(np.arange(start, stop, dtype=sources.dtype), np.diff(offsets[start : stop + 1]))
             for entities in sources[span], tails:
-                count_uses(frozen(entities), dealt, first, uses)
+                count_uses(frozen(entities), assigned, first, uses)
         # Where a part fills up, those who would lose most by going elsewhere have already chosen.
         order = np.argsort(uses.sum(1, np.int64) - parts * uses.max(1).astype(np.int64), kind="stable")
         so_far = first + len(uses)

@@ -71,7 +71,7 @@ def write_partition(
                 if method == "metis"
                 else assign_by_streaming(graph, parts, piece)
             )
-        edge_parts, crossing = _deal_edges(graph, owner, shares, piece, folder / "edge-parts.npy")
+        edge_parts, crossing = _assign_edges(graph, owner, shares, piece, folder / "edge-parts.npy")
         _write_common(graph, owner, shares, piece, folder / names.COMMON)
         with progress("writing", parts) as advance:
             for first in range(0, parts, _PARTS_AT_ONCE):
@@ -106,7 +106,7 @@ def _check_metis(graph: Graph, is_triples: bool, memory: int) -> None:
         )
 
 
-def _deal_edges(
+def _assign_edges(
     graph: Graph, owner: Array, shares: RelationShares | None, piece: int, scratch: Path
 ) -> tuple[Array | None, float]:
     """Each edge's part, on disk, and the share of the nodes read along edges that another part owns.
@@ -114,20 +114,20 @@ def _deal_edges(
     A graph's edges go with their targets, so theirs are not needed unless they have columns.
     """
     edges, remote = graph.edges, 0
-    dealt = ArrayWriter(scratch, np.uint16) if edges.columns else None
-    pieces = shares.dealt() if shares else ((*some, None) for some in sweep(graph, piece))
+    assigned = ArrayWriter(scratch, np.uint16) if edges.columns else None
+    pieces = shares.assigned() if shares else ((*some, None) for some in sweep(graph, piece))
     try:
         for start, stop, span, parts in pieces:
             of_targets = np.repeat(owner[start:stop], np.diff(edges.offsets[start : stop + 1]))
             parts = of_targets if parts is None else parts
             remote += sum(int(np.count_nonzero(ends != parts)) for ends in (owner[edges.sources[span]], of_targets))
-            if dealt:
-                dealt.append(parts)
+            if assigned:
+                assigned.append(parts)
         share = remote / max(1, graph.num_edges * (2 if shares else 1))
-        return map_array(scratch.parent, dealt.finish()) if dealt else None, share
+        return map_array(scratch.parent, assigned.finish()) if assigned else None, share
     finally:
-        if dealt:
-            dealt.close()
+        if assigned:
+            assigned.close()
 
 
 def _write_common(graph: Graph, owner: Array, shares: RelationShares | None, piece: int, path: Path) -> None:

@@ -64,8 +64,8 @@ def analyse(
 
             with writing_communication(cluster, results, mode):
                 fields |= _diagnose(cluster, before, results, report=True)
-    skipped = [{"file": str(path), "cause": cause} for path, cause in sorted(cluster.damage.causes.items())]
-    repaired = [{"file": str(path), "cause": cause} for path, cause in sorted(cluster.damage.repairs)]
+    skipped = [{"file": str(path), "cause": cause} for path, cause in sorted(cluster.faults.causes.items())]
+    repaired = [{"file": str(path), "cause": cause} for path, cause in sorted(cluster.faults.repairs)]
     written = {"output": str(results.folder), "files": results.files, "escaped": results.escaper.count}
     return fields | {"mode": mode, "skipped": skipped, "repaired": repaired} | written
 
@@ -123,7 +123,7 @@ def _diagnose(cluster: Cluster, baseline: Path | None, results: Output, report: 
     if baseline:
         from graphmill.profile.diagnosis.baseline import compare
 
-        fields["baseline"] = compare(diagnosis, Diagnosis(Cluster(baseline, cluster.damage.strict)))
+        fields["baseline"] = compare(diagnosis, Diagnosis(Cluster(baseline, cluster.faults.strict)))
     if report:
         _write_report(diagnosis, fields, results)
     return fields

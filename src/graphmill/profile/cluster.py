@@ -6,14 +6,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from graphmill.profile.readers.capture import MAX_RANK, Capture, Damage, each
+from graphmill.profile.readers.capture import MAX_RANK, Capture, FaultLog, parallel_map
 from graphmill.profile.readers.discover import discover
 from graphmill.profile.tables import Overview
 from graphmill.support.errors import InputError
 
 if TYPE_CHECKING:
     from graphmill.profile.topology import Topology
-    from graphmill.profile.waiting import Waiting
+    from graphmill.profile.waiting import WaitAnalysis
 
 _Table = TypeVar("_Table")
 
@@ -22,8 +22,8 @@ class Cluster:
     """Each table is read when first asked for, so that a summary pays only for its own."""
 
     def __init__(self, path: Path, strict: bool = False, concurrent: bool = True) -> None:
-        self.path, self.damage, self.concurrent = path, Damage(strict), concurrent
-        self.captures = discover(path, self.damage, concurrent)
+        self.path, self.faults, self.concurrent = path, FaultLog(strict), concurrent
+        self.captures = discover(path, self.faults, concurrent)
         self.source = next(iter(self.captures.values())).source
         self._operation_times: dict[bool, dict[int, dict[str, float]]] = {True: {}, False: {}}
 
@@ -31,11 +31,11 @@ class Cluster:
         """`read` of each rank, or of some. A rank whose file turns out unreadable is left out."""
 
         def attempt(rank: int) -> list[tuple[int, _Table]]:
-            with self.damage.skipping():
+            with self.faults.skipping():
                 return [(rank, read(self.captures[rank]))]
             return []
 
-        attempts = each(attempt, self.captures if ranks is None else ranks, self.concurrent)
+        attempts = parallel_map(attempt, self.captures if ranks is None else ranks, self.concurrent)
         return dict(pair for found in attempts for pair in found)
 
     def operation_times(self, ranks: list[int], compute: bool) -> dict[int, dict[str, float]]:
@@ -67,10 +67,10 @@ class Cluster:
         return Topology(self.overviews)
 
     @cached_property
-    def waiting(self) -> "Waiting":
-        from graphmill.profile.waiting import Waiting
+    def waiting(self) -> "WaitAnalysis":
+        from graphmill.profile.waiting import WaitAnalysis
 
-        return Waiting(self.overviews)
+        return WaitAnalysis(self.overviews)
 
     @cached_property
     def world_size(self) -> int:

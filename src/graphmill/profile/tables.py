@@ -137,7 +137,7 @@ class Timings(Struct):
 
 
 class Annotation(Struct, gc=False):
-    """A stretch that the user marked, with its duration on three clocks."""
+    """A range that the user marked, with its duration on three clocks."""
 
     name: str
     step: int

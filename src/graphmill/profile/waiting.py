@@ -18,7 +18,7 @@ CLOCK_BLOCK = 256  # Collectives that share one estimate of the offsets. Clocks 
 _ROOTED = {"broadcast", "reduce", "gather", "scatter"}  # A root may leave these before the others arrive.
 
 
-class Meetings(Struct):
+class MatchedCollectives(Struct):
     """The collectives of one group. Arrays are [collective, rank] in us, NaN where a rank lacks the collective."""
 
     group: str
@@ -31,10 +31,10 @@ class Meetings(Struct):
     offset: Floats  # [rank]: its clock less the group's
 
 
-class Waiting:
+class WaitAnalysis:
     def __init__(self, overviews: dict[int, Overview]) -> None:
         self._overviews = overviews
-        self.meetings: list[Meetings] = []
+        self.matches: list[MatchedCollectives] = []
         tables = [view.collectives for view in overviews.values()]
         counts = [len(table.name) for table in tables]
         keys, instance = numbered(itertools.chain.from_iterable(map(_identities, tables)))
@@ -61,8 +61,8 @@ class Waiting:
             (instances, row), (ranks, column) = _places(instance[calls]), _places(rank[calls])
             grid = np.full((3, len(instances), len(ranks)), np.nan)
             grid[:, row, column] = start[calls], end[calls], lead[calls]
-            self.meetings.append(_align([keys[index] for index in instances.tolist()], ranks, *grid))
-            wait[calls] = self.meetings[-1].wait[row, column]
+            self.matches.append(_align([keys[index] for index in instances.tolist()], ranks, *grid))
+            wait[calls] = self.matches[-1].wait[row, column]
 
         self.matched = set(rank[matched].tolist())
         self.call_wait: dict[int, Floats] = {}  # us for each of a rank's collectives; NaN where it is unknown
@@ -82,9 +82,9 @@ class Waiting:
     def clock_offsets(self) -> dict[int, float]:
         """How many us each rank's clock is ahead of that of the first rank that collectives connect it with."""
         joined: dict[int, list[tuple[int, float]]] = defaultdict(list)
-        for meetings in sorted(self.meetings, key=lambda meetings: -len(meetings.names)):
-            known = ~np.isnan(meetings.offset)
-            members = list(zip(meetings.ranks[known].tolist(), meetings.offset[known].tolist(), strict=True))
+        for matches in sorted(self.matches, key=lambda matches: -len(matches.names)):
+            known = ~np.isnan(matches.offset)
+            members = list(zip(matches.ranks[known].tolist(), matches.offset[known].tolist(), strict=True))
             for (first, base), (rank, offset) in zip(members[:1] * len(members), members[1:], strict=False):
                 ahead = offset - base + (self._origin[rank] - self._origin[first]) / 1e3
                 joined[first].append((rank, ahead))
@@ -128,7 +128,9 @@ def _lead(view: Overview) -> Floats:
     return lead
 
 
-def _align(keys: list[tuple[str, str, str]], ranks: Ints, start: Floats, end: Floats, lead: Floats) -> Meetings:
+def _align(
+    keys: list[tuple[str, str, str]], ranks: Ints, start: Floats, end: Floats, lead: Floats
+) -> MatchedCollectives:
     groups, steps, names = map(list, zip(*keys, strict=True))
     together = np.array([kind_of(name).removeprefix("hcom_").lower() not in _ROOTED for name in names])
     apart = end - end[:, [np.argmin(np.isnan(end).sum(axis=0))]]
@@ -137,4 +139,4 @@ def _align(keys: list[tuple[str, str, str]], ranks: Ints, start: Floats, end: Fl
         offset[block] = median(apart[block[together[block]] if together[block].any() else block].T)
     arrival = start - offset
     wait = np.clip(np.fmax.reduce(arrival, axis=1, keepdims=True) - arrival, 0, np.maximum(end - start, 0))
-    return Meetings(groups[0], ranks, steps, names, arrival, lead, floats(wait), offset[0])
+    return MatchedCollectives(groups[0], ranks, steps, names, arrival, lead, floats(wait), offset[0])

@@ -46,7 +46,7 @@ class Confusion(NamedTuple):
 
 
 @dataclass
-class Errors:
+class ErrorAnalysis:
     split: str
     examples: int
     by: dict[str, list[ExampleGroup]]  # such as "class", "degree" and "relation"
@@ -55,7 +55,7 @@ class Errors:
 
 
 @dataclass
-class Map:
+class EmbeddingMap:
     """A sample of the embeddings."""
 
     what: str
@@ -83,8 +83,8 @@ class Experiment:
     intervals: list[StepInterval] = field(default_factory=list)
     slices: list[dict[str, Any]] = field(default_factory=list)  # a stream's log
     stages: dict[str, float] = field(default_factory=dict)  # seconds
-    errors: Errors | None = None
-    map: Map | None = None
+    errors: ErrorAnalysis | None = None
+    map: EmbeddingMap | None = None
     notes: list[str] = field(default_factory=list)
 
     def logged(self, name: str) -> list[float | None]:

@@ -11,7 +11,7 @@ from graphmill.tasks.metrics import rank_metrics
 
 Score = Callable[[Array], Metrics]  # of the examples at these positions
 
-_MOST_CONFUSIONS = 10
+_MAX_CONFUSIONS = 10
 
 
 def degree_bucket(degrees: Array) -> Array:
@@ -59,7 +59,7 @@ def class_group(name: str, hits: int, predicted: int, actual: int) -> ExampleGro
 
 def confusions(truth: Array, predicted: Array, names: list[str]) -> list[Confusion]:
     pairs, counts = np.unique((truth.astype(np.int64) << 32 | predicted)[truth != predicted], return_counts=True)
-    sizes, commonest = np.bincount(truth).tolist(), np.argsort(-counts, kind="stable")[:_MOST_CONFUSIONS]
+    sizes, commonest = np.bincount(truth).tolist(), np.argsort(-counts, kind="stable")[:_MAX_CONFUSIONS]
     return [
         Confusion(names[pair >> 32], names[pair & 0xFFFFFFFF], count, count / sizes[pair >> 32])
         for pair, count in zip(pairs[commonest].tolist(), counts[commonest].tolist(), strict=True)

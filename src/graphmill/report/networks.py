@@ -10,7 +10,15 @@ from graphmill.inference.layerwise import infer_in_chunks
 from graphmill.models.gnn.network import Network
 from graphmill.prediction.gnn.predictor import Predictor
 from graphmill.report import groups
-from graphmill.report.experiment import Array, Errors, Experiment, Map, Metrics, ReportOptions, sample_of
+from graphmill.report.experiment import (
+    Array,
+    EmbeddingMap,
+    ErrorAnalysis,
+    Experiment,
+    Metrics,
+    ReportOptions,
+    sample_of,
+)
 from graphmill.report.projection import map_sample, project
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder, RunRecord
@@ -44,7 +52,7 @@ def _nodes(experiment: Experiment, predictor: Predictor, split: str, seed: int) 
     degrees = _degrees(graph, kind)[nodes]
     experiment.errors = _labelled_errors(split, target, condensed, nodes, {"degree": degrees})
     ids = [*map(str, predictor.ids(kind, nodes[drawn]).to_pylist())]
-    experiment.map = shown = Map(sample_of(len(drawn), len(nodes), f"{split} nodes"), project(embeddings), ids)
+    experiment.map = shown = EmbeddingMap(sample_of(len(drawn), len(nodes), f"{split} nodes"), project(embeddings), ids)
     if isinstance(target, MultiClass):
         names, truth, predicted = _names(target), target.codes[nodes[drawn]], condensed[drawn, 0].astype(int)
         shown.coloured_by, shown.groups = "true class", [names[code] for code in truth]
@@ -107,10 +115,12 @@ def _links(experiment: Experiment, predictor: Predictor, split: str, seed: int) 
             )
             for name, (trained, asked) in ends.items()
         }
-        experiment.errors = Errors(split, len(ranks), by, note="A degree counts the links that were trained on.")
+        experiment.errors = ErrorAnalysis(split, len(ranks), by, note="A degree counts the links that were trained on.")
 
 
-def _labelled_errors(split: str, target: Target, condensed: Array, rows: Array, degrees: dict[str, Array]) -> Errors:
+def _labelled_errors(
+    split: str, target: Target, condensed: Array, rows: Array, degrees: dict[str, Array]
+) -> ErrorAnalysis:
     """`rows` are the split's nodes or edges."""
     # Within a small group, a ranking or a mean over classes is mostly noise.
     shown = ("rmse", "mae") if target.kind == "regression" else ("accuracy", "loss")
@@ -119,7 +129,9 @@ def _labelled_errors(split: str, target: Target, condensed: Array, rows: Array, 
         metrics = target.score(condensed[some], rows[some])
         return {name: metrics[name] for name in shown}
 
-    errors = Errors(split, len(rows), {name: groups.by_degree(values, score) for name, values in degrees.items()})
+    errors = ErrorAnalysis(
+        split, len(rows), {name: groups.by_degree(values, score) for name, values in degrees.items()}
+    )
     if isinstance(target, MultiClass):
         outcome = target.codes[rows], condensed[:, 0].astype(np.int64), _names(target)
         errors.by["class"], errors.confusions = groups.by_class(*outcome), groups.confusions(*outcome)
@@ -130,7 +142,7 @@ def _labelled_errors(split: str, target: Target, condensed: Array, rows: Array, 
     return errors
 
 
-def _node_map(predictor: Predictor, messages: Graph, embeddings: dict[str, Array], seed: int) -> Map:
+def _node_map(predictor: Predictor, messages: Graph, embeddings: dict[str, Array], seed: int) -> EmbeddingMap:
     """Of the nodes at both ends of the edges that were learned."""
     kinds = list(dict.fromkeys([predictor.node_type, predictor.target_type]))
     bounds = np.cumsum([0, *(len(embeddings[kind]) for kind in kinds)])
@@ -141,7 +153,7 @@ def _node_map(predictor: Predictor, messages: Graph, embeddings: dict[str, Array
     }
     places = project(np.concatenate([embeddings[kind][nodes] for kind, nodes in parts.items()]))
     ids = [str(one) for kind, nodes in parts.items() for one in predictor.ids(kind, nodes).to_pylist()]
-    shown = Map(sample_of(len(drawn), int(bounds[-1]), "nodes"), places, ids)
+    shown = EmbeddingMap(sample_of(len(drawn), int(bounds[-1]), "nodes"), places, ids)
     labels = predictor.graph.node_sets[kinds[0]].columns.get(LABEL)
     if len(kinds) > 1:
         shown.coloured_by, shown.groups = "type", [kind for kind, nodes in parts.items() for _ in nodes]

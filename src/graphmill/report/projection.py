@@ -4,13 +4,13 @@ import numpy as np
 
 from graphmill.report.experiment import Array
 
-MOST_DOTS = 1200
+MAX_DOTS = 1200
 _PERPLEXITY, _STEPS = 30, 500
 
 
 def map_sample(count: int, seed: int) -> Array:
     """Which of `count` rows are drawn, in ascending order."""
-    return np.sort(np.random.default_rng(seed).choice(count, min(count, MOST_DOTS), replace=False))
+    return np.sort(np.random.default_rng(seed).choice(count, min(count, MAX_DOTS), replace=False))
 
 
 def project(rows: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from graphmill.report.experiment import Experiment, Map, ReportOptions, sample_of
+from graphmill.report.experiment import EmbeddingMap, Experiment, ReportOptions, sample_of
 from graphmill.report.projection import map_sample, project
 from graphmill.stream.ledger import Entry
 from graphmill.stream.summary import summarise_stream
@@ -64,4 +64,4 @@ def _add_model(experiment: Experiment, seed: int) -> None:
     if tables and len(ids := model.ids(tables[0])) and model.rows(tables[0]).shape[1] > 1:
         chosen = ids.argsort()[map_sample(len(ids), seed)]  # The rows lie in no fixed order.
         what = sample_of(len(chosen), len(ids), f"{tables[0]} of version {model.version}")
-        experiment.map = Map(what, project(model.rows(tables[0])[chosen]), ids[chosen].tolist())
+        experiment.map = EmbeddingMap(what, project(model.rows(tables[0])[chosen]), ids[chosen].tolist())

@@ -6,8 +6,8 @@ from graphmill.sampling.neighborhoods import Neighborhoods
 from graphmill.sampling.pipeline import Batches, batches, pair_batches
 from graphmill.sampling.rows import Rows
 from graphmill.sampling.walks import random_walks
-from graphmill.support.threads import tell_torch
+from graphmill.support.threads import sync_torch_threads
 
-tell_torch()  # Everything that uses torch comes through this package.
+sync_torch_threads()  # Everything that uses torch comes through this package.
 
 __all__ = ["Batch", "Batches", "Block", "Neighborhoods", "Pairs", "Rows", "batches", "pair_batches", "random_walks"]

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.neighbors.candidates import Exclusions
-from graphmill.kernels.cpu.neighbors.walks import draw_others
+from graphmill.kernels.cpu.neighbors.walks import draw_negatives
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.sampling.batch import Batch, Pairs
 from graphmill.sampling.checks import check_nodes, end_types, node_numbers
@@ -64,7 +64,7 @@ def negative_stage(
         if pool is not None and not shared:
             at = np.searchsorted(pool, avoided).clip(max=size - 1)
             avoided = np.where(pool[at] == avoided, at, -1)
-        drawn = draw_others(derive_key(batch.seed, batch.step, _NEGATIVES), size, avoided, count)
+        drawn = draw_negatives(derive_key(batch.seed, batch.step, _NEGATIVES), size, avoided, count)
         pairs.negatives = torch.from_numpy(
             drawn if pool is None else check_nodes(pool[drawn], graph, pairs.target_type)
         )

@@ -17,7 +17,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling.batch import Batch
 from graphmill.sampling.neighborhoods import Neighborhoods, Numbering
 from graphmill.sampling.packed_rows import Picks, bytes_needed, entries_of, read_packed
-from graphmill.store.budget import MOST_BATCHES, MemoryBudget
+from graphmill.store.budget import MAX_BATCHES, MemoryBudget
 from graphmill.store.packed import PackedMatrix
 
 Inputs = Neighborhoods | Numbering
@@ -45,7 +45,7 @@ class Ticket:
         # An answer that nobody took shows that batches are not all asked the same, and then nothing is guessed.
         later = self.later() if self.later and not self.answers and len(view.file.hot) < view.file.rows else iter(())
         self.answers.clear()
-        while len(tickets) < MOST_BATCHES and used + size <= room and (ticket := next(later, None)):
+        while len(tickets) < MAX_BATCHES and used + size <= room and (ticket := next(later, None)):
             request = picks(ticket.inputs)
             used += bytes_needed(view, request)
             if used > room or ticket.answers:

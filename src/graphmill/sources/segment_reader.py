@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from graphmill.kernels.cpu.embedding.draws import shuffled_range
-from graphmill.store.manifest import Appended
+from graphmill.store.manifest import StreamSegments
 from graphmill.store.records import LATEST, Array, Records, distinct, join
 from graphmill.store.segments import Segment
 
@@ -23,7 +23,7 @@ class SegmentReader:
         self.store, self.since = store, 0
         self.segments: list[Segment] = []
 
-    def show(self, appended: Appended, verify: bool = False) -> None:
+    def show(self, appended: StreamSegments, verify: bool = False) -> None:
         """Become that version of the store."""
         opened = {segment.file: segment for segment in self.segments}
         self.segments = [opened.get(file) or Segment.open(self.store, file, verify) for file in appended.files]

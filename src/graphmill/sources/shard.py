@@ -12,7 +12,7 @@ import numpy as np
 from graphmill.kernels.cpu import sampling as kernels
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.partition.rows import NodeIndex
-from graphmill.partition import Part, Partition, PartitionedGraph
+from graphmill.partition import GraphPart, Partition, PartitionedGraph
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling.checks import damaged, in_range
 from graphmill.sampling.edge_columns import WEIGHTED_DEGREES, weighted_degrees
@@ -177,7 +177,7 @@ def _own_graph(graph: Graph, features: object, offsets: Array, sources: Array, w
     return Graph({NODE: nodes}, {EDGE: edges}, graph.path)
 
 
-def _joined(graph: Graph, parts: list[Part], blank: Table | None) -> tuple[Array, Graph]:
+def _joined(graph: Graph, parts: list[GraphPart], blank: Table | None) -> tuple[Array, Graph]:
     """One part stays mapped. Several are copied into one, in the order of their nodes."""
     if len(parts) == 1:
         (part,) = parts

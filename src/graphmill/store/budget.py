@@ -17,9 +17,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphmill.store.row_file import RowFile
-from graphmill.support.memory import own_pages, resident_memory
+from graphmill.support.memory import anonymous_pages, resident_memory
 
-MOST_BATCHES = 32  # that one pass through a file serves
+MAX_BATCHES = 32  # that one pass through a file serves
 _USABLE = 0.93  # Steps differ in size.
 _HOT_ROW_BYTES = 8  # its number
 
@@ -57,7 +57,7 @@ class MemoryBudget:
 
     def zeros(self, shape: tuple[int, int]) -> NDArray[np.float32]:
         """For a batch's rows. The memory goes back to the system with its last reference."""
-        pages = own_pages(4 * shape[0] * shape[1])
+        pages = anonymous_pages(4 * shape[0] * shape[1])
         self._lend(pages.nbytes)
         weakref.finalize(pages, self._lend, -pages.nbytes).atexit = False
         return pages.view(np.float32).reshape(shape)
@@ -107,8 +107,8 @@ class MemoryBudget:
         if spare >= file.size + _HOT_ROW_BYTES * file.rows:
             return spare
         batches = share // max(1, batch_bytes)
-        saves_reads = batches >= 8 and not file.reads_through(min(batches, MOST_BATCHES) * batch_rows)
-        return max(share - MOST_BATCHES * batch_bytes, share // 8 if saves_reads else 0)
+        saves_reads = batches >= 8 and not file.reads_through(min(batches, MAX_BATCHES) * batch_rows)
+        return max(share - MAX_BATCHES * batch_bytes, share // 8 if saves_reads else 0)
 
 
 def _hot_bytes(file: RowFile) -> int:

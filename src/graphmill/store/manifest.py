@@ -102,7 +102,7 @@ class SegmentFile(Struct, frozen=True):
     checksum: str
 
 
-class Appended(Struct, frozen=True):
+class StreamSegments(Struct, frozen=True):
     """A store that a stream appends to."""
 
     triples: bool
@@ -119,7 +119,7 @@ class Manifest(Struct, omit_defaults=True):
     edge_types: dict[str, EdgeType]
     segments: list[SegmentEntry]
     report: dict[str, Any]  # what the import found, for `graphmill info`
-    appended: Appended | None = None  # in place of `segments`
+    appended: StreamSegments | None = None  # in place of `segments`
 
     def version(self) -> int:
         """The earliest that can hold it."""

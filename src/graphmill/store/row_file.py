@@ -22,7 +22,7 @@ from graphmill.store.arrays import HEADER_BYTES
 from graphmill.store.manifest import REIMPORT
 from graphmill.store.queued_reads import ReadQueue
 from graphmill.support.errors import InputError
-from graphmill.support.memory import own_pages
+from graphmill.support.memory import anonymous_pages
 
 SLOT_BYTES, SLOTS = 8 << 20, 4  # One slot is in use while the others are being filled.
 _SLACK = 256  # Kernels may read a vector past the end of a row.
@@ -91,7 +91,7 @@ class RowFile:
 
     def read_rows(self, rows: NDArray[np.int64]) -> NDArray[Any]:
         """`rows` ascend."""
-        out = own_pages(len(rows) * self.row_bytes + _SLACK)[:-_SLACK].reshape(len(rows), self.row_bytes)
+        out = anonymous_pages(len(rows) * self.row_bytes + _SLACK)[:-_SLACK].reshape(len(rows), self.row_bytes)
         with closing(self._filled(rows)) as slots:
             for first, places, slot in slots:
                 out[first : first + len(places)] = sliding_window_view(slot, self.row_bytes)[places]
@@ -122,7 +122,7 @@ class RowFile:
             return
         with self._sweeping, ThreadPoolExecutor(SLOTS - 1, "graphmill-reader") as readers:
             size = max(SLOT_BYTES, self.row_bytes + 2 * mmap.PAGESIZE) + _SLACK
-            self._slots = self._slots or [(own_pages(size), ReadQueue()) for _ in range(SLOTS)]
+            self._slots = self._slots or [(anonymous_pages(size), ReadQueue()) for _ in range(SLOTS)]
             pending: deque[Future[tuple[int, NDArray[np.int64], NDArray[np.uint8]]]] = deque()
             for number, plan in enumerate(self._plans(rows, size - _SLACK)):
                 pending.append(readers.submit(self._fill, plan, *self._slots[number % SLOTS]))
@@ -184,7 +184,7 @@ def _open(path: Path, direct: bool) -> tuple[int, int]:
             file = os.open(path, os.O_RDONLY | os.O_DIRECT)
             for block in 512, mmap.PAGESIZE:
                 with suppress(OSError):
-                    os.preadv(file, [own_pages(2 * block)[block:].data], block)
+                    os.preadv(file, [anonymous_pages(2 * block)[block:].data], block)
                     return file, block
             os.close(file)
     if direct:

@@ -13,7 +13,7 @@ from msgspec.structs import replace as changed
 
 from graphmill.sources.segment_reader import SegmentReader
 from graphmill.store import EDGE, NODE
-from graphmill.store.manifest import Appended, EdgeType, Manifest, SegmentFile, write_manifest
+from graphmill.store.manifest import EdgeType, Manifest, SegmentFile, StreamSegments, write_manifest
 from graphmill.store.records import ALL, UNDATED, Array, Records, join
 from graphmill.store.segments import Segment, write_segment
 
@@ -23,7 +23,9 @@ _LARGEST_BYTES = 1 << 28  # of a merge's result. It bounds the memory that a mer
 _MOST_UNMERGED = 24  # slices that may be appended during one merge, before the trainer waits for it
 
 
-def append(store: Path, appended: Appended, records: Records, since: int | None) -> tuple[Appended, str | None]:
+def append(
+    store: Path, appended: StreamSegments, records: Records, since: int | None
+) -> tuple[StreamSegments, str | None]:
     """The store with one more slice, and the name of its segment. No manifest names that yet."""
     appended = appended if since is None else changed(appended, since=max(since, appended.since))
     if not len(records.ids):
@@ -33,7 +35,7 @@ def append(store: Path, appended: Appended, records: Records, since: int | None)
     return changed(appended, files=(*appended.files, file), lineage=lineage), file.name
 
 
-def truncated(store: Path, appended: Appended, stop: int) -> Appended:
+def truncated(store: Path, appended: StreamSegments, stop: int) -> StreamSegments:
     """The store without what came at the time `stop` or later. Only the segments that hold both are written again."""
     files = []
     for file in appended.files:
@@ -50,7 +52,7 @@ def truncated(store: Path, appended: Appended, stop: int) -> Appended:
     return changed(appended, files=tuple(files), lineage=lineage)
 
 
-def show_to_readers(store: Path, appended: Appended) -> None:
+def show_to_readers(store: Path, appended: StreamSegments) -> None:
     write_manifest(store, Manifest([NODE], {EDGE: EdgeType(NODE, NODE, appended.undirected)}, [], {}, appended))
 
 
@@ -85,7 +87,7 @@ class Compactor:
             self._merged, self._files_at_start = [segment.file for segment in chosen], len(history.segments)
             self._job = self._pool.submit(lambda: _write(self._store, join(parts, horizon)))
 
-    def apply(self, appended: Appended, history: SegmentReader, wait: bool = False) -> Appended:
+    def apply(self, appended: StreamSegments, history: SegmentReader, wait: bool = False) -> StreamSegments:
         """The store with a merge that has finished, and without segments in which everything has expired."""
         files = list(appended.files)
         if self._job and (wait or self._job.done() or len(files) > self._files_at_start + _MOST_UNMERGED):

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from graphmill.runtime.signals import StopRequest
 from graphmill.sources.segment_reader import SegmentReader
-from graphmill.store.manifest import Appended
+from graphmill.store.manifest import StreamSegments
 from graphmill.store.records import UNDATED, join
 from graphmill.stream import gate
 from graphmill.stream.appending import Compactor, append, show_to_readers, with_catalogue
@@ -59,7 +59,7 @@ class Order(Struct):
 
     what: Literal["wait", "restore", "learn", "finish", "stop"]
     entry: Entry | None = None
-    store: Appended | None = None
+    store: StreamSegments | None = None
     segment: str | None = None
     executors_done: int = 0
     schema: FeatureSchema | None = None
@@ -73,7 +73,7 @@ class _Turn:
 
     arrival: Arrival
     cursor: Cursor
-    store: Appended
+    store: StreamSegments
     on_fallback: bool
 
 
@@ -333,7 +333,7 @@ def _fixed(config: Config) -> dict[str, object]:
 
 
 def _new_ledger(config: Config) -> Ledger:
-    store = Appended(config.triples, config.data.undirected, config.interval.dated)
+    store = StreamSegments(config.triples, config.data.undirected, config.interval.dated)
     return Ledger(identity=secrets.token_hex(8), fixed=_fixed(config), store=store)
 
 

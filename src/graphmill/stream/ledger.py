@@ -12,7 +12,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from graphmill.ingest.encoding import Encoding
-from graphmill.store.manifest import Appended
+from graphmill.store.manifest import StreamSegments
 from graphmill.stream.clock import Interval
 from graphmill.support.documents import read_document, write_document
 from graphmill.support.errors import InputError
@@ -44,7 +44,7 @@ class Version(Struct, omit_defaults=True):
     base: File | None = None
     delta: File | None = None
     restores: int | None = None  # the version that a rollback returned to
-    earlier_store: Appended | None = None  # from just before it, if it took rows out that earlier versions had
+    earlier_store: StreamSegments | None = None  # from just before it, if it took rows out that earlier versions had
 
 
 class Checkpoint(Struct):
@@ -132,14 +132,14 @@ class Fallback(Struct, frozen=True):
     """The model and the store without the slices that the trainer is learning behind a shut gate."""
 
     checkpoint: int
-    store: Appended
+    store: StreamSegments
 
 
 class Ledger(Struct, kw_only=True):
     version: int = VERSION  # of the format
     identity: str  # random, so that a subscriber notices when a new stream takes the folder
     fixed: dict[str, Any]  # what the config may no longer change
-    store: Appended
+    store: StreamSegments
     cursor: Cursor = field(default_factory=Cursor)
     versions: list[Version] = []
     checkpoints: list[Checkpoint] = []
@@ -160,10 +160,10 @@ class Ledger(Struct, kw_only=True):
         return Interval(unit, size)
 
     @property
-    def published_store(self) -> Appended:
+    def published_store(self) -> StreamSegments:
         return self.fallback.store if self.fallback else self.store
 
-    def stores(self) -> Iterator[Appended]:
+    def stores(self) -> Iterator[StreamSegments]:
         yield from (self.store, self.published_store)
         yield from (version.earlier_store for version in self.versions if version.earlier_store)
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _UNITS = "BKMGT"
 
 
-class Resident(NamedTuple):
+class ResidentMemory(NamedTuple):
     now: int
     peak: int
 
@@ -44,15 +44,15 @@ def as_bytes(size: int | str | None) -> int | None:
     return count
 
 
-def resident_memory() -> Resident:
+def resident_memory() -> ResidentMemory:
     """This process's, in bytes. Where the system does not tell, both are a guess at the program's own size."""
     with suppress(OSError, TypeError):
         status = Path("/proc/self/status").read_bytes()
-        return Resident(*(int(re.search(key + rb":\s*(\d+)", status)[1]) << 10 for key in (b"VmRSS", b"VmHWM")))  # type: ignore[index]
-    return Resident(512 << 20, 512 << 20)
+        return ResidentMemory(*(int(re.search(key + rb":\s*(\d+)", status)[1]) << 10 for key in (b"VmRSS", b"VmHWM")))  # type: ignore[index]
+    return ResidentMemory(512 << 20, 512 << 20)
 
 
-def own_pages(size: int) -> "NDArray[np.uint8]":
+def anonymous_pages(size: int) -> "NDArray[np.uint8]":
     """Zeros that start on a page, and go back to the system with their last reference: the heap might keep them."""
     import numpy as np
 

@@ -29,10 +29,10 @@ def set_threads(count: int) -> None:
     if not 1 <= count <= MAX_THREADS:
         raise InputError(f"{count} threads cannot be used. Give a number from 1 to {MAX_THREADS}.")
     _chosen = count
-    tell_torch()
+    sync_torch_threads()
 
 
-def tell_torch() -> None:
+def sync_torch_threads() -> None:
     """Pass a chosen count on to PyTorch. Called again when that is loaded, which may be after the choice."""
     if _chosen is not None and (torch := sys.modules.get("torch")):
         torch.set_num_threads(_chosen)

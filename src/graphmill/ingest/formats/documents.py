@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import networkx as nx
 import pyarrow as pa
 
-from graphmill.ingest.formats.graph_table import SOURCE, TARGET, GraphTable, MemoryTable
+from graphmill.ingest.formats.graph_table import SOURCE, TARGET, AttributeTable, GraphTable
 from graphmill.ingest.formats.text import read_whole
 from graphmill.ingest.options import Options, parse_encoding
 from graphmill.ingest.tables import values
@@ -35,12 +35,12 @@ class DocumentTable(GraphTable):
     def __init__(self, path: Path, document: _Document, options: Options, workspace: Workspace) -> None:
         nodes, edges = document.nodes, document.edges
         ends = {SOURCE: _texts([edge[0] for edge in edges]), TARGET: _texts([edge[1] for edge in edges])}
-        self._edges = MemoryTable(path, _table(ends, [edge[2] for edge in edges]), "edge", workspace)
+        self._edges = AttributeTable(path, _table(ends, [edge[2] for edge in edges]), "edge", workspace)
         super().__init__(path, self._edges.names[2:], workspace)
         self.undirected, self.weight = document.undirected, document.weight
         self._names = _texts([node[0] for node in nodes])
         listing = _without_captions(_table({"id": self._names}, [node[1] for node in nodes]), path, options)
-        self.numbered_nodes = MemoryTable(path, listing, "node", workspace) if nodes else None
+        self.numbered_nodes = AttributeTable(path, listing, "node", workspace) if nodes else None
         self.nodes = self.numbered_nodes if listing.num_columns > 1 else None
 
     def ids(self, column: int, *, shared: bool) -> Iterator[values.Keys]:

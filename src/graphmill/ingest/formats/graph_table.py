@@ -45,7 +45,7 @@ class GraphTable(Table):
         return self._parsers(self._workspace.piece_bytes)
 
 
-class MemoryTable(Table):
+class AttributeTable(Table):
     def __init__(self, path: Path, rows: pa.Table, row_name: str, workspace: Workspace) -> None:
         super().__init__(path, rows.column_names, workspace)
         self._rows, self._row_name = rows, row_name

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import scipy.io
 
 from graphmill.ingest.edges import check_node_count
-from graphmill.ingest.formats.graph_table import GraphTable, MemoryTable, numbers_up_to
+from graphmill.ingest.formats.graph_table import AttributeTable, GraphTable, numbers_up_to
 from graphmill.ingest.formats.text import SAMPLE_BYTES, read_blocks, read_whole
 from graphmill.ingest.options import Options
 from graphmill.ingest.tables.table import Batch, Table
@@ -46,7 +46,7 @@ class MatrixMarketTable(GraphTable):
 
     @cached_property
     def numbered_nodes(self) -> Table:  # type: ignore[override]
-        return MemoryTable(self.path, pa.table({"id": np.arange(1, self._shape[0] + 1)}), "node", self._workspace)
+        return AttributeTable(self.path, pa.table({"id": np.arange(1, self._shape[0] + 1)}), "node", self._workspace)
 
     def ids(self, column: int, *, shared: bool) -> Iterator[Array]:
         return numbers_up_to(self._shape[column] if column < 2 else 0, self._workspace)

@@ -17,20 +17,9 @@ from graphmill.ingest.triples.numbering import Numbered
 from graphmill.ingest.triples.reading import Sources, read_triples
 from graphmill.ingest.triples.splitting import Rule, choose_rule
 from graphmill.ingest.workspace import Array, Workspace, log
-from graphmill.store import (
-    EDGE,
-    ENTITY_TYPE,
-    NODE,
-    RELATION,
-    Categories,
-    Column,
-    EdgeList,
-    EdgeSet,
-    Graph,
-    Names,
-    NodeSet,
-    Text,
-)
+from graphmill.store import Graph
+from graphmill.store.columns import Categories, Column, Names, Text
+from graphmill.store.sets import EDGE, ENTITY_TYPE, NODE, RELATION, EdgeList, EdgeSet, NodeSet
 from graphmill.support.errors import InputError
 
 MAX_RELATIONS = 1 << 24

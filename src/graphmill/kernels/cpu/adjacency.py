@@ -64,7 +64,7 @@ def build_adjacency(
     local = np.empty(edges, np.uint16)
     order = np.empty(edges if with_order else 0, np.int64)
     offsets = np.full(num_targets + 1, edges, np.int64)
-    parallel_ranges(lambda i, _: _deal(*part(i), firsts[i], shift, cursors[i], sources, local, order), len(parts), 1)
+    parallel_ranges(lambda i, _: _scatter(*part(i), firsts[i], shift, cursors[i], sources, local, order), len(parts), 1)
 
     def sort(start: int, stop: int) -> None:
         largest = int(np.diff(bounds[start : stop + 1]).max())
@@ -107,7 +107,7 @@ def _count_buckets(src: Array, dst: Array, num_sources: int, num_targets: int, s
 
 
 @kernel
-def _deal(
+def _scatter(
     src: Array, dst: Array, first: int, shift: int, cursors: Array, sources: Array, local: Array, order: Array
 ) -> None:
     for edge in range(len(src)):

@@ -121,7 +121,7 @@ def times_sign(_: Any, vector: Any, signed: Any) -> Any:
 
 
 @intrinsic
-def rough_inverse_root(_: Any, vector: Any) -> Any:
+def approximate_rsqrt(_: Any, vector: Any) -> Any:
     """1 / sqrt(x), within 4e-4 of itself on x86, where that takes a fifth of the time."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:

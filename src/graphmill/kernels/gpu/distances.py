@@ -19,12 +19,24 @@ def distances(queries: Tensor, candidates: Tensor, moduli: bool) -> Tensor:
     return out
 
 
-def pull(own: Tensor, others: Tensor, slopes: Tensor, moduli: bool) -> Tensor:
+def distance_gradient(own: Tensor, others: Tensor, slopes: Tensor, moduli: bool) -> Tensor:
     """The gradient of `own`, where `slopes` is that of `distances(own, others)`. It may be a transposed view."""
     (groups, count, width), rows = own.shape, rows_a_program(8)
     out, sizes = torch.empty_like(own), _sizes(width, moduli, rows)
     grid = groups * pieces(count, rows), pieces(sizes["PART"], _COLUMNS)
-    launch(_pull, grid, out.device, own, others, slopes, out, count, others.shape[1], *slopes.stride(), **sizes)
+    launch(
+        _distance_gradient,
+        grid,
+        out.device,
+        own,
+        others,
+        slopes,
+        out,
+        count,
+        others.shape[1],
+        *slopes.stride(),
+        **sizes,
+    )
     return out
 
 
@@ -73,7 +85,7 @@ def _distances(
 
 
 @kernel
-def _pull(
+def _distance_gradient(
     own,
     others,
     slopes,

@@ -5,7 +5,7 @@ from typing import Any
 from graphmill.profile.diagnosis.diagnose import Diagnosis
 from graphmill.profile.numerics import ratio
 
-MOST_LISTED = 10
+MAX_LISTED = 10
 
 
 def compare(run: Diagnosis, baseline: Diagnosis) -> dict[str, Any]:
@@ -44,4 +44,4 @@ def _change(before: float | None, now: float | None) -> dict[str, Any]:
 
 
 def _largest(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return sorted((row for row in rows if row["change_us"]), key=lambda row: -abs(row["change_us"]))[:MOST_LISTED]
+    return sorted((row for row in rows if row["change_us"]), key=lambda row: -abs(row["change_us"]))[:MAX_LISTED]

@@ -12,7 +12,7 @@ from graphmill.profile.cluster import Cluster
 from graphmill.profile.numerics import ratio
 from graphmill.profile.tables import kind_of
 
-SAMPLED_RANKS, MOST_LISTED = 4, 5
+SAMPLED_RANKS, MAX_LISTED = 4, 5
 
 
 def spread(ranks: Sequence[int], count: int = SAMPLED_RANKS) -> list[int]:
@@ -30,7 +30,7 @@ def slower_operations(cluster: Cluster, rank: int, peers: Sequence[int], in_comp
         for name, us in (mine.items() if others else ())
     ]
     rows.sort(key=lambda row: row["peers_us"] - row["us"])
-    return [row for row in rows[:MOST_LISTED] if row["us"] > row["peers_us"]]
+    return [row for row in rows[:MAX_LISTED] if row["us"] > row["peers_us"]]
 
 
 def step_operations(cluster: Cluster) -> list[dict[str, Any]]:

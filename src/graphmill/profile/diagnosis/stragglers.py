@@ -16,7 +16,7 @@ from graphmill.profile.diagnosis.findings import Finding, duration
 from graphmill.profile.diagnosis.operations import slower_operations
 from graphmill.profile.numerics import median_of_others, ratio
 from graphmill.profile.tables import Floats, Ints, Mask, floats, kind_of
-from graphmill.profile.waiting import Meetings
+from graphmill.profile.waiting import MatchedCollectives
 
 SLOWER_COMPUTE = 0.07  # A device's kernel time is steady, so this much more than the peers' is a fault.
 LEAST_SHARE = 0.002  # of the run, below which even that is not worth a finding
@@ -24,7 +24,7 @@ SLOWER_WORK, DELAY_SHARE = 0.10, 0.05  # Any other delay must be this much of th
 STALL_SHARE = 0.20  # From here on, it need not recur.
 HABIT_STEPS, HABIT_ERRORS = 3, 3.0  # A delay recurs if, over this many steps, its mean is this many standard errors.
 EXPLAINS = 0.1  # of the delay, for an operation to be named as its cause
-MOST_EXPLAINED = 16  # stragglers whose operations are compared with their peers'
+MAX_EXPLAINED = 16  # stragglers whose operations are compared with their peers'
 
 
 class Stragglers:
@@ -37,19 +37,19 @@ class Stragglers:
         )
         self._peer_compute = np.nansum(times.compute - self._more_compute, axis=0)
         self._peer_work = np.nansum(own - self._more_work, axis=0)
-        self._delays = [self._delay_at(meetings) for meetings in cluster.waiting.meetings]
+        self._delays = [self._delay_at(matches) for matches in cluster.waiting.matches]
         # Without matched collectives, the sign of a straggler is more work and as much less communication.
         self._delay = _agreed(self._more_work, self._less_talk)
         matched = self._matched = np.array([rank in cluster.waiting.matched for rank in times.ranks])
         self._delay[:, matched] = np.where(np.isnan(times.span), np.nan, 0)[:, matched]
         self._start_up = np.zeros(len(times.ranks))
-        for meetings, delay in zip(cluster.waiting.meetings, self._delays, strict=True):
+        for matches, delay in zip(cluster.waiting.matches, self._delays, strict=True):
             if len(times.steps) >= HABIT_STEPS:  # Ranks start unevenly, so the first collective accuses none.
-                first = np.isnan(meetings.lead)
-                self._start_up[self._columns(meetings)] += np.sum(delay, axis=0, where=first)
+                first = np.isnan(matches.lead)
+                self._start_up[self._columns(matches)] += np.sum(delay, axis=0, where=first)
                 delay = np.where(first, 0, delay)
-            rows = np.array([times.row.get(step, -1) for step in meetings.steps])
-            np.add.at(self._delay, (rows[rows >= 0, None], self._columns(meetings)), delay[rows >= 0])
+            rows = np.array([times.row.get(step, -1) for step in matches.steps])
+            np.add.at(self._delay, (rows[rows >= 0, None], self._columns(matches)), delay[rows >= 0])
         self.delay_us = floats(np.nansum(self._delay, axis=0))  # [rank]
         self._guilty = self._computes_slowly() | self._delays_others()
         self.delay_us += np.maximum(self._start_up, 0) * self._guilty
@@ -59,18 +59,18 @@ class Stragglers:
         columns = sorted(np.flatnonzero(self._guilty).tolist(), key=lambda column: -self.delay_us[column])
         saving = self._savings()
         return [
-            self._finding(column, float(saving[column]), explain=place < MOST_EXPLAINED)
+            self._finding(column, float(saving[column]), explain=place < MAX_EXPLAINED)
             for place, column in enumerate(columns)
         ]
 
-    def _columns(self, meetings: Meetings) -> Ints:
-        return np.searchsorted(self._ranks, meetings.ranks)
+    def _columns(self, matches: MatchedCollectives) -> Ints:
+        return np.searchsorted(self._ranks, matches.ranks)
 
-    def _delay_at(self, meetings: Meetings) -> Floats:
-        role = self._times.role[self._columns(meetings)]
-        late = _beyond_peers(meetings.arrival, role)
-        own = _agreed(late, _beyond_peers(meetings.lead, role))
-        return np.nan_to_num(np.where(np.isnan(meetings.lead), late, own))
+    def _delay_at(self, matches: MatchedCollectives) -> Floats:
+        role = self._times.role[self._columns(matches)]
+        late = _beyond_peers(matches.arrival, role)
+        own = _agreed(late, _beyond_peers(matches.lead, role))
+        return np.nan_to_num(np.where(np.isnan(matches.lead), late, own))
 
     def _computes_slowly(self) -> Mask:
         more = np.nansum(self._more_compute, axis=0)
@@ -96,18 +96,18 @@ class Stragglers:
     def _savings(self) -> Floats:
         """How much earlier the collectives could have begun, had each straggler been no later than the others."""
         saving = np.where(self._matched, 0, self.delay_us)
-        for meetings, delay in zip(self._cluster.waiting.meetings, self._delays, strict=True):
-            columns = self._columns(meetings)
-            rest = np.fmax.reduce(np.where(self._guilty[columns], np.nan, meetings.arrival), axis=1, keepdims=True)
-            saving[columns] += np.nansum(np.maximum(np.minimum(delay, meetings.arrival - rest), 0), axis=0)
+        for matches, delay in zip(self._cluster.waiting.matches, self._delays, strict=True):
+            columns = self._columns(matches)
+            rest = np.fmax.reduce(np.where(self._guilty[columns], np.nan, matches.arrival), axis=1, keepdims=True)
+            saving[columns] += np.nansum(np.maximum(np.minimum(delay, matches.arrival - rest), 0), axis=0)
         return np.clip(saving, 0, np.maximum(self.delay_us, 0))
 
     def _attendance(self, rank: int) -> Iterator[tuple[str, float, bool]]:
         """The kind of each of a rank's collectives, its delay there, and whether it came last."""
-        for meetings, delay in zip(self._cluster.waiting.meetings, self._delays, strict=True):
-            for column in np.flatnonzero(meetings.ranks == rank):
-                last = meetings.arrival[:, column] >= np.fmax.reduce(meetings.arrival, axis=1)
-                yield from zip(map(kind_of, meetings.names), delay[:, column].tolist(), last.tolist(), strict=True)
+        for matches, delay in zip(self._cluster.waiting.matches, self._delays, strict=True):
+            for column in np.flatnonzero(matches.ranks == rank):
+                last = matches.arrival[:, column] >= np.fmax.reduce(matches.arrival, axis=1)
+                yield from zip(map(kind_of, matches.names), delay[:, column].tolist(), last.tolist(), strict=True)
 
     def _finding(self, column: int, saving: float, explain: bool) -> Finding:
         times, rank = self._times, self._times.ranks[column]

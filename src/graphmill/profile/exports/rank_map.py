@@ -7,7 +7,7 @@ from html import escape
 from graphmill.pages.charts import BOTTOM, LEFT, TOP
 from graphmill.pages.svg import box, heat, label_every, picture, text
 
-MAP_SIDE, MOST_CELLS = 512, 64
+MAP_SIDE, MAX_CELLS = 512, 64
 
 
 def heat_map(
@@ -19,7 +19,7 @@ def heat_map(
 ) -> str:
     """Cells are (row rank, column rank, value, description). A block of ranks shows its greatest value."""
     size = max(max(row, column) for row, column, _, _ in cells) + 1
-    block = math.ceil(size / MOST_CELLS)
+    block = math.ceil(size / MAX_CELLS)
     count = math.ceil(size / block)
     pitch, (low, high) = MAP_SIDE / count, scale
     worst = {(cell[0] // block, cell[1] // block): cell for cell in sorted(cells, key=lambda cell: cell[2])}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.pages.blocks import Key, Meter, folded, legend, page, quiet, table
+from graphmill.pages.blocks import LegendKey, Meter, folded, legend, page, quiet, table
 from graphmill.pages.charts import stacked_bars
 from graphmill.profile.cluster import rank_ranges
 from graphmill.profile.diagnosis.breakdown import Breakdown
@@ -18,7 +18,7 @@ from graphmill.profile.exports.rank_map import heat_map
 from graphmill.profile.numerics import ratio
 from graphmill.profile.tables import Floats
 
-MOST_RANK_BARS, MOST_STEP_BARS, MOST_ROWS, MOST_FINDINGS = 1024, 200, 12, 8
+MAX_RANK_BARS, MAX_STEP_BARS, MAX_ROWS, MAX_FINDINGS = 1024, 200, 12, 8
 _LEGEND = {
     "compute": "compute",
     "overlap": "compute with communication",
@@ -34,8 +34,8 @@ def render_report(diagnosis: Diagnosis, fields: dict[str, Any]) -> str:
     cluster = diagnosis.cluster
     notes = [wording.headline(fields) + "."]
     notes += [f"Missing ranks: {rank_ranges(fields['missing_ranks'])}."] * bool(fields["missing_ranks"])
-    faults = sorted([*cluster.damage.causes.items(), *cluster.damage.repairs])
-    notes += [f"{path.name}: {cause}." for path, cause in faults[:MOST_ROWS]]
+    faults = sorted([*cluster.faults.causes.items(), *cluster.faults.repairs])
+    notes += [f"{path.name}: {cause}." for path, cause in faults[:MAX_ROWS]]
     parts = _parts(diagnosis.times)
     sections = {
         "Findings": _findings(fields),
@@ -54,8 +54,8 @@ def _findings(fields: dict[str, Any]) -> str:
         return f'<div class="{css}"><p>{escape(finding["summary"])}</p>{quiet(advice)}</div>'
 
     cards = [card(finding, "finding") for finding in fields["findings"]]
-    if len(cards) > MOST_FINDINGS:
-        cards[MOST_FINDINGS:] = [folded(f"{len(cards) - MOST_FINDINGS:,} more", "".join(cards[MOST_FINDINGS:]))]
+    if len(cards) > MAX_FINDINGS:
+        cards[MAX_FINDINGS:] = [folded(f"{len(cards) - MAX_FINDINGS:,} more", "".join(cards[MAX_FINDINGS:]))]
     if not fields["stragglers"] and not fields["slow_links"]:
         cards.insert(0, f'<div class="finding clear"><p>{wording.all_clear(fields)}</p></div>')
     return "".join(cards + [card(finding, "finding note") for finding in fields["observations"]])
@@ -82,7 +82,7 @@ def _parts(times: Breakdown) -> dict[str, Floats]:
 
 def _by_rank(times: Breakdown, parts: dict[str, Floats], fields: dict[str, Any]) -> str:
     rows = fields["per_rank"]
-    block = math.ceil(len(rows) / MOST_RANK_BARS)
+    block = math.ceil(len(rows) / MAX_RANK_BARS)
     shown = [
         max(range(first, min(first + block, len(rows))), key=lambda column: rows[column]["delay_us"])
         for first in range(0, len(rows), block)
@@ -104,7 +104,7 @@ def _by_rank(times: Breakdown, parts: dict[str, Floats], fields: dict[str, Any])
 
 
 def _by_step(times: Breakdown, parts: dict[str, Floats]) -> str:
-    block = math.ceil(len(times.steps) / MOST_STEP_BARS)
+    block = math.ceil(len(times.steps) / MAX_STEP_BARS)
     firsts = np.arange(0, len(times.steps), block)
     counts = np.add.reduceat(np.sum(~np.isnan(times.span), axis=1), firsts)
     means = {name: np.add.reduceat(grid.sum(axis=1), firsts) / counts for name, grid in parts.items()}
@@ -133,18 +133,18 @@ def _links(diagnosis: Diagnosis) -> str:
     ringed = [finding.link for finding in diagnosis.slow_links if finding.link]
     chart = heat_map(cells, ("from rank", "to rank"), (1, most), ("as usual", f"{most:.1f}x as long"), ringed)
     note = "Each link's transit time, against links of the same transport with like traffic. Slow ones are ringed."
-    listed = table([["Slowest links", "Transport", "MB", "GB/s", "Time"], *rows[:MOST_ROWS]])
+    listed = table([["Slowest links", "Transport", "MB", "GB/s", "Time"], *rows[:MAX_ROWS]])
     return f'{quiet(note)}<div class="beside">{chart}{listed}</div>'
 
 
 def _who_waits(diagnosis: Diagnosis) -> str:
     waits: dict[tuple[int, int], float] = defaultdict(float)
-    for meetings in diagnosis.cluster.waiting.meetings:
-        last = np.argmax(np.nan_to_num(meetings.arrival, nan=-np.inf), axis=1)
+    for matches in diagnosis.cluster.waiting.matches:
+        last = np.argmax(np.nan_to_num(matches.arrival, nan=-np.inf), axis=1)
         for column in set(last.tolist()):
-            totals = np.nansum(meetings.wait[last == column], axis=0)
-            for rank, us in zip(meetings.ranks[totals > 0].tolist(), totals[totals > 0].tolist(), strict=True):
-                waits[rank, int(meetings.ranks[column])] += us
+            totals = np.nansum(matches.wait[last == column], axis=0)
+            for rank, us in zip(matches.ranks[totals > 0].tolist(), totals[totals > 0].tolist(), strict=True):
+                waits[rank, int(matches.ranks[column])] += us
     note = "These profiles hold no figures for links: only Ascend profiles of Level1 or higher do."
     if not waits:
         return quiet(note)
@@ -152,7 +152,7 @@ def _who_waits(diagnosis: Diagnosis) -> str:
     cells = [(rank, last, us, f"rank {rank} waits {duration(us)} for rank {last}") for (rank, last), us in ordered]
     most = ordered[0][1]
     chart = heat_map(cells, ("waiting rank", "rank that came last"), (0, most), ("0", duration(most)))
-    rows = [[str(rank), str(last), duration(us)] for (rank, last), us in ordered[:MOST_ROWS]]
+    rows = [[str(rank), str(last), duration(us)] for (rank, last), us in ordered[:MAX_ROWS]]
     listed = table([["Rank", "Waits for", "Time"], *rows])
     return f'{quiet(note + " The map shows who waits for whom instead.")}<div class="beside">{chart}{listed}</div>'
 
@@ -174,7 +174,7 @@ def _operations(operations: list[dict[str, Any]]) -> str:
 
 
 def _bars(labels: list[str], axis: str, parts: dict[str, Floats], marked: dict[int, str]) -> str:
-    keyed = {Key(_LEGEND[name], name): values for name, values in parts.items()}
+    keyed = {LegendKey(_LEGEND[name], name): values for name, values in parts.items()}
     return legend(key for key, values in keyed.items() if values.any()) + stacked_bars(
         labels, axis, keyed, marked, duration
     )

@@ -5,7 +5,7 @@ from typing import Any
 from graphmill.profile.diagnosis.findings import duration
 from graphmill.profile.exports import wording
 
-MOST_RANKS, MOST_FINDINGS, WIDEST_CELL = 16, 10, 60
+MAX_RANKS, MAX_FINDINGS, WIDEST_CELL = 16, 10, 60
 _SUMMARY_COLUMNS = "name Name OpType TaskType StepId Count totalCount SumNs totalTimeNs MeanNs averageNs MaxNs maxNs"
 
 
@@ -23,9 +23,9 @@ def format_analysis(fields: dict[str, Any]) -> str:
 
 
 def _ranks(rows: list[dict[str, Any]]) -> str:
-    if len(rows) <= MOST_RANKS:
+    if len(rows) <= MAX_RANKS:
         return _aligned(wording.rank_cells(rows))
-    worst = sorted(rows, key=lambda row: -row["delay_us"])[: MOST_RANKS // 2]
+    worst = sorted(rows, key=lambda row: -row["delay_us"])[: MAX_RANKS // 2]
     return f"The {len(worst)} ranks that delay others most:\n{_aligned(wording.rank_cells(worst))}"
 
 
@@ -36,9 +36,9 @@ def _findings(fields: dict[str, Any]) -> list[str]:
 
     findings = fields["findings"]
     blocks = [] if fields["stragglers"] or fields["slow_links"] else [wording.all_clear(fields)]
-    blocks += [block(f"{number}.", finding) for number, finding in enumerate(findings[:MOST_FINDINGS], 1)]
-    if len(findings) > MOST_FINDINGS:
-        blocks.append(f"The report has {len(findings) - MOST_FINDINGS:,} more.")
+    blocks += [block(f"{number}.", finding) for number, finding in enumerate(findings[:MAX_FINDINGS], 1)]
+    if len(findings) > MAX_FINDINGS:
+        blocks.append(f"The report has {len(findings) - MAX_FINDINGS:,} more.")
     return blocks + [block("Note:", finding) for finding in fields["observations"]]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec import Raw, Struct
 
-from graphmill.profile.readers.capture import Capture, Damage
+from graphmill.profile.readers.capture import Capture, FaultLog
 from graphmill.profile.readers.files import decode_json, read_json
 from graphmill.profile.readers.timestamps import MAX_EVENT_NS, describe_lost, have_valid_times
 from graphmill.profile.tables import Collectives, Group, Ints, Mask, Overview, Timings
@@ -29,8 +29,8 @@ class _Metadata(Struct):
 
 
 class AscendCapture(Capture):
-    def __init__(self, path: Path, rank: int, damage: Damage) -> None:
-        self.path, self.rank, self.damage = path, rank, damage
+    def __init__(self, path: Path, rank: int, faults: FaultLog) -> None:
+        self.path, self.rank, self.faults = path, rank, faults
         self.output = path / OUTPUT
         stamp = re.search(r"(\d{8,})_ascend_(pt|ms)$", path.name)
         self.taken = (int(stamp[1].ljust(17, "0")) if stamp else 0, path.stat().st_mtime_ns)
@@ -39,7 +39,7 @@ class AscendCapture(Capture):
         """An overview that holds only what profiler_metadata.json says."""
         overview, path = Overview(), self.path / "profiler_metadata.json"
         if path.exists():
-            with self.damage.skipping():
+            with self.faults.skipping():
                 metadata = read_json(path, _Metadata)
                 overview.groups = groups_by_hash(path, metadata.parallel_group_info or {})
                 overview.parallel_sizes = metadata.distributed_args or {}
@@ -50,7 +50,7 @@ class AscendCapture(Capture):
     def _valid_times(self, path: Path, names: list[str], start: Ints, end: Ints) -> Mask:
         valid = have_valid_times(start, end)
         if len(lost := np.flatnonzero(~valid)):
-            self.damage.repaired(path, describe_lost(len(lost), names[lost[0]]))
+            self.faults.repaired(path, describe_lost(len(lost), names[lost[0]]))
         return valid
 
     def _timed(self, path: Path, calls: Collectives) -> Collectives:
@@ -68,7 +68,7 @@ class AscendCapture(Capture):
             return events
         first = int(valid.argmin())
         example = " ".join(events.labels[events.code[first]])
-        self.damage.repaired(path, describe_lost(int((~valid).sum()), example))
+        self.faults.repaired(path, describe_lost(int((~valid).sum()), example))
         return Timings.of((events.labels[code] for code in events.code[valid].tolist()), events.ns[valid])
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from graphmill.profile.numerics import narrowed
 from graphmill.profile.readers.ascend import OUTPUT, AscendCapture, DeclaredGroup, group_hash, groups_by_hash
-from graphmill.profile.readers.capture import Damage, Unreadable
+from graphmill.profile.readers.capture import FaultLog, UnreadableFile
 from graphmill.profile.readers.database import Database, open_database
 from graphmill.profile.readers.files import decode_json
 from graphmill.profile.readers.timeline import Spans, step_at, step_table
@@ -56,19 +56,19 @@ def find_databases(folder: Path, rank: int) -> tuple[Path | None, Path | None]:
 class AscendDatabase(AscendCapture):
     source = "Ascend database"
 
-    def __init__(self, path: Path, rank: int, damage: Damage, summaries: Path | None, events: Path | None) -> None:
-        super().__init__(path, rank, damage)
+    def __init__(self, path: Path, rank: int, faults: FaultLog, summaries: Path | None, events: Path | None) -> None:
+        super().__init__(path, rank, faults)
         self.summaries, self.events = summaries, events
 
     def overview(self) -> Overview:
         overview = self._metadata()
         overview.groups = {}  # As in msprof-analyze, a database's groups are those that it declares itself.
         if self.summaries:
-            with self.damage.skipping(), open_database(self.summaries) as db:
+            with self.faults.skipping(), open_database(self.summaries) as db:
                 calls = self._timed(db.path, _collectives(db))
                 overview.steps, overview.collectives, overview.links = _steps(db), calls, _links(db)
         if self.events:
-            with self.damage.skipping(), open_database(self.events) as db:
+            with self.faults.skipping(), open_database(self.events) as db:
                 _add_identity(overview, db)
                 if not overview.steps.label:
                     overview.steps = self._steps_from_events(db)
@@ -97,11 +97,11 @@ class AscendDatabase(AscendCapture):
         """One row without a step, for captures that bring no step table."""
         start, end = db.integers(_KERNELS, "startNs", "endNs") if db.has("TASK", "COMPUTE_TASK_INFO") else [ints()] * 2
         kernels = Spans(["a row of TASK"] * len(start), start, end, np.zeros_like(start))
-        compute, talk = (
+        compute, comm = (
             spans.take(self._valid_times(db.path, spans.name, spans.start, spans.end))
             for spans in (kernels, _communication(db)[0])
         )
-        return step_table([], ints(), compute, talk, compute, Spans.join(compute, talk))
+        return step_table([], ints(), compute, comm, compute, Spans.join(compute, comm))
 
     def _read(self, read: Callable[[Database], _Table], *tables: str) -> _Table | None:
         if not self.events:
@@ -124,7 +124,7 @@ def _steps(db: Database) -> Steps:
     names = [*list(STEP_COLUMNS)[:-1], db.column_or("StepTraceTime", "preparing", "0")]
     labels, *times = db.columns("StepTraceTime", _text("step"), *map(_real, names))
     if not (np.abs(floats(times)) <= 4e15).all():
-        raise Unreadable(db.path, "has an impossible time in StepTraceTime")
+        raise UnreadableFile(db.path, "has an impossible time in StepTraceTime")
     return Steps(labels, floats(times).T, np.zeros(len(labels)))
 
 
@@ -234,7 +234,7 @@ def _annotations(db: Database) -> list[Annotation]:
         zip(*(column.tolist() for column in columns), _strings(db, message), strict=True), key=lambda e: e[0]
     )
     device, framework = _connected_times(db)
-    stretches: list[tuple[str, int, int, int, int]] = []  # name, start, and the three durations
+    ranges: list[tuple[str, int, int, int, int]] = []  # name, start, and the three durations
     started: dict[tuple[int, str], list[tuple[int, int]]] = defaultdict(list)
     unpaired = 0
 
@@ -243,14 +243,14 @@ def _annotations(db: Database) -> list[Annotation]:
 
     for start, end, kind, thread, link, text in events:
         if kind == _RANGE and link != _UNCONNECTED:
-            stretches.append((text, start, 0, end - start, between(device, link, link, edge=1)))
+            ranges.append((text, start, 0, end - start, between(device, link, link, edge=1)))
         elif kind == _MARK and text.endswith("_start"):
             started[thread, text.removesuffix("_start")].append((start, link))
         elif kind == _MARK and text.endswith("_stop"):
             name = text.removesuffix("_stop")
             if started[thread, name]:
                 began, first = started[thread, name].pop()
-                stretches.append(
+                ranges.append(
                     (name, began, between(framework, first, link), start - began, between(device, first, link))
                 )
             else:
@@ -260,7 +260,7 @@ def _annotations(db: Database) -> list[Annotation]:
     steps = list(zip(*(column.tolist() for column in _step_times(db)), strict=True))
     return [
         Annotation(name, next((step for step, first, last in steps if first <= start <= last), 0), *durations)
-        for name, start, *durations in stretches
+        for name, start, *durations in ranges
     ]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct, field
 
 from graphmill.profile.readers.ascend import AscendCapture
-from graphmill.profile.readers.capture import Unreadable
+from graphmill.profile.readers.capture import UnreadableFile
 from graphmill.profile.readers.files import Amount, Microseconds, read_csv, read_json
 from graphmill.profile.readers.timeline import nanoseconds
 from graphmill.profile.tables import STEP_COLUMNS, Collectives, Link, Overview, Steps, Timings, floats, ints
@@ -59,13 +59,13 @@ class AscendText(AscendCapture):
 
     def overview(self) -> Overview:
         overview = self._metadata()
-        with self.damage.skipping():
+        with self.faults.skipping():
             overview.steps = _steps(self.output / STEPS)
         if (self.output / CALLS).exists():
-            with self.damage.skipping():
+            with self.faults.skipping():
                 overview.collectives = self._timed(self.output / CALLS, _collectives(self.output / CALLS))
         if (self.output / MATRIX).exists():
-            with self.damage.skipping():
+            with self.faults.skipping():
                 overview.links = _links(self.output / MATRIX)
         return overview
 
@@ -82,11 +82,11 @@ class AscendText(AscendCapture):
 
 def _steps(path: Path) -> Steps:
     if not path.exists():
-        raise Unreadable(path, "is missing (run the profiler's own `analyse` step on this folder)")
+        raise UnreadableFile(path, "is missing (run the profiler's own `analyse` step on this folder)")
     headers = list(STEP_COLUMNS.values())
     rows = read_csv(path, ["Step"], headers, optional=headers[5:])
     if not rows:
-        raise Unreadable(path, "has no rows")
+        raise UnreadableFile(path, "has no rows")
     labels = [re.sub(r"\.0+$", "", row[0]) for row in rows]  # A spreadsheet may write step 50 as 50.0.
     return Steps(labels, floats([row[1:] for row in rows]), np.zeros(len(rows)))
 

@@ -19,7 +19,7 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
-class Unreadable(InputError):
+class UnreadableFile(InputError):
     """A truncated or foreign file. Unlike other input errors, it need not end the analysis."""
 
     def __init__(self, path: Path, cause: str) -> None:
@@ -27,7 +27,7 @@ class Unreadable(InputError):
         self.path, self.cause = path, cause
 
 
-class Damage:
+class FaultLog:
     """Warns of each fault in a file once, or refuses the file if `strict`."""
 
     def __init__(self, strict: bool = False) -> None:
@@ -54,7 +54,7 @@ class Damage:
     def skipping(self) -> Iterator[None]:
         try:
             yield
-        except Unreadable as error:
+        except UnreadableFile as error:
             self.report(error.path, error.cause)
 
 
@@ -89,7 +89,7 @@ class Capture(ABC):
         return Timings()
 
 
-def each(work: Callable[[_Item], _Result], items: Iterable[_Item], concurrent: bool = True) -> list[_Result]:
+def parallel_map(work: Callable[[_Item], _Result], items: Iterable[_Item], concurrent: bool = True) -> list[_Result]:
     """Map over files on a few threads. SQLite, zlib and NumPy release the GIL, and nothing needs serialising."""
     threads = min(thread_count(), MAX_READERS) if concurrent else 1
     if threads == 1:

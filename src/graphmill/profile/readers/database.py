@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.profile.readers.capture import Unreadable
+from graphmill.profile.readers.capture import UnreadableFile
 from graphmill.profile.readers.files import decode_json
 from graphmill.profile.tables import Ints
 
@@ -30,7 +30,7 @@ class Database:
         connection.text_factory = bytes
         self._tables = set(self.columns("sqlite_master WHERE type = 'table'", "name")[0])
         if not self._tables:
-            raise Unreadable(path, "is an empty database")
+            raise UnreadableFile(path, "is an empty database")
 
     def has(self, *tables: str) -> bool:
         return self._tables.issuperset(tables)
@@ -51,7 +51,7 @@ class Database:
         folded = self._fold("group_concat(ifnull(CAST({} AS INTEGER), -1))", source, expressions)
         columns = [np.fromstring(text or b"", np.int64, sep=",") for text in folded]
         if any(len(column) and max(-int(column.min()), int(column.max())) > _MOST for column in columns):
-            raise Unreadable(self.path, f"has an impossibly large number in {source.split()[0]}")
+            raise UnreadableFile(self.path, f"has an impossibly large number in {source.split()[0]}")
         return columns
 
     def _fold(self, aggregate: str, source: str, expressions: tuple[str, ...]) -> tuple[bytes, ...]:
@@ -62,9 +62,9 @@ class Database:
 @contextmanager
 def open_database(path: Path) -> Iterator[Database]:
     if not path.is_file():
-        raise Unreadable(path, "is not a regular file")
+        raise UnreadableFile(path, "is not a regular file")
     try:
         with closing(sqlite3.connect(read_only_uri(path), uri=True)) as connection:
             yield Database(path, connection)
     except sqlite3.Error as error:
-        raise Unreadable(path, f"is truncated or not a profiler's database: {error}") from error
+        raise UnreadableFile(path, f"is truncated or not a profiler's database: {error}") from error

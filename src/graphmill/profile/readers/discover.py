@@ -9,7 +9,7 @@ from pathlib import Path
 
 from graphmill.profile.readers.ascend import OUTPUT, AscendCapture
 from graphmill.profile.readers.ascend_db import AscendDatabase, find_databases
-from graphmill.profile.readers.capture import MAX_RANK, Capture, Damage, Unreadable
+from graphmill.profile.readers.capture import MAX_RANK, Capture, FaultLog, UnreadableFile
 from graphmill.profile.readers.files import read_bytes
 from graphmill.support.errors import InputError
 
@@ -23,18 +23,18 @@ _RESULTS = re.compile(r"(communication_group|cluster_communication(_matrix)?|dia
 _log = logging.getLogger("graphmill")
 
 
-def discover(root: Path, damage: Damage, concurrent: bool = True) -> dict[int, Capture]:
+def discover(root: Path, faults: FaultLog, concurrent: bool = True) -> dict[int, Capture]:
     """The newest capture of each rank, in order of rank. `root` may also be one rank's folder or file."""
     if any((root / "profile").glob("rank*.trace.json")):
         root /= "profile"  # A run folder's other JSON files are no traces.
-    folders, files = _walk(root, damage)
+    folders, files = _walk(root, faults)
     captures: Sequence[Capture]
     if folders:
-        captures = _ascend_captures(root, folders, damage)
+        captures = _ascend_captures(root, folders, faults)
         if trace := next(filter(_looks_like_trace, files), None):
             raise _mixed(root, "Ascend profiles", folders[0], "Chrome traces", trace)
     else:
-        captures = _traces(files, damage, concurrent)
+        captures = _traces(files, faults, concurrent)
     if not captures:
         raise InputError(
             f"{root}: holds no readable profile. Expected *_ascend_pt or *_ascend_ms folders, torch.profiler traces "
@@ -57,7 +57,7 @@ def check_readable(root: Path) -> None:
         _log.warning("%s belongs to another user (its owner has uid %d). Make sure that you trust it.", root, owner)
 
 
-def _walk(root: Path, damage: Damage) -> tuple[list[Path], list[Path]]:
+def _walk(root: Path, faults: FaultLog) -> tuple[list[Path], list[Path]]:
     """Ascend rank folders, and the JSON files outside them."""
     if not root.is_dir():
         return [], [root]
@@ -87,7 +87,7 @@ def _walk(root: Path, damage: Damage) -> tuple[list[Path], list[Path]]:
                     elif entry.name.lower().endswith((".json", ".json.gz")) and not _RESULTS.fullmatch(entry.name):
                         files.append(folder / entry.name)
         except OSError as error:
-            damage.report(folder, f"cannot be read: {error.strerror}")
+            faults.report(folder, f"cannot be read: {error.strerror}")
     return sorted(folders), sorted(files)
 
 
@@ -95,39 +95,39 @@ def _framework(folder: Path) -> str | None:
     return _FRAMEWORKS.get(folder.name[-len("_ascend_pt") :])
 
 
-def _ascend_captures(root: Path, folders: list[Path], damage: Damage) -> list[Capture]:
+def _ascend_captures(root: Path, folders: list[Path], faults: FaultLog) -> list[Capture]:
     captures: list[Capture] = []
     for folder in folders:
-        with damage.skipping():
-            captures.append(_ascend_capture(folder, damage))
+        with faults.skipping():
+            captures.append(_ascend_capture(folder, faults))
     _refuse_mix(root, captures, lambda capture: _framework(capture.path) or "PyTorch")
     return captures
 
 
-def _ascend_capture(folder: Path, damage: Damage) -> AscendCapture:
+def _ascend_capture(folder: Path, faults: FaultLog) -> AscendCapture:
     try:
         names = os.listdir(folder)  # noqa: PTH208
         found = [info for name in names if (info := re.fullmatch(r"profiler_info(?:_(\d+))?\.json", name))]
         if not found:
-            raise Unreadable(folder, "has no profiler_info_N.json, which gives its rank")
+            raise UnreadableFile(folder, "has no profiler_info_N.json, which gives its rank")
         rank = max(int(info[1] or 0) for info in found)
         if rank > MAX_RANK:
             raise InputError(
                 f"{folder}: has rank {rank}, past the limit of {MAX_RANK:,}. Check its profiler_info file."
             )
         if any(databases := find_databases(folder, rank)):
-            return AscendDatabase(folder, rank, damage, *databases)
+            return AscendDatabase(folder, rank, faults, *databases)
     except OSError as error:
-        raise Unreadable(folder, f"cannot be read: {error.strerror}") from error
+        raise UnreadableFile(folder, f"cannot be read: {error.strerror}") from error
     from graphmill.profile.readers.ascend_text import AscendText  # Loaded on demand: start-up dominates short runs.
 
-    return AscendText(folder, rank, damage)
+    return AscendText(folder, rank, faults)
 
 
 def _head(path: Path) -> bytes:
     try:
         return bytes(read_bytes(path, head=True)).replace(b"\0", b"")  # The zeros of UTF-16.
-    except Unreadable:
+    except UnreadableFile:
         return b""
 
 
@@ -136,7 +136,7 @@ def _looks_like_trace(path: Path) -> bool:
     return b'"traceEvents"' in head or _OWN_MARK in head
 
 
-def _traces(files: list[Path], damage: Damage, concurrent: bool) -> list[Capture]:
+def _traces(files: list[Path], faults: FaultLog, concurrent: bool) -> list[Capture]:
     from graphmill.profile.readers.kineto import KinetoTrace
     from graphmill.profile.readers.kineto_events import parse
     from graphmill.profile.readers.kineto_workers import parse_in_parallel
@@ -146,11 +146,11 @@ def _traces(files: list[Path], damage: Damage, concurrent: bool) -> list[Capture
     parsed = parse_in_parallel([path for path in files if path not in own]) if concurrent else {}
     captures: list[Capture] = []
     for path in files:
-        with damage.skipping():
+        with faults.skipping():
             if path in own:
-                captures.append(OwnTrace(path, read_bytes(path), damage))
+                captures.append(OwnTrace(path, read_bytes(path), faults))
             else:
-                captures.append(KinetoTrace(path, parsed.get(path) or parse(path, read_bytes(path)), damage))
+                captures.append(KinetoTrace(path, parsed.get(path) or parse(path, read_bytes(path)), faults))
     return captures
 
 

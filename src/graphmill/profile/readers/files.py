@@ -12,7 +12,7 @@ from typing import Annotated, Any, BinaryIO, TypeAlias, TypeVar
 import msgspec
 import numpy as np
 
-from graphmill.profile.readers.capture import Unreadable
+from graphmill.profile.readers.capture import UnreadableFile
 from graphmill.support.errors import InputError
 from graphmill.support.memory import format_size
 
@@ -34,7 +34,7 @@ def read_bytes(path: Path, head: bool = False) -> Content:
     """A file's content, unzipped if its name ends in .gz. With `head`, only its beginning."""
     try:
         if not path.is_file():
-            raise Unreadable(path, "is not a regular file")
+            raise UnreadableFile(path, "is not a regular file")
         size = path.stat().st_size
         if size > MAX_BYTES and not head:
             raise _too_large(path)
@@ -44,7 +44,7 @@ def read_bytes(path: Path, head: bool = False) -> Content:
             with _unzipped(path, file) as content:
                 return bytes(content.read(_CHUNK)) if head else _read_whole(path, content, file, size)
     except OSError as error:
-        raise Unreadable(path, f"cannot be read: {error.strerror}") from error
+        raise UnreadableFile(path, f"cannot be read: {error.strerror}") from error
 
 
 @contextmanager
@@ -55,11 +55,11 @@ def _unzipped(path: Path, file: BinaryIO) -> Iterator[Any]:
     try:
         yield compr["gzip"](file)
     except EOFError as error:
-        raise Unreadable(path, "is truncated: the gzip stream ends early") from error
+        raise UnreadableFile(path, "is truncated: the gzip stream ends early") from error
     except Exception as error:  # Each of the two has errors of its own.
         if isinstance(error, InputError | MemoryError) or getattr(error, "errno", None):
             raise
-        raise Unreadable(path, f"is a damaged gzip file ({error})") from error
+        raise UnreadableFile(path, f"is a damaged gzip file ({error})") from error
 
 
 def _read_whole(path: Path, unzipped: Any, file: BinaryIO, size: int) -> memoryview:
@@ -112,13 +112,13 @@ def _explained(path: Path) -> Iterator[None]:
     except RecursionError:
         raise InputError(f"{path}: is nested past the limit of about 1,000 levels. No profile is: remove it.") from None
     except msgspec.ValidationError as error:
-        raise Unreadable(path, f"is not the expected kind of profile: {error}") from error
+        raise UnreadableFile(path, f"is not the expected kind of profile: {error}") from error
     except json.JSONDecodeError as error:
         place, near = f"line {error.lineno}, column {error.colno}", error.doc[max(error.pos - 30, 0) : error.pos + 30]
         cause = error.msg.removesuffix(" at")
-        raise Unreadable(path, f"is truncated or not JSON at {place}: {cause}, near {near!r}") from error
+        raise UnreadableFile(path, f"is truncated or not JSON at {place}: {cause}, near {near!r}") from error
     except (msgspec.DecodeError, ValueError) as error:
-        raise Unreadable(path, f"is truncated or not JSON: {error}") from error
+        raise UnreadableFile(path, f"is truncated or not JSON: {error}") from error
 
 
 def _text(content: bytes) -> str:
@@ -140,7 +140,7 @@ def read_csv(
                 continue
             place = f"line {skipped + reader.line_num}"
             if len(row) < len(header) or any(cell.strip() for cell in row[len(header) :]):
-                raise Unreadable(path, f"{place} has {len(row)} fields, and the header {len(header)}")
+                raise UnreadableFile(path, f"{place} has {len(row)} fields, and the header {len(header)}")
             cells = dict(zip(header, map(str.strip, row), strict=False))
             values: list[Any] = [cells.get(_folded(name), "") for name in labels]
             for name in numbers:
@@ -148,7 +148,7 @@ def read_csv(
                 values.append(_number(path, f"{place}, column {name!r}", cell))
             rows.append(values)
     except csv.Error as error:
-        raise Unreadable(path, f"is not a CSV file: {error}") from error
+        raise UnreadableFile(path, f"is not a CSV file: {error}") from error
     return rows
 
 
@@ -159,7 +159,7 @@ def _find_header(path: Path, lines: list[str], needed: list[str]) -> tuple[int, 
             header = [_folded(cell) for cell in cells]
             if all(_folded(name) in header for name in needed):
                 return number, separator, header
-    raise Unreadable(path, f"has no header with the columns {', '.join(needed)}")
+    raise UnreadableFile(path, f"has no header with the columns {', '.join(needed)}")
 
 
 def _folded(name: str) -> str:
@@ -172,4 +172,4 @@ def _number(path: Path, place: str, cell: str) -> float:
             return number
     except ValueError:
         pass
-    raise Unreadable(path, f"{place}: {cell[:40]!r} is not a plain number such as 1234.5")
+    raise UnreadableFile(path, f"{place}: {cell[:40]!r} is not a plain number such as 1234.5")

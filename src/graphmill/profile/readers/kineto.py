@@ -10,8 +10,8 @@ from sys import intern
 import numpy as np
 from msgspec.structs import replace
 
-from graphmill.profile.readers.capture import Capture, Damage, Unreadable
-from graphmill.profile.readers.kineto_events import Events, Launched
+from graphmill.profile.readers.capture import Capture, FaultLog, UnreadableFile
+from graphmill.profile.readers.kineto_events import DeviceWork, Events
 from graphmill.profile.readers.timeline import Spans, step_at, step_table
 from graphmill.profile.readers.timestamps import describe_lost, have_valid_times
 from graphmill.profile.tables import Annotation, Collectives, Group, Ints, Overview, Timings, ints, kind_of
@@ -24,10 +24,10 @@ _P2P = ("send", "recv", "recvAnySource", "coalesced")
 class KinetoTrace(Capture):
     source = "Kineto"
 
-    def __init__(self, path: Path, events: Events, damage: Damage) -> None:
+    def __init__(self, path: Path, events: Events, faults: FaultLog) -> None:
         if events.repairs:
-            damage.repaired(path, events.repairs, lossless=True)
-        events, self._lost_calls = _without_lost_times(path, events, damage)
+            faults.repaired(path, events.repairs, lossless=True)
+        events, self._lost_calls = _without_lost_times(path, events, faults)
         self.path, self._events = path, events
         in_name = re.search(r"rank[-_]?(\d{1,6})(?!\d)", f"{path.name} {path.parent.name}", re.IGNORECASE)
         self.rank = events.info.rank if events.info.rank >= 0 else int(in_name[1]) if in_name else 0
@@ -40,16 +40,16 @@ class KinetoTrace(Capture):
         self.taken = (events.base_ns + min(int(part.start.min()) for part in spans if len(part)),)
 
     def overview(self) -> Overview:
-        events, (talk, collectives) = self._events, self._collectives()
+        events, (comm, collectives) = self._events, self._collectives()
         if self._on_device:
             compute, starts = events.compute.spans, self._device_step_starts()
-            whole = Spans.join(compute, talk, events.copies.spans)
+            whole = Spans.join(compute, comm, events.copies.spans)
         else:
             compute, starts = self._cpu_compute(), self._steps.start
             whole = Spans.join(events.ops, events.annotations)
         declared = events.info.pg_config if isinstance(events.info.pg_config, list) else []
         return Overview(
-            step_table(self._labels, starts, compute, talk, events.copies.spans, whole),
+            step_table(self._labels, starts, compute, comm, events.copies.spans, whole),
             collectives,
             groups={
                 group.pg_name: Group(group.pg_name, group.pg_desc, tuple(sorted(group.ranks))) for group in declared
@@ -99,7 +99,7 @@ class KinetoTrace(Capture):
         ops = self._events.ops.named(lambda name: not name.startswith(("c10d::", "record_param_comms")))
         return ops.take(self._gloo.enclosing(ops.start, ops.thread) < 0)
 
-    def _launch_times(self, work: Launched) -> Ints:
+    def _launch_times(self, work: DeviceWork) -> Ints:
         times = work.spans.start.copy()
         times[work.call >= 0] = self._events.runtime.start[work.call[work.call >= 0]]
         return times
@@ -141,7 +141,7 @@ class KinetoTrace(Capture):
         return spans, Collectives(groups, steps, spans.name, p2p[timed], spans.start, spans.end)
 
 
-def _without_lost_times(path: Path, events: Events, damage: Damage) -> tuple[Events, list[tuple[str, str, int]]]:
+def _without_lost_times(path: Path, events: Events, faults: FaultLog) -> tuple[Events, list[tuple[str, str, int]]]:
     """Also the kind, group and time of the collectives that are left out, if any time of theirs is known. They keep
     their places in the count, or each later one would be matched with another rank's previous one."""
     device = events.compute, events.copies, events.communication
@@ -153,12 +153,13 @@ def _without_lost_times(path: Path, events: Events, damage: Damage) -> tuple[Eve
     lost = every.take(~valid)
     cause = describe_lost(len(lost), lost.name[0])
     if not valid.any():
-        raise Unreadable(path, cause)
-    damage.repaired(path, cause)
+        raise UnreadableFile(path, cause)
+    faults.repaired(path, cause)
     annotations, runtime, ops, *on_device = np.split(valid, np.cumsum([*map(len, parts)])[:-1])
     new_call = np.append(np.where(runtime, np.cumsum(runtime) - 1, -1), -1)
     compute, copies, communication = (
-        Launched(work.spans.take(kept), new_call[work.call[kept]]) for work, kept in zip(device, on_device, strict=True)
+        DeviceWork(work.spans.take(kept), new_call[work.call[kept]])
+        for work, kept in zip(device, on_device, strict=True)
     )
     first, last, lost_calls = every.start[valid].min(), every.end[valid].max(), []
     for at in np.flatnonzero(~on_device[2]).tolist():

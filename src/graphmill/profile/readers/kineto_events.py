@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta, Raw, Struct, field
 
-from graphmill.profile.readers.capture import MAX_RANK, Unreadable
+from graphmill.profile.readers.capture import MAX_RANK, UnreadableFile
 from graphmill.profile.readers.files import MAX_US, Content, decode_json
 from graphmill.profile.readers.kineto_json import repair
 from graphmill.profile.readers.timeline import Spans
@@ -66,7 +66,7 @@ class _Trace(Struct):
     host_name: str = ""
 
 
-class Launched(Struct):
+class DeviceWork(Struct):
     """Device work, and the runtime call that launched each piece (-1 if the trace lacks it)."""
 
     spans: Spans
@@ -80,10 +80,10 @@ class Events(Struct):
     annotations: Spans
     runtime: Spans
     ops: Spans  # kept only for a trace without device work
-    compute: Launched
+    compute: DeviceWork
     shapes: list[str]  # of each compute kernel's inputs
-    copies: Launched
-    communication: Launched
+    copies: DeviceWork
+    communication: DeviceWork
     collective: list[tuple[str, str]]  # of each communication kernel: its kind and its group, or ""
     repairs: str  # what was wrong with the JSON, if anything
 
@@ -112,7 +112,7 @@ def parse(path: Path, content: Content, anchors: list[object] | None = None) -> 
         anchors[:] = [event.ts for event in trace.traceEvents[::256]]
     found = _by_role(trace.traceEvents)
     if not any(found.values()):
-        raise Unreadable(path, "holds no operators, kernels or annotations of torch.profiler")
+        raise UnreadableFile(path, "holds no operators, kernels or annotations of torch.profiler")
     threads: dict[object, int] = defaultdict(lambda: len(threads))
 
     def spans(events: list[Any]) -> Spans:
@@ -123,8 +123,8 @@ def parse(path: Path, content: Content, anchors: list[object] | None = None) -> 
 
     call_of = {event.args.correlation: index for index, event in enumerate(found["runtime"])} | {-1: -1}
 
-    def launched(events: list[Any]) -> Launched:
-        return Launched(spans(events), ints([call_of.get(event.args.correlation, -1) for event in events]))
+    def launched(events: list[Any]) -> DeviceWork:
+        return DeviceWork(spans(events), ints([call_of.get(event.args.correlation, -1) for event in events]))
 
     runtime, communication = spans(found["runtime"]), launched(found["communication"])
     # Kernels of older PyTorch versions do not describe their collective. The host's spans around the launch do.

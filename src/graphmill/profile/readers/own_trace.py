@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta, Struct
 
-from graphmill.profile.readers.capture import MAX_RANK, Capture, Damage, Unreadable
+from graphmill.profile.readers.capture import MAX_RANK, Capture, FaultLog, UnreadableFile
 from graphmill.profile.readers.files import Content, Microseconds, decode_json
 from graphmill.profile.readers.timeline import Spans, step_at, step_table
 from graphmill.profile.tables import Annotation, Collectives, Group, Overview, Timings
@@ -43,16 +43,16 @@ class _Event(Struct, gc=False):
 class OwnTrace(Capture):
     source = "graphmill"
 
-    def __init__(self, path: Path, content: Content, damage: Damage) -> None:
+    def __init__(self, path: Path, content: Content, faults: FaultLog) -> None:
         self.path = path
         content = bytes(content)
         if content.startswith(b'[{"name":') and not re.search(rb"}\s*]\s*$", content[-64:]):
             content = content[: max(content.rfind(b",\n"), 0)] + b"]"  # The last line may be half written.
-            damage.report(path, "ends early, as after a kill or while the run goes on", "It is read up to there.")
+            faults.report(path, "ends early, as after a kill or while the run goes on", "It is read up to there.")
         events = decode_json(path, content, list[_Event])
         header = events[0].args if events else None
         if not header or header.format != FORMAT:
-            raise Unreadable(path, f"does not begin with the header of a {FORMAT} file")
+            raise UnreadableFile(path, f"does not begin with the header of a {FORMAT} file")
         if header.version > VERSION:
             raise InputError(
                 f"{path}: has format version {header.version}, and this graphmill reads up to {VERSION}. "
@@ -65,7 +65,7 @@ class OwnTrace(Capture):
         spans.start, spans.end = spans.start + header.epoch_ns, spans.end + header.epoch_ns
         steps = [event.args or _Args() for event in events if event.name == "step"]
         if not steps:
-            raise Unreadable(path, "holds no finished step")
+            raise UnreadableFile(path, "holds no finished step")
         self._labels = [str(args.step) for args in steps]
         self._edges = [args.edges for args in steps if args.edges is not None]
         self._steps = _only(spans, "step")

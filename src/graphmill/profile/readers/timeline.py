@@ -84,7 +84,7 @@ def step_at(step_starts: Ints, times: Ints) -> Ints:
     return np.maximum(np.searchsorted(step_starts, times, "right") - 1, 0)
 
 
-def step_table(labels: list[str], starts: Ints, compute: Spans, talk: Spans, other: Spans, whole: Spans) -> Steps:
+def step_table(labels: list[str], starts: Ints, compute: Spans, comm: Spans, other: Spans, whole: Spans) -> Steps:
     """Cut the time that `whole` spans at the steps' `starts`, so that the steps add up to it, and measure each."""
     if not len(whole):
         return Steps()
@@ -95,9 +95,9 @@ def step_table(labels: list[str], starts: Ints, compute: Spans, talk: Spans, oth
         start, end = np.concatenate([part.start for part in parts]), np.concatenate([part.end for part in parts])
         return np.diff(covered_until(start, end, edges))
 
-    length, computing, talking, either = np.diff(edges), covered(compute), covered(talk), covered(compute, talk)
+    length, computing, communicating, either = np.diff(edges), covered(compute), covered(comm), covered(compute, comm)
     exposed = either - computing
-    receiving = covered(talk.named(lambda name: name.startswith(("hcom_receive", "recv"))))
-    times = [computing, exposed, talking - exposed, talking, length - either, length - receiving, receiving]
+    receiving = covered(comm.named(lambda name: name.startswith(("hcom_receive", "recv"))))
+    times = [computing, exposed, communicating - exposed, communicating, length - either, length - receiving, receiving]
     times += [exposed - receiving, np.zeros_like(length)]
-    return Steps(labels or [""], np.stack(times, axis=1) / 1e3, (covered(compute, talk, other) - either) / 1e3)
+    return Steps(labels or [""], np.stack(times, axis=1) / 1e3, (covered(compute, comm, other) - either) / 1e3)

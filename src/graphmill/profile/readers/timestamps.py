@@ -22,7 +22,7 @@ def have_valid_times(start: Ints, end: Ints, steps: tuple[Ints, Ints] | None = N
         return np.ones(len(start), bool)
     first, last = int(start[timed].min()), int(end[timed].max())
     if last - first > MAX_GAP_NS:
-        first, last = _busiest_stretch(start[timed], end[timed], steps)
+        first, last = _main_cluster(start[timed], end[timed], steps)
     if first <= max(_ZERO_FACTOR * (last - first), _ZERO_GAP_NS):  # The capture's clock may start with it.
         first, last = min(first, -MAX_GAP_NS), last + MAX_GAP_NS
     return (first <= start) & (start <= last) & (start - MAX_GAP_NS <= end) & (end <= last)
@@ -33,7 +33,7 @@ def describe_lost(count: int, example: str) -> str:
     return f"{which} impossible times, such as a start at 0: {example[:80]!r}{'' if count == 1 else ' is the first'}"
 
 
-def _busiest_stretch(start: Ints, end: Ints, steps: tuple[Ints, Ints] | None) -> tuple[int, int]:
+def _main_cluster(start: Ints, end: Ints, steps: tuple[Ints, Ints] | None) -> tuple[int, int]:
     """Of the stretches between long gaps, the one in which the most events start."""
     times = np.sort(np.concatenate([start, np.maximum(end, start)]))
     outside_steps = times

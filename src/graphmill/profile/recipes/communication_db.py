@@ -56,8 +56,8 @@ def _copying_calls(cluster: Cluster, output: Output) -> Iterator[None]:
     for rank, cause in failures:
         if rank < 0:
             raise sqlite3.OperationalError(cause)
-        cluster.damage.report(paths[rank], f"is truncated or not a profiler's database: {cause}")
-    skipped = [str(rank) for rank, path in paths.items() if path in cluster.damage.causes]
+        cluster.faults.report(paths[rank], f"is truncated or not a profiler's database: {cause}")
+    skipped = [str(rank) for rank, path in paths.items() if path in cluster.faults.causes]
     with closing(sqlite3.connect(job[0], uri=True, isolation_level=None)) as db:
         db.executescript(copy_calls.UNJOURNALED)
         for table in _TABLES if skipped else ():

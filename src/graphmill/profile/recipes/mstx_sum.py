@@ -1,4 +1,4 @@
-"""`-m mstx_sum`: the stretches that the user marked, on the framework's, the runtime's and the device's clock."""
+"""`-m mstx_sum`: the ranges that the user marked, on the framework's, the runtime's and the device's clock."""
 
 from collections import Counter
 from typing import Any
@@ -17,7 +17,7 @@ _COLUMNS = "Name Count MeanNs StdNs MinNs MinRank Q1Ns MedianNs Q3Ns MaxNs MaxRa
 
 class MstxSum(Recipe):
     needs = (
-        "marked stretches: Ascend profiles with mstx=True and export_type=db, or torch.profiler traces with "
+        "marked ranges: Ascend profiles with mstx=True and export_type=db, or torch.profiler traces with "
         "record_function"
     )
 

@@ -7,23 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.pages.blocks import COLOURS, Html, Key, legend
+from graphmill.pages.blocks import COLOURS, Html, LegendKey, legend
 from graphmill.pages.charts import Line, number
 from graphmill.report.experiment import Experiment
 
-Shown = Mapping[Key, Experiment]  # An experiment has one colour throughout.
+Shown = Mapping[LegendKey, Experiment]  # An experiment has one colour throughout.
 
 
-def keys_for(names: Iterable[str]) -> dict[str, Key]:
+def keys_for(names: Iterable[str]) -> dict[str, LegendKey]:
     """Grey once the colours run out."""
-    return {name: Key(name, f"c{at}" if at < COLOURS else "rest") for at, name in enumerate(names)}
+    return {name: LegendKey(name, f"c{at}" if at < COLOURS else "rest") for at, name in enumerate(names)}
 
 
-def run_legend(keys: Iterable[Key], experiments: Shown) -> Html:
+def run_legend(keys: Iterable[LegendKey], experiments: Shown) -> Html:
     return legend(keys) if len(experiments) > 1 else ""
 
 
-def line(key: Key, x: Any, y: Any, ringed: Any = ()) -> Line:
+def line(key: LegendKey, x: Any, y: Any, ringed: Any = ()) -> Line:
     """None is a gap."""
     across, up = np.array(x, np.float64), np.array(y, np.float64)
     return Line(key, across, np.where(np.isfinite(across), up, np.nan), ringed)

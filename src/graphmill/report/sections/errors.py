@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from graphmill.pages.blocks import Html, Key, Meter, figures, folded, quiet, table
+from graphmill.pages.blocks import Html, LegendKey, Meter, figures, folded, quiet, table
 from graphmill.pages.charts import lines
 from graphmill.report.experiment import ExampleGroup
 from graphmill.report.groups import bucket_name
 from graphmill.report.sections.common import Shown, cell, line, run_legend, union
 
-OPEN_ROWS, MOST_ROWS, LEAST_DRAWN = 12, 2000, 20
+OPEN_ROWS, MAX_ROWS, MIN_DRAWN = 12, 2000, 20
 
-Division = dict[Key, dict[str | int, ExampleGroup]]  # One way of dividing the examples, in each run that has it.
+Division = dict[LegendKey, dict[str | int, ExampleGroup]]  # One way of dividing the examples, in each run that has it.
 
 
 def errors(experiments: Shown) -> Html:
@@ -41,7 +41,7 @@ def errors(experiments: Shown) -> Html:
 def _by_degree(by: str, metric: str, division: Division) -> Html:
     """A few examples would swing the line, so their groups are in the table alone."""
     largest = max(group.examples for groups in division.values() for group in groups.values())
-    least = min(LEAST_DRAWN, largest // 4)
+    least = min(MIN_DRAWN, largest // 4)
     enough = {key: [one for one in groups.values() if one.examples >= least] for key, groups in division.items()}
     buckets = sorted(union([one.name for one in groups] for groups in enough.values()))
     drawn = [
@@ -62,7 +62,7 @@ def _by_name(by: str, metric: str, division: Division) -> Html:
         return sum(group.examples * (1 - (group.metrics[metric] or 0)) for group in groups)
 
     names = sorted(union(division.values()), key=lost, reverse=True)
-    header, *rows = _rows(by, metric, division, {name: str(name) for name in names[:MOST_ROWS]})
+    header, *rows = _rows(by, metric, division, {name: str(name) for name in names[:MAX_ROWS]})
     if len(division) == 1:
         ((key, groups),) = division.items()
         header.append("")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 
-from graphmill.pages.blocks import COLOURS, Html, Key, figures, legend, quiet
+from graphmill.pages.blocks import COLOURS, Html, LegendKey, figures, legend, quiet
 from graphmill.pages.charts import scatter
-from graphmill.report.experiment import Map
+from graphmill.report.experiment import EmbeddingMap
 from graphmill.report.sections.common import Shown, keys_for
 
 _LONGEST = 80  # characters of a name
@@ -27,18 +27,18 @@ def maps(experiments: Shown) -> Html:
     return quiet(f"{note} Point at a dot for its id.") + figures(drawn) if found else ""
 
 
-def _in_order(key: Key) -> tuple[int, str]:
+def _in_order(key: LegendKey) -> tuple[int, str]:
     """2-3 comes before 16-31."""
     return len(key.name) * key.name[:1].isdigit(), key.name
 
 
-def _map(one: Map, keys: dict[str, Key]) -> Html:
-    rest, blanks = Key("the others", "rest"), [None] * len(one.ids)
+def _map(one: EmbeddingMap, keys: dict[str, LegendKey]) -> Html:
+    rest, blanks = LegendKey("the others", "rest"), [None] * len(one.ids)
     used, dots = set(), []
     for at, (name, group, wrong) in enumerate(
         zip(one.ids, one.groups or blanks, one.mistaken_for or blanks, strict=True)
     ):
-        used.add(key := Key("", "c0") if group is None else keys.get(group, rest))
+        used.add(key := LegendKey("", "c0") if group is None else keys.get(group, rest))
         told = name[:_LONGEST] + (f": {group[:_LONGEST]}" if group else "")
         told += "" if wrong is None else f", taken for {wrong[:_LONGEST]}"
         dots.append((key is not rest, at, key.css + " wrong" * (wrong is not None), told))

@@ -14,7 +14,7 @@ from graphmill.report.experiment import Experiment
 from graphmill.report.sections.common import Shown, cell, keys_for, line, run_legend, seconds, union
 from graphmill.report.streams import metric_names, slice_stages
 
-MOST_METRICS, MOST_BARS, MOST_ROWS = 24, 200, 200
+MAX_METRICS, MAX_BARS, MAX_ROWS = 24, 200, 200
 
 Entry = dict[str, Any]
 
@@ -42,7 +42,7 @@ def by_slice(experiments: Shown) -> Html:
         return lambda entry: entry["metrics"].get(name)
 
     metrics = union(metric_names(experiment.slices) for experiment in streams.values())
-    charts = {name: chart(name, metric(name)) for name in metrics[:MOST_METRICS]}
+    charts = {name: chart(name, metric(name)) for name in metrics[:MAX_METRICS]}
     sizes: dict[str, Callable[[Entry], Any]] = {
         "Examples": lambda entry: entry["examples"],
         "Examples a second": lambda entry: entry["examples"] / (entry["seconds"].get("total") or math.nan),
@@ -52,7 +52,7 @@ def by_slice(experiments: Shown) -> Html:
     charts |= {title: chart(title, value, from_zero=True) for title, value in sizes.items()}
     is_held = any(entry.get("held_back") for experiment in streams.values() for entry in experiment.slices)
     content = quiet("A ring marks a slice whose model the gate held back.") * is_held
-    content += quiet(f"The first {MOST_METRICS} of {len(metrics):,} metrics.") * (len(metrics) > MOST_METRICS)
+    content += quiet(f"The first {MAX_METRICS} of {len(metrics):,} metrics.") * (len(metrics) > MAX_METRICS)
     content += run_legend(streams, experiments) + figures(charts)
     stages = union(experiment.stages for experiment in experiments.values())
     return content + "".join(
@@ -63,7 +63,7 @@ def by_slice(experiments: Shown) -> Html:
 def _times(experiment: Experiment, all_stages: list[str]) -> Html:
     if not experiment.stages:
         return ""
-    block, keys = math.ceil(len(experiment.slices) / MOST_BARS), keys_for(all_stages)
+    block, keys = math.ceil(len(experiment.slices) / MAX_BARS), keys_for(all_stages)
     stages, firsts = [*map(slice_stages, experiment.slices)], np.arange(0, len(experiment.slices), block)
     counts = np.diff(firsts, append=len(stages))
     parts = {
@@ -76,7 +76,7 @@ def _times(experiment: Experiment, all_stages: list[str]) -> Html:
 
 def _table(experiment: Experiment, metrics: list[str]) -> Html:
     rows = [["Slice", "Examples", *metrics, "Version", "Note"]]
-    for entry in reversed(experiment.slices[-MOST_ROWS:]):
+    for entry in reversed(experiment.slices[-MAX_ROWS:]):
         notes = [f"held back: {entry['held_back']}"] if entry.get("held_back") else []
         notes += [f"set aside: {why}" for why in entry.get("set_aside", ())]
         values = entry["examples"], *map(entry["metrics"].get, metrics), entry.get("versions") or None

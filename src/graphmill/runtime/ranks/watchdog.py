@@ -42,7 +42,7 @@ class _Status(Struct):
     bad_input: bool = False
 
 
-class Failure(Struct):
+class RankFailure(Struct):
     message: str
     silent: list[int] = []
     stalled: list[int] = []
@@ -59,7 +59,7 @@ class Watchdog:
         self.kv, self.membership, self.rank, self.timeout, self.ended = kv, membership, rank, timeout, ended
         self.calls: list[int] = []  # Each channel is used by one thread at a time, so these need no lock.
         self.waiting: list[bool] = []
-        self.failure: Failure | None = None
+        self.failure: RankFailure | None = None
         self._alarm: _Alarm | None = None
         self._left: tuple[str, bool] = "", False
         self._wake, self._answered, self._diagnosed, self._done = (threading.Event() for _ in range(4))
@@ -137,7 +137,7 @@ class Watchdog:
             self._wake.wait(POLL_SECONDS)
         return None
 
-    def _collect_statuses(self, alarm: _Alarm) -> Failure | None:
+    def _collect_statuses(self, alarm: _Alarm) -> RankFailure | None:
         token, size = self.membership.token, len(self.membership.members)
         answers = {self.rank: _Status(list(self.calls), any(self.waiting) or bool(self._alarm), *self._left)}
         self.kv.set(f"{token}.answer.{self.rank}", answers[self.rank])
@@ -153,35 +153,39 @@ class Watchdog:
             time.sleep(0.02)
         return None
 
-    def _diagnose(self, alarm: _Alarm, answers: dict[int, _Status], ended: dict[int, str]) -> Failure:
+    def _diagnose(self, alarm: _Alarm, answers: dict[int, _Status], ended: dict[int, str]) -> RankFailure:
         members = self.membership.members
         for rank, answer in sorted(answers.items()):
             if answer.cause:
-                return Failure(name_ranks([rank], members) + answer.cause, bad_input=answer.bad_input)
+                return RankFailure(name_ranks([rank], members) + answer.cause, bad_input=answer.bad_input)
         if silent := [rank for rank in range(len(members)) if rank not in answers]:
             known = [f"rank {rank} {ended[rank]}" for rank in silent if rank in ended]
             how = "; ".join(known) or f"{name_ranks(silent, members)} stopped answering: dead, frozen or cut off"
-            return Failure(f"{how}. {_RESUME}", silent=silent)
+            return RankFailure(f"{how}. {_RESUME}", silent=silent)
         busy = [rank for rank, answer in sorted(answers.items()) if not answer.waiting]
         behind = [rank for rank in busy if sum(answers[rank].calls[alarm.channel : alarm.channel + 1]) < alarm.call]
         if stalled := behind or busy:
-            return Failure(
+            return RankFailure(
                 f"{name_ranks(stalled, members)} stalled, and kept the others waiting for {self.timeout:g} seconds. "
                 f"{_RESUME} If it was only slow, raise --rank-timeout.",
                 stalled=stalled,
             )
-        return Failure(
+        return RankFailure(
             f"every rank answers, but they cannot reach each other: {alarm.error}. Check the network between the "
             f"machines and GLOO_SOCKET_IFNAME. {_RESUME}"
         )
 
-    def _store_lost(self) -> Failure:
+    def _store_lost(self) -> RankFailure:
         if self.rank == 0:
-            return Failure(f"rank 0 lost the other ranks, and the launcher's store through which they meet. {_RESUME}")
+            return RankFailure(
+                f"rank 0 lost the other ranks, and the launcher's store through which they meet. {_RESUME}"
+            )
         first = name_ranks([0], self.membership.members)
-        return Failure(f"{first} stopped answering, with the launcher's store on its machine. {_RESUME}", silent=[0])
+        return RankFailure(
+            f"{first} stopped answering, with the launcher's store on its machine. {_RESUME}", silent=[0]
+        )
 
-    def _end_stall(self, failure: Failure) -> None:
+    def _end_stall(self, failure: RankFailure) -> None:
         if hasattr(signal, "pthread_kill"):
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
         if not self._done.wait(_LEAVE_SECONDS):  # It is stuck where Python cannot raise an error.

@@ -20,21 +20,10 @@ from graphmill.ingest.tables.headings import TIME_NAMES
 from graphmill.ingest.triples import columns as triple_columns
 from graphmill.ingest.triples.files import open_triples
 from graphmill.ingest.workspace import Workspace
-from graphmill.store import (
-    EDGE,
-    FEATURES,
-    LABEL,
-    NODE,
-    RELATION,
-    TIME,
-    WEIGHT,
-    Categories,
-    Graph,
-    PackedMatrix,
-    SparseMatrix,
-)
-from graphmill.store.columns import names_to_arrow
+from graphmill.store import Graph, PackedMatrix
+from graphmill.store.columns import Categories, SparseMatrix, names_to_arrow
 from graphmill.store.records import ALL, UNDATED, Array, Records, hash_ids, join, strings
+from graphmill.store.sets import EDGE, FEATURES, LABEL, NODE, RELATION, TIME, WEIGHT
 from graphmill.stream.feeds.growing import new_rows, prefix_of, row_hashes
 from graphmill.stream.feeds.meanings import SETTLED_ROWS
 from graphmill.stream.feeds.nodes import NodeReader, as_dense, coded, id_column

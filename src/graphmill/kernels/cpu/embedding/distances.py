@@ -9,8 +9,8 @@ from typing import Any
 from graphmill.kernels.cpu.arithmetic import (
     STACK_BYTES,
     absolute,
+    approximate_rsqrt,
     load_part,
-    rough_inverse_root,
     row_at,
     sqrt,
     stack_buffer,
@@ -83,7 +83,7 @@ def _less_modulus(sums: Any, x: Any, y: Any, exact: bool) -> Any:
     if exact:
         return sums - sqrt(fma(x, x, y * y))
     square = fma(x, x, fma(y, y, splat(TINY)))
-    return fma(splat(-0.0) - square, rough_inverse_root(square), sums)
+    return fma(splat(-0.0) - square, approximate_rsqrt(square), sums)
 
 
 @kernel
@@ -132,7 +132,7 @@ def modulus_backward(queries: Array, candidates: Array, d_scores: Array, d_queri
                 for at in range(many):
                     c = panel + at * cell
                     x, y = qx - load(c), qy - load(c + imaginary)
-                    scale = splat_at(weights + 4 * at) * rough_inverse_root(fma(x, x, fma(y, y, splat(TINY))))
+                    scale = splat_at(weights + 4 * at) * approximate_rsqrt(fma(x, x, fma(y, y, splat(TINY))))
                     x, y = x * scale, y * scale
                     store(c + d_real, load(c + d_real) + x)
                     store(c + d_imaginary, load(c + d_imaginary) + y)

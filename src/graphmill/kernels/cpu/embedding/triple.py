@@ -78,14 +78,19 @@ def compose_backward(how: int, e: int, r: int, asks_head: bool, floats: int, d_q
 
 
 @inline
+def _difference(q: int, c: int, at: int, count: int) -> tuple[Any, Any, Any]:
+    query, candidate = load_part(q + at, count), load_part(c + at, count)
+    return query, candidate, query - candidate
+
+
+@inline
 def compare(measure: int, q: int, c: int, floats: int) -> Any:
     width, sums = floats // 2 if measure == MODULUS else floats, splat(0)
     for column in range(0, width, LANES):
         rest, first, second = width - column, 4 * column, 4 * (width + column)
-        query, candidate = load_part(q + first, rest), load_part(c + first, rest)
-        x = query - candidate
+        query, candidate, x = _difference(q, c, first, rest)
         if measure == MODULUS:
-            y = load_part(q + second, rest) - load_part(c + second, rest)
+            y = _difference(q, c, second, rest)[2]
             sums += sqrt(fma(x, x, y * y))
         else:
             sums += query * candidate if measure == DOT else absolute(x) if measure == L1 else x * x
@@ -99,15 +104,14 @@ def compare_backward(measure: int, q: int, c: int, floats: int, score: float, sl
     width = floats // 2 if measure == MODULUS else floats
     for column in range(0, width, LANES):
         rest, first, second = width - column, 4 * column, 4 * (width + column)
-        query, candidate = load_part(q + first, rest), load_part(c + first, rest)
-        x = query - candidate
+        query, candidate, x = _difference(q, c, first, rest)
         if measure == MODULUS:
-            y = load_part(q + second, rest) - load_part(c + second, rest)
+            y = _difference(q, c, second, rest)[2]
             scale = weight / sqrt(fma(x, x, fma(y, y, splat(TINY))))
-            pull = scale * x
+            d_candidate = scale * x
             store_part(d_c + second, scale * y, rest)
             _add_to(d_q + second, splat(0) - scale * y, rest)
         else:
-            pull = weight * query if measure == DOT else times_sign(weight, x) if measure == L1 else weight * x
-        store_part(d_c + first, pull, rest)
-        _add_to(d_q + first, weight * candidate if measure == DOT else splat(0) - pull, rest)
+            d_candidate = weight * query if measure == DOT else times_sign(weight, x) if measure == L1 else weight * x
+        store_part(d_c + first, d_candidate, rest)
+        _add_to(d_q + first, weight * candidate if measure == DOT else splat(0) - d_candidate, rest)

@@ -25,10 +25,10 @@ def walk(
     return walks
 
 
-def draw_others(key: np.uint64, size: int, avoided: Array, count: int) -> Array:
+def draw_negatives(key: np.uint64, size: int, avoided: Array, count: int) -> Array:
     """int64 [avoided, count], uniform in `range(size)` but for the row's avoided number. -1 avoids none."""
     out = np.empty((len(avoided), count), np.int64)
-    _draw_others(key, size, frozen(np.ascontiguousarray(avoided, np.int64)), out)
+    _draw_negatives(key, size, frozen(np.ascontiguousarray(avoided, np.int64)), out)
     return out
 
 
@@ -87,7 +87,7 @@ def _walk(
 
 
 @kernel
-def _draw_others(key: np.uint64, size: int, avoided: Array, out: Array) -> None:
+def _draw_negatives(key: np.uint64, size: int, avoided: Array, out: Array) -> None:
     for row in range(len(out)):
         row_key, avoids = mix(key, row), avoided[row] >= 0
         for column in range(out.shape[1]):

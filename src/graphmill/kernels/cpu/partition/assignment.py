@@ -77,7 +77,7 @@ def refine_nodes(
 
 
 @kernel
-def deal_triples(relations: Array, first_share: Array, share_parts: Array, share_left: Array, out: Array) -> None:
+def assign_triples(relations: Array, first_share: Array, share_parts: Array, share_left: Array, out: Array) -> None:
     """Each triple's part. A relation's shares begin at `first_share[relation]`, and are used up in turn."""
     for at in range(len(relations)):
         share = first_share[relations[at]]

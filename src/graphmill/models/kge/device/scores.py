@@ -97,5 +97,5 @@ class _Distances(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, slopes: Tensor) -> tuple[Tensor, Tensor, None]:
         (queries, candidates), moduli = ctx.saved_tensors, ctx.moduli
-        for_queries = distances.pull(queries, candidates, slopes, moduli)
-        return for_queries, distances.pull(candidates, queries, slopes.mT, moduli), None
+        for_queries = distances.distance_gradient(queries, candidates, slopes, moduli)
+        return for_queries, distances.distance_gradient(candidates, queries, slopes.mT, moduli), None

@@ -32,11 +32,11 @@ from graphmill.ranking.candidates import Tile
 from graphmill.ranking.scratch import Scratch
 from graphmill.settings.kge import Settings
 from graphmill.support.errors import InputError, suggest
-from graphmill.support.threads import tell_torch
+from graphmill.support.threads import sync_torch_threads
 
 _BROADCAST_FLOATS = 1 << 21  # The most that queries x candidates x width comes to in one call, for one query or more.
 
-tell_torch()
+sync_torch_threads()
 
 
 class Custom(ScoreFunction):
