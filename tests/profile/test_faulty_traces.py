@@ -31,7 +31,7 @@ def cluster(tmp_path, start=EPOCH):
 
 def rewrite(folder, rank, change):
     path = folder / f"worker{rank}.pt.trace.json.gz"
-    path.write_text(change(json.loads(gzip.decompress(path.read_bytes()))))
+    path.write_bytes(gzip.compress(change(json.loads(gzip.decompress(path.read_bytes()))).encode(), 1))
     return path
 
 
@@ -155,7 +155,7 @@ def test_a_repaired_rank_has_its_clean_figures_even_if_strict(tmp_path, change):
 def test_a_rank_that_cannot_be_repaired_for_certain_is_skipped_at_a_named_line(cli, tmp_path):
     folder, _ = cluster(tmp_path)
     path = rewrite(folder, 1, lambda trace: json.dumps(trace, indent=1).replace('"gemm",', '"gemm,', 1))
-    line = path.read_text().partition('"gemm,')[0].count("\n") + 2  # where the string seems to end
+    line = gzip.decompress(path.read_bytes()).partition(b'"gemm,')[0].count(b"\n") + 2  # where the string seems to end
     outcome = cli("profile", "-d", folder, "--json")
     assert f"{path}: is truncated or not JSON at line {line}," in outcome.stderr and '"gemm,' in outcome.stderr
     assert (outcome.json["missing_ranks"], outcome.json["stragglers"]) == ([1], [2])

@@ -40,7 +40,8 @@ def mutate(path, rng):
     tree = [json.loads(gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes())]
     node, key = rng.choice(list(places(tree)))
     node[key] = rng.choice(VALUES)
-    path.write_text(json.dumps(tree[0]))
+    content = json.dumps(tree[0]).encode()
+    path.write_bytes(gzip.compress(content, 1) if path.suffix == ".gz" else content)
 
 
 @pytest.mark.parametrize("kind", BUILDERS)

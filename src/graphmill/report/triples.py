@@ -6,12 +6,12 @@ import numpy as np
 
 from graphmill.prediction.kge.predictor import TriplePredictor
 from graphmill.report import groups
-from graphmill.report.experiment import Array, Errors, Experiment, Map, ReportOptions, sample_of
+from graphmill.report.experiment import Array, EmbeddingMap, ErrorAnalysis, Experiment, ReportOptions, sample_of
 from graphmill.report.projection import map_sample, project
 from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.tasks.triples import Ranking, unseen_sample
 
-_MOST_PRODUCTS, _LEAST_TRIPLES = 1 << 40, 1000  # of the ranking: under a minute on two cores
+_MAX_PRODUCTS, _LEAST_TRIPLES = 1 << 40, 1000  # of the ranking: under a minute on two cores
 
 
 def examine(experiment: Experiment, folder: RunFolder, record: RunRecord, options: ReportOptions) -> None:
@@ -21,7 +21,7 @@ def examine(experiment: Experiment, folder: RunFolder, record: RunRecord, option
     rows, names = predictor.decoder.entities.rows, predictor.names
     chosen = map_sample(len(rows), options.seed)
     ids = [*map(str, names.entities.take(chosen).to_pylist())]
-    experiment.map = drawn = Map(sample_of(len(chosen), len(rows), "entities"), project(rows[chosen]), ids)
+    experiment.map = drawn = EmbeddingMap(sample_of(len(chosen), len(rows), "entities"), project(rows[chosen]), ids)
     if names.entity_types is not None:
         types = [*map(str, names.types.arrow.to_pylist()), "none"]
         drawn.coloured_by, drawn.groups = "type", [types[code] for code in names.entity_types[chosen]]
@@ -31,11 +31,11 @@ def examine(experiment: Experiment, folder: RunFolder, record: RunRecord, option
         experiment.errors = _errors(predictor, options)
 
 
-def _errors(predictor: TriplePredictor, options: ReportOptions) -> Errors:
+def _errors(predictor: TriplePredictor, options: ReportOptions) -> ErrorAnalysis:
     graph, names = predictor.known.graph, predictor.names.relations.text
     split = options.split or ("valid" if "test" not in graph.held_out else "test")
     whole = graph.split(split)
-    affordable = max(_LEAST_TRIPLES, _MOST_PRODUCTS // (2 * predictor.decoder.entities.rows.size))
+    affordable = max(_LEAST_TRIPLES, _MAX_PRODUCTS // (2 * predictor.decoder.entities.rows.size))
     triples, seen = unseen_sample(graph, split, affordable, options.seed)
     ranks = Ranking(graph, triples, True, None).ranks(predictor.decoder, show=True)  # [triples, (tail, head)]
     degrees = sum(np.bincount(ends, minlength=graph.entities) for ends in (graph.train.heads, graph.train.tails))
@@ -52,7 +52,7 @@ def _errors(predictor: TriplePredictor, options: ReportOptions) -> Errors:
     note = "Ranks are filtered. Each triple asks for its tail and its head, which count apart by degree."
     note += f" They are a sample of {len(whole):,}." * (len(triples) + seen < len(whole))
     note += f" Left out are {seen:,} that training has seen." * bool(seen)
-    return Errors(split, len(triples), by, note=note)
+    return ErrorAnalysis(split, len(triples), by, note=note)
 
 
 def _roles(predictor: TriplePredictor, chosen: Array) -> list[str]:
