@@ -37,16 +37,18 @@ class Candidates(NamedTuple):
     def among(self, ids: Array | None) -> Candidates:
         if ids is None or len(ids) == self.table.count:
             return self
-        own, places = self.table.places(ids.astype("int64", copy=False))
-        return Candidates(self.table, self.on_disk, range(len(own)), ids[own].astype("int64", copy=False), places)
+        own, places = self.table.places(ids := ids.astype("int64", copy=False))
+        return Candidates(self.table, self.on_disk, range(len(own)), ids[own], places)
 
     def gather(self, ids: Array) -> Array:
         """Of a sharded table, a collective."""
         return gather_mapped(self.table.rows, ids) if self.on_disk else self.table.gather(ids)
 
     def split(self, parts: int) -> list[Candidates]:
-        size = TILE * max(1, -(-len(self.span) // (parts * TILE)))
-        return [self._replace(span=self.span[at : at + size]) for at in range(0, max(1, len(self.span)), size)]
+        size = TILE * -(-len(self.span) // (parts * TILE))
+        if len(self.span) <= size:
+            return [self]
+        return [self._replace(span=self.span[at : at + size]) for at in range(0, len(self.span), size)]
 
     def tiles(self, scratch: Scratch) -> Iterator[Tile]:
         table, size = self.table, TILE * (_TILES_A_READ if self.on_disk else 1)

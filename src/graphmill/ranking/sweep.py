@@ -7,16 +7,16 @@ competes with itself.
 
 from __future__ import annotations
 
+import itertools
 import threading
-from collections.abc import Iterator
-from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from graphmill.kernels.cpu.embedding.selection import count_ahead, mask_known, update_top_k
 from graphmill.kernels.cpu.jit import Array
 from graphmill.ranking.candidates import TILE, Candidates, Tile
-from graphmill.ranking.decoder import SLAB_FLOATS, BuildBlock, Decoder, QueryBlock, finite, not_finite
+from graphmill.ranking.decoder import SLAB_FLOATS, Decoder, QueryBlock, finite, not_finite
 from graphmill.ranking.lists import CandidateLists
 from graphmill.ranking.scratch import Scratch
 from graphmill.ranking.top_k import TopK
@@ -56,103 +56,116 @@ def sweep(
         answers_compete: Whether a query's other answers count against one of them.
         shards: Ranks that each hold some of the candidates' rows, and all call this for the answers' ranks.
     """
-    total = decoder.candidates.table.count if among is None else len(among)
-    work = _Sweep(decoder, queries, k and max(1, min(k, total)), answers, exclude, answers_compete)
-    candidates, width = decoder.candidates.among(among), max(work.k, decoder.candidates.table.width)
-    size = max(1 if work.k else _LEAST_SLAB, min(SLAB_FLOATS, _SLAB_PRODUCTS // max(1, total)) // width)
-    with progress("ranking", len(work.answers) if show else 0) as advance:
-        for slab in work.slabs(size):
-            counts = work.twice_ahead[work.answers_of(slab)]
+    first: slice | Array = slice(None)
+    distinct, places = queries, None
+    if len(queries) > 1 and (queries[1:] <= queries[:-1]).any():
+        distinct, first, places = np.unique(queries, return_index=True, return_inverse=True)
+    candidates = decoder.candidates
+    total = candidates.table.count if among is None else len(among)
+    k = k and max(1, min(k, total))
+    work = _Sweep(decoder, distinct, CandidateLists.empty(len(distinct)) if exclude is None else exclude[first], k)
+    size = min(SLAB_FLOATS, _SLAB_PRODUCTS // max(1, total)) // max(k, candidates.table.width)
+    size, candidates = max(size, 1 if k else _LEAST_SLAB), candidates.among(among)
+    if answers is None:
+        for start in range(0, len(distinct), size):
+            work.run(slice(start, start + size), candidates)
+        ranks = np.empty(0)
+    else:
+        owners, ids = answers.pairs()
+        owners = owners if places is None else places[owners]
+        order, ranks = np.argsort(owners, kind="stable"), np.empty(len(ids))
+        counted = _Answers(owners[order], ids[order], np.zeros(len(ids), np.int64))
+        work.not_competing = None if answers_compete else answers[first]
+        _count_in_slabs(work, candidates, counted, size, shards, show)
+        ranks[order] = 1 + counted.twice_ahead / 2
+    work.best.scores[...] += np.float32(decoder.bias)
+    return work.best if places is None else work.best[places], ranks
+
+
+class _Answers(NamedTuple):
+    queries: Array  # ascending
+    ids: Array
+    twice_ahead: Array  # 2 for each candidate that scores higher, and 1 for each tie
+
+    def of(self, queries: slice) -> _Answers:
+        """With the queries numbered from the first of those. Their counts are a view."""
+        own = slice(*self.queries.searchsorted([queries.start, queries.stop]))
+        return _Answers(self.queries[own] - queries.start, self.ids[own], self.twice_ahead[own])
+
+
+def _count_in_slabs(
+    work: _Sweep, candidates: Candidates, answers: _Answers, size: int, shards: Ranks | None, show: bool
+) -> None:
+    """A slab has at most `size` queries, and about as many answers."""
+    starts = sorted({*range(0, len(work.queries), size), *answers.queries[size::size].tolist()})
+    with progress("ranking", len(answers.ids) if show else 0) as advance:
+        for slab in itertools.starmap(slice, itertools.pairwise([*starts, len(work.queries)])):
+            own = answers.of(slab)
             try:
-                work.run(slab, candidates)
+                work.run(slab, candidates, own)
             except NotFinite:
                 if not shards:
                     raise
-                counts[:] = -(1 << 48)  # So that every rank learns of it.
+                own.twice_ahead[:] = -(1 << 48)  # So that every rank learns of it.
             if shards:
-                shards.all_reduce(counts)
-            if (counts < 0).any():
+                shards.all_reduce(own.twice_ahead)
+            if (own.twice_ahead < 0).any():
                 raise not_finite()
-            advance(len(counts))
-    return work.results()
+            advance(len(own.ids))
 
 
 class _Sweep:
-    """The different queries in ascending order, and their answers in the same."""
+    """Of different queries in ascending order."""
 
-    def __init__(
-        self,
-        decoder: Decoder,
-        queries: Array,
-        k: int,
-        answers: CandidateLists | None,
-        exclude: CandidateLists | None,
-        answers_compete: bool,
-    ) -> None:
-        self.decoder, self.k = decoder, k
-        first: slice | Array = slice(None)
-        self.queries, self._query_of = queries, np.arange(len(queries))
-        if len(queries) > 1 and (queries[1:] <= queries[:-1]).any():
-            self.queries, first, self._query_of = np.unique(queries, return_index=True, return_inverse=True)
-        self.exclude = CandidateLists.empty(len(self.queries)) if exclude is None else exclude[first]
-        self.not_competing = None if answers is None or answers_compete else answers[first]
-        owners, ids = (self._query_of[:0],) * 2 if answers is None else answers.pairs()
-        self._order = np.argsort(self._query_of[owners], kind="stable")
-        self.owners, self.answers = self._query_of[owners[self._order]], ids[self._order]
-        self.best, self.twice_ahead = TopK.empty(len(self.queries), k), np.zeros(len(ids), np.int64)
-        self._local = threading.local()
+    not_competing: CandidateLists | None = None
 
-    def answers_of(self, queries: slice) -> slice:
-        return slice(*self.owners.searchsorted([queries.start, queries.stop]))
+    def __init__(self, decoder: Decoder, queries: Array, exclude: CandidateLists, k: int) -> None:
+        self.decoder, self.queries, self.exclude, self.k = decoder, queries, exclude, k
+        self.best, self._local = TopK.empty(len(queries), k), threading.local()
 
-    def slabs(self, size: int) -> Iterator[slice]:
-        """Of at most `size` queries, and about as many answers."""
-        starts = {*range(0, len(self.queries), size), *self.owners[size::size].tolist()}
-        return (slice(*ends) for ends in pairwise([*sorted(starts), len(self.queries)]))
-
-    def run(self, slab: slice, candidates: Candidates) -> None:
+    def run(self, slab: slice, candidates: Candidates, answers: _Answers | None = None) -> None:
         """Rows are fetched on this thread, since that may be a collective. The candidates are divided among threads
         only where the blocks are few."""
-        blocks = [
-            (slice(slab.start + span.start, slab.start + span.stop), build)
-            for span, build in self.decoder.blocks(self.queries[slab])
-        ]
-        ids = self.answers[self.answers_of(slab)]
-        answers = Tile(ids := np.unique(ids), candidates.gather(ids)) if len(ids) else Tile(ids, ids)
-        parts = candidates.split(-(-4 * thread_count() // len(blocks)))
-        found: dict[int, tuple[TopK, Array]] = {}
+        blocks, threads = list(self.decoder.blocks(self.queries[slab])), thread_count()
+        answer_rows = answers and Tile(ids := np.unique(answers.ids), candidates.gather(ids))
+        parts = candidates.split(-(-4 * threads // len(blocks)) if threads > 1 else 1)
+        found: dict[int, tuple[TopK, Array | None]] = {}
 
         def some(start: int, stop: int) -> None:
             scratch = vars(self._local).setdefault("scratch", Scratch())
             for at in range(start, stop):
-                found[at] = self._block(*blocks[at // len(parts)], parts[at % len(parts)], answers, scratch)
+                span, build = blocks[at // len(parts)]
+                queries, own = slice(slab.start + span.start, slab.start + span.stop), answers and answers.of(span)
+                found[at] = self._block(build(scratch), queries, parts[at % len(parts)], own, answer_rows, scratch)
 
         count = len(blocks) * len(parts)
         parallel_ranges(some, count, 1 if self.decoder.threaded else count)
         for number, (span, _) in enumerate(blocks):
             tops, counts = zip(*(found[number * len(parts) + part] for part in range(len(parts))), strict=True)
-            if len(ids):
-                self.twice_ahead[self.answers_of(span)] = sum(counts)
+            if answers:
+                answers.of(span).twice_ahead[:] = sum(counts)
             if self.k:
-                best = TopK.of(
-                    np.hstack([top.numbers for top in tops]), np.hstack([top.scores for top in tops]), self.k
-                )
-                self.best.numbers[span], self.best.scores[span] = best.numbers, best.scores
-
-    def results(self) -> tuple[TopK, Array]:
-        best, ranks = self.best[self._query_of], np.empty(len(self.answers))
-        ranks[self._order] = 1 + self.twice_ahead / 2
-        return TopK(best.numbers, best.scores + np.float32(self.decoder.bias)), ranks
+                numbers, scores = [top.numbers for top in tops], [top.scores for top in tops]
+                best = TopK.of(np.concatenate(numbers, 1), np.concatenate(scores, 1), self.k)
+                self.best.numbers[slab][span], self.best.scores[slab][span] = best.numbers, best.scores
 
     def _block(
-        self, span: slice, build: BuildBlock, part: Candidates, fetched: Tile, scratch: Scratch
-    ) -> tuple[TopK, Array]:
-        block, count, mine = build(scratch), span.stop - span.start, self.answers_of(span)
-        owners, answers, exclude = self.owners[mine] - span.start, self.answers[mine], self.exclude[span]
-        others = None if self.not_competing is None else self.not_competing[span]
-        own = _answer_scores(block, count, owners, answers, fetched, scratch) if len(answers) else answers
+        self,
+        block: QueryBlock,
+        queries: slice,
+        part: Candidates,
+        answers: _Answers | None,
+        answer_rows: Tile | None,
+        scratch: Scratch,
+    ) -> tuple[TopK, Array | None]:
+        count, exclude, counts = queries.stop - queries.start, self.exclude[queries], None
         best = TopK.empty(count, self.k and max(1, min(self.k, len(part.span))))
-        counts = np.zeros(len(answers), np.int64)
+        if answers and answer_rows:
+            own, counts = (
+                _answer_scores(block, count, answers, answer_rows, scratch),
+                np.zeros_like(answers.twice_ahead),
+            )
+            others = None if self.not_competing is None else self.not_competing[queries]
         for tile in part.tiles(scratch):
             scores = scratch.scores("scores", count, len(tile.ids))
             block.scores(tile, scores, scratch)
@@ -160,22 +173,20 @@ class _Sweep:
                 raise not_finite()
             if self.k:
                 update_top_k(scores, tile.ids, best.scores, best.numbers)
-            if len(answers):
+            if answers and counts is not None:
                 if others is not None:
                     mask_known(scores, tile.ids, others.starts, others.stops, others.ids)
-                count_ahead(scores, tile.ids, owners, answers, own, counts)
+                count_ahead(scores, tile.ids, answers.queries, answers.ids, own, counts)
         return best, counts
 
 
-def _answer_scores(
-    block: QueryBlock, queries: int, owners: Array, answers: Array, fetched: Tile, scratch: Scratch
-) -> Array:
+def _answer_scores(block: QueryBlock, queries: int, answers: _Answers, fetched: Tile, scratch: Scratch) -> Array:
     """By the very kernel that scores the other candidates, so that ties tie."""
-    ids, columns = np.unique(answers, return_inverse=True)
-    out = np.empty(len(answers), np.float32)
+    ids, columns = np.unique(answers.ids, return_inverse=True)
+    out = np.empty(len(columns), np.float32)
     for start in range(0, len(ids), TILE):
         some, inside = ids[start : start + TILE], np.flatnonzero(columns // TILE == start // TILE)
         scores = scratch.scores("scores", queries, len(some))
         block.scores(Tile(some, fetched.rows[fetched.ids.searchsorted(some)]), scores, scratch)
-        out[inside] = scores[owners[inside], columns[inside] - start]
+        out[inside] = scores[answers.queries[inside], columns[inside] - start]
     return finite(out)

@@ -25,9 +25,10 @@ class TopK:
     @classmethod
     def of(cls, numbers: Array, scores: Array, k: int | None = None) -> TopK:
         """From candidates in any order. A score of -inf marks none."""
-        order = np.lexsort([numbers, -scores])[:, :k]
-        numbers, scores = np.take_along_axis(numbers, order, 1), np.take_along_axis(scores, order, 1)
-        return cls(np.where(scores == -np.inf, -1, numbers), scores)
+        order = np.arange(len(numbers))[:, None], np.lexsort([numbers, -scores])[:, :k]
+        numbers, scores = numbers[order], scores[order]
+        numbers[scores == -np.inf] = -1
+        return cls(numbers, scores)
 
     def __getitem__(self, queries: slice | Array) -> TopK:
         return TopK(self.numbers[queries], self.scores[queries])
