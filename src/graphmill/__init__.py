@@ -12,8 +12,6 @@ if TYPE_CHECKING:
     from graphmill import kge as kge
     from graphmill import nn as nn
     from graphmill import stream as stream
-    from graphmill.inference.modules import infer as infer
-    from graphmill.inference.modules import infer_by_type as infer_by_type
     from graphmill.ingest.arrays import from_arrays as from_arrays
     from graphmill.ingest.triple_arrays import from_triples as from_triples
     from graphmill.interop.matrices import from_scipy as from_scipy
@@ -26,6 +24,10 @@ if TYPE_CHECKING:
     from graphmill.interop.tables import from_pandas as from_pandas
     from graphmill.interop.tables import to_arrow as to_arrow
     from graphmill.interop.tables import to_pandas as to_pandas
+    from graphmill.models.estimator import Estimator as Estimator
+    from graphmill.models.registry import register_model as register_model
+    from graphmill.prediction.gnn.infer import infer as infer
+    from graphmill.prediction.gnn.infer import infer_by_type as infer_by_type
     from graphmill.prediction.gnn.predict import predict as predict
     from graphmill.prediction.gnn.runs import load_model as load_model
     from graphmill.sampling import Batch as Batch
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
 _PUBLIC = {
     "Batch": "sampling:Batch",
     "Block": "sampling:Block",
+    "Estimator": "models.estimator:Estimator",
     "Graph": "store:Graph",
     "InputError": "support.errors:InputError",
     "attach": "store.sharing:attach",
@@ -56,8 +59,8 @@ _PUBLIC = {
     "from_pyg": "interop.pyg:from_pyg",
     "from_scipy": "interop.matrices:from_scipy",
     "from_triples": "ingest.triple_arrays:from_triples",
-    "infer": "inference.modules:infer",
-    "infer_by_type": "inference.modules:infer_by_type",
+    "infer": "prediction.gnn.infer:infer",
+    "infer_by_type": "prediction.gnn.infer:infer_by_type",
     "kge": "kge:",
     "load_model": "prediction.gnn.runs:load_model",
     "nn": "nn:",
@@ -65,6 +68,7 @@ _PUBLIC = {
     "pair_batches": "sampling:pair_batches",
     "predict": "prediction.gnn.predict:predict",
     "random_walks": "sampling:random_walks",
+    "register_model": "models.registry:register_model",
     "set_threads": "support.threads:set_threads",
     "stream": "stream:",
     "to_arrow": "interop.tables:to_arrow",

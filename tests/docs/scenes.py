@@ -134,7 +134,7 @@ def on_disk(reader):
 
 
 def sampling(reader):
-    edges = pd.DataFrame({"user": SOURCES, "item": TARGETS, "when": np.arange(400)})
+    edges = pd.DataFrame({"src": SOURCES, "dst": TARGETS, "when": np.arange(400)})
     nodes = pd.DataFrame(FEATURES, columns=list("abcd")).assign(id=range(len(PEOPLE)), label=LABELS)
     graph = gm.from_pandas(edges, nodes, time="when")
     shop = gm.from_pandas({("user", "buys", "item"): edges}, {"user": nodes, "item": nodes.drop(columns="label")})

@@ -4,10 +4,8 @@ import numpy as np
 import pytest
 
 from graphmill.models.gnn.edge_pooling import POOLED
-from graphmill.runtime.ranks import Ranks
 from graphmill.store import Graph, NodeSet
-from graphmill.tasks.supervised import Resources
-from graphmill.training.gnn.planning import Plan
+from tests.planning import trainer_for, training_batches
 from tests.typed_graphs import edge_set
 
 BUYS, VIEWS = "user:buys:item", "user:views:item"
@@ -29,9 +27,9 @@ def test_a_link_reads_only_other_pairs_edges_or_earlier_ones(split):
     }
     graph = Graph({"user": NodeSet(12, None, {"time": born}), "item": NodeSet(9)}, sets)
     given = {"task": "link", "edge_type": BUYS, "split": split, "hidden": 4, "batch_size": 4, "evaluate": False}
-    task, _ = Plan(graph, None, given, None).make(Ranks(), Resources())
-    held = {pair for one in task.links.held_out.values() for pair in zip(one.sources, one.targets, strict=True)}
-    for _, batch in zip(range(5), task.batches(0, 0), strict=False):
+    trainer = trainer_for(graph, given)
+    held = {pair for one in trainer.task.links.held_out.values() for pair in zip(one.sources, one.targets, strict=True)}
+    for _, batch in zip(range(5), training_batches(trainer), strict=False):
         hop, asked = (
             batch.blocks[0].hop,
             set(zip(batch.pairs.sources.tolist(), batch.pairs.targets.tolist(), strict=True)),
@@ -39,7 +37,7 @@ def test_a_link_reads_only_other_pairs_edges_or_earlier_ones(split):
         items, tags = hop.numberings["item"].rows
         for at, item in enumerate(items):
             expected = []
-            for (name, scaler), table in zip(task.network.pooling.into("item"), tables.values(), strict=True):
+            for (name, scaler), table in zip(trainer.model.module.pooling.into("item"), tables.values(), strict=True):
                 seen = table["item"] == item
                 if split == "time":
                     seen &= np.maximum(table.get("time", 0), born[table["user"]]) < hop.moments[tags[at]]

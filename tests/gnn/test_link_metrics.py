@@ -10,7 +10,7 @@ from graphmill.ranking.dot_product import DotProduct
 from graphmill.settings.gnn import Settings
 from graphmill.store import Graph, NodeSet
 from graphmill.tasks.examples.links import Links
-from graphmill.tasks.link_evaluation import Exam
+from graphmill.tasks.link_evaluation import LinkEvaluation
 from tests.typed_graphs import edge_set
 
 COUNT, K = 40, 5
@@ -27,7 +27,7 @@ def exam_of(two_sided, repeats):
     edges = edge_set(*random.integers(COUNT, size=(2, 500)), COUNT, types, time=random.permutation(500))
     graph = Graph(dict.fromkeys(types, NodeSet(COUNT)), {"link": edges})
     settings = Settings(task="link", split="time", split_fractions=(0.6, 0.2, 0.2), repeats=repeats, top_k=K)
-    return Exam(Links.split(graph, "link", settings), "test", settings)
+    return LinkEvaluation(Links.split(graph, "link", settings), "test", settings)
 
 
 def ranker_of(table):
@@ -38,9 +38,9 @@ def pairs_of(*lists):
     return {pair for one in lists for pair in zip(one.sources.tolist(), one.targets.tolist(), strict=True)}
 
 
-def questions(exam, repeats):
+def questions(evaluation, repeats):
     """For each source that is asked about: which targets are offered, and which are right."""
-    links = exam.links
+    links = evaluation.links
     banned = set() if repeats else pairs_of(links.train, links.held_out["valid"])
     banned |= {(node, node) for node in range(COUNT) if links.one_type}
     wanted = pairs_of(links.held_out["test"]) - banned
@@ -49,11 +49,11 @@ def questions(exam, repeats):
         yield source, offered, np.array([(source, target) in wanted for target in offered])
 
 
-def ranks_of(exam, repeats, table):
+def ranks_of(evaluation, repeats, table):
     return np.array(
         [
             rankdata(-np.append(score, table[source, offered[~right]]))[0]
-            for source, offered, right in questions(exam, repeats)
+            for source, offered, right in questions(evaluation, repeats)
             for score in table[source, offered[right]]
         ]
     )
@@ -62,13 +62,18 @@ def ranks_of(exam, repeats, table):
 @pytest.mark.parametrize("repeats", [False, True])
 @pytest.mark.parametrize("two_sided", [False, True])
 def test_every_figure(two_sided, repeats):
-    exam, table = exam_of(two_sided, repeats), np.random.default_rng(1).standard_normal((COUNT, COUNT), np.float32)
-    linked = pairs_of(exam.links.train, *exam.links.held_out.values())
-    assert linked.isdisjoint(zip(exam.sources.tolist(), exam.negatives.tolist(), strict=True))
-    scores = np.r_[table[exam.sources, exam.targets], table[exam.sources, exam.negatives]].astype(float)
-    truth, ranks = np.repeat([1, 0], len(exam.sources)), ranks_of(exam, repeats, table)
-    lists = [(right, table[source, offered]) for source, offered, right in questions(exam, repeats)]
-    assert exam.take(ranker_of(table)) == pytest.approx(
+    evaluation, table = (
+        exam_of(two_sided, repeats),
+        np.random.default_rng(1).standard_normal((COUNT, COUNT), np.float32),
+    )
+    linked = pairs_of(evaluation.links.train, *evaluation.links.held_out.values())
+    assert linked.isdisjoint(zip(evaluation.sources.tolist(), evaluation.negatives.tolist(), strict=True))
+    scores = np.r_[
+        table[evaluation.sources, evaluation.targets], table[evaluation.sources, evaluation.negatives]
+    ].astype(float)
+    truth, ranks = np.repeat([1, 0], len(evaluation.sources)), ranks_of(evaluation, repeats, table)
+    lists = [(right, table[source, offered]) for source, offered, right in questions(evaluation, repeats)]
+    assert evaluation.metrics(ranker_of(table)) == pytest.approx(
         {
             "auc": roc_auc_score(truth, scores),
             "ap": average_precision_score(truth, scores),
@@ -84,9 +89,9 @@ def test_every_figure(two_sided, repeats):
 
 
 def test_ties_get_the_mean_rank_and_nan_fails_loudly():
-    exam, table = exam_of(True, False), np.zeros((COUNT, COUNT), np.float32)
-    figures = exam.take(ranker_of(table))
+    evaluation, table = exam_of(True, False), np.zeros((COUNT, COUNT), np.float32)
+    figures = evaluation.metrics(ranker_of(table))
     assert (figures["auc"], figures["hits@1"]) == (0.5, 0)
-    assert figures["mrr"] == pytest.approx(np.mean(1 / ranks_of(exam, False, table)))
+    assert figures["mrr"] == pytest.approx(np.mean(1 / ranks_of(evaluation, False, table)))
     with pytest.raises(gm.InputError, match="not a finite number"):
-        exam.take(ranker_of(table * np.nan))
+        evaluation.metrics(ranker_of(table * np.nan))

@@ -1,6 +1,7 @@
 """No batch of a link task shows a held-out link, or the links that it is asked about."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,11 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphmill.ingest.splits import split_in_order
-from graphmill.runtime.ranks import Ranks
 from graphmill.store import EDGE, NODE, EdgeList, Graph, NodeSet
 from graphmill.support.errors import InputError
-from graphmill.tasks.supervised import Resources
-from graphmill.training.gnn.planning import Plan
+from tests.planning import trainer_for, training_batches
 from tests.typed_graphs import edge_set, ends_of
 
 BUYS = "user:buys:item"
@@ -55,7 +54,8 @@ def make(shape, seed, timed):
 
 def task_on(graph, name, **given):
     given = {"task": "link", "edge_type": name, "hidden": 4, "batch_size": 16, "evaluate": False} | given
-    return Plan(graph, None, given, None).make(Ranks(), Resources())[0]
+    trainer = trainer_for(graph, given)
+    return SimpleNamespace(links=trainer.task.links, graph=trainer.source.graph, trainer=trainer)
 
 
 def pair_keys(task, source_type, target_type, sources, targets):
@@ -91,7 +91,7 @@ def test_no_batch_shows_a_target_or_a_held_out_link(shape, split, options, seed)
     for edges in task.graph.edge_sets.values():
         assert held.isdisjoint(pair_keys(task, edges.source_type, edges.target_type, *ends_of(edges)))
     seen = 0
-    for batch in task.batches(1, 0):
+    for batch in training_batches(task.trainer, 1):
         asked = set(pair_keys(task, *types, batch.pairs.sources, batch.pairs.targets))
         assert held.isdisjoint(asked)
         assert 0 <= batch.pairs.negatives.min() <= batch.pairs.negatives.max() < task.links.candidates
@@ -114,7 +114,7 @@ def test_split_by_time_shows_nothing_from_a_links_own_time_on(shape, temporal, s
         else:
             assert held.isdisjoint(pair_keys(task, edges.source_type, edges.target_type, *ends_of(edges)))
     seen = 0
-    for _, batch in zip(range(12), task.batches(0, 0), strict=False):
+    for _, batch in zip(range(12), training_batches(task.trainer, 0), strict=False):
         (asked,) = pair_keys(task, *types, batch.pairs.sources, batch.pairs.targets)
         for keys, times in sampled_edges(task, batch):
             assert asked not in keys if times is None else (times < batch.pairs.times.item()).all()

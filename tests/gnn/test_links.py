@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import graphmill as gm
-from graphmill.prediction.gnn.predictor import Predictor
+from graphmill.prediction.gnn.run_predictor import RunPredictor
 from tests.shop import ITEMS, USERS, read_rows, write_rows
 
 
@@ -59,7 +59,7 @@ def test_a_split_that_was_asked_of_import_holds_in_training(shop, cli, tmp_path,
 def test_recommendations_are_the_best_that_a_user_lacks(predict, recommender, shop):
     has = {(int(row["user_id"]), int(row["item_id"])) for row in read_rows(shop.folder / "buys.csv")}
     users, items = np.divmod(np.arange(USERS * ITEMS), ITEMS)
-    scores = Predictor(recommender["run"]).link_scores(users, items).reshape(USERS, ITEMS)
+    scores = RunPredictor.open(recommender["run"]).link_scores(users, items).reshape(USERS, ITEMS)
     order = np.argsort(-scores, axis=1).tolist()
     rows = predict("--top-k", 3)
     assert lists(rows) == {u: [i for i in order[u] if (u, i) not in has][:3] for u in range(USERS)}

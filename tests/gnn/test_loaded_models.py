@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import graphmill as gm
-from graphmill.prediction.gnn.predictor import Predictor
+from graphmill.prediction.gnn.run_predictor import RunPredictor
+from graphmill.sources.opening import MemoryLimit
 
 RUNS = [
     ("friends", {"weighted": True}),
@@ -21,7 +22,7 @@ RUNS = [
 @pytest.mark.parametrize(("store", "settings"), RUNS)
 def test_infer_gives_what_the_run_predicts(shop, store, settings):
     run, graph = shop.run(store, epochs=2, hidden=8, **settings)["run"], gm.open(shop[store])
-    model, (embeddings, logits) = gm.load_model(run), Predictor(run).outputs()
+    model, (embeddings, logits) = gm.load_model(run), RunPredictor.open(run).outputs()
     if logits is None:
         np.testing.assert_equal(
             {kind: rows.numpy() for kind, rows in gm.infer_by_type(model, graph).items()}, embeddings
@@ -40,7 +41,10 @@ def test_infer_gives_what_the_run_predicts(shop, store, settings):
 @pytest.mark.parametrize(("store", "settings"), [*RUNS[:4], *RUNS[5:], ("friends", {})])
 def test_embeddings_that_pass_the_limit_stay_on_disk(shop, store, settings):
     run = shop.run(store, epochs=2, hidden=8, **settings)["run"]
-    free, limited = Predictor(run), Predictor(run, memory=4 * 4 * gm.open(shop[store]).num_nodes)
+    free, limited = (
+        RunPredictor.open(run),
+        RunPredictor.open(run, limit=MemoryLimit(4 * 4 * gm.open(shop[store]).num_nodes)),
+    )
     for kind, rows in limited.outputs()[0].items():
         assert not rows.flags.writeable
         np.testing.assert_allclose(rows, free.outputs()[0][kind], atol=1e-4)

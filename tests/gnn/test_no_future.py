@@ -12,7 +12,7 @@ import pytest
 
 import graphmill as gm
 from graphmill.cli.main import main
-from graphmill.prediction.gnn.predictor import Predictor
+from graphmill.prediction.gnn.run_predictor import RunPredictor
 from graphmill.runtime.run_folder import RunFolder
 
 DAYS, FIXED = 40, 24
@@ -240,5 +240,8 @@ def test_a_split_that_import_did_not_foresee_gets_an_encoding_of_its_own(jobs, s
     changed["payments"].loc[lambda rows: rows.day > FIXED + 6, "amount"] += 100
     first, second = (jobs.train(jobs.store(shape, one), settings) for one in (tables, changed))
     assert second["valid_loss"] == pytest.approx(first["valid_loss"], rel=1e-4)
-    ours, theirs = (Predictor(run["run"]).encode([{"income": 1.5, "plan": "b"}]) for run in (first, second))
+    predictors = [RunPredictor.open(run["run"]) for run in (first, second)]
+    ours, theirs = (
+        one.node_features(one.node_type).encoding.encode([{"income": 1.5, "plan": "b"}]) for one in predictors
+    )
     np.testing.assert_allclose(ours, theirs, rtol=1e-4)

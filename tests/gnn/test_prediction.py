@@ -109,7 +109,7 @@ def test_a_run_follows_its_store_and_says_when_it_is_gone(cli, tmp_path):
 def test_listed_ids_keep_their_order_and_only_their_rows(home, tmp_path, monkeypatch, procs):
     monkeypatch.setattr("graphmill.inference.layerwise._PIECE_FLOATS", 50)
     monkeypatch.setattr("graphmill.prediction.gnn.tables._PIECE_ROWS", 2)
-    monkeypatch.setattr("graphmill.prediction.gnn.predict.JointPredictor", None)
+    monkeypatch.setattr("graphmill.models.base.Model.infer", None)  # It would hold every node's embedding.
     nodes, options = [599, 3, 250, 3, 0], {"embeddings": True, "memory": "40K"}
     gm.predict(home / "run", tmp_path / "all.parquet", **options)
     gm.predict(home / "run", tmp_path / "some.parquet", ids=[IDS[node] for node in nodes], procs=procs, **options)

@@ -11,13 +11,13 @@ import pytest
 import graphmill as gm
 from graphmill.inference import typed as typed_layerwise
 from graphmill.prediction.gnn import predict as prediction
-from graphmill.prediction.gnn.tables import Question
+from graphmill.prediction.gnn.tables import PredictionQuery
 from graphmill.runtime.hardware import HardwareRequest
 from graphmill.runtime.ranks import run_job
 from graphmill.runtime.run_folder import RunFolder
 from graphmill.sources.opening import MemoryLimit
-from graphmill.tasks.base import NetworkTask
-from graphmill.tasks.supervised import Resources
+from graphmill.strategies.gnn import trainer
+from graphmill.strategies.gnn.base import Resources
 from graphmill.training.gnn import train as training
 
 COMMON = {"hidden": 8, "max_steps": 5, "batch_size": 95}  # 96 training nodes leave a batch in which a rank has none.
@@ -58,16 +58,16 @@ def run_cases(ranks, request):
             given = COMMON | settings | {"max_steps": steps}
             with pytest.MonkeyPatch.context() as patch:
                 if name.endswith("on disk") and ranks.rank:  # The ranks need not have the same room.
-                    patch.setattr(NetworkTask, "room_for_layers", lambda _: 2000)
+                    patch.setattr(trainer, "room_for_layers", lambda *_: 2000)
                     patch.setattr(typed_layerwise, "_LEAST_PIECE_BYTES", 20_000)
                 patch.setattr(typed_layerwise, "_SENT_FLOATS", 100)
                 found[name] = training._train(ranks, training._Request(**place, **unused, given=given, resume=True))
-        for number, question in enumerate(questions(settings)):
+        for number, query in enumerate(questions(settings)):
             out, limit = request.out / f"{name} {number}.parquet", MemoryLimit()
             asked = (
                 request.out / name,
                 out,
-                Question(**question),
+                PredictionQuery(**query),
                 None,
                 None,
                 limit,
@@ -108,8 +108,8 @@ def test_two_ranks_give_the_weights_and_figures_of_one(together, shop, tmp_path)
 @pytest.mark.parametrize("name", CASES)
 def test_two_ranks_predict_what_one_does(together, tmp_path, name):
     run = Path(together[name]["run"])
-    for number, question in enumerate(questions(CASES[name][1])):
-        gm.predict(run, tmp_path / f"{number}.parquet", **question)
+    for number, query in enumerate(questions(CASES[name][1])):
+        gm.predict(run, tmp_path / f"{number}.parquet", **query)
         one, two = pq.read_table(tmp_path / f"{number}.parquet"), pq.read_table(f"{run} {number}.parquet")
         assert two.schema == one.schema and two["id"] == one["id"]
         for column in {"score", "embedding"} & set(one.column_names):

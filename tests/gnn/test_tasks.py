@@ -5,11 +5,9 @@ import pytest
 from sklearn import metrics
 
 import graphmill as gm
-from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder
 from graphmill.store import EDGE, NODE, Categories, Graph, NodeSet, Text
-from graphmill.tasks.supervised import Resources
-from graphmill.training.gnn.planning import Plan
+from tests.planning import trainer_for, training_batches
 from tests.shop import PURCHASES, read_rows, write_rows
 from tests.typed_graphs import edge_set
 
@@ -35,8 +33,8 @@ def test_nodes_learn_from_their_neighbours_alone(shop, tmp_path, store, settings
 
 def test_each_edge_type_has_its_own_fanout(shop):
     given = {"task": "node", "fanout": [2], "type_fanout": {"follows": [0], "item:rev_buys:user": [1]}}
-    task, _ = Plan(gm.open(shop["typed"]), None, given, None).make(Ranks(), Resources())
-    (block,) = next(task.batches(0, 0)).blocks
+    trainer = trainer_for(gm.open(shop["typed"]), given)
+    (block,) = next(training_batches(trainer)).blocks
     most = {one.edge_type: np.diff(one.offsets).max(initial=0) for one in block.hop.relations.values()}
     assert (most["user:follows:user"], most["item:rev_buys:user"]) == (0, 1)
 

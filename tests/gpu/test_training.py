@@ -96,8 +96,8 @@ def test_a_batch_norms_statistics_come_back_from_the_gpu(device, train):
 
 
 def test_steps_that_overflow_their_room_are_taken_again(device, train, monkeypatch):
-    grown, record = [], captured.CapturedSteps._record
-    monkeypatch.setattr(captured.CapturedSteps, "_record", lambda self: (grown.append(self.rooms), record(self)))
+    grown, record = [], captured.CapturedTrainer._record
+    monkeypatch.setattr(captured.CapturedTrainer, "_record", lambda self: (grown.append(self.rooms), record(self)))
     monkeypatch.setattr(captured, "SPARE_SHARE", 1)
     monkeypatch.setattr(captured, "SPARE_ROWS", 0)
     monkeypatch.setattr(captured, "_TRIALS", 1)
@@ -107,7 +107,7 @@ def test_steps_that_overflow_their_room_are_taken_again(device, train, monkeypat
 
 
 def test_an_epoch_is_a_replay_for_each_step_and_one_wait_for_all(device, simulator, train, monkeypatch):
-    seen, burst = [], captured.CapturedSteps._burst
+    seen, burst = [], captured.CapturedTrainer._burst
 
     def watched(self, *arguments):
         before = np.array([simulator.replays, simulator.launches, simulator.waits])
@@ -115,7 +115,7 @@ def test_an_epoch_is_a_replay_for_each_step_and_one_wait_for_all(device, simulat
         seen.append(([simulator.replays, simulator.launches, simulator.waits] - before).tolist())
         return result
 
-    monkeypatch.setattr(captured.CapturedSteps, "_burst", watched)
+    monkeypatch.setattr(captured.CapturedTrainer, "_burst", watched)
     train("cuda-cuda", evaluate=False)
     assert seen == [[3, 0, 2]] * 2  # The second wait brings the weights back.
 
@@ -129,7 +129,7 @@ def test_bf16_is_near_fp32_and_is_not_it(device, train, mode):
 
 
 def test_a_run_moves_between_devices_in_mid_epoch(device, train, tmp_path, monkeypatch):
-    monkeypatch.setattr("graphmill.tasks.supervised.is_large", lambda graph: True)  # It validates on samples.
+    monkeypatch.setattr("graphmill.training.gnn.strategy.is_large", lambda graph: True)  # It validates on samples.
     train("cpu-cpu", name="moved", max_steps=1)
     train("cuda-cuda", name="moved", resume=True, max_steps=4)
     assert_same_run(train("cpu-cpu", name="moved", resume=True), train("cpu-cpu"))
@@ -174,7 +174,7 @@ def test_running_out_of_memory_says_what_to_give_or_if_unasked_goes_to_the_cpu(
     def run_out(*_):
         raise error
 
-    monkeypatch.setattr(captured.CapturedSteps, "_work", run_out)
+    monkeypatch.setattr(captured.CapturedTrainer, "_work", run_out)
     with pytest.raises(gm.InputError, match=r"out of memory in cuda-cuda. Give --mode pinned-cuda, or --batch-size 8"):
         train("cuda-cuda")
     assert train(None)["mode"] == "cpu-cpu" and "cuda-cuda could not start" in caplog.text

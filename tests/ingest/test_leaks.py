@@ -7,9 +7,9 @@ import pytest
 import graphmill as gm
 from graphmill.ingest.encoding import store_encodings
 from graphmill.ingest.recoding import refit_encodings, with_encodings
-from graphmill.prediction.gnn.predictor import Predictor
+from graphmill.prediction.gnn.run_predictor import RunPredictor
 from graphmill.settings.gnn import Settings
-from graphmill.tasks.examples.edges import Examples, split_examples
+from graphmill.tasks.examples.edges import EdgeExamples
 from tests.ingest.helpers import features_of
 
 N = 900
@@ -158,7 +158,7 @@ def test_held_out_edges_do_not_change_the_others(flags):
     before = gm.from_pandas(edges, edge_label="y", **flags)
     rule = "time" if "time" in flags else "given" if "edge_split" in flags else "random"
     settings = Settings(task="edge", split=rule, split_fractions=(0.8, 0.1, 0.1))
-    trained = split_examples(before, Examples.of(before, "edge", settings), settings)["train"]
+    trained = EdgeExamples(before, "edge", settings).splits["train"]
     hidden = ~np.isin(np.arange(N), before.edges.columns["row"][trained])
     after = gm.from_pandas(changed(edges, hidden, 1), edge_label="y", **flags)
     assert np.array_equal(after.edges.columns["feat"][trained], before.edges.columns["feat"][trained])
@@ -241,7 +241,7 @@ def test_a_run_reads_another_frame_by_name_or_refuses(tmp_path):
 
     def predictions(graph):
         graph.save(tmp_path / "other", force=True)
-        return Predictor(tmp_path / "run", tmp_path / "other").predictions(range(N))["score"].to_numpy()
+        return RunPredictor.open(tmp_path / "run", tmp_path / "other").predictions(range(N))["score"].to_numpy()
 
     first = gm.from_pandas(EDGES, nodes, categorical="plan")
     first.save(tmp_path / "store")

@@ -8,7 +8,7 @@ import pytest
 
 import graphmill as gm
 from graphmill.ingest.column_names import kinds_of
-from graphmill.prediction.gnn.predictor import Predictor
+from graphmill.prediction.gnn.run_predictor import RunPredictor
 from graphmill.sources.ids import IdIndex, match_rows
 from graphmill.store import Categories, Text
 from tests.ingest.helpers import edges_of, features_of, labels_of, typed_edges_of
@@ -294,5 +294,7 @@ def test_networkx_features_keep_their_names(tmp_path):
     for name in ("ab", "ba"):
         gm.from_networkx(network, features=list(name)).save(tmp_path / name)
     gm.train(tmp_path / "ab", tmp_path / "run", epochs=1)
-    first, second = (Predictor(tmp_path / "run", tmp_path / name).predictions(range(4)) for name in ("ab", "ba"))
+    first, second = (
+        RunPredictor.open(tmp_path / "run", tmp_path / name).predictions(range(4)) for name in ("ab", "ba")
+    )
     assert first == second

@@ -17,7 +17,8 @@ import torch
 from safetensors.numpy import load_file
 
 import graphmill as gm
-from graphmill.inference import distributed as divided
+from graphmill.inference import stacks as divided
+from graphmill.inference.base import InferenceOptions
 from graphmill.inference.layerwise import infer_in_chunks
 from graphmill.models.gnn import precompute
 from graphmill.models.gnn.stacks import GAT, GCN, GATv2, GraphSAGE
@@ -27,14 +28,13 @@ from graphmill.runtime.run_folder import RunFolder
 from graphmill.sampling.rows import PlacedRows, densify
 from graphmill.sampling.stages import sample_stage
 from graphmill.sources import requests
-from graphmill.sources.opening import hold, open_graph
-from graphmill.sources.partition import remote_sample_stage
+from graphmill.sources.opening import open_graph, open_source
 from graphmill.sources.remote_features import RemoteFeatures, hottest_remote_nodes
 from graphmill.store import NODE
-from graphmill.strategies.gnn.partitioned_stack import PartitionTask
-from graphmill.strategies.gnn.split_layers import SplitTask
+from graphmill.strategies.gnn.base import Resources
+from graphmill.strategies.gnn.partitioned_stack import PartitionedStack
+from graphmill.strategies.gnn.split_layers import SplitLayers
 from graphmill.strategies.gnn.split_routes import split_sample_stage
-from graphmill.tasks.supervised import Resources
 from graphmill.training.gnn import train as training
 from tests.graphs import dense_features, learnable_graph, to_sparse
 
@@ -92,16 +92,18 @@ def run_cases(ranks, request):
     found = {"runs": {}}
     for kind, parts in ("dense", 3), ("sparse", 5), ("dense", 2), ("sparse", 0):
         whole = gm.open(request.folder / f"{kind}-0")
-        shard = hold(open_graph(request.folder / f"{kind}-{parts}", None), ranks)
-        found[kind, parts] = _compare_batches(shard, whole), _compare_inference(shard, whole)
-        _compare_split_batches(shard, whole)
+        source = open_source(open_graph(request.folder / f"{kind}-{parts}", None), ranks)
+        found[kind, parts] = _compare_batches(source, whole), _compare_inference(source, whole)
+        _compare_split_batches(source.shard, whole)
     for name, (kind, parts, settings, resources) in RUNS.items():
         with patch.context() as patched:
-            patched.setattr("graphmill.tasks.supervised.is_large", lambda _, name=name: name == "sampled validation")
+            patched.setattr(
+                "graphmill.training.gnn.strategy.is_large", lambda _, name=name: name == "sampled validation"
+            )
             patched.setattr(precompute, "_ROUND_FLOATS", 5000)
             patched.setattr("graphmill.store.tensors.PIECE_BYTES", 10_000)
             if name.startswith(("seeds", "layers")):
-                for task in SplitTask, PartitionTask:
+                for task in SplitLayers, PartitionedStack:
                     patched.setattr(task, "_split_pays", lambda *_, name=name: DIVIDED[name] == "layers")
             place = str(request.folder / f"{kind}-{parts}"), None, None, request.folder / name
             asked = training._Request(*place, None, None, COMMON | settings, False, False, False, resources)
@@ -132,14 +134,15 @@ def _edges(block):
     return np.stack([block.host.targets.repeat(np.diff(block.host.offsets)), block.host.neighbors], 1)
 
 
-def _compare_batches(shard, whole):
+def _compare_batches(source, whole):
     """Returns the bytes that all ranks sent for features, without a cache and with one."""
+    shard = source.shard
     ranks, fanout, table = shard.ranks, [3, -1, 5], dense_features(whole).numpy()
     seeds = np.random.default_rng(ranks.rank).integers(600, size=(4, 10 * ranks.rank))  # Rank 0 has none.
     inputs = []
     for step in range(4):
         here, there = (gm.Batch(torch.from_numpy(seeds[step]), step, 7) for _ in range(2))
-        remote_sample_stage(shard, ranks, fanout)(here)
+        source.with_fanout(fanout).sample_stage()(here)
         sample_stage(whole, fanout)(there)
         for ours, theirs in zip(here.blocks, there.blocks, strict=True):
             assert torch.equal(ours.src_nodes, theirs.src_nodes) and torch.equal(ours.edge_index, theirs.edge_index)
@@ -157,17 +160,17 @@ def _compare_batches(shard, whole):
     return sent.tolist()
 
 
-def _compare_inference(shard, whole):
+def _compare_inference(source, whole):
     """Returns whether the rows were kept on disk, for each budget."""
     on_disk = []
     for model_type, memory in (GraphSAGE, None), (GCN, None), (GraphSAGE, 100_000), (GAT, None), (GATv2, 100_000):
         torch.manual_seed(0)
         model = model_type(12, 40, 3, scaling="standard")
-        model.scaler.fit(shard)
-        inference = divided.Inference(shard, model)
-        chunks = list(inference.chunks_for_rank_zero(memory, None, True))
+        model.scaler.fit(source.features(NODE))
+        inference = divided.StackEngine(source, InferenceOptions(memory), model)
+        chunks = list(inference.chunks(NODE, True))
         on_disk.append(inference._plan(memory or 1 << 30, True)[1])
-        if shard.ranks.rank == 0:
+        if source.ranks.rank == 0:
             model.scaler.fit(whole.columns["feat"])
             (expected,) = infer_in_chunks(model, whole, embeddings=True)
             assert len(chunks) > 1 and [chunk.start for chunk in chunks[1:]] == [chunk.stop for chunk in chunks[:-1]]
@@ -211,7 +214,7 @@ def test_samples_rows_and_inference_are_the_whole_graphs_and_the_cache_saves_byt
 @pytest.mark.parametrize("name", RUNS)
 def test_three_ranks_reach_the_weights_and_metrics_of_one(found, folder, tmp_path, monkeypatch, name):
     kind, parts, settings, _ = RUNS[name]
-    monkeypatch.setattr("graphmill.tasks.supervised.is_large", lambda _: name == "sampled validation")
+    monkeypatch.setattr("graphmill.training.gnn.strategy.is_large", lambda _: name == "sampled validation")
     one, three = gm.train(folder / f"{kind}-0", tmp_path / "one", **COMMON | settings), found["runs"][name]
     assert (three["ranks"], three["steps"], three["settings"]) == (3, 6, one["settings"])
     for key in "loss", "valid_loss", "test_loss", "test_accuracy", "test_f1":

@@ -9,7 +9,7 @@ from sklearn.manifold import trustworthiness
 from sklearn.metrics import precision_recall_fscore_support
 
 import graphmill as gm
-from graphmill.prediction.gnn.predictor import Predictor
+from graphmill.prediction.gnn.run_predictor import RunPredictor
 from graphmill.report.projection import project
 from tests.graphs import learnable_graph
 
@@ -21,7 +21,7 @@ def overall(groups, metric):
 def test_classes_and_degrees_are_those_of_the_predictions(report, tmp_path):
     learnable_graph(300, signal=0.1).save(tmp_path / "store")
     gm.train(tmp_path / "store", node_run := tmp_path / "run", epochs=2, hidden=16)
-    predictor = Predictor(node_run)
+    predictor = RunPredictor.open(node_run)
     graph, nodes = predictor.graph, predictor.graph.splits["test"]
     labels = graph.columns["label"]
     names = labels.names.tolist()

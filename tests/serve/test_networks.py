@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import graphmill as gm
-from graphmill.prediction.gnn.predictor import Predictor
+from graphmill.prediction.gnn.run_predictor import RunPredictor
 from graphmill.runtime.run_folder import RunFolder
 from graphmill.store import EDGE, NODE, Categories, Graph, NodeSet
 from tests.graphs import to_sparse
@@ -100,7 +100,7 @@ def test_a_new_node_equals_inference_with_it_added(tmp_path, sparse, settings):
     larger, new = grown(43, sparse)
     larger.save(tmp_path / "larger")
     gm.train(tmp_path / "store", tmp_path / "run", **{"epochs": 2, "hidden": 8, "fanout": [3, 3, 3]} | settings)
-    offline, ids = Predictor(tmp_path / "run", tmp_path / "larger"), [40, 41, 42]
+    offline, ids = RunPredictor.open(tmp_path / "run", tmp_path / "larger"), [40, 41, 42]
     with serving(tmp_path / "run") as client:
         assert_same_rows(client.ask("predict", nodes=new)["predictions"], offline.predictions(ids).to_pylist())
         np.testing.assert_allclose(client.vectors(nodes=new), offline.embeddings(ids), **CLOSE)
@@ -119,7 +119,7 @@ def test_a_new_node_reads_the_features_of_its_edges(tmp_path, settings):
     for name, count, size in ("store", 40, 197), ("larger", 41, 200):
         gm.from_pandas(edges[:size], nodes[:count], edge_features="amount,way").save(tmp_path / name)
     gm.train(tmp_path / "store", tmp_path / "run", epochs=2, hidden=8, fanout=[-1], **settings)
-    offline = Predictor(tmp_path / "run", tmp_path / "larger")
+    offline = RunPredictor.open(tmp_path / "run", tmp_path / "larger")
     offline.model.body.layers[0].weight.data.zero_()
     neighbors = [{"id": row.pop("src"), "features": row} for row in edges[197:].drop(columns="dst").to_dict("records")]
     folder = RunFolder(tmp_path / "run")
@@ -150,7 +150,7 @@ def test_a_new_node_of_a_typed_graph(tmp_path, model):
         graph.edge_sets[name] = edge_set(*ends, 21, (edges.source_type, "user"))
     graph.save(tmp_path / "larger")
     neighbors = [{"id": 2, "edge_type": "follows"}, {"id": 2, "edge_type": BOUGHT}, {"id": 5, "edge_type": "rev_buys"}]
-    offline = Predictor(tmp_path / "run", tmp_path / "larger")
+    offline = RunPredictor.open(tmp_path / "run", tmp_path / "larger")
     with serving(tmp_path / "run") as client:
         node = {"id": 20, "features": features.tolist(), "neighbors": neighbors}
         assert_same_rows(client.ask("predict", nodes=[node])["predictions"], offline.predictions([20]).to_pylist())
@@ -186,7 +186,7 @@ def test_a_table_row_is_encoded_as_import_did(shop):
 )
 def test_links_are_those_of_predict(shop, store, settings):
     run = shop.run(store, task="link", epochs=2, hidden=16, **settings)["run"]
-    offline = Predictor(run)
+    offline = RunPredictor.open(run)
     with serving(run) as client:
         for options in {}, {"keep_known": True}, {"candidates": [1, 2, 3, 5, 8]}:
             results = client.ask("links", ids=[4, 9], k=4, **options)["results"]
@@ -226,7 +226,9 @@ def test_edges_by_id_and_new_ones(cli, shop, tmp_path):
 
 
 def test_numbers_and_several_labels_have_the_columns_of_predict(tmp_path, monkeypatch):
-    monkeypatch.setattr("graphmill.serve.services.layers.machine_memory", lambda: 4096)  # So they are kept in files.
+    monkeypatch.setattr(
+        "graphmill.prediction.gnn.layer_cache.machine_memory", lambda: 4096
+    )  # So they are kept in files.
     graph, _ = grown(40, False)
     several = Categories((np.arange(120).reshape(40, 3) % 4 == 0).astype(np.int8), np.arange(3))
     for name, label in ("numbers", np.linspace(5, 9, 40, dtype=np.float32)), ("several", several):
@@ -235,7 +237,7 @@ def test_numbers_and_several_labels_have_the_columns_of_predict(tmp_path, monkey
         run = gm.train(tmp_path / name, tmp_path / f"{name}-run", epochs=2, hidden=8)["run"]
         with serving(run) as client:
             assert_same_rows(
-                client.ask("predict", ids=[3, 1])["predictions"], Predictor(run).predictions([3, 1]).to_pylist()
+                client.ask("predict", ids=[3, 1])["predictions"], RunPredictor.open(run).predictions([3, 1]).to_pylist()
             )
 
 

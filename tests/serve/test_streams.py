@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import graphmill as gm
-from graphmill.models.gnn.streaming import NodeModel
+from graphmill.models.gnn.stream_model import StreamModel
+from graphmill.runtime.ranks import Ranks
 from graphmill.sources.segment_reader import SegmentReader
 from graphmill.store.records import hash_ids, strings
 from graphmill.stream.ledger import read_ledger
@@ -186,7 +187,8 @@ def test_a_node_classifier_answers_as_the_stream_evaluates(tmp_path, features, o
     gm.stream.run(config, until=day(3))
     history, ids = SegmentReader(out / "store"), strings([*ids, "new"])
     history.show(read_ledger(out).store)
-    logits = NodeModel(model.notes, model.weights, history, partial(model.lookup, "nodes")).logits(ids, hash_ids(ids))
+    network = StreamModel(model.notes, model.weights, history, partial(model.lookup, "nodes"))
+    logits = network.logits(network.source(ids, hash_ids(ids), None, Ranks(), 0))
     assert [row["prediction"] for row in served] == [model.notes["classes"][at] for at in logits.argmax(1)]
     assert [row["score"] for row in served] == pytest.approx(np.exp(logits).max(1) / np.exp(logits).sum(1), abs=1e-4)
 
@@ -199,7 +201,7 @@ def test_a_search_of_a_large_graph_is_computed_over_several_requests(tmp_path, m
         by_name, in_order = ({"features": one} for one in ({"f0": 1, "f1": 1, "f2": 1}, [1, 1, 1]))
         assert client.vectors(nodes=[by_name]) == client.vectors(nodes=[in_order])
     monkeypatch.setattr("graphmill.serve.limits.FILL_SECONDS", 0)
-    monkeypatch.setattr("graphmill.serve.services.stream_nodes._BATCH", 50)
+    monkeypatch.setattr("graphmill.prediction.gnn.published._BATCH", 50)
     with serving(tmp_path / "published", index_from=10) as client:
         for done in 50, 100:
             assert f"{done} of this version's 120 nodes" in client.refusal("similar", 503, ids=["n3"])

@@ -21,7 +21,7 @@ from graphmill.cli.command import (
 from graphmill.cli.gnn_flags import add_model_flags
 from graphmill.cli.hardware import add_mode_flag, add_precision_flag
 from graphmill.cli.import_ import encoding
-from graphmill.cli.paths import PARTITION, RUN, STORE, expect, other_uses, quoted
+from graphmill.cli.paths import PARTITION, RUN, STORE, STREAM, expect, other_uses, quoted
 from graphmill.cli.ranks import add_rank_flags, job_result
 from graphmill.runtime.modes import CPU_MODE
 from graphmill.settings.gnn import MAX_HIDDEN, MAX_LAYERS, MAX_TOP_K, MODEL_NAMES, TASK_NAMES, Settings
@@ -66,7 +66,8 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     defaults = "Each comes from the preset unless it is given. gcn_ns, gcn_cv and graphsage_cv have their own defaults."
     add = parser.add_argument_group("settings", defaults).add_argument
     add("--preset", metavar="NAME", help=f"{', '.join(PRESETS)} (default: by the graph's size and labels)")
-    add("--model", choices=MODEL_NAMES, type=_model_name, help="default: the preset's")
+    models = f"{', '.join(MODEL_NAMES)}, or one that you have registered (default: the preset's)"
+    add("--model", type=_model_name, metavar="NAME", help=models)
     layers = "neighbours for each layer, the input layer's first; -1 is all. Repeat it for edge types of their own"
     add("--fanout", type=typed_fanout, action="append", metavar="[TYPE=]N,N", help=layers)
     add("--num-neighbors", type=whole(-1, 2**31 - 1), metavar="N", help="in place of --fanout: N for every layer")
@@ -118,7 +119,7 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_predict_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run", type=Path, metavar="RUN", help="the folder that `gnn train` wrote")
+    add("run", type=Path, metavar="RUN", help="the folder that `gnn train` wrote, or a stream's")
     add("-o", "--out", type=Path, required=True, metavar="FILE", help="ending in .parquet, .csv, .tsv or .csv.gz")
     add(
         "--embeddings", action="store_true", help="add each node's last hidden layer; of other tasks, write those alone"
@@ -251,7 +252,7 @@ def format_results(results: dict[str, Any]) -> str:
 
 
 def run_predict(args: argparse.Namespace) -> Result:
-    expect(args.run, RUN)
+    expect(args.run, RUN, STREAM)
 
     from graphmill.prediction.gnn.predict import predict
 

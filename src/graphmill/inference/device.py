@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from graphmill.inference.distributed import Inference
-from graphmill.inference.layerwise import Chunk, infer_in_chunks, not_finite
+from graphmill.inference.base import Chunk, not_finite
+from graphmill.inference.stacks import StackEngine
 from graphmill.kernels.gpu.device import free_bytes, precision, upload
 from graphmill.kernels.gpu.tables import PlacedTable
 from graphmill.layers import GraphLayer
@@ -23,26 +23,30 @@ from graphmill.sampling import Block
 from graphmill.sampling.device.block import PIECE_NODES, RangeBlock
 from graphmill.sampling.device.placement import Placement, bytes_on_device, can_place, is_on_disk, place_table
 from graphmill.sampling.rows import feature_table
-from graphmill.sources.shard import LocalShard
 from graphmill.store import Graph
 from graphmill.support.memory import machine_memory
 
 _PLAIN_FLOATS = 1 << 27  # A layer in plain PyTorch has a row for each edge of a piece, a few times over.
 
 
-class DeviceInference(Inference):
+class DeviceEngine(StackEngine):
     """Each rank does the whole of it, which takes less time than to exchange the layers."""
 
-    def __init__(self, graph: Graph, model: Stack, hardware: Hardware) -> None:
-        super().__init__(LocalShard.of_whole(graph, Ranks()), model)
-        self.hardware = hardware
+    def __post_init__(self) -> None:
+        self.source = replace(self.source, ranks=Ranks())
+        super().__post_init__()
 
-    def own_chunks(self, memory: int | None, scratch: Path | None, embeddings: bool = False) -> Iterator[Chunk]:
+    def tensors(self) -> dict[str, Tensor]:
+        if placement := inference_placement(self.model, self.shard.own, self.options.hardware):
+            return self._by_type(infer_on_device(self.model, self.shard.own, placement)[0].to(self._last.weight.device))
+        return super().tensors()
+
+    def own_chunks(self, memory: int | None, embeddings: bool = False) -> Iterator[Chunk]:
         graph = self.shard.own
-        if placement := inference_placement(self.model, graph, self.hardware):
+        if placement := inference_placement(self.model, graph, self.options.hardware):
             logits, hidden = infer_on_device(self.model, graph, placement)
             return _chunks(graph, logits, hidden if embeddings else None)
-        return infer_in_chunks(self.model, graph, memory=memory, scratch=scratch, embeddings=embeddings)
+        return super().own_chunks(memory, embeddings)
 
 
 def inference_bytes(model: Stack, graph: Graph, pinned: bool) -> int:

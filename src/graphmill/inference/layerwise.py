@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graphmill.inference.base import Chunk, not_finite
 from graphmill.inference.scratch import FileTable, MemoryTable, ScratchTable
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu import sparse
@@ -29,7 +30,7 @@ from graphmill.store import Graph, SparseMatrix
 from graphmill.store.arrays import release_pages
 from graphmill.store.on_disk import budget_of, release_structure
 from graphmill.store.packed import release_rows
-from graphmill.support.errors import InputError, NotFinite
+from graphmill.support.errors import InputError
 from graphmill.support.memory import format_size, machine_memory, resident_memory, trim_heap
 from graphmill.support.progress import progress
 from graphmill.support.threads import parallel_ranges, thread_count
@@ -43,16 +44,6 @@ NARROWEST_SLAB = 4
 log = logging.getLogger("graphmill")
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """The results for the nodes `start:stop`."""
-
-    start: int
-    stop: int
-    logits: Array
-    embeddings: Array | None  # the last hidden layer; for a model of one layer, the logits
-
-
 def infer_in_chunks(
     model: Stack, graph: Graph, *, memory: int | None = None, scratch: Path | None = None, embeddings: bool = False
 ) -> Iterator[Chunk]:
@@ -61,13 +52,6 @@ def infer_in_chunks(
     slab_width = plan_slabs(model, graph, memory or machine_memory() // 2, embeddings)
     with ExitStack() as files:
         yield from LayerByLayer(model, graph, slab_width, scratch, embeddings, files).run()
-
-
-def not_finite(graph: Graph, node_id: object) -> NotFinite:
-    return NotFinite(
-        f"{graph.name}: the model's output for the node {str(node_id)!r} is not a finite number. Look for huge "
-        "features near it, or train again with --force and a lower --lr."
-    )
 
 
 def room_for_layers(graph: Graph, limit: int | None, processes: int = 1, results: int = 0) -> int | None:

@@ -7,8 +7,10 @@ divide the targets, and send each other their rows.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import cast
@@ -16,7 +18,9 @@ from typing import cast
 import numpy as np
 import torch
 
-from graphmill.inference.scratch import FileTable, MemoryTable, ScratchTable
+from graphmill.inference.base import Engine, in_memory
+from graphmill.inference.scratch import FileTable, MemoryTable, ScratchTable, place_results
+from graphmill.inference.whole_graph import WholeGraphEngine
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.jit import Array
 from graphmill.layers.stack import TypedStack, evaluating
@@ -26,6 +30,7 @@ from graphmill.sampling import Block, Neighborhoods, Rows
 from graphmill.sampling.checks import check_offsets, end_types
 from graphmill.sampling.neighborhoods import Frontier, Hop, node_dtype
 from graphmill.sampling.rows import Table
+from graphmill.sources.store import features_of
 from graphmill.store import Graph, PackedMatrix
 from graphmill.store.arrays import gather_mapped
 from graphmill.support.memory import machine_memory
@@ -36,8 +41,32 @@ _LEAST_PIECE_BYTES = 1 << 20
 _SENT_FLOATS = 1 << 21
 
 
+@dataclass(eq=False)
+class TypedEngine(Engine):
+    model: TypedStack
+
+    def tables(self) -> dict[str, Array]:
+        spills, tables = self._compute()
+        return tables if spills else {kind: in_memory(rows) for kind, rows in tables.items()}
+
+    def _reader(self, node_type: str) -> Callable[[Array], Array]:
+        return partial(gather_mapped, self._compute()[1][node_type])
+
+    def _compute(self) -> tuple[bool, dict[str, Array]]:
+        """Whether the outputs are too large for the memory, and those."""
+        graph, ranks, layers = self.source.graph, self.source.ranks, list(_layers(self.model))
+        size = 4 * layers[-1].out_features * graph.num_nodes * ranks.local_size
+        spills, memory = place_results(self.options.memory, size)
+        tables = {kind: table for kind in graph.node_sets if (table := features_of(graph, kind)) is not None}
+        room = memory and memory // ranks.local_size
+        on_disk = spills or bool(room and not fits_whole(self.model, graph, tables, room))
+        if not on_disk and ranks.size == 1:
+            return False, WholeGraphEngine(self.source, self.options, self.model, len(layers), True).tables()
+        return spills, infer_in_pieces(self.model, graph, tables, room, self.options.scratch, ranks, on_disk)
+
+
 def fits_whole(model: TypedStack, graph: Graph, tables: Mapping[str, Table], memory: int) -> bool:
-    """Whether `infer_by_type` stays within `memory`, beside its results. It widens a packed table whole."""
+    """Whether `WholeGraphEngine` stays within `memory`, beside its results. It widens a packed table whole."""
     widened = sum(4 * len(table) * table.shape[1] for table in tables.values() if isinstance(table, PackedMatrix))
     width = max(layer.out_features for layer in _layers(model))
     sources = sum(graph.node_sets[end_types(graph, edges)[0]].count for edges in graph.edge_sets.values())

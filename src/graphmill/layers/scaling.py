@@ -8,54 +8,14 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from graphmill.ingest.moments import REACH, Moments, evenly, fit_moments, usable_spread
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling import Rows
-from graphmill.sampling.rows import Table, feature_table
-from graphmill.sources.shard import LocalShard
+from graphmill.sampling.rows import Table
+from graphmill.sources.features import FeatureTable, LocalFeatures
 from graphmill.store import PackedMatrix, SparseMatrix
-from graphmill.store.arrays import release_pages
 from graphmill.support.errors import InputError, suggest
 
 Scaling: TypeAlias = Literal["none", "rows", "standard"]
-
-
-def table_moments(features: Table | LocalShard, rows: Array | None = None) -> Moments:
-    """Of `rows`, which ascend, or else of all. Sparse columns are not centred: that would fill them.
-
-    On a partition, each rank gives the rows that it holds, and all get the same moments.
-    """
-    if isinstance(features, LocalShard) and not features.is_partition:
-        features = feature_table(features.graph)
-    shard, table = (features, features.features) if isinstance(features, LocalShard) else (None, features)
-    if rows is None:
-        rows = np.arange(shard.graph.nodes.count if shard else len(table))
-    if isinstance(table, SparseMatrix):
-        return _sparse_moments(table, np.isin(shard.nodes if shard else np.arange(len(table)), rows), shard)
-    rows = evenly(rows, table.shape[1])
-    if shard is None:
-        return fit_moments(table[rows])
-    assert isinstance(table, np.ndarray)  # A partition's table is never packed.
-    own = np.flatnonzero(np.isin(shard.nodes, rows))
-    nodes, sample = (np.concatenate(shard.ranks.all_gather(some[own])) for some in (shard.nodes, table))
-    release_pages(table)
-    return fit_moments(sample[np.argsort(nodes)])
-
-
-def _sparse_moments(table: SparseMatrix, counted: Array, shard: LocalShard | None) -> Moments:
-    entries = np.repeat(counted, np.diff(table.offsets))
-    indices, values, width = table.indices[entries], np.abs(table.values[entries]), table.width
-    squares = np.bincount(indices, np.square(values, dtype=np.float64), width)
-    sums, largest = (
-        np.stack([squares, np.bincount(indices, None, width)], dtype=np.float64),
-        np.zeros(width, np.float32),
-    )
-    np.maximum.at(largest, indices, values)
-    if shard:
-        shard.ranks.all_reduce(sums)
-        largest = shard.ranks.all_gather_equal(largest).max(0)
-    high, centre = (1 + REACH) * np.where(largest > 0, largest, 1.0), np.zeros(width)
-    return Moments(-high, high, centre, usable_spread(centre, np.sqrt(sums[0] / np.maximum(1, sums[1]))))
 
 
 def magnitudes(rows: Array) -> Array:
@@ -91,10 +51,11 @@ class Scaler(nn.Module):
             state.setdefault(f"{prefix}limits", _no_limits(len(self.spread)))
         super()._load_from_state_dict(state, prefix, *rest)
 
-    def fit(self, table: Table | LocalShard, rows: ArrayLike | None = None) -> None:
+    def fit(self, table: Table | FeatureTable, rows: ArrayLike | None = None) -> None:
         """On `rows` alone, if they are given: those that training may see."""
         if self.scaling == "standard":
-            low, high, centre, spread = table_moments(table, None if rows is None else np.sort(np.asarray(rows)))
+            features = LocalFeatures(table) if isinstance(table, np.ndarray | SparseMatrix | PackedMatrix) else table
+            low, high, centre, spread = features.moments(None if rows is None else np.sort(np.asarray(rows)))
             self.centre.copy_(torch.from_numpy(centre))
             self.spread.copy_(torch.from_numpy(spread))
             self.limits.copy_(torch.from_numpy((np.stack([low, high]) - centre) / spread))

@@ -51,8 +51,13 @@ class IdTable(ABC):
             )
         return found
 
-    def fill(self) -> None:  # noqa: B027
-        """Make `rows` hold every id, where they are computed on demand."""
+    def is_computed(self, ids: list[Id]) -> bool:
+        """Whether finding them is only a lookup."""
+        return True
+
+    def fill(self, seconds: float) -> tuple[int, int] | None:
+        """Make `rows` hold every id, where they are computed on demand. If the time runs out: how many, of how many."""
+        return None
 
     def snapshot(self) -> tuple[Array, list[str] | None]:
         """Rows that will not change, and their ids if a later version may number them otherwise."""

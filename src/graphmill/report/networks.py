@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 
 import numpy as np
 
-from graphmill.inference.layerwise import infer_in_chunks
-from graphmill.models.gnn.network import Network
-from graphmill.prediction.gnn.predictor import Predictor
+from graphmill.inference.base import InferenceOptions
+from graphmill.prediction.gnn.run_predictor import RunPredictor
 from graphmill.report import groups
 from graphmill.report.experiment import (
     Array,
@@ -24,25 +24,23 @@ from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.store import LABEL, Categories, Graph
 from graphmill.support.errors import InputError
-from graphmill.support.memory import machine_memory
-from graphmill.tasks.examples.edges import edge_labels, split_examples
+from graphmill.tasks.examples.edges import edge_labels
 from graphmill.tasks.examples.labels import read_target, target_of
 from graphmill.tasks.examples.links import Links
-from graphmill.tasks.link_evaluation import Exam
-from graphmill.tasks.links import link_ranker
+from graphmill.tasks.link_evaluation import LinkEvaluation
 from graphmill.tasks.targets import MultiClass, MultiLabel, Target
 
 log = logging.getLogger("graphmill")
 
 
 def examine(experiment: Experiment, folder: RunFolder, record: RunRecord, options: ReportOptions) -> None:
-    predictor = Predictor(folder.path, options.store)
+    predictor = RunPredictor.open(folder.path, options.store)
     log.info(f"{folder.path}: running the model on {predictor.graph.num_nodes:,} nodes; --quick does without")
     split = options.split or ("valid" if record.task == "embed" else "test")
     {"node": _nodes, "edge": _edges}.get(record.task, _links)(experiment, predictor, split, options.seed)
 
 
-def _nodes(experiment: Experiment, predictor: Predictor, split: str, seed: int) -> None:
+def _nodes(experiment: Experiment, predictor: RunPredictor, split: str, seed: int) -> None:
     graph, kind = predictor.graph, predictor.node_type
     own = Graph({kind: graph.node_sets[kind]}, {}, graph.path)
     target = read_target(own, ["train", split], regression=predictor.record.model["kind"] == "regression")
@@ -61,14 +59,10 @@ def _nodes(experiment: Experiment, predictor: Predictor, split: str, seed: int) 
         shown.coloured_by, shown.groups = "degree", _degree_names(degrees[drawn])
 
 
-def _infer(predictor: Predictor, target: Target, nodes: Array, drawn: Array) -> tuple[Array, Array]:
+def _infer(predictor: RunPredictor, target: Target, nodes: Array, drawn: Array) -> tuple[Array, Array]:
     """What scoring needs of `nodes`, and the embeddings of `drawn`. Both ascend."""
-    if isinstance(predictor.model, Network):
-        embeddings, logits = predictor.outputs()
-        assert logits is not None
-        return target.condense(logits[nodes], nodes), embeddings[predictor.node_type][drawn]
     condensed, rows = [], []
-    for chunk in infer_in_chunks(predictor.model, predictor.graph, memory=machine_memory() // 2, embeddings=True):
+    for chunk in predictor.chunks(embeddings=True):
         assert chunk.embeddings is not None
         some, shown = (part[slice(*part.searchsorted([chunk.start, chunk.stop]))] for part in (nodes, drawn))
         condensed.append(target.condense(chunk.logits[some - chunk.start], some))
@@ -76,18 +70,18 @@ def _infer(predictor: Predictor, target: Target, nodes: Array, drawn: Array) -> 
     return np.concatenate(condensed), np.concatenate(rows)
 
 
-def _edges(experiment: Experiment, predictor: Predictor, split: str, seed: int) -> None:
-    graph, examples, network = predictor.graph, predictor.examples, predictor.model
+def _edges(experiment: Experiment, predictor: RunPredictor, split: str, seed: int) -> None:
+    graph, examples = predictor.graph, predictor.examples
     regression = predictor.record.model["kind"] == "regression"
     labels = edge_labels(graph, examples.name, "numbers" if regression else "classes")
-    splits = split_examples(graph, examples, predictor.settings)
-    assert isinstance(network, Network) and labels is not None
+    splits = examples.splits
+    assert labels is not None
     if not len(edges := splits[split]):
         raise InputError(f"{graph.name}: has no labelled edge in its {split} split. Choose another --split.")
     target = target_of(graph, labels, regression=regression)
-    embeddings = predictor.outputs()[0]
+    embeddings = predictor.outputs().embeddings
     target.fit(splits["train"])
-    logits = examples.logits(network, edges, None if predictor.settings.temporal else embeddings)
+    logits = predictor.edge_logits(edges)
     degrees = {
         "degree of the source": _degrees(examples.graph, predictor.node_type)[examples.pairs.sources[edges]],
         "degree of the target": _degrees(examples.graph, predictor.target_type)[examples.pairs.targets[edges]],
@@ -96,17 +90,19 @@ def _edges(experiment: Experiment, predictor: Predictor, split: str, seed: int) 
     experiment.map = _node_map(predictor, examples.graph, embeddings, seed)
 
 
-def _links(experiment: Experiment, predictor: Predictor, split: str, seed: int) -> None:
-    network = predictor.model
-    assert isinstance(network, Network)
-    links = Links.split(predictor.graph, network.spec.subject, predictor.settings)
-    embeddings = network.embed_all(links.graph)
+def _links(experiment: Experiment, predictor: RunPredictor, split: str, seed: int) -> None:
+    model = predictor.encoder
+    links = Links.split(predictor.graph, model.spec.subject, predictor.settings)
+    embeddings = model.infer(replace(predictor.source, graph=links.graph), InferenceOptions()).embeddings
     experiment.map = _node_map(predictor, links.graph, embeddings, seed)
     with experiment.optional("The errors are"):
-        exam = Exam(links, split, predictor.settings)
-        (_, ranks), (queries, answers) = exam.rank(link_ranker(network, embeddings), Ranks()), exam.answers.pairs()
+        evaluation = LinkEvaluation(links, split, predictor.settings)
+        (_, ranks), (queries, answers) = (
+            evaluation.rank(model.link_decoder(embeddings), Ranks()),
+            evaluation.answers.pairs(),
+        )
         ends = {
-            "degree of the source": (links.train.sources, exam.ranked[queries]),
+            "degree of the source": (links.train.sources, evaluation.ranked[queries]),
             "degree of the target": (links.train.targets, answers),
         }
         by = {
@@ -142,7 +138,7 @@ def _labelled_errors(
     return errors
 
 
-def _node_map(predictor: Predictor, messages: Graph, embeddings: dict[str, Array], seed: int) -> EmbeddingMap:
+def _node_map(predictor: RunPredictor, messages: Graph, embeddings: dict[str, Array], seed: int) -> Map:
     """Of the nodes at both ends of the edges that were learned."""
     kinds = list(dict.fromkeys([predictor.node_type, predictor.target_type]))
     bounds = np.cumsum([0, *(len(embeddings[kind]) for kind in kinds)])

@@ -240,8 +240,7 @@ class Batches:
 
     def prefetch(self, workers: int = 1) -> Batches:
         """Run the stages so far on background threads, ahead of their use. The batches stay the same."""
-        if not 0 <= workers <= MAX_THREADS:
-            raise InputError(f"{workers} workers cannot be used. Give a number from 0 to {MAX_THREADS}.")
+        check_workers(workers)
         return dataclasses.replace(self, _workers=workers, _in_background=len(self._stages) if workers else 0)
 
     def epoch(self, number: int, start: int = 0) -> Generator[Batch, None, None]:
@@ -298,6 +297,11 @@ def _times(times: ArrayLike | None, count: int) -> tuple[Array | None, bool]:
         return None, False
     array = as_times(times)
     return seed_times(array, count), array.dtype.kind == "M"
+
+
+def check_workers(workers: int) -> None:
+    if not 0 <= workers <= MAX_THREADS:
+        raise InputError(f"{workers} workers cannot be used. Give a number from 0 to {MAX_THREADS}.")
 
 
 def _check_size(size: int) -> int:

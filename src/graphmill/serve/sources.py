@@ -155,7 +155,7 @@ class Following(Source):
             if (newer := read_ledger(self.path)) == ledger:
                 raise
             return self._advance(newer)  # The trainer has retired a file meanwhile.
-        module = {"kge": "triples", "gnn": "stream_nodes"}.get(copy.model.notes.get(KIND, ""), "tables")
+        module = {"kge": "triples", "gnn": "networks"}.get(copy.model.notes.get(KIND, ""), "tables")
         setup = replace(self.setup, encoding=ledger.cursor.features.encoding if ledger.cursor.features else None)
         service = import_module(f"graphmill.serve.services.{module}").of_stream(copy.model, history, setup)
         is_other = self._seen is not None and self._seen[0] != ledger.identity

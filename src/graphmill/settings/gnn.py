@@ -30,9 +30,7 @@ _Fanout = Annotated[list[Annotated[int, Meta(ge=-1, lt=2**31)]], Meta(min_length
 class Settings(Struct, kw_only=True, frozen=True):
     """The defaults are those of GraphBolt's example for large graphs."""
 
-    model: Literal["sage", "gcn", "gat", "gatv2", "gin", "rgcn", "node2vec", "gcn_ns", "gcn_cv", "graphsage_cv"] = (
-        "sage"
-    )
+    model: str = "sage"  # one of `MODEL_NAMES`, or a name in the registry
     fanout: _Fanout = msgspec.field(default_factory=lambda: [10, 10, 10])  # a number for each layer that samples
     hidden: _Width = 256
     dropout: _Share = 0.5
@@ -192,7 +190,8 @@ def make_settings(values: dict[str, Any]) -> Settings:
 
 def _check_together(settings: Settings) -> None:
     for names, other, allowed in _APPLY:
-        if getattr(settings, other) not in allowed and (wrong := changed(settings, names)):
+        is_own_model = allowed is _GRAPH_MODELS and settings.model not in MODEL_NAMES
+        if getattr(settings, other) not in allowed and not is_own_model and (wrong := changed(settings, names)):
             flag = as_flags({wrong[0]: getattr(settings, wrong[0])})
             raise InputError(f"{flag}: applies only with --{other} {' or '.join(allowed)}. Leave it out.")
     if settings.model == "node2vec" and settings.task not in LINK_TASKS:

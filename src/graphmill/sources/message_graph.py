@@ -1,23 +1,18 @@
-"""The graph that a `Network` reads, made alike for training, evaluation and prediction."""
+"""The graph whose edges carry a model's messages, made alike for training, evaluation and prediction."""
 
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
 from graphmill.kernels.cpu.jit import Array
 from graphmill.settings.gnn import Settings
-from graphmill.sources.edge_lists import EdgePairs, by_relation, edge_features, edge_set
-from graphmill.sources.times import end_of_time, graph_until, in_time_order, times_of
+from graphmill.sources.edge_lists import EdgePairs, edge_features, edge_set
+from graphmill.sources.times import in_time_order
 from graphmill.store import FEATURES, TIME, EdgeSet, Graph
 from graphmill.store.edge_types import reverse_name
 from graphmill.support.errors import InputError
-from graphmill.tasks.examples.as_of import example_times, fixed_time, is_column
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MessageGraph(Graph):
-    """Its edges carry the messages."""
-
     featured: Graph | None = field(default=None, kw_only=True)  # the edges that have features, in both directions
     times: dict[str, Array] = field(default_factory=dict, kw_only=True)  # by type: when each node is an example
 
@@ -28,31 +23,6 @@ class MessageGraph(Graph):
         if settings.as_of is not None and settings.infers_on_samples:
             messages, featured = in_time_order(messages), featured and in_time_order(featured)
         return cls(messages.node_sets, messages.edge_sets, messages.path, featured=featured)
-
-
-def known_graph(graph: Graph, settings: Settings) -> Graph:
-    """Where the labels hold at one time, what was there by then."""
-    time = fixed_time(graph, settings.as_of)
-    return graph if time is None else graph_until(graph, time)
-
-
-def node_messages(graph: Graph, kind: str, settings: Settings) -> MessageGraph:
-    known = known_graph(graph, settings)
-    messages = MessageGraph.of(by_relation(known) if settings.model == "rgcn" else known, known, settings)
-    if not settings.temporal:
-        return messages
-    if settings.as_of is None:
-        times = times_of(graph.node_sets[kind])
-    else:
-        times = example_times(graph, kind, settings.as_of) if is_column(settings.as_of) else None
-    end = end_of_time(graph)  # A node without a time is asked about now.
-    times = np.full(graph.node_sets[kind].count, end) if times is None else np.where(times == times, times, end)
-    return replace(messages, times={kind: times})
-
-
-def times_of_nodes(graph: Graph, kind: str, nodes: Array) -> Array | None:
-    """When they are examples, in a temporal node task."""
-    return graph.times[kind][nodes] if isinstance(graph, MessageGraph) and kind in graph.times else None
 
 
 def featured_graph(graph: Graph) -> Graph:

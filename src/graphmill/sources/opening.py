@@ -7,7 +7,10 @@ from typing import NamedTuple
 from graphmill.partition import PartitionedGraph, is_partition, open_partition
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder, RunRecord, open_verified
+from graphmill.sources.base import SnapshotSource
+from graphmill.sources.partition import PartitionSource
 from graphmill.sources.shard import LocalShard
+from graphmill.sources.store import StoreSource
 from graphmill.store import Graph
 from graphmill.store.on_disk import budget_of, under_budget
 from graphmill.store.sharing import SharedGraph, attach, is_shared
@@ -76,12 +79,15 @@ def _open_path(path: str | Path) -> Graph:
     return open_verified(path)
 
 
-def hold(graph: Graph, ranks: Ranks) -> LocalShard:
-    """This rank's share of the graph, once it is certain that all ranks have the same one."""
+def open_source(graph: Graph, ranks: Ranks) -> SnapshotSource:
+    """Once it is certain that all ranks have the same graph."""
     partition = open_partition(graph.path) if isinstance(graph, PartitionedGraph) and graph.path else None
     parts = f"{partition.parts} parts with the digest {partition.digest[:12]}" if partition else "none"
     ranks.require_equal({"their data": describe_data(graph), "its partition": parts})
-    return LocalShard.of_partition(partition, ranks) if partition else LocalShard.of_whole(graph, ranks)
+    if partition is None:
+        return StoreSource(graph, ranks)
+    shard = LocalShard.of_partition(partition, ranks)
+    return PartitionSource(shard.graph, ranks, local=shard)
 
 
 def describe_data(graph: Graph) -> str:

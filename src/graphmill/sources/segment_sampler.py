@@ -23,7 +23,7 @@ from graphmill.store.records import UNDATED, distinct, strings
 _MOST_BYTES = 1 << 30  # Past this the numbering starts anew, at the next batch.
 
 
-class Sample(NamedTuple):
+class SegmentSample(NamedTuple):
     """A batch with a numbering of its own, in which a node appears once for each time at which it is seen."""
 
     blocks: list[Block]
@@ -36,10 +36,10 @@ class SegmentSampler:
     _ids: Array
     _unspelled: list[tuple[int, pa.Array]]
 
-    def __init__(self, history: SegmentReader, width: int, scale: Callable[[Array, Array], object]) -> None:
+    def __init__(self, reader: SegmentReader, width: int, scale: Callable[[Array, Array], object]) -> None:
         """`width` is that of the features. `scale` changes them in place, once, given which nodes have any."""
-        self._history = history
-        self._segments, self._since, self._width, self.scale = history.segments, history.since, width, scale
+        self._reader = reader
+        self._segments, self._since, self._width, self.scale = reader.segments, reader.since, width, scale
         self._forget()
 
     @property
@@ -54,6 +54,10 @@ class SegmentSampler:
     @property
     def features(self) -> Array:
         return self._columns["features"][: self.count]
+
+    def input_ids(self, sample: SegmentSample) -> Array:
+        sources = sample.blocks[0].host.sources
+        return np.asarray(self.ids[sources if sample.numbers is None else sample.numbers[sources]])
 
     def blocks(self, ids: pa.Array, keys: Array, fanout: Sequence[int], seed: int, step: int) -> list[Block]:
         """The input layer's first. The seeds need not be in the store, nor different."""
@@ -70,10 +74,10 @@ class SegmentSampler:
 
     def sample(
         self, ids: pa.Array, keys: Array, times: Array | None, fanout: Sequence[int], seed: int, step: int
-    ) -> Sample:
+    ) -> SegmentSample:
         """Each seed, and all that it reaches, has the edges and the features that it had at its time."""
         if times is None or not len(times):
-            return Sample(self.blocks(ids, keys, fanout, seed, step), self.features, None)
+            return SegmentSample(self.blocks(ids, keys, fanout, seed, step), self.features, None)
         if self.count * (4 * self._width + 100) > _MOST_BYTES:
             self._forget()
         (moments, tags), seeds = np.unique(times, return_inverse=True), self._number_seeds(ids, keys)
@@ -99,7 +103,7 @@ class SegmentSampler:
             outline = _outline(np.concatenate([[0], np.cumsum(degrees.sum(1, np.int64))]))
             blocks.insert(0, Block(Neighborhoods(outline, targets, offsets, neighbors)))
         numbers, tags = np.divmod(pairs, len(moments))
-        return Sample(blocks, self._features_at(numbers, moments[tags]), numbers, np.asarray(isolated))
+        return SegmentSample(blocks, self._features_at(numbers, moments[tags]), numbers, np.asarray(isolated))
 
     def _degrees_at(self, numbers: Array, tags: Array, stops: list[Array]) -> Array:
         """[nodes, segments]. `stops` has for each segment and tag the first edge that is too late."""
@@ -113,9 +117,7 @@ class SegmentSampler:
         features = self._columns["features"].take(numbers, 0)
         if len(stale := np.flatnonzero(self._columns["changed"][numbers] > times)):
             own = numbers[stale]
-            earlier, filled = self._history.features_at(
-                strings(self.ids[own]), self._columns["keys"][own], times[stale]
-            )
+            earlier, filled = self._reader.features_at(strings(self.ids[own]), self._columns["keys"][own], times[stale])
             self.scale(earlier, filled)
             features[stale] = earlier
         return features

@@ -29,8 +29,8 @@ def link_metrics(k: int) -> tuple[str, ...]:
     )
 
 
-class Exam:
-    """A held-out split's questions, which are the same for every epoch, model and baseline."""
+class LinkEvaluation:
+    """A held-out split's queries and negatives, which are the same for every epoch, model and baseline."""
 
     def __init__(self, links: Links, split: str, settings: Settings) -> None:
         self.links, self.k = links, settings.top_k
@@ -54,7 +54,7 @@ class Exam:
         self.answers = self._lists(keys)
         self.left_out = links.left_out(self.ranked, known=not settings.repeats) | self._lists(before)
 
-    def take(self, decoder: Decoder, ranks: Ranks | None = None) -> Metrics:
+    def metrics(self, decoder: Decoder, ranks: Ranks | None = None) -> Metrics:
         scores = np.concatenate([decoder.pair_scores(self.sources, ends) for ends in (self.targets, self.negatives)])
         truth, k = np.arange(len(scores)) < len(self.sources), self.k
         best, answer_ranks = self.rank(decoder, ranks or Ranks())

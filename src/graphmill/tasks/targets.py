@@ -15,6 +15,7 @@ from torch import Tensor
 from graphmill.ingest.encoding import category_text
 from graphmill.kernels.cpu.jit import Array
 from graphmill.store import Categories, Text
+from graphmill.store.arrays import release_pages
 from graphmill.store.columns import names_to_arrow
 from graphmill.support.errors import InputError, suggest
 from graphmill.tasks.metrics import f1, ranking_metrics
@@ -64,23 +65,22 @@ class Target(ABC):
         if name is not None:
             raise InputError(f"--positive: names one of two classes, and this is a {self.kind} task. Leave it out.")
 
-    def labels_of(self, rows: Array) -> Tensor:
-        """As `loss_sum` takes them."""
-        return torch.from_numpy(self.codes[rows].astype(np.int64 if self.codes.ndim == 1 else np.float32))
+    def take(self, rows: Array) -> Array:
+        """Their labels, as a copy: read from their column a few at a time, all of that would become resident."""
+        labels: Array = self.codes[rows]
+        release_pages(self.codes)
+        return labels
 
     @abstractmethod
     def balancing_weights(self, nodes: Array) -> Tensor:
         """Weights that give each class the same total over `nodes`: [classes]."""
 
-    def loss_sum(self, logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
-        return self.loss_against(logits, self.wanted(labels), weights)
-
-    def wanted(self, labels: Tensor) -> Tensor:
-        """The part of the loss that needs the host."""
-        return labels
+    def wanted(self, labels: Array) -> Tensor:
+        """From labels of `take` to what `loss_sum` compares the logits with."""
+        return torch.from_numpy(labels.astype(np.int64 if labels.ndim == 1 else np.float32))
 
     @abstractmethod
-    def loss_against(self, logits: Tensor, wanted: Tensor, weights: Tensor | None) -> Tensor: ...
+    def loss_sum(self, logits: Tensor, wanted: Tensor, weights: Tensor | None) -> Tensor: ...
 
     @abstractmethod
     def condense(self, logits: Array, nodes: Array) -> Array:
@@ -101,7 +101,7 @@ class MultiClass(Target):
         counts = np.bincount(self.codes[nodes], minlength=self.classes)
         return torch.from_numpy(len(nodes) / np.count_nonzero(counts) / np.maximum(counts, 1)).float()
 
-    def loss_against(self, logits: Tensor, wanted: Tensor, weights: Tensor | None) -> Tensor:
+    def loss_sum(self, logits: Tensor, wanted: Tensor, weights: Tensor | None) -> Tensor:
         return F.cross_entropy(logits, wanted, weights, reduction="sum")
 
     def condense(self, logits: Array, nodes: Array) -> Array:
@@ -165,7 +165,7 @@ class MultiLabel(Target):
         codes = self.codes[nodes]
         return torch.from_numpy(np.maximum((codes == 0).sum(0), 1) / np.maximum((codes == 1).sum(0), 1)).float()
 
-    def loss_against(self, logits: Tensor, wanted: Tensor, weights: Tensor | None) -> Tensor:
+    def loss_sum(self, logits: Tensor, wanted: Tensor, weights: Tensor | None) -> Tensor:
         known = (wanted >= 0).to(logits.dtype)
         total = F.binary_cross_entropy_with_logits(logits, wanted * known, known, reduction="sum", pos_weight=weights)
         return total / self.classes
@@ -218,17 +218,16 @@ class Regression(Target):
         truth = self._truth(train)
         self.centre, self.spread = float(truth.mean()), float(truth.std()) or 1.0
 
-    def labels_of(self, rows: Array) -> Tensor:
-        return torch.from_numpy(self.values[rows] if self._codes is None else self._codes[rows].astype(np.int64))
+    def take(self, rows: Array) -> Array:
+        return self._truth(rows)
 
     def balancing_weights(self, nodes: Array) -> Tensor:
         raise InputError("--class-weights: a regression has no classes. Leave it out.")
 
-    def wanted(self, labels: Tensor) -> Tensor:
-        truth = labels.numpy() if self._codes is None else self.values[labels.numpy()]
-        return torch.from_numpy(((truth.astype(np.float64) - self.centre) / self.spread).astype(np.float32))
+    def wanted(self, labels: Array) -> Tensor:
+        return torch.from_numpy(((labels - self.centre) / self.spread).astype(np.float32))
 
-    def loss_against(self, logits: Tensor, wanted: Tensor, weights: Tensor | None) -> Tensor:
+    def loss_sum(self, logits: Tensor, wanted: Tensor, weights: Tensor | None) -> Tensor:
         return (logits[:, 0] - wanted).square().sum()
 
     def condense(self, logits: Array, nodes: Array) -> Array:

@@ -1,6 +1,8 @@
-"""From settings to the layers and the sampler that they ask for."""
+"""From settings to the graph layers that they ask for."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,27 +10,20 @@ from torch import nn
 
 from graphmill.layers.scaling import Scaling
 from graphmill.layers.stack import Stack
-from graphmill.models.gnn.control_variates import ControlVariateGCN, ControlVariateSAGE, SampledGCN
-from graphmill.models.gnn.stacks import GAT, GCN, GIN, GATv2, GraphSAGE
-from graphmill.models.gnn.typed_stacks import RGCN, TypedGAT, TypedGraphSAGE
-from graphmill.sampling import Batch
-from graphmill.sampling.stages import sample_stage
-from graphmill.settings.gnn import ATTENTION_MODELS, MEAN_MODELS, Settings
-from graphmill.store import WEIGHT, Graph
-from graphmill.store.edge_types import find_edge_type
+from graphmill.models.registry import find_model
+from graphmill.settings.gnn import ATTENTION_MODELS, MEAN_MODELS, MODEL_NAMES, Settings
+from graphmill.store import WEIGHT
 from graphmill.support.errors import InputError
 
 MAX_WEIGHTS = 1 << 30
-MODELS: dict[str, type[Stack]] = {
-    "sage": GraphSAGE,
-    "gcn": GCN,
-    "gin": GIN,
-    "gat": GAT,
-    "gatv2": GATv2,
-    "gcn_ns": SampledGCN,
-    "gcn_cv": ControlVariateGCN,
-    "graphsage_cv": ControlVariateSAGE,
-}
+
+
+@contextmanager
+def seeded(settings: Settings) -> Iterator[None]:
+    """What is built inside has the weights that the seed decides. PyTorch's generator is left as it was."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(settings.seed)
+        yield
 
 
 def check_weight_count(settings: Settings, features: int, outputs: int, edge_types: int = 1) -> None:
@@ -37,46 +32,34 @@ def check_weight_count(settings: Settings, features: int, outputs: int, edge_typ
         raise InputError(f"the model would have {weights:,} weights; the limit is {MAX_WEIGHTS:,}. Lower --hidden.")
 
 
-def build_model(settings: Settings, features: int, classes: int) -> Stack:
-    """With the weights that the seed decides, and PyTorch's generator left as it was."""
-    check_weight_count(settings, features, classes)
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(settings.seed)
-        return _stack(settings, features, classes, settings.scaling)
+def build_stack(settings: Settings, features: int, outputs: int, scaling: Scaling) -> Stack:
+    """A built-in model whose last layer gives the logits."""
+    check_weight_count(settings, features, outputs)
+    with seeded(settings):
+        stack: Stack = find_model(settings.model)[0](
+            features, settings.hidden, outputs, scaling=scaling, **_options(settings)
+        )
+    return stack
 
 
-def build_layers(
-    settings: Settings, edges: dict[str, tuple[str, str]], widths: dict[str, int], outputs: int
-) -> nn.Module:
-    """For inputs that are already scaled: a `Stack` where there is one type of node and of edge, else a typed model."""
-    if settings.model != "rgcn" and len(edges) == len(widths) == 1:
-        return _stack(settings, next(iter(widths.values())), outputs, "none")
-    if settings.model == "rgcn":
-        return RGCN(edges, widths, settings.hidden, outputs, bases=settings.bases, **_options(settings))
-    if settings.model in ATTENTION_MODELS:
-        return TypedGAT(edges, widths, settings.hidden, outputs, v2=settings.model == "gatv2", **_options(settings))
-    return TypedGraphSAGE(edges, widths, settings.hidden, outputs, **_options(settings))
+def build_encoder(
+    settings: Settings, edges: dict[str, tuple[str, str]], widths: dict[str, int]
+) -> tuple[nn.Module, bool]:
+    """For inputs that are already scaled: the layers, and whether they take and give dicts by node type."""
+    (single, typed), hidden, options = find_model(settings.model), settings.hidden, _options(settings)
+    is_typed = single is None or len(edges) > 1 or len(widths) > 1
+    kind = typed if is_typed else single
+    if settings.model not in MODEL_NAMES:
+        options = {name: value for name, value in options.items() if takes_option(kind, name)}
+    elif is_typed and settings.model in ("rgcn", *ATTENTION_MODELS):
+        options |= {"bases": settings.bases} if settings.model == "rgcn" else {"v2": settings.model == "gatv2"}
+    inputs = (edges, widths) if is_typed else widths.values()
+    return kind(*inputs, hidden, hidden, **options), is_typed
 
 
-def sampling_stage(graph: Graph, settings: Settings, *, exclude: bool = True) -> Callable[[Batch], None]:
-    """With `exclude`, no edge of any type joins one of a batch's pairs."""
-    fanout: Any = settings.fanout
-    if settings.type_fanout:
-        own = {find_edge_type(graph, name): counts for name, counts in settings.type_fanout.items()}
-        fanout = dict.fromkeys(graph.edge_sets, fanout) | own
-    return sample_stage(
-        graph, fanout, exclude=exclude, parallel=True, strict=settings.is_strict, **sampler_options(settings)
-    )
-
-
-def sampler_options(settings: Settings) -> dict[str, Any]:
-    """Those that are not the sampler's defaults."""
-    options = {"replace": settings.replace, "temporal": settings.temporal, "labor": settings.sampler == "labor"}
-    return {name: value for name, value in (options | {"weight": settings.weighted and WEIGHT}).items() if value}
-
-
-def _stack(settings: Settings, features: int, outputs: int, scaling: Scaling) -> Stack:
-    return MODELS[settings.model](features, settings.hidden, outputs, scaling=scaling, **_options(settings))
+def takes_option(kind: type, name: str) -> bool:
+    parameters = inspect.signature(kind).parameters
+    return name in parameters or any(one.kind == one.VAR_KEYWORD for one in parameters.values())
 
 
 def _options(settings: Settings) -> dict[str, Any]:

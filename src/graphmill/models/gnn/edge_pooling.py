@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from msgspec import Struct
 from torch import nn
 
 from graphmill.ingest.encoding import Encoding, Encodings
@@ -15,7 +14,8 @@ from graphmill.kernels.cpu.pooling.maximum import maximum
 from graphmill.kernels.cpu.pooling.running import running_pools
 from graphmill.kernels.cpu.sampling import ALL
 from graphmill.kernels.cpu.sparse import Csr, gather, multiply
-from graphmill.layers.scaling import Scaler, Scaling
+from graphmill.layers.scaling import Scaler
+from graphmill.models.spec import EdgeInputSpec
 from graphmill.sampling import Batch
 from graphmill.sampling.edge_columns import degrees_before, kept, time_column, time_limits
 from graphmill.sampling.neighborhoods import Frontier
@@ -27,12 +27,6 @@ from graphmill.store.edge_types import relation_of, reverse_name
 POOLED = "pooled edge features"  # in a batch: by node type, a row for each input node
 
 _NO_KEY = np.uint64(0)  # Nothing here is drawn at random.
-
-
-class EdgeKind(Struct):
-    target: str  # the node type that reads it
-    features: int
-    scaling: Scaling
 
 
 def encoding_of_edges(encodings: Encodings, name: str) -> Encoding | None:
@@ -51,7 +45,7 @@ def pool(offsets: Array, edges: Array, table: Array) -> Array:
 class EdgePooling(nn.Module):
     """The edge types are those of a `MessageGraph`'s `featured`. A node type's stand side by side."""
 
-    def __init__(self, kinds: dict[str, EdgeKind], strict: bool) -> None:
+    def __init__(self, kinds: dict[str, EdgeInputSpec], strict: bool) -> None:
         super().__init__()
         self.kinds, self._method = kinds, Method(strict=strict)
         self.scalers = nn.ModuleList(Scaler(kind.features, kind.scaling) for kind in kinds.values())

@@ -1,4 +1,6 @@
-"""From nodes' embeddings to what a task predicts."""
+"""From nodes' embeddings to what a task predicts. Each head's `outputs` are for a batch's examples."""
+
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -8,6 +10,10 @@ from graphmill.kernels.cpu.activation import Activation
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.sparse import Csr
 from graphmill.layers import ops
+from graphmill.sampling import Batch
+from graphmill.sources.base import items_of
+from graphmill.tasks.examples.edges import EDGES
+from graphmill.tasks.links import LinkScores
 
 
 def take_rows(x: Tensor, rows: Tensor | Array) -> Tensor:
@@ -36,6 +42,9 @@ class NodeHead(nn.Module):
         mask = ops.draw_activation(True, self.dropout if self.training else 0, nodes)
         return self.out.forward(ops.activate(h, None, mask))
 
+    def outputs(self, h: Mapping[str, Tensor], batch: Batch) -> Tensor:
+        return self.forward(h[batch.node_type or next(iter(h))], batch.seeds.numpy().astype(np.int32))
+
 
 class EdgeHead(nn.Module):
     """A hidden layer over [h[u] | h[v] | h[u] * h[v]] and the edge's own features."""
@@ -51,6 +60,14 @@ class EdgeHead(nn.Module):
         mask = ops.draw_activation(True, self.dropout if self.training else 0, edges)
         return self.out.forward(ops.activate(hidden, None, mask, self.own(features) if self.own else None))
 
+    def outputs(self, h: Mapping[str, Tensor], batch: Batch) -> Tensor:
+        (rows, features), pairs = batch[EDGES], batch.pairs
+        assert pairs is not None and pairs.source_rows is not None and pairs.target_rows is not None
+        ends = take_rows(h[pairs.source_type], pairs.source_rows), take_rows(h[pairs.target_type], pairs.target_rows)
+        edges = rows[items_of(batch)]
+        own = None if features is None else torch.from_numpy(features[edges])
+        return self.forward(*ends, own, edges.astype(np.int32))
+
 
 class LinkHead(nn.Module):
     """logit(u, v) = query(h[u]) · h[v] + bias, so that one product scores the whole catalogue.
@@ -65,3 +82,15 @@ class LinkHead(nn.Module):
 
     def forward(self, sources: Tensor) -> Tensor:
         return sources if self.turn is None else ops.linear(sources, [self.turn])
+
+    def outputs(self, h: Mapping[str, Tensor], batch: Batch) -> LinkScores:
+        pairs = batch.pairs
+        assert pairs is not None
+        assert pairs.source_rows is not None and pairs.target_rows is not None and pairs.negative_rows is not None
+        queries, targets = self.forward(take_rows(h[pairs.source_type], pairs.source_rows)), h[pairs.target_type]
+        positive = (queries * take_rows(targets, pairs.target_rows)).sum(1)
+        others = take_rows(targets, pairs.negative_rows.reshape(-1))
+        if pairs.times is None:  # The links share their negatives.
+            return LinkScores(positive, ops.linear(queries, [others.T]), self.bias)
+        own = others.view(*pairs.negative_rows.shape, others.shape[1])  # as they were at each link's time
+        return LinkScores(positive, (queries[:, None] * own).sum(2), self.bias)

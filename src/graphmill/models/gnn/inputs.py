@@ -5,14 +5,14 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
-from msgspec import Struct
 from torch import Tensor, nn
 
 from graphmill.kernels.cpu.embedding.rows import fill_uniform
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.layers import ops
-from graphmill.layers.scaling import Scaler, Scaling
+from graphmill.layers.scaling import Scaler
+from graphmill.models.spec import NodeInputSpec
 from graphmill.runtime.embedding import EmbeddingTable, sum_by_id
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling import Rows
@@ -25,13 +25,6 @@ _FIRST_LENGTH = 0.5
 _PIECE_FLOATS = 1 << 22
 
 
-class NodeKind(Struct):
-    features: int
-    scaling: Scaling
-    rows: int  # in its embedding table; 0 for no table
-    sparse: bool = False
-
-
 class NodeInput(nn.Module):
     """[rows + features @ projection | pooled edge features]. Without rows, dense features stand as they are.
 
@@ -40,7 +33,7 @@ class NodeInput(nn.Module):
 
     rows: Tensor
 
-    def __init__(self, kind: NodeKind, width: int, held: int | None = None, pooled: int = 0) -> None:
+    def __init__(self, kind: NodeInputSpec, width: int, held: int | None = None, pooled: int = 0) -> None:
         """`held` is how many of the rows this rank has, if not all. `pooled` is the width of `EdgePooling`."""
         super().__init__()
         features, count = kind.features, kind.rows
@@ -67,14 +60,18 @@ class NodeInput(nn.Module):
             else:
                 fill_uniform(self.rows.numpy(), nodes.astype(np.int64), key, scale)
 
-    def forward(self, inputs: Numbering, features: Rows | None, pooled: Array | None = None) -> Tensor | Rows:
-        """For a batch's input nodes."""
+    def forward(
+        self, inputs: Numbering, features: Rows | None, pooled: Array | None = None, rows: Tensor | None = None
+    ) -> Tensor | Rows:
+        """For a batch's input nodes. `rows` are their learned ones, if this rank does not hold the whole table."""
         scaled: Rows | None = self.scaler(features) if self.features else None
         if self.is_plain:
             assert scaled is not None
             return scaled
-        rows = self.read(inputs.sources) if self.learns else None
-        return self.join(rows, inputs.graph, None if scaled is None else scaled.table, inputs.sources, pooled)
+        rows = self.read(inputs.sources) if self.learns and rows is None else rows
+        if scaled is None:
+            return self.join(rows, inputs.graph, None, inputs.sources, pooled)
+        return self.join(rows, inputs.graph, scaled.table, scaled.neighborhoods.sources, pooled)
 
     def join(
         self, rows: Tensor | None, graph: Graph, table: Table | None, nodes: Array, pooled: Array | None

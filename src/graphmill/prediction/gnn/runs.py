@@ -12,52 +12,48 @@ import numpy as np
 from graphmill.ingest.edges import MIRRORED
 from graphmill.ingest.encoding import Encoding, Encodings, store_encodings
 from graphmill.ingest.recoding import derived, with_encodings
-from graphmill.layers.stack import Stack
-from graphmill.models.gnn.building import build_model
-from graphmill.models.gnn.inputs import NodeKind
-from graphmill.models.gnn.network import BLUEPRINT, ModelSpec, Network
+from graphmill.models.base import Model
+from graphmill.models.building import build_model
+from graphmill.models.gnn.base import NeuralModel
+from graphmill.models.gnn.encoder_model import EncoderModel
+from graphmill.models.spec import UNDIRECTED, ModelSpec
 from graphmill.partition import PartitionedGraph
 from graphmill.runtime.run_folder import RunFolder, RunRecord
-from graphmill.settings.gnn import make_settings
+from graphmill.settings.gnn import END, make_settings
+from graphmill.sources.base import SnapshotSource
+from graphmill.sources.ids import ids_of, match_rows, read_row_ids
+from graphmill.sources.message_graph import MessageGraph
 from graphmill.sources.opening import open_graph
+from graphmill.sources.times import dated_types
 from graphmill.store import FEATURES, Graph, SparseMatrix
 from graphmill.store.manifest import ENCODING
 from graphmill.store.tensors import Arrays
-from graphmill.strategies.gnn.trainer import load_weights
 from graphmill.support.errors import InputError
-from graphmill.tasks.targets import Target
-
-UNDIRECTED = "undirected"  # In a run's model: the edge types that were so in training.
+from graphmill.tasks.examples.as_of import is_column, own_name
 
 log = logging.getLogger("graphmill")
 
 
-def load_model(run: str | Path) -> Stack | Network:
-    """A run's best model, in evaluation mode. It scales its input as training did, and needs no store."""
+def load_model(run: str | Path) -> Any:
+    """A run's best module, in evaluation mode, or its estimator. It scales its input as training did."""
     folder = RunFolder(Path(run))
     model = restore_model(record := read_gnn_record(folder), folder.read_model())
-    if isinstance(model, Network):
-        model.run = folder, record
+    if isinstance(model, EncoderModel):
+        model.module.run = folder, record
+    return model.module if isinstance(model, NeuralModel) else model
+
+
+def restore_model(record: RunRecord, weights: Arrays) -> Model:
+    model = build_model(ModelSpec.of(record), make_settings(record.settings))
+    model.load(weights)
+    if isinstance(model, NeuralModel):
+        model.module.eval()
     return model
 
 
 def read_gnn_record(folder: RunFolder) -> RunRecord:
     record = folder.read_record()
     return folder.read_record("node") if record.task == "kge" else record  # It says which command to use instead.
-
-
-def blueprint_of(record: RunRecord) -> ModelSpec | None:
-    return msgspec.convert(record.model[BLUEPRINT], ModelSpec) if BLUEPRINT in record.model else None
-
-
-def restore_model(record: RunRecord, weights: Arrays) -> Stack | Network:
-    settings, spec = make_settings(record.settings), blueprint_of(record)
-    if spec:
-        model: Stack | Network = Network(spec, settings)
-    else:
-        model = build_model(settings, record.model["features"], Target.described(record.model).classes)
-    load_weights(model, weights)
-    return model.eval()
 
 
 def open_for_prediction(
@@ -78,16 +74,17 @@ def as_trained(record: RunRecord, graph: Graph, folder: RunFolder) -> Graph:
     """The graph with its features in the run's encoding. One of another schema is refused."""
     if graph.digest == record.store.digest and not isinstance(graph, PartitionedGraph):
         return with_encodings(graph, Encodings.of(record.model))  # Training may have fitted them on other rows.
-    spec, ours, theirs = blueprint_of(record), Encodings.of(record.model), store_encodings(graph)
-    if spec:
-        kinds = spec.nodes
-    else:  # A graph of one type may call it what it likes.
-        only = NodeKind(record.model["features"], record.settings["scaling"], 0, record.model.get("sparse", False))
-        kinds = {next(iter(graph.node_sets)): only}
+    spec, ours, theirs = ModelSpec.of(record), Encodings.of(record.model), store_encodings(graph)
+    kinds, is_headless = spec.nodes, spec.head == "none"
+    if is_headless:
+        kinds = {next(iter(graph.node_sets)): spec.nodes[spec.subject]}
         ours.nodes = dict(zip(kinds, ours.nodes.values(), strict=False))
     if kinds.keys() != graph.node_sets.keys():
         raise other_schema(
-            folder, graph, f"has the node types {', '.join(graph.node_sets)}", ", ".join(kinds) if spec else "one"
+            folder,
+            graph,
+            f"has the node types {', '.join(graph.node_sets)}",
+            "one" if is_headless else ", ".join(kinds),
         )
     if graph.digest != record.store.digest:
         log.info(f"{graph.name}: is not the store that {folder.path} was trained on, and is taken as one like it")
@@ -103,7 +100,7 @@ def as_trained(record: RunRecord, graph: Graph, folder: RunFolder) -> Graph:
     edge_widths: dict[str, int] = {}
     if record.settings.get("edge_features"):
         edge_widths = {name: one.width for name, one in ours.edges.items() if name in graph.edge_sets}
-    if spec and spec.head != "node":
+    if spec.head in ("edge", "link"):
         if (name := spec.subject) not in graph.edge_sets:
             raise other_schema(folder, graph, f"has the edge types {', '.join(graph.edge_sets)}", name)
         edge_widths |= {name: spec.edge_features} if spec.edge_features else {}
@@ -124,6 +121,57 @@ def as_trained(record: RunRecord, graph: Graph, folder: RunFolder) -> Graph:
         encodings = ours.edges.get(name), theirs.edges.get(name)
         edge_sets[name] = _with_features(edge_sets[name], width, *encodings, recorded, f"{graph.name}, {name!r}")
     return derived(graph, node_sets, edge_sets, graph._report)
+
+
+def with_as_of(folder: RunFolder, record: RunRecord, graph: Graph, text: str) -> RunRecord:
+    settings = make_settings(record.settings)
+    as_of = own_name(graph, settings.node_type or "", text)
+    if as_of == (settings.as_of or END):
+        return record
+    if record.task not in ("node", "edge") or settings.as_of in (None, END):
+        raise InputError(f"{folder.path}: always predicts after all the data. Leave out --as-of.")
+    if record.task == "edge" and settings.temporal:
+        raise InputError(f"{folder.path}: judges each edge at its own time. Leave out --as-of.")
+    if is_column(as_of) and not is_column(settings.as_of):
+        raise InputError(f"{folder.path}: was trained at one time. Give --as-of a time, or end.")
+    return msgspec.structs.replace(record, settings=record.settings | {"as_of": as_of})
+
+
+def check_dated(model: Model, graph: Graph, folder: RunFolder) -> None:
+    if (undated := set(model.spec.dated) - set(dated_types(graph))) and model.settings.as_of != END:
+        raise InputError(
+            f"{graph.name}: has no times for {', '.join(sorted(undated))}, by which {folder.path} keeps the future "
+            "out. Import it again with --time, or give --as-of end."
+        )
+
+
+def fit_to_source(model: Model, source: SnapshotSource, folder: RunFolder, is_own_graph: bool) -> None:
+    """Refuse a graph whose messages are not the model's. Learned rows go by id, and on parts to their nodes' ranks."""
+    spec, graph, ranks = model.spec, source.graph, source.ranks
+    if source.is_collective:
+        (inputs,), table = spec.nodes.values(), source.features(graph.node_type(None))
+        if inputs.features and (width := table.local.shape[1] if table else 0) != inputs.features:
+            raise other_schema(folder, graph, f"has {width} features", str(inputs.features))
+    if not is_own_graph and spec.head != "none":
+        featured = graph.featured.edge_sets if isinstance(graph, MessageGraph) and graph.featured else {}
+        widths = {name: edges.columns[FEATURES].shape[1] for name, edges in featured.items()}  # type: ignore[union-attr]
+        if missing := [name for name, kind in spec.pooled.items() if widths.get(name) != kind.features]:
+            raise other_schema(folder, graph, f"lacks the features of the edges {missing[0]!r}", "them")
+        if (types := {name: (one.source_type, one.target_type) for name, one in graph.edge_sets.items()}) != spec.edges:
+            raise other_schema(folder, graph, f"passes messages along {', '.join(types)}", ", ".join(spec.edges))
+    learned = model.learned if isinstance(model, EncoderModel) else {}
+    row_ids = read_row_ids(folder) if learned and not (is_own_graph or ranks.rank) else {}
+    for kind, one in learned.items():
+        if not is_own_graph:
+            earlier = np.empty(graph.node_sets[kind].count, np.int64)
+            if row_ids:
+                earlier[:] = match_rows(row_ids[kind], ids_of(graph.node_sets[kind]), kind, graph.name)
+            ranks.broadcast(earlier)
+            one.renumber(earlier)
+            if new := np.count_nonzero(earlier < 0):
+                log.info(f"{kind}: {new:,} of {len(earlier):,} ids are new, and get the mean of the learned rows")
+        if source.is_collective:
+            one.renumber(source.shard.nodes)
 
 
 def _fields(encodings: Encodings) -> list[object]:

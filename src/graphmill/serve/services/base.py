@@ -17,7 +17,7 @@ from graphmill.ranking.lists import CandidateLists
 from graphmill.ranking.neighbors import nearest
 from graphmill.ranking.top_k import TopK
 from graphmill.runtime.embedding import EmbeddingTable
-from graphmill.serve import messages
+from graphmill.serve import limits, messages
 from graphmill.serve.index import Indexes, Space, best_of_each
 from graphmill.serve.limits import MAX_ANSWERS, MAX_FLOATS, MAX_LISTED, MAX_PRODUCTS, Limits, Refused, check_at_most
 from graphmill.serve.messages import Id
@@ -155,7 +155,7 @@ class Service(ABC):
         return Subjects(ids, np.asarray(catalogue.rows[numbers]), numbers)
 
     def new_nodes(self, nodes: list[messages.NewNode], catalogue: IdTable, finder: Finder) -> Subjects:
-        raise Refused("this model has no graph layers, so it knows only the ids that it was trained on. Give `ids`.")
+        raise Refused("this model has no stack of graph layers, so it knows only its graph's ids. Give `ids`.")
 
     def search(
         self,
@@ -166,8 +166,9 @@ class Service(ABC):
         request: messages.Similar | messages.Links,
     ) -> tuple[TopK, bool]:
         """The best rows for each vector, and whether they are exact."""
-        if among is None:
-            space.catalogue.fill()
+        if among is None and (unfinished := space.catalogue.fill(limits.FILL_SECONDS)):
+            done = "{:,} of this version's {:,} nodes are computed so far".format(*unfinished)
+            raise Refused(f"{done}. Ask again to go on, or list `candidates`.", 503)
         table = EmbeddingTable(space.catalogue.rows)
 
         def exactly(rows: slice, some: Array | None) -> TopK:
@@ -215,8 +216,8 @@ class Service(ABC):
 
     def describe(self, name: str) -> messages.Description:
         types = [messages.TypeFacts(one.name, one.count, one.width) for one in self.catalogues.values()]
-        limits = {name: getattr(self.limits, name) for name in ("max_body", "max_batch", "max_k")}
-        facts = types, list(self.edge_types), self.examples(), self.indexes.facts(), limits
+        most = {name: getattr(self.limits, name) for name in ("max_body", "max_batch", "max_k")}
+        facts = types, list(self.edge_types), self.examples(), self.indexes.facts(), most
         return messages.Description(self.version, name, self.summary, *facts)
 
     def warm_up(self) -> None:

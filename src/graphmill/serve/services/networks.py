@@ -1,54 +1,53 @@
-"""A run of `gnn train`, of any task."""
+"""The requests about nodes, edges and links."""
 
 from __future__ import annotations
 
 import logging
-from functools import cached_property
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
-from torch import Tensor
 
-from graphmill.ingest.edges import EDGE_ID, ROW
-from graphmill.ingest.encoding import Encoding, Encodings
 from graphmill.kernels.cpu.jit import Array
-from graphmill.layers.scaling import Scaler
-from graphmill.models.gnn.edge_pooling import encoding_of_edges, pool
-from graphmill.models.gnn.network import Network
-from graphmill.prediction.base import run_version
+from graphmill.prediction.gnn.base import GraphPredictor
+from graphmill.prediction.gnn.published import PublishedPredictor
+from graphmill.prediction.gnn.run_predictor import RunPredictor
 from graphmill.prediction.id_tables import IdTable, StoredTable
 from graphmill.ranking.lists import CandidateLists
 from graphmill.ranking.top_k import TopK
-from graphmill.sampling.checks import end_types
-from graphmill.sampling.edge_columns import weighted_degrees
-from graphmill.sampling.rows import dense_rows
 from graphmill.serve import messages
 from graphmill.serve.index import Space
 from graphmill.serve.limits import Refused
 from graphmill.serve.messages import Id, NewNode
 from graphmill.serve.services.base import Finder, Service, Setup, Subjects, sample_rows
-from graphmill.serve.services.layers import CachingPredictor
-from graphmill.serve.services.newcomers import Newcomers, NewEdges, example_features, feature_row, node_features
+from graphmill.serve.services.new_nodes import example_features, feature_row, infer_new_nodes
 from graphmill.sources.ids import IdIndex
-from graphmill.store import WEIGHT
-from graphmill.store.columns import Text, names_to_arrow
-from graphmill.tasks.links import link_bias
+from graphmill.sources.segment_reader import SegmentReader
+from graphmill.store.columns import Text
+from graphmill.stream.subscriber import PublishedModel
 
-_PIECE_ROWS = 1 << 16
 _WIDEST_EXAMPLE = 256  # features; a wider vector is shown by `active`
 
 log = logging.getLogger("graphmill")
 
 
-def of_run(run: Path, store: Path | None, setup: Setup, as_of: str | None = None) -> NetworkService:
-    predictor = CachingPredictor(run, store, as_of=as_of)
-    log.info(f"{run}: computing the layers' outputs for {predictor.graph.num_nodes:,} nodes")
-    predictor.compute()
-    return {"node": NodeService, "edge": EdgeService}.get(predictor.task, LinkService)(predictor, setup)
+def of_run(run: Path, store: Path | None, setup: Setup, as_of: str | None = None) -> GraphService:
+    return graph_service(RunPredictor.open(run, store, as_of=as_of), setup)
+
+
+def of_stream(model: PublishedModel, segments: SegmentReader, setup: Setup) -> GraphService | None:
+    predictor = PublishedPredictor.of_version(model, segments, setup.encoding)
+    return graph_service(predictor, setup) if predictor else None
+
+
+def graph_service(predictor: GraphPredictor, setup: Setup) -> GraphService:
+    if isinstance(predictor, RunPredictor):
+        log.info(f"{predictor.folder.path}: computing the layers' outputs for {predictor.graph.num_nodes:,} nodes")
+        predictor.keep_layers()
+        if predictor.task != "node":
+            return (EdgeService if predictor.task == "edge" else LinkService)(predictor, setup)
+    return NodeService(predictor, setup)
 
 
 def with_ids(ids: list[Id], columns: dict[str, pa.Array | Array]) -> list[dict[str, Any]]:
@@ -56,43 +55,22 @@ def with_ids(ids: list[Id], columns: dict[str, pa.Array | Array]) -> list[dict[s
     return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
 
 
-class NetworkService(Service):
-    does = ""  # for the summary
-
-    def __init__(self, predictor: CachingPredictor, setup: Setup) -> None:
-        self._predictor, self._model, graph = predictor, predictor.model, predictor.messages
-        kinds = dict.fromkeys([predictor.node_type, *graph.node_sets])
-        catalogues = [StoredTable(predictor.index(kind), predictor.outputs()[0][kind]) for kind in kinds]
-        weights = {name: tensor.numpy() for name, tensor in self._model.state_dict().items()}
-        summary = f"{predictor.settings.model}, {self.does.format(**predictor.record.model)}"
-        super().__init__(run_version(weights, predictor.graph.digest or ""), summary, catalogues, setup)
-        self._sources, self._targets = self.catalogues[predictor.node_type], self.catalogues[predictor.target_type]
-        self._encodings = Encodings.of(predictor.record.model)
-        self._ends = {name: end_types(graph, edges) for name, edges in graph.edge_sets.items()}
-        self.edge_types = list(self._ends)
-        tables = [table for inputs in predictor.inputs for table in inputs.values()]
-        self._newcomers = Newcomers(
-            predictor.layers,
-            self._ends,
-            self.catalogues,
-            self._first_rows,
-            self._kept_rows,
-            self._degrees,
-            self._head,
-            max(*(table.shape[1] for table in tables), *map(self._feature_count, kinds)),
-            predictor.settings.weighted,
-        )
+class GraphService(Service):
+    def __init__(self, predictor: GraphPredictor, setup: Setup) -> None:
+        super().__init__(predictor.version, predictor.summary, list(predictor.tables.values()), setup)
+        self._predictor, self.edge_types = predictor, list(predictor.edge_types)
+        self._sources, self._targets = predictor.tables[predictor.node_type], predictor.tables[predictor.target_type]
 
     def examples(self) -> dict[str, list[dict[str, Any]]]:
         about: list[dict[str, Any]] = [{"ids": [self._sources.example]}]
-        if self._predictor.layers:
+        if self._predictor.inductive:
             about.append({"nodes": [self._example_node()]})
         return {"predict": about, "embed": about, "similar": about}
 
     def new_nodes(self, nodes: list[NewNode], catalogue: IdTable, finder: Finder) -> Subjects:
-        if not self._predictor.layers:
+        if not (inductive := self._predictor.inductive):
             return super().new_nodes(nodes, catalogue, finder)
-        return self._newcomers.infer(nodes, catalogue.name, finder)
+        return infer_new_nodes(self._predictor, inductive, nodes, catalogue.name, finder)
 
     def _pairs(self, pairs: list[messages.Pair], finder: Finder) -> tuple[list[int], Array, Array]:
         """The positions of those whose ends are known, and the ends' embeddings."""
@@ -107,12 +85,18 @@ class NetworkService(Service):
 
     def _example_node(self) -> dict[str, Any]:
         kind = self._sources.name
-        width, encoding = self._feature_count(kind), self._encoding(kind)
+        width, encoding = self._predictor.node_features(kind)
         is_wide = width > _WIDEST_EXAMPLE and not (encoding and encoding.prepared)
-        into = {name: self.catalogues[source] for name, (source, target) in self._ends.items() if target == kind}
+        into = {
+            name: self.catalogues[source]
+            for name, (source, target) in self._predictor.edge_types.items()
+            if target == kind
+        }
         neighbors: list[Any] = []
         for name, one in into.items():
-            more = ({"edge_type": name} if len(into) > 1 else {}) | example_features(*self._edge_features(name))
+            more = ({"edge_type": name} if len(into) > 1 else {}) | example_features(
+                *self._predictor.edge_features(name)
+            )
             neighbors.append({"id": one.example, **more} if more else one.example)
         return {
             "id": "new",
@@ -120,102 +104,14 @@ class NetworkService(Service):
             "neighbors": neighbors,
         }
 
-    def _feature_count(self, kind: str) -> int:
-        model = self._model
-        return (
-            model.spec.nodes[kind].features if isinstance(model, Network) else self._predictor.record.model["features"]
-        )
 
-    def _encoding(self, kind: str) -> Encoding | None:
-        encodings = self._encodings.nodes
-        return next(iter(encodings.values()), None) if len(self.catalogues) == 1 else encodings.get(kind)
-
-    def _pooled_as(self, edge_type: str) -> str:
-        """rgcn makes a type of each relation of a store's only one, whose features are pooled together."""
-        stored = self._predictor.graph.edge_sets
-        return next(iter(stored)) if self._predictor.task == "node" and len(stored) == 1 else edge_type
-
-    def _edge_features(self, edge_type: str) -> tuple[int, Encoding | None]:
-        """The width and the encoding of those that the model reads."""
-        pooled = self._model.spec.pooled if isinstance(self._model, Network) else {}
-        if (name := edge_type if edge_type in pooled else self._pooled_as(edge_type)) not in pooled:
-            return 0, None
-        return pooled[name].features, encoding_of_edges(self._encodings, name)
-
-    def _first_rows(self, kind: str, nodes: list[NewNode], edges: dict[str, NewEdges]) -> Tensor:
-        features = node_features(nodes, self._feature_count(kind), self._encoding(kind))
-        if not isinstance(self._model, Network):
-            return torch.from_numpy(self._model.scaler.scale(features))
-        one = dict(self._model.named_inputs())[kind]
-        rows = self._mean_rows[kind].expand(len(nodes), -1) if one.learns else None
-        pooled = [self._pooled(*named, edges, len(nodes)) for named in self._model.pooling.into(kind)]
-        scaled, numbers = one.scaler.scale(features) if one.features else None, np.arange(len(nodes), dtype=np.int32)
-        return one.join(rows, self._predictor.graph, scaled, numbers, np.hstack(pooled) if pooled else None)
-
-    def _pooled(self, name: str, scaler: Scaler, edges: dict[str, NewEdges], count: int) -> Array:
-        """The features of new nodes' edges of one type. They have none of a direction that carries no messages."""
-        lists = [one for edge_type, one in edges.items() if self._pooled_as(edge_type) == name]
-        given = sorted(
-            (pair for one in lists for pair in zip(one.owners, one.features, strict=True)), key=itemgetter(0)
-        )
-        width, encoding = self._edge_features(name)
-        table = np.empty((len(given), width), np.float32)
-        for row, (at, features) in enumerate(given):
-            table[row] = feature_row(features, width, encoding, f"nodes[{at}], the edge from a neighbour")
-        degrees = np.bincount(np.array([at for at, _ in given], np.int64), minlength=count)
-        return pool(np.append(0, np.cumsum(degrees)), np.arange(len(table)), scaler.scale(table))
-
-    @cached_property
-    def _mean_rows(self) -> dict[str, Tensor]:
-        """What `gnn predict --store` gives a node that has no learned row."""
-        assert isinstance(self._model, Network)
-        learned = {kind: one.rows.numpy() for kind, one in self._model.named_inputs() if one.learns}
-        return {kind: torch.from_numpy(rows.mean(0, dtype=np.float64)).float() for kind, rows in learned.items()}
-
-    def _kept_rows(self, layer: int, kind: str, nodes: Array) -> Tensor:
-        rows = dense_rows(self._predictor.graph, self._predictor.inputs[layer][kind], nodes.astype(np.int32))
-        if layer or isinstance(self._model, Network):
-            return rows
-        return torch.from_numpy(self._model.scaler.scale(rows.numpy()))
-
-    def _degrees(self, nodes: Array) -> Array:
-        if self._predictor.settings.edge_weights:
-            return self._weight_sums[nodes]
-        offsets = self._predictor.messages.edges.offsets
-        return np.asarray(offsets[nodes + 1] - offsets[nodes])
-
-    @cached_property
-    def _weight_sums(self) -> Array:
-        graph = self._predictor.messages
-        return weighted_degrees(graph, self.edge_types[0], WEIGHT)
-
-    def _head(self, outputs: list[Tensor]) -> tuple[Tensor, Tensor | None]:
-        if not isinstance(self._model, Network):
-            return outputs[-2:][0], outputs[-1]
-        is_labelled = self._predictor.task == "node"
-        return outputs[-1], self._model.head(outputs[-1], np.empty(0, np.int32)) if is_labelled else None
-
-
-class NodeService(NetworkService):
-    does = "{kind} predictions for nodes"
-
-    def __init__(self, predictor: CachingPredictor, setup: Setup) -> None:
-        super().__init__(predictor, setup)
-        logits = predictor.outputs()[1]
-        assert logits is not None
-        pieces = (logits[start : start + _PIECE_ROWS] for start in range(0, len(logits), _PIECE_ROWS))
-        table = pa.concat_tables(pa.table(predictor.target.predictions(piece)) for piece in pieces)
-        self._columns = {name: table[name].combine_chunks() for name in table.column_names}
-
+class NodeService(GraphService):
     def predict(self, request: messages.Predict) -> messages.Predictions:
         self.check_one_of(request)
         finder = Finder(request)
         if request.ids is not None:
             ids, nodes = finder.known(self._sources, request.ids)
-            rows = [
-                {"id": one, **{name: column[node].as_py() for name, column in self._columns.items()}}
-                for one, node in zip(ids, nodes.tolist(), strict=True)
-            ]
+            rows = [{"id": one, **row} for one, row in zip(ids, self._predictor.records(nodes), strict=True)]
         elif request.nodes is not None:
             subjects = self.subjects(request, self._sources, finder)
             assert subjects.logits is not None
@@ -225,32 +121,22 @@ class NodeService(NetworkService):
         return messages.Predictions(self.version, rows, finder.unknown)
 
     def _is_lookup(self, request: messages.Predict | messages.Embed) -> bool:
-        return True
+        return self._sources.is_computed(request.ids or [])
 
 
-class EdgeService(NetworkService):
-    does = "{kind} predictions for edges"
+class EdgeService(GraphService):
+    _predictor: RunPredictor
 
-    def __init__(self, predictor: CachingPredictor, setup: Setup) -> None:
+    def __init__(self, predictor: RunPredictor, setup: Setup) -> None:
         super().__init__(predictor, setup)
-        assert isinstance(self._model, Network)
-        examples, self._width = predictor.examples, self._model.spec.edge_features
-        columns: Any = predictor.graph.edge_sets[examples.name].columns
-        own, given = columns.get(EDGE_ID, columns.get(ROW)), examples.given
-        ids = (
-            Text.of(names_to_arrow(own).take(given).to_pylist())
-            if isinstance(own, Text)
-            else given
-            if own is None
-            else own[given]
-        )
-        self._edges, self._edge_encoding = _EdgeIds(ids, given), self._encodings.edges.get(examples.name)
+        ids = predictor.edge_ids(given := predictor.examples.given)
+        self._edges = _EdgeIds(ids.to_numpy() if pa.types.is_integer(ids.type) else Text.of(ids.to_pylist()), given)
+        self._width, self._edge_encoding = predictor.example_features
 
     def examples(self) -> dict[str, list[dict[str, Any]]]:
         pair = self._example_pair() | example_features(self._width, self._edge_encoding)
         return super().examples() | {"predict": [{"ids": [self._edges.example]}, {"edges": [pair]}]}
 
-    @torch.no_grad()
     def predict(self, request: messages.Predict) -> messages.Predictions:
         self.check_one_of(request)
         finder = Finder(request)
@@ -265,7 +151,7 @@ class EdgeService(NetworkService):
                 features[row] = feature_row(
                     request.edges[at].features, self._width, self._edge_encoding, f"edges[{at}]"
                 )
-            logits = self._model.head(*map(torch.from_numpy, (*ends, features)), np.zeros(len(kept), np.int32)).numpy()  # type: ignore[operator]
+            logits = self._predictor.encoder.pair_logits(ends[0], ends[1], features)
             if not np.isfinite(logits).all():
                 raise Refused("the model's output for an edge is too large to be a number. Check its features' size.")
             rows = with_ids(list(kept), self._predictor.target.predictions(logits))
@@ -284,13 +170,12 @@ class _EdgeIds(StoredTable):
         self.edges = edges[np.unique(index.find(index.ids), return_index=True)[1]]
 
 
-class LinkService(NetworkService):
-    does = "links"
+class LinkService(GraphService):
+    _predictor: RunPredictor
 
-    def __init__(self, predictor: CachingPredictor, setup: Setup) -> None:
+    def __init__(self, predictor: RunPredictor, setup: Setup) -> None:
         super().__init__(predictor, setup)
-        assert isinstance(self._model, Network)
-        self._bias = np.float32(link_bias(self._model).item())
+        self._queries, self._bias = predictor.encoder.link_queries, np.float32(predictor.encoder.link_bias)
         sources = self._sources.rows
         self._space = Space("links", "dot", self._targets, lambda: self._queries(sources[sample_rows(len(sources))]))
 
@@ -335,10 +220,6 @@ class LinkService(NetworkService):
         rows = with_ids(list(kept), {"prediction": logits > 0, "score": self._predictor.as_scores(logits)})
         rows = [_with_ends(row, request.edges[at]) for row, at in zip(rows, kept, strict=True)]
         return messages.Predictions(self.version, rows, finder.unknown)
-
-    @torch.no_grad()
-    def _queries(self, embeddings: Array) -> Array:
-        return np.array(self._model.head(torch.from_numpy(embeddings)).numpy())  # type: ignore[operator]
 
     def _a_candidate(self, request: messages.Request) -> list[Id]:
         return [(self._targets if isinstance(request, messages.Links) else self._sources).example]

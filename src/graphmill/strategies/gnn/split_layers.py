@@ -1,22 +1,23 @@
-"""Node classification on several ranks, which divide either a batch's seeds alone or each of its layers."""
+"""A stack on several ranks, which divide either a batch's seeds alone or each of its layers."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
 from typing import Any, cast
 
 import numpy as np
 from torch import Tensor
 
+from graphmill.models.gnn.stack_model import StackModel, only_features
 from graphmill.sampling import Batch, Batches
-from graphmill.settings.gnn import Settings
-from graphmill.sources.partition import one_ahead
-from graphmill.sources.shard import LocalShard
-from graphmill.store import FEATURES
+from graphmill.sources.base import GraphSource, SnapshotSource, Stage
+from graphmill.strategies.gnn.base import Resources
+from graphmill.strategies.gnn.data_parallel import DataParallel
 from graphmill.strategies.gnn.split_pooling import through_split_layer
 from graphmill.strategies.gnn.split_routes import ROUTES, split_sample_stage
-from graphmill.tasks.supervised import NodeTask, Resources
-from graphmill.tasks.targets import Target
+from graphmill.support.threads import run_serially
 
 _TRIAL_BATCHES = 2
 # What dividing the layers costs, as measured on one machine. In multiplications of a product: to send a float and get
@@ -24,42 +25,59 @@ _TRIAL_BATCHES = 2
 _SEND_COST, _LAYER_COST, _SHARE_LOST = 250, 100e6, 0.1
 
 
-class SplitTask(NodeTask):
+class SplitLayers(DataParallel):
     """Ranks that divide only the seeds compute a row once each if several read it. Dividing the layers saves that, but
     has to send the rows. Trial batches decide which is done, and the weights are the same either way, to rounding.
 
     Layers are divided only for settings that are `is_classic`.
     """
 
-    looks_ahead = True
+    looks_ahead = needs_every_rank = True
 
-    def __init__(self, shard: LocalShard, target: Target, settings: Settings, resources: Resources) -> None:
-        super().__init__(shard, target, settings, resources)
-        self.split = False
+    def __init__(self, model: StackModel, source: SnapshotSource, resources: Resources) -> None:
+        super().__init__(model, source, resources)
+        self.stack, self.shard, self.split = model.module, source.shard, False
         # Batches may be made on another thread, and hidden rows travel while gradients do.
         self._channel, self._hidden = self.ranks.channel(), self.ranks.channel()
 
-    def start(self) -> None:
-        if self.settings.is_classic:
-            self.split = self._split_pays(*(self._busiest_rank(split) for split in (False, True)))
+    def start(self, seeds: Callable[[int], Batches]) -> None:
+        self._prepare(seeds(0))
+        super().start(seeds)
 
-    def batches(self, epoch: int, start: int) -> Generator[Batch, None, None]:
-        batches = self._made(epoch, start)
-        return one_ahead(batches) if self.resources.workers and self._collective_batches() else batches
+    def batches(self, seeds: Batches, epoch: int, start: int) -> Generator[Batch, None, None]:
+        batches = self._counted(super().batches(seeds, epoch, start))
+        return _one_ahead(batches) if self.resources.workers and self._has_collective_stages() else batches
 
-    def traffic(self) -> dict[str, Any]:
+    def outputs(self, batch: Batch) -> Tensor:
+        h = self._first_layer(batch)
+        for at, (layer, block) in enumerate(zip(list(self.stack.graph_layers())[1:], batch.blocks[1:], strict=True)):
+            h = (
+                through_split_layer(self._hidden, layer, block.host, batch[ROUTES][at], h)
+                if self.split
+                else layer(block, h)
+            )
+        return h
+
+    def results(self) -> dict[str, Any]:
         return {"divided": "layers" if self.split else "seeds"}
 
-    def _busiest_rank(self, split: bool) -> float:
+    def _prepare(self, seeds: Batches) -> None:
+        if self.model.settings.is_classic:
+            self.split = self._split_pays(*(self._busiest_rank(seeds, split) for split in (False, True)))
+
+    def _trial_batches(self, seeds: Batches, count: int) -> Generator[Batch, None, None]:
+        with closing(self.shared(seeds).map(self._sampler(self.source)).epoch(0)) as trials:
+            yield from islice(trials, count)
+
+    def _busiest_rank(self, seeds: Batches, split: bool) -> float:
         """The most rows of the first layer that a rank computes for a batch, on average."""
         self.split = split
-        with closing(self._seeds.map(self._sampler(self.settings.fanout)).epoch(0)) as trials:
-            rows = np.array([batch.blocks[0].num_dst for batch in islice(trials, _TRIAL_BATCHES)])
+        rows = np.array([batch.blocks[0].num_dst for batch in self._trial_batches(seeds, _TRIAL_BATCHES)])
         return float(self.ranks.all_gather_equal(rows).max(0).mean())
 
     def _split_pays(self, by_seeds: float, by_layers: float) -> bool:
         """Each row that a rank no longer computes, it receives."""
-        first, fanout, features = next(self.stack.graph_layers()), self.settings.fanout, self.shard.features
+        first, fanout, features = next(self.stack.graph_layers()), self.source.sampling.fanout, self.shard.features
         row = 1.5 * sum(weight.numel() for weight in first.parameters())  # The backward product is half as costly.
         gain = (by_seeds - by_layers) * (row - _SEND_COST * first.out_features)
         gain -= _SHARE_LOST * by_layers * row + _LAYER_COST * (len(fanout) - 1)
@@ -67,29 +85,34 @@ class SplitTask(NodeTask):
         workers, dense = set(self.ranks.all_gather_json(self.resources.workers)), isinstance(features, np.ndarray)
         return by_layers < by_seeds and gain > 0 and dense and workers in ({0}, {1})
 
-    def _collective_batches(self) -> bool:
-        return self.split
+    def _stages(self, source: GraphSource) -> dict[str, Stage]:
+        return {"sample": self._sampler(source), "fetch": self._fetcher()}
 
-    def _made(self, epoch: int, start: int) -> Generator[Batch, None, None]:
-        return super().batches(epoch, start)
+    def _sampler(self, source: GraphSource) -> Stage:
+        if self.split:
+            return split_sample_stage(self.shard, self._channel, source.sampling.fanout)
+        return replace(source, ranks=self._channel).sample_stage()
 
-    def _logits(self, batch: Batch) -> Tensor:
-        return self._through_later_layers(batch, self._first_layer(batch)) if self.split else super()._logits(batch)
+    def _fetcher(self) -> Stage:
+        return self.source.fetch_stage()
+
+    def _has_collective_stages(self) -> bool:
+        return self.split or self.source.is_collective
+
+    def _counted(self, batches: Generator[Batch, None, None]) -> Generator[Batch, None, None]:
+        return batches
 
     def _first_layer(self, batch: Batch) -> Tensor:
-        return cast(Tensor, self.stack.layers[0](batch.blocks[0], self.stack.scaler(batch[FEATURES])))
+        return cast(Tensor, self.stack.layers[0](batch.blocks[0], self.stack.scaler(only_features(batch))))
 
-    def _through_later_layers(self, batch: Batch, h: Tensor) -> Tensor:
-        for at, (layer, block) in enumerate(zip(list(self.stack.graph_layers())[1:], batch.blocks[1:], strict=True)):
-            if self.split:
-                h = through_split_layer(self._hidden, layer, block.host, batch[ROUTES][at], h)
-            else:
-                h = layer(block, h)
-        return h
 
-    def _sampler(self, fanout: Sequence[int]) -> Callable[[Batch], None]:
-        return split_sample_stage(self.shard, self._channel, fanout) if self.split else super()._sampler(fanout)
+def _one_ahead(batches: Generator[Batch, None, None]) -> Generator[Batch, None, None]:
+    """Make each batch on another thread while the one before is used.
 
-    def _prefetched(self, pipeline: Batches) -> Batches:
-        """Its workers would reach the collectives in another order on each rank."""
-        return pipeline if self._collective_batches() else super()._prefetched(pipeline)
+    Unlike `Batches.prefetch` this keeps their order and cancels nothing: the other ranks count on each collective.
+    """
+    with ThreadPoolExecutor(1, "graphmill-worker", initializer=run_serially) as pool:
+        coming = pool.submit(next, batches, None)
+        while (batch := coming.result()) is not None:
+            coming = pool.submit(next, batches, None)
+            yield batch

@@ -14,7 +14,7 @@ import numpy as np
 from graphmill.ingest.encoding import Category, Number
 from graphmill.ingest.leaks import LabelSample
 from graphmill.ingest.moments import SAMPLE_FLOATS, fit_moments
-from graphmill.models.gnn.streaming import in_order
+from graphmill.models.gnn.stream_model import in_order
 from graphmill.store import Categories, Text
 from graphmill.store.records import LATEST, Array
 from graphmill.stream.executors.base import Context, Slice

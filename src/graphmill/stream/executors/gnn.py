@@ -5,14 +5,11 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Generator
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
 import pyarrow as pa
-import torch
-import torch.nn.functional as F
 from msgspec import Meta, Struct
 
 from graphmill.ingest.label_rules import NUMBER
@@ -20,29 +17,33 @@ from graphmill.ingest.labels import check_classes
 from graphmill.kernels.cpu.embedding.draws import shuffled_range
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
-from graphmill.models.gnn.building import build_model
-from graphmill.models.gnn.streaming import NODES, NodeModel, copy_overlap, in_order
-from graphmill.runtime.embedding import sum_by_id
-from graphmill.runtime.optimizer import Adam
-from graphmill.runtime.trace import NO_RECORDER
-from graphmill.settings.gnn import END, MEAN_MODELS, OWN_TIME, Settings, make_settings
-from graphmill.sources.segment_sampler import Sample
+from graphmill.models.gnn.building import build_stack
+from graphmill.models.gnn.stream_model import NODES, StreamModel, copy_overlap, in_order
+from graphmill.runtime.loop import StepTotals
+from graphmill.runtime.signals import StopRequest
+from graphmill.settings.gnn import END, OWN_TIME, Settings, make_settings
+from graphmill.store import Categories, Text
 from graphmill.store.records import Records, distinct, last_rows
-from graphmill.strategies.gnn.trainer import GradientSteps, Step
+from graphmill.strategies.gnn.base import Resources
+from graphmill.strategies.gnn.data_parallel import DataParallel
+from graphmill.strategies.gnn.trainer import GradientTrainer
 from graphmill.stream.config import Config
 from graphmill.stream.config_file import Key
 from graphmill.stream.executors.base import Context, Slice
 from graphmill.stream.executors.fitting import AUTO, count_arrivals, refit
 from graphmill.stream.executors.learner import SETTINGS, TRAINED, Epochs, Learner
 from graphmill.support.errors import InputError
-from graphmill.tasks.targets import positive_class
+from graphmill.tasks.examples.slices import SliceExamples
+from graphmill.tasks.supervised import SupervisedTask
+from graphmill.tasks.targets import MultiClass, Regression, Target, positive_class
 
 _DEFAULTS: dict[str, Any] = {"fanout": [10, 10], "hidden": 128, "batch_size": 256, "lr": 3e-3}
+_MODELS = ("sage", "gcn", "gin", "gat", "gatv2")
 _DIM = 64  # for a graph without features
 _FEWEST_STEPS = 10
 _REGRESSION_DROPOUT = 0.1
 _FEWEST_ISOLATED = 20
-_REPLAY, _ORDER, _SAMPLE = range(3)  # Streams of draws
+_REPLAY, _SAMPLE = 0, 2  # Streams of draws
 
 log = logging.getLogger("graphmill")
 
@@ -78,8 +79,10 @@ class TrainGnn(Learner):
         kinds = {one if isinstance(one, str) else one.get("class") for one in config.written.executor}
         if config.data.weight is not None and kinds <= {"gnn", "evaluate"}:
             raise config.file.fault(("data", "weight"), "cannot be used: `gnn` weighs all edges alike. Leave it out.")
-        if (name := self.convert(Settings, self.given).model) in (*MEAN_MODELS, "rgcn"):
-            raise self.fault(f"{name} cannot be trained on a stream. Choose sage, gcn, gin, gat or gatv2.", "model")
+        if (name := self.convert(Settings, self.given).model) not in _MODELS:
+            raise self.fault(
+                f"{name[:80]} cannot be trained on a stream. Choose sage, gcn, gin, gat or gatv2.", "model"
+            )
 
     def start(self, context: Context) -> None:
         notes, stored = context.model.notes, self.claim(context, self.given) or _DEFAULTS
@@ -126,16 +129,36 @@ class TrainGnn(Learner):
             )
         if context.history.feature_width and not model.notes["features"]:
             _add_features(context)
-        wanted = self._fit(slice, context, examples.labels)
-        task = _SliceTask(_node_model(context), context, examples, wanted, options.embedding_lr)
-        if options.as_of is None:
-            self._check_times(task.isolated(), slice.label)
+        target, network = self._fit(slice, context, examples.labels), _stream_model(context)
+        if options.as_of is None and network.sees_past:
+            self._check_times(
+                network.sampler.sample(examples.ids, examples.keys, examples.times, [], 0, 0).isolated, slice.label
+            )
+        if model.notes["dim"]:
+            network.learn_rows(model.tables[NODES], options.embedding_lr)
+        source = network.source(examples.ids, examples.keys, examples.times, context.ranks, context.seed)
+        task = SupervisedTask(SliceExamples(len(examples.keys), context.seed), target, network.settings)
         if epochs is None:  # A small slice still moves the weights.
             epochs = max(10 if is_first else 3, _FEWEST_STEPS / task.steps_per_epoch)
-        steps = GradientSteps(task, context.seed, context.ranks, NO_RECORDER)
-        figures = self.take_steps(steps.steps, math.ceil(epochs * task.steps_per_epoch), context)
-        model.weights |= self.finite(steps.weights())
-        model.optimizer |= task.moments()
+        return self._train(GradientTrainer(task, DataParallel(network, source, Resources())), epochs, context)
+
+    def _train(self, trainer: GradientTrainer, epochs: float, context: Context) -> dict[str, float]:
+        """Adam's state goes from slice to slice in the shapes of the weights, so that it can widen with them."""
+        model, size = context.model, trainer.steps_per_epoch
+        shapes = {name: parameter.shape for name, parameter in trainer.optimizer.parameters.items()}
+        state = trainer.optimizer.state.items()
+        moments = {name: array.reshape(shapes.get(name.rpartition(".")[0], -1)) for name, array in state}
+        for name in moments.keys() & model.optimizer.keys():
+            copy_overlap(model.optimizer[name], moments[name])
+
+        def steps(first: int, last: int, stop: StopRequest) -> Generator[StepTotals, None, None]:
+            for start in range(first, last, size):
+                yield from trainer.steps(start, min(start + size, last), stop)
+
+        trainer.start()
+        figures = self.take_steps(steps, math.ceil(epochs * size), context)
+        model.weights |= self.finite(trainer.weights())
+        model.optimizer |= moments
         return figures
 
     def _shape_model(self, context: Context) -> None:
@@ -156,8 +179,8 @@ class TrainGnn(Learner):
         if dim:
             model.table(NODES, dim, scale=0.1)
 
-    def _fit(self, slice: Slice, context: Context, labels: Array) -> Array:
-        """Brings the notes up to date, and returns what the outputs are to be for `labels`."""
+    def _fit(self, slice: Slice, context: Context, labels: Array) -> Target:
+        """Brings the notes up to date. The target has its classes in the order of the model's outputs."""
         notes, named = context.model.notes, self.options.positive
         classes, before = notes["classes"], notes.get("positive")
         if "target" not in notes:
@@ -177,12 +200,13 @@ class TrainGnn(Learner):
         if notes.get("positive") not in (before, None):
             log.info(f"{slice.label}: the positive class is {notes['positive']!r} (see `positive` of `gnn`)")
         if "target" in notes:
-            centre, spread = notes["target"]
-            return np.asarray((labels.astype(np.float64) - centre) / spread, np.float32)
-        return np.array([*map({name: code for code, name in enumerate(classes)}.get, labels)], np.int64)
+            return Regression(labels.astype(np.float64), *notes["target"])
+        codes = np.array([*map({name: code for code, name in enumerate(classes)}.get, labels)], np.int32)
+        return MultiClass(Categories(codes, Text.of(classes)))
 
-    def _check_times(self, isolated: Array, label: str) -> None:
-        if isolated.sum() >= _FEWEST_ISOLATED and isolated.mean() > 0.5:
+    def _check_times(self, isolated: Array | None, label: str) -> None:
+        """`isolated` marks the examples that have edges, but see none."""
+        if isolated is not None and isolated.sum() >= _FEWEST_ISOLATED and isolated.mean() > 0.5:
             raise self.fault(
                 f"in the slice {label}, {isolated.mean():.0%} of the labelled nodes got all their edges after their "
                 f"labels, and an example sees only what came before it. Say when the labels hold: `as_of: {END}` if "
@@ -194,79 +218,12 @@ def _add_features(context: Context) -> None:
     """To a model that began without any. Their weights start at zero, so it answers as before."""
     model, width = context.model, context.history.feature_width
     settings, dim = make_settings(model.notes[SETTINGS]), model.notes["dim"]
-    narrow, wide = (build_model(settings, inputs, 2).state_dict() for inputs in (dim, dim + width))
+    narrow, wide = (build_stack(settings, inputs, 2, "none").state_dict() for inputs in (dim, dim + width))
     grown = {name for name, tensor in wide.items() if tensor.shape != narrow[name].shape}
     for arrays in model.weights, model.optimizer:
         for name in [name for name in arrays if name in grown or name.rpartition(".")[0] in grown]:
             arrays[name] = np.pad(arrays[name], ((width, 0), (0, 0)))
     model.notes["features"] = width
-
-
-@dataclass
-class _Batch:
-    sample: Sample
-    labels: torch.Tensor
-    whole_size: int
-    rows: torch.Tensor | None = None  # of the table
-
-
-class _SliceTask:
-    """A slice's examples, as a task whose steps are those of `gnn train`."""
-
-    def __init__(
-        self, nodes: NodeModel, context: Context, examples: _Examples, wanted: Array, embedding_lr: float
-    ) -> None:
-        self._nodes, self._context, self._embedding_lr = nodes, context, embedding_lr
-        self._examples, self._wanted, settings = examples, wanted, nodes.settings
-        self.model: torch.nn.Module = nodes.stack
-        self.optimizer = Adam(self.model, settings.lr, settings.weight_decay)
-        self.steps_per_epoch = -(-len(wanted) // settings.batch_size)
-        for name, moment in self.moments().items():
-            if name in context.model.optimizer:
-                copy_overlap(context.model.optimizer[name], moment)
-
-    def moments(self) -> dict[str, Array]:
-        """Adam's state, in the shapes of the weights."""
-        shapes = {name: parameter.shape for name, parameter in self.optimizer.parameters.items()}
-        state = self.optimizer.state
-        return {name: array.reshape(shapes.get(name.rpartition(".")[0], -1)) for name, array in state.items()}
-
-    def isolated(self) -> Array:
-        """For each example, whether it has edges but sees none."""
-        ids, keys, _, times = self._examples
-        found = self._nodes.around.sample(ids, keys, times, [], 0, 0).isolated if self._nodes.sees_past else None
-        return np.zeros(0, bool) if found is None else found
-
-    def batches(self, epoch: int, start: int) -> Generator[_Batch, None, None]:
-        context, total, step = self._context, len(self._wanted), epoch * self.steps_per_epoch + start
-        while True:
-            epoch, number = divmod(step, self.steps_per_epoch)
-            first, stop = (total * at // self.steps_per_epoch for at in (number, number + 1))
-            whole = shuffled_range(derive_key(context.seed, _ORDER, epoch), first, stop, total)
-            own, (ids, keys, _, times) = whole[context.ranks.local_slice(len(whole))], self._examples
-            sample = self._nodes.sample(ids.take(own), keys[own], times[own], context.seed, step)
-            yield _Batch(sample, torch.from_numpy(self._wanted[own]), len(whole))
-            step += 1
-
-    def backward(self, batch: _Batch) -> Step:
-        logits, batch.rows = self._nodes.forward(batch.sample)
-        if batch.labels.is_floating_point():
-            loss = (logits[:, 0] - batch.labels).square().sum()
-        else:
-            loss = F.cross_entropy(logits, batch.labels, reduction="sum")
-        (loss / batch.whole_size).backward()
-        return Step(loss.item(), len(batch.labels), sum(block.num_edges for block in batch.sample.blocks))
-
-    def after_step(self, batch: _Batch) -> None:
-        if batch.rows is not None:
-            table, ranks = self._context.model.tables[NODES], self._context.ranks
-            slots = table.find(self._nodes.input_ids(batch.sample))
-            gradients = (torch.zeros_like(batch.rows) if batch.rows.grad is None else batch.rows.grad).numpy()
-            own = slots[slots >= 0], gradients[slots >= 0]
-            table.update(*sum_by_id(*map(ranks.all_gather, own)), self._embedding_lr)
-
-    def validate(self) -> None:
-        return None
 
 
 def score_labels(records: Records, context: Context, examples: int | None, seed: int, dated: bool) -> dict[str, float]:
@@ -277,10 +234,8 @@ def score_labels(records: Records, context: Context, examples: int | None, seed:
         nodes = nodes[np.sort(shuffled_range(derive_key(seed, _SAMPLE), 0, examples, len(nodes)))]
     if not len(nodes):
         return {}
-    model, own = _node_model(context), nodes[context.ranks.local_slice(len(nodes))]
-    times = records.label_times[rows[own]] if dated else None
-    known = model.logits(records.ids.take(own), records.keys[own], seed, times)
-    known = np.concatenate(context.ranks.all_gather(known))
+    model, times = _stream_model(context), records.label_times[rows[nodes]] if dated else None
+    known = model.logits(model.source(records.ids.take(nodes), records.keys[nodes], times, context.ranks, seed))
     truth = records.label_names.take(records.labels[rows[nodes]]).to_pylist()
     target, places = model.target(truth)
     logits = np.repeat(known.min(1, keepdims=True) - 10, target.classes, 1)
@@ -290,13 +245,13 @@ def score_labels(records: Records, context: Context, examples: int | None, seed:
     return {name: value for name, value in figures.items() if value is not None}
 
 
-def _node_model(context: Context) -> NodeModel:
+def _stream_model(context: Context) -> StreamModel:
     model = context.model
 
-    def embed(ids: Array) -> Array:
+    def rows(ids: Array) -> Array:
         return model.tables[NODES].gather(model.tables[NODES].find(ids))
 
-    return NodeModel(model.notes, model.weights, context.history, embed)
+    return StreamModel(model.notes, model.weights, context.history, rows)
 
 
 def _examples(records: Records, context: Context, replay: float) -> _Examples:

@@ -11,9 +11,9 @@ from graphmill.ingest.encoding import Number, dense_piece, store_encodings
 from graphmill.ingest.splits import BY_TIME
 from graphmill.kernels.cpu.jit import Array
 from graphmill.partition import PartitionedGraph
-from graphmill.settings.gnn import END, MEAN_MODELS, OWN_TIME
+from graphmill.settings.gnn import END, MEAN_MODELS, OWN_TIME, Settings
 from graphmill.sources.edge_lists import EdgePairs
-from graphmill.sources.times import check_comparable, time_columns, times_of
+from graphmill.sources.times import check_comparable, graph_until, time_columns, times_of
 from graphmill.store import FEATURES, TIME, Graph
 from graphmill.support.errors import InputError, suggest
 
@@ -39,6 +39,12 @@ def fixed_time(graph: Graph, as_of: str | None) -> Any:
         raise InputError(f"--as-of {as_of}: is neither a number nor a date. Write a date as 2024-12-31T18:00.")
     check_comparable(graph, time)
     return time
+
+
+def known_graph(graph: Graph, settings: Settings) -> Graph:
+    """Where the labels hold at one time, what was there by then."""
+    time = fixed_time(graph, settings.as_of)
+    return graph if time is None else graph_until(graph, time)
 
 
 def own_name(graph: Graph, kind: str, as_of: str) -> str:

@@ -1,70 +1,43 @@
-"""Classes or numbers for the nodes of one type."""
+"""The labelled nodes of one type."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.layers.stack import evaluating
-from graphmill.models.gnn.network import Network
-from graphmill.runtime.ranks import Ranks
-from graphmill.sampling import Batch, Batches, batches
-from graphmill.sampling.block import to_tensor
-from graphmill.sources.message_graph import times_of_nodes
+from graphmill.sampling import Batches
+from graphmill.settings.gnn import Settings
+from graphmill.sources.base import GraphSource
+from graphmill.sources.edge_lists import by_relation
+from graphmill.sources.message_graph import MessageGraph
+from graphmill.sources.times import end_of_time, times_of
 from graphmill.store import Graph
-from graphmill.store.arrays import gather_mapped
-from graphmill.store.tensors import pieces, row_ranges
-from graphmill.tasks.base import NetworkTask
-from graphmill.tasks.examples.visibility import Visibility
-from graphmill.tasks.supervised import Resources
-from graphmill.tasks.targets import Metrics, Target
+from graphmill.tasks.examples.as_of import example_times, is_column, known_graph
 
 
-def node_logits(network: Network, embeddings: Array) -> Array:
-    logits = np.empty((len(embeddings), network.spec.outputs), np.float32)
-    with evaluating(network):
-        for rows, piece in zip(row_ranges(embeddings), pieces(embeddings), strict=True):
-            logits[rows] = network.head(to_tensor(piece), np.empty(0, np.int32)).numpy()
-    return logits
+@dataclass(frozen=True)
+class NodeExamples:
+    source: GraphSource  # It knows their times.
+    node_type: str
+
+    @property
+    def splits(self) -> dict[str, Array]:
+        return self.source.graph.node_sets[self.node_type].splits
+
+    def batches(self, rows: Array, size: int, *, shuffle: bool = False) -> Batches:
+        return self.source.seeds(rows, self.node_type, size, shuffle=shuffle)
 
 
-class NetworkNodeTask(NetworkTask):
-    target: Target
-
-    def __init__(
-        self, graph: Graph, network: Network, target: Target, visible: Visibility, ranks: Ranks, resources: Resources
-    ) -> None:
-        super().__init__(graph, network, visible, ranks, resources)
-        self.target, self.kind, settings = target, network.spec.subject, network.settings
-        self.splits = graph.node_sets[self.kind].splits
-        train = self.splits["train"]
-        self.class_weights = target.balancing_weights(train) if settings.class_weights == "balanced" else None
-        times = times_of_nodes(graph, self.kind, train)
-        self._seeds = batches(
-            train, settings.batch_size, shuffle=True, seed=settings.seed, node_type=self.kind, times=times
-        )
-        self.steps_per_epoch = len(self._seeds)
-
-    def seeds(self, epoch: int) -> Batches:
-        return self._seeds
-
-    def loss_sum(self, batch: Batch) -> torch.Tensor:
-        nodes = batch.seeds.numpy()
-        logits = self.network.head(self.network.embed(batch)[self.kind], nodes.astype(np.int32))
-        return self.target.loss_sum(logits, self.target.labels_of(nodes), self.class_weights)
-
-    def score(
-        self, splits: Sequence[str], memory: int | None = None, scratch: Path | None = None
-    ) -> dict[str, Metrics]:
-        parts = [self.splits[name] for name in splits]
-        if self.settings.infers_on_samples:
-            embeddings = [self.network.embed_sampled(self.graph, self.kind, nodes) for nodes in parts]
-        else:
-            everything = self.network.embed_all(self.graph, memory, scratch)[self.kind]
-            embeddings = [gather_mapped(everything, nodes) for nodes in parts]
-        return {
-            name: self.target.score(self.target.condense(node_logits(self.network, rows), nodes), nodes)
-            for name, nodes, rows in zip(splits, parts, embeddings, strict=True)
-        }
+def node_messages(graph: Graph, kind: str, settings: Settings) -> MessageGraph:
+    """What the nodes of that type may see, and when each is an example."""
+    known = known_graph(graph, settings)
+    messages = MessageGraph.of(by_relation(known) if settings.model == "rgcn" else known, known, settings)
+    if not settings.temporal:
+        return messages
+    if settings.as_of is None:
+        times = times_of(graph.node_sets[kind])
+    else:
+        times = example_times(graph, kind, settings.as_of) if is_column(settings.as_of) else None
+    end = end_of_time(graph)  # A node without a time is asked about now.
+    times = np.full(graph.node_sets[kind].count, end) if times is None else np.where(times == times, times, end)
+    return replace(messages, times={kind: times})

@@ -9,13 +9,12 @@ from msgspec.structs import asdict
 
 from graphmill.ingest.encoding import store_encodings
 from graphmill.kernels.cpu.jit import Array
-from graphmill.layers.scaling import Scaling, table_moments
-from graphmill.sampling.rows import Table
+from graphmill.layers.scaling import Scaling
 from graphmill.settings.gnn import MEAN_MODELS, Settings, as_flags, make_settings, with_fanout
 from graphmill.settings.gnn_presets import SPARSE_INPUT_DROPOUT, mean_model_values, model_values, preset_values
-from graphmill.sources.shard import LocalShard
+from graphmill.sources.base import SnapshotSource
+from graphmill.sources.features import FeatureTable
 from graphmill.store import Graph, SparseMatrix
-from graphmill.store.packed import pieces
 from graphmill.support.errors import InputError, suggest
 from graphmill.tasks.examples.visibility import visible_nodes
 from graphmill.tasks.targets import Binary, Target
@@ -38,10 +37,15 @@ def choose_preset(graph: Graph, labelled: int) -> str:
 
 
 def choose_settings(
-    shard: LocalShard, target: Target, preset: str | None, given: dict[str, Any], memory: int | None = None
+    source: SnapshotSource,
+    table: FeatureTable,
+    target: Target,
+    preset: str | None,
+    given: dict[str, Any],
+    memory: int | None,
 ) -> Settings:
-    """`memory` is the room for the layers of inference."""
-    graph, features = shard.graph, shard.features
+    """For a headless stack on the features `table`. `memory` is the room for the layers of inference."""
+    graph, features = source.graph, table.local
     labelled = len(graph.splits["train"])
     why, model = "as asked", given.get("model")
     own_defaults = preset is None and model in MEAN_MODELS
@@ -54,14 +58,14 @@ def choose_settings(
         | usual_model(given, values)
         | target_values(target, graph.splits["train"])
     )
-    if model is None and values["model"] == "gcn" and not smoothing_helps(shard, target, visible_nodes(graph), memory):
+    if model is None and values["model"] == "gcn" and not smoothing_helps(source, target, visible_nodes(graph), memory):
         log.info("the nodes' own features tell more than their averages over neighbours, so the model is sage, not gcn")
         values["model"] = "sage"
     values = {**values, **with_fanout(given, values)}
     # Categories and standardised numbers are no bag of words, however sparse they are.
     prepared = any(encoding.prepared for encoding in store_encodings(graph).nodes.values())
     if "scaling" not in values and not prepared:
-        values["scaling"] = choose_scaling(shard, preset, model, lambda: visible_nodes(graph))
+        values["scaling"] = choose_scaling(table, preset, model, lambda: visible_nodes(graph))
     if model in MEAN_MODELS:
         values.setdefault("input_dropout", values["dropout"])
     elif isinstance(features, SparseMatrix) and not prepared:
@@ -99,24 +103,17 @@ def announce(settings: Settings, what: str) -> None:
 
 
 def choose_scaling(
-    features: Table | LocalShard, preset: str, model: str | None, visible: Callable[[], Array], reads_all: bool = True
+    features: FeatureTable, preset: str, model: str | None, visible: Callable[[], Array], reads_all: bool = True
 ) -> Scaling:
     """`visible` gives the rows that training may see. With `reads_all`, the others reach it too, as neighbours."""
-    table = features.features if isinstance(features, LocalShard) else features
+    table = features.local
     # Ahead of graphsage_cv's layer norm, rows that sum to 1 are so small that the bias drowns them.
     if isinstance(table, SparseMatrix) and preset == "few-labels" and model != "graphsage_cv":
         return "rows"
     if preset != "large" and not isinstance(table, SparseMatrix):
         return "standard"
     # On a large graph scaling costs a copy of the table, so only columns in unwieldy units get it.
-    _, _, centre, spread = table_moments(features, visible())
+    _, _, centre, spread = features.moments(visible())
     magnitude = np.hypot(centre, np.where(spread == 1, 0, spread)).max() or 1
-    return "none" if 0.01 <= magnitude <= 30 and not (reads_all and _has_wild_value(features)) else "standard"
-
-
-def _has_wild_value(features: Table | LocalShard) -> bool:
-    """One such would swamp the gradients, unless it is clipped."""
-    table = features.features if isinstance(features, LocalShard) else features
-    parts = [table.values] if isinstance(table, SparseMatrix) else (rows for _, rows in pieces(table))
-    wild = any(max(rows.max(initial=0), -rows.min(initial=0)) > _WILD for rows in parts)
-    return any(features.ranks.all_gather_json(wild)) if isinstance(features, LocalShard) else wild
+    # One wild value would swamp the gradients, unless it is clipped.
+    return "none" if 0.01 <= magnitude <= 30 and not (reads_all and features.exceeds(_WILD)) else "standard"

@@ -9,26 +9,25 @@ from graphmill.runtime.hardware import MemoryEstimate, MemoryEstimates
 from graphmill.runtime.modes import COPYING, PINNED, RESIDENT
 from graphmill.sampling.device.placement import bytes_on_device, can_place, is_on_disk
 from graphmill.sampling.device.stages import MOST_FANOUT, has_sampler
-from graphmill.settings.gnn import ATTENTION_MODELS, HISTORY_MODELS, Settings, as_flags, changed
+from graphmill.settings.gnn import ATTENTION_MODELS, HISTORY_MODELS, MODEL_NAMES, Settings, as_flags, changed
 from graphmill.store import FEATURES, Graph
+from graphmill.strategies.gnn.gpu import MOST_WORKERS
 from graphmill.support.memory import machine_memory
 from graphmill.training.gnn.defaults import is_large
 
-MOST_WORKERS = 8
 _WITHOUT_KERNEL = ("type_fanout", "sampler", "replace", "weighted", "temporal", "edge_weights")
 
 
-def training_needs(graph: Graph, settings: Settings, is_network: bool, ranks: int) -> MemoryEstimates:
-    """`is_network` stands for every task but the labels of one type of node that has features."""
+def training_needs(graph: Graph, settings: Settings, is_encoder: bool, ranks: int) -> MemoryEstimates:
     if isinstance(graph, PartitionedGraph):
         return dict.fromkeys([RESIDENT, PINNED, COPYING], "a partition trains on the CPU")
-    if settings.model in (*HISTORY_MODELS, "node2vec"):
+    if settings.model in (*HISTORY_MODELS, "node2vec") or settings.model not in MODEL_NAMES:
         return dict.fromkeys([RESIDENT, PINNED, COPYING], f"{settings.model} trains on the CPU")
     tables: list[Any] = [nodes.columns[FEATURES] for nodes in graph.node_sets.values() if FEATURES in nodes.columns]
     width = max((table.shape[1] for table in tables), default=settings.embedding_dim)
     inputs, layers = _step_bytes(graph, settings, width, ranks)
     copying = MemoryEstimate(0, (1 + 2 * MOST_WORKERS) * inputs + layers, is_large(graph))
-    why_not = "this task samples on the CPU" if is_network else _why_not_captured(graph, settings)
+    why_not = "this task samples on the CPU" if is_encoder else _why_not_captured(graph, settings)
     if why_not:
         return {RESIDENT: why_not, PINNED: why_not, COPYING: copying}
     step, whole = layers + (3 * inputs if settings.input_dropout else 0), bytes_on_device(graph, width, False)

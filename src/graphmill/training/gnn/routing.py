@@ -1,10 +1,11 @@
-"""What is to be learned from a graph, what of it the model reads, and whether that takes a `Network`."""
+"""What is to be learned from a graph, what of it the model reads, and whether that takes an encoder with a head."""
 
 import logging
 from typing import Any
 
+from graphmill.models.registry import is_estimator
 from graphmill.partition import PartitionedGraph
-from graphmill.settings.gnn import END, MEAN_MODELS, Settings
+from graphmill.settings.gnn import END, MEAN_MODELS, MODEL_NAMES, Settings
 from graphmill.sources.message_graph import featured_types
 from graphmill.store import FEATURES, LABEL, RELATION, WEIGHT, Graph
 from graphmill.support.errors import InputError
@@ -14,7 +15,7 @@ log = logging.getLogger("graphmill")
 
 
 def with_usual_task(graph: Graph, given: dict[str, Any]) -> dict[str, Any]:
-    """`given`, with the task, and for one on nodes the settings that decide whether it `needs_network`."""
+    """`given`, with the task, and for one on nodes the settings that decide whether it `needs_encoder`."""
     usual = "embed" if given.get("model") == "node2vec" else "edge" if labels_edges(graph, given) else "node"
     given = {"task": usual} | given
     if not _labels_nodes(graph, given) or LABEL not in graph.node_sets[kind := labelled_type(graph, given)].columns:
@@ -47,9 +48,8 @@ def reads_edge_features(graph: Graph, given: dict[str, Any], but_for: str | None
         if asked is False and but_for and FEATURES in graph.edge_sets[but_for].columns:
             raise InputError("--no-edge-features: an edge is always judged by its own. Import it without them.")
         return None
-    unable = (
-        "a partition" if isinstance(graph, PartitionedGraph) else model if model in (*MEAN_MODELS, "node2vec") else None
-    )
+    reads_none = model in (*MEAN_MODELS, "node2vec") or (model and is_estimator(model))
+    unable = "a partition" if isinstance(graph, PartitionedGraph) else model if reads_none else None
     if unable and asked is not False:
         message = f"{graph.name}: its edges have features, which {unable} cannot use. sage on the store reads them"
         if asked:
@@ -58,8 +58,10 @@ def reads_edge_features(graph: Graph, given: dict[str, Any], but_for: str | None
     return not unable and asked is not False
 
 
-def needs_network(graph: Graph, given: dict[str, Any]) -> bool:
-    """Whether `NodeTask` will not do."""
+def needs_encoder(graph: Graph, given: dict[str, Any]) -> bool:
+    """Whether a headless stack will not do."""
+    if given.get("model", "sage") not in MODEL_NAMES:
+        return True
     if not _labels_nodes(graph, given) or len(graph.node_sets) > 1 or len(graph.edge_sets) > 1:
         return True
     featureless = FEATURES not in (graph.blank_columns if isinstance(graph, PartitionedGraph) else graph.columns)
@@ -67,7 +69,7 @@ def needs_network(graph: Graph, given: dict[str, Any]) -> bool:
 
 
 def suits_partition(given: dict[str, Any]) -> bool:
-    """Of what `needs_network`, a partition takes the labels of nodes that learn rows."""
+    """It takes the labels of nodes, where draws depend on neither times nor types."""
     special = any(given.get(name) for name in ("temporal", "weighted", "type_fanout", "edge_features"))
     plain = given.get("model") not in ("rgcn", "node2vec") and given.get("as_of") in (None, END) and not special
     return plain and given["task"] in ("node", "regression")

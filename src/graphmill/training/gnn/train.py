@@ -10,14 +10,16 @@ from typing import Any
 
 import msgspec
 import torch
-from msgspec.structs import asdict
 
-from graphmill.inference.layerwise import room_for_layers
-from graphmill.ingest.encoding import Encodings, store_encodings
+from graphmill.inference.base import InferenceOptions
+from graphmill.ingest.encoding import Encodings
 from graphmill.ingest.recoding import with_encodings
-from graphmill.models.gnn.network import ModelSpec
+from graphmill.models.gnn.base import NeuralModel
+from graphmill.models.gnn.encoder_model import EncoderModel
+from graphmill.models.gnn.stack_model import StackModel
+from graphmill.models.registry import find_model, load_plugins, plugins_for_ranks
+from graphmill.models.spec import UNDIRECTED, ModelSpec
 from graphmill.partition import PartitionedGraph
-from graphmill.prediction.gnn.runs import UNDIRECTED, blueprint_of
 from graphmill.runtime.distributed_run import DistributedRun
 from graphmill.runtime.hardware import Hardware, HardwareRequest, choose_hardware
 from graphmill.runtime.loop import Loop, LoopResult, Schedule
@@ -34,32 +36,27 @@ from graphmill.settings.gnn import (
     with_fanout,
 )
 from graphmill.settings.gnn_presets import preset_values
+from graphmill.sources.base import GraphSource
 from graphmill.sources.opening import (
     MemoryLimit,
     check_feature_count,
     check_same_graph,
     describe_data,
-    hold,
     open_graph,
+    open_source,
     size_of,
 )
-from graphmill.store import LABEL, Graph, SparseMatrix
-from graphmill.strategies.gnn.gpu import DeviceNodeTask
+from graphmill.store import NODE, Graph
+from graphmill.strategies.gnn.base import Resources
+from graphmill.strategies.trainer import Trainer
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes, machine_memory, resident_memory
-from graphmill.tasks.base import NetworkTask
+from graphmill.tasks.base import HELD_OUT
 from graphmill.tasks.examples.as_of import own_name
-from graphmill.tasks.examples.labels import read_target
-from graphmill.tasks.examples.visibility import Visibility
-from graphmill.tasks.link_evaluation import link_metrics
-from graphmill.tasks.supervised import NodeTask, Resources
-from graphmill.training.gnn.defaults import choose_settings
 from graphmill.training.gnn.gpu_needs import training_needs
-from graphmill.training.gnn.planning import Plan, check_edge_columns
-from graphmill.training.gnn.routing import needs_network, say_what_is_unused, suits_partition, with_usual_task
-from graphmill.training.gnn.strategy import node_task_type
-
-HELD_OUT = ("valid", "test")
+from graphmill.training.gnn.planning import Plan, Planner
+from graphmill.training.gnn.routing import say_what_is_unused, with_usual_task
+from graphmill.training.gnn.strategy import make_trainer
 
 log = logging.getLogger("graphmill")
 
@@ -77,6 +74,7 @@ class _Request(msgspec.Struct):
     profile: bool
     resources: Resources
     hardware_request: HardwareRequest = msgspec.field(default_factory=HardwareRequest)
+    plugins: list[str] = []
 
 
 def train(
@@ -108,7 +106,10 @@ def train(
     """
     if isinstance(store, Graph):
         open_graph(store, graph_name)  # It says what to give instead.
+    if settings.get("model") is not None:
+        find_model(str(settings["model"]))
     request = _Request(
+        plugins=plugins_for_ranks(),
         store=None if store is None else str(store),
         graph_name=graph_name,
         dataset=dataset,
@@ -129,6 +130,7 @@ def train(
 
 def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
     """Every rank runs this. Rank 0 alone reads and writes the run's folder."""
+    load_plugins(request.plugins if ranks.rank and not ranks.launched else ())
     ranks.require_equal(_flags(request))
     run = DistributedRun(RunFolder(request.out), ranks, resume=request.resume, force=request.force)
     folder, earlier = run.folder, run.earlier_record(None)
@@ -146,97 +148,60 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
     if earlier and not isinstance(graph, PartitionedGraph):
         graph = with_encodings(graph, Encodings.of(earlier.model))
     given = request.given if earlier else with_usual_task(graph, request.given)
-    spec = blueprint_of(earlier) if earlier else None
-    task: NodeTask | NetworkTask
-    if spec or (not earlier and needs_network(graph, given)):
-        task, model = _network_task(graph, ranks, request, given, (resumed, spec) if resumed and spec else None)
-    else:
-        task, model = _node_task(graph, ranks, request, given, resumed)
-    chosen = task.settings
-    if chosen.norm == "batch" and ranks.size > 1:
-        raise InputError("--norm batch: each rank would normalise its share of a batch apart. Use --norm layer.")
-    if task.target:
-        task.target.name_positive(chosen.positive)
-        model |= task.target.describe()
-    if "positive" in model and not earlier:
-        log.info(f"the positive class is {model['positive']!r}: f1, ap and probability are its own (see --positive)")
-    model[UNDIRECTED] = [name for name, edges in graph.edge_sets.items() if edges.undirected]
-    model = earlier.model if earlier else model
-    kind = "node" if chosen.task == "regression" else chosen.task
-    record = RunRecord(kind, folder.describe_store(graph), msgspec.json.decode(msgspec.json.encode(chosen)), model)
+    settled = (resumed, ModelSpec.of(earlier)) if resumed and earlier else None
+    plan = Planner(open_source(graph, ranks), request.preset, given, settled, request.resources.memory).plan()
+    task, model, chosen = plan.task, plan.model, plan.model.settings
+    _check_fits(plan, request)
+    hardware = choose_hardware(
+        request.hardware_request,
+        ranks,
+        partial(training_needs, plan.source.graph, chosen, not isinstance(model, StackModel), ranks.size),
+        chosen.batch_size,
+    )
+    record = _record(plan, folder, graph, earlier)
     ranks.require_equal({"the settings that they chose": as_flags(record.settings)})
-    if earlier:
-        _restore_scaling(task.model, run)
-    else:
+    if earlier and isinstance(model, NeuralModel):
+        _restore_scaling(model.module, run)
+    elif not earlier:
         say_what_is_unused(graph, chosen)
-    task = _started(task, request.resources)
+    trainer = _started(plan, request.resources, hardware)
 
-    with run.writing(record), task.hardware.in_use():
-        if isinstance(task, NetworkTask) and run.is_main and task.learned_types:
+    with run.writing(record), trainer.hardware.in_use():
+        if isinstance(model, EncoderModel) and model.learned and run.is_main:
             from graphmill.sources.ids import write_row_ids  # It loads Arrow, which training does without.
 
-            write_row_ids(folder, graph, task.learned_types)
-        outcome = _run_loop(task, run, request.profile)
+            write_row_ids(folder, graph, list(model.learned))
+        outcome = _run_loop(trainer, run, request.profile)
         epochs = {"epochs": len(outcome.position.epochs), "best_epoch": outcome.position.best_epoch}
-        results = outcome.results(earlier) | epochs | {"eval_seconds": None, "ranks": ranks.size}
-        results |= task.traffic() | task.hardware.results()
-        results |= {"positive": model["positive"]} if "positive" in model else {}
-        names = task.target.metrics if task.target else link_metrics(chosen.top_k)
-        results |= {f"{split}_{name}": None for split in HELD_OUT for name in (*names, "accuracy")}
+        results = outcome.results(earlier) | epochs | {"eval_seconds": None, "ranks": ranks.size} | trainer.results()
+        results |= {key: value for key, value in task.describe().items() if key == "positive"}
+        results |= {f"{split}_{name}": None for split in HELD_OUT for name in (*task.metrics, "accuracy")}
         if chosen.evaluate:
-            results |= _final_metrics(task, folder)
-        run.finish(record, results | (task.report() if isinstance(task, NetworkTask) else {}))
+            results |= _final_metrics(trainer, folder)
+        run.finish(record, results | task.results(plan.source))
     limit.warn_if_passed(peak_before)
     return {"run": str(folder.path), **record.results, "settings": record.settings}
 
 
-def _node_task(
-    graph: Graph, ranks: Ranks, request: _Request, given: dict[str, Any], resumed: Settings | None
-) -> tuple[NodeTask, dict[str, Any]]:
-    """The task, and what its run records of the model."""
-    regression = (resumed.task if resumed else given["task"]) == "regression"
-    target = read_target(graph, ["train"], regression=regression)
-    graph = graph if resumed else Visibility(labelled=graph.node_type(None)).encoded(graph)
-    shard, resources = hold(graph, ranks), request.resources
-    check_feature_count(graph, shard.features.shape[1], request.num_feats)
-    room = room_for_layers(graph, resources.memory, ranks.local_size)
-    chosen = resumed or choose_settings(shard, target, request.preset, given, room)
-    if chosen.evaluate:
-        read_target(graph, HELD_OUT)
-    task: NodeTask
-    if (hardware := _choose_hardware(graph, chosen, False, ranks, request.hardware_request)).on_gpu:
-        task = DeviceNodeTask(shard, target, chosen, resources, hardware)
-    else:
-        task = node_task_type(shard, chosen)(shard, target, chosen, resources)
-    check_edge_columns(graph, chosen)
-    if resources.memory and chosen.evaluate:
-        task.inference.check_memory(resources.memory)  # Too small a budget is refused now, not after the training.
-    sparse = {"sparse": True} if isinstance(shard.features, SparseMatrix) else {}
-    return task, target.describe() | {"features": shard.features.shape[1]} | sparse | store_encodings(graph).entry()
+def _check_fits(plan: Plan, request: _Request) -> None:
+    model, source, memory = plan.model, plan.source, request.resources.memory
+    check_feature_count(source.graph, max(one.features for one in model.spec.nodes.values()), request.num_feats)
+    if model.settings.norm == "batch" and source.ranks.size > 1:
+        raise InputError("--norm batch: each rank would normalise its share of a batch apart. Use --norm layer.")
+    if isinstance(model, StackModel) and memory and model.settings.evaluate:
+        model.engine(source, InferenceOptions(memory)).check_memory()  # now, and not after the training
 
 
-def _network_task(
-    graph: Graph, ranks: Ranks, request: _Request, given: dict[str, Any], settled: tuple[Settings, ModelSpec] | None
-) -> tuple[NetworkTask, dict[str, Any]]:
-    shard = None
-    if isinstance(graph, PartitionedGraph):
-        if LABEL not in graph.columns or not suits_partition(asdict(settled[0]) if settled else given):
-            raise InputError(
-                f"{graph.name}: is a partition, which only trains on the labels of nodes, without rgcn, --weighted or "
-                "--temporal. Use its store."
-            )
-        shard = hold(graph, ranks)
-    task, model = Plan(graph, request.preset, given, settled, shard).make(ranks, request.resources)
-    check_feature_count(graph, max(kind.features for kind in task.network.spec.nodes.values()), request.num_feats)
-    task.use(_choose_hardware(task.graph, task.settings, True, ranks, request.hardware_request))
-    return task, model
-
-
-def _choose_hardware(
-    graph: Graph, settings: Settings, is_network: bool, ranks: Ranks, hardware_request: HardwareRequest
-) -> Hardware:
-    needs = partial(training_needs, graph, settings, is_network, ranks.size)
-    return choose_hardware(hardware_request, ranks, needs, settings.batch_size)
+def _record(plan: Plan, folder: RunFolder, graph: Graph, earlier: RunRecord | None) -> RunRecord:
+    settings = plan.model.settings
+    model = plan.task.describe() | plan.model.spec.describe() | plan.encodings.entry()
+    model[UNDIRECTED] = [name for name, edges in graph.edge_sets.items() if edges.undirected]
+    if "positive" in model and not earlier:
+        log.info(f"the positive class is {model['positive']!r}: f1, ap and probability are its own (see --positive)")
+    kind, values = "node" if settings.task == "regression" else settings.task, msgspec.json.encode(settings)
+    return RunRecord(
+        kind, folder.describe_store(graph), msgspec.json.decode(values), earlier.model if earlier else model
+    )
 
 
 def _restore_scaling(model: torch.nn.Module, run: DistributedRun) -> None:
@@ -247,16 +212,32 @@ def _restore_scaling(model: torch.nn.Module, run: DistributedRun) -> None:
         model.load_state_dict({name: torch.tensor(array) for name, array in saved.items()}, strict=False)
 
 
-def _started(task: NodeTask | NetworkTask, resources: Resources) -> NodeTask | NetworkTask:
+def _started(plan: Plan, resources: Resources, hardware: Hardware) -> Trainer:
+    trainer = make_trainer(plan, resources, hardware)
     try:
-        with task.hardware.in_use():
-            task.start()
+        with hardware.in_use():
+            trainer.start()
     except Exception as error:
-        if not (isinstance(task, DeviceNodeTask) and task.hardware.falls_back_to_cpu(error, task.ranks)):
+        if not (hardware.resident and hardware.falls_back_to_cpu(error, trainer.ranks)):
             raise
-        task.stop()
-        return NodeTask(task.shard, task.target, task.settings, resources)
-    return task
+        trainer.stop()
+        assert isinstance(plan.model, NeuralModel)
+        plan.model.device = None
+        return _started(plan, resources, Hardware())
+    return trainer
+
+
+def _run_loop(trainer: Trainer, run: DistributedRun, profile: bool) -> LoopResult:
+    schedule, folder, ranks = Schedule.of(trainer.model.settings, trainer.steps_per_epoch), run.folder, run.ranks
+    with recording(ranks, folder.path / PROFILE if profile else None) as recorder:
+        trainer.record_with(recorder)
+        loop = Loop(trainer, schedule, folder, ranks, recorder)
+        if checkpoint := run.take_checkpoint(sharded=trainer.sharded_state):
+            loop.restore(checkpoint)
+        del checkpoint
+        outcome = loop.run()
+    trainer.stop()
+    return outcome
 
 
 def _flags(request: _Request) -> dict[str, object]:
@@ -266,20 +247,6 @@ def _flags(request: _Request) -> dict[str, object]:
     flags |= {"mode": request.hardware_request.mode, "precision": request.hardware_request.precision}
     memory = {"whether --memory is given": request.resources.memory is not None}
     return {f"--{name.replace('_', '-')}": value for name, value in flags.items()} | memory
-
-
-def _run_loop(task: NodeTask | NetworkTask, run: DistributedRun, profile: bool) -> LoopResult:
-    schedule, folder, ranks = Schedule.of(task.settings, task.steps_per_epoch), run.folder, run.ranks
-    with recording(ranks, folder.path / PROFILE if profile else None) as recorder:
-        task.recorder = recorder
-        steps = task.steps()
-        loop = Loop(steps, schedule, folder, ranks, recorder)
-        if checkpoint := run.take_checkpoint(sharded=steps.sharded_state):
-            loop.restore(checkpoint)
-        del checkpoint
-        outcome = loop.run()
-    task.stop()
-    return outcome
 
 
 def _resumed_settings(
@@ -308,28 +275,26 @@ def _resumed_settings(
     return wanted
 
 
-def _final_metrics(task: NodeTask | NetworkTask, folder: RunFolder) -> dict[str, Any]:
+def _final_metrics(trainer: Trainer, folder: RunFolder) -> dict[str, Any]:
     started = time.perf_counter()
     scratch = folder.path if folder.path.is_dir() else Path(tempfile.gettempdir())  # The run may be on rank 0's disk.
-    if isinstance(task, NodeTask):
-        scores = task.score_exactly(HELD_OUT, task.room_for_layers() or _training_footprint(task, scratch), scratch)
-    else:
-        scores = task.score(
-            HELD_OUT[:1] if task.settings.task == "embed" else HELD_OUT, task.room_for_layers(), scratch
-        )
+    options = trainer.inference_options(scratch)
+    if isinstance(trainer.model, StackModel) and not options.memory:
+        options = options._replace(memory=_training_footprint(trainer.model, trainer.source, scratch))
+    scores = trainer.task.evaluate(trainer.model, trainer.source, trainer.task.held_out, options)
     metrics = {f"{split}_{name}": value for split in scores for name, value in scores[split].items()}
     return metrics | {"eval_seconds": time.perf_counter() - started}
 
 
-def _training_footprint(task: NodeTask, scratch: Path) -> int | None:
+def _training_footprint(model: StackModel, source: GraphSource, scratch: Path) -> int | None:
     """A job that was given memory for its training must not be killed in its test, so the test takes no more.
 
     None, for inference's own default, where the disk has no room for the rest.
     """
-    graph, ranks = task.graph, task.ranks
-    widest = max(task.settings.hidden, task.target.classes, task.shard.features.shape[1])
+    graph, ranks = source.graph, source.ranks
+    widest = max(model.settings.hidden, model.spec.outputs, model.spec.nodes[NODE].features)
     here = ranks.local_size / ranks.size  # this machine's share of the work
     if not graph.path or shutil.disk_usage(scratch).free < 6 * 4 * widest * graph.num_nodes * here:
         return None
-    held = int(size_of(graph) * (here if task.shard.is_partition else 1))
+    held = int(size_of(graph) * (here if source.is_collective else 1))
     return min(max(1 << 30, held, 64 * graph.num_nodes * ranks.local_size), machine_memory() // 2)

@@ -1,4 +1,4 @@
-"""Exact inference by several ranks, each of which computes and keeps every layer's rows for its own nodes alone.
+"""The engine for a `Stack`. Of several ranks, each computes and keeps every layer's rows for its own nodes alone.
 
 Aggregation treats columns apart. So for a slab of columns at a time, a rank fetches the rows of its *halo*, which is
 every node that one of its own reads. Each such row crosses the network once a layer, however many edges read it.
@@ -8,26 +8,28 @@ Attention reads whole rows, so for it the halo is fetched whole, into a mapped f
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from graphmill.inference.base import Chunk, Engine, Reduce
 from graphmill.inference.layerwise import (
     NARROWEST_SLAB,
-    Chunk,
     LayerByLayer,
     LayerInput,
     infer_in_chunks,
     plan_slabs,
     stored_widths,
 )
-from graphmill.inference.scratch import MemoryTable
+from graphmill.inference.scratch import MemoryTable, collect, place_results
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.partition.rows import NodeIndex
@@ -36,8 +38,8 @@ from graphmill.layers.stack import Stack
 from graphmill.runtime.embedding import allocate_rows
 from graphmill.sampling import Neighborhoods
 from graphmill.sampling.checks import damaged
+from graphmill.sources.base import SnapshotSource
 from graphmill.sources.requests import RowRequest
-from graphmill.sources.shard import LocalShard
 from graphmill.store import Graph
 from graphmill.support.errors import InputError
 from graphmill.support.memory import format_size, machine_memory
@@ -45,64 +47,86 @@ from graphmill.support.memory import format_size, machine_memory
 _SMALL_SLAB_BYTES = 64 << 20  # A slab of the halo may take as much as one of the rank's own tables, or this.
 _GATHERED_FLOATS = 1 << 22
 
+_Rows = TypeVar("_Rows")
 
-class Inference:
-    """Each method is a collective. `memory` is for all the ranks of a machine together."""
 
-    def __init__(self, shard: LocalShard, model: Stack) -> None:
-        self.shard, self.model, self.ranks = shard, model, shard.ranks
+@dataclass(eq=False)
+class StackEngine(Engine):
+    source: SnapshotSource
+    model: Stack
 
-    def check_memory(self, memory: int) -> None:
-        if self.ranks.size == 1:
+    def __post_init__(self) -> None:
+        self.shard, self.ranks = self.source.shard, self.source.shard.ranks
+        self._last = list(self.model.graph_layers())[-1]
+
+    def check_memory(self) -> None:
+        if (memory := self.options.memory) and self.ranks.size == 1:
             plan_slabs(self.model, self.shard.own, memory, False)
-        else:
+        elif memory:
             self._plan(memory, False)
 
-    def own_chunks(self, memory: int | None, scratch: Path | None, embeddings: bool = False) -> Iterator[Chunk]:
-        """The results for this rank's nodes. A chunk's `start` and `stop` count among those."""
-        if self.ranks.size == 1:
-            return infer_in_chunks(self.model, self.shard.own, memory=memory, scratch=scratch, embeddings=embeddings)
-        return self._run(memory, scratch, embeddings, None)
+    def tables(self) -> dict[str, Array]:
+        count, width, scratch = self.source.graph.num_nodes, self._last.out_features, self.options.scratch
+        on_disk, memory = place_results(self.options.memory, 4 * width * count * self.ranks.local_size)
+        if on_disk and self.ranks.size == 1:
+            return self._by_type(collect((one.logits for one in self.own_chunks(memory)), count, width, True, scratch))
+        return self._by_type(self._whole(memory))
 
-    def condensed(
-        self,
-        nodes: dict[str, Array],
-        condense: Callable[[Array, Array], Array],
-        memory: int | None,
-        scratch: Path | None,
-    ) -> dict[str, Array]:
-        """On every rank, `condense(outputs, nodes)` for each list of ascending nodes. One rank computes each row."""
-        shard, last = self.shard, list(self.model.graph_layers())[-1]
-        width = condense(np.zeros((0, last.out_features), np.float32), np.zeros(0, np.int64)).shape[1]
-        mine = {name: np.flatnonzero(shard.holder(some) == self.ranks.rank) for name, some in nodes.items()}
-        rows = {name: shard.rows_of(nodes[name][mine[name]]) for name in nodes}
+    def tensors(self) -> dict[str, Tensor]:
+        return self._by_type(torch.from_numpy(self._whole(self.options.memory)))
+
+    def at(self, node_type: str, nodes: Mapping[str, Array], reduce: Reduce) -> dict[str, Array]:
+        """One rank computes each row."""
+        shard, mine, rows = self.shard, dict[str, Array](), dict[str, Array]()
+        width = reduce(np.zeros((0, self._last.out_features), np.float32), np.zeros(0, np.int64)).shape[1]
         out = {name: np.zeros((len(some), width), np.float32) for name, some in nodes.items()}
-        for chunk in self.own_chunks(memory, scratch):
+        for name, some in nodes.items():
+            held = np.flatnonzero(shard.holder(some) == self.ranks.rank)
+            mine[name] = held[np.argsort(some[held], kind="stable")]
+            rows[name] = shard.rows_of(some[mine[name]])
+        for chunk in self.own_chunks(self.options.memory):
             for name, own in rows.items():
                 inside = slice(*np.searchsorted(own, np.array([chunk.start, chunk.stop], own.dtype)))
                 outputs, positions = chunk.logits[own[inside] - chunk.start], mine[name][inside]
-                out[name][positions] = condense(outputs, nodes[name][positions])
+                out[name][positions] = reduce(outputs, nodes[name][positions])
         for table in out.values():
             self.ranks.all_reduce(table)
         return out
 
-    def chunks_for_rank_zero(self, memory: int | None, scratch: Path | None, embeddings: bool) -> Iterator[Chunk]:
-        """On rank 0, the results for every node in order. The other ranks go through it too, and get none."""
+    def chunks(self, node_type: str, embeddings: bool = False) -> Iterator[Chunk]:
         if self.ranks.size == 1:
-            yield from self.own_chunks(memory, scratch, embeddings)
+            yield from self.own_chunks(self.options.memory, embeddings)
             return
-        shard, count, last = self.shard, self.shard.graph.nodes.count, list(self.model.graph_layers())[-1]
-        bounds = [
-            *range(0, count, max(1, _GATHERED_FLOATS // (last.out_features + embeddings * last.in_features))),
-            count,
-        ]
+        shard, count, last = self.shard, self.shard.graph.nodes.count, self._last
+        size = max(1, _GATHERED_FLOATS // (last.out_features + embeddings * last.in_features))
+        bounds = [*range(0, count, size), count]
         own_bounds = np.searchsorted(shard.nodes, np.array(bounds, shard.nodes.dtype)).tolist()
-        chunks = self._run(memory, scratch, embeddings, list(pairwise(own_bounds)))
+        chunks = self._run(self.options.memory, embeddings, list(pairwise(own_bounds)))
         for chunk, (start, stop) in zip(chunks, pairwise(bounds), strict=True):
             logits = shard.gather_range(chunk.logits, start, stop)
             hidden = None if chunk.embeddings is None else shard.gather_range(chunk.embeddings, start, stop)
             if self.ranks.rank == 0:
                 yield Chunk(start, stop, logits, hidden)
+
+    def own_chunks(self, memory: int | None, embeddings: bool = False) -> Iterator[Chunk]:
+        """The results for this rank's nodes. A chunk's `start` and `stop` count among those."""
+        if self.ranks.size > 1:
+            return self._run(memory, embeddings, None)
+        scratch = self.options.scratch
+        return infer_in_chunks(self.model, self.shard.own, memory=memory, scratch=scratch, embeddings=embeddings)
+
+    def _by_type(self, rows: _Rows) -> dict[str, _Rows]:
+        return {self.source.graph.node_type(None): rows}
+
+    def _whole(self, memory: int | None) -> Array:
+        out, nodes = np.zeros((self.source.graph.num_nodes, self._last.out_features), np.float32), self.shard.nodes
+        for chunk in self.own_chunks(memory):
+            out[nodes[chunk.start : chunk.stop]] = chunk.logits
+        if self.shard.is_partition:
+            self.ranks.all_reduce(out)
+        else:  # A rank's nodes are a range.
+            self.ranks.all_gather_slices(out, slice(int(nodes[0]), int(nodes[-1]) + 1) if len(nodes) else slice(0, 0))
+        return out
 
     @cached_property
     def halo(self) -> tuple[NodeIndex, RowRequest]:
@@ -116,10 +140,8 @@ class Inference:
             raise damaged(graph, "an edge comes from a node that does not exist") from None
         return index, RowRequest(shard, self.ranks, index.members(edges.sources.dtype))
 
-    def _run(
-        self, memory: int | None, scratch: Path | None, embeddings: bool, waves: list[tuple[int, int]] | None
-    ) -> Iterator[Chunk]:
-        memory = memory or machine_memory() // 2
+    def _run(self, memory: int | None, embeddings: bool, waves: list[tuple[int, int]] | None) -> Iterator[Chunk]:
+        memory, scratch = memory or machine_memory() // 2, self.options.scratch
         width, on_disk = self._plan(memory, embeddings)
         with ExitStack() as files:
             engine = _OwnRows(self.model, self.shard.own, width if on_disk else None, scratch, embeddings, files)
@@ -150,7 +172,7 @@ class Inference:
 
 
 class _OwnRows(LayerByLayer):
-    inference: Inference
+    inference: StackEngine
     exchange_width: int
     spare_bytes: int
 

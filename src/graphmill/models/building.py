@@ -1,0 +1,19 @@
+"""From a spec and settings to a model."""
+
+from graphmill.models.base import Model
+from graphmill.models.gnn.encoder_model import EncoderModel
+from graphmill.models.gnn.stack_model import StackModel
+from graphmill.models.gnn.walk_model import WalkModel
+from graphmill.models.registry import find_model, is_estimator
+from graphmill.models.spec import ModelSpec
+from graphmill.settings.gnn import Settings
+
+
+def build_model(spec: ModelSpec, settings: Settings, held: int | None = None) -> Model:
+    """On a partition, `held` is the number of nodes whose learned rows this rank has."""
+    if is_estimator(settings.model):
+        estimator: Model = find_model(settings.model)[0](spec, settings)
+        return estimator
+    if spec.head == "none":
+        return StackModel(spec, settings)
+    return (WalkModel if settings.model == "node2vec" else EncoderModel)(spec, settings, held)

@@ -1,0 +1,71 @@
+"""`Estimator`: a model of nodes that is fitted in one call, without gradients."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from graphmill.inference.base import Chunk, InferenceOptions, Reduce, check_finite, chunk_ranges
+from graphmill.kernels.cpu.jit import Array
+from graphmill.models.base import Model
+from graphmill.models.spec import ModelSpec
+from graphmill.settings.gnn import Settings
+from graphmill.sources.base import GraphSource
+from graphmill.store.tensors import Arrays
+from graphmill.support.errors import InputError
+from graphmill.tasks.examples.base import Examples
+
+
+class Estimator(Model):
+    """Keep what `fit` learns in `state`, a dict of arrays: it is all that a run saves.
+
+    Every rank calls both methods with the same arguments, and `source.map_nodes` divides the work among them.
+    """
+
+    def __init__(self, spec: ModelSpec, settings: Settings) -> None:
+        super().__init__(spec, settings)
+        self.state: dict[str, Array] = {}
+
+    @abstractmethod
+    def fit(self, source: GraphSource, nodes: Array, labels: Array) -> None:
+        """`labels` are the classes' codes, standardised numbers, or [nodes, classes] of 0, 1 and -1 for unknown."""
+
+    @abstractmethod
+    def logits(self, source: GraphSource, nodes: Array) -> ArrayLike:
+        """[nodes, spec.outputs]. In a regression, the one column is the standardised number."""
+
+    def weights(self) -> Arrays:
+        return {name: np.asarray(array) for name, array in self.state.items()}
+
+    def load(self, weights: Arrays) -> None:
+        self.state = {name: np.array(array) for name, array in weights.items()}
+
+    def predict(
+        self,
+        source: GraphSource,
+        examples: Examples,
+        rows: Mapping[str, Array],
+        reduce: Reduce,
+        options: InferenceOptions,
+    ) -> dict[str, Array]:
+        def reduced(nodes: Array) -> Array:
+            pieces = (nodes[start:stop] for start, stop in chunk_ranges(len(nodes)))
+            return np.concatenate([reduce(self._checked_logits(source, some), some) for some in pieces])
+
+        return {name: reduced(nodes) for name, nodes in rows.items()}
+
+    def chunks(self, source: GraphSource, options: InferenceOptions, embeddings: bool = False) -> Iterator[Chunk]:
+        """It has no hidden layer, so its logits stand for embeddings."""
+        for start, stop in chunk_ranges(source.graph.node_sets[self.spec.subject].count):
+            check_finite(
+                source.graph, self.spec.subject, rows := self._checked_logits(source, np.arange(start, stop)), start
+            )
+            if source.ranks.rank == 0:
+                yield Chunk(start, stop, rows, rows if embeddings else None)
+
+    def _checked_logits(self, source: GraphSource, nodes: Array) -> Array:
+        logits, shape = np.array(self.logits(source, nodes), np.float32), (len(nodes), self.spec.outputs)
+        if logits.shape != shape:
+            raise InputError(f"--model {self.settings.model}: gave logits of shape {logits.shape}. Return {shape}.")
+        return logits

@@ -1,0 +1,222 @@
+"""An encoder, which embeds the nodes of any graph, under a head for nodes, edges or links."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graphmill.inference.base import Chunk, Engine, InferenceOptions, Precomputed, Reduce
+from graphmill.inference.batches import BatchEngine
+from graphmill.inference.exact import exact_inference
+from graphmill.inference.scratch import collect
+from graphmill.kernels.cpu.jit import Array
+from graphmill.layers.stack import evaluating
+from graphmill.models.base import NodeOutputs
+from graphmill.models.gnn.base import NeuralModel
+from graphmill.models.gnn.edge_pooling import POOLED
+from graphmill.models.gnn.heads import LinkHead
+from graphmill.models.gnn.network import Network
+from graphmill.models.spec import ModelSpec
+from graphmill.ranking.decoder import Decoder
+from graphmill.ranking.dot_product import DotProduct
+from graphmill.runtime.ranks import Ranks
+from graphmill.sampling import Batch
+from graphmill.sampling.block import to_tensor
+from graphmill.sampling.edge_columns import plain_times
+from graphmill.sampling.neighborhoods import Frontier
+from graphmill.sampling.rows import Table
+from graphmill.settings.gnn import Settings
+from graphmill.sources.base import GraphSource, SnapshotSource, Stage
+from graphmill.sources.message_graph import featured_graph
+from graphmill.sources.times import end_of_time
+from graphmill.store import FEATURES
+from graphmill.store.arrays import gather_mapped
+from graphmill.store.tensors import pieces, row_ranges
+from graphmill.support.errors import InputError
+from graphmill.tasks.examples.base import Examples
+from graphmill.tasks.examples.edges import EdgeExamples
+from graphmill.tasks.examples.visibility import Visibility
+
+LEARNED = "learned rows"  # in a batch, by type: those of a table that is sharded among the ranks
+_PIECE_EDGES = 1 << 14
+
+
+class EncoderModel(NeuralModel):
+    module: Network
+
+    def __init__(self, spec: ModelSpec, settings: Settings, held: int | None = None) -> None:
+        super().__init__(spec, settings)
+        self.module = Network(spec, settings, held)
+        self.learned = {name: one for name, one in self.module.named_inputs() if one.learns}
+
+    def initialize(self, source: SnapshotSource, visible: Visibility) -> None:
+        """Before the first step: fit the scaling on what training may see, and draw the tables' rows."""
+        graph, held = source.graph, source.shard.nodes if source.is_collective else None
+        for number, (name, one) in enumerate(self.module.named_inputs()):
+            if one.features and (table := source.features(name)):
+                one.scaler.fit(table, visible.node_rows(graph, name))
+            one.start_rows(self.settings.seed, number, held)
+        if self.spec.pooled:
+            featured = featured_graph(graph)
+            self.module.pooling.fit(featured, {name: visible.edge_rows(featured, name) for name in self.spec.pooled})
+
+    # Training.
+
+    def stages(self, source: GraphSource) -> dict[str, Stage]:
+        stages = super().stages(source)
+        if self.spec.pooled:
+            fetch = stages["fetch"]
+            pool = self.module.pooling.stage(featured_graph(source.graph), exclude=source.sampling.exclude)
+
+            def fetch_and_pool(batch: Batch) -> None:
+                fetch(batch)
+                pool(batch)
+
+            stages["fetch"] = fetch_and_pool
+        return stages
+
+    def embed(self, batch: Batch) -> dict[str, Tensor]:
+        network, more = self.module, (batch.data.get(name, {}) for name in (POOLED, LEARNED))
+        x = network.input_rows(batch.blocks[0], batch[FEATURES], *more)
+        assert network.body is not None
+        if network.is_typed:
+            return dict(self.through(network.body, batch, x))
+        return {kind: self.through(network.body, batch, rows) for kind, rows in x.items()}
+
+    def outputs(self, batch: Batch) -> Any:
+        return self.module.head.outputs(self.embed(batch), batch)
+
+    def after_step(self, ranks: Ranks) -> None:
+        for one in self.learned.values():
+            one.update(self.settings.embedding_lr, ranks)
+
+    def optimizer_state(self) -> dict[str, Any]:
+        return {f"accumulators.{number}": one.accumulators for number, one in enumerate(self.learned.values())}
+
+    def types_read_on_host(self) -> list[str]:
+        return [name for name, one in self.module.named_inputs() if not one.is_plain]
+
+    def retained_bytes(self, source: GraphSource) -> int:
+        return 0 if source.is_collective else 4 * self.settings.hidden * source.graph.num_nodes
+
+    # Inference.
+
+    def input_tables(self, source: SnapshotSource) -> dict[str, Table]:
+        """What the first layer reads of every node that this rank holds, after all that has happened."""
+        graph, pooling, tables = source.graph, self.module.pooling, {}
+        now = plain_times(np.array([end_of_time(graph)])) if self.settings.temporal else None
+
+        def pooled(kind: str, nodes: Array) -> Array:
+            rows = Frontier(nodes, None if now is None else np.zeros(len(nodes), np.int32))
+            return pooling.rows(featured_graph(graph), kind, rows, now, {})
+
+        with evaluating(self.module):
+            for name, one in self.module.named_inputs():
+                features = source.features(name) if one.features else None
+                own = partial(pooled, name) if pooling.width(name) else None
+                tables[name] = one.whole(graph, features.local if features else None, own)
+        return tables
+
+    def engine(self, source: GraphSource, options: InferenceOptions) -> Engine:
+        """For the embeddings: over all neighbours, unless the sampler is part of the model."""
+        network, width = self.module, self.settings.hidden
+        if self.settings.infers_on_samples or not isinstance(source, SnapshotSource):
+            return BatchEngine(source, options, network, self.embed, width, self.stage_list)
+        tables: dict[str, Any] = self.input_tables(source)
+        if network.body is None:
+            return Precomputed(source, options, tables)
+        shape: dict[str, Any] = {"layers": self.settings.layers, "width": width, "typed": network.is_typed}
+        return exact_inference(network.body, source.with_features(tables), options, **shape)
+
+    def predict(
+        self,
+        source: GraphSource,
+        examples: Examples,
+        rows: Mapping[str, Array],
+        reduce: Reduce,
+        options: InferenceOptions,
+    ) -> dict[str, Array]:
+        if isinstance(examples, EdgeExamples):
+            embeddings = None if self.settings.temporal else self.engine(source, options).tables()
+            return {
+                name: reduce(self.edge_logits(source, examples, some, embeddings), some) for name, some in rows.items()
+            }
+        engine = self.engine(source, options)
+        return engine.at(self.spec.subject, rows, lambda h, nodes: reduce(self.node_logits(h), nodes))
+
+    def chunks(self, source: GraphSource, options: InferenceOptions, embeddings: bool = False) -> Iterator[Chunk]:
+        for chunk in self.engine(source, options).chunks(self.spec.subject):
+            yield replace(chunk, logits=self.node_logits(chunk.logits), embeddings=chunk.logits if embeddings else None)
+
+    def infer(self, source: GraphSource, options: InferenceOptions) -> NodeOutputs:
+        return self.with_logits(source, self.engine(source, options).tables())
+
+    def with_logits(self, source: GraphSource, embeddings: dict[str, Array]) -> NodeOutputs:
+        if not all(np.isfinite(piece).all() for rows in embeddings.values() for piece in pieces(rows)):
+            raise InputError(
+                f"{source.graph.name}: an embedding is not a finite number. Check the size of its features."
+            )
+        return NodeOutputs(
+            embeddings, self.node_logits(embeddings[self.spec.subject]) if self.spec.head == "node" else None
+        )
+
+    def node_logits(self, embeddings: Array) -> Array:
+        logits = np.empty((len(embeddings), self.spec.outputs), np.float32)
+        with evaluating(self.module.head):
+            for rows, piece in zip(row_ranges(embeddings), pieces(embeddings), strict=True):
+                logits[rows] = self.module.head(to_tensor(piece), np.empty(0, np.int32)).numpy()
+        return logits
+
+    def edge_logits(
+        self, source: GraphSource, examples: EdgeExamples, edges: Array, embeddings: dict[str, Array] | None
+    ) -> Array:
+        """The ranks divide them. Without `embeddings`, each edge's ends are sampled as of its time."""
+        if embeddings is None:
+            seeds = examples.batches(edges, source.sampling.batch_size)
+            with evaluating(self.module):
+                logits = source.map(lambda batch: self.outputs(batch).numpy(), seeds, len(edges), self.stage_list)
+            return logits.reshape(len(edges), self.spec.outputs)
+        out, own = np.empty((len(edges), self.spec.outputs), np.float32), source.ranks.local_slice(len(edges))
+        sources, targets = (embeddings[kind] for kind in self.spec.edges[self.spec.subject])
+        for start in range(own.start, own.stop, _PIECE_EDGES):
+            some = edges[start : (stop := min(start + _PIECE_EDGES, own.stop))]
+            ends = (
+                gather_mapped(sources, examples.pairs.sources[some]),
+                gather_mapped(targets, examples.pairs.targets[some]),
+            )
+            out[start:stop] = self.pair_logits(*ends, None if examples.features is None else examples.features[some])
+        source.ranks.all_gather_slices(out, own)
+        return out
+
+    def pair_logits(self, sources: Array, targets: Array, features: Array | None) -> Array:
+        """Of edges between nodes with these embeddings."""
+        rows = (None if some is None else torch.from_numpy(some) for some in (sources, targets, features))
+        with evaluating(self.module.head):
+            return np.asarray(self.module.head(*rows, np.zeros(len(sources), np.int32)).numpy())
+
+    def decoder(self, source: GraphSource, options: InferenceOptions) -> Decoder:
+        return self.link_decoder(self.engine(source, options).tables())
+
+    def link_decoder(self, embeddings: dict[str, Array]) -> Decoder:
+        """Its scores are logits."""
+        sources, targets = (embeddings[kind] for kind in self.spec.edges[self.spec.subject])
+        if self.spec.directed:
+            turned = map(self.link_queries, pieces(sources))
+            sources = collect(turned, len(sources), sources.shape[1], not sources.flags.writeable, None)
+        return DotProduct(sources, targets, self.link_bias)
+
+    @torch.no_grad()
+    def link_queries(self, embeddings: Array) -> Array:
+        return np.array(self.module.head(to_tensor(embeddings)).numpy())
+
+    @property
+    def link_bias(self) -> float:
+        assert isinstance(self.module.head, LinkHead)
+        return self.module.head.bias.item()
+
+    def stage_list(self, source: GraphSource) -> list[Stage]:
+        return list(self.stages(source).values())

@@ -1,0 +1,53 @@
+"""A stack whose last layer gives a node's logits. It is the form that every fused path takes."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from graphmill.inference.base import Chunk, Engine, InferenceOptions, Reduce
+from graphmill.inference.exact import exact_inference
+from graphmill.kernels.cpu.jit import Array
+from graphmill.layers.stack import Stack
+from graphmill.models.gnn.base import NeuralModel
+from graphmill.models.gnn.building import build_stack
+from graphmill.models.spec import ModelSpec
+from graphmill.sampling import Batch
+from graphmill.settings.gnn import Settings
+from graphmill.sources.base import GraphSource
+from graphmill.store import FEATURES, NODE
+from graphmill.tasks.examples.base import Examples
+
+
+class StackModel(NeuralModel):
+    module: Stack
+
+    def __init__(self, spec: ModelSpec, settings: Settings) -> None:
+        super().__init__(spec, settings)
+        self.module = build_stack(settings, spec.nodes[NODE].features, spec.outputs, spec.nodes[NODE].scaling)
+
+    def outputs(self, batch: Batch) -> Tensor:
+        logits: Tensor = self.through(self.module, batch, only_features(batch))
+        return logits
+
+    def engine(self, source: GraphSource, options: InferenceOptions) -> Engine:
+        return exact_inference(self.module, source, options, layers=self.settings.layers, width=self.spec.outputs)
+
+    def predict(
+        self,
+        source: GraphSource,
+        examples: Examples,
+        rows: Mapping[str, Array],
+        reduce: Reduce,
+        options: InferenceOptions,
+    ) -> dict[str, Array]:
+        return self.engine(source, options).at(self.node_type(source.graph), rows, reduce)
+
+    def chunks(self, source: GraphSource, options: InferenceOptions, embeddings: bool = False) -> Iterator[Chunk]:
+        return self.engine(source, options).chunks(self.node_type(source.graph), embeddings)
+
+
+def only_features(batch: Batch) -> Any:
+    """A source gives them by node type, and a fused stage as they are."""
+    x = batch[FEATURES]
+    return next(iter(x.values())) if isinstance(x, dict) else x

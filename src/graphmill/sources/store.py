@@ -1,0 +1,74 @@
+"""A whole graph, which every rank can read: mapped from disk, in shared memory, or made of a store's edges."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from graphmill.kernels.cpu.jit import Array
+from graphmill.sampling import Batches, batches
+from graphmill.sampling.rows import Table, is_feature_table
+from graphmill.sampling.stages import sample_stage, typed_fetch_stage
+from graphmill.sources.base import SnapshotSource, Stage
+from graphmill.sources.features import LocalFeatures
+from graphmill.sources.message_graph import MessageGraph
+from graphmill.sources.shard import LocalShard
+from graphmill.sources.times import end_of_time
+from graphmill.store import FEATURES, Graph
+from graphmill.store.edge_types import find_edge_type
+from graphmill.support.errors import InputError
+
+
+class StoreSource(SnapshotSource):
+    def sample_stage(self) -> Stage:
+        graph, sampling = self.graph, self.sampling
+        fanout: Any = sampling.fanout
+        if sampling.type_fanout:
+            own = {find_edge_type(graph, name): counts for name, counts in sampling.type_fanout.items()}
+            fanout = dict.fromkeys(graph.edge_sets, fanout) | own
+        return sample_stage(graph, fanout, exclude=sampling.exclude, parallel=True, **sampling.method)
+
+    def fetch_stage(self) -> Stage:
+        return typed_fetch_stage(self.graph, [FEATURES])
+
+    def seeds(self, nodes: Array, node_type: str | None, size: int, *, shuffle: bool = False) -> Batches:
+        """Examples see what came before their times, and other nodes all that has happened."""
+        graph, times = self.graph, None
+        if isinstance(graph, MessageGraph) and node_type in graph.times:
+            times = graph.times[node_type][nodes]
+        elif self.sampling.method.get("temporal"):
+            times = np.full(len(nodes), end_of_time(graph))
+        return batches(nodes, size, shuffle=shuffle, seed=self.sampling.seed, node_type=node_type, times=times)
+
+    @cached_property
+    def shard(self) -> LocalShard:
+        return LocalShard.of_whole(self.graph, self.ranks)
+
+    def features(self, node_type: str) -> LocalFeatures | None:
+        table = features_of(self.graph, node_type)
+        return None if table is None else LocalFeatures(table)
+
+    def with_features(self, tables: Mapping[str, Table]) -> StoreSource:
+        return replace(self, graph=with_feature_tables(self.graph, tables))
+
+
+def features_of(graph: Graph, node_type: str) -> Table | None:
+    nodes = graph.node_sets[node_type]
+    table: Any = nodes.columns.get(FEATURES)
+    if table is not None and not (is_feature_table(table) and len(table) == nodes.count and table.shape[1]):
+        raise InputError(
+            f"{graph.name}: the features of {node_type!r} are not a row of float32 a node. Import it again."
+        )
+    return table  # type: ignore[no-any-return]
+
+
+def with_feature_tables(graph: Graph, tables: Mapping[str, Table]) -> Graph:
+    sets = graph.node_sets
+    changed = {
+        kind: replace(sets[kind], columns=sets[kind].columns | {FEATURES: rows}) for kind, rows in tables.items()
+    }
+    return Graph(sets | changed, graph.edge_sets, graph.path)

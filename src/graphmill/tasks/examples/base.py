@@ -1,0 +1,17 @@
+"""`Examples`: which nodes or edges, at what times, in which split. They know no model."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from graphmill.kernels.cpu.jit import Array
+from graphmill.sampling import Batches
+
+
+class Examples(Protocol):
+    """An example goes by its *row*: a node's number, or an edge's position in the store."""
+
+    @property
+    def splits(self) -> Mapping[str, Array]: ...
+
+    def batches(self, rows: Array, size: int, *, shuffle: bool = False) -> Batches:
+        """The start of a pipeline. A batch's `items` are positions in `rows`."""
