@@ -31,7 +31,7 @@ from graphmill.runtime.loop import Loop
 def measured(loop, run=Loop.run):
     outcome = run(loop)
     data = sum(map(int, re.findall(r"\\.npy\\n(?:.*\\n)*?Rss: +(\\d+)", open("/proc/self/smaps").read()))) << 10
-    if features := getattr(loop.task.task, "_features", None):
+    if features := getattr(loop.trainer.strategy, "_features", None):
         data += features.own.nbytes + features._cache.nbytes
     peak = int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
     print(json.dumps({"peak": peak, "data": data}), file=sys.__stdout__)

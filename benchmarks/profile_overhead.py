@@ -15,8 +15,8 @@ import time
 from contextlib import redirect_stdout
 
 from graphmill.cli.main import main
+from graphmill.runtime.ranks import traces
 from graphmill.runtime.trace import NO_RECORDER, Recorder
-from graphmill.training.gnn import train as training
 
 WARM_UP_STEPS = 20
 steps: list[tuple[float, bool]] = []  # when each began, and whether it was recorded
@@ -32,7 +32,7 @@ class HalfTheTime(Recorder):
 
 def run() -> None:
     random.seed(0)
-    training.Recorder = HalfTheTime
+    traces.Recorder = HalfTheTime
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         flags = "--out", f"{folder}/run", "--profile", "--no-eval", "--epochs", "1000000"
         if main(["gnn", "train", *sys.argv[1:], *flags]):

@@ -1,8 +1,9 @@
 """Layers and models, for use in any `torch.nn.Module`."""
 
-from graphmill.layers import GCNConv, SAGEConv
 from graphmill.layers.gat import GATConv, GATv2Conv
+from graphmill.layers.gcn import GCNConv
 from graphmill.layers.gin import GINConv
+from graphmill.layers.sage import SAGEConv
 from graphmill.layers.typed import RGCNConv, TypedSAGEConv
 from graphmill.layers.typed_attention import TypedGATConv
 from graphmill.models.gnn.control_variates import ControlVariateGCN, ControlVariateSAGE, SampledGCN

@@ -37,6 +37,8 @@ class Reader:
             self.processes.append(process := self.spawn(*words, *["--port", 0] * (words[0] == "serve"), "--json"))
             ready = json.loads(process.stdout.readline() or sys.exit(f"{line}\n{process.stderr.read()}"))
             self.address = ready.get("url", self.address)
+        elif program == "export":
+            self.monkeypatch.setenv(*words[0].split("=", 1))
         elif program == "graphmill":
             outcome = self.cli(*words)
             assert outcome.status == 0, f"{line}\n{outcome.stderr}"

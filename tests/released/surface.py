@@ -28,6 +28,7 @@ MODULES = ["graphmill", "graphmill.nn", "graphmill.pyg", "graphmill.kge", "graph
 # The members that the manual names. A class's others are the package's own business.
 MEMBERS = {
     "graphmill:Graph": "num_nodes num_edges ids splits columns edges node_sets edge_sets path save",
+    "graphmill:Estimator": "fit logits",
     "graphmill:Batch": "seeds blocks step seed items pairs __getitem__ __setitem__",
     "graphmill:Block": "num_src num_dst num_edges src_nodes dst_nodes src_times dst_times edge_index edge_ids "
     "edge_column relation src_nodes_of dst_nodes_of to_pyg",
@@ -50,6 +51,7 @@ HANDED_OUT = {
         "graphmill.sampling:Batches",
         "sample_neighbors sample_negatives random_walks fetch fetch_by_type map to prefetch epoch __iter__ __len__",
     ),
+    "a graph source": ("graphmill.sources.base:GraphSource", "map_nodes"),
     "fetched rows": ("graphmill.sampling:Rows", "tensor"),
     "pairs": ("graphmill.sampling:Pairs", "source_rows target_rows negative_rows"),
     "a node set": ("graphmill.store.sets:NodeSet", "ids columns splits"),

@@ -14,7 +14,7 @@ from graphmill.inference.base import Chunk, not_finite
 from graphmill.inference.stacks import StackEngine
 from graphmill.kernels.gpu.device import free_bytes, precision, upload
 from graphmill.kernels.gpu.tables import PlacedTable
-from graphmill.layers import GraphLayer
+from graphmill.layers.graph_layer import GraphLayer
 from graphmill.layers.stack import Stack, evaluating
 from graphmill.runtime.hardware import Hardware
 from graphmill.runtime.modes import RESIDENT

@@ -19,8 +19,8 @@ from graphmill.inference.scratch import FileTable, MemoryTable, ScratchTable
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu import sparse
 from graphmill.kernels.cpu.jit import Array
-from graphmill.layers import GraphLayer
 from graphmill.layers.base import CHUNK_ROWS
+from graphmill.layers.graph_layer import GraphLayer
 from graphmill.layers.stack import Stack, evaluating
 from graphmill.runtime.embedding import allocate_rows
 from graphmill.sampling import Neighborhoods

@@ -33,7 +33,7 @@ from graphmill.inference.scratch import MemoryTable, collect, place_results
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.partition.rows import NodeIndex
-from graphmill.layers import GraphLayer
+from graphmill.layers.graph_layer import GraphLayer
 from graphmill.layers.stack import Stack
 from graphmill.runtime.embedding import allocate_rows
 from graphmill.sampling import Neighborhoods

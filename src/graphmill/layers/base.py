@@ -12,6 +12,7 @@ from graphmill.kernels.cpu.activation import Activation
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.pooling.maximum import maximum
 from graphmill.kernels.cpu.sparse import Csr, gather, multiply
+from graphmill.kernels.gpu.tables import Matrix
 from graphmill.layers import common, ops
 from graphmill.layers.common import Norm, Normaliser
 from graphmill.layers.pooling import Part, first_rows, side_by_side
@@ -27,7 +28,7 @@ from graphmill.support.threads import parallel_ranges
 CHUNK_ROWS = 2048  # Of a whole graph, a thread works on this many nodes at a time: their rows stay in cache.
 
 
-class GraphLayer(nn.Module, ABC):
+class HostLayer(nn.Module, ABC):
     """out = dropout(activation(norm(x @ weight_self + (A @ x) @ weight + bias))), where a subclass says what A is.
 
     `activation` and `dropout` are arguments so that they run inside the product's kernel. `input_dropout` applies to
@@ -84,13 +85,12 @@ class GraphLayer(nn.Module, ABC):
     def adjacency(self, hoods: Neighborhoods, by_node: bool) -> Csr:
         """A, with a row for each target. Its columns are node numbers if `by_node`, else positions in the block."""
 
+    def device_adjacency(self, block: DeviceBlock, means: Matrix) -> Matrix:
+        """A for a block that the GPU sampled, from the matrix of its means. It counts only beside `adjacency`."""
+        raise NotImplementedError
+
     def forward(self, block: Block, x: Tensor | Rows | PlacedRows | Csr) -> Tensor:
         """From x of [block.num_src, in_features] to [block.num_dst, out_features]."""
-        if isinstance(block, DeviceBlock):
-            from graphmill.layers.device import convolve as on_gpu  # It loads Triton.
-
-            if on_gpu.takes(self, x):
-                return on_gpu.convolve(self, block, x)  # type: ignore[arg-type]
         hoods = block.host
         if hoods.source_type != hoods.target_type:
             raise InputError(

@@ -11,8 +11,8 @@ from graphmill.kernels.cpu.pooling.attention import Heads
 from graphmill.kernels.cpu.pooling.entries import with_own_first
 from graphmill.kernels.cpu.sparse import Csr, gather
 from graphmill.layers import ops, pooling
-from graphmill.layers.base import GraphLayer
 from graphmill.layers.common import check_options, unseen_rows
+from graphmill.layers.graph_layer import GraphLayer
 from graphmill.sampling import Neighborhoods, Rows
 from graphmill.sampling.rows import PlacedRows
 from graphmill.support.errors import InputError

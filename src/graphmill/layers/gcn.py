@@ -8,9 +8,11 @@ import numpy as np
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.pooling.entries import with_own_first
 from graphmill.kernels.cpu.sparse import Csr, normalise_symmetrically
+from graphmill.kernels.gpu.tables import Matrix
 from graphmill.layers import common
-from graphmill.layers.base import GraphLayer
+from graphmill.layers.graph_layer import GraphLayer
 from graphmill.sampling import Neighborhoods
+from graphmill.sampling.device.block import DeviceBlock
 from graphmill.sampling.edge_columns import degrees_before, edge_weights, weighted_degrees
 
 
@@ -45,6 +47,10 @@ class GCNConv(GraphLayer):
         nodes = matrix.indices if by_node else hoods.sources[matrix.indices]
         roots = np.sqrt(1 + degrees[nodes]) * np.repeat(np.sqrt(1 + degrees[hoods.targets]), np.diff(matrix.offsets))
         return matrix._replace(weights=matrix.weights / roots)
+
+    def device_adjacency(self, block: DeviceBlock, means: Matrix) -> Matrix:
+        own, theirs = ((1 + block.degrees(nodes)).rsqrt() for nodes in (block.targets, block.neighbors))
+        return means._replace(weights=block.by_entry(own * block.sample_scales()) * theirs, own_weights=own * own)
 
     def _at_their_times(self, hoods: Neighborhoods, limits: Array, sample: Csr, own: Array) -> Csr:
         degrees, counts = partial(degrees_before, hoods.graph, hoods.edge_type), np.diff(hoods.offsets)

@@ -10,10 +10,12 @@ from graphmill.kernels.cpu.activation import Activation
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.pooling.entries import with_own_first
 from graphmill.kernels.cpu.sparse import Csr
+from graphmill.kernels.gpu.tables import Matrix
 from graphmill.layers import ops
-from graphmill.layers.base import GraphLayer
 from graphmill.layers.common import check_aggregation, pooling_matrix
+from graphmill.layers.graph_layer import GraphLayer
 from graphmill.sampling import Neighborhoods
+from graphmill.sampling.device.block import DeviceBlock
 
 
 class GINConv(GraphLayer):
@@ -47,6 +49,10 @@ class GINConv(GraphLayer):
     def adjacency(self, hoods: Neighborhoods, by_node: bool) -> Csr:
         own = hoods.targets if by_node else np.arange(len(hoods.targets))
         return with_own_first(pooling_matrix(hoods, by_node, "sum", self.edge_weight), own, 1 + self.eps)
+
+    def device_adjacency(self, block: DeviceBlock, means: Matrix) -> Matrix:
+        scales = block.sample_scales()
+        return means._replace(weights=block.by_entry(scales), own_weights=torch.full_like(scales, 1 + self.eps))
 
     def _first_activation(self, targets: Array) -> Activation:
         return Activation(relu=True)

@@ -10,7 +10,7 @@ from graphmill.kernels.cpu.activation import Activation, drop_entries
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.sparse import Csr
 from graphmill.layers import ops, row_ops
-from graphmill.layers.base import GraphLayer
+from graphmill.layers.graph_layer import GraphLayer
 from graphmill.sampling import Block, Neighborhoods, Rows
 from graphmill.sampling.checks import damaged
 from graphmill.sampling.rows import PlacedRows, Table, dense_rows, sparse_rows

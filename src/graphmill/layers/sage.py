@@ -3,10 +3,12 @@
 from typing import Any
 
 from graphmill.kernels.cpu.sparse import Csr
+from graphmill.kernels.gpu.tables import Matrix
 from graphmill.layers import common
-from graphmill.layers.base import GraphLayer
 from graphmill.layers.common import Aggregation
+from graphmill.layers.graph_layer import GraphLayer
 from graphmill.sampling import Neighborhoods
+from graphmill.sampling.device.block import DeviceBlock
 
 
 class SAGEConv(GraphLayer):
@@ -35,3 +37,6 @@ class SAGEConv(GraphLayer):
 
     def adjacency(self, hoods: Neighborhoods, by_node: bool) -> Csr:
         return common.pooling_matrix(hoods, by_node, self.aggregation, self.edge_weight)
+
+    def device_adjacency(self, block: DeviceBlock, means: Matrix) -> Matrix:
+        return means if self.aggregation == "mean" else means._replace(weights=block.by_entry(block.sample_scales()))

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from graphmill.kernels.cpu.sparse import Csr
-from graphmill.layers.base import GraphLayer
 from graphmill.layers.common import Norm
+from graphmill.layers.graph_layer import GraphLayer
 from graphmill.layers.scaling import Scaler, Scaling
 from graphmill.layers.typed import Schema, TypedLayer
 from graphmill.sampling import Block, Rows

@@ -26,6 +26,7 @@ class Estimator(Model):
     def __init__(self, spec: ModelSpec, settings: Settings) -> None:
         super().__init__(spec, settings)
         self.state: dict[str, Array] = {}
+        self.outputs = spec.outputs  # the number of classes; 1 in a regression
 
     @abstractmethod
     def fit(self, source: GraphSource, nodes: Array, labels: Array) -> None:
@@ -33,7 +34,7 @@ class Estimator(Model):
 
     @abstractmethod
     def logits(self, source: GraphSource, nodes: Array) -> ArrayLike:
-        """[nodes, spec.outputs]. In a regression, the one column is the standardised number."""
+        """[nodes, outputs]. In a regression, the one column is the standardised number."""
 
     def weights(self) -> Arrays:
         return {name: np.asarray(array) for name, array in self.state.items()}
@@ -65,7 +66,7 @@ class Estimator(Model):
                 yield Chunk(start, stop, rows, rows if embeddings else None)
 
     def _checked_logits(self, source: GraphSource, nodes: Array) -> Array:
-        logits, shape = np.array(self.logits(source, nodes), np.float32), (len(nodes), self.spec.outputs)
+        logits, shape = np.array(self.logits(source, nodes), np.float32), (len(nodes), self.outputs)
         if logits.shape != shape:
             raise InputError(f"--model {self.settings.model}: gave logits of shape {logits.shape}. Return {shape}.")
         return logits

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,9 +13,6 @@ from graphmill.sampling.checks import edge_type_of
 from graphmill.sampling.edge_columns import edge_array, plain_times
 from graphmill.sampling.neighborhoods import Hop, Neighborhoods
 from graphmill.support.errors import InputError
-
-if TYPE_CHECKING:
-    from graphmill.sampling.rows import Rows
 
 CPU = torch.device("cpu")
 
@@ -107,9 +104,9 @@ class Block:
         return to_tensor(plain_times(values) if values.dtype.kind == "M" else values).to(self.device)
 
     def to_pyg(
-        self, x: torch.Tensor | Rows, x_dst: torch.Tensor | Rows | None = None, *, sparse: bool = False
+        self, x: Any, x_dst: Any = None, *, sparse: bool = False
     ) -> tuple[tuple[torch.Tensor, torch.Tensor], torch.Tensor]:
-        """The arguments of a bipartite PyG layer, as in `conv(*block.to_pyg(x))`.
+        """The arguments of a bipartite PyG layer, as in `conv(*block.to_pyg(x))`, for a tensor or `Rows`.
 
         Between two node types, `x_dst` is the target type's input rows. With `sparse`, the edges come as a CSR
         matrix of [num_dst, num_src], which PyG's SAGEConv and GINConv multiply without a copy for each edge.
@@ -117,7 +114,7 @@ class Block:
         hoods = self.host
         if x_dst is None and hoods.source_type != hoods.target_type:
             raise InputError(f"{hoods.edge_type!r} joins two node types. Give the rows of {hoods.target_type!r} too.")
-        rows = x[:], (x if x_dst is None else x_dst)[: self.num_dst]  # type: ignore[index]
+        rows = x[:], (x if x_dst is None else x_dst)[: self.num_dst]
         if not sparse:
             return rows, self.edge_index
         ones = torch.ones(self.num_edges, dtype=rows[0].dtype, device=self.device)

@@ -18,7 +18,7 @@ from graphmill.settings.gnn import Settings
 from graphmill.sources.features import FeatureTable
 from graphmill.sources.message_graph import MessageGraph
 from graphmill.sources.shard import LocalShard
-from graphmill.store import FEATURES, WEIGHT, Graph
+from graphmill.store import FEATURES, LABEL, WEIGHT, Graph
 
 Stage: TypeAlias = Callable[[Batch], None]
 WHOLE_SIZE, SHARE = "whole size", "share"  # in a batch: its size over all ranks, and the positions that this one took
@@ -122,15 +122,19 @@ class GraphSource(ABC):
     ) -> Array:
         """float32 [nodes, width]: `compute(blocks, x)` on each node's sampled neighbourhood, as of its time.
 
-        `x` has the input nodes' features: by type, if the graph has several.
+        `x` has the input nodes' features: by type, if the graph has several. `nodes` are then of the labelled type,
+        unless `node_type` names another.
         """
+
+        labelled = [name for name, one in self.graph.node_sets.items() if LABEL in one.columns]
+        kind = self.graph.node_type(node_type or (labelled[0] if len(labelled) == 1 else None))
 
         @torch.no_grad()
         def rows(batch: Batch) -> Any:
             x = batch[FEATURES]
             return compute(batch.blocks, x if len(self.graph.node_sets) > 1 else next(iter(x.values()), None))
 
-        return self.map(rows, self.seeds(nodes, self.graph.node_type(node_type), self.sampling.batch_size), len(nodes))
+        return self.map(rows, self.seeds(np.asarray(nodes), kind, self.sampling.batch_size), len(nodes))
 
 
 class SnapshotSource(GraphSource):

@@ -1,8 +1,5 @@
 """The layers whose matrices the GPU builds for itself, from a block that it sampled."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,26 +7,27 @@ from graphmill.kernels import gpu
 from graphmill.kernels.gpu import sparse
 from graphmill.kernels.gpu.device import product_type
 from graphmill.kernels.gpu.tables import Matrix, PlacedTable
-from graphmill.layers import GCNConv, GraphLayer, SAGEConv, ops
-from graphmill.layers.gin import GINConv
+from graphmill.layers import ops
+from graphmill.layers.base import HostLayer
 from graphmill.sampling import Rows
 from graphmill.sampling.device.block import PIECE_NODES, DeviceBlock, DeviceRows, RangeBlock
 from graphmill.sampling.device.placement import Placement
 from graphmill.store import Graph
 
 
-def has_matrix(layer: GraphLayer) -> bool:
+def has_matrix(layer: HostLayer) -> bool:
     """A subclass with a formula of its own has none."""
     kind = type(layer)
-    usual = kind.adjacency in _MATRICES and kind._convolve is GraphLayer._convolve
+    owner = next(one for one in kind.__mro__ if "adjacency" in vars(one))
+    usual = "device_adjacency" in vars(owner) and kind._convolve is HostLayer._convolve
     return usual and not layer.takes_largest and layer.edge_weight is None
 
 
-def takes(layer: GraphLayer, x: object) -> bool:
+def takes(layer: HostLayer, x: object) -> bool:
     return has_matrix(layer) and gpu.takes(layer.weight) and isinstance(x, Tensor | Rows)
 
 
-def convolve(layer: GraphLayer, block: DeviceBlock, x: Tensor | Rows) -> Tensor:
+def convolve(layer: HostLayer, block: DeviceBlock, x: Tensor | Rows) -> Tensor:
     """Always the sum first: in a sample, few rows are read twice, and a product costs less than a pass over them."""
     dtype, dropout = product_type(layer.weight.dtype), layer.input_dropout if layer.training else 0
     if isinstance(x, DeviceRows) and x.block is block and x.gathered is None and not dropout:
@@ -50,7 +48,7 @@ def convolve(layer: GraphLayer, block: DeviceBlock, x: Tensor | Rows) -> Tensor:
 
 
 def over_whole_graph(
-    layer: GraphLayer, graph: Graph, edges: Placement, table: PlacedTable, results: Placement
+    layer: HostLayer, graph: Graph, edges: Placement, table: PlacedTable, results: Placement
 ) -> Tensor:
     """In pieces, without a gradient. Every row is read many times, so a layer that narrows them multiplies first."""
     dtype, count, messages = product_type(layer.weight.dtype), graph.num_nodes, None
@@ -72,38 +70,12 @@ def over_whole_graph(
     return out
 
 
-def _from_table(layer: GraphLayer, block: DeviceBlock, table: PlacedTable, dtype: torch.dtype) -> Tensor:
+def _from_table(layer: HostLayer, block: DeviceBlock, table: PlacedTable, dtype: torch.dtype) -> Tensor:
     pooled = sparse.pool(_matrix(layer, block, True), table, block.targets, layer._has_own_weight, dtype)
     out = layer.finish(pooled, block.targets)  # type: ignore[arg-type]
     return layer.add_residual(out, sparse.gather(table, block.targets, dtype)) if layer.residual else out
 
 
-def _matrix(layer: GraphLayer, block: DeviceBlock, by_node: bool) -> Matrix:
+def _matrix(layer: HostLayer, block: DeviceBlock, by_node: bool) -> Matrix:
     means = Matrix(block.starts, block.stops, block.neighbors if by_node else block.numbered()[1])
-    return _MATRICES[type(layer).adjacency](layer, block, means)
-
-
-def _scales(block: DeviceBlock) -> Tensor:
-    """From each target's sample to all of its neighbours."""
-    return block.degrees(block.targets) / (block.stops - block.starts).clamp(min=1)
-
-
-def _sage(layer: SAGEConv, block: DeviceBlock, means: Matrix) -> Matrix:
-    return means if layer.aggregation == "mean" else means._replace(weights=block.by_entry(_scales(block)))
-
-
-def _gcn(_: GCNConv, block: DeviceBlock, means: Matrix) -> Matrix:
-    own, theirs = ((1 + block.degrees(nodes)).rsqrt() for nodes in (block.targets, block.neighbors))
-    return means._replace(weights=block.by_entry(own * _scales(block)) * theirs, own_weights=own * own)
-
-
-def _gin(layer: GINConv, block: DeviceBlock, means: Matrix) -> Matrix:
-    scales = _scales(block)
-    return means._replace(weights=block.by_entry(scales), own_weights=torch.full_like(scales, 1 + layer.eps))
-
-
-_MATRICES: dict[object, Callable[[Any, DeviceBlock, Matrix], Matrix]] = {
-    SAGEConv.adjacency: _sage,
-    GCNConv.adjacency: _gcn,
-    GINConv.adjacency: _gin,
-}
+    return layer.device_adjacency(block, means)

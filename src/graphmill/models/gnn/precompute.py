@@ -9,8 +9,8 @@ import numpy as np
 from graphmill.kernels.cpu import means, sparse
 from graphmill.kernels.cpu.sampling import ALL, relabel
 from graphmill.kernels.cpu.sparse import Csr
-from graphmill.layers import GraphLayer
 from graphmill.layers.base import CHUNK_ROWS
+from graphmill.layers.graph_layer import GraphLayer
 from graphmill.sampling import Neighborhoods
 from graphmill.sampling.rows import PlacedRows, Table, sparse_rows
 from graphmill.sources.remote_features import RemoteFeatures

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from graphmill.layers import GCNConv, SAGEConv
 from graphmill.layers.gat import GATConv, GATv2Conv
+from graphmill.layers.gcn import GCNConv
 from graphmill.layers.gin import GINConv
+from graphmill.layers.sage import SAGEConv
 from graphmill.layers.stack import Stack
 
 

@@ -14,7 +14,7 @@ from graphmill.inference.base import InferenceOptions, in_memory
 from graphmill.inference.exact import exact_inference, is_plain
 from graphmill.inference.layerwise import room_for_layers
 from graphmill.inference.whole_graph import device_of
-from graphmill.layers import GraphLayer
+from graphmill.layers.graph_layer import GraphLayer
 from graphmill.layers.stack import Stack
 from graphmill.layers.typed import TypedLayer
 from graphmill.models.gnn.network import Network

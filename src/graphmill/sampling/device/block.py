@@ -41,6 +41,10 @@ class DeviceBlock(Block):
         """The input rows' nodes, and `neighbors` as positions among them."""
         raise NotImplementedError
 
+    def sample_scales(self) -> Tensor:
+        """[targets]: from each one's sample to all of its neighbours."""
+        return self.degrees(self.targets) / (self.stops - self.starts).clamp(min=1)
+
     def by_entry(self, values: Tensor) -> Tensor:
         """A value for each target, repeated for its places in `neighbors`."""
         raise NotImplementedError

@@ -13,7 +13,8 @@ from graphmill.kernels.cpu import sparse
 from graphmill.kernels.cpu.embedding.rows import add_rows
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.sparse import Csr
-from graphmill.layers import GraphLayer, ops
+from graphmill.layers import ops
+from graphmill.layers.graph_layer import GraphLayer
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling import Neighborhoods
 from graphmill.strategies.gnn.split_routes import Route
