@@ -11,6 +11,7 @@ import pytest
 from hypothesis import settings
 
 from graphmill.cli.main import main
+from tests.shop_stores import Shop
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -78,6 +79,11 @@ def shared():
     if not (SHARED / "data").is_dir():
         pytest.skip("needs the outside data in ../shared (or in $GRAPHMILL_SHARED)")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def shop(tmp_path_factory):
+    return Shop(tmp_path_factory.mktemp("shop"))
 
 
 @pytest.fixture(autouse=True)

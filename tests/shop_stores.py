@@ -1,7 +1,7 @@
+"""The stores of the shop's tables, and runs on them."""
+
 import contextlib
 import io
-
-import pytest
 
 import graphmill as gm
 from graphmill.cli.main import main
@@ -35,8 +35,3 @@ class Shop:
         if (key := repr((name, settings))) not in self._runs:
             self._runs[key] = gm.train(self[name], self.folder / f"run-{len(self._runs)}", **settings)
         return self._runs[key]
-
-
-@pytest.fixture(scope="session")
-def shop(tmp_path_factory):
-    return Shop(tmp_path_factory.mktemp("shop"))

@@ -1,0 +1,246 @@
+"""A case for each task, model and source that ranks can train, and the work that a job of real ranks does on them."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import graphmill as gm
+from graphmill.inference import stacks, typed
+from graphmill.inference.base import InferenceOptions
+from graphmill.inference.layerwise import infer_in_chunks
+from graphmill.models.gnn import precompute
+from graphmill.nn import GAT, GCN, GATv2, GraphSAGE
+from graphmill.prediction.gnn import predict as prediction
+from graphmill.prediction.gnn.tables import PredictionQuery
+from graphmill.runtime.hardware import HardwareRequest
+from graphmill.sampling.rows import PlacedRows, densify
+from graphmill.sampling.stages import sample_stage
+from graphmill.sources import requests
+from graphmill.sources.opening import MemoryLimit, open_graph, open_source
+from graphmill.sources.remote_features import RemoteFeatures, hottest_remote_nodes
+from graphmill.store import NODE
+from graphmill.strategies.gnn import trainer
+from graphmill.strategies.gnn.base import Resources
+from graphmill.strategies.gnn.partitioned_stack import PartitionedStack
+from graphmill.strategies.gnn.split_layers import SplitLayers
+from graphmill.strategies.gnn.split_routes import split_sample_stage
+from graphmill.training.gnn import train as training
+from tests.graphs import dense_features
+from tests.sources.contract import CONTRACT
+
+STEPS = 6
+# 300 training nodes in batches of 299, and the shop's 96 in batches of 95, leave one in which two ranks have nothing.
+OF_GRAPHS, OF_THE_SHOP = (
+    {"hidden": 16, "batch_size": 299, "fanout": [4, 3], "lr": 0.01},
+    {"hidden": 8, "batch_size": 95},
+)
+GRAPHS = ("dense", "sparse", "bare")
+
+
+@dataclass
+class Case:
+    store: str  # one of GRAPHS, or a store of the shop
+    parts: int  # 0 for the whole store
+    strategy: str
+    own_settings: dict
+    resources: Resources = field(default_factory=Resources)
+    divided: str | None = None  # What the ranks divide. It is imposed, since a graph this small would not choose it.
+
+    @property
+    def settings(self):
+        return (OF_GRAPHS if self.store in GRAPHS else OF_THE_SHOP) | {"max_steps": STEPS} | self.own_settings
+
+    @property
+    def path(self):
+        return f"{self.store}-{self.parts}" if self.parts else self.store
+
+    @property
+    def queries(self):
+        return [{}, {"embeddings": True}] if self.own_settings.get("task") == "link" or self.parts else [{}]
+
+
+def shop(store, **settings):
+    return Case(store, 0, "DataParallel", settings)
+
+
+def stack(store, parts, model, resources=None, divided=None, **settings):
+    return Case(
+        store,
+        parts,
+        "PartitionedStack" if parts else "SplitLayers",
+        {"model": model} | settings,
+        resources or Resources(),
+        divided,
+    )
+
+
+WORKER, TIGHT = Resources(workers=1), Resources(memory=60_000)
+CASES = {
+    "typed nodes": shop("typed", fanout=[2, 2]),
+    "rgcn": shop("typed", model="rgcn", fanout=[2], learn_rows="all", input_dropout=0.2),
+    "nodes in time": shop("typed", temporal="uniform", as_of="end", fanout=[2, 2]),
+    "edge features": shop("amounts", fanout=[2, 2]),
+    "featureless nodes": shop("follows", fanout=[2, 2], sampler="labor"),
+    "weighted nodes": shop("friends", model="gin", weighted=True, fanout=[2, 2], norm="layer"),
+    "links": shop("two-sided", task="link"),
+    "typed attention": shop("two-sided", task="link", model="gat", attention_dropout=0.2),
+    "directed links": shop("follows", task="link", model="gcn"),
+    "links in time": shop("timed", task="link"),
+    "links among other types": shop("typed", task="link", edge_type="follows"),
+    "embeddings": shop("friends", task="embed", replace=True),
+    "node2vec": shop("follows", model="node2vec"),
+    "edges": shop("fraud", split="random", class_weights="balanced"),
+    "edges in time": shop("fraud"),
+    "typed nodes on disk": shop("typed", fanout=[2, 2]),
+    "typed links on disk": shop("two-sided", task="link"),
+    "attention on the whole graph": Case("dense", 0, "DataParallel", {"model": "gat", "heads": 2}),
+    "weights of the whole graph": Case("dense", 0, "DataParallel", {"model": "sage", "edge_weights": True}),
+    "a shared history": Case("dense", 0, "SharedHistory", {"model": "graphsage_cv"}),
+    "layers of the whole graph": stack("dense", 0, "sage", WORKER, "layers", fanout=[2, 2, 2]),
+    "seeds of the whole graph": stack("sparse", 0, "gcn", None, "seeds"),
+    "a part a rank": stack("dense", 3, "sage", WORKER, scaling="standard"),
+    "several parts a rank": stack("sparse", 5, "gcn", Resources(cache=0), scaling="standard"),
+    "a rank with no part": stack("sparse", 2, "gcn_ns", self_loop=True, scaling="rows"),
+    "sampled validation": stack("dense", 3, "sage", TIGHT, test_batch_size=64, input_dropout=0.2),
+    "uneven parts": stack("dense", 2, "sage", fanout=[2]),
+    "seeds on parts": stack("dense", 3, "sage", None, "seeds", fanout=[2, 2, 2]),
+    "layers on parts": stack("dense", 3, "gcn", None, "layers", fanout=[2, 2, 2]),
+    "layers with an idle rank": stack("sparse", 2, "gcn_ns", None, "layers", self_loop=True),
+    "attention": stack("dense", 3, "gat", attention_dropout=0.2, sampler="labor"),
+    "GATv2 in files": stack("sparse", 2, "gatv2", TIGHT, residual=True, fanout=[2] * 3),
+    "the largest": stack("dense", 2, "sage", aggregation="max", norm="layer", replace=True),
+    "weighted sums": stack("dense", 3, "gin", WORKER, edge_weights=True, norm="layer"),
+    "weights on joined parts": stack("sparse", 5, "gcn", edge_weights=True, sampler="labor"),
+    "weights with an idle rank": stack("dense", 2, "sage", edge_weights=True),
+    "rows": Case("bare", 3, "Partitioned", {"model": "sage"}, WORKER),
+    "rows with an idle rank": Case("bare", 2, "Partitioned", {"model": "gat", "sampler": "labor"}),
+    "rows and features": Case("dense", 3, "Partitioned", {"model": "gcn", "learn_rows": "all", "edge_weights": True}),
+    "rows and sparse features": Case("sparse", 5, "Partitioned", {"model": "sage", "learn_rows": "all"}),
+    "history on parts": Case(
+        "dense", 3, "PartitionedHistory", {"model": "gcn_cv", "self_loop": True, "fanout": [1]}, WORKER
+    ),
+    "two histories": Case("dense", 2, "PartitionedHistory", {"model": "graphsage_cv", "scaling": "standard"}),
+    "history of sparse features": Case("sparse", 5, "PartitionedHistory", {"model": "graphsage_cv", "fanout": [2]}),
+    "a registered network": Case("dense", 0, "DataParallel", {"model": "jknet"}),
+    "a registered network for links": shop("friends", model="jknet", task="link"),
+    "a registered network on parts": Case("sparse", 3, "Partitioned", {"model": "jknet", "input_dropout": 0.0}),
+    "an estimator": Case("dense", 0, "EstimatorTrainer", {"model": "ridge", "max_steps": 1}),
+    "an estimator on parts": Case("dense", 2, "EstimatorTrainer", {"model": "ridge", "max_steps": 1}),
+}
+
+
+@dataclass
+class Request:
+    stores: Path
+    out: Path
+
+
+def run_cases(ranks, request):
+    found = {"runs": {}}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(requests, "_ROUND_BYTES", 2000)
+        patch.setattr(stacks, "_GATHERED_FLOATS", 2000)
+        patch.setattr(typed, "_SENT_FLOATS", 100)
+        patch.setattr(precompute, "_ROUND_FLOATS", 5000)
+        patch.setattr("graphmill.store.tensors.PIECE_BYTES", 10_000)
+        for name in "reference", "reference-2", "sparse reference-5":
+            for check in CONTRACT:
+                check(open_source(open_graph(request.stores / name, None), ranks))
+        for name in "dense-3", "sparse-5", "dense-2", "sparse":
+            source, whole = (
+                open_source(open_graph(request.stores / name, None), ranks),
+                gm.open(request.stores / name.split("-")[0]),
+            )
+            found[name] = _compare_batches(source, whole), _compare_inference(source, whole)
+            _compare_split_batches(source.shard, whole)
+        for name, case in CASES.items():
+            found["runs"][name] = _train(ranks, request, name, case)
+            for number, query in enumerate(case.queries):
+                files = request.out / name, request.out / f"{name} {number}.parquet"
+                options = None, None, MemoryLimit(), False, False, HardwareRequest(None, "fp32")
+                prediction._predict(ranks, prediction._Request(*files, PredictionQuery(**query), *options))
+    return found
+
+
+def _train(ranks, request, name, case):
+    """It is stopped half way, and resumed. On parts, as if the ranks had no folder in common."""
+    chosen, make_trainer = [], training.make_trainer
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(training, "make_trainer", lambda *given: chosen.append(make_trainer(*given)) or chosen[-1])
+        patch.setattr("graphmill.training.gnn.strategy.is_large", lambda _: name == "sampled validation")
+        for strategy in (SplitLayers, PartitionedStack) if case.divided else ():
+            patch.setattr(strategy, "_split_pays", lambda *_: case.divided == "layers")
+        if name.endswith("on disk") and ranks.rank:  # The ranks need not have the same room.
+            patch.setattr(trainer, "room_for_layers", lambda *_: 2000)
+            patch.setattr(typed, "_LEAST_PIECE_BYTES", 20_000)
+        place = str(request.stores / case.path), None, None, request.out / name, None, None
+        for steps in -(-case.settings["max_steps"] // 3), case.settings["max_steps"]:
+            given = case.settings | {"max_steps": steps}
+            results = training._train(ranks, training._Request(*place, given, True, False, False, case.resources))
+            patch.setattr(ranks, "launched", bool(case.parts))
+    return results | {"strategy": type(getattr(chosen[-1], "strategy", chosen[-1])).__name__}
+
+
+def _compare_split_batches(shard, whole):
+    """The ranks' blocks together have each target of the whole batch's once, with the same neighbours."""
+    ranks, fanout, seeds = shard.ranks, [3, -1, 2], np.arange(0, 600, 50)
+    own = seeds[shard.holder(seeds) == ranks.rank]
+    here, there = (gm.Batch(torch.from_numpy(some), 5, 7) for some in (own, seeds))
+    split_sample_stage(shard, ranks, fanout)(here)
+    sample_stage(whole, fanout)(there)
+    for ours, theirs in zip(here.blocks, there.blocks, strict=True):
+        assert sorted(np.concatenate(ranks.all_gather(ours.host.targets))) == sorted(theirs.host.targets)
+        assert sorted(np.concatenate(ranks.all_gather(_edges(ours))).tolist()) == sorted(_edges(theirs).tolist())
+
+
+def _edges(block):
+    return np.stack([block.host.targets.repeat(np.diff(block.host.offsets)), block.host.neighbors], 1)
+
+
+def _compare_batches(source, whole):
+    """Returns the bytes that all ranks sent for features, without a cache and with one."""
+    shard = source.shard
+    ranks, fanout, table = shard.ranks, [3, -1, 5], dense_features(whole).numpy()
+    seeds = np.random.default_rng(ranks.rank).integers(600, size=(4, 10 * ranks.rank))  # Rank 0 has none.
+    inputs = []
+    for step in range(4):
+        here, there = (gm.Batch(torch.from_numpy(seeds[step]), step, 7) for _ in range(2))
+        source.with_fanout(fanout).sample_stage()(here)
+        sample_stage(whole, fanout)(there)
+        for ours, theirs in zip(here.blocks, there.blocks, strict=True):
+            assert torch.equal(ours.src_nodes, theirs.src_nodes) and torch.equal(ours.edge_index, theirs.edge_index)
+        inputs.append(here.blocks[0].host.sources)
+    sent = np.zeros(2, np.int64)
+    for cached in 0, 1:
+        hot = hottest_remote_nodes(shard, inputs[:2], 150 * cached)
+        features, before = RemoteFeatures(shard, ranks, hot, lambda rows: rows, 600, 2), ranks.bytes_sent
+        distinct = [np.unique(nodes)[::-1].copy() for nodes in inputs[2:]]
+        for nodes, rows in zip(distinct, list(map(features.fetch, distinct)), strict=True):
+            rows = rows.table[rows.places] if isinstance(rows, PlacedRows) else densify(rows, 12)
+            np.testing.assert_array_equal(rows, table[nodes])
+        sent[cached] = ranks.bytes_sent - before
+    ranks.all_reduce(sent)
+    return sent.tolist()
+
+
+def _compare_inference(source, whole):
+    """Returns whether the rows were kept on disk, for each budget."""
+    on_disk = []
+    for model_type, memory in (GraphSAGE, None), (GCN, None), (GraphSAGE, 100_000), (GAT, None), (GATv2, 100_000):
+        torch.manual_seed(0)
+        model = model_type(12, 40, 3, scaling="standard")
+        model.scaler.fit(source.features(NODE))
+        inference = stacks.StackEngine(source, InferenceOptions(memory), model)
+        chunks = list(inference.chunks(NODE, True))
+        on_disk.append(inference._plan(memory or 1 << 30, True)[1])
+        if source.ranks.rank == 0:
+            model.scaler.fit(whole.columns["feat"])
+            (expected,) = infer_in_chunks(model, whole, embeddings=True)
+            assert len(chunks) > 1 and [chunk.start for chunk in chunks[1:]] == [chunk.stop for chunk in chunks[:-1]]
+            for part in "logits", "embeddings":
+                together = np.concatenate([getattr(chunk, part) for chunk in chunks])
+                np.testing.assert_allclose(together, getattr(expected, part), atol=1e-5)
+    return on_disk
