@@ -9,8 +9,8 @@ from pathlib import Path
 
 from graphmill.serve.access import Access
 from graphmill.serve.limits import Limits
+from graphmill.serve.model_source import open_model_source
 from graphmill.serve.server import Server, bound, url_of
-from graphmill.serve.sources import open_source
 
 
 class Client:
@@ -49,7 +49,10 @@ class Client:
 
 @contextmanager
 def serving(path, *, token=None, store=None, score=None, **limits):
-    with bound("127.0.0.1", 0) as listener, closing(open_source(Path(path), Limits(**limits), store, score)) as source:
+    with (
+        bound("127.0.0.1", 0) as listener,
+        closing(open_model_source(Path(path), Limits(**limits), store, score)) as source,
+    ):
         server = Server(source, Access("127.0.0.1", token), listener)
         client, thread = Client(url_of(listener), source), threading.Thread(target=server.run)
         thread.start()

@@ -9,7 +9,7 @@ import graphmill as gm
 from graphmill.ranking.dot_product import DotProduct
 from graphmill.settings.gnn import Settings
 from graphmill.store import Graph, NodeSet
-from graphmill.tasks.examples.links import Links
+from graphmill.tasks.examples.links import LinkExamples
 from graphmill.tasks.link_evaluation import LinkEvaluation
 from tests.typed_graphs import edge_set
 
@@ -27,7 +27,7 @@ def exam_of(two_sided, repeats):
     edges = edge_set(*random.integers(COUNT, size=(2, 500)), COUNT, types, time=random.permutation(500))
     graph = Graph(dict.fromkeys(types, NodeSet(COUNT)), {"link": edges})
     settings = Settings(task="link", split="time", split_fractions=(0.6, 0.2, 0.2), repeats=repeats, top_k=K)
-    return LinkEvaluation(Links.split(graph, "link", settings), "test", settings)
+    return LinkEvaluation(LinkExamples.split(graph, "link", settings), "test", settings)
 
 
 def ranker_of(table):

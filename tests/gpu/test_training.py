@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from safetensors.numpy import load_file
+from tests.gnn.conftest import shop  # noqa: F401
 
 import graphmill as gm
 from graphmill.inference import device as inference
@@ -18,7 +19,6 @@ from graphmill.kernels import gpu
 from graphmill.sampling.device import placement
 from graphmill.strategies.gnn import captured
 from tests.conftest import ON_HARDWARE
-from tests.gnn.conftest import shop  # noqa: F401
 from tests.graphs import learnable_graph
 
 # An epoch is two whole batches and a short one.

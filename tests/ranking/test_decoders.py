@@ -19,7 +19,7 @@ from graphmill.settings.kge import MODELS, SIMILARITIES
 from graphmill.store import Graph, NodeSet
 from graphmill.support.errors import NotFinite
 from graphmill.support.threads import set_threads
-from graphmill.tasks.examples.links import Links
+from graphmill.tasks.examples.links import LinkExamples
 from graphmill.tasks.link_baselines import baselines
 from tests.triples import plain_answer_scores, plain_score, random_embeddings
 from tests.typed_graphs import edge_set
@@ -62,7 +62,7 @@ def baseline(name, two_sided):
     random, types = np.random.default_rng(0), ("a", "b" if two_sided else "a")
     edges = edge_set(*random.integers(COUNT, size=(2, 900)), COUNT, types, time=random.permutation(900))
     graph = Graph(dict.fromkeys(types, NodeSet(COUNT)), {"link": edges})
-    links = Links.split(graph, "link", Settings(task="link", split="time"))
+    links = LinkExamples.split(graph, "link", Settings(task="link", split="time"))
     train, counts = links.train, Counter(links.train.targets.tolist())
     popularity = (rankdata([counts[target] for target in range(COUNT)], "dense") - 1) / (COUNT + 1) - 1
     plain = np.tile(popularity, (COUNT, 1))

@@ -71,17 +71,17 @@ def test_a_request_under_way_keeps_its_version(tmp_path):
     gm.stream.run(config, until=day(0))
     with serving(out) as client:
         with client.source.hold() as service:
-            before = service.catalogue(None).rows.copy()
+            before = service.id_table(None).rows.copy()
             gm.stream.run(config, until=day(1))
             catch_up(client, out)
             gm.stream.run(config, until=day(3))
             threading.Event().wait(0.3)
-            np.testing.assert_array_equal(service.catalogue(None).rows, before)
+            np.testing.assert_array_equal(service.id_table(None).rows, before)
         assert catch_up(client, out) == 4
 
 
 def test_it_waits_for_a_model_and_outlives_damage_and_a_new_stream(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("graphmill.serve.sources.RETRY_SECONDS", 0.05)
+    monkeypatch.setattr("graphmill.serve.model_source.RETRY_SECONDS", 0.05)
     put_days(tmp_path, 3, rows=400)
     out = tmp_path / "published"
     gm.stream.run(configure(tmp_path, executor=[KGE | {"epochs": 0}]), until=day(0))

@@ -13,8 +13,8 @@ from graphmill.sources.opening import open_graph, open_source
 from graphmill.sources.segment_reader import SegmentReader
 from graphmill.sources.segment_sampler import SegmentSampler
 from graphmill.sources.segments import SegmentSource
-from graphmill.store.budget import budget_of
 from graphmill.store.manifest import Appended
+from graphmill.store.on_disk import budget_of
 from graphmill.store.records import Records, hash_ids, join, strings
 from graphmill.store.sharing import share
 from graphmill.stream.appending import append

@@ -54,13 +54,13 @@ def run(args: argparse.Namespace) -> Result:
     expect(args.path, RUN, STREAM)
     access = Access(args.host, read_token(args.token_file))
 
+    from graphmill.serve.model_source import open_model_source
     from graphmill.serve.server import Server, bound, favour_latency, url_of
-    from graphmill.serve.sources import open_source
 
     limits = Limits(args.max_body, args.max_batch, args.max_k, args.max_queue, args.index_from)
     with (
         bound(args.host, args.port) as listener,
-        closing(open_source(args.path, limits, args.store, args.score, args.as_of)) as source,
+        closing(open_model_source(args.path, limits, args.store, args.score, args.as_of)) as source,
     ):
         server, url = Server(source, access, listener), url_of(listener)
         favour_latency()

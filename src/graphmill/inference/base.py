@@ -29,7 +29,7 @@ class InferenceOptions(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Chunk:
+class OutputChunk:
     """The results for the nodes `start:stop`."""
 
     start: int
@@ -58,14 +58,14 @@ class Engine(ABC):
         read = self._reader(node_type)
         return {name: reduce(read(some), some) for name, some in nodes.items()}
 
-    def chunks(self, node_type: str, embeddings: bool = False) -> Iterator[Chunk]:
+    def chunks(self, node_type: str, embeddings: bool = False) -> Iterator[OutputChunk]:
         """On rank 0, every node's results in order. The other ranks go through it too, and get none."""
         graph, read = self.source.graph, self._reader(node_type)
         for start, stop in chunk_ranges(graph.node_sets[node_type].count):
             rows = read(np.arange(start, stop))
             check_finite(graph, node_type, rows, start)
             if self.source.ranks.rank == 0:
-                yield Chunk(start, stop, rows, rows if embeddings else None)
+                yield OutputChunk(start, stop, rows, rows if embeddings else None)
 
     def check_memory(self) -> None:  # noqa: B027
         """Refuse a limit that is too small, before any work is done."""

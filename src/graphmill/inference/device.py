@@ -10,7 +10,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from graphmill.inference.base import Chunk, not_finite
+from graphmill.inference.base import OutputChunk, not_finite
 from graphmill.inference.stacks import StackEngine
 from graphmill.kernels.gpu.device import free_bytes, precision, upload
 from graphmill.kernels.gpu.tables import PlacedTable
@@ -41,7 +41,7 @@ class DeviceEngine(StackEngine):
             return self._by_type(infer_on_device(self.model, self.shard.own, placement)[0].to(self._last.weight.device))
         return super().tensors()
 
-    def own_chunks(self, memory: int | None, embeddings: bool = False) -> Iterator[Chunk]:
+    def own_chunks(self, memory: int | None, embeddings: bool = False) -> Iterator[OutputChunk]:
         graph = self.shard.own
         if placement := inference_placement(self.model, graph, self.options.hardware):
             logits, hidden = infer_on_device(self.model, graph, placement)
@@ -86,12 +86,12 @@ def infer_on_device(model: Stack, graph: Graph, placement: Placement) -> tuple[T
     return table.rows, (hidden if len(layers) > 1 else table).rows
 
 
-def _chunks(graph: Graph, logits: Tensor, hidden: Tensor | None) -> Iterator[Chunk]:
+def _chunks(graph: Graph, logits: Tensor, hidden: Tensor | None) -> Iterator[OutputChunk]:
     for start, stop in pairwise([*range(0, graph.num_nodes, PIECE_NODES), graph.num_nodes]):
         if not (finite := logits[start:stop].isfinite().all(1)).all():
             raise not_finite(graph, graph.ids[start + int(finite.int().argmin())])
         last = None if hidden is None else hidden[start:stop].cpu().numpy()
-        yield Chunk(start, stop, logits[start:stop].cpu().numpy(), last)
+        yield OutputChunk(start, stop, logits[start:stop].cpu().numpy(), last)
 
 
 def _through_host_blocks(layer: GraphLayer, graph: Graph, placement: Placement, table: PlacedTable) -> Tensor:

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphmill.inference.base import Chunk, not_finite
-from graphmill.inference.scratch import FileTable, MemoryTable, ScratchTable
+from graphmill.inference.base import OutputChunk, not_finite
+from graphmill.inference.scratch import ScratchArray, ScratchFile, ScratchTable
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu import sparse
 from graphmill.kernels.cpu.jit import Array
@@ -46,7 +46,7 @@ log = logging.getLogger("graphmill")
 
 def infer_in_chunks(
     model: Stack, graph: Graph, *, memory: int | None = None, scratch: Path | None = None, embeddings: bool = False
-) -> Iterator[Chunk]:
+) -> Iterator[OutputChunk]:
     """Yield every node's results in order. What is held between layers stays under `memory`, by default half of the
     machine's; past that it goes to files in `scratch`."""
     slab_width = plan_slabs(model, graph, memory or machine_memory() // 2, embeddings)
@@ -153,7 +153,7 @@ class LayerByLayer:
         if large and self.slab_width:
             log.info("the layers' outputs do not fit in --memory, so inference keeps them on disk")
 
-    def run(self, waves: list[tuple[int, int]] | None = None) -> Iterator[Chunk]:
+    def run(self, waves: list[tuple[int, int]] | None = None) -> Iterator[OutputChunk]:
         """A chunk for each of `waves`, if they are given."""
         if self.frugal:  # Training's buffers and pages would otherwise lie under all that follows.
             buffers.release_idle()
@@ -167,7 +167,7 @@ class LayerByLayer:
                     logits = self._last_layer(incoming, start, stop)
                 advance(stop - start)
                 embeddings = hidden.read(start, stop) if hidden else logits if self.embeddings else None
-                yield Chunk(start, stop, logits, embeddings)
+                yield OutputChunk(start, stop, logits, embeddings)
 
     def _hidden_layers(self, advance: Callable[[int], None]) -> tuple[LayerInput, ScratchTable | None]:
         """The last layer's input, and the embeddings if they are wanted."""
@@ -211,7 +211,7 @@ class LayerByLayer:
     def _first_input(self) -> LayerInput:
         features, scale = self.features, self.model.scaler.scale
         if not (self.projected[0] or self.slab_width) and isinstance(features, np.ndarray):
-            return LayerInput(MemoryTable(scale(features)), None, False)
+            return LayerInput(ScratchArray(scale(features)), None, False)
         first = self._new_input(0)
 
         def store(start: int, stop: int) -> None:
@@ -263,7 +263,7 @@ class LayerByLayer:
 
     def aggregate_apart(self, layer: GraphLayer, incoming: LayerInput) -> None:
         """Rows in memory are aggregated as they are needed. Others go slab by slab, before the rest of the layer."""
-        if not isinstance(incoming.messages, FileTable):
+        if not isinstance(incoming.messages, ScratchFile):
             return
         pooled = incoming.pooled = self._new_file(incoming.messages.width)
 
@@ -301,7 +301,7 @@ class LayerByLayer:
         skipped = self.new_table(layer.in_features) if layer.residual else None
         if self.slab_width and not layer.pools_by_column:  # It reads whole rows, so the system pages them.
             rows = allocate_rows(self.count, layer.projected_features, self.scratch or Path(tempfile.gettempdir()))
-            return LayerInput(MemoryTable(rows), own, True, skipped=skipped)
+            return LayerInput(ScratchArray(rows), own, True, skipped=skipped)
         return LayerInput(self.new_table(layer.projected_features), own, True, skipped=skipped)
 
     def new_table(self, width: int) -> ScratchTable:
@@ -309,10 +309,10 @@ class LayerByLayer:
             return self._new_file(width)
         # Rows that start on a cache line touch one line fewer. That is worth up to an eighth more memory.
         padding = -width % 16 if -width % 16 <= width // 8 else 0
-        return MemoryTable(buffers.fresh((self.count, width + padding))[:, :width])
+        return ScratchArray(buffers.fresh((self.count, width + padding))[:, :width])
 
-    def _new_file(self, width: int) -> FileTable:
-        return self.files.enter_context(closing(FileTable(self.count, width, self.slab_width or width, self.scratch)))
+    def _new_file(self, width: int) -> ScratchFile:
+        return self.files.enter_context(closing(ScratchFile(self.count, width, self.slab_width or width, self.scratch)))
 
     def _release_features(self, start: int, stop: int) -> None:
         if self.frugal and not isinstance(self.features, SparseMatrix):

@@ -14,7 +14,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.support.files import write_failed
 
 
-class MemoryTable:
+class ScratchArray:
     def __init__(self, array: Array) -> None:
         self.array, self.width = array, array.shape[1]
 
@@ -34,7 +34,7 @@ class MemoryTable:
         del self.array
 
 
-class FileTable:
+class ScratchFile:
     """Stored in slabs of columns. Aggregation treats columns apart, so it needs only one slab in memory at a time.
 
     The file has no name, so the system removes it however the process ends. It is read and written, not mapped:
@@ -91,18 +91,18 @@ class FileTable:
         self._file.seek(4 * (slab.start * self.rows + row * (slab.stop - slab.start)))
 
 
-ScratchTable = MemoryTable | FileTable
+ScratchTable = ScratchArray | ScratchFile
 
 
 def collect(pieces: Iterable[Array], rows: int, width: int, on_disk: bool, folder: Path | None) -> Array:
     """The pieces, one below the other. If `on_disk`, as a read-only map: read it with `gather_mapped`."""
-    table = FileTable(rows, width, width, folder) if on_disk else MemoryTable(np.empty((rows, width), np.float32))
+    table = ScratchFile(rows, width, width, folder) if on_disk else ScratchArray(np.empty((rows, width), np.float32))
     with closing(table):
         start = 0
         for piece in pieces:
             table.write(start, piece)
             start += len(piece)
-        return table.mapped() if isinstance(table, FileTable) else table.array
+        return table.mapped() if isinstance(table, ScratchFile) else table.array
 
 
 def place_results(memory: int | None, size: int) -> tuple[bool, int | None]:

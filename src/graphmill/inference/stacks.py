@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphmill.inference.base import Chunk, Engine, Reduce
+from graphmill.inference.base import Engine, OutputChunk, Reduce
 from graphmill.inference.layerwise import (
     NARROWEST_SLAB,
     LayerByLayer,
@@ -29,7 +29,7 @@ from graphmill.inference.layerwise import (
     plan_slabs,
     stored_widths,
 )
-from graphmill.inference.scratch import MemoryTable, collect, place_results
+from graphmill.inference.scratch import ScratchArray, collect, place_results
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.partition.rows import NodeIndex
@@ -93,7 +93,7 @@ class StackEngine(Engine):
             self.ranks.all_reduce(table)
         return out
 
-    def chunks(self, node_type: str, embeddings: bool = False) -> Iterator[Chunk]:
+    def chunks(self, node_type: str, embeddings: bool = False) -> Iterator[OutputChunk]:
         if self.ranks.size == 1:
             yield from self.own_chunks(self.options.memory, embeddings)
             return
@@ -106,9 +106,9 @@ class StackEngine(Engine):
             logits = shard.gather_range(chunk.logits, start, stop)
             hidden = None if chunk.embeddings is None else shard.gather_range(chunk.embeddings, start, stop)
             if self.ranks.rank == 0:
-                yield Chunk(start, stop, logits, hidden)
+                yield OutputChunk(start, stop, logits, hidden)
 
-    def own_chunks(self, memory: int | None, embeddings: bool = False) -> Iterator[Chunk]:
+    def own_chunks(self, memory: int | None, embeddings: bool = False) -> Iterator[OutputChunk]:
         """The results for this rank's nodes. A chunk's `start` and `stop` count among those."""
         if self.ranks.size > 1:
             return self._run(memory, embeddings, None)
@@ -140,7 +140,7 @@ class StackEngine(Engine):
             raise damaged(graph, "an edge comes from a node that does not exist") from None
         return index, RowRequest(shard, self.ranks, index.members(edges.sources.dtype))
 
-    def _run(self, memory: int | None, embeddings: bool, waves: list[tuple[int, int]] | None) -> Iterator[Chunk]:
+    def _run(self, memory: int | None, embeddings: bool, waves: list[tuple[int, int]] | None) -> Iterator[OutputChunk]:
         memory, scratch = memory or machine_memory() // 2, self.options.scratch
         width, on_disk = self._plan(memory, embeddings)
         with ExitStack() as files:
@@ -181,7 +181,7 @@ class _OwnRows(LayerByLayer):
         width = incoming.messages.width
         if not layer.pools_by_column:
             folder = None if 4 * index.size * width <= self.spare_bytes else self.scratch or Path(tempfile.gettempdir())
-            incoming.pooled = MemoryTable(allocate_rows(index.size, width, folder))  # `_convolve` does the pooling.
+            incoming.pooled = ScratchArray(allocate_rows(index.size, width, folder))  # `_convolve` does the pooling.
             request.fill(incoming.messages.read(0, self.count), incoming.pooled.array)
             return
         graph = shard.with_all_nodes if layer.edge_weight else shard.graph

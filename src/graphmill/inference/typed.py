@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from graphmill.inference.base import Engine, in_memory
-from graphmill.inference.scratch import FileTable, MemoryTable, ScratchTable, place_results
+from graphmill.inference.scratch import ScratchArray, ScratchFile, ScratchTable, place_results
 from graphmill.inference.whole_graph import WholeGraphEngine
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.jit import Array
@@ -92,13 +92,13 @@ def infer_in_pieces(
             inputs, outputs, width = outputs or tables, {}, layer.out_features
             for kind, nodes in graph.node_sets.items():
                 out = (
-                    FileTable(nodes.count, width, width, scratch)
+                    ScratchFile(nodes.count, width, width, scratch)
                     if on_disk
-                    else MemoryTable(buffers.fresh((nodes.count, width)))
+                    else ScratchArray(buffers.fresh((nodes.count, width)))
                 )
                 with closing(out):
                     _fill(out, layer, graph, inputs, kind, memory, ranks)
-                    outputs[kind] = out.mapped() if isinstance(out, FileTable) else out.array
+                    outputs[kind] = out.mapped() if isinstance(out, ScratchFile) else out.array
     buffers.release_idle()
     return outputs
 

@@ -15,7 +15,7 @@ from graphmill.kernels.cpu.sparse import Csr, gather, multiply
 from graphmill.kernels.gpu.tables import Matrix
 from graphmill.layers import common, ops
 from graphmill.layers.common import Norm, Normaliser
-from graphmill.layers.pooling import Part, first_rows, side_by_side
+from graphmill.layers.pooling import PooledColumns, first_rows, side_by_side
 from graphmill.sampling import Block, Neighborhoods, Rows
 from graphmill.sampling.device.block import DeviceBlock
 from graphmill.sampling.packed_rows import Picks
@@ -185,7 +185,7 @@ class HostLayer(nn.Module, ABC):
 
     def _pooled(self, matrix: Csr, x: Tensor | Array, own_rows: Array) -> Tensor:
         if self.takes_largest:
-            return side_by_side([Part(x, own_rows), Part(x, matrix, largest=True)])
+            return side_by_side([PooledColumns(x, own_rows), PooledColumns(x, matrix, largest=True)])
         if isinstance(x, Tensor):
             return ops.aggregate(matrix, x, self._has_own_weight)
         return ops.aggregate_table(matrix, x, own_rows if self._has_own_weight else None)

@@ -24,7 +24,7 @@ from graphmill.kernels.cpu.layer import aggregate_and_multiply
 from graphmill.kernels.cpu.sparse import Csr
 from graphmill.kernels.gpu.tables import Matrix
 from graphmill.sampling.block import to_tensor
-from graphmill.sampling.device.feed import mask_key
+from graphmill.sampling.device.static_inputs import mask_key
 
 
 def draw_activation(relu: bool, dropout: float, nodes: Array | Tensor) -> Activation:

@@ -27,7 +27,7 @@ from graphmill.layers.ops import as_array, before_activation, has_kernels
 from graphmill.sampling.block import to_tensor
 
 
-class Part(NamedTuple):
+class PooledColumns(NamedTuple):
     """Some columns of a layer's pooled input."""
 
     source: Tensor | Array  # An array is a table that needs no gradient.
@@ -39,7 +39,7 @@ class Part(NamedTuple):
         return self.picks.rows if isinstance(self.picks, Csr) else len(self.picks)
 
 
-def side_by_side(parts: Sequence[Part]) -> Tensor:
+def side_by_side(parts: Sequence[PooledColumns]) -> Tensor:
     """Each part is written straight into its columns of the result."""
     tensors = list({id(part.source): part.source for part in parts if isinstance(part.source, Tensor)}.values())
     if all(map(has_kernels, tensors)):
@@ -49,7 +49,7 @@ def side_by_side(parts: Sequence[Part]) -> Tensor:
 
 def first_rows(x: Tensor, count: int) -> Tensor:
     """x[:count], whose gradient does not come from freshly allocated memory."""
-    return x if count == len(x) else side_by_side([Part(x, np.arange(count, dtype=np.int32))])
+    return x if count == len(x) else side_by_side([PooledColumns(x, np.arange(count, dtype=np.int32))])
 
 
 def attend(
@@ -87,7 +87,7 @@ def _entries(matrix: Csr, like: Tensor) -> tuple[Tensor, Tensor]:
     return to_tensor(rows).to(like.device), to_tensor(matrix.indices).to(like.device)
 
 
-def _plain_part(part: Part) -> Tensor:
+def _plain_part(part: PooledColumns) -> Tensor:
     x, picks = torch.as_tensor(part.source), part.picks
     if not isinstance(picks, Csr):
         return x[: len(picks)]
@@ -101,7 +101,7 @@ def _plain_part(part: Part) -> Tensor:
 
 class _SideBySide(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, parts: Sequence[Part], for_gradient: bool, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, parts: Sequence[PooledColumns], for_gradient: bool, *tensors: Tensor) -> Tensor:
         bounds = np.cumsum([0, *(part.source.shape[1] for part in parts)])
         out, places = buffers.empty((parts[0].rows, int(bounds[-1]))), [id(tensor) for tensor in tensors]
         ctx.shapes, ctx.parts = [tensor.shape for tensor in tensors], []

@@ -14,7 +14,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.sparse import Csr
 from graphmill.layers import base, common, ops
 from graphmill.layers.common import Aggregation, Norm, Normaliser
-from graphmill.layers.pooling import Part, side_by_side
+from graphmill.layers.pooling import PooledColumns, side_by_side
 from graphmill.sampling import Block, Neighborhoods, Rows
 from graphmill.sampling.checks import end_types
 from graphmill.sampling.neighborhoods import Hop
@@ -132,11 +132,11 @@ class TypedLayer(nn.Module, ABC):
         self, kind: str, targets: Array, into: list[Neighborhoods], terms: list[_Term], skipped: Tensor | Array | None
     ) -> Tensor:
         """An array among `terms` has a row for each node, and a tensor one for each input row of the block."""
-        parts, at = [Part(terms[0][0], targets)], self.node_types.index(kind)
+        parts, at = [PooledColumns(terms[0][0], targets)], self.node_types.index(kind)
         for hoods, (rows, _) in zip(into, terms[1:], strict=True):
             column = self.edge_weight if self.edge_weight in hoods.edges.columns else None
             matrix = common.pooling_matrix(hoods, isinstance(rows, np.ndarray), self.aggregation, column)
-            parts.append(Part(rows, matrix, self.aggregation == "max"))
+            parts.append(PooledColumns(rows, matrix, self.aggregation == "max"))
         activation = ops.draw_activation(self.activation == "relu", self.dropout if self.training else 0, targets)
         fused, bias = Activation() if self.normalisers else activation, self.bias[at] if self.bias else None
         waiting = [part for part, (_, weight) in zip(parts, terms, strict=True) if weight is not None]
@@ -150,7 +150,11 @@ class TypedLayer(nn.Module, ABC):
                 z = ops.activate(z, None, Activation(), addend)
             z = ops.activate(z, bias, fused, addends[0] if addends else None)
         z = cast(Tensor, self.normalisers[at](z, activation)) if self.normalisers else z
-        return z if skipped is None else ops.activate(z, None, Activation(), side_by_side([Part(skipped, targets)]))
+        return (
+            z
+            if skipped is None
+            else ops.activate(z, None, Activation(), side_by_side([PooledColumns(skipped, targets)]))
+        )
 
     def _check(self, hop: Hop, x: Mapping[str, Tensor | Rows]) -> None:
         name = self._get_name()

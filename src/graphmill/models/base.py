@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphmill.inference.base import Chunk, InferenceOptions, Reduce
+from graphmill.inference.base import InferenceOptions, OutputChunk, Reduce
 from graphmill.inference.scratch import collect, place_results
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.spec import ModelSpec
@@ -49,7 +49,7 @@ class Model(ABC):
         """On every rank, `reduce(logits, rows)` for each list of examples."""
 
     @abstractmethod
-    def chunks(self, source: GraphSource, options: InferenceOptions, embeddings: bool = False) -> Iterator[Chunk]:
+    def chunks(self, source: GraphSource, options: InferenceOptions, embeddings: bool = False) -> Iterator[OutputChunk]:
         """On rank 0, the logits of every node of the labelled type, in order."""
 
     def infer(self, source: GraphSource, options: InferenceOptions) -> NodeOutputs:

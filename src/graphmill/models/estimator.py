@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from numpy.typing import ArrayLike
 
-from graphmill.inference.base import Chunk, InferenceOptions, Reduce, check_finite, chunk_ranges
+from graphmill.inference.base import InferenceOptions, OutputChunk, Reduce, check_finite, chunk_ranges
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.base import Model
 from graphmill.models.spec import ModelSpec
@@ -56,14 +56,14 @@ class Estimator(Model):
 
         return {name: reduced(nodes) for name, nodes in rows.items()}
 
-    def chunks(self, source: GraphSource, options: InferenceOptions, embeddings: bool = False) -> Iterator[Chunk]:
+    def chunks(self, source: GraphSource, options: InferenceOptions, embeddings: bool = False) -> Iterator[OutputChunk]:
         """It has no hidden layer, so its logits stand for embeddings."""
         for start, stop in chunk_ranges(source.graph.node_sets[self.spec.subject].count):
             check_finite(
                 source.graph, self.spec.subject, rows := self._checked_logits(source, np.arange(start, stop)), start
             )
             if source.ranks.rank == 0:
-                yield Chunk(start, stop, rows, rows if embeddings else None)
+                yield OutputChunk(start, stop, rows, rows if embeddings else None)
 
     def _checked_logits(self, source: GraphSource, nodes: Array) -> Array:
         logits, shape = np.array(self.logits(source, nodes), np.float32), (len(nodes), self.outputs)

@@ -26,7 +26,7 @@ from graphmill.store import LABEL, Categories, Graph
 from graphmill.support.errors import InputError
 from graphmill.tasks.examples.edges import edge_labels
 from graphmill.tasks.examples.labels import read_target, target_of
-from graphmill.tasks.examples.links import Links
+from graphmill.tasks.examples.links import LinkExamples
 from graphmill.tasks.link_evaluation import LinkEvaluation
 from graphmill.tasks.targets import MultiClass, MultiLabel, Target
 
@@ -92,7 +92,7 @@ def _edges(experiment: Experiment, predictor: RunPredictor, split: str, seed: in
 
 def _links(experiment: Experiment, predictor: RunPredictor, split: str, seed: int) -> None:
     model = predictor.encoder
-    links = Links.split(predictor.graph, model.spec.subject, predictor.settings)
+    links = LinkExamples.split(predictor.graph, model.spec.subject, predictor.settings)
     embeddings = model.infer(replace(predictor.source, graph=links.graph), InferenceOptions()).embeddings
     experiment.map = _node_map(predictor, links.graph, embeddings, seed)
     with experiment.optional("The errors are"):

@@ -21,16 +21,16 @@ from graphmill.store.budget import MAX_BATCHES, MemoryBudget
 from graphmill.store.packed import PackedMatrix
 
 Inputs = Neighborhoods | Numbering
-TICKETS = "_tickets"  # Under this name the fetch stages leave them in a batch.
+READ_REQUESTS = "_tickets"  # Under this name the fetch stages leave them in a batch.
 
 
 @dataclass(eq=False)
-class Ticket:
+class ReadRequest:
     """One batch's claim on one table."""
 
     table: PackedMatrix
     inputs: Inputs
-    later: Callable[[], Iterator[Ticket]] | None = None  # the claims of the batches that follow
+    later: Callable[[], Iterator[ReadRequest]] | None = None  # the claims of the batches that follow
     answers: dict[Hashable, Array] = field(default_factory=dict)
 
     def read(self, view: PackedMatrix, asker: Hashable, picks: Callable[[Inputs], Picks]) -> Array:
@@ -39,22 +39,22 @@ class Ticket:
         if question in self.answers:
             return self.answers.pop(question)
         assert view.file
-        tickets, requests = [self], [picks(self.inputs)]
+        read_requests, requests = [self], [picks(self.inputs)]
         used = size = bytes_needed(view, requests[0])
         room = view.file.budget.room(view.file, size, entries_of(requests[0])) if self.later else 0
         # An answer that nobody took shows that batches are not all asked the same, and then nothing is guessed.
         later = self.later() if self.later and not self.answers and len(view.file.hot) < view.file.rows else iter(())
         self.answers.clear()
-        while len(tickets) < MAX_BATCHES and used + size <= room and (ticket := next(later, None)):
-            request = picks(ticket.inputs)
+        while len(read_requests) < MOST_BATCHES and used + size <= room and (read_request := next(later, None)):
+            request = picks(read_request.inputs)
             used += bytes_needed(view, request)
-            if used > room or ticket.answers:
+            if used > room or read_request.answers:
                 break
-            tickets.append(ticket)
+            read_requests.append(read_request)
             requests.append(request)
         own, *others = read_packed(view, requests)
-        for ticket, answer in zip(tickets[1:], others, strict=True):
-            ticket.answers[question] = answer
+        for read_request, answer in zip(read_requests[1:], others, strict=True):
+            read_request.answers[question] = answer
         return own
 
 
@@ -62,7 +62,7 @@ def reading_ahead(batches: Iterator[Batch]) -> Generator[Batch, None, None]:
     """The same batches. Those without a table on disk are made no earlier than they would be."""
     waiting: deque[Batch | Exception] = deque()
 
-    def later(table: PackedMatrix) -> Iterator[Ticket]:
+    def later(table: PackedMatrix) -> Iterator[ReadRequest]:
         for at in count():
             if at == len(waiting):
                 try:
@@ -73,24 +73,28 @@ def reading_ahead(batches: Iterator[Batch]) -> Generator[Batch, None, None]:
                     waiting.append(error)
             if isinstance(coming := waiting[at], Exception):
                 return
-            yield from [ticket for ticket in coming.data.get(TICKETS, ()) if ticket.table is table][:1]
+            yield from [
+                read_request for read_request in coming.data.get(READ_REQUESTS, ()) if read_request.table is table
+            ][:1]
 
     try:
         while batch := waiting.popleft() if waiting else next(batches, None):
             if isinstance(batch, Exception):
                 raise batch
-            tickets: list[Ticket] = batch.data.pop(TICKETS, []) if isinstance(batch, Batch) else []
-            budgets: set[MemoryBudget] = {ticket.table.file.budget for ticket in tickets if ticket.table.file}
-            for ticket in tickets:
-                ticket.later = partial(later, ticket.table)
+            read_requests: list[ReadRequest] = batch.data.pop(READ_REQUESTS, []) if isinstance(batch, Batch) else []
+            budgets: set[MemoryBudget] = {
+                read_request.table.file.budget for read_request in read_requests if read_request.table.file
+            }
+            for read_request in read_requests:
+                read_request.later = partial(later, read_request.table)
             for budget in budgets:
                 budget.before_step()
             try:
                 yield batch
             finally:
-                for ticket in tickets:
-                    ticket.later = None
-                    ticket.answers.clear()
+                for read_request in read_requests:
+                    read_request.later = None
+                    read_request.answers.clear()
             for budget in budgets:
                 budget.after_step()
     finally:

@@ -16,7 +16,7 @@ from graphmill.sampling.block import to_tensor
 from graphmill.sampling.checks import damaged, in_range
 from graphmill.sampling.neighborhoods import Neighborhoods, Numbering
 from graphmill.sampling.packed_rows import Picks, read_packed
-from graphmill.sampling.read_ahead import Inputs, Ticket
+from graphmill.sampling.read_ahead import Inputs, ReadRequest
 from graphmill.store import FEATURES, Column, Graph, PackedMatrix, SparseMatrix
 from graphmill.support.errors import InputError, suggest
 
@@ -89,8 +89,8 @@ class Rows:
     Anything else may treat them as the tensor of [num_src, width] that they stand for, which is then gathered once.
     """
 
-    def __init__(self, table: Table, neighborhoods: Inputs, ticket: Ticket | None = None) -> None:
-        self.table, self.neighborhoods, self.ticket = table, neighborhoods, ticket
+    def __init__(self, table: Table, neighborhoods: Inputs, read_request: ReadRequest | None = None) -> None:
+        self.table, self.neighborhoods, self.read_request = table, neighborhoods, read_request
         self.gathered: torch.Tensor | None = None  # Once it exists it may have been changed in place, so it counts.
 
     def stands_for(self, numbering: Numbering) -> bool:
@@ -99,7 +99,7 @@ class Rows:
         return self.gathered is None and numbering is (own.numbering if isinstance(own, Neighborhoods) else own)
 
     def tensor(self) -> torch.Tensor:
-        if self.gathered is None and self.ticket:
+        if self.gathered is None and self.read_request:
             self.gathered = self.packed(None, lambda inputs: [inputs.sources])
         elif self.gathered is None:
             self.gathered = dense_rows(self.neighborhoods.graph, self.table, self.neighborhoods.sources)
@@ -108,13 +108,13 @@ class Rows:
     def packed(self, asker: Hashable, picks: Callable[[Inputs], Picks]) -> torch.Tensor:
         """Rows and sums of rows of a packed table, side by side. From the disk, `asker` gets later batches' too."""
         assert isinstance(self.table, PackedMatrix)
-        if self.ticket:
-            return torch.from_numpy(self.ticket.read(self.table, asker, picks))
+        if self.read_request:
+            return torch.from_numpy(self.read_request.read(self.table, asker, picks))
         return torch.from_numpy(read_packed(self.table, [picks(self.neighborhoods)])[0])
 
     def of_table(self, table: Table) -> Rows:
         """The same rows of a scaled form of the table."""
-        return Rows(table, self.neighborhoods, self.ticket)
+        return Rows(table, self.neighborhoods, self.read_request)
 
     @property
     def shape(self) -> torch.Size:
@@ -129,7 +129,7 @@ class Rows:
         return getattr(self.tensor(), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("table", "neighborhoods", "ticket", "gathered"):
+        if name in ("table", "neighborhoods", "read_request", "gathered"):
             super().__setattr__(name, value)
         else:
             setattr(self.tensor(), name, value)

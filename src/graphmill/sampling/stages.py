@@ -16,7 +16,7 @@ from graphmill.sampling.checks import check_nodes, edge_type_of, is_typed
 from graphmill.sampling.edge_columns import plain_times
 from graphmill.sampling.neighborhoods import Frontier, Neighborhoods, Numbering, node_dtype
 from graphmill.sampling.pairs import excluded_edges, rows_of_pairs, tag_times
-from graphmill.sampling.read_ahead import TICKETS, Ticket
+from graphmill.sampling.read_ahead import READ_REQUESTS, ReadRequest
 from graphmill.sampling.rows import Rows, dense_rows, is_feature_table, node_column
 from graphmill.sampling.sampler import Fanout, Method, Sampler, fanouts_by_type
 from graphmill.store import FEATURES, LABEL, Categories, Column, Graph, PackedMatrix, Text
@@ -140,8 +140,8 @@ def _input_values(graph: Graph, column: Column, batch: Batch, node_type: str) ->
     block = batch.blocks[0]
     inputs: Neighborhoods | Numbering = block.hop.numberings[node_type] if is_typed(block.hop.graph) else block.host
     if isinstance(column, PackedMatrix) and column.file:
-        batch.data.setdefault(TICKETS, []).append(ticket := Ticket(column, inputs))
-        return Rows(column, inputs, ticket)
+        batch.data.setdefault(READ_REQUESTS, []).append(read_request := ReadRequest(column, inputs))
+        return Rows(column, inputs, read_request)
     return Rows(column, inputs) if is_feature_table(column) else column_values(graph, column, inputs.sources)  # type: ignore[arg-type]
 
 

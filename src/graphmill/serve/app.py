@@ -27,9 +27,9 @@ from graphmill.serve.access import Access
 from graphmill.serve.connections import computing
 from graphmill.serve.limits import Refused
 from graphmill.serve.metrics import MEDIA_TYPE, Metrics
+from graphmill.serve.model_source import ModelSource
 from graphmill.serve.openapi import QUERIES
 from graphmill.serve.services.base import Service
-from graphmill.serve.sources import Source
 from graphmill.serve.workers import BUSY, Workers
 from graphmill.support.errors import InputError, suggest
 from graphmill.support.memory import format_size
@@ -44,8 +44,8 @@ log = logging.getLogger("graphmill")
 
 
 class App:
-    def __init__(self, source: Source, access: Access) -> None:
-        self._source, self._access, self._limits = source, access, source.setup.limits
+    def __init__(self, source: ModelSource, access: Access) -> None:
+        self._source, self._access, self._limits = source, access, source.context.limits
         self._workers = Workers(self._limits.max_queue)
         self._arriving = 0  # bytes of the bodies that are being received
         self._metrics = Metrics(source, self._workers)

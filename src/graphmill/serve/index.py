@@ -36,12 +36,12 @@ log = logging.getLogger("graphmill")
 
 
 @dataclass(frozen=True)
-class Space:
+class SearchSpace:
     """A table and the way in which queries are compared with it."""
 
     name: str
     similarity: str
-    catalogue: IdTable
+    id_table: IdTable
     sample: Callable[[], Array]  # vectors like those of real queries
 
 
@@ -64,20 +64,20 @@ class Index:
                 raise CancelledError
             self._faiss.add(self._prepared(rows[start : start + _PIECE_ROWS]))
 
-    def shortlists(self, vectors: Array, k: int, spare: Array, catalogue: IdTable) -> Iterator[Array]:
-        """For each vector, rows of `catalogue` in ascending order. `spare` of them may be filtered out."""
+    def shortlists(self, vectors: Array, k: int, spare: Array, id_table: IdTable) -> Iterator[Array]:
+        """For each vector, rows of `id_table` in ascending order. `spare` of them may be filtered out."""
         for vector, extra in zip(vectors, spare.tolist(), strict=True):
             found = self._search(vector, k, extra)
             if self._ids is not None:
-                found = np.concatenate([catalogue.find([self._ids[row] for row in found]), self._newer(catalogue)])
+                found = np.concatenate([id_table.find([self._ids[row] for row in found]), self._newer(id_table)])
             yield np.sort(found[found >= 0])
 
-    def _newer(self, catalogue: IdTable) -> Array:
+    def _newer(self, id_table: IdTable) -> Array:
         """The rows of a stream's version whose ids came after the index. They are on every shortlist."""
-        if catalogue not in self._newer_rows:
-            indexed = catalogue.find(self._ids or [])
-            self._newer_rows[catalogue] = np.setdiff1d(np.arange(len(catalogue.rows)), indexed)
-        return self._newer_rows[catalogue]
+        if id_table not in self._newer_rows:
+            indexed = id_table.find(self._ids or [])
+            self._newer_rows[id_table] = np.setdiff1d(np.arange(len(id_table.rows)), indexed)
+        return self._newer_rows[id_table]
 
     def tune(self, rows: Array, queries: Array) -> float:
         """Scan as few lists as give the wanted recall on half of the queries. Returns the recall on the others."""
@@ -136,9 +136,9 @@ class Indexes:
         self._lock, self._stop = threading.Lock(), threading.Event()
         self._builder = ThreadPoolExecutor(1, "graphmill-index", initializer=run_serially)
 
-    def get(self, space: Space, version: int | str) -> Index | None:
+    def get(self, space: SearchSpace, version: int | str) -> Index | None:
         """None while there is none that is good enough."""
-        count, width = space.catalogue.rows.shape
+        count, width = space.id_table.rows.shape
         if not 0 < self._least <= count or space.similarity not in _SIMILARITIES:
             return None
         with self._lock:
@@ -146,7 +146,7 @@ class Indexes:
             if not entry or (entry.version != version and time.monotonic() > entry.due):
                 entry = entry or _Entry(IndexFacts(space.name, "building", count), version)
                 self._entries[space.name, width], entry.version, entry.due = entry, version, math.inf
-                self._builder.submit(self._build, entry, *space.catalogue.snapshot(), space.similarity, space.sample())
+                self._builder.submit(self._build, entry, *space.id_table.snapshot(), space.similarity, space.sample())
             return entry.index
 
     def facts(self) -> list[IndexFacts]:

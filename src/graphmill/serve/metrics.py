@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from graphmill.serve.sources import Source
+from graphmill.serve.model_source import ModelSource
 from graphmill.serve.workers import Workers
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -14,7 +14,7 @@ _BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 
 
 
 class Metrics:
-    def __init__(self, source: Source, workers: Workers) -> None:
+    def __init__(self, source: ModelSource, workers: Workers) -> None:
         self._source, self._workers, self._registry = source, workers, CollectorRegistry()
         registry = self._registry
         self._requests = Counter(
@@ -51,7 +51,7 @@ class Metrics:
                 f"{_PREFIX}published_timestamp_seconds", "When that was published", source.published_at
             )
         recall = GaugeMetricFamily(f"{_PREFIX}index_recall", "An index's measured recall at 10", labels=["index"])
-        for facts in source.setup.indexes.facts():
+        for facts in source.context.indexes.facts():
             if facts.recall is not None:
                 recall.add_metric([facts.name], facts.recall)
         yield recall

@@ -17,7 +17,7 @@ from graphmill.serve import limits
 from graphmill.serve.access import Access
 from graphmill.serve.app import App
 from graphmill.serve.connections import Connections, with_deadlines
-from graphmill.serve.sources import Source
+from graphmill.serve.model_source import ModelSource
 from graphmill.support.errors import InputError
 
 _GRACE_SECONDS = 10  # for the requests under way, when the server is stopped
@@ -46,7 +46,7 @@ def url_of(listener: socket.socket) -> str:
 class Server:
     """It listens from the start, and answers once it runs."""
 
-    def __init__(self, source: Source, access: Access, listener: socket.socket) -> None:
+    def __init__(self, source: ModelSource, access: Access, listener: socket.socket) -> None:
         self._app, self._listener = App(source, access), listener
         config = uvicorn.Config(
             with_deadlines(self._app.asgi),

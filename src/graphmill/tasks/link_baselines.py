@@ -14,10 +14,10 @@ from graphmill.runtime.embedding import EmbeddingTable
 from graphmill.sources.edge_lists import EdgePairs, edge_set, find_edges
 from graphmill.sources.shard import reorder
 from graphmill.store import TIME
-from graphmill.tasks.examples.links import Links
+from graphmill.tasks.examples.links import LinkExamples
 
 
-def baselines(links: Links) -> dict[str, Decoder]:
+def baselines(links: LinkExamples) -> dict[str, Decoder]:
     found: dict[str, Decoder] = {"most_popular": MostPopular(links)}
     return found if links.train.times is None else found | {"most_recent": MostRecent(links)}
 
@@ -41,7 +41,7 @@ class _Contacts(NamedTuple):
 class MostPopular:
     bias, threaded = 0.0, True
 
-    def __init__(self, links: Links) -> None:
+    def __init__(self, links: LinkExamples) -> None:
         counts = np.bincount(links.train.targets, minlength=links.candidates)
         self._popularity = (np.unique(counts, return_inverse=True)[1] / (len(counts) + 1) - 1).astype(np.float32)  # < 0
         self.candidates = Candidates.of(EmbeddingTable(self._popularity.reshape(-1, 1)))
@@ -59,7 +59,7 @@ class MostPopular:
 class MostRecent(MostPopular):
     """Between nodes of one type, a contact in either direction counts. After the contacts come the popular targets."""
 
-    def __init__(self, links: Links) -> None:
+    def __init__(self, links: LinkExamples) -> None:
         super().__init__(links)
         assert links.train.times is not None
         sides = [links.train.turned(), *([links.train] if links.one_type and not links.edges.undirected else [])]

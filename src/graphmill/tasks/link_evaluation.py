@@ -12,7 +12,7 @@ from graphmill.runtime.ranks import Ranks
 from graphmill.settings.gnn import Settings
 from graphmill.sources.edge_lists import EdgePairs
 from graphmill.support.errors import InputError
-from graphmill.tasks.examples.links import Links
+from graphmill.tasks.examples.links import LinkExamples
 from graphmill.tasks.metrics import rank_metrics, ranking_metrics
 from graphmill.tasks.targets import Metrics
 
@@ -32,7 +32,7 @@ def link_metrics(k: int) -> tuple[str, ...]:
 class LinkEvaluation:
     """A held-out split's queries and negatives, which are the same for every epoch, model and baseline."""
 
-    def __init__(self, links: Links, split: str, settings: Settings) -> None:
+    def __init__(self, links: LinkExamples, split: str, settings: Settings) -> None:
         self.links, self.k = links, settings.top_k
         earlier = links.held_out.get("valid") if split == "test" and not settings.repeats else None
         keys, before = _keys(links.held_out.get(split)), _keys(earlier)

@@ -17,7 +17,7 @@ from graphmill.sources.edge_lists import times_to_split
 from graphmill.sources.times import times_of
 from graphmill.support.errors import InputError
 from graphmill.tasks.base import HELD_OUT, Evaluable
-from graphmill.tasks.examples.links import Links
+from graphmill.tasks.examples.links import LinkExamples
 from graphmill.tasks.link_baselines import baselines
 from graphmill.tasks.link_evaluation import LinkEvaluation, link_metrics
 from graphmill.tasks.targets import Metrics
@@ -37,7 +37,7 @@ class LinkScores(NamedTuple):
 
 
 class LinkTask:
-    def __init__(self, links: Links, settings: Settings) -> None:
+    def __init__(self, links: LinkExamples, settings: Settings) -> None:
         self.links, self.settings, self.metrics = links, settings, link_metrics(settings.top_k)
         self.held_out = HELD_OUT if settings.task == "link" else HELD_OUT[:1]
         train = links.train

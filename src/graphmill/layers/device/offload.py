@@ -36,7 +36,7 @@ def sending_stage(device: torch.device, but_for: Collection[str] = ()) -> Callab
     def send(batch: Batch) -> None:
         features = batch[FEATURES]
         for kind, rows in features.items() if isinstance(features, dict) else [(None, features)]:
-            in_memory = isinstance(rows, Rows) and not (rows.ticket or isinstance(rows.table, SparseMatrix))
+            in_memory = isinstance(rows, Rows) and not (rows.read_request or isinstance(rows.table, SparseMatrix))
             if in_memory and kind not in but_for:
                 rows.gathered = send_rows(rows, device)
 

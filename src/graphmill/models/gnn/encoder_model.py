@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphmill.inference.base import Chunk, Engine, InferenceOptions, Precomputed, Reduce
+from graphmill.inference.base import Engine, InferenceOptions, OutputChunk, Precomputed, Reduce
 from graphmill.inference.batches import BatchEngine
 from graphmill.inference.exact import exact_inference
 from graphmill.inference.scratch import collect
@@ -148,7 +148,7 @@ class EncoderModel(NeuralModel):
         engine = self.engine(source, options)
         return engine.at(self.spec.subject, rows, lambda h, nodes: reduce(self.node_logits(h), nodes))
 
-    def chunks(self, source: GraphSource, options: InferenceOptions, embeddings: bool = False) -> Iterator[Chunk]:
+    def chunks(self, source: GraphSource, options: InferenceOptions, embeddings: bool = False) -> Iterator[OutputChunk]:
         for chunk in self.engine(source, options).chunks(self.spec.subject):
             yield replace(chunk, logits=self.node_logits(chunk.logits), embeddings=chunk.logits if embeddings else None)
 

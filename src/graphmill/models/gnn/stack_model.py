@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from graphmill.inference.base import Chunk, Engine, InferenceOptions, Reduce
+from graphmill.inference.base import Engine, InferenceOptions, OutputChunk, Reduce
 from graphmill.inference.exact import exact_inference
 from graphmill.kernels.cpu.jit import Array
 from graphmill.layers.stack import Stack
@@ -43,7 +43,7 @@ class StackModel(NeuralModel):
     ) -> dict[str, Array]:
         return self.engine(source, options).at(self.node_type(source.graph), rows, reduce)
 
-    def chunks(self, source: GraphSource, options: InferenceOptions, embeddings: bool = False) -> Iterator[Chunk]:
+    def chunks(self, source: GraphSource, options: InferenceOptions, embeddings: bool = False) -> Iterator[OutputChunk]:
         return self.engine(source, options).chunks(self.node_type(source.graph), embeddings)
 
 

@@ -13,7 +13,7 @@ from graphmill.prediction.gnn.inductive import InductiveInference
 from graphmill.tasks.targets import Target
 
 
-class FeatureSchema(NamedTuple):
+class FeatureSpec(NamedTuple):
     width: int = 0
     encoding: Encoding | None = None  # None where they were no table's columns
 
@@ -38,11 +38,11 @@ class GraphPredictor(Predictor):
         """None if it cannot answer for nodes that the graph does not have."""
 
     @abstractmethod
-    def node_features(self, node_type: str) -> FeatureSchema: ...
+    def node_features(self, node_type: str) -> FeatureSpec: ...
 
-    def edge_features(self, edge_type: str) -> FeatureSchema:
+    def edge_features(self, edge_type: str) -> FeatureSpec:
         """Those that the nodes read of their edges."""
-        return FeatureSchema()
+        return FeatureSpec()
 
     @abstractmethod
     def logits(self, nodes: Array) -> Array:

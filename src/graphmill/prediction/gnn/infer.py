@@ -22,7 +22,7 @@ from graphmill.sampling.checks import is_typed
 from graphmill.sampling.rows import Table
 from graphmill.sources.store import StoreSource
 from graphmill.store import FEATURES, Graph, PackedMatrix, SparseMatrix
-from graphmill.store.budget import budget_of
+from graphmill.store.on_disk import budget_of
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
 

@@ -18,7 +18,7 @@ from graphmill.models.registry import load_plugins, plugins_for_ranks
 from graphmill.prediction.gnn.published import PublishedPredictor
 from graphmill.prediction.gnn.run_predictor import RunPredictor, check_top_k
 from graphmill.prediction.gnn.tables import PredictionQuery, answer, answer_published
-from graphmill.prediction.opening import open_predictor
+from graphmill.prediction.opening import open_predictor, refuse_flags
 from graphmill.runtime.hardware import HardwareRequest, choose_hardware
 from graphmill.runtime.modes import CPU_MODE
 from graphmill.runtime.ranks import TIMEOUT, Ranks, run_job
@@ -148,11 +148,9 @@ def _of_run(ranks: Ranks, request: _Request) -> Iterator[pa.Table]:
 
 
 def _of_stream(ranks: Ranks, request: _Request) -> Iterator[pa.Table]:
-    flags = {"--store": request.store, "--graph-name": request.graph_name, "--memory": request.limit.memory}
-    for flag, given in (flags | {"--procs": ranks.size > 1}).items():
-        if given:
-            raise InputError(f"{flag}: does not apply to {request.run}, which is a stream's folder. Leave it out.")
-    predictor = open_predictor(request.run)
+    flags = {"graph_name": request.graph_name, "memory": request.limit.memory, "procs": ranks.size > 1 or None}
+    refuse_flags(request.run, "a stream's folder", **flags)
+    predictor = open_predictor(request.run, store=request.store, as_of=request.query.as_of)
     if not isinstance(predictor, PublishedPredictor):
-        raise InputError(f"{request.run}: its model is not one of `gnn`, but {predictor.summary}. Try `kge predict`.")
+        raise InputError(f"{request.run}: publishes {predictor.summary}. Try `kge predict` or `serve`.")
     return answer_published(predictor, request.query)

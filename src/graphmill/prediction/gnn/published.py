@@ -18,7 +18,7 @@ from torch import Tensor
 from graphmill.ingest.encoding import Encoding
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.gnn.stream_model import NODES, StreamModel
-from graphmill.prediction.gnn.base import FeatureSchema, GraphPredictor
+from graphmill.prediction.gnn.base import FeatureSpec, GraphPredictor
 from graphmill.prediction.gnn.inductive import InductiveInference, NewEdges
 from graphmill.prediction.id_tables import Id, IdTable
 from graphmill.sources.segment_reader import SegmentReader
@@ -38,7 +38,7 @@ class PublishedPredictor(GraphPredictor):
 
     def __init__(self, published: PublishedModel, segments: SegmentReader, encoding: Encoding | None) -> None:
         self._version, self.nodes, width = published.version, OnDemand(published, segments), published.notes["features"]
-        self._features = FeatureSchema(width, encoding if width else None)
+        self._features = FeatureSpec(width, encoding if width else None)
         self._target, places = self.nodes.model.target()
         self._inductive = _Inductive(self.nodes, published.notes["dim"], np.argsort(places))
 
@@ -78,7 +78,7 @@ class PublishedPredictor(GraphPredictor):
     def inductive(self) -> InductiveInference:
         return self._inductive
 
-    def node_features(self, node_type: str) -> FeatureSchema:
+    def node_features(self, node_type: str) -> FeatureSpec:
         return self._features
 
     def logits(self, nodes: Array) -> Array:

@@ -15,7 +15,7 @@ import pyarrow as pa
 import xxhash
 from msgspec.structs import asdict
 
-from graphmill.inference.base import CHUNK_NODES, Chunk, InferenceOptions
+from graphmill.inference.base import CHUNK_NODES, InferenceOptions, OutputChunk
 from graphmill.inference.layerwise import room_for_layers
 from graphmill.ingest.edges import EDGE_ID, ROW
 from graphmill.ingest.encoding import Encodings
@@ -27,7 +27,7 @@ from graphmill.models.gnn.network import Network
 from graphmill.models.gnn.stack_model import StackModel
 from graphmill.partition import PartitionedGraph
 from graphmill.prediction.base import run_version
-from graphmill.prediction.gnn.base import FeatureSchema, GraphPredictor
+from graphmill.prediction.gnn.base import FeatureSpec, GraphPredictor
 from graphmill.prediction.gnn.layer_cache import LayerCache, stack_of
 from graphmill.prediction.gnn.runs import (
     as_trained,
@@ -56,7 +56,7 @@ from graphmill.store.columns import names_to_arrow
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
 from graphmill.tasks.examples.edges import EdgeExamples
-from graphmill.tasks.examples.links import Links
+from graphmill.tasks.examples.links import LinkExamples
 from graphmill.tasks.examples.nodes import node_messages
 from graphmill.tasks.links import LOGIT, SCORE
 from graphmill.tasks.targets import Target, sigmoid
@@ -174,21 +174,21 @@ class RunPredictor(GraphPredictor):
     def inductive(self) -> LayerCache | None:
         return self._layers
 
-    def node_features(self, node_type: str) -> FeatureSchema:
+    def node_features(self, node_type: str) -> FeatureSpec:
         inputs, encodings = self.model.spec.nodes, self._encodings.nodes
         if len(inputs) == 1:
-            return FeatureSchema(next(iter(inputs.values())).features, next(iter(encodings.values()), None))
-        return FeatureSchema(inputs[node_type].features, encodings.get(node_type))
+            return FeatureSpec(next(iter(inputs.values())).features, next(iter(encodings.values()), None))
+        return FeatureSpec(inputs[node_type].features, encodings.get(node_type))
 
-    def edge_features(self, edge_type: str) -> FeatureSchema:
+    def edge_features(self, edge_type: str) -> FeatureSpec:
         if (name := self._pooled_as.get(edge_type)) is None:
-            return FeatureSchema()
-        return FeatureSchema(self.model.spec.pooled[name].features, encoding_of_edges(self._encodings, name))
+            return FeatureSpec()
+        return FeatureSpec(self.model.spec.pooled[name].features, encoding_of_edges(self._encodings, name))
 
     @property
-    def example_features(self) -> FeatureSchema:
+    def example_features(self) -> FeatureSpec:
         """In an edge task, those of the edge that is judged."""
-        return FeatureSchema(self.model.spec.edge_features, self._encodings.edges.get(self.model.spec.subject))
+        return FeatureSpec(self.model.spec.edge_features, self._encodings.edges.get(self.model.spec.subject))
 
     # By id.
 
@@ -229,7 +229,7 @@ class RunPredictor(GraphPredictor):
 
     # By number.
 
-    def chunks(self, embeddings: bool = False) -> Iterator[Chunk]:
+    def chunks(self, embeddings: bool = False) -> Iterator[OutputChunk]:
         """Of a node task, in bounded memory, on parts too. Only rank 0 gets any."""
         with self.hardware.in_use():
             yield from self.model.chunks(self.source, self._options(), embeddings)
@@ -303,11 +303,11 @@ class RunPredictor(GraphPredictor):
         return logits if self.record.model.get(SCORE) == LOGIT else sigmoid(logits)
 
     @cached_property
-    def links(self) -> Links:
+    def links(self) -> LinkExamples:
         """All of them carry messages now, those that training held out too."""
         if self.task not in ("link", "embed"):
             raise InputError(f"{self.folder.path}: does not predict links. Train a run with --task link.")
-        return Links.unsplit(self.graph, self.model.spec.subject, self.settings)
+        return LinkExamples.unsplit(self.graph, self.model.spec.subject, self.settings)
 
     @cached_property
     def examples(self) -> EdgeExamples:

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 from msgspec import Struct
 
-from graphmill.inference.base import Chunk
-from graphmill.inference.scratch import FileTable
+from graphmill.inference.base import OutputChunk
+from graphmill.inference.scratch import ScratchFile
 from graphmill.kernels.cpu.jit import Array
 from graphmill.prediction.gnn.published import PublishedPredictor
 from graphmill.prediction.gnn.run_predictor import RunPredictor
@@ -114,7 +114,7 @@ def _nodes(predictor: RunPredictor, query: PredictionQuery) -> Iterator[pa.Table
     wanted = np.full(nodes.count, members is None)
     wanted[members if members is not None else []] = True
 
-    def table_of(chunk: Chunk) -> pa.Table:
+    def table_of(chunk: OutputChunk) -> pa.Table:
         table = pa.table({"id": ids[chunk.start : chunk.stop], **target.predictions(chunk.logits)})
         table = table if chunk.embeddings is None else with_embeddings(table, chunk.embeddings)
         return table if members is None else table.filter(wanted[chunk.start : chunk.stop])
@@ -123,17 +123,17 @@ def _nodes(predictor: RunPredictor, query: PredictionQuery) -> Iterator[pa.Table
 
 
 def _in_listed_order(
-    ids: pa.Array, target: Target, chunks: Iterator[Chunk], nodes: Array, scratch: Path | None
+    ids: pa.Array, target: Target, chunks: Iterator[OutputChunk], nodes: Array, scratch: Path | None
 ) -> Iterator[pa.Table]:
     """Chunks come in the graph's order and `nodes` in the user's, so their rows wait in a file."""
     ascending, places = np.unique(nodes, return_inverse=True)
     with ExitStack() as files:
-        kept: list[FileTable] = []  # the logits, and the embeddings if they are wanted
+        kept: list[ScratchFile] = []  # the logits, and the embeddings if they are wanted
         for chunk in chunks:
             first, stop = ascending.searchsorted([chunk.start, chunk.stop])
             parts = [part for part in (chunk.logits, chunk.embeddings) if part is not None]
             for width in (part.shape[1] for part in parts[len(kept) :]):
-                kept.append(files.enter_context(closing(FileTable(len(ascending), width, width, scratch))))
+                kept.append(files.enter_context(closing(ScratchFile(len(ascending), width, width, scratch))))
             for file, part in zip(kept, parts, strict=True):
                 file.write(first, part[ascending[first:stop] - chunk.start])
         maps = [file.mapped() for file in kept]
@@ -144,7 +144,7 @@ def _in_listed_order(
 
 
 def answer_published(predictor: PublishedPredictor, query: PredictionQuery) -> Iterator[pa.Table]:
-    for flag, given in {"--split": query.split, "--as-of": query.as_of, "--top-k": query.about_links}.items():
+    for flag, given in {"--split": query.split, "--top-k": query.about_links}.items():
         _refuse(given, flag, "a stream's model of nodes")
     table, ids = predictor.table(query.node_type), predictor.nodes.everyone()
     if query.names_nodes:

@@ -11,13 +11,11 @@ import numpy as np
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.scores.registry import CustomScore
 from graphmill.prediction.kge.predictor import BLANK, TriplePredictor
+from graphmill.prediction.opening import open_predictor
 from graphmill.runtime.hardware import HardwareRequest
 from graphmill.settings.keywords import plain_value
-from graphmill.sources.segment_reader import SegmentReader
 from graphmill.sources.vocabularies import Vocabulary
-from graphmill.stream.executors.learner import KIND
-from graphmill.stream.ledger import STORE, is_stream, read_ledger
-from graphmill.stream.subscriber import Subscriber
+from graphmill.stream.ledger import is_stream
 from graphmill.support.errors import InputError
 from graphmill.support.spreadsheets import Escaper
 from graphmill.tasks.triple_evaluation import EvalOptions
@@ -39,15 +37,9 @@ def load(run: str | Path, *, store: str | Path | None = None, score: CustomScore
 
 def open_triples(path: Path, store: Path | None, score: CustomScore) -> TriplePredictor:
     if not is_stream(path):
-        return TriplePredictor.of_run(path, store, score)
-    if flag := "--store" if store else "--score" if score else None:
-        raise InputError(f"{flag}: does not apply to {path}, which is a stream's folder. Leave it out.")
-    model, segments = Subscriber(path).model, SegmentReader(path / STORE)
-    if model.notes.get(KIND, "kge") != "kge":
-        raise InputError(f"{path}: its stream trains no knowledge-graph embeddings. Ask it with `graphmill serve`.")
-    segments.show(read_ledger(path).published_store)
-    if not (predictor := TriplePredictor.of_version(model, segments)):
-        raise InputError(f"{path}: the stream has published no trained model of triples yet. Try again later.")
+        return TriplePredictor.of_run(path, store, score)  # It refuses a run of `gnn train` before torch is loaded.
+    if not isinstance(predictor := open_predictor(path, store=store, score=score), TriplePredictor):
+        raise InputError(f"{path}: its stream trains no knowledge-graph embeddings. Try `gnn predict` or `serve`.")
     return predictor
 
 

@@ -14,8 +14,8 @@ from graphmill.kernels.cpu.random import derive_key
 from graphmill.kernels.gpu.device import product_type
 from graphmill.kernels.gpu.tables import PlacedTable
 from graphmill.sampling.block import Block
-from graphmill.sampling.device.feed import active_feed
 from graphmill.sampling.device.placement import Placement, place_edges, place_table
+from graphmill.sampling.device.static_inputs import active_feed
 from graphmill.sampling.neighborhoods import Hop, Neighborhoods, Numbering
 from graphmill.sampling.rows import Rows, Table
 from graphmill.store import Graph
@@ -167,7 +167,7 @@ class DeviceRows(Rows):
     block: DeviceBlock
 
     def __init__(self, table: Table, block: DeviceBlock) -> None:
-        vars(self).update(table=table, block=block, neighborhoods=None, ticket=None, gathered=None)
+        vars(self).update(table=table, block=block, neighborhoods=None, read_request=None, gathered=None)
 
     def placed(self, dtype: torch.dtype) -> PlacedTable:
         """bfloat16 is stored as such, which halves what is read. float16 has too little range."""

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from graphmill.kernels.gpu.device import CudaGraphs
 from graphmill.sampling.batch import Batch
 from graphmill.sampling.checks import check_nodes
-from graphmill.sampling.device.feed import Feed
+from graphmill.sampling.device.static_inputs import StaticInputs
 from graphmill.sampling.pipeline import Batches
 from graphmill.support.errors import InputError
 
@@ -37,7 +37,7 @@ def capture(step: Callable[[Batch], Any], batches: Batches) -> CapturedSteps:
 
 @dataclass
 class _Size:
-    feed: Feed
+    feed: StaticInputs
     rehearsed: int = 0
     replay: Callable[[], None] | None = None
     result: Any = None
@@ -71,8 +71,8 @@ class CapturedSteps:
         if batch.data or batch.blocks:
             raise InputError("only the seeds go into a captured step. Put the stages that add more after .to(device).")
         if count not in self._sizes and len(self._sizes) < _MOST_SIZES:
-            self._sizes[count] = _Size(Feed(count, self._parts.device))
-        size = self._sizes.get(count) or _Size(Feed(count, self._parts.device))
+            self._sizes[count] = _Size(StaticInputs(count, self._parts.device))
+        size = self._sizes.get(count) or _Size(StaticInputs(count, self._parts.device))
         size.feed.send(batch)
         work = partial(self._padded_step, size.feed, batch)
         if size.rehearsed < _REHEARSALS:
@@ -84,7 +84,7 @@ class CapturedSteps:
         size.replay()
         return size.result
 
-    def _padded_step(self, feed: Feed, like: Batch) -> Any:
+    def _padded_step(self, feed: StaticInputs, like: Batch) -> Any:
         assert self._parts
         with feed.active():
             batch = Batch(feed.seeds.long(), like.step, like.seed, node_type=like.node_type, items=feed.items.long())

@@ -17,7 +17,7 @@ from graphmill.kernels.gpu import device as gpu_device
 from graphmill.kernels.gpu.tables import PlacedTable
 from graphmill.sampling.block import to_tensor
 from graphmill.sampling.checks import check_offsets, damaged, in_range, is_typed
-from graphmill.sampling.device.feed import active_feed
+from graphmill.sampling.device.static_inputs import active_feed
 from graphmill.sampling.rows import Table, dense_rows
 from graphmill.store import Graph, PackedMatrix
 

@@ -16,8 +16,8 @@ from graphmill.sampling.batch import Batch
 from graphmill.sampling.block import CPU, Block
 from graphmill.sampling.checks import check_nodes
 from graphmill.sampling.device.block import DeviceBlock, DeviceRows, SampledBlock
-from graphmill.sampling.device.feed import active_feed
 from graphmill.sampling.device.placement import Placement, bytes_on_device, can_place, is_on_disk, placed
+from graphmill.sampling.device.static_inputs import active_feed
 from graphmill.sampling.rows import Rows, is_feature_table, node_column
 from graphmill.sampling.sampler import Fanout, fanouts_by_type
 from graphmill.sampling.stages import column_values, is_for_seeds

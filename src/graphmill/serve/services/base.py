@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,33 +9,32 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from graphmill.ingest.encoding import Encoding
 from graphmill.kernels.cpu.jit import Array
+from graphmill.prediction.base import Predictor
 from graphmill.prediction.id_tables import IdTable
 from graphmill.ranking.lists import CandidateLists
 from graphmill.ranking.neighbors import nearest
 from graphmill.ranking.top_k import TopK
 from graphmill.runtime.embedding import EmbeddingTable
 from graphmill.serve import limits, messages
-from graphmill.serve.index import Indexes, Space, best_of_each
+from graphmill.serve.index import Indexes, SearchSpace, best_of_each
 from graphmill.serve.limits import MAX_ANSWERS, MAX_FLOATS, MAX_LISTED, MAX_PRODUCTS, Limits, Refused, check_at_most
 from graphmill.serve.messages import Id
-from graphmill.support.errors import suggest
+from graphmill.support.errors import InputError, suggest
 
 _QUICK_IDS = 32
 _SAMPLE = 256  # queries on which an index is tuned and measured
 
 
 @dataclass(frozen=True)
-class Setup:
+class ServiceContext:
     """What outlasts a version."""
 
     limits: Limits
     indexes: Indexes
-    encoding: Encoding | None = None  # of a stream's features, once a table has settled it
 
 
-class Finder:
+class IdResolver:
     """Turns one request's ids into row numbers, and keeps those that it passed over."""
 
     def __init__(self, request: messages.Request) -> None:
@@ -46,33 +44,33 @@ class Finder:
     def unknown(self) -> list[Id]:
         return list(self._unknown)
 
-    def numbers(self, catalogue: IdTable, ids: Sequence[Id]) -> Array:
+    def numbers(self, id_table: IdTable, ids: Sequence[Id]) -> Array:
         """With `skip_unknown`, -1 for those."""
-        found = catalogue.find([*map(str, ids)])
+        found = id_table.find([*map(str, ids)])
         if len(found) and found.min() < 0:
             unknown = dict.fromkeys(ids[at] for at in np.flatnonzero(found < 0).tolist())
             if not self._skips:
                 first, more = str(next(iter(unknown)))[:80], f", nor {len(unknown) - 1:,} more" * (len(unknown) > 1)
-                remedy = f'Write ids as they were imported, such as {catalogue.example!r}, or add "skip_unknown": true.'
-                raise Refused(f"no {catalogue.name} has the id {first!r}{more}. {remedy}", 404, list(unknown))
+                remedy = f'Write ids as they were imported, such as {id_table.example!r}, or add "skip_unknown": true.'
+                raise Refused(f"no {id_table.name} has the id {first!r}{more}. {remedy}", 404, list(unknown))
             self._unknown |= unknown
         return found
 
-    def known(self, catalogue: IdTable, ids: list[Id]) -> tuple[list[Id], Array]:
-        found = self.numbers(catalogue, ids)
+    def known(self, id_table: IdTable, ids: list[Id]) -> tuple[list[Id], Array]:
+        found = self.numbers(id_table, ids)
         if not self._unknown:
             return ids, found
         return [ids[at] for at in np.flatnonzero(found >= 0)], found[found >= 0]
 
-    def among(self, catalogue: IdTable, candidates: list[Id] | None) -> Array | None:
+    def among(self, id_table: IdTable, candidates: list[Id] | None) -> Array | None:
         if candidates is None:
             return None
         check_at_most(len(candidates), MAX_LISTED, "candidates")
-        return np.unique(self.known(catalogue, candidates)[1])
+        return np.unique(self.known(id_table, candidates)[1])
 
 
 @dataclass(frozen=True)
-class Subjects:
+class QueryNodes:
     """Whom a request is about."""
 
     ids: list[Id]
@@ -82,19 +80,19 @@ class Subjects:
     neighbors: dict[str, tuple[Array, Array]] | None = None  # of new nodes, by type: (whose, which)
 
 
-class Service(ABC):
+class Service:
     """Nothing that it reads changes while it is served, so any number of threads may ask at once."""
 
     edge_types: Sequence[str] = ()
     cold_routes: Sequence[str] = ()  # not warmed up
 
-    def __init__(self, version: int | str, summary: str, catalogues: Sequence[IdTable], setup: Setup) -> None:
-        self.version, self.summary, self.limits, self.indexes = version, summary, setup.limits, setup.indexes
-        self.catalogues = {catalogue.name: catalogue for catalogue in catalogues}
+    def __init__(self, predictor: Predictor, context: ServiceContext) -> None:
+        self.version, self.summary, self.id_tables = predictor.version, predictor.summary, predictor.tables
+        self.limits, self.indexes = context.limits, context.indexes
 
-    @abstractmethod
     def examples(self) -> dict[str, list[dict[str, Any]]]:
         """Requests for each route that this model answers. Between them they reach all of its kernels."""
+        return {route: [{"ids": [self.id_table(None).example]}] for route in ("embed", "similar")}
 
     def is_quick(self, request: messages.Request) -> bool:
         """Whether it is a small lookup, which takes less than handing it to a thread would."""
@@ -112,30 +110,30 @@ class Service(ABC):
         raise self._lacks("complete")
 
     def embed(self, request: messages.Embed) -> messages.Embeddings:
-        finder = Finder(request)
-        subjects = self.subjects(request, self.catalogue(request.type), finder)
-        rows = [*map(messages.Embedding, subjects.ids, subjects.embeddings.tolist())]
-        return messages.Embeddings(self.version, rows, finder.unknown)
+        resolver = IdResolver(request)
+        query_nodes = self.query_nodes(request, self.id_table(request.type), resolver)
+        rows = [*map(messages.Embedding, query_nodes.ids, query_nodes.embeddings.tolist())]
+        return messages.Embeddings(self.version, rows, resolver.unknown)
 
     def similar(self, request: messages.Similar) -> messages.Rankings:
-        finder, catalogue = Finder(request), self.catalogue(request.type)
-        subjects, among = self.subjects(request, catalogue, finder), finder.among(catalogue, request.candidates)
-        numbers = subjects.numbers
-        itself = CandidateLists.empty(len(subjects.ids)) if numbers is None else CandidateLists.one_each(numbers)
+        resolver, id_table = IdResolver(request), self.id_table(request.type)
+        query_nodes, among = self.query_nodes(request, id_table, resolver), resolver.among(id_table, request.candidates)
+        numbers = query_nodes.numbers
+        itself = CandidateLists.empty(len(query_nodes.ids)) if numbers is None else CandidateLists.one_each(numbers)
 
         def queries() -> Array:
-            return catalogue.rows[sample_rows(len(catalogue.rows))]
+            return id_table.rows[sample_rows(len(id_table.rows))]
 
-        space = Space(f"{request.similarity} of {catalogue.name}", request.similarity, catalogue, queries)
-        best, exact = self.search(space, subjects.embeddings, itself, among, request)
-        return self.rankings(subjects, catalogue, best, exact, finder)
+        space = SearchSpace(f"{request.similarity} of {id_table.name}", request.similarity, id_table, queries)
+        best, exact = self.search(space, query_nodes.embeddings, itself, among, request)
+        return self.rankings(query_nodes, id_table, best, exact, resolver)
 
-    def catalogue(self, name: str | None) -> IdTable:
+    def id_table(self, name: str | None) -> IdTable:
         if name is None:
-            return next(iter(self.catalogues.values()))
-        if name not in self.catalogues:
-            raise Refused(f"the model has no type {name[:80]!r}. {suggest(name[:80], self.catalogues)}")
-        return self.catalogues[name]
+            return next(iter(self.id_tables.values()))
+        if name not in self.id_tables:
+            raise Refused(f"the model has no type {name[:80]!r}. {suggest(name[:80], self.id_tables)}")
+        return self.id_tables[name]
 
     def check_one_of(self, request: messages.Request) -> None:
         """Exactly one list of queries is given, and it is within the limit."""
@@ -146,30 +144,29 @@ class Service(ABC):
             raise Refused(f"the request has {has}. Give one of {', '.join(names)}, as /v1/model shows.")
         check_at_most(len(getattr(request, given[0])), self.limits.max_batch, given[0])
 
-    def subjects(self, request: messages.AboutNodes, catalogue: IdTable, finder: Finder) -> Subjects:
+    def query_nodes(self, request: messages.AboutNodes, id_table: IdTable, resolver: IdResolver) -> QueryNodes:
         self.check_one_of(request)
-        check_at_most(len(request.ids or request.nodes or ()) * catalogue.width, MAX_FLOATS, "numbers of embeddings")
+        check_at_most(len(request.ids or request.nodes or ()) * id_table.width, MAX_FLOATS, "numbers of embeddings")
         if request.ids is None:
-            return self.new_nodes(request.nodes or [], catalogue, finder)
-        ids, numbers = finder.known(catalogue, request.ids)
-        return Subjects(ids, np.asarray(catalogue.rows[numbers]), numbers)
+            return self.new_nodes(request.nodes or [], id_table, resolver)
+        ids, numbers = resolver.known(id_table, request.ids)
+        return QueryNodes(ids, np.asarray(id_table.rows[numbers]), numbers)
 
-    def new_nodes(self, nodes: list[messages.NewNode], catalogue: IdTable, finder: Finder) -> Subjects:
+    def new_nodes(self, nodes: list[messages.NewNode], id_table: IdTable, resolver: IdResolver) -> QueryNodes:
         raise Refused("this model has no stack of graph layers, so it knows only its graph's ids. Give `ids`.")
 
     def search(
         self,
-        space: Space,
+        space: SearchSpace,
         vectors: Array,
         exclude: CandidateLists,
         among: Array | None,
         request: messages.Similar | messages.Links,
     ) -> tuple[TopK, bool]:
         """The best rows for each vector, and whether they are exact."""
-        if among is None and (unfinished := space.catalogue.fill(limits.FILL_SECONDS)):
-            done = "{:,} of this version's {:,} nodes are computed so far".format(*unfinished)
-            raise Refused(f"{done}. Ask again to go on, or list `candidates`.", 503)
-        table = EmbeddingTable(space.catalogue.rows)
+        if among is None:
+            _fill(space.id_table)
+        table = EmbeddingTable(space.id_table.rows)
 
         def exactly(rows: slice, some: Array | None) -> TopK:
             return nearest(table, vectors[rows], request.k, space.similarity, exclude[rows], some)
@@ -178,7 +175,7 @@ class Service(ABC):
 
     def best(
         self,
-        space: Space,
+        space: SearchSpace,
         vectors: Callable[[], Array],
         spare: Array,
         exactly: Callable[[slice, Array | None], TopK],
@@ -187,21 +184,21 @@ class Service(ABC):
     ) -> tuple[TopK, bool]:
         """`exactly(queries, among)` is the exact search. An index only narrows its candidates, of which each query
         may strike out `spare`."""
-        queries, (rows, width) = len(spare), space.catalogue.rows.shape
+        queries, (rows, width) = len(spare), space.id_table.rows.shape
         self.check_k(request.k, queries)
         rows = rows if among is None else len(among)
         if not (queries and rows):
             return TopK.empty(queries), True
         index = (
             None
-            if request.exact or among is not None or not space.catalogue.drifts_slowly
+            if request.exact or among is not None or not space.id_table.drifts_slowly
             else self.indexes.get(space, self.version)
         )
         if index is None:
             check_work(queries, rows * width)
             return exactly(slice(None), among), True
         check_work(queries, int(index.scanned_share * rows * width))
-        return best_of_each(index.shortlists(vectors(), request.k, spare, space.catalogue), exactly, request.k), False
+        return best_of_each(index.shortlists(vectors(), request.k, spare, space.id_table), exactly, request.k), False
 
     def check_k(self, k: int, queries: int) -> None:
         if k > self.limits.max_k:
@@ -209,13 +206,13 @@ class Service(ABC):
         check_at_most(queries * k, MAX_ANSWERS, "matches in all")
 
     def rankings(
-        self, subjects: Subjects, catalogue: IdTable, best: TopK, exact: bool, finder: Finder
+        self, query_nodes: QueryNodes, id_table: IdTable, best: TopK, exact: bool, resolver: IdResolver
     ) -> messages.Rankings:
-        results = [*map(messages.Ranking, subjects.ids, matches(catalogue, best))]
-        return messages.Rankings(self.version, exact, results, finder.unknown)
+        results = [*map(messages.Ranking, query_nodes.ids, matches(id_table, best))]
+        return messages.Rankings(self.version, exact, results, resolver.unknown)
 
     def describe(self, name: str) -> messages.Description:
-        types = [messages.TypeFacts(one.name, one.count, one.width) for one in self.catalogues.values()]
+        types = [messages.TypeFacts(one.name, one.count, one.width) for one in self.id_tables.values()]
         most = {name: getattr(self.limits, name) for name in ("max_body", "max_batch", "max_k")}
         facts = types, list(self.edge_types), self.examples(), self.indexes.facts(), most
         return messages.Description(self.version, name, self.summary, *facts)
@@ -230,7 +227,7 @@ class Service(ABC):
                 getattr(self, route)(request)
 
     def _a_candidate(self, request: messages.Request) -> list[Id]:
-        return [self.catalogue(None).example]
+        return [self.id_table(None).example]
 
     def _is_lookup(self, request: messages.Predict | messages.Embed) -> bool:
         return isinstance(request, messages.Embed)
@@ -240,9 +237,19 @@ class Service(ABC):
         return Refused(f"this model ({self.summary}) does not answer /v1/{route}. It answers {routes}.")
 
 
-def matches(catalogue: IdTable, best: TopK) -> list[list[messages.Match]]:
+def _fill(table: IdTable) -> None:
+    try:
+        unfinished = table.fill(limits.FILL_SECONDS)
+    except InputError as error:
+        raise Refused(str(error)) from None
+    if unfinished:
+        done = "{:,} of this version's {:,} nodes are computed so far".format(*unfinished)
+        raise Refused(f"{done}. Ask again to go on, or list `candidates`.", 503)
+
+
+def matches(id_table: IdTable, best: TopK) -> list[list[messages.Match]]:
     found = best.numbers >= 0
-    flat = [*map(messages.Match, catalogue.ids(best.numbers[found]), best.scores[found].tolist())]
+    flat = [*map(messages.Match, id_table.ids(best.numbers[found]), best.scores[found].tolist())]
     stops = np.cumsum(found.sum(1)).tolist()
     return [flat[start:stop] for start, stop in zip([0, *stops], stops, strict=False)]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,43 +10,31 @@ import pyarrow as pa
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.prediction.gnn.base import GraphPredictor
-from graphmill.prediction.gnn.published import PublishedPredictor
 from graphmill.prediction.gnn.run_predictor import RunPredictor
 from graphmill.prediction.id_tables import IdTable, StoredTable
 from graphmill.ranking.lists import CandidateLists
 from graphmill.ranking.top_k import TopK
 from graphmill.serve import messages
-from graphmill.serve.index import Space
+from graphmill.serve.index import SearchSpace
 from graphmill.serve.limits import Refused
 from graphmill.serve.messages import Id, NewNode
-from graphmill.serve.services.base import Finder, Service, Setup, Subjects, sample_rows
+from graphmill.serve.services.base import IdResolver, QueryNodes, Service, ServiceContext, sample_rows
 from graphmill.serve.services.new_nodes import example_features, feature_row, infer_new_nodes
 from graphmill.sources.ids import IdIndex
-from graphmill.sources.segment_reader import SegmentReader
 from graphmill.store.columns import Text
-from graphmill.stream.subscriber import PublishedModel
 
 _WIDEST_EXAMPLE = 256  # features; a wider vector is shown by `active`
 
 log = logging.getLogger("graphmill")
 
 
-def of_run(run: Path, store: Path | None, setup: Setup, as_of: str | None = None) -> GraphService:
-    return graph_service(RunPredictor.open(run, store, as_of=as_of), setup)
-
-
-def of_stream(model: PublishedModel, segments: SegmentReader, setup: Setup) -> GraphService | None:
-    predictor = PublishedPredictor.of_version(model, segments, setup.encoding)
-    return graph_service(predictor, setup) if predictor else None
-
-
-def graph_service(predictor: GraphPredictor, setup: Setup) -> GraphService:
+def graph_service(predictor: GraphPredictor, context: ServiceContext) -> GraphService:
     if isinstance(predictor, RunPredictor):
         log.info(f"{predictor.folder.path}: computing the layers' outputs for {predictor.graph.num_nodes:,} nodes")
         predictor.keep_layers()
         if predictor.task != "node":
-            return (EdgeService if predictor.task == "edge" else LinkService)(predictor, setup)
-    return NodeService(predictor, setup)
+            return (EdgeService if predictor.task == "edge" else LinkService)(predictor, context)
+    return NodeService(predictor, context)
 
 
 def with_ids(ids: list[Id], columns: dict[str, pa.Array | Array]) -> list[dict[str, Any]]:
@@ -56,8 +43,8 @@ def with_ids(ids: list[Id], columns: dict[str, pa.Array | Array]) -> list[dict[s
 
 
 class GraphService(Service):
-    def __init__(self, predictor: GraphPredictor, setup: Setup) -> None:
-        super().__init__(predictor.version, predictor.summary, list(predictor.tables.values()), setup)
+    def __init__(self, predictor: GraphPredictor, context: ServiceContext) -> None:
+        super().__init__(predictor, context)
         self._predictor, self.edge_types = predictor, list(predictor.edge_types)
         self._sources, self._targets = predictor.tables[predictor.node_type], predictor.tables[predictor.target_type]
 
@@ -67,15 +54,15 @@ class GraphService(Service):
             about.append({"nodes": [self._example_node()]})
         return {"predict": about, "embed": about, "similar": about}
 
-    def new_nodes(self, nodes: list[NewNode], catalogue: IdTable, finder: Finder) -> Subjects:
+    def new_nodes(self, nodes: list[NewNode], id_table: IdTable, resolver: IdResolver) -> QueryNodes:
         if not (inductive := self._predictor.inductive):
-            return super().new_nodes(nodes, catalogue, finder)
-        return infer_new_nodes(self._predictor, inductive, nodes, catalogue.name, finder)
+            return super().new_nodes(nodes, id_table, resolver)
+        return infer_new_nodes(self._predictor, inductive, nodes, id_table.name, resolver)
 
-    def _pairs(self, pairs: list[messages.Pair], finder: Finder) -> tuple[list[int], Array, Array]:
+    def _pairs(self, pairs: list[messages.Pair], resolver: IdResolver) -> tuple[list[int], Array, Array]:
         """The positions of those whose ends are known, and the ends' embeddings."""
-        sources = finder.numbers(self._sources, [pair.source for pair in pairs])
-        targets = finder.numbers(self._targets, [pair.target for pair in pairs])
+        sources = resolver.numbers(self._sources, [pair.source for pair in pairs])
+        targets = resolver.numbers(self._targets, [pair.target for pair in pairs])
         kept = np.flatnonzero((sources >= 0) & (targets >= 0))
         return kept.tolist(), self._sources.rows[sources[kept]], self._targets.rows[targets[kept]]
 
@@ -88,7 +75,7 @@ class GraphService(Service):
         width, encoding = self._predictor.node_features(kind)
         is_wide = width > _WIDEST_EXAMPLE and not (encoding and encoding.prepared)
         into = {
-            name: self.catalogues[source]
+            name: self.id_tables[source]
             for name, (source, target) in self._predictor.edge_types.items()
             if target == kind
         }
@@ -108,17 +95,17 @@ class GraphService(Service):
 class NodeService(GraphService):
     def predict(self, request: messages.Predict) -> messages.Predictions:
         self.check_one_of(request)
-        finder = Finder(request)
+        resolver = IdResolver(request)
         if request.ids is not None:
-            ids, nodes = finder.known(self._sources, request.ids)
+            ids, nodes = resolver.known(self._sources, request.ids)
             rows = [{"id": one, **row} for one, row in zip(ids, self._predictor.records(nodes), strict=True)]
         elif request.nodes is not None:
-            subjects = self.subjects(request, self._sources, finder)
-            assert subjects.logits is not None
-            rows = with_ids(subjects.ids, self._predictor.target.predictions(subjects.logits))
+            query_nodes = self.query_nodes(request, self._sources, resolver)
+            assert query_nodes.logits is not None
+            rows = with_ids(query_nodes.ids, self._predictor.target.predictions(query_nodes.logits))
         else:
             raise Refused("this model predicts for nodes, not for edges. Give `ids` or `nodes`.")
-        return messages.Predictions(self.version, rows, finder.unknown)
+        return messages.Predictions(self.version, rows, resolver.unknown)
 
     def _is_lookup(self, request: messages.Predict | messages.Embed) -> bool:
         return self._sources.is_computed(request.ids or [])
@@ -127,8 +114,8 @@ class NodeService(GraphService):
 class EdgeService(GraphService):
     _predictor: RunPredictor
 
-    def __init__(self, predictor: RunPredictor, setup: Setup) -> None:
-        super().__init__(predictor, setup)
+    def __init__(self, predictor: RunPredictor, context: ServiceContext) -> None:
+        super().__init__(predictor, context)
         ids = predictor.edge_ids(given := predictor.examples.given)
         self._edges = _EdgeIds(ids.to_numpy() if pa.types.is_integer(ids.type) else Text.of(ids.to_pylist()), given)
         self._width, self._edge_encoding = predictor.example_features
@@ -139,13 +126,13 @@ class EdgeService(GraphService):
 
     def predict(self, request: messages.Predict) -> messages.Predictions:
         self.check_one_of(request)
-        finder = Finder(request)
+        resolver = IdResolver(request)
         if request.ids is not None:
-            ids, found = finder.known(self._edges, request.ids)
+            ids, found = resolver.known(self._edges, request.ids)
             table = self._predictor.edge_table(self._edges.edges[found]).to_pylist() if ids else []
             rows = [row | {"id": one} for one, row in zip(ids, table, strict=True)]
         elif request.edges is not None:
-            kept, *ends = self._pairs(request.edges, finder)
+            kept, *ends = self._pairs(request.edges, resolver)
             features = np.zeros((len(kept), self._width), np.float32)
             for row, at in enumerate(kept):
                 features[row] = feature_row(
@@ -158,7 +145,7 @@ class EdgeService(GraphService):
             rows = [_with_ends(row, request.edges[at]) for row, at in zip(rows, kept, strict=True)]
         else:
             raise Refused("this model predicts for edges, not for nodes. Give edges' `ids`, or pairs as `edges`.")
-        return messages.Predictions(self.version, rows, finder.unknown)
+        return messages.Predictions(self.version, rows, resolver.unknown)
 
 
 class _EdgeIds(StoredTable):
@@ -173,33 +160,35 @@ class _EdgeIds(StoredTable):
 class LinkService(GraphService):
     _predictor: RunPredictor
 
-    def __init__(self, predictor: RunPredictor, setup: Setup) -> None:
-        super().__init__(predictor, setup)
+    def __init__(self, predictor: RunPredictor, context: ServiceContext) -> None:
+        super().__init__(predictor, context)
         self._queries, self._bias = predictor.encoder.link_queries, np.float32(predictor.encoder.link_bias)
         sources = self._sources.rows
-        self._space = Space("links", "dot", self._targets, lambda: self._queries(sources[sample_rows(len(sources))]))
+        self._space = SearchSpace(
+            "links", "dot", self._targets, lambda: self._queries(sources[sample_rows(len(sources))])
+        )
 
     def examples(self) -> dict[str, list[dict[str, Any]]]:
         usual = super().examples()
         return {"links": usual["embed"]} | usual | {"predict": [{"edges": [self._example_pair()]}]}
 
     def links(self, request: messages.Links) -> messages.Rankings:
-        finder = Finder(request)
-        subjects = self.subjects(request, self._sources, finder)
-        if subjects.numbers is not None:
-            exclude = self._predictor.links.left_out(subjects.numbers, known=not request.keep_known)
+        resolver = IdResolver(request)
+        query_nodes = self.query_nodes(request, self._sources, resolver)
+        if query_nodes.numbers is not None:
+            exclude = self._predictor.links.left_out(query_nodes.numbers, known=not request.keep_known)
         else:
             nothing = np.empty(0, np.int64), np.empty(0, np.int64)
-            linked = {} if request.keep_known else subjects.neighbors or {}
-            exclude = CandidateLists.of(*linked.get(self._targets.name, nothing), len(subjects.ids))
-        among = finder.among(self._targets, request.candidates)
-        best, exact = self.search(self._space, self._queries(subjects.embeddings), exclude, among, request)
+            linked = {} if request.keep_known else query_nodes.neighbors or {}
+            exclude = CandidateLists.of(*linked.get(self._targets.name, nothing), len(query_nodes.ids))
+        among = resolver.among(self._targets, request.candidates)
+        best, exact = self.search(self._space, self._queries(query_nodes.embeddings), exclude, among, request)
         return self.rankings(
-            subjects,
+            query_nodes,
             self._targets,
             TopK(best.numbers, self._predictor.as_scores(best.scores + self._bias)),
             exact,
-            finder,
+            resolver,
         )
 
     def predict(self, request: messages.Predict) -> messages.Predictions:
@@ -214,12 +203,12 @@ class LinkService(GraphService):
                 best = next(iter(result.matches), None)
                 rows.append({"id": result.id, "prediction": best and best.id, "score": best and best.score})
             return messages.Predictions(self.version, rows, found.unknown)
-        finder = Finder(request)
-        kept, sources, targets = self._pairs(request.edges, finder)
+        resolver = IdResolver(request)
+        kept, sources, targets = self._pairs(request.edges, resolver)
         logits = np.einsum("ij,ij->i", self._queries(sources), targets) + self._bias
         rows = with_ids(list(kept), {"prediction": logits > 0, "score": self._predictor.as_scores(logits)})
         rows = [_with_ends(row, request.edges[at]) for row, at in zip(rows, kept, strict=True)]
-        return messages.Predictions(self.version, rows, finder.unknown)
+        return messages.Predictions(self.version, rows, resolver.unknown)
 
     def _a_candidate(self, request: messages.Request) -> list[Id]:
         return [(self._targets if isinstance(request, messages.Links) else self._sources).example]

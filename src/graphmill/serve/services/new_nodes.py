@@ -12,18 +12,18 @@ from graphmill.prediction.gnn.base import GraphPredictor
 from graphmill.prediction.gnn.inductive import InductiveInference, NewEdges
 from graphmill.serve.limits import MAX_FLOATS, MAX_LISTED, Refused, check_at_most
 from graphmill.serve.messages import Features, Neighbor, NewNode
-from graphmill.serve.services.base import Finder, Subjects
+from graphmill.serve.services.base import IdResolver, QueryNodes
 from graphmill.store.edge_types import relation_of
 from graphmill.support.errors import InputError, suggest
 
 
 def infer_new_nodes(
-    predictor: GraphPredictor, inductive: InductiveInference, nodes: list[NewNode], kind: str, finder: Finder
-) -> Subjects:
+    predictor: GraphPredictor, inductive: InductiveInference, nodes: list[NewNode], kind: str, resolver: IdResolver
+) -> QueryNodes:
     count, ends = sum(len(node.neighbors) for node in nodes), predictor.edge_types
     check_at_most(count, MAX_LISTED, "neighbours")
     check_at_most((count + len(nodes)) * inductive.width, MAX_FLOATS, "features of nodes and neighbours")
-    edges = _edges(predictor, nodes, kind, finder, inductive.drops_weightless)
+    edges = _edges(predictor, nodes, kind, resolver, inductive.drops_weightless)
     embeddings, logits = inductive.infer(kind, _node_features(nodes, *predictor.node_features(kind)), edges)
     # A search squares them, so that must be finite too.
     if not all(rows is None or (np.abs(rows) < 1e15).all() for rows in (embeddings, logits)):
@@ -33,11 +33,11 @@ def infer_new_nodes(
         own = [one for name, one in edges.items() if ends[name][0] == source]
         neighbors[source] = np.concatenate([e.owners for e in own]), np.concatenate([e.sources for e in own])
     ids = [at if node.id is None else node.id for at, node in enumerate(nodes)]
-    return Subjects(ids, embeddings, None, logits, neighbors)
+    return QueryNodes(ids, embeddings, None, logits, neighbors)
 
 
 def _edges(
-    predictor: GraphPredictor, nodes: list[NewNode], kind: str, finder: Finder, drops_weightless: bool
+    predictor: GraphPredictor, nodes: list[NewNode], kind: str, resolver: IdResolver, drops_weightless: bool
 ) -> dict[str, NewEdges]:
     into = [name for name, (_, target) in predictor.edge_types.items() if target == kind]
     listed: dict[str, list[tuple[int, Neighbor]]] = {name: [] for name in predictor.edge_types}
@@ -51,7 +51,7 @@ def _edges(
                 listed[names[one.edge_type]].append((at, one))
     edges = {}
     for name, rows in listed.items():
-        sources = finder.numbers(predictor.tables[predictor.edge_types[name][0]], [one.id for _, one in rows])
+        sources = resolver.numbers(predictor.tables[predictor.edge_types[name][0]], [one.id for _, one in rows])
         known, (width, encoding) = [rows[at] for at in np.flatnonzero(sources >= 0)], predictor.edge_features(name)
         features = np.empty((len(known), width), np.float32)
         for row, (at, one) in enumerate(known if width else ()):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,22 +13,22 @@ from graphmill.prediction.kge.predictor import BLANK, PARTS, TriplePredictor
 from graphmill.ranking.lists import CandidateLists
 from graphmill.ranking.top_k import TopK
 from graphmill.serve import messages
-from graphmill.serve.index import Space
+from graphmill.serve.index import SearchSpace
 from graphmill.serve.limits import Refused
-from graphmill.serve.services.base import Finder, Service, Setup, check_work, matches, sample_rows
-from graphmill.sources.segment_reader import SegmentReader
+from graphmill.serve.services.base import IdResolver, Service, ServiceContext, check_work, matches, sample_rows
 from graphmill.sources.triples import query_keys
-from graphmill.stream.subscriber import PublishedModel
 from graphmill.support.errors import InputError
 
 
 class TripleService(Service):
     cold_routes = ("predict",)  # It reads the whole table for each relation, with the kernels of `complete`.
 
-    def __init__(self, predictor: TriplePredictor, setup: Setup) -> None:
-        super().__init__(predictor.version, predictor.summary, [*predictor.tables.values()], setup)
+    def __init__(self, predictor: TriplePredictor, context: ServiceContext) -> None:
+        super().__init__(predictor, context)
         self._predictor, (self._entities, self._relations) = predictor, predictor.tables.values()
-        self._space = Space("completions", predictor.decoder.similarity or "", self._entities, self._sample_vectors)
+        self._space = SearchSpace(
+            "completions", predictor.decoder.similarity or "", self._entities, self._sample_vectors
+        )
 
     def examples(self) -> dict[str, list[dict[str, Any]]]:
         head, relation = self._entities.example, self._relations.example
@@ -46,37 +45,37 @@ class TripleService(Service):
         self.check_one_of(request)
         if request.ids is None:
             raise Refused("a knowledge graph predicts by `ids`. To score a triple, use /v1/complete.")
-        finder = Finder(request)
-        ids, heads = finder.known(self._entities, request.ids)
+        resolver = IdResolver(request)
+        ids, heads = resolver.known(self._entities, request.ids)
         check_work(len(ids), len(self._relations.rows) * self._entities.rows.size)
         rows = self._predictor.predictions(self._entities.ids(heads)).to_pylist()
         as_asked = [row | {"id": one} for row, one in zip(rows, ids, strict=True)]
-        return messages.Predictions(self.version, as_asked, finder.unknown)
+        return messages.Predictions(self.version, as_asked, resolver.unknown)
 
     def complete(self, request: messages.Complete) -> messages.Completions:
         self.check_one_of(request)
         self.check_k(request.k, len(request.triples))
-        finder = Finder(request)
-        triples, queries = self._queries(request.triples, finder)
+        resolver = IdResolver(request)
+        triples, queries = self._queries(request.triples, resolver)
         results = [messages.Completion(one.head, one.relation, one.tail, None, []) for one in triples]
         wants_relation, wants_entity = queries[:, 1] == BLANK, (queries[:, ::2] == BLANK).any(1)
         if wants_relation.any() and (request.candidate_type is not None or (wants_entity.any() and request.candidates)):
             raise Refused("the candidates are entities, and a triple asks for its relation. Ask for it apart.")
         exact = True
         if len(rows := np.flatnonzero(wants_entity)):
-            best, exact = self._best_entities(queries[rows], request, finder)
+            best, exact = self._best_entities(queries[rows], request, resolver)
             for at, found in zip(rows, matches(self._entities, best), strict=True):
                 results[at].matches = found
         if len(rows := np.flatnonzero(wants_relation)):
-            best = self._best_relations(queries[rows], request, finder)
+            best = self._best_relations(queries[rows], request, resolver)
             for at, found in zip(rows, matches(self._relations, best), strict=True):
                 results[at].matches = found
         if len(rows := np.flatnonzero(~(wants_entity | wants_relation))):
             for at, score in zip(rows, self._predictor.scores(queries[rows]).tolist(), strict=True):
                 results[at].score = score
-        return messages.Completions(self.version, exact, results, finder.unknown)
+        return messages.Completions(self.version, exact, results, resolver.unknown)
 
-    def _queries(self, triples: list[messages.Triple], finder: Finder) -> tuple[list[messages.Triple], Array]:
+    def _queries(self, triples: list[messages.Triple], resolver: IdResolver) -> tuple[list[messages.Triple], Array]:
         """Those whose ids are all known, and their numbers."""
         for at, triple in enumerate(triples):
             if [getattr(triple, part) for part in PARTS].count(None) > 1:
@@ -85,16 +84,16 @@ class TripleService(Service):
         for column, part in enumerate(PARTS):
             rows = [at for at, triple in enumerate(triples) if getattr(triple, part) is not None]
             table = self._relations if part == "relation" else self._entities
-            queries[rows, column] = finder.numbers(table, [getattr(triples[at], part) for at in rows])
+            queries[rows, column] = resolver.numbers(table, [getattr(triples[at], part) for at in rows])
             is_known[rows] &= queries[rows, column] >= 0
         return [triples[at] for at in np.flatnonzero(is_known)], queries[is_known]
 
-    def _best_entities(self, queries: Array, request: messages.Complete, finder: Finder) -> tuple[TopK, bool]:
+    def _best_entities(self, queries: Array, request: messages.Complete, resolver: IdResolver) -> tuple[TopK, bool]:
         predictor, exclude = self._predictor, CandidateLists.empty(len(queries))
         if request.exclude_known:
             with _needing_the_store():
                 exclude = predictor.known_answers(queries, indexed=True)
-        among = finder.among(self._entities, request.candidates)
+        among = resolver.among(self._entities, request.candidates)
         if request.candidate_type is not None:
             try:
                 typed = predictor.of_types([request.candidate_type])
@@ -110,8 +109,8 @@ class TripleService(Service):
 
         return self.best(self._space, vectors, exclude.sizes, exactly, among, request)
 
-    def _best_relations(self, queries: Array, request: messages.Complete, finder: Finder) -> TopK:
-        among = finder.among(self._relations, request.candidates)
+    def _best_relations(self, queries: Array, request: messages.Complete, resolver: IdResolver) -> TopK:
+        among = resolver.among(self._relations, request.candidates)
         count = len(self._relations.rows if among is None else among)
         check_work(len(queries), 64 * count * self._relations.width)  # Each pair gathers its own rows.
         with _needing_the_store():
@@ -130,12 +129,3 @@ def _needing_the_store() -> Iterator[None]:
         yield
     except InputError:
         raise Refused("`exclude_known` needs the run's store, which is gone. Start the server with --store.") from None
-
-
-def of_run(run: Path, store: Path | None, score: str | None, setup: Setup) -> TripleService:
-    return TripleService(TriplePredictor.of_run(run, store, score), setup)
-
-
-def of_stream(model: PublishedModel, segments: SegmentReader, setup: Setup) -> TripleService | None:
-    predictor = TriplePredictor.of_version(model, segments)
-    return TripleService(predictor, setup) if predictor else None

@@ -20,7 +20,7 @@ from graphmill.kernels.gpu.device import CudaGraphs
 from graphmill.runtime.loop import StepTotals
 from graphmill.runtime.signals import StopRequest
 from graphmill.sampling import Batch
-from graphmill.sampling.device.feed import Feed
+from graphmill.sampling.device.static_inputs import StaticInputs
 from graphmill.sources.base import WHOLE_SIZE
 from graphmill.store import FEATURES
 from graphmill.strategies.gnn.gpu_resident import GpuResident
@@ -50,7 +50,7 @@ class CapturedTrainer(GradientTrainer):
         self._labels = target.wanted(task.training_labels).to(self.device)
         self._class_weights = None if weights is None else weights.to(self.device)
         self._graphs, self._stages = CudaGraphs(self.device), self.strategy.device_stages()
-        self._replays: dict[int, tuple[Feed, Callable[[], None]]] = {}
+        self._replays: dict[int, tuple[StaticInputs, Callable[[], None]]] = {}
         own_gpus = self.ranks.all_gather_json(self.ranks.local_size <= torch.cuda.device_count())
         self._by_nccl = all(own_gpus) and torch.distributed.is_nccl_available()  # It refuses ranks that share a GPU.
         self.rooms = self._try_rooms()
@@ -100,7 +100,7 @@ class CapturedTrainer(GradientTrainer):
             self._gradient.copy_(summed)
             self._update(feed)
 
-    def _work(self, feed: Feed) -> None:
+    def _work(self, feed: StaticInputs) -> None:
         """It is what the graph holds."""
         pieces = zip(self._parameters.items(), self._state[0].split(self._sizes), strict=True)
         weights = {name: flat.view(like.shape).detach().requires_grad_() for (name, like), flat in pieces}
@@ -114,7 +114,7 @@ class CapturedTrainer(GradientTrainer):
         if self.ranks.size == 1:
             self._update(feed)
 
-    def _update(self, feed: Feed) -> None:
+    def _update(self, feed: StaticInputs) -> None:
         adam_step(self._state, self._gradient, feed.reals, self._totals, self.optimizer.weight_decay)
 
     def _record(self) -> None:
@@ -125,7 +125,7 @@ class CapturedTrainer(GradientTrainer):
         for step in sorted({0, self.steps_per_epoch - 1}):
             with closing(self._seeds(step)) as batches, torch.random.fork_rng([]):
                 batch = next(batches)
-                feed = Feed(len(batch.seeds), self.device, self.rooms, self._overflowed)
+                feed = StaticInputs(len(batch.seeds), self.device, self.rooms, self._overflowed)
                 feed.send(batch)
             if not len(batch.seeds):  # There are fewer seeds than ranks.
                 self._replays[0] = feed, self._nothing

@@ -36,7 +36,7 @@ log = logging.getLogger("graphmill")
 
 
 @dataclass(frozen=True)
-class Links:
+class LinkExamples:
     """The links of one edge type. An undirected one stands both ways round, in the same split."""
 
     whole: Graph
@@ -48,12 +48,12 @@ class Links:
     cutoff: Any = None  # Where the split is in time order: the first held-out time. `graph` has nothing from then on.
 
     @classmethod
-    def unsplit(cls, graph: Graph, name: str, settings: Settings) -> Links:
+    def unsplit(cls, graph: Graph, name: str, settings: Settings) -> LinkExamples:
         known, every = without_copies(graph, name), np.broadcast_to(True, len(graph.edge_sets[name].sources))
         return cls(graph, name, _messages(graph, known, name, settings), EdgePairs.of(graph, name), {}, every)
 
     @classmethod
-    def split(cls, graph: Graph, name: str, settings: Settings) -> Links:
+    def split(cls, graph: Graph, name: str, settings: Settings) -> LinkExamples:
         edges, pairs = graph.edge_sets[name], EdgePairs.of(graph, name)
         trains, held_out = _divide(graph, name, settings.split, settings)
         later, cutoff = [some for some in held_out.values() if len(some)], None

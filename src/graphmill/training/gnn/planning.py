@@ -29,7 +29,7 @@ from graphmill.tasks.base import HELD_OUT, Task
 from graphmill.tasks.examples.as_of import example_times, fixed_time, is_column, pair_as_of
 from graphmill.tasks.examples.edges import EdgeExamples, edge_labels
 from graphmill.tasks.examples.labels import read_target, target_of
-from graphmill.tasks.examples.links import Links, given_in_time_order
+from graphmill.tasks.examples.links import LinkExamples, given_in_time_order
 from graphmill.tasks.examples.nodes import NodeExamples, node_messages
 from graphmill.tasks.examples.visibility import Visibility, visible_nodes
 from graphmill.tasks.link_evaluation import link_metrics
@@ -216,9 +216,9 @@ class Planner:
         if given.get("temporal") or values.get("temporal"):
             values |= TASK_DEFAULTS["temporal link"]
         settings = self._settings(values, self._size, "link", link_metrics(given.get("top_k", Settings().top_k)))
-        links = Links.split(graph, name, settings)
+        links = LinkExamples.split(graph, name, settings)
         self._fit(Visibility(links.cutoff, strict=True, edges={name: np.flatnonzero(links.trains)}))
-        links = links if self.graph is graph else Links.split(self.graph, name, settings)
+        links = links if self.graph is graph else LinkExamples.split(self.graph, name, settings)
         if settings.repeats is None:
             repeats = split != "random" and len(links.train) > 0 and links.repeat_share() > USUAL_REPEATS
             settings = msgspec.structs.replace(settings, repeats=repeats)

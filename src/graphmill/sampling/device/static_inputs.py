@@ -16,10 +16,10 @@ from graphmill.sampling.batch import Batch
 _MASKS, _REALS = 129, 4  # Two dropouts for each layer, and one more so that the seeds are aligned.
 _MASK_KEYS = 2**62
 
-_active: ContextVar[Feed | None] = ContextVar("feed", default=None)
+_active: ContextVar[StaticInputs | None] = ContextVar("feed", default=None)
 
 
-class Feed:
+class StaticInputs:
     """For batches of `size` seeds. While it is `active`, blocks are padded, and nothing waits for the GPU.
 
     `rooms` has, for each hop from the seeds on, how many nodes it may add. Past that, `overflowed` becomes 1 and the
@@ -59,7 +59,7 @@ class Feed:
             _active.reset(token)
 
 
-def active_feed() -> Feed | None:
+def active_feed() -> StaticInputs | None:
     return _active.get()
 
 

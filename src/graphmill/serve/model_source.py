@@ -5,17 +5,15 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from dataclasses import dataclass, replace
-from importlib import import_module
+from dataclasses import dataclass
 from pathlib import Path
 
-from graphmill.runtime.run_folder import RunFolder
+from graphmill.prediction.opening import open_predictor, predictor_of_version, refuse_flags
 from graphmill.serve.index import Indexes
 from graphmill.serve.limits import Limits, Refused
-from graphmill.serve.services.base import Service, Setup
-from graphmill.sources.segment_reader import SegmentReader
-from graphmill.stream.executors.learner import KIND
-from graphmill.stream.ledger import LEDGER, STORE, Ledger, is_stream, read_ledger
+from graphmill.serve.services.base import Service, ServiceContext
+from graphmill.serve.services.choice import service_for
+from graphmill.stream.ledger import LEDGER, Ledger, is_stream, read_ledger
 from graphmill.stream.subscriber import Subscriber
 from graphmill.support.errors import InputError
 
@@ -25,7 +23,7 @@ log = logging.getLogger("graphmill")
 
 
 @dataclass(eq=False)
-class Held:
+class Lease:
     """A service, and the requests that read it. As a context, it ends one of them."""
 
     service: Service
@@ -41,78 +39,57 @@ class Held:
             self.changed.notify_all()
 
 
-class Source:
+class ModelSource:
     def __init__(self, path: Path, limits: Limits) -> None:
-        self.path, self.setup = path, Setup(limits, Indexes(limits.index_from))
+        self.path, self.context = path, ServiceContext(limits, Indexes(limits.index_from))
         self.swaps = self.failures = 0
         self.published_at: float | None = None
         self._changed = threading.Condition()
-        self._held: Held | None = None
+        self._lease: Lease | None = None
 
     @property
     def version(self) -> int | str | None:
-        return held.service.version if (held := self._held) else None
+        return held.service.version if (held := self._lease) else None
 
-    def hold(self) -> Held:
+    def hold(self) -> Lease:
         """Whatever is read inside the context is of one version."""
         with self._changed:
-            if self._held is None:
+            if self._lease is None:
                 raise Refused("the stream has published no trained model yet. Try again later.", 503)
-            self._held.readers += 1
-            return self._held
+            self._lease.readers += 1
+            return self._lease
 
     def close(self) -> None:
-        self.setup.indexes.close()
+        self.context.indexes.close()
 
-    def _show(self, service: Service) -> Held | None:
+    def _show(self, service: Service) -> Lease | None:
         """Returns the one before."""
         with self._changed:
-            before, self._held = self._held, Held(service, 0, self._changed)
+            before, self._lease = self._lease, Lease(service, 0, self._changed)
         return before
 
 
-def open_source(path: Path, limits: Limits, store: Path | None, score: str | None, as_of: str | None = None) -> Source:
+def open_model_source(
+    path: Path, limits: Limits, store: Path | None, score: str | None, as_of: str | None = None
+) -> ModelSource:
     if is_stream(path):
-        _refuse_flags(path, "a stream's folder", store=store, score=score, as_of=as_of)
-        return Following(path, limits)
-    if not RunFolder(path).exists():
-        cause = "is neither a run nor a stream's folder" if path.exists() else "does not exist"
-        raise InputError(f"{path}: {cause}. Give the --out of `gnn train` or `kge train`, or a stream's `out`.")
-    return Run(path, limits, store, score, as_of)
+        refuse_flags(path, "a stream's folder", store=store, score=score, as_of=as_of)
+        return StreamSource(path, limits)
+    source = ModelSource(path, limits)
+    service = service_for(open_predictor(path, store=store, score=score, as_of=as_of), source.context)
+    service.warm_up()
+    source._show(service)
+    return source
 
 
-def _refuse_flags(path: Path, what: str, **flags: object) -> None:
-    for name, value in flags.items():
-        if value is not None:
-            raise InputError(f"--{name.replace('_', '-')}: does not apply to {path}, which is {what}. Leave it out.")
-
-
-class Run(Source):
-    def __init__(self, path: Path, limits: Limits, store: Path | None, score: str | None, as_of: str | None) -> None:
-        super().__init__(path, limits)
-        service: Service
-        if RunFolder(path).read_record().task == "kge":
-            from graphmill.serve.services import triples
-
-            _refuse_flags(path, "a run of `kge train`", as_of=as_of)
-            service = triples.of_run(path, store, score, self.setup)
-        else:
-            from graphmill.serve.services import networks
-
-            _refuse_flags(path, "a run of `gnn train`", score=score)
-            service = networks.of_run(path, store, self.setup, as_of)
-        service.warm_up()
-        self._show(service)
-
-
-class Following(Source):
+class StreamSource(ModelSource):
     """Holds the model twice. Requests read one copy while the next version is applied to the other, and then the two
     change places. So no request waits for a delta or sees part of one, and a damaged file stops nothing."""
 
     def __init__(self, path: Path, limits: Limits) -> None:
         super().__init__(path, limits)
         self._copies: list[Subscriber | None] = [None, None]  # the spare one first
-        self._retired: Held | None = None  # what still may be reading the spare copy
+        self._retired: Lease | None = None  # what still may be reading the spare copy
         self._seen: tuple[str, int] | None = None
         self._stop, self._warm = threading.Event(), False
         self._advance(read_ledger(path))
@@ -146,21 +123,18 @@ class Following(Source):
         with self._changed:
             self._changed.wait_for(lambda: not (self._retired and self._retired.readers))
         self._retired, started = None, time.perf_counter()
-        history = SegmentReader(self.path / STORE)
         try:
-            history.show(ledger.published_store)
             copy = self._copies[0] = self._copies[0] or Subscriber(self.path, version=latest.number)
             copy.refresh(latest.number)
+            predictor = predictor_of_version(self.path, ledger, copy.model)
         except InputError:
             if (newer := read_ledger(self.path)) == ledger:
                 raise
             return self._advance(newer)  # The trainer has retired a file meanwhile.
-        module = {"kge": "triples", "gnn": "networks"}.get(copy.model.notes.get(KIND, ""), "tables")
-        setup = replace(self.setup, encoding=ledger.cursor.features.encoding if ledger.cursor.features else None)
-        service = import_module(f"graphmill.serve.services.{module}").of_stream(copy.model, history, setup)
+        service = service_for(predictor, self.context) if predictor else None
         is_other = self._seen is not None and self._seen[0] != ledger.identity
         if is_other:
-            self.setup.indexes.forget()
+            self.context.indexes.forget()
             self._warm = False
         if service is not None:
             if not self._warm:
