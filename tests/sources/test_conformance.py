@@ -13,7 +13,7 @@ from graphmill.sources.opening import open_graph, open_source
 from graphmill.sources.segment_reader import SegmentReader
 from graphmill.sources.segment_sampler import SegmentSampler
 from graphmill.sources.segments import SegmentSource
-from graphmill.store.manifest import Appended
+from graphmill.store.manifest import StreamSegments
 from graphmill.store.on_disk import budget_of
 from graphmill.store.records import Records, hash_ids, join, strings
 from graphmill.store.sharing import share
@@ -27,7 +27,7 @@ def in_segments(store, graph):
     ids, reader, appended = (
         strings([f"n{node}" for node in range(COUNT)]),
         SegmentReader(store),
-        Appended(False, False, False),
+        StreamSegments(False, False, False),
     )
     store.mkdir()
     for time in range(3):

@@ -45,7 +45,7 @@ class ReadRequest:
         # An answer that nobody took shows that batches are not all asked the same, and then nothing is guessed.
         later = self.later() if self.later and not self.answers and len(view.file.hot) < view.file.rows else iter(())
         self.answers.clear()
-        while len(read_requests) < MOST_BATCHES and used + size <= room and (read_request := next(later, None)):
+        while len(read_requests) < MAX_BATCHES and used + size <= room and (read_request := next(later, None)):
             request = picks(read_request.inputs)
             used += bytes_needed(view, request)
             if used > room or read_request.answers:
