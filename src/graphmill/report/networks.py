@@ -138,7 +138,7 @@ def _labelled_errors(
     return errors
 
 
-def _node_map(predictor: RunPredictor, messages: Graph, embeddings: dict[str, Array], seed: int) -> Map:
+def _node_map(predictor: RunPredictor, messages: Graph, embeddings: dict[str, Array], seed: int) -> EmbeddingMap:
     """Of the nodes at both ends of the edges that were learned."""
     kinds = list(dict.fromkeys([predictor.node_type, predictor.target_type]))
     bounds = np.cumsum([0, *(len(embeddings[kind]) for kind in kinds)])
