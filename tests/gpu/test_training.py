@@ -11,7 +11,6 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from safetensors.numpy import load_file
-from tests.gnn.conftest import shop  # noqa: F401
 
 import graphmill as gm
 from graphmill.inference import device as inference
@@ -80,7 +79,7 @@ def test_each_mode_gives_the_cpus_run(device, train, mode, options):
         ("friends", {"task": "link"}),
     ],
 )
-def test_other_tasks_run_their_layers_on_the_gpu(device, shop, tmp_path, caplog, store, options):  # noqa: F811
+def test_other_tasks_run_their_layers_on_the_gpu(device, shop, tmp_path, caplog, store, options):
     options |= {"fanout": [2], "hidden": 8, "max_steps": 2, "batch_size": 16, "precision": "fp32"}
     got, expected = (gm.train(shop[store], tmp_path / mode, mode=mode, **options) for mode in ("cuda-cuda", "cpu-cpu"))
     assert got["mode"] == "cpu-cuda" and "this task samples on the CPU, so this runs as cpu-cuda" in caplog.text

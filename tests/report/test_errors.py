@@ -18,6 +18,14 @@ def overall(groups, metric):
     return np.average([group[metric] for group in groups], weights=[group["examples"] for group in groups])
 
 
+def test_a_run_on_parts_needs_no_whole_graph(report, tmp_path, cli):
+    learnable_graph(300, signal=0.1).save(tmp_path / "store")
+    assert cli("partition", tmp_path / "store", "--parts", 2, "--out", tmp_path / "parts").status == 0
+    gm.train(tmp_path / "parts", tmp_path / "run", epochs=2, hidden=16)
+    on_parts, whole = (report(tmp_path / "run", *flags)[0]["errors"] for flags in ([], ["--store", tmp_path / "store"]))
+    assert on_parts["confusions"] == whole["confusions"] != []
+
+
 def test_classes_and_degrees_are_those_of_the_predictions(report, tmp_path):
     learnable_graph(300, signal=0.1).save(tmp_path / "store")
     gm.train(tmp_path / "store", node_run := tmp_path / "run", epochs=2, hidden=16)

@@ -3,7 +3,6 @@ import pytest
 import graphmill as gm
 from graphmill.store import Text
 from tests.browser import browser, page  # noqa: F401
-from tests.gnn.conftest import shop  # noqa: F401
 from tests.graphs import learnable_graph
 from tests.kge.conftest import family  # noqa: F401
 from tests.serving import serving

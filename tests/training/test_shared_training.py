@@ -82,7 +82,7 @@ def half_a_pass(graph, workers, half):
 
 def test_attached_workers_divide_the_precomputing_and_write_one_history(tmp_path, request):
     random_graph(5000, 20_000, sparse=True).save(tmp_path / "store")
-    code = "from tests.gnn.test_shared_training import *; half_a_pass(gm.attach('g'), 2, slice(0, None, 2))"
+    code = "from tests.training.test_shared_training import *; half_a_pass(gm.attach('g'), 2, slice(0, None, 2))"
     with share(tmp_path / "store", "g"):
         graph = gm.attach("g")
         alone = half_a_pass(graph, 1, slice(None))
