@@ -1,10 +1,12 @@
-"""Time and peak memory of `graphmill import` from text, at a tenth of ogbn-products' size and at its full size.
+"""Time and peak memory of `graphmill import` from text, at ten times the rows and at ten times the columns.
 
     python benchmarks/import_scaling.py [--work DIR] [--scales 0.1,1] [--ids integers,text] [--memory 512M]
+        [--columns 143,1433]
 
-The input is a shuffled CSV edge list that gives each undirected edge once, a CSV of nodes with labels and splits, and
-the features as .npy. Each import is a process of its own, with warm kernels and its input in the page cache. Memory is
-its peak resident size, mapped pages included.
+Scale 1 is ogbn-products' size: a shuffled CSV edge list that gives each undirected edge once, a CSV of nodes with
+labels and splits, and the features as .npy. The wide input is a CSV of 20,000 nodes with their features as columns.
+Each import is a process of its own, with warm kernels and its input in the page cache. Memory is its peak resident
+size, mapped pages included.
 """
 
 import argparse
@@ -31,7 +33,7 @@ status = main(sys.argv[1:])
 print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 sys.exit(status)
 """
-ROWS = 1 << 22
+ROWS, WIDE_NODES = 1 << 22, 20_000
 
 
 def graphmill(*words: object) -> tuple[dict[str, object], float, float]:
@@ -83,12 +85,28 @@ def measure(folder: Path, kind: str, memory: str | None) -> tuple[object, str]:
     return summary["digest"], f"{seconds:.1f} s, {peak:,.0f} MiB"
 
 
+def measure_wide(folder: Path, columns: int, memory: str | None) -> str:
+    nodes, edges = folder / f"nodes-{columns}.csv", folder / "edges.csv"
+    if not nodes.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        rng = np.random.default_rng(0)
+        np.savetxt(edges, rng.integers(WIDE_NODES, size=(5 * WIDE_NODES, 2)), "%d", ",")
+        cells = {f"x{column}": rng.normal(size=WIDE_NODES).round(3) for column in range(columns)}
+        table = pa.table({"id": np.arange(WIDE_NODES), "label": rng.integers(7, size=WIDE_NODES), **cells})
+        pyarrow.csv.write_csv(table, nodes)
+    limit = ("--memory", memory) if memory else ()
+    _, seconds, peak = graphmill("import", folder / "store", "--edges", edges, "--nodes", nodes, "--force", *limit)
+    shutil.rmtree(folder / "store")
+    return f"{seconds:.1f} s, {peak:,.0f} MiB"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--work", type=Path, help="keeps the inputs for later runs (default: a temporary folder)")
     parser.add_argument("--scales", default="0.1,1")
     parser.add_argument("--ids", default="integers,text")
     parser.add_argument("--memory", default="512M")
+    parser.add_argument("--columns", default="143,1433")
     args = parser.parse_args()
     scales, id_kinds = sorted(map(float, args.scales.split(","))), args.ids.split(",")
     print(f"| Ids | Largest edge file | `--memory` | {' | '.join(f'Scale {scale:g}' for scale in scales)} |")
@@ -106,6 +124,12 @@ def main() -> None:
                 print(f"| {kind} | {size:,} MiB | {memory or 'default'} | {' | '.join(cells)} |", flush=True)
             if len(digests) != 1:
                 sys.exit("--memory changed the store")
+        widths = sorted(map(int, args.columns.split(",")))
+        print(f"\n| Nodes | `--memory` | {' | '.join(f'{width:,} columns' for width in widths)} |")
+        print("|---" * (2 + len(widths)) + "|")
+        for memory in (None, args.memory):
+            cells = [measure_wide(work / "wide", width, memory) for width in widths]
+            print(f"| {WIDE_NODES:,} | {memory or 'default'} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,12 +9,17 @@ import os
 import sys
 import threading
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
+from graphmill.prediction.kge.query_files import Vocabulary, read_names, read_queries
+from graphmill.sources.ids import IdIndex, read_id_file
+from graphmill.store import Text
+from graphmill.support.errors import InputError
 from tests.ingest.helpers import edges_of, features_of, labels_of, splits_of, typed_edges_of
 from tests.ingest.table_files import WRITERS, delta_log, workbook
 
@@ -33,13 +38,23 @@ def test_a_workbook_has_a_sheet_for_each_table(imported, refused, tmp_path):
     assert "Did you mean 'People'" in refused("--edges", f"{book}#Peple")
 
 
-def test_a_fault_in_a_workbook_names_its_row(refused, tmp_path, write):
+def test_a_workbooks_first_words_are_its_header_unless_they_recur(imported, tmp_path):
+    ring = list(zip("pqrs", "qrsp", strict=True))
+    for rows in [[], [], ["a", "b"], *ring], ring:
+        assert edges_of(imported("--edges", workbook(tmp_path / "e.xlsx", Sheet1=rows))) == ring
+
+
+def test_a_fault_in_a_workbook_names_its_row(imported, refused, tmp_path):
     rows = [[], ["src", "dst", "note"], ["a", "b", "two\nlines"], ["b", None, "x"]]
     assert "book.xlsx, row 4, column 'dst': the id is blank" in refused(
         "--edges", workbook(tmp_path / "book.xlsx", A=rows)
     )
     rows = [["src", "dst"], [1234567890123456789, 1]]
     assert "floats cannot hold ids" in refused("--edges", workbook(tmp_path / "book.xlsx", A=rows))
+    book = workbook(tmp_path / "book.xlsx", A=[["src", "dst", "w"], [1, 2, 1.234], [2, 3, "0,5"]])
+    assert "row 3, column 'w': '0,5' is not a number" in refused("--edges", book, "--weight", "w")
+    graph = imported("--edges", book, "--weight", "w", "--decimal", "comma")
+    assert edges_of(graph, "weight") == [(1, 2, pytest.approx(1.234)), (2, 3, 0.5)]
     assert "cannot be read as a workbook" in refused(edges=("e.xlsx", CHAIN))
 
 
@@ -79,6 +94,33 @@ def test_hives_partitions_are_columns(imported, write):
 def test_headers_of_parts(imported, write, parts):
     folder = [write(f"export/part-{number}.csv", text) for number, text in enumerate(parts)][0].parent  # noqa: RUF015
     assert edges_of(imported("--edges", folder)) == [("a", "b"), ("b", "c")]
+
+
+def test_no_part_and_no_row_is_taken_for_something_else(imported, write):
+    for name in "licenses-1.csv", "licenses-2.csv":
+        folder = write(f"export/_kind=manifest/{name}", "a,b\nb,c\n").parents[1]
+    write("export/README.md", "Two snapshots")
+    assert edges_of(imported("--edges", folder)) == [("a", "b"), ("a", "b"), ("b", "c"), ("b", "c")]
+    for number in range(2):
+        folder = write(f"facts/part-{number}.csv", f"who,how,whom\ne{number},r,e{number + 1}\n").parent
+    assert imported("--triples", folder, "--split", "none").ids.tolist() == ["e0", "e1", "e2"]
+
+
+def test_lists_of_ids_and_queries_come_through_the_same_reader(tmp_path, monkeypatch):
+    names = Text.of(["ann", "bo", "#3"])
+    index, entities, relations = (
+        IdIndex(names, "node"),
+        Vocabulary("entity", names),
+        Vocabulary("relation", Text.of(["r"])),
+    )
+    for form in "excel", "json lines", "feather", "spark csv", "two colons":
+        ids = WRITERS[form](tmp_path / form, {"id": ["bo", "#3"] * 6, "note": ["x"] * 12})
+        assert read_id_file(ids, ["node"], index)[0].tolist() == read_names(ids, entities).tolist() == [1, 2] * 6
+        queries = WRITERS[form](tmp_path / f"{form} queries", {"relation": ["r"] * 12, "tail": ["bo"] * 12})
+        assert read_queries(queries, [entities, relations, entities], None).tolist() == [[-1, 0, 1]] * 12
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"bo\ncy\n")))
+    with pytest.raises(InputError, match=r"^standard input, line 2, column 1: no node has the id 'cy'"):
+        read_id_file(Path("-"), ["node"], index)
 
 
 def test_parts_are_in_the_order_of_their_numbers(imported, write):

@@ -36,6 +36,9 @@ SPELLINGS = {
     "zip": ("e.zip", zipped(CLEAN)),
     "two colons": CLEAN.replace(",", "::"),
     "two colons, no header": CLEAN[8:].replace(",", "::"),
+    "units": CLEAN.replace("dst\n", "dst\n-,-\n"),
+    "two rows of names": "Ends,,Amounts\nsrc,dst,w\n1,2,5\n2,30,5\n30,1,5\n",
+    "copied from a chat": f"```csv\n{CLEAN}```\n",
     "hive": CLEAN[8:].replace(",", "\x01"),
     "header behind a hash": "#to,from\n2,1\n30,2\n#to,from\n1,30\n",
     "a column called #": "#,a,b\n1,1,2\n2,2,30\n3,30,1\n",
@@ -118,7 +121,9 @@ def test_decimal_commas(imported, refused):
     assert "line 3, column 'x': in '1,234'" in refused(edges=CLEAN, nodes="id;x\n1;5\n2;1,234\n30;7\n")
 
 
-@pytest.mark.parametrize("number", ["1,234.5", "1 234,5", "1\u00a0234.5", "1'234.5"])
+@pytest.mark.parametrize(
+    "number", ["1,234.5", "1 234,5", "1\u00a0234.5", "1'234.5", "1.234,5", "$1,234.50", "1234,5 €"]
+)
 def test_marks_between_thousands(imported, number):
     graph = imported(edges=CLEAN, nodes=f"id;x;born\n1;{number};15.01.2020\n2;7;01.02.2021\n30;8;02.02.2021\n")
     assert features_of(graph).tolist() == [[1234.5], [7], [8]]
@@ -228,6 +233,11 @@ def test_a_row_of_totals_is_no_node(imported, last):
 
 
 def test_the_id_is_the_first_column_unless_that_cannot_be_one(imported):
+    assert imported("--split", "random", edges=CLEAN, nodes="split,who\ntrain,30\ntest,2\nval,1\n").ids.tolist() == [
+        30,
+        2,
+        1,
+    ]
     assert imported(edges=CLEAN, nodes="spend,customer_id\n1.5,30\n2.5,2\n7,1\n").ids.tolist() == [30, 2, 1]
     assert imported(edges=CLEAN, nodes="plan,UserID\npro,30\npro,2\nfree,1\n").ids.tolist() == [30, 2, 1]
     assert imported(edges=CLEAN, nodes="member,parent_id\n1,30\n2,1\n30,2\n").ids.tolist() == [1, 2, 30]
@@ -270,6 +280,10 @@ LONG = "src,dst\n" + "1,2\n" * 30_000 + "\n# note\n"
         ("src,dst,w\n1,2\n4,5\n", "line 2: has 2 fields, and the header has 3"),
         ("src,dst\n1,2,3\n4,5,6\n7,8\n", "line 4: has 2 fields, and other rows have 3"),
         ("source,target\n1,2\n#3,1\n2,3\n", "line 3: starts with '#3', which may be an id"),
+        ("src,dst\n1E+00,2\n2E+00,1\n", "column 'src': has the id '1E+00' where"),
+        ('src,dst\n"1,300",2\n2,1300\n', "has the id '1,300' where"),
+        ("target,when\na,2024-01-02\n", "none seems to hold the edges' sources"),
+        (",5\n1,2\n2,3\n", "line 1, column 1: the id is blank"),
         ("#3,1\n1,2\n2,3\n", "line 1: starts with '#3'"),
         (LONG + "#tag,2\n", "line 30004: starts with '#tag'"),
         ("src,dst\n1,2\n\\N,3\n", "line 3, column 'src': the id is blank"),

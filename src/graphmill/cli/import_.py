@@ -254,14 +254,6 @@ def _read(args: argparse.Namespace, options: Options, workspace: "Workspace") ->
         return read_tables(args.edges, args.nodes, args.features, options, workspace)
     from graphmill.ingest.layouts.named_columns import name_columns
 
-    if (
-        args.layout
-        and (meta := args.layout / "meta.yaml" if args.layout.is_dir() else args.layout).name == "meta.yaml"
-        and meta.is_file()
-    ):
-        from graphmill.ingest.dgl_csv import read_dgl_csv
-
-        return read_dgl_csv(meta, options, workspace)
     if args.layout:
         from graphmill.ingest.layouts import read_layout
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from graphmill.ingest.column_names import by_roles, is_called_id, kinds_of, names_events, stem
 from graphmill.ingest.options import Options
-from graphmill.ingest.table_features import column_list
+from graphmill.ingest.table_features import column_list, holds_dates
 from graphmill.ingest.tables import Table, values
 from graphmill.ingest.tables.table import SOURCE_NAMES, TARGET_NAMES, plain
 from graphmill.ingest.vocabulary import Vocabulary
@@ -47,8 +47,18 @@ def choose_ends(table: Table, options: Options, taken: set[int | None], two_side
             f"{table.path}: an edge needs two columns, a source and a target, and the columns are {table.names}. "
             "Name them with --src and --dst, or the character between them with --delimiter."
         )
+    if wanted == 1 and options.src is None and options.dst is None and _is_no_end(table, others[0], options):
+        raise InputError(
+            f"{table.path}: its columns are {table.names[:20]}, and none seems to hold the edges' "
+            f"{'sources' if src is None else 'targets'}. Name the two ends with --src and --dst."
+        )
     src = others.pop(0) if src is None else src
     return src, others.pop(0) if dst is None else dst
+
+
+def _is_no_end(table: Table, column: int, options: Options) -> bool:
+    dated = table.sample is not None and holds_dates(table, column, options.time_format)
+    return dated or plain(table.names[column]) in _NO_ENDS
 
 
 def _names_rows(table: Table, columns: list[int], wanted: int, events: bool) -> bool:

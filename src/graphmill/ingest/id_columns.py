@@ -1,6 +1,8 @@
 """The columns that hold the ids of one type of node, of which some may spell `3.0` where others have `3`."""
 
 import re
+from collections.abc import Sequence
+from itertools import permutations
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,6 +16,7 @@ from graphmill.support.errors import InputError
 
 _ENOUGH_STRAYS, _STRAYS = 5, 1000
 _EXPONENT = r"[0-9](\.[0-9]+)?[eE]\+[0-9]{1,2}"  # as a spreadsheet writes a long number
+_GROUPED = "[1-9][0-9]{0,2}([,.' \u00a0][0-9]{3})+"
 
 
 class IdColumns:
@@ -24,6 +27,7 @@ class IdColumns:
         self._trimmed: set[tuple[str, int]] = set()
 
     def add(self, table: Table, *columns: int) -> None:
+        _refuse_formatted(table, columns)
         self._columns += [(table, column) for column in columns if table.sample]
 
     def settle(self) -> None:
@@ -70,6 +74,23 @@ def check_respelled(ids: Names, listed: int, where: str) -> None:
             f"{where}: has the id {pairs[0][1][:80]!r} where the edges have {pairs[0][0][:80]!r}, and so for "
             f"{len(pairs) - 1:,} more at least. Write them the same way; if they are other nodes, give them rows there."
         )
+
+
+def _refuse_formatted(table: Table, ends: Sequence[int]) -> None:
+    """Where one end has `1.3E+03` or `1,300` throughout, and the other has `1300`."""
+    firsts = {at: table.sample.columns[at][:_STRAYS] for at in ends if table.sample}
+    for column, other in permutations([at for at, ids in firsts.items() if pa.types.is_string(ids.type)], 2):
+        if pc.all(pc.match_substring_regex(firsts[column], f"^([0-9]{{1,3}}|{_EXPONENT}|{_GROUPED})$")).as_py():
+            plainly = {_plainly(one): one for one in firsts[column].to_pylist() if one and not one.isdecimal()}
+            if twin := min(plainly.keys() & set(firsts[other].to_pylist()), default=None):
+                raise InputError(
+                    f"{table.path}, {table.describe(column)}: has the id {plainly[twin]!r} where "
+                    f"{table.describe(other)} has {twin!r}. Write them the same way."
+                )
+
+
+def _plainly(number: str) -> str:
+    return repr(float(number)).removesuffix(".0") if "+" in number else re.sub("[^0-9]", "", number)
 
 
 def _loosely(ids: pa.Array) -> pa.Array:

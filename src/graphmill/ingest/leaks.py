@@ -63,6 +63,8 @@ class LabelSample:
         classes = _Classes(codes, self._weights, self._needed, spelled[codes])
         marks = {}
         for key, column in columns.items():
+            if classes.is_plainly_honest(column[0]):
+                continue
             if reason := classes.reason(*column):
                 found[key] = reason
             elif (marked := classes.marked(column[0])) is not None:
@@ -94,13 +96,28 @@ class _Classes:
         present, self._codes, self._sizes = np.unique(codes, return_inverse=True, return_counts=True)
         self.count, self._weights, self._needed, self._numbers = len(present), weights, needed, numbers
 
+    def is_plainly_honest(self, values: Array) -> bool:
+        """A quick verdict on nearly all columns of a wide table: flags that follow no class, and measurements."""
+        ordered = np.sort(values)
+        if np.isnan(ordered[-1]):
+            return False
+        ends = np.flatnonzero(ordered[1:] != ordered[:-1])
+        if len(ends) < 2:
+            rates = np.bincount(self._codes[values == ordered[0]], minlength=self.count) / self._sizes
+            return bool(rates.max() - rates.min() < 0.5)
+        commonest = max(ends[0] + 1, (ends[1:] - ends[:-1]).max(), len(values) - 1 - ends[-1])
+        near = 0 if self._numbers is None else np.count_nonzero(np.abs(values - self._numbers) <= 0.25)
+        many = len(ends) >= _VALUES_A_CLASS * self.count
+        return bool(many and commonest < 0.9 * self._sizes.min() and near <= 0.9 * len(values))
+
     def reason(self, values: Array, numeric: bool) -> str | None:
         filled = ~np.isnan(values)
         if self.count < 2 or not filled.any():
             return None
         if not filled.all() and (self._tells_one_class(filled) or self._only_in_one_class(filled)):
             return FILLED
-        distinct, codes = np.unique(values[filled], return_inverse=True)
+        distinct = np.unique(values[filled])
+        codes = distinct.searchsorted(values[filled])
         with_gaps = np.full(len(values), len(distinct))
         with_gaps[filled] = codes
         if self._tells(with_gaps, self._codes) or (not filled.all() and self._tells(codes, self._codes, filled)):
@@ -128,9 +145,10 @@ class _Classes:
         for side in (mask, ~mask)[: 1 + (self.count > 2)]:
             counts = np.bincount(self._codes[side], minlength=1)
             code = int(counts.argmax())
-            hopeless = (
-                self.count > 2 and counts[code] < 0.9 * self._sizes[code]
-            )  # Most columns end here, at little cost.
+            inside, others = int(counts[code]), len(mask) - int(self._sizes[code])
+            share, stray = inside / self._sizes[code], (int(counts.sum()) - inside) / max(others, 1)
+            # Most columns end here, at little cost: the two agree in (1 + |share - stray|) / 2 of the rows.
+            hopeless = abs(share - stray) < 2 * _AGREEMENT - 1.01 or (self.count > 2 and share < 0.9)
             if not hopeless and self._tells(mask.astype(np.int64), (self._codes == code).astype(np.int64)):
                 return code
         return None
@@ -151,9 +169,14 @@ class _Classes:
         count, distinct = np.count_nonzero(sizes), np.count_nonzero(spread)
         if count < 2 or not 2 <= distinct <= _VALUES_A_CLASS * count:
             return False
-        pairs, cell, counts = np.unique(values * len(sizes) + classes, return_inverse=True, return_counts=True)
+        keys, alike = values * len(sizes) + classes, np.minimum(1, np.sort(sizes)[-2] / np.maximum(sizes, 1))
+        if (cells := len(spread) * len(sizes)) <= 4 * len(keys):  # Most columns end here, without a sort.
+            table = np.bincount(keys, minlength=cells).reshape(len(spread), -1) * alike
+            if table.max(1).sum() < (_AGREEMENT - 0.01) * table.sum():
+                return False
+        pairs, cell, counts = np.unique(keys, return_inverse=True, return_counts=True)
         value, of_class = np.divmod(pairs, len(sizes))
-        mass = counts * np.minimum(1, np.sort(sizes)[-2] / sizes[of_class])
+        mass = counts * alike[of_class]
         order = np.lexsort((mass, value))
         best = order[np.append(value[order][1:] != value[order][:-1], True)]  # each value's likeliest class
         # Where a class is rare, a flag may catch all of it and still be wrong more often than right.

@@ -20,6 +20,8 @@ def local(location: str | Path, workspace: Workspace) -> Path:
     text = str(location)
     if (copy := next((copy for copy, original in workspace.originals.items() if original == text), None)) is not None:
         return Path(copy)
+    if not text:
+        raise InputError("the name of an input is empty. Give a path or a URL, or - for standard input.")
     if "://" in text:
         return _fetch(text, workspace)
     if text == "-":

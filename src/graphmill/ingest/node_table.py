@@ -90,8 +90,9 @@ def choose_node_columns(
     splits = [] if rule else split_columns(table, options.split, "--split")
     # Labels and splits stay out of the features even when another column was chosen: they would give it away.
     telling = {number for number, name in enumerate(table.names) if plain(name) in TELLING_NAMES}
+    of_splits = (column for column in telling if plain(table.names[column]) not in LABEL_NAMES)
     as_of = _as_of_column(table, options.as_of)
-    identifier = choose_id(table, options.id, {*labels, *splits, time, as_of, *(telling - {0})})
+    identifier = choose_id(table, options.id, {*labels, *splits, time, as_of, *of_splits})
     if identifier in labels:
         raise InputError(
             f"{table.path}: {table.describe(identifier)} is both the id and the label. Set --id or --label."

@@ -205,9 +205,8 @@ class FeatureReader:
 
 def _with_gaps(batch: Batch, columns: list[int]) -> Array:
     """float32 [rows, width], with NaN where a number is missing."""
-    arrays = [batch.columns[column] for column in columns]
-    if all(pa.types.is_string(array.type) for array in arrays):  # One conversion for all, where they are plain.
-        numbers = _plain_numbers(batch.table, pa.concat_arrays(arrays))
+    if (cells := batch.stacked(columns)) is not None and pa.types.is_string(cells.type):
+        numbers = _plain_numbers(batch.table, cells)
         if numbers is not None:
             return np.ascontiguousarray(numbers.reshape(len(columns), -1).T)
     with suppress(InputError):

@@ -32,6 +32,10 @@ def read_layout(path: Path, options: Options, workspace: Workspace) -> Parts | T
         from graphmill.ingest.schema import read_schema
 
         return read_schema(*schema, options, workspace)
+    if path.name == "meta.yaml" or ((path / "meta.yaml").is_file() and any(path.glob("*.csv"))):
+        from graphmill.ingest.layouts.dgl_csv import read_dgl_csv
+
+        return read_dgl_csv(path / "meta.yaml" if path.is_dir() else path, options, workspace)
     if path.suffix.lower() in (".yaml", ".yml") or (path / "metadata.yaml").is_file():
         from graphmill.ingest.layouts.graphbolt import read_graphbolt
 
@@ -47,7 +51,7 @@ def read_layout(path: Path, options: Options, workspace: Workspace) -> Parts | T
         return read_named_arrays(path, options, workspace)
     raise InputError(
         f"{path}: is in no layout that --from knows: a schema ends in .yaml, an OGB folder has raw/, "
-        "a GraphBolt folder has metadata.yaml, "
+        "a GraphBolt folder has metadata.yaml, DGL's CSV files have meta.yaml, "
         "a CSC folder has indptr.npy and indices.npy, a .npz file has edges, and a folder of triples has train.txt "
         "or the like. For tables, use --edges and --nodes, or --triples."
     )

@@ -31,7 +31,6 @@ _ENDINGS = {
     "JSON Lines": "jsonl ndjson",
     "N-Triples": "nt nq",
     "text": "csv tsv txt",
-    "foreign": "avro db duckdb sqlite sqlite3 h5 hdf5 mat pickle pkl pt rds rdata 7z rar tar tgz",
 }
 _FORMATS = {f".{ending}": form for form, endings in _ENDINGS.items() for ending in endings.split()}
 
@@ -74,9 +73,8 @@ def _open_file(
     form, table = file_format(path, options.encoding), None
     if form in ("text", "JSON") and not options.verbatim:
         table = open_graph(path, role, options, workspace)
-    if form == "foreign" or (is_part and isinstance(table, GraphTable)):
-        what = "a whole graph, and no part of a table. Import it alone" if table else "no table that graphmill reads"
-        raise InputError(f"{path}: is {what}." + " Unpack it, or export its rows as CSV or Parquet." * (not table))
+    if is_part and isinstance(table, GraphTable):
+        raise InputError(f"{path}: is a whole graph, and no part of a table. Import it alone.")
     if table:
         return table
     if form == "workbook":

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, repeat
 from typing import Literal, NamedTuple, TypeAlias
 
 from graphmill.ingest.label_rules import NUMBER
@@ -20,10 +20,11 @@ HeaderTest: TypeAlias = Callable[[list[str], list[list[str]]], bool]
 # What a spreadsheet leaves in a cell, such as #N/A, starts like a comment and is not one.
 HASH_LINE = r"#(?!N/A|[A-Z/0]+[!?])"
 ANNOUNCED = re.compile(r'"?sep=([\t !#-~])"?')  # Excel's way to name the delimiter, on a line above the table.
+FENCE = "```[a-z]*"  # around a table that was copied from a chat or a page of Markdown
 SPACE = " "  # As a delimiter, any run of spaces and tabs.
 COLONS, UNIT_SEPARATOR = "::", "\x1f"  # Parsers take one character, so MovieLens' delimiter becomes the second.
 
-_SAMPLE_ROWS, _MAX_TITLE_ROWS = 200, 20
+_SAMPLE_ROWS, _SAMPLE_CELLS, _MAX_TITLE_ROWS = 200, 20_000, 20
 _COUNT = re.compile("[0-9]{1,18}")
 _OF_KNOWLEDGE_GRAPHS = ("triples", "names", "types")  # Such tables may count their rows, and their names hold quotes.
 
@@ -45,6 +46,7 @@ class Dialect:
     header: list[str] | None = None  # It may have fewer names than the rows have cells.
     header_line: str | None = None  # as written, for files that were joined repeat it
     titles: int = 0  # rows above the header that were passed over
+    units: bool = False  # A row of them stands below the header, and is passed over.
     starts_with_words: bool = False  # There is no header to be sure of, but the first row could be one.
     numeric: frozenset[int] = frozenset()  # the columns whose first rows are numbers
     count: int | None = None  # of rows, if the first line gives it, as in OpenKE's files
@@ -72,7 +74,7 @@ class Dialect:
         if 0 not in self.numeric:
             return True
         others = all(is_number(cells[column], or_gap=True) for column in self.numeric - {0})
-        return others and (self.width > 1 or is_number(cells[0][1:]))
+        return others and (self.width > 1 or " " not in cells[0])
 
 
 def split_rows(lines: Iterable[str], delimiter: str, quoted: bool, *, strict: bool = False) -> Iterator[Row]:
@@ -85,8 +87,8 @@ def split_rows(lines: Iterable[str], delimiter: str, quoted: bool, *, strict: bo
     reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
     line = 0
     for cells in reader:
-        if any(cell.strip(" \t") for cell in cells):
-            yield Row(line, reader.line_num, [cell.strip(" \t") for cell in cells])
+        if any(cells := [*map(str.strip, cells, repeat(" \t"))]):
+            yield Row(line, reader.line_num, cells)
         line = reader.line_num
 
 
@@ -98,6 +100,7 @@ def sniff(text: str, role: str, options: Options, is_header: HeaderTest) -> Dial
         return Dialect(delimiter or "\t", False, len(first.cells), verbatim=True)
     if announced := ANNOUNCED.fullmatch(lines[0]):
         delimiter, lines[0] = delimiter or announced[1], ""
+    lines = ["" if re.fullmatch(FENCE, line) else line for line in lines]
     # Lines that start like comments have no say in the dialect, unless there are no others.
     top = next((at for at, line in enumerate(lines) if line.strip() and not re.match(f"%|{HASH_LINE}", line)), None)
     if top is None:
@@ -116,16 +119,29 @@ def sniff(text: str, role: str, options: Options, is_header: HeaderTest) -> Dial
         dialect = replace(dialect, count=int(rows.pop(0).cells[0]))
     remarks = delimiter in (SPACE, "\t") and any(re.match(r"#+ ", line) for line in lines)
     told = True if role in options.header else False if role in options.no_header else None
-    if told is not False and (found := _find_header(lines, rows, dialect, is_header, forced=bool(told))):
+
+    def is_known(cells: list[str], later: list[list[str]]) -> bool:
+        return set(cells) <= set(options.expected) or is_header(cells, later)
+
+    if told is not False and (found := _HeaderSearch(lines, rows, dialect, is_known, forced=bool(told)).find()):
         found = replace(found, commented=remarks and (found.header_line or "").startswith("#"))
-        return _with_rows(found, [row for row in rows if row.line >= found.skip_lines and row.cells != found.header])
+        rows = [row for row in rows if row.line >= found.skip_lines and row.cells != found.header]
+        if len(rows) > 2 and _holds_units(rows[0].cells, below := _with_rows(found, rows[1:])):
+            return replace(below, skip_lines=rows[0].end, units=True)
+        return _with_rows(found, rows)
     dialect = _with_rows(replace(dialect, commented=remarks), rows)
     words = told is None and not any(map(NUMBER.fullmatch, rows[0].cells))
     return replace(dialect, skip_lines=_first_row(lines, rows[0].line, dialect), starts_with_words=words)
 
 
 def _first_rows(lines: list[str], delimiter: str, quoted: bool) -> list[Row]:
-    return list(islice(split_rows(lines, delimiter, quoted), _SAMPLE_ROWS))
+    """Fewer of a wide table."""
+    rows, cells = [], 0
+    for row in islice(split_rows(lines, delimiter, quoted), _SAMPLE_ROWS):
+        rows.append(row)
+        if (cells := cells + len(row.cells)) > _SAMPLE_CELLS and len(rows) > _MAX_TITLE_ROWS + 2:
+            break
+    return rows
 
 
 def _is_count(cells: list[str]) -> bool:
@@ -134,10 +150,20 @@ def _is_count(cells: list[str]) -> bool:
 
 def _with_rows(dialect: Dialect, rows: list[Row]) -> Dialect:
     full = [row.cells for row in rows if len(row.cells) == dialect.width]
-    columns = islice(enumerate(zip(*full, strict=True)), 16)
-    numeric = frozenset(at for at, cells in columns if all(is_number(cell, or_gap=at > 0) for cell in cells))
+    columns = islice(enumerate(zip(*full, strict=True)), 64)
+    numeric = frozenset(
+        at for at, cells in columns if any(cells) and all(is_number(cell, or_gap=at > 0) for cell in cells)
+    )
     integers = 2 * sum(any(map(str.isdecimal, row.cells)) for row in rows) > len(rows)
     return replace(dialect, numeric=numeric, has_integers=integers)
+
+
+def _holds_units(cells: list[str], below: Dialect) -> bool:
+    """As `-,kg,m` does, above numbers: it has no id, and no number either."""
+    others = (cell for at, cell in enumerate(cells) if at == 0 or at not in below.numeric)
+    fits = len(cells) == below.width and all(cell in ("", "-") for cell in others)
+    units = (cell for cell in cells if cell not in ("", "-"))
+    return fits and bool(below.numeric) and not any(is_number(cell, or_gap=True) for cell in units)
 
 
 def _first_row(lines: list[str], first_plain: int, dialect: Dialect) -> int:
@@ -148,52 +174,62 @@ def _first_row(lines: list[str], first_plain: int, dialect: Dialect) -> int:
     return first_plain if dialect.count is not None else next(rows, first_plain)
 
 
-def _find_header(
-    lines: list[str], rows: list[Row], dialect: Dialect, is_header: HeaderTest, *, forced: bool
-) -> Dialect | None:
-    """Among the first `rows`, below any titles; else in a comment above them. If `forced`, there is one."""
-    width = dialect.width
+@dataclass
+class _HeaderSearch:
+    lines: list[str]
+    rows: list[Row]  # the first ones that do not start like a comment
+    dialect: Dialect
+    is_header: HeaderTest
+    forced: bool  # The user says that there is one.
 
-    def below(row: Row) -> list[list[str]]:
-        later = [one.cells for one in rows if one.line >= row.end and one.cells != row.cells]
-        marked = (line for line in lines[row.end : row.end + _SAMPLE_ROWS] if dialect.could_be_row(line))
-        return [cells for cells in later if len(cells) == width] or ([] if later else [*map(dialect.cells, marked)])
+    def find(self) -> Dialect | None:
+        rows, width, titles = self.rows, self.dialect.width, 0
+        while titles < min(len(rows) - 1, _MAX_TITLE_ROWS) and _is_title(self._names(rows[titles]), width):
+            titles += 1
+        first = rows[titles]
+        if self._fits(first):
+            return self._headed(first, titles)
+        spans_groups = "" in first.cells and not _has_numbers(first.cells) and not self.forced
+        for second in rows[titles + 1 : titles + 2] if spans_groups else ():
+            if len(second.cells) == width and all(second.cells) and self._fits(second):
+                return self._headed(second, titles + 1)
+        # What looked like a title may be a header with fewer names than the rows have cells, or with too many.
+        for at, row in reversed(list(enumerate(rows[:titles]))):
+            several = sum(map(bool, row.cells)) > 1 or plain(row.cells[0]) in ID_NAMES
+            if several and ((self.forced and _has_numbers(first.cells)) or self._fits(row)):
+                return self._headed(row, at)
+        return self._in_comment() or (self._headed(first, titles) if self.forced else None)
 
-    def fits(row: Row) -> bool:
-        names, later = names_in(row), below(row)
-        return is_typed(names) or _is_frame(names, later) or is_header(names, [cells[: len(names)] for cells in later])
+    def _in_comment(self) -> Dialect | None:
+        dialect, above = self.dialect, self.lines[: self.rows[0].line]
+        for at in [at for at, line in enumerate(above) if line.startswith(("#", "%"))][: -_MAX_TITLE_ROWS - 1 : -1]:
+            bare, spaced = above[at].lstrip("#% "), bool(re.match(r"[#%]+\s", above[at]))
+            for row in (Row(at, at + 1, dialect.cells(text)) for text in (bare.lstrip("\t"), bare)):
+                if len(row.cells) != dialect.width or not _are_names(row.cells, spaced, dialect):
+                    continue
+                if (self.forced and not spaced) or self._fits(row):
+                    return self._headed(row)
+        return None
 
-    def names_in(row: Row) -> list[str]:
-        return _aligned(row.cells, below(row), width, lines[min(row.end, len(lines) - 1)])
+    def _below(self, row: Row) -> list[list[str]]:
+        dialect = self.dialect
+        if later := [one.cells for one in self.rows if one.line >= row.end and one.cells != row.cells]:
+            return [cells for cells in later if len(cells) == dialect.width]
+        return [*map(dialect.cells, filter(dialect.could_be_row, self.lines[row.end : row.end + _SAMPLE_ROWS]))]
 
-    def headed(row: Row, titles: int = 0) -> Dialect:
-        names, line = names_in(row), lines[row.line]
-        return replace(
-            dialect, width=max(width, len(names)), skip_lines=row.end, header=names, header_line=line, titles=titles
-        )
+    def _names(self, row: Row) -> list[str]:
+        return _aligned(row.cells, self._below(row), self.dialect.width, "".join(self.lines[row.end : row.end + 1]))
 
-    titles = 0
-    while titles < min(len(rows) - 1, _MAX_TITLE_ROWS) and _is_title(names_in(rows[titles]), width):
-        titles += 1
-    first = rows[titles]
-    if fits(first):
-        return headed(first, titles)
-    for at in reversed(range(min(titles, _MAX_TITLE_ROWS))):  # It has fewer names than the rows have cells, or more.
-        if (sum(map(bool, rows[at].cells)) > 1 or plain(rows[at].cells[0]) in ID_NAMES) and (
-            (forced and _has_numbers(first.cells)) or fits(rows[at])
-        ):
-            return headed(rows[at], at) if len(rows[at].cells) <= width else _too_wide(dialect, rows[at])
-    for at in [at for at in range(rows[0].line) if lines[at].startswith(("#", "%"))][: -_MAX_TITLE_ROWS - 1 : -1]:
-        bare, spaced = lines[at].lstrip("#% "), bool(re.match(r"[#%]+\s", lines[at]))
-        cells = next((one for one in map(dialect.cells, (bare.lstrip("\t"), bare)) if len(one) == width), None)
-        if cells and ((forced and not spaced) or (_are_names(cells, spaced, dialect) and fits(Row(at, at + 1, cells)))):
-            return headed(Row(at, at + 1, cells))
-    return headed(first, titles) if forced else None
+    def _fits(self, row: Row) -> bool:
+        names = self._names(row)
+        later = [cells[: len(names)] for cells in self._below(row)]
+        return is_typed(names) or _is_frame(names, later) or self.is_header(names, later)
 
-
-def _too_wide(dialect: Dialect, header: Row) -> Dialect:
-    """The rows that do not fit it are reported when they are read."""
-    return replace(dialect, width=len(header.cells), skip_lines=header.end, header=header.cells)
+    def _headed(self, row: Row, titles: int = 0) -> Dialect:
+        """If it has too many names, the rows are reported when they are read."""
+        names, line = self._names(row), self.lines[row.line]
+        width = max(self.dialect.width, len(names))
+        return replace(self.dialect, width=width, skip_lines=row.end, header=names, header_line=line, titles=titles)
 
 
 def _has_numbers(cells: list[str]) -> bool:
@@ -217,7 +253,8 @@ def _is_frame(names: list[str], later: list[list[str]]) -> bool:
     """pandas and R leave the column of row numbers without a name."""
     index = [cells[0] for cells in later]
     nameless = len(names) > 1 and names[0] in ("", "Unnamed: 0") and all(names[1:])
-    return nameless and bool(index) and all(map(str.isdecimal, index))
+    numbered = names[1:] == [*map(str, range(len(names) - 1))]
+    return nameless and (numbered or not _has_numbers(names)) and bool(index) and all(map(str.isdecimal, index))
 
 
 def _aligned(names: list[str], later: list[list[str]], width: int, next_line: str) -> list[str]:

@@ -17,8 +17,9 @@ from graphmill.support.errors import InputError
 
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 _NO_PARTS = re.compile(
-    r"(?i)[._].*|~\$.*|(readme|licen[cs]e|manifest).*|.*(\.crc|\.md|\.metadata|_\$folder\$)|thumbs\.db"
+    r"(?i)\..*|_[^=]*|~\$.*|(readme|licen[cs]e|manifest)(\.txt|\.json)?|.*(\.crc|\.md|\.metadata|_\$folder\$)|thumbs\.db"
 )
+_MAX_DEPTH = 16
 _EXPORT = "Export its current rows to plain Parquet, and import that."
 
 
@@ -58,17 +59,22 @@ def list_parts(path: Path) -> list[Part]:
     return [Part(file, _partition(file.relative_to(root))) for file in ordered]
 
 
-def _walk(folder: Path) -> list[Path]:
+def _walk(folder: Path, depth: int = 0) -> list[Path]:
     """Beside files, only folders that are partitions count."""
+    if depth > _MAX_DEPTH:
+        raise InputError(
+            f"{folder}: lies over {_MAX_DEPTH} folders deep, which is the limit. Name the table's own folder."
+        )
     entries = [entry for entry in folder.iterdir() if not _NO_PARTS.fullmatch(entry.name)]
     if (folder / "_temporary").is_dir() and not (folder / "_SUCCESS").exists():
         raise InputError(
             f"{folder}: has _temporary and no _SUCCESS, so it is not written yet. Wait, or write it again."
         )
     files = [entry for entry in entries if not entry.is_dir()]
-    for entry in (entry for entry in entries if entry.is_dir() and not entry.samefile(folder)):
-        if "=" in entry.name or all(other.is_dir() for other in entries):
-            files += _walk(entry)
+    only_folders = not files
+    for entry in (entry for entry in entries if entry.is_dir()):
+        if "=" in entry.name or only_folders:
+            files += _walk(entry, depth + 1)
         else:
             log.warning(f"{entry}: is left out, for it is no partition such as day=1. To take it in, give a glob")
     return files

@@ -29,8 +29,13 @@ _MILLIONS = rf"{_LEAD}((\.[0-9]{{3}}){{2,}}|(,[0-9]{{3}}){{2,}})$"
 
 
 def normalised(cells: pa.Array) -> pa.Array:
-    """With a plain minus, nothing around them and no gaps between thousands. True is 1, and a blank is NaN."""
+    """With a plain minus, and no padding, currency or gaps between thousands. True is 1, and a blank is NaN."""
     spelled = pc.replace_substring(pc.utf8_lower(pc.utf8_trim_whitespace(cells)), "\u2212", "-")
+    signs = [sign for sign in "$€£" if has_byte(spelled, sign.encode()[-1:]) and _any(spelled)(f"[{sign}]")]
+    if len(signs) == 1:  # Amounts in several currencies cannot be compared.
+        spelled = pc.replace_substring_regex(
+            spelled, rf"^(-?)[{signs[0]}] ?([0-9])|([0-9])\pZ?[{signs[0]}]$", r"\1\2\3"
+        )
     for word, value in (("true", "1"), ("false", "0"), ("", "nan")):
         spelled = pc.if_else(pc.equal(spelled, word), value, spelled)
     grouped = pc.match_substring_regex(spelled, rf"^[-+]?[0-9]{{1,3}}({GAP}[0-9]{{3}})+([.,][0-9]*)?$")

@@ -14,6 +14,7 @@ from graphmill.ingest.options import Options
 from graphmill.ingest.tables.folders import Part
 from graphmill.ingest.tables.json_lines import JsonLinesTable
 from graphmill.ingest.tables.table import Batch, Table, plain
+from graphmill.ingest.tables.text import TextTable
 from graphmill.ingest.workspace import Workspace, log
 from graphmill.support.errors import InputError
 
@@ -41,14 +42,14 @@ class PartsTable(Table):
             open_file(parts[0].path, options),
         )
         self._parts, self._first = parts[start:], first
-        if first.may_have_header and self._first_row_repeats(options):
+        if isinstance(first, TextTable) and first.dialect.starts_with_words and self._first_row_repeats(options):
             self._first = first = open_file(first.path, replace(options, header=(role,)))
         if isinstance(first, JsonLinesTable):
             for other in (open_file(part.path, options) for part in self._parts[1:]):
                 first.add_keys(other.keys if isinstance(other, JsonLinesTable) else [])
         known = {"expected": (*options.expected, *first.names)} if first.named else {"no_header": (role,)}
         delimiter = first.delimiter if first.delimiter and len(first.names) > 1 else options.delimiter
-        self._options = replace(options, delimiter=delimiter, **known)  # type: ignore[arg-type]
+        self._options = replace(options, delimiter=delimiter, **known)
         self._keys = [key for key in self._parts[0].partition if key not in first.names]
         super().__init__(path, [*first.names, *self._keys] if first.names else [], workspace, named=first.named)
         self.may_have_header, self.declared = first.may_have_header, first.declared
@@ -57,17 +58,20 @@ class PartsTable(Table):
             log.info(f"{path}: has {len(self._parts):,} parts, from {first.path.name} to {parts[-1].path.name}")
 
     def _first_row_repeats(self, options: Options) -> bool:
-        """If every part starts with the same words, those are a header."""
-        plainly = replace(options, no_header=(self._role,))
-        samples = (self._open_file(part.path, plainly).sample for part in self._parts[:_SAMPLE_PARTS])
-        rows = [tuple(column[0].as_py() for column in sample.columns.values()) for sample in samples if sample]
-        return len(rows) > 1 and len(set(rows)) == 1
+        """If every part starts with the same words, and they stand nowhere else, those are a header."""
+        plainly, firsts, others = replace(options, no_header=(self._role,)), [], set[str]()
+        for part in self._parts[:_SAMPLE_PARTS]:
+            if sample := self._open_file(part.path, plainly).sample:
+                columns = [column[:_SAMPLE_ROWS].to_pylist() for column in islice(sample.columns.values(), 16)]
+                firsts.append(tuple(cells[0] for cells in columns))
+                others.update(cell for cells in columns for cell in cells[1:])
+        return len(firsts) > 1 and len(set(firsts)) == 1 and others.isdisjoint(firsts[0])
 
     def _sample(self) -> Batch | None:
         every, batches, rows = range(len(self.names)), list[Batch](), 0
         for part, table in self._tables():
             if (sample := table.sample) is not None:
-                batch = self._aligned(part, self._positions(part, table, every), lambda sample=sample: sample)
+                batch = self._aligned(part, self._positions(part, table, every), partial(replace, sample))
                 if batches and any(batch.columns[at].type != batches[0].columns[at].type for at in every):
                     break
                 batches.append(batch)
@@ -127,6 +131,8 @@ class PartsTable(Table):
 
     def _aligned(self, part: Part, positions: dict[int, int | None], parse: Callable[[], Batch]) -> Batch:
         batch = parse()
+        if all(column == at for column, at in positions.items()):
+            return Batch(self, batch.columns, batch.place)
         columns = {
             column: pa.repeat(part.partition.get(self.names[column], ""), len(batch))
             if at is None

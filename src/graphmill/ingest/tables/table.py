@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import pyarrow as pa
 
+from graphmill.ingest.tables.wide import Cells
 from graphmill.ingest.workspace import Workspace
 from graphmill.support.errors import InputError, suggest
 from graphmill.support.progress import progress
@@ -56,7 +57,7 @@ TELLING_NAMES = (*LABEL_NAMES, *SPLIT_NAMES, *MASK_NAMES)  # As features, such c
 
 
 def plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.casefold())
+    return folded if (folded := name.casefold()).isalnum() else re.sub(r"[\W_]", "", folded)
 
 
 def id_names(*types: str) -> tuple[str, ...]:
@@ -67,11 +68,25 @@ def id_names(*types: str) -> tuple[str, ...]:
 @dataclass(frozen=True)
 class Batch:
     table: "Table"
-    columns: dict[int, pa.Array]  # by position in the table
+    columns: MutableMapping[int, pa.Array]  # by position in the table
     place: Callable[[int], str]  # the file, and the line or row, of a row of this batch
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
+
+    def stacked(self, columns: Sequence[int]) -> pa.Array | None:
+        """One column after the other, so that a single call converts them all. None if they differ in type."""
+        if isinstance(self.columns, Cells) and (cells := self.columns.stacked(columns)) is not None:
+            return cells
+        arrays = [self.columns[column] for column in columns]
+        return pa.concat_arrays(arrays) if len({array.type for array in arrays}) == 1 else None
+
+    def by_column(self) -> dict[int, pa.Array]:
+        """For a batch whose every column will be looked at."""
+        if not isinstance(self.columns, Cells) or (cells := self.columns.stacked(list(self.columns))) is None:
+            return dict(self.columns)
+        rows = len(self)
+        return {column: cells.slice(at * rows, rows) for at, column in enumerate(self.columns)}
 
     def fault(self, row: int, column: int, message: str) -> InputError:
         return InputError(f"{self.place(row)}, {self.table.describe(column)}: {message}")
@@ -143,7 +158,7 @@ class Table(ABC):
             self.sample.columns[column], self._conversions[column] = conversion(self.sample, column), conversion
 
     def _converted(self, batch: Batch) -> Batch:
-        for column in self._conversions.keys() & batch.columns.keys() if self._conversions else ():
+        for column in (column for column in self._conversions if column in batch.columns):
             batch.columns[column] = self._conversions[column](batch, column)
         return batch
 

@@ -13,9 +13,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from graphmill.ingest.options import Options
-from graphmill.ingest.tables import headings
+from graphmill.ingest.tables import headings, wide
 from graphmill.ingest.tables.dialect import (
     COLONS,
+    FENCE,
     HASH_LINE,
     SPACE,
     UNIT_SEPARATOR,
@@ -69,10 +70,15 @@ class TextTable(Table):
         names = [*names, *(str(column + 1) for column in range(len(names), dialect.width))]
         super().__init__(path, names, workspace, named=dialect.header is not None)
         self.dialect, self.declared, self.count, self.delimiter = dialect, declared, dialect.count, dialect.delimiter
+        self.decimal = "point" if self._bare else options.decimal
         if self.named and MAY_BE_ESCAPED.search("\n".join(names).encode()):
             self.names = self._restored(pa.array(names)).to_pylist()
         if dialect.titles:
-            log.info(f"{self._at(dialect.skip_lines)}: is the header, and what stands above it is passed over")
+            log.info(
+                f"{self._at(dialect.skip_lines - dialect.units)}: is the header, and what stands above is passed over"
+            )
+        if dialect.units:
+            log.info(f"{self._at(dialect.skip_lines)}: holds the columns' units, it seems, and is passed over")
         self.may_have_header = dialect.starts_with_words and is_header is None
         if self.may_have_header:
             log.info(f"{path}: has no header row, it seems. If its first row names the columns, add --header {role}")
@@ -84,7 +90,8 @@ class TextTable(Table):
         return f"{self.path}, line {line}"
 
     def _sample(self) -> Batch | None:
-        return next(filter(len, self._batches(_joined(self._without_total(self._blocks(_SAMPLE_BYTES))))), None)
+        batch = next(filter(len, self._batches(_joined(self._without_total(self._blocks(_SAMPLE_BYTES))))), None)
+        return batch and Batch(self, batch.by_column(), batch.place)
 
     def _batches(self, blocks: Iterable[tuple[bytes, int]]) -> Iterator[Batch]:
         return (self._parse(range(len(self.names)), *block) for block in blocks)
@@ -161,9 +168,19 @@ class TextTable(Table):
     def _parse_as_written(self, columns: Sequence[int], block: bytes, line: int) -> Batch:
         dialect = self.dialect
         block = _tidy(self._without_comments(block, line), dialect)
-        keys = [str(column) for column in range(dialect.width)]
         if b"\0" in block or not block.isascii():
             decode(block, self.path, line)
+
+        def place(row: int) -> str:
+            rows = (found for found in self._rows(block) if found.cells != dialect.header)
+            return self._at(line + next(islice(rows, row, None), Row(0, 0, [])).line)
+
+        if dialect.width > wide.WIDE:
+            cells = wide.parse(block, dialect.character.encode(), dialect.quoted, dialect.width, columns)
+            fillers = pa.array([] if self._bare else ["", *(dialect.header or [])[:1]], pa.string())
+            if cells and not pc.any(pc.is_in(cells[0], fillers)).as_py():
+                return Batch(self, cells, place)
+        keys = [str(column) for column in range(dialect.width)]
         try:
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(block),
@@ -181,16 +198,13 @@ class TextTable(Table):
         if dialect.quoted and b'"' in block and len(table) != block.count(b"\n"):
             self._check_quotes(block, line)
         table = table if self._bare else self._without_fillers(table)
-
-        def place(row: int) -> str:
-            rows = (found for found in self._rows(block) if found.cells != dialect.header)
-            return self._at(line + next(islice(rows, row, None), Row(0, 0, [])).line)
-
         return Batch(self, {column: table.column(column).combine_chunks() for column in columns}, place)
 
     def _without_comments(self, block: bytes, line: int) -> bytes:
         """Each leaves its line empty. Among numbers, `#3,1` could be a row with an id or one that was struck out."""
         dialect, meaning = self.dialect, self._options.hash_rows
+        if b"`" in block and not dialect.verbatim:
+            block = re.sub(f"(?m)^{FENCE}\n\\Z".encode(), b"\n", block)
         if dialect.verbatim or b"#" not in block or not (block.startswith(b"#") or b"\n#" in block):
             return block
 

@@ -1,5 +1,6 @@
 """A batch's columns as ids, text or numbers. Whatever does not fit is refused with its place."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeAlias
@@ -83,10 +84,12 @@ def _first_rounded(array: pa.Array) -> int | None:
         exact = 2.0 ** (np.finfo(array.type.to_pandas_dtype()).nmant + 1)
         return first_true(pc.greater_equal(pc.abs(array.cast(pa.float64())), exact))
     if not pa.types.is_string(array.type) or not NUMBER.fullmatch(array[0].as_py() or ""):
-        return None  # Among words, such an id is one more.
+        return None
     if not (has_byte(array, b"+") or has_byte(array, b".")):
         return None
-    return first_true(pc.match_substring_regex(array, _ROUNDED))
+    row = first_true(pc.match_substring_regex(array, _ROUNDED))
+    # Among words, such an id is one more.
+    return row if row is not None and pc.all(pc.match_substring_regex(array, f"^{_FLOAT}$")).as_py() else None
 
 
 def texts(batch: Batch, column: int) -> pa.Array:
@@ -138,14 +141,11 @@ def example_weights(batch: Batch, column: int | None) -> Array:
 
 def feature_matrix(batch: Batch, columns: Sequence[int], what: str = "value") -> Array:
     """float32 [rows, width]. A column of lists gives as many features as each list is long."""
-    arrays, rows = [batch.columns[column] for column in columns], len(batch)
-    if len({array.type for array in arrays}) > 1 or (len(arrays) > 1 and is_list(arrays[0])):
+    cells, rows, width = batch.stacked(columns), len(batch), None
+    if cells is None or (len(columns) > 1 and is_list(cells)):
         return np.hstack([feature_matrix(batch, [column]) for column in columns])
-    width = None
-    if is_list(arrays[0]) and what == "value":
-        width = _list_width(batch, columns[0])
-    # One conversion for all columns: a wide table has few rows in a batch.
-    cells = arrays[0].flatten() if width else pa.concat_arrays(arrays)
+    if is_list(cells) and what == "value":
+        cells, width = cells.flatten(), _list_width(batch, columns[0])
 
     def place(cell: int) -> tuple[int, int]:
         return (cell // width, columns[0]) if width else (cell % rows, columns[cell // rows])
@@ -190,7 +190,8 @@ def holds_vectors(batch: Batch, column: int) -> bool:
     cells = batch.columns[column]
     if not pa.types.is_string(cells.type) or not pc.all(pc.match_substring_regex(cells, _VECTOR)).as_py():
         return False
-    return len(pc.list_value_length(_split(cells)).unique()) == 1
+    telling = len(cells) > 2 or has_byte(cells, b".")  # Two lists of codes may be equally long by chance.
+    return telling and len(pc.list_value_length(_split(cells)).unique()) == 1
 
 
 def vectors(batch: Batch, column: int) -> pa.Array:
@@ -245,7 +246,9 @@ def _floats(batch: Batch, column: int, array: pa.Array, fault: _Fault) -> Array:
         return _cast(spelled)
     except pa.ArrowInvalid:
         row = first_failure(spelled, _cast)
-        raise fault(row, f"{array[row].as_py()[:80]!r} is not a number. Write a plain one, such as -1234.5.") from None
+        text = array[row].as_py()[:80]
+        hint = ", or add --decimal comma" if re.fullmatch("-?[0-9]+,[0-9]+", text) else ""
+        raise fault(row, f"{text!r} is not a number. Write a plain one, such as -1234.5{hint}.") from None
 
 
 def have_one_mark(table: Table, cells: pa.Array) -> bool:

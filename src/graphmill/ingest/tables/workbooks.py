@@ -8,12 +8,14 @@ import zipfile
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from graphmill.ingest.array_files import require_file
 from graphmill.ingest.locations import split_sheet
 from graphmill.ingest.options import Options
+from graphmill.ingest.tables import headings
 from graphmill.ingest.tables.dialect import HeaderTest
 from graphmill.ingest.tables.streams import read_lines
 from graphmill.ingest.tables.table import plain
@@ -35,14 +37,19 @@ class SheetTable(TextTable):
         with self._csv.open("w", encoding="utf-8", newline="") as file:
             writer, line = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL), 1
             for row in _rows(path, role, workspace):
-                cells = [*map(_text, row)]
+                cells = [_text(cell, "," if options.decimal == "comma" else ".") for cell in row]
                 if cells and re.match("#+ ", cells[0]) and not any(cells[1:]):  # A remark, as in a text file.
                     cells = []
                 writer.writerow(cells)
                 breaks = "".join(cells).count("\n")
                 self._inner_lines += range(line + 1, line + 1 + breaks)
                 line += 1 + breaks
-        super().__init__(path, role, replace(options, delimiter=",", quoted=True, verbatim=False), workspace, is_header)
+        usual = is_header or partial(headings.is_header, role, options)
+
+        def has_names(cells: list[str], later: list[list[str]]) -> bool:
+            return usual(cells, later) or _stands_apart(cells, later, path, role)
+
+        super().__init__(path, role, replace(options, delimiter=",", quoted=True, verbatim=False), workspace, has_names)
         self.delimiter, self.decimal = None, options.decimal or "point"
 
     def _lines(self, size: int) -> Iterator[bytes]:
@@ -50,6 +57,19 @@ class SheetTable(TextTable):
 
     def _at(self, line: int) -> str:
         return f"{self.path}, row {line - bisect_right(self._inner_lines, line)}"
+
+
+def _stands_apart(cells: list[str], later: list[list[str]], path: Path, role: str) -> bool:
+    """Nearly every sheet has a header, so words that stand nowhere below are one. Triples must repeat their own."""
+    below = [cell for row in later for cell in row]
+    if role not in ("edges", "nodes", "features", "triples") or len(cells) < 2 or not later:
+        return False
+    if not all(cells) or re.search("[0-9]", "".join(cells)) or not set(cells).isdisjoint(below):
+        return False
+    if role == "triples" and 2 * len(set(below)) > len(below):
+        return False
+    log.info(f"{path}: {cells[:20]} is taken as its header. If it is a row like the others, add --no-header {role}")
+    return True
 
 
 def _rows(path: Path, role: str, workspace: Workspace) -> Iterator[list[Any]]:
@@ -69,7 +89,9 @@ def _rows(path: Path, role: str, workspace: Workspace) -> Iterator[list[Any]]:
             sheet = book.get_sheet_by_name(_choose_sheet(book, file, wanted, role))
         yield from sheet.iter_rows() if sheet.height else ()
     except (calamine.CalamineError, zipfile.BadZipFile) as error:
-        raise InputError(f"{file}: cannot be read as a workbook ({error}). Save it again, or as CSV.") from None
+        raise InputError(
+            f"{file}: cannot be read as a workbook ({error}). Save it again, or if it is text, call it .txt."
+        ) from None
 
 
 def _choose_sheet(book: Any, file: Path, wanted: str | None, role: str) -> str:
@@ -94,11 +116,13 @@ def _choose_sheet(book: Any, file: Path, wanted: str | None, role: str) -> str:
     return found[0]
 
 
-def _text(cell: object) -> str:
+def _text(cell: object, decimal_mark: str) -> str:
     if isinstance(cell, str):
         return re.sub(r"\r\n?", "\n", cell.strip(" \t")).replace("\0", "") if cell != "\\N" else ""
     if isinstance(cell, float) and cell.is_integer():
         return str(int(cell)) if abs(cell) < _EXACT else f"{cell:.14e}"
+    if isinstance(cell, float):
+        return repr(cell).replace(".", decimal_mark)
     if isinstance(cell, datetime.date):
         return cell.isoformat()
     return str(cell).lower() if isinstance(cell, bool) else str(cell)

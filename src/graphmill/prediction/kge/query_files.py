@@ -15,7 +15,7 @@ import pyarrow as pa
 from graphmill.ingest.locations import local
 from graphmill.ingest.options import Options
 from graphmill.ingest.tables import file_format, open_table, values
-from graphmill.ingest.tables.dialect import COLONS, SPACE, split_rows
+from graphmill.ingest.tables.dialect import ANNOUNCED, COLONS, FENCE, SPACE, split_rows
 from graphmill.ingest.tables.headings import HEAD_NAMES, RELATION_NAMES, TAIL_NAMES
 from graphmill.ingest.tables.streams import decode, read_lines
 from graphmill.ingest.tables.table import plain
@@ -149,8 +149,8 @@ def _read_text(path: Path, vocabularies: Sequence[Vocabulary], encoding: str | N
         content += block
         _limit(path, len(content))
     lines = [line + "\n" for line in decode(bytes(content), path, 1).split("\n")]
-    if re.fullmatch(r'"?sep=."?\n', lines[0]):
-        lines[0] = "\n"
+    for end in 0, len(lines) - 2:
+        lines[end] = "\n" if re.fullmatch(f"({ANNOUNCED.pattern}|{FENCE})\n", lines[end]) else lines[end]
     try:
         # Of equal fits the first is taken: quotes are plain text between tabs, and quoting elsewhere.
         dialects = [("\t", False), ("\t", True), *product((",", ";", "|", COLONS, SPACE), (True, False))]
