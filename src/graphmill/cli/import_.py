@@ -13,7 +13,7 @@ from graphmill.ingest.options import Options, parse_delimiter, parse_encoding
 from graphmill.support.errors import InputError
 
 if TYPE_CHECKING:
-    from graphmill.ingest.assemble import Parts
+    from graphmill.ingest.parts import Parts
     from graphmill.ingest.triples.folders import TripleFiles
     from graphmill.ingest.typed import TypedParts
     from graphmill.ingest.workspace import Workspace

@@ -8,11 +8,12 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from graphmill.ingest.assemble import Parts, assemble, numbered_edges
+from graphmill.ingest.assemble import assemble, numbered_edges
 from graphmill.ingest.edges import MAX_NODES
 from graphmill.ingest.features import FeatureRows, check_length, dense_rows
 from graphmill.ingest.labels import read_labels
 from graphmill.ingest.options import Options
+from graphmill.ingest.parts import Parts
 from graphmill.ingest.splits import splits_from_arrays
 from graphmill.ingest.workspace import Array, Workspace
 from graphmill.store import Graph, Names, SparseMatrix, Text

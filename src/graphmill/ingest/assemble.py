@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from graphmill.ingest.dates import AS_OF
-from graphmill.ingest.edge_examples import EdgeExamples
 from graphmill.ingest.edges import MIRRORED, EdgeRules, build_edges, check_node_count
-from graphmill.ingest.features import FeatureRows, build_features, check_length
+from graphmill.ingest.features import build_features, check_length
 from graphmill.ingest.finishing import finish_graph
-from graphmill.ingest.labels import Labels, known
+from graphmill.ingest.labels import known
 from graphmill.ingest.options import Options
-from graphmill.ingest.splits import BY_TIME, GivenSplits, build_splits, has_three_values
+from graphmill.ingest.parts import Parts
+from graphmill.ingest.splits import BY_TIME, build_splits, has_three_values
 from graphmill.ingest.spool import EdgeBatch
 from graphmill.ingest.workspace import Array, Workspace, log
 from graphmill.store import (
@@ -27,47 +26,12 @@ from graphmill.store import (
     TIME,
     Categories,
     Column,
-    EdgeList,
     EdgeSet,
     Graph,
-    Names,
     NodeSet,
 )
 from graphmill.store.sets import not_held_out
 from graphmill.support.errors import InputError
-
-if TYPE_CHECKING:
-    from graphmill.ingest.table_features import FeatureReader
-
-
-class TableFeatures(NamedTuple):
-    """A table's columns, read but not encoded, for that must wait for the splits."""
-
-    reader: FeatureReader
-    where: str
-    nodes: Array  # [rows]: each row's node, or -1 for none
-
-
-@dataclass
-class Parts:
-    where: str
-    num_nodes: int
-    edges: Iterable[EdgeBatch]
-    ids: Names | None = None
-    features: FeatureRows | None = None
-    labels: Labels | None = None
-    splits: GivenSplits | None = None
-    times: Array | None = None  # [nodes]
-    columns: dict[str, Array] = field(default_factory=dict)  # further columns of the nodes
-    relations: Names | None = None  # what the numbers in the edges' RELATION column stand for
-    mirrored: bool = False  # The layout lists each edge once, and its own loader adds the reverses.
-    undirected: bool | None = None  # A graph's file may say so in place of --undirected.
-    table: TableFeatures | None = None  # in place of `features`
-    as_of: str | None = None  # when the labels hold, unless `columns` says so: a time, or "end"
-    time_names: dict[str, str] = field(default_factory=dict)  # what the user calls the columns TIME and AS_OF
-    split_dates: Array | None = None  # [nodes], once assembled: what a split by time orders by
-    examples: EdgeExamples | None = None
-    held_out: dict[str, EdgeList] = field(default_factory=dict)  # links that the layout keeps for valid and test
 
 
 def assemble(parts: Parts, options: Options, workspace: Workspace) -> Graph:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from urllib.parse import urlsplit
 
-from graphmill.ingest.assemble import Parts
 from graphmill.ingest.download import check_zip, discard, download, sha256_of, unpack
 from graphmill.ingest.layouts.ogb import read_ogb
 from graphmill.ingest.layouts.ogb_typed import is_typed, read_typed_ogb
 from graphmill.ingest.options import Options
+from graphmill.ingest.parts import Parts
 from graphmill.ingest.tables.table import plain
 from graphmill.ingest.typed import TypedParts
 from graphmill.ingest.workspace import Workspace, log

@@ -16,7 +16,7 @@ from graphmill.store import TIME, Graph
 from graphmill.support.errors import InputError
 
 if TYPE_CHECKING:
-    from graphmill.ingest.assemble import Parts
+    from graphmill.ingest.parts import Parts
 
 AS_OF = "as_of"  # A node column of when each label holds. In a store's report, as text: one time for all, or END.
 END = "end"

@@ -5,9 +5,9 @@ import numpy as np
 from graphmill.ingest.column_names import by_roles, is_called_id, kinds_of, names_events, stem
 from graphmill.ingest.options import Options
 from graphmill.ingest.table_features import column_list, holds_dates
-from graphmill.ingest.tables import Table, values
+from graphmill.ingest.tables import TableReader, values
 from graphmill.ingest.tables.table import SOURCE_NAMES, TARGET_NAMES, plain
-from graphmill.ingest.vocabulary import Vocabulary
+from graphmill.ingest.vocabulary import VocabularyBuilder
 from graphmill.ingest.workspace import Workspace, log
 from graphmill.support.errors import InputError
 
@@ -18,7 +18,7 @@ _NO_ENDS = ("time", "timestamp", "date", "datetime", "rating", "weight", "amount
 _SHARED_IDS = 0.3  # of the values in two columns that are evidently ends
 
 
-def choose_ends(table: Table, options: Options, taken: set[int | None], two_sided: bool) -> tuple[int, int]:
+def choose_ends(table: TableReader, options: Options, taken: set[int | None], two_sided: bool) -> tuple[int, int]:
     """By flags, else by names, else the first two columns that could be ends."""
     dst = table.choose(options.dst, "--dst", ())
     src = table.choose(options.src, "--src", SOURCE_NAMES, [dst, *taken])
@@ -56,12 +56,12 @@ def choose_ends(table: Table, options: Options, taken: set[int | None], two_side
     return src, others.pop(0) if dst is None else dst
 
 
-def _is_no_end(table: Table, column: int, options: Options) -> bool:
+def _is_no_end(table: TableReader, column: int, options: Options) -> bool:
     dated = table.sample is not None and holds_dates(table, column, options.time_format)
     return dated or plain(table.names[column]) in _NO_ENDS
 
 
-def _names_rows(table: Table, columns: list[int], wanted: int, events: bool) -> bool:
+def _names_rows(table: TableReader, columns: list[int], wanted: int, events: bool) -> bool:
     """Whether the first is the id of each row, and so no end of it. In `id,parent,depth` it is an end."""
     first, *rest = (at for at in columns if at == columns[0] or plain(table.names[at]) not in _NO_ENDS)
     sample, name = table.sample, table.names[first]
@@ -92,7 +92,7 @@ def _are_ends(source: str, target: str) -> bool:
     return kinds_of(source, target) == "two" or stem(source) == stem(target) != []
 
 
-def has_two_kinds(table: Table, options: Options, time: int | None, workspace: Workspace, *, alone: bool) -> bool:
+def has_two_kinds(table: TableReader, options: Options, time: int | None, workspace: Workspace, *, alone: bool) -> bool:
     """Whether the table is two-sided unasked, as `user_id,item_id` is where a user and an item share an id.
 
     Where the names are not clear, or the table is not `alone` without one of nodes, it asks.
@@ -120,9 +120,9 @@ def has_two_kinds(table: Table, options: Options, time: int | None, workspace: W
     )
 
 
-def _shared_id(table: Table, src: int, dst: int, workspace: Workspace) -> str | None:
+def _shared_id(table: TableReader, src: int, dst: int, workspace: Workspace) -> str | None:
     """An id that both columns have."""
-    vocabulary, sides = Vocabulary(workspace), np.zeros(0, np.uint8)
+    vocabulary, sides = VocabularyBuilder(workspace), np.zeros(0, np.uint8)
     for keys in table.read((src, dst), lambda batch: (values.ids(batch, src), values.ids(batch, dst))):
         sources, targets = map(vocabulary.number, keys)
         if vocabulary.count > len(sides):

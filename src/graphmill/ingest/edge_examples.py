@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class EdgeExamples:
+class EdgeExampleRows:
     count: int  # of the table's rows
     labels: Labels | None
     features: FeatureReader | None  # which is finished once the split is known

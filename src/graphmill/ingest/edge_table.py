@@ -9,24 +9,18 @@ import numpy as np
 import pyarrow as pa
 
 from graphmill.ingest.edge_ends import ROW_IDS, choose_ends
-from graphmill.ingest.edge_examples import EdgeExamples
+from graphmill.ingest.edge_examples import EdgeExampleRows
 from graphmill.ingest.edges import ROW
 from graphmill.ingest.encoding import Encoding
 from graphmill.ingest.formats import GraphTable
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import BY_TIME, RANDOM
 from graphmill.ingest.spool import EdgeBatch, EdgeSpool
-from graphmill.ingest.table_features import (
-    NO_FEATURE,
-    FeatureColumns,
-    FeatureReader,
-    choose_columns,
-    column_list,
-    listed,
-)
+from graphmill.ingest.table_encoder import FeatureColumns
+from graphmill.ingest.table_features import NO_FEATURE, FeatureReader, choose_columns, column_list, listed
 from graphmill.ingest.table_labels import LabelReader, split_codes, split_columns
 from graphmill.ingest.table_nodes import TableNodes
-from graphmill.ingest.tables import Batch, Table, open_table, values
+from graphmill.ingest.tables import RowBatch, TableReader, open_table, values
 from graphmill.ingest.tables.table import TELLING_NAMES, plain
 from graphmill.ingest.tables.times import TimeColumn
 from graphmill.ingest.workspace import Array, Workspace, log
@@ -37,14 +31,14 @@ _ROWS_TO_JUDGE = 50
 _END_NAMES = ("src", "dst", "source", "target", "srcid", "dstid", "sourceid", "targetid")
 
 
-def open_edges(path: Path, options: Options, workspace: Workspace) -> Table:
+def open_edges(path: Path, options: Options, workspace: Workspace) -> TableReader:
     table = open_table(path, "edges", options, workspace)
     if not table.names:
         raise InputError(f"{path}: is empty. Give a row for each edge, with its source and its target.")
     return table
 
 
-def as_gephi_says(table: Table, options: Options) -> Options:
+def as_gephi_says(table: TableReader, options: Options) -> Options:
     """Its tables of edges have a column Type, of Directed or Undirected."""
     columns, sample = table.columns_called("type", plain), table.sample
     if (
@@ -55,7 +49,7 @@ def as_gephi_says(table: Table, options: Options) -> Options:
     ):
         return options
 
-    def kinds(batch: Batch) -> set[str]:
+    def kinds(batch: RowBatch) -> set[str]:
         return {text.casefold() for text in values.texts(batch, columns[0]).unique().to_pylist()}
 
     if not kinds(sample) <= {"directed", "undirected"} or "undirected" not in (
@@ -71,7 +65,7 @@ def as_gephi_says(table: Table, options: Options) -> Options:
     return replace(options, undirected=True)
 
 
-def for_edges_alone(table: Table, options: Options) -> Options:
+def for_edges_alone(table: TableReader, options: Options) -> Options:
     """Without a table of nodes, --label and --split can only mean columns of the edges."""
     if options.label and not options.edge_label and table.find(options.label.split(",")[0]) is not None:
         options = replace(options, label=None, edge_label=options.label)
@@ -86,7 +80,7 @@ class EdgeTable:
 
     def __init__(
         self,
-        table: Table,
+        table: TableReader,
         time: int | None,
         options: Options,
         workspace: Workspace,
@@ -95,7 +89,7 @@ class EdgeTable:
         two_sided: bool = False,
     ) -> None:
         self.table, self._options, self._workspace = table, options, workspace
-        self.examples: EdgeExamples | None = None
+        self.examples: EdgeExampleRows | None = None
         self._spool = EdgeSpool(workspace)
         self._time = None if time is None else TimeColumn(table, time, options.time_format)
         self._weight = table.choose(options.weight, "--weight", ())
@@ -170,7 +164,7 @@ class EdgeTable:
         features = FeatureReader(table, self._features, self._workspace, of_edges=True)
         splits, ids, lowest = [], [], [sources.listed, targets.listed]
 
-        def convert(batch: Batch) -> tuple[Batch, values.Keys, values.Keys, dict[str, Array], Any]:
+        def convert(batch: RowBatch) -> tuple[RowBatch, values.Keys, values.Keys, dict[str, Array], Any]:
             extras = {TIME: self._time.read(batch, required=True)} if self._time else {}
             if self._weight is not None:
                 extras[WEIGHT] = values.weights(batch, self._weight)
@@ -205,7 +199,7 @@ class EdgeTable:
         if self._has_examples:
             codes, names = np.concatenate(splits) if splits else None, _names(ids) if ids else None
             reader = features if self._features.used else None
-            self.examples = EdgeExamples(spool.rows, labels.finish(), reader, codes, names)
+            self.examples = EdgeExampleRows(spool.rows, labels.finish(), reader, codes, names)
 
     def batches(self, sources: TableNodes, targets: TableNodes) -> Iterator[EdgeBatch]:
         """With their final numbers, so after both types of node are finished."""
@@ -224,7 +218,7 @@ class EdgeTable:
 
 
 def _refuse_ends(
-    table: Table, columns: Sequence[int | None], flag: str, ends: tuple[int, int], *, guessed: bool
+    table: TableReader, columns: Sequence[int | None], flag: str, ends: tuple[int, int], *, guessed: bool
 ) -> None:
     """A flag that names an end must not make another column stand in for it."""
     unnamed = guessed and flag != "--edge-label" and any(plain(table.names[end]) not in _END_NAMES for end in ends)

@@ -11,11 +11,12 @@ from graphmill.ingest.features import FeatureRows, dense_rows
 from graphmill.ingest.id_columns import IdColumns
 from graphmill.ingest.json_features import read_json_features
 from graphmill.ingest.options import Options
-from graphmill.ingest.table_features import FeatureColumns, FeatureReader, choose_columns, column_list, numeric_columns
-from graphmill.ingest.tables import Batch, Table, file_format, open_table, values
+from graphmill.ingest.table_encoder import FeatureColumns
+from graphmill.ingest.table_features import FeatureReader, choose_columns, column_list, numeric_columns
+from graphmill.ingest.tables import RowBatch, TableReader, file_format, open_table, values
 from graphmill.ingest.tables.streams import plain_name
 from graphmill.ingest.tables.table import ID_NAMES, TELLING_NAMES, plain
-from graphmill.ingest.vocabulary import Vocabulary
+from graphmill.ingest.vocabulary import VocabularyBuilder
 from graphmill.ingest.workspace import Array, GrowingArray, Workspace, log
 from graphmill.support.errors import InputError
 
@@ -26,7 +27,7 @@ class FeatureFile:
     def __init__(self, path: Path, options: Options, workspace: Workspace) -> None:
         self.path, self._options, self._workspace = path, options, workspace
         self.array: FeatureRows | None = None
-        self._table: Table | None = None
+        self._table: TableReader | None = None
         form = file_format(path, options.encoding)
         if form == "npy":
             self.array = dense_rows(load_npy(path), str(path))
@@ -37,7 +38,7 @@ class FeatureFile:
         if options.feature_columns and not self._table:
             raise InputError(f"{path}: has no columns for --feature-columns to name. Leave that out, or give a table.")
 
-    def read(self, vocabulary: Vocabulary, id_name: str | None, *, add_ids: bool) -> FeatureRows:
+    def read(self, vocabulary: VocabularyBuilder, id_name: str | None, *, add_ids: bool) -> FeatureRows:
         """`id_name` is what the table of nodes calls its ids. With `add_ids`, an id that is new becomes a node.
 
         A table's columns come in its own order.
@@ -68,7 +69,13 @@ class FeatureFile:
             ids.add(self._table, key)
 
     def read_columns(
-        self, vocabulary: Vocabulary, ids: IdColumns, id_name: str | None, fixed: Encoding | None, *, add_ids: bool
+        self,
+        vocabulary: VocabularyBuilder,
+        ids: IdColumns,
+        id_name: str | None,
+        fixed: Encoding | None,
+        *,
+        add_ids: bool,
     ) -> tuple[FeatureRows, FeatureReader | None]:
         """As `read`, but a table's named columns wait in a reader to be encoded, and its rows are then empty."""
         table, known = self._table, vocabulary.count
@@ -79,7 +86,7 @@ class FeatureFile:
         columns.gaps = bool(fixed and fixed.prepared)
         reader, nodes, count = FeatureReader(table, columns, self._workspace), [], 0
 
-        def convert(batch: Batch) -> tuple[values.Keys | None, tuple[Array, list[Any]]]:
+        def convert(batch: RowBatch) -> tuple[values.Keys | None, tuple[Array, list[Any]]]:
             return None if key is None else ids.keys(batch, key), reader.convert(batch)
 
         for keys, cells in table.read(columns.used if key is None else [key, *columns.used], convert):
@@ -90,13 +97,13 @@ class FeatureFile:
         rows = FeatureRows(np.empty((count, 0)), str(self.path), np.concatenate(nodes) if nodes else None)
         return self._checked(rows, known, vocabulary), reader
 
-    def _key(self, table: Table, id_name: str | None, vocabulary: Vocabulary) -> int | None:
+    def _key(self, table: TableReader, id_name: str | None, vocabulary: VocabularyBuilder) -> int | None:
         """Without a table of nodes, --id can only mean a column of this one."""
         if id_name is None and self._options.id and table.sample:
             return table.require(self._options.id, "--id")
         return _key_column(table, id_name, vocabulary)
 
-    def _checked(self, rows: FeatureRows, known: int, vocabulary: Vocabulary) -> FeatureRows:
+    def _checked(self, rows: FeatureRows, known: int, vocabulary: VocabularyBuilder) -> FeatureRows:
         """`known` ids were there before this file's."""
         if rows.nodes is None:
             return rows
@@ -113,7 +120,7 @@ class FeatureFile:
         self._workspace.count("features_without_node", unknown, "rows of features whose id is no node's (left out)")
         return rows
 
-    def _feature_columns(self, table: Table, key: int | None, fixed: Encoding | None) -> FeatureColumns:
+    def _feature_columns(self, table: TableReader, key: int | None, fixed: Encoding | None) -> FeatureColumns:
         options = self._options
         named = {plain(name) for flag in (options.label, options.split) if flag for name in flag.split(",")}
         telling = {*TELLING_NAMES, *(name for name in named if not name.isdigit())}
@@ -128,9 +135,9 @@ class FeatureFile:
         return columns
 
     def _read_table(
-        self, table: Table, key: int | None, columns: list[int], vocabulary: Vocabulary, add_ids: bool
+        self, table: TableReader, key: int | None, columns: list[int], vocabulary: VocabularyBuilder, add_ids: bool
     ) -> tuple[Array, Array | None]:
-        def convert(batch: Batch) -> tuple[values.Keys | None, Array]:
+        def convert(batch: RowBatch) -> tuple[values.Keys | None, Array]:
             return None if key is None else values.ids(batch, key), values.feature_matrix(batch, columns)
 
         matrix: GrowingArray | None = None
@@ -144,12 +151,12 @@ class FeatureFile:
         return matrix.finish(), np.concatenate(nodes) if nodes else None
 
 
-def _named_key(table: Table, id_name: str | None) -> int | None:
+def _named_key(table: TableReader, id_name: str | None) -> int | None:
     named = table.find(id_name) if id_name and table.named and not id_name.isdigit() else None
     return named if named is not None else table.choose(None, "--id", ID_NAMES)
 
 
-def _key_column(table: Table, id_name: str | None, vocabulary: Vocabulary) -> int | None:
+def _key_column(table: TableReader, id_name: str | None, vocabulary: VocabularyBuilder) -> int | None:
     """The column of ids: one named like it, else the first if it holds ids. None if the table is all features."""
     sample = table.sample
     if sample is None:

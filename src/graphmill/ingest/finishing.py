@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from graphmill.ingest.dates import AS_OF, check_time_kinds, record_dates
-from graphmill.ingest.edge_examples import EdgeExamples, table_rows
+from graphmill.ingest.edge_examples import EdgeExampleRows, table_rows
 from graphmill.ingest.edges import ROW
 from graphmill.ingest.encoding import NO_ROW, Encoding, Encodings
 from graphmill.ingest.features import FeatureRows, build_features, take_dense
@@ -30,7 +30,7 @@ from graphmill.store.manifest import DIGEST_COVERS, ENCODING
 from graphmill.store.sets import UNCODED
 
 if TYPE_CHECKING:
-    from graphmill.ingest.assemble import Parts
+    from graphmill.ingest.parts import Parts
 
 _Encoded = tuple[Encoding, list[str]]  # with the fields in the column UNCODED
 
@@ -38,7 +38,7 @@ _Encoded = tuple[Encoding, list[str]]  # with the fields in the column UNCODED
 def finish_graph(
     graph: Graph,
     parts: Mapping[str, Parts],
-    examples: Mapping[str, EdgeExamples],
+    examples: Mapping[str, EdgeExampleRows],
     options: Options,
     workspace: Workspace,
 ) -> Graph:
@@ -103,7 +103,7 @@ def _encode_nodes(nodes: NodeSet, parts: Parts, seen: Array, trained: Array, wor
     return found[1], names
 
 
-def _encode_edges(edges: EdgeSet, given: EdgeExamples, visible: Array, workspace: Workspace) -> _Encoded | None:
+def _encode_edges(edges: EdgeSet, given: EdgeExampleRows, visible: Array, workspace: Workspace) -> _Encoded | None:
     assert given.features
     encoder, rows, seen = given.features.encoder(), table_rows(edges), np.zeros(given.count, bool)
     seen[rows[visible & (np.asarray(edges.columns[ROW]) >= 0)]] = True

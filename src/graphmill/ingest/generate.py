@@ -6,9 +6,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from graphmill.ingest.assemble import Parts, assemble
+from graphmill.ingest.assemble import assemble
 from graphmill.ingest.features import FeatureRows
 from graphmill.ingest.options import Options
+from graphmill.ingest.parts import Parts
 from graphmill.ingest.splits import GivenSplits
 from graphmill.ingest.spool import EdgeBatch
 from graphmill.ingest.workspace import Array, Workspace

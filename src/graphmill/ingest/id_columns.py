@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from graphmill.ingest.spelling import AS_FLOAT
-from graphmill.ingest.tables import Batch, Table, values
+from graphmill.ingest.tables import RowBatch, TableReader, values
 from graphmill.ingest.workspace import log
 from graphmill.store import Names, Text
 from graphmill.store.columns import names_to_arrow
@@ -23,10 +23,10 @@ class IdColumns:
     """A column in which every id ends in `.0` loses that, if another has whole numbers and none has both kinds."""
 
     def __init__(self) -> None:
-        self._columns: list[tuple[Table, int]] = []
+        self._columns: list[tuple[TableReader, int]] = []
         self._trimmed: set[tuple[str, int]] = set()
 
-    def add(self, table: Table, *columns: int) -> None:
+    def add(self, table: TableReader, *columns: int) -> None:
         _refuse_formatted(table, columns)
         self._columns += [(table, column) for column in columns if table.sample]
 
@@ -49,10 +49,10 @@ class IdColumns:
             log.info(f"{table.path}, {table.describe(column)}: every id ends in .0, and is taken as the whole number")
             self._trimmed.add((str(table.path), column))
 
-    def keys(self, batch: Batch, column: int) -> values.Keys:
+    def keys(self, batch: RowBatch, column: int) -> values.Keys:
         if (str(batch.table.path), column) in self._trimmed:
             values.ids(batch, column)  # It refuses floats that are too large to be exact.
-            batch = Batch(batch.table, {column: without_fraction(values.texts(batch, column))}, batch.place)
+            batch = RowBatch(batch.table, {column: without_fraction(values.texts(batch, column))}, batch.place)
         return values.ids(batch, column)
 
 
@@ -76,7 +76,7 @@ def check_respelled(ids: Names, listed: int, where: str) -> None:
         )
 
 
-def _refuse_formatted(table: Table, ends: Sequence[int]) -> None:
+def _refuse_formatted(table: TableReader, ends: Sequence[int]) -> None:
     """Where one end has `1.3E+03` or `1,300` throughout, and the other has `1300`."""
     firsts = {at: table.sample.columns[at][:_STRAYS] for at in ends if table.sample}
     for column, other in permutations([at for at, ids in firsts.items() if pa.types.is_string(ids.type)], 2):
@@ -107,7 +107,7 @@ def without_fraction(texts: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(texts, AS_FLOAT, r"\1")
 
 
-def _spelling(batch: Batch, column: int, skip_first: bool = False) -> tuple[int, int, int]:
+def _spelling(batch: RowBatch, column: int, skip_first: bool = False) -> tuple[int, int, int]:
     """How many ids are spelled as floats, how many otherwise, and how many of those as whole numbers."""
     array = batch.columns[column]
     if not pa.types.is_string(array.type):

@@ -15,21 +15,14 @@ from graphmill.ingest.id_columns import IdColumns
 from graphmill.ingest.labels import Labels
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import BY_TIME, NO_SPLIT, RANDOM, GivenSplits
-from graphmill.ingest.table_features import (
-    NO_FEATURE,
-    FeatureColumns,
-    FeatureReader,
-    by_name,
-    choose_columns,
-    column_list,
-    holds_dates,
-)
+from graphmill.ingest.table_encoder import FeatureColumns
+from graphmill.ingest.table_features import NO_FEATURE, FeatureReader, by_name, choose_columns, column_list, holds_dates
 from graphmill.ingest.table_labels import LabelReader, label_column, split_codes, split_columns
-from graphmill.ingest.tables import Batch, Table, values
+from graphmill.ingest.tables import RowBatch, TableReader, values
 from graphmill.ingest.tables.table import ID_NAMES, LABEL_NAMES, TELLING_NAMES, plain
 from graphmill.ingest.tables.times import TimeColumn
 from graphmill.ingest.tables.totals import names_total
-from graphmill.ingest.vocabulary import Vocabulary
+from graphmill.ingest.vocabulary import VocabularyBuilder
 from graphmill.ingest.workspace import Array, Workspace, log
 from graphmill.support.errors import InputError, suggest
 
@@ -66,7 +59,7 @@ class NodeColumns:
 
 
 def choose_node_columns(
-    table: Table,
+    table: TableReader,
     options: Options,
     time: int | None,
     *,
@@ -115,7 +108,7 @@ def choose_node_columns(
     return columns
 
 
-def _as_of_column(table: Table, as_of: str | None) -> int | None:
+def _as_of_column(table: TableReader, as_of: str | None) -> int | None:
     """None where it is one time for all, or the end."""
     if as_of is None or (as_of not in table.names and is_moment(as_of)):
         return None
@@ -127,7 +120,7 @@ def _as_of_column(table: Table, as_of: str | None) -> int | None:
     return column
 
 
-def choose_id(table: Table, named: str | None, taken: Container[int | None]) -> int:
+def choose_id(table: TableReader, named: str | None, taken: Container[int | None]) -> int:
     """The first free column, unless a name or the values speak for another."""
     if (chosen := table.choose(named, "--id", ID_NAMES)) is not None:
         return chosen
@@ -144,7 +137,7 @@ def choose_id(table: Table, named: str | None, taken: Container[int | None]) -> 
     return first
 
 
-def _could_be_ids(sample: Batch, column: int) -> bool:
+def _could_be_ids(sample: RowBatch, column: int) -> bool:
     """They differ, none is blank, and they are no measurements."""
     if values.is_list(sample.columns[column]):
         return False
@@ -154,7 +147,12 @@ def _could_be_ids(sample: Batch, column: int) -> bool:
 
 
 def read_nodes(
-    table: Table, columns: NodeColumns, vocabulary: Vocabulary, ids: IdColumns, options: Options, workspace: Workspace
+    table: TableReader,
+    columns: NodeColumns,
+    vocabulary: VocabularyBuilder,
+    ids: IdColumns,
+    options: Options,
+    workspace: Workspace,
 ) -> NodeData:
     labels = LabelReader(table, columns.labels, options)
     splits, times, as_of = [], [], []
@@ -198,12 +196,12 @@ def read_nodes(
     return data
 
 
-def _dates_with_blanks(batch: Batch, dates: TimeColumn) -> Array:
+def _dates_with_blanks(batch: RowBatch, dates: TimeColumn) -> Array:
     """A blank among them would take every date through Python."""
     array = batch.columns[dates.column]
     if not pa.types.is_string(array.type):
         return dates.read(batch, required=False)
     filled, out = pc.not_equal(array, "").fill_null(False), np.full(len(batch), "NaT", "datetime64[us]")
-    rest = Batch(batch.table, {dates.column: array.filter(filled)}, batch.place)
+    rest = RowBatch(batch.table, {dates.column: array.filter(filled)}, batch.place)
     out[filled.to_numpy(zero_copy_only=False)] = dates.read(rest, required=False)
     return out

@@ -17,7 +17,7 @@ from graphmill.ingest.locations import beside
 from graphmill.ingest.options import Options, parse_delimiter, parse_encoding
 from graphmill.ingest.splits import BY_TIME, RANDOM
 from graphmill.ingest.table_nodes import TableNodes
-from graphmill.ingest.tables import Table, open_table
+from graphmill.ingest.tables import TableReader, open_table
 from graphmill.ingest.tables.table import id_names, plain
 from graphmill.ingest.typed import Relation, TypedParts, check_types
 from graphmill.ingest.workspace import Workspace, log
@@ -231,7 +231,7 @@ def _options(entry: _Table, shared: Options, path: Path) -> Options:
     return replace(shared, **given)
 
 
-def _column_of(table: Table, kind: str) -> str | None:
+def _column_of(table: TableReader, kind: str) -> str | None:
     """The one that is called after a type of node."""
     spellings = [plain(name) for name in id_names(kind)]
     return next(
@@ -239,7 +239,7 @@ def _column_of(table: Table, kind: str) -> str | None:
     )
 
 
-def _sides(table: Table, src: int, dst: int) -> tuple[str, str]:
+def _sides(table: TableReader, src: int, dst: int) -> tuple[str, str]:
     names = table.names[src], table.names[dst]
     both = all(re.search(r"(?i)[a-z]{3}id$", name) for name in names)  # as in USERID and ITEMID, unlike `grid` alone
     ending = "(?i:id)$" if both else "([ _-]+(?i:id)|(?<=[a-z])I[dD])$"

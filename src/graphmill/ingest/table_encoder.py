@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,15 +23,28 @@ from graphmill.ingest.features import SPARSE_WIDTH
 from graphmill.ingest.labels import Labels
 from graphmill.ingest.leaks import LabelSample
 from graphmill.ingest.spelling import MISSING_WORDS, positions, whole_numbers
-from graphmill.ingest.tables import Table, values
+from graphmill.ingest.tables import TableReader, values
 from graphmill.ingest.workspace import Array, Workspace, log
 from graphmill.store import SparseMatrix
 from graphmill.support.errors import InputError
 
-if TYPE_CHECKING:
-    from graphmill.ingest.table_features import FeatureColumns
-
 NODE_CATEGORIES, EDGE_CATEGORIES = 1000, 64  # The commonest values of a column that get a feature.
+
+
+@dataclass
+class FeatureColumns:
+    """In the order of their features."""
+
+    numeric: list[int] = field(default_factory=list)
+    categorical: list[int] = field(default_factory=list)
+    guessed: set[int] = field(default_factory=set)  # those that no flag named
+    fixed: Encoding | None = None  # an earlier encoding, which is kept as it is
+    gaps: bool = True  # whether a number may be missing
+    unused: list[int] = field(default_factory=list)  # the others that were considered
+
+    @property
+    def used(self) -> list[int]:
+        return [*self.numeric, *self.categorical]
 
 
 class _Place(NamedTuple):
@@ -45,7 +59,7 @@ class TableEncoder:
 
     def __init__(
         self,
-        table: Table,
+        table: TableReader,
         columns: FeatureColumns,
         cells: tuple[Array, Array],
         texts: list[dict[str, int]],
@@ -224,7 +238,7 @@ def _small_sizes(sample: Array) -> Array:
     return np.asarray(sizes[np.isfinite(sizes).sum(0) // 10, np.arange(sample.shape[1])])
 
 
-def _places(table: Table, columns: FeatureColumns) -> dict[int, _Place]:
+def _places(table: TableReader, columns: FeatureColumns) -> dict[int, _Place]:
     places, at = {}, 0
 
     def name(column: int) -> str:

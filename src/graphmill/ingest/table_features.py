@@ -2,7 +2,6 @@
 
 from collections.abc import Container
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -18,8 +17,8 @@ from graphmill.ingest.features import as_float32
 from graphmill.ingest.labels import Labels
 from graphmill.ingest.spelling import MISSING_WORDS
 from graphmill.ingest.splits import SPLIT_WORDS
-from graphmill.ingest.table_encoder import TableEncoder
-from graphmill.ingest.tables import Batch, Table, values
+from graphmill.ingest.table_encoder import FeatureColumns, TableEncoder
+from graphmill.ingest.tables import RowBatch, TableReader, values
 from graphmill.ingest.tables.folders import natural_order
 from graphmill.ingest.tables.times import TimeColumn
 from graphmill.ingest.workspace import Array, GrowingArray, Workspace, log
@@ -31,23 +30,7 @@ NO_FEATURE = "holds neither numbers nor categories"
 _MAX_DISTINCT = 1 << 20
 
 
-@dataclass
-class FeatureColumns:
-    """In the order of their features."""
-
-    numeric: list[int] = field(default_factory=list)
-    categorical: list[int] = field(default_factory=list)
-    guessed: set[int] = field(default_factory=set)  # those that no flag named
-    fixed: Encoding | None = None  # an earlier encoding, which is kept as it is
-    gaps: bool = True  # whether a number may be missing
-    unused: list[int] = field(default_factory=list)  # the others that were considered
-
-    @property
-    def used(self) -> list[int]:
-        return [*self.numeric, *self.categorical]
-
-
-def column_list(table: Table, names: str | list[str], flag: str) -> list[int]:
+def column_list(table: TableReader, names: str | list[str], flag: str) -> list[int]:
     """The columns in a flag's value: one, whose name may hold commas, or several."""
     if isinstance(names, list):
         return list(dict.fromkeys(table.require(name, flag) for name in names))
@@ -57,7 +40,7 @@ def column_list(table: Table, names: str | list[str], flag: str) -> list[int]:
 
 
 def choose_columns(
-    table: Table,
+    table: TableReader,
     named: str | list[str] | None,
     flag: str,
     categorical: str | list[str] | None,
@@ -97,7 +80,7 @@ def choose_columns(
     return FeatureColumns(numeric, by_name(table, [*guessed, *forced]), {*numeric, *guessed}, unused=unused)
 
 
-def numeric_columns(table: Table, columns: list[int]) -> list[int]:
+def numeric_columns(table: TableReader, columns: list[int]) -> list[int]:
     """Those that hold numbers or vectors of them. From here on, the table gives vectors that are text as lists."""
     sample, declared, numeric = table.sample, table.declared, []
     assert sample is not None
@@ -112,7 +95,7 @@ def numeric_columns(table: Table, columns: list[int]) -> list[int]:
     return numeric
 
 
-def by_name(table: Table, columns: list[int]) -> list[int]:
+def by_name(table: TableReader, columns: list[int]) -> list[int]:
     """With numbers by their value, so that x2 comes before x10."""
 
     def key(column: int) -> tuple[list[object], str, int]:
@@ -126,12 +109,12 @@ def _without(columns: list[int], others: list[int]) -> list[int]:
     return [column for column in columns if column not in excluded]
 
 
-def listed(table: Table, columns: list[int]) -> str:
+def listed(table: TableReader, columns: list[int]) -> str:
     names = [repr(table.names[column]) for column in columns]
     return ", ".join(names) if len(names) <= 12 else f"{', '.join(names[:3])} ... {names[-1]} ({len(names):,} in all)"
 
 
-def _holds_categories(table: Table, sample: Batch, column: int) -> bool:
+def _holds_categories(table: TableReader, sample: RowBatch, column: int) -> bool:
     """Values that repeat, unlike names and remarks, and that are neither dates nor the names of splits."""
     if not pa.types.is_string(sample.columns[column].type):
         return False
@@ -143,7 +126,7 @@ def _holds_categories(table: Table, sample: Batch, column: int) -> bool:
     return not holds_dates(table, column)
 
 
-def holds_dates(table: Table, column: int, time_format: str | None = None) -> bool:
+def holds_dates(table: TableReader, column: int, time_format: str | None = None) -> bool:
     """By its first rows, blanks aside."""
     assert table.sample is not None
     array = table.sample.columns[column]
@@ -153,19 +136,21 @@ def holds_dates(table: Table, column: int, time_format: str | None = None) -> bo
     texts = texts.filter(pc.not_equal(texts, ""))
     if not pc.all(pc.match_substring_regex(texts, "[0-9].*[0-9].*[0-9].*[0-9]")).as_py():  # Trying formats is slow.
         return False
-    return TimeColumn(table, column, time_format).holds_dates(Batch(table, {column: texts}, table.sample.place))
+    return TimeColumn(table, column, time_format).holds_dates(RowBatch(table, {column: texts}, table.sample.place))
 
 
 class FeatureReader:
     """Takes each batch through `convert`, on any thread, and then through `add`, in order."""
 
-    def __init__(self, table: Table, columns: FeatureColumns, workspace: Workspace, *, of_edges: bool = False) -> None:
+    def __init__(
+        self, table: TableReader, columns: FeatureColumns, workspace: Workspace, *, of_edges: bool = False
+    ) -> None:
         self._table, self._columns, self._workspace, self._of_edges = table, columns, workspace, of_edges
         self._numbers: GrowingArray | None = None
         self._codes = workspace.new_array(np.int32, (len(columns.categorical),)) if columns.categorical else None
         self._texts: list[dict[str, int]] = [{} for _ in columns.categorical]
 
-    def convert(self, batch: Batch) -> tuple[Array, list[pa.DictionaryArray]]:
+    def convert(self, batch: RowBatch) -> tuple[Array, list[pa.DictionaryArray]]:
         numeric = self._columns.numeric
         read = _with_gaps if self._columns.gaps else values.feature_matrix
         numbers = read(batch, numeric) if numeric else np.empty((len(batch), 0), np.float32)
@@ -203,7 +188,7 @@ class FeatureReader:
         return TableEncoder(self._table, self._columns, cells, self._texts, self._workspace, self._of_edges)
 
 
-def _with_gaps(batch: Batch, columns: list[int]) -> Array:
+def _with_gaps(batch: RowBatch, columns: list[int]) -> Array:
     """float32 [rows, width], with NaN where a number is missing."""
     if (cells := batch.stacked(columns)) is not None and pa.types.is_string(cells.type):
         numbers = _plain_numbers(batch.table, cells)
@@ -214,7 +199,7 @@ def _with_gaps(batch: Batch, columns: list[int]) -> Array:
     return np.hstack([_column_with_gaps(batch, column) for column in columns])
 
 
-def _plain_numbers(table: Table, cells: pa.Array) -> Array | None:
+def _plain_numbers(table: TableReader, cells: pa.Array) -> Array | None:
     """None unless each is missing, or is written plainly and fits."""
     for gaps in (False, True):
         if gaps:
@@ -226,20 +211,20 @@ def _plain_numbers(table: Table, cells: pa.Array) -> Array | None:
     return None
 
 
-def _column_with_gaps(batch: Batch, column: int) -> Array:
+def _column_with_gaps(batch: RowBatch, column: int) -> Array:
     array = batch.columns[column]
     if values.is_list(array):
         return values.feature_matrix(batch, [column])
     return numbers_with_gaps(batch, column)[:, None]
 
 
-def numbers_with_gaps(batch: Batch, column: int, *more_words: str) -> Array:
+def numbers_with_gaps(batch: RowBatch, column: int, *more_words: str) -> Array:
     """float32 [rows], with NaN for a blank, NA and the like."""
     array = batch.columns[column]
     if pa.types.is_string(array.type):
         words = pa.array([*MISSING_WORDS, *more_words])
         array = pc.if_else(pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(array)), words), "", array)
-    numbers = values.numbers(Batch(batch.table, {column: array}, batch.place), column)
+    numbers = values.numbers(RowBatch(batch.table, {column: array}, batch.place), column)
     missing = np.isnan(numbers)
     narrow = as_float32(
         np.where(missing, 0, numbers), lambda row: f"{batch.place(row)}, {batch.table.describe(column)}"

@@ -13,7 +13,7 @@ from graphmill.ingest.options import Options
 from graphmill.ingest.spelling import MISSING_WORDS
 from graphmill.ingest.splits import NO_SPLIT, SPLIT_WORDS
 from graphmill.ingest.table_features import listed, numbers_with_gaps
-from graphmill.ingest.tables import Batch, Table, values
+from graphmill.ingest.tables import RowBatch, TableReader, values
 from graphmill.ingest.tables.table import LABEL_NAMES, MASK_NAMES, SPLIT_NAMES, plain
 from graphmill.ingest.workspace import Array, log
 from graphmill.store import Categories, Text
@@ -33,7 +33,7 @@ class LabelReader:
     Labels are collected as text until the whole column has told their kind. If they are numbers, it is read again.
     """
 
-    def __init__(self, table: Table, columns: list[int], options: Options) -> None:
+    def __init__(self, table: TableReader, columns: list[int], options: Options) -> None:
         self._table, self._columns, self._options = table, columns, options
         self._codes: list[Array] = []
         self._texts: dict[str, int] = {}
@@ -44,7 +44,7 @@ class LabelReader:
         self._numeric = len(columns) == 1 and (options.label_kind == "numbers" or self._starts_with_fractions())
         self._read_again = False
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: RowBatch) -> None:
         if self._numeric:
             self._codes.append(self._numbers(batch))
         elif len(self._columns) > 1:
@@ -99,7 +99,7 @@ class LabelReader:
         """None unless most are numbers. A stray word is NaN here, and is reported when they are read as numbers."""
         column, blank = self._columns[0], {"", *self._blank_words}
         cells = pa.array(["" if text.casefold() in blank else text for text in texts], pa.string())
-        batch = Batch(self._table, {column: cells}, lambda _: self._where)
+        batch = RowBatch(self._table, {column: cells}, lambda _: self._where)
         if values.numeric_share(batch, column) < _MOSTLY or any(re.fullmatch("0[0-9]+", text) for text in texts):
             return None  # Only codes are written with zeros in front.
         try:
@@ -113,10 +113,10 @@ class LabelReader:
         named = named_unlabelled(self._options.unlabelled or "")
         return [*MISSING_WORDS, *UNLABELLED_WORDS, *(text.lower() for text in named)]
 
-    def _numbers(self, batch: Batch) -> Array:
+    def _numbers(self, batch: RowBatch) -> Array:
         return numbers_with_gaps(batch, self._columns[0], *self._blank_words)
 
-    def _strings(self, batch: Batch, column: int) -> pa.Array:
+    def _strings(self, batch: RowBatch, column: int) -> pa.Array:
         array = batch.columns[column]
         if not values.is_list(array):
             return values.texts(batch, column)
@@ -128,7 +128,7 @@ class LabelReader:
         # An empty list is a node of no class, which is not the same as a node whose classes are not known.
         return pc.if_else(pc.equal(joined, ""), _LIST_SEPARATOR, joined).fill_null("")
 
-    def _indicators(self, batch: Batch, column: int) -> Array:
+    def _indicators(self, batch: RowBatch, column: int) -> Array:
         meanings = _INDICATORS | {text.casefold(): -1 for text in named_unlabelled(self._options.unlabelled or "")}
         return _coded(batch, column, meanings, "is not 0 or 1, as labels in several columns must be. Correct it.")
 
@@ -144,7 +144,7 @@ def _indicator_rows(texts: list[str]) -> Array | None:
     return np.array([[-1] * len(filled[0]) if row == [""] else [_INDICATORS[c] for c in row] for row in lists], np.int8)
 
 
-def label_column(table: Table) -> int | None:
+def label_column(table: TableReader) -> int | None:
     """The one that is called so, unless it holds captions, as Gephi's does: nearly every node has its own."""
     column, sample = table.choose(None, "--label", LABEL_NAMES), table.sample
     if column is None or sample is None or values.is_list(sample.columns[column]):
@@ -167,7 +167,7 @@ def label_column(table: Table) -> int | None:
     return None
 
 
-def split_columns(table: Table, named: str | None, flag: str) -> list[int]:
+def split_columns(table: TableReader, named: str | None, flag: str) -> list[int]:
     """The one that a flag names, or that is called split; else the masks, one for each split."""
     if (column := table.choose(named, flag, SPLIT_NAMES)) is not None and plain(table.names[column]) not in MASK_NAMES:
         return [column]
@@ -177,7 +177,7 @@ def split_columns(table: Table, named: str | None, flag: str) -> list[int]:
     return masks
 
 
-def split_codes(batch: Batch, columns: list[int]) -> Array:
+def split_codes(batch: RowBatch, columns: list[int]) -> Array:
     if plain(batch.table.names[columns[0]]) not in MASK_NAMES:
         return _named_splits(batch, columns[0])
     codes = np.full(len(batch), NO_SPLIT, np.int8)
@@ -189,13 +189,13 @@ def split_codes(batch: Batch, columns: list[int]) -> Array:
     return codes
 
 
-def _named_splits(batch: Batch, column: int) -> Array:
+def _named_splits(batch: RowBatch, column: int) -> Array:
     meanings = SPLIT_WORDS | dict.fromkeys(_NO_SPLIT_WORDS, NO_SPLIT)
     remedy = "Write train, valid or test, or leave it blank. To split by a column of times, name it with --time."
     return _coded(batch, column, meanings, f"is not a split. {remedy}")
 
 
-def _coded(batch: Batch, column: int, meanings: dict[str, int], complaint: str) -> Array:
+def _coded(batch: RowBatch, column: int, meanings: dict[str, int], complaint: str) -> Array:
     strings = values.texts(batch, column)
     encoded = strings.dictionary_encode()
     codes: list[Any] = []

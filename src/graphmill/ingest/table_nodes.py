@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from graphmill.ingest.arrays import unless_numbers
-from graphmill.ingest.assemble import Parts, TableFeatures
 from graphmill.ingest.dates import AS_OF
 from graphmill.ingest.encoding import Encoding
 from graphmill.ingest.feature_files import FeatureFile
@@ -16,9 +15,10 @@ from graphmill.ingest.id_columns import IdColumns, check_respelled
 from graphmill.ingest.labels import spread_labels
 from graphmill.ingest.node_table import NodeData, choose_node_columns, read_nodes
 from graphmill.ingest.options import Options
+from graphmill.ingest.parts import Parts, TableFeatures
 from graphmill.ingest.splits import BY_TIME, NO_SPLIT, RANDOM
-from graphmill.ingest.tables import Table
-from graphmill.ingest.vocabulary import Vocabulary
+from graphmill.ingest.tables import TableReader
+from graphmill.ingest.vocabulary import VocabularyBuilder
 from graphmill.ingest.workspace import Array, Workspace
 from graphmill.store import TIME, Names, Text
 from graphmill.support.errors import InputError
@@ -27,9 +27,16 @@ from graphmill.support.errors import InputError
 class TableNodes:
     """`read` comes before the edges, and `finish` after them."""
 
-    def __init__(self, table: Table | None, features: Path | None, options: Options, workspace: Workspace) -> None:
+    def __init__(
+        self, table: TableReader | None, features: Path | None, options: Options, workspace: Workspace
+    ) -> None:
         self._fixed: Encoding | None = None
-        self.table, self.vocabulary, self._options, self._workspace = table, Vocabulary(workspace), options, workspace
+        self.table, self.vocabulary, self._options, self._workspace = (
+            table,
+            VocabularyBuilder(workspace),
+            options,
+            workspace,
+        )
         self._features = FeatureFile(features, options, workspace) if features else None
         self.ids = IdColumns()  # The tables of edges add their ends before `read`.
         self._data = NodeData()

@@ -3,16 +3,16 @@
 from dataclasses import replace
 from pathlib import Path
 
-from graphmill.ingest.assemble import Parts
 from graphmill.ingest.edge_ends import has_two_kinds
 from graphmill.ingest.edge_table import EdgeTable, as_gephi_says, for_edges_alone, open_edges
 from graphmill.ingest.encoding import earlier_encodings
 from graphmill.ingest.formats import GraphTable, as_declared
 from graphmill.ingest.options import Options
+from graphmill.ingest.parts import Parts
 from graphmill.ingest.schema import read_two_sided
 from graphmill.ingest.splits import BY_TIME
 from graphmill.ingest.table_nodes import TableNodes
-from graphmill.ingest.tables import Table, open_table
+from graphmill.ingest.tables import TableReader, open_table
 from graphmill.ingest.typed import TypedParts
 from graphmill.ingest.workspace import Workspace
 from graphmill.store import EDGE, NODE, TIME
@@ -56,7 +56,7 @@ def read_tables(
     return replace(parts, edges=edges.batches(nodes, nodes), examples=edges.examples)
 
 
-def share_categorical(nodes: Table | None, edges: Table, options: Options) -> tuple[Options, Options]:
+def share_categorical(nodes: TableReader | None, edges: TableReader, options: Options) -> tuple[Options, Options]:
     """The options for each table, with the columns of --categorical that are its own."""
     if not options.categorical:
         return options, options
@@ -72,7 +72,7 @@ def share_categorical(nodes: Table | None, edges: Table, options: Options) -> tu
     return replace(options, categorical=",".join(ours) or None), replace(options, categorical=",".join(theirs) or None)
 
 
-def _time_columns(edges: Table, nodes: Table | None, options: Options) -> tuple[int | None, int | None]:
+def _time_columns(edges: TableReader, nodes: TableReader | None, options: Options) -> tuple[int | None, int | None]:
     """--time is looked for in both tables, unless it is a position, which only the edges' table is asked for."""
     edge_time = edges.find(options.time) if options.time else None
     node_time = None

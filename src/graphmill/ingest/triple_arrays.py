@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from graphmill.ingest.options import Options
-from graphmill.ingest.tables import Batch, Table, values
+from graphmill.ingest.tables import RowBatch, TableReader, values
 from graphmill.ingest.tables.binary import decoded, row_place, to_arrow
 from graphmill.ingest.triples.building import build_graph
 from graphmill.ingest.triples.columns import KEEP_ALL
@@ -89,7 +89,7 @@ def from_triples(
     return graph
 
 
-class _MemoryTable(Table):
+class _MemoryTable(TableReader):
     def __init__(self, name: str, columns: dict[str, pa.Array], workspace: Workspace, *, named: bool) -> None:
         super().__init__(Path(f"{_WHERE}, {name}"), list(columns), workspace, named=named)
         self.arrays = list(columns.values())
@@ -105,16 +105,16 @@ class _MemoryTable(Table):
         self.arrays.append(weights)
         return str(len(self.names))
 
-    def _sample(self) -> Batch | None:
+    def _sample(self) -> RowBatch | None:
         return self._batch(range(len(self.names)), 0, 10_000) if self.rows else None
 
-    def _pieces(self, columns: Sequence[int]) -> Iterator[Callable[[], Batch]]:
+    def _pieces(self, columns: Sequence[int]) -> Iterator[Callable[[], RowBatch]]:
         step = self._workspace.rows_per_piece(32)
         return (partial(self._batch, columns, start, start + step) for start in range(0, self.rows, step))
 
-    def _batch(self, columns: Sequence[int], start: int, stop: int) -> Batch:
+    def _batch(self, columns: Sequence[int], start: int, stop: int) -> RowBatch:
         arrays = {column: self.arrays[column][start:stop] for column in columns}
-        return decoded(Batch(self, arrays, partial(row_place, self.path, start)))
+        return decoded(RowBatch(self, arrays, partial(row_place, self.path, start)))
 
 
 def _table(rows: Any, name: str, workspace: Workspace) -> _MemoryTable:
@@ -195,7 +195,7 @@ def _are_numbers(tables: list[_MemoryTable]) -> bool:
 def _texts(column: Any, name: str, workspace: Workspace, *, blanks: bool) -> pa.Array:
     table = _MemoryTable(name, {"1": _column(column, name)}, workspace, named=False)
 
-    def convert(batch: Batch) -> pa.Array:
+    def convert(batch: RowBatch) -> pa.Array:
         if not blanks:
             values.ids(batch, 0)
         return values.texts(batch, 0).cast(pa.large_string())

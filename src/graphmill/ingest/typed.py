@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from graphmill.ingest.assemble import Parts, assemble, assemble_nodes, split_by_edge_times
-from graphmill.ingest.edge_examples import EdgeExamples
+from graphmill.ingest.assemble import assemble, assemble_nodes, split_by_edge_times
+from graphmill.ingest.edge_examples import EdgeExampleRows
 from graphmill.ingest.edges import MIRRORED, EdgeRules, build_edges
 from graphmill.ingest.finishing import finish_graph
 from graphmill.ingest.options import Options
+from graphmill.ingest.parts import Parts
 from graphmill.ingest.spool import EdgeBatch
 from graphmill.ingest.workspace import Workspace, log
 from graphmill.store import TIME, WEIGHT, EdgeList, EdgeSet, Graph, NodeSet
@@ -28,7 +29,7 @@ class Relation:
     edges: Iterable[EdgeBatch]
     options: Options
     reverse: bool | None = None  # None: between two node types, unless some relation goes the other way
-    examples: EdgeExamples | None = None
+    examples: EdgeExampleRows | None = None
     held_out: dict[str, EdgeList] = field(default_factory=dict)
 
     @property

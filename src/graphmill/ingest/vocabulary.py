@@ -12,7 +12,7 @@ from graphmill.store import Names, Text
 from graphmill.support.errors import InputError
 
 
-class Vocabulary:
+class VocabularyBuilder:
     """Numbers ids in the order in which they come.
 
     Small whole numbers, the usual case, index an array. From the first id of another kind on, all are hashed as text.

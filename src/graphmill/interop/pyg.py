@@ -10,10 +10,11 @@ import numpy as np
 import torch
 
 from graphmill.ingest.arrays import _feature_rows, label_options
-from graphmill.ingest.assemble import Parts, assemble_nodes
+from graphmill.ingest.assemble import assemble_nodes
 from graphmill.ingest.dates import check_time_kinds
 from graphmill.ingest.labels import read_labels
 from graphmill.ingest.options import Options
+from graphmill.ingest.parts import Parts
 from graphmill.ingest.splits import splits_from_arrays
 from graphmill.ingest.typed import check_types
 from graphmill.ingest.workspace import Workspace, log

@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from graphmill.ingest.assemble import Parts
 from graphmill.ingest.options import Options
+from graphmill.ingest.parts import Parts
 from graphmill.ingest.schema import read_schema, read_two_sided
 from graphmill.ingest.splits import SPLITS
 from graphmill.ingest.tabular import read_tables

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from graphmill.ingest.id_columns import spelled_as_floats, without_fraction
 from graphmill.ingest.options import Options
-from graphmill.ingest.tables import Batch, Table, open_table, values
+from graphmill.ingest.tables import RowBatch, TableReader, open_table, values
 from graphmill.ingest.tables.table import ID_NAMES, SOURCE_NAMES, TARGET_NAMES, id_names, plain
 from graphmill.ingest.workspace import Workspace, log
 from graphmill.kernels.cpu.jit import Array
@@ -138,7 +138,7 @@ def _read_ids(
     if table.named and all(one.find(pa.array([table.names[at]]))[0] >= 0 for at, one in own.items()):
         table = open_table(path, "nodes", replace(options, no_header=("nodes",)), workspace)  # It was ids.
 
-    def find(batch: Batch) -> tuple[Batch, Array]:
+    def find(batch: RowBatch) -> tuple[RowBatch, Array]:
         return batch, np.stack([one.find(values.texts(batch, column)) for column, one in own.items()], axis=1)
 
     pieces: list[Array] = []
@@ -156,7 +156,7 @@ def _read_ids(
     return list(np.concatenate(pieces).T)
 
 
-def _id_columns(table: Table, index: IdIndex, sources: IdIndex | None) -> dict[int, IdIndex]:
+def _id_columns(table: TableReader, index: IdIndex, sources: IdIndex | None) -> dict[int, IdIndex]:
     """By their names where those tell, because the integer ids of two types would pass for each other."""
     columns = [column for column in range(len(table.names)) if not table.is_row_counter(column)]
 

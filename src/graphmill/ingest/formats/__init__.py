@@ -1,4 +1,4 @@
-"""Files that are graphs and not tables. Each is opened as a `Table`, so that it is imported as any other is."""
+"""Files that are graphs and not tables. Each is opened as a `TableReader`, so that it is imported as any other is."""
 
 from pathlib import Path
 
@@ -7,14 +7,14 @@ from graphmill.ingest.formats.graph_table import GraphTable, as_declared
 from graphmill.ingest.formats.rdf import SYNTAXES, RdfTable
 from graphmill.ingest.formats.text import read_head
 from graphmill.ingest.options import Options
-from graphmill.ingest.tables.table import Table
+from graphmill.ingest.tables.table import TableReader
 from graphmill.ingest.workspace import Workspace
 from graphmill.support.errors import InputError
 
 __all__ = ["GraphTable", "RdfTable", "as_declared", "open_graph"]
 
 
-def open_graph(path: Path, role: str | None, options: Options, workspace: Workspace) -> Table | None:
+def open_graph(path: Path, role: str | None, options: Options, workspace: Workspace) -> TableReader | None:
     """The edges, nodes or triples of a text file, as `role` asks. None if the file is an ordinary table."""
     head = read_head(path, options.encoding)
     name = detect(path.name, head)

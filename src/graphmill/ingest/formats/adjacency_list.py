@@ -15,7 +15,7 @@ from graphmill.ingest.formats.graph_table import GraphTable
 from graphmill.ingest.formats.text import lines_of, read_blocks
 from graphmill.ingest.options import Options
 from graphmill.ingest.tables import values
-from graphmill.ingest.tables.table import Batch
+from graphmill.ingest.tables.table import RowBatch
 from graphmill.ingest.workspace import Workspace
 from graphmill.support.errors import InputError
 
@@ -42,12 +42,12 @@ class AdjacencyTable(GraphTable):
         for _, names in sorted(self._alone.items()) if column == 0 else ():
             yield values.keys_of(names)
 
-    def _parsers(self, size: int) -> Iterator[Callable[[], Batch]]:
+    def _parsers(self, size: int) -> Iterator[Callable[[], RowBatch]]:
         self._alone.clear()
         for block, line in read_blocks(self.path, self._encoding, size, self._skip):
             yield partial(self._parse, block, line)
 
-    def _parse(self, block: bytes, line: int) -> Batch:
+    def _parse(self, block: bytes, line: int) -> RowBatch:
         lines = lines_of(block, self.path, line)
         if b"#" in block:
             lines = pc.ascii_trim_whitespace(pc.replace_substring_regex(lines, _COMMENT, ""))
@@ -70,7 +70,7 @@ class AdjacencyTable(GraphTable):
             self._alone[line] = names.take(firsts[degrees == 0])
         rows = rows[~is_first]
         ends = {0: names.take(np.repeat(firsts, degrees)), 1: names.filter(pa.array(~is_first))}
-        return Batch(self, ends, lambda row: f"{self.path}, line {line + rows[row]}")
+        return RowBatch(self, ends, lambda row: f"{self.path}, line {line + rows[row]}")
 
     def _refuse(self, wrong: pa.Array, line: int, message: str) -> None:
         if (row := values.first_true(wrong)) is not None:

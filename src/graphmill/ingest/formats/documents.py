@@ -15,7 +15,7 @@ from graphmill.ingest.formats.graph_table import SOURCE, TARGET, AttributeTable,
 from graphmill.ingest.formats.text import read_whole
 from graphmill.ingest.options import Options, parse_encoding
 from graphmill.ingest.tables import values
-from graphmill.ingest.tables.table import LABEL_NAMES, Batch, plain
+from graphmill.ingest.tables.table import LABEL_NAMES, RowBatch, plain
 from graphmill.ingest.workspace import Workspace, log
 from graphmill.support.errors import InputError
 
@@ -47,7 +47,7 @@ class DocumentTable(GraphTable):
         if shared and column == 0 and len(self._names):  # Of two types, a node without edges could be either.
             yield values.keys_of(self._names)
 
-    def _parsers(self, size: int) -> Iterator[Callable[[], Batch]]:
+    def _parsers(self, size: int) -> Iterator[Callable[[], RowBatch]]:
         return self._edges.parsers(size)
 
 

@@ -14,7 +14,7 @@ from graphmill.ingest.formats.graph_table import SOURCE, TARGET, GraphTable, num
 from graphmill.ingest.formats.text import lines_of, read_blocks, rows_of
 from graphmill.ingest.options import Options
 from graphmill.ingest.tables import values
-from graphmill.ingest.tables.table import Batch
+from graphmill.ingest.tables.table import RowBatch
 from graphmill.ingest.workspace import Array, Workspace, log
 from graphmill.store import TIME, WEIGHT
 from graphmill.support.errors import InputError
@@ -60,12 +60,12 @@ class KonectTable(GraphTable):
         blocks = read_blocks(self.path, self._encoding, self._workspace.piece_bytes)
         return all(pc.all(pc.equal(self._split(*block).columns[2], "1"), min_count=0).as_py() for block in blocks)
 
-    def _parsers(self, size: int) -> Iterator[Callable[[], Batch]]:
+    def _parsers(self, size: int) -> Iterator[Callable[[], RowBatch]]:
         self._rows.clear()
         for block, line in read_blocks(self.path, self._encoding, size):
             yield partial(self._parse, block, line)
 
-    def _parse(self, block: bytes, line: int) -> Batch:
+    def _parse(self, block: bytes, line: int) -> RowBatch:
         batch = self._split(block, line)
         self._rows[line] = len(batch)
         for column, count in enumerate(self._counts) if len(batch) else ():
@@ -76,7 +76,7 @@ class KonectTable(GraphTable):
                 self._numbered = False
         return batch
 
-    def _split(self, block: bytes, line: int) -> Batch:
+    def _split(self, block: bytes, line: int) -> RowBatch:
         rows, at = rows_of(lines_of(block, self.path, line), _COMMENT)
         spaced = self._delimiter.isspace()
         cells = pc.ascii_split_whitespace(rows) if spaced else pc.split_pattern(rows, self._delimiter)
@@ -92,4 +92,4 @@ class KonectTable(GraphTable):
         for column in range(len(self.names)):
             taken = flat.take(pa.array(offsets[:-1] + column, mask=widths <= column))
             columns[column] = taken.fill_null("1" if column == 2 else "")
-        return Batch(self, columns, lambda row: f"{self.path}, line {line + at[row]}")
+        return RowBatch(self, columns, lambda row: f"{self.path}, line {line + at[row]}")

@@ -16,7 +16,7 @@ from graphmill.ingest.edges import check_node_count
 from graphmill.ingest.formats.graph_table import AttributeTable, GraphTable, numbers_up_to
 from graphmill.ingest.formats.text import SAMPLE_BYTES, read_blocks, read_whole
 from graphmill.ingest.options import Options
-from graphmill.ingest.tables.table import Batch, Table
+from graphmill.ingest.tables.table import RowBatch, TableReader
 from graphmill.ingest.workspace import Array, Workspace, log
 from graphmill.store import WEIGHT
 from graphmill.support.errors import InputError
@@ -45,13 +45,13 @@ class MatrixMarketTable(GraphTable):
             log.info(f"{path}: its values are complex, and the weights are their magnitudes")
 
     @cached_property
-    def numbered_nodes(self) -> Table:  # type: ignore[override]
+    def numbered_nodes(self) -> TableReader:  # type: ignore[override]
         return AttributeTable(self.path, pa.table({"id": np.arange(1, self._shape[0] + 1)}), "node", self._workspace)
 
     def ids(self, column: int, *, shared: bool) -> Iterator[Array]:
         return numbers_up_to(self._shape[column] if column < 2 else 0, self._workspace)
 
-    def _parsers(self, size: int) -> Iterator[Callable[[], Batch]]:
+    def _parsers(self, size: int) -> Iterator[Callable[[], RowBatch]]:
         if self._dense:
             yield self._parse_dense
             return
@@ -67,7 +67,7 @@ class MatrixMarketTable(GraphTable):
                 "If it was cut short, copy it again; otherwise correct that line."
             )
 
-    def _parse(self, block: bytes, line: int, lines: Array) -> Batch:
+    def _parse(self, block: bytes, line: int, lines: Array) -> RowBatch:
         self._check_entries(block, line)
         header = f"%%MatrixMarket matrix coordinate {self._field} general\n{self._shape[0]} {self._shape[1]} "
         with _faults(self.path, line - 3):
@@ -79,7 +79,7 @@ class MatrixMarketTable(GraphTable):
             values, lines = np.r_[values, -values[off]], np.r_[lines, lines[off]]
         return self._batch(rows, columns, values, lambda row: f"{self.path}, line {lines[row]}")
 
-    def _parse_dense(self) -> Batch:
+    def _parse_dense(self) -> RowBatch:
         """Its edges are the entries that are not zero."""
         text = read_whole(self.path, self._encoding, "a dense matrix", _DENSE_FACTOR, self._workspace)
         banner, size, _ = _read_header(self.path, self._encoding)
@@ -92,11 +92,11 @@ class MatrixMarketTable(GraphTable):
             rows, columns, matrix[rows, columns], lambda at: f"{self.path}, entry ({rows[at] + 1}, {columns[at] + 1})"
         )
 
-    def _batch(self, rows: Array, columns: Array, values: Array, place: Callable[[int], str]) -> Batch:
+    def _batch(self, rows: Array, columns: Array, values: Array, place: Callable[[int], str]) -> RowBatch:
         arrays = [rows.astype(np.int64) + 1, columns.astype(np.int64) + 1]
         if self.weight:
             arrays.append(np.abs(values) if self._field == "complex" else values)
-        return Batch(self, dict(enumerate(map(pa.array, arrays))), place)
+        return RowBatch(self, dict(enumerate(map(pa.array, arrays))), place)
 
     def _check_entries(self, block: bytes, line: int) -> None:
         """SciPy reads a number as far as it can and skips a line's rest, so `0,5` would be 0."""

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from graphmill.ingest.formats.text import read_pieces
-from graphmill.ingest.tables.table import Batch, Table
+from graphmill.ingest.tables.table import RowBatch, TableReader
 from graphmill.ingest.workspace import Workspace
 from graphmill.support.errors import InputError
 
@@ -25,7 +25,7 @@ _UNBOUNDED_ENTITY = re.compile(
 _RANDOM_NAME = re.compile("[0-9a-f]{24,32}")  # what Oxigraph calls a blank node that the file does not name
 
 
-class RdfTable(Table):
+class RdfTable(TableReader):
     """Names are IRIs in full. A literal is no entity, so its statement is left out, and counted in `literals`."""
 
     def __init__(self, path: Path, syntax: str, encoding: str | None, workspace: Workspace) -> None:
@@ -33,18 +33,18 @@ class RdfTable(Table):
         self._syntax, self._encoding = syntax, encoding
         self.literals = 0
 
-    def _sample(self) -> Batch | None:
+    def _sample(self) -> RowBatch | None:
         return next(self._batches(_SAMPLE_ROWS), None)
 
-    def _pieces(self, columns: Sequence[int]) -> Iterator[Callable[[], Batch]]:
+    def _pieces(self, columns: Sequence[int]) -> Iterator[Callable[[], RowBatch]]:
         for batch in self._batches(self._workspace.rows_per_piece(_ROW_BYTES)):
-            yield partial(Batch, self, batch.columns, batch.place)
+            yield partial(RowBatch, self, batch.columns, batch.place)
 
-    def _batches(self, size: int) -> Iterator[Batch]:
+    def _batches(self, size: int) -> Iterator[RowBatch]:
         triples = self._triples()
         while rows := list(islice(triples, size)):
             columns = {at: pa.array(names, pa.string()) for at, names in enumerate(zip(*rows, strict=True))}
-            yield Batch(self, columns, partial(self._place, rows))
+            yield RowBatch(self, columns, partial(self._place, rows))
 
     def _place(self, rows: list[tuple[str, str, str]], row: int) -> str:
         return f"{self.path}, the statement {' '.join(rows[row])[:300]!r}"

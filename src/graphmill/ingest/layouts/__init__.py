@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from graphmill.ingest.array_files import is_npz
-from graphmill.ingest.assemble import Parts
 from graphmill.ingest.layouts.named_arrays import read_named_arrays
 from graphmill.ingest.options import Options
+from graphmill.ingest.parts import Parts
 from graphmill.ingest.typed import TypedParts
 from graphmill.ingest.workspace import Workspace
 from graphmill.support.errors import InputError

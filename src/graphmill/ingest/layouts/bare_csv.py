@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from graphmill.ingest.options import Options
-from graphmill.ingest.tables import Batch, values
+from graphmill.ingest.tables import RowBatch, values
 from graphmill.ingest.tables.text import TextTable
 from graphmill.ingest.workspace import Array, Workspace
 from graphmill.kernels.cpu.strings import parse_integers
@@ -30,7 +30,7 @@ def read_features(path: Path, workspace: Workspace) -> Array:
 
 
 def _read(
-    path: Path, dtype: DTypeLike, workspace: Workspace, width: int | None, convert: Callable[[Batch], Array]
+    path: Path, dtype: DTypeLike, workspace: Workspace, width: int | None, convert: Callable[[RowBatch], Array]
 ) -> Array:
     table = TextTable(path, None, Options(), workspace)
     found = len(table.names)
@@ -42,11 +42,11 @@ def _read(
     return result.finish()
 
 
-def _stacked(batch: Batch, convert: Callable[[Batch, int], Array]) -> Array:
+def _stacked(batch: RowBatch, convert: Callable[[RowBatch, int], Array]) -> Array:
     return np.stack([convert(batch, column) for column in batch.columns], axis=1)
 
 
-def _integers(batch: Batch, column: int) -> Array:
+def _integers(batch: RowBatch, column: int) -> Array:
     plain = parse_integers(*values.string_buffers(batch.columns[column]))
     if plain is not None:
         return plain

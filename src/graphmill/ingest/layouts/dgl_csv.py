@@ -6,10 +6,10 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from graphmill.ingest.assemble import Parts
 from graphmill.ingest.layouts.metadata import read_metadata
 from graphmill.ingest.locations import beside
 from graphmill.ingest.options import Options, parse_delimiter
+from graphmill.ingest.parts import Parts
 from graphmill.ingest.schema import read_schema
 from graphmill.ingest.tables import open_table, values
 from graphmill.ingest.tabular import read_tables

@@ -9,12 +9,13 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from graphmill.ingest.array_files import FEATURE_NAMES, load_npy
-from graphmill.ingest.assemble import Parts, node_numbers, numbered_edges
+from graphmill.ingest.assemble import node_numbers, numbered_edges
 from graphmill.ingest.features import check_length, dense_rows
 from graphmill.ingest.labels import read_labels, spread_labels
 from graphmill.ingest.layouts.bare_csv import read_integers
 from graphmill.ingest.layouts.metadata import read_metadata
 from graphmill.ingest.options import Options
+from graphmill.ingest.parts import Parts
 from graphmill.ingest.splits import BY_TIME, RANDOM, SPLITS, splits_from_arrays
 from graphmill.ingest.spool import EdgeBatch
 from graphmill.ingest.typed import Relation, TypedParts, check_types

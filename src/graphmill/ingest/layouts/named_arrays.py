@@ -7,10 +7,11 @@ import numpy as np
 
 from graphmill.ingest.array_files import EDGE_NAMES, FEATURE_NAMES, NamedArrays, check_offsets, edge_ends, sparse_rows
 from graphmill.ingest.arrays import highest_node, node_names, unless_numbers
-from graphmill.ingest.assemble import Parts, node_numbers, numbered_edges
+from graphmill.ingest.assemble import node_numbers, numbered_edges
 from graphmill.ingest.features import check_length, dense_rows
 from graphmill.ingest.labels import read_labels
 from graphmill.ingest.options import Options
+from graphmill.ingest.parts import Parts
 from graphmill.ingest.splits import BY_TIME, RANDOM, SPLIT_WORDS, GivenSplits, splits_from_arrays
 from graphmill.ingest.spool import EdgeBatch
 from graphmill.ingest.workspace import Array, Workspace, log

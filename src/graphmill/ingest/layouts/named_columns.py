@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
-from graphmill.ingest.assemble import Parts
 from graphmill.ingest.dates import AS_OF
 from graphmill.ingest.options import Options
+from graphmill.ingest.parts import Parts
 from graphmill.ingest.spool import EdgeBatch
 from graphmill.ingest.typed import Relation, TypedParts
 from graphmill.ingest.workspace import Array

@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from graphmill.ingest.array_files import NamedArrays, edge_ends
-from graphmill.ingest.assemble import Parts, numbered_edges
+from graphmill.ingest.assemble import numbered_edges
 from graphmill.ingest.features import check_length, dense_rows
 from graphmill.ingest.labels import read_labels
 from graphmill.ingest.layouts.bare_csv import read_features, read_integers, read_numbers
 from graphmill.ingest.options import Options
+from graphmill.ingest.parts import Parts
 from graphmill.ingest.splits import BY_TIME, RANDOM, SPLITS, GivenSplits, splits_from_arrays
 from graphmill.ingest.triples.building import MAX_RELATIONS
 from graphmill.ingest.workspace import Array, Workspace, log

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from graphmill.ingest.array_files import NamedArrays, edge_ends, require_file
-from graphmill.ingest.assemble import Parts, numbered_edges
+from graphmill.ingest.assemble import numbered_edges
 from graphmill.ingest.features import check_length
 from graphmill.ingest.layouts.bare_csv import read_integers
 from graphmill.ingest.layouts.ogb import choose_scheme, column_files, csv_file, fill_nodes, read_scheme
 from graphmill.ingest.options import Options
+from graphmill.ingest.parts import Parts
 from graphmill.ingest.splits import BY_TIME
 from graphmill.ingest.tables.streams import decode, read_lines
 from graphmill.ingest.typed import Relation, TypedParts, check_types

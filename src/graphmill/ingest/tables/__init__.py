@@ -13,13 +13,13 @@ from graphmill.ingest.tables.json_lines import JsonLinesTable, json_kind
 from graphmill.ingest.tables.ntriples import NTriplesTable
 from graphmill.ingest.tables.parts import PartsTable
 from graphmill.ingest.tables.streams import plain_name
-from graphmill.ingest.tables.table import Batch, Table
+from graphmill.ingest.tables.table import RowBatch, TableReader
 from graphmill.ingest.tables.text import TextTable
 from graphmill.ingest.tables.workbooks import SheetTable
 from graphmill.ingest.workspace import Workspace
 from graphmill.support.errors import InputError
 
-__all__ = ["Batch", "Table", "file_format", "open_table"]
+__all__ = ["RowBatch", "TableReader", "file_format", "open_table"]
 
 _ENDINGS = {
     "Parquet": "parquet parq pq",
@@ -50,7 +50,7 @@ def file_format(path: Path, encoding: str | None = None) -> str:
 
 def open_table(
     location: str | Path, role: str, options: Options, workspace: Workspace, is_header: HeaderTest | None = None
-) -> Table:
+) -> TableReader:
     """`role` says what the rows are, such as edges, nodes, features or triples.
 
     Tables of mostly words bring their own test of a header, for the usual one would cost them their first row.
@@ -67,7 +67,7 @@ def open_table(
 
 def _open_file(
     role: str, workspace: Workspace, is_header: HeaderTest | None, path: Path, options: Options, is_part: bool = False
-) -> Table:
+) -> TableReader:
     from graphmill.ingest.formats import GraphTable, open_graph
 
     form, table = file_format(path, options.encoding), None

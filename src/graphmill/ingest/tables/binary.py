@@ -12,14 +12,14 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from graphmill.ingest.array_files import EDGE_NAMES, NamedArrays, edge_ends, load_npy
-from graphmill.ingest.tables.table import Batch, Table
+from graphmill.ingest.tables.table import RowBatch, TableReader
 from graphmill.ingest.workspace import Array, Workspace
 from graphmill.support.errors import InputError
 
 _SAMPLE_ROWS = 1000
 
 
-class ColumnarTable(Table):
+class ColumnarTable(TableReader):
     """A file of Parquet, ORC or Arrow's own format, which Feather is too."""
 
     def __init__(self, path: Path, form: str, workspace: Workspace) -> None:
@@ -29,14 +29,14 @@ class ColumnarTable(Table):
         if len(set(self.names)) < len(self.names):
             raise InputError(f"{path}: has two columns of the same name. Rename one.")
 
-    def _sample(self) -> Batch | None:
+    def _sample(self) -> RowBatch | None:
         return next(map(decoded, self._batches(range(len(self.names)), _SAMPLE_ROWS)), None)
 
-    def _pieces(self, columns: Sequence[int]) -> Iterator[Callable[[], Batch]]:
+    def _pieces(self, columns: Sequence[int]) -> Iterator[Callable[[], RowBatch]]:
         for batch in self._batches(columns):
             yield partial(decoded, batch)
 
-    def _batches(self, columns: Sequence[int], rows: int | None = None) -> Iterator[Batch]:
+    def _batches(self, columns: Sequence[int], rows: int | None = None) -> Iterator[RowBatch]:
         names, first = [self.names[column] for column in columns], 0
         with self._opened() as file:
             for part in self._record_batches(file, names, rows):
@@ -44,7 +44,7 @@ class ColumnarTable(Table):
                 step = max(len(part), 1) if self._form == "Parquet" else step
                 for start in range(0, len(part), step):
                     arrays = dict(zip(columns, part.select(names).slice(start, step).columns, strict=True))
-                    yield Batch(self, arrays, partial(row_place, self.path, first + start))
+                    yield RowBatch(self, arrays, partial(row_place, self.path, first + start))
                 first += len(part)
 
     def _record_batches(self, file: Any, names: list[str], rows: int | None) -> Iterator[pa.RecordBatch]:
@@ -92,7 +92,7 @@ def is_parquet(path: Path) -> bool:
     return False
 
 
-class ArrayTable(Table):
+class ArrayTable(TableReader):
     def __init__(self, path: Path, arrays: dict[str, Array], workspace: Workspace, *, named: bool = True) -> None:
         super().__init__(path, list(arrays), workspace, named=named)
         self._arrays = list(arrays.values())
@@ -103,21 +103,21 @@ class ArrayTable(Table):
                     "The arrays are the columns of a table: give each one number, string or time a row."
                 )
 
-    def _sample(self) -> Batch | None:
+    def _sample(self) -> RowBatch | None:
         return self._batch(range(len(self.names)), 0, _SAMPLE_ROWS) if len(self._arrays[0]) else None
 
-    def _pieces(self, columns: Sequence[int]) -> Iterator[Callable[[], Batch]]:
+    def _pieces(self, columns: Sequence[int]) -> Iterator[Callable[[], RowBatch]]:
         step = self._workspace.rows_per_piece(sum(max(self._arrays[column][:1].nbytes, 8) for column in columns))
         for start in range(0, len(self._arrays[0]), step):
             yield partial(self._batch, columns, start, start + step)
 
-    def _batch(self, columns: Sequence[int], start: int, stop: int) -> Batch:
+    def _batch(self, columns: Sequence[int], start: int, stop: int) -> RowBatch:
         arrays = {column: to_arrow(self._arrays[column][start:stop]) for column in columns}
         self._workspace.release(*self._arrays)
-        return Batch(self, arrays, partial(row_place, self.path, start))
+        return RowBatch(self, arrays, partial(row_place, self.path, start))
 
 
-def open_array_table(path: Path, form: str, role: str, workspace: Workspace) -> Table:
+def open_array_table(path: Path, form: str, role: str, workspace: Workspace) -> TableReader:
     if form == "npy":
         array = load_npy(path)
     else:
@@ -137,7 +137,7 @@ def open_array_table(path: Path, form: str, role: str, workspace: Workspace) -> 
     return ArrayTable(path, {str(number): column for number, column in enumerate(columns, 1)}, workspace, named=False)
 
 
-def decoded(batch: Batch) -> Batch:
+def decoded(batch: RowBatch) -> RowBatch:
     for column, array in batch.columns.items():
         if pa.types.is_dictionary(array.type):
             array = array.dictionary_decode()

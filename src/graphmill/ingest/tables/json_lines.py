@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from graphmill.ingest.tables.streams import decode, read_lines, read_utf8
-from graphmill.ingest.tables.table import Batch, Table
+from graphmill.ingest.tables.table import RowBatch, TableReader
 from graphmill.ingest.tables.text import MAX_COLUMNS
 from graphmill.ingest.workspace import Workspace
 from graphmill.support.errors import InputError
@@ -32,7 +32,7 @@ def json_kind(path: Path, encoding: str | None) -> str | None:
     )
 
 
-class JsonLinesTable(Table):
+class JsonLinesTable(TableReader):
     """Writers leave out the keys that are null, so the columns are the keys of all rows."""
 
     def __init__(self, path: Path, encoding: str | None, workspace: Workspace) -> None:
@@ -52,11 +52,11 @@ class JsonLinesTable(Table):
         self.keys = list(dict.fromkeys([*self.keys, *keys]))
         self.names = [key.encode(errors="backslashreplace").decode() for key in self.keys]
 
-    def _sample(self) -> Batch | None:
+    def _sample(self) -> RowBatch | None:
         batches = (self._batch(range(len(self.names)), *block) for block in self._blocks(_SAMPLE_BYTES))
         return next(filter(len, batches), None) if self.names else None
 
-    def _pieces(self, columns: Sequence[int]) -> Iterator[Callable[[], Batch]]:
+    def _pieces(self, columns: Sequence[int]) -> Iterator[Callable[[], RowBatch]]:
         # As Python's objects, a piece takes many times its size.
         return (partial(self._batch, columns, *block) for block in self._blocks(self._workspace.piece_bytes // 4))
 
@@ -85,7 +85,7 @@ class JsonLinesTable(Table):
                 raise InputError(f"{self.path}, line {at}: is not a JSON object ({cause}). Write one on each line.")
         raise InputError(f"{self.path}, from line {line}: is nested too deeply. Write a flat object on each line.")
 
-    def _batch(self, columns: Sequence[int], block: bytes, line: int) -> Batch:
+    def _batch(self, columns: Sequence[int], block: bytes, line: int) -> RowBatch:
         rows, lines = self._rows(block, line)
         try:
             arrays = {at: _column([row.get(self.keys[at]) for row in rows]) for at in columns}
@@ -93,7 +93,7 @@ class JsonLinesTable(Table):
             raise InputError(
                 f"{self.path}, from line {line}: has an escape that is no character. Correct it."
             ) from None
-        return Batch(self, arrays, lambda row: f"{self.path}, line {lines[row]}")
+        return RowBatch(self, arrays, lambda row: f"{self.path}, line {lines[row]}")
 
 
 def _column(cells: list[Any]) -> pa.Array:

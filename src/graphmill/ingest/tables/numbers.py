@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphmill.ingest.tables.table import Batch, Table
+from graphmill.ingest.tables.table import RowBatch, TableReader
 from graphmill.ingest.workspace import log
 
 GAP = r"[' \x{a0}\x{202f}\x{2019}]"  # between thousands
@@ -74,10 +74,10 @@ def has_byte(cells: pa.Array, byte: bytes) -> bool:
 class DecimalMarks:
     """Those of one table. The whole file is read for them only where its first rows do not tell."""
 
-    _known: ClassVar[WeakKeyDictionary[Table, "DecimalMarks"]] = WeakKeyDictionary()
+    _known: ClassVar[WeakKeyDictionary[TableReader, "DecimalMarks"]] = WeakKeyDictionary()
     _lock = threading.RLock()
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: TableReader) -> None:
         self._columns: dict[int, str | None] = {}
         self._everywhere: dict[int, set[str]] | None = None
         texts = [
@@ -86,14 +86,14 @@ class DecimalMarks:
         self._first = marks_in(pa.concat_arrays(texts), of_one_column=False) if texts else set()
 
     @classmethod
-    def of(cls, table: Table) -> "DecimalMarks":
+    def of(cls, table: TableReader) -> "DecimalMarks":
         with cls._lock:
             if table not in cls._known:
                 cls._known[table] = cls(table)
             return cls._known[table]
 
     @classmethod
-    def are_points(cls, table: Table, cells: pa.Array) -> bool:
+    def are_points(cls, table: TableReader, cells: pa.Array) -> bool:
         """Whether cells without commas can be taken at Arrow's word. Nearly always, and found out quickly."""
         if table.decimal == POINT or not pa.types.is_string(cells.type) or not has_byte(cells, b"."):
             return True
@@ -101,14 +101,14 @@ class DecimalMarks:
             return False
         return cls.of(table)._first == {POINT} or first_doubtful(cells) is None
 
-    def mark(self, batch: Batch, column: int, example: str) -> str | None:
+    def mark(self, batch: RowBatch, column: int, example: str) -> str | None:
         """That of a column with a cell such as `1.200`. None if it cannot be told."""
         with self._lock:
             if column not in self._columns:
                 self._columns[column] = self._decide(batch.table, column, example)
             return self._columns[column]
 
-    def _decide(self, table: Table, column: int, example: str) -> str | None:
+    def _decide(self, table: TableReader, column: int, example: str) -> str | None:
         assert table.sample is not None
         first = table.sample.columns[column]
         if own := marks_in(first) or self._scanned(table).get(column):
@@ -123,7 +123,7 @@ class DecimalMarks:
         some = _any(first) if pa.types.is_string(first.type) else lambda pattern: False
         return None if table.delimiter == ";" and some("^[1-9][0-9]{1,2}$") and some(r"\.[0-9]{2}0$") else POINT
 
-    def _scanned(self, table: Table) -> dict[int, set[str]]:
+    def _scanned(self, table: TableReader) -> dict[int, set[str]]:
         """By column, and under -1 what speaks for other columns too."""
         if self._everywhere is None:
             self._everywhere = _marks_by_column(table.scan(range(len(table.names))))
@@ -134,7 +134,7 @@ def _any(cells: pa.Array) -> Callable[[str], bool]:
     return lambda pattern: bool(pc.any(pc.match_substring_regex(cells, pattern)).as_py())
 
 
-def _marks_by_column(batches: Iterable[Batch]) -> dict[int, set[str]]:
+def _marks_by_column(batches: Iterable[RowBatch]) -> dict[int, set[str]]:
     found: dict[int, set[str]] = {-1: set()}
     for batch in batches:
         texts = {column: cells for column, cells in batch.columns.items() if pa.types.is_string(cells.type)}

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from graphmill.ingest.options import Options
-from graphmill.ingest.tables.folders import Part
+from graphmill.ingest.tables.folders import PartFile
 from graphmill.ingest.tables.json_lines import JsonLinesTable
-from graphmill.ingest.tables.table import Batch, Table, plain
+from graphmill.ingest.tables.table import RowBatch, TableReader, plain
 from graphmill.ingest.tables.text import TextTable
 from graphmill.ingest.workspace import Workspace, log
 from graphmill.support.errors import InputError
@@ -21,17 +21,17 @@ from graphmill.support.errors import InputError
 _SAMPLE_ROWS, _SAMPLE_PARTS = 1000, 50
 
 
-class PartsTable(Table):
+class PartsTable(TableReader):
     """Columns are matched by name, and the keys of Hive's partitions follow them, as text."""
 
     def __init__(
         self,
         path: Path,
-        parts: list[Part],
+        parts: list[PartFile],
         role: str,
         options: Options,
         workspace: Workspace,
-        open_file: Callable[[Path, Options], Table],
+        open_file: Callable[[Path, Options], TableReader],
     ) -> None:
         self._open_file, self._role = open_file, role
         parts = [part for part in parts if part.path.stat().st_size] or parts
@@ -67,8 +67,8 @@ class PartsTable(Table):
                 others.update(cell for cells in columns for cell in cells[1:])
         return len(firsts) > 1 and len(set(firsts)) == 1 and others.isdisjoint(firsts[0])
 
-    def _sample(self) -> Batch | None:
-        every, batches, rows = range(len(self.names)), list[Batch](), 0
+    def _sample(self) -> RowBatch | None:
+        every, batches, rows = range(len(self.names)), list[RowBatch](), 0
         for part, table in self._tables():
             if (sample := table.sample) is not None:
                 batch = self._aligned(part, self._positions(part, table, every), partial(replace, sample))
@@ -84,20 +84,20 @@ class PartsTable(Table):
             return batches[at].place(row - int(starts[at]))
 
         columns = {at: pa.concat_arrays([batch.columns[at] for batch in batches]) for at in every if batches}
-        return Batch(self, columns, place) if batches else None
+        return RowBatch(self, columns, place) if batches else None
 
-    def _pieces(self, columns: Sequence[int]) -> Iterator[Callable[[], Batch]]:
+    def _pieces(self, columns: Sequence[int]) -> Iterator[Callable[[], RowBatch]]:
         for part, table in self._tables():
             positions = self._positions(part, table, columns)
             own = sorted({at for at in positions.values() if at is not None}) or [0]
             for parse in table._pieces(own):
                 yield partial(self._aligned, part, positions, parse)
 
-    def _tables(self) -> Iterator[tuple[Part, Table]]:
+    def _tables(self) -> Iterator[tuple[PartFile, TableReader]]:
         others = ((part, self._open_file(part.path, self._options)) for part in islice(self._parts, 1, None))
         return (pair for pair in chain([(self._parts[0], self._first)], others) if pair[1].names)
 
-    def _positions(self, part: Part, table: Table, columns: Sequence[int]) -> dict[int, int | None]:
+    def _positions(self, part: PartFile, table: TableReader, columns: Sequence[int]) -> dict[int, int | None]:
         """Where the part has each column. None for a key of its partition, and for what it may lack."""
         first, width = self._first, len(self._first.names)
         if set(self._parts[0].partition) != set(part.partition):
@@ -129,17 +129,17 @@ class PartsTable(Table):
             "Give every part the same, or name the table's own files with a glob in quotes."
         )
 
-    def _aligned(self, part: Part, positions: dict[int, int | None], parse: Callable[[], Batch]) -> Batch:
+    def _aligned(self, part: PartFile, positions: dict[int, int | None], parse: Callable[[], RowBatch]) -> RowBatch:
         batch = parse()
         if all(column == at for column, at in positions.items()):
-            return Batch(self, batch.columns, batch.place)
+            return RowBatch(self, batch.columns, batch.place)
         columns = {
             column: pa.repeat(part.partition.get(self.names[column], ""), len(batch))
             if at is None
             else batch.columns[at]
             for column, at in positions.items()
         }
-        return Batch(self, columns, batch.place)
+        return RowBatch(self, columns, batch.place)
 
 
 def _stem(path: Path) -> str:
@@ -147,5 +147,5 @@ def _stem(path: Path) -> str:
     return re.split("[^a-z]", path.name.lower())[0]
 
 
-def _listed(table: Table) -> str:
+def _listed(table: TableReader) -> str:
     return str(table.names[:20]) if table.named else f"{len(table.names):,} without names"

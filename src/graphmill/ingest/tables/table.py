@@ -66,8 +66,8 @@ def id_names(*types: str) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class Batch:
-    table: "Table"
+class RowBatch:
+    table: "TableReader"
     columns: MutableMapping[int, pa.Array]  # by position in the table
     place: Callable[[int], str]  # the file, and the line or row, of a row of this batch
 
@@ -104,7 +104,7 @@ class Declared:
     ignored: set[int] = field(default_factory=set)  # unless a flag names them
 
 
-class Table(ABC):
+class TableReader(ABC):
     may_have_header = False  # The first row was taken as data for lack of any sign that it is not.
     count: int | None = None  # of its rows, if the file states it
     delimiter: str | None = None  # if it is text
@@ -113,25 +113,25 @@ class Table(ABC):
     def __init__(self, path: Path, names: list[str], workspace: Workspace, *, named: bool = True) -> None:
         self.path, self.names, self.named, self._workspace = path, names, named, workspace
         self._indexes: dict[Callable[[str], str], dict[str, list[int]]] = {}
-        self._conversions: dict[int, Callable[[Batch, int], pa.Array]] = {}
+        self._conversions: dict[int, Callable[[RowBatch, int], pa.Array]] = {}
         self.declared = Declared()
 
     @abstractmethod
-    def _pieces(self, columns: Sequence[int]) -> Iterator[Callable[[], Batch]]:
+    def _pieces(self, columns: Sequence[int]) -> Iterator[Callable[[], RowBatch]]:
         """For each piece of the file in turn, the work that parses it, which any thread may do."""
 
     @abstractmethod
-    def _sample(self) -> Batch | None: ...
+    def _sample(self) -> RowBatch | None: ...
 
     @cached_property
-    def sample(self) -> Batch | None:
+    def sample(self) -> RowBatch | None:
         """The first rows with every column, the same whatever the memory limit. None if there are no rows."""
         return self._sample()
 
-    def read(self, columns: Iterable[int], convert: Callable[[Batch], _Result]) -> Iterator[_Result]:
+    def read(self, columns: Iterable[int], convert: Callable[[RowBatch], _Result]) -> Iterator[_Result]:
         """Each batch in order, through `convert`. Threads parse and convert a few batches ahead."""
 
-        def work(parse: Callable[[], Batch]) -> list[_Result]:
+        def work(parse: Callable[[], RowBatch]) -> list[_Result]:
             batch = parse()
             return [convert(self._converted(batch))] if len(batch) else []
 
@@ -148,16 +148,16 @@ class Table(ABC):
             while ahead:
                 yield from ahead.popleft().result()
 
-    def scan(self, columns: Iterable[int]) -> Iterator[Batch]:
+    def scan(self, columns: Iterable[int]) -> Iterator[RowBatch]:
         """Each batch as it is written, on this thread, which may be one that `read` started."""
         return filter(len, (parse() for parse in self._pieces(sorted(set(columns)))))
 
-    def convert(self, column: int, conversion: Callable[[Batch, int], pa.Array]) -> None:
+    def convert(self, column: int, conversion: Callable[[RowBatch, int], pa.Array]) -> None:
         """From now on, `read` and `sample` give the column so."""
         if column not in self._conversions and self.sample is not None:
             self.sample.columns[column], self._conversions[column] = conversion(self.sample, column), conversion
 
-    def _converted(self, batch: Batch) -> Batch:
+    def _converted(self, batch: RowBatch) -> RowBatch:
         for column in (column for column in self._conversions if column in batch.columns):
             batch.columns[column] = self._conversions[column](batch, column)
         return batch

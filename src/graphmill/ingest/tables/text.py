@@ -27,7 +27,7 @@ from graphmill.ingest.tables.dialect import (
     split_rows,
 )
 from graphmill.ingest.tables.streams import MAX_LINE_BYTES, decode, read_lines
-from graphmill.ingest.tables.table import Batch, Declared, Table
+from graphmill.ingest.tables.table import Declared, RowBatch, TableReader
 from graphmill.ingest.tables.totals import is_total, names_total
 from graphmill.ingest.workspace import Workspace, log
 from graphmill.support.errors import InputError
@@ -40,7 +40,7 @@ _LONGEST_TOTAL = 1 << 20
 _SAMPLE_LINES = 20  # At least, however long they are.
 
 
-class TextTable(Table):
+class TextTable(TableReader):
     def __init__(
         self, path: Path, role: str | None, options: Options, workspace: Workspace, is_header: HeaderTest | None = None
     ) -> None:
@@ -89,14 +89,14 @@ class TextTable(Table):
     def _at(self, line: int) -> str:
         return f"{self.path}, line {line}"
 
-    def _sample(self) -> Batch | None:
+    def _sample(self) -> RowBatch | None:
         batch = next(filter(len, self._batches(_joined(self._without_total(self._blocks(_SAMPLE_BYTES))))), None)
-        return batch and Batch(self, batch.by_column(), batch.place)
+        return batch and RowBatch(self, batch.by_column(), batch.place)
 
-    def _batches(self, blocks: Iterable[tuple[bytes, int]]) -> Iterator[Batch]:
+    def _batches(self, blocks: Iterable[tuple[bytes, int]]) -> Iterator[RowBatch]:
         return (self._parse(range(len(self.names)), *block) for block in blocks)
 
-    def _pieces(self, columns: Sequence[int]) -> Iterator[Callable[[], Batch]]:
+    def _pieces(self, columns: Sequence[int]) -> Iterator[Callable[[], RowBatch]]:
         for block, line in self._without_total(self._blocks(self._workspace.piece_bytes)):
             yield partial(self._parse, columns, block, line)
 
@@ -146,7 +146,7 @@ class TextTable(Table):
         if held:
             raise self._open_quote(line)
 
-    def _parse(self, columns: Sequence[int], block: bytes, line: int) -> Batch:
+    def _parse(self, columns: Sequence[int], block: bytes, line: int) -> RowBatch:
         batch = self._parse_as_written(columns, block, line)
         if b"'" in block and MAY_BE_ESCAPED.search(block):
             batch.columns.update({column: self._restored(cells) for column, cells in batch.columns.items()})
@@ -165,7 +165,7 @@ class TextTable(Table):
                     log.info(f"{self.path}: cells such as '=1, which a spreadsheet keeps as text, lose that apostrophe")
         return restored if self._escaped else cells
 
-    def _parse_as_written(self, columns: Sequence[int], block: bytes, line: int) -> Batch:
+    def _parse_as_written(self, columns: Sequence[int], block: bytes, line: int) -> RowBatch:
         dialect = self.dialect
         block = _tidy(self._without_comments(block, line), dialect)
         if b"\0" in block or not block.isascii():
@@ -179,7 +179,7 @@ class TextTable(Table):
             cells = wide.parse(block, dialect.character.encode(), dialect.quoted, dialect.width, columns)
             fillers = pa.array([] if self._bare else ["", *(dialect.header or [])[:1]], pa.string())
             if cells and not pc.any(pc.is_in(cells[0], fillers)).as_py():
-                return Batch(self, cells, place)
+                return RowBatch(self, cells, place)
         keys = [str(column) for column in range(dialect.width)]
         try:
             table = pyarrow.csv.read_csv(
@@ -198,7 +198,7 @@ class TextTable(Table):
         if dialect.quoted and b'"' in block and len(table) != block.count(b"\n"):
             self._check_quotes(block, line)
         table = table if self._bare else self._without_fillers(table)
-        return Batch(self, {column: table.column(column).combine_chunks() for column in columns}, place)
+        return RowBatch(self, {column: table.column(column).combine_chunks() for column in columns}, place)
 
     def _without_comments(self, block: bytes, line: int) -> bytes:
         """Each leaves its line empty. Among numbers, `#3,1` could be a row with an id or one that was struck out."""

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from graphmill.ingest.label_rules import NUMBER
 from graphmill.ingest.tables import values
-from graphmill.ingest.tables.table import Batch, Table
+from graphmill.ingest.tables.table import RowBatch, TableReader
 from graphmill.ingest.workspace import Array
 
 _DATE = np.dtype("datetime64[us]")
@@ -32,7 +32,7 @@ _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p
 class TimeColumn:
     """The table's first rows settle how its times are written, so that every row is read the same way."""
 
-    def __init__(self, table: Table, column: int, format: str | None) -> None:
+    def __init__(self, table: TableReader, column: int, format: str | None) -> None:
         self.column = column
         self._day_formats: tuple[str, ...] = ()
         self._format = format
@@ -46,7 +46,7 @@ class TimeColumn:
         fits = {day: sum(_parse(text, day) is not None for text in unusual) for day in _DAYS}
         self._day_formats = tuple(day for day in _DAYS if fits[day] == max(fits.values()) > 0)
 
-    def holds_dates(self, sample: Batch) -> bool:
+    def holds_dates(self, sample: RowBatch) -> bool:
         """Whether each of the first values is a date, though perhaps one that can be read in two ways."""
         array = sample.columns[self.column]
         if not pa.types.is_string(array.type):
@@ -54,7 +54,7 @@ class TimeColumn:
         texts = pc.unique(values.texts(sample, self.column))[:500].to_pylist()
         return self._dates and all(map(self._readings, texts))
 
-    def read(self, batch: Batch, *, required: bool) -> Array:
+    def read(self, batch: RowBatch, *, required: bool) -> Array:
         """Where not `required`, a blank gives NaN or NaT."""
         times = self._convert(batch)
         missing = np.isnat(times) if times.dtype.kind == "M" else np.isinf(times) | (np.isnan(times) & required)
@@ -63,7 +63,7 @@ class TimeColumn:
             raise batch.fault(int(np.argmax(missing)), self.column, message)
         return times
 
-    def _convert(self, batch: Batch) -> Array:
+    def _convert(self, batch: RowBatch) -> Array:
         array = batch.columns[self.column]
         if pa.types.is_timestamp(array.type) or pa.types.is_date(array.type):
             return np.asarray(array.to_numpy(zero_copy_only=False), _DATE)

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from graphmill.ingest.label_rules import NUMBER
 from graphmill.ingest.tables.numbers import COMMA, POINT, normalised, with_point
-from graphmill.ingest.tables.table import Batch, plain
+from graphmill.ingest.tables.table import RowBatch, plain
 from graphmill.ingest.workspace import Array
 
 _WORDS = {"total", "totals", "grandtotal", "sum", "summe", "gesamt", "totaal", "totale", "合计", "总计", "合計"}
@@ -19,7 +19,7 @@ def names_total(cell: str) -> bool:
     return plain(cell) in _WORDS
 
 
-def is_total(last: Sequence[str], batches: Iterable[Batch]) -> bool:
+def is_total(last: Sequence[str], batches: Iterable[RowBatch]) -> bool:
     """A node may be called Total too. So the `last` row must be empty but for its name, or some cell of it must sum or
     count those above. `batches` are the whole table, that row included."""
     if not any(last[1:]):

@@ -22,7 +22,7 @@ from graphmill.ingest.tables.numbers import (
     normalised,
     with_point,
 )
-from graphmill.ingest.tables.table import Batch, Table
+from graphmill.ingest.tables.table import RowBatch, TableReader
 from graphmill.ingest.workspace import Array
 from graphmill.kernels.cpu.strings import parse_integers
 from graphmill.support.errors import InputError
@@ -65,7 +65,7 @@ def first_true(mask: pa.Array) -> int | None:
     return None if row < 0 else int(row)
 
 
-def ids(batch: Batch, column: int) -> Keys:
+def ids(batch: RowBatch, column: int) -> Keys:
     array = batch.columns[column]
     if pa.types.is_integer(array.type) and array.type != pa.uint64() and not array.null_count:
         return array.to_numpy().astype(np.int64, copy=False)
@@ -92,7 +92,7 @@ def _first_rounded(array: pa.Array) -> int | None:
     return row if row is not None and pc.all(pc.match_substring_regex(array, f"^{_FLOAT}$")).as_py() else None
 
 
-def texts(batch: Batch, column: int) -> pa.Array:
+def texts(batch: RowBatch, column: int) -> pa.Array:
     """A missing value is the empty string."""
     array = batch.columns[column]
     try:
@@ -107,7 +107,7 @@ def texts(batch: Batch, column: int) -> pa.Array:
     return array.fill_null("") if array.null_count else array
 
 
-def numbers(batch: Batch, column: int) -> Array:
+def numbers(batch: RowBatch, column: int) -> Array:
     """float64, with NaN for a blank."""
     array = batch.columns[column]
     plain = plain_numbers(batch.table, array)
@@ -118,7 +118,7 @@ def numbers(batch: Batch, column: int) -> Array:
     )
 
 
-def plain_numbers(table: Table, cells: pa.Array) -> Array | None:
+def plain_numbers(table: TableReader, cells: pa.Array) -> Array | None:
     """Cells of any of the table's columns. None unless all are written as programs write numbers."""
     with suppress(pa.ArrowException):
         found = _cast(cells)
@@ -126,11 +126,11 @@ def plain_numbers(table: Table, cells: pa.Array) -> Array | None:
     return None
 
 
-def weights(batch: Batch, column: int) -> Array:
+def weights(batch: RowBatch, column: int) -> Array:
     return feature_matrix(batch, [column], "weight").reshape(len(batch))
 
 
-def example_weights(batch: Batch, column: int | None) -> Array:
+def example_weights(batch: RowBatch, column: int | None) -> Array:
     """How much each row counts in a loss: 1 without a column, and unlike an edge's weight, never negative."""
     found = np.ones(len(batch), np.float32) if column is None else weights(batch, column)
     if column is not None and (found < 0).any():
@@ -139,7 +139,7 @@ def example_weights(batch: Batch, column: int | None) -> Array:
     return found
 
 
-def feature_matrix(batch: Batch, columns: Sequence[int], what: str = "value") -> Array:
+def feature_matrix(batch: RowBatch, columns: Sequence[int], what: str = "value") -> Array:
     """float32 [rows, width]. A column of lists gives as many features as each list is long."""
     cells, rows, width = batch.stacked(columns), len(batch), None
     if cells is None or (len(columns) > 1 and is_list(cells)):
@@ -165,11 +165,11 @@ def feature_matrix(batch: Batch, columns: Sequence[int], what: str = "value") ->
     return values.reshape(rows, width) if width else np.ascontiguousarray(values.reshape(len(columns), rows).T)
 
 
-def numeric_share(batch: Batch, column: int) -> float:
+def numeric_share(batch: RowBatch, column: int) -> float:
     return numeric_shares(batch, [column])[0]
 
 
-def numeric_shares(batch: Batch, columns: Sequence[int]) -> list[float]:
+def numeric_shares(batch: RowBatch, columns: Sequence[int]) -> list[float]:
     """Of each column's values that are not blank, the share that are numbers."""
     shares, checks = {}, (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
     written = [column for column in columns if pa.types.is_string(batch.columns[column].type)]
@@ -185,7 +185,7 @@ def numeric_shares(batch: Batch, columns: Sequence[int]) -> list[float]:
     return [shares[column] for column in columns]
 
 
-def holds_vectors(batch: Batch, column: int) -> bool:
+def holds_vectors(batch: RowBatch, column: int) -> bool:
     """Whether each cell lists equally many numbers, as in `0.5, 1.2` or `[0.5 1.2]`."""
     cells = batch.columns[column]
     if not pa.types.is_string(cells.type) or not pc.all(pc.match_substring_regex(cells, _VECTOR)).as_py():
@@ -194,7 +194,7 @@ def holds_vectors(batch: Batch, column: int) -> bool:
     return telling and len(pc.list_value_length(_split(cells)).unique()) == 1
 
 
-def vectors(batch: Batch, column: int) -> pa.Array:
+def vectors(batch: RowBatch, column: int) -> pa.Array:
     """Such cells as lists."""
     if not pa.types.is_string(batch.columns[column].type):
         return batch.columns[column]
@@ -214,7 +214,7 @@ def _split(cells: pa.Array) -> pa.Array:
     return pc.ascii_split_whitespace(pc.ascii_trim(spaced, "[] \t\n"))
 
 
-def _list_width(batch: Batch, column: int) -> int:
+def _list_width(batch: RowBatch, column: int) -> int:
     lengths = pc.list_value_length(batch.columns[column]).fill_null(0)
     assert batch.table.sample is not None
     width = len(batch.table.sample.columns[column][0].as_py() or ())
@@ -225,7 +225,7 @@ def _list_width(batch: Batch, column: int) -> int:
     return width
 
 
-def _floats(batch: Batch, column: int, array: pa.Array, fault: _Fault) -> Array:
+def _floats(batch: RowBatch, column: int, array: pa.Array, fault: _Fault) -> Array:
     """Cells that are not plain. Where they leave the decimal mark in doubt, they are those of that column."""
     if not pa.types.is_string(array.type):
         raise fault(0, f"holds {array.type} values, not numbers. Choose another column.")
@@ -251,7 +251,7 @@ def _floats(batch: Batch, column: int, array: pa.Array, fault: _Fault) -> Array:
         raise fault(row, f"{text!r} is not a number. Write a plain one, such as -1234.5{hint}.") from None
 
 
-def have_one_mark(table: Table, cells: pa.Array) -> bool:
+def have_one_mark(table: TableReader, cells: pa.Array) -> bool:
     """Whether cells of several columns can be read together, which a wide table needs."""
     if table.decimal or not pa.types.is_string(cells.type):
         return True

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from graphmill.ingest.label_rules import NUMBER
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import BY_TIME, RANDOM, SPLIT_WORDS
-from graphmill.ingest.tables import Batch, Table, values
+from graphmill.ingest.tables import RowBatch, TableReader, values
 from graphmill.ingest.tables.headings import TIME_NAMES, WEIGHT_NAMES, triple_columns
 from graphmill.ingest.tables.table import SPLIT_NAMES, plain
 from graphmill.ingest.tables.times import TimeColumn
@@ -61,7 +61,7 @@ def is_header(options: Options, cells: list[str], later: list[list[str]]) -> boo
 
 
 def training_columns(
-    table: Table, options: Options, *, may_split: bool, holds_relations: Callable[[int], bool] | None
+    table: TableReader, options: Options, *, may_split: bool, holds_relations: Callable[[int], bool] | None
 ) -> Columns:
     """`holds_relations` says whether a column fits the map of relations, if there is one."""
     columns = _stated(table, options)
@@ -84,7 +84,7 @@ def training_columns(
     return columns
 
 
-def held_out_columns(table: Table, options: Options, train: Columns, train_table: Table) -> Columns:
+def held_out_columns(table: TableReader, options: Options, train: Columns, train_table: TableReader) -> Columns:
     """By its own header if it has one, else as in the training file. It need not have the weights."""
     _in_order(table)
     columns = _stated(table, options) if table.named else None
@@ -118,7 +118,7 @@ def _flags(options: Options) -> dict[str, str]:
     return {role: name for role, name in ((TIME, options.time), (WEIGHT, options.weight), (SPLIT, split)) if name}
 
 
-def _in_order(table: Table) -> list[int]:
+def _in_order(table: TableReader) -> list[int]:
     if len(table.names) < 3:
         raise InputError(
             f"{table.path}: a triple needs three columns, head, relation and tail, and it has {len(table.names)}. "
@@ -127,7 +127,7 @@ def _in_order(table: Table) -> list[int]:
     return sorted(range(len(table.names)), key=table.is_row_counter)[:3]
 
 
-def _starts_with_row_numbers(table: Table, options: Options) -> bool:
+def _starts_with_row_numbers(table: TableReader, options: Options) -> bool:
     """As pandas writes a frame without its header. After a shuffle or a filter, they no longer count up."""
     sample = table.sample
     assert sample is not None
@@ -155,7 +155,7 @@ def _starts_with_row_numbers(table: Table, options: Options) -> bool:
     return False
 
 
-def _stated(table: Table, options: Options) -> Columns | None:
+def _stated(table: TableReader, options: Options) -> Columns | None:
     """What --columns says, else the header."""
     _in_order(table)
     by_header = triple_columns(table.names) if table.named else None
@@ -199,7 +199,7 @@ def _by_letters(given: str) -> Columns:
     return Columns(letters.index("h"), letters.index("r"), letters.index("t"), extras, skipped)
 
 
-def _add_flagged(table: Table, columns: Columns, options: Options) -> None:
+def _add_flagged(table: TableReader, columns: Columns, options: Options) -> None:
     for role, name in _flags(options).items():
         columns.extras[role] = table.require(name, f"--{role}")
     for column in columns.used:
@@ -210,7 +210,7 @@ def _add_flagged(table: Table, columns: Columns, options: Options) -> None:
             )
 
 
-def _guess_others(table: Table, columns: Columns, options: Options, may_split: bool) -> None:
+def _guess_others(table: TableReader, columns: Columns, options: Options, may_split: bool) -> None:
     """Names, dates and the words of splits speak for themselves. A bare number could be a weight, a time or a label."""
     sample = table.sample
     assert sample is not None
@@ -239,7 +239,7 @@ def _guess_others(table: Table, columns: Columns, options: Options, may_split: b
             log.info(f"{where} is left out. To keep it, add --weight {column + 1} or --time {column + 1}")
 
 
-def _refuse_false_triples(table: Table, column: int) -> None:
+def _refuse_false_triples(table: TableReader, column: int) -> None:
     """Sets for triple classification mark rows as true or false, and every row would be learned or ranked as true."""
     assert table.sample is not None
     is_truth = table.named and plain(table.names[column]) in _TRUTH_NAMES
@@ -257,11 +257,11 @@ def _refuse_false_triples(table: Table, column: int) -> None:
         )
 
 
-def _distinct(batch: Batch, column: int) -> set[str]:
+def _distinct(batch: RowBatch, column: int) -> set[str]:
     return set(pc.unique(values.texts(batch, column)).to_pylist())
 
 
-def _doubt_order(table: Table, columns: Columns) -> None:
+def _doubt_order(table: TableReader, columns: Columns) -> None:
     """Relations are few, and are not also entities. A sorted file's first rows may mislead, so more are read."""
     assert table.sample is not None
     used = columns.used[:3]
@@ -288,7 +288,7 @@ def _likelier_order(heads: set[str], relations: set[str], tails: set[str]) -> st
     return None
 
 
-def _doubt_first_row(table: Table, columns: Columns, options: Options) -> None:
+def _doubt_first_row(table: TableReader, columns: Columns, options: Options) -> None:
     sample = table.sample
     assert sample is not None
     if table.named or "triples" in options.no_header or len(sample) < 5:

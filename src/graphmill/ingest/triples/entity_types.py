@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphmill.ingest.tables import Batch, Table, values
+from graphmill.ingest.tables import RowBatch, TableReader, values
 from graphmill.ingest.tables.table import plain
-from graphmill.ingest.triples.numbering import Numbered, Numbering
-from graphmill.ingest.vocabulary import Vocabulary
+from graphmill.ingest.triples.numbering import NameNumbering, Numbered
+from graphmill.ingest.vocabulary import VocabularyBuilder
 from graphmill.ingest.workspace import Array, Workspace, log
 from graphmill.store import Categories, Text
 from graphmill.store.columns import names_to_arrow
@@ -29,7 +29,7 @@ def is_header(cells: list[str], later: list[list[str]]) -> bool:
 class ListedTypes:
     """A table's rows of entity and type. It is read while entities can still be looked up."""
 
-    def __init__(self, table: Table, entities: Numbering, workspace: Workspace) -> None:
+    def __init__(self, table: TableReader, entities: NameNumbering, workspace: Workspace) -> None:
         if len(table.names) < 2 or table.sample is None:
             raise InputError(f"{table.path}: is not a table of types. Give an entity and its type in each row.")
         kind = table.choose(None, "--types", _TYPE_HEADINGS)
@@ -38,10 +38,10 @@ class ListedTypes:
         entity_column = others.pop(0) if entity is None else entity
         type_column = others.pop(0) if kind is None else kind
 
-        def convert(batch: Batch) -> tuple[values.Keys, pa.Array]:
+        def convert(batch: RowBatch) -> tuple[values.Keys, pa.Array]:
             return values.ids(batch, entity_column), values.texts(batch, type_column)
 
-        self._workspace, self._names = workspace, Vocabulary(workspace)
+        self._workspace, self._names = workspace, VocabularyBuilder(workspace)
         self._rows: list[tuple[Array, Array]] = []
         strays = matched = 0
         for keys, texts in table.read([entity_column, type_column], convert):
@@ -74,7 +74,7 @@ def types_by_prefix(entities: Numbered, separator: str | None, workspace: Worksp
     """Without a `separator`, the usual one counts if every name has it. An empty one asks for no types."""
     if separator == "":
         return None
-    vocabulary, step = Vocabulary(workspace), workspace.rows_per_piece(64)
+    vocabulary, step = VocabularyBuilder(workspace), workspace.rows_per_piece(64)
     names = names_to_arrow(entities.names) if isinstance(entities.names, Text) else pa.array([], pa.string())
     codes = np.empty(len(names), np.int32)
     for start in range(0, len(names), step):
@@ -104,13 +104,13 @@ def types_by_prefix(entities: Numbered, separator: str | None, workspace: Worksp
 
 def types_of(texts: pa.Array, workspace: Workspace) -> Categories:
     """From a type for each entity, blank where it has none."""
-    vocabulary, codes = Vocabulary(workspace), np.full(len(texts), -1, np.int32)
+    vocabulary, codes = VocabularyBuilder(workspace), np.full(len(texts), -1, np.int32)
     typed = np.asarray(pc.not_equal(texts, ""))
     codes[typed] = vocabulary.number(texts.filter(pa.array(typed)))
     return _sorted(codes, vocabulary, workspace)
 
 
-def _sorted(codes: Array, vocabulary: Vocabulary, workspace: Workspace) -> Categories:
+def _sorted(codes: Array, vocabulary: VocabularyBuilder, workspace: Workspace) -> Categories:
     names, renumber = vocabulary.finish(fixed=0)
     workspace.report["entity_types"] = len(names)
     workspace.count("entities_without_type", np.count_nonzero(codes < 0), "entities without a type")

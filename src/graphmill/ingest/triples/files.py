@@ -6,7 +6,7 @@ from pathlib import Path
 
 from graphmill.ingest.formats import RdfTable
 from graphmill.ingest.options import Options
-from graphmill.ingest.tables import Table, open_table
+from graphmill.ingest.tables import TableReader, open_table
 from graphmill.ingest.tables.ntriples import NTriplesTable
 from graphmill.ingest.triples import columns, entity_types
 from graphmill.ingest.triples.building import build_graph
@@ -48,7 +48,7 @@ def read_files(files: TripleFiles, options: Options, workspace: Workspace) -> Gr
     if files.is_openke and options.columns is None:
         log.info(f"{files.train}: is read as OpenKE's files are: numbers of head, tail and relation")
         options = replace(options, columns="htr", numbered=options.numbered is not False)
-    tables: dict[str, Table] = {}
+    tables: dict[str, TableReader] = {}
     for name, path in {"train": files.train, "valid": files.valid, "test": files.test}.items():
         if path:
             tables[name] = open_triples(path, options, workspace, tables.get("train"))
@@ -69,7 +69,7 @@ def read_files(files: TripleFiles, options: Options, workspace: Workspace) -> Gr
     return graph
 
 
-def open_triples(path: Path, options: Options, workspace: Workspace, train: Table | None = None) -> Table:
+def open_triples(path: Path, options: Options, workspace: Workspace, train: TableReader | None = None) -> TableReader:
     """A file of held-out triples may have the header of the one for training."""
 
     def is_header(cells: list[str], later: list[list[str]]) -> bool:

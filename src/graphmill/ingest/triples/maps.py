@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from graphmill.ingest.options import Options
-from graphmill.ingest.tables import Batch, Table, open_table, values
+from graphmill.ingest.tables import RowBatch, TableReader, open_table, values
 from graphmill.ingest.tables.streams import read_lines
 from graphmill.ingest.tables.table import plain
 from graphmill.ingest.tables.text import TextTable
 from graphmill.ingest.triples.numbering import NameMap, as_numbers
-from graphmill.ingest.vocabulary import Vocabulary, as_strings
+from graphmill.ingest.vocabulary import VocabularyBuilder, as_strings
 from graphmill.ingest.workspace import Array, Workspace, log
 from graphmill.support.errors import InputError
 
@@ -36,7 +36,7 @@ def read_map(path: Path, options: Options, workspace: Workspace) -> NameMap:
         others = [column for column in range(len(table.names)) if column != number]
         name = next((column for column in others if plain(table.names[column]) in _NAME_HEADINGS), others[0])
 
-    def convert(batch: Batch) -> tuple[Array | None, values.Keys]:
+    def convert(batch: RowBatch) -> tuple[Array | None, values.Keys]:
         return None if number is None else _whole_numbers(batch, number), values.ids(batch, name)
 
     parts = list(table.read({name, number or 0}, convert))
@@ -58,7 +58,7 @@ def read_map(path: Path, options: Options, workspace: Workspace) -> NameMap:
 
 
 def name_map(names: pa.Array, where: str, workspace: Workspace, numbers: Array | None = None) -> NameMap:
-    vocabulary, step = Vocabulary(workspace), workspace.rows_per_piece(16)
+    vocabulary, step = VocabularyBuilder(workspace), workspace.rows_per_piece(16)
     for start in range(0, len(names), step):
         given = vocabulary.number(values.keys_of(names[start : start + step]))
         if len(repeats := np.flatnonzero(given != np.arange(start, start + len(given)))):
@@ -75,7 +75,7 @@ def check_count(path: Path, declared: int | None, rows: int) -> None:
         )
 
 
-def _open(path: Path, options: Options, workspace: Workspace) -> Table:
+def _open(path: Path, options: Options, workspace: Workspace) -> TableReader:
     """A map need not have the triples' delimiter, and in a list of names, commas and spaces divide nothing."""
     for delimiter in [options.delimiter] if options.verbatim else [None, options.delimiter, "\t"]:
         table = open_table(path, "names", replace(options, delimiter=delimiter), workspace, _is_header)
@@ -99,17 +99,17 @@ def _is_header(cells: list[str], later: list[list[str]]) -> bool:
     return any(plain(cell).endswith((*_NUMBER_HEADINGS, *_NAME_HEADINGS)) for cell in cells)
 
 
-def _numeric_columns(table: Table) -> list[int]:
+def _numeric_columns(table: TableReader) -> list[int]:
     """Those with mostly whole numbers, so that a stray word among them is reported with its line."""
     sample = table.sample
     assert sample is not None
     return [column for column in sample.columns if np.mean(as_numbers(values.texts(sample, column)) >= 0) > 0.5]
 
 
-def _choose_numbers(table: Table, numeric: list[int]) -> int:
+def _choose_numbers(table: TableReader, numeric: list[int]) -> int:
     """Where the names are numbers too, the map's own are those that count from 0; failing that, the usual ones."""
 
-    def spans(batch: Batch) -> tuple[int, list[int]]:
+    def spans(batch: RowBatch) -> tuple[int, list[int]]:
         return len(batch), [int(as_numbers(values.texts(batch, column)).max()) for column in numeric]
 
     sizes, highest = zip(*table.read(numeric, spans), strict=True)
@@ -120,7 +120,7 @@ def _choose_numbers(table: Table, numeric: list[int]) -> int:
     return choices[min(1, len(choices) - 1)] if "2id" in table.path.name.lower() else choices[0]
 
 
-def _whole_numbers(batch: Batch, column: int) -> Array:
+def _whole_numbers(batch: RowBatch, column: int) -> Array:
     numbers = as_numbers(values.keys_of(values.texts(batch, column)))
     if numbers.min() < 0:
         row = int(np.argmax(numbers < 0))

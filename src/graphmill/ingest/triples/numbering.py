@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from graphmill.ingest.edges import MAX_NODES
 from graphmill.ingest.tables.values import Keys
-from graphmill.ingest.vocabulary import Vocabulary
+from graphmill.ingest.vocabulary import VocabularyBuilder
 from graphmill.ingest.workspace import Array, Workspace
 from graphmill.store import Names
 
@@ -22,7 +22,7 @@ class Numbered:
     renumber: Array | None = None  # the final number for each one given out, if they differ
 
 
-class Numbering(Protocol):
+class NameNumbering(Protocol):
     def number(self, keys: Keys) -> Array:
         """int32 [keys], for the ids of triples. -1 where `refusal` applies."""
 
@@ -41,7 +41,7 @@ class ByAppearance:
 
     def __init__(self, workspace: Workspace, *, keep_numbers: bool) -> None:
         """With `keep_numbers`, ids that turn out to be just 0 to n - 1 are their own numbers."""
-        self._vocabulary, self._keep_numbers = Vocabulary(workspace), keep_numbers
+        self._vocabulary, self._keep_numbers = VocabularyBuilder(workspace), keep_numbers
 
     def number(self, keys: Keys) -> Array:
         return self._vocabulary.number(keys)
@@ -80,7 +80,7 @@ class AsWritten:
 @dataclass(frozen=True)
 class NameMap:
     where: str
-    names: Vocabulary  # in the order of their numbers
+    names: VocabularyBuilder  # in the order of their numbers
     numbers: Array | None = None  # ascending; None where they are 0 to n - 1
 
     def by_name(self, keys: Keys) -> Array:

@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import NO_SPLIT, SPLIT_WORDS, SPLITS
 from graphmill.ingest.spool import EdgeBatch, EdgeSpool
-from graphmill.ingest.tables import Batch, Table, values
+from graphmill.ingest.tables import RowBatch, TableReader, values
 from graphmill.ingest.tables.times import TimeColumn
 from graphmill.ingest.triples.columns import SPLIT, Columns, held_out_columns, training_columns
 from graphmill.ingest.triples.maps import check_count
-from graphmill.ingest.triples.numbering import AsWritten, ByAppearance, ByMap, NameMap, Numbering, as_numbers
+from graphmill.ingest.triples.numbering import AsWritten, ByAppearance, ByMap, NameMap, NameNumbering, as_numbers
 from graphmill.ingest.vocabulary import as_strings
 from graphmill.ingest.workspace import Array, Workspace, log
 from graphmill.store import RELATION, TIME, WEIGHT
@@ -26,19 +26,19 @@ Ids: TypeAlias = NameMap | AsWritten | None
 
 @dataclass
 class Sources:
-    tables: dict[str, Table]  # by split, "train" first
+    tables: dict[str, TableReader]  # by split, "train" first
     entities: Ids = None
     relations: Ids = None
-    types: Table | None = None
+    types: TableReader | None = None
 
 
-class Triples(NamedTuple):
+class SpooledTriples(NamedTuple):
     spool: EdgeSpool  # with the columns RELATION, then TIME, WEIGHT and SPLIT if there are any
-    entities: Numbering
-    relations: Numbering
+    entities: NameNumbering
+    relations: NameNumbering
 
 
-def read_triples(sources: Sources, options: Options, workspace: Workspace) -> Triples:
+def read_triples(sources: Sources, options: Options, workspace: Workspace) -> SpooledTriples:
     train, given = sources.tables["train"], len(sources.tables) > 1
     sample = train.sample
     if sample is None:
@@ -61,7 +61,7 @@ def read_triples(sources: Sources, options: Options, workspace: Workspace) -> Tr
 
     relations = values.ids(sample, columns.relation)
     worded = options.numbered and as_numbers(relations).max() < 0  # Numbered entities may have named relations.
-    triples = Triples(
+    triples = SpooledTriples(
         EdgeSpool(workspace),
         _numbering(sources.entities, _ends(sample, columns), options, workspace),
         _numbering(sources.relations, relations, replace(options, numbered=None) if worded else options, workspace),
@@ -73,7 +73,7 @@ def read_triples(sources: Sources, options: Options, workspace: Workspace) -> Tr
     return triples
 
 
-def _numbering(known: Ids, sample: values.Keys, options: Options, workspace: Workspace) -> Numbering:
+def _numbering(known: Ids, sample: values.Keys, options: Options, workspace: Workspace) -> NameNumbering:
     if isinstance(known, AsWritten):
         return known
     if known is None:
@@ -88,12 +88,12 @@ def _numbering(known: Ids, sample: values.Keys, options: Options, workspace: Wor
 
 
 def _read_table(
-    table: Table, columns: Columns, split: int | None, weighted: bool, triples: Triples, options: Options
+    table: TableReader, columns: Columns, split: int | None, weighted: bool, triples: SpooledTriples, options: Options
 ) -> None:
     extras = columns.extras
     times = TimeColumn(table, extras[TIME], options.time_format) if TIME in extras else None
 
-    def convert(batch: Batch) -> tuple[Batch, values.Keys, values.Keys, dict[str, Array]]:
+    def convert(batch: RowBatch) -> tuple[RowBatch, values.Keys, values.Keys, dict[str, Array]]:
         others = {TIME: times.read(batch, required=True)} if times else {}
         if weighted:
             others[WEIGHT] = values.example_weights(batch, extras.get(WEIGHT))
@@ -112,7 +112,7 @@ def _read_table(
         triples.spool.append(EdgeBatch(numbers[0::2].copy(), numbers[1::2].copy(), {RELATION: codes, **others}))
 
 
-def _ends(batch: Batch, columns: Columns) -> values.Keys:
+def _ends(batch: RowBatch, columns: Columns) -> values.Keys:
     """Head, tail, head, tail, ...: the order in which entities are numbered."""
     heads, tails = values.ids(batch, columns.head), values.ids(batch, columns.tail)
     if isinstance(heads, np.ndarray) and isinstance(tails, np.ndarray):
@@ -121,7 +121,7 @@ def _ends(batch: Batch, columns: Columns) -> values.Keys:
     return both.take(np.arange(len(both)).reshape(2, -1).T.reshape(-1))
 
 
-def _numbers(numbering: Numbering, keys: values.Keys, batch: Batch, columns: list[int]) -> Array:
+def _numbers(numbering: NameNumbering, keys: values.Keys, batch: RowBatch, columns: list[int]) -> Array:
     numbers = numbering.number(keys)
     if numbers.min() < 0:
         row, column = divmod(int(np.argmax(numbers < 0)), len(columns))
@@ -130,7 +130,7 @@ def _numbers(numbering: Numbering, keys: values.Keys, batch: Batch, columns: lis
     return numbers
 
 
-def _splits(batch: Batch, column: int) -> Array:
+def _splits(batch: RowBatch, column: int) -> Array:
     texts = values.texts(batch, column)
     encoded = texts.dictionary_encode()
     codes = []

@@ -19,12 +19,13 @@ from graphmill.ingest.features import build_features, check_length
 from graphmill.ingest.labels import Labels
 from graphmill.ingest.node_table import choose_id
 from graphmill.ingest.options import Options
-from graphmill.ingest.table_features import FeatureColumns, FeatureReader, choose_columns, column_list, listed
-from graphmill.ingest.tables import Batch, Table, open_table, values
+from graphmill.ingest.table_encoder import FeatureColumns
+from graphmill.ingest.table_features import FeatureReader, choose_columns, column_list, listed
+from graphmill.ingest.tables import RowBatch, TableReader, open_table, values
 from graphmill.ingest.tables.headings import TIME_NAMES
 from graphmill.ingest.tables.table import LABEL_NAMES, TELLING_NAMES, plain
 from graphmill.ingest.tables.times import TimeColumn
-from graphmill.ingest.vocabulary import Vocabulary, as_strings
+from graphmill.ingest.vocabulary import VocabularyBuilder, as_strings
 from graphmill.ingest.workspace import Workspace, log
 from graphmill.store import Categories, SparseMatrix, Text
 from graphmill.store.columns import names_to_arrow
@@ -74,7 +75,7 @@ class NodeReader:
         self._gained_fractions |= self.reading.ids == "float" and any(map(operator.is_not, columns, spelled))
         return spelled
 
-    def _note_unused(self, table: Table, used: Container[int | None], why: str) -> None:
+    def _note_unused(self, table: TableReader, used: Container[int | None], why: str) -> None:
         others = [at for at in range(len(table.names)) if at not in used and not table.is_row_counter(at)]
         if new := [at for at in others if table.names[at] not in self._said]:
             self._said.update(table.names[at] for at in new)
@@ -84,11 +85,11 @@ class NodeReader:
         """A slice may be too small to tell a header by. The names that earlier ones had do tell it."""
         return replace(self.data.options(), expected=tuple(self.headings.values()))
 
-    def _heading(self, table: Table, key: str, given: str | None) -> str | None:
+    def _heading(self, table: TableReader, key: str, given: str | None) -> str | None:
         earlier = self.headings.get(key)
         return earlier if given is None and earlier and table.named and table.find(earlier) is not None else given
 
-    def _remember(self, table: Table, **columns: int) -> None:
+    def _remember(self, table: TableReader, **columns: int) -> None:
         names = {key: table.names[at] for key, at in columns.items() if table.named and plain(table.names[at])}
         if len(names) == len(columns) and names.keys().isdisjoint(self.headings):
             self.headings = self.headings | names
@@ -105,13 +106,15 @@ class NodeReader:
                 self._said.add(_TIMES)
                 log.warning(f"{error} Until then, such rows count as of their slice.")
 
-    def _clock(self, table: Table, column: int | None, required: bool) -> Callable[[Batch], Array | None] | None:
+    def _clock(
+        self, table: TableReader, column: int | None, required: bool
+    ) -> Callable[[RowBatch], Array | None] | None:
         """A slice in a folder has its time already, so a column there that holds none is no fault."""
         if column is None or self.interval is None:
             return None
         times = TimeColumn(table, column, self.data.time_format)
 
-        def read(batch: Batch) -> Array | None:
+        def read(batch: RowBatch) -> Array | None:
             with self._reading_times(required):
                 return times.read(batch, required=required)
             return None
@@ -141,7 +144,7 @@ class NodeReader:
         times = np.pad(times, (0, len(records.ids) - len(times)), constant_values=UNDATED)
         return replace(records, feature_times=times[records.feature_nodes], label_times=times[records.label_nodes])
 
-    def _read_node_table(self, table: Table, with_features: bool, ahead: bool) -> tuple[Records, Array | None]:
+    def _read_node_table(self, table: TableReader, with_features: bool, ahead: bool) -> tuple[Records, Array | None]:
         options = self.data.options()
         label = table.choose(options.label, "`label`", LABEL_NAMES)
         usual = [plain(options.time)] if options.time else [name for name in TIME_NAMES if name != "year"]
@@ -154,7 +157,7 @@ class NodeReader:
         features = FeatureReader(table, columns, Workspace())
         clock = self._clock(table, time, required=options.node_time is not None)
 
-        def convert(batch: Batch) -> tuple[Any, ...]:
+        def convert(batch: RowBatch) -> tuple[Any, ...]:
             labels = None if label is None else values.texts(batch, label).cast(pa.large_string())
             return (
                 batch,
@@ -222,7 +225,7 @@ class NodeReader:
             first = max(first, self.interval.index(start.start) - (self.data.history == EARLIER))
         return np.asarray(moments < self.interval.start(first + 1))
 
-    def _feature_columns(self, table: Table, taken: set[int | None]) -> FeatureColumns:
+    def _feature_columns(self, table: TableReader, taken: set[int | None]) -> FeatureColumns:
         """The first table with features settles how all are encoded. A later one may have labels alone."""
         schema, (named, categorical) = self.schema, map(_names, (self.data.feature_columns, self.data.categorical))
         telling = {*TELLING_NAMES, *TIME_NAMES, plain(str(self.data.time))}
@@ -243,7 +246,7 @@ class NodeReader:
         return columns if named is not None else replace(columns, numeric=sorted(columns.numeric))
 
     def _with_feature_file(self, records: Records, nodes: Path | None, path: Path, workspace: Workspace) -> Records:
-        vocabulary, options = Vocabulary(workspace), self.data.options()
+        vocabulary, options = VocabularyBuilder(workspace), self.data.options()
         vocabulary.number(records.ids)
         rows = FeatureFile(path, options, workspace).read(vocabulary, options.id, add_ids=True)
         if rows.nodes is None:
@@ -295,7 +298,7 @@ def _without_limits(encoding: Encoding) -> Encoding:
     return change(encoding, fields=fields)
 
 
-def id_column(batch: Batch, column: int) -> pa.Array:
+def id_column(batch: RowBatch, column: int) -> pa.Array:
     return as_strings(values.ids(batch, column)).cast(pa.large_string())
 
 

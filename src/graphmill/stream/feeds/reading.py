@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from graphmill.ingest.column_names import kinds_of
 from graphmill.ingest.edge_ends import choose_ends
 from graphmill.ingest.encoding import store_encodings
-from graphmill.ingest.tables import Batch, Table, open_table, values
+from graphmill.ingest.tables import RowBatch, TableReader, open_table, values
 from graphmill.ingest.tables.headings import TIME_NAMES
 from graphmill.ingest.triples import columns as triple_columns
 from graphmill.ingest.triples.files import open_triples
@@ -90,7 +90,7 @@ class Reader(NodeReader):
         column = columns.time if timed or self.data.kind != "triples" else None
         clock = self._clock(table, column, required=timed)
 
-        def convert(batch: Batch) -> tuple[Any, ...]:
+        def convert(batch: RowBatch) -> tuple[Any, ...]:
             named = (None if column is None else id_column(batch, column) for column in columns[:3])
             weights = values.example_weights(batch, columns.weight)
             return *named, weights, clock and clock(batch)
@@ -165,12 +165,12 @@ class Reader(NodeReader):
     def _named(self, paths: Sequence[Path], *words: str) -> list[Path]:
         return [path for path in paths if self.data.kind != "triples" and path.name.lower().startswith(words)]
 
-    def _open_edges(self, path: Path) -> Table:
+    def _open_edges(self, path: Path) -> TableReader:
         if self.data.kind == "triples":
             return open_triples(path, self._options(), Workspace())
         return open_table(path, "edges", self._options(), Workspace())
 
-    def _edge_columns(self, table: Table, timed: bool) -> _EdgeColumns:
+    def _edge_columns(self, table: TableReader, timed: bool) -> _EdgeColumns:
         options = self.data.options()
         if self.data.kind == "triples":
             found = triple_columns.training_columns(table, options, may_split=False, holds_relations=None)
@@ -191,7 +191,7 @@ class Reader(NodeReader):
         return columns
 
 
-def _ends_by_position(table: Table, src: str | None, dst: str | None, taken: set[int | None]) -> tuple[int, int]:
+def _ends_by_position(table: TableReader, src: str | None, dst: str | None, taken: set[int | None]) -> tuple[int, int]:
     named = table.choose(src, "`src`", ()), table.choose(dst, "`dst`", ())
     others = [at for at in range(len(table.names)) if at not in {*named, *taken}]
     if len(others) < named.count(None):
@@ -200,7 +200,7 @@ def _ends_by_position(table: Table, src: str | None, dst: str | None, taken: set
     return source, target
 
 
-def _check_one_kind(table: Table, columns: _EdgeColumns, ids: pa.Array, ends: list[Array]) -> None:
+def _check_one_kind(table: TableReader, columns: _EdgeColumns, ids: pa.Array, ends: list[Array]) -> None:
     """User 1 must not be taken for item 1, here or in a later slice."""
     source, target = table.names[columns.source], table.names[columns.target]
     if (kinds := kinds_of(source, target)) == "one" or not len(ids):
