@@ -4,11 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from graphmill.prediction.kge.trained import TrainedModel as TrainedModel
-    from graphmill.prediction.kge.trained import load as load
+    from graphmill.prediction.kge.trained_model import TrainedModel as TrainedModel
+    from graphmill.prediction.kge.trained_model import load as load
     from graphmill.training.kge.train import train as train
 
-_PUBLIC = {"TrainedModel": "prediction.kge.trained", "load": "prediction.kge.trained", "train": "training.kge.train"}
+_PUBLIC = {
+    "TrainedModel": "prediction.kge.trained_model",
+    "load": "prediction.kge.trained_model",
+    "train": "training.kge.train",
+}
 __all__ = sorted(_PUBLIC)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import graphmill as gm
-from graphmill.prediction.kge.trained import open_triples
+from graphmill.prediction.kge.trained_model import open_triples
 from tests.streams import KGE, configure, day, put_days, triples
 
 KNOWN = {row for at in range(3) for row in triples(at)}

@@ -149,7 +149,7 @@ def format_rows(rows: list[dict[str, Any]]) -> str:
 def _open(args: argparse.Namespace) -> TriplePredictor:
     expect(args.run, RUN, STREAM)
 
-    from graphmill.prediction.kge.trained import open_triples
+    from graphmill.prediction.kge.trained_model import open_triples
 
     return open_triples(args.run, args.store, args.score)
 
