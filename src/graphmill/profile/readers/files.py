@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from gzip import BadGzipFile
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, TypeAlias, TypeVar
 
@@ -49,16 +50,13 @@ def read_bytes(path: Path, head: bool = False) -> Content:
 
 @contextmanager
 def _unzipped(path: Path, file: BinaryIO) -> Iterator[Any]:
-    """fsspec unzips with ISA-L, which is much faster than zlib, where that is installed."""
-    from fsspec.compression import compr
+    from isal import igzip, isal_zlib  # It is much faster than zlib.
 
     try:
-        yield compr["gzip"](file)
+        yield igzip.IGzipFile(fileobj=file)
     except EOFError as error:
         raise UnreadableFile(path, "is truncated: the gzip stream ends early") from error
-    except Exception as error:  # Each of the two has errors of its own.
-        if isinstance(error, InputError | MemoryError) or getattr(error, "errno", None):
-            raise
+    except (BadGzipFile, isal_zlib.IsalError) as error:
         raise UnreadableFile(path, f"is a damaged gzip file ({error})") from error
 
 
