@@ -4,12 +4,14 @@ import csv
 import json
 import os
 import pty
+import runpy
 import subprocess
 import sys
 from contextlib import suppress
 
 import numpy as np
 import pytest
+from sklearn.linear_model import LogisticRegression
 
 import graphmill as gm
 from graphmill.cli.main import COMMANDS
@@ -90,17 +92,23 @@ def test_tables_in_predictions_out(cli, tmp_path):
     (tmp_path / "edges.tsv").write_text("source\ttarget\n" + "".join(f"{ids[u]}\t{ids[v]}\n" for u, v in pairs))
 
     cli("import", tmp_path / "store", "--edges", tmp_path / "edges.tsv", "--nodes", tmp_path / "nodes.csv")
-    assert cli("gnn", "train", tmp_path / "store", "--out", tmp_path / "run", "--json").json["test_accuracy"] > 0.9
+    accuracy = cli("gnn", "train", tmp_path / "store", "--out", tmp_path / "run", "--json").json["test_accuracy"]
     cli("gnn", "predict", tmp_path / "run", "--out", tmp_path / "out.csv")
     with (tmp_path / "out.csv").open() as file:
         predicted = {row["id"]: row["prediction"] for row in csv.DictReader(file)}
-    assert np.mean([predicted[ids[n]] == labels[n] for n in range(400, 600)]) > 0.9
+    right = np.array([predicted[name] == label for name, label in zip(ids, labels, strict=True)])
+    assert right[gm.open(tmp_path / "store").splits["test"]].mean() == pytest.approx(accuracy)
+    assert right[400:].mean() > 0.9  # of the nodes whose labels it never saw
 
 
-def test_the_example_runs_and_learns(tmp_path, pytestconfig):
-    learnable_graph().save(tmp_path / "store")
-    command = [sys.executable, pytestconfig.rootpath / "examples/own_model.py", tmp_path / "store"]
-    assert float(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[-1]) > 0.9
+def test_the_example_learns_more_than_the_features_tell(tmp_path, pytestconfig, monkeypatch, capsys):
+    (graph := learnable_graph()).save(tmp_path / "store")
+    monkeypatch.setattr(sys, "argv", ["own_model.py", str(tmp_path / "store")])
+    runpy.run_path(str(pytestconfig.rootpath / "examples/own_model.py"))
+    x, y, splits = graph.columns["feat"], graph.columns["label"].codes, graph.splits
+    baseline = LogisticRegression().fit(x[splits["train"]], y[splits["train"]])
+    errors = 1 - float(capsys.readouterr().out.split()[-1]), 1 - baseline.score(x[splits["test"]], y[splits["test"]])
+    assert errors[0] < errors[1] / 2
 
 
 def test_threads_reach_a_torch_that_is_loaded_later():

@@ -89,10 +89,15 @@ def test_each_part_has_its_own_nodes_rows_and_edges(partition, small_pieces, tmp
 
 
 @pytest.mark.parametrize(("method", "most_crossing"), [("stream", 0.25), ("metis", 0.08)])
-def test_parts_are_even_and_follow_communities(partition, method, most_crossing):
+def test_parts_are_even_and_follow_communities(partition, tmp_path, method, most_crossing):
     if method == "metis":
         pytest.importorskip("pymetis")
-    summary = partition(communities(), 4, "--method", method).json
+    summary = partition(graph := communities(), 4, "--method", method).json
+    owner = open_partition(tmp_path / "parts").owner
+    of_edges = owner.repeat(np.diff(graph.edges.offsets))
+    balances = [4 * np.bincount(parts).max() / len(parts) for parts in (owner, of_edges)]
+    assert [summary["node_balance"], summary["edge_balance"]] == pytest.approx(balances)
+    assert summary["remote_share"] == pytest.approx(np.mean(owner[graph.edges.sources] != of_edges), abs=1e-4)
     assert summary["node_balance"] <= 1.03 and summary["edge_balance"] <= 1.03
     assert summary["remote_share"] < most_crossing  # At random it is 0.75.
 

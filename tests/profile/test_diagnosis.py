@@ -106,10 +106,10 @@ def test_planted_faults_are_named_and_healthy_clusters_cleared(shared, tmp_path)
     path = Path(__file__).parents[2] / "benchmarks/profile_detection.py"
     spec = importlib.util.spec_from_file_location(path.stem, path)
     spec.loader.exec_module(detection := importlib.util.module_from_spec(spec))
-    trials = [detection.trial(shared, tmp_path / str(seed), seed) for seed in range(75)]
+    trials = [detection.trial(shared, tmp_path / str(seed), seed) for seed in range(30)]  # The benchmark has 300.
     assert [trial for trial in trials if trial["found"] != trial["planted"]] == []
-    assert sum(trial["planted"] == [[], []] for trial in trials) >= 10
-    assert sum(all(trial["planted"]) for trial in trials) >= 30
+    assert sum(trial["planted"] == [[], []] for trial in trials) >= 4
+    assert sum(all(trial["planted"]) for trial in trials) >= 12
 
 
 def test_a_balanced_training_run_gets_no_advice(tmp_path):

@@ -1,5 +1,6 @@
 """Real training processes, slowed or killed from outside."""
 
+import csv
 import os
 import signal
 import sys
@@ -29,8 +30,8 @@ def train(cli, spawn, tmp_path):
     return start
 
 
-@pytest.mark.parametrize("slowed", [0, 1])
-def test_a_rank_that_is_slowed_from_outside_is_named(cli, train, tmp_path, slowed):
+@pytest.mark.parametrize(("slowed", "ending"), [(0, "SIGKILL"), (1, "SIGTERM")])
+def test_a_rank_that_is_slowed_from_outside_is_named_however_the_run_ends(cli, train, tmp_path, slowed, ending):
     leader = train("--procs", 2, "--threads", 2)
     (follower,) = (
         int(pid) for file in Path(f"/proc/{leader.pid}/task").glob("*/children") for pid in file.read_text().split()
@@ -45,19 +46,20 @@ def test_a_rank_that_is_slowed_from_outside_is_named(cli, train, tmp_path, slowe
     finally:
         with suppress(ProcessLookupError):
             os.kill(victim, signal.SIGCONT)
-    leader.terminate()
+    leader.send_signal(signal.Signals[ending])
     leader.communicate()
-    result = cli("profile", "-d", tmp_path / "run", "--json", "--strict").json
+    outcome = cli("profile", "-d", tmp_path / "run", "--json")
+    result, killed = outcome.json, ending == "SIGKILL"
     assert (result["ranks"], result["stragglers"]) == (2, [slowed])
     assert result["per_rank"][1 - slowed]["wait_us"] > result["per_rank"][slowed]["wait_us"]
-    assert {"sample", "fetch", "compute", "exchange", "save"} <= set(result["per_rank"][0]["phases_us"])
+    assert ("rank0.trace.json: ends early" in outcome.stderr, bool(result["skipped"])) == (killed, killed)
+    phases = set(result["per_rank"][0]["phases_us"])
+    assert {"sample", "fetch", "compute", "exchange"} <= phases and (killed or "save" in phases)
+    lines = (tmp_path / "run/profile/rank0.trace.json").read_text().split(",\n")
+    whole_lines = lines[:-1] if killed else lines
+    assert len([line for line in whole_lines if '"name":"step"' in line]) == len(rank_0_steps(result))
 
 
-def test_a_killed_run_leaves_a_readable_trace(cli, train, tmp_path):
-    process = train()
-    process.kill()
-    process.wait()
-    outcome = cli("profile", "-d", tmp_path / "run", "--json")
-    assert "ends early" in outcome.stderr
-    assert outcome.json["steps"] >= 1
-    assert outcome.json["per_rank"][0]["compute_us"] > 0
+def rank_0_steps(result):
+    with Path(result["output"], "rank_steps.csv").open() as file:
+        return [row["step"] for row in csv.DictReader(file) if row["rank"] == "0"]

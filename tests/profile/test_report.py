@@ -60,7 +60,8 @@ def test_names_stay_text_and_a_narrow_window_fits(browse, tmp_path):
     name = '"></td></svg><img src=x onerror=alert(1)><script>alert(2)</script>'
     folder = gpu_cluster(tmp_path / "<img src=y>", compute={2: 1.5})
     for path in folder.iterdir():
-        path.write_bytes(gzip.decompress(path.read_bytes()).replace(b'"load"', json.dumps(name).encode()))
+        content = gzip.decompress(path.read_bytes()).replace(b'"load"', json.dumps(name).encode())
+        path.write_bytes(gzip.compress(content))
     (folder / "<img src=z>.json").write_text("{}")
     page = browse(analyse(folder), width=600)
     assert page["headings"] == ["Findings", "Time by rank", "Links", "Step times", "Top operations"]

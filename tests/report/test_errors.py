@@ -104,9 +104,13 @@ def test_the_map_keeps_neighbours_together():
 @pytest.mark.parametrize(
     "rows", [np.ones((1, 4)), np.zeros((30, 4)), np.arange(-15, 15)[:, None], np.eye(3)[[0, 1, 2] * 40]]
 )
-def test_degenerate_embeddings_have_places(rows):
+def test_degenerate_embeddings_lie_beside_their_equals_and_always_there(rows):
     places = project(rows)
     assert places.shape == (len(rows), 2) and np.isfinite(places).all()
+    distances = np.linalg.norm(places[:, None] - places, axis=2) + np.diag(np.full(len(rows), np.inf))
+    directions = np.sign(rows)[np.abs(rows).any(1)]
+    assert np.array_equal(np.sign(rows)[distances.argmin(1)][np.abs(rows).any(1)], directions)
+    assert np.array_equal(project(rows), places)
 
 
 @pytest.mark.parametrize("scale", [1, 0.37])

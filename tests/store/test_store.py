@@ -118,8 +118,8 @@ def test_one_writer_at_a_time(tmp_path):
 
 DIE_AT_A_SYNC = """
 import os, sys
-from tests.graphs import learnable_graph
-graph, left = learnable_graph(100), int(sys.argv[2])
+import graphmill as gm
+graph, left = gm.open(sys.argv[3]), int(sys.argv[2])
 def fsync(descriptor):
     global left
     left -= 1
@@ -131,12 +131,13 @@ graph.save(sys.argv[1], force=True)
 
 
 @pytest.mark.parametrize("replacing", [False, True])
-def test_a_kill_leaves_the_old_store_the_new_one_or_none(cli, tmp_path, replacing, pytestconfig):
+def test_a_kill_leaves_the_old_store_the_new_one_or_none(cli, tmp_path, tmp_path_factory, replacing):
     path, seen = tmp_path / "store", []
+    learnable_graph(100).save(new := tmp_path_factory.mktemp("new") / "store")
     if replacing:
         learnable_graph().save(path)
     for syncs in 3, 10, 11, 12:  # Among the arrays; before and after the manifest's rename; after the folder's.
-        subprocess.run([sys.executable, "-c", DIE_AT_A_SYNC, path, str(syncs)], cwd=pytestconfig.rootpath, check=False)
+        subprocess.run([sys.executable, "-c", DIE_AT_A_SYNC, path, str(syncs), new], check=False)
         seen.append(cli("info", path, "--verify", "--json").json["nodes"] if path.exists() else None)
     assert seen == ([600, 600, 100, 100] if replacing else [None, None, None, 100])
     learnable_graph().save(path, force=True)

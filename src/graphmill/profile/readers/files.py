@@ -56,7 +56,7 @@ def _unzipped(path: Path, file: BinaryIO) -> Iterator[Any]:
         yield igzip.IGzipFile(fileobj=file)
     except EOFError as error:
         raise UnreadableFile(path, "is truncated: the gzip stream ends early") from error
-    except (BadGzipFile, isal_zlib.IsalError) as error:
+    except (BadGzipFile, isal_zlib.error) as error:  # type: ignore[misc]
         raise UnreadableFile(path, f"is a damaged gzip file ({error})") from error
 
 
