@@ -111,6 +111,22 @@ def n_triples(content, folder):
     _import(folder, "--triples", saved(folder, content, "input.nt"), "--split", "none")
 
 
+@parser(
+    '{"id": "a", "label": "x", "v": [1, 2.5]}\n{"id": "b", "label": "y", "v": [3, 4], "n": null}\n',
+    'node_id,label,train_mask,test_mask,feat\na,0,True,False,"0.5, 1"\nb,1,False,True,"1.5, 2"\n',
+    ":ID,age:int,v:float[],:LABEL\na,\\N,1;2,P\nb,3,3;4,P\n",
+    "#id;x;y\na;1.200;0,5\n#b;35;1 234,5\nc;$7;2\n",
+    "id::label\na::x::1\nb::y::2\n",
+)
+def exported_nodes(content, folder):
+    """Alone, and as a part."""
+    (folder / "parts/day=1").mkdir(parents=True, exist_ok=True)
+    saved(folder, content, "parts/day=1/part-1"), saved(folder, content[: len(content) // 2], "parts/day=1/part-2")
+    with suppress(InputError):
+        _import(folder, "--edges", folder / "parts")
+    _import(folder, "--edges", saved(folder, EDGES, "edges.csv"), "--nodes", saved(folder, content))
+
+
 @parser(SCHEMA, json.dumps(yaml.safe_load(SCHEMA)))
 def schema(content, folder):
     saved(folder, EDGES, "edges.csv"), saved(folder, NODES, "nodes.csv")

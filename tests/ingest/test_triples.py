@@ -89,6 +89,10 @@ def test_row_numbers_before_numbers_are_asked_about_and_shift_no_other_file(impo
     assert "another order" in refused("--columns", "subject,predicate,object", triples="tail,relation,head\na,r,b\n")
 
 
+def test_a_first_row_with_too_many_cells_is_reported(refused):
+    assert "line 1: has 5 fields" in refused(triples="a\tr\t\tr\tb\n" + tsv(TRAIN))
+
+
 def test_parquet_and_arrays(imported):
     columns = dict(zip(("subject", "object", "predicate"), zip(*in_order(TRAIN, "htr"), strict=True), strict=True))
     assert triples_of(imported(*ALL, triples=("t.parquet", columns))) == sorted(TRAIN)

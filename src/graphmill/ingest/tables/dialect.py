@@ -222,7 +222,7 @@ class _HeaderSearch:
 
     def _fits(self, row: Row) -> bool:
         names = self._names(row)
-        later = [cells[: len(names)] for cells in self._below(row)]
+        later = [(cells + [""] * (len(names) - len(cells)))[: len(names)] for cells in self._below(row)]
         return is_typed(names) or _is_frame(names, later) or self.is_header(names, later)
 
     def _headed(self, row: Row, titles: int = 0) -> Dialect:
