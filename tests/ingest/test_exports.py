@@ -16,8 +16,9 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from graphmill.prediction.kge.query_files import Vocabulary, read_names, read_queries
+from graphmill.prediction.kge.query_files import read_names, read_queries
 from graphmill.sources.ids import IdIndex, read_id_file
+from graphmill.sources.vocabularies import Vocabulary
 from graphmill.store import Text
 from graphmill.support.errors import InputError
 from tests.ingest.helpers import edges_of, features_of, labels_of, splits_of, typed_edges_of
