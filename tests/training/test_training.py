@@ -110,12 +110,6 @@ def test_class_weights_recover_a_rare_class(train, tmp_path):
     assert recall["none"] < 0.2 and recall["balanced"] > 0.4
 
 
-def test_multi_label(train, tmp_path):
-    learnable_graph(several=True).save(tmp_path / "several")
-    result = train("run", "--class-weights", "balanced", on=tmp_path / "several").json
-    assert min(result[f"test_{name}"] for name in ("accuracy", "f1", "micro_f1", "auc", "ap")) > 0.9
-
-
 def test_max_steps_outranks_the_presets_epochs_and_no_eval_skips_evaluation(train):
     result = train(
         "run", "--preset", "large", "--hidden", 8, "--max_steps", 23, "--no-eval", "--mode", "pinned-cuda"

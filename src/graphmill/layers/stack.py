@@ -42,26 +42,14 @@ class Stack(nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
-        if layers < 1:
-            raise InputError(f"a model of {layers} layers cannot be made. Give at least 1.")
         self.scaler = Scaler(in_features, scaling)
-        self._norm, self._residual, self._options = norm, residual, options
+        self._by_layer, self._options = _options_by_layer(layers, dropout, input_dropout, norm, residual), options
         widths = [in_features, *[hidden] * (layers - 1), out_features]
         self.layers = nn.ModuleList(self._make_layers(widths, dropout, input_dropout))
 
     def _make_layers(self, widths: Sequence[int], dropout: float, input_dropout: float) -> Iterator[GraphLayer]:
-        for at, (inputs, outputs) in enumerate(pairwise(widths)):
-            is_hidden = at < len(widths) - 2
-            yield self.layer_type(
-                inputs,
-                outputs,
-                activation="relu" if is_hidden else None,
-                dropout=dropout if is_hidden else 0.0,
-                input_dropout=0.0 if at else input_dropout,
-                norm=self._norm if is_hidden else None,
-                residual=self._residual and is_hidden and at > 0,
-                **self._layer_options(is_hidden, widths[1]),
-            )
+        for at, ((inputs, outputs), own) in enumerate(zip(pairwise(widths), self._by_layer, strict=True)):
+            yield self.layer_type(inputs, outputs, **own, **self._layer_options(at < len(widths) - 2, widths[1]))
 
     def _layer_options(self, is_hidden: bool, hidden: int) -> dict[str, Any]:
         return self._options
@@ -101,22 +89,9 @@ class TypedStack(nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
-        if layers < 1:
-            raise InputError(f"a model of {layers} layers cannot be made. Give at least 1.")
         self.layers = nn.ModuleList()
-        for at in range(layers):
-            is_hidden = at < layers - 1
-            layer = self.layer_type(
-                graph,
-                in_features,
-                hidden if is_hidden else out_features,
-                activation="relu" if is_hidden else None,
-                dropout=dropout if is_hidden else 0.0,
-                input_dropout=0.0 if at else input_dropout,
-                norm=norm if is_hidden else None,
-                residual=residual and is_hidden and at > 0,
-                **options,
-            )
+        for at, own in enumerate(_options_by_layer(layers, dropout, input_dropout, norm, residual)):
+            layer = self.layer_type(graph, in_features, hidden if at < layers - 1 else out_features, **own, **options)
             self.layers.append(layer)
             in_features = dict.fromkeys(layer.node_types, hidden)
 
@@ -127,6 +102,17 @@ class TypedStack(nn.Module):
         for layer, block in zip(self.layers, blocks, strict=True):
             h = layer(block, h)
         return dict(h)
+
+
+def _options_by_layer(
+    layers: int, dropout: float, input_dropout: float, norm: Norm | None, residual: bool
+) -> list[dict[str, Any]]:
+    if layers < 1:
+        raise InputError(f"a model of {layers} layers cannot be made. Give at least 1.")
+    hidden = {"activation": "relu", "dropout": dropout, "norm": norm}
+    options: list[dict[str, Any]] = [*({**hidden, "residual": residual and at > 0} for at in range(layers - 1)), {}]
+    options[0]["input_dropout"] = input_dropout
+    return options
 
 
 @contextmanager

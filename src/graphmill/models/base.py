@@ -1,13 +1,13 @@
 """`Model`: examples and a source in, outputs out. It knows neither files nor ids."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 
-from graphmill.inference.base import InferenceOptions, OutputChunk, Reduce
+from graphmill.inference.base import InferenceOptions, OutputChunk
 from graphmill.inference.scratch import collect, place_results
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.spec import ModelSpec
@@ -16,7 +16,7 @@ from graphmill.settings.gnn import Settings
 from graphmill.sources.base import GraphSource
 from graphmill.store import Graph
 from graphmill.store.tensors import Arrays
-from graphmill.tasks.examples.base import Examples
+from graphmill.tasks.examples.base import ExampleQuery
 
 
 class NodeOutputs(NamedTuple):
@@ -38,15 +38,8 @@ class Model(ABC):
     def load(self, weights: Arrays) -> None: ...
 
     @abstractmethod
-    def predict(
-        self,
-        source: GraphSource,
-        examples: Examples,
-        rows: Mapping[str, Array],
-        reduce: Reduce,
-        options: InferenceOptions,
-    ) -> dict[str, Array]:
-        """On every rank, `reduce(logits, rows)` for each list of examples."""
+    def predict(self, source: GraphSource, query: ExampleQuery, options: InferenceOptions) -> dict[str, Array]:
+        """Every rank gets the whole answer."""
 
     @abstractmethod
     def chunks(self, source: GraphSource, options: InferenceOptions, embeddings: bool = False) -> Iterator[OutputChunk]:

@@ -1,12 +1,12 @@
 """`Estimator`: a model of nodes that is fitted in one call, without gradients."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from graphmill.inference.base import InferenceOptions, OutputChunk, Reduce, check_finite, chunk_ranges
+from graphmill.inference.base import InferenceOptions, OutputChunk, check_finite, chunk_ranges
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.base import Model
 from graphmill.models.spec import ModelSpec
@@ -14,7 +14,7 @@ from graphmill.settings.gnn import Settings
 from graphmill.sources.base import GraphSource
 from graphmill.store.tensors import Arrays
 from graphmill.support.errors import InputError
-from graphmill.tasks.examples.base import Examples
+from graphmill.tasks.examples.base import ExampleQuery
 
 
 class Estimator(Model):
@@ -42,19 +42,12 @@ class Estimator(Model):
     def load(self, weights: Arrays) -> None:
         self.state = {name: np.array(array) for name, array in weights.items()}
 
-    def predict(
-        self,
-        source: GraphSource,
-        examples: Examples,
-        rows: Mapping[str, Array],
-        reduce: Reduce,
-        options: InferenceOptions,
-    ) -> dict[str, Array]:
+    def predict(self, source: GraphSource, query: ExampleQuery, options: InferenceOptions) -> dict[str, Array]:
         def reduced(nodes: Array) -> Array:
             pieces = (nodes[start:stop] for start, stop in chunk_ranges(len(nodes)))
-            return np.concatenate([reduce(self._checked_logits(source, some), some) for some in pieces])
+            return np.concatenate([query.reduce(self._checked_logits(source, some), some) for some in pieces])
 
-        return {name: reduced(nodes) for name, nodes in rows.items()}
+        return {name: reduced(nodes) for name, nodes in query.rows.items()}
 
     def chunks(self, source: GraphSource, options: InferenceOptions, embeddings: bool = False) -> Iterator[OutputChunk]:
         """It has no hidden layer, so its logits stand for embeddings."""

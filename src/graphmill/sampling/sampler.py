@@ -17,7 +17,7 @@ from graphmill.kernels.cpu.random import derive_key
 from graphmill.kernels.cpu.sampling import ALL
 from graphmill.sampling import edge_columns
 from graphmill.sampling.checks import damaged, edge_type_of, end_types
-from graphmill.sampling.neighborhoods import Frontier, Hop, Neighborhoods
+from graphmill.sampling.neighborhoods import Frontier, Neighborhoods
 from graphmill.store import TIME, Graph
 from graphmill.support.errors import InputError, suggest
 
@@ -75,18 +75,6 @@ class Sampler:
         if not sum(self._by_time(name, True)[0] is not None for name in self.graph.edge_sets):
             raise InputError(f"{self.graph.name}: has no times to sample by. Import it again with --time.")
 
-    def hop(
-        self,
-        targets: dict[str, Frontier],
-        moments: Array | None,
-        fanouts: Mapping[str, int],
-        exclusions: Mapping[str, Exclusions],
-        coordinates: tuple[int, int, int],
-    ) -> Hop:
-        """`coordinates` are (seed, step, hop)."""
-        relations = self.relations(targets, moments, fanouts, exclusions, coordinates)
-        return Hop.join(self.graph, targets, relations, moments)
-
     def relations(
         self,
         targets: dict[str, Frontier],
@@ -96,6 +84,7 @@ class Sampler:
         coordinates: tuple[int, int, int],
         with_ids: bool = False,
     ) -> list[Neighborhoods]:
+        """One hop, for each edge type. `coordinates` are (seed, step, hop)."""
         relations, graph = [], self.graph
         for number, (name, edges) in enumerate(graph.edge_sets.items()):
             source_type, target_type = end_types(graph, edges)

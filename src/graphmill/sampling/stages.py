@@ -14,7 +14,7 @@ from graphmill.sampling.batch import Batch
 from graphmill.sampling.block import Block, to_tensor
 from graphmill.sampling.checks import check_nodes, edge_type_of, is_typed
 from graphmill.sampling.edge_columns import plain_times
-from graphmill.sampling.neighborhoods import Frontier, Neighborhoods, Numbering, node_dtype
+from graphmill.sampling.neighborhoods import Frontier, Hop, Neighborhoods, Numbering, node_dtype
 from graphmill.sampling.pairs import excluded_edges, rows_of_pairs, tag_times
 from graphmill.sampling.read_ahead import READ_REQUESTS, ReadRequest
 from graphmill.sampling.rows import Rows, dense_rows, is_feature_table, node_column
@@ -57,7 +57,8 @@ def sample_stage(
                 ((nodes, _),), (count,) = targets.values(), counts.values()
                 batch.blocks.insert(0, Block(draw(nodes, count, derive_key(*coordinates, 0))))
             else:
-                batch.blocks.insert(0, Block(sampler.hop(targets, moments, counts, exclusions, coordinates)))
+                relations = sampler.relations(targets, moments, counts, exclusions, coordinates)
+                batch.blocks.insert(0, Block(Hop.join(graph, targets, relations, moments)))
 
     return sample
 

@@ -7,6 +7,7 @@ from graphmill.runtime.loop import StepTotals
 from graphmill.runtime.signals import StopRequest
 from graphmill.sources.base import GraphSource
 from graphmill.strategies.trainer import Trainer
+from graphmill.tasks.examples.base import ExampleQuery
 from graphmill.tasks.supervised import SupervisedTask
 
 _LOSS_EXAMPLES = 10_000  # The training loss in the log is that of so many at most.
@@ -26,7 +27,10 @@ class EstimatorTrainer(Trainer):
         task, target, nodes = self.task, self.task.target, self.task.examples.splits["train"]
         for _ in range(first, last):
             self.model.fit(self.source, nodes, target.wanted(task.training_labels).numpy())
-            some = {"": nodes[:: -(-len(nodes) // _LOSS_EXAMPLES)]}
-            condensed = self.model.predict(self.source, task.examples, some, target.condense, self.inference_options())
-            loss = target.score(condensed[""], some[""])["loss"] or 0.0
+            some = nodes[:: -(-len(nodes) // _LOSS_EXAMPLES)]
+            query = ExampleQuery(task.examples, {"train": some}, target.condense)
+            loss = (
+                target.score(self.model.predict(self.source, query, self.inference_options())["train"], some)["loss"]
+                or 0.0
+            )
             yield StepTotals(1, loss * len(nodes), len(nodes), max(self.ranks.all_gather_json(request.signal)))

@@ -1,16 +1,16 @@
 """`Task`: a target's loss, metrics and baselines. It does not know the model, where the graph lies, or the ranks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from torch import Tensor
 
-from graphmill.inference.base import InferenceOptions, Reduce
+from graphmill.inference.base import InferenceOptions
 from graphmill.kernels.cpu.jit import Array
 from graphmill.ranking.decoder import Decoder
 from graphmill.sampling import Batch, Batches
 from graphmill.sources.base import GraphSource
-from graphmill.tasks.examples.base import Examples
+from graphmill.tasks.examples.base import ExampleQuery
 from graphmill.tasks.targets import Metrics
 
 HELD_OUT = ("valid", "test")
@@ -19,15 +19,7 @@ HELD_OUT = ("valid", "test")
 class Evaluable(Protocol):
     """What a task asks of a model. Both methods are collectives, and give every rank the whole answer."""
 
-    def predict(
-        self,
-        source: GraphSource,
-        examples: Examples,
-        rows: Mapping[str, Array],
-        reduce: Reduce,
-        options: InferenceOptions,
-    ) -> dict[str, Array]:
-        """`reduce(logits, rows)` for each list of examples."""
+    def predict(self, source: GraphSource, query: ExampleQuery, options: InferenceOptions) -> dict[str, Array]: ...
 
     def decoder(self, source: GraphSource, options: InferenceOptions) -> Decoder:
         """What scores a pair of nodes."""

@@ -10,7 +10,7 @@ from graphmill.sampling import Batch, Batches
 from graphmill.settings.gnn import Settings
 from graphmill.sources.base import GraphSource, items_of
 from graphmill.tasks.base import HELD_OUT, Evaluable
-from graphmill.tasks.examples.base import Examples
+from graphmill.tasks.examples.base import ExampleQuery, Examples
 from graphmill.tasks.examples.edges import EdgeExamples
 from graphmill.tasks.targets import Metrics, Target
 
@@ -38,7 +38,7 @@ class SupervisedTask:
         self, model: Evaluable, source: GraphSource, splits: Sequence[str], options: InferenceOptions
     ) -> dict[str, Metrics]:
         rows = {name: self.examples.splits[name] for name in splits}
-        condensed = model.predict(source, self.examples, rows, self.target.condense, options)
+        condensed = model.predict(source, ExampleQuery(self.examples, rows, self.target.condense), options)
         return {name: self.target.score(condensed[name], rows[name]) for name in splits}
 
     def describe(self) -> dict[str, Any]:

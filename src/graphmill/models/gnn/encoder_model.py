@@ -1,6 +1,6 @@
 """An encoder, which embeds the nodes of any graph, under a head for nodes, edges or links."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphmill.inference.base import Engine, InferenceOptions, OutputChunk, Precomputed, Reduce
+from graphmill.inference.base import Engine, InferenceOptions, OutputChunk, Precomputed
 from graphmill.inference.batches import BatchEngine
 from graphmill.inference.exact import exact_inference
 from graphmill.inference.scratch import collect
@@ -37,7 +37,7 @@ from graphmill.store import FEATURES
 from graphmill.store.arrays import gather_mapped
 from graphmill.store.tensors import pieces, row_ranges
 from graphmill.support.errors import InputError
-from graphmill.tasks.examples.base import Examples
+from graphmill.tasks.examples.base import ExampleQuery
 from graphmill.tasks.examples.edges import EdgeExamples
 from graphmill.tasks.examples.visibility import Visibility
 
@@ -132,14 +132,8 @@ class EncoderModel(NeuralModel):
         shape: dict[str, Any] = {"layers": self.settings.layers, "width": width, "typed": network.is_typed}
         return exact_inference(network.body, source.with_features(tables), options, **shape)
 
-    def predict(
-        self,
-        source: GraphSource,
-        examples: Examples,
-        rows: Mapping[str, Array],
-        reduce: Reduce,
-        options: InferenceOptions,
-    ) -> dict[str, Array]:
+    def predict(self, source: GraphSource, query: ExampleQuery, options: InferenceOptions) -> dict[str, Array]:
+        examples, rows, reduce = query
         if isinstance(examples, EdgeExamples):
             embeddings = None if self.settings.temporal else self.engine(source, options).tables()
             return {

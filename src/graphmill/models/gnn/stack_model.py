@@ -1,11 +1,11 @@
 """A stack whose last layer gives a node's logits. It is the form that every fused path takes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
-from graphmill.inference.base import Engine, InferenceOptions, OutputChunk, Reduce
+from graphmill.inference.base import Engine, InferenceOptions, OutputChunk
 from graphmill.inference.exact import exact_inference
 from graphmill.kernels.cpu.jit import Array
 from graphmill.layers.stack import Stack
@@ -16,7 +16,7 @@ from graphmill.sampling import Batch
 from graphmill.settings.gnn import Settings
 from graphmill.sources.base import GraphSource
 from graphmill.store import FEATURES, NODE
-from graphmill.tasks.examples.base import Examples
+from graphmill.tasks.examples.base import ExampleQuery
 
 
 class StackModel(NeuralModel):
@@ -33,15 +33,8 @@ class StackModel(NeuralModel):
     def engine(self, source: GraphSource, options: InferenceOptions) -> Engine:
         return exact_inference(self.module, source, options, layers=self.settings.layers, width=self.spec.outputs)
 
-    def predict(
-        self,
-        source: GraphSource,
-        examples: Examples,
-        rows: Mapping[str, Array],
-        reduce: Reduce,
-        options: InferenceOptions,
-    ) -> dict[str, Array]:
-        return self.engine(source, options).at(self.node_type(source.graph), rows, reduce)
+    def predict(self, source: GraphSource, query: ExampleQuery, options: InferenceOptions) -> dict[str, Array]:
+        return self.engine(source, options).at(self.node_type(source.graph), query.rows, query.reduce)
 
     def chunks(self, source: GraphSource, options: InferenceOptions, embeddings: bool = False) -> Iterator[OutputChunk]:
         return self.engine(source, options).chunks(self.node_type(source.graph), embeddings)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from graphmill.inference.base import InferenceOptions, Reduce
+from graphmill.inference.base import InferenceOptions
 from graphmill.inference.layerwise import room_for_layers
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
@@ -32,7 +32,7 @@ from graphmill.strategies.gnn.gradient_exchange import GradientExchange
 from graphmill.strategies.gnn.sharded_rows import ShardedRows
 from graphmill.strategies.trainer import Trainer
 from graphmill.tasks.base import Task
-from graphmill.tasks.examples.base import Examples
+from graphmill.tasks.examples.base import ExampleQuery
 from graphmill.tasks.targets import Metrics
 
 _DROPOUT = -2  # Stands where a hop's number would, so that PyTorch's generator has a stream of its own.
@@ -175,15 +175,8 @@ class _OnSamples:
 
     strategy: Strategy
 
-    def predict(
-        self,
-        source: GraphSource,
-        examples: Examples,
-        rows: Mapping[str, Array],
-        reduce: Reduce,
-        options: InferenceOptions,
-    ) -> dict[str, Array]:
-        model, out = self.strategy.model, {}
+    def predict(self, source: GraphSource, query: ExampleQuery, options: InferenceOptions) -> dict[str, Array]:
+        (examples, rows, reduce), model, out = query, self.strategy.model, {}
         width = reduce(np.zeros((0, model.spec.outputs), np.float32), np.zeros(0, np.int64)).shape[1]
         for name, some in rows.items():
             out[name], seeds = (

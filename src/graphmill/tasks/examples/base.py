@@ -1,8 +1,9 @@
 """`Examples`: which nodes or edges, at what times, in which split. They know no model."""
 
 from collections.abc import Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from graphmill.inference.base import Reduce
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling import Batches
 
@@ -15,3 +16,11 @@ class Examples(Protocol):
 
     def batches(self, rows: Array, size: int, *, shuffle: bool = False) -> Batches:
         """The start of a pipeline. A batch's `items` are positions in `rows`."""
+
+
+class ExampleQuery(NamedTuple):
+    """What a model is asked to predict: `reduce(logits, rows)` for each list of rows."""
+
+    examples: Examples
+    rows: Mapping[str, Array]
+    reduce: Reduce
