@@ -28,9 +28,9 @@ from kge_peers.workload import FLOATS
 from graphmill.models.kge.embeddings import Embeddings
 from graphmill.models.kge.scores.base import ComplEx
 from graphmill.runtime.run_folder import LOG, RunFolder
-from graphmill.settings.kge import Settings
+from graphmill.settings.kge import KgeSettings
 from graphmill.tasks.metrics import rank_metrics
-from graphmill.tasks.triples import Ranking, unseen_sample
+from graphmill.tasks.triples import TripleQueries, unseen_sample
 
 PEERS = {"dglke": "DGL-KE", "pbg": "PyTorch-BigGraph", "pykeen": "PyKEEN"}
 LINES = {  # title, the least ratio wanted
@@ -135,11 +135,11 @@ def our_progress(bench):
 
 def peer_progress(bench, peer):
     """The same from a peer's snapshots, which graphmill ranks: kge_agreement.py shows that it ranks as others do."""
-    model, progress = ComplEx(Settings(model="complex", dim=FLOATS, reciprocal=True)), []
+    model, progress = ComplEx(KgeSettings(model="complex", dim=FLOATS, reciprocal=True)), []
     triples, _ = unseen_sample(
         bench.graph, "valid", max(1, round(len(bench.graph.split("valid")) * bench.args.effort)), 0
     )
-    ranking = Ranking(bench.graph, triples, True, None, with_test=False)  # the filter of graphmill's log
+    ranking = TripleQueries(bench.graph, triples, True, None, with_test=False)  # the filter of graphmill's log
     with bench.scratch() as scratch:
         for number, seconds in enumerate(bench.peer(peer, scratch, task="quality", model="complex")["seconds"]):
             with np.load(Path(scratch, f"{number}.npz")) as tables:

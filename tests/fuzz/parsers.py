@@ -16,14 +16,15 @@ from graphmill.cli.import_ import fractions
 from graphmill.cli.main import main
 from graphmill.prediction.kge.query_files import read_names, read_queries
 from graphmill.serve.access import read_token
-from graphmill.sources.ids import IdIndex, read_id_file
+from graphmill.sources.id_files import read_id_file
+from graphmill.sources.ids import IdIndex
 from graphmill.sources.vocabularies import Vocabulary
 from graphmill.store import Text
 from graphmill.stream.clock import Interval
-from graphmill.stream.config import Data, load_config
+from graphmill.stream.config import DataConfig, load_config
 from graphmill.stream.executors.registry import build_steps
 from graphmill.stream.feeds.feed import Feed
-from graphmill.stream.feeds.reading import Reader
+from graphmill.stream.feeds.reading import SliceReader
 from graphmill.stream.ledger import Cursor
 from graphmill.support.errors import InputError
 
@@ -140,7 +141,7 @@ def stream_config(content, folder):
 
 @parser(NODES, EDGES)
 def stream_slice(content, folder):
-    reader = Reader(Data(path="", kind="edges"))
+    reader = SliceReader(DataConfig(path="", kind="edges"))
     for name, one in ("nodes", content), ("edges", content), ("nodes", NODES), ("nodes", content):
         with suppress(InputError):
             reader.read_slice([saved(folder, one, name)])

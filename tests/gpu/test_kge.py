@@ -18,7 +18,7 @@ from graphmill.sources.triples import KnowledgeGraph
 from graphmill.strategies.kge.placement import place_ranking
 from graphmill.strategies.kge.trainer import KgeTrainer
 from graphmill.support.errors import NotFinite
-from graphmill.tasks.triples import Ranking
+from graphmill.tasks.triples import TripleQueries
 from tests.gpu.test_kernels import outputs_and_gradients
 from tests.triples import as_complex, random_embeddings, random_knowledge_graph, random_triples
 
@@ -82,7 +82,7 @@ def test_ranks_are_the_cpus(device, monkeypatch, model):
     monkeypatch.setattr(ranking, "_SLAB_BLOCKS", 2)
     monkeypatch.setattr(memory, "RANKING_FLOATS", 25 * 20)
     for filtered, candidates in (True, None), (odd, np.arange(2, 27, 2)):
-        queries = Ranking(GRAPH, GRAPH.split("test")[: 30 if candidates is None else 6], filtered, candidates)
+        queries = TripleQueries(GRAPH, GRAPH.split("test")[: 30 if candidates is None else 6], filtered, candidates)
         assert queries.ranks(there).tolist() == queries.ranks(replace(there, on_device=None)).tolist()
 
 
@@ -90,7 +90,7 @@ def test_a_score_that_is_not_finite_is_not_ranked(device):
     embeddings = random_embeddings(30, 3, dim=6)
     embeddings.entities.rows[17, 2] = np.nan
     with pytest.raises(NotFinite):
-        Ranking(GRAPH, GRAPH.split("test")[:2], False, None).ranks(
+        TripleQueries(GRAPH, GRAPH.split("test")[:2], False, None).ranks(
             place_ranking(HardwareRequest(), embeddings, GRAPH)[0]
         )
 

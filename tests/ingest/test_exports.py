@@ -17,7 +17,8 @@ import pyarrow.parquet
 import pytest
 
 from graphmill.prediction.kge.query_files import read_names, read_queries
-from graphmill.sources.ids import IdIndex, read_id_file
+from graphmill.sources.id_files import read_id_file
+from graphmill.sources.ids import IdIndex
 from graphmill.sources.vocabularies import Vocabulary
 from graphmill.store import Text
 from graphmill.support.errors import InputError

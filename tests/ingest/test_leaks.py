@@ -8,7 +8,7 @@ import graphmill as gm
 from graphmill.ingest.encoding import store_encodings
 from graphmill.ingest.recoding import refit_encodings, with_encodings
 from graphmill.prediction.gnn.run_predictor import RunPredictor
-from graphmill.settings.gnn import Settings
+from graphmill.settings.gnn import GnnSettings
 from graphmill.tasks.examples.edges import EdgeExamples
 from tests.ingest.helpers import features_of
 
@@ -157,7 +157,7 @@ def test_held_out_edges_do_not_change_the_others(flags):
     edges = edges.assign(part=rng.choice(["train", "valid", "test"], N))
     before = gm.from_pandas(edges, edge_label="y", **flags)
     rule = "time" if "time" in flags else "given" if "edge_split" in flags else "random"
-    settings = Settings(task="edge", split=rule, split_fractions=(0.8, 0.1, 0.1))
+    settings = GnnSettings(task="edge", split=rule, split_fractions=(0.8, 0.1, 0.1))
     trained = EdgeExamples(before, "edge", settings).splits["train"]
     hidden = ~np.isin(np.arange(N), before.edges.columns["row"][trained])
     after = gm.from_pandas(changed(edges, hidden, 1), edge_label="y", **flags)

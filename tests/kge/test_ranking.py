@@ -10,7 +10,7 @@ from graphmill.ranking import known
 from graphmill.ranking.neighbors import most_similar
 from graphmill.sources.triples import KnowledgeGraph, Triples
 from graphmill.tasks.triple_evaluation import EvalOptions, evaluate
-from graphmill.tasks.triples import Ranking, sample_entities
+from graphmill.tasks.triples import TripleQueries, sample_entities
 from tests.triples import plain_answer_scores, random_embeddings, random_triples
 
 ALL = random_triples(70, 4, 900)
@@ -39,7 +39,7 @@ def plain_ranks(embeddings, filtered, allowed=lambda answer: np.ones(70, bool)):
 def test_both_ends_of_each_triple_are_ranked(filtered):
     embeddings = random_embeddings(70, 4, dim=22)
     embeddings.entities.rows[40:] = embeddings.entities.rows[:30]
-    ranks = Ranking(GRAPH, TEST, filtered, None).ranks(embeddings)
+    ranks = TripleQueries(GRAPH, TEST, filtered, None).ranks(embeddings)
     np.testing.assert_array_equal(ranks, plain_ranks(embeddings, filtered))
     assert (ranks % 1).any()
 
@@ -47,7 +47,7 @@ def test_both_ends_of_each_triple_are_ranked(filtered):
 def test_when_all_scores_tie_the_rank_is_the_middle_one():
     embeddings = random_embeddings(70, 4)
     embeddings.entities.rows[:] = 0
-    assert (Ranking(GRAPH, TEST, False, None).ranks(embeddings) == 35.5).all()
+    assert (TripleQueries(GRAPH, TEST, False, None).ranks(embeddings) == 35.5).all()
 
 
 def test_among_a_sample_and_among_a_type():

@@ -253,7 +253,7 @@ def test_a_history_that_cannot_be_had_leaves_the_run_that_was_there(tmp_path, mo
     learnable_graph().save(tmp_path / "store")
     gm.train(tmp_path / "store", tmp_path / "run", model="gcn_cv", epochs=1)
     before = (tmp_path / "run/model.safetensors").read_bytes()
-    monkeypatch.setattr("graphmill.strategies.gnn.control_variates.machine_team", refuse)
+    monkeypatch.setattr("graphmill.strategies.gnn.control_variates.machine_group", refuse)
     with pytest.raises(gm.InputError, match="too little"):
         gm.train(tmp_path / "store", tmp_path / "run", model="gcn_cv", epochs=1, force=True)
     assert (tmp_path / "run/model.safetensors").read_bytes() == before

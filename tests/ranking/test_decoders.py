@@ -14,7 +14,7 @@ from graphmill.ranking.lists import CandidateLists
 from graphmill.ranking.neighbors import Similarity
 from graphmill.ranking.sweep import sweep, top_k
 from graphmill.runtime.embedding import EmbeddingTable
-from graphmill.settings.gnn import Settings
+from graphmill.settings.gnn import GnnSettings
 from graphmill.settings.kge import MODELS, SIMILARITIES
 from graphmill.store import Graph, NodeSet
 from graphmill.support.errors import NotFinite
@@ -62,7 +62,7 @@ def baseline(name, two_sided):
     random, types = np.random.default_rng(0), ("a", "b" if two_sided else "a")
     edges = edge_set(*random.integers(COUNT, size=(2, 900)), COUNT, types, time=random.permutation(900))
     graph = Graph(dict.fromkeys(types, NodeSet(COUNT)), {"link": edges})
-    links = LinkExamples.split(graph, "link", Settings(task="link", split="time"))
+    links = LinkExamples.split(graph, "link", GnnSettings(task="link", split="time"))
     train, counts = links.train, Counter(links.train.targets.tolist())
     popularity = (rankdata([counts[target] for target in range(COUNT)], "dense") - 1) / (COUNT + 1) - 1
     plain = np.tile(popularity, (COUNT, 1))

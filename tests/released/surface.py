@@ -60,14 +60,14 @@ HANDED_OUT = {
     "a sparse column": ("graphmill.store.columns:SparseMatrix", "shape offsets indices values"),
     "a label column": ("graphmill.store.columns:Categories", "codes names"),
     "a shared graph": ("graphmill.store.sharing.attached:SharedGraph", "node_array barrier"),
-    "a stream's model": ("graphmill.stream.model:Model", "table tables weights notes optimizer state"),
+    "a stream's model": ("graphmill.stream.model:ModelState", "table tables weights notes optimizer state"),
     "a stream's table": ("graphmill.runtime.keyed:KeyedTable", "find gather write"),
 }
 # What `**keywords` and users' files may hold.
 KEYS = {
-    "settings of graphmill.train": "graphmill.settings.gnn:Settings",
-    "settings of graphmill.kge.train": "graphmill.settings.kge:Settings",
-    "a stream's config": "graphmill.stream.config:Written",
+    "settings of graphmill.train": "graphmill.settings.gnn:GnnSettings",
+    "settings of graphmill.kge.train": "graphmill.settings.kge:KgeSettings",
+    "a stream's config": "graphmill.stream.config:ConfigSchema",
     "a schema's nodes": "graphmill.ingest.schema:_Nodes",
     "a schema's edges": "graphmill.ingest.schema:_Edges",
 }
@@ -111,7 +111,8 @@ def breaks(pinned, now, announced=()):
                 yield f"{owner}: {name} is gone"
                 continue
             lost = set(traits) - set(now[owner][name]) - {REQUIRED}
-            if ANY_VALUE in now[owner][name]:
+            is_limited = any(trait.startswith("choice ") for trait in now[owner][name])
+            if {ANY_VALUE, "string"} & set(now[owner][name]) and not is_limited:
                 lost = {trait for trait in lost if not trait.startswith("choice ")}
             yield from (f"{owner}: {name} has lost `{trait}`" for trait in sorted(lost))
         for name, traits in now[owner].items():

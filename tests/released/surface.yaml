@@ -183,7 +183,7 @@ $ graphmill gnn train:
   --memory: [any value]
   --metric: [any value]
   --mode: [choice cpu-cpu, choice cpu-cuda, choice cuda-cuda, choice pinned-cuda]
-  --model: [choice gat, choice gatv2, choice gcn, choice gcn_cv, choice gcn_ns, choice gin, choice graphsage_cv, choice node2vec, choice rgcn, choice sage]
+  --model: [any value]
   --n-epochs: [any value]
   --n-hidden: [any value]
   --n-layers: [any value]
@@ -728,6 +728,12 @@ POST /v1/similar takes > nodes > neighbors:
   features: [array, 'null', number, object]
   id: [integer, required, string]
   weight: [default 1.0, number]
+a graph source:
+  map_nodes: [method]
+a graph source.map_nodes():
+  compute: [position 0, required]
+  node_type: [position 2]
+  nodes: [position 1, required]
 a label column:
   codes: [attribute]
   names: [attribute]
@@ -954,6 +960,7 @@ fetched rows:
 graphmill:
   Batch: []
   Block: []
+  Estimator: []
   Graph: []
   InputError: []
   attach: []
@@ -975,6 +982,7 @@ graphmill:
   pair_batches: []
   predict: []
   random_walks: []
+  register_model: []
   set_threads: []
   stream: []
   to_arrow: []
@@ -1023,6 +1031,16 @@ graphmill.Block.src_nodes_of():
 graphmill.Block.to_pyg():
   sparse: [default False]
   x: [position 0, required]
+graphmill.Estimator:
+  fit: [method]
+  logits: [method]
+graphmill.Estimator.fit():
+  labels: [position 2, required]
+  nodes: [position 1, required]
+  source: [position 0, required]
+graphmill.Estimator.logits():
+  nodes: [position 1, required]
+  source: [position 0, required]
 graphmill.Graph:
   columns: [attribute]
   edge_sets: [attribute]
@@ -1634,6 +1652,8 @@ graphmill.random_walks():
   starts: [position 1, required]
   step: [default 0]
   weight: []
+graphmill.register_model():
+  name: [position 0, required]
 graphmill.set_threads():
   count: [position 0, required]
 graphmill.stream:
@@ -1808,7 +1828,7 @@ settings of graphmill.train:
   lr: [number]
   max_steps: [integer, 'null']
   metric: [string]
-  model: [choice gat, choice gatv2, choice gcn, choice gcn_cv, choice gcn_ns, choice gin, choice graphsage_cv, choice node2vec, choice rgcn, choice sage]
+  model: [string]
   negatives: [integer]
   node_type: ['null', string]
   norm: [choice batch, choice layer, 'null']

@@ -120,10 +120,12 @@ def test_a_new_node_reads_the_features_of_its_edges(tmp_path, settings):
         gm.from_pandas(edges[:size], nodes[:count], edge_features="amount,way").save(tmp_path / name)
     gm.train(tmp_path / "store", tmp_path / "run", epochs=2, hidden=8, fanout=[-1], **settings)
     offline = RunPredictor.open(tmp_path / "run", tmp_path / "larger")
-    offline.model.body.layers[0].weight.data.zero_()
+    offline.model.module.body.layers[0].weight.data.zero_()
     neighbors = [{"id": row.pop("src"), "features": row} for row in edges[197:].drop(columns="dst").to_dict("records")]
     folder = RunFolder(tmp_path / "run")
-    folder.write_model(folder.read_model() | {"body.layers.0.weight": offline.model.body.layers[0].weight.data.numpy()})
+    folder.write_model(
+        folder.read_model() | {"body.layers.0.weight": offline.model.module.body.layers[0].weight.data.numpy()}
+    )
     with serving(tmp_path / "run") as client:
         new = {"features": {"x": nodes.x[40]}, "neighbors": neighbors}
         np.testing.assert_allclose(client.vectors(nodes=[new]), offline.embeddings([40]), **CLOSE)
@@ -198,7 +200,7 @@ def test_links_are_those_of_predict(shop, store, settings):
         (pair,) = client.ask("predict", edges=[{"source": 4, "target": 7}])["predictions"]
         assert pair["score"] == pytest.approx(offline.link_scores([4], [7])[0], abs=1e-5)
         if settings:
-            assert "no graph layers" in client.refusal("links", nodes=[{}])
+            assert "no stack of graph layers" in client.refusal("links", nodes=[{}])
         else:
             new = {"nodes": [{"neighbors": [1, 2]}], "candidates": [1, 2, 3]}
             assert listed(client.ask("links", **new)["results"][0])[0] == [3]

@@ -12,8 +12,8 @@ from graphmill.stream import publisher
 from graphmill.stream.appending import Compactor
 from graphmill.stream.config import load_config
 from graphmill.stream.feeds.arrivals import Arrival
-from graphmill.stream.feeds.folders import Folders
-from graphmill.stream.feeds.reading import Reader
+from graphmill.stream.feeds.folders import FolderFeed
+from graphmill.stream.feeds.reading import SliceReader
 from graphmill.stream.feeds.remote import Location
 from graphmill.stream.ledger import Cursor, read_ledger
 from graphmill.support import documents
@@ -106,7 +106,9 @@ def test_a_file_that_grew_while_the_trainer_caught_up_is_not_taken_as_settled(tm
     put(tmp_path, "", triples(0), f"{day(0)}.tsv")
     put(tmp_path, "", triples(1), f"{day(1)}.tsv")
     config = load_config(configure(tmp_path, {"settle": 0.3}))
-    items = Folders(config, Location(str(tmp_path / "slices"), {}), Reader(config.data)).arrivals(Cursor(), None)
+    items = FolderFeed(config, Location(str(tmp_path / "slices"), {}), SliceReader(config.data)).arrivals(
+        Cursor(), None
+    )
     next(item for item in items if isinstance(item, Arrival))
     path = put(tmp_path, "", triples(1, 130), f"{day(1)}.tsv")
     second = next(item for item in items if isinstance(item, Arrival))

@@ -7,7 +7,7 @@ from sklearn.metrics import average_precision_score, log_loss, ndcg_score, roc_a
 
 import graphmill as gm
 from graphmill.ranking.dot_product import DotProduct
-from graphmill.settings.gnn import Settings
+from graphmill.settings.gnn import GnnSettings
 from graphmill.store import Graph, NodeSet
 from graphmill.tasks.examples.links import LinkExamples
 from graphmill.tasks.link_evaluation import LinkEvaluation
@@ -26,7 +26,7 @@ def exam_of(two_sided, repeats):
     random, types = np.random.default_rng(0), ("a", "b" if two_sided else "a")
     edges = edge_set(*random.integers(COUNT, size=(2, 500)), COUNT, types, time=random.permutation(500))
     graph = Graph(dict.fromkeys(types, NodeSet(COUNT)), {"link": edges})
-    settings = Settings(task="link", split="time", split_fractions=(0.6, 0.2, 0.2), repeats=repeats, top_k=K)
+    settings = GnnSettings(task="link", split="time", split_fractions=(0.6, 0.2, 0.2), repeats=repeats, top_k=K)
     return LinkEvaluation(LinkExamples.split(graph, "link", settings), "test", settings)
 
 

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 
 import graphmill as gm
 from graphmill.runtime.run_folder import RunFolder
-from graphmill.settings.gnn import Settings
+from graphmill.settings.gnn import GnnSettings
 from tests.graphs import learnable_graph
 
 QUICK = "--hidden", 16, "--fanout", "4,4", "--batch-size", 64  # five steps an epoch
@@ -273,7 +273,7 @@ def test_a_damaged_checkpoint_is_found(train, cli, tmp_path):
 
 def test_python_takes_the_same_settings(store, tmp_path):
     result = gm.train(store, tmp_path / "run", fanout=[np.int64(3)], epochs=np.int64(2), model="gcn")
-    assert result["settings"].keys() == set(Settings.__struct_fields__) and result["epochs"] == 2
+    assert result["settings"].keys() == set(GnnSettings.__struct_fields__) and result["epochs"] == 2
     with pytest.raises(gm.InputError, match="Did you mean 'epochs'"):
         gm.train(store, tmp_path / "other", epoch=2)
     with pytest.raises(gm.InputError, match=r"graph\.save"):

@@ -24,7 +24,7 @@ from graphmill.cli.import_ import encoding
 from graphmill.cli.paths import PARTITION, RUN, STORE, STREAM, expect, other_uses, quoted
 from graphmill.cli.ranks import add_rank_flags, job_result
 from graphmill.runtime.modes import CPU_MODE
-from graphmill.settings.gnn import MAX_HIDDEN, MAX_LAYERS, MAX_TOP_K, MODEL_NAMES, TASK_NAMES, Settings
+from graphmill.settings.gnn import MAX_HIDDEN, MAX_LAYERS, MAX_TOP_K, MODEL_NAMES, TASK_NAMES, GnnSettings
 from graphmill.settings.gnn_presets import PRESETS
 from graphmill.support.memory import format_size
 from graphmill.support.threads import MAX_THREADS
@@ -182,7 +182,7 @@ def run_train(args: argparse.Namespace) -> Result:
 
     _use_num_gpus(args)
     names = [
-        *(vars(args).keys() & Settings.__struct_fields__),
+        *(vars(args).keys() & GnnSettings.__struct_fields__),
         "num_neighbors",
         "n_layers",
         "graph_name",

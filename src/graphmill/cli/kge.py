@@ -9,7 +9,7 @@ from graphmill.cli.command import Commands, Result, add_command, add_group, real
 from graphmill.cli.hardware import add_mode_flag, add_precision_flag
 from graphmill.cli.paths import PARTITION, RUN, STORE, expect, other_uses, quoted
 from graphmill.cli.ranks import add_rank_flags, job_result
-from graphmill.settings.kge import LOSSES, MAX_BATCH, MAX_CHUNK, MAX_DIM, MAX_NEGATIVES, MODELS, Settings
+from graphmill.settings.kge import LOSSES, MAX_BATCH, MAX_CHUNK, MAX_DIM, MAX_NEGATIVES, MODELS, KgeSettings
 from graphmill.settings.kge_presets import PRESETS
 from graphmill.support.memory import format_size
 
@@ -123,7 +123,7 @@ def run_train(args: argparse.Namespace) -> Result:
 
     args.out = args.out or Path(f"{args.store.resolve().name}-run")
     names = ["preset", "score", "warm_start", "table_dir", "resume", "force", "profile", "procs", "rank_timeout"]
-    names += ["cache", "mode", "precision", *vars(args).keys() & Settings.__struct_fields__]
+    names += ["cache", "mode", "precision", *vars(args).keys() & KgeSettings.__struct_fields__]
     results = train(args.store, args.out, **{name: getattr(args, name) for name in names})
     run = quoted(args.out)
     onwards = f"Next: graphmill kge predict {run} --head H --relation R\n{other_uses(run)}"

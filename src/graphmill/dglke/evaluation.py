@@ -14,7 +14,7 @@ from graphmill.runtime.hardware import HardwareRequest
 from graphmill.sources.triples import KnowledgeGraph, Triples
 from graphmill.strategies.kge.placement import place_ranking
 from graphmill.tasks.metrics import RANK_METRICS, rank_metrics
-from graphmill.tasks.triples import Ranking, sample, sample_entities, sample_triples
+from graphmill.tasks.triples import TripleQueries, sample, sample_entities, sample_triples
 
 _SAMPLES = 16  # of candidates, each for a share of the triples. A single one would add its luck to every rank.
 _BOTH = slice(None)
@@ -29,7 +29,7 @@ class SplitEvaluator:
         self.triples = triples = sample_triples(whole, max(1, int(len(whole) * options.eval_percent)), seed)
         size = options.neg_sample_size_eval
         if not 0 < size < graph.entities:
-            self._parts = [(Ranking(graph, triples, filtered, None), _BOTH)]
+            self._parts = [(TripleQueries(graph, triples, filtered, None), _BOTH)]
             return
         self._parts = []
         for number in range(min(_SAMPLES, len(triples))):
@@ -37,10 +37,12 @@ class SplitEvaluator:
             uniform = sample_entities(graph.entities, size, own_seed)
             assert uniform is not None
             if not options.neg_deg_sample_eval:
-                self._parts.append((Ranking(graph, share, filtered, uniform), _BOTH))
+                self._parts.append((TripleQueries(graph, share, filtered, uniform), _BOTH))
                 continue
             for side, ends in enumerate(_chunk_ends(whole, min(size, options.batch_size_eval), own_seed)):
-                self._parts.append((Ranking(graph, share, filtered, np.union1d(uniform, ends)), slice(side, side + 1)))
+                self._parts.append(
+                    (TripleQueries(graph, share, filtered, np.union1d(uniform, ends)), slice(side, side + 1))
+                )
 
     def figures(self, embeddings: Embeddings) -> dict[str, float]:
         show = len(self._parts) == 1

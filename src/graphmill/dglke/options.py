@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from graphmill.settings.kge import MAX_CHUNK, MAX_DIM, Settings, make_settings, model_name
+from graphmill.settings.kge import MAX_CHUNK, MAX_DIM, KgeSettings, make_settings, model_name
 from graphmill.support.errors import InputError
 
 MODELS = ("TransE", "TransE_l1", "TransE_l2", "TransR", "RESCAL", "DistMult", "ComplEx", "RotatE", "SimplE")
@@ -116,7 +116,7 @@ class TrainingOptions:
         chunk = min(self.neg_sample_size, self.batch_size)
         return -(-self.batch_size // chunk) * chunk
 
-    def settings(self, model: ModelOptions, seed: int) -> Settings:
+    def settings(self, model: ModelOptions, seed: int) -> KgeSettings:
         shape = model.settings()
         hinge, penalized = self.loss_genre == "Hinge", self.regularization_norm > 0
         if self.pairwise and self.loss_genre not in ("Hinge", "Logistic"):

@@ -7,7 +7,7 @@ from itertools import permutations
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphmill.ingest.spelling import AS_FLOAT
+from graphmill.ingest.spelling import spelled_as_floats, without_fraction
 from graphmill.ingest.tables import RowBatch, TableReader, values
 from graphmill.ingest.workspace import log
 from graphmill.store import Names, Text
@@ -95,16 +95,6 @@ def _plainly(number: str) -> str:
 
 def _loosely(ids: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(pc.utf8_lower(ids), r"^\s*0*(.+?)(\.0+)?\s*$", r"\1")
-
-
-def spelled_as_floats(texts: pa.Array) -> int:
-    """How many are."""
-    ending = texts.filter(pc.ends_with(texts, ".0"))
-    return int(pc.sum(pc.match_substring_regex(ending, AS_FLOAT), min_count=0).as_py())
-
-
-def without_fraction(texts: pa.Array) -> pa.Array:
-    return pc.replace_substring_regex(texts, AS_FLOAT, r"\1")
 
 
 def _spelling(batch: RowBatch, column: int, skip_first: bool = False) -> tuple[int, int, int]:

@@ -1,7 +1,7 @@
 """What every layer of one type is: a sparse matrix over the block's edges, and one or two weights."""
 
 from abc import ABC, abstractmethod
-from typing import Literal, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from graphmill.kernels.cpu.pooling.maximum import maximum
 from graphmill.kernels.cpu.sparse import Csr, gather, multiply
 from graphmill.kernels.gpu.tables import Matrix
 from graphmill.layers import common, ops
-from graphmill.layers.common import Norm, Normaliser
+from graphmill.layers.common import FusedLayer, Normaliser
 from graphmill.layers.pooling import PooledColumns, first_rows, side_by_side
 from graphmill.sampling import Block, Neighborhoods, Rows
 from graphmill.sampling.device.block import DeviceBlock
@@ -28,12 +28,11 @@ from graphmill.support.threads import parallel_ranges
 CHUNK_ROWS = 2048  # Of a whole graph, a thread works on this many nodes at a time: their rows stay in cache.
 
 
-class HostLayer(nn.Module, ABC):
+class HostLayer(FusedLayer, ABC):
     """out = dropout(activation(norm(x @ weight_self + (A @ x) @ weight + bias))), where a subclass says what A is.
 
-    `activation` and `dropout` are arguments so that they run inside the product's kernel. `input_dropout` applies to
-    x, and keeps sparse features sparse. `residual` adds each target's x to its output. Weights are
-    [in_features, out_features].
+    `input_dropout` applies to x, and keeps sparse features sparse. `residual` adds each target's x to its output.
+    Weights are [in_features, out_features].
     """
 
     weight_self: nn.Parameter | None
@@ -45,29 +44,18 @@ class HostLayer(nn.Module, ABC):
     pools_by_column = True  # Whether a column of the pooled rows depends on that column of the input alone.
 
     def __init__(
-        self,
-        in_features: int,
-        out_features: int,
-        *,
-        bias: bool = True,
-        activation: Literal["relu"] | None = None,
-        dropout: float = 0.0,
-        input_dropout: float = 0.0,
-        norm: Norm | None = None,
-        residual: bool = False,
-        product_features: int | None = None,
+        self, in_features: int, out_features: int, *, product_features: int | None = None, **options: Any
     ) -> None:
-        super().__init__()
+        super().__init__(**options)
         width = out_features if product_features is None else product_features
-        common.check_options(in_features, min(width, out_features), activation, dropout, input_dropout)
-        common.check_residual(in_features if residual else out_features, out_features)
+        common.check_options(in_features, width, None)
+        self._check_widths(in_features, out_features)
         self.in_features, self.out_features = in_features, out_features
-        self.activation, self.dropout, self.input_dropout = activation, dropout, input_dropout
-        self.residual, self.normaliser = residual, None if norm is None else Normaliser(norm, out_features)
+        self.normaliser = None if self._norm is None else Normaliser(self._norm, out_features)
         shape = in_features, width
         self.weight = nn.Parameter(torch.empty(shape))
         self.register_parameter("weight_self", nn.Parameter(torch.empty(shape)) if self._has_own_weight else None)
-        self.register_parameter("bias", nn.Parameter(torch.empty(width)) if bias else None)
+        self.register_parameter("bias", nn.Parameter(torch.empty(width)) if self._has_bias else None)
         self.reset_parameters()
 
     @property

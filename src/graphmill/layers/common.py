@@ -33,9 +33,27 @@ def check_options(in_features: int, out_features: int, activation: str | None, *
         raise InputError("a dropout is a share of at least 0 and below 1.")
 
 
-def check_residual(in_features: int, out_features: int) -> None:
-    if in_features != out_features:
-        raise InputError(f"a residual connection cannot join {in_features} to {out_features} features. Match them.")
+class FusedLayer(nn.Module):
+    """Every layer's options. `activation` and `dropout` are among them so that they run in the product's kernel."""
+
+    def __init__(
+        self,
+        *,
+        bias: bool = True,
+        activation: Literal["relu"] | None = None,
+        dropout: float = 0.0,
+        input_dropout: float = 0.0,
+        norm: Norm | None = None,
+        residual: bool = False,
+    ) -> None:
+        super().__init__()
+        self.activation, self.dropout, self.input_dropout, self.residual = activation, dropout, input_dropout, residual
+        self._has_bias, self._norm = bias, norm
+
+    def _check_widths(self, in_features: int, out_features: int) -> None:
+        check_options(in_features, out_features, self.activation, self.dropout, self.input_dropout)
+        if self.residual and in_features != out_features:
+            raise InputError(f"a residual connection cannot join {in_features} to {out_features} features. Match them.")
 
 
 def check_aggregation(aggregation: str, edge_weight: str | None) -> None:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, Literal, TypeAlias, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from graphmill.kernels.cpu.activation import Activation
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.sparse import Csr
 from graphmill.layers import base, common, ops
-from graphmill.layers.common import Aggregation, Norm, Normaliser
+from graphmill.layers.common import Aggregation, Normaliser
 from graphmill.layers.pooling import PooledColumns, side_by_side
 from graphmill.sampling import Block, Neighborhoods, Rows
 from graphmill.sampling.checks import end_types
@@ -27,7 +27,7 @@ Input: TypeAlias = Tensor | Csr | Array
 _Term: TypeAlias = tuple[Tensor | Array, Tensor | None]  # Rows, and the weight that they still need.
 
 
-class TypedLayer(nn.Module, ABC):
+class TypedLayer(common.FusedLayer, ABC):
     """out[t] = activation(x[t] @ weight_self[t] + sum((A[r] @ x[source of r]) @ weight[r] for r into t) + bias[t])
 
     Each node type's own rows and its edge types' pooled rows are written side by side, and multiplied in one product.
@@ -38,20 +38,8 @@ class TypedLayer(nn.Module, ABC):
     aggregation: Aggregation = "mean"
     edge_weight: str | None = None
 
-    def __init__(
-        self,
-        graph: Schema,
-        in_features: int | Mapping[str, int],
-        out_features: int,
-        *,
-        bias: bool = True,
-        activation: Literal["relu"] | None = None,
-        dropout: float = 0.0,
-        input_dropout: float = 0.0,
-        norm: Norm | None = None,
-        residual: bool = False,
-    ) -> None:
-        super().__init__()
+    def __init__(self, graph: Schema, in_features: int | Mapping[str, int], out_features: int, **options: Any) -> None:
+        super().__init__(**options)
         ends = {n: end_types(graph, e) for n, e in graph.edge_sets.items()} if isinstance(graph, Graph) else graph
         self.edge_types = {name: (ends[name][0], ends[name][1]) for name in sorted(ends)}
         kinds = {kind for pair in ends.values() for kind in pair} | set(
@@ -62,12 +50,12 @@ class TypedLayer(nn.Module, ABC):
             raise InputError(f"in_features has no width for {', '.join(missing)}. Give one for every node type.")
         self.node_types, self.in_features, self.out_features = sorted(widths), dict(widths), out_features
         for width in widths.values():
-            common.check_options(width, out_features, activation, dropout, input_dropout)
-            common.check_residual(width if residual else out_features, out_features)
-        self.activation, self.dropout, self.input_dropout, self.residual = activation, dropout, input_dropout, residual
+            self._check_widths(width, out_features)
         self.weight_self = nn.ParameterList(glorot(widths[kind], out_features) for kind in self.node_types)
-        self.bias = nn.ParameterList(torch.zeros(out_features) for _ in self.node_types if bias)
-        self.normalisers = nn.ModuleList(Normaliser(norm, out_features) for _ in self.node_types if norm is not None)
+        self.bias = nn.ParameterList(torch.zeros(out_features) for _ in self.node_types if self._has_bias)
+        self.normalisers = nn.ModuleList(
+            Normaliser(self._norm, out_features) for _ in self.node_types if self._norm is not None
+        )
 
     @abstractmethod
     def relation_weight(self, edge_type: str) -> Tensor:

@@ -12,7 +12,7 @@ from graphmill.inference.scratch import collect, place_results
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.spec import ModelSpec
 from graphmill.ranking.decoder import Decoder
-from graphmill.settings.gnn import Settings
+from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.base import GraphSource
 from graphmill.store import Graph
 from graphmill.store.tensors import Arrays
@@ -27,7 +27,7 @@ class NodeOutputs(NamedTuple):
 class Model(ABC):
     """An `Estimator` is fitted in one call, and a `NeuralModel` in steps. What takes a source is a collective."""
 
-    def __init__(self, spec: ModelSpec, settings: Settings) -> None:
+    def __init__(self, spec: ModelSpec, settings: GnnSettings) -> None:
         self.spec, self.settings = spec, settings
 
     @abstractmethod

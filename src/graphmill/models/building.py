@@ -6,10 +6,10 @@ from graphmill.models.gnn.stack_model import StackModel
 from graphmill.models.gnn.walk_model import WalkModel
 from graphmill.models.registry import find_model, is_estimator
 from graphmill.models.spec import ModelSpec
-from graphmill.settings.gnn import Settings
+from graphmill.settings.gnn import GnnSettings
 
 
-def build_model(spec: ModelSpec, settings: Settings, held: int | None = None) -> Model:
+def build_model(spec: ModelSpec, settings: GnnSettings, held: int | None = None) -> Model:
     """On a partition, `held` is the number of nodes whose learned rows this rank has."""
     if is_estimator(settings.model):
         estimator: Model = find_model(settings.model)[0](spec, settings)

@@ -10,7 +10,7 @@ from graphmill.inference.base import InferenceOptions, OutputChunk, check_finite
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.base import Model
 from graphmill.models.spec import ModelSpec
-from graphmill.settings.gnn import Settings
+from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.base import GraphSource
 from graphmill.store.tensors import Arrays
 from graphmill.support.errors import InputError
@@ -23,7 +23,7 @@ class Estimator(Model):
     Every rank calls both methods with the same arguments, and `source.map_nodes` divides the work among them.
     """
 
-    def __init__(self, spec: ModelSpec, settings: Settings) -> None:
+    def __init__(self, spec: ModelSpec, settings: GnnSettings) -> None:
         super().__init__(spec, settings)
         self.state: dict[str, Array] = {}
         self.outputs = spec.outputs  # the number of classes; 1 in a regression

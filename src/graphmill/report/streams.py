@@ -10,7 +10,7 @@ import msgspec
 
 from graphmill.report.experiment import EmbeddingMap, Experiment, ReportOptions, sample_of
 from graphmill.report.projection import map_sample, project
-from graphmill.stream.ledger import Entry
+from graphmill.stream.ledger import LogEntry
 from graphmill.stream.summary import summarise_stream
 
 
@@ -47,7 +47,7 @@ def slice_stages(entry: dict[str, Any]) -> dict[str, float]:
 def _is_whole(entry: dict[str, Any]) -> bool:
     """Like the log's reader, a report passes over a line that someone has damaged."""
     try:
-        msgspec.convert(entry, Entry)
+        msgspec.convert(entry, LogEntry)
     except msgspec.ValidationError:
         return False
     return "metrics" in entry and "seconds" in entry

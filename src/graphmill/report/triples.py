@@ -9,7 +9,7 @@ from graphmill.report import groups
 from graphmill.report.experiment import Array, EmbeddingMap, ErrorAnalysis, Experiment, ReportOptions, sample_of
 from graphmill.report.projection import map_sample, project
 from graphmill.runtime.run_folder import RunFolder, RunRecord
-from graphmill.tasks.triples import Ranking, unseen_sample
+from graphmill.tasks.triples import TripleQueries, unseen_sample
 
 _MAX_PRODUCTS, _LEAST_TRIPLES = 1 << 40, 1000  # of the ranking: under a minute on two cores
 
@@ -37,7 +37,7 @@ def _errors(predictor: TriplePredictor, options: ReportOptions) -> ErrorAnalysis
     whole = graph.split(split)
     affordable = max(_LEAST_TRIPLES, _MAX_PRODUCTS // (2 * predictor.decoder.entities.rows.size))
     triples, seen = unseen_sample(graph, split, affordable, options.seed)
-    ranks = Ranking(graph, triples, True, None).ranks(predictor.decoder, show=True)  # [triples, (tail, head)]
+    ranks = TripleQueries(graph, triples, True, None).ranks(predictor.decoder, show=True)  # [triples, (tail, head)]
     degrees = sum(np.bincount(ends, minlength=graph.entities) for ends in (graph.train.heads, graph.train.tails))
     answers = np.asarray(degrees)[np.stack([triples.tails, triples.heads], 1)].ravel()
 

@@ -27,7 +27,7 @@ _Bias = Annotated[float, Meta(ge=1e-9, le=1e9)]
 _Fanout = Annotated[list[Annotated[int, Meta(ge=-1, lt=2**31)]], Meta(min_length=1, max_length=MAX_LAYERS)]
 
 
-class Settings(Struct, kw_only=True, frozen=True):
+class GnnSettings(Struct, kw_only=True, frozen=True):
     """The defaults are those of GraphBolt's example for large graphs."""
 
     model: str = "sage"  # one of `MODEL_NAMES`, or a name in the registry
@@ -108,8 +108,8 @@ class Settings(Struct, kw_only=True, frozen=True):
         return len(self.fanout) + (self.model in HISTORY_MODELS)  # Their first layer is precomputed.
 
 
-_DEFAULTS = msgspec.structs.asdict(Settings())
-_ALWAYS_SHOWN = Settings.__struct_fields__[: Settings.__struct_fields__.index("task")]
+_DEFAULTS = msgspec.structs.asdict(GnnSettings())
+_ALWAYS_SHOWN = GnnSettings.__struct_fields__[: GnnSettings.__struct_fields__.index("task")]
 _SAMPLING = ("type_fanout", "sampler", "replace", "weighted", "temporal")
 _LAYERS = ("aggregation", "edge_weights", "residual", "norm")
 _GRAPH_MODELS = ("sage", "gcn", *ATTENTION_MODELS, "gin", "rgcn")
@@ -131,7 +131,7 @@ MAY_CHANGE_ON_RESUME = ("epochs", "epochs_given", "max_steps", "patience", "test
 _OTHER_NAMES = {"n_epochs": "epochs", "n_hidden": "hidden"}
 
 
-def changed(settings: Settings, names: Iterable[str]) -> list[str]:
+def changed(settings: GnnSettings, names: Iterable[str]) -> list[str]:
     """Those of `names` that are off their defaults."""
     return [name for name in names if not _is_default(name, getattr(settings, name))]
 
@@ -182,13 +182,13 @@ def sampled_hops(model: str, hidden_layers: int) -> int:
     return hidden_layers + (model not in HISTORY_MODELS)
 
 
-def make_settings(values: dict[str, Any]) -> Settings:
-    settings = convert_settings(values, Settings, "gnn train")
+def make_settings(values: dict[str, Any]) -> GnnSettings:
+    settings = convert_settings(values, GnnSettings, "gnn train")
     _check_together(settings)
     return settings
 
 
-def _check_together(settings: Settings) -> None:
+def _check_together(settings: GnnSettings) -> None:
     for names, other, allowed in _APPLY:
         is_own_model = allowed is _GRAPH_MODELS and settings.model not in MODEL_NAMES
         if getattr(settings, other) not in allowed and not is_own_model and (wrong := changed(settings, names)):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from graphmill.settings.gnn import ATTENTION_MODELS, Settings, sampled_hops
+from graphmill.settings.gnn import ATTENTION_MODELS, GnnSettings, sampled_hops
 from graphmill.support.errors import InputError, suggest
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -61,7 +61,7 @@ def preset_values(name: str) -> dict[str, Any]:
     """A value for each setting in which any two presets differ."""
     if name not in PRESETS:
         raise InputError(f"{name!r} is not a preset. {suggest(name, PRESETS)}")
-    return {key: getattr(Settings(), key) for preset in PRESETS.values() for key in preset} | PRESETS[name]
+    return {key: getattr(GnnSettings(), key) for preset in PRESETS.values() for key in preset} | PRESETS[name]
 
 
 def model_values(model: str | None, preset: str, sparse: bool = False) -> dict[str, Any]:

@@ -21,7 +21,7 @@ _AtLeastZero = Annotated[float, Meta(ge=0, le=1e30)]
 _AboveZero = Annotated[float, Meta(gt=0, le=1e30)]
 
 
-class Settings(Struct, kw_only=True, frozen=True):
+class KgeSettings(Struct, kw_only=True, frozen=True):
     """docs/kge.md describes each. Those that a user leaves out come from training/kge/defaults.py, not from here."""
 
     model: ModelName = "complex"
@@ -88,14 +88,14 @@ def model_name(text: str) -> str:
     return name
 
 
-def make_settings(values: dict[str, Any]) -> Settings:
-    settings = convert_settings(values, Settings, "kge train")
+def make_settings(values: dict[str, Any]) -> KgeSettings:
+    settings = convert_settings(values, KgeSettings, "kge train")
     if problem := _conflict(settings):
         raise InputError(problem)
     return settings
 
 
-def _conflict(settings: Settings) -> str | None:
+def _conflict(settings: KgeSettings) -> str | None:
     if settings.model in ("complex", "rotate", "simple") and settings.dim % 2:
         return (
             f"{settings.model} holds an entity as two halves, so --dim {settings.dim} cannot be used. Give an even one."

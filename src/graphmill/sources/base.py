@@ -14,7 +14,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling import Batch, Batches, Block, batches
 from graphmill.sampling.rows import Table
-from graphmill.settings.gnn import Settings
+from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.features import FeatureTable
 from graphmill.sources.message_graph import MessageGraph
 from graphmill.sources.shard import LocalShard
@@ -38,7 +38,7 @@ class Sampling:
     dated: bool = False  # Nodes may be added, and must change nothing that was drawn before their time.
 
     @classmethod
-    def of(cls, settings: Settings) -> Sampling:
+    def of(cls, settings: GnnSettings) -> Sampling:
         given = {"replace": settings.replace, "temporal": settings.temporal, "labor": settings.sampler == "labor"}
         method = {name: value for name, value in (given | {"weight": settings.weighted and WEIGHT}).items() if value}
         return cls(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.settings.gnn import Settings
+from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.edge_lists import EdgePairs, edge_features, edge_set
 from graphmill.sources.times import in_time_order
 from graphmill.store import FEATURES, TIME, EdgeSet, Graph
@@ -17,7 +17,7 @@ class MessageGraph(Graph):
     times: dict[str, Array] = field(default_factory=dict, kw_only=True)  # by type: when each node is an example
 
     @classmethod
-    def of(cls, messages: Graph, known: Graph, settings: Settings, but_for: str | None = None) -> "MessageGraph":
+    def of(cls, messages: Graph, known: Graph, settings: GnnSettings, but_for: str | None = None) -> "MessageGraph":
         """`known` has the edges whose features may be read, `but_for` one type. `messages` is made of those."""
         featured = _featured(known, but_for) if settings.edge_features else None
         if settings.as_of is not None and settings.infers_on_samples:

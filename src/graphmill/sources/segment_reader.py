@@ -90,8 +90,9 @@ class SegmentReader:
             has[found] |= segment.feature_rows[nodes] >= 0
         return has
 
-    def _find(self, ids: pa.Array, keys: Array, holding: str) -> Iterator[tuple[Segment, Array, Array]]:
+    def _find(self, ids: pa.Array, keys: Array, content: str) -> Iterator[tuple[Segment, Array, Array]]:
+        """In each segment that has any `content`: which of the ids it has, and their numbers there."""
         for segment in self.segments:
-            if len(getattr(segment.records, holding)):
+            if len(getattr(segment.records, content)):
                 nodes = segment.records.find(ids, keys)
                 yield segment, np.flatnonzero(nodes >= 0), nodes[nodes >= 0]

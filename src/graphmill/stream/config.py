@@ -14,7 +14,7 @@ from graphmill.ingest.options import Options, parse_delimiter, parse_encoding
 from graphmill.runtime.keyed import AdmissionPolicy
 from graphmill.stream.clock import DAY, SECOND, Interval
 from graphmill.stream.config_file import ConfigFile, Key
-from graphmill.stream.ledger import Reading
+from graphmill.stream.ledger import InputSchema
 from graphmill.support.errors import InputError
 from graphmill.support.threads import MAX_THREADS
 
@@ -42,7 +42,7 @@ _SLICES_A_BASE = 30  # where a slice is a day or longer
 _MOST_SLICES_A_BASE = 1440  # Each commit rewrites the list of versions, and a restart reads every checkpoint since.
 
 
-class Data(Struct, kw_only=True, frozen=True):
+class DataConfig(Struct, kw_only=True, frozen=True):
     path: str
     kind: Literal["triples", "edges"] = "triples"
     undirected: bool = False
@@ -88,11 +88,11 @@ class Data(Struct, kw_only=True, frozen=True):
         return Options(**given)
 
 
-class Store(Struct, kw_only=True, frozen=True):
+class StoreConfig(Struct, kw_only=True, frozen=True):
     expire_after: Length | None = None
 
 
-class Embedding(Struct, kw_only=True, frozen=True):
+class EmbeddingConfig(Struct, kw_only=True, frozen=True):
     admit_after: Annotated[float, Meta(gt=0, le=1e7)] = 1.0
     decay: Annotated[float, Meta(gt=0, le=1)] = 1.0
     min_count: Annotated[float, Meta(ge=0, le=1e7)] = 0.0
@@ -100,12 +100,12 @@ class Embedding(Struct, kw_only=True, frozen=True):
     max_rows: _Positive | None = None
 
 
-class Publish(Struct, kw_only=True, frozen=True):
+class PublishConfig(Struct, kw_only=True, frozen=True):
     base_every: Length | None = None
     keep_bases: _Positive = 3
 
 
-class Gate(Struct, kw_only=True, frozen=True):
+class GateConfig(Struct, kw_only=True, frozen=True):
     metric: str
     max_drop: Annotated[float, Meta(ge=0)] | None = None  # a share of the recent mean
     limit: float | None = None
@@ -114,19 +114,19 @@ class Gate(Struct, kw_only=True, frozen=True):
     better: Literal["higher", "lower"] | None = None
 
 
-class Written(Struct, kw_only=True, frozen=True):
+class ConfigSchema(Struct, kw_only=True, frozen=True):
     out: str
-    data: Data
+    data: DataConfig
     interval: str | int
     executor: Annotated[list[dict[str, Any] | str], Meta(min_length=1, max_length=100)]
     train_thread_num: Annotated[int, Meta(ge=1, le=MAX_THREADS)] | None = None
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
     deterministic: bool = True
     imports: list[str] = []
-    store: Store = field(default_factory=Store)
-    embedding: Embedding = field(default_factory=Embedding)
-    publish: Publish = field(default_factory=Publish)
-    gate: Gate | None = None
+    store: StoreConfig = field(default_factory=StoreConfig)
+    embedding: EmbeddingConfig = field(default_factory=EmbeddingConfig)
+    publish: PublishConfig = field(default_factory=PublishConfig)
+    gate: GateConfig | None = None
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class Config:
     """With its paths resolved, its lengths in slices, and its labels as slices' numbers."""
 
     file: ConfigFile
-    written: Written
+    written: ConfigSchema
     out: Path
     interval: Interval
     limits: AdmissionPolicy
@@ -148,14 +148,14 @@ class Config:
     poll: float | None
 
     @property
-    def data(self) -> Data:
+    def data(self) -> DataConfig:
         return self.written.data
 
     @property
     def triples(self) -> bool:
         return self.data.kind == "triples"
 
-    def has_numeric_labels(self, reading: Reading | None) -> bool:
+    def has_numeric_labels(self, reading: InputSchema | None) -> bool:
         """Whether they are measurements, and not classes."""
         kind = self.data.label_kind
         return kind == "numbers" if kind else bool(reading and reading.numeric_labels)
@@ -167,7 +167,7 @@ class Config:
 
 def load_config(path: Path, seed: int | None = None) -> Config:
     file = ConfigFile.read(path, _OTHER_NAMES)
-    written = file.convert(file.values | ({} if seed is None else {"seed": seed}), Written)
+    written = file.convert(file.values | ({} if seed is None else {"seed": seed}), ConfigSchema)
     data, embedding = written.data, written.embedding
 
     def at(key: Key, value: Any, parse: Callable[[Any], _Result]) -> _Result | None:
@@ -219,7 +219,7 @@ def _seconds(written: Seconds) -> float:
     return length.length / SECOND if length.dated else length.size
 
 
-def _check_together(file: ConfigFile, written: Written) -> None:
+def _check_together(file: ConfigFile, written: ConfigSchema) -> None:
     data, gate = written.data, written.gate
     for key in _OF_EDGES if data.kind == "triples" else ():
         if getattr(data, key):

@@ -8,14 +8,14 @@ they are published only if the gate cannot be passed in any other way.
 from collections.abc import Mapping
 from statistics import fmean
 
-from graphmill.stream.config import Gate
+from graphmill.stream.config import GateConfig
 from graphmill.stream.ledger import GateState
 
 _LOWER_IS_BETTER = ("loss", "mr", "rmse", "mae", "unknown")
 _UNDONE_IN_A_ROW = 2
 
 
-def objection(gate: Gate | None, state: GateState, metrics: Mapping[str, float], final: bool) -> str | None:
+def objection(gate: GateConfig | None, state: GateState, metrics: Mapping[str, float], final: bool) -> str | None:
     """Why the model is held back, if it is. At a slice's end, `final`, the verdict is noted in `state`."""
     if gate is None:
         return None
@@ -34,7 +34,7 @@ def objection(gate: Gate | None, state: GateState, metrics: Mapping[str, float],
     return reason
 
 
-def passes(gate: Gate | None, state: GateState, metrics: Mapping[str, float]) -> bool:
+def passes(gate: GateConfig | None, state: GateState, metrics: Mapping[str, float]) -> bool:
     """On its merits, or because the gate has held back as many slices as it may."""
     if gate and not state.recent and gate.metric in metrics:  # A young model needs all that it has learned.
         return not _shortfall(gate, state, metrics[gate.metric])
@@ -45,7 +45,7 @@ def model_is_behind(state: GateState) -> bool:
     return state.held > _UNDONE_IN_A_ROW or not state.recent
 
 
-def _shortfall(gate: Gate, state: GateState, value: float) -> str | None:
+def _shortfall(gate: GateConfig, state: GateState, value: float) -> str | None:
     lower = gate.better == "lower" if gate.better else gate.metric.rpartition("_")[2] in _LOWER_IS_BETTER
     sign = -1 if lower else 1
     if gate.limit is not None and sign * value < sign * gate.limit:

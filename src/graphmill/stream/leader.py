@@ -30,17 +30,17 @@ from graphmill.stream.feeds.gaps import LEAP
 from graphmill.stream.ledger import (
     LEDGER,
     STORE,
-    Checkpoint,
+    CheckpointEntry,
     Cursor,
-    Entry,
     Fallback,
     FeatureSchema,
+    InputSchema,
     Ledger,
-    Reading,
+    LogEntry,
     is_stream,
     read_ledger,
 )
-from graphmill.stream.model import Model
+from graphmill.stream.model import ModelState
 from graphmill.stream.monitor import LOG, PROMETHEUS, STATUS, Monitor, add_to_totals
 from graphmill.stream.publisher import FOLDERS, Publisher
 from graphmill.stream.rollbacks import REQUEST, rewind, serve_request, slice_end
@@ -54,21 +54,21 @@ _ORDER_SECONDS = 0.2  # While nothing comes, the other ranks and a signal are at
 log = logging.getLogger("graphmill")
 
 
-class Order(Struct):
+class Command(Struct):
     """What every rank does next."""
 
     what: Literal["wait", "restore", "learn", "finish", "stop"]
-    entry: Entry | None = None
+    entry: LogEntry | None = None
     store: StreamSegments | None = None
     segment: str | None = None
     executors_done: int = 0
     schema: FeatureSchema | None = None
-    reading: Reading | None = None
-    checkpoints: list[Checkpoint] = []  # to restore, as rank 0 has
+    reading: InputSchema | None = None
+    checkpoints: list[CheckpointEntry] = []  # to restore, as rank 0 has
 
 
 @dataclass
-class _Turn:
+class _PendingSlice:
     """A slice that has not been committed, and the ledger's state before it."""
 
     arrival: Arrival
@@ -78,7 +78,7 @@ class _Turn:
 
 
 @contextmanager
-def leading(config: Config, until: int | None, model: Model, history: SegmentReader) -> Iterator[Leader]:
+def leading(config: Config, until: int | None, model: ModelState, history: SegmentReader) -> Iterator[Leader]:
     """Hold the stream's folder. However the block ends, the folder is left as its last commit has it."""
     out = config.out
     _check_folder(out)
@@ -109,14 +109,14 @@ def leading(config: Config, until: int | None, model: Model, history: SegmentRea
 
 
 class Leader:
-    def __init__(self, config: Config, ledger: Ledger, model: Model, history: SegmentReader, feed: Feed) -> None:
+    def __init__(self, config: Config, ledger: Ledger, model: ModelState, history: SegmentReader, feed: Feed) -> None:
         self.config, self.ledger, self.model, self.history, self.feed = config, ledger, model, history, feed
         self.publisher = Publisher(config.out, ledger, model, config.written.publish.keep_bases)
         self.monitor, self.compactor = Monitor(config.out), Compactor(config.out / STORE)
         self.ending = "stopped"
         self._awaited, self._started = "", time.perf_counter()
-        self._turn: _Turn | None = None
-        self._restored: list[Checkpoint] = []  # from which this rank has taken its model, and the others not yet
+        self._turn: _PendingSlice | None = None
+        self._restored: list[CheckpointEntry] = []  # from which this rank has taken its model, and the others not yet
 
     def recover(self) -> None:
         """Finish what the last trainer had committed, but not yet shown. The model has been restored."""
@@ -139,10 +139,10 @@ class Leader:
             self.publisher.commit()
         self.monitor.show("starting", "", self.ledger)
 
-    def next_order(self, request: StopRequest) -> Order:
+    def next_order(self, request: StopRequest) -> Command:
         ledger = self.ledger
         if request.signal:
-            return Order("stop")
+            return Command("stop")
         self._started = time.perf_counter()
         if not self._restored and ledger.current is None and self._turn is None:
             order = None if self._roll_back() else self._next_turn()
@@ -151,16 +151,16 @@ class Leader:
         elif not self._restored and self._turn is None:
             self._roll_back()
         if self._restored:
-            order, self._restored = Order("restore", checkpoints=self._restored), []
+            order, self._restored = Command("restore", checkpoints=self._restored), []
             return order
         if ledger.current is None:
             self._take_in()
         assert ledger.current
         self.monitor.show("learning", ledger.current.label, ledger)
         about = ledger.cursor.features, ledger.cursor.reading
-        return Order("learn", ledger.current, ledger.store, ledger.segment, ledger.executors_done, *about)
+        return Command("learn", ledger.current, ledger.store, ledger.segment, ledger.executors_done, *about)
 
-    def commit(self, entry: Entry, executors_done: int, final: bool) -> None:
+    def commit(self, entry: LogEntry, executors_done: int, final: bool) -> None:
         """Publish the model if the gate lets it, and make all that the slice has done so far last."""
         ledger, turn, rules, started = self.ledger, self._turn, self.config.written.gate, time.perf_counter()
         if not final and (ledger.fallback or gate.objection(rules, ledger.gate, entry.metrics, final)):
@@ -204,19 +204,19 @@ class Leader:
             self.publisher.tidy(committed)
             self.monitor.show(state, detail, committed)
 
-    def _next_turn(self) -> Order | None:
+    def _next_turn(self) -> Command | None:
         """An order, if there is nothing to learn or to restore."""
         ledger, item = self.ledger, self.feed.next(_ORDER_SECONDS)
         if item is None:
             self._finish_compaction()
             self.ending = "finished"
-            return Order("finish")
+            return Command("finish")
         if isinstance(item, Waiting):
             if item.reason:
                 log.info(f"waiting for {item.reason}")
             self._awaited = item.reason or self._awaited
             self.monitor.show("waiting", self._awaited and f"for {self._awaited}", ledger)
-            return Order("wait")
+            return Command("wait")
         self._started, self._awaited = time.perf_counter(), ""
         if isinstance(item, Rewind):
             log.warning(item.reason)
@@ -226,7 +226,7 @@ class Leader:
             return None
         for fault in item.set_aside:
             log.warning(f"the slice {fault.label} is set aside: {fault.message}")
-        self._turn = _Turn(item, ledger.cursor, ledger.store, on_fallback=ledger.fallback is not None)
+        self._turn = _PendingSlice(item, ledger.cursor, ledger.store, on_fallback=ledger.fallback is not None)
         if ledger.fallback:
             self._restore(ledger.fallback.checkpoint)
         return None
@@ -242,7 +242,7 @@ class Leader:
         self._restored = [one for one in self.ledger.checkpoints if one.number <= checkpoint]
         self.model.restore(self.config.out, self._restored, checkpoint)
 
-    def _undo(self, turn: _Turn) -> None:
+    def _undo(self, turn: _PendingSlice) -> None:
         ledger = self.ledger
         self.publisher.discard(ledger.segment)
         ledger.store, ledger.segment = turn.store, None
@@ -255,7 +255,7 @@ class Leader:
         self.publisher.forget_checkpoints(after=self.ledger.fallback.checkpoint)
         self.ledger.fallback = None
 
-    def _publish(self, entry: Entry) -> None:
+    def _publish(self, entry: LogEntry) -> None:
         ledger = self.ledger
         if ledger.fallback:
             log.warning(
@@ -289,7 +289,7 @@ class Leader:
         ledger.store, ledger.segment = append(config.out / STORE, store, records.within(start, stop), since)
         ledger.store = replace(ledger.store, numeric_labels=config.has_numeric_labels(arrival.cursor.reading))
         ledger.cursor, ledger.executors_done = arrival.cursor, 0
-        ledger.current = Entry(
+        ledger.current = LogEntry(
             label=arrival.label,
             index=arrival.index,
             examples=arrival.examples,
@@ -301,7 +301,7 @@ class Leader:
             seconds={"read": arrival.read_seconds, "append": time.perf_counter() - self._started},
         )
 
-    def _close_slice(self, entry: Entry) -> None:
+    def _close_slice(self, entry: LogEntry) -> None:
         ledger, interval = self.ledger, self.config.interval
         entry.rows, entry.edges, entry.finished_at = self.model.rows, self.history.edges, time.time()
         entry.seconds = {stage: round(seconds, 6) for stage, seconds in entry.seconds.items()}

@@ -23,7 +23,7 @@ FORMAT, VERSION = "graphmill-stream", 2
 RESTORE = "Restore the folder from a copy."
 
 
-class File(Struct, frozen=True):
+class LedgerFile(Struct, frozen=True):
     name: str  # from the stream's folder
     bytes: int
     checksum: str
@@ -41,15 +41,15 @@ class Version(Struct, omit_defaults=True):
     label: str | None  # of its slice
     published_at: float  # Unix time
     checkpoint: int  # the number of the one that holds the same weights
-    base: File | None = None
-    delta: File | None = None
+    base: LedgerFile | None = None
+    delta: LedgerFile | None = None
     restores: int | None = None  # the version that a rollback returned to
     earlier_store: StreamSegments | None = None  # from just before it, if it took rows out that earlier versions had
 
 
-class Checkpoint(Struct):
+class CheckpointEntry(Struct):
     number: int
-    file: File
+    file: LedgerFile
     full: bool  # or only what changed since the one before
 
 
@@ -59,7 +59,7 @@ class FeatureSchema(Struct, frozen=True):
     encoding: Encoding | None = None  # if the features are a table's columns
 
 
-class Reading(Struct, frozen=True):
+class InputSchema(Struct, frozen=True):
     """What the slices so far have shown of how to read labels and ids. A stream that began in format 1 has none, and
     takes both as they are written."""
 
@@ -70,7 +70,7 @@ class Reading(Struct, frozen=True):
     ids: Literal["whole", "float", "mixed"] | None = None  # whether the first numbers among them were 3 or 3.0
 
 
-class Prefix(Struct, frozen=True, array_like=True):
+class FilePrefix(Struct, frozen=True, array_like=True):
     """The rows that have been taken from a file, by which one that has grown is told from one that was rewritten."""
 
     rows: int
@@ -86,7 +86,7 @@ class Cursor(Struct, frozen=True):
     taken: dict[int, dict[str, int]] = {}  # for each recent slice, the sizes of its files, to tell which came late
     features: FeatureSchema | None = None
     headings: dict[str, str] = {}  # what the first header called `src`, `dst` and `id`
-    prefixes: dict[int, dict[str, Prefix]] = {}  # of the same files
+    prefixes: dict[int, dict[str, FilePrefix]] = {}  # of the same files
     skipped: list[tuple[int, int]] | None = None  # the first and last slice of each gap
     widest_gap: int = 0
     read_at: float | None = None  # Unix time
@@ -94,10 +94,10 @@ class Cursor(Struct, frozen=True):
     before_leap: Cursor | None = None  # while the slices after a long gap may yet prove to be misdated
     since_leap: list[int] = []  # those slices
     misdated: list[int] = []  # the ones that did
-    reading: Reading | None = None
+    reading: InputSchema | None = None
 
 
-class Entry(Struct, kw_only=True):
+class LogEntry(Struct, kw_only=True):
     """A line of the log."""
 
     label: str
@@ -142,15 +142,15 @@ class Ledger(Struct, kw_only=True):
     store: StreamSegments
     cursor: Cursor = field(default_factory=Cursor)
     versions: list[Version] = []
-    checkpoints: list[Checkpoint] = []
+    checkpoints: list[CheckpointEntry] = []
     gate: GateState = field(default_factory=GateState)
     fallback: Fallback | None = None
     base_index: int | None = None  # the slice after which the last base was written
     checkpoint_index: int | None = None  # and the last full checkpoint
-    current: Entry | None = None  # the slice that is partly done
+    current: LogEntry | None = None  # the slice that is partly done
     segment: str | None = None  # that holds it, unless it is empty
     executors_done: int = 0  # of that slice
-    last: Entry | None = None  # The log may lack it, if the trainer was killed just after this commit.
+    last: LogEntry | None = None  # The log may lack it, if the trainer was killed just after this commit.
     log_bytes: int = 0  # before `last`
     totals: dict[str, int] = {}
 
@@ -167,7 +167,7 @@ class Ledger(Struct, kw_only=True):
         yield from (self.store, self.published_store)
         yield from (version.earlier_store for version in self.versions if version.earlier_store)
 
-    def files(self) -> Iterator[File]:
+    def files(self) -> Iterator[LedgerFile]:
         yield from (file for version in self.versions for file in (version.base, version.delta) if file)
         yield from (checkpoint.file for checkpoint in self.checkpoints)
 

@@ -17,7 +17,7 @@ from graphmill.kernels.cpu.random import derive_key
 from graphmill.runtime.keyed import AdmissionPolicy, KeyedTable
 from graphmill.runtime.keyed_columns import Ids
 from graphmill.store.tensors import DTYPE_NAMES, Arrays, prefixed, read_tensors, under
-from graphmill.stream.ledger import RESTORE, Checkpoint
+from graphmill.stream.ledger import RESTORE, CheckpointEntry
 from graphmill.support.errors import InputError
 
 CHECKPOINT_FORMAT, BASE_FORMAT, DELTA_FORMAT = (f"graphmill-stream-{name}" for name in ("checkpoint", "base", "delta"))
@@ -39,7 +39,7 @@ class _CheckpointNotes(Struct):
     published: str
 
 
-class Model:
+class ModelState:
     """`tables`, `weights` and `notes` are published. `optimizer` and `state` are in checkpoints only.
 
     `notes` and `state` hold what JSON can.
@@ -126,7 +126,7 @@ class Model:
             arrays |= prefixed(f"tables/{name}/", table.take_unsaved(everything))
         return arrays, _CheckpointNotes(self._about, self.notes, self.state, self._published)
 
-    def restore(self, folder: Path, checkpoints: Sequence[Checkpoint], number: int) -> None:
+    def restore(self, folder: Path, checkpoints: Sequence[CheckpointEntry], number: int) -> None:
         """Become checkpoint `number`: the last full one before it, and each one since."""
         earlier = [checkpoint for checkpoint in checkpoints if checkpoint.number <= number]
         self.tables, self._about = {}, {}

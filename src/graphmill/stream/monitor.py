@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from graphmill.stream.ledger import Entry, Ledger
+from graphmill.stream.ledger import Ledger, LogEntry
 from graphmill.support.files import write_failed
 
 LOG, STATUS, PROMETHEUS = "log.jsonl", "status.json", "metrics.prom"
@@ -26,7 +26,7 @@ _TOTALS = {
 }
 
 
-def add_to_totals(totals: dict[str, int], entry: Entry) -> dict[str, int]:
+def add_to_totals(totals: dict[str, int], entry: LogEntry) -> dict[str, int]:
     more = 1, entry.examples + entry.late_examples, entry.missing_before, len(entry.set_aside), bool(entry.held_back)
     return {name: totals.get(name, 0) + count for name, count in zip(_TOTALS, more, strict=True)}
 

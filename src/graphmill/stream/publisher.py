@@ -13,8 +13,18 @@ import msgspec
 from graphmill.store.manifest import MANIFEST, read_manifest
 from graphmill.store.tensors import ArraySource, write_tensors
 from graphmill.stream.appending import show_to_readers
-from graphmill.stream.ledger import BASES, CHECKPOINTS, DELTAS, STORE, Checkpoint, File, Ledger, Version, write_ledger
-from graphmill.stream.model import BASE_FORMAT, CHECKPOINT_FORMAT, DELTA_FORMAT, Model
+from graphmill.stream.ledger import (
+    BASES,
+    CHECKPOINTS,
+    DELTAS,
+    STORE,
+    CheckpointEntry,
+    Ledger,
+    LedgerFile,
+    Version,
+    write_ledger,
+)
+from graphmill.stream.model import BASE_FORMAT, CHECKPOINT_FORMAT, DELTA_FORMAT, ModelState
 from graphmill.support.errors import InputError
 from graphmill.support.files import sync, write_failed
 
@@ -27,7 +37,7 @@ _OURS = re.compile(rf"{_SAVED}|\.({_SAVED}|{re.escape(MANIFEST)})\.partial")
 class Publisher:
     """If a call fails, the folder is as the last commit left it, but this object and the model are not. Start anew."""
 
-    def __init__(self, folder: Path, ledger: Ledger, model: Model, keep_bases: int | None) -> None:
+    def __init__(self, folder: Path, ledger: Ledger, model: ModelState, keep_bases: int | None) -> None:
         self.folder, self.ledger, self.model, self._keep_bases = folder, ledger, model, keep_bases
         self._committed, self._last_checkpoint = self._named(), -1
         try:
@@ -52,7 +62,7 @@ class Publisher:
         number = self._next_checkpoint()
         name = f"{CHECKPOINTS}/{number:08d}{'-full' * full}.safetensors"
         file = self._write(name, CHECKPOINT_FORMAT, *self.model.take_checkpoint(full))
-        self.ledger.checkpoints.append(Checkpoint(number, file, full))
+        self.ledger.checkpoints.append(CheckpointEntry(number, file, full))
 
     def forget_checkpoints(self, after: int) -> None:
         """Their numbers are not given out again: the files count until the next commit."""
@@ -140,13 +150,13 @@ class Publisher:
     def _next_checkpoint(self) -> int:
         return 1 + max(self._last_checkpoint, self.ledger.checkpoints[-1].number if self.ledger.checkpoints else -1)
 
-    def _write_version(self, number: int, label: str | None, everything: bool) -> File:
+    def _write_version(self, number: int, label: str | None, everything: bool) -> LedgerFile:
         arrays, notes = self.model.take_version(everything)
         folder, format = (BASES, BASE_FORMAT) if everything else (DELTAS, DELTA_FORMAT)
         return self._write(
             f"{folder}/{number:08d}.safetensors", format, arrays, {"version": number, "label": label} | notes
         )
 
-    def _write(self, name: str, format: str, arrays: Mapping[str, ArraySource], notes: object) -> File:
+    def _write(self, name: str, format: str, arrays: Mapping[str, ArraySource], notes: object) -> LedgerFile:
         checksum = write_tensors(self.folder / name, format, arrays, notes)
-        return File(name, (self.folder / name).stat().st_size, checksum)
+        return LedgerFile(name, (self.folder / name).stat().st_size, checksum)

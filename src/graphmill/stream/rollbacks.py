@@ -17,7 +17,7 @@ from graphmill.store.records import UNDATED
 from graphmill.stream.appending import truncated
 from graphmill.stream.feeds.arrivals import Rewind
 from graphmill.stream.ledger import STORE, VERSION, GateState, Ledger, Version, read_ledger
-from graphmill.stream.model import Model
+from graphmill.stream.model import ModelState
 from graphmill.stream.publisher import Publisher
 from graphmill.support.documents import read_document, write_document
 from graphmill.support.errors import InputError, suggest
@@ -70,7 +70,7 @@ def serve_request(publisher: Publisher) -> bool:
         request = read_document(path, _Request, _FORMAT, _VERSION, remedy="Ask for the rollback again.")
         target = None if _outcome(ledger, request) else _target(publisher.folder, ledger, None, request.to)
         if target:  # A damaged checkpoint must show before the trainer's own model is given up.
-            Model(AdmissionPolicy(), 0).restore(publisher.folder, ledger.checkpoints, target.checkpoint)
+            ModelState(AdmissionPolicy(), 0).restore(publisher.folder, ledger.checkpoints, target.checkpoint)
     except InputError as error:
         log.warning(f"no rollback: {error}")
         target = None
@@ -131,7 +131,7 @@ def _try_alone(folder: Path) -> bool:
             stack.enter_context(exclusive(folder))
         except FolderLocked:
             return False
-        serve_request(Publisher(folder, read_ledger(folder), Model(AdmissionPolicy(), 0), keep_bases=None))
+        serve_request(Publisher(folder, read_ledger(folder), ModelState(AdmissionPolicy(), 0), keep_bases=None))
     return True
 
 

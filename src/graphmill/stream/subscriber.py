@@ -14,7 +14,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.keyed_columns import KeyedColumns
 from graphmill.store.segments import unpack_strings
 from graphmill.store.tensors import Arrays, read_tensors, under
-from graphmill.stream.ledger import RESTORE, File, Ledger, Version, read_ledger
+from graphmill.stream.ledger import RESTORE, Ledger, LedgerFile, Version, read_ledger
 from graphmill.stream.model import BASE_FORMAT, DELTA_FORMAT
 from graphmill.support.errors import InputError, suggest
 
@@ -127,6 +127,6 @@ class Subscriber:
             model._apply(*self._read(version.delta, DELTA_FORMAT))
         return model
 
-    def _read(self, file: File | None, format: str) -> tuple[Arrays, Any]:
+    def _read(self, file: LedgerFile | None, format: str) -> tuple[Arrays, Any]:
         assert file
         return read_tensors(file.path(self.folder), format, remedy=RESTORE, mapped=True, checksum=file.checksum)

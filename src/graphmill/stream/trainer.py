@@ -18,10 +18,10 @@ from graphmill.sources.segment_reader import SegmentReader
 from graphmill.store.records import Records
 from graphmill.stream.config import Config, load_config
 from graphmill.stream.executors.base import Context, Slice, Stopped
-from graphmill.stream.executors.registry import Step, build_steps
-from graphmill.stream.leader import Leader, Order, leading
-from graphmill.stream.ledger import STORE, Checkpoint, Entry, is_stream, read_ledger
-from graphmill.stream.model import Model
+from graphmill.stream.executors.registry import PipelineStep, build_steps
+from graphmill.stream.leader import Command, Leader, leading
+from graphmill.stream.ledger import STORE, CheckpointEntry, LogEntry, is_stream, read_ledger
+from graphmill.stream.model import ModelState
 from graphmill.stream.summary import summarise_stream
 from graphmill.support.errors import InputError
 from graphmill.support.threads import set_threads
@@ -62,16 +62,16 @@ def _stream(ranks: Ranks, request: _Request) -> dict[str, Any]:
         if threads := request.threads or config.written.train_thread_num:
             set_threads(threads)
         steps = build_steps(config)
-        model, history = Model(config.limits, config.written.seed), SegmentReader(config.out / STORE)
+        model, history = ModelState(config.limits, config.written.seed), SegmentReader(config.out / STORE)
         if ranks.rank == 0 and not is_stream(config.out):  # What an executor refuses then leaves no folder.
             _start(steps, Context(config, model, history, ranks, stop))
         with leading(config, until, model, history) if ranks.rank == 0 else nullcontext() as leader:
-            Trainer(steps, Context(config, model, history, ranks, stop), leader).run()
+            StreamTrainer(steps, Context(config, model, history, ranks, stop), leader).run()
     return summarise_stream(config.out) if ranks.rank == 0 else {}
 
 
-class Trainer:
-    def __init__(self, steps: list[Step], context: Context, leader: Leader | None) -> None:
+class StreamTrainer:
+    def __init__(self, steps: list[PipelineStep], context: Context, leader: Leader | None) -> None:
         self._steps, self._context, self._leader = steps, context, leader
         self._ranks, self._model, self._out = context.ranks, context.model, context.config.out
 
@@ -88,7 +88,7 @@ class Trainer:
             leader.begin()
         # On a network's file system, the ledger that another rank reads may be an older one.
         known = leader and (leader.ledger.identity, leader.ledger.checkpoints)
-        identity, checkpoints = self._ranks.broadcast_json(known, tuple[str, list[Checkpoint]])
+        identity, checkpoints = self._ranks.broadcast_json(known, tuple[str, list[CheckpointEntry]])
         if not leader:
             if not is_stream(self._out) or read_ledger(self._out).identity != identity:
                 raise InputError(
@@ -108,16 +108,16 @@ class Trainer:
                     log.info("stopped in the middle of a slice, which the next start takes up")
                     return
 
-    def _next_order(self, stop: StopRequest) -> Order:
+    def _next_order(self, stop: StopRequest) -> Command:
         if self._ranks.size > 1:  # It also keeps rank 0 from retiring files that another rank is still reading.
             stop.signal = max(self._ranks.all_gather_json(stop.signal))
         order = self._leader.next_order(stop) if self._leader else None
-        return order if order and self._ranks.size == 1 else self._ranks.broadcast_json(order, Order)
+        return order if order and self._ranks.size == 1 else self._ranks.broadcast_json(order, Command)
 
-    def _restore(self, checkpoints: list[Checkpoint]) -> None:
+    def _restore(self, checkpoints: list[CheckpointEntry]) -> None:
         self._model.restore(self._out, checkpoints, checkpoints[-1].number)
 
-    def _learn(self, order: Order) -> None:
+    def _learn(self, order: Command) -> None:
         context, entry = self._context, order.entry
         assert entry and order.store
         context.history.show(order.store)
@@ -136,7 +136,7 @@ class Trainer:
         entry.evicted = self._model.evict(entry.index)
         self._commit(entry, len(self._steps), final=True)
 
-    def _commit(self, entry: Entry, executors_done: int, final: bool) -> None:
+    def _commit(self, entry: LogEntry, executors_done: int, final: bool) -> None:
         if self._leader:
             self._leader.commit(entry, executors_done, final)
         else:
@@ -144,7 +144,7 @@ class Trainer:
         self._ranks.barrier()
 
 
-def _start(steps: list[Step], context: Context) -> None:
+def _start(steps: list[PipelineStep], context: Context) -> None:
     for step in sorted(steps, key=lambda step: step.starts_last):
         step.executor.start(context)
         context.model.check(step.place)
@@ -157,7 +157,7 @@ def _last_slice(config: Config, until: str | None) -> int | None:
     return index if config.end is None else min(index, config.end)
 
 
-def _checked(step: Step, metrics: Mapping[str, float] | None) -> dict[str, float]:
+def _checked(step: PipelineStep, metrics: Mapping[str, float] | None) -> dict[str, float]:
     try:
         numbers = {
             step.prefix + str(name): float(value) for name, value in (metrics or {}).items() if value is not None

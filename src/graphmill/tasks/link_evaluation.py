@@ -9,7 +9,7 @@ from graphmill.ranking.lists import CandidateLists
 from graphmill.ranking.sweep import sweep
 from graphmill.ranking.top_k import TopK
 from graphmill.runtime.ranks import Ranks
-from graphmill.settings.gnn import Settings
+from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.edge_lists import EdgePairs
 from graphmill.support.errors import InputError
 from graphmill.tasks.examples.links import LinkExamples
@@ -32,7 +32,7 @@ def link_metrics(k: int) -> tuple[str, ...]:
 class LinkEvaluation:
     """A held-out split's queries and negatives, which are the same for every epoch, model and baseline."""
 
-    def __init__(self, links: LinkExamples, split: str, settings: Settings) -> None:
+    def __init__(self, links: LinkExamples, split: str, settings: GnnSettings) -> None:
         self.links, self.k = links, settings.top_k
         earlier = links.held_out.get("valid") if split == "test" and not settings.repeats else None
         keys, before = _keys(links.held_out.get(split)), _keys(earlier)

@@ -11,7 +11,7 @@ from torch import Tensor
 from graphmill.inference.base import InferenceOptions
 from graphmill.sampling import Batch, Batches, pair_batches
 from graphmill.sampling.edge_columns import plain_times
-from graphmill.settings.gnn import Settings
+from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.base import GraphSource
 from graphmill.sources.edge_lists import times_to_split
 from graphmill.sources.times import times_of
@@ -37,7 +37,7 @@ class LinkScores(NamedTuple):
 
 
 class LinkTask:
-    def __init__(self, links: LinkExamples, settings: Settings) -> None:
+    def __init__(self, links: LinkExamples, settings: GnnSettings) -> None:
         self.links, self.settings, self.metrics = links, settings, link_metrics(settings.top_k)
         self.held_out = HELD_OUT if settings.task == "link" else HELD_OUT[:1]
         train = links.train

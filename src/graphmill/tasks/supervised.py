@@ -7,7 +7,7 @@ from torch import Tensor
 
 from graphmill.inference.base import InferenceOptions
 from graphmill.sampling import Batch, Batches
-from graphmill.settings.gnn import Settings
+from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.base import GraphSource, items_of
 from graphmill.tasks.base import HELD_OUT, Evaluable
 from graphmill.tasks.examples.base import ExampleQuery, Examples
@@ -18,7 +18,7 @@ from graphmill.tasks.targets import Metrics, Target
 class SupervisedTask:
     held_out = HELD_OUT
 
-    def __init__(self, examples: Examples, target: Target, settings: Settings) -> None:
+    def __init__(self, examples: Examples, target: Target, settings: GnnSettings) -> None:
         self.examples, self.target, self.metrics = examples, target, target.metrics
         train = examples.splits["train"]
         target.name_positive(settings.positive)

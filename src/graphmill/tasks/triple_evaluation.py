@@ -12,7 +12,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.sources.triples import KnowledgeGraph, Triples
 from graphmill.support.errors import InputError
 from graphmill.tasks.metrics import rank_metrics
-from graphmill.tasks.triples import Ranking, TripleDecoder, sample_entities, unseen_sample
+from graphmill.tasks.triples import TripleDecoder, TripleQueries, sample_entities, unseen_sample
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,13 @@ class EvalOptions:
 def evaluate(decoder: TripleDecoder, graph: KnowledgeGraph, options: EvalOptions) -> dict[str, Any]:
     triples, left_out = unseen_sample(graph, options.split, options.triples, options.seed)
     # Compiling, and loading a GPU's kernels, is not part of the time.
-    Ranking(graph, triples[:1], decoder.on_device is not None, np.zeros(1, np.int64)).ranks(decoder)
+    TripleQueries(graph, triples[:1], decoder.on_device is not None, np.zeros(1, np.int64)).ranks(decoder)
     started = time.perf_counter()
     candidates = sample_entities(graph.entities, options.candidates, options.seed)
     if options.same_type:
         ranks = _ranks_within_types(decoder, graph, triples, options.filtered, candidates)
     else:
-        ranks = Ranking(graph, triples, options.filtered, candidates).ranks(decoder, show=True)
+        ranks = TripleQueries(graph, triples, options.filtered, candidates).ranks(decoder, show=True)
     results: dict[str, Any] = rank_metrics(ranks) | {"eval_seconds": time.perf_counter() - started}
     results |= {"split": options.split, "filtered": options.filtered, "triples": len(triples), "seen_triples": left_out}
     results["candidates"] = graph.entities if candidates is None else len(candidates)
@@ -62,7 +62,9 @@ def _ranks_within_types(
     for kind in np.unique(asked):
         members = np.flatnonzero(types == kind) if candidates is None else candidates[types[candidates] == kind]
         rows = (asked == kind).any(1)
-        ranks[asked == kind] = Ranking(graph, triples[rows], filtered, members).ranks(decoder)[asked[rows] == kind]
+        ranks[asked == kind] = TripleQueries(graph, triples[rows], filtered, members).ranks(decoder)[
+            asked[rows] == kind
+        ]
     return ranks
 
 

@@ -24,7 +24,7 @@ log = logging.getLogger("graphmill")
 
 
 class DeviceRanker(Protocol):
-    def ranks(self, ranking: Ranking, show: bool) -> Array:
+    def ranks(self, ranking: TripleQueries, show: bool) -> Array:
         """Of each of `ranking.answers`."""
 
 
@@ -36,7 +36,7 @@ class TripleDecoder(Decoder, Protocol):
         """What ranks in place of the CPU's sweep."""
 
 
-class Ranking:
+class TripleQueries:
     """Both queries of each triple. It is built once, and can rank any number of models."""
 
     def __init__(
@@ -49,8 +49,8 @@ class Ranking:
         self._order = np.argsort(keys, kind="stable")
         self.keys, self.answers = keys[self._order], answers[self._order]
 
-    def filtering_test(self) -> Ranking:
-        return Ranking(self.graph, self.triples, self.filtered, self.candidates)
+    def filtering_test(self) -> TripleQueries:
+        return TripleQueries(self.graph, self.triples, self.filtered, self.candidates)
 
     @cached_property
     def known(self) -> CandidateLists | None:

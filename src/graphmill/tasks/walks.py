@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from graphmill.layers import ops
 from graphmill.sampling import Batch, Batches, batches, random_walks
-from graphmill.settings.gnn import Settings
+from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.base import SHARE
 from graphmill.sources.edge_lists import EdgePairs, edge_set
 from graphmill.store import EDGE, NODE, WEIGHT, Graph, NodeSet
@@ -24,7 +24,7 @@ WALKS, NEGATIVES = "walks", "negatives"
 class WalkTask(LinkTask):
     """It is judged as a link predictor is. An epoch starts a walk at each node that has an edge."""
 
-    def __init__(self, links: LinkExamples, settings: Settings) -> None:
+    def __init__(self, links: LinkExamples, settings: GnnSettings) -> None:
         super().__init__(links, settings)
         firsts = np.cumsum([0, *(nodes.count for nodes in links.graph.node_sets.values())])
         self._walked = _as_one_type(links.graph, dict(zip(links.graph.node_sets, firsts, strict=False)))

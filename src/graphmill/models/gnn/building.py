@@ -11,7 +11,7 @@ from torch import nn
 from graphmill.layers.scaling import Scaling
 from graphmill.layers.stack import Stack
 from graphmill.models.registry import find_model
-from graphmill.settings.gnn import ATTENTION_MODELS, MEAN_MODELS, MODEL_NAMES, Settings
+from graphmill.settings.gnn import ATTENTION_MODELS, MEAN_MODELS, MODEL_NAMES, GnnSettings
 from graphmill.store import WEIGHT
 from graphmill.support.errors import InputError
 
@@ -19,20 +19,20 @@ MAX_WEIGHTS = 1 << 30
 
 
 @contextmanager
-def seeded(settings: Settings) -> Iterator[None]:
+def seeded(settings: GnnSettings) -> Iterator[None]:
     """What is built inside has the weights that the seed decides. PyTorch's generator is left as it was."""
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(settings.seed)
         yield
 
 
-def check_weight_count(settings: Settings, features: int, outputs: int, edge_types: int = 1) -> None:
+def check_weight_count(settings: GnnSettings, features: int, outputs: int, edge_types: int = 1) -> None:
     each = settings.hidden * (features + outputs + max(0, settings.layers - 2) * settings.hidden)
     if (weights := (1 + edge_types) * each) > MAX_WEIGHTS:
         raise InputError(f"the model would have {weights:,} weights; the limit is {MAX_WEIGHTS:,}. Lower --hidden.")
 
 
-def build_stack(settings: Settings, features: int, outputs: int, scaling: Scaling) -> Stack:
+def build_stack(settings: GnnSettings, features: int, outputs: int, scaling: Scaling) -> Stack:
     """A built-in model whose last layer gives the logits."""
     check_weight_count(settings, features, outputs)
     with seeded(settings):
@@ -43,7 +43,7 @@ def build_stack(settings: Settings, features: int, outputs: int, scaling: Scalin
 
 
 def build_encoder(
-    settings: Settings, edges: dict[str, tuple[str, str]], widths: dict[str, int]
+    settings: GnnSettings, edges: dict[str, tuple[str, str]], widths: dict[str, int]
 ) -> tuple[nn.Module, bool]:
     """For inputs that are already scaled: the layers, and whether they take and give dicts by node type."""
     (single, typed), hidden, options = find_model(settings.model), settings.hidden, _options(settings)
@@ -62,7 +62,7 @@ def takes_option(kind: type, name: str) -> bool:
     return name in parameters or any(one.kind == one.VAR_KEYWORD for one in parameters.values())
 
 
-def _options(settings: Settings) -> dict[str, Any]:
+def _options(settings: GnnSettings) -> dict[str, Any]:
     options: dict[str, Any] = {
         "norm": settings.norm,
         "residual": settings.residual,

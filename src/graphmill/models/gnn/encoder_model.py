@@ -29,7 +29,7 @@ from graphmill.sampling.block import to_tensor
 from graphmill.sampling.edge_columns import plain_times
 from graphmill.sampling.neighborhoods import Frontier
 from graphmill.sampling.rows import Table
-from graphmill.settings.gnn import Settings
+from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.base import GraphSource, SnapshotSource, Stage
 from graphmill.sources.message_graph import featured_graph
 from graphmill.sources.times import end_of_time
@@ -48,7 +48,7 @@ _PIECE_EDGES = 1 << 14
 class EncoderModel(NeuralModel):
     module: Network
 
-    def __init__(self, spec: ModelSpec, settings: Settings, held: int | None = None) -> None:
+    def __init__(self, spec: ModelSpec, settings: GnnSettings, held: int | None = None) -> None:
         super().__init__(spec, settings)
         self.module = Network(spec, settings, held)
         self.learned = {name: one for name, one in self.module.named_inputs() if one.learns}

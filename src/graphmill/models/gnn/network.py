@@ -13,7 +13,7 @@ from graphmill.models.gnn.inputs import NodeInput
 from graphmill.models.spec import ModelSpec
 from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.sampling import Block, Rows
-from graphmill.settings.gnn import Settings
+from graphmill.settings.gnn import GnnSettings
 from graphmill.support.errors import InputError
 
 
@@ -21,7 +21,7 @@ class Network(nn.Module):
     body: nn.Module | None
     run: tuple[RunFolder, RunRecord] | None = None  # where `load_model` found it
 
-    def __init__(self, spec: ModelSpec, settings: Settings, held: int | None = None) -> None:
+    def __init__(self, spec: ModelSpec, settings: GnnSettings, held: int | None = None) -> None:
         """On a partition, `held` is this rank's number of nodes."""
         super().__init__()
         width, walks = settings.hidden, settings.model == "node2vec"

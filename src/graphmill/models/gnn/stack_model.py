@@ -13,7 +13,7 @@ from graphmill.models.gnn.base import NeuralModel
 from graphmill.models.gnn.building import build_stack
 from graphmill.models.spec import ModelSpec
 from graphmill.sampling import Batch
-from graphmill.settings.gnn import Settings
+from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.base import GraphSource
 from graphmill.store import FEATURES, NODE
 from graphmill.tasks.examples.base import ExampleQuery
@@ -22,7 +22,7 @@ from graphmill.tasks.examples.base import ExampleQuery
 class StackModel(NeuralModel):
     module: Stack
 
-    def __init__(self, spec: ModelSpec, settings: Settings) -> None:
+    def __init__(self, spec: ModelSpec, settings: GnnSettings) -> None:
         super().__init__(spec, settings)
         self.module = build_stack(settings, spec.nodes[NODE].features, spec.outputs, spec.nodes[NODE].scaling)
 

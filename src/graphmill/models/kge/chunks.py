@@ -15,7 +15,7 @@ from graphmill.kernels.cpu.embedding.draws import assemble, draw_uniform, shuffl
 from graphmill.kernels.cpu.embedding.packing import Layout, pack_chunk, pack_shuffled_steps
 from graphmill.kernels.cpu.jit import Array, frozen
 from graphmill.kernels.cpu.random import derive_key
-from graphmill.settings.kge import Settings
+from graphmill.settings.kge import KgeSettings
 from graphmill.sources.triples import KnowledgeGraph, Triples
 from graphmill.store import id_dtype
 from graphmill.support.errors import InputError
@@ -39,7 +39,7 @@ class Chunk(NamedTuple):
 
 
 class ChunkSampler:
-    def __init__(self, graph: KnowledgeGraph, settings: Settings, one_relation: bool) -> None:
+    def __init__(self, graph: KnowledgeGraph, settings: KgeSettings, one_relation: bool) -> None:
         triples = graph.train
         self.triples, self.settings, self.entities = triples, settings, graph.entities
         self.negatives = graph.entities if settings.negatives == "all" else settings.negatives
@@ -228,7 +228,7 @@ def _frequencies(triples: Triples, entities: int) -> Array:
     return shares
 
 
-def _triple_weights(graph: KnowledgeGraph, triples: Triples, settings: Settings) -> Array | None:
+def _triple_weights(graph: KnowledgeGraph, triples: Triples, settings: KgeSettings) -> Array | None:
     weights = triples.weights if settings.use_weights else None
     if weights is not None and len(weights) and not (weights.min() >= 0 and 0 < weights.max() < np.inf):
         raise InputError(

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from graphmill.kernels.cpu.embedding.losses import margin_loss, mask_positives, softmax_loss
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.chunks import Chunk
-from graphmill.settings.kge import Settings
+from graphmill.settings.kge import KgeSettings
 
 
 class Loss(NamedTuple):
-    settings: Settings
+    settings: KgeSettings
     gamma: float
     chunk: Chunk
 

@@ -101,7 +101,7 @@ def _listed_or_filed(ids: str | Path | Iterable[object] | None) -> tuple[list[st
 
 def _predict(ranks: Ranks, request: _Request) -> dict[str, Any]:
     """Every rank runs this. Rank 0 alone reads the run and writes the file."""
-    query, leads = request.query, ranks.rank == 0
+    query, is_main = request.query, ranks.rank == 0
     load_plugins(request.plugins if ranks.rank and not ranks.launched else ())
     peak_before = resident_memory().peak
     ranks.require_equal(
@@ -115,7 +115,7 @@ def _predict(ranks: Ranks, request: _Request) -> dict[str, Any]:
         }
     )
     inputs = query.ids_file, query.candidates_file
-    file = TableFile(request.out, force=request.force, verbatim=request.verbatim, inputs=inputs) if leads else None
+    file = TableFile(request.out, force=request.force, verbatim=request.verbatim, inputs=inputs) if is_main else None
     tables = _of_stream(ranks, request) if is_stream(request.run) else _of_run(ranks, request)
     if file:
         with file.writing() as write:

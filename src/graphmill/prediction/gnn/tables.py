@@ -13,7 +13,8 @@ from graphmill.inference.scratch import ScratchFile
 from graphmill.kernels.cpu.jit import Array
 from graphmill.prediction.gnn.published import PublishedPredictor
 from graphmill.prediction.gnn.run_predictor import RunPredictor
-from graphmill.sources.ids import IdIndex, ids_of, read_id_file
+from graphmill.sources.id_files import read_id_file
+from graphmill.sources.ids import IdIndex, ids_of
 from graphmill.store import NODE, Text
 from graphmill.store.arrays import gather_mapped
 from graphmill.store.columns import names_to_arrow

@@ -61,6 +61,7 @@ class PartitionedStack(SplitLayers):
         }
 
     def stop(self) -> None:
+        self._training_stages = {}
         del self._features
 
     def _prepare(self, seeds: Batches) -> None:

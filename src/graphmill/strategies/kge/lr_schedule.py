@@ -5,7 +5,7 @@ Adagrad's own steps shrink too slowly: while they are large, their noise hides a
 
 import numpy as np
 
-from graphmill.settings.kge import Settings
+from graphmill.settings.kge import KgeSettings
 
 _LEAST_GAIN = 0.002  # of validation MRR. A round that gains less is a plateau.
 _DROP, _DROPS = 0.35, 4  # The scale falls by this factor at a plateau, and the run ends at the fourth.
@@ -13,7 +13,7 @@ _LAST_SCALE = 0.02
 
 
 class LrSchedule:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: KgeSettings) -> None:
         self.settings = settings
         self.state = np.zeros(3)  # plateaus so far, the best MRR, the step of the last judgement. A checkpoint has it.
 

@@ -21,14 +21,14 @@ from graphmill.runtime.loop import StepTotals, Validation
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.signals import StopRequest
 from graphmill.runtime.trace import NO_RECORDER
-from graphmill.settings.kge import Settings
+from graphmill.settings.kge import KgeSettings
 from graphmill.sources.triples import KnowledgeGraph
 from graphmill.store.tensors import Arrays, ArraySource
 from graphmill.strategies.kge.lr_schedule import LrSchedule
 from graphmill.support.errors import NotFinite
 from graphmill.support.threads import parallel_ranges, thread_count
 from graphmill.tasks.metrics import rank_metrics
-from graphmill.tasks.triples import Ranking, sample_entities, unseen_sample
+from graphmill.tasks.triples import TripleQueries, sample_entities, unseen_sample
 
 if TYPE_CHECKING:
     from graphmill.strategies.kge.gpu import GpuSteps
@@ -200,9 +200,9 @@ class KgeTrainer:
         return self.lr_schedule.scale(step / self.steps_per_epoch)
 
 
-def _validation(graph: KnowledgeGraph, settings: Settings) -> Ranking:
+def _validation(graph: KnowledgeGraph, settings: KgeSettings) -> TripleQueries:
     """The same sample each time, so that rounds differ by their weights alone. Validation steers the learning rate and
     picks the model, so its filter knows nothing of the test triples."""
     triples, _ = unseen_sample(graph, "valid", settings.valid_triples, settings.seed)
     candidates = sample_entities(graph.entities, settings.valid_candidates, settings.seed)
-    return Ranking(graph, triples, True, candidates, with_test=False)
+    return TripleQueries(graph, triples, True, candidates, with_test=False)

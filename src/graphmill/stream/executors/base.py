@@ -19,8 +19,8 @@ from graphmill.runtime.signals import StopRequest
 from graphmill.sources.segment_reader import SegmentReader
 from graphmill.store.records import NODE_COLUMNS, Records, last_rows
 from graphmill.stream.config import Config
-from graphmill.stream.ledger import FeatureSchema, Reading
-from graphmill.stream.model import Model
+from graphmill.stream.ledger import FeatureSchema, InputSchema
+from graphmill.stream.model import ModelState
 from graphmill.support.threads import parallel_ranges, thread_count
 
 _Result = TypeVar("_Result")
@@ -49,7 +49,7 @@ class Slice:
     index: int  # One more for each interval, whether or not it had data.
     records: Records
     schema: FeatureSchema | None = None  # of the stream's features so far
-    reading: Reading | None = None
+    reading: InputSchema | None = None
 
     @cached_property
     def ids(self) -> Array:
@@ -87,7 +87,9 @@ class Slice:
 class Context:
     """Every rank has the whole `model`. An executor must leave it the same on all; rank 0's is published."""
 
-    def __init__(self, config: Config, model: Model, history: SegmentReader, ranks: Ranks, stop: StopRequest) -> None:
+    def __init__(
+        self, config: Config, model: ModelState, history: SegmentReader, ranks: Ranks, stop: StopRequest
+    ) -> None:
         self.config, self.model, self.history, self.ranks, self.stop = config, model, history, ranks, stop
         self.seed, self.admitted = config.written.seed, 0
         self._slice = Slice("", 0, Records())

@@ -14,9 +14,9 @@ from graphmill.stream.config_file import Key
 from graphmill.stream.executors.base import Context, Executor, Slice
 from graphmill.stream.executors.learner import KIND, TRAINED
 from graphmill.stream.feeds.arrivals import HISTORY
-from graphmill.stream.feeds.reading import Reader
+from graphmill.stream.feeds.reading import SliceReader
 from graphmill.stream.feeds.remote import Location
-from graphmill.stream.ledger import Reading
+from graphmill.stream.ledger import InputSchema
 
 _Count = Annotated[int, Meta(ge=1, le=2**53)] | Literal["all"]
 
@@ -47,12 +47,12 @@ class Evaluate(Executor):
             raise config.file.fault(self._key, "has no model to evaluate. Add a `kge` or a `gnn` executor.")
         self._read_fixed(kind, None)
 
-    def _read_fixed(self, kind: str, reading: Reading | None) -> None:
+    def _read_fixed(self, kind: str, reading: InputSchema | None) -> None:
         """With its ids and labels spelled as the stream's are."""
         config = self._config
         like = reading and (reading.ids, reading.numeric_labels or reading.labels, reading.unlabelled)
         if self._options.data and (self._fixed is None or like != self._read_as):
-            reader = Reader(replace(config.data, feature_columns=[], categorical=[]), reading=reading)
+            reader = SliceReader(replace(config.data, feature_columns=[], categorical=[]), reading=reading)
             with Location(config.locate(self._options.data), config.data.storage_options).local([""]) as [path]:
                 self._fixed, self._read_as = _read(reader, path, kind), like
             if not len(self._fixed.sources if kind == "kge" else self._fixed.labels):
@@ -78,5 +78,5 @@ class Evaluate(Executor):
         return score_labels(records, context, examples, seed, dated=not self._fixed)
 
 
-def _read(reader: Reader, path: Path, kind: str) -> Records:
+def _read(reader: SliceReader, path: Path, kind: str) -> Records:
     return join([reader.read_edges(path) if kind == "kge" else reader.read_nodes(path, None)])

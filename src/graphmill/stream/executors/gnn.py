@@ -21,7 +21,7 @@ from graphmill.models.gnn.building import build_stack
 from graphmill.models.gnn.stream_model import NODES, StreamModel, copy_overlap, in_order
 from graphmill.runtime.loop import StepTotals
 from graphmill.runtime.signals import StopRequest
-from graphmill.settings.gnn import END, OWN_TIME, Settings, make_settings
+from graphmill.settings.gnn import END, OWN_TIME, GnnSettings, make_settings
 from graphmill.store import Categories, Text
 from graphmill.store.records import Records, distinct, last_rows
 from graphmill.strategies.gnn.base import Resources
@@ -79,7 +79,7 @@ class TrainGnn(Learner):
         kinds = {one if isinstance(one, str) else one.get("class") for one in config.written.executor}
         if config.data.weight is not None and kinds <= {"gnn", "evaluate"}:
             raise config.file.fault(("data", "weight"), "cannot be used: `gnn` weighs all edges alike. Leave it out.")
-        if (name := self.convert(Settings, self.given).model) not in _MODELS:
+        if (name := self.convert(GnnSettings, self.given).model) not in _MODELS:
             raise self.fault(
                 f"{name[:80]} cannot be trained on a stream. Choose sage, gcn, gin, gat or gatv2.", "model"
             )

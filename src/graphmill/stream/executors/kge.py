@@ -15,7 +15,7 @@ from graphmill.models.kge.scores.base import ENTITIES, ScoreFunction
 from graphmill.models.kge.scores.registry import built_in
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import CHECKPOINT, NAMES, RunFolder
-from graphmill.settings.kge import Settings, make_settings, model_name
+from graphmill.settings.kge import KgeSettings, make_settings, model_name
 from graphmill.sources.vocabularies import Vocabularies
 from graphmill.store.records import ALL, Records, join
 from graphmill.store.tensors import Arrays, ArraySource, pieces
@@ -28,7 +28,7 @@ from graphmill.stream.executors.working_set import WorkingSet, table_names
 from graphmill.stream.feeds.arrivals import HISTORY
 from graphmill.support.errors import InputError
 from graphmill.tasks.metrics import rank_metrics
-from graphmill.tasks.triples import Ranking, sample
+from graphmill.tasks.triples import TripleQueries, sample
 from graphmill.training.kge.defaults import slice_settings
 from graphmill.training.kge.run_files import read_record, read_weights
 
@@ -63,7 +63,7 @@ class TrainKge(Learner):
                 self.given["model"] = model_name(str(self.given["model"]))
         except InputError as error:
             raise self.fault(str(error), "model") from None
-        if self.convert(Settings, self.given).model == "custom":
+        if self.convert(KgeSettings, self.given).model == "custom":
             raise self.fault("a score of your own needs an executor of your own. Choose a built-in one.", "model")
 
     def start(self, context: Context) -> None:
@@ -116,7 +116,7 @@ class TrainKge(Learner):
         work.write(score, self.finite(rows), accumulators)
         return figures
 
-    def _settings(self, context: Context) -> Settings:
+    def _settings(self, context: Context) -> KgeSettings:
         entities = len(context.model.tables.get(ENTITIES, ()))
         try:
             return slice_settings(self._inherited | self.given, entities, context.history.edges)
@@ -136,7 +136,7 @@ def rank_triples(
     ranks = np.full((work.unknown, 2), (len(work.entities) + 1) / 2)
     if work.graph:
         triples = work.graph.train[context.ranks.local_slice(len(work.graph.train))]
-        own = Ranking(work.graph, triples, False, None).ranks(Embeddings.of(score, work.read(score, "rows")))
+        own = TripleQueries(work.graph, triples, False, None).ranks(Embeddings.of(score, work.read(score, "rows")))
         ranks = np.concatenate([ranks, *context.ranks.all_gather(own)])
     return rank_metrics(ranks) | {"unknown": work.unknown / len(ranks), "candidates": len(work.entities)}
 

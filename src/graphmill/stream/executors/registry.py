@@ -47,7 +47,7 @@ class _Common(Struct, rename={"kind": "class"}):
 
 
 @dataclass(frozen=True)
-class Step:
+class PipelineStep:
     executor: Executor
     name: str  # in the timings
     prefix: str  # of its metrics
@@ -69,8 +69,8 @@ def register(name: str) -> Callable[[_Class], _Class]:
     return note
 
 
-def build_steps(config: Config) -> list[Step]:
-    file, steps, reported = config.file, list[Step](), list[str]()
+def build_steps(config: Config) -> list[PipelineStep]:
+    file, steps, reported = config.file, list[PipelineStep](), list[str]()
     for at, module in enumerate(config.written.imports):
         _import(config, module, ("imports", at))
     for at, written in enumerate(config.written.executor):
@@ -92,14 +92,14 @@ def build_steps(config: Config) -> list[Step]:
         else:
             executor = _build_own(config, _find(config, common.kind, (*key, "class")), options, key, names)
         publishes, name = common.publish or common.is_dump_all_model, common.name or common.kind
-        steps.append(Step(executor, name, prefix, file.place(key), publishes, common.kind == "evaluate", at))
+        steps.append(PipelineStep(executor, name, prefix, file.place(key), publishes, common.kind == "evaluate", at))
     gate = config.written.gate
     if gate and gate.metric not in reported and all(type(s.executor).__module__.startswith(__package__) for s in steps):
         raise file.fault(("gate", "metric"), f"no executor reports {gate.metric!r}. {suggest(gate.metric, reported)}")
     return _in_order(steps, gate.metric if gate else None)
 
 
-def _in_order(steps: list[Step], gated: str | None) -> list[Step]:
+def _in_order(steps: list[PipelineStep], gated: str | None) -> list[PipelineStep]:
     """The first `evaluate` of the slice precedes the learners, or it would score what has just been learned. One of a
     fixed table that the gate goes by follows them, or it would blame each slice for the one before."""
 

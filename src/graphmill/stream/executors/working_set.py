@@ -18,7 +18,7 @@ from graphmill.store import EDGE, NODE, RELATION, WEIGHT, Categories, EdgeSet, G
 from graphmill.store.records import Records
 from graphmill.store.segments import by_target
 from graphmill.store.tensors import Arrays
-from graphmill.stream.model import Model
+from graphmill.stream.model import ModelState
 from graphmill.tasks.triples import sample_entities
 
 
@@ -30,7 +30,7 @@ def table_names(score: ScoreFunction, name: str) -> list[str]:
 class WorkingSet:
     """Triples with an id that has no row are left out. `others` more entities are drawn from the table."""
 
-    def __init__(self, model: Model, records: Records, others: int | None, seed: int, ranks: Ranks) -> None:
+    def __init__(self, model: ModelState, records: Records, others: int | None, seed: int, ranks: Ranks) -> None:
         self._model, entities = model, model.tables[ENTITIES]
         slots = entities.find(records.ids.to_pylist())
         relations = model.tables[RELATIONS].find(records.relation_names.to_pylist())

@@ -11,7 +11,7 @@ HISTORY = "history"  # The label of the slice that holds what came before the st
 
 
 @dataclass(frozen=True)
-class Fault:
+class RejectedInput:
     label: str
     message: str
 
@@ -27,7 +27,7 @@ class Arrival:
     ready_at: float | None = None  # Unix time
     read_seconds: float = 0.0
     missing: int = 0  # slices that were skipped just before it
-    set_aside: list[Fault] = field(default_factory=list)
+    set_aside: list[RejectedInput] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
 
 

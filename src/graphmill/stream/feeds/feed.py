@@ -19,13 +19,13 @@ from graphmill.store.records import UNDATED, Records, join
 from graphmill.stream.appending import as_catalogue
 from graphmill.stream.config import EARLIER, Config
 from graphmill.stream.feeds.arrivals import HISTORY, Arrival, Rewind, Waiting
-from graphmill.stream.feeds.folders import Folders
+from graphmill.stream.feeds.folders import FolderFeed
 from graphmill.stream.feeds.gaps import advance
 from graphmill.stream.feeds.growing import until_written
-from graphmill.stream.feeds.reading import Reader
+from graphmill.stream.feeds.reading import SliceReader
 from graphmill.stream.feeds.remote import Location, Unreachable
 from graphmill.stream.feeds.table import replay
-from graphmill.stream.ledger import Cursor, Reading
+from graphmill.stream.ledger import Cursor, InputSchema
 from graphmill.support.threads import run_serially
 
 _RETRIES = 5  # after a file system's failure, each after twice as long a pause
@@ -38,8 +38,8 @@ log = logging.getLogger("graphmill")
 class Feed:
     def __init__(self, config: Config, cursor: Cursor, until: int | None) -> None:
         self._config, self._cursor, self._until = config, cursor, until
-        data, self._reader = config.data, Reader(config.data, cursor.features, cursor.headings, config.interval)
-        self._reader.reading = Reading() if cursor.index is None else cursor.reading
+        data, self._reader = config.data, SliceReader(config.data, cursor.features, cursor.headings, config.interval)
+        self._reader.reading = InputSchema() if cursor.index is None else cursor.reading
         self._location = self._locate(data.path)
         if self._location.is_local and not self._location.exists():
             raise config.file.fault(("data", "path"), f"{self._location.url} does not exist. Create it, or correct it.")
@@ -130,7 +130,7 @@ class Feed:
         if self._is_table:
             items = replay(config, self._location, self._reader, self._nodes, cursor, self._until)
         else:
-            items = Folders(config, self._location, self._reader).arrivals(cursor, self._until)
+            items = FolderFeed(config, self._location, self._reader).arrivals(cursor, self._until)
             items = _with_nodes(items, self._nodes, config, cursor.index) if self._nodes else items
         for item in items:
             if self._history and isinstance(item, Arrival):  # It stands just before the first slice, whichever that is.

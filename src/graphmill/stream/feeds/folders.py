@@ -13,15 +13,15 @@ from msgspec.structs import replace
 from graphmill.store.records import join
 from graphmill.stream.config import EARLIER, Config
 from graphmill.stream.feeds import gaps
-from graphmill.stream.feeds.arrivals import HISTORY, Arrival, Fault, Rewind, Waiting
-from graphmill.stream.feeds.growing import Settling
+from graphmill.stream.feeds.arrivals import HISTORY, Arrival, RejectedInput, Rewind, Waiting
+from graphmill.stream.feeds.growing import WriteWatcher
 from graphmill.stream.feeds.listing import Contents, Listing
-from graphmill.stream.feeds.reading import Parsed, Reader
-from graphmill.stream.feeds.remote import Entry, Location, Unreachable
-from graphmill.stream.ledger import Cursor, Prefix
+from graphmill.stream.feeds.reading import ParsedSlice, SliceReader
+from graphmill.stream.feeds.remote import Location, RemoteFile, Unreachable
+from graphmill.stream.ledger import Cursor, FilePrefix
 from graphmill.support.errors import InputError
 
-Slices = dict[int, list[Entry]]
+Slices = dict[int, list[RemoteFile]]
 
 log = logging.getLogger("graphmill")
 
@@ -35,14 +35,14 @@ class _Taken:
     """What has been read of a slice's files. A negative size stands for one that was set aside."""
 
     sizes: dict[str, int]
-    prefixes: dict[str, Prefix]
+    prefixes: dict[str, FilePrefix]
 
 
-class Folders:
-    def __init__(self, config: Config, location: Location, reader: Reader) -> None:
+class FolderFeed:
+    def __init__(self, config: Config, location: Location, reader: SliceReader) -> None:
         self._config, self._location, self._reader, self._marker = config, location, reader, config.data.ready_marker
         self._listing = Listing(config.interval, location, self._marker)
-        self._settling, self._poll = Settling(location, config.settle), location.poll(config.poll)
+        self._settling, self._poll = WriteWatcher(location, config.settle), location.poll(config.poll)
         self._overdue_since: float | None = None
         self._said: set[str] = set()
         self._left_out: list[str] = []  # for the next slice's line of the log
@@ -104,7 +104,7 @@ class Folders:
             )
         return self._listing.slices(first)
 
-    def _has_data(self, entries: list[Entry]) -> bool:
+    def _has_data(self, entries: list[RemoteFile]) -> bool:
         return any(entry.size for entry in self._listing.contents(entries).files)
 
     def _say(self, message: str) -> bool:
@@ -226,7 +226,7 @@ class Folders:
         arrival.read_seconds = time.perf_counter() - started
         return arrival
 
-    def _late_files(self, index: int, contents: Contents, taken: _Taken) -> list[Entry]:
+    def _late_files(self, index: int, contents: Contents, taken: _Taken) -> list[RemoteFile]:
         """All that can be read, once one is new, has grown or was mended. The reader skips the rows it has had."""
         files = []
         for entry in contents.files:
@@ -245,7 +245,7 @@ class Folders:
             "Put new rows at its end or in a new file; `graphmill rollback` takes wrong ones out."
         )
 
-    def _read(self, index: int, label: str, files: list[Entry], arrival: Arrival, taken: _Taken) -> Parsed:
+    def _read(self, index: int, label: str, files: list[RemoteFile], arrival: Arrival, taken: _Taken) -> ParsedSlice:
         try:
             with self._location.local([entry.name for entry in files]) as paths:
                 names = dict(zip(paths, (entry.name for entry in files), strict=True))
@@ -260,9 +260,9 @@ class Folders:
                 raise _Unfinished(self._location.show(label)) from None
             if isinstance(error, Unreachable) or self._config.data.on_bad_slice == "stop":
                 raise
-            arrival.set_aside.append(Fault(label, str(error)))
+            arrival.set_aside.append(RejectedInput(label, str(error)))
             taken.sizes |= {one.name: _refused(one) for one in files if taken.sizes.get(one.name) != one.size}
-            return Parsed(join([]), 0, {})
+            return ParsedSlice(join([]), 0, {})
         for path, prefix in parsed.prefixes.items():
             if prefix is None:
                 self._rewritten(names[path])
@@ -290,12 +290,12 @@ class Folders:
         return arrival
 
 
-def _has_changed(path: Path, listed: Entry) -> bool:
+def _has_changed(path: Path, listed: RemoteFile) -> bool:
     try:
         return not path.is_symlink() and path.stat().st_size != listed.size
     except OSError:
         return True
 
 
-def _refused(entry: Entry) -> int:
+def _refused(entry: RemoteFile) -> int:
     return -1 - hash((entry.size, entry.modified or 0.0)) % 2**62

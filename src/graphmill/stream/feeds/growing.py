@@ -13,8 +13,8 @@ import numpy as np
 
 from graphmill.store.records import Array, Records, hash_ids
 from graphmill.stream.feeds.arrivals import Waiting
-from graphmill.stream.feeds.remote import Entry, Location
-from graphmill.stream.ledger import Prefix
+from graphmill.stream.feeds.remote import Location, RemoteFile
+from graphmill.stream.ledger import FilePrefix
 
 _DOUBT = 10  # A file that looks cut short must be unchanged this many times as long as others.
 _OPEN_SECONDS = 600.0  # A writer may never close its file.
@@ -22,14 +22,14 @@ _BINARY = (".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip", ".parquet", ".arrow", "
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
-class Settling:
+class WriteWatcher:
     """Watches groups of files until nobody writes them."""
 
     def __init__(self, location: Location, seconds: float) -> None:
         self._location, self._seconds = location, seconds
-        self.seen: dict[Hashable, tuple[Sequence[Entry], float]] = {}  # each group's files, and since when
+        self.seen: dict[Hashable, tuple[Sequence[RemoteFile], float]] = {}  # each group's files, and since when
 
-    def is_written(self, group: Hashable, files: Sequence[Entry]) -> bool:
+    def is_written(self, group: Hashable, files: Sequence[RemoteFile]) -> bool:
         if (quiet := self._quiet(group, files)) < self._seconds:
             return False
         if not self._location.is_local:
@@ -39,12 +39,12 @@ class Settling:
                 return False
             return quiet >= _DOUBT * self._seconds or not any(map(_ends_in_mid_line, paths))
 
-    def may_be_cut(self, group: Hashable, files: Sequence[Entry]) -> bool:
+    def may_be_cut(self, group: Hashable, files: Sequence[RemoteFile]) -> bool:
         """Of files that cannot be read. Only that shows a compressed one to be unfinished."""
         binary = any(entry.name.lower().endswith(_BINARY) for entry in files)
         return binary and group in self.seen and self._quiet(group, self.seen[group][0]) < _DOUBT * self._seconds
 
-    def _quiet(self, group: Hashable, files: Sequence[Entry]) -> float:
+    def _quiet(self, group: Hashable, files: Sequence[RemoteFile]) -> float:
         if group not in self.seen or self.seen[group][0] != files:
             self.seen[group] = files, time.monotonic()
         quiet, times = time.monotonic() - self.seen[group][1], [entry.modified or time.time() for entry in files]
@@ -54,7 +54,7 @@ class Settling:
 
 def until_written(location: Location, settle: float, poll: float) -> Iterator[Waiting]:
     """For one table, or a folder of its parts."""
-    settling = Settling(location, settle)
+    settling = WriteWatcher(location, settle)
     while (files := location.files()) and not settling.is_written("", files):
         yield Waiting(f"{location.url} to be written", poll)
 
@@ -69,11 +69,11 @@ def row_hashes(records: Records) -> Array:
     return np.asarray((mixed ^ mixed >> np.uint64(29)) * (keys[records.targets] | np.uint64(1)))
 
 
-def prefix_of(hashes: Array) -> Prefix:
-    return Prefix(len(hashes), int(hashes[:-1].sum(dtype=np.uint64)), int(hashes[-1:].sum(dtype=np.uint64)))
+def prefix_of(hashes: Array) -> FilePrefix:
+    return FilePrefix(len(hashes), int(hashes[:-1].sum(dtype=np.uint64)), int(hashes[-1:].sum(dtype=np.uint64)))
 
 
-def new_rows(hashes: Array, taken: Prefix | None) -> Array | None:
+def new_rows(hashes: Array, taken: FilePrefix | None) -> Array | None:
     """The rows that a file has gained, or None if it no longer has those that were taken."""
     if taken is None or not taken.rows:
         return np.arange(len(hashes))

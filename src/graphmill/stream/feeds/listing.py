@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from graphmill.stream.clock import Interval, Span
-from graphmill.stream.feeds.remote import Entry, Location
+from graphmill.stream.feeds.remote import Location, RemoteFile
 from graphmill.support.errors import InputError
 
 MAX_DEPTH, MAX_FILES = 8, 100_000  # in one slice
@@ -19,10 +19,10 @@ log = logging.getLogger("graphmill")
 
 @dataclass
 class Contents:
-    files: list[Entry] = field(default_factory=list)
-    markers: list[Entry] = field(default_factory=list)
+    files: list[RemoteFile] = field(default_factory=list)
+    markers: list[RemoteFile] = field(default_factory=list)
     unmarked: bool = False  # Some file has no marker in its folder or in one above.
-    unfinished: list[Entry] = field(default_factory=list)  # named as being written
+    unfinished: list[RemoteFile] = field(default_factory=list)  # named as being written
 
     def newest(self) -> float | None:
         times = [entry.modified for entry in self.markers or self.files]
@@ -33,11 +33,11 @@ class Listing:
     def __init__(self, interval: Interval, location: Location, marker: str | None) -> None:
         self._interval, self._location, self._marker = interval, location, marker
         self._spans: dict[str, Span | None] = {}  # by folder, as of the last look
-        self.older: list[tuple[Entry, Span]] = []  # what that look passed over
+        self.older: list[tuple[RemoteFile, Span]] = []  # what that look passed over
 
-    def slices(self, first: int | None) -> dict[int, list[Entry]]:
+    def slices(self, first: int | None) -> dict[int, list[RemoteFile]]:
         """From slice `first` on, what each consists of: folders that lie within it, and loose files."""
-        interval, slices, spans = self._interval, dict[int, list[Entry]](), dict[str, Span | None]()
+        interval, slices, spans = self._interval, dict[int, list[RemoteFile]](), dict[str, Span | None]()
         earliest, self.older = None if first is None else interval.start(first), []
 
         def descend(folder: str, around: Span | None) -> None:
@@ -61,7 +61,7 @@ class Listing:
         self._spans = spans
         return slices
 
-    def _span(self, entry: Entry, around: Span | None) -> Span | None:
+    def _span(self, entry: RemoteFile, around: Span | None) -> Span | None:
         """What is not labelled itself belongs to the start of the folder around it."""
         interval = self._interval
         if entry.is_folder:
@@ -73,10 +73,10 @@ class Listing:
             log.warning(f"{self._location.show(entry.name)}: is left out: its name is not a time, such as {example}")
         return span
 
-    def contents(self, entries: Sequence[Entry]) -> Contents:
+    def contents(self, entries: Sequence[RemoteFile]) -> Contents:
         contents = Contents()
 
-        def walk(entries: Sequence[Entry], marked: bool, depth: int) -> None:
+        def walk(entries: Sequence[RemoteFile], marked: bool, depth: int) -> None:
             markers = [entry for entry in entries if self._is_marker(entry)]
             contents.markers += markers
             for entry in entries:
@@ -92,26 +92,26 @@ class Listing:
                     contents.files.append(entry)
                     contents.unmarked |= not (marked or markers)
 
-        above: list[Entry] = []  # A marker also covers the slices in the folders below it.
+        above: list[RemoteFile] = []  # A marker also covers the slices in the folders below it.
         for parent in {entry.name.rpartition("/")[0] for entry in entries} - {""} if self._marker else ():
             above += filter(self._is_marker, self._location.list(parent))
         walk([*entries, *above], False, 0)
         return contents
 
-    def _is_marker(self, entry: Entry) -> bool:
+    def _is_marker(self, entry: RemoteFile) -> bool:
         return not entry.is_folder and entry.name.rpartition("/")[2] == self._marker
 
-    def label(self, index: int, entries: list[Entry]) -> str:
+    def label(self, index: int, entries: list[RemoteFile]) -> str:
         """As the user wrote it, where one folder is the slice."""
         is_own = len(entries) == 1 and entries[0].is_folder and self._interval.span(entries[0].name)
         return entries[0].name if is_own else self._interval.label(index)
 
 
-def _is_unfinished(entry: Entry) -> bool:
+def _is_unfinished(entry: RemoteFile) -> bool:
     name = entry.name.rpartition("/")[2].lower()
     return name == "_temporary" or (name.endswith(_UNFINISHED) and not name.endswith(".crc"))
 
 
-def _is_hidden(entry: Entry) -> bool:
+def _is_hidden(entry: RemoteFile) -> bool:
     name = entry.name.rpartition("/")[2].lower()
     return name.startswith((".", "_")) or name.endswith((*_UNFINISHED, ".done")) or name in _MARKERS

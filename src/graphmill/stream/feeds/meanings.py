@@ -10,7 +10,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
-from graphmill.ingest.id_columns import spelled_as_floats, without_fraction
 from graphmill.ingest.label_rules import (
     NUMBER,
     UNLABELLED_WORDS,
@@ -20,9 +19,9 @@ from graphmill.ingest.label_rules import (
     unlabelled_texts,
 )
 from graphmill.ingest.options import Options
-from graphmill.ingest.spelling import positions, whole_numbers
+from graphmill.ingest.spelling import positions, spelled_as_floats, whole_numbers, without_fraction
 from graphmill.store.records import strings
-from graphmill.stream.ledger import Reading
+from graphmill.stream.ledger import InputSchema
 from graphmill.support.errors import InputError
 
 SETTLED_ROWS = 2000  # After so many labels, classes stay classes and numbers numbers.
@@ -30,7 +29,7 @@ SETTLED_ROWS = 2000  # After so many labels, classes stay classes and numbers nu
 log = logging.getLogger("graphmill")
 
 
-def spell_ids(reading: Reading, columns: Sequence[pa.Array]) -> tuple[Reading, list[pa.Array]]:
+def spell_ids(reading: InputSchema, columns: Sequence[pa.Array]) -> tuple[InputSchema, list[pa.Array]]:
     """A column of whole numbers takes the stream's spelling, `3` or `3.0`. Any other stays as it is written."""
     floats = [spelled_as_floats(column) for column in columns]
     is_float = [0 < count == len(column) for count, column in zip(floats, columns, strict=True)]
@@ -55,8 +54,8 @@ def _with_fraction(column: pa.Array) -> pa.Array:
 
 
 def name_labels(
-    reading: Reading | None, texts: list[str], counts: Sequence[int], options: Options, where: str
-) -> tuple[Reading | None, list[str]]:
+    reading: InputSchema | None, texts: list[str], counts: Sequence[int], options: Options, where: str
+) -> tuple[InputSchema | None, list[str]]:
     """Each of a column's different texts as the stream spells it, or blank if it means no label."""
     if reading is None:
         blank = named_unlabelled(options.unlabelled or "")

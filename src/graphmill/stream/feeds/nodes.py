@@ -31,29 +31,29 @@ from graphmill.store import Categories, SparseMatrix, Text
 from graphmill.store.columns import names_to_arrow
 from graphmill.store.records import UNDATED, Array, Records, hash_ids, strings
 from graphmill.stream.clock import Interval
-from graphmill.stream.config import EARLIER, Column, Data
+from graphmill.stream.config import EARLIER, Column, DataConfig
 from graphmill.stream.feeds.meanings import name_labels, spell_ids
 from graphmill.stream.feeds.times import moments_of
 from graphmill.stream.feeds.wording import in_config_words
-from graphmill.stream.ledger import Cursor, FeatureSchema, Reading
+from graphmill.stream.ledger import Cursor, FeatureSchema, InputSchema
 from graphmill.support.errors import InputError
 
 MAX_FEATURES = 1 << 16
 
 _ROWS_FOR_LIMITS = 100  # Fewer do not show what an outlier is.
 _TIMES = "\0"  # among the names of the columns that notices were about
-_Settled = tuple[FeatureSchema | None, dict[str, str], Reading | None]
+_Settled = tuple[FeatureSchema | None, dict[str, str], InputSchema | None]
 
 
 @dataclass
 class NodeReader:
     """It holds every slice to the columns of the first, so that one that moved is not taken for another."""
 
-    data: Data
+    data: DataConfig
     schema: FeatureSchema | None = None
     headings: dict[str, str] = field(default_factory=dict)
     interval: Interval | None = None  # Without one, no times are read.
-    reading: Reading | None = None
+    reading: InputSchema | None = None
     _said: set[str] = field(default_factory=set)
     _gained_fractions: bool = False
 

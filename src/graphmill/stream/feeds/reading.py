@@ -28,14 +28,14 @@ from graphmill.stream.feeds.growing import new_rows, prefix_of, row_hashes
 from graphmill.stream.feeds.meanings import SETTLED_ROWS
 from graphmill.stream.feeds.nodes import NodeReader, as_dense, coded, id_column
 from graphmill.stream.feeds.wording import in_config_words
-from graphmill.stream.ledger import Prefix
+from graphmill.stream.ledger import FilePrefix
 from graphmill.support.errors import InputError
 
 
-class Parsed(NamedTuple):
+class ParsedSlice(NamedTuple):
     records: Records
     rows: int  # of the files
-    prefixes: dict[Path, Prefix | None]  # None for a file that no longer has the rows that were taken from it
+    prefixes: dict[Path, FilePrefix | None]  # None for a file that no longer has the rows that were taken from it
 
 
 class _EdgeColumns(NamedTuple):
@@ -46,10 +46,10 @@ class _EdgeColumns(NamedTuple):
     time: int | None
 
 
-class Reader(NodeReader):
-    def read_slice(self, paths: Sequence[Path], taken: Mapping[Path, Prefix] | None = None) -> Parsed:
+class SliceReader(NodeReader):
+    def read_slice(self, paths: Sequence[Path], taken: Mapping[Path, FilePrefix] | None = None) -> ParsedSlice:
         """But for the rows that were `taken` before."""
-        parts, count, prefixes, settled = [], 0, dict[Path, Prefix | None](), self.settled
+        parts, count, prefixes, settled = [], 0, dict[Path, FilePrefix | None](), self.settled
         try:
             for files, records in self._read_files([path for path in paths if path.stat().st_size]):
                 hashes = row_hashes(records)
@@ -67,7 +67,7 @@ class Reader(NodeReader):
                 False,
             )
             return self.read_slice(paths, taken)
-        return Parsed(join(parts), count, prefixes)
+        return ParsedSlice(join(parts), count, prefixes)
 
     def _read_files(self, paths: Sequence[Path]) -> Iterator[tuple[list[Path], Records]]:
         """Of plain edges, files whose names begin with node, label or feature hold those."""

@@ -19,7 +19,7 @@ _POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.1, 10.0
 _MODIFIED = ("mtime", "LastModified", "last_modified", "updated")
 
 
-class Entry(NamedTuple):
+class RemoteFile(NamedTuple):
     name: str  # from the root, with slashes
     is_folder: bool
     size: int
@@ -57,7 +57,7 @@ class Location:
         with self._reaching(""):
             return bool(self._system.exists(self._root))
 
-    def list(self, folder: str) -> list[Entry]:
+    def list(self, folder: str) -> list[RemoteFile]:
         """Nothing, for a folder that is not there."""
         with self._reaching(folder):
             self._system.invalidate_cache()
@@ -76,17 +76,17 @@ class Location:
                     (info.get("islink") or info["type"] == "link") and self._system.isdir(path)
                 )
                 size = self._system.size(path) if info.get("size") is None and not is_folder else info.get("size")
-                entries.append(Entry(f"{folder}/{own}".lstrip("/"), is_folder, size or 0, _modified(info)))
+                entries.append(RemoteFile(f"{folder}/{own}".lstrip("/"), is_folder, size or 0, _modified(info)))
         return sorted(entries, key=lambda entry: (natural_order(entry.name), entry.name))
 
-    def files(self) -> Sequence[Entry]:
+    def files(self) -> Sequence[RemoteFile]:
         """Of a location that is one table."""
         with self._reaching(""):
             self._system.invalidate_cache()
             info = self._system.info(self._root) if self._system.isfile(self._root) else None
         if info is None:
             return [entry for entry in self.list("") if not entry.is_folder and entry.name[0] not in "._"]
-        return [Entry("", False, info.get("size") or 0, _modified(info))]
+        return [RemoteFile("", False, info.get("size") or 0, _modified(info))]
 
     def poll(self, given: float | None) -> float:
         """The pause between looks."""

@@ -14,16 +14,16 @@ from graphmill.stream.config import EARLIER, Config
 from graphmill.stream.feeds import gaps
 from graphmill.stream.feeds.arrivals import HISTORY, Arrival, Rewind, Waiting
 from graphmill.stream.feeds.growing import new_rows, prefix_of, row_hashes, until_written
-from graphmill.stream.feeds.reading import Reader
+from graphmill.stream.feeds.reading import SliceReader
 from graphmill.stream.feeds.remote import Location
-from graphmill.stream.ledger import Cursor, Prefix
+from graphmill.stream.ledger import Cursor, FilePrefix
 from graphmill.support.errors import InputError
 
 log = logging.getLogger("graphmill")
 
 
 def replay(
-    config: Config, location: Location, reader: Reader, nodes: Records | None, cursor: Cursor, until: int | None
+    config: Config, location: Location, reader: SliceReader, nodes: Records | None, cursor: Cursor, until: int | None
 ) -> Iterator[Arrival | Rewind | Waiting]:
     """It ends with the table, or after a `Rewind`. A slice without rows is missing. `nodes` come at their own times."""
     yield from until_written(location, config.settle, location.poll(config.poll))
@@ -94,7 +94,7 @@ class _Table:
         ]
         indices, self._sizes = np.unique(np.concatenate([cut.numbers for cut in self.cuts]), return_counts=True)
         self.indices: list[int] = indices.tolist()
-        self._usual, self._prefixes = np.median(self._sizes), dict[int, dict[str, Prefix]]()
+        self._usual, self._prefixes = np.median(self._sizes), dict[int, dict[str, FilePrefix]]()
 
     def is_substantial(self, at: int) -> bool:
         return bool(self._sizes[at] > 1 and 2 * self._sizes[at] >= self._usual)

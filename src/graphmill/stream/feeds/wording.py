@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from graphmill.stream.config import Data
+from graphmill.stream.config import DataConfig
 from graphmill.support.errors import InputError
 
 _VALUES = r"\d+|cp1252|[hrt]{3}|edges|nodes|triples|features|classes|numbers|point|comma|ids|comments"
@@ -36,7 +36,7 @@ def in_config_words() -> Iterator[None]:
 
 def _as_key(flag: re.Match[str]) -> str:
     key = flag[2].replace("-", "_")
-    if key not in Data.__struct_fields__:
+    if key not in DataConfig.__struct_fields__:
         return flag[0]
     value = ("false" if flag[1] else "true") if key == "header" else flag[3] or flag[4]
     return f"`data.{key}: {value}`" if value else f"`data.{key}`"

@@ -11,7 +11,7 @@ from graphmill.ingest.encoding import Number, dense_piece, store_encodings
 from graphmill.ingest.splits import BY_TIME
 from graphmill.kernels.cpu.jit import Array
 from graphmill.partition import PartitionedGraph
-from graphmill.settings.gnn import END, MEAN_MODELS, OWN_TIME, Settings
+from graphmill.settings.gnn import END, MEAN_MODELS, OWN_TIME, GnnSettings
 from graphmill.sources.edge_lists import EdgePairs
 from graphmill.sources.times import check_comparable, graph_until, time_columns, times_of
 from graphmill.store import FEATURES, TIME, Graph
@@ -41,7 +41,7 @@ def fixed_time(graph: Graph, as_of: str | None) -> Any:
     return time
 
 
-def known_graph(graph: Graph, settings: Settings) -> Graph:
+def known_graph(graph: Graph, settings: GnnSettings) -> Graph:
     """Where the labels hold at one time, what was there by then."""
     time = fixed_time(graph, settings.as_of)
     return graph if time is None else graph_until(graph, time)

@@ -14,7 +14,7 @@ from graphmill.ingest.options import Options
 from graphmill.ingest.splits import SPLITS, scramble, split_in_order
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling import Batch, Batches, pair_batches
-from graphmill.settings.gnn import TYPED_MODELS, Settings
+from graphmill.settings.gnn import TYPED_MODELS, GnnSettings
 from graphmill.sources.edge_lists import (
     EdgePairs,
     edge_features,
@@ -34,7 +34,7 @@ EDGES = "edge examples"  # in a batch: the rows that its items count in, and all
 class EdgeExamples:
     whole: Graph
     name: str
-    settings: Settings
+    settings: GnnSettings
 
     @cached_property
     def graph(self) -> MessageGraph:

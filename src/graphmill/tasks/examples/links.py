@@ -13,7 +13,7 @@ from graphmill.ingest.splits import SPLITS, split_in_order
 from graphmill.kernels.cpu.jit import Array
 from graphmill.ranking.lists import CandidateLists
 from graphmill.sampling.edge_columns import sources_ascend
-from graphmill.settings.gnn import OWN_TIME, Settings
+from graphmill.settings.gnn import OWN_TIME, GnnSettings
 from graphmill.sources.edge_lists import (
     TRAIN,
     EdgePairs,
@@ -48,12 +48,12 @@ class LinkExamples:
     cutoff: Any = None  # Where the split is in time order: the first held-out time. `graph` has nothing from then on.
 
     @classmethod
-    def unsplit(cls, graph: Graph, name: str, settings: Settings) -> LinkExamples:
+    def unsplit(cls, graph: Graph, name: str, settings: GnnSettings) -> LinkExamples:
         known, every = without_copies(graph, name), np.broadcast_to(True, len(graph.edge_sets[name].sources))
         return cls(graph, name, _messages(graph, known, name, settings), EdgePairs.of(graph, name), {}, every)
 
     @classmethod
-    def split(cls, graph: Graph, name: str, settings: Settings) -> LinkExamples:
+    def split(cls, graph: Graph, name: str, settings: GnnSettings) -> LinkExamples:
         edges, pairs = graph.edge_sets[name], EdgePairs.of(graph, name)
         trains, held_out = _divide(graph, name, settings.split, settings)
         later, cutoff = [some for some in held_out.values() if len(some)], None
@@ -129,7 +129,7 @@ def given_in_time_order(graph: Graph, name: str) -> bool:
 
     If not, that must hold for each source's own links, as when its last ones are held out.
     """
-    trains, held_out = _divide(graph, name, "given", Settings())
+    trains, held_out = _divide(graph, name, "given", GnnSettings())
     train, later = EdgePairs.of(graph, name).take(np.flatnonzero(trains)), [*filter(len, held_out.values())]
     if train.times is None or not (len(train) and later) or any(pairs.times is None for pairs in later):
         return False
@@ -148,12 +148,12 @@ def given_in_time_order(graph: Graph, name: str) -> bool:
     return False
 
 
-def _messages(whole: Graph, known: Graph, name: str, settings: Settings) -> MessageGraph:
+def _messages(whole: Graph, known: Graph, name: str, settings: GnnSettings) -> MessageGraph:
     apart = settings.model == "rgcn" or len(whole.edge_sets) > 1
     return MessageGraph.of(message_graph(known, name, apart=apart), known, settings)
 
 
-def _divide(graph: Graph, name: str, split: str | None, settings: Settings) -> tuple[Array, dict[str, EdgePairs]]:
+def _divide(graph: Graph, name: str, split: str | None, settings: GnnSettings) -> tuple[Array, dict[str, EdgePairs]]:
     """A mask of the stored edges that train, and the held-out links."""
     edges, pairs = graph.edge_sets[name], EdgePairs.of(graph, name)
     if split == "given" and edges.held_out:

@@ -6,7 +6,7 @@ import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling import Batches
-from graphmill.settings.gnn import Settings
+from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.base import GraphSource
 from graphmill.sources.edge_lists import by_relation
 from graphmill.sources.message_graph import MessageGraph
@@ -28,7 +28,7 @@ class NodeExamples:
         return self.source.seeds(rows, self.node_type, size, shuffle=shuffle)
 
 
-def node_messages(graph: Graph, kind: str, settings: Settings) -> MessageGraph:
+def node_messages(graph: Graph, kind: str, settings: GnnSettings) -> MessageGraph:
     """What the nodes of that type may see, and when each is an example."""
     known = known_graph(graph, settings)
     messages = MessageGraph.of(by_relation(known) if settings.model == "rgcn" else known, known, settings)

@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from graphmill.ingest.encoding import store_encodings
 from graphmill.kernels.cpu.jit import Array
 from graphmill.layers.scaling import Scaling
-from graphmill.settings.gnn import MEAN_MODELS, Settings, as_flags, make_settings, with_fanout
+from graphmill.settings.gnn import MEAN_MODELS, GnnSettings, as_flags, make_settings, with_fanout
 from graphmill.settings.gnn_presets import SPARSE_INPUT_DROPOUT, mean_model_values, model_values, preset_values
 from graphmill.sources.base import SnapshotSource
 from graphmill.sources.features import FeatureTable
@@ -43,7 +43,7 @@ def choose_settings(
     preset: str | None,
     given: dict[str, Any],
     memory: int | None,
-) -> Settings:
+) -> GnnSettings:
     """For a headless stack on the features `table`. `memory` is the room for the layers of inference."""
     graph, features = source.graph, table.local
     labelled = len(graph.splits["train"])
@@ -92,12 +92,12 @@ def target_values(target: Target, train: Array) -> dict[str, Any]:
     return values | ({"model": "sage", "dropout": 0.1} if target.kind == "regression" else {})
 
 
-def check_metric(settings: Settings, kind: str, metrics: tuple[str, ...]) -> None:
+def check_metric(settings: GnnSettings, kind: str, metrics: tuple[str, ...]) -> None:
     if settings.metric not in metrics:
         raise InputError(f"{settings.metric!r} is no metric of a {kind} task. {suggest(settings.metric, metrics)}")
 
 
-def announce(settings: Settings, what: str) -> None:
+def announce(settings: GnnSettings, what: str) -> None:
     log.info(what)
     log.info("settings: " + as_flags(asdict(settings)))
 

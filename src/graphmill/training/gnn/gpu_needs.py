@@ -9,7 +9,7 @@ from graphmill.runtime.hardware import MemoryEstimate, MemoryEstimates
 from graphmill.runtime.modes import COPYING, PINNED, RESIDENT
 from graphmill.sampling.device.placement import bytes_on_device, can_place, is_on_disk
 from graphmill.sampling.device.stages import MOST_FANOUT, has_sampler
-from graphmill.settings.gnn import ATTENTION_MODELS, HISTORY_MODELS, MODEL_NAMES, Settings, as_flags, changed
+from graphmill.settings.gnn import ATTENTION_MODELS, HISTORY_MODELS, MODEL_NAMES, GnnSettings, as_flags, changed
 from graphmill.store import FEATURES, Graph
 from graphmill.strategies.gnn.gpu import MOST_WORKERS
 from graphmill.support.memory import machine_memory
@@ -18,7 +18,7 @@ from graphmill.training.gnn.defaults import is_large
 _WITHOUT_KERNEL = ("type_fanout", "sampler", "replace", "weighted", "temporal", "edge_weights")
 
 
-def training_needs(graph: Graph, settings: Settings, is_encoder: bool, ranks: int) -> MemoryEstimates:
+def training_needs(graph: Graph, settings: GnnSettings, is_encoder: bool, ranks: int) -> MemoryEstimates:
     if isinstance(graph, PartitionedGraph):
         return dict.fromkeys([RESIDENT, PINNED, COPYING], "a partition trains on the CPU")
     if settings.model in (*HISTORY_MODELS, "node2vec") or settings.model not in MODEL_NAMES:
@@ -51,7 +51,7 @@ def prediction_needs(model: Stack, graph: Graph) -> MemoryEstimates:
 _NO_ROOM_TO_PIN = "the graph would take over half of the machine's memory"
 
 
-def _why_not_captured(graph: Graph, settings: Settings) -> str | None:
+def _why_not_captured(graph: Graph, settings: GnnSettings) -> str | None:
     special = changed(settings, _WITHOUT_KERNEL)
     special += ["model"] * (settings.model not in ("sage", "gcn", "gin")) + ["norm"] * (settings.norm == "batch")
     if special := special + ["aggregation"] * (settings.aggregation == "max"):
@@ -61,7 +61,7 @@ def _why_not_captured(graph: Graph, settings: Settings) -> str | None:
     return "the features stay on disk" if is_on_disk(graph.columns[FEATURES]) else None  # type: ignore[arg-type]
 
 
-def _step_bytes(graph: Graph, settings: Settings, width: int, ranks: int) -> tuple[int, int]:
+def _step_bytes(graph: Graph, settings: GnnSettings, width: int, ranks: int) -> tuple[int, int]:
     """At most: of a batch's input rows, and of all that the layers keep with its gradients."""
     rows, total = -(-settings.batch_size // ranks) * (1 if settings.task in ("node", "regression") else 3), 0
     by_edge = settings.model in ATTENTION_MODELS or settings.aggregation == "max"

@@ -10,7 +10,7 @@ from graphmill.models.gnn.building import takes_option
 from graphmill.models.gnn.edge_pooling import encoding_of_edges
 from graphmill.models.registry import find_model, is_estimator
 from graphmill.models.spec import EdgeInputSpec, NodeInputSpec
-from graphmill.settings.gnn import MEAN_MODELS, MODEL_NAMES, Settings, as_flags
+from graphmill.settings.gnn import MEAN_MODELS, MODEL_NAMES, GnnSettings, as_flags
 from graphmill.sources.base import SnapshotSource
 from graphmill.sources.edge_lists import edge_features
 from graphmill.store import TIME, WEIGHT, Graph, SparseMatrix
@@ -39,7 +39,7 @@ def own_model_values(given: dict[str, Any]) -> dict[str, Any]:
     return fixed
 
 
-def check_suits(graph: Graph, settings: Settings) -> None:
+def check_suits(graph: Graph, settings: GnnSettings) -> None:
     model, typed = settings.model, len(graph.edge_sets) > 1 or len(graph.node_sets) > 1
     if model in MEAN_MODELS:
         raise InputError(
@@ -52,7 +52,7 @@ def check_suits(graph: Graph, settings: Settings) -> None:
     check_edge_columns(graph, settings)
 
 
-def check_edge_columns(graph: Graph, settings: Settings) -> None:
+def check_edge_columns(graph: Graph, settings: GnnSettings) -> None:
     columns = {name for edges in graph.edge_sets.values() for name in edges.columns}
     timed = TIME in columns or any(TIME in nodes.columns for nodes in graph.node_sets.values())
     if (settings.weighted or settings.edge_weights) and WEIGHT not in columns:
@@ -62,7 +62,7 @@ def check_edge_columns(graph: Graph, settings: Settings) -> None:
 
 
 def node_inputs(
-    source: SnapshotSource, settings: Settings, preset: str | None, visible: Visibility, encodings: Encodings
+    source: SnapshotSource, settings: GnnSettings, preset: str | None, visible: Visibility, encodings: Encodings
 ) -> dict[str, NodeInputSpec]:
     """With a `preset`, each type's scaling is chosen here."""
     graph, inputs, walks = source.graph, {}, settings.model == "node2vec"

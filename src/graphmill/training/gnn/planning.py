@@ -17,7 +17,7 @@ from graphmill.models.gnn.encoder_model import EncoderModel
 from graphmill.models.gnn.stack_model import StackModel
 from graphmill.models.registry import is_estimator
 from graphmill.models.spec import ModelSpec, NodeInputSpec
-from graphmill.settings.gnn import END, LINK_TASKS, OWN_TIME, Settings, make_settings, with_fanout
+from graphmill.settings.gnn import END, LINK_TASKS, OWN_TIME, GnnSettings, make_settings, with_fanout
 from graphmill.settings.gnn_presets import SPARSE_INPUT_DROPOUT, TASK_DEFAULTS, model_values, preset_values
 from graphmill.sources.base import Sampling, SnapshotSource
 from graphmill.sources.edge_lists import choose_edge_type, times_to_split
@@ -81,7 +81,7 @@ class Planner:
         source: SnapshotSource,
         preset: str | None,
         given: dict[str, Any],
-        settled: tuple[Settings, ModelSpec] | None = None,
+        settled: tuple[GnnSettings, ModelSpec] | None = None,
         memory: int | None = None,
     ) -> None:
         self.source, self.graph, self.preset, self.settled, self.memory = source, source.graph, preset, settled, memory
@@ -215,7 +215,7 @@ class Planner:
             )
         if given.get("temporal") or values.get("temporal"):
             values |= TASK_DEFAULTS["temporal link"]
-        settings = self._settings(values, self._size, "link", link_metrics(given.get("top_k", Settings().top_k)))
+        settings = self._settings(values, self._size, "link", link_metrics(given.get("top_k", GnnSettings().top_k)))
         links = LinkExamples.split(graph, name, settings)
         self._fit(Visibility(links.cutoff, strict=True, edges={name: np.flatnonzero(links.trains)}))
         links = links if self.graph is graph else LinkExamples.split(self.graph, name, settings)
@@ -253,10 +253,10 @@ class Planner:
             values.pop("fanout", None)
         return values | (preset_values(self.preset) | {"model": "sage"} if self.preset else {})
 
-    def _settings(self, values: dict[str, Any], preset: str, kind: str, metrics: tuple[str, ...]) -> Settings:
+    def _settings(self, values: dict[str, Any], preset: str, kind: str, metrics: tuple[str, ...]) -> GnnSettings:
         if self.settled:
             return self.settled[0]
-        graph, values = self.graph, asdict(Settings()) | values
+        graph, values = self.graph, asdict(GnnSettings()) | values
         tables = filter(None, map(self.source.features, graph.node_sets))
         if any(isinstance(table.local, SparseMatrix) for table in tables) and not store_encodings(graph).nodes:
             values["input_dropout"] = values["input_dropout"] or SPARSE_INPUT_DROPOUT[preset]
@@ -272,7 +272,14 @@ class Planner:
         return visible
 
     def _model(
-        self, graph: Graph, settings: Settings, preset: str, visible: Visibility, head: Any, subject: str, **more: Any
+        self,
+        graph: Graph,
+        settings: GnnSettings,
+        preset: str,
+        visible: Visibility,
+        head: Any,
+        subject: str,
+        **more: Any,
     ) -> tuple[Model, SnapshotSource]:
         """`graph` is the one that carries the messages."""
         source = replace(self.source, graph=graph, sampling=Sampling.of(settings))

@@ -5,7 +5,7 @@ from typing import Any
 
 from graphmill.models.registry import is_estimator
 from graphmill.partition import PartitionedGraph
-from graphmill.settings.gnn import END, MEAN_MODELS, MODEL_NAMES, Settings
+from graphmill.settings.gnn import END, MEAN_MODELS, MODEL_NAMES, GnnSettings
 from graphmill.sources.message_graph import featured_types
 from graphmill.store import FEATURES, LABEL, RELATION, WEIGHT, Graph
 from graphmill.support.errors import InputError
@@ -75,7 +75,7 @@ def suits_partition(given: dict[str, Any]) -> bool:
     return plain and given["task"] in ("node", "regression")
 
 
-def say_what_is_unused(graph: Graph, settings: Settings) -> None:
+def say_what_is_unused(graph: Graph, settings: GnnSettings) -> None:
     columns = {name for edges in graph.edge_sets.values() for name in edges.columns}
     if WEIGHT in columns and not (settings.weighted or settings.edge_weights):
         log.warning("the edges' weights are not used: --weighted draws by them, and --edge-weights weighs messages")

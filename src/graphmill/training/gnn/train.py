@@ -29,7 +29,7 @@ from graphmill.runtime.run_folder import PROFILE, RunFolder, RunRecord
 from graphmill.settings.gnn import (
     MAY_CHANGE_ON_RESUME,
     MEAN_MODELS,
-    Settings,
+    GnnSettings,
     as_flags,
     given_values,
     make_settings,
@@ -205,7 +205,7 @@ def _record(plan: Plan, folder: RunFolder, graph: Graph, earlier: RunRecord | No
 
 
 def _restore_scaling(model: torch.nn.Module, run: DistributedRun) -> None:
-    """Ahead of the other weights, since a task scales its features as it starts."""
+    """Ahead of the other weights, since a strategy scales its features as it starts."""
     checkpoint = run.folder.read_checkpoint() if run.is_main else None
     saved = {name: array for name, array in checkpoint.weights.items() if "scaler" in name} if checkpoint else {}
     if saved := run.ranks.broadcast_arrays(saved if run.is_main else None):
@@ -251,7 +251,7 @@ def _flags(request: _Request) -> dict[str, object]:
 
 def _resumed_settings(
     folder: RunFolder, record: RunRecord, graph: Graph, preset: str | None, given: dict[str, Any]
-) -> Settings:
+) -> GnnSettings:
     stored = make_settings(record.settings)
     values = {} if preset is None else preset_values(preset)
     given = with_fanout(given, record.settings | values)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from graphmill.settings.kge import Settings, make_settings
+from graphmill.settings.kge import KgeSettings, make_settings
 from graphmill.sources.triples import KnowledgeGraph
 from graphmill.support.memory import machine_memory
 
@@ -21,7 +21,7 @@ _MOST_TEST_PRODUCTS = 2e13  # About five minutes on two cores.
 log = logging.getLogger("graphmill")
 
 
-def choose_settings(graph: KnowledgeGraph, chosen: dict[str, Any], inherited: dict[str, Any]) -> Settings:
+def choose_settings(graph: KnowledgeGraph, chosen: dict[str, Any], inherited: dict[str, Any]) -> KgeSettings:
     """What was `chosen` by flag or preset stands. A warm start's settings are `inherited`, but for its schedule."""
     schedule: dict[str, Any] = {"decay_epochs": 0, "max_steps": None, "epochs_given": False, "evaluate": True}
     outdated: list[str] = []
@@ -43,7 +43,7 @@ def choose_settings(graph: KnowledgeGraph, chosen: dict[str, Any], inherited: di
     return make_settings(values | _schedule(first, graph, chosen) | chosen)
 
 
-def slice_settings(chosen: dict[str, Any], entities: int, edges: int) -> Settings:
+def slice_settings(chosen: dict[str, Any], entities: int, edges: int) -> KgeSettings:
     """For a slice of a stream, whose whole graph has that many `entities` and `edges` so far."""
     model, given_negatives = chosen.get("model", "complex"), "negatives" in chosen
     first = make_settings({"dim": _DIMS.get(model, 256), "in_batch": chosen.get("negatives") != "all"} | chosen)
@@ -54,7 +54,7 @@ def slice_settings(chosen: dict[str, Any], entities: int, edges: int) -> Setting
     return make_settings(_for_model(first, entities / max(1, edges)) | negatives | chosen)
 
 
-def test_sample(graph: KnowledgeGraph, settings: Settings) -> int | None:
+def test_sample(graph: KnowledgeGraph, settings: KgeSettings) -> int | None:
     """How many test triples `train` ranks at its end, if all of them would take too long."""
     cost = 2 * graph.entities * settings.dim * (4 if settings.model in _SUMS_DISTANCES else 1)
     affordable = max(1000, int(_MOST_TEST_PRODUCTS / cost))
@@ -73,7 +73,7 @@ def _dim(graph: KnowledgeGraph, model: str) -> int:
     return dim
 
 
-def _for_model(settings: Settings, entities_an_edge: float) -> dict[str, Any]:
+def _for_model(settings: KgeSettings, entities_an_edge: float) -> dict[str, Any]:
     """Adagrad's first step moves each float by about `lr`, so that follows the size which the floats should have."""
     model, dim, softmax = settings.model, settings.dim, settings.loss == "softmax"
     values: dict[str, Any] = {"dim": dim, "reciprocal": model != "rotate"}
@@ -97,7 +97,7 @@ def _for_model(settings: Settings, entities_an_edge: float) -> dict[str, Any]:
     return {name: float(f"{value:.2g}") if isinstance(value, float) else value for name, value in values.items()}
 
 
-def _negatives(settings: Settings, graph: KnowledgeGraph, fixed: dict[str, Any]) -> dict[str, Any]:
+def _negatives(settings: KgeSettings, graph: KnowledgeGraph, fixed: dict[str, Any]) -> dict[str, Any]:
     """A number that the user gives is the whole number: the chunk's own answers are then not added to it."""
     if "negatives" in fixed:
         size = 256 if settings.negatives == "all" else min(max(settings.negatives, 64), 256)
@@ -115,7 +115,7 @@ def _negatives(settings: Settings, graph: KnowledgeGraph, fixed: dict[str, Any])
     return {"negatives": size, borrowed: True, "chunk_size": size}
 
 
-def _schedule(settings: Settings, graph: KnowledgeGraph, chosen: dict[str, Any]) -> dict[str, Any]:
+def _schedule(settings: KgeSettings, graph: KnowledgeGraph, chosen: dict[str, Any]) -> dict[str, Any]:
     examples = 2 * graph.graph.num_edges
     steps, epochs = -(-examples // settings.batch_size), min(max(round(_ROUND_EXAMPLES / examples), 1), 10)
     interval = min(max(steps * epochs, 100), -(-_MOST_ROUND_EXAMPLES // settings.batch_size))

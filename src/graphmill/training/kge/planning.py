@@ -15,7 +15,7 @@ from graphmill.models.kge.scores.base import ScoreFunction
 from graphmill.models.kge.scores.registry import PROBE, built_in, score_name
 from graphmill.runtime.hardware import HardwareRequest
 from graphmill.runtime.run_folder import RunFolder, RunRecord
-from graphmill.settings.kge import MAY_CHANGE_ON_RESUME, Settings, as_flags, make_settings
+from graphmill.settings.kge import MAY_CHANGE_ON_RESUME, KgeSettings, as_flags, make_settings
 from graphmill.settings.kge_presets import preset_values
 from graphmill.sources.triples import KnowledgeGraph
 from graphmill.support.errors import InputError
@@ -83,7 +83,7 @@ def _overridden(preset: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]
     return preset | ({"decay_epochs": given["epochs"]} if preset and "epochs" in given else {}) | given
 
 
-def _resumed_settings(folder: RunFolder, record: RunRecord, request: TrainRequest) -> Settings:
+def _resumed_settings(folder: RunFolder, record: RunRecord, request: TrainRequest) -> KgeSettings:
     stored, given = make_settings(record.settings), request.given
     if request.preset is not None:
         preset = preset_values(request.preset, given.get("model", stored.model))
@@ -121,7 +121,7 @@ def _require_same(run: Path, action: str, stored: dict[str, Any], given: dict[st
             )
 
 
-def _check_step_memory(graph: KnowledgeGraph, settings: Settings) -> None:
+def _check_step_memory(graph: KnowledgeGraph, settings: KgeSettings) -> None:
     ranks = graph.ranks
     memory = machine_memory() // ranks.local_size
     rows = 2 * settings.chunk_size + (graph.entities if settings.negatives == "all" else settings.negatives)

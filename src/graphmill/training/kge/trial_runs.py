@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from graphmill.models.kge.scores.registry import built_in
 from graphmill.runtime.signals import StopRequest
-from graphmill.settings.kge import Settings
+from graphmill.settings.kge import KgeSettings
 from graphmill.sources.triples import KnowledgeGraph
 from graphmill.strategies.kge.choice import make_trainer
 from graphmill.training.kge.defaults import BILINEAR
@@ -24,13 +24,13 @@ _HEAD_START = 1.02  # for the firmer weight: it learns more slowly, and ends bet
 log = logging.getLogger("graphmill")
 
 
-def can_tune(graph: KnowledgeGraph, settings: Settings) -> bool:
+def can_tune(graph: KnowledgeGraph, settings: KgeSettings) -> bool:
     validates = settings.evaluate and "valid" in graph.held_out
     small = graph.graph.num_edges <= _MOST_TRIPLES and graph.entities <= _MOST_TRIPLES
     return settings.model in BILINEAR and validates and small and graph.ranks.size == 1
 
 
-def tune_regularization(graph: KnowledgeGraph, settings: Settings, table_folder: Path | None) -> Settings:
+def tune_regularization(graph: KnowledgeGraph, settings: KgeSettings, table_folder: Path | None) -> KgeSettings:
     """Walk up from the default weight while validation gains; or if the first move loses, down."""
     scores: dict[float, float] = {}
 
@@ -50,7 +50,7 @@ def tune_regularization(graph: KnowledgeGraph, settings: Settings, table_folder:
     return replace(settings, regularization=best)
 
 
-def _trial(graph: KnowledgeGraph, settings: Settings, table_folder: Path | None) -> float:
+def _trial(graph: KnowledgeGraph, settings: KgeSettings, table_folder: Path | None) -> float:
     epochs = min(max(round(_EXAMPLES / (2 * graph.graph.num_edges)), 2), 20)
     model = built_in(replace(settings, decay_epochs=float(epochs)))
     trainer = make_trainer(model, graph, table_folder)

@@ -19,7 +19,7 @@ from graphmill.models.kge.device.tables import DeviceTables
 from graphmill.models.kge.scores.base import ENTITIES
 from graphmill.ranking.decoder import not_finite
 from graphmill.support.progress import progress
-from graphmill.tasks.triples import Ranking
+from graphmill.tasks.triples import TripleQueries
 
 BLOCK = 2048  # queries
 _SLAB_BLOCKS = 16  # They share one pass over the candidates, which may have to cross from the host.
@@ -36,7 +36,7 @@ class _Block(NamedTuple):
 class GpuRanker(NamedTuple):
     tables: DeviceTables
 
-    def ranks(self, ranking: Ranking, show: bool) -> Array:
+    def ranks(self, ranking: TripleQueries, show: bool) -> Array:
         tables = self.tables
         ids, width = ranking.candidates, tables.model.dim
         counts, known = torch.zeros(len(ranking.keys), dtype=torch.int64, device=tables.device), _known(tables, ranking)
@@ -74,14 +74,16 @@ def _row_hashes(rows: Tensor) -> Tensor:
     return (rows.view(torch.int32) * upload(factors, rows.device)).sum(1)
 
 
-def _spans(tables: DeviceTables, ranking: Ranking) -> Iterator[slice]:
+def _spans(tables: DeviceTables, ranking: TripleQueries) -> Iterator[slice]:
     directed, size = ranking.keys // ranking.graph.entities, min(BLOCK, memory.RANKING_FLOATS // 16 // tables.model.dim)
     changes = (np.flatnonzero(np.diff(directed)) + 1).tolist() if tables.model.one_relation else []
     for first, last in pairwise([0, *changes, len(directed)]):
         yield from (slice(start, min(last, start + size)) for start in range(first, last, size))
 
 
-def _block(tables: DeviceTables, ranking: Ranking, span: slice, known: tuple[Tensor, Tensor], counts: Tensor) -> _Block:
+def _block(
+    tables: DeviceTables, ranking: TripleQueries, span: slice, known: tuple[Tensor, Tensor], counts: Tensor
+) -> _Block:
     model, device, (known_keys, known_answers) = tables.model, tables.device, known
     directed, anchors = np.divmod(ranking.keys[span], ranking.graph.entities)
     reciprocal = model.settings.reciprocal
@@ -101,7 +103,7 @@ def _block(tables: DeviceTables, ranking: Ranking, span: slice, known: tuple[Ten
     return _Block(queries, answers, _row_hashes(answers), pairs, counts)
 
 
-def _known(tables: DeviceTables, ranking: Ranking) -> tuple[Tensor, Tensor]:
+def _known(tables: DeviceTables, ranking: TripleQueries) -> tuple[Tensor, Tensor]:
     """The key of a query for each of its answers, ascending, and those answers."""
     wanted, entities = upload(ranking.keys, tables.device), ranking.graph.entities
     keys, answers = [wanted[:0]], [wanted[:0]]

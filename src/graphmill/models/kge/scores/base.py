@@ -19,7 +19,7 @@ from graphmill.ranking.decoder import QueryBlock
 from graphmill.ranking.measures import Dot, Measure, Operands
 from graphmill.ranking.scratch import Scratch
 from graphmill.ranking.vectors import QueryVectors
-from graphmill.settings.kge import Settings
+from graphmill.settings.kge import KgeSettings
 
 ENTITIES, RELATIONS, PROJECTIONS = "entities", "relations", "projections"
 
@@ -63,7 +63,7 @@ class ScoreFunction:
     threaded = True
     fused = True  # `gradients` takes an `InPlaceUpdate`.
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: KgeSettings) -> None:
         self.settings, self.dim = settings, settings.dim
         self.gamma = 0.0 if type(self.measure) is Dot else settings.gamma
 

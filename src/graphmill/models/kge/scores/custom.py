@@ -30,7 +30,7 @@ from graphmill.models.kge.scores.base import (
 )
 from graphmill.ranking.candidates import Tile
 from graphmill.ranking.scratch import Scratch
-from graphmill.settings.kge import Settings
+from graphmill.settings.kge import KgeSettings
 from graphmill.support.errors import InputError, suggest
 from graphmill.support.threads import sync_torch_threads
 
@@ -42,7 +42,7 @@ sync_torch_threads()
 class Custom(ScoreFunction):
     fused = threaded = False  # PyTorch has threads of its own, and a module has state.
 
-    def __init__(self, settings: Settings, score: Callable[..., Any] | str) -> None:
+    def __init__(self, settings: KgeSettings, score: Callable[..., Any] | str) -> None:
         super().__init__(settings)
         with _seeded(settings.seed):
             function = _import(score) if isinstance(score, str) else score

@@ -10,7 +10,7 @@ import numpy as np
 from graphmill.models.kge.scores.base import ScoreFunction
 from graphmill.models.kge.scores.bilinear import ComplEx, DistMult, Rescal, SimplE
 from graphmill.models.kge.scores.translational import RotatE, TransEL1, TransEL2, TransR
-from graphmill.settings.kge import Settings
+from graphmill.settings.kge import KgeSettings
 from graphmill.support.errors import InputError
 
 PROBE = "score_probe"  # In a run's model: what a score function of the user's gave for some fixed rows.
@@ -29,11 +29,11 @@ BUILT_IN: dict[str, type[ScoreFunction]] = {
 }
 
 
-def built_in(settings: Settings) -> ScoreFunction:
+def built_in(settings: KgeSettings) -> ScoreFunction:
     return BUILT_IN[settings.model](settings)
 
 
-def build_model(settings: Settings, score: CustomScore, recorded: dict[str, Any]) -> ScoreFunction:
+def build_model(settings: KgeSettings, score: CustomScore, recorded: dict[str, Any]) -> ScoreFunction:
     """`recorded` is the `model` of the run's record."""
     if settings.model != "custom":
         if score is not None:
