@@ -1,6 +1,7 @@
 """Files that are graphs and not tables."""
 
 import bz2
+import json
 import sys
 from io import BytesIO
 
@@ -243,6 +244,28 @@ def ontology(entities):
 def test_an_ontology_may_shorten_its_iris(imported, above):
     graph = imported("--split", "none", triples=("g.owl", "\n" * above + ontology('<!ENTITY e "http://e/" >')))
     assert triples_of(graph) == [("http://e/a", "http://e/r", "http://e/b")]
+
+
+def nested_rdf(ending, depth):
+    """One edge, and a chain of that depth on line 3. A long literal above it only looks like nesting."""
+    if ending == "ttl":
+        chain = "<<( <e:a> <e:p> " * depth + "<e:b>" + " )>>" * depth
+        return f"<e:a> <e:r> <e:b> ;\n<e:s> '{'<< ( [' * 20_000}' ;\n<e:p> {chain} ."
+    if ending == "jsonld":
+        chain, text = '{"e:p":' * (depth - 1) + "1" + "}" * (depth - 1), json.dumps('[{"\\' * 40_000)
+        return f'{{"@id": "e:a", "e:r": {{"@id": "e:b"}},\n"e:s": {text},\n"e:p": {chain}}}'
+    chain = '<e:p rdf:parseType="Resource">' * (depth - 2) + "</e:p>" * (depth - 2)
+    return f"""<rdf:RDF xmlns:rdf="http://www.w3.org/1999/02/22-rdf-syntax-ns#" xmlns:e="e:"><e:A rdf:about="e:a">
+    <e:r rdf:resource="e:b"/><e:s><![CDATA[{"<br>" * 20_000}]]></e:s>
+    {chain}</e:A></rdf:RDF>"""
+
+
+@pytest.mark.parametrize("ending", ["ttl", "jsonld", "rdf"])
+def test_rdf_may_nest_up_to_a_limit(imported, refused, ending):
+    for depth in 501, 100_000:
+        assert "line 3: is nested over 500 levels" in refused(triples=(f"g.{ending}", nested_rdf(ending, depth)))
+    graph = imported("--split", "none", triples=(f"g.{ending}", nested_rdf(ending, 500)))
+    assert ("e:a", "e:r", "e:b") in triples_of(graph)
 
 
 def test_a_format_is_told_below_many_comments(imported):

@@ -4,12 +4,13 @@ import io
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+from graphmill.ingest.formats.rdf_limits import within_limits
 from graphmill.ingest.formats.text import read_pieces
 from graphmill.ingest.tables.table import RowBatch, TableReader
 from graphmill.ingest.workspace import Workspace
@@ -18,10 +19,6 @@ from graphmill.support.errors import InputError
 SYNTAXES = {"Turtle": "TURTLE", "TriG": "TRIG", "N3": "N3", "RDF/XML": "RDF_XML", "JSON-LD": "JSON_LD"}
 
 _SAMPLE_ROWS, _ROW_BYTES = 1000, 256
-_ENTITY_BYTES = 500
-_UNBOUNDED_ENTITY = re.compile(
-    rb"""<!ENTITY(?!\s{1,99}[\w.-]{1,99}\s{1,99}(?:"[^"&]{0,%d}"|'[^'&]{0,%d}')\s{0,99}>)""" % (2 * (_ENTITY_BYTES,))
-)
 _RANDOM_NAME = re.compile("[0-9a-f]{24,32}")  # what Oxigraph calls a blank node that the file does not name
 
 
@@ -70,7 +67,7 @@ class RdfTable(TableReader):
 
         self.literals, entities = 0, (rdf.NamedNode, rdf.BlankNode)
         pieces = read_pieces(self.path, self._encoding, 1 << 16)
-        file = io.BufferedReader(_PieceFile(self._checked(pieces) if self._syntax == "RDF/XML" else pieces))
+        file = io.BufferedReader(_PieceFile(within_limits(self.path, self._syntax, pieces)))
         try:
             for subject, predicate, value, graph in rdf.parse(
                 file, getattr(rdf.RdfFormat, SYNTAXES[self._syntax]), lenient=True
@@ -85,21 +82,6 @@ class RdfTable(TableReader):
             place = f", line {error.lineno}" if error.lineno else ""
             cause = re.sub(r"^Parser error (at|between) .*?: ", "", error.msg)[:300]
             raise InputError(f"{self.path}{place}: cannot be read as {self._syntax} ({cause}). Correct it.") from None
-
-    def _checked(self, pieces: Iterator[bytes]) -> Iterator[bytes]:
-        """Ontologies shorten IRIs with XML entities. One that is long, or made of others, can expand without bound."""
-        held, line = b"", 1
-        for piece in chain(filter(None, pieces), [b""]):
-            held += piece
-            whole = max(len(held) - 2 * _ENTITY_BYTES, 0) if piece else len(held)  # The rest may go on in the next.
-            if (found := _UNBOUNDED_ENTITY.search(held)) and found.start() < whole:
-                line += held.count(b"\n", 0, found.start())
-                raise InputError(
-                    f"{self.path}, line {line}: declares an XML entity that is not a plain text of up to "
-                    f"{_ENTITY_BYTES} bytes, and could expand without bound. Write its text in place."
-                )
-            yield held[:whole]
-            held, line = held[whole:], line + held.count(b"\n", 0, whole)
 
 
 class _PieceFile(io.RawIOBase):
