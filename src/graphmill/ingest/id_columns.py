@@ -7,7 +7,7 @@ from itertools import permutations
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphmill.ingest.spelling import spelled_as_floats, without_fraction
+from graphmill.ingest.float_ids import spelled_as_floats, without_fraction
 from graphmill.ingest.tables import RowBatch, TableReader, values
 from graphmill.ingest.workspace import log
 from graphmill.store import Names, Text

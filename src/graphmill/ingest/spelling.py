@@ -3,9 +3,6 @@
 import re
 from collections.abc import Sequence
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 MISSING_WORDS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "-", "?")  # in place of a number
 AS_FLOAT = r"^(0|-?[1-9][0-9]*)\.0$"
 
@@ -28,13 +25,3 @@ def respelled(text: str) -> str:
     if re.fullmatch(AS_FLOAT, text):
         return text[:-2]
     return text + ".0" if re.fullmatch(AS_FLOAT, text + ".0") else text
-
-
-def spelled_as_floats(texts: pa.Array) -> int:
-    """How many are."""
-    ending = texts.filter(pc.ends_with(texts, ".0"))
-    return int(pc.sum(pc.match_substring_regex(ending, AS_FLOAT), min_count=0).as_py())
-
-
-def without_fraction(texts: pa.Array) -> pa.Array:
-    return pc.replace_substring_regex(texts, AS_FLOAT, r"\1")

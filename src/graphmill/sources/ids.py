@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphmill.ingest.spelling import spelled_as_floats, without_fraction
+from graphmill.ingest.float_ids import spelled_as_floats, without_fraction
 from graphmill.ingest.tables import values
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.strings import StringTable

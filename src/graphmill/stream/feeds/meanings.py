@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
+from graphmill.ingest.float_ids import spelled_as_floats, without_fraction
 from graphmill.ingest.label_rules import (
     NUMBER,
     UNLABELLED_WORDS,
@@ -19,7 +20,7 @@ from graphmill.ingest.label_rules import (
     unlabelled_texts,
 )
 from graphmill.ingest.options import Options
-from graphmill.ingest.spelling import positions, spelled_as_floats, whole_numbers, without_fraction
+from graphmill.ingest.spelling import positions, whole_numbers
 from graphmill.store.records import strings
 from graphmill.stream.ledger import InputSchema
 from graphmill.support.errors import InputError
