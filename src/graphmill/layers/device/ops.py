@@ -1,4 +1,4 @@
-"""The Triton kernels as differentiable operations, behind those of `gnn.layers.ops`."""
+"""The Triton kernels as differentiable operations, behind those of `layers.ops`."""
 
 from collections.abc import Sequence
 from typing import Any
