@@ -71,6 +71,8 @@ def test_an_estimator_is_fitted_once_on_the_training_labels(store, tmp_path):
     expected = [("ant", "bee", "cat")[code] for code in (inputs @ weight).argmax(1)]
     assert predicted(run)["prediction"] == expected
     assert gm.train(store, run, resume=True)["test_loss"] == results["test_loss"]
+    with pytest.raises(gm.InputError, match="--epochs 5: --model ridge has no such option"):
+        gm.train(store, run, resume=True, epochs=5)
     with serving(run) as client:
         assert client.ask("predict", ids=[9])["predictions"][0]["prediction"] == expected[9]
 
@@ -129,7 +131,8 @@ def test_an_entry_point_is_found_and_a_run_never_names_code(store, tmp_path, mon
         changed.settings["model"] = name
         RunFolder(run).write_record(changed)
         error = cli("gnn", "predict", run, "--out", tmp_path / "out.csv").error
-        assert "is not a model" in error and "GRAPHMILL_MODELS" in error
+        assert f"{run}: was trained with --model" in error and "GRAPHMILL_MODELS" in error
+        assert "Did you mean" not in error
     assert not (tmp_path / "ran").exists()
 
 
@@ -147,6 +150,59 @@ def test_what_does_not_suit_the_model_is_refused(store, tmp_path, cli, monkeypat
     monkeypatch.setenv("GRAPHMILL_MODELS", f"{NETWORK}, {ESTIMATOR}")
     assert cause in cli("gnn", "train", store, "--out", tmp_path / "run", *flags).error
     assert not (tmp_path / "run").exists()
+
+
+def register_linear(name, finish, bias=True):
+    @gm.register_model(name)
+    class Linear(torch.nn.Module):
+        def __init__(self, in_features, hidden, out_features):
+            super().__init__()
+            self.linear = torch.nn.Linear(in_features, out_features, bias)
+
+        def forward(self, blocks, x):
+            return finish(self.linear(x), blocks[-1].num_dst)
+
+
+@pytest.mark.parametrize("task", ["node", "link"])
+@pytest.mark.parametrize(
+    "finish",
+    [lambda h, n: h[:3], lambda h, n: h, lambda h, n: h[:n, :5], lambda h, n: h[:n].double(), lambda h, n: (h[:n],)],
+)
+def test_embeddings_of_another_shape_are_refused(store, tmp_path, finish, task):
+    register_linear("linear", finish)
+    with pytest.raises(gm.InputError, match=r"--model linear: returned .* Return torch.float32 \[\d+, 8\]"):
+        gm.train(store, tmp_path / "run", model="linear", task=task, hidden=8, batch_size=8, max_steps=1)
+
+
+def test_a_class_that_has_changed_since_training_is_refused(store, tmp_path):
+    register_linear("linear", lambda h, n: h[:n])
+    gm.train(store, run := tmp_path / "run", model="linear", epochs=1)
+    register_linear("linear", lambda h, n: h[:n], bias=False)
+    for use in lambda: predicted(run), lambda: gm.train(store, run, resume=True, epochs=2):
+        with pytest.raises(gm.InputError, match=r"weights do not fit the model 'linear'.*body\.linear\.bias"):
+            use()
+
+
+@pytest.mark.parametrize(
+    ("learn", "cause"),
+    [
+        (lambda source, nodes: {}, "left `state` empty"),
+        (lambda source, nodes: {"tree": "text"}, r"state\['tree'\] is not an array of finite numbers"),
+        (lambda source, nodes: {"edge": np.inf}, r"state\['edge'\] is not an array of finite numbers"),
+        (lambda source, nodes: {"x": source.map_nodes(lambda _, x: x[:], nodes[:1])}, r"returned \d+ rows for 1 nodes"),
+    ],
+)
+def test_an_estimators_mistakes_are_named(store, tmp_path, learn, cause):
+    @gm.register_model("mistaken")
+    class Mistaken(gm.Estimator):
+        def fit(self, source, nodes, labels):
+            self.state = learn(source, nodes)
+
+        def logits(self, source, nodes):
+            return np.zeros((len(nodes), self.outputs))
+
+    with pytest.raises(gm.InputError, match=cause):
+        gm.train(store, tmp_path / "run", model="mistaken")
 
 
 def test_names_and_classes_that_cannot_be_registered():

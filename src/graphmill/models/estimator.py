@@ -12,7 +12,7 @@ from graphmill.models.base import Model
 from graphmill.models.spec import ModelSpec
 from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.base import GraphSource
-from graphmill.store.tensors import Arrays
+from graphmill.store.tensors import DTYPE_NAMES, Arrays
 from graphmill.support.errors import InputError
 from graphmill.tasks.examples.base import ExampleQuery
 
@@ -35,6 +35,17 @@ class Estimator(Model):
     @abstractmethod
     def logits(self, source: GraphSource, nodes: Array) -> ArrayLike:
         """[nodes, outputs]. In a regression, the one column is the standardised number."""
+
+    def check_state(self) -> None:
+        """After `fit`: refuse what a run could not save."""
+        if not self.state:
+            raise InputError(f"--model {self.settings.model}: `fit` left `state` empty. Keep there all that it learns.")
+        for name, array in self.weights().items():
+            if array.dtype not in DTYPE_NAMES or not np.isfinite(array).all():
+                raise InputError(
+                    f"--model {self.settings.model}: state[{name!r}] is not an array of finite numbers, which is all "
+                    "that a run saves. Keep text or bytes as np.frombuffer(data, np.uint8)."
+                )
 
     def weights(self) -> Arrays:
         return {name: np.asarray(array) for name, array in self.state.items()}

@@ -51,8 +51,11 @@ def register_model(name: str) -> Callable[[_Class], _Class]:
     return note
 
 
-def find_model(name: str) -> tuple[Any, Any]:
-    """Its class for a graph of one type, and that for a typed one. Either may be None."""
+def find_model(name: str, run: Path | None = None) -> tuple[Any, Any]:
+    """Its class for a graph of one type, and that for a typed one. Either may be None.
+
+    `run` is the one that stores the name, which is then no typing error.
+    """
     if name in _BUILT_IN:
         return _BUILT_IN[name]
     if name not in _registered:
@@ -61,9 +64,13 @@ def find_model(name: str) -> tuple[Any, Any]:
     if name in installed:
         _registered[name] = _checked(name, installed[name].load())
     if name not in _registered:
+        cause = (
+            f"{run}: was trained with --model {name[:80]!r}, which is not a model that is registered here."
+            if run
+            else f"{name[:80]!r} is not a model. {suggest(name[:80], [*MODEL_NAMES, *_registered, *installed])}"
+        )
         raise InputError(
-            f"{name[:80]!r} is not a model. {suggest(name[:80], [*MODEL_NAMES, *_registered, *installed])} If it is "
-            f"your own, install its package, or name its file in the environment variable {PLUGINS}."
+            f"{cause} If it is your own, install its package, or name its file in the environment variable {PLUGINS}."
         )
     kind = _registered[name]
     return (

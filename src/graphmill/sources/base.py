@@ -19,6 +19,7 @@ from graphmill.sources.features import FeatureTable
 from graphmill.sources.message_graph import MessageGraph
 from graphmill.sources.shard import LocalShard
 from graphmill.store import FEATURES, LABEL, WEIGHT, Graph
+from graphmill.support.errors import InputError
 
 Stage: TypeAlias = Callable[[Batch], None]
 WHOLE_SIZE, SHARE = "whole size", "share"  # in a batch: its size over all ranks, and the positions that this one took
@@ -125,14 +126,19 @@ class GraphSource(ABC):
         `x` has the input nodes' features: by type, if the graph has several. `nodes` are then of the labelled type,
         unless `node_type` names another.
         """
-
         labelled = [name for name, one in self.graph.node_sets.items() if LABEL in one.columns]
         kind = self.graph.node_type(node_type or (labelled[0] if len(labelled) == 1 else None))
 
         @torch.no_grad()
         def rows(batch: Batch) -> Any:
             x = batch[FEATURES]
-            return compute(batch.blocks, x if len(self.graph.node_sets) > 1 else next(iter(x.values()), None))
+            out = compute(batch.blocks, x if len(self.graph.node_sets) > 1 else next(iter(x.values()), None))
+            if len(out) != (count := len(batch.seeds)):
+                raise InputError(
+                    f"map_nodes: `compute` returned {len(out):,} rows for {count:,} nodes. Return one for each output "
+                    "node of the last block."
+                )
+            return out
 
         return self.map(rows, self.seeds(np.asarray(nodes), kind, self.sampling.batch_size), len(nodes))
 

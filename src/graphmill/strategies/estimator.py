@@ -27,6 +27,7 @@ class EstimatorTrainer(Trainer):
         task, target, nodes = self.task, self.task.target, self.task.examples.splits["train"]
         for _ in range(first, last):
             self.model.fit(self.source, nodes, target.wanted(task.training_labels).numpy())
+            self.model.check_state()
             some = nodes[:: -(-len(nodes) // _LOSS_EXAMPLES)]
             query = ExampleQuery(task.examples, {"train": some}, target.condense)
             loss = (

@@ -13,6 +13,7 @@ from graphmill.runtime.ranks import Ranks
 from graphmill.sampling import Batch
 from graphmill.sources.base import GraphSource, Stage
 from graphmill.store.tensors import Arrays
+from graphmill.support.errors import InputError
 
 
 class NeuralModel(Model):
@@ -46,7 +47,14 @@ class NeuralModel(Model):
         return {name: tensor.detach().cpu().numpy() for name, tensor in self.module.state_dict().items()}
 
     def load(self, weights: Arrays) -> None:
-        self.module.load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
+        tensors = {name: torch.tensor(array) for name, array in weights.items()}
+        try:
+            self.module.load_state_dict(tensors)
+        except RuntimeError as error:
+            raise InputError(
+                f"the run's weights do not fit the model {self.settings.model!r}. Give its class as it was in "
+                f"training, or train again with --force. {' '.join(str(error).split())[:300]}"
+            ) from None
 
     def through(self, layers: nn.Module, batch: Batch, x: Any) -> Any:
         return offloaded(layers, batch.blocks, x, self.device) if self.device else layers(batch.blocks, x)

@@ -1,6 +1,6 @@
 """An encoder, which embeds the nodes of any graph, under a head for nodes, edges or links."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,7 +29,7 @@ from graphmill.sampling.block import to_tensor
 from graphmill.sampling.edge_columns import plain_times
 from graphmill.sampling.neighborhoods import Frontier
 from graphmill.sampling.rows import Table
-from graphmill.settings.gnn import GnnSettings
+from graphmill.settings.gnn import MODEL_NAMES, GnnSettings
 from graphmill.sources.base import GraphSource, SnapshotSource, Stage
 from graphmill.sources.message_graph import featured_graph
 from graphmill.sources.times import end_of_time
@@ -84,8 +84,24 @@ class EncoderModel(NeuralModel):
         x = network.input_rows(batch.blocks[0], batch[FEATURES], *more)
         assert network.body is not None
         if network.is_typed:
-            return dict(self.through(network.body, batch, x))
-        return {kind: self.through(network.body, batch, rows) for kind, rows in x.items()}
+            h = self.through(network.body, batch, x)
+        else:
+            h = {kind: self.through(network.body, batch, rows) for kind, rows in x.items()}
+        if self.settings.model not in MODEL_NAMES:
+            self._check_embeddings(h, batch)
+        return dict(h)
+
+    def _check_embeddings(self, h: Any, batch: Batch) -> None:
+        """Those of a user's module. The heads' kernels check no address, so another shape could crash them."""
+        for kind, nodes in batch.blocks[-1].hop.targets.items():
+            rows, shape = h.get(kind) if isinstance(h, Mapping) else h, [len(nodes), self.settings.hidden]
+            found = f"{rows.dtype} {list(rows.shape)}" if isinstance(rows, Tensor) else type(rows).__name__
+            if len(nodes) and not (isinstance(h, Mapping) and found == f"{torch.float32} {shape}"):
+                by_type = f", in a dict under {kind!r}" * self.module.is_typed
+                raise InputError(
+                    f"--model {self.settings.model}: returned {found}. Return {torch.float32} {shape}{by_type}: "
+                    "out_features numbers for each output node of the last block."
+                )
 
     def outputs(self, batch: Batch) -> Any:
         return self.module.head.outputs(self.embed(batch), batch)

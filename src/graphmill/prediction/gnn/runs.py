@@ -16,6 +16,7 @@ from graphmill.models.base import Model
 from graphmill.models.building import build_model
 from graphmill.models.gnn.base import NeuralModel
 from graphmill.models.gnn.encoder_model import EncoderModel
+from graphmill.models.registry import find_model
 from graphmill.models.spec import UNDIRECTED, ModelSpec
 from graphmill.partition import PartitionedGraph
 from graphmill.runtime.run_folder import RunFolder, RunRecord
@@ -53,7 +54,10 @@ def restore_model(record: RunRecord, weights: Arrays) -> Model:
 
 def read_gnn_record(folder: RunFolder) -> RunRecord:
     record = folder.read_record()
-    return folder.read_record("node") if record.task == "kge" else record  # It says which command to use instead.
+    if record.task == "kge":
+        folder.read_record("node")  # It says which command to use instead.
+    find_model(make_settings(record.settings).model, folder.path)
+    return record
 
 
 def open_for_prediction(

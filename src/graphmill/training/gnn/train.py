@@ -54,6 +54,7 @@ from graphmill.support.memory import as_bytes, machine_memory, resident_memory
 from graphmill.tasks.base import HELD_OUT
 from graphmill.tasks.examples.as_of import own_name
 from graphmill.training.gnn.gpu_needs import training_needs
+from graphmill.training.gnn.model_choice import own_model_values
 from graphmill.training.gnn.planning import Plan, Planner
 from graphmill.training.gnn.routing import say_what_is_unused, with_usual_task
 from graphmill.training.gnn.strategy import make_trainer
@@ -253,6 +254,8 @@ def _resumed_settings(
     folder: RunFolder, record: RunRecord, graph: Graph, preset: str | None, given: dict[str, Any]
 ) -> GnnSettings:
     stored = make_settings(record.settings)
+    find_model(stored.model, folder.path)
+    own_model_values(given | {"model": stored.model})  # It refuses more epochs for an estimator.
     values = {} if preset is None else preset_values(preset)
     given = with_fanout(given, record.settings | values)
     if given.get("task") == record.model["kind"] == "regression":  # Of edges, it was recorded as --task edge.
