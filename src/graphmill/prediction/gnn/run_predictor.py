@@ -240,7 +240,9 @@ class RunPredictor(GraphPredictor):
             return self._outputs
 
     def embeddings_of(self, kind: str, nodes: Array) -> Array:
-        return gather_mapped(self.outputs().embeddings[kind], nodes)
+        if kind not in (embeddings := self.outputs().embeddings):
+            raise InputError(f"{self.folder.path}: its model gives no embeddings of {kind!r}. Leave out --node-type.")
+        return gather_mapped(embeddings[kind], nodes)
 
     def ids(self, kind: str, nodes: Array) -> pa.Array:
         ids = self.graph.node_sets[kind].ids
