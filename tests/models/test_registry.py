@@ -111,6 +111,29 @@ def test_a_typed_module_gets_dicts(shop, tmp_path):
     assert own["test_mrr"] == pytest.approx(built_in["test_mrr"]) and own["loss"] == pytest.approx(built_in["loss"])
 
 
+def test_an_estimator_has_no_embeddings_of_other_types(shop, tmp_path):
+    @gm.register_model("constant")
+    class Constant(gm.Estimator):
+        def fit(self, source, nodes, labels):
+            self.state["logits"] = np.zeros(self.outputs)
+
+        def logits(self, source, nodes):
+            return np.tile(self.state["logits"], (len(nodes), 1))
+
+    gm.train(shop["typed"], run := tmp_path / "run", model="constant")
+    with pytest.raises(gm.InputError, match="gives no embeddings of 'item'"):
+        gm.predict(run, tmp_path / "out.csv", embeddings=True, node_type="item")
+
+
+def test_ranks_find_a_module_beside_the_script(store, tmp_path, monkeypatch):
+    (tmp_path / "beside.py").write_text(ESTIMATOR.read_text())
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("graphmill.support.threads._chosen", None)
+    runpy.run_module("beside", run_name="beside")
+    two, one = (gm.train(store, tmp_path / f"run-{procs}", model="ridge", procs=procs) for procs in (2, 1))
+    assert two["ranks"] == 2 and two["test_loss"] == pytest.approx(one["test_loss"])
+
+
 def test_an_entry_point_is_found_and_a_run_never_names_code(store, tmp_path, monkeypatch, cli):
     (info := tmp_path / "site/own-1.dist-info").mkdir(parents=True)
     (info / "METADATA").write_text("Name: own\nVersion: 1\n")

@@ -31,6 +31,7 @@ def lead(size: int, timeout: float, job: object) -> Iterator[Ranks]:
     """Be rank 0 of `size`. The others find `job` with `read_job`, and call `follow`. They share the threads."""
     followers: dict[int, subprocess.Popen[bytes]] = {}
     threads = thread_count()
+    path = os.pathsep.join(map(str, sys.path))  # So that they find a model's module beside the user's script.
 
     def ended() -> dict[int, str]:
         statuses = {rank: status for rank, process in followers.items() if (status := process.poll()) is not None}
@@ -47,7 +48,7 @@ def lead(size: int, timeout: float, job: object) -> Iterator[Ranks]:
                 # In a session of its own, so that Ctrl-C reaches rank 0 alone, which tells the others.
                 followers[rank] = subprocess.Popen(
                     [sys.executable, "-m", __package__],
-                    env=os.environ | {_FOLLOWER: place},
+                    env=os.environ | {_FOLLOWER: place, "PYTHONPATH": path},
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     start_new_session=True,
