@@ -18,7 +18,7 @@ from graphmill.store import FEATURES, RELATION, TIME, WEIGHT, Categories, Column
 from graphmill.store.edge_types import REVERSE, edge_type_name, find_edge_type, relation_of, reverse_name, reverse_type
 from graphmill.support.errors import InputError
 
-TRAIN, VALID, TEST = range(len(SPLITS))
+TRAIN = SPLITS.index("train")
 
 _PIECE_EDGES = 1 << 22
 
