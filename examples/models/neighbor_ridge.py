@@ -11,6 +11,8 @@ import graphmill as gm
 
 
 def own_and_mean(blocks, x):
+    if x is None or isinstance(x, dict):
+        raise gm.InputError("--model ridge needs one type of node, with features.")
     block = blocks[-1]
     sources, targets = block.edge_index
     sums = torch.zeros(block.num_dst, x.shape[1]).index_add(0, targets, x[sources])

@@ -228,6 +228,24 @@ def test_an_estimators_mistakes_are_named(store, tmp_path, learn, cause):
         gm.train(store, tmp_path / "run", model="mistaken")
 
 
+def test_what_a_class_or_its_flags_lack_is_named(store, tmp_path):
+    runpy.run_path(str(ESTIMATOR))
+    gm.register_model("narrow")(type("Narrow", (torch.nn.Module,), {"__init__": lambda self, width: None}))
+    gm.register_model("scripted")(type("Scripted", (torch.nn.Module,), {"__module__": "__main__"}))
+    for settings, cause in [
+        ({"model": "ridge", "lr": 0.1}, "--lr 0.1: --model ridge takes no steps"),
+        ({"model": "narrow"}, r"take \(in_features, hidden, out_features\)"),
+        ({"model": "scripted", "procs": 2}, "is defined in the script"),
+    ]:
+        with pytest.raises(gm.InputError, match=cause):
+            gm.train(store, tmp_path / "run", **settings)
+    with pytest.raises(gm.InputError, match="lacks the method fit and logits"):
+        gm.register_model("empty")(type("Empty", (gm.Estimator,), {}))
+    gm.train(store, tmp_path / "run", model="ridge")
+    with pytest.raises(gm.InputError, match=r"use gm\.predict"):
+        gm.infer(gm.load_model(tmp_path / "run"), gm.open(store))
+
+
 def test_names_and_classes_that_cannot_be_registered():
     for name, kind in ("sage", torch.nn.Linear), ("My Net", torch.nn.Linear), ("plain", dict):
         with pytest.raises(gm.InputError, match=r"cannot name a model|neither a torch\.nn\.Module nor an Estimator"):

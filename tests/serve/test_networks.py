@@ -133,13 +133,15 @@ def test_a_new_node_reads_the_features_of_its_edges(tmp_path, settings):
         assert "Give them by column name: amount, way" in client.refusal("predict", nodes=[new | {"neighbors": [3]}])
 
 
-@pytest.mark.parametrize("model", ["sage", "rgcn"])
-def test_a_new_node_of_a_typed_graph(tmp_path, model):
+@pytest.mark.parametrize(
+    "settings", [{"model": "sage"}, {"model": "rgcn"}, {"fanout": {"*": [-1, -1], "follows": [-1, 0], BOUGHT: [0, -1]}}]
+)
+def test_a_new_node_of_a_typed_graph(tmp_path, settings):
     graph = market()
     splits = dict(zip(("train", "valid", "test"), np.split(np.arange(18, dtype=np.int32), 3), strict=True))
     graph.node_sets["user"] = users = replace(graph.node_sets["user"], splits=splits)
     graph.save(tmp_path / "store")
-    gm.train(tmp_path / "store", tmp_path / "run", model=model, epochs=2, hidden=8)
+    gm.train(tmp_path / "store", tmp_path / "run", epochs=2, hidden=8, **settings)
     features, label = np.arange(7, dtype=np.float32), users.columns["label"]
     columns = {
         "feat": np.vstack([users.columns["feat"], features]),
@@ -200,7 +202,7 @@ def test_links_are_those_of_predict(shop, store, settings):
         (pair,) = client.ask("predict", edges=[{"source": 4, "target": 7}])["predictions"]
         assert pair["score"] == pytest.approx(offline.link_scores([4], [7])[0], abs=1e-5)
         if settings:
-            assert "no stack of graph layers" in client.refusal("links", nodes=[{}])
+            assert "cannot answer for new nodes" in client.refusal("links", nodes=[{}])
         else:
             new = {"nodes": [{"neighbors": [1, 2]}], "candidates": [1, 2, 3]}
             assert listed(client.ask("links", **new)["results"][0])[0] == [3]

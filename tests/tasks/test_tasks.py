@@ -1,5 +1,7 @@
 """Typed and featureless nodes, edges, numbers, and the flags of samplers and layers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from sklearn import metrics
@@ -7,6 +9,7 @@ from sklearn import metrics
 import graphmill as gm
 from graphmill.runtime.run_folder import RunFolder
 from graphmill.store import EDGE, NODE, Categories, Graph, NodeSet, Text
+from tests.graphs import learnable_graph
 from tests.planning import trainer_for, training_batches
 from tests.shop import PURCHASES, read_rows, write_rows
 from tests.typed_graphs import edge_set
@@ -37,6 +40,18 @@ def test_each_edge_type_has_its_own_fanout(shop):
     (block,) = next(training_batches(trainer)).blocks
     most = {one.edge_type: np.diff(one.offsets).max(initial=0) for one in block.hop.relations.values()}
     assert (most["user:follows:user"], most["item:rev_buys:user"]) == (0, 1)
+
+
+@pytest.mark.parametrize("given", [{"fanout": [0, 0]}, {"num_neighbors": 0}, {"fanout": {"*": [5], EDGE: [0]}}])
+def test_edges_that_training_never_drew_are_not_read_in_predictions(tmp_path, given):
+    graph = learnable_graph()
+    graph.save(tmp_path / "store")
+    shuffled = replace(graph.edges, sources=np.random.default_rng(0).permutation(graph.edges.sources))
+    replace(graph, edge_sets={EDGE: shuffled}).save(tmp_path / "shuffled")
+    gm.train(tmp_path / "store", tmp_path / "run", model="sage", epochs=2, **given)
+    for name in "store", "shuffled":
+        gm.predict(tmp_path / "run", tmp_path / f"{name}.csv", store=tmp_path / name)
+    assert (tmp_path / "store.csv").read_text() == (tmp_path / "shuffled.csv").read_text()
 
 
 def test_rgcn_tells_the_relations_of_one_set_of_edges_apart(tmp_path):

@@ -89,6 +89,11 @@ def plugins_for_ranks() -> list[str]:
     return sorted({module for module in modules if module != "__main__"})
 
 
+def check_ranks_can_load(name: str) -> None:
+    if name in _registered and name not in _files and _registered[name].__module__ == "__main__":
+        raise InputError(f"the model {name!r} is defined in the script, which no other rank runs. Put it in a module.")
+
+
 def load_plugins(plugins: Iterable[str]) -> None:
     """Each is a module's name, or the path of a .py file. Only the user's environment names them, and never a run."""
     for plugin in plugins:
@@ -108,4 +113,6 @@ def load_plugins(plugins: Iterable[str]) -> None:
 def _checked(name: str, kind: Any) -> type:
     if not (isinstance(kind, type) and issubclass(kind, nn.Module | Estimator)):
         raise InputError(f"the model {name!r} is neither a torch.nn.Module nor an Estimator. Give such a class.")
+    if missing := sorted(getattr(kind, "__abstractmethods__", ())):
+        raise InputError(f"the model {name!r} lacks the method {' and '.join(missing)}. Define that.")
     return kind

@@ -95,8 +95,9 @@ class GnnSettings(Struct, kw_only=True, frozen=True):
 
     @property
     def infers_on_samples(self) -> bool:
-        """All neighbours are not what such a model knows: it would see the future, or edges of weight zero."""
-        return self.model != "node2vec" and bool(self.temporal or self.weighted)
+        """All neighbours are not what such a model knows: it would see the future, or edges that it never drew."""
+        skips_edges = any(0 in counts for counts in (self.fanout, *self.type_fanout.values()))
+        return self.model not in ("node2vec", *MEAN_MODELS) and bool(self.temporal or self.weighted or skips_edges)
 
     @property
     def is_strict(self) -> bool:

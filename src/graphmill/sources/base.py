@@ -19,6 +19,7 @@ from graphmill.sources.features import FeatureTable
 from graphmill.sources.message_graph import MessageGraph
 from graphmill.sources.shard import LocalShard
 from graphmill.store import FEATURES, LABEL, WEIGHT, Graph
+from graphmill.store.edge_types import find_edge_type
 from graphmill.support.errors import InputError
 
 Stage: TypeAlias = Callable[[Batch], None]
@@ -37,6 +38,10 @@ class Sampling:
     with_weights: bool = False  # Layers read the edges' weights.
     exclude: bool = False  # No edge of any type joins one of a batch's own pairs.
     dated: bool = False  # Nodes may be added, and must change nothing that was drawn before their time.
+
+    def by_type(self, graph: Graph) -> dict[str, Sequence[int]]:
+        own = {find_edge_type(graph, name): counts for name, counts in self.type_fanout.items()}
+        return dict.fromkeys(graph.edge_sets, self.fanout) | own
 
     @classmethod
     def of(cls, settings: GnnSettings) -> Sampling:

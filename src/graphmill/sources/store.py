@@ -19,17 +19,13 @@ from graphmill.sources.message_graph import MessageGraph
 from graphmill.sources.shard import LocalShard
 from graphmill.sources.times import end_of_time
 from graphmill.store import FEATURES, Graph
-from graphmill.store.edge_types import find_edge_type
 from graphmill.support.errors import InputError
 
 
 class StoreSource(SnapshotSource):
     def sample_stage(self) -> Stage:
         graph, sampling = self.graph, self.sampling
-        fanout: Any = sampling.fanout
-        if sampling.type_fanout:
-            own = {find_edge_type(graph, name): counts for name, counts in sampling.type_fanout.items()}
-            fanout = dict.fromkeys(graph.edge_sets, fanout) | own
+        fanout = sampling.by_type(graph) if sampling.type_fanout else sampling.fanout
         return sample_stage(graph, fanout, exclude=sampling.exclude, parallel=True, **sampling.method)
 
     def fetch_stage(self) -> Stage:

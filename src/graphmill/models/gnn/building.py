@@ -54,6 +54,13 @@ def build_encoder(
     elif is_typed and settings.model in ("rgcn", *ATTENTION_MODELS):
         options |= {"bases": settings.bases} if settings.model == "rgcn" else {"v2": settings.model == "gatv2"}
     inputs = (edges, widths) if is_typed else widths.values()
+    try:
+        inspect.signature(kind).bind(*inputs, hidden, hidden, **options)
+    except TypeError as error:
+        wanted = "edge_types, widths" if is_typed else "in_features"
+        raise InputError(
+            f"--model {settings.model}: cannot be built ({error}). Let its class take ({wanted}, hidden, out_features)."
+        ) from None
     return kind(*inputs, hidden, hidden, **options), is_typed
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +37,7 @@ class InductiveInference(ABC):
     edge_types: Mapping[str, tuple[str, str]]  # source type and target type
     width: int  # of the widest row that a layer reads
     drops_weightless = False  # The model's sampler never draws an edge of weight 0.
+    fanout: Mapping[str, Sequence[int]]  # by edge type. A layer reads all of a new node's edges, or at 0 none.
 
     @torch.no_grad()
     def infer(self, kind: str, features: Array, edges: dict[str, NewEdges]) -> tuple[Array, Array | None]:
@@ -65,12 +67,21 @@ class InductiveInference(ABC):
             return [torch.empty(0, layer.out_features) for layer in self.layers]
         graph, known = self._small_graph(kind, count, edges)
         fresh = {name: np.arange(count if name == kind else 0, dtype=np.int32) for name in graph.node_sets}
-        relations = [
-            Neighborhoods.of_range(graph, 0, len(fresh[target]), name) for name, (_, target) in self.edge_types.items()
-        ]
-        hop = Hop.join(graph, {name: Frontier(nodes) for name, nodes in fresh.items()}, relations)
-        read = {name: nodes[hop.sources(name)[len(fresh[name]) :] - len(fresh[name])] for name, nodes in known.items()}
+
+        @cache
+        def hop_without(skipped: frozenset[str]) -> tuple[Hop, dict[str, Array]]:
+            """And by type, the known nodes that it reads."""
+            relations = [
+                Neighborhoods.sample(graph, fresh[target], 0, np.uint64(0), name)
+                if name in skipped
+                else Neighborhoods.of_range(graph, 0, len(fresh[target]), name)
+                for name, (_, target) in self.edge_types.items()
+            ]
+            hop = Hop.join(graph, {name: Frontier(nodes) for name, nodes in fresh.items()}, relations)
+            return hop, {name: known[name][hop.sources(name)[len(own) :] - len(own)] for name, own in fresh.items()}
+
         for at, layer in enumerate(self.layers):
+            hop, read = hop_without(frozenset(name for name, counts in self.fanout.items() if counts[at] == 0))
             rows = {name: self._layer_input(at, name, nodes) for name, nodes in read.items()}
             rows[kind] = torch.cat([x, rows[kind]])
             x = layer(Block(hop), rows)[kind] if isinstance(layer, TypedLayer) else layer(Block(hop), rows[kind])

@@ -94,6 +94,8 @@ def _outputs_of_run(
     model: nn.Module, graph: Graph, memory: int | str | None, *others: object
 ) -> dict[str, Tensor] | None:
     """For a loaded model that reads more than features: the labelled type's logits, or else every type's embeddings."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"a {type(model).__name__} is no torch.nn.Module. For an estimator's run, use gm.predict.")
     if not (isinstance(model, Network) and model.run):
         return None
     if any(others):

@@ -54,6 +54,7 @@ class LayerCache(InductiveInference):
         self._model, self._source, self._pooled_as, self.layers = model, source, pooled_as, list(stack.layers)
         self.node_types, self.drops_weightless = list(graph.node_sets), model.settings.weighted
         self.edge_types = {name: end_types(graph, edges) for name, edges in graph.edge_sets.items()}
+        self.fanout = source.sampling.by_type(graph) if isinstance(model, EncoderModel) else {}
         if isinstance(model, StackModel):
             *self.inputs, logits = self._through_stack(model.module, feature_table(graph))
             hidden: Any = self.inputs[-1] if len(self.inputs) > 1 else logits

@@ -90,6 +90,7 @@ class _Inductive(InductiveInference):
 
     def __init__(self, nodes: OnDemand, dim: int, class_order: Array) -> None:
         self._nodes, self._dim, self.class_order = nodes, dim, class_order
+        self.fanout = {EDGE: nodes.model.settings.fanout}
         self.layers, self.width = nodes.layers, max(table.shape[1] for table in nodes.tables)
 
     def _first_rows(self, kind: str, features: Array, edges: dict[str, NewEdges]) -> Tensor:

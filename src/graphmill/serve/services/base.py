@@ -153,7 +153,7 @@ class Service:
         return QueryNodes(ids, np.asarray(id_table.rows[numbers]), numbers)
 
     def new_nodes(self, nodes: list[messages.NewNode], id_table: IdTable, resolver: IdResolver) -> QueryNodes:
-        raise Refused("this model has no stack of graph layers, so it knows only its graph's ids. Give `ids`.")
+        raise Refused("this model knows only its graph's ids, and cannot answer for new nodes. Give `ids`.")
 
     def search(
         self,

@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 from graphmill.ingest.encoding import store_encodings
 from graphmill.kernels.cpu.jit import Array
 from graphmill.layers.scaling import Scaling
+from graphmill.models.registry import is_estimator
 from graphmill.settings.gnn import MEAN_MODELS, GnnSettings, as_flags, make_settings, with_fanout
 from graphmill.settings.gnn_presets import SPARSE_INPUT_DROPOUT, mean_model_values, model_values, preset_values
 from graphmill.sources.base import SnapshotSource
@@ -24,6 +25,8 @@ LARGE_NODES, LARGE_EDGES = 100_000, 10_000_000
 FEW_LABELS = 1000
 
 _WILD = 1e4  # among features that are otherwise at most some tens
+
+STEP_SETTINGS = {"hidden", "dropout", "lr", "weight_decay", "patience"}  # which an estimator has no use for
 
 log = logging.getLogger("graphmill")
 
@@ -99,7 +102,8 @@ def check_metric(settings: GnnSettings, kind: str, metrics: tuple[str, ...]) -> 
 
 def announce(settings: GnnSettings, what: str) -> None:
     log.info(what)
-    log.info("settings: " + as_flags(asdict(settings)))
+    unused = STEP_SETTINGS if is_estimator(settings.model) else ()
+    log.info("settings: " + as_flags({name: value for name, value in asdict(settings).items() if name not in unused}))
 
 
 def choose_scaling(

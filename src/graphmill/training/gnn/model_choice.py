@@ -16,7 +16,7 @@ from graphmill.sources.edge_lists import edge_features
 from graphmill.store import TIME, WEIGHT, Graph, SparseMatrix
 from graphmill.support.errors import InputError
 from graphmill.tasks.examples.visibility import Visibility
-from graphmill.training.gnn.defaults import choose_scaling
+from graphmill.training.gnn.defaults import STEP_SETTINGS, choose_scaling
 
 _LAYER_OPTIONS = {"input_dropout": 0.0, "norm": None, "residual": False}  # and their values where a module has none
 
@@ -32,6 +32,8 @@ def own_model_values(given: dict[str, Any]) -> dict[str, Any]:
         key: value for key, value in _LAYER_OPTIONS.items() if estimates or not takes_option(kind, key)
     }
     if estimates:
+        if unused := sorted(given.keys() & STEP_SETTINGS):
+            raise InputError(f"{as_flags({unused[0]: given[unused[0]]})}: --model {name} takes no steps. Leave it out.")
         fixed |= {"epochs": 1, "scaling": "none", "learn_rows": "featureless", "class_weights": "none"}
     for key, value in fixed.items():
         if given.get(key, value) != value:

@@ -97,8 +97,8 @@ class Planner:
             return self._stack()
         if self.source.is_collective and (LABEL not in graph.columns or not suits_partition(given)):
             raise InputError(
-                f"{graph.name}: is a partition, which only trains on the labels of nodes, without rgcn, --weighted or "
-                "--temporal. Use its store."
+                f"{graph.name}: is a partition, which only trains on the labels of nodes, without rgcn, --weighted, "
+                "--temporal or a fanout of 0. Use its store."
             )
         if kind in ("edge", *LINK_TASKS) and is_estimator(given.get("model", "sage")):
             raise InputError(f"--model {given['model']}: is an estimator, which predicts for nodes. Try --model sage.")

@@ -69,8 +69,10 @@ def needs_encoder(graph: Graph, given: dict[str, Any]) -> bool:
 
 
 def suits_partition(given: dict[str, Any]) -> bool:
-    """It takes the labels of nodes, where draws depend on neither times nor types."""
+    """It takes the labels of nodes, where every edge may be drawn, whatever its time and type."""
     special = any(given.get(name) for name in ("temporal", "weighted", "type_fanout", "edge_features"))
+    counts = given.get("fanout") if isinstance(given.get("fanout"), list | tuple) else [given.get("num_neighbors")]
+    special |= 0 in (counts or ()) and given.get("model") not in MEAN_MODELS
     plain = given.get("model") not in ("rgcn", "node2vec") and given.get("as_of") in (None, END) and not special
     return plain and given["task"] in ("node", "regression")
 

@@ -17,7 +17,7 @@ from graphmill.ingest.recoding import with_encodings
 from graphmill.models.gnn.base import NeuralModel
 from graphmill.models.gnn.encoder_model import EncoderModel
 from graphmill.models.gnn.stack_model import StackModel
-from graphmill.models.registry import find_model, load_plugins, plugins_for_ranks
+from graphmill.models.registry import check_ranks_can_load, find_model, load_plugins, plugins_for_ranks
 from graphmill.models.spec import UNDIRECTED, ModelSpec
 from graphmill.partition import PartitionedGraph
 from graphmill.runtime.distributed_run import DistributedRun
@@ -109,6 +109,8 @@ def train(
         open_graph(store, graph_name)  # It says what to give instead.
     if settings.get("model") is not None:
         find_model(str(settings["model"]))
+        if procs != 1:
+            check_ranks_can_load(str(settings["model"]))
     request = _Request(
         plugins=plugins_for_ranks(),
         store=None if store is None else str(store),
