@@ -143,12 +143,12 @@ def _spans(
             for byte in range(0, size + 1, max(CACHE_LINE, size >> 4)):
                 prefetch(times_at + 8 * spans[ahead, FIRST] + byte)
             spans[at, STOP] = first_at_least(times, first, end, limits[at])
-        skip = hole_stop = 0
+        skip = skip_stop = 0
         if suspects[rows[at] % _FILTER]:
             skip = first_at_least(places, 0, len(places), first)
-            hole_stop = first_at_least(places, skip, len(places), spans[at, STOP])
-        spans[at, SKIP], spans[at, SKIP_STOP] = skip, hole_stop
-        count = spans[at, STOP] - first - (hole_stop - skip)
+            skip_stop = first_at_least(places, skip, len(places), spans[at, STOP])
+        spans[at, SKIP], spans[at, SKIP_STOP] = skip, skip_stop
+        count = spans[at, STOP] - first - (skip_stop - skip)
         if len(weights):
             prefetch(positive_at + 8 * rows[ahead])
             if count == end - first:
@@ -156,7 +156,7 @@ def _spans(
             elif positive[rows[at]] < end - first:
                 count = 0
                 for place in range(first, spans[at, STOP]):
-                    if skip < hole_stop and places[skip] == place:
+                    if skip < skip_stop and places[skip] == place:
                         skip += 1
                     else:
                         count += weights[edge_at(order, first, place)] > 0
