@@ -17,7 +17,7 @@ _LOOK_AHEAD = 8
 
 class Exclusions(NamedTuple):
     places: Array  # int64, ascending and distinct
-    suspects: Array  # bool [_FILTER]: by the low bits of a node, whether it may have a hole. Most rows stop here.
+    suspects: Array  # bool [_FILTER]: by the low bits of a node, whether it may have an exclusion. Most have none.
 
 
 NO_EXCLUSIONS = Exclusions(frozen(np.empty(0, np.int64)), frozen(np.zeros(_FILTER, np.bool_)))
