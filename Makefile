@@ -11,8 +11,9 @@ demo: $(READY)
 	$(BIN)/graphmill gnn predict demo/run --out demo/predictions.csv --force
 	@head -n 4 demo/predictions.csv
 
+# The tests' processes share two cores, so a thread that spins while it waits only takes time from another.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-gpu: $(READY)
 	GRAPHMILL_TEST_GPU=1 $(BIN)/pytest tests/gpu

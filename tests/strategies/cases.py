@@ -38,6 +38,7 @@ OF_GRAPHS, OF_THE_SHOP = (
     {"hidden": 8, "batch_size": 95},
 )
 GRAPHS = ("dense", "sparse", "bare")
+RIDGE = {"model": "ridge", "max_steps": 1, "hidden": None, "lr": None}
 
 
 @dataclass
@@ -51,7 +52,8 @@ class Case:
 
     @property
     def settings(self):
-        return (OF_GRAPHS if self.store in GRAPHS else OF_THE_SHOP) | {"max_steps": STEPS} | self.own_settings
+        values = (OF_GRAPHS if self.store in GRAPHS else OF_THE_SHOP) | {"max_steps": STEPS} | self.own_settings
+        return {name: value for name, value in values.items() if value is not None}
 
     @property
     def path(self):
@@ -127,8 +129,8 @@ CASES = {
     "a registered network": Case("dense", 0, "DataParallel", {"model": "jknet"}),
     "a registered network for links": shop("friends", model="jknet", task="link"),
     "a registered network on parts": Case("sparse", 3, "Partitioned", {"model": "jknet", "input_dropout": 0.0}),
-    "an estimator": Case("dense", 0, "EstimatorTrainer", {"model": "ridge", "max_steps": 1}),
-    "an estimator on parts": Case("dense", 2, "EstimatorTrainer", {"model": "ridge", "max_steps": 1}),
+    "an estimator": Case("dense", 0, "EstimatorTrainer", RIDGE),
+    "an estimator on parts": Case("dense", 2, "EstimatorTrainer", RIDGE),
 }
 
 
