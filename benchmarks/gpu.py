@@ -20,7 +20,7 @@ from kge_peers.driving import training_flags
 import graphmill as gm
 from graphmill.cli.main import build_parser
 from graphmill.kernels import gpu
-from graphmill.runtime.modes import PRECISIONS
+from graphmill.runtime.modes import GPU_PRECISIONS
 from graphmill.sampling import Neighborhoods
 
 FB15K_237 = {"entities": 14_541, "relations": 237, "train": 272_115, "valid": 17_535, "test": 20_466}
@@ -41,7 +41,7 @@ class Bench:
 
     def step(self):
         header("Step, ms", "graphmill", "Eager PyG", "Ratio", "PyG's model alone, compiled", "Ratio", "Validation, %")
-        for precision in PRECISIONS:
+        for precision in GPU_PRECISIONS:
             ours = self._train("cuda-cuda", precision, epochs=self.options.epochs, patience=self.options.epochs)
             eager = self._peer_ms(self._peer_batches("cuda-cuda"), precision)
             alone = self._peer_ms(cycle(list(islice(self._peer_batches("cuda-cuda"), 8))), precision, compiled=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from graphmill.runtime.modes import MODES, PRECISIONS, USUAL_PRECISION
+from graphmill.runtime.modes import MODES, NARROW, PRECISIONS, USUAL_GPU_PRECISION
 
 
 def add_mode_flag(add: Callable[..., object]) -> None:
@@ -10,4 +10,5 @@ def add_mode_flag(add: Callable[..., object]) -> None:
 
 
 def add_precision_flag(add: Callable[..., object]) -> None:
-    add("--precision", choices=PRECISIONS, help=f"of a GPU's matrix products (default {USUAL_PRECISION})")
+    usual = f"{NARROW} on a CPU with AVX2, {USUAL_GPU_PRECISION} on a GPU"
+    add("--precision", choices=PRECISIONS, help=f"of the matrix products (default: {usual})")

@@ -14,7 +14,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from graphmill.runtime.modes import COPYING, CPU_MODE, MODES, PINNED, PRECISIONS, RESIDENT, USUAL_PRECISION
+from graphmill.runtime.modes import (
+    COPYING,
+    CPU_MODE,
+    CPU_PRECISIONS,
+    FULL,
+    GPU_PRECISIONS,
+    MODES,
+    NARROW,
+    PINNED,
+    PRECISIONS,
+    RESIDENT,
+    USUAL_GPU_PRECISION,
+)
 from graphmill.runtime.ranks import Ranks
 from graphmill.support.errors import InputError, suggest
 from graphmill.support.memory import format_size
@@ -57,7 +69,7 @@ MemoryEstimates = Mapping[str, MemoryEstimate | str]
 class Hardware:
     mode: str = CPU_MODE
     device: Any = None  # a GPU's torch.device
-    precision: str = "fp32"
+    precision: str = FULL
     asked: bool = False
     out_of_memory: str = ""  # what to say then
     spare: int = 0  # the bytes that the run is not expected to need
@@ -70,6 +82,11 @@ class Hardware:
     def resident(self) -> bool:
         """Whether the GPU itself reads the data, from its own memory or the host's."""
         return self.mode in (RESIDENT, PINNED)
+
+    @property
+    def cpu_precision(self) -> Any:
+        """What a run that starts here keeps, for all that it later computes on a CPU."""
+        return FULL if self.on_gpu else self.precision
 
     def results(self) -> dict[str, str]:
         return {"mode": self.mode, "precision": self.precision}
@@ -100,9 +117,16 @@ class Hardware:
 
 
 def choose_hardware(
-    request: HardwareRequest, ranks: Ranks, needs: Callable[[], MemoryEstimates], batch_size: int | None = None
+    request: HardwareRequest,
+    ranks: Ranks,
+    needs: Callable[[], MemoryEstimates],
+    batch_size: int | None = None,
+    kept: str | None = None,
 ) -> Hardware:
-    """A collective. All ranks get the same mode, and each the next of its machine's GPUs."""
+    """A collective. All ranks get the same mode, and each the next of its machine's GPUs.
+
+    `kept` is the precision in the record of a run that goes on.
+    """
     found = _find_gpu(request, ranks)
     obstacles, rooms, narrows = zip(*ranks.all_gather_json([found.obstacle, found.room, found.narrows]), strict=True)
     if obstacle := next(filter(None, obstacles), None):
@@ -110,18 +134,20 @@ def choose_hardware(
             log.warning(f"--mode {request.mode}: {obstacle}, so this runs as {CPU_MODE}")
         elif found.name:
             log.info(f"{obstacle}, so this runs as {CPU_MODE}")
-        return _on_cpu(request)
+        return _on_cpu(request, ranks, kept)
     room, options = min(rooms), needs()
     mode = _first_mode(request.mode, options, room)
     if not isinstance(need := options.get(mode), MemoryEstimate):
-        return _on_cpu(request)
+        return _on_cpu(request, ranks, kept)
     advice = _advice(mode, options, room, batch_size)
     if need.held + need.step > room:
         sizes = f"about {format_size(need.held + need.step)} of GPU memory, and there is room for {format_size(room)}"
         raise InputError(f"--mode {mode}: needs {sizes}. {advice}")
-    precision = (request.precision or USUAL_PRECISION) if all(narrows) else "fp32"
+    asked = request.precision if request.precision in GPU_PRECISIONS else None
+    precision = (asked or USUAL_GPU_PRECISION) if all(narrows) else FULL
     if request.precision not in (None, precision):
-        log.warning(f"--precision {request.precision}: needs a GPU of compute capability 8.0, so this runs in fp32")
+        why = "needs a GPU of compute capability 8.0" if asked else "applies on the CPU"
+        log.warning(f"--precision {request.precision}: {why}, so this runs in {precision}")
     log.info(f"--mode {mode}{'' if request.mode else ', the fastest that fits'}, in {precision} on {found.name}")
     out_of_memory = f"the GPU ran out of memory in {mode}. {advice}"
     return Hardware(
@@ -163,10 +189,20 @@ def _find_gpu(request: HardwareRequest, ranks: Ranks) -> _Gpu:
     )
 
 
-def _on_cpu(request: HardwareRequest) -> Hardware:
-    if request.precision not in (None, "fp32"):
-        log.warning(f"--precision {request.precision}: applies on a GPU, and the CPU computes in fp32")
-    return Hardware()
+def _on_cpu(request: HardwareRequest, ranks: Ranks, kept: str | None) -> Hardware:
+    from graphmill.kernels.cpu.simd import NARROW_PAYS
+
+    asked = request.precision if request.precision in CPU_PRECISIONS else None
+    if kept and asked not in (None, kept):
+        raise InputError(
+            f"the run was started with --precision {kept}, and cannot resume with --precision {asked}. "
+            "Leave the flag out, or start a new run."
+        )
+    usual = NARROW if all(ranks.all_gather_json(NARROW_PAYS)) else FULL
+    precision = kept or asked or usual
+    if request.precision not in (None, precision):
+        log.warning(f"--precision {request.precision}: applies on a GPU, and the CPU computes in {precision}")
+    return Hardware(precision=precision)
 
 
 def _first_mode(asked: str | None, options: MemoryEstimates, room: int) -> str:

@@ -63,6 +63,7 @@ class RunRecord(Struct):
     model: dict[str, Any]  # what the task needs, besides the settings, to build the model again
     status: Literal["unfinished", "finished"] = "unfinished"
     results: dict[str, Any] = {}
+    precision: Literal["fp32", "int16"] = "fp32"  # of its products on a CPU, in training and in prediction
 
 
 class TrainerState(Struct):

@@ -14,10 +14,13 @@ from graphmill.kernels.cpu.jit import inline
 from graphmill.kernels.cpu.simd import (
     FEATURES,
     LANES,
+    LLVM_INTEGERS,
     LLVM_VECTOR,
     VectorType,
     call_llvm,
     fma,
+    in_parts,
+    lane_range,
     load,
     load_first,
     splat,
@@ -30,7 +33,6 @@ STACK_BYTES = 32 << 10
 SMALLEST_EXPONENT = -30.0  # exp gives 0 below it. Smaller weights would square to subnormal numbers, which are slow.
 
 _INT = ir.IntType(32)
-_INTEGERS = ir.VectorType(_INT, LANES)
 
 
 def _define_operator(function: Callable[..., Any], instruction: str) -> None:
@@ -58,18 +60,15 @@ def _choice(comparison: str) -> Callable[..., Any]:
     return emit
 
 
-def _lanes(builder: Any, first: Any, second: Any, start: int, stop: int) -> Any:
-    chosen = ir.Constant(ir.VectorType(_INT, stop - start), list(range(start, stop)))
-    return builder.shuffle_vector(first, second, chosen)
-
-
 def _fold(join: Callable[[Any, Any, Any], Any]) -> Callable[..., Any]:
     """Join the halves of a vector until one lane is left, so that the order is the same everywhere."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         rest = args[0]
         while (half := rest.type.count // 2) >= 1:
-            rest = join(builder, _lanes(builder, rest, rest, 0, half), _lanes(builder, rest, rest, half, 2 * half))
+            rest = join(
+                builder, lane_range(builder, rest, rest, 0, half), lane_range(builder, rest, rest, half, 2 * half)
+            )
         return builder.extract_element(rest, _INT(0))
 
     return emit
@@ -113,8 +112,8 @@ def times_sign(_: Any, vector: Any, signed: Any) -> Any:
     """`vector`, negated where the sign bit of `signed` is set."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        value, other = (builder.bitcast(argument, _INTEGERS) for argument in args)
-        signs = builder.and_(other, ir.Constant(_INTEGERS, [-(2**31)] * LANES))
+        value, other = (builder.bitcast(argument, LLVM_INTEGERS) for argument in args)
+        signs = builder.and_(other, ir.Constant(LLVM_INTEGERS, [-(2**31)] * LANES))
         return builder.bitcast(builder.xor(value, signs), LLVM_VECTOR)
 
     return vector_type(vector_type, vector_type), emit
@@ -128,12 +127,9 @@ def approximate_rsqrt(_: Any, vector: Any) -> Any:
         if "+avx" not in FEATURES.split(","):
             root = _lanewise("sqrt")(context, builder, signature, args)
             return builder.fdiv(ir.Constant(LLVM_VECTOR, [1.0] * LANES), root)
-        parts = [_lanes(builder, args[0], args[0], start, start + 8) for start in range(0, LANES, 8)]
-        parts = [call_llvm(builder, "llvm.x86.avx.rsqrt.ps.256", part.type, part) for part in parts]
-        while len(parts) > 1:
-            pairs = zip(parts[::2], parts[1::2], strict=True)
-            parts = [_lanes(builder, low, high, 0, 2 * low.type.count) for low, high in pairs]
-        return parts[0]
+        return in_parts(
+            builder, 8, lambda part: call_llvm(builder, "llvm.x86.avx.rsqrt.ps.256", part.type, part), *args
+        )
 
     return vector_type(vector_type), emit
 
@@ -141,7 +137,7 @@ def approximate_rsqrt(_: Any, vector: Any) -> Any:
 @intrinsic
 def _low_bits_as_exponent(_: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        shifted = builder.shl(builder.bitcast(args[0], _INTEGERS), ir.Constant(_INTEGERS, [23] * LANES))
+        shifted = builder.shl(builder.bitcast(args[0], LLVM_INTEGERS), ir.Constant(LLVM_INTEGERS, [23] * LANES))
         return builder.bitcast(shifted, LLVM_VECTOR)
 
     return vector_type(vector_type), emit
@@ -162,7 +158,7 @@ def row_at(_: Any, array: Any, row: Any) -> Any:
 @intrinsic
 def _store_half(_: Any, address: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        half = _lanes(builder, args[1], args[1], 0, LANES // 2)
+        half = lane_range(builder, args[1], args[1], 0, LANES // 2)
         builder.store(half, builder.inttoptr(args[0], half.type.as_pointer()), align=4)
 
     return types.void(types.int64, vector_type), emit

@@ -5,43 +5,54 @@ and so that there is no second thread pool to spin against ours.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from graphmill.kernels import buffers
+from graphmill.kernels.cpu import narrow_dense
 from graphmill.kernels.cpu.activation import NO_BIAS, Activation, activate_rows
-from graphmill.kernels.cpu.jit import Array, frozen, inline, kernel
+from graphmill.kernels.cpu.jit import Array, frozen, kernel
 from graphmill.kernels.cpu.simd import (
     LANES,
-    VECTOR_BYTES,
     fma,
     load,
     load_first,
+    padded,
     prefetch,
     splat,
-    splat_at,
     store,
-    store_first,
 )
+from graphmill.kernels.cpu.strips import STRIP, strip_product
 from graphmill.support.threads import parallel_ranges
 
-STRIP = 6  # Rows that one pass of the inner loop computes: with two registers each, they fill the register file.
 DEPTH = 4096 // LANES  # Rows of a packed panel that fit in half of the first-level cache.
 _TILE = 96  # Rows whose input and output stay in the second-level cache.
 _GRAIN_PRODUCTS = 1 << 25  # Multiplications in a piece of work: about a millisecond.
 _MAX_PARTIAL_SUMS, _PARTIAL_SUM_BYTES = 64, 16 << 20
 
 
-def linear(x: Array, weight: Array, bias: Array = NO_BIAS, activation: Activation = Activation()) -> Array:  # noqa: B008
+def linear(
+    x: Array, weight: Array, bias: Array = NO_BIAS, activation: Activation = Activation(), narrow: bool = False
+) -> Array:
     """activation(x @ weight + bias), for x of [rows, inputs] and a weight of [inputs, outputs] in any layout."""
     out = buffers.empty((len(x), weight.shape[1]))
-    x, panels, bias = frozen(np.ascontiguousarray(x)), pack(weight), frozen(bias)
+    x, rest = frozen(np.ascontiguousarray(x)), (frozen(bias), activation, out)
     grain = _TILE * max(1, _GRAIN_PRODUCTS // (_TILE * weight.size))
-    parallel_ranges(lambda start, stop: linear_rows(x, panels, bias, activation, out, start, stop), len(x), grain)
+    if narrow and narrow_dense.suits(*weight.shape):
+        panels, scales = narrow_dense.pack(weight)
+        parallel_ranges(
+            lambda a, b: narrow_dense.linear_rows(x, panels, scales, narrow_dense.tile_for(panels), *rest, a, b),
+            len(x),
+            grain,
+        )
+    else:
+        panels = pack(weight)
+        parallel_ranges(lambda start, stop: linear_rows(x, panels, *rest, start, stop), len(x), grain)
     return out
 
 
-def weight_gradient(x: Array, gradient: Array) -> tuple[Array, Array]:
+def weight_gradient(x: Array, gradient: Array, narrow: bool = False) -> tuple[Array, Array]:
     """x.T @ gradient, and the column sums of gradient."""
     inputs, outputs = x.shape[1], gradient.shape[1]
     x, gradient = frozen(np.ascontiguousarray(x)), frozen(np.ascontiguousarray(gradient))
@@ -49,7 +60,12 @@ def weight_gradient(x: Array, gradient: Array) -> tuple[Array, Array]:
     def add_rows(sums: Array, start: int, stop: int) -> None:
         _weight_gradient(x, gradient, buffers.empty((sums.shape[1] // LANES, 2 * _TILE, LANES)), sums, start, stop)
 
-    total = sum_in_groups(add_rows, len(x), (inputs + 1, padded(outputs)))[:, :outputs]  # The last row is the bias's.
+    adding = (
+        partial(narrow_dense.add_weight_gradient, x, gradient)
+        if narrow and narrow_dense.suits(inputs, outputs)
+        else add_rows
+    )
+    total = sum_in_groups(adding, len(x), (inputs + 1, padded(outputs)))[:, :outputs]  # The last row is the bias's.
     return np.ascontiguousarray(total[:inputs]), total[inputs].copy()
 
 
@@ -73,10 +89,6 @@ def sum_in_groups(add_rows: Callable[[Array, int, int], None], rows: int, shape:
     return total
 
 
-def padded(columns: int) -> int:
-    return -(-columns // LANES) * LANES
-
-
 def pack(weight: Array) -> Array:
     """[inputs, outputs] to panels of [outputs / LANES, inputs, LANES], which the inner loop reads in order."""
     inputs, outputs = weight.shape
@@ -87,40 +99,6 @@ def pack(weight: Array) -> Array:
         panels[whole, :, :rest] = weight[:, whole * LANES :]
         panels[whole, :, rest:] = 0
     return panels
-
-
-@inline
-def strip_product(
-    a: int, a_row: int, a_step: int, panel: int, depth: int, c: int, c_row: int, rows: int, columns: int, add: bool
-) -> None:
-    """c[rows, columns] = a[rows, depth] @ panel[depth, LANES] (+ c, if `add`). All are addresses and byte strides.
-
-    A strip of fewer than six rows computes its last row several times over.
-    """
-    r1, r2, r3, r4, r5 = min(1, rows - 1), min(2, rows - 1), min(3, rows - 1), min(4, rows - 1), min(5, rows - 1)
-    a1, a2, a3, a4, a5 = a + r1 * a_row, a + r2 * a_row, a + r3 * a_row, a + r4 * a_row, a + r5 * a_row
-    c1, c2, c3, c4, c5 = c + r1 * c_row, c + r2 * c_row, c + r3 * c_row, c + r4 * c_row, c + r5 * c_row
-    if add:
-        s0, s1, s2 = load_first(c, columns), load_first(c1, columns), load_first(c2, columns)
-        s3, s4, s5 = load_first(c3, columns), load_first(c4, columns), load_first(c5, columns)
-    else:
-        s0 = s1 = s2 = s3 = s4 = s5 = splat(0)
-        for row in range(STRIP):
-            prefetch(c + row * c_row)
-    for k in range(depth):
-        b, at = load(panel + k * VECTOR_BYTES), k * a_step
-        s0 = fma(splat_at(a + at), b, s0)
-        s1 = fma(splat_at(a1 + at), b, s1)
-        s2 = fma(splat_at(a2 + at), b, s2)
-        s3 = fma(splat_at(a3 + at), b, s3)
-        s4 = fma(splat_at(a4 + at), b, s4)
-        s5 = fma(splat_at(a5 + at), b, s5)
-    store_first(c, s0, columns)
-    store_first(c1, s1, columns)
-    store_first(c2, s2, columns)
-    store_first(c3, s3, columns)
-    store_first(c4, s4, columns)
-    store_first(c5, s5, columns)
 
 
 @kernel

@@ -7,7 +7,7 @@ active, and only those rows are added to the output's sums, which stay in regist
 import numpy as np
 
 from graphmill.kernels import buffers
-from graphmill.kernels.cpu.dense import padded, sum_in_groups
+from graphmill.kernels.cpu.dense import sum_in_groups
 from graphmill.kernels.cpu.jit import Array, frozen, inline, kernel
 from graphmill.kernels.cpu.simd import (
     CACHE_LINE,
@@ -17,6 +17,7 @@ from graphmill.kernels.cpu.simd import (
     load,
     load_first,
     lowest_bit,
+    padded,
     prefetch,
     splat_at,
     store,

@@ -4,6 +4,7 @@ A vector is two machine registers wide on x86 (four on Arm); LLVM splits it. Add
 and nothing here checks them.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -14,11 +15,12 @@ from numba.extending import intrinsic, models, register_model
 
 FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 LANES = 32 if "+avx512f" in FEATURES else 16
+NARROW_PAYS = "+avx2" in FEATURES  # Arm's NEON multiplies no more 16-bit integers in a cycle than floats.
 VECTOR_BYTES = 4 * LANES
 CACHE_LINE = 64
 
 _INT, _FLOAT = ir.IntType(32), ir.FloatType()
-LLVM_VECTOR = ir.VectorType(_FLOAT, LANES)
+LLVM_VECTOR, LLVM_INTEGERS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT, LANES)
 
 
 class VectorType(types.Type):  # type: ignore[misc]
@@ -35,6 +37,11 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
 vector_type = VectorType()
 
 
+def padded(columns: int) -> int:
+    """Rounded up to whole vectors."""
+    return -(-columns // LANES) * LANES
+
+
 def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
@@ -46,13 +53,56 @@ def _repeat(builder: Any, scalar: Any) -> Any:
     return builder.shuffle_vector(first, blank, ir.Constant(ir.VectorType(_INT, LANES), None))
 
 
-def _first_lanes(builder: Any, count: Any) -> Any:
+def first_lanes(builder: Any, count: Any) -> Any:
     lanes = ir.Constant(ir.VectorType(_INT, LANES), list(range(LANES)))
     return builder.icmp_signed("<", lanes, _repeat(builder, builder.trunc(count, _INT)))
 
 
-def _pointer(builder: Any, address: Any, to: Any = LLVM_VECTOR) -> Any:
+def typed_pointer(builder: Any, address: Any, to: Any = LLVM_VECTOR) -> Any:
     return builder.inttoptr(address, to.as_pointer())
+
+
+def lane_range(builder: Any, first: Any, second: Any, start: int, stop: int) -> Any:
+    """Lanes of two vectors, counted through both."""
+    chosen = ir.Constant(ir.VectorType(_INT, stop - start), list(range(start, stop)))
+    return builder.shuffle_vector(first, second, chosen)
+
+
+def in_parts(builder: Any, lanes: int, operation: Callable[..., Any], *vectors: Any) -> Any:
+    """An operation that takes machine registers of `lanes`, on whole vectors."""
+    starts = range(0, vectors[0].type.count, lanes)
+    parts = [operation(*(lane_range(builder, one, one, start, start + lanes) for one in vectors)) for start in starts]
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [lane_range(builder, low, high, 0, 2 * low.type.count) for low, high in pairs]
+    return parts[0]
+
+
+def emit_splat_at(builder: Any, address: Any) -> Any:
+    return _repeat(builder, builder.load(typed_pointer(builder, address, _FLOAT)))
+
+
+def emit_load_first(builder: Any, address: Any, count: Any) -> Any:
+    arguments = typed_pointer(builder, address), _INT(4), first_lanes(builder, count), ir.Constant(LLVM_VECTOR, None)
+    return call_llvm(builder, f"llvm.masked.load.v{LANES}f32.p0", LLVM_VECTOR, *arguments)
+
+
+def emit_store_first(builder: Any, addresses: list[Any], vectors: list[Any], count: Any) -> None:
+    """A masked store is slow on some processors, so whole vectors go without one."""
+    stores = [(vector, typed_pointer(builder, address)) for address, vector in zip(addresses, vectors, strict=True)]
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, part):
+        with whole:
+            for one in stores:
+                builder.store(*one, align=4)
+        with part:
+            mask = first_lanes(builder, count)
+            for one in stores:
+                call_llvm(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *one, _INT(4), mask)
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    pointer = typed_pointer(builder, address, ir.IntType(8))
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _INT(0), _INT(3), _INT(1))
 
 
 @intrinsic
@@ -64,17 +114,13 @@ def splat(_: Any, value: Any) -> Any:
 @intrinsic
 def splat_at(_: Any, address: Any) -> Any:
     """The float at `address` in every lane."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _repeat(builder, builder.load(_pointer(builder, args[0], _FLOAT)))
-
-    return vector_type(types.int64), emit
+    return vector_type(types.int64), lambda context, builder, signature, args: emit_splat_at(builder, *args)
 
 
 @intrinsic
 def load(_: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(_pointer(builder, args[0]), align=4)
+        return builder.load(typed_pointer(builder, args[0]), align=4)
 
     return vector_type(types.int64), emit
 
@@ -82,7 +128,7 @@ def load(_: Any, address: Any) -> Any:
 @intrinsic
 def store(_: Any, address: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[1], _pointer(builder, args[0]), align=4)
+        builder.store(args[1], typed_pointer(builder, args[0]), align=4)
 
     return types.void(types.int64, vector_type), emit
 
@@ -90,26 +136,15 @@ def store(_: Any, address: Any, vector: Any) -> Any:
 @intrinsic
 def load_first(_: Any, address: Any, count: Any) -> Any:
     """`count` floats, then zeros. Memory past them is not touched."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        arguments = _pointer(builder, args[0]), _INT(4), _first_lanes(builder, args[1]), ir.Constant(LLVM_VECTOR, None)
-        return call_llvm(builder, f"llvm.masked.load.v{LANES}f32.p0", LLVM_VECTOR, *arguments)
-
-    return vector_type(types.int64, types.int64), emit
+    return vector_type(types.int64, types.int64), lambda context, builder, _, args: emit_load_first(builder, *args)
 
 
 @intrinsic
 def store_first(_: Any, address: Any, vector: Any, count: Any) -> Any:
-    """Store `count` lanes. A masked store is slow on some processors, so a whole vector goes without one."""
+    """Store `count` lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address, vector, count = args
-        with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, part):
-            with whole:
-                builder.store(vector, _pointer(builder, address), align=4)
-            with part:
-                arguments = vector, _pointer(builder, address), _INT(4), _first_lanes(builder, count)
-                call_llvm(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *arguments)
+        emit_store_first(builder, args[:1], args[1:2], args[2])
 
     return types.void(types.int64, vector_type, types.int64), emit
 
@@ -137,9 +172,4 @@ def lowest_bit(_: Any, word: Any) -> Any:
 @intrinsic
 def prefetch(_: Any, address: Any) -> Any:
     """Start to bring the cache line at `address` in. Any address is safe."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointer = _pointer(builder, args[0], ir.IntType(8))
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _INT(0), _INT(3), _INT(1))
-
-    return types.void(types.int64), emit
+    return types.void(types.int64), lambda context, builder, signature, args: emit_prefetch(builder, *args)

@@ -15,10 +15,11 @@ from graphmill.kernels.cpu.arithmetic import (
     store_part,
     total,
 )
-from graphmill.kernels.cpu.dense import DEPTH, STRIP, strip_product
+from graphmill.kernels.cpu.dense import DEPTH
 from graphmill.kernels.cpu.embedding.panels import pack_transposed
 from graphmill.kernels.cpu.jit import Array, kernel
 from graphmill.kernels.cpu.simd import CACHE_LINE, LANES, VECTOR_BYTES, fma, load, prefetch, splat, store
+from graphmill.kernels.cpu.strips import STRIP, strip_product
 
 NO_ADDRESSES = np.empty(0, np.int64)
 _LINES_A_STRIP = 9  # More at once would hold up the product's own reads.

@@ -6,11 +6,10 @@ import numpy as np
 
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.arithmetic import load_part, row_at, store_part
-from graphmill.kernels.cpu.dense import padded
 from graphmill.kernels.cpu.jit import Array, frozen, kernel
 from graphmill.kernels.cpu.pooling.attention import Heads, Softmax, leaky_factor
 from graphmill.kernels.cpu.pooling.entries import LOOK_AHEAD, ByColumn, by_column, dot, prefetch_row, rows_a_piece
-from graphmill.kernels.cpu.simd import LANES, fma, load, splat, store
+from graphmill.kernels.cpu.simd import LANES, fma, load, padded, splat, store
 from graphmill.kernels.cpu.sparse import Csr, layout
 from graphmill.support.threads import parallel_ranges
 

@@ -5,9 +5,10 @@ import numpy as np
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.activation import NO_BIAS, Activation, activate_rows
 from graphmill.kernels.cpu.arithmetic import row_at
-from graphmill.kernels.cpu.dense import DEPTH, STRIP, pack, padded, strip_product, sum_in_groups
+from graphmill.kernels.cpu.dense import DEPTH, pack, sum_in_groups
 from graphmill.kernels.cpu.jit import Array, frozen, kernel
-from graphmill.kernels.cpu.simd import LANES, VECTOR_BYTES, fma, load, load_first, splat, store
+from graphmill.kernels.cpu.simd import LANES, VECTOR_BYTES, fma, load, load_first, padded, splat, store
+from graphmill.kernels.cpu.strips import STRIP, strip_product
 from graphmill.support.threads import parallel_ranges
 
 _TILE = 96

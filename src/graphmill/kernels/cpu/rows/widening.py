@@ -8,7 +8,15 @@ from numba.extending import intrinsic
 
 from graphmill.kernels.cpu.arithmetic import at_least, if_less, load_part
 from graphmill.kernels.cpu.jit import Array, inline
-from graphmill.kernels.cpu.simd import LANES, LLVM_VECTOR, _first_lanes, _pointer, call_llvm, load_first, vector_type
+from graphmill.kernels.cpu.simd import (
+    LANES,
+    LLVM_VECTOR,
+    call_llvm,
+    first_lanes,
+    load_first,
+    typed_pointer,
+    vector_type,
+)
 
 FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
 _WORDS = ir.VectorType(ir.IntType(32), LANES)
@@ -25,12 +33,12 @@ class Coding(NamedTuple):
 def _integers(builder: Any, bits: int, address: Any, count: Any) -> Any:
     """`count` of them, then zeros. A masked load of these is done lane by lane, so a whole vector goes without."""
     kind = ir.VectorType(ir.IntType(bits), LANES)
-    pointer = _pointer(builder, address, kind)
+    pointer = typed_pointer(builder, address, kind)
     with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, part):
         with whole:
             every, whole_block = builder.load(pointer, align=1), builder.block
         with part:
-            arguments = pointer, ir.IntType(32)(1), _first_lanes(builder, count), ir.Constant(kind, None)
+            arguments = pointer, ir.IntType(32)(1), first_lanes(builder, count), ir.Constant(kind, None)
             some = call_llvm(builder, f"llvm.masked.load.v{LANES}i{bits}.p0", kind, *arguments)
             part_block = builder.block
     result = builder.phi(kind)

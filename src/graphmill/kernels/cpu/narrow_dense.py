@@ -1,0 +1,125 @@
+"""The products of `dense` with operands of 16-bit integers. A tile is quantised as it comes into the cache."""
+
+import numpy as np
+
+from graphmill.kernels import buffers
+from graphmill.kernels.cpu.activation import Activation, activate_rows
+from graphmill.kernels.cpu.arithmetic import load_part, row_at
+from graphmill.kernels.cpu.jit import Array, kernel
+from graphmill.kernels.cpu.narrow import COLUMN_NORM, MAX_DEPTH, SHARED_NORM, quantize_columns, quantize_row
+from graphmill.kernels.cpu.simd import LANES, VECTOR_BYTES, load, padded, store
+from graphmill.kernels.cpu.strips import STRIP, narrow_strip_product
+
+TILE = 96
+_GRADIENT_TILE = 256  # The depth of a weight's gradient, in rows that share their columns' scales.
+_LEAST_WIDTH, _LEAST_WEIGHTS = 64, 1 << 13
+
+
+def suits(inputs: int, outputs: int) -> bool:
+    """Whether a weight is large enough to repay the quantising. The number of rows must have no say."""
+    return (
+        min(inputs, outputs) >= _LEAST_WIDTH
+        and max(inputs, outputs) <= MAX_DEPTH
+        and inputs * outputs >= _LEAST_WEIGHTS
+    )
+
+
+def pack(weight: Array) -> tuple[Array, Array]:
+    """[inputs, outputs] to panels of [outputs / LANES, pairs, LANES], and the columns' scales."""
+    (inputs, outputs), weight = weight.shape, np.ascontiguousarray(weight)
+    panels, scales = (
+        buffers.empty((padded(outputs) // LANES, (inputs + 1) // 2, LANES)),
+        buffers.empty((2, padded(outputs))),
+    )
+    target = panels.ctypes.data, VECTOR_BYTES, panels.strides[0]
+    quantize_columns((weight.ctypes.data, 4 * outputs), inputs, outputs, COLUMN_NORM, target, scales)
+    return panels, scales[0]
+
+
+def tile_for(panels: Array) -> Array:
+    """Room for a tile's pairs, and in the last row for its scales. An odd length keeps its rows apart in the cache."""
+    return buffers.fresh((TILE + 1, max(padded(panels.shape[1]), TILE) // LANES * LANES | LANES))
+
+
+@kernel
+def linear_rows(
+    x: Array,
+    panels: Array,
+    scales: Array,
+    tile: Array,
+    bias: Array,
+    activation: Activation,
+    out: Array,
+    start: int,
+    stop: int,
+) -> None:
+    pairs, outputs, a_row = panels.shape[1], out.shape[1], tile.strides[0]
+    for first in range(start, stop, TILE):
+        rows = min(TILE, stop - first)
+        for row in range(rows):
+            tile[TILE, row] = quantize_row(row_at(x, first + row), x.shape[1], row_at(tile, row))
+        for column in range(0, outputs, LANES):
+            panel, column_scales = row_at(panels, column // LANES), load(row_at(scales, column))
+            for row in range(0, rows, STRIP):
+                a, row_scales, c = (
+                    row_at(tile, row),
+                    row_at(tile, TILE) + 4 * row,
+                    row_at(out, first + row) + 4 * column,
+                )
+                narrow_strip_product(
+                    a,
+                    a_row,
+                    4,
+                    row_scales,
+                    panel,
+                    pairs,
+                    column_scales,
+                    c,
+                    4 * outputs,
+                    rows - row,
+                    outputs - column,
+                    False,
+                )
+        activate_rows(out, bias, activation, first, first + rows)
+
+
+def add_weight_gradient(x: Array, gradient: Array, sums: Array, start: int, stop: int) -> None:
+    """Of the rows `start:stop`: sums[:-1] += x.T @ gradient, and sums[-1] += the column sums of gradient."""
+    inputs, outputs, pairs = padded(x.shape[1]), sums.shape[1], _GRADIENT_TILE // 2
+    left = buffers.empty((pairs, inputs | LANES)), buffers.empty((2, inputs))
+    right = buffers.empty((outputs // LANES, pairs + 1, LANES)), buffers.empty((2, outputs))
+    _weight_gradient(x, gradient, *left, *right, sums, start, stop)
+
+
+@kernel
+def _weight_gradient(
+    x: Array,
+    gradient: Array,
+    left: Array,
+    left_scales: Array,
+    panels: Array,
+    scales: Array,
+    sums: Array,
+    start: int,
+    stop: int,
+) -> None:
+    inputs, outputs, a_step, c_row = x.shape[1], gradient.shape[1], left.strides[0], sums.strides[0]
+    into_left, into_panels = (
+        (row_at(left, 0), a_step, VECTOR_BYTES),
+        (row_at(panels, 0), VECTOR_BYTES, panels.strides[0]),
+    )
+    for first in range(start, stop, _GRADIENT_TILE):
+        depth = min(_GRADIENT_TILE, stop - first)
+        quantize_columns((row_at(x, first), 4 * inputs), depth, inputs, SHARED_NORM, into_left, left_scales)
+        for row in range(first, first + depth):
+            for column in range(0, outputs, LANES):
+                for_bias = row_at(sums, inputs) + 4 * column
+                store(for_bias, load(for_bias) + load_part(row_at(gradient, row) + 4 * column, outputs - column))
+        quantize_columns((row_at(gradient, first), 4 * outputs), depth, outputs, SHARED_NORM, into_panels, scales)
+        for column in range(0, outputs, LANES):
+            panel, column_scales = row_at(panels, column // LANES), load(row_at(scales, 0) + 4 * column)
+            for k in range(0, inputs, STRIP):  # x read down its columns is x.T read along its rows.
+                a, row_scales, c = row_at(left, 0) + 4 * k, row_at(left_scales, 0) + 4 * k, row_at(sums, k) + 4 * column
+                narrow_strip_product(
+                    a, 4, a_step, row_scales, panel, (depth + 1) >> 1, column_scales, c, c_row, inputs - k, LANES, True
+                )
