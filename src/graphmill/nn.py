@@ -1,5 +1,6 @@
 """Layers and models, for use in any `torch.nn.Module`."""
 
+from graphmill.layers.common import set_precision
 from graphmill.layers.gat import GATConv, GATv2Conv
 from graphmill.layers.gcn import GCNConv
 from graphmill.layers.gin import GINConv
@@ -31,4 +32,5 @@ __all__ = [
     "TypedGATConv",
     "TypedGraphSAGE",
     "TypedSAGEConv",
+    "set_precision",
 ]

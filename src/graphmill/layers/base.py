@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from graphmill.kernels import buffers
+from graphmill.kernels.cpu import bfloat16
 from graphmill.kernels.cpu.activation import Activation
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.pooling.maximum import maximum
@@ -16,6 +17,7 @@ from graphmill.kernels.gpu.tables import Matrix
 from graphmill.layers import common, ops
 from graphmill.layers.common import FusedLayer, Normaliser
 from graphmill.layers.pooling import PooledColumns, first_rows, side_by_side
+from graphmill.runtime.modes import NARROW
 from graphmill.sampling import Block, Neighborhoods, Rows
 from graphmill.sampling.device.block import DeviceBlock
 from graphmill.sampling.packed_rows import Picks
@@ -42,6 +44,7 @@ class HostLayer(FusedLayer, ABC):
     edge_weight: str | None = None
     takes_largest = False  # The maximum over A's entries stands for the product, so the weight must come after it.
     pools_by_column = True  # Whether a column of the pooled rows depends on that column of the input alone.
+    is_read_at_random = False  # Its stack sets this where the next layer aggregates this one's wide rows as they are.
 
     def __init__(
         self, in_features: int, out_features: int, *, product_features: int | None = None, **options: Any
@@ -62,6 +65,15 @@ class HostLayer(FusedLayer, ABC):
     def projected_features(self) -> int:
         """The width of the product. It is `out_features` unless `_after` changes that."""
         return self.weight.shape[1]
+
+    @property
+    def _narrow(self) -> bool:
+        return self._is_narrow(self.takes_largest or self.projected_features >= self.in_features)
+
+    @property
+    def rounds_output(self) -> bool:
+        """In evaluation, to bfloat16. Inference then keeps it in half the room, and gives what a batch would."""
+        return self.is_read_at_random and self.precision == NARROW and not self.training and self.has_kernels()
 
     def reset_parameters(self) -> None:
         for parameter in self.parameters(recurse=False):
@@ -85,7 +97,7 @@ class HostLayer(FusedLayer, ABC):
                 f"{hoods.edge_type!r} joins two node types, and {self._get_name()} one. Take a typed layer."
             )
         out = self._convolve(hoods, x)
-        return self.add_residual(out, self._own_rows(hoods, x)) if self.residual else out
+        return self.rounded(self.add_residual(out, self._own_rows(hoods, x)) if self.residual else out)
 
     def _convolve(self, hoods: Neighborhoods, x: Tensor | Rows | PlacedRows | Csr) -> Tensor:
         if isinstance(x, PlacedRows):
@@ -115,7 +127,7 @@ class HostLayer(FusedLayer, ABC):
             return self.finish(self._pooled(matrix, table, targets), targets)
         own_rows, relu = targets if self._has_own_weight else None, self._first_activation(targets).relu
         return self._after(
-            ops.layer_without_gradient(matrix, table, own_rows, self._weights(), self.bias, relu), targets
+            ops.layer_without_gradient(matrix, table, own_rows, self._weights(), self.bias, relu, self._narrow), targets
         )
 
     def pool(self, matrix: Csr, table: Array) -> Array:
@@ -124,13 +136,19 @@ class HostLayer(FusedLayer, ABC):
 
     def finish(self, pooled: Tensor, targets: Array) -> Tensor:
         """`pooled` is A @ x, or [x | A @ x] for a layer with `weight_self`."""
-        return self._after(ops.linear(pooled, self._weights(), self.bias, self._first_activation(targets)), targets)
+        return self._after(
+            ops.linear(pooled, self._weights(), self.bias, self._first_activation(targets), self._narrow), targets
+        )
 
     def project(self, x: Tensor | Csr, targets: int) -> tuple[Tensor | None, Tensor]:
         """Multiply first: (x[:targets] @ weight_self, x @ weight)."""
         if isinstance(x, Tensor):
-            own = None if self.weight_self is None else ops.linear(first_rows(x, targets), [self.weight_self])
-            return own, ops.linear(x, [self.weight])
+            own = (
+                None
+                if self.weight_self is None
+                else ops.linear(first_rows(x, targets), [self.weight_self], narrow=self._narrow)
+            )
+            return own, ops.linear(x, [self.weight], narrow=self._narrow)
         first = common.leading_rows(x, targets)
         own = None if self.weight_self is None else ops.aggregate(first, self.weight_self)
         return own, ops.aggregate(x, self.weight)
@@ -150,6 +168,12 @@ class HostLayer(FusedLayer, ABC):
 
     def add_residual(self, out: Tensor, own: Tensor) -> Tensor:
         return ops.activate(out, None, Activation(), own)
+
+    def rounded(self, out: Tensor) -> Tensor:
+        """The layer's last step, in place. A gradient passes it unchanged."""
+        if self.rounds_output:
+            bfloat16.round_in_place(out.detach().numpy())
+        return out
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, activation={self.activation}, dropout={self.dropout}"

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from graphmill.kernels import gpu
 from graphmill.kernels.cpu.activation import Activation, drop_entries
 from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.simd import NARROW_PAYS
 from graphmill.kernels.cpu.sparse import Csr
 from graphmill.layers import ops, row_ops
+from graphmill.runtime.modes import CPU_PRECISIONS, FULL, NARROW, Precision
 from graphmill.sampling import Neighborhoods, Rows
 from graphmill.sampling.edge_columns import edge_weights, row_sums
 from graphmill.sampling.neighborhoods import Numbering
@@ -45,15 +47,36 @@ class FusedLayer(nn.Module):
         input_dropout: float = 0.0,
         norm: Norm | None = None,
         residual: bool = False,
+        precision: Precision | None = None,
     ) -> None:
         super().__init__()
+        self.precision = checked_precision(precision)
         self.activation, self.dropout, self.input_dropout, self.residual = activation, dropout, input_dropout, residual
         self._has_bias, self._norm = bias, norm
+
+    def _is_narrow(self, one_order: bool = True) -> bool:
+        """Whether a product takes 16-bit integers. Where it is the batch that decides between multiplying first and
+        aggregating first, and not `one_order`, their rounding would make an answer depend on the batch."""
+        return self.precision == NARROW and (self.training or one_order)
 
     def _check_widths(self, in_features: int, out_features: int) -> None:
         check_options(in_features, out_features, self.activation, self.dropout, self.input_dropout)
         if self.residual and in_features != out_features:
             raise InputError(f"a residual connection cannot join {in_features} to {out_features} features. Match them.")
+
+
+def checked_precision(precision: Precision | None) -> Precision:
+    if precision not in (None, *CPU_PRECISIONS):
+        raise InputError(f"precision={precision!r} is not known. Give {NARROW!r} or {FULL!r}.")
+    return precision or (NARROW if NARROW_PAYS else FULL)
+
+
+def set_precision(module: nn.Module, precision: Precision) -> None:
+    """Have every graph layer in `module` multiply as "int16" or as "fp32" on the CPU."""
+    precision = checked_precision(precision)
+    for layer in module.modules():
+        if isinstance(layer, FusedLayer):
+            layer.precision = precision
 
 
 def check_aggregation(aggregation: str, edge_weight: str | None) -> None:

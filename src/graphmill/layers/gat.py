@@ -57,6 +57,10 @@ class GATConv(GraphLayer):
         self.attention = nn.Parameter(torch.empty(2 - self._has_own_weight, heads, self.projected_features // heads))
         self._reset(self.attention)
 
+    @property
+    def _narrow(self) -> bool:
+        return self._is_narrow(one_order=self._has_own_weight)  # GATv2 always multiplies first.
+
     def adjacency(self, hoods: Neighborhoods, by_node: bool) -> Csr:
         raise TypeError(f"{self._get_name()} has no fixed matrix: the weights of its edges depend on the rows")
 
@@ -88,7 +92,7 @@ class GATConv(GraphLayer):
         if self.concat and self.heads > 1:
             return self._after(pooling.linear_by_heads(pooled, by_head, self.bias, activation), hoods.targets)
         return self._after(
-            ops.linear(pooled, [by_head.flatten(0, 1) / self.heads], self.bias, activation), hoods.targets
+            ops.linear(pooled, [by_head.flatten(0, 1) / self.heads], self.bias, activation, self._narrow), hoods.targets
         )
 
     def _projects_first(self, hoods: Neighborhoods) -> bool:

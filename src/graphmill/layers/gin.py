@@ -58,5 +58,5 @@ class GINConv(GraphLayer):
         return Activation(relu=True)
 
     def _after(self, z: Tensor, targets: Array) -> Tensor:
-        z = ops.linear(z, [self.second_weight], self.second_bias, super()._first_activation(targets))
+        z = ops.linear(z, [self.second_weight], self.second_bias, super()._first_activation(targets), self._is_narrow())
         return super()._after(z, targets)

@@ -136,7 +136,7 @@ class NormedSAGELayer(HistoryLayer):
     def _after(self, z: Tensor, targets: Array) -> Tensor:
         activation = ops.draw_activation(True, self.inner_dropout if self.training else 0, targets)
         h = ops.activate(row_ops.layer_norm(z, self.norm.weight), self.norm.bias, activation)
-        h = ops.linear(h, [self.second_weight], self.second_bias)
+        h = ops.linear(h, [self.second_weight], self.second_bias, narrow=self._is_narrow())
         if self.second_norm is None:
             return h
         return ops.activate(row_ops.layer_norm(h, self.second_norm.weight), self.second_norm.bias, Activation(True))

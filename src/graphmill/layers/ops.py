@@ -62,24 +62,36 @@ def aggregate_table(matrix: Csr, table: Array, own_rows: Array | None) -> Tensor
 
 
 def layer_without_gradient(
-    matrix: Csr, table: Array, own_rows: Array | None, weights: Sequence[Tensor], bias: Tensor | None, relu: bool
+    matrix: Csr,
+    table: Array,
+    own_rows: Array | None,
+    weights: Sequence[Tensor],
+    bias: Tensor | None,
+    relu: bool,
+    narrow: bool,
 ) -> Tensor:
     """`linear(aggregate_table(...), ...)` in one pass, which keeps nothing for a backward one."""
-    return torch.from_numpy(aggregate_and_multiply(matrix, table, own_rows, _stacked(weights), as_array(bias), relu))
+    return torch.from_numpy(
+        aggregate_and_multiply(matrix, table, own_rows, _stacked(weights), as_array(bias), relu, narrow)
+    )
 
 
 def linear(
-    x: Tensor, weights: Sequence[Tensor], bias: Tensor | None = None, activation: Activation | None = None
+    x: Tensor,
+    weights: Sequence[Tensor],
+    bias: Tensor | None = None,
+    activation: Activation | None = None,
+    narrow: bool = False,
 ) -> Tensor:
-    """activation(x @ cat(weights) + bias)"""
+    """activation(x @ cat(weights) + bias). If `narrow`, the CPU multiplies 16-bit integers where that pays."""
     activation = activation or Activation()
     if gpu.takes(x):
         return _on_gpu().linear(x, weights, bias, activation)  # type: ignore[no-any-return]
     if not (has_kernels(x) and all(map(has_kernels, weights))):
         return activate(x @ torch.cat(list(weights)), bias, activation)
     if activation.dropout and not activation.relu:  # Only after a ReLU does the output reveal the mask.
-        return activate(linear(x, weights), bias, activation)
-    return _Linear.apply(x, bias, activation, *weights)  # type: ignore[no-any-return]
+        return activate(linear(x, weights, narrow=narrow), bias, activation)
+    return _Linear.apply(x, bias, activation, narrow, *weights)  # type: ignore[no-any-return]
 
 
 def activate(x: Tensor, bias: Tensor | None, activation: Activation, addend: Tensor | None = None) -> Tensor:
@@ -142,11 +154,13 @@ class _Aggregate(torch.autograd.Function):
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, activation: Activation, *weights: Tensor) -> Tensor:
-        output = torch.from_numpy(dense.linear(as_array(x), _stacked(weights), as_array(bias), activation))
+    def forward(
+        ctx: Any, x: Tensor, bias: Tensor | None, activation: Activation, narrow: bool, *weights: Tensor
+    ) -> Tensor:
+        output = torch.from_numpy(dense.linear(as_array(x), _stacked(weights), as_array(bias), activation, narrow))
         # Without a ReLU the output is not needed again, and the caller may change it in place.
         ctx.save_for_backward(x, output if activation.relu else None, *weights)
-        ctx.activation = activation
+        ctx.activation, ctx.narrow = activation, narrow
         return output
 
     @staticmethod
@@ -156,15 +170,17 @@ class _Linear(torch.autograd.Function):
         for_x = None
         if ctx.needs_input_grad[0]:
             for_x = torch.from_numpy(
-                dense.linear(before_activation(gradient, output, ctx.activation), _stacked(weights).T)
+                dense.linear(
+                    before_activation(gradient, output, ctx.activation), _stacked(weights).T, narrow=ctx.narrow
+                )
             )
         if output is None:
-            for_weight, for_bias = dense.weight_gradient(as_array(x), as_array(gradient))
-        else:
+            for_weight, for_bias = dense.weight_gradient(as_array(x), as_array(gradient), ctx.narrow)
+        else:  # Skipping the zeros gains more than 16 bits would.
             scale = 1 / (1 - ctx.activation.dropout)
             for_weight, for_bias = gated_weight_gradient(as_array(x), as_array(gradient), as_array(output), scale)
         for_weights = torch.from_numpy(for_weight).split([len(weight) for weight in weights])
-        return for_x, torch.from_numpy(for_bias) if ctx.needs_input_grad[1] else None, None, *for_weights
+        return for_x, torch.from_numpy(for_bias) if ctx.needs_input_grad[1] else None, None, None, *for_weights
 
 
 class _Activate(torch.autograd.Function):

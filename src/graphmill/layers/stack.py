@@ -17,6 +17,8 @@ from graphmill.sampling import Block, Rows
 from graphmill.sampling.rows import PlacedRows
 from graphmill.support.errors import InputError
 
+_WIDE = 128  # Below this many floats, a random read of a row costs little more than its first cache line.
+
 
 class Stack(nn.Module):
     """Graph layers one after another, with ReLU and dropout between them. The output is logits.
@@ -26,6 +28,7 @@ class Stack(nn.Module):
     """
 
     layer_type: type[GraphLayer]
+    keeps_narrow_rows = True  # See `GraphLayer.rounds_output`.
 
     def __init__(
         self,
@@ -46,6 +49,9 @@ class Stack(nn.Module):
         self._by_layer, self._options = _options_by_layer(layers, dropout, input_dropout, norm, residual), options
         widths = [in_features, *[hidden] * (layers - 1), out_features]
         self.layers = nn.ModuleList(self._make_layers(widths, dropout, input_dropout))
+        for layer, following in pairwise(self.graph_layers() if self.keeps_narrow_rows else ()):
+            as_they_are = following.pools_by_column and not following.takes_largest
+            layer.is_read_at_random = as_they_are and _WIDE <= following.in_features <= following.projected_features
 
     def _make_layers(self, widths: Sequence[int], dropout: float, input_dropout: float) -> Iterator[GraphLayer]:
         for at, ((inputs, outputs), own) in enumerate(zip(pairwise(widths), self._by_layer, strict=True)):

@@ -80,6 +80,11 @@ class TypedLayer(common.FusedLayer, ABC):
             out[kind] = self._for_type(hop, kind, into, x, inputs) if len(targets) else empty
         return out
 
+    @property
+    def _narrow(self) -> bool:
+        """Which edge types share a product depends on the batch, and they would share a scale."""
+        return self._is_narrow(one_order=False)
+
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, activation={self.activation}, dropout={self.dropout}"
 
@@ -113,7 +118,9 @@ class TypedLayer(common.FusedLayer, ABC):
         if isinstance(inputs, Csr):
             return ops.aggregate(inputs, weight), None
         if self.aggregation != "max" and common.projecting_first_pays(hoods, *weight.shape):
-            return ops.linear(inputs if isinstance(inputs, Tensor) else dense_input(x, weight), [weight]), None
+            return ops.linear(
+                inputs if isinstance(inputs, Tensor) else dense_input(x, weight), [weight], narrow=self._narrow
+            ), None
         return inputs, weight
 
     def _combine(
@@ -130,10 +137,10 @@ class TypedLayer(common.FusedLayer, ABC):
         waiting = [part for part, (_, weight) in zip(parts, terms, strict=True) if weight is not None]
         weights = [weight for _, weight in terms if weight is not None]
         if len(waiting) == len(parts):
-            z = ops.linear(side_by_side(parts), weights, bias, fused)
+            z = ops.linear(side_by_side(parts), weights, bias, fused, self._narrow)
         else:
             addends = [side_by_side([part]) for part, (_, weight) in zip(parts, terms, strict=True) if weight is None]
-            z = ops.linear(side_by_side(waiting), weights) if waiting else addends.pop()
+            z = ops.linear(side_by_side(waiting), weights, narrow=self._narrow) if waiting else addends.pop()
             for addend in addends[1:]:
                 z = ops.activate(z, None, Activation(), addend)
             z = ops.activate(z, bias, fused, addends[0] if addends else None)

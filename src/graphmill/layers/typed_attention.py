@@ -55,14 +55,16 @@ class TypedGATConv(TypedLayer):
         self, hop: Hop, kind: str, into: list[Neighborhoods], x: Mapping[str, Tensor | Rows], inputs: dict[str, Input]
     ) -> Tensor:
         targets, at = hop.targets[kind], self.node_types.index(kind)
-        z = own = _project(x[kind], inputs[kind], self.weight_self[at], len(targets))
+        z = own = self._project(x[kind], inputs[kind], self.weight_self[at], len(targets))
         # A mask for every edge type, sampled or not, so that ranks with different samples draw the same keys.
         dropout = self.attention_dropout if self.training else 0
         names = [name for name, (_, target) in self.edge_types.items() if target == kind]
         masks = {name: ops.draw_activation(False, dropout, targets) for name in names}
         for hoods in into:
             source = hoods.source_type
-            messages = _project(x[source], inputs[source], self.relation_weight(hoods.edge_type), len(hoods.sources))
+            messages = self._project(
+                x[source], inputs[source], self.relation_weight(hoods.edge_type), len(hoods.sources)
+            )
             z = z + self._attend(hoods, messages, own, masks[hoods.edge_type]) / len(names)
         activation = ops.draw_activation(self.activation == "relu", self.dropout if self.training else 0, targets)
         z = ops.activate(z, self.bias[at] if self.bias else None, Activation() if self.normalisers else activation)
@@ -76,10 +78,9 @@ class TypedGATConv(TypedLayer):
         heads = Heads(self.heads, vectors.shape[2], vectors.shape[2], _SLOPE, attends_own=False)
         return pooling.attend(matrix, torch.cat([messages, own]), own if self.v2 else None, vectors, heads, mask)
 
-
-def _project(x: Tensor | Rows, inputs: Input, weight: Tensor, count: int) -> Tensor:
-    """The first `count` input rows @ weight."""
-    if isinstance(inputs, Csr):
-        return ops.aggregate(common.leading_rows(inputs, count), weight)
-    rows = inputs if isinstance(inputs, Tensor) else dense_input(x, weight)
-    return ops.linear(pooling.first_rows(rows, count), [weight])
+    def _project(self, x: Tensor | Rows, inputs: Input, weight: Tensor, count: int) -> Tensor:
+        """The first `count` input rows @ weight."""
+        if isinstance(inputs, Csr):
+            return ops.aggregate(common.leading_rows(inputs, count), weight)
+        rows = inputs if isinstance(inputs, Tensor) else dense_input(x, weight)
+        return ops.linear(pooling.first_rows(rows, count), [weight], narrow=self._is_narrow())

@@ -12,6 +12,7 @@ from graphmill.inference.scratch import collect, place_results
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.spec import ModelSpec
 from graphmill.ranking.decoder import Decoder
+from graphmill.runtime.modes import Precision
 from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.base import GraphSource
 from graphmill.store import Graph
@@ -36,6 +37,9 @@ class Model(ABC):
 
     @abstractmethod
     def load(self, weights: Arrays) -> None: ...
+
+    def use_precision(self, precision: Precision) -> None:  # noqa: B027
+        """Of its products on the CPU, if it has any."""
 
     @abstractmethod
     def predict(self, source: GraphSource, query: ExampleQuery, options: InferenceOptions) -> dict[str, Array]:

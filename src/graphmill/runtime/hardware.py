@@ -26,6 +26,7 @@ from graphmill.runtime.modes import (
     PRECISIONS,
     RESIDENT,
     USUAL_GPU_PRECISION,
+    Precision,
 )
 from graphmill.runtime.ranks import Ranks
 from graphmill.support.errors import InputError, suggest
@@ -84,9 +85,9 @@ class Hardware:
         return self.mode in (RESIDENT, PINNED)
 
     @property
-    def cpu_precision(self) -> Any:
+    def cpu_precision(self) -> Precision:
         """What a run that starts here keeps, for all that it later computes on a CPU."""
-        return FULL if self.on_gpu else self.precision
+        return NARROW if self.precision == NARROW else FULL
 
     def results(self) -> dict[str, str]:
         return {"mode": self.mode, "precision": self.precision}

@@ -18,6 +18,7 @@ from msgspec import Struct, field
 from graphmill.pages.blocks import is_page
 from graphmill.partition import is_partition, open_partition
 from graphmill.runtime import timing
+from graphmill.runtime.modes import FULL, Precision
 from graphmill.runtime.timing import Timing
 from graphmill.runtime.trace import traces_in
 from graphmill.store import Graph, open_store, verify_store
@@ -63,7 +64,7 @@ class RunRecord(Struct):
     model: dict[str, Any]  # what the task needs, besides the settings, to build the model again
     status: Literal["unfinished", "finished"] = "unfinished"
     results: dict[str, Any] = {}
-    precision: Literal["fp32", "int16"] = "fp32"  # of its products on a CPU, in training and in prediction
+    precision: Precision = FULL  # of its products on a CPU, in training and in prediction
 
 
 class TrainerState(Struct):

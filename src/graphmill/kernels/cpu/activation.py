@@ -27,6 +27,9 @@ class Activation(NamedTuple):
         return cls(relu, float(dropout), np.uint64(key), frozen(np.ascontiguousarray(nodes, np.int64)))
 
 
+NO_ACTIVATION = Activation()
+
+
 def activate(x: Array, bias: Array, activation: Activation, addend: Array | None = None) -> Array:
     """dropout(relu(x + addend + bias)) for x of [rows, width]."""
     out, bias = buffers.empty(x.shape), frozen(bias)

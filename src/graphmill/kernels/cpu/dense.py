@@ -11,7 +11,7 @@ import numpy as np
 
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu import narrow_dense
-from graphmill.kernels.cpu.activation import NO_BIAS, Activation, activate_rows
+from graphmill.kernels.cpu.activation import NO_ACTIVATION, NO_BIAS, Activation, activate_rows
 from graphmill.kernels.cpu.jit import Array, frozen, kernel
 from graphmill.kernels.cpu.simd import (
     LANES,
@@ -33,9 +33,12 @@ _MAX_PARTIAL_SUMS, _PARTIAL_SUM_BYTES = 64, 16 << 20
 
 
 def linear(
-    x: Array, weight: Array, bias: Array = NO_BIAS, activation: Activation = Activation(), narrow: bool = False
+    x: Array, weight: Array, bias: Array = NO_BIAS, activation: Activation = NO_ACTIVATION, narrow: bool = False
 ) -> Array:
-    """activation(x @ weight + bias), for x of [rows, inputs] and a weight of [inputs, outputs] in any layout."""
+    """activation(x @ weight + bias), for x of [rows, inputs] and a weight of [inputs, outputs] in any layout.
+
+    If `narrow`, a weight that is large enough multiplies as 16-bit integers.
+    """
     out = buffers.empty((len(x), weight.shape[1]))
     x, rest = frozen(np.ascontiguousarray(x)), (frozen(bias), activation, out)
     grain = _TILE * max(1, _GRAIN_PRODUCTS // (_TILE * weight.size))

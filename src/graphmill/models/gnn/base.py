@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from graphmill.layers.common import set_precision
 from graphmill.layers.device.offload import offloaded
 from graphmill.models.base import Model
+from graphmill.runtime.modes import Precision
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling import Batch
 from graphmill.sources.base import GraphSource, Stage
@@ -23,6 +25,9 @@ class NeuralModel(Model):
     @abstractmethod
     def outputs(self, batch: Batch) -> Any:
         """What the task's loss takes, for a batch that has been through `stages`."""
+
+    def use_precision(self, precision: Precision) -> None:
+        set_precision(self.module, precision)
 
     def stages(self, source: GraphSource) -> dict[str, Stage]:
         """By their names in a profile."""

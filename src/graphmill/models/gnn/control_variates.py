@@ -23,6 +23,7 @@ class MeanStack(Stack):
     """Dropout is on each layer's input. For the first layer that is `input_dropout`, which is `dropout` by default."""
 
     layer_type: type[MeanLayer]
+    keeps_narrow_rows = False  # A history is of float32.
 
     def __init__(
         self,

@@ -19,6 +19,7 @@ from graphmill.models.gnn.stack_model import StackModel, only_features
 from graphmill.models.spec import ModelSpec, NodeInputSpec
 from graphmill.runtime.embedding import sum_by_id
 from graphmill.runtime.keyed import KeyedTable
+from graphmill.runtime.modes import FULL
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling import Batch
 from graphmill.settings.gnn import OWN_TIME, make_settings
@@ -49,6 +50,7 @@ class StreamModel(StackModel):
         inputs = NodeInputSpec(notes["features"] + notes["dim"], "none", 0)
         spec = ModelSpec.headless(inputs, 1 if "target" in notes else max(2, self.logit_count))
         super().__init__(spec, make_settings(notes["settings"]))
+        self.use_precision(FULL)  # A stream records none, and its published versions have to stay what they were.
         for name, array in self.weights().items():
             if name in weights:
                 copy_overlap(weights[name], array)

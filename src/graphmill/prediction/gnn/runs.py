@@ -46,6 +46,7 @@ def load_model(run: str | Path) -> Any:
 
 def restore_model(record: RunRecord, weights: Arrays) -> Model:
     model = build_model(ModelSpec.of(record), make_settings(record.settings))
+    model.use_precision(record.precision)
     model.load(weights)
     if isinstance(model, NeuralModel):
         model.module.eval()

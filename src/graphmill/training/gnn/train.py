@@ -23,6 +23,7 @@ from graphmill.partition import PartitionedGraph
 from graphmill.runtime.distributed_run import DistributedRun
 from graphmill.runtime.hardware import Hardware, HardwareRequest, choose_hardware
 from graphmill.runtime.loop import Loop, LoopResult, Schedule
+from graphmill.runtime.modes import Precision
 from graphmill.runtime.ranks import TIMEOUT, Ranks, run_job
 from graphmill.runtime.ranks.traces import recording
 from graphmill.runtime.run_folder import PROFILE, RunFolder, RunRecord
@@ -160,14 +161,17 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
         ranks,
         partial(training_needs, plan.source.graph, chosen, not isinstance(model, StackModel), ranks.size),
         chosen.batch_size,
+        earlier.precision if earlier else None,
     )
     record = _record(plan, folder, graph, earlier)
+    record.precision = earlier.precision if earlier else hardware.cpu_precision
+    model.use_precision(record.precision)
     ranks.require_equal({"the settings that they chose": as_flags(record.settings)})
     if earlier and isinstance(model, NeuralModel):
         _restore_scaling(model.module, run)
     elif not earlier:
         say_what_is_unused(graph, chosen)
-    trainer = _started(plan, request.resources, hardware)
+    trainer = _started(plan, request.resources, hardware, record.precision)
 
     with run.writing(record), trainer.hardware.in_use():
         if isinstance(model, EncoderModel) and model.learned and run.is_main:
@@ -215,7 +219,7 @@ def _restore_scaling(model: torch.nn.Module, run: DistributedRun) -> None:
         model.load_state_dict({name: torch.tensor(array) for name, array in saved.items()}, strict=False)
 
 
-def _started(plan: Plan, resources: Resources, hardware: Hardware) -> Trainer:
+def _started(plan: Plan, resources: Resources, hardware: Hardware, precision: Precision) -> Trainer:
     trainer = make_trainer(plan, resources, hardware)
     try:
         with hardware.in_use():
@@ -226,7 +230,7 @@ def _started(plan: Plan, resources: Resources, hardware: Hardware) -> Trainer:
         trainer.stop()
         assert isinstance(plan.model, NeuralModel)
         plan.model.device = None
-        return _started(plan, resources, Hardware())
+        return _started(plan, resources, Hardware(precision=precision), precision)
     return trainer
 
 

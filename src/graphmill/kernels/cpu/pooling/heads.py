@@ -3,7 +3,7 @@
 import numpy as np
 
 from graphmill.kernels import buffers
-from graphmill.kernels.cpu.activation import NO_BIAS, Activation, activate_rows
+from graphmill.kernels.cpu.activation import NO_ACTIVATION, NO_BIAS, Activation, activate_rows
 from graphmill.kernels.cpu.arithmetic import row_at
 from graphmill.kernels.cpu.dense import DEPTH, pack, sum_in_groups
 from graphmill.kernels.cpu.jit import Array, frozen, kernel
@@ -15,7 +15,7 @@ _TILE = 96
 _GRAIN_PRODUCTS = 1 << 25
 
 
-def linear_by_head(x: Array, weight: Array, bias: Array = NO_BIAS, activation: Activation = Activation()) -> Array:  # noqa: B008
+def linear_by_head(x: Array, weight: Array, bias: Array = NO_BIAS, activation: Activation = NO_ACTIVATION) -> Array:
     """From [rows, heads * inputs] to [rows, heads * outputs]."""
     out, panels = buffers.empty((len(x), len(weight) * weight.shape[2])), np.stack([pack(part) for part in weight])
     grain = _TILE * max(1, _GRAIN_PRODUCTS // (_TILE * weight.size))
