@@ -1297,6 +1297,7 @@ graphmill.nn.GATConv.__init__():
   negative_slope: [default 0.2]
   norm: []
   out_features: [position 1, required]
+  precision: []
   residual: [default False]
   self_loops: [default True]
 graphmill.nn.GATConv.forward():
@@ -1334,6 +1335,7 @@ graphmill.nn.GATv2Conv.__init__():
   negative_slope: [default 0.2]
   norm: []
   out_features: [position 1, required]
+  precision: []
   residual: [default False]
   self_loops: [default True]
 graphmill.nn.GATv2Conv.forward():
@@ -1368,6 +1370,7 @@ graphmill.nn.GCNConv.__init__():
   input_dropout: [default 0.0]
   norm: []
   out_features: [position 1, required]
+  precision: []
   residual: [default False]
 graphmill.nn.GCNConv.forward():
   block: [position 0, required]
@@ -1403,6 +1406,7 @@ graphmill.nn.GINConv.__init__():
   input_dropout: [default 0.0]
   norm: []
   out_features: [position 1, required]
+  precision: []
   residual: [default False]
 graphmill.nn.GINConv.forward():
   block: [position 0, required]
@@ -1464,6 +1468,7 @@ graphmill.nn.RGCNConv.__init__():
   input_dropout: [default 0.0]
   norm: []
   out_features: [position 2, required]
+  precision: []
   residual: [default False]
 graphmill.nn.RGCNConv.forward():
   block: [position 0, required]
@@ -1481,6 +1486,7 @@ graphmill.nn.SAGEConv.__init__():
   input_dropout: [default 0.0]
   norm: []
   out_features: [position 1, required]
+  precision: []
   residual: [default False]
 graphmill.nn.SAGEConv.forward():
   block: [position 0, required]
@@ -1514,6 +1520,7 @@ graphmill.nn.TypedGATConv.__init__():
   input_dropout: [default 0.0]
   norm: []
   out_features: [position 2, required]
+  precision: []
   residual: [default False]
   v2: [default False]
 graphmill.nn.TypedGATConv.forward():
@@ -1550,10 +1557,14 @@ graphmill.nn.TypedSAGEConv.__init__():
   input_dropout: [default 0.0]
   norm: []
   out_features: [position 2, required]
+  precision: []
   residual: [default False]
 graphmill.nn.TypedSAGEConv.forward():
   block: [position 0, required]
   x: [position 1, required]
+graphmill.nn.set_precision():
+  module: [position 0, required]
+  precision: [position 1, required]
 graphmill.open():
   cache: []
   direct_io: []

@@ -14,7 +14,7 @@ _GRAIN = 10 * _TILE
 
 
 def aggregate_and_multiply(
-    matrix: Csr, table: Array, own_rows: Array | None, weight: Array, bias: Array, relu: bool, narrow: bool
+    matrix: Csr, table: Array, own_rows: Array | None, weight: Array, bias: Array, relu: bool, narrow: bool = False
 ) -> Array:
     """[table[own_rows] | matrix @ table] @ weight + bias, then ReLU if asked for. `own_rows` is optional."""
     width, out = table.shape[1], buffers.empty((matrix.rows, weight.shape[1]))
