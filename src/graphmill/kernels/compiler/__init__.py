@@ -1,0 +1,1 @@
+"""How CPU kernels are compiled and cached. Kernels themselves need only `kernels.cpu.jit`."""
