@@ -12,13 +12,15 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 from graphmill.inference.base import OutputChunk, not_finite
 from graphmill.inference.scratch import ScratchArray, ScratchFile, ScratchTable
 from graphmill.kernels import buffers
-from graphmill.kernels.cpu import sparse
+from graphmill.kernels.cpu import bfloat16, sparse
 from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.simd import CACHE_LINE
 from graphmill.layers.base import CHUNK_ROWS
 from graphmill.layers.graph_layer import GraphLayer
 from graphmill.layers.stack import Stack, evaluating
@@ -85,13 +87,15 @@ def plan_slabs(model: Stack, graph: Graph, memory: int, embeddings: bool) -> int
 
 
 def stored_widths(model: Stack, graph: Graph, embeddings: bool) -> list[int]:
-    """For each layer, the floats that are kept of every node as its input."""
+    """For each layer, the floats' worth of bytes that is kept of every node as its input."""
     layers, projected = list(model.graph_layers()), _projected(model, graph)
     widths = [
         layer.projected_features * (1 + (layer.weight_self is not None)) + layer.residual * layer.in_features
         if first
-        else layer.in_features
-        for layer, first in zip(layers, projected, strict=True)
+        else -(-layer.in_features // (1 + narrow))
+        for layer, first, narrow in zip(
+            layers, projected, [False, *(one.rounds_output for one in layers[:-1])], strict=True
+        )
     ]
     if embeddings and projected[-1] and len(layers) > 1:
         widths[-1] += layers[-1].in_features
@@ -230,9 +234,9 @@ class LayerByLayer:
 
     def _output(self, layer: GraphLayer, incoming: LayerInput, start: int, stop: int) -> Tensor:
         out = self._convolve(layer, incoming, start, stop)
-        if not layer.residual:
-            return out
-        return layer.add_residual(out, to_tensor((incoming.skipped or incoming.messages).read(start, stop)))
+        if layer.residual:
+            out = layer.add_residual(out, to_tensor((incoming.skipped or incoming.messages).read(start, stop)))
+        return layer.rounded(out)
 
     def _convolve(self, layer: GraphLayer, incoming: LayerInput, start: int, stop: int) -> Tensor:
         own = torch.from_numpy(incoming.own.read(start, stop)) if incoming.own else None
@@ -241,7 +245,10 @@ class LayerByLayer:
             if not incoming.projected and layer.weight_self is not None:
                 pooled = np.hstack([incoming.messages.read(start, stop), pooled])
         else:
-            hoods, table = Neighborhoods.of_range(self.graph, start, stop), incoming.messages.read(0, self.count)
+            hoods, table = (
+                Neighborhoods.of_range(self.graph, start, stop),
+                incoming.messages.read_slab(slice(None), 0, self.count, buffers.fresh),
+            )
             return (
                 layer.pool_projected(hoods, True, own, table) if incoming.projected else layer.from_table(hoods, table)
             )
@@ -266,12 +273,13 @@ class LayerByLayer:
         if not isinstance(incoming.messages, ScratchFile):
             return
         pooled = incoming.pooled = self._new_file(incoming.messages.width)
+        pooled.slabs = incoming.messages.slabs
 
         def aggregate(slab: slice, columns: Array, start: int, stop: int) -> None:
             matrix = layer.adjacency(Neighborhoods.of_range(self.graph, start, stop), True)
             pooled.write_slab(slab, start, layer.pool(matrix, columns))
 
-        for slab in pooled.slabs:
+        for slab in incoming.messages.slabs:
             columns = incoming.messages.read_slab(slab, 0, self.count, buffers.fresh)
             for start, stop in self.waves():
                 self.in_pieces(partial(aggregate, slab, columns), start, stop)
@@ -296,7 +304,9 @@ class LayerByLayer:
     def _new_input(self, at: int) -> LayerInput:
         layer = self.layers[at]
         if not self.projected[at]:
-            return LayerInput(self.new_table(layer.in_features), None, False)
+            return LayerInput(
+                self.new_table(layer.in_features, at > 0 and self.layers[at - 1].rounds_output), None, False
+            )
         own = None if layer.weight_self is None else self.new_table(layer.projected_features)
         skipped = self.new_table(layer.in_features) if layer.residual else None
         if self.slab_width and not layer.pools_by_column:  # It reads whole rows, so the system pages them.
@@ -304,15 +314,17 @@ class LayerByLayer:
             return LayerInput(ScratchArray(rows), own, True, skipped=skipped)
         return LayerInput(self.new_table(layer.projected_features), own, True, skipped=skipped)
 
-    def new_table(self, width: int) -> ScratchTable:
+    def new_table(self, width: int, narrow: bool = False) -> ScratchTable:
+        dtype = np.dtype(bfloat16.STORED if narrow else np.float32)
         if self.slab_width:
-            return self._new_file(width)
+            return self._new_file(width, dtype)
         # Rows that start on a cache line touch one line fewer. That is worth up to an eighth more memory.
-        padding = -width % 16 if -width % 16 <= width // 8 else 0
-        return ScratchArray(buffers.fresh((self.count, width + padding))[:, :width])
+        padding = -width % (CACHE_LINE // dtype.itemsize)
+        return ScratchArray(buffers.fresh((self.count, width + padding * (padding <= width // 8)), dtype)[:, :width])
 
-    def _new_file(self, width: int) -> ScratchFile:
-        return self.files.enter_context(closing(ScratchFile(self.count, width, self.slab_width or width, self.scratch)))
+    def _new_file(self, width: int, dtype: DTypeLike = np.float32) -> ScratchFile:
+        slab_width = (self.slab_width or width) * 4 // np.dtype(dtype).itemsize
+        return self.files.enter_context(closing(ScratchFile(self.count, width, slab_width, self.scratch, dtype)))
 
     def _release_features(self, start: int, stop: int) -> None:
         if self.frugal and not isinstance(self.features, SparseMatrix):

@@ -1,4 +1,7 @@
-"""A layer's rows for every node, between two passes of layer-wise inference: in memory, or in a file."""
+"""A layer's rows for every node, between two passes of layer-wise inference: in memory, or in a file.
+
+A table may be of bfloat16. `read` gives float32, and `read_slab` the rows as they are stored.
+"""
 
 import mmap
 import tempfile
@@ -8,8 +11,10 @@ from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from graphmill.kernels import buffers
+from graphmill.kernels.cpu.bfloat16 import narrow_into, widened
 from graphmill.kernels.cpu.jit import Array
 from graphmill.support.files import write_failed
 
@@ -19,10 +24,10 @@ class ScratchArray:
         self.array, self.width = array, array.shape[1]
 
     def write(self, start: int, rows: Array) -> None:
-        self.array[start : start + len(rows)] = rows
+        narrow_into(self.array[start : start + len(rows)], rows)
 
     def read(self, start: int, stop: int) -> Array:
-        return self.array[start:stop]
+        return widened(self.array[start:stop])
 
     def write_slab(self, slab: slice, start: int, rows: Array) -> None:
         self.array[start : start + len(rows), slab] = rows
@@ -41,7 +46,10 @@ class ScratchFile:
     nothing of it counts as resident, and a full disk is an error and not a bus fault.
     """
 
-    def __init__(self, rows: int, width: int, slab_width: int, folder: Path | None) -> None:
+    def __init__(
+        self, rows: int, width: int, slab_width: int, folder: Path | None, dtype: DTypeLike = np.float32
+    ) -> None:
+        self.dtype = np.dtype(dtype)
         self.rows, self.width, self.folder = rows, width, folder or Path(tempfile.gettempdir())
         self.slabs = [slice(first, min(first + slab_width, width)) for first in range(0, width, slab_width)]
         self._position = threading.Lock()
@@ -57,21 +65,21 @@ class ScratchFile:
     def read(self, start: int, stop: int) -> Array:
         out = buffers.empty((stop - start, self.width))
         for slab in self.slabs:
-            out[:, slab] = self.read_slab(slab, start, stop, buffers.empty)
+            out[:, slab] = widened(self.read_slab(slab, start, stop, buffers.empty))
         return out
 
     def write_slab(self, slab: slice, start: int, rows: Array) -> None:
-        rows = np.ascontiguousarray(rows)
+        narrow_into(stored := buffers.empty(rows.shape, self.dtype), rows)
         try:
             with self._position:
                 self._seek(slab, start)
-                self._file.write(rows.reshape(-1).data)
+                self._file.write(stored.reshape(-1).data)
                 self._file.flush()
         except OSError as error:
             raise write_failed(self.folder, error) from error
 
-    def read_slab(self, slab: slice, start: int, stop: int, allocate: Callable[[tuple[int, int]], Array]) -> Array:
-        out = allocate((stop - start, slab.stop - slab.start))
+    def read_slab(self, slab: slice, start: int, stop: int, allocate: Callable[..., Array]) -> Array:
+        out = allocate((stop - start, slab.stop - slab.start), self.dtype)
         with self._position:
             self._seek(slab, start)
             self._file.readinto(out.reshape(-1).data)
@@ -88,7 +96,7 @@ class ScratchFile:
         self._file.raw.close()  # Not the buffer, which would try again to write what a full disk refused.
 
     def _seek(self, slab: slice, row: int) -> None:
-        self._file.seek(4 * (slab.start * self.rows + row * (slab.stop - slab.start)))
+        self._file.seek(self.dtype.itemsize * (slab.start * self.rows + row * (slab.stop - slab.start)))
 
 
 ScratchTable = ScratchArray | ScratchFile

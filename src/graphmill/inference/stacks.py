@@ -31,6 +31,7 @@ from graphmill.inference.layerwise import (
 )
 from graphmill.inference.scratch import ScratchArray, collect, place_results
 from graphmill.kernels import buffers
+from graphmill.kernels.cpu.bfloat16 import widened
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.partition.rows import NodeIndex
 from graphmill.layers.graph_layer import GraphLayer
@@ -195,7 +196,7 @@ class _OwnRows(LayerByLayer):
 
         for first in range(0, width, self.exchange_width):
             slab = slice(first, min(first + self.exchange_width, width))
-            request.fill(incoming.messages.read_slab(slab, 0, self.count, buffers.fresh), halo)
+            request.fill(widened(incoming.messages.read_slab(slab, 0, self.count, buffers.fresh)), halo)
             for start, stop in self.waves():
                 self.in_pieces(partial(aggregate, slab), start, stop)
 

@@ -73,7 +73,7 @@ class HostLayer(FusedLayer, ABC):
     @property
     def rounds_output(self) -> bool:
         """In evaluation, to bfloat16. Inference then keeps it in half the room, and gives what a batch would."""
-        return self.is_read_at_random and self.precision == NARROW and not self.training and self.has_kernels()
+        return self.is_read_at_random and self.precision == NARROW and self.has_kernels()
 
     def reset_parameters(self) -> None:
         for parameter in self.parameters(recurse=False):
@@ -123,12 +123,7 @@ class HostLayer(FusedLayer, ABC):
     def from_table(self, hoods: Neighborhoods, table: Array) -> Tensor:
         """Aggregate first, straight from a table with a row for every node of the graph."""
         matrix, targets = self.adjacency(hoods, True), hoods.targets
-        if self.training or torch.is_grad_enabled() or self.takes_largest:
-            return self.finish(self._pooled(matrix, table, targets), targets)
-        own_rows, relu = targets if self._has_own_weight else None, self._first_activation(targets).relu
-        return self._after(
-            ops.layer_without_gradient(matrix, table, own_rows, self._weights(), self.bias, relu, self._narrow), targets
-        )
+        return self._on_table(matrix, table, targets, targets)
 
     def pool(self, matrix: Csr, table: Array) -> Array:
         """A @ table, or what stands for it, on any columns of the layer's input."""
@@ -171,7 +166,7 @@ class HostLayer(FusedLayer, ABC):
 
     def rounded(self, out: Tensor) -> Tensor:
         """The layer's last step, in place. A gradient passes it unchanged."""
-        if self.rounds_output:
+        if self.rounds_output and not self.training:
             bfloat16.round_in_place(out.detach().numpy())
         return out
 
@@ -194,6 +189,14 @@ class HostLayer(FusedLayer, ABC):
     def _after(self, z: Tensor, targets: Array) -> Tensor:
         """What is done to each row at the end, in whichever order the rest ran."""
         return z if self.normaliser is None else cast(Tensor, self.normaliser(z, self._activation(targets)))
+
+    def _on_table(self, matrix: Csr, table: Array, own_rows: Array, targets: Array) -> Tensor:
+        if self.takes_largest or not self.has_kernels():
+            return self.finish(self._pooled(matrix, table, own_rows), targets)
+        own, activation = own_rows if self._has_own_weight else None, self._first_activation(targets)
+        return self._after(
+            ops.layer_on_table(matrix, table, own, self._weights(), self.bias, activation, self._narrow), targets
+        )
 
     def _pooled(self, matrix: Csr, x: Tensor | Array, own_rows: Array) -> Tensor:
         if self.takes_largest:
@@ -218,7 +221,7 @@ class HostLayer(FusedLayer, ABC):
     def _from_places(self, hoods: Neighborhoods, x: PlacedRows) -> Tensor:
         matrix, own_rows = self.adjacency(hoods, False), x.places[: len(hoods.targets)]
         matrix = matrix._replace(indices=x.places.take(matrix.indices))
-        return self.finish(self._pooled(matrix, x.table, own_rows), hoods.targets)
+        return self._on_table(matrix, x.table, own_rows, hoods.targets)
 
     def _own_rows(self, hoods: Neighborhoods, x: Tensor | Rows | PlacedRows | Csr) -> Tensor:
         count = len(hoods.targets)

@@ -61,19 +61,22 @@ def aggregate_table(matrix: Csr, table: Array, own_rows: Array | None) -> Tensor
     return torch.from_numpy(out)
 
 
-def layer_without_gradient(
+def layer_on_table(
     matrix: Csr,
     table: Array,
     own_rows: Array | None,
     weights: Sequence[Tensor],
     bias: Tensor | None,
-    relu: bool,
+    activation: Activation,
     narrow: bool,
 ) -> Tensor:
-    """`linear(aggregate_table(...), ...)` in one pass, which keeps nothing for a backward one."""
-    return torch.from_numpy(
-        aggregate_and_multiply(matrix, table, own_rows, _stacked(weights), as_array(bias), relu, narrow)
-    )
+    """`linear(aggregate_table(...), ...)` in one pass, for weights that have kernels."""
+    if not torch.is_grad_enabled():
+        given = _stacked(weights), as_array(bias), activation, narrow
+        return torch.from_numpy(aggregate_and_multiply(matrix, table, own_rows, *given))
+    if activation.dropout and not activation.relu:
+        return activate(layer_on_table(matrix, table, own_rows, weights, None, Activation(), narrow), bias, activation)
+    return _LayerOnTable.apply((matrix, table, own_rows), bias, activation, narrow, *weights)  # type: ignore[no-any-return]
 
 
 def linear(
@@ -181,6 +184,21 @@ class _Linear(torch.autograd.Function):
             for_weight, for_bias = gated_weight_gradient(as_array(x), as_array(gradient), as_array(output), scale)
         for_weights = torch.from_numpy(for_weight).split([len(weight) for weight in weights])
         return for_x, torch.from_numpy(for_bias) if ctx.needs_input_grad[1] else None, None, None, *for_weights
+
+
+class _LayerOnTable(_Linear):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Any, bias: Tensor | None, activation: Activation, narrow: bool, *weights: Tensor
+    ) -> Tensor:
+        (matrix, table, own_rows), weight = rows, _stacked(weights)
+        x = buffers.empty((matrix.rows, len(weight)))
+        output = torch.from_numpy(
+            aggregate_and_multiply(matrix, table, own_rows, weight, as_array(bias), activation, narrow, x)
+        )
+        ctx.save_for_backward(torch.from_numpy(x), output if activation.relu else None, *weights)
+        ctx.activation, ctx.narrow = activation, narrow
+        return output
 
 
 class _Activate(torch.autograd.Function):

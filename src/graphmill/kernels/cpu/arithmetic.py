@@ -164,16 +164,21 @@ def _store_half(_: Any, address: Any, vector: Any) -> Any:
     return types.void(types.int64, vector_type), emit
 
 
-@intrinsic
-def stack_buffer(_: Any) -> Any:
-    """The address of `STACK_BYTES` that are the calling kernel's own."""
+def stack_space(size: int) -> Any:
+    """An intrinsic that gives the address of `size` bytes, which are the calling kernel's own."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        space = cgutils.alloca_once(builder, ir.IntType(8), size=STACK_BYTES)
+        space = cgutils.alloca_once(builder, ir.IntType(8), size=size)
         space.align = 64
         return builder.ptrtoint(space, ir.IntType(64))
 
-    return types.int64(), emit
+    def reserve(_: Any) -> Any:
+        return types.int64(), emit
+
+    return intrinsic(reserve)
+
+
+stack_buffer = stack_space(STACK_BYTES)
 
 
 @inline

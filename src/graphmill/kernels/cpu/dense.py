@@ -12,7 +12,8 @@ import numpy as np
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu import narrow_dense
 from graphmill.kernels.cpu.activation import NO_ACTIVATION, NO_BIAS, Activation, activate_rows
-from graphmill.kernels.cpu.jit import Array, frozen, kernel
+from graphmill.kernels.cpu.arithmetic import row_at
+from graphmill.kernels.cpu.jit import Array, frozen, inline, kernel
 from graphmill.kernels.cpu.simd import (
     LANES,
     fma,
@@ -40,18 +41,9 @@ def linear(
     If `narrow`, a weight that is large enough multiplies as 16-bit integers.
     """
     out = buffers.empty((len(x), weight.shape[1]))
-    x, rest = frozen(np.ascontiguousarray(x)), (frozen(bias), activation, out)
+    x, bias, packed = frozen(np.ascontiguousarray(x)), frozen(bias), pack_either(weight, narrow)
     grain = _TILE * max(1, _GRAIN_PRODUCTS // (_TILE * weight.size))
-    if narrow and narrow_dense.suits(*weight.shape):
-        panels, scales = narrow_dense.pack(weight)
-        parallel_ranges(
-            lambda a, b: narrow_dense.linear_rows(x, panels, scales, narrow_dense.tile_for(panels), *rest, a, b),
-            len(x),
-            grain,
-        )
-    else:
-        panels = pack(weight)
-        parallel_ranges(lambda start, stop: linear_rows(x, panels, *rest, start, stop), len(x), grain)
+    parallel_ranges(lambda start, stop: _linear(x, *packed, bias, activation, out, start, stop), len(x), grain)
     return out
 
 
@@ -92,6 +84,11 @@ def sum_in_groups(add_rows: Callable[[Array, int, int], None], rows: int, shape:
     return total
 
 
+def pack_either(weight: Array, narrow: bool) -> tuple[Array | None, tuple[Array, Array] | None]:
+    """(in float32, in 16 bits), of which one is None. Numba then compiles only the product that is used."""
+    return (None, narrow_dense.pack(weight)) if narrow and narrow_dense.suits(*weight.shape) else (pack(weight), None)
+
+
 def pack(weight: Array) -> Array:
     """[inputs, outputs] to panels of [outputs / LANES, inputs, LANES], which the inner loop reads in order."""
     inputs, outputs = weight.shape
@@ -104,24 +101,36 @@ def pack(weight: Array) -> Array:
     return panels
 
 
+@inline
+def multiply_tile(x: int, rows: int, inputs: int, panels: Array, out: int, outputs: int) -> None:
+    """out = x @ the packed weight, for contiguous rows at the addresses `x` and `out`."""
+    for k in range(0, inputs, DEPTH):
+        depth = min(DEPTH, inputs - k)
+        for column in range(0, outputs, LANES):
+            panel = row_at(panels, 0) + 4 * (column * inputs + k * LANES)
+            for row in range(0, rows, STRIP):
+                a, c = x + 4 * (row * inputs + k), out + 4 * (row * outputs + column)
+                strip_product(a, 4 * inputs, 4, panel, depth, c, 4 * outputs, rows - row, outputs - column, k > 0)
+
+
 @kernel
-def linear_rows(
-    x: Array, panels: Array, bias: Array, activation: Activation, out: Array, start: int, stop: int
+def _linear(
+    x: Array,
+    wide: Array | None,
+    quantized: tuple[Array, Array] | None,
+    bias: Array,
+    activation: Activation,
+    out: Array,
+    start: int,
+    stop: int,
 ) -> None:
-    inputs, outputs = x.shape[1], out.shape[1]
-    x_at, panels_at, out_at = np.int64(x.ctypes.data), np.int64(panels.ctypes.data), np.int64(out.ctypes.data)
-    for tile in range(start, stop, _TILE):
-        tile_end = min(tile + _TILE, stop)
-        for k in range(0, inputs, DEPTH):
-            depth = min(DEPTH, inputs - k)
-            for column in range(0, outputs, LANES):
-                panel = panels_at + 4 * (column * inputs + k * LANES)
-                for row in range(tile, tile_end, STRIP):
-                    a, c = x_at + 4 * (row * inputs + k), out_at + 4 * (row * outputs + column)
-                    strip_product(
-                        a, 4 * inputs, 4, panel, depth, c, 4 * outputs, tile_end - row, outputs - column, k > 0
-                    )
-        activate_rows(out, bias, activation, tile, tile_end)
+    for first in range(start, stop, _TILE):
+        rows = min(_TILE, stop - first)
+        if wide is not None:
+            multiply_tile(row_at(x, first), rows, x.shape[1], wide, row_at(out, first), out.shape[1])
+        if quantized is not None:
+            narrow_dense.multiply_tile(row_at(x, first), rows, x.shape[1], quantized, row_at(out, first), out.shape[1])
+        activate_rows(out, bias, activation, first, first + rows)
 
 
 @kernel

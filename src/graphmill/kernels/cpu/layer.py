@@ -1,12 +1,11 @@
-"""A whole layer where no gradient is wanted: each tile of aggregated rows is multiplied before it leaves the cache."""
-
-import numpy as np
+"""A whole layer on a table: each tile of aggregated rows is multiplied before it leaves the cache."""
 
 from graphmill.kernels import buffers
-from graphmill.kernels.cpu.activation import Activation
-from graphmill.kernels.cpu.dense import linear_rows, pack
+from graphmill.kernels.cpu import dense, narrow_dense
+from graphmill.kernels.cpu.activation import Activation, activate_rows
+from graphmill.kernels.cpu.arithmetic import row_at
 from graphmill.kernels.cpu.jit import Array, frozen, kernel
-from graphmill.kernels.cpu.sparse import NO_WEIGHTS, Csr, gather_rows, layout, multiply_rows
+from graphmill.kernels.cpu.sparse import NO_WEIGHTS, Csr, Source, gather_rows, multiply_rows, source_of
 from graphmill.support.threads import parallel_ranges
 
 _TILE = 48
@@ -14,22 +13,30 @@ _GRAIN = 10 * _TILE
 
 
 def aggregate_and_multiply(
-    matrix: Csr, table: Array, own_rows: Array | None, weight: Array, bias: Array, relu: bool, narrow: bool = False
+    matrix: Csr,
+    table: Array,
+    own_rows: Array | None,
+    weight: Array,
+    bias: Array,
+    activation: Activation,
+    narrow: bool = False,
+    pooled: Array | None = None,
 ) -> Array:
-    """[table[own_rows] | matrix @ table] @ weight + bias, then ReLU if asked for. `own_rows` is optional."""
+    """activation([table[own_rows] | matrix @ table] @ weight + bias). `own_rows` is optional.
+
+    `pooled` gets the product's left operand, for a backward pass.
+    """
     width, out = table.shape[1], buffers.empty((matrix.rows, weight.shape[1]))
     if len(weight) != width * (1 + (own_rows is not None)):
         raise ValueError(f"a weight of {len(weight)} rows does not fit a table of {width} columns")
-    rows = (
-        frozen(matrix.offsets),
-        frozen(matrix.indices),
-        NO_WEIGHTS if matrix.weights is None else frozen(matrix.weights),
-    )
-    own, panels = frozen(matrix.indices[:0] if own_rows is None else own_rows), pack(weight)
+    weights = NO_WEIGHTS if matrix.weights is None else frozen(matrix.weights)
+    own = frozen(matrix.indices[:0] if own_rows is None else own_rows)
+    rows = frozen(matrix.offsets), frozen(matrix.indices), weights, own, source_of(table), width
+    packed, bias = dense.pack_either(weight, narrow), frozen(bias)
 
     def piece(start: int, stop: int) -> None:
-        tile = frozen(buffers.fresh((_TILE, len(weight))))  # Written to by its address.
-        _layer(rows, own, layout(table), width, tile, panels, frozen(bias), Activation(relu), out, start, stop)
+        x = frozen(buffers.fresh((_TILE, len(weight))) if pooled is None else pooled[start:stop])  # Written by address.
+        _layer(*rows, x, *packed, bias, activation, out, start, stop)
 
     parallel_ranges(piece, matrix.rows, _GRAIN)
     return out
@@ -37,24 +44,33 @@ def aggregate_and_multiply(
 
 @kernel
 def _layer(
-    matrix: tuple[Array, Array, Array],
+    offsets: Array,
+    indices: Array,
+    weights: Array,
     own: Array,
-    table: tuple[int, int],
+    table: Source,
     width: int,
-    tile: Array,
-    panels: Array,
+    x: Array,
+    wide: Array | None,
+    quantized: tuple[Array, Array] | None,
     bias: Array,
     activation: Activation,
     out: Array,
     start: int,
     stop: int,
 ) -> None:
-    offsets, indices, weights = matrix
-    row_bytes = 4 * tile.shape[1]
+    """`x` has room for the whole piece, or else for a tile."""
+    row_bytes = x.strides[0]
     for first in range(start, stop, _TILE):
-        last = min(first + _TILE, stop)
-        origin = np.int64(tile.ctypes.data) - first * row_bytes  # Puts row `first` at the top of the tile.
+        last, top = min(first + _TILE, stop), first - start if len(x) > _TILE else 0
+        origin = row_at(x, top) - first * row_bytes  # where row 0 would be
         if len(own):
             gather_rows(own, table, (origin, row_bytes), width, first, last)
         multiply_rows(offsets, indices, weights, table, (origin + row_bytes - 4 * width, row_bytes), width, first, last)
-        linear_rows(tile, panels, bias, activation, out[first:last], np.int64(0), last - first)  # type: ignore[arg-type]
+        if wide is not None:
+            dense.multiply_tile(row_at(x, top), last - first, x.shape[1], wide, row_at(out, first), out.shape[1])
+        if quantized is not None:
+            narrow_dense.multiply_tile(
+                row_at(x, top), last - first, x.shape[1], quantized, row_at(out, first), out.shape[1]
+            )
+        activate_rows(out, bias, activation, first, last)

@@ -18,7 +18,7 @@ from graphmill.kernels.cpu.jit import Array, inline, kernel
 from graphmill.kernels.cpu.simd import LANES, LLVM_INTEGERS, LLVM_VECTOR, fma, load, splat, store, vector_type
 
 ROW_NORM = 32700.0  # A row with one number then fits 16 bits too.
-MAX_DEPTH = 1 << 13  # Rounding adds up to ½ √depth to a norm, and a number keeps about 15 - ½ log₂(depth) bits.
+MAX_DEPTH = 1 << 12  # Rounding adds up to ½ √depth to a norm, and a number keeps about 15 - ½ log₂(depth) bits.
 COLUMN_NORM = 65000.0  # against rows
 SHARED_NORM = 46000.0  # against other columns
 _ROUNDER = 1.5 * 2**23  # A sum with it holds the nearest whole number in its low bits.

@@ -3,14 +3,14 @@
 import numpy as np
 
 from graphmill.kernels import buffers
-from graphmill.kernels.cpu.activation import Activation, activate_rows
-from graphmill.kernels.cpu.arithmetic import load_part, row_at
-from graphmill.kernels.cpu.jit import Array, kernel
+from graphmill.kernels.cpu.arithmetic import load_part, row_at, stack_space
+from graphmill.kernels.cpu.jit import Array, inline, kernel
 from graphmill.kernels.cpu.narrow import COLUMN_NORM, MAX_DEPTH, SHARED_NORM, quantize_columns, quantize_row
-from graphmill.kernels.cpu.simd import LANES, VECTOR_BYTES, load, padded, store
+from graphmill.kernels.cpu.simd import LANES, VECTOR_BYTES, load, padded, splat, store
 from graphmill.kernels.cpu.strips import STRIP, narrow_strip_product
 
-TILE = 96
+_MOST_ROWS, _TILE_BYTES = 96, 56 << 10  # on the stack; room for a strip of the greatest depth
+_tile_space, _scale_space = stack_space(_TILE_BYTES), stack_space(4 * _MOST_ROWS + VECTOR_BYTES)
 _GRADIENT_TILE = 256  # The depth of a weight's gradient, in rows that share their columns' scales.
 _LEAST_WIDTH, _LEAST_WEIGHTS = 64, 1 << 13
 
@@ -36,51 +36,35 @@ def pack(weight: Array) -> tuple[Array, Array]:
     return panels, scales[0]
 
 
-def tile_for(panels: Array) -> Array:
-    """Room for a tile's pairs, and in the last row for its scales. An odd length keeps its rows apart in the cache."""
-    return buffers.fresh((TILE + 1, max(padded(panels.shape[1]), TILE) // LANES * LANES | LANES))
-
-
-@kernel
-def linear_rows(
-    x: Array,
-    panels: Array,
-    scales: Array,
-    tile: Array,
-    bias: Array,
-    activation: Activation,
-    out: Array,
-    start: int,
-    stop: int,
-) -> None:
-    pairs, outputs, a_row = panels.shape[1], out.shape[1], tile.strides[0]
-    for first in range(start, stop, TILE):
-        rows = min(TILE, stop - first)
-        for row in range(rows):
-            tile[TILE, row] = quantize_row(row_at(x, first + row), x.shape[1], row_at(tile, row))
+@inline
+def multiply_tile(x: int, rows: int, inputs: int, weight: tuple[Array, Array], out: int, outputs: int) -> None:
+    """out = x @ the packed weight, for contiguous rows at the addresses `x` and `out`."""
+    (panels, scales), pairs = weight, (inputs + 1) >> 1
+    a_row, row_scales = 4 * LANES * ((pairs + LANES - 1) // LANES | 1), _scale_space()  # Odd, for the cache.
+    tile, fitting = _tile_space(), min(_MOST_ROWS, _TILE_BYTES // (a_row * STRIP) * STRIP)
+    for first in range(0, rows, fitting):
+        count = min(fitting, rows - first)
+        for row in range(count):
+            scale = quantize_row(x + 4 * (first + row) * inputs, inputs, tile + row * a_row)
+            store(row_scales + 4 * row, splat(scale))
         for column in range(0, outputs, LANES):
             panel, column_scales = row_at(panels, column // LANES), load(row_at(scales, column))
-            for row in range(0, rows, STRIP):
-                a, row_scales, c = (
-                    row_at(tile, row),
-                    row_at(tile, TILE) + 4 * row,
-                    row_at(out, first + row) + 4 * column,
-                )
+            for row in range(0, count, STRIP):
+                a, c = tile + row * a_row, out + 4 * ((first + row) * outputs + column)
                 narrow_strip_product(
                     a,
                     a_row,
                     4,
-                    row_scales,
+                    row_scales + 4 * row,
                     panel,
                     pairs,
                     column_scales,
                     c,
                     4 * outputs,
-                    rows - row,
+                    count - row,
                     outputs - column,
                     False,
                 )
-        activate_rows(out, bias, activation, first, first + rows)
 
 
 def add_weight_gradient(x: Array, gradient: Array, sums: Array, start: int, stop: int) -> None:

@@ -53,7 +53,7 @@ def _repeat(builder: Any, scalar: Any) -> Any:
     return builder.shuffle_vector(first, blank, ir.Constant(ir.VectorType(_INT, LANES), None))
 
 
-def first_lanes(builder: Any, count: Any) -> Any:
+def _first_lanes(builder: Any, count: Any) -> Any:
     lanes = ir.Constant(ir.VectorType(_INT, LANES), list(range(LANES)))
     return builder.icmp_signed("<", lanes, _repeat(builder, builder.trunc(count, _INT)))
 
@@ -83,8 +83,25 @@ def emit_splat_at(builder: Any, address: Any) -> Any:
 
 
 def emit_load_first(builder: Any, address: Any, count: Any) -> Any:
-    arguments = typed_pointer(builder, address), _INT(4), first_lanes(builder, count), ir.Constant(LLVM_VECTOR, None)
+    arguments = typed_pointer(builder, address), _INT(4), _first_lanes(builder, count), ir.Constant(LLVM_VECTOR, None)
     return call_llvm(builder, f"llvm.masked.load.v{LANES}f32.p0", LLVM_VECTOR, *arguments)
+
+
+def emit_load_integers(builder: Any, bits: int, address: Any, count: Any) -> Any:
+    """`count` of them, then zeros. A masked load of these is done lane by lane, so a whole vector goes without."""
+    kind = ir.VectorType(ir.IntType(bits), LANES)
+    pointer = typed_pointer(builder, address, kind)
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, part):
+        with whole:
+            every, whole_block = builder.load(pointer, align=1), builder.block
+        with part:
+            arguments = pointer, ir.IntType(32)(1), _first_lanes(builder, count), ir.Constant(kind, None)
+            some = call_llvm(builder, f"llvm.masked.load.v{LANES}i{bits}.p0", kind, *arguments)
+            part_block = builder.block
+    result = builder.phi(kind)
+    result.add_incoming(every, whole_block)
+    result.add_incoming(some, part_block)
+    return result
 
 
 def emit_store_first(builder: Any, addresses: list[Any], vectors: list[Any], count: Any) -> None:
@@ -95,7 +112,7 @@ def emit_store_first(builder: Any, addresses: list[Any], vectors: list[Any], cou
             for one in stores:
                 builder.store(*one, align=4)
         with part:
-            mask = first_lanes(builder, count)
+            mask = _first_lanes(builder, count)
             for one in stores:
                 call_llvm(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *one, _INT(4), mask)
 
@@ -137,6 +154,19 @@ def store(_: Any, address: Any, vector: Any) -> Any:
 def load_first(_: Any, address: Any, count: Any) -> Any:
     """`count` floats, then zeros. Memory past them is not touched."""
     return vector_type(types.int64, types.int64), lambda context, builder, _, args: emit_load_first(builder, *args)
+
+
+@intrinsic
+def load_like(_: Any, number: Any, address: Any, count: Any) -> Any:
+    """`load_first` of numbers like `number`: float32, or bfloat16, which passes as uint16."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if number == types.float32:
+            return emit_load_first(builder, *args[1:])
+        words = builder.zext(emit_load_integers(builder, 16, *args[1:]), LLVM_INTEGERS)
+        return builder.bitcast(builder.shl(words, LLVM_INTEGERS([16] * LANES)), LLVM_VECTOR)
+
+    return vector_type(number, types.int64, types.int64), emit
 
 
 @intrinsic

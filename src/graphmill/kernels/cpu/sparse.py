@@ -1,15 +1,16 @@
 """Weighted sums of a table's rows: aggregation over neighbours, its gradient, and products with sparse features."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from graphmill.kernels import buffers
-from graphmill.kernels.cpu import simd
+from graphmill.kernels.cpu import bfloat16, simd
 from graphmill.kernels.cpu.jit import Array, frozen, inline, kernel
-from graphmill.kernels.cpu.simd import LANES, fma, load, load_first, prefetch, splat, store, store_first
+from graphmill.kernels.cpu.simd import LANES, fma, load, load_like, prefetch, splat, store, store_first
 from graphmill.support.threads import parallel_ranges
 
+Source: TypeAlias = tuple[int, int, int, Any]  # A table's address, its bytes a row and a number, and one such number.
 NO_WEIGHTS = frozen(np.empty(0, np.float32))
 _GRAIN_FLOATS = 1 << 21
 _LOOK_AHEAD = 16  # Rows are asked for this far ahead of their use, to cover the latency of memory.
@@ -28,12 +29,12 @@ class Csr(NamedTuple):
 
 
 def multiply(matrix: Csr, table: Array, out: Array | None = None) -> Array:
-    """matrix @ table. `table` and `out` may be slices of columns. An empty row gives zeros."""
+    """matrix @ table. `table`, of float32 or bfloat16, and `out` may be slices of columns. An empty row gives zeros."""
     width = table.shape[1]
     result = buffers.empty((matrix.rows, width)) if out is None else out
     offsets, indices = frozen(matrix.offsets), frozen(matrix.indices)
     weights = NO_WEIGHTS if matrix.weights is None else frozen(matrix.weights)
-    source, target = layout(table), layout(result)
+    source, target = source_of(table), layout(result)
     grain = max(1, _GRAIN_FLOATS * matrix.rows // max(1, width * (len(indices) + matrix.rows)))
     parallel_ranges(
         lambda a, b: multiply_rows(offsets, indices, weights, source, target, width, a, b), matrix.rows, grain
@@ -45,7 +46,7 @@ def gather(table: Array, rows: Array, out: Array | None = None) -> Array:
     """table[rows], for rows that the caller has checked."""
     width = table.shape[1]
     result = buffers.empty((len(rows), width)) if out is None else out
-    rows, source, target = frozen(rows), layout(table), layout(result)
+    rows, source, target = frozen(rows), source_of(table), layout(result)
     grain = max(1, _GRAIN_FLOATS // (4 * max(1, width)))
     parallel_ranges(lambda start, stop: gather_rows(rows, source, target, width, start, stop), len(rows), grain)
     return result
@@ -77,6 +78,13 @@ def normalise_symmetrically(
     return Csr(matrix.offsets + np.arange(matrix.rows + 1), indices, weights)
 
 
+def source_of(table: Array) -> Source:
+    """For the kernels that read bfloat16 too."""
+    if table.dtype == bfloat16.STORED and table.strides[1] == table.itemsize:
+        return table.ctypes.data, table.strides[0], 2, bfloat16.STORED(0)
+    return *layout(table), 4, np.float32(0)
+
+
 def layout(table: Array) -> tuple[int, int]:
     """(address, bytes a row). One compiled kernel then serves whole, sliced and read-only tables."""
     if table.dtype != np.float32 or (table.size and table.shape[1] > 1 and table.strides[1] != 4):
@@ -85,18 +93,18 @@ def layout(table: Array) -> tuple[int, int]:
 
 
 @inline
-def _prefetch_row(address: int, width: int) -> None:
+def _prefetch_row(address: int, size: int) -> None:
     """The start alone: the processor's own prefetcher then streams the rest, and can keep more lines in flight."""
-    for line in range(address & -simd.CACHE_LINE, address + min(4 * width, 3 * simd.CACHE_LINE), simd.CACHE_LINE):
+    for line in range(address & -simd.CACHE_LINE, address + min(size, 3 * simd.CACHE_LINE), simd.CACHE_LINE):
         prefetch(line)
 
 
 @inline
-def _add_four(sums: Any, weight: np.float32, a: int, b: int, c: int, d: int, lanes: int) -> Any:
+def _add_four(like: Any, sums: Any, weight: np.float32, a: int, b: int, c: int, d: int, lanes: int) -> Any:
     """sums + weight * (the vectors at four addresses)"""
     w = splat(weight)
-    sums = fma(w, load_first(b, lanes), fma(w, load_first(a, lanes), sums))
-    return fma(w, load_first(d, lanes), fma(w, load_first(c, lanes), sums))
+    sums = fma(w, load_like(like, b, lanes), fma(w, load_like(like, a, lanes), sums))
+    return fma(w, load_like(like, d, lanes), fma(w, load_like(like, c, lanes), sums))
 
 
 @kernel
@@ -104,39 +112,41 @@ def multiply_rows(
     offsets: Array,
     indices: Array,
     weights: Array,
-    table: tuple[int, int],
+    table: Source,
     out: tuple[int, int],
     width: int,
     start: int,
     stop: int,
 ) -> None:
-    (table_at, table_row), (out_at, out_row) = table, out
-    whole, rest = width // LANES * simd.VECTOR_BYTES, width % LANES
+    (table_at, table_row, size, like), (out_at, out_row) = table, out
+    columns, rest = width - width % LANES, width % LANES
+    whole = size * columns
     last = len(indices) - 1
     for row in range(start, stop):
         sums, end = out_at + row * out_row, offsets[row + 1]
-        for at in range(0, whole, simd.VECTOR_BYTES):
-            store(sums + at, splat(0))
+        for column in range(0, columns, LANES):
+            store(sums + 4 * column, splat(0))
         tail, mean = splat(0), np.float32(1 / max(1, end - offsets[row]))
         # Rows read side by side are as many streams from memory. A mean takes eight while it can, and the rest go
         # in fours; a short group repeats its last row with weight 0.
         eights_end = offsets[row] if len(weights) else end - (end - offsets[row]) % 8
         for e0 in range(offsets[row], eights_end, 8):
             for entry in range(e0, e0 + 8):
-                _prefetch_row(table_at + indices[min(entry + _LOOK_AHEAD, last)] * table_row, width)
+                _prefetch_row(table_at + indices[min(entry + _LOOK_AHEAD, last)] * table_row, size * width)
             r0, r1 = table_at + indices[e0] * table_row, table_at + indices[e0 + 1] * table_row
             r2, r3 = table_at + indices[e0 + 2] * table_row, table_at + indices[e0 + 3] * table_row
             r4, r5 = table_at + indices[e0 + 4] * table_row, table_at + indices[e0 + 5] * table_row
             r6, r7 = table_at + indices[e0 + 6] * table_row, table_at + indices[e0 + 7] * table_row
-            for at in range(0, whole, simd.VECTOR_BYTES):
-                half = _add_four(load(sums + at), mean, r0 + at, r1 + at, r2 + at, r3 + at, LANES)
-                store(sums + at, _add_four(half, mean, r4 + at, r5 + at, r6 + at, r7 + at, LANES))
+            for column in range(0, columns, LANES):
+                at, place = size * column, sums + 4 * column
+                half = _add_four(like, load(place), mean, r0 + at, r1 + at, r2 + at, r3 + at, LANES)
+                store(place, _add_four(like, half, mean, r4 + at, r5 + at, r6 + at, r7 + at, LANES))
             if rest:
-                tail = _add_four(tail, mean, r0 + whole, r1 + whole, r2 + whole, r3 + whole, rest)
-                tail = _add_four(tail, mean, r4 + whole, r5 + whole, r6 + whole, r7 + whole, rest)
+                tail = _add_four(like, tail, mean, r0 + whole, r1 + whole, r2 + whole, r3 + whole, rest)
+                tail = _add_four(like, tail, mean, r4 + whole, r5 + whole, r6 + whole, r7 + whole, rest)
         for e0 in range(eights_end, end, 4):
             for entry in range(e0, min(e0 + 4, end)):
-                _prefetch_row(table_at + indices[min(entry + _LOOK_AHEAD, last)] * table_row, width)
+                _prefetch_row(table_at + indices[min(entry + _LOOK_AHEAD, last)] * table_row, size * width)
             e1, e2, e3 = (
                 np.uint64(min(e0 + 1, end - 1)),
                 np.uint64(min(e0 + 2, end - 1)),
@@ -153,24 +163,25 @@ def multiply_rows(
                 splat(f2 * (e0 + 2 < end)),
                 splat(f3 * (e0 + 3 < end)),
             )
-            for at in range(0, whole, simd.VECTOR_BYTES):
-                half = fma(w1, load(r1 + at), fma(w0, load(r0 + at), load(sums + at)))
-                store(sums + at, fma(w3, load(r3 + at), fma(w2, load(r2 + at), half)))
+            for column in range(0, columns, LANES):
+                at, place = size * column, sums + 4 * column
+                half = fma(w1, load_like(like, r1 + at, LANES), fma(w0, load_like(like, r0 + at, LANES), load(place)))
+                store(place, fma(w3, load_like(like, r3 + at, LANES), fma(w2, load_like(like, r2 + at, LANES), half)))
             if rest:
-                tail = fma(w1, load_first(r1 + whole, rest), fma(w0, load_first(r0 + whole, rest), tail))
-                tail = fma(w3, load_first(r3 + whole, rest), fma(w2, load_first(r2 + whole, rest), tail))
+                tail = fma(w1, load_like(like, r1 + whole, rest), fma(w0, load_like(like, r0 + whole, rest), tail))
+                tail = fma(w3, load_like(like, r3 + whole, rest), fma(w2, load_like(like, r2 + whole, rest), tail))
         if rest:
-            store_first(sums + whole, tail, rest)
+            store_first(sums + 4 * columns, tail, rest)
 
 
 @kernel
-def gather_rows(rows: Array, table: tuple[int, int], out: tuple[int, int], width: int, start: int, stop: int) -> None:
-    (table_at, table_row), (out_at, out_row) = table, out
+def gather_rows(rows: Array, table: Source, out: tuple[int, int], width: int, start: int, stop: int) -> None:
+    (table_at, table_row, size, like), (out_at, out_row) = table, out
     for row in range(start, stop):
-        _prefetch_row(table_at + rows[min(row + _LOOK_AHEAD, len(rows) - 1)] * table_row, width)
+        _prefetch_row(table_at + rows[min(row + _LOOK_AHEAD, len(rows) - 1)] * table_row, size * width)
         source, target = table_at + rows[row] * table_row, out_at + row * out_row
         for column in range(0, width, LANES):
-            store_first(target + 4 * column, load_first(source + 4 * column, width - column), width - column)
+            store_first(target + 4 * column, load_like(like, source + size * column, width - column), width - column)
 
 
 @kernel

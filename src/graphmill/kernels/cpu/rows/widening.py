@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from llvmlite import ir
+import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
@@ -10,16 +10,15 @@ from graphmill.kernels.cpu.arithmetic import at_least, if_less, load_part
 from graphmill.kernels.cpu.jit import Array, inline
 from graphmill.kernels.cpu.simd import (
     LANES,
+    LLVM_INTEGERS,
     LLVM_VECTOR,
-    call_llvm,
-    first_lanes,
+    emit_load_integers,
     load_first,
-    typed_pointer,
+    load_like,
     vector_type,
 )
 
 FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
-_WORDS = ir.VectorType(ir.IntType(32), LANES)
 
 
 class Coding(NamedTuple):
@@ -30,40 +29,16 @@ class Coding(NamedTuple):
     columns: Array  # float32 [4, width]: shift, step, low and high
 
 
-def _integers(builder: Any, bits: int, address: Any, count: Any) -> Any:
-    """`count` of them, then zeros. A masked load of these is done lane by lane, so a whole vector goes without."""
-    kind = ir.VectorType(ir.IntType(bits), LANES)
-    pointer = typed_pointer(builder, address, kind)
-    with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, part):
-        with whole:
-            every, whole_block = builder.load(pointer, align=1), builder.block
-        with part:
-            arguments = pointer, ir.IntType(32)(1), first_lanes(builder, count), ir.Constant(kind, None)
-            some = call_llvm(builder, f"llvm.masked.load.v{LANES}i{bits}.p0", kind, *arguments)
-            part_block = builder.block
-    result = builder.phi(kind)
-    result.add_incoming(every, whole_block)
-    result.add_incoming(some, part_block)
-    return result
-
-
 @intrinsic
 def _load_float16(_: Any, address: Any, count: Any) -> Any:
     """The bits are moved to a float32's places, and a product corrects the exponent's bias. For finite numbers."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        words = builder.shl(builder.sext(_integers(builder, 16, *args), _WORDS), _WORDS([13] * LANES))
-        bits = builder.and_(words, _WORDS([0x8FFFE000] * LANES))
+        words = builder.shl(
+            builder.sext(emit_load_integers(builder, 16, *args), LLVM_INTEGERS), LLVM_INTEGERS([13] * LANES)
+        )
+        bits = builder.and_(words, LLVM_INTEGERS([0x8FFFE000] * LANES))
         return builder.fmul(builder.bitcast(bits, LLVM_VECTOR), LLVM_VECTOR([2.0**112] * LANES))
-
-    return vector_type(types.int64, types.int64), emit
-
-
-@intrinsic
-def _load_bfloat16(_: Any, address: Any, count: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        words = builder.zext(_integers(builder, 16, *args), _WORDS)
-        return builder.bitcast(builder.shl(words, _WORDS([16] * LANES)), LLVM_VECTOR)
 
     return vector_type(types.int64, types.int64), emit
 
@@ -71,7 +46,7 @@ def _load_bfloat16(_: Any, address: Any, count: Any) -> Any:
 @intrinsic
 def _load_int8(_: Any, address: Any, count: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.sitofp(_integers(builder, 8, *args), LLVM_VECTOR)
+        return builder.sitofp(emit_load_integers(builder, 8, *args), LLVM_VECTOR)
 
     return vector_type(types.int64, types.int64), emit
 
@@ -82,7 +57,7 @@ def load_widened(element: int, address: int, count: int) -> Any:
     if element == FLOAT16:
         return _load_float16(address, count)
     if element == BFLOAT16:
-        return _load_bfloat16(address, count)
+        return load_like(np.uint16(0), address, count)
     if element == INT8:
         return _load_int8(address, count)
     return load_first(address, count)
