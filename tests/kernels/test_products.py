@@ -81,9 +81,10 @@ def test_sparse_product_and_its_transpose(rows, width, weighted, dtype):
     close(sparse.multiply(sparse.transpose(matrix, 50), gradient), reference.T @ gradient)
     own, weight, bias = random.integers(50, size=rows).astype(dtype), normal(2 * width, 19), normal(19)
     both = np.hstack([table[own], reference @ table]) @ weight + bias
-    close(aggregate_and_multiply(matrix, table, own, weight, bias, True), both.clip(0))
+    close(aggregate_and_multiply(matrix, table, own, weight, bias, Activation(True)), both.clip(0))
     close(
-        aggregate_and_multiply(matrix, table, None, weight[:width], NO_BIAS, False), reference @ table @ weight[:width]
+        aggregate_and_multiply(matrix, table, None, weight[:width], NO_BIAS, Activation()),
+        reference @ table @ weight[:width],
     )
     np.testing.assert_array_equal(sparse.gather(table, indices), table[indices])
 

@@ -47,7 +47,7 @@ def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
-def _repeat(builder: Any, scalar: Any) -> Any:
+def emit_repeat(builder: Any, scalar: Any) -> Any:
     blank = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
     first = builder.insert_element(blank, scalar, _INT(0))
     return builder.shuffle_vector(first, blank, ir.Constant(ir.VectorType(_INT, LANES), None))
@@ -55,7 +55,7 @@ def _repeat(builder: Any, scalar: Any) -> Any:
 
 def _first_lanes(builder: Any, count: Any) -> Any:
     lanes = ir.Constant(ir.VectorType(_INT, LANES), list(range(LANES)))
-    return builder.icmp_signed("<", lanes, _repeat(builder, builder.trunc(count, _INT)))
+    return builder.icmp_signed("<", lanes, emit_repeat(builder, builder.trunc(count, _INT)))
 
 
 def typed_pointer(builder: Any, address: Any, to: Any = LLVM_VECTOR) -> Any:
@@ -79,10 +79,17 @@ def in_parts(builder: Any, lanes: int, operation: Callable[..., Any], *vectors: 
 
 
 def emit_splat_at(builder: Any, address: Any) -> Any:
-    return _repeat(builder, builder.load(typed_pointer(builder, address, _FLOAT)))
+    return emit_repeat(builder, builder.load(typed_pointer(builder, address, _FLOAT)))
+
+
+def _is_whole(count: Any) -> bool:
+    """Known already, which saves LLVM finding it out."""
+    return isinstance(count, ir.Constant) and count.constant >= LANES
 
 
 def emit_load_first(builder: Any, address: Any, count: Any) -> Any:
+    if _is_whole(count):
+        return builder.load(typed_pointer(builder, address), align=4)
     arguments = typed_pointer(builder, address), _INT(4), _first_lanes(builder, count), ir.Constant(LLVM_VECTOR, None)
     return call_llvm(builder, f"llvm.masked.load.v{LANES}f32.p0", LLVM_VECTOR, *arguments)
 
@@ -91,6 +98,8 @@ def emit_load_integers(builder: Any, bits: int, address: Any, count: Any) -> Any
     """`count` of them, then zeros. A masked load of these is done lane by lane, so a whole vector goes without."""
     kind = ir.VectorType(ir.IntType(bits), LANES)
     pointer = typed_pointer(builder, address, kind)
+    if _is_whole(count):
+        return builder.load(pointer, align=1)
     with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES)), likely=True) as (whole, part):
         with whole:
             every, whole_block = builder.load(pointer, align=1), builder.block
@@ -102,6 +111,17 @@ def emit_load_integers(builder: Any, bits: int, address: Any, count: Any) -> Any
     result.add_incoming(every, whole_block)
     result.add_incoming(some, part_block)
     return result
+
+
+def emit_load_like(builder: Any, number: Any, address: Any, count: Any) -> Any:
+    if number == types.float32:
+        return emit_load_first(builder, address, count)
+    words = builder.zext(emit_load_integers(builder, 16, address, count), LLVM_INTEGERS)
+    return builder.bitcast(builder.shl(words, LLVM_INTEGERS([16] * LANES)), LLVM_VECTOR)
+
+
+def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return call_llvm(builder, f"llvm.fmuladd.v{LANES}f32", LLVM_VECTOR, a, b, c)
 
 
 def emit_store_first(builder: Any, addresses: list[Any], vectors: list[Any], count: Any) -> None:
@@ -125,7 +145,7 @@ def emit_prefetch(builder: Any, address: Any) -> None:
 @intrinsic
 def splat(_: Any, value: Any) -> Any:
     """`value` in every lane."""
-    return vector_type(types.float32), lambda context, builder, signature, args: _repeat(builder, args[0])
+    return vector_type(types.float32), lambda context, builder, signature, args: emit_repeat(builder, args[0])
 
 
 @intrinsic
@@ -161,10 +181,7 @@ def load_like(_: Any, number: Any, address: Any, count: Any) -> Any:
     """`load_first` of numbers like `number`: float32, or bfloat16, which passes as uint16."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if number == types.float32:
-            return emit_load_first(builder, *args[1:])
-        words = builder.zext(emit_load_integers(builder, 16, *args[1:]), LLVM_INTEGERS)
-        return builder.bitcast(builder.shl(words, LLVM_INTEGERS([16] * LANES)), LLVM_VECTOR)
+        return emit_load_like(builder, number, *args[1:])
 
     return vector_type(number, types.int64, types.int64), emit
 
@@ -184,7 +201,7 @@ def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
     """a * b + c"""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return call_llvm(builder, f"llvm.fmuladd.v{LANES}f32", LLVM_VECTOR, *args)
+        return emit_fma(builder, *args)
 
     return vector_type(vector_type, vector_type, vector_type), emit
 

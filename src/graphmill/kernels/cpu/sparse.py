@@ -5,15 +5,18 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from graphmill.kernels import buffers
-from graphmill.kernels.cpu import bfloat16, simd
-from graphmill.kernels.cpu.jit import Array, frozen, inline, kernel
-from graphmill.kernels.cpu.simd import LANES, fma, load, load_like, prefetch, splat, store, store_first
+from graphmill.kernels.cpu import bfloat16
+from graphmill.kernels.cpu.arithmetic import row_at, stack_space
+from graphmill.kernels.cpu.jit import Array, frozen, kernel
+from graphmill.kernels.cpu.simd import LANES, load_like, prefetch, splat, store, store_first
+from graphmill.kernels.cpu.slabs import LOOK_AHEAD, MOST_VECTORS, sum_slab
 from graphmill.support.threads import parallel_ranges
 
 Source: TypeAlias = tuple[int, int, int, Any]  # A table's address, its bytes a row and a number, and one such number.
 NO_WEIGHTS = frozen(np.empty(0, np.float32))
 _GRAIN_FLOATS = 1 << 21
-_LOOK_AHEAD = 16  # Rows are asked for this far ahead of their use, to cover the latency of memory.
+_SLAB = 4 * LANES
+_mean_space = stack_space(4 * LANES)
 
 
 class Csr(NamedTuple):
@@ -92,21 +95,6 @@ def layout(table: Array) -> tuple[int, int]:
     return table.ctypes.data, table.strides[0]
 
 
-@inline
-def _prefetch_row(address: int, size: int) -> None:
-    """The start alone: the processor's own prefetcher then streams the rest, and can keep more lines in flight."""
-    for line in range(address & -simd.CACHE_LINE, address + min(size, 3 * simd.CACHE_LINE), simd.CACHE_LINE):
-        prefetch(line)
-
-
-@inline
-def _add_four(like: Any, sums: Any, weight: np.float32, a: int, b: int, c: int, d: int, lanes: int) -> Any:
-    """sums + weight * (the vectors at four addresses)"""
-    w = splat(weight)
-    sums = fma(w, load_like(like, b, lanes), fma(w, load_like(like, a, lanes), sums))
-    return fma(w, load_like(like, d, lanes), fma(w, load_like(like, c, lanes), sums))
-
-
 @kernel
 def multiply_rows(
     offsets: Array,
@@ -118,69 +106,29 @@ def multiply_rows(
     start: int,
     stop: int,
 ) -> None:
-    (table_at, table_row, size, like), (out_at, out_row) = table, out
-    columns, rest = width - width % LANES, width % LANES
-    whole = size * columns
-    last = len(indices) - 1
+    """Rows that are wider than the registers go in slabs, for as many entries at a time as are asked for ahead."""
+    (table_at, table_row, size, like), (out_at, out_row), mean_at = table, out, _mean_space()
+    slabs = 1 if width <= MOST_VECTORS * LANES else (width + LANES - 1) // _SLAB
+    at_once = LOOK_AHEAD if slabs > 1 else len(indices) + 1
+    factors = (row_at(weights, 0), 4) if len(weights) else (mean_at, 0)
     for row in range(start, stop):
-        sums, end = out_at + row * out_row, offsets[row + 1]
-        for column in range(0, columns, LANES):
-            store(sums + 4 * column, splat(0))
-        tail, mean = splat(0), np.float32(1 / max(1, end - offsets[row]))
-        # Rows read side by side are as many streams from memory. A mean takes eight while it can, and the rest go
-        # in fours; a short group repeats its last row with weight 0.
-        eights_end = offsets[row] if len(weights) else end - (end - offsets[row]) % 8
-        for e0 in range(offsets[row], eights_end, 8):
-            for entry in range(e0, e0 + 8):
-                _prefetch_row(table_at + indices[min(entry + _LOOK_AHEAD, last)] * table_row, size * width)
-            r0, r1 = table_at + indices[e0] * table_row, table_at + indices[e0 + 1] * table_row
-            r2, r3 = table_at + indices[e0 + 2] * table_row, table_at + indices[e0 + 3] * table_row
-            r4, r5 = table_at + indices[e0 + 4] * table_row, table_at + indices[e0 + 5] * table_row
-            r6, r7 = table_at + indices[e0 + 6] * table_row, table_at + indices[e0 + 7] * table_row
-            for column in range(0, columns, LANES):
-                at, place = size * column, sums + 4 * column
-                half = _add_four(like, load(place), mean, r0 + at, r1 + at, r2 + at, r3 + at, LANES)
-                store(place, _add_four(like, half, mean, r4 + at, r5 + at, r6 + at, r7 + at, LANES))
-            if rest:
-                tail = _add_four(like, tail, mean, r0 + whole, r1 + whole, r2 + whole, r3 + whole, rest)
-                tail = _add_four(like, tail, mean, r4 + whole, r5 + whole, r6 + whole, r7 + whole, rest)
-        for e0 in range(eights_end, end, 4):
-            for entry in range(e0, min(e0 + 4, end)):
-                _prefetch_row(table_at + indices[min(entry + _LOOK_AHEAD, last)] * table_row, size * width)
-            e1, e2, e3 = (
-                np.uint64(min(e0 + 1, end - 1)),
-                np.uint64(min(e0 + 2, end - 1)),
-                np.uint64(min(e0 + 3, end - 1)),
-            )
-            r0, r1 = table_at + indices[e0] * table_row, table_at + indices[e1] * table_row
-            r2, r3 = table_at + indices[e2] * table_row, table_at + indices[e3] * table_row
-            f0, f1, f2, f3 = (
-                (weights[e0], weights[e1], weights[e2], weights[e3]) if len(weights) else (mean, mean, mean, mean)
-            )
-            w0, w1, w2, w3 = (
-                splat(f0),
-                splat(f1 * (e0 + 1 < end)),
-                splat(f2 * (e0 + 2 < end)),
-                splat(f3 * (e0 + 3 < end)),
-            )
-            for column in range(0, columns, LANES):
-                at, place = size * column, sums + 4 * column
-                half = fma(w1, load_like(like, r1 + at, LANES), fma(w0, load_like(like, r0 + at, LANES), load(place)))
-                store(place, fma(w3, load_like(like, r3 + at, LANES), fma(w2, load_like(like, r2 + at, LANES), half)))
-            if rest:
-                tail = fma(w1, load_like(like, r1 + whole, rest), fma(w0, load_like(like, r0 + whole, rest), tail))
-                tail = fma(w3, load_like(like, r3 + whole, rest), fma(w2, load_like(like, r2 + whole, rest), tail))
-        if rest:
-            store_first(sums + 4 * columns, tail, rest)
+        first, end = offsets[row], offsets[row + 1]
+        store(mean_at, splat(1 / max(1, end - first)))
+        for entry in range(first, max(end, first + 1), at_once):
+            for column in range(0, slabs * _SLAB, _SLAB):
+                wide = _SLAB if column < (slabs - 1) * _SLAB else width - column
+                source, sums = (table_at + size * column, table_row), out_at + row * out_row + 4 * column
+                sum_slab(indices, entry, min(entry + at_once, end), factors, source, like, wide, sums, entry > first)
 
 
 @kernel
 def gather_rows(rows: Array, table: Source, out: tuple[int, int], width: int, start: int, stop: int) -> None:
     (table_at, table_row, size, like), (out_at, out_row) = table, out
     for row in range(start, stop):
-        _prefetch_row(table_at + rows[min(row + _LOOK_AHEAD, len(rows) - 1)] * table_row, size * width)
+        coming = table_at + rows[min(row + LOOK_AHEAD, len(rows) - 1)] * table_row
         source, target = table_at + rows[row] * table_row, out_at + row * out_row
         for column in range(0, width, LANES):
+            prefetch(coming + size * column)
             store_first(target + 4 * column, load_like(like, source + size * column, width - column), width - column)
 
 

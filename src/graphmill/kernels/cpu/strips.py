@@ -17,6 +17,7 @@ from graphmill.kernels.cpu.simd import (
     LLVM_VECTOR,
     VECTOR_BYTES,
     call_llvm,
+    emit_fma,
     emit_load_first,
     emit_prefetch,
     emit_splat_at,
@@ -55,10 +56,6 @@ def _add_pair_products(builder: Any, sums: Any, a: Any, b: Any) -> Any:
     for pair in (builder.shl(a, sixteen), builder.shl(b, sixteen)), (a, b):
         sums = builder.add(sums, builder.mul(*(builder.ashr(side, sixteen) for side in pair)))
     return sums
-
-
-def _add_products(builder: Any, sums: Any, a: Any, b: Any) -> Any:
-    return call_llvm(builder, f"llvm.fmuladd.v{LANES}f32", LLVM_VECTOR, a, b, sums)
 
 
 def _row_addresses(builder: Any, first: Any, stride: Any, rows: Any) -> list[Any]:
@@ -100,7 +97,15 @@ def strip_product(
         a, a_row, a_step, panel, depth, c, c_row, rows, columns, add = args
         outputs, wanted = _row_addresses(builder, c, c_row, rows), builder.select(add, columns, _LONG(0))
         starts = _earlier(builder, outputs, wanted)
-        sums = _loop(builder, _add_products, starts, _row_addresses(builder, a, a_row, rows), a_step, panel, depth)
+        sums = _loop(
+            builder,
+            lambda _, total, x, y: emit_fma(builder, x, y, total),
+            starts,
+            _row_addresses(builder, a, a_row, rows),
+            a_step,
+            panel,
+            depth,
+        )
         emit_store_first(builder, outputs, sums, columns)
 
     return types.void(*[types.int64] * 9, types.boolean), emit
@@ -133,7 +138,7 @@ def narrow_strip_product(
         earlier = _earlier(builder, outputs, builder.select(add, columns, _LONG(0)))
         scales = [emit_splat_at(builder, at) for at in _row_addresses(builder, row_scales, _LONG(4), rows)]
         floats = [builder.fmul(builder.sitofp(one, LLVM_VECTOR), column_scales) for one in sums]
-        results = [_add_products(builder, *terms) for terms in zip(earlier, floats, scales, strict=True)]
+        results = [emit_fma(builder, *terms) for terms in zip(floats, scales, earlier, strict=True)]
         emit_store_first(builder, outputs, results, columns)
 
     return types.void(*[types.int64] * 6, vector_type, *[types.int64] * 4, types.boolean), emit
