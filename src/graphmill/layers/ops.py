@@ -179,9 +179,11 @@ class _Linear(torch.autograd.Function):
             )
         if output is None:
             for_weight, for_bias = dense.weight_gradient(as_array(x), as_array(gradient), ctx.narrow)
-        else:  # Skipping the zeros gains more than 16 bits would.
+        else:
             scale = 1 / (1 - ctx.activation.dropout)
-            for_weight, for_bias = gated_weight_gradient(as_array(x), as_array(gradient), as_array(output), scale)
+            for_weight, for_bias = gated_weight_gradient(
+                as_array(x), as_array(gradient), as_array(output), scale, ctx.narrow
+            )
         for_weights = torch.from_numpy(for_weight).split([len(weight) for weight in weights])
         return for_x, torch.from_numpy(for_bias) if ctx.needs_input_grad[1] else None, None, None, *for_weights
 

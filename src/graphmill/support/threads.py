@@ -10,10 +10,10 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from queue import SimpleQueue
 
 from graphmill.support.errors import InputError
 
@@ -56,37 +56,69 @@ def parallel_ranges(work: Callable[[int, int], object], size: int, grain: int) -
 
     The pieces do not depend on the thread count, so neither does the result if each owns its output.
     """
-    pieces = -(-size // grain)
-    starts = itertools.count(0, grain)
-    abandoned = False
-
-    def drain() -> None:
-        nonlocal abandoned
-        try:
-            while not abandoned and (start := next(starts)) < size:
-                work(start, min(start + grain, size))
-        except BaseException:
-            abandoned = True
-            raise
-
-    if pieces <= 1 or getattr(_this_thread, "serial", False):
-        return drain()
-    helpers = [_pool().submit(drain) for _ in range(min(thread_count(), pieces) - 1)]
+    if size <= grain or getattr(_this_thread, "serial", False) or (threads := thread_count()) == 1:
+        for start in range(0, size, grain):
+            work(start, min(start + grain, size))
+        return
+    job = _Job(work, size, grain)
+    _pool().ask(job, min(threads, -(-size // grain)) - 1)
     try:
         _this_thread.serial = True  # Every thread is busy, so kernels that `work` calls stay where they are.
-        drain()
+        job.take_part()
     finally:
         _this_thread.serial = False
-        wait(helpers)
-    for helper in helpers:
-        helper.result()
-    return None
+        job.close()
 
 
-@cache
-def _pool() -> ThreadPoolExecutor:
-    # Threads start only when none is idle, so the pool is as large as its widest use.
-    return ThreadPoolExecutor(MAX_THREADS, "graphmill-kernel", initializer=run_serially)
+class _Job:
+    """Its owner waits only for the pieces that helpers have begun, and not for a helper that has yet to wake."""
+
+    def __init__(self, work: Callable[[int, int], object], size: int, grain: int) -> None:
+        self._work: Callable[[int, int], object] | None = work
+        self._size, self._grain, self._starts = size, grain, itertools.count(0, grain)
+        self._errors: list[BaseException] = []
+        self._helpers: list[threading.Lock] = []  # Each holds its lock for as long as it takes part.
+
+    def take_part(self) -> None:
+        try:
+            while not self._errors and (work := self._work) and (start := next(self._starts)) < self._size:
+                work(start, min(start + self._grain, self._size))
+        except BaseException as error:
+            self._errors.append(error)
+
+    def help(self) -> None:
+        with (busy := threading.Lock()):
+            self._helpers.append(busy)
+            self.take_part()
+
+    def close(self) -> None:
+        self._work = None  # A helper that comes after this finds nothing, and the queue keeps no arrays alive.
+        for busy in self._helpers:
+            with busy:
+                pass
+        if self._errors:
+            raise self._errors[0]
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self._jobs, self._size, self._growing = SimpleQueue[_Job](), 0, threading.Lock()
+
+    def ask(self, job: _Job, helpers: int) -> None:
+        with self._growing:
+            while self._size < helpers:
+                threading.Thread(target=self._serve, name=f"graphmill-kernel_{self._size}", daemon=True).start()
+                self._size += 1
+        for _ in range(helpers):
+            self._jobs.put(job)
+
+    def _serve(self) -> None:
+        run_serially()
+        while True:
+            self._jobs.get().help()
+
+
+_pool = cache(_Pool)
 
 
 @cache

@@ -7,8 +7,10 @@ active, and only those rows are added to the output's sums, which stay in regist
 import numpy as np
 
 from graphmill.kernels import buffers
+from graphmill.kernels.cpu import narrow_gated
 from graphmill.kernels.cpu.dense import sum_in_groups
 from graphmill.kernels.cpu.jit import Array, frozen, inline, kernel
+from graphmill.kernels.cpu.narrow_dense import suits
 from graphmill.kernels.cpu.simd import (
     CACHE_LINE,
     LANES,
@@ -28,7 +30,9 @@ _SLAB = 5  # Vectors of a row that are summed at once: ten registers.
 _SLAB_BYTES = _SLAB * VECTOR_BYTES
 
 
-def gated_weight_gradient(x: Array, gradient: Array, output: Array, scale: float) -> tuple[Array, Array]:
+def gated_weight_gradient(
+    x: Array, gradient: Array, output: Array, scale: float, narrow: bool = False
+) -> tuple[Array, Array]:
     """x.T @ g and the column sums of g, where g is `gradient * scale`, and zero wherever `output` is not positive."""
     inputs, outputs = x.shape[1], gradient.shape[1]
     x, gradient, output = (frozen(np.ascontiguousarray(array)) for array in (x, gradient, output))
@@ -42,7 +46,15 @@ def gated_weight_gradient(x: Array, gradient: Array, output: Array, scale: float
         _add_rows(x, gradient, output, packed, words, sums, bias, start, stop)
         sums[:, -1] = bias
 
-    total = sum_in_groups(add_rows, len(x), (outputs, padded(inputs) + LANES)) * np.float32(scale)
+    def add_narrow_rows(sums: Array, start: int, stop: int) -> None:
+        narrow_gated.add_rows(x, gradient, output, sums, bias := np.zeros(padded(outputs), np.float32), start, stop)
+        sums[:, -1] = bias[:outputs]
+
+    if narrow and suits(inputs, outputs):
+        total = sum_in_groups(add_narrow_rows, len(x), (outputs, narrow_gated.sums_width(inputs)))
+    else:
+        total = sum_in_groups(add_rows, len(x), (outputs, padded(inputs) + LANES))
+    total *= np.float32(scale)
     return np.ascontiguousarray(total[:, :inputs].T), total[:, -1].copy()
 
 

@@ -77,6 +77,13 @@ def quantize_row(source: int, depth: int, target: int) -> np.float32:
     return np.float32(scale)
 
 
+@inline
+def scales_and_inverses(sizes: Any, limit: float) -> tuple[Any, Any]:
+    """Those that take each of `sizes` to `limit`. What is too small to be inverted becomes zeros."""
+    scales, least = sizes * splat(1 / limit), splat(1e-36)
+    return if_less(scales, least, splat(0), scales), if_less(scales, least, splat(0), splat(1) / scales)
+
+
 @kernel
 def quantize_columns(
     source: tuple[int, int], depth: int, columns: int, norm: float, target: tuple[int, int, int], scales: Array
@@ -92,11 +99,10 @@ def quantize_columns(
         for column in range(0, columns, LANES):
             values = load_part(source_at + row * source_row + 4 * column, columns - column)
             store(tops + 4 * column, larger_magnitude(load_part(tops + 4 * column, LANES if row else 0), values))
-    unit, least = splat(1 / min(ROW_NORM, norm / np.sqrt(depth))), splat(1e-36)
     for at in range(0, 4 * columns, 4 * LANES):
-        scale = load(tops + at) * unit
-        store(tops + at, if_less(scale, least, splat(0), scale))
-        store(inverses + at, if_less(scale, least, splat(0), splat(1) / scale))
+        scale, inverse = scales_and_inverses(load(tops + at), min(ROW_NORM, norm / np.sqrt(depth)))
+        store(tops + at, scale)
+        store(inverses + at, inverse)
     for pair in range(pairs):
         low_at, high_at = source_at + pair * source_row, source_at + (pairs + pair) * source_row
         place, high_columns = target_at + pair * pair_step, columns if pairs + pair < depth else 0
