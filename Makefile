@@ -34,6 +34,7 @@ format: $(READY)
 
 pin: $(READY)
 	$(BIN)/python -m tests.released.surface
+	$(BIN)/python -m tests.kernels.jobs
 
 benchmarks: $(READY)
 	$(BIN)/python benchmarks/run.py $(ONLY)

@@ -35,6 +35,7 @@ BENCHMARKS = {
     "accuracy_tasks": Benchmark("python benchmarks/accuracy_tasks.py DATA"),
     "control_variates": Benchmark("python benchmarks/control_variates.py accuracy DATA/graphs"),
     "control_variates_time": Benchmark("python benchmarks/control_variates.py time DATA/graphs --seeds 3"),
+    "first_run": Benchmark("python benchmarks/first_run.py --work WORK/first-run --warmup"),
     "import_scaling": Benchmark("python benchmarks/import_scaling.py --work WORK/import"),
     "larger_than_memory": Benchmark("python benchmarks/larger_than_memory.py --work WORK"),
     "shared_memory": Benchmark(

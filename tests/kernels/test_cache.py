@@ -26,7 +26,7 @@ def run(dtype="int32"):
 @pytest.fixture(autouse=True)
 def roots(tmp_path, monkeypatch):
     roots = [tmp_path / "named"]
-    monkeypatch.setattr(cache, "_roots", lambda: roots)
+    monkeypatch.setattr(cache, "places", lambda: roots)
     return roots
 
 

@@ -18,7 +18,7 @@ class Span(NamedTuple):
 
 @pytest.fixture(autouse=True)
 def _no_cache(monkeypatch):
-    monkeypatch.setattr(cache, "_roots", list)
+    monkeypatch.setattr(cache, "places", list)
 
 
 @inline

@@ -18,6 +18,7 @@ $ graphmill:
   serve: []
   share: []
   stream: []
+  warmup: []
 $ graphmill dglke:
   --help: [alone]
   --json: [alone]
@@ -518,6 +519,12 @@ $ graphmill stream:
   --threads: [any value]
   --until: [any value]
   argument 1: [any value, required]
+$ graphmill warmup:
+  --help: [alone]
+  --json: [alone]
+  --seed: [any value]
+  --threads: [any value]
+  argument 1: [alone, any value, several]
 GET /healthz:
   status 200: []
   status 403: []

@@ -178,6 +178,11 @@ def run_train(args: argparse.Namespace) -> Result:
     source = args.store or args.graph_name or args.dataset or "gnn"
     args.out = args.out or Path(f"{Path(source).resolve().name}-run")
 
+    from graphmill.kernels.compiler.ahead import compile_ahead
+
+    if not args.memory:
+        compile_ahead("gnn", args.task, args.model, args.precision)  # While PyTorch loads.
+
     from graphmill.training.gnn.train import train
 
     _use_num_gpus(args)

@@ -119,6 +119,10 @@ def negatives(text: str) -> int | str:
 def run_train(args: argparse.Namespace) -> Result:
     expect(args.store, STORE, PARTITION)
 
+    from graphmill.kernels.compiler.ahead import compile_ahead
+
+    compile_ahead("kge", args.model, args.precision)  # While the rest loads.
+
     from graphmill.training.kge.train import train
 
     args.out = args.out or Path(f"{args.store.resolve().name}-run")

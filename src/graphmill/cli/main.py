@@ -21,7 +21,7 @@ from graphmill.support.errors import InputError, Interrupted, RankFailed, printa
 from graphmill.support.threads import set_threads
 
 COMMANDS = ["import", "generate", "info", "gnn", "kge", "serve", "report", "stream", "rollback"]
-COMMANDS += ["share", "partition", "profile", "dglke"]
+COMMANDS += ["share", "partition", "profile", "dglke", "warmup"]
 FAILED, BAD_INPUT, SIGNALLED = 1, 2, 128
 
 _SUMMARY = "Graph neural networks and knowledge-graph embeddings on large graphs:\ntables in, predictions out."

@@ -24,18 +24,22 @@ class Entry:
     """One kernel's code for one signature. Its name holds all that the code depends on, and no path."""
 
     def __init__(self, package: Path, kernel: str, signature: str) -> None:
+        self.kernel, self.signature = kernel, signature
         self._folder = _sources_digest(package)
         self._name = f"{kernel.rpartition('.')[2]}-{_digest(repr((kernel, signature, _platform())).encode())}.nbc"
 
     def read(self) -> Iterator[bytes]:
         """From each place that has it, since one may be damaged."""
-        for root in _roots():
+        writable = _writable(self._folder)
+        for root in places():
             path = root / self._folder / self._name
             with suppress(OSError):
                 if _is_trusted(root) and _is_trusted(path.parent):
                     with path.open("rb") as file:
                         if _is_trusted(path, os.fstat(file.fileno())):
                             yield file.read()
+            if path.parent == writable:
+                return
 
     def exists(self) -> bool:
         return next(self.read(), None) is not None
@@ -77,16 +81,19 @@ def location() -> Path | None:
     return folder and folder.parent
 
 
-def _roots() -> list[Path]:
-    """Never the package's own folder, which may be read-only."""
+def is_named() -> bool:
+    return bool(os.environ.get("NUMBA_CACHE_DIR"))
+
+
+def places() -> list[Path]:
+    """New code goes to the first that can be written. Those before it are only read, as an image's is."""
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     roots = [Path(user_cache, "graphmill", "kernels"), Path(tempfile.gettempdir(), f"graphmill-kernels-{_user()}")]
-    named = os.environ.get("NUMBA_CACHE_DIR")
-    return [Path(named, "graphmill"), *roots] if named else roots
+    return [Path(os.environ["NUMBA_CACHE_DIR"], "graphmill"), *roots] if is_named() else roots
 
 
 def _writable(name: str) -> Path | None:
-    for root in _roots():
+    for root in places():
         with suppress(OSError):
             root.mkdir(0o755, parents=True, exist_ok=True)
             if _is_trusted(root):

@@ -13,7 +13,7 @@ from numba.core import compiler, registry, serialize
 from numba.core.caching import NullCache
 from numba.core.compiler_lock import global_compiler_lock
 
-from graphmill.kernels.compiler import pipeline, signatures
+from graphmill.kernels.compiler import ahead, pipeline, signatures
 from graphmill.kernels.compiler.cache import Entry
 
 
@@ -32,8 +32,15 @@ class Kernel(registry.CPUDispatcher):  # type: ignore[misc]
             entry = self._cache.entry(signature)
             if entry.exists():
                 return super().compile(signature)
+            ahead.notice_missing(entry.kernel, entry.signature)
             with entry.claim():  # Whoever held it has left the code in the cache.
                 return super().compile(signature)
+
+    def precompile(self, signature: Any) -> None:
+        """Put it into the cache, unless another process is doing so."""
+        with _no_garbage_collection(), self._cache.entry(signature).claim(wait=False) as free:
+            if free:
+                super().compile(signature)
 
 
 class _Cache(NullCache):  # type: ignore[misc]

@@ -14,6 +14,7 @@ import torch
 from graphmill.inference.base import InferenceOptions
 from graphmill.ingest.encoding import Encodings
 from graphmill.ingest.recoding import with_encodings
+from graphmill.kernels.compiler.ahead import compile_ahead
 from graphmill.models.gnn.base import NeuralModel
 from graphmill.models.gnn.encoder_model import EncoderModel
 from graphmill.models.gnn.stack_model import StackModel
@@ -108,6 +109,8 @@ def train(
     """
     if isinstance(store, Graph):
         open_graph(store, graph_name)  # It says what to give instead.
+    if not memory:  # The compilers are processes of their own, which a limit does not allow for.
+        compile_ahead("gnn", settings.get("task"), settings.get("model"), precision)
     if settings.get("model") is not None:
         find_model(str(settings["model"]))
         if procs != 1:

@@ -6,6 +6,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from graphmill.kernels.compiler.ahead import compile_ahead
 from graphmill.models.kge.scores.registry import PROBE, CustomScore, build_model
 from graphmill.runtime.distributed_run import DistributedRun
 from graphmill.runtime.hardware import HardwareRequest
@@ -70,6 +71,7 @@ def train(
         raise InputError("a run needs a store on disk. Call graph.save(path), and train on the path.")
     if procs > 1 and callable(score):
         raise InputError('other processes cannot be handed a function. Name it, as in score="file.py:name".')
+    compile_ahead("kge", settings.get("model"), precision)
     given = given_keywords(settings)
     if "epochs" in given:
         given["epochs_given"] = True

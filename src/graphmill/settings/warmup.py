@@ -1,0 +1,99 @@
+"""What `graphmill warmup` runs for each kind of task: real commands, on the small tables of `warmup.samples`.
+
+A run's name is also that of its job in `kernels/compiler/jobs.txt`, which lists the kernels that it used.
+"""
+
+_DENSE = "import dense --edges edges.csv --nodes nodes.csv --features dense.npy --undirected"
+_SPARSE = "import sparse --edges edges.csv --nodes nodes.csv --features sparse.npz --undirected"
+_TIMED = "import timed --edges edges.csv --nodes dated.csv --features dense.npy --time when --as-of seen"
+_BUYS = "import buys --edges buys.csv --two-sided"
+_TRIPLES = "import triples --triples triples.tsv"
+
+
+def _gnn(store: str, run: str, flags: str = "", predict: str = "") -> list[str]:
+    train = f"gnn train {store} --out {run} --max-steps 3 {flags}"
+    return [train, f"gnn predict {run} --out {run}.parquet {predict}"]
+
+
+def _kge(run: str, flags: str = "") -> list[str]:
+    train = f"kge train triples --out {run} --max-steps 3 {flags}"
+    return [train, f"kge predict {run} --head n0 --relation r0 --exclude-known"]
+
+
+KINDS = {
+    "nodes": [
+        _DENSE,
+        *_gnn("dense", "gnn"),
+        "gnn predict gnn --out few.csv --ids ids.csv --embeddings",
+        "report gnn --out report.html",
+        *_gnn("dense", "gnn-large", "--preset large"),
+        *_gnn("dense", "gnn-gcn", "--model gcn"),
+        *_gnn("dense", "gnn-gin", "--model gin"),
+        *_gnn("dense", "gnn-fp32", "--precision fp32"),
+        _SPARSE,
+        *_gnn("sparse", "gnn-sparse"),
+        *_gnn("sparse", "gnn-few", "--preset few-labels"),
+        f"{_DENSE} --feature-type float16 --force",
+        *_gnn("dense", "gnn-float16"),
+    ],
+    "attention": [
+        _DENSE,
+        *_gnn("dense", "gnn-gat", "--model gat"),
+        *_gnn("dense", "gnn-gatv2", "--model gatv2"),
+        *_gnn("dense", "gnn-max", "--aggregation max"),
+    ],
+    "samplers": [
+        _DENSE,
+        *_gnn("dense", "gnn-labor", "--sampler labor"),
+        *_gnn("dense", "gnn-gcn_cv", "--model gcn_cv"),
+        f"{_DENSE} --weight amount --force",
+        *_gnn("dense", "gnn-weighted", "--weighted"),
+        _TIMED,
+        *_gnn("timed", "gnn-timed"),
+        *_gnn("timed", "gnn-recent", "--temporal recent"),
+    ],
+    "typed": [
+        "import typed --from schema.yaml",
+        *_gnn("typed", "gnn-typed"),
+        *_gnn("typed", "gnn-rgcn", "--model rgcn"),
+    ],
+    "links": [
+        _BUYS,
+        *_gnn("buys", "gnn-link", "--task link"),
+        f"{_BUYS} --time when --force",
+        *_gnn("buys", "gnn-later", "--task link"),
+        _DENSE,
+        *_gnn("dense", "gnn-pairs", "--task link"),
+        *_gnn("dense", "gnn-embed", "--task embed"),
+        *_gnn("dense", "gnn-node2vec", "--model node2vec"),
+    ],
+    "edges": [
+        "import payments --edges edges.csv --edge-label fraud --time when",
+        *_gnn("payments", "gnn-edge"),
+    ],
+    "kge": [
+        _TRIPLES,
+        *_kge("kge"),
+        "kge train triples --out long --max-steps 400 --batch-size 64",
+        "kge similar kge --entity n0",
+        "report kge --out report.html",
+        *(command for model in ("distmult", "simple") for command in _kge(f"kge-{model}", f"--model {model}")),
+        *_kge("kge-deterministic", "--deterministic"),
+        *_kge("kge-fp32", "--precision fp32"),
+    ],
+    "kge-distances": [
+        _TRIPLES,
+        *(step for model in ("transe_l2", "transe_l1", "rotate") for step in _kge(f"kge-{model}", f"--model {model}")),
+    ],
+    "streams": ["stream triples.yaml --until 20240103", "stream edges.yaml --until 20240103"],
+    "stores": [
+        "generate generated --scale 0.001",
+        "generate knowledge --like freebase --scale 0.001",
+        _DENSE,
+        "partition dense --parts 2 --out parts",
+        _TRIPLES,
+        "partition triples --parts 2 --out triple-parts",
+        "gnn train parts --out ranks --procs 2 --max-steps 3",
+        "kge train triple-parts --out triple-ranks --procs 2 --max-steps 3",
+    ],
+}

@@ -1,0 +1,1 @@
+"""Filling the kernel cache, by small jobs of every kind."""

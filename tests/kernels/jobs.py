@@ -1,0 +1,71 @@
+"""`python -m tests.kernels.jobs` rewrites the list of the kernels that each job uses, after their types change."""
+
+import os
+import sys
+from collections import defaultdict
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+from unittest import mock
+
+from graphmill.cli.main import main
+from graphmill.kernels.compiler import ahead, signatures
+from graphmill.kernels.compiler.dispatcher import Kernel
+from graphmill.settings.warmup import KINDS
+from graphmill.warmup.rehearsal import rehearse
+
+HEADER = "# A kernel, the jobs that use it, and its signature. Written by `python -m tests.kernels.jobs`."
+
+
+@contextmanager
+def recording():
+    """Yields the kernels that Python calls, in order. It sees those that this process has used before, too."""
+    used = {}
+
+    def call(kernel, *arguments, **keywords):
+        name = f"{kernel.__module__}.{kernel.__qualname__}".removeprefix(ahead.PACKAGE)
+        if "<locals>" not in name and not keywords:
+            used[name, signatures.to_text([*map(kernel.typeof_pyval, arguments)])] = None
+        return super(Kernel, kernel).__call__(*arguments, **keywords)
+
+    with mock.patch.object(Kernel, "__call__", call, create=True):
+        yield used
+
+
+def record(commands, folder):
+    """The kernels of each of these commands that trains a job."""
+    jobs = {}
+
+    def run(words):
+        with recording() as used:
+            status = main(words)
+        if words[1] == "train" and (job := words[words.index("--out") + 1]).startswith(words[0]):
+            jobs[job] = list(used)
+        return status
+
+    start = Path.cwd()
+    try:
+        with mock.patch.object(ahead, "enabled", False):
+            rehearse(commands, folder, run)
+    finally:
+        os.chdir(start)
+    return jobs
+
+
+def rewrite():
+    users = defaultdict(dict)
+    with TemporaryDirectory() as folder:
+        for kind, commands in KINDS.items():
+            print(kind, file=sys.stderr)
+            steps = [command for command in commands if command.startswith("import") or " train " in command]
+            for job, used in record(steps if kind != "stores" else [], Path(folder, kind)).items():
+                for place, key in enumerate(used):
+                    users[key][job] = place / len(used)
+    ordered = sorted(users.items(), key=lambda item: (fmean(item[1].values()), item[0]))
+    rows = [f"{kernel} {','.join(jobs)} {signature}" for (kernel, signature), jobs in ordered]
+    ahead.LIST.write_text("\n".join([HEADER, *rows]) + "\n", "utf-8")
+
+
+if __name__ == "__main__":
+    rewrite()
