@@ -46,7 +46,7 @@ def listed(tmp_path, monkeypatch):
     rows = [(("gnn",), "sampling._shuffle", "(int64[1] uint64)"), (("gnn",), "sampling._gone", "()")]
     rows += [(("kge", "gnn-other"), "sampling._shuffle", f"({kind}[1] uint64)") for kind in ("int8", "int16")]
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
-    for name, value in dict(lines=lambda: [ahead.Line(*row) for row in rows], _started=[], _workers=[]).items():
+    for name, value in ("lines", lambda: [ahead.Line(*row) for row in rows]), ("_started", []), ("_workers", []):
         monkeypatch.setattr(ahead, name, value)
     monkeypatch.setattr(ahead, "thread_count", lambda: 2)
     script = f"import graphmill.kernels.compiler.ahead as a; a.lines = lambda: [a.Line(*row) for row in {rows}]; "
