@@ -55,6 +55,21 @@ def test_an_epoch_asks_for_both_ends_of_every_triple_once(one_relation, reciproc
     assert orders[0] != orders[1]
 
 
+@pytest.mark.parametrize("threads", [1, 2, 64])
+def test_chunks_are_the_same_in_whichever_pieces_they_are_drawn(threads):
+    settings = make_settings({"batch_size": 50, "chunk_size": 16, "negatives": 9, "in_batch": True})
+    plan, alone = (
+        ChunkSampler(GRAPH, settings, False),
+        [*epochs_chunks(GRAPH, 0, in_batch=True), *epochs_chunks(GRAPH, 1, in_batch=True)],
+    )
+    pieces = list(plan.pieces(range(2 * plan.steps_per_epoch * plan.per_step), threads))
+    assert len(pieces) >= threads
+    together = list(filter(None, map(plan.draw_many, pieces)))
+    for name in "drawn", "places", "slots", "asks_head", "bonuses":
+        found, wanted = (np.concatenate([getattr(one, name) for one in side]) for side in (together, alone))
+        np.testing.assert_array_equal(found, wanted)
+
+
 def test_negatives_are_uniform():
     drawn = np.concatenate([chunk.drawn[-200:] for chunk in epochs_chunks(GRAPH, negatives=200)])
     assert chisquare(np.bincount(drawn, minlength=40)).pvalue > 1e-3

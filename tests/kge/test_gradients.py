@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from graphmill.kernels.cpu.embedding.turns import turn
 from graphmill.models.kge.chunks import ChunkSampler
-from graphmill.models.kge.gradients import chunk_gradients, fused_step, row_ids
+from graphmill.models.kge.fused import FusedSteps
+from graphmill.models.kge.gradients import chunk_gradients, row_ids
 from graphmill.models.kge.scores.custom import Custom
 from graphmill.ranking.scratch import Scratch
 from graphmill.settings.kge import LOSSES, MODELS
@@ -56,8 +58,14 @@ def reference(model, chunk, rows, mask=1):
 def check(**values):
     embeddings = random_embeddings(40, 4, **{"dim": 10, "batch_size": 19, "negatives": 21, "gamma": 2} | values)
     chunk, rows = first_chunk(embeddings)
-    found = chunk_gradients(embeddings.model, chunk, rows, Scratch())
     loss, gradients = reference(embeddings.model, chunk, rows)
+    embeddings.model.narrow = True
+    found = chunk_gradients(embeddings.model, chunk, rows, Scratch())
+    assert found.loss == pytest.approx(loss, rel=2e-3)
+    for name, gradient in gradients.items():  # In 16 bits, a few differences of L1 have the other sign, or none.
+        assert np.linalg.norm(found.rows[name] - gradient) <= 0.02 * np.linalg.norm(gradient) + 1e-4, name
+    embeddings.model.narrow = False
+    found = chunk_gradients(embeddings.model, chunk, rows, Scratch())
     tolerance = 3e-3 if values.get("model") == "rotate" else 5e-5  # RotatE trains with a rough root.
     assert found.loss == pytest.approx(loss, rel=tolerance)
     for name, gradient in gradients.items():
@@ -110,16 +118,30 @@ def test_each_regulariser(regularizer, negatives):
     "values", [{"negatives": 5}, {"in_batch": True, "regularize_negatives": True, "negatives": 30}]
 )
 def test_learning_in_place_is_the_gradients_and_then_their_update(model, values):
-    fused, apart = (
-        random_embeddings(40, 4, model=model, dim=22, batch_size=9, regularization=0.2, **values) for _ in "ab"
-    )
-    chunk, rows = first_chunk(apart)
-    found = chunk_gradients(apart.model, chunk, rows, Scratch())
-    assert fused_step(fused.model, chunk, fused.tables, 0.5, Scratch()) == pytest.approx(found.loss)
+    """For chunks of two sizes, in Python's loop and in the compiled one."""
+    values |= {"model": model, "dim": 22, "batch_size": 19, "chunk_size": 10, "regularization": 0.2}
+    fused, linked, apart = (random_embeddings(40, 4, **values) for _ in "abc")
+    sampler, scales, loss = ChunkSampler(GRAPH, apart.model.settings, False), np.array([0.5, 0.4, 0.3]), 0
+    for at, scale in enumerate(scales):
+        chunk = sampler.draw(*divmod(at, 2))
+        rows = {name: apart.tables[name].gather(ids) for name, ids in row_ids(apart.model, chunk).items()}
+        found = chunk_gradients(apart.model, chunk, rows, Scratch())
+        loss += found.loss
+        for name, table in apart.tables.items():
+            table.update(found.ids[name], found.rows[name], scale)
+    steps = [FusedSteps(one, sampler.largest, sampler.layout.candidates) for one in (fused, linked)]
+    steps[1].link(chunks := sampler.draw_many(range(3)))
+    assert steps[0](chunks, scales) == steps[1](chunks, scales) == pytest.approx(loss, rel=1e-4)
     for name, table in apart.tables.items():
-        table.update(found.ids[name], found.rows[name], 0.5)
-        np.testing.assert_allclose(fused.tables[name].rows, table.rows, atol=1e-6)
-        np.testing.assert_allclose(fused.tables[name].accumulators, table.accumulators, rtol=1e-6)
+        np.testing.assert_array_equal(linked.tables[name].rows, fused.tables[name].rows)
+        np.testing.assert_allclose(fused.tables[name].rows, table.rows, atol=1e-4 if model == "rotate" else 1e-6)
+        np.testing.assert_allclose(fused.tables[name].accumulators, table.accumulators, rtol=1e-3)
+
+
+def test_angles_turn_as_numpys_do():
+    angles = np.float32([np.linspace(-300, 300, 1001), np.linspace(-np.pi, np.pi, 1001)])
+    turn(angles, turns := np.empty((2, 2002), np.float32))
+    np.testing.assert_allclose(turns, np.hstack([np.cos(angles), np.sin(angles)]), atol=4e-7)
 
 
 def test_transr_with_relations_of_another_width():
@@ -144,7 +166,8 @@ def test_a_nan_in_any_row_reaches_the_loss(model, row, loss):
     embeddings = random_embeddings(40, 4, model=model, dim=10, batch_size=19, negatives=21, loss=loss, temperature=1)
     chunk, rows = first_chunk(embeddings)
     rows["entities"][chunk.places[row], 3] = np.nan
-    assert np.isnan(chunk_gradients(embeddings.model, chunk, rows, Scratch()).loss)
+    for embeddings.model.narrow in False, True:
+        assert np.isnan(chunk_gradients(embeddings.model, chunk, rows, Scratch()).loss)
 
 
 @pytest.mark.parametrize("in_batch", [False, True])

@@ -17,7 +17,7 @@ _TILES_A_READ = 8  # from disk
 
 class Tile(NamedTuple):
     ids: Array  # ascending
-    rows: Array  # [ids, width]
+    rows: Array  # [ids, width], only to be read
 
 
 class Candidates(NamedTuple):
@@ -59,9 +59,8 @@ class Candidates(NamedTuple):
                 rows = self.gather(ids)
                 yield from (Tile(ids[at : at + TILE], rows[at : at + TILE]) for at in range(0, len(ids), TILE))
                 continue
-            rows = scratch.array("tile", stop - start, table.width)
             if self.places is None:
-                rows[...] = table.rows[start:stop]
+                rows = table.rows[start:stop]
             else:
-                gather_rows(table.rows, self.places[start:stop], rows)
+                gather_rows(table.rows, self.places[start:stop], rows := scratch.array("tile", len(ids), table.width))
             yield Tile(ids, rows)

@@ -16,7 +16,7 @@ from graphmill.ranking.candidates import Candidates, Tile
 from graphmill.ranking.scratch import Scratch
 from graphmill.support.errors import NotFinite
 
-BLOCK = 240  # Queries whose vectors stay in the second-level cache.
+BLOCK = 480  # Queries whose narrow vectors stay in the second-level cache.
 SLAB_FLOATS = 1 << 22  # of rows that are fetched for queries at one time
 
 

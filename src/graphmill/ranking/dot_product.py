@@ -8,7 +8,7 @@ import numpy as np
 from graphmill.kernels.cpu.jit import Array
 from graphmill.ranking.candidates import Candidates
 from graphmill.ranking.decoder import BuildBlock, even_blocks, slabs
-from graphmill.ranking.measures import Dot
+from graphmill.ranking.measures import DOT
 from graphmill.ranking.scratch import Scratch
 from graphmill.ranking.vectors import QueryVectors
 from graphmill.runtime.embedding import EmbeddingTable
@@ -34,4 +34,4 @@ class DotProduct:
         return ((span, partial(self._block, queries[span])) for span in even_blocks(0, len(queries)))
 
     def _block(self, queries: Array, scratch: Scratch) -> QueryVectors:
-        return QueryVectors(np.ascontiguousarray(gather_mapped(self._sources, queries), np.float32), Dot())
+        return QueryVectors(np.ascontiguousarray(gather_mapped(self._sources, queries), np.float32), DOT)

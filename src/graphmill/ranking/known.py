@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +11,9 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.ranking.lists import CandidateLists
 from graphmill.runtime.ranks import Ranks
 from graphmill.sources.triples import Triples, query_keys
+from graphmill.support.threads import parallel_ranges
+
+_GRAIN = 1 << 13
 
 
 def known_answers(
@@ -19,17 +23,21 @@ def known_answers(
     wanted = np.unique(queries)
     is_anchor = np.zeros(entities, bool)
     is_anchor[wanted % entities] = True
-    keys, answers = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+    found = [np.empty(0, np.int64)]  # A query's place among the wanted ones, and in the low 32 bits its answer.
+
+    def search(piece: Triples, start: int, stop: int) -> None:
+        heads, relations, tails = (column[start:stop] for column in (piece.heads, piece.relations, piece.tails))
+        for asks_head, anchors, others in (False, heads, tails), (True, tails, heads):
+            near = np.flatnonzero(is_anchor.take(anchors))
+            keys = query_keys(anchors.take(near), relations.take(near), asks_head, entities)
+            places = wanted.searchsorted(keys)
+            hits = np.flatnonzero(wanted.take(places, mode="clip") == keys)
+            found.append(places.take(hits) << 32 | others.take(near.take(hits)))
+
     for piece in (piece for split in splits for piece in split.pieces()):
-        for asks_head, anchors, others in (False, piece.heads, piece.tails), (True, piece.tails, piece.heads):
-            near = np.flatnonzero(is_anchor[anchors])
-            found = query_keys(anchors[near], piece.relations[near], asks_head, entities)
-            hits = wanted[np.minimum(wanted.searchsorted(found), len(wanted) - 1)] == found
-            keys.append(found[hits])
-            answers.append(others[near[hits]])
-    key, answer = np.concatenate(keys), np.concatenate(answers)
-    if holders:
-        key, answer = np.concatenate(holders.all_gather(key)), np.concatenate(holders.all_gather(answer))
-    order = np.lexsort([answer, key])
-    key = key[order]
-    return CandidateLists(key.searchsorted(queries), key.searchsorted(queries, "right"), answer[order])
+        parallel_ranges(partial(search, piece), len(piece), _GRAIN)
+    pairs = np.concatenate(found)
+    pairs = np.concatenate(holders.all_gather(pairs)) if holders else pairs
+    pairs.sort()
+    offsets, places = pairs.searchsorted(np.arange(len(wanted) + 1) << 32), wanted.searchsorted(queries)
+    return CandidateLists(offsets[places], offsets[places + 1], pairs & 0xFFFFFFFF)

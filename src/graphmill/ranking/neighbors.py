@@ -8,11 +8,12 @@ from functools import partial
 
 import numpy as np
 
-from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.embedding.products import square_norms
+from graphmill.kernels.cpu.jit import Array, frozen
 from graphmill.ranking.candidates import Candidates, Tile
 from graphmill.ranking.decoder import BuildBlock, even_blocks, finite, slabs
 from graphmill.ranking.lists import CandidateLists
-from graphmill.ranking.measures import Dot, Euclidean, Manhattan, Operands, square_norms
+from graphmill.ranking.measures import DOT, EUCLIDEAN, MANHATTAN
 from graphmill.ranking.scratch import Scratch
 from graphmill.ranking.sweep import top_k
 from graphmill.ranking.top_k import TopK
@@ -43,7 +44,7 @@ class Similarity:
         return ((span, partial(self._block, queries[span])) for span in even_blocks(0, len(queries)))
 
     def _block(self, queries: Array, scratch: Scratch) -> QueryVectors | _Normalised:
-        measure = Euclidean() if self._name == "l2" else Manhattan() if self._name == "l1" else Dot()
+        measure = EUCLIDEAN if self._name == "l2" else MANHATTAN if self._name == "l1" else DOT
         block = QueryVectors(self._vectors(queries), measure)
         return _Normalised(block, self._name == "cosine") if self._name in ("cosine", "jaccard") else block
 
@@ -78,14 +79,19 @@ class _Normalised:
 
     def scores(self, tile: Tile, out: Array, scratch: Scratch) -> None:
         self.dots.scores(tile, out, scratch)
-        left, right = square_norms(Operands(self.dots.vectors, tile.rows, out), scratch)
+        left, right = _square_norms(self.dots.vectors), _square_norms(tile.rows)
         self._divide(out[:, : len(tile.ids)], left[:, None], right)
 
     def pair_scores(self, rows: Array, scratch: Scratch) -> Array:
         out = self.dots.pair_scores(rows, scratch)
-        self._divide(out, *square_norms(Operands(self.dots.vectors, rows, out), scratch))
+        self._divide(out, _square_norms(self.dots.vectors), _square_norms(rows))
         return out
 
     def _divide(self, dots: Array, left: Array, right: Array) -> None:
         with np.errstate(all="ignore"):
             dots /= np.maximum(np.sqrt(left) * np.sqrt(right) if self.cosine else left + right - dots, 1e-30)
+
+
+def _square_norms(rows: Array) -> Array:
+    square_norms(frozen(rows), out := np.empty(len(rows), np.float32))
+    return out

@@ -3,7 +3,7 @@
 import math
 
 from graphmill.kernels import buffers
-from graphmill.kernels.cpu.embedding.products import NO_ADDRESSES
+from graphmill.kernels.cpu.embedding.workspace import work_floats
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.simd import LANES
 
@@ -12,7 +12,6 @@ class Scratch:
     """Arrays by name. Each keeps its memory from one chunk to the next, and so stays in cache."""
 
     def __init__(self) -> None:
-        self.upcoming = NO_ADDRESSES, 0  # The next chunk's rows and their size, to be fetched during the products.
         self._memory: dict[str, Array] = {}
         self._latest: dict[str, Array] = {}
 
@@ -28,3 +27,7 @@ class Scratch:
     def scores(self, name: str, queries: int, candidates: int) -> Array:
         """Rows are an odd number of vectors, since a stride of a power of two would crowd one set of the cache."""
         return self.array(name, queries, (-(-candidates // LANES) | 1) * LANES)
+
+    def work(self, queries: Array, candidates: int) -> Array:
+        """For a measure's kernels."""
+        return self.array("work", work_floats(len(queries), candidates, queries.shape[1]))

@@ -19,6 +19,7 @@ from graphmill.ranking.candidates import TILE, Candidates, Tile
 from graphmill.ranking.decoder import SLAB_FLOATS, Decoder, QueryBlock, finite, not_finite
 from graphmill.ranking.lists import CandidateLists
 from graphmill.ranking.scratch import Scratch
+from graphmill.ranking.screening import LEAST_PRODUCTS, Screen
 from graphmill.ranking.top_k import TopK
 from graphmill.runtime.ranks import Ranks
 from graphmill.support.errors import NotFinite
@@ -64,6 +65,7 @@ def sweep(
     total = candidates.table.count if among is None else len(among)
     k = k and max(1, min(k, total))
     work = _Sweep(decoder, distinct, CandidateLists.empty(len(distinct)) if exclude is None else exclude[first], k)
+    work.screens = len(distinct) * total * candidates.table.width >= LEAST_PRODUCTS
     size = min(SLAB_FLOATS, _SLAB_PRODUCTS // max(1, total)) // max(k, candidates.table.width)
     size, candidates = max(size, 1 if k else _LEAST_SLAB), candidates.among(among)
     if answers is None:
@@ -118,6 +120,7 @@ class _Sweep:
     """Of different queries in ascending order."""
 
     not_competing: CandidateLists | None = None
+    screens = False
 
     def __init__(self, decoder: Decoder, queries: Array, exclude: CandidateLists, k: int) -> None:
         self.decoder, self.queries, self.exclude, self.k = decoder, queries, exclude, k
@@ -160,28 +163,36 @@ class _Sweep:
     ) -> tuple[TopK, Array | None]:
         count, exclude, counts = queries.stop - queries.start, self.exclude[queries], None
         best = TopK.empty(count, self.k and max(1, min(self.k, len(part.span))))
+        screen = Screen.of(block, scratch) if self.screens else None
+        starts, own = np.zeros(count + 1, np.int64), np.empty(0, np.float32)
+        floors = best.scores[:, 0] if self.k else np.full(count, np.inf, np.float32)  # the worst of each one's best
         if answers and answer_rows:
-            own, counts = (
-                _answer_scores(block, count, answers, answer_rows, scratch),
-                np.zeros_like(answers.twice_ahead),
-            )
+            starts, counts = answers.queries.searchsorted(np.arange(count + 1)), np.zeros_like(answers.twice_ahead)
+            own = _answer_scores(block, screen, count, answers, answer_rows, scratch)
             others = None if self.not_competing is None else self.not_competing[queries]
         for tile in part.tiles(scratch):
-            scores = scratch.scores("scores", count, len(tile.ids))
-            block.scores(tile, scores, scratch)
-            if not mask_known(scores, tile.ids, exclude.starts, exclude.stops, exclude.ids):
+            scores, screened = scratch.scores("scores", count, len(tile.ids)), False
+            if screen:
+                screened = screen.scores(tile, scores, starts, own, np.ascontiguousarray(floors))
+            else:
+                block.scores(tile, scores, scratch)
+            if not mask_known(scores, tile.ids, exclude.starts, exclude.stops, exclude.ids, not screened):
                 raise not_finite()
             if self.k:
                 update_top_k(scores, tile.ids, best.scores, best.numbers)
             if answers and counts is not None:
                 if others is not None:
-                    mask_known(scores, tile.ids, others.starts, others.stops, others.ids)
+                    mask_known(scores, tile.ids, others.starts, others.stops, others.ids, False)
                 count_ahead(scores, tile.ids, answers.queries, answers.ids, own, counts)
         return best, counts
 
 
-def _answer_scores(block: QueryBlock, queries: int, answers: _Answers, fetched: Tile, scratch: Scratch) -> Array:
-    """By the very kernel that scores the other candidates, so that ties tie."""
+def _answer_scores(
+    block: QueryBlock, screen: Screen | None, queries: int, answers: _Answers, fetched: Tile, scratch: Scratch
+) -> Array:
+    """With the very rounding of the other candidates' scores, so that ties tie."""
+    if screen:
+        return finite(screen.exact(answers.queries, fetched.rows, fetched.ids.searchsorted(answers.ids)))
     ids, columns = np.unique(answers.ids, return_inverse=True)
     out = np.empty(len(columns), np.float32)
     for start in range(0, len(ids), TILE):

@@ -50,7 +50,13 @@ class EmbeddingTable:
 
     def gather(self, ids: Array, out: Array | None = None) -> Array:
         out = np.empty((len(ids), self.width), np.float32) if out is None else out
-        gather_rows(self.rows, ids, out)
+        if out.size <= _GRAIN_FLOATS:
+            gather_rows(self.rows, ids, out)
+        else:
+            grain = max(1, _GRAIN_FLOATS // 8 // self.width)
+            parallel_ranges(
+                lambda start, stop: gather_rows(self.rows, ids[start:stop], out[start:stop]), len(ids), grain
+            )
         return out
 
     def update(self, ids: Array, gradients: Array, lr_scale: float = 1.0, part: int = 0, parts: int = 1) -> None:

@@ -53,11 +53,8 @@ def rounded_pairs(low: Any, high: Any, factors: Any) -> Any:
 
 
 @inline
-def quantize_row(source: int, depth: int, target: int) -> np.float32:
-    """Write the pairs of the floats at `source`, in whole vectors, and return their scale.
-
-    The rounding of the scale depends on the row alone. A row with a norm below 1e-31 becomes zeros.
-    """
+def row_scale(source: int, depth: int) -> float:
+    """The norm of the floats at `source` over `ROW_NORM`, or 0 for a norm below 1e-31. It depends on the row alone."""
     pairs, magnifier, squares = (depth + 1) >> 1, 1.0, 0.0
     for _ in range(2):  # Once more where the squares leave float32's range.
         first = second = splat(0)
@@ -69,7 +66,13 @@ def quantize_row(source: int, depth: int, target: int) -> np.float32:
         if 1e-24 < squares < 1e36 or magnifier != 1:
             break
         magnifier = 2.0**64 if squares < 1 else 2.0**-80
-    scale = 0.0 if squares <= 1e-24 else np.sqrt(squares) / (magnifier * ROW_NORM)
+    return 0.0 if squares <= 1e-24 else np.sqrt(squares) / (magnifier * ROW_NORM)
+
+
+@inline
+def quantize_row(source: int, depth: int, target: int) -> np.float32:
+    """Write the pairs of the floats at `source`, in whole vectors, and return their scale."""
+    pairs, scale = (depth + 1) >> 1, row_scale(source, depth)
     factors = splat(1 / scale if scale > 0 else 0)
     for at in range(0, pairs, LANES):
         low, high = load_part(source + 4 * at, pairs - at), load_part(source + 4 * (pairs + at), depth - pairs - at)

@@ -35,7 +35,7 @@ _FEATURE = next((name for name in _SETS if f"+{name}" in FEATURES.split(",")), "
 INSTRUCTION_SET = _SETS.get(_FEATURE, "portable")
 
 
-def _add_pair_products(builder: Any, sums: Any, a: Any, b: Any) -> Any:
+def add_pair_products(builder: Any, sums: Any, a: Any, b: Any) -> Any:
     """Each lane of `a` and of `b` holds two 16-bit integers. Their two products are added to that lane of `sums`."""
     a, b = builder.bitcast(a, LLVM_INTEGERS), builder.bitcast(b, LLVM_INTEGERS)
     lanes = 16 if _FEATURE.startswith("avx512") else 8
@@ -134,7 +134,7 @@ def narrow_strip_product(
         outputs, zeros = _row_addresses(builder, c, c_row, rows), [LLVM_INTEGERS(None)] * STRIP
         for output in outputs:
             emit_prefetch(builder, output)
-        sums = _loop(builder, _add_pair_products, zeros, _row_addresses(builder, a, a_row, rows), a_step, panel, pairs)
+        sums = _loop(builder, add_pair_products, zeros, _row_addresses(builder, a, a_row, rows), a_step, panel, pairs)
         earlier = _earlier(builder, outputs, builder.select(add, columns, _LONG(0)))
         scales = [emit_splat_at(builder, at) for at in _row_addresses(builder, row_scales, _LONG(4), rows)]
         floats = [builder.fmul(builder.sitofp(one, LLVM_VECTOR), column_scales) for one in sums]

@@ -7,12 +7,13 @@ step's number.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from graphmill.kernels.cpu.embedding.draws import assemble, draw_uniform, shuffled_range
-from graphmill.kernels.cpu.embedding.packing import Layout, pack_chunk, pack_shuffled_steps
+from graphmill.kernels.cpu.embedding.draws import Chunks, assemble, draw_uniform, shuffled_range
+from graphmill.kernels.cpu.embedding.packing import Layout, pack_chunks
 from graphmill.kernels.cpu.jit import Array, frozen
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.settings.kge import KgeSettings
@@ -22,9 +23,12 @@ from graphmill.support.errors import InputError
 from graphmill.support.threads import parallel_ranges
 
 _BY_DEGREE, _ORDER, _CHUNK, _TYPED = -15, -12, -11, -10  # Streams of draws
+_MOST_DRAWN = 1 << 15  # entity numbers in the chunks that are drawn at one time, if those are several
 
 
 class Chunk(NamedTuple):
+    """One of `Chunks`, with its arrays cut to their lengths."""
+
     drawn: Array  # [anchors C | answers C | candidates K] entity numbers
     entities: Array  # [E] the different ones
     places: Array  # [2 C + K] where each of `drawn` is among those
@@ -46,17 +50,18 @@ class ChunkSampler:
         self.per_step = -(-settings.batch_size // settings.chunk_size)
         self.largest = -(-settings.batch_size // self.per_step)
         self._always = np.arange(self.entities if settings.negatives == "all" else 0, dtype=np.int64)
-        self._ones = np.ones(self.largest, np.float32)
+        self._columns = frozen(triples.heads), frozen(triples.relations), frozen(triples.tails)
+        self._key = derive_key(settings.seed, _CHUNK)
         self._weights = _triple_weights(graph, triples, settings)
         self._multiplicity = graph.multiplicity if settings.loss == "softmax" else None
         self._groups = self._pools = None
         self._frequencies: Array | None = None
         self._borrowed_sides = settings.in_batch + settings.self_negatives
-        self._even_bonuses = np.zeros(2 * self.largest + self.negatives, np.float32)
+        self._even_bonus = 0.0
         if settings.loss == "softmax" and self._borrowed_sides:
             self._frequencies = _frequencies(triples, graph.entities)
         elif settings.loss == "softmax":
-            self._even_bonuses += np.log(self.entities / self.negatives)
+            self._even_bonus = np.log(self.entities / self.negatives)
         self.layout = Layout.of(self.per_step, self.largest, self._borrowed_sides * self.largest + self.negatives)
         self.steps_per_epoch = max(1, -(-2 * len(triples) // settings.batch_size))
         if len(triples) and (one_relation or settings.typed_negatives):
@@ -65,74 +70,85 @@ class ChunkSampler:
             self._pools = TypedCandidates(triples, types, graph.entities) if settings.typed_negatives else None
             self.steps_per_epoch = -(-len(self._groups.chunks) // self.per_step)
 
+        self.most_at_once = 1 if self._groups else max(1, _MOST_DRAWN // (2 * self.largest + self.layout.candidates))
+
     def draw(self, step: int, number: int) -> Chunk | None:
         """Chunk `number` of a step. An epoch's last step may lack some."""
-        settings, triples = self.settings, self.triples
-        examples = self._examples(step, number)
+        at = step * self.per_step + number
+        if not (one := self.draw_many(range(at, at + 1))):
+            return None
+        entities, relations = map(slice, one.sizes[0].tolist())
+        ends = one.drawn, one.entities[entities], one.places, one.entity_weights[entities]
+        kinds = one.relations[relations], one.slots, one.relation_weights[relations]
+        return Chunk(*ends, *kinds, one.asks_head, one.weights, one.bonuses, one.keys[0])
+
+    def pieces(self, numbers: range, threads: int) -> Iterator[range]:
+        """Chunks' numbers in the run, cut for `draw_many`. Pieces shrink towards the end, so that the threads finish
+        together; but not so far that many threads would queue for the GIL."""
+        start, per_epoch = numbers.start, self.steps_per_epoch * self.per_step
+        least = max(1, min(threads // 8, len(numbers) // threads))
+        while left := numbers.stop - start:
+            size = min(max(least, left // (2 * threads - 1)), self.most_at_once, left, per_epoch - start % per_epoch)
+            yield range(start, start := start + size)
+
+    def draw_many(self, numbers: range) -> Chunks | None:
+        """One of the `pieces`, without the chunks that its epoch lacks."""
+        settings, (examples, bounds) = self.settings, self._examples(numbers)
         if not (count := len(examples)):
             return None
-        key = derive_key(settings.seed, _CHUNK, step, number)
-        weights = self._ones[:count] if self._weights is None else self._weights[examples >> 1]
-        chosen, uniform, pool, answers = self._always, self.negatives - len(self._always), None, settings.in_batch
+        chosen, pool, answers = self._always, None, settings.in_batch
         if self._pools:
-            pool, typed = self._pools.of(examples[0]), np.empty(round(settings.typed_negatives * uniform), np.int64)
-            draw_uniform(derive_key(settings.seed, _TYPED, step, number), len(pool), typed)
-            chosen, uniform = pool[typed].astype(np.int64), uniform - len(typed)
+            pool = self._pools.of(examples[0])
+            typed = np.empty(round(settings.typed_negatives * self.negatives), np.int64)
+            draw_uniform(derive_key(settings.seed, _TYPED, *divmod(numbers.start, self.per_step)), len(pool), typed)
+            chosen = pool[typed].astype(np.int64)
         if self._groups and answers:
-            by_degree = self._by_degree(derive_key(settings.seed, _BY_DEGREE, step, number), count)
-            chosen, answers = np.concatenate([by_degree, chosen]), False
-        sources: tuple[Any, ...] = (
-            triples.heads,
-            triples.relations,
-            triples.tails,
-            examples,
-            weights,
-            settings.reciprocal,
+            key = derive_key(settings.seed, _BY_DEGREE, *divmod(numbers.start, self.per_step))
+            chosen, answers = np.concatenate([self._by_degree(key, count), chosen]), False
+        out = self._room(bounds, np.ones(count, np.float32) if self._weights is None else self._weights[examples >> 1])
+        options = settings.reciprocal, settings.self_negatives, answers, settings.regularize_negatives
+        cells = np.empty(4 * (2 * self.largest + self.layout.candidates), np.int32)
+        assemble(
+            self._columns, examples, options, chosen, self.entities, self._key, numbers.start, self.per_step, cells, out
         )
-        negatives: tuple[Any, ...] = (
-            settings.self_negatives,
-            answers,
-            chosen,
-            uniform,
-            key,
-            self.entities,
-            settings.regularize_negatives,
-        )
-        fields = assemble(*sources, *negatives)
-        bonuses = self._bonuses(candidates := fields[0][2 * count :], count, pool)
-        if self._multiplicity is not None:
-            bonuses = bonuses + np.log(self._multiplicity[candidates])
-        return Chunk(*fields, weights, bonuses, key)
+        self._write_bonuses(out, pool)
+        return out
 
     def pack(self, first: int, rows: Array) -> int:
-        """Fill a row of `layout` for each step from `first` on, in one epoch. Returns their number of examples."""
-        layout = self.layout
+        """Fill a row of `layout` for each step from `first` on. Returns their number of examples."""
+        layout, start, counts = self.layout, first * self.per_step, [0]
         rows.fill(0)
         rows[:, layout.entities : layout.entity_uses] = -1
-        examples, candidates = layout.chunks * layout.size, layout.chunks * layout.candidates
-        bonuses = rows.view(np.float32)[:, layout.bonuses : layout.bonuses + candidates]
-        if self._groups or self._multiplicity is not None:
-            for at, number in np.ndindex(len(rows), self.per_step):
-                if chunk := self.draw(first + at, number):
-                    pack_chunk(layout, number, chunk[:8], chunk.weights, chunk.key, rows[at])
-                    bonuses[at, number * layout.candidates :][: len(chunk.bonuses)] = chunk.bonuses
-        else:
-            parallel_ranges(lambda start, stop: self._pack_shuffled(first + start, rows[start:stop]), len(rows), 2)
-            bonuses[...] = self._even_bonuses[0]
-        counts = (rows[:, layout.relations : layout.relations + examples].reshape(-1, layout.size) >= 0).sum(1)
-        if self._frequencies is not None and not (self._groups or self._multiplicity is not None):
-            ids = rows[:, layout.entities + 2 * examples :][:, :candidates].reshape(-1)
-            bonuses[...] = self._bonuses(ids, np.repeat(counts, layout.candidates), None).reshape(len(rows), -1)
-        return int(counts.sum())
+        pieces = list(self.pieces(range(start, start + len(rows) * self.per_step), 1))
 
-    def _pack_shuffled(self, first: int, rows: Array) -> None:
-        settings, triples, (epoch, batch) = self.settings, self.triples, divmod(first, self.steps_per_epoch)
-        weights = frozen(self._ones[:0]) if self._weights is None else self._weights
-        columns = *map(frozen, (triples.heads, triples.relations, triples.tails)), weights
-        keys = derive_key(settings.seed, _ORDER, epoch), derive_key(settings.seed, _CHUNK)
-        options = settings.reciprocal, settings.self_negatives, settings.in_batch, settings.regularize_negatives
-        negatives = self._always, self.negatives - len(self._always), self.entities
-        pack_shuffled_steps(self.layout, columns, keys, (first, batch), settings.batch_size, options, *negatives, rows)  # type: ignore[arg-type]
+        def fill(at: int, _: int) -> None:
+            if chunks := self.draw_many(pieces[at]):
+                pack_chunks(layout, pieces[at].start - start, chunks, rows, rows.view(np.float32), rows.view(np.uint64))
+                counts.append(len(chunks.slots))
+
+        parallel_ranges(fill, len(pieces), 1)
+        return sum(counts)
+
+    def _room(self, bounds: list[int], weights: Array) -> Chunks:
+        offered = [self._borrowed_sides * first + at * self.negatives for at, first in enumerate(bounds)]
+        starts = [(first, 2 * first + many, many) for first, many in zip(bounds, offered, strict=True)]
+        examples, ends, candidates = starts[-1]
+        return Chunks(
+            np.array(starts, np.int64),
+            np.zeros((len(starts), 2), np.int64),
+            np.empty(len(starts) - 1, np.uint64),
+            weights,
+            np.empty(examples, np.bool_),
+            np.empty(examples, np.int64),
+            np.empty(examples, np.int64),
+            np.empty(examples, np.float32),
+            np.empty(ends, np.int64),
+            np.empty(ends, np.int64),
+            np.empty(ends, np.int64),
+            np.empty(ends, np.float32),
+            np.empty(candidates, np.int64),
+            np.empty(candidates, np.float32),
+        )
 
     def _by_degree(self, key: np.uint64, count: int) -> Array:
         """In place of the answers of a chunk of one relation, which are not by degree, and are often all true."""
@@ -141,29 +157,36 @@ class ChunkSampler:
         out[::2], out[1::2] = self.triples.heads[out[::2]], self.triples.tails[out[1::2]]
         return out
 
-    def _bonuses(self, candidates: Array, count: int | Array, pool: Array | None) -> Array:
+    def _write_bonuses(self, chunks: Chunks, pool: Array | None) -> None:
         """Minus the log of how often each candidate is expected in a chunk. A softmax over a few candidates then
         estimates the one over all entities, and does not hold it against an entity that it is drawn often."""
+        candidates, out = chunks.candidates, chunks.bonuses
         if self.settings.loss != "softmax" or (pool is None and self._frequencies is None):
-            return self._even_bonuses[: len(candidates)]
-        typed = round(self.settings.typed_negatives * self.negatives)
-        expected = np.full(len(candidates), (self.negatives - typed) / self.entities + 1e-30)
-        if pool is not None:
-            expected += (
-                pool[np.minimum(pool.searchsorted(candidates.astype(pool.dtype)), len(pool) - 1)] == candidates
-            ) * (typed / len(pool))
-        if self._frequencies is not None:
-            expected += count * self._borrowed_sides * self._frequencies[candidates]
-        bonuses: Array = -np.log(expected, dtype=np.float32)
-        return bonuses
+            out.fill(self._even_bonus)
+        else:
+            typed = round(self.settings.typed_negatives * self.negatives)
+            expected = np.full(len(candidates), (self.negatives - typed) / self.entities + 1e-30)
+            if pool is not None:
+                nearest = pool[np.minimum(pool.searchsorted(candidates.astype(pool.dtype)), len(pool) - 1)]
+                expected += (nearest == candidates) * (typed / len(pool))
+            if self._frequencies is not None:
+                counts, _, many = (chunks.starts[1:] - chunks.starts[:-1]).T
+                borrowed = (self._borrowed_sides * counts).astype(np.float32).repeat(many)
+                expected += borrowed * self._frequencies.take(candidates)
+            np.negative(np.log(expected, dtype=np.float32), out=out)
+        if self._multiplicity is not None:
+            out += np.log(self._multiplicity[candidates])
 
-    def _examples(self, step: int, number: int) -> Array:
-        epoch, batch = divmod(step, self.steps_per_epoch)
+    def _examples(self, numbers: range) -> tuple[Array, list[int]]:
+        """And where each chunk starts among them, and the last one ends."""
+        epoch, first = divmod(numbers.start, self.steps_per_epoch * self.per_step)
         if self._groups:
-            return self._groups.examples(self.settings.seed, epoch, batch * self.per_step + number)
+            examples = self._groups.examples(self.settings.seed, epoch, first)
+            return examples, [0, len(examples)]
         size, total = self.settings.batch_size, 2 * len(self.triples)
-        start, stop = (min(total, batch * size + at * size // self.per_step) for at in (number, number + 1))
-        return shuffled_range(derive_key(self.settings.seed, _ORDER, epoch), start, stop, total)
+        bounds = sorted({min(total, at * size // self.per_step) for at in range(first, first + len(numbers) + 1)})
+        examples = shuffled_range(derive_key(self.settings.seed, _ORDER, epoch), bounds[0], bounds[-1], total)
+        return examples, [bound - bounds[0] for bound in bounds]
 
 
 class RelationGroups:

@@ -15,7 +15,7 @@ from graphmill.kernels.cpu.random import derive_key
 from graphmill.models.kge.scores.base import ENTITIES, RELATIONS, EncodedQueries, QueryRows, ScoreFunction
 from graphmill.ranking.candidates import Candidates
 from graphmill.ranking.decoder import even_blocks, finite, slabs
-from graphmill.ranking.measures import Dot, Euclidean
+from graphmill.ranking.measures import DOT, EUCLIDEAN
 from graphmill.ranking.scratch import Scratch
 from graphmill.ranking.vectors import QueryVectors
 from graphmill.runtime.embedding import EmbeddingTable
@@ -67,8 +67,7 @@ class Embeddings:
     def similarity(self) -> str | None:
         """If a score is "dot" or "l2" of a query's vector and an entity's row, so that an index can search those."""
         compares_rows = self.model.settings.model not in ("custom", "transr")
-        names: dict[type, str] = {Dot: "dot", Euclidean: "l2"}
-        return names.get(type(self.model.measure)) if compares_rows else None
+        return {DOT: "dot", EUCLIDEAN: "l2"}.get(self.model.measure) if compares_rows else None
 
     def randomize(self) -> None:
         for number, name in enumerate(self.model.widths()):

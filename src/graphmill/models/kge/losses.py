@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
-from graphmill.kernels.cpu.embedding.losses import margin_loss, mask_positives, softmax_loss
+from graphmill.kernels.cpu.embedding.losses import LossForm, margin_loss, softmax_loss
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.chunks import Chunk
 from graphmill.settings.kge import KgeSettings
+
+
+def loss_kernel(settings: KgeSettings, gamma: float) -> tuple[Callable[..., float], LossForm]:
+    hinge, pairwise = settings.loss in ("margin", "hinge"), settings.loss in ("margin", "pairwise_logistic")
+    form = LossForm(float(settings.margin), hinge, pairwise, float(gamma), float(settings.temperature))
+    return softmax_loss if settings.loss == "softmax" else margin_loss, form
 
 
 class Loss(NamedTuple):
@@ -24,14 +31,6 @@ class Loss(NamedTuple):
         queries: Array | slice = slice(None),
     ) -> float:
         """The sum over `queries`, whose scores these are. It writes their gradients."""
-        settings, chunk, count = self.settings, self.chunk, len(self.chunk.slots)
-        # A distance's gradient needs the scores without their bonuses. Only softmax has any, and it works in place.
-        shown = d_negatives if settings.loss == "softmax" else negatives
-        mask_positives(
-            negatives, chunk.places[2 * count :], chunk.bonuses, chunk.places[count : 2 * count][queries], shown
-        )
-        scores = positives, shown, chunk.weights[queries], len(chunk.bonuses)
-        if settings.loss == "softmax":
-            return softmax_loss(*scores, settings.margin, d_positives, d_negatives)
-        form = settings.loss in ("margin", "hinge"), settings.loss in ("margin", "pairwise_logistic")
-        return margin_loss(*scores, *form, settings.margin, self.gamma, settings.temperature, d_positives, d_negatives)
+        (kernel, form), chunk, count = loss_kernel(self.settings, self.gamma), self.chunk, len(self.chunk.slots)
+        rivals = chunk.places[count : 2 * count][queries], chunk.places[2 * count :], chunk.bonuses
+        return kernel(form, positives, negatives, *rivals, chunk.weights[queries], d_positives, d_negatives)

@@ -10,7 +10,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.embeddings import Embeddings
 from graphmill.ranking.decoder import slabs
 from graphmill.ranking.lists import CandidateLists
-from graphmill.ranking.measures import Euclidean
+from graphmill.ranking.measures import EUCLIDEAN
 from graphmill.ranking.sweep import top_k
 from graphmill.ranking.top_k import TopK
 from graphmill.sources.triples import Triples, query_keys
@@ -21,7 +21,7 @@ def best_entities(
 ) -> TopK:
     """For the queries with these keys, among all entities or an ascending list of them."""
     best = top_k(embeddings, keys, k, exclude, among)
-    if type(embeddings.model.measure) is Euclidean:
+    if embeddings.model.measure is EUCLIDEAN:
         return best.rescored(embeddings, keys)
     return TopK.of(best.numbers, best.scores) if embeddings.bias else best  # Adding gamma may round scores into ties.
 

@@ -30,6 +30,7 @@ from graphmill.ranking.lists import CandidateLists
 from graphmill.ranking.neighbors import most_similar
 from graphmill.ranking.top_k import TopK
 from graphmill.runtime.embedding import EmbeddingTable
+from graphmill.runtime.modes import NARROW
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import NAMES, RunFolder
 from graphmill.settings.kge import make_settings
@@ -180,6 +181,7 @@ class _OfRun(TriplePredictor):
     def __init__(self, folder: RunFolder, store: Path | None, score: CustomScore) -> None:
         record = read_record(folder)
         function = build_model(make_settings(record.settings), score, record.model)
+        function.narrow = record.precision == NARROW
         self._names = names = Vocabularies.read(folder.path / NAMES)
         self.types, self.entity_types = names.types, names.entity_types
         self._weights = fitting_weights(folder, function, len(names.entities), len(names.relations))

@@ -7,16 +7,19 @@ from graphmill.models.kge.device.memory import estimates, step_bytes
 from graphmill.models.kge.embeddings import Embeddings
 from graphmill.models.kge.scores.base import ScoreFunction
 from graphmill.runtime.hardware import Hardware, HardwareRequest, choose_hardware
-from graphmill.runtime.modes import CPU_MODE
+from graphmill.runtime.modes import CPU_MODE, Precision
 from graphmill.sources.triples import KnowledgeGraph
 
 
-def place_training(request: HardwareRequest, model: ScoreFunction, graph: KnowledgeGraph, in_files: bool) -> Hardware:
+def place_training(
+    request: HardwareRequest, model: ScoreFunction, graph: KnowledgeGraph, in_files: bool, kept: Precision | None = None
+) -> Hardware:
+    """`kept` is the precision of a run that goes on."""
     obstacle = "tables in files train on the CPU" if in_files else None
     if model.settings.deterministic:
         obstacle = "--deterministic is the CPU's, since a GPU adds in any order"
     needs = partial(estimates, model, graph, step_bytes(model, graph.entities), obstacle)
-    return choose_hardware(request, graph.ranks, needs, model.settings.batch_size)
+    return choose_hardware(request, graph.ranks, needs, model.settings.batch_size, kept)
 
 
 def place_ranking(

@@ -7,17 +7,20 @@ import threading
 import time
 from collections.abc import Generator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from graphmill.kernels.cpu.embedding.products import NO_ADDRESSES
+import numpy as np
+
 from graphmill.models.kge.chunks import Chunk, ChunkSampler
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.models.kge.gradients import Gradients, chunk_gradients, fused_step, row_ids
+from graphmill.models.kge.fused import FusedSteps
+from graphmill.models.kge.gradients import Gradients, chunk_gradients, row_ids
 from graphmill.ranking.scratch import Scratch
 from graphmill.runtime.embedding import sum_by_id
 from graphmill.runtime.hardware import Hardware
 from graphmill.runtime.loop import StepTotals, Validation
+from graphmill.runtime.modes import NARROW, Precision
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.signals import StopRequest
 from graphmill.runtime.trace import NO_RECORDER
@@ -35,6 +38,7 @@ if TYPE_CHECKING:
 
 _LR_SCHEDULE = "pace"  # its key in a checkpoint
 _BURST_SECONDS = 0.2  # Lock-free threads wait for each other about this often, so that the loop can look in.
+_CHUNKS_WORTH_LINKING = 200  # Fewer take less time than compiling the loop over them.
 
 
 class KgeTrainer:
@@ -59,15 +63,31 @@ class KgeTrainer:
     def _sampler(self) -> ChunkSampler:
         return ChunkSampler(self.graph, self.settings, self.model.one_relation)
 
+    @cached_property
+    def _fused(self) -> FusedSteps | None:
+        settings, layout = self.settings, self.chunks.layout
+        suits = self.model.fused and not (settings.dropout or settings.deterministic or self.graph.ranks.size > 1)
+        return FusedSteps(self.embeddings, layout.size, layout.candidates) if suits else None
+
     def compile(self) -> None:
         """Run a chunk's kernels once, and change nothing, so that no step's time includes their compilation."""
-        if not self._gpu and (chunk := self.chunks.draw(0, 0)):
+        if self._gpu or not (chunks := self.chunks.draw_many(range(1))):
+            return
+        if self._fused:
+            self._fused(chunks, np.ones(1), learns=False)
+            self._link_for(self.settings.max_steps or self.settings.epochs * self.steps_per_epoch)
+        elif chunk := self.chunks.draw(0, 0):
             gradients = self._gradients(chunk, Scratch())
             for name, ids in gradients.ids.items():
                 self.embeddings.tables[name].update(ids[:0], gradients.rows[name])
 
-    def use(self, hardware: Hardware) -> None:
-        """Move the steps and the ranking there, if it is a GPU."""
+    def use(self, hardware: Hardware, precision: Precision | None = None) -> None:
+        """Before the first step. If it is a GPU, the steps and the ranking move there.
+
+        `precision` is the one that the run keeps for the CPU.
+        """
+        self.hardware = Hardware(precision=precision or hardware.cpu_precision)
+        self.model.narrow = self.hardware.precision == NARROW
         if not hardware.on_gpu:
             return
         try:
@@ -138,36 +158,39 @@ class KgeTrainer:
             return self._gpu.take(first, steps, self._lr_scale)
         return self._deterministic(first) if self.settings.deterministic else self._lock_free(first, steps)
 
+    def _link_for(self, steps: int) -> None:
+        worthwhile = self._fused and not self._fused.linked and steps * self.chunks.per_step >= _CHUNKS_WORTH_LINKING
+        if self._fused and worthwhile and (chunks := self.chunks.draw_many(range(1))):
+            self._fused.link(chunks)
+
     def _lock_free(self, first: int, steps: int) -> tuple[float, int]:
-        """Each thread takes the next chunk, and applies its gradients at once. It draws one ahead, to prefetch."""
-        per_step, entities = self.chunks.per_step, self.embeddings.entities.rows
-        numbers = iter(range(first * per_step, (first + steps) * per_step))
-        origin, row_bytes = entities.ctypes.data, entities.strides[0]
+        """Each thread takes the next few chunks, and applies each one's gradients at once."""
+        self._link_for(steps)
+        # Threads that all work on the same rows would each take a step from the same place, and overshoot together.
+        apart = max(2, 2 * self.embeddings.entities.count // (2 * self.chunks.largest + self.chunks.negatives))
+        threads, per_step = min(thread_count(), apart) if self.model.threaded else 1, self.chunks.per_step
+        pieces = iter(list(self.chunks.pieces(range(first * per_step, (first + steps) * per_step), threads)))
         done: list[tuple[float, int]] = []
 
         def train(*_: int) -> None:
-            scratch = vars(self._local).setdefault("scratch", Scratch())
-            drawn = ((at // per_step, chunk) for at in numbers if (chunk := self.chunks.draw(*divmod(at, per_step))))
-            upcoming = next(drawn, None)
-            while upcoming:
-                (step, chunk), upcoming = upcoming, next(drawn, None)
-                addresses = origin + row_bytes * upcoming[1].entities if upcoming else NO_ADDRESSES
-                scratch.upcoming = addresses, row_bytes
-                done.append((self._apply_chunk(step, chunk, scratch), len(chunk.slots)))
+            for piece in pieces:
+                if not self._fused:
+                    done.extend(self._apply_chunk(*divmod(number, per_step)) for number in piece)
+                elif chunks := self.chunks.draw_many(piece):
+                    scales = np.array([self._lr_scale(number // per_step) for number in piece[: len(chunks.keys)]])
+                    done.append((self._fused(chunks, scales), len(chunks.slots)))
 
-        # Threads that all work on the same rows would each take a step from the same place, and overshoot together.
-        apart = max(2, 2 * len(entities) // (2 * self.chunks.largest + self.chunks.negatives))
-        parallel_ranges(train, min(thread_count(), apart) if self.model.threaded else 1, 1)
+        parallel_ranges(train, threads, 1)
         return sum(loss for loss, _ in done), sum(examples for _, examples in done)
 
-    def _apply_chunk(self, step: int, chunk: Chunk, scratch: Scratch) -> float:
-        if self.model.fused and not self.settings.dropout:
-            return fused_step(self.model, chunk, self.embeddings.tables, self._lr_scale(step), scratch)
-        gradients = self._gradients(chunk, scratch)
+    def _apply_chunk(self, step: int, number: int) -> tuple[float, int]:
+        if not (chunk := self.chunks.draw(step, number)):
+            return 0.0, 0
+        gradients = self._gradients(chunk, vars(self._local).setdefault("scratch", Scratch()))
         if math.isfinite(gradients.loss):
             for name, ids in gradients.ids.items():
                 self.embeddings.tables[name].update(ids, gradients.rows[name], self._lr_scale(step))
-        return gradients.loss
+        return gradients.loss, gradients.examples
 
     def _deterministic(self, step: int) -> tuple[float, int]:
         """Every chunk sees the same weights. Then each row takes one step, for the sum of its gradients."""

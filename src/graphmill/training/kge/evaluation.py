@@ -11,6 +11,7 @@ import msgspec
 from graphmill.models.kge.embeddings import Embeddings
 from graphmill.models.kge.scores.registry import build_model
 from graphmill.runtime.hardware import HardwareRequest
+from graphmill.runtime.modes import NARROW
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.settings.kge import make_settings
@@ -39,6 +40,7 @@ def evaluate_run(ranks: Ranks, request: EvaluationRequest) -> dict[str, Any]:
     graph.inherited = read_inherited(folder) if is_main else None
     ranks.require_equal({"the flags": msgspec.to_builtins(request.options)})
     model = build_model(make_settings(record.settings), request.score, record.model)
+    model.narrow = record.precision == NARROW
     weights = fitting_weights(folder, model, graph.entities, graph.relations) if is_main else {}
     embeddings = Embeddings.of(model, weights) if ranks.size == 1 else sharded_embeddings(model, graph, None)
     for name, table in embeddings.tables.items() if ranks.size > 1 else ():

@@ -10,10 +10,12 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from graphmill.kernels.cpu.simd import NARROW_PAYS
 from graphmill.models.kge.embeddings import table_shapes
 from graphmill.models.kge.scores.base import ScoreFunction
 from graphmill.models.kge.scores.registry import PROBE, built_in, score_name
 from graphmill.runtime.hardware import HardwareRequest
+from graphmill.runtime.modes import FULL, NARROW
 from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.settings.kge import MAY_CHANGE_ON_RESUME, KgeSettings, as_flags, make_settings
 from graphmill.settings.kge_presets import preset_values
@@ -65,7 +67,9 @@ def plan(folder: RunFolder, graph: KnowledgeGraph, request: TrainRequest, record
     started = time.perf_counter()
     if wants_trials and can_tune(graph, settings):
         folder_for_tables = table_folder(built_in(settings), graph, request.table_dir, request.out)
-        settings = tune_regularization(graph, settings, folder_for_tables)
+        asked = request.hardware_request.precision
+        narrow = asked == NARROW or (NARROW_PAYS and asked != FULL)
+        settings = tune_regularization(graph, settings, folder_for_tables, narrow)
     model: dict[str, Any] = {
         "entities": graph.entities,
         "relations": graph.relations,

@@ -95,7 +95,10 @@ def _train(ranks: Ranks, request: TrainRequest) -> dict[str, Any]:
     record.results, record.status = {}, "unfinished"
     model = build_model(make_settings(record.settings), request.score, record.model)
     files = table_folder(model, graph, request.table_dir, request.out)
-    hardware = place_training(request.hardware_request, model, graph, files is not None)
+    hardware = place_training(
+        request.hardware_request, model, graph, files is not None, earlier.precision if earlier else None
+    )
+    record.precision = earlier.precision if earlier else hardware.cpu_precision
     if is_main:
         graph.inherited = _inherited(run.resumed, record, graph)
     if graph.has_times:
@@ -106,7 +109,7 @@ def _train(ranks: Ranks, request: TrainRequest) -> dict[str, Any]:
     elif run.resumed and request.score and (kept := run.resumed.read_checkpoint()):
         fitting_weights(folder, model, graph.entities, graph.relations, kept.weights)
         del kept
-    trainer.use(hardware)
+    trainer.use(hardware, record.precision)
     trainer.compile()  # What is wrong with a user's score function shows now, before anything is written.
     record.model |= {PROBE: scores} if (scores := model.probe()) else {}
 

@@ -30,13 +30,15 @@ def can_tune(graph: KnowledgeGraph, settings: KgeSettings) -> bool:
     return settings.model in BILINEAR and validates and small and graph.ranks.size == 1
 
 
-def tune_regularization(graph: KnowledgeGraph, settings: KgeSettings, table_folder: Path | None) -> KgeSettings:
+def tune_regularization(
+    graph: KnowledgeGraph, settings: KgeSettings, table_folder: Path | None, narrow: bool
+) -> KgeSettings:
     """Walk up from the default weight while validation gains; or if the first move loses, down."""
     scores: dict[float, float] = {}
 
     def score(weight: float) -> float:
         if weight not in scores:
-            scores[weight] = _trial(graph, replace(settings, regularization=weight), table_folder)
+            scores[weight] = _trial(graph, replace(settings, regularization=weight), table_folder, narrow)
             log.info(f"trial with --regularization {weight:g}: valid_mrr {scores[weight]:.4f}")
         return scores[weight]
 
@@ -50,9 +52,10 @@ def tune_regularization(graph: KnowledgeGraph, settings: KgeSettings, table_fold
     return replace(settings, regularization=best)
 
 
-def _trial(graph: KnowledgeGraph, settings: KgeSettings, table_folder: Path | None) -> float:
+def _trial(graph: KnowledgeGraph, settings: KgeSettings, table_folder: Path | None, narrow: bool) -> float:
     epochs = min(max(round(_EXAMPLES / (2 * graph.graph.num_edges)), 2), 20)
     model = built_in(replace(settings, decay_epochs=float(epochs)))
+    model.narrow = narrow
     trainer = make_trainer(model, graph, table_folder)
     trainer.embeddings.randomize()
     deque(trainer.steps(0, epochs * trainer.steps_per_epoch, StopRequest()), maxlen=0)

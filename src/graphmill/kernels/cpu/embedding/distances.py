@@ -26,7 +26,7 @@ _PANEL = STACK_BYTES // 2 // VECTOR_BYTES  # Vectors that fill half of the first
 
 
 @kernel
-def l1_scores(queries: Array, candidates: Array, out: Array) -> None:
+def l1_scores(measure: int, queries: Array, candidates: Array, out: Array, work: Array, again: bool) -> None:
     count, width = queries.shape
     panel = stack_buffer()
     for column in range(0, len(candidates), LANES):
@@ -55,7 +55,17 @@ def l1_scores(queries: Array, candidates: Array, out: Array) -> None:
 
 
 @kernel
-def l1_backward(queries: Array, candidates: Array, d_scores: Array, d_queries: Array, d_candidates: Array) -> None:
+def l1_backward(
+    measure: int,
+    queries: Array,
+    candidates: Array,
+    scores: Array,
+    d_scores: Array,
+    d_queries: Array,
+    d_candidates: Array,
+    work: Array,
+    upcoming: Array,
+) -> None:
     count, width = queries.shape
     panel, tile = stack_buffer(), _PANEL // 2  # For each candidate, its values and then its gradient.
     for first in range(0, len(candidates), tile):
@@ -87,8 +97,19 @@ def _less_modulus(sums: Any, x: Any, y: Any, exact: bool) -> Any:
 
 
 @kernel
-def modulus_scores(queries: Array, candidates: Array, exact: bool, out: Array) -> None:
-    """Rows are [real | imaginary]. Training can do without `exact`, and with each modulus within 4e-4 of itself."""
+def modulus_scores(measure: int, queries: Array, candidates: Array, out: Array, work: Array, again: bool) -> None:
+    """Rows are [real | imaginary]."""
+    _modulus_scores(queries, candidates, True, out)
+
+
+@kernel
+def rough_modulus_scores(measure: int, queries: Array, candidates: Array, out: Array, work: Array, again: bool) -> None:
+    """For training, which can do with each modulus within 4e-4 of itself."""
+    _modulus_scores(queries, candidates, False, out)
+
+
+@inline
+def _modulus_scores(queries: Array, candidates: Array, exact: bool, out: Array) -> None:
     count, width = len(queries), queries.shape[1] // 2
     reals, depth, second = stack_buffer(), _PANEL // 2, 4 * width
     imaginaries = reals + depth * VECTOR_BYTES
@@ -111,7 +132,17 @@ def modulus_scores(queries: Array, candidates: Array, exact: bool, out: Array) -
 
 
 @kernel
-def modulus_backward(queries: Array, candidates: Array, d_scores: Array, d_queries: Array, d_candidates: Array) -> None:
+def modulus_backward(
+    measure: int,
+    queries: Array,
+    candidates: Array,
+    scores: Array,
+    d_scores: Array,
+    d_queries: Array,
+    d_candidates: Array,
+    work: Array,
+    upcoming: Array,
+) -> None:
     count, width = len(queries), queries.shape[1] // 2
     panel, tile, second = stack_buffer(), _PANEL // 4, 4 * width
     imaginary, d_real, d_imaginary, cell = VECTOR_BYTES, 2 * VECTOR_BYTES, 3 * VECTOR_BYTES, 4 * VECTOR_BYTES

@@ -4,11 +4,9 @@ These passes are bound by memory. So rows are read where they lie, `entities[row
 `rows` and `places` run over [given ends C | answers C | candidates K].
 """
 
-import numpy as np
-
 from graphmill.kernels.cpu.arithmetic import row_at
-from graphmill.kernels.cpu.embedding.rows import ROWS_AHEAD, adagrad_row, copy_row, penalize_row, prefetch_row
-from graphmill.kernels.cpu.embedding.triple import compare, compare_backward, compose, compose_backward
+from graphmill.kernels.cpu.embedding.rows import ROWS_AHEAD, Update, adagrad_row, copy_row, penalize_row, prefetch_row
+from graphmill.kernels.cpu.embedding.triple import compare, compose, example_backward
 from graphmill.kernels.cpu.jit import Array, kernel
 from graphmill.kernels.cpu.simd import prefetch
 
@@ -49,10 +47,10 @@ def backward_and_update(
     measure: int,
     entities: Array,
     rows: Array,
-    places: Array,
     relations: Array,
     slots: Array,
     asks_head: Array,
+    places: Array,
     positives: Array,
     d_positives: Array,
     d_queries: Array,
@@ -60,26 +58,27 @@ def backward_and_update(
     d_entities: Array,
     d_relations: Array,
     spare: Array,
+    tally: Array,
     accumulators: Array,
-    lr: float,
     uses: Array,
-    weight: float,
-    power: int,
-    complex_: bool,
+    update: Update,
+    lr_scale: float,
 ) -> float:
-    """Finish the backward pass. Each entity's gradients are summed in `d_entities[places[i]]`; `spare` is three rows.
+    """Finish the backward pass. Each entity's gradients are summed in `d_entities[places[i]]`.
 
     With `accumulators`, an entity is instead penalised and updated as soon as its last gradient is in, and the sum of
     the penalties is returned. Nothing reads its row after that, so the result is that of updating at the end.
+    `spare` is two rows, and `tally` has an integer for each of `places`.
     """
     count, floats, updates, penalty = len(slots), entities.shape[1], len(accumulators) > 0, 0.0
-    due, seen = np.zeros(len(d_entities), np.int64), np.zeros(len(d_entities), np.int64)
     for row in range(len(d_relations)):
         for column in range(d_relations.shape[1]):
             d_relations[row, column] = 0
-    for place in places:
-        due[place] += 1
-    query, d_ends = row_at(spare, 0), (row_at(spare, 1), row_at(spare, 2))
+    for at in range(len(places)):
+        tally[at] = 0
+    for at in range(len(places)):
+        tally[places[at]] -= 1  # The gradients that are due, which count as negative until the first is in.
+    d_ends = row_at(spare, 0), row_at(spare, 1)
     for turn in range(len(places)):
         # An example's two ends come one after the other.
         at, later = turn, min(turn + 2 * ROWS_AHEAD, len(places) - 1)
@@ -89,24 +88,20 @@ def backward_and_update(
         if turn < 2 * count:
             i, at, gradient = turn // 2, turn // 2 + turn % 2 * count, d_ends[turn % 2]
             if at == i:
-                given, answer, d_query = (
-                    row_at(entities, rows[i]),
-                    row_at(entities, rows[count + i]),
-                    row_at(d_queries, i),
-                )
-                relation, d_relation = row_at(relations, slots[i]), row_at(d_relations, slots[i])
                 prefetch_row(row_at(d_queries, i + ROWS_AHEAD), floats)
-                compose(how, given, relation, asks_head[i], floats, query)  # Cheaper than fetching it again.
-                compare_backward(measure, query, answer, floats, positives[i], d_positives[i], d_query, d_ends[1])
-                compose_backward(how, given, relation, asks_head[i], floats, d_query, d_ends[0], d_relation)
+                own = row_at(entities, rows[i]), row_at(relations, slots[i]), row_at(entities, rows[count + i])
+                d_own, d_query = (d_ends[0], row_at(d_relations, slots[i]), d_ends[1]), row_at(d_queries, i)
+                example_backward(how, measure, own, asks_head[i], floats, positives[i], d_positives[i], d_query, d_own)
         else:
             gradient = row_at(d_candidates, turn - 2 * count)
         place, row = places[at], rows[at]
-        seen[place] += 1
-        if due[place] > 1 or not updates:
-            copy_row(gradient, row_at(d_entities, place), floats, seen[place] > 1)
+        due = tally[place]
+        tally[place] = abs(due) - 1
+        if due != -1 or not updates:
+            copy_row(gradient, row_at(d_entities, place), floats, due > 0)
             gradient = row_at(d_entities, place)
-        if updates and seen[place] == due[place]:
-            penalty += penalize_row(row_at(entities, row), gradient, floats, weight * uses[place], power, complex_)
-            accumulators[row] = adagrad_row(row_at(entities, row), gradient, floats, accumulators[row], lr)
+        if updates and abs(due) == 1:
+            address = row_at(entities, row)
+            penalty += penalize_row(address, gradient, floats, uses[place], update)
+            accumulators[row] = adagrad_row(address, gradient, floats, accumulators[row], update.lr * lr_scale)
     return penalty

@@ -1,10 +1,11 @@
 """From scores to the loss and its gradient, a query's row at a time while it is in cache.
 
-Each takes `positives` [queries], `negatives` [queries, padded candidates] and a weight for each query. It writes
-`d_positives` and `d_negatives`, and returns the sum of the losses, which is NaN if any score is.
+Each takes `positives` [queries] and `negatives` [queries, padded candidates]; the queries' answers and the candidates,
+by any numbers that tell them apart; a bonus for each candidate, and a weight for each query. It writes `d_positives`
+and `d_negatives`, and returns the sum of the losses, which is NaN if any score is.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,24 +20,35 @@ from graphmill.kernels.cpu.arithmetic import (
     row_at,
     total,
 )
+from graphmill.kernels.cpu.embedding.workspace import store_float
 from graphmill.kernels.cpu.jit import Array, inline, kernel
 from graphmill.kernels.cpu.simd import LANES, VECTOR_BYTES, fma, load, splat, store
 
 _NEVER: Any = np.float32(-1e30)  # A score that adds nothing to any loss.
 
 
-@kernel
-def mask_positives(negatives: Array, candidates: Array, bonuses: Array, answers: Array, out: Array) -> None:
+class LossForm(NamedTuple):
+    """Softmax reads only the margin."""
+
+    margin: float
+    hinge: bool
+    pairwise: bool
+    gamma: float
+    temperature: float
+
+
+@inline
+def _mask(scores: int, answer: int, candidates: Array, bonuses: Array, out: int) -> None:
     """Add each candidate's bonus. Keep a query's own answer, and the padding, from counting as negatives."""
-    for at in range(len(answers)):
-        row, answer = out[at], answers[at]
-        for column in range(0, len(candidates), LANES):
-            bonus = load_part(row_at(bonuses, column), len(candidates) - column)
-            store(row_at(out, at) + 4 * column, load(row_at(negatives, at) + 4 * column) + bonus)
-        for column in range(len(candidates)):
-            row[column] = _NEVER if candidates[column] == answer else row[column]
-        for column in range(len(candidates), len(row)):
-            row[column] = _NEVER
+    count, repeats = len(candidates), 0
+    for column in range(0, count, LANES):
+        bonus = load_part(row_at(bonuses, column), count - column)
+        store(out + 4 * column, load(scores + 4 * column) + bonus)
+    for column in range(count):
+        repeats += candidates[column] == answer
+    for column in range(0 if repeats else count, -(-count // LANES) * LANES):
+        if column >= count or candidates[column] == answer:
+            store_float(out + 4 * column, _NEVER)
 
 
 @inline
@@ -55,19 +67,22 @@ def _exponentials(scores: int, size: int, floor: float, sharpness: float, out: i
 
 @kernel
 def softmax_loss(
+    form: LossForm,
     positives: Array,
     negatives: Array,
+    answers: Array,
+    candidates: Array,
+    bonuses: Array,
     weights: Array,
-    count: int,
-    margin: float,
     d_positives: Array,
     d_negatives: Array,
 ) -> float:
-    """Cross-entropy of the answer among the negatives, with `margin` taken off its score."""
-    size, loss = VECTOR_BYTES * -(-count // LANES), 0.0
+    """Cross-entropy of the answer among the negatives, with the margin taken off its score."""
+    size, loss = VECTOR_BYTES * -(-len(candidates) // LANES), 0.0
     for at in range(len(positives)):
-        positive, out = positives[at] - margin, row_at(d_negatives, at)
-        top, others = _exponentials(row_at(negatives, at), size, positive, 1.0, out)
+        positive, out = positives[at] - form.margin, row_at(d_negatives, at)
+        _mask(row_at(negatives, at), answers[at], candidates, bonuses, out)  # A distance's gradient needs no bonuses.
+        top, others = _exponentials(out, size, positive, 1.0, out)
         whole = others + np.exp(positive - top)
         loss += weights[at] * (np.log(whole) + top - positive)
         d_positives[at] = -weights[at] * others / whole
@@ -88,15 +103,13 @@ def _cost(x: Any, hinge: bool) -> tuple[Any, Any]:
 
 @kernel
 def margin_loss(
+    form: LossForm,
     positives: Array,
     negatives: Array,
+    answers: Array,
+    candidates: Array,
+    bonuses: Array,
     weights: Array,
-    count: int,
-    hinge: bool,
-    pairwise: bool,
-    margin: float,
-    gamma: float,
-    temperature: float,
     d_positives: Array,
     d_negatives: Array,
 ) -> float:
@@ -105,9 +118,11 @@ def margin_loss(
 
     w is 1 / count, or with a temperature the softmax of temperature s⁻, which the gradient takes as constant.
     """
+    (margin, hinge, pairwise, gamma, temperature), count = form, len(candidates)
     size, loss = VECTOR_BYTES * -(-count // LANES), 0.0
     for at in range(len(positives)):
         scores, out = row_at(negatives, at), row_at(d_negatives, at)
+        _mask(scores, answers[at], candidates, bonuses, scores)
         share = weights[at] if pairwise else weights[at] / 2
         whole = _exponentials(scores, size, _NEVER, temperature, out)[1] if temperature > 0 else count
         shift, scale = splat(margin + (-positives[at] if pairwise else gamma)), splat(share / whole)

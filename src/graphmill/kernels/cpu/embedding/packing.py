@@ -1,12 +1,11 @@
 """A step's chunks in one row of 32-bit words and of a fixed length, which is what a GPU is sent."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from graphmill.kernels.cpu.embedding.draws import assemble, shuffled_range
+from graphmill.kernels.cpu.embedding.draws import Chunks
 from graphmill.kernels.cpu.jit import Array, kernel
-from graphmill.kernels.cpu.random import mix
 
 
 class Layout(NamedTuple):
@@ -33,56 +32,26 @@ class Layout(NamedTuple):
 
 
 @kernel
-def pack_chunk(layout: Layout, number: int, fields: Any, weights: Array, key: np.uint64, row: Array) -> None:
-    """`fields` are those of `assemble`. `row` must be all padding at first."""
-    drawn, _, places, entity_weights, relations, slots, _, asks_head = fields
-    floats, count, examples = row.view(np.float32), len(slots), layout.chunks * layout.size
-    row.view(np.uint64)[number] = key
-    met = 0
-    for at in range(len(drawn)):
-        if at < 2 * count:
-            place = at // count * examples + number * layout.size + at % count
-        else:
-            place = 2 * examples + number * layout.candidates + at - 2 * count
-        row[layout.entities + place] = drawn[at]
-        if places[at] == met:  # An entity's whole weight stands where it first appears.
-            floats[layout.entity_uses + place] = entity_weights[met]
-            met += 1
-    for at in range(count):
-        place = number * layout.size + at
-        row[layout.relations + place] = relations[slots[at]]
-        floats[layout.weights + place], floats[layout.signs + place] = weights[at], -1 if asks_head[at] else 1
-
-
-@kernel
-def pack_shuffled_steps(
-    layout: Layout,
-    triples: tuple[Array, Array, Array, Array],
-    keys: tuple[np.uint64, np.uint64],
-    first: tuple[int, int],
-    batch_size: int,
-    options: tuple[bool, bool, bool, bool],
-    chosen: Array,
-    uniform: int,
-    entities: int,
-    rows: Array,
-) -> None:
-    """Draw and pack steps whose examples are simply the next of the epoch's order. Python would take longer over it
-    than the GPU over the steps. `keys` are those of the order and of the chunks; `first` is (step, batch)."""
-    heads, relations, tails, triple_weights = triples
-    reciprocal, given_ends, answers, penalize = options
-    total = 2 * len(heads)
-    for at in range(len(rows)):
-        begin = (first[1] + at) * batch_size
-        for number in range(layout.chunks):
-            start = min(total, begin + number * batch_size // layout.chunks)
-            stop = min(total, begin + (number + 1) * batch_size // layout.chunks)
-            if start == stop:
-                continue
-            examples, weights = shuffled_range(keys[0], start, stop, total), np.ones(stop - start, np.float32)
-            for example in range(len(examples) if len(triple_weights) else 0):
-                weights[example] = triple_weights[examples[example] >> 1]
-            key = mix(mix(keys[1], first[0] + at), number)
-            given = heads, relations, tails, examples, weights, reciprocal, given_ends, answers
-            fields = assemble(*given, chosen, uniform, key, entities, penalize)
-            pack_chunk(layout, number, fields, weights, key, rows[at])
+def pack_chunks(layout: Layout, first: int, chunks: Chunks, rows: Array, floats: Array, keys: Array) -> None:
+    """They begin with chunk `first`, counted through `rows`, which are all padding. The other two are views of it."""
+    examples = layout.chunks * layout.size
+    for at in range(len(chunks.keys)):
+        step, number = divmod(first + at, layout.chunks)
+        start, ends, offered = chunks.starts[at]
+        count, met = chunks.starts[at + 1, 0] - start, 0
+        keys[step, number] = chunks.keys[at]
+        for end in range(chunks.starts[at + 1, 1] - ends):
+            if end < 2 * count:
+                place = end // count * examples + number * layout.size + end % count
+            else:
+                place = 2 * examples + number * layout.candidates + end - 2 * count
+                floats[step, layout.bonuses + place - 2 * examples] = chunks.bonuses[offered + end - 2 * count]
+            rows[step, layout.entities + place] = chunks.drawn[ends + end]
+            if chunks.places[ends + end] == met:  # An entity's whole weight stands where it first appears.
+                floats[step, layout.entity_uses + place] = chunks.entity_weights[ends + met]
+                met += 1
+        for example in range(start, start + count):
+            place = number * layout.size + example - start
+            rows[step, layout.relations + place] = chunks.relations[start + chunks.slots[example]]
+            floats[step, layout.weights + place] = chunks.weights[example]
+            floats[step, layout.signs + place] = -1 if chunks.asks_head[example] else 1

@@ -12,8 +12,11 @@ from graphmill.kernels.cpu.simd import LANES, VECTOR_BYTES
 _INT, _FLOAT = ir.IntType(32), ir.FloatType()
 
 
-def _transposing(columns: int) -> Any:
-    """An intrinsic that moves 8 rows of `columns` floats, a power of two, to 8 lanes of as many vectors."""
+def _transposing(columns: int, listed: bool) -> Any:
+    """An intrinsic that moves 8 rows of `columns` floats, a power of two, to 8 lanes of as many vectors.
+
+    If they are `listed`, `source` holds their addresses, and `stride` is added to each.
+    """
 
     def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
         return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT, len(lanes)), lanes))
@@ -25,6 +28,9 @@ def _transposing(columns: int) -> Any:
             return builder.inttoptr(address, ir.VectorType(_FLOAT, count).as_pointer())
 
         def load_row(number: int) -> Any:
+            if listed:
+                cell = builder.inttoptr(builder.add(source, source.type(8 * number)), source.type.as_pointer())
+                return builder.load(pointer(builder.add(builder.load(cell), stride), columns), align=4)
             row = builder.select(
                 builder.icmp_signed("<", last_row, last_row.type(number)), last_row, stride.type(number)
             )
@@ -49,7 +55,8 @@ def _transposing(columns: int) -> Any:
     return intrinsic(move)
 
 
-_four_columns, _one_column = _transposing(4), _transposing(1)
+_four_columns, _one_column = _transposing(4, False), _transposing(1, False)
+_four_listed_columns, _one_listed_column = _transposing(4, True), _transposing(1, True)
 
 
 @inline
@@ -62,3 +69,14 @@ def pack_transposed(source: int, stride: int, rows: int, columns: int, panel: in
             _four_columns(start + 4 * column, stride, last_row, target + column * VECTOR_BYTES)
         for column in range(columns - columns % 4, columns):
             _one_column(start + 4 * column, stride, last_row, target + column * VECTOR_BYTES)
+
+
+@inline
+def pack_listed(addresses: int, offset: int, columns: int, panel: int) -> None:
+    """The same for `LANES` rows, which start `offset` bytes after the addresses in a list."""
+    for lane in range(0, LANES, 8):
+        source, target = addresses + 8 * lane, panel + 4 * lane
+        for column in range(0, columns - 3, 4):
+            _four_listed_columns(source, offset + 4 * column, 7, target + column * VECTOR_BYTES)
+        for column in range(columns - columns % 4, columns):
+            _one_listed_column(source, offset + 4 * column, 7, target + column * VECTOR_BYTES)

@@ -1,24 +1,23 @@
-"""Scores that are matrix products: the dot product, and the Euclidean distance expanded into one.
+"""Scores that are matrix products, in float32: the dot product, and the Euclidean distance expanded into one.
 
-A matrix of scores is [queries, candidates], with its rows padded to whole vectors. A score's rounding does not depend
-on where in the matrix it stands, which is what lets ranking find ties.
+A score's rounding does not depend on where in the matrix it stands, which is what lets ranking find ties.
 """
 
 import numpy as np
 
 from graphmill.kernels.cpu.arithmetic import (
-    at_least,
     load_part,
     row_at,
-    sqrt,
     stack_buffer,
     store_part,
-    total,
 )
 from graphmill.kernels.cpu.dense import DEPTH
+from graphmill.kernels.cpu.embedding.euclidean import divide_by_distances, dots_to_distances, square_norm
+from graphmill.kernels.cpu.embedding.measures import EUCLIDEAN
 from graphmill.kernels.cpu.embedding.panels import pack_transposed
-from graphmill.kernels.cpu.jit import Array, kernel
-from graphmill.kernels.cpu.simd import CACHE_LINE, LANES, VECTOR_BYTES, fma, load, prefetch, splat, store
+from graphmill.kernels.cpu.embedding.workspace import sides, store_float
+from graphmill.kernels.cpu.jit import Array, inline, kernel
+from graphmill.kernels.cpu.simd import CACHE_LINE, LANES, VECTOR_BYTES, prefetch, splat_at, store
 from graphmill.kernels.cpu.strips import STRIP, strip_product
 
 NO_ADDRESSES = np.empty(0, np.int64)
@@ -28,6 +27,17 @@ _ROW_TILE = 288  # Rows of `a` that stay in the second-level cache.
 
 def product(a: Array, transpose_a: bool, b: Array, transpose_b: bool, out: Array) -> None:
     product_and_prefetch(a, transpose_a, b, transpose_b, out, NO_ADDRESSES, 0)
+
+
+@inline
+def prefetch_some(rows: Array, size: int, row: int, offset: int, lines: int) -> tuple[int, int]:
+    """Go on through the rows of `size` bytes at these addresses. Returns how far that has come."""
+    if row < len(rows):
+        stop = min(size, offset + lines * CACHE_LINE)
+        for at in range(offset, stop, CACHE_LINE):
+            prefetch(rows[row] + at)
+        return (row + 1, 0) if stop == size else (row, stop)
+    return row, offset
 
 
 @kernel
@@ -55,60 +65,53 @@ def product_and_prefetch(
                     for step in range(deep):
                         store(panel + step * VECTOR_BYTES, load_part(row_at(b, k + step) + 4 * column, wide))
                 for row in range(top, bottom, STRIP):
-                    for _ in range(_LINES_A_STRIP if fetched < len(upcoming) else 0):
-                        prefetch(upcoming[fetched] + offset)
-                        offset += CACHE_LINE
-                        if offset >= size:
-                            fetched, offset = fetched + 1, 0
-                            break
+                    fetched, offset = prefetch_some(upcoming, size, fetched, offset, _LINES_A_STRIP)
                     left, c = row_at(a, 0) + row * a_row + k * a_step, row_at(out, row) + 4 * column
                     strip_product(left, a_row, a_step, panel, deep, c, out.strides[0], bottom - row, wide, k > 0)
 
 
 @kernel
 def square_norms(rows: Array, out: Array) -> None:
-    width = rows.shape[1]
     for at in range(len(rows)):
-        squares = splat(0)
-        for column in range(0, width, LANES):
-            x = load_part(row_at(rows, at) + 4 * column, width - column)
-            squares = fma(x, x, squares)
-        out[at] = total(squares)
+        out[at] = square_norm(row_at(rows, at), rows.shape[1])
 
 
 @kernel
-def dots_to_distances(scores: Array, query_norms: Array, candidate_norms: Array) -> None:
-    """In place, from q·c to -‖q - c‖. The norms are squared."""
-    count = len(candidate_norms)
-    for at in range(len(scores)):
-        for column in range(0, count, LANES):
-            place = row_at(scores, at) + 4 * column
-            norms = splat(query_norms[at]) + load_part(row_at(candidate_norms, column), count - column)
-            store(place, splat(0) - sqrt(at_least(fma(splat(-2), load_part(place, count - column), norms), splat(0))))
+def product_scores(measure: int, queries: Array, candidates: Array, scores: Array, work: Array, again: bool) -> None:
+    product_and_prefetch(queries, False, candidates, True, scores, NO_ADDRESSES, 0)
+    if measure == EUCLIDEAN:
+        width = queries.shape[1]
+        own, theirs, _ = sides(row_at(work, 0), len(queries), len(candidates), width)
+        for rows, count, side in (
+            (row_at(queries, 0), len(queries), own),
+            (row_at(candidates, 0), len(candidates), theirs),
+        ):
+            for at in range(count):
+                store_float(side.norms + 4 * at, square_norm(rows + 4 * width * at, width))
+        dots_to_distances(scores, len(candidates), own, theirs)
 
 
 @kernel
-def distance_weights(scores: Array, query_norms: Array, d_scores: Array, row_sums: Array, column_sums: Array) -> None:
-    """Divide `d_scores` by the distances, and add it up both ways."""
-    count = len(column_sums)
-    for column in range(count):
-        column_sums[column] = 0
-    for at in range(len(scores)):
-        # Below this a distance is the expansion's rounding error, and a division would blow that up.
-        least, sums = splat(1e-3 * np.sqrt(query_norms[at]) + 1e-12), splat(0)
-        for column in range(0, count, LANES):
-            rest, place, sums_place = count - column, row_at(d_scores, at) + 4 * column, row_at(column_sums, column)
-            weights = load_part(place, rest) / at_least(splat(0) - load(row_at(scores, at) + 4 * column), least)
-            store(place, weights)
-            store_part(sums_place, load_part(sums_place, rest) + weights, rest)
-            sums += weights
-        row_sums[at] = total(sums)
-
-
-@kernel
-def subtract_scaled(out: Array, scales: Array, rows: Array) -> None:
-    """out -= scales[:, None] * rows"""
-    for at in range(len(out)):
-        target, source, scale = out[at], rows[at], scales[at]
-        for column in range(len(target)):
-            target[column] -= scale * source[column]
+def product_backward(
+    measure: int,
+    queries: Array,
+    candidates: Array,
+    scores: Array,
+    d_scores: Array,
+    d_queries: Array,
+    d_candidates: Array,
+    work: Array,
+    upcoming: Array,
+) -> None:
+    width, half = queries.shape[1], len(upcoming) // 2
+    own, theirs, _ = sides(row_at(work, 0), len(queries), len(candidates), width)
+    if measure == EUCLIDEAN:
+        divide_by_distances(d_scores, scores, len(candidates), own, theirs)
+    product_and_prefetch(d_scores, True, queries, False, d_candidates, upcoming[:half], 4 * width)
+    product_and_prefetch(d_scores, False, candidates, False, d_queries, upcoming[half:], 4 * width)
+    for rows, out, side in (row_at(candidates, 0), d_candidates, theirs), (row_at(queries, 0), d_queries, own):
+        for at in range(len(out) if measure == EUCLIDEAN else 0):
+            for column in range(0, width, LANES):
+                rest, place = width - column, row_at(out, at) + 4 * column
+                itself = splat_at(side.sums + 4 * at) * load_part(rows + 4 * (at * width + column), rest)
+                store_part(place, load_part(place, rest) - itself, rest)

@@ -1,5 +1,7 @@
 """Rows of an embedding table: first values, reading, penalties, and row-wise Adagrad."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from graphmill.kernels.cpu.arithmetic import absolute, at_least, load_part, row_at, sqrt, store_part, total
@@ -8,6 +10,15 @@ from graphmill.kernels.cpu.random import mix
 from graphmill.kernels.cpu.simd import CACHE_LINE, LANES, fma, prefetch, splat
 
 ROWS_AHEAD = 2
+
+
+class Update(NamedTuple):
+    """A table's learning rate, and its penalty of weight Σ |x|^power. With `complex_`, |x| is a modulus."""
+
+    lr: float = 0.0
+    weight: float = 0.0
+    power: int = 2
+    complex_: bool = False
 
 
 @kernel
@@ -81,16 +92,21 @@ def adagrad_rows(
 
 
 @inline
-def _penalize(row: int, gradient: int, width: int, weight: float, power: int, complex_: bool) -> float:
-    sums = splat(0)
+def penalize_row(row: int, gradient: int, floats: int, uses: float, update: Update) -> float:
+    """`uses` times the penalty, whose gradient is added."""
+    weight, power, complex_ = update.weight * uses, update.power, update.complex_
+    if weight == 0:
+        return 0.0
+    width, sums = floats // 2 if complex_ else floats, splat(0)
     for column in range(0, width, LANES):
         rest, first, second = width - column, 4 * column, 4 * (width + column)
         x, y = load_part(row + first, rest), load_part(row + second, rest) if complex_ else splat(0)
-        square = fma(x, x, y * y) if complex_ else x * x
-        size = sqrt(square) if complex_ else absolute(x)
-        factor = splat(1) / at_least(size, splat(1e-20)) if power == 1 else splat(1)  # size ** (power - 2)
-        for _ in range(power - 2):
-            factor *= size
+        square = fma(x, x, y * y)
+        factor = size = sqrt(square) if complex_ else absolute(x)  # size ** (power - 2)
+        if power != 3:
+            factor = splat(1) / at_least(size, splat(1e-20)) if power == 1 else splat(1)
+            for _ in range(power - 2):
+                factor *= size
         sums, factor = fma(factor, square, sums), splat(weight * power) * factor
         store_part(gradient + first, fma(factor, x, load_part(gradient + first, rest)), rest)
         if complex_:
@@ -98,23 +114,9 @@ def _penalize(row: int, gradient: int, width: int, weight: float, power: int, co
     return weight * float(total(sums))
 
 
-@inline
-def penalize_row(row: int, gradient: int, floats: int, weight: float, power: int, complex_: bool) -> float:
-    """weight Σ |x|^power, whose gradient is added. With `complex_`, the power is 3 and |x| is a modulus."""
-    if weight == 0:
-        return 0.0
-    if complex_:  # With constants, each usual case compiles to a loop without branches.
-        return _penalize(row, gradient, floats // 2, weight, 3, True)
-    if power == 3:
-        return _penalize(row, gradient, floats, weight, 3, False)
-    return _penalize(row, gradient, floats, weight, power, False)
-
-
 @kernel
-def penalize_rows(rows: Array, uses: Array, weight: float, power: int, complex_: bool, gradients: Array) -> float:
+def penalize_rows(rows: Array, uses: Array, update: Update, gradients: Array) -> float:
     penalty = 0.0
     for at in range(len(rows)):
-        penalty += penalize_row(
-            row_at(rows, at), row_at(gradients, at), rows.shape[1], weight * uses[at], power, complex_
-        )
+        penalty += penalize_row(row_at(rows, at), row_at(gradients, at), rows.shape[1], uses[at], update)
     return penalty

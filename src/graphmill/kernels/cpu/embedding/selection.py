@@ -22,11 +22,11 @@ def _first_at_least(values: Array, start: int, stop: int, value: int) -> int:
 
 
 @kernel
-def mask_known(scores: Array, ids: Array, known_starts: Array, known_stops: Array, known: Array) -> bool:
-    """Set the padding and each query's known candidates to -inf. False, if a score was not finite before."""
+def mask_known(scores: Array, ids: Array, known_starts: Array, known_stops: Array, known: Array, checks: bool) -> bool:
+    """Set the padding and each query's known candidates to -inf. False, if it `checks` and a score was not finite."""
     count, zeros = len(ids), splat(0)
     for query in range(len(scores)):
-        for column in range(0, count, LANES):
+        for column in range(0, count if checks else 0, LANES):
             zeros = fma(load_first(row_at(scores, query) + 4 * column, count - column), splat(0), zeros)
         for column in range(count, -(-count // LANES) * LANES):
             scores[query, column] = -np.inf

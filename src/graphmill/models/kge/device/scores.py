@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from graphmill.kernels.cpu.embedding import triple
+from graphmill.kernels.cpu.embedding import measures, triple
 from graphmill.kernels.gpu import distances
 from graphmill.kernels.gpu.device import product_type
 from graphmill.kernels.gpu.embedding import complex_product
@@ -46,25 +46,25 @@ class Queries(NamedTuple):
 
     def paired(self, rows: Tensor) -> Tensor:
         """[G, C], of each query against its own row."""
-        if self.measure == triple.DOT:
+        if self.measure == measures.DOT:
             return (self.vectors * self._projected(rows)).sum(2)
         apart = self.vectors - self._projected(rows)
-        if self.measure == triple.L1:
+        if self.measure == measures.L1:
             return -apart.abs().sum(2)
-        if self.measure == triple.EUCLIDEAN:
+        if self.measure == measures.EUCLIDEAN:
             return -(apart.square().sum(2) + _TINY).sqrt()
         return -(torch.unflatten(apart, 2, (2, -1)).square().sum(2) + _TINY).sqrt().sum(2)
 
     def against(self, candidates: Tensor) -> Tensor:
         """[G, C, K], for `candidates` of [G, K, dim]."""
         vectors, rows = self.vectors, self._projected(candidates)
-        if self.measure == triple.DOT:
+        if self.measure == measures.DOT:
             dtype = product_type(torch.float32)
             return (vectors.to(dtype) @ rows.to(dtype).mT).float()
-        if self.measure == triple.EUCLIDEAN:  # Never in bf16: most of the digits cancel.
+        if self.measure == measures.EUCLIDEAN:  # Never in bf16: most of the digits cancel.
             squares = vectors.square().sum(2)[:, :, None] + rows.square().sum(2)[:, None]
             return -torch.baddbmm(squares, vectors, rows.mT, alpha=-2).clamp(min=_TINY).sqrt()
-        return -_Distances.apply(vectors.contiguous(), rows.contiguous(), self.measure == triple.MODULUS)  # type: ignore[no-any-return]
+        return -_Distances.apply(vectors.contiguous(), rows.contiguous(), self.measure == measures.MODULUS)  # type: ignore[no-any-return]
 
     def _projected(self, rows: Tensor) -> Tensor:
         return rows if self.projection is None else rows @ self.projection

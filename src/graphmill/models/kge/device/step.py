@@ -16,7 +16,6 @@ from graphmill.kernels.gpu.sparse import gather
 from graphmill.kernels.gpu.tables import PlacedTable
 from graphmill.models.kge.device.scores import Queries
 from graphmill.models.kge.device.tables import DeviceTables
-from graphmill.models.kge.gradients import penalty_terms
 from graphmill.models.kge.scores.base import ENTITIES
 
 
@@ -71,10 +70,9 @@ class CapturedStep:
                 gradient, uses = self._dropped(gradient, entities, parts), self._floats(layout.entity_uses, sum(parts))
             else:
                 uses = weights.sum(1) if model.one_relation else weights.reshape(-1).clone()
-            weight, *form = penalty_terms(model, name)
-            penalty = (0.0 if name in model.unpenalized else weight, *form)
+            penalty = model.update_of(name)[1:]
             state = tables.rows[name], tables.accumulators[name], self._slots[name], ids[name]
-            adagrad(*state, gradient.contiguous(), uses, self._floats(layout.rates + number, 1), penalty, self.loss)  # type: ignore[arg-type]
+            adagrad(*state, gradient.contiguous(), uses, self._floats(layout.rates + number, 1), penalty, self.loss)
 
     def _dropped(self, rows: Tensor, entities: Tensor, parts: list[int]) -> Tensor:
         if not (dropout := self.model.settings.dropout):

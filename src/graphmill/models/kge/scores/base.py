@@ -6,17 +6,17 @@ A complex row is [real parts | imaginary parts].
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from graphmill.kernels.cpu.embedding import examples, triple
-from graphmill.kernels.cpu.embedding.rows import gather_rows
-from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.embedding.products import NO_ADDRESSES
+from graphmill.kernels.cpu.embedding.rows import Update, gather_rows
+from graphmill.kernels.cpu.jit import Array, frozen
 from graphmill.models.kge.losses import Loss
 from graphmill.ranking.decoder import QueryBlock
-from graphmill.ranking.measures import Dot, Measure, Operands
+from graphmill.ranking.measures import DOT, Passes
 from graphmill.ranking.scratch import Scratch
 from graphmill.ranking.vectors import QueryVectors
 from graphmill.settings.kge import KgeSettings
@@ -36,17 +36,6 @@ class QueryRows(NamedTuple):
     asks_head: Array  # [Q]
 
 
-class InPlaceUpdate(NamedTuple):
-    """How entities' rows are penalised and changed in place, where they are the table's own."""
-
-    accumulators: Array = NO_FLOATS
-    lr: float = 0.0
-    uses: Array = NO_FLOATS
-    weight: float = 0.0
-    power: int = 2
-    complex_: bool = False
-
-
 class EncodedQueries(QueryBlock, Protocol):
     """Queries that are ready to be compared. Scores lack the model's `gamma`."""
 
@@ -55,17 +44,27 @@ class EncodedQueries(QueryBlock, Protocol):
 
 
 class ScoreFunction:
-    measure: Measure = Dot()
+    measure = DOT
     composition = triple.MULTIPLY
     one_relation = False  # Queries must come in groups of one relation and side, which share a matrix.
     complex_tables: tuple[str, ...] = ()
     unpenalized: tuple[str, ...] = ()
     threaded = True
-    fused = True  # `gradients` takes an `InPlaceUpdate`.
+    fused = True  # A query is no more than its `composition`, so `FusedSteps` can train the model.
+    angles = False  # A relation's row is the angles of complex numbers.
+    narrow = False  # Training scores its candidates in 16-bit integers, and ranking screens them so.
 
     def __init__(self, settings: KgeSettings) -> None:
         self.settings, self.dim = settings, settings.dim
-        self.gamma = 0.0 if type(self.measure) is Dot else settings.gamma
+        self.gamma = 0.0 if self.measure is DOT else settings.gamma
+
+    @property
+    def passes(self) -> Passes:
+        return self.measure.narrow if self.narrow else self.measure.full
+
+    def update_of(self, table: str, lr: float = 0.0) -> Update:
+        name, weight = self.settings.regularizer, 0.0 if table in self.unpenalized else self.settings.regularization
+        return Update(lr, float(weight), int(name[1]), name == "n3" and table in self.complex_tables)
 
     def widths(self) -> dict[str, int]:
         return {ENTITIES: self.dim, RELATIONS: self.dim}
@@ -82,32 +81,20 @@ class ScoreFunction:
         return []
 
     def encode(self, inputs: QueryRows, scratch: Scratch) -> EncodedQueries:
-        return QueryVectors(self._queries(inputs, NO_FLOATS, scratch), self.measure)
+        return QueryVectors(self._queries(inputs, NO_FLOATS, scratch), self.measure, None, self.narrow)
 
-    def gradients(
-        self, inputs: QueryRows, loss: Loss, d: dict[str, Array], scratch: Scratch, update: InPlaceUpdate | None = None
-    ) -> float:
-        """The loss of a chunk, and in `d` its gradient for each table's rows, unless `update` has applied it."""
+    def gradients(self, inputs: QueryRows, loss: Loss, d: dict[str, Array], scratch: Scratch) -> float:
+        """The loss of a chunk, and in `d` its gradient for each table's rows."""
         count, entities = len(inputs.slots), inputs.rows[ENTITIES]
         positives, d_positives = scratch.array("positives", count), scratch.array("d positives", count)
-        total, d_x = self._against_candidates(
-            inputs, self._queries(inputs, positives, scratch), positives, loss, scratch
-        )
-        operands: tuple[Any, ...] = (
-            *(self.composition, self.measure.code, entities, inputs.ends, loss.chunk.places),
-            *(
-                inputs.rows[RELATIONS],
-                inputs.slots,
-                inputs.asks_head,
-                positives,
-                d_positives,
-                d_x.queries,
-                d_x.candidates,
-            ),
-            *(d[ENTITIES], d[RELATIONS], scratch.array("spare", 3, entities.shape[1])),
-            *(update if update and math.isfinite(total) else InPlaceUpdate()),
-        )
-        return total + examples.backward_and_update(*operands)
+        queries = self._queries(inputs, positives, scratch)
+        total, d_queries, d_candidates = self._against_candidates(inputs, queries, positives, loss, scratch)
+        rows = entities, inputs.ends, inputs.rows[RELATIONS], inputs.slots, inputs.asks_head, loss.chunk.places
+        gradients = d_positives, d_queries, d_candidates, d[ENTITIES], d[RELATIONS]
+        room = scratch.array("spare", 2, entities.shape[1]), np.empty(len(inputs.ends), np.int64)
+        operands: tuple[Any, ...] = *rows, positives, *gradients, *room, NO_FLOATS, NO_FLOATS, Update(), 0.0
+        examples.backward_and_update(self.composition, self.measure.code, *operands)
+        return total
 
     def _queries(self, inputs: QueryRows, positives: Array, scratch: Scratch) -> Array:
         entities, relations = inputs.rows[ENTITIES], inputs.rows[RELATIONS]
@@ -118,17 +105,16 @@ class ScoreFunction:
 
     def _against_candidates(
         self, inputs: QueryRows, queries: Array, positives: Array, loss: Loss, scratch: Scratch
-    ) -> tuple[float, Operands]:
+    ) -> tuple[float, Array, Array]:
         """The loss, and its gradients as far as the queries and the candidates. The answers' are in "d positives"."""
-        candidates = gather_entities(inputs, slice(2 * len(queries), None), scratch, "candidates")
-        shape = len(queries), len(candidates)
-        x = Operands(queries, candidates, scratch.scores("scores", *shape))
+        candidates = frozen(gather_entities(inputs, slice(2 * len(queries), None), scratch, "candidates"))
+        shape, work = (len(queries), len(candidates)), scratch.work(queries, len(candidates))
+        scores, d_scores = scratch.scores("scores", *shape), scratch.scores("d scores", *shape)
         d_sides = scratch.array("d queries", *queries.shape), scratch.array("d candidates", *candidates.shape)
-        d_x = Operands(*d_sides, scratch.scores("d scores", *shape))
-        self.measure.forward(x, scratch, exact=False)
-        total = loss(positives, x.scores, scratch.array("d positives", len(queries)), d_x.scores)
-        self.measure.backward(x, d_x, scratch)
-        return total, d_x
+        self.passes.forward(self.measure.code, queries, candidates, scores, work, False)
+        total = loss(positives, scores, scratch.array("d positives", len(queries)), d_scores)
+        self.passes.backward(self.measure.code, queries, candidates, scores, d_scores, *d_sides, work, NO_ADDRESSES)
+        return total, *d_sides
 
 
 def gather_entities(inputs: QueryRows, which: slice, scratch: Scratch, name: str) -> Array:

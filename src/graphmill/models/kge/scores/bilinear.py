@@ -7,13 +7,12 @@ import numpy as np
 from graphmill.kernels.cpu.embedding import examples, triple
 from graphmill.kernels.cpu.embedding.products import product
 from graphmill.kernels.cpu.embedding.rows import add_rows
-from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.jit import Array, frozen
 from graphmill.models.kge.losses import Loss
 from graphmill.models.kge.scores.base import (
     ENTITIES,
     NO_FLOATS,
     RELATIONS,
-    InPlaceUpdate,
     QueryRows,
     ScoreFunction,
     gather_entities,
@@ -46,17 +45,15 @@ class Rescal(ScoreFunction):
     def widths(self) -> dict[str, int]:
         return {ENTITIES: self.dim, RELATIONS: self.dim**2}
 
-    def gradients(
-        self, inputs: QueryRows, loss: Loss, d: dict[str, Array], scratch: Scratch, update: InPlaceUpdate | None = None
-    ) -> float:
+    def gradients(self, inputs: QueryRows, loss: Loss, d: dict[str, Array], scratch: Scratch) -> float:
         count, asks_head = len(inputs.slots), bool(inputs.asks_head[0])
         queries, answers = (
             self._queries(inputs, NO_FLOATS, scratch),
             gather_entities(inputs, slice(count, 2 * count), scratch, "answers"),
         )
         positives, slopes = scratch.array("positives", count), scratch.array("d positives", count)[:, None]
-        examples.pair_scores(triple.DOT, queries, answers, positives)
-        total, (d_queries, d_candidates, _) = self._against_candidates(inputs, queries, positives, loss, scratch)
+        examples.pair_scores(self.measure.code, queries, frozen(answers), positives)
+        total, d_queries, d_candidates = self._against_candidates(inputs, queries, positives, loss, scratch)
         with np.errstate(all="ignore"):
             d_queries += slopes * answers
             d_answers = slopes * queries

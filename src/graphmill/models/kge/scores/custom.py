@@ -20,14 +20,7 @@ import torch
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.losses import Loss
-from graphmill.models.kge.scores.base import (
-    ENTITIES,
-    RELATIONS,
-    EncodedQueries,
-    InPlaceUpdate,
-    QueryRows,
-    ScoreFunction,
-)
+from graphmill.models.kge.scores.base import ENTITIES, RELATIONS, EncodedQueries, QueryRows, ScoreFunction
 from graphmill.ranking.candidates import Tile
 from graphmill.ranking.scratch import Scratch
 from graphmill.settings.kge import KgeSettings
@@ -84,9 +77,7 @@ class Custom(ScoreFunction):
         ends, relations = inputs.rows[ENTITIES], inputs.rows[RELATIONS][inputs.slots]
         return _TorchQueries(self, torch.from_numpy(ends), torch.from_numpy(relations), inputs.asks_head)
 
-    def gradients(
-        self, inputs: QueryRows, loss: Loss, d: dict[str, Array], scratch: Scratch, update: InPlaceUpdate | None = None
-    ) -> float:
+    def gradients(self, inputs: QueryRows, loss: Loss, d: dict[str, Array], scratch: Scratch) -> float:
         self.module.train()
         count, width = len(inputs.slots), len(loss.chunk.bonuses)
         leaves = {name: torch.from_numpy(inputs.rows[name]).requires_grad_() for name in self.widths()} | self.weights
@@ -147,7 +138,7 @@ class _TorchQueries:
     asks_head: Array
 
     def scores(self, tile: Tile, out: Array, scratch: Scratch) -> None:
-        others = torch.from_numpy(tile.rows)[None]
+        others = torch.tensor(tile.rows)[None]
         for queries, asks_head in self.model.groups(self.asks_head, len(tile.ids)):
             out[queries, : len(tile.ids)] = self._call(queries, others, asks_head)
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from graphmill.kernels.cpu.embedding import triple
 from graphmill.kernels.cpu.embedding.products import product
+from graphmill.kernels.cpu.embedding.turns import turn_backward
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.losses import Loss
 from graphmill.models.kge.scores.base import (
@@ -14,11 +15,10 @@ from graphmill.models.kge.scores.base import (
     PROJECTIONS,
     RELATIONS,
     EncodedQueries,
-    InPlaceUpdate,
     QueryRows,
     ScoreFunction,
 )
-from graphmill.ranking.measures import Euclidean, Manhattan, Measure, Moduli
+from graphmill.ranking.measures import EUCLIDEAN, MANHATTAN, MODULI
 from graphmill.ranking.scratch import Scratch
 from graphmill.ranking.vectors import QueryVectors, project
 
@@ -26,20 +26,21 @@ from graphmill.ranking.vectors import QueryVectors, project
 class TransEL1(ScoreFunction):
     """gamma - ‖h + r - t‖₁"""
 
-    measure: Measure = Manhattan()
+    measure = MANHATTAN
     composition = triple.ADD
 
 
 class TransEL2(TransEL1):
     """gamma - ‖h + r - t‖₂"""
 
-    measure = Euclidean()
+    measure = EUCLIDEAN
 
 
 class RotatE(ScoreFunction):
     """gamma - Σ |h exp(iθ) - t|. A relation's row is its angles θ, in radians."""
 
-    measure = Moduli()
+    measure = MODULI
+    angles = True
     composition = triple.COMPLEX
     complex_tables = (ENTITIES,)
     unpenalized = (RELATIONS,)
@@ -53,15 +54,11 @@ class RotatE(ScoreFunction):
     def encode(self, inputs: QueryRows, scratch: Scratch) -> EncodedQueries:
         return super().encode(self._turned(inputs, scratch), scratch)
 
-    def gradients(
-        self, inputs: QueryRows, loss: Loss, d: dict[str, Array], scratch: Scratch, update: InPlaceUpdate | None = None
-    ) -> float:
+    def gradients(self, inputs: QueryRows, loss: Loss, d: dict[str, Array], scratch: Scratch) -> float:
         turned = self._turned(inputs, scratch)
         turns, d_turns = turned.rows[RELATIONS], scratch.array("d turns", len(d[RELATIONS]), self.dim)
-        total = super().gradients(turned, loss, d | {RELATIONS: d_turns}, scratch, update)
-        cos, sin = slice(self.dim // 2), slice(self.dim // 2, None)
-        with np.errstate(all="ignore"):
-            np.subtract(d_turns[:, sin] * turns[:, cos], d_turns[:, cos] * turns[:, sin], out=d[RELATIONS])
+        total = super().gradients(turned, loss, d | {RELATIONS: d_turns}, scratch)
+        turn_backward(turns, d_turns, d[RELATIONS])
         return total
 
     def _turned(self, inputs: QueryRows, scratch: Scratch) -> QueryRows:
@@ -88,11 +85,9 @@ class TransR(TransEL1):
 
     def encode(self, inputs: QueryRows, scratch: Scratch) -> EncodedQueries:
         projection, projected = self._project(inputs, scratch)
-        return QueryVectors(self._queries(projected, NO_FLOATS, scratch), self.measure, projection)
+        return QueryVectors(self._queries(projected, NO_FLOATS, scratch), self.measure, projection, self.narrow)
 
-    def gradients(
-        self, inputs: QueryRows, loss: Loss, d: dict[str, Array], scratch: Scratch, update: InPlaceUpdate | None = None
-    ) -> float:
+    def gradients(self, inputs: QueryRows, loss: Loss, d: dict[str, Array], scratch: Scratch) -> float:
         projection, projected = self._project(inputs, scratch)
         d_projected = scratch.array("d projected", *projected.rows[ENTITIES].shape)
         total = super().gradients(projected, loss, d | {ENTITIES: d_projected}, scratch)
