@@ -26,6 +26,7 @@ class InferenceOptions(NamedTuple):
     memory: int | None = None  # for the layers' outputs, on all the ranks of a machine; by default half of its memory
     scratch: Path | None = None  # for what does not fit
     hardware: Hardware = Hardware()
+    only: Array | None = None  # the few nodes, ascending, that will be asked for, where `local.reach_is_small`
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class OutputChunk:
     stop: int
     logits: Array  # the module's output
     embeddings: Array | None  # its last hidden layer; the output, where it has none
+    nodes: Array | None = None  # those that the rows are of, if not all
 
 
 @dataclass(eq=False)
@@ -60,15 +62,24 @@ class Engine(ABC):
 
     def chunks(self, node_type: str, embeddings: bool = False) -> Iterator[OutputChunk]:
         """On rank 0, every node's results in order. The other ranks go through it too, and get none."""
-        graph, read = self.source.graph, self._reader(node_type)
+        graph = self.source.graph
+        if (only := self.options.only) is not None:
+            rows, hidden = self._with_hidden(node_type, only)
+            check_finite(graph, node_type, rows, only)
+            yield OutputChunk(0, graph.node_sets[node_type].count, rows, hidden if embeddings else None, only)
+            return
+        read = self._reader(node_type)
         for start, stop in chunk_ranges(graph.node_sets[node_type].count):
-            rows = read(np.arange(start, stop))
-            check_finite(graph, node_type, rows, start)
+            rows = read(nodes := np.arange(start, stop))
+            check_finite(graph, node_type, rows, nodes)
             if self.source.ranks.rank == 0:
                 yield OutputChunk(start, stop, rows, rows if embeddings else None)
 
     def check_memory(self) -> None:  # noqa: B027
         """Refuse a limit that is too small, before any work is done."""
+
+    def _with_hidden(self, node_type: str, nodes: Array) -> tuple[Array, Array]:
+        return (rows := self._reader(node_type)(nodes)), rows
 
     def _reader(self, node_type: str) -> Callable[[Array], Array]:
         table = self.tables()[node_type]
@@ -93,10 +104,9 @@ def in_memory(rows: Array) -> Array:
     return rows if rows.flags.writeable else gather_mapped(rows, np.arange(len(rows)))
 
 
-def check_finite(graph: Graph, node_type: str, rows: Array, start: int) -> None:
-    """`rows` are those of the nodes from `start` on."""
+def check_finite(graph: Graph, node_type: str, rows: Array, nodes: Array) -> None:
     if not np.isfinite(rows).all():
-        node, ids = start + int(np.isfinite(rows).all(1).argmin()), graph.node_sets[node_type].ids
+        node, ids = int(nodes[np.isfinite(rows).all(1).argmin()]), graph.node_sets[node_type].ids
         raise not_finite(graph, node if ids is None else ids[node])
 
 

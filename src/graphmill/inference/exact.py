@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from graphmill.inference.base import Engine, InferenceOptions
 from graphmill.inference.batches import BatchEngine
 from graphmill.inference.device import DeviceEngine, inference_placement
+from graphmill.inference.local import LocalStackEngine
 from graphmill.inference.stacks import StackEngine
 from graphmill.inference.typed import TypedEngine
 from graphmill.inference.whole_graph import WholeGraphEngine, device_of
@@ -37,15 +38,18 @@ def exact_inference(
     `width` of its output is needed too.
     """
     device, is_whole = device_of(module), isinstance(source, StoreSource)
+    is_local = options.only is not None
     if isinstance(module, Stack) and isinstance(source, SnapshotSource) and is_plain(module):
+        if is_local:
+            return LocalStackEngine(source, options, module)
         if device.type == "cpu":
             return (DeviceEngine if options.hardware.on_gpu else StackEngine)(source, options, module)
         hardware = Hardware(RESIDENT, device)
         if gpu.runs_on(device) and inference_placement(module, source.graph, hardware):
             return DeviceEngine(source, options._replace(hardware=hardware), module)
-    if isinstance(module, TypedStack) and is_whole and device.type == "cpu" and is_plain(module):
+    if isinstance(module, TypedStack) and is_whole and not is_local and device.type == "cpu" and is_plain(module):
         return TypedEngine(source, options, module)
-    if is_whole and options.memory is None:
+    if is_whole and options.memory is None and not is_local:
         return WholeGraphEngine(source, options, module, layers, typed)
 
     def forward(batch: Batch) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from graphmill.inference.scratch import ScratchArray, ScratchFile, ScratchTable
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu import bfloat16, sparse
 from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.locality import community_order
 from graphmill.kernels.cpu.simd import CACHE_LINE
 from graphmill.layers.base import CHUNK_ROWS
 from graphmill.layers.graph_layer import GraphLayer
@@ -27,6 +28,7 @@ from graphmill.layers.stack import Stack, evaluating
 from graphmill.runtime.embedding import allocate_rows
 from graphmill.sampling import Neighborhoods
 from graphmill.sampling.block import to_tensor
+from graphmill.sampling.checks import check_offsets
 from graphmill.sampling.rows import densify, feature_table, sparse_rows
 from graphmill.store import Graph, SparseMatrix
 from graphmill.store.arrays import release_pages
@@ -41,6 +43,7 @@ _PIECE_FLOATS = 1 << 19
 _PIECES_A_WAVE = 32  # Or two for each thread, if that is more. A wave's results are held at once.
 _LARGE_TABLE_BYTES = 1 << 28
 _WORKING_BYTES, _WORKING_BYTES_A_THREAD = 160 << 20, 24 << 20  # for pieces, a wave's results, and their writer
+_ORDER_FROM_BYTES, _ORDER_FROM_DEGREE = 1 << 28, 12  # Below these, finding communities costs more than it saves.
 NARROWEST_SLAB = 4
 
 log = logging.getLogger("graphmill")
@@ -51,9 +54,32 @@ def infer_in_chunks(
 ) -> Iterator[OutputChunk]:
     """Yield every node's results in order. What is held between layers stays under `memory`, by default half of the
     machine's; past that it goes to files in `scratch`."""
-    slab_width = plan_slabs(model, graph, memory or machine_memory() // 2, embeddings)
+    with _planned(model, graph, memory, scratch, embeddings) as engine:
+        yield from engine.run()
+
+
+def infer_whole(model: Stack, graph: Graph, *, memory: int | None = None, scratch: Path | None = None) -> Array:
+    """The same outputs as one table, whose rows need not be computed in order."""
+    with _planned(model, graph, memory, scratch, False) as engine:
+        return engine.whole()
+
+
+@contextmanager
+def _planned(
+    model: Stack, graph: Graph, memory: int | None, scratch: Path | None, embeddings: bool
+) -> Iterator[LayerByLayer]:
+    memory = memory or machine_memory() // 2
     with ExitStack() as files:
-        yield from LayerByLayer(model, graph, slab_width, scratch, embeddings, files).run()
+        engine = LayerByLayer(model, graph, plan_slabs(model, graph, memory, embeddings), scratch, embeddings, files)
+        held, edges = _bytes_held(model, graph, embeddings), graph.edges
+        # In another order than the store's, all the edges are resident.
+        if (
+            _ORDER_FROM_BYTES < held <= memory - edges.sources.nbytes
+            and len(edges.sources) > _ORDER_FROM_DEGREE * engine.count
+        ):
+            check_offsets(graph, edges)
+            engine.order = community_order(edges.offsets, edges.sources)
+        yield engine
 
 
 def room_for_layers(graph: Graph, limit: int | None, processes: int = 1, results: int = 0) -> int | None:
@@ -76,9 +102,9 @@ def room_for_layers(graph: Graph, limit: int | None, processes: int = 1, results
 
 def plan_slabs(model: Stack, graph: Graph, memory: int, embeddings: bool) -> int | None:
     """None if each pass's input and output fit in `memory`; else the most columns of one table that do."""
-    widths, count = stored_widths(model, graph, embeddings), graph.nodes.count
-    if 4 * count * max(map(sum, zip(widths, [*widths[1:], 0], strict=True))) <= memory:
+    if _bytes_held(model, graph, embeddings) <= memory:
         return None
+    count = graph.nodes.count
     width = memory // (4 * count)
     if width < NARROWEST_SLAB:
         least = format_size(4 * count * NARROWEST_SLAB)
@@ -86,9 +112,14 @@ def plan_slabs(model: Stack, graph: Graph, memory: int, embeddings: bool) -> int
     return width - width % 16 if width > 16 else width  # Whole cache lines, where there is room.
 
 
+def _bytes_held(model: Stack, graph: Graph, embeddings: bool) -> int:
+    widths = stored_widths(model, graph, embeddings)
+    return 4 * graph.nodes.count * max(map(sum, zip(widths, [*widths[1:], 0], strict=True)))
+
+
 def stored_widths(model: Stack, graph: Graph, embeddings: bool) -> list[int]:
     """For each layer, the floats' worth of bytes that is kept of every node as its input."""
-    layers, projected = list(model.graph_layers()), _projected(model, graph)
+    layers, projected = list(model.graph_layers()), projects_first(model, graph)
     widths = [
         layer.projected_features * (1 + (layer.weight_self is not None)) + layer.residual * layer.in_features
         if first
@@ -102,7 +133,7 @@ def stored_widths(model: Stack, graph: Graph, embeddings: bool) -> list[int]:
     return widths
 
 
-def _projected(model: Stack, graph: Graph) -> list[bool]:
+def projects_first(model: Stack, graph: Graph) -> list[bool]:
     """A layer that narrows its input multiplies before it aggregates, so the wide rows are never stored."""
     layers = list(model.graph_layers())
     wanted = [layer.projected_features < layer.in_features or not layer.pools_by_column for layer in layers]
@@ -131,6 +162,8 @@ class LayerByLayer:
     While one thread waits for memory in its aggregation, another is busy with its product.
     """
 
+    order: Array | None = None  # in which the nodes are taken, if not by number. It changes no result.
+
     def __init__(
         self,
         model: Stack,
@@ -147,7 +180,7 @@ class LayerByLayer:
                 f"{graph.name}: has {self.features.shape[1]} features, and the model takes "
                 f"{self.layers[0].in_features}. Use the graph that it was trained on."
             )
-        self.projected, self.slab_width = _projected(model, graph), slab_width
+        self.projected, self.slab_width = projects_first(model, graph), slab_width
         widest = max(max(layer.out_features, layer.projected_features) for layer in self.layers)
         stays_sparse = isinstance(self.features, SparseMatrix) and self.projected[0]
         widest = widest if stays_sparse else max(widest, self.features.shape[1])
@@ -159,13 +192,9 @@ class LayerByLayer:
 
     def run(self, waves: list[tuple[int, int]] | None = None) -> Iterator[OutputChunk]:
         """A chunk for each of `waves`, if they are given."""
-        if self.frugal:  # Training's buffers and pages would otherwise lie under all that follows.
-            buffers.release_idle()
-            release_pages(self.graph.edges.sources)
-        with progress("inference", self.count * len(self.layers) if self.frugal else 0) as advance:
-            with evaluating(self.model):
-                incoming, hidden = self._hidden_layers(advance)
-                self.aggregate_apart(self.layers[-1], incoming)
+        with self._progress() as advance:
+            incoming, hidden = self._hidden_layers(advance)
+            self._take_in_order(None, incoming.messages, incoming.own, incoming.skipped, hidden)
             for start, stop in waves or self.waves():
                 with evaluating(self.model):  # Not around the yield, where it would govern the caller too.
                     logits = self._last_layer(incoming, start, stop)
@@ -173,20 +202,47 @@ class LayerByLayer:
                 embeddings = hidden.read(start, stop) if hidden else logits if self.embeddings else None
                 yield OutputChunk(start, stop, logits, embeddings)
 
+    def whole(self) -> Array:
+        with self._progress() as advance, evaluating(self.model):
+            incoming, shape = self._hidden_layers(advance)[0], (self.count, self.layers[-1].out_features)
+            out = incoming.own  # Only a node itself reads its row there, and fresh pages are slow.
+            if not (isinstance(out, ScratchArray) and out.array.shape == shape):
+                out = ScratchArray(np.empty(shape, np.float32), self.order)
+            for start, stop in self.waves():
+                self.in_pieces(lambda first, last: out.write(first, self._logits(incoming, first, last)), start, stop)
+                advance(stop - start)
+        return out.array
+
+    def _progress(self) -> AbstractContextManager[Callable[[int], None]]:
+        if self.frugal:  # Training's buffers and pages would otherwise lie under all that follows.
+            buffers.release_idle()
+            self._release_edges(0, self.count)
+        return progress("inference", self.count * len(self.layers) if self.frugal else 0)
+
+    def _take_in_order(self, order: Array | None, *tables: ScratchTable | None) -> None:
+        self.order = order
+        for table in tables:
+            if isinstance(table, ScratchArray):
+                table.order = order
+
     def _hidden_layers(self, advance: Callable[[int], None]) -> tuple[LayerInput, ScratchTable | None]:
         """The last layer's input, and the embeddings if they are wanted."""
-        incoming, hidden = self._first_input(), None
-        for at, layer in enumerate(self.layers[:-1]):
-            self.aggregate_apart(layer, incoming)
-            outgoing = self._new_input(at + 1)
-            if self.embeddings and at == len(self.layers) - 2:
-                hidden = self.new_table(layer.out_features) if outgoing.projected else outgoing.messages
-            for start, stop in self.waves():
-                self.in_pieces(partial(self._pass_on, at, incoming, outgoing, hidden), start, stop)
-                advance(stop - start)
-            incoming.close()
-            self._release_features(0, self.count)
-            incoming = outgoing
+        with evaluating(self.model):
+            order, self.order = self.order, None  # The features are read as they lie.
+            incoming, hidden = self._first_input(), None
+            self._take_in_order(order, incoming.messages, incoming.own, incoming.skipped)
+            for at, layer in enumerate(self.layers[:-1]):
+                self.aggregate_apart(layer, incoming)
+                outgoing = self._new_input(at + 1)
+                if self.embeddings and at == len(self.layers) - 2:
+                    hidden = self.new_table(layer.out_features) if outgoing.projected else outgoing.messages
+                for start, stop in self.waves():
+                    self.in_pieces(partial(self._pass_on, at, incoming, outgoing, hidden), start, stop)
+                    advance(stop - start)
+                incoming.close()
+                self._release_features(0, self.count)
+                incoming = outgoing
+            self.aggregate_apart(self.layers[-1], incoming)
         return incoming, hidden
 
     def _pass_on(
@@ -201,12 +257,16 @@ class LayerByLayer:
         logits = buffers.empty((stop - start, self.layers[-1].out_features))
 
         def fill(first: int, last: int) -> None:
-            logits[first - start : last - start] = self._output(self.layers[-1], incoming, first, last).numpy()
+            logits[first - start : last - start] = self._logits(incoming, first, last)
 
         self.in_pieces(fill, start, stop)
+        return logits
+
+    def _logits(self, incoming: LayerInput, start: int, stop: int) -> Array:
+        logits = self._output(self.layers[-1], incoming, start, stop).numpy()
         if not np.isfinite(logits).all():
-            node = start + int(np.isfinite(logits).all(1).argmin())
-            raise not_finite(self.graph, self.node_id(node))
+            at = start + int(np.isfinite(logits).all(1).argmin())
+            raise not_finite(self.graph, self.node_id(at if self.order is None else int(self.order[at])))
         return logits
 
     def node_id(self, row: int) -> object:
@@ -245,9 +305,11 @@ class LayerByLayer:
             if not incoming.projected and layer.weight_self is not None:
                 pooled = np.hstack([incoming.messages.read(start, stop), pooled])
         else:
-            hoods, table = (
-                Neighborhoods.of_range(self.graph, start, stop),
-                incoming.messages.read_slab(slice(None), 0, self.count, buffers.fresh),
+            table = incoming.messages.read_slab(slice(None), 0, self.count, buffers.fresh)
+            hoods = (
+                Neighborhoods.of_range(self.graph, start, stop)
+                if self.order is None
+                else Neighborhoods.of_nodes(self.graph, self.order[start:stop])
             )
             return (
                 layer.pool_projected(hoods, True, own, table) if incoming.projected else layer.from_table(hoods, table)
@@ -286,13 +348,11 @@ class LayerByLayer:
             del columns
 
     def waves(self) -> Iterator[tuple[int, int]]:
-        offsets, sources = self.graph.edges.offsets, self.graph.edges.sources
         rows = self.piece_rows * max(_PIECES_A_WAVE, 2 * thread_count())
         for start in range(0, self.count, rows):
             stop = min(start + rows, self.count)
             yield start, stop
-            if self.frugal:
-                release_pages(sources[offsets[start] : offsets[stop]])
+            self._release_edges(start, stop)
 
     def in_pieces(self, work: Callable[[int, int], None], start: int, stop: int) -> None:
         @torch.no_grad()  # It is a setting of each thread.
@@ -307,24 +367,31 @@ class LayerByLayer:
             return LayerInput(
                 self.new_table(layer.in_features, at > 0 and self.layers[at - 1].rounds_output), None, False
             )
-        own = None if layer.weight_self is None else self.new_table(layer.projected_features)
+        own = None if layer.weight_self is None else self.new_table(layer.projected_features, aligned=False)
         skipped = self.new_table(layer.in_features) if layer.residual else None
         if self.slab_width and not layer.pools_by_column:  # It reads whole rows, so the system pages them.
             rows = allocate_rows(self.count, layer.projected_features, self.scratch or Path(tempfile.gettempdir()))
             return LayerInput(ScratchArray(rows), own, True, skipped=skipped)
         return LayerInput(self.new_table(layer.projected_features), own, True, skipped=skipped)
 
-    def new_table(self, width: int, narrow: bool = False) -> ScratchTable:
+    def new_table(self, width: int, narrow: bool = False, aligned: bool = True) -> ScratchTable:
         dtype = np.dtype(bfloat16.STORED if narrow else np.float32)
         if self.slab_width:
             return self._new_file(width, dtype)
         # Rows that start on a cache line touch one line fewer. That is worth up to an eighth more memory.
-        padding = -width % (CACHE_LINE // dtype.itemsize)
-        return ScratchArray(buffers.fresh((self.count, width + padding * (padding <= width // 8)), dtype)[:, :width])
+        padding = -width % (CACHE_LINE // dtype.itemsize) * aligned
+        return ScratchArray(
+            buffers.fresh((self.count, width + padding * (padding <= width // 8)), dtype)[:, :width], self.order
+        )
 
     def _new_file(self, width: int, dtype: DTypeLike = np.float32) -> ScratchFile:
         slab_width = (self.slab_width or width) * 4 // np.dtype(dtype).itemsize
         return self.files.enter_context(closing(ScratchFile(self.count, width, slab_width, self.scratch, dtype)))
+
+    def _release_edges(self, start: int, stop: int) -> None:
+        if self.frugal and self.order is None:
+            edges = self.graph.edges
+            release_pages(edges.sources[edges.offsets[start] : edges.offsets[stop]])
 
     def _release_features(self, start: int, stop: int) -> None:
         if self.frugal and not isinstance(self.features, SparseMatrix):

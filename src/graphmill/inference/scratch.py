@@ -16,18 +16,23 @@ from numpy.typing import DTypeLike
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.bfloat16 import narrow_into, widened
 from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.sparse import gather, scatter
 from graphmill.support.files import write_failed
 
 
 class ScratchArray:
-    def __init__(self, array: Array) -> None:
-        self.array, self.width = array, array.shape[1]
+    def __init__(self, array: Array, order: Array | None = None) -> None:
+        """With an `order`, `write` and `read` count the rows in that. They lie by number all the same."""
+        self.array, self.width, self.order = array, array.shape[1], order
 
     def write(self, start: int, rows: Array) -> None:
-        narrow_into(self.array[start : start + len(rows)], rows)
+        if self.order is None:
+            narrow_into(self.array[start : start + len(rows)], rows)
+        else:
+            scatter(rows, self.order[start : start + len(rows)], self.array)
 
     def read(self, start: int, stop: int) -> Array:
-        return widened(self.array[start:stop])
+        return widened(self.array[start:stop]) if self.order is None else gather(self.array, self.order[start:stop])
 
     def write_slab(self, slab: slice, start: int, rows: Array) -> None:
         self.array[start : start + len(rows), slab] = rows

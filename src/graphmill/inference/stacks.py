@@ -26,6 +26,7 @@ from graphmill.inference.layerwise import (
     LayerByLayer,
     LayerInput,
     infer_in_chunks,
+    infer_whole,
     plan_slabs,
     stored_widths,
 )
@@ -120,6 +121,8 @@ class StackEngine(Engine):
         return {self.source.graph.node_type(None): rows}
 
     def _whole(self, memory: int | None) -> Array:
+        if self.ranks.size == 1 and not self.shard.is_partition:
+            return infer_whole(self.model, self.shard.own, memory=memory, scratch=self.options.scratch)
         out, nodes = np.zeros((self.source.graph.num_nodes, self._last.out_features), np.float32), self.shard.nodes
         for chunk in self.own_chunks(memory):
             out[nodes[chunk.start : chunk.stop]] = chunk.logits

@@ -120,6 +120,14 @@ class HostLayer(FusedLayer, ABC):
 
     # A and the weight commute, so there are two orders. Layer-wise inference calls their halves one by one.
 
+    def in_order(self, hoods: Neighborhoods, x: Tensor | Csr, projects_first: bool) -> Tensor:
+        """The whole layer on a block's rows, in the order that is given. Sparse rows are multiplied first."""
+        if projects_first or isinstance(x, Csr):
+            out = self.pool_projected(hoods, False, *self.project(x, len(hoods.targets)))
+        else:
+            out = self.finish(self._pooled(self.adjacency(hoods, False), x, hoods.targets), hoods.targets)
+        return self.rounded(self.add_residual(out, self._own_rows(hoods, x)) if self.residual else out)
+
     def from_table(self, hoods: Neighborhoods, table: Array) -> Tensor:
         """Aggregate first, straight from a table with a row for every node of the graph."""
         matrix, targets = self.adjacency(hoods, True), hoods.targets

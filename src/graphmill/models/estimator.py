@@ -63,9 +63,8 @@ class Estimator(Model):
     def chunks(self, source: GraphSource, options: InferenceOptions, embeddings: bool = False) -> Iterator[OutputChunk]:
         """It has no hidden layer, so its logits stand for embeddings."""
         for start, stop in chunk_ranges(source.graph.node_sets[self.spec.subject].count):
-            check_finite(
-                source.graph, self.spec.subject, rows := self._checked_logits(source, np.arange(start, stop)), start
-            )
+            rows = self._checked_logits(source, nodes := np.arange(start, stop))
+            check_finite(source.graph, self.spec.subject, rows, nodes)
             if source.ranks.rank == 0:
                 yield OutputChunk(start, stop, rows, rows if embeddings else None)
 

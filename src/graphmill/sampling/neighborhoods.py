@@ -140,6 +140,11 @@ class Neighborhoods:
             edge_ids=lambda: np.arange(offsets[0], offsets[-1]),
         )
 
+    @classmethod
+    def of_nodes(cls, graph: Graph, targets: Array, edge_type: str | None = None) -> Neighborhoods:
+        """Every neighbour of each."""
+        return cls.sample(graph, targets.astype(node_dtype(graph), copy=False), kernels.ALL, np.uint64(0), edge_type)
+
     def number_with(self, numbering: Numbering, tags: Array | None) -> None:
         """Share the input rows of the source type with the other edge types of a hop. `tags` are the targets'."""
         self.numbering, self.tags, self._part = numbering, tags, numbering.add(self.offsets, self.neighbors, tags)

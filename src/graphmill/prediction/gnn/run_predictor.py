@@ -17,6 +17,7 @@ from msgspec.structs import asdict
 
 from graphmill.inference.base import CHUNK_NODES, InferenceOptions, OutputChunk
 from graphmill.inference.layerwise import room_for_layers
+from graphmill.inference.local import reach_is_small
 from graphmill.ingest.edges import EDGE_ID, ROW
 from graphmill.ingest.encoding import Encodings
 from graphmill.kernels.cpu.jit import Array
@@ -54,7 +55,7 @@ from graphmill.store import Graph
 from graphmill.store.arrays import gather_mapped
 from graphmill.store.columns import names_to_arrow
 from graphmill.support.errors import InputError
-from graphmill.support.memory import as_bytes
+from graphmill.support.memory import as_bytes, machine_memory
 from graphmill.tasks.examples.edges import EdgeExamples
 from graphmill.tasks.examples.links import LinkExamples
 from graphmill.tasks.examples.nodes import node_messages
@@ -62,11 +63,15 @@ from graphmill.tasks.links import LOGIT, SCORE
 from graphmill.tasks.targets import Target, sigmoid
 from graphmill.training.gnn.routing import suits_partition
 
+_MOST_LOCAL_QUESTIONS = 8  # Whoever asks more will go on asking, and is served best from a table.
+_COPIES_OF_A_ROW = 8
+
 log = logging.getLogger("graphmill")
 
 
 class RunPredictor(GraphPredictor):
-    """The first question by id computes every node's embedding, and the rest read those. `chunks` keeps nothing.
+    """The first few questions about a few ids compute only their neighbourhoods. Any other computes every node's
+    embedding, and the rest read those. `chunks` keeps nothing.
 
     Several `ranks` ask it the same questions, each from one thread, and divide the work.
     """
@@ -89,6 +94,7 @@ class RunPredictor(GraphPredictor):
         self._lock, self._indexes = threading.RLock(), dict[str, IdIndex]()
         self._outputs: NodeOutputs | None = None
         self._layers: LayerCache | None = None
+        self._local_questions = 0
         self.node_type = model.node_type(graph)
         self.target_type = spec.edges[spec.subject][1] if spec.head in ("edge", "link") else self.node_type
         if record.status != "finished":
@@ -229,10 +235,11 @@ class RunPredictor(GraphPredictor):
 
     # By number.
 
-    def chunks(self, embeddings: bool = False) -> Iterator[OutputChunk]:
-        """Of a node task, in bounded memory, on parts too. Only rank 0 gets any."""
+    def chunks(self, embeddings: bool = False, nodes: Array | None = None) -> Iterator[OutputChunk]:
+        """Of a node task, in bounded memory, on parts too. Only rank 0 gets any. They may be of `nodes` alone."""
+        local = None if nodes is None else self._local_options(self.node_type, nodes)
         with self.hardware.in_use():
-            yield from self.model.chunks(self.source, self._options(), embeddings)
+            yield from self.model.chunks(self.source, local or self._options(), embeddings)
 
     def outputs(self) -> NodeOutputs:
         with self._lock:
@@ -240,6 +247,9 @@ class RunPredictor(GraphPredictor):
             return self._outputs
 
     def embeddings_of(self, kind: str, nodes: Array) -> Array:
+        if isinstance(self.model, EncoderModel) and (local := self._local_options(kind, nodes)):
+            (chunk,) = self.model.engine(self.source, local).chunks(kind)
+            return chunk.logits[np.searchsorted(chunk.nodes, nodes)]  # type: ignore[arg-type]
         if kind not in (embeddings := self.outputs().embeddings):
             raise InputError(f"{self.folder.path}: its model gives no embeddings of {kind!r}. Leave out --node-type.")
         return gather_mapped(embeddings[kind], nodes)
@@ -249,6 +259,9 @@ class RunPredictor(GraphPredictor):
         return pa.array(nodes.astype(np.int64)) if ids is None else names_to_arrow(ids).take(nodes)
 
     def logits(self, nodes: Array) -> Array:
+        if local := self._local_options(self.node_type, nodes):
+            (chunk,) = self.model.chunks(self.source, local)
+            return chunk.logits[np.searchsorted(chunk.nodes, nodes)]  # type: ignore[arg-type]
         logits = self.outputs().logits
         assert logits is not None
         return np.asarray(logits[nodes])
@@ -349,6 +362,20 @@ class RunPredictor(GraphPredictor):
         return InferenceOptions(
             room_for_layers(self.graph, self.memory, self.ranks.local_size), self.scratch, self.hardware
         )
+
+    def _local_options(self, kind: str, nodes: Array) -> InferenceOptions | None:
+        """Those that compute only the neighbourhoods of `nodes`, where that pays."""
+        is_whole = self.ranks.size == 1 and not self.source.is_collective and stack_of(self.model) is not None
+        if self._outputs or not (is_whole and len(nodes) and self._local_questions < _MOST_LOCAL_QUESTIONS):
+            return None
+        widest = max(
+            self.settings.hidden, *(one.features for one in self.model.spec.nodes.values() if not one.sparse), 1
+        )
+        most_rows = (self.memory or machine_memory() // 2) // (_COPIES_OF_A_ROW * 4 * widest)
+        if not reach_is_small(self.source.graph, kind, nodes, self.settings.layers, most_rows):
+            return None
+        self._local_questions += 1
+        return InferenceOptions(only=np.unique(nodes))
 
     def _needs_whole_graph(self) -> InputError:
         return InputError(f"{self.graph.name}: is a partition, and this needs the whole graph. Give that as --store.")

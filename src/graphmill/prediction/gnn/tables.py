@@ -109,7 +109,7 @@ def _nodes(predictor: RunPredictor, query: PredictionQuery) -> Iterator[pa.Table
     if query.names_nodes and predictor.ranks.rank == 0:
         listed = listed_nodes(query, predictor.graph.node_sets, predictor.index())
         listed = listed if members is None else listed[np.isin(listed, members)]
-    ids, target, chunks = names_to_arrow(ids_of(nodes)), predictor.target, predictor.chunks(query.embeddings)
+    ids, target, chunks = names_to_arrow(ids_of(nodes)), predictor.target, predictor.chunks(query.embeddings, listed)
     if listed is not None:
         return _in_listed_order(ids, target, chunks, listed, predictor.scratch)
     wanted = np.full(nodes.count, members is None)
@@ -136,7 +136,7 @@ def _in_listed_order(
             for width in (part.shape[1] for part in parts[len(kept) :]):
                 kept.append(files.enter_context(closing(ScratchFile(len(ascending), width, width, scratch))))
             for file, part in zip(kept, parts, strict=True):
-                file.write(first, part[ascending[first:stop] - chunk.start])
+                file.write(first, part[ascending[first:stop] - chunk.start] if chunk.nodes is None else part)
         maps = [file.mapped() for file in kept]
     for some in in_pieces(places, sum(rows.shape[1] for rows in maps)):
         logits, *embeddings = (gather_mapped(rows, some) for rows in maps)
