@@ -61,6 +61,7 @@ BENCHMARKS = {
         "python benchmarks/serve.py schemathesis --examples 50 "
         + " ".join(f"tests/released/0.1.0/{model}" for model in _SERVED.split())
     ),
+    "report": Benchmark("python benchmarks/report.py --work WORK"),
     "profile_speed": Benchmark(
         "python benchmarks/profile_speed.py --shared SHARED --work WORK/profile "
         "--msprof PEERS/msprof/bin/msprof-analyze --hta-python PEERS/hta/bin/python",

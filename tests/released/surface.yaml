@@ -465,6 +465,7 @@ $ graphmill profile:
   -o: [any value]
   argument 1: [alone, any value]
 $ graphmill report:
+  --exact: [alone]
   --force: [alone]
   --help: [alone]
   --json: [alone]

@@ -11,6 +11,7 @@ from sklearn.metrics import precision_recall_fscore_support
 import graphmill as gm
 from graphmill.prediction.gnn.run_predictor import RunPredictor
 from graphmill.report.projection import project
+from graphmill.runtime.run_folder import RunFolder
 from tests.graphs import learnable_graph
 
 
@@ -46,6 +47,38 @@ def test_classes_and_degrees_are_those_of_the_predictions(report, tmp_path):
         inside = (ends[0] <= degrees) & (degrees <= ends[-1])
         assert (group["examples"], group["accuracy"]) == (inside.sum(), (truth == predicted)[inside].mean())
     assert sum(group["examples"] for group in errors["by"]["degree"]) == errors["examples"] == len(nodes)
+
+
+@pytest.mark.parametrize("model", ["sage", "gcn", "gat", "gin"])
+def test_a_large_graph_is_reported_without_inference(model, report, tmp_path, monkeypatch):
+    """No node here has more neighbours than the fanout, so samples give what inference does."""
+    monkeypatch.setattr("graphmill.models.gnn.stack_model.COSTLY_READS", 0)
+    monkeypatch.setattr("graphmill.report.networks.project", lambda rows: mapped.append(rows) or rows[:, :2])
+    learnable_graph(300, signal=0.1).save(tmp_path / "store")
+    run, mapped = tmp_path / "run", []
+    gm.train(tmp_path / "store", run, model=model, epochs=2, hidden=16, fanout=[99, 99])
+    exact = report(run, "--exact")[0]["errors"]
+    assert "sample" not in (tmp_path / "report.html").read_text().replace("sampler", "")
+    monkeypatch.delattr(RunPredictor, "chunks")
+    assert report(run)[0]["errors"] == exact
+    np.testing.assert_allclose(mapped[1], mapped[0], atol=1e-3)
+
+    (run / "outputs.safetensors").write_bytes(b"damaged")
+    (sampled,) = report(run)
+    assert sampled["errors"]["confusions"] == exact["confusions"] and "Delete it" in sampled["notes"][-1]
+    (run / "outputs.safetensors").unlink()
+    monkeypatch.setattr("graphmill.report.node_outputs.MAX_SAMPLED", 10)
+    assert report(run)[0]["errors"]["examples"] == 10
+    assert f"a sample of its {exact['examples']}" in (tmp_path / "report.html").read_text()
+
+
+def test_outputs_from_before_a_resume_are_not_used(tmp_path):
+    learnable_graph(300).save(tmp_path / "store")
+    gm.train(tmp_path / "store", tmp_path / "run", max_steps=2, hidden=16)
+    record = (folder := RunFolder(tmp_path / "run")).read_record()
+    for steps, names in (2, ["test"]), (1, []):
+        folder.write_outputs({"test": np.ones((3, 3), np.float32)}, steps)
+        assert list(folder.read_outputs(record)) == names
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ def register(commands: Commands) -> None:
     add("-o", "--out", type=Path, metavar="F.html", help="default: report.html in the run, or for several, here")
     add("--split", type=split_name, choices=["valid", "test"], help="whose errors are shown (default: test)")
     add("--quick", action="store_true", help="do not run the model: no errors and no map")
+    add("--exact", action="store_true", help="on a large graph too, run it with all neighbours and on no sample")
     add("--tensorboard", type=Path, metavar="DIR", help="also write the curves there as TensorBoard's logs")
     add("--store", type=Path, metavar="STORE", help="the run's store, if it has moved")
     add("--score", metavar="FILE.py:NAME", help="the score function that a knowledge-graph run was trained with")
@@ -29,7 +30,7 @@ def run(args: argparse.Namespace) -> Result:
     from graphmill.report.experiment import ReportOptions
     from graphmill.report.writing import write_report
 
-    options = ReportOptions(args.split, args.store, args.score, args.quick, args.seed or 0)
+    options = ReportOptions(args.split, args.store, args.score, args.quick, args.seed or 0, args.exact)
     fields = write_report(args.paths, args.out, options, tensorboard=args.tensorboard, force=args.force)
     boards = f", or run: tensorboard --logdir {quoted(args.tensorboard)}" if args.tensorboard else ""
     return Result(fields, f"wrote {fields['out']}\nNext: open it in a browser{boards}")

@@ -28,6 +28,7 @@ class ReportOptions:
     score: str | None = None
     quick: bool = False  # The model is not run.
     seed: int = 0
+    exact: bool = False  # It is run on the whole graph, however large.
 
 
 class ExampleGroup(NamedTuple):

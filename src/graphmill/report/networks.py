@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from graphmill.inference.base import InferenceOptions
+from graphmill.models.gnn.stack_model import is_costly_to_infer
 from graphmill.prediction.gnn.run_predictor import RunPredictor
 from graphmill.report import groups
 from graphmill.report.experiment import (
@@ -19,6 +20,7 @@ from graphmill.report.experiment import (
     ReportOptions,
     sample_of,
 )
+from graphmill.report.node_outputs import exactly, quickly
 from graphmill.report.projection import map_sample, project
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder, RunRecord
@@ -35,39 +37,35 @@ log = logging.getLogger("graphmill")
 
 def examine(experiment: Experiment, folder: RunFolder, record: RunRecord, options: ReportOptions) -> None:
     predictor = RunPredictor.open(folder.path, options.store)
-    log.info(f"{folder.path}: running the model on {predictor.graph.num_nodes:,} nodes; --quick does without")
     split = options.split or ("valid" if record.task == "embed" else "test")
-    {"node": _nodes, "edge": _edges}.get(record.task, _links)(experiment, predictor, split, options.seed)
+    is_quick = not options.exact and is_costly_to_infer(predictor.model, predictor.source)
+    if not is_quick:
+        log.info(f"{folder.path}: running the model on {predictor.graph.num_nodes:,} nodes; --quick does without")
+    if record.task == "node":
+        _nodes(experiment, predictor, split, options.seed, is_quick)
+    else:
+        (_edges if record.task == "edge" else _links)(experiment, predictor, split, options.seed)
 
 
-def _nodes(experiment: Experiment, predictor: RunPredictor, split: str, seed: int) -> None:
+def _nodes(experiment: Experiment, predictor: RunPredictor, split: str, seed: int, is_quick: bool) -> None:
     graph, kind = predictor.graph, predictor.node_type
     own = Graph({kind: graph.node_sets[kind]}, {}, graph.path)
     target = read_target(own, ["train", split], regression=predictor.record.model["kind"] == "regression")
-    nodes = np.sort(own.splits[split])
-    drawn = map_sample(len(nodes), seed)
-    condensed, embeddings = _infer(predictor, target, nodes, nodes[drawn])
+    rows = own.splits[split]
+    found = quickly(experiment, predictor, target, split, seed) if is_quick else exactly(predictor, target, rows, seed)
+    nodes, condensed, drawn = found.nodes, found.condensed, found.drawn
     degrees = _degrees(graph, kind)[nodes]
     experiment.errors = _labelled_errors(split, target, condensed, nodes, {"degree": degrees})
+    experiment.errors.note = found.errors_note
     ids = [*map(str, predictor.ids(kind, nodes[drawn]).to_pylist())]
-    experiment.map = shown = EmbeddingMap(sample_of(len(drawn), len(nodes), f"{split} nodes"), project(embeddings), ids)
+    what = sample_of(len(drawn), len(rows), f"{split} nodes") + found.map_note
+    experiment.map = shown = EmbeddingMap(what, project(found.embeddings), ids)
     if isinstance(target, MultiClass):
         names, truth, predicted = _names(target), target.codes[nodes[drawn]], condensed[drawn, 0].astype(int)
         shown.coloured_by, shown.groups = "true class", [names[code] for code in truth]
         shown.mistaken_for = [None if a == b else names[b] for a, b in zip(truth, predicted, strict=True)]
     else:
         shown.coloured_by, shown.groups = "degree", _degree_names(degrees[drawn])
-
-
-def _infer(predictor: RunPredictor, target: Target, nodes: Array, drawn: Array) -> tuple[Array, Array]:
-    """What scoring needs of `nodes`, and the embeddings of `drawn`. Both ascend."""
-    condensed, rows = [], []
-    for chunk in predictor.chunks(embeddings=True):
-        assert chunk.embeddings is not None
-        some, shown = (part[slice(*part.searchsorted([chunk.start, chunk.stop]))] for part in (nodes, drawn))
-        condensed.append(target.condense(chunk.logits[some - chunk.start], some))
-        rows.append(chunk.embeddings[shown - chunk.start])
-    return np.concatenate(condensed), np.concatenate(rows)
 
 
 def _edges(experiment: Experiment, predictor: RunPredictor, split: str, seed: int) -> None:

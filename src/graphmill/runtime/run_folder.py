@@ -40,7 +40,9 @@ RECORD, MODEL, CHECKPOINT, LOG, PROFILE = (
     "profile",
 )
 NAMES, TRIPLES, TIMING, REPORT = "names.safetensors", "triples.safetensors", "timing.json", "report.html"
-_FILES = MODEL, LOG, CHECKPOINT, NAMES, TRIPLES, TIMING
+OUTPUTS = "outputs.safetensors"
+_FILES = MODEL, LOG, CHECKPOINT, NAMES, TRIPLES, TIMING, OUTPUTS
+_MAX_OUTPUT_BYTES = 256 << 20
 # Inside a run: the one that is being trained to replace it, and the same once it is whole and its files move up.
 REPLACEMENT, _ACCEPTED = ".replacement", ".replacement-accepted"
 _LEFTOVERS = {LOCK, f".{RECORD}.partial", REPLACEMENT, "lost+found"}
@@ -273,6 +275,19 @@ class RunFolder:
         if not (path := self.path / TIMING).exists():
             return Timing()
         return read_document(path, Timing, timing.FORMAT, timing.VERSION, remedy="Delete it: only reports read it.")
+
+    def write_outputs(self, outputs: Arrays, steps: int) -> None:
+        """What the test scored, by split. Only reports read it, so the run goes without one that is too large."""
+        if sum(rows.nbytes for rows in outputs.values()) <= _MAX_OUTPUT_BYTES:
+            with suppress(InputError):
+                write_tensors(self.path / OUTPUTS, "graphmill-outputs", outputs, {"steps": steps})
+
+    def read_outputs(self, record: RunRecord) -> Arrays:
+        """Empty if the run has kept none, or has trained on since."""
+        if record.status != "finished" or not (path := self.path / OUTPUTS).exists():
+            return {}
+        outputs, notes = read_tensors(path, "graphmill-outputs", remedy="Delete it: only reports read it.", mapped=True)
+        return outputs if notes == {"steps": record.results.get("steps")} else {}
 
     def describe_store(self, graph: Graph) -> StoreReference:
         assert graph.path and graph.digest

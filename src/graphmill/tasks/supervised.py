@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from graphmill.inference.base import InferenceOptions
+from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling import Batch, Batches
 from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.base import GraphSource, items_of
@@ -26,6 +27,7 @@ class SupervisedTask:
         self.training_labels = target.take(train)  # by a batch's items
         self._seeds = examples.batches(train, settings.batch_size, shuffle=True)
         self.steps_per_epoch = len(self._seeds)
+        self.outputs: dict[str, Array] = {}  # of the last evaluation, condensed, in each split's order
 
     def seeds(self, epoch: int) -> Batches:
         return self._seeds
@@ -38,8 +40,8 @@ class SupervisedTask:
         self, model: Evaluable, source: GraphSource, splits: Sequence[str], options: InferenceOptions
     ) -> dict[str, Metrics]:
         rows = {name: self.examples.splits[name] for name in splits}
-        condensed = model.predict(source, ExampleQuery(self.examples, rows, self.target.condense), options)
-        return {name: self.target.score(condensed[name], rows[name]) for name in splits}
+        self.outputs = model.predict(source, ExampleQuery(self.examples, rows, self.target.condense), options)
+        return {name: self.target.score(self.outputs[name], rows[name]) for name in splits}
 
     def describe(self) -> dict[str, Any]:
         return self.target.describe()

@@ -18,6 +18,8 @@ from graphmill.sources.base import GraphSource
 from graphmill.store import FEATURES, NODE
 from graphmill.tasks.examples.base import ExampleQuery
 
+COSTLY_READS = 1 << 25  # of rows by exact inference, which then takes over a second
+
 
 class StackModel(NeuralModel):
     module: Stack
@@ -38,6 +40,13 @@ class StackModel(NeuralModel):
 
     def chunks(self, source: GraphSource, options: InferenceOptions, embeddings: bool = False) -> Iterator[OutputChunk]:
         return self.engine(source, options).chunks(self.node_type(source.graph), embeddings)
+
+
+def is_costly_to_infer(model: object, source: GraphSource) -> bool:
+    """Whether a run keeps its test's outputs, and a report does without exact inference."""
+    if type(model) is not StackModel or source.is_collective:
+        return False
+    return sum(len(edges.sources) for edges in source.graph.edge_sets.values()) * model.settings.layers >= COSTLY_READS
 
 
 def only_features(batch: Batch) -> Any:

@@ -17,7 +17,7 @@ from graphmill.ingest.recoding import with_encodings
 from graphmill.kernels.compiler.ahead import compile_ahead
 from graphmill.models.gnn.base import NeuralModel
 from graphmill.models.gnn.encoder_model import EncoderModel
-from graphmill.models.gnn.stack_model import StackModel
+from graphmill.models.gnn.stack_model import StackModel, is_costly_to_infer
 from graphmill.models.registry import check_ranks_can_load, find_model, load_plugins, plugins_for_ranks
 from graphmill.models.spec import UNDIRECTED, ModelSpec
 from graphmill.partition import PartitionedGraph
@@ -55,6 +55,7 @@ from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes, machine_memory, resident_memory
 from graphmill.tasks.base import HELD_OUT
 from graphmill.tasks.examples.as_of import own_name
+from graphmill.tasks.supervised import SupervisedTask
 from graphmill.training.gnn.gpu_needs import training_needs
 from graphmill.training.gnn.model_choice import own_model_values
 from graphmill.training.gnn.planning import Plan, Planner
@@ -188,6 +189,8 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
         results |= {f"{split}_{name}": None for split in HELD_OUT for name in (*task.metrics, "accuracy")}
         if chosen.evaluate:
             results |= _final_metrics(trainer, folder)
+            if run.is_main and isinstance(task, SupervisedTask) and is_costly_to_infer(model, plan.source):
+                folder.write_outputs(task.outputs, outcome.position.step)
         run.finish(record, results | task.results(plan.source))
     limit.warn_if_passed(peak_before)
     return {"run": str(folder.path), **record.results, "settings": record.settings}
