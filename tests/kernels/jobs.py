@@ -58,7 +58,9 @@ def rewrite():
     with TemporaryDirectory() as folder:
         for kind, commands in KINDS.items():
             print(kind, file=sys.stderr)
-            steps = [command for command in commands if command.startswith("import") or " train " in command]
+            steps = [
+                command for command in commands if command.startswith(("import", "generate")) or " train " in command
+            ]
             for job, used in record(steps if kind != "stores" else [], Path(folder, kind)).items():
                 for place, key in enumerate(used):
                     users[key][job] = place / len(used)

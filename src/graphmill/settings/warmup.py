@@ -8,6 +8,7 @@ _SPARSE = "import sparse --edges edges.csv --nodes nodes.csv --features sparse.n
 _TIMED = "import timed --edges edges.csv --nodes dated.csv --features dense.npy --time when --as-of seen"
 _BUYS = "import buys --edges buys.csv --two-sided"
 _TRIPLES = "import triples --triples triples.tsv"
+_DISTANCES = "transe_l2", "transe_l1", "rotate"
 
 
 def _gnn(store: str, run: str, flags: str = "", predict: str = "") -> list[str]:
@@ -18,6 +19,12 @@ def _gnn(store: str, run: str, flags: str = "", predict: str = "") -> list[str]:
 def _kge(run: str, flags: str = "") -> list[str]:
     train = f"kge train triples --out {run} --max-steps 3 {flags}"
     return [train, f"kge predict {run} --head n0 --relation r0 --exclude-known"]
+
+
+def _large_kge(model: str, run: str) -> list[str]:
+    """Large enough for its ranking to be screened."""
+    generate = "generate many --like freebase --scale 0.002 --force"
+    return [generate, f"kge train many --out {run} --model {model} --max-steps 3"]
 
 
 KINDS = {
@@ -74,6 +81,7 @@ KINDS = {
     "kge": [
         _TRIPLES,
         *_kge("kge"),
+        *_large_kge("complex", "kge-large"),
         "kge train triples --out long --max-steps 400 --batch-size 64",
         "kge similar kge --entity n0",
         "report kge --out report.html",
@@ -83,7 +91,9 @@ KINDS = {
     ],
     "kge-distances": [
         _TRIPLES,
-        *(step for model in ("transe_l2", "transe_l1", "rotate") for step in _kge(f"kge-{model}", f"--model {model}")),
+        *(step for model in _DISTANCES for step in _kge(f"kge-{model}", f"--model {model}")),
+        *(step for model in _DISTANCES for step in _large_kge(model, f"kge-large-{model}")),
+        *(f"kge train triples --out {model} --model {model} --max-steps 400 --batch-size 64" for model in _DISTANCES),
     ],
     "streams": ["stream triples.yaml --until 20240103", "stream edges.yaml --until 20240103"],
     "stores": [

@@ -29,8 +29,7 @@ class Kernel(registry.CPUDispatcher):  # type: ignore[misc]
 
     def compile(self, signature: Any) -> Any:
         with global_compiler_lock, _no_garbage_collection():
-            entry = self._cache.entry(signature)
-            if entry.exists():
+            if signature in self.overloads or (entry := self._cache.entry(signature)).exists():
                 return super().compile(signature)
             ahead.notice_missing(entry.kernel, entry.signature)
             with entry.claim():  # Whoever held it has left the code in the cache.
