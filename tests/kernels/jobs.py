@@ -53,6 +53,12 @@ def record(commands, folder):
     return jobs
 
 
+def priority(places):
+    """Workers begin with what nearly any job of a family needs, and of that with what it needs last."""
+    usual = sum(job in places for job in ("gnn", "gnn-few", "gnn-large", "gnn-sparse")) + 4 * ("kge" in places)
+    return -min(usual, 4), -fmean(places.values())
+
+
 def rewrite():
     users = defaultdict(dict)
     with TemporaryDirectory() as folder:
@@ -64,7 +70,7 @@ def rewrite():
             for job, used in record(steps if kind != "stores" else [], Path(folder, kind)).items():
                 for place, key in enumerate(used):
                     users[key][job] = place / len(used)
-    ordered = sorted(users.items(), key=lambda item: (fmean(item[1].values()), item[0]))
+    ordered = sorted(users.items(), key=lambda item: (priority(item[1]), item[0]))
     rows = [f"{kernel} {','.join(jobs)} {signature}" for (kernel, signature), jobs in ordered]
     ahead.LIST.write_text("\n".join([HEADER, *rows]) + "\n", "utf-8")
 

@@ -74,6 +74,14 @@ def test_a_kernel_of_another_job_of_the_family_starts_that_job(listed):
     assert (ahead._started, len(ahead._workers)) == (["gnn", "gnn-other"], 1)
 
 
+def test_a_job_that_waits_for_a_kernel_compiles_another_meanwhile(listed):
+    ahead._started.append("kge")
+    *_, held, other = ahead.lines()
+    with held.entry.claim():
+        assert [ahead.compile_next(), ahead.compile_next()] == [True, False]
+    assert (held.entry.exists(), other.entry.exists()) == (False, True)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_workers_end_when_their_job_is_killed(tmp_path):
     script = "import graphmill as gm, graphmill.kernels.compiler.ahead as a; gm.set_threads(2); a.compile_ahead('kge')"

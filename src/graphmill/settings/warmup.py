@@ -23,14 +23,15 @@ def _kge(run: str, flags: str = "") -> list[str]:
 
 def _large_kge(model: str, run: str) -> list[str]:
     """Large enough for its ranking to be screened."""
-    generate = "generate many --like freebase --scale 0.002 --force"
+    generate = "generate many --like freebase --scale 0.003 --force"
     return [generate, f"kge train many --out {run} --model {model} --max-steps 3"]
 
 
 KINDS = {
     "nodes": [
         _DENSE,
-        *_gnn("dense", "gnn"),
+        *_gnn("dense", "gnn", "--preset small"),
+        *_gnn("dense", "gnn-few", "--preset few-labels"),
         "gnn predict gnn --out few.csv --ids ids.csv --embeddings",
         "report gnn --out report.html",
         *_gnn("dense", "gnn-large", "--preset large"),
@@ -38,8 +39,8 @@ KINDS = {
         *_gnn("dense", "gnn-gin", "--model gin"),
         *_gnn("dense", "gnn-fp32", "--precision fp32"),
         _SPARSE,
-        *_gnn("sparse", "gnn-sparse"),
-        *_gnn("sparse", "gnn-few", "--preset few-labels"),
+        *_gnn("sparse", "gnn-sparse", "--preset few-labels"),
+        *_gnn("sparse", "gnn-sparse-small", "--preset small"),
         f"{_DENSE} --feature-type float16 --force",
         *_gnn("dense", "gnn-float16"),
     ],

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from scipy import sparse
 
-_NODES, _EDGES, _ITEMS = 600, 6000, 200
+_NODES, _EDGES, _ITEMS = 3000, 12000, 200
 _SCHEMA = """
 nodes: {user: {file: nodes.csv, label: label, features: dense.npy}}
 edges:
@@ -27,7 +27,7 @@ def write_samples(folder: Path) -> None:
 
     random = np.random.default_rng(0)
     edges = [(*ends, 1 + 4 * at // _EDGES) for at, ends in enumerate(random.integers(_NODES, size=(_EDGES, 2)))]
-    write("nodes.csv", "id,label\n", (f"n{node},c{node % 5}" for node in range(_NODES)))
+    write("nodes.csv", "id,label\n", (f"n{node},c{node % 40}" for node in range(_NODES)))
     write("dated.csv", "id,label,seen\n", (f"n{node},c{node % 5},2024-01-0{2 + node % 3}" for node in range(_NODES)))
     write("ids.csv", "id\n", ["n0", "n1"])
     payments = (f"n{a},n{b},2024-01-0{day},{1 + a % 7},{b % 2}" for a, b, day in edges)

@@ -1,8 +1,8 @@
 """Compiling, in other processes, the kernels that a job is about to need.
 
-`jobs.txt` lists them in the order of their first use. The job takes them from the front, as it meets them, and its
-workers from the back; the cache's claims keep them apart. The list is only a guess: the code is the same whoever
-compiles it, so a wrong line costs time and changes no result.
+`jobs.txt` lists them for each job, in the order in which workers take them. The job compiles what it meets, and the
+cache's claims keep them all apart. Which job it is is only a guess, which its first kernels correct. The code is the
+same whoever compiles it, so a wrong guess costs time and changes no result.
 """
 
 import atexit
@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -26,7 +27,7 @@ _MAX_WORKERS = 4  # Each holds some 200 MiB, and with more the job waits for its
 _WORKER = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import work; work(sys.argv[1])"
 
 enabled = True
-_started: list[str] = []
+_started: list[str] = []  # the guesses, of which the last holds
 _workers: list[subprocess.Popen[bytes]] = []
 
 
@@ -54,26 +55,50 @@ def compile_ahead(family: str, *variants: object) -> None:
 
 
 def notice_missing(kernel: str, signature: str) -> None:
-    """A kernel that no started job lists shows which job this really is, as for a store with sparse features."""
-    families = {job.partition("-")[0] for job in _started}
-    for line in lines() if families else ():
-        if (PACKAGE + line.kernel, line.signature) == (kernel, signature) and not set(line.jobs) & set(_started):
-            for job in [job for job in line.jobs if job.partition("-")[0] in families][:1]:
+    """A kernel that the job does not list shows which job this really is, as for a store with sparse features."""
+    for line in lines() if _started else ():
+        if (PACKAGE + line.kernel, line.signature) == (kernel, signature) and _started[-1] not in line.jobs:
+            family = _started[-1].partition("-")[0]
+            for job in [job for job in line.jobs if job.partition("-")[0] == family][:1]:
                 _start(job)
 
 
+def compile_next() -> bool:
+    """Compile a kernel of the job that nobody has begun. False if there is none."""
+    from graphmill.kernels.compiler.signatures import from_text
+
+    for line in _missing(_started[-1]) if _started and location() else ():
+        with line.entry.claim(wait=False) as free:
+            if free and not line.entry.exists():
+                with suppress(Exception):
+                    resolve_name(PACKAGE + line.kernel).compile_claimed(from_text(line.signature))
+                if not line.entry.exists():  # It is for another processor. Later jobs need start no worker for it.
+                    line.entry.write(b"")
+                return line.entry.exists()
+    return False
+
+
+def _missing(job: str) -> Iterator[Line]:
+    return (line for line in lines() if job in line.jobs and not line.entry.exists())
+
+
 def _start(job: str) -> None:
-    if not enabled or job in _started or os.environ.get("LOCAL_RANK", "0") != "0":  # One rank speaks for its machine.
+    if not enabled or _started[-1:] == [job] or os.environ.get("LOCAL_RANK", "0") != "0":  # One rank a machine does it.
         return
     _started.append(job)
-    missing = sum(not line.entry.exists() for line in lines() if job in line.jobs)
-    wanted = min(thread_count() - 1, _MAX_WORKERS, missing // 2)
+    running = [worker for worker in _workers if worker.poll() is None]
+    for worker in running:
+        with suppress(OSError):
+            assert worker.stdin
+            worker.stdin.write(f"{job}\n".encode())
+    wanted = min(thread_count() - 1, _MAX_WORKERS, len(list(_missing(job))) // 2)
     if not wanted or not sys.executable or getattr(sys, "frozen", False) or location() is None:
         return
-    for _ in range(max(1, wanted - sum(worker.poll() is None for worker in _workers))):
+    for _ in range(wanted - len(running)):
         with suppress(OSError):
             worker = subprocess.Popen(
                 [sys.executable, "-c", _WORKER, job, *map(str, sys.path)],
+                bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -91,21 +116,17 @@ def stop() -> None:
 
 
 def work(job: str) -> None:
-    """A worker's whole life. Its input closes when the job ends, however that does."""
+    """A worker's whole life. Its input names each better guess, and closes when the job ends, however that does."""
 
-    def end_with_the_job() -> None:
-        os.read(0, 1)
+    def listen() -> None:
+        for name in sys.stdin:
+            _started.append(name.strip())
         os._exit(0)
 
-    threading.Thread(target=end_with_the_job, daemon=True).start()
-    from graphmill.kernels.compiler.signatures import from_text
-
-    for line in reversed(lines()):
-        if job in line.jobs and not line.entry.exists():
-            try:
-                resolve_name(PACKAGE + line.kernel).precompile(from_text(line.signature))
-            except Exception:  # The line is for another processor. This keeps later jobs from starting a worker for it.
-                line.entry.write(b"")
+    _started.append(job)
+    threading.Thread(target=listen, daemon=True).start()
+    while compile_next():
+        pass
     os._exit(0)
 
 

@@ -28,18 +28,21 @@ class Kernel(registry.CPUDispatcher):  # type: ignore[misc]
         return pipeline.callee_type(self.py_func, self._inline)
 
     def compile(self, signature: Any) -> Any:
-        with global_compiler_lock, _no_garbage_collection():
+        with global_compiler_lock:
             if signature in self.overloads or (entry := self._cache.entry(signature)).exists():
-                return super().compile(signature)
+                return self.compile_claimed(signature)
             ahead.notice_missing(entry.kernel, entry.signature)
-            with entry.claim():  # Whoever held it has left the code in the cache.
-                return super().compile(signature)
+            wait = False
+            while True:
+                with entry.claim(wait) as free:  # Whoever held it has left the code in the cache.
+                    if free or wait:
+                        return self.compile_claimed(signature)
+                wait = not ahead.compile_next()
 
-    def precompile(self, signature: Any) -> None:
-        """Put it into the cache, unless another process is doing so."""
-        with _no_garbage_collection(), self._cache.entry(signature).claim(wait=False) as free:
-            if free:
-                super().compile(signature)
+    def compile_claimed(self, signature: Any) -> Any:
+        """Load or compile it, without regard to other processes."""
+        with _no_garbage_collection():
+            return super().compile(signature)
 
 
 class _Cache(NullCache):  # type: ignore[misc]
