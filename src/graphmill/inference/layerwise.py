@@ -263,7 +263,7 @@ class LayerByLayer:
         return logits
 
     def _logits(self, incoming: LayerInput, start: int, stop: int) -> Array:
-        logits = self._output(self.layers[-1], incoming, start, stop).numpy()
+        logits = self.layers[-1].rounded(self._output(self.layers[-1], incoming, start, stop)).numpy()
         if not np.isfinite(logits).all():
             at = start + int(np.isfinite(logits).all(1).argmin())
             raise not_finite(self.graph, self.node_id(at if self.order is None else int(self.order[at])))
@@ -296,7 +296,7 @@ class LayerByLayer:
         out = self._convolve(layer, incoming, start, stop)
         if layer.residual:
             out = layer.add_residual(out, to_tensor((incoming.skipped or incoming.messages).read(start, stop)))
-        return layer.rounded(out)
+        return out  # The table that it goes into rounds it.
 
     def _convolve(self, layer: GraphLayer, incoming: LayerInput, start: int, stop: int) -> Tensor:
         own = torch.from_numpy(incoming.own.read(start, stop)) if incoming.own else None

@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from graphmill.kernels import buffers
-from graphmill.kernels.cpu.bfloat16 import narrow_into, widened
+from graphmill.kernels.cpu.bfloat16 import narrowed, round_into, widened
 from graphmill.kernels.cpu.jit import Array
-from graphmill.kernels.cpu.sparse import gather, scatter
+from graphmill.kernels.cpu.sparse import gather
 from graphmill.support.files import write_failed
 
 
@@ -27,9 +27,11 @@ class ScratchArray:
 
     def write(self, start: int, rows: Array) -> None:
         if self.order is None:
-            narrow_into(self.array[start : start + len(rows)], rows)
+            round_into(self.array[start : start + len(rows)], rows)
         else:
-            scatter(rows, self.order[start : start + len(rows)], self.array)
+            self.array[self.order[start : start + len(rows)]] = (
+                rows if self.array.dtype == rows.dtype else narrowed(rows)
+            )
 
     def read(self, start: int, stop: int) -> Array:
         return widened(self.array[start:stop]) if self.order is None else gather(self.array, self.order[start:stop])
@@ -74,7 +76,7 @@ class ScratchFile:
         return out
 
     def write_slab(self, slab: slice, start: int, rows: Array) -> None:
-        narrow_into(stored := buffers.empty(rows.shape, self.dtype), rows)
+        round_into(stored := buffers.empty(rows.shape, self.dtype), rows)
         try:
             with self._position:
                 self._seek(slab, start)

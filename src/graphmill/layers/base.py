@@ -146,12 +146,9 @@ class HostLayer(FusedLayer, ABC):
     def project(self, x: Tensor | Csr, targets: int) -> tuple[Tensor | None, Tensor]:
         """Multiply first: (x[:targets] @ weight_self, x @ weight)."""
         if isinstance(x, Tensor):
-            own = (
-                None
-                if self.weight_self is None
-                else ops.linear(first_rows(x, targets), [self.weight_self], narrow=self._narrow)
-            )
-            return own, ops.linear(x, [self.weight], narrow=self._narrow)
+            if self.weight_self is None:
+                return None, ops.linear(x, [self.weight], narrow=self._narrow)
+            return ops.project(x, targets, self.weight_self, self.weight, self._narrow)
         first = common.leading_rows(x, targets)
         own = None if self.weight_self is None else ops.aggregate(first, self.weight_self)
         return own, ops.aggregate(x, self.weight)

@@ -6,11 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from graphmill.kernels.cpu import narrow_dense
+from graphmill.kernels.cpu.activation import Activation
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.pooling.attention import Heads
 from graphmill.kernels.cpu.pooling.entries import with_own_first
 from graphmill.kernels.cpu.sparse import Csr, gather
-from graphmill.layers import ops, pooling
+from graphmill.layers import ops
+from graphmill.layers.attention_ops import attend, linear_by_heads, project_and_attend
 from graphmill.layers.common import check_options, unseen_rows
 from graphmill.layers.graph_layer import GraphLayer
 from graphmill.sampling import Neighborhoods, Rows
@@ -69,7 +72,12 @@ class GATConv(GraphLayer):
     ) -> Tensor:
         """`own` is each target's x @ weight_self, and `messages` x @ weight."""
         width = self.attention.shape[2]
-        z = self._attend(hoods, by_node, messages, own, self.attention, width, width)
+        return self._finish_heads(
+            attend(self._matrix(hoods, by_node), messages, own, self.attention, *self._rule(hoods, width, width)), hoods
+        )
+
+    def _finish_heads(self, z: Tensor, hoods: Neighborhoods) -> Tensor:
+        width = self.attention.shape[2]
         if not self.concat:
             z = ops.linear(z, [torch.eye(width).to(z).repeat(self.heads, 1) / self.heads])
         return self.finish_projected(None, z, hoods.targets)
@@ -80,6 +88,19 @@ class GATConv(GraphLayer):
         if not (isinstance(inputs, Csr) or self._projects_first(hoods)):
             return self._attend_first(hoods, inputs)
         inputs = x.tensor() if isinstance(inputs, np.ndarray) else inputs  # type: ignore[union-attr]
+        if (
+            isinstance(inputs, Tensor)
+            and self.training
+            and self._narrow
+            and not inputs.requires_grad
+            and self._suits_narrow()
+        ):
+            first, width = inputs[: len(hoods.targets)], self.attention.shape[2]
+            own = None if self.weight_self is None else ops.linear(first, [self.weight_self], narrow=True)
+            z = project_and_attend(
+                self._matrix(hoods, False), inputs, self.weight, own, self.attention, *self._rule(hoods, width, width)
+            )
+            return self._finish_heads(z, hoods)
         return self.pool_projected(hoods, False, *self.project(inputs, len(hoods.targets)))
 
     def _attend_first(self, hoods: Neighborhoods, x: Tensor | Array) -> Tensor:
@@ -87,10 +108,12 @@ class GATConv(GraphLayer):
         themselves, straight from a table, and only the targets' sums are multiplied by the weight."""
         by_head = self.weight.view(self.in_features, self.heads, -1).transpose(0, 1)  # [heads, in, width]
         vectors = (by_head * self.attention[:, :, None]).sum(3)
-        pooled = self._attend(hoods, not isinstance(x, Tensor), x, None, vectors, self.in_features, 0)
+        pooled = attend(
+            self._matrix(hoods, not isinstance(x, Tensor)), x, None, vectors, *self._rule(hoods, self.in_features, 0)
+        )
         activation = self._first_activation(hoods.targets)
         if self.concat and self.heads > 1:
-            return self._after(pooling.linear_by_heads(pooled, by_head, self.bias, activation), hoods.targets)
+            return self._after(linear_by_heads(pooled, by_head, self.bias, activation), hoods.targets)
         return self._after(
             ops.linear(pooled, [by_head.flatten(0, 1) / self.heads], self.bias, activation, self._narrow), hoods.targets
         )
@@ -99,22 +122,17 @@ class GATConv(GraphLayer):
         wider = (len(hoods.neighbors) + len(hoods.targets)) * (self.heads * self.in_features - self.projected_features)
         return _ATTENTION_COST * wider > unseen_rows(hoods) * self.in_features * self.projected_features
 
-    def _attend(
-        self,
-        hoods: Neighborhoods,
-        by_node: bool,
-        x: Tensor | Array,
-        queries: Tensor | None,
-        vectors: Tensor,
-        width: int,
-        step: int,
-    ) -> Tensor:
+    def _suits_narrow(self) -> bool:
+        return self.has_kernels() and narrow_dense.suits(*self.weight.shape)
+
+    def _matrix(self, hoods: Neighborhoods, by_node: bool) -> Csr:
         edges = Csr(hoods.offsets, hoods.neighbors if by_node else hoods.positions)
         own = hoods.targets if by_node else np.arange(len(hoods.targets))
-        matrix = with_own_first(edges, own, loops=(hoods.targets, hoods.neighbors) if self.self_loops else None)
-        heads = Heads(self.heads, width, step, self.negative_slope, self.self_loops)
+        return with_own_first(edges, own, loops=(hoods.targets, hoods.neighbors) if self.self_loops else None)
+
+    def _rule(self, hoods: Neighborhoods, width: int, step: int) -> tuple[Heads, Activation]:
         mask = ops.draw_activation(False, self.attention_dropout if self.training else 0, hoods.targets)
-        return pooling.attend(matrix, x, queries, vectors, heads, mask)
+        return Heads(self.heads, width, step, self.negative_slope, self.self_loops), mask
 
 
 class GATv2Conv(GATConv):

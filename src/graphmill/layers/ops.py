@@ -25,6 +25,9 @@ from graphmill.kernels.cpu.sparse import Csr
 from graphmill.kernels.gpu.tables import Matrix
 from graphmill.sampling.block import to_tensor
 from graphmill.sampling.device.static_inputs import mask_key
+from graphmill.support.threads import parallel_ranges
+
+_ADDED_FLOATS = 1 << 17
 
 
 def draw_activation(relu: bool, dropout: float, nodes: Array | Tensor) -> Activation:
@@ -97,6 +100,13 @@ def linear(
     return _Linear.apply(x, bias, activation, narrow, *weights)  # type: ignore[no-any-return]
 
 
+def project(x: Tensor, count: int, weight_self: Tensor, weight: Tensor, narrow: bool) -> tuple[Tensor, Tensor]:
+    """(x[:count] @ weight_self, x @ weight). Apart, each would give all of x a gradient, and those would be added."""
+    if not (has_kernels(x) and has_kernels(weight)):
+        return linear(x[:count], [weight_self]), linear(x, [weight])
+    return _Project.apply(x, weight_self, weight, count, narrow)  # type: ignore[no-any-return]
+
+
 def activate(x: Tensor, bias: Tensor | None, activation: Activation, addend: Tensor | None = None) -> Tensor:
     """activation(x + addend + bias)"""
     if has_kernels(x):
@@ -116,6 +126,13 @@ def _on_gpu() -> ModuleType:
 
 def has_kernels(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.float32
+
+
+def add_into(sums: Array, rows: Array) -> None:
+    """sums[: len(rows)] += rows"""
+    parallel_ranges(
+        lambda a, b: np.add(sums[a:b], rows[a:b], out=sums[a:b]), len(rows), _ADDED_FLOATS // rows.shape[1] + 1
+    )
 
 
 def as_array(x: Tensor | None) -> Array:
@@ -151,7 +168,7 @@ class _Aggregate(torch.autograd.Function):
         incoming = as_array(gradient)
         result = sparse.multiply(sparse.transpose(ctx.matrix, rows), incoming[:, -width:])
         if ctx.keep_own:
-            result[: len(incoming)] += incoming[:, :width]
+            add_into(result, incoming[:, :width])
         return torch.from_numpy(result), None, None
 
 
@@ -201,6 +218,26 @@ class _LayerOnTable(_Linear):
         ctx.save_for_backward(torch.from_numpy(x), output if activation.relu else None, *weights)
         ctx.activation, ctx.narrow = activation, narrow
         return output
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight_self: Tensor, weight: Tensor, count: int, narrow: bool
+    ) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(x, weight_self, weight)
+        ctx.narrow, pairs = narrow, ((x[:count], weight_self), (x, weight))
+        return tuple(torch.from_numpy(dense.linear(*map(as_array, pair), narrow=narrow)) for pair in pairs)  # type: ignore[arg-type, misc]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        (x, *weights), gradients, for_x = map(as_array, ctx.saved_tensors), list(map(as_array, incoming)), None
+        if ctx.needs_input_grad[0]:
+            own, for_x = (dense.linear(g, w.T, narrow=ctx.narrow) for g, w in zip(gradients, weights, strict=True))
+            add_into(for_x, own)
+        for_weights = (torch.from_numpy(dense.weight_gradient(x[: len(g)], g, ctx.narrow)[0]) for g in gradients)
+        return None if for_x is None else torch.from_numpy(for_x), *for_weights, None, None
 
 
 class _Activate(torch.autograd.Function):

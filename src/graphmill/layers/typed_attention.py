@@ -12,6 +12,7 @@ from graphmill.kernels.cpu.pooling.attention import Heads
 from graphmill.kernels.cpu.pooling.entries import with_own_first
 from graphmill.kernels.cpu.sparse import Csr
 from graphmill.layers import common, ops, pooling
+from graphmill.layers.attention_ops import attend
 from graphmill.layers.typed import Input, Schema, TypedLayer, dense_input, glorot
 from graphmill.sampling import Neighborhoods, Rows
 from graphmill.sampling.neighborhoods import Hop
@@ -76,7 +77,7 @@ class TypedGATConv(TypedLayer):
         matrix = with_own_first(Csr(hoods.offsets, hoods.positions), len(messages) + np.arange(len(own)))
         vectors = self.attention[list(self.edge_types).index(hoods.edge_type)]
         heads = Heads(self.heads, vectors.shape[2], vectors.shape[2], _SLOPE, attends_own=False)
-        return pooling.attend(matrix, torch.cat([messages, own]), own if self.v2 else None, vectors, heads, mask)
+        return attend(matrix, torch.cat([messages, own]), own if self.v2 else None, vectors, heads, mask)
 
     def _project(self, x: Tensor | Rows, inputs: Input, weight: Tensor, count: int) -> Tensor:
         """The first `count` input rows @ weight."""

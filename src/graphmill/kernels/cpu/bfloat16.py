@@ -6,7 +6,7 @@ NumPy has no such type, so the tables are of uint16.
 import numpy as np
 
 from graphmill.kernels import buffers
-from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.jit import Array, kernel
 
 STORED = np.uint16
 
@@ -18,12 +18,19 @@ def round_in_place(rows: Array) -> None:
     bits &= np.uint32(0xFFFF0000)
 
 
-def narrow_into(out: Array, rows: Array) -> None:
-    """`out[...] = rows`, for a table of either type. Float32 rows must have been rounded for one of bfloat16."""
+def round_into(out: Array, rows: Array) -> None:
+    """`out[...] = rows`, for a table of either type."""
     if out.dtype == rows.dtype:
         out[...] = rows
+    elif out.flags.c_contiguous:
+        _round(np.ascontiguousarray(rows).reshape(-1).view(np.uint32), out.reshape(-1))
     else:
-        np.right_shift(rows.view(np.uint32), 16, out=out, casting="unsafe")
+        out[...] = narrowed(rows)
+
+
+def narrowed(rows: Array) -> Array:
+    round_into(out := buffers.empty(rows.shape, STORED), rows)
+    return out
 
 
 def widened(rows: Array) -> Array:
@@ -33,3 +40,9 @@ def widened(rows: Array) -> Array:
     wide = buffers.empty(rows.shape)
     np.left_shift(rows, 16, out=wide.view(np.uint32), dtype=np.uint32)
     return wide
+
+
+@kernel
+def _round(bits: Array, out: Array) -> None:
+    for at in range(len(out)):
+        out[at] = np.uint32(bits[at] + np.uint32(1 << 15)) >> np.uint32(16)

@@ -5,12 +5,11 @@ and so that there is no second thread pool to spin against ours.
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
 from graphmill.kernels import buffers
-from graphmill.kernels.cpu import narrow_dense
+from graphmill.kernels.cpu import bfloat16, narrow_dense
 from graphmill.kernels.cpu.activation import NO_ACTIVATION, NO_BIAS, Activation, activate_rows
 from graphmill.kernels.cpu.arithmetic import row_at
 from graphmill.kernels.cpu.jit import Array, frozen, inline, kernel
@@ -29,6 +28,7 @@ from graphmill.support.threads import parallel_ranges
 
 DEPTH = 4096 // LANES  # Rows of a packed panel that fit in half of the first-level cache.
 _TILE = 96  # Rows whose input and output stay in the second-level cache.
+_STREAMED_ROWS = 1024
 _GRAIN_PRODUCTS = 1 << 25  # Multiplications in a piece of work: about a millisecond.
 _MAX_PARTIAL_SUMS, _PARTIAL_SUM_BYTES = 64, 16 << 20
 
@@ -47,6 +47,37 @@ def linear(
     return out
 
 
+def linear_to_bfloat16(x: Array, weight: Array) -> Array:
+    """x @ weight with 16-bit operands, for rows that are then read at random."""
+    x, packed, out = (
+        frozen(np.ascontiguousarray(x)),
+        pack_either(weight, True),
+        buffers.empty((len(x), weight.shape[1]), bfloat16.STORED),
+    )
+
+    def piece(start: int, stop: int) -> None:
+        wide = buffers.empty((stop - start, out.shape[1]))
+        _linear(x[start:stop], *packed, NO_BIAS, NO_ACTIVATION, wide, 0, stop - start)
+        bfloat16.round_into(out[start:stop], wide)
+
+    parallel_ranges(piece, len(x), _STREAMED_ROWS)
+    return out
+
+
+def streamed_weight_gradient(x: Array, gradients: Callable[[Array, int, int], None], outputs: int) -> Array:
+    """x.T @ g with 16-bit operands, where `gradients` fills an array with g[start:stop]. So g stays in the cache."""
+    x = frozen(np.ascontiguousarray(x))
+
+    def add_rows(sums: Array, start: int, stop: int) -> None:
+        room, add = buffers.empty((_STREAMED_ROWS, outputs)), narrow_dense.weight_gradient_adder(x.shape[1], sums)
+        for first in range(start, stop, _STREAMED_ROWS):
+            count = min(_STREAMED_ROWS, stop - first)
+            gradients(room[:count], first, first + count)
+            add(x[first : first + count], frozen(room[:count]))
+
+    return np.ascontiguousarray(sum_in_groups(add_rows, len(x), (x.shape[1] + 1, padded(outputs)))[:-1, :outputs])
+
+
 def weight_gradient(x: Array, gradient: Array, narrow: bool = False) -> tuple[Array, Array]:
     """x.T @ gradient, and the column sums of gradient."""
     inputs, outputs = x.shape[1], gradient.shape[1]
@@ -55,11 +86,10 @@ def weight_gradient(x: Array, gradient: Array, narrow: bool = False) -> tuple[Ar
     def add_rows(sums: Array, start: int, stop: int) -> None:
         _weight_gradient(x, gradient, buffers.empty((sums.shape[1] // LANES, 2 * _TILE, LANES)), sums, start, stop)
 
-    adding = (
-        partial(narrow_dense.add_weight_gradient, x, gradient)
-        if narrow and narrow_dense.suits(inputs, outputs)
-        else add_rows
-    )
+    def add_narrow_rows(sums: Array, start: int, stop: int) -> None:
+        narrow_dense.weight_gradient_adder(inputs, sums)(x[start:stop], gradient[start:stop])
+
+    adding = add_narrow_rows if narrow and narrow_dense.suits(inputs, outputs) else add_rows
     total = sum_in_groups(adding, len(x), (inputs + 1, padded(outputs)))[:, :outputs]  # The last row is the bias's.
     return np.ascontiguousarray(total[:inputs]), total[inputs].copy()
 

@@ -1,5 +1,7 @@
 """The products of `dense` with operands of 16-bit integers. A tile is quantised as it comes into the cache."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from graphmill.kernels import buffers
@@ -67,12 +69,12 @@ def multiply_tile(x: int, rows: int, inputs: int, weight: tuple[Array, Array], o
                 )
 
 
-def add_weight_gradient(x: Array, gradient: Array, sums: Array, start: int, stop: int) -> None:
-    """Of the rows `start:stop`: sums[:-1] += x.T @ gradient, and sums[-1] += the column sums of gradient."""
-    inputs, outputs, pairs = padded(x.shape[1]), sums.shape[1], _GRADIENT_TILE // 2
-    left = buffers.empty((pairs, inputs | LANES)), buffers.empty((2, inputs))
+def weight_gradient_adder(inputs: int, sums: Array) -> Callable[[Array, Array], None]:
+    """A function of (x, gradient): sums[:-1] += x.T @ gradient, and sums[-1] += the column sums of gradient."""
+    inputs, outputs, pairs = padded(inputs), sums.shape[1], _GRADIENT_TILE // 2
+    left = buffers.empty((pairs, inputs | LANES)), buffers.empty((2, inputs))  # Odd strides spread over the cache.
     right = buffers.empty((outputs // LANES, pairs + 1, LANES)), buffers.empty((2, outputs))
-    _weight_gradient(x, gradient, *left, *right, sums, start, stop)
+    return lambda x, gradient: _weight_gradient(x, gradient, *left, *right, sums)
 
 
 @kernel
@@ -84,16 +86,14 @@ def _weight_gradient(
     panels: Array,
     scales: Array,
     sums: Array,
-    start: int,
-    stop: int,
 ) -> None:
     inputs, outputs, a_step, c_row = x.shape[1], gradient.shape[1], left.strides[0], sums.strides[0]
     into_left, into_panels = (
         (row_at(left, 0), a_step, VECTOR_BYTES),
         (row_at(panels, 0), VECTOR_BYTES, panels.strides[0]),
     )
-    for first in range(start, stop, _GRADIENT_TILE):
-        depth = min(_GRADIENT_TILE, stop - first)
+    for first in range(0, len(x), _GRADIENT_TILE):
+        depth = min(_GRADIENT_TILE, len(x) - first)
         quantize_columns((row_at(x, first), 4 * inputs), depth, inputs, SHARED_NORM, into_left, left_scales)
         for row in range(first, first + depth):
             for column in range(0, outputs, LANES):

@@ -55,14 +55,6 @@ def gather(table: Array, rows: Array, out: Array | None = None) -> Array:
     return result
 
 
-def scatter(values: Array, rows: Array, table: Array) -> None:
-    """table[rows] = values, for rows that the caller has checked. For bfloat16, the values have been rounded."""
-    if table.dtype == bfloat16.STORED:
-        bfloat16.narrow_into(narrow := buffers.empty(values.shape, table.dtype), values)
-        values = narrow
-    table[rows] = values
-
-
 def transpose(matrix: Csr, columns: int) -> Csr:
     """The gradient of a product is a product with the transpose, in which threads again own their output rows."""
     entries = len(matrix.indices)

@@ -1,13 +1,13 @@
 """Rearranging a sparse matrix's entries, and what the pooling kernels share."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.arithmetic import load_part, total
 from graphmill.kernels.cpu.jit import Array, frozen, inline, kernel
-from graphmill.kernels.cpu.simd import CACHE_LINE, LANES, fma, prefetch, splat
+from graphmill.kernels.cpu.simd import CACHE_LINE, LANES, fma, load_like, prefetch, splat
 from graphmill.kernels.cpu.sparse import NO_WEIGHTS, Csr
 
 LOOK_AHEAD = 12
@@ -56,11 +56,19 @@ def prefetch_row(address: int, width: int) -> None:
 
 
 @inline
-def dot(a: int, b: int, width: int) -> np.float32:
-    """Of the floats at two addresses."""
+def load_numbers(like: Any, address: int, count: int) -> Any:
+    """`load_part` for a table whose numbers are like `like`."""
+    return load_like(like, address, LANES) if count >= LANES else load_like(like, address, count)
+
+
+@inline
+def dot(a: int, b: int, width: int, size: int, like: Any) -> np.float32:
+    """Of the floats at `a`, and the numbers of `size` bytes at `b`."""
     sums = splat(0)
     for column in range(0, width, LANES):
-        sums = fma(load_part(a + 4 * column, width - column), load_part(b + 4 * column, width - column), sums)
+        sums = fma(
+            load_part(a + 4 * column, width - column), load_numbers(like, b + size * column, width - column), sums
+        )
     return total(sums)  # type: ignore[no-any-return]
 
 
