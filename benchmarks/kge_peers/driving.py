@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -53,7 +54,7 @@ def prepare(data, folder):
 
 def run_peer(python, script, graph, folder, scratch, **job):
     job |= {"folder": str(folder), "scratch": str(scratch), "entities": graph.entities, "relations": graph.relations}
-    words = [python, "-W", "ignore", Path(__file__).with_name(script), json.dumps(job)]
+    words = [python, "-W", "ignore", Path(__file__).with_name(script), json.dumps(job | {"launched": time.time()})]
     environment = os.environ | _tuning() | {"PYSTOW_HOME": str(scratch)}
     if script == "run_dglke.py":
         environment |= {"DGLBACKEND": "pytorch", "OMP_NUM_THREADS": "1"}

@@ -3,13 +3,13 @@
 import re
 import subprocess
 import sys
-import time
 
 import numpy as np
 from workload import BATCH, FLOATS, GAMMA, LEARNING_RATES, NEGATIVES, Snapshots, main, triples
 
 NAMES = {"complex": "ComplEx", "distmult": "DistMult", "transe_l2": "TransE_l2", "rotate": "RotatE"}
 RANKED_SHARE = 0.1
+RECIPE = "transe_l2", "--hidden_dim 200 -g 12 -adv -rc 1e-9 --lr 0.25"
 
 
 def flags(job, more):
@@ -44,28 +44,32 @@ def rank(job):
 
 
 def quality(job):
-    """With its published recipe for ComplEx. The first process looks at the clock whenever it takes a batch."""
+    """With the best of a few recipes on FB15k-237. The first process looks at the clock at each batch."""
     import dglke.train
     import dglke.train_pytorch
 
-    snapshots, train_alone = Snapshots(job), dglke.train_pytorch.train
+    job.model, recipe = vars(job).get("recipe", RECIPE)
+    snapshots, train_alone = Snapshots(job, job.model), dglke.train_pytorch.train
 
     def tables(model):
         relations = model.relation_emb.emb.numpy()
-        conjugates = relations * np.repeat(np.float32([1, -1]), FLOATS // 2)
-        return model.entity_emb.emb.numpy(), relations, conjugates
+        signs = {"complex": [1, -1], "distmult": [1, 1], "transe_l2": [-1, -1]}[job.model]
+        return (
+            model.entity_emb.emb.numpy(),
+            relations,
+            relations * np.repeat(np.float32(signs), relations.shape[1] // 2),
+        )
 
     def watched(batches, model):
-        started = time.perf_counter()
         while True:
-            snapshots.offer(time.perf_counter() - started, lambda: tables(model))
+            snapshots.offer(lambda: tables(model))
             yield next(batches)
 
     def train_watched(args, model, batches, valid=None, rank=0, *more, **named):
         train_alone(args, model, batches if rank else watched(batches, model), valid, rank, *more, **named)
 
     dglke.train.train = dglke.train_pytorch.train = train_watched
-    sys.argv[1:] = flags(job, "-g 143 -adv -rc 2e-6 --max_step 1000000000")
+    sys.argv[1:] = flags(job, f"{recipe} --max_step 1000000000")
     dglke.train.main()
 
 

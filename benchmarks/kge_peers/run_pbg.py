@@ -99,17 +99,15 @@ def quality(job):
     """With the loss and the learning rate of its recipe for FB15k."""
     edges = edge_folder(job, "train", len(triples(job, "train")) * job.effort)
     config = configure(job, edges, loss_fn="softmax", num_uniform_negs=NEGATIVES, num_epochs=1_000_000)
-    model, snapshots, times = make_model(config), Snapshots(job), []
+    model, snapshots = make_model(config), Snapshots(job)
 
     def tables():
         operators = model.lhs_operators[0], model.rhs_operators[0]
         relations = [torch.cat([operator.real, operator.imag], 1) for operator in operators]
         return [table.detach().numpy() for table in (model.lhs_embs["emb_all"].weight, *relations)]
 
-    for _, seconds in epochs(config, model):
-        times.append(seconds)
-        if later := times[1:]:  # The first epoch waits for the workers to start, so it counts as the fastest other.
-            snapshots.offer(min(later) + sum(later), tables)
+    for _ in epochs(config, model):
+        snapshots.offer(tables)
 
 
 if __name__ == "__main__":

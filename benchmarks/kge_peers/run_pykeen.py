@@ -82,7 +82,7 @@ def quality(job):
         entities, relations = (torch.cat([table.real, table.imag], 1).numpy() for table in both)
         return entities, relations[0::2], relations[1::2]
 
-    fit(LCWATrainingLoop, job, model, factory, lambda seconds: snapshots.offer(seconds, tables), 1_000_000)
+    fit(LCWATrainingLoop, job, model, factory, lambda _: snapshots.offer(tables), 1_000_000)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ Each runs in its own environment, and DGL-KE's is Python 3.7, so this imports no
 
 import json
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,7 +15,7 @@ FLOATS, BATCH, NEGATIVES, GAMMA = 400, 1000, 200, 12.0
 LEARNING_RATES = {"complex": 0.1, "distmult": 0.1, "transe_l2": 0.1, "rotate": 0.01}
 SPLITS = ("train", "valid", "test")
 RESULT = "result: "
-SNAPSHOTS = 8
+SNAPSHOTS = 16
 
 
 def triples(job, split):
@@ -28,21 +29,24 @@ def finish(result):
 
 
 class Snapshots:
-    """A ComplEx model at even times up to the cap. They are ranked afterwards, so validation costs no peer any time."""
+    """A model at even times since the peer's launch. They are ranked afterwards, and saving them is not counted."""
 
-    def __init__(self, job):
-        self.job, self.seconds = job, []
+    def __init__(self, job, model="complex"):
+        self.job, self.model, self.seconds, self.saving = job, model, [], 0.0
 
-    def offer(self, seconds, read_tables):
+    def offer(self, read_tables):
         """`read_tables` gives the entities, the relations that ask for tails, and those that ask for heads."""
-        if seconds < self.job.cap * (len(self.seconds) + 1) / SNAPSHOTS:
+        now, between = time.time(), self.job.cap / SNAPSHOTS
+        seconds = now - self.job.launched - self.saving
+        if seconds // between <= (self.seconds or [0])[-1] // between:
             return
         entities, for_tails, for_heads = read_tables()
         relations = np.stack([for_tails, for_heads], 1).reshape(-1, entities.shape[1])
         np.savez(self.job.scratch / f"{len(self.seconds)}.npz", entities=entities, relations=relations)
         self.seconds.append(seconds)
+        self.saving += time.time() - now
         if seconds >= self.job.cap:
-            finish({"seconds": self.seconds})
+            finish({"seconds": self.seconds, "model": self.model})
 
 
 def main(*tasks):

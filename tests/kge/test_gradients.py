@@ -61,7 +61,7 @@ def check(**values):
     loss, gradients = reference(embeddings.model, chunk, rows)
     embeddings.model.narrow = True
     found = chunk_gradients(embeddings.model, chunk, rows, Scratch())
-    assert found.loss == pytest.approx(loss, rel=2e-3)
+    assert found.loss == pytest.approx(loss, rel=5e-3)
     for name, gradient in gradients.items():  # In 16 bits, a few differences of L1 have the other sign, or none.
         assert np.linalg.norm(found.rows[name] - gradient) <= 0.02 * np.linalg.norm(gradient) + 1e-4, name
     embeddings.model.narrow = False

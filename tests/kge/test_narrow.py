@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from graphmill.kernels.cpu.embedding.octagons import LEAST_WIDTH
 from graphmill.kernels.cpu.embedding.products import NO_ADDRESSES
 from graphmill.kernels.cpu.jit import frozen
 from graphmill.ranking.measures import DOT, EUCLIDEAN, MANHATTAN, MODULI
@@ -43,7 +44,9 @@ def check(name, queries, candidates, slopes, tolerance=1.0):
     scores = FORMULAS[name](leaves[0][:, None], leaves[1])
     scores.backward(torch.tensor(slopes))
     wanted = scores.detach().numpy(), *(leaf.grad.numpy() for leaf in leaves)
-    limits = 2e-3, *[0.12 if name == "l1" else 5e-3] * 2  # A sign that rounding turns is a whole term.
+    limits = [2e-3, *[0.12 if name == "l1" else 5e-3] * 2]  # A sign that rounding turns is a whole term.
+    if name == "moduli" and queries.shape[1] >= LEAST_WIDTH:
+        limits[0] = 8e-3
     for found, exact, limit in zip(narrow(name, queries, candidates, slopes), wanted, limits, strict=True):
         assert (np.linalg.norm(found - exact, axis=1) <= tolerance * limit * np.linalg.norm(exact, axis=1)).all()
 
@@ -93,8 +96,21 @@ def test_the_largest_sums_do_not_overflow(name, one_column):
     if one_column:
         queries[:, 1:] = candidates[:, 1:] = 0
     check(name, queries, candidates, np.ones((256, 256), np.float32), tolerance=2)
-    wide = np.ones((1, 16_384), np.float32)
-    check(name, wide, wide * candidates[0, 0], np.ones((1, 1), np.float32), tolerance=4)
+    wide = np.ones((1, 16_384), np.float32)  # These lie where an octagon errs most.
+    check(name, wide, wide * candidates[0, 0], np.ones((1, 1), np.float32), tolerance=7)
+
+
+def test_octagons_are_right_on_average_and_leave_outliers_to_16_bits():
+    queries, candidates, slopes = operands(31, 45, 130)
+
+    def errors():
+        exact = FORMULAS["moduli"](torch.tensor(queries)[:, None], torch.tensor(candidates)).numpy()
+        return narrow("moduli", queries, candidates, slopes)[0] / exact - 1
+
+    queries[0], candidates[3, 5] = 0, 15
+    assert abs(errors().mean()) < 1e-3 < errors().std() < 5e-3
+    candidates[3, 5] = 100
+    assert errors().std() < 1e-3
 
 
 @each_measure
@@ -110,7 +126,7 @@ def test_equal_rows_have_finite_gradients(name):
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize("where", range(3), ids=["query", "candidate", "slope"])
 def test_what_is_not_finite_is_noticed(name, bad, where):
-    given = operands()
+    given = operands(width=130)
     given[where][1, 1] = bad
     scores, *gradients = narrow(name, *given)
     assert not any(np.isfinite(one[1]).all() for one in (gradients if where == 2 else [scores]))

@@ -14,13 +14,17 @@ COUNT, MODELS = 330, ["distmult", "transe_l2", "transe_l1", "rotate", "transr"]
 
 @pytest.fixture
 def found(monkeypatch):
-    """How many pairs each screened tile has had to score exactly, or -1 where it gave up."""
-    counts, find_close = [], screening.find_close
+    """For each run of tiles that screening has been offered, how many candidates it took."""
+    counts, linked = [], screening._linked
     for name, value in {"LEAST_QUERIES": 1, "LEAST_WIDTH": 1}.items():
         monkeypatch.setattr(screening, name, value)
     for name, value in {"sweep.LEAST_PRODUCTS": 0, "candidates.TILE": 70, "sweep.SLAB_FLOATS": 9999}.items():
         monkeypatch.setattr(f"graphmill.ranking.{name}", value)
-    monkeypatch.setattr(screening, "find_close", lambda *given: counts.append(find_close(*given)) or counts[-1])
+
+    def watched(measure):
+        return lambda *given: counts.append(linked(measure)(*given)) or counts[-1]
+
+    monkeypatch.setattr(screening, "_linked", watched)
     return counts
 
 
@@ -65,7 +69,7 @@ def test_the_bound_holds_where_every_number_is_rounded_the_same_way(found):
     rows[:, 0], rows[:, 1:] = 0.3, np.geomspace(1e-5, 0.2, COUNT)[:, None]
     rows[::2, 0] = 0
     compare(embeddings, 0)
-    assert max(found) >= 0
+    assert max(found) > 0
 
 
 def test_it_gives_up_ever_longer_where_all_scores_tie(found):
@@ -74,7 +78,7 @@ def test_it_gives_up_ever_longer_where_all_scores_tie(found):
     compare(embeddings, 0)
     found.clear()
     sweep(embeddings, np.arange(3), answers=CandidateLists.one_each(np.arange(3)))
-    assert 0 < len(found) < -(-COUNT // 70) and set(found) == {-1}
+    assert found == [0, 0]  # of five tiles, the first and the last
 
 
 @pytest.mark.parametrize("model", MODELS[:4])
@@ -84,4 +88,4 @@ def test_a_row_that_is_not_finite_is_still_a_failure(model, bad, found):
     embeddings.model.narrow, embeddings.entities.rows[-1, 0] = True, bad
     with pytest.raises(NotFinite):
         sweep(embeddings, np.arange(3), answers=CandidateLists.one_each(np.arange(3)))
-    assert found[-1] == -1
+    assert sum(found) == 280  # all but the last tile

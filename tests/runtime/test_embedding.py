@@ -13,8 +13,7 @@ def random_table(count, width, folder=None):
 
 
 @pytest.mark.parametrize("width", [1, 7, 8, 16, 24, 37])
-@pytest.mark.parametrize("parts", [1, 3])
-def test_adagrad_by_rows_takes_each_gradient_in_turn(width, parts):
+def test_adagrad_by_rows_takes_each_gradient_in_turn(width):
     table, random = random_table(9, width), np.random.default_rng(0)
     ids, gradients = random.integers(8, size=30), random.standard_normal((30, width), np.float32)
     gradients[4] = 0
@@ -22,8 +21,7 @@ def test_adagrad_by_rows_takes_each_gradient_in_turn(width, parts):
     for row, gradient in zip(ids, gradients, strict=True):
         sums[row] += np.mean(gradient**2)
         rows[row] -= 0.3 * 0.5 * gradient / (np.sqrt(sums[row]) + 1e-10)
-    for part in range(parts):
-        table.update(ids, gradients, 0.5, part, parts)
+    table.update(ids, gradients, 0.5)
     np.testing.assert_allclose(table.rows, rows, atol=1e-5)
     np.testing.assert_allclose(table.accumulators, sums, rtol=1e-5)
     np.testing.assert_array_equal(table.gather(np.array([8, 0, 8])), table.rows[[8, 0, 8]])

@@ -12,12 +12,15 @@ from graphmill.runtime.embedding import EmbeddingTable
 from graphmill.store.arrays import gather_mapped
 
 TILE = 512
-_TILES_A_READ = 8  # from disk
+_TILES_A_READ = 8  # from disk, or for one call of a kernel that takes several
 
 
 class Tile(NamedTuple):
     ids: Array  # ascending
     rows: Array  # [ids, width], only to be read
+
+    def part(self, start: int, size: int) -> Tile:
+        return Tile(self.ids[start : start + size], self.rows[start : start + size])
 
 
 class Candidates(NamedTuple):
@@ -51,15 +54,18 @@ class Candidates(NamedTuple):
         return [self._replace(span=self.span[at : at + size]) for at in range(0, len(self.span), size)]
 
     def tiles(self, scratch: Scratch) -> Iterator[Tile]:
-        table, size = self.table, TILE * (_TILES_A_READ if self.on_disk else 1)
+        for read in self.reads(scratch, _TILES_A_READ if self.on_disk else 1):
+            yield from (read.part(start, TILE) for start in range(0, len(read.ids), TILE))
+
+    def reads(self, scratch: Scratch, tiles: int | None = None) -> Iterator[Tile]:
+        """Several tiles as one."""
+        table, size = self.table, TILE * (tiles or _TILES_A_READ)
         for start in self.span[::size]:
             stop = min(start + size, self.span.stop)
             ids = table.ids_at(start, stop) if self.ids is None else self.ids[start:stop]
             if self.on_disk:
                 rows = self.gather(ids)
-                yield from (Tile(ids[at : at + TILE], rows[at : at + TILE]) for at in range(0, len(ids), TILE))
-                continue
-            if self.places is None:
+            elif self.places is None:
                 rows = table.rows[start:stop]
             else:
                 gather_rows(table.rows, self.places[start:stop], rows := scratch.array("tile", len(ids), table.width))

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.ranking.lists import CandidateLists
+from graphmill.ranking.lists import CandidateLists, different
 from graphmill.runtime.ranks import Ranks
 from graphmill.sources.triples import Triples, query_keys
 from graphmill.support.threads import parallel_ranges
@@ -20,7 +20,7 @@ def known_answers(
     queries: Array, splits: Iterable[Triples], entities: int, holders: Ranks | None = None
 ) -> CandidateLists:
     """For the queries with these keys, in one pass over the triples. With `holders`, each rank has some of those."""
-    wanted = np.unique(queries)
+    wanted = different(queries)
     is_anchor = np.zeros(entities, bool)
     is_anchor[wanted % entities] = True
     found = [np.empty(0, np.int64)]  # A query's place among the wanted ones, and in the low 32 bits its answer.

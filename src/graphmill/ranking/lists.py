@@ -67,3 +67,9 @@ class CandidateLists:
             high[searching] = np.where(excess >= 0, middle, high[searching])
             searching = searching[low[searching] < high[searching]]
         return found.reshape(ids.shape)
+
+
+def different(numbers: Array) -> Array:
+    """`np.unique`, by sorting, which is several times as fast as its table and lets other threads run."""
+    ascending = np.sort(numbers, axis=None)
+    return np.concatenate([ascending[:1], ascending[1:][ascending[1:] != ascending[:-1]]])

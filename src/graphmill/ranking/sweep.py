@@ -13,13 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphmill.kernels.cpu.embedding.selection import count_ahead, mask_known, update_top_k
+from graphmill.kernels.cpu.embedding.selection import Selection
 from graphmill.kernels.cpu.jit import Array
 from graphmill.ranking.candidates import TILE, Candidates, Tile
 from graphmill.ranking.decoder import SLAB_FLOATS, Decoder, QueryBlock, finite, not_finite
-from graphmill.ranking.lists import CandidateLists
+from graphmill.ranking.lists import CandidateLists, different
 from graphmill.ranking.scratch import Scratch
-from graphmill.ranking.screening import LEAST_PRODUCTS, Screen
+from graphmill.ranking.screening import LEAST_PRODUCTS, can_screen, exact_scores, screen
+from graphmill.ranking.selection import as_lists, new_selection, take_tile
 from graphmill.ranking.top_k import TopK
 from graphmill.runtime.ranks import Ranks
 from graphmill.support.errors import NotFinite
@@ -28,6 +29,7 @@ from graphmill.support.threads import parallel_ranges, thread_count
 
 _SLAB_PRODUCTS = 1 << 41  # Some seconds of work, after which the progress bar moves.
 _LEAST_SLAB = 64
+_THREADS_A_SLAB = 16  # More get a larger one, or its pieces would be small.
 
 
 def top_k(
@@ -67,17 +69,20 @@ def sweep(
     work = _Sweep(decoder, distinct, CandidateLists.empty(len(distinct)) if exclude is None else exclude[first], k)
     work.screens = len(distinct) * total * candidates.table.width >= LEAST_PRODUCTS
     size = min(SLAB_FLOATS, _SLAB_PRODUCTS // max(1, total)) // max(k, candidates.table.width)
+    if not shards or shards.size == 1:  # Ranks must agree on their slabs, and may differ in their threads.
+        size *= -(-thread_count() // _THREADS_A_SLAB)
     size, candidates = max(size, 1 if k else _LEAST_SLAB), candidates.among(among)
     if answers is None:
         for start in range(0, len(distinct), size):
-            work.run(slice(start, start + size), candidates)
+            work.run(slice(start, start + size), candidates, _Answers(*np.empty((3, 0), np.int64)))
         ranks = np.empty(0)
     else:
         owners, ids = answers.pairs()
         owners = owners if places is None else places[owners]
         order, ranks = np.argsort(owners, kind="stable"), np.empty(len(ids))
         counted = _Answers(owners[order], ids[order], np.zeros(len(ids), np.int64))
-        work.not_competing = None if answers_compete else answers[first]
+        if not answers_compete:
+            work.not_competing = answers[first]
         _count_in_slabs(work, candidates, counted, size, shards, show)
         ranks[order] = 1 + counted.twice_ahead / 2
     work.best.scores[...] += np.float32(decoder.bias)
@@ -99,9 +104,12 @@ def _count_in_slabs(
     work: _Sweep, candidates: Candidates, answers: _Answers, size: int, shards: Ranks | None, show: bool
 ) -> None:
     """A slab has at most `size` queries, and about as many answers."""
-    starts = sorted({*range(0, len(work.queries), size), *answers.queries[size::size].tolist()})
+    starts = [0]
+    while (start := starts[-1]) < len(work.queries):
+        beyond = answers.queries[answers.queries.searchsorted(start) + size :][:1].tolist()
+        starts.append(max(start + 1, min(start + size, len(work.queries), *beyond)))
     with progress("ranking", len(answers.ids) if show else 0) as advance:
-        for slab in itertools.starmap(slice, itertools.pairwise([*starts, len(work.queries)])):
+        for slab in itertools.starmap(slice, itertools.pairwise(starts)):
             own = answers.of(slab)
             try:
                 work.run(slab, candidates, own)
@@ -119,85 +127,68 @@ def _count_in_slabs(
 class _Sweep:
     """Of different queries in ascending order."""
 
-    not_competing: CandidateLists | None = None
     screens = False
 
     def __init__(self, decoder: Decoder, queries: Array, exclude: CandidateLists, k: int) -> None:
         self.decoder, self.queries, self.exclude, self.k = decoder, queries, exclude, k
+        self.not_competing = CandidateLists.empty(len(queries))
         self.best, self._local = TopK.empty(len(queries), k), threading.local()
 
-    def run(self, slab: slice, candidates: Candidates, answers: _Answers | None = None) -> None:
-        """Rows are fetched on this thread, since that may be a collective. The candidates are divided among threads
-        only where the blocks are few."""
+    def run(self, slab: slice, candidates: Candidates, answers: _Answers) -> None:
+        """Rows are fetched on this thread, since that may be a collective. A piece of work is a block of queries and
+        a part of the candidates."""
         blocks, threads = list(self.decoder.blocks(self.queries[slab])), thread_count()
-        answer_rows = answers and Tile(ids := np.unique(answers.ids), candidates.gather(ids))
-        parts = candidates.split(-(-4 * threads // len(blocks)) if threads > 1 else 1)
-        found: dict[int, tuple[TopK, Array | None]] = {}
+        ids = different(answers.ids)
+        answer_rows = Tile(ids, candidates.gather(ids) if len(ids) else ids)
+        # Small pieces shorten the wait for the last. But each begins a list of the best anew, and takes the GIL.
+        pieces = max(2 * threads, min((4 if self.k else 16) * threads, 128))
+        parts = candidates.split(-(-pieces // len(blocks)) if threads > 1 else 1)
+        both = as_lists(self.exclude[slab]), as_lists(self.not_competing[slab])
+        found: dict[tuple[int, int], Selection] = {}
+        scored: dict[int, Array] = {}  # A block's answers, for its later parts.
 
         def some(start: int, stop: int) -> None:
             scratch = vars(self._local).setdefault("scratch", Scratch())
-            for at in range(start, stop):
-                span, build = blocks[at // len(parts)]
-                queries, own = slice(slab.start + span.start, slab.start + span.stop), answers and answers.of(span)
-                found[at] = self._block(build(scratch), queries, parts[at % len(parts)], own, answer_rows, scratch)
+            for at, number in (divmod(piece, len(blocks)) for piece in range(start, stop)):
+                (span, build), part = blocks[number], parts[at]
+                own, lists = answers.of(span), [(starts[span], stops[span], ids) for starts, stops, ids in both]
+                block = build(scratch)
+                if number not in scored:
+                    scored[number] = self._answer_scores(block, span.stop - span.start, own, answer_rows, scratch)
+                k = self.k and max(1, min(self.k, len(part.span)))
+                selection = new_selection(lists[0], lists[1], k, own.queries, own.ids, scored[number])
+                if self.screens and can_screen(block):
+                    screen(block, part, selection, scratch)
+                else:
+                    for tile in part.tiles(scratch):
+                        take_tile(block, tile, selection, scratch)
+                found[number, at] = selection
 
         count = len(blocks) * len(parts)
         parallel_ranges(some, count, 1 if self.decoder.threaded else count)
         for number, (span, _) in enumerate(blocks):
-            tops, counts = zip(*(found[number * len(parts) + part] for part in range(len(parts))), strict=True)
-            if answers:
-                answers.of(span).twice_ahead[:] = sum(counts)
+            own = [found[number, at] for at in range(len(parts))]
+            answers.of(span).twice_ahead[:] = sum(one.twice_ahead for one in own)
             if self.k:
-                numbers, scores = [top.numbers for top in tops], [top.scores for top in tops]
+                numbers, scores = [one.best_ids for one in own], [one.best_scores for one in own]
                 best = TopK.of(np.concatenate(numbers, 1), np.concatenate(scores, 1), self.k)
                 self.best.numbers[slab][span], self.best.scores[slab][span] = best.numbers, best.scores
 
-    def _block(
-        self,
-        block: QueryBlock,
-        queries: slice,
-        part: Candidates,
-        answers: _Answers | None,
-        answer_rows: Tile | None,
-        scratch: Scratch,
-    ) -> tuple[TopK, Array | None]:
-        count, exclude, counts = queries.stop - queries.start, self.exclude[queries], None
-        best = TopK.empty(count, self.k and max(1, min(self.k, len(part.span))))
-        screen = Screen.of(block, scratch) if self.screens else None
-        starts, own = np.zeros(count + 1, np.int64), np.empty(0, np.float32)
-        floors = best.scores[:, 0] if self.k else np.full(count, np.inf, np.float32)  # the worst of each one's best
-        if answers and answer_rows:
-            starts, counts = answers.queries.searchsorted(np.arange(count + 1)), np.zeros_like(answers.twice_ahead)
-            own = _answer_scores(block, screen, count, answers, answer_rows, scratch)
-            others = None if self.not_competing is None else self.not_competing[queries]
-        for tile in part.tiles(scratch):
-            scores, screened = scratch.scores("scores", count, len(tile.ids)), False
-            if screen:
-                screened = screen.scores(tile, scores, starts, own, np.ascontiguousarray(floors))
-            else:
-                block.scores(tile, scores, scratch)
-            if not mask_known(scores, tile.ids, exclude.starts, exclude.stops, exclude.ids, not screened):
-                raise not_finite()
-            if self.k:
-                update_top_k(scores, tile.ids, best.scores, best.numbers)
-            if answers and counts is not None:
-                if others is not None:
-                    mask_known(scores, tile.ids, others.starts, others.stops, others.ids, False)
-                count_ahead(scores, tile.ids, answers.queries, answers.ids, own, counts)
-        return best, counts
-
-
-def _answer_scores(
-    block: QueryBlock, screen: Screen | None, queries: int, answers: _Answers, fetched: Tile, scratch: Scratch
-) -> Array:
-    """With the very rounding of the other candidates' scores, so that ties tie."""
-    if screen:
-        return finite(screen.exact(answers.queries, fetched.rows, fetched.ids.searchsorted(answers.ids)))
-    ids, columns = np.unique(answers.ids, return_inverse=True)
-    out = np.empty(len(columns), np.float32)
-    for start in range(0, len(ids), TILE):
-        some, inside = ids[start : start + TILE], np.flatnonzero(columns // TILE == start // TILE)
-        scores = scratch.scores("scores", queries, len(some))
-        block.scores(Tile(some, fetched.rows[fetched.ids.searchsorted(some)]), scores, scratch)
-        out[inside] = scores[answers.queries[inside], columns[inside] - start]
-    return finite(out)
+    def _answer_scores(
+        self, block: QueryBlock, queries: int, answers: _Answers, fetched: Tile, scratch: Scratch
+    ) -> Array:
+        """With the very rounding of the other candidates' scores, so that ties tie."""
+        if not len(answers.ids):
+            return np.empty(0, np.float32)
+        if self.screens and can_screen(block):
+            return finite(
+                exact_scores(block, answers.queries, fetched.rows, fetched.ids.searchsorted(answers.ids), scratch)
+            )
+        ids, columns = np.unique(answers.ids, return_inverse=True)
+        out = np.empty(len(columns), np.float32)
+        for start in range(0, len(ids), TILE):
+            some, inside = ids[start : start + TILE], np.flatnonzero(columns // TILE == start // TILE)
+            scores = scratch.scores("scores", queries, len(some))
+            block.scores(Tile(some, fetched.rows[fetched.ids.searchsorted(some)]), scores, scratch)
+            out[inside] = scores[answers.queries[inside], columns[inside] - start]
+        return finite(out)

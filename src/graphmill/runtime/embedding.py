@@ -59,12 +59,9 @@ class EmbeddingTable:
             )
         return out
 
-    def update(self, ids: Array, gradients: Array, lr_scale: float = 1.0, part: int = 0, parts: int = 1) -> None:
-        """One Adagrad step for each gradient, in order, at `lr_scale` times the learning rate.
-
-        Threads that each take a `part` never meet in a row.
-        """
-        adagrad_rows(self.rows, self.accumulators, ids, gradients, self.lr * lr_scale, part, parts)
+    def update(self, ids: Array, gradients: Array, lr_scale: float = 1.0) -> None:
+        """One Adagrad step for each gradient, in order, at `lr_scale` times the learning rate."""
+        adagrad_rows(self.rows, self.accumulators, ids, gradients, self.lr * lr_scale)
 
     def whole(self, local: Array) -> ArraySource:
         """`rows` or `accumulators`, for every id."""

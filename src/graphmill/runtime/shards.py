@@ -38,7 +38,7 @@ class ShardedTable(EmbeddingTable):
         rows, _ = self.ranks.all_to_all(super().gather(self.ids.searchsorted(asked)), incoming, counts)
         return EmbeddingTable(rows).gather(order.argsort()[uses], out)
 
-    def update(self, ids: Array, gradients: Array, lr_scale: float = 1.0, part: int = 0, parts: int = 1) -> None:
+    def update(self, ids: Array, gradients: Array, lr_scale: float = 1.0) -> None:
         """An owner adds up rank 0's gradients, then rank 1's: the order of one process that had them all."""
         order, counts = self._by_owner(ids)
         own, incoming = self.ranks.all_to_all(ids[order], counts)
@@ -65,7 +65,7 @@ class ReplicatedTable(EmbeddingTable):
         super().__init__(table.rows, table.accumulators, table.lr)
         self.ranks = ranks
 
-    def update(self, ids: Array, gradients: Array, lr_scale: float = 1.0, part: int = 0, parts: int = 1) -> None:
+    def update(self, ids: Array, gradients: Array, lr_scale: float = 1.0) -> None:
         super().update(*sum_by_id(self.ranks.all_gather(ids), self.ranks.all_gather(gradients)), lr_scale)
 
     def fill(self, local: Array, parts: Iterable[tuple[Array, Array]]) -> None:

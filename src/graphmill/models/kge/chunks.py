@@ -86,9 +86,11 @@ class ChunkSampler:
         """Chunks' numbers in the run, cut for `draw_many`. Pieces shrink towards the end, so that the threads finish
         together; but not so far that many threads would queue for the GIL."""
         start, per_epoch = numbers.start, self.steps_per_epoch * self.per_step
-        least = max(1, min(threads // 8, len(numbers) // threads))
+        least = max(1, min(threads // 4, len(numbers) // (4 * threads)))
         while left := numbers.stop - start:
-            size = min(max(least, left // (2 * threads - 1)), self.most_at_once, left, per_epoch - start % per_epoch)
+            size = min(
+                max(least, left // (threads + threads // 2)), self.most_at_once, left, per_epoch - start % per_epoch
+            )
             yield range(start, start := start + size)
 
     def draw_many(self, numbers: range) -> Chunks | None:

@@ -36,6 +36,7 @@ class FusedSteps:
             Table((table := embeddings.tables[name]).rows, table.accumulators, model.update_of(name, table.lr))
             for name in (ENTITIES, RELATIONS)
         )
+        self._origin = self._entities.rows.ctypes.data
         self._fixed = model.composition, model.measure.code, form, self._entities, relations
         self._take: Callable[..., float] = partial(vars(take_chunks)["py_func"], *self._kernels)
         self.linked = False
@@ -51,8 +52,8 @@ class FusedSteps:
     def _arguments(self, chunks: Chunks, lr_scales: Array, learns: bool) -> tuple[Any, ...]:
         if not hasattr(self._local, "space"):
             self._local.space = self._space()
-        rows = self._entities.rows
-        addresses = chunks.entities * rows.strides[0] + rows.ctypes.data
+        addresses = chunks.entities * self._entities.rows.strides[0]
+        addresses += self._origin
         return *self._fixed, self._local.space, chunks, addresses, lr_scales, learns
 
     def _space(self) -> Space:

@@ -1,16 +1,22 @@
 """From a chunk's rows to their gradients: dropout, the model's loss, and the regulariser."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from graphmill.kernels.cpu.activation import NO_BIAS, Activation, activate_rows
-from graphmill.kernels.cpu.embedding.rows import penalize_rows
+from graphmill.kernels.cpu.embedding.draws import distinct
+from graphmill.kernels.cpu.embedding.rows import adagrad_sums, penalize_rows
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.chunks import Chunk
 from graphmill.models.kge.losses import Loss
 from graphmill.models.kge.scores.base import ENTITIES, QueryRows, ScoreFunction
 from graphmill.ranking.scratch import Scratch
+from graphmill.runtime.embedding import EmbeddingTable
+from graphmill.support.threads import parallel_ranges, thread_count
+
+_LEAST_FLOATS = 1 << 17  # of the rows that one thread updates
 
 
 class Gradients(NamedTuple):
@@ -50,6 +56,22 @@ def chunk_gradients(model: ScoreFunction, chunk: Chunk, rows: dict[str, Array], 
         activate_rows(d[ENTITIES], NO_BIAS, dropout, 0, count)
     ids = row_ids(model, chunk) | {name: np.arange(len(array)) for name, array in model.parameters().items()}
     return Gradients(total + _penalty(model, chunk, rows, d), len(chunk.slots), ids, d)
+
+
+def update_by_sums(
+    table: EmbeddingTable, ids: list[Array], gradients: list[Array], lr_scale: float, scratch: Scratch
+) -> None:
+    """Each row takes one step for the sum of the chunks' gradients, which is added in their order on any thread."""
+    every, row = np.concatenate(ids), 4 * table.width
+    starts = [rows.ctypes.data for rows in gradients]
+    addresses = np.concatenate([np.arange(at, at + row * len(some), row) for at, some in zip(starts, ids, strict=True)])
+    slots, unused = np.empty_like(every), np.zeros(len(every), np.float32)
+    count = distinct(every, unused, np.empty(4 * len(every) + 4, np.int32), slots, every, unused)
+    sums = scratch.array("sums", count, table.width)
+    update = partial(adagrad_sums, table.rows, table.accumulators, every, slots, addresses, sums, table.lr * lr_scale)
+    if not count:
+        update(0, 0)  # It compiles.
+    parallel_ranges(update, count, max(_LEAST_FLOATS // table.width + 1, -(-count // thread_count())))
 
 
 def _penalty(model: ScoreFunction, chunk: Chunk, rows: dict[str, Array], d: dict[str, Array]) -> float:

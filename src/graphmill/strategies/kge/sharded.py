@@ -18,7 +18,6 @@ from graphmill.models.kge.chunks import Chunk, ChunkSampler
 from graphmill.models.kge.embeddings import Embeddings, learning_rate, parameter_tables, table_shapes
 from graphmill.models.kge.gradients import Gradients, chunk_gradients, row_ids
 from graphmill.models.kge.scores.base import ENTITIES, ScoreFunction
-from graphmill.ranking.scratch import Scratch
 from graphmill.runtime.embedding import EmbeddingTable
 from graphmill.runtime.loop import StepTotals, Validation
 from graphmill.runtime.ranks.coalescing import Exchanges, Message, run_coalesced
@@ -69,7 +68,6 @@ class ShardedTrainer(KgeTrainer):
                 f"a batch has {len(numbers)} chunks, so some ranks only hold rows. Consider --batch-size {wanted}."
             )
         self.steps_per_epoch = max(ranks.all_gather_json(self.chunks.steps_per_epoch))
-        self._scratches = [Scratch() for _ in self.numbers]
         self._exchanges = _row_exchanges(graph, embeddings, cache)
         self._ready: tuple[int, list[Chunk]] | None = None  # the step whose rows are here, and its chunks
         self._flushed = True

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Generator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,9 +15,8 @@ import numpy as np
 from graphmill.models.kge.chunks import Chunk, ChunkSampler
 from graphmill.models.kge.embeddings import Embeddings
 from graphmill.models.kge.fused import FusedSteps
-from graphmill.models.kge.gradients import Gradients, chunk_gradients, row_ids
+from graphmill.models.kge.gradients import Gradients, chunk_gradients, row_ids, update_by_sums
 from graphmill.ranking.scratch import Scratch
-from graphmill.runtime.embedding import sum_by_id
 from graphmill.runtime.hardware import Hardware
 from graphmill.runtime.loop import StepTotals, Validation
 from graphmill.runtime.modes import NARROW, Precision
@@ -69,6 +68,10 @@ class KgeTrainer:
         suits = self.model.fused and not (settings.dropout or settings.deterministic or self.graph.ranks.size > 1)
         return FusedSteps(self.embeddings, layout.size, layout.candidates) if suits else None
 
+    @cached_property
+    def _scratches(self) -> list[Scratch]:
+        return [Scratch() for _ in range(self.chunks.per_step)]
+
     def compile(self) -> None:
         """Run a chunk's kernels once, and change nothing, so that no step's time includes their compilation."""
         if self._gpu or not (chunks := self.chunks.draw_many(range(1))):
@@ -79,7 +82,11 @@ class KgeTrainer:
         elif chunk := self.chunks.draw(0, 0):
             gradients = self._gradients(chunk, Scratch())
             for name, ids in gradients.ids.items():
-                self.embeddings.tables[name].update(ids[:0], gradients.rows[name])
+                table, rows = self.embeddings.tables[name], gradients.rows[name]
+                if self.settings.deterministic:
+                    update_by_sums(table, [ids[:0]], [rows], 0.0, Scratch())
+                else:
+                    table.update(ids[:0], rows)
 
     def use(self, hardware: Hardware, precision: Precision | None = None) -> None:
         """Before the first step. If it is a GPU, the steps and the ranking move there.
@@ -169,18 +176,17 @@ class KgeTrainer:
         # Threads that all work on the same rows would each take a step from the same place, and overshoot together.
         apart = max(2, 2 * self.embeddings.entities.count // (2 * self.chunks.largest + self.chunks.negatives))
         threads, per_step = min(thread_count(), apart) if self.model.threaded else 1, self.chunks.per_step
-        pieces = iter(list(self.chunks.pieces(range(first * per_step, (first + steps) * per_step), threads)))
+        pieces = list(self.chunks.pieces(range(first * per_step, (first + steps) * per_step), threads))
         done: list[tuple[float, int]] = []
 
-        def train(*_: int) -> None:
-            for piece in pieces:
-                if not self._fused:
-                    done.extend(self._apply_chunk(*divmod(number, per_step)) for number in piece)
-                elif chunks := self.chunks.draw_many(piece):
-                    scales = np.array([self._lr_scale(number // per_step) for number in piece[: len(chunks.keys)]])
-                    done.append((self._fused(chunks, scales), len(chunks.slots)))
+        def train(at: int, _: int) -> None:
+            if not self._fused:
+                done.extend([self._apply_chunk(*divmod(number, per_step)) for number in pieces[at]])
+            elif chunks := self.chunks.draw_many(pieces[at]):
+                scales = np.array([self._lr_scale(number // per_step) for number in pieces[at][: len(chunks.keys)]])
+                done.append((self._fused(chunks, scales), len(chunks.slots)))
 
-        parallel_ranges(train, threads, 1)
+        parallel_ranges(train, len(pieces), 1, threads)
         return sum(loss for loss, _ in done), sum(examples for _, examples in done)
 
     def _apply_chunk(self, step: int, number: int) -> tuple[float, int]:
@@ -194,8 +200,8 @@ class KgeTrainer:
 
     def _deterministic(self, step: int) -> tuple[float, int]:
         """Every chunk sees the same weights. Then each row takes one step, for the sum of its gradients."""
-        per_step, parts = self.chunks.per_step, thread_count()
-        scratches = vars(self._local).setdefault("scratches", [Scratch() for _ in range(per_step)])
+        per_step = self.chunks.per_step
+        scratches = self._scratches
         slots: list[Gradients | None] = [None] * per_step
 
         def compute(start: int, stop: int) -> None:
@@ -207,9 +213,8 @@ class KgeTrainer:
         found = list(filter(None, slots))
         loss = sum(gradients.loss for gradients in found)
         for name, table in self.embeddings.tables.items() if math.isfinite(loss) else ():
-            ids, rows = sum_by_id([one.ids[name] for one in found], [one.rows[name] for one in found])
-            update = partial(table.update, ids, rows, self._lr_scale(step), parts=parts)
-            parallel_ranges(lambda part, _: update(part=part), parts, 1)  # noqa: B023
+            own = [one.ids[name] for one in found], [one.rows[name] for one in found]
+            update_by_sums(table, *own, self._lr_scale(step), scratches[0])
         return loss, sum(gradients.examples for gradients in found)
 
     def _gradients(self, chunk: Chunk, scratch: Scratch) -> Gradients:

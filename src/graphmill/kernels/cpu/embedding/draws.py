@@ -69,7 +69,7 @@ class Chunks(NamedTuple):
 
 
 @kernel
-def _distinct(values: Array, weights: Array, cells: Array, slots: Array, found: Array, uses: Array) -> int:
+def distinct(values: Array, weights: Array, cells: Array, slots: Array, found: Array, uses: Array) -> int:
     """Write the different values as they first appear, each one's total weight, and the slot of each value among them.
 
     `values` may be `found`, and `weights` may be `uses`. `cells` has room for a table of four for each value.
@@ -136,5 +136,5 @@ def assemble(
             if at < first_chosen:
                 drawn[at], penalized[at] = drawn[at - (2 if given_ends else 1) * count], 0
             out.candidates[out.starts[number, 2] + at - 2 * count] = drawn[at]
-        out.sizes[number, 0] = _distinct(drawn, penalized, cells, out.places[ends], out.entities[ends], penalized)
-        out.sizes[number, 1] = _distinct(rows, out.weights[own], cells, out.slots[own], rows, out.relation_weights[own])
+        out.sizes[number, 0] = distinct(drawn, penalized, cells, out.places[ends], out.entities[ends], penalized)
+        out.sizes[number, 1] = distinct(rows, out.weights[own], cells, out.slots[own], rows, out.relation_weights[own])

@@ -29,15 +29,19 @@ def _difference(builder: Any, a: Any, b: Any) -> Any:
 
 @intrinsic
 def store_rounded(_: Any, address: Any, vector: Any, factors: Any) -> Any:
-    """`vector * factors` as `LANES` integers in a row, each the nearest. They have to fit 16 bits."""
+    """`vector * factors` as `LANES` integers in a row, each the nearest. They have to fit 16 bits.
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    Returns them as floats.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         rounder = LLVM_VECTOR([_ROUNDER] * LANES)
         biased = call_llvm(builder, f"llvm.fmuladd.v{LANES}f32", LLVM_VECTOR, *args[1:], rounder)
         shorts = builder.trunc(builder.bitcast(biased, LLVM_INTEGERS), _SHORTS)
         builder.store(shorts, typed_pointer(builder, args[0], _SHORTS), align=2)
+        return builder.fsub(biased, rounder)
 
-    return types.void(types.int64, vector_type, vector_type), emit
+    return vector_type(types.int64, vector_type, vector_type), emit
 
 
 @intrinsic

@@ -4,6 +4,8 @@ Each query and each candidate is quantised once, with a scale of its own, and se
 its scale is folded into the weights that it is multiplied by. Neighbours in a row make a pair.
 """
 
+import numpy as np
+
 from graphmill.kernels.cpu.arithmetic import load_part, row_at, stack_buffer, store_part, total
 from graphmill.kernels.cpu.embedding.euclidean import divide_by_distances, dots_to_distances
 from graphmill.kernels.cpu.embedding.integers import load_pairs, load_rounded, store_rounded
@@ -14,30 +16,29 @@ from graphmill.kernels.cpu.embedding.weights import inverse, weight_scales
 from graphmill.kernels.cpu.embedding.workspace import WEIGHT_ROW, Side, block_size, sides, store_float
 from graphmill.kernels.cpu.jit import Array, inline, kernel
 from graphmill.kernels.cpu.narrow import rounded_pairs, row_scale
-from graphmill.kernels.cpu.simd import LANES, VECTOR_BYTES, fma, load, splat, splat_at, store
+from graphmill.kernels.cpu.simd import CACHE_LINE, LANES, VECTOR_BYTES, fma, load, prefetch, splat, splat_at, store
 from graphmill.kernels.cpu.strips import STRIP, narrow_strip_product
 
 _DEPTH = 4096 // LANES  # Pairs of a panel that fit in half of the first-level cache.
 _LINES_A_STRIP = 9
 
 
-@inline
-def _quantize(rows: int, count: int, width: int, side: Side, stride: int, with_norms: bool) -> None:
+@kernel
+def _quantize(rows: int, start: int, stop: int, width: int, side: Side, stride: int) -> None:
     """The norms are those of the rounded rows, so that the distance between equal rows still cancels."""
-    store(side.scales + (count - 1) // LANES * VECTOR_BYTES, splat(0))
-    for at in range(count):
+    store(side.scales + (stop - 1) // LANES * VECTOR_BYTES, splat(0))
+    for at in range(start, stop):
         source, target = rows + 4 * width * at, side.rows + at * stride
         scale = row_scale(source, width)
         store_float(side.scales + 4 * at, scale)
-        factors = splat(1 / scale if scale > 0 else 0)
+        factors, squares, errors = splat(1 / scale if scale > 0 else 0), splat(0), splat(0)
         for column in range(0, width, LANES):
-            store_rounded(target + 2 * column, load_part(source + 4 * column, width - column), factors)
-        if with_norms:
-            squares = splat(0)
-            for column in range(0, width, LANES):
-                x = load_rounded(target + 2 * column)
-                squares = fma(x, x, squares)
-            store_float(side.norms + 4 * at, total(squares) * scale * scale)
+            x = load_part(source + 4 * column, width - column)
+            rounded = store_rounded(target + 2 * column, x, factors)
+            error = fma(x, factors, splat(-0.0) - rounded)
+            squares, errors = fma(rounded, rounded, squares), fma(error, error, errors)
+        store_float(side.norms + 4 * at, total(squares) * scale * scale)
+        store_float(side.moved + 4 * at, np.sqrt(total(errors)))
 
 
 @kernel
@@ -46,16 +47,21 @@ def narrow_product_scores(
 ) -> None:
     (count, width), columns, panel = queries.shape, len(candidates), stack_buffer()
     own, theirs, stride = sides(row_at(work, 0), count, columns, width)
-    for rows, many, side in (row_at(candidates, 0), columns, theirs), (row_at(queries, 0), 0 if again else count, own):
-        if many:
-            _quantize(rows, many, width, side, stride, measure == EUCLIDEAN)
+    if not again:
+        _quantize(row_at(queries, 0), 0, count, width, own, stride)
     pairs = (width + 1) >> 1
+    lines = 4 * width * LANES // CACHE_LINE // (-(-count // STRIP) * -(-pairs // _DEPTH)) + 1
     for column in range(0, columns, LANES):
+        _quantize(row_at(candidates, 0), column, min(columns, column + LANES), width, theirs, stride)
+        ahead = row_at(candidates, column + LANES)  # The next panel's rows come in meanwhile.
         column_scales = load(theirs.scales + 4 * column)
         for k in range(0, pairs, _DEPTH):
             deep = min(_DEPTH, pairs - k)
             pack_transposed(theirs.rows + column * stride + 4 * k, stride, columns - column, deep, panel)
             for row in range(0, count, STRIP):
+                for _ in range(min(lines, _LINES_A_STRIP)):
+                    prefetch(ahead)
+                    ahead += CACHE_LINE
                 a, c, scales = own.rows + row * stride + 4 * k, row_at(scores, row) + 4 * column, own.scales + 4 * row
                 narrow_strip_product(
                     a, stride, 4, scales, panel, deep, column_scales, c, scores.strides[0], count - row, LANES, k > 0

@@ -77,18 +77,14 @@ def adagrad_row(row: int, gradient: int, floats: int, accumulated: float, lr: fl
 
 
 @kernel
-def adagrad_rows(
-    table: Array, accumulators: Array, ids: Array, gradients: Array, lr: float, part: int, parts: int
-) -> None:
-    """One gradient after another, for the ids that are `part` mod `parts`."""
+def adagrad_rows(table: Array, accumulators: Array, ids: Array, gradients: Array, lr: float) -> None:
+    """One gradient after another."""
     width = table.shape[1]
     for at in range(len(ids)):
         row, later = ids[at], ids[min(at + ROWS_AHEAD, len(ids) - 1)]
-        if parts == 1 or later % parts == part:
-            prefetch(row_at(accumulators, later))
-            prefetch_row(row_at(table, later), width)
-        if parts == 1 or row % parts == part:
-            accumulators[row] = adagrad_row(row_at(table, row), row_at(gradients, at), width, accumulators[row], lr)
+        prefetch(row_at(accumulators, later))
+        prefetch_row(row_at(table, later), width)
+        accumulators[row] = adagrad_row(row_at(table, row), row_at(gradients, at), width, accumulators[row], lr)
 
 
 @inline
@@ -120,3 +116,30 @@ def penalize_rows(rows: Array, uses: Array, update: Update, gradients: Array) ->
     for at in range(len(rows)):
         penalty += penalize_row(row_at(rows, at), row_at(gradients, at), rows.shape[1], uses[at], update)
     return penalty
+
+
+@kernel
+def adagrad_sums(
+    table: Array,
+    accumulators: Array,
+    ids: Array,
+    slots: Array,
+    gradients: Array,
+    sums: Array,
+    lr: float,
+    start: int,
+    stop: int,
+) -> None:
+    """One step for each of `ids[start:stop]`, for the sum of its gradients in their order.
+
+    The gradient at the address `gradients[i]` is that of `ids[slots[i]]`, and the ids stand as they first appear.
+    """
+    width, met = table.shape[1], start
+    for at in range(len(slots)):
+        if start <= slots[at] < stop:
+            copy_row(gradients[at], row_at(sums, slots[at]), width, slots[at] < met)
+            met = max(met, slots[at] + 1)
+    for at in range(start, stop):
+        row = ids[at]
+        prefetch_row(row_at(table, ids[min(at + ROWS_AHEAD, stop - 1)]), width)
+        accumulators[row] = adagrad_row(row_at(table, row), row_at(sums, at), width, accumulators[row], lr)

@@ -1,11 +1,11 @@
 """Making a tile of narrow scores as good as float32's: those that could lie on the wrong side of a threshold are
 scored again, to the very bits that the measure's exact kernel gives.
 
-A narrow score is within a bound of that float32 score, which holds for the worst rounding of both. With W columns,
-u = 2⁻²⁴, and h = ½ √W, the most that rounding moves a row in units of its scale:
+A narrow score is within a bound of that float32 score, which holds however the errors of both line up. With W columns,
+u = 2⁻²⁴, and h and k how far rounding has moved the two rows, in units of their scales:
 
-- The dot product of rows of N units: 2 N h + h² by the Cauchy-Schwarz inequality, and W u N² for float32's own sum.
-- The Euclidean distance: h for each row by the triangle inequality, and the root's share of the expansion's rounding.
+- The dot product of rows of N units: N (h + k) + h k by the Cauchy-Schwarz inequality, and W u N² for float32's sum.
+- The Euclidean distance: h and k by the triangle inequality, and the root's share of the expansion's rounding.
 - L1: a unit for each column. Moduli: √10 units each, as the real parts are kept apart, and the rough root's 4e-4.
 """
 
@@ -25,13 +25,14 @@ from graphmill.kernels.cpu.arithmetic import (
     row_at,
     sqrt,
     stack_buffer,
-    store_part,
     total,
 )
 from graphmill.kernels.cpu.embedding.euclidean import square_norm
+from graphmill.kernels.cpu.embedding.linking import call
 from graphmill.kernels.cpu.embedding.measures import DOT, EUCLIDEAN, L1, MODULUS
 from graphmill.kernels.cpu.embedding.panels import pack_listed
 from graphmill.kernels.cpu.embedding.rows import ROWS_AHEAD, prefetch_row
+from graphmill.kernels.cpu.embedding.selection import Selection
 from graphmill.kernels.cpu.embedding.triple import compare
 from graphmill.kernels.cpu.embedding.workspace import sides, store_float
 from graphmill.kernels.cpu.jit import Array, inline, kernel
@@ -77,9 +78,8 @@ def _all_below(scales: int, count: int) -> bool:
 class _Errors(NamedTuple):
     """The terms of a bound."""
 
-    product: float  # times both scales
-    shift: float  # times their sum
-    expansion: float  # the same, for the root of the rounding of a squared distance
+    moved: float  # times how far the rows were moved
+    rounding: float  # of a float32 sum, relative to its terms
     relative: float  # times the score
     fixed: float
 
@@ -87,20 +87,23 @@ class _Errors(NamedTuple):
 @inline
 def _errors(measure: int, width: int, scale: float, narrow: bool) -> _Errors:
     """Of a narrow score; or else of one that float32 adds up in another order. `scale` is the common one."""
-    moved, rounding = narrow * _MARGIN * 0.5 * np.sqrt(width), (1.1 * width + 64) * _ROUNDOFF
-    rough = 4e-4 if narrow and measure == MODULUS else 0.0
+    rounding, rough = (1.1 * width + 64) * _ROUNDOFF, 4e-4 if narrow and measure == MODULUS else 0.0
     units = narrow * (_MARGIN * width if measure == L1 else 1.6 * width if measure == MODULUS else 0.0)
-    product = (2 * ROW_NORM + moved) * moved + rounding * ROW_NORM**2
-    return _Errors(product, moved, np.sqrt(rounding) * ROW_NORM, 2 * rounding + rough, units * scale + _UNDERFLOW)
+    return _Errors(narrow * _MARGIN, rounding, 2 * rounding + rough, units * scale + _UNDERFLOW)
 
 
 @inline
-def _bound(measure: int, errors: _Errors, score: Any, scale: Any, scales: Any) -> Any:
+def _bound(measure: int, errors: _Errors, score: Any, query: tuple[Any, Any], candidates: tuple[Any, Any]) -> Any:
+    """Each side is its scales, and how far it was moved. The margin covers h k, as both are below 0.2% of N."""
+    (scale, moved), (scales, others_moved) = query, candidates
     if measure == DOT:
-        return fma(scale * splat(errors.product), scales, splat(_UNDERFLOW))
-    bound, both = fma(absolute(score), splat(errors.relative), splat(errors.fixed)), scale + scales
+        units = fma(moved + others_moved, splat(errors.moved * ROW_NORM), splat(errors.rounding * ROW_NORM**2))
+        return fma(scale * scales, units, splat(_UNDERFLOW))
+    bound = fma(absolute(score), splat(errors.relative), splat(errors.fixed))
     if measure == EUCLIDEAN:
-        shift, root = both * splat(errors.shift), fma(both, splat(errors.expansion), splat(_UNDERFLOW))
+        # A scale's inverse is rounded too, which stretches its row by up to 2 u N units.
+        shift = fma(scale, moved + splat(0.01), scales * (others_moved + splat(0.01))) * splat(errors.moved)
+        root = fma(scale + scales, splat(np.sqrt(errors.rounding) * ROW_NORM), splat(_UNDERFLOW))
         bound += shift + root * root / at_least(absolute(score) - shift - root, splat(0.5) * root)
     return bound
 
@@ -117,18 +120,10 @@ def _close_in_word(values: int, threshold: float, is_floor: bool) -> Any:
 
 @kernel
 def find_close(
-    measure: int,
-    queries: Array,
-    rows: Array,
-    scores: Array,
-    work: Array,
-    starts: Array,
-    answer_scores: Array,
-    floors: Array,
-    pairs: Array,
+    measure: int, queries: Array, rows: Array, scores: Array, work: Array, selection: Selection, pairs: Array
 ) -> int:
-    """After a narrow forward kernel on `work`: write to `pairs` the (query, column) of each score that may reach its
-    query's floor, or equal one of `answer_scores[starts[query]:starts[query + 1]]`.
+    """After a narrow forward kernel on `work`: list in `pairs`, for `score_pairs`, each score that may equal that of
+    one of its query's answers, or reach the worst of its best.
 
     Returns their number; or -1 if `pairs` has no room for them, or if a row is too large or not finite. A quick sum in
     float32 settles most of those that were close, and takes their place in `scores`.
@@ -137,16 +132,18 @@ def find_close(
     own, theirs, _ = sides(row_at(work, 0), count, columns, width)
     if not (_all_below(own.scales, 1 if common else count) and (common or _all_below(theirs.scales, columns))):
         return -1
-    errors, found, values = _errors(measure, width, largest(splat_at(own.scales)), True), 0, stack_buffer()
+    scale, values, found, kept = largest(splat_at(own.scales)), stack_buffer(), 0, 0
+    errors, best = _errors(measure, width, scale, True), selection.best_scores
+    starts, answer_scores = selection.starts, selection.answer_scores
     for query in range(count):
-        scale, row = splat_at(own.scales + 4 * query), row_at(scores, query)
+        side, row = (splat_at(own.scales + 4 * query), splat_at(own.moved + 4 * query)), row_at(scores, query)
         for word in range(0, columns, _WORD):
             for lane in range(0, _WORD, LANES):
                 at = 4 * (word + lane if word + lane < columns else word)
-                bound = _bound(measure, errors, load(row + at), scale, load(theirs.scales + at))
-                store(values + 4 * lane, load(row + at))
-                store(values + 4 * (_WORD + lane), bound)
-            close = _close_in_word(values, floors[query], True) if floors[query] < np.inf else np.uint64(0)
+                score, others = load(row + at), (load(theirs.scales + at), load(theirs.moved + at))
+                store(values + 4 * lane, score)
+                store(values + 4 * (_WORD + lane), _bound(measure, errors, score, side, others))
+            close = _close_in_word(values, best[query, 0], True) if best.shape[1] else np.uint64(0)
             for answer in range(starts[query], starts[query + 1]):
                 close |= _close_in_word(values, answer_scores[answer], False)
             while close and word + lowest_bit(close) < columns:
@@ -154,25 +151,29 @@ def find_close(
                     return -1
                 pairs[found, 0], pairs[found, 1] = query, word + lowest_bit(close)
                 found, close = found + 1, close & (close - np.uint64(1))
-    errors, kept = _errors(measure, width, 0.0, False), 0
+    errors = _errors(measure, width, scale, False)
     for at in range(found):
         query, column, later = pairs[at, 0], pairs[at, 1], min(at + ROWS_AHEAD, found - 1)
         prefetch_row(row_at(rows, pairs[later, 1]), width)
-        prefetch_row(row_at(queries, pairs[later, 0]), width if pairs[later, 0] != pairs[max(0, later - 1), 0] else 0)
+        prefetch_row(row_at(queries, pairs[later, 0]), width if pairs[later, 0] != pairs[max(at, later - 1), 0] else 0)
         scores[query, column] = compare(measure, row_at(queries, query), row_at(rows, column), width)
-        score, scale = scores[query, column], splat_at(own.scales + 4 * query)
-        bound = largest(_bound(measure, errors, splat(score), scale, splat_at(theirs.scales + 4 * column)))
-        gap = floors[query] - score
+        quick, side = scores[query, column], (splat_at(own.scales + 4 * query), splat(0))
+        bound = largest(_bound(measure, errors, splat(quick), side, (splat_at(theirs.scales + 4 * column), splat(0))))
+        gap = best[query, 0] - quick if best.shape[1] else np.inf
         for answer in range(starts[query], starts[query + 1]):
-            gap = min(gap, abs(score - answer_scores[answer]))
+            gap = min(gap, abs(quick - answer_scores[answer]))
         if gap <= bound:
-            pairs[kept, 0], pairs[kept, 1], kept = query, column, kept + 1
+            pairs[kept, 0], pairs[kept, 1], pairs[kept, 2], pairs[kept, 3] = query, column, query, column
+            kept += 1
     return kept
 
 
 @kernel
 def score_pairs(measure: int, queries: Array, rows: Array, pairs: Array, addresses: Array, out: Array) -> None:
-    """The exact kernels add a score's terms column by column, so a pair has a lane. `addresses` is [2, LANES]."""
+    """For each of `pairs`, (query, row, i, j), write its score to out[i, j]. `addresses` is [2, LANES].
+
+    The exact kernels add a score's terms column by column, so here a pair has a lane.
+    """
     floats, panel = queries.shape[1], stack_buffer()
     width, size = floats // 2 if measure == MODULUS else floats, _COLUMNS * VECTOR_BYTES
     for first in range(0, len(pairs), LANES):
@@ -195,10 +196,37 @@ def score_pairs(measure: int, queries: Array, rows: Array, pairs: Array, address
             for at in range(2 * LANES):
                 store_float(panel + 4 * at, square_norm(addresses[at // LANES, at % LANES], floats))
             sums = splat(0) - sqrt(at_least(fma(splat(-2), sums, load(panel) + load(panel + VECTOR_BYTES)), splat(0)))
-        store_part(row_at(out, first), sums, len(pairs) - first)
+        store(panel, sums)
+        for at in range(first, min(first + LANES, len(pairs))):
+            out[pairs[at, 2], pairs[at, 3]] = largest(splat_at(panel + 4 * (at - first)))
+
+
+class Stages(NamedTuple):
+    forward: Any
+    find_close: Any
+    score_pairs: Any
+    select: Any
 
 
 @kernel
-def place_scores(values: Array, pairs: Array, scores: Array) -> None:
-    for at in range(len(values)):
-        scores[pairs[at, 0], pairs[at, 1]] = values[at]
+def screen_tiles(
+    stages: Stages,
+    measure: int,
+    queries: Array,
+    rows: Array,
+    ids: Array,
+    size: int,
+    room: tuple[Array, Array, Array, Array],
+    selection: Selection,
+) -> int:
+    """Take in the candidates, `size` at a time, as far as they can be screened. Returns how many that is."""
+    scores, work, pairs, addresses = room
+    for start in range(0, len(ids), size):
+        operands = measure, queries, rows[start : start + size]
+        call(stages.forward, (*operands, scores, work, start > 0))
+        found = call(stages.find_close, (*operands, scores, work, selection, pairs))
+        if found < 0:
+            return start
+        call(stages.score_pairs, (*operands, pairs[:found], addresses, scores))
+        call(stages.select, (scores, ids[start : start + size], False, selection))
+    return len(ids)

@@ -103,6 +103,6 @@ def take_chunks(
             call(turning.backward, (turns, d_turns, d_rows))
         loss += call(stages.penalize, (rows, chunks.relation_weights[kept], relations.update, d_rows))
         changed, lr = ids[: kinds if learns and math.isfinite(loss) else 0], relations.update.lr * lr_scales[at]
-        call(stages.update, (relations.rows, relations.accumulators, changed, d_rows, lr, 0, 1))
+        call(stages.update, (relations.rows, relations.accumulators, changed, d_rows, lr))
         total += loss
     return total

@@ -17,15 +17,16 @@ class Side(NamedTuple):
     """The addresses of what the queries, or the candidates, have."""
 
     rows: int  # of 16-bit integers
-    scales: int  # These three have a float for each row.
+    scales: int  # These four have a float for each row.
     norms: int  # squared
     sums: int
+    moved: int  # by rounding: the norm of that, in units of the scale
     weights: int  # [BLOCK, WEIGHT_ROW]: a block of the scores' gradients, quantised for this side's own gradients
     weight_scales: int  # [BLOCK]
 
 
 def work_floats(queries: int, candidates: int, width: int) -> int:
-    row = 3 + (-(-width // (2 * LANES)) | 1) * LANES
+    row = 4 + (-(-width // (2 * LANES)) | 1) * LANES
     return (queries + candidates + 2 * LANES) * row + BLOCK * (WEIGHT_ROW + 4) // 2
 
 
@@ -33,8 +34,16 @@ def work_floats(queries: int, candidates: int, width: int) -> int:
 def _side(start: int, count: int, row: int) -> Side:
     count = -(-count // LANES) * LANES
     scales = start + count * row
-    weights = scales + 12 * count
-    return Side(start, scales, scales + 4 * count, scales + 8 * count, weights, weights + BLOCK * WEIGHT_ROW)
+    weights = scales + 16 * count
+    return Side(
+        start,
+        scales,
+        scales + 4 * count,
+        scales + 8 * count,
+        scales + 12 * count,
+        weights,
+        weights + BLOCK * WEIGHT_ROW,
+    )
 
 
 @inline
