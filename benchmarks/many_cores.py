@@ -4,9 +4,9 @@
 
 The work is cut for 64 threads, and then runs on one. A timer's signal samples whether that thread holds the GIL, and
 whether it is inside a piece of a `parallel_ranges`. The serial share is the time in which it holds the GIL or is
-outside. The prediction deals the measured pieces to the threads, so it counts the waits at barriers. No call ends before
-its share of the GIL has passed, and each helper adds the measured time to wake one. It knows nothing of memory's
-bandwidth. Where the machine has the cores, the speed is measured too. Linux only.
+outside. The prediction deals the measured pieces to the threads, so it counts the waits at barriers. No call ends
+before its share of the GIL has passed, and helpers take the measured time to wake. It knows nothing of memory's
+bandwidth. The speed on the cores at hand is measured too. Linux only.
 """
 
 import argparse
@@ -31,6 +31,7 @@ from kge_peers.driving import prepare
 from kge_peers.workload import BATCH, FLOATS, NEGATIVES
 
 import graphmill as gm
+from graphmill.kernels.cpu import team
 from graphmill.kernels.cpu.arithmetic import largest
 from graphmill.kernels.cpu.simd import LANES, NARROW_PAYS, VECTOR_BYTES, load, splat, store
 from graphmill.models.kge.scores.registry import built_in
@@ -56,7 +57,10 @@ def _sample(_):
 
 @contextmanager
 def _watched(calls):
-    """Add to `calls` the seconds of each `parallel_ranges`' pieces, and the most threads that it allows."""
+    """Add to `calls` the seconds of each `parallel_ranges`' pieces, and the most threads that it allows.
+
+    An `in_pieces` has None there. Python does not see its pieces, so they are taken to be equal.
+    """
     plain, inside = threads.parallel_ranges, SAMPLES[4]
 
     def watching(work, size, grain, most=threads.MAX_THREADS):
@@ -70,10 +74,19 @@ def _watched(calls):
             seconds.append(time.thread_time() - began)
         return calls.append((seconds, most))
 
+    def watching_team(function, arguments, size, grain):
+        if inside[0]:
+            return function(*arguments, 0, size)
+        inside[0], began, pieces = 1, time.thread_time(), -(-size // grain)
+        function(*arguments, 0, size)
+        inside[0] = 0
+        return calls.append(([(time.thread_time() - began) / max(1, pieces)] * pieces, None))
+
     ours = [module for name, module in sys.modules.items() if name.startswith("graphmill.")]
-    users = [module for module in ours if vars(module).get("parallel_ranges") is plain]
-    for module in users:
-        module.parallel_ranges = watching
+    swaps = {"parallel_ranges": (plain, watching), "in_pieces": (team.in_pieces, watching_team)}
+    users = [(module, name) for module in ours for name in swaps if vars(module).get(name) is swaps[name][0]]
+    for module, name in users:
+        setattr(module, name, swaps[name][1])
     SAMPLES.fill(0)
     ctypes.CDLL(None).signal(signal.SIGALRM, ctypes.c_void_p(_sample.address))
     signal.setitimer(signal.ITIMER_REAL, 2e-4, 2e-4)
@@ -81,8 +94,8 @@ def _watched(calls):
         yield
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
-        for module in users:
-            module.parallel_ranges = plain
+        for module, name in users:
+            setattr(module, name, swaps[name][0])
 
 
 def waking_seconds():
@@ -105,14 +118,15 @@ def waking_seconds():
 
 
 def predicted_seconds(calls, count, gil_share, waking):
-    """Helpers wake one after another, and each takes the next piece when it is free."""
+    """Python's helpers wake one by one, and a team's as a tree. Each takes the next piece when it is free."""
     total = 0.0
     for seconds, most in calls:
-        free, last = [waking * helper for helper in range(min(count, most))], 0.0
+        turns = range(min(count, most)) if most else [(helper + 1).bit_length() - 1 for helper in range(count)]
+        free, last = [waking * turn for turn in turns], 0.0
         for piece in seconds:
             last = max(last, free[0] + piece)
             heapq.heapreplace(free, free[0] + piece)
-        total += max(last, sum(seconds) * gil_share)
+        total += max(last, sum(seconds) * gil_share * bool(most))
     return total
 
 
@@ -134,7 +148,11 @@ def row(name, job, waking):
         whole = time.thread_time() - started
     _, _, free, held = (SAMPLES[:4, 0] / SAMPLES[:4, 0].sum()).tolist()
     outside = whole - sum(sum(seconds) for seconds, _ in calls)
-    speeds = [whole / (outside + predicted_seconds(calls, count, held / (held + free), waking)) for count in PREDICTED]
+    in_python = sum(sum(seconds) for seconds, most in calls if most) or 1
+    speeds = [
+        whole / (outside + predicted_seconds(calls, count, min(1, whole * held / in_python), waking))
+        for count in PREDICTED
+    ]
     pieces = len(max(calls, key=lambda call: sum(call[0]))[0])
     cells = [name, f"{1 - free:.1%}", str(pieces), *(f"{speed:.1f}x" for speed in [*speeds, whole / measured])]
     return f"| {' | '.join(cells)} |"

@@ -24,10 +24,10 @@ class _Pool:
         with self.lock:
             self.leases += 1
             idle = [self.free.pop() for _ in range(len(self.free))]
-            idle = sorted((item for item in idle if self.leases - item[0] < _IDLE_LEASES), key=lambda i: len(i[1]))
-            best = next((at for at, (_, buffer) in enumerate(idle) if size <= len(buffer) <= 2 * size), None)
+            idle = [item for item in idle if self.leases - item[0] < _IDLE_LEASES]
+            fitting = [(length, at) for at, item in enumerate(idle) if size <= (length := len(item[1])) <= 2 * size]
             # Batches vary in size, and spare room that is never touched is never resident.
-            buffer = _aligned(size + size // 4) if best is None else idle.pop(best)[1]
+            buffer = idle.pop(min(fitting)[1])[1] if fitting else _aligned(size + size // 4)
             self.free.extend(idle)
             return buffer
 

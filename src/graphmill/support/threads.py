@@ -51,12 +51,17 @@ def run_serially() -> None:
     _this_thread.serial = True
 
 
+def threads_at_hand() -> int:
+    """How many threads a kernel that this one calls may use."""
+    return 1 if getattr(_this_thread, "serial", False) else thread_count()
+
+
 def parallel_ranges(work: Callable[[int, int], object], size: int, grain: int, most: int = MAX_THREADS) -> None:
     """Call `work(start, stop)` over `range(size)` in pieces of `grain`, each on the next free one of `most` threads.
 
     The pieces do not depend on the thread count, so neither does the result if each owns its output.
     """
-    if size <= grain or getattr(_this_thread, "serial", False) or (threads := min(most, thread_count())) == 1:
+    if size <= grain or (threads := min(most, threads_at_hand())) == 1:
         for start in range(0, size, grain):
             work(start, min(start + grain, size))
         return

@@ -7,10 +7,11 @@ from numba import types
 from numba.extending import intrinsic
 
 from graphmill.kernels import buffers
-from graphmill.kernels.cpu.arithmetic import at_least, load_part, row_at
+from graphmill.kernels.cpu.arithmetic import at_least, if_less, load_part, row_at
 from graphmill.kernels.cpu.jit import Array, frozen, inline, kernel
 from graphmill.kernels.cpu.random import mix
 from graphmill.kernels.cpu.simd import LANES, LLVM_INTEGERS, LLVM_VECTOR, emit_repeat, splat, store_first, vector_type
+from graphmill.kernels.cpu.team import in_pieces, is_shared_out
 from graphmill.support.threads import parallel_ranges
 
 NO_BIAS = frozen(np.empty(0, np.float32))
@@ -51,9 +52,7 @@ def gate(gradient: Array, output: Array, scale: float) -> Array:
     """The gradient through a ReLU and the dropout after it: `gradient * scale` where `output` is positive."""
     out = buffers.empty(gradient.shape)
     flat = frozen(gradient.reshape(-1)), frozen(output.reshape(-1)), out.reshape(-1)
-    parallel_ranges(
-        lambda a, b: _gate(flat[0][a:b], flat[1][a:b], np.float32(scale), flat[2][a:b]), out.size, _GRAIN_FLOATS
-    )
+    in_pieces(_gate, (*flat, np.float32(scale)), out.size, _GRAIN_FLOATS // 4)
     return out
 
 
@@ -127,6 +126,9 @@ def _drop_entries(offsets: Array, columns: Array, values: Array, activation: Act
 
 
 @kernel
-def _gate(gradient: Array, output: Array, scale: np.float32, out: Array) -> None:
-    for at in range(len(out)):
-        out[at] = gradient[at] * (scale if output[at] > 0 else np.float32(0))
+def _gate(gradient: Array, output: Array, out: Array, scale: np.float32, start: int, stop: int) -> None:
+    if is_shared_out(start, stop):
+        return
+    for at in range(start, stop, LANES):
+        factors = if_less(splat(0), load_part(row_at(output, at), stop - at), splat(scale), splat(0))
+        store_first(row_at(out, at), load_part(row_at(gradient, at), stop - at) * factors, stop - at)

@@ -24,10 +24,12 @@ from graphmill.kernels.cpu.simd import (
     store,
 )
 from graphmill.kernels.cpu.strips import STRIP, strip_product
+from graphmill.kernels.cpu.team import in_pieces, is_shared_out
 from graphmill.support.threads import parallel_ranges
 
 DEPTH = 4096 // LANES  # Rows of a packed panel that fit in half of the first-level cache.
 _TILE = 96  # Rows whose input and output stay in the second-level cache.
+_SHARED_FLOATS = 1 << 19
 _STREAMED_ROWS = 1024
 _GRAIN_PRODUCTS = 1 << 25  # Multiplications in a piece of work: about a millisecond.
 _MAX_PARTIAL_SUMS, _PARTIAL_SUM_BYTES = 64, 16 << 20
@@ -42,8 +44,8 @@ def linear(
     """
     out = buffers.empty((len(x), weight.shape[1]))
     x, bias, packed = frozen(np.ascontiguousarray(x)), frozen(bias), pack_either(weight, narrow)
-    grain = _TILE * max(1, _GRAIN_PRODUCTS // (_TILE * weight.size))
-    parallel_ranges(lambda start, stop: _linear(x, *packed, bias, activation, out, start, stop), len(x), grain)
+    grain = _TILE * max(1, _GRAIN_PRODUCTS // (4 * _TILE * weight.size))
+    in_pieces(_linear, (x, *packed, bias, activation, out), len(x), grain)
     return out
 
 
@@ -95,22 +97,32 @@ def weight_gradient(x: Array, gradient: Array, narrow: bool = False) -> tuple[Ar
 
 
 def sum_in_groups(add_rows: Callable[[Array, int, int], None], rows: int, shape: tuple[int, int]) -> Array:
-    """The total of `add_rows(zeros of shape, start, stop)` over groups of rows.
-
-    The groups depend on the sizes alone, so any thread count rounds alike.
-    """
-    size = shape[0] * shape[1]
-    wanted = min(rows * size // (4 * _GRAIN_PRODUCTS), _PARTIAL_SUM_BYTES // (4 * size), _MAX_PARTIAL_SUMS)
-    groups = max(2, wanted - wanted % 2) if rows >= 4 * _TILE else 1
-    grain = max(1, -(-rows // groups))
-    sums = buffers.empty((-(-rows // grain), *shape))
+    """The total of `add_rows(zeros of shape, start, stop)` over groups of rows."""
+    sums, grain = room_for_groups(rows, shape)
 
     def add_group(start: int, stop: int) -> None:
         sums[start // grain].fill(0)
         add_rows(sums[start // grain], start, stop)
 
     parallel_ranges(add_group, rows, grain)
-    total: Array = sums.sum(0)
+    return total_of_groups(sums)
+
+
+def room_for_groups(rows: int, shape: tuple[int, int]) -> tuple[Array, int]:
+    """Each group's sums, and its number of rows. Both depend on the sizes alone, so any thread count rounds alike."""
+    size = shape[0] * shape[1]
+    wanted = min(rows * size // (4 * _GRAIN_PRODUCTS), _PARTIAL_SUM_BYTES // (4 * size), _MAX_PARTIAL_SUMS)
+    groups = max(2, wanted - wanted % 2) if rows >= 4 * _TILE else 1
+    grain = max(1, -(-rows // groups))
+    return buffers.empty((-(-rows // grain), *shape)), grain
+
+
+def total_of_groups(sums: Array) -> Array:
+    """`sums.sum(0)`, bit for bit."""
+    if sums.size < _SHARED_FLOATS:
+        return np.asarray(sums.sum(0))
+    total = buffers.empty(sums.shape[1:])
+    in_pieces(_add_groups, (sums.reshape(len(sums), -1), total.reshape(-1)), total.size, 64 * LANES)
     return total
 
 
@@ -154,6 +166,8 @@ def _linear(
     start: int,
     stop: int,
 ) -> None:
+    if is_shared_out(start, stop):
+        return
     for first in range(start, stop, _TILE):
         rows = min(_TILE, stop - first)
         if wide is not None:
@@ -182,3 +196,15 @@ def _weight_gradient(x: Array, gradient: Array, packed: Array, sums: Array, star
             for column in range(0, outputs, LANES):
                 panel, c = packed_at + 4 * column * tile_rows, sums_at + k * sums_row + 4 * column
                 strip_product(a, 4, 4 * inputs, panel, depth, c, sums_row, inputs - k, LANES, True)
+
+
+@kernel
+def _add_groups(sums: Array, total: Array, start: int, stop: int) -> None:
+    """Their rows are padded to whole vectors."""
+    if is_shared_out(start, stop):
+        return
+    for group in range(len(sums)):
+        for at in range(start, stop, LANES):
+            store(
+                row_at(total, at), load(row_at(sums, group) + 4 * at) + (load(row_at(total, at)) if group else splat(0))
+            )

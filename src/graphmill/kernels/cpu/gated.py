@@ -46,16 +46,12 @@ def gated_weight_gradient(
         _add_rows(x, gradient, output, packed, words, sums, bias, start, stop)
         sums[:, -1] = bias
 
-    def add_narrow_rows(sums: Array, start: int, stop: int) -> None:
-        narrow_gated.add_rows(x, gradient, output, sums, bias := np.zeros(padded(outputs), np.float32), start, stop)
-        sums[:, -1] = bias[:outputs]
-
     if narrow and suits(inputs, outputs):
-        total = sum_in_groups(add_narrow_rows, len(x), (outputs, narrow_gated.sums_width(inputs)))
+        total, bias = narrow_gated.gated_sums(x, gradient, output)
     else:
         total = sum_in_groups(add_rows, len(x), (outputs, padded(inputs) + LANES))
-    total *= np.float32(scale)
-    return np.ascontiguousarray(total[:, :inputs].T), total[:, -1].copy()
+        bias = total[:, -1]
+    return np.multiply(total[:, :inputs].T, np.float32(scale), order="C"), bias[:outputs] * np.float32(scale)
 
 
 @inline

@@ -6,10 +6,11 @@ from graphmill.kernels.cpu.activation import Activation, activate_rows
 from graphmill.kernels.cpu.arithmetic import row_at
 from graphmill.kernels.cpu.jit import Array, frozen, kernel
 from graphmill.kernels.cpu.sparse import NO_WEIGHTS, Csr, Source, gather_rows, multiply_rows, source_of
-from graphmill.support.threads import parallel_ranges
+from graphmill.kernels.cpu.team import in_pieces, is_shared_out
+from graphmill.support.threads import threads_at_hand
 
 _TILE = 48
-_GRAIN = 10 * _TILE
+_GRAIN = 4 * _TILE
 
 
 def aggregate_and_multiply(
@@ -33,12 +34,11 @@ def aggregate_and_multiply(
     own = frozen(matrix.indices[:0] if own_rows is None else own_rows)
     rows = frozen(matrix.offsets), frozen(matrix.indices), weights, own, source_of(table), width
     packed, bias = dense.pack_either(weight, narrow), frozen(bias)
-
-    def piece(start: int, stop: int) -> None:
-        x = frozen(buffers.fresh((_TILE, len(weight))) if pooled is None else pooled[start:stop])  # Written by address.
-        _layer(*rows, x, *packed, bias, activation, out, start, stop)
-
-    parallel_ranges(piece, matrix.rows, _GRAIN)
+    if pooled is None and threads_at_hand() == 1:  # One thread needs room for a tile only.
+        _layer(*rows, buffers.empty((_TILE, len(weight))), *packed, bias, activation, out, 0, matrix.rows)
+    else:
+        pooled = buffers.empty((matrix.rows, len(weight))) if pooled is None else pooled
+        in_pieces(_layer, (*rows, pooled, *packed, bias, activation, out), matrix.rows, _GRAIN)
     return out
 
 
@@ -59,10 +59,12 @@ def _layer(
     start: int,
     stop: int,
 ) -> None:
-    """`x` has room for the whole piece, or else for a tile."""
+    """`x` has room for every row, or else for a tile."""
+    if is_shared_out(start, stop):
+        return
     row_bytes = x.strides[0]
     for first in range(start, stop, _TILE):
-        last, top = min(first + _TILE, stop), first - start if len(x) > _TILE else 0
+        last, top = min(first + _TILE, stop), first if len(x) > _TILE else 0
         origin = row_at(x, top) - first * row_bytes  # where row 0 would be
         if len(own):
             gather_rows(own, table, (origin, row_bytes), width, first, last)

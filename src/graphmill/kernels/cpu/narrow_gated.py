@@ -13,6 +13,7 @@ from numba.extending import intrinsic
 
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu.arithmetic import absolute, if_less, load_part, row_at, stack_space
+from graphmill.kernels.cpu.dense import room_for_groups, total_of_groups
 from graphmill.kernels.cpu.jit import Array, inline, kernel
 from graphmill.kernels.cpu.narrow import ROW_NORM, larger_magnitude, rounded_pairs, scales_and_inverses
 from graphmill.kernels.cpu.simd import (
@@ -34,6 +35,7 @@ from graphmill.kernels.cpu.simd import (
     typed_pointer,
     vector_type,
 )
+from graphmill.kernels.cpu.team import in_pieces, is_shared_out
 
 _TILE = 64  # the bits of a word
 _SLAB = 7  # Vectors of pairs that are summed at once: fourteen registers.
@@ -41,25 +43,14 @@ _LONG, _SHORTS = ir.IntType(64), ir.VectorType(ir.IntType(16), 2 * LANES)
 _factor_space, _column_space = stack_space(_TILE * VECTOR_BYTES), stack_space(3 * VECTOR_BYTES)
 
 
-def sums_width(inputs: int) -> int:
-    """Whole vectors of pairs, and the bias's column."""
-    return 2 * padded((inputs + 1) // 2) + LANES
-
-
-def add_rows(x: Array, gradient: Array, output: Array, sums: Array, bias: Array, start: int, stop: int) -> None:
-    """Of the rows `start:stop`, into `sums` of [outputs, `sums_width`] and a padded `bias`."""
-    width = sums.shape[1] - LANES
-    _add_rows(
-        x,
-        gradient,
-        output,
-        buffers.empty((_TILE, width // 2 | LANES)),
-        buffers.empty((width,)),
-        sums,
-        bias,
-        start,
-        stop,
-    )
+def gated_sums(x: Array, gradient: Array, output: Array) -> tuple[Array, Array]:
+    """[outputs, padded inputs], and the padded column sums."""
+    width, outputs = 2 * padded((x.shape[1] + 1) // 2), gradient.shape[1]  # whole vectors of pairs
+    sums, grain = room_for_groups(len(x), (outputs + -(-outputs // width), width))  # The last rows are the bias's.
+    pairs = buffers.empty((len(sums), _TILE + 2, width // 2 | LANES))  # and, in two rows, their scales
+    in_pieces(_add_groups, (x, gradient, output, pairs, sums, grain), len(sums), 1)
+    total = total_of_groups(sums)
+    return total[:outputs], total[outputs:].reshape(-1)
 
 
 def _rounded_products(builder: Any, a: Any, b: Any) -> Any:
@@ -146,41 +137,45 @@ def _add_active_rows(
 
 
 @inline
-def _quantize_tile(x: int, rows: int, inputs: int, pairs: Array, scales: Array) -> None:
+def _quantize_tile(x: int, rows: int, inputs: int, pairs: int, pair_row: int, scales: int) -> None:
     """A pair is two columns that are a vector apart."""
-    for column in range(0, len(scales), 2 * LANES):
+    for column in range(0, inputs, 2 * LANES):
         lows = highs = splat(0)
         rest, first = inputs - column, x + 4 * column
         for source in range(first, first + 4 * inputs * rows, 4 * inputs):
             lows = larger_magnitude(lows, load_part(source, rest))
             highs = larger_magnitude(highs, load_part(source + VECTOR_BYTES, rest - LANES))
         (lows, for_lows), (highs, for_highs) = scales_and_inverses(lows, ROW_NORM), scales_and_inverses(highs, ROW_NORM)
-        store(row_at(scales, column), lows)
-        store(row_at(scales, column + LANES), highs)
+        store(scales + 4 * column, lows)
+        store(scales + 4 * (column + LANES), highs)
         for row in range(rows):
             source = first + 4 * inputs * row
             low, high = load_part(source, rest) * for_lows, load_part(source + VECTOR_BYTES, rest - LANES) * for_highs
-            store(row_at(pairs, row) + 2 * column, rounded_pairs(low, high, splat(1)))
+            store(pairs + row * pair_row + 2 * column, rounded_pairs(low, high, splat(1)))
 
 
 @kernel
-def _add_rows(
-    x: Array,
-    gradient: Array,
-    output: Array,
-    pairs: Array,
-    scales: Array,
-    sums: Array,
-    bias: Array,
-    start: int,
-    stop: int,
+def _add_groups(
+    x: Array, gradient: Array, output: Array, pairs: Array, sums: Array, grain: int, start: int, stop: int
 ) -> None:
-    inputs, outputs, vectors = x.shape[1], gradient.shape[1], len(scales) // (2 * LANES)
+    if is_shared_out(start, stop):
+        return
+    for group in range(start, stop):
+        for at in range(0, sums.strides[0], VECTOR_BYTES):
+            store(row_at(sums, group) + at, splat(0))
+        room = row_at(pairs, group), pairs.strides[1], row_at(sums, group), sums.strides[1]
+        _add_rows(x, gradient, output, room, group * grain, min(len(x), (group + 1) * grain))
+
+
+@inline
+def _add_rows(x: Array, gradient: Array, output: Array, room: tuple[int, ...], start: int, stop: int) -> None:
+    (pairs, pair_row, sums, sums_row), inputs, outputs = room, x.shape[1], gradient.shape[1]
+    scales, bias, vectors = pairs + _TILE * pair_row, sums + outputs * sums_row, sums_row // (2 * VECTOR_BYTES)
     factors, columns, zero = _factor_space(), _column_space(), splat(0)
     slabs, x_lines = (vectors + _SLAB - 1) // _SLAB, 4 * _TILE * inputs // (CACHE_LINE * outputs) + 1
     for tile in range(start, stop, _TILE):
         rows = min(_TILE, stop - tile)
-        _quantize_tile(row_at(x, tile), rows, inputs, pairs, scales)
+        _quantize_tile(row_at(x, tile), rows, inputs, pairs, pair_row, scales)
         for first in range(0, outputs, LANES):
             bits = sizes = totals = zero
             store(columns + VECTOR_BYTES, zero)
@@ -192,7 +187,7 @@ def _add_rows(
                 if row == 32:
                     store(columns + VECTOR_BYTES, bits)
                     bits = zero
-            store(row_at(bias, first), load(row_at(bias, first)) + totals)
+            store(bias + 4 * first, load(bias + 4 * first) + totals)
             sizes, inverses = scales_and_inverses(sizes, ROW_NORM - _TILE)
             store(columns, bits)
             store(columns + 2 * VECTOR_BYTES, sizes * splat(2.0**15))
@@ -212,9 +207,9 @@ def _add_rows(
                     _add_active_rows(
                         columns + lane,
                         factors + lane,
-                        row_at(pairs, 0) + at,
-                        pairs.strides[0],
+                        pairs + at,
+                        pair_row,
                         count,
-                        row_at(scales, 0) + 2 * at,
-                        row_at(sums, column) + 2 * at,
+                        scales + 2 * at,
+                        sums + column * sums_row + 2 * at,
                     )

@@ -8,11 +8,11 @@ from graphmill.kernels import buffers
 from graphmill.kernels.cpu.jit import Array, frozen, kernel
 from graphmill.kernels.cpu.random import below, mix
 from graphmill.kernels.cpu.simd import prefetch
-from graphmill.support.threads import parallel_ranges
+from graphmill.kernels.cpu.team import in_pieces, is_shared_out
 
 ALL = -1
 
-_GRAIN_ENTRIES = 1 << 16
+_GRAIN_ENTRIES, _GRAIN_ROWS = 1 << 13, 1 << 13
 _WINDOW = 256  # Edge positions that are drawn and prefetched before the first of them is read.
 _LOOK_AHEAD = 24
 _FLOYD_MOST = 128  # Floyd's method compares each draw with those before it, so large fanouts scan instead.
@@ -23,10 +23,11 @@ _this_thread = threading.local()
 def sample_offsets(offsets: Array, entries: int, rows: Array, fanout: int) -> Array:
     """Where each row's sample starts: int64 [rows + 1]. IndexError if a row or its offsets are out of range."""
     out = buffers.empty((len(rows) + 1,), np.int64)
-    if not _sample_offsets(
-        frozen(offsets), entries, frozen(rows), np.iinfo(np.int64).max if fanout == ALL else fanout, out
-    ):
+    most, counts, out[0] = np.iinfo(np.int64).max if fanout == ALL else fanout, out[1:], 0
+    in_pieces(_count_samples, (frozen(offsets), entries, frozen(rows), most, counts), len(rows), _GRAIN_ROWS)
+    if counts.min(initial=0) < 0:
         raise IndexError("a row, or its offsets, are out of range")
+    np.cumsum(counts, out=counts)
     return out
 
 
@@ -42,7 +43,7 @@ def sample(
     offsets, values, rows, out_offsets = frozen(offsets), frozen(values), frozen(rows), frozen(out_offsets)
     grain = max(1, _GRAIN_ENTRIES * len(rows) // max(1, len(out)))
     named = rows if names is None else frozen(names)
-    parallel_ranges(lambda a, b: _sample(offsets, values, rows, named, out_offsets, key, out, a, b), len(rows), grain)
+    in_pieces(_sample, (offsets, values, rows, named, out_offsets, key, out), len(rows), grain)
     return out
 
 
@@ -70,16 +71,16 @@ def permutation(size: int, key: np.uint64) -> Array:
 
 
 @kernel
-def _sample_offsets(offsets: Array, entries: int, rows: Array, fanout: int, out: Array) -> bool:
+def _count_samples(offsets: Array, entries: int, rows: Array, fanout: int, out: Array, start: int, stop: int) -> None:
+    """-1 for a row that is out of range, or whose offsets are."""
+    if is_shared_out(start, stop):
+        return
     offsets_at = np.int64(offsets.ctypes.data)
-    out[0] = 0
-    for at in range(len(rows)):
-        prefetch(offsets_at + 8 * rows[min(at + _LOOK_AHEAD, len(rows) - 1)])
+    for at in range(start, stop):
+        prefetch(offsets_at + 8 * rows[min(at + _LOOK_AHEAD, stop - 1)])
         row = rows[at]
-        if not (0 <= row < len(offsets) - 1 and 0 <= offsets[row] <= offsets[row + 1] <= entries):
-            return False
-        out[at + 1] = out[at] + min(fanout, offsets[row + 1] - offsets[row])
-    return True
+        is_valid = 0 <= row < len(offsets) - 1 and 0 <= offsets[row] <= offsets[row + 1] <= entries
+        out[at] = min(fanout, offsets[row + 1] - offsets[row]) if is_valid else -1
 
 
 @kernel
@@ -94,6 +95,8 @@ def _sample(
     start: int,
     stop: int,
 ) -> None:
+    if is_shared_out(start, stop):
+        return
     offsets_at, values_at = np.int64(offsets.ctypes.data), np.int64(values.ctypes.data)
     picks = np.empty(_WINDOW + _FLOYD_MOST, np.int64)
     pending = 0  # Picks that are on their way from memory; they belong just before the current row's place.

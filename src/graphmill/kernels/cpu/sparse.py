@@ -7,14 +7,15 @@ import numpy as np
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu import bfloat16
 from graphmill.kernels.cpu.arithmetic import row_at, stack_space
-from graphmill.kernels.cpu.jit import Array, frozen, kernel
+from graphmill.kernels.cpu.jit import Array, frozen, inline, kernel
 from graphmill.kernels.cpu.simd import LANES, load_like, prefetch, splat, store, store_first
 from graphmill.kernels.cpu.slabs import LOOK_AHEAD, MOST_VECTORS, sum_slab
+from graphmill.kernels.cpu.team import in_pieces, is_shared_out
 from graphmill.support.threads import parallel_ranges
 
 Source: TypeAlias = tuple[int, int, int, Any]  # A table's address, its bytes a row and a number, and one such number.
 NO_WEIGHTS = frozen(np.empty(0, np.float32))
-_GRAIN_FLOATS = 1 << 21
+_GRAIN_FLOATS = 1 << 18
 _SLAB = 4 * LANES
 _mean_space = stack_space(4 * LANES)
 
@@ -39,9 +40,7 @@ def multiply(matrix: Csr, table: Array, out: Array | None = None) -> Array:
     weights = NO_WEIGHTS if matrix.weights is None else frozen(matrix.weights)
     source, target = source_of(table), layout(result)
     grain = max(1, _GRAIN_FLOATS * matrix.rows // max(1, width * (len(indices) + matrix.rows)))
-    parallel_ranges(
-        lambda a, b: multiply_rows(offsets, indices, weights, source, target, width, a, b), matrix.rows, grain
-    )
+    in_pieces(_multiply, (offsets, indices, weights, source, target, width), matrix.rows, grain)
     return result
 
 
@@ -51,7 +50,7 @@ def gather(table: Array, rows: Array, out: Array | None = None) -> Array:
     result = buffers.empty((len(rows), width)) if out is None else out
     rows, source, target = frozen(rows), source_of(table), layout(result)
     grain = max(1, _GRAIN_FLOATS // (4 * max(1, width)))
-    parallel_ranges(lambda start, stop: gather_rows(rows, source, target, width, start, stop), len(rows), grain)
+    in_pieces(_gather, (rows, source, target, width), len(rows), grain)
     return result
 
 
@@ -96,6 +95,27 @@ def layout(table: Array) -> tuple[int, int]:
 
 
 @kernel
+def _multiply(
+    offsets: Array,
+    indices: Array,
+    weights: Array,
+    table: Source,
+    out: tuple[int, int],
+    width: int,
+    start: int,
+    stop: int,
+) -> None:
+    if not is_shared_out(start, stop):
+        multiply_rows(offsets, indices, weights, table, out, width, start, stop)
+
+
+@kernel
+def _gather(rows: Array, table: Source, out: tuple[int, int], width: int, start: int, stop: int) -> None:
+    if not is_shared_out(start, stop):
+        gather_rows(rows, table, out, width, start, stop)
+
+
+@inline
 def multiply_rows(
     offsets: Array,
     indices: Array,
@@ -121,7 +141,7 @@ def multiply_rows(
                 sum_slab(indices, entry, min(entry + at_once, end), factors, source, like, wide, sums, entry > first)
 
 
-@kernel
+@inline
 def gather_rows(rows: Array, table: Source, out: tuple[int, int], width: int, start: int, stop: int) -> None:
     (table_at, table_row, size, like), (out_at, out_row) = table, out
     for row in range(start, stop):

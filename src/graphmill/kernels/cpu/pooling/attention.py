@@ -18,7 +18,7 @@ from graphmill.kernels.cpu.pooling.entries import LOOK_AHEAD, dot, load_numbers,
 from graphmill.kernels.cpu.random import mix, unit
 from graphmill.kernels.cpu.simd import LANES, fma, splat
 from graphmill.kernels.cpu.sparse import Csr, Source, source_of
-from graphmill.support.threads import parallel_ranges
+from graphmill.kernels.cpu.team import in_pieces, is_shared_out
 
 NO_QUERIES = frozen(np.empty((0, 0), np.float32))
 
@@ -48,7 +48,7 @@ def attend(
     softmax = Softmax(scores, shares, buffers.empty(shape) if mask.dropout else shares)
     given = frozen(matrix.offsets), frozen(matrix.indices), source_of(table), frozen(queries), frozen(vectors)
     grain = rows_a_piece(matrix.rows, len(matrix.indices), out.shape[1])
-    parallel_ranges(lambda start, stop: _attend(*given, heads, mask, softmax, out, start, stop), matrix.rows, grain)
+    in_pieces(_attend, (*given, heads, mask, softmax, out), matrix.rows, grain)
     return out, softmax
 
 
@@ -82,6 +82,8 @@ def _attend(
     start: int,
     stop: int,
 ) -> None:
+    if is_shared_out(start, stop):
+        return
     (table_at, table_row, size, like), (scores, shares, kept), (count, width, step, slope, attends_own) = (
         table,
         softmax,
