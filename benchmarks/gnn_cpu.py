@@ -13,20 +13,23 @@ import statistics
 import subprocess
 import sys
 import time
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 
 import numpy as np
 
 import graphmill as gm
+from graphmill.kernels.cpu.simd import NARROW_PAYS
+from graphmill.kernels.cpu.strips import INSTRUCTION_SET
 
 HERE = Path(__file__).parent
-PEERS = ("graphbolt", "pyg")
+PEERS, FP32 = ("graphbolt", "pyg"), "graphmill in fp32"
+ARITHMETIC = f"The default precision here is {'int16' if NARROW_PAYS else 'fp32'}, on {INSTRUCTION_SET}."
 LINES = [  # title, task, figure, the least ratio wanted
     ("sampling with relabelling, ms", "sample", "ms", 6),
-    ("training step, ms", "train", "ms", 3),
+    ("training step, ms", "train", "ms", 5),
     ("peak memory in training, GiB", "train", "peak_gib", None),
-    ("full inference, s", "infer", "seconds", 2),
+    ("full inference, s", "infer", "seconds", 3),
     ("peak memory in inference, GiB", "infer", "peak_gib", 3),
     ("edge arrays to adjacency, s", "build", "seconds", 1),
 ]
@@ -56,10 +59,16 @@ def prepare(folder, csc, scale):
 
 def measure(python, contender, task, folder, threads):
     environment = os.environ | {"DGLBACKEND": "pytorch", "OMP_NUM_THREADS": str(threads)}
-    command = [python, "-W", "ignore", HERE / "gnn_peers" / f"run_{contender}.py", task, folder, str(threads)]
+    environment |= {"BENCHMARK_PRECISION": "fp32"} if FP32 in contender else {}
+    script = HERE / "gnn_peers" / f"run_{contender.replace(FP32, 'graphmill')}.py"
+    command = [python, "-W", "ignore", script, task, folder, str(threads)]
     result = json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
     print(contender, task, {key: value for key, value in result.items() if key != "some_logits"}, file=sys.stderr)
     return result
+
+
+def interpreters(peers):
+    return dict.fromkeys(("graphmill", FP32), sys.executable) | {peer: peers / peer / "bin/python" for peer in PEERS}
 
 
 def peak_gflops():
@@ -83,16 +92,18 @@ def report(results, features):
     def median(contender, task, figure):
         return statistics.median(result[figure] for result in results[contender, task])
 
-    print("| | graphmill | GraphBolt | PyG | Against the faster peer | Wanted |\n|---|---|---|---|---|---|")
+    print(f"| | graphmill | In fp32 | GraphBolt | PyG | Against the faster peer | In fp32 | Wanted |\n{'|---' * 8}|")
     for title, task, figure, wanted in LINES:
         if ("graphmill", task) not in results:
             continue
-        figures = [median(contender, task, figure) for contender in ("graphmill", *PEERS)]
+        figures = {name: median(name, task, figure) for name in ("graphmill", FP32, *PEERS) if (name, task) in results}
         faster = min(PEERS, key=lambda peer: median(peer, task, "ms" if task in ("sample", "train") else "seconds"))
-        cells = [f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for value in figures]
-        ratio = median(faster, task, figure) / figures[0]
-        print(f"| {title} | {' | '.join(cells)} | {ratio:.1f}x | {f'{wanted}x' if wanted else ''} |")
+        shown = {name: f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for name, value in figures.items()}
+        cells = [shown.get(name, "") for name in ("graphmill", FP32, *PEERS)]
+        cells += [f"{figures[faster] / figures[name]:.1f}x" if name in figures else "" for name in ("graphmill", FP32)]
+        print(f"| {title} | {' | '.join(cells)} | {f'{wanted}x' if wanted else ''} |")
 
+    print(f"\n{ARITHMETIC}")
     if ("graphmill", "train") in results:
         report_floor(results, median, features)
     if ("graphmill", "infer") in results:
@@ -102,9 +113,11 @@ def report(results, features):
 def report_floor(results, median, features):
     gflops, gflop = peak_gflops(), step_gflop(results["graphmill", "sample"][0]["rows"], features)
     floor = 1e3 * gflop / gflops
-    print(f"\nThe floor of a step's dense products: {gflop:.1f} GFLOP at {gflops:.0f} GFLOP/s, {floor:.0f} ms.")
-    for contender in "graphmill", *PEERS:
-        step, edges = median(contender, "train", "ms"), median(contender, "sample", "edges")
+    print(
+        f"\nThe floor of a step's dense products in float32: {gflop:.1f} GFLOP at {gflops:.0f} GFLOP/s, {floor:.0f} ms."
+    )
+    for contender in "graphmill", FP32, *PEERS:
+        step, edges = median(contender, "train", "ms"), median(contender.replace(FP32, "graphmill"), "sample", "edges")
         print(f"- {contender}: {step:,.0f} ms, {step / floor:.2f} times the floor, on {edges:,.0f} edges a batch")
 
 
@@ -112,12 +125,13 @@ def report_inference(results, median):
     seconds, peak = (median("graphmill", "infer_in_1g", figure) for figure in ("seconds", "peak_gib"))
     print(f"\nInference with memory='1G': {seconds:.1f} s, at a peak of {peak:.2f} GiB.")
 
-    ours = np.array(results["graphmill", "infer"][0]["some_logits"])
-    for other in *((peer, "infer") for peer in PEERS), ("graphmill", "infer_in_1g"):
-        difference = np.abs(ours - results[other][0]["some_logits"]).max()
-        print(f"Largest difference from the logits of {' '.join(other)}: {difference:.1e}.")
-        if not difference < 1e-3:
-            sys.exit("The outputs differ, so the times do not compare.")
+    logits = {key: np.array(runs[0]["some_logits"]) for key, runs in results.items() if key[1].startswith("infer")}
+    exact, ours = logits[FP32, "infer"], logits["graphmill", "infer"]
+    peers = max(np.abs(exact - logits[peer, "infer"]).max() for peer in PEERS)
+    narrow = np.linalg.norm(ours - exact) / np.linalg.norm(exact)
+    print(f"In fp32 the logits are within {peers:.1e} of the peers'. The default's relative error is {narrow:.1e}.")
+    if not (peers < 1e-3 and narrow < 5e-3 and np.array_equal(ours, logits["graphmill", "infer_in_1g"])):
+        sys.exit("The outputs differ, so the times do not compare.")
 
 
 def main():
@@ -134,11 +148,12 @@ def main():
     prepare(folder, args.graph, args.scale)
     # A first use compiles the kernels, once for an installation.
     prepare(args.work / "warm-up", None, 0.02)
-    for task in "train", "infer":
-        measure(sys.executable, "graphmill", task, args.work / "warm-up", args.threads)
+    for name, task in product(("graphmill", FP32), ("train", "infer")):
+        measure(sys.executable, name, task, args.work / "warm-up", args.threads)
 
-    pythons = {"graphmill": sys.executable} | {peer: args.peers / peer / "bin/python" for peer in PEERS}
+    pythons = interpreters(args.peers)
     turns = [(name, task) for task in ("sample", "train", "build") for _ in range(args.rounds) for name in pythons]
+    turns = [(name, task) for name, task in turns if name != FP32 or task == "train"]
     turns += [(name, "infer") for _ in range(args.inference_rounds) for name in pythons]
     turns += [("graphmill", "infer_in_1g")] if args.inference_rounds else []
     results = {}

@@ -9,25 +9,24 @@ process of its own. The contenders take turns, and each line is the median of th
 import argparse
 import os
 import statistics
-import sys
 import sysconfig
 from pathlib import Path
 
 import numpy as np
-from gnn_cpu import HERE, PEERS, measure, prepare
+from gnn_cpu import ARITHMETIC, FP32, HERE, PEERS, interpreters, measure, prepare
 
 from graphmill.kernels.cpu.adjacency import build_adjacency
 from graphmill.kernels.cpu.neighbors.indexes import order_by_time
 
-LINES = {  # title, and the peers that have it
+LINES = {  # title, and the other contenders
     "typed": ("Typed sampling", PEERS),
     "weighted": ("Weighted sampling", PEERS),
     "temporal": ("Temporal sampling, uniform", PEERS),
     "recent": ("Temporal sampling, most recent", ("pyg",)),
     "labor": ("LABOR sampling", ("graphbolt",)),
-    "gat": ("GAT step", PEERS),
-    "gatv2": ("GATv2 step", PEERS),
-    "link": ("Link step", PEERS),
+    "gat": ("GAT step", (FP32, *PEERS)),
+    "gatv2": ("GATv2 step", (FP32, *PEERS)),
+    "link": ("Link step", (FP32, *PEERS)),
 }
 
 
@@ -56,8 +55,10 @@ def add_columns_and_types(folder):
 
 
 def report(results, lines):
-    print("| ms a batch (thousands of edges) | graphmill | GraphBolt | PyG | Against the faster peer |")
-    print("|---|---|---|---|---|")
+    print(
+        "| ms a batch (thousands of edges) | graphmill | In fp32 | GraphBolt | PyG | Against the faster peer | In fp32 |"
+    )
+    print("|---" * 7 + "|")
     for line in filter(LINES.__contains__, lines):
         title, peers = LINES[line]
         ms, edges = (
@@ -65,12 +66,16 @@ def report(results, lines):
             for figure in ("ms", "edges")
         )
         cells = [f"{ms[n]:,.0f} ({edges[n] / 1e3:,.0f})" if n in ms else "has none" for n in ("graphmill", *PEERS)]
-        print(f"| {title} | {' | '.join(cells)} | {min(ms[peer] for peer in peers) / ms['graphmill']:.1f}x |")
+        cells.insert(1, f"{ms[FP32]:,.0f}" if FP32 in ms else "")
+        best = min(ms[peer] for peer in PEERS if peer in ms)
+        cells += [f"{best / ms[name]:.1f}x" if name in ms else "" for name in ("graphmill", FP32)]
+        print(f"| {title} | {' | '.join(cells)} |")
     runs = [one["lines"] for one in results.get(("pyg", "loader"), ())]
     for title in runs[0] if runs else ():
         ours, theirs, won = (statistics.median(run[title][key] for run in runs) for key in ("ours", "theirs", "won"))
         ratio = f"{theirs / ours:.2f}x, and ahead in {won:.0%} of the turns"
-        print(f"| NeighborLoader: {title} | {ours:,.0f} | | {theirs:,.0f} | {ratio} |")
+        print(f"| NeighborLoader: {title} | {ours:,.0f} | | | {theirs:,.0f} | {ratio} | |")
+    print(f"\n{ARITHMETIC}")
 
 
 def main():
@@ -88,8 +93,7 @@ def main():
     add_columns_and_types(folder)
     # Both loaders run in PyG's environment, on the same torch. It finds graphmill and Numba here, after its own.
     os.environ["GRAPHMILL_SITE"] = sysconfig.get_path("purelib")
-    pythons = {"graphmill": sys.executable} | {peer: args.peers / peer / "bin/python" for peer in PEERS}
-    results = {}
+    pythons, results = interpreters(args.peers), {}
     for line in args.lines * args.rounds:
         for name in ("pyg",) if line == "loader" else ("graphmill", *LINES[line][1]):
             result = measure(pythons[name], f"{name}_samplers", line, folder, args.threads)

@@ -1,11 +1,16 @@
 """graphmill's side of benchmarks/gnn_cpu.py, through its public API and an ordinary PyTorch loop."""
 
+import os
+from unittest import mock
+
 import harness as h
 import numpy as np
 import torch
 import torch.nn.functional as F
 
 import graphmill as gm
+
+PRECISION = os.environ.get("BENCHMARK_PRECISION")  # None for the default
 
 
 def pipeline(graph):
@@ -29,18 +34,25 @@ def sample(folder):
 
 def train(folder):
     graph = open_and_read(folder)
-    model = gm.nn.GraphSAGE(graph.columns["feat"].shape[1], h.HIDDEN, h.CLASSES, dropout=h.DROPOUT)
+    model = gm.nn.GraphSAGE(graph.columns["feat"].shape[1], h.HIDDEN, h.CLASSES, dropout=h.DROPOUT, precision=PRECISION)
     step = h.training_step(model, lambda batch: F.cross_entropy(model(batch.blocks, batch["feat"]), batch["label"]))
     batches = pipeline(graph).fetch("feat", "label")
     return {"ms": h.median_ms(lambda: batches, step)}
 
 
+def warm_up(model, small, memory):
+    """Load the kernels, those too that only a graph of this size uses."""
+    with mock.patch("graphmill.inference.layerwise._ORDER_FROM_BYTES", 0):
+        gm.infer(model, small, memory=memory and "16M")
+
+
 def infer(folder, memory=None):
     graph = open_and_read(folder)
     features = graph.columns["feat"].shape[1]
-    model = gm.nn.GraphSAGE(features, h.HIDDEN, h.CLASSES)
+    model = gm.nn.GraphSAGE(features, h.HIDDEN, h.CLASSES, precision=PRECISION)
     for layer, (own, neighbor, bias) in zip(model.layers, h.shared_weights(features), strict=True):
         layer.load_state_dict({"weight_self": own.T, "weight": neighbor.T, "bias": bias})
+    warm_up(model, gm.open(folder.parent / "warm-up/store"), memory)
     return h.inference_result(*h.timed(lambda: gm.infer(model, graph, memory=memory)))
 
 

@@ -3,7 +3,7 @@
 import harness as h
 import numpy as np
 import torch.nn.functional as F
-from run_graphmill import open_and_read
+from run_graphmill import PRECISION, open_and_read
 
 import graphmill as gm
 from graphmill.store import EdgeSet, NodeSet
@@ -63,7 +63,13 @@ def labor(folder):
 def gat(folder, kind=gm.nn.GAT):
     graph = open_and_read(folder)
     model = kind(
-        graph.columns["feat"].shape[1], h.HIDDEN, h.CLASSES, dropout=h.DROPOUT, heads=h.HEADS, self_loops=False
+        graph.columns["feat"].shape[1],
+        h.HIDDEN,
+        h.CLASSES,
+        dropout=h.DROPOUT,
+        heads=h.HEADS,
+        self_loops=False,
+        precision=PRECISION,
     )
     step = h.training_step(model, lambda batch: F.cross_entropy(model(batch.blocks, batch["feat"]), batch["label"]))
     batches = gm.batches(graph.splits["train"], h.BATCH, shuffle=True).sample_neighbors(graph, h.FANOUT)
@@ -77,7 +83,7 @@ def gatv2(folder):
 
 def link(folder):
     graph = open_and_read(folder)
-    model = gm.nn.GraphSAGE(graph.columns["feat"].shape[1], h.HIDDEN, h.CLASSES, dropout=h.DROPOUT)
+    model = gm.nn.GraphSAGE(graph.columns["feat"].shape[1], h.HIDDEN, h.CLASSES, dropout=h.DROPOUT, precision=PRECISION)
     batches = gm.pair_batches(graph, *h.some_edges(folder), h.PAIRS, shuffle=True).sample_negatives(1)
     batches = batches.sample_neighbors(graph, h.FANOUT).fetch("feat")
 

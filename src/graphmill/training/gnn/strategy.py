@@ -31,6 +31,7 @@ def make_trainer(plan: Plan, resources: Resources, hardware: Hardware) -> Traine
         return EstimatorTrainer(task, model, source)
     assert isinstance(model, NeuralModel)
     strategy, validation = _strategy(model, source, resources, hardware), _validation_source(model, source)
+    strategy.hardware = hardware
     if isinstance(strategy, GpuResident):
         from graphmill.strategies.gnn.captured import CapturedTrainer  # It loads Triton.
 
