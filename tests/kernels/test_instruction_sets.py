@@ -20,7 +20,7 @@ SETS = {  # features, and instructions that have to be in the code
     "AVX-512": (f"{_BASE},+avx2,+avx512f,+avx512vl,+avx512bw", [r"vpmaddwd.*%zmm", r"vpmulhrsw.*%zmm"]),
     "AVX-512 VNNI": (f"{_BASE},+avx2,+avx512f,+avx512vl,+avx512bw,+avx512vnni", [r"vpdpwssd.*%zmm"]),
 }
-_CHOOSES = re.compile(r"narrow_gated\.|narrow_products\.|octagon|modulus_gradients|narrow_l1|narrow_dense\.")
+_CHOOSES = re.compile(r"narrow_(gated|dense|products|distances)\.|octagons|modulus_gradients")
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the other tests run this processor's only path")
