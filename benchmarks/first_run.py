@@ -63,7 +63,7 @@ def main() -> None:
         rounds = [(*first_and_later(family, store, run), timed("-c", "import torch")[0]) for _ in range(args.rounds)]
         first, later, _, torch = map(statistics.median, zip(*rounds, strict=True))
         if family == "kge":  # Its default is lock-free, so that no two runs are alike.
-            rounds = [first_and_later(family, store, run, "--deterministic", "--no-eval")]
+            rounds = [first_and_later(family, store, run, "--deterministic")]
         same = "yes" if all(one[2] for one in rounds) else "no"
         print(f"| {case} | {first:.1f} | {later:.1f} | {torch:.1f} | {(first - later) / torch:.1f}x | {same} |")
     if args.warmup:
