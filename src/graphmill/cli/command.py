@@ -3,8 +3,7 @@
 import argparse
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from graphmill.support.errors import InputError
 from graphmill.support.memory import parse_size
@@ -17,12 +16,12 @@ class Commands(Protocol):
     def add_parser(self, name: str, *, help: str, description: str) -> argparse.ArgumentParser: ...
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(NamedTuple):
     fields: dict[str, Any]  # printed with --json
     text: str  # printed without
     status: int = 0
     silent: bool = False  # Another process of the job prints it.
+    abrupt: bool = False  # Nothing is left to do at exit, so the program need not take its modules apart.
 
 
 def add_command(

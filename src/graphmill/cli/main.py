@@ -87,6 +87,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(json.dumps(result.fields, allow_nan=False) if args.json else printable(result.text), flush=True)
     except BrokenPipeError:  # The reader, such as `head`, has had enough. Python would try again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if result.abrupt and argv is None:
+        sys.stderr.flush()
+        os._exit(result.status)
     return result.status
 
 

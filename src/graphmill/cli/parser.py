@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from difflib import get_close_matches
+from functools import partial
 from typing import Any, NoReturn
 
 from graphmill.support.errors import printable, suggest
@@ -27,7 +27,8 @@ class Parser(argparse.ArgumentParser):
         self._declared: list[argparse.Action] = []
         self._alternatives: list[list[argparse.Action]] = []  # Of each list, one must be given.
         self._commands: argparse.Action | None = None
-        options |= {"allow_abbrev": False, "formatter_class": argparse.RawDescriptionHelpFormatter}
+        # argparse makes a formatter for each flag, and loads five modules to ask for the terminal's width.
+        options |= {"allow_abbrev": False, "formatter_class": partial(argparse.HelpFormatter, width=80)}
         super().__init__(*arguments, **options)
 
     def add_argument(self, *names: Any, **options: Any) -> argparse.Action:
@@ -45,11 +46,11 @@ class Parser(argparse.ArgumentParser):
         return self._commands
 
     def format_usage(self) -> str:
-        self.usage = self._short_usage()
+        self.usage, self.formatter_class = self._short_usage(), argparse.RawDescriptionHelpFormatter
         return super().format_usage()
 
     def format_help(self) -> str:
-        self.usage = self._short_usage()
+        self.usage, self.formatter_class = self._short_usage(), argparse.RawDescriptionHelpFormatter
         return super().format_help()
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
@@ -58,6 +59,8 @@ class Parser(argparse.ArgumentParser):
         if unknown and not unknown[0].startswith("-"):
             self.error(f"{unknown[0]!r} is one word too many. Put quotes around a value that has spaces")
         if unknown:
+            from difflib import get_close_matches
+
             flag = unknown[0].partition("=")[0]
             flags = [one for action in self._declared for one in action.option_strings]
             longer = [one for one in flags if one.startswith(flag)]

@@ -1,7 +1,6 @@
 """`graphmill profile`"""
 
 import argparse
-import atexit
 import gc
 import os
 from collections.abc import Iterator
@@ -55,11 +54,12 @@ def run(args: argparse.Namespace) -> Result:
     with _without_overheads():
         from graphmill.profile import analyse
         from graphmill.profile.exports.terminal import format_analysis
+        from graphmill.profile.recipes.recipe import is_built_in
 
         names = "baseline", "strict", "force", "verbatim", "parallel_mode", "export_type", "top_num", "exclude_op_name"
         options = {name: getattr(args, name) for name in names}
         fields = analyse(folder, args.mode, output=args.output_path, diagnose=args.json, **options)
-    return Result(fields, format_analysis(fields))
+    return Result(fields, format_analysis(fields), abrupt=is_built_in(args.mode))
 
 
 @contextmanager
@@ -68,7 +68,6 @@ def _without_overheads() -> Iterator[None]:
     NumPy's BLAS starts would spin on the other cores for much of a short run."""
     collecting, blas_chosen = gc.isenabled(), "OPENBLAS_NUM_THREADS" in os.environ
     gc.disable()
-    atexit.register(gc.freeze)  # Spares the searches for cycles at exit too.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         yield

@@ -5,7 +5,6 @@ from html import escape
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from graphmill.pages.blocks import LegendKey
 from graphmill.pages.svg import box, dot, label_every, picture, text, ticks
@@ -14,7 +13,7 @@ WIDTH, HEIGHT, LEFT, TOP, BOTTOM = 1100, 300, 64, 26, 40
 HALF_WIDTH, LINES_HEIGHT = 540, 250
 _MAX_POINTS, _MAX_DOTS = 500, 80
 
-Numbers: TypeAlias = NDArray[Any]
+Numbers: TypeAlias = "np.ndarray[Any, Any]"
 Show: TypeAlias = Callable[[float], str]
 
 

@@ -118,8 +118,11 @@ class Timings(Struct):
         return cls(distinct, code, ints(ns))
 
     @classmethod
-    def join(cls, parts: Collection["Timings"]) -> "Timings":
-        labels, renumbered = numbered(itertools.chain.from_iterable(part.labels for part in parts))
+    def join(cls, parts: Collection["Timings"], field: int | None = None) -> "Timings":
+        """All their events. With `field`, labelled by that alone."""
+        every: Iterable[Any] = itertools.chain.from_iterable(part.labels for part in parts)
+        labels, renumbered = numbered(every if field is None else map(itemgetter(field), every))
+        labels = labels if field is None else list(zip(labels))
         firsts = itertools.accumulate((len(part.labels) for part in parts), initial=0)
         code = np.concatenate([part.code + first for part, first in zip(parts, firsts, strict=False)])
         return cls(labels, renumbered[code], np.concatenate([part.ns for part in parts]))

@@ -5,12 +5,11 @@ Kernel tables are most of a profile's bytes, and peers run the same kernels, so 
 
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import median
 from typing import Any
 
 from graphmill.profile.cluster import Cluster
-from graphmill.profile.numerics import ratio
-from graphmill.profile.tables import kind_of
+from graphmill.profile.numerics import median, ratio
+from graphmill.profile.tables import floats, kind_of
 
 SAMPLED_RANKS, MAX_LISTED = 4, 5
 
@@ -25,9 +24,11 @@ def slower_operations(cluster: Cluster, rank: int, peers: Sequence[int], in_comp
     """The kernels, or else the host's spans, in which `rank` exceeds the median of its peers, largest first."""
     found = cluster.operation_times([rank, *spread(peers)], in_compute)
     mine, others = found.pop(rank, {}), list(found.values())
+    if not (mine and others):
+        return []
+    usual = median(floats([[other.get(name, 0.0) for other in others] for name in mine])).tolist()
     rows: list[dict[str, Any]] = [
-        {"name": name, "us": us, "peers_us": median(other.get(name, 0.0) for other in others)}
-        for name, us in (mine.items() if others else ())
+        {"name": name, "us": us, "peers_us": peers_us} for (name, us), peers_us in zip(mine.items(), usual, strict=True)
     ]
     rows.sort(key=lambda row: row["peers_us"] - row["us"])
     return [row for row in rows[:MAX_LISTED] if row["us"] > row["peers_us"]]

@@ -2,13 +2,11 @@
 
 import filecmp
 import os
-import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from graphmill.pages.blocks import is_page
 from graphmill.profile.exports.copy_calls import UNJOURNALED
 from graphmill.profile.exports.tables import Table, quoted, write_to_database
 from graphmill.support.errors import InputError
@@ -52,7 +50,12 @@ class Output:
                 elif isinstance(error, (OSError, sqlite3.Error)):
                     raise error
         finally:
-            shutil.rmtree(self.staging, ignore_errors=True)
+            try:
+                self.staging.rmdir()
+            except OSError:
+                import shutil
+
+                shutil.rmtree(self.staging, ignore_errors=True)
             for folder in self._created:
                 with suppress(OSError):
                     folder.rmdir()  # Only if nothing was published.
@@ -144,6 +147,8 @@ class Output:
 def _is_a_result(name: str, path: Path) -> bool:
     """msprof-analyze's names tell that by themselves. The report's could be anyone's, so its files are looked at."""
     if name.endswith(".html"):
+        from graphmill.pages.blocks import is_page
+
         return is_page(path)
     return name not in _BEGINNINGS or starts_with(path, _BEGINNINGS[name])
 

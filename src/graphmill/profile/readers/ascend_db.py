@@ -31,6 +31,7 @@ from graphmill.profile.tables import (
     floats,
     ints,
     kind_of,
+    numbered,
 )
 
 _KERNELS = "TASK JOIN COMPUTE_TASK_INFO AS info USING (globalTaskId)"
@@ -183,13 +184,20 @@ def _add_identity(overview: Overview, db: Database) -> None:
 
 def _strings(db: Database, ids: Ints) -> list[str]:
     """The texts behind keys into STRING_IDS."""
-    keys = ids.tolist()
-    distinct = set(keys)
-    dense = keys and max(distinct) - min(distinct) < 4 * len(distinct)
-    wanted = f"BETWEEN {min(distinct)} AND {max(distinct)}" if dense else f"IN ({','.join(map(str, distinct))})"
+    texts, places = _distinct_strings(db, ids)
+    return list(map(texts.__getitem__, places.tolist()))
+
+
+def _distinct_strings(db: Database, ids: Ints) -> tuple[list[str], Ints]:
+    """The text of each different key, and each key's place among those."""
+    distinct, places = np.unique(ids, return_inverse=True)
+    keys = distinct.tolist()
+    dense = keys and keys[-1] - keys[0] < 4 * len(keys)
+    wanted = f"BETWEEN {keys[0]} AND {keys[-1]}" if dense else f"IN ({','.join(map(str, keys))})"
     found, values = db.columns(f"STRING_IDS WHERE id {wanted}", "CAST(id AS INTEGER)", _text("value"))
-    texts = dict(zip(found, map(intern, values), strict=True))
-    return list(map(texts.get, keys, repeat("N/A")))
+    if found != keys:
+        values = list(map(dict(zip(found, values, strict=True)).get, keys, repeat("N/A")))
+    return list(map(intern, values)), places
 
 
 def _timings(db: Database, source: str, *labels: str) -> Timings:
@@ -199,9 +207,13 @@ def _timings(db: Database, source: str, *labels: str) -> Timings:
     order = np.lexsort([narrowed(key) for key in keys])
     ordered = np.stack(keys)[:, order]  # [field, event]
     new = np.concatenate([[True], (ordered[:, 1:] != ordered[:, :-1]).any(axis=0)])
-    texts = iter(_strings(db, ordered[:, new].T.ravel()))
-    distinct = Timings.of(zip(*[texts] * len(labels), strict=True), ())  # Two keys may stand for one text.
-    return Timings(distinct.labels, distinct.code[np.cumsum(new) - 1], ns[order])
+    texts, places = _distinct_strings(db, ordered[:, new].ravel())
+    found = list(zip(*np.array(texts, object)[places.reshape(len(labels), -1)].tolist(), strict=True))
+    code = np.cumsum(new) - 1
+    if len(set(texts)) < len(texts):  # Two keys stand for one text.
+        found, merged = numbered(found)
+        code = merged[code]
+    return Timings(found, code, ns[order])
 
 
 def _communication(db: Database) -> tuple[Spans, list[str]]:

@@ -3,14 +3,13 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from graphmill.profile.tables import Annotation, Overview, Timings
 from graphmill.support.errors import InputError
-from graphmill.support.threads import thread_count
+from graphmill.support.threads import parallel_ranges
 
 MAX_RANK = 1 << 20
 MAX_READERS = 4  # Decoding holds the GIL, so more threads would cost memory and gain nothing.
@@ -91,8 +90,19 @@ class Capture(ABC):
 
 def parallel_map(work: Callable[[_Item], _Result], items: Iterable[_Item], concurrent: bool = True) -> list[_Result]:
     """Map over files on a few threads. SQLite, zlib and NumPy release the GIL, and nothing needs serialising."""
-    threads = min(thread_count(), MAX_READERS) if concurrent else 1
-    if threads == 1:
-        return [work(item) for item in items]
-    with ThreadPoolExecutor(threads, "graphmill-profile") as pool:
-        return list(pool.map(work, items))  # An error cancels what has not started.
+    items = list(items)
+    results: list[Any] = [None] * len(items)
+    errors: dict[int, BaseException] = {}
+    waiting = iter(range(len(items)))
+
+    def read(*_: int) -> None:
+        while not errors and (at := next(waiting, None)) is not None:
+            try:
+                results[at] = work(items[at])
+            except BaseException as error:
+                errors[at] = error
+
+    parallel_ranges(read, MAX_READERS if concurrent else 1, 1)
+    if errors:
+        raise errors[min(errors)]  # The same, whichever thread was quicker.
+    return results

@@ -1,5 +1,6 @@
 """Read-only access to a profiler's SQLite file, a column at a time."""
 
+import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -17,7 +18,7 @@ _MOST = 4 * 10**18  # So that the difference of two times fits 64 bits.
 
 def read_only_uri(path: Path) -> str:
     # `immutable` takes no locks and creates no files, but would overlook a write-ahead log.
-    pending = path.with_name(path.name + "-wal").exists()
+    pending = os.path.exists(f"{path}-wal")  # noqa: PTH110 (pathlib takes a tenth of a summary's time)
     return f"{path.absolute().as_uri()}?mode=ro{'' if pending else '&immutable=1'}"
 
 
@@ -49,10 +50,10 @@ class Database:
     def integers(self, source: str, *expressions: str) -> list[Ints]:
         """Like `columns`, exact and faster. NULL reads as -1."""
         folded = self._fold("group_concat(ifnull(CAST({} AS INTEGER), -1))", source, expressions)
-        columns = [np.fromstring(text or b"", np.int64, sep=",") for text in folded]
-        if any(len(column) and max(-int(column.min()), int(column.max())) > _MOST for column in columns):
+        cells = np.fromstring(b",".join(filter(None, folded)), np.int64, sep=",")
+        if len(cells) and max(-int(cells.min()), int(cells.max())) > _MOST:
             raise UnreadableFile(self.path, f"has an impossibly large number in {source.split()[0]}")
-        return columns
+        return list(cells.reshape(len(folded), len(cells) // len(folded)))
 
     def _fold(self, aggregate: str, source: str, expressions: tuple[str, ...]) -> tuple[bytes, ...]:
         query = f"SELECT {', '.join(map(aggregate.format, expressions))} FROM {source}"

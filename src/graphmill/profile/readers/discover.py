@@ -140,7 +140,6 @@ def _traces(files: list[Path], faults: FaultLog, concurrent: bool) -> list[Captu
     from graphmill.profile.readers.kineto import KinetoTrace
     from graphmill.profile.readers.kineto_events import parse
     from graphmill.profile.readers.kineto_workers import parse_in_parallel
-    from graphmill.profile.readers.own_trace import OwnTrace
 
     own = {path for path in files if _OWN_MARK in _head(path)[:1024]}
     parsed = parse_in_parallel([path for path in files if path not in own]) if concurrent else {}
@@ -148,6 +147,8 @@ def _traces(files: list[Path], faults: FaultLog, concurrent: bool) -> list[Captu
     for path in files:
         with faults.skipping():
             if path in own:
+                from graphmill.profile.readers.own_trace import OwnTrace
+
                 captures.append(OwnTrace(path, read_bytes(path), faults))
             else:
                 captures.append(KinetoTrace(path, parsed.get(path) or parse(path, read_bytes(path)), faults))

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from gzip import BadGzipFile
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO, TypeAlias, TypeVar
 
@@ -56,7 +55,7 @@ def _unzipped(path: Path, file: BinaryIO) -> Iterator[Any]:
         yield igzip.IGzipFile(fileobj=file)
     except EOFError as error:
         raise UnreadableFile(path, "is truncated: the gzip stream ends early") from error
-    except (BadGzipFile, isal_zlib.error) as error:  # type: ignore[misc]
+    except (igzip.BadGzipFile, isal_zlib.error) as error:  # type: ignore[misc]
         raise UnreadableFile(path, f"is a damaged gzip file ({error})") from error
 
 

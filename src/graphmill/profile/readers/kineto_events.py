@@ -11,7 +11,6 @@ from msgspec import Meta, Raw, Struct, field
 
 from graphmill.profile.readers.capture import MAX_RANK, UnreadableFile
 from graphmill.profile.readers.files import MAX_US, Content, decode_json
-from graphmill.profile.readers.kineto_json import repair
 from graphmill.profile.readers.timeline import Spans
 from graphmill.profile.readers.timestamps import MAX_GAP_NS
 from graphmill.profile.tables import Floats, Ints, floats, ints
@@ -100,6 +99,8 @@ def parse(path: Path, content: Content, anchors: list[object] | None = None) -> 
     repairs = ""
 
     def repaired(text: str) -> str:
+        from graphmill.profile.readers.kineto_json import repair
+
         nonlocal repairs
         text, repairs = repair(text)
         return text

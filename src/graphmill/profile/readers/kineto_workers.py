@@ -6,20 +6,24 @@ parse: the caller then reads that file itself, and so meets the error first hand
 
 import gc
 import os
-import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
 
+from graphmill.profile.readers.capture import parallel_map
 from graphmill.profile.readers.files import TYPICAL_EXPANSION, read_bytes
 from graphmill.profile.readers.kineto_events import Events, parse
 from graphmill.support.errors import InputError
 from graphmill.support.memory import machine_memory
 from graphmill.support.threads import thread_count
+
+if TYPE_CHECKING:
+    from subprocess import Popen
 
 WORTH_HELPERS = 48 << 20  # Bytes of JSON that take longer to parse than a helper takes to start.
 MAX_PROCESSES = 16
@@ -27,15 +31,19 @@ _MEMORY_PER_BYTE = 3
 
 
 def parse_in_parallel(files: Sequence[Path]) -> dict[Path, Events]:
-    """The events of those files that could be parsed. None are, if there is too little to share."""
+    """The events of those files that could be parsed. None are, if there is only one process for them."""
     sizes = {}
     for path in files:
         with suppress(OSError):
             sizes[path] = path.stat().st_size * (TYPICAL_EXPANSION if path.suffix.lower() == ".gz" else 1)
     fit_in_memory = machine_memory() // 2 // (_MEMORY_PER_BYTE * max(sizes.values(), default=0) + 1)
     processes = min(thread_count(), MAX_PROCESSES, len(sizes), fit_in_memory)
-    if processes < 2 or sum(sizes.values()) < WORTH_HELPERS:
+    if processes < 2:
         return {}
+    if sum(sizes.values()) < WORTH_HELPERS:  # Two threads: one unzips while the other decodes.
+        shares = [list(sizes)[first::2] for first in range(2)]
+        found = parallel_map(lambda share: [(share[index], events) for index, events in _parse_each(share)], shares)
+        return dict(pair for pairs in found for pair in pairs)
     by_size = sorted(sizes, key=sizes.__getitem__, reverse=True)
     mine, *shares = (by_size[first::processes] for first in range(processes))
     decoder = msgspec.msgpack.Decoder(dict[int, Events], dec_hook=lambda _, raw: np.frombuffer(raw, np.int64).copy())
@@ -50,7 +58,9 @@ def parse_in_parallel(files: Sequence[Path]) -> dict[Path, Events]:
     return parsed
 
 
-def _start_helper(files: list[Path], stack: ExitStack) -> subprocess.Popen[bytes]:
+def _start_helper(files: list[Path], stack: ExitStack) -> "Popen[bytes]":
+    import subprocess
+
     helper = subprocess.Popen(
         [sys.executable, "-c", f"from {__name__} import serve; serve()"],
         cwd=Path(__file__).parent,  # Lest it import a module from whatever folder the user is in.

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 from msgspec import Struct
-from numpy.typing import ArrayLike
 
 from graphmill.profile.numerics import covered_until
 from graphmill.profile.tables import Ints, Mask, Steps, Timings, floats, ints
@@ -18,7 +17,7 @@ class Spans(Struct):
     thread: Ints
 
     @classmethod
-    def of(cls, name: list[str], start_us: ArrayLike, length_us: ArrayLike, thread: Any) -> "Spans":
+    def of(cls, name: list[str], start_us: Any, length_us: Any, thread: Any) -> "Spans":
         """Spans in the order given, from a Chrome trace's fields."""
         start = nanoseconds(start_us)
         return cls(name, start, start + np.maximum(nanoseconds(length_us), 0), ints(thread))
@@ -73,7 +72,7 @@ class Spans(Struct):
         return Timings.of(((name,) for name in self.name), self.end - self.start if ns is None else ns)
 
 
-def nanoseconds(microseconds: ArrayLike) -> Ints:
+def nanoseconds(microseconds: Any) -> Ints:
     """Exact for times since the epoch too, which a double cannot hold in ns."""
     fraction, whole = np.modf(floats(microseconds))
     return ints(ints(whole) * 1000 + ints(np.rint(fraction * 1000)))

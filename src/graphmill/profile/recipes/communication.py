@@ -18,7 +18,6 @@ from graphmill.profile.exports.tables import Table, write_csv
 from graphmill.profile.numerics import ratio
 from graphmill.profile.readers.ascend import TOTAL
 from graphmill.profile.readers.ascend_db import AscendDatabase
-from graphmill.profile.recipes.communication_db import writing_database
 from graphmill.profile.tables import STEP_COLUMNS, Link
 from graphmill.profile.topology import Topology, summed
 
@@ -35,6 +34,8 @@ def writing_communication(cluster: Cluster, output: Output, mode: str) -> Iterat
     """The outputs are whole when the block ends. Part of the work goes on beside it."""
     ascend, in_database = cluster.source.startswith("Ascend"), cluster.source == AscendDatabase.source
     with_calls, with_links = mode != "communication_matrix", mode != "communication_time"
+    if in_database:
+        from graphmill.profile.recipes.communication_db import writing_database
     with writing_database(cluster, output, with_calls) if in_database else nullcontext() as add_table:
         yield
         calls = [view.collectives for view in cluster.overviews.values() if view.collectives.name]

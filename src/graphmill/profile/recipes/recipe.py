@@ -35,6 +35,10 @@ class Recipe(ABC):
         """Combine what `read` returned, in order of rank. The terminal shows the head of the first table."""
 
 
+def is_built_in(mode: str) -> bool:
+    return mode in COMMUNICATION_MODES or mode in _BUILT_IN
+
+
 def find_recipe(mode: str) -> type[Recipe]:
     if mode in _BUILT_IN:
         recipe = getattr(import_module(f"graphmill.profile.recipes.{mode}"), _BUILT_IN[mode])

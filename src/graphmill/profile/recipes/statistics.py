@@ -33,6 +33,9 @@ def extreme_ranks(timings: Timings, rank: Ints, labels: list[tuple[str, ...]]) -
     return [(int(shortest[code[label]]), int(longest[code[label]])) for label in labels]
 
 
-def joined(ranks: dict[int, Timings]) -> tuple[Timings, Ints]:
-    """All ranks' events, and the rank of each."""
-    return Timings.join(ranks.values()), np.repeat(list(ranks), [len(timings.ns) for timings in ranks.values()])
+def stats_by_rank(timings: Timings, rank: Ints) -> list[tuple[Any, ...]]:
+    """(*label, *STATS, rank), in order of rank and then of label. `rank` is each event's."""
+    size = len(timings.labels)
+    pairs, code = np.unique(rank * size + timings.code, return_inverse=True)
+    labels: list[Any] = [(pair // size, *timings.labels[pair % size]) for pair in pairs.tolist()]
+    return [(*row, own) for own, *row in stats_rows(Timings(labels, code, timings.ns))]
