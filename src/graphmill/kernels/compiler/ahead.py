@@ -55,9 +55,9 @@ def compile_ahead(family: str, *variants: object) -> None:
 
 
 def notice_missing(kernel: str, signature: str) -> None:
-    """A kernel that the job does not list shows which job this really is, as for a store with sparse features."""
+    """A kernel that no guess so far lists shows which job this really is, as for a store with sparse features."""
     for line in lines() if _started else ():
-        if (PACKAGE + line.kernel, line.signature) == (kernel, signature) and _started[-1] not in line.jobs:
+        if (PACKAGE + line.kernel, line.signature) == (kernel, signature) and set(_started).isdisjoint(line.jobs):
             family = _started[-1].partition("-")[0]
             for job in [job for job in line.jobs if job.partition("-")[0] == family][:1]:
                 _start(job)

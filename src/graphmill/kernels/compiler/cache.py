@@ -124,8 +124,9 @@ def _installer() -> int:
 @cache
 def _sources_digest(package: Path) -> str:
     """Of a kernel's package, the common helpers and the compiler: Numba notices no change in another file."""
-    folders = dict.fromkeys([Path(__file__).parent, KERNELS, package])
-    return _digest(b"".join(path.read_bytes() for folder in folders for path in sorted(folder.glob("*.py"))))
+    sources = [path for folder in dict.fromkeys([KERNELS, package]) for path in sorted(folder.glob("*.py"))]
+    compiler = [Path(__file__).with_name(name) for name in ("pipeline.py", "dispatcher.py")]
+    return _digest(b"".join(path.read_bytes() for path in compiler + sources))
 
 
 @cache

@@ -61,15 +61,15 @@ class Pipeline(compiler.CompilerBase):  # type: ignore[misc]
     def define_pipelines(self) -> list[Any]:
         state = self.state
         state.typingctx = _typing_context()
-        state.targetctx = state.targetctx.subtarget(typing_context=state.typingctx)
+        state.targetctx = state.targetctx.subtarget(typing_context=state.typingctx, get_abi_sizeof=_size_of)
         library = _CalleeLibrary if state.flags.no_compile else _KernelLibrary
         state.library = library(state.targetctx.codegen(), state.func_id.func_qualname)
         state.library.enable_object_caching()
         steps = compiler.DefaultPassBuilder.define_nopython_pipeline(state)
         has_closures = any(map(inspect.iscode, state.func_id.code.co_consts))
         unused = _UNUSED_PASSES if has_closures else _UNUSED_PASSES | _CLOSURE_PASSES
-        steps.passes = [step for step in steps.passes if step[0].name() not in unused]
-        steps.add_pass_after(_SkipReferenceCounts, typed_passes.IRLegalization)
+        own = {typed_passes.IRLegalization: _CountReferences}
+        steps.passes = [(own.get(step, step), purpose) for step, purpose in steps.passes if step.name() not in unused]
         steps.finalize()
         return [steps]
 
@@ -102,14 +102,11 @@ class _CalleeLibrary(_KernelLibrary):
         self._finalized = True
 
 
-@compiler_machinery.register_pass(mutates_CFG=False, analysis_only=True)
-class _SkipReferenceCounts(compiler_machinery.AnalysisPass):  # type: ignore[misc]
-    """A function that only looks into its caller's arrays need not count references to them."""
+@compiler_machinery.register_pass(mutates_CFG=True, analysis_only=False)
+class _CountReferences(typed_passes.IRLegalization):  # type: ignore[misc]
+    """Marks where each variable dies. A function that only looks into its caller's arrays needs none of that."""
 
-    _name = "graphmill_skip_reference_counts"
-
-    def __init__(self) -> None:
-        super().__init__()
+    _name = "graphmill_count_references"
 
     def run_pass(self, state: Any) -> bool:
         def counted(*kinds: Any) -> bool:
@@ -129,7 +126,8 @@ class _SkipReferenceCounts(compiler_machinery.AnalysisPass):  # type: ignore[mis
         ):
             state.targetctx = state.targetctx.subtarget(enable_nrt=False)
             vars(state.targetctx).pop("nrt", None)
-        return False
+            return False
+        return bool(super().run_pass(state))
 
 
 class _RememberingFunction(types.Function):
@@ -148,6 +146,12 @@ class _RememberingFunction(types.Function):
 
 
 register_model(_RememberingFunction)(models.OpaqueModel)
+
+
+@cache
+def _size_of(kind: Any) -> int:
+    """Numba has LLVM parse a module for each answer."""
+    return int(registry.cpu_target.target_context.get_abi_sizeof(kind))
 
 
 @cache
