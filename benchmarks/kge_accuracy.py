@@ -50,8 +50,8 @@ def main():
     parser.add_argument("--flags", default="", help="more flags for every run, as one word")
     parser.add_argument("--keep", type=Path, help="a folder for the stores and the runs")
     args = parser.parse_args()
-    both = "Validation MRR | In float32 | Test MRR | In float32"
-    print(f"| Graph | Flags | {both} | Hits@1 | Hits@10 | Epochs | Whole command, s | In float32 |\n{'|---' * 11}|")
+    both = "Validation MRR | In fp32 | Test MRR | In fp32"
+    print(f"| Graph | Flags | {both} | Hits@1 | Hits@10 | Epochs | Whole command, s | In fp32 |\n{'|---' * 11}|")
     with tempfile.TemporaryDirectory() as scratch:
         work = args.keep or Path(scratch)
         for name in args.only:

@@ -44,6 +44,7 @@ LINES = {  # title; the least ratio wanted, and that with VNNI
     "ranking": ("filtered test ranking, ComplEx, s", 7, 7),
 }
 OURS = [("graphmill", None), ("graphmill", "fp32")]
+FLAGS = {"graphmill, with no settings": [], "graphmill, `--epochs 20`, so without trial runs": ["--epochs", 20]}
 VALID_TRIPLES = 5000  # as `kge train` takes by default
 
 
@@ -120,18 +121,18 @@ def time_line(bench, line):
     return f"| {' | '.join([title, *map(cell, [*OURS, *PEERS]), *ratios])} | {wanted['VNNI' in INSTRUCTION_SET]}x |"
 
 
-def our_progress(bench):
+def our_progress(bench, *flags):
     """(seconds, validation MRR) of each round. The run is stopped once it is good enough, or out of time."""
     args, progress = bench.args, []
     with bench.scratch() as scratch:
         store, run, threads = Path(scratch, "store"), Path(scratch, "run"), ("--threads", args.threads)
-        command_line(
-            "kge", "train", bench.folder / "store", "--out", Path(scratch, "warm"), "--max-steps", 60, *threads
-        )
+        warm = "--out", Path(scratch, "warm"), "--max-steps", 60
+        command_line("kge", "train", bench.folder / "store", *warm, *threads)  # It fills the kernel cache.
         started, log = time.perf_counter(), run / LOG
         command_line("import", store, "--from", args.data)
-        with subprocess.Popen(command("kge", "train", store, "--out", run, *threads), stdout=subprocess.DEVNULL) as job:
-            while job.poll() is None and time.perf_counter() - started < 2 * args.cap:
+        words = command("kge", "train", store, "--out", run, *flags, *threads)
+        with subprocess.Popen(words, stdout=subprocess.DEVNULL) as job:
+            while job.poll() is None and not (progress and time.perf_counter() - started > args.cap):
                 time.sleep(0.05)
                 whole = log.read_text().split("\n")[len(progress) : -1] if log.exists() else []
                 progress += [(time.perf_counter() - started, json.loads(line)["valid_mrr"]) for line in whole]
@@ -159,14 +160,14 @@ def peer_progress(bench, peer, **job):
 
 def report_quality(bench):
     targets, rows = bench.args.targets, []
-    for name in "graphmill", *bench.args.only:
-        model, progress = our_progress(bench) if name == "graphmill" else peer_progress(bench, name)
+    for name in *FLAGS, *bench.args.only:
+        model, progress = our_progress(bench, *FLAGS[name]) if name in FLAGS else peer_progress(bench, name)
         print("quality", name, [(round(at, 1), round(mrr, 4)) for at, mrr in progress], file=sys.stderr, flush=True)
         never = f"not in {progress[-1][0]:.0f}"
         reached = [next((f"{at:.0f}" for at, mrr in progress if mrr >= target), never) for target in targets]
         at, mrr = max(progress, key=lambda point: point[1])
-        title = PEERS.get(name, "graphmill, with no settings")
-        rows.append([title, LINES[model][0].partition(",")[0], *reached, f"{mrr:.3f}, after {at:.0f} s"])
+        model = LINES[model][0].partition(",")[0]
+        rows.append([PEERS.get(name, name), model, *reached, f"{mrr:.3f}, after {at:.0f} s"])
     header = ["From files", "Model", *(f"To a validation MRR of {target:.2f}, s" for target in targets), "Best MRR"]
     print("", *(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]), sep="\n")
 
@@ -181,12 +182,12 @@ def main():
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--effort", type=float, default=1.0, help="scales the timed windows and the ranked shares")
-    parser.add_argument("--cap", type=float, default=45, help="for quality: the seconds that a peer has")
+    parser.add_argument("--cap", type=float, default=45, help="for quality: the seconds that each one has")
     parser.add_argument("--targets", type=float, nargs="+", default=[0.2, 0.25, 0.3], help="for quality: the MRRs")
     bench = Bench(parser.parse_args())
     if lines := [line for line in bench.args.lines if line in LINES]:
-        ours = f"graphmill ({INSTRUCTION_SET}) | In float32"
-        print(f"| | {ours} | {' | '.join(PEERS.values())} | Against the fastest peer | Float32 against it | Wanted |")
+        ours = f"graphmill ({INSTRUCTION_SET}) | In fp32"
+        print(f"| | {ours} | {' | '.join(PEERS.values())} | Against the fastest peer | In fp32 | Wanted |")
         print(f"{'|---' * 9}|")
     for line in lines:
         print(time_line(bench, line), flush=True)

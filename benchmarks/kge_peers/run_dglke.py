@@ -9,7 +9,7 @@ from workload import BATCH, FLOATS, GAMMA, LEARNING_RATES, NEGATIVES, Snapshots,
 
 NAMES = {"complex": "ComplEx", "distmult": "DistMult", "transe_l2": "TransE_l2", "rotate": "RotatE"}
 RANKED_SHARE = 0.1
-RECIPE = "transe_l2", "--hidden_dim 200 -g 12 -adv -rc 1e-9 --lr 0.25"
+RECIPE = "transe_l2", "--hidden_dim 100 -g 6 -adv -a 4 -rc 0 --lr 0.1 --neg_sample_size 100"
 
 
 def flags(job, more):

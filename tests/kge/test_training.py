@@ -166,6 +166,19 @@ def test_a_nan_stops_the_run_and_leaves_the_last_good_checkpoint(cli, family, tm
     assert np.isfinite(gm.kge.load(tmp_path).entity_embeddings).all()
 
 
+def test_a_run_keeps_its_precision(cli, family, tmp_path):
+    train, weights = ("kge", "train", family, *EXACT, "--no-eval", "--json"), {}
+    for precision in "int16", "fp32":
+        whole, broken = (tmp_path / f"{name}-{precision}" for name in ("whole", "broken"))
+        cli(*train, "--out", whole, "--max-steps", 4, "--precision", precision)
+        cli(*train, "--out", broken, "--max-steps", 2, "--precision", precision)
+        assert cli(*train, "--out", broken, "--max-steps", 4, "--resume").json["precision"] == precision
+        np.testing.assert_equal(last_state(broken), last_state(whole))
+        weights[precision] = last_state(whole)[0]["entities"]
+    assert 0 < np.abs(weights["int16"] - weights["fp32"]).max() < 0.01
+    assert cli(*train, "--out", broken, "--max-steps", 6, "--resume", "--precision", "int16").status == 2
+
+
 def test_a_learning_rate_that_overflows_is_named(cli, family, tmp_path):
     assert "lower --lr" in cli("kge", "train", family, "--out", tmp_path, *SMALL, "--lr", 1e25).error
 

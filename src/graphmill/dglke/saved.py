@@ -16,6 +16,7 @@ from graphmill.dglke.options import DEFAULT_DATASET, DEFAULT_GAMMA, DEFAULT_MODE
 from graphmill.ingest.array_files import load_npy
 from graphmill.ingest.tables.values import string_buffers
 from graphmill.kernels.cpu.jit import Array, frozen
+from graphmill.kernels.cpu.simd import NARROW_PAYS
 from graphmill.models.kge.embeddings import Embeddings, table_shapes
 from graphmill.models.kge.scores.base import ENTITIES, PROJECTIONS, RELATIONS
 from graphmill.models.kge.scores.registry import built_in
@@ -128,6 +129,7 @@ def load(folder: Path, model: str | None = None, dataset: str | None = None, gam
         built = built_in(make_settings(options.settings()))
     except InputError as error:
         raise InputError(f"{path}: its rows of {weights[ENTITIES].shape[1]:,} floats do not fit: {error}") from None
+    built.narrow = NARROW_PAYS  # It is only ranked, so that changes no result.
     for table, shape in table_shapes(built, len(weights[ENTITIES]), len(weights[RELATIONS])).items():
         if weights[table].shape != shape:
             raise InputError(
