@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.processes import ranks_of
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds the second rank through /proc")
 
 
@@ -33,9 +35,7 @@ def train(cli, spawn, tmp_path):
 @pytest.mark.parametrize(("slowed", "ending"), [(0, "SIGKILL"), (1, "SIGTERM")])
 def test_a_rank_that_is_slowed_from_outside_is_named_however_the_run_ends(cli, train, tmp_path, slowed, ending):
     leader = train("--procs", 2, "--threads", 2)
-    (follower,) = (
-        int(pid) for file in Path(f"/proc/{leader.pid}/task").glob("*/children") for pid in file.read_text().split()
-    )
+    (follower,) = ranks_of(leader.pid)
     victim = (leader.pid, follower)[slowed]
     try:
         for _ in range(60):

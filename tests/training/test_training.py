@@ -4,7 +4,6 @@ import resource
 import shutil
 import signal
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ import graphmill as gm
 from graphmill.runtime.run_folder import RunFolder
 from graphmill.settings.gnn import GnnSettings
 from tests.graphs import learnable_graph
+from tests.processes import ranks_of
 
 QUICK = "--hidden", 16, "--fanout", "4,4", "--batch-size", 64  # five steps an epoch
 LONG = *QUICK, "--epochs", 120, "--patience", 0
@@ -176,17 +176,10 @@ def test_two_ranks_reach_the_weights_of_one(train, tmp_path):
 def test_a_dead_rank_ends_the_job_and_is_named(spawn, store, tmp_path):
     process = spawn("gnn", "train", store, "--out", tmp_path / "run", *LONG, "--epochs", 99_999, "--procs", 2)
     wait_for(tmp_path / "run/log.jsonl", process)
-    (follower,) = children_of(process.pid)
+    (follower,) = ranks_of(process.pid)
     os.kill(follower, signal.SIGKILL)
     _, errors = process.communicate(timeout=60)
     assert process.returncode == 1 and "rank 1 was killed by signal 9" in errors and "Traceback" not in errors
-
-
-def children_of(parent):
-    for status in Path("/proc").glob("[0-9]*/status"):
-        with suppress(OSError):
-            if f"\nPPid:\t{parent}\n" in status.read_text():
-                yield int(status.parent.name)
 
 
 @pytest.mark.parametrize(
