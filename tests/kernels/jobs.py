@@ -5,7 +5,6 @@ import sys
 from collections import defaultdict
 from contextlib import contextmanager
 from pathlib import Path
-from statistics import fmean
 from tempfile import TemporaryDirectory
 from unittest import mock
 
@@ -53,14 +52,19 @@ def record(commands, folder):
     return jobs
 
 
-def priority(places):
-    """Workers begin with what nearly any job of a family needs, and of that with what it needs last."""
-    usual = sum(job in places for job in ("gnn", "gnn-few", "gnn-large", "gnn-sparse")) + 4 * ("kge" in places)
-    return -min(usual, 4), -fmean(places.values())
+def priority(line):
+    """Workers begin with what nearly any job of a family needs, the largest first, so that all end together."""
+    usual = sum(job in line.jobs for job in ("gnn", "gnn-few", "gnn-large", "gnn-sparse")) + 4 * ("kge" in line.jobs)
+    return -min(usual, 4), -(len(next(line.entry.read(), b"")) >> 13), line.kernel, line.signature
+
+
+def write(lines):
+    rows = [f"{line.kernel} {','.join(line.jobs)} {line.signature}" for line in sorted(lines, key=priority)]
+    ahead.LIST.write_text("\n".join([HEADER, *rows]) + "\n", "utf-8")
 
 
 def rewrite():
-    users = defaultdict(dict)
+    users = defaultdict(list)
     with TemporaryDirectory() as folder:
         for kind, commands in KINDS.items():
             print(kind, file=sys.stderr)
@@ -68,11 +72,9 @@ def rewrite():
                 command for command in commands if command.startswith(("import", "generate")) or " train " in command
             ]
             for job, used in record(steps if kind != "stores" else [], Path(folder, kind)).items():
-                for place, key in enumerate(used):
-                    users[key][job] = place / len(used)
-    ordered = sorted(users.items(), key=lambda item: (priority(item[1]), item[0]))
-    rows = [f"{kernel} {','.join(jobs)} {signature}" for (kernel, signature), jobs in ordered]
-    ahead.LIST.write_text("\n".join([HEADER, *rows]) + "\n", "utf-8")
+                for key in used:
+                    users[key].append(job)
+    write(ahead.Line(tuple(jobs), *key) for key, jobs in users.items())
 
 
 if __name__ == "__main__":
