@@ -1,6 +1,6 @@
-"""Test figures of `gnn train` with no settings, over five seeds, on five public graphs.
+"""Test figures of `gnn train` with no settings, over five seeds, on five public graphs, in both precisions.
 
-    python benchmarks/accuracy.py DATA [--model sage] [--only cora ...]
+    python benchmarks/accuracy.py DATA [--only cora ...]
 
 DATA holds the folders cora, citeseer, pubmed, tolokers and github; docs/benchmarks.md says what is in them.
 """
@@ -13,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 import graphmill as gm
+from graphmill.runtime.run_folder import RunFolder
 
 PLANETOID = "--edges edges.csv.gz --nodes nodes.csv.gz --features features.npz --undirected"
 GITHUB = "--edges musae_git_edges.csv.gz --nodes musae_git_target.csv.gz --features musae_git_features.json.gz"
@@ -22,30 +23,44 @@ SETS = {  # folder, flags of import, metric
     "pubmed": ("pubmed", PLANETOID, "accuracy"),
     "tolokers": ("tolokers", "--from tolokers.npz --undirected", "auc"),
     "github": ("github", f"{GITHUB} --label ml_target", "accuracy"),
-    "github-undirected": ("github", f"{GITHUB} --label ml_target --undirected", "accuracy"),
 }
+SPLITS = "valid", "test"
+
+
+def in_both_precisions(work, seeds, **settings):
+    """The default's runs, and float32's. A model too small for narrow products gives equal bits, and runs once."""
+
+    def train(seed, precision):
+        run = gm.train(work / "store", work / "run", seed=seed, precision=precision, force=True, **settings)
+        return run | {"weights": {name: rows.tobytes() for name, rows in RunFolder(work / "run").read_model().items()}}
+
+    usual, first = [train(seed, None) for seed in seeds], train(seeds[0], "fp32")
+    if all(first[key] == usual[0][key] for key in first if key == "weights" or key.startswith(("valid_", "test_"))):
+        return usual, usual
+    return usual, [first, *(train(seed, "fp32") for seed in seeds[1:])]
+
+
+def spread(values):
+    values = list(values)
+    return f"{100 * statistics.mean(values):.1f} ± {100 * statistics.pstdev(values):.1f}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--model", help="default: the preset's")
     parser.add_argument("--only", nargs="+", choices=SETS, default=list(SETS))
     parser.add_argument("--seeds", type=int, default=5)
     args = parser.parse_args()
-    print("| Graph | Metric | Validation | Test | Lowest | Seconds a run |\n|---|---|---|---|---|---|")
+    print(f"| Graph | Model | Metric | Validation | In fp32 | Test | In fp32 |\n{'|---' * 7}|")
     for name in args.only:
         folder, flags, metric = SETS[name]
         with tempfile.TemporaryDirectory() as work:
             command = [sys.executable, "-m", "graphmill", "import", Path(work, "store"), *flags.split()]
             subprocess.run(command, cwd=args.data / folder, check=True, capture_output=True)
-            runs = [
-                gm.train(Path(work, "store"), Path(work, str(s)), model=args.model, seed=s) for s in range(args.seeds)
-            ]
-        valid, test = ([100 * run[f"{split}_{metric}"] for run in runs] for split in ("valid", "test"))
-        seconds = statistics.median(run["train_seconds"] for run in runs)
-        figures = f"{statistics.mean(valid):.1f} | {statistics.mean(test):.1f} ± {statistics.pstdev(test):.1f}"
-        print(f"| {name} | {metric} | {figures} | {min(test):.1f} | {seconds:.0f} |", flush=True)
+            for model in [None, "sage"] if flags == PLANETOID else [None]:
+                both = in_both_precisions(Path(work), range(args.seeds), model=model)
+                cells = [spread(run[f"{split}_{metric}"] for run in runs) for split in SPLITS for runs in both]
+                print(f"| {name} | {both[0][0]['settings']['model']} | {metric} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -7,13 +7,12 @@ DATA holds graphs/acm, graphs/cora and temporal/collegemsg; docs/benchmarks.md s
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-import graphmill as gm
+from accuracy import SPLITS, in_both_precisions, spread
 
 CORA = "graphs/cora", "--edges edges.csv.gz --nodes nodes.csv.gz --features features.npz --undirected"
 ACM = "graphs/acm", None
@@ -37,17 +36,13 @@ def acm_schema(folder, work):
     return path
 
 
-def spread(values):
-    return f"{100 * statistics.mean(values):.1f} ± {100 * statistics.pstdev(values):.1f}"
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
     args = parser.parse_args()
-    print("| Case | Metric | Validation | Test | Lowest | Baselines on test |\n|---|---|---|---|---|---|")
+    print(f"| Case | Metric | Validation | In fp32 | Test | In fp32 | Baselines on test |\n{'|---' * 7}|")
     for name in args.only:
         (folder, flags), settings, metrics = CASES[name]
         with tempfile.TemporaryDirectory() as scratch:
@@ -55,17 +50,14 @@ def main():
             words = flags.split() if flags else ["--from", acm_schema(folder, work)]
             command = [sys.executable, "-m", "graphmill", "import", work / "store", *words]
             subprocess.run(command, cwd=folder, check=True, capture_output=True)
-            runs = [gm.train(work / "store", work / str(seed), seed=seed, **settings) for seed in args.seeds]
+            both = in_both_precisions(work, args.seeds, **settings)
         for metric in metrics:
-            valid, test = ([run[f"{split}_{metric}"] for run in runs] for split in ("valid", "test"))
+            cells = [spread(run[f"{split}_{metric}"] for run in runs) for split in SPLITS for runs in both]
             others = ", ".join(
-                f"{baseline} {spread([run['baselines'][baseline][metric] for run in runs])}"
-                for baseline in runs[0].get("baselines", ())
+                f"{baseline} {spread(run['baselines'][baseline][metric] for run in both[0])}"
+                for baseline in both[0][0].get("baselines", ())
             )
-            print(
-                f"| {name} | {metric} | {spread(valid)} | {spread(test)} | {100 * min(test):.1f} | {others} |",
-                flush=True,
-            )
+            print(f"| {name} | {metric} | {' | '.join(cells)} | {others} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,8 @@ _SERVED = "nodes/attention typed/tastes links/recommender links/detector knowled
 
 BENCHMARKS = {
     "gnn_cpu": Benchmark("python benchmarks/gnn_cpu.py --peers PEERS --work WORK", peers=_GNN_PEERS),
+    "gnn_quality": Benchmark("python benchmarks/gnn_quality.py --peers PEERS --work WORK", peers=_GNN_PEERS),
+    "many_cores": Benchmark("python benchmarks/many_cores.py --data DATA/kg/fb15k-237 --work WORK"),
     "sampling_cpu": Benchmark("python benchmarks/sampling_cpu.py --peers PEERS --work WORK", peers=_GNN_PEERS),
     "kge_cpu": Benchmark(_KGE_CPU, peers=_KGE_PEERS),
     "kge_quality": Benchmark(f"{_KGE_CPU} --lines quality --cap 60", peers=_KGE_PEERS),

@@ -5,10 +5,11 @@ Each contender runs in its own environment and process, so this imports nothing 
 
 import ctypes
 import json
+import os
 import re
 import sys
 import time
-from itertools import islice, pairwise
+from itertools import islice, pairwise, repeat
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,9 @@ ADAM = {"lr": 1e-3, "weight_decay": 5e-4}
 WARM_UP, TIMED = 4, 20
 TYPED_FANOUT, HEADS, PAIRS = [5, 5, 5], 4, 512  # Two edge types lead to each node. A pair has one negative.
 EDGE_TYPES = [("a", "a"), ("b", "a"), ("a", "b"), ("b", "b")]
+QUALITY = json.loads(os.environ.get("BENCHMARK_QUALITY", "{}"))  # what gnn_quality.py asks for
+if QUALITY:
+    FANOUT, HIDDEN, ADAM["lr"] = QUALITY["fanout"], QUALITY["hidden"], QUALITY["lr"]
 
 
 def arrays(folder, *names):
@@ -26,7 +30,7 @@ def arrays(folder, *names):
 
 
 def widths(features):
-    return list(pairwise([features, HIDDEN, HIDDEN, CLASSES]))
+    return list(pairwise([features, *[HIDDEN] * (len(FANOUT) - 1), CLASSES]))
 
 
 def median_ms(make_batches, work, warm_up=WARM_UP, count=TIMED, seconds=float("inf")):
@@ -91,6 +95,29 @@ def training_step(model, loss_of):
         optimizer.step()
 
     return step
+
+
+def time_to_quality(model, make_batches, validation, outputs_and_labels):
+    """(seconds since the process was started, accuracy) after every few steps. Validation is not counted."""
+    step, progress, idle = (
+        training_step(model, lambda batch: torch.nn.functional.cross_entropy(*outputs_and_labels(batch))),
+        [],
+        0.0,
+    )
+    for number, batch in enumerate((batch for _ in repeat(None) for batch in make_batches()), 1):
+        step(batch)
+        if number % (8 if number <= 64 else 32):
+            continue
+        paused = time.time()
+        with torch.no_grad():
+            model.eval()
+            hits = [logits.argmax(1) == labels for logits, labels in map(outputs_and_labels, validation())]
+            model.train()
+        progress.append((paused - QUALITY["started"] - idle, torch.cat(hits).float().mean().item()))
+        if progress[-1][1] >= QUALITY["target"] or progress[-1][0] > QUALITY["cap"]:
+            break
+        idle += time.time() - paused
+    return {"progress": progress}
 
 
 def shared_weights(features):

@@ -1,5 +1,7 @@
 """DGL GraphBolt's side of benchmarks/gnn_cpu.py."""
 
+from functools import cache
+
 import dgl
 import dgl.graphbolt as gb
 import harness as h
@@ -18,8 +20,8 @@ class Model(torch.nn.Module):
         return self.layers[-1](blocks[-1], x)
 
 
-def sampler(folder):
-    offsets, sources, seeds, labels = h.arrays(folder, "indptr", "indices", "train", "labels")
+def sampler(folder, split="train"):
+    offsets, sources, seeds, labels = h.arrays(folder, "indptr", "indices", split, "labels")
     graph = gb.fused_csc_sampling_graph(offsets.int(), sources)
     items = gb.ItemSet((seeds.int(), labels[seeds.long()]), names=("seeds", "labels"))
     return gb.ItemSampler(items, h.BATCH, shuffle=True).sample_neighbor(graph, h.FANOUT)
@@ -43,6 +45,19 @@ def train(folder):
     return {"ms": h.median_ms(lambda: loader, step)}
 
 
+def quality(folder):
+    (x,) = h.arrays(folder, "features")
+    features, model = gb.BasicFeatureStore({("node", None, "x"): gb.TorchBasedFeature(x)}), Model(x.shape[1])
+
+    def loader(split="train"):
+        return gb.DataLoader(sampler(folder, split).fetch_feature(features, node_feature_keys=["x"]))
+
+    training, validation = loader(), cache(lambda: list(loader("some_valid")))
+    return h.time_to_quality(
+        model, lambda: training, validation, lambda b: (model(b.blocks, b.node_features["x"]), b.labels)
+    )
+
+
 @torch.no_grad()
 def infer(folder):
     """On the whole graph at once, which is several times faster than the batches of DGL's example."""
@@ -63,4 +78,4 @@ def build(folder):
 
 if __name__ == "__main__":
     h.keep_freed_memory()
-    h.main(sample, train, infer, build)
+    h.main(sample, train, infer, build, quality)

@@ -40,6 +40,20 @@ def train(folder):
     return {"ms": h.median_ms(lambda: batches, step)}
 
 
+def quality(folder):
+    graph = gm.open(folder / "store")
+    model = gm.nn.GraphSAGE(
+        graph.columns["feat"].shape[1], h.HIDDEN, h.CLASSES, layers=len(h.FANOUT), dropout=h.DROPOUT
+    )
+    batches = pipeline(graph).fetch("feat", "label")
+    validation = (
+        gm.batches(np.load(folder / "some_valid.npy"), h.BATCH).sample_neighbors(graph, h.FANOUT).fetch("feat", "label")
+    )
+    return h.time_to_quality(
+        model, lambda: batches, lambda: validation, lambda b: (model(b.blocks, b["feat"]), b["label"])
+    )
+
+
 def warm_up(model, small, memory):
     """Load the kernels, those too that only a graph of this size uses."""
     with mock.patch("graphmill.inference.layerwise._ORDER_FROM_BYTES", 0):
@@ -69,4 +83,4 @@ def build(folder):
 
 
 if __name__ == "__main__":
-    h.main(sample, train, infer, infer_in_1g, build)
+    h.main(sample, train, infer, infer_in_1g, build, quality)

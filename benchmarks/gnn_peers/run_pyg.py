@@ -4,6 +4,7 @@ pyg-lib's sampler is called directly and each layer gets a sparse matrix of just
 faster than the documented NeighborLoader with trim_to_layer.
 """
 
+from functools import cache
 from itertools import accumulate
 
 import harness as h
@@ -30,8 +31,8 @@ class Model(torch.nn.Module):
         return x
 
 
-def sampler(folder):
-    offsets, sources, seeds = (array.int() for array in h.arrays(folder, "indptr", "indices", "train"))
+def sampler(folder, split="train"):
+    offsets, sources, seeds = (array.int() for array in h.arrays(folder, "indptr", "indices", split))
 
     def epoch():
         for part in seeds[torch.randperm(len(seeds))].split(h.BATCH):
@@ -54,16 +55,26 @@ def sample(folder):
     return {"ms": h.median_ms(sampler(folder), lambda b: edges.append(len(b[1]))), "edges": sum(edges) / len(edges)}
 
 
-def train(folder):
+def model_and_outputs(folder):
     x, labels = h.arrays(folder, "features", "labels")
     model = Model(x.shape[1])
 
-    def loss(batch):
+    def outputs_and_labels(batch):
         *structure, nodes = batch
         logits = model(*structure, x.index_select(0, nodes))
-        return F.cross_entropy(logits, labels[nodes[: len(logits)]])
+        return logits, labels[nodes[: len(logits)]]
 
-    return {"ms": h.median_ms(sampler(folder), h.training_step(model, loss))}
+    return model, outputs_and_labels
+
+
+def train(folder):
+    model, outputs = model_and_outputs(folder)
+    return {"ms": h.median_ms(sampler(folder), h.training_step(model, lambda batch: F.cross_entropy(*outputs(batch))))}
+
+
+def quality(folder):
+    model, outputs = model_and_outputs(folder)
+    return h.time_to_quality(model, sampler(folder), cache(lambda: list(sampler(folder, "some_valid")())), outputs)
 
 
 @torch.no_grad()
@@ -87,4 +98,4 @@ def build(folder):
 
 if __name__ == "__main__":
     h.keep_freed_memory()
-    h.main(sample, train, infer, build)
+    h.main(sample, train, infer, build, quality)
