@@ -56,7 +56,8 @@ def add_columns_and_types(folder):
 
 def report(results, lines):
     print(
-        "| ms a batch (thousands of edges) | graphmill | In fp32 | GraphBolt | PyG | Against the faster peer | In fp32 |"
+        "| ms a batch (thousands of edges) | graphmill | In fp32 | GraphBolt | PyG "
+        "| Against the faster peer | In fp32 |"
     )
     print("|---" * 7 + "|")
     for line in filter(LINES.__contains__, lines):
