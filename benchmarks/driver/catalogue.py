@@ -27,7 +27,7 @@ BENCHMARKS = {
     "many_cores": Benchmark("python benchmarks/many_cores.py --data DATA/kg/fb15k-237 --work WORK"),
     "sampling_cpu": Benchmark("python benchmarks/sampling_cpu.py --peers PEERS --work WORK", peers=_GNN_PEERS),
     "kge_cpu": Benchmark(_KGE_CPU, peers=_KGE_PEERS),
-    "kge_quality": Benchmark(f"{_KGE_CPU} --lines quality --cap 60", peers=_KGE_PEERS),
+    "kge_quality": Benchmark(f"{_KGE_CPU} --lines quality", peers=_KGE_PEERS),
     "kge_agreement": Benchmark(
         "python benchmarks/kge_agreement.py --data DATA/kg/umls --peers PEERS --work WORK", peers=("pykeen",)
     ),
