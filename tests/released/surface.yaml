@@ -91,6 +91,7 @@ $ graphmill dglke train:
   --log-interval: [any value, default 1000]
   --lr: [any value, default 0.01]
   --margin: [any value, default 1.0]
+  --precision: [choice bf16, choice fp32, choice int16, choice tf32]
   --seed: [any value]
   --test: [alone]
   --threads: [any value]
@@ -1229,6 +1230,7 @@ graphmill.nn:
   TypedGATConv: []
   TypedGraphSAGE: []
   TypedSAGEConv: []
+  set_precision: []
 graphmill.nn.ControlVariateGCN:
   __init__: [method]
   forward: [method]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from graphmill.cli.command import Commands, Result, add_command, add_group, add_verbatim_flag, real, whole
+from graphmill.cli.hardware import add_precision_flag
 from graphmill.cli.paths import quoted
 from graphmill.dglke import options as known
 from graphmill.dglke.options import DataOptions, ModelOptions, QueryOptions, RankingOptions, TrainingOptions
@@ -98,6 +99,7 @@ def _training_flags(parser: argparse.ArgumentParser) -> None:
     add("--rel-part", action="store_true")
     add("--async-update", action="store_true")
     add("--force-sync-interval", type=int, metavar="STEPS")
+    add_precision_flag(add)
 
 
 def _saved_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -247,7 +249,7 @@ def _use_hardware(args: argparse.Namespace) -> "HardwareRequest":
     """Set the threads, and `num_proc` to the number of processes that DGL-KE would run."""
     from graphmill.runtime.hardware import HardwareRequest
 
-    gpus = [number for number in args.gpu if number >= 0]
+    gpus, precision = [number for number in args.gpu if number >= 0], vars(args).get("precision")
     asked = (args.num_proc or args.num_thread) and (args.num_proc or 1) * (args.num_thread or 1)
     if not gpus and asked and not args.threads:
         if asked > thread_count():
@@ -257,10 +259,10 @@ def _use_hardware(args: argparse.Namespace) -> "HardwareRequest":
     if idle := [f"--{name}" for name in _WITHOUT_MEANING if getattr(args, name, None)]:
         log.info(f"{', '.join(idle)}: accepted, and without meaning here, where threads share one model in memory")
     if not gpus:
-        return HardwareRequest(CPU_MODE)
+        return HardwareRequest(CPU_MODE, precision)
     mode = PINNED if args.mix_cpu_gpu else RESIDENT
     log.info(f"--gpu stands for --mode {mode}, on GPU {gpus[0]} alone")
-    return HardwareRequest(mode, None, gpus[0])
+    return HardwareRequest(mode, precision, gpus[0])
 
 
 def _without_gpu(args: argparse.Namespace) -> None:
