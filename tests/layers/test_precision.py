@@ -58,9 +58,7 @@ def test_an_answer_does_not_depend_on_its_batch(name):
     model, graph = model_and_graph(name)
     everyone = gm.infer(model.eval(), graph)
     for seeds in [17], [3, 17, 250], np.arange(300):
-        torch.testing.assert_close(
-            outputs(model, graph, seeds), everyone[seeds], rtol=1e-5, atol=3e-4 if name == "narrowing" else 1e-5
-        )
+        torch.testing.assert_close(outputs(model, graph, seeds), everyone[seeds], rtol=0, atol=2e-6)
 
 
 @each_model
@@ -86,6 +84,13 @@ def test_every_way_of_inference_gives_the_same_bits(name, sparse, tmp_path, monk
     monkeypatch.setattr("graphmill.inference.layerwise.community_order", lambda *_: orders.append(1) or shuffled)
     np.testing.assert_equal([*chunked(), gm.infer(model, graph).numpy()], [*wanted, wanted[0]])
     assert len(orders) == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"aggregation": "max"}])
+def test_a_layer_that_was_replaced_gets_the_rows_that_a_batch_would_give_it(options):
+    model, graph = gm.nn.GraphSAGE(70, 128, 128, layers=2, precision="int16"), random_graph(300, 1500, 70)
+    model.layers[-1] = gm.nn.SAGEConv(128, 4, **options)
+    torch.testing.assert_close(gm.infer(model, graph), outputs(model.eval(), graph, np.arange(300)), rtol=0, atol=1e-5)
 
 
 def test_the_order_keeps_communities_together_and_is_none_without_them():

@@ -40,6 +40,21 @@ def test_a_run_that_records_none_is_float32():
     assert precisions(Path(__file__).parents[1] / "released/0.1.0/nodes/attention") == {"fp32"}
 
 
+def test_a_loaded_model_infers_in_the_precision_that_it_is_given(store, tmp_path):
+    gm.train(store, tmp_path, **SETTINGS, learn_rows="all", precision="int16")
+    model, graph = gm.load_model(tmp_path), gm.open(store)
+    narrow = gm.infer(model, graph)
+    gm.nn.set_precision(model, "fp32")
+    assert 0 < (gm.infer(model, graph) - narrow).abs().max() < 0.02
+
+
+def test_ranks_that_keep_narrow_rows_on_disk_predict_as_one_process(store, tmp_path):
+    gm.train(store, run := tmp_path / "run", **SETTINGS | {"fanout": [3, 3, 3]}, precision="int16")
+    gm.predict(run, tmp_path / "one.parquet")
+    gm.predict(run, tmp_path / "two.parquet", procs=2, memory="1M")
+    assert pq.read_table(tmp_path / "one.parquet") == pq.read_table(tmp_path / "two.parquet")
+
+
 @pytest.mark.parametrize("settings", [{}, {"model": "gcn"}, {"model": "rgcn"}, {"task": "link"}], ids=str)
 def test_a_few_ids_get_the_answers_of_all_without_computing_them(store, tmp_path, monkeypatch, settings):
     gm.train(store, run := tmp_path / "run", **SETTINGS, **settings)

@@ -163,6 +163,7 @@ class LayerByLayer:
     """
 
     order: Array | None = None  # in which the nodes are taken, if not by number. It changes no result.
+    widens_slabs = True  # Twice the columns of bfloat16 fit where a slab of float32 does.
 
     def __init__(
         self,
@@ -249,6 +250,7 @@ class LayerByLayer:
         self, at: int, incoming: LayerInput, outgoing: LayerInput, hidden: ScratchTable | None, start: int, stop: int
     ) -> None:
         h = self._output(self.layers[at], incoming, start, stop)
+        h = h if self._is_narrow(at + 1) else self.layers[at].rounded(h)  # A narrow table rounds it anyway.
         self._store(self.layers[at + 1], outgoing, start, h)
         if hidden and hidden is not outgoing.messages:
             hidden.write(start, h.numpy())
@@ -296,7 +298,7 @@ class LayerByLayer:
         out = self._convolve(layer, incoming, start, stop)
         if layer.residual:
             out = layer.add_residual(out, to_tensor((incoming.skipped or incoming.messages).read(start, stop)))
-        return out  # The table that it goes into rounds it.
+        return out
 
     def _convolve(self, layer: GraphLayer, incoming: LayerInput, start: int, stop: int) -> Tensor:
         own = torch.from_numpy(incoming.own.read(start, stop)) if incoming.own else None
@@ -364,15 +366,19 @@ class LayerByLayer:
     def _new_input(self, at: int) -> LayerInput:
         layer = self.layers[at]
         if not self.projected[at]:
-            return LayerInput(
-                self.new_table(layer.in_features, at > 0 and self.layers[at - 1].rounds_output), None, False
-            )
+            return LayerInput(self.new_table(layer.in_features, self._is_narrow(at)), None, False)
         own = None if layer.weight_self is None else self.new_table(layer.projected_features, aligned=False)
         skipped = self.new_table(layer.in_features) if layer.residual else None
         if self.slab_width and not layer.pools_by_column:  # It reads whole rows, so the system pages them.
             rows = allocate_rows(self.count, layer.projected_features, self.scratch or Path(tempfile.gettempdir()))
             return LayerInput(ScratchArray(rows), own, True, skipped=skipped)
         return LayerInput(self.new_table(layer.projected_features), own, True, skipped=skipped)
+
+    def _is_narrow(self, at: int) -> bool:
+        """Whether a layer's input is kept as bfloat16."""
+        return (
+            at > 0 and self.layers[at - 1].rounds_output and not (self.projected[at] or self.layers[at].takes_largest)
+        )
 
     def new_table(self, width: int, narrow: bool = False, aligned: bool = True) -> ScratchTable:
         dtype = np.dtype(bfloat16.STORED if narrow else np.float32)
@@ -385,7 +391,7 @@ class LayerByLayer:
         )
 
     def _new_file(self, width: int, dtype: DTypeLike = np.float32) -> ScratchFile:
-        slab_width = (self.slab_width or width) * 4 // np.dtype(dtype).itemsize
+        slab_width = (self.slab_width or width) * (4 // np.dtype(dtype).itemsize if self.widens_slabs else 1)
         return self.files.enter_context(closing(ScratchFile(self.count, width, slab_width, self.scratch, dtype)))
 
     def _release_edges(self, start: int, stop: int) -> None:

@@ -103,6 +103,7 @@ class ScratchFile:
         self._file.raw.close()  # Not the buffer, which would try again to write what a full disk refused.
 
     def _seek(self, slab: slice, row: int) -> None:
+        assert slab in self.slabs, "any other columns would be read as scrambled rows"
         self._file.seek(self.dtype.itemsize * (slab.start * self.rows + row * (slab.stop - slab.start)))
 
 

@@ -179,6 +179,7 @@ class _OwnRows(LayerByLayer):
     inference: StackEngine
     exchange_width: int
     spare_bytes: int
+    widens_slabs = False  # Its slabs are those that the ranks exchange, as float32.
 
     def aggregate_apart(self, layer: GraphLayer, incoming: LayerInput) -> None:
         shard, (index, request) = self.inference.shard, self.inference.halo

@@ -11,6 +11,7 @@ from graphmill.kernels import buffers
 from graphmill.kernels.cpu import bfloat16
 from graphmill.kernels.cpu.activation import Activation
 from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.narrow_dense import LEAST_WIDTH
 from graphmill.kernels.cpu.pooling.maximum import maximum
 from graphmill.kernels.cpu.sparse import Csr, gather, multiply
 from graphmill.kernels.gpu.tables import Matrix
@@ -68,7 +69,7 @@ class HostLayer(FusedLayer, ABC):
 
     @property
     def _narrow(self) -> bool:
-        return self._is_narrow(self.takes_largest or self.projected_features >= self.in_features)
+        return self._is_narrow()
 
     @property
     def rounds_output(self) -> bool:
@@ -254,6 +255,8 @@ class HostLayer(FusedLayer, ABC):
 
     def _projects_first(self, hoods: Neighborhoods) -> bool:
         widths = self.in_features, self.projected_features
+        if self._narrow and not self.training and widths[1] >= LEAST_WIDTH:  # The orders round differently.
+            return not self.takes_largest and widths[1] < widths[0]
         return not self.takes_largest and common.projecting_first_pays(hoods, *widths)
 
     def _over_whole_graph(self, hoods: Neighborhoods, table: Array) -> Tensor:

@@ -14,15 +14,13 @@ from graphmill.kernels.cpu.strips import STRIP, narrow_strip_product
 _MOST_ROWS, _TILE_BYTES = 96, 56 << 10  # on the stack; room for a strip of the greatest depth
 _tile_space, _scale_space = stack_space(_TILE_BYTES), stack_space(4 * _MOST_ROWS + VECTOR_BYTES)
 _GRADIENT_TILE = 256  # The depth of a weight's gradient, in rows that share their columns' scales.
-_LEAST_WIDTH, _LEAST_WEIGHTS = 64, 1 << 13
+LEAST_WIDTH, _LEAST_WEIGHTS = 64, 1 << 13
 
 
 def suits(inputs: int, outputs: int) -> bool:
     """Whether a weight is large enough to repay the quantising. The number of rows must have no say."""
     return (
-        min(inputs, outputs) >= _LEAST_WIDTH
-        and max(inputs, outputs) <= MAX_DEPTH
-        and inputs * outputs >= _LEAST_WEIGHTS
+        min(inputs, outputs) >= LEAST_WIDTH and max(inputs, outputs) <= MAX_DEPTH and inputs * outputs >= _LEAST_WEIGHTS
     )
 
 

@@ -21,6 +21,7 @@ from graphmill.inference.local import reach_is_small
 from graphmill.ingest.edges import EDGE_ID, ROW
 from graphmill.ingest.encoding import Encodings
 from graphmill.kernels.cpu.jit import Array
+from graphmill.layers.common import FusedLayer
 from graphmill.models.base import Model, NodeOutputs
 from graphmill.models.gnn.edge_pooling import encoding_of_edges
 from graphmill.models.gnn.encoder_model import EncoderModel
@@ -127,10 +128,12 @@ class RunPredictor(GraphPredictor):
 
     @classmethod
     def of_module(cls, module: Network, graph: Graph, memory: int | str | None = None) -> RunPredictor:
-        """For a module of `load_model`, with its weights as they are now, on a graph that is open."""
+        """For a module of `load_model`, with its weights and precision as they are now, on a graph that is open."""
         assert module.run
         folder, record = module.run
         model = restore_model(record, {name: rows.cpu().numpy() for name, rows in module.state_dict().items()})
+        precisions = (layer.precision for layer in module.modules() if isinstance(layer, FusedLayer))
+        model.use_precision(next(precisions, record.precision))
         return cls(folder, record, model, as_trained(record, graph, folder), Ranks(), as_bytes(memory))
 
     def keep_layers(self) -> None:

@@ -42,7 +42,7 @@ def _rows(source: SnapshotSource, nodes: Array, visible: Array, hops: int, memor
     first = np.eye(width) if width == features else np.random.default_rng(0).normal(size=(features, width))
     with torch.random.fork_rng([]), torch.no_grad():
         model: Stack = (GCN if hops else GraphSAGE)(
-            features, width, width, layers=hops or 1, scaling="rows" if sparse else "standard"
+            features, width, width, layers=hops or 1, scaling="rows" if sparse else "standard", precision="fp32"
         )
         for at, layer in enumerate(model.graph_layers()):
             layer.activation = None
