@@ -15,7 +15,7 @@ import pytest
 
 _BASE = "+sse2,+ssse3,+sse4.2,+avx,+fma"
 SETS = {  # features, and instructions that have to be in the code
-    "portable": (_BASE, []),
+    "portable": ("+sse2", []),
     "AVX-VNNI": (f"{_BASE},+avx2,+avxvnni", [r"vpdpwssd\s+%ymm", r"vpmulhrsw.*%ymm"]),
     "AVX-512": (f"{_BASE},+avx2,+avx512f,+avx512vl,+avx512bw", [r"vpmaddwd.*%zmm", r"vpmulhrsw.*%zmm"]),
     "AVX-512 VNNI": (f"{_BASE},+avx2,+avx512f,+avx512vl,+avx512bw,+avx512vnni", [r"vpdpwssd.*%zmm"]),
