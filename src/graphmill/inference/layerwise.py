@@ -15,7 +15,7 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
-from graphmill.inference.base import OutputChunk, not_finite
+from graphmill.inference.base import CHUNK_NODES, OutputChunk, not_finite
 from graphmill.inference.scratch import ScratchArray, ScratchFile, ScratchTable
 from graphmill.kernels import buffers
 from graphmill.kernels.cpu import bfloat16, sparse
@@ -212,7 +212,7 @@ class LayerByLayer:
             for start, stop in self.waves():
                 self.in_pieces(lambda first, last: out.write(first, self._logits(incoming, first, last)), start, stop)
                 advance(stop - start)
-        return out.array
+        return self._checked(out.array, 0)
 
     def _progress(self) -> AbstractContextManager[Callable[[int], None]]:
         if self.frugal:  # Training's buffers and pages would otherwise lie under all that follows.
@@ -262,13 +262,16 @@ class LayerByLayer:
             logits[first - start : last - start] = self._logits(incoming, first, last)
 
         self.in_pieces(fill, start, stop)
-        return logits
+        return self._checked(logits, start)
 
     def _logits(self, incoming: LayerInput, start: int, stop: int) -> Array:
-        logits = self.layers[-1].rounded(self._output(self.layers[-1], incoming, start, stop)).numpy()
-        if not np.isfinite(logits).all():
-            at = start + int(np.isfinite(logits).all(1).argmin())
-            raise not_finite(self.graph, self.node_id(at if self.order is None else int(self.order[at])))
+        return self.layers[-1].rounded(self._output(self.layers[-1], incoming, start, stop)).numpy()
+
+    def _checked(self, logits: Array, start: int) -> Array:
+        """The node that is named is the first by number, whichever thread got to its own first."""
+        for first in range(0, len(logits), CHUNK_NODES):
+            if not (finite := np.isfinite(logits[first : first + CHUNK_NODES])).all():
+                raise not_finite(self.graph, self.node_id(start + first + int(finite.all(1).argmin())))
         return logits
 
     def node_id(self, row: int) -> object:
