@@ -91,7 +91,8 @@ def main():
     args = parser.parse_args()
     folder = args.work / (args.graph.name if args.graph else f"products-{args.scale:g}")
     prepare(folder, args.graph, args.scale)
-    add_columns_and_types(folder)
+    if set(args.lines) - {"gat", "gatv2", "link"}:
+        add_columns_and_types(folder)
     # Both loaders run in PyG's environment, on the same torch. It finds graphmill and Numba here, after its own.
     os.environ["GRAPHMILL_SITE"] = sysconfig.get_path("purelib")
     pythons, results = interpreters(args.peers), {}

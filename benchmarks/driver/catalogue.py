@@ -17,6 +17,7 @@ class Benchmark:
 
 
 _GNN_PEERS, _KGE_PEERS = ("graphbolt", "pyg"), ("dglke", "pbg", "pykeen")
+_SAMPLING_CPU = "python benchmarks/sampling_cpu.py --peers PEERS --work WORK"
 _KGE_CPU = "python benchmarks/kge_cpu.py --data DATA/kg/fb15k-237 --peers PEERS --work WORK"
 # Small models of every kind. The server only reads them.
 _SERVED = "nodes/attention typed/tastes links/recommender links/detector knowledge/run stream_of_triples/published"
@@ -25,7 +26,8 @@ BENCHMARKS = {
     "gnn_cpu": Benchmark("python benchmarks/gnn_cpu.py --peers PEERS --work WORK", peers=_GNN_PEERS),
     "gnn_quality": Benchmark("python benchmarks/gnn_quality.py --peers PEERS --work WORK", peers=_GNN_PEERS),
     "many_cores": Benchmark("python benchmarks/many_cores.py --data DATA/kg/fb15k-237 --work WORK"),
-    "sampling_cpu": Benchmark("python benchmarks/sampling_cpu.py --peers PEERS --work WORK", peers=_GNN_PEERS),
+    "sampling_cpu": Benchmark(f"{_SAMPLING_CPU} --lines typed weighted temporal recent labor loader", peers=_GNN_PEERS),
+    "layers_cpu": Benchmark(f"{_SAMPLING_CPU} --lines gat gatv2 link --rounds 2", peers=_GNN_PEERS),
     "kge_cpu": Benchmark(_KGE_CPU, peers=_KGE_PEERS),
     "kge_quality": Benchmark(f"{_KGE_CPU} --lines quality", peers=_KGE_PEERS),
     "kge_agreement": Benchmark(

@@ -10,8 +10,8 @@ GROUPS = {  # For each line: its title; its benchmark and its row there; the uni
     "Graph networks, against the faster of DGL GraphBolt and PyG": [
         ("Sampling", "gnn_cpu", "Sampling with", "ms"),
         ("GraphSAGE step", "gnn_cpu", "Training step", "ms"),
-        ("GAT step", "sampling_cpu", "GAT step", "ms"),
-        ("Link step", "sampling_cpu", "Link step", "ms"),
+        ("GAT step", "layers_cpu", "GAT step", "ms"),
+        ("Link step", "layers_cpu", "Link step", "ms"),
         ("Full inference", "gnn_cpu", "Full inference", "s"),
     ],
     "Knowledge graphs, against the fastest of DGL-KE, PyTorch-BigGraph and PyKEEN": [

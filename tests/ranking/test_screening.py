@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import graphmill as gm
 from graphmill.ranking import screening
 from graphmill.ranking.lists import CandidateLists
 from graphmill.ranking.sweep import sweep
@@ -73,6 +74,7 @@ def test_the_bound_holds_where_every_number_is_rounded_the_same_way(found):
 
 
 def test_it_gives_up_ever_longer_where_all_scores_tie(found):
+    gm.set_threads(1)  # More would cut the tiles into pieces, each of which starts anew.
     embeddings = random_embeddings(COUNT, 1, model="distmult", dim=8)
     embeddings.entities.rows[:] = 1
     compare(embeddings, 0)
