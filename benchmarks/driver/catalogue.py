@@ -35,6 +35,10 @@ BENCHMARKS = {
     ),
     "kge_scale": Benchmark("python benchmarks/kge_scale.py --data DATA/kg/fb15k-237 --work WORK"),
     "kge_accuracy": Benchmark("python benchmarks/kge_accuracy.py DATA/kg"),
+    "kge_precision": Benchmark(
+        "python benchmarks/kge_accuracy.py DATA/kg --only umls umls:distmult umls:rotate umls:transe_l2 umls:transe_l1 "
+        "--seeds 5"
+    ),
     "accuracy": Benchmark("python benchmarks/accuracy.py DATA/graphs"),
     "accuracy_tasks": Benchmark("python benchmarks/accuracy_tasks.py DATA"),
     "control_variates": Benchmark("python benchmarks/control_variates.py accuracy DATA/graphs"),
