@@ -135,7 +135,9 @@ def test_learning_in_place_is_the_gradients_and_then_their_update(model, values)
     for name, table in apart.tables.items():
         np.testing.assert_array_equal(linked.tables[name].rows, fused.tables[name].rows)
         np.testing.assert_allclose(fused.tables[name].rows, table.rows, atol=1e-4 if model == "rotate" else 1e-6)
-        np.testing.assert_allclose(fused.tables[name].accumulators, table.accumulators, rtol=1e-3)
+        np.testing.assert_allclose(
+            fused.tables[name].accumulators, table.accumulators, rtol=1e-3 if model == "rotate" else 1e-6
+        )
 
 
 def test_angles_turn_as_numpys_do():

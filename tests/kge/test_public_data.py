@@ -34,6 +34,6 @@ def test_the_other_losses_learn_with_their_defaults(umls, tmp_path, model, floor
 
 
 def test_with_no_settings(umls, tmp_path):
-    """Over six seeds it reaches 0.925 to 0.963. Lock-free threads would stop at another epoch each time."""
+    """Lock-free threads would stop at another epoch each time."""
     results = gm.kge.train(umls, tmp_path, deterministic=True)
-    assert results["mrr"] > 0.9 and results["ended_by"] == "patience"
+    assert results["mrr"] > 0.92 and results["ended_by"] == "patience"
