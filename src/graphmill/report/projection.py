@@ -8,9 +8,9 @@ MAX_DOTS = 1200
 _PERPLEXITY, _STEPS = 30, 500
 
 
-def map_sample(count: int, seed: int) -> Array:
+def map_sample(count: int, seed: int, most: int = MAX_DOTS) -> Array:
     """Which of `count` rows are drawn, in ascending order."""
-    return np.sort(np.random.default_rng(seed).choice(count, min(count, MAX_DOTS), replace=False))
+    return np.sort(np.random.default_rng(seed).choice(count, min(count, most), replace=False))
 
 
 def project(rows: Array) -> Array:
