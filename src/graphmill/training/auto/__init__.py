@@ -1,0 +1,1 @@
+"""`graphmill train`: it tries several kinds of model on one problem, and keeps what validates best."""
