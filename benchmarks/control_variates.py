@@ -58,8 +58,11 @@ def report_accuracy(name, store, run, seeds):
     for model, neighbors in runs:
         results = [train(store, run, model, neighbors, seed, settings) for seed in range(seeds)]
         valid, test = ([100 * result[f"{split}_accuracy"] for result in results] for split in ("valid", "test"))
+        full = settings | {"precision": "fp32"}
+        in_fp32 = [100 * train(store, run, model, neighbors, seed, full)["test_accuracy"] for seed in range(seeds)]
         exact = statistics.mean(test) if neighbors == -1 else exact
         figures = f"{statistics.mean(valid):.1f} | {statistics.mean(test):.1f} ± {statistics.pstdev(test):.1f}"
+        figures += f" | {statistics.mean(in_fp32):.1f} ± {statistics.pstdev(in_fp32):.1f}"
         gap = "" if neighbors == -1 else f"{statistics.mean(test) - exact:+.1f}"
         print(f"| {name} | {model} | {'all' if neighbors == -1 else neighbors} | {figures} | {gap} |", flush=True)
 
@@ -105,7 +108,7 @@ def main():
         parser.error("give DATA")
     gm.set_threads(args.threads)
     if args.what == "accuracy":
-        print("| Graph | Model | Neighbours | Validation | Test | Against all |\n" + "|---" * 6 + "|")
+        print("| Graph | Model | Neighbours | Validation | Test | In fp32 | Against all |\n" + "|---" * 7 + "|")
     else:
         print("| Graph | Target | Model | Neighbours | Reached | Epochs | Precomputing | Seconds | Against gcn_cv |")
         print("|---" * 9 + "|")

@@ -21,7 +21,7 @@ class Subject(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class ExampleRows:
-    """Times are float64, with dates as microseconds since 1970. Where the data has none, or all is seen, they are None."""
+    """Times are float64, with dates as microseconds since 1970. They are None where all the data is seen."""
 
     rows: Array  # [examples] a node's number, or an edge's position in the store; a row may come at several times
     times: Array | None = None  # [examples] nothing later is seen
@@ -38,9 +38,7 @@ class KnownLabels:
     """Labels that may be a model's input. An example never reads its own, and with times only those known by then."""
 
     rows: Array  # [labels] of the subject
-    values: (
-        Array  # float32 [labels, outputs]: 1 for a class and 0 for the others, or a standardised number; NaN unknown
-    )
+    values: Array  # float32 [labels, outputs]: one-hot classes, or a standardised number; NaN for not known
     known_at: Array | None = None  # [labels] an example at this time or later sees it, if `strict` only a later one
 
     def take(self, chosen: Array) -> KnownLabels:

@@ -26,9 +26,7 @@ class Problem:
     labels: KnownLabels | None  # one for each example; None if labels are no input
     seed: int = 0
     left_out: dict[str, list[str]] = field(default_factory=dict)  # by node type: columns that tell the future
-    own_labels: bool = (
-        False  # The examples, their times and their splits are those that `gnn train` finds in the store.
-    )
+    own_labels: bool = False  # The examples, times and splits are those that `gnn train` finds in the store.
     as_of: str | None = None  # with `own_labels`, as `gnn train` takes it
     memory: int | None = None
 
