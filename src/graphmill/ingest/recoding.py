@@ -20,7 +20,7 @@ def refit_encodings(graph: Graph, node_rows: Mapping[str, Array], edge_rows: Map
         for name, rows in (node_rows if side == "nodes" else edge_rows).items():
             if name in own and FEATURES in parts[name].columns:
                 own[name] = own[name].refit(
-                    parts[name].columns[FEATURES], rows, _uncoded(graph, side, name, parts[name])
+                    parts[name].columns[FEATURES], rows, uncoded_values(graph, side, name, parts[name])
                 )
     return encodings
 
@@ -33,7 +33,9 @@ def with_encodings(graph: Graph, encodings: Encodings) -> Graph:
         for name, wanted in getattr(encodings, side).items():
             if name in own and wanted.fields != own[name].fields and FEATURES in parts[name].columns:
                 part, where = parts[name], f"{graph.name}, {name!r}"
-                table = wanted.translate(part.columns[FEATURES], own[name], where, _uncoded(graph, side, name, part))
+                table = wanted.translate(
+                    part.columns[FEATURES], own[name], where, uncoded_values(graph, side, name, part)
+                )
                 sets[-1][name] = replace(part, columns=part.columns | {FEATURES: table})
                 own[name], changed = wanted, True
     return derived(graph, sets[0], sets[1], graph._report | result.entry()) if changed else graph
@@ -50,6 +52,6 @@ def _sides(graph: Graph, encodings: Encodings) -> list[tuple[str, Mapping[str, A
     return [("nodes", graph.node_sets, encodings.nodes), ("edges", graph.edge_sets, encodings.edges)]
 
 
-def _uncoded(graph: Graph, side: str, name: str, part: Any) -> Uncoded:
+def uncoded_values(graph: Graph, side: str, name: str, part: Any) -> Uncoded:
     names, column = graph._report.get(UNCODED, {}).get(side, {}).get(name, ()), part.columns.get(UNCODED)
     return {field: column[:, at] for at, field in enumerate(names)} if isinstance(column, np.ndarray) else {}

@@ -13,31 +13,15 @@ from graphmill.sampling.edge_columns import ID_HASHES, time_column, time_order
 from graphmill.sources.edge_lists import EdgePairs, kept_edges, taken_columns
 from graphmill.store import TIME, EdgeSet, Graph, NodeSet
 from graphmill.store.columns import names_to_arrow
+from graphmill.store.times import check_comparable, time_columns, times_of
 from graphmill.support.errors import InputError
 
 _EARLIEST_DATE = np.datetime64(-(1 << 62), "us")
 
 
-def times_of(part: NodeSet | EdgeSet) -> Array | None:
-    column = part.columns.get(TIME)
-    return column if isinstance(column, np.ndarray) and column.ndim == 1 else None
-
-
-def time_columns(graph: Graph) -> list[Array]:
-    """Those of the node types and the edge types that have one."""
-    parts: list[NodeSet | EdgeSet] = [*graph.node_sets.values(), *graph.edge_sets.values()]
-    return [times for times in map(times_of, parts) if times is not None]
-
-
 def dated_types(graph: Graph) -> list[str]:
     parts: list[tuple[str, NodeSet | EdgeSet]] = [*graph.node_sets.items(), *graph.edge_sets.items()]
     return [name for name, part in parts if times_of(part) is not None]
-
-
-def check_comparable(graph: Graph, *others: Any) -> None:
-    if len({np.asarray(times).dtype.kind == "M" for times in (*time_columns(graph), *others)}) > 1:
-        what = "its times and --as-of" if others else "its tables' times"
-        raise InputError(f"{graph.name}: of {what}, some are dates and some are numbers. Give them all in one way.")
 
 
 def end_of_time(graph: Graph) -> Any:

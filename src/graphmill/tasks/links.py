@@ -14,7 +14,7 @@ from graphmill.sampling.edge_columns import plain_times
 from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.base import GraphSource
 from graphmill.sources.edge_lists import times_to_split
-from graphmill.sources.times import times_of
+from graphmill.store.times import times_of
 from graphmill.support.errors import InputError
 from graphmill.tasks.base import HELD_OUT, Evaluable
 from graphmill.tasks.examples.links import LinkExamples

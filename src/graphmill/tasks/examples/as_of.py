@@ -13,8 +13,9 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.partition import PartitionedGraph
 from graphmill.settings.gnn import END, MEAN_MODELS, OWN_TIME, GnnSettings
 from graphmill.sources.edge_lists import EdgePairs
-from graphmill.sources.times import check_comparable, graph_until, time_columns, times_of
+from graphmill.sources.times import graph_until
 from graphmill.store import FEATURES, TIME, Graph
+from graphmill.store.times import check_comparable, time_columns, times_of
 from graphmill.support.errors import InputError, suggest
 
 _ASK = (

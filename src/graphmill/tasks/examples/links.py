@@ -27,8 +27,9 @@ from graphmill.sources.edge_lists import (
 )
 from graphmill.sources.message_graph import MessageGraph
 from graphmill.sources.shard import reorder
-from graphmill.sources.times import check_comparable, edges_among, edges_before, nodes_before
+from graphmill.sources.times import edges_among, edges_before, nodes_before
 from graphmill.store import TIME, EdgeSet, Graph
+from graphmill.store.times import check_comparable
 from graphmill.support.errors import InputError
 from graphmill.tasks.examples.visibility import Visibility
 

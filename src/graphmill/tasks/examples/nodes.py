@@ -10,8 +10,9 @@ from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.base import GraphSource
 from graphmill.sources.edge_lists import by_relation
 from graphmill.sources.message_graph import MessageGraph
-from graphmill.sources.times import end_of_time, times_of
+from graphmill.sources.times import end_of_time
 from graphmill.store import Graph
+from graphmill.store.times import times_of
 from graphmill.tasks.examples.as_of import example_times, is_column, known_graph
 
 
