@@ -78,6 +78,7 @@ def register(commands: Commands) -> None:
     add("--edge-features", metavar="C,C...", help="an edge's features (default with --edge-label: as for nodes)")
     add("--edge-split", metavar="C", help="an edge's split, for --task edge and --task link")
     add("--edge-id", metavar="C", help="what predictions call an edge (default: id, else the number of its row)")
+    add("--text-model", metavar="NAME", help="a sentence model to embed a database's free text; needs graphmill[text]")
     add("--encoding-from", type=Path, metavar="RUN", help="make features of the columns as that run or store did")
 
     group = parser.add_argument_group("edges, labels and splits")
@@ -142,6 +143,7 @@ def add_store_flags(parser: argparse.ArgumentParser, default_memory: str) -> Non
 
 
 def run(args: argparse.Namespace) -> Result:
+    from graphmill.ingest.layouts import find_schema
     from graphmill.ingest.locations import local
     from graphmill.ingest.typed import assemble_any
     from graphmill.ingest.workspace import write_store
@@ -155,6 +157,12 @@ def run(args: argparse.Namespace) -> Result:
 
     def build(workspace: "Workspace") -> "Graph":
         vars(args).update({name: local(location, workspace) for name, location in inputs.items()})
+        if args.layout and (schema := find_schema(args.layout)) and "tables" in schema[1]:
+            from graphmill.ingest.database.building import build_database
+            from graphmill.ingest.database.schema import parse_database
+
+            _refuse_other_flags(args, triples=False, database=True)
+            return build_database(parse_database(*schema), options, workspace)
         files = _triple_files(args)
         triples = files is not None or (args.dataset is not None and _holds_triples(args.dataset))
         _refuse_other_flags(args, triples)
@@ -187,12 +195,12 @@ def _how_to_train(summary: dict[str, Any]) -> str:
     return f"gnn train {store} --out RUN --task link" + (f" --edge-type {quoted(own[0])}" if len(own) > 1 else "")
 
 
-def _refuse_other_flags(args: argparse.Namespace, triples: bool) -> None:
+def _refuse_other_flags(args: argparse.Namespace, triples: bool, database: bool = False) -> None:
     from graphmill.ingest.layouts import find_schema
 
     edges = args.edges is not None
     missing = args.layout is not None and not args.layout.exists()  # Its reader says so.
-    schema = args.layout is not None and not triples and find_schema(args.layout) is not None
+    schema = database or (args.layout is not None and not triples and find_schema(args.layout) is not None)
     if args.bipartite is not None and (args.nodes or args.features):
         raise InputError("--bipartite: takes one table. List tables of nodes in a schema file, and give it to --from.")
     for names, applies, inputs in (
@@ -203,6 +211,8 @@ def _refuse_other_flags(args: argparse.Namespace, triples: bool) -> None:
         (_FOR_TABLES, not schema, "--edges, with triples or with another tool's layout; a schema has keys for it"),
         (_FOR_TRIPLES, triples or missing, "--triples, or with a folder or data set of triples"),
         (_NOT_FOR_TRIPLES, not triples, "graphs that are not triples"),
+        (("text_model",), database or missing, "a database"),
+        (("undirected", "duplicates", "self_loops"), not database, "edges, and a database has references"),
         (("mirror", "sha256"), args.dataset is not None, "--dataset"),
     ):
         for name in names:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 AS_OF = "as_of"  # A node column of when each label holds. In a store's report, as text: one time for all, or END.
 END = "end"
+CYCLE_WIDTH = 6
 DATE_PREFIX = "date:"  # of the node columns that keep a table's other dates
 TIME_COLUMNS = "time_columns"  # In a store's report: by node type, what the user calls its columns TIME and AS_OF.
 
@@ -45,6 +46,22 @@ def as_floats(times: Any) -> Array:
     if times.dtype.kind != "M":
         return np.asarray(times, np.float64)
     return np.where(np.isnat(times), np.nan, times.astype("datetime64[us]").astype(np.int64))
+
+
+def cycles(dates: Array) -> Array:
+    """float32 [dates, CYCLE_WIDTH]: the sine and the cosine of the month, the weekday and the hour. Zeros for NaT."""
+    hours = dates.astype("datetime64[h]").view(np.int64)
+    steps = {
+        12: dates.astype("datetime64[M]").view(np.int64),
+        7: hours // 24 + 3,
+        24: hours,
+    }  # 1970 began on a Thursday.
+    out = np.empty((len(dates), CYCLE_WIDTH), np.float32)
+    for at, (period, step) in enumerate(steps.items()):
+        angles = np.arange(period) * (2 * np.pi / period)
+        out[:, 2 * at : 2 * at + 2] = np.stack([np.sin(angles), np.cos(angles)], axis=1).round(7)[step % period]
+    out[np.isnat(dates)] = 0
+    return out
 
 
 def check_time_kinds(graph: Graph, where: str) -> None:

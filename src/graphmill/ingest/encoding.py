@@ -14,8 +14,9 @@ import xxhash
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from graphmill.ingest.dates import cycles, parse_moment
 from graphmill.ingest.features import take_dense
-from graphmill.ingest.moments import evenly, fit_moments
+from graphmill.ingest.moments import evenly, fit_log_scale, fit_moments
 from graphmill.ingest.spelling import MISSING_WORDS, positions, respelled, whole_numbers
 from graphmill.ingest.workspace import Array, Workspace
 from graphmill.store import Graph, SparseMatrix
@@ -40,7 +41,8 @@ _ROUNDING = 1e-3  # of a column's spread
 class Number(Struct, tag="number", tag_field="kind", omit_defaults=True):
     """(value - centre) / spread, with the value held between `low` and `high`, and `fill` for a missing one.
 
-    If `flagged`, a second feature is 1 for those that are missing.
+    If `flagged`, a second feature is 1 for those that are missing. With a `knee`, the value is first replaced by its
+    signed logarithm, asinh(value / knee), of which `centre` and `spread` are then the moments.
     """
 
     name: str
@@ -50,6 +52,7 @@ class Number(Struct, tag="number", tag_field="kind", omit_defaults=True):
     flagged: bool = False
     low: float | None = None
     high: float | None = None
+    knee: float | None = None
 
     @property
     def width(self) -> int:
@@ -78,7 +81,21 @@ class Vector(Struct, tag="vector", tag_field="kind"):
     width: int
 
 
-Field = Number | Category | Vector
+class Terms(Vector, tag="terms"):
+    """Free text: its hashed words, folded into `width` buckets."""
+
+
+class TextEmbedding(Vector, tag="text_embedding"):
+    """Free text, as a sentence model embeds it."""
+
+    model: str
+
+
+class Cycles(Vector, tag="cycles"):
+    """A row's own time: the sine and the cosine of its month, its weekday and its hour."""
+
+
+Field = Number | Category | Vector | Terms | TextEmbedding | Cycles
 
 
 class Scales:
@@ -90,17 +107,26 @@ class Scales:
         self.flagged = np.array([field.flagged for _, field in places], bool)
         table = np.array([(one.fill, one.centre, one.spread, *one.limits) for _, one in places], np.float64)
         self.fill, self.centre, self.spread, self.low, self.high = table.reshape(-1, 5).T
+        self._skewed = np.array([at for at, (_, field) in enumerate(places) if field.knee], np.int64)
+        self._knees = np.array([field.knee for _, field in places if field.knee], np.float64)
+
+    def _compressed(self, values: Array) -> Array:
+        if len(self._skewed):
+            values = values.astype(np.float64)
+            values[..., self._skewed] = np.arcsinh(values[..., self._skewed] / self._knees)
+        return values
 
     def encode(self, values: Array, out: Array) -> None:
         """From [rows, fields], with NaN for a gap, into the features `out`."""
         missing = np.isnan(values)
         filled = np.where(missing, self.fill, values.clip(self.low, self.high))
-        out[:, self.starts] = (filled - self.centre) / self.spread
+        out[:, self.starts] = (self._compressed(filled) - self.centre) / self.spread
         out[:, self.starts[self.flagged] + 1] = missing[:, self.flagged]
 
     def decode(self, features: Array, uncoded: Uncoded, rows: Array | slice) -> Array:
         """The reverse, for the features of `rows`."""
         values: Array = features[:, self.starts].astype(np.float64) * self.spread + self.centre
+        values[:, self._skewed] = np.sinh(values[:, self._skewed]) * self._knees
         missing = features[:, self.starts[self.flagged] + 1] > 0.5
         values[:, self.flagged] = np.where(missing, np.nan, values[:, self.flagged])
         for at, name in enumerate(self.names if uncoded else ()):
@@ -110,7 +136,8 @@ class Scales:
 
     def loses(self, values: Array, small: Array) -> Array:
         """The mask of the values that `decode` would not give back. `small` [fields] is the least size."""
-        drowned = np.abs(values - self.centre) > _DROWNED * np.maximum(np.abs(values), small)
+        scaled = self._compressed(values)
+        drowned = np.abs(scaled - self.centre) > _DROWNED * np.maximum(np.abs(scaled), self._compressed(small))
         return np.asarray((np.isnan(values) & ~self.flagged) | (values < self.low) | (values > self.high) | drowned)
 
     def round_trip(self, values: Array) -> Array:
@@ -124,21 +151,31 @@ def rows_to_fit(rows: Array, columns: int) -> Array:
     return evenly(rows, min(max(columns, 16), 4096))
 
 
-def fit_numbers(names: Sequence[str], sample: Array, gaps: Array, prepared: bool) -> list[Number]:
+def fit_numbers(names: Sequence[str], sample: Array, gaps: Array, prepared: bool, robust: bool = False) -> list[Number]:
     """From [rows, fields] with NaN for a gap. `gaps` [fields] says which have any in a row that training may see."""
     step = max(1, _FIT_FLOATS // max(1, len(sample)))
     blocks = [np.array(fit_moments(sample[:, at : at + step])) for at in range(0, len(names), step)]
     moments = np.hstack(blocks).T.tolist() if blocks else []
-    return [
+    numbers = [
         Number(name, centre, centre, spread, bool(gap), low, high) if prepared else Number(name, centre)
         for name, gap, (low, high, centre, spread) in zip(names, gaps, moments, strict=True)
     ]
+    return [_unskewed(one, sample[:, at]) for at, one in enumerate(numbers)] if robust else numbers
+
+
+def _unskewed(number: Number, values: Array) -> Number:
+    """On a logarithmic scale, if the values have a heavy tail."""
+    if (scale := fit_log_scale(values)) is None:
+        return number
+    knee, (low, high, centre, spread) = scale
+    return Number(number.name, knee * math.sinh(centre), centre, spread, number.flagged, low, high, knee)
 
 
 class Encoding(Struct, omit_defaults=True):
     fields: list[Field]
     prepared: bool = False  # Numbers were standardised, so the features need no scaling.
     order: list[int] = []  # Unless prepared or in the table's order: where each feature stood among the table's.
+    robust: bool = False  # Numbers with a heavy tail get a logarithmic scale.
 
     @property
     def width(self) -> int:
@@ -182,7 +219,7 @@ class Encoding(Struct, omit_defaults=True):
         step = max(1, _PIECE_FLOATS // self.width)
         parts = np.split(chosen, range(step, len(chosen), step))
         sample = np.concatenate([scales.decode(_dense_rows(table, part), uncoded, part) for part in parts])
-        numbers = iter(fit_numbers(scales.names, sample, gaps, self.prepared))
+        numbers = iter(fit_numbers(scales.names, sample, gaps, self.prepared, self.robust))
         fields: list[Field] = []
         for start, one in self.places():
             if isinstance(one, Category):
@@ -327,7 +364,8 @@ def _check_shared(ours: Category, theirs: Category, matched: Array, where: str) 
 
 def _same_scale(old: Number, new: Number) -> bool:
     before, after = ((one.fill, one.centre, one.spread, *one.limits) for one in (old, new))
-    return old.flagged == new.flagged and np.allclose(before, after, rtol=1e-6, atol=_ROUNDING * new.spread)
+    alike = old.flagged == new.flagged and math.isclose(old.knee or 0, new.knee or 0, rel_tol=_ROUNDING)
+    return alike and np.allclose(before, after, rtol=1e-6, atol=_ROUNDING * new.spread)
 
 
 def _used_features(table: Any, rows: Array) -> Array:
@@ -354,6 +392,9 @@ def _encode_cell(field: Field, value: Any, out: NDArray[np.float32], where: str)
         if (text := text if text in field.values else respelled(text)) in field.values:
             out[field.values.index(text)] = 1
         return
+    if isinstance(field, Terms | TextEmbedding | Cycles) and not isinstance(value, list | tuple | np.ndarray):
+        out[:] = _derived_features(field, category_text(value), where)
+        return
     try:
         with np.errstate(over="ignore"):
             if isinstance(field, Vector):
@@ -363,12 +404,29 @@ def _encode_cell(field: Field, value: Any, out: NDArray[np.float32], where: str)
                 missing = word is None or word in MISSING_WORDS or word != word
                 number = field.fill if missing else float({"true": 1, "false": 0}.get(word, word))
                 number = np.clip(number, *field.limits) if math.isfinite(number) else number
+                number = math.asinh(number / field.knee) if field.knee else number
                 out[0], out[1:] = (number - field.centre) / field.spread, missing
     except (TypeError, ValueError, OverflowError):
         out[0] = math.nan
     if not np.isfinite(out).all():
         wanted = "a finite number" if isinstance(field, Number) else f"a list of {field.width} finite numbers"
         raise InputError(f"{where}, feature {field.name!r}: {str(value)[:80]!r} is not {wanted}. Correct it.")
+
+
+def _derived_features(field: Terms | TextEmbedding | Cycles, text: str, where: str) -> Array:
+    if isinstance(field, Cycles):
+        moment = parse_moment(text) if text else np.datetime64("NaT", "us")
+        if not isinstance(moment, np.datetime64):
+            raise InputError(f"{where}, feature {field.name!r}: {text[:80]!r} is not a time. Write it as 2024-12-31.")
+        return cycles(np.array([moment])).ravel()
+    import pyarrow as pa  # Training does without it.
+
+    from graphmill.ingest.database import sentences, terms
+
+    texts = pa.array([text.encode(errors="replace").decode()])
+    if isinstance(field, Terms):
+        return terms.folded(terms.hashed_terms(texts), field.width).ravel()
+    return np.nan_to_num(sentences.embed(field.model, texts)).ravel()
 
 
 def dense_piece(table: NDArray[Any] | SparseMatrix, start: int, count: int) -> NDArray[Any]:

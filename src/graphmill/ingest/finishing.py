@@ -25,6 +25,7 @@ from graphmill.store import (
     Graph,
     NodeSet,
 )
+from graphmill.store.database import TABLES
 from graphmill.store.graph import imported
 from graphmill.store.manifest import DIGEST_COVERS, ENCODING
 from graphmill.store.sets import UNCODED
@@ -76,15 +77,15 @@ def finish_graph(
         if found:
             keep("edges", name, found)
     report |= encodings.entry() if encodings.nodes or encodings.edges else {}
-    if covered := [key for key in (ENCODING, UNCODED, AS_OF) if key in report]:
+    if covered := [key for key in (ENCODING, UNCODED, AS_OF, TABLES) if key in report]:
         report[DIGEST_COVERS] = covered
     return imported(graph, report)
 
 
 def _encode_nodes(nodes: NodeSet, parts: Parts, seen: Array, trained: Array, workspace: Workspace) -> _Encoded | None:
     assert parts.table
-    reader, where, node_of = parts.table
-    encoder, labels = reader.encoder(), None if parts.labels is None else take_labels(parts.labels, node_of)
+    _, where, node_of = parts.table
+    encoder, labels = parts.table.encoder(), None if parts.labels is None else take_labels(parts.labels, node_of)
     found = encoder.encode(labels, np.append(seen, False)[node_of], np.append(trained, False)[node_of])
     if found is None:
         log.info("the nodes have no features")

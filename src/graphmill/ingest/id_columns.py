@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from itertools import permutations
 
 import pyarrow as pa
@@ -22,7 +23,9 @@ _GROUPED = "[1-9][0-9]{0,2}([,.' \u00a0][0-9]{3})+"
 class IdColumns:
     """A column in which every id ends in `.0` loses that, if another has whole numbers and none has both kinds."""
 
-    def __init__(self) -> None:
+    def __init__(self, gaps: Sequence[str] = ()) -> None:
+        """`gaps` are the lower-case words that stand for no id."""
+        self._gaps = gaps
         self._columns: list[tuple[TableReader, int]] = []
         self._trimmed: set[tuple[str, int]] = set()
 
@@ -33,13 +36,15 @@ class IdColumns:
     def settle(self) -> None:
         """After every `add`. Unless a column's first ids are all spelled so, nothing is read."""
         first = [
-            _spelling(table.sample, column, table.may_have_header) for table, column in self._columns if table.sample
+            _spelling(table.sample, column, self._gaps, table.may_have_header)
+            for table, column in self._columns
+            if table.sample
         ]
         if not any(floats and not others for floats, others, _ in first):
             return
         floating, whole = [], False
         for table, column in self._columns:
-            found = list(table.read([column], lambda batch, column=column: _spelling(batch, column)))  # type: ignore[misc]
+            found = list(table.read([column], partial(_spelling, column=column, gaps=self._gaps)))
             floats, others, integers = (sum(counts) for counts in zip(*found, strict=True))
             if floats and others > table.may_have_header:
                 return
@@ -97,10 +102,12 @@ def _loosely(ids: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(pc.utf8_lower(ids), r"^\s*0*(.+?)(\.0+)?\s*$", r"\1")
 
 
-def _spelling(batch: RowBatch, column: int, skip_first: bool = False) -> tuple[int, int, int]:
+def _spelling(batch: RowBatch, column: int, gaps: Sequence[str], skip_first: bool = False) -> tuple[int, int, int]:
     """How many ids are spelled as floats, how many otherwise, and how many of those as whole numbers."""
     array = batch.columns[column]
     if not pa.types.is_string(array.type):
         return 0, len(array), len(array)
-    floats = spelled_as_floats(texts := values.texts(batch, column)[int(skip_first) :])
+    texts = values.texts(batch, column)[int(skip_first) :]
+    texts = texts.filter(pc.invert(pc.is_in(pc.ascii_lower(texts), pa.array(gaps)))) if gaps else texts
+    floats = spelled_as_floats(texts)
     return floats, len(texts) - floats, int(pc.sum(pc.utf8_is_digit(texts), min_count=0).as_py())

@@ -10,6 +10,7 @@ REACH = 10  # A value is clipped this many times the range of the middle 98% bey
 
 _TAIL = 0.01
 _PIECE_FLOATS = 1 << 18
+_HEAVY_KURTOSIS = 6  # A normal distribution has 3, and an exponential one 9.
 
 
 class Moments(NamedTuple):
@@ -41,6 +42,30 @@ def _fit_columns(columns: NDArray[Any]) -> Moments:
     np.clip(columns, low[:, None], high[:, None], out=columns)
     centre, spread = np.nanmean(columns, 1), np.nanstd(columns, 1)
     return Moments(low, high, centre, usable_spread(centre, spread))
+
+
+def fit_log_scale(values: NDArray[Any]) -> tuple[float, tuple[float, float, float, float]] | None:
+    """None unless asinh(value / knee) tames a heavy tail. Else the knee, and `Moments` of which the limits are values.
+
+    A rare flag has a high kurtosis too, but on every scale.
+    """
+    values = values[~np.isnan(values)].astype(np.float64)
+    if (before := _kurtosis(values)) < _HEAVY_KURTOSIS:
+        return None
+    knee = float(np.quantile(np.abs(values[values != 0]), 0.25, method="nearest"))
+    logs = np.arcsinh(values / knee)
+    if _kurtosis(logs) > 0.6 * before:
+        return None
+    centre, spread = float(logs.mean()), float(logs.std())
+    low, high = (knee * np.sinh(np.clip([centre - REACH * spread, centre + REACH * spread], -200, 200))).tolist()
+    return knee, (low, high, centre, spread)
+
+
+def _kurtosis(values: NDArray[Any]) -> float:
+    if not len(values) or values.min() == values.max():
+        return 0
+    squares = np.square(values - values.mean())
+    return float(np.square(squares / squares.mean()).mean())
 
 
 def usable_spread(centre: NDArray[Any], spread: NDArray[Any]) -> NDArray[Any]:

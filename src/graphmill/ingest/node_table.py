@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from graphmill.ingest.dates import AS_OF, DATE_PREFIX, is_moment
 from graphmill.ingest.encoding import Encoding
@@ -176,7 +174,7 @@ def read_nodes(
             as_of.append(columns.as_of.read(batch, required=False))
         for one in list(dates):
             try:
-                dates[one].append(_dates_with_blanks(batch, one))
+                dates[one].append(one.read(batch, required=False))
             except InputError:  # Nothing asked for it. --as-of at import says what is wrong with it.
                 del dates[one]
         features.add(cells)
@@ -194,14 +192,3 @@ def read_nodes(
     for column in columns.features.unused:
         workspace.leave_out(table.names[column], NO_FEATURE, of_edges=False)
     return data
-
-
-def _dates_with_blanks(batch: RowBatch, dates: TimeColumn) -> Array:
-    """A blank among them would take every date through Python."""
-    array = batch.columns[dates.column]
-    if not pa.types.is_string(array.type):
-        return dates.read(batch, required=False)
-    filled, out = pc.not_equal(array, "").fill_null(False), np.full(len(batch), "NaT", "datetime64[us]")
-    rest = RowBatch(batch.table, {dates.column: array.filter(filled)}, batch.place)
-    out[filled.to_numpy(zero_copy_only=False)] = dates.read(rest, required=False)
-    return out

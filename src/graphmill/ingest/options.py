@@ -28,6 +28,7 @@ class Options:
     edge_split: str | None = None
     edge_features: str | None = None
     encoding_from: Path | None = None
+    text_model: str | None = None
     # Edges.
     undirected: bool | None = None
     one_sided: bool | None = None

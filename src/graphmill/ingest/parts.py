@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -18,13 +18,13 @@ from graphmill.store import (
 )
 
 if TYPE_CHECKING:
-    from graphmill.ingest.table_features import FeatureReader
+    from graphmill.ingest.table_encoder import TableEncoder
 
 
 class TableFeatures(NamedTuple):
     """A table's columns, read but not encoded, for that must wait for the splits."""
 
-    reader: FeatureReader
+    encoder: Callable[[], TableEncoder]
     where: str
     nodes: Array  # [rows]: each row's node, or -1 for none
 

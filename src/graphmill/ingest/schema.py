@@ -24,25 +24,25 @@ from graphmill.ingest.workspace import Workspace, log
 from graphmill.store.edge_types import edge_type_name
 from graphmill.support.errors import InputError, suggest
 
-_Columns = str | list[str] | None
+ColumnNames = str | list[str] | None
 _Entry = TypeVar("_Entry", bound=Struct)
 _PLAIN_RELATION = "to"
 _TIME_KEY = "the schema's 'time'"
 
 
-class _Table(Struct, kw_only=True):
+class TableKeys(Struct, kw_only=True):
     """Each key but `file` is the flag of that name."""
 
     file: str | None = None
     id: str | None = None
-    label: _Columns = None
+    label: ColumnNames = None
     label_kind: Literal["classes", "numbers"] | None = None
     label_separator: str | None = None
     unlabelled: str | None = None
     split: str | None = None
     time: str | None = None
-    feature_columns: _Columns = None
-    categorical: _Columns = None
+    feature_columns: ColumnNames = None
+    categorical: ColumnNames = None
     header: bool | None = None
     delimiter: str | None = None
     encoding: str | None = None
@@ -51,13 +51,13 @@ class _Table(Struct, kw_only=True):
     hash_rows: Literal["ids", "comments"] | None = None
 
 
-class _Nodes(_Table, kw_only=True):
+class _Nodes(TableKeys, kw_only=True):
     as_of: str | None = None
     features: str | None = None
     feature_lists: Literal["vectors", "indices"] | None = None
 
 
-class _Edges(_Table, kw_only=True):
+class _Edges(TableKeys, kw_only=True):
     source: str
     target: str
     relation: str = _PLAIN_RELATION
@@ -82,7 +82,7 @@ def read_schema(path: Path, document: dict[str, Any], options: Options, workspac
         raise InputError(f"--split {options.split}: names a column of nodes, and {path} has no such table. Add one.")
     tables, types, own = [], {}, {}
     for entry in edges:  # Every table is opened first, so that a wrong name is reported at once.
-        chosen = replace(_options(entry, options, path), expected=id_names(entry.source, entry.target))
+        chosen = replace(entry_options(entry, options, path), expected=id_names(entry.source, entry.target))
         table = open_edges(find(str(entry.file)), chosen, workspace)
         if entry.source != entry.target:
             src, dst = chosen.src or _column_of(table, entry.source), chosen.dst or _column_of(table, entry.target)
@@ -93,7 +93,7 @@ def read_schema(path: Path, document: dict[str, Any], options: Options, workspac
         edges_table = EdgeTable(table, time, chosen, workspace, encoding, two_sided=entry.source != entry.target)
         tables.append((entry, chosen, edges_table))
     for name, listed in nodes.items():
-        chosen = replace(_options(listed, options, path), expected=id_names(name))
+        chosen = replace(entry_options(listed, options, path), expected=id_names(name))
         listing = open_table(find(listed.file), "nodes", chosen, workspace) if listed.file else None
         if listing and chosen.id is None and listing.find("id") is None and not listing.declared.roles:
             chosen = replace(chosen, id=_column_of(listing, name))
@@ -164,7 +164,7 @@ def _read(
 
 
 def _parse(path: Path, document: dict[str, Any]) -> tuple[dict[str, _Nodes], list[_Edges]]:
-    _check_keys(str(path), document, ("version", "nodes", "edges"))
+    check_keys(str(path), document, ("version", "nodes", "edges", "tables"))
     if document.get("version", "1") != "1":
         raise InputError(f"{path}: has another version than 1, which is the only one. Upgrade graphmill.")
     listed, related = document.get("nodes") or {}, document.get("edges") or []
@@ -174,7 +174,7 @@ def _parse(path: Path, document: dict[str, Any]) -> tuple[dict[str, _Nodes], lis
         raise InputError(
             f"{path}: 'nodes' maps each type to its table, and 'edges' lists the tables of edges. Correct it."
         )
-    nodes = {name: _entry(f"{path}, nodes.{name}", entry or {}, _Nodes) for name, entry in listed.items()}
+    nodes = {name: parse_entry(f"{path}, nodes.{name}", entry or {}, _Nodes) for name, entry in listed.items()}
     for name, own in nodes.items():
         columns = [key for key in _COLUMN_KEYS if getattr(own, key) and getattr(own, key) not in (RANDOM, BY_TIME)]
         if columns and not own.file:
@@ -185,7 +185,7 @@ def _parse(path: Path, document: dict[str, Any]) -> tuple[dict[str, _Nodes], lis
         where = f"{path}, entry {number} of edges"
         entry = {"file": entry} if isinstance(entry, str) else entry
         alone = isinstance(entry, dict) and entry.keys().isdisjoint(only)
-        edges.append(_entry(where, only | entry if alone else entry, _Edges))
+        edges.append(parse_entry(where, only | entry if alone else entry, _Edges))
         if not edges[-1].file:
             raise InputError(f"{where}: has no 'file'. Name its table.")
     joined = {name for entry in edges for name in (entry.source, entry.target)}
@@ -194,11 +194,11 @@ def _parse(path: Path, document: dict[str, Any]) -> tuple[dict[str, _Nodes], lis
     return {name: nodes.get(name) or _Nodes() for name in sorted(joined)}, edges
 
 
-def _entry(where: str, entry: Any, kind: type[_Entry]) -> _Entry:
+def parse_entry(where: str, entry: Any, kind: type[_Entry]) -> _Entry:
     entry = {"file": entry} if isinstance(entry, str) else entry
     if isinstance(entry, dict):
         entry = {key.replace("-", "_"): value for key, value in entry.items()}
-        _check_keys(where, entry, kind.__struct_fields__)
+        check_keys(where, entry, kind.__struct_fields__)
         for key in entry.keys() & {"header", "undirected", "reverse"}:
             entry[key] = {"yes": True, "no": False}.get(str(entry[key]).lower(), entry[key])
     try:
@@ -207,19 +207,19 @@ def _entry(where: str, entry: Any, kind: type[_Entry]) -> _Entry:
         raise InputError(f"{where}: cannot be used: {error}. Correct that entry.") from None
 
 
-def _check_keys(where: str, entry: dict[str, Any], known: tuple[str, ...]) -> None:
+def check_keys(where: str, entry: dict[str, Any], known: tuple[str, ...]) -> None:
     if wrong := [key for key in entry if key not in known]:
         raise InputError(f"{where}: {wrong[0]!r} is not a key. {suggest(wrong[0], known)}")
 
 
-def _options(entry: _Table, shared: Options, path: Path) -> Options:
+def entry_options(entry: TableKeys, shared: Options, path: Path) -> Options:
     """The command line's flags, with the entry's keys in their place."""
     given: dict[str, Any] = {"split": None}
     for key, value in msgspec.structs.asdict(entry).items():
         key = _OF_EDGES.get(key, key) if isinstance(entry, _Edges) else key
         if key == "header" and value is not None:
             given["header" if value else "no_header"] = ("edges", "nodes")
-        elif value is not None and hasattr(shared, key):
+        elif value is not None and hasattr(shared, key) and not isinstance(value, dict):
             given[key] = ",".join(value) if isinstance(value, list) else value
     try:
         if entry.delimiter is not None:

@@ -41,6 +41,8 @@ class FeatureColumns:
     fixed: Encoding | None = None  # an earlier encoding, which is kept as it is
     gaps: bool = True  # whether a number may be missing
     unused: list[int] = field(default_factory=list)  # the others that were considered
+    vectors: dict[int, Vector] | None = None  # the numeric ones that are no single number; None: the table's lists
+    robust: bool = False  # as `Encoding.robust`
 
     @property
     def used(self) -> list[int]:
@@ -152,17 +154,20 @@ class TableEncoder:
         if total := missing[cells].sum():
             self._workspace.count("missing_values", total, "missing numbers among the features (given their mean)")
         prepared = bool(self._of_edges or gaps[cells].any() or any(one.categorical for one in self._places.values()))
+        prepared |= self._columns.robust
         self._small = dict(zip((one.name for one in plain), _small_sizes(sample).tolist(), strict=True))
-        fitted = iter(fit_numbers([one.name for one in plain], sample, gaps[cells], prepared))
+        fitted = iter(fit_numbers([one.name for one in plain], sample, gaps[cells], prepared, self._columns.robust))
         fields: list[Field] = []
         for column, one in self._places.items():
             if one.categorical:
                 fields.append(self._category(column, counts[one.at]))
+            elif self._columns.vectors and one.width:
+                fields.append(self._columns.vectors[column])
             else:
                 fields.append(Vector(one.name, one.width) if one.width else next(fitted))
         columns = [column for column, one in self._places.items() for _ in range(one.width or 1)]
         order = np.argsort(np.argsort(columns, kind="stable")).tolist()
-        return Encoding(fields, prepared, [] if prepared or columns == sorted(columns) else order)
+        return Encoding(fields, prepared, [] if prepared or columns == sorted(columns) else order, self._columns.robust)
 
     def _category(self, column: int, counts: Array) -> Category:
         most, place = EDGE_CATEGORIES if self._of_edges else NODE_CATEGORIES, self._places[column]
@@ -239,16 +244,14 @@ def _small_sizes(sample: Array) -> Array:
 
 
 def _places(table: TableReader, columns: FeatureColumns) -> dict[int, _Place]:
-    places, at = {}, 0
-
-    def name(column: int) -> str:
-        own = table.names[column]
-        return own if own and len(table.columns_called(own)) == 1 else str(column + 1)
-
+    places, at, name = {}, 0, table.unique_name
     for column in columns.numeric:
-        assert table.sample is not None
-        array = table.sample.columns[column]
-        width = len(array[0].as_py() or ()) if values.is_list(array) else None
+        if columns.vectors is None:
+            assert table.sample is not None
+            array = table.sample.columns[column]
+            width = len(array[0].as_py() or ()) if values.is_list(array) else None
+        else:
+            width = columns.vectors[column].width if column in columns.vectors else None
         places[column] = _Place(name(column), at, width)
         at += width or 1
     return places | {column: _Place(name(column), at, None, True) for at, column in enumerate(columns.categorical)}

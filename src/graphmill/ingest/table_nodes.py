@@ -114,7 +114,7 @@ class TableNodes:
         parts = Parts(where, len(ids), (), unless_numbers(ids), rows, data.labels, time_names=self._time_names)
         if rows and reader:
             nodes = np.arange(len(rows.matrix), dtype=np.int32) if rows.nodes is None else rows.nodes
-            parts.features, parts.table = None, TableFeatures(reader, rows.where, nodes)
+            parts.features, parts.table = None, TableFeatures(reader.encoder, rows.where, nodes)
         parts.as_of = None if AS_OF in data.dates else self._options.as_of
         parts.columns = {name: _with_blank_times(times, extra) for name, times in data.dates.items()}
         if data.labels is not None and extra:

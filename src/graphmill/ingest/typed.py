@@ -45,13 +45,17 @@ class TypedParts:
     options: dict[str, Options] = field(default_factory=dict)  # of the node types that have their own
 
 
+def is_type_name(name: str) -> bool:
+    return 0 < len(name) <= 200 and set(name).isdisjoint(":,;=") and name.isprintable()
+
+
 def check_types(where: str, node_types: Iterable[str], relations: list[tuple[str, str, str]]) -> None:
     known = set(node_types)
     if not relations or max(len(known), len(relations)) > MAX_TYPES:
         count = f"{len(known):,} node types and {len(relations):,} edge types"
         raise InputError(f"{where}: has {count}. Give 1 to {MAX_TYPES:,} of each.")
     for name in sorted({*known, *(relation for _, relation, _ in relations)}):
-        if not name or len(name) > 200 or set(name) & set(":,;=") or not name.isprintable():
+        if not is_type_name(name):
             raise InputError(f"{where}: {name[:80]!r} cannot name a type. Give up to 200 characters, without : , ; =")
     for parts, count_ in Counter(relations).items():
         if count_ > 1:

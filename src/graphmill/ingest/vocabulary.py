@@ -42,6 +42,10 @@ class VocabularyBuilder:
         self.count = self._strings.count
         return numbers
 
+    @property
+    def holds_text(self) -> bool:
+        return self._strings is not None
+
     def name(self, number: int) -> str:
         return str(np.concatenate(self._integers)[number] if self._strings is None else self._texts()[number].as_py())
 

@@ -83,6 +83,12 @@ class Workspace:
     def new_array(self, dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> GrowingArray:
         return GrowingArray(self.writer, np.dtype(dtype), row_shape)
 
+    def stored(self, array: Array) -> Array:
+        """The same rows, out of memory if there is a store."""
+        out = self.new_array(array.dtype, array.shape[1:])
+        out.append(array)
+        return out.finish()
+
     def scratch_file(self) -> Path:
         return (self.writer.scratch if self.writer else Path(self._temporary.name)) / secrets.token_hex(8)
 

@@ -9,6 +9,8 @@ from graphmill.store.edge_types import edge_type_name
 from graphmill.store.graph import Graph
 
 TABLES = "tables"  # In a store's report: a `TableSchema` for each node type.
+TEXT_MODEL = "text_model"  # In a store's report: the sentence model that made its embeddings.
+UNMATCHED = "unmatched_references"  # In a store's report: by table and column, how many are "blank" and "dangling".
 # Prefixes of a table's node columns, ahead of the user's name for the column.
 VALUES = "column:"  # the cells as they were, in the form of their `ColumnKind`
 REFERENCE = "reference:"  # the number of the row that is referred to, or -1

@@ -165,6 +165,11 @@ class TableReader(ABC):
     def describe(self, column: int) -> str:
         return f"column {self.names[column]!r}" if self.named and self.names[column] else f"column {column + 1}"
 
+    def unique_name(self, column: int) -> str:
+        """Its position, where it has no name of its own."""
+        own = self.names[column]
+        return own if own and len(self.columns_called(own)) == 1 else str(column + 1)
+
     def columns_called(self, name: str, spell: Callable[[str], str] = str) -> Sequence[int]:
         """Those whose name `spell` makes the same. By an index, since every column of a wide table may be asked for."""
         if spell not in self._indexes:

@@ -32,12 +32,13 @@ _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p
 class TimeColumn:
     """The table's first rows settle how its times are written, so that every row is read the same way."""
 
-    def __init__(self, table: TableReader, column: int, format: str | None) -> None:
+    def __init__(self, table: TableReader, column: int, format: str | None, sample: RowBatch | None = None) -> None:
+        """`sample` has other rows to go by."""
         self.column = column
         self._day_formats: tuple[str, ...] = ()
         self._format = format
         self._dates = format is not None
-        sample = table.sample
+        sample = sample or table.sample
         if sample is None or format or not pa.types.is_string(sample.columns[column].type):
             return
         texts = [text for text in pc.unique(values.texts(sample, column)).to_pylist() if text][:500]
@@ -74,9 +75,11 @@ class TimeColumn:
                         return np.asarray(array.cast(pa.int64()))
             return values.numbers(batch, self.column).astype(np.float64)
         strings = values.texts(batch, self.column)
+        filled = pc.if_else(pc.equal(strings, ""), None, strings)
         for zone in () if self._format else (None, "UTC"):
             with suppress(pa.ArrowInvalid):
-                return np.asarray(strings.cast(pa.timestamp("us", zone)).to_numpy(), _DATE)
+                filled[:16].cast(pa.timestamp("us", zone))  # Arrow is slow to fail.
+                return np.asarray(filled.cast(pa.timestamp("us", zone)).to_numpy(zero_copy_only=False), _DATE)
         encoded = strings.dictionary_encode()
         distinct = np.empty(len(encoded.dictionary), _DATE)
         for code, text in enumerate(encoded.dictionary.to_pylist()):
