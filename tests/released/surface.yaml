@@ -112,7 +112,7 @@ $ graphmill generate:
   --force: [alone]
   --help: [alone]
   --json: [alone]
-  --like: [choice freebase, choice products, default 'products']
+  --like: [choice freebase, choice products, choice shop, default 'products']
   --memory: [any value]
   --scale: [any value, default 1.0]
   --seed: [any value]

@@ -43,7 +43,8 @@ def register(commands: Commands) -> None:
     source = inputs.add_mutually_exclusive_group(required=True).add_argument
     source("--edges", metavar="F", help="a table with a row an edge: a file, a folder or glob of parts, a URL, or -")
     source("--triples", metavar="F", help="a knowledge graph: a table of head, relation and tail, or .nt")
-    layouts = "a schema file of typed tables; an OGB, GraphBolt, DGL or CSC folder; a graph's .npz; a folder of triples"
+    layouts = "a database: a folder of tables, or a SQLite or DuckDB file; a schema file; "
+    layouts += "an OGB, GraphBolt, DGL or CSC folder; a graph's .npz; a folder of triples"
     source("--from", dest="layout", metavar="PATH", help=layouts)
     source("--dataset", metavar="NAME", help="download a well-known set, such as ogbn-products or FB15k-237")
     add = inputs.add_argument
@@ -143,7 +144,6 @@ def add_store_flags(parser: argparse.ArgumentParser, default_memory: str) -> Non
 
 
 def run(args: argparse.Namespace) -> Result:
-    from graphmill.ingest.layouts import find_schema
     from graphmill.ingest.locations import local
     from graphmill.ingest.typed import assemble_any
     from graphmill.ingest.workspace import write_store
@@ -157,13 +157,10 @@ def run(args: argparse.Namespace) -> Result:
 
     def build(workspace: "Workspace") -> "Graph":
         vars(args).update({name: local(location, workspace) for name, location in inputs.items()})
-        if args.layout and (schema := find_schema(args.layout)) and "tables" in schema[1]:
-            from graphmill.ingest.database.building import build_database
-            from graphmill.ingest.database.schema import parse_database
-
-            _refuse_other_flags(args, triples=False, database=True)
-            return build_database(parse_database(*schema), options, workspace)
         files = _triple_files(args)
+        if args.layout and files is None and _is_database(args.layout, workspace):
+            _refuse_other_flags(args, triples=False, database=True)
+            return _read_database(args, options, workspace)
         triples = files is not None or (args.dataset is not None and _holds_triples(args.dataset))
         _refuse_other_flags(args, triples)
         if triples:
@@ -171,7 +168,8 @@ def run(args: argparse.Namespace) -> Result:
         return assemble_any(_read(args, options, workspace), options, workspace)
 
     write_store(args.store, build, memory=args.memory, force=args.force, feature_type=args.feature_type)
-    return describe_new_store(args.store)
+    result = describe_new_store(args.store)
+    return result._replace(fields=result.fields | ({"schema": str(args.proposed)} if "proposed" in args else {}))
 
 
 def describe_new_store(path: Path) -> Result:
@@ -186,6 +184,8 @@ def _how_to_train(summary: dict[str, Any]) -> str:
     from graphmill.store import LABEL, RELATION
 
     nodes, edges, store = summary["node_types"], summary["edge_types"], quoted(summary["path"])
+    if (tables := summary["report"].get("tables")) and not any(LABEL in one["columns"] for one in nodes.values()):
+        return f"train {store} --out RUN {_likely_question(tables, nodes)}"
     for flag, types in ("--node-type", nodes), ("--edge-type", edges):
         if labelled := [name for name, one in types.items() if LABEL in one["columns"]]:
             return f"gnn train {store} --out RUN" + f" {flag} {quoted(labelled[0])}" * (len(labelled) > 1)
@@ -193,6 +193,22 @@ def _how_to_train(summary: dict[str, Any]) -> str:
         return f"kge train {store} --out RUN"
     own = [name for name in edges if ":rev_" not in name]
     return f"gnn train {store} --out RUN --task link" + (f" --edge-type {quoted(own[0])}" if len(own) > 1 else "")
+
+
+def _likely_question(tables: dict[str, Any], nodes: dict[str, Any]) -> str:
+    """Who will have no more events: of people if there are any, and the largest table with times of its own."""
+    from graphmill.ingest.column_names import names_people
+
+    pairs = [
+        (names_people(parent.lower().removesuffix("s")), "time" in table, nodes[name]["count"], parent, name)
+        for name, table in tables.items()
+        for parent in table.get("references", {}).values()
+        if parent != name and nodes[name]["columns"].get("time", "").startswith("datetime")
+    ]
+    if not pairs:
+        return "--for TABLE --examples FILE"
+    parent, events = map(quoted, max(pairs)[-2:])
+    return f'--for {parent} --target "count(*) = 0" --over {events} --window 30d --active 90d'
 
 
 def _refuse_other_flags(args: argparse.Namespace, triples: bool, database: bool = False) -> None:
@@ -219,6 +235,31 @@ def _refuse_other_flags(args: argparse.Namespace, triples: bool, database: bool 
             if (value := getattr(args, name)) is not None and not applies:
                 flag = _OPPOSITES[name] if value is False else name.replace("_", "-")
                 raise InputError(f"--{flag}: applies only together with {inputs}. Leave it out.")
+
+
+def _is_database(path: Path, workspace: "Workspace") -> bool:
+    from graphmill.ingest.layouts import find_schema, is_layout
+
+    if schema := find_schema(path):
+        return "tables" in schema[1]
+    if is_layout(path) or path.suffix == ".npz":
+        return False
+    from graphmill.ingest.database.listing import is_database
+
+    return is_database(path, workspace)
+
+
+def _read_database(args: argparse.Namespace, options: Options, workspace: "Workspace") -> "Graph":
+    from graphmill.ingest.database.building import build_database
+    from graphmill.ingest.database.proposal import propose_schema
+    from graphmill.ingest.database.schema import parse_database
+    from graphmill.ingest.layouts import find_schema
+
+    if given := find_schema(args.layout):
+        return build_database(parse_database(*given), options, workspace)
+    schema = propose_schema(args.layout, args.store, options, workspace)
+    args.proposed = schema.path
+    return build_database(schema, options, workspace)
 
 
 def _holds_triples(dataset: str) -> bool:

@@ -52,6 +52,8 @@ student
 actor
 subject
 session"""
+_OTHER_PEOPLE = "people employee staff patient student driver doctor teacher account"
+_PARTIES = "buyer seller owner author creator assignee reporter manager referrer friend winner loser rep agent"
 _EVENTS = """edge transaction txn tx trans event payment transfer order message msg call trip ride flight record row
 link interaction relationship purchase rating review invoice email"""
 
@@ -99,6 +101,20 @@ def kinds_of(source: str, target: str) -> Kinds:
     if agents or ours[-1][:5] == theirs[-1][:5]:
         return "one"
     return "unsure" if known or (is_called_id(source) and is_called_id(target)) else "one"
+
+
+def names_people(word: str) -> bool:
+    return _KIND_OF.get(word) == 0 or word in _OTHER_PEOPLE.split()
+
+
+def is_role(word: str) -> bool:
+    """Whether it is what someone is to a row, as `buyer` is."""
+    return word in _PARTIES.split() or any(word in pair for pair in ROLE_PAIRS)
+
+
+def same_kind(word: str, other: str) -> bool:
+    """As `user` and `customer` may be."""
+    return word in _KIND_OF and _KIND_OF[word] == _KIND_OF.get(other)
 
 
 def could_be_header(cells: list[str]) -> bool:

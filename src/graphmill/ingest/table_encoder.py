@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -152,7 +153,10 @@ class TableEncoder:
             start, filled = filled, int(chosen.searchsorted(rows.stop))
             sample[start:filled] = numbers[chosen[start:filled] - rows.start][:, cells]
         if total := missing[cells].sum():
-            self._workspace.count("missing_values", total, "missing numbers among the features (given their mean)")
+            level = logging.DEBUG if self._columns.robust else logging.INFO  # A database keeps its gaps as well.
+            self._workspace.count(
+                "missing_values", total, "missing numbers among the features (given their mean)", level
+            )
         prepared = bool(self._of_edges or gaps[cells].any() or any(one.categorical for one in self._places.values()))
         prepared |= self._columns.robust
         self._small = dict(zip((one.name for one in plain), _small_sizes(sample).tolist(), strict=True))

@@ -5,14 +5,16 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from graphmill.store.arrays import HEADER_BYTES
+from graphmill.store.arrays import HEADER_BYTES, release_pages
 from graphmill.store.columns import Categories, Column, SparseMatrix, Text
+from graphmill.store.database import TABLES, TEXT_MODEL, UNMATCHED, TableSchema
 from graphmill.store.manifest import DIGEST_COVERS, ENCODING, LEFT_OUT, read_manifest
 from graphmill.store.packed import PackedMatrix
 from graphmill.store.reader import open_store
-from graphmill.store.sets import RELATION, UNCODED, EdgeSet
+from graphmill.store.sets import LABEL, RELATION, TIME, UNCODED, EdgeSet
 from graphmill.support.memory import format_size
 
 _INTERNAL = ENCODING, UNCODED, DIGEST_COVERS
@@ -48,6 +50,7 @@ def summarise_store(path: Path) -> dict[str, Any]:
                 "columns": _describe_all(nodes.columns),
                 "splits": {key: len(split) for key, split in nodes.splits.items()},
             }
+            | _time_span(nodes.columns.get(TIME) if TABLES in manifest.report else None)
             for name, nodes in graph.node_sets.items()
         },
         "edge_types": {
@@ -66,15 +69,22 @@ def summarise_store(path: Path) -> dict[str, Any]:
 
 
 def format_summary(summary: dict[str, Any]) -> str:
-    lines = [
-        f"{summary['path']}: {summary['nodes']:,} nodes, {summary['edges']:,} edges, {format_size(summary['bytes'])}"
-    ]
+    tables = msgspec.convert(summary["report"].get(TABLES, {}), dict[str, TableSchema])
+    if tables:
+        size = f"{len(tables):,} table{'s' * (len(tables) > 1)}, {summary['nodes']:,} rows"
+        size += f", {summary['edges'] // 2:,} references"
+    else:
+        size = f"{summary['nodes']:,} nodes, {summary['edges']:,} edges"
+    lines = [f"{summary['path']}: {size}, {format_size(summary['bytes'])}"]
     for name, nodes in summary["node_types"].items():
-        lines.append(f"  {name}: {nodes['count']:,}, ids are {nodes['ids']}")
-        lines += [f"    {key}: {text}" for key, text in nodes["columns"].items()]
+        if name in tables:
+            lines += _format_table(name, nodes, tables[name], summary["report"].get(UNMATCHED, {}).get(name, {}))
+        else:
+            lines.append(f"  {name}: {nodes['count']:,}, ids are {nodes['ids']}")
+            lines += [f"    {key}: {text}" for key, text in nodes["columns"].items()]
         if nodes["splits"]:
             lines.append("    splits: " + ", ".join(f"{key} {size:,}" for key, size in nodes["splits"].items()))
-    for name, edges in summary["edge_types"].items():
+    for name, edges in () if tables else summary["edge_types"].items():
         direction = "undirected, counted both ways" if edges["undirected"] else "directed"
         lines.append(f"  {name} ({edges['source_type']} to {edges['target_type']}): {edges['count']:,}, {direction}")
         lines += [f"    {key}: {text}" for key, text in edges["columns"].items()]
@@ -83,9 +93,39 @@ def format_summary(summary: dict[str, Any]) -> str:
     counts = {key: value for key, value in summary["report"].items() if type(value) is int and value}
     if counts:
         lines.append("  at import: " + ", ".join(f"{key.replace('_', ' ')} {value:,}" for key, value in counts.items()))
-    if left_out := [repr(entry["column"]) for entry in summary["report"].get(LEFT_OUT, ())]:
+    if model := summary["report"].get(TEXT_MODEL):
+        lines.append(f"  text model: {model}")
+    if not tables and (left_out := [repr(entry["column"]) for entry in summary["report"].get(LEFT_OUT, ())]):
         lines.append(f"  columns left out: {', '.join(left_out[:12])}" + ", ..." * (len(left_out) > 12))
     return "\n".join(lines)
+
+
+def _format_table(name: str, nodes: dict[str, Any], table: TableSchema, unmatched: dict[str, Any]) -> list[str]:
+    roles = [f"{nodes['count']:,} rows", *([f"id {table.id}"] if table.id else [])]
+    if span := nodes.get("times"):
+        roles.append(f"time {table.time or 'inherited'}, from {span[0]} to {span[1]}")
+    lines = [f"  {name}: {', '.join(roles)}"]
+    for column, parent in table.references.items():
+        counts = [f", {count:,} {how}" for how, count in unmatched.get(column, {}).items() if count]
+        lines.append(f"    {column} refers to {parent}{''.join(counts)}")
+    by_kind: dict[str, list[str]] = {}
+    for column, kind in table.columns.items():
+        by_kind.setdefault("unused" if column in table.unused else kind, []).append(column)
+    for heading, names in sorted(by_kind.items()):
+        more = f", ... ({len(names):,} in all)" if len(names) > 12 else ""
+        lines.append(f"    {heading}: {', '.join(names[:12])}{more}")
+    return lines + ([f"    label: {nodes['columns'][LABEL]}"] if LABEL in nodes["columns"] else [])
+
+
+def _time_span(times: Column | None) -> dict[str, list[Any]]:
+    """The first and the last, if any row has one."""
+    if not isinstance(times, np.ndarray):
+        return {}
+    ends = np.array([np.fmin.reduce(times), np.fmax.reduce(times)])
+    release_pages(times)
+    if ends[0] != ends[0]:
+        return {}
+    return {"times": (np.datetime_as_string(ends, "D") if ends.dtype.kind == "M" else ends).tolist()}
 
 
 def _relations(edges: EdgeSet) -> int:

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 import msgspec
 
@@ -35,7 +36,7 @@ def build_database(schema: DatabaseSchema, options: Options, workspace: Workspac
     if options.text_model:
         sentences.load_model(options.text_model)
         workspace.report[TEXT_MODEL] = options.text_model
-    references = _read_tables(tables, workspace)
+    references = _read_tables(tables, schema, workspace)
 
     own = {name: table.own_times for name, table in tables.items() if table.own_times is not None}
     dated = {name: NodeSet(len(times), None, {TIME: times}, {}) for name, times in own.items()}
@@ -72,7 +73,7 @@ def _open_tables(
     for name, entry in sorted(schema.tables.items()):
         own = entry_options(entry, options, schema.path)
         own = replace(own, split=options.split or own.split) if entry.label else replace(own, as_of=entry.as_of)
-        file = beside(schema.path, str(entry.file), workspace)
+        file = Path(str(entry.file)) if schema.profiles else beside(schema.path, str(entry.file), workspace)
         reader = open_database_table(file, entry.table or name, own, workspace)
         tables[name] = DatabaseTable(name, entry, reader, own, fixed.nodes.get(name), workspace)
     if not any(entry.label for entry in schema.tables.values()):
@@ -95,13 +96,13 @@ def _open_tables(
     return tables
 
 
-def _read_tables(tables: Mapping[str, DatabaseTable], workspace: Workspace) -> list[Reference]:
+def _read_tables(tables: Mapping[str, DatabaseTable], schema: DatabaseSchema, workspace: Workspace) -> list[Reference]:
     """A table's ids are in memory only for as long as references to it remain to be read."""
     waiting = Counter(parent for table in tables.values() for parent in table.parents.values())
     for name, table in tables.items():
         with workspace.about(name):
             table.id_columns.settle()
-            table.scan()
+            table.scan(schema.profiles[name] if schema.profiles else None)
         if not waiting[name]:
             table.finish_ids()
     references = []

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphmill.ingest.column_names import words_of
+from graphmill.ingest.column_names import names_people, words_of
 from graphmill.ingest.database.profiles import ColumnProfile, is_textual
 from graphmill.ingest.database.terms import split_words
 from graphmill.ingest.tables import RowBatch, TableReader, values
-from graphmill.ingest.tables.times import TimeColumn
+from graphmill.ingest.tables.times import EPOCH_FORMATS, TimeColumn
 from graphmill.store.database import ColumnKind
 
 TRUE_WORDS, FALSE_WORDS = ("true", "t", "yes", "y"), ("false", "f", "no", "n")
@@ -25,9 +25,7 @@ _PROSE = {"text", "title", "description", "comment", "comments", "note", "notes"
 _PROSE |= {"summary", "subject", "tags", "keywords", "content", "feedback", "bio", "remarks"}
 _PERSONAL = {"email", "mail", "phone", "telephone", "fax", "address", "street", "url", "password", "ssn", "iban"}
 _PERSONAL |= {"surname", "forename", "firstname", "lastname", "fullname", "username", "nickname"}
-# What stands before `name`, or names the table, where that is a person's.
-_PEOPLE = {"first", "last", "middle", "full", "given", "family", "display", "contact", "user", "customer", "client"}
-_PEOPLE |= {"member", "person", "people", "employee", "staff", "patient", "student", "driver", "author", "player"}
+_OF_A_NAME = {"first", "last", "middle", "full", "given", "family", "display", "contact"}
 _ADDRESS = r"^(\S+@\S+\.\S+|[a-z]+://\S+)$"
 
 
@@ -79,11 +77,22 @@ def date_reader(table: TableReader, column: int, profile: ColumnProfile, time_fo
     dated = examples.filter(pc.match_substring_regex(examples, "[0-9].*[0-9].*[0-9].*[0-9]"))
     if not len(dated) or len(dated) < _MOSTLY * len(examples):
         return None
-    for form in dict.fromkeys([time_format, None]):
+    for form in dict.fromkeys([None if time_format in EPOCH_FORMATS else time_format, None]):  # Any number fits those.
         few, many = (RowBatch(table, {column: dated[:count]}, str) for count in (3, 500))  # Trying formats is slow.
         if TimeColumn(table, column, form, few).holds_dates(few):
             return TimeColumn(table, column, form, many)
     return None
+
+
+def numeric_date_format(profile: ColumnProfile) -> str | None:
+    """How a column that is known to hold dates writes them as numbers, by their size."""
+    examples = profile.values()
+    if not len(examples) or _share(examples, r"^[0-9]{8,13}(\.[0-9]+)?$") < 1:
+        return None
+    if _share(examples, "^(19|20)[0-9]{2}(0[1-9]|1[0-2])(0[1-9]|[12][0-9]|3[01])$") == 1:
+        return "%Y%m%d"
+    low, high = (end.as_py() for end in pc.min_max(examples.cast(pa.float64())).values())
+    return next((form for form, per in EPOCH_FORMATS.items() if 3e8 * per <= low and high < 4.2e9 * per), None)
 
 
 def _kind_of_type(kind: pa.DataType) -> ColumnKind | None:
@@ -125,7 +134,7 @@ def _is_personal(table: str, words: list[str]) -> bool:
     if words[-1] != "name":
         return words[-1] in _PERSONAL or (words[-1] in _SERIALS and not _PERSONAL.isdisjoint(words))
     owner = words[-2] if len(words) > 1 else (words_of(table) or [""])[-1].removesuffix("s")
-    return owner in _PEOPLE
+    return owner in _OF_A_NAME or names_people(owner)
 
 
 def _is_setting(profile: ColumnProfile) -> bool:

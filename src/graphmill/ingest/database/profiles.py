@@ -27,6 +27,7 @@ class ColumnProfile:
     width: int = 0  # of its longest list
     hashes: Array = field(default_factory=lambda: np.empty(0, np.int64))
     examples: pa.Array = field(default_factory=lambda: pa.array([], pa.string()))
+    _extremes: set[pa.Scalar] = field(default_factory=set)  # of each batch of dates, which have no examples
 
     @property
     def distinct(self) -> int:
@@ -46,6 +47,8 @@ class ColumnProfile:
             self.filled += len(array) - array.null_count
             if values.is_list(array):
                 self.width = max(self.width, pc.max(pc.list_value_length(array)).as_py() or 0)
+            elif pa.types.is_timestamp(array.type) or pa.types.is_date(array.type):
+                self._extremes |= {end for end in pc.min_max(array).values() if end.is_valid}
             return
         texts = cell_texts(batch, column)
         offsets, utf8 = values.string_buffers(texts)
@@ -60,6 +63,15 @@ class ColumnProfile:
     @property
     def _is_full(self) -> bool:
         return len(self.hashes) == SKETCH_VALUES
+
+    @property
+    def is_constant(self) -> bool:
+        return len(self.hashes) == 1 or len(self._extremes) == 1
+
+    def whole_numbers(self) -> Array:
+        """float64: the examples that are."""
+        examples = self.values()
+        return np.asarray(examples.filter(pc.match_substring_regex(examples, r"^-?[0-9]+(\.0)?$")).cast(pa.float64()))
 
     def values(self) -> pa.Array:
         """The examples, without the words for a gap."""

@@ -1,11 +1,13 @@
 """A schema file with `tables`."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
 from msgspec import field
 
+from graphmill.ingest.database.profiles import ColumnProfile
 from graphmill.ingest.schema import ColumnNames, TableKeys, check_keys, parse_entry
 from graphmill.ingest.typed import MAX_TYPES, is_type_name
 from graphmill.store.database import ColumnKind, reference_edges
@@ -29,6 +31,7 @@ class DatabaseSchema:
     path: Path  # Files are named from its folder.
     tables: dict[str, TableEntry]
     text_model: str | None = None
+    profiles: Mapping[str, Sequence[ColumnProfile]] | None = None  # A proposal's, whose files are paths as given.
 
 
 def parse_database(path: Path, document: dict[str, Any]) -> DatabaseSchema:

@@ -1,6 +1,6 @@
 """One table of a database. A first pass numbers its ids and profiles its columns, and a second stores them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from graphmill.ingest.database import columns as writers
 from graphmill.ingest.database.features import StoredFeatures
-from graphmill.ingest.database.kinds import Guess, date_reader, guess_kind, time_reader
+from graphmill.ingest.database.kinds import Guess, date_reader, guess_kind, numeric_date_format, time_reader
 from graphmill.ingest.database.profiles import GAP_WORDS, ColumnProfile
 from graphmill.ingest.database.references import Reference, ReferenceReader
 from graphmill.ingest.database.schema import TableEntry
@@ -88,20 +88,22 @@ class DatabaseTable:
             kinds[self.reader.require(name, "the schema's 'columns'")] = cast(ColumnKind, kind)
         return kinds
 
-    def scan(self) -> None:
-        """The first pass."""
+    def scan(self, profiles: Sequence[ColumnProfile] | None) -> None:
+        """The first pass. It reads only the ids if the `profiles` of all columns are known."""
         reader, sample = self.reader, cast(RowBatch, self.reader.sample)
         timed = [column for column in (self.time, self._as_of) if column is not None]
-        self._profiles = {column: ColumnProfile(sample.columns[column].type) for column in (*self._others, *timed)}
+        unknown = {at: ColumnProfile(sample.columns[at].type) for at in (*self._others, *timed) if not profiles}
+        self._profiles = dict(enumerate(profiles)) if profiles else unknown
 
         def convert(batch: RowBatch) -> tuple[RowBatch, values.Keys | None]:
             return batch, None if self.id is None else self.id_columns.keys(batch, self.id)
 
-        wanted = [*self._profiles, *([] if self.id is None else [self.id])]
-        for batch, keys in reader.read(wanted or [0], convert):
+        wanted = [*unknown, *([] if self.id is None else [self.id])]
+        self.count = profiles[0].rows if profiles and not wanted else 0
+        for batch, keys in () if self.count else reader.read(wanted or [0], convert):
             if keys is not None:
                 self._number(batch, keys)
-            for column, profile in self._profiles.items():
+            for column, profile in unknown.items():
                 profile.add(batch, column)
             self.count += len(batch)
         earlier = {reader.find(one.name): one for one in self._fixed.fields} if self._fixed else {}
@@ -187,8 +189,9 @@ class DatabaseTable:
     def _writer(self, column: int, guess: Guess) -> writers.ColumnWriter:
         workspace, profile = self._workspace, self._profiles[column]
         if guess.kind == "date":
-            found = self.reader, column, profile, self.options.time_format
-            return writers.TimesColumn(date_reader(*found) or time_reader(*found), workspace, dates_only=True)
+            found, form = (self.reader, column, profile), self.options.time_format
+            reader = date_reader(*found, form) or time_reader(*found, numeric_date_format(profile) or form)
+            return writers.TimesColumn(reader, workspace, dates_only=True)
         if guess.kind == "text":
             return writers.TextColumn(column, workspace, terms=not guess.unused, model=self.options.text_model)
         if guess.kind == "vector":

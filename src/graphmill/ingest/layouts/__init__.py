@@ -24,6 +24,12 @@ def find_schema(path: Path) -> tuple[Path, dict[str, Any]] | None:
     return (file, document) if ours and file.name != "metadata.yaml" else None
 
 
+def is_layout(path: Path) -> bool:
+    """Whether it has the files by which `read_layout` tells a layout or a store."""
+    marks = ("schema.yaml", "meta.yaml", "metadata.yaml", "manifest.json", "raw", "*.npy")
+    return path.is_dir() and any(any(path.glob(mark)) for mark in marks)
+
+
 def read_layout(path: Path, options: Options, workspace: Workspace) -> Parts | TypedParts:
     """Tell the layout by its files, and read it. The readers that need PyArrow are loaded only when used."""
     if not path.exists():
@@ -53,5 +59,6 @@ def read_layout(path: Path, options: Options, workspace: Workspace) -> Parts | T
         f"{path}: is in no layout that --from knows: a schema ends in .yaml, an OGB folder has raw/, "
         "a GraphBolt folder has metadata.yaml, DGL's CSV files have meta.yaml, "
         "a CSC folder has indptr.npy and indices.npy, a .npz file has edges, and a folder of triples has train.txt "
-        "or the like. For tables, use --edges and --nodes, or --triples."
+        "or the like. A database is a SQLite or DuckDB file, or a folder of several tables. "
+        "For a graph's tables, use --edges and --nodes, or --triples."
     )

@@ -19,7 +19,7 @@ from graphmill.ingest.tables.workbooks import SheetTable
 from graphmill.ingest.workspace import Workspace
 from graphmill.support.errors import InputError
 
-__all__ = ["RowBatch", "TableReader", "file_format", "open_table"]
+__all__ = ["RowBatch", "TableReader", "file_format", "is_table_name", "open_table"]
 
 _ENDINGS = {
     "Parquet": "parquet parq pq",
@@ -33,6 +33,12 @@ _ENDINGS = {
     "text": "csv tsv txt",
 }
 _FORMATS = {f".{ending}": form for form, endings in _ENDINGS.items() for ending in endings.split()}
+
+
+def is_table_name(path: Path) -> bool:
+    """Whether its ending is that of one table with named columns. A .txt file is as likely a note."""
+    ending = plain_name(path).suffix
+    return _FORMATS.get(ending) not in (None, "npy", "npz", "N-Triples") and ending != ".txt"
 
 
 def file_format(path: Path, encoding: str | None = None) -> str:

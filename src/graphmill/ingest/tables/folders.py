@@ -31,6 +31,11 @@ def natural_order(name: object) -> list[object]:
     return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)]
 
 
+def is_clutter(name: str) -> bool:
+    """What tools leave beside tables."""
+    return bool(_NO_PARTS.fullmatch(name))
+
+
 def is_pattern(path: Path) -> bool:
     return bool(re.search(r"[*?\[]", str(path))) and not os.path.lexists(path)
 
@@ -43,7 +48,7 @@ def list_parts(path: Path) -> list[PartFile]:
         pattern = str(Path(glob.escape(str(root)), *path.parts[fixed:]))
         matches = [Path(name) for name in glob.iglob(pattern, recursive=True)]  # noqa: PTH207
         files = {file for match in matches for file in (_walk(match) if match.is_dir() else [match])}
-        files = {file for file in files if not any(map(_NO_PARTS.fullmatch, file.relative_to(root).parts))}
+        files = {file for file in files if not any(map(is_clutter, file.relative_to(root).parts))}
     else:
         root, files = path, set(_walk(path))
     files = current_files(root, files)
@@ -62,7 +67,7 @@ def _walk(folder: Path, depth: int = 0) -> list[Path]:
         raise InputError(
             f"{folder}: lies over {_MAX_DEPTH} folders deep, which is the limit. Name the table's own folder."
         )
-    entries = [entry for entry in folder.iterdir() if not _NO_PARTS.fullmatch(entry.name)]
+    entries = [entry for entry in folder.iterdir() if not is_clutter(entry.name)]
     if (folder / "_temporary").is_dir() and not (folder / "_SUCCESS").exists():
         raise InputError(
             f"{folder}: has _temporary and no _SUCCESS, so it is not written yet. Wait, or write it again."

@@ -26,6 +26,8 @@ _DAYS: tuple[str, ...] = (
     "%d.%m.%y",
 )
 _DAYS += ("%d/%m/%y", "%m/%d/%y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%B %d, %Y", "%Y-%m")
+EPOCH_FORMATS = {"%s": 1, "%Q": 1000}  # Counts since 1970, with how many make a second.
+_LAST_SECOND = 253_402_300_800  # of the year 9999
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
 
 
@@ -74,6 +76,8 @@ class TimeColumn:
                     if not array.null_count:
                         return np.asarray(array.cast(pa.int64()))
             return values.numbers(batch, self.column).astype(np.float64)
+        if self._format in EPOCH_FORMATS:
+            return self._from_epoch(batch, EPOCH_FORMATS[self._format])
         strings = values.texts(batch, self.column)
         filled = pc.if_else(pc.equal(strings, ""), None, strings)
         for zone in () if self._format else (None, "UTC"):
@@ -90,6 +94,14 @@ class TimeColumn:
                 raise batch.fault(pc.index(strings, text).as_py(), self.column, message)
             distinct[code] = readings.pop() or np.datetime64("NaT")
         return np.asarray(distinct[encoded.indices.to_numpy()])
+
+    def _from_epoch(self, batch: RowBatch, per_second: int) -> Array:
+        counts = values.numbers(batch, self.column).astype(np.float64)
+        if (wild := np.abs(counts) >= _LAST_SECOND * per_second).any():
+            message = "is past the year 9999. The time format %s is for seconds since 1970, and %Q for milliseconds."
+            raise batch.fault(int(wild.argmax()), self.column, f"{counts[wild][0]:.0f} {message}")
+        microseconds = np.rint(np.nan_to_num(counts) * (1e6 / per_second)).astype(np.int64)
+        return np.where(np.isnan(counts), np.datetime64("NaT", "us"), microseconds.view(_DATE))
 
     def _readings(self, text: str) -> set[datetime | None]:
         if self._format:
