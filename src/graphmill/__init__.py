@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from graphmill.prediction.gnn.infer import infer as infer
     from graphmill.prediction.gnn.infer import infer_by_type as infer_by_type
     from graphmill.prediction.gnn.predict import predict as predict
-    from graphmill.prediction.gnn.runs import load_model as load_model
     from graphmill.sampling import Batch as Batch
     from graphmill.sampling import Block as Block
     from graphmill.sampling import batches as batches
@@ -41,6 +40,7 @@ if TYPE_CHECKING:
     from graphmill.store.sharing import attach as attach
     from graphmill.support.errors import InputError as InputError
     from graphmill.support.threads import set_threads as set_threads
+    from graphmill.training.gnn.runs import load_model as load_model
     from graphmill.training.gnn.train import train as train
 
 _PUBLIC = {
@@ -62,7 +62,7 @@ _PUBLIC = {
     "infer": "prediction.gnn.infer:infer",
     "infer_by_type": "prediction.gnn.infer:infer_by_type",
     "kge": "kge:",
-    "load_model": "prediction.gnn.runs:load_model",
+    "load_model": "training.gnn.runs:load_model",
     "nn": "nn:",
     "open": "store:open_store",
     "pair_batches": "sampling:pair_batches",

@@ -5,7 +5,7 @@ from typing import Any
 
 from graphmill.cli.command import real, whole
 from graphmill.cli.import_ import fractions
-from graphmill.settings.gnn import MAX_HIDDEN, MAX_NEGATIVES, MAX_TOP_K, MAX_WALK
+from graphmill.settings.gnn import MAX_BINS, MAX_HIDDEN, MAX_NEGATIVES, MAX_TOP_K, MAX_WALK
 
 _ON: dict[str, Any] = {"action": "store_const", "const": True}  # Left out, it is None: not given.
 
@@ -37,8 +37,16 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--attention-dropout", type=share, metavar="P")
     add("--bases", type=width, metavar="N", help="of rgcn: the edge types' weights are mixtures of N")
 
+    add = parser.add_argument_group("inputs", "The others need the first.").add_argument
+    add("--encode-columns", **_ON, help="an encoder for numbers, degrees, ages and text ahead of the graph layers")
+    add("--bins", type=whole(1, MAX_BINS), metavar="N", help="the pieces of a number (default 16)")
+    add("--known-labels", **_ON, help="read the labels of other training examples")
+    add("--reverse-edges", **_ON, help="pass messages against the edges' direction too")
+    add("--edge-rows", **_ON, help="make a node of each edge that has features, a time or a label to tell")
+    add("--lr-schedule", choices=["constant", "linear"], help="linear warms up, and falls to 0 by the last step")
+
     add = parser.add_argument_group("embedding tables").add_argument
-    add("--learn-rows", choices=["featureless", "all"], help="the node types whose nodes each learn a row")
+    add("--learn-rows", choices=["featureless", "all", "none"], help="the node types whose nodes each learn a row")
     add("--embedding-dim", type=width, metavar="N", help="the width of a row")
     add("--embedding-lr", type=not_negative, metavar="X", help="Adagrad's learning rate for the rows")
 

@@ -4,6 +4,7 @@ Float32 tensors on the CPU go to its kernels, and floats on a GPU to Triton's. T
 On the CPU no large PyTorch operation is used, because its threads would spin on the cores for a while afterwards.
 """
 
+import weakref
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
@@ -28,6 +29,7 @@ from graphmill.sampling.device.static_inputs import mask_key
 from graphmill.support.threads import parallel_ranges
 
 _ADDED_FLOATS = 1 << 17
+_transposes: dict[int, tuple[Array, Csr]] = {}
 
 
 def draw_activation(relu: bool, dropout: float, nodes: Array | Tensor) -> Activation:
@@ -124,6 +126,17 @@ def _on_gpu() -> ModuleType:
     return ops
 
 
+def keep_transpose(offsets: Array, indices: Array, columns: int) -> None:
+    """Of the matrix of means over these very arrays, which every step multiplies by, for as long as they live."""
+    _transposes[id(offsets)] = indices, sparse.transpose(Csr(offsets, indices), columns)
+    weakref.finalize(offsets, _transposes.pop, id(offsets), None)
+
+
+def transposed(matrix: Csr, columns: int) -> Csr:
+    kept = _transposes.get(id(matrix.offsets)) if matrix.weights is None else None
+    return kept[1] if kept and kept[0] is matrix.indices else sparse.transpose(matrix, columns)
+
+
 def has_kernels(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.float32
 
@@ -166,7 +179,7 @@ class _Aggregate(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         rows, width = ctx.shape
         incoming = as_array(gradient)
-        result = sparse.multiply(sparse.transpose(ctx.matrix, rows), incoming[:, -width:])
+        result = sparse.multiply(transposed(ctx.matrix, rows), incoming[:, -width:])
         if ctx.keep_own:
             add_into(result, incoming[:, :width])
         return torch.from_numpy(result), None, None

@@ -101,7 +101,7 @@ class _SideBySide(torch.autograd.Function):
                     sums[place] = buffers.empty((rows, width))
                     sums[place].fill(0)
             elif winners is None:
-                term = sparse.multiply(sparse.transpose(picks, rows), incoming[:, columns])
+                term = sparse.multiply(ops.transposed(picks, rows), incoming[:, columns])
             else:
                 term = maximum_gradient(picks, winners, incoming[:, columns], rows)
             if sums.setdefault(place, term) is not term:

@@ -23,8 +23,8 @@ _WIDE = 128  # Below this many floats, a random read of a row costs little more 
 class Stack(nn.Module):
     """Graph layers one after another, with ReLU and dropout between them. The output is logits.
 
-    `norm` applies to the hidden layers, and `residual` to those between two hidden widths. Further options go to each
-    layer.
+    `norm` applies to the hidden layers, and `residual` to those between two hidden widths. With `all_hidden`, for a
+    stack between an encoder and a head, that is every layer. Further options go to each layer.
     """
 
     layer_type: type[GraphLayer]
@@ -42,11 +42,12 @@ class Stack(nn.Module):
         scaling: Scaling = "none",
         norm: Norm | None = None,
         residual: bool = False,
+        all_hidden: bool = False,
         **options: Any,
     ) -> None:
         super().__init__()
-        self.scaler = Scaler(in_features, scaling)
-        self._by_layer, self._options = _options_by_layer(layers, dropout, input_dropout, norm, residual), options
+        self.scaler, self._options = Scaler(in_features, scaling), options
+        self._by_layer = _options_by_layer(layers, dropout, input_dropout, norm, residual, all_hidden)
         widths = [in_features, *[hidden] * (layers - 1), out_features]
         self.layers = nn.ModuleList(self._make_layers(widths, dropout, input_dropout))
         for layer, following in pairwise(self.graph_layers() if self.keeps_narrow_rows else ()):
@@ -54,8 +55,8 @@ class Stack(nn.Module):
             layer.is_read_at_random = as_they_are and _WIDE <= following.in_features <= following.projected_features
 
     def _make_layers(self, widths: Sequence[int], dropout: float, input_dropout: float) -> Iterator[GraphLayer]:
-        for at, ((inputs, outputs), own) in enumerate(zip(pairwise(widths), self._by_layer, strict=True)):
-            yield self.layer_type(inputs, outputs, **own, **self._layer_options(at < len(widths) - 2, widths[1]))
+        for (inputs, outputs), own in zip(pairwise(widths), self._by_layer, strict=True):
+            yield self.layer_type(inputs, outputs, **own, **self._layer_options("activation" in own, widths[1]))
 
     def _layer_options(self, is_hidden: bool, hidden: int) -> dict[str, Any]:
         return self._options
@@ -92,11 +93,12 @@ class TypedStack(nn.Module):
         input_dropout: float = 0.0,
         norm: Norm | None = None,
         residual: bool = False,
+        all_hidden: bool = False,
         **options: Any,
     ) -> None:
         super().__init__()
         self.layers = nn.ModuleList()
-        for at, own in enumerate(_options_by_layer(layers, dropout, input_dropout, norm, residual)):
+        for at, own in enumerate(_options_by_layer(layers, dropout, input_dropout, norm, residual, all_hidden)):
             layer = self.layer_type(graph, in_features, hidden if at < layers - 1 else out_features, **own, **options)
             self.layers.append(layer)
             in_features = dict.fromkeys(layer.node_types, hidden)
@@ -111,12 +113,14 @@ class TypedStack(nn.Module):
 
 
 def _options_by_layer(
-    layers: int, dropout: float, input_dropout: float, norm: Norm | None, residual: bool
+    layers: int, dropout: float, input_dropout: float, norm: Norm | None, residual: bool, all_hidden: bool
 ) -> list[dict[str, Any]]:
     if layers < 1:
         raise InputError(f"a model of {layers} layers cannot be made. Give at least 1.")
     hidden = {"activation": "relu", "dropout": dropout, "norm": norm}
     options: list[dict[str, Any]] = [*({**hidden, "residual": residual and at > 0} for at in range(layers - 1)), {}]
+    if all_hidden:
+        options = [{**hidden, "residual": residual} for _ in options]
     options[0]["input_dropout"] = input_dropout
     return options
 

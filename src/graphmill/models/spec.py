@@ -16,11 +16,22 @@ UNDIRECTED = "undirected"  # In a run's model: the edge types that were so in tr
 _KEY = "network"  # likewise
 
 
+class ColumnsSpec(Struct):
+    """What a `ColumnEncoder` reads of a type of node."""
+
+    numbers: list[int] = []  # the features that are cut into pieces
+    degrees: list[str] = []  # edge types
+    dates: list[str] = []  # node columns
+    texts: list[str] = []  # likewise, of hashed terms
+    aged: bool = False  # It has times of its own.
+
+
 class NodeInputSpec(Struct):
     features: int
     scaling: Scaling
     rows: int  # in its embedding table; 0 for no table
     sparse: bool = False
+    columns: ColumnsSpec | None = None
 
 
 class EdgeInputSpec(Struct):
@@ -41,6 +52,8 @@ class ModelSpec(Struct):
     directed: bool = False
     pooled: dict[str, EdgeInputSpec] = {}  # the edge types whose features the nodes read
     dated: list[str] = []  # the types of node and edge whose times keep the future out
+    labelled: str | None = None  # the node type, or that of edges' rows, whose known labels are input
+    timed_labels: bool = False
 
     @classmethod
     def headless(cls, inputs: NodeInputSpec, outputs: int) -> ModelSpec:

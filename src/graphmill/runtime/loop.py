@@ -95,6 +95,10 @@ class Schedule:
     patience: int  # validations without a better score before the run stops; 0 for never
     validate_every: int | None = None  # steps; by default an epoch's
     log_every: int | None = None  # steps between notices of the loss
+    deadline: float = math.inf  # of `time.monotonic`, for a single process. The first step is taken in any case.
+
+    def last_step(self, steps_per_epoch: int) -> int:
+        return min(self.epochs * steps_per_epoch, self.max_steps or 2**63)
 
     @classmethod
     def of(
@@ -110,7 +114,7 @@ class Schedule:
 @dataclass(frozen=True)
 class LoopResult:
     position: TrainerState
-    ended_by: Literal["epochs", "max_steps", "patience"]
+    ended_by: Literal["epochs", "max_steps", "patience", "deadline"]
     step_ms: float | None  # the median, waiting for the batch included; None if no step was left to take
 
     def results(self, earlier: RunRecord | None) -> dict[str, Any]:
@@ -141,7 +145,7 @@ class Loop:
         self._saved_step, self._save_seconds = -1, 0.0
         self._noticed_at = -math.inf
         self._since_notice = np.zeros(3)  # loss, examples, seconds
-        self._stop_signal = 0
+        self._stop_signal, self._late = 0, False
         self._all_save = ranks.size > 1 and (
             not trainer.best_in_checkpoint or bool(getattr(trainer, "sharded_state", ()))
         )
@@ -160,11 +164,11 @@ class Loop:
         """Train to the schedule's end. The best weights are left in the folder, and in a trainer that keeps them."""
         position, schedule = self.position, self.schedule
         all_epochs = schedule.epochs * self.trainer.steps_per_epoch
-        last_step = min(all_epochs, schedule.max_steps or 2**63)
+        last_step = schedule.last_step(self.trainer.steps_per_epoch)
         with deferred_stop() as request, progress("training", last_step if self.ranks.rank == 0 else 0) as advance:
             advance(position.step)
             self._clock = time.perf_counter()
-            while position.step < last_step and not (self._out_of_patience() or self._stop_signal):
+            while position.step < last_step and not (self._out_of_patience() or self._stop_signal or self._late):
                 periods = filter(None, [self.trainer.steps_per_epoch, self._round, schedule.log_every])
                 until = min(last_step, *((position.step // period + 1) * period for period in periods))
                 self._train(until, request, advance)
@@ -181,13 +185,15 @@ class Loop:
         step_ms = 1e3 * statistics.median(self._step_seconds) if self._step_seconds else None
         if position.step >= all_epochs:
             return LoopResult(position, "epochs", step_ms)
-        return LoopResult(position, "patience" if self._out_of_patience() else "max_steps", step_ms)
+        if self._out_of_patience():
+            return LoopResult(position, "patience", step_ms)
+        return LoopResult(position, "deadline" if position.step < last_step else "max_steps", step_ms)
 
     def _train(self, until: int, request: StopRequest, advance: Callable[..., None]) -> None:
         position = self.position
         epoch = position.step // self.trainer.steps_per_epoch
         with closing(self.trainer.steps(position.step, until, request)) as steps:
-            while position.step < until and not self._stop_signal:
+            while position.step < until and not (self._stop_signal or self._late):
                 if not self._all_save or position.step % _AGREE_STEPS == 0:
                     self._save_if_due(SAVE_SECONDS)
                 before, started = [*map(seconds_in, _STEP_SPANS)], time.perf_counter()
@@ -202,6 +208,7 @@ class Loop:
                 position.step_seconds += seconds
                 self._note_times(taken, seconds, before)
                 self._stop_signal = taken.stop_signal
+                self._late = time.monotonic() > self.schedule.deadline
                 self._step_seconds.append(seconds / taken.steps)
                 self._since_notice += (taken.loss_sum, taken.examples, seconds)
                 advance(taken.steps, note=f"epoch {epoch + 1}, loss {position.loss_sum / position.examples:.4f}")

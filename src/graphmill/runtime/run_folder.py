@@ -40,8 +40,8 @@ RECORD, MODEL, CHECKPOINT, LOG, PROFILE = (
     "profile",
 )
 NAMES, TRIPLES, TIMING, REPORT = "names.safetensors", "triples.safetensors", "timing.json", "report.html"
-OUTPUTS = "outputs.safetensors"
-_FILES = MODEL, LOG, CHECKPOINT, NAMES, TRIPLES, TIMING, OUTPUTS
+OUTPUTS, LABELS = "outputs.safetensors", "labels.safetensors"
+_FILES = MODEL, LOG, CHECKPOINT, NAMES, TRIPLES, TIMING, OUTPUTS, LABELS
 _MAX_OUTPUT_BYTES = 256 << 20
 # Inside a run: the one that is being trained to replace it, and the same once it is whole and its files move up.
 REPLACEMENT, _ACCEPTED = ".replacement", ".replacement-accepted"

@@ -11,6 +11,7 @@ from graphmill.settings.keywords import convert_settings, given_keywords
 from graphmill.support.errors import InputError
 
 MAX_LAYERS, MAX_HIDDEN, MAX_TOP_K, MAX_NEGATIVES, MAX_WALK = 64, 16_384, 10_000, 65_536, 1000
+MAX_BINS = 256
 HISTORY_MODELS = ("gcn_cv", "graphsage_cv")
 MEAN_MODELS = ("gcn_ns", *HISTORY_MODELS)
 ATTENTION_MODELS, TYPED_MODELS = ("gat", "gatv2"), ("sage", "rgcn")
@@ -70,8 +71,15 @@ class GnnSettings(Struct, kw_only=True, frozen=True):
     heads: _Width = 4
     attention_dropout: _Share = 0.0
     bases: _Width | None = None
+    # What a node's input is made of.
+    encode_columns: bool = False
+    bins: Annotated[int, Meta(ge=1, le=MAX_BINS)] = 16
+    known_labels: bool = False
+    reverse_edges: bool = False
+    edge_rows: bool = False
+    lr_schedule: Literal["constant", "linear"] = "constant"
     # Embedding tables.
-    learn_rows: Literal["featureless", "all"] = "featureless"
+    learn_rows: Literal["featureless", "all", "none"] = "featureless"
     embedding_dim: _Width = 64
     embedding_lr: Annotated[float, Meta(ge=0, le=1e30)] = 0.05
     # Edges and links.
@@ -100,6 +108,12 @@ class GnnSettings(Struct, kw_only=True, frozen=True):
         return self.model not in ("node2vec", *MEAN_MODELS) and bool(self.temporal or self.weighted or skips_edges)
 
     @property
+    def is_full_batch(self) -> bool:
+        """Whether a step runs the layers on the whole graph. Over all neighbours, a batch would reach most of it."""
+        everything = set(self.fanout) == {-1} and not changed(self, _SAMPLING)
+        return self.encode_columns and everything and self.task in ("node", "regression")
+
+    @property
     def is_strict(self) -> bool:
         """An example at its own time sees what is strictly earlier. One as of another time sees that time too."""
         return self.as_of in (None, OWN_TIME)
@@ -113,6 +127,7 @@ _DEFAULTS = msgspec.structs.asdict(GnnSettings())
 _ALWAYS_SHOWN = GnnSettings.__struct_fields__[: GnnSettings.__struct_fields__.index("task")]
 _SAMPLING = ("type_fanout", "sampler", "replace", "weighted", "temporal")
 _LAYERS = ("aggregation", "edge_weights", "residual", "norm")
+_WITH_ENCODED_COLUMNS = ("bins", "known_labels", "reverse_edges", "edge_rows", "lr_schedule")
 _GRAPH_MODELS = ("sage", "gcn", *ATTENTION_MODELS, "gin", "rgcn")
 # Settings, and the values of another with which alone they may leave their defaults.
 _APPLY = (
@@ -122,6 +137,8 @@ _APPLY = (
     (("bases",), "model", ("rgcn",)),
     (("walk_length", "window", "p", "q"), "model", ("node2vec",)),
     (("residual", "norm", "type_fanout", "sampler", "replace", "temporal", "recency", "loss"), "model", _GRAPH_MODELS),
+    (("encode_columns",), "model", _GRAPH_MODELS),
+    (("encode_columns",), "task", ("node", "regression", "edge")),
     (("node_type",), "task", ("node", "regression")),
     (("class_weights", "positive"), "task", ("node", "edge")),
     (("edge_type", "split", "split_fractions"), "task", ("edge", *LINK_TASKS)),
@@ -195,6 +212,12 @@ def _check_together(settings: GnnSettings) -> None:
         if getattr(settings, other) not in allowed and not is_own_model and (wrong := changed(settings, names)):
             flag = as_flags({wrong[0]: getattr(settings, wrong[0])})
             raise InputError(f"{flag}: applies only with --{other} {' or '.join(allowed)}. Leave it out.")
+    needing = changed(settings, _WITH_ENCODED_COLUMNS) + ["learn_rows"] * (settings.learn_rows == "none")
+    if needing and not settings.encode_columns:
+        flag = as_flags({needing[0]: getattr(settings, needing[0])})
+        raise InputError(f"{flag}: applies only with --encode-columns. Give that too, or leave it out.")
+    if settings.known_labels and settings.task == "edge" and not settings.edge_rows:
+        raise InputError("--known-labels: those of edges reach a node through --edge-rows. Give that too.")
     if settings.model == "node2vec" and settings.task not in LINK_TASKS:
         raise InputError("--model node2vec: learns from the edges alone. Give --task embed or --task link.")
     if settings.temporal == "recent" and (random := changed(settings, ("replace", "weighted", "sampler"))):

@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field, replace
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.settings.gnn import GnnSettings
-from graphmill.sources.edge_lists import EdgePairs, edge_features, edge_set
-from graphmill.sources.times import in_time_order
+from graphmill.settings.gnn import TYPED_MODELS, GnnSettings
+from graphmill.sources.edge_lists import EdgePairs, edge_features, edge_set, message_graph
+from graphmill.sources.edge_rows import with_edge_rows
+from graphmill.sources.times import always_there, in_time_order
 from graphmill.store import FEATURES, TIME, EdgeSet, Graph
-from graphmill.store.edge_types import reverse_name
+from graphmill.store.edge_types import REVERSE, relation_of, reverse_name, reverse_type
+from graphmill.store.times import time_columns
 from graphmill.support.errors import InputError
 
 
@@ -20,9 +22,36 @@ class MessageGraph(Graph):
     def of(cls, messages: Graph, known: Graph, settings: GnnSettings, but_for: str | None = None) -> "MessageGraph":
         """`known` has the edges whose features may be read, `but_for` one type. `messages` is made of those."""
         featured = _featured(known, but_for) if settings.edge_features else None
+        if settings.encode_columns and settings.temporal and not time_columns(messages):
+            messages = always_there(messages)  # Only the examples, their labels and dates in cells have times.
         if settings.as_of is not None and settings.infers_on_samples:
             messages, featured = in_time_order(messages), featured and in_time_order(featured)
         return cls(messages.node_sets, messages.edge_sets, messages.path, featured=featured)
+
+
+def extended_graph(graph: Graph, settings: GnnSettings, subject: str | None = None) -> Graph:
+    """With the edges' rows and the reverses that the settings ask for. `subject` is the type of labelled edges."""
+    if settings.edge_rows:
+        graph = with_edge_rows(
+            graph, telling_types(graph, bool(settings.temporal), subject if settings.known_labels else None)
+        )
+    for name in list(graph.edge_sets) if settings.reverse_edges else ():
+        if name != subject and reverse_type(graph, name) is None:
+            graph = message_graph(graph, name, apart=settings.model in TYPED_MODELS)
+    return graph
+
+
+def telling_types(graph: Graph, timed: bool, labelled: str | None) -> list[str]:
+    """The edge types that have more to tell than their ends. A reverse type tells what its own reverse does."""
+    return [
+        name
+        for name, edges in graph.edge_sets.items()
+        if name == labelled
+        or (
+            (FEATURES in edges.columns or (timed and TIME in edges.columns))
+            and not (relation_of(name).startswith(REVERSE) and not edges.undirected and reverse_type(graph, name))
+        )
+    ]
 
 
 def featured_graph(graph: Graph) -> Graph:

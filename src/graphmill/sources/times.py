@@ -9,10 +9,12 @@ from graphmill.ingest.splits import scramble
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.neighbors.indexes import order_by_time
 from graphmill.kernels.cpu.strings import hash_strings
-from graphmill.sampling.edge_columns import ID_HASHES, time_column, time_order
+from graphmill.sampling.edge_columns import ID_HASHES, plain_times, time_column, time_order
 from graphmill.sources.edge_lists import EdgePairs, kept_edges, taken_columns
 from graphmill.store import TIME, EdgeSet, Graph, NodeSet
 from graphmill.store.columns import names_to_arrow
+from graphmill.store.database import REFERENCE, VALUES
+from graphmill.store.edge_types import REVERSE, relation_of
 from graphmill.store.times import check_comparable, time_columns, times_of
 from graphmill.support.errors import InputError
 
@@ -32,6 +34,15 @@ def end_of_time(graph: Graph) -> Any:
         raise InputError(f"{graph.name}: has no times, which --temporal needs. Import it again with --time.")
     last = np.fmax.reduce(np.array([np.fmax.reduce(one) if len(one) else np.zeros((), one.dtype) for one in columns]))
     return np.nextafter(last, np.inf) if last.dtype.kind == "f" else last + 1
+
+
+def period_of(graph: Graph, until: Any) -> tuple[float, float]:
+    """The earliest time and the latest, up to `until`, with dates as microseconds."""
+    last, bounds = 2.0**61 if until is None else plain_times(np.array([until]))[0], []
+    for times in map(plain_times, time_columns(graph)):
+        known = times[(times > -(2.0**61)) & (times <= last)]
+        bounds += [float(known.min()), float(known.max())] if len(known) else []
+    return min(bounds, default=0.0), max(bounds, default=0.0)
 
 
 def nodes_before(nodes: NodeSet, time: Any, *, strict: bool) -> Array:
@@ -77,11 +88,30 @@ def in_time_order(graph: Graph) -> Graph:
     return Graph(node_sets, {name: _sorted_edges(graph, node_sets, name) for name in graph.edge_sets}, graph.path)
 
 
-def _keyed_by_id(nodes: NodeSet) -> NodeSet:
+def always_there(graph: Graph) -> Graph:
+    """A graph without times, for a temporal sampler."""
+    dated = {
+        kind: replace(nodes, columns=nodes.columns | {TIME: np.full(nodes.count, _EARLIEST_DATE)})
+        for kind, nodes in graph.node_sets.items()
+    }
+    return Graph(dated, graph.edge_sets, graph.path)
+
+
+def id_hashes(nodes: NodeSet) -> Array:
+    """32 bits for each node. A database's row without an id goes by its time, since later rows may renumber it."""
     from graphmill.ingest.tables.values import string_buffers  # It loads Arrow, which most training does without.
 
+    if ID_HASHES in nodes.columns:
+        return np.asarray(nodes.columns[ID_HASHES])
+    is_table = any(key.startswith((VALUES, REFERENCE)) for key in nodes.columns)
+    if nodes.ids is None and is_table and (times := times_of(nodes)) is not None:
+        return scramble(plain_times(times).view(np.int64), 0).astype(np.int64)
     ids = names_to_arrow(np.arange(nodes.count) if nodes.ids is None else nodes.ids)
-    columns = nodes.columns | {ID_HASHES: hash_strings(*string_buffers(ids.cast("large_string")))}
+    return hash_strings(*string_buffers(ids.cast("large_string")))
+
+
+def _keyed_by_id(nodes: NodeSet) -> NodeSet:
+    columns = nodes.columns | {ID_HASHES: id_hashes(nodes)}
     if (times := times_of(nodes)) is not None and (missing := times != times).any():
         columns[TIME] = np.where(missing, _EARLIEST_DATE if times.dtype.kind == "M" else -np.inf, times)
     return replace(nodes, columns=columns)
@@ -89,6 +119,13 @@ def _keyed_by_id(nodes: NodeSet) -> NodeSet:
 
 def _sorted_edges(graph: Graph, node_sets: dict[str, NodeSet], name: str) -> EdgeSet:
     edges, pairs = graph.edge_sets[name], EdgePairs.of(graph, name)
+    parents, children = (times_of(node_sets[kind]) for kind in (edges.source_type, edges.target_type))
+    relation = relation_of(name)
+    refers = REFERENCE + relation.removeprefix(REVERSE) in node_sets[edges.target_type].columns
+    if relation.startswith(REVERSE) and refers and parents is not None and children is not None:
+        # A row that is seen brings along what it refers to, if that is of its own time.
+        theirs, always = parents[pairs.sources], _EARLIEST_DATE if parents.dtype.kind == "M" else -np.inf
+        return replace(edges, columns={TIME: np.where(theirs == children[pairs.targets], always, theirs)})
     sources, targets = (
         np.asarray(node_sets[kind].columns[ID_HASHES]) for kind in (edges.source_type, edges.target_type)
     )

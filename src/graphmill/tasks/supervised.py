@@ -11,7 +11,7 @@ from graphmill.sampling import Batch, Batches
 from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.base import GraphSource, items_of
 from graphmill.tasks.base import HELD_OUT, Evaluable
-from graphmill.tasks.examples.base import ExampleQuery, Examples
+from graphmill.tasks.examples.base import ExampleQuery, Examples, with_own_rows
 from graphmill.tasks.examples.edges import EdgeExamples
 from graphmill.tasks.targets import Metrics, Target
 
@@ -26,6 +26,8 @@ class SupervisedTask:
         self.class_weights = target.balancing_weights(train) if settings.class_weights == "balanced" else None
         self.training_labels = target.take(train)  # by a batch's items
         self._seeds = examples.batches(train, settings.batch_size, shuffle=True)
+        if settings.known_labels:
+            self._seeds = with_own_rows(self._seeds, train)
         self.steps_per_epoch = len(self._seeds)
         self.outputs: dict[str, Array] = {}  # of the last evaluation, condensed, in each split's order
 

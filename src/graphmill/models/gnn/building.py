@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from graphmill.layers.scaling import Scaling
-from graphmill.layers.stack import Stack
+from graphmill.layers.stack import Stack, TypedStack
 from graphmill.models.registry import find_model
 from graphmill.settings.gnn import ATTENTION_MODELS, MEAN_MODELS, MODEL_NAMES, GnnSettings
 from graphmill.store import WEIGHT
@@ -49,6 +49,8 @@ def build_encoder(
     (single, typed), hidden, options = find_model(settings.model), settings.hidden, _options(settings)
     is_typed = single is None or len(edges) > 1 or len(widths) > 1
     kind = typed if is_typed else single
+    if settings.encode_columns:  # The encoder has the inputs' dropout.
+        options |= {"input_dropout": 0.0} | ({"all_hidden": True} if issubclass(kind, Stack | TypedStack) else {})
     if settings.model not in MODEL_NAMES:
         options = {name: value for name, value in options.items() if takes_option(kind, name)}
     elif is_typed and settings.model in ("rgcn", *ATTENTION_MODELS):

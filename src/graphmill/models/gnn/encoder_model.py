@@ -1,6 +1,9 @@
 """An encoder, which embeds the nodes of any graph, under a head for nodes, edges or links."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,35 +12,40 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from graphmill.inference.base import Engine, InferenceOptions, OutputChunk, Precomputed
+from graphmill.inference.base import Engine, InferenceOptions, OutputChunk, Precomputed, in_memory
 from graphmill.inference.batches import BatchEngine
 from graphmill.inference.exact import exact_inference
 from graphmill.inference.scratch import collect
 from graphmill.kernels.cpu.jit import Array
+from graphmill.layers import ops
 from graphmill.layers.stack import evaluating
 from graphmill.models.base import NodeOutputs
 from graphmill.models.gnn.base import NeuralModel
 from graphmill.models.gnn.edge_pooling import POOLED
-from graphmill.models.gnn.heads import LinkHead
+from graphmill.models.gnn.heads import LinkHead, take_rows
+from graphmill.models.gnn.known_labels import LabelIndex
 from graphmill.models.gnn.network import Network
 from graphmill.models.spec import ModelSpec
 from graphmill.ranking.decoder import Decoder
 from graphmill.ranking.dot_product import DotProduct
 from graphmill.runtime.ranks import Ranks
-from graphmill.sampling import Batch
+from graphmill.sampling import Batch, Batches, Block
 from graphmill.sampling.block import to_tensor
 from graphmill.sampling.edge_columns import plain_times
-from graphmill.sampling.neighborhoods import Frontier
+from graphmill.sampling.neighborhoods import Frontier, Hop
 from graphmill.sampling.rows import Table
 from graphmill.settings.gnn import MODEL_NAMES, GnnSettings
 from graphmill.sources.base import GraphSource, SnapshotSource, Stage
+from graphmill.sources.edge_rows import is_row_type
+from graphmill.sources.examples import KnownLabels
 from graphmill.sources.message_graph import featured_graph
-from graphmill.sources.times import end_of_time
-from graphmill.store import FEATURES
+from graphmill.sources.times import end_of_time, period_of
+from graphmill.store import FEATURES, Graph
 from graphmill.store.arrays import gather_mapped
 from graphmill.store.tensors import pieces, row_ranges
 from graphmill.support.errors import InputError
-from graphmill.tasks.examples.base import ExampleQuery
+from graphmill.tasks.examples.as_of import fixed_time
+from graphmill.tasks.examples.base import OWN_ROWS, ExampleQuery
 from graphmill.tasks.examples.edges import EdgeExamples
 from graphmill.tasks.examples.visibility import Visibility
 
@@ -47,6 +55,7 @@ _PIECE_EDGES = 1 << 14
 
 class EncoderModel(NeuralModel):
     module: Network
+    labels: LabelIndex | None = None  # those that it reads, if its spec has a `labelled` type
 
     def __init__(self, spec: ModelSpec, settings: GnnSettings, held: int | None = None) -> None:
         super().__init__(spec, settings)
@@ -55,14 +64,33 @@ class EncoderModel(NeuralModel):
 
     def initialize(self, source: SnapshotSource, visible: Visibility) -> None:
         """Before the first step: fit the scaling on what training may see, and draw the tables' rows."""
-        graph, held = source.graph, source.shard.nodes if source.is_collective else None
+        graph, held, table = source.graph, source.shard.nodes if source.is_collective else None, None
         for number, (name, one) in enumerate(self.module.named_inputs()):
             if one.features and (table := source.features(name)):
                 one.scaler.fit(table, visible.node_rows(graph, name))
+            if one.encoder:
+                scaled = one.scaler.scaled_table(table.local) if one.features and table else None
+                until = visible.until
+                one.encoder.fit(graph, scaled, visible.node_rows(graph, name), period_of(graph, until), until)
             one.start_rows(self.settings.seed, number, held)
         if self.spec.pooled:
             featured = featured_graph(graph)
             self.module.pooling.fit(featured, {name: visible.edge_rows(featured, name) for name in self.spec.pooled})
+
+    def read_labels(self, graph: Graph, labels: KnownLabels | None) -> None:
+        """From now on. `graph` carries the messages."""
+        if self.spec.labelled:
+            rows, timed = np.empty(0, np.int64), self.spec.timed_labels
+            if labels is None or (labels.known_at is not None) != timed:
+                labels = KnownLabels(rows, np.empty((0, self.spec.outputs), np.float32), np.empty(0) if timed else None)
+            self.labels = LabelIndex(labels, graph.node_sets[self.spec.labelled])
+
+    def by_fold(self, rows: Array) -> Iterator[tuple[Array, EncoderModel]]:
+        """Positions in the subject's `rows`, each with this model as it is without their own labels."""
+        for positions, labels in self.labels.folds(rows) if self.labels else [(np.arange(len(rows)), None)]:
+            model = copy(self)
+            model.labels = labels
+            yield positions, model
 
     # Training.
 
@@ -77,7 +105,41 @@ class EncoderModel(NeuralModel):
                 pool(batch)
 
             stages["fetch"] = fetch_and_pool
+        if self.settings.is_full_batch:
+            stages["sample"] = _whole_graph_stage(source.graph, self.settings.layers)
+        if self.settings.encode_columns:
+            stages["fetch:context"] = partial(self._add_context, source.graph)
         return stages
+
+    def _add_context(self, graph: Graph, batch: Batch) -> None:
+        hop, pooled = batch.blocks[0].hop, batch.data.get(POOLED, {})
+        batch[POOLED] = {
+            kind: self._context(graph, kind, numbering.rows, hop.moments, pooled.get(kind), batch.data.get(OWN_ROWS))
+            for kind, numbering in hop.numberings.items()
+        }
+
+    def _context(
+        self,
+        graph: Graph,
+        kind: str,
+        rows: Frontier,
+        moments: Array | None,
+        pooled: Array | None,
+        hidden: Array | None = None,
+    ) -> Array:
+        """All that an encoder reads beside the features: [context | pooled edge features | known labels]."""
+        encoder = dict(self.module.named_inputs())[kind].encoder
+        assert encoder
+        if moments is None and (time := fixed_time(graph, self.settings.as_of)) is not None:
+            rows, moments = Frontier(rows.nodes, np.zeros(len(rows.nodes), np.int32)), plain_times(np.array([time]))
+        parts = [encoder.context(graph, rows, moments), *([] if pooled is None else [pooled])]
+        if kind == self.spec.labelled:
+            assert self.labels
+            latest = None if moments is None else moments.astype(np.float64)
+            latest = np.nextafter(latest, -np.inf) if latest is not None and self.settings.is_strict else latest
+            cutoffs = None if latest is None else latest[rows.tags]
+            parts.append(self.labels.columns(rows.nodes, cutoffs, encoder.span, hidden))
+        return np.hstack(parts) if len(parts) > 1 else parts[0]
 
     def embed(self, batch: Batch) -> dict[str, Tensor]:
         network, more = self.module, (batch.data.get(name, {}) for name in (POOLED, LEARNED))
@@ -89,6 +151,8 @@ class EncoderModel(NeuralModel):
             h = {kind: self.through(network.body, batch, rows) for kind, rows in x.items()}
         if self.settings.model not in MODEL_NAMES:
             self._check_embeddings(h, batch)
+        if self.settings.is_full_batch:
+            return {self.spec.subject: take_rows(h[self.spec.subject], batch.seeds)}
         return dict(h)
 
     def _check_embeddings(self, h: Any, batch: Batch) -> None:
@@ -128,12 +192,13 @@ class EncoderModel(NeuralModel):
 
         def pooled(kind: str, nodes: Array) -> Array:
             rows = Frontier(nodes, None if now is None else np.zeros(len(nodes), np.int32))
-            return pooling.rows(featured_graph(graph), kind, rows, now, {})
+            own = pooling.rows(featured_graph(graph), kind, rows, now, {}) if pooling.width(kind) else None
+            return self._context(graph, kind, rows, now, own) if self.settings.encode_columns else np.asarray(own)
 
         with evaluating(self.module):
             for name, one in self.module.named_inputs():
                 features = source.features(name) if one.features else None
-                own = partial(pooled, name) if pooling.width(name) else None
+                own = partial(pooled, name) if pooling.width(name) or one.encoder else None
                 tables[name] = one.whole(graph, features.local if features else None, own)
         return tables
 
@@ -150,7 +215,7 @@ class EncoderModel(NeuralModel):
 
     def predict(self, source: GraphSource, query: ExampleQuery, options: InferenceOptions) -> dict[str, Array]:
         examples, rows, reduce = query
-        if isinstance(examples, EdgeExamples):
+        if isinstance(examples, EdgeExamples):  # Held-out examples are not among the labels that it reads.
             embeddings = None if self.settings.temporal else self.engine(source, options).tables()
             return {
                 name: reduce(self.edge_logits(source, examples, some, embeddings), some) for name, some in rows.items()
@@ -159,11 +224,23 @@ class EncoderModel(NeuralModel):
         return engine.at(self.spec.subject, rows, lambda h, nodes: reduce(self.node_logits(h), nodes))
 
     def chunks(self, source: GraphSource, options: InferenceOptions, embeddings: bool = False) -> Iterator[OutputChunk]:
-        for chunk in self.engine(source, options).chunks(self.spec.subject):
+        for chunk in self._engine_for_all(source, options).chunks(self.spec.subject):
             yield replace(chunk, logits=self.node_logits(chunk.logits), embeddings=chunk.logits if embeddings else None)
 
     def infer(self, source: GraphSource, options: InferenceOptions) -> NodeOutputs:
-        return self.with_logits(source, self.engine(source, options).tables())
+        tables = self._engine_for_all(source, options).tables()
+        return self.with_logits(source, {kind: rows for kind, rows in tables.items() if not is_row_type(kind)})
+
+    def _engine_for_all(self, source: GraphSource, options: InferenceOptions) -> Engine:
+        """Where a node's label is input, its embedding is the one that it has without that."""
+        engine, kind = self.engine(source, options), self.spec.subject
+        if not self.labels or self.spec.timed_labels or self.spec.head != "node":
+            return engine
+        tables, nodes = engine.tables(), np.unique(self.labels.labels.rows)
+        own = in_memory(tables[kind])
+        for positions, model in self.by_fold(nodes):
+            own[nodes[positions]] = model.engine(source, options).at(kind, {"": nodes[positions]}, lambda h, _: h)[""]
+        return Precomputed(source, options, tables | {kind: own})
 
     def with_logits(self, source: GraphSource, embeddings: dict[str, Array]) -> NodeOutputs:
         if not all(np.isfinite(piece).all() for rows in embeddings.values() for piece in pieces(rows)):
@@ -186,10 +263,7 @@ class EncoderModel(NeuralModel):
     ) -> Array:
         """The ranks divide them. Without `embeddings`, each edge's ends are sampled as of its time."""
         if embeddings is None:
-            seeds = examples.batches(edges, source.sampling.batch_size)
-            with evaluating(self.module):
-                logits = source.map(lambda batch: self.outputs(batch).numpy(), seeds, len(edges), self.stage_list)
-            return logits.reshape(len(edges), self.spec.outputs)
+            return self.sampled_logits(source, examples.batches(edges, source.sampling.batch_size), len(edges))
         out, own = np.empty((len(edges), self.spec.outputs), np.float32), source.ranks.local_slice(len(edges))
         sources, targets = (embeddings[kind] for kind in self.spec.edges[self.spec.subject])
         for start in range(own.start, own.stop, _PIECE_EDGES):
@@ -201,6 +275,11 @@ class EncoderModel(NeuralModel):
             out[start:stop] = self.pair_logits(*ends, None if examples.features is None else examples.features[some])
         source.ranks.all_gather_slices(out, own)
         return out
+
+    def sampled_logits(self, source: GraphSource, seeds: Batches, count: int) -> Array:
+        with evaluating(self.module):
+            logits = source.map(lambda batch: self.outputs(batch).numpy(), seeds, count, self.stage_list)
+        return logits.reshape(count, self.spec.outputs)
 
     def pair_logits(self, sources: Array, targets: Array, features: Array | None) -> Array:
         """Of edges between nodes with these embeddings."""
@@ -230,3 +309,14 @@ class EncoderModel(NeuralModel):
 
     def stage_list(self, source: GraphSource) -> list[Stage]:
         return list(self.stages(source).values())
+
+
+def _whole_graph_stage(graph: Graph, layers: int) -> Stage:
+    block = Block(Hop.of_whole(graph))
+    for hoods in block.hop.relations.values():
+        ops.keep_transpose(hoods.offsets, hoods.positions, len(hoods.sources))
+
+    def give(batch: Batch) -> None:
+        batch.blocks = [block] * layers
+
+    return give

@@ -12,6 +12,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.layers import ops
 from graphmill.layers.scaling import Scaler
+from graphmill.models.gnn.columns import ColumnEncoder
 from graphmill.models.spec import NodeInputSpec
 from graphmill.runtime.embedding import EmbeddingTable, sum_by_id
 from graphmill.runtime.ranks import Ranks
@@ -27,19 +28,30 @@ _PIECE_FLOATS = 1 << 22
 
 class NodeInput(nn.Module):
     """[rows + features @ projection | pooled edge features]. Without rows, dense features stand as they are.
+    With an `encoder`, it is what that makes of them all.
 
     The rows are a buffer and no parameter: they are saved with the model, but a step touches only those it read.
     """
 
     rows: Tensor
 
-    def __init__(self, kind: NodeInputSpec, width: int, held: int | None = None, pooled: int = 0) -> None:
+    def __init__(
+        self,
+        kind: NodeInputSpec,
+        width: int,
+        held: int | None = None,
+        pooled: int = 0,
+        encoder: ColumnEncoder | None = None,
+    ) -> None:
         """`held` is how many of the rows this rank has, if not all. `pooled` is the width of `EdgePooling`."""
         super().__init__()
         features, count = kind.features, kind.rows
         self.features, self.learns, self.projects = features, count > 0, count > 0 or (pooled > 0 and kind.sparse)
         self.is_plain = not (self.projects or pooled)  # The first layer then reads the feature table itself.
         self.width, self.scaler = (width if self.projects else features) + pooled, Scaler(features, kind.scaling)
+        self.encoder = encoder
+        if encoder:
+            self.projects, self.is_plain, self.width = False, False, width
         self._read: list[tuple[Array, Tensor]] = []  # the rows that await their gradients
         if count:
             held = count if held is None else held
@@ -77,6 +89,9 @@ class NodeInput(nn.Module):
         self, rows: Tensor | None, graph: Graph, table: Table | None, nodes: Array, pooled: Array | None
     ) -> Tensor:
         """`table` is the scaled features. `rows` and `pooled` are those of `nodes`."""
+        if self.encoder:
+            assert pooled is not None
+            return self.encoder.forward(graph, table, nodes, pooled, rows)
         if table is not None:
             own = self.projected(graph, table, nodes) if self.projects else dense_rows(graph, table, nodes)
             rows = own if rows is None else rows + own
@@ -97,8 +112,12 @@ class NodeInput(nn.Module):
             return scaled
         if scaled is None and pooled is None:
             return self.rows.numpy()
-        out = np.empty((len(self.rows if scaled is None else scaled), self.width), np.float32)
-        step = max(1, _PIECE_FLOATS // (self.features + self.width))
+        count = (
+            graph.node_sets[self.encoder.name].count if self.encoder else len(self.rows if scaled is None else scaled)
+        )
+        out, pieces = np.empty((count, self.width), np.float32), len(self.encoder.dense.weight) if self.encoder else 0
+        dense = 0 if self.encoder and isinstance(scaled, SparseMatrix) else self.features
+        step = max(1, _PIECE_FLOATS // (dense + pieces + self.width))
         for start in range(0, len(out), step):  # The features may be on disk.
             nodes, span = np.arange(start, min(start + step, len(out)), dtype=np.int32), slice(start, start + step)
             rows = self.rows[span] if self.learns else None

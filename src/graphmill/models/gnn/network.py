@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.gnn.building import build_encoder, check_weight_count, seeded
+from graphmill.models.gnn.columns import ColumnEncoder
+from graphmill.models.gnn.known_labels import label_width
 from graphmill.models.gnn.edge_pooling import EdgePooling
 from graphmill.models.gnn.heads import EdgeHead, LinkHead, NodeHead
 from graphmill.models.gnn.inputs import NodeInput
@@ -30,10 +32,11 @@ class Network(nn.Module):
         check_weight_count(settings, widest, width + spec.outputs, len(spec.edges))
         with seeded(settings):
             self.pooling = pooling = EdgePooling(spec.pooled, settings.is_strict)
-            self.inputs = nn.ModuleList(
-                NodeInput(kind, dim if kind.rows else width, held, pooling.width(name))
-                for name, kind in spec.nodes.items()
-            )
+            self.inputs = nn.ModuleList()
+            for name, kind in spec.nodes.items():
+                more = pooling.width(name) + (name == spec.labelled) * label_width(spec.outputs, spec.timed_labels)
+                encoder = ColumnEncoder(name, kind, settings, more) if kind.columns else None
+                self.inputs.append(NodeInput(kind, dim if kind.rows and not encoder else width, held, more, encoder))
             widths = {name: one.width for name, one in self.named_inputs()}
             self.body, self.is_typed = (None, True) if walks else build_encoder(settings, spec.edges, widths)
             self.head: NodeHead | EdgeHead | LinkHead
@@ -51,6 +54,8 @@ class Network(nn.Module):
         """The embeddings of the last block's output nodes, by type."""
         if self.pooling.kinds:
             raise InputError("this model reads the features of edges. Use gm.predict.")
+        if any(one.encoder for _, one in self.named_inputs()):
+            raise InputError("this model reads more of the graph than its features. Use gm.infer or gm.predict.")
         assert self.body is not None
         x = self.input_rows(blocks[0], features, {}, {})
         return dict(self.body(blocks, x)) if self.is_typed else {kind: self.body(blocks, x[kind]) for kind in x}

@@ -36,7 +36,9 @@ log = logging.getLogger("graphmill")
 
 
 def stack_of(model: Model) -> Stack | TypedStack | None:
-    """Its graph layers, if they simply follow one another."""
+    """Its graph layers, if they simply follow one another, from inputs that a new node can be given."""
+    if model.settings.encode_columns:
+        return None
     body = model.module.body if isinstance(model, EncoderModel) else getattr(model, "module", None)
     return body if isinstance(body, Stack | TypedStack) else None
 

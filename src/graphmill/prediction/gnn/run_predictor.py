@@ -31,15 +31,6 @@ from graphmill.partition import PartitionedGraph
 from graphmill.prediction.base import run_version
 from graphmill.prediction.gnn.base import FeatureSpec, GraphPredictor
 from graphmill.prediction.gnn.layer_cache import LayerCache, stack_of
-from graphmill.prediction.gnn.runs import (
-    as_trained,
-    check_dated,
-    fit_to_source,
-    open_for_prediction,
-    read_gnn_record,
-    restore_model,
-    with_as_of,
-)
 from graphmill.prediction.id_tables import StoredTable
 from graphmill.ranking.decoder import Decoder
 from graphmill.ranking.lists import CandidateLists
@@ -63,6 +54,15 @@ from graphmill.tasks.examples.nodes import node_messages
 from graphmill.tasks.links import LOGIT, SCORE
 from graphmill.tasks.targets import Target, sigmoid
 from graphmill.training.gnn.routing import suits_partition
+from graphmill.training.gnn.runs import (
+    as_trained,
+    check_dated,
+    fit_to_source,
+    open_for_prediction,
+    read_gnn_record,
+    restore_model,
+    with_as_of,
+)
 
 _MOST_LOCAL_QUESTIONS = 8  # Whoever asks more will go on asking, and is served best from a table.
 _COPIES_OF_A_ROW = 8
@@ -277,8 +277,16 @@ class RunPredictor(GraphPredictor):
         return [{name: column[node].as_py() for name, column in self._columns.items()} for node in nodes.tolist()]
 
     def edge_logits(self, edges: Array) -> Array:
-        embeddings = None if self.settings.temporal else self.outputs().embeddings
-        return self.encoder.edge_logits(self.source, self.examples, edges, embeddings)
+        logits = np.empty((len(edges), self.model.spec.outputs), np.float32)
+        for positions, model in self.encoder.by_fold(edges):
+            outputs = (
+                self.outputs
+                if model.labels is self.encoder.labels
+                else partial(model.infer, self.source, self._options())
+            )
+            embeddings = None if self.settings.temporal else outputs().embeddings
+            logits[positions] = model.edge_logits(self.source, self.examples, edges[positions], embeddings)
+        return logits
 
     def edge_ids(self, edges: Array) -> pa.Array:
         """Without ids of their own, edges go by their row in the imported table, counted from 0."""

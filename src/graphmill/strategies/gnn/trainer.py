@@ -20,7 +20,7 @@ from graphmill.layers.stack import evaluating
 from graphmill.models.gnn.base import NeuralModel
 from graphmill.ranking.decoder import Decoder
 from graphmill.runtime.hardware import Hardware
-from graphmill.runtime.loop import StepTotals
+from graphmill.runtime.loop import Schedule, StepTotals
 from graphmill.runtime.optimizer import Adam
 from graphmill.runtime.signals import StopRequest
 from graphmill.runtime.trace import Recorder
@@ -35,6 +35,7 @@ from graphmill.tasks.base import Task
 from graphmill.tasks.examples.base import ExampleQuery
 from graphmill.tasks.targets import Metrics
 
+_WARM_UP = 0.1  # of the steps
 _DROPOUT = -2  # Stands where a hop's number would, so that PyTorch's generator has a stream of its own.
 
 
@@ -144,9 +145,17 @@ class GradientTrainer(Trainer):
             whole = self._all_reduce(share, request.signal)
             if math.isfinite(whole.loss_sum):
                 with span("compute"):
+                    self.optimizer.lr = self._learning_rate(step)
                     self.optimizer.step()
                     self.strategy.after_step(batch)
         return whole
+
+    def _learning_rate(self, step: int) -> float:
+        settings = self.model.settings
+        if settings.lr_schedule == "constant":
+            return settings.lr
+        steps = Schedule.of(settings, self.steps_per_epoch).last_step(self.steps_per_epoch)
+        return settings.lr * min(1, (step + 1) / (_WARM_UP * steps), (steps - step) / ((1 - _WARM_UP) * steps))
 
     def _backward(self, batch: Batch) -> StepOutput:
         """It leaves gradients that, added over the ranks, are those of the batch's mean loss."""

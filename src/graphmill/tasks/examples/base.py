@@ -5,7 +5,17 @@ from typing import NamedTuple, Protocol
 
 from graphmill.inference.base import Reduce
 from graphmill.kernels.cpu.jit import Array
-from graphmill.sampling import Batches
+from graphmill.sampling import Batch, Batches
+from graphmill.sources.base import items_of
+
+OWN_ROWS = "own rows"  # in a batch: its examples' rows, over all ranks. Their labels are no input to it.
+
+
+def with_own_rows(seeds: Batches, rows: Array) -> Batches:
+    def note(batch: Batch) -> None:
+        batch[OWN_ROWS] = rows[items_of(batch)]
+
+    return seeds.map(note)
 
 
 class Examples(Protocol):

@@ -23,7 +23,8 @@ from graphmill.sources.edge_lists import (
     times_to_split,
     without_copies,
 )
-from graphmill.sources.message_graph import MessageGraph
+from graphmill.sources.edge_rows import given_edges
+from graphmill.sources.message_graph import MessageGraph, extended_graph
 from graphmill.store import FEATURES, LABEL, Categories, Graph
 from graphmill.tasks.examples.as_of import known_graph
 
@@ -40,8 +41,9 @@ class EdgeExamples:
     def graph(self) -> MessageGraph:
         """Every edge is known to exist, whatever its label's split."""
         settings, name = self.settings, self.name
-        known = known_graph(without_copies(self.whole, name), settings)
-        messages = message_graph(known, name, apart=settings.model in TYPED_MODELS or len(self.whole.edge_sets) > 1)
+        known = known_graph(own := without_copies(self.whole, name), settings)
+        wider = known if (extended := extended_graph(own, settings, name)) is own else known_graph(extended, settings)
+        messages = message_graph(wider, name, apart=settings.model in TYPED_MODELS or len(self.whole.edge_sets) > 1)
         return MessageGraph.of(messages, known, settings, but_for=name)
 
     @cached_property
@@ -54,12 +56,7 @@ class EdgeExamples:
 
     @cached_property
     def given(self) -> Array:
-        """The edges that the user gave, without mirrored copies, in the order of the user's table."""
-        edges, pairs = self.whole.edge_sets[self.name], self.pairs
-        if isinstance(rows := edges.columns.get(ROW), np.ndarray):
-            given = np.flatnonzero(rows >= 0)
-            return given[np.argsort(rows[given], kind="stable")]
-        return np.flatnonzero(pairs.sources <= pairs.targets) if edges.undirected else np.arange(len(pairs))
+        return given_edges(self.whole, self.name)
 
     @cached_property
     def splits(self) -> dict[str, Array]:
@@ -74,15 +71,15 @@ class EdgeExamples:
             codes = split_in_order(scramble(np.arange(len(edges)), settings.seed), settings.split_fractions)
         return {name: edges[codes == code] for code, name in enumerate(SPLITS)}
 
-    def batches(self, rows: Array, size: int, *, shuffle: bool = False) -> Batches:
+    def batches(self, rows: Array, size: int, *, shuffle: bool = False, times: Array | None = None) -> Batches:
+        """`times` are those at which they are judged, if not their own."""
+
         def note(batch: Batch) -> None:
             batch[EDGES] = rows, self.features
 
         pairs, seed = self.pairs.take(rows), self.settings.seed
-        ends, times = (
-            (pairs.sources, pairs.targets),
-            times_to_split(self.graph, pairs) if self.settings.temporal else None,
-        )
+        ends = pairs.sources, pairs.targets
+        times = times_to_split(self.graph, pairs) if times is None and self.settings.temporal else times
         seeds = pair_batches(self.graph, *ends, size, edge_type=self.name, times=times, shuffle=shuffle, seed=seed)
         return seeds.map(note)
 

@@ -10,6 +10,7 @@ from graphmill.ingest.encoding import Encoding, store_encodings
 from graphmill.ingest.recoding import refit_encodings, with_encodings
 from graphmill.kernels.cpu.jit import Array
 from graphmill.partition import PartitionedGraph
+from graphmill.sources.edge_rows import row_type
 from graphmill.sources.times import edges_among, edges_before, nodes_before
 from graphmill.store import FEATURES, EdgeSet, Graph, NodeSet, SparseMatrix
 
@@ -44,6 +45,8 @@ class Visibility:
         seen = nodes_before(nodes, self.until, strict=self.strict)
         for split, members in nodes.splits.items() if kind == self.labelled else ():
             seen[members] = split == "train"
+        for name in (name for name in self.edges if row_type(name) == kind):
+            seen = np.isin(np.arange(nodes.count), self.edges[name])
         return seen
 
 

@@ -4,20 +4,30 @@ import logging
 from functools import partial
 from typing import Any
 
-from graphmill.ingest.encoding import Encodings
+import numpy as np
+
+from graphmill.ingest.encoding import Encodings, Number, store_encodings
+from graphmill.ingest.moments import evenly
 from graphmill.layers.scaling import Scaling
 from graphmill.models.gnn.building import takes_option
+from graphmill.models.gnn.columns import degrees_at, some_columns
 from graphmill.models.gnn.edge_pooling import encoding_of_edges
 from graphmill.models.registry import find_model, is_estimator
-from graphmill.models.spec import EdgeInputSpec, NodeInputSpec
+from graphmill.models.spec import ColumnsSpec, EdgeInputSpec, NodeInputSpec
+from graphmill.sampling.edge_columns import plain_times
+from graphmill.sampling.neighborhoods import Frontier
 from graphmill.settings.gnn import MEAN_MODELS, MODEL_NAMES, GnnSettings, as_flags
 from graphmill.sources.base import SnapshotSource
 from graphmill.sources.edge_lists import edge_features
+from graphmill.sources.edge_rows import is_row_type
 from graphmill.store import TIME, WEIGHT, Graph, SparseMatrix
+from graphmill.store.database import TERMS, VALUES, database_of
+from graphmill.store.times import time_columns, times_of
 from graphmill.support.errors import InputError
 from graphmill.tasks.examples.visibility import Visibility
 from graphmill.training.gnn.defaults import STEP_SETTINGS, choose_scaling
 
+_MOST_NUMBERS = 64
 _LAYER_OPTIONS = {"input_dropout": 0.0, "norm": None, "residual": False}  # and their values where a module has none
 
 log = logging.getLogger("graphmill")
@@ -74,20 +84,55 @@ def node_inputs(
     for name, nodes in graph.node_sets.items():
         table, encoding = None if walks else source.features(name), encodings.nodes.get(name)
         learns, sparse = (
-            table is None or settings.learn_rows == "all",
+            (table is None or settings.learn_rows == "all") and settings.learn_rows != "none" and not is_row_type(name),
             bool(table and isinstance(table.local, SparseMatrix)),
         )
         scaling: Scaling = settings.scaling if table else "none"
         if table and preset and not (encoding and encoding.prepared):
-            if sparse and (learns or len(graph.node_sets) > 1):
+            if settings.encode_columns or (sparse and (learns or len(graph.node_sets) > 1)):
                 scaling = "standard"  # Rows that sum to 1 are so small that other inputs would drown them.
             else:
                 rows = partial(visible.node_rows, graph, name)
                 scaling = choose_scaling(table, preset, None, rows, not settings.temporal)
         inputs[name] = NodeInputSpec(table.local.shape[1] if table else 0, scaling, nodes.count * learns, sparse)
-    if not walks and (featureless := [name for name, one in inputs.items() if not one.features]):
+    if not walks and (featureless := [name for name, one in inputs.items() if one.rows and not one.features]):
         log.info(f"without features, so each gets a row of an embedding table: {', '.join(featureless)}")
     return inputs
+
+
+def column_inputs(
+    source: SnapshotSource, kind: str, settings: GnnSettings, visible: Visibility, stored: Graph
+) -> ColumnsSpec:
+    """As for scaling, only the rows that training may see decide. `stored` has the import's report."""
+    graph, schema = source.graph, database_of(stored).get(kind)
+    nodes, rows = graph.node_sets[kind], visible.node_rows(graph, kind)
+    moments = None if visible.until is None else plain_times(np.array([visible.until]))
+    seen = Frontier(rows.astype(np.int32), np.zeros(len(rows), np.int32))
+    into = [name for name, edges in graph.edge_sets.items() if edges.target_type == kind]
+    # A row's references, and an edge's ends, are as many for all.
+    spec = ColumnsSpec(
+        degrees=[name for name in into if degrees_at(graph, name, seen, moments, False).max(initial=0) > 2]
+    )
+    if table := source.features(kind):
+        encoding, width = store_encodings(stored).nodes.get(kind), table.local.shape[1]
+        if encoding:
+            numbers = [start for start, field in encoding.places() if isinstance(field, Number)]
+        else:
+            numbers = [] if isinstance(table.local, SparseMatrix) else list(range(width))
+        if 0 < len(numbers) <= _MOST_NUMBERS and len(rows):  # More are an embedding, or words.
+            values = np.sort(some_columns(graph, table.local, evenly(seen.nodes, 256), numbers), 0)
+            spec.numbers = [
+                at for at, steps in zip(numbers, np.diff(values, axis=0).T, strict=True) if np.count_nonzero(steps) > 1
+            ]
+    spec.aged = times_of(stored.node_sets.get(kind, nodes)) is not None and bool(time_columns(stored))
+    if schema:
+        # Against times that are numbers, nobody can tell whether a date is the future.
+        comparable = visible.until is None or np.asarray(visible.until).dtype.kind == "M"
+        used = {name: one for name, one in schema.columns.items() if name not in schema.unused}
+        spec.dates = [VALUES + name for name, one in used.items() if one == "date" and comparable]
+        spec.dates = [key for key in spec.dates if key in nodes.columns]
+        spec.texts = [TERMS + name for name in used if TERMS + name in nodes.columns]
+    return spec
 
 
 def edge_inputs(featured: Graph, encodings: Encodings) -> dict[str, EdgeInputSpec]:

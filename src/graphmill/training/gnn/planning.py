@@ -11,9 +11,11 @@ from msgspec.structs import asdict
 from graphmill.inference.layerwise import room_for_layers
 from graphmill.ingest.encoding import Encodings, store_encodings
 from graphmill.ingest.splits import SPLIT_OF_EDGES, usual_split
+from graphmill.kernels.cpu.jit import Array
 from graphmill.models.base import Model
 from graphmill.models.building import build_model
 from graphmill.models.gnn.encoder_model import EncoderModel
+from graphmill.models.gnn.known_labels import training_labels
 from graphmill.models.gnn.stack_model import StackModel
 from graphmill.models.registry import is_estimator
 from graphmill.models.spec import ModelSpec, NodeInputSpec
@@ -21,6 +23,7 @@ from graphmill.settings.gnn import END, LINK_TASKS, OWN_TIME, GnnSettings, make_
 from graphmill.settings.gnn_presets import SPARSE_INPUT_DROPOUT, TASK_DEFAULTS, model_values, preset_values
 from graphmill.sources.base import Sampling, SnapshotSource
 from graphmill.sources.edge_lists import choose_edge_type, times_to_split
+from graphmill.sources.edge_rows import row_type
 from graphmill.sources.message_graph import featured_graph
 from graphmill.sources.times import dated_types
 from graphmill.store import LABEL, Graph, SparseMatrix
@@ -35,7 +38,7 @@ from graphmill.tasks.examples.visibility import Visibility, visible_nodes
 from graphmill.tasks.link_evaluation import link_metrics
 from graphmill.tasks.links import LinkTask
 from graphmill.tasks.supervised import SupervisedTask
-from graphmill.tasks.targets import Binary
+from graphmill.tasks.targets import Binary, Target
 from graphmill.tasks.walks import WalkTask
 from graphmill.training.gnn.defaults import (
     announce,
@@ -49,6 +52,7 @@ from graphmill.training.gnn.defaults import (
 from graphmill.training.gnn.model_choice import (
     check_edge_columns,
     check_suits,
+    column_inputs,
     edge_inputs,
     node_inputs,
     own_model_values,
@@ -153,6 +157,7 @@ class Planner:
         visible = self._fit(Visibility(until, labelled=kind))
         messages = self.graph if self.source.is_collective else node_messages(self.graph, kind, settings)
         model, source = self._model(messages, settings, preset, visible, "node", kind, outputs=target.classes)
+        _give_labels(model, source, target, own.splits["train"])
         return Plan(
             SupervisedTask(NodeExamples(source, kind), target, settings), model, source, store_encodings(self.graph)
         )
@@ -194,6 +199,7 @@ class Planner:
         width = 0 if examples.features is None else examples.features.shape[1]
         sizes = {"outputs": target.classes, "edge_features": width}
         model, source = self._model(examples.graph, settings, self._size, visible, "edge", name, **sizes)
+        _give_labels(model, source, target, splits["train"])
         return Plan(SupervisedTask(examples, target, settings), model, source, store_encodings(self.graph))
 
     def _links(self) -> Plan:
@@ -290,13 +296,24 @@ class Planner:
             nodes = node_inputs(
                 source, settings, None if "scaling" in self.given else preset, visible, store_encodings(self.graph)
             )
+            for kind, inputs in nodes.items() if settings.encode_columns else ():
+                inputs.columns = column_inputs(source, kind, settings, visible, self.graph)
             if len(scalings := {kind.scaling for kind in nodes.values() if kind.features}) == 1:
                 settings = msgspec.structs.replace(settings, scaling=scalings.pop())  # So the printed flags are true.
             edges = {name: (one.source_type, one.target_type) for name, one in graph.edge_sets.items()}
             pooled = edge_inputs(featured_graph(graph), store_encodings(self.graph)) if settings.edge_features else {}
             dated = [] if settings.as_of in (None, END) or head == "link" else dated_types(self.graph)
+            if settings.known_labels:
+                more["labelled"] = subject if head == "node" else row_type(subject)
             spec = ModelSpec(head, nodes, edges, subject, pooled=pooled, dated=dated, **more)
         model = build_model(spec, settings, source.shard.own.num_nodes if source.is_collective else None)
         if isinstance(model, EncoderModel):
             model.initialize(source, visible)
         return model, source
+
+
+def _give_labels(model: Model, source: SnapshotSource, target: Target, train: Array) -> None:
+    if isinstance(model, EncoderModel) and model.settings.known_labels:
+        if model.settings.temporal:
+            raise InputError("--known-labels: cannot tell when a label became known. Use `graphmill train`, which can.")
+        model.read_labels(source.graph, training_labels(target, train))

@@ -70,7 +70,9 @@ def needs_encoder(graph: Graph, given: dict[str, Any]) -> bool:
 
 def suits_partition(given: dict[str, Any]) -> bool:
     """It takes the labels of nodes, where every edge may be drawn, whatever its time and type."""
-    special = any(given.get(name) for name in ("temporal", "weighted", "type_fanout", "edge_features"))
+    special = any(
+        given.get(name) for name in ("temporal", "weighted", "type_fanout", "edge_features", "encode_columns")
+    )
     counts = given.get("fanout") if isinstance(given.get("fanout"), list | tuple) else [given.get("num_neighbors")]
     special |= 0 in (counts or ()) and given.get("model") not in MEAN_MODELS
     plain = given.get("model") not in ("rgcn", "node2vec") and given.get("as_of") in (None, END) and not special

@@ -58,10 +58,11 @@ def _strategy(model: NeuralModel, source: SnapshotSource, resources: Resources, 
 
 
 def _validation_source(model: NeuralModel, source: GraphSource) -> GraphSource | None:
-    """Where a stack validates on batches, and not by inference over the whole graph."""
+    """Where a model validates on batches, and not by inference over the whole graph."""
     settings = model.settings
     if not isinstance(model, StackModel):
-        return None
+        is_sampled = settings.encode_columns and not (settings.is_full_batch or settings.temporal)
+        return source if is_sampled and is_large(source.graph) else None
     if settings.model in MEAN_MODELS:  # Over several hops, batches would read most of the graph again and again.
         return source.with_fanout([-1]) if settings.model in HISTORY_MODELS and len(settings.fanout) == 1 else None
     return source if is_large(source.graph) else None

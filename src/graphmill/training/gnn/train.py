@@ -167,22 +167,22 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
         chosen.batch_size,
         earlier.precision if earlier else None,
     )
-    record = _record(plan, folder, graph, earlier)
+    record = new_record(plan, folder, graph, earlier)
     record.precision = earlier.precision if earlier else hardware.cpu_precision
     model.use_precision(record.precision)
     ranks.require_equal({"the settings that they chose": as_flags(record.settings)})
     if earlier and isinstance(model, NeuralModel):
-        _restore_scaling(model.module, run)
+        restore_scaling(model.module, run)
     elif not earlier:
         say_what_is_unused(graph, chosen)
-    trainer = _started(plan, request.resources, hardware, record.precision)
+    trainer = started(plan, request.resources, hardware, record.precision)
 
     with run.writing(record), trainer.hardware.in_use():
-        if isinstance(model, EncoderModel) and model.learned and run.is_main:
-            from graphmill.sources.ids import write_row_ids  # It loads Arrow, which training does without.
+        if isinstance(model, EncoderModel) and (model.learned or model.labels) and run.is_main:
+            from graphmill.training.gnn.runs import write_inputs  # It loads Arrow, which training does without.
 
-            write_row_ids(folder, graph, list(model.learned))
-        outcome = _run_loop(trainer, run, request.profile)
+            write_inputs(folder, graph, model)
+        outcome = run_loop(trainer, run, request.profile)
         epochs = {"epochs": len(outcome.position.epochs), "best_epoch": outcome.position.best_epoch}
         results = outcome.results(earlier) | epochs | {"eval_seconds": None, "ranks": ranks.size} | trainer.results()
         results |= {key: value for key, value in task.describe().items() if key == "positive"}
@@ -205,7 +205,7 @@ def _check_fits(plan: Plan, request: _Request) -> None:
         model.engine(source, InferenceOptions(memory)).check_memory()  # now, and not after the training
 
 
-def _record(plan: Plan, folder: RunFolder, graph: Graph, earlier: RunRecord | None) -> RunRecord:
+def new_record(plan: Plan, folder: RunFolder, graph: Graph, earlier: RunRecord | None) -> RunRecord:
     settings = plan.model.settings
     model = plan.task.describe() | plan.model.spec.describe() | plan.encodings.entry()
     model[UNDIRECTED] = [name for name, edges in graph.edge_sets.items() if edges.undirected]
@@ -217,7 +217,7 @@ def _record(plan: Plan, folder: RunFolder, graph: Graph, earlier: RunRecord | No
     )
 
 
-def _restore_scaling(model: torch.nn.Module, run: DistributedRun) -> None:
+def restore_scaling(model: torch.nn.Module, run: DistributedRun) -> None:
     """Ahead of the other weights, since a strategy scales its features as it starts."""
     checkpoint = run.folder.read_checkpoint() if run.is_main else None
     saved = {name: array for name, array in checkpoint.weights.items() if "scaler" in name} if checkpoint else {}
@@ -225,7 +225,7 @@ def _restore_scaling(model: torch.nn.Module, run: DistributedRun) -> None:
         model.load_state_dict({name: torch.tensor(array) for name, array in saved.items()}, strict=False)
 
 
-def _started(plan: Plan, resources: Resources, hardware: Hardware, precision: Precision) -> Trainer:
+def started(plan: Plan, resources: Resources, hardware: Hardware, precision: Precision) -> Trainer:
     trainer = make_trainer(plan, resources, hardware)
     try:
         with hardware.in_use():
@@ -236,12 +236,16 @@ def _started(plan: Plan, resources: Resources, hardware: Hardware, precision: Pr
         trainer.stop()
         assert isinstance(plan.model, NeuralModel)
         plan.model.device = None
-        return _started(plan, resources, Hardware(precision=precision), precision)
+        return started(plan, resources, Hardware(precision=precision), precision)
     return trainer
 
 
-def _run_loop(trainer: Trainer, run: DistributedRun, profile: bool) -> LoopResult:
-    schedule, folder, ranks = Schedule.of(trainer.model.settings, trainer.steps_per_epoch), run.folder, run.ranks
+def run_loop(trainer: Trainer, run: DistributedRun, profile: bool, schedule: Schedule | None = None) -> LoopResult:
+    schedule, folder, ranks = (
+        schedule or Schedule.of(trainer.model.settings, trainer.steps_per_epoch),
+        run.folder,
+        run.ranks,
+    )
     with recording(ranks, folder.path / PROFILE if profile else None) as recorder:
         trainer.record_with(recorder)
         loop = Loop(trainer, schedule, folder, ranks, recorder)
@@ -291,14 +295,14 @@ def _resumed_settings(
 
 
 def _final_metrics(trainer: Trainer, folder: RunFolder) -> dict[str, Any]:
-    started = time.perf_counter()
+    begun = time.perf_counter()
     scratch = folder.path if folder.path.is_dir() else Path(tempfile.gettempdir())  # The run may be on rank 0's disk.
     options = trainer.inference_options(scratch)
     if isinstance(trainer.model, StackModel) and not options.memory:
         options = options._replace(memory=_training_footprint(trainer.model, trainer.source, scratch))
     scores = trainer.task.evaluate(trainer.model, trainer.source, trainer.task.held_out, options)
     metrics = {f"{split}_{name}": value for split in scores for name, value in scores[split].items()}
-    return metrics | {"eval_seconds": time.perf_counter() - started}
+    return metrics | {"eval_seconds": time.perf_counter() - begun}
 
 
 def _training_footprint(model: StackModel, source: GraphSource, scratch: Path) -> int | None:

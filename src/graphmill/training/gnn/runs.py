@@ -19,18 +19,23 @@ from graphmill.models.gnn.encoder_model import EncoderModel
 from graphmill.models.registry import find_model
 from graphmill.models.spec import UNDIRECTED, ModelSpec
 from graphmill.partition import PartitionedGraph
-from graphmill.runtime.run_folder import RunFolder, RunRecord
+from graphmill.runtime.run_folder import LABELS, RunFolder, RunRecord
 from graphmill.settings.gnn import END, make_settings
 from graphmill.sources.base import SnapshotSource
-from graphmill.sources.ids import ids_of, match_rows, read_row_ids
+from graphmill.sources.edge_rows import is_row_type
+from graphmill.sources.examples import KnownLabels
+from graphmill.sources.ids import IdIndex, ids_of, match_rows, read_row_ids, write_row_ids
 from graphmill.sources.message_graph import MessageGraph
 from graphmill.sources.opening import open_graph
 from graphmill.sources.times import dated_types
 from graphmill.store import FEATURES, Graph, SparseMatrix
+from graphmill.store.columns import names_to_arrow
 from graphmill.store.manifest import ENCODING
-from graphmill.store.tensors import Arrays
+from graphmill.store.tensors import Arrays, read_tensors, write_tensors
 from graphmill.support.errors import InputError
 from graphmill.tasks.examples.as_of import is_column, own_name
+
+_LABELS_FORMAT = "graphmill-labels"
 
 log = logging.getLogger("graphmill")
 
@@ -80,7 +85,7 @@ def as_trained(record: RunRecord, graph: Graph, folder: RunFolder) -> Graph:
     if graph.digest == record.store.digest and not isinstance(graph, PartitionedGraph):
         return with_encodings(graph, Encodings.of(record.model))  # Training may have fitted them on other rows.
     spec, ours, theirs = ModelSpec.of(record), Encodings.of(record.model), store_encodings(graph)
-    kinds, is_headless = spec.nodes, spec.head == "none"
+    kinds, is_headless = {name: one for name, one in spec.nodes.items() if not is_row_type(name)}, spec.head == "none"
     if is_headless:
         kinds = {next(iter(graph.node_sets)): spec.nodes[spec.subject]}
         ours.nodes = dict(zip(kinds, ours.nodes.values(), strict=False))
@@ -101,6 +106,15 @@ def as_trained(record: RunRecord, graph: Graph, folder: RunFolder) -> Graph:
                 f"Give its store, or import that with --encoding-from {folder.path} and partition it again."
             )
         return graph
+    for name, kind in kinds.items():
+        if (
+            missing := [
+                key for key in (*kind.columns.dates, *kind.columns.texts) if key not in graph.node_sets[name].columns
+            ]
+            if kind.columns
+            else []
+        ):
+            raise other_schema(folder, graph, f"lacks the column {missing[0].partition(':')[2]!r} of {name!r}", "it")
     widths = {name: kind.features for name, kind in kinds.items() if kind.features}
     edge_widths: dict[str, int] = {}
     if record.settings.get("edge_features"):
@@ -150,8 +164,13 @@ def check_dated(model: Model, graph: Graph, folder: RunFolder) -> None:
         )
 
 
-def fit_to_source(model: Model, source: SnapshotSource, folder: RunFolder, is_own_graph: bool) -> None:
-    """Refuse a graph whose messages are not the model's. Learned rows go by id, and on parts to their nodes' ranks."""
+def fit_to_source(
+    model: Model, source: SnapshotSource, folder: RunFolder, is_own_graph: bool, with_labels: bool = True
+) -> None:
+    """Refuse a graph whose messages are not the model's.
+
+    Learned rows and the run's known labels go by id, and on parts the rows go to their nodes' ranks.
+    """
     spec, graph, ranks = model.spec, source.graph, source.ranks
     if source.is_collective:
         (inputs,), table = spec.nodes.values(), source.features(graph.node_type(None))
@@ -177,6 +196,31 @@ def fit_to_source(model: Model, source: SnapshotSource, folder: RunFolder, is_ow
                 log.info(f"{kind}: {new:,} of {len(earlier):,} ids are new, and get the mean of the learned rows")
         if source.is_collective:
             one.renumber(source.shard.nodes)
+    if isinstance(model, EncoderModel) and spec.labelled and with_labels:
+        arrays = ranks.broadcast_arrays(
+            None if ranks.rank else _known_labels(folder, graph, spec.labelled, is_own_graph)
+        )
+        model.read_labels(graph, KnownLabels(**arrays) if arrays else None)
+
+
+def write_inputs(folder: RunFolder, graph: Graph, model: Model) -> None:
+    """The labels that it reads, and whose those and its learned rows are, so that it can predict on another store."""
+    if isinstance(model, EncoderModel):
+        kinds = [kind for kind in graph.node_sets if kind in model.learned or kind == model.spec.labelled]
+        if kinds:
+            write_row_ids(folder, graph, kinds)
+        if model.labels:
+            write_tensors(folder.path / LABELS, _LABELS_FORMAT, model.labels.arrays(), None)
+
+
+def _known_labels(folder: RunFolder, graph: Graph, kind: str, is_own_graph: bool) -> Arrays:
+    """Those of edges stay behind with their store."""
+    arrays = read_tensors(folder.path / LABELS, _LABELS_FORMAT, remedy="Write it again with `train --resume`.")[0]
+    if is_own_graph or is_row_type(kind):
+        return arrays if is_own_graph else {}
+    ids = names_to_arrow(read_row_ids(folder)[kind]).take(arrays["rows"])
+    rows = IdIndex(ids_of(graph.node_sets[kind]), kind).find(ids)
+    return {name: array[rows >= 0] for name, array in (arrays | {"rows": rows}).items()}
 
 
 def _fields(encodings: Encodings) -> list[object]:
