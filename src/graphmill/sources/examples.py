@@ -25,12 +25,15 @@ class ExampleRows:
 
     rows: Array  # [examples] a node's number, or an edge's position in the store; a row may come at several times
     times: Array | None = None  # [examples] nothing later is seen
+    lags: Array | None = None  # [examples] how long after that time the label holds, where the data had ended before
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def take(self, chosen: Array | slice) -> ExampleRows:
-        return ExampleRows(self.rows[chosen], None if self.times is None else self.times[chosen])
+        return ExampleRows(
+            self.rows[chosen], *(None if one is None else one[chosen] for one in (self.times, self.lags))
+        )
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from graphmill.ingest.edges import EDGE_ID, ROW
 from graphmill.ingest.float_ids import spelled_as_floats, without_fraction
 from graphmill.ingest.tables import values
 from graphmill.kernels.cpu.jit import Array
-from graphmill.kernels.cpu.strings import StringTable
+from graphmill.kernels.cpu.strings import StringTable, hash_strings
 from graphmill.runtime.run_folder import NAMES, RunFolder
+from graphmill.sources.examples import Subject
 from graphmill.store import Graph, Names, NodeSet, Text
 from graphmill.store.columns import names_to_arrow
 from graphmill.store.tensors import read_tensors, write_tensors
@@ -23,6 +25,21 @@ _KNOWN_SHARE = 0.1
 
 def ids_of(nodes: NodeSet) -> Names:
     return np.arange(nodes.count) if nodes.ids is None else nodes.ids
+
+
+def subject_ids(graph: Graph, subject: Subject, rows: Array) -> pa.Array:
+    """An edge without an id goes by its row in the user's table, counted from 0."""
+    if subject.kind == "node":
+        ids = graph.node_sets[subject.name].ids
+        return pa.array(rows, pa.int64()) if ids is None else names_to_arrow(ids).take(rows)
+    columns = graph.edge_sets[subject.name].columns
+    own = columns.get(EDGE_ID, columns.get(ROW))
+    return names_to_arrow(own).take(rows) if isinstance(own, Text | np.ndarray) else pa.array(rows, pa.int64())
+
+
+def id_hashes(graph: Graph, subject: Subject, rows: Array) -> Array:
+    """Random numbers that stay with an entity when others are added."""
+    return hash_strings(*values.string_buffers(subject_ids(graph, subject, rows).cast(pa.large_string())))
 
 
 def id_texts(ids: Iterable[object]) -> list[str]:

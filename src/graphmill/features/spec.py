@@ -1,0 +1,147 @@
+"""Which features are computed, as data that a run records, and what each is called in the user's own names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from graphmill.features.tables import LABELS
+from graphmill.ingest.encoding import Encodings
+from graphmill.sources.durations import format_duration
+from graphmill.sources.examples import Subject
+
+ALL = "all"  # A window. The others are "t0", "t1", ... for the plan's spans of time, and "n3" for the last three rows.
+OWN_TIME = ""  # in place of a column's name
+
+
+class Step(Struct, frozen=True, omit_defaults=True):
+    """Along one of `table`'s references: up to the row that is referred to, or down to all the rows that refer."""
+
+    table: str
+    reference: str
+    name: str  # in the features' names; it may be empty
+    down: bool = False
+    same: tuple[str, str] | None = None  # Only rows whose first reference is to where the example's second is.
+
+
+class Value(Struct, frozen=True, omit_defaults=True):
+    """A number for each row, from one of its columns."""
+
+    column: str
+    kind: Literal["number", "blank", "equals", "level", "category", "entry", "component", "age", "cycle", "lag"]
+    argument: float | str | None = None  # the number that it equals, the level, the position, or the calendar's unit
+    label: str = ""  # of an entry
+    levels: tuple[str, ...] = ()  # of a category
+    stats: tuple[str, ...] = ()  # such as "mean t0", "max all" or "trend n3 n30"; none where there is only one row
+
+
+class Group(Struct, omit_defaults=True):
+    """The features of the rows at the end of one path from the example."""
+
+    path: list[Step]
+    values: list[Value] = []
+    counts: list[str] = []  # "count WINDOW", "rate WINDOW WINDOW", "since_last", "since_first" and "gap"
+    clock: str | None = None  # A date column, from whose time on a row counts.
+    inner: list[Group] = []  # Features of those rows in turn, at the example's time, to which `over` is applied.
+    over: list[str] = []
+
+    @property
+    def is_single(self) -> bool:
+        return not any(step.down for step in self.path)
+
+    @property
+    def reads_labels(self) -> bool:
+        return any(step.table == LABELS for step in self.path) or any(one.reads_labels for one in self.inner)
+
+    @property
+    def width(self) -> int:
+        own = sum(len(value.stats) or 1 for value in self.values)
+        return len(self.counts) + own + len(self.over) * sum(one.width for one in self.inner)
+
+
+class Feature(NamedTuple):
+    name: str
+    source: str  # the column that it is made of, or the rows that it counts, as in `orders.price`
+    group: int
+    categorical: bool = False
+
+
+class FeaturePlan(Struct, omit_defaults=True):
+    subject: Subject
+    groups: list[Group]
+    spans: list[float] = []  # of the windows of time
+    dated: bool = False  # Times are dates, and lengths of time are given in days.
+    calendar: list[str] = []  # units of the example's own date
+    lagged: bool = False  # `ExampleRows.lags` is a feature.
+    labels: dict[str, int] = {}  # The columns of the table of known labels, with their positions among the outputs.
+    encodings: Encodings | None = None  # of the features that are read as one matrix
+
+    def features(self) -> list[Feature]:
+        """In the order of the matrix's columns."""
+        listed = [
+            Feature(name, source, number, categorical)
+            for number, group in enumerate(self.groups)
+            for name, source, categorical in self._named(group, "")
+        ]
+        listed += [Feature(f"{unit}(now)", "the date", -1) for unit in self.calendar]
+        listed += [Feature("age(the data)", "the age of the data", -1)] * self.lagged
+        seen: dict[str, int] = {}
+        for at, one in enumerate(listed):  # A user's column may be called as one of ours is.
+            seen[one.name] = count = seen.get(one.name, 0) + 1
+            listed[at] = one._replace(name=f"{one.name} #{count}") if count > 1 else one
+        return listed
+
+    def _named(self, group: Group, outer: str) -> Iterator[tuple[str, str, bool]]:
+        path = ".".join(step.name for step in group.path if step.name)
+        whole, counted = _joined(outer, path), _joined(path, group.clock or "")
+        for stat in group.counts:
+            yield self._call(stat, counted), _joined(outer, counted), False
+        for value in group.values:
+            text, source = _value_name(value, path), _joined(whole, value.column or "time")
+            if value.kind == "entry" and value.label and not value.label.startswith("has "):
+                source = _joined(whole, value.label)
+            for stat in value.stats or ("",):
+                yield self._call(stat, text) if stat else text, source, value.kind == "category"
+        for inner in group.inner:
+            for name, source, _ in self._named(inner, whole):
+                yield from ((self._call(stat, f"{path}: {name}"), source, False) for stat in group.over)
+
+    def _call(self, stat: str, text: str) -> str:
+        function, *windows = stat.split()
+        if stat == "mean n1":
+            return f"last({text})"
+        spelled = " against ".join(map(self._window, windows))
+        return f"{function}({text}, {spelled})" if windows not in ([], [ALL]) else f"{function}({text})"
+
+    def _window(self, window: str) -> str:
+        if window == ALL:
+            return window
+        return f"last {window[1:]}" if window[0] == "n" else format_duration(self.spans[int(window[1:])], self.dated)
+
+
+def _joined(*names: str) -> str:
+    return ".".join(filter(None, names))
+
+
+def _value_name(value: Value, path: str) -> str:
+    column = _joined(path, value.column or "time")
+    if value.kind == "entry":
+        if value.label.startswith("has "):
+            return f"{column} {value.label}"
+        return _joined(path, value.label) if value.label else f"{column}[{value.argument:.0f}]"
+    forms = {
+        "blank": f"{column} is blank",
+        "level": f"{column} = {value.argument}",
+        "age": f"age({column})",
+        "lag": f"delay({column})",
+        "cycle": f"{value.argument}({column})",
+    }
+    if value.kind in ("equals", "component"):
+        return (
+            f"{column} = {value.argument:.0f}"
+            if value.kind == "equals"
+            else f"component({column}, {value.argument:.0f})"
+        )
+    return forms.get(value.kind, column)
