@@ -12,6 +12,11 @@ if TYPE_CHECKING:
     from graphmill import kge as kge
     from graphmill import nn as nn
     from graphmill import stream as stream
+    from graphmill.api.features import graph_features as graph_features
+    from graphmill.api.inspect import evaluate as evaluate
+    from graphmill.api.inspect import explain as explain
+    from graphmill.api.predict import predict as predict
+    from graphmill.api.train import train as train
     from graphmill.ingest.arrays import from_arrays as from_arrays
     from graphmill.ingest.triple_arrays import from_triples as from_triples
     from graphmill.interop.matrices import from_scipy as from_scipy
@@ -28,7 +33,11 @@ if TYPE_CHECKING:
     from graphmill.models.registry import register_model as register_model
     from graphmill.prediction.gnn.infer import infer as infer
     from graphmill.prediction.gnn.infer import infer_by_type as infer_by_type
+<<<<<<< HEAD
     from graphmill.prediction.gnn.predict import predict as predict
+=======
+    from graphmill.prediction.gnn.runs import load_model as load_model
+>>>>>>> 30337de (Add graphmill train, predict, eval and features)
     from graphmill.sampling import Batch as Batch
     from graphmill.sampling import Block as Block
     from graphmill.sampling import batches as batches
@@ -40,8 +49,11 @@ if TYPE_CHECKING:
     from graphmill.store.sharing import attach as attach
     from graphmill.support.errors import InputError as InputError
     from graphmill.support.threads import set_threads as set_threads
+<<<<<<< HEAD
     from graphmill.training.gnn.runs import load_model as load_model
     from graphmill.training.gnn.train import train as train
+=======
+>>>>>>> 30337de (Add graphmill train, predict, eval and features)
 
 _PUBLIC = {
     "Batch": "sampling:Batch",
@@ -52,6 +64,8 @@ _PUBLIC = {
     "attach": "store.sharing:attach",
     "batches": "sampling:batches",
     "capture": "sampling.device.capture:capture",
+    "evaluate": "api.inspect:evaluate",
+    "explain": "api.inspect:explain",
     "from_arrays": "ingest.arrays:from_arrays",
     "from_arrow": "interop.tables:from_arrow",
     "from_networkx": "interop.networks:from_networkx",
@@ -59,6 +73,7 @@ _PUBLIC = {
     "from_pyg": "interop.pyg:from_pyg",
     "from_scipy": "interop.matrices:from_scipy",
     "from_triples": "ingest.triple_arrays:from_triples",
+    "graph_features": "api.features:graph_features",
     "infer": "prediction.gnn.infer:infer",
     "infer_by_type": "prediction.gnn.infer:infer_by_type",
     "kge": "kge:",
@@ -66,7 +81,7 @@ _PUBLIC = {
     "nn": "nn:",
     "open": "store:open_store",
     "pair_batches": "sampling:pair_batches",
-    "predict": "prediction.gnn.predict:predict",
+    "predict": "api.predict:predict",
     "random_walks": "sampling:random_walks",
     "register_model": "models.registry:register_model",
     "set_threads": "support.threads:set_threads",
@@ -76,7 +91,7 @@ _PUBLIC = {
     "to_pandas": "interop.tables:to_pandas",
     "to_pyg": "interop.pyg:to_pyg",
     "to_scipy": "interop.matrices:to_scipy",
-    "train": "training.gnn.train:train",
+    "train": "api.train:train",
 }
 __all__ = sorted(_PUBLIC)
 

@@ -67,7 +67,7 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("settings", defaults).add_argument
     add("--preset", metavar="NAME", help=f"{', '.join(PRESETS)} (default: by the graph's size and labels)")
     models = f"{', '.join(MODEL_NAMES)}, or one that you have registered (default: the preset's)"
-    add("--model", type=_model_name, metavar="NAME", help=models)
+    add("--model", type=model_name, metavar="NAME", help=models)
     layers = "neighbours for each layer, the input layer's first; -1 is all. Repeat it for edge types of their own"
     add("--fanout", type=typed_fanout, action="append", metavar="[TYPE=]N,N", help=layers)
     add("--num-neighbors", type=whole(-1, 2**31 - 1), metavar="N", help="in place of --fanout: N for every layer")
@@ -153,7 +153,7 @@ def _add_predict_flags(parser: argparse.ArgumentParser) -> None:
     add_rank_flags(parser)
 
 
-def _model_name(text: str) -> str:
+def model_name(text: str) -> str:
     name = text.lower().replace("-", "_")
     return {"graphsage": "sage", "r_gcn": "rgcn"}.get(name, name)
 

@@ -20,15 +20,16 @@ from graphmill.cli.parser import Parser
 from graphmill.support.errors import InputError, Interrupted, RankFailed, printable
 from graphmill.support.threads import set_threads
 
-COMMANDS = ["import", "generate", "info", "gnn", "kge", "serve", "report", "stream", "rollback"]
-COMMANDS += ["share", "partition", "profile", "dglke", "warmup"]
+COMMANDS = ["import", "generate", "info", "train", "predict", "eval", "features", "serve", "report"]
+COMMANDS += ["gnn", "kge", "stream", "rollback", "share", "partition", "profile", "dglke", "warmup"]
 FAILED, BAD_INPUT, SIGNALLED = 1, 2, 128
 
 _SUMMARY = "Graph neural networks and knowledge-graph embeddings on large graphs:\ntables in, predictions out."
 _FIRST_STEPS = """from tables to predictions:
-  graphmill import shop --edges edges.csv --nodes nodes.csv --label churned
-  graphmill gnn train shop --out run
-  graphmill gnn predict run --out predictions.csv
+  graphmill import shop --from tables/
+  graphmill train shop --out run --for customers \\
+      --target "count(*) = 0" --over orders --window 30d
+  graphmill predict run --out predictions.csv
 
 Exit status 0 is success, 2 bad usage or input, and 1 a lack of memory or a
 failed rank."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -52,7 +52,7 @@ _COUNTS = {
 class FeatureRequest:
     subject: Subject
     train: ExampleRows
-    outputs: Array | None = None  # [examples, outputs] their labels, for screening
+    outputs: Callable[[Array], Array] | None = None  # [examples, outputs]: the labels of some of those, for screening
     labels: KnownLabels | None = None  # those that training may read
     label_names: Mapping[str, int] = field(default_factory=dict)
     window: float | None = None  # of the question, if it is about the future
@@ -92,7 +92,7 @@ class _Planner:
         chosen = sample_of(len(request.train), _SAMPLE_EXAMPLES)
         self.sample, self.outputs = (
             request.train.take(chosen),
-            None if request.outputs is None else request.outputs[chosen],
+            None if request.outputs is None else request.outputs(chosen),
         )
         times = request.train.times
         self.until = (
@@ -106,6 +106,7 @@ class _Planner:
                 if request.window
                 else usual_spans(history, tables.dated)
             )
+        self.repeats = len(request.train) / max(1, np.count_nonzero(np.bincount(request.train.rows)))
         self.draft = FeaturePlan(request.subject, [], spans, tables.dated)
         self.tables = tables.without(request.left_out)
         if request.labels is not None and request.label_names:
@@ -237,8 +238,8 @@ class _Planner:
         return [group for group in groups if group.width]
 
     def _seconds(self, group: Group) -> float:
-        count = max(self.request.examples, len(self.request.train))
-        repeats = len(self.request.train) / max(1, len(np.unique(self.request.train.rows[:200_000])))
+        count = self.request.examples or len(self.request.train)
+        repeats = self.repeats
         return self._cost(group, self.tables[self.subject], count, count / max(1.0, repeats), False)
 
     def _cost(self, group: Group, table: Table, examples: float, distinct: float, biased: bool) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -65,7 +66,16 @@ class Feature(NamedTuple):
     name: str
     source: str  # the column that it is made of, or the rows that it counts, as in `orders.price`
     group: int
-    categorical: bool = False
+    levels: tuple[str, ...] = ()  # Of a category. Its value is a position among them, or after them for any other.
+
+    @property
+    def grows(self) -> bool:
+        """Whether it moves with time alone, as an age does, or a total since the beginning."""
+        return bool(
+            re.search(
+                r"\b(since_first|age|month|weekday|day)\(|\b(count|sum|min|max)\([^(),]*\)|against all", self.name
+            )
+        )
 
 
 class FeaturePlan(Struct, omit_defaults=True):
@@ -81,9 +91,9 @@ class FeaturePlan(Struct, omit_defaults=True):
     def features(self) -> list[Feature]:
         """In the order of the matrix's columns."""
         listed = [
-            Feature(name, source, number, categorical)
+            Feature(name, source, number, levels)
             for number, group in enumerate(self.groups)
-            for name, source, categorical in self._named(group, "")
+            for name, source, levels in self._named(group, "")
         ]
         listed += [Feature(f"{unit}(now)", "the date", -1) for unit in self.calendar]
         listed += [Feature("age(the data)", "the age of the data", -1)] * self.lagged
@@ -93,20 +103,20 @@ class FeaturePlan(Struct, omit_defaults=True):
             listed[at] = one._replace(name=f"{one.name} #{count}") if count > 1 else one
         return listed
 
-    def _named(self, group: Group, outer: str) -> Iterator[tuple[str, str, bool]]:
+    def _named(self, group: Group, outer: str) -> Iterator[tuple[str, str, tuple[str, ...]]]:
         path = ".".join(step.name for step in group.path if step.name)
         whole, counted = _joined(outer, path), _joined(path, group.clock or "")
         for stat in group.counts:
-            yield self._call(stat, counted), _joined(outer, counted), False
+            yield self._call(stat, counted), _joined(outer, counted), ()
         for value in group.values:
             text, source = _value_name(value, path), _joined(whole, value.column or "time")
             if value.kind == "entry" and value.label and not value.label.startswith("has "):
                 source = _joined(whole, value.label)
             for stat in value.stats or ("",):
-                yield self._call(stat, text) if stat else text, source, value.kind == "category"
+                yield self._call(stat, text) if stat else text, source, value.levels * (value.kind == "category")
         for inner in group.inner:
             for name, source, _ in self._named(inner, whole):
-                yield from ((self._call(stat, f"{path}: {name}"), source, False) for stat in group.over)
+                yield from ((self._call(stat, f"{path}: {name}"), source, ()) for stat in group.over)
 
     def _call(self, stat: str, text: str) -> str:
         function, *windows = stat.split()

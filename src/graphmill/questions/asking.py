@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from graphmill.features.tables import Tables
+from graphmill.features.tracking import future_columns
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import SPLITS, scramble, split_in_order
 from graphmill.kernels.cpu.jit import Array
@@ -177,6 +179,32 @@ def readable(made: Labelled, question: Question) -> Array:
     times, splits = made.examples.times, made.splits
     if question.timed and times is not None:
         ordered = [times[members] for members in splits.values() if len(members)]
-        if all(first.max() <= second.min() for first, second in zip(ordered, ordered[1:], strict=False)):
+        if all(first.max() <= second.min() for first, second in pairwise(ordered)):
             return np.arange(len(made))
-    return np.flatnonzero(made.split != SPLITS.index("test"))
+    return np.flatnonzero((made.split == 0) | (made.split == 1))
+
+
+def describe_examples(made: Labelled, question: Question) -> str:
+    parts = []
+    for name, members in made.splits.items():
+        parts.append(f"{len(members):,} {name}")
+        if question.timed and made.examples.times is not None and len(members):
+            first, last = (format_time(pick(made.examples.times[members]), question.dated) for pick in (np.min, np.max))
+            parts[-1] += f" ({first}{f' to {last}' * (last != first)})"
+    return ", ".join(parts)
+
+
+def columns_to_leave_out(
+    tables: Tables, question: Question, train: ExampleRows, keep: Sequence[str]
+) -> dict[str, dict[str, str]]:
+    """Those that tell the future, which are named. `keep` has TABLE.COLUMN for any that the user vouches for."""
+    known = [f"{name}.{column}" for name, table in tables.items() for column in table.columns]
+    if wrong := [name for name in keep if name not in known]:
+        raise InputError(f"--keep-column {wrong[0]}: is no TABLE.COLUMN of the store. {suggest(wrong[0], known)}")
+    left_out: dict[str, dict[str, str]] = {}
+    for table, reasons in future_columns(tables, question.subject, train).items():
+        for column, why in reasons.items():
+            if f"{table}.{column}" not in keep:
+                log.warning(f"{table}.{column} is left out: it {why}, so it would tell the future (see --keep-column)")
+                left_out.setdefault(table, {})[column] = why
+    return left_out

@@ -94,7 +94,7 @@ class Labelled:
         """The outputs that are worth aggregating, by name."""
         if not isinstance(self.labels, Categories):
             return {"label": 0}
-        names, codes = self.classes, self.labels.codes[self.split <= 0]
+        names, codes = self.classes, self.labels.codes[self.split == 0]
         if codes.ndim == 1 and len(names) == 2:
             return {f"label = {category_text(names[positive])}": positive}
         counts = np.bincount(codes, minlength=len(names)) if codes.ndim == 1 else (codes == 1).sum(0)

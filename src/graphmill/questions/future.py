@@ -21,7 +21,7 @@ from graphmill.kernels.cpu.windows.aggregates import locate, ranges
 from graphmill.questions.base import Aggregate, Labelled, log, split_by_time
 from graphmill.questions.sql import SqlAggregate
 from graphmill.questions.staleness import last_time
-from graphmill.sources.durations import DAY, format_duration, format_time
+from graphmill.sources.durations import DAY, format_duration
 from graphmill.sources.examples import ExampleRows, Subject
 from graphmill.sources.ids import id_hashes, subject_ids
 from graphmill.store import Categories, Text
@@ -219,13 +219,3 @@ def _as_arrow(column: object, boolean: bool, table: Table, rows: Array) -> pa.Ar
         return pc.if_else(pc.equal(texts, ""), None, texts)
     values = pa.array(table.take(np.asarray(column), rows), from_pandas=True)
     return values.cast(pa.bool_()) if boolean else values
-
-
-def describe_dates(made: Labelled, dated: bool) -> str:
-    assert made.examples.times is not None
-    parts = []
-    for name, members in made.splits.items():
-        if len(members):
-            first, last = (format_time(pick(made.examples.times[members]), dated) for pick in (np.min, np.max))
-            parts.append(f"{len(members):,} {name} ({first}{f' to {last}' * (last != first)})")
-    return ", ".join(parts)

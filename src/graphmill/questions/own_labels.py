@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 
 from graphmill.ingest.dates import as_floats
-from graphmill.ingest.edges import SPLIT_OF_EDGES
 from graphmill.ingest.labels import known, take_labels
-from graphmill.ingest.splits import SPLITS, usual_split
+from graphmill.ingest.splits import SPLIT_OF_EDGES, SPLITS, usual_split
 from graphmill.kernels.cpu.jit import Array
 from graphmill.questions.base import Labelled, Question
 from graphmill.settings.gnn import OWN_TIME, GnnSettings

@@ -5,10 +5,11 @@ from __future__ import annotations
 import logging
 from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.run_folder import Checkpoint, RunFolder, RunRecord, TrainerState
+from graphmill.runtime.run_folder import AUTO, Checkpoint, RunFolder, RunRecord, TrainerState
 from graphmill.support.errors import InputError, NotFinite
 
 log = logging.getLogger("graphmill")
@@ -52,7 +53,7 @@ class DistributedRun:
             stack.callback(setattr, self.folder, "path", home.path)
             if self.is_main:
                 stack.enter_context(home.writing())
-                place = self.resumed or self._start(home)
+                place = self.resumed or self._start(home, Path(record.store.path))
                 self.folder.path = place.path
                 if place.path != home.path:
                     stack.enter_context(self._replacing(home))
@@ -61,8 +62,10 @@ class DistributedRun:
                 self.folder.path = home.replacement.path
             yield
 
-    def _start(self, home: RunFolder) -> RunFolder:
+    def _start(self, home: RunFolder, store: Path) -> RunFolder:
         home.check_free(self.force)
+        if home.holds(store):
+            raise InputError(f"{store}: belongs to the run that this one would replace. Choose another --out.")
         if home.has_weights():
             return home.start_replacement()
         home.clear()
@@ -72,7 +75,7 @@ class DistributedRun:
         self._checkpoint = found = self.folder.read_checkpoint()
         self.folder.write_record(record)
         self.ranks.mark_begun()
-        if self.resume:
+        if self.resume and record.task != AUTO:
             log.info(f"resuming after step {found.position.step:,}" if found else "no checkpoint yet: starting")
 
     @contextmanager

@@ -32,6 +32,7 @@ from graphmill.support.folders import LOCK, FolderLocked, exclusive
 from graphmill.support.memory import machine_memory
 
 FORMAT, VERSION = "graphmill-run", 2
+AUTO = "auto"  # the `task` of a run of `graphmill train` that tried several models
 RECORD, MODEL, CHECKPOINT, LOG, PROFILE = (
     "run.json",
     "model.safetensors",
@@ -42,6 +43,8 @@ RECORD, MODEL, CHECKPOINT, LOG, PROFILE = (
 NAMES, TRIPLES, TIMING, REPORT = "names.safetensors", "triples.safetensors", "timing.json", "report.html"
 OUTPUTS, LABELS = "outputs.safetensors", "labels.safetensors"
 _FILES = MODEL, LOG, CHECKPOINT, NAMES, TRIPLES, TIMING, OUTPUTS, LABELS
+DATA, TRIALS = "data", "trials"  # Folders. A user may have one of that name, so ours hold a mark.
+_OWN_FOLDERS, _MARK = (DATA, TRIALS), ".graphmill"
 _MAX_OUTPUT_BYTES = 256 << 20
 # Inside a run: the one that is being trained to replace it, and the same once it is whole and its files move up.
 REPLACEMENT, _ACCEPTED = ".replacement", ".replacement-accepted"
@@ -147,6 +150,23 @@ class RunFolder:
     def has_weights(self) -> bool:
         return (self.path / MODEL).exists() or (self.path / CHECKPOINT).exists()
 
+    def make_own(self, *names: str) -> None:
+        """Folders that go with the run when it is replaced."""
+        for name in names:
+            if (place := self.home / name).exists() and not (place / _MARK).exists() and any(place.iterdir()):
+                raise InputError(
+                    f"{place}: holds other files, and the run needs that name. Move it, or choose another --out."
+                )
+            (self.path / name).mkdir(exist_ok=True)
+            (self.path / name / _MARK).touch()
+
+    def holds(self, path: Path) -> bool:
+        """Whether replacing the run would remove that."""
+        return any(place.resolve() in path.resolve().parents for place in self._own_folders())
+
+    def _own_folders(self) -> list[Path]:
+        return [self.path / name for name in _OWN_FOLDERS if (self.path / name / _MARK).exists()]
+
     @contextmanager
     def writing(self) -> Iterator[None]:
         with exclusive(self.path):
@@ -176,7 +196,7 @@ class RunFolder:
         if (accepted / RECORD).exists():  # Its move marks the old files as gone.
             self.clear()
             (accepted / RECORD).replace(self.path / RECORD)
-        for name in _FILES:
+        for name in *_FILES, *_OWN_FOLDERS:
             with suppress(FileNotFoundError):
                 (accepted / name).replace(self.path / name)
         for trace in traces_in(accepted / PROFILE):
@@ -194,6 +214,11 @@ class RunFolder:
         report = [self.path / REPORT] if is_page(self.path / REPORT) else []
         for path in *(self.path / name for name in _FILES), *report, *traces_in(self.path / PROFILE):
             path.unlink(missing_ok=True)
+        for place in self._own_folders():
+            for entry in place.iterdir():  # The mark goes last.
+                if entry.name != _MARK:
+                    shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+            shutil.rmtree(place)
         with suppress(OSError):  # It holds other files.
             (self.path / PROFILE).rmdir()
 
@@ -207,6 +232,8 @@ class RunFolder:
             raise InputError(f"{self.path}: {cause}. Give the folder that a `train --out` wrote.")
         record = read_document(self.path / RECORD, RunRecord, FORMAT, VERSION, remedy=_RETRAIN)
         if task and record.task != task:
+            if record.task == AUTO:
+                raise InputError(f"{self.path}: is a run of `graphmill train`. Use that, `predict` or `eval` on it.")
             command = "kge" if record.task == "kge" else "gnn"
             raise InputError(f"{self.path}: is a run of `graphmill {command} train`. Use `graphmill {command}` on it.")
         return record

@@ -6,7 +6,6 @@ from msgspec import Meta, Struct
 
 from graphmill.support.errors import InputError
 
-AUTO = "auto"  # the `task` of its runs
 NEVER = "never"
 BUDGET = "5m"
 TREES, CONSTANT, NETWORKS = "trees", "constant", "networks"  # Values of --model, besides a network's name.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from copy import copy
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -52,7 +53,17 @@ class Target(ABC):
         names = Text.of(classes) if isinstance(classes[0], str) else np.array(classes)
         target = Target.of(Categories(np.empty(shape, np.int32), names))
         target.name_positive(model.get("positive"))
+        if isinstance(target, Binary):
+            target.threshold = model.get("threshold")
         return target
+
+    def with_labels(self, labels: Categories | Array) -> Target:
+        """One that reads logits as this does, of other examples with the same classes."""
+        other = copy(self)
+        vars(other).update(
+            {"codes": labels.codes} if isinstance(labels, Categories) else {"values": labels, "_codes": None}
+        )
+        return other
 
     def describe(self) -> dict[str, Any]:
         """What a run records of its labels."""
@@ -104,11 +115,15 @@ class MultiClass(Target):
     def loss_sum(self, logits: Tensor, wanted: Tensor, weights: Tensor | None) -> Tensor:
         return F.cross_entropy(logits, wanted, weights, reduction="sum")
 
+    def chosen(self, logits: Array) -> Array:
+        """The class that is predicted."""
+        return np.asarray(logits.argmax(1))
+
     def condense(self, logits: Array, nodes: Array) -> Array:
         """[rows, 3]: the predicted class, the loss, and the last class's logit less the first's."""
         shifted = logits - logits.max(1, keepdims=True)
         loss = np.log(np.exp(shifted).sum(1)) - shifted[np.arange(len(nodes)), self.codes[nodes]]
-        return np.stack([logits.argmax(1), loss, logits[:, -1] - logits[:, 0]], 1, dtype=np.float32)
+        return np.stack([self.chosen(logits), loss, logits[:, -1] - logits[:, 0]], 1, dtype=np.float32)
 
     def score(self, condensed: Array, nodes: Array) -> Metrics:
         truth, predicted = self.codes[nodes], condensed[:, 0].astype(np.int64)
@@ -120,8 +135,9 @@ class MultiClass(Target):
         return f1(hits, predicted, actual)
 
     def predictions(self, logits: Array) -> dict[str, pa.Array | Array]:
-        score = 1 / np.exp(logits - logits.max(1, keepdims=True)).sum(1)
-        return {"prediction": names_to_arrow(self.names).take(logits.argmax(1)), "score": score}
+        chosen, odds = self.chosen(logits), np.exp(logits - logits.max(1, keepdims=True))
+        score = odds[np.arange(len(logits)), chosen] / odds.sum(1)
+        return {"prediction": names_to_arrow(self.names).take(chosen), "score": score}
 
 
 class Binary(MultiClass):
@@ -130,9 +146,20 @@ class Binary(MultiClass):
     kind = "binary"
     metrics = ("auc", "accuracy", "f1", "ap", "loss")
     positive = 1  # its code
+    threshold: float | None = None  # the probability from which it is predicted; None for the likelier class
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"positive": self.names.tolist()[self.positive]}
+        threshold = {} if self.threshold is None else {"threshold": self.threshold}
+        return super().describe() | {"positive": self.names.tolist()[self.positive]} | threshold
+
+    def margins(self, logits: Array) -> Array:
+        """The log-odds of the positive class."""
+        return np.asarray(logits[:, self.positive] - logits[:, 1 - self.positive])
+
+    def chosen(self, logits: Array) -> Array:
+        if self.threshold is None:
+            return super().chosen(logits)
+        return np.where(sigmoid(self.margins(logits)) >= self.threshold, self.positive, 1 - self.positive)
 
     def usual_positive(self, train: Array) -> str:
         names = self.names.tolist()
@@ -151,8 +178,7 @@ class Binary(MultiClass):
         return f1(hits[[self.positive]], predicted[[self.positive]], actual[[self.positive]])
 
     def predictions(self, logits: Array) -> dict[str, pa.Array | Array]:
-        margins = logits[:, self.positive] - logits[:, 1 - self.positive]
-        return super().predictions(logits) | {"probability": sigmoid(margins)}
+        return super().predictions(logits) | {"probability": sigmoid(self.margins(logits))}
 
 
 class MultiLabel(Target):

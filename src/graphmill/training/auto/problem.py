@@ -43,7 +43,10 @@ class Problem:
     @property
     def in_time_order(self) -> bool:
         times, splits = self.examples.times, self.splits
-        return times is not None and bool(times[splits["train"]].max() <= times[splits["valid"]].min())
+        if times is None or times.min() == times.max():
+            return False
+        times = times if self.examples.lags is None else times + self.examples.lags
+        return bool(times[splits["train"]].max() <= times[splits["valid"]].min())
 
 
 class Trial(Struct):

@@ -1,0 +1,113 @@
+"""`gm.predict`, for any run."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet
+
+from graphmill.runtime.result_files import TableFile
+from graphmill.runtime.run_folder import AUTO, RunFolder
+from graphmill.support.errors import InputError
+from graphmill.support.memory import as_bytes
+
+
+def task_of(run: str | Path) -> str | None:
+    """None for what is no run, such as a stream's folder."""
+    folder = RunFolder(Path(run))
+    return folder.read_record().task if folder.exists() else None
+
+
+def predict(run: str | Path, out: str | Path | None = None, **flags: Any) -> Any:
+    """A run's predictions, as `graphmill predict` gives them.
+
+    Without `out` it returns them as an Arrow table. With one it writes them there, and returns what `--json` prints.
+    `flags` are the command's, such as `store`, `at` or `examples`; `ids` is a list or a file's path. A run of one
+    network takes those of `graphmill gnn predict` too.
+    """
+    given, task = {name: value for name, value in flags.items() if value is not None}, task_of(run)
+    if task == "kge":
+        raise InputError(
+            f"{run}: is a run of `graphmill kge train`. Ask it by `graphmill kge predict`, or gm.kge.load."
+        )
+    if task == AUTO and not given.get("embeddings"):
+        return _of_search(Path(run), out, **given)
+    if task == AUTO:
+        from graphmill.training.auto.files import AutoFolder
+
+        run, store = AutoFolder(Path(run)).best_network()
+        given = {"store": store} | given
+    if "examples" in given:
+        raise InputError(f"--examples: {run} is one network, which is asked by --ids and --at. Give those.")
+    given |= {"as_of": given.pop("at")} if "at" in given else {}
+    given.pop("time_format", None)
+
+    from graphmill.prediction.gnn.predict import predict as predict_network
+
+    if out is not None:
+        return predict_network(run, out, **given)
+    with tempfile.TemporaryDirectory() as scratch:
+        predict_network(run, path := Path(scratch, "predictions.parquet"), **given)
+        return pyarrow.parquet.read_table(path)
+
+
+def _of_search(
+    run: Path,
+    out: str | Path | None,
+    *,
+    store: str | Path | None = None,
+    examples: str | Path | None = None,
+    at: object = None,
+    as_of: object = None,
+    ids: str | Path | Iterable[object] | None = None,
+    split: str | None = None,
+    encoding: str | None = None,
+    time_format: str | None = None,
+    memory: int | str | None = None,
+    verbatim: bool = False,
+    force: bool = False,
+    **others: Any,
+) -> Any:
+    from graphmill.ingest.options import Options
+    from graphmill.prediction.auto.predictor import AutoPredictor
+    from graphmill.sources.id_files import read_id_file
+
+    usual = {"procs": 1, "mode": "cpu-cpu", "rank_timeout": others.get("rank_timeout")}
+    if wrong := [name for name, value in others.items() if value and value != usual.get(name)]:
+        raise InputError(
+            f"--{wrong[0].replace('_', '-')}: does not apply to {run}, which predicts labels. Leave it out."
+        )
+    at = as_of if at is None and as_of != "end" else at
+    if (examples is not None or split is not None) and sum(one is not None for one in (examples, split, at, ids)) > 1:
+        raise InputError(
+            "--examples and --split each say which examples, and when. Give one of them, or --ids and --at."
+        )
+    started, files = time.perf_counter(), [Path(one) for one in (examples, ids) if isinstance(one, str | Path)]
+    file = None if out is None else TableFile(Path(out), force=bool(force), verbatim=bool(verbatim), inputs=files)
+    predictor, with_time = AutoPredictor(run, store, as_bytes(memory)), at is not None
+    if examples is not None:
+        asked, with_time = predictor.examples_in(Path(examples), Options(encoding=encoding, time_format=time_format))
+    elif split is not None:
+        asked, with_time = predictor.examples_of_split(split), predictor.question.origin != "labels"
+    elif isinstance(ids, str | Path):
+        numbers = read_id_file(Path(ids), predictor.graph.node_sets, predictor.index, encoding=encoding)[0]
+        asked = predictor.examples_of(predictor.rows[numbers], at)
+    else:
+        asked = predictor.examples_of(None if ids is None else predictor.rows[predictor.index.numbers(ids)], at)
+    return deliver(predictor.pieces(asked, with_time), file, started)
+
+
+def deliver(tables: Iterator[pa.Table], file: TableFile | None, started: float) -> Any:
+    """As one table, or into the file."""
+    if file is None:
+        return pa.concat_tables(tables)
+    with file.writing() as write:
+        for table in tables:
+            write(table)
+    written = {"rows": file.rows, "columns": file.columns, "escaped": file.escaped}
+    return {"out": str(file.path), **written, "seconds": time.perf_counter() - started}

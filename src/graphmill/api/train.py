@@ -1,0 +1,152 @@
+"""`gm.train`: it finds the task, and hands it to whatever trains that."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from graphmill.runtime.run_folder import AUTO, DATA, RunFolder, StoreReference
+from graphmill.settings.auto import CONSTANT, NETWORKS, TREES, AutoSettings
+from graphmill.settings.keywords import given_keywords
+from graphmill.store import LABEL, RELATION, Graph
+from graphmill.support.errors import InputError
+from graphmill.support.memory import as_bytes
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+_OTHER_NAMES = {"for": "table", "for_": "table", "keep_column": "keep_columns"}
+_AS_TEXT = ("examples", "warm_start", "window", "active", "label_delay", "budget", "as_of", "positive")
+_OF_ANY = {"resume", "force", "memory", "model", "node_type", "edge_type"}
+_ONLY_OURS = set(AutoSettings.__struct_fields__) - {
+    "task",
+    "as_of",
+    "split",
+    "split_fractions",
+    "metric",
+    "positive",
+    "seed",
+}
+
+
+class TrainedRun(dict[str, Any]):
+    """What `graphmill train --json` prints. Each method takes the flags of the function of its name."""
+
+    def predict(self, out: str | Path | None = None, **flags: Any) -> pa.Table | dict[str, Any]:
+        from graphmill.api.predict import predict
+
+        return predict(self["run"], out, **flags)
+
+    def evaluate(self, **flags: Any) -> dict[str, Any]:
+        from graphmill.api.inspect import evaluate
+
+        return evaluate(self["run"], **flags)
+
+    def explain(self, id: object = None, **flags: Any) -> dict[str, Any]:
+        from graphmill.api.inspect import explain
+
+        return explain(self["run"], id, **flags)
+
+
+def train(store: str | Path | Graph | None, out: str | Path, **flags: Any) -> TrainedRun:
+    """Train the best model for a store or a graph, as `graphmill train` does, and return what its `--json` prints.
+
+    `flags` are that command's, such as `table="customers"` for `--for`, `target="count(*) = 0"` or `budget="10m"`.
+    With a `model`, or any setting of a network such as `epochs`, it trains that one network as `graphmill gnn train`
+    does. A list of models, such as `model=["trees", "gat"]`, limits what is tried. A graph in memory is saved in the run.
+    """
+    given = {_OTHER_NAMES.get(name, name): value for name, value in given_keywords(flags).items()}
+    if type(store) is Graph:
+        return TrainedRun(_with_saved_graph(store, RunFolder(Path(out)), lambda path: _route(path, Path(out), given)))
+    return TrainedRun(_route(store, Path(out), given))
+
+
+def _route(store: Any, out: Path, given: dict[str, Any]) -> dict[str, Any]:
+    from graphmill.partition import is_partition
+    from graphmill.runtime.ranks import launched_rank
+    from graphmill.sources.opening import open_graph
+
+    model, folder = given.get("model"), RunFolder(out)
+    asks_search = bool(given.keys() & _ONLY_OURS - {"budget", "table"}) or model in (TREES, CONSTANT, NETWORKS)
+    asks_search |= isinstance(model, list | tuple)
+    settings = given.keys() - _OF_ANY - {*AutoSettings.__struct_fields__}
+    one = (not asks_search and model is not None) or bool(settings) or given.get("task") in ("link", "embed")
+    if given.get("resume") and folder.exists():
+        one = (folder.replacement if folder.replacement.exists() else folder).read_record().task != AUTO
+    if not isinstance(store, str | Path) or is_partition(store) or launched_rank() is not None:
+        return _one_model(store, out, given, triples=False)
+    if one or "warm_start" in given or not asks_search:
+        from graphmill.store import open_store
+
+        if _holds_triples(open_store(store), given):
+            return _one_model(store, out, given, triples=True)
+    if one and not (asks_search and settings):
+        return _one_model(store, out, given, triples=False)
+
+    from graphmill.training.auto.train import train_best
+
+    resources = {name: bool(given.pop(name, False)) for name in ("resume", "force")}
+    memory = as_bytes(given.pop("memory", None))
+    return train_best(open_graph(store, None), out, as_settings(given), memory=memory, **resources)
+
+
+def as_settings(given: dict[str, Any]) -> dict[str, Any]:
+    """With the names and the types of `AutoSettings`."""
+    names = _OTHER_NAMES | {"model": "models", "node_type": "table", "edge_type": "table"}
+    given = {names.get(name, name): str(value) if name in _AS_TEXT else value for name, value in given.items()}
+    return given | {name: [given[name]] for name in ("models", "keep_columns") if isinstance(given.get(name), str)}
+
+
+def _holds_triples(graph: Graph, given: dict[str, Any]) -> bool:
+    parts: list[Any] = [*graph.node_sets.values(), *graph.edge_sets.values()]
+    related = len(graph.edge_sets) == 1 and RELATION in graph.edges.columns
+    asked = given.keys() & {"task", "target", "examples"}
+    return related and not asked and not any(LABEL in part.columns for part in parts)
+
+
+def _one_model(store: Any, out: Path, given: dict[str, Any], *, triples: bool) -> dict[str, Any]:
+    """Its own settings decide how long it trains, and no budget."""
+    given = {name: value for name, value in given.items() if name != "budget"}
+    if isinstance(model := given.get("model"), list | tuple) and len(model) == 1:
+        given["model"] = model[0]
+    if wrong := sorted(given.keys() & _ONLY_OURS - ({"warm_start"} if triples else {"table"})):
+        raise InputError(
+            f"--{wrong[0].replace('_', '-')}: applies where labels are predicted by a search. Leave it out."
+        )
+    if triples:
+        from graphmill.training.kge.train import train as train_embeddings
+
+        results = train_embeddings(store, out, **given)
+    else:
+        from graphmill.training.gnn.train import train as train_network
+
+        if "table" in given:
+            given["edge_type" if given.get("task") in ("edge", "link", "embed") else "node_type"] = given.pop("table")
+        results = train_network(store, out, **given)
+    name, figure = results["settings"]["model"], f"valid_{results['settings'].get('metric', 'mrr')}"
+    tried = {
+        "model": name,
+        "kind": "embeddings" if triples else "network",
+        figure: results.get(figure),
+        "interval": None,
+    }
+    return {"baselines": {}, **results, "model": name, "tried": [tried]}
+
+
+def _with_saved_graph(graph: Graph, folder: RunFolder, work: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
+    """The store waits beside the run until that has finished, and so has a folder that is sure to stay."""
+    folder.path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{folder.path.name}.", dir=folder.path.parent) as scratch:
+        graph.save(saved := Path(scratch, "store"))
+        results = work(saved)
+        with folder.writing():
+            folder.make_own(DATA)
+            if not (home := folder.path / DATA / "store").exists():
+                shutil.move(saved, home)
+            record = folder.read_record()
+            record.store = StoreReference(str(home.resolve()), f"{DATA}/store", record.store.digest)
+            folder.write_record(record)
+    return results

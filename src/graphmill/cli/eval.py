@@ -1,0 +1,37 @@
+"""`graphmill eval`"""
+
+import argparse
+from pathlib import Path
+
+from graphmill.cli.command import Commands, Result, add_command, size
+from graphmill.cli.paths import RUN, expect
+from graphmill.cli.question import add_file_flags, given_flags
+from graphmill.cli.train import aligned, format_test
+
+
+def register(commands: Commands) -> None:
+    add = add_command(commands, "eval", "Score any run on new labels or a later period.", run).add_argument
+    add("run", type=Path, metavar="RUN", help="the folder that training wrote")
+    add("--store", type=Path, metavar="STORE", help="a newer store of the same tables (default: the run's test split)")
+    add("--examples", type=Path, metavar="F", help="a table of id, label and, if the run has them, time")
+    add("--memory", type=size, metavar="SIZE", help="limit on resident memory, such as 2G")
+    add_file_flags(add)
+
+
+def run(args: argparse.Namespace) -> Result:
+    expect(args.run, RUN)
+
+    from graphmill.api.inspect import evaluate
+
+    results = evaluate(args.run, **given_flags(args, "store", "examples", "encoding", "time_format", "memory"))
+    period = f", {' to '.join(dict.fromkeys(results['period']))}" if results["period"] else ""
+    lines = [
+        f"{results['examples']['test']:,} examples that the run has not learned from{period}",
+        format_test(results),
+        "",
+    ]
+    if not results["drift"]:
+        return Result(results, "\n".join([*lines, "No feature has drifted since validation."]))
+    rows = [["drifted since validation", "most in", "stability index"]]
+    rows += [[line["column"], line["feature"], f"{line['psi']:.2f}"] for line in results["drift"]]
+    return Result(results, "\n".join([*lines, aligned(rows, left=(0, 1))]))

@@ -1,0 +1,62 @@
+"""`graphmill predict`"""
+
+import argparse
+from pathlib import Path
+
+from graphmill.cli import kge_queries
+from graphmill.cli.command import Commands, Result, add_command, add_verbatim_flag, size, split_name, whole
+from graphmill.cli.paths import RUN, STREAM, expect
+from graphmill.cli.question import add_file_flags, given_flags
+from graphmill.settings.gnn import MAX_TOP_K
+from graphmill.support.errors import InputError
+
+_OF_TRIPLES = ("head", "relation", "tail", "queries")
+_OF_OTHERS = ("examples", "at", "ids", "split", "embeddings", "memory", "time_format")
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(commands, "predict", "Write the predictions of any run.", run)
+    add = parser.add_argument
+    add("run", type=Path, metavar="RUN", help="the folder that training wrote, or a stream's")
+    add("-o", "--out", type=Path, metavar="FILE", help="ending in .parquet, .csv, .tsv or .csv.gz")
+    add("--store", type=Path, metavar="STORE", help="a newer store of the same tables, or the run's if it has moved")
+    add("--at", metavar="TIME", help="from what was known then (default: the data's end, or each row's own time)")
+    add("--examples", type=Path, metavar="F", help="a table of id and time")
+    add("--ids", type=Path, metavar="F", help="only those that this table lists")
+    add("--split", type=split_name, metavar="NAME", help="the examples of train, valid or test")
+    add("--embeddings", action="store_const", const=True, help="those of the best network, with its own predictions")
+    add(
+        "-k", "--top-k", type=whole(1, MAX_TOP_K), metavar="K", help="of links or triples: the K likeliest (default 10)"
+    )
+    add("--candidates", type=Path, metavar="F", help="of links or triples: choose among these ids")
+    add("--memory", type=size, metavar="SIZE", help="limit on resident memory, such as 2G")
+    add_file_flags(add)
+    add_verbatim_flag(add)
+    add("--force", action="store_true", help="replace FILE")
+    add = parser.add_argument_group("of triples", "Give two parts of a triple, or a file.").add_argument
+    for part in _OF_TRIPLES[:3]:
+        add(f"--{part}", metavar="NAME", help="as it was imported")
+    add("--queries", type=Path, metavar="FILE", help="rows of head, relation and tail, with ? for the answer")
+
+
+def run(args: argparse.Namespace) -> Result:
+    expect(args.run, RUN, STREAM)
+
+    from graphmill.api.predict import predict, task_of
+
+    task = task_of(args.run)
+    of_triples = task == "kge" or (task is None and bool(given_flags(args, *_OF_TRIPLES)))
+    if wrong := given_flags(args, *(_OF_OTHERS if of_triples else _OF_TRIPLES)):
+        kind = "a model of triples" if of_triples else "no model of triples"
+        raise InputError(f"--{next(iter(wrong)).replace('_', '-')}: {args.run} is {kind}. Leave it out.")
+    if of_triples:
+        usual = {"k": args.top_k or 10, "ask": None, "exclude_known": False, "type": None, "score": None}
+        return kge_queries.run_predict(argparse.Namespace(**vars(args), **usual))
+    if args.out is None:
+        raise InputError("the predictions need a file. Add --out, such as --out predictions.csv.")
+    results = predict(
+        args.run,
+        args.out,
+        **given_flags(args, *_OF_OTHERS, "store", "top_k", "candidates", "encoding", "verbatim", "force"),
+    )
+    return Result(results, f"{results['out']}: {results['rows']:,} predictions in {results['seconds']:.1f} s")

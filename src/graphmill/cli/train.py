@@ -1,0 +1,117 @@
+"""`graphmill train`"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from graphmill.cli import gnn, kge
+from graphmill.cli.command import Commands, Result, add_command, size
+from graphmill.cli.paths import PARTITION, STORE, expect, other_uses, quoted
+from graphmill.cli.question import add_question_flags, given_flags, question_of
+from graphmill.settings.auto import BUDGET
+from graphmill.settings.gnn import TASK_NAMES
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(commands, "train", "Try several kinds of model on a store, and keep the best.", run)
+    parser.add_argument("store", type=Path, metavar="STORE", help="what `graphmill import` wrote")
+    parser.add_argument("-o", "--out", type=Path, metavar="RUN", help="the folder for the model (default ./STORE-run)")
+    parser.add_argument(
+        "--task", choices=TASK_NAMES, help="link for recommendations (default: by what the store holds)"
+    )
+    parser.add_argument("--resume", action="store_true", help="go on with what RUN has yet to try")
+    parser.add_argument("--force", action="store_true", help="replace a run that is in RUN")
+    add_question_flags(parser)
+    add = parser.add_argument_group("the search").add_argument
+    add("--budget", metavar="LENGTH", help=f"the time that it plans for, on two cores (default {BUDGET})")
+    models = "try only these, beside the baselines: trees, networks, or a network such as sage or gat"
+    add("--model", type=gnn.model_name, nargs="+", action="extend", metavar="NAME", help=models)
+    add("--metric", metavar="NAME", help="that chooses, such as f1 or rmse (default: auc, accuracy, or mae or rmse)")
+    add("--positive", metavar="CLASS", help="of two classes (default: a word such as yes or fraud, else the rarer)")
+    add("--no-refit", dest="refit", action="store_const", const=False, help="do not learn from the validation examples")
+    add("--warm-start", type=Path, metavar="RUN", help="go on from that run's model, on this newer store")
+    add("--memory", type=size, metavar="SIZE", help="limit on resident memory, such as 4G")
+
+
+def run(args: argparse.Namespace) -> Result:
+    expect(args.store, STORE, PARTITION)
+
+    from graphmill.api.train import train
+
+    out = args.out or Path(f"{args.store.resolve().name}-run")
+    names = "budget", "model", "metric", "positive", "refit", "warm_start", "memory", "resume", "force"
+    results, run = train(args.store, out, **question_of(args), **given_flags(args, *names)), quoted(out)
+    if "mrr" in results:
+        return Result(results, f"{kge.format_results(results)}\nNext: graphmill predict {run} --head H --relation R")
+    text = format_results(results) if "members" in results else gnn.format_results(results)
+    explain = f"\n  or: graphmill explain {run}" * ("members" in results)
+    return Result(results, f"{text}\nNext: graphmill predict {run} --out predictions.csv{explain}\n{other_uses(run)}")
+
+
+def format_results(results: dict[str, Any]) -> str:
+    metric, members = results["metric"], results["members"]
+    rows = [["model", f"valid {metric}", "95% interval", "seconds", ""]]
+    for line in results["tried"]:
+        name, seconds = line["model"], line.get("seconds")
+        note = "kept" if name == results["model"] else f"{members[name]:.0%} of the blend" if name in members else ""
+        note = "no time for it" if line.get("skipped") else note + ", cut short" * bool(line.get("cut_short"))
+        figures = (
+            _figure(line[f"valid_{metric}"]),
+            _interval(line["interval"]),
+            "" if seconds is None else f"{seconds:.1f}",
+        )
+        rows.append([name, *figures, note.removeprefix(", ")])
+    return "\n".join([aligned(rows, left=(0, 4)), "", _verdict(results), format_test(results)])
+
+
+def format_test(results: dict[str, Any]) -> str:
+    metric = results["metric"]
+    if results[f"test_{metric}"] is None and results["test_loss"] is None:
+        return "There is no test split."
+    scores = {key.removeprefix("test_"): value for key, value in results.items() if key.startswith("test_")}
+    interval = f" ({_interval(scores['interval'])})" * bool(scores["interval"])
+    others = "".join(
+        f", {name} {value:.4f}" for name, value in scores.items() if name != metric and isinstance(value, float)
+    )
+    lines = [f"test: {metric} {_figure(scores[metric])}{interval}{others}"]
+    lines += [
+        f"test, {name.replace('_', ' ')}: {metric} {_figure(own[metric])}" for name, own in results["baselines"].items()
+    ]
+    if "threshold" in results:
+        lines.append(f"{results['positive']} is predicted from a probability of {results['threshold']:.3f}")
+    return "\n".join(lines)
+
+
+def _verdict(results: dict[str, Any]) -> str:
+    gain, metric = results["graph_gain"], results["metric"]
+    if gain["interval"] is None or results["model"] == gain["over"]:
+        return (
+            "The graph did not help."
+            if gain["interval"]
+            else "The validation split is too small to tell whether the graph helped."
+        )
+    low, high = gain["interval"]
+    helped = high < 0 if metric in ("loss", "rmse", "mae") else low > 0
+    verdict = "The graph helped" if helped else "The graph made no sure difference"
+    return f"{verdict}: {metric} {(low + high) / 2:+.4f} ({low:+.4f} to {high:+.4f}) against {gain['over']}, on validation."
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4f}"
+
+
+def _interval(interval: list[float] | None) -> str:
+    return f"{interval[0]:.4f} to {interval[1]:.4f}" if interval else ""
+
+
+def aligned(rows: list[list[str]], left: tuple[int, ...]) -> str:
+    """The other columns are set to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    cells = (
+        [
+            cell.ljust(width) if at in left else cell.rjust(width)
+            for at, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ]
+        for row in rows
+    )
+    return "\n".join("  ".join(row).rstrip() for row in cells)

@@ -1,0 +1,1 @@
+"""Asking a run of `graphmill train`: predictions, evaluation on new labels, and explanations."""

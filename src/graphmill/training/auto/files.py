@@ -1,0 +1,86 @@
+"""What a run of `graphmill train` holds besides its record. docs/formats.md describes it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from graphmill.features.spec import FeaturePlan
+from graphmill.models.blend import Blend
+from graphmill.questions.base import Question
+from graphmill.runtime.run_folder import AUTO, DATA, TRIALS, RunFolder, RunRecord
+from graphmill.store.tensors import Arrays, read_tensors, write_tensors
+from graphmill.support.documents import read_document, write_document
+from graphmill.support.errors import InputError
+from graphmill.training.auto.problem import Trial
+
+CONSTANT, NO_GRAPH = "constant", "trees-without-graph"  # the baselines' trials
+REFIT = "-refit"
+
+_KEY = "search"
+_FEATURES = "graphmill-features"
+_RETRAIN = "Restore the run from a copy, or train again."
+
+
+class Search(Struct):
+    """Its entry in the run's model, beside the target's."""
+
+    question: Question
+    metric: str
+    trials: list[Trial]
+    left_out: dict[str, dict[str, str]]  # by table and column: why
+    examples: str  # their digest
+    constant: list[float] = []  # its logits
+    blend: Blend | None = None  # what was kept, if only one model
+    refitted: list[str] = []
+    best_network: str | None = None
+
+    @classmethod
+    def of(cls, record: RunRecord) -> Search:
+        return msgspec.convert(record.model[_KEY], cls)
+
+    def entry(self) -> dict[str, Any]:
+        return {_KEY: msgspec.to_builtins(self)}
+
+    def trial(self, name: str) -> Trial:
+        return next(trial for trial in self.trials if trial.name == name)
+
+
+class AutoFolder(RunFolder):
+    @property
+    def examples(self) -> Path:
+        return self.path / DATA / "examples.parquet"
+
+    def place(self, trial: Trial, refit: bool) -> Path:
+        """A network's run, or the trees' file."""
+        return self.path / TRIALS / (trial.name + REFIT * refit + ".json" * (trial.kind == "trees"))
+
+    def outcome(self, trial: Trial, refit: bool) -> Path:
+        return self.path / TRIALS / f"{trial.name}{REFIT * refit}.safetensors"
+
+    def final(self, search: Search, name: str) -> Path:
+        return self.place(search.trial(name), name in search.refitted)
+
+    def finished(self) -> tuple[RunRecord, Search]:
+        record = self.read_record(AUTO)
+        if record.status != "finished":
+            raise InputError(f"{self.path}: has no model yet. Let it train, or go on with it by `train --resume`.")
+        return record, Search.of(record)
+
+    def best_network(self) -> tuple[Path, Path | None]:
+        """Its run, and the store."""
+        record, search = self.finished()
+        if search.best_network is None:
+            raise InputError(f"{self.path}: has tried no network, and so has no embeddings. Train with --model sage.")
+        return self.final(search, search.best_network), self.open_store(record.store).path
+
+    def write_features(self, plan: FeaturePlan, projections: Arrays) -> None:
+        write_tensors(self.path / DATA / "projections.safetensors", _FEATURES, projections, None)
+        write_document(self.path / DATA / "features.json", plan, _FEATURES, 1)
+
+    def read_features(self) -> tuple[FeaturePlan, Arrays]:
+        plan = read_document(self.path / DATA / "features.json", FeaturePlan, _FEATURES, 1, remedy=_RETRAIN)
+        return plan, read_tensors(self.path / DATA / "projections.safetensors", _FEATURES, remedy=_RETRAIN)[0]

@@ -1,0 +1,123 @@
+"""What to try, from the budget and the data's size alone. No clock is read, so the same job tries the same again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphmill.features.spec import FeaturePlan
+from graphmill.settings.auto import CONSTANT as ONLY_CONSTANT
+from graphmill.settings.auto import NETWORKS, TREES
+from graphmill.support.memory import machine_memory
+from graphmill.tasks.targets import Binary, Regression, Target
+from graphmill.training.auto.files import CONSTANT, NO_GRAPH
+from graphmill.training.auto.problem import Problem, Trial
+
+# Shares of the budget, on two cores. The rest is for refits, and for a slower machine.
+FEATURE_SHARE, TREE_SHARE, NETWORK_SHARE = 0.1, 0.15, 1 / 3
+
+_CELL_SECONDS, _SPLIT_SECONDS, _BINNING_SECONDS = 1.2e-9, 1.5e-6, 2e-8  # a round's row and feature; a leaf's; once
+_LEAST_ROWS = 2000
+_EXAMPLES_A_SECOND = 1000
+
+
+def most_examples(seconds: float) -> int:
+    """That are made for a question about the future."""
+    return int(np.clip(seconds * _EXAMPLES_A_SECOND, 20_000, 20_000_000))
+
+
+def wanted_kinds(models: Sequence[str]) -> tuple[bool, list[str] | None]:
+    """Whether trees are tried, and which networks: None for none, and no names for the usual ones."""
+    named = [name for name in models if name not in (TREES, NETWORKS, ONLY_CONSTANT)]
+    return not models or TREES in models, named if named or not models or NETWORKS in models else None
+
+
+def usual_metric(target: Target, train: Any) -> str:
+    """The mean absolute error asks for medians, and of skewed amounts those would add up to far too little."""
+    if not isinstance(target, Regression):
+        return target.metrics[0]
+    deviations = (target.take(train) - target.centre) / target.spread
+    return "mae" if abs(np.mean(deviations**3)) < 1 else "rmse"
+
+
+def own_columns(plan: FeaturePlan) -> list[int]:
+    """The features that a user has without the graph."""
+    return [at for at, one in enumerate(plan.features()) if one.group < 0 or not plan.groups[one.group].path]
+
+
+def plan_trees(problem: Problem, plan: FeaturePlan, seconds: float, with_graph: bool) -> list[Trial]:
+    target, count, features = problem.target, len(problem.splits["train"]), plan.features()
+    own, parts = len(own_columns(plan)), 1 if isinstance(target, Binary | Regression) else target.classes
+    room = (problem.memory or machine_memory()) // 4 // (6 * max(1, len(features)))
+    rows = max(_LEAST_ROWS, min(count, room))
+    while (
+        rows > _LEAST_ROWS
+        and _trial("", _settings(rows, len(features)), rows, len(features), parts).seconds > seconds / 2
+    ):
+        rows = max(_LEAST_ROWS, int(rows * 0.8))
+    rows = min(rows, count)
+    usual = _settings(rows, len(features))
+    median = {"objective": "l1"} if problem.metric == "mae" else {}
+    variants = {TREES: usual | median, "trees-random": usual | _randomised(usual)}
+    if problem.in_time_order:
+        variants["trees-recent"] = usual | median | {"recency": 4.0}
+    if plan.labels and problem.in_time_order:  # Labels go stale, and then the rest may validate better alone.
+        variants["trees-without-labels"] = usual | median | {"labels": False}
+    variants["trees-deep"] = usual | {
+        "num_leaves": 4 * usual["num_leaves"],
+        "min_data_in_leaf": usual["min_data_in_leaf"] // 2,
+    }
+    trials = [_trial(NO_GRAPH, _settings(rows, own) | median | {"graph": False}, rows, own, parts)] * bool(own)
+    if with_graph and len(features) > own:
+        trials += [_trial(name, settings, rows, len(features), parts) for name, settings in variants.items()]
+    kept, spent = [Trial(CONSTANT, "constant")], 0.0
+    for trial in trials:
+        if trial.name in (NO_GRAPH, TREES) and spent + trial.seconds > seconds:  # These two are worth a cruder try.
+            trial = _shortened(trial, max(seconds - spent, seconds / 3))
+        elif spent + trial.seconds > seconds:
+            continue
+        if trial.settings["rounds"] >= 20:
+            kept.append(trial)
+            spent += trial.seconds
+    return kept
+
+
+def _settings(rows: int, features: int) -> dict[str, Any]:
+    """More rows bear larger trees and larger steps."""
+    size = float(np.clip(np.log10(rows / 10_000), 0, 2))
+    return {
+        "learning_rate": round(0.025 * 2.2**size, 3),
+        "num_leaves": round(15 * 2.5**size),
+        "min_data_in_leaf": int(np.clip(rows // 250, 4, 100)),
+        "feature_fraction": round(float(np.clip(4 / np.sqrt(max(features, 1)), 0.1, 0.8)), 2),
+        "bagging_fraction": 0.8,
+        "bagging_freq": 1,
+        "lambda_l2": float(np.clip(rows / 500, 1, 10)),
+        "max_bin": 63 if features > 100 else 255,
+        "min_data_per_group": int(np.clip(rows // 100, 5, 100)),
+    }
+
+
+def _randomised(usual: dict[str, Any]) -> dict[str, Any]:
+    """Extremely randomised splits give a smoother function, which blends well."""
+    return {"extra_trees": True, "num_leaves": 2 * usual["num_leaves"], "learning_rate": 1.5 * usual["learning_rate"]}
+
+
+def _trial(name: str, settings: dict[str, Any], rows: int, features: int, parts: int) -> Trial:
+    """`parts` trees are grown in a round. Validation mostly stops it at half of its rounds."""
+    rounds, used = round(40 / settings["learning_rate"]), features * settings["feature_fraction"] + 4
+    leaves = min(settings["num_leaves"], rows / settings["min_data_in_leaf"])
+    a_round = parts * used * (rows * _CELL_SECONDS * np.log2(2 + leaves) / 4 + leaves * _SPLIT_SECONDS)
+    seconds = rounds / 2 * a_round + rows * features * _BINNING_SECONDS * (parts if parts > 1 else 1) ** 0.5
+    return Trial(name, "trees", settings | {"rounds": rounds, "rows": rows}, round(float(seconds), 2))
+
+
+def _shortened(trial: Trial, seconds: float) -> Trial:
+    share, settings = min(1.0, seconds / trial.seconds / 2), trial.settings
+    faster = {
+        "rounds": int(settings["rounds"] * share),
+        "learning_rate": min(0.3, settings["learning_rate"] / share / 2),
+    }
+    return Trial(trial.name, "trees", settings | faster, round(seconds, 2))

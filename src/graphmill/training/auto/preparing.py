@@ -1,0 +1,190 @@
+"""From a store and flags to a problem, its features and its trials."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from graphmill.features.computing import GraphFeatures
+from graphmill.features.planning import FeatureRequest, PlannedFeatures, plan_features
+from graphmill.features.tables import Tables
+from graphmill.ingest.recoding import with_encodings
+from graphmill.kernels.cpu.jit import Array
+from graphmill.questions.asking import as_known, ask, check_splits, columns_to_leave_out, describe_examples, own_past
+from graphmill.questions.base import Labelled
+from graphmill.questions.staleness import fit_gaps
+from graphmill.settings.auto import AutoSettings
+from graphmill.sources.durations import SECOND, parse_duration
+from graphmill.sources.examples import KnownLabels
+from graphmill.store import Categories, Graph
+from graphmill.support.errors import InputError, suggest
+from graphmill.tasks.targets import Binary, Regression, Target
+from graphmill.training.auto import planning
+from graphmill.training.auto.files import AutoFolder, Search
+from graphmill.training.auto.model import standardised
+from graphmill.training.auto.problem import Problem, Trial
+from graphmill.training.auto.warm_start import WarmStart
+
+MAX_TESTED = 200_000  # Of more test examples, a sample is scored.
+
+log = logging.getLogger("graphmill")
+
+
+def budget_seconds(text: str) -> float:
+    """A bare number is seconds."""
+    seconds = parse_duration(f"{text}s" if str(text).replace(".", "").isdigit() else text, "--budget", True) / SECOND
+    if seconds < 1:
+        raise InputError(f"--budget {text}: is less than a second. Give more, such as 5m.")
+    return seconds
+
+
+@dataclass
+class Preparation:
+    """All of it is a function of the store and the settings."""
+
+    graph: Graph
+    settings: AutoSettings
+    memory: int | None
+
+    def __post_init__(self) -> None:
+        settings, self.seconds, self.tables = (
+            self.settings,
+            budget_seconds(self.settings.budget),
+            Tables(self.graph, self.memory),
+        )
+        self.warm = WarmStart(AutoFolder(Path(settings.warm_start))) if settings.warm_start else None
+        self.question, made = ask(self.tables, settings, settings.seed, planning.most_examples(self.seconds))
+        self.made = self.warm.examples(self.tables, self.question, made) if self.warm else made
+        check_splits(self.made, settings.examples or self.graph.name)
+        self.target, self.splits = self._target(self.made), self.made.splits
+        self.metric = settings.metric or planning.usual_metric(self.target, self.splits["train"])
+        if self.metric not in self.target.metrics:
+            choices = suggest(self.metric, self.target.metrics)
+            raise InputError(f"--metric {self.metric}: is no metric of a {self.target.kind} task. {choices}")
+        log.info(
+            f"{self.target.kind} task on {self.question.subject.name}: {describe_examples(self.made, self.question)}"
+        )
+        self.examples = self.made.examples
+        if self.question.timed and self.question.origin != "labels":
+            self.examples = fit_gaps(self.tables, self.question, self.examples, self.splits["train"])
+        train = self.examples.take(self.splits["train"])
+        self.left_out = columns_to_leave_out(self.tables, self.question, train, settings.keep_columns)
+        self._known = None if self.question.origin == "target" else as_known(self.question, self.made)
+
+    def _target(self, made: Labelled) -> Target:
+        target, train, where = Target.of(made.labels), made.splits["train"], self.settings.target or self.graph.name
+        learned = made.labels.codes[train] if isinstance(made.labels, Categories) else made.labels[train]
+        if (learned == learned[0]).all():
+            raise InputError(
+                f"{where}: all {len(train):,} training examples have the same label. Ask something that varies."
+            )
+        target.fit(train)
+        earlier = self.warm.record.model if self.warm else {}
+        if isinstance(target, Regression) and earlier:
+            target.centre, target.spread = earlier["centre"], earlier["spread"]
+        named = self.settings.positive or earlier.get("positive")
+        target.name_positive(target.usual_positive(train) if named is None and isinstance(target, Binary) else named)
+        if isinstance(target, Binary):
+            share, name = float(np.mean(learned == target.positive)), target.describe()["positive"]
+            log.info(f"the positive class is {name!r}, {share:.1%} of the training examples (see --positive)")
+        return target
+
+    @cached_property
+    def problem(self) -> Problem:
+        question, settings = self.question, self.settings
+        return Problem(
+            self.graph,
+            question.subject,
+            self.examples,
+            self.splits,
+            self.target,
+            self.metric,
+            standardised(self._known, self.target),
+            settings.seed,
+            {table: list(columns) for table, columns in self.left_out.items()},
+            question.origin == "labels" and not (self.warm or settings.split or settings.split_fractions),
+            question.as_of,
+            self.memory,
+        )
+
+    @cached_property
+    def _past(self) -> KnownLabels | None:
+        return own_past(self.tables, self.question, self.made.classes, self.examples)
+
+    def labels_for(self, stage: Any) -> KnownLabels | None:
+        return (
+            self._past
+            if self.question.origin == "target"
+            else replace(self.problem, labels=self._known).labels_for(stage)
+        )
+
+    @cached_property
+    def planned(self) -> PlannedFeatures:
+        if self.warm:
+            return PlannedFeatures(*self.warm.folder.read_features(), 0.0)
+        splits, aggregate = self.splits, self.question.aggregate
+        rows = min(len(splits["train"]), planning.most_examples(self.seconds))
+        held_out = self.examples.rows[np.concatenate([splits["valid"], splits["test"]])]
+        request = FeatureRequest(
+            self.question.subject,
+            self.examples.take(splits["train"]),
+            lambda chosen: self.made.outputs(splits["train"][chosen]),
+            self.labels_for("train"),
+            self.made.label_columns(self.target.positive if isinstance(self.target, Binary) else 1),
+            aggregate.window if aggregate else None,
+            self.problem.left_out,
+            np.setdiff1d(held_out, self.examples.rows[splits["train"]]),
+            2 * (rows + len(splits["valid"])) + min(len(splits["test"]), MAX_TESTED),
+            planning.FEATURE_SHARE * self.seconds,
+        )
+        return plan_features(self.tables, request)
+
+    def features_for(self, stage: str) -> GraphFeatures:
+        plan, projections, _ = self.planned
+        tables = (
+            Tables(with_encodings(self.graph, plan.encodings), self.memory)
+            if self.warm and plan.encodings
+            else self.tables
+        )
+        return GraphFeatures(plan, projections, tables, self.labels_for(stage))
+
+    def search(self) -> Search:
+        with_trees, networks = planning.wanted_kinds(self.settings.models)
+        trials = planning.plan_trees(self.problem, self.planned.plan, planning.TREE_SHARE * self.seconds, with_trees)
+        if self.warm:
+            trials = self.warm.trials(trials)
+        elif networks is not None:
+            trials += self._networks(networks)
+        return Search(
+            self.question, self.metric, trials, self.left_out, self._digest(), self.constant(self.splits["train"])
+        )
+
+    def _networks(self, named: Sequence[str]) -> list[Trial]:
+        from graphmill.training.auto.networks import plan_networks
+
+        return plan_networks(self.problem, planning.NETWORK_SHARE * self.seconds, named)
+
+    def constant(self, rows: Array) -> list[float]:
+        """The logits of the best answer that ignores the example."""
+        target = self.target
+        if isinstance(target, Regression):
+            return [
+                float(np.median(target.take(rows) - target.centre) / target.spread) if self.metric == "mae" else 0.0
+            ]
+        if (codes := target.take(rows)).ndim == 2:
+            return list(np.log(((codes == 1).sum(0) + 0.5) / ((codes == 0).sum(0) + 0.5)).tolist())
+        return list(np.log((np.bincount(codes, minlength=target.classes) + 0.5) / len(rows)).tolist())
+
+    def _digest(self) -> str:
+        made, digest = self.made, xxhash.xxh3_64()
+        labels = made.labels.codes if isinstance(made.labels, Categories) else made.labels
+        for array in made.examples.rows, made.examples.times, labels, made.split:
+            digest.update(b"" if array is None else np.ascontiguousarray(array).tobytes())
+        return digest.hexdigest()

@@ -1,0 +1,188 @@
+"""Trying what was planned, keeping what validates best, and scoring that once on the test."""
+
+from __future__ import annotations
+
+import logging
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphmill.features.drift import describe_features
+from graphmill.features.planning import sample_of
+from graphmill.kernels.cpu.jit import Array
+from graphmill.models.blend import best_threshold
+from graphmill.store.tensors import read_tensors, write_tensors
+from graphmill.support.errors import NotFinite
+from graphmill.tasks.targets import Binary
+from graphmill.training.auto.files import CONSTANT, NO_GRAPH, AutoFolder, Search
+from graphmill.training.auto.model import RunModel
+from graphmill.training.auto.preparing import MAX_TESTED, Preparation
+from graphmill.training.auto.problem import Fit, Fitted, Trial
+from graphmill.training.auto.scoring import Scorer, choose
+from graphmill.training.auto.trees import TreeFitter
+
+BLEND = "blend"
+
+_FORMAT = "graphmill-trial"
+_TRYING, _REFITTING = 0.62, 0.92  # The shares of the budget at which they stop, should the machine be slow.
+_DRIFT_EXAMPLES = 10_000
+
+log = logging.getLogger("graphmill")
+
+
+class Outcome(NamedTuple):
+    fitted: Fitted
+    seconds: float
+
+
+class Searcher:
+    """Each fit's outcome is written when it ends, so that a resume goes on with the next."""
+
+    def __init__(self, prepared: Preparation, search: Search, folder: AutoFolder, started: float) -> None:
+        self.prepared, self.search, self.folder, self.started = prepared, search, folder, started
+        self.problem = problem = prepared.problem
+        self.trees = TreeFitter(problem, prepared.planned.plan, prepared.features_for)
+        self.valid = Scorer(
+            problem.target, problem.splits["valid"], problem.examples.rows[problem.splits["valid"]], search.metric
+        )
+        self.outcomes: dict[str, Outcome] = {}
+
+    def run(self) -> dict[str, Any]:
+        """The results. The search and the problem's target then describe what was kept."""
+        search, target, logits = self.search, self.problem.target, self._try_all()
+        search.blend, tried_blend = choose(logits, self.valid, self.problem.seed)
+        networks = [name for name in logits if search.trial(name).kind == "network"]
+        search.best_network = max(networks, key=lambda name: self.valid.merit(logits[name]), default=None)
+        kept = search.blend.logits(logits, target)
+        tried = [self._line(trial, logits.get(trial.name)) for trial in search.trials]
+        if tried_blend:
+            figure = self.valid.figure(tried_blend.logits(logits, target), "valid")
+            tried.append({"model": BLEND, "kind": BLEND, **figure, "members": tried_blend.weights})
+        if isinstance(target, Binary):
+            target.threshold = best_threshold(target, kept, self.valid.rows, search.metric)
+        results: dict[str, Any] = {
+            "model": BLEND if len(search.blend.weights) > 1 else next(iter(search.blend.weights))
+        }
+        results |= {"members": search.blend.weights, "metric": search.metric, "tried": tried}
+        results |= {f"valid_{name}": value for name, value in self.valid.metrics(kept).items()}
+        without = NO_GRAPH if NO_GRAPH in logits else CONSTANT
+        results["graph_gain"] = {"over": without, "interval": self.valid.interval(kept, logits[without])}
+        self._refit()
+        self._describe_features()
+        seconds = time.monotonic() - self.started
+        results |= self._test([name for name in (CONSTANT, NO_GRAPH) if name in logits])
+        return self._usual_keys(seconds) | results | {"refitted": search.refitted}
+
+    def _try_all(self) -> dict[str, Array]:
+        logits, trials = {}, self.search.trials
+        for number, trial in enumerate(trials, 1):
+            is_first = not any(self.search.trial(name).kind == trial.kind and name != NO_GRAPH for name in logits)
+            if not (outcome := self._outcome(trial, None, needed=is_first)):
+                continue
+            assert outcome.fitted.valid_logits is not None
+            self.outcomes[trial.name], logits[trial.name] = outcome, outcome.fitted.valid_logits
+            value = self.valid.metrics(logits[trial.name])[self.search.metric]
+            figure = "not defined" if value is None else f"{value:.4f}"
+            log.info(
+                f"[{number}/{len(trials)}] {trial.name}: valid {self.search.metric} {figure}, {outcome.seconds:.1f} s"
+            )
+        return logits
+
+    def _outcome(self, trial: Trial, rounds: int | None, needed: bool = False) -> Outcome | None:
+        """None if there is no time for it, or it diverges. With `rounds`, that of a refit."""
+        refit, warm = rounds is not None, self.prepared.warm
+        if trial.kind == "constant":
+            return Outcome(Fitted(0, np.tile(np.float32(self.search.constant), (len(self.valid.rows), 1))), 0.0)
+        if (path := self.folder.outcome(trial, refit)).exists():
+            arrays, notes = read_tensors(path, _FORMAT, remedy="Delete it, and the trial is run again.")
+            return Outcome(Fitted(notes["rounds"], arrays.get("valid"), notes["cut_short"]), notes["seconds"])
+        began = time.monotonic()
+        deadline = self.started + self.prepared.seconds * (_REFITTING if refit else _TRYING)
+        if began + (self.outcomes[trial.name].seconds if refit else 0) > deadline and not needed:
+            log.info(f"{trial.name}: the budget leaves no time to {'refit' if refit else 'try'} it")
+            return None
+        deadline = max(deadline, began + trial.seconds) if needed else deadline
+        fit = Fit(self.folder.place(trial, refit), deadline, rounds, warm.source(trial) if warm else None)
+        try:
+            if trial.kind == "trees":
+                fitted = self.trees.fit(trial, fit)
+            else:
+                from graphmill.training.auto.networks import fit_network
+
+                fitted = fit_network(self.problem, trial, fit)
+        except NotFinite as error:
+            log.warning(f"{trial.name} is passed over: {error}")
+            return None
+        notes = {"rounds": fitted.rounds, "cut_short": fitted.cut_short, "seconds": time.monotonic() - began}
+        write_tensors(path, _FORMAT, {} if fitted.valid_logits is None else {"valid": fitted.valid_logits}, notes)
+        return Outcome(fitted, float(notes["seconds"]))
+
+    def _line(self, trial: Trial, logits: Array | None) -> dict[str, Any]:
+        line: dict[str, Any] = {"model": trial.name, "kind": trial.kind}
+        if logits is None:
+            return line | {f"valid_{self.search.metric}": None, "interval": None, "skipped": True}
+        fitted, seconds = self.outcomes[trial.name]
+        return (
+            line
+            | self.valid.figure(logits, "valid")
+            | {"seconds": seconds, "rounds": fitted.rounds, "cut_short": fitted.cut_short}
+        )
+
+    def _refit(self) -> None:
+        """The baseline too, or the comparison would flatter the graph. A refit that is cut short is not used."""
+        search = self.search
+        assert search.blend
+        names = sorted(
+            search.blend.weights, key=lambda name: (search.trial(name).kind != "trees", -search.blend.weights[name])
+        )  # type: ignore[union-attr]
+        for name in (
+            dict.fromkeys([*[NO_GRAPH] * (NO_GRAPH in self.outcomes), *names]) if self.prepared.settings.refit else ()
+        ):
+            outcome = name != CONSTANT and self._outcome(search.trial(name), self.outcomes[name].fitted.rounds)
+            if outcome and not outcome.fitted.cut_short:
+                search.refitted.append(name)
+        if search.refitted:
+            log.info(f"refitted on the training and validation examples: {', '.join(search.refitted)}")
+
+    def _describe_features(self) -> None:
+        """Of the validation examples, which in time are the latest that the model knows."""
+        rows = self.valid.rows if len(self.valid.rows) >= 500 else self.problem.learned(refit=True)
+        examples = self.problem.examples.take(rows[sample_of(len(rows), _DRIFT_EXAMPLES)])
+        self.folder.write_model(describe_features(self.prepared.features_for("refit").matrix(examples)))
+
+    def _test(self, baselines: list[str]) -> dict[str, Any]:
+        prepared, search, target, started = self.prepared, self.search, self.problem.target, time.monotonic()
+        assert search.blend
+        rows = (every := prepared.splits["test"])[sample_of(len(every), MAX_TESTED)]
+        if not len(rows):
+            return {"baselines": {}, "test_interval": None}
+        if len(rows) < len(every):
+            log.info(f"a sample of {len(rows):,} test examples is scored; `graphmill eval` scores all {len(every):,}")
+        del self.trees
+        model, examples = (
+            RunModel(self.folder, search, target.describe(), prepared.graph, prepared.memory),
+            prepared.made.examples.take(rows),
+        )
+        logits = model.member_logits(examples, dict.fromkeys([*search.blend.weights, *baselines]))
+        scorer, kept = Scorer(target, rows, examples.rows, search.metric), search.blend.logits(logits, target)
+        results: dict[str, Any] = {f"test_{name}": value for name, value in scorer.metrics(kept).items()}
+        results |= {"test_interval": scorer.interval(kept), "eval_seconds": time.monotonic() - started}
+        return results | {"baselines": {name.replace("-", "_"): scorer.metrics(logits[name]) for name in baselines}}
+
+    def _usual_keys(self, seconds: float) -> dict[str, Any]:
+        """Those of `gnn train`."""
+        target, splits = self.problem.target, self.prepared.splits
+        fits = [outcome.fitted for outcome in self.outcomes.values()]
+        on_time = len(fits) == len(self.search.trials) and not any(fit.cut_short for fit in fits)
+        keys: dict[str, Any] = {
+            f"{split}_{name}": None for split in ("valid", "test") for name in (*target.metrics, "accuracy")
+        }
+        keys |= dict.fromkeys(("step_ms", "epochs", "best_epoch", "eval_seconds", "loss"))
+        keys |= {"steps": sum(fit.rounds for fit in fits), "train_seconds": seconds, "ranks": 1}
+        keys |= {
+            "ended_by": "plan" if on_time else "budget",
+            "examples": {name: len(rows) for name, rows in splits.items()},
+        }
+        keys |= {"features": len(self.prepared.planned.plan.features()), "left_out": self.search.left_out}
+        return keys | {key: value for key, value in target.describe().items() if key in ("positive", "threshold")}

@@ -1,0 +1,81 @@
+"""`graphmill train` for labels: from a store and a question to a run."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from graphmill.questions.files import example_columns
+from graphmill.runtime.distributed_run import DistributedRun
+from graphmill.runtime.ranks import Ranks
+from graphmill.runtime.result_files import TableFile
+from graphmill.runtime.run_folder import AUTO, DATA, TRIALS, RunRecord
+from graphmill.settings.auto import AutoSettings, QuestionFlags
+from graphmill.settings.keywords import convert_settings
+from graphmill.sources.opening import check_same_graph
+from graphmill.store import Graph
+from graphmill.support.errors import InputError
+from graphmill.training.auto.files import AutoFolder, Search
+from graphmill.training.auto.preparing import Preparation
+from graphmill.training.auto.search import Searcher
+
+
+def train_best(
+    graph: Graph, out: Path, given: dict[str, Any], *, resume: bool, force: bool, memory: int | None
+) -> dict[str, Any]:
+    """`given` has fields of `AutoSettings`."""
+    started, folder = time.monotonic(), AutoFolder(out)
+    run = DistributedRun(folder, Ranks(), resume=resume, force=force)
+    earlier = run.earlier_record(AUTO)
+    if earlier:
+        check_same_graph(folder, earlier, graph)
+    settings = _resumed(out, earlier, given) if earlier else _settings(given)
+    if earlier and earlier.status == "finished" and not folder.replacement.exists():
+        return {"run": str(out), **earlier.results, "settings": earlier.settings}
+    prepared = Preparation(graph, settings, memory)
+    search = prepared.search()
+    if earlier and Search.of(earlier).examples != search.examples:
+        raise InputError(f"{out}: was started on other examples than {settings.examples} has now. Start a new run.")
+    if earlier:  # Its machine may have had other memory.
+        search.trials = Search.of(earlier).trials
+    model = prepared.target.describe() | search.entry()
+    record = RunRecord(AUTO, folder.describe_store(graph), msgspec.to_builtins(settings), model)
+    with run.writing(record):
+        folder.make_own(DATA, TRIALS)
+        folder.write_features(*prepared.planned[:2])
+        with TableFile(folder.examples, force=True, verbatim=True).writing() as write:
+            write(pa.table(example_columns(graph, search.question.subject, prepared.made, search.question.dated)))
+        results = Searcher(prepared, search, folder, started).run()
+        record.model = prepared.target.describe() | search.entry()
+        run.finish(record, results)
+    return {"run": str(out), **record.results, "settings": record.settings}
+
+
+def _settings(given: dict[str, Any]) -> AutoSettings:
+    """A warm start asks its run's question, unless it is given anew."""
+    if (path := given.get("warm_start")) is not None:
+        record, _ = AutoFolder(Path(path)).finished()
+        names = {*QuestionFlags.__struct_fields__, "metric", "keep_columns"} - {"examples"}
+        if record.settings["examples"] and not given.get("examples"):
+            raise InputError(
+                f"--warm-start {path}: learned from a file of examples. Give the newer ones with --examples."
+            )
+        given = {name: record.settings[name] for name in names} | given | {"warm_start": str(Path(path).resolve())}
+    if given.get("examples") and Path(given["examples"]).exists():
+        given = given | {"examples": str(Path(given["examples"]).absolute())}
+    return convert_settings(given, AutoSettings, "train")
+
+
+def _resumed(out: Path, earlier: RunRecord, given: dict[str, Any]) -> AutoSettings:
+    wanted = msgspec.json.decode(msgspec.json.encode(_settings(earlier.settings | given)))
+    for name in given:
+        if wanted[name] != earlier.settings[name]:
+            flag = {"table": "for", "models": "model", "keep_columns": "keep-column"}.get(name, name.replace("_", "-"))
+            raise InputError(
+                f"{out}: was started with another --{flag}, and cannot resume with this. Leave the flag out."
+            )
+    return convert_settings(earlier.settings, AutoSettings, "train")

@@ -1,0 +1,89 @@
+"""Fitting a trial of trees on a problem's graph features."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from graphmill.features.computing import GraphFeatures
+from graphmill.features.planning import sample_of
+from graphmill.features.spec import FeaturePlan
+from graphmill.kernels.cpu.jit import Array
+from graphmill.models.trees import TreeData, Trees
+from graphmill.support.progress import progress
+from graphmill.training.auto.planning import own_columns
+from graphmill.training.auto.problem import Fit, Fitted, Problem, Trial
+
+_OURS = ("rounds", "rows", "recency", "labels", "graph")  # settings that LightGBM does not get
+_MAX_STOPPING_ROWS = 30_000
+
+
+class TreeFitter:
+    """It computes the features once for all the trials, and once more for their refits."""
+
+    def __init__(self, problem: Problem, plan: FeaturePlan, features_for: Callable[[str], GraphFeatures]) -> None:
+        """`features_for` gives those with the labels of a stage of `Problem.labels_for`."""
+        self.problem, self.plan, self._features_for = problem, plan, features_for
+        self._learned: tuple[bool, Array, Array] | None = None
+
+    def learned(self, refit: bool, most: int) -> tuple[Array, Array]:
+        """A sample of the examples, and their features. `most` is the sample's size before a refit."""
+        if self._learned is None or self._learned[0] != refit:
+            self._learned, problem = None, self.problem
+            rows = problem.learned(refit)
+            rows = rows[sample_of(len(rows), round(most * len(rows) / len(problem.splits["train"])))]
+            self._learned = (
+                refit,
+                rows,
+                self._features_for("refit" if refit else "train").matrix(problem.examples.take(rows)),
+            )
+        return self._learned[1:]
+
+    @cached_property
+    def _valid(self) -> Array:
+        return self._features_for("valid").matrix(self.problem.examples.take(self.problem.splits["valid"]))
+
+    def fit(self, trial: Trial, fit: Fit) -> Fitted:
+        problem, settings, refit = self.problem, trial.settings, fit.rounds is not None
+        rows, matrix = self.learned(refit, settings["rows"])
+        features, valid = self.plan.features(), None
+        columns = own_columns(self.plan) if not settings.get("graph", True) else range(len(features))
+        if not settings.get("labels", True):
+            columns = [
+                at for at in columns if features[at].group < 0 or not self.plan.groups[features[at].group].reads_labels
+            ]
+        if not refit:
+            some = sample_of(len(problem.splits["valid"]), _MAX_STOPPING_ROWS)
+            valid = TreeData(self._valid[some], self._labels(problem.splits["valid"][some]))
+        # More examples bear a few more rounds.
+        rounds = settings["rounds"] if fit.rounds is None else round(fit.rounds * (len(rows) / settings["rows"]) ** 0.5)
+        with progress(trial.name, rounds) as advance:
+            boosted = Trees.fit(
+                problem.target,
+                TreeData(matrix, self._labels(rows), self._weights(rows, settings.get("recency"))),
+                valid,
+                columns=columns,
+                categorical=[at for at, one in enumerate(features) if one.levels],
+                settings={name: value for name, value in settings.items() if name not in _OURS}
+                | {"seed": problem.seed % 2**31},
+                rounds=rounds,
+                deadline=fit.deadline,
+                start=Trees.load(fit.warm_start) if fit.warm_start else None,
+                advance=advance,
+            )
+        boosted.trees.save(fit.folder)
+        return Fitted(boosted.rounds, None if refit else boosted.trees.logits(self._valid), boosted.cut_short)
+
+    def _labels(self, rows: Array) -> Array:
+        return np.asarray(self.problem.target.wanted(self.problem.target.take(rows)).numpy())
+
+    def _weights(self, rows: Array, recency: float | None) -> Array | None:
+        """The latest example weighs e**recency times the earliest."""
+        examples = self.problem.examples.take(rows)
+        if not recency or examples.times is None:
+            return None
+        times = examples.times if examples.lags is None else examples.times + examples.lags
+        weights = np.exp(recency * np.sort(times).searchsorted(times) / len(times))
+        return np.asarray(weights / weights.mean())
