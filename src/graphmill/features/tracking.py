@@ -15,6 +15,7 @@ from graphmill.features.routes import list_routes
 from graphmill.features.spec import FeaturePlan, Group, Value
 from graphmill.features.tables import Cells, Table, Tables
 from graphmill.kernels.cpu.jit import Array
+from graphmill.sources.durations import DAY
 from graphmill.sources.examples import ExampleRows, Subject
 
 _SAMPLE_PLACES, _SAMPLE_ROWS, _LEAST_ROWS = 400_000, 4000, 30
@@ -58,7 +59,7 @@ def _tracking(tables: Tables, table: Table) -> dict[str, str]:
     columns = {name: cells for name, cells in table.columns.items() if cells.kind in ("number", "date", "category")}
     assert tables.span
     (first, end), reasons = tables.span, dict[str, str]()
-    plan = FeaturePlan(Subject("node", table.name), [], usual_spans(max(end - first, 1e-9), tables.dated))
+    plan = FeaturePlan(Subject("node", table.name), [], usual_spans(max(end - first, 1e-9), tables.dated), tables.dated)
     for route in list_routes(tables, table) if columns else ():
         if route.table.raw_times is None:
             continue
@@ -74,7 +75,9 @@ def _tracking(tables: Tables, table: Table) -> dict[str, str]:
         rows, whole = rows[whole[:, 0] > 0], whole[whole[:, 0] > 0]
         if len(rows) < _LEAST_ROWS:
             continue
-        began = np.maximum(end - np.nan_to_num(whole[:, 1]) * (1 - 1e-6), table.times(rows))
+        began = np.maximum(
+            end - np.nan_to_num(whole[:, 1]) * (DAY if tables.dated else 1) * (1 - 1e-6), table.times(rows)
+        )
         middle = np.median(route.table.times(sample_of(route.table.count, _SAMPLE_ROWS)))
         # What was there when each row's history began, and half way through the data.
         earlier = [features.matrix(ExampleRows(rows, times)) for times in (began, np.maximum(began, middle))]

@@ -88,7 +88,7 @@ def fit_gaps(tables: Tables, question: Question, examples: ExampleRows, train: A
     activity = Activity(tables, question.subject.name, floor / 8)
     gaps = (times - activity.latest(times))[train][times[train] <= end]
     gaps = gaps[np.isfinite(gaps)]
-    question.longest_gap = max(1.25 * gaps.max(initial=0), floor)
+    question.longest_gap = float(max(1.25 * gaps.max(initial=0), floor))
     question.usual_gap = float(np.median(gaps)) if len(gaps) else 0.0
     late = times - end > question.longest_gap
     if late.mean() < 0.005:
