@@ -56,7 +56,8 @@ def train(store: str | Path | Graph | None, out: str | Path, **flags: Any) -> Tr
 
     `flags` are that command's, such as `table="customers"` for `--for`, `target="count(*) = 0"` or `budget="10m"`.
     With a `model`, or any setting of a network such as `epochs`, it trains that one network as `graphmill gnn train`
-    does. A list of models, such as `model=["trees", "gat"]`, limits what is tried. A graph in memory is saved in the run.
+    does. A list of models, such as `model=["trees", "gat"]`, limits what is tried.
+    A graph in memory is saved in the run.
     """
     given = {_OTHER_NAMES.get(name, name): value for name, value in given_keywords(flags).items()}
     if type(store) is Graph:

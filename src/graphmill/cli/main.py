@@ -20,8 +20,8 @@ from graphmill.cli.parser import Parser
 from graphmill.support.errors import InputError, Interrupted, RankFailed, printable
 from graphmill.support.threads import set_threads
 
-COMMANDS = ["import", "generate", "info", "train", "predict", "eval", "features", "serve", "report"]
-COMMANDS += ["gnn", "kge", "stream", "rollback", "share", "partition", "profile", "dglke", "warmup"]
+COMMANDS = ["import", "generate", "info", "train", "predict", "eval", "explain", "features", "serve"]
+COMMANDS += ["report", "gnn", "kge", "stream", "rollback", "share", "partition", "profile", "dglke", "warmup"]
 FAILED, BAD_INPUT, SIGNALLED = 1, 2, 128
 
 _SUMMARY = "Graph neural networks and knowledge-graph embeddings on large graphs:\ntables in, predictions out."

@@ -93,7 +93,8 @@ def _verdict(results: dict[str, Any]) -> str:
     low, high = gain["interval"]
     helped = high < 0 if metric in ("loss", "rmse", "mae") else low > 0
     verdict = "The graph helped" if helped else "The graph made no sure difference"
-    return f"{verdict}: {metric} {(low + high) / 2:+.4f} ({low:+.4f} to {high:+.4f}) against {gain['over']}, on validation."
+    change = f"{(low + high) / 2:+.4f} ({low:+.4f} to {high:+.4f})"
+    return f"{verdict}: {metric} {change} against {gain['over']}, on validation."
 
 
 def _figure(value: float | None) -> str:

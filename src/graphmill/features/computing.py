@@ -81,16 +81,17 @@ class GraphFeatures:
         for start in range(0, max(1, len(examples)), size := self._chunk_size()):
             yield (places := slice(start, start + size)), self._chunk(examples.take(places)).T
 
-    def rows_behind(self, number: int, example: ExampleRows) -> tuple[Table, Array, Array]:
-        """For one example, the rows that a group reads and their times, the latest last."""
-        group, now = self.plan.groups[number], self._now(example)
-        tables = self._seen(int(self._folds(example)[0]))
+    def rows_behind(self, group: Group, example: ExampleRows) -> tuple[Table, Array]:
+        """Those at the end of a path that one example sees, the latest last."""
+        tables, now = self.tables, self._now(example)
         table, rows, keys = self._seeds(tables, tables[self.plan.subject.name], example.rows, now, group)
         if group.is_single or rows[0] < 0:
-            return table, rows[rows >= 0], table.times(rows[rows >= 0])
+            return table, rows[rows >= 0]
         lists = descend(tables, rows, keys, split_path(group.path)[1], group.clock)
-        seen = lists.times <= self._cutoffs(now)[0]
-        return lists.table, lists.rows[seen], lists.times[seen]
+        return lists.table, lists.rows[lists.times <= self._cutoffs(now)[0]]
+
+    def without_row(self, table: str, row: int) -> GraphFeatures:
+        return GraphFeatures(self.plan, self._projections, self.tables.hiding(table, row), self._labels)
 
     def seeds(self, group: Group, examples: ExampleRows) -> Array:
         """The row that the path's first steps lead to from each example, or -1."""

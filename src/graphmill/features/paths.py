@@ -96,7 +96,7 @@ def _first_step(tables: Tables, parents: Array, keys: Array | None, step: Step) 
     size = tables[table.references[step.same[0]]].count + 1
     found = np.repeat(np.arange(len(distinct)), np.diff(starts)) * size + table.referred(step.same[0], rows) + 1
     order, wanted = np.argsort(found, kind="stable"), numbers * size + keys + 1
-    first, stop = (found[order].searchsorted(wanted, side) for side in ("left", "right"))  # type: ignore[call-overload]
+    first, stop = (found[order].searchsorted(wanted, side) for side in ("left", "right"))
     starts = np.concatenate([[0], np.cumsum(stop - first)])
     rows = rows[order[ranges(first, starts)]]
     return Lists(table, starts, rows, _arrival(tables, table, step, rows))

@@ -106,7 +106,7 @@ class _Planner:
                 if request.window
                 else usual_spans(history, tables.dated)
             )
-        self.repeats = len(request.train) / max(1, np.count_nonzero(np.bincount(request.train.rows)))
+        self.repeats = len(request.train) / max(1, int(np.count_nonzero(np.bincount(request.train.rows))))
         self.draft = FeaturePlan(request.subject, [], spans, tables.dated)
         self.tables = tables.without(request.left_out)
         if request.labels is not None and request.label_names:
@@ -176,7 +176,7 @@ class _Planner:
         groups = [Group(route.path, values, counts)]
         for name in sorted(name for name, cells in table.columns.items() if cells.kind == "date"):
             lag = [Value(name, "lag", stats=tuple(_STATS["far", False].split(",")))] * (table.raw_times is not None)
-            groups += [Group(route.path, lag, _COUNTS["far"].split(",") + ["since_first"], name)] * self.tables.dated
+            groups += [Group(route.path, lag, [*_COUNTS["far"].split(","), "since_first"], name)] * self.tables.dated
         return groups
 
     def _tells(self, value: Value, table: Table, route: Route) -> bool:
@@ -243,7 +243,7 @@ class _Planner:
         return self._cost(group, self.tables[self.subject], count, count / max(1.0, repeats), False)
 
     def _cost(self, group: Group, table: Table, examples: float, distinct: float, biased: bool) -> float:
-        """From the tables' sizes. A row that another leads to has more that refer to it than the average: it is `biased`."""
+        """From the tables' sizes. A row that was reached from another is `biased`: more refer to it than on average."""
         ups, downs = split_path(group.path)
         seconds = examples * (group.width + 8) * _FEATURE_SECONDS
         if not downs:

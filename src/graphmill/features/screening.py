@@ -46,7 +46,7 @@ class Sample:
         spread = np.sqrt(np.maximum(square - centre**2, 1e-24) * len(present))
         scores = np.abs(means.T @ labels).max(1) / spread * (means.getnnz(0) >= _LEAST_SUPPORT)
         best = np.argsort(-scores, kind="stable")[:most]
-        return best[scores[best] > _SIGNIFICANT]
+        return np.asarray(best[scores[best] > _SIGNIFICANT])
 
 
 class Screener:

@@ -112,6 +112,8 @@ class FeaturePlan(Struct, omit_defaults=True):
             text, source = _value_name(value, path), _joined(whole, value.column or "time")
             if value.kind == "entry" and value.label and not value.label.startswith("has "):
                 source = _joined(whole, value.label)
+            elif value.kind == "entry" and not value.label:
+                source += f"[{value.argument:.0f}]" * all(one.kind != "component" for one in group.values)
             for stat in value.stats or ("",):
                 yield self._call(stat, text) if stat else text, source, value.levels * (value.kind == "category")
         for inner in group.inner:

@@ -86,7 +86,7 @@ class Table:
         raise NotImplementedError
 
     def referring(self, reference: str) -> tuple[Array, Array | None]:
-        """`offsets` and `rows`: those that refer to p are `rows[offsets[p]:offsets[p + 1]]`. None stands for 0, 1, ..."""
+        """`offsets` and `rows`: those that refer to p are `rows[offsets[p]:offsets[p + 1]]`. None is 0, 1, ..."""
         raise NotImplementedError
 
     def followed(self) -> list[str]:
@@ -207,6 +207,12 @@ class Tables(dict[str, Table]):
         for name, table in changed.items():
             table.columns = {key: cells for key, cells in table.columns.items() if key not in columns[name]}
         return self._with(changed)
+
+    def hiding(self, name: str, row: int) -> Tables:
+        """As if that row had yet to come."""
+        table, times = copy(self[name]), self[name].times
+        vars(table)["times"] = lambda rows: np.where(rows == row, np.inf, times(rows))
+        return self._with({name: table})
 
     def _with(self, changed: dict[str, Table]) -> Tables:
         other = Tables.__new__(Tables)

@@ -88,9 +88,9 @@ def _tracking(tables: Tables, table: Table) -> dict[str, str]:
                 continue
             target = _targets(cells, columns[name].kind == "category")
             left = _unexplained(target, whole) if target.shape[1] else 1.0
-            if 1 - left >= (_EXPLAINED_IF_NAMED if _RUNNING.search(_words(name)) else _EXPLAINED):
-                if left < _GAIN * min(_unexplained(target, one) for one in earlier) - 0.002:
-                    reasons[name] = f"follows later rows of {route.table.name}"
+            is_explained = 1 - left >= (_EXPLAINED_IF_NAMED if _RUNNING.search(_words(name)) else _EXPLAINED)
+            if is_explained and left < _GAIN * min(_unexplained(target, one) for one in earlier) - 0.002:
+                reasons[name] = f"follows later rows of {route.table.name}"
     return reasons
 
 

@@ -12,7 +12,8 @@ from graphmill.sources.durations import DAY
 from graphmill.support.errors import InputError
 
 Projections = Mapping[str, Array]
-"""For each matrix that has components, by `projection_key`: its `.columns` [used], and `.weights` [used, components]."""
+"""For each matrix, by `projection_key`: its `.width`, the `.entries` that are read as they are, and for its principal
+components `.columns` [used] and `.weights` [used, components]."""
 
 _PIECE_ROWS = 1 << 14
 
@@ -102,8 +103,8 @@ class RowValues:
                 width := int(self._projections[projection_key(self._table.name, name) + ".width"][0])
             ):
                 raise InputError(
-                    f"the table {self._table.name!r} has {piece.shape[1]:,} numbers in {name!r}, and the run was trained "
-                    f"on {width:,}. Import the store as the run's was."
+                    f"the table {self._table.name!r} has {piece.shape[1]:,} numbers in {name!r}, and the run was "
+                    f"trained on {width:,}. Import the store as the run's was."
                 )
             piece = piece if len(columns) == width else piece[:, columns]
             # In float64, so that a row's result does not depend on how many are multiplied with it.

@@ -26,7 +26,7 @@ class Blend(Struct):
 
     def logits(self, members: Mapping[str, Array], target: Target) -> Array:
         total = np.sum([self.factor(name) * members[name] for name in self.weights], 0, np.float32)
-        return _shifted(total, self.shift, target)
+        return _shifted(np.asarray(total), self.shift, target)
 
 
 def _shifted(logits: Array, shift: float, target: Target) -> Array:
@@ -77,7 +77,7 @@ def _calibration(logits: Array, target: Target, rows: Array) -> tuple[float, flo
 def blend_weights(
     members: Mapping[str, Array], target: Target, rows: Array, metric: str, seed: int
 ) -> dict[str, float]:
-    """Ensemble selection (Caruana and others, 2004) by the loss, averaged over resamples so as not to fit their noise."""
+    """Ensemble selection (Caruana and others, 2004) by the loss, averaged over resamples against noise."""
     losses, names, random = example_losses(target, rows, metric), list(members), np.random.default_rng(seed)
     own = [calibrated({name: 1.0}, members, target, rows).logits(members, target) for name in names]
     known: dict[tuple[int, ...], Array] = {}

@@ -73,9 +73,10 @@ def _about_the_future(tables: Tables, flags: QuestionFlags, window: float, most:
     question.split_fractions = flags.split_fractions or question.split_fractions
     made = maker.examples(maker.dates(-np.inf, own.anchor), most, question.split_fractions)
     log.info(
-        f"an example is one of the {subject.name} at a date, and its label is {own.sql} over its {path[-1].table} in the "
-        f"next {format_duration(window, tables.dated)}; the dates are {format_duration(own.step, tables.dated)} apart, "
-        f"and the last window ends with the data, at {format_time(own.anchor + window, tables.dated)}"
+        f"an example is one of the {subject.name} at a date, and its label is {own.sql} over its {path[-1].table} "
+        f"in the next {format_duration(window, tables.dated)}; the dates are "
+        f"{format_duration(own.step, tables.dated)} apart, and the last window ends with the data, at "
+        f"{format_time(own.anchor + window, tables.dated)}"
     )
     return question, made
 

@@ -77,7 +77,7 @@ class Labelled:
     @property
     def classes(self) -> list[object]:
         """Empty for a regression."""
-        return self.labels.names.tolist() if isinstance(self.labels, Categories) else []
+        return [*self.labels.names.tolist()] if isinstance(self.labels, Categories) else []
 
     def outputs(self, chosen: Array | slice = slice(None)) -> Array:
         """float32 [examples, outputs]: one-hot classes, or the number. NaN is not known."""
@@ -113,9 +113,9 @@ class Labelled:
         places = np.array(positions(own, wanted), np.int32)
         names = Text.of(map(str, classes)) if isinstance(classes[0], str) else np.array(classes)
         if labels.codes.ndim == 2:
-            codes = np.where((labels.codes >= 0).any(1, keepdims=True), 0, -1).astype(np.int8).repeat(len(wanted), 1)
-            codes[:, places[places >= 0]] = labels.codes[:, places >= 0]
-            return replace(self, labels=Categories(codes, names))
+            hot = np.where((labels.codes >= 0).any(1, keepdims=True), 0, -1).astype(np.int8).repeat(len(wanted), 1)
+            hot[:, places[places >= 0]] = labels.codes[:, places >= 0]
+            return replace(self, labels=Categories(hot, names))
         codes = places[labels.codes]
         if where is not None and (codes < 0).any():
             raise InputError(
@@ -140,7 +140,7 @@ def _as_numbers(labels: Labels, where: object) -> Array:
 
 
 def split_by_time(times: Array, window: float, fractions: tuple[float, float, float]) -> Array:
-    """int8 codes. From the end: the test, the validation, and the rest; with -1 where a window reaches into the next."""
+    """int8 codes. From the end: test, validation and the rest, with -1 where a window reaches into the next."""
     codes, left = np.full(len(times), -1, np.int8), np.ones(len(times), bool)
     for code in 2, 1:
         dates, counts = np.unique(times[left], return_counts=True)

@@ -1,7 +1,8 @@
-"""Tables of examples: a user's, with `id` and optionally `time`, `label` and `split`, and those that graphmill writes."""
+"""Tables of examples: `id`, and optionally `time`, `label` and `split`."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,7 +55,7 @@ def read_examples(
     """With `skip_unknown`, an id that the store lacks gets the row -1."""
     schema = database_of(graph).get(kind)
     own = (*([schema.id] if schema and schema.id else []), *id_names(kind, kind.removesuffix("s")))
-    options = Options(**vars(options) | {"expected": (*own, *ID_NAMES, *_TIME_NAMES, *_LABEL_NAMES)})
+    options = replace(options, expected=(*own, *ID_NAMES, *_TIME_NAMES, *_LABEL_NAMES))
     with Workspace() as workspace:
         table = open_table(path, "nodes", options, workspace)
         if table.sample is None:

@@ -118,16 +118,16 @@ class FutureLabels:
             times, entities = np.tile(dates, len(own)), np.repeat(own, len(dates))
             limits = times + np.array([[0], [self.aggregate.window], [-(self.aggregate.active or 0)]])
             now, end, before = locate(lists.starts, lists.times, firsts, limits)
-            kept = self._entities.times(entities) <= times
-            kept = np.flatnonzero(kept & (before < now) if active and self.aggregate.active else kept)
+            there = self._entities.times(entities) <= times
+            kept = np.flatnonzero(there & (before < now) if active and self.aggregate.active else there)
             sizes = (end - now)[kept]
             places = ranges(now[kept], np.concatenate([[0], np.cumsum(sizes)]))
             values = self._sql.evaluate(self._columns(lists.rows[places]), sizes)
             kept = kept[values.is_valid().to_numpy(zero_copy_only=False)]
             parts.append((entities[kept], times[kept], values.drop_null()))
-        entities, times, values = zip(*parts, strict=True)
-        examples = ExampleRows(np.concatenate(entities), np.concatenate(times))
-        return Labelled(examples, self._as_labels(pa.concat_arrays(values)), np.full(len(examples), -1, np.int8))
+        *columns, answers = zip(*parts, strict=True)
+        examples = ExampleRows(*map(np.concatenate, columns))
+        return Labelled(examples, self._as_labels(pa.concat_arrays(answers)), np.full(len(examples), -1, np.int8))
 
     def eligible(self, time: float) -> Array:
         """The entities that would be examples at that time."""

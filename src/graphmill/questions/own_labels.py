@@ -37,9 +37,8 @@ def own_question(graph: Graph, named: str | None, given: dict[str, Any]) -> Ques
     as_of, imported = pair_as_of(graph, name, given), graph._report.get(SPLIT_OF_EDGES, {})
     question = Question(Subject("edge", name, as_of == OWN_TIME), "labels", timed=as_of == OWN_TIME, as_of=as_of)
     question.split = given.get("split") or imported.get("split") or usual_split(graph.edge_sets[name])
-    question.split_fractions = tuple(
-        given.get("split_fractions") or imported.get("split_fractions") or question.split_fractions
-    )
+    train, valid, test = given.get("split_fractions") or imported.get("split_fractions") or question.split_fractions
+    question.split_fractions = train, valid, test
     return question
 
 

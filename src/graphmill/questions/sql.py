@@ -18,7 +18,7 @@ from graphmill.support.threads import thread_count
 MAX_SQL_LENGTH = 10_000
 
 _EXAMPLE = "graphmill example"
-_SHUT = {
+_SHUT: dict[str, Any] = {
     "enable_external_access": False,
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
@@ -67,7 +67,7 @@ class SqlAggregate:
 
     @contextmanager
     def _connection(self) -> Iterator[duckdb.DuckDBPyConnection]:
-        limits = {"threads": thread_count()} | (
+        limits: dict[str, Any] = {"threads": thread_count()} | (
             {"memory_limit": f"{max(self._memory // 4, 64 << 20)}B"} if self._memory else {}
         )
         try:

@@ -99,6 +99,7 @@ def fit_gaps(tables: Tables, question: Question, examples: ExampleRows, train: A
     )
     lags, question.usual_gap = np.sort(times[times > end] - end), 0.0
     draws = scramble(np.arange(len(times)), question.seed) % len(lags)
-    seen = np.where(times > end, activity.seen(question, examples).times, activity.latest(times - lags[draws]))
+    seen = activity.latest(np.where(times > end, times, times - lags[draws]))
+    seen = np.where((times > end) & ~late, times, seen)
     seen = np.where(np.isfinite(seen), seen, times)
     return ExampleRows(examples.rows, seen, times - seen)

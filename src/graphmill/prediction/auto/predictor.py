@@ -79,7 +79,7 @@ class AutoPredictor(Predictor):
         return self.table_of(examples, with_time=at is not None)
 
     def examples_of(self, rows: Array | None, at: object = None) -> ExampleRows:
-        """At their own times if they have such, else at the data's end. Without `rows`, all that the question is about."""
+        """At their own times if they have such, else at the data's end. Without `rows`, all that are asked about."""
         question, tables = self.question, self.model.tables
         if at is None and (question.origin == "labels" or not question.timed):
             rows = self.rows if rows is None else rows
@@ -130,7 +130,8 @@ class AutoPredictor(Predictor):
         if examples.times is not None and (lags := self.model.seen(examples).lags) is not None and lags.any():
             last = format_time(self.end, self.question.dated)
             log.warning(
-                f"{np.count_nonzero(lags):,} examples lie long after any row, and see the data as it last stood (it ends at {last})"
+                f"{np.count_nonzero(lags):,} examples lie long after any row, and see the data as it last stood "
+                f"(it ends at {last})"
             )
         for start in range(0, max(1, len(examples)), _PIECE_EXAMPLES):
             yield self.table_of(examples.take(slice(start, start + _PIECE_EXAMPLES)), with_time)

@@ -56,7 +56,7 @@ class Scorer:
     def _resampled(self, logits: Array) -> Array:
         """The figure itself comes first."""
         condensed = self.target.condense(logits, self.rows)
-        parts = [slice(None), *self._resamples]
+        parts: list[Array | slice] = [slice(None), *self._resamples]
         return np.array([self.target.score(condensed[some], self.rows[some])[self.metric] for some in parts], float)
 
 

@@ -75,7 +75,7 @@ class Searcher:
         return self._usual_keys(seconds) | results | {"refitted": search.refitted}
 
     def _try_all(self) -> dict[str, Array]:
-        logits, trials = {}, self.search.trials
+        logits, trials = dict[str, Array](), self.search.trials
         for number, trial in enumerate(trials, 1):
             is_first = not any(self.search.trial(name).kind == trial.kind and name != NO_GRAPH for name in logits)
             if not (outcome := self._outcome(trial, None, needed=is_first)):
@@ -93,7 +93,9 @@ class Searcher:
         """None if there is no time for it, or it diverges. With `rounds`, that of a refit."""
         refit, warm = rounds is not None, self.prepared.warm
         if trial.kind == "constant":
-            return Outcome(Fitted(0, np.tile(np.float32(self.search.constant), (len(self.valid.rows), 1))), 0.0)
+            return Outcome(
+                Fitted(0, np.tile(np.array(self.search.constant, np.float32), (len(self.valid.rows), 1))), 0.0
+            )
         if (path := self.folder.outcome(trial, refit)).exists():
             arrays, notes = read_tensors(path, _FORMAT, remedy="Delete it, and the trial is run again.")
             return Outcome(Fitted(notes["rounds"], arrays.get("valid"), notes["cut_short"]), notes["seconds"])
@@ -133,9 +135,8 @@ class Searcher:
         """The baseline too, or the comparison would flatter the graph. A refit that is cut short is not used."""
         search = self.search
         assert search.blend
-        names = sorted(
-            search.blend.weights, key=lambda name: (search.trial(name).kind != "trees", -search.blend.weights[name])
-        )  # type: ignore[union-attr]
+        weights = search.blend.weights
+        names = sorted(weights, key=lambda name: (search.trial(name).kind != "trees", -weights[name]))
         for name in (
             dict.fromkeys([*[NO_GRAPH] * (NO_GRAPH in self.outcomes), *names]) if self.prepared.settings.refit else ()
         ):

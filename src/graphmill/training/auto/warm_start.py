@@ -64,7 +64,7 @@ class WarmStart:
     def trials(self, usual: list[Trial]) -> list[Trial]:
         """The baselines, the usual trees from nothing, and each member of the earlier model."""
         fresh = [trial for trial in usual if trial.name in (CONSTANT, NO_GRAPH, "trees")]
-        rows = {"rows": trial.settings["rows"] for trial in fresh if trial.kind == "trees"}
+        rows = {"rows": fresh[-1].settings["rows"]} if len(fresh) > 1 else {}
         earlier = {name: self.search.trial(own) for name, own in self._members.items()}
         return fresh + [
             Trial(name, one.kind, one.settings | (rows if one.kind == "trees" else {}), one.seconds)

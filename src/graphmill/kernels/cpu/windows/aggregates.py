@@ -5,6 +5,8 @@ The rows of a *list* lie together in order of time, as `starts` says, and the ex
 every example is read. A result depends on no row after its example's time, and on no other example.
 """
 
+from typing import Any
+
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array, frozen, inline, kernel
@@ -78,7 +80,7 @@ def _locate(starts: Array, times: Array, firsts: Array, limits: Array, bounds: A
 
 
 def latest(times: Array, firsts: Array, highs: Array, count: int) -> Array:
-    """Where the last `count` rows before `highs` begin. Rows of one time stay together, so their order tells nothing."""
+    """Where the last `count` rows before `highs` begin. Rows of one time stay together, in whatever order."""
     lows = np.empty(len(highs), np.int64)
     _latest(frozen(times), frozen(firsts), frozen(highs), count, lows)
     return lows
@@ -110,8 +112,8 @@ def aggregate(
     longest = int(np.diff(starts).max(initial=0)) + 1
     sums, places = np.empty((longest, 2)), np.empty((3, longest), np.int64)
     extremes = bool(((program[:, 0] == MIN) | (program[:, 0] == MAX)).any())
-    given = (frozen(array) for array in (values, starts, firsts, lows, highs, program))
-    _aggregate(*given, extremes, sums, places[0], places[1], places[2], out)
+    given: list[Any] = [*map(frozen, (values, starts, firsts, lows, highs, program)), extremes, sums, *places, out]
+    _aggregate(*given)
 
 
 @kernel
@@ -177,4 +179,4 @@ def _extreme(values: Array, stack: Array, size: int, low: int) -> float:
             first = middle + 1
         else:
             last = middle
-    return values[stack[first]] if first < size else np.nan  # type: ignore[no-any-return]
+    return values[stack[first]] if first < size else np.nan
