@@ -33,11 +33,6 @@ if TYPE_CHECKING:
     from graphmill.models.registry import register_model as register_model
     from graphmill.prediction.gnn.infer import infer as infer
     from graphmill.prediction.gnn.infer import infer_by_type as infer_by_type
-<<<<<<< HEAD
-    from graphmill.prediction.gnn.predict import predict as predict
-=======
-    from graphmill.prediction.gnn.runs import load_model as load_model
->>>>>>> 30337de (Add graphmill train, predict, eval and features)
     from graphmill.sampling import Batch as Batch
     from graphmill.sampling import Block as Block
     from graphmill.sampling import batches as batches
@@ -49,11 +44,7 @@ if TYPE_CHECKING:
     from graphmill.store.sharing import attach as attach
     from graphmill.support.errors import InputError as InputError
     from graphmill.support.threads import set_threads as set_threads
-<<<<<<< HEAD
     from graphmill.training.gnn.runs import load_model as load_model
-    from graphmill.training.gnn.train import train as train
-=======
->>>>>>> 30337de (Add graphmill train, predict, eval and features)
 
 _PUBLIC = {
     "Batch": "sampling:Batch",

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.gnn.building import build_encoder, check_weight_count, seeded
 from graphmill.models.gnn.columns import ColumnEncoder
-from graphmill.models.gnn.known_labels import label_width
 from graphmill.models.gnn.edge_pooling import EdgePooling
 from graphmill.models.gnn.heads import EdgeHead, LinkHead, NodeHead
 from graphmill.models.gnn.inputs import NodeInput
+from graphmill.models.gnn.known_labels import label_width
 from graphmill.models.spec import ModelSpec
 from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.sampling import Block, Rows

@@ -193,7 +193,7 @@ def _largest(lines: list[dict[str, Any]], top: int) -> list[dict[str, Any]]:
 
 
 def _rows(effects: _Effects) -> list[dict[str, Any]]:
-    """A row that the example refers to has the effect of its columns. Of the others, the latest on each path are tried."""
+    """A row that the example refers to has the effect of its columns. Of others, each path's latest are tried."""
     plan, computer, lines = effects.model.plan, effects.computer, []
     signed = [
         effects.of_features[0, start:stop] for start, stop in zip(computer.starts, computer.starts[1:], strict=False)

@@ -27,7 +27,7 @@ from graphmill.tasks.targets import Regression, Target
 from graphmill.training.auto.files import AutoFolder, Search
 
 if TYPE_CHECKING:
-    from graphmill.training.auto.networks import Network
+    from graphmill.training.auto.network import Network
 
 _CHUNK_EXAMPLES = 1 << 16
 
@@ -153,7 +153,7 @@ class RunModel:
         return self._networks[name]
 
     def network_on(self, name: str, graph: Graph, labels: KnownLabels | None) -> Network:
-        from graphmill.training.auto.networks import Network
+        from graphmill.training.auto.network import Network
 
         folder = self.folder.final(self.search, name)
         return Network(folder, graph, self.question.subject, standardised(labels, self.target), self.memory)

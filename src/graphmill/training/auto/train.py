@@ -16,7 +16,7 @@ from graphmill.runtime.result_files import TableFile
 from graphmill.runtime.run_folder import AUTO, DATA, TRIALS, RunRecord
 from graphmill.settings.auto import AutoSettings, QuestionFlags
 from graphmill.settings.keywords import convert_settings
-from graphmill.sources.opening import check_same_graph
+from graphmill.sources.opening import MemoryLimit, check_same_graph
 from graphmill.store import Graph
 from graphmill.support.errors import InputError
 from graphmill.training.auto.files import AutoFolder, Search
@@ -36,7 +36,7 @@ def train_best(
     settings = _resumed(out, earlier, given) if earlier else _settings(given)
     if earlier and earlier.status == "finished" and not folder.replacement.exists():
         return {"run": str(out), **earlier.results, "settings": earlier.settings}
-    prepared = Preparation(graph, settings, memory)
+    prepared = Preparation(MemoryLimit(memory, None, None).apply(graph, Ranks()), settings, memory)
     search = prepared.search()
     if earlier and Search.of(earlier).examples != search.examples:
         raise InputError(f"{out}: was started on other examples than {settings.examples} has now. Start a new run.")
