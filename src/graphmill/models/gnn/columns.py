@@ -90,6 +90,7 @@ class ColumnEncoder(nn.Module):
     """dropout(relu(features @ projection + [pieces | context | more] @ weight + words' embeddings + bias))
 
     The *context* depends on the example's time: degrees, and the ages of the row, its dates and its latest edges.
+    The dropout is `input_dropout`, which applies to the entries of sparse features too.
     """
 
     latest: Tensor  # float64 [1 + dates]: of all that training saw, and of each date column
@@ -164,17 +165,15 @@ class ColumnEncoder(nn.Module):
 
     def forward(self, graph: Graph, table: Table | None, nodes: Array, more: Array, rows: Tensor | None) -> Tensor:
         """`table` is the scaled features. `more`, with the context, and the learned `rows` are those of `nodes`."""
-        dropout, input_dropout = (self.settings.dropout, self.settings.input_dropout) if self.training else (0, 0)
+        dropout = self.settings.input_dropout if self.training else 0
         own, weight = self._from_table(graph, table, nodes), self.dense.weight
         terms = [] if rows is None else [rows]
         if own.shape[1]:
-            mask = ops.draw_activation(False, input_dropout, nodes)
-            own = ops.activate(own, None, mask) if input_dropout else own
             terms.append(ops.linear(own, [weight[: own.shape[1]]]))
         if self.projection is not None:
             assert isinstance(table, SparseMatrix)
-            entries, mask = sparse_rows(graph, table, nodes), ops.draw_activation(False, input_dropout, nodes)
-            entries = entries._replace(weights=drop_entries(*entries, mask)) if input_dropout else entries  # type: ignore[arg-type]
+            entries, mask = sparse_rows(graph, table, nodes), ops.draw_activation(False, dropout, nodes)
+            entries = entries._replace(weights=drop_entries(*entries, mask)) if dropout else entries  # type: ignore[arg-type]
             terms.append(ops.aggregate(entries, self.projection))
         for key, words in zip(self.spec.texts, self.words, strict=True):
             terms.append(ops.aggregate(_bag_of_words(graph, self._column(graph, key), nodes), words))

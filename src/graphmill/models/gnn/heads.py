@@ -10,6 +10,7 @@ from graphmill.kernels.cpu.activation import Activation
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.sparse import Csr
 from graphmill.layers import ops
+from graphmill.layers.common import Normaliser
 from graphmill.sampling import Batch
 from graphmill.sources.base import items_of
 from graphmill.tasks.examples.edges import EDGES
@@ -32,13 +33,15 @@ class Dense(nn.Module):
 
 
 class NodeHead(nn.Module):
-    """logits = dropout(relu(h)) @ weight + bias"""
+    """logits = dropout(relu(h)) @ weight + bias. Where h sums many layers, a `norm` stands for ReLU and dropout."""
 
-    def __init__(self, width: int, outputs: int, dropout: float) -> None:
+    def __init__(self, width: int, outputs: int, dropout: float, norm: bool = False) -> None:
         super().__init__()
-        self.out, self.dropout = Dense(width, outputs), dropout
+        self.out, self.dropout, self.norm = Dense(width, outputs), dropout, Normaliser("layer", width) if norm else None
 
     def forward(self, h: Tensor, nodes: Array) -> Tensor:
+        if self.norm:
+            return self.out.forward(self.norm(h, Activation()))
         mask = ops.draw_activation(True, self.dropout if self.training else 0, nodes)
         return self.out.forward(ops.activate(h, None, mask))
 
@@ -49,13 +52,16 @@ class NodeHead(nn.Module):
 class EdgeHead(nn.Module):
     """A hidden layer over [h[u] | h[v] | h[u] * h[v]] and the edge's own features."""
 
-    def __init__(self, width: int, features: int, outputs: int, dropout: float) -> None:
+    def __init__(self, width: int, features: int, outputs: int, dropout: float, norm: bool = False) -> None:
         super().__init__()
+        self.norm = Normaliser("layer", width) if norm else None
         self.ends, self.out, self.dropout = Dense(3 * width, width), Dense(width, outputs), dropout
         self.own = Dense(features, width) if features else None
 
     def forward(self, sources: Tensor, targets: Tensor, features: Tensor | None, edges: Array) -> Tensor:
         """`edges` are their numbers, which decide the dropout."""
+        if self.norm:
+            sources, targets = self.norm(sources, Activation()), self.norm(targets, Activation())
         hidden = self.ends(torch.cat([sources, targets, sources * targets], 1))
         mask = ops.draw_activation(True, self.dropout if self.training else 0, edges)
         return self.out.forward(ops.activate(hidden, None, mask, self.own(features) if self.own else None))

@@ -41,9 +41,9 @@ class Network(nn.Module):
             self.body, self.is_typed = (None, True) if walks else build_encoder(settings, spec.edges, widths)
             self.head: NodeHead | EdgeHead | LinkHead
             if spec.head == "node":
-                self.head = NodeHead(width, spec.outputs, settings.dropout)
+                self.head = NodeHead(width, spec.outputs, settings.dropout, settings.encode_columns)
             elif spec.head == "edge":
-                self.head = EdgeHead(width, spec.edge_features, spec.outputs, settings.dropout)
+                self.head = EdgeHead(width, spec.edge_features, spec.outputs, settings.dropout, settings.encode_columns)
             else:
                 self.head = LinkHead(width, spec.directed)
 

@@ -164,7 +164,9 @@ def _candidates(problem: Problem, model: str | None) -> Iterator[_Candidate]:
         yield from default
         return
     room = (problem.memory or machine_memory()) // 2
-    tuned = [one for name, flags in _architectures(problem, model) if (one := _tuned(problem, name, flags, room))]
+    fixed = own_model_values({"model": model or "sage"})
+    shapes = _architectures(problem, model)
+    tuned = [one for name, flags in shapes if (one := _tuned(problem, name, flags | fixed, room))]
     yield from [*tuned[:1], *default, *tuned[1:]]
 
 
@@ -191,11 +193,11 @@ def _architectures(problem: Problem, model: str | None) -> Iterator[tuple[str, d
         "lr": 0.005,
         "weight_decay": 0.0,
         "dropout": 0.2,
+        "input_dropout": 0.1,
         "hidden": 32,
         "batch_size": min(512, math.ceil(train / _HIDDEN_SHARE)),
         "patience": 5,
     }
-    flags |= own_model_values({"model": name})
     if timed:
         flags |= {"temporal": "recent", "batch_size": min(256, flags["batch_size"])}
         # Rows refer to one row each, so a second hop is cheap in a database. Among edges of one type it multiplies.
@@ -208,17 +210,14 @@ def _architectures(problem: Problem, model: str | None) -> Iterator[tuple[str, d
         if subject.kind == "edge" and not has_features:
             yield f"{name}-2-rows", flags | {"fanout": [10, 15], "learn_rows": "featureless", "embedding_lr": 0.02}
         return
-    flags |= {"lr": 0.01, "batch_size": math.ceil(train / _HIDDEN_SHARE)}
-    flags |= {"norm": "batch"} if flags["norm"] else {}
-    if any(isinstance(nodes.columns.get(FEATURES), SparseMatrix) for nodes in graph.node_sets.values()):
-        flags |= {"input_dropout": 0.3} if "input_dropout" not in flags else {}
-    wide = f"{name}-4", flags | {"fanout": [-1] * 4, "hidden": 64, "dropout": 0.4}
-    deep = f"{name}-8", flags | {"fanout": [-1] * 8, "dropout": 0.1}
+    flags |= {"norm": "batch", "lr": 0.01, "batch_size": math.ceil(train / _HIDDEN_SHARE)}
+    wide = f"{name}-4", flags | {"fanout": [-1] * 4, "hidden": 64, "dropout": 0.4, "input_dropout": 0.3}
+    deep = f"{name}-8", flags | {"fanout": [-1] * 8, "dropout": 0.1, "input_dropout": 0.0}
     if graph.num_edges <= _SPARSE_DEGREE * graph.num_nodes and max(_widths(graph)) <= 64:
         yield from (deep, wide)
     else:
         yield wide
-        yield f"{name}-6", flags | {"fanout": [-1] * 6, "dropout": 0.3}
+        yield f"{name}-6", flags | {"fanout": [-1] * 6, "dropout": 0.3, "input_dropout": 0.2}
 
 
 def _tuned(problem: Problem, name: str, flags: dict[str, Any], room: int) -> _Candidate | None:
