@@ -281,6 +281,7 @@ $ graphmill import:
   --split-fractions: [any value]
   --src: [any value]
   --test: [any value]
+  --text-model: [any value]
   --threads: [any value]
   --time: [any value]
   --time-format: [any value]

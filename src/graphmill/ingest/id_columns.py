@@ -40,7 +40,7 @@ class IdColumns:
             for table, column in self._columns
             if table.sample
         ]
-        if not any(floats and not others for floats, others, _ in first):
+        if not any((floats or self._gaps) and not others for floats, others, _ in first):
             return
         floating, whole = [], False
         for table, column in self._columns:

@@ -8,7 +8,7 @@ import os
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from typing import Any, cast
 
 import uvicorn
@@ -19,6 +19,7 @@ from graphmill.serve.app import App
 from graphmill.serve.connections import Connections, with_deadlines
 from graphmill.serve.model_source import ModelSource
 from graphmill.support.errors import InputError
+from graphmill.support.files import allow_open_files
 
 _GRACE_SECONDS = 10  # for the requests under way, when the server is stopped
 _OTHER_FILES = 200  # descriptors that are kept for the model's files
@@ -78,16 +79,8 @@ class Server:
 
 
 def _room_for_connections() -> int:
-    """Each is an open file, and many systems allow a process only 1,024 until it asks for more."""
-    if sys.platform == "win32":
-        return limits.MAX_CONNECTIONS
-    import resource
-
-    soft, hard = (math.inf if n == resource.RLIM_INFINITY else n for n in resource.getrlimit(resource.RLIMIT_NOFILE))
-    if soft < (wanted := int(min(hard, 4 * limits.MAX_CONNECTIONS))):  # Many are accepted before any gives way.
-        with suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-            soft = wanted
+    """Each is an open file."""
+    soft = allow_open_files(4 * limits.MAX_CONNECTIONS)  # Many are accepted before any gives way.
     return int(min(limits.MAX_CONNECTIONS, max(soft - _OTHER_FILES, soft / 2)))
 
 

@@ -7,8 +7,8 @@ from msgspec import Struct
 
 from graphmill.store.edge_types import edge_type_name
 from graphmill.store.graph import Graph
+from graphmill.store.manifest import TABLES as TABLES
 
-TABLES = "tables"  # In a store's report: a `TableSchema` for each node type.
 TEXT_MODEL = "text_model"  # In a store's report: the sentence model that made its embeddings.
 UNMATCHED = "unmatched_references"  # In a store's report: by table and column, how many are "blank" and "dangling".
 # Prefixes of a table's node columns, ahead of the user's name for the column.

@@ -17,6 +17,8 @@ MANIFEST = "manifest.json"
 FORMAT, VERSION = "graphmill-store", 1
 APPENDED_VERSION = 2  # Only a store that grows is written in it, so that earlier releases still read the others.
 PACKED_VERSION = 3  # Likewise only a store with narrow features.
+DATABASE_VERSION = 4  # And only a database, whose encoding has kinds of field that earlier releases lack.
+TABLES = "tables"  # In the report of a database: a `TableSchema` for each node type.
 ENCODING = "encoding"  # Its key in a store's report, and in a run's model.
 DIGEST_COVERS = "digest_covers"  # In a report: those of its keys that say what the arrays mean. Release 0.1 has none.
 LEFT_OUT = "columns_left_out"  # In a report: the tables' columns that are no features, and why.
@@ -123,6 +125,8 @@ class Manifest(Struct, omit_defaults=True):
 
     def version(self) -> int:
         """The earliest that can hold it."""
+        if TABLES in self.report:
+            return DATABASE_VERSION
         parts: list[NodesEntry | EdgesEntry] = [part for s in self.segments for part in s.nodes.values()]
         parts += [part for s in self.segments for part in s.edges.values()]
         if any(column.element for part in parts for column in part.columns.values()):
@@ -154,4 +158,4 @@ def read_manifest(folder: Path) -> Manifest:
     if not (folder / MANIFEST).is_file():
         cause = f"is not a store: it has no {MANIFEST}" if folder.exists() else "does not exist"
         raise InputError(f"{folder}: {cause}. Make a store with `graphmill import` or `graphmill generate`.")
-    return read_document(folder / MANIFEST, Manifest, FORMAT, PACKED_VERSION, remedy=REIMPORT)
+    return read_document(folder / MANIFEST, Manifest, FORMAT, DATABASE_VERSION, remedy=REIMPORT)

@@ -10,6 +10,7 @@ from graphmill.store.on_disk import under_budget
 from graphmill.store.packed import STORED_AS, PackedMatrix
 from graphmill.store.sets import EdgeList, EdgeSet, NodeSet
 from graphmill.support.errors import InputError
+from graphmill.support.files import allow_open_files
 from graphmill.support.memory import as_bytes
 from graphmill.support.progress import progress
 
@@ -71,6 +72,7 @@ def _map_graph(path: Path, manifest: Manifest) -> Graph:
         raise InputError(f"{path / MANIFEST}: has appended segments, which this graphmill cannot read. Upgrade it.")
     segment = manifest.segments[0]
     folder = path / segment.folder
+    allow_open_files(4 * sum(1 for _ in segment.files()))  # Each map keeps one, and a store may be opened again.
     node_sets = {
         name: NodeSet(
             nodes.count,

@@ -1,5 +1,6 @@
 """Writing files so that a kill or a full disk leaves the old one or the new one, never a part."""
 
+import math
 import os
 import re
 import sys
@@ -59,6 +60,21 @@ def _claimed(partial: Path, path: Path) -> Iterator[None]:
 def write_atomically(path: Path, content: bytes) -> None:
     with replacing(path) as partial:
         partial.write_bytes(content)
+
+
+def allow_open_files(wanted: int) -> float:
+    """Many systems allow a process only 1,024 until it asks for more. Returns how many it may have now."""
+    if sys.platform == "win32":
+        return math.inf
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft, hard = (math.inf if limit == resource.RLIM_INFINITY else limit for limit in limits)
+    if soft < (wanted := int(min(hard, wanted))):
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, limits[1]))
+            return wanted
+    return soft
 
 
 def write_failed(path: Path, error: OSError) -> InputError:

@@ -11,8 +11,14 @@ import msgspec
 from graphmill.ingest.assemble import assemble_nodes, split_by_edge_times
 from graphmill.ingest.database import sentences
 from graphmill.ingest.database.files import open_database_table
-from graphmill.ingest.database.references import Reference, edges_from_parents, edges_to_parents, time_order
-from graphmill.ingest.database.schema import DatabaseSchema, check_edge_names
+from graphmill.ingest.database.references import (
+    Reference,
+    edges_from_parents,
+    edges_to_parents,
+    names_latest_child,
+    time_order,
+)
+from graphmill.ingest.database.schema import MAX_COLUMNS, DatabaseSchema, check_edge_names
 from graphmill.ingest.database.table import DatabaseTable
 from graphmill.ingest.database.times import inherit_times
 from graphmill.ingest.dates import check_time_kinds
@@ -27,6 +33,9 @@ from graphmill.store.database import TABLES, TEXT_MODEL, UNMATCHED, TableSchema,
 from graphmill.store.edge_types import reverse_name
 from graphmill.store.manifest import LEFT_OUT
 from graphmill.support.errors import InputError
+from graphmill.support.files import allow_open_files
+
+_FILES_A_COLUMN, _OTHER_FILES = 12, 128
 
 
 def build_database(schema: DatabaseSchema, options: Options, workspace: Workspace) -> Graph:
@@ -41,6 +50,7 @@ def build_database(schema: DatabaseSchema, options: Options, workspace: Workspac
     own = {name: table.own_times for name, table in tables.items() if table.own_times is not None}
     dated = {name: NodeSet(len(times), None, {TIME: times}, {}) for name, times in own.items()}
     check_time_kinds(Graph(dated, {}), str(schema.path))
+    references = [one for one in references if not _dropped_for_leaking(one, references, tables, workspace)]
     counts = {name: table.count for name, table in tables.items()}
     times = inherit_times(own, counts, references, workspace)
 
@@ -88,12 +98,24 @@ def _open_tables(
         for column, parent in table.parents.items()
     ]
     check_edge_names(schema.path, named)
+    _make_room(schema.path, sum(table.width for table in tables.values()) + len(named) + 2 * len(tables))
     for table in tables.values():
         if table.id is not None:
             table.id_columns.add(table.reader, table.id)
         for column, parent in table.parents.items():
             tables[parent].id_columns.add(table.reader, column)
     return tables
+
+
+def _make_room(path: Path, columns: int) -> None:
+    """Each of a store's arrays is an open file."""
+    allowed = allow_open_files(_FILES_A_COLUMN * columns + _OTHER_FILES)
+    if columns > (most := min(MAX_COLUMNS, (allowed - _OTHER_FILES) // 3)):
+        remedy = "" if most == MAX_COLUMNS else ", or allow more open files (ulimit -n)"
+        raise InputError(
+            f"{path}: its tables have about {columns:,} columns, and the limit is {most:,.0f}. Leave some out with "
+            f"'ignore', or save many numbers as one column of lists{remedy}."
+        )
 
 
 def _read_tables(tables: Mapping[str, DatabaseTable], schema: DatabaseSchema, workspace: Workspace) -> list[Reference]:
@@ -132,6 +154,19 @@ def _report_unmatched(reference: Reference, table: DatabaseTable, parent: Databa
         workspace.count("dangling_references", counts["dangling"], notice, logging.WARNING)
     if any(counts.values()):
         workspace.report.setdefault(UNMATCHED, {}).setdefault(table.name, {})[reference.column] = counts
+
+
+def _dropped_for_leaking(
+    reference: Reference, references: list[Reference], tables: Mapping[str, DatabaseTable], workspace: Workspace
+) -> bool:
+    """A row's pointer to its latest event would show every example whether more are to come."""
+    times = tables[reference.parent].own_times
+    backs = (one for one in references if (one.table, one.parent) == (reference.parent, reference.table))
+    if times is None or not any(names_latest_child(reference, one, times) for one in backs if one.table != one.parent):
+        return False
+    with workspace.about(reference.table):
+        tables[reference.table].drop_reference(reference, f"names the latest of each row's {reference.parent}")
+    return True
 
 
 def _edge_sets(

@@ -78,14 +78,18 @@ class StoredFeatures:
         numbers = workspace.new_array(np.float32, (width,)) if width else None
         codes = workspace.new_array(np.int32, (len(coded),)) if coded else None
         step = workspace.rows_per_piece(4 * (width + len(coded)))
+        gaps = np.zeros(len(coded), bool)
         for start in range(0, count, step):
             rows = slice(start, start + step)
             if numbers:
                 numbers.append(np.column_stack([self._numbers(column, rows) for column in chosen.numeric]))
             if codes:
-                codes.append(np.column_stack([one.codes[rows] + 1 for one in coded]))
+                piece = np.column_stack([one.codes[rows] for one in coded])
+                gaps |= (piece < 0).any(0)
+                codes.append(np.where(piece < 0, [len(one.names) for one in coded], piece))
                 workspace.release(*(one.codes for one in coded))
-        texts = [{str(name): code for code, name in enumerate(["", *one.names.tolist()])} for one in coded]
+        names = ([*one.names.tolist(), *[""] * gap] for one, gap in zip(coded, gaps.tolist(), strict=True))
+        texts = [{str(name): code for code, name in enumerate(own)} for own in names]
         none = np.empty((count, 0), np.float32)
         cells = numbers.finish() if numbers else none, codes.finish() if codes else none
         return TableEncoder(self._table, chosen, cells, texts, workspace, of_edges=False)

@@ -129,7 +129,7 @@ class DuckdbFile(DatabaseFile):
         import duckdb
 
         off = ("enable_external_access", "autoinstall_known_extensions", "autoload_known_extensions")
-        config: dict[str, Any] = {"temp_directory": "", **dict.fromkeys(off, False), "threads": 1}
+        config: dict[str, Any] = {**dict.fromkeys(off, False), "threads": 1}
         config["memory_limit"] = f"{max(self._workspace.memory >> 23, 128)}MiB"
         try:
             with duckdb.connect(str(self.path.resolve()), read_only=True, config=config) as connection:
@@ -164,10 +164,10 @@ class DuckdbFile(DatabaseFile):
     def batches(self, table: str, columns: list[str], rows: int) -> Iterator[list[pa.Array]]:
         place = self._places()[table]
         with self._connected() as connection:
-            (catalog,) = connection.execute("SELECT current_database()").fetchone()
+            [(catalog,)] = connection.execute("SELECT current_database()").fetchall()
             source = ".".join(map(quoted, (catalog, *place)))
-            result = connection.execute(f"SELECT {', '.join(map(quoted, columns))} FROM {source}")
-            read = getattr(result, "to_arrow_reader", None) or result.fetch_record_batch  # its name before 1.5
+            result = connection.sql(f"SELECT {', '.join(map(quoted, columns))} FROM {source}")
+            read = getattr(result, "to_arrow_reader", None) or result.fetch_arrow_reader  # its name before 1.5
             yield from (batch.columns for batch in read(rows))
 
 
@@ -213,7 +213,7 @@ def database_file(path: Path, workspace: Workspace) -> DatabaseFile | None:
     """By its first bytes."""
     if starts_with(path, b"SQLite format 3\0"):
         return SqliteFile(path, workspace)
-    return DuckdbFile(path, workspace) if starts_with(path, b".{8}DUCK.\0\0\0") else None
+    return DuckdbFile(path, workspace) if starts_with(path, b".{8}DUCK..\0{6}") else None
 
 
 def open_database_table(path: Path, name: str, options: Options, workspace: Workspace) -> TableReader:

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from graphmill.ingest.column_names import names_people, words_of
-from graphmill.ingest.database.profiles import ColumnProfile, is_textual
+from graphmill.ingest.database.profiles import ColumnProfile, has_examples, is_textual
 from graphmill.ingest.database.terms import split_words
 from graphmill.ingest.tables import RowBatch, TableReader, values
 from graphmill.ingest.tables.times import EPOCH_FORMATS, TimeColumn
@@ -38,9 +38,11 @@ def guess_kind(
     name: str, table: TableReader, column: int, profile: ColumnProfile, time_format: str | None
 ) -> Guess | None:
     """`name` is the table's. None for a column that a store cannot hold."""
-    if not (is_textual(profile.type) or pa.types.is_integer(profile.type) or pa.types.is_floating(profile.type)):
-        kind = _kind_of_type(profile.type) if profile.filled else None
-        return Guess("text", BLANK) if pa.types.is_null(profile.type) else Guess(kind) if kind else None
+    if not has_examples(profile.type):
+        kind = "text" if pa.types.is_null(profile.type) else _kind_of_type(profile.type)
+        return Guess(kind, None if profile.filled else BLANK) if kind else None
+    if column in table.declared.ignored:
+        return None
     examples, words = profile.values(), words_of(table.names[column]) or [""]
     if not len(examples):
         return Guess("text" if is_textual(profile.type) else "number", BLANK)
@@ -100,7 +102,7 @@ def _kind_of_type(kind: pa.DataType) -> ColumnKind | None:
         return "date"
     if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
         return "vector" if pa.types.is_floating(kind.value_type) or isinstance(kind, pa.FixedSizeListType) else None
-    if pa.types.is_decimal(kind) or pa.types.is_duration(kind):
+    if pa.types.is_duration(kind):
         return "number"
     return "boolean" if pa.types.is_boolean(kind) else None
 

@@ -1,6 +1,7 @@
 """What one pass over a column tells of it, in a fixed amount of memory and whatever the order of its rows."""
 
 from dataclasses import dataclass, field
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +25,7 @@ class ColumnProfile:
     type: pa.DataType
     rows: int = 0
     filled: int = 0
+    gap_words: int = 0  # about how many of the filled are NULL or the like
     width: int = 0  # of its longest list
     hashes: Array = field(default_factory=lambda: np.empty(0, np.int64))
     examples: pa.Array = field(default_factory=lambda: pa.array([], pa.string()))
@@ -43,7 +45,7 @@ class ColumnProfile:
     def add(self, batch: RowBatch, column: int) -> None:
         array = batch.columns[column]
         self.rows += len(array)
-        if not (is_textual(array.type) or pa.types.is_integer(array.type) or pa.types.is_floating(array.type)):
+        if not has_examples(array.type):
             self.filled += len(array) - array.null_count
             if values.is_list(array):
                 self.width = max(self.width, pc.max(pc.list_value_length(array)).as_py() or 0)
@@ -54,6 +56,7 @@ class ColumnProfile:
         offsets, utf8 = values.string_buffers(texts)
         hashes, filled = hash_strings(offsets, utf8), np.diff(offsets) > 0
         self.filled += int(np.count_nonzero(filled))
+        self.gap_words += int(np.count_nonzero(np.isin(hashes, _gap_hashes(), kind="sort")))
         new = pc.unique(texts.filter(filled & (hashes < self.hashes[-1]) if self._is_full else filled))
         if len(new):
             both = pa.concat_arrays([self.examples, new])
@@ -79,6 +82,12 @@ class ColumnProfile:
         return trimmed.filter(pc.invert(is_gap(trimmed)))
 
 
+def has_examples(kind: pa.DataType) -> bool:
+    return is_textual(kind) or any(
+        is_of(kind) for is_of in (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
+    )
+
+
 def is_textual(kind: pa.DataType) -> bool:
     """Whether `cell_texts` is the way to read it."""
     if isinstance(kind, pa.ListType | pa.LargeListType):
@@ -92,6 +101,11 @@ def cell_texts(batch: RowBatch, column: int) -> pa.Array:
     if values.is_list(array) and is_textual(array.type):
         return pc.binary_join(array.cast(pa.list_(pa.string())), ", ").fill_null("")
     return values.texts(batch, column)
+
+
+@cache
+def _gap_hashes() -> Array:
+    return hash_strings(*values.string_buffers(pa.array(["NULL", "null", "NA", "N/A", "NaT", "None", "0000-00-00"])))
 
 
 def is_gap(texts: pa.Array) -> pa.Array:

@@ -11,11 +11,11 @@ import yaml
 
 from graphmill.ingest.database.keys import KeyFinder
 from graphmill.ingest.database.listing import ListedTable, list_tables
-from graphmill.ingest.database.schema import DatabaseSchema, TableEntry
-from graphmill.ingest.database.time_choice import DateColumn, choose_time, date_columns, time_counter
+from graphmill.ingest.database.schema import MAX_COLUMNS, DatabaseSchema, TableEntry
+from graphmill.ingest.database.time_choice import DateColumn, choose_time, date_columns, time_counter, unreadable_times
 from graphmill.ingest.options import Options
 from graphmill.ingest.workspace import Workspace, log
-from graphmill.support.errors import without_secrets
+from graphmill.support.errors import InputError, without_secrets
 from graphmill.support.files import write_atomically
 
 _READER_KEYS = ("delimiter", "encoding", "time_format", "decimal", "hash_rows")
@@ -29,6 +29,8 @@ _PREFACE = """\
 def propose_schema(source: Path, store: Path, options: Options, workspace: Workspace) -> DatabaseSchema:
     """For a folder of tables or a database file. It is written beside the store."""
     tables = list_tables(source, options, workspace)
+    if wide := [table.reader.path for table in tables if len(table.reader.names) > MAX_COLUMNS]:
+        raise InputError(f"{wide[0]}: has over {MAX_COLUMNS:,} columns. Save them as one column of lists.")
     notes: dict[str, list[str]] = {table.name: [] for table in tables}
     entries = _entries(tables, notes, options, workspace)
     for name, entry in entries.items():
@@ -62,6 +64,13 @@ def _entries(
         time, passed = choose_time(dates[table], [one for one in children if one])
         notes[table.name] += [f"{name!r} is passed over as the time: {reason}" for name, reason in passed.items()]
         column = time.column if time else None if any(likely.values()) else time_counter(table, free[table])
+        for name in unreadable_times(table, free[table], dates[table]) if column is None else ():
+            notes[table.name].append(f"{name!r} is passed over as the time: it holds no dates that can be read")
+            if not any(likely[parent] for parent in references[table].values()):
+                log.warning(
+                    f"{table.reader.path}: has no time, so every example would see all its rows. If {name!r} is its "
+                    "time, say so in the schema, with a 'time_format'"
+                )
         name_of, identifier = table.reader.unique_name, keys.id_of(table)
         entries[table.name] = TableEntry(
             file=str(table.file),

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from graphmill.ingest.database.profiles import is_gap
+from graphmill.ingest.dates import as_floats
 from graphmill.ingest.id_columns import IdColumns
 from graphmill.ingest.sorting import sort_edges
 from graphmill.ingest.spool import EdgeBatch
@@ -16,6 +17,7 @@ from graphmill.ingest.vocabulary import VocabularyBuilder
 from graphmill.ingest.workspace import Array, Workspace
 from graphmill.store import EdgeSet
 
+_ENOUGH_ROWS, _MOSTLY = 10, 0.8
 _Converted = tuple[RowBatch, Array | None, values.Keys]  # with the mask of the rows that the keys are of
 
 
@@ -72,6 +74,19 @@ class ReferenceReader:
         return Reference(
             table, column, parent, self._rows.finish(), self._blank, self._dangling.finish(), self._example
         )
+
+
+def names_latest_child(reference: Reference, back: Reference, times: Array) -> bool:
+    """As a customer's `last_order_id` does. `back` goes the other way, from rows that have these `times`."""
+    children = np.flatnonzero((back.rows >= 0) & (times == times))
+    owners, moments = back.rows[children], as_floats(times[children])
+    first, last = np.full((2, len(reference.rows)), np.nan)
+    np.fmin.at(first, owners, moments)
+    np.fmax.at(last, owners, moments)
+    rows = np.flatnonzero((first < last) & (reference.rows >= 0))
+    named = reference.rows[rows]
+    latest = (back.rows[named] == rows) & (as_floats(times[named]) == last[rows])
+    return len(rows) >= _ENOUGH_ROWS and bool(latest.mean() >= _MOSTLY)
 
 
 def time_order(times: Array | None) -> Array | None:

@@ -14,6 +14,8 @@ from graphmill.store.database import ColumnKind, reference_edges
 from graphmill.store.edge_types import reverse_name
 from graphmill.support.errors import InputError, suggest
 
+MAX_COLUMNS = 20_000  # of all tables
+
 _KINDS: tuple[str, ...] = get_args(ColumnKind)
 _NAMES = "Give up to 200 characters, without : , ; ="
 

@@ -9,7 +9,7 @@ import numpy as np
 from graphmill.ingest.database import columns as writers
 from graphmill.ingest.database.features import StoredFeatures
 from graphmill.ingest.database.kinds import Guess, date_reader, guess_kind, numeric_date_format, time_reader
-from graphmill.ingest.database.profiles import GAP_WORDS, ColumnProfile
+from graphmill.ingest.database.profiles import GAP_WORDS, ColumnProfile, has_examples
 from graphmill.ingest.database.references import Reference, ReferenceReader
 from graphmill.ingest.database.schema import TableEntry
 from graphmill.ingest.dates import AS_OF, is_moment
@@ -69,6 +69,7 @@ class DatabaseTable:
                 "label or the split, so the schema cannot ignore it, give it a kind or make it a feature. Correct that."
             )
         self._others = by_name(reader, list(set(range(len(reader.names))).difference(roles, ignored)))
+        self.width = len(reader.names) - len(ignored)
         self._profiles: dict[int, ColumnProfile] = {}
         self._kinds: dict[int, Guess] = {}
         self._parts = Parts(str(reader.path), 0, ())
@@ -110,7 +111,7 @@ class DatabaseTable:
         for column in self._others:
             if (guess := self._kind(column, earlier.get(column))) is not None:
                 self._kinds[column] = guess
-            reason = guess.unused if guess else f"holds {self._profiles[column].type} values, and is not kept"
+            reason = guess.unused if guess else "holds bytes or nested values, and is not kept"
             if reason:
                 self._workspace.leave_out(reader.unique_name(column), reason, of_edges=False)
 
@@ -183,7 +184,11 @@ class DatabaseTable:
             raise InputError(f"{error} Or give it another kind in the schema, as with `{example}`.") from None
 
     def _times(self, column: int) -> writers.TimesColumn:
-        found = self.reader, column, self._profiles[column], self.options.time_format
+        profile = self._profiles[column]
+        if not (len(profile.values()) if has_examples(profile.type) else profile.filled):
+            where = f"{self.reader.path}, {self.reader.describe(column)}"
+            raise InputError(f"{where}: every time is blank. Fill them in, or name another column in the schema.")
+        found = self.reader, column, profile, self.options.time_format
         return writers.TimesColumn(time_reader(*found), self._workspace, dates_only=False)
 
     def _writer(self, column: int, guess: Guess) -> writers.ColumnWriter:
@@ -201,6 +206,13 @@ class DatabaseTable:
         if guess.kind == "category":
             return writers.CategoryColumn(column, workspace)
         return (writers.NumberColumn if guess.kind == "number" else writers.BooleanColumn)(column, workspace)
+
+    def drop_reference(self, reference: Reference, reason: str) -> None:
+        where = f"{self.reader.path}, column {reference.column!r}"
+        log.warning(f"{where}: {reason}, so it tells the future, and is left out")
+        self._workspace.leave_out(reference.column, reason, of_edges=False)
+        del self.columns[REFERENCE + reference.column]
+        self.parents = {at: one for at, one in self.parents.items() if self.reader.unique_name(at) != reference.column}
 
     def finish_ids(self) -> None:
         """Once no table has references to it left to read."""

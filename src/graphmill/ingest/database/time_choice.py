@@ -30,7 +30,6 @@ _OTHER_DATES = {
     "it is when the data was copied": "loaded load imported ingested etl extracted exported synced snapshot",
 }
 _CREATED, _GENERIC, _UNKNOWN = range(3)
-_COUNTERS = (["time"], ["timestamp"], ["step"], ["day"], ["time", "step"])
 _SAMPLE_TIMES = 5000
 
 
@@ -76,7 +75,7 @@ class DateColumn:
         for reason, telling in _OTHER_DATES.items():
             if (words - own) & set(telling.split()):
                 return reason
-        if profile.filled < (0.95 if self.rank == _UNKNOWN else 0.5) * profile.rows:
+        if profile.filled - profile.gap_words < (0.95 if self.rank == _UNKNOWN else 0.5) * profile.rows:
             return "it is often blank"
         return "it is the same in all rows" if profile.rows > 2 and profile.is_constant else None
 
@@ -107,9 +106,21 @@ def choose_time(dates: list[DateColumn], of_children: list[DateColumn]) -> tuple
     return chosen, passed | {one.name: reasons[one in best] for one in fit if one is not chosen}
 
 
+def unreadable_times(table: ListedTable, free: Sequence[int], dates: list[DateColumn]) -> list[str]:
+    """The columns that are called like the table's time, and hold no dates."""
+    names = (table.reader.names[at] for at in set(free).difference(one.column for one in dates))
+    return sorted(name for name in names if _is_called_time(name) or name.lower() in ("created", "placed"))
+
+
+def _is_called_time(name: str) -> bool:
+    words = set(words_of(name))
+    telling = {"time", "timestamp", "date", "datetime", "ts", "at", "step", "day"}
+    return bool(words & telling) and words <= {*telling, *_CREATION.split(), "order", "transaction"}
+
+
 def time_counter(table: ListedTable, free: Sequence[int]) -> int | None:
     """For a database without dates: a column of numbers that is called like a time."""
-    for column in (column for column in free if words_of(table.reader.names[column]) in _COUNTERS):
+    for column in (column for column in free if _is_called_time(table.reader.names[column])):
         examples: pa.Array = table.profiles[column].values()
         if len(examples) > 2 and values.numeric_share(RowBatch(table.reader, {column: examples}, str), column) == 1:
             return column

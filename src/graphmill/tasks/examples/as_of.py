@@ -15,6 +15,7 @@ from graphmill.settings.gnn import END, MEAN_MODELS, OWN_TIME, GnnSettings
 from graphmill.sources.edge_lists import EdgePairs
 from graphmill.sources.times import graph_until
 from graphmill.store import FEATURES, TIME, Graph
+from graphmill.store.database import VALUES, database_of
 from graphmill.store.times import check_comparable, time_columns, times_of
 from graphmill.support.errors import InputError, suggest
 
@@ -60,6 +61,8 @@ def example_times(graph: Graph, kind: str, as_of: str) -> Array:
     names = {
         key.removeprefix(DATE_PREFIX): key for key in columns if key in (TIME, AS_OF) or key.startswith(DATE_PREFIX)
     }
+    if table := database_of(graph).get(kind):
+        names |= {name: VALUES + name for name, held in table.columns.items() if held in ("date", "number")}
     names |= {name: key for key, name in called.items() if key in columns}
     key = {name.casefold(): key for name, key in names.items()}.get(as_of.casefold())
     times = _from_features(graph, kind, as_of) if key is None else np.asarray(columns[key])
