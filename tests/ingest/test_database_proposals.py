@@ -204,3 +204,9 @@ def test_times_that_are_no_dates(proposed):
     assert proposed(users={"id": [1, 2]}, events=events)["events"]["time"] == "created_at"
     assert "time" not in proposed(users={"id": [1, 2], "joined": dates(2)})["events"]
     assert "'created_at' is passed over as the time: it holds no dates" in proposed.notices
+
+
+def test_ids_with_wide_gaps_are_found_by_their_values_alone(proposed):
+    numbers = list(range(500_000, 530_000, 1000))
+    found = proposed(accounts={"acct": numbers}, transfers={"amount": [7] * 30, "a": numbers, "b": numbers[:15] * 2})
+    assert found == {"accounts": {"id": "acct"}, "transfers": {"references": {"a": "accounts", "b": "accounts"}}}

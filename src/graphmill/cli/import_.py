@@ -199,8 +199,9 @@ def _likely_question(tables: dict[str, Any], nodes: dict[str, Any]) -> str:
     """Who will have no more events: of people if there are any, and the largest table with times of its own."""
     from graphmill.ingest.column_names import names_people
 
+    size = {name: one["count"] for name, one in nodes.items()}
     pairs = [
-        (names_people(parent.lower().removesuffix("s")), "time" in table, nodes[name]["count"], parent, name)
+        (names_people(parent.lower().removesuffix("s")), "time" in table, size[name], size[parent], parent, name)
         for name, table in tables.items()
         for parent in table.get("references", {}).values()
         if parent != name and nodes[name]["columns"].get("time", "").startswith("datetime")

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from graphmill.ingest.options import Options
 from graphmill.ingest.tables import RowBatch, TableReader, open_table
@@ -104,13 +106,18 @@ class SqliteFile(DatabaseFile):
             clustered = connection.execute(query, [table]).fetchone()
             index = f"INDEXED BY {quoted(clustered[0])}" if clustered else "NOT INDEXED"
             cursor = connection.execute(f"SELECT {', '.join(map(quoted, columns))} FROM {quoted(table)} {index}")
-            while found := cursor.fetchmany(rows):
-                yield [_as_texts(cells) for cells in zip(*found, strict=True)]
+            # Few Python objects at a time, or the garbage collector takes most of the time.
+            step = min(rows, _SAMPLE_ROWS)
+            pieces = ([*map(_as_texts, zip(*some, strict=True))] for some in iter(lambda: cursor.fetchmany(step), []))
+            while found := list(islice(pieces, rows // step)):
+                yield [pa.concat_arrays(column) for column in zip(*found, strict=True)]
 
 
 def _as_texts(cells: tuple[Any, ...]) -> pa.Array:
     with suppress(pa.ArrowException, OverflowError):
-        if (array := pa.array(cells)).type in (pa.int64(), pa.string()):
+        array = pa.array(cells)
+        small = array.type == pa.float64() and pc.max(pc.abs(array)).as_py() < 1e9  # Arrow gives others an exponent.
+        if small or array.type in (pa.int64(), pa.string(), pa.null()):
             return array.cast(pa.string()).fill_null("")
     return pa.array(map(_as_text, cells), pa.string())
 

@@ -93,8 +93,9 @@ class KeyFinder:
         elsewhere = {plain(name) for other in others for name in other.reader.names}
         own = [at for at in free if not any(self._is_named_after(names[at], other) for other in others)]
         yield from (at for at in own if at in keyed and (at == free[0] or plain(names[at]) in elsewhere))
-        if free[:1] == own[:1] != [] and not len(table.profiles[own[0]].whole_numbers()):  # such as a user's name
-            yield from own[:1] if any(self._has_values_of(other, table.profiles[own[0]]) for other in others) else ()
+        for at in own[:1] if own[:1] == free[:1] else ():  # a first column of any name
+            if any(self._has_values_of(other, table.profiles[at]) for other in others):
+                yield at
 
     def _has_values_of(self, table: ListedTable, profile: ColumnProfile) -> bool:
         """Samples by hash overlap wherever the columns do."""
