@@ -11,8 +11,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet
 
+from graphmill.runtime.modes import TIMEOUT
 from graphmill.runtime.result_files import TableFile
 from graphmill.runtime.run_folder import AUTO, RunFolder
+from graphmill.settings.keywords import off_their_defaults
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
 
@@ -23,14 +25,39 @@ def task_of(run: str | Path) -> str | None:
     return folder.read_record().task if folder.exists() else None
 
 
-def predict(run: str | Path, out: str | Path | None = None, **flags: Any) -> Any:
+def predict(
+    run: str | Path,
+    out: str | Path | None = None,
+    *,
+    store: str | Path | None = None,
+    at: object = None,
+    examples: str | Path | None = None,
+    ids: str | Path | Iterable[object] | None = None,
+    split: str | None = None,
+    embeddings: bool = False,
+    node_type: str | None = None,
+    top_k: int | None = None,
+    candidates: str | Path | Iterable[object] | None = None,
+    keep_known: bool = False,
+    as_of: object = None,
+    encoding: str | None = None,
+    time_format: str | None = None,
+    graph_name: str | None = None,
+    memory: int | str | None = None,
+    direct_io: bool | None = None,
+    verbatim: bool = False,
+    force: bool = False,
+    mode: str | None = None,
+    procs: int = 1,
+    rank_timeout: float = TIMEOUT,
+) -> Any:
     """A run's predictions, as `graphmill predict` gives them.
 
     Without `out` it returns them as an Arrow table. With one it writes them there, and returns what `--json` prints.
-    `flags` are the command's, such as `store`, `at` or `examples`; `ids` is a list or a file's path. A run of one
-    network takes those of `graphmill gnn predict` too.
+    `ids` and `candidates` are lists of ids, or the paths of files in `encoding`, by default UTF-8. In CSV and TSV, an
+    id that a spreadsheet would run gets an apostrophe, unless `verbatim`.
     """
-    given, task = {name: value for name, value in flags.items() if value is not None}, task_of(run)
+    given, task = off_their_defaults(predict, locals()), task_of(run)
     if task == "kge":
         raise InputError(
             f"{run}: is a run of `graphmill kge train`. Ask it by `graphmill kge predict`, or gm.kge.load."

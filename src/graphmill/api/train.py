@@ -8,9 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from graphmill.runtime.modes import TIMEOUT
 from graphmill.runtime.run_folder import AUTO, DATA, RunFolder, StoreReference
 from graphmill.settings.auto import CONSTANT, NETWORKS, TREES, AutoSettings
-from graphmill.settings.keywords import given_keywords
+from graphmill.settings.keywords import given_keywords, off_their_defaults
 from graphmill.store import LABEL, RELATION, Graph
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
@@ -51,15 +52,36 @@ class TrainedRun(dict[str, Any]):
         return explain(self["run"], id, **flags)
 
 
-def train(store: str | Path | Graph | None, out: str | Path, **flags: Any) -> TrainedRun:
+def train(
+    store: str | Path | Graph | None,
+    out: str | Path,
+    *,
+    graph_name: str | None = None,
+    dataset: str | None = None,
+    num_feats: int | None = None,
+    preset: str | None = None,
+    resume: bool = False,
+    force: bool = False,
+    mode: str | None = None,
+    precision: str | None = None,
+    num_workers: int = 0,
+    procs: int = 1,
+    rank_timeout: float = TIMEOUT,
+    memory: int | str | None = None,
+    cache: int | str | None = None,
+    direct_io: bool | None = None,
+    profile: bool = False,
+    **settings: Any,
+) -> TrainedRun:
     """Train the best model for a store or a graph, as `graphmill train` does, and return what its `--json` prints.
 
-    `flags` are that command's, such as `table="customers"` for `--for`, `target="count(*) = 0"` or `budget="10m"`.
+    `settings` are that command's flags, such as `table="customers"` for `--for`, or `budget="10m"`.
     With a `model`, or any setting of a network such as `epochs`, it trains that one network as `graphmill gnn train`
     does. A list of models, such as `model=["trees", "gat"]`, limits what is tried.
     A graph in memory is saved in the run.
     """
-    given = {_OTHER_NAMES.get(name, name): value for name, value in given_keywords(flags).items()}
+    flags = off_their_defaults(train, locals()) | given_keywords(settings)
+    given = {_OTHER_NAMES.get(name, name): value for name, value in flags.items()}
     if type(store) is Graph:
         return TrainedRun(_with_saved_graph(store, RunFolder(Path(out)), lambda path: _route(path, Path(out), given)))
     return TrainedRun(_route(store, Path(out), given))

@@ -54,7 +54,7 @@ def format_results(results: dict[str, Any]) -> str:
     for line in results["tried"]:
         name, seconds = line["model"], line.get("seconds")
         note = "kept" if name == results["model"] else f"{members[name]:.0%} of the blend" if name in members else ""
-        note = "no time for it" if line.get("skipped") else note + ", cut short" * bool(line.get("cut_short"))
+        note = line.get("skipped") or note + ", cut short" * bool(line.get("cut_short"))
         figures = (
             _figure(line[f"valid_{metric}"]),
             _interval(line["interval"]),

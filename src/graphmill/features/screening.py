@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from scipy import sparse
 
 from graphmill.features.spec import OWN_TIME, Value
@@ -67,9 +68,10 @@ class Screener:
             elif cells.kind == "date" and sample.single:
                 found += [Value(name, "age"), *cycles(name, cells.read(sample.rows))]
         if table.raw_times is not None and table.name != LABELS and not plain:
-            found += [Value(OWN_TIME, "age")] * sample.single
+            own = [Value(OWN_TIME, "age")] * sample.single
             units = ("month", "weekday", "hour") if sample.single else ("weekend", "hour")
-            found += cycles(OWN_TIME, table.times(sample.rows), units) if self._tables.dated else []
+            own += cycles(OWN_TIME, table.times(sample.rows), units) if self._tables.dated else []
+            found += [replace(value, label=table.time_name) for value in own]
         return found
 
     def _of_matrix(self, table: Table, name: str, cells: Cells, sample: Sample) -> list[Value]:

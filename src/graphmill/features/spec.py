@@ -33,7 +33,7 @@ class Value(Struct, frozen=True, omit_defaults=True):
     column: str
     kind: Literal["number", "blank", "equals", "level", "category", "entry", "component", "age", "cycle", "lag"]
     argument: float | str | None = None  # the number that it equals, the level, the position, or the calendar's unit
-    label: str = ""  # of an entry
+    label: str = ""  # of an entry, or of the row's own time
     levels: tuple[str, ...] = ()  # of a category
     stats: tuple[str, ...] = ()  # such as "mean t0", "max all" or "trend n3 n30"; none where there is only one row
 
@@ -106,10 +106,13 @@ class FeaturePlan(Struct, omit_defaults=True):
     def _named(self, group: Group, outer: str) -> Iterator[tuple[str, str, tuple[str, ...]]]:
         path = ".".join(step.name for step in group.path if step.name)
         whole, counted = _joined(outer, path), _joined(path, group.clock or "")
+        labels = ""
+        if group.path and group.path[-1].table == LABELS:
+            counted, labels = _joined(path, "labels"), _joined(whole, "earlier labels" if self.spans else "labels")
         for stat in group.counts:
-            yield self._call(stat, counted), _joined(outer, counted), ()
+            yield self._call(stat, counted), labels or _joined(outer, counted), ()
         for value in group.values:
-            text, source = _value_name(value, path), _joined(whole, value.column or "time")
+            text, source = _value_name(value, path), labels or _joined(whole, value.column or value.label)
             if value.kind == "entry" and value.label and not value.label.startswith("has "):
                 source = _joined(whole, value.label)
             elif value.kind == "entry" and not value.label:
@@ -138,7 +141,7 @@ def _joined(*names: str) -> str:
 
 
 def _value_name(value: Value, path: str) -> str:
-    column = _joined(path, value.column or "time")
+    column = _joined(path, value.column or value.label)
     if value.kind == "entry":
         if value.label.startswith("has "):
             return f"{column} {value.label}"

@@ -10,3 +10,4 @@ NARROW: Final = "int16"
 CPU_PRECISIONS, GPU_PRECISIONS = (FULL, NARROW), (FULL, "tf32", "bf16")
 PRECISIONS = (*CPU_PRECISIONS, *GPU_PRECISIONS[1:])
 USUAL_GPU_PRECISION = "tf32"
+TIMEOUT = 600.0  # seconds that a rank waits for another

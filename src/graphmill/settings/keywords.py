@@ -1,6 +1,6 @@
 """What the settings of every task share. Nothing heavy is imported: `--help` reads this."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import msgspec
@@ -20,6 +20,13 @@ def plain_value(value: Any) -> Any:
 def given_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that a caller gave. None stands for one that is left open."""
     return {name: plain_value(value) for name, value in keywords.items() if value is not None}
+
+
+def off_their_defaults(function: Callable[..., Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a function's keyword-only arguments that its caller set."""
+    defaults = function.__kwdefaults__ or {}
+    given = {name: values[name] for name in defaults if values[name] is not None}
+    return {name: value for name, value in given.items() if defaults[name] is None or value != defaults[name]}
 
 
 def convert_settings(values: Mapping[str, Any], kind: type[_Settings], command: str) -> _Settings:

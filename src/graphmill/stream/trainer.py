@@ -12,7 +12,8 @@ from typing import Any
 
 import msgspec
 
-from graphmill.runtime.ranks import TIMEOUT, Ranks, run_job
+from graphmill.runtime.modes import TIMEOUT
+from graphmill.runtime.ranks import Ranks, run_job
 from graphmill.runtime.signals import StopRequest, deferred_stop
 from graphmill.sources.segment_reader import SegmentReader
 from graphmill.store.records import Records

@@ -20,8 +20,8 @@ from graphmill.prediction.gnn.run_predictor import RunPredictor, check_top_k
 from graphmill.prediction.gnn.tables import PredictionQuery, answer, answer_published
 from graphmill.prediction.opening import open_predictor, refuse_flags
 from graphmill.runtime.hardware import HardwareRequest, choose_hardware
-from graphmill.runtime.modes import CPU_MODE
-from graphmill.runtime.ranks import TIMEOUT, Ranks, run_job
+from graphmill.runtime.modes import CPU_MODE, TIMEOUT
+from graphmill.runtime.ranks import Ranks, run_job
 from graphmill.runtime.result_files import TableFile
 from graphmill.sources.opening import MemoryLimit
 from graphmill.stream.ledger import is_stream

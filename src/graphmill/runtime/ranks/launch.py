@@ -13,12 +13,13 @@ from typing import Any, TypeVar
 import msgspec
 
 from graphmill import __version__
+from graphmill.runtime.modes import TIMEOUT
 from graphmill.runtime.ranks import local, torchrun
 from graphmill.runtime.ranks.collectives import Ranks
 from graphmill.support.errors import InputError, RankFailed
 
 MAX_RANKS = 256  # that `procs` starts
-TIMEOUT, MAX_TIMEOUT = 600.0, 7 * 86400.0  # seconds that a rank waits for another
+MAX_TIMEOUT = 7 * 86400.0
 
 _Request = TypeVar("_Request")
 _Result = TypeVar("_Result")

@@ -26,6 +26,7 @@ BLEND = "blend"
 
 _FORMAT = "graphmill-trial"
 _TRYING, _REFITTING = 0.62, 0.92  # The shares of the budget at which they stop, should the machine be slow.
+_LATE = "no time for it"
 _DRIFT_EXAMPLES = 10_000
 
 log = logging.getLogger("graphmill")
@@ -47,6 +48,7 @@ class Searcher:
             problem.target, problem.splits["valid"], problem.examples.rows[problem.splits["valid"]], search.metric
         )
         self.outcomes: dict[str, Outcome] = {}
+        self._passed_over: dict[str, str] = {}  # why
 
     def run(self) -> dict[str, Any]:
         """The results. The search and the problem's target then describe what was kept."""
@@ -78,16 +80,27 @@ class Searcher:
         logits, trials = dict[str, Array](), self.search.trials
         for number, trial in enumerate(trials, 1):
             is_first = not any(self.search.trial(name).kind == trial.kind and name != NO_GRAPH for name in logits)
-            if not (outcome := self._outcome(trial, None, needed=is_first)):
-                continue
-            assert outcome.fitted.valid_logits is not None
-            self.outcomes[trial.name], logits[trial.name] = outcome, outcome.fitted.valid_logits
-            value = self.valid.metrics(logits[trial.name])[self.search.metric]
-            figure = "not defined" if value is None else f"{value:.4f}"
-            log.info(
-                f"[{number}/{len(trials)}] {trial.name}: valid {self.search.metric} {figure}, {outcome.seconds:.1f} s"
-            )
+            if trial.kind == "network" and not self.prepared.settings.models and self._networks_trail(logits):
+                self._passed_over[trial.name] = "the first network trailed"
+            elif outcome := self._outcome(trial, None, needed=is_first):
+                self._note(trial, outcome, logits, f"[{number}/{len(trials)}]")
         return logits
+
+    def _networks_trail(self, logits: dict[str, Array]) -> bool:
+        """Where events have times, another network seldom closes a gap to the trees that is beyond chance."""
+        by_merit = sorted(logits, key=lambda name: self.valid.merit(logits[name]), reverse=True)
+        networks = [name for name in by_merit if self.search.trial(name).kind == "network"]
+        if not (networks and self.problem.in_time_order):
+            return False
+        gap = self.valid.interval(logits[by_merit[0]], logits[networks[0]])
+        return gap is not None and gap[0] * gap[1] > 0
+
+    def _note(self, trial: Trial, outcome: Outcome, logits: dict[str, Array], place: str) -> None:
+        assert outcome.fitted.valid_logits is not None
+        self.outcomes[trial.name], logits[trial.name] = outcome, outcome.fitted.valid_logits
+        value = self.valid.metrics(logits[trial.name])[self.search.metric]
+        figure = "not defined" if value is None else f"{value:.4f}"
+        log.info(f"{place} {trial.name}: valid {self.search.metric} {figure}, {outcome.seconds:.1f} s")
 
     def _outcome(self, trial: Trial, rounds: int | None, needed: bool = False) -> Outcome | None:
         """None if there is no time for it, or it diverges. With `rounds`, that of a refit."""
@@ -103,6 +116,7 @@ class Searcher:
         deadline = self.started + self.prepared.seconds * (_REFITTING if refit else _TRYING)
         if began + (self.outcomes[trial.name].seconds if refit else 0) > deadline and not needed:
             log.info(f"{trial.name}: the budget leaves no time to {'refit' if refit else 'try'} it")
+            self._passed_over[trial.name] = _LATE
             return None
         deadline = max(deadline, began + trial.seconds) if needed else deadline
         fit = Fit(self.folder.place(trial, refit), deadline, rounds, warm.source(trial) if warm else None)
@@ -115,6 +129,7 @@ class Searcher:
                 fitted = fit_network(self.problem, trial, fit)
         except NotFinite as error:
             log.warning(f"{trial.name} is passed over: {error}")
+            self._passed_over[trial.name] = "it diverged"
             return None
         notes = {"rounds": fitted.rounds, "cut_short": fitted.cut_short, "seconds": time.monotonic() - began}
         write_tensors(path, _FORMAT, {} if fitted.valid_logits is None else {"valid": fitted.valid_logits}, notes)
@@ -123,7 +138,11 @@ class Searcher:
     def _line(self, trial: Trial, logits: Array | None) -> dict[str, Any]:
         line: dict[str, Any] = {"model": trial.name, "kind": trial.kind}
         if logits is None:
-            return line | {f"valid_{self.search.metric}": None, "interval": None, "skipped": True}
+            return line | {
+                f"valid_{self.search.metric}": None,
+                "interval": None,
+                "skipped": self._passed_over[trial.name],
+            }
         fitted, seconds = self.outcomes[trial.name]
         return (
             line
@@ -175,7 +194,7 @@ class Searcher:
         """Those of `gnn train`."""
         target, splits = self.problem.target, self.prepared.splits
         fits = [outcome.fitted for outcome in self.outcomes.values()]
-        on_time = len(fits) == len(self.search.trials) and not any(fit.cut_short for fit in fits)
+        on_time = _LATE not in self._passed_over.values() and not any(fit.cut_short for fit in fits)
         keys: dict[str, Any] = {
             f"{split}_{name}": None for split in ("valid", "test") for name in (*target.metrics, "accuracy")
         }

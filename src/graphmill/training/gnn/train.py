@@ -24,8 +24,8 @@ from graphmill.partition import PartitionedGraph
 from graphmill.runtime.distributed_run import DistributedRun
 from graphmill.runtime.hardware import Hardware, HardwareRequest, choose_hardware
 from graphmill.runtime.loop import Loop, LoopResult, Schedule
-from graphmill.runtime.modes import Precision
-from graphmill.runtime.ranks import TIMEOUT, Ranks, run_job
+from graphmill.runtime.modes import TIMEOUT, Precision
+from graphmill.runtime.ranks import Ranks, run_job
 from graphmill.runtime.ranks.traces import recording
 from graphmill.runtime.run_folder import PROFILE, RunFolder, RunRecord
 from graphmill.settings.gnn import (

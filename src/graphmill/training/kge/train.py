@@ -11,7 +11,8 @@ from graphmill.models.kge.scores.registry import PROBE, CustomScore, build_model
 from graphmill.runtime.distributed_run import DistributedRun
 from graphmill.runtime.hardware import HardwareRequest
 from graphmill.runtime.loop import Loop, LoopResult, Schedule
-from graphmill.runtime.ranks import TIMEOUT, Ranks, run_job
+from graphmill.runtime.modes import TIMEOUT
+from graphmill.runtime.ranks import Ranks, run_job
 from graphmill.runtime.ranks.traces import recording
 from graphmill.runtime.run_folder import (
     CHECKPOINT,
