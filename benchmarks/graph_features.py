@@ -225,7 +225,7 @@ def main():
             wrong[name] = differing(work, names)
         examples, first = pq.read_metadata(work / "ours.parquet").num_rows, min(next(iter(runs.values())))[0]
         print(
-            f"{len(names)} features of {examples:,} examples, over {args.rows:,} rows. DuckDB is {duckdb.__version__}.\n"
+            f"{len(names)} features of {examples:,} examples, over {args.rows:,} rows; DuckDB {duckdb.__version__}.\n"
         )
         print("| Whole command | Seconds | Against graphmill | GiB | Values that differ |\n" + "|---" * 5 + "|")
         for name, own in runs.items():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -133,8 +134,11 @@ def deliver(tables: Iterator[pa.Table], file: TableFile | None, started: float) 
     """As one table, or into the file."""
     if file is None:
         return pa.concat_tables(tables)
-    with file.writing() as write:
+    with file.writing() as write, ThreadPoolExecutor(1) as writer:  # A piece is written while the next is computed.
+        pending = writer.submit(int)
         for table in tables:
-            write(table)
+            pending.result()
+            pending = writer.submit(write, table)
+        pending.result()
     written = {"rows": file.rows, "columns": file.columns, "escaped": file.escaped}
     return {"out": str(file.path), **written, "seconds": time.perf_counter() - started}

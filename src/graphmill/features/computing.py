@@ -109,7 +109,7 @@ class GraphFeatures:
     def _chunk_size(self) -> int:
         memory = self.tables.memory
         room = (
-            _CHUNK_BYTES if memory is None else min(_CHUNK_BYTES, max((memory - resident_memory().now) // 8, 4 << 20))
+            _CHUNK_BYTES if memory is None else min(_CHUNK_BYTES, max((memory - resident_memory().now) // 12, 4 << 20))
         )
         return max(256, room // (4 * max(1, self.width)))
 

@@ -40,6 +40,8 @@ from graphmill.store.database import EMBEDDING, REFERENCE, TERMS, VALUES, TableS
 from graphmill.store.edge_types import REVERSE, relation_of, reverse_type
 from graphmill.store.times import check_comparable, time_columns, times_of
 from graphmill.support.errors import InputError
+from graphmill.support.memory import resident_memory
+from graphmill.support.threads import thread_count
 
 SOURCE, TARGET = "source", "target"
 LABELS, LABELLED = ":labels", "of"  # The table of known labels, and its reference. No user's type has a colon there.
@@ -257,12 +259,18 @@ def _grouped(parents: Array, count: int) -> tuple[Array, Array]:
 
 
 def _bounded_take(memory: int) -> Take:
+    """A gather makes all of a mapped column resident. Columns stay so while there is room, as faults cost more."""
+    resident: dict[int, Array] = {}
+
     def take(array: Array, rows: Array) -> Array:
-        if array.nbytes > memory // 6:
+        if array.nbytes > memory // 6 // thread_count() ** 0.5:
             return gather_mapped(array, rows)
-        taken = np.take(array, rows)
-        release_pages(array)
-        return np.asarray(taken)
+        if resident_memory().now + array.nbytes * (id(array) not in resident) > 0.8 * memory:
+            for key, other in resident.copy().items():
+                release_pages(other)
+                resident.pop(key, None)
+        resident[id(array)] = array
+        return np.asarray(np.take(array, rows))
 
     return take
 

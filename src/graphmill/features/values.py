@@ -25,13 +25,15 @@ def projection_key(table: str, column: str) -> str:
 def calendar(times: Array, unit: str) -> Array:
     """Of dates in microseconds. A weekday counts from Monday as 0, a month and its day from 1."""
     known = np.isfinite(times)
-    days, clock = np.divmod(np.where(known, times, 0), DAY)
+    ticks = np.where(known, times, 0).astype(np.int64)
+    days = ticks // int(DAY)
     if unit in ("month", "day"):
-        dates = days.astype(np.int64).astype("datetime64[D]")
+        dates = days.astype("datetime64[D]")
         months = dates.astype("datetime64[M]")
         parts = (months.astype(np.int64) % 12 if unit == "month" else (dates - months).astype(np.int64)) + 1
     else:
-        parts = clock * (24 / DAY) if unit == "hour" else (days + 3) % 7 >= 5 if unit == "weekend" else (days + 3) % 7
+        parts = (ticks - days * int(DAY)) * (24 / DAY) if unit == "hour" else days + 3 - (days + 3) // 7 * 7
+        parts = parts >= 5 if unit == "weekend" else parts
     return np.where(known, parts, np.nan)
 
 
