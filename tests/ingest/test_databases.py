@@ -349,7 +349,7 @@ def test_info_speaks_of_tables(imported, schema, cli):
     orders = "id,customer,placed,total\n1,1,2024-03-01,5\n2,,2024-04-01,6\n"
     graph = imported(*schema(customers=(CUSTOMERS, {"id": "id"}), orders=(orders, ORDERS)))
     text = cli("info", graph.path).stdout
-    assert "2 tables, 5 rows, 1 references" in text
+    assert "2 tables, 5 rows, 1 reference," in text
     assert "orders: 2 rows, id id, time placed, from 2024-03-01 to 2024-04-01\n" in text
     assert "customer refers to customers, 1 blank\n    number: total\n" in text
     assert "tables" in json.loads((graph.path / "manifest.json").read_text())["report"]["digest_covers"]

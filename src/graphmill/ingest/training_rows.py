@@ -41,7 +41,7 @@ class TrainingRows:
         seen = not_held_out(nodes.splits, nodes.count)
         early = seen.copy()
         for times in (self._dates.get(kind), nodes.columns.get(TIME)):
-            if _are_times(times):
+            if _are_times(times) and self._horizon < np.inf:
                 early &= ~(as_floats(times) > self._horizon) | trained
         return early if early.any() else seen, trained  # If it sees none, no choice can change what it learns.
 

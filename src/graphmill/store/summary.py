@@ -71,8 +71,8 @@ def summarise_store(path: Path) -> dict[str, Any]:
 def format_summary(summary: dict[str, Any]) -> str:
     tables = msgspec.convert(summary["report"].get(TABLES, {}), dict[str, TableSchema])
     if tables:
-        size = f"{len(tables):,} table{'s' * (len(tables) > 1)}, {summary['nodes']:,} rows"
-        size += f", {summary['edges'] // 2:,} references"
+        counts = {"table": len(tables), "row": summary["nodes"], "reference": summary["edges"] // 2}
+        size = ", ".join(f"{count:,} {what}{'s' * (count != 1)}" for what, count in counts.items())
     else:
         size = f"{summary['nodes']:,} nodes, {summary['edges']:,} edges"
     lines = [f"{summary['path']}: {size}, {format_size(summary['bytes'])}"]
