@@ -294,6 +294,7 @@ def test_a_labelled_table_trains_without_the_copies_of_its_label(imported, schem
     graph = imported(*schema(customers=(customers, {"id": "id", "label": "left"}), orders=(orders, references)))
     assert database_of(graph)["customers"].unused == ["closed", "state"]
     assert [field.name for field in store_encodings(graph).nodes["customers"].fields] == ["age"]
+    assert "no features" not in imported.notices
     assert "column:left" not in graph.node_sets["customers"].columns
     flags = "--epochs", 15, "--hidden", 16, "--lr", 0.03, "--json"
     assert cli("gnn", "train", graph.path, "--out", tmp_path / "run", *flags).json["test_accuracy"] > 0.9

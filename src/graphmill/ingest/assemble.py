@@ -52,7 +52,7 @@ def assemble(parts: Parts, options: Options, workspace: Workspace) -> Graph:
     return finish_graph(Graph({NODE: nodes}, {EDGE: edges}), {NODE: parts}, examples, options, workspace)
 
 
-def assemble_nodes(parts: Parts, options: Options, workspace: Workspace) -> NodeSet:
+def assemble_nodes(parts: Parts, options: Options, workspace: Workspace, *, features_follow: bool = False) -> NodeSet:
     count = parts.num_nodes
     if count == 0:
         raise InputError(f"{parts.where}: has no nodes and no edges. Check that this is the right input.")
@@ -77,7 +77,7 @@ def assemble_nodes(parts: Parts, options: Options, workspace: Workspace) -> Node
         if parts.features.nodes is None:
             check_length(len(parts.features.matrix), parts.features.where, count, parts.where)
         columns[FEATURES] = build_features(parts.features, count, workspace, not_held_out(splits, count))
-    elif parts.table is None:
+    elif parts.table is None and not features_follow:
         log.info("the nodes have no features")
     return NodeSet(count, parts.ids, dict(sorted(columns.items())), splits)
 

@@ -57,7 +57,7 @@ def build_database(schema: DatabaseSchema, options: Options, workspace: Workspac
     parts, node_sets = {name: table.parts(times.get(name)) for name, table in tables.items()}, {}
     for name, table in tables.items():
         with workspace.about(name, quiet=parts[name].labels is None):
-            nodes = assemble_nodes(parts[name], table.options, workspace)
+            nodes = assemble_nodes(parts[name], table.options, workspace, features_follow=True)
             split_by_edge_times(parts[name], nodes, [], table.options, workspace, name)
             parts[name].table = table.features(nodes.splits.get("train"))
         node_sets[name] = replace(nodes, columns=dict(sorted((nodes.columns | table.columns).items())))
