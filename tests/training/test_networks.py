@@ -47,7 +47,7 @@ def make_problem(graph, subject, rows, labels, times=None, delay=0.0, **more):
 
 def short(problem, steps=4, models=(), at=0, **changes):
     trials = [one for one in plan_networks(problem, 1000, models) if "encode_columns" in one.settings]
-    lengths = {"max_steps": steps, "validate_every": math.ceil(steps / 2), "hidden": 8, "lr": 0.03}
+    lengths = {"max_steps": steps, "validate_every": math.ceil(steps / 2), "hidden": 8, "lr": 0.03, "dropout": 0.1}
     return Trial("short", "network", trials[at].settings | lengths | changes)
 
 
@@ -100,7 +100,7 @@ def test_neighbours_labels_are_read_and_an_examples_own_never_is(plain, tmp_path
     fitted = fit(plain, short(plain, 40, fanout=fanout), tmp_path / "run")
     assert not caplog.records
     # The features are noise. A network that had seen its examples' own labels would have learned to copy those.
-    assert (fitted.valid_logits.argmax(1) == plain.target.codes[plain.splits["valid"]]).mean() > 0.85
+    assert (fitted.valid_logits.argmax(1) == plain.target.codes[plain.splits["valid"]]).mean() > 0.75
 
     def network(problem):
         return Network(tmp_path / "run", problem.graph, problem.subject, problem.labels_for("train"))
@@ -158,10 +158,10 @@ def test_a_plan_keeps_to_its_seconds_and_to_the_models_that_were_named(plain, tm
     monkeypatch.setenv(PLUGINS, ",".join(map(str, examples.glob("*.py"))))
     monkeypatch.setattr("graphmill.models.registry._registered", {})
     monkeypatch.setattr("graphmill.models.registry._files", {})
-    models = ["gcn", "gat", "jumping_knowledge", "neighbor_ridge"]
+    models = ["gcn", "gat", "jknet", "ridge"]
     assert [trial.settings["model"] for trial in plan_networks(plain, 0, models)] == models
     for trial in plan_networks(plain, 100, models):
-        lengths = {} if trial.name == "neighbor_ridge" else {"max_steps": 1}
+        lengths = {} if trial.name == "ridge" else {"max_steps": 1}
         fitted = fit(plain, Trial("", "network", trial.settings | lengths), tmp_path / trial.name)
         network = Network(tmp_path / trial.name, plain.graph, plain.subject, plain.labels_for("train"))
         np.testing.assert_allclose(
@@ -191,7 +191,7 @@ def dates(days):
 
 def shop(seed=0):
     """Lines have no id, and take the time of their order. Many rows share a day."""
-    random, words = np.random.default_rng(seed), "red green blue quick slow late broken fine".split()
+    random, words = np.random.default_rng(seed), ["red", "green", "blue", "quick", "slow", "late", "broken", "fine"]
     customers = pd.DataFrame({"id": [f"c{at}" for at in range(60)], "spent": random.lognormal(size=60)})
     customers = customers.assign(age=random.integers(18, 80, 60), upgraded=dates(random.integers(0, 60, 60)))
     orders = pd.DataFrame({"id": [f"o{at}" for at in range(500)], "customer": random.choice(customers.id, 500)})

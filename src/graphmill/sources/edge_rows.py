@@ -15,6 +15,7 @@ from graphmill.store import FEATURES, TIME, Column, Graph, NodeSet
 from graphmill.store.edge_types import edge_type_name, reverse_name
 from graphmill.store.times import times_of
 
+ENDS = "source", "target"  # columns of the rows
 _SUFFIX = " (edges)"
 _LATEST_DATE = np.datetime64(1 << 62, "us")
 
@@ -61,6 +62,7 @@ def _columns(graph: Graph, name: str, pairs: EdgePairs) -> dict[str, Column]:
     ends = (graph.node_sets[edges.source_type], pairs.sources), (graph.node_sets[edges.target_type], pairs.targets)
     first, second = (id_hashes(nodes)[numbers] for nodes, numbers in ends)
     columns: dict[str, Column] = {ID_HASHES: scramble(first << 32 | second, 0).astype(np.int64)}
+    columns |= dict(zip(ENDS, (pairs.sources, pairs.targets), strict=True))
     if FEATURES in edges.columns:
         columns[FEATURES] = edge_features(graph, name)
     # An edge is no earlier than its ends, and one whose own time is missing may be from the future.

@@ -62,7 +62,10 @@ def degrees_at(graph: Graph, name: str, rows: Frontier, moments: Array | None, s
 
 
 class PiecewiseLinear(nn.Module):
-    """For each column and each of its bins, a ramp from -1 below the bin to 1 above it. NaN gives zeros."""
+    """For each column and each of its bins, a ramp from -h below the bin to h above it. NaN gives zeros.
+
+    h is such that a column's ramps together weigh twice as much as a standardised number, however many they are.
+    """
 
     knots: Tensor
 
@@ -81,8 +84,8 @@ class PiecewiseLinear(nn.Module):
         widths, centres = np.diff(knots).ravel(), (knots[:, 1:] + knots[:, :-1]).ravel() / 2
         ramps = np.repeat(values.astype(np.float32, copy=False), self.bins, 1)
         ramps -= centres
-        ramps *= 2 / np.where(widths > 1e-12, widths, np.inf)
-        ramps.clip(-1, 1, out=ramps)
+        ramps *= 2 * (height := 2 * self.bins**-0.5) / np.where(widths > 1e-12, widths, np.inf)
+        ramps.clip(-height, height, out=ramps)
         return np.nan_to_num(ramps, copy=False) if np.isnan(values).any() else ramps
 
 

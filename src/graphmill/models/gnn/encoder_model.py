@@ -83,7 +83,8 @@ class EncoderModel(NeuralModel):
             rows, timed = np.empty(0, np.int64), self.spec.timed_labels
             if labels is None or (labels.known_at is not None) != timed:
                 labels = KnownLabels(rows, np.empty((0, self.spec.outputs), np.float32), np.empty(0) if timed else None)
-            self.labels = LabelIndex(labels, graph.node_sets[self.spec.labelled])
+            ends = self.spec.edges[self.spec.subject] if self.spec.head == "edge" else ()
+            self.labels = LabelIndex(labels, graph, self.spec.labelled, ends)
 
     def by_fold(self, rows: Array) -> Iterator[tuple[Array, EncoderModel]]:
         """Positions in the subject's `rows`, each with this model as it is without their own labels."""
@@ -133,12 +134,11 @@ class EncoderModel(NeuralModel):
         if moments is None and (time := fixed_time(graph, self.settings.as_of)) is not None:
             rows, moments = Frontier(rows.nodes, np.zeros(len(rows.nodes), np.int32)), plain_times(np.array([time]))
         parts = [encoder.context(graph, rows, moments), *([] if pooled is None else [pooled])]
-        if kind == self.spec.labelled:
-            assert self.labels
+        if self.labels:
             latest = None if moments is None else moments.astype(np.float64)
             latest = np.nextafter(latest, -np.inf) if latest is not None and self.settings.is_strict else latest
             cutoffs = None if latest is None else latest[rows.tags]
-            parts.append(self.labels.columns(rows.nodes, cutoffs, encoder.span, hidden))
+            parts += self.labels.columns(kind, rows.nodes, cutoffs, encoder.span, hidden)
         return np.hstack(parts) if len(parts) > 1 else parts[0]
 
     def embed(self, batch: Batch) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ prediction together with the others of its fold: over several layers a label wou
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -15,17 +15,16 @@ import numpy as np
 from graphmill.ingest.splits import scramble
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.gnn.columns import DECAYS, decays
+from graphmill.models.spec import ModelSpec
 from graphmill.sampling.edge_columns import ID_HASHES
+from graphmill.sources.edge_rows import ENDS
 from graphmill.sources.examples import KnownLabels
-from graphmill.store import NodeSet
+from graphmill.store import Graph
 from graphmill.store.tensors import Arrays
 from graphmill.tasks.targets import Target
 
 FOLDS = 4
-
-
-def label_width(outputs: int, timed: bool) -> int:
-    return 2 * outputs + 2 + DECAYS if timed else outputs + 1
+_SCALE = 4  # Labels have a few columns among hundreds, and would be slow to be heard.
 
 
 def training_labels(target: Target, rows: Array) -> KnownLabels:
@@ -37,37 +36,72 @@ def training_labels(target: Target, rows: Array) -> KnownLabels:
     )
 
 
+def label_columns(spec: ModelSpec, kind: str) -> int:
+    """How many a type of node reads. The labels of edges also reach both of their ends."""
+    readers = [spec.labelled, *(spec.edges[spec.subject] if spec.labelled and spec.head == "edge" else ())]
+    return readers.count(kind) * _width(spec.outputs, spec.timed_labels)
+
+
 @dataclass(frozen=True, eq=False)
 class LabelIndex:
-    """The labels of one type's nodes, by node and time."""
+    """The labels of one type's nodes, by node and time. Those of edges are those of their rows."""
 
     labels: KnownLabels
-    nodes: NodeSet
+    graph: Graph
+    kind: str
+    ends: tuple[str, ...] = ()  # of edges: the source type and the target type
 
-    def columns(self, nodes: Array, cutoffs: Array | None, span: float, hidden: Array | None = None) -> Array:
-        """Of each node's labels: [mean | whether it has any], and with times [count, the latest and its age].
+    def columns(self, kind: str, nodes: Array, cutoffs: Array | None, span: float, hidden: Array | None) -> list[Array]:
+        """For nodes of any type. `cutoffs` [nodes] are the latest times that count.
 
-        `cutoffs` [nodes] are the latest times that count. Without times, the nodes `hidden` have no labels.
+        Without times, the labels of the rows `hidden` do not.
         """
+        own = None if hidden is None or self.labels.known_at is not None else self._labels_of(hidden)
+        parts = [self._summary(nodes, cutoffs, span, own)] if kind == self.kind else []
+        for side, index in enumerate(self._at_ends):
+            if index.kind == kind:
+                parts.append(index._summary(nodes, cutoffs, span, own and self._moved(own, side)))
+        return parts
+
+    def _summary(self, nodes: Array, cutoffs: Array | None, span: float, hidden: KnownLabels | None) -> Array:
+        """Of each node's labels: [mean | whether it has any | their number], with times also the latest and its age."""
         known_at, (offsets, order, sums) = self.labels.known_at, self._by_node
+        out = np.zeros((len(nodes), _width(sums.shape[1], known_at is not None)), np.float32)
+        some = np.flatnonzero(offsets[nodes + 1] > offsets[nodes])
+        nodes = nodes[some].astype(np.int64)
         first, stop = offsets[nodes], offsets[nodes + 1]
         if known_at is not None and cutoffs is not None:
-            some, (moments, keys) = np.flatnonzero(stop > first), self._by_time
-            limits = nodes[some].astype(np.int64) * (len(moments) + 1) + moments.searchsorted(cutoffs[some], "right")
-            stop[some] = keys.searchsorted(limits)
-        elif known_at is None and hidden is not None:
-            stop = np.where(np.isin(nodes, hidden, kind="table"), first, stop)
-        out = np.zeros((len(nodes), label_width(sums.shape[1], known_at is not None)), np.float32)
-        some = np.flatnonzero(stop > first)
-        first, stop = first[some], stop[some]
-        counts = (stop - first)[:, None]
-        parts = [2 * (sums[stop] - sums[first]) / counts, np.ones(counts.shape)]
+            moments, keys = self._by_time
+            stop = keys.searchsorted(nodes * (len(moments) + 1) + moments.searchsorted(cutoffs[some], "right"))
+        totals, counts = sums[stop] - sums[first], stop - first
+        if hidden is not None:
+            rows = hidden.rows[by_row := np.argsort(hidden.rows, kind="stable")]
+            low, high, less = (
+                rows.searchsorted(nodes),
+                rows.searchsorted(nodes, "right"),
+                _running(hidden.values[by_row]),
+            )
+            totals, counts = totals - (less[high] - less[low]), counts - (high - low)
+        some, stop, totals, counts = (part[counts > 0] for part in (some, stop, totals, counts))
+        parts = [_SCALE * totals / counts[:, None], np.ones((len(some), 1)), np.log(counts)[:, None]]
         if known_at is not None:
             latest = order[stop - 1]
             ages = np.zeros(len(some)) if cutoffs is None else cutoffs[some] - known_at[latest]
-            parts += [np.nan_to_num(self.labels.values[latest]), np.log(counts), decays(ages, span)]
+            parts += [np.nan_to_num(self.labels.values[latest]), decays(ages, span)]
         out[some] = np.hstack(parts)
         return out
+
+    def _labels_of(self, rows: Array) -> KnownLabels:
+        offsets, order, _ = self._by_node
+        counts = offsets[(rows := np.unique(rows)) + 1] - offsets[rows]
+        return self.labels.take(order[np.repeat(offsets[rows + 1] - counts.cumsum(), counts) + np.arange(counts.sum())])
+
+    def _moved(self, labels: KnownLabels, side: int) -> KnownLabels:
+        return replace(labels, rows=np.asarray(self.graph.node_sets[self.kind].columns[ENDS[side]])[labels.rows])
+
+    @cached_property
+    def _at_ends(self) -> list[LabelIndex]:
+        return [LabelIndex(self._moved(self.labels, side), self.graph, kind) for side, kind in enumerate(self.ends)]
 
     def folds(self, nodes: Array) -> Iterator[tuple[Array, LabelIndex]]:
         """Positions in `nodes`, each with labels that they may read. Which those are follows from the node alone."""
@@ -77,16 +111,14 @@ class LabelIndex:
         offsets = self._by_node[0]
         folds = np.where(offsets[nodes + 1] > offsets[nodes], self._fold(nodes), -1)
         for fold in np.unique(folds):
-            others = (
-                self if fold < 0 else LabelIndex(self.labels.take(self._fold(self.labels.rows) != fold), self.nodes)
-            )
+            others = self if fold < 0 else replace(self, labels=self.labels.take(self._fold(self.labels.rows) != fold))
             yield np.flatnonzero(folds == fold), others
 
     def arrays(self) -> Arrays:
         return {name: array for name, array in vars(self.labels).items() if array is not None}
 
     def _fold(self, nodes: Array) -> Array:
-        names = self.nodes.columns.get(ID_HASHES)
+        names = self.graph.node_sets[self.kind].columns.get(ID_HASHES)
         return (scramble(nodes if names is None else np.asarray(names)[nodes], 0) % FOLDS).astype(np.int64)
 
     @cached_property
@@ -97,8 +129,8 @@ class LabelIndex:
         # Labels of one time go by their values, so that "the latest" does not depend on the order of a table.
         ties = () if labels.known_at is None else (values @ np.arange(1.0, 1 + values.shape[1]), labels.known_at)
         order = np.lexsort((*ties, labels.rows))
-        offsets = np.append(0, np.cumsum(np.bincount(labels.rows, minlength=self.nodes.count)))
-        return offsets, order, np.vstack([np.zeros(values.shape[1]), np.cumsum(values[order], 0, np.float64)])
+        offsets = np.append(0, np.cumsum(np.bincount(labels.rows, minlength=self.graph.node_sets[self.kind].count)))
+        return offsets, order, _running(values[order])
 
     @cached_property
     def _by_time(self) -> tuple[Array, Array]:
@@ -106,3 +138,11 @@ class LabelIndex:
         order = self._by_node[1]
         moments, ranks = np.unique(np.asarray(self.labels.known_at)[order], return_inverse=True)
         return moments, self.labels.rows[order].astype(np.int64) * (len(moments) + 1) + ranks
+
+
+def _width(outputs: int, timed: bool) -> int:
+    return outputs + 2 + timed * (outputs + DECAYS)
+
+
+def _running(values: Array) -> Array:
+    return np.vstack([np.zeros(values.shape[1]), np.cumsum(np.nan_to_num(values), 0, np.float64)])

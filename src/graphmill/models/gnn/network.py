@@ -11,7 +11,7 @@ from graphmill.models.gnn.columns import ColumnEncoder
 from graphmill.models.gnn.edge_pooling import EdgePooling
 from graphmill.models.gnn.heads import EdgeHead, LinkHead, NodeHead
 from graphmill.models.gnn.inputs import NodeInput
-from graphmill.models.gnn.known_labels import label_width
+from graphmill.models.gnn.known_labels import label_columns
 from graphmill.models.spec import ModelSpec
 from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.sampling import Block, Rows
@@ -34,7 +34,7 @@ class Network(nn.Module):
             self.pooling = pooling = EdgePooling(spec.pooled, settings.is_strict)
             self.inputs = nn.ModuleList()
             for name, kind in spec.nodes.items():
-                more = pooling.width(name) + (name == spec.labelled) * label_width(spec.outputs, spec.timed_labels)
+                more = pooling.width(name) + label_columns(spec, name)
                 encoder = ColumnEncoder(name, kind, settings, more) if kind.columns else None
                 self.inputs.append(NodeInput(kind, dim if kind.rows and not encoder else width, held, more, encoder))
             widths = {name: one.width for name, one in self.named_inputs()}

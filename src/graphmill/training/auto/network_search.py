@@ -22,6 +22,7 @@ from graphmill.training.gnn.model_choice import own_model_values
 
 VALIDATE_EVERY, VALIDATE_ON = "validate_every", "validate_on"  # Beside a trial's flags: steps, and examples at most.
 
+_QUICK_SHARE, _TIMED_SHARE = 0.25, 0.15
 _MOST_CLASSES = 256  # whose labels are input
 _HIDDEN_SHARE = 4  # A full batch learns from one in so many training labels, and reads the rest.
 _USUAL_EPOCHS = {"few-labels": 300, "small": 40, "large": 10}  # until patience ends
@@ -113,7 +114,16 @@ def plan_networks(problem: Problem, seconds: float, models: Sequence[str] = ()) 
         is_needed = bool(models) and not any(one.settings.get("model") == candidate.flags["model"] for one in trials)
         # The others that are to follow get their least, as long as this one keeps half.
         kept = sum(one.seconds(one.least_steps) for one in candidates[at + 1 :] if models or one.is_default)
-        if trial := candidate.trial(max(left - kept, left / 2), is_needed):
+        allowed = max(left - kept, left / 2)
+        if not (candidate.is_default or (is_large(problem.graph) and problem.examples.times is None)):
+            # A small graph should be quick, and with times trees tend to win. So they leave most of the time unused.
+            share = seconds * (_QUICK_SHARE if problem.examples.times is None else _TIMED_SHARE)
+            if is_needed or all("encode_columns" not in one.settings for one in trials):
+                share = max(share, 1.001 * candidate.seconds(candidate.least_steps))
+            elif problem.examples.times is None:
+                share -= seconds - left
+            allowed = min(allowed, share)
+        if trial := candidate.trial(allowed, is_needed):
             trials.append(trial)
     return trials
 
@@ -183,6 +193,7 @@ def _architectures(problem: Problem, model: str | None) -> Iterator[tuple[str, d
     flags: dict[str, Any] = {
         "model": name,
         "encode_columns": True,
+        "bins": int(np.clip(math.isqrt(train) // 4, 2, 16)),
         "known_labels": reads_labels,
         "reverse_edges": not is_large(graph) or subject.kind == "edge",
         "edge_rows": bool(telling) and takes_types,
@@ -211,13 +222,13 @@ def _architectures(problem: Problem, model: str | None) -> Iterator[tuple[str, d
             yield f"{name}-2-rows", flags | {"fanout": [10, 15], "learn_rows": "featureless", "embedding_lr": 0.02}
         return
     flags |= {"norm": "batch", "lr": 0.01, "batch_size": math.ceil(train / _HIDDEN_SHARE)}
-    wide = f"{name}-4", flags | {"fanout": [-1] * 4, "hidden": 64, "dropout": 0.4, "input_dropout": 0.3}
+    shallow = f"{name}-4", flags | {"fanout": [-1] * 4, "dropout": 0.3, "input_dropout": 0.2}
     deep = f"{name}-8", flags | {"fanout": [-1] * 8, "dropout": 0.1, "input_dropout": 0.0}
     if graph.num_edges <= _SPARSE_DEGREE * graph.num_nodes and max(_widths(graph)) <= 64:
-        yield from (deep, wide)
+        yield from (deep, shallow)
     else:
-        yield wide
-        yield f"{name}-6", flags | {"fanout": [-1] * 6, "dropout": 0.3, "input_dropout": 0.2}
+        yield shallow
+        yield f"{name}-6", flags | {"fanout": [-1] * 6, "hidden": 64, "dropout": 0.4, "input_dropout": 0.3}
 
 
 def _tuned(problem: Problem, name: str, flags: dict[str, Any], room: int) -> _Candidate | None:

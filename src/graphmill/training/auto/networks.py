@@ -56,7 +56,7 @@ def fit_network(problem: Problem, trial: Trial, fit: Fit) -> Fitted:
 def _fit(problem: Problem, trial: Trial, fit: Fit, run: DistributedRun, earlier: RunRecord | None) -> Fitted:
     folder, given, refit = run.folder, dict(trial.settings), fit.rounds is not None
     every, valid = given.pop(VALIDATE_EVERY, None), problem.splits["valid"]
-    watched = valid[:: math.ceil(len(valid) / given.pop(VALIDATE_ON, len(valid)))]
+    watched = valid[:: max(1, len(valid) // given.pop(VALIDATE_ON, len(valid)))]
     if refit and given.get("encode_columns") and set(given["fanout"]) == {-1}:  # As large a share of labels is hidden.
         given["batch_size"] = math.ceil(given["batch_size"] * len(problem.learned(True)) / len(problem.learned(False)))
     warm = None if earlier or not fit.warm_start else _warm_start(problem, given, fit.warm_start)
