@@ -135,7 +135,7 @@ def deliver(tables: Iterator[pa.Table], file: TableFile | None, started: float) 
     if file is None:
         return pa.concat_tables(tables)
     with file.writing() as write, ThreadPoolExecutor(1) as writer:  # A piece is written while the next is computed.
-        pending = writer.submit(int)
+        pending = writer.submit(lambda: None)
         for table in tables:
             pending.result()
             pending = writer.submit(write, table)

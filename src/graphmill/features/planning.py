@@ -86,6 +86,15 @@ def usual_spans(length: float, dated: bool) -> list[float]:
     return [float(round(_USUAL_DAYS[np.abs(np.log(_USUAL_DAYS * DAY / span)).argmin()] * DAY)) for span in wanted]
 
 
+def _calendar_step(examples: ExampleRows) -> float:
+    """Examples that are made at regular dates mostly look that far ahead. 0 for others."""
+    if examples.times is None:
+        return 0.0
+    steps = np.diff(np.unique(examples.times if examples.lags is None else examples.times + examples.lags))
+    is_regular = 2 < len(steps) < len(examples) / 4 and np.mean(np.abs(steps / np.median(steps) - 1) < 0.12) > 0.6
+    return float(np.median(steps)) if is_regular else 0.0
+
+
 class _Planner:
     def __init__(self, tables: Tables, request: FeatureRequest) -> None:
         self.request, self.subject = request, request.subject.name
@@ -100,12 +109,9 @@ class _Planner:
         )
         spans = []
         if tables.span:
+            window = request.window or (0 if request.subject.strict else _calendar_step(request.train))
             history = max(self.until - tables.span[0], 1e-9)
-            spans = (
-                [request.window * times for times in (1, 3, 12)]
-                if request.window
-                else usual_spans(history, tables.dated)
-            )
+            spans = [window * times for times in (1, 3, 12)] if window else usual_spans(history, tables.dated)
         self.repeats = len(request.train) / max(1, int(np.count_nonzero(np.bincount(request.train.rows))))
         self.draft = FeaturePlan(request.subject, [], spans, tables.dated)
         self.tables = tables.without(request.left_out)

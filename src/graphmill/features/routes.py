@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import combinations
 from typing import NamedTuple
 
+from graphmill.features.paths import split_path
 from graphmill.features.spec import Step
 from graphmill.features.tables import LABELLED, LABELS, SOURCE, TARGET, EdgeTable, Table, Tables
 from graphmill.store.edge_types import relation_of
@@ -28,16 +29,25 @@ def routes_from(tables: Tables, subject: str, own_past: bool) -> list[Route]:
         for route in _lists(tables, single):
             found += [route, *_onwards(tables, route, len(single.path))]
     found += _pairs(tables, root)
-    nested: dict[tuple[object, ...], Route] = {}
-    for route in sorted((one for one in found if one.nested), key=lambda one: -tables[one.path[-2].table].count):
-        # In a database, several tables lead to the same neighbours, and the largest knows them best.
-        way = tuple(route.path if isinstance(tables[route.path[-2].table], EdgeTable) else route.path[:-2])
-        nested.setdefault((way, route.table.name), route)
-    found = [*(one for one in found if not one.nested), *nested.values()]
+    found = _ranked_by_size(tables, found) if tables.is_database else found
     if LABELS in tables:
         labelled = (one for one in found if one.table is root and not one.nested and (one.path or own_past))
         found += [_labels_of(tables, one) for one in list(labelled)]
     return sorted(found, key=lambda one: one.rank)[:MAX_ROUTES]
+
+
+def _ranked_by_size(tables: Tables, routes: list[Route]) -> list[Route]:
+    """Where several tables lead to the same neighbours, the largest knows them best. The others come last."""
+    ranked, reached = [], set[object]()
+    for route in sorted(
+        routes, key=lambda one: -max((tables[step.table].count for step in one.path if step.down), default=0)
+    ):
+        ups, downs = split_path(route.path)
+        way = tuple(ups), route.table.name, route.nested
+        is_repeat = bool(downs) and not route.path[-1].down and way in reached
+        reached.add(way if downs and not route.path[-1].down else None)
+        ranked += [] if is_repeat and route.nested else [route._replace(rank=route.rank + 2 * is_repeat)]
+    return ranked
 
 
 def inner_routes(tables: Tables, table: Table, subject: str) -> list[Route]:
@@ -96,7 +106,7 @@ def _onwards(tables: Tables, route: Route, ups: int) -> Iterator[Route]:
     is_edge = isinstance(route.table, EdgeTable)
     for parent in _parents(tables, route, 0.1 if is_edge else 0.5) if ups < 2 else ():
         yield parent
-        yield parent._replace(rank=parent.rank + 1, nested=True)
+        yield parent._replace(rank=parent.rank + 0.7, nested=True)
         yield from _parents(tables, parent, 1) if not ups else ()
     for child in _lists(tables, route) if ups < 2 else ():
         yield child._replace(rank=child.rank - 0.4)

@@ -19,7 +19,7 @@ from graphmill.training.auto.problem import Problem, Trial
 FEATURE_SHARE, TREE_SHARE, NETWORK_SHARE = 0.1, 0.15, 1 / 3
 
 _CELL_SECONDS, _SPLIT_SECONDS, _BINNING_SECONDS = 1.2e-9, 1.5e-6, 2e-8  # a round's row and feature; a leaf's; once
-_LEAST_ROWS = 2000
+_LEAST_ROWS, _MANY_ROWS = 2000, 30_000
 _EXAMPLES_A_SECOND = 1000
 
 
@@ -60,15 +60,15 @@ def plan_trees(problem: Problem, plan: FeaturePlan, seconds: float, with_graph: 
     rows = min(rows, count)
     usual = _settings(rows, len(features))
     median = {"objective": "l1"} if problem.metric == "mae" else {}
-    variants = {TREES: usual | median, "trees-random": usual | _randomised(usual)}
+    variants = {TREES: usual | median, "trees-random": usual | median | _randomised(usual, rows)}
     if problem.in_time_order:
         variants["trees-recent"] = usual | median | {"recency": 4.0}
     if plan.labels and problem.in_time_order:  # Labels go stale, and then the rest may validate better alone.
         variants["trees-without-labels"] = usual | median | {"labels": False}
-    variants["trees-deep"] = usual | {
-        "num_leaves": 4 * usual["num_leaves"],
-        "min_data_in_leaf": usual["min_data_in_leaf"] // 2,
-    }
+    if rows < _MANY_ROWS:
+        variants["trees-shallow"] = usual | median | {"num_leaves": 4, "learning_rate": 1.5 * usual["learning_rate"]}
+    if rows >= _MANY_ROWS or not problem.in_time_order:
+        variants["trees-deep"] = usual | {"num_leaves": 4 * usual["num_leaves"]}
     trials = [_trial(NO_GRAPH, _settings(rows, own) | median | {"graph": False}, rows, own, parts)] * bool(own)
     if with_graph and len(features) > own:
         trials += [_trial(name, settings, rows, len(features), parts) for name, settings in variants.items()]
@@ -96,13 +96,16 @@ def _settings(rows: int, features: int) -> dict[str, Any]:
         "bagging_freq": 1,
         "lambda_l2": float(np.clip(rows / 500, 1, 10)),
         "max_bin": 63 if features > 100 else 255,
+        "cat_smooth": 50,  # Levels of a category that few entities have are otherwise learned by heart.
+        "cat_l2": 50,
         "min_data_per_group": int(np.clip(rows // 100, 5, 100)),
     }
 
 
-def _randomised(usual: dict[str, Any]) -> dict[str, Any]:
+def _randomised(usual: dict[str, Any], rows: int) -> dict[str, Any]:
     """Extremely randomised splits give a smoother function, which blends well."""
-    return {"extra_trees": True, "num_leaves": 2 * usual["num_leaves"], "learning_rate": 1.5 * usual["learning_rate"]}
+    leaves = usual["num_leaves"] * (0.55 if rows < _MANY_ROWS else 2)
+    return {"extra_trees": True, "num_leaves": round(leaves), "learning_rate": 1.5 * usual["learning_rate"]}
 
 
 def _trial(name: str, settings: dict[str, Any], rows: int, features: int, parts: int) -> Trial:
