@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
@@ -18,6 +19,8 @@ from graphmill.runtime.run_folder import AUTO, RunFolder
 from graphmill.settings.keywords import off_their_defaults
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
+
+log = logging.getLogger("graphmill")
 
 
 def task_of(run: str | Path) -> str | None:
@@ -61,15 +64,10 @@ def predict(
     given, task = off_their_defaults(predict, locals()), task_of(run)
     if task == "kge":
         raise InputError(
-            f"{run}: is a run of `graphmill kge train`. Ask it by `graphmill kge predict`, or gm.kge.load."
+            f"{run}: is a run of `graphmill kge train`. Use `graphmill kge predict` on it, or gm.kge.load."
         )
-    if task == AUTO and not given.get("embeddings"):
+    if task == AUTO and not (given.get("embeddings") or _needs_network(run, given.get("store"))):
         return _of_search(Path(run), out, **given)
-    if task == AUTO:
-        from graphmill.training.auto.files import AutoFolder
-
-        run, store = AutoFolder(Path(run)).best_network()
-        given = {"store": store} | given
     if "examples" in given:
         raise InputError(f"--examples: {run} is one network, which is asked by --ids and --at. Give those.")
     given |= {"as_of": given.pop("at")} if "at" in given else {}
@@ -84,11 +82,21 @@ def predict(
         return pyarrow.parquet.read_table(path)
 
 
+def _needs_network(run: str | Path, store: str | Path | None) -> bool:
+    from graphmill.partition import is_partition
+    from graphmill.runtime.ranks import launched_rank
+
+    if is_divided := launched_rank() is not None or (store is not None and is_partition(store)):
+        log.warning(f"{run}: on parts or under torchrun, its best network predicts alone")
+    return is_divided
+
+
 def _of_search(
     run: Path,
     out: str | Path | None,
     *,
     store: str | Path | None = None,
+    graph_name: str | None = None,
     examples: str | Path | None = None,
     at: object = None,
     as_of: object = None,
@@ -104,9 +112,10 @@ def _of_search(
     from graphmill.ingest.options import Options
     from graphmill.prediction.auto.predictor import AutoPredictor
     from graphmill.sources.id_files import read_id_file
+    from graphmill.sources.opening import open_graph
 
-    usual = {"procs": 1, "mode": "cpu-cpu", "rank_timeout": others.get("rank_timeout")}
-    if wrong := [name for name, value in others.items() if value and value != usual.get(name)]:
+    resources = "procs", "mode", "direct_io", "rank_timeout"  # They change no answer, and trees have no use for them.
+    if wrong := [name for name, value in others.items() if value and name not in resources]:
         raise InputError(
             f"--{wrong[0].replace('_', '-')}: does not apply to {run}, which predicts labels. Leave it out."
         )
@@ -117,16 +126,16 @@ def _of_search(
         )
     started, files = time.perf_counter(), [Path(one) for one in (examples, ids) if isinstance(one, str | Path)]
     file = None if out is None else TableFile(Path(out), force=bool(force), verbatim=bool(verbatim), inputs=files)
-    predictor, with_time = AutoPredictor(run, store, as_bytes(memory)), at is not None
+    predictor, with_time = AutoPredictor(run, open_graph(store, graph_name) if graph_name else store, as_bytes(memory)), at is not None
     if examples is not None:
         asked, with_time = predictor.examples_in(Path(examples), Options(encoding=encoding, time_format=time_format))
     elif split is not None:
         asked, with_time = predictor.examples_of_split(split), predictor.question.origin != "labels"
     elif isinstance(ids, str | Path):
         numbers = read_id_file(Path(ids), predictor.graph.node_sets, predictor.index, encoding=encoding)[0]
-        asked = predictor.examples_of(predictor.rows[numbers], at)
+        asked = predictor.examples_of(predictor.indexed[numbers], at)
     else:
-        asked = predictor.examples_of(None if ids is None else predictor.rows[predictor.index.numbers(ids)], at)
+        asked = predictor.examples_of(None if ids is None else predictor.indexed[predictor.index.numbers(ids)], at)
     return deliver(predictor.pieces(asked, with_time), file, started)
 
 

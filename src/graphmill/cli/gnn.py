@@ -119,7 +119,7 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_predict_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run", type=Path, metavar="RUN", help="the folder that `gnn train` wrote, or a stream's")
+    add("run", type=Path, metavar="RUN", help="the folder that training wrote, or a stream's")
     add("-o", "--out", type=Path, required=True, metavar="FILE", help="ending in .parquet, .csv, .tsv or .csv.gz")
     add(
         "--embeddings", action="store_true", help="add each node's last hidden layer; of other tasks, write those alone"
@@ -259,7 +259,7 @@ def format_results(results: dict[str, Any]) -> str:
 def run_predict(args: argparse.Namespace) -> Result:
     expect(args.run, RUN, STREAM)
 
-    from graphmill.prediction.gnn.predict import predict
+    from graphmill.api.predict import predict
 
     names = [
         "embeddings",

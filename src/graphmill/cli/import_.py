@@ -186,13 +186,13 @@ def _how_to_train(summary: dict[str, Any]) -> str:
     nodes, edges, store = summary["node_types"], summary["edge_types"], quoted(summary["path"])
     if (tables := summary["report"].get("tables")) and not any(LABEL in one["columns"] for one in nodes.values()):
         return f"train {store} --out RUN {_likely_question(tables, nodes)}"
-    for flag, types in ("--node-type", nodes), ("--edge-type", edges):
+    for types in nodes, edges:
         if labelled := [name for name, one in types.items() if LABEL in one["columns"]]:
-            return f"gnn train {store} --out RUN" + f" {flag} {quoted(labelled[0])}" * (len(labelled) > 1)
+            return f"train {store} --out RUN" + f" --for {quoted(labelled[0])}" * (len(labelled) > 1)
     if len(nodes) == len(edges) == 1 and any(RELATION in one["columns"] for one in edges.values()):
-        return f"kge train {store} --out RUN"
+        return f"train {store} --out RUN"
     own = [name for name in edges if ":rev_" not in name]
-    return f"gnn train {store} --out RUN --task link" + (f" --edge-type {quoted(own[0])}" if len(own) > 1 else "")
+    return f"train {store} --out RUN --task link" + (f" --for {quoted(own[0])}" if len(own) > 1 else "")
 
 
 def _likely_question(tables: dict[str, Any], nodes: dict[str, Any]) -> str:

@@ -4,11 +4,12 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from graphmill.cli import gnn, kge
+from graphmill.cli import gnn, kge, train
 from graphmill.cli.command import Commands, Result, add_command
 from graphmill.cli.paths import PARTITION, RUN, STORE, STREAM, expect
 from graphmill.settings import gnn as gnn_settings
 from graphmill.settings import kge as kge_settings
+from graphmill.training.auto.summary import describe_question
 
 
 def register(commands: Commands) -> None:
@@ -22,7 +23,7 @@ def run(args: argparse.Namespace) -> Result:
 
     from graphmill.partition import is_partition
     from graphmill.partition.summary import format_partition, summarise_partition
-    from graphmill.runtime.run_folder import RunFolder
+    from graphmill.runtime.run_folder import AUTO, RunFolder
     from graphmill.store import verify_store
     from graphmill.store.summary import format_summary, summarise_store
     from graphmill.stream.ledger import is_stream
@@ -33,7 +34,11 @@ def run(args: argparse.Namespace) -> Result:
         text = format_stream(summary)
     elif RunFolder(args.path).exists():
         summary = RunFolder(args.path).summarise(args.verify)
-        text = _format_run(summary)
+        text = _format_search(summary) if summary["task"] == AUTO else _format_run(summary)
+        if args.verify and (summary["task"], summary["status"]) == (AUTO, "finished"):
+            from graphmill.training.auto.files import AutoFolder
+
+            AutoFolder(args.path).verify()
     elif is_partition(args.path):
         summary = summarise_partition(args.path, args.verify)
         text = format_partition(summary)
@@ -43,6 +48,23 @@ def run(args: argparse.Namespace) -> Result:
         summary = summarise_store(args.path)
         text = format_summary(summary)
     return Result(summary | {"verified": args.verify}, text + "\nEvery file matches its checksum." * args.verify)
+
+
+def _format_search(summary: dict[str, Any]) -> str:
+    search, results = summary["model"]["search"], summary["results"]
+    lines = [
+        f"{summary['path']}: {summary['status']} {gnn.describe_model(summary)}",
+        f"question: {describe_question(summary['settings'], summary['model'])}",
+        summary["store_problem"] or f"store: {summary['store']['path']}",
+        *(f"left out: {table}.{name}, which {why}" for table, own in search["left_out"].items() for name, why in own.items()),
+    ]
+    if not results:
+        planned = ", ".join(trial["name"] for trial in search["trials"])
+        return "\n".join([*lines, f"planned: {planned}. `graphmill train --resume` goes on with it."])
+    counts = ", ".join(f"{count:,} {name}" for name, count in results["examples"].items())
+    lines += [f"examples: {counts}, with {results['features']:,} graph features"]
+    lines += [f"embeddings: those of {search['best_network']}"] if search["best_network"] else []
+    return "\n".join([*lines, "", train.format_results(results)])
 
 
 def _format_run(summary: dict[str, Any]) -> str:

@@ -9,12 +9,9 @@ from graphmill.support.errors import printable, suggest
 
 # Words that people try as the first one, and the commands that they mean.
 _ELSEWHERE = {
-    "train": ("gnn train", "kge train"),
-    "predict": ("gnn predict", "kge predict"),
-    "eval": ("kge eval",),
-    "evaluate": ("kge eval",),
+    "evaluate": ("eval",),
     "similar": ("kge similar",),
-    "export": ("kge export", "gnn predict --embeddings"),
+    "export": ("kge export", "predict --embeddings"),
     "version": ("--version",),
 }
 _INVALID_CHOICE = re.compile(r"argument (\S+): invalid choice: ['\"]?(.*?)['\"]? \(choose from ", re.DOTALL)

@@ -18,18 +18,18 @@ class Kind(NamedTuple):
 
 STORE = Kind(
     "a store",
-    "Train on it with `graphmill gnn train {}`, or if it holds triples, `graphmill kge train {}`.",
+    "Train on it with `graphmill train {}`.",
     "Make a store with `graphmill import` or `graphmill generate`.",
 )
-PARTITION = Kind("a partition", "`graphmill gnn train` and `graphmill kge train` take it in a store's place.")
+PARTITION = Kind("a partition", "`graphmill train`, `gnn train` and `kge train` take it in a store's place.")
 RUN = Kind(
     "a run",
-    "`graphmill info {}` names its store. To train it further, add --out {} --resume.",
-    "Give the folder that `gnn train` or `kge train` wrote.",
+    "`graphmill predict {}` asks it, and `graphmill info {}` names its store. To train it further, add --out {} --resume.",
+    "Give the folder that `graphmill train` wrote.",
 )
 STREAM = Kind(
     "a stream's folder",
-    "Ask its model through `graphmill serve {}`, or `graphmill kge predict {}`; its data is the store {}/store.",
+    "Ask its model through `graphmill serve {}`, or `graphmill predict {}`; its data is the store {}/store.",
     "Give the `out` folder of a stream that has started.",
 )
 CONFIG = Kind("a YAML file", "Give a schema to `graphmill import STORE --from`, and a config to `graphmill stream`.")

@@ -10,6 +10,7 @@ from graphmill.cli.paths import PARTITION, STORE, expect, other_uses, quoted
 from graphmill.cli.question import add_question_flags, given_flags, question_of
 from graphmill.settings.auto import BUDGET
 from graphmill.settings.gnn import TASK_NAMES
+from graphmill.training.auto.summary import verdict
 
 
 def register(commands: Commands) -> None:
@@ -61,7 +62,7 @@ def format_results(results: dict[str, Any]) -> str:
             "" if seconds is None else f"{seconds:.1f}",
         )
         rows.append([name, *figures, note.removeprefix(", ")])
-    return "\n".join([aligned(rows, left=(0, 4)), "", _verdict(results), format_test(results)])
+    return "\n".join([aligned(rows, left=(0, 4)), "", verdict(results), format_test(results)])
 
 
 def format_test(results: dict[str, Any]) -> str:
@@ -80,21 +81,6 @@ def format_test(results: dict[str, Any]) -> str:
     if "threshold" in results:
         lines.append(f"{results['positive']} is predicted from a probability of {results['threshold']:.3f}")
     return "\n".join(lines)
-
-
-def _verdict(results: dict[str, Any]) -> str:
-    gain, metric = results["graph_gain"], results["metric"]
-    if gain["interval"] is None or results["model"] == gain["over"]:
-        return (
-            "The graph did not help."
-            if gain["interval"]
-            else "The validation split is too small to tell whether the graph helped."
-        )
-    low, high = gain["interval"]
-    helped = high < 0 if metric in ("loss", "rmse", "mae") else low > 0
-    verdict = "The graph helped" if helped else "The graph made no sure difference"
-    change = f"{(low + high) / 2:+.4f} ({low:+.4f} to {high:+.4f})"
-    return f"{verdict}: {metric} {change} against {gain['over']}, on validation."
 
 
 def _figure(value: float | None) -> str:

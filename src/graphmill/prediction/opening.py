@@ -6,7 +6,7 @@ from typing import Any
 from graphmill.prediction.base import Predictor
 from graphmill.prediction.id_tables import PublishedTable
 from graphmill.prediction.tables_only import TablesOnly
-from graphmill.runtime.run_folder import RunFolder
+from graphmill.runtime.run_folder import AUTO, RunFolder
 from graphmill.sources.segment_reader import SegmentReader
 from graphmill.stream.executors.learner import KIND
 from graphmill.stream.ledger import STORE, Ledger, is_stream, read_ledger
@@ -24,8 +24,13 @@ def open_predictor(path: Path, *, store: Path | None = None, score: Any = None, 
         raise InputError(f"{path}: the stream has published no trained model yet. Try again later.")
     if not RunFolder(path).exists():
         cause = "is neither a run nor a stream's folder" if path.exists() else "does not exist"
-        raise InputError(f"{path}: {cause}. Give the --out of `gnn train` or `kge train`, or a stream's `out`.")
-    if RunFolder(path).read_record().task == "kge":
+        raise InputError(f"{path}: {cause}. Give the --out of `graphmill train`, or a stream's `out`.")
+    if (task := RunFolder(path).read_record().task) == AUTO:
+        from graphmill.prediction.auto.predictor import AutoPredictor
+
+        refuse_flags(path, "a run of `graphmill train`", score=score)
+        return AutoPredictor(path, store)  # Each question to it brings its own time.
+    if task == "kge":
         from graphmill.prediction.kge.predictor import TriplePredictor
 
         refuse_flags(path, "a run of `kge train`", as_of=as_of)

@@ -76,7 +76,7 @@ def _name(paths: Sequence[Path]) -> dict[str, Path]:
     for path in paths:
         if not (is_stream(path) or RunFolder(path).exists()):
             cause = "is neither a run nor a stream's folder" if path.exists() else "does not exist"
-            raise InputError(f"{path}: {cause}. Give the --out of `gnn train` or `kge train`, or a stream's `out`.")
+            raise InputError(f"{path}: {cause}. Give the --out of `graphmill train`, or a stream's `out`.")
     places = {path.resolve(): path for path in paths}
     if len(places) > COLOURS:
         raise InputError(f"{len(places):,} runs are over the limit of {COLOURS} on a page. Compare fewer at a time.")

@@ -59,7 +59,7 @@ class TableFile:
 
     def _open(self, sink: pa.NativeFile, schema: pa.Schema) -> pyarrow.csv.CSVWriter | pyarrow.parquet.ParquetWriter:
         if self.suffix == ".parquet":
-            return pyarrow.parquet.ParquetWriter(sink, schema, use_dictionary=["prediction"])
+            return pyarrow.parquet.ParquetWriter(sink, schema, use_dictionary=["prediction"], write_page_checksum=True)
         options = pyarrow.csv.WriteOptions(delimiter=_DELIMITERS[self.suffix])
         return pyarrow.csv.CSVWriter(sink, schema, write_options=options)
 

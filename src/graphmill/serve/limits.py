@@ -6,11 +6,13 @@ MAX_LISTED = 100_000  # candidates in a request, and neighbours of all its new n
 MAX_ANSWERS = 100_000  # queries times k
 MAX_PRODUCTS = 1 << 36  # multiplications of an exact search for more than one query: about two seconds of a core
 MAX_FLOATS = 1 << 26  # of the rows that a request gathers
+MAX_EXPLAINED = 20  # ids in a request
 MAX_CONNECTIONS = 1000
 HEADER_SECONDS = 10.0  # for a request's headers, from the connection's start or else from their first byte
 BODY_SECONDS = 10.0  # for a body to arrive
 IDLE_SECONDS = 75.0  # Longer than a load balancer's usual 60, so that it is the one that closes a connection.
 FILL_SECONDS = 20.0  # that a search spends on computing the nodes of a stream's version
+AHEAD_SECONDS = 3.0  # that start-up spends on computing the answers of trees and blends
 WAIT_SECONDS = 5.0  # in the queue
 
 

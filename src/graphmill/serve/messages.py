@@ -13,6 +13,10 @@ Type = Annotated[str | None, Meta(description="Of the ids or nodes; by default t
 K = Annotated[int, Meta(ge=1, description="How many to list for each query.")]
 Candidates = Annotated[list[Id] | None, Meta(description="Choose among these alone.")]
 Exact = Annotated[bool, Meta(description="Never use the approximate index of a large table.")]
+At = Annotated[
+    str | int | float | None,
+    Meta(description="Answer from what was known at this date or number. By default it is the data's end."),
+]
 Features = Annotated[
     list[float] | dict[str, str | float | bool | list[float] | None] | None,
     Meta(description="A vector, or if the features were a table's columns, the values by column name."),
@@ -68,6 +72,13 @@ class Predict(AboutNodes, kw_only=True):
     """Give one of `ids`, `nodes` and `edges`."""
 
     edges: list[Pair] | None = None
+    at: At = None
+
+
+class Explain(Request, kw_only=True):
+    ids: Ids
+    at: At = None
+    k: K = 10
 
 
 class Embed(AboutNodes, kw_only=True):
@@ -107,10 +118,18 @@ class Complete(Request, kw_only=True):
 
 
 class Predictions(Struct, omit_defaults=True):
-    """An object for each query, in order, with the columns of `gnn predict`: `id`, `prediction`, `score` and so on."""
+    """An object for each query, in order, with the columns of `predict`: `id`, `prediction`, `score` and so on."""
 
     version: Version
     predictions: list[dict[str, Any]]
+    unknown: Unknown = []
+
+
+class Explanations(Struct, omit_defaults=True):
+    """An object for each id, as of `graphmill explain --id`: its prediction, `columns`, `features` and `rows`."""
+
+    version: Version
+    explanations: list[dict[str, Any]]
     unknown: Unknown = []
 
 
@@ -164,11 +183,11 @@ class Completions(Struct, omit_defaults=True):
 
 
 class TypeFacts(Struct):
-    """`count` is null where it would take a pass over the graph to know."""
+    """`count` is null where it would take a pass over the graph to know, and `width` until there are embeddings."""
 
     name: str
     count: int | None
-    width: int
+    width: int | None
 
 
 class IndexFacts(Struct):

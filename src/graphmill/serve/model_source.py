@@ -76,7 +76,7 @@ def open_model_source(
         refuse_flags(path, "a stream's folder", store=store, score=score, as_of=as_of)
         return StreamSource(path, limits)
     source = ModelSource(path, limits)
-    service = service_for(open_predictor(path, store=store, score=score, as_of=as_of), source.context)
+    service = service_for(open_predictor(path, store=store, score=score, as_of=as_of), source.context, as_of)
     service.warm_up()
     source._show(service)
     return source

@@ -6,7 +6,7 @@ import msgspec
 
 from graphmill import __version__
 from graphmill.serve import messages
-from graphmill.serve.limits import MAX_LISTED, Limits
+from graphmill.serve.limits import MAX_EXPLAINED, MAX_LISTED, Limits
 
 
 class Query(NamedTuple):
@@ -18,6 +18,7 @@ class Query(NamedTuple):
 # Each is POST /v1/NAME, and the method of that name of a service.
 QUERIES = {
     "predict": Query(messages.Predict, messages.Predictions, "Predictions for ids, new nodes or pairs"),
+    "explain": Query(messages.Explain, messages.Explanations, "The columns, features and rows behind predictions"),
     "embed": Query(messages.Embed, messages.Embeddings, "Embeddings of ids or new nodes"),
     "links": Query(messages.Links, messages.Rankings, "The likeliest links of ids or new nodes"),
     "complete": Query(messages.Complete, messages.Completions, "The likeliest missing parts of triples"),
@@ -41,6 +42,7 @@ def document(limits: Limits, has_token: bool, examples: dict[str, list[dict[str,
     content = {one: {"application/json": {"schema": schema}} for one, schema in zip(types, schemas, strict=True)}
     for query in QUERIES.values():
         _state_limits(components[query.request.__name__]["properties"], limits)
+    components["Explain"]["properties"]["ids"]["maxItems"] = min(MAX_EXPLAINED, limits.max_batch)
 
     def operation(name: str, summary: str, answer: Any, *failures: int) -> dict[str, Any]:
         responses = {"200": {"description": "The answer", "content": answer}}

@@ -34,9 +34,9 @@ def format_duration(length: float, dated: bool) -> str:
 
 def parse_time(text: object, flag: str, dated: bool) -> float:
     moment = parse_moment(str(text).strip())
-    if moment is None or isinstance(moment, np.datetime64) != dated:
+    if moment is None or isinstance(moment, np.datetime64) != dated or not np.isfinite(moment):
         wanted = "a date, such as 2024-12-31 or 2024-12-31T18:00" if dated else "a number"
-        raise InputError(f"{flag} {text}: is not a time like the store's. Give {wanted}.")
+        raise InputError(f"{flag} {str(text)[:80]}: is not a time like the store's. Give {wanted}.")
     return float(as_floats(moment))
 
 

@@ -162,7 +162,11 @@ def _shown(feature: Feature, value: float) -> object:
 
 
 def explain_one(predictor: AutoPredictor, id: object, at: object, top: int) -> dict[str, Any]:
-    example = predictor.examples_of(predictor.rows[predictor.index.numbers([id])], at)
+    example = predictor.examples_of(predictor.indexed[predictor.index.numbers([id])], at)
+    return {"run": str(predictor.folder.path), **explain_example(predictor, example, top)}
+
+
+def explain_example(predictor: AutoPredictor, example: ExampleRows, top: int) -> dict[str, Any]:
     effects, question = _Effects(predictor, example), predictor.question
     own = effects.of_features[0]
     features = [
@@ -178,7 +182,6 @@ def explain_one(predictor: AutoPredictor, id: object, at: object, top: int) -> d
     columns = [{"column": name, "effect": float(effect[0])} for name, effect in effects.of_columns.items() if effect[0]]
     timed = example.times is not None and np.isfinite(example.times[0])
     return {
-        "run": str(predictor.folder.path),
         **predictor.table_of(example).to_pylist()[0],
         "time": format_time(example.times[0], question.dated) if timed and example.times is not None else None,
         "effect_on": _unit(predictor),

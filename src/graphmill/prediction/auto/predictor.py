@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -18,15 +19,19 @@ from graphmill.prediction.id_tables import IdTable, StoredTable
 from graphmill.questions.files import read_examples, times_to_arrow
 from graphmill.questions.own_labels import at_own_times, own_rows
 from graphmill.questions.staleness import data_end
-from graphmill.runtime.run_folder import open_verified
+from graphmill.runtime.run_folder import RunFolder, open_verified
 from graphmill.sources.durations import format_time, parse_time
 from graphmill.sources.examples import ExampleRows, Subject
 from graphmill.sources.ids import IdIndex, ids_of, subject_ids
-from graphmill.store import Text
+from graphmill.store import Graph, Text
 from graphmill.store.records import as_text
 from graphmill.support.errors import InputError, suggest
 from graphmill.training.auto.files import AutoFolder
 from graphmill.training.auto.model import RunModel
+from graphmill.training.auto.scoring import LOWER_IS_BETTER
+
+if TYPE_CHECKING:
+    from graphmill.prediction.gnn.run_predictor import RunPredictor
 
 _PIECE_EXAMPLES = 1 << 18
 
@@ -34,11 +39,12 @@ log = logging.getLogger("graphmill")
 
 
 class AutoPredictor(Predictor):
-    def __init__(self, run: str | Path, store: str | Path | None = None, memory: int | None = None) -> None:
+    def __init__(self, run: str | Path, store: str | Path | Graph | None = None, memory: int | None = None) -> None:
         """`store` is the run's own if it has moved, or a newer one of the same tables."""
         self.folder = AutoFolder(Path(run))
         self.record, self.search = self.folder.finished()
-        self.graph = open_verified(store or str(self.folder.open_store(self.record.store).path))
+        store = store or str(self.folder.open_store(self.record.store).path)
+        self.graph = store if isinstance(store, Graph) else open_verified(store)
         self.is_own_store = self.graph.digest == self.record.store.digest
         self.model = RunModel(self.folder, self.search, self.record.model, self.graph, memory)
         self.question, self.subject, self.target = self.search.question, self.search.question.subject, self.model.target
@@ -58,7 +64,7 @@ class AutoPredictor(Predictor):
 
     @cached_property
     def index(self) -> IdIndex:
-        """Its numbers are positions in `rows`."""
+        """Its numbers are positions in `indexed`."""
         if self.subject.kind == "node":
             return IdIndex(ids_of(self.graph.node_sets[self.subject.name]), self.subject.name)
         ids = subject_ids(self.graph, self.subject, self.rows)
@@ -71,21 +77,52 @@ class AutoPredictor(Predictor):
         return own_rows(self.graph, self.question)
 
     @cached_property
+    def indexed(self) -> Array:
+        """The row of each different id. Of edges that share an id, it stands for the first."""
+        if self.subject.kind == "node":
+            return self.rows
+        return np.asarray(self.rows[np.unique(self.index.find(self.index.ids), return_index=True)[1]])
+
+    @property
+    def takes_times(self) -> bool:
+        return self.question.timed and self.subject.kind == "node" and not self.subject.strict
+
+    @property
+    def kept_networks(self) -> list[str]:
+        return [name for name in self.record.results["members"] if self.search.trial(name).kind == "network"]
+
+    @property
+    def networks(self) -> list[str]:
+        """Those that were tried, the best first."""
+        metric, sign = f"valid_{self.search.metric}", 1 if self.search.metric in LOWER_IS_BETTER else -1
+        tried = [one for one in self.record.results["tried"] if one["kind"] == "network" and not one.get("skipped")]
+        tried.sort(key=lambda one: (one["model"] != self.search.best_network, sign * (one[metric] or 0)))
+        return [one["model"] for one in tried]
+
+    def network_predictor(self, name: str) -> RunPredictor:
+        """One network alone, on the same store."""
+        from graphmill.prediction.gnn.run_predictor import RunPredictor
+        from graphmill.training.auto.network import quietly
+
+        with quietly():
+            return RunPredictor.on_graph(RunFolder(self.folder.final(self.search, name)), self.graph, self.model.memory)
+
+    @cached_property
     def end(self) -> float:
         return data_end(self.model.tables, self.subject.name)
 
     def predictions(self, ids: Iterable[object], at: object = None) -> pa.Table:
-        examples = self.examples_of(self.rows[self.index.numbers(ids)], at)
+        examples = self.examples_of(self.indexed[self.index.numbers(ids)], at)
         return self.table_of(examples, with_time=at is not None)
 
-    def examples_of(self, rows: Array | None, at: object = None) -> ExampleRows:
+    def examples_of(self, rows: Array | None, at: object = None, flag: str = "--at") -> ExampleRows:
         """At their own times if they have such, else at the data's end. Without `rows`, all that are asked about."""
         question, tables = self.question, self.model.tables
         if at is None and (question.origin == "labels" or not question.timed):
             rows = self.rows if rows is None else rows
             return at_own_times(self.graph, question, rows) if question.origin == "labels" else ExampleRows(rows)
-        self._check_times("--at")
-        time = self.end if at is None else parse_time(at, "--at", question.dated)
+        self._check_times(flag)
+        time = self.end if at is None else parse_time(at, flag, question.dated)
         if rows is None and question.aggregate:
             from graphmill.questions.future import FutureLabels
 
@@ -114,7 +151,8 @@ class AutoPredictor(Predictor):
             raise InputError(f"{self.graph.name}: has no split {name!r}. {suggest(name, splits)}")
         return made.examples.take(splits[name])
 
-    def table_of(self, examples: ExampleRows, with_time: bool = False) -> pa.Table:
+    def table_of(self, examples: ExampleRows, with_time: bool = False, logits: Array | None = None) -> pa.Table:
+        """With `logits`, the model is not asked again."""
         columns = {"id": subject_ids(self.graph, self.subject, examples.rows)}
         if with_time and examples.times is not None:
             columns["time"] = times_to_arrow(examples.times, self.question.dated)
@@ -123,7 +161,7 @@ class AutoPredictor(Predictor):
             columns[end] = subject_ids(
                 self.graph, Subject("node", edges.references[end]), edges.referred(end, examples.rows)
             )
-        return pa.table(columns | self.target.predictions(self.model.logits(examples)))
+        return pa.table(columns | self.target.predictions(self.model.logits(examples) if logits is None else logits))
 
     def pieces(self, examples: ExampleRows, with_time: bool) -> Iterator[pa.Table]:
         """There is at least one."""

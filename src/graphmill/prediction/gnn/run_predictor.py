@@ -58,6 +58,7 @@ from graphmill.training.gnn.runs import (
     as_trained,
     check_dated,
     fit_to_source,
+    network_of,
     open_for_prediction,
     read_gnn_record,
     restore_model,
@@ -117,14 +118,22 @@ class RunPredictor(GraphPredictor):
         ranks: Ranks | None = None,
     ) -> RunPredictor:
         """`store` or `graph_name` names another graph of the same schema in place of the run's own. `as_of` asks about
-        another time than the one at which the run's labels held. Rank 0 alone reads the run."""
+        another time than the one at which the run's labels held. Rank 0 alone reads the run. Of a run of
+        `graphmill train` it opens the best network."""
         folder, ranks, limit = RunFolder(Path(run)), ranks or Ranks(), limit or MemoryLimit()
-        record = ranks.broadcast_json(None if ranks.rank else read_gnn_record(folder), RunRecord)
+        folder, record = (folder, None) if ranks.rank else network_of(folder)
+        record = ranks.broadcast_json(record, RunRecord)
         place = partial(limit.apply, ranks=ranks)
         graph = open_for_prediction(folder, record, Path(store) if store else None, graph_name, place)
         record = record if as_of is None else with_as_of(folder, record, graph, str(as_of))
         model = restore_model(record, ranks.broadcast_arrays(None if ranks.rank else folder.read_model()))
         return cls(folder, record, model, graph, ranks, limit.memory)
+
+    @classmethod
+    def on_graph(cls, folder: RunFolder, graph: Graph, memory: int | None = None) -> RunPredictor:
+        record = read_gnn_record(folder)
+        model = restore_model(record, folder.read_model())
+        return cls(folder, record, model, as_trained(record, graph, folder), Ranks(), memory)
 
     @classmethod
     def of_module(cls, module: Network, graph: Graph, memory: int | str | None = None) -> RunPredictor:

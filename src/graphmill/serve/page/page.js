@@ -2,6 +2,7 @@
 // Whatever comes from the server or the user is shown through textContent, never as markup.
 const ROUTES = {
   predict: ["Predict", "The model's prediction for each query."],
+  explain: ["Explain", "The columns, features and rows behind a prediction, each with its effect."],
   links: ["Links", "The likeliest new links of each node."],
   complete: ["Complete", "Leave one part blank to find it, or give all three to score the triple."],
   similar: ["Similar", "The nearest neighbours among the embeddings."],
@@ -109,6 +110,9 @@ function showFields() {
       field(part, label, now[list][0][part], (to, text) => (to[list][0][part] = text || undefined));
     }
   }
+  if (now.ids && ["predict", "explain"].includes(route) && model.examples.predict.some((example) => "at" in example)) {
+    field("at", "At the time (blank for the data's end)", now.at, (to, text) => (to.at = text.trim() || undefined));
+  }
   if (!["predict", "embed"].includes(route)) {
     field("k", "How many", now.k ?? 10, (to, text) => (to.k = Number(text) || undefined), "narrow");
   }
@@ -133,6 +137,16 @@ async function send() {
 
 function answer(value) {
   const parts = value.predictions?.length ? [table(value.predictions)] : [];
+  for (const { id, time, effect_on, columns, features, rows, ...prediction } of value.explanations ?? []) {
+    const cells = (row) => Object.entries(row.cells).filter(([, cell]) => cell !== null).map(([name, cell]) => `${name} ${short(cell)}`);
+    const lists = [
+      columns,
+      features.map(({ feature, value, effect }) => ({ feature, value: value ?? "-", effect })),
+      rows.map((row) => ({ row: `${row.table} ${row.id}`, effect: row.effect, cells: cells(row).join(", ") })),
+    ];
+    parts.push(make("h3", time ? `${id} at ${time}` : id), table([prediction]), make("p", `Effects are on ${effect_on}.`));
+    parts.push(...lists.filter((list) => list.length).map((list) => table(list)));
+  }
   for (const { id, embedding } of (value.embeddings ?? []).slice(0, 20)) {
     parts.push(make("h3", id), strip(embedding), make("p", `${embedding.length} numbers: ${embedding.slice(0, 5).map(short).join(", ")}, …`));
   }

@@ -85,6 +85,7 @@ class Service:
 
     edge_types: Sequence[str] = ()
     cold_routes: Sequence[str] = ()  # not warmed up
+    takes_times = False  # in a request
 
     def __init__(self, predictor: Predictor, context: ServiceContext) -> None:
         self.version, self.summary, self.id_tables = predictor.version, predictor.summary, predictor.tables
@@ -108,6 +109,9 @@ class Service:
 
     def complete(self, request: messages.Complete) -> messages.Completions:
         raise self._lacks("complete")
+
+    def explain(self, request: messages.Explain) -> messages.Explanations:
+        raise self._lacks("explain")
 
     def embed(self, request: messages.Embed) -> messages.Embeddings:
         resolver = IdResolver(request)
@@ -143,6 +147,8 @@ class Service:
             has = " and ".join(given) or "no query"
             raise Refused(f"the request has {has}. Give one of {', '.join(names)}, as /v1/model shows.")
         check_at_most(len(getattr(request, given[0])), self.limits.max_batch, given[0])
+        if getattr(request, "at", None) is not None and not self.takes_times:
+            raise Refused("at: this model answers for one time, which a run's server takes as --as-of. Leave it out.")
 
     def query_nodes(self, request: messages.AboutNodes, id_table: IdTable, resolver: IdResolver) -> QueryNodes:
         self.check_one_of(request)

@@ -5,9 +5,10 @@ from graphmill.prediction.kge.predictor import TriplePredictor
 from graphmill.prediction.tables_only import TablesOnly
 from graphmill.serve.services.base import Service, ServiceContext
 from graphmill.serve.services.triples import TripleService
+from graphmill.settings.gnn import END
 
 
-def service_for(predictor: Predictor, context: ServiceContext) -> Service:
+def service_for(predictor: Predictor, context: ServiceContext, as_of: str | None = None) -> Service:
     if isinstance(predictor, TriplePredictor):
         return TripleService(predictor, context)
     if isinstance(predictor, TablesOnly):
@@ -15,5 +16,10 @@ def service_for(predictor: Predictor, context: ServiceContext) -> Service:
     from graphmill.prediction.gnn.base import GraphPredictor
     from graphmill.serve.services.networks import graph_service
 
-    assert isinstance(predictor, GraphPredictor)
-    return graph_service(predictor, context)
+    if isinstance(predictor, GraphPredictor):
+        return graph_service(predictor, context)
+    from graphmill.prediction.auto.predictor import AutoPredictor
+    from graphmill.serve.services.auto import AutoService
+
+    assert isinstance(predictor, AutoPredictor)
+    return AutoService(predictor, context, None if as_of == END else as_of)

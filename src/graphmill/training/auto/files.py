@@ -19,6 +19,7 @@ from graphmill.training.auto.problem import Trial
 
 CONSTANT, NO_GRAPH = "constant", "trees-without-graph"  # the baselines' trials
 REFIT = "-refit"
+TRIAL_FORMAT = "graphmill-trial"
 
 _KEY = "search"
 _FEATURES = "graphmill-features"
@@ -70,12 +71,32 @@ class AutoFolder(RunFolder):
             raise InputError(f"{self.path}: has no model yet. Let it train, or go on with it by `train --resume`.")
         return record, Search.of(record)
 
-    def best_network(self) -> tuple[Path, Path | None]:
-        """Its run, and the store."""
-        record, search = self.finished()
+    def best_network(self) -> Path:
+        """Its run."""
+        search = self.finished()[1]
         if search.best_network is None:
-            raise InputError(f"{self.path}: has tried no network, and so has no embeddings. Train with --model sage.")
-        return self.final(search, search.best_network), self.open_store(record.store).path
+            raise InputError(f"{self.path}: has tried no network, and so has no embeddings. Train with --model trees sage.")
+        return self.final(search, search.best_network)
+
+    def verify(self) -> None:
+        """Read all that a finished run is asked through. Each file that has a checksum is compared with it."""
+        import pyarrow.parquet
+
+        from graphmill.models.trees import Trees
+
+        record, search = self.finished()
+        self.read_features()
+        try:
+            pyarrow.parquet.read_table(self.examples, page_checksum_verification=True)
+        except (OSError, pyarrow.ArrowException) as error:
+            raise InputError(f"{self.examples}: cannot be read: {str(error).rstrip('.')}. {_RETRAIN}") from None
+        fits = [(line["model"], False) for line in record.results["tried"] if not line.get("skipped")]
+        trials = {trial.name: trial for trial in search.trials if trial.kind != "constant"}
+        for name, refit in [*fits, *((name, True) for name in search.refitted)]:
+            if trial := trials.get(name):
+                read_tensors(self.outcome(trial, refit), TRIAL_FORMAT, remedy=_RETRAIN)
+                place = self.place(trial, refit)
+                Trees.load(place) if trial.kind == "trees" else RunFolder(place).summarise(verify=True)
 
     def write_features(self, plan: FeaturePlan, projections: Arrays) -> None:
         write_tensors(self.path / DATA / "projections.safetensors", _FEATURES, projections, None)

@@ -15,7 +15,7 @@ from graphmill.models.blend import best_threshold
 from graphmill.store.tensors import read_tensors, write_tensors
 from graphmill.support.errors import NotFinite
 from graphmill.tasks.targets import Binary
-from graphmill.training.auto.files import CONSTANT, NO_GRAPH, AutoFolder, Search
+from graphmill.training.auto.files import CONSTANT, NO_GRAPH, TRIAL_FORMAT, AutoFolder, Search
 from graphmill.training.auto.model import RunModel
 from graphmill.training.auto.preparing import MAX_TESTED, Preparation
 from graphmill.training.auto.problem import Fit, Fitted, Trial
@@ -24,7 +24,6 @@ from graphmill.training.auto.trees import TreeFitter
 
 BLEND = "blend"
 
-_FORMAT = "graphmill-trial"
 _TRYING, _REFITTING = 0.62, 0.92  # The shares of the budget at which they stop, should the machine be slow.
 _LATE = "no time for it"
 _DRIFT_EXAMPLES = 10_000
@@ -110,7 +109,7 @@ class Searcher:
                 Fitted(0, np.tile(np.array(self.search.constant, np.float32), (len(self.valid.rows), 1))), 0.0
             )
         if (path := self.folder.outcome(trial, refit)).exists():
-            arrays, notes = read_tensors(path, _FORMAT, remedy="Delete it, and the trial is run again.")
+            arrays, notes = read_tensors(path, TRIAL_FORMAT, remedy="Delete it, and the trial is run again.")
             return Outcome(Fitted(notes["rounds"], arrays.get("valid"), notes["cut_short"]), notes["seconds"])
         began = time.monotonic()
         deadline = self.started + self.prepared.seconds * (_REFITTING if refit else _TRYING)
@@ -132,7 +131,7 @@ class Searcher:
             self._passed_over[trial.name] = "it diverged"
             return None
         notes = {"rounds": fitted.rounds, "cut_short": fitted.cut_short, "seconds": time.monotonic() - began}
-        write_tensors(path, _FORMAT, {} if fitted.valid_logits is None else {"valid": fitted.valid_logits}, notes)
+        write_tensors(path, TRIAL_FORMAT, {} if fitted.valid_logits is None else {"valid": fitted.valid_logits}, notes)
         return Outcome(fitted, float(notes["seconds"]))
 
     def _line(self, trial: Trial, logits: Array | None) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
+from graphmill.ingest.encoding import store_encodings
 from graphmill.questions.files import example_columns
 from graphmill.runtime.distributed_run import DistributedRun
 from graphmill.runtime.ranks import Ranks
@@ -42,7 +43,7 @@ def train_best(
         raise InputError(f"{out}: was started on other examples than {settings.examples} has now. Start a new run.")
     if earlier:  # Its machine may have had other memory.
         search.trials = Search.of(earlier).trials
-    model = prepared.target.describe() | search.entry()
+    model = prepared.target.describe() | search.entry() | store_encodings(graph).entry()  # for --encoding-from
     record = RunRecord(AUTO, folder.describe_store(graph), msgspec.to_builtins(settings), model)
     with run.writing(record):
         folder.make_own(DATA, TRIALS)
@@ -50,7 +51,7 @@ def train_best(
         with TableFile(folder.examples, force=True, verbatim=True).writing() as write:
             write(pa.table(example_columns(graph, search.question.subject, prepared.made, search.question.dated)))
         results = Searcher(prepared, search, folder, started).run()
-        record.model = prepared.target.describe() | search.entry()
+        record.model |= prepared.target.describe() | search.entry()
         run.finish(record, results)
     return {"run": str(out), **record.results, "settings": record.settings}
 

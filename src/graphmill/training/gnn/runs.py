@@ -1,6 +1,7 @@
 """The model that a run kept, and the graph that it predicts on: its own, or another of the same schema."""
 
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +20,7 @@ from graphmill.models.gnn.encoder_model import EncoderModel
 from graphmill.models.registry import find_model
 from graphmill.models.spec import UNDIRECTED, ModelSpec
 from graphmill.partition import PartitionedGraph
-from graphmill.runtime.run_folder import LABELS, RunFolder, RunRecord
+from graphmill.runtime.run_folder import AUTO, LABELS, RunFolder, RunRecord
 from graphmill.settings.gnn import END, make_settings
 from graphmill.sources.base import SnapshotSource
 from graphmill.sources.edge_rows import is_row_type
@@ -41,9 +42,12 @@ log = logging.getLogger("graphmill")
 
 
 def load_model(run: str | Path) -> Any:
-    """A run's best module, in evaluation mode, or its estimator. It scales its input as training did."""
-    folder = RunFolder(Path(run))
-    model = restore_model(record := read_gnn_record(folder), folder.read_model())
+    """A run's best module, in evaluation mode, or its estimator. It scales its input as training did.
+
+    Of a run that tried several kinds of model, it is the best network.
+    """
+    folder, record = network_of(RunFolder(Path(run)))
+    model = restore_model(record, folder.read_model())
     if isinstance(model, EncoderModel):
         model.module.run = folder, record
     return model.module if isinstance(model, NeuralModel) else model
@@ -56,6 +60,18 @@ def restore_model(record: RunRecord, weights: Arrays) -> Model:
     if isinstance(model, NeuralModel):
         model.module.eval()
     return model
+
+
+def network_of(folder: RunFolder) -> tuple[RunFolder, RunRecord]:
+    """The run itself, or the best network of a search. That goes by the search's store, which may have moved."""
+    if (record := folder.read_record()).task != AUTO:
+        return folder, read_gnn_record(folder)
+    from graphmill.training.auto.files import AutoFolder
+
+    own = read_gnn_record(inner := RunFolder(AutoFolder(folder.path).best_network()))
+    beside = os.path.relpath(folder.path.resolve() / record.store.relative_path, inner.path.resolve())
+    own.store = msgspec.structs.replace(record.store, relative_path=beside)
+    return inner, own
 
 
 def read_gnn_record(folder: RunFolder) -> RunRecord:

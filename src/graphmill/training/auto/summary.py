@@ -1,0 +1,29 @@
+"""A run of `graphmill train` in words, for the terminal and the report. Nothing heavy is imported."""
+
+from typing import Any
+
+
+def describe_question(settings: dict[str, Any], model: dict[str, Any]) -> str:
+    """From a run's record."""
+    subject = model["search"]["question"]["subject"]
+    whose = f"the edges {subject['name']}" if subject["kind"] == "edge" else subject["name"]
+    if settings["target"] is None:
+        return f"for {whose}, " + (f"the labels in {settings['examples']}" if settings["examples"] else "the store's labels")
+    active = f", of those with such a row in the {settings['active']} before" if settings["active"] else ""
+    return f"for {whose}, {settings['target']} over {settings['over']} in the next {settings['window']}{active}"
+
+
+def verdict(results: dict[str, Any]) -> str:
+    """Whether the graph helped."""
+    gain, metric = results["graph_gain"], results["metric"]
+    if gain["interval"] is None or results["model"] == gain["over"]:
+        return (
+            "The graph did not help."
+            if gain["interval"]
+            else "The validation split is too small to tell whether the graph helped."
+        )
+    low, high = gain["interval"]
+    helped = high < 0 if metric in ("loss", "rmse", "mae") else low > 0
+    verdict = "The graph helped" if helped else "The graph made no sure difference"
+    change = f"{(low + high) / 2:+.4f} ({low:+.4f} to {high:+.4f})"
+    return f"{verdict}: {metric} {change} against {gain['over']}, on validation."
