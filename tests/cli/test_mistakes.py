@@ -31,7 +31,7 @@ def _inside(folder, monkeypatch):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("train store", "'train' is not a command. Did you mean 'gnn train' or 'kge train'?"),
+        ("evaluate run", "'evaluate' is not a command. Did you mean 'eval'?"),
         ("gnn trian store", "Did you mean 'train'?"),
         ("gnn", "gnn {train,predict} [flags]\nerror: it needs a command"),
         ("gnn train store --epoch 3", "--epoch is not a flag of this command. Did you mean --epochs?"),

@@ -1,9 +1,12 @@
 """`gm.evaluate` and `gm.explain`, for any run."""
 
+import time
 from pathlib import Path
 from typing import Any
 
 from graphmill.ingest.options import Options
+from graphmill.runtime.run_folder import AUTO, RunFolder
+from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
 
 
@@ -15,23 +18,82 @@ def evaluate(
     encoding: str | None = None,
     time_format: str | None = None,
     memory: int | str | None = None,
+    score: Any = None,
 ) -> dict[str, Any]:
-    """Score a run on labels that it has not learned from, and return what `graphmill eval --json` prints."""
-    from graphmill.prediction.auto import evaluation
-    from graphmill.prediction.auto.predictor import AutoPredictor
+    """Score a run on labels that it has not learned from, and return what `graphmill eval --json` prints.
 
-    options = Options(encoding=encoding, time_format=time_format)
-    return evaluation.evaluate(
-        AutoPredictor(run, store, as_bytes(memory)), Path(examples) if examples else None, options
-    )
+    `score` is the function that a knowledge-graph run was trained with, if it was one of your own.
+    """
+    from graphmill.prediction.opening import refuse_flags
+
+    record, started = RunFolder(run := Path(run)).read_record(), time.monotonic()
+    options, path = Options(encoding=encoding, time_format=time_format), Path(examples) if examples else None
+    if record.task == "kge":
+        from graphmill.prediction.kge.trained_model import load
+
+        refuse_flags(run, "a model of triples", examples=examples)
+        found = load(run, store=store, score=score).evaluate()
+        found |= {"metric": "mrr", "examples": {"test": found["triples"]}}
+    elif record.task == AUTO:
+        from graphmill.prediction.auto import evaluation
+        from graphmill.prediction.auto.predictor import AutoPredictor
+
+        refuse_flags(run, "no model of triples", score=score)
+        return evaluation.evaluate(AutoPredictor(run, store, as_bytes(memory)), path, options)
+    else:
+        from graphmill.prediction.gnn.evaluation import evaluate as evaluate_network
+        from graphmill.prediction.gnn.run_predictor import RunPredictor
+        from graphmill.sources.opening import MemoryLimit
+
+        refuse_flags(run, "no model of triples", score=score)
+        found = evaluate_network(RunPredictor.open(run, store, limit=MemoryLimit(as_bytes(memory))), path, options)
+        found = {"test_accuracy": None, "test_interval": None, **found, "eval_seconds": time.monotonic() - started}
+    kept = {key: value for key, value in record.results.items() if not key.startswith("test_")}
+    results = {"run": str(run), **kept, "period": None, "drift": None, **found, "settings": record.settings}
+    return as_only_trial(results, triples=record.task == "kge")
+
+
+def as_only_trial(results: dict[str, Any], *, triples: bool) -> dict[str, Any]:
+    """The results of one model, with the keys that those of a search have."""
+    name, figure = results["settings"]["model"], f"valid_{results['settings'].get('metric', 'mrr')}"
+    tried = {"model": name, "kind": "embeddings" if triples else "network", figure: results.get(figure)}
+    return {"baselines": {}, **results, "model": name, "tried": [tried | {"interval": None}]}
 
 
 def explain(
-    run: str | Path, id: object = None, *, at: object = None, store: str | Path | None = None, top: int = 10
+    run: str | Path,
+    id: object = None,
+    *,
+    at: object = None,
+    store: str | Path | None = None,
+    top: int = 10,
+    score: Any = None,
 ) -> dict[str, Any]:
     """What matters to a run, overall or for one id: what `graphmill explain --json` prints."""
-    from graphmill.prediction.auto.explanation import explain_one, explain_overall
-    from graphmill.prediction.auto.predictor import AutoPredictor
+    from graphmill.prediction.opening import refuse_flags
 
-    predictor = AutoPredictor(run, store)
-    return explain_overall(predictor, at, top) if id is None else explain_one(predictor, id, at, top)
+    record = RunFolder(run := Path(run)).read_record()
+    if not isinstance(top, int) or top < 1:
+        raise InputError(f"the top {top!r} cannot be listed. Give a whole number of at least 1.")
+    if record.task == "kge":
+        from graphmill.prediction.kge import explanation as of_triples
+        from graphmill.prediction.kge.predictor import TriplePredictor
+
+        refuse_flags(run, "a model of triples", at=at)
+        triples = TriplePredictor.of_run(run, Path(store) if store else None, score)
+        found = of_triples.explain_overall(triples, top) if id is None else of_triples.explain_one(triples, id, top)
+        return {"run": str(run), "model": record.settings["model"], **found}
+    refuse_flags(run, "no model of triples", score=score)
+    if record.task == AUTO:
+        from graphmill.prediction.auto.explanation import explain_one, explain_overall
+        from graphmill.prediction.auto.predictor import AutoPredictor
+
+        predictor = AutoPredictor(run, store)
+        return explain_overall(predictor, at, top) if id is None else explain_one(predictor, id, at, top)
+    from graphmill.prediction.gnn import explanation
+    from graphmill.prediction.gnn.run_predictor import RunPredictor
+
+    network = RunPredictor.open(run, store, as_of=at)
+    found = explanation.explain_overall(network, top) if id is None else explanation.explain_one(network, id, top)
+    when = {} if id is None or at is None else {"time": str(at)}
+    return {"run": str(run), "model": record.settings["model"], **found, **when}

@@ -126,7 +126,10 @@ def _of_search(
         )
     started, files = time.perf_counter(), [Path(one) for one in (examples, ids) if isinstance(one, str | Path)]
     file = None if out is None else TableFile(Path(out), force=bool(force), verbatim=bool(verbatim), inputs=files)
-    predictor, with_time = AutoPredictor(run, open_graph(store, graph_name) if graph_name else store, as_bytes(memory)), at is not None
+    predictor, with_time = (
+        AutoPredictor(run, open_graph(store, graph_name) if graph_name else store, as_bytes(memory)),
+        at is not None,
+    )
     if examples is not None:
         asked, with_time = predictor.examples_in(Path(examples), Options(encoding=encoding, time_format=time_format))
     elif split is not None:

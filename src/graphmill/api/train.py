@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from graphmill.runtime.modes import TIMEOUT
+from graphmill.api.inspect import as_only_trial
 from graphmill.runtime.run_folder import AUTO, DATA, RunFolder, StoreReference
 from graphmill.settings.auto import CONSTANT, NETWORKS, TREES, AutoSettings
 from graphmill.settings.keywords import given_keywords, off_their_defaults
@@ -149,14 +150,7 @@ def _one_model(store: Any, out: Path, given: dict[str, Any], *, triples: bool) -
         if "table" in given:
             given["edge_type" if given.get("task") in ("edge", "link", "embed") else "node_type"] = given.pop("table")
         results = train_network(store, out, **given)
-    name, figure = results["settings"]["model"], f"valid_{results['settings'].get('metric', 'mrr')}"
-    tried = {
-        "model": name,
-        "kind": "embeddings" if triples else "network",
-        figure: results.get(figure),
-        "interval": None,
-    }
-    return {"baselines": {}, **results, "model": name, "tried": [tried]}
+    return as_only_trial(results, triples=triples)
 
 
 def _with_saved_graph(graph: Graph, folder: RunFolder, work: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:

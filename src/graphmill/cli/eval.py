@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from graphmill.cli import kge
 from graphmill.cli.command import Commands, Result, add_command, size
 from graphmill.cli.paths import RUN, expect
 from graphmill.cli.question import add_file_flags, given_flags
@@ -15,6 +16,7 @@ def register(commands: Commands) -> None:
     add("--store", type=Path, metavar="STORE", help="a newer store of the same tables (default: the run's test split)")
     add("--examples", type=Path, metavar="F", help="a table of id, label and, if the run has them, time")
     add("--memory", type=size, metavar="SIZE", help="limit on resident memory, such as 2G")
+    add("--score", metavar="FILE.py:NAME", help="the score function that a knowledge-graph run was trained with")
     add_file_flags(add)
 
 
@@ -23,13 +25,14 @@ def run(args: argparse.Namespace) -> Result:
 
     from graphmill.api.inspect import evaluate
 
-    results = evaluate(args.run, **given_flags(args, "store", "examples", "encoding", "time_format", "memory"))
+    results = evaluate(args.run, **given_flags(args, "store", "examples", "encoding", "time_format", "memory", "score"))
     period = f", {' to '.join(dict.fromkeys(results['period']))}" if results["period"] else ""
-    lines = [
-        f"{results['examples']['test']:,} examples that the run has not learned from{period}",
-        format_test(results),
-        "",
-    ]
+    head = f"{results['examples']['test']:,} examples that the run has not learned from{period}"
+    if "mrr" in results:
+        return Result(results, f"{head}\ntest, filtered: {kge.format_ranks(results)}")
+    lines = [head, format_test(results), ""]
+    if results["drift"] is None:  # One network has no graph features.
+        return Result(results, "\n".join(lines[:-1]))
     if not results["drift"]:
         return Result(results, "\n".join([*lines, "No feature has drifted since validation."]))
     rows = [["drifted since validation", "most in", "stability index"]]

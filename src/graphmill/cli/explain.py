@@ -19,6 +19,7 @@ def register(commands: Commands) -> None:
     add("--at", metavar="TIME", help="from what was known then (default: the data's end, or its own time)")
     add("--store", type=Path, metavar="STORE", help="a newer store of the same tables, or the run's if it has moved")
     add("--top", type=whole(1, 10_000), metavar="N", help="lines in each list (default 10)")
+    add("--score", metavar="FILE.py:NAME", help="the score function that a knowledge-graph run was trained with")
 
 
 def run(args: argparse.Namespace) -> Result:
@@ -26,8 +27,12 @@ def run(args: argparse.Namespace) -> Result:
 
     from graphmill.api.inspect import explain
 
-    results = explain(args.run, args.id, **given_flags(args, "at", "store", "top"))
-    return Result(results, "\n\n".join(filter(None, _overall(results) if args.id is None else _of_one(results))))
+    results = explain(args.run, args.id, **given_flags(args, "at", "store", "top", "score"))
+    if args.id is None:
+        parts = _by_relation(results) if "relations" in results else _overall(results)
+    else:
+        parts = [*(_of_triple(results) if "triple" in results else _of_one(results)), *_alike(results)]
+    return Result(results, "\n\n".join(filter(None, parts)))
 
 
 def _table(header: list[str], rows: list[list[str]], left: tuple[int, ...]) -> str:
@@ -45,7 +50,7 @@ def _overall(results: dict[str, Any]) -> list[str]:
     return [
         f"The mean effect on {results['effect_on']}, over {results['examples']:,} examples:"
         if columns
-        else "The model gives every example the same answer.",
+        else "No column and no type of edge moves the model's answers.",
         _table(["column", "effect", "share"], columns, (0,)),
         _table(["feature", "effect", ""], features, (0, 2)),
         "\n".join(left_out),
@@ -70,6 +75,37 @@ def _of_one(results: dict[str, Any]) -> list[str]:
         _table(["feature", "value", "effect"], features, (0,)),
         _table(["row", "effect", ""], rows, (0, 2)),
     ]
+
+
+def _by_relation(results: dict[str, Any]) -> list[str]:
+    names = "mrr", "tail_mrr", "head_mrr", "hits@10"
+    rows = [
+        [_cell(line["relation"]), f"{line['triples']:,}", *(f"{line[name]:.3f}" for name in names)]
+        for line in results["relations"]
+    ]
+    return [
+        f"The commonest relations among {results['examples']:,} {results['split']} triples, with filtered ranks:",
+        _table(["relation", "triples", *(name.replace("_", " ") for name in names)], rows, (0,)),
+    ]
+
+
+def _of_triple(results: dict[str, Any]) -> list[str]:
+    return [f"{results['id']}: its likeliest new triple is {_joined(results['triple'])}, score {results['score']:.3f}."]
+
+
+def _alike(results: dict[str, Any]) -> list[str]:
+    """Of links and triples. A similarity is the cosine of two embeddings."""
+    titles = {"support": "known, and like the prediction", "similar": f"like {_cell(results['id'])}"}
+    return [
+        _table(
+            [title, "similarity"], [[_joined(one), f"{one['similarity']:.3f}"] for one in results.get(key, ())], (0,)
+        )
+        for key, title in titles.items()
+    ]
+
+
+def _joined(line: dict[str, Any]) -> str:
+    return " -> ".join(_cell(value) for name, value in line.items() if name != "similarity")
 
 
 def _cells(cells: dict[str, object]) -> str:

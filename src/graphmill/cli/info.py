@@ -56,7 +56,11 @@ def _format_search(summary: dict[str, Any]) -> str:
         f"{summary['path']}: {summary['status']} {gnn.describe_model(summary)}",
         f"question: {describe_question(summary['settings'], summary['model'])}",
         summary["store_problem"] or f"store: {summary['store']['path']}",
-        *(f"left out: {table}.{name}, which {why}" for table, own in search["left_out"].items() for name, why in own.items()),
+        *(
+            f"left out: {table}.{name}, which {why}"
+            for table, own in search["left_out"].items()
+            for name, why in own.items()
+        ),
     ]
     if not results:
         planned = ", ".join(trial["name"] for trial in search["trials"])

@@ -146,7 +146,7 @@ def format_results(results: dict[str, Any]) -> str:
     if results["best_step"]:
         lines.append(f"valid: mrr {results['valid_mrr']:.4f}, at step {results['best_step']:,}")
     if results["mrr"] is not None:
-        lines.append(f"test, filtered: {_figures(results)}")
+        lines.append(f"test, filtered: {format_ranks(results)}")
     return "\n".join(lines)
 
 
@@ -166,8 +166,8 @@ def run_eval(args: argparse.Namespace) -> Result:
     among = "entities of their type" if args.same_type else f"{results['candidates']:,} entities"
     lines = [
         f"{results['triples']:,} {args.split} triples among {among}, in {results['eval_seconds']:.1f} s",
-        f"{'raw' if args.raw else 'filtered'}: {_figures(results)}",
-        *(f"  {side}s: {_figures(results[side])}" for side in ("tail", "head")),
+        f"{'raw' if args.raw else 'filtered'}: {format_ranks(results)}",
+        *(f"  {side}s: {format_ranks(results[side])}" for side in ("tail", "head")),
     ]
     if args.by_relation:
         columns = "triples", "mrr", "tail_mrr", "head_mrr", "hits@1", "hits@10", "relation"
@@ -175,5 +175,5 @@ def run_eval(args: argparse.Namespace) -> Result:
     return job_result(results, "\n".join(lines))
 
 
-def _figures(metrics: dict[str, Any]) -> str:
+def format_ranks(metrics: dict[str, Any]) -> str:
     return ", ".join(f"{name} {metrics[name]:.{1 if name == 'mr' else 4}f}" for name in _METRICS)

@@ -24,7 +24,7 @@ STORE = Kind(
 PARTITION = Kind("a partition", "`graphmill train`, `gnn train` and `kge train` take it in a store's place.")
 RUN = Kind(
     "a run",
-    "`graphmill predict {}` asks it, and `graphmill info {}` names its store. To train it further, add --out {} --resume.",
+    "`graphmill predict {}` asks it, and `graphmill info {}` names its store. To train on, add --out {} --resume.",
     "Give the folder that `graphmill train` wrote.",
 )
 STREAM = Kind(

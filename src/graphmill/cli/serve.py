@@ -23,9 +23,7 @@ def register(commands: Commands) -> None:
         commands, "serve", "Answer queries over HTTP from a run, or from a stream as it publishes.", run
     )
     add, usual = parser.add_argument, Limits()
-    add(
-        "path", type=Path, metavar="RUN_OR_PUBLISHED", help="what training wrote, or a stream's `out`"
-    )
+    add("path", type=Path, metavar="RUN_OR_PUBLISHED", help="what training wrote, or a stream's `out`")
     add("--port", type=whole(0, 65_535), default=8000, metavar="N", help="default 8000; 0 takes a free one")
     add("--host", default="127.0.0.1", metavar="ADDRESS", help="default 127.0.0.1; any but loopback needs a token")
     add("--token-file", type=Path, metavar="F", help=f"holds the bearer token; default: ${TOKEN_VARIABLE}")

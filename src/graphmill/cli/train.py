@@ -10,7 +10,7 @@ from graphmill.cli.paths import PARTITION, STORE, expect, other_uses, quoted
 from graphmill.cli.question import add_question_flags, given_flags, question_of
 from graphmill.settings.auto import BUDGET
 from graphmill.settings.gnn import TASK_NAMES
-from graphmill.training.auto.summary import verdict
+from graphmill.training.auto.summary import format_figure, format_interval, trial_note, verdict
 
 
 def register(commands: Commands) -> None:
@@ -50,18 +50,16 @@ def run(args: argparse.Namespace) -> Result:
 
 
 def format_results(results: dict[str, Any]) -> str:
-    metric, members = results["metric"], results["members"]
+    metric = results["metric"]
     rows = [["model", f"valid {metric}", "95% interval", "seconds", ""]]
     for line in results["tried"]:
         name, seconds = line["model"], line.get("seconds")
-        note = "kept" if name == results["model"] else f"{members[name]:.0%} of the blend" if name in members else ""
-        note = line.get("skipped") or note + ", cut short" * bool(line.get("cut_short"))
         figures = (
-            _figure(line[f"valid_{metric}"]),
-            _interval(line["interval"]),
+            format_figure(line[f"valid_{metric}"]),
+            format_interval(line["interval"]),
             "" if seconds is None else f"{seconds:.1f}",
         )
-        rows.append([name, *figures, note.removeprefix(", ")])
+        rows.append([name, *figures, trial_note(results, line)])
     return "\n".join([aligned(rows, left=(0, 4)), "", verdict(results), format_test(results)])
 
 
@@ -70,25 +68,18 @@ def format_test(results: dict[str, Any]) -> str:
     if results[f"test_{metric}"] is None and results["test_loss"] is None:
         return "There is no test split."
     scores = {key.removeprefix("test_"): value for key, value in results.items() if key.startswith("test_")}
-    interval = f" ({_interval(scores['interval'])})" * bool(scores["interval"])
+    interval = f" ({format_interval(scores['interval'])})" * bool(scores["interval"])
     others = "".join(
         f", {name} {value:.4f}" for name, value in scores.items() if name != metric and isinstance(value, float)
     )
-    lines = [f"test: {metric} {_figure(scores[metric])}{interval}{others}"]
+    lines = [f"test: {metric} {format_figure(scores[metric])}{interval}{others}"]
     lines += [
-        f"test, {name.replace('_', ' ')}: {metric} {_figure(own[metric])}" for name, own in results["baselines"].items()
+        f"test, {name.replace('_', ' ')}: {metric} {format_figure(own[metric])}"
+        for name, own in results["baselines"].items()
     ]
     if "threshold" in results:
         lines.append(f"{results['positive']} is predicted from a probability of {results['threshold']:.3f}")
     return "\n".join(lines)
-
-
-def _figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:.4f}"
-
-
-def _interval(interval: list[float] | None) -> str:
-    return f"{interval[0]:.4f} to {interval[1]:.4f}" if interval else ""
 
 
 def aligned(rows: list[list[str]], left: tuple[int, ...]) -> str:

@@ -68,6 +68,10 @@ def folded(title: str, content: Html) -> Html:
     return f"<details><summary>{escape(title)}</summary>{content}</details>"
 
 
+def paragraph(text: str) -> Html:
+    return f"<p>{escape(text)}</p>"
+
+
 def quiet(text: str) -> Html:
     return f'<p class="quiet">{escape(text)}</p>'
 

@@ -106,6 +106,28 @@ def lines(title: str, axis: str, drawn: Sequence[Line], *, names: Sequence[str] 
     return picture(HALF_WIDTH, LINES_HEIGHT, title, shapes)
 
 
+def intervals(axis: str, drawn: Mapping[LegendKey, Sequence[float]]) -> str:
+    """A row for each: a value, and the two ends of its interval."""
+    if not drawn:
+        return ""
+    (low, high), left, end, floor = _span(np.array([*drawn.values()]), 0.05), 170, HALF_WIDTH - 24, 26 * len(drawn) + 8
+
+    def across(x: float) -> float:
+        return left + (x - low) / (high - low) * (end - left)
+
+    shapes = [text((left + end) / 2, floor + BOTTOM - 4, axis)]
+    for tick in ticks(low, high):
+        shapes += [
+            f'<path class="grid" d="M{across(tick):.1f} 4V{floor}"/>',
+            text(across(tick), floor + 16, _tick(tick)),
+        ]
+    for at, (key, (value, first, last)) in enumerate(drawn.items()):
+        y, told = 26 * at + 18, f"{key.name}: {number(value)} ({number(first)} to {number(last)})"
+        bar = box(across(first), y - 1.5, across(last) - across(first), 3, f'class="{key.css}"')
+        shapes += [text(left - 8, y + 4, key.name[:26], "end"), bar, dot(across(value), y, 4.5, key.css, told)]
+    return picture(HALF_WIDTH, floor + BOTTOM, axis, shapes)
+
+
 def scatter(title: str, places: Numbers, classes: Sequence[str], told: Sequence[str]) -> str:
     """`places` is [dots, 2], in any unit. The dots are drawn in order."""
     centred, height = places - (places.min(0) + places.max(0)) / 2, HALF_WIDTH * 7 // 8

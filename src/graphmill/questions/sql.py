@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import duckdb
@@ -67,11 +68,8 @@ class SqlAggregate:
 
     @contextmanager
     def _connection(self) -> Iterator[duckdb.DuckDBPyConnection]:
-        limits: dict[str, Any] = {"threads": thread_count()} | (
-            {"memory_limit": f"{max(self._memory // 4, 64 << 20)}B"} if self._memory else {}
-        )
         try:
-            with duckdb.connect(config=_SHUT | limits | {"lock_configuration": True}) as connection:
+            with _database(thread_count(), self._memory).cursor() as connection:
                 yield connection
         except duckdb.Error as error:
             if "GROUP BY" in str(error):
@@ -100,6 +98,13 @@ class SqlAggregate:
 
     def _fault(self, cause: str) -> InputError:
         return InputError(f"--target {self.text[:200]!r}: {cause}. {_ONE_AGGREGATE}")
+
+
+@cache
+def _database(threads: int, memory: int | None) -> duckdb.DuckDBPyConnection:
+    """Opening one takes longer than a small query. It stays empty: what a cursor registers is that cursor's own."""
+    limits = {"memory_limit": f"{max(memory // 4, 64 << 20)}B"} if memory else {}
+    return duckdb.connect(config=_SHUT | limits | {"threads": threads, "lock_configuration": True})
 
 
 def _clauses(select: dict[str, Any]) -> dict[str, Any]:

@@ -67,6 +67,26 @@ class EmbeddingMap:
     mistaken_for: list[str | None] | None = None
 
 
+class Curve(NamedTuple):
+    axis: str
+    x: Array  # ascending
+    lines: dict[str, Array]
+    diagonal: bool = False  # Whether y = x is drawn beside them.
+    ringed: float | None = None  # a value of x
+
+
+@dataclass
+class SearchFindings:
+    """Of a run of `graphmill train`."""
+
+    question: str
+    results: dict[str, Any]  # as its `--json` printed them; empty until it has finished
+    left_out: dict[str, dict[str, str]]  # by table and column: why
+    split: str = ""  # that the curves are of
+    curves: dict[str, Curve] = field(default_factory=dict)
+    explanation: dict[str, Any] | None = None  # as `explain --json` prints it
+
+
 def sample_of(drawn: int, count: int, what: str) -> str:
     return f"{drawn:,} of " * (drawn < count) + f"{count:,} {what}"
 
@@ -80,12 +100,14 @@ class Experiment:
     settings: dict[str, Any] = field(default_factory=dict)
     metric: str | None = None  # of validation, which picked the best model
     rounds: list[dict[str, float | None]] = field(default_factory=list)  # a run's log
+    learner: str | None = None  # of a search: the network whose rounds and intervals those are
     best_step: int | None = None
     intervals: list[StepInterval] = field(default_factory=list)
     slices: list[dict[str, Any]] = field(default_factory=list)  # a stream's log
     stages: dict[str, float] = field(default_factory=dict)  # seconds
     errors: ErrorAnalysis | None = None
     map: EmbeddingMap | None = None
+    search: SearchFindings | None = None
     notes: list[str] = field(default_factory=list)
 
     def logged(self, name: str) -> list[float | None]:

@@ -55,7 +55,7 @@ def _nodes(experiment: Experiment, predictor: RunPredictor, split: str, seed: in
     found = quickly(experiment, predictor, target, split, seed) if is_quick else exactly(predictor, target, rows, seed)
     nodes, condensed, drawn = found.nodes, found.condensed, found.drawn
     degrees = _degrees(graph, kind)[nodes]
-    experiment.errors = _labelled_errors(split, target, condensed, nodes, {"degree": degrees})
+    experiment.errors = labelled_errors(split, target, condensed, nodes, {"degree": degrees})
     experiment.errors.note = found.errors_note
     ids = [*map(str, predictor.ids(kind, nodes[drawn]).to_pylist())]
     what = sample_of(len(drawn), len(rows), f"{split} nodes") + found.map_note
@@ -84,7 +84,7 @@ def _edges(experiment: Experiment, predictor: RunPredictor, split: str, seed: in
         "degree of the source": _degrees(examples.graph, predictor.node_type)[examples.pairs.sources[edges]],
         "degree of the target": _degrees(examples.graph, predictor.target_type)[examples.pairs.targets[edges]],
     }
-    experiment.errors = _labelled_errors(split, target, target.condense(logits, edges), edges, degrees)
+    experiment.errors = labelled_errors(split, target, target.condense(logits, edges), edges, degrees)
     experiment.map = _node_map(predictor, examples.graph, embeddings, seed)
 
 
@@ -112,7 +112,7 @@ def _links(experiment: Experiment, predictor: RunPredictor, split: str, seed: in
         experiment.errors = ErrorAnalysis(split, len(ranks), by, note="A degree counts the links that were trained on.")
 
 
-def _labelled_errors(
+def labelled_errors(
     split: str, target: Target, condensed: Array, rows: Array, degrees: dict[str, Array]
 ) -> ErrorAnalysis:
     """`rows` are the split's nodes or edges."""

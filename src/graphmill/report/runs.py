@@ -1,12 +1,13 @@
-"""A run of `gnn train` or `kge train`, finished or not."""
+"""A run of `graphmill train`, `gnn train` or `kge train`, finished or not."""
 
 from __future__ import annotations
 
 from pathlib import Path
 from typing import Any
 
-from graphmill.report.experiment import Experiment, ReportOptions
-from graphmill.runtime.run_folder import RunFolder, RunRecord
+from graphmill.report.experiment import Experiment, ReportOptions, SearchFindings
+from graphmill.runtime.run_folder import AUTO, TRIALS, RunFolder, RunRecord
+from graphmill.training.auto.summary import describe_question
 
 _STAGES = {
     "wait": "sampling and fetching",
@@ -24,16 +25,16 @@ def read_run(name: str, path: Path, options: ReportOptions) -> Experiment:
     record = folder.read_record()
     if options.store:
         folder.open_store(record.store, options.store)  # One that the user names has to be right.
-    metric = f"valid_{record.settings.get('metric', 'mrr')}"
-    experiment = Experiment(name, path, _summary(record), _scores(record.results), record.settings, metric)
-    with experiment.optional("The learning curves are"):
-        experiment.rounds = folder.read_log()
-    experiment.best_step = _best_step(record, experiment.rounds)
-    with experiment.optional("The throughput is"):
-        _add_times(experiment, folder, record)
-    if not options.quick:
+    if record.task == AUTO:
+        experiment = _of_search(name, folder, record)
+    else:
+        experiment = Experiment(name, path, _summary(record), _scores(record.results), record.settings)
+        _add_learning(experiment, folder, record)
+    if not options.quick and (record.task != AUTO or record.status == "finished"):
         if record.task == "kge":
             from graphmill.report.triples import examine
+        elif record.task == AUTO:
+            from graphmill.report.searches import examine
         else:
             from graphmill.report.networks import examine
 
@@ -42,18 +43,50 @@ def read_run(name: str, path: Path, options: ReportOptions) -> Experiment:
     return experiment
 
 
+def _add_learning(experiment: Experiment, folder: RunFolder, record: RunRecord) -> None:
+    experiment.metric = f"valid_{record.settings.get('metric', 'mrr')}"
+    with experiment.optional("The learning curves are"):
+        experiment.rounds = folder.read_log()
+    experiment.best_step = _best_step(record, experiment.rounds)
+    with experiment.optional("The throughput is"):
+        _add_times(experiment, folder, record)
+
+
+def _of_search(name: str, folder: RunFolder, record: RunRecord) -> Experiment:
+    """Its learning curves are those of its best network, and its stages are its trials."""
+    search, results = record.model["search"], record.results
+    summary = _summary(record) | {"model": results.get("model"), "steps": None}
+    experiment = Experiment(name, folder.path, summary, _scores(results | {"baselines": {}}), record.settings)
+    experiment.search = SearchFindings(describe_question(record.settings, record.model), results, search["left_out"])
+    if not results:
+        experiment.notes.append(f"It is yet to choose among {', '.join(one['name'] for one in search['trials'])}.")
+        return experiment
+    if best := search["best_network"]:
+        with experiment.optional("The learning curves are"):
+            network = RunFolder(folder.path / TRIALS / best)
+            _add_learning(experiment, network, network.read_record())
+            experiment.learner = best
+    experiment.summary.pop("examples a second", None)
+    stages = {line["model"]: line.get("seconds", 0.0) for line in results["tried"]}
+    stages["examples, blend and refits"] = results["train_seconds"] - sum(stages.values())
+    stages["test"] = results["eval_seconds"] or 0.0
+    experiment.stages = {stage: seconds for stage, seconds in stages.items() if seconds > 0}
+    return experiment
+
+
 def _summary(record: RunRecord) -> dict[str, Any]:
     results = record.results
     task = "knowledge graph" if record.task == "kge" else record.task
-    task += f", {record.model['kind']}" if record.task in ("node", "edge") else ""
+    task = record.model["search"]["question"]["subject"]["kind"] if task == AUTO else task
+    task += f", {record.model['kind']}" if task in ("node", "edge") else ""
     task += f" (positive: {record.model['positive']})" if "positive" in record.model else ""
-    summary = {"task": task, "model": record.settings["model"], "store": Path(record.store.path).name}
+    summary = {"task": task, "model": record.settings.get("model"), "store": Path(record.store.path).name}
     return summary | {"status": record.status} | {label: results.get(key) for key, label in _COUNTS.items()}
 
 
 def _scores(results: dict[str, Any]) -> dict[str, float | None]:
     scores = results | {f"test_{name}": results[name] for name in _KGE_METRICS if name in results}
-    shown = [key for split in ("test_", "valid_") for key in scores if key.startswith(split)]
+    shown = [key for split in ("test_", "valid_") for key in scores if key.startswith(split) and key != "test_interval"]
     scores = {key.replace("_", " "): scores[key] for key in shown}
     for name, metrics in results.get("baselines", {}).items():
         scores |= {f"test {key} of the {name.replace('_', ' ')}": metrics.get(key) for key in ("auc", "mrr")}

@@ -13,7 +13,7 @@ from graphmill.report import events
 from graphmill.report.experiment import Experiment, ReportOptions
 from graphmill.report.groups import bucket_name
 from graphmill.report.runs import read_run
-from graphmill.report.sections import curves, errors, maps, overview, slices
+from graphmill.report.sections import curves, errors, maps, overview, searches, slices
 from graphmill.report.sections.common import keys_for
 from graphmill.report.streams import read_stream
 from graphmill.runtime.run_folder import REPORT, RunFolder
@@ -24,6 +24,11 @@ from graphmill.support.files import not_ours, write_atomically, write_failed
 log = logging.getLogger("graphmill")
 
 _SECTIONS = {
+    "The question and the answer": searches.question,
+    "What was tried": searches.tried,
+    "What matters": searches.what_matters,
+    "Columns left out": searches.left_out,
+    "Ranking, calibration and threshold": searches.curves,
     "Results": overview.results,
     "Learning curves": curves.learning,
     "By slice": slices.by_slice,

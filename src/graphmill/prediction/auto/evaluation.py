@@ -30,7 +30,7 @@ log = logging.getLogger("graphmill")
 
 def evaluate(predictor: AutoPredictor, examples: Path | None, options: Options) -> dict[str, Any]:
     started, model, search = time.monotonic(), predictor.model, predictor.search
-    made, results = _unseen(predictor, examples, options), predictor.record.results
+    made, results = unseen_examples(predictor, examples, options), predictor.record.results
     assert search.blend
     tried = {line["model"] for line in results["tried"] if not line.get("skipped")}
     baselines = [name for name in (CONSTANT, NO_GRAPH) if name in tried]
@@ -56,7 +56,7 @@ def evaluate(predictor: AutoPredictor, examples: Path | None, options: Options) 
     }
 
 
-def _unseen(predictor: AutoPredictor, path: Path | None, options: Options) -> Labelled:
+def unseen_examples(predictor: AutoPredictor, path: Path | None, options: Options) -> Labelled:
     model, question, where = predictor.model, predictor.question, path or predictor.graph.name
     made: Labelled | None
     if path is not None:
@@ -86,7 +86,7 @@ def _unseen(predictor: AutoPredictor, path: Path | None, options: Options) -> La
     made = made.with_classes(model.classes, where)
     if path is not None and question.origin == "examples" and question.timed:
         model.more_labels = made
-    if predictor.is_own_store and path is None:
+    if predictor.is_own_store and path is None and not predictor.record.settings["warm_start"]:
         return made
     if (learned := learned_by(predictor.folder, model.graph, question, made.examples)).all():
         raise InputError(

@@ -1,7 +1,7 @@
 """`graphmill explain`: what matters to a run, in the user's own names.
 
-An *effect* is a change in log-odds, or in a regression of the number itself. Those of trees are Shapley values. That of
-a column on a network, and that of a row on any model, is how much the answer moves when it is taken away.
+The effects of trees' features are Shapley values. That of a column on a network, and that of a row on any model, is how
+much the answer moves when it is taken away.
 """
 
 from __future__ import annotations
@@ -18,17 +18,23 @@ from graphmill.features.planning import sample_of
 from graphmill.features.spec import Feature, Group
 from graphmill.features.tables import LABELS, SOURCE, TARGET, EdgeTable, Table
 from graphmill.kernels.cpu.jit import Array
-from graphmill.prediction.auto.ablation import ablations, as_encoded, without_edges
+from graphmill.prediction.ablation import ablations, as_encoded, without_edges
 from graphmill.prediction.auto.predictor import AutoPredictor
-from graphmill.questions.future import cells_of
+from graphmill.prediction.effects import (
+    EXAMPLES,
+    largest,
+    mean_effects,
+    output_weights,
+    own_effects,
+    plain_cells,
+    unit_of,
+)
 from graphmill.sources.durations import format_time
 from graphmill.sources.examples import ExampleRows, Subject
 from graphmill.sources.ids import subject_ids
 from graphmill.store import Graph
 from graphmill.store.database import reference_edges
-from graphmill.tasks.targets import Binary, MultiClass, Regression
 
-_EXAMPLES = 500  # that stand for all
 _ROWS_OF_A_PATH, _ROWS_TRIED = 12, 48
 _MAX_ABLATED_EDGES = 5_000_000
 
@@ -43,7 +49,10 @@ class _Effects:
         assert predictor.search.blend
         self.blend, self.seen, self.features = predictor.search.blend, model.seen(examples), model.plan.features()
         self.computer = model.features(self.seen)
-        self.matrix, self.weights = self.computer.matrix(self.seen), _output_weights(predictor, model.logits(examples))
+        self.matrix, self.weights = (
+            self.computer.matrix(self.seen),
+            output_weights(predictor.target, model.logits(examples)),
+        )
         self.trees, self.networks = (
             [name for name in self.blend.weights if predictor.search.trial(name).kind == kind]
             for kind in ("trees", "network")
@@ -79,7 +88,8 @@ class _Effects:
     def _add_networks(self, subject: str) -> None:
         known = sorted(self.of_columns, key=len)
         for name, graph in ablations(self.graph, subject):  # Under the trees' name for it, which has its path.
-            same = (one for one in known if one == name or ("." in name and one.endswith(f".{name}")))
+            is_other = "." in name or name in self.model.tables  # and no column of the subject's own
+            same = (one for one in known if one == name or (is_other and one.endswith(f".{name}")))
             self.of_columns[next(same, name)] += self.whole - self.of_networks(graph)
         if self.model.labels is not None:
             name = next(
@@ -93,33 +103,11 @@ class _Effects:
             self.of_columns[name] += self.whole - self.of_networks(self.graph, with_labels=False)
 
 
-def _output_weights(predictor: AutoPredictor, logits: Array) -> Array:
-    """[examples, outputs], by which logits become the one number that is explained."""
-    target, weights = predictor.target, np.zeros(logits.shape)
-    if isinstance(target, Regression):
-        return weights + target.spread
-    weights[np.arange(len(logits)), target.positive if isinstance(target, Binary) else logits.argmax(1)] = 1
-    return (
-        (weights - 1 / target.classes) * target.classes / (target.classes - 1)
-        if isinstance(target, MultiClass)
-        else weights
-    )
-
-
-def _unit(predictor: AutoPredictor) -> str:
-    target = predictor.target
-    if isinstance(target, Regression):
-        return "the predicted number"
-    return f"the log-odds of {target.describe()['positive'] if isinstance(target, Binary) else 'the predicted class'}"
-
-
 def explain_overall(predictor: AutoPredictor, at: object, top: int) -> dict[str, Any]:
     made = predictor.model.labelled if at is None and predictor.is_own_store else None
     examples = made.examples.take(np.flatnonzero(made.split > 0)) if made else predictor.examples_of(None, at)
-    effects = _Effects(predictor, examples.take(sample_of(len(examples), _EXAMPLES)))
-    sizes = {name: float(np.abs(own).mean()) for name, own in effects.of_columns.items()}
-    total, of_features = sum(sizes.values()) or 1.0, np.abs(effects.of_features).mean(0)
-    columns = sorted((name for name in sizes if sizes[name]), key=lambda name: -sizes[name])[:top]
+    effects = _Effects(predictor, examples.take(sample_of(len(examples), EXAMPLES)))
+    of_features = np.abs(effects.of_features).mean(0)
     features = [
         {
             "feature": effects.features[at].name,
@@ -133,9 +121,9 @@ def explain_overall(predictor: AutoPredictor, at: object, top: int) -> dict[str,
     return {
         "run": str(predictor.folder.path),
         "model": predictor.record.results["model"],
-        "effect_on": _unit(predictor),
+        "effect_on": unit_of(predictor.target),
         "examples": len(effects.seen),
-        "columns": [{"column": name, "effect": sizes[name], "share": sizes[name] / total} for name in columns],
+        "columns": mean_effects(effects.of_columns, top),
         "features": features,
         "left_out": predictor.search.left_out,
     }
@@ -179,20 +167,15 @@ def explain_example(predictor: AutoPredictor, example: ExampleRows, top: int) ->
         for at in np.argsort(-np.abs(own), kind="stable")[:top].tolist()
         if own[at]
     ]
-    columns = [{"column": name, "effect": float(effect[0])} for name, effect in effects.of_columns.items() if effect[0]]
     timed = example.times is not None and np.isfinite(example.times[0])
     return {
         **predictor.table_of(example).to_pylist()[0],
         "time": format_time(example.times[0], question.dated) if timed and example.times is not None else None,
-        "effect_on": _unit(predictor),
+        "effect_on": unit_of(predictor.target),
         "features": features,
-        "columns": _largest(columns, top),
-        "rows": _largest(_rows(effects), top),
+        "columns": own_effects(effects.of_columns, top),
+        "rows": largest(_rows(effects), top),
     }
-
-
-def _largest(lines: list[dict[str, Any]], top: int) -> list[dict[str, Any]]:
-    return sorted(lines, key=lambda line: -abs(line["effect"]))[:top]
 
 
 def _rows(effects: _Effects) -> list[dict[str, Any]]:
@@ -220,7 +203,7 @@ def _rows(effects: _Effects) -> list[dict[str, Any]]:
         if effects.networks and name != plan.subject.name:  # Without one of the subject's edges, the rest would move.
             effect = effect + effects.whole - effects.of_networks(_without_row(effects.graph, table, reference, row))
         lines.append(_described(effects, table, row, reference) | {"effect": float(effect[0])})
-    return [line for line in lines if line["effect"]]
+    return lines
 
 
 def _without_row(graph: Graph, table: Table, reference: str, row: int) -> Graph:
@@ -233,16 +216,12 @@ def _without_row(graph: Graph, table: Table, reference: str, row: int) -> Graph:
 def _described(effects: _Effects, table: Table, row: int, reference: str | None) -> dict[str, Any]:
     """An edge is shown with the columns of its far end."""
     tables, rows, is_edge = effects.computer.tables, np.array([row]), isinstance(table, EdgeTable)
-    cells = cells_of(tables, table, rows)
+    cells = plain_cells(tables, table, rows)
     if is_edge:
         far = SOURCE if reference == TARGET else TARGET
-        own = cells_of(tables, tables[table.references[far]], table.referred(far, rows))
-        cells |= {f"{far}.{name}": column for name, column in own.items()}
-    plain = {name: column[0].as_py() for name, column in cells.items()}
+        cells |= plain_cells(tables, tables[table.references[far]], table.referred(far, rows), f"{far}.")
     return {
         "table": table.name,
         "id": subject_ids(tables.graph, Subject("edge" if is_edge else "node", table.name), rows)[0].as_py(),
-        "cells": {
-            name: cell if isinstance(cell, int | float | str | None) else str(cell) for name, cell in plain.items()
-        },
+        "cells": cells,
     }

@@ -145,6 +145,11 @@ class RunPredictor(GraphPredictor):
         model.use_precision(next(precisions, record.precision))
         return cls(folder, record, model, as_trained(record, graph, folder), Ranks(), as_bytes(memory))
 
+    def with_graph(self, graph: Graph) -> RunPredictor:
+        """On a changed copy of its graph, whose features are encoded as they were."""
+        model = restore_model(self.record, self.folder.read_model())
+        return RunPredictor(self.folder, self.record, model, graph, self.ranks, self.memory)
+
     def keep_layers(self) -> None:
         """Compute everything now, and keep each layer's input, so that new nodes can be asked about."""
         if self.source.is_collective:

@@ -30,9 +30,9 @@ def learning(experiments: Shown) -> Html:
                 charts[f"{title}, by time"] = lines(title, "seconds", _validation(runs, name, by_time=True))
     has_ring = any(experiment.best_step in experiment.logged("step") for experiment in runs.values())
     content = figures(charts)
-    return (
-        content and quiet("A ring marks the model that was kept.") * has_ring + run_legend(runs, experiments) + content
-    )
+    notes = [f"Of {key.name}, they are its best network's, {one.learner}." for key, one in runs.items() if one.learner]
+    notes += ["A ring marks the model that was kept."] * has_ring
+    return content and quiet(" ".join(notes)) * bool(notes) + run_legend(runs, experiments) + content
 
 
 def _validation(runs: Shown, name: str, by_time: bool) -> list[Line]:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+
+from graphmill.ingest.label_rules import NUMBER
 from graphmill.pages.blocks import Html, LegendKey, Meter, figures, folded, quiet, table
 from graphmill.pages.charts import lines
 from graphmill.report.experiment import ExampleGroup
@@ -23,6 +26,8 @@ def errors(experiments: Shown) -> Html:
     for (by, metric), division in divisions.items():
         if by.startswith("degree"):
             charts[f"{metric} by {by}"] = _by_degree(by, metric, division)
+        elif by == "period":
+            charts[f"{metric} by {by}"] = _by_period(metric, division)
         else:
             tables += f"<h3>By {by}, with the most errors first</h3>{_by_name(by, metric, division)}"
     for key, one in found.items():
@@ -52,6 +57,18 @@ def _by_degree(by: str, metric: str, division: Division) -> Html:
     rows = _rows(by, metric, division, {bucket: bucket_name(bucket) for bucket in sorted(union(division.values()))})
     title = "As a table" + f", with the groups of under {least} examples" * (len(rows) - 1 > len(buckets))
     return lines(f"{metric} by {by}", by, drawn, names=names) + folded(title, table(rows))
+
+
+def _by_period(metric: str, division: Division) -> Html:
+    """Each goes by its first time."""
+    names = [*map(str, union(division.values()))]
+    names.sort(key=lambda name: (float(name) if NUMBER.fullmatch(name) else math.inf, name))
+    drawn = [
+        line(key, [names.index(str(name)) for name in groups], [one.metrics[metric] for one in groups.values()])
+        for key, groups in division.items()
+    ]
+    rows = _rows("from", metric, division, {name: name for name in names})
+    return lines(f"{metric} by period", "period", drawn, names=names) + folded("As a table", table(rows))
 
 
 def _by_name(by: str, metric: str, division: Division) -> Html:

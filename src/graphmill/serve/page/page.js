@@ -111,7 +111,7 @@ function showFields() {
     }
   }
   if (now.ids && ["predict", "explain"].includes(route) && model.examples.predict.some((example) => "at" in example)) {
-    field("at", "At the time (blank for the data's end)", now.at, (to, text) => (to.at = text.trim() || undefined));
+    field("at", "At (blank for the end)", now.at, (to, text) => (to.at = text.trim() || undefined));
   }
   if (!["predict", "embed"].includes(route)) {
     field("k", "How many", now.k ?? 10, (to, text) => (to.k = Number(text) || undefined), "narrow");
@@ -142,7 +142,7 @@ function answer(value) {
     const lists = [
       columns,
       features.map(({ feature, value, effect }) => ({ feature, value: value ?? "-", effect })),
-      rows.map((row) => ({ row: `${row.table} ${row.id}`, effect: row.effect, cells: cells(row).join(", ") })),
+      rows.map((row) => ({ row: `${row.table} ${row.id}: ${cells(row).join(", ")}`, effect: row.effect })),
     ];
     parts.push(make("h3", time ? `${id} at ${time}` : id), table([prediction]), make("p", `Effects are on ${effect_on}.`));
     parts.push(...lists.filter((list) => list.length).map((list) => table(list)));

@@ -38,7 +38,7 @@ class AutoService(Service):
     def examples(self) -> dict[str, list[dict[str, Any]]]:
         predictor, about = self._predictor, {"ids": [self._ids.example]}
         timed = [about | {"at": self._shown(predictor.end)}] if predictor.takes_times else []
-        routes = {"predict": [about, *timed], "explain": [about]}
+        routes: dict[str, list[dict[str, Any]]] = {"predict": [about, *timed], "explain": [about]}
         if predictor.search.best_network is None:
             return routes
         kind, name = predictor.subject.kind, predictor.subject.name
@@ -49,7 +49,9 @@ class AutoService(Service):
     def describe(self, name: str) -> messages.Description:
         described, network = super().describe(name), self._networks.get(self._predictor.search.best_network or "")
         types = {one.name: messages.TypeFacts(one.name, one.count, None) for one in described.types}
-        described.types = [*(types | {one.name: one for one in (network.describe(name).types if network else ())}).values()]
+        described.types = [
+            *(types | {one.name: one for one in (network.describe(name).types if network else ())}).values()
+        ]
         return described
 
     def warm_up(self) -> None:
@@ -86,7 +88,9 @@ class AutoService(Service):
         resolver = IdResolver(request)
         ids, numbers = resolver.known(self._ids, request.ids)
         examples = self._examples(numbers, request.at)
-        found = [explain_example(self._predictor, examples.take(slice(at, at + 1)), request.k) for at in range(len(ids))]
+        found = [
+            explain_example(self._predictor, examples.take(slice(at, at + 1)), request.k) for at in range(len(ids))
+        ]
         rows = [row | {"id": one} for one, row in zip(ids, found, strict=True)]
         return messages.Explanations(self.version, rows, resolver.unknown)
 
@@ -98,7 +102,9 @@ class AutoService(Service):
 
     def _examples(self, numbers: Array, at: object) -> ExampleRows:
         try:
-            return self._predictor.examples_of(self._predictor.indexed[numbers], self._as_of if at is None else at, "at")
+            return self._predictor.examples_of(
+                self._predictor.indexed[numbers], self._as_of if at is None else at, "at"
+            )
         except InputError as error:
             raise Refused(str(error)) from None
 
@@ -109,7 +115,9 @@ class AutoService(Service):
         return np.asarray(self._logits[numbers])
 
     def _shown(self, time: float) -> str | float:
-        return format_time(time, True) if self._predictor.question.dated else int(time) if time % 1 == 0 else float(time)
+        return (
+            format_time(time, True) if self._predictor.question.dated else int(time) if time % 1 == 0 else float(time)
+        )
 
     def _predict_new(self, request: messages.Predict) -> messages.Predictions:
         """Graph features are those of a store's rows, so one network answers, and each prediction names it."""
@@ -117,7 +125,9 @@ class AutoService(Service):
         if (request.edges is not None) != of_edges:
             what = "edges, not for nodes" if of_edges else "nodes, not for edges"
             raise Refused(f"this model predicts for {what}. Give `ids`.")
-        able = [one for one in self._predictor.networks if of_edges or not search.trial(one).settings.get("encode_columns")]
+        able = [
+            one for one in self._predictor.networks if of_edges or not search.trial(one).settings.get("encode_columns")
+        ]
         if not able or request.at is not None:
             raise Refused(
                 "this model answers only for the rows of its store. Import the new ones, serve that store with "

@@ -75,7 +75,9 @@ class AutoFolder(RunFolder):
         """Its run."""
         search = self.finished()[1]
         if search.best_network is None:
-            raise InputError(f"{self.path}: has tried no network, and so has no embeddings. Train with --model trees sage.")
+            raise InputError(
+                f"{self.path}: has tried no network, and so has no embeddings. Train with --model trees sage."
+            )
         return self.final(search, search.best_network)
 
     def verify(self) -> None:

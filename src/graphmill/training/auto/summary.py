@@ -8,7 +8,9 @@ def describe_question(settings: dict[str, Any], model: dict[str, Any]) -> str:
     subject = model["search"]["question"]["subject"]
     whose = f"the edges {subject['name']}" if subject["kind"] == "edge" else subject["name"]
     if settings["target"] is None:
-        return f"for {whose}, " + (f"the labels in {settings['examples']}" if settings["examples"] else "the store's labels")
+        return f"for {whose}, " + (
+            f"the labels in {settings['examples']}" if settings["examples"] else "the store's labels"
+        )
     active = f", of those with such a row in the {settings['active']} before" if settings["active"] else ""
     return f"for {whose}, {settings['target']} over {settings['over']} in the next {settings['window']}{active}"
 
@@ -27,3 +29,19 @@ def verdict(results: dict[str, Any]) -> str:
     verdict = "The graph helped" if helped else "The graph made no sure difference"
     change = f"{(low + high) / 2:+.4f} ({low:+.4f} to {high:+.4f})"
     return f"{verdict}: {metric} {change} against {gain['over']}, on validation."
+
+
+def trial_note(results: dict[str, Any], line: dict[str, Any]) -> str:
+    """What became of one line of `tried`."""
+    name, members = line["model"], results["members"]
+    note = "kept" if name == results["model"] else f"{members[name]:.0%} of the blend" if name in members else ""
+    note = line.get("skipped") or note + ", cut short" * bool(line.get("cut_short"))
+    return str(note).removeprefix(", ")
+
+
+def format_figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.4f}"
+
+
+def format_interval(interval: list[float] | None) -> str:
+    return f"{interval[0]:.4f} to {interval[1]:.4f}" if interval else ""

@@ -85,15 +85,19 @@ def _with(graph: Graph, name: str, columns: dict[str, Any]) -> Graph:
 
 def without_edges(graph: Graph, name: str, places: Array) -> Graph:
     """Without those of that type, and without their reverses."""
-    pairs, sets = EdgePairs.of(graph, name), dict(graph.edge_sets)
+    kept = {key: _kept(graph.edge_sets[key], ~mask) for key, mask in edges_gone(graph, name, places).items()}
+    return derived(graph, graph.node_sets, graph.edge_sets | kept, graph._report)
+
+
+def edges_gone(graph: Graph, name: str, places: Array) -> dict[str, Array]:
+    """By type, the masks of what `without_edges` removes."""
+    pairs = EdgePairs.of(graph, name)
     gone = {name: np.isin(np.arange(len(pairs)), places)}
     if back := reverse_type(graph, name):
         gone[back] = gone.get(back, False) | np.isin(
             EdgePairs.of(graph, back).turned().keys(), pairs.take(places).keys()
         )
-    return derived(
-        graph, graph.node_sets, sets | {key: _kept(sets[key], ~mask) for key, mask in gone.items()}, graph._report
-    )
+    return gone
 
 
 def _kept(edges: EdgeSet, mask: Array) -> EdgeSet:

@@ -1,0 +1,211 @@
+"""`graphmill eval` for one network: on its test split, or on whatever it has not learned from in other data."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from graphmill.inference.base import InferenceOptions
+from graphmill.ingest.dates import as_floats
+from graphmill.ingest.edges import EDGE_SPLIT
+from graphmill.ingest.labels import known, take_labels
+from graphmill.ingest.options import Options
+from graphmill.ingest.splits import SPLITS
+from graphmill.kernels.cpu.jit import Array
+from graphmill.prediction.gnn.run_predictor import RunPredictor
+from graphmill.questions.base import Labelled
+from graphmill.questions.files import read_examples
+from graphmill.runtime.ranks import Ranks
+from graphmill.sources.edge_lists import EdgePairs
+from graphmill.sources.examples import ExampleRows
+from graphmill.sources.ids import ids_of
+from graphmill.store import LABEL, Categories, Graph
+from graphmill.store.columns import names_to_arrow
+from graphmill.support.errors import InputError
+from graphmill.tasks.examples.edges import EdgeExamples, edge_labels
+from graphmill.tasks.examples.links import LinkExamples
+from graphmill.tasks.link_baselines import baselines
+from graphmill.tasks.link_evaluation import LinkEvaluation
+from graphmill.tasks.targets import MultiLabel, Regression, Target
+from graphmill.training.auto.scoring import Scorer
+
+_LEARNED, _TEST = ("train", "valid"), SPLITS.index("test")
+
+log = logging.getLogger("graphmill")
+
+
+def evaluate(predictor: RunPredictor, examples: Path | None, options: Options) -> dict[str, Any]:
+    """The keys that differ from those of its training."""
+    if examples is not None and predictor.task != "node":
+        raise InputError(
+            f"--examples: lists nodes, and {predictor.folder.path} predicts edges. Give a --store of them."
+        )
+    own = _own_graph(predictor)
+    if predictor.task in ("link", "embed"):
+        return _of_links(predictor, own)
+    learned, made = _labelled(predictor, own), _unseen(predictor, own, examples, options)
+    assert learned is not None
+    target, rows = predictor.target.with_labels(made.labels), made.examples.rows
+    logits = predictor.edge_logits(rows) if predictor.task == "edge" else _node_logits(predictor, rows)
+    metric = predictor.settings.metric or target.metrics[0]
+    scorer, constant = Scorer(target, np.arange(len(rows)), rows, metric), _constant(predictor, learned)
+    return {
+        **{f"test_{name}": value for name, value in scorer.metrics(logits).items()},
+        "metric": metric,
+        "test_interval": scorer.interval(logits),
+        "examples": {"test": len(rows)},
+        "baselines": {"constant": scorer.metrics(np.tile(constant, (len(rows), 1)))},
+    }
+
+
+def _own_graph(predictor: RunPredictor) -> Graph:
+    """Only that says what the run has learned from."""
+    if predictor.graph.digest == predictor.record.store.digest:
+        return predictor.graph
+    try:
+        return predictor.folder.open_store(predictor.record.store)
+    except InputError as error:
+        raise InputError(f"{error} Without that store, what the run learned from cannot be left out.") from None
+
+
+def _labelled(predictor: RunPredictor, graph: Graph) -> Labelled | None:
+    """A store's labelled nodes or edges. Only in the run's own do the splits mean anything."""
+    labels: Any
+    if predictor.task == "edge":
+        name = predictor.model.spec.subject
+        examples, kind = EdgeExamples(graph, name, predictor.settings), predictor.record.model["kind"]
+        labels, rows = edge_labels(graph, name, "numbers" if kind == Regression.kind else "classes"), examples.given
+    else:
+        nodes = graph.node_sets.get(predictor.node_type) or graph.nodes
+        labels, rows = nodes.columns.get(LABEL), np.arange(nodes.count)
+    if not isinstance(labels, np.ndarray | Categories):
+        return None
+    codes, rows = np.full(len(labels), -1, np.int8), rows[known(labels)[rows]]
+    if graph.digest == predictor.record.store.digest:
+        for code, split in enumerate(SPLITS):
+            codes[(examples.splits if predictor.task == "edge" else nodes.splits).get(split, [])] = code
+    return Labelled(ExampleRows(rows.astype(np.int64)), take_labels(labels, rows), codes[rows])
+
+
+def _unseen(predictor: RunPredictor, own: Graph, path: Path | None, options: Options) -> Labelled:
+    graph, classes, where = predictor.graph, predictor.record.model["classes"], path or predictor.graph.name
+    made: Labelled | None
+    if path is not None:
+        options = replace(options, label_kind="classes" if classes else "numbers")
+        made = read_examples(path, graph, predictor.node_type, options).labelled(path)
+        if made.examples.times is not None:
+            raise InputError(
+                f"{path}: has times, and one network judges a node as it was trained to. Remove the column."
+            )
+    elif (made := _labelled(predictor, graph)) and graph is own:
+        made = made.take(made.splits["test"])
+    if not made:
+        raise InputError(f"{where}: has no labels to evaluate on. Give a store with some, or --examples.")
+    if path is not None or graph is not own:
+        earlier = _labelled(predictor, own)
+        assert earlier is not None
+        rows = earlier.examples.rows[np.concatenate([earlier.splits[name] for name in _LEARNED])]
+        if predictor.task == "edge":
+            pairs = EdgePairs.of(own, predictor.model.spec.subject).take(rows)
+            learned = _among(predictor, predictor.examples.pairs.take(made.examples.rows), own, [pairs])
+        else:
+            learned = np.isin(made.examples.rows, _renumbered(predictor, own, predictor.node_type, rows))
+        _check_some_left(learned, where)
+        made = made.take(np.flatnonzero(~learned))
+    return made.with_classes(classes, where)
+
+
+def _check_some_left(learned: Array, where: object) -> None:
+    if learned.all():
+        raise InputError(f"{where}: the run has learned from all of these examples. Give newer ones.")
+    if learned.any():
+        log.info(f"{learned.sum():,} examples are not scored, since the run has learned from them")
+
+
+def _renumbered(predictor: RunPredictor, own: Graph, kind: str, nodes: Array) -> Array:
+    """From the run's store to the one that it is asked on; -1 for those that this lacks."""
+    return predictor.index(kind).find(names_to_arrow(ids_of(own.node_sets.get(kind) or own.nodes)))[nodes]
+
+
+def _among(predictor: RunPredictor, asked: EdgePairs, own: Graph, learned: list[EdgePairs]) -> Array:
+    """Which of `asked` are among those of the run's store, by their ends' ids and their times."""
+    either_way = own.edge_sets[predictor.model.spec.subject].undirected
+    parts = [asked]
+    for pairs in learned:
+        sources = _renumbered(predictor, own, predictor.node_type, pairs.sources)
+        targets = _renumbered(predictor, own, predictor.target_type, pairs.targets)
+        parts.append(EdgePairs(sources, targets, pairs.columns).take(np.flatnonzero((sources >= 0) & (targets >= 0))))
+    keys = np.concatenate([pairs.keys(either_way) for pairs in parts])
+    if all(pairs.times is not None for pairs in parts):
+        times = np.concatenate([as_floats(np.asarray(pairs.times)) for pairs in parts])
+        keys = np.unique(keys, return_inverse=True)[1] * len(keys) + np.unique(times, return_inverse=True)[1]
+    return np.asarray(np.isin(keys[: len(asked)], keys[len(asked) :]))
+
+
+def _node_logits(predictor: RunPredictor, rows: Array) -> Array:
+    """In bounded memory."""
+    nodes, places = np.unique(rows, return_inverse=True)
+    parts = [
+        chunk.logits[nodes[slice(*nodes.searchsorted([chunk.start, chunk.stop]))] - chunk.start]
+        for chunk in predictor.chunks()
+    ]
+    return np.asarray(np.concatenate(parts)[places])
+
+
+def _constant(predictor: RunPredictor, made: Labelled) -> Array:
+    """The logits of the training labels' mean."""
+    target: Target = predictor.target
+    if isinstance(target, Regression):
+        return np.zeros(1, np.float32)
+    labels = made.take(made.splits["train"]).with_classes(predictor.record.model["classes"], None).labels
+    assert isinstance(labels, Categories)
+    if isinstance(target, MultiLabel):
+        return np.asarray(np.log(((labels.codes == 1).sum(0) + 0.5) / ((labels.codes == 0).sum(0) + 0.5)), np.float32)
+    return np.asarray(np.log(np.bincount(labels.codes, minlength=target.classes) + 0.5), np.float32)
+
+
+def _of_links(predictor: RunPredictor, own: Graph) -> dict[str, Any]:
+    model, settings, name = predictor.encoder, predictor.settings, predictor.model.spec.subject
+    links = LinkExamples.split(own, name, settings)
+    # A run of embeddings holds out validation links alone.
+    split = "valid" if own is predictor.graph and predictor.task == "embed" else "test"
+    if own is not predictor.graph:
+        links = _later_links(predictor, own, links)
+    elif split == "valid":
+        log.warning(f"{predictor.folder.path}: has no test links, so these are those on which it was validated")
+    evaluation = LinkEvaluation(links, split, settings)
+    decoder = model.decoder(replace(predictor.source, graph=links.graph), InferenceOptions(predictor.memory))
+    rules = {rule: evaluation.metrics(one, Ranks()) for rule, one in baselines(links).items()}
+    for metrics in rules.values():
+        del metrics["loss"], metrics["accuracy"]  # A baseline's scores are no logits.
+    return {
+        **{f"test_{metric}": value for metric, value in evaluation.metrics(decoder).items()},
+        "metric": settings.metric,
+        "examples": {"test": evaluation.count},
+        "ranked_sources": len(evaluation.ranked),
+        "baselines": rules,
+    }
+
+
+def _later_links(predictor: RunPredictor, own: Graph, trained: LinkExamples) -> LinkExamples:
+    """In another store, the links that the run has learned from carry the messages, and all others are held out."""
+    graph, name = predictor.graph, trained.name
+    edges, learned = graph.edge_sets[name], [trained.train, *filter(None, [trained.held_out.get("valid")])]
+    if edges.held_out:  # They were imported apart, and those that the store trains on stay its messages.
+        test = edges.held_out.get("test")
+        if test is None:
+            raise InputError(f"{graph.name}: has no test links. Import some.")
+        _check_some_left(seen := _among(predictor, pairs := EdgePairs.listed(test), own, learned), graph.name)
+        pairs = pairs.take(np.flatnonzero(~seen))
+        test = replace(test, sources=pairs.sources, targets=pairs.targets, columns=dict(pairs.columns))
+        edges = replace(edges, held_out=edges.held_out | {"test": test})
+    else:
+        _check_some_left(seen := _among(predictor, EdgePairs.of(graph, name), own, learned), graph.name)
+        edges = replace(edges, columns=edges.columns | {EDGE_SPLIT: np.where(seen, 0, _TEST).astype(np.int8)})
+    graph = Graph(graph.node_sets, graph.edge_sets | {name: edges}, graph.path)
+    return LinkExamples.split(graph, name, msgspec.structs.replace(predictor.settings, split="given"))
