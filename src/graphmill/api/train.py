@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from graphmill.runtime.modes import TIMEOUT
 from graphmill.api.inspect import as_only_trial
+from graphmill.runtime.modes import TIMEOUT
 from graphmill.runtime.run_folder import AUTO, DATA, RunFolder, StoreReference
 from graphmill.settings.auto import CONSTANT, NETWORKS, TREES, AutoSettings
 from graphmill.settings.keywords import given_keywords, off_their_defaults

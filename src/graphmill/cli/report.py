@@ -15,7 +15,7 @@ def register(commands: Commands) -> None:
     add("paths", type=Path, nargs="+", metavar="RUN", help="a run, or a stream's folder")
     add("-o", "--out", type=Path, metavar="F.html", help="default: report.html in the run, or for several, here")
     add("--split", type=split_name, choices=["valid", "test"], help="whose errors are shown (default: test)")
-    add("--quick", action="store_true", help="do not run the model: no errors and no map")
+    add("--quick", action="store_true", help="do not run the model: no errors, calibration or map")
     add("--exact", action="store_true", help="on a large graph too, run it with all neighbours and on no sample")
     add("--tensorboard", type=Path, metavar="DIR", help="also write the curves there as TensorBoard's logs")
     add("--store", type=Path, metavar="STORE", help="the run's store, if it has moved")
