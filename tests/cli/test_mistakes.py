@@ -69,13 +69,13 @@ def test_a_wrong_path_is_refused_before_torch_is_loaded():
     ("flags", "task"),
     [
         ("--edges edges.csv --two-sided", "link"),
-        ("--edges edges.csv --edge-label liked", "edge"),
+        ("--edges edges.csv --edge-label liked", "auto"),
         ("--triples edges.csv --columns user,liked,item", "kge"),
     ],
 )
 def test_the_next_command_that_import_names_works(cli, flags, task):
     last = cli("import", "my store", "--force", *flags.split()).stdout.splitlines()[-1]
-    assert cli(*shlex.split(last.removeprefix("Next: graphmill")), "--max-steps", 1, "--force").status == 0
+    assert cli(*shlex.split(last.removeprefix("Next: graphmill")), "--budget", "1s", "--force").status == 0
     assert cli("info", "RUN", "--json").json["task"] == task
 
 

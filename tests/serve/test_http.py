@@ -159,4 +159,4 @@ def test_schemathesis_finds_no_fault_and_no_undocumented_answer(nodes, tmp_path)
     flags = f"--checks {checks} --phases examples,fuzzing --max-examples 15 --generation-deterministic"
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{nodes.url}/openapi.json", *flags.split()]
     finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert finished.returncode == 0 and "Tested: 8" in finished.stdout, finished.stdout + finished.stderr
+    assert finished.returncode == 0 and "Tested: 9" in finished.stdout, finished.stdout + finished.stderr

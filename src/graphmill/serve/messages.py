@@ -183,11 +183,11 @@ class Completions(Struct, omit_defaults=True):
 
 
 class TypeFacts(Struct):
-    """`count` is null where it would take a pass over the graph to know, and `width` until there are embeddings."""
+    """`count` is null where it would take a pass over the graph to know. `width` is 0 until there are embeddings."""
 
     name: str
     count: int | None
-    width: int | None
+    width: int
 
 
 class IndexFacts(Struct):

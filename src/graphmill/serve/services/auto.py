@@ -48,10 +48,8 @@ class AutoService(Service):
 
     def describe(self, name: str) -> messages.Description:
         described, network = super().describe(name), self._networks.get(self._predictor.search.best_network or "")
-        types = {one.name: messages.TypeFacts(one.name, one.count, None) for one in described.types}
-        described.types = [
-            *(types | {one.name: one for one in (network.describe(name).types if network else ())}).values()
-        ]
+        types = [*described.types, *(network.describe(name).types if network else ())]
+        described.types = [*{one.name: one for one in types}.values()]
         return described
 
     def warm_up(self) -> None:
