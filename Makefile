@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-gpu test-installed lint format pin benchmarks
+.PHONY: demo test test-gpu test-installed lint style format pin benchmarks
 
 demo: $(READY)
 	$(BIN)/graphmill generate demo/store --like products --scale 0.02 --force
@@ -11,9 +11,12 @@ demo: $(READY)
 	$(BIN)/graphmill gnn predict demo/run --out demo/predictions.csv --force
 	@head -n 4 demo/predictions.csv
 
+# mypy takes one core, so it runs beside the tests, and reports after them.
 # The tests' processes share two cores, so a thread that spins while it waits only takes time from another.
-test: lint
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal
+test: style
+	@report=$$(mktemp); $(BIN)/mypy > $$report 2>&1 & \
+	OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4 $(BIN)/pytest --numprocesses 2 --dist worksteal; status=$$?; \
+	wait $$! || status=1; echo mypy:; cat $$report; rm $$report; exit $$status
 
 test-gpu: $(READY)
 	GRAPHMILL_TEST_GPU=1 $(BIN)/pytest tests/gpu
@@ -22,10 +25,12 @@ test-gpu: $(READY)
 test-installed:
 	$(PYTHON) tests/installed/install.py $(if $(OLDEST),--oldest)
 
-lint: $(READY)
+lint: style
+	$(BIN)/mypy
+
+style: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 format: $(READY)

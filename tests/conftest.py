@@ -1,16 +1,22 @@
 """Fixtures for every test: the command line, and the outside data where it is at hand."""
 
+import gc
 import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 
 from graphmill.cli.main import main
+from graphmill.kernels.compiler import ahead
+from graphmill.runtime.ranks import local
+from tests import forks
 from tests.shop_stores import Shop
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -22,6 +28,25 @@ if not ON_HARDWARE:
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 SHARED = Path(os.environ.get("GRAPHMILL_SHARED", Path(__file__).parents[2] / "shared"))
+
+# With more ranks than cores, a woken thread of Gloo's displaces the one whose lock it needs, and spins. Under this
+# policy it waits its turn, and a collective takes half as long. Threads and processes inherit it.
+with suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+ahead.enabled = False  # No core is idle for it. Real processes still compile ahead.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported lasts for the whole run, so the garbage collector need never look at it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
 
 
 @dataclass
@@ -57,6 +82,33 @@ def cli(capsys):
     return run
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _ranks_are_forks():
+    with forks.serving(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(local, "subprocess", SimpleNamespace(**vars(subprocess) | {"Popen": forks.Popen}))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _without_waiting_for_the_disk():
+    """Only a power cut would show the difference. The descriptor must still be open, and real processes still sync."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _late_imports_are_frozen_too():
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def fresh_ranks(monkeypatch):
+    """The other ranks start in new interpreters, as a user's do."""
+    monkeypatch.setattr(local, "subprocess", subprocess)
+
+
 @pytest.fixture
 def spawn():
     """Start a command as a real process. Any that is still running at the end of the test is killed."""
@@ -64,7 +116,8 @@ def spawn():
 
     def start(*words, **options):
         command = [sys.executable, "-m", "graphmill", *map(str, words)]
-        started.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options))
+        popen = forks.Popen if words[0] in ("gnn", "kge", "stream") else subprocess.Popen  # The others start quickly.
+        started.append(popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options))
         return started[-1]
 
     yield start

@@ -15,6 +15,7 @@ from sklearn.linear_model import LogisticRegression
 
 import graphmill as gm
 from graphmill.cli.main import COMMANDS
+from tests import forks
 from tests.graphs import learnable_graph
 
 LOADED = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); from graphmill.cli.main import main; main()"
@@ -70,7 +71,7 @@ def test_a_terminal_gets_a_progress_bar_and_stdout_only_the_json(tmp_path):
     ours, theirs = pty.openpty()
     command = [sys.executable, "-m", "graphmill", "gnn", "train", "store", "--out", "run", "--epochs", "3", "--json"]
     environment = os.environ | {"TERM": "xterm"}
-    with subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, stderr=theirs) as process:
+    with forks.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, stderr=theirs) as process:
         os.close(theirs)
         screen = b""
         with suppress(OSError):  # Reading fails once the other side has closed.

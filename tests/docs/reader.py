@@ -17,6 +17,7 @@ class Reader:
         self.names = {}  # The variables of the page's Python.
         self.address = None  # of the server that the page started
         self.processes = []
+        self.trains_briefly = False
 
     def follow(self, block):
         if block.file:
@@ -40,7 +41,8 @@ class Reader:
         elif program == "export":
             self.monkeypatch.setenv(*words[0].split("=", 1))
         elif program == "graphmill":
-            outcome = self.cli(*words)
+            is_brief = self.trains_briefly and words[:2] == ["gnn", "train"]
+            outcome = self.cli(*words, *["--max-steps", 20] * is_brief)
             assert outcome.status == 0, f"{line}\n{outcome.stderr}"
         else:
             assert program == "curl", f"{line}\nMark the block `parse only`."

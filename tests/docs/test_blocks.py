@@ -41,6 +41,9 @@ SYNTAX = {
     "text": str,
 }
 
+# On these pages a training stops after a few steps. The others take the same defaults through their hundreds of epochs.
+BRIEF = {f"docs/{name}.md" for name in ("distributed", "larger-than-memory", "precision", "profile", "sharing")}
+
 
 @pytest.fixture
 def reader(cli, spawn, tmp_path, monkeypatch):
@@ -51,6 +54,7 @@ def reader(cli, spawn, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", [page for page in PAGES if any(blocks(page))])
 def test_a_reader_can_follow_the_page_from_the_top(page, reader):
     scenes.SCENES.get(page, scenes.usual)(reader)
+    reader.trains_briefly = page in BRIEF
     for block in blocks(page):
         assert block.language in SYNTAX, f"{page}:{block.line - 1}: give the fence a language"
         assert re.fullmatch(r"|save as: \S+|parse only.*: .+", block.note), f"{page}:{block.line - 2}: unknown comment"

@@ -149,7 +149,7 @@ def stream_slice(content, folder):
 
 @parser(EDGES, "src,dst,time\na,b,20140101\nb,c,20140301\n", "src,dst,time\na,b,1.4e9\nb,c,1400090000\n")
 def replayed_table(content, folder):
-    data = {"path": str(saved(folder, content)), "kind": "edges", "time": 3}
+    data = {"path": str(saved(folder, content)), "kind": "edges", "time": 3, "settle": 0}
     interval = [7, "1s", "1d", "1w", "1mo", "500y"][len(content) % 6]
     config = json.dumps({"out": "out", "data": data, "interval": interval, "executor": ["gnn"]})
     with Feed(load_config(saved(folder, config.encode(), "config")), Cursor(), None) as feed:

@@ -28,11 +28,6 @@ def fuzzing(usual):
     )
 
 
-@pytest.fixture(autouse=True)
-def _without_waiting_for_the_disk(monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-
-
 @pytest.mark.parametrize("name", PARSERS)
 @fuzzing(12)
 def test_what_users_write(name, tmp_path, rng):

@@ -17,6 +17,7 @@ from graphmill.inference import device as inference
 from graphmill.kernels import gpu
 from graphmill.sampling.device import placement
 from graphmill.strategies.gnn import captured
+from tests import forks
 from tests.conftest import ON_HARDWARE
 from tests.graphs import learnable_graph
 
@@ -214,6 +215,7 @@ def test_two_ranks_on_gpus_give_the_weights_of_one(stores, train, tmp_path):
         script = "from tests.gpu.simulated import simulating\n(gpu := simulating()).__enter__()\n" + script
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     command = [*launcher, "--nproc-per-node", "2", "--no-python", sys.executable, "-c", script]
-    subprocess.run([*command, stores / "classes", tmp_path / "two"], check=True, cwd=Path(__file__).parents[2])
+    finished = forks.run([*command, stores / "classes", tmp_path / "two"], cwd=Path(__file__).parents[2])
+    assert finished.returncode == 0, finished.stderr
     results = gm.train(stores / "classes", tmp_path / "two", mode="cpu-cpu", resume=True)
     assert_same_run(results, train("cpu-cpu", batch_size=59))

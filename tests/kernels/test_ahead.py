@@ -48,6 +48,7 @@ def listed(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     for name, value in ("lines", lambda: [ahead.Line(*row) for row in rows]), ("_started", []), ("_workers", []):
         monkeypatch.setattr(ahead, name, value)
+    monkeypatch.setattr(ahead, "enabled", True)
     monkeypatch.setattr(ahead, "thread_count", lambda: 2)
     script = f"import graphmill.kernels.compiler.ahead as a; a.lines = lambda: [a.Line(*row) for row in {rows}]; "
     monkeypatch.setattr(ahead, "_WORKER", script + ahead._WORKER)

@@ -40,13 +40,14 @@ def compile_and_check(name, runs):
 
     assert name == INSTRUCTION_SET
     chosen = {line.kernel: line.signature for line in ahead.lines() if _CHOOSES.search(line.kernel)}
-    code = []
+    missing = SETS[name][1] or ["smlal|smull"]
     for kernel_name, text in chosen.items():
         kernel, signature = resolve_name(ahead.PACKAGE + kernel_name), signatures.from_text(text)
         kernel.compile(signature)
-        code.append(for_arm(kernel.inspect_llvm(signature)) if name == "portable" else kernel.inspect_asm(signature))
-    for instruction in SETS[name][1] or ["smlal|smull"]:
-        assert re.search(instruction, "".join(code)), instruction
+        if name == "portable" or missing:  # To show its assembly, LLVM generates the code again.
+            code = for_arm(kernel.inspect_llvm(signature)) if name == "portable" else kernel.inspect_asm(signature)
+            missing = [instruction for instruction in missing if not re.search(instruction, code)]
+    assert not missing
     if runs:
         check_results()
 

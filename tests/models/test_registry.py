@@ -125,7 +125,7 @@ def test_an_estimator_has_no_embeddings_of_other_types(shop, tmp_path):
         gm.predict(run, tmp_path / "out.csv", embeddings=True, node_type="item")
 
 
-def test_ranks_find_a_module_beside_the_script(store, tmp_path, monkeypatch):
+def test_ranks_find_a_module_beside_the_script(store, tmp_path, monkeypatch, fresh_ranks):
     (tmp_path / "beside.py").write_text(ESTIMATOR.read_text())
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("graphmill.support.threads._chosen", None)

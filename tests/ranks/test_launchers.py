@@ -20,6 +20,7 @@ from safetensors.numpy import load_file
 
 from graphmill.runtime.ranks.key_value import FolderStore
 from graphmill.runtime.ranks.torchrun import _was_begun
+from tests import forks
 from tests.graphs import learnable_graph
 from tests.triples import random_knowledge_graph
 
@@ -41,7 +42,7 @@ def start():
 
     def run(*words, **options):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        started.append(subprocess.Popen(list(map(str, words)), **pipes, **options))
+        started.append(forks.Popen(list(map(str, words)), **pipes, **options))
         return started[-1]
 
     yield run
@@ -88,7 +89,8 @@ def rank_of(launcher, rank):
     for file in Path(f"/proc/{launcher.pid}/task").glob("*/children"):
         for pid in file.read_text().split():
             with suppress(OSError):
-                if f"RANK={rank}".encode() in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
+                name, environment = (Path("/proc", pid, one).read_bytes() for one in ("comm", "environ"))
+                if name == b"rank %d\n" % rank or b"RANK=%d" % rank in environment.split(b"\0"):  # A fork, or not.
                     return int(pid)
     raise AssertionError(f"rank {rank} is not running")
 

@@ -144,7 +144,7 @@ def run_cases(ranks, request):
     found = {"runs": {}}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(requests, "_ROUND_BYTES", 2000)
-        patch.setattr(stacks, "_GATHERED_FLOATS", 2000)
+        patch.setattr(stacks, "_GATHERED_FLOATS", 8000)
         patch.setattr(typed, "_SENT_FLOATS", 100)
         patch.setattr(precompute, "_ROUND_FLOATS", 5000)
         patch.setattr("graphmill.store.tensors.PIECE_BYTES", 10_000)
@@ -158,6 +158,7 @@ def run_cases(ranks, request):
             )
             found[name] = _compare_batches(source, whole), _compare_inference(source, whole)
             _compare_split_batches(source.shard, whole)
+        patch.setattr(requests, "_ROUND_BYTES", 6000)  # A layer's rows still take several rounds.
         for name, case in CASES.items():
             found["runs"][name] = _train(ranks, request, name, case)
             for number, query in enumerate(case.queries):

@@ -1,5 +1,4 @@
 import shutil
-import subprocess
 import sys
 import time
 
@@ -9,6 +8,7 @@ import torch
 
 import graphmill as gm
 from graphmill.store.sharing import share
+from tests import forks
 from tests.graphs import learnable_graph, random_graph
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="has no shared graphs")
@@ -86,7 +86,7 @@ def test_attached_workers_divide_the_precomputing_and_write_one_history(tmp_path
     with share(tmp_path / "store", "g"):
         graph = gm.attach("g")
         alone = half_a_pass(graph, 1, slice(None))
-        with subprocess.Popen([sys.executable, "-c", code], cwd=request.config.rootpath):
+        with forks.Popen([sys.executable, "-c", code], cwd=request.config.rootpath):
             together = half_a_pass(graph, 2, slice(1, None, 2))
         assert not list(graph.workspace.glob("team-*"))
     assert alone.any(1).mean() > 0.99
