@@ -20,6 +20,7 @@ import torch
 import torch._dynamo  # PyTorch loads it on the way, and it must see the real `torch.cuda`.
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
+from triton.runtime import interpreter
 
 from graphmill.kernels import gpu
 from graphmill.kernels.gpu import jit
@@ -101,6 +102,18 @@ def _refill(old, new):
         target.copy_(values)
 
 
+def _patching_once():
+    """The interpreter patches all of the language anew at each call of a helper. Once for each package is enough."""
+    patch, done = interpreter._patch_lang, {}
+
+    def patch_for(function):
+        if (package := function.__module__.partition(".")[0]) not in done:
+            done[package] = patch(function)
+        return done[package]
+
+    return mock.patch.object(interpreter, "_patch_lang", patch_for)
+
+
 def _run_kernel(compiled, grid, arguments, constants):
     for tensor in _tensors(arguments):
         at = _held(tensor).data_ptr()
@@ -111,7 +124,7 @@ def _run_kernel(compiled, grid, arguments, constants):
     plain = [_held(argument) for argument in arguments]
 
     def run():
-        with _interpreter, _disable_current_modes(), torch.no_grad(), np.errstate(all="ignore"):
+        with _interpreter, _disable_current_modes(), torch.no_grad(), np.errstate(all="ignore"), _patching_once():
             compiled[grid](*plain, **constants)
 
     state.launches += 1

@@ -11,6 +11,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import graphmill as gm
+from graphmill.cli.main import main
 from graphmill.runtime.run_folder import RunFolder
 from graphmill.settings.gnn import GnnSettings
 from tests.graphs import learnable_graph
@@ -136,8 +137,15 @@ def test_a_resumed_run_ends_as_an_unbroken_one(train, tmp_path, stop):
         assert (resumed["steps"], resumed["test_loss"]) == (20, whole["test_loss"]) and resumed["step_ms"]
 
 
+@pytest.fixture(scope="module")
+def unbroken(store, tmp_path_factory):
+    run = tmp_path_factory.mktemp("unbroken") / "run"
+    assert main([*map(str, ("gnn", "train", store, "--out", run, *LONG))]) == 0
+    return run
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_signal_loses_nothing_that_a_resume_cannot_make_again(train, spawn, store, tmp_path, number):
+def test_a_signal_loses_nothing_that_a_resume_cannot_make_again(train, spawn, store, unbroken, tmp_path, number):
     process = spawn("gnn", "train", store, "--out", tmp_path / "hit", *LONG)
     wait_for(tmp_path / "hit/log.jsonl", process)
     assert "another graphmill process" in train("hit", "--resume").error
@@ -147,9 +155,8 @@ def test_a_signal_loses_nothing_that_a_resume_cannot_make_again(train, spawn, st
     assert 0 < step < 600
     if number != signal.SIGKILL:
         assert process.returncode == 128 + number and f"stopped after step {step:,} and saved" in errors
-    train("whole", *LONG)
     assert train("hit", "--resume").json["steps"] == 600
-    same_run(tmp_path / "whole", tmp_path / "hit")
+    same_run(unbroken, tmp_path / "hit")
 
 
 def test_a_full_disk_leaves_the_last_checkpoint(train, spawn, store, tmp_path):
