@@ -49,6 +49,11 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_collection_modifyitems(items):
+    """An idle worker steals from the end of the other's queue. Given some of these, it would run their job again."""
+    items.sort(key=lambda item: item.path.parent.name != "strategies")
+
+
 @dataclass
 class Outcome:
     status: int
