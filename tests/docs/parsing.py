@@ -33,7 +33,8 @@ def _torchrun(words):
 
 def _make(words):
     command = ["make", "--dry-run", "--no-print-directory", "--directory", ROOT, *words]
-    for line in subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines():
+    recipes = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    for line in recipes.replace("\\\n", "").splitlines():
         program, *words = shlex.split(line)
         if program.endswith("/graphmill"):
             _graphmill(words)
