@@ -18,10 +18,11 @@ import tempfile
 import timeit
 from pathlib import Path
 
-from accuracy import SETS
+import accuracy
 
 import graphmill as gm
 
+SETS = accuracy.SETS | {"github-undirected": ("github", f"{accuracy.SETS['github'][1]} --undirected", "accuracy")}
 CITATIONS = {"self_loop": True, "scaling": "rows"}
 GCN_RUNS = [("gcn_cv", -1), ("gcn_cv", 1), ("gcn_ns", -1), ("gcn_ns", 3), ("gcn_ns", 1)]  # model, neighbours
 # The settings that DGL gives for graphsage_cv on Reddit, with fewer epochs: this graph's best is among the first.

@@ -203,7 +203,8 @@ class GraphFeatures:
         """Pieces of whole lists, which mostly stay in the cache."""
         parents = distinct.parents
         sizes = list_sizes(tables, parents, split_path(group.path)[1])
-        sizes[1:][parents[1:] == parents[:-1]] = 0  # The pairs of one parent share its list.
+        if not any(step.linked for step in group.path):
+            sizes[1:][parents[1:] == parents[:-1]] = 0  # The pairs of one parent share its list.
         work = np.cumsum(sizes + np.diff(distinct.firsts) * group.width / 8)
         piece = _PIECE_PLACES * (8 if group.inner else 1)
         return [*np.flatnonzero(np.diff(work // piece, prepend=-1)).tolist(), len(parents)]

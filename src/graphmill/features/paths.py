@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphmill.features.spec import Step
+from graphmill.features.spec import EVERY, Step
 from graphmill.features.tables import SOURCE, TARGET, EdgeTable, Table, Tables
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.windows.aggregates import expand, ranges, time_order
@@ -38,9 +38,9 @@ def ascend(tables: Tables, table: Table, rows: Array, now: Array, steps: Sequenc
     """The rows that these refer to, with -1 for one that is missing or was not there at the time `now`."""
     for step in steps:
         there, reached = np.flatnonzero(rows >= 0), np.full(len(rows), -1)
-        reached[there] = table.referred(step.reference, rows[there])
-        table = tables[table.references[step.reference]]
-        rows = visible(table, reached, now)
+        reached[there] = 0 if step.reference == EVERY else table.referred(step.reference, rows[there])
+        table = table if step.reference == EVERY else tables[table.references[step.reference]]
+        rows = reached if step.reference == EVERY else visible(table, reached, now)
     return table, rows
 
 
@@ -71,8 +71,12 @@ def descend(tables: Tables, parents: Array, keys: Array | None, steps: Sequence[
     return lists if order is None else lists._replace(rows=lists.rows[order], times=lists.times[order])
 
 
+def referring(table: Table, step: Step) -> tuple[Array, Array | None]:
+    return (np.array([0, table.count]), None) if step.reference == EVERY else table.referring(step.reference)
+
+
 def _children(table: Table, step: Step, parents: Array) -> tuple[Table, Array, Array]:
-    offsets, index = table.referring(step.reference)
+    offsets, index = referring(table, step)
     places, starts = expand(offsets, parents)
     return table, places if index is None else table.take(index, places).astype(np.int64), starts
 
@@ -81,9 +85,9 @@ def _arrival(tables: Tables, table: Table, step: Step, rows: Array) -> Array:
     """An edge is no earlier than the node at its far end."""
     times = table.times(rows)
     if isinstance(table, EdgeTable):
-        far = SOURCE if step.reference == TARGET else TARGET
-        if (nodes := tables[table.references[far]]).raw_times is not None:
-            return np.asarray(np.maximum(times, nodes.times(table.referred(far, rows))))
+        for far in {SOURCE, TARGET} - {step.reference}:
+            if (nodes := tables[table.references[far]]).raw_times is not None:
+                times = np.maximum(times, nodes.times(table.referred(far, rows)))
     return times
 
 
@@ -91,6 +95,8 @@ def _first_step(tables: Tables, parents: Array, keys: Array | None, step: Step) 
     if keys is None or step.same is None:
         table, rows, starts = _children(tables[step.table], step, parents)
         return Lists(table, starts, rows, _arrival(tables, table, step, rows))
+    if step.linked:
+        return _to_common_neighbors(tables, parents, keys, step, step.same[0])
     distinct, numbers = np.unique(parents, return_inverse=True)
     table, rows, starts = _children(tables[step.table], step, distinct)
     size = tables[table.references[step.same[0]]].count + 1
@@ -102,9 +108,27 @@ def _first_step(tables: Tables, parents: Array, keys: Array | None, step: Step) 
     return Lists(table, starts, rows, _arrival(tables, table, step, rows))
 
 
+def _to_common_neighbors(tables: Tables, parents: Array, keys: Array, step: Step, far: str) -> Lists:
+    """A row counts from when its far end was first linked to the key too."""
+    table, distinct = tables[step.table], np.unique(keys)
+    size, links, since = tables[table.references[far]].count + 1, [np.array([2**62])], [np.array([np.inf])]
+    for own, other in (far, step.reference), (step.reference, far):
+        _, rows, starts = _children(table, side := Step(step.table, own, ""), distinct)
+        links.append(np.repeat(distinct, np.diff(starts)) * size + table.referred(other, rows) + 1)
+        since.append(_arrival(tables, table, side, rows))
+    pairs, times = np.concatenate(links), np.concatenate(since)
+    order = np.lexsort((times, pairs))
+    _, rows, starts = _children(table, step, parents)
+    ends = table.referred(far, rows)
+    wanted = np.repeat(keys, np.diff(starts)) * size + ends + 1
+    first = order[pairs[order].searchsorted(wanted)]
+    lists = Lists(table, starts, rows, times[first]).kept((pairs[first] == wanted) & (ends >= 0))
+    return lists._replace(times=np.maximum(lists.times, _arrival(tables, table, step, lists.rows)))
+
+
 def list_sizes(tables: Tables, parents: Array, steps: Sequence[Step]) -> Array:
     """About how many places each parent's list takes on the way: the first step's exactly, and then on average."""
-    offsets, _ = tables[steps[0].table].referring(steps[0].reference)
+    offsets, _ = referring(tables[steps[0].table], steps[0])
     sizes = (offsets[parents + 1] - offsets[parents]).astype(np.float64)
     for step in steps[1:]:
         if step.down:

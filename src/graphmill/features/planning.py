@@ -10,10 +10,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from graphmill.features.computing import GraphFeatures
-from graphmill.features.paths import split_path
+from graphmill.features.paths import referring, split_path
 from graphmill.features.routes import Route, inner_routes, routes_from
 from graphmill.features.screening import Sample, Screener, cycles
-from graphmill.features.spec import ALL, OWN_TIME, FeaturePlan, Group, Step, Value
+from graphmill.features.spec import ALL, EVERY, OWN_TIME, FeaturePlan, Group, Step, Value
 from graphmill.features.tables import LABELS, Table, Tables, is_wide
 from graphmill.ingest.encoding import Encodings, store_encodings
 from graphmill.kernels.cpu.jit import Array
@@ -35,6 +35,7 @@ _STATS = {
     ("near", False): f"{_NEAR},min t1,max t1,min all,max all,trend n3 n30,trend t0 t2",
     ("near", True): "mean n1,mean n3,mean n10,mean n30,mean t1,mean t2,mean all,sum t0,sum all",
     ("labels", False): f"{_NEAR},trend n3 n30",
+    ("whole", False): "mean n10,mean n100,mean n1000",
     ("far", False): "mean n1,mean n10,mean all,sum t1,min all,max all",
     ("far", True): "mean n1,mean n10,mean all,sum t1",
     ("inner", False): "mean n1,mean n10,mean all",
@@ -55,7 +56,7 @@ class FeatureRequest:
     outputs: Callable[[Array], Array] | None = None  # [examples, outputs]: the labels of some of those, for screening
     labels: KnownLabels | None = None  # those that training may read
     label_names: Mapping[str, int] = field(default_factory=dict)
-    window: float | None = None  # of the question, if it is about the future
+    window: float | None = None  # of a question about the future, whose examples read only their own entity's labels
     left_out: Mapping[str, Sequence[str]] = field(default_factory=dict)
     held_out: Array | None = None  # rows of the subject that no projection is fitted on
     examples: int = 0  # for how many the features will be computed
@@ -123,7 +124,9 @@ class _Planner:
     def plan(self) -> PlannedFeatures:
         request, groups, seconds, width = self.request, list[Group](), 0.0, 0
         own_past = request.labels is not None and len(np.unique(request.labels.rows)) < len(request.labels.rows)
-        for route in routes_from(self.tables, self.subject, own_past):
+        for route in routes_from(self.tables, self.subject, request.subject.strict, own_past):
+            if request.window and route.table.name == LABELS and len(route.path) > 1:
+                continue
             if route.path and seconds + self._seconds(Group(route.path, counts=[ALL])) > request.seconds:
                 continue
             for group in self._groups(route):
@@ -172,6 +175,11 @@ class _Planner:
             static = ["mean all", "max all"] if sum(one.width for one in inner) < 40 else ["mean all"]
             over = (["mean n1"] if self.tables.is_database else ["mean n1", "mean n10"]) if timed else static
             return [Group(route.path, inner=inner, over=over)]
+        if route.path[0].reference == EVERY:
+            labels = (
+                self._with_stats(self.screener.values(table, sample), "whole", 10**6) if table.name == LABELS else []
+            )
+            return [Group(route.path, labels, [] if table.name == LABELS else ["count t0", "rate t0 t1"])]
         downs = sum(step.down for step in route.path if step.table != LABELS)
         near = downs <= 1 and route.path[-1].down and route.rank < 1.5
         level = "static" if not timed else "far" if not near else "labels" if table.name == LABELS else "near"
@@ -234,7 +242,7 @@ class _Planner:
         features, groups = GraphFeatures(replace(self.draft, subject=Subject("node", table.name)), {}, self.tables), []
         for route in inner_routes(self.tables, table, self.subject):
             sample, longest = self._sample(features, Group(route.path), examples, None)
-            if not len(sample.rows):
+            if not len(sample.rows) or (self.request.window and route.table.name == LABELS):
                 continue
             timed = self._is_timed(route.path)
             values = self.screener.values(route.table, sample, plain=True)[: _MAX_VALUES // 2]
@@ -255,14 +263,14 @@ class _Planner:
         if not downs:
             return seconds
         child = self.tables[downs[0].table]
-        degrees = np.diff(child.referring(downs[0].reference)[0]).astype(np.float64)
+        degrees = np.diff(referring(child, downs[0])[0]).astype(np.float64)
         degree = (
             np.square(degrees).sum() / max(1.0, degrees.sum())
             if ups or biased
             else degrees.sum() / max(1, len(degrees))
         )
         passes = 1 + examples // 100_000 if ups or biased else 1  # Each chunk of examples reads a shared list again.
-        places = min(distinct * degree, child.count * passes)
+        places = distinct * degree if downs[0].linked else min(distinct * degree, child.count * passes)
         for step in (step for step in downs[1:] if step.down):
             table = self.tables[step.table]
             places *= max(1.0, table.count / max(1, self.tables[table.references[step.reference]].count))

@@ -5,12 +5,13 @@ from itertools import combinations
 from typing import NamedTuple
 
 from graphmill.features.paths import split_path
-from graphmill.features.spec import Step
+from graphmill.features.spec import EVERY, Step
 from graphmill.features.tables import LABELLED, LABELS, SOURCE, TARGET, EdgeTable, Table, Tables
 from graphmill.store.edge_types import relation_of
 
 MAX_ROUTES = 400  # A schema of many tables has more paths than any budget could try.
 
+_MAX_WHOLE_ROWS = 1_000_000  # A feature of the whole table reads all of it, even for one example.
 _TO_LABELS = Step(LABELS, LABELLED, "", down=True)
 
 
@@ -21,14 +22,16 @@ class Route(NamedTuple):
     nested: bool = False  # Its rows' own aggregates are wanted, and not their columns.
 
 
-def routes_from(tables: Tables, subject: str, own_past: bool) -> list[Route]:
-    """`own_past` says that an entity has labels at several times."""
+def routes_from(tables: Tables, subject: str, strict: bool, own_past: bool) -> list[Route]:
+    """`strict` is the subject's. `own_past` says that an entity has labels at several times."""
     root, found = tables[subject], list[Route]()
     for single in _singles(tables, Route([], root, 0)):
         found.append(single)
         for route in _lists(tables, single):
             found += [route, *_onwards(tables, route, len(single.path))]
     found += _pairs(tables, root)
+    if strict and root.raw_times is not None and root.count <= _MAX_WHOLE_ROWS:  # How things have been going of late.
+        found.append(Route([Step(subject, EVERY, ""), Step(subject, EVERY, "all", down=True)], root, 1.6))
     found = _ranked_by_size(tables, found) if tables.is_database else found
     if LABELS in tables:
         labelled = (one for one in found if one.table is root and not one.nested and (one.path or own_past))
@@ -114,7 +117,8 @@ def _onwards(tables: Tables, route: Route, ups: int) -> Iterator[Route]:
 
 
 def _pairs(tables: Tables, root: Table) -> Iterator[Route]:
-    """The earlier rows that refer to the same two, and for two of one table, to them the other way round."""
+    """The earlier rows that refer to the same two, and for two of one table, to them the other way round and
+    to their common neighbours."""
     for first, second in combinations(root.references, 2):
         up = Step(root.name, first, "")
         edge = isinstance(root, EdgeTable)
@@ -123,3 +127,9 @@ def _pairs(tables: Tables, root: Table) -> Iterator[Route]:
         if root.references[first] == root.references[second] and len(root.followed()) > 1:
             name = "reverse_pair" if edge else f"{root.name}[swapped {first}, {second}]"
             yield Route([up, Step(root.name, second, name, True, (first, second))], root, 1.1)
+        for end, other in ((first, second), (second, first)) * (root.references[first] == root.references[second]):
+            for own, far in ((first, second), (second, first))[len(root.followed()) < 2 :]:
+                name = f"{_name_down(root, own)}[common neighbors]"
+                yield Route(
+                    [Step(root.name, end, end), Step(root.name, own, name, True, (far, other), True)], root, 1.6
+                )

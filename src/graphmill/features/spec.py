@@ -14,6 +14,7 @@ from graphmill.sources.durations import format_duration
 from graphmill.sources.examples import Subject
 
 ALL = "all"  # A window. The others are "t0", "t1", ... for the plan's spans of time, and "n3" for the last three rows.
+EVERY = ":all"  # A reference that all of a table's rows share: up and down it lies the whole table.
 OWN_TIME = ""  # in place of a column's name
 
 
@@ -25,6 +26,7 @@ class Step(Struct, frozen=True, omit_defaults=True):
     name: str  # in the features' names; it may be empty
     down: bool = False
     same: tuple[str, str] | None = None  # Only rows whose first reference is to where the example's second is.
+    linked: bool = False  # With `same`: to a row that is linked to that one, either way. So they are common neighbours.
 
 
 class Value(Struct, frozen=True, omit_defaults=True):
