@@ -172,7 +172,7 @@ def test_a_plan_keeps_to_its_seconds_and_to_the_models_that_were_named(plain, tm
 
 
 def test_gnn_train_has_the_same_inputs_by_flags(plain, tmp_path, cli):
-    flags = "--fanout=-1,-1 --hidden 8 --batch-size 40 --epochs 10 --dropout 0.1 --residual --norm batch --lr 0.03"
+    flags = "--fanout=-1,-1 --hidden 8 --epochs 10 --dropout 0.1 --residual --norm batch --lr 0.03"
     words = "gnn", "train", plain.graph.path, "--out", tmp_path / "run", *flags.split(), "--known-labels", "--json"
     assert "only with --encode-columns" in cli(*words).error
     run = cli(*words, "--encode-columns", "--lr-schedule", "linear", "--reverse-edges").json
@@ -324,6 +324,15 @@ def test_an_answer_in_a_date_or_in_a_text_is_found(shops, tmp_path):
     for name, problem in {"date": by_date, "text": by_text}.items():
         problem = replace(problem, labels=None)
         assert auc(problem, fit(problem, short(problem, 30, fanout=[2]), tmp_path / name).valid_logits) > 0.95
+
+
+def test_a_table_whose_columns_are_all_left_out_is_known_by_its_neighbours(shops, tmp_path):
+    left_out = {"customers": ["spent", "age", "upgraded"]}
+    problem = make_problem(shops[1], Subject("node", "customers"), np.arange(60), np.arange(60) % 2, left_out=left_out)
+    trial = Trial("default", "network", {"epochs": 1})
+    fit(problem, trial, tmp_path / "first")
+    fit(problem, trial, tmp_path / "warm", warm_start=tmp_path / "first")
+    assert RunFolder(tmp_path / "warm").read_record().model["network"]["nodes"]["customers"]["features"] == 0
 
 
 def test_a_label_that_its_own_example_would_see_is_refused(shops, tmp_path):

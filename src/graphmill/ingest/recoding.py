@@ -37,6 +37,8 @@ def with_encodings(graph: Graph, encodings: Encodings) -> Graph:
                     part.columns[FEATURES], own[name], where, uncoded_values(graph, side, name, part)
                 )
                 sets[-1][name] = replace(part, columns=part.columns | {FEATURES: table})
+                if not wanted.fields:  # All of its columns are left out.
+                    del sets[-1][name].columns[FEATURES]
                 own[name], changed = wanted, True
     return derived(graph, sets[0], sets[1], graph._report | result.entry()) if changed else graph
 

@@ -23,7 +23,7 @@ from graphmill.store import Graph
 from graphmill.store.tensors import Arrays
 from graphmill.tasks.targets import Target
 
-FOLDS = 4
+FOLDS = 4  # Also, a batch has at most one in so many of the training labels, and reads the rest.
 _SCALE = 4  # Labels have a few columns among hundreds, and would be slow to be heard.
 
 

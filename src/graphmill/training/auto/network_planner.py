@@ -19,7 +19,7 @@ from graphmill.settings.gnn import END, OWN_TIME, GnnSettings
 from graphmill.sources.base import GraphSource
 from graphmill.sources.examples import KnownLabels, cutoffs
 from graphmill.sources.store import StoreSource
-from graphmill.store import FEATURES, LABEL, Categories, Graph
+from graphmill.store import LABEL, Categories, Graph
 from graphmill.store.database import TERMS, VALUES
 from graphmill.store.times import time_columns
 from graphmill.tasks.base import Evaluable
@@ -144,7 +144,6 @@ def without_columns(graph: Graph, left_out: dict[str, list[str]]) -> Graph:
     graph, node_sets = with_encodings(graph, Encodings(encodings)), {}
     for kind, nodes in graph.node_sets.items():
         gone = {prefix + name for name in left_out.get(kind, ()) for prefix in (VALUES, TERMS)}
-        gone |= {FEATURES} if kind in encodings and not encodings[kind].fields else set()
         columns = {key: column for key, column in nodes.columns.items() if key not in gone}
         node_sets[kind] = replace(nodes, columns=columns)
     return derived(graph, node_sets, graph.edge_sets, graph._report)

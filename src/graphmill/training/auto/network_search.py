@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphmill.models.gnn.known_labels import FOLDS
 from graphmill.models.registry import find_model, is_estimator
 from graphmill.settings.gnn import MEAN_MODELS
 from graphmill.settings.gnn_presets import mean_model_values, preset_values
@@ -24,7 +25,6 @@ VALIDATE_EVERY, VALIDATE_ON = "validate_every", "validate_on"  # Beside a trial'
 
 _QUICK_SHARE, _TIMED_SHARE = 0.25, 0.15
 _MOST_CLASSES = 256  # whose labels are input
-_HIDDEN_SHARE = 4  # A full batch learns from one in so many training labels, and reads the rest.
 _USUAL_EPOCHS = {"few-labels": 300, "small": 40, "large": 10}  # until patience ends
 _SPARSE_DEGREE = 16  # Up to this mean degree, many hops still reach a neighbourhood, and not the whole graph.
 _COPIED_EDGE_BYTES = 64  # at the peak of putting edges in time order, or of adding their reverses
@@ -206,7 +206,7 @@ def _architectures(problem: Problem, model: str | None) -> Iterator[tuple[str, d
         "dropout": 0.2,
         "input_dropout": 0.1,
         "hidden": 32,
-        "batch_size": min(512, math.ceil(train / _HIDDEN_SHARE)),
+        "batch_size": min(512, math.ceil(train / FOLDS)),
         "patience": 5,
     }
     if timed:
@@ -221,7 +221,7 @@ def _architectures(problem: Problem, model: str | None) -> Iterator[tuple[str, d
         if subject.kind == "edge" and not has_features:
             yield f"{name}-2-rows", flags | {"fanout": [10, 15], "learn_rows": "featureless", "embedding_lr": 0.02}
         return
-    flags |= {"norm": "batch", "lr": 0.01, "batch_size": math.ceil(train / _HIDDEN_SHARE)}
+    flags |= {"norm": "batch", "lr": 0.01, "batch_size": math.ceil(train / FOLDS)}
     shallow = f"{name}-4", flags | {"fanout": [-1] * 4, "dropout": 0.3, "input_dropout": 0.2}
     deep = f"{name}-8", flags | {"fanout": [-1] * 8, "dropout": 0.1, "input_dropout": 0.0}
     if graph.num_edges <= _SPARSE_DEGREE * graph.num_nodes and max(_widths(graph)) <= 64:
@@ -272,13 +272,14 @@ def _default(problem: Problem, model: str | None) -> _Candidate:
         return _Candidate(model, flags, 1, 1, whole, whole, steps_per_epoch=0)
     watched = min(valid, 8 * batch) if is_large(graph) else None
     validation = forward * watched / batch if watched else whole
+    backward = 0.2 if watched else 1  # Most of a large sample is in the first layer, whose input needs no gradient.
     steps, other = _USUAL_EPOCHS[preset] * per_epoch, 0.3 + whole + (5 * validation if watched else 0)
     return _Candidate(
         name,
         flags,
         steps,
         min(steps, 50) if watched else steps,
-        2 * forward + validation / per_epoch,
+        (1 + backward) * forward + validation / per_epoch,
         other,
         watched,
         per_epoch,

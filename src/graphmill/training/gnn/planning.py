@@ -15,7 +15,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.models.base import Model
 from graphmill.models.building import build_model
 from graphmill.models.gnn.encoder_model import EncoderModel
-from graphmill.models.gnn.known_labels import training_labels
+from graphmill.models.gnn.known_labels import FOLDS, training_labels
 from graphmill.models.gnn.stack_model import StackModel
 from graphmill.models.registry import is_estimator
 from graphmill.models.spec import ModelSpec, NodeInputSpec
@@ -154,6 +154,7 @@ class Planner:
             values |= self._in_time("uniform") | (TASK_DEFAULTS["nodes in time"] if -1 in values["fanout"] else {})
             until = example_times(graph, kind, given["as_of"])[own.splits["train"]].max()
         settings = self._settings(values | {"node_type": kind}, preset, target.kind, target.metrics)
+        settings = self._leaving_labels_to_read(settings, len(own.splits["train"]))
         visible = self._fit(Visibility(until, labelled=kind))
         messages = self.graph if self.source.is_collective else node_messages(self.graph, kind, settings)
         model, source = self._model(messages, settings, preset, visible, "node", kind, outputs=target.classes)
@@ -191,6 +192,7 @@ class Planner:
         target.fit(splits["train"])
         if isinstance(target, Binary) and settings.positive is None and not self.settled:
             settings = msgspec.structs.replace(settings, positive=target.usual_positive(splits["train"]))
+        settings = self._leaving_labels_to_read(settings, len(splits["train"]))
         until = fixed_time(graph, settings.as_of)
         if settings.as_of == OWN_TIME:
             until = times_to_split(graph, examples.pairs)[splits["train"]].max()
@@ -270,6 +272,12 @@ class Planner:
         settings = make_settings(values | with_fanout(self.given, values))
         check_metric(settings, kind, metrics)
         return settings
+
+    def _leaving_labels_to_read(self, settings: GnnSettings, labels: int) -> GnnSettings:
+        """A batch hides its own."""
+        if not settings.known_labels or "batch_size" in self.given:
+            return settings
+        return msgspec.structs.replace(settings, batch_size=min(settings.batch_size, -(-labels // FOLDS)))
 
     def _fit(self, visible: Visibility) -> Visibility:
         if not self.settled:
