@@ -276,5 +276,5 @@ def test_python_takes_the_same_settings(store, tmp_path):
     assert result["settings"].keys() == set(GnnSettings.__struct_fields__) and result["epochs"] == 2
     with pytest.raises(gm.InputError, match="Did you mean 'epochs'"):
         gm.train(store, tmp_path / "other", epoch=2)
-    with pytest.raises(gm.InputError, match=r"graph\.save"):
-        gm.train(learnable_graph(), tmp_path / "other")
+    unsaved = gm.train(learnable_graph(), tmp_path / "other", fanout=[3], epochs=2, model="gcn")
+    assert unsaved["test_loss"] == result["test_loss"]
