@@ -6,10 +6,14 @@ READY := $(VENV)/.ready
 .PHONY: demo test test-gpu test-installed lint style format pin benchmarks
 
 demo: $(READY)
-	$(BIN)/graphmill generate demo/store --like products --scale 0.02 --force
-	$(BIN)/graphmill gnn train demo/store --out demo/run --epochs 20 --force
-	$(BIN)/graphmill gnn predict demo/run --out demo/predictions.csv --force
-	@head -n 4 demo/predictions.csv
+	$(BIN)/graphmill generate demo/shop --like shop --force
+	$(BIN)/graphmill import demo/db --from demo/shop --force
+	$(BIN)/graphmill train demo/db --out demo/run --force --budget 2m \
+		--for customers --target "count(*) = 0" --over orders --window 30d --active 90d
+	$(BIN)/graphmill predict demo/run --out demo/churn.csv --force
+	@head -n 4 demo/churn.csv
+	$(BIN)/graphmill explain demo/run
+	$(BIN)/graphmill explain demo/run --id 8
 
 # mypy takes one core, so it runs beside the tests, and reports after them.
 # The tests' processes share two cores, so a thread that spins while it waits only takes time from another.

@@ -16,11 +16,11 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-import hand_made
 import pandas as pd
 import yaml
 from accuracy import SETS
 from accuracy_tasks import acm_schema
+from lightgbm_peer import hand_made
 
 FROZEN = "2010-01-01"  # where the test of the Formula 1 tasks begins
 

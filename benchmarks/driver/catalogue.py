@@ -34,11 +34,16 @@ BENCHMARKS = {
         "python benchmarks/kge_agreement.py --data DATA/kg/umls --peers PEERS --work WORK", peers=("pykeen",)
     ),
     "kge_scale": Benchmark("python benchmarks/kge_scale.py --data DATA/kg/fb15k-237 --work WORK"),
-    "kge_accuracy": Benchmark("python benchmarks/kge_accuracy.py DATA/kg"),
+    "kge_accuracy": Benchmark(
+        "python benchmarks/kge_accuracy.py DATA/kg --only fb15k-237:complex fb15k-237:rotate fb15k-237:transe_l2 "
+        "wn18rr:rotate codex-m --no-float32"
+    ),
     "kge_precision": Benchmark(
         "python benchmarks/kge_accuracy.py DATA/kg --only umls umls:distmult umls:rotate umls:transe_l2 umls:transe_l1 "
         "--seeds 5"
     ),
+    "best_answer": Benchmark("python benchmarks/best_answer.py DATA"),
+    "graph_features": Benchmark("python benchmarks/graph_features.py --work WORK"),
     "accuracy": Benchmark("python benchmarks/accuracy.py DATA/graphs"),
     "accuracy_tasks": Benchmark("python benchmarks/accuracy_tasks.py DATA"),
     "control_variates": Benchmark("python benchmarks/control_variates.py accuracy DATA/graphs"),

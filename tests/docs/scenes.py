@@ -71,7 +71,14 @@ def usual(reader):
     stores(reader, "store", "STORE")
 
 
+def database(reader):
+    """A search gets a few seconds, whatever its budget."""
+    reader.type("graphmill generate shop --like shop --scale 0.05")
+    reader.monkeypatch.setattr("graphmill.training.auto.preparing.budget_seconds", lambda text: 2.0)
+
+
 def readme(reader):
+    database(reader)
     write_people("churned")
     write_purchases("purchases.csv")
     write_triples("triples.tsv", FACTS)
@@ -203,5 +210,6 @@ SCENES = {
     "docs/serve.md": lambda reader: runs(reader, "run"),
     "docs/sharing.md": sharing,
     "docs/stream.md": stream,
+    "docs/train.md": database,
     "docs/typed.md": typed,
 }

@@ -96,6 +96,14 @@ KINDS = {
         *(step for model in _DISTANCES for step in _large_kge(model, f"kge-large-{model}")),
         *(f"kge train triples --out {model} --model {model} --max-steps 400 --batch-size 64" for model in _DISTANCES),
     ],
+    "databases": [
+        "generate shop --like shop --scale 0.1",
+        "import database --from shop",
+        "train database --out best --for customers --target count(*)=0 --over orders --window 30d --budget 30s",
+        "predict best --out best.parquet",
+        _DENSE,
+        "features dense --out features.parquet",
+    ],
     "streams": ["stream triples.yaml --until 20240103", "stream edges.yaml --until 20240103"],
     "stores": [
         "generate generated --scale 0.001",
