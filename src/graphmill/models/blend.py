@@ -75,9 +75,12 @@ def _calibration(logits: Array, target: Target, rows: Array) -> tuple[float, flo
 
 
 def blend_weights(
-    members: Mapping[str, Array], target: Target, rows: Array, metric: str, seed: int
+    members: Mapping[str, Array], target: Target, rows: Array, owners: Array, metric: str, seed: int
 ) -> dict[str, float]:
-    """Ensemble selection (Caruana and others, 2004) by the loss, averaged over resamples against noise."""
+    """Ensemble selection (Caruana and others, 2004) by the loss, averaged over resamples against noise.
+
+    `owners` numbers each example's entity, which is what is resampled.
+    """
     losses, names, random = example_losses(target, rows, metric), list(members), np.random.default_rng(seed)
     own = [calibrated({name: 1.0}, members, target, rows).logits(members, target) for name in names]
     known: dict[tuple[int, ...], Array] = {}
@@ -89,7 +92,7 @@ def blend_weights(
 
     counts = np.zeros(len(names))
     for _ in range(_RESAMPLES):
-        drawn, picks = random.poisson(1.0, len(rows)).astype(np.float32), tuple[int, ...]()
+        drawn, picks = random.poisson(1.0, owners.max() + 1)[owners].astype(np.float32), tuple[int, ...]()
         for _ in range(_PICKS):
             picks = min((tuple(sorted((*picks, at))) for at in range(len(names))), key=lambda one: loss_of(one) @ drawn)
         counts += np.bincount(picks, minlength=len(names))

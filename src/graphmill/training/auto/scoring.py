@@ -11,6 +11,7 @@ from graphmill.features.planning import sample_of
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.blend import Blend, blend_weights, calibrated
 from graphmill.tasks.targets import Metrics, Target
+from graphmill.training.auto.files import CONSTANT, NO_GRAPH
 
 LOWER_IS_BETTER = ("loss", "rmse", "mae")
 
@@ -24,7 +25,7 @@ class Scorer:
     def __init__(self, target: Target, rows: Array, entities: Array, metric: str) -> None:
         self.target, self.rows, self.metric = target, rows, metric
         distinct, owners = np.unique(entities, return_inverse=True)
-        kept = np.zeros(len(distinct), bool)
+        self.owners, kept = owners, np.zeros(len(distinct), bool)
         kept[sample_of(len(distinct), max(1, len(distinct) * _MAX_RESAMPLED // len(rows)))] = True
         some, random = np.flatnonzero(kept[owners]), np.random.default_rng(0)
         self._shrink = float(np.sqrt(len(some) / len(rows)))  # A sample's spread is that much too wide.
@@ -69,7 +70,9 @@ def choose(members: Mapping[str, Array], scorer: Scorer, seed: int) -> tuple[Ble
     some = sample_of(len(scorer.rows), max(2000, _MAX_BLENDED_CELLS // target.classes))
     sampled, rows = {name: logits[some] for name, logits in members.items()}, scorer.rows[some]
     single = calibrated({best: 1.0}, sampled, target, rows)
-    weights = blend_weights(sampled, target, rows, scorer.metric, seed) if len(members) > 2 else {best: 1.0}
+    # A baseline knows nothing that the others do not, so it could only fit the validation's noise.
+    mixed = {name: logits for name, logits in sampled.items() if name == best or name not in (CONSTANT, NO_GRAPH)}
+    weights = blend_weights(mixed, target, rows, scorer.owners[some], scorer.metric, seed)
     if len(weights.keys() | {best}) == 1:
         return single, None
     blends = []
