@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> Result:
     elif RunFolder(args.path).exists():
         summary = RunFolder(args.path).summarise(args.verify)
         text = _format_search(summary) if summary["task"] == AUTO else _format_run(summary)
-        if args.verify and (summary["task"], summary["status"]) == (AUTO, "finished"):
+        if args.verify and summary["task"] == AUTO:
             from graphmill.training.auto.files import AutoFolder
 
             AutoFolder(args.path).verify()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -81,21 +82,22 @@ class AutoFolder(RunFolder):
         return self.final(search, search.best_network)
 
     def verify(self) -> None:
-        """Read all that a finished run is asked through. Each file that has a checksum is compared with it."""
+        """Compare each file with its checksum. An unfinished run may lack any of them."""
         import pyarrow.parquet
 
         from graphmill.models.trees import Trees
 
-        record, search = self.finished()
-        self.read_features()
-        try:
-            pyarrow.parquet.read_table(self.examples, page_checksum_verification=True)
-        except (OSError, pyarrow.ArrowException) as error:
-            raise InputError(f"{self.examples}: cannot be read: {str(error).rstrip('.')}. {_RETRAIN}") from None
-        fits = [(line["model"], False) for line in record.results["tried"] if not line.get("skipped")]
-        trials = {trial.name: trial for trial in search.trials if trial.kind != "constant"}
-        for name, refit in [*fits, *((name, True) for name in search.refitted)]:
-            if trial := trials.get(name):
+        search = Search.of(record := self.read_record(AUTO))
+        if record.status == "finished" or self.examples.exists():  # They are written after the features.
+            self.read_features()
+            try:
+                pyarrow.parquet.read_table(self.examples, page_checksum_verification=True)
+            except (OSError, pyarrow.ArrowException) as error:
+                raise InputError(f"{self.examples}: cannot be read: {str(error).rstrip('. ')}. {_RETRAIN}") from None
+        fits = {(line["model"], False) for line in record.results.get("tried", ()) if not line.get("skipped")}
+        fits |= {(name, True) for name in search.refitted}
+        for trial, refit in product(search.trials, (False, True)):
+            if trial.kind != "constant" and ((trial.name, refit) in fits or self.outcome(trial, refit).exists()):
                 read_tensors(self.outcome(trial, refit), TRIAL_FORMAT, remedy=_RETRAIN)
                 place = self.place(trial, refit)
                 Trees.load(place) if trial.kind == "trees" else RunFolder(place).summarise(verify=True)
