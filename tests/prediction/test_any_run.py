@@ -28,6 +28,9 @@ def test_a_moved_search_is_used_as_the_run_of_a_network_was(cli, searched, tmp_p
     assert classes[gm.infer(gm.load_model(searched), graph).argmax(1)].tolist() == table["prediction"].to_pylist()
     assert cli("gnn", "predict", searched, "-o", tmp_path / "p.parquet", "--split", "test", "--procs", 2).status == 0
     assert pyarrow.parquet.read_table(tmp_path / "p.parquet") == gm.predict(searched, split="test")
+    assert "a run of `graphmill train`" in cli("gnn", "train", graph.path, "--out", searched, "--resume").error
+    assert cli("partition", searched / "data/store", "--parts", 2, "-o", tmp_path / "parts").status == 0
+    assert gm.predict(searched, store=tmp_path / "parts")["prediction"] == table["prediction"]
 
 
 def test_import_takes_the_encoding_of_a_search(cli, churn, tmp_path):

@@ -13,6 +13,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet
 
+from graphmill.partition import is_partition
 from graphmill.runtime.modes import TIMEOUT
 from graphmill.runtime.result_files import TableFile
 from graphmill.runtime.run_folder import AUTO, RunFolder
@@ -62,12 +63,19 @@ def predict(
     id that a spreadsheet would run gets an apostrophe, unless `verbatim`.
     """
     given, task = off_their_defaults(predict, locals()), task_of(run)
+
+    from graphmill.runtime.ranks import launched_rank
+
     if task == "kge":
         raise InputError(
             f"{run}: is a run of `graphmill kge train`. Use `graphmill kge predict` on it, or gm.kge.load."
         )
-    if task == AUTO and not (given.get("embeddings") or _needs_network(run, given.get("store"))):
-        return _of_search(Path(run), out, **given)
+    if task == AUTO and store is not None and is_partition(store):
+        run = _network_for_parts(Path(run))
+    elif task == AUTO and not embeddings:
+        if launched_rank() is None:
+            return _of_search(Path(run), out, **given)
+        log.warning(f"{run}: under torchrun, its best network predicts alone")
     if "examples" in given:
         raise InputError(f"--examples: {run} is one network, which is asked by --ids and --at. Give those.")
     given |= {"as_of": given.pop("at")} if "at" in given else {}
@@ -82,13 +90,14 @@ def predict(
         return pyarrow.parquet.read_table(path)
 
 
-def _needs_network(run: str | Path, store: str | Path | None) -> bool:
-    from graphmill.partition import is_partition
-    from graphmill.runtime.ranks import launched_rank
+def _network_for_parts(run: Path) -> Path:
+    from graphmill.training.auto.files import AutoFolder
 
-    if is_divided := launched_rank() is not None or (store is not None and is_partition(store)):
-        log.warning(f"{run}: on parts or under torchrun, its best network predicts alone")
-    return is_divided
+    record, search = (folder := AutoFolder(run)).finished()
+    if not (names := search.networks(record.results, plain=True)):
+        raise InputError(f"{run}: has no model that runs on a partition. Give the whole graph as --store.")
+    log.warning(f"{run}: on a partition, its network {names[0]} predicts alone")
+    return folder.final(search, names[0])
 
 
 def _of_search(

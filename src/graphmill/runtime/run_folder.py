@@ -114,6 +114,13 @@ def open_verified(store: str | Path) -> Graph:
     return graph
 
 
+def of_another_command(run: Path, task: str) -> InputError:
+    if task == AUTO:
+        return InputError(f"{run}: is a run of `graphmill train`. Use that, `predict` or `eval` on it.")
+    command = "kge" if task == "kge" else "gnn"
+    return InputError(f"{run}: is a run of `graphmill {command} train`. Use `graphmill {command}` on it.")
+
+
 @dataclass
 class RunFolder:
     path: Path
@@ -232,10 +239,7 @@ class RunFolder:
             raise InputError(f"{self.path}: {cause}. Give the folder that a `train --out` wrote.")
         record = read_document(self.path / RECORD, RunRecord, FORMAT, VERSION, remedy=_RETRAIN)
         if task and record.task != task:
-            if record.task == AUTO:
-                raise InputError(f"{self.path}: is a run of `graphmill train`. Use that, `predict` or `eval` on it.")
-            command = "kge" if record.task == "kge" else "gnn"
-            raise InputError(f"{self.path}: is a run of `graphmill {command} train`. Use `graphmill {command}` on it.")
+            raise of_another_command(self.path, record.task)
         return record
 
     def write_record(self, record: RunRecord) -> None:

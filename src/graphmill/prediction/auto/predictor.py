@@ -28,7 +28,6 @@ from graphmill.store.records import as_text
 from graphmill.support.errors import InputError, suggest
 from graphmill.training.auto.files import AutoFolder
 from graphmill.training.auto.model import RunModel
-from graphmill.training.auto.scoring import LOWER_IS_BETTER
 
 if TYPE_CHECKING:
     from graphmill.prediction.gnn.run_predictor import RunPredictor
@@ -90,14 +89,6 @@ class AutoPredictor(Predictor):
     @property
     def kept_networks(self) -> list[str]:
         return [name for name in self.record.results["members"] if self.search.trial(name).kind == "network"]
-
-    @property
-    def networks(self) -> list[str]:
-        """Those that were tried, the best first."""
-        metric, sign = f"valid_{self.search.metric}", 1 if self.search.metric in LOWER_IS_BETTER else -1
-        tried = [one for one in self.record.results["tried"] if one["kind"] == "network" and not one.get("skipped")]
-        tried.sort(key=lambda one: (one["model"] != self.search.best_network, sign * (one[metric] or 0)))
-        return [one["model"] for one in tried]
 
     def network_predictor(self, name: str) -> RunPredictor:
         """One network alone, on the same store."""

@@ -123,9 +123,7 @@ class AutoService(Service):
         if (request.edges is not None) != of_edges:
             what = "edges, not for nodes" if of_edges else "nodes, not for edges"
             raise Refused(f"this model predicts for {what}. Give `ids`.")
-        able = [
-            one for one in self._predictor.networks if of_edges or not search.trial(one).settings.get("encode_columns")
-        ]
+        able = search.networks(self._predictor.record.results, plain=not of_edges)
         if not able or request.at is not None:
             raise Refused(
                 "this model answers only for the rows of its store. Import the new ones, serve that store with "

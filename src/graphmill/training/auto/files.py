@@ -17,6 +17,7 @@ from graphmill.store.tensors import Arrays, read_tensors, write_tensors
 from graphmill.support.documents import read_document, write_document
 from graphmill.support.errors import InputError
 from graphmill.training.auto.problem import Trial
+from graphmill.training.auto.scoring import LOWER_IS_BETTER
 
 CONSTANT, NO_GRAPH = "constant", "trees-without-graph"  # the baselines' trials
 REFIT = "-refit"
@@ -46,6 +47,15 @@ class Search(Struct):
 
     def entry(self) -> dict[str, Any]:
         return {_KEY: msgspec.to_builtins(self)}
+
+    def networks(self, results: dict[str, Any], plain: bool = False) -> list[str]:
+        """Those that were tried, the best first. A `plain` one reads only features, so it takes new nodes and parts."""
+        metric, sign = f"valid_{self.metric}", 1 if self.metric in LOWER_IS_BETTER else -1
+        tried = [one for one in results["tried"] if one["kind"] == "network" and not one.get("skipped")]
+        tried.sort(key=lambda one: (one["model"] != self.best_network, sign * (one[metric] or 0)))
+        return [
+            one["model"] for one in tried if not (plain and self.trial(one["model"]).settings.get("encode_columns"))
+        ]
 
     def trial(self, name: str) -> Trial:
         return next(trial for trial in self.trials if trial.name == name)

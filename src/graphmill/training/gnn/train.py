@@ -27,7 +27,7 @@ from graphmill.runtime.loop import Loop, LoopResult, Schedule
 from graphmill.runtime.modes import TIMEOUT, Precision
 from graphmill.runtime.ranks import Ranks, run_job
 from graphmill.runtime.ranks.traces import recording
-from graphmill.runtime.run_folder import PROFILE, RunFolder, RunRecord
+from graphmill.runtime.run_folder import AUTO, PROFILE, RunFolder, RunRecord, of_another_command
 from graphmill.settings.gnn import (
     MAY_CHANGE_ON_RESUME,
     MEAN_MODELS,
@@ -142,8 +142,8 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
     ranks.require_equal(_flags(request))
     run = DistributedRun(RunFolder(request.out), ranks, resume=request.resume, force=request.force)
     folder, earlier = run.folder, run.earlier_record(None)
-    if earlier and earlier.task == "kge":
-        raise InputError(f"{folder.path}: is a run of `graphmill kge train`. Use `graphmill kge` on it.")
+    if earlier and earlier.task in ("kge", AUTO):
+        raise of_another_command(folder.path, earlier.task)
     graph = open_graph(request.store, request.graph_name, request.dataset)
     ranks.require_equal({"their data": describe_data(graph)})
     limit = MemoryLimit(request.resources.memory, request.resources.cache, request.resources.direct_io)
