@@ -108,7 +108,7 @@ class _Planner:
         self.until = (
             float(times.max()) if times is not None and len(times) else tables.span[1] if tables.span else np.inf
         )
-        spans = []
+        spans: list[float] = []
         if tables.span:
             window = request.window or (0 if request.subject.strict else _calendar_step(request.train))
             history = max(self.until - tables.span[0], 1e-9)

@@ -25,7 +25,7 @@ from graphmill.store.tensors import read_tensors
 from graphmill.support.errors import InputError
 from graphmill.tasks.targets import MultiClass, Target
 from graphmill.training.auto.files import TRIAL_FORMAT
-from graphmill.training.auto.preparing import MAX_TESTED
+from graphmill.training.auto.planning import MAX_TESTED
 
 _PERIODS, _SHOWN = 12, 15
 _MAX_MAPPED_EDGES = 10_000_000

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,10 +17,21 @@ from graphmill.training.auto.problem import Problem, Trial
 
 # Shares of the budget, on two cores. The rest is for refits, and for a slower machine.
 FEATURE_SHARE, TREE_SHARE, NETWORK_SHARE = 0.1, 0.15, 1 / 3
+MAX_TESTED = 200_000  # Of more test examples, a sample is scored.
 
 _CELL_SECONDS, _SPLIT_SECONDS, _BINNING_SECONDS = 1.2e-9, 1.5e-6, 2e-8  # a round's row and feature; a leaf's; once
+_SCORING_SECONDS = 2e-8  # an example in a tree
+_MAX_LEAVES = 200_000  # of a model, so that its file stays small
+_LEAST_ROUNDS = 20
 _LEAST_ROWS, _MANY_ROWS = 2000, 30_000
 _EXAMPLES_A_SECOND = 1000
+
+
+class _Size(NamedTuple):
+    rows: int  # that are learned from
+    scored: int
+    features: int
+    parts: int  # trees in a round
 
 
 def most_examples(seconds: float) -> int:
@@ -52,9 +63,10 @@ def plan_trees(problem: Problem, plan: FeaturePlan, seconds: float, with_graph: 
     own, parts = len(own_columns(plan)), 1 if isinstance(target, Binary | Regression) else target.classes
     room = (problem.memory or machine_memory()) // 4 // (6 * max(1, len(features)))
     rows = max(_LEAST_ROWS, min(count, room))
+    scored = len(problem.splits["valid"]) + min(len(problem.splits["test"]), MAX_TESTED) // 2  # Few trials are tested.
     while (
         rows > _LEAST_ROWS
-        and _trial("", _settings(rows, len(features)), rows, len(features), parts).seconds > seconds / 2
+        and _trial("", _settings(rows, len(features)), _Size(rows, 0, len(features), parts)).seconds > seconds / 2
     ):
         rows = max(_LEAST_ROWS, int(rows * 0.8))
     rows = min(rows, count)
@@ -69,19 +81,15 @@ def plan_trees(problem: Problem, plan: FeaturePlan, seconds: float, with_graph: 
         variants["trees-shallow"] = usual | median | {"num_leaves": 4, "learning_rate": 1.5 * usual["learning_rate"]}
     if rows >= _MANY_ROWS or not problem.in_time_order:
         variants["trees-deep"] = usual | {"num_leaves": 4 * usual["num_leaves"]}
-    trials = [_trial(NO_GRAPH, _settings(rows, own) | median | {"graph": False}, rows, own, parts)] * bool(own)
-    if with_graph and len(features) > own:
-        trials += [_trial(name, settings, rows, len(features), parts) for name, settings in variants.items()]
-    kept, spent = [Trial(CONSTANT, "constant")], 0.0
-    for trial in trials:
-        if trial.name in (NO_GRAPH, TREES) and spent + trial.seconds > seconds:  # These two are worth a cruder try.
-            trial = _shortened(trial, max(seconds - spent, seconds / 3))
-        elif spent + trial.seconds > seconds:
-            continue
-        if trial.settings["rounds"] >= 20:
-            kept.append(trial)
-            spent += trial.seconds
-    return kept
+    kept, size = [Trial(CONSTANT, "constant")], _Size(rows, scored, len(features), parts)
+    if own:
+        alone = _settings(rows, own) | median | {"graph": False}
+        kept.append(_trial(NO_GRAPH, alone, size._replace(features=own), seconds / 3))
+    for name, settings in variants.items() if with_graph and len(features) > own else ():
+        left = seconds - sum(trial.seconds for trial in kept)
+        trial = _trial(name, settings, size, left if name == TREES else np.inf)  # The first is worth a cruder try.
+        kept += [trial] * (name == TREES or trial.seconds <= left)
+    return [trial for trial in kept if trial.settings.get("rounds", _LEAST_ROUNDS) >= _LEAST_ROUNDS]
 
 
 def _settings(rows: int, features: int) -> dict[str, Any]:
@@ -108,19 +116,17 @@ def _randomised(usual: dict[str, Any], rows: int) -> dict[str, Any]:
     return {"extra_trees": True, "num_leaves": round(leaves), "learning_rate": 1.5 * usual["learning_rate"]}
 
 
-def _trial(name: str, settings: dict[str, Any], rows: int, features: int, parts: int) -> Trial:
-    """`parts` trees are grown in a round. Validation mostly stops it at half of its rounds."""
-    rounds, used = round(40 / settings["learning_rate"]), features * settings["feature_fraction"] + 4
-    leaves = min(settings["num_leaves"], rows / settings["min_data_in_leaf"])
-    a_round = parts * used * (rows * _CELL_SECONDS * np.log2(2 + leaves) / 4 + leaves * _SPLIT_SECONDS)
-    seconds = rounds / 2 * a_round + rows * features * _BINNING_SECONDS * (parts if parts > 1 else 1) ** 0.5
-    return Trial(name, "trees", settings | {"rounds": rounds, "rows": rows}, round(float(seconds), 2))
-
-
-def _shortened(trial: Trial, seconds: float) -> Trial:
-    share, settings = min(1.0, seconds / trial.seconds / 2), trial.settings
-    faster = {
-        "rounds": int(settings["rounds"] * share),
-        "learning_rate": min(0.3, settings["learning_rate"] / share / 2),
-    }
-    return Trial(trial.name, "trees", settings | faster, round(seconds, 2))
+def _trial(name: str, settings: dict[str, Any], size: _Size, most: float = np.inf) -> Trial:
+    """Validation mostly stops it at half of its rounds. If that takes more than `most`, it takes fewer, larger steps."""
+    rate, used = settings["learning_rate"], size.features * settings["feature_fraction"] + 4
+    leaves = min(settings["num_leaves"], max(2, size.rows / settings["min_data_in_leaf"]))
+    a_tree = used * (size.rows * _CELL_SECONDS * np.log2(2 + leaves) / 4 + leaves * _SPLIT_SECONDS)
+    a_round, binning = (
+        size.parts * (a_tree + size.scored * _SCORING_SECONDS),
+        size.rows * size.features * _BINNING_SECONDS,
+    )
+    usual = min(40 / rate, _MAX_LEAVES / size.parts / leaves)
+    rounds = int(usual if usual / 2 * a_round <= most else most / a_round)
+    settings = settings | {"learning_rate": round(min(0.3, max(rate, 12 / max(1, rounds))), 4)}
+    seconds = min(most, rounds / 2 * a_round if rounds == int(usual) else most) + binning
+    return Trial(name, "trees", settings | {"rounds": rounds, "rows": size.rows}, round(float(seconds), 2))

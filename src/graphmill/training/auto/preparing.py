@@ -32,8 +32,6 @@ from graphmill.training.auto.model import standardised
 from graphmill.training.auto.problem import Problem, Trial
 from graphmill.training.auto.warm_start import WarmStart
 
-MAX_TESTED = 200_000  # Of more test examples, a sample is scored.
-
 log = logging.getLogger("graphmill")
 
 
@@ -141,7 +139,7 @@ class Preparation:
             aggregate.window if aggregate else None,
             self.problem.left_out,
             np.setdiff1d(held_out, self.examples.rows[splits["train"]]),
-            2 * (rows + len(splits["valid"])) + min(len(splits["test"]), MAX_TESTED),
+            2 * (rows + len(splits["valid"])) + min(len(splits["test"]), planning.MAX_TESTED),
             planning.FEATURE_SHARE * self.seconds,
         )
         return plan_features(self.tables, request)

@@ -17,7 +17,8 @@ from graphmill.support.errors import NotFinite
 from graphmill.tasks.targets import Binary
 from graphmill.training.auto.files import CONSTANT, NO_GRAPH, TRIAL_FORMAT, AutoFolder, Search
 from graphmill.training.auto.model import RunModel
-from graphmill.training.auto.preparing import MAX_TESTED, Preparation
+from graphmill.training.auto.planning import MAX_TESTED
+from graphmill.training.auto.preparing import Preparation
 from graphmill.training.auto.problem import Fit, Fitted, Trial
 from graphmill.training.auto.scoring import Scorer, choose
 from graphmill.training.auto.trees import TreeFitter

@@ -18,6 +18,7 @@ from graphmill.questions.base import Labelled, Question, split_by_time
 from graphmill.sources.examples import ExampleRows
 from graphmill.sources.ids import id_hashes, subject_ids
 from graphmill.store import Graph
+from graphmill.support.documents import MAX_BYTES
 from graphmill.support.errors import InputError
 from graphmill.training.auto.files import CONSTANT, NO_GRAPH, AutoFolder
 from graphmill.training.auto.problem import Trial
@@ -72,7 +73,9 @@ class WarmStart:
         ]
 
     def source(self, trial: Trial) -> Path | None:
-        return self.folder.final(self.search, self._members[trial.name]) if trial.name in self._members else None
+        """Trees grow with each warm start, and begin anew before their file could pass its limit."""
+        path = self.folder.final(self.search, self._members[trial.name]) if trial.name in self._members else None
+        return None if path and path.is_file() and path.stat().st_size > MAX_BYTES // 4 else path
 
 
 def learned_by(folder: AutoFolder, graph: Graph, question: Question, examples: ExampleRows) -> Array:
