@@ -16,8 +16,8 @@ from graphmill.runtime.run_folder import AUTO, DATA, TRIALS, RunFolder, RunRecor
 from graphmill.store.tensors import Arrays, read_tensors, write_tensors
 from graphmill.support.documents import read_document, write_document
 from graphmill.support.errors import InputError
+from graphmill.tasks.metrics import LOWER_IS_BETTER
 from graphmill.training.auto.problem import Trial
-from graphmill.training.auto.scoring import LOWER_IS_BETTER
 
 CONSTANT, NO_GRAPH = "constant", "trees-without-graph"  # the baselines' trials
 REFIT = "-refit"

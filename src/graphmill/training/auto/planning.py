@@ -117,7 +117,7 @@ def _randomised(usual: dict[str, Any], rows: int) -> dict[str, Any]:
 
 
 def _trial(name: str, settings: dict[str, Any], size: _Size, most: float = np.inf) -> Trial:
-    """Validation mostly stops it at half of its rounds. If that takes more than `most`, it takes fewer, larger steps."""
+    """Validation mostly stops it at half of its rounds. Where that passes `most`, it takes fewer, larger steps."""
     rate, used = settings["learning_rate"], size.features * settings["feature_fraction"] + 4
     leaves = min(settings["num_leaves"], max(2, size.rows / settings["min_data_in_leaf"]))
     a_tree = used * (size.rows * _CELL_SECONDS * np.log2(2 + leaves) / 4 + leaves * _SPLIT_SECONDS)
