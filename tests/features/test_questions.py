@@ -10,7 +10,7 @@ from graphmill.features.tables import Tables
 from graphmill.questions.asking import ask
 from graphmill.questions.files import example_columns
 from graphmill.settings.auto import QuestionFlags
-from tests.databases import CHURN, day, shop, store_of
+from tests.databases import CHURN, KEYS, day, shop, store_of
 
 
 @pytest.fixture(scope="module")
@@ -129,3 +129,19 @@ def test_a_faulty_file_is_refused_with_the_place(database, tmp_path, text, cause
     (path := tmp_path / "examples.csv").write_text(text)
     with pytest.raises(gm.InputError, match=cause):
         examples(database[1], table="customers", examples=str(path))
+
+
+def test_a_target_may_read_the_label_of_its_table(database, tmp_path):
+    tables = database[0] | {"orders": database[0]["orders"].assign(Fraud=lambda rows: (rows.total > 60) * 1)}
+    store = store_of(tables, tmp_path, KEYS | {"orders": KEYS["orders"] | {"label": "Fraud"}})
+    found, wanted = (examples(store, **CHURN | {"target": sql}) for sql in ("sum(fraud)", "count_if(total > 60)"))
+    pd.testing.assert_frame_equal(found, wanted)
+
+
+def test_a_picked_id_is_a_class_and_the_kind_of_a_target_may_be_given(database):
+    def classes(**flags):
+        return ask(Tables(gm.open(database[1])), QuestionFlags(**CHURN | flags), 0, 10**6)[1].classes
+
+    assert classes(target="mode(sku)", over="lines") == list(range(20))
+    assert classes(target="least(count(*), 2)") == classes(label_kind="numbers") == []
+    assert classes(target="least(count(*), 2)", label_kind="classes") == [0, 1, 2]

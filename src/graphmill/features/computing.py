@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphmill.features.paths import Lists, ascend, descend, list_sizes, split_path, visible
-from graphmill.features.spec import ALL, FeaturePlan, Group
-from graphmill.features.tables import Table, Tables
+from graphmill.features.spec import ALL, FeaturePlan, Group, Step
+from graphmill.features.tables import SOURCE, TARGET, EdgeTable, Table, Tables
 from graphmill.features.values import Projections, RowValues, calendar
 from graphmill.ingest.recoding import with_encodings
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.windows import aggregates
 from graphmill.sources.durations import DAY
-from graphmill.sources.examples import ExampleRows, KnownLabels
+from graphmill.sources.examples import ExampleRows, KnownLabels, Subject
 from graphmill.sources.ids import id_hashes
 from graphmill.store import Graph
 from graphmill.support.errors import InputError
@@ -66,6 +66,10 @@ class GraphFeatures:
         if plan.spans and (graph.span is None or graph.dated != plan.dated):
             kind = "dates" if plan.dated else "numbers"
             raise InputError(f"{graph.graph.name}: the run was trained on times that are {kind}. Import it with those.")
+        if untimed := [name for name in plan.timed if name in graph and not graph[name].has_own_times]:
+            raise InputError(
+                f"{graph.graph.name}: {untimed[0]!r} has no times, and the run needs them. Import it with those."
+            )
 
     def matrix(self, examples: ExampleRows) -> Array:
         """float32 [examples, features], in Fortran's order."""
@@ -151,7 +155,12 @@ class GraphFeatures:
         return folds
 
     def _fold_of(self, rows: Array) -> Array:
-        return np.asarray(id_hashes(self.tables.graph, self.plan.subject, rows) % FOLDS)
+        graph, table = self.tables.graph, self.tables[self.plan.subject.name]
+        if isinstance(table, EdgeTable) and table.edges.undirected:  # It may be listed each way.
+            nodes = Subject("node", table.references[SOURCE])
+            first, second = (id_hashes(graph, nodes, table.referred(end, rows)) % FOLDS for end in (SOURCE, TARGET))
+            return np.asarray((first + second) % FOLDS)
+        return np.asarray(id_hashes(graph, self.plan.subject, rows) % FOLDS)
 
     def _seen(self, fold: int) -> Tables:
         """With the table of known labels."""
@@ -169,7 +178,9 @@ class GraphFeatures:
     ) -> tuple[Table, Array, Array | None]:
         """Where the path's first steps lead, and for a pair's history its other end."""
         ups, downs = split_path(group.path)
-        keys = table.referred(downs[0].same[1], rows) if downs and downs[0].same else None
+        keys = None
+        if downs and downs[0].same:  # An end that has yet to come must look like a blank one.
+            keys = ascend(tables, table, rows, now, [Step(table.name, downs[0].same[1], "")])[1]
         if not self.plan.subject.strict and (ups or not downs):
             rows = visible(table, rows, now)
         table, rows = ascend(tables, table, rows, now, ups)

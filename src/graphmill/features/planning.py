@@ -144,6 +144,7 @@ class _Planner:
             plan.calendar = [str(one.argument) for one in cycles(OWN_TIME, dates, seasons + days)]
         plan.lagged = train.lags is not None and bool(train.lags.any())
         plan.labels = dict(request.label_names) if any(group.reads_labels for group in groups) else {}
+        plan.timed = [name for name, table in self.tables.items() if table.has_own_times and name != LABELS]
         encodings = store_encodings(self.tables.graph)
         wide = [
             {name: one for name, one in side.items() if is_wide(one)} for side in (encodings.nodes, encodings.edges)

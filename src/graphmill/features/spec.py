@@ -89,6 +89,7 @@ class FeaturePlan(Struct, omit_defaults=True):
     lagged: bool = False  # `ExampleRows.lags` is a feature.
     labels: dict[str, int] = {}  # The columns of the table of known labels, with their positions among the outputs.
     encodings: Encodings | None = None  # of the features that are read as one matrix
+    timed: list[str] = []  # the tables that had times of their own
 
     def features(self) -> list[Feature]:
         """In the order of the matrix's columns."""

@@ -9,9 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from graphmill.ingest.dates import DATE_PREFIX, TIME_COLUMNS
 from graphmill.ingest.edges import ROW
@@ -33,9 +35,11 @@ from graphmill.store import (
     Graph,
     NodeSet,
     SparseMatrix,
+    Text,
     id_dtype,
 )
 from graphmill.store.arrays import gather_mapped, release_pages
+from graphmill.store.columns import names_to_arrow
 from graphmill.store.database import EMBEDDING, REFERENCE, TERMS, VALUES, TableSchema, database_of, reference_edges
 from graphmill.store.edge_types import REVERSE, relation_of, reverse_type
 from graphmill.store.times import check_comparable, time_columns, times_of
@@ -62,18 +66,33 @@ class Cells(NamedTuple):
     recode: Callable[[Sequence[str]], Callable[[Array], Array]] | None = None  # a reader of positions among levels
 
 
+class References(dict[str, str]):
+    """From a table's column to the table that it refers to."""
+
+    def __init__(self, table: str, parents: Mapping[str, str] | None = None) -> None:
+        super().__init__(parents or {})
+        self._table = table
+
+    def __missing__(self, name: str) -> str:
+        raise InputError(
+            f"the table {self._table!r} has no reference {name!r}, which the run was trained on. "
+            "Import the store again with that under its `references`."
+        )
+
+
 class Table:
     def __init__(self, name: str, count: int, times: Array | None, take: Take, time_name: str = TIME) -> None:
         self.name, self.count, self.raw_times, self.take, self.time_name = name, count, times, take, time_name
         self.columns: dict[str, Cells] = {}
-        self.references: dict[str, str] = {}  # from a column to the table that it refers to
+        self.references: dict[str, str] = References(name)
+        self.has_own_times = times is not None  # and not only those of the rows that it refers to
 
     def column(self, name: str, *kinds: str) -> Cells:
         if (cells := self.columns.get(name)) is None or cells.kind not in kinds:
             wanted = {"terms": "text", "matrix": "vector"}.get(kinds[0], kinds[0])
             raise InputError(
                 f"the table {self.name!r} has no {wanted} column {name!r}, which the run was trained on. "
-                "Import the store again with that column."
+                "Import the store again with that column, and with --encoding-from RUN to keep its kind."
             )
         return cells
 
@@ -101,16 +120,28 @@ class _NodeTable(Table):
         nodes = self._nodes = graph.node_sets[name]
         called = schema.time if schema else graph._report.get(TIME_COLUMNS, {}).get(name, {}).get(TIME)
         super().__init__(name, nodes.count, times_of(nodes), take, called or TIME)
-        self._graph = graph
+        self._graph, self._converted = graph, dict[tuple[str, str], Cells | None]()
         if schema:
-            self.references, self.columns = dict(schema.references), _database_columns(nodes, schema, take)
+            self.references, self.columns = References(name, schema.references), _database_columns(nodes, schema, take)
+            self.has_own_times = schema.time is not None
             return
         self.columns = _feature_columns(graph, "nodes", name, nodes, take)
         for key, column in nodes.columns.items():
             if key.startswith(DATE_PREFIX) or (key == ENTITY_TYPE and isinstance(column, Categories)):
                 self.columns.setdefault(key.removeprefix(DATE_PREFIX), _plain_column(column, take))
 
+    def column(self, name: str, *kinds: str) -> Cells:
+        """Import guesses a column's kind from its values, so a newer store may have another than the run's had."""
+        found, own = self.columns.get(name), self._nodes.columns.get(VALUES + name)
+        if own is not None and (found is None or found.kind not in kinds):
+            if (name, kinds[0]) not in self._converted:
+                self._converted[name, kinds[0]] = _converted(own, kinds[0], self.take)
+            if cells := self._converted[name, kinds[0]]:
+                return cells
+        return super().column(name, *kinds)
+
     def referred(self, reference: str, rows: Array) -> Array:
+        self.references[reference]  # One that is missing is refused.
         return self.take(np.asarray(self._nodes.columns[REFERENCE + reference]), rows).astype(np.int64)
 
     def referring(self, reference: str) -> tuple[Array, Array | None]:
@@ -291,6 +322,25 @@ def _plain_column(column: Any, take: Take) -> Cells:
     return Cells(
         "category", lambda rows: np.where((codes := take(column.codes, rows)) < 0, np.nan, codes), levels, recode
     )
+
+
+def _converted(column: Any, kind: str, take: Take) -> Cells | None:
+    """None unless the cells mean the same in that kind, as blank ones do in any."""
+    if kind not in ("number", "date", "category") or (isinstance(column, np.ndarray) and column.ndim > 1):
+        return None
+    if not isinstance(column, Text) and (plain := _plain_column(column, take)).kind == kind:
+        return plain
+    if isinstance(column, Categories):
+        values = names_to_arrow(column.names).take(pa.array(column.codes, mask=column.codes < 0))
+    else:
+        values = names_to_arrow(column) if isinstance(column, Text) else pa.array(column, from_pandas=True)
+    texts = values.cast(pa.large_string())
+    encoded = pc.if_else(pc.equal(texts, ""), None, texts).dictionary_encode()
+    if kind == "category" and isinstance(column, Text | np.ndarray) and not pa.types.is_temporal(values.type):
+        return _plain_column(
+            Categories(encoded.indices.fill_null(-1).to_numpy(), Text.of(encoded.dictionary.to_pylist())), take
+        )
+    return None if len(encoded.dictionary) else Cells(cast(Any, kind), lambda rows: np.full(len(rows), np.nan))
 
 
 def _matrix(table: Any, columns: slice = slice(None), names: Sequence[str] = (), terms: bool = False) -> Cells:

@@ -72,6 +72,12 @@ def _about_the_future(tables: Tables, flags: QuestionFlags, window: float, most:
     question = Question(subject, "target", timed=True, aggregate=own, label_delay=window)
     question.split_fractions = flags.split_fractions or question.split_fractions
     made = maker.examples(maker.dates(-np.inf, own.anchor), most, question.split_fractions)
+    if flags.label_kind == "numbers":
+        made = made.with_classes([], f"--target {own.sql[:200]!r}")
+    elif flags.label_kind and not made.classes:
+        made = made.with_classes(
+            [int(one) if one % 1 == 0 else one for one in np.unique(made.outputs()).tolist()], None
+        )
     log.info(
         f"an example is one of the {subject.name} at a date, and its label is {own.sql} over its {path[-1].table} "
         f"in the next {format_duration(window, tables.dated)}; the dates are "
@@ -98,12 +104,26 @@ def _from_file(tables: Tables, flags: QuestionFlags, window: float | None, seed:
             log.info(f"{path}: has no column `time`, so its labels hold after all the data")
         draws = scramble(id_hashes(tables.graph, subject, made.examples.rows), seed)
         return question, made if file.split is not None else replace(made, split=split_in_order(draws, fractions))
-    if file.split is None:
-        made = replace(made, split=split_by_time(times, window or 0, fractions))
     # If the newest label is that old when the data ends, it takes that long for one to be known.
     delay = window or data_end(tables, subject.name) - float(times.max())
     question.label_delay = delay if delay > 0 else None
+    if file.split is None:
+        if not window and (window := _likely_overlap(made.examples, delay)):
+            log.info(
+                f"{path}: its labels may look {format_duration(window, tables.dated)} ahead, so examples that close "
+                "to the next split are dropped. Say how far they do with --window"
+            )
+        made = replace(made, split=split_by_time(times, window or 0, fractions))
     return question, made
+
+
+def _likely_overlap(examples: ExampleRows, delay: float) -> float:
+    """The labels' window at most, if an entity's examples are closer than that. Trees would learn their shared part."""
+    assert examples.times is not None
+    order = np.lexsort((examples.times, examples.rows))
+    steps = np.diff(examples.times[order])[np.diff(examples.rows[order]) == 0]
+    window = min(delay, float(np.ptp(examples.times)) / 4)
+    return window if len(steps) > len(order) / 10 and window > 1.5 * np.median(steps) else 0.0
 
 
 def _refuse_repeats(tables: Tables, subject: Subject, examples: ExampleRows, path: Path) -> None:

@@ -24,7 +24,7 @@ from graphmill.questions.staleness import last_time
 from graphmill.sources.durations import DAY, format_duration
 from graphmill.sources.examples import ExampleRows, Subject
 from graphmill.sources.ids import id_hashes, subject_ids
-from graphmill.store import Categories, Text
+from graphmill.store import LABEL, Categories, Text
 from graphmill.store.columns import names_to_arrow
 from graphmill.store.database import VALUES, database_of
 from graphmill.support.errors import InputError, suggest
@@ -153,9 +153,19 @@ class FutureLabels:
             yield own, descend(self.tables, own, None, self.aggregate.path, None), np.arange(len(own) + 1) * dates
 
     def _columns(self, rows: Array, every: bool = False) -> dict[str, pa.Array]:
-        return cells_of(self.tables, self._over, rows, None if every else self._sql.names)
+        graph, over = self.tables.graph, self._over
+        columns = cells_of(self.tables, over, rows, None if every else self._sql.names)
+        name = schema.label if (schema := database_of(graph).get(over.name)) else LABEL
+        if name and name.lower() in self._sql.names - {*map(str.lower, columns)}:
+            labels = (graph.node_sets.get(over.name) or graph.edge_sets[over.name]).columns.get(LABEL)
+            cells = labels.codes if isinstance(labels, Categories) else labels
+            if isinstance(cells, np.ndarray) and cells.ndim == 1:
+                columns[name] = _as_arrow(labels, False, over, rows)
+        return columns
 
     def _as_labels(self, values: pa.Array) -> Labels:
+        if self._sql.picked in {*map(str.lower, self._over.references)}:  # An id is a class, even a number.
+            values = values.cast(pa.large_string())
         kind, where = values.type, f"--target {self.aggregate.sql[:200]!r}"
         if pa.types.is_boolean(kind):
             return Categories(values.to_numpy(zero_copy_only=False).astype(np.int32), np.array([False, True]))

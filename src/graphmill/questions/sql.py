@@ -25,6 +25,7 @@ _SHUT: dict[str, Any] = {
     "autoload_known_extensions": False,
     "temp_directory": "",
 }
+_PICKING = ("mode", "first", "last", "any_value", "arg_max", "arg_min", "max_by", "min_by")
 _ONE_AGGREGATE = 'Give one aggregate of the table\'s columns, such as "count(*) = 0" or "sum(price)".'
 
 
@@ -43,6 +44,7 @@ class SqlAggregate:
             self._zero = zero["select_list"][0]
             if len(parsed.get("select_list", ())) != 1 or _clauses(parsed) != _clauses(bare):
                 raise self._fault("is more than one expression")
+            self.picked = _picked(parsed["select_list"][0])
             parsed["select_list"] = [self._rewritten(parsed["select_list"][0]) | {"alias": ""}]
             tree = json.dumps({"error": False, "statements": [{"node": parsed}]})
             self._sql = (
@@ -64,6 +66,8 @@ class SqlAggregate:
             values = values.cast(pa.int64() if not values.type.scale else pa.float64())
         if pa.types.is_floating(values.type):
             values = pc.if_else(pc.is_finite(values), values, None)
+        if pa.types.is_string(values.type) or pa.types.is_large_string(values.type):  # A blank is no class.
+            values = pc.if_else(pc.equal(values, ""), None, values)
         return values.take(np.where(filled, np.cumsum(filled) - 1, len(values) - 1))
 
     @contextmanager
@@ -105,6 +109,14 @@ def _database(threads: int, memory: int | None) -> duckdb.DuckDBPyConnection:
     """Opening one takes longer than a small query. It stays empty: what a cursor registers is that cursor's own."""
     limits = {"memory_limit": f"{max(memory // 4, 64 << 20)}B"} if memory else {}
     return duckdb.connect(config=_SHUT | limits | {"threads": threads, "lock_configuration": True})
+
+
+def _picked(node: dict[str, Any]) -> str | None:
+    """The column, in lower case, if the result is one of its values."""
+    arguments = node.get("children") or [one["expression"] for one in node.get("arguments", ())]  # DuckDB 1, and 2
+    if str(node.get("function_name")).lower() not in _PICKING or not arguments:
+        return None
+    return str(arguments[0].get("column_names", [""])[-1]).lower()
 
 
 def _clauses(select: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ as of the gap's start. That depends on no row after the example's time.
 
 import numpy as np
 
+from graphmill.features.planning import sample_of
 from graphmill.features.routes import list_routes
 from graphmill.features.tables import Table, Tables
 from graphmill.ingest.splits import scramble
@@ -51,6 +52,19 @@ def event_tables(tables: Tables, subject: str) -> list[Table]:
 
 def data_end(tables: Tables, subject: str) -> float:
     return max((last_time(table, tables.dated) for table in event_tables(tables, subject)), default=-np.inf)
+
+
+def present(tables: Tables, question: Question) -> float:
+    """When to predict by default: at the data's end, unless that is only of rows that are dated ahead, as dues are."""
+    end = data_end(tables, question.subject.name)
+    if question.aggregate is None:
+        return end
+    over = tables[question.aggregate.path[-1].table]
+    if not np.isfinite(last := last_time(over, tables.dated)) or end - last <= question.aggregate.window / 5:
+        return end
+    times = over.times(sample_of(over.count, _PIECE_ROWS))
+    gaps = np.diff(np.unique(times[np.isfinite(times) & (times <= last)]))
+    return last if len(gaps) and end - last > 2 * gaps[len(gaps) // 2 :].max() else end
 
 
 class Activity:

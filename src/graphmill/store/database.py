@@ -30,6 +30,7 @@ class TableSchema(Struct, omit_defaults=True):
     id: str | None = None
     time: str | None = None  # None too where the rows take their times from those that they refer to
     unused: list[str] = []  # Those of `columns` that SQL may read, and no model.
+    label: str | None = None  # if it is one column
 
 
 def database_of(graph: Graph) -> dict[str, TableSchema]:

@@ -260,6 +260,7 @@ class DatabaseTable:
             None if self.id is None else name_of(self.id),
             None if self.time is None else name_of(self.time),
             [name_of(column) for column, guess in self._kinds.items() if guess.unused],
+            name_of(self._labels[0]) if len(self._labels) == 1 else None,
         )
 
 

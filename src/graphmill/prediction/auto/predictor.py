@@ -18,7 +18,7 @@ from graphmill.prediction.base import Predictor, run_version
 from graphmill.prediction.id_tables import IdTable, StoredTable
 from graphmill.questions.files import read_examples, times_to_arrow
 from graphmill.questions.own_labels import at_own_times, own_rows
-from graphmill.questions.staleness import data_end
+from graphmill.questions.staleness import present
 from graphmill.runtime.run_folder import RunFolder, open_verified
 from graphmill.sources.durations import format_time, parse_time
 from graphmill.sources.examples import ExampleRows, Subject
@@ -100,7 +100,7 @@ class AutoPredictor(Predictor):
 
     @cached_property
     def end(self) -> float:
-        return data_end(self.model.tables, self.subject.name)
+        return present(self.model.tables, self.question)
 
     def predictions(self, ids: Iterable[object], at: object = None) -> pa.Table:
         examples = self.examples_of(self.indexed[self.index.numbers(ids)], at)

@@ -68,7 +68,11 @@ class EdgeExamples:
         elif settings.split == "time":
             codes = split_in_order(times_to_split(graph, self.pairs)[edges], settings.split_fractions)
         else:
-            codes = split_in_order(scramble(np.arange(len(edges)), settings.seed), settings.split_fractions)
+            draws = np.arange(len(edges))
+            if graph.edge_sets[self.name].undirected:  # One that is listed each way would tell its own label.
+                _, firsts, pairs = np.unique(self.pairs.take(edges).keys(either_way=True), True, True)
+                draws = firsts[pairs]
+            codes = split_in_order(scramble(draws, settings.seed), settings.split_fractions)
         return {name: edges[codes == code] for code, name in enumerate(SPLITS)}
 
     def batches(self, rows: Array, size: int, *, shuffle: bool = False, times: Array | None = None) -> Batches:

@@ -1,0 +1,49 @@
+"""A run on a store that differs from its own."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import graphmill as gm
+from tests.databases import CHURN, KEYS, shop, store_of
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, no_deadline):
+    folder, tables = tmp_path_factory.mktemp("trained"), shop(customers=80)
+    return tables, gm.train(store_of(tables, folder), folder / "run", **CHURN, model=["trees"], budget="4s")
+
+
+def test_rows_that_are_dated_ahead_do_not_move_the_time_of_predictions(trained, tmp_path):
+    tables, run = trained
+    dues = tables["orders"][["customer_id"]].assign(due=tables["orders"].placed + pd.Timedelta(days=60))
+    keys = KEYS | {"dues": {"time": "due", "references": {"customer_id": "customers"}}}
+    assert run.predict(store=store_of(tables | {"dues": dues}, tmp_path, keys)) == run.predict()
+
+
+def test_a_column_that_import_takes_for_another_kind_is_read_as_the_run_did(trained, tmp_path):
+    tables, run = trained
+    kinds = ["a", *(f"new{number}" for number in range(19))]  # They look like identifiers.
+    changed = {"products": tables["products"].assign(kind=kinds), "orders": tables["orders"].assign(total=None)}
+    declared = {"products": {"id": "sku", "columns": {"kind": "category"}}}
+    declared["orders"] = KEYS["orders"] | {"columns": {"total": "number"}}
+    found, wanted = (
+        gm.graph_features(run["run"], store=store_of(tables | changed, tmp_path / name, keys)).to_pandas()
+        for name, keys in (("guessed", KEYS), ("declared", KEYS | declared))
+    )
+    pd.testing.assert_frame_equal(found, wanted)
+    assert np.isnan(found["mean(orders.total)"]).all()
+    assert found["mean(orders.lines.products.kind = a)"].max() > 0
+
+
+@pytest.mark.parametrize(
+    ("changed", "cause"),
+    [
+        ({"customers": {"id": "customer_id", "time": "joined"}}, "'customers' has no reference 'region_id'"),
+        ({"lines": {"references": {"sku": "products"}}}, "'lines' has no reference 'order_id'"),
+        ({"orders": {"id": "order_id", "references": {"customer_id": "customers"}}}, "'orders' has no times"),
+    ],
+)
+def test_a_store_that_lacks_a_reference_or_a_time_is_refused(trained, tmp_path, changed, cause):
+    with pytest.raises(gm.InputError, match=cause):
+        trained[1].predict(store=store_of(trained[0], tmp_path, KEYS | changed))
