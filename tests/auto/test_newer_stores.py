@@ -1,4 +1,4 @@
-"""A run on a store that differs from its own."""
+"""A run on a store that differs from its own, and on tables in memory."""
 
 import numpy as np
 import pandas as pd
@@ -47,3 +47,16 @@ def test_a_column_that_import_takes_for_another_kind_is_read_as_the_run_did(trai
 def test_a_store_that_lacks_a_reference_or_a_time_is_refused(trained, tmp_path, changed, cause):
     with pytest.raises(gm.InputError, match=cause):
         trained[1].predict(store=store_of(trained[0], tmp_path, KEYS | changed))
+
+
+def test_tables_in_memory_stand_for_files_and_stores(trained, tmp_path):
+    _, run = trained
+    store, path = f"{run['run']}/../store", f"{run['run']}/data/examples.parquet"
+    frame, flags = pd.read_parquet(path), {"table": "customers", "model": ["trees"], "budget": "4s"}
+    assert run.predict(examples=frame, store=gm.open(store)) == run.predict(examples=path)
+    assert run.evaluate(examples=frame)["test_auc"] == pytest.approx(run["test_auc"])
+    found = gm.train(store, tmp_path / "frame", examples=frame, window=pd.Timedelta(days=30), **flags)
+    wanted = gm.train(store, tmp_path / "file", examples=path, window="30d", **flags)
+    assert found.predict() == wanted.predict()
+    with pytest.raises(gm.InputError, match=r"^the table of examples.*'nobody'"):
+        run.predict(examples=frame.assign(id="nobody"))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from graphmill.api.frames import takes_frames
 from graphmill.api.predict import deliver, task_of
 from graphmill.api.train import as_settings
 from graphmill.features.computing import GraphFeatures
@@ -37,6 +38,7 @@ _MAX_MADE = 100_000_000  # examples of a question about the future
 Columns = Callable[[slice], dict[str, pa.Array]]
 
 
+@takes_frames
 def graph_features(
     source: str | Path | Graph,
     out: str | Path | None = None,

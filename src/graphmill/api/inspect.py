@@ -4,12 +4,14 @@ import time
 from pathlib import Path
 from typing import Any
 
+from graphmill.api.frames import takes_frames
 from graphmill.ingest.options import Options
 from graphmill.runtime.run_folder import AUTO, RunFolder
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
 
 
+@takes_frames
 def evaluate(
     run: str | Path,
     *,

@@ -13,6 +13,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet
 
+from graphmill.api.frames import takes_frames
 from graphmill.partition import is_partition
 from graphmill.runtime.modes import TIMEOUT
 from graphmill.runtime.result_files import TableFile
@@ -30,6 +31,7 @@ def task_of(run: str | Path) -> str | None:
     return folder.read_record().task if folder.exists() else None
 
 
+@takes_frames
 def predict(
     run: str | Path,
     out: str | Path | None = None,
@@ -70,7 +72,7 @@ def predict(
         raise InputError(
             f"{run}: is a run of `graphmill kge train`. Use `graphmill kge predict` on it, or gm.kge.load."
         )
-    if task == AUTO and store is not None and is_partition(store):
+    if task == AUTO and isinstance(store, str | Path) and is_partition(store):
         run = _network_for_parts(Path(run))
     elif task == AUTO and not embeddings:
         if launched_rank() is None:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import shutil
 import tempfile
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from graphmill.api.frames import takes_frames
 from graphmill.api.inspect import as_only_trial
 from graphmill.runtime.modes import TIMEOUT
 from graphmill.runtime.run_folder import AUTO, DATA, RunFolder, StoreReference
@@ -53,6 +55,7 @@ class TrainedRun(dict[str, Any]):
         return explain(self["run"], id, **flags)
 
 
+@takes_frames
 def train(
     store: str | Path | Graph | None,
     out: str | Path,
@@ -120,8 +123,14 @@ def _route(store: Any, out: Path, given: dict[str, Any]) -> dict[str, Any]:
 def as_settings(given: dict[str, Any]) -> dict[str, Any]:
     """With the names and the types of `AutoSettings`."""
     names = _OTHER_NAMES | {"model": "models", "node_type": "table", "edge_type": "table"}
-    given = {names.get(name, name): str(value) if name in _AS_TEXT else value for name, value in given.items()}
+    given = {names.get(name, name): _as_text(value) if name in _AS_TEXT else value for name, value in given.items()}
     return given | {name: [given[name]] for name in ("models", "keep_columns") if isinstance(given.get(name), str)}
+
+
+def _as_text(value: object) -> str:
+    if not isinstance(value, timedelta):
+        return str(value)
+    return f"{value.total_seconds():f}s" if value % timedelta(days=1) else f"{value.days}d"
 
 
 def _holds_triples(graph: Graph, given: dict[str, Any]) -> bool:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import logging
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +100,20 @@ def to_pandas(graph: Graph, edge_type: str | None = None, node_type: str | None 
     library("pandas")
     edges, nodes = (table.to_pandas(integer_object_nulls=True) for table in to_arrow(graph, edge_type, node_type))
     return edges, nodes
+
+
+@contextmanager
+def as_file(table: Any, title: str) -> Iterator[Path]:
+    """A data frame or an Arrow table, for what reads files. Messages name it by its title."""
+    with tempfile.TemporaryDirectory() as folder:
+        files = _Files(Path(folder))
+        log.addFilter(files)
+        try:
+            yield files.write(table, title)
+        except InputError as error:
+            raise InputError(files.explained(str(error))) from None
+        finally:
+            log.removeFilter(files)
 
 
 class _Files:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -78,7 +79,8 @@ class SqlAggregate:
         except duckdb.Error as error:
             if "GROUP BY" in str(error):
                 raise self._fault("is no aggregate") from None
-            raise self._fault(" ".join(str(error).split("LINE 1")[0].split())[:300].rstrip(".")) from None
+            cause = re.sub(f'(, )?"{_EXAMPLE}"', "", " ".join(str(error).split("LINE 1")[0].split()))
+            raise self._fault(cause[:300].rstrip(".")) from None
         except RecursionError:
             raise self._fault("is nested too deeply") from None
 

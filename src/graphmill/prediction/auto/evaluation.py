@@ -51,6 +51,7 @@ def evaluate(predictor: AutoPredictor, examples: Path | None, options: Options) 
     return {
         "run": str(predictor.folder.path),
         **figures,
+        "settings": predictor.record.settings,
         "drift": _drift(predictor, made),
         "eval_seconds": time.monotonic() - started,
     }

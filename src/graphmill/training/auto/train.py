@@ -73,10 +73,10 @@ def _settings(given: dict[str, Any]) -> AutoSettings:
 
 def _resumed(out: Path, earlier: RunRecord, given: dict[str, Any]) -> AutoSettings:
     wanted = msgspec.json.decode(msgspec.json.encode(_settings(earlier.settings | given)))
-    for name in given:
+    for name in given.keys() - {"examples"}:  # Those may have moved, and are compared by their digest.
         if wanted[name] != earlier.settings[name]:
             flag = {"table": "for", "models": "model", "keep_columns": "keep-column"}.get(name, name.replace("_", "-"))
             raise InputError(
                 f"{out}: was started with another --{flag}, and cannot resume with this. Leave the flag out."
             )
-    return convert_settings(earlier.settings, AutoSettings, "train")
+    return convert_settings(earlier.settings | {"examples": wanted["examples"]}, AutoSettings, "train")
