@@ -13,7 +13,7 @@ from graphmill.api.frames import takes_frames
 from graphmill.api.inspect import as_only_trial
 from graphmill.runtime.modes import TIMEOUT
 from graphmill.runtime.run_folder import AUTO, DATA, RunFolder, StoreReference
-from graphmill.settings.auto import CONSTANT, NETWORKS, TREES, AutoSettings
+from graphmill.settings.auto import NETWORKS, TREES, AutoSettings
 from graphmill.settings.keywords import given_keywords, off_their_defaults
 from graphmill.store import LABEL, RELATION, Graph
 from graphmill.support.errors import InputError
@@ -97,7 +97,7 @@ def _route(store: Any, out: Path, given: dict[str, Any]) -> dict[str, Any]:
     from graphmill.sources.opening import open_graph
 
     model, folder = given.get("model"), RunFolder(out)
-    asks_search = bool(given.keys() & _ONLY_OURS - {"budget", "table"}) or model in (TREES, CONSTANT, NETWORKS)
+    asks_search = bool(given.keys() & _ONLY_OURS - {"budget", "table"}) or model in (TREES, NETWORKS)
     asks_search |= isinstance(model, list | tuple)
     settings = given.keys() - _OF_ANY - {*AutoSettings.__struct_fields__}
     one = (not asks_search and model is not None) or bool(settings) or given.get("task") in ("link", "embed")

@@ -8,7 +8,7 @@ from graphmill.support.errors import InputError
 
 NEVER = "never"
 BUDGET = "5m"
-TREES, CONSTANT, NETWORKS = "trees", "constant", "networks"  # Values of --model, besides a network's name.
+TREES, NETWORKS = "trees", "networks"  # Values of --model, besides a network's name.
 
 _Fraction = Annotated[float, Meta(ge=0, le=1)]
 

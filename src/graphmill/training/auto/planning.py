@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphmill.features.spec import FeaturePlan
-from graphmill.settings.auto import CONSTANT as ONLY_CONSTANT
 from graphmill.settings.auto import NETWORKS, TREES
 from graphmill.support.memory import machine_memory
 from graphmill.tasks.targets import Binary, Regression, Target
@@ -41,7 +40,7 @@ def most_examples(seconds: float) -> int:
 
 def wanted_kinds(models: Sequence[str]) -> tuple[bool, list[str] | None]:
     """Whether trees are tried, and which networks: None for none, and no names for the usual ones."""
-    named = [name for name in models if name not in (TREES, NETWORKS, ONLY_CONSTANT)]
+    named = [name for name in models if name not in (TREES, NETWORKS)]
     return not models or TREES in models, named if named or not models or NETWORKS in models else None
 
 

@@ -25,7 +25,7 @@ def verdict(results: dict[str, Any]) -> str:
             else "The validation split is too small to tell whether the graph helped."
         )
     low, high = gain["interval"]
-    helped = high < 0 if metric in ("loss", "rmse", "mae") else low > 0
+    helped = high < 0 if metric in LOWER_IS_BETTER else low > 0
     verdict = "The graph helped" if helped else "The graph made no sure difference"
     change = f"{(low + high) / 2:+.4f} ({low:+.4f} to {high:+.4f})"
     return f"{verdict}: {metric} {change} against {gain['over']}, on validation."
