@@ -33,7 +33,11 @@ def fit_and_score(features, labels, split, metric, seed):
     settings |= {"objective": "l1"} if metric == "mae" else {}
     train, valid, test = ((features[split == code], labels[split == code]) for code in range(3))
     stopping = [lightgbm.early_stopping(100, verbose=False)]
-    rounds = model(n_estimators=2000, **settings).fit(*train, eval_set=[valid], callbacks=stopping).best_iteration_
+    rounds = (
+        model(n_estimators=2000, **settings)
+        .fit(*train, eval_X=valid[0], eval_y=valid[1], callbacks=stopping)
+        .best_iteration_
+    )
     learned = (split == 0) | (split == 1)
     trees = model(n_estimators=rounds, **settings).fit(features[learned], labels[learned])
     if metric == "auc":

@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from graphmill.support.errors import InputError
 
+LOWER_IS_BETTER = ("loss", "rmse", "mae")  # metrics
 NEVER = "never"
 BUDGET = "5m"
 TREES, NETWORKS = "trees", "networks"  # Values of --model, besides a network's name.

@@ -13,12 +13,11 @@ from graphmill.runtime.hardware import Hardware
 from graphmill.runtime.loop import StepTotals, Validation
 from graphmill.runtime.signals import StopRequest
 from graphmill.runtime.trace import Recorder
+from graphmill.settings.auto import LOWER_IS_BETTER
 from graphmill.sources.base import GraphSource
 from graphmill.store.tensors import Arrays
 from graphmill.tasks.base import Task
 from graphmill.tasks.targets import Metrics
-
-_LOWER_IS_BETTER = ("loss", "rmse", "mae")
 
 
 class Trainer(ABC):
@@ -65,7 +64,7 @@ class Trainer(ABC):
         figures = np.array([value or 0.0 for value in own.values()])
         self.ranks.broadcast(figures)  # Ranks on different processors round differently, and must stop together.
         first = dict(zip(own, figures.tolist(), strict=True))
-        scores = [-first[metric] if metric in _LOWER_IS_BETTER else first[metric], -first["loss"]]
+        scores = [-first[metric] if metric in LOWER_IS_BETTER else first[metric], -first["loss"]]
         return Validation({f"valid_{name}": None if own[name] is None else first[name] for name in own}, scores)
 
     def results(self) -> dict[str, Any]:

@@ -6,7 +6,6 @@ import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
 
-LOWER_IS_BETTER = ("loss", "rmse", "mae")
 RANK_METRICS = ("mrr", "mr", "hits@1", "hits@3", "hits@10")
 
 

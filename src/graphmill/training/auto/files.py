@@ -13,10 +13,10 @@ from graphmill.features.spec import FeaturePlan
 from graphmill.models.blend import Blend
 from graphmill.questions.base import Question
 from graphmill.runtime.run_folder import AUTO, DATA, TRIALS, RunFolder, RunRecord
+from graphmill.settings.auto import LOWER_IS_BETTER
 from graphmill.store.tensors import Arrays, read_tensors, write_tensors
 from graphmill.support.documents import read_document, write_document
 from graphmill.support.errors import InputError
-from graphmill.tasks.metrics import LOWER_IS_BETTER
 from graphmill.training.auto.problem import Trial
 
 CONSTANT, NO_GRAPH = "constant", "trees-without-graph"  # the baselines' trials

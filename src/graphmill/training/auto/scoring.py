@@ -10,7 +10,7 @@ import numpy as np
 from graphmill.features.planning import sample_of
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.blend import Blend, blend_weights, calibrated
-from graphmill.tasks.metrics import LOWER_IS_BETTER
+from graphmill.settings.auto import LOWER_IS_BETTER
 from graphmill.tasks.targets import Metrics, Target
 from graphmill.training.auto.files import CONSTANT, NO_GRAPH
 

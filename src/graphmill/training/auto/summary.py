@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from graphmill.settings.auto import LOWER_IS_BETTER
+
 
 def describe_question(settings: dict[str, Any], model: dict[str, Any]) -> str:
     """From a run's record."""
