@@ -69,3 +69,31 @@ def test_an_undirected_edge_that_is_listed_each_way_does_not_read_its_own_label(
     features = gm.graph_features(tmp_path / "store").to_pandas().set_index("id").sort_index()
     assert features.split[: len(edges)].tolist() == features.split[len(edges) :].tolist()
     assert features.filter(regex=r"pair\.label").isna().all(axis=None)
+
+
+def test_a_summary_is_left_out_wherever_it_is_kept(cli, tmp_path):
+    random = np.random.default_rng(0)
+    claims = pd.DataFrame({"person": random.integers(200, size=1200), "time": day(random.integers(360, size=1200))})
+    claims["kind"], claims["plan"] = random.choice([*"xyz"], 1200), random.integers(3, size=200)[claims.person]
+    counts = np.bincount(claims.person, minlength=200)
+    tables = {
+        "people": pd.DataFrame({"id": range(200), "a": np.bincount(claims.person, claims.kind == "x", 200)}),
+        "claims": claims.assign(b=counts[claims.person]),
+        "stats": pd.DataFrame({"person": range(200), "c": counts, "height": random.random(200)}),
+    }
+    store = store_of(tables, tmp_path, CLAIMS | {"stats": {"references": {"person": "people"}}})
+    question = "--for", "people", "--target", "count(*) > 0", "--over", "claims", "--window", "30d"
+    lines = cli("features", store, *question, "-o", tmp_path / "features.parquet").stderr.splitlines()
+    assert {line.split()[1] for line in lines if "is left out" in line} == {"people.a", "claims.b", "stats.c"}
+
+
+def test_a_cause_of_the_rows_stays_though_more_of_them_tell_it_better(tmp_path):
+    random = np.random.default_rng(0)
+    income, owners = random.lognormal(3, 1, 1000), random.integers(1000, size=5000)
+    claims = pd.DataFrame({"person": owners, "time": day(random.integers(360, size=5000))})
+    claims["amount"] = income[owners] * random.lognormal(0, 0.4, 5000)
+    people = pd.DataFrame(
+        {"id": range(1000), "income": income, "a": claims.groupby("person").amount.mean().reindex(range(1000))}
+    )
+    store = store_of({"people": people, "claims": claims}, tmp_path, CLAIMS)
+    assert set(gm.graph_features(store, **NEXT_CLAIM).column_names) & {"income", "a"} == {"income"}

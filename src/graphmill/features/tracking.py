@@ -21,8 +21,10 @@ from graphmill.sources.examples import ExampleRows, Subject
 _SAMPLE_PLACES, _SAMPLE_ROWS, _LEAST_ROWS = 400_000, 4000, 30
 _EXPLAINED, _EXPLAINED_IF_NAMED = 0.7, 0.25  # of the variance of a column's ranks
 _GAIN = 0.75  # What all the rows leave unexplained is at most this share of what the earlier ones leave.
+_CLEAR_GAIN = 0.2  # where it may be a cause of the rows: twice the lines tell a product's price twice as well
 _FEW_ROWS, _EXPLAINED_IF_FEW = 10, 0.9  # Of fewer than `_LEAST_ROWS`, chance explains much.
 _MISMATCH, _MISMATCH_IF_NAMED = 0.03, 0.2  # between a column and whether any row refers to its own
+_JUDGED = ("number", "date", "category")
 _CHANGING_DATE = re.compile(r"\b(last|latest|recent|updated?|modified|changed|edited|seen|synced)\b")
 _RUNNING = re.compile(
     r"\b(last|latest|recent|recency|frequency|since|total|sum|count|num|n|nb|number|avg|average|mean|lifetime|ltv|clv"
@@ -35,16 +37,47 @@ def future_columns(tables: Tables, subject: Subject, train: ExampleRows) -> dict
     """By table and column: why it must be left out. Empty if the training examples see all there is."""
     if train.times is None or tables.span is None or train.times.min() >= tables.span[1]:
         return {}
-    found: dict[str, dict[str, str]] = {}
-    for table in (tables[name] for name in tables.graph.node_sets):
-        reasons = _tracking(tables, table)
+    found: dict[str, dict[str, str]] = {name: {} for name in tables.graph.node_sets}
+    for table in (tables[name] for name in found):
+        reasons = found[table.name]
+        children = [one for one in tables.children(table.name) if tables.is_database and one[0] is not table]
+        # A summary that is copied into every row would pass for something that the earlier rows knew.
+        for child, reference in sorted(children, key=lambda one: -one[0].count):
+            columns, among = _carried(table, child, reference)
+            if not columns:
+                continue
+            others = tables.without({name: [*found[name]] for name in found} | {child.name: [*columns]})
+            found[child.name] |= _tracking(others, table, columns, among)
+        reasons |= _tracking(
+            tables.without({one.name: [*found[one.name]] for one, _ in children}), table, table.columns
+        )
         for name in (name for name, cells in table.columns.items() if cells.kind == "date"):
             if _CHANGING_DATE.search(_words(name)):
                 reasons.setdefault(name, "is overwritten as time goes on")
             elif table.name == subject.name and not subject.strict and _is_mostly_later(table.columns[name], train):
                 reasons.setdefault(name, "is nearly always filled, and mostly later than the example")
-        found |= {table.name: dict(sorted(reasons.items()))} if reasons else {}
-    return found
+    return {name: dict(sorted(reasons.items())) for name, reasons in found.items() if reasons}
+
+
+def _carried(table: Table, child: Table, reference: str) -> tuple[dict[str, Cells], Array]:
+    """A child's columns that are really its parent's, as in a summary table or a flat export; and who has them."""
+    offsets, index = child.referring(reference)
+    assert index is not None
+    parents = sample_of(table.count, 4 * _SAMPLE_ROWS)
+    parents = parents[offsets[parents + 1] > offsets[parents]]
+    several = parents[offsets[parents + 1] - offsets[parents] > 1]
+    if child.has_own_times and len(several) < _FEW_ROWS:
+        return {}, parents
+
+    def is_constant(cells: Cells) -> bool:
+        first, last = (cells.read(child.take(index, at)) for at in (offsets[several], offsets[several + 1] - 1))
+        return bool(np.count_nonzero((first != last) & ~(np.isnan(first) & np.isnan(last))) <= 0.01 * len(several))
+
+    return {
+        name: Cells(cells.kind, lambda rows, own=cells: own.read(child.take(index, offsets[rows])))  # type: ignore[misc]
+        for name, cells in child.columns.items()
+        if cells.kind in _JUDGED and is_constant(cells)
+    }, parents
 
 
 def _words(name: str) -> str:
@@ -58,8 +91,9 @@ def _is_mostly_later(cells: Cells, train: ExampleRows) -> bool:
     return bool(np.isnan(dates).mean() < 0.1 and (dates > some.times).mean() > 0.5)
 
 
-def _tracking(tables: Tables, table: Table) -> dict[str, str]:
-    columns = {name: cells for name, cells in table.columns.items() if cells.kind in ("number", "date", "category")}
+def _tracking(tables: Tables, table: Table, columns: dict[str, Cells], among: Array | None = None) -> dict[str, str]:
+    """With `among`, the columns are those that a child carries for these rows."""
+    columns = {name: cells for name, cells in columns.items() if cells.kind in _JUDGED}
     assert tables.span
     (first, end), reasons = tables.span, dict[str, str]()
     plan = FeaturePlan(Subject("node", table.name), [], usual_spans(max(end - first, 1e-9), tables.dated), tables.dated)
@@ -67,13 +101,11 @@ def _tracking(tables: Tables, table: Table) -> dict[str, str]:
         if route.table.raw_times is None:
             continue
         most = int(np.clip(_SAMPLE_PLACES * table.count / max(1, route.table.count), 10 * _LEAST_ROWS, _SAMPLE_ROWS))
-        numbers = [name for name, cells in sorted(route.table.columns.items()) if cells.kind == "number"][:16]
-        values = [
-            Value(name, "number", stats=("sum all", "mean all", "min all", "max all", "mean n1")) for name in numbers
-        ]
+        values = _summed_up(route.table)
         counts = ["count all", "since_first", "since_last", "count t0", "count t1", "count t2"]
         features = GraphFeatures(replace(plan, groups=[Group(route.path, values, counts)]), {}, tables)
-        rows = sample_of(table.count, most)
+        growing = [*[True] * len(counts), *(stat == "sum all" for value in values for stat in value.stats)]
+        rows = sample_of(table.count, most) if among is None else among[sample_of(len(among), most)]
         whole = features.matrix(ExampleRows(rows, np.full(len(rows), end))).astype(np.float64)
         without, rows, whole = rows[whole[:, 0] == 0], rows[whole[:, 0] > 0], whole[whole[:, 0] > 0]
         if len(rows) < _FEW_ROWS:
@@ -97,11 +129,27 @@ def _tracking(tables: Tables, table: Table) -> dict[str, str]:
                 continue
             target = _targets(cells, columns[name].kind == "category")
             left = _unexplained(target, whole) if target.shape[1] else 1.0
-            enough = _EXPLAINED_IF_NAMED if _RUNNING.search(_words(name)) else _EXPLAINED
-            is_explained = 1 - left >= (enough if len(rows) >= _LEAST_ROWS else _EXPLAINED_IF_FEW)
-            if is_explained and left < _GAIN * min(_unexplained(target, one) for one in earlier) - 0.002:
+            is_named = bool(_RUNNING.search(_words(name)))
+            enough = _EXPLAINED_IF_FEW if len(rows) < _LEAST_ROWS else _EXPLAINED_IF_NAMED if is_named else _EXPLAINED
+            if 1 - left < enough:
+                continue
+            is_total = is_named or _unexplained(target, whole[:, growing]) < 1.5 * left + 0.01
+            gain = _GAIN if is_total and among is None else _CLEAR_GAIN
+            if left < gain * min(_unexplained(target, one) for one in earlier) - 0.002:
                 reasons[name] = f"follows later rows of {route.table.name}"
     return reasons
+
+
+def _summed_up(table: Table) -> list[Value]:
+    """What a column of its parent may be made of."""
+    numbers, shares, rows = list[Value](), list[Value](), sample_of(table.count, _SAMPLE_ROWS)
+    for name, cells in sorted(table.columns.items()):
+        if cells.kind == "number":
+            numbers.append(Value(name, "number", stats=("sum all", "mean all", "min all", "max all", "mean n1")))
+        elif cells.kind == "category" and 1 < len(codes := np.unique((own := cells.read(rows))[own >= 0])) <= 8:
+            levels = tuple(sorted(map(cells.levels().__getitem__, codes.astype(int))))
+            shares += [Value(name, "level", one, levels=levels, stats=("sum all", "mean n1")) for one in levels]
+    return numbers[:16] + shares[:16]
 
 
 def _flags(name: str, with_rows: Array, without: Array) -> bool:

@@ -82,6 +82,8 @@ def unseen_examples(predictor: AutoPredictor, path: Path | None, options: Option
         made = maker.examples(maker.dates(-np.inf, end - question.aggregate.window), _MAX_EXAMPLES, None)
     else:
         made = own_labelled(predictor.graph, question)
+    if not made and predictor.is_own_store and path is None:
+        raise InputError(f"{predictor.folder.path}: has no test examples. Give a newer --store, or --examples.")
     if not made:
         raise InputError(f"{where}: has no labels to evaluate on. Give a store with some, or --examples.")
     made = made.with_classes(model.classes, where)
