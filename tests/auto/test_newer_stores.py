@@ -60,3 +60,14 @@ def test_tables_in_memory_stand_for_files_and_stores(trained, tmp_path):
     assert found.predict() == wanted.predict()
     with pytest.raises(gm.InputError, match=r"^the table of examples.*'nobody'"):
         run.predict(examples=frame.assign(id="nobody"))
+
+
+def test_a_store_without_labels_gets_the_earlier_ones_from_the_run(tmp_path, no_deadline):
+    tables, random = shop(customers=60), np.random.default_rng(0)
+    orders = tables["orders"]
+    bad = np.where(random.random(60) < 0.3, 0.9, 0.1)[orders.customer_id.str[1:].astype(int)]
+    labelled = tables | {"orders": orders.assign(fraud=(random.random(len(orders)) < bad) * 1)}
+    store = store_of(labelled, tmp_path / "old", KEYS | {"orders": KEYS["orders"] | {"label": "fraud"}})
+    run = gm.train(store, tmp_path / "run", model=["trees"], budget="4s")
+    assert "label" in run.explain()["columns"][0]["column"]
+    assert run.predict(store=store_of(tables, tmp_path / "new")) == run.predict()

@@ -16,9 +16,9 @@ from graphmill.ingest.recoding import with_encodings
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.trees import Trees
 from graphmill.questions.asking import as_known, own_past, readable
-from graphmill.questions.base import Labelled
+from graphmill.questions.base import Labelled, log
 from graphmill.questions.files import read_examples
-from graphmill.questions.own_labels import own_labelled
+from graphmill.questions.own_labels import at_own_times, own_labelled
 from graphmill.questions.staleness import Activity
 from graphmill.sources.examples import ExampleRows, KnownLabels
 from graphmill.store import Graph
@@ -89,7 +89,14 @@ class RunModel:
     @cached_property
     def labels(self) -> KnownLabels | None:
         """Those that are the same for every example."""
-        if self.question.origin == "target" or self.question.label_delay is None or not (made := self.labelled):
+        if self.question.origin == "target" or self.question.label_delay is None:
+            return None
+        if not (made := self.labelled or self._remembered()):
+            if self.plan.labels:
+                log.warning(
+                    f"{self.graph.name}: has none of the labels that the run reads from neighbours, so it predicts "
+                    "worse. Import it with those that are known, or train with --label-delay never"
+                )
             return None
         known = as_known(self.question, made.take(readable(made, self.question)))
         if (
@@ -103,6 +110,21 @@ class RunModel:
             parts = zip(vars(known).values(), vars(more).values(), strict=True)
             return KnownLabels(*(np.concatenate(pair) for pair in parts))
         return known
+
+    def _remembered(self) -> Labelled | None:
+        """For a store without labels: the run's own, of the nodes that are the same by their id and their time."""
+        question = self.question
+        if question.origin != "labels" or question.subject.kind == "edge":
+            return None
+        if not question.timed and self.graph.node_sets[question.subject.name].ids is None:
+            return None
+        made = self.read(self.folder.examples, Options(), skip_unknown=True)
+        made = made.take(np.flatnonzero(made.examples.rows >= 0)).with_classes(self.classes, None)
+        if not question.timed:
+            return made
+        return made.take(
+            np.flatnonzero(at_own_times(self.graph, question, made.examples.rows).times == made.examples.times)
+        )
 
     def seen(self, examples: ExampleRows) -> ExampleRows:
         """From their own times to those of the data that they see."""
