@@ -5,6 +5,11 @@ import pandas as pd
 import pytest
 
 import graphmill as gm
+from graphmill.features.tables import Tables
+from graphmill.questions.base import Question
+from graphmill.questions.staleness import present
+from graphmill.sources.durations import format_time
+from graphmill.sources.examples import Subject
 from tests.databases import CHURN, KEYS, shop, store_of
 
 
@@ -18,7 +23,10 @@ def test_rows_that_are_dated_ahead_do_not_move_the_time_of_predictions(trained, 
     tables, run = trained
     dues = tables["orders"][["customer_id"]].assign(due=tables["orders"].placed + pd.Timedelta(days=60))
     keys = KEYS | {"dues": {"time": "due", "references": {"customer_id": "customers"}}}
-    assert run.predict(store=store_of(tables | {"dues": dues}, tmp_path, keys)) == run.predict()
+    store = store_of(tables | {"dues": dues}, tmp_path, keys)
+    assert run.predict(store=store) == run.predict()
+    from_file = Question(Subject("node", "customers"), "examples")
+    assert format_time(present(Tables(gm.open(store)), from_file), True) == str(tables["orders"].placed.max().date())
 
 
 def test_a_column_that_import_takes_for_another_kind_is_read_as_the_run_did(trained, tmp_path):

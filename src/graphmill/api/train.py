@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -34,6 +35,8 @@ _ONLY_OURS = set(AutoSettings.__struct_fields__) - {
     "positive",
     "seed",
 }
+
+log = logging.getLogger("graphmill")
 
 
 class TrainedRun(dict[str, Any]):
@@ -142,6 +145,8 @@ def _holds_triples(graph: Graph, given: dict[str, Any]) -> bool:
 
 def _one_model(store: Any, out: Path, given: dict[str, Any], *, triples: bool) -> dict[str, Any]:
     """Its own settings decide how long it trains, and no budget."""
+    if "budget" in given:
+        log.warning("--budget does not apply: this trains one model, for as long as its own settings say")
     given = {name: value for name, value in given.items() if name != "budget"}
     if isinstance(model := given.get("model"), list | tuple) and len(model) == 1:
         given["model"] = model[0]

@@ -9,12 +9,13 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from graphmill.features.cells import is_wide
 from graphmill.features.computing import GraphFeatures
 from graphmill.features.paths import referring, split_path
 from graphmill.features.routes import Route, inner_routes, routes_from
 from graphmill.features.screening import Sample, Screener, cycles
 from graphmill.features.spec import ALL, EVERY, OWN_TIME, FeaturePlan, Group, Step, Value
-from graphmill.features.tables import LABELS, Table, Tables, is_wide
+from graphmill.features.tables import LABELS, Table, Tables
 from graphmill.ingest.encoding import Encodings, store_encodings
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.windows.aggregates import ranges

@@ -10,8 +10,9 @@ import numpy as np
 from msgspec.structs import replace
 from scipy import sparse
 
+from graphmill.features.cells import Cells, dense
 from graphmill.features.spec import OWN_TIME, Value
-from graphmill.features.tables import LABELS, Cells, Table, Tables, dense
+from graphmill.features.tables import LABELS, Table, Tables
 from graphmill.features.values import calendar, projection_key
 from graphmill.kernels.cpu.jit import Array
 from graphmill.store import Text

@@ -9,11 +9,12 @@ import re
 import numpy as np
 from msgspec.structs import replace
 
+from graphmill.features.cells import Cells
 from graphmill.features.computing import GraphFeatures
 from graphmill.features.planning import sample_of, usual_spans
 from graphmill.features.routes import list_routes
 from graphmill.features.spec import FeaturePlan, Group, Value
-from graphmill.features.tables import Cells, Table, Tables
+from graphmill.features.tables import Table, Tables
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sources.durations import DAY
 from graphmill.sources.examples import ExampleRows, Subject

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from graphmill.features.cells import dense
 from graphmill.features.spec import OWN_TIME, Value
-from graphmill.features.tables import Table, dense
+from graphmill.features.tables import Table
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sources.durations import DAY
 from graphmill.support.errors import InputError

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from graphmill.features.cells import is_wide
 from graphmill.features.screening import NARROW
-from graphmill.features.tables import is_wide
 from graphmill.ingest.encoding import store_encodings
 from graphmill.ingest.recoding import derived
 from graphmill.kernels.cpu.jit import Array

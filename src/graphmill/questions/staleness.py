@@ -57,10 +57,14 @@ def data_end(tables: Tables, subject: str) -> float:
 def present(tables: Tables, question: Question) -> float:
     """When to predict by default: at the data's end, unless that is only of rows that are dated ahead, as dues are."""
     end = data_end(tables, question.subject.name)
-    if question.aggregate is None:
+    if tables.span is None:
         return end
-    over = tables[question.aggregate.path[-1].table]
-    if not np.isfinite(last := last_time(over, tables.dated)) or end - last <= question.aggregate.window / 5:
+    if asked := question.aggregate:
+        over, slack = tables[asked.path[-1].table], asked.window / 5
+    else:  # The largest table stands for what the entities do.
+        over = max(event_tables(tables, question.subject.name), key=lambda table: table.count)
+        slack = (end - tables.span[0]) / 50
+    if not np.isfinite(last := last_time(over, tables.dated)) or end - last <= slack:
         return end
     times = over.times(sample_of(over.count, _PIECE_ROWS))
     gaps = np.diff(np.unique(times[np.isfinite(times) & (times <= last)]))

@@ -63,13 +63,20 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def allow_open_files(wanted: int) -> float:
-    """Many systems allow a process only 1,024 until it asks for more. Returns how many it may have now."""
+    """Many systems allow a process only 1,024 until it asks for more. Returns how many it may have now.
+
+    `wanted` come on top of those that are open.
+    """
     if sys.platform == "win32":
         return math.inf
     import resource
 
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     soft, hard = (math.inf if limit == resource.RLIM_INFINITY else limit for limit in limits)
+    try:
+        wanted += sum(1 for _ in Path("/dev/fd").iterdir())
+    except OSError:  # None is left to count them with.
+        wanted += limits[0]
     if soft < (wanted := int(min(hard, wanted))):
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, limits[1]))
