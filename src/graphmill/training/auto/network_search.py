@@ -152,13 +152,19 @@ class _Candidate:
             return None
         steps, settings = max(1, min(self.steps, affordable)), dict(self.flags)
         if not self.is_default:
-            settings |= {"epochs": 1, "max_steps": steps, VALIDATE_EVERY: math.ceil(steps / 12)}
+            settings |= {"epochs": 1, "max_steps": steps, VALIDATE_EVERY: math.ceil(steps / _validations(self.flags))}
         elif steps < self.steps:
             settings |= {"epochs_given": True, "max_steps": steps}
         if self.is_default and steps < 5 * self.steps_per_epoch:
             settings[VALIDATE_EVERY] = math.ceil(steps / 5)
         settings |= {VALIDATE_ON: self.validate_on} if self.validate_on else {}
         return Trial(self.name, "network", settings, min(max(seconds, 0), math.floor(10 * self.seconds(steps)) / 10))
+
+
+def _validations(flags: dict[str, Any]) -> int:
+    """With times, the score on one later period swings from step to step. Its peak would flatter the network beside
+    the trees, and no refit would find it again. So there the network is taken as its learning rate ends."""
+    return 1 if "temporal" in flags else 12
 
 
 def _candidates(problem: Problem, model: str | None) -> Iterator[_Candidate]:
@@ -252,7 +258,9 @@ def _tuned(problem: Problem, name: str, flags: dict[str, Any], room: int) -> _Ca
     per_epoch = math.ceil(len(train) / batch)
     steps, watched = int(np.clip(15 * per_epoch, 150, 3000)), min(valid, 8 * batch)
     on_samples = times is not None or is_large(graph)
-    validation = 12 * (forward * watched / batch if on_samples else whole) + (whole or forward * valid / batch)
+    validation = _validations(flags) * (forward * watched / batch if on_samples else whole) + (
+        whole or forward * valid / batch
+    )
     return _Candidate(
         name, flags, steps, min(steps, 100), 2.2 * forward, ready + validation, watched if on_samples else None
     )
