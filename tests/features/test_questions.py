@@ -9,8 +9,9 @@ import graphmill as gm
 from graphmill.features.tables import Tables
 from graphmill.questions.asking import ask
 from graphmill.questions.files import example_columns
+from graphmill.questions.staleness import fit_gaps
 from graphmill.settings.auto import QuestionFlags
-from tests.databases import CHURN, KEYS, day, shop, store_of
+from tests.databases import CHURN, KEYS, day, shop, store_of, until
 
 
 @pytest.fixture(scope="module")
@@ -145,3 +146,17 @@ def test_a_picked_id_is_a_class_and_the_kind_of_a_target_may_be_given(database):
     assert classes(target="mode(sku)", over="lines") == list(range(20))
     assert classes(target="least(count(*), 2)") == classes(label_kind="numbers") == []
     assert classes(target="least(count(*), 2)", label_kind="classes") == [0, 1, 2]
+
+
+def test_examples_after_a_frozen_database_make_the_others_as_stale(database, tmp_path):
+    tables, store = database
+    rows = examples(store, **CHURN).drop(columns="split")
+    split = np.select([rows.time < day(190), rows.time < day(260)], ["train", "valid"], "test")
+    rows.assign(split=split).to_csv(path := tmp_path / "examples.csv")
+    frozen = Tables(gm.open(store_of(until(tables, day(260)), tmp_path)))
+    question, made = ask(frozen, QuestionFlags(table="customers", examples=str(path)), 0, 10**6)
+    seen, splits = fit_gaps(frozen, question, made.examples, made.splits), made.splits
+    np.testing.assert_array_equal(seen.times + seen.lags, made.examples.times)
+    assert seen.lags[splits["train"]].mean() == pytest.approx(seen.lags[splits["test"]].mean(), rel=0.3)
+    assert np.ptp(seen.times[splits["valid"]]) == 0
+    assert seen.times[splits["valid"]].min() >= made.examples.times[splits["train"]].max()

@@ -95,12 +95,13 @@ class Activity:
         return ExampleRows(examples.rows, times, examples.times - times)
 
 
-def fit_gaps(tables: Tables, question: Question, examples: ExampleRows, train: Array) -> ExampleRows:
+def fit_gaps(tables: Tables, question: Question, examples: ExampleRows, splits: dict[str, Array]) -> ExampleRows:
     """Set the question's gaps, and return the examples as they are to be trained on.
 
     If some lie long after the data's end, the others are made as stale as those are.
     """
     assert examples.times is not None and tables.span
+    train, valid = splits["train"], splits["valid"]
     times, end = examples.times, data_end(tables, question.subject.name)
     floor = max(float(min(times[train].max(), end)) - tables.span[0], 1e-9) * _FINEST * 8
     activity = Activity(tables, question.subject.name, floor / 8)
@@ -117,7 +118,11 @@ def fit_gaps(tables: Tables, question: Question, examples: ExampleRows, train: A
     )
     lags, question.usual_gap = np.sort(times[times > end] - end), 0.0
     draws = scramble(np.arange(len(times)), question.seed) % len(lags)
-    seen = activity.latest(np.where(times > end, times, times - lags[draws]))
+    asked = times - lags[draws]
+    if (start := times[valid].min()) >= times[train].max():
+        # Validation is frozen where it starts. Any earlier, a model would know labels from after what the example sees.
+        asked[valid] = np.maximum(start, times[valid] - lags[-1])
+    seen = activity.latest(np.where(times > end, times, asked))
     seen = np.where((times > end) & ~late, times, seen)
     seen = np.where(np.isfinite(seen), seen, times)
     return ExampleRows(examples.rows, seen, times - seen)

@@ -71,7 +71,7 @@ class Preparation:
         )
         self.examples = self.made.examples
         if self.question.timed and self.question.origin != "labels":
-            self.examples = fit_gaps(self.tables, self.question, self.examples, self.splits["train"])
+            self.examples = fit_gaps(self.tables, self.question, self.examples, self.splits)
         train = self.examples.take(self.splits["train"])
         self.left_out = columns_to_leave_out(self.tables, self.question, train, settings.keep_columns)
         self._known = None if self.question.origin == "target" else as_known(self.question, self.made)
