@@ -98,6 +98,17 @@ def nodes():
         assert all(ask(server, path) for path in ("/", "/healthz", "/metrics", "/openapi.json"))
 
 
+def database():
+    run("generate shop --like shop --scale 0.2")
+    run("import db --from shop")
+    question = "--for customers --target 'count(*) = 0' --over orders --window 30d --active 90d"
+    trained = run(f"train db --out best {question} --budget 1m")
+    assert run("eval best")["test_auc"] == trained["test_auc"] > 0.7
+    assert run("predict best --out churn.csv")["rows"] > 100
+    assert run("explain best")["columns"][0]["column"].startswith("orders")
+    assert "count(orders, 30d)" in run("features best --out features.parquet")["columns"]
+
+
 def ranks():
     run("import whole --edges edges.tsv --nodes nodes.tsv --undirected")
     with running(f"share whole --name installed-{os.getpid()}") as shared:
@@ -156,7 +167,7 @@ def commands(parser):
 
 
 def main():
-    jobs, failed = {job.__name__: job for job in (nodes, ranks, links, knowledge, dglke, stream)}, []
+    jobs, failed = {job.__name__: job for job in (nodes, database, ranks, links, knowledge, dglke, stream)}, []
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         write_tables()

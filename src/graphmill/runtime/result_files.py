@@ -59,7 +59,11 @@ class TableFile:
 
     def _open(self, sink: pa.NativeFile, schema: pa.Schema) -> pyarrow.csv.CSVWriter | pyarrow.parquet.ParquetWriter:
         if self.suffix == ".parquet":
-            return pyarrow.parquet.ParquetWriter(sink, schema, use_dictionary=["prediction"], write_page_checksum=True)
+            # The extremes of floats would double the time of writing, and let no reader skip rows that are not sorted.
+            keys = [field.name for field in schema if not pa.types.is_floating(field.type)]
+            return pyarrow.parquet.ParquetWriter(
+                sink, schema, use_dictionary=["prediction"], write_statistics=keys, write_page_checksum=True
+            )
         options = pyarrow.csv.WriteOptions(delimiter=_DELIMITERS[self.suffix])
         return pyarrow.csv.CSVWriter(sink, schema, write_options=options)
 
