@@ -72,7 +72,7 @@ def test_it_reaches_the_weights_and_figures_of_one_process(found, stores, tmp_pa
     case, three = CASES[name], found["runs"][name]
     one, near = gm.train(stores / case.store, tmp_path / "one", **case.settings), 1e-4 if case.store in GRAPHS else 2e-3
     assert (three["ranks"], three["strategy"], three["steps"]) == (3, case.strategy, one["steps"])
-    assert (three["settings"], three.get("baselines")) == (one["settings"], one.get("baselines"))
+    assert (three["settings"], three.get("baselines", {})) == (one["settings"], one["baselines"])
     for key in ["loss", "valid_loss", *(key for key in one if key.startswith("test_") and one[key] is not None)]:
         assert three[key] == pytest.approx(one[key], abs=near), key
     runs = [RunFolder(Path(results["run"])) for results in (three, one)]
