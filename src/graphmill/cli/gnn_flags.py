@@ -51,7 +51,11 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--embedding-lr", type=not_negative, metavar="X", help="Adagrad's learning rate for the rows")
 
     add = parser.add_argument_group("links and edges").add_argument
-    add("--split", choices=["random", "time", "given"], help="default: as imported, else by time if there are times")
+    add(
+        "--split",
+        choices=["random", "time", "last", "given"],
+        help="default: as imported, else by time; `last`: each source's last link",
+    )
     add("--split-fractions", type=fractions, metavar="A,B,C", help="default 0.85,0.05,0.1; for edges 0.8,0.1,0.1")
     add("--negatives", type=whole(1, MAX_NEGATIVES), metavar="N", help="for each link; a batch shares them")
     add("--loss", choices=["softmax", "logistic"], help="softmax adds a term for the rank among the negatives")

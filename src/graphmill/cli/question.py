@@ -30,7 +30,11 @@ def add_question_flags(parser: argparse.ArgumentParser) -> None:
     add("--label-delay", metavar="LENGTH|never", help="how late labels arrive; earlier ones are a model's input")
     add("--label-kind", choices=["classes", "numbers"], help="numbers are for regression (default: by their values)")
     add("--as-of", metavar="COLUMN|TIME|end", help="when a store's own labels hold (default: at each one's own time)")
-    add("--split", choices=["random", "time", "given"], help="of labelled edges (default: as imported, else by time)")
+    add(
+        "--split",
+        choices=["random", "time", "last", "given"],
+        help="of edges or links (default: as imported, else by time)",
+    )
     add("--split-fractions", type=fractions, metavar="A,B,C", help="train, valid and test (default 0.8,0.1,0.1)")
     add(
         "--keep-column",

@@ -24,7 +24,7 @@ class QuestionFlags(Struct, kw_only=True):
     label_delay: str | None = None
     task: Literal["node", "regression", "edge", "link", "embed"] | None = None
     as_of: str | None = None
-    split: Literal["random", "time", "given"] | None = None
+    split: Literal["random", "time", "last", "given"] | None = None
     split_fractions: tuple[_Fraction, _Fraction, _Fraction] | None = None
     label_kind: Literal["classes", "numbers"] | None = None
     encoding: str | None = None
@@ -44,6 +44,8 @@ class QuestionFlags(Struct, kw_only=True):
             raise InputError(f"{wrong[0]}: applies only with --target. Add that, or leave it out.")
         if not own and (wrong := [name for name in ("as_of", "split", "task") if getattr(self, name)]):
             raise InputError(f"--{wrong[0].replace('_', '-')}: applies only to a store's own labels. Leave it out.")
+        if self.split == "last" and self.task != "link":
+            raise InputError("--split last: holds out links to predict. Give --task link, or --split time.")
         if (shares := self.split_fractions) and not (shares[0] > 0 < shares[1] and abs(sum(shares) - 1) < 0.011):
             raise InputError(f"--split-fractions {shares}: give three shares that add up to 1, such as 0.8,0.1,0.1.")
 

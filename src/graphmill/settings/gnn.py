@@ -83,7 +83,7 @@ class GnnSettings(Struct, kw_only=True, frozen=True):
     embedding_dim: _Width = 64
     embedding_lr: Annotated[float, Meta(ge=0, le=1e30)] = 0.05
     # Edges and links.
-    split: Literal["random", "time", "given"] | None = None
+    split: Literal["random", "time", "last", "given"] | None = None
     split_fractions: tuple[_Fraction, _Fraction, _Fraction] = (0.85, 0.05, 0.1)
     negatives: Annotated[int, Meta(ge=1, le=MAX_NEGATIVES)] = 256
     loss: Literal["softmax", "logistic"] = "softmax"
@@ -229,6 +229,8 @@ def _check_together(settings: GnnSettings) -> None:
         raise InputError(f"--hidden {settings.hidden}: is shared by {settings.heads} --heads. Give a multiple of that.")
     if any(len(counts) != len(settings.fanout) for counts in settings.type_fanout.values()):
         raise InputError("--fanout: its lists differ in length. Give every edge type a number for each layer.")
+    if settings.split == "last" and settings.task not in LINK_TASKS:
+        raise InputError("--split last: holds out links to predict. Give --task link, or --split time.")
     if not (settings.split_fractions[0] > 0 and abs(sum(settings.split_fractions) - 1) < 0.011):
         raise InputError(f"{settings.split_fractions} are not three shares that add up to 1, such as 0.8,0.1,0.1.")
 

@@ -208,4 +208,4 @@ def _later_links(predictor: RunPredictor, own: Graph, trained: LinkExamples) -> 
         _check_some_left(seen := _among(predictor, EdgePairs.of(graph, name), own, learned), graph.name)
         edges = replace(edges, columns=edges.columns | {EDGE_SPLIT: np.where(seen, 0, _TEST).astype(np.int8)})
     graph = Graph(graph.node_sets, graph.edge_sets | {name: edges}, graph.path)
-    return LinkExamples.split(graph, name, msgspec.structs.replace(predictor.settings, split="given"))
+    return LinkExamples.split(graph, name, msgspec.structs.replace(predictor.settings, split="given", evaluate=False))

@@ -9,17 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.ingest.splits import SPLITS, split_in_order
 from graphmill.kernels.cpu.jit import Array
 from graphmill.ranking.lists import CandidateLists
 from graphmill.sampling.edge_columns import sources_ascend
-from graphmill.settings.gnn import OWN_TIME, GnnSettings
+from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.edge_lists import (
-    TRAIN,
     EdgePairs,
     edge_set,
     find_edges,
-    given_split,
     kept_edges,
     message_graph,
     times_to_split,
@@ -31,6 +28,7 @@ from graphmill.sources.times import edges_among, edges_before, nodes_before
 from graphmill.store import TIME, EdgeSet, Graph
 from graphmill.store.times import check_comparable
 from graphmill.support.errors import InputError
+from graphmill.tasks.examples.link_splits import Manner, divide
 from graphmill.tasks.examples.visibility import Visibility
 
 log = logging.getLogger("graphmill")
@@ -47,6 +45,7 @@ class LinkExamples:
     held_out: dict[str, EdgePairs]
     trains: Array  # a mask of the stored edges
     cutoff: Any = None  # Where the split is in time order: the first held-out time. `graph` has nothing from then on.
+    manner: Manner = "random"
 
     @classmethod
     def unsplit(cls, graph: Graph, name: str, settings: GnnSettings) -> LinkExamples:
@@ -55,12 +54,9 @@ class LinkExamples:
 
     @classmethod
     def split(cls, graph: Graph, name: str, settings: GnnSettings) -> LinkExamples:
-        edges, pairs = graph.edge_sets[name], EdgePairs.of(graph, name)
-        trains, held_out = _divide(graph, name, settings.split, settings)
+        trains, held_out, manner = divide(graph, name, settings)
         later, cutoff = [some for some in held_out.values() if len(some)], None
-        if settings.split == "given":
-            trains &= ~_give_away(pairs, trains, later, either_way=edges.source_type == edges.target_type)
-        if later and (settings.split == "time" or (settings.split == "given" and settings.as_of == OWN_TIME)):
+        if later and manner == "time":
             check_comparable(graph)
             cutoff = min(times_to_split(graph, some).min() for some in later)
             trains = _between_earlier_nodes(graph, name, trains, cutoff)
@@ -69,7 +65,7 @@ class LinkExamples:
         edge_sets = {other: kept_edges(one, masks.get(other, trains)) for other, one in others.items()}
         known = Graph(graph.node_sets, edge_sets, graph.path)
         messages = _messages(graph, known, name, settings)
-        return cls(graph, name, messages, EdgePairs.of(known, name), held_out, trains, cutoff)
+        return cls(graph, name, messages, EdgePairs.of(known, name), held_out, trains, cutoff, manner)
 
     @property
     def visible(self) -> Visibility:
@@ -125,49 +121,9 @@ class LinkExamples:
         return CandidateLists.of(queries, members, len(sources))
 
 
-def given_in_time_order(graph: Graph, name: str) -> bool:
-    """Whether no training link of the imported split is later than a held-out one.
-
-    If not, that must hold for each source's own links, as when its last ones are held out.
-    """
-    trains, held_out = _divide(graph, name, "given", GnnSettings())
-    train, later = EdgePairs.of(graph, name).take(np.flatnonzero(trains)), [*filter(len, held_out.values())]
-    if train.times is None or not (len(train) and later) or any(pairs.times is None for pairs in later):
-        return False
-    if all(train.times.max() <= pairs.columns[TIME].min() for pairs in later):
-        return True
-    edges = graph.edge_sets[name]
-    last = np.full(graph.node_sets[edges.source_type].count, min(pairs.columns[TIME].min() for pairs in later))
-    np.maximum.at(last, train.sources, train.times)
-    early = sum(np.count_nonzero(pairs.columns[TIME] < last[pairs.sources]) for pairs in later)
-    if early > edges.undirected * sum(map(len, later)) // 2:  # An undirected link stands both ways round.
-        raise InputError(
-            f"{graph.name}: in its split, {early:,} held-out links are earlier than a training link of their source, "
-            "so the model would see their future. Give --split time, or --as-of end if their order does not matter."
-        )
-    log.info("the split holds out each source's last links, so other sources' later ones are in sight")
-    return False
-
-
 def _messages(whole: Graph, known: Graph, name: str, settings: GnnSettings) -> MessageGraph:
     apart = settings.model == "rgcn" or len(whole.edge_sets) > 1
     return MessageGraph.of(message_graph(known, name, apart=apart), known, settings)
-
-
-def _divide(graph: Graph, name: str, split: str | None, settings: GnnSettings) -> tuple[Array, dict[str, EdgePairs]]:
-    """A mask of the stored edges that train, and the held-out links."""
-    edges, pairs = graph.edge_sets[name], EdgePairs.of(graph, name)
-    if split == "given" and edges.held_out:
-        return np.ones(len(pairs), bool), {key: EdgePairs.listed(held) for key, held in edges.held_out.items()}
-    if split == "given":
-        codes = given_split(graph, name)
-    elif split == "time":
-        codes = split_in_order(times_to_split(graph, pairs), settings.split_fractions)
-    else:  # A link's repeats and its reverse would give it away, so they go with it.
-        one_type = edges.source_type == edges.target_type
-        codes = split_in_order(pairs.hashes(settings.seed, either_way=one_type), settings.split_fractions)
-    held_out = {key: pairs.take(np.flatnonzero(codes == code)) for code, key in enumerate(SPLITS) if code != TRAIN}
-    return codes == TRAIN, held_out
 
 
 def _between_earlier_nodes(graph: Graph, name: str, trains: Array, cutoff: Any) -> Array:
@@ -197,20 +153,3 @@ def _may_carry(graph: Graph, other: str, name: str, held_out: list[EdgePairs], c
     if twins.any():
         log.info(f"{other}: edges between the ends of a held-out link (left out): {np.count_nonzero(twins):,}")
     return np.asarray(mask & ~twins)
-
-
-def _give_away(pairs: EdgePairs, trains: Array, held_out: list[EdgePairs], *, either_way: bool) -> Array:
-    """A user's own split may train on a held-out pair or its reverse. Only an earlier link of that pair may stay."""
-    if not held_out:
-        return np.zeros(len(pairs), bool)
-    keys, own = np.concatenate([some.keys(either_way) for some in held_out]), pairs.keys(either_way)
-    timed = pairs.times is not None and all(some.times is not None for some in held_out)
-    times = np.concatenate([some.columns[TIME] for some in held_out]) if timed else keys
-    order = np.lexsort((times, keys))
-    first = order[np.searchsorted(keys[order], own).clip(max=len(keys) - 1)]  # the pair's earliest held-out link
-    gives_away = trains & (keys[first] == own)
-    if timed:
-        gives_away &= pairs.columns[TIME] >= times[first]
-    if gives_away.any():
-        log.warning(f"training links that would give a held-out one away (left out): {np.count_nonzero(gives_away):,}")
-    return np.asarray(gives_away)

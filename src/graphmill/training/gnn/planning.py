@@ -32,7 +32,8 @@ from graphmill.tasks.base import HELD_OUT, Task
 from graphmill.tasks.examples.as_of import example_times, fixed_time, is_column, pair_as_of
 from graphmill.tasks.examples.edges import EdgeExamples, edge_labels
 from graphmill.tasks.examples.labels import read_target, target_of
-from graphmill.tasks.examples.links import LinkExamples, given_in_time_order
+from graphmill.tasks.examples.link_splits import MANNERS, link_as_of
+from graphmill.tasks.examples.links import LinkExamples
 from graphmill.tasks.examples.nodes import NodeExamples, node_messages
 from graphmill.tasks.examples.visibility import Visibility, visible_nodes
 from graphmill.tasks.link_evaluation import link_metrics
@@ -213,7 +214,10 @@ class Planner:
             values |= {"split": "random", "split_fractions": (0.95, 0.05, 0.0) if evaluate else (1.0, 0.0, 0.0)}
         split = given.get("split") or values.get("split") or usual_split(edges)
         if not self.settled:
-            given |= {"as_of": self._link_as_of(name, split), "edge_features": reads_edge_features(graph, given)}
+            given |= {
+                "as_of": link_as_of(graph, name, split, given),
+                "edge_features": reads_edge_features(graph, given),
+            }
         in_time = given["as_of"] == OWN_TIME
         recommends = given["task"] == "link" and (in_time or split == "time" or edges.source_type != edges.target_type)
         values |= {"split": split, "metric": "mrr" if recommends else "auc"}
@@ -231,22 +235,10 @@ class Planner:
             repeats = split != "random" and len(links.train) > 0 and links.repeat_share() > USUAL_REPEATS
             settings = msgspec.structs.replace(settings, repeats=repeats)
         sizes = ", ".join(f"{len(pairs):,} {key}" for key, pairs in {"train": links.train, **links.held_out}.items())
-        manner = {"given": "as imported", "time": "by time", "random": "at random"}[split]
-        log.info(f"the links are split {manner}: {sizes}" + " (each counted both ways)" * edges.undirected)
+        log.info(f"the links are split {MANNERS[split]}: {sizes}" + " (each counted both ways)" * edges.undirected)
         directed = links.one_type and not (edges.undirected or walks)
         model, source = self._model(links.graph, settings, self._size, links.visible, "link", name, directed=directed)
         return Plan((WalkTask if walks else LinkTask)(links, settings), model, source, store_encodings(self.graph))
-
-    def _link_as_of(self, name: str, split: str) -> str | None:
-        """Only a split in time order lets each link be judged by what came before it."""
-        as_of = pair_as_of(self.graph, name, self.given)
-        if as_of not in (None, END, OWN_TIME):
-            raise InputError(f"--as-of {as_of}: links are held out by --split-fractions. Give `end`, or leave it out.")
-        if as_of != OWN_TIME or split == "time" or (split == "given" and given_in_time_order(self.graph, name)):
-            return as_of
-        if self.given.get("as_of"):
-            raise InputError(f"--as-of {as_of}: the {split} split is not in time order. Give --split time.")
-        return END
 
     def _in_time(self, usual: str) -> dict[str, Any]:
         """An example is judged at its time, so it must not learn from what came after."""

@@ -1,0 +1,148 @@
+"""The ways to hold links out: the latest, each source's last, some at random, or as the import had it."""
+
+import logging
+from typing import Any, Literal
+
+import numpy as np
+
+from graphmill.ingest.splits import SPLITS, split_in_order
+from graphmill.kernels.cpu.jit import Array
+from graphmill.settings.gnn import END, OWN_TIME, GnnSettings
+from graphmill.sources.edge_lists import TRAIN, EdgePairs, given_split, times_to_split
+from graphmill.store import TIME, Graph
+from graphmill.store.times import time_columns
+from graphmill.support.errors import InputError
+from graphmill.tasks.examples.as_of import pair_as_of
+
+Manner = Literal["time", "last", "random"]  # how the held-out links stand to the others
+MANNERS = {"given": "as imported", "time": "by time", "last": "by each source's last link", "random": "at random"}
+
+log = logging.getLogger("graphmill")
+
+
+def divide(graph: Graph, name: str, settings: GnnSettings) -> tuple[Array, dict[str, EdgePairs], Manner]:
+    """A mask of the stored edges that train, and the held-out links. No training link gives one of those away."""
+    edges, pairs, split = graph.edge_sets[name], EdgePairs.of(graph, name), settings.split
+    one_type, manner = edges.source_type == edges.target_type, _manner(graph, name, settings)
+    if split == "given":
+        trains, held_out = _as_given(graph, name)
+        if len(held_out.get("test", ())) and not len(held_out.get("valid", ())) and settings.evaluate:
+            rows, (train, valid, _) = np.flatnonzero(trains), settings.split_fractions
+            rows = rows[hold_out(pairs.take(rows), manner, valid / (train + valid), settings.seed, either_way=one_type)]
+            log.info(f"the split has no validation links, so {len(rows):,} are taken from training {MANNERS[manner]}")
+            trains[rows], held_out = False, {"valid": pairs.take(rows), "test": held_out["test"]}
+    elif split == "last":
+        if edges.undirected:
+            raise InputError(f"--split last: the links of {graph.name} have no direction. Try --split time.")
+        times_to_split(graph, pairs)
+        codes = np.zeros(len(pairs), np.int8)
+        for code in (2, 1):
+            rows = np.flatnonzero(codes == TRAIN)
+            codes[rows[last_links(pairs.take(rows))]] = code
+        trains, held_out = _by_code(pairs, codes)
+    else:  # At random, a link's repeats and its reverse would give it away, so they go with it.
+        order = times_to_split(graph, pairs) if split == "time" else pairs.hashes(settings.seed, either_way=one_type)
+        return *_by_code(pairs, split_in_order(order, settings.split_fractions)), manner
+    if (telling := trains & give_away(pairs, [*filter(len, held_out.values())], either_way=one_type)).any():
+        log.warning(f"training links that would give a held-out one away (left out): {np.count_nonzero(telling):,}")
+    return trains & ~telling, held_out, manner
+
+
+def hold_out(pairs: EdgePairs, manner: Manner, share: float, seed: int, *, either_way: bool) -> Array:
+    """A mask of some more links to hold out. Of each source's last there is one, whatever the `share`."""
+    if manner == "last":
+        return last_links(pairs)
+    order = pairs.columns[TIME] if manner == "time" else pairs.hashes(seed + 1, either_way=either_way)
+    return np.asarray(split_in_order(order, (1 - share, share, 0.0)) != TRAIN)
+
+
+def last_links(pairs: EdgePairs) -> Array:
+    """A mask of each source's last link, if it has another. Among equal times chance decides, not a file's order."""
+    order = np.lexsort((pairs.hashes(0, either_way=False), pairs.columns[TIME], pairs.sources))
+    mask = np.zeros(len(pairs), bool)
+    follows = np.diff(pairs.sources[order], prepend=-1, append=-1) == 0  # [links + 1] of the same source
+    mask[order[follows[:-1] & ~follows[1:]]] = True
+    return mask
+
+
+def ends_with_last_links(graph: Graph, name: str) -> bool:
+    """Whether the final time holds exactly each source's last link, as where times are positions in a history.
+
+    A split by time then has the same test as `last`, and only `last` has a validation that is like it.
+    """
+    pairs = EdgePairs.of(graph, name)
+    if pairs.times is None or len(time_columns(graph)) > 1 or graph.edge_sets[name].undirected or not len(pairs):
+        return False
+    return bool(np.array_equal(last_links(pairs), pairs.times == pairs.times.max()))
+
+
+def link_as_of(graph: Graph, name: str, split: str, given: dict[str, Any]) -> str | None:
+    """Only a split in time order lets each link be judged by what came before it."""
+    as_of = pair_as_of(graph, name, given)
+    if as_of not in (None, END, OWN_TIME):
+        raise InputError(f"--as-of {as_of}: links are held out by --split-fractions. Give `end`, or leave it out.")
+    if as_of != OWN_TIME or split == "time":
+        return as_of
+    if split == "given":
+        manner, early = _given_order(graph, name)
+        if early:
+            raise InputError(
+                f"{graph.name}: in its split, {early:,} held-out links are earlier than a training link of their "
+                "source, so the model would see their future. Give --split time, or --as-of end if their order does "
+                "not matter."
+            )
+        if manner == "time":
+            return as_of
+        if manner == "last":
+            log.info("the split holds out each source's last links, so other sources' later ones are in sight")
+    if given.get("as_of"):
+        raise InputError(f"--as-of {as_of}: the {split} split is not in time order. Give --split time.")
+    return END
+
+
+def give_away(pairs: EdgePairs, held_out: list[EdgePairs], *, either_way: bool) -> Array:
+    """A mask of those that repeat a held-out pair or its reverse, unless they came earlier."""
+    if not held_out:
+        return np.zeros(len(pairs), bool)
+    keys, own = np.concatenate([some.keys(either_way) for some in held_out]), pairs.keys(either_way)
+    timed = pairs.times is not None and all(some.times is not None for some in held_out)
+    times = np.concatenate([some.columns[TIME] for some in held_out]) if timed else keys
+    order = np.lexsort((times, keys))
+    first = order[np.searchsorted(keys[order], own).clip(max=len(keys) - 1)]  # the pair's earliest held-out link
+    return np.asarray((keys[first] == own) & (pairs.columns[TIME] >= times[first] if timed else True))
+
+
+def _manner(graph: Graph, name: str, settings: GnnSettings) -> Manner:
+    if settings.split != "given":
+        return settings.split or "random"
+    if settings.as_of == OWN_TIME:
+        return "time"
+    return "random" if _given_order(graph, name)[0] == "random" else "last"
+
+
+def _given_order(graph: Graph, name: str) -> tuple[Manner, int]:
+    """And how many held-out links are earlier than a training link of their source, if that decides it."""
+    trains, held_out = _as_given(graph, name)
+    train, later = EdgePairs.of(graph, name).take(np.flatnonzero(trains)), [*filter(len, held_out.values())]
+    if train.times is None or not (len(train) and later) or any(pairs.times is None for pairs in later):
+        return "random", 0
+    if all(train.times.max() <= pairs.columns[TIME].min() for pairs in later):
+        return "time", 0
+    edges = graph.edge_sets[name]
+    last = np.full(graph.node_sets[edges.source_type].count, min(pairs.columns[TIME].min() for pairs in later))
+    np.maximum.at(last, train.sources, train.times)
+    early = sum(np.count_nonzero(pairs.columns[TIME] < last[pairs.sources]) for pairs in later)
+    # An undirected link stands both ways round.
+    return ("random", early) if early > edges.undirected * sum(map(len, later)) // 2 else ("last", 0)
+
+
+def _as_given(graph: Graph, name: str) -> tuple[Array, dict[str, EdgePairs]]:
+    edges, pairs = graph.edge_sets[name], EdgePairs.of(graph, name)
+    if edges.held_out:
+        return np.ones(len(pairs), bool), {key: EdgePairs.listed(held) for key, held in edges.held_out.items()}
+    return _by_code(pairs, given_split(graph, name))
+
+
+def _by_code(pairs: EdgePairs, codes: Array) -> tuple[Array, dict[str, EdgePairs]]:
+    held_out = {key: pairs.take(np.flatnonzero(codes == code)) for code, key in enumerate(SPLITS) if code != TRAIN}
+    return codes == TRAIN, held_out
