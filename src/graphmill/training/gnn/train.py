@@ -1,9 +1,11 @@
 """`train`: from a store to a run folder."""
 
 import logging
+import math
 import shutil
 import tempfile
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,10 +26,10 @@ from graphmill.partition import PartitionedGraph
 from graphmill.runtime.distributed_run import DistributedRun
 from graphmill.runtime.hardware import Hardware, HardwareRequest, choose_hardware
 from graphmill.runtime.loop import Loop, LoopResult, Schedule
-from graphmill.runtime.modes import TIMEOUT, Precision
+from graphmill.runtime.modes import CPU_MODE, TIMEOUT, Precision
 from graphmill.runtime.ranks import Ranks, run_job
 from graphmill.runtime.ranks.traces import recording
-from graphmill.runtime.run_folder import AUTO, PROFILE, RunFolder, RunRecord, of_another_command
+from graphmill.runtime.run_folder import AUTO, PROFILE, RECORD, RunFolder, RunRecord, of_another_command
 from graphmill.settings.gnn import (
     MAY_CHANGE_ON_RESUME,
     MEAN_MODELS,
@@ -136,7 +138,20 @@ def train(
     return run_job(_train, request, procs=procs, timeout=rank_timeout)
 
 
-def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
+def train_nested(graph: Graph, out: Path, settings: dict[str, Any], deadline: float) -> dict[str, Any]:
+    """A run inside another, in this process and on the CPU. An unfinished one goes on, and a finished one is read."""
+    if (folder := RunFolder(out)).exists():
+        if (record := folder.read_record()).status == "finished":
+            folder.open_store(record.store, graph.path)
+            return record.results
+        if not folder.has_weights():  # It stopped before what it had fitted was saved.
+            (out / RECORD).unlink()
+            folder.clear()
+    place, how = (str(graph.path), None, None, out, None, None), (True, False, False, Resources())
+    return _train(Ranks(), _Request(*place, given_values(settings), *how, HardwareRequest(CPU_MODE)), deadline)
+
+
+def _train(ranks: Ranks, request: _Request, deadline: float = math.inf) -> dict[str, Any]:
     """Every rank runs this. Rank 0 alone reads and writes the run's folder."""
     load_plugins(request.plugins if ranks.rank and not ranks.launched else ())
     ranks.require_equal(_flags(request))
@@ -182,7 +197,8 @@ def _train(ranks: Ranks, request: _Request) -> dict[str, Any]:
             from graphmill.training.gnn.runs import write_inputs  # It loads Arrow, which training does without.
 
             write_inputs(folder, graph, model)
-        outcome = run_loop(trainer, run, request.profile)
+        schedule = replace(Schedule.of(chosen, trainer.steps_per_epoch), deadline=deadline)
+        outcome = run_loop(trainer, run, request.profile, schedule)
         epochs = {"epochs": len(outcome.position.epochs), "best_epoch": outcome.position.best_epoch}
         results = outcome.results(earlier) | epochs | {"eval_seconds": None, "ranks": ranks.size} | trainer.results()
         results |= {key: value for key, value in task.describe().items() if key == "positive"}

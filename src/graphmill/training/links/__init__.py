@@ -1,0 +1,1 @@
+"""`graphmill train --task link`: retrieve candidates, then rank them."""

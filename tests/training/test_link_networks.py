@@ -1,0 +1,49 @@
+"""The networks that `graphmill train --task link` takes candidates and signals from."""
+
+import math
+
+import numpy as np
+import pytest
+
+import graphmill as gm
+from graphmill.ingest.recoding import derived
+from graphmill.prediction.gnn.run_predictor import RunPredictor
+from graphmill.settings.gnn import GnnSettings
+from graphmill.sources.edge_lists import choose_edge_type, kept_edges
+from graphmill.tasks.examples.links import LinkExamples
+from graphmill.training.links.networks import fit_network, network_scorer, plan_networks
+
+
+def split_of(store, split):
+    graph, settings = gm.open(store), GnnSettings(task="link", split=split, split_fractions=(0.7, 0.1, 0.2), seed=3)
+    return graph, LinkExamples.split(graph, choose_edge_type(graph, None), settings), settings
+
+
+@pytest.mark.parametrize(("store", "split", "model"), [("two-sided", "random", "sage")])
+def test_a_network_learns_the_training_links_and_scores_on_any_others(shop, tmp_path, store, split, model):
+    graph, links, settings = split_of(shop[store], split)
+    (trial,) = plan_networks(links, settings, 2, None, [model])
+    fitted = fit_network(graph, trial, tmp_path, math.inf)
+    predictor = RunPredictor.open(tmp_path)
+    assert predictor.record.results["split_edges"]["train"] == len(links.train)
+    assert predictor.record.results["test_auc"] is predictor.record.results["valid_auc"] is None
+    assert fit_network(graph, trial, tmp_path, 0) == fitted and not fitted.cut_short
+
+    test, whole = links.held_out["test"], network_scorer(tmp_path, graph)
+    sources, targets = test.sources.astype(np.int64), test.targets.astype(np.int64)
+    products = (whole.sources[sources] * whole.targets[targets]).sum(1)
+    expected = predictor.decoder.pair_scores(sources, targets)
+    scores = whole.pairs(sources, targets) if whole.pairs else products + predictor.decoder.bias
+    np.testing.assert_allclose(scores, expected, atol=1e-4)
+
+    edges = {links.name: kept_edges(links.edges, links.trains)}
+    trained = network_scorer(tmp_path, derived(graph, graph.node_sets, edges, graph._report))
+    assert not np.allclose(trained.sources, whole.sources)
+    scores = trained.sources @ trained.targets.T
+    assert (scores[sources, targets][:, None] > scores[sources]).mean() > 0.6
+
+
+def test_a_fit_that_is_out_of_time_keeps_what_it_has(shop, tmp_path):
+    graph, links, settings = split_of(shop["two-sided"], "random")
+    assert fit_network(graph, plan_networks(links, settings, 2, None, [])[0], tmp_path, 0).cut_short
+    assert np.isfinite(network_scorer(tmp_path, graph).sources).all()
