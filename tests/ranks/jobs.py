@@ -8,12 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from graphmill.runtime.ranks import run_job
 from graphmill.support.errors import InputError, RankFailed
+
+ABORTED = []  # NCCL's groups
 
 
 @dataclass
@@ -110,3 +113,30 @@ def main():
         run_job(misbehave, Request(what, int(rank)), procs=int(procs), timeout=float(timeout))
     except (InputError, RankFailed) as error:
         sys.exit(f"{type(error).__name__}: {error}")
+
+
+def through_nccl(ranks, request):
+    """NCCL as it behaves: a sum returns at once, and the GPU never gets past one that a dead rank has left."""
+    import torch
+    import torch.distributed as dist
+
+    all_reduce, group, queued = dist.all_reduce, object(), []
+
+    def queue(tensor, **options):
+        if options["group"] is not group:
+            return all_reduce(tensor, **options)
+        queued.append(os.environ.get("NCCL_SOCKET_IFNAME"))
+        assert len(queued) < 100, "the GPU's queue is full, and the host blocks inside CUDA"
+        return mock.Mock()
+
+    with (
+        mock.patch.multiple(dist, all_reduce=queue, new_group=lambda **_: group),
+        mock.patch.object(dist.distributed_c10d, "_abort_process_group", ABORTED.append, create=True),
+        mock.patch.object(torch.cuda, "Event", lambda: mock.Mock(query=lambda: request.what == "live")),
+    ):
+        for step in range(90 if request.what == "live" else 1000):
+            ranks.all_reduce(torch.zeros(3, device="meta"))
+            if (request.what, ranks.rank, step) == ("die", request.rank, 3):
+                os.kill(os.getpid(), signal.SIGKILL)
+        ranks.synchronize()
+    return queued[0]

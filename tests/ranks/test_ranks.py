@@ -46,6 +46,22 @@ def test_a_rank_that_fails_is_named_and_nothing_hangs(what, rank, procs, error, 
     assert time.monotonic() - started < 90  # The stall would last for 600.
 
 
+def test_nccl_starts_on_loopback_too(monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "eth0")
+    assert run_job(jobs.through_nccl, jobs.Request("live"), procs=2) in ("=lo", "=lo0")
+    assert os.environ["NCCL_SOCKET_IFNAME"] == "eth0"
+
+
+@pytest.mark.parametrize(
+    ("what", "timeout", "message"), [("die", 600, "rank 1 was killed by signal 9"), ("hang", 1, "NCCL's exchange")]
+)
+def test_a_gpu_that_waits_for_a_dead_rank_is_released_and_the_rank_named(monkeypatch, what, timeout, message):
+    monkeypatch.setattr(jobs, "ABORTED", [])
+    with pytest.raises(RankFailed, match=message):
+        run_job(jobs.through_nccl, jobs.Request(what, 1), procs=2, timeout=timeout)
+    assert len(jobs.ABORTED) == 1
+
+
 def test_when_rank_0_is_killed_the_others_say_so_and_leave_nothing(tmp_path):
     command = [sys.executable, "-c", "from tests.ranks.jobs import main; main()", "die", "0", "2", "600"]
     environment = os.environ | {"TMPDIR": str(tmp_path)}

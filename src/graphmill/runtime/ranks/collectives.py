@@ -65,6 +65,12 @@ class Ranks:
         """`all_reduce` in the background. Leave `values` alone until the function that comes back has returned."""
         return self._transport.all_reduce(values) if self._transport else lambda: None
 
+    def synchronize(self) -> None:
+        """Wait for the sums of tensors on a GPU, which are only queued. Call it before anything else waits for the
+        GPU: that would block for as long as a dead rank does not answer."""
+        if self._transport:
+            self._transport.synchronize()
+
     def broadcast(self, array: Array, source: int = 0) -> None:
         """Fill a contiguous array with `source`'s, which has the same shape and dtype."""
         if self._transport:

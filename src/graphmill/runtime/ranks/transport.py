@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
@@ -15,16 +17,16 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
+from graphmill.runtime.ranks.network import loopback_interface
 from graphmill.runtime.ranks.watchdog import POLL_SECONDS, Watchdog
 
 _Result = TypeVar("_Result")
 _SLICE = timedelta(seconds=POLL_SECONDS)
 _SLICES_AFTER_ALARM = 10  # The rank that left may have done its share of this collective first.
-
-
-def choose_backend() -> str:
-    """Given both, PyTorch picks by each tensor's device, and starts NCCL only when the first GPU tensor comes."""
-    return "cpu:gloo,cuda:nccl" if dist.is_nccl_available() and torch.cuda.is_available() else "gloo"
+# The host marks the GPU's queue this often, and waits for the mark before last. Left to fill the queue, it would block
+# inside CUDA, where it hears nothing of the other ranks.
+MARK_EVERY = 16
+_NCCL_GRACE = timedelta(minutes=1)  # NCCL's own time limit names no rank, so it comes after ours.
 
 
 class Transport:
@@ -36,12 +38,14 @@ class Transport:
         self.group: Any = None  # PyTorch's default one
         self._gloo: object = None
         self._others: list[Transport] = []
+        self._nccl: Any = None  # a group of its own, from the first tensor on a GPU
+        self._marks, self._queued = deque[Any](), 0
 
     @contextmanager
     def connected(self, store: Any) -> Iterator[None]:
         rank, size = self.watchdog.rank, len(self.watchdog.membership.members)
         store = dist.PrefixStore(f"graphmill.{self.watchdog.membership.token}", store)  # type: ignore[attr-defined]
-        start = partial(dist.init_process_group, choose_backend(), store=store, rank=rank, world_size=size)
+        start = partial(dist.init_process_group, "gloo", store=store, rank=rank, world_size=size)
         hook = sys.excepthook  # Each start wraps it to put the rank before every line, and nothing unwraps it.
         try:
             self._connect(partial(start, timeout=self.timeout))
@@ -49,6 +53,7 @@ class Transport:
             yield
         except BaseException as error:
             self.watchdog.leave(error)  # Before the sockets close, so that the others do not take this rank for dead.
+            self._abort_nccl()
             raise
         finally:
             if dist.is_initialized():
@@ -65,9 +70,23 @@ class Transport:
 
     def all_reduce(self, values: NDArray[Any] | torch.Tensor) -> Callable[[], None]:
         tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
-        work = self._start(dist.all_reduce, tensor)
-        # NCCL's wait orders streams and returns; given a time limit, it would abort the communicator on reaching it.
-        return partial(self._wait, work) if tensor.is_cpu else work.wait
+        if tensor.is_cpu:
+            return partial(self._wait, self._start(dist.all_reduce, tensor))
+        if self._nccl is None:
+            self.all_reduce(np.zeros(1))()  # NCCL's start blocks until all have come, and would not miss a dead rank.
+            self._connect(partial(self._start_nccl, tensor.new_zeros(1)))
+        self._queued += 1
+        if self._queued % MARK_EVERY == 0:
+            self._mark()
+            if len(self._marks) > 1:
+                self._await_mark(self._marks.popleft())
+        return dist.all_reduce(tensor, group=self._nccl, async_op=True).wait  # type: ignore[no-any-return]
+
+    def synchronize(self) -> None:
+        if self._nccl is not None:
+            self._mark()
+            self._await_mark(self._marks.pop())
+            self._marks.clear()
 
     def broadcast(self, array: NDArray[Any], source: int) -> None:
         self._wait(self._start(dist.broadcast, _as_bytes(array), source))
@@ -83,29 +102,58 @@ class Transport:
         work = self._start(dist.all_to_all_single, _as_bytes(out), _as_bytes(rows), list(got), list(sent))
         return partial(self._wait, work)
 
+    def _start_nccl(self, first: torch.Tensor) -> None:
+        self._nccl = dist.new_group(timeout=self.timeout + _NCCL_GRACE, backend="nccl")
+        dist.all_reduce(first, group=self._nccl)  # Only this makes the communicator, and opens its sockets.
+
+    def _mark(self) -> None:
+        self._marks.append(torch.cuda.Event())
+        self._marks[-1].record()
+
+    def _await_mark(self, mark: Any) -> None:
+        """NCCL's wait only orders streams, and its kernel spins for as long as a dead rank does not answer. So the
+        ranks tell each other over Gloo whether their GPUs have arrived, and Gloo misses a dead one at once."""
+        started, pause = time.monotonic(), 1e-4
+        try:
+            while True:
+                self.all_reduce(behind := np.array([not mark.query()], np.int32))()
+                if not behind[0]:
+                    return
+                if time.monotonic() - started > self.watchdog.timeout:
+                    self.watchdog.fail(self.channel, TimeoutError("NCCL's exchange did not end"))
+                time.sleep(pause := min(2 * pause, 1e-3))
+        except BaseException:
+            self._abort_nccl()  # Now, or whatever frees memory on the way out would wait for the GPU.
+            raise
+
+    def _abort_nccl(self) -> None:
+        """From PyTorch 2.6 on, destroying a group waits for its collectives. Before, it aborts them."""
+        group, self._nccl = self._nccl, None
+        if group is not None:
+            getattr(dist.distributed_c10d, "_abort_process_group", dist.destroy_process_group)(group)
+
     def _drop_groups(self) -> None:
         """A group keeps its sockets and threads for as long as anything refers to it."""
-        self.group = None
+        self.group = self._nccl = None
         self._gloo = None  # After its group.
         for other in self._others:
             other._drop_groups()
 
     def _connect(self, connect: Callable[[], _Result]) -> _Result:
-        theirs = os.environ.get("GLOO_SOCKET_IFNAME")
+        variables = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}  # Or PyTorch ends the process before the roll call.
         if self.interface:
-            os.environ["GLOO_SOCKET_IFNAME"] = self.interface
+            variables["GLOO_SOCKET_IFNAME"] = self.interface
+        if self.interface and self.interface == loopback_interface():  # NCCL would take any other first.
+            variables["NCCL_SOCKET_IFNAME"] = f"={self.interface}"
         self.watchdog.calls[self.channel] += 1
         self.watchdog.waiting[self.channel] = True
         try:
-            with _stdout_on_stderr():
+            with _environment(variables), _stdout_on_stderr():
                 return connect()
         except RuntimeError as error:
             self.watchdog.fail(self.channel, error)
         finally:
             self.watchdog.waiting[self.channel] = False
-            os.environ.pop("GLOO_SOCKET_IFNAME", None)
-            if theirs is not None:
-                os.environ["GLOO_SOCKET_IFNAME"] = theirs
 
     def _start(self, collective: Callable[..., Any], *arguments: Any) -> Any:
         self.watchdog.calls[self.channel] += 1
@@ -127,6 +175,18 @@ class Transport:
                         watchdog.fail(self.channel, error)
         finally:
             watchdog.waiting[self.channel] = False
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    theirs = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(theirs)
 
 
 @contextmanager

@@ -172,7 +172,7 @@ class Watchdog:
             )
         return RankFailure(
             f"every rank answers, but they cannot reach each other: {alarm.error}. Check the network between the "
-            f"machines and GLOO_SOCKET_IFNAME. {_RESUME}"
+            f"machines, GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME. {_RESUME}"
         )
 
     def _store_lost(self) -> RankFailure:

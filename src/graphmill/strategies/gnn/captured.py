@@ -78,6 +78,7 @@ class CapturedTrainer(GradientTrainer):
                 for batch in islice(batches, count - len(whole_sizes)):
                     whole_sizes.append(batch[WHOLE_SIZE])
                     self._replay(batch, int(optimizer.state["steps"][0]) + len(whole_sizes))
+            self.ranks.synchronize()
             loss_sum, taken = self._totals.tolist()  # the one wait
             if taken < len(whole_sizes):
                 del whole_sizes[int(taken) :]
