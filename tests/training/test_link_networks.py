@@ -12,6 +12,7 @@ from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.edge_lists import choose_edge_type, kept_edges
 from graphmill.tasks.examples.links import LinkExamples
 from graphmill.training.links.networks import fit_network, network_scorer, plan_networks
+from tests.shop import read_rows
 
 
 def split_of(store, split):
@@ -47,3 +48,15 @@ def test_a_fit_that_is_out_of_time_keeps_what_it_has(shop, tmp_path):
     graph, links, settings = split_of(shop["two-sided"], "random")
     assert fit_network(graph, plan_networks(links, settings, 2, None, [])[0], tmp_path, 0).cut_short
     assert np.isfinite(network_scorer(tmp_path, graph).sources).all()
+
+
+def test_validation_links_that_were_taken_from_a_given_split_are_not_learned(shop, cli, tmp_path):
+    rows = read_rows(shop.folder / "buys.csv")
+    lines = [f"{row['user_id']},{row['item_id']},{'train' if at % 5 else 'test'}" for at, row in enumerate(rows)]
+    (tmp_path / "buys.csv").write_text("\n".join(["user,item,split", *lines]))
+    words = "--edges", tmp_path / "buys.csv", "--two-sided", "--edge-split", "split"
+    assert cli("import", tmp_path / "store", *words).status == 0
+    graph, links, settings = split_of(tmp_path / "store", "given")
+    fit_network(graph, plan_networks(links, settings, 1, None, [])[0], tmp_path / "run", 0)
+    sizes = RunPredictor.open(tmp_path / "run").record.results["split_edges"]
+    assert (sizes["train"], sizes["valid"]) == (len(links.train), len(links.held_out["valid"])) and sizes["valid"]

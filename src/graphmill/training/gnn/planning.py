@@ -81,6 +81,8 @@ class Plan(NamedTuple):
 class Planner:
     """With `settled`, the settings and the spec of an earlier start, nothing is chosen anew. It is a collective."""
 
+    nested = False  # Another model learns on the validation links, so they are held out even if they are not scored.
+
     def __init__(
         self,
         source: SnapshotSource,
@@ -228,9 +230,10 @@ class Planner:
         if given.get("temporal") or values.get("temporal"):
             values |= TASK_DEFAULTS["temporal link"]
         settings = self._settings(values, self._size, "link", link_metrics(given.get("top_k", GnnSettings().top_k)))
-        links = LinkExamples.split(graph, name, settings)
+        dividing = msgspec.structs.replace(settings, evaluate=settings.evaluate or self.nested)
+        links = LinkExamples.split(graph, name, dividing)
         self._fit(Visibility(links.cutoff, strict=True, edges={name: np.flatnonzero(links.trains)}))
-        links = links if self.graph is graph else LinkExamples.split(self.graph, name, settings)
+        links = links if self.graph is graph else LinkExamples.split(self.graph, name, dividing)
         if settings.repeats is None:
             repeats = split != "random" and len(links.train) > 0 and links.repeat_share() > USUAL_REPEATS
             settings = msgspec.structs.replace(settings, repeats=repeats)

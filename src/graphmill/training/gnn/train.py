@@ -81,6 +81,7 @@ class _Request(msgspec.Struct):
     resources: Resources
     hardware_request: HardwareRequest = msgspec.field(default_factory=HardwareRequest)
     plugins: list[str] = []
+    nested: bool = False
 
 
 def train(
@@ -148,7 +149,8 @@ def train_nested(graph: Graph, out: Path, settings: dict[str, Any], deadline: fl
             (out / RECORD).unlink()
             folder.clear()
     place, how = (str(graph.path), None, None, out, None, None), (True, False, False, Resources())
-    return _train(Ranks(), _Request(*place, given_values(settings), *how, HardwareRequest(CPU_MODE)), deadline)
+    request = _Request(*place, given_values(settings), *how, HardwareRequest(CPU_MODE), nested=True)
+    return _train(Ranks(), request, deadline)
 
 
 def _train(ranks: Ranks, request: _Request, deadline: float = math.inf) -> dict[str, Any]:
@@ -172,7 +174,9 @@ def _train(ranks: Ranks, request: _Request, deadline: float = math.inf) -> dict[
         graph = with_encodings(graph, Encodings.of(earlier.model))
     given = request.given if earlier else with_usual_task(graph, request.given)
     settled = (resumed, ModelSpec.of(earlier)) if resumed and earlier else None
-    plan = Planner(open_source(graph, ranks), request.preset, given, settled, request.resources.memory).plan()
+    planner = Planner(open_source(graph, ranks), request.preset, given, settled, request.resources.memory)
+    planner.nested = request.nested
+    plan = planner.plan()
     task, model, chosen = plan.task, plan.model, plan.model.settings
     _check_fits(plan, request)
     hardware = choose_hardware(
