@@ -70,7 +70,7 @@ def test_a_wrong_path_is_refused_before_torch_is_loaded():
     [
         ("--edges edges.csv --two-sided", "link"),
         ("--edges edges.csv --edge-label liked", "auto"),
-        ("--triples edges.csv --columns user,liked,item", "kge"),
+        ("--triples edges.csv --columns user,liked,item", "completion"),
     ],
 )
 def test_the_next_command_that_import_names_works(cli, flags, task):

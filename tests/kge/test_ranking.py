@@ -101,3 +101,20 @@ def test_a_row_is_most_like_its_copy_at_a_distance_of_exactly_0_and_not_like_its
     table.rows[35:] = table.rows[:35]
     best = most_similar(table, np.arange(70)[::-1], 1, "l2")
     assert best.numbers[:, 0].tolist() == [(row + 35) % 70 for row in range(70)[::-1]] and not best.scores.any()
+
+
+@pytest.mark.parametrize("sample", [None, 30])
+def test_with_times_only_the_answers_of_the_same_time_are_filtered(sample):
+    rows = np.unique(np.random.default_rng(0).integers([12, 2, 70, 3], size=(900, 4)), axis=0)
+    rows = rows[np.random.default_rng(0).permutation(len(rows))]
+    graph = KnowledgeGraph(gm.from_triples(rows[80:], rows[:40], rows[40:80], columns="hrtd"))
+    embeddings, test = random_embeddings(70, 2, model="distmult", dim=8), graph.split("test")
+    embeddings.entities.rows[20:] = embeddings.entities.rows[np.arange(50) % 20]  # Ties.
+    candidates, wanted = sample_entities(70, sample, 0), []
+    for head, relation, tail, time in zip(test.heads, test.relations, test.tails, test.times, strict=True):
+        for asks_head, given, answer in (0, head, tail), (1, tail, head):
+            same = (rows[:, 2 * asks_head] == given) & (rows[:, 1] == relation) & (rows[:, 3] == time)
+            rivals = np.setdiff1d(np.arange(70) if sample is None else candidates, rows[same, 2 - 2 * asks_head])
+            scores = plain_answer_scores(embeddings, given, relation, asks_head)
+            wanted.append(rankdata(-scores[[answer, *rivals]])[0])
+    np.testing.assert_array_equal(TripleQueries(graph, test, True, candidates).ranks(embeddings).ravel(), wanted)

@@ -6,7 +6,7 @@ from typing import Any
 
 from graphmill.api.frames import takes_frames
 from graphmill.ingest.options import Options
-from graphmill.runtime.run_folder import AUTO, RunFolder
+from graphmill.runtime.run_folder import AUTO, COMPLETION, RunFolder
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
 
@@ -36,6 +36,12 @@ def evaluate(
         refuse_flags(run, "a model of triples", examples=examples)
         found = load(run, store=store, score=score).evaluate()
         found |= {"metric": "mrr", "examples": {"test": found["triples"]}}
+    elif record.task == COMPLETION:
+        from graphmill.prediction.completion.evaluation import evaluate as evaluate_completion
+        from graphmill.prediction.completion.model import RunModel
+
+        refuse_flags(run, "a search on triples", examples=examples, score=score)
+        return evaluate_completion(RunModel(run, store))
     elif record.task == AUTO:
         from graphmill.prediction.auto import evaluation
         from graphmill.prediction.auto.predictor import AutoPredictor
@@ -69,14 +75,24 @@ def explain(
     at: object = None,
     store: str | Path | None = None,
     top: int = 10,
+    names: str | Path | None = None,
+    head: object = None,
+    relation: object = None,
+    tail: object = None,
     score: Any = None,
 ) -> dict[str, Any]:
-    """What matters to a run, overall or for one id: what `graphmill explain --json` prints."""
+    """What matters to a run, overall or for one id or triple: what `graphmill explain --json` prints."""
     from graphmill.prediction.opening import refuse_flags
 
     record = RunFolder(run := Path(run)).read_record()
     if not isinstance(top, int) or top < 1:
         raise InputError(f"the top {top!r} cannot be listed. Give a whole number of at least 1.")
+    if record.task == COMPLETION:
+        from graphmill.api import completion
+
+        refuse_flags(run, "a search on triples", score=score)
+        return completion.explain(run, id, (head, relation, tail), at, store, top, names)
+    refuse_flags(run, "no run of `graphmill train` on triples", head=head, relation=relation, tail=tail, names=names)
     if record.task == "kge":
         from graphmill.prediction.kge import explanation as of_triples
         from graphmill.prediction.kge.predictor import TriplePredictor

@@ -17,10 +17,12 @@ from graphmill.api.frames import takes_frames
 from graphmill.partition import is_partition
 from graphmill.runtime.modes import TIMEOUT
 from graphmill.runtime.result_files import TableFile
-from graphmill.runtime.run_folder import AUTO, RunFolder
+from graphmill.runtime.run_folder import AUTO, COMPLETION, RunFolder
 from graphmill.settings.keywords import off_their_defaults
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
+
+_OF_TRIPLES = "head", "relation", "tail", "queries", "ask", "candidate_type", "exclude_known", "names"
 
 log = logging.getLogger("graphmill")
 
@@ -46,6 +48,14 @@ def predict(
     top_k: int | None = None,
     candidates: str | Path | Iterable[object] | None = None,
     keep_known: bool = False,
+    names: str | Path | None = None,
+    head: Any = None,
+    relation: Any = None,
+    tail: Any = None,
+    queries: str | Path | None = None,
+    ask: str | None = None,
+    candidate_type: Any = None,
+    exclude_known: bool = False,
     as_of: object = None,
     encoding: str | None = None,
     time_format: str | None = None,
@@ -62,12 +72,19 @@ def predict(
 
     Without `out` it returns them as an Arrow table. With one it writes them there, and returns what `--json` prints.
     `ids` and `candidates` are lists of ids, or the paths of files in `encoding`, by default UTF-8. In CSV and TSV, an
-    id that a spreadsheet would run gets an apostrophe, unless `verbatim`.
+    id that a spreadsheet would run gets an apostrophe, unless `verbatim`. Of triples, give two of `head`, `relation`
+    and `tail`, each a name or a list of them; `candidate_type` is `--type`.
     """
     given, task = off_their_defaults(predict, locals()), task_of(run)
 
     from graphmill.runtime.ranks import launched_rank
 
+    if task == COMPLETION:
+        from graphmill.api import completion
+
+        return completion.predict(Path(run), out, **given)
+    if task != "kge" and (wrong := [name for name in _OF_TRIPLES if name in given]):
+        raise InputError(f"--{wrong[0].replace('_', '-')}: {run} is no model of triples. Leave it out.")
     if task == "kge":
         raise InputError(
             f"{run}: is a run of `graphmill kge train`. Use `graphmill kge predict` on it, or gm.kge.load."

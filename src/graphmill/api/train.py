@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 from graphmill.api.frames import takes_frames
 from graphmill.api.inspect import as_only_trial
 from graphmill.runtime.modes import TIMEOUT
-from graphmill.runtime.run_folder import AUTO, DATA, RunFolder, StoreReference
+from graphmill.runtime.run_folder import AUTO, COMPLETION, DATA, RunFolder, StoreReference
 from graphmill.settings.auto import NETWORKS, TREES, AutoSettings
+from graphmill.settings.completion import EMBEDDINGS, RULES
 from graphmill.settings.keywords import given_keywords, off_their_defaults
-from graphmill.store import LABEL, RELATION, Graph
+from graphmill.store import LABEL, RELATION, Graph, open_store
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
 
@@ -108,11 +109,8 @@ def _route(store: Any, out: Path, given: dict[str, Any]) -> dict[str, Any]:
         one = (folder.replacement if folder.replacement.exists() else folder).read_record().task != AUTO
     if not isinstance(store, str | Path) or is_partition(store) or launched_rank() is not None:
         return _one_model(store, out, given, triples=False)
-    if one or "warm_start" in given or not asks_search:
-        from graphmill.store import open_store
-
-        if _holds_triples(open_store(store), given):
-            return _one_model(store, out, given, triples=True)
+    if _holds_triples(open_store(store), given):
+        return _of_triples(store, out, given, one and model not in (RULES, EMBEDDINGS))
     if one and not (asks_search and settings):
         return _one_model(store, out, given, triples=False)
 
@@ -121,6 +119,19 @@ def _route(store: Any, out: Path, given: dict[str, Any]) -> dict[str, Any]:
     resources = {name: bool(given.pop(name, False)) for name in ("resume", "force")}
     memory = as_bytes(given.pop("memory", None))
     return train_best(open_graph(store, None), out, as_settings(given), memory=memory, **resources)
+
+
+def _of_triples(store: str | Path, out: Path, given: dict[str, Any], one: bool) -> dict[str, Any]:
+    """A warm start goes on with one model's embeddings."""
+    if given.get("resume") and (folder := RunFolder(out)).exists():
+        one = (folder.replacement if folder.replacement.exists() else folder).read_record().task != COMPLETION
+    if one or "warm_start" in given:
+        return _one_model(store, out, given, triples=True)
+
+    from graphmill.training.completion.train import train_completion
+
+    resources = {name: bool(given.pop(name, False)) for name in ("resume", "force")}
+    return train_completion(Path(store), out, as_settings(given), **resources)
 
 
 def as_settings(given: dict[str, Any]) -> dict[str, Any]:

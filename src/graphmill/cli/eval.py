@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from graphmill.cli import kge
+from graphmill.cli import completion, kge
 from graphmill.cli.command import Commands, Result, add_command, size
 from graphmill.cli.paths import RUN, expect
 from graphmill.cli.question import add_file_flags, given_flags
@@ -13,7 +13,12 @@ from graphmill.cli.train import aligned, format_test
 def register(commands: Commands) -> None:
     add = add_command(commands, "eval", "Score any run on new labels or a later period.", run).add_argument
     add("run", type=Path, metavar="RUN", help="the folder that training wrote")
-    add("--store", type=Path, metavar="STORE", help="a newer store of the same tables (default: the run's test split)")
+    add(
+        "--store",
+        type=Path,
+        metavar="STORE",
+        help="a newer store, or one of other entities (default: the run's test split)",
+    )
     add("--examples", type=Path, metavar="F", help="a table of id, label and, if the run has them, time")
     add("--memory", type=size, metavar="SIZE", help="limit on resident memory, such as 2G")
     add("--score", metavar="FILE.py:NAME", help="the score function that a knowledge-graph run was trained with")
@@ -28,6 +33,8 @@ def run(args: argparse.Namespace) -> Result:
     results = evaluate(args.run, **given_flags(args, "store", "examples", "encoding", "time_format", "memory", "score"))
     period = f", {' to '.join(dict.fromkeys(results['period']))}" if results["period"] else ""
     head = f"{results['examples']['test']:,} examples that the run has not learned from{period}"
+    if "rules" in results:
+        return Result(results, f"{head}\n{completion.format_test(results)}")
     if "mrr" in results:
         return Result(results, f"{head}\ntest, filtered: {kge.format_ranks(results)}")
     lines = [head, format_test(results), ""]

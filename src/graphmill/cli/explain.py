@@ -4,12 +4,14 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from graphmill.cli import completion
 from graphmill.cli.command import Commands, Result, add_command, whole
 from graphmill.cli.paths import RUN, expect
-from graphmill.cli.question import given_flags
+from graphmill.cli.question import add_names_flag, given_flags
 from graphmill.cli.train import aligned
 
 _CELL_LENGTH, _ROW_LENGTH = 60, 150
+_PARTS = "head", "relation", "tail"
 
 
 def register(commands: Commands) -> None:
@@ -20,6 +22,9 @@ def register(commands: Commands) -> None:
     add("--store", type=Path, metavar="STORE", help="a newer store of the same tables, or the run's if it has moved")
     add("--top", type=whole(1, 10_000), metavar="N", help="lines in each list (default 10)")
     add("--score", metavar="FILE.py:NAME", help="the score function that a knowledge-graph run was trained with")
+    add_names_flag(add)
+    for part in _PARTS:
+        add(f"--{part}", metavar="NAME", help="of a triple, whose paths are shown; the third part may be left out")
 
 
 def run(args: argparse.Namespace) -> Result:
@@ -27,8 +32,12 @@ def run(args: argparse.Namespace) -> Result:
 
     from graphmill.api.inspect import explain
 
-    results = explain(args.run, args.id, **given_flags(args, "at", "store", "top", "score"))
-    if args.id is None:
+    results = explain(args.run, args.id, **given_flags(args, "at", "store", "top", "score", "names", *_PARTS))
+    if "paths" in results:
+        parts = completion.format_paths(results)
+    elif "rules" in results:
+        parts = [*_by_relation(results), completion.format_rules(results)]
+    elif args.id is None:
         parts = _by_relation(results) if "relations" in results else _overall(results)
     else:
         parts = [*(_of_triple(results) if "triple" in results else _of_one(results)), *_alike(results)]

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from graphmill.cli import gnn, kge, train
+from graphmill.cli import completion, gnn, kge, train
 from graphmill.cli.command import Commands, Result, add_command
 from graphmill.cli.paths import PARTITION, RUN, STORE, STREAM, expect
 from graphmill.settings import gnn as gnn_settings
@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> Result:
 
     from graphmill.partition import is_partition
     from graphmill.partition.summary import format_partition, summarise_partition
-    from graphmill.runtime.run_folder import AUTO, RunFolder
+    from graphmill.runtime.run_folder import AUTO, COMPLETION, RunFolder
     from graphmill.store import verify_store
     from graphmill.store.summary import format_summary, summarise_store
     from graphmill.stream.ledger import is_stream
@@ -34,7 +34,11 @@ def run(args: argparse.Namespace) -> Result:
         text = format_stream(summary)
     elif RunFolder(args.path).exists():
         summary = RunFolder(args.path).summarise(args.verify)
-        text = _format_search(summary) if summary["task"] == AUTO else _format_run(summary)
+        text = {AUTO: _format_search, COMPLETION: _format_completion}.get(summary["task"], _format_run)(summary)
+        if args.verify and summary["task"] == COMPLETION:
+            from graphmill.training.completion.files import CompletionFolder
+
+            CompletionFolder(args.path).verify()
         if args.verify and summary["task"] == AUTO:
             from graphmill.training.auto.files import AutoFolder
 
@@ -69,6 +73,11 @@ def _format_search(summary: dict[str, Any]) -> str:
     lines += [f"examples: {counts}, with {results['features']:,} graph features"]
     lines += [f"embeddings: those of {search['best_network']}"] if search["best_network"] else []
     return "\n".join([*lines, "", train.format_results(results)])
+
+
+def _format_completion(summary: dict[str, Any]) -> str:
+    results = ["", train.format_completion(summary["results"])] if summary["results"] else []
+    return "\n".join([*completion.format_run(summary), *results])
 
 
 def _format_run(summary: dict[str, Any]) -> str:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from graphmill.cli.command import Commands, Result, add_command, add_verbatim_flag, whole
 from graphmill.cli.import_ import encoding
 from graphmill.cli.paths import RUN, STREAM, expect
+from graphmill.cli.question import add_names_flag
 from graphmill.settings.kge import EXPORT_FORMATS, SIMILARITIES
 from graphmill.support.errors import InputError
 from graphmill.support.spreadsheets import Escaper
@@ -35,6 +36,7 @@ def register(actions: Commands) -> None:
     add("--ask", choices=["head", "relation", "tail"], help="the part to find in every row of FILE")
     add("--exclude-known", action="store_true", help="leave out the store's triples, of every split")
     _add_answer_flags(parser)
+    add_names_flag(parser.add_argument)
 
     parser = add_command(actions, "similar", "List the entities or relations most like a given one.", run_similar)
     add_run_flags(parser, or_stream=True)
@@ -83,6 +85,7 @@ def _add_answer_flags(parser: argparse.ArgumentParser) -> None:
 def run_predict(args: argparse.Namespace) -> Result:
     import numpy as np
 
+    from graphmill.prediction.kge.display import display_names, with_names
     from graphmill.prediction.kge.predictor import BLANK
 
     parts = [args.head, args.relation, args.tail]
@@ -102,11 +105,12 @@ def run_predict(args: argparse.Namespace) -> Result:
             f"{args.queries}: asks for entities and for relations, so no one set of candidates fits. Split it."
         )
     among = _among(args, predictor, predictor.part_names[int(asks_relation[0])])
+    shown = display_names(predictor, args.names, args.encoding)
     return _deliver(
         args,
         "predictions",
         queries,
-        lambda some, first: predictor.complete(some, args.k, args.exclude_known, among, first),
+        lambda some, first: with_names(predictor.complete(some, args.k, args.exclude_known, among, first), shown),
     )
 
 
@@ -177,7 +181,12 @@ def _deliver(args: argparse.Namespace, key: str, queries: Array, answer: Callabl
         )
     from graphmill.runtime.result_files import TableFile
 
-    file = TableFile(args.out, force=args.force, verbatim=args.verbatim, inputs=(args.queries, args.candidates))
+    file = TableFile(
+        args.out,
+        force=args.force,
+        verbatim=args.verbatim,
+        inputs=(args.queries, args.candidates, vars(args).get("names")),
+    )
     at_a_time = max(1, _ROWS_AT_A_TIME // args.k)
     with file.writing() as write:
         for first in range(0, len(queries), at_a_time):

@@ -3,14 +3,14 @@
 import argparse
 from pathlib import Path
 
-from graphmill.cli import kge_queries
+from graphmill.cli import completion, kge_queries
 from graphmill.cli.command import Commands, Result, add_command, add_verbatim_flag, size, split_name, whole
 from graphmill.cli.paths import RUN, STREAM, expect
-from graphmill.cli.question import add_file_flags, given_flags
+from graphmill.cli.question import add_file_flags, add_names_flag, given_flags
 from graphmill.settings.gnn import MAX_TOP_K
 from graphmill.support.errors import InputError
 
-_OF_TRIPLES = ("head", "relation", "tail", "queries")
+_OF_TRIPLES = ("head", "relation", "tail", "queries", "ask", "candidate_type", "exclude_known")
 _OF_OTHERS = ("examples", "at", "ids", "split", "embeddings", "memory", "time_format")
 
 
@@ -29,6 +29,8 @@ def register(commands: Commands) -> None:
         "-k", "--top-k", type=whole(1, MAX_TOP_K), metavar="K", help="of links or triples: the K likeliest (default 10)"
     )
     add("--candidates", type=Path, metavar="F", help="of links or triples: choose among these ids")
+    add("--keep-known", action="store_const", const=True, help="of links or triples: list the store's own too")
+    add_names_flag(add)
     add("--memory", type=size, metavar="SIZE", help="limit on resident memory, such as 2G")
     add_file_flags(add)
     add_verbatim_flag(add)
@@ -37,26 +39,41 @@ def register(commands: Commands) -> None:
     for part in _OF_TRIPLES[:3]:
         add(f"--{part}", metavar="NAME", help="as it was imported")
     add("--queries", type=Path, metavar="FILE", help="rows of head, relation and tail, with ? for the answer")
+    add("--ask", choices=_OF_TRIPLES[:3], help="the part to find in every row of FILE")
+    add(
+        "--type",
+        dest="candidate_type",
+        action="append",
+        metavar="NAME",
+        help="of the answers (default: the relation's)",
+    )
+    add("--exclude-known", action="store_const", const=True, help="leave out the store's triples, even with times")
 
 
 def run(args: argparse.Namespace) -> Result:
     expect(args.run, RUN, STREAM)
 
     from graphmill.api.predict import predict, task_of
+    from graphmill.runtime.run_folder import COMPLETION
 
-    task = task_of(args.run)
+    if (task := task_of(args.run)) == COMPLETION:
+        return completion.predict(args)
     of_triples = task == "kge" or (task is None and bool(given_flags(args, *_OF_TRIPLES)))
     if wrong := given_flags(args, *(_OF_OTHERS if of_triples else _OF_TRIPLES)):
         kind = "a model of triples" if of_triples else "no model of triples"
-        raise InputError(f"--{next(iter(wrong)).replace('_', '-')}: {args.run} is {kind}. Leave it out.")
+        raise InputError(
+            f"--{next(iter(wrong)).replace('candidate_', '').replace('_', '-')}: {args.run} is {kind}. Leave it out."
+        )
     if of_triples:
-        usual = {"k": args.top_k or 10, "ask": None, "exclude_known": False, "type": None, "score": None}
+        usual = {"k": args.top_k or 10, "type": args.candidate_type, "score": None}
         return kge_queries.run_predict(argparse.Namespace(**vars(args), **usual))
     if args.out is None:
         raise InputError("the predictions need a file. Add --out, such as --out predictions.csv.")
     results = predict(
         args.run,
         args.out,
-        **given_flags(args, *_OF_OTHERS, "store", "top_k", "candidates", "encoding", "verbatim", "force"),
+        **given_flags(
+            args, *_OF_OTHERS, "store", "top_k", "candidates", "keep_known", "names", "encoding", "verbatim", "force"
+        ),
     )
     return Result(results, f"{results['out']}: {results['rows']:,} predictions in {results['seconds']:.1f} s")

@@ -51,6 +51,10 @@ def add_file_flags(add: Any) -> None:
     add("--time-format", metavar="FORMAT", help="of its dates, such as %%d/%%m/%%Y")
 
 
+def add_names_flag(add: Any) -> None:
+    add("--names", type=Path, metavar="F", help="of links or triples: a table of id and name, for the answers")
+
+
 def given_flags(args: argparse.Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from graphmill.cli import gnn, kge
+from graphmill.cli import completion, gnn, kge
 from graphmill.cli.command import Commands, Result, add_command, size
 from graphmill.cli.paths import PARTITION, STORE, expect, other_uses, quoted
 from graphmill.cli.question import add_question_flags, given_flags, question_of
@@ -25,7 +25,9 @@ def register(commands: Commands) -> None:
     add_question_flags(parser)
     add = parser.add_argument_group("the search").add_argument
     add("--budget", metavar="LENGTH", help=f"the time that it plans for, on two cores (default {BUDGET})")
-    models = "try only these, beside the baselines: trees, networks, or a network such as sage or gat"
+    models = (
+        "try only these, beside the baselines: trees, networks, or one such as sage; of triples, rules or embeddings"
+    )
     add("--model", type=gnn.model_name, nargs="+", action="extend", metavar="NAME", help=models)
     add("--metric", metavar="NAME", help="that chooses, such as f1 or rmse (default: auc, accuracy, or mae or rmse)")
     add("--positive", metavar="CLASS", help="of two classes (default: a word such as yes or fraud, else the rarer)")
@@ -43,13 +45,22 @@ def run(args: argparse.Namespace) -> Result:
     names = "budget", "model", "metric", "positive", "refit", "warm_start", "memory", "resume", "force"
     results, run = train(args.store, out, **question_of(args), **given_flags(args, *names)), quoted(out)
     if "mrr" in results:
-        return Result(results, f"{kge.format_results(results)}\nNext: graphmill predict {run} --head H --relation R")
+        text = format_completion(results) if "rules" in results else kge.format_results(results)
+        return Result(results, f"{text}\nNext: graphmill predict {run} --head H --relation R")
     text = format_results(results) if "members" in results else gnn.format_results(results)
     explain = f"\n  or: graphmill explain {run}" * ("members" in results)
     return Result(results, f"{text}\nNext: graphmill predict {run} --out predictions.csv{explain}\n{other_uses(run)}")
 
 
 def format_results(results: dict[str, Any]) -> str:
+    return "\n".join([_format_tried(results), "", verdict(results), format_test(results)])
+
+
+def format_completion(results: dict[str, Any]) -> str:
+    return f"{_format_tried(results)}\n\n{completion.format_test(results)}"
+
+
+def _format_tried(results: dict[str, Any]) -> str:
     metric = results["metric"]
     rows = [["model", f"valid {metric}", "95% interval", "seconds", ""]]
     for line in results["tried"]:
@@ -60,7 +71,7 @@ def format_results(results: dict[str, Any]) -> str:
             "" if seconds is None else f"{seconds:.1f}",
         )
         rows.append([name, *figures, trial_note(results, line)])
-    return "\n".join([aligned(rows, left=(0, 4)), "", verdict(results), format_test(results)])
+    return aligned(rows, left=(0, 4))
 
 
 def format_test(results: dict[str, Any]) -> str:

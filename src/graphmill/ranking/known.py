@@ -41,3 +41,27 @@ def known_answers(
     pairs.sort()
     offsets, places = pairs.searchsorted(np.arange(len(wanted) + 1) << 32), wanted.searchsorted(queries)
     return CandidateLists(offsets[places], offsets[places + 1], pairs & 0xFFFFFFFF)
+
+
+def true_answers(
+    triples: Triples, splits: Iterable[Triples], entities: int, holders: Ranks | None = None
+) -> CandidateLists:
+    """Of each triple's two queries in turn. With times, only those that hold at the triple's own time."""
+    if triples.times is None:
+        return known_answers(triples.queries(entities)[0].ravel(), splits, entities, holders)
+    times = np.unique(triples.times)
+
+    def timed_relations(some: Triples) -> Array:
+        assert some.times is not None
+        places = times.searchsorted(some.times)
+        return np.where(times.take(places, mode="clip") == some.times, places << 32 | some.relations, -1)
+
+    wanted = different(timed_relations(triples))
+
+    def renumbered(some: Triples) -> Triples:
+        """A relation at one time is a relation of its own."""
+        places = wanted.searchsorted(own := timed_relations(some))
+        return Triples(some.heads, places, some.tails)[np.flatnonzero(wanted.take(places, mode="clip") == own)]
+
+    pieces = (renumbered(piece) for split in splits for piece in split.pieces())
+    return known_answers(renumbered(triples).queries(entities)[0].ravel(), pieces, entities, holders)

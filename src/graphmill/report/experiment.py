@@ -85,6 +85,7 @@ class SearchFindings:
     split: str = ""  # that the curves are of
     curves: dict[str, Curve] = field(default_factory=dict)
     explanation: dict[str, Any] | None = None  # as `explain --json` prints it
+    rules: list[dict[str, Any]] = field(default_factory=list)  # of a knowledge graph, likewise
 
 
 def sample_of(drawn: int, count: int, what: str) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from graphmill.report.experiment import Experiment, ReportOptions, SearchFindings
-from graphmill.runtime.run_folder import AUTO, TRIALS, RunFolder, RunRecord
+from graphmill.runtime.run_folder import AUTO, COMPLETION, TRIALS, RunFolder, RunRecord
 from graphmill.training.auto.summary import describe_question
 
 _STAGES = {
@@ -27,12 +27,16 @@ def read_run(name: str, path: Path, options: ReportOptions) -> Experiment:
         folder.open_store(record.store, options.store)  # One that the user names has to be right.
     if record.task == AUTO:
         experiment = _of_search(name, folder, record)
+    elif record.task == COMPLETION:
+        experiment = _of_completion(name, folder, record)
     else:
         experiment = Experiment(name, path, _summary(record), _scores(record.results), record.settings)
         _add_learning(experiment, folder, record)
-    if not options.quick and (record.task != AUTO or record.status == "finished"):
+    if not options.quick and (record.task not in (AUTO, COMPLETION) or record.status == "finished"):
         if record.task == "kge":
             from graphmill.report.triples import examine
+        elif record.task == COMPLETION:
+            from graphmill.report.completion import examine
         elif record.task == AUTO:
             from graphmill.report.searches import examine
         else:
@@ -61,7 +65,25 @@ def _of_search(name: str, folder: RunFolder, record: RunRecord) -> Experiment:
     if not results:
         experiment.notes.append(f"It is yet to choose among {', '.join(one['name'] for one in search['trials'])}.")
         return experiment
-    if best := search["best_network"]:
+    _add_trials(experiment, folder, results, search["best_network"])
+    return experiment
+
+
+def _of_completion(name: str, folder: RunFolder, record: RunRecord) -> Experiment:
+    search, results = record.model["search"], record.results
+    summary = _summary(record) | {"model": results.get("model"), "steps": None}
+    experiment = Experiment(name, folder.path, summary, _scores(results | {"baselines": {}}), record.settings)
+    when = ", from what happened before" * search["timed"]
+    experiment.search = SearchFindings(
+        f"for a head or a tail and a relation, the triple's other end{when}", results, {}
+    )
+    if results:
+        _add_trials(experiment, folder, results, search["best_embedding"])
+    return experiment
+
+
+def _add_trials(experiment: Experiment, folder: RunFolder, results: dict[str, Any], best: str | None) -> None:
+    if best:
         with experiment.optional("The learning curves are"):
             network = RunFolder(folder.path / TRIALS / best)
             _add_learning(experiment, network, network.read_record())
@@ -71,12 +93,11 @@ def _of_search(name: str, folder: RunFolder, record: RunRecord) -> Experiment:
     stages["examples, blend and refits"] = results["train_seconds"] - sum(stages.values())
     stages["test"] = results["eval_seconds"] or 0.0
     experiment.stages = {stage: seconds for stage, seconds in stages.items() if seconds > 0}
-    return experiment
 
 
 def _summary(record: RunRecord) -> dict[str, Any]:
     results = record.results
-    task = "knowledge graph" if record.task == "kge" else record.task
+    task = "knowledge graph" if record.task in ("kge", COMPLETION) else record.task
     task = record.model["search"]["question"]["subject"]["kind"] if task == AUTO else task
     task += f", {record.model['kind']}" if task in ("node", "edge") else ""
     task += f" (positive: {record.model['positive']})" if "positive" in record.model else ""

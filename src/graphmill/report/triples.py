@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 import numpy as np
 
 from graphmill.prediction.kge.predictor import TriplePredictor
@@ -9,15 +11,26 @@ from graphmill.report import groups
 from graphmill.report.experiment import Array, EmbeddingMap, ErrorAnalysis, Experiment, ReportOptions, sample_of
 from graphmill.report.projection import map_sample, project
 from graphmill.runtime.run_folder import RunFolder, RunRecord
+from graphmill.sources.triples import KnowledgeGraph, Triples
+from graphmill.sources.vocabularies import Vocabularies
+from graphmill.support.errors import InputError
 from graphmill.tasks.triples import TripleQueries, unseen_sample
 
 _MAX_PRODUCTS, _LEAST_TRIPLES = 1 << 40, 1000  # of the ranking: under a minute on two cores
 
 
 def examine(experiment: Experiment, folder: RunFolder, record: RunRecord, options: ReportOptions) -> None:
-    predictor = TriplePredictor.of_run(
-        folder.path, options.store, options.score if record.settings["model"] == "custom" else None
-    )
+    predictor = add_map(experiment, folder, options, options.score if record.settings["model"] == "custom" else None)
+    with experiment.optional("The errors are"):
+        split = split_of(graph := predictor.known.graph, options)
+        affordable = max(_LEAST_TRIPLES, _MAX_PRODUCTS // (2 * predictor.decoder.entities.rows.size))
+        triples, seen = unseen_sample(graph, split, affordable, options.seed)
+        ranks = TripleQueries(graph, triples, True, None).ranks(predictor.decoder, show=True)
+        experiment.errors = errors_of(graph, split, triples, seen, ranks)
+
+
+def add_map(experiment: Experiment, folder: RunFolder, options: ReportOptions, score: str | None) -> TriplePredictor:
+    predictor = TriplePredictor.of_run(folder.path, options.store, score)
     rows, names = predictor.decoder.entities.rows, predictor.names
     chosen = map_sample(len(rows), options.seed)
     ids = [*map(str, names.entities.take(chosen).to_pylist())]
@@ -25,19 +38,19 @@ def examine(experiment: Experiment, folder: RunFolder, record: RunRecord, option
     if names.entity_types is not None:
         types = [*map(str, names.types.arrow.to_pylist()), "none"]
         drawn.coloured_by, drawn.groups = "type", [types[code] for code in names.entity_types[chosen]]
-    with experiment.optional("The errors are"):  # They need the store, which the map does not.
-        if drawn.groups is None:
+    else:
+        with suppress(InputError):  # Roles need the store, which the map does not. The errors say that it is gone.
             drawn.coloured_by, drawn.groups = "commonest role", _roles(predictor, chosen)
-        experiment.errors = _errors(predictor, options)
+    return predictor
 
 
-def _errors(predictor: TriplePredictor, options: ReportOptions) -> ErrorAnalysis:
-    graph, names = predictor.known.graph, predictor.names.relations.text
-    split = options.split or ("valid" if "test" not in graph.held_out else "test")
-    whole = graph.split(split)
-    affordable = max(_LEAST_TRIPLES, _MAX_PRODUCTS // (2 * predictor.decoder.entities.rows.size))
-    triples, seen = unseen_sample(graph, split, affordable, options.seed)
-    ranks = TripleQueries(graph, triples, True, None).ranks(predictor.decoder, show=True)  # [triples, (tail, head)]
+def split_of(graph: KnowledgeGraph, options: ReportOptions) -> str:
+    return options.split or ("valid" if "test" not in graph.held_out else "test")
+
+
+def errors_of(graph: KnowledgeGraph, split: str, triples: Triples, seen: int, ranks: Array) -> ErrorAnalysis:
+    """`ranks` are [triples, (tail, head)]."""
+    whole, names = graph.split(split), Vocabularies.of(graph).relations.text
     degrees = sum(np.bincount(ends, minlength=graph.entities) for ends in (graph.train.heads, graph.train.tails))
     answers = np.asarray(degrees)[np.stack([triples.tails, triples.heads], 1)].ravel()
 

@@ -33,6 +33,7 @@ from graphmill.support.memory import machine_memory
 
 FORMAT, VERSION = "graphmill-run", 2
 AUTO = "auto"  # the `task` of a run of `graphmill train` that tried several models
+COMPLETION = "completion"  # and of one that did so on triples
 RECORD, MODEL, CHECKPOINT, LOG, PROFILE = (
     "run.json",
     "model.safetensors",
@@ -115,7 +116,7 @@ def open_verified(store: str | Path) -> Graph:
 
 
 def of_another_command(run: Path, task: str) -> InputError:
-    if task == AUTO:
+    if task in (AUTO, COMPLETION):
         return InputError(f"{run}: is a run of `graphmill train`. Use that, `predict` or `eval` on it.")
     command = "kge" if task == "kge" else "gnn"
     return InputError(f"{run}: is a run of `graphmill {command} train`. Use `graphmill {command}` on it.")

@@ -76,7 +76,10 @@ class Predict(AboutNodes, kw_only=True):
 
 
 class Explain(Request, kw_only=True):
-    ids: Ids
+    """Give `ids`, or for a knowledge graph `triples`."""
+
+    ids: Ids | None = None
+    triples: list[Triple] | None = None
     at: At = None
     k: K = 10
 
@@ -114,6 +117,7 @@ class Complete(Request, kw_only=True):
     candidates: Candidates = None
     candidate_type: Id | None = None
     exclude_known: bool = False
+    at: At = None
     exact: Exact = False
 
 
@@ -144,9 +148,13 @@ class Embeddings(Struct, omit_defaults=True):
     unknown: Unknown = []
 
 
-class Match(Struct):
+class Match(Struct, omit_defaults=True):
+    """`name` is from the server's --names. `known` marks a triple that the store has."""
+
     id: Id
     score: float
+    name: str | None = None
+    known: bool = False
 
 
 class Ranking(Struct):

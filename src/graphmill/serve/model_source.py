@@ -40,8 +40,8 @@ class Lease:
 
 
 class ModelSource:
-    def __init__(self, path: Path, limits: Limits) -> None:
-        self.path, self.context = path, ServiceContext(limits, Indexes(limits.index_from))
+    def __init__(self, path: Path, limits: Limits, names: Path | None = None) -> None:
+        self.path, self.context = path, ServiceContext(limits, Indexes(limits.index_from), names)
         self.swaps = self.failures = 0
         self.published_at: float | None = None
         self._changed = threading.Condition()
@@ -70,12 +70,17 @@ class ModelSource:
 
 
 def open_model_source(
-    path: Path, limits: Limits, store: Path | None, score: str | None, as_of: str | None = None
+    path: Path,
+    limits: Limits,
+    store: Path | None,
+    score: str | None,
+    as_of: str | None = None,
+    names: Path | None = None,
 ) -> ModelSource:
     if is_stream(path):
-        refuse_flags(path, "a stream's folder", store=store, score=score, as_of=as_of)
+        refuse_flags(path, "a stream's folder", store=store, score=score, as_of=as_of, names=names)
         return StreamSource(path, limits)
-    source = ModelSource(path, limits)
+    source = ModelSource(path, limits, names)
     service = service_for(open_predictor(path, store=store, score=score, as_of=as_of), source.context, as_of)
     service.warm_up()
     source._show(service)

@@ -24,6 +24,14 @@ def parse_duration(text: object, flag: str, dated: bool) -> float:
     return float(match[1]) * ((unit if dated else unit / SECOND) if unit else 1)
 
 
+def budget_seconds(text: str) -> float:
+    """A bare number is seconds."""
+    seconds = parse_duration(f"{text}s" if str(text).replace(".", "").isdigit() else text, "--budget", True) / SECOND
+    if seconds < 1:
+        raise InputError(f"--budget {text}: is less than a second. Give more, such as 5m.")
+    return seconds
+
+
 def format_duration(length: float, dated: bool) -> str:
     if not dated:
         return f"{length:.10g}"

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -26,13 +27,22 @@ class Triples:
     relations: Array
     tails: Array
     weights: Array | None = None
+    times: Array | None = None  # dates or numbers, as the store has them
+
+    @classmethod
+    def joined(cls, parts: Sequence[Triples]) -> Triples:
+        if len(parts) == 1:
+            return parts[0]
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        whole: Any = [None if any(one is None for one in own) else frozen(np.concatenate(own)) for own in columns]
+        return cls(*whole)
 
     def __len__(self) -> int:
         return len(self.heads)
 
     def __getitem__(self, rows: slice | Array) -> Triples:
-        weights = None if self.weights is None else self.weights[rows]
-        return Triples(self.heads[rows], self.relations[rows], self.tails[rows], weights)
+        weights, times = (None if column is None else column[rows] for column in (self.weights, self.times))
+        return Triples(self.heads[rows], self.relations[rows], self.tails[rows], weights, times)
 
     def pieces(self) -> Iterator[Triples]:
         return (self[start : start + PIECE] for start in range(0, len(self), PIECE))
@@ -105,15 +115,21 @@ class KnowledgeGraph:
     def known(self, with_test: bool = True) -> list[Triples]:
         return [self.train, *(triples for name, triples in self.held_out.items() if with_test or name != "test")]
 
+    def regrouped(self, train: Triples, **held_out: Triples) -> KnowledgeGraph:
+        """The same store under another split."""
+        other = copy(self)
+        other.train, other.held_out = train, held_out
+        return other
+
     def _checked(self, heads: Array, tails: Array, columns: dict[str, Column]) -> Triples:
         """Kernels take every number for a row of a table."""
-        relations, weights = columns[RELATION], columns.get(WEIGHT)
+        relations = columns[RELATION]
         assert isinstance(relations, Categories)
         for numbers, bound in (heads, self.entities), (tails, self.entities), (relations.codes, self.relations):
             if len(numbers) != len(heads) or (len(numbers) and not 0 <= numbers.min() <= numbers.max() < bound):
                 raise self._damaged()
-        arrays = map(frozen, (heads, relations.codes, tails))
-        return Triples(*arrays, weights=weights if isinstance(weights, np.ndarray) else None)  # type: ignore[misc]
+        weights, times = (own if isinstance(own := columns.get(name), np.ndarray) else None for name in (WEIGHT, TIME))
+        return Triples(frozen(heads), frozen(relations.codes), frozen(tails), weights, times)
 
     def _damaged(self) -> InputError:
         return InputError(f"{self.name}: is damaged: a triple names what does not exist. Import it again.")
@@ -135,10 +151,7 @@ class PartitionedKnowledgeGraph(KnowledgeGraph):
 
     @cached_property
     def train(self) -> Triples:
-        parts = [self._checked(part.sources, part.edge_targets(), part.edge_columns) for part in self._parts]
-        columns = zip(*(vars(part).values() for part in parts), strict=True)
-        joined: Any = [None if arrays[0] is None else frozen(np.concatenate(arrays)) for arrays in columns]
-        return parts[0] if len(parts) == 1 else Triples(*joined)
+        return Triples.joined([self._checked(one.sources, one.edge_targets(), one.edge_columns) for one in self._parts])
 
 
 def open_graph(path: Path, ranks: Ranks) -> KnowledgeGraph:

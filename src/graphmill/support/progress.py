@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -25,3 +26,18 @@ def progress(description: str, total: int | None) -> Iterator[Callable[..., None
     with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bars:
         task = bars.add_task(description, total=total, note="")
         yield lambda amount=1, note="": bars.update(task, advance=amount, note=note)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without this thread's notices, as for a run inside another. Warnings and progress bars stay."""
+    log, thread = logging.getLogger("graphmill"), threading.get_ident()
+
+    def passes(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.INFO or record.thread != thread
+
+    log.addFilter(passes)
+    try:
+        yield
+    finally:
+        log.removeFilter(passes)

@@ -48,7 +48,7 @@ def evaluate(decoder: TripleDecoder, graph: KnowledgeGraph, options: EvalOptions
     results["candidates"] = graph.entities if candidates is None else len(candidates)
     results |= {"tail": rank_metrics(ranks[:, 0]), "head": rank_metrics(ranks[:, 1])}
     if options.by_relation:
-        results["by_relation"] = _by_relation(graph, triples, ranks)
+        results["by_relation"] = by_relation(graph, triples, ranks)
     return results
 
 
@@ -68,7 +68,7 @@ def _ranks_within_types(
     return ranks
 
 
-def _by_relation(graph: KnowledgeGraph, triples: Triples, ranks: Array) -> list[dict[str, Any]]:
+def by_relation(graph: KnowledgeGraph, triples: Triples, ranks: Array) -> list[dict[str, Any]]:
     """The commonest relation first."""
     order = np.argsort(triples.relations, kind="stable")
     relations, starts = np.unique(triples.relations[order], return_index=True)

@@ -12,7 +12,7 @@ from graphmill.kernels.cpu.embedding.draws import shuffled_range
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.ranking.decoder import Decoder
-from graphmill.ranking.known import known_answers
+from graphmill.ranking.known import known_answers, true_answers
 from graphmill.ranking.lists import CandidateLists
 from graphmill.ranking.sweep import sweep
 from graphmill.sources.triples import KnowledgeGraph, Triples
@@ -63,6 +63,8 @@ class TripleQueries:
 
     def ranks(self, decoder: TripleDecoder, show: bool = False) -> Array:
         """[triples, 2]: the tail's rank, then the head's. With several processes, each counts among its own rows."""
+        if self.filtered and self.triples.times is not None:
+            return self._ranks_at_their_times(decoder, show)
         ranks = np.empty(len(self.keys))
         if decoder.on_device:
             ranks[self._order] = decoder.on_device.ranks(self, show)
@@ -77,6 +79,32 @@ class TripleQueries:
                 show=show,
             )
         return ranks.reshape(-1, 2)
+
+    def _ranks_at_their_times(self, decoder: TripleDecoder, show: bool) -> Array:
+        """A query's filter differs from one time to the next, and its scores do not. So all that holds at a triple's
+        time is ranked raw, and a rank then loses the other answers that stand ahead of it."""
+        graph, triples = self.graph, self.triples
+        holders = graph.ranks if graph.owners else None
+        query, other = true_answers(triples, graph.known(self.with_test), graph.entities, holders).pairs()
+        answers = triples.queries(graph.entities)[1].ravel()
+        competes = other != answers[query]
+        if self.candidates is not None:
+            competes &= np.isin(other, self.candidates)
+        query, other = query[competes], other[competes]
+        row, side = np.divmod(query, 2)
+        rivals = (
+            np.where(side, other, triples.heads[row]),
+            triples.relations[row],
+            np.where(side, triples.tails[row], other),
+        )
+        ranked = np.concatenate([[triples.heads, triples.relations, triples.tails], rivals], 1)
+        distinct, places = np.unique(ranked, axis=1, return_inverse=True)
+        raw = TripleQueries(graph, Triples(*distinct), False, self.candidates).ranks(decoder, show)[places.ravel()]
+        own, theirs = raw[: len(triples)].ravel(), raw[len(triples) + np.arange(len(side)), side]
+        # An answer that is no candidate is not counted by those that tie with it.
+        level = own if self.candidates is None else own - 0.5 * ~np.isin(answers, self.candidates)
+        ahead = np.bincount(query, (np.sign(level[query] - theirs) + 1) / 2, len(own))
+        return np.reshape(own - ahead, (-1, 2))
 
 
 def sample(total: int, size: int | None, seed: int, stream: int) -> Array | None:
@@ -102,7 +130,7 @@ def unseen_sample(graph: KnowledgeGraph, split: str, size: int | None, seed: int
     def among(trained: Triples | None) -> Array:
         return known_answers(keys, [trained] if trained else [], graph.entities, graph.ranks).contain(answers)
 
-    repeated, inherited = among(None if graph.has_times else graph.train), among(graph.inherited)
+    repeated, inherited = among(graph.train if triples.times is None else None), among(graph.inherited)
     if repeated.all():  # No accident does that.
         log.warning(f"{graph.name}: all its {split} triples are training triples, so their ranks show the fit alone")
         return triples, 0

@@ -26,6 +26,7 @@ from graphmill.sources.ids import IdIndex, ids_of, subject_ids
 from graphmill.store import Graph, Text
 from graphmill.store.records import as_text
 from graphmill.support.errors import InputError, suggest
+from graphmill.support.progress import quietly
 from graphmill.training.auto.files import AutoFolder
 from graphmill.training.auto.model import RunModel
 
@@ -93,7 +94,6 @@ class AutoPredictor(Predictor):
     def network_predictor(self, name: str) -> RunPredictor:
         """One network alone, on the same store."""
         from graphmill.prediction.gnn.run_predictor import RunPredictor
-        from graphmill.training.auto.network import quietly
 
         with quietly():
             return RunPredictor.on_graph(RunFolder(self.folder.final(self.search, name)), self.graph, self.model.memory)

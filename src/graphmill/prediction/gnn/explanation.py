@@ -32,7 +32,7 @@ from graphmill.store import Graph, Text
 from graphmill.store.edge_types import reverse_type
 from graphmill.store.times import times_of
 from graphmill.support.errors import InputError
-from graphmill.training.auto.network import quietly
+from graphmill.support.progress import quietly
 
 _NEIGHBOURS = 24  # that are taken away in turn, the latest first
 _EDGE_READS = 100_000_000  # Each ablation reads the graph again, so on a larger one there are fewer.

@@ -6,8 +6,8 @@ Queries are [count, 3] numbers of head, relation and tail, with `BLANK` where th
 from __future__ import annotations
 
 import threading
-from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -43,7 +43,7 @@ from graphmill.stream.executors.learner import SETTINGS
 from graphmill.stream.executors.working_set import table_names
 from graphmill.stream.subscriber import PublishedModel
 from graphmill.support.errors import InputError
-from graphmill.training.kge.run_files import fitting_weights, read_record, stored_graph
+from graphmill.training.kge.run_files import embeddings_of, fitting_weights, read_record, stored_graph
 from graphmill.training.kge.trained_triples import read_inherited
 
 PARTS = ("head", "relation", "tail")
@@ -51,20 +51,55 @@ BLANK = -1
 MAX_ANSWERS = 50_000_000  # queries times k, in one table
 
 
-class TriplePredictor(Predictor):
-    """Ids are found in two ways, each set up on first use: `names` scans them, which suits a command that asks once,
-    and `tables` hashes them."""
+class TripleNames(ABC):
+    """What any predictor of triples knows by name."""
 
     types = Vocabulary("type", 0)
     entity_types: Array | None = None
 
+    @property
+    @abstractmethod
+    def names(self) -> Vocabularies: ...
+
+    @property
+    def part_names(self) -> tuple[Vocabulary, Vocabulary, Vocabulary]:
+        return self.names.entities, self.names.relations, self.names.entities
+
+    def of_types(self, types: list[Any]) -> Array:
+        """The entities that have one of them."""
+        if self.entity_types is None:
+            raise InputError("the entities have no types. Import the triples with --types, or list the candidates.")
+        return np.flatnonzero(np.isin(self.entity_types, self.types.numbers(types)))
+
+    def among(self, names: Vocabulary, listed: Array | None, types: list[Any] | None) -> Array | None:
+        """The numbers, ascending, that are listed and of one of the types. None for no limit."""
+        among = None if listed is None else np.unique(listed)
+        if types is not None:
+            if names is self.names.relations:
+                raise InputError("relations have no types. Leave the type out, or list the candidates.")
+            among = self.of_types(types) if among is None else np.intersect1d(among, self.of_types(types))
+        if among is not None and not len(among):
+            raise InputError("no candidate is left. List some, of the type that is asked for.")
+        return among
+
+
+class TriplePredictor(TripleNames, Predictor):
+    """Ids are found in two ways, each set up on first use: `names` scans them, which suits a command that asks once,
+    and `tables` hashes them."""
+
     def __init__(self, embeddings: Embeddings, known: KnownTriples) -> None:
         self.decoder, self.known = embeddings, known
+        self.before_refit: Callable[[], TriplePredictor] | None = None  # A refit has learned the held-out triples.
         self._turn = nullcontext() if embeddings.threaded else threading.Lock()  # A user's module has state.
 
     @staticmethod
     def of_run(path: Path, store: Path | None = None, score: CustomScore = None) -> TriplePredictor:
-        return _OfRun(RunFolder(path), store, score)
+        """Of a search, its best embeddings."""
+        folder = RunFolder(path)
+        predictor = _OfRun(latest := embeddings_of(folder, refit=True), store, score, folder)
+        if (tested := embeddings_of(folder)) != latest:
+            predictor.before_refit = lambda: _OfRun(tested, store, score, folder)
+        return predictor
 
     @staticmethod
     def of_version(model: PublishedModel, segments: SegmentReader) -> TriplePredictor | None:
@@ -73,16 +108,8 @@ class TriplePredictor(Predictor):
         return _OfVersion(model, segments) if has_rows else None
 
     @property
-    @abstractmethod
-    def names(self) -> Vocabularies: ...
-
-    @property
     def summary(self) -> str:
         return f"{self.decoder.model.settings.model} embeddings of a knowledge graph"
-
-    @property
-    def part_names(self) -> tuple[Vocabulary, Vocabulary, Vocabulary]:
-        return self.names.entities, self.names.relations, self.names.entities
 
     @property
     def relation_rows(self) -> Array:
@@ -124,27 +151,10 @@ class TriplePredictor(Predictor):
     def keys(self, queries: Array) -> Array:
         return query_keys(queries[:, ::2].max(1), queries[:, 1], queries[:, 0] == BLANK, self.decoder.entities.count)
 
-    def of_types(self, types: list[Any]) -> Array:
-        """The entities that have one of them."""
-        if self.entity_types is None:
-            raise InputError("the entities have no types. Import the triples with --types, or list the candidates.")
-        return np.flatnonzero(np.isin(self.entity_types, self.types.numbers(types)))
-
-    def among(self, names: Vocabulary, listed: Array | None, types: list[Any] | None) -> Array | None:
-        """The numbers, ascending, that are listed and of one of the types. None for no limit."""
-        among = None if listed is None else np.unique(listed)
-        if types is not None:
-            if names is self.names.relations:
-                raise InputError("relations have no types. Leave the type out, or list the candidates.")
-            among = self.of_types(types) if among is None else np.intersect1d(among, self.of_types(types))
-        if among is not None and not len(among):
-            raise InputError("no candidate is left. List some, of the type that is asked for.")
-        return among
-
     def complete(self, queries: Array, k: int, exclude_known: bool, among: Array | None, first: int = 0) -> pa.Table:
         """Rows of query, rank, head, relation, tail and score. The queries are numbered from `first`."""
         most = max(len(self.names.entities), len(self.names.relations)) if among is None else len(among)
-        k = _checked(k, most, len(queries))
+        k = checked_k(k, most, len(queries))
         best = TopK.empty(len(queries), k)
 
         def keep(rows: Array, found: TopK) -> None:
@@ -170,7 +180,7 @@ class TriplePredictor(Predictor):
     ) -> pa.Table:
         """Rows of query, rank, id, similar and score."""
         table = EmbeddingTable(self.relation_rows) if names is self.names.relations else self.decoder.entities
-        k = _checked(k, len(names) if among is None else len(among), len(rows))
+        k = checked_k(k, len(names) if among is None else len(among), len(rows))
         best = most_similar(table, rows, k, similarity, among)
         query, place = (best.numbers >= 0).nonzero()
         named = {"id": names.take(rows[query]), "similar": names.take(best.numbers[query, place])}
@@ -178,7 +188,8 @@ class TriplePredictor(Predictor):
 
 
 class _OfRun(TriplePredictor):
-    def __init__(self, folder: RunFolder, store: Path | None, score: CustomScore) -> None:
+    def __init__(self, folder: RunFolder, store: Path | None, score: CustomScore, outer: RunFolder) -> None:
+        """`outer` says where the store is: the run itself, or the search that it belongs to."""
         record = read_record(folder)
         function = build_model(make_settings(record.settings), score, record.model)
         function.narrow = record.precision == NARROW
@@ -187,7 +198,7 @@ class _OfRun(TriplePredictor):
         self._weights = fitting_weights(folder, function, len(names.entities), len(names.relations))
 
         def graph() -> KnowledgeGraph:
-            opened = open_graph(stored_graph(folder, record, store), Ranks())
+            opened = open_graph(stored_graph(outer, outer.read_record(), store), Ranks())
             opened.inherited = read_inherited(folder)
             return opened
 
@@ -234,7 +245,7 @@ class _OfVersion(TriplePredictor):
         return {table.name: table for table in self._tables}
 
 
-def _checked(k: int, candidates: int, queries: int) -> int:
+def checked_k(k: int, candidates: int, queries: int) -> int:
     if not isinstance(k, int | np.integer) or k < 1:
         raise InputError(f"the {k!r} best cannot be found. Give a whole number of at least 1.")
     if not queries:

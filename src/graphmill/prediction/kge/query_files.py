@@ -12,13 +12,16 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from graphmill.ingest.dates import as_floats
 from graphmill.ingest.locations import local
 from graphmill.ingest.options import Options
-from graphmill.ingest.tables import file_format, open_table, values
+from graphmill.ingest.tables import RowBatch, file_format, open_table, values
+from graphmill.ingest.tables.binary import ArrayTable
 from graphmill.ingest.tables.dialect import ANNOUNCED, COLONS, FENCE, SPACE, split_rows
-from graphmill.ingest.tables.headings import HEAD_NAMES, RELATION_NAMES, TAIL_NAMES
+from graphmill.ingest.tables.headings import HEAD_NAMES, RELATION_NAMES, TAIL_NAMES, TIME_NAMES
 from graphmill.ingest.tables.streams import decode, read_lines
 from graphmill.ingest.tables.table import plain
+from graphmill.ingest.tables.times import TimeColumn
 from graphmill.ingest.workspace import Workspace
 from graphmill.kernels.cpu.jit import Array
 from graphmill.prediction.kge.predictor import BLANK, PARTS
@@ -53,6 +56,7 @@ class _Sheet:
     rows: list[list[str]]
     lines: Sequence[int]
     unit: str = "line"
+    header: Sequence[str] = ()
 
     def place(self, row: int) -> str:
         return f"{self.path}, {self.unit} {self.lines[row]}"
@@ -79,7 +83,27 @@ def read_names(path: Path, names: Vocabulary, encoding: str | None = None) -> Ar
 
 def read_queries(path: Path, names: Sequence[Vocabulary], ask: str | None, encoding: str | None = None) -> Array:
     """[queries, 3]. A row asks for the part that is blank, `?` or without a column; or every row for the part `ask`."""
-    sheet = _read(path, names[:2], encoding)
+    return _queries(_read(path, names[:2], encoding), names, ask)
+
+
+def read_timed_queries(
+    path: Path, names: Sequence[Vocabulary], ask: str | None, options: Options, dated: bool
+) -> tuple[Array, Array | None]:
+    """With the times in a column that is called so, or else in the fourth. A blank one is NaN."""
+    queries = _queries(sheet := _read(path, names[:2], options.encoding), names, ask)
+    called = [at for name in (*TIME_NAMES, "at") for at, cell in enumerate(sheet.header) if plain(cell) == name]
+    if not any(cells := sheet.column(called[0] if called else 3)) or (sheet.header and not called):
+        return queries, None
+    with Workspace() as workspace:
+        table = ArrayTable(path, {"time": np.array([cell[:100] for cell in cells])}, workspace)
+        batch = RowBatch(table, {0: pa.array(cells, "string")}, sheet.place)
+        times = TimeColumn(table, 0, options.time_format, batch).read(batch, required=False)
+    if (times.dtype.kind == "M") != dated:
+        raise InputError(f"{path}: its times are not {'dates' if dated else 'numbers'}, as the store's are. Give such.")
+    return queries, as_floats(times)
+
+
+def _queries(sheet: _Sheet, names: Sequence[Vocabulary], ask: str | None) -> Array:
     columns = _by_header(sheet, names[1]) or _by_content(sheet, names, ask)
     queries = np.full((len(sheet.rows), 3), BLANK)
     for part, column in columns.items():
@@ -87,7 +111,7 @@ def read_queries(path: Path, names: Sequence[Vocabulary], ask: str | None, encod
             blanks = [blank for blank, known in zip(_BLANKS, _known(_BLANKS, [names[part]]), strict=True) if not known]
             cells = sheet.column(column)
             rows = [row for row, cell in enumerate(cells) if cell not in blanks]
-            filled = _Sheet(path, [], [sheet.lines[row] for row in rows], sheet.unit)
+            filled = _Sheet(sheet.path, [], [sheet.lines[row] for row in rows], sheet.unit)
             queries[rows, part] = names[part].numbers([cells[row] for row in rows], filled.place)
     open_parts = (queries == BLANK).sum(1)
     if len(wrong := np.flatnonzero(open_parts != 1)):
@@ -110,6 +134,7 @@ def _by_header(sheet: _Sheet, relations: Vocabulary) -> dict[int, int] | None:
         if _known(row, [relations]).any() and sheet.unit == "line" and len(columns) < 3:
             return None
         if len(set(columns.values())) == len(columns) >= 2:
+            sheet.header = row
             sheet.drop(at + 1)
             return columns
     return None

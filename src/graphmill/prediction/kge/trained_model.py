@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -84,7 +84,8 @@ class TrainedModel:
         options = EvalOptions(
             split, filtered, plain_value(triples), plain_value(candidates), same_type, by_relation, seed
         )
-        return evaluate_on(HardwareRequest(mode), self._embeddings, self._predictor.known.graph, options)
+        tested = self._predictor.before_refit() if self._predictor.before_refit else self._predictor
+        return evaluate_on(HardwareRequest(mode), tested.decoder, tested.known.graph, options)
 
     def score(self, head: Any, relation: Any, tail: Any) -> Array:
         """The score of each triple; higher is likelier, and it is no probability."""
@@ -135,7 +136,7 @@ class TrainedModel:
         if (entity is None) == (relation is None):
             raise InputError("give an entity or a relation to compare the others with, and not both.")
         names = self._names.relations if entity is None else self._names.entities
-        rows = names.numbers(_listed(relation if entity is None else entity))
+        rows = names.numbers(listed(relation if entity is None else entity))
         return self._predictor.similar(names, rows, k, similarity, self._among(names, candidates, candidate_type))
 
     def export(
@@ -150,23 +151,25 @@ class TrainedModel:
         return export(self._embeddings, self._names, Path(out), format, force, Escaper(verbatim))
 
     def _queries(self, *parts: Any) -> Array:
-        vocabularies = self._predictor.part_names
-        columns = [
-            [BLANK] if part is None else names.numbers(_listed(part))
-            for part, names in zip(parts, vocabularies, strict=True)
-        ]
-        if len({len(column) for column in columns} - {1}) > 1:
-            raise InputError(
-                f"lists of {' and '.join(str(len(c)) for c in columns if len(c) != 1)} names do not pair up."
-            )
-        return np.stack(np.broadcast_arrays(*columns), 1).astype(np.int64)
+        return numbered(parts, self._predictor.part_names)
 
     def _among(self, names: Vocabulary, candidates: Iterable[Any] | None, kinds: Any) -> Array | None:
-        listed = None if candidates is None else names.numbers(_listed(candidates))
-        return self._predictor.among(names, listed, None if kinds is None else _listed(kinds))
+        numbers = None if candidates is None else names.numbers(listed(candidates))
+        return self._predictor.among(names, numbers, None if kinds is None else listed(kinds))
 
 
-def _listed(names: Any) -> list[Any]:
+def numbered(parts: Sequence[Any], vocabularies: Sequence[Vocabulary]) -> Array:
+    """[queries, 3], of a head, a relation and a tail that are each a name, a list of them, or None."""
+    columns = [
+        [BLANK] if part is None else names.numbers(listed(part))
+        for part, names in zip(parts, vocabularies, strict=True)
+    ]
+    if len({len(column) for column in columns} - {1}) > 1:
+        raise InputError(f"lists of {' and '.join(str(len(c)) for c in columns if len(c) != 1)} names do not pair up.")
+    return np.stack(np.broadcast_arrays(*columns), 1).astype(np.int64)
+
+
+def listed(names: Any) -> list[Any]:
     if isinstance(names, str | bytes) or not isinstance(names, Iterable):
         return [names]
     return list(names.to_pylist() if hasattr(names, "to_pylist") else names)

@@ -33,6 +33,8 @@ def question(found: SearchFindings, key: LegendKey) -> Html:
     if not results:
         return asked
     counts = ", ".join(f"{count:,} {name}" for name, count in results["examples"].items())
+    if "rules" in results:
+        return asked + quiet(f"Triples: {counts}. Path rules: {results['rules']:,}.") + _ranks(results)
     asked += quiet(f"Examples: {counts}. Graph features: {results['features']:,}.")
     if not results["baselines"]:
         return asked + paragraph(verdict(results))
@@ -46,6 +48,14 @@ def question(found: SearchFindings, key: LegendKey) -> Html:
     if "threshold" in results:
         notes.append(f"{results['positive']} is predicted from a probability of {results['threshold']:.3f}.")
     return asked + paragraph(verdict(results)) + table([["On the test split", *names], *rows]) + quiet(" ".join(notes))
+
+
+def _ranks(results: dict[str, Any]) -> Html:
+    names, models = ("mrr", "hits@1", "hits@3", "hits@10"), {f"{results['model']} (kept)": results}
+    rows = [
+        [model, *(format_figure(own[name]) for name in names)] for model, own in (models | results["baselines"]).items()
+    ]
+    return table([["On the test triples, filtered", *names], *rows]) if results["baselines"] else ""
 
 
 @_for_each
@@ -87,6 +97,9 @@ def _chart(title: str, curve: Curve, key: LegendKey) -> Html:
 
 @_for_each
 def what_matters(found: SearchFindings, key: LegendKey) -> Html:
+    if found.rules:
+        rules = [[one["rule"], f"{one['confidence']:.3f}", f"{one['support']:,}"] for one in found.rules]
+        return table([["Rule", "Confidence", "Support"], *rules])
     if not (told := found.explanation):
         return ""
     if not told["columns"]:

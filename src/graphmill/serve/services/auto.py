@@ -79,6 +79,8 @@ class AutoService(Service):
         return messages.Predictions(self.version, rows, resolver.unknown)
 
     def explain(self, request: messages.Explain) -> messages.Explanations:
+        if request.ids is None or request.triples is not None:
+            raise Refused("this model explains its predictions for `ids`. Give those alone.")
         check_at_most(len(request.ids), min(limits.MAX_EXPLAINED, self.limits.max_batch), "ids to explain")
         self.check_k(request.k, len(request.ids))
         if self._predictor.kept_networks:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -32,6 +33,7 @@ class ServiceContext:
 
     limits: Limits
     indexes: Indexes
+    names: Path | None = None  # a table of display names
 
 
 class IdResolver:

@@ -1,9 +1,11 @@
 """Which service answers for a predictor. Those of graph networks are loaded on demand, since they need torch."""
 
 from graphmill.prediction.base import Predictor
+from graphmill.prediction.completion.predictor import CompletionPredictor
 from graphmill.prediction.kge.predictor import TriplePredictor
 from graphmill.prediction.tables_only import TablesOnly
 from graphmill.serve.services.base import Service, ServiceContext
+from graphmill.serve.services.completion import CompletionService
 from graphmill.serve.services.triples import TripleService
 from graphmill.settings.gnn import END
 
@@ -11,6 +13,8 @@ from graphmill.settings.gnn import END
 def service_for(predictor: Predictor, context: ServiceContext, as_of: str | None = None) -> Service:
     if isinstance(predictor, TriplePredictor):
         return TripleService(predictor, context)
+    if isinstance(predictor, CompletionPredictor):
+        return CompletionService(predictor, context, None if as_of == END else as_of)
     if isinstance(predictor, TablesOnly):
         return Service(predictor, context)
     from graphmill.prediction.gnn.base import GraphPredictor

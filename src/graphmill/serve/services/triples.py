@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.prediction.kge.predictor import BLANK, PARTS, TriplePredictor
+from graphmill.prediction.id_tables import IdTable
+from graphmill.prediction.kge.display import display_names, with_names
+from graphmill.prediction.kge.predictor import BLANK, PARTS, TripleNames, TriplePredictor
+from graphmill.prediction.names import DisplayNames
 from graphmill.ranking.lists import CandidateLists
 from graphmill.ranking.top_k import TopK
 from graphmill.serve import messages
@@ -26,6 +29,7 @@ class TripleService(Service):
     def __init__(self, predictor: TriplePredictor, context: ServiceContext) -> None:
         super().__init__(predictor, context)
         self._predictor, (self._entities, self._relations) = predictor, predictor.tables.values()
+        self._names = display_names(predictor, context.names)
         self._space = SearchSpace(
             "completions", predictor.decoder.similarity or "", self._entities, self._sample_vectors
         )
@@ -48,7 +52,7 @@ class TripleService(Service):
         resolver = IdResolver(request)
         ids, heads = resolver.known(self._entities, request.ids)
         check_work(len(ids), len(self._relations.rows) * self._entities.rows.size)
-        rows = self._predictor.predictions(self._entities.ids(heads)).to_pylist()
+        rows = with_names(self._predictor.predictions(self._entities.ids(heads)), self._names).to_pylist()
         as_asked = [row | {"id": one} for row, one in zip(rows, ids, strict=True)]
         return messages.Predictions(self.version, as_asked, resolver.unknown)
 
@@ -56,50 +60,29 @@ class TripleService(Service):
         self.check_one_of(request)
         self.check_k(request.k, len(request.triples))
         resolver = IdResolver(request)
-        triples, queries = self._queries(request.triples, resolver)
+        triples, queries = read_triples(request, self._entities, self._relations, resolver)
         results = [messages.Completion(one.head, one.relation, one.tail, None, []) for one in triples]
         wants_relation, wants_entity = queries[:, 1] == BLANK, (queries[:, ::2] == BLANK).any(1)
-        if wants_relation.any() and (request.candidate_type is not None or (wants_entity.any() and request.candidates)):
-            raise Refused("the candidates are entities, and a triple asks for its relation. Ask for it apart.")
         exact = True
         if len(rows := np.flatnonzero(wants_entity)):
             best, exact = self._best_entities(queries[rows], request, resolver)
-            for at, found in zip(rows, matches(self._entities, best), strict=True):
+            for at, found in zip(rows, named_matches(self._entities, best, self._names), strict=True):
                 results[at].matches = found
         if len(rows := np.flatnonzero(wants_relation)):
             best = self._best_relations(queries[rows], request, resolver)
-            for at, found in zip(rows, matches(self._relations, best), strict=True):
+            for at, found in zip(rows, named_matches(self._relations, best, self._names), strict=True):
                 results[at].matches = found
         if len(rows := np.flatnonzero(~(wants_entity | wants_relation))):
             for at, score in zip(rows, self._predictor.scores(queries[rows]).tolist(), strict=True):
                 results[at].score = score
         return messages.Completions(self.version, exact, results, resolver.unknown)
 
-    def _queries(self, triples: list[messages.Triple], resolver: IdResolver) -> tuple[list[messages.Triple], Array]:
-        """Those whose ids are all known, and their numbers."""
-        for at, triple in enumerate(triples):
-            if [getattr(triple, part) for part in PARTS].count(None) > 1:
-                raise Refused(f"triples[{at}] lacks more than one part. Give two of head, relation and tail, or all.")
-        queries, is_known = np.full((len(triples), 3), BLANK), np.ones(len(triples), bool)
-        for column, part in enumerate(PARTS):
-            rows = [at for at, triple in enumerate(triples) if getattr(triple, part) is not None]
-            table = self._relations if part == "relation" else self._entities
-            queries[rows, column] = resolver.numbers(table, [getattr(triples[at], part) for at in rows])
-            is_known[rows] &= queries[rows, column] >= 0
-        return [triples[at] for at in np.flatnonzero(is_known)], queries[is_known]
-
     def _best_entities(self, queries: Array, request: messages.Complete, resolver: IdResolver) -> tuple[TopK, bool]:
         predictor, exclude = self._predictor, CandidateLists.empty(len(queries))
         if request.exclude_known:
             with _needing_the_store():
                 exclude = predictor.known_answers(queries, indexed=True)
-        among = resolver.among(self._entities, request.candidates)
-        if request.candidate_type is not None:
-            try:
-                typed = predictor.of_types([request.candidate_type])
-            except InputError as error:
-                raise Refused(str(error)) from None
-            among = typed if among is None else np.intersect1d(among, typed)
+        among = entity_candidates(predictor, self._entities, request, resolver)
 
         def vectors() -> Array:
             return predictor.decoder.query_vectors(predictor.keys(queries))
@@ -121,6 +104,57 @@ class TripleService(Service):
         counts = len(self._entities.rows), len(self._relations.rows), 2
         anchors, relations, asks_head = (sample_rows(count, stream) for stream, count in enumerate(counts))
         return self._predictor.decoder.query_vectors(query_keys(anchors, relations, asks_head, counts[0]))
+
+
+def read_triples(
+    request: messages.Complete | messages.Explain, entities: IdTable, relations: IdTable, resolver: IdResolver
+) -> tuple[list[messages.Triple], Array]:
+    """Those whose ids are all known, and their numbers."""
+    triples = request.triples or []
+    for at, triple in enumerate(triples):
+        if [getattr(triple, part) for part in PARTS].count(None) > 1:
+            raise Refused(f"triples[{at}] lacks more than one part. Give two of head, relation and tail, or all.")
+    queries, is_known = np.full((len(triples), 3), BLANK), np.ones(len(triples), bool)
+    for column, part in enumerate(PARTS):
+        rows = [at for at, triple in enumerate(triples) if getattr(triple, part) is not None]
+        table = relations if part == "relation" else entities
+        queries[rows, column] = resolver.numbers(table, [getattr(triples[at], part) for at in rows])
+        is_known[rows] &= queries[rows, column] >= 0
+    queries = queries[is_known]
+    if (
+        isinstance(request, messages.Complete)
+        and (queries[:, 1] == BLANK).any()
+        and (request.candidate_type is not None or (request.candidates and (queries[:, ::2] == BLANK).any()))
+    ):
+        raise Refused("the candidates are entities, and a triple asks for its relation. Ask for it apart.")
+    return [triples[at] for at in np.flatnonzero(is_known)], queries
+
+
+def entity_candidates(
+    model: TripleNames, entities: IdTable, request: messages.Complete, resolver: IdResolver
+) -> Array | None:
+    among = resolver.among(entities, request.candidates)
+    if request.candidate_type is None:
+        return among
+    with as_refusal():
+        typed = model.of_types([request.candidate_type])
+    return typed if among is None else np.intersect1d(among, typed)
+
+
+def named_matches(id_table: IdTable, best: TopK, names: DisplayNames | None) -> list[list[messages.Match]]:
+    found = matches(id_table, best)
+    if names and (flat := [match for own in found for match in own]):
+        for match, name in zip(flat, names.of(match.id for match in flat).to_pylist(), strict=True):
+            match.name = name
+    return found
+
+
+@contextmanager
+def as_refusal() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise Refused(str(error)) from None
 
 
 @contextmanager

@@ -1,9 +1,6 @@
 """A fitted network, asked about examples."""
 
-import logging
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,6 +20,7 @@ from graphmill.sources.times import dated_types, end_of_time, period_of
 from graphmill.store import Graph
 from graphmill.store.times import time_columns
 from graphmill.support.errors import InputError
+from graphmill.support.progress import quietly
 from graphmill.tasks.examples.base import ExampleQuery
 from graphmill.tasks.examples.edges import EdgeExamples
 from graphmill.tasks.examples.nodes import NodeExamples, node_messages
@@ -110,18 +108,3 @@ def example_logits(
                 ""
             ]
     return out
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Without this thread's notices, which are those of `gnn train`. Warnings and progress bars stay."""
-    log, thread = logging.getLogger("graphmill"), threading.get_ident()
-
-    def passes(record: logging.LogRecord) -> bool:
-        return record.levelno > logging.INFO or record.thread != thread
-
-    log.addFilter(passes)
-    try:
-        yield
-    finally:
-        log.removeFilter(passes)

@@ -24,7 +24,8 @@ from graphmill.store import Graph
 from graphmill.store.columns import names_to_arrow
 from graphmill.strategies.gnn.base import Resources
 from graphmill.support.errors import InputError
-from graphmill.training.auto.network import example_logits, quietly
+from graphmill.support.progress import quietly
+from graphmill.training.auto.network import example_logits
 from graphmill.training.auto.network_planner import ProblemPlanner, Settled, without_columns
 from graphmill.training.auto.network_search import VALIDATE_EVERY, VALIDATE_ON, plan_networks
 from graphmill.training.auto.problem import Fit, Fitted, Problem, Trial

@@ -21,7 +21,7 @@ from graphmill.questions.asking import as_known, ask, check_splits, columns_to_l
 from graphmill.questions.base import Labelled
 from graphmill.questions.staleness import fit_gaps
 from graphmill.settings.auto import AutoSettings
-from graphmill.sources.durations import SECOND, parse_duration
+from graphmill.sources.durations import budget_seconds
 from graphmill.sources.examples import KnownLabels
 from graphmill.store import Categories, Graph
 from graphmill.support.errors import InputError, suggest
@@ -33,14 +33,6 @@ from graphmill.training.auto.problem import Problem, Trial
 from graphmill.training.auto.warm_start import WarmStart
 
 log = logging.getLogger("graphmill")
-
-
-def budget_seconds(text: str) -> float:
-    """A bare number is seconds."""
-    seconds = parse_duration(f"{text}s" if str(text).replace(".", "").isdigit() else text, "--budget", True) / SECOND
-    if seconds < 1:
-        raise InputError(f"--budget {text}: is less than a second. Give more, such as 5m.")
-    return seconds
 
 
 @dataclass

@@ -35,7 +35,7 @@ def verdict(results: dict[str, Any]) -> str:
 
 def trial_note(results: dict[str, Any], line: dict[str, Any]) -> str:
     """What became of one line of `tried`."""
-    name, members = line["model"], results["members"]
+    name, members = line["model"], results.get("members", {})
     note = "kept" if name == results["model"] else f"{members[name]:.0%} of the blend" if name in members else ""
     note = line.get("skipped") or note + ", cut short" * bool(line.get("cut_short"))
     return str(note).removeprefix(", ")

@@ -13,13 +13,13 @@ from graphmill.models.kge.scores.registry import build_model
 from graphmill.runtime.hardware import HardwareRequest
 from graphmill.runtime.modes import NARROW
 from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.run_folder import RunFolder, RunRecord
+from graphmill.runtime.run_folder import RunFolder, RunRecord, StoreReference
 from graphmill.settings.kge import make_settings
 from graphmill.sources.triples import KnowledgeGraph, open_graph
 from graphmill.strategies.kge.placement import place_ranking
 from graphmill.strategies.kge.sharded import sharded_embeddings
 from graphmill.tasks.triple_evaluation import EvalOptions, evaluate
-from graphmill.training.kge.run_files import fitting_weights, read_record, stored_graph
+from graphmill.training.kge.run_files import embeddings_of, fitting_weights, read_record, stored_graph
 from graphmill.training.kge.trained_triples import read_inherited
 
 
@@ -35,8 +35,10 @@ class EvaluationRequest:
 def evaluate_run(ranks: Ranks, request: EvaluationRequest) -> dict[str, Any]:
     """Every rank of a job runs this, with a share of the entities. Only rank 0 needs the run's folder."""
     folder, is_main = RunFolder(request.run), ranks.rank == 0
+    outer, folder = folder, embeddings_of(folder) if is_main else folder
     record = ranks.broadcast_json(read_record(folder) if is_main else None, RunRecord)
-    graph = open_graph(stored_graph(folder, record, request.store), ranks)
+    record.store = ranks.broadcast_json(outer.read_record().store if is_main else None, StoreReference)
+    graph = open_graph(stored_graph(outer, record, request.store), ranks)
     graph.inherited = read_inherited(folder) if is_main else None
     ranks.require_equal({"the flags": msgspec.to_builtins(request.options)})
     model = build_model(make_settings(record.settings), request.score, record.model)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from graphmill.models.kge.embeddings import table_shapes
 from graphmill.models.kge.scores.base import ScoreFunction
-from graphmill.runtime.run_folder import CHECKPOINT, MODEL, RunFolder, RunRecord
+from graphmill.runtime.run_folder import CHECKPOINT, COMPLETION, MODEL, RunFolder, RunRecord
 from graphmill.store.tensors import Arrays
 from graphmill.support.errors import InputError
 
@@ -15,6 +15,15 @@ TASK = "kge"
 
 def read_record(folder: RunFolder) -> RunRecord:
     return folder.read_record(TASK)
+
+
+def embeddings_of(folder: RunFolder, refit: bool = False) -> RunFolder:
+    """The run itself, or the best embeddings of a search: those that it tested, or else fitted again."""
+    if folder.read_record().task != COMPLETION:
+        return folder
+    from graphmill.training.completion.files import CompletionFolder
+
+    return RunFolder(CompletionFolder(folder.path).best_embedding(refit))
 
 
 def read_weights(folder: RunFolder) -> Arrays:

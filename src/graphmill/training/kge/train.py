@@ -11,7 +11,7 @@ from graphmill.models.kge.scores.registry import PROBE, CustomScore, build_model
 from graphmill.runtime.distributed_run import DistributedRun
 from graphmill.runtime.hardware import HardwareRequest
 from graphmill.runtime.loop import Loop, LoopResult, Schedule
-from graphmill.runtime.modes import TIMEOUT
+from graphmill.runtime.modes import CPU_MODE, TIMEOUT
 from graphmill.runtime.ranks import Ranks, run_job
 from graphmill.runtime.ranks.traces import recording
 from graphmill.runtime.run_folder import (
@@ -37,7 +37,7 @@ from graphmill.tasks.metrics import RANK_METRICS, rank_metrics
 from graphmill.tasks.triple_evaluation import EvalOptions, evaluate
 from graphmill.training.kge.defaults import test_sample
 from graphmill.training.kge.planning import TrainRequest, plan, table_folder
-from graphmill.training.kge.run_files import TASK, fitting_weights
+from graphmill.training.kge.run_files import TASK, embeddings_of, fitting_weights
 from graphmill.training.kge.trained_triples import inherit, read_inherited, write_trained
 
 log = logging.getLogger("graphmill")
@@ -79,16 +79,25 @@ def train(
     if "model" in given or score is not None:
         given["model"] = model_name(str(given.get("model", "custom")))
     earlier, tables = (None if path is None else Path(path) for path in (warm_start, table_dir))
+    if earlier and RunFolder(earlier).exists() and earlier.resolve() != Path(out).resolve():
+        earlier = embeddings_of(RunFolder(earlier)).path
     flags = resume, force, profile, given, as_bytes(cache), HardwareRequest(mode, precision)
     request = TrainRequest(Path(store), Path(out), preset, score, earlier, tables, *flags)
     return run_job(_train, request, procs=procs, timeout=rank_timeout)
 
 
-def _train(ranks: Ranks, request: TrainRequest) -> dict[str, Any]:
+def train_nested(graph: KnowledgeGraph, out: Path, given: dict[str, Any], start: Path | None = None) -> dict[str, Any]:
+    """For a search, which has split the triples in its own way. It goes on with whatever is in `out`."""
+    assert graph.graph.path
+    flags = RunFolder(out).exists(), False, False, given, None, HardwareRequest(CPU_MODE)
+    return _train(Ranks(), TrainRequest(graph.graph.path, out, None, None, start, None, *flags), graph)
+
+
+def _train(ranks: Ranks, request: TrainRequest, given: KnowledgeGraph | None = None) -> dict[str, Any]:
     """Every rank runs this, and only rank 0 touches the run's folder."""
     folder, is_main = RunFolder(request.out), ranks.rank == 0
     run = DistributedRun(folder, ranks, resume=request.resume, force=request.force)
-    earlier, graph = run.earlier_record(TASK), open_graph(request.store, ranks)
+    earlier, graph = run.earlier_record(TASK), given or open_graph(request.store, ranks)
     flags = {f"--{name.replace('_', '-')}": value for name, value in request.given.items()}
     ranks.require_equal({"data": graph.graph.digest, "--preset": request.preset, "--profile": request.profile, **flags})
     ranks.require_equal({"--mode": request.hardware_request.mode})
@@ -102,8 +111,8 @@ def _train(ranks: Ranks, request: TrainRequest) -> dict[str, Any]:
     record.precision = earlier.precision if earlier else hardware.cpu_precision
     if is_main:
         graph.inherited = _inherited(run.resumed, record, graph)
-    if graph.has_times:
-        log.info(f"{graph.name}: the model does not read the times of its triples, which serve only to split them")
+    if graph.has_times and not given:
+        log.info(f"{graph.name}: the model does not read the times of its triples, as `graphmill train` would")
     trainer = make_trainer(model, graph, files, request.cache)
     if not ranks.broadcast_json(bool(run.resumed and (run.resumed.path / CHECKPOINT).exists())):
         _initialize(trainer, record)
@@ -135,7 +144,7 @@ def _train(ranks: Ranks, request: TrainRequest) -> dict[str, Any]:
 def _inherited(resumed: RunFolder | None, record: RunRecord, graph: KnowledgeGraph) -> Triples | None:
     if resumed and (resumed.path / CHECKPOINT).exists():
         return read_inherited(resumed)
-    return inherit(Path(run), graph) if (run := record.model["warm_start"]) else None
+    return graph.inherited or (inherit(Path(run), graph) if (run := record.model["warm_start"]) else None)
 
 
 def _initialize(trainer: KgeTrainer, record: RunRecord) -> None:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from graphmill.kernels.cpu.jit import Array
 from graphmill.settings.gnn import GnnSettings
 from graphmill.store import Graph
+from graphmill.support.progress import quietly
 from graphmill.training.auto.problem import Fitted, Trial
 
 if TYPE_CHECKING:
@@ -44,7 +45,6 @@ def fit_network(graph: Graph, trial: Trial, place: Path, deadline: float) -> Fit
 
     An unfinished fit at `place` is resumed, and a finished one is only read. `deadline` is of `time.monotonic`.
     """
-    from graphmill.training.auto.network import quietly
     from graphmill.training.gnn.train import train_nested
 
     with quietly():
@@ -64,7 +64,6 @@ def network_scorer(place: Path, known: Graph) -> NetworkScorer:
     from graphmill.sources.base import Sampling
     from graphmill.sources.opening import open_source
     from graphmill.tasks.examples.links import LinkExamples
-    from graphmill.training.auto.network import quietly
     from graphmill.training.gnn.runs import as_trained, fit_to_source, read_gnn_record, restore_model
 
     record = read_gnn_record(folder := RunFolder(place))

@@ -1,0 +1,1 @@
+"""Rules of a knowledge graph: finding them, counting them and applying them, with bounded work at hubs."""

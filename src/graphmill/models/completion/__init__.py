@@ -1,0 +1,1 @@
+"""Knowledge-graph completion by rules, embeddings, and a ranker that blends them."""

@@ -1,0 +1,1 @@
+"""What a run of `graphmill train` on triples predicts, and why."""

@@ -1,0 +1,123 @@
+"""What a run of `graphmill train` on triples holds besides its record. docs/formats.md describes it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from graphmill.kernels.cpu.rules.adjacency import HOPS
+from graphmill.kernels.cpu.rules.paths import GRADES, RuleTable
+from graphmill.models.completion.completer import Coverage
+from graphmill.models.completion.ranker import Ranker
+from graphmill.models.kge.embeddings import Embeddings
+from graphmill.models.kge.scores.registry import built_in
+from graphmill.runtime.run_folder import COMPLETION, NAMES, TRIALS, RunFolder, RunRecord
+from graphmill.settings.completion import BLEND, RULES
+from graphmill.settings.kge import make_settings
+from graphmill.sources.vocabularies import Vocabularies
+from graphmill.store.tensors import Arrays, prefixed, read_tensors, under
+from graphmill.support.errors import InputError
+from graphmill.training.completion.planning import Plan
+from graphmill.training.kge.run_files import fitting_weights, read_record
+from graphmill.training.kge.trained_triples import read_trained
+
+TRIAL_FORMAT = "graphmill-trial"
+
+_KEY, _PATHS = "search", "paths."
+_RETRAIN = "Restore the run from a copy, or train again."
+
+
+class Search(Struct):
+    """Its entry in the run's model. Times are numbers, and dates microseconds since 1970."""
+
+    plan: Plan
+    timed: bool
+    dated: bool
+    unit: float = 1.0  # of ages
+    kept: str = ""
+    embeddings: list[str] = []  # those that were trained, in the order in which the blend reads them
+    best_embedding: str | None = None
+    refitted: list[str] = []
+    trained_until: float | None = None  # the time of the latest triple that the embeddings have learned
+    refitted_until: float | None = None
+
+    @classmethod
+    def of(cls, record: RunRecord) -> Search:
+        return msgspec.convert(record.model[_KEY], cls)
+
+    def entry(self) -> dict[str, Any]:
+        return {_KEY: msgspec.to_builtins(self)}
+
+    @property
+    def needed(self) -> list[str]:
+        """The embeddings that the kept model reads."""
+        return [name for name in self.embeddings if self.kept in (name, BLEND)]
+
+
+class CompletionFolder(RunFolder):
+    def nested(self, name: str, refit: bool = False) -> RunFolder:
+        return RunFolder(self.path / TRIALS / (name + "-refit" * refit))
+
+    def outcome(self, name: str) -> Path:
+        return self.path / TRIALS / f"{name}.safetensors"
+
+    def finished(self) -> tuple[RunRecord, Search]:
+        record = self.read_record(COMPLETION)
+        if record.status != "finished":
+            raise InputError(f"{self.path}: has no model yet. Let it train, or go on with it by `train --resume`.")
+        return record, Search.of(record)
+
+    def best_embedding(self, refit: bool = True) -> Path:
+        """Its run of `kge train`. One that was fitted again has no triple left to be tested on."""
+        if (name := (search := self.finished()[1]).best_embedding) is None:
+            raise InputError(f"{self.path}: has tried no embeddings. Train with --model rules embeddings.")
+        return self.nested(name, refit and name in search.refitted).path
+
+    def read_embeddings(self, name: str, refit: bool = False) -> Embeddings:
+        record = read_record(nested := self.nested(name, refit))
+        model = built_in(make_settings(record.settings))
+        return Embeddings.of(model, fitting_weights(nested, model, record.model["entities"], record.model["relations"]))
+
+    def read_coverage(self, name: str, until: float | None, refit: bool = False) -> Coverage:
+        record, triples = read_record(nested := self.nested(name, refit)), read_trained(nested).get("own")
+        if triples is None:
+            raise InputError(f"{nested.path}: lacks the list of its triples. {_RETRAIN}")
+        entities, relations = np.zeros(record.model["entities"], bool), np.zeros(record.model["relations"], bool)
+        entities[triples.heads] = entities[triples.tails] = relations[triples.relations] = True
+        return Coverage(entities, relations, -np.inf if until is None else until)
+
+    def verify(self) -> None:
+        """Compare each file with its checksum. An unfinished run may lack any of them."""
+        search = Search.of(record := self.read_record(COMPLETION))
+        if record.status == "finished" or (self.path / NAMES).exists():
+            Vocabularies.read(self.path / NAMES)
+        for path in sorted((self.path / TRIALS).glob("*.safetensors")):
+            read_tensors(path, TRIAL_FORMAT, remedy=_RETRAIN)
+        for name, refit in ((trial.name, refit) for trial in search.plan.embeddings for refit in (False, True)):
+            if name in (search.refitted if refit else search.embeddings) or self.nested(name, refit).exists():
+                self.nested(name, refit).summarise(verify=True)
+                read_trained(self.nested(name, refit))
+
+
+def pack(rules: RuleTable | None, rankers: Mapping[str, Ranker]) -> Arrays:
+    arrays = prefixed(_PATHS, rules._asdict()) if rules else {}
+    return arrays | {f"{model}.{name}": one for model, own in rankers.items() for name, one in own.weights.items()}
+
+
+def unpack(arrays: Arrays, relations: int, path: Path) -> tuple[RuleTable | None, dict[str, Ranker]]:
+    """Kernels do not check addresses, so the rules' are checked here."""
+    arrays = {name: np.array(array) for name, array in arrays.items()}
+    rules = RuleTable(**own) if (own := under(_PATHS, arrays)) else None
+    if rules and not (
+        rules.starts.shape == (2 * relations + 1,)
+        and (np.diff(rules.starts, prepend=0) >= 0).all()
+        and rules.bodies.shape == (rules.starts[-1], HOPS)
+        and rules.counts.shape == (rules.starts[-1], GRADES + 1, 2)
+    ):
+        raise InputError(f"{path}: its rules belong to another run. {_RETRAIN}")
+    return rules, {model: Ranker(own) for model in (RULES, BLEND) if (own := under(f"{model}.", arrays))}

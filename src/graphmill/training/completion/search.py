@@ -1,0 +1,221 @@
+"""The trials in turn, the choice among them, the test and the refit."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.simd import NARROW_PAYS
+from graphmill.models.completion import signals
+from graphmill.models.completion.completer import Completer
+from graphmill.models.completion.facts import Facts
+from graphmill.models.completion.ranker import Ranker
+from graphmill.models.completion.rules import mine, no_rules
+from graphmill.ranking.known import true_answers
+from graphmill.runtime.modes import CPU_MODE, FULL
+from graphmill.settings.completion import BLEND, EMBEDDINGS, RULES, CompletionSettings
+from graphmill.sources.durations import budget_seconds
+from graphmill.sources.triples import KnowledgeGraph, Triples
+from graphmill.store.tensors import Arrays, prefixed, read_tensors, under, write_tensors
+from graphmill.support.errors import NotFinite
+from graphmill.support.progress import quietly
+from graphmill.tasks.metrics import RANK_METRICS
+from graphmill.tasks.triples import sample_triples
+from graphmill.training.completion.files import TRIAL_FORMAT, CompletionFolder, Search, pack, unpack
+from graphmill.training.completion.planning import EmbeddingTrial
+from graphmill.training.completion.scoring import baselines, score_split
+from graphmill.training.completion.splits import facts_of, interval, latest
+from graphmill.training.completion.validation import Validation
+from graphmill.training.kge.defaults import choose_settings
+from graphmill.training.kge.run_files import read_record
+from graphmill.training.kge.train import train_nested
+from graphmill.training.kge.trial_runs import can_tune, tune_regularization
+
+# The shares of the budget after which no further embeddings are begun, or refitted, should the machine be slow.
+_TRYING, _REFITTING = 0.62, 0.92
+_LATE = "no time for it"
+_PRETRAINING = 4, 1e-2  # epochs, and the learning rate
+_OF_EMBEDDINGS = "steps", "loss", "step_ms", "epochs", "best_step", "trial_seconds", "triples_per_second"
+
+log = logging.getLogger("graphmill")
+
+
+class Searcher:
+    """Each trial's outcome is written when it ends, so that a resume goes on with the next."""
+
+    def __init__(
+        self,
+        graphs: tuple[KnowledgeGraph, KnowledgeGraph],
+        settings: CompletionSettings,
+        search: Search,
+        folder: CompletionFolder,
+        started: float,
+    ) -> None:
+        """`graphs` are the whole one, and that `for_learning`."""
+        (self.whole, self.graph), self.settings, self.search = graphs, settings, search
+        self.folder, self.started = folder, started
+        self.completer = Completer(facts := facts_of(self.graph, None), no_rules(self.graph.relations))
+        self.valid = Validation(self.graph, facts, search.plan.learned, settings.seed)
+        self.tried: list[dict[str, Any]] = []
+        self._is_late = False
+
+    def run(self) -> dict[str, Any]:
+        """The results. The search then describes what was kept."""
+        search, plan = self.search, self.search.plan
+        search.unit, search.trained_until = self.completer.facts.unit, latest(self.graph.train)
+        search.embeddings, search.refitted = [], []
+        for name in baselines(search.timed):
+            self._try(name, "baseline", partial(self._ranked, name))
+        if plan.rules:
+            self._try(RULES, RULES, self._fit_rules)
+        for trial in plan.embeddings:
+            self._try_embedding(trial)
+        if plan.rules and search.embeddings:
+            self._try(BLEND, BLEND, self._fit_blend)
+        by_merit = sorted(
+            (line for line in self.tried[::-1] if "skipped" not in line), key=lambda one: -one["valid_mrr"]
+        )
+        search.kept = by_merit[0]["model"]
+        search.best_embedding = next((line["model"] for line in by_merit if line["kind"] == EMBEDDINGS), None)
+        self.folder.write_model(pack(self.completer.rules, self.completer.rankers))
+        results: dict[str, Any] = {**dict.fromkeys([*RANK_METRICS, "eval_seconds", "test_interval"]), "baselines": {}}
+        if "test" in self.whole.held_out:
+            tested = replace(self.completer, facts=facts_of(self.whole, search.unit))
+            results |= score_split(tested, search.kept, self.whole, "test", plan.tested, self.settings.seed)
+        self._refit()
+        return results | self._describe(by_merit[0], results)
+
+    def _try(self, name: str, kind: str, fit: Callable[[], Arrays]) -> None:
+        """`fit` gives the ranks of the validation queries, and what it has learned."""
+        if (path := self.folder.outcome(name)).exists():
+            arrays, notes = read_tensors(path, TRIAL_FORMAT, remedy="Delete it, and the trial is run again.")
+        else:
+            began = time.monotonic()
+            arrays, notes = fit(), {"seconds": time.monotonic() - began}
+            write_tensors(path, TRIAL_FORMAT, arrays, notes)
+        rules, rankers = unpack(arrays, self.graph.relations, path)
+        known = self.completer
+        self.completer = replace(known, rules=rules or known.rules, rankers={**known.rankers, **rankers})
+        merit = float((reciprocal := 1 / arrays["valid"]).mean())
+        self.tried.append({"model": name, "kind": kind, "valid_mrr": merit, "interval": interval(reciprocal), **notes})
+        log.info(f"{name}: valid mrr {merit:.4f}, {notes['seconds']:.1f} s")
+
+    def _ranked(self, name: str) -> Arrays:
+        return {"valid": self.valid.ranks(self.completer, name)}
+
+    def _fit_rules(self) -> Arrays:
+        """Where few triples validate, the ranker first learns from training's, each hidden from its own query."""
+        graph, plan, seed, known = self.graph, self.search.plan, self.settings.seed, self.completer.facts
+        facts = Facts(graph.train, graph.entities, graph.relations, None, known.unit) if known.timed else known
+        examples = graph.train[_later_half(graph.train)] if known.timed else graph.train
+        completer = replace(self.completer, rules=mine(facts, examples, plan.mined, seed))
+        ranker = Ranker.create(signals.OF_RULES, graph.relations, seed)
+        if (lacking := plan.learned * 2 // 3 - len(self.valid.triples)) > 0:
+            triples = sample_triples(examples, lacking, seed)
+            others = true_answers(triples, [graph.train], graph.entities)
+            lists, _ = completer.examples(*known.queries_of(triples, hide=True), others, blend=False)
+            ranker = ranker.fitted(lists, np.flatnonzero((lists.labels == 1).any(1)), *_PRETRAINING, seed)
+        last, ranks = self.valid.fit(completer, RULES, ranker)
+        return {"valid": ranks, **pack(completer.rules, {RULES: last}), **prefixed("start.", ranker.weights)}
+
+    def _fit_blend(self) -> Arrays:
+        """It starts where the rules' ranker did, which has not seen the validation triples."""
+        arrays, _ = read_tensors(self.folder.outcome(RULES), TRIAL_FORMAT, remedy="Delete it, and it is run again.")
+        start = Ranker(under("start.", arrays)).with_embeddings(len(self.search.embeddings))
+        ranker, ranks = self.valid.fit(self.completer, BLEND, start)
+        return {"valid": ranks, **pack(None, {BLEND: ranker})}
+
+    def _try_embedding(self, trial: EmbeddingTrial) -> None:
+        name, why = trial.name, trial.skipped
+        is_needed = not (self.search.plan.rules or self.search.embeddings) or self.folder.nested(name).exists()
+        if not why and not is_needed and self._is_past(_TRYING):
+            why = _LATE
+        if not why:
+            try:
+                self._try(name, EMBEDDINGS, partial(self._fit_embedding, trial))
+                self.completer = self._with_embedding(name)
+                return self.search.embeddings.append(name)
+            except NotFinite:
+                why = "it diverged"
+        log.info(f"{name}: is not tried: {why}")
+        return self.tried.append(
+            {"model": name, "kind": EMBEDDINGS, "valid_mrr": None, "interval": None, "skipped": why}
+        )
+
+    def _fit_embedding(self, trial: EmbeddingTrial) -> Arrays:
+        given, nested = trial.settings, self.folder.nested(trial.name)
+        with quietly():
+            if nested.exists():
+                given = {}
+            elif trial.tune and can_tune(self.graph, first := choose_settings(self.graph, given, {})):
+                tuned = tune_regularization(self.graph, first, None, NARROW_PAYS)
+                given = given | {"regularization": tuned.regularization}
+            train_nested(self.graph, nested.path, given)
+        return {"valid": self.valid.ranks(self._with_embedding(trial.name), trial.name)}
+
+    def _with_embedding(self, name: str) -> Completer:
+        embeddings = {**self.completer.embeddings, name: self.folder.read_embeddings(name)}
+        coverage = self.folder.read_coverage(name, self.search.trained_until)
+        return replace(self.completer, embeddings=embeddings, coverage=coverage)
+
+    def _refit(self) -> None:
+        """The embeddings go on for a while, on the triples of every split. Rules read those as facts anyway."""
+        search, everything = self.search, Triples.joined(self.whole.known())
+        names = [name for name in search.embeddings if name in (*search.needed, search.best_embedding)]
+        if not (self.settings.refit and names):
+            return
+        if not self.folder.nested(names[0], refit=True).exists() and self._is_past(_REFITTING):
+            log.info("the budget leaves no time to refit the embeddings")
+            return
+        graph = self.whole.regrouped(everything)
+        if self.whole.held_out:  # So that `kge eval` on the refit ranks none of them.
+            graph.inherited = Triples.joined([*self.whole.held_out.values()])
+        for name in names:
+            first, again = self.folder.nested(name), self.folder.nested(name, refit=True)
+            settings = read_record(first).settings
+            epochs = max(1, settings["epochs"] // 8)
+            given = {"epochs": epochs, "epochs_given": True, "decay_epochs": epochs, "decay_on_plateau": False}
+            given |= {"lr": settings["lr"] / 2, "evaluate": False}
+            if not (again.exists() and read_record(again).status == "finished"):
+                with quietly():
+                    train_nested(graph, again.path, given, first.path)
+        search.refitted, search.refitted_until = names, latest(everything)
+
+    def _is_past(self, share: float) -> bool:
+        is_past = time.monotonic() - self.started > share * budget_seconds(self.settings.budget)
+        self._is_late |= is_past
+        return is_past
+
+    def _describe(self, kept: dict[str, Any], tested: dict[str, Any]) -> dict[str, Any]:
+        """The keys of `kge train` that tell of steps are those of the best embeddings."""
+        search = self.search
+        nested = read_record(self.folder.nested(search.best_embedding)).results if search.best_embedding else {}
+        sizes = {"train": self.graph.train, "valid": self.valid.triples}
+        return {
+            **{key: nested.get(key) for key in _OF_EMBEDDINGS},
+            "mode": CPU_MODE,
+            "precision": nested.get("precision", FULL),
+            "ended_by": "budget" if self._is_late else "plan",
+            "train_seconds": time.monotonic() - self.started - (tested["eval_seconds"] or 0),
+            "model": search.kept,
+            "metric": "mrr",
+            "valid_mrr": kept["valid_mrr"],
+            "tried": self.tried,
+            "rules": len(self.completer.rules.bodies),
+            "refitted": search.refitted,
+            "examples": {name: len(triples) for name, triples in sizes.items()} | {"test": tested.get("triples", 0)},
+        }
+
+
+def _later_half(triples: Triples) -> Array:
+    """They have a history, much as the held-out ones do."""
+    assert triples.times is not None
+    times = np.sort(triples.times)
+    return np.flatnonzero(triples.times >= max(times[len(times) // 2], times[times > times[0]][0]))
