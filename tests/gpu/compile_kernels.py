@@ -15,8 +15,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from graphmill.kernels import gpu
-from graphmill.kernels.gpu import activation, adam, distances, embedding, jit, sampling, scores, sparse
-from graphmill.kernels.gpu.tables import Matrix, PlacedTable
+from graphmill.kernels.gpu import activation, adam, checks, distances, embedding, jit, sampling, scores, sparse
+from graphmill.kernels.gpu.tables import Candidates, Matrix, PlacedTable
 
 compiled = set()
 
@@ -32,6 +32,8 @@ def compile_for(capability):
         compiled.add(kernel)
 
     jit.run = run
+    checks.is_usable = lambda *_: True
+    torch.Tensor.is_cpu = False  # These stand for a GPU's.
 
 
 def empty(*shape, dtype=torch.float32):
@@ -40,7 +42,9 @@ def empty(*shape, dtype=torch.float32):
 
 def launch_all():
     ids, longs, floats = empty(1024, dtype=torch.int32), empty(1024, dtype=torch.int64), empty(1024)
-    starts, stops, neighbors = sampling.sample(longs, ids, ids, 10, longs, 1)
+    starts, stops, neighbors, _ = drawn = sampling.sample(longs, ids, ids, 10, longs, 1)
+    sampling.sample(longs, ids, ids, 10, longs, 1, 1, Candidates(longs, ids, longs, longs))
+    sparse.entry_weights(drawn, ids, longs, 10, True)
     sampling.relabel(ids, neighbors, ids, 500, floats)
     means, hidden = Matrix(starts, stops, neighbors), empty(1024, 256, dtype=torch.bfloat16)
     sparse.pool(means, PlacedTable(empty(9, 100), empty(9, 100), ids), ids, True, torch.float32)
@@ -67,6 +71,10 @@ def launch_other_forms():
     ids, longs, floats = empty(1024, dtype=torch.int32), empty(1024, dtype=torch.int64), empty(1024)
     for fanout in 0, 1, 25, 128:
         sampling.sample(longs, ids, ids, fanout, longs, 0)
+    for among in Candidates(excluded=longs[:1]), Candidates(longs, None, longs, None, longs, True):
+        drawn = sampling.sample(longs, ids, ids, 1, longs, 0, 0, among)
+    for fanout, symmetric in (0, True), (0, False), (1, False):
+        sparse.entry_weights(drawn, ids, longs, fanout, symmetric)
     sampling.relabel(ids, ids, ids, 500)
     means, loss = Matrix(longs, longs, ids), floats.double()
     for width, dtype in (1, torch.float32), (47, torch.bfloat16), (1433, torch.float16):

@@ -32,7 +32,10 @@ WAITS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten._uniqu
 COPIES = {aten.copy_, aten._to_copy}
 
 state = SimpleNamespace(tape=None, pinned={}, free=80 << 30, waits=0, replays=0, launches=0, on_launch=None)
+state.on_allocation = None  # It is told of each new tensor, and may raise.
 _interpreter = threading.Lock()
+# It repeats every 32-bit sum in 64 bits for an assertion that only debugging makes, in a third of its time.
+vars(interpreter.interpreter_builder.options)["sanitize_overflow"] = False
 
 
 class Simulated(torch.Tensor):
@@ -88,6 +91,8 @@ def _dispatch(operation, arguments, options):
         state.tape.append(lambda: operation(*plain, **plain_options))
         return options.get("out", arguments[0]) if operation._schema.returns else None
     result = operation(*plain, **plain_options)
+    if state.on_allocation and result_there and not (changes or operation.is_view) and isinstance(result, torch.Tensor):
+        state.on_allocation(result)
     if changes:
         return options.get("out", arguments[0]) if isinstance(result, torch.Tensor) else result
     if "empty" in kind.__name__:
@@ -166,7 +171,7 @@ def simulating():
     answers = {"device_count": 1, "current_device": 0, "get_device_name": "a simulated GPU", "cudart": runtime}
     answers |= {"Stream": stream, "current_stream": stream, "device": nullcontext(), "stream": nullcontext()}
     answers |= {"is_available": True, "memory_reserved": 0, "memory_allocated": 0, "synchronize": None}
-    answers |= {"get_device_capability": (9, 0)}
+    answers |= {"get_device_capability": (9, 0), "empty_cache": None, "get_device_properties": SimpleNamespace(uuid=0)}
     cuda = {name: lambda *_, answer=answer, **__: answer for name, answer in answers.items()}
     cuda |= {"graph": _recording, "CUDAGraph": _Graph, "manual_seed": nothing}
     cuda |= {"mem_get_info": lambda _: (state.free, 0), "is_current_stream_capturing": lambda: state.tape is not None}

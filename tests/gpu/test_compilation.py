@@ -12,4 +12,4 @@ def test_every_kernel_compiles_ahead_of_time(tmp_path, capability):
     command = [sys.executable, Path(__file__).with_name("compile_kernels.py"), capability]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    assert int(done.stdout) >= 18
+    assert int(done.stdout) >= 19

@@ -1,10 +1,13 @@
 """Each Triton kernel of the graph networks against plain PyTorch, or bit for bit against the CPU's."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
+import graphmill as gm
 from graphmill.kernels.cpu import sampling as cpu_sampling
 from graphmill.kernels.cpu.activation import Activation
 from graphmill.kernels.cpu.adam import rates
@@ -24,7 +27,7 @@ def test_the_same_key_draws_the_cpus_neighbours(device, fanout):
     graph, targets = random_graph(90, 900), np.int32([5, 88, -1, 5, *range(80)])
     key = torch.full((1,), int(derive_key(7, 11).astype(np.int64)), device=device)
     arrays = (upload(array, device) for array in (graph.edges.offsets, graph.edges.sources, targets))
-    starts, stops, neighbors = (array.cpu().numpy() for array in sampling.sample(*arrays, fanout, key, 2))
+    starts, stops, neighbors, _ = (array.cpu().numpy() for array in sampling.sample(*arrays, fanout, key, 2))
     expected = Neighborhoods.sample(graph, targets[targets >= 0], fanout, derive_key(7, 11, 2, 0))
     assert neighbors[neighbors >= 0].tolist() == expected.neighbors.tolist()
     assert (stops - starts).tolist() == np.insert(np.diff(expected.offsets), 2, 0).tolist()
@@ -114,3 +117,21 @@ def test_adam_is_pytorchs_and_skips_a_flagged_step(device):
             optimizer.step()
     assert_close(state[0].cpu(), weight.detach(), atol=1e-5, rtol=1e-5)
     assert totals.tolist() == [7.5, 3]
+
+
+def test_a_hubs_gradient_is_added_up_in_runs(device, simulator, monkeypatch):
+    indices, slopes = torch.tensor([3, 5, 5, 5, 5, 1] * 500, dtype=torch.int32), torch.randn(3000, 4)
+    offsets = torch.arange(3001, device=device)
+    monkeypatch.setattr(sparse, "read_rows", mock.Mock(side_effect=sparse.read_rows))
+    got = sparse.pool_backward(Matrix(offsets[:-1], offsets[1:], indices.to(device)), slopes.to(device), False, 7)
+    assert_close(got.cpu(), torch.zeros(7, 4).index_add(0, indices, slopes), atol=1e-3, rtol=1e-4)
+    assert sparse.read_rows.call_count < 100  # Two at a time, the hub's 2,000 entries would take 1,000 turns.
+
+
+def test_a_gcns_weights_are_one_kernel(device, simulator, monkeypatch):
+    batches = gm.batches(range(9), 9).to(device).sample_neighbors(random_graph(90, 900), [3])
+    block, layer, tensors = next(iter(batches)).blocks[0], gm.nn.GCNConv(2, 2), []
+    launches = simulator.launches
+    monkeypatch.setattr(simulator, "on_allocation", tensors.append)
+    layer.device_adjacency(block, block.means(True))
+    assert (simulator.launches - launches, len(tensors)) == (1, 2)

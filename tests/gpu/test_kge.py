@@ -9,7 +9,7 @@ import torch
 from safetensors.numpy import load_file
 
 import graphmill as gm
-from graphmill.models.kge.device import memory, ranking
+from graphmill.models.kge.device import memory, ranking, step
 from graphmill.models.kge.device.scores import _Distances
 from graphmill.runtime.hardware import Hardware, HardwareRequest
 from graphmill.runtime.signals import StopRequest
@@ -37,6 +37,10 @@ STEPS = [
 ]
 
 
+def second_epoch(trainer):
+    return trainer.steps(trainer.steps_per_epoch, 2 * trainer.steps_per_epoch, StopRequest())
+
+
 @pytest.mark.parametrize("moduli", [False, True])
 def test_distances_and_their_gradients(device, moduli):
     def plain(queries, candidates):
@@ -48,28 +52,43 @@ def test_distances_and_their_gradients(device, moduli):
     torch.testing.assert_close(got, outputs_and_gradients(plain, inputs, "cpu", torch.float64), atol=1e-4, rtol=1e-5)
 
 
-@pytest.mark.parametrize("values", STEPS, ids=lambda values: values["model"])
-def test_an_epochs_steps_are_the_cpus(device, values):
+def assert_same_epoch(device, values, hardware=None):
     on_gpu, on_cpu = (
         KgeTrainer(GRAPH, random_embeddings(30, 3, **SMALL | values, deterministic=same)) for same in (False, True)
     )
-    hardware = Hardware("pinned-cuda" if "loss" in values else "cuda-cuda", device, asked=True)
-    on_gpu.use(hardware)
-    with hardware.in_use():
-        got, expected = (
-            np.sum(
-                [
-                    taken[:3]
-                    for taken in trainer.steps(trainer.steps_per_epoch, 2 * trainer.steps_per_epoch, StopRequest())
-                ],
-                0,
-            )
-            for trainer in (on_gpu, on_cpu)
-        )
+    on_gpu.use(hardware or Hardware("pinned-cuda" if "loss" in values else "cuda-cuda", device, asked=True))
+    got, expected = (np.sum([taken[:3] for taken in second_epoch(trainer)], 0) for trainer in (on_gpu, on_cpu))
     np.testing.assert_allclose(got, expected, rtol=1e-4)
     for part in KgeTrainer.weights, KgeTrainer.optimizer_state:
         for name, rows in part(on_cpu).items():
             np.testing.assert_allclose(part(on_gpu)[name], rows, atol=1e-4, rtol=1e-3, err_msg=name)
+    assert on_gpu.hardware.on_gpu
+    return on_gpu
+
+
+@pytest.mark.parametrize("values", STEPS, ids=lambda values: values["model"])
+def test_an_epochs_steps_are_the_cpus(device, values):
+    assert_same_epoch(device, values)
+
+
+def test_several_steps_are_one_replay(device, simulator, monkeypatch):
+    monkeypatch.setattr(step, "STEPS_TOGETHER", 4)
+    monkeypatch.setattr("graphmill.strategies.kge.trainer._BURST_SECONDS", 1e6)
+    replays = simulator.replays
+    assert_same_epoch(device, STEPS[2])
+    assert simulator.replays == replays + 3  # Six steps, in bursts of 1, 4 and 1.
+
+
+def test_equal_queries_share_their_known_answers(device, simulator, monkeypatch):
+    tails = np.arange(1, 201)
+    graph = KnowledgeGraph(gm.from_triples(np.stack([0 * tails, 0 * tails, tails], 1)))
+    embeddings, sizes = random_embeddings(201, 1, dim=6), []
+    queries, there = TripleQueries(graph, graph.train, True, None), place_ranking(HardwareRequest(), embeddings, graph)
+    monkeypatch.setattr(memory, "RANKING_FLOATS", 96 * 400)
+    monkeypatch.setattr(ranking, "BLOCK", 400)
+    monkeypatch.setattr(simulator, "on_allocation", lambda new: new.dtype == torch.int64 and sizes.append(new.numel()))
+    assert queries.ranks(there).tolist() == queries.ranks(embeddings).tolist()
+    assert max(sizes) < 200 * 200 // 10
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -77,13 +96,15 @@ def test_ranks_are_the_cpus(device, monkeypatch, model):
     odd = MODELS.index(model) % 2
     embeddings = random_embeddings(30, 3, model=model, dim=6, reciprocal=model in ("complex", "rescal"))
     embeddings.entities.rows[5:9] = embeddings.entities.rows[4]  # They tie.
-    there, _ = place_ranking(HardwareRequest("pinned-cuda" if odd else "cuda-cuda"), embeddings, GRAPH)
+    there = place_ranking(HardwareRequest("pinned-cuda" if odd else "cuda-cuda"), embeddings, GRAPH)
     monkeypatch.setattr(ranking, "BLOCK", 25)
     monkeypatch.setattr(ranking, "_SLAB_BLOCKS", 2)
     monkeypatch.setattr(memory, "RANKING_FLOATS", 25 * 20)
+    monkeypatch.setattr(ranking, "_PIECE_PAIRS", 16)
     for filtered, candidates in (True, None), (odd, np.arange(2, 27, 2)):
         queries = TripleQueries(GRAPH, GRAPH.split("test")[: 30 if candidates is None else 6], filtered, candidates)
         assert queries.ranks(there).tolist() == queries.ranks(replace(there, on_device=None)).tolist()
+    assert there.on_device.mode != "cpu-cpu"
 
 
 def test_a_score_that_is_not_finite_is_not_ranked(device):
@@ -91,7 +112,7 @@ def test_a_score_that_is_not_finite_is_not_ranked(device):
     embeddings.entities.rows[17, 2] = np.nan
     with pytest.raises(NotFinite):
         TripleQueries(GRAPH, GRAPH.split("test")[:2], False, None).ranks(
-            place_ranking(HardwareRequest(), embeddings, GRAPH)[0]
+            place_ranking(HardwareRequest(), embeddings, GRAPH)
         )
 
 

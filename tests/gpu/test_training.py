@@ -1,8 +1,11 @@
 """`gnn train` and `gnn predict` in each mode, against the CPU's run with the same seed."""
 
 import logging
+import os
 import subprocess
 import sys
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -15,32 +18,14 @@ from safetensors.numpy import load_file
 import graphmill as gm
 from graphmill.inference import device as inference
 from graphmill.kernels import gpu
-from graphmill.sampling.device import placement
-from graphmill.strategies.gnn import captured
+from graphmill.kernels.gpu import checks
+from graphmill.runtime.hardware import Hardware
+from graphmill.sampling.device import placement, static_inputs
+from graphmill.strategies.gnn import bursts
 from tests import forks
 from tests.conftest import ON_HARDWARE
+from tests.gpu.conftest import SMALL
 from tests.graphs import learnable_graph
-
-# An epoch is two whole batches and a short one.
-SMALL = {"model": "sage", "fanout": [2, 3], "hidden": 8, "batch_size": 24, "epochs": 2, "lr": 0.01, "dropout": 0.3}
-
-
-@pytest.fixture(scope="session")
-def stores(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stores")
-    learnable_graph(120).save(folder / "classes")
-    learnable_graph(120, several=True).save(folder / "several")
-    learnable_graph(120, ("1", "2.5", "7")).save(folder / "numbers")
-    return folder
-
-
-@pytest.fixture
-def train(stores, tmp_path):
-    def run(mode, store="classes", name=None, **given):
-        options = SMALL | {"precision": "fp32"} | given
-        return gm.train(stores / store, tmp_path / (name or mode or "auto"), mode=mode, **options)
-
-    return run
 
 
 def assert_same_run(got, expected, tolerance=2e-4):
@@ -49,7 +34,7 @@ def assert_same_run(got, expected, tolerance=2e-4):
     for name in ours:
         np.testing.assert_allclose(ours[name], theirs[name], atol=tolerance, rtol=tolerance, err_msg=name)
     for name in "steps", "loss", "valid_loss", "test_loss":
-        assert got[name] == pytest.approx(expected[name], rel=10 * tolerance)
+        assert (got.get(name) or 0) == pytest.approx(expected.get(name) or 0, rel=10 * tolerance)
 
 
 @pytest.mark.parametrize(
@@ -72,18 +57,42 @@ def test_each_mode_gives_the_cpus_run(device, train, mode, options):
     assert_same_run(result, train("cpu-cpu", **options))
 
 
+def on_shop(shop, tmp_path, mode, store, **options):
+    usual = {"fanout": [3], "hidden": 8, "max_steps": 2, "batch_size": 16, "precision": "fp32", "evaluate": False}
+    return gm.train(shop[store], tmp_path / mode, mode=mode, **usual | options)
+
+
 @pytest.mark.parametrize(
     ("store", "options"),
     [
-        ("typed", {"model": "rgcn"}),
-        ("typed", {"model": "gat", "heads": 2, "attention_dropout": 0.0}),
-        ("friends", {"task": "link"}),
+        ("typed", {"model": "rgcn", "bases": 2, "weight_decay": 0.1, "edge_features": False}),
+        (
+            "typed",
+            {"fanout": [2, 2], "aggregation": "sum", "norm": "layer", "input_dropout": 0.2, "edge_features": False},
+        ),
+        ("friends", {"task": "link", "model": "gcn", "fanout": [2, 2], "evaluate": True}),
+        ("follows", {"task": "link", "model": "gin", "batch_size": 64}),
+        ("two-sided", {"task": "link", "negatives": 5, "edge_features": False}),
+        ("timed", {"task": "link", "negatives": 2, "fanout": [2, 2], "edge_features": False}),
+        ("fraud", {"temporal": "uniform", "aggregation": "sum"}),
     ],
 )
-def test_other_tasks_run_their_layers_on_the_gpu(device, shop, tmp_path, caplog, store, options):
-    options |= {"fanout": [2], "hidden": 8, "max_steps": 2, "batch_size": 16, "precision": "fp32"}
-    got, expected = (gm.train(shop[store], tmp_path / mode, mode=mode, **options) for mode in ("cuda-cuda", "cpu-cpu"))
-    assert got["mode"] == "cpu-cuda" and "this task samples on the CPU, so this runs as cpu-cuda" in caplog.text
+def test_links_types_and_times_have_a_captured_step(device, shop, tmp_path, store, options):
+    got, expected = (on_shop(shop, tmp_path, mode, store, **options) for mode in ("cuda-cuda", "cpu-cpu"))
+    assert got["mode"] == "cuda-cuda"
+    assert_same_run(got, expected)
+
+
+@pytest.mark.parametrize(
+    ("store", "options", "why"),
+    [
+        ("typed", {"model": "gat", "heads": 2, "attention_dropout": 0.0}, "--model gat needs blocks from the CPU"),
+        ("amounts", {"task": "link"}, "the features of edges are pooled by the CPU"),
+    ],
+)
+def test_other_tasks_run_their_layers_on_the_gpu(device, shop, tmp_path, caplog, store, options, why):
+    got, expected = (on_shop(shop, tmp_path, mode, store, **options) for mode in ("cuda-cuda", "cpu-cpu"))
+    assert got["mode"] == "cpu-cuda" and f"{why}, so this runs as cpu-cuda" in caplog.text
     assert_same_run(got, expected, 2e-3)
 
 
@@ -95,19 +104,21 @@ def test_a_batch_norms_statistics_come_back_from_the_gpu(device, train):
     np.testing.assert_allclose(*(run["layers.0.normaliser.running_var"] for run in (got, expected)), rtol=1e-4)
 
 
-def test_steps_that_overflow_their_room_are_taken_again(device, train, monkeypatch):
-    grown, record = [], captured.CapturedTrainer._record
-    monkeypatch.setattr(captured.CapturedTrainer, "_record", lambda self: (grown.append(self.rooms), record(self)))
-    monkeypatch.setattr(captured, "SPARE_SHARE", 1)
-    monkeypatch.setattr(captured, "SPARE_ROWS", 0)
-    monkeypatch.setattr(captured, "_TRIALS", 1)
-    options = {"batch_size": 8, "epochs": 1, "seed": 1}
-    assert_same_run(train("cuda-cuda", **options), train("cpu-cpu", **options))
-    assert len(grown) > 1
+@pytest.mark.parametrize("store", [None, "timed", "follows"])
+def test_steps_that_overflow_their_room_are_taken_again(device, train, shop, tmp_path, monkeypatch, store):
+    recordings, record = [], bursts.Bursts._record
+    monkeypatch.setattr(bursts.Bursts, "_record", lambda self: recordings.append(record(self)))
+    monkeypatch.setattr(static_inputs, "SPARE_SHARE", 0.9 if store else 1)
+    monkeypatch.setattr(static_inputs, "SPARE_ROWS", 0)
+    monkeypatch.setattr(bursts, "_TRIALS", 1)
+    run = partial(on_shop, shop, tmp_path, store=store, task="link", negatives=2, edge_features=False)
+    run = run if store else partial(train, batch_size=8, epochs=1, seed=1)
+    assert_same_run(run("cuda-cuda"), run("cpu-cpu"))
+    assert len(recordings) > 1
 
 
 def test_an_epoch_is_a_replay_for_each_step_and_one_wait_for_all(device, simulator, train, monkeypatch):
-    seen, burst = [], captured.CapturedTrainer._burst
+    seen, burst = [], bursts.Bursts.take
 
     def watched(self, *arguments):
         before = np.array([simulator.replays, simulator.launches, simulator.waits])
@@ -115,9 +126,9 @@ def test_an_epoch_is_a_replay_for_each_step_and_one_wait_for_all(device, simulat
         seen.append(([simulator.replays, simulator.launches, simulator.waits] - before).tolist())
         return result
 
-    monkeypatch.setattr(captured.CapturedTrainer, "_burst", watched)
+    monkeypatch.setattr(bursts.Bursts, "take", watched)
     train("cuda-cuda", evaluate=False)
-    assert seen == [[3, 0, 2]] * 2  # The second wait brings the weights back.
+    assert seen == [[3, 0, 1]] * 2
 
 
 @pytest.mark.parametrize("mode", ["cuda-cuda", "cpu-cuda"])
@@ -136,7 +147,7 @@ def test_a_run_moves_between_devices_in_mid_epoch(device, train, tmp_path, monke
     for name in "sampling.device.block", "layers.device.convolve", "inference.device":
         monkeypatch.setattr(f"graphmill.{name}.PIECE_NODES", 50)
     tables = []
-    for mode in "cpu-cpu", "cuda-cuda", "pinned-cuda":
+    for mode in "cpu-cpu", "cuda-cuda", "pinned-cuda", "cpu-cuda":
         gm.predict(tmp_path / "moved", tmp_path / f"{mode}.parquet", mode=mode, embeddings=True)
         tables.append(pq.read_table(tmp_path / f"{mode}.parquet").to_pydict())
     for table in tables[1:]:
@@ -167,23 +178,19 @@ def test_the_fastest_mode_that_fits_is_chosen_and_named(device, simulator, train
     assert train(None, **quick)["mode"] == "cpu-cpu"
 
 
-@pytest.mark.parametrize("error", [torch.cuda.OutOfMemoryError(), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")])
-def test_running_out_of_memory_says_what_to_give_or_if_unasked_goes_to_the_cpu(
-    device, train, monkeypatch, caplog, error
-):
-    def run_out(*_):
-        raise error
-
-    monkeypatch.setattr(captured.CapturedTrainer, "_work", run_out)
-    with pytest.raises(gm.InputError, match=r"out of memory in cuda-cuda. Give --mode pinned-cuda, or --batch-size 8"):
-        train("cuda-cuda")
-    assert train(None)["mode"] == "cpu-cpu" and "cuda-cuda could not start" in caplog.text
-
-
 def test_a_gpu_without_bfloat16_computes_in_fp32(device, train, caplog):
     with mock.patch.object(torch.cuda, "get_device_capability", lambda _: (7, 5)):
         assert train("cpu-cuda", precision="bf16", max_steps=1, evaluate=False)["precision"] == "fp32"
     assert "--precision bf16: needs a GPU of compute capability 8.0" in caplog.text
+
+
+def test_inference_in_cpu_cuda_pins_nothing_and_ranks_share_what_may_be_pinned(device, simulator, train, monkeypatch):
+    monkeypatch.setattr("graphmill.kernels.gpu.device.pin", None)
+    assert train("cpu-cuda", epochs=1)["mode"] == "cpu-cuda"
+    graph, model, hardware = learnable_graph(40), gm.nn.GraphSAGE(12, 4, 3), Hardware("pinned-cuda", device)
+    monkeypatch.setattr(inference, "machine_memory", lambda: 3 * inference.inference_bytes(model, graph, "cuda-cuda"))
+    assert inference.inference_modes(model, graph, hardware, 1) == ["pinned-cuda", "cpu-cuda"]
+    assert inference.inference_modes(model, graph, hardware, 2) == ["cpu-cuda"]
 
 
 def test_features_are_pinned_once_whatever_is_loaded_or_free(device):
@@ -208,11 +215,28 @@ def test_no_module_of_the_cpus_needs_triton(stores, tmp_path):
     subprocess.run([sys.executable, "-c", script, stores / "classes", tmp_path / "run"], check=True)
 
 
-def test_two_ranks_on_gpus_give_the_weights_of_one(stores, train, tmp_path):
-    options = SMALL | {"batch_size": 59, "precision": "fp32"}  # The last batch leaves one rank without a seed.
-    script = f"import sys, graphmill as gm\nassert gm.train(*sys.argv[1:], mode='cuda-cuda', **{options})['ranks'] == 2"
+def as_a_rank(store, run, **options):
+    """Rank 1 alone runs out of memory, in its third step."""
     if not ON_HARDWARE:
-        script = "from tests.gpu.simulated import simulating\n(gpu := simulating()).__enter__()\n" + script
+        from tests.gpu.simulated import simulating
+
+    send, checks.is_usable = static_inputs.StaticInputs.send, lambda *_: True
+
+    def send_or_run_out(feed, batch, *rest):
+        if (os.environ["RANK"], batch.step) == ("1", 2) and not ran_out:
+            ran_out.append(True)
+            raise torch.cuda.OutOfMemoryError
+        send(feed, batch, *rest)
+
+    static_inputs.StaticInputs.send, ran_out = send_or_run_out, []
+    with nullcontext() if ON_HARDWARE else simulating():
+        results = gm.train(store, run, mode="cuda-cuda", **options)
+    assert (results["ranks"], results["mode"]) == (2, "pinned-cuda")
+
+
+def test_two_ranks_on_gpus_give_the_weights_of_one_and_step_down_together(stores, train, tmp_path):
+    options = SMALL | {"batch_size": 59, "precision": "fp32"}  # The last batch leaves one rank without a seed.
+    script = f"import sys; from tests.gpu.test_training import *; as_a_rank(*sys.argv[1:], **{options})"
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     command = [*launcher, "--nproc-per-node", "2", "--no-python", sys.executable, "-c", script]
     finished = forks.run([*command, stores / "classes", tmp_path / "two"], cwd=Path(__file__).parents[2])

@@ -80,6 +80,5 @@ def evaluate(
     with data.opened() as graph:
         saved.check_fits(graph, data.is_raw)
         escaped = data.leave_maps(graph)
-        embeddings, hardware = place_ranking(hardware_request, saved.embeddings, graph)
-        with hardware.in_use():
-            return rank_test(graph, embeddings, options, seed) | {"escaped": escaped}
+        embeddings = place_ranking(hardware_request, saved.embeddings, graph)
+        return rank_test(graph, embeddings, options, seed) | {"escaped": escaped}

@@ -107,18 +107,13 @@ def train(
         try:
             escaped = data.leave_maps(graph, saved.folder)
             say(f"Total initialize time {time.perf_counter() - started:.3f} seconds")
-            with trainer.hardware.in_use():
-                results = _run(trainer, saved, data, asdict(where) | asdict(ranking) | {"seed": seed})
+            results = _run(trainer, saved, data, asdict(where) | asdict(ranking) | {"seed": seed})
         except BaseException:
             with suppress(OSError):  # If it is empty, so that the next try gets its number.
                 saved.folder.rmdir()
             raise
-        with trainer.hardware.in_use():
-            return (
-                results
-                | {"escaped": escaped}
-                | (rank_test(graph, trainer.embeddings, ranking, seed) if options.test else {})
-            )
+        tested = rank_test(graph, trainer.embeddings, ranking, seed) if options.test else {}
+        return results | {"escaped": escaped} | tested
 
 
 def _run(trainer: _ReportingTrainer, saved: SavedModel, data: DataFiles, flags: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from graphmill.inference.base import Engine, InferenceOptions
 from graphmill.inference.batches import BatchEngine
-from graphmill.inference.device import DeviceEngine, inference_placement
+from graphmill.inference.device import DeviceEngine, inference_modes
 from graphmill.inference.local import LocalStackEngine
 from graphmill.inference.stacks import StackEngine
 from graphmill.inference.typed import TypedEngine
@@ -45,7 +45,7 @@ def exact_inference(
         if device.type == "cpu":
             return (DeviceEngine if options.hardware.on_gpu else StackEngine)(source, options, module)
         hardware = Hardware(RESIDENT, device)
-        if gpu.runs_on(device) and inference_placement(module, source.graph, hardware):
+        if gpu.runs_on(device) and inference_modes(module, source.graph, hardware):
             return DeviceEngine(source, options._replace(hardware=hardware), module)
     if isinstance(module, TypedStack) and is_whole and not is_local and device.type == "cpu" and is_plain(module):
         return TypedEngine(source, options, module)

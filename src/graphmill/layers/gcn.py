@@ -49,8 +49,7 @@ class GCNConv(GraphLayer):
         return matrix._replace(weights=matrix.weights / roots)
 
     def device_adjacency(self, block: DeviceBlock, means: Matrix) -> Matrix:
-        own, theirs = ((1 + block.degrees(nodes)).rsqrt() for nodes in (block.targets, block.neighbors))
-        return means._replace(weights=block.by_entry(own * block.sample_scales()) * theirs, own_weights=own * own)
+        return block.sums(means, symmetric=True)
 
     def _at_their_times(self, hoods: Neighborhoods, limits: Array, sample: Csr, own: Array) -> Csr:
         degrees, counts = partial(degrees_before, hoods.graph, hoods.edge_type), np.diff(hoods.offsets)

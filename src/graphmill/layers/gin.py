@@ -51,8 +51,7 @@ class GINConv(GraphLayer):
         return with_own_first(pooling_matrix(hoods, by_node, "sum", self.edge_weight), own, 1 + self.eps)
 
     def device_adjacency(self, block: DeviceBlock, means: Matrix) -> Matrix:
-        scales = block.sample_scales()
-        return means._replace(weights=block.by_entry(scales), own_weights=torch.full_like(scales, 1 + self.eps))
+        return block.sums(means)._replace(own_weights=torch.full_like(block.targets, 1 + self.eps, dtype=torch.float32))
 
     def _first_activation(self, targets: Array) -> Activation:
         return Activation(relu=True)

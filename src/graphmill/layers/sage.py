@@ -39,4 +39,4 @@ class SAGEConv(GraphLayer):
         return common.pooling_matrix(hoods, by_node, self.aggregation, self.edge_weight)
 
     def device_adjacency(self, block: DeviceBlock, means: Matrix) -> Matrix:
-        return means if self.aggregation == "mean" else means._replace(weights=block.by_entry(block.sample_scales()))
+        return means if self.aggregation == "mean" else block.sums(means)

@@ -42,7 +42,7 @@ def sample_stage(
         reverse = [edge_type_of(graph, name) for name in ([reverse] if isinstance(reverse, str) else reverse)]
 
     def sample(batch: Batch) -> None:
-        targets, moments = _next_targets(batch, graph, dtype)
+        targets, moments = next_targets(batch, graph, dtype)
         if moments is not None:
             sampler.index_times()
         elif method.temporal:
@@ -51,7 +51,7 @@ def sample_stage(
         if draw and (exclusions or moments is not None or method != Method() or is_typed(graph)):
             raise InputError(f"{graph.name}: is divided among ranks, where nodes of one type are sampled uniformly.")
         for at, counts in enumerate(hops):
-            targets = _next_targets(batch, graph, dtype)[0] if at else targets
+            targets = next_targets(batch, graph, dtype)[0] if at else targets
             coordinates = batch.seed, batch.step, len(batch.blocks)
             if draw:
                 ((nodes, _),), (count,) = targets.values(), counts.values()
@@ -107,7 +107,7 @@ def is_for_seeds(name: str, column: Column, chosen: bool | None) -> bool:
     return name == LABEL or isinstance(column, Categories) if chosen is None else chosen
 
 
-def _next_targets(batch: Batch, graph: Graph, dtype: np.dtype[Any]) -> tuple[dict[str, Frontier], Array | None]:
+def next_targets(batch: Batch, graph: Graph, dtype: np.dtype[Any]) -> tuple[dict[str, Frontier], Array | None]:
     """The rows of every node type that the next hop starts from, and the times that their tags stand for."""
     if batch.blocks:
         hop = batch.blocks[0].hop

@@ -45,7 +45,7 @@ class LinkTask:
             train = train.take(np.flatnonzero(~loops))
         targets, born = links.targets_for("train"), times_of(links.whole.node_sets[links.edges.target_type])
         self._among = None if len(targets) == links.candidates else targets
-        self._born = None if born is None else plain_times(born)
+        self._born = None if born is None else torch.tensor(plain_times(born))
         if not len(train) or len(targets) < 2:
             raise InputError(f"{links.whole.name}: has no links to train on, or only one target. Import more edges.")
         self.evaluations = {name: LinkEvaluation(links, name, settings) for name in self.held_out if settings.evaluate}
@@ -77,7 +77,8 @@ class LinkTask:
         if self.links.one_type:
             real &= pairs.negatives != pairs.sources[:, None]
         if self._born is not None and pairs.times is not None:  # A node that was not there yet is no candidate.
-            real &= ~torch.from_numpy(self._born[pairs.negatives.numpy()] > pairs.times.numpy()[:, None])
+            self._born = self._born.to(pairs.times.device)  # A captured step calls this on the GPU.
+            real &= ~(self._born[pairs.negatives] > pairs.times[:, None])
         return link_loss(positive, torch.where(real, negative, _NEVER), bias, self.settings.loss)
 
     def evaluate(

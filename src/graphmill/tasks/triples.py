@@ -24,8 +24,11 @@ log = logging.getLogger("graphmill")
 
 
 class DeviceRanker(Protocol):
-    def ranks(self, ranking: TripleQueries, show: bool) -> Array:
-        """Of each of `ranking.answers`."""
+    @property
+    def mode(self) -> str: ...
+
+    def ranks(self, ranking: TripleQueries, show: bool) -> Array | None:
+        """Of each of `ranking.answers`. None if it has run out of memory in every mode."""
 
 
 class TripleDecoder(Decoder, Protocol):
@@ -66,8 +69,8 @@ class TripleQueries:
         if self.filtered and self.triples.times is not None:
             return self._ranks_at_their_times(decoder, show)
         ranks = np.empty(len(self.keys))
-        if decoder.on_device:
-            ranks[self._order] = decoder.on_device.ranks(self, show)
+        if decoder.on_device and (found := decoder.on_device.ranks(self, show)) is not None:
+            ranks[self._order] = found
         else:
             _, ranks[self._order] = sweep(
                 decoder,

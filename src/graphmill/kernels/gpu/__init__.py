@@ -1,16 +1,24 @@
-"""The GPU's kernels, in Triton. This module, `device` and `tables` need no Triton; the rest are imported on use.
+"""The GPU's kernels, in Triton. Only the modules that import `jit` need Triton, and those are imported on use.
 
 No kernel waits for the device, and no shape depends on a tensor's values, so all can be part of a CUDA graph.
 A row or a node of -1 is padding, and reads as zeros.
 """
 
+import re
 from functools import cache
 from importlib.util import find_spec
 
 import torch
 
+from graphmill.support.errors import InputError
+
 KIND = "cuda"  # The type of device. The tests' simulated GPU has another.
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_OUT_OF_MEMORY = re.compile("out of memory|ALLOC_FAILED")  # as CUDA, Triton and cuBLAS say it, past PyTorch's allocator
+
+
+class CannotPin(InputError):
+    """The system refused to lock so much of the host's memory."""
 
 
 @cache
@@ -34,15 +42,9 @@ def resolve(device: str | torch.device) -> torch.device:
     return device
 
 
-def obstacle(device: torch.device) -> str | None:
-    """Why the kernels cannot run on a GPU, such as that Triton finds no C compiler."""
-    if not has_triton():
-        return "Triton is not installed"
-    try:
-        from graphmill.kernels.gpu.sampling import claim, free_slots
-
-        slots = free_slots(1, device)
-        claim(torch.zeros_like(slots), slots)
-        return None if slots.item() == 0 else "a Triton kernel gave a wrong result"
-    except Exception as error:
-        return f"Triton cannot run a kernel ({type(error).__name__}: {str(error).strip()[:200]})"
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Of the GPU's memory, or of pinned memory. Within a capture, it is the cause of another error."""
+    if isinstance(error, torch.cuda.OutOfMemoryError | CannotPin):
+        return True
+    is_cudas = isinstance(error, RuntimeError)
+    return is_cudas and bool(_OUT_OF_MEMORY.search(str(error)) or is_out_of_memory(error and error.__context__))

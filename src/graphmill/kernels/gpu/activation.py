@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from graphmill.kernels.gpu.checks import checked
 from graphmill.kernels.gpu.jit import kernel, lanes, launch, pieces, rows_a_program, tl
 from graphmill.kernels.gpu.random import dropout_bits, load_key, mix
 
 
+@checked()
 def activate(
     x: Tensor,
     addend: Tensor | None,
@@ -24,6 +26,7 @@ def activate(
     return out
 
 
+@checked()
 def gate(gradient: Tensor, output: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """`gradient * scale` where `output` is positive, and its sum over the rows, which is the bias's gradient."""
     out, (grid, sizes) = torch.empty_like(gradient), _tiles(gradient, 8192)

@@ -3,11 +3,13 @@
 from torch import Tensor
 
 from graphmill.kernels.cpu.adam import BETA1, BETA2, EPSILON
+from graphmill.kernels.gpu.checks import checked
 from graphmill.kernels.gpu.jit import kernel, launch, pieces, tl
 
 _BLOCK = 1024
 
 
+@checked("state")
 def adam_step(state: Tensor, gradient: Tensor, rates: Tensor, totals: Tensor, weight_decay: float) -> None:
     """`state` is [3, n]: the weights and their two moments. `rates` are the step's, from `kernels.cpu.adam.rates`.
 

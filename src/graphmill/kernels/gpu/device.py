@@ -1,4 +1,4 @@
-"""The GPU's memory, precision and CUDA graphs."""
+"""The GPU's memory and precision."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -16,10 +15,7 @@ from torch import Tensor
 
 from graphmill.kernels import gpu
 from graphmill.kernels.cpu.jit import Array
-from graphmill.support.errors import InputError
 from graphmill.support.memory import format_size
-
-Result = TypeVar("Result")
 
 PIECE_BYTES = 64 << 20
 _PORTABLE_AND_MAPPED = 3
@@ -30,6 +26,13 @@ def free_bytes(device: torch.device) -> int:
     """What PyTorch keeps for reuse counts as free."""
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return int(torch.cuda.mem_get_info(device)[0] + idle)
+
+
+def release_memory() -> None:
+    """After running out. CUDA graphs, cuBLAS and Triton cannot use what PyTorch keeps for reuse."""
+    gc.collect()
+    with suppress(RuntimeError):  # After some errors CUDA refuses every call, and the run goes on without it.
+        torch.cuda.empty_cache()
 
 
 def upload(array: Array, device: torch.device) -> Tensor:
@@ -72,9 +75,7 @@ def pin(array: Array) -> Tensor:
         if int(torch.cuda.cudart().cudaHostRegister(address, array.nbytes, _PORTABLE_AND_MAPPED)):
             with suppress(RuntimeError):  # CUDA keeps the error, and the next kernel is blamed for it. Let it be this.
                 torch.ones(1, device=gpu.KIND)
-            raise InputError(
-                f"{format_size(array.nbytes)} of memory cannot be pinned for the GPU. Give --mode cpu-cuda."
-            )
+            raise gpu.CannotPin(f"{format_size(array.nbytes)} of memory cannot be pinned for the GPU.")
         weakref.finalize(view, _unpin, address, array).atexit = False
     return torch.from_numpy(view)
 
@@ -114,30 +115,3 @@ def product_type(otherwise: torch.dtype) -> torch.dtype:
     if narrow := getattr(_this_thread, "narrow", None):
         return narrow  # type: ignore[no-any-return]
     return torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else otherwise
-
-
-class CudaGraphs:
-    """Records work as CUDA graphs. Work must be warmed up first: that compiles its kernels and sets up cuBLAS."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device, self._stream = gpu.resolve(device), torch.cuda.Stream(device)
-
-    def warm_up(self, work: Callable[[], Result]) -> Result:
-        """It takes effect, as an ordinary call does."""
-        current = torch.cuda.current_stream(self.device)
-        self._stream.wait_stream(current)
-        with torch.cuda.stream(self._stream):
-            result = work()
-        current.wait_stream(self._stream)
-        return result
-
-    def capture(self, work: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
-        """Nothing runs until the function that comes back is called. Each call fills the same result."""
-        gc.collect()  # Freeing an old graph or pinned memory in the midst of a recording would spoil it.
-        graph = torch.cuda.CUDAGraph()
-        with (
-            torch.cuda.device(self.device),
-            torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"),
-        ):
-            result = work()
-        return graph.replay, result

@@ -6,11 +6,13 @@ A distance is the sum of |q - c| over floats, or with `moduli` over complex numb
 import torch
 from torch import Tensor
 
+from graphmill.kernels.gpu.checks import checked
 from graphmill.kernels.gpu.jit import inline, kernel, launch, pieces, rows_a_program, tl
 
 _OTHERS, _COLUMNS = 16, 32
 
 
+@checked()
 def distances(queries: Tensor, candidates: Tensor, moduli: bool) -> Tensor:
     """[groups, Q, K], of contiguous [groups, Q, W] and [groups, K, W]."""
     (groups, count, width), others, rows = queries.shape, candidates.shape[1], rows_a_program(16)
@@ -19,6 +21,7 @@ def distances(queries: Tensor, candidates: Tensor, moduli: bool) -> Tensor:
     return out
 
 
+@checked("slopes")
 def distance_gradient(own: Tensor, others: Tensor, slopes: Tensor, moduli: bool) -> Tensor:
     """The gradient of `own`, where `slopes` is that of `distances(own, others)`. It may be a transposed view."""
     (groups, count, width), rows = own.shape, rows_a_program(8)

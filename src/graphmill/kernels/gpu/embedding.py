@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
+from graphmill.kernels.gpu.checks import checked
 from graphmill.kernels.gpu.jit import kernel, lanes, launch, pieces, rows_a_program, tl
 from graphmill.kernels.gpu.sampling import FREE, claim
 from graphmill.kernels.gpu.scores import LOSS_PLACES
 
 
+@checked()
 def complex_product(a: Tensor, b: Tensor, inner: Tensor | None, conjugate: bool, outer: Tensor | None) -> Tensor:
     """Of rows that are [real | imaginary]. `inner` is a sign for each row's imaginary part of b, which `conjugate`
     turns over, and `outer` one for the result's."""
@@ -18,6 +20,7 @@ def complex_product(a: Tensor, b: Tensor, inner: Tensor | None, conjugate: bool,
     return out
 
 
+@checked(scratch=("gradients", "uses"), in_parts="loss")
 def adagrad(
     table: Tensor,
     accumulators: Tensor,

@@ -18,8 +18,8 @@ _launching = threading.Lock()  # A kernel's first launch compiles it, and Triton
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """Arguments named `count` vary from batch to batch, and must not each time choose another compiled kernel."""
-    varying = [name for name in inspect.signature(function).parameters if name.endswith("count")]
+    """Arguments named `count` or `number` vary, and must not each time choose another compiled kernel."""
+    varying = [name for name in inspect.signature(function).parameters if name.endswith(("count", "number"))]
     return triton.jit(function, do_not_specialize=varying)
 
 

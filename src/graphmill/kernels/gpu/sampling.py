@@ -3,32 +3,43 @@
 import torch
 from torch import Tensor
 
-from graphmill.kernels.gpu.jit import kernel, lanes, launch, pieces, rows_a_program, tl
+from graphmill.kernels.gpu.checks import checked
+from graphmill.kernels.gpu.jit import inline, kernel, lanes, launch, pieces, rows_a_program, tl
 from graphmill.kernels.gpu.random import below, load_key, mix
+from graphmill.kernels.gpu.tables import FREE_SLOT, Candidates, Sample
 
-FREE = tl.constexpr(2**31 - 1)
+FREE = tl.constexpr(FREE_SLOT)
 _BLOCK = 512
 
 
 def free_slots(count: int, device: torch.device) -> Tensor:
     """Room for each node's first place in a list. Whoever claims slots frees them again."""
-    return torch.full((count,), FREE.value, dtype=torch.int32, device=device)
+    return torch.full((count,), FREE_SLOT, dtype=torch.int32, device=device)
 
 
+@checked("hop", "edge_type")
 def sample(
-    offsets: Tensor, sources: Tensor, targets: Tensor, fanout: int, key: Tensor, hop: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """(starts, stops, neighbors): target i reads `neighbors[starts[i]:stops[i]]`, and the rest of its `fanout` places
-    are -1. `key` holds that of (seed, step)."""
+    offsets: Tensor,
+    sources: Tensor,
+    targets: Tensor,
+    fanout: int,
+    key: Tensor,
+    hop: int,
+    edge_type: int = 0,
+    among: Candidates = Candidates(),  # noqa: B008
+) -> Sample:
+    """Each target has `fanout` places. `key` holds that of (seed, step), and `edge_type` is a number."""
     count, device, width = len(targets), targets.device, lanes(fanout)
-    starts, stops = (torch.empty(count, dtype=torch.int64, device=device) for _ in range(2))
+    starts, stops, available = (torch.empty(count, dtype=torch.int64, device=device) for _ in range(3))
     neighbors = torch.empty(count * fanout, dtype=torch.int32, device=device)
-    rows = rows_a_program(max(1, 256 // width))
-    arguments = offsets, sources, targets, key, starts, stops, neighbors if fanout else targets, count
-    launch(_sample, (pieces(count, rows),), device, *arguments, HOP=hop, FANOUT=fanout, LANES=width, ROWS=rows)
-    return starts, stops, neighbors
+    rows, excluded = rows_a_program(max(1, 256 // width)), 0 if among.excluded is None else len(among.excluded)
+    arrays = offsets, sources, targets, key, *among[:-1], starts, stops, neighbors if fanout else targets, available
+    sizes = {"RECENT": among.recent, "FANOUT": fanout, "LANES": width, "ROWS": rows}
+    launch(_sample, (pieces(count, rows),), device, *arrays, count, excluded, hop, edge_type, **sizes)
+    return Sample(starts, stops, neighbors, available)
 
 
+@checked("room")
 def relabel(
     targets: Tensor, neighbors: Tensor, slots: Tensor, room: int, overflowed: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -50,38 +61,85 @@ def claim(nodes: Tensor, slots: Tensor) -> None:
     launch(_claim, (pieces(len(nodes), _BLOCK),), nodes.device, nodes, slots, len(nodes), BLOCK=_BLOCK)
 
 
+@inline
+def _first_at_least(values, low, high, wanted):
+    """For each row, within its own `low:high`."""
+    longest = tl.max(high - low, 0)
+    while longest > 0:
+        middle, searching = (low + high) // 2, low < high
+        is_below = tl.load(values + middle, searching, 0) < wanted
+        low, high = tl.where(searching & is_below, middle + 1, low), tl.where(is_below, high, middle)
+        longest = longest // 2
+    return low
+
+
 @kernel
 def _sample(
     offsets,
     sources,
     targets,
     key,
+    times,
+    order,
+    limits,
+    excluded,
+    names,
     starts,
     stops,
     neighbors,
+    available,
     count,
-    HOP: tl.constexpr,
+    excluded_count,
+    hop_number,
+    type_number,
+    RECENT: tl.constexpr,
     FANOUT: tl.constexpr,
     LANES: tl.constexpr,
     ROWS: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     node = tl.load(targets + row, row < count, -1).to(tl.int64)
-    first = tl.load(offsets + node, node >= 0, 0)
-    degree = tl.load(offsets + node + 1, node >= 0, 0) - first
-    hop_key = mix(mix(load_key(key), tl.full((), HOP, tl.int64)), tl.full((), 0, tl.int64))  # the first edge type's
+    first, stop = tl.load(offsets + node, node >= 0, 0), tl.load(offsets + node + 1, node >= 0, 0)
+    hop_key = mix(mix(load_key(key), hop_number), type_number)
+    if names is None:  # noqa: SIM108
+        row_key = mix(hop_key, node)
+    else:
+        row_key = mix(hop_key, tl.load(names + node, node >= 0, 0))
+    if limits is not None:
+        limit = tl.load(limits + row, row < count, 0)
+        stop = _first_at_least(times, first, stop, limit)
+        if names is None:
+            row_key = mix(row_key, limit)
+    size = stop - first
+    if excluded is not None:
+        ends = tl.zeros_like(first) + excluded_count
+        skip = _first_at_least(excluded, tl.zeros_like(first), ends, first)
+        skipped = _first_at_least(excluded, skip, ends, stop) - skip
+        size -= skipped
     lane = tl.arange(0, LANES)[None, :]
-    top = degree[:, None] - FANOUT + lane
-    drawn = below(mix(mix(hop_key, node)[:, None], lane), tl.maximum(top + 1, 1))
-    for draw in range(1, FANOUT):  # Floyd's method: a draw that repeats an earlier one takes its upper bound.
-        own = tl.sum(tl.where(lane == draw, drawn, 0), 1)
-        repeats = tl.max(((drawn == own[:, None]) & (lane < draw)).to(tl.int32), 1)
-        drawn = tl.where((lane == draw) & (repeats[:, None] > 0), top, drawn)
-    picks = first[:, None] + tl.where(degree[:, None] > FANOUT, drawn, lane)
-    found = tl.load(sources + picks, (lane < FANOUT) & (lane < degree[:, None]), -1)
+    top = size[:, None] - FANOUT + lane
+    drawn = top
+    if not RECENT:
+        drawn = below(mix(row_key[:, None], lane), tl.maximum(top + 1, 1))
+        for draw in range(1, FANOUT):  # Floyd's method: a draw that repeats an earlier one takes its upper bound.
+            own = tl.sum(tl.where(lane == draw, drawn, 0), 1)
+            repeats = tl.max(((drawn == own[:, None]) & (lane < draw)).to(tl.int32), 1)
+            drawn = tl.where((lane == draw) & (repeats[:, None] > 0), top, drawn)
+    places = first[:, None] + tl.where(size[:, None] > FANOUT, drawn, lane)
+    if excluded is not None:  # From a number among the candidates to a place.
+        most, ahead = tl.max(skipped, 0), tl.full((), 0, tl.int64)
+        while ahead < most:
+            passed = tl.load(excluded + skip + ahead, ahead < skipped, 0)
+            places += ((ahead < skipped)[:, None] & (passed[:, None] <= places)).to(tl.int64)
+            ahead += 1
+    is_drawn, taken = (lane < FANOUT) & (lane < size[:, None]), tl.minimum(size, FANOUT)
+    if order is not None:
+        places = first[:, None] + tl.load(order + places, is_drawn, 0)
+    found = tl.load(sources + places, is_drawn, -1)
     tl.store(neighbors + row[:, None] * FANOUT + lane, found, (row[:, None] < count) & (lane < FANOUT))
     tl.store(starts + row, row * FANOUT, row < count)
-    tl.store(stops + row, row * FANOUT + tl.minimum(degree, FANOUT), row < count)
+    tl.store(stops + row, row * FANOUT + taken, row < count)
+    tl.store(available + row, taken if RECENT else size, row < count)
 
 
 @kernel

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from graphmill.kernels.gpu.checks import checked
 from graphmill.kernels.gpu.jit import inline, kernel, lanes, launch, pieces, rows_a_program, tl
 
 # A sum of losses is kept in this many parts, so that its additions do not all wait for each other.
@@ -21,6 +22,7 @@ class LossConfig(NamedTuple):
     TEMPERATURE: float
 
 
+@checked(in_parts="loss")
 def loss_gradients(
     positives: Tensor,
     negatives: Tensor,
@@ -42,6 +44,7 @@ def loss_gradients(
     return d_positives, d_negatives
 
 
+@checked("scores")
 def count_ahead(scores: Tensor, marks: Tensor, counts: Tensor) -> None:
     """`scores` is [Q, K + Q]: of K candidates, and of each query's answer. Adds to `counts` 2 for each candidate that
     scores higher and 1 for each tie, or a large negative number if a score is not finite. -inf is no candidate.

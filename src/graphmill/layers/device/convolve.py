@@ -77,5 +77,4 @@ def _from_table(layer: HostLayer, block: DeviceBlock, table: PlacedTable, dtype:
 
 
 def _matrix(layer: HostLayer, block: DeviceBlock, by_node: bool) -> Matrix:
-    means = Matrix(block.starts, block.stops, block.neighbors if by_node else block.numbered()[1])
-    return layer.device_adjacency(block, means)
+    return layer.device_adjacency(block, block.means(by_node))

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from graphmill.layers.common import set_precision
-from graphmill.layers.device.offload import offloaded
+from graphmill.layers.device.offload import Offload
 from graphmill.models.base import Model
 from graphmill.runtime.modes import Precision
 from graphmill.runtime.ranks import Ranks
@@ -20,7 +20,7 @@ from graphmill.support.errors import InputError
 
 class NeuralModel(Model):
     module: nn.Module  # It has all the weights, and its attributes' names are their keys in a run.
-    device: torch.device | None = None  # where the graph layers run, if not on the host
+    offload: Offload | None = None  # where the graph layers run, if not on the host
 
     @abstractmethod
     def outputs(self, batch: Batch) -> Any:
@@ -62,4 +62,4 @@ class NeuralModel(Model):
             ) from None
 
     def through(self, layers: nn.Module, batch: Batch, x: Any) -> Any:
-        return offloaded(layers, batch.blocks, x, self.device) if self.device else layers(batch.blocks, x)
+        return self.offload(layers, batch.blocks, x) if self.offload else layers(batch.blocks, x)

@@ -19,6 +19,8 @@ from graphmill.tasks.links import LinkScores
 
 def take_rows(x: Tensor, rows: Tensor | Array) -> Tensor:
     """x[rows], with a gradient whose sums do not depend on the number of threads."""
+    if isinstance(rows, Tensor) and not rows.is_cpu:  # in a captured step
+        return x.index_select(0, rows)
     return ops.aggregate(Csr(np.arange(len(rows) + 1), np.asarray(rows).astype(np.int32)), x)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.kernels.gpu.device import product_type
-from graphmill.kernels.gpu.tables import PlacedTable
+from graphmill.kernels.gpu.tables import Matrix, PlacedTable, Sample
 from graphmill.sampling.block import Block
 from graphmill.sampling.device.placement import Placement, place_edges, place_table
 from graphmill.sampling.device.static_inputs import active_feed
@@ -24,13 +24,18 @@ from graphmill.support.errors import InputError
 PIECE_NODES, PIECE_EDGES = 1 << 18, 1 << 24
 
 
+def node_ranges(graph: Graph, edges: int) -> Iterator[tuple[int, int]]:
+    """The whole graph in pieces, each of which passes `edges` by one node's at most."""
+    by_edges = graph.edges.offsets.searchsorted(np.arange(edges, graph.num_edges, edges))
+    return pairwise(np.union1d(by_edges, [*range(0, graph.num_nodes, PIECE_NODES), graph.num_nodes]).tolist())
+
+
 class DeviceBlock(Block):
-    """Target i reads the nodes `neighbors[starts[i]:stops[i]]`. In a padded block, some rows are the node -1."""
+    """In a padded block, some rows are the node -1."""
 
     targets: Tensor  # int32
-    starts: Tensor
-    stops: Tensor
-    neighbors: Tensor
+    drawn: Sample
+    fanout = 0  # each target's places in `drawn.neighbors`, if that is fixed
     padded = whole = False
 
     def __init__(self, graph: Graph, placement: Placement) -> None:
@@ -38,24 +43,22 @@ class DeviceBlock(Block):
         self.edges = place_edges(graph, placement)
 
     def numbered(self) -> tuple[Tensor, Tensor]:
-        """The input rows' nodes, and `neighbors` as positions among them."""
+        """The input rows' nodes, and the neighbours as positions among them."""
         raise NotImplementedError
 
-    def sample_scales(self) -> Tensor:
-        """[targets]: from each one's sample to all of its neighbours."""
-        return self.degrees(self.targets) / (self.stops - self.starts).clamp(min=1)
+    def means(self, by_node: bool) -> Matrix:
+        """Over the graph's nodes, or over the block's input rows."""
+        return Matrix(*self.drawn[:2], self.drawn.neighbors if by_node else self.numbered()[1])
 
-    def by_entry(self, values: Tensor) -> Tensor:
-        """A value for each target, repeated for its places in `neighbors`."""
-        raise NotImplementedError
+    def sums(self, means: Matrix, symmetric: bool = False) -> Matrix:
+        """Scaled up from each target's sample to all of its neighbours. If `symmetric`, it is the GCN's matrix."""
+        from graphmill.kernels.gpu.sparse import entry_weights
+
+        weights, own_weights = entry_weights(self.drawn, self.targets, self.edges.offsets, self.fanout, symmetric)
+        return means._replace(weights=weights, own_weights=own_weights)
 
     def on_host(self) -> Neighborhoods:
         raise NotImplementedError
-
-    def degrees(self, nodes: Tensor) -> Tensor:
-        """In the whole graph, as floats."""
-        nodes, offsets = nodes.to(self.device).clamp(min=0), self.edges.offsets
-        return (offsets[1:].index_select(0, nodes) - offsets.index_select(0, nodes)).float()
 
     @cached_property
     def hop(self) -> Hop:  # type: ignore[override]
@@ -103,7 +106,7 @@ class SampledBlock(DeviceBlock):
         else:
             key = torch.full((1,), int(derive_key(*coordinates[:2]).astype(np.int64)), device=self.device)
         arrays = self.edges.offsets, self.edges.sources
-        self.starts, self.stops, self.neighbors = sample(*arrays, targets, fanout, key, coordinates[2])
+        self.drawn = sample(*arrays, targets, fanout, key, coordinates[2])
 
     def numbered(self) -> tuple[Tensor, Tensor]:
         from graphmill.kernels.gpu.sampling import free_slots, relabel
@@ -111,20 +114,17 @@ class SampledBlock(DeviceBlock):
         if not self._numbered:
             feed, hop, count = self._feed, self.coordinates[2], self.graph.num_nodes
             room, owner = (
-                min(len(self.neighbors), count, *(feed.rooms[hop : hop + 1] if feed else ())),
+                min(len(self.drawn.neighbors), count, *(feed.rooms[hop : hop + 1] if feed else ())),
                 feed or self.edges,
             )
             with self.edges.numbering:
                 # They go back only once they are free again: not after an error, nor while a stream still uses them.
                 slots, owner.slots = free_slots(count, self.device) if owner.slots is None else owner.slots, None
                 overflowed = feed.overflowed if feed else None
-                sources, positions, found = relabel(self.targets, self.neighbors, slots, room, overflowed)
+                sources, positions, found = relabel(self.targets, self.drawn.neighbors, slots, room, overflowed)
                 self._numbered = sources if feed else sources[: len(self.targets) + int(found)], positions
                 owner.slots = slots
         return self._numbered[0], self._numbered[1]
-
-    def by_entry(self, values: Tensor) -> Tensor:
-        return values[:, None].expand(-1, self.fanout).contiguous().view(-1)
 
     def on_host(self) -> Neighborhoods:
         return Neighborhoods.sample(
@@ -139,23 +139,17 @@ class RangeBlock(DeviceBlock):
         super().__init__(graph, placement)
         first, last = graph.edges.offsets[[start, stop]].tolist()
         offsets = self.edges.offsets[start : stop + 1] - first
-        self.starts, self.stops, self.neighbors = offsets[:-1], offsets[1:], self.edges.sources[first:last]
+        self.drawn = Sample(offsets[:-1], offsets[1:], self.edges.sources[first:last], offsets.diff())
         self.targets = torch.arange(start, stop, dtype=torch.int32, device=self.device)
         self.start, self.stop, self.whole = start, stop, stop - start == graph.num_nodes
 
     @classmethod
     def pieces(cls, graph: Graph, placement: Placement, edges: int = PIECE_EDGES) -> Iterator[RangeBlock]:
-        """The whole graph. A piece passes `edges` by one node's at most."""
-        by_edges = graph.edges.offsets.searchsorted(np.arange(edges, graph.num_edges, edges))
-        bounds = np.union1d(by_edges, [*range(0, graph.num_nodes, PIECE_NODES), graph.num_nodes]).tolist()
-        return (cls(graph, placement, start, stop) for start, stop in pairwise(bounds))
+        return (cls(graph, placement, start, stop) for start, stop in node_ranges(graph, edges))
 
     def numbered(self) -> tuple[Tensor, Tensor]:
         assert self.whole
-        return self.targets, self.neighbors
-
-    def by_entry(self, values: Tensor) -> Tensor:
-        return values.repeat_interleave(self.stops - self.starts, output_size=len(self.neighbors))
+        return self.targets, self.drawn.neighbors
 
     def on_host(self) -> Neighborhoods:
         return Neighborhoods.of_range(self.graph, self.start, self.stop)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from graphmill.kernels.gpu.device import CudaGraphs
+from graphmill.kernels.gpu.graphs import CudaGraphs
 from graphmill.sampling.batch import Batch
 from graphmill.sampling.checks import check_nodes
 from graphmill.sampling.device.static_inputs import StaticInputs
@@ -79,6 +79,8 @@ class CapturedSteps:
             size.rehearsed += 1
             with nn.modules.module.register_module_forward_pre_hook(partial(_refuse_batch_norm, count)):
                 return self._graphs.warm_up(work)
+        if size.replay is None and not self._graphs.can_capture:
+            return work()
         if size.replay is None:
             size.replay, size.result = self._graphs.capture(work)
         size.replay()

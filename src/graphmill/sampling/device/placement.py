@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.gpu import device as gpu_device
 from graphmill.kernels.gpu.tables import PlacedTable
 from graphmill.sampling.block import to_tensor
-from graphmill.sampling.checks import check_offsets, damaged, in_range, is_typed
+from graphmill.sampling.checks import check_offsets, damaged, end_types, in_range, is_typed
 from graphmill.sampling.device.static_inputs import active_feed
 from graphmill.sampling.rows import Table, dense_rows
 from graphmill.store import Graph, PackedMatrix
@@ -78,12 +79,24 @@ def release_placed() -> None:
     _placed.clear()
 
 
-def place_edges(graph: Graph, placement: Placement) -> PlacedEdges:
-    edges = graph.edges
+@contextmanager
+def released_on_error() -> Iterator[None]:
+    """What was placed for work that failed would stand in the way of the next try."""
+    before = set(_placed)
+    try:
+        yield
+    except BaseException:
+        for key in _placed.keys() - before:
+            _placed.pop(key, None)
+        raise
+
+
+def place_edges(graph: Graph, placement: Placement, edge_type: str | None = None) -> PlacedEdges:
+    edges = graph.edges if edge_type is None else graph.edge_sets[edge_type]
 
     def build() -> PlacedEdges:
         check_offsets(graph, edges)  # The kernels read memory at these numbers unchecked.
-        if not in_range(edges.sources, graph.num_nodes):
+        if not in_range(edges.sources, graph.node_sets[end_types(graph, edges)[0]].count):
             raise damaged(graph, "an edge comes from a node that does not exist")
         sources = placement.empty(edges.sources.shape, torch.int32)
         _fill(sources, lambda start, stop: to_tensor(edges.sources[start:stop]))

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +49,10 @@ class Strategy(ABC):
     @abstractmethod
     def validation_batches(self, seeds: Batches, source: GraphSource) -> Generator[Batch, None, None]:
         """The same with the fanout of `source`."""
+
+    def together(self) -> AbstractContextManager[None]:
+        """Around those batches, where a failure on one rank must reach all."""
+        return nullcontext()
 
     def outputs(self, batch: Batch) -> Any:
         return self.model.outputs(batch)

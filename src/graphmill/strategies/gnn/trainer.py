@@ -104,7 +104,7 @@ class GradientTrainer(Trainer):
         return InferenceOptions(room, scratch, Hardware() if limit else self.hardware)
 
     def results(self) -> dict[str, Any]:
-        return self.strategy.results() | super().results()
+        return super().results() | self.strategy.results()
 
     def steps(self, first: int, last: int, request: StopRequest) -> Generator[StepTotals, None, None]:
         self.model.module.train()
@@ -145,12 +145,12 @@ class GradientTrainer(Trainer):
             whole = self._all_reduce(share, request.signal)
             if math.isfinite(whole.loss_sum):
                 with span("compute"):
-                    self.optimizer.lr = self._learning_rate(step)
+                    self.optimizer.lr = self.learning_rate(step)
                     self.optimizer.step()
                     self.strategy.after_step(batch)
         return whole
 
-    def _learning_rate(self, step: int) -> float:
+    def learning_rate(self, step: int) -> float:
         settings = self.model.settings
         if settings.lr_schedule == "constant":
             return settings.lr
@@ -192,7 +192,7 @@ class _OnSamples:
                 np.zeros((len(some), width), np.float32),
                 examples.batches(some, source.sampling.batch_size),
             )
-            with evaluating(model.module):
+            with evaluating(model.module), self.strategy.together():
                 for batch in self.strategy.validation_batches(seeds, source):
                     out[name][items_of(batch)] = reduce(self.strategy.outputs(batch).numpy(), some[items_of(batch)])
             source.ranks.all_reduce(out[name])  # Each row was filled by one rank.

@@ -56,8 +56,12 @@ class KgeTrainer:
         self.taken = 0  # the number of steps at the last one's end
         self._local = threading.local()
         self.lr_schedule, self._burst = LrSchedule(settings), 1
-        self.hardware = Hardware()
+        self._on_cpu = Hardware()
         self._gpu: GpuSteps | None = None
+
+    @property
+    def hardware(self) -> Hardware:
+        return self._gpu.hardware if self._gpu and self._gpu.hardware.on_gpu else self._on_cpu
 
     def _sampler(self) -> ChunkSampler:
         return ChunkSampler(self.graph, self.settings, self.model.one_relation)
@@ -74,7 +78,7 @@ class KgeTrainer:
 
     def compile(self) -> None:
         """Run a chunk's kernels once, and change nothing, so that no step's time includes their compilation."""
-        if self._gpu or not (chunks := self.chunks.draw_many(range(1))):
+        if self.hardware.on_gpu or not (chunks := self.chunks.draw_many(range(1))):
             return
         if self._fused:
             self._fused(chunks, np.ones(1), learns=False)
@@ -93,20 +97,13 @@ class KgeTrainer:
 
         `precision` is the one that the run keeps for the CPU.
         """
-        self.hardware = Hardware(precision=precision or hardware.cpu_precision)
-        self.model.narrow = self.hardware.precision == NARROW
-        if not hardware.on_gpu:
-            return
-        try:
-            with hardware.in_use():
-                from graphmill.strategies.kge.gpu import GpuSteps
+        self._on_cpu = Hardware(precision=precision or hardware.cpu_precision)
+        self.model.narrow = self._on_cpu.precision == NARROW
+        if hardware.on_gpu:
+            from graphmill.strategies.kge.gpu import GpuSteps
 
-                self._gpu = GpuSteps(self.embeddings, self.chunks, hardware)
-        except Exception as error:
-            if not hardware.falls_back_to_cpu(error, self.ranks):
-                raise
-        else:
-            self.hardware, self.embeddings = hardware, replace(self.embeddings, on_device=self._gpu.ranker)
+            self._gpu = GpuSteps(self.embeddings, self.chunks, hardware)
+            self.embeddings = replace(self.embeddings, on_device=self._gpu)
 
     def to_host(self) -> None:
         """Before the rows of `embeddings.tables` are read."""
@@ -151,7 +148,7 @@ class KgeTrainer:
             if optimizer_state is not None:
                 table.load(table.accumulators, optimizer_state.get(name))
         if self._gpu:
-            self._gpu.tables.from_host()
+            self._gpu.from_host()
         if optimizer_state is not None:
             self.lr_schedule.state[:] = optimizer_state.get(_LR_SCHEDULE, 0)
             self.graph.ranks.broadcast(self.lr_schedule.state)
@@ -162,7 +159,7 @@ class KgeTrainer:
 
     def _take(self, first: int, steps: int) -> tuple[float, int]:
         if self._gpu:
-            return self._gpu.take(first, steps, self._lr_scale)
+            return self._gpu.take(first, steps, self._lr_scale, self._lock_free)
         return self._deterministic(first) if self.settings.deterministic else self._lock_free(first, steps)
 
     def _link_for(self, steps: int) -> None:

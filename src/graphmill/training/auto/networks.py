@@ -82,7 +82,7 @@ def _fit(problem: Problem, trial: Trial, fit: Fit, run: DistributedRun, earlier:
         _take_weights(model, graph, RunFolder(fit.warm_start))
     elif earlier and isinstance(model, NeuralModel):
         restore_scaling(model.module, run)
-    trainer = started(plan, Resources(memory=problem.memory), Hardware(precision=record.precision), record.precision)
+    trainer = started(plan, Resources(memory=problem.memory), Hardware(precision=record.precision))
     schedule = replace(Schedule.of(model.settings, trainer.steps_per_epoch, every), deadline=fit.deadline)
     if fit.rounds is not None:  # The learning rate keeps the course that it had in the first fit.
         steps = fit.rounds * (every or trainer.steps_per_epoch)

@@ -11,8 +11,7 @@ from graphmill.strategies.estimator import EstimatorTrainer
 from graphmill.strategies.gnn.base import Resources, Strategy
 from graphmill.strategies.gnn.control_variates import SharedHistory
 from graphmill.strategies.gnn.data_parallel import DataParallel
-from graphmill.strategies.gnn.gpu import GpuOffload
-from graphmill.strategies.gnn.gpu_resident import GpuResident
+from graphmill.strategies.gnn.gpu_resident import gpu_strategy
 from graphmill.strategies.gnn.partitioned import Partitioned
 from graphmill.strategies.gnn.partitioned_history import PartitionedHistory
 from graphmill.strategies.gnn.partitioned_stack import PartitionedStack
@@ -32,7 +31,7 @@ def make_trainer(plan: Plan, resources: Resources, hardware: Hardware) -> Traine
     assert isinstance(model, NeuralModel)
     strategy, validation = _strategy(model, source, resources, hardware), _validation_source(model, source)
     strategy.hardware = hardware
-    if isinstance(strategy, GpuResident):
+    if hardware.resident:
         from graphmill.strategies.gnn.captured import CapturedTrainer  # It loads Triton.
 
         return CapturedTrainer(task, strategy, validation)
@@ -41,9 +40,7 @@ def make_trainer(plan: Plan, resources: Resources, hardware: Hardware) -> Traine
 
 def _strategy(model: NeuralModel, source: SnapshotSource, resources: Resources, hardware: Hardware) -> Strategy:
     if hardware.on_gpu:
-        if isinstance(model, StackModel) and hardware.resident:
-            return GpuResident(model, source, resources, hardware)
-        return GpuOffload(model, source, resources, hardware)
+        return gpu_strategy(model, source, resources, hardware)
     if isinstance(model, EncoderModel) and source.is_collective:
         return Partitioned(model, source, resources)
     if isinstance(model, StackModel):

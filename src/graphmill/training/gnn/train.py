@@ -26,7 +26,7 @@ from graphmill.partition import PartitionedGraph
 from graphmill.runtime.distributed_run import DistributedRun
 from graphmill.runtime.hardware import Hardware, HardwareRequest, choose_hardware
 from graphmill.runtime.loop import Loop, LoopResult, Schedule
-from graphmill.runtime.modes import CPU_MODE, TIMEOUT, Precision
+from graphmill.runtime.modes import CPU_MODE, TIMEOUT
 from graphmill.runtime.ranks import Ranks, run_job
 from graphmill.runtime.ranks.traces import recording
 from graphmill.runtime.run_folder import AUTO, COMPLETION, PROFILE, RECORD, RunFolder, RunRecord, of_another_command
@@ -182,7 +182,7 @@ def _train(ranks: Ranks, request: _Request, deadline: float = math.inf) -> dict[
     hardware = choose_hardware(
         request.hardware_request,
         ranks,
-        partial(training_needs, plan.source.graph, chosen, not isinstance(model, StackModel), ranks.size),
+        partial(training_needs, plan),
         chosen.batch_size,
         earlier.precision if earlier else None,
     )
@@ -194,7 +194,7 @@ def _train(ranks: Ranks, request: _Request, deadline: float = math.inf) -> dict[
         restore_scaling(model.module, run)
     elif not earlier:
         say_what_is_unused(graph, chosen)
-    trainer = started(plan, request.resources, hardware, record.precision)
+    trainer = started(plan, request.resources, hardware)
 
     with run.writing(record), trainer.hardware.in_use():
         if isinstance(model, EncoderModel) and (model.learned or model.labels) and run.is_main:
@@ -245,18 +245,10 @@ def restore_scaling(model: torch.nn.Module, run: DistributedRun) -> None:
         model.load_state_dict({name: torch.tensor(array) for name, array in saved.items()}, strict=False)
 
 
-def started(plan: Plan, resources: Resources, hardware: Hardware, precision: Precision) -> Trainer:
+def started(plan: Plan, resources: Resources, hardware: Hardware) -> Trainer:
     trainer = make_trainer(plan, resources, hardware)
-    try:
-        with hardware.in_use():
-            trainer.start()
-    except Exception as error:
-        if not (hardware.resident and hardware.falls_back_to_cpu(error, trainer.ranks)):
-            raise
-        trainer.stop()
-        assert isinstance(plan.model, NeuralModel)
-        plan.model.device = None
-        return started(plan, resources, Hardware(precision=precision), precision)
+    with hardware.in_use():
+        trainer.start()
     return trainer
 
 

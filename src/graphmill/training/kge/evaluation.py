@@ -11,7 +11,7 @@ import msgspec
 from graphmill.models.kge.embeddings import Embeddings
 from graphmill.models.kge.scores.registry import build_model
 from graphmill.runtime.hardware import HardwareRequest
-from graphmill.runtime.modes import NARROW
+from graphmill.runtime.modes import CPU_MODE, NARROW
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder, RunRecord, StoreReference
 from graphmill.settings.kge import make_settings
@@ -53,6 +53,5 @@ def evaluate_run(ranks: Ranks, request: EvaluationRequest) -> dict[str, Any]:
 def evaluate_on(
     hardware_request: HardwareRequest, embeddings: Embeddings, graph: KnowledgeGraph, options: EvalOptions
 ) -> dict[str, Any]:
-    embeddings, hardware = place_ranking(hardware_request, embeddings, graph)
-    with hardware.in_use():
-        return evaluate(embeddings, graph, options) | {"mode": hardware.mode}
+    ranker = (embeddings := place_ranking(hardware_request, embeddings, graph)).on_device
+    return evaluate(embeddings, graph, options) | {"mode": ranker.mode if ranker else CPU_MODE}

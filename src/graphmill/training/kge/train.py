@@ -123,7 +123,7 @@ def _train(ranks: Ranks, request: TrainRequest, given: KnowledgeGraph | None = N
     trainer.compile()  # What is wrong with a user's score function shows now, before anything is written.
     record.model |= {PROBE: scores} if (scores := model.probe()) else {}
 
-    with run.writing(record), trainer.hardware.in_use():
+    with run.writing(record):
         checkpoint = run.take_checkpoint(on_every_rank=False)
         if is_main:
             if not checkpoint:

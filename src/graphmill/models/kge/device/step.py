@@ -1,15 +1,17 @@
-"""A step as one CUDA graph. It is the CPU's deterministic step: all chunks see the same weights, and each row then
+"""Steps as CUDA graphs. It is the CPU's deterministic step: all chunks see the same weights, and each row then
 takes one step of Adagrad for the sum of its gradients."""
 
 from __future__ import annotations
+
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from graphmill.kernels.cpu.embedding.packing import Layout
 from graphmill.kernels.gpu.activation import activate
-from graphmill.kernels.gpu.device import CudaGraphs
 from graphmill.kernels.gpu.embedding import adagrad
+from graphmill.kernels.gpu.graphs import CudaGraphs, Work
 from graphmill.kernels.gpu.sampling import free_slots
 from graphmill.kernels.gpu.scores import LOSS_PLACES, LossConfig, loss_gradients
 from graphmill.kernels.gpu.sparse import gather
@@ -18,13 +20,17 @@ from graphmill.models.kge.device.scores import Queries
 from graphmill.models.kge.device.tables import DeviceTables
 from graphmill.models.kge.scores.base import ENTITIES
 
+STEPS_TOGETHER = 8  # in one graph, so that the host sends one copy and one replay for them all
+
 
 class CapturedStep:
-    def __init__(self, tables: DeviceTables, layout: Layout) -> None:
+    def __init__(self, tables: DeviceTables, layout: Layout, example: Tensor) -> None:
+        """`example` is a packed step without learning rates, on which a graph is checked."""
         self.tables, self.layout, self.model, device = tables, layout, tables.model, tables.device
         self.loss = torch.zeros(LOSS_PLACES.value, dtype=torch.float64, device=device)
-        self._row = torch.zeros(layout.words, dtype=torch.int32, device=device)
-        self._row[layout.entities : layout.entity_uses].fill_(-1)  # All is padding, so the warm-up changes nothing.
+        self.taken = 0  # It counts the steps whose losses were added to `loss`.
+        self._rows = torch.zeros((STEPS_TOGETHER, layout.words), dtype=torch.int32, device=device)
+        self._example = example
         self._slots = {name: free_slots(len(rows), device) for name, rows in tables.rows.items()}
         settings = self.model.settings
         kinds = settings.loss == "softmax", settings.loss in ("margin", "hinge")
@@ -32,17 +38,48 @@ class CapturedStep:
         self._loss_config = LossConfig(
             *kinds, pairwise, *map(float, (settings.margin, self.model.gamma, settings.temperature))
         )
-        graphs = CudaGraphs(device)
-        graphs.warm_up(self._work)
-        self._replay = graphs.capture(self._work)[0]
+        self._graphs, self._replays = CudaGraphs(device), dict[int, Work]()
+        self._rows[:, layout.entities : layout.entity_uses].fill_(-1)  # All is padding, so the warm-up changes nothing.
+        self._graphs.warm_up(partial(self._steps, 1))
+        self._replay(1)
 
     def take(self, rows: Tensor) -> None:
-        """A step for each packed row. Their losses are added to `loss`."""
-        for row in rows.to(self.tables.device, non_blocking=True).unbind():
-            self._row.copy_(row)
-            self._replay()
+        """A step for each packed row, in pinned memory."""
+        while len(rows):
+            if len(rows) >= STEPS_TOGETHER:
+                self._replay(STEPS_TOGETHER)  # Only its check tells whether it can be used.
+            # Steps that are launched kernel by kernel may run out of memory, so those are counted one by one.
+            count = STEPS_TOGETHER if len(rows) >= STEPS_TOGETHER and self._graphs.can_capture else 1
+            self._rows[:count].copy_(rows[:count], non_blocking=True)
+            self._replay(count)()
+            rows, self.taken = rows[count:], self.taken + count
 
-    def _work(self) -> None:
+    def _replay(self, count: int) -> Work:
+        if count not in self._replays:
+            form = count, self.model.settings, self.tables.rows[ENTITIES].is_cpu
+            self._replays[count] = self._graphs.checked(partial(self._steps, count), self._trial, repr(form))
+        return self._replays[count]
+
+    def _trial(self, steps: Work) -> list[Tensor]:
+        """Without learning rates no row moves, and the accumulators gain the squares of the gradients."""
+        sums = [self.loss, *self.tables.accumulators.values()]
+        before = [tensor.cpu() for tensor in sums]
+        try:
+            self._rows.copy_(self._example.expand_as(self._rows).contiguous())
+            for tensor in sums:
+                tensor.zero_()
+            steps()
+            return [self.loss.cpu().sum(), *(tensor.cpu() for tensor in sums[1:])]
+        finally:
+            for tensor, values in zip(sums, before, strict=True):
+                tensor.copy_(values)
+
+    def _steps(self, count: int) -> None:
+        for row in self._rows[:count].unbind():
+            self._row = row
+            self._step()
+
+    def _step(self) -> None:
         layout, model, tables = self.layout, self.model, self.tables
         groups, examples = layout.chunks, layout.chunks * layout.size
         parts = [examples, examples, groups * layout.candidates]  # anchors, answers, candidates
@@ -65,14 +102,17 @@ class CapturedStep:
         slopes = loss_gradients(
             positives, negatives, answer_ids, candidate_ids, bonuses, weights, self._loss_config, self.loss
         )
+        updates = []  # All that takes memory comes first, so that running out of it leaves no step half taken.
         for number, (name, gradient) in enumerate(zip(ids, torch.autograd.grad(scores, leaves, slopes), strict=True)):
             if name == ENTITIES:
                 gradient, uses = self._dropped(gradient, entities, parts), self._floats(layout.entity_uses, sum(parts))
             else:
                 uses = weights.sum(1) if model.one_relation else weights.reshape(-1).clone()
-            penalty = model.update_of(name)[1:]
             state = tables.rows[name], tables.accumulators[name], self._slots[name], ids[name]
-            adagrad(*state, gradient.contiguous(), uses, self._floats(layout.rates + number, 1), penalty, self.loss)
+            lr, penalty = self._floats(layout.rates + number, 1), model.update_of(name)[1:]
+            updates.append((*state, gradient.contiguous(), uses, lr, penalty, self.loss))
+        for update in updates:
+            adagrad(*update)
 
     def _dropped(self, rows: Tensor, entities: Tensor, parts: list[int]) -> Tensor:
         if not (dropout := self.model.settings.dropout):
