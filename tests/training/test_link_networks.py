@@ -2,6 +2,7 @@
 
 import math
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -20,9 +21,13 @@ def split_of(store, split):
     return graph, LinkExamples.split(graph, choose_edge_type(graph, None), settings), settings
 
 
-@pytest.mark.parametrize(("store", "split", "model"), [("two-sided", "random", "sage")])
+@pytest.mark.parametrize(
+    ("store", "split", "model"),
+    [("two-sided", "random", "sage"), ("two-sided", "random", "lightgcn"), ("timed", "last", "sasrec")],
+)
 def test_a_network_learns_the_training_links_and_scores_on_any_others(shop, tmp_path, store, split, model):
     graph, links, settings = split_of(shop[store], split)
+    settings = msgspec.structs.replace(settings, decoder="pair" if model == "lightgcn" else "dot")
     (trial,) = plan_networks(links, settings, 2, None, [model])
     fitted = fit_network(graph, trial, tmp_path, math.inf)
     predictor = RunPredictor.open(tmp_path)
@@ -42,6 +47,19 @@ def test_a_network_learns_the_training_links_and_scores_on_any_others(shop, tmp_
     assert not np.allclose(trained.sources, whole.sources)
     scores = trained.sources @ trained.targets.T
     assert (scores[sources, targets][:, None] > scores[sources]).mean() > 0.6
+
+
+def test_the_plan_goes_by_the_data_the_time_and_the_memory(shop):
+    def planned(store, split, seconds=90, memory=None):
+        trials = plan_networks(*split_of(shop[store], split)[1:], seconds, memory, [])
+        assert sum(trial.seconds for trial in trials) <= min(1.1 * seconds, 20)
+        return [trial.name for trial in trials]
+
+    assert planned("timed", "last") == planned("timed", "last", 0.3) == ["sasrec", "lightgcn"]
+    assert planned("timed", "time") == ["lightgcn", "sasrec"]
+    assert planned("two-sided", "random") == ["lightgcn"]
+    assert planned("friends", "random") == ["lightgcn", "sage"]
+    assert planned("timed", "last", 0.001) == planned("timed", "last", memory=1000) == []
 
 
 def test_a_fit_that_is_out_of_time_keeps_what_it_has(shop, tmp_path):

@@ -63,6 +63,13 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     repeats = "whether a held-out link may repeat an earlier one (default: if training links often do)"
     add("--repeats", action=argparse.BooleanOptionalAction, help=repeats)
     add("--top-k", type=whole(1, MAX_TOP_K), metavar="K", help="of Hits, Recall and NDCG (default 10)")
+    cool = real("from 0.01 to 100", lambda value: 0.01 <= value <= 100)
+    add("--temperature", type=cool, metavar="X", help="of lightgcn and sasrec: a score is a cosine divided by it")
+    add(
+        "--decoder",
+        choices=["dot", "pair"],
+        help="pair scores the dot product's best again, by their paths",
+    )
 
     add = parser.add_argument_group("node2vec").add_argument
     bias = real("from 1e-9 to 1e9", lambda value: 1e-9 <= value <= 1e9)

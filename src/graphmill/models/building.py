@@ -2,11 +2,15 @@
 
 from graphmill.models.base import Model
 from graphmill.models.gnn.encoder_model import EncoderModel
+from graphmill.models.gnn.lightgcn import LightGCN
+from graphmill.models.gnn.sasrec import SASRec
 from graphmill.models.gnn.stack_model import StackModel
 from graphmill.models.gnn.walk_model import WalkModel
 from graphmill.models.registry import find_model, is_estimator
 from graphmill.models.spec import ModelSpec
 from graphmill.settings.gnn import GnnSettings
+
+_WITHOUT_BLOCKS: dict[str, type[EncoderModel]] = {"node2vec": WalkModel, "lightgcn": LightGCN, "sasrec": SASRec}
 
 
 def build_model(spec: ModelSpec, settings: GnnSettings, held: int | None = None) -> Model:
@@ -16,4 +20,4 @@ def build_model(spec: ModelSpec, settings: GnnSettings, held: int | None = None)
         return estimator
     if spec.head == "none":
         return StackModel(spec, settings)
-    return (WalkModel if settings.model == "node2vec" else EncoderModel)(spec, settings, held)
+    return _WITHOUT_BLOCKS.get(settings.model, EncoderModel)(spec, settings, held)

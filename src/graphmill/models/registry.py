@@ -29,6 +29,8 @@ _BUILT_IN: dict[str, tuple[Any, Any]] = {
     "gin": (GIN, None),
     "rgcn": (None, RGCN),
     "node2vec": (None, None),
+    "lightgcn": (None, None),
+    "sasrec": (None, None),
     "gcn_ns": (SampledGCN, None),
     "gcn_cv": (ControlVariateGCN, None),
     "graphsage_cv": (ControlVariateSAGE, None),

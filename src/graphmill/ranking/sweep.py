@@ -18,6 +18,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.ranking.candidates import TILE, Candidates, Tile
 from graphmill.ranking.decoder import SLAB_FLOATS, Decoder, QueryBlock, finite, not_finite
 from graphmill.ranking.lists import CandidateLists, different
+from graphmill.ranking.reranking import RETRIEVED, Reranked, ranks_among
 from graphmill.ranking.scratch import Scratch
 from graphmill.ranking.screening import LEAST_PRODUCTS, can_screen, exact_scores, screen
 from graphmill.ranking.selection import as_lists, new_selection, take_tile
@@ -59,6 +60,11 @@ def sweep(
         answers_compete: Whether a query's other answers count against one of them.
         shards: Ranks that each hold some of the candidates' rows, and all call this for the answers' ranks.
     """
+    if isinstance(decoder, Reranked):
+        how = {"answers": answers, "exclude": exclude, "among": among, "answers_compete": answers_compete}
+        best, ranks = sweep(decoder.retriever, queries, k=max(k, RETRIEVED), show=show, **how)  # type: ignore[arg-type]
+        best = best.rescored(decoder, queries)
+        return best.first(k), ranks if answers is None else ranks_among(best, answers, ranks, answers_compete)
     first: slice | Array = slice(None)
     distinct, places = queries, None
     if len(queries) > 1 and (queries[1:] <= queries[:-1]).any():

@@ -33,6 +33,9 @@ class TopK:
     def __getitem__(self, queries: slice | Array) -> TopK:
         return TopK(self.numbers[queries], self.scores[queries])
 
+    def first(self, k: int) -> TopK:
+        return TopK(self.numbers[:, :k], self.scores[:, :k])
+
     def rescored(self, decoder: Decoder, queries: Array) -> TopK:
         """Pair by pair, since a distance that is expanded into products is rough."""
         found, scores = self.numbers >= 0, self.scores.copy()

@@ -96,7 +96,7 @@ def _links(experiment: Experiment, predictor: RunPredictor, split: str, seed: in
     with experiment.optional("The errors are"):
         evaluation = LinkEvaluation(links, split, predictor.settings)
         (_, ranks), (queries, answers) = (
-            evaluation.rank(model.link_decoder(embeddings), Ranks()),
+            evaluation.rank(model.link_decoder(embeddings, links.graph), Ranks()),
             evaluation.answers.pairs(),
         )
         ends = {

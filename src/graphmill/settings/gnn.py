@@ -11,11 +11,12 @@ from graphmill.settings.keywords import convert_settings, given_keywords
 from graphmill.support.errors import InputError
 
 MAX_LAYERS, MAX_HIDDEN, MAX_TOP_K, MAX_NEGATIVES, MAX_WALK = 64, 16_384, 10_000, 65_536, 1000
-MAX_BINS = 256
+MAX_BINS, MAX_SEQUENCE = 256, 1000
 HISTORY_MODELS = ("gcn_cv", "graphsage_cv")
 MEAN_MODELS = ("gcn_ns", *HISTORY_MODELS)
 ATTENTION_MODELS, TYPED_MODELS = ("gat", "gatv2"), ("sage", "rgcn")
-MODEL_NAMES = ("sage", "gcn", *ATTENTION_MODELS, "gin", "rgcn", "node2vec", *MEAN_MODELS)
+RECOMMENDERS = ("lightgcn", "sasrec")
+MODEL_NAMES = ("sage", "gcn", *ATTENTION_MODELS, "gin", "rgcn", "node2vec", *RECOMMENDERS, *MEAN_MODELS)
 OWN_TIME, END = "time", "end"  # Values of `as_of`, besides a column's name and a time.
 LINK_TASKS = ("link", "embed")
 TASK_NAMES = ("node", "regression", "edge", *LINK_TASKS)
@@ -90,6 +91,8 @@ class GnnSettings(Struct, kw_only=True, frozen=True):
     recency: Annotated[float, Meta(ge=0, le=100)] = 0.0
     repeats: bool | None = None
     top_k: Annotated[int, Meta(ge=1, le=MAX_TOP_K)] = 10
+    temperature: Annotated[float, Meta(ge=0.01, le=100)] = 0.1
+    decoder: Literal["dot", "pair"] = "dot"
     # node2vec.
     walk_length: Annotated[int, Meta(ge=1, le=MAX_WALK)] = 20
     window: Annotated[int, Meta(ge=1, le=MAX_WALK)] = 5
@@ -129,6 +132,7 @@ _SAMPLING = ("type_fanout", "sampler", "replace", "weighted", "temporal")
 _LAYERS = ("aggregation", "edge_weights", "residual", "norm")
 _WITH_ENCODED_COLUMNS = ("bins", "known_labels", "reverse_edges", "edge_rows", "lr_schedule")
 _GRAPH_MODELS = ("sage", "gcn", *ATTENTION_MODELS, "gin", "rgcn")
+_LINK_MODELS = (*_GRAPH_MODELS, *RECOMMENDERS)
 # Settings, and the values of another with which alone they may leave their defaults.
 _APPLY = (
     (("heads", "attention_dropout"), "model", ATTENTION_MODELS),
@@ -136,7 +140,10 @@ _APPLY = (
     (("edge_weights",), "model", ("sage", "gcn", "gin")),
     (("bases",), "model", ("rgcn",)),
     (("walk_length", "window", "p", "q"), "model", ("node2vec",)),
-    (("residual", "norm", "type_fanout", "sampler", "replace", "temporal", "recency", "loss"), "model", _GRAPH_MODELS),
+    (("residual", "norm", "type_fanout", "sampler", "replace", "temporal", "loss"), "model", _GRAPH_MODELS),
+    (("recency",), "model", _LINK_MODELS),
+    (("temperature",), "model", RECOMMENDERS),
+    (("decoder",), "task", ("link",)),
     (("encode_columns",), "model", _GRAPH_MODELS),
     (("encode_columns",), "task", ("node", "regression", "edge")),
     (("node_type",), "task", ("node", "regression")),
@@ -208,7 +215,7 @@ def make_settings(values: dict[str, Any]) -> GnnSettings:
 
 def _check_together(settings: GnnSettings) -> None:
     for names, other, allowed in _APPLY:
-        is_own_model = allowed is _GRAPH_MODELS and settings.model not in MODEL_NAMES
+        is_own_model = allowed in (_GRAPH_MODELS, _LINK_MODELS) and settings.model not in MODEL_NAMES
         if getattr(settings, other) not in allowed and not is_own_model and (wrong := changed(settings, names)):
             flag = as_flags({wrong[0]: getattr(settings, wrong[0])})
             raise InputError(f"{flag}: applies only with --{other} {' or '.join(allowed)}. Leave it out.")
@@ -220,6 +227,8 @@ def _check_together(settings: GnnSettings) -> None:
         raise InputError("--known-labels: those of edges reach a node through --edge-rows. Give that too.")
     if settings.model == "node2vec" and settings.task not in LINK_TASKS:
         raise InputError("--model node2vec: learns from the edges alone. Give --task embed or --task link.")
+    if settings.model in RECOMMENDERS:
+        _check_recommender(settings)
     if settings.temporal == "recent" and (random := changed(settings, ("replace", "weighted", "sampler"))):
         flag = as_flags({random[0]: getattr(settings, random[0])})
         raise InputError(f"{flag}: --temporal recent draws nothing at random. Give --temporal uniform.")
@@ -233,6 +242,21 @@ def _check_together(settings: GnnSettings) -> None:
         raise InputError("--split last: holds out links to predict. Give --task link, or --split time.")
     if not (settings.split_fractions[0] > 0 and abs(sum(settings.split_fractions) - 1) < 0.011):
         raise InputError(f"{settings.split_fractions} are not three shares that add up to 1, such as 0.8,0.1,0.1.")
+
+
+def _check_recommender(settings: GnnSettings) -> None:
+    model, counts = settings.model, set(settings.fanout)
+    if settings.task not in LINK_TASKS:
+        raise InputError(f"--model {model}: learns from links alone. Give --task link.")
+    unused = changed(settings, ("weighted", "embedding_dim", "input_dropout"))
+    if unused := unused + ["dropout"] * (model == "lightgcn" and settings.dropout > 0):
+        raise InputError(
+            f"{as_flags({unused[0]: getattr(settings, unused[0])})}: {model} has no such option. Leave it out."
+        )
+    if model == "lightgcn" and counts != {-1}:
+        raise InputError("--fanout: lightgcn takes all neighbours. Give -1 for each layer, as in --fanout=-1,-1.")
+    if model == "sasrec" and not (len(counts) == 1 and 1 <= min(counts) <= MAX_SEQUENCE):
+        raise InputError(f"--fanout: sasrec reads 1 to {MAX_SEQUENCE:,} latest links, as many in each layer. Try 50.")
 
 
 def as_flags(values: dict[str, Any]) -> str:

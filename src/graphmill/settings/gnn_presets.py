@@ -23,6 +23,7 @@ SPARSE_INPUT_DROPOUT = {"large": 0.0, "small": 0.3, "few-labels": 0.8}
 
 # They take the place of a preset, or add to one. docs/links.md and docs/training.md say when.
 _PAIRS = {"fanout": [10, 10], "hidden": 64, "batch_size": 512, "lr": 3e-3, "weight_decay": 0.0, "epochs": 100}
+_RECOMMENDER = _PAIRS | {"learn_rows": "all", "negatives": 512, "dropout": 0.0, "lr": 0.01, "epochs": 15, "patience": 3}
 TASK_DEFAULTS: dict[str, dict[str, Any]] = {
     "featureless": {"fanout": [-1, -1, -1], "embedding_lr": 0.3},  # With few labels, they have to travel far.
     "nodes in time": {"fanout": PRESETS["small"]["fanout"]},
@@ -32,6 +33,8 @@ TASK_DEFAULTS: dict[str, dict[str, Any]] = {
     "in time": {"recency": 2.0, "patience": 5},
     "temporal link": {"negatives": 8, "fanout": [10]},
     "node2vec": _PAIRS | {"batch_size": 256, "negatives": 64, "embedding_lr": 0.2, "lr": 0.01},
+    "lightgcn": _RECOMMENDER | {"fanout": [-1, -1], "hidden": 128, "embedding_lr": 0.2, "temperature": 0.125},
+    "sasrec": _RECOMMENDER | {"fanout": [50], "dropout": 0.3, "embedding_lr": 0.1},
     "large pairs": {"hidden": 128, "batch_size": 1024, "epochs": 30, "patience": 3},
 }
 # Heads and dropouts are those of its paper (Veličković and others, 2018).

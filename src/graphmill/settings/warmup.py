@@ -70,6 +70,8 @@ KINDS = {
         *_gnn("buys", "gnn-link", "--task link"),
         f"{_BUYS} --time when --force",
         *_gnn("buys", "gnn-later", "--task link"),
+        *_gnn("buys", "gnn-lightgcn", "--model lightgcn --decoder pair"),
+        *_gnn("buys", "gnn-sasrec", "--model sasrec"),
         _DENSE,
         *_gnn("dense", "gnn-pairs", "--task link"),
         *_gnn("dense", "gnn-embed", "--task embed"),

@@ -1,6 +1,7 @@
 """Link prediction, which also gives embeddings without labels."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from graphmill.sampling.edge_columns import plain_times
 from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.base import GraphSource
 from graphmill.sources.edge_lists import times_to_split
+from graphmill.store import FEATURES
 from graphmill.store.times import times_of
 from graphmill.support.errors import InputError
 from graphmill.tasks.base import HELD_OUT, Evaluable
@@ -25,7 +27,7 @@ from graphmill.tasks.targets import Metrics
 EPOCH_LINKS = 1 << 20  # An epoch draws at most this many, so that a large graph validates now and then.
 SCORE, LOGIT = "score", "logit"  # In a run's model. Without it, a score is the logit's sigmoid.
 
-_NEVER = -1e4  # The logit of a negative that is none.
+NEVER = -1e4  # The logit of a negative that is none.
 
 
 class LinkScores(NamedTuple):
@@ -37,13 +39,21 @@ class LinkScores(NamedTuple):
 
 
 class LinkTask:
-    def __init__(self, links: LinkExamples, settings: GnnSettings) -> None:
+    def __init__(self, links: LinkExamples, settings: GnnSettings, learned: LinkExamples | None = None) -> None:
+        """`learned` are the links that the steps are taken on, if some more are held out for a pair decoder."""
         self.links, self.settings, self.metrics = links, settings, link_metrics(settings.top_k)
+        self.learned = learned or links
         self.held_out = HELD_OUT if settings.task == "link" else HELD_OUT[:1]
-        train = links.train
+        train = self.learned.train
         if links.one_type and (loops := train.sources == train.targets).any():
             train = train.take(np.flatnonzero(~loops))
-        targets, born = links.targets_for("train"), times_of(links.whole.node_sets[links.edges.target_type])
+        nodes = links.whole.node_sets[links.edges.target_type]
+        targets, born = links.targets_for("train"), times_of(nodes)
+        # Until a node has a link it may not be there, and to push it away would teach that new nodes get none.
+        if links.cutoff is not None or (settings.learn_rows == "all" and FEATURES in nodes.columns):
+            linked = np.zeros(links.candidates, bool)
+            linked[train.targets] = linked[train.sources if links.one_type else train.targets] = True
+            targets = targets[linked[targets]] if linked.sum() > 1 else targets
         self._among = None if len(targets) == links.candidates else targets
         self._born = None if born is None else torch.tensor(plain_times(born))
         if not len(train) or len(targets) < 2:
@@ -63,10 +73,10 @@ class LinkTask:
             )
         elif self._size < len(pairs):
             pairs = pairs.take(random.integers(len(pairs), size=self._size))
-        times = times_to_split(self.links.graph, pairs) if settings.temporal else None
+        times = times_to_split(self.learned.graph, pairs) if settings.temporal else None
         ends, size = (pairs.sources, pairs.targets), settings.batch_size
         seeds = pair_batches(
-            self.links.graph, *ends, size, edge_type=self.links.name, times=times, shuffle=True, seed=settings.seed
+            self.learned.graph, *ends, size, edge_type=self.links.name, times=times, shuffle=True, seed=settings.seed
         )
         return seeds.sample_negatives(settings.negatives, shared=times is None, among=self._among)
 
@@ -79,12 +89,12 @@ class LinkTask:
         if self._born is not None and pairs.times is not None:  # A node that was not there yet is no candidate.
             self._born = self._born.to(pairs.times.device)  # A captured step calls this on the GPU.
             real &= ~(self._born[pairs.negatives] > pairs.times[:, None])
-        return link_loss(positive, torch.where(real, negative, _NEVER), bias, self.settings.loss)
+        return link_loss(positive, torch.where(real, negative, NEVER), bias, self.settings.loss)
 
     def evaluate(
         self, model: Evaluable, source: GraphSource, splits: Sequence[str], options: InferenceOptions
     ) -> dict[str, Metrics]:
-        decoder = model.decoder(source, options)
+        decoder = model.decoder(replace(source, graph=self.links.graph), options)
         return {name: self.evaluations[name].metrics(decoder, source.ranks) for name in splits}
 
     def describe(self) -> dict[str, Any]:

@@ -24,8 +24,9 @@ WALKS, NEGATIVES = "walks", "negatives"
 class WalkTask(LinkTask):
     """It is judged as a link predictor is. An epoch starts a walk at each node that has an edge."""
 
-    def __init__(self, links: LinkExamples, settings: GnnSettings) -> None:
-        super().__init__(links, settings)
+    def __init__(self, links: LinkExamples, settings: GnnSettings, learned: LinkExamples | None = None) -> None:
+        super().__init__(links, settings, learned)
+        links = self.learned
         firsts = np.cumsum([0, *(nodes.count for nodes in links.graph.node_sets.values())])
         self._walked = _as_one_type(links.graph, dict(zip(links.graph.node_sets, firsts, strict=False)))
         self._starts = np.flatnonzero(np.diff(self._walked.edges.offsets))

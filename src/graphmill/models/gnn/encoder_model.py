@@ -25,9 +25,11 @@ from graphmill.models.gnn.edge_pooling import POOLED
 from graphmill.models.gnn.heads import LinkHead, take_rows
 from graphmill.models.gnn.known_labels import LabelIndex
 from graphmill.models.gnn.network import Network
+from graphmill.models.gnn.pair_head import PairSignals
 from graphmill.models.spec import ModelSpec
 from graphmill.ranking.decoder import Decoder
 from graphmill.ranking.dot_product import DotProduct
+from graphmill.ranking.reranking import Reranked
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling import Batch, Batches, Block
 from graphmill.sampling.block import to_tensor
@@ -73,6 +75,8 @@ class EncoderModel(NeuralModel):
                 until = visible.until
                 one.encoder.fit(graph, scaled, visible.node_rows(graph, name), period_of(graph, until), until)
             one.start_rows(self.settings.seed, number, held)
+            if one.learns and one.features and self.spec.head == "link":  # A row that cannot be learned is just noise.
+                one.rows.numpy()[_without_edges(graph, name)] = 0
         if self.spec.pooled:
             featured = featured_graph(graph)
             self.module.pooling.fit(featured, {name: visible.edge_rows(featured, name) for name in self.spec.pooled})
@@ -288,10 +292,16 @@ class EncoderModel(NeuralModel):
             return np.asarray(self.module.head(*rows, np.zeros(len(sources), np.int32)).numpy())
 
     def decoder(self, source: GraphSource, options: InferenceOptions) -> Decoder:
-        return self.link_decoder(self.engine(source, options).tables())
+        return self.link_decoder(self.engine(source, options).tables(), source.graph)
 
-    def link_decoder(self, embeddings: dict[str, Array]) -> Decoder:
-        """Its scores are logits."""
+    def link_decoder(self, embeddings: dict[str, Array], graph: Graph) -> Decoder:
+        """Its scores are logits. `graph` carried the messages."""
+        retriever, head = self.retriever(embeddings), self.module.pair
+        if head is None or not head.is_fitted:
+            return retriever
+        return Reranked(retriever, partial(head.scores, PairSignals(retriever, graph, self.spec.subject)))
+
+    def retriever(self, embeddings: dict[str, Array]) -> Decoder:
         sources, targets = (embeddings[kind] for kind in self.spec.edges[self.spec.subject])
         if self.spec.directed:
             turned = map(self.link_queries, pieces(sources))
@@ -309,6 +319,16 @@ class EncoderModel(NeuralModel):
 
     def stage_list(self, source: GraphSource) -> list[Stage]:
         return list(self.stages(source).values())
+
+
+def _without_edges(graph: Graph, kind: str) -> Array:
+    alone = np.ones(graph.node_sets[kind].count, bool)
+    for edges in graph.edge_sets.values():
+        if edges.target_type == kind:
+            alone &= np.diff(edges.offsets) == 0
+        if edges.source_type == kind:
+            alone[edges.sources] = False
+    return alone
 
 
 def _whole_graph_stage(graph: Graph, layers: int) -> Stage:

@@ -42,11 +42,13 @@ class NodeInput(nn.Module):
         held: int | None = None,
         pooled: int = 0,
         encoder: ColumnEncoder | None = None,
+        projects: bool = False,
     ) -> None:
         """`held` is how many of the rows this rank has, if not all. `pooled` is the width of `EdgePooling`."""
         super().__init__()
         features, count = kind.features, kind.rows
-        self.features, self.learns, self.projects = features, count > 0, count > 0 or (pooled > 0 and kind.sparse)
+        self.features, self.learns = features, count > 0
+        self.projects = projects or self.learns or (pooled > 0 and kind.sparse)
         self.is_plain = not (self.projects or pooled)  # The first layer then reads the feature table itself.
         self.width, self.scaler = (width if self.projects else features) + pooled, Scaler(features, kind.scaling)
         self.encoder = encoder
@@ -136,10 +138,12 @@ class NodeInput(nn.Module):
 
     def renumber(self, earlier: Array) -> None:
         """For another graph, whose node i had the row `earlier[i]`. A node that had none, -1, gets the mean row."""
-        rows = self.rows.numpy()
-        moved = rows[np.maximum(earlier, 0)]
-        moved[earlier < 0] = rows.mean(0, dtype=np.float64)
+        moved = self.rows.numpy()[np.maximum(earlier, 0)]
+        moved[earlier < 0] = self.mean_row()
         self.rows = torch.from_numpy(moved)
+
+    def mean_row(self) -> Array:
+        return np.asarray(self.rows.numpy().mean(0, dtype=np.float64), np.float32)
 
     def projected(self, graph: Graph, table: Table, nodes: Array) -> Tensor:
         if isinstance(table, SparseMatrix):

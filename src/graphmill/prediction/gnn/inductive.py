@@ -32,16 +32,22 @@ class NewEdges(NamedTuple):
 
 
 class InductiveInference(ABC):
+    edge_types: Mapping[str, tuple[str, str]]  # those that it reads: source type and target type
+    width: int  # of the widest row that it reads
+    drops_weightless = False  # The model's sampler never draws an edge of weight 0.
+
+    @abstractmethod
+    def infer(self, kind: str, features: Array, edges: dict[str, NewEdges]) -> tuple[Array, Array | None]:
+        """The new nodes' embeddings, and their logits in a node task. `edges` has every edge type."""
+
+
+class LayerwiseInference(InductiveInference):
     layers: Sequence[Any]
     node_types: Sequence[str]
-    edge_types: Mapping[str, tuple[str, str]]  # source type and target type
-    width: int  # of the widest row that a layer reads
-    drops_weightless = False  # The model's sampler never draws an edge of weight 0.
     fanout: Mapping[str, Sequence[int]]  # by edge type. A layer reads all of a new node's edges, or at 0 none.
 
     @torch.no_grad()
     def infer(self, kind: str, features: Array, edges: dict[str, NewEdges]) -> tuple[Array, Array | None]:
-        """The new nodes' embeddings, and their logits in a node task. `edges` has every edge type."""
         embeddings, logits = self._head(self._through_layers(kind, self._first_rows(kind, features, edges), edges))
         return np.array(embeddings), None if logits is None else np.array(logits)
 

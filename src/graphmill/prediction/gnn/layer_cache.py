@@ -22,7 +22,7 @@ from graphmill.models.base import Model, NodeOutputs
 from graphmill.models.gnn.edge_pooling import pool
 from graphmill.models.gnn.encoder_model import EncoderModel
 from graphmill.models.gnn.stack_model import StackModel
-from graphmill.prediction.gnn.inductive import InductiveInference, NewEdges
+from graphmill.prediction.gnn.inductive import LayerwiseInference, NewEdges
 from graphmill.runtime.embedding import allocate_rows
 from graphmill.sampling import Batch
 from graphmill.sampling.checks import end_types
@@ -43,7 +43,7 @@ def stack_of(model: Model) -> Stack | TypedStack | None:
     return body if isinstance(body, Stack | TypedStack) else None
 
 
-class LayerCache(InductiveInference):
+class LayerCache(LayerwiseInference):
     """`inputs[l][type]` is what layer l reads of each node. A headless stack's first is unscaled."""
 
     inputs: list[dict[str, Table]]
@@ -135,8 +135,7 @@ class LayerCache(InductiveInference):
     def _mean_rows(self) -> dict[str, Tensor]:
         """What `gnn predict --store` gives a node that has no learned row."""
         assert isinstance(self._model, EncoderModel)
-        learned = {kind: one.rows.numpy() for kind, one in self._model.learned.items()}
-        return {kind: torch.from_numpy(rows.mean(0, dtype=np.float64)).float() for kind, rows in learned.items()}
+        return {kind: torch.from_numpy(one.mean_row()) for kind, one in self._model.learned.items()}
 
     def _layer_input(self, layer: int, kind: str, nodes: Array) -> Tensor:
         rows = dense_rows(self._source.graph, self.inputs[layer][kind], nodes.astype(np.int32))

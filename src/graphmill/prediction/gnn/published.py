@@ -19,7 +19,7 @@ from graphmill.ingest.encoding import Encoding
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.gnn.stream_model import NODES, StreamModel
 from graphmill.prediction.gnn.base import FeatureSpec, GraphPredictor
-from graphmill.prediction.gnn.inductive import InductiveInference, NewEdges
+from graphmill.prediction.gnn.inductive import LayerwiseInference, NewEdges
 from graphmill.prediction.id_tables import Id, IdTable
 from graphmill.sources.segment_reader import SegmentReader
 from graphmill.store import EDGE, NODE
@@ -75,7 +75,7 @@ class PublishedPredictor(GraphPredictor):
         return _EDGE_TYPES
 
     @property
-    def inductive(self) -> InductiveInference:
+    def inductive(self) -> LayerwiseInference:
         return self._inductive
 
     def node_features(self, node_type: str) -> FeatureSpec:
@@ -85,7 +85,7 @@ class PublishedPredictor(GraphPredictor):
         return np.asarray(self.nodes.tables[-1][nodes][:, self._inductive.class_order])
 
 
-class _Inductive(InductiveInference):
+class _Inductive(LayerwiseInference):
     node_types, edge_types = (NODE,), _EDGE_TYPES
 
     def __init__(self, nodes: OnDemand, dim: int, class_order: Array) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -26,11 +26,14 @@ from graphmill.models.base import Model, NodeOutputs
 from graphmill.models.gnn.edge_pooling import encoding_of_edges
 from graphmill.models.gnn.encoder_model import EncoderModel
 from graphmill.models.gnn.network import Network
+from graphmill.models.gnn.recommender import Recommender
 from graphmill.models.gnn.stack_model import StackModel
 from graphmill.partition import PartitionedGraph
 from graphmill.prediction.base import run_version
 from graphmill.prediction.gnn.base import FeatureSpec, GraphPredictor
+from graphmill.prediction.gnn.inductive import InductiveInference
 from graphmill.prediction.gnn.layer_cache import LayerCache, stack_of
+from graphmill.prediction.gnn.recommender_inference import RecommenderInference
 from graphmill.prediction.id_tables import StoredTable
 from graphmill.ranking.decoder import Decoder
 from graphmill.ranking.lists import CandidateLists
@@ -95,7 +98,7 @@ class RunPredictor(GraphPredictor):
         self.task, self.settings, spec = record.task, model.settings, model.spec
         self._lock, self._indexes = threading.RLock(), dict[str, IdIndex]()
         self._outputs: NodeOutputs | None = None
-        self._layers: LayerCache | None = None
+        self._inductive: InductiveInference | None = None
         self._local_questions = 0
         self.node_type = model.node_type(graph)
         self.target_type = spec.edges[spec.subject][1] if spec.head in ("edge", "link") else self.node_type
@@ -154,9 +157,12 @@ class RunPredictor(GraphPredictor):
         """Compute everything now, and keep each layer's input, so that new nodes can be asked about."""
         if self.source.is_collective:
             raise self._needs_whole_graph()
-        if isinstance(self.model, StackModel | EncoderModel) and stack_of(self.model):
-            self._layers = LayerCache(self.model, self.source, self._pooled_as)
-            self._outputs = self._layers.outputs
+        model, sees_pairs = self.model, self.settings.decoder == "pair"  # A new node's paths are not in the graph.
+        if isinstance(model, Recommender) and not sees_pairs:
+            self._inductive = RecommenderInference(model, self.source)
+        elif isinstance(model, StackModel | EncoderModel) and stack_of(model) and not sees_pairs:
+            self._inductive = layers = LayerCache(model, self.source, self._pooled_as)
+            self._outputs = layers.outputs
         self.outputs()
 
     # What it is.
@@ -188,14 +194,16 @@ class RunPredictor(GraphPredictor):
             return replace(source, graph=node_messages(self.graph, self.node_type, self.settings))
         return replace(source, graph=self.examples.graph if self.task == "edge" else self.links.graph)
 
-    @cached_property
-    def edge_types(self) -> dict[str, tuple[str, str]]:
+    @property
+    def edge_types(self) -> Mapping[str, tuple[str, str]]:
+        if self._inductive:
+            return self._inductive.edge_types
         graph = self.source.graph
         return {name: end_types(graph, edges) for name, edges in graph.edge_sets.items()}
 
     @property
-    def inductive(self) -> LayerCache | None:
-        return self._layers
+    def inductive(self) -> InductiveInference | None:
+        return self._inductive
 
     def node_features(self, node_type: str) -> FeatureSpec:
         inputs, encodings = self.model.spec.nodes, self._encodings.nodes
@@ -355,8 +363,8 @@ class RunPredictor(GraphPredictor):
 
     @cached_property
     def decoder(self) -> Decoder:
-        assert self.links
-        return self.encoder.link_decoder(self.outputs().embeddings)
+        graph = self.links.graph
+        return self.encoder.link_decoder(self.outputs().embeddings, graph)
 
     @property
     def encoder(self) -> EncoderModel:

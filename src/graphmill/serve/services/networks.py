@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -13,6 +14,7 @@ from graphmill.prediction.gnn.base import GraphPredictor
 from graphmill.prediction.gnn.run_predictor import RunPredictor
 from graphmill.prediction.id_tables import IdTable, StoredTable
 from graphmill.ranking.lists import CandidateLists
+from graphmill.ranking.reranking import RETRIEVED, Reranked
 from graphmill.ranking.top_k import TopK
 from graphmill.serve import messages
 from graphmill.serve.index import SearchSpace
@@ -60,11 +62,11 @@ class GraphService(Service):
         return infer_new_nodes(self._predictor, inductive, nodes, id_table.name, resolver)
 
     def _pairs(self, pairs: list[messages.Pair], resolver: IdResolver) -> tuple[list[int], Array, Array]:
-        """The positions of those whose ends are known, and the ends' embeddings."""
+        """The positions of those whose ends are known, and the ends' numbers."""
         sources = resolver.numbers(self._sources, [pair.source for pair in pairs])
         targets = resolver.numbers(self._targets, [pair.target for pair in pairs])
         kept = np.flatnonzero((sources >= 0) & (targets >= 0))
-        return kept.tolist(), self._sources.rows[sources[kept]], self._targets.rows[targets[kept]]
+        return kept.tolist(), sources[kept], targets[kept]
 
     def _example_pair(self) -> dict[str, Any]:
         last = np.array([len(self._targets.rows) - 1])
@@ -138,7 +140,9 @@ class EdgeService(GraphService):
                 features[row] = feature_row(
                     request.edges[at].features, self._width, self._edge_encoding, f"edges[{at}]"
                 )
-            logits = self._predictor.encoder.pair_logits(ends[0], ends[1], features)
+            logits = self._predictor.encoder.pair_logits(
+                self._sources.rows[ends[0]], self._targets.rows[ends[1]], features
+            )
             if not np.isfinite(logits).all():
                 raise Refused("the model's output for an edge is too large to be a number. Check its features' size.")
             rows = with_ids(list(kept), self._predictor.target.predictions(logits))
@@ -163,7 +167,8 @@ class LinkService(GraphService):
     def __init__(self, predictor: RunPredictor, context: ServiceContext) -> None:
         super().__init__(predictor, context)
         self._queries, self._bias = predictor.encoder.link_queries, np.float32(predictor.encoder.link_bias)
-        sources = self._sources.rows
+        sources, decoder = self._sources.rows, predictor.decoder if predictor.settings.decoder == "pair" else None
+        self._reranked = decoder if isinstance(decoder, Reranked) else None
         self._space = SearchSpace(
             "links", "dot", self._targets, lambda: self._queries(sources[sample_rows(len(sources))])
         )
@@ -182,14 +187,15 @@ class LinkService(GraphService):
             linked = {} if request.keep_known else query_nodes.neighbors or {}
             exclude = CandidateLists.of(*linked.get(self._targets.name, nothing), len(query_nodes.ids))
         among = resolver.among(self._targets, request.candidates)
-        best, exact = self.search(self._space, self._queries(query_nodes.embeddings), exclude, among, request)
-        return self.rankings(
-            query_nodes,
-            self._targets,
-            TopK(best.numbers, self._predictor.as_scores(best.scores + self._bias)),
-            exact,
-            resolver,
-        )
+        self.check_k(request.k, len(query_nodes.ids))
+        depth = max(request.k, min(RETRIEVED, self.limits.max_k)) if self._reranked else request.k
+        queries, retrieving = self._queries(query_nodes.embeddings), msgspec.structs.replace(request, k=depth)
+        best, exact = self.search(self._space, queries, exclude, among, retrieving)
+        if self._reranked and query_nodes.numbers is not None:
+            best = best.rescored(self._reranked, query_nodes.numbers).first(request.k)
+        else:
+            best = TopK(best.numbers, self._predictor.as_scores(best.scores + self._bias))
+        return self.rankings(query_nodes, self._targets, best, exact, resolver)
 
     def predict(self, request: messages.Predict) -> messages.Predictions:
         """Each node's best new link, or the score of each pair."""
@@ -205,7 +211,11 @@ class LinkService(GraphService):
             return messages.Predictions(self.version, rows, found.unknown)
         resolver = IdResolver(request)
         kept, sources, targets = self._pairs(request.edges, resolver)
-        logits = np.einsum("ij,ij->i", self._queries(sources), targets) + self._bias
+        if self._reranked:
+            logits = self._reranked.pair_scores(sources, targets)
+        else:
+            queries = self._queries(self._sources.rows[sources])
+            logits = np.einsum("ij,ij->i", queries, self._targets.rows[targets]) + self._bias
         rows = with_ids(list(kept), {"prediction": logits > 0, "score": self._predictor.as_scores(logits)})
         rows = [_with_ends(row, request.edges[at]) for row, at in zip(rows, kept, strict=True)]
         return messages.Predictions(self.version, rows, resolver.unknown)

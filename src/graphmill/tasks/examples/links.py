@@ -122,7 +122,7 @@ class LinkExamples:
 
 
 def _messages(whole: Graph, known: Graph, name: str, settings: GnnSettings) -> MessageGraph:
-    apart = settings.model == "rgcn" or len(whole.edge_sets) > 1
+    apart = settings.model in ("rgcn", "sasrec") or len(whole.edge_sets) > 1
     return MessageGraph.of(message_graph(known, name, apart=apart), known, settings)
 
 

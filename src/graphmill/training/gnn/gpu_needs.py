@@ -16,7 +16,15 @@ from graphmill.runtime.loop import Schedule
 from graphmill.runtime.modes import COPYING, PINNED, RESIDENT
 from graphmill.sampling.device.placement import bytes_on_device, can_place, is_on_disk
 from graphmill.sampling.device.stages import MOST_FANOUT
-from graphmill.settings.gnn import ATTENTION_MODELS, HISTORY_MODELS, MODEL_NAMES, GnnSettings, as_flags, changed
+from graphmill.settings.gnn import (
+    ATTENTION_MODELS,
+    HISTORY_MODELS,
+    MODEL_NAMES,
+    RECOMMENDERS,
+    GnnSettings,
+    as_flags,
+    changed,
+)
 from graphmill.store import FEATURES, Graph
 from graphmill.strategies.gnn.gpu import MOST_WORKERS
 from graphmill.support.memory import machine_memory
@@ -40,7 +48,7 @@ def training_needs(plan: Plan) -> MemoryEstimates:
     graph, settings, ranks = plan.source.graph, plan.model.settings, plan.source.ranks
     if isinstance(graph, PartitionedGraph):
         return dict.fromkeys([RESIDENT, PINNED, COPYING], "a partition trains on the CPU")
-    if settings.model in (*HISTORY_MODELS, "node2vec") or settings.model not in MODEL_NAMES:
+    if settings.model in (*HISTORY_MODELS, *RECOMMENDERS, "node2vec") or settings.model not in MODEL_NAMES:
         return dict.fromkeys([RESIDENT, PINNED, COPYING], f"{settings.model} trains on the CPU")
     tables: list[Any] = [nodes.columns[FEATURES] for nodes in graph.node_sets.values() if FEATURES in nodes.columns]
     width = max((table.shape[1] for table in tables), default=settings.embedding_dim)

@@ -16,18 +16,21 @@ from graphmill.models.registry import find_model, is_estimator
 from graphmill.models.spec import ColumnsSpec, EdgeInputSpec, NodeInputSpec
 from graphmill.sampling.edge_columns import plain_times
 from graphmill.sampling.neighborhoods import Frontier
-from graphmill.settings.gnn import MEAN_MODELS, MODEL_NAMES, GnnSettings, as_flags
+from graphmill.settings.gnn import MEAN_MODELS, MODEL_NAMES, RECOMMENDERS, GnnSettings, as_flags
 from graphmill.sources.base import SnapshotSource
 from graphmill.sources.edge_lists import edge_features
 from graphmill.sources.edge_rows import is_row_type
-from graphmill.store import TIME, WEIGHT, Graph, SparseMatrix
+from graphmill.store import FEATURES, TIME, WEIGHT, Graph, SparseMatrix
 from graphmill.store.database import TERMS, VALUES, database_of
 from graphmill.store.times import time_columns, times_of
 from graphmill.support.errors import InputError
+from graphmill.tasks.examples.link_splits import hold_out
+from graphmill.tasks.examples.links import LinkExamples
 from graphmill.tasks.examples.visibility import Visibility
 from graphmill.training.gnn.defaults import STEP_SETTINGS, choose_scaling
 
 _MOST_NUMBERS = 64
+_LATEST_LINKS, _OFTEN_NEW = 0.1, 0.25  # a share of the training links, and one of their ends
 _LAYER_OPTIONS = {"input_dropout": 0.0, "norm": None, "residual": False}  # and their values where a module has none
 
 log = logging.getLogger("graphmill")
@@ -57,10 +60,13 @@ def check_suits(graph: Graph, settings: GnnSettings) -> None:
         raise InputError(
             f"--model {model}: classifies nodes of one type, with features and uniform samples. Try gcn or sage."
         )
-    if typed and model != "node2vec" and find_model(model)[1] is None:
+    if typed and model not in ("node2vec", *RECOMMENDERS) and find_model(model)[1] is None:
         cause = f"has several types of node or edge, and --model {model} takes one"
         nearest = "--model sage --aggregation sum" if model == "gin" else "--model rgcn"
         raise InputError(f"{graph.name}: {cause}. The nearest to it is {nearest}; sage, rgcn, gat and gatv2 all do.")
+    if model == "sasrec" and TIME not in graph.edge_sets[str(settings.edge_type)].columns:
+        cause = "its links have no times, and sasrec reads them in order"
+        raise InputError(f"{graph.name}: {cause}. Import it again with --time, or try --model lightgcn.")
     check_edge_columns(graph, settings)
 
 
@@ -82,6 +88,9 @@ def node_inputs(
         tables = {name: source.features(name) for name in graph.node_sets}
         return {name: NodeInputSpec(one.local.shape[1] if one else 0, "none", 0) for name, one in tables.items()}
     for name, nodes in graph.node_sets.items():
+        if settings.model == "sasrec" and name != graph.edge_sets[str(settings.edge_type)].target_type:
+            inputs[name] = NodeInputSpec(0, "none", 0)
+            continue
         table, encoding = None if walks else source.features(name), encodings.nodes.get(name)
         learns, sparse = (
             (table is None or settings.learn_rows == "all") and settings.learn_rows != "none" and not is_row_type(name),
@@ -98,6 +107,21 @@ def node_inputs(
     if not walks and (featureless := [name for name, one in inputs.items() if one.rows and not one.features]):
         log.info(f"without features, so each gets a row of an embedding table: {', '.join(featureless)}")
     return inputs
+
+
+def types_of_new_nodes(links: LinkExamples, seed: int) -> list[str]:
+    """Those with features in which links often reach a node that had none. A learned row tells nothing of such a node,
+    and in training it would take the features' work from them. The training links alone decide."""
+    edges, train, shares = links.edges, links.train, dict[str, list[float]]()
+    sides = [(edges.source_type, train.sources), (edges.target_type, train.targets)]
+    if not (len(train) and any(FEATURES in links.whole.node_sets[kind].columns for kind, _ in sides)):
+        return []
+    later = hold_out(train, links.manner, _LATEST_LINKS, seed, either_way=links.one_type)
+    for kind, ends in sides if later.any() else ():
+        if FEATURES in links.whole.node_sets[kind].columns:
+            seen = np.concatenate([nodes[~later] for other, nodes in sides if other == kind])
+            shares.setdefault(kind, []).append(np.isin(ends[later], seen, invert=True).mean())
+    return [kind for kind, own in shares.items() if np.mean(own) > _OFTEN_NEW]
 
 
 def column_inputs(

@@ -19,7 +19,7 @@ from graphmill.models.gnn.known_labels import FOLDS, training_labels
 from graphmill.models.gnn.stack_model import StackModel
 from graphmill.models.registry import is_estimator
 from graphmill.models.spec import ModelSpec, NodeInputSpec
-from graphmill.settings.gnn import END, LINK_TASKS, OWN_TIME, GnnSettings, make_settings, with_fanout
+from graphmill.settings.gnn import END, LINK_TASKS, OWN_TIME, RECOMMENDERS, GnnSettings, make_settings, with_fanout
 from graphmill.settings.gnn_presets import SPARSE_INPUT_DROPOUT, TASK_DEFAULTS, model_values, preset_values
 from graphmill.sources.base import Sampling, SnapshotSource
 from graphmill.sources.edge_lists import choose_edge_type, times_to_split
@@ -36,6 +36,7 @@ from graphmill.tasks.examples.link_splits import MANNERS, link_as_of
 from graphmill.tasks.examples.links import LinkExamples
 from graphmill.tasks.examples.nodes import NodeExamples, node_messages
 from graphmill.tasks.examples.visibility import Visibility, visible_nodes
+from graphmill.tasks.histories import HistoryTask, usual_batch
 from graphmill.tasks.link_evaluation import link_metrics
 from graphmill.tasks.links import LinkTask
 from graphmill.tasks.supervised import SupervisedTask
@@ -57,7 +58,9 @@ from graphmill.training.gnn.model_choice import (
     edge_inputs,
     node_inputs,
     own_model_values,
+    types_of_new_nodes,
 )
+from graphmill.training.gnn.pair_decoder import for_encoder
 from graphmill.training.gnn.routing import (
     labelled_type,
     labels_edges,
@@ -97,6 +100,7 @@ class Planner:
         if self.regression and not settled and labels_edges(self.graph, given):
             self.given = given | {"task": "edge"}
         self._size = "large" if is_large(self.graph) else "small"  # the preset that the size alone suggests
+        self._without_rows: list[str] = []
 
     def plan(self) -> Plan:
         graph, given, kind = self.graph, self.given, self.given["task"]
@@ -211,7 +215,8 @@ class Planner:
         graph, given = self.graph, self.given
         name, walks = choose_edge_type(graph, given.get("edge_type")), given.get("model") == "node2vec"
         edges, evaluate = graph.edge_sets[name], given.get("evaluate", True)
-        values = self._pair_values("node2vec" if walks else "link") | {"edge_type": name}
+        own_defaults = walks or given.get("model") in RECOMMENDERS
+        values = self._pair_values(given["model"] if own_defaults else "link") | {"edge_type": name}
         if given["task"] == "embed":  # Only as much is held out as tells when to stop.
             values |= {"split": "random", "split_fractions": (0.95, 0.05, 0.0) if evaluate else (1.0, 0.0, 0.0)}
         split = given.get("split") or values.get("split") or usual_split(edges)
@@ -223,7 +228,9 @@ class Planner:
         in_time = given["as_of"] == OWN_TIME
         recommends = given["task"] == "link" and (in_time or split == "time" or edges.source_type != edges.target_type)
         values |= {"split": split, "metric": "mrr" if recommends else "auc"}
-        if recommends and not walks:
+        if given.get("model") in RECOMMENDERS:
+            values |= TASK_DEFAULTS["in time"] if in_time else {}
+        elif recommends and not walks:
             values |= TASK_DEFAULTS["recommend"] | (
                 TASK_DEFAULTS["in time"] | self._in_time("recent") if in_time else {}
             )
@@ -239,9 +246,16 @@ class Planner:
             settings = msgspec.structs.replace(settings, repeats=repeats)
         sizes = ", ".join(f"{len(pairs):,} {key}" for key, pairs in {"train": links.train, **links.held_out}.items())
         log.info(f"the links are split {MANNERS[split]}: {sizes}" + " (each counted both ways)" * edges.undirected)
-        directed = links.one_type and not (edges.undirected or walks)
-        model, source = self._model(links.graph, settings, self._size, links.visible, "link", name, directed=directed)
-        return Plan((WalkTask if walks else LinkTask)(links, settings), model, source, store_encodings(self.graph))
+        directed = links.one_type and (settings.model == "sasrec" or not (edges.undirected or walks))
+        if settings.model in RECOMMENDERS and "batch_size" not in given:
+            size = usual_batch(links, settings.model, settings.fanout[0])[0]
+            settings = msgspec.structs.replace(settings, batch_size=size)
+        if settings.learn_rows == "all" and "learn_rows" not in given:
+            self._without_rows = types_of_new_nodes(links, settings.seed)
+        learned = for_encoder(links, settings) if settings.decoder == "pair" else links
+        model, source = self._model(learned.graph, settings, self._size, links.visible, "link", name, directed=directed)
+        task = WalkTask if walks else HistoryTask if settings.model in RECOMMENDERS else LinkTask
+        return Plan(task(links, model.settings, learned), model, source, store_encodings(self.graph))
 
     def _in_time(self, usual: str) -> dict[str, Any]:
         """An example is judged at its time, so it must not learn from what came after."""
@@ -250,7 +264,10 @@ class Planner:
         return {"temporal": "uniform" if at_random else usual}
 
     def _pair_values(self, task: str) -> dict[str, Any]:
-        values = TASK_DEFAULTS[task] | (TASK_DEFAULTS["large pairs"] if is_large(self.graph) else {})
+        if task in RECOMMENDERS and self.preset:
+            raise InputError(f"--preset {self.preset}: {task} has defaults of its own. Leave it out.")
+        large = is_large(self.graph) and task not in RECOMMENDERS
+        values = TASK_DEFAULTS[task] | (TASK_DEFAULTS["large pairs"] if large else {})
         values |= self.graph._report.get(SPLIT_OF_EDGES, {})
         if task == "node2vec":
             values.pop("fanout", None)
@@ -261,7 +278,8 @@ class Planner:
             return self.settled[0]
         graph, values = self.graph, asdict(GnnSettings()) | values
         tables = filter(None, map(self.source.features, graph.node_sets))
-        if any(isinstance(table.local, SparseMatrix) for table in tables) and not store_encodings(graph).nodes:
+        has_words = any(isinstance(table.local, SparseMatrix) for table in tables) and not store_encodings(graph).nodes
+        if has_words and self.given.get("model") not in RECOMMENDERS:
             values["input_dropout"] = values["input_dropout"] or SPARSE_INPUT_DROPOUT[preset]
         values |= own_model_values(self.given)
         settings = make_settings(values | with_fanout(self.given, values))
@@ -299,6 +317,11 @@ class Planner:
             nodes = node_inputs(
                 source, settings, None if "scaling" in self.given else preset, visible, store_encodings(self.graph)
             )
+            if self._without_rows and set(self._without_rows) == {kind for kind, one in nodes.items() if one.features}:
+                settings = msgspec.structs.replace(settings, learn_rows="featureless")  # So the printed flags are true.
+            for kind in self._without_rows:
+                log.info(f"{kind}: many links reach new nodes, so all are known by their features and learn no row")
+                nodes[kind].rows = 0
             for kind, inputs in nodes.items() if settings.encode_columns else ():
                 inputs.columns = column_inputs(source, kind, settings, visible, self.graph)
             if len(scalings := {kind.scaling for kind in nodes.values() if kind.features}) == 1:

@@ -5,7 +5,7 @@ from typing import Any
 
 from graphmill.models.registry import is_estimator
 from graphmill.partition import PartitionedGraph
-from graphmill.settings.gnn import END, MEAN_MODELS, MODEL_NAMES, GnnSettings
+from graphmill.settings.gnn import END, MEAN_MODELS, MODEL_NAMES, RECOMMENDERS, GnnSettings
 from graphmill.sources.message_graph import featured_types
 from graphmill.store import FEATURES, LABEL, RELATION, WEIGHT, Graph
 from graphmill.support.errors import InputError
@@ -17,7 +17,7 @@ log = logging.getLogger("graphmill")
 def with_usual_task(graph: Graph, given: dict[str, Any]) -> dict[str, Any]:
     """`given`, with the task, and for one on nodes the settings that decide whether it `needs_encoder`."""
     usual = "embed" if given.get("model") == "node2vec" else "edge" if labels_edges(graph, given) else "node"
-    given = {"task": usual} | given
+    given = {"task": "link" if given.get("model") in RECOMMENDERS else usual} | given
     if not _labels_nodes(graph, given) or LABEL not in graph.node_sets[kind := labelled_type(graph, given)].columns:
         return given
     return given | {"as_of": node_as_of(graph, kind, given), "edge_features": reads_edge_features(graph, given)}
@@ -48,7 +48,7 @@ def reads_edge_features(graph: Graph, given: dict[str, Any], but_for: str | None
         if asked is False and but_for and FEATURES in graph.edge_sets[but_for].columns:
             raise InputError("--no-edge-features: an edge is always judged by its own. Import it without them.")
         return None
-    reads_none = model in (*MEAN_MODELS, "node2vec") or (model and is_estimator(model))
+    reads_none = model in (*MEAN_MODELS, *RECOMMENDERS, "node2vec") or (model and is_estimator(model))
     unable = "a partition" if isinstance(graph, PartitionedGraph) else model if reads_none else None
     if unable and asked is not False:
         message = f"{graph.name}: its edges have features, which {unable} cannot use. sage on the store reads them"
@@ -75,7 +75,11 @@ def suits_partition(given: dict[str, Any]) -> bool:
     )
     counts = given.get("fanout") if isinstance(given.get("fanout"), list | tuple) else [given.get("num_neighbors")]
     special |= 0 in (counts or ()) and given.get("model") not in MEAN_MODELS
-    plain = given.get("model") not in ("rgcn", "node2vec") and given.get("as_of") in (None, END) and not special
+    plain = (
+        given.get("model") not in ("rgcn", "node2vec", *RECOMMENDERS)
+        and given.get("as_of") in (None, END)
+        and not special
+    )
     return plain and given["task"] in ("node", "regression")
 
 

@@ -57,9 +57,11 @@ from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes, machine_memory, resident_memory
 from graphmill.tasks.base import HELD_OUT
 from graphmill.tasks.examples.as_of import own_name
+from graphmill.tasks.links import LinkTask
 from graphmill.tasks.supervised import SupervisedTask
 from graphmill.training.gnn.gpu_needs import training_needs
 from graphmill.training.gnn.model_choice import own_model_values
+from graphmill.training.gnn.pair_decoder import fit_pair_head
 from graphmill.training.gnn.planning import Plan, Planner
 from graphmill.training.gnn.routing import say_what_is_unused, with_usual_task
 from graphmill.training.gnn.strategy import make_trainer
@@ -203,6 +205,10 @@ def _train(ranks: Ranks, request: _Request, deadline: float = math.inf) -> dict[
             write_inputs(folder, graph, model)
         schedule = replace(Schedule.of(chosen, trainer.steps_per_epoch), deadline=deadline)
         outcome = run_loop(trainer, run, request.profile, schedule)
+        if isinstance(task, LinkTask) and isinstance(model, EncoderModel) and model.module.pair:
+            fit_pair_head(model, task.learned, plan.source, trainer.inference_options())
+            if run.is_main:
+                folder.write_model(model.weights())
         epochs = {"epochs": len(outcome.position.epochs), "best_epoch": outcome.position.best_epoch}
         results = outcome.results(earlier) | epochs | {"eval_seconds": None, "ranks": ranks.size} | trainer.results()
         results |= {key: value for key, value in task.describe().items() if key == "positive"}

@@ -5,21 +5,26 @@ Torch is imported only by the functions that need it.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.settings.gnn import GnnSettings
-from graphmill.store import Graph
+from graphmill.settings.gnn import RECOMMENDERS, GnnSettings
+from graphmill.settings.gnn_presets import TASK_DEFAULTS
+from graphmill.store import FEATURES, Graph, SparseMatrix
 from graphmill.support.progress import quietly
 from graphmill.training.auto.problem import Fitted, Trial
 
 if TYPE_CHECKING:
     from graphmill.tasks.examples.links import LinkExamples
 
-_OF_THE_SPLIT = "edge_type", "split", "split_fractions", "as_of", "repeats", "seed", "top_k"
+_SHARED = "split", "split_fractions", "as_of", "repeats", "seed", "top_k", "decoder"
+_LEAST_HISTORY = 2  # links of a source, on average
 
 
 @dataclass(frozen=True)
@@ -32,12 +37,65 @@ class NetworkScorer:
 def plan_networks(
     links: LinkExamples, settings: GnnSettings, seconds: float, memory: int | None, wanted: Sequence[str]
 ) -> list[Trial]:
-    """The best bet first, with steps that take about `seconds` in all on two cores. `wanted` names models."""
-    shared: dict[str, Any] = {name: getattr(settings, name) for name in _OF_THE_SPLIT}
-    shared = {name: value for name, value in shared.items() if value is not None} | {"edge_type": links.name}
-    names = list(wanted) or ["sage"]
-    steps = max(1, min(int(seconds / len(names) / 0.02), 20 * -(-len(links.train) // 512)))
-    return [Trial(name, "network", shared | {"model": name, "max_steps": steps}, steps * 0.02) for name in names]
+    """The best bet first, with steps that take about `seconds` in all on two cores. `wanted` names models.
+
+    Without any, those are left out that would not fit in the time or in half of `memory`.
+    """
+    shared = {name: value for name in _SHARED if (value := getattr(settings, name)) is not None}
+    names, trials = list(wanted) or _usual_models(links), list[Trial]()
+    costs = {name: _cost(links, name) for name in names}
+    if not wanted:
+        fitting = {name: cost for name, cost in costs.items() if memory is None or 2 * cost.bytes <= memory}
+        costs = {}
+        for name, cost in fitting.items():  # Too few steps would make a signal of noise.
+            if sum(one.least * one.seconds for one in (*costs.values(), cost)) <= seconds:
+                costs[name] = cost
+    # What one has no use for goes to the others.
+    in_turn = sorted(costs.items(), key=lambda item: item[1].most * item[1].seconds)
+    for at, (name, cost) in enumerate(in_turn):
+        others = sum(one.least * one.seconds for _, one in in_turn[at + 1 :])
+        share = min(seconds - others, max(seconds / (len(costs) - at), cost.least * cost.seconds))
+        steps = max(1, min(cost.most, round(share / cost.seconds)))
+        given = shared | {"edge_type": links.name, "model": name, "max_steps": steps}
+        trials.append(Trial(name, "network", given, steps * cost.seconds))
+        seconds -= trials[-1].seconds
+    return sorted(trials, key=lambda trial: names.index(trial.name))
+
+
+def _usual_models(links: LinkExamples) -> list[str]:
+    """A sequence model where links have an order, first if each source's next is asked; sage where features tell."""
+    edges, names = links.edges, ["lightgcn"]
+    sources = np.count_nonzero(np.bincount(links.train.sources))
+    if links.train.times is not None and not edges.undirected and len(links.train) >= _LEAST_HISTORY * sources:
+        names.insert(links.manner != "last", "sasrec")
+    featured = any(FEATURES in links.whole.node_sets[kind].columns for kind in (edges.source_type, edges.target_type))
+    return names + ["sage"] * featured
+
+
+class _Cost(NamedTuple):
+    seconds: float  # of a step, on two cores
+    least: int  # steps that are of any use
+    most: int  # and those after which validation was seen to gain no more
+    bytes: int
+
+
+def _cost(links: LinkExamples, model: str) -> _Cost:
+    from graphmill.tasks.histories import usual_batch
+
+    graph, count = links.graph, max(1, len(links.train))
+    if model not in RECOMMENDERS:
+        steps = -(-count // TASK_DEFAULTS["link"]["batch_size"])
+        return _Cost(0.025, min(steps, 500), min(30 * steps, max(600, 5 * steps)), 1024 * graph.num_nodes)
+    batch, runs = usual_batch(links, model, TASK_DEFAULTS[model]["fanout"][0])
+    tables: list[Any] = [nodes.columns[FEATURES] for nodes in graph.node_sets.values() if FEATURES in nodes.columns]
+    features = sum(10 * len(one.indices) if isinstance(one, SparseMatrix) else math.prod(one.shape) for one in tables)
+    if model == "lightgcn":
+        seconds = 0.005 + 6e-8 * graph.num_edges + 1.4e-6 * graph.num_nodes + 6e-6 * min(batch, runs) + 6e-9 * features
+        return _Cost(seconds, 8, 64, 6144 * graph.num_nodes + 48 * graph.num_edges)
+    steps = max(1, -(-runs // batch))
+    read = min(1, 4 * count / steps / max(1, links.candidates))  # the share of the catalogue that a step meets
+    seconds = 0.005 + 1.1e-5 * count / steps + 3e-9 * features * read
+    return _Cost(seconds, min(steps, 50), max(64, 10 * steps), 1024 * graph.num_nodes + 48 * count)
 
 
 def fit_network(graph: Graph, trial: Trial, place: Path, deadline: float) -> Fitted:
@@ -59,6 +117,7 @@ def network_scorer(place: Path, known: Graph) -> NetworkScorer:
     """
     from graphmill.inference.base import InferenceOptions, in_memory
     from graphmill.models.gnn.encoder_model import EncoderModel
+    from graphmill.ranking.reranking import Reranked
     from graphmill.runtime.ranks import Ranks
     from graphmill.runtime.run_folder import RunFolder
     from graphmill.sources.base import Sampling
@@ -76,4 +135,7 @@ def network_scorer(place: Path, known: Graph) -> NetworkScorer:
         fit_to_source(model, source, folder, known.digest == record.store.digest)
     embeddings = model.infer(source, InferenceOptions()).embeddings
     sources, targets = (in_memory(embeddings[kind]) for kind in model.spec.edges[model.spec.subject])
-    return NetworkScorer(model.link_queries(sources), targets)
+    decoder = model.link_decoder(embeddings, messages)
+    return NetworkScorer(
+        model.link_queries(sources), targets, decoder.scorer if isinstance(decoder, Reranked) else None
+    )

@@ -1,0 +1,1 @@
+"""What recommenders and decoders compute for pairs of nodes."""
