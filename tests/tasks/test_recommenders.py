@@ -23,13 +23,14 @@ RUNS = {
     "lightgcn": ("two-sided", {"model": "lightgcn"}),
     "directed lightgcn": ("follows", {"model": "lightgcn"}),
     "typed lightgcn": ("typed", {"model": "lightgcn", "edge_type": "follows"}),
+    "typed sasrec": ("typed", {"model": "sasrec", "edge_type": "buys", "epochs": 1}),
     "sasrec": ("timed", {"model": "sasrec", "fanout": [6, 6]}),
     "pair": ("timed", {"model": "lightgcn", "decoder": "pair", "split": "last"}),
 }
 
 
 def run_of(shop, name):
-    return shop.run(RUNS[name][0], **SMALL, **RUNS[name][1])
+    return shop.run(RUNS[name][0], **SMALL | RUNS[name][1])
 
 
 def imported(folder, rows, *flags, header="user,item,when"):
@@ -92,7 +93,7 @@ def test_it_learns_tastes_and_beats_the_most_popular(shop, name):
 
 @pytest.mark.parametrize("two_sided", [True, False])
 def test_sasrec_learns_what_follows_what_and_serves_a_new_user(tmp_path, two_sided):
-    store = imported(tmp_path, chains(), "--time", "when", *["--two-sided"] * two_sided)
+    store = imported(tmp_path, chains(), "--time", "when", "--two-sided" if two_sided else "--one-sided")
     settings = {"model": "sasrec", "split": "last", "hidden": 32, "batch_size": 32, "epochs": 12, "patience": 0}
     results = gm.train(store, tmp_path / "run", **settings)
     assert results["valid_hits@1"] > 0.9

@@ -214,6 +214,8 @@ def make_settings(values: dict[str, Any]) -> GnnSettings:
 
 
 def _check_together(settings: GnnSettings) -> None:
+    if settings.model in RECOMMENDERS:
+        _check_recommender(settings)
     for names, other, allowed in _APPLY:
         is_own_model = allowed in (_GRAPH_MODELS, _LINK_MODELS) and settings.model not in MODEL_NAMES
         if getattr(settings, other) not in allowed and not is_own_model and (wrong := changed(settings, names)):
@@ -227,8 +229,6 @@ def _check_together(settings: GnnSettings) -> None:
         raise InputError("--known-labels: those of edges reach a node through --edge-rows. Give that too.")
     if settings.model == "node2vec" and settings.task not in LINK_TASKS:
         raise InputError("--model node2vec: learns from the edges alone. Give --task embed or --task link.")
-    if settings.model in RECOMMENDERS:
-        _check_recommender(settings)
     if settings.temporal == "recent" and (random := changed(settings, ("replace", "weighted", "sampler"))):
         flag = as_flags({random[0]: getattr(settings, random[0])})
         raise InputError(f"{flag}: --temporal recent draws nothing at random. Give --temporal uniform.")

@@ -16,6 +16,7 @@ from graphmill.store import Graph
 
 _SIGNALS, _HIDDEN = 3 + PATH_SIGNALS, 32
 _PATH_UNITS = np.array([1, 0.01, 1, 0.01, 0.001, 1, 0.01, 0.001], np.float32)  # Far below these, a signal is as none.
+_LEAST_SPREAD = 1.0  # A signal that hardly varied must not be magnified, since the graph will grow.
 _PIECE_PAIRS = 1 << 18
 
 
@@ -65,8 +66,8 @@ class PairHead(nn.Module):
 
     def start(self, signals: Array) -> None:
         """As the retriever's logit, and scaled for such signals."""
-        spread = signals.std(0, dtype=np.float64)
-        self.centre.numpy()[:], self.spread.numpy()[:] = signals.mean(0, dtype=np.float64), np.where(spread, spread, 1)
+        self.centre.numpy()[:] = signals.mean(0, dtype=np.float64)
+        self.spread.numpy()[:] = signals.std(0, dtype=np.float64).clip(_LEAST_SPREAD)
         self.out.weight.zero_()
         self.direct.weight.zero_()[0], self.direct.bias[0] = self.spread[0], self.centre[0]
 

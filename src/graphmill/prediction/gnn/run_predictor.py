@@ -209,7 +209,8 @@ class RunPredictor(GraphPredictor):
         inputs, encodings = self.model.spec.nodes, self._encodings.nodes
         if len(inputs) == 1:
             return FeatureSpec(next(iter(inputs.values())).features, next(iter(encodings.values()), None))
-        return FeatureSpec(inputs[node_type].features, encodings.get(node_type))
+        width = inputs[node_type].features
+        return FeatureSpec(width, encodings.get(node_type) if width else None)
 
     def edge_features(self, edge_type: str) -> FeatureSpec:
         if (name := self._pooled_as.get(edge_type)) is None:

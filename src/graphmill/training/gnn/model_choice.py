@@ -18,7 +18,7 @@ from graphmill.sampling.edge_columns import plain_times
 from graphmill.sampling.neighborhoods import Frontier
 from graphmill.settings.gnn import MEAN_MODELS, MODEL_NAMES, RECOMMENDERS, GnnSettings, as_flags
 from graphmill.sources.base import SnapshotSource
-from graphmill.sources.edge_lists import edge_features
+from graphmill.sources.edge_lists import choose_edge_type, edge_features
 from graphmill.sources.edge_rows import is_row_type
 from graphmill.store import FEATURES, TIME, WEIGHT, Graph, SparseMatrix
 from graphmill.store.database import TERMS, VALUES, database_of
@@ -64,7 +64,7 @@ def check_suits(graph: Graph, settings: GnnSettings) -> None:
         cause = f"has several types of node or edge, and --model {model} takes one"
         nearest = "--model sage --aggregation sum" if model == "gin" else "--model rgcn"
         raise InputError(f"{graph.name}: {cause}. The nearest to it is {nearest}; sage, rgcn, gat and gatv2 all do.")
-    if model == "sasrec" and TIME not in graph.edge_sets[str(settings.edge_type)].columns:
+    if model == "sasrec" and TIME not in graph.edge_sets[choose_edge_type(graph, settings.edge_type)].columns:
         cause = "its links have no times, and sasrec reads them in order"
         raise InputError(f"{graph.name}: {cause}. Import it again with --time, or try --model lightgcn.")
     check_edge_columns(graph, settings)
@@ -88,7 +88,10 @@ def node_inputs(
         tables = {name: source.features(name) for name in graph.node_sets}
         return {name: NodeInputSpec(one.local.shape[1] if one else 0, "none", 0) for name, one in tables.items()}
     for name, nodes in graph.node_sets.items():
-        if settings.model == "sasrec" and name != graph.edge_sets[str(settings.edge_type)].target_type:
+        if (
+            settings.model == "sasrec"
+            and name != graph.edge_sets[choose_edge_type(graph, settings.edge_type)].target_type
+        ):
             inputs[name] = NodeInputSpec(0, "none", 0)
             continue
         table, encoding = None if walks else source.features(name), encodings.nodes.get(name)

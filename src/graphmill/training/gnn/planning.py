@@ -317,9 +317,10 @@ class Planner:
             nodes = node_inputs(
                 source, settings, None if "scaling" in self.given else preset, visible, store_encodings(self.graph)
             )
-            if self._without_rows and set(self._without_rows) == {kind for kind, one in nodes.items() if one.features}:
+            featured = [kind for kind, one in nodes.items() if one.features]
+            if featured and set(featured) <= set(self._without_rows):
                 settings = msgspec.structs.replace(settings, learn_rows="featureless")  # So the printed flags are true.
-            for kind in self._without_rows:
+            for kind in filter(featured.__contains__, self._without_rows):
                 log.info(f"{kind}: many links reach new nodes, so all are known by their features and learn no row")
                 nodes[kind].rows = 0
             for kind, inputs in nodes.items() if settings.encode_columns else ():

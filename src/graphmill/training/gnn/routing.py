@@ -6,6 +6,7 @@ from typing import Any
 from graphmill.models.registry import is_estimator
 from graphmill.partition import PartitionedGraph
 from graphmill.settings.gnn import END, MEAN_MODELS, MODEL_NAMES, RECOMMENDERS, GnnSettings
+from graphmill.sources.edge_lists import choose_edge_type
 from graphmill.sources.message_graph import featured_types
 from graphmill.store import FEATURES, LABEL, RELATION, WEIGHT, Graph
 from graphmill.support.errors import InputError
@@ -92,6 +93,10 @@ def say_what_is_unused(graph: Graph, settings: GnnSettings) -> None:
         log.warning("the edges' relations are not used: --model rgcn reads them for nodes, and `kge train` for links")
     if settings.model == "node2vec" and any(FEATURES in nodes.columns for nodes in graph.node_sets.values()):
         log.warning("the nodes' features are not used: node2vec learns from the edges alone. sage reads both")
+    if settings.model == "sasrec":
+        target = graph.edge_sets[choose_edge_type(graph, settings.edge_type)].target_type
+        if others := [kind for kind, nodes in graph.node_sets.items() if kind != target and FEATURES in nodes.columns]:
+            log.warning(f"the features of {', '.join(others)} are not used: sasrec reads those of the targets alone")
 
 
 def _labels_nodes(graph: Graph, given: dict[str, Any]) -> bool:
