@@ -40,3 +40,24 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: make test-installed OLDEST=${{ matrix.oldest }}
+
+  systems:
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - {system: ubuntu-24.04-arm, jobs: ""}
+          - {system: macos-15, jobs: ""}
+          - {system: windows-2025, jobs: nodes database links knowledge dglke}  # The others' commands are refused there.
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - if: runner.os == 'macOS'
+        run: brew install libomp  # for LightGBM
+      - run: python tests/installed/install.py ${{ matrix.jobs }}

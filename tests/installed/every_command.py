@@ -47,7 +47,7 @@ def running(command):
             yield json.loads(process.stdout.readline())
         finally:
             process.terminate()
-    assert process.returncode == 0
+    assert process.returncode == 0 or os.name == "nt"  # There it is a kill.
 
 
 def ask(server, path, body=None):
@@ -94,7 +94,7 @@ def nodes():
         assert len(ask(server, "/v1/similar", {"ids": ["n1"]})["results"][0]["matches"]) == 10
         while (indexes := ask(server, "/v1/model")["indexes"]) and indexes[0]["state"] == "building":
             time.sleep(0.1)
-        assert indexes[0]["recall"] is not None
+        assert (indexes[0]["recall"] is not None) == (sys.platform == "linux")
         assert all(ask(server, path) for path in ("/", "/healthz", "/metrics", "/openapi.json"))
 
 
@@ -168,7 +168,7 @@ def commands(parser):
 
 def main():
     jobs, failed = {job.__name__: job for job in (nodes, database, ranks, links, knowledge, dglke, stream)}, []
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.chdir(folder)
         write_tables()
         for name in sys.argv[1:] or jobs:

@@ -26,7 +26,7 @@ def lowest_versions(pyproject):
 
 
 def check(work, oldest, jobs):
-    source, python = work / "source", work / "venv/bin/python"
+    source, python = work / "source", work / ("venv/Scripts/python.exe" if os.name == "nt" else "venv/bin/python")
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
     def run(*command):
@@ -36,7 +36,9 @@ def check(work, oldest, jobs):
         run(python, "-m", "pip", "--quiet", *words)
 
     def installed_files():
-        (package,) = work.glob("venv/lib/*/site-packages/graphmill")
+        (package,) = work.glob(
+            "venv/Lib/site-packages/graphmill" if os.name == "nt" else "venv/lib/*/site-packages/graphmill"
+        )
         return {path: path.read_bytes() for path in package.rglob("*.*") if "__pycache__" not in path.parts}
 
     for folder in source, work / "wheel":
@@ -55,7 +57,7 @@ def check(work, oldest, jobs):
     pip("install", "--constraint", "lowest.txt", f"{wheel}{EXTRAS}")
     if installed_files() != from_git:
         sys.exit("The git URL and the wheel install different files.")
-    shutil.rmtree(source)
+    shutil.rmtree(source, ignore_errors=True)  # Windows keeps git's read-only files.
     run(python, "-m", "pip", "list")
     run(python, shutil.copy(Path(__file__).with_name("every_command.py"), work), *jobs)
 
@@ -66,7 +68,7 @@ def main():
     parser.add_argument("--oldest", action="store_true", help="with the lowest libraries that pyproject.toml admits")
     parser.add_argument("--work", type=Path, help="keeps the environment for the next time")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         (work := (args.work or Path(scratch)).resolve()).mkdir(parents=True, exist_ok=True)
         check(work, args.oldest, args.jobs)
 

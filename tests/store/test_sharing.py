@@ -241,6 +241,6 @@ def test_too_little_shared_memory_is_explained_first(store, shm):
 
 def test_so_is_too_little_memory_behind_a_large_mount(monkeypatch):
     monkeypatch.delenv("GRAPHMILL_SHM_DIR")
-    monkeypatch.setattr(folders, "machine_memory", lambda: 1000)
+    monkeypatch.setattr(folders, "available_memory", lambda: 1000)
     with pytest.raises(gm.InputError, match="only 1000 B of memory"):
         folders.check_room(2000, "it")

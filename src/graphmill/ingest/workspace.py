@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 import logging
 import math
 import mmap
 import secrets
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,13 +22,11 @@ from graphmill.store.arrays import release_pages
 from graphmill.store.manifest import LEFT_OUT
 from graphmill.store.packed import Element
 from graphmill.support.errors import InputError, without_secrets
-from graphmill.support.memory import format_size, machine_memory
+from graphmill.support.memory import format_size, machine_memory, resident_memory, trim_heap
 
 Array: TypeAlias = NDArray[Any]
 
 log = logging.getLogger("graphmill")
-
-_INTERPRETER_BYTES = 200 << 20  # Assumed where the system does not tell what is resident.
 
 
 class Workspace:
@@ -49,7 +46,7 @@ class Workspace:
         if self.writer is None:
             return sys.maxsize
         _return_freed_memory()
-        free = self.memory * 15 // 16 - (_status_bytes("VmRSS") or _INTERPRETER_BYTES)
+        free = self.memory * 15 // 16 - resident_memory().now
         return max(free, min(self.memory // 8, 16 << 20), 64 << 10)
 
     def rows_per_piece(self, row_bytes: int) -> int:
@@ -94,7 +91,7 @@ class Workspace:
 
     @cached_property
     def _temporary(self) -> TemporaryDirectory[str]:
-        return TemporaryDirectory(prefix="graphmill-")
+        return TemporaryDirectory(prefix="graphmill-", ignore_cleanup_errors=True)
 
     def __enter__(self) -> Workspace:
         """Until the block ends, notices and errors that name a local copy name its original instead."""
@@ -186,8 +183,8 @@ def write_store(
     with StoreWriter.create(path, force=force) as writer, Workspace(writer, memory) as workspace:
         graph = build(workspace)
         writer.commit(writer.with_features_as(graph, feature_type, workspace.seen_nodes), workspace.report)
-    peak = _status_bytes("VmHWM")
-    if memory and peak and peak > memory:
+        del graph, workspace.seen_nodes  # Windows deletes no file that is mapped.
+    if memory and (peak := resident_memory().peak) > memory:
         log.warning(
             f"this took {format_size(peak)}, more than --memory {format_size(memory)}. Edges and features go through "
             "the disk, but the program itself and each node's id, label and offset stay in memory."
@@ -201,16 +198,7 @@ def _owner(array: Array) -> Any:
     return owner
 
 
-def _status_bytes(field: str) -> int | None:
-    with suppress(OSError):
-        for line in Path("/proc/self/status").read_bytes().splitlines():
-            if line.startswith(field.encode()):
-                return int(line.split()[1]) << 10
-    return None
-
-
 def _return_freed_memory() -> None:
     if arrow := sys.modules.get("pyarrow"):
         arrow.default_memory_pool().release_unused()
-    with suppress(OSError, AttributeError, TypeError):  # Only glibc has it.
-        ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import lightgbm
 import numpy as np
 from msgspec import Struct
 
 from graphmill.kernels.cpu.jit import Array
+from graphmill.models.lightgbm_library import lightgbm
 from graphmill.support.documents import read_document, write_document
 from graphmill.support.threads import thread_count
 from graphmill.tasks.targets import Binary, MultiClass, MultiLabel, Target

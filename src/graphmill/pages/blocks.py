@@ -44,7 +44,9 @@ def page(title: str, top: Html, sections: Mapping[str, Html]) -> Html:
     body = "".join(
         f"<section><h2>{escape(name)}</h2>{content}</section>\n" for name, content in sections.items() if content
     )
-    return _PAGE.format(title=escape(title), style=Path(__file__).with_name("page.css").read_text(), body=top + body)
+    return _PAGE.format(
+        title=escape(title), style=Path(__file__).with_name("page.css").read_text("utf-8"), body=top + body
+    )
 
 
 def table(cells: Sequence[Sequence[str | Meter]]) -> Html:

@@ -30,6 +30,7 @@ from graphmill.support.files import not_ours, starts_with, sync, write_failed
 from graphmill.support.folders import LOCK, exclusive
 from graphmill.support.memory import format_size, machine_memory
 from graphmill.support.progress import progress
+from graphmill.support.systems import refuse_on_windows
 
 _PROGRAM_BYTES = 200 << 20  # Python, NumPy and Numba
 _BYTES_AN_ENTRY = 48  # of a piece, in NumPy's temporaries
@@ -48,6 +49,7 @@ def write_partition(
     seed: int = 0,
     force: bool = False,
 ) -> None:
+    refuse_on_windows("partitioning")
     _check_destination(out, force)
     if store.resolve().is_relative_to(out.resolve()):
         raise InputError(f"{out}: holds the store itself, which would be lost. Choose another --out.")

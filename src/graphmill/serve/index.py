@@ -24,6 +24,7 @@ from graphmill.ranking.neighbors import nearest
 from graphmill.ranking.top_k import TopK
 from graphmill.runtime.embedding import EmbeddingTable
 from graphmill.serve.messages import IndexFacts
+from graphmill.support.systems import openmp_runtimes_clash
 from graphmill.support.threads import run_serially, thread_count
 
 WANTED_RECALL, LEAST_RECALL, MEASURED_K = 0.97, 0.9, 10
@@ -47,6 +48,8 @@ class SearchSpace:
 
 class Index:
     def __init__(self, rows: Array, ids: list[str] | None, similarity: str, stop: threading.Event) -> None:
+        if openmp_runtimes_clash():
+            raise ImportError("FAISS is used on Linux alone: elsewhere it can abort a process that has PyTorch")
         import faiss
 
         faiss.omp_set_num_threads(max(1, thread_count() // 2))  # The others go on answering.

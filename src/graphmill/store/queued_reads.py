@@ -2,9 +2,11 @@
 benchmarks/queued_reads.py measures it."""
 
 import ctypes
+import io
 import os
 import platform
 import sys
+import threading
 import weakref
 from typing import Any
 
@@ -23,6 +25,16 @@ _REQUEST = np.dtype(  # struct iocb; the operation 0 is a read
     }
 )
 _EVENT = np.dtype([("number", "u8"), ("request", "u8"), ("result", "i8"), ("", "i8")])
+_seeking = threading.Lock()
+
+
+def read_at(file: int, buffer: NDArray[np.uint8], offset: int) -> int:
+    """From any thread. Returns the number of bytes."""
+    if hasattr(os, "preadv"):
+        return os.preadv(file, [buffer.data], offset)
+    with _seeking, io.FileIO(file, closefd=False) as stream:  # Windows reads only at a file's position.
+        stream.seek(offset)
+        return stream.readinto(buffer.data) or 0
 
 
 class ReadQueue:
@@ -44,7 +56,7 @@ class ReadQueue:
             requests["address"], requests["size"], requests["offset"] = buffer.ctypes.data + places, sizes, offsets
             self._run(requests, got)
         for at in np.flatnonzero(got < 0).tolist():  # A read that failed above fails here with its cause.
-            got[at] = os.preadv(file, [buffer[places[at] : places[at] + sizes[at]].data], offsets[at])
+            got[at] = read_at(file, buffer[places[at] : places[at] + sizes[at]], int(offsets[at]))
         return got
 
     def _open(self) -> int:

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from graphmill.store.arrays import HEADER_BYTES
 from graphmill.store.manifest import REIMPORT
-from graphmill.store.queued_reads import ReadQueue
+from graphmill.store.queued_reads import ReadQueue, read_at
 from graphmill.support.errors import InputError
 from graphmill.support.memory import anonymous_pages
 
@@ -81,7 +81,7 @@ class RowFile:
         buffer, got = raw[-raw.ctypes.data % mmap.PAGESIZE :][: self._rounded(skip + size)], 0
         try:
             while got < skip + size:
-                if not (more := os.preadv(self._file, [buffer[got:].data], begin - skip + got)):
+                if not (more := read_at(self._file, buffer[got:], begin - skip + got)):
                     raise self._cut_short()
                 got += more
         except OSError as error:
@@ -184,12 +184,12 @@ def _open(path: Path, direct: bool) -> tuple[int, int]:
             file = os.open(path, os.O_RDONLY | os.O_DIRECT)
             for block in 512, mmap.PAGESIZE:
                 with suppress(OSError):
-                    os.preadv(file, [anonymous_pages(2 * block)[block:].data], block)
+                    read_at(file, anonymous_pages(2 * block)[block:], block)
                     return file, block
             os.close(file)
     if direct:
         log.info(f"{path}: cannot be read past the page cache here, which is asked to drop each piece instead")
     try:
-        return os.open(path, os.O_RDONLY), 1
+        return os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0)), 1
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}. {REIMPORT}") from error

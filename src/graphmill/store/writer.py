@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import gc
 import logging
 import re
 import secrets
@@ -37,6 +38,7 @@ from graphmill.store.sets import FEATURES, EdgeList, EdgeSet, NodeSet, not_held_
 from graphmill.support.errors import InputError
 from graphmill.support.files import sync, write_failed
 from graphmill.support.folders import LOCK, exclusive
+from graphmill.support.systems import is_windows
 
 _SEGMENT = re.compile(r"segment-[0-9a-f]{12}")
 _OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -74,13 +76,16 @@ class StoreWriter:
         self.scratch = self._segment / "scratch"
         """For temporary files: on the store's disk, and removed however the write ends."""
         self.scratch.mkdir(parents=True)
+        self._is_untidy = False
+        cleanup.callback(self._remove_what_was_mapped)
 
     @classmethod
     @contextmanager
     def create(cls, path: Path, *, force: bool = False) -> Iterator[StoreWriter]:
         _check_destination(path, force)
-        # A new store is built under another name; an existing folder may be a mount point, so it is kept.
-        home = path if path.exists() else path.with_name(f".{path.name}.partial")
+        # A new store is built under another name; an existing folder may be a mount point, so it is kept. And
+        # Windows renames no folder in which a file is mapped or locked: there the manifest alone makes it a store.
+        home = path if path.exists() or is_windows() else path.with_name(f".{path.name}.partial")
         with exclusive(home, shown_as=path), ExitStack() as cleanup:
             if home == path:
                 cleanup.callback(_remove_unused_segments, home)
@@ -97,13 +102,13 @@ class StoreWriter:
                 raise
 
     def new_array(self, dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> ArrayWriter:
-        array = ArrayWriter(self.scratch / f"array-{secrets.token_hex(6)}.npy", dtype, row_shape)
+        array = ArrayWriter(self._segment / f"array-{secrets.token_hex(6)}.npy", dtype, row_shape)
         self._cleanup.callback(_close_quietly, array)
         return array
 
     def finish(self, array: ArrayWriter) -> NDArray[Any]:
         entry = array.finish()
-        mapped = map_array(self.scratch, entry)
+        mapped = map_array(self._segment, entry)
         self._streamed[id(mapped)] = mapped, entry
         return mapped
 
@@ -153,7 +158,8 @@ class StoreWriter:
                 {key: self._put_column(value, f"{name}.{key}", count) for key, value in edges.columns.items()},
                 {key: self._put_edge_list(held, f"{name}.{key}") for key, held in edges.held_out.items()},
             )
-        shutil.rmtree(self.scratch)
+        self._streamed.clear()
+        self._is_untidy = not self._remove_unused_files()
         sync(self._segment)
         write_manifest(self._home, Manifest(list(graph.node_sets), edge_types, [segment], report or {}))
         if self._home != self._path:
@@ -195,9 +201,28 @@ class StoreWriter:
             copy = self.new_array(array.dtype, array.shape[1:])
             copy.append(array)
             entry = copy.finish()
-        file = self._file_name(name)
-        sync((self.scratch / entry.file).rename(self._segment / file))
-        return msgspec.structs.replace(entry, file=file)
+        path = self._segment / entry.file
+        with suppress(PermissionError):  # On Windows, one that is mapped keeps the name that it was written under.
+            path = path.rename(self._segment / self._file_name(name))
+        sync(path)
+        self._file_names.add(path.stem)
+        return msgspec.structs.replace(entry, file=path.name)
+
+    def _remove_unused_files(self) -> bool:
+        """Whether all could be."""
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        unused = [file for file in self._segment.glob("*.npy") if file.stem not in self._file_names]
+        for file in unused:
+            with suppress(PermissionError):
+                file.unlink()
+        return not any(path.exists() for path in (self.scratch, *unused))
+
+    def _remove_what_was_mapped(self) -> None:
+        """On Windows, at the very end, when the caller may have let go of its arrays."""
+        self._streamed.clear()
+        if self._is_untidy:
+            gc.collect()
+            self._remove_unused_files()
 
     def _file_name(self, name: str) -> str:
         """Readable, but with nothing of users' text that a file system could take for a path."""

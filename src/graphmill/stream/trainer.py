@@ -25,6 +25,7 @@ from graphmill.stream.ledger import STORE, CheckpointEntry, LogEntry, is_stream,
 from graphmill.stream.model import ModelState
 from graphmill.stream.summary import summarise_stream
 from graphmill.support.errors import InputError
+from graphmill.support.systems import refuse_on_windows
 from graphmill.support.threads import set_threads
 
 log = logging.getLogger("graphmill")
@@ -51,6 +52,7 @@ def run(
     It goes on where the last call on the same folder ended, up to and with the slice `until`. Without one, it ends
     with its table, or follows its folders until SIGTERM. `seed` and `threads` take the place of the config's.
     """
+    refuse_on_windows("a stream")
     request = _Request(Path(config), None if until is None else str(until), seed, threads)
     return run_job(_stream, request, procs=procs, timeout=rank_timeout)
 

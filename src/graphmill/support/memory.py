@@ -2,12 +2,13 @@
 
 import ctypes
 import mmap
-import os
 import re
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from graphmill.support import cgroups
 from graphmill.support.errors import InputError
 
 if TYPE_CHECKING:
@@ -45,11 +46,19 @@ def as_bytes(size: int | str | None) -> int | None:
 
 
 def resident_memory() -> ResidentMemory:
-    """This process's, in bytes. Where the system does not tell, both are a guess at the program's own size."""
-    with suppress(OSError, TypeError):
+    """This process's, in bytes."""
+    with suppress(OSError, TypeError):  # psutil has no peak on Linux, where `getrusage` may give the parent's.
         status = Path("/proc/self/status").read_bytes()
         return ResidentMemory(*(int(re.search(key + rb":\s*(\d+)", status)[1]) << 10 for key in (b"VmRSS", b"VmHWM")))  # type: ignore[index]
-    return ResidentMemory(512 << 20, 512 << 20)
+    import psutil
+
+    memory = psutil.Process().memory_info()
+    if sys.platform == "win32":
+        return ResidentMemory(memory.rss, memory.peak_wset)
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << (0 if sys.platform == "darwin" else 10)
+    return ResidentMemory(memory.rss, max(memory.rss, peak))
 
 
 def anonymous_pages(size: int) -> "NDArray[np.uint8]":
@@ -69,11 +78,14 @@ def trim_heap() -> None:
 
 
 def machine_memory() -> int:
-    """Bytes of physical memory, or the container's limit where that is lower."""
-    sizes = []
-    with suppress(AttributeError, ValueError):
-        sizes.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            sizes.append(int(Path("/sys/fs/cgroup", limit).read_text()))
-    return min(sizes, default=8 << 30)
+    """Bytes of physical memory, or the limit of a container or a job where that is lower."""
+    import psutil
+
+    return int(min(psutil.virtual_memory().total, cgroups.memory_limit()))
+
+
+def available_memory() -> int:
+    """What can be had without swapping. Cached files count, since the system gives them up."""
+    import psutil
+
+    return max(0, int(min(psutil.virtual_memory().available, cgroups.memory_left())))

@@ -12,9 +12,9 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from queue import SimpleQueue
 
+from graphmill.support import cgroups
 from graphmill.support.errors import InputError
 
 MAX_THREADS = 1024
@@ -33,9 +33,12 @@ def set_threads(count: int) -> None:
 
 
 def sync_torch_threads() -> None:
-    """Pass a chosen count on to PyTorch. Called again when that is loaded, which may be after the choice."""
-    if _chosen is not None and (torch := sys.modules.get("torch")):
-        torch.set_num_threads(_chosen)
+    """Pass the count on to PyTorch, whose own default knows nothing of a container's quota. Called again when that is
+    loaded, which may be after the choice."""
+    if torch := sys.modules.get("torch"):
+        is_throttled = "OMP_NUM_THREADS" not in os.environ and cgroups.cpu_limit() < torch.get_num_threads()
+        if _chosen is not None or is_throttled:
+            torch.set_num_threads(thread_count())
 
 
 def thread_count() -> int:
@@ -129,9 +132,7 @@ _pool = cache(_Pool)
 @cache
 def _cores() -> int:
     limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    with suppress(OSError, ValueError):
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        limits.append(math.ceil(quota / period))
+    limits.append(math.ceil(min(limits[0], cgroups.cpu_limit())))
     with suppress(KeyError, ValueError):
         limits.append(int(os.environ["OMP_NUM_THREADS"]))
     return max(1, min(limits))

@@ -17,6 +17,7 @@ from graphmill.runtime.modes import TIMEOUT
 from graphmill.runtime.ranks import local, torchrun
 from graphmill.runtime.ranks.collectives import Ranks
 from graphmill.support.errors import InputError, RankFailed
+from graphmill.support.systems import refuse_on_windows
 
 MAX_RANKS = 256  # that `procs` starts
 MAX_TIMEOUT = 7 * 86400.0
@@ -42,6 +43,7 @@ def run_job(
     launched = torchrun.launched_rank() is not None
     if procs == 1 and not launched:
         return work(Ranks(), request)
+    refuse_on_windows("a job of several processes")
     try:
         fields = msgspec.json.decode(msgspec.json.encode(request, enc_hook=_to_json))
         request = msgspec.convert(fields, type(request), dec_hook=_from_json)  # As the other ranks will see it.

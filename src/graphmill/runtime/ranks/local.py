@@ -82,8 +82,7 @@ def follow() -> Iterator[Ranks]:
     set_threads(int(threads))
 
     def ended() -> dict[int, str]:
-        # On Windows a virtual environment's python is a go-between, and so is the parent.
-        return {} if os.name == "nt" or os.getppid() == int(leader) else {0: "died"}
+        return {} if os.getppid() == int(leader) else {0: "died"}
 
     watchdog = None
     try:

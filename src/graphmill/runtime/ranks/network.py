@@ -7,12 +7,8 @@ can reach. So the interface is chosen by the route that really leads to the othe
 import ipaddress
 import os
 import socket
-import struct
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
-
-_GET_ADDRESS = 0x8915  # SIOCGIFADDR
 
 
 def loopback_interface() -> str | None:
@@ -44,13 +40,8 @@ def choose_interface(rank: int, addresses: Sequence[str]) -> str | None:
 
 
 def _interface_of(address: str) -> str | None:
-    if sys.platform == "linux":
-        import fcntl
+    import psutil
 
-        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-            for _, name in socket.if_nameindex():
-                with suppress(OSError):
-                    reply = fcntl.ioctl(probe, _GET_ADDRESS, struct.pack("256s", name.encode()))
-                    if socket.inet_ntoa(reply[20:24]) == address:
-                        return name
-    return None
+    return next(
+        (name for name, own in psutil.net_if_addrs().items() if any(one.address == address for one in own)), None
+    )

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from graphmill.store.sharing import janitor
 from graphmill.support.errors import InputError
-from graphmill.support.memory import format_size, machine_memory
+from graphmill.support.memory import available_memory, format_size
 
 if sys.platform != "win32":
     import fcntl
@@ -111,7 +111,7 @@ def owning(name: str) -> Iterator[Path]:
 
 def check_room(size: int, what: str) -> None:
     """A file system in memory may promise more than the machine has, so both are asked."""
-    free, memory = shutil.disk_usage(root()).free, _available_memory()
+    free, memory = shutil.disk_usage(root()).free, available_memory()
     if size > free:
         raise out_of_room(size, what)
     if size > memory and _is_in_memory(root()):
@@ -175,21 +175,6 @@ def _start_janitor(folder: Path) -> None:
             cwd="/",
             start_new_session=True,
         )
-
-
-def _available_memory() -> int:
-    """What can be had without swapping. Cached files count, since the system gives them up."""
-    sizes = [machine_memory()]
-    with suppress(OSError, KeyError):
-        sizes.append(1024 * _counters("/proc/meminfo")["MemAvailable"])
-    with suppress(OSError, KeyError, ValueError):
-        limit, used = int(Path("/sys/fs/cgroup/memory.max").read_text()), _counters("/sys/fs/cgroup/memory.stat")
-        sizes.append(limit - used["anon"] - used["shmem"])
-    return max(0, min(sizes))
-
-
-def _counters(path: str) -> dict[str, int]:
-    return {name: int(value) for name, value in re.findall(r"(?m)^(\w+):?\s+(\d+)", Path(path).read_text())}
 
 
 def _is_in_memory(folder: Path) -> bool:

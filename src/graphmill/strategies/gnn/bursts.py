@@ -69,6 +69,8 @@ class Bursts:
         whole_sizes, failure, self._host_is_behind = list[int](), "", True
         self._totals.zero_()
         while len(whole_sizes) < count and not failure:
+            # Plain PyTorch waits for the GPU, and behind NCCL that wait would never miss a dead rank.
+            self._by_nccl = all(self.ranks.all_gather_json(self._by_nccl and self._graphs.can_capture))
             with closing(self._seeds(first + len(whole_sizes))) as batches, torch.random.fork_rng([]):
                 for batch in islice(batches, count - len(whole_sizes)):
                     whole_sizes.append(batch[WHOLE_SIZE])
@@ -173,7 +175,9 @@ class Bursts:
             else:  # There are fewer seeds than ranks.
                 self._replays[0] = feed, self._nothing
                 self._nothing()
-            self._update(feed)  # Among ranks it is not in the graph, and its check must not wait behind NCCL.
+            self._graphs.warm_up(
+                partial(self._update, feed)
+            )  # Among ranks it is not in the graph, so it is checked here.
         self._overflowed.zero_()
 
     def _send_example(self, feed: StaticInputs, batch: Batch, extras: dict[Hashable, Array], later: int = 0) -> None:
