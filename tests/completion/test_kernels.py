@@ -45,7 +45,7 @@ def reached(edges, anchor, before=np.inf):
 def mined(rows, entities=30):
     triples = Triples(*rows.T[:3], times=rows[:, 3] if rows.shape[1] > 3 else None)
     facts = Facts(triples, entities, 2)
-    return facts, mine(facts, triples, 10**6, 0)
+    return facts, mine(facts, triples)
 
 
 @pytest.mark.parametrize("timed", [False, True])
@@ -97,7 +97,7 @@ def test_work_at_a_hub_is_bounded_and_the_same_on_any_threads():
     triples, found = Triples(*rows.T), []
     for threads in 1, 3:
         gm.set_threads(threads)
-        found.append(mine(facts := Facts(triples, count, 2), triples, 200, 0))
+        found.append(mine(facts := Facts(triples, count, 2), triples[::400]))
     np.testing.assert_equal(*found)
     assert len(found[0].bodies) and found[0].counts[:, GRADES, 0].max() <= 1024
     Completer(facts, found[0]).retrieve(facts.queries(np.array([count])), blend=False)

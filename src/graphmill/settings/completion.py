@@ -24,7 +24,7 @@ class CompletionSettings(Struct, kw_only=True):
 def make_settings(given: dict[str, Any]) -> CompletionSettings:
     if wrong := sorted(given.keys() - {*CompletionSettings.__struct_fields__}):
         flag = {"table": "for", "keep_columns": "keep-column"}.get(wrong[0], wrong[0].replace("_", "-"))
-        raise InputError(f"--{flag}: does not apply to triples, which `graphmill import` splits. Leave it out.")
+        raise InputError(f"--{flag}: does not apply to triples. Leave it out.")
     if given.get("metric", "mrr") != "mrr":
         raise InputError(f"--metric {given['metric']}: models of triples are chosen by mrr. Leave it out.")
     settings = convert_settings(given, CompletionSettings, "train")

@@ -92,6 +92,11 @@ KINDS = {
         *_kge("kge-deterministic", "--deterministic"),
         *_kge("kge-fp32", "--precision fp32"),
     ],
+    "completion": [
+        _TRIPLES,
+        "train triples --out completion --budget 1m",
+        "predict completion --head n0 --relation r0",
+    ],
     "kge-distances": [
         _TRIPLES,
         *(step for model in _DISTANCES for step in _kge(f"kge-{model}", f"--model {model}")),

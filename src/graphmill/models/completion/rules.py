@@ -16,10 +16,11 @@ BODIES = 200  # for each relation and direction
 _TABLE = 1 << 17
 
 
-def mine(facts: Facts, triples: Triples, sample: int, seed: int) -> RuleTable:
-    """From about `sample` queries of `triples`, which are among the facts. Each relation is one thread's work, so the
-    rules are the same on any number of them."""
-    queries, heads = _sample(facts, triples, sample, seed), 2 * facts.relations
+def mine(facts: Facts, triples: Triples) -> RuleTable:
+    """From `triples`, which are among the facts. Each relation is one thread's work, so the rules are the same on any
+    number of them."""
+    queries, heads = facts.queries_of(triples, hide=True)[0], 2 * facts.relations
+    queries = take(queries, np.argsort(queries.relations, kind="stable"))
     bounds = queries.relations.searchsorted(np.arange(heads + 1))
     order = np.argsort(-np.diff(bounds), kind="stable")[: np.count_nonzero(np.diff(bounds))]
     bodies = [np.empty((0, HOPS), np.int32)] * heads
@@ -54,21 +55,6 @@ def subset(rules: RuleTable, kept: Array) -> RuleTable:
 def confidences(rules: RuleTable) -> Array:
     """Of the entities that each rule reached from the anchors that it was counted on, the share that were answers."""
     return np.asarray(rules.counts[:, GRADES, 1] / (rules.counts[:, GRADES, 0] + PRIOR_MISSES))
-
-
-def _sample(facts: Facts, triples: Triples, size: int, seed: int) -> Queries:
-    """In the order of their relations. Each relation has a share by the root of its size, so rare ones have rules
-    too."""
-    sizes = np.bincount(triples.relations, minlength=facts.relations)
-    shares, low, high = np.sqrt(sizes), 0.0, float(len(triples))
-    for _ in range(50):
-        middle = (low + high) / 2
-        low, high = (middle, high) if 2 * np.minimum(sizes, middle * shares).sum() < size else (low, middle)
-    draws = np.random.default_rng(seed).random(len(triples), np.float32)
-    chosen = triples[np.flatnonzero(draws * shares[triples.relations] < high)]
-    queries = facts.queries_of(chosen, hide=True)[0]
-    queries = take(queries, np.random.default_rng(seed).permutation(len(queries.anchors)))
-    return take(queries, np.argsort(queries.relations, kind="stable"))
 
 
 def _bodies(facts: Facts, queries: Queries) -> Array:

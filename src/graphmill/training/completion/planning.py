@@ -33,7 +33,7 @@ class EmbeddingTrial(Struct):
 class Plan(Struct):
     rules: bool
     embeddings: list[EmbeddingTrial]
-    mined: int  # queries on which rules are found and counted
+    mined: int  # triples on which rules are found and counted
     learned: int  # triples from which the rankers learn, and that validate
     tested: int  # triples
 
@@ -54,7 +54,7 @@ def plan(graph: KnowledgeGraph, settings: CompletionSettings, looks_ahead: bool)
     return Plan(
         rules=RULES in asked,
         embeddings=trials,
-        mined=max(1000, int(_OF_MINING * seconds / _RULES_A_QUERY)),
+        mined=max(500, int(_OF_MINING * seconds / (2 * _RULES_A_QUERY))),
         learned=int(min(max(300, _OF_LEARNING * seconds / (a_triple + 1.5e-3)), 60_000)),
         tested=max(1000, int(_OF_TESTING * seconds / a_triple)),
     )

@@ -27,11 +27,10 @@ from graphmill.store.tensors import Arrays, prefixed, read_tensors, under, write
 from graphmill.support.errors import NotFinite
 from graphmill.support.progress import quietly
 from graphmill.tasks.metrics import RANK_METRICS
-from graphmill.tasks.triples import sample_triples
 from graphmill.training.completion.files import TRIAL_FORMAT, CompletionFolder, Search, pack, unpack
 from graphmill.training.completion.planning import EmbeddingTrial
 from graphmill.training.completion.scoring import baselines, score_split
-from graphmill.training.completion.splits import facts_of, interval, latest
+from graphmill.training.completion.splits import facts_of, interval, latest, sample_by_relation
 from graphmill.training.completion.validation import Validation
 from graphmill.training.kge.defaults import choose_settings
 from graphmill.training.kge.run_files import read_record
@@ -87,7 +86,8 @@ class Searcher:
         self.folder.write_model(pack(self.completer.rules, self.completer.rankers))
         results: dict[str, Any] = {**dict.fromkeys([*RANK_METRICS, "eval_seconds", "test_interval"]), "baselines": {}}
         if "test" in self.whole.held_out:
-            tested = replace(self.completer, facts=facts_of(self.whole, search.unit))
+            is_same = self.whole.train is self.graph.train and not search.timed
+            tested = self.completer if is_same else replace(self.completer, facts=facts_of(self.whole, search.unit))
             results |= score_split(tested, search.kept, self.whole, "test", plan.tested, self.settings.seed)
         self._refit()
         return results | self._describe(by_merit[0], results)
@@ -114,11 +114,12 @@ class Searcher:
         """Where few triples validate, the ranker first learns from training's, each hidden from its own query."""
         graph, plan, seed, known = self.graph, self.search.plan, self.settings.seed, self.completer.facts
         facts = Facts(graph.train, graph.entities, graph.relations, None, known.unit) if known.timed else known
+        valid = self.valid.triples
         examples = graph.train[_later_half(graph.train)] if known.timed else graph.train
-        completer = replace(self.completer, rules=mine(facts, examples, plan.mined, seed))
+        completer = replace(self.completer, rules=mine(facts, sample_by_relation(examples, valid, plan.mined, seed)))
         ranker = Ranker.create(signals.OF_RULES, graph.relations, seed)
-        if (lacking := plan.learned * 2 // 3 - len(self.valid.triples)) > 0:
-            triples = sample_triples(examples, lacking, seed)
+        if (lacking := plan.learned * 2 // 3 - len(valid)) > 100:
+            triples = sample_by_relation(examples, valid, lacking, seed)
             others = true_answers(triples, [graph.train], graph.entities)
             lists, _ = completer.examples(*known.queries_of(triples, hide=True), others, blend=False)
             ranker = ranker.fitted(lists, np.flatnonzero((lists.labels == 1).any(1)), *_PRETRAINING, seed)

@@ -44,6 +44,22 @@ def for_learning(graph: KnowledgeGraph, seed: int) -> KnowledgeGraph:
     return graph.regrouped(train if held.all() else train[np.flatnonzero(~held)], valid=train[np.flatnonzero(held)])
 
 
+def sample_by_relation(triples: Triples, valid: Triples, size: int, seed: int) -> Triples:
+    """About `size`, in a random order. A relation's share goes by the roots of its sizes here and in validation, so
+    that rare relations have rules too, and those that are asked for have the best."""
+    sizes = np.bincount(triples.relations, minlength=int(valid.relations.max()) + 1)
+    shares = sum(roots / roots.sum() for roots in np.sqrt([sizes, np.bincount(valid.relations, minlength=len(sizes))]))
+    low, high = 0.0, 2.0 * len(triples) / shares[sizes > 0].min()
+    for _ in range(64):
+        middle = (low + high) / 2
+        low, high = (middle, high) if np.minimum(sizes, middle * shares).sum() < size else (low, middle)
+    draws = np.random.default_rng(seed)
+    chances = (high * shares / np.maximum(sizes, 1)).astype(np.float32)
+    return triples[
+        draws.permutation(np.flatnonzero(draws.random(len(triples), np.float32) < chances[triples.relations]))
+    ]
+
+
 def is_among(triples: Triples, others: Triples, entities: int) -> Array:
     """At any time."""
     answers = triples.queries(entities)[1].ravel()
