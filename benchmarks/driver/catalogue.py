@@ -42,6 +42,7 @@ BENCHMARKS = {
         "python benchmarks/kge_accuracy.py DATA/kg --only umls umls:distmult umls:rotate umls:transe_l2 umls:transe_l1 "
         "--seeds 5"
     ),
+    "completion": Benchmark("python benchmarks/completion.py DATA --peers PEERS", peers=("pykeen",)),
     "best_answer": Benchmark("python benchmarks/best_answer.py DATA"),
     "graph_features": Benchmark("python benchmarks/graph_features.py --work WORK"),
     "accuracy": Benchmark("python benchmarks/accuracy.py DATA/graphs"),

@@ -13,6 +13,8 @@ from graphmill.sources.triples import Triples
 from graphmill.support.threads import parallel_ranges
 
 BODIES = 200  # for each relation and direction
+_EDGES = 40_000  # that they may read for the mean query
+_SEARCHED, _COSTED = 1000, 12  # queries of each
 _TABLE = 1 << 17
 
 
@@ -23,24 +25,16 @@ def mine(facts: Facts, triples: Triples) -> RuleTable:
     queries = take(queries, np.argsort(queries.relations, kind="stable"))
     bounds = queries.relations.searchsorted(np.arange(heads + 1))
     order = np.argsort(-np.diff(bounds), kind="stable")[: np.count_nonzero(np.diff(bounds))]
-    bodies = [np.empty((0, HOPS), np.int32)] * heads
+    found = [no_rules(0)] * heads
 
-    def own(at: int) -> Queries:
-        return take(queries, slice(*bounds[order[at] : order[at] + 2]))
+    def work(at: int, _: int) -> None:
+        found[order[at]] = _of_one_head(facts, take(queries, slice(*bounds[order[at] : order[at] + 2])))
 
-    def find(at: int, _: int) -> None:
-        bodies[order[at]] = _bodies(facts, own(at))
-
-    def count(at: int, _: int) -> None:
-        asked = own(at)
-        count_rules(facts.adjacency, rules, distinct(asked._replace(hidden=asked.hidden * 0 - 1))[0], facts.work)
-
-    parallel_ranges(find, len(order), 1)
-    starts = np.cumsum([0, *map(len, bodies)])
-    rules = RuleTable(starts, np.concatenate(bodies), np.zeros((starts[-1], GRADES + 1, 2), np.float32))
-    parallel_ranges(count, len(order), 1)
-    rules.counts[:, GRADES] = rules.counts.sum(1)
-    return subset(rules, rules.counts[:, GRADES, 1] > 0)
+    parallel_ranges(work, len(order), 1)
+    starts = np.cumsum([0, *(len(own.bodies) for own in found)])
+    return RuleTable(
+        starts, np.concatenate([own.bodies for own in found]), np.concatenate([own.counts for own in found])
+    )
 
 
 def no_rules(relations: int) -> RuleTable:
@@ -48,25 +42,42 @@ def no_rules(relations: int) -> RuleTable:
     return RuleTable(np.zeros(2 * relations + 1, np.int64), np.zeros((0, HOPS), np.int32), counts)
 
 
-def subset(rules: RuleTable, kept: Array) -> RuleTable:
-    return RuleTable(np.append(0, kept.cumsum())[rules.starts], rules.bodies[kept], rules.counts[kept])
-
-
 def confidences(rules: RuleTable) -> Array:
     """Of the entities that each rule reached from the anchors that it was counted on, the share that were answers."""
     return np.asarray(rules.counts[:, GRADES, 1] / (rules.counts[:, GRADES, 0] + PRIOR_MISSES))
 
 
-def _bodies(facts: Facts, queries: Queries) -> Array:
-    """Those that a walk most often follows to an answer, which favours the precise and the cheap alike."""
+def _of_one_head(facts: Facts, queries: Queries) -> RuleTable:
+    """A few queries show what each body costs, and the best are kept for as long as their work is within the bound."""
+    bodies, merits = _bodies(facts, take(queries, slice(_SEARCHED)))
+    queries = queries._replace(hidden=np.full(len(queries.hidden), -1))
+    few = take(queries, slice(_COSTED))
+    costs = _counted(facts, bodies, few)[1] / len(few.anchors)
+    order = np.argsort(-merits / (costs + 100), kind="stable")
+    rules = _counted(facts, bodies[np.sort(order[costs[order].cumsum() <= _EDGES])], distinct(queries)[0])[0]
+    holds = rules.counts[:, GRADES, 1] > 0
+    return RuleTable(np.array([0, holds.sum()]), rules.bodies[holds], rules.counts[holds])
+
+
+def _counted(facts: Facts, bodies: Array, queries: Queries) -> tuple[RuleTable, Array]:
+    starts = len(bodies) * (np.arange(2 * facts.relations + 1) > queries.relations[0])
+    rules, costs = RuleTable(starts, bodies, np.zeros((len(bodies), GRADES + 1, 2), np.float32)), np.zeros(len(bodies))
+    count_rules(facts.adjacency, rules, queries, facts.work, costs)
+    rules.counts[:, GRADES] = rules.counts.sum(1)
+    return rules, costs
+
+
+def _bodies(facts: Facts, queries: Queries) -> tuple[Array, Array]:
+    """In order, with their merits: those that a walk most often follows to an answer, and that many facts have."""
     size = min(_TABLE, 1 << (2048 * len(queries.anchors)).bit_length())
     found = Bodies(np.zeros(size, np.int64), np.zeros(size, np.int32), np.zeros(size, np.int32), np.zeros(size))
     find_bodies(facts.adjacency, queries, facts.work, found)
     places = np.flatnonzero(found.support)
     keys, support = found.keys[places], found.support[places]
     merit = np.sqrt(found.weight[places] * support) * (1 - 0.8 / support)
-    keys = keys[np.lexsort((keys, -merit))[:BODIES]]
+    best = np.lexsort((keys, -merit))[:BODIES]
+    keys, merit = keys[best], merit[best]
     for _ in range(HOPS - 1):  # Short bodies move to the front.
         keys = np.where(keys >> BODY_BITS * (HOPS - 1), keys, keys << BODY_BITS)
-    shifts = BODY_BITS * np.arange(HOPS)[::-1]
-    return np.asarray((np.sort(keys)[:, None] >> shifts & (1 << BODY_BITS) - 1) - 1, np.int32)
+    order, shifts = np.argsort(keys), BODY_BITS * np.arange(HOPS)[::-1]
+    return ((keys[order, None] >> shifts & (1 << BODY_BITS) - 1) - 1).astype(np.int32), merit[order]

@@ -14,7 +14,7 @@ from graphmill.models.kge.embeddings import Embeddings
 # Each signal x becomes log(1 + scale * x), so that confidences of 0.01 and of 0.02 differ as counts of 3 and of 6 do.
 _SCALES = np.full(shortlists.COLUMNS, 300, np.float32)
 _SCALES[[evidence.FIRED, evidence.PAIR, evidence.TRIPLE, shortlists.IN_ROLE, shortlists.IN_ANY]] = 1
-_SCALES[shortlists.ROLES :] = 1
+_SCALES[shortlists.ROLES :] = _SCALES[evidence.SUREST_END] = 1
 _SCALES[[evidence.PAIR + 1, evidence.TRIPLE + 1, shortlists.IN_ROLE + 1, shortlists.IN_ANY + 1]] = 30
 _AGAINST_THE_BEST = [evidence.BEST, evidence.TOTAL, evidence.OF_ANCHOR, evidence.OF_ANSWER, shortlists.IN_ROLE]
 _AS_THEY_ARE = [evidence.BEST, evidence.OF_ANCHOR, evidence.OF_ANSWER]

@@ -16,11 +16,13 @@ from graphmill.training.kge.defaults import BILINEAR, choose_settings
 CORES = 2
 # A product and a distance err in different ways, so two short runs blend better than one long one.
 _USUAL = {"complex": 2.0, "transe_l2": 1.0}  # with their shares of the examples
-_EXAMPLE = {"transe_l2": 6e-6, "rotate": 16e-6, "transe_l1": 12e-6, "transr": 60e-6, "rescal": 30e-6}  # else 13e-6
+_EXAMPLE = {"transe_l2": 6e-6, "rotate": 16e-6, "transe_l1": 12e-6, "transr": 60e-6, "rescal": 30e-6}
+_USUAL_EXAMPLE = 13e-6
 _SUMS_DISTANCES = "rotate", "transe_l1", "transr"
-_RULES_A_QUERY, _ROW, _PRODUCT = 1e-3, 5e-9, 4e-11  # the last two for each entity, and for each of its floats
+_ROW, _PRODUCT = 5e-9, 4e-11  # of a query: for each entity, and for each of its floats
 _OF_EMBEDDINGS, _OF_TUNING, _OF_MINING, _OF_LEARNING, _OF_TESTING = 0.2, 0.04, 0.05, 0.1, 0.13  # shares of the budget
-_MOST_EPOCHS, _TUNING_EXAMPLES = 30, 3_600_000
+_OF_ONE_EMBEDDING = 0.3  # where two would get too few epochs
+_LEAST_EPOCHS, _MOST_EPOCHS, _TUNING_EXAMPLES = 3, 30, 3_600_000
 
 
 class EmbeddingTrial(Struct):
@@ -42,19 +44,20 @@ def plan(graph: KnowledgeGraph, settings: CompletionSettings, looks_ahead: bool)
     """`looks_ahead` says that most validation triples are no later than those of training."""
     seconds, asked = CORES * budget_seconds(settings.budget), settings.models or [RULES, EMBEDDINGS]
     shares = {name: 2.0 for name in asked if name not in (RULES, EMBEDDINGS)} | (_USUAL if EMBEDDINGS in asked else {})
-    an_example = sum(share * _EXAMPLE.get(name, 13e-6) for name, share in shares.items())
-    trials = [
-        _embedding(graph, name, _OF_EMBEDDINGS * seconds * share / an_example, seconds, settings)
-        for name, share in shares.items()
-    ]
+    an_example = sum(share * _EXAMPLE.get(name, _USUAL_EXAMPLE) for name, share in shares.items())
+    examples = {name: _OF_EMBEDDINGS * seconds * share / an_example for name, share in shares.items()}
+    if not settings.models and examples["complex"] < _LEAST_EPOCHS * 2 * len(graph.train):
+        examples = {"complex": _OF_ONE_EMBEDDING * seconds / _USUAL_EXAMPLE}
+    trials = [_embedding(graph, name, count, seconds, settings) for name, count in examples.items()]
     for trial in trials if looks_ahead else ():
         trial.skipped = "it would learn from later triples"
     floats = sum(one.settings["dim"] * (4 if one.name in _SUMS_DISTANCES else 1) for one in trials if not one.skipped)
-    a_triple = 2 * (_RULES_A_QUERY + graph.entities * (_ROW + floats * _PRODUCT))
+    rules = min(3e-4 + 5e-5 * len(graph.train) / graph.entities, 3e-3)  # of a query, by the mean degree
+    a_triple = 2 * (rules + graph.entities * (_ROW + floats * _PRODUCT))
     return Plan(
         rules=RULES in asked,
         embeddings=trials,
-        mined=max(500, int(_OF_MINING * seconds / (2 * _RULES_A_QUERY))),
+        mined=max(500, int(_OF_MINING * seconds / max(rules, 1.5e-3))),
         learned=int(min(max(300, _OF_LEARNING * seconds / (a_triple + 1.5e-3)), 60_000)),
         tested=max(1000, int(_OF_TESTING * seconds / a_triple)),
     )
@@ -73,7 +76,7 @@ def _embedding(
     if name in BILINEAR:  # Firmer than `kge train` begins with, since its trial runs mostly end there.
         chosen["regularization"] = round(min(0.7 * graph.entities / len(graph.train), 0.07), 4)
     chosen["dim"] = dim = choose_settings(graph, chosen, {}).dim
-    tuning = min(_TUNING_EXAMPLES, 60 * an_epoch) * _EXAMPLE.get(name, 13e-6)
+    tuning = min(_TUNING_EXAMPLES, 60 * an_epoch) * _EXAMPLE.get(name, _USUAL_EXAMPLE)
     trial = EmbeddingTrial(name, chosen, name in BILINEAR and tuning <= _OF_TUNING * seconds)
     if not settings.models and (examples < an_epoch or 4 * dim * graph.entities > machine_memory() // 8):
         trial.skipped = "an epoch would not fit in the budget" if examples < an_epoch else "too large for the memory"

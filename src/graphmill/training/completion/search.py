@@ -111,18 +111,17 @@ class Searcher:
         return {"valid": self.valid.ranks(self.completer, name)}
 
     def _fit_rules(self) -> Arrays:
-        """Where few triples validate, the ranker first learns from training's, each hidden from its own query."""
+        """The ranker first learns from training triples, each hidden from its own query: more, where few validate."""
         graph, plan, seed, known = self.graph, self.search.plan, self.settings.seed, self.completer.facts
         facts = Facts(graph.train, graph.entities, graph.relations, None, known.unit) if known.timed else known
         valid = self.valid.triples
         examples = graph.train[_later_half(graph.train)] if known.timed else graph.train
         completer = replace(self.completer, rules=mine(facts, sample_by_relation(examples, valid, plan.mined, seed)))
         ranker = Ranker.create(signals.OF_RULES, graph.relations, seed)
-        if (lacking := plan.learned * 2 // 3 - len(valid)) > 100:
-            triples = sample_by_relation(examples, valid, lacking, seed)
-            others = true_answers(triples, [graph.train], graph.entities)
-            lists, _ = completer.examples(*known.queries_of(triples, hide=True), others, blend=False)
-            ranker = ranker.fitted(lists, np.flatnonzero((lists.labels == 1).any(1)), *_PRETRAINING, seed)
+        triples = sample_by_relation(examples, valid, max(plan.learned * 2 // 3 - len(valid), plan.learned // 4), seed)
+        others = true_answers(triples, [graph.train], graph.entities)
+        lists, _ = completer.examples(*known.queries_of(triples, hide=True), others, blend=False)
+        ranker = ranker.fitted(lists, np.flatnonzero((lists.labels == 1).any(1)), *_PRETRAINING, seed)
         last, ranks = self.valid.fit(completer, RULES, ranker)
         return {"valid": ranks, **pack(completer.rules, {RULES: last}), **prefixed("start.", ranker.weights)}
 

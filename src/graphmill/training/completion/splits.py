@@ -35,12 +35,14 @@ def for_learning(graph: KnowledgeGraph, seed: int) -> KnowledgeGraph:
     train, valid = graph.train, graph.held_out.get("valid")
     if valid is not None and (train.times is not None or not is_among(valid, train, graph.entities).all()):
         return graph.regrouped(train, valid=valid)
-    count = min(max(len(train) // 10, 1), _MOST_HELD)
+    count = max(len(train) // 10, 1)
     if train.times is not None:
-        held = train.times >= max(np.sort(train.times)[-count], different(train.times)[_LEAST_TIMES - 1])
+        held = train.times >= max(
+            np.sort(train.times)[-min(count, _MOST_HELD)], different(train.times)[_LEAST_TIMES - 1]
+        )
     else:
         drawn = train[np.random.default_rng(seed).choice(len(train), count, replace=False)]
-        held = is_among(train, drawn, graph.entities)
+        held = is_among(train, sample_by_relation(drawn, drawn, _MOST_HELD, seed), graph.entities)
     return graph.regrouped(train if held.all() else train[np.flatnonzero(~held)], valid=train[np.flatnonzero(held)])
 
 

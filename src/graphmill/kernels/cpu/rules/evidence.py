@@ -20,7 +20,7 @@ from graphmill.kernels.cpu.rules.adjacency import (
     run_stop,
     threshold,
 )
-from graphmill.kernels.cpu.rules.paths import GRADES, RuleTable, follow, grade, sample_edges
+from graphmill.kernels.cpu.rules.paths import GRADES, RuleTable, follow, grade, hops, sample_edges
 
 # The columns of evidence. A confidence is of the rule's grade, unless it is called plain.
 BEST, SECOND, THIRD, TOTAL, PLAIN_BEST, PLAIN_TOTAL, FIRED, BY_STRENGTH = range(8)
@@ -31,7 +31,8 @@ PAIR, TRIPLE = (
     16,
     19,
 )  # the count, the summed freshness and the best freshness of the facts between the two; of that one
-COLUMNS = 22
+SUREST_STRENGTH, SUREST_END = 22, 23  # of the rule that gave PLAIN_BEST; the relation of its last hop, plus 1
+COLUMNS = 24
 
 USED, TRACES, TARGET = range(3)  # of `Work.state`
 BY_ANCHOR, BY_ANSWER = -1, -2  # in a trace, in place of a rule's number
@@ -81,7 +82,7 @@ def apply_paths(facts: Adjacency, rules: RuleTable, query: Query, work: Work) ->
         count = follow(facts, rules, rule, query, work)
         if not count:
             continue
-        length = 1 + (rules.bodies[rule, 1] >= 0) + (rules.bodies[rule, 2] >= 0)
+        length = hops(rules, rule)
         own = grade(work.strength[query.hidden]) if query.hidden >= 0 and work.strength[query.hidden] else -1
         hits = rules.counts[rule, GRADES, 1] - (own >= 0)
         plain = np.float32(max(hits, 0.01) / (rules.counts[rule, GRADES, 0] - (own >= 0) + PRIOR_MISSES))
@@ -101,7 +102,9 @@ def apply_paths(facts: Adjacency, rules: RuleTable, query: Query, work: Work) ->
             evidence[row, THIRD] = max(evidence[row, THIRD], min(second, confidence))
             evidence[row, BEST], evidence[row, SECOND] = max(best, confidence), max(second, min(best, confidence))
             evidence[row, TOTAL] += confidence
-            evidence[row, PLAIN_BEST] = max(evidence[row, PLAIN_BEST], plain)
+            if plain > evidence[row, PLAIN_BEST]:
+                evidence[row, PLAIN_BEST], evidence[row, SUREST_STRENGTH] = plain, strength
+                evidence[row, SUREST_END] = rules.bodies[rule, length - 1] + 1
             evidence[row, PLAIN_TOTAL] += plain
             evidence[row, FIRED] += 1
             evidence[row, BY_STRENGTH] += plain * strength

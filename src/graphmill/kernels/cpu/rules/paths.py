@@ -51,6 +51,11 @@ def grade(strength: float) -> int:
     return min(max((np.float32(strength).view(np.int32) >> 23) - 127 + GRADES - 3, 0), GRADES - 1)  # type: ignore[return-value]
 
 
+@inline
+def hops(rules: RuleTable, rule: int) -> int:
+    return 1 + (rules.bodies[rule, 1] >= 0) + (rules.bodies[rule, 2] >= 0)  # type: ignore[no-any-return]
+
+
 @kernel
 def follow(facts: Adjacency, rules: RuleTable, rule: int, query: Query, work: Work) -> int:
     """Leave in `work.strength` how the rule reaches each entity, and list those in `work.touched`. Returns how many.
@@ -96,8 +101,11 @@ def follow(facts: Adjacency, rules: RuleTable, rule: int, query: Query, work: Wo
 
 
 @kernel
-def count_rules(facts: Adjacency, rules: RuleTable, queries: Queries, work: Work) -> None:
-    """Add to the counts of the queries' rules. A query's answers are its facts; with times, those at its own time."""
+def count_rules(facts: Adjacency, rules: RuleTable, queries: Queries, work: Work, costs: Array) -> None:
+    """Add to the counts of the queries' rules, and to `costs` about how many edges each one read.
+
+    A query's answers are its facts; with times, those at its own time.
+    """
     for at in range(len(queries.anchors)):
         query = query_at(queries, at)
         run = find_run(facts, query.anchor, query.relation)
@@ -112,6 +120,8 @@ def count_rules(facts: Adjacency, rules: RuleTable, queries: Queries, work: Work
                 level, work.strength[end] = grade(work.strength[end]), 0
                 rules.counts[rule, level, 0] += 1
                 rules.counts[rule, level, 1] += work.slot[end]
+            length = hops(rules, rule)
+            costs[rule] += work.sizes[length] + 3 * min(work.sizes[length - 1], _SOURCES)
         for edge in range(start, stop):
             work.slot[facts.neighbors[edge]] = 0
 

@@ -150,6 +150,7 @@ def _describe(facts: Adjacency, query: Query, work: Work, ids: Array, signals: A
         answers += count * (facts.run_relation[run] == query.relation)
     for place in range(len(ids)):
         entity, own = ids[place], signals[place]
+        last_hop, own[of.SUREST_END] = np.int64(own[of.SUREST_END]) - 1, 0  # It becomes the entity's facts of that hop.
         has_role, worst = find_run(facts, entity, role) >= 0, 1.0
         for run in range(facts.first_run[entity], facts.first_run[entity + 1]):
             last, other = run_stop(facts, run, query.before), facts.run_relation[run]
@@ -164,6 +165,7 @@ def _describe(facts: Adjacency, query: Query, work: Work, ids: Array, signals: A
                 own[column + 1] += fresh
                 own[column + 2] = max(own[column + 2], best)
             own[ROLES] += 1
+            own[of.SUREST_END] += count * (other == last_hop ^ 1)
             if other != role and not timed and own[ROLES] <= _MOST_ROLES:  # The entity itself is not counted.
                 holders = facts.relation_start[other + 1] - facts.relation_start[other]
                 share = min((max(work.role_counts[other] - has_role, 0) + 0.05) / (holders + 1), 1.0)
