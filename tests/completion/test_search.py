@@ -181,8 +181,8 @@ def test_a_newcomer_among_trained_entities(static, tmp_path):
     best = static.predict(store=store, head="person99", relation=["citizen of", "speaks"], top_k=1)
     assert best["tail"].to_pylist() == ["land1", "language1"]
     assert "person99" in static.predict(store=store, head="person16", relation="knows", top_k=1)["tail"].to_pylist()
-    predictor = CompletionPredictor(Path(static["run"]), store)
-    rows = predictor.embeddings([f"person{at}" for at in [99, *range(90)]])
+    table = static.predict(store=store, ids=[f"person{at}" for at in [99, *range(90)]], embeddings=True)
+    rows = np.array(table["embedding"].to_pylist())
     assert np.argmax(rows[1:] @ rows[0] / np.linalg.norm(rows[1:], axis=1)) % 15 == 1
     assert static.evaluate(store=store)["seen_triples"] == 20
 

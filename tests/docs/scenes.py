@@ -129,6 +129,16 @@ def knowledge(reader):
     reader.names |= {"train": TRAIN, "valid": VALID, "test": TEST}
 
 
+def completion(reader):
+    knowledge(reader)
+    write_rows(Path("names.csv"), ["id", "name"], [("ill3", "Headache")])
+    write_triples("other.tsv", [(f"new {head}", *rest) for head, *rest in TRAIN])
+    write_triples("other-test.tsv", [(f"new {head}", *rest) for head, *rest in TEST])
+    dated = [(*fact, str(np.datetime64("2025-01-01") + at)) for at, fact in enumerate(FACTS)]
+    write_triples("events.tsv", dated, order=range(4))
+    reader.monkeypatch.setattr("graphmill.training.completion.planning.budget_seconds", lambda text: 2.0)
+
+
 def dglke(reader):
     write_splits("data/{}.tsv")
     Path("head.list").write_text("aspirin\n")
@@ -196,6 +206,7 @@ def profile(reader):
 
 SCENES = {
     "README.md": readme,
+    "docs/completion.md": completion,
     "docs/control-variates.md": control_variates,
     "docs/dglke.md": dglke,
     "docs/import.md": importing,

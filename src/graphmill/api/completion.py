@@ -43,6 +43,7 @@ def predict(
     ask: str | None = None,
     ids: str | Path | Iterable[object] | None = None,
     split: str | None = None,
+    embeddings: bool = False,
     at: object = None,
     top_k: int = 10,
     candidates: str | Path | Iterable[object] | None = None,
@@ -59,15 +60,15 @@ def predict(
     from graphmill.api.predict import deliver
 
     if others:
-        remedy = "Give --queries." if "examples" in others else "`kge export` writes them." * ("embeddings" in others)
-        raise InputError(
-            f"--{next(iter(others)).replace('_', '-')}: {run} is a model of triples. {remedy or 'Leave it out.'}"
-        )
+        remedy = "Give --queries." if "examples" in others else "Leave it out."
+        raise InputError(f"--{next(iter(others)).replace('_', '-')}: {run} is a model of triples. {remedy}")
     parts = sum(part is not None for part in (head, relation, tail))
     if parts not in (0, 2) or bool(parts) + sum(one is not None for one in (queries, ids, split)) > 1:
         raise InputError(_ONE_WAY)
     if (ask and queries is None) or ask not in (None, *PARTS):
         raise InputError("--ask names the part, head, relation or tail, that each row of --queries asks for.")
+    if embeddings and (parts or any(one is not None for one in (queries, split, at))):
+        raise InputError("--embeddings: are those of entities, after all the data. Give --ids, and no query or time.")
     if keep_known and exclude_known:
         raise InputError("--keep-known and --exclude-known contradict each other. Give one.")
     started = time.perf_counter()
@@ -76,6 +77,9 @@ def predict(
     predictor = CompletionPredictor(run, store, as_evaluated=split is not None)
     shown, before = display_names(predictor, names, encoding), predictor.time_of(at)
     entities, times = predictor.names.entities, None
+    if embeddings:
+        rows = np.arange(len(entities)) if ids is None else _numbers(ids, entities, encoding)
+        return deliver((with_names(table, shown) for table in predictor.rows_of(rows)), file, started)
     if split is not None:
         asked, times = _of_split(predictor, split)
     elif queries is not None and predictor.search.timed:

@@ -19,7 +19,7 @@ _OF_ANSWERS = "candidates", "candidate_type", "keep_known", "exclude_known", "na
 def predict(args: argparse.Namespace) -> Result:
     from graphmill.api.predict import predict as predict_any
 
-    if args.out is None and not given_flags(args, *_PARTS, "queries", "ids"):
+    if args.out is None and (args.embeddings or not given_flags(args, *_PARTS, "queries", "ids")):
         raise InputError("give two of --head, --relation and --tail; or for the answers of all, add --out FILE.")
     flags = given_flags(args, *_FLAGS, *_OF_ANSWERS, "encoding", "time_format", "verbatim", "force")
     found = predict_any(args.run, args.out, **flags)

@@ -6,7 +6,7 @@ which its facts lie; that is infinite for all that is known, and wherever there 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +25,7 @@ from graphmill.prediction.base import Predictor, run_version
 from graphmill.prediction.completion.model import RunModel
 from graphmill.prediction.id_tables import IdTable, StoredTable
 from graphmill.prediction.kge.predictor import BLANK, PARTS, TripleNames, checked_k
+from graphmill.ranking.decoder import slabs
 from graphmill.ranking.top_k import TopK
 from graphmill.sources.durations import parse_time
 from graphmill.sources.ids import IdIndex
@@ -223,6 +224,14 @@ class CompletionPredictor(TripleNames, Predictor):
         names = self.names.entities
         columns = {"id": names.take(entities[owners]), "rank": ranks, "prediction": names.take(others), "score": scores}
         return pa.table({**columns, **self.named(triples), "known": known})
+
+    def rows_of(self, entities: Array) -> Iterator[pa.Table]:
+        """Pieces of a table of id and embedding."""
+        self.model.folder.best_embedding()  # It says if there is none.
+        table = self.table("entity")
+        for some in (entities[slab] for slab in slabs(len(entities), table.width)):
+            rows = pa.FixedSizeListArray.from_arrays(pa.array(table.rows[some].ravel()), table.width)
+            yield pa.table({"id": self.names.entities.take(some), "embedding": rows})
 
     def predictions(self, ids: Iterable[object]) -> pa.Table:
         return self.about(self.table("entity").numbers(ids), np.inf, Choice(1)).drop_columns("rank")
