@@ -10,6 +10,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,8 @@ from graphmill.models.completion import signals
 from graphmill.models.completion.facts import Facts, distinct, take
 from graphmill.models.completion.ranker import Ranker, Shortlists
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.ranking.decoder import finite
+from graphmill.ranking.candidates import Tile
+from graphmill.ranking.decoder import QueryBlock, finite
 from graphmill.ranking.lists import CandidateLists
 from graphmill.ranking.scratch import Scratch
 from graphmill.settings.completion import BLEND, FREQUENCY, RECURRENCE, RULES
@@ -31,6 +33,7 @@ from graphmill.support.threads import parallel_ranges
 
 SHORTLIST = 96
 _BLOCK, _BLOCK_FLOATS = 48, 1 << 23  # queries that one thread scores at a time
+_TILE, _LARGE_TILE = 1024, 4096  # entities
 
 _threads = threading.local()
 
@@ -185,18 +188,29 @@ class Completer:
         return rows
 
     def _embedded(self, model: Embeddings, queries: Queries) -> Array:
+        """A lone query has the threads to itself, and takes the table in large tiles."""
         rows = np.empty((len(queries.anchors), self.facts.entities), np.float32)
-        scratch = vars(_threads).setdefault("scratch", Scratch())
+
+        def score(block: QueryBlock, span: slice, start: int, stop: int) -> None:
+            scratch, tile = _scratch(), Tile(np.arange(start, stop), model.entities.rows[start:stop])
+            block.scores(tile, out := scratch.scores("scores", span.stop - span.start, stop - start), scratch)
+            rows[span, start:stop] = out[:, : stop - start]
+
         for span, build in model.blocks(queries.relations * self.facts.entities + queries.anchors):
-            block = build(scratch)
-            for tile in model.candidates.reads(scratch, 2):
-                block.scores(tile, out := scratch.scores("scores", span.stop - span.start, len(tile.ids)), scratch)
-                rows[span, tile.ids[0] : tile.ids[-1] + 1] = out[:, : len(tile.ids)]
+            size = _TILE if span.stop - span.start > 4 else _LARGE_TILE
+            parallel_ranges(partial(score, build(_scratch()), span), self.facts.entities, size)
         return finite(rows)
 
     def _demoted(self, rows: Array, queries: Queries) -> Array:
         shortlists.demote(self.facts.adjacency, queries, self.facts.work, rows)
         return rows
+
+
+def _scratch() -> Scratch:
+    if not hasattr(_threads, "scratch"):
+        _threads.scratch = Scratch()
+    scratch: Scratch = _threads.scratch
+    return scratch
 
 
 def _mean(scores: Sequence[Array]) -> Array:

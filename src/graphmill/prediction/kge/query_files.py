@@ -22,7 +22,7 @@ from graphmill.ingest.tables.headings import HEAD_NAMES, RELATION_NAMES, TAIL_NA
 from graphmill.ingest.tables.streams import decode, read_lines
 from graphmill.ingest.tables.table import plain
 from graphmill.ingest.tables.times import TimeColumn
-from graphmill.ingest.workspace import Workspace
+from graphmill.ingest.workspace import Workspace, log
 from graphmill.kernels.cpu.jit import Array
 from graphmill.prediction.kge.predictor import BLANK, PARTS
 from graphmill.sources.vocabularies import Vocabulary
@@ -91,7 +91,14 @@ def read_timed_queries(
 ) -> tuple[Array, Array | None]:
     """With the times in a column that is called so, or else in the fourth. A blank one is NaN."""
     queries = _queries(sheet := _read(path, names[:2], options.encoding), names, ask)
-    called = [at for name in (*TIME_NAMES, "at") for at, cell in enumerate(sheet.header) if plain(cell) == name]
+    spelled = [*map(plain, sheet.header)]
+    called = [at for at, cell in enumerate(spelled) if cell.endswith(TIME_NAMES) or cell in ("at", "when", "day")]
+    if not called and (others := [cell for cell in spelled if cell and not any(cell in own for own in _HEADINGS)]):
+        log.warning(
+            f"{path}: its column {others[0][:80]!r} is passed over. If it holds the queries' times, call it time."
+        )
+    if len(called) > 1:
+        raise InputError(f"{path}: columns {called[0] + 1} and {called[1] + 1} may both be the time. Leave one out.")
     if not any(cells := sheet.column(called[0] if called else 3)) or (sheet.header and not called):
         return queries, None
     with Workspace() as workspace:
