@@ -15,6 +15,7 @@ from graphmill.settings.warmup import KINDS
 from graphmill.warmup.rehearsal import rehearse
 
 HEADER = "# A kernel, the jobs that use it, and its signature. Written by `python -m tests.kernels.jobs`."
+FAMILIES = "gnn", "kge", "completion"  # as `compile_ahead` is given them
 
 
 @contextmanager
@@ -39,7 +40,7 @@ def record(commands, folder):
     def run(words):
         with recording() as used:
             status = main(words)
-        if words[1] == "train" and (job := words[words.index("--out") + 1]).startswith(words[0]):
+        if "train" in words[:2] and (job := words[words.index("--out") + 1]).partition("-")[0] in FAMILIES:
             jobs[job] = list(used)
         return status
 
@@ -68,9 +69,7 @@ def rewrite():
     with TemporaryDirectory() as folder:
         for kind, commands in KINDS.items():
             print(kind, file=sys.stderr)
-            steps = [
-                command for command in commands if command.startswith(("import", "generate")) or " train " in command
-            ]
+            steps = [command for command in commands if {"import", "generate", "train"} & {*command.split()[:2]}]
             for job, used in record(steps if kind != "stores" else [], Path(folder, kind)).items():
                 for key in used:
                     users[key].append(job)

@@ -130,10 +130,12 @@ $ graphmill explain:
   --help: [alone]
   --id: [any value]
   --json: [alone]
+  --names: [any value]
   --relation: [any value]
   --score: [any value]
   --seed: [any value]
   --store: [any value]
+  --tail: [any value]
   --threads: [any value]
   argument 1: [any value, required]
 $ graphmill features:
@@ -219,6 +221,7 @@ $ graphmill gnn train:
   --cache: [any value]
   --class-weights: [choice balanced, choice none]
   --dataset: [any value]
+  --decoder: [choice dot, choice pair]
   --direct-io: [alone]
   --dropout: [any value]
   --edge-features: [alone]
@@ -414,12 +417,14 @@ $ graphmill kge predict:
   --head: [any value]
   --help: [alone]
   --json: [alone]
+  --names: [any value]
   --out: [any value]
   --queries: [any value]
   --relation: [any value]
   --score: [any value]
   --seed: [any value]
   --store: [any value]
+  --tail: [any value]
   --threads: [any value]
   --top-k: [any value, default 10]
   --type: [any value, several]
@@ -528,12 +533,14 @@ $ graphmill predict:
   --json: [alone]
   --keep-known: [alone]
   --memory: [any value]
+  --names: [any value]
   --out: [any value]
   --queries: [any value]
   --relation: [any value]
   --seed: [any value]
   --split: [any value]
   --store: [any value]
+  --tail: [any value]
   --threads: [any value]
   --time-format: [any value]
   --top-k: [any value]
@@ -591,6 +598,7 @@ $ graphmill serve:
   --max-body: [any value, default 8388608]
   --max-k: [any value, default 1000]
   --max-queue: [any value, default 64]
+  --names: [any value]
   --port: [any value, default 8000]
   --score: [any value]
   --seed: [any value]
@@ -707,6 +715,7 @@ POST /v1/complete gives > results:
   tail: [always, integer, 'null', string]
 POST /v1/complete gives > results > matches:
   id: [always, integer, string]
+  known: [boolean, default False]
   name: ['null', string]
   score: [always, number]
 POST /v1/complete takes:
@@ -797,6 +806,7 @@ POST /v1/links gives > results:
   id: [always, integer, string]
 POST /v1/links gives > results > matches:
   id: [always, integer, string]
+  known: [boolean, default False]
   name: ['null', string]
   score: [always, number]
 POST /v1/links takes:
@@ -870,6 +880,7 @@ POST /v1/similar gives > results:
   id: [always, integer, string]
 POST /v1/similar gives > results > matches:
   id: [always, integer, string]
+  known: [boolean, default False]
   name: ['null', string]
   score: [always, number]
 POST /v1/similar takes:
@@ -1883,6 +1894,7 @@ graphmill.stream.Context:
   model: [attribute]
   seed: [attribute]
 graphmill.stream.Context.admit():
+  counts: [position 2]
   ids: [position 1]
   table: [position 0, required]
 graphmill.stream.Context.map():
