@@ -205,3 +205,10 @@ def test_ranks_take_cards_of_their_own(monkeypatch, current, cards, expected):
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda at: SimpleNamespace(uuid=seen[at]))  # noqa: B023
         found.append(hardware._gpu_number(HardwareRequest(), ranks))
     assert found == expected
+
+
+@pytest.mark.parametrize(("theirs", "expected"), [("b", True), ("a", False)])
+def test_nccl_is_for_ranks_whose_cards_differ_whatever_their_numbers(monkeypatch, theirs, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="a"))
+    ranks = mock.Mock(rank=0, size=2, machines=[0, 0], all_gather_json=lambda own: [own, theirs])
+    assert hardware.has_own_gpus(Hardware("cuda-cuda", torch.device("cuda", 0)), ranks) == expected

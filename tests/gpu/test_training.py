@@ -20,6 +20,7 @@ from graphmill.inference import device as inference
 from graphmill.kernels import gpu
 from graphmill.kernels.gpu import checks
 from graphmill.runtime.hardware import Hardware
+from graphmill.runtime.ranks import Ranks
 from graphmill.sampling.device import placement, static_inputs
 from graphmill.strategies.gnn import bursts
 from tests import forks
@@ -118,17 +119,20 @@ def test_steps_that_overflow_their_room_are_taken_again(device, train, shop, tmp
 
 
 def test_an_epoch_is_a_replay_for_each_step_and_one_wait_for_all(device, simulator, train, monkeypatch):
-    seen, burst = [], bursts.Bursts.take
+    seen, waits, burst = [], [], bursts.Bursts.take
 
     def watched(self, *arguments):
         before = np.array([simulator.replays, simulator.launches, simulator.waits])
+        waits.append(simulator.waits)
         result = burst(self, *arguments)
         seen.append(([simulator.replays, simulator.launches, simulator.waits] - before).tolist())
         return result
 
     monkeypatch.setattr(bursts.Bursts, "take", watched)
+    monkeypatch.setattr(Ranks, "synchronize", lambda _: waits.append(simulator.waits))
     train("cuda-cuda", evaluate=False)
     assert seen == [[3, 0, 1]] * 2
+    assert waits[::2] == waits[1::2]  # The ranks are asked before that wait, which would never miss a dead one.
 
 
 @pytest.mark.parametrize("mode", ["cuda-cuda", "cpu-cuda"])

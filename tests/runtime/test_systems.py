@@ -23,6 +23,7 @@ from graphmill.store.arrays import ArrayWriter
 from graphmill.store.row_file import RowFile
 from graphmill.support import cgroups, memory, systems, threads
 from tests.graphs import learnable_graph
+from tests.serving import serving
 from tests.shop import write_shop
 
 GIB = 1 << 30
@@ -147,12 +148,20 @@ def test_windows_imports_and_replaces_a_store(windows, cli, source):
     assert cli("info", "store", "--verify").status == 0
 
 
-def test_windows_trains_resumes_replaces_and_predicts(windows, cli):
+def test_windows_trains_resumes_replaces_predicts_and_serves(windows, cli):
     small = {"model": "sage", "fanout": [2], "hidden": 4}
     for force in False, True:
         run = gm.train(learnable_graph(60), "run", epochs=1, force=force, **small)
     assert gm.train("run/data/store", "run", resume=True, epochs=2, **small)["steps"] == 2 * run["steps"]
-    assert gm.predict("run").num_rows == 60
+    predicted = gm.predict("run").to_pylist()
+    with serving("run") as server:
+        assert (
+            server.ask("predict", ids=[predicted[59]["id"]])["predictions"][0]["prediction"]
+            == predicted[59]["prediction"]
+        )
+    for force in False, True:
+        gm.train("run/data/store", "trees", model=["trees"], budget="5s", force=force)
+    assert gm.predict("trees").num_rows == len(predicted) == 60
     assert cli("import", "kg", "--triples", "buys.csv", "--columns", "user_id,channel,item_id").status == 0
     for flags in "--epochs 2", "--epochs 4 --resume", "--epochs 1 --force":
         assert cli(

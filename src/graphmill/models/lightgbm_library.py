@@ -18,4 +18,5 @@ except OSError as error:
     raise InputError(f"LightGBM cannot be loaded: {str(error).splitlines()[0]}. {remedy}.") from None
 
 if openmp_runtimes_clash():
-    lightgbm.basic._LIB.LGBM_SetMaxThreads(1)  # Unlike `num_threads`, it holds for loading and saving a model too.
+    # Unlike `num_threads`, it holds for loading and saving a model too.
+    lightgbm.basic._LIB.LGBM_SetMaxThreads(1)  # type: ignore[attr-defined]

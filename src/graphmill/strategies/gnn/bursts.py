@@ -175,9 +175,8 @@ class Bursts:
             else:  # There are fewer seeds than ranks.
                 self._replays[0] = feed, self._nothing
                 self._nothing()
-            self._graphs.warm_up(
-                partial(self._update, feed)
-            )  # Among ranks it is not in the graph, so it is checked here.
+            # Among ranks the update is not in the graph, so it is checked here.
+            self._graphs.warm_up(partial(self._update, feed))
         self._overflowed.zero_()
 
     def _send_example(self, feed: StaticInputs, batch: Batch, extras: dict[Hashable, Array], later: int = 0) -> None:

@@ -133,7 +133,7 @@ def _given_order(graph: Graph, name: str) -> tuple[Manner, int]:
     np.maximum.at(last, train.sources, train.times)
     early = sum(np.count_nonzero(pairs.columns[TIME] < last[pairs.sources]) for pairs in later)
     # An undirected link stands both ways round.
-    return ("random", early) if early > edges.undirected * sum(map(len, later)) // 2 else ("last", 0)
+    return ("random", int(early)) if early > edges.undirected * sum(map(len, later)) // 2 else ("last", 0)
 
 
 def _as_given(graph: Graph, name: str) -> tuple[Array, dict[str, EdgePairs]]:
