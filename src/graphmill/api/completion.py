@@ -16,7 +16,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.models.completion.facts import distinct
 from graphmill.prediction.completion.explanation import Explainer
 from graphmill.prediction.completion.predictor import Choice, CompletionPredictor
-from graphmill.prediction.kge.display import display_names, with_names
+from graphmill.prediction.kge.display import askable, display_names, with_names
 from graphmill.prediction.kge.predictor import BLANK, PARTS, checked_k
 from graphmill.prediction.kge.query_files import read_names, read_queries, read_timed_queries
 from graphmill.prediction.kge.trained_model import listed, numbered
@@ -76,7 +76,8 @@ def predict(
     file = None if out is None else TableFile(Path(out), force=force, verbatim=verbatim, inputs=files)
     predictor = CompletionPredictor(run, store, as_evaluated=split is not None)
     shown, before = display_names(predictor, names, encoding), predictor.time_of(at)
-    entities, times = predictor.names.entities, None
+    known = askable(predictor, shown)
+    entities, times = known[0], None
     if embeddings:
         rows = np.arange(len(entities)) if ids is None else _numbers(ids, entities, encoding)
         return deliver((with_names(table, shown) for table in predictor.rows_of(rows)), file, started)
@@ -84,18 +85,18 @@ def predict(
         asked, times = _of_split(predictor, split)
     elif queries is not None and predictor.search.timed:
         options = Options(encoding=encoding, time_format=time_format)
-        asked, times = read_timed_queries(Path(queries), predictor.part_names, ask, options, predictor.search.dated)
+        asked, times = read_timed_queries(Path(queries), known, ask, options, predictor.search.dated)
     elif queries is not None:
-        asked = read_queries(Path(queries), predictor.part_names, ask, encoding)
+        asked = read_queries(Path(queries), known, ask, encoding)
     elif parts:
-        asked = numbered((head, relation, tail), predictor.part_names)
+        asked = numbered((head, relation, tail), known)
     else:
         asked = np.arange(len(entities)) if ids is None else _numbers(ids, entities, encoding)
     times = np.full(len(asked), before) if times is None else np.where(np.isnan(times), before, times)
     asks_relation = asked[:, 1] == BLANK if asked.ndim == 2 else np.zeros(1, bool)
     if (candidates is not None or candidate_type is not None) and asks_relation.any() != asks_relation.all():
         raise InputError(f"{queries}: asks for entities and for relations, so no one set of candidates fits. Split it.")
-    answers = predictor.part_names[int(asks_relation.any())]
+    answers = known[int(asks_relation.any())]
     kinds = None if candidate_type is None else listed(candidate_type)
     among = predictor.among(answers, None if candidates is None else _numbers(candidates, answers, encoding), kinds)
     k = checked_k(top_k, max(len(entities), len(answers)), 1 if file and len(asked) else len(asked))
@@ -112,13 +113,12 @@ def explain(
     if given == 1 or (given and id is not None):
         raise InputError("give --id, or two or three of --head, --relation and --tail.")
     predictor = CompletionPredictor(run, store)
-    explainer, before = Explainer(predictor, display_names(predictor, names), top), predictor.time_of(at)
+    known = askable(predictor, shown := display_names(predictor, names))
+    explainer, before = Explainer(predictor, shown, top), predictor.time_of(at)
     if given:
-        found = explainer.of_triple(
-            numbered([None if one is None else [one] for one in parts], predictor.part_names)[0], before
-        )
+        found = explainer.of_triple(numbered([None if one is None else [one] for one in parts], known)[0], before)
     elif id is not None:
-        found = explainer.of_entity(int(predictor.names.entities.numbers([id])[0]), before)
+        found = explainer.of_entity(int(known[0].numbers([id])[0]), before)
     else:
         found = explainer.overall()
     return {"run": str(run), "model": predictor.search.kept, **found}

@@ -31,13 +31,8 @@ def predict(args: argparse.Namespace) -> Result:
         row | {"time": str(row["time"]).removesuffix(" 00:00:00")} if hasattr(row.get("time"), "date") else row
         for row in found.to_pylist()
     ]
-    hidden = {
-        "id",
-        "prediction",
-        *["query"] * (args.queries is None),
-        *["known"] * (not any(row["known"] for row in rows)),
-    }
-    shown = [{key: _shown(row, key) for key in row if key not in hidden and not key.endswith("_name")} for row in rows]
+    wanted = {"id": False, "prediction": False, "query": args.queries, "known": any(row["known"] for row in rows)}
+    shown = [{key: cell for key, cell in row.items() if wanted.get(key, True)} for row in rows]
     queries = len({row.get("query", row.get("id")) for row in rows})
     return Result({"queries": queries, "predictions": rows}, "" if args.json else kge_queries.format_rows(shown))
 
@@ -89,10 +84,4 @@ def _fact(fact: dict[str, Any]) -> str:
         if "times" in fact
         else ""
     )
-    return " -> ".join(str(_shown(fact, part)) for part in _PARTS) + when
-
-
-def _shown(row: dict[str, Any], key: str) -> Any:
-    if key == "known":
-        return "known" * row[key]
-    return row[key] if row.get(f"{key}_name") is None else f"{row[f'{key}_name']} ({row[key]})"
+    return " -> ".join(kge_queries.format_cell(fact, part) for part in _PARTS) + when

@@ -85,27 +85,27 @@ def _add_answer_flags(parser: argparse.ArgumentParser) -> None:
 def run_predict(args: argparse.Namespace) -> Result:
     import numpy as np
 
-    from graphmill.prediction.kge.display import display_names, with_names
+    from graphmill.prediction.kge.display import askable, display_names, with_names
     from graphmill.prediction.kge.predictor import BLANK
 
     parts = [args.head, args.relation, args.tail]
     if parts.count(None) != (3 if args.queries else 1) or (args.ask and not args.queries):
         raise InputError("give two of --head, --relation and --tail to find the third, or else --queries FILE.")
     predictor = _open(args)
+    known = askable(predictor, shown := display_names(predictor, args.names, args.encoding))
     if args.queries:
         from graphmill.prediction.kge.query_files import read_queries
 
-        queries = read_queries(args.queries, predictor.part_names, args.ask, args.encoding)
+        queries = read_queries(args.queries, known, args.ask, args.encoding)
     else:
-        named = zip(parts, predictor.part_names, strict=True)
+        named = zip(parts, known, strict=True)
         queries = np.array([[BLANK if part is None else names.numbers([part])[0] for part, names in named]])
     asks_relation = queries[:, 1] == BLANK
     if (args.type or args.candidates) and asks_relation.any() != asks_relation.all():
         raise InputError(
             f"{args.queries}: asks for entities and for relations, so no one set of candidates fits. Split it."
         )
-    among = _among(args, predictor, predictor.part_names[int(asks_relation[0])])
-    shown = display_names(predictor, args.names, args.encoding)
+    among = _among(args, predictor, known[int(asks_relation[0])])
     return _deliver(
         args,
         "predictions",
@@ -142,12 +142,19 @@ def format_rows(rows: list[dict[str, Any]]) -> str:
     """Aligned columns under their names."""
     if not rows:
         return "No candidate is left."
-    lines = [
-        list(rows[0]),
-        *([f"{cell:.4f}" if isinstance(cell, float) else str(cell) for cell in row.values()] for row in rows),
-    ]
+    keys = [key for key in rows[0] if not key.endswith("_name")]
+    lines = [keys, *([format_cell(row, key) for key in keys] for row in rows)]
     widths = [min(48, max(map(len, column))) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def format_cell(row: dict[str, Any], key: str) -> str:
+    """An id follows its display name."""
+    if key == "known":
+        return "known" if row[key] else ""
+    if row.get(f"{key}_name") is not None:
+        return f"{row[f'{key}_name']} ({row[key]})"
+    return f"{row[key]:.4f}" if isinstance(row[key], float) else str(row[key])
 
 
 def _open(args: argparse.Namespace) -> TriplePredictor:

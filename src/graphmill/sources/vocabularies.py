@@ -74,20 +74,7 @@ class Vocabulary:
         return found
 
     def _suggest(self, wrong: str) -> str:
-        import pyarrow.compute as pc
-
-        names, wrong = self.text, wrong[:200].lower()
-        if len(names) > _COMPARED_ONE_BY_ONE:
-            lowered, size = pc.utf8_lower(names), 3 if len(wrong) > 5 else 2
-            starts = range(0, max(1, len(wrong) - size + 1), 1 + len(wrong) // 16)
-            shared = sum(np.asarray(pc.match_substring(lowered, wrong[at : at + size]), np.int16) for at in starts)
-            likeness = shared - np.abs(pc.utf8_length(names).to_numpy() - len(wrong)) / 100
-            names = names.take(np.argpartition(-likeness, _COMPARED_ONE_BY_ONE)[:_COMPARED_ONE_BY_ONE])
-        spelt = {name[:400].lower(): name for name in names.to_pylist()}
-        nearest = get_close_matches(wrong, spelt, 3) or sorted((name for name in spelt if wrong in name), key=len)[:3]
-        if nearest := nearest or get_close_matches(wrong, spelt, 1, 0.01):
-            return f"Did you mean {' or '.join(spelled(spelt[name]) for name in nearest)}?"
-        return f"None is like it; one is {names[0].as_py()!r}." if len(names) else "There are none."
+        return suggest_among(self.text, wrong)
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,6 +118,23 @@ class Vocabularies:
 
     def _all(self) -> Sequence[Vocabulary]:
         return self.entities, self.relations, self.types
+
+
+def suggest_among(names: pa.Array, wrong: str) -> str:
+    import pyarrow.compute as pc
+
+    wrong = wrong[:200].lower()
+    if len(names) > _COMPARED_ONE_BY_ONE:
+        lowered, size = pc.utf8_lower(names), 3 if len(wrong) > 5 else 2
+        starts = range(0, max(1, len(wrong) - size + 1), 1 + len(wrong) // 16)
+        shared = sum(np.asarray(pc.match_substring(lowered, wrong[at : at + size]), np.int16) for at in starts)
+        likeness = shared - np.abs(pc.utf8_length(names).to_numpy() - len(wrong)) / 100
+        names = names.take(np.argpartition(-likeness, _COMPARED_ONE_BY_ONE)[:_COMPARED_ONE_BY_ONE])
+    spelt = {name[:400].lower(): name for name in names.to_pylist()}
+    nearest = get_close_matches(wrong, spelt, 3) or sorted((name for name in spelt if wrong in name), key=len)[:3]
+    if nearest := nearest or get_close_matches(wrong, spelt, 1, 0.01):
+        return f"Did you mean {' or '.join(spelled(spelt[name]) for name in nearest)}?"
+    return f"None is like it; one is {names[0].as_py()!r}." if len(names) else "There are none."
 
 
 def _printable(name: object) -> str:

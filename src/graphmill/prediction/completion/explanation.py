@@ -65,7 +65,7 @@ class Explainer:
             return self._of_answer(triple, False, time)
         best = (predictor.best_relations if triple[1] == BLANK else predictor.best_entities)(*asked).best
         if not best.numbers.size or (answer := best.numbers[0, 0]) < 0:
-            raise InputError("the query has no answer but those that are known. Give all three parts of one.")
+            raise InputError("the query has no new answer of a type that fits. Give all three parts of a triple.")
         found = self._of_answer(np.where(triple == BLANK, answer, triple), triple[0] == BLANK, time)
         return found | {"prediction": self._id(int(np.argmin(triple)), answer)}
 

@@ -41,6 +41,8 @@ class RunModel:
         self._trained = Vocabularies.read(run / NAMES)
         self.graph = self._with_the_runs_times(graph if self.is_own else self._with_the_runs_relations(graph))
         self.names, self.weights = Vocabularies.of(self.graph), folder.read_model()
+        if not self.is_own:
+            self._mention_missing_entities()
 
     @cached_property
     def evaluated(self) -> Completer:
@@ -75,6 +77,20 @@ class RunModel:
     def _everything(self) -> Triples:
         return Triples.joined(self.graph.known())
 
+    @cached_property
+    def _trained_rows(self) -> Array:
+        """Each entity's number in the run, or -1."""
+        return self._trained.entities.find(self.names.entities.text)
+
+    def _mention_missing_entities(self) -> None:
+        """Such a store is most likely meant as an addition to the run's."""
+        shared, trained = np.count_nonzero(self._trained_rows >= 0), len(self._trained.entities)
+        if 0 < shared < trained / 2:
+            log.warning(
+                f"{self.graph.name}: has only {shared:,} of the run's {trained:,} entities, and its own triples are "
+                "all the facts and candidates. To add to the run's, import a folder of the old triples and the new."
+            )
+
     def _completer(self, facts: Facts, triples: Triples, refit: bool) -> Completer:
         relations, more = self.graph.relations, 2 * (self.graph.relations - len(self._trained.relations))
         rules, rankers = unpack(self.weights, len(self._trained.relations), self.folder.path / MODEL)
@@ -91,8 +107,7 @@ class RunModel:
         trained = self.folder.read_embeddings(name, refit)
         model, coverage = trained, self.folder.read_coverage(name, until, refit)
         if not self.is_own:
-            rows = self._trained.entities.find(self.names.entities.text)
-            model, coverage = renumbered(model, coverage, rows, self.graph.relations)
+            model, coverage = renumbered(model, coverage, self._trained_rows, self.graph.relations)
         if triples is not None and not (coverage.entities[triples.heads] & coverage.entities[triples.tails]).all():
             roles = role_means(trained, read_trained(self.folder.nested(name, refit))["own"], self.graph.relations)
             model = folded_in(model, coverage, triples, roles)

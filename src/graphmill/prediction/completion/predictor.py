@@ -150,19 +150,21 @@ class CompletionPredictor(TripleNames, Predictor):
 
     def best_relations(self, triples: Array, times: Array | float, choice: Choice) -> Answers:
         """A relation's score is the mean of the triple's two, each with how likely its anchor is to have one more."""
+        facts = self.completer.facts
         among = np.arange(self.graph.relations) if choice.among is None else choice.among
         k, keeps = min(choice.k, len(among)), self.search.timed if choice.keep_known is None else choice.keep_known
         found = Answers(TopK.empty(len(triples), k), np.zeros((len(triples), k), bool))
         for at, ((head, _, tail), time) in enumerate(
             zip(triples.tolist(), np.full(len(triples), times).tolist(), strict=True)
         ):
-            chances = self.completer.facts.openness(head, 2 * among, time) + self.completer.facts.openness(
-                tail, 2 * among + 1, time
-            )
-            linked = np.isin(2 * among, self.completer.facts.relations_between(head, tail, time))
+            chances = facts.openness(head, 2 * among, time) + facts.openness(tail, 2 * among + 1, time)
+            linked = np.isin(2 * among, facts.relations_between(head, tail, time))
             tried = np.lexsort((-chances, ~linked))[: max(k, RELATIONS_TRIED) + linked.sum()]
             whole = np.stack(np.broadcast_arrays(head, among[tried], tail), 1)
-            scores = (self.scores(whole, time)[0] + self.scores(whole, time, True)[0] + chances[tried]) / 2
+            both = self.scores(whole, time)[0], self.scores(whole, time, True)[0]
+            scores = (both[0] + both[1] + chances[tried]) / 2
+            if choice.among is None:  # Those that join other types are no candidates.
+                scores[np.minimum(*both) <= ELIGIBLE] = -np.inf
             scores[linked[tried]] = scores[linked[tried]] if keeps and self.search.timed else 1 if keeps else -np.inf
             best = TopK.of(among[tried][None], scores[None].astype(np.float32), k)
             found.best.numbers[at], found.best.scores[at] = best.numbers[0], best.scores[0]

@@ -75,7 +75,7 @@ class TripleNames(ABC):
         """The numbers, ascending, that are listed and of one of the types. None for no limit."""
         among = None if listed is None else np.unique(listed)
         if types is not None:
-            if names is self.names.relations:
+            if names.what == "relation":
                 raise InputError("relations have no types. Leave the type out, or list the candidates.")
             among = self.of_types(types) if among is None else np.intersect1d(among, self.of_types(types))
         if among is not None and not len(among):
