@@ -19,6 +19,7 @@ import sys
 import tempfile
 import time
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -42,19 +43,11 @@ GRAPHS = {  # the folder, and the MRR that is wanted
     "wn18rr_v1": ("kg/inductive/wn18rr_v1", 0.69),
 }
 COLUMNS = "Graph | MRR | Wanted | Hits@1 | Hits@10 | Kept | Simple method | Whole command, s | CPU, s | PyKEEN's MRR"
-WITHOUT_DEADLINE = """
-import sys
-from graphmill.cli.main import main
-from graphmill.training.completion import search
-search._TRYING = search._REFITTING = float("inf")
-sys.exit(main())
-"""
 
 
-def train(store, run, args):
+def train(store, run):
     """Its results, its seconds, and those of the processor."""
     words = command("train", store, "--out", run, "--force")
-    words[1:3] = ["-c", WITHOUT_DEADLINE] if args.no_deadline else words[1:3]
     started, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_CHILDREN)
     results = json.loads(subprocess.run(words, stdout=subprocess.PIPE, check=True).stdout)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -103,24 +96,31 @@ def pykeen(data, folder, seconds, args):
 
 
 def measure(name, work, args):
-    (folder, wanted), run = GRAPHS[name], work / f"{name}-run"
-    data, store = args.data / folder, work / name
+    run, store, data = work / f"{name}-run", work / name, args.data / GRAPHS[name][0]
     command_line("import", store, "--from", data, "--force")
-    results, seconds, cpu = train(store, run, args)
-    if "inductive" in folder:
+    results, seconds, cpu = train(store, run)
+    if "inductive" in GRAPHS[name][0]:
         command_line("import", store := work / f"{name}_ind", "--from", f"{data}_ind", "--force")
         results = command_line("eval", run, "--store", store)
-    simple, best = max(results["baselines"].items(), key=lambda pair: pair[1]["mrr"])
-    cells = [
-        name,
-        f"{results['mrr']:.3f}",
-        f"{wanted or ''}",
-        *(f"{results[key]:.3f}" for key in ("hits@1", "hits@10")),
-    ]
-    cells += [results["model"], f"{simple} {best['mrr']:.3f}", f"{seconds:.0f}", f"{cpu:.0f}"]
-    has_peer = args.peers and folder.count("/") == 1 and folder.startswith("kg")
-    cells.append(f"{pykeen(data, work / f'{name}-peer', seconds, args):.3f}" if has_peer else "")
-    return [*cells, *(f"{ms:.1f}" for ms in latencies(run, store, args.requests))]
+    return results | {"seconds": seconds, "cpu": cpu, "latencies": [*latencies(run, store, args.requests)]}
+
+
+def remembered(path, find):
+    if not path.exists():
+        path.write_text(json.dumps(find()))
+    return json.loads(path.read_text())
+
+
+def row(name, work, args):
+    (folder, wanted), peer = GRAPHS[name], ""
+    ours = remembered(work / f"{name}.json", partial(measure, name, work, args))
+    if args.peers and Path(folder).parent.name == "kg":
+        job = partial(pykeen, args.data / folder, work / f"{name}-peer", ours["seconds"], args)
+        peer = f"{remembered(work / f'{name}-pykeen.json', job):.3f}"
+    simple, best = max(ours["baselines"].items(), key=lambda pair: pair[1]["mrr"])
+    quality = f"{ours['mrr']:.3f} | {wanted or ''} | {ours['hits@1']:.3f} | {ours['hits@10']:.3f} | {ours['model']}"
+    times = f"{ours['seconds']:.0f} | {ours['cpu']:.0f} | {peer} | " + "{:.1f} | {:.1f}".format(*ours["latencies"])
+    return f"| {name} | {quality} | {simple} {best['mrr']:.3f} | {times} |"
 
 
 def main():
@@ -130,13 +130,14 @@ def main():
     parser.add_argument("--peers", type=Path, help="the folder of the peers' environments")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)), help="of PyKEEN")
     parser.add_argument("--requests", type=int, default=1000, help="to the server")
-    parser.add_argument("--no-deadline", action="store_true", help="on a busy machine: cut no plan short")
-    parser.add_argument("--keep", type=Path, help="a folder for the stores and the runs")
+    parser.add_argument(
+        "--keep", type=Path, help="a folder for the runs and their figures, from which a later call goes on"
+    )
     args = parser.parse_args()
     print(f"| {COLUMNS} | Server p50, ms | p99 |\n{'|---' * 12}|", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         for name in args.only:
-            print(f"| {' | '.join(measure(name, args.keep or Path(scratch), args))} |", flush=True)
+            print(row(name, args.keep or Path(scratch), args), flush=True)
 
 
 if __name__ == "__main__":

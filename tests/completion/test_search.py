@@ -124,9 +124,14 @@ def test_answers_have_the_relations_types_and_their_names(cli, static, tmp_path)
     assert [row | {"rank": row["rank"] - 1} for row in rest] == outcome.json["predictions"]
     assert f"Utopia ({tail})" in cli(*query, "--keep-known").stdout
     assert {kind(row["tail"]) for row in cli(*query, "--type", "town", "--json").json["predictions"]} == {"town"}
-    between = static.predict(head=head, tail=tail, top_k=2, keep_known=True).to_pylist()
-    assert [(row["relation"] == relation, row["known"]) for row in between] == [(True, True), (False, False)]
-    assert "Utopia" in cli("kge", *query, "--type", "land").stdout
+    between = static.predict(head=head, tail="Utopia", keep_known=True, names=names).to_pylist()
+    assert [(row["relation"], row["tail"], row["known"]) for row in between] == [(relation, tail, True)]
+    assert len(static.predict(head=head, tail=tail, candidates=["knows", "speaks"])) == 2
+    assert f"Utopia ({tail})" in cli("kge", *query, "--type", "land").stdout
+    names.write_text("id,name\nperson1,Ann\nperson2,Ann\nperson3,Bob\nperson4,person5\n")
+    asked = "explain", static["run"], "--names", names, "--json", "--id"
+    assert [cli(*asked, one).json["id"] for one in ("Bob", "person5")] == ["person3", "person5"]
+    assert "'person1' or 'person2'" in cli(*asked, "Ann").error and "mean 'Bob'" in cli(*asked, "bob").error
 
     cli("predict", static["run"], "--top-k", 2, "--out", tmp_path / "all.csv")
     rows = rows_of(tmp_path / "all.csv")
@@ -185,6 +190,30 @@ def test_a_newcomer_among_trained_entities(static, tmp_path):
     rows = np.array(table["embedding"].to_pylist())
     assert np.argmax(rows[1:] @ rows[0] / np.linalg.norm(rows[1:], axis=1)) % 15 == 1
     assert static.evaluate(store=store)["seen_triples"] == 20
+
+
+@pytest.mark.parametrize("model", ["complex", "rotate"])
+def test_a_run_of_one_embedding_model_is_asked_as_a_search_is(cli, static, tmp_path, model):
+    run = gm.train(Path(static["run"]).with_name("store"), tmp_path / "run", model=model, epochs=30, batch_size=128)
+    asked = {"head": "person1", "relation": "citizen of"}
+    ours = run.predict(**asked)
+    theirs = gm.kge.load(run["run"]).predict(**asked, exclude_known=True, candidate_type="land")
+    assert ours["tail"].equals(theirs["tail"]) and len(ours) == 4
+    np.testing.assert_allclose(ours["score"], theirs["score"], atol=1e-5)
+    assert "citizen of(X, Y) <- lives in(X, A), lies in(A, Y)" in [
+        line["rule"] for line in run.explain(**asked, tail="land1")["paths"]
+    ]
+    facts = [("person99", "lives in", "town1"), ("person99", "knows", "person16"), ("person99", "knows", "person31")]
+    store = saved(
+        tmp_path / "store", [*TRAIN, *facts], VALID, [("person99", "citizen of", "land1"), TRAIN[0]], typed=True
+    )
+    found = cli("eval", run["run"], "--store", store, "--json").json
+    assert (found["triples"], found["seen_triples"], found["tail"]["mrr"]) == (1, 1, 1)
+    whole = run.predict(store=store, ids=["person99"], embeddings=True)
+    (tmp_path / "run" / "triples.safetensors").unlink()  # as in release 0.1
+    assert run.predict(store=store, ids=["person99"], embeddings=True).equals(whole)
+    few = saved(tmp_path / "few", facts, split="none")
+    assert "only 3 of the run's" in cli("predict", run["run"], "--store", few, "--out", tmp_path / "few.csv").stderr
 
 
 def test_the_server_answers_as_the_file_does(static, timed):

@@ -6,7 +6,7 @@ from typing import Any
 
 from graphmill.api.frames import takes_frames
 from graphmill.ingest.options import Options
-from graphmill.runtime.run_folder import AUTO, COMPLETION, RunFolder
+from graphmill.runtime.run_folder import AUTO, COMPLETION, RunFolder, RunRecord
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
 
@@ -30,17 +30,17 @@ def evaluate(
 
     record, started = RunFolder(run := Path(run)).read_record(), time.monotonic()
     options, path = Options(encoding=encoding, time_format=time_format), Path(examples) if examples else None
-    if record.task == "kge":
+    if record.task == "kge" and (score is not None or not _is_other_store(record, store)):
         from graphmill.prediction.kge.trained_model import load
 
         refuse_flags(run, "a model of triples", examples=examples)
         found = load(run, store=store, score=score).evaluate()
         found |= {"metric": "mrr", "examples": {"test": found["triples"]}}
-    elif record.task == COMPLETION:
+    elif record.task in (COMPLETION, "kge"):
         from graphmill.prediction.completion.evaluation import evaluate as evaluate_completion
         from graphmill.prediction.completion.model import RunModel
 
-        refuse_flags(run, "a search on triples", examples=examples, score=score)
+        refuse_flags(run, "a model of triples", examples=examples, score=score)
         return evaluate_completion(RunModel(run, store))
     elif record.task == AUTO:
         from graphmill.prediction.auto import evaluation
@@ -59,6 +59,13 @@ def evaluate(
     kept = {key: value for key, value in record.results.items() if not key.startswith("test_")}
     results = {"run": str(run), **kept, "period": None, "drift": None, **found, "settings": record.settings}
     return as_only_trial(results, triples=record.task == "kge")
+
+
+def _is_other_store(record: RunRecord, store: str | Path | None) -> bool:
+    from graphmill.runtime.ranks import Ranks
+    from graphmill.sources.triples import open_graph
+
+    return store is not None and open_graph(Path(store), Ranks()).graph.digest != record.store.digest
 
 
 def as_only_trial(results: dict[str, Any], *, triples: bool) -> dict[str, Any]:
@@ -87,12 +94,13 @@ def explain(
     record = RunFolder(run := Path(run)).read_record()
     if not isinstance(top, int) or top < 1:
         raise InputError(f"the top {top!r} cannot be listed. Give a whole number of at least 1.")
-    if record.task == COMPLETION:
+    by_paths = any(one is not None for one in (head, relation, tail, names))
+    if record.task == COMPLETION or (record.task == "kge" and (by_paths or _is_other_store(record, store))):
         from graphmill.api import completion
 
-        refuse_flags(run, "a search on triples", score=score)
+        refuse_flags(run, "explained by its paths", score=score)
         return completion.explain(run, id, (head, relation, tail), at, store, top, names)
-    refuse_flags(run, "no run of `graphmill train` on triples", head=head, relation=relation, tail=tail, names=names)
+    refuse_flags(run, "no model of triples", head=head, relation=relation, tail=tail, names=names)
     if record.task == "kge":
         from graphmill.prediction.kge import explanation as of_triples
         from graphmill.prediction.kge.predictor import TriplePredictor

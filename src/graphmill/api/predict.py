@@ -79,16 +79,12 @@ def predict(
 
     from graphmill.runtime.ranks import launched_rank
 
-    if task == COMPLETION:
+    if task in (COMPLETION, "kge"):
         from graphmill.api import completion
 
         return completion.predict(Path(run), out, **given)
-    if task != "kge" and (wrong := [name for name in _OF_TRIPLES if name in given]):
+    if wrong := [name for name in _OF_TRIPLES if name in given]:
         raise InputError(f"--{wrong[0].replace('_', '-')}: {run} is no model of triples. Leave it out.")
-    if task == "kge":
-        raise InputError(
-            f"{run}: is a run of `graphmill kge train`. Use `graphmill kge predict` on it, or gm.kge.load."
-        )
     if task == AUTO and isinstance(store, str | Path) and is_partition(store):
         run = _network_for_parts(Path(run))
     elif task == AUTO and not embeddings:

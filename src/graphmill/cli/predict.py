@@ -56,17 +56,22 @@ def run(args: argparse.Namespace) -> Result:
     from graphmill.api.predict import predict, task_of
     from graphmill.runtime.run_folder import COMPLETION
 
-    if (task := task_of(args.run)) == COMPLETION:
+    if (task := task_of(args.run)) in (COMPLETION, "kge"):
         return completion.predict(args)
-    of_triples = task == "kge" or (task is None and bool(given_flags(args, *_OF_TRIPLES)))
+    of_triples = task is None and bool(given_flags(args, *_OF_TRIPLES))  # a stream's
     if wrong := given_flags(args, *(_OF_OTHERS if of_triples else _OF_TRIPLES)):
         kind = "a model of triples" if of_triples else "no model of triples"
         raise InputError(
             f"--{next(iter(wrong)).replace('candidate_', '').replace('_', '-')}: {args.run} is {kind}. Leave it out."
         )
     if of_triples:
-        usual = {"k": args.top_k or 10, "type": args.candidate_type, "score": None}
-        return kge_queries.run_predict(argparse.Namespace(**vars(args), **usual))
+        usual = {
+            "k": args.top_k or 10,
+            "type": args.candidate_type,
+            "score": None,
+            "exclude_known": not args.keep_known,
+        }
+        return kge_queries.run_predict(argparse.Namespace(**vars(args) | usual))
     if args.out is None:
         raise InputError("the predictions need a file. Add --out, such as --out predictions.csv.")
     results = predict(

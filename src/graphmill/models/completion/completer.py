@@ -93,7 +93,8 @@ class Completer:
             return rows
         if model == BLEND:
             return self._ranked(queries, True)
-        return self._demoted(self._embedded(self.embeddings[model], queries), queries)
+        rows = self._embedded(own := self.embeddings[model], queries)
+        return self._demoted(np.add(rows, np.float32(own.bias), out=rows), queries)
 
     @property
     def fallback(self) -> str:

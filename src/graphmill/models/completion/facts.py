@@ -15,8 +15,10 @@ from graphmill.kernels.cpu.rules.paths import BODY_BITS
 from graphmill.ranking.lists import CandidateLists, different
 from graphmill.sources.triples import Triples
 from graphmill.support.errors import InputError
+from graphmill.support.memory import format_size, machine_memory
 
 MAX_FACTS, MAX_RELATIONS = 1 << 30, (1 << BODY_BITS - 1) - 1
+_BYTES = 180  # of a triple, at the peak
 _AGES = 256  # The unit of ages is this part of the history, or else the usual step from one time to the next.
 
 
@@ -30,6 +32,11 @@ class Facts:
         if len(triples) > MAX_FACTS or relations > MAX_RELATIONS:
             raise InputError(
                 f"rules take {MAX_FACTS:,} triples and {MAX_RELATIONS:,} relations at most. Use `graphmill kge train`."
+            )
+        if len(triples) * _BYTES > machine_memory():
+            raise InputError(
+                f"sorting {len(triples):,} triples takes {format_size(len(triples) * _BYTES)}, more than this machine "
+                "has. Use `graphmill kge train` and `graphmill kge predict`."
             )
         self.entities, self.relations, self.timed = entities, relations, triples.times is not None
         times = as_floats(triples.times) if self.timed else np.empty(0)

@@ -20,4 +20,11 @@ def evaluate(model: RunModel) -> dict[str, Any]:
         )
     found = score_split(model.evaluated, model.search.kept, graph, split, None, record.settings["seed"])
     others = {"examples": {"test": found["triples"]}, "period": None, "drift": None, "settings": record.settings}
-    return {"run": str(model.folder.path), **record.results, **found, **others}
+    return {
+        "run": str(model.folder.path),
+        "model": model.search.kept,
+        "metric": "mrr",
+        **record.results,
+        **found,
+        **others,
+    }

@@ -87,7 +87,8 @@ class Explainer:
 
     def _paths(self, queries: Queries, answer: int) -> list[dict[str, Any]]:
         """Those of path rules come first, unless a rule with a constant is clearly surer."""
-        completer, anchor, head = self.predictor.completer, int(queries.anchors[0]), int(queries.relations[0])
+        anchor, head = int(queries.anchors[0]), int(queries.relations[0])
+        completer = self.predictor.model.with_rules(head >> 1)
         traced, lines = completer.trace(queries, answer), []
         merit = traced[:, 1] * np.where(traced[:, 0] >= 0, 1.5, 1)
         for rule, confidence, *notes in traced[np.argsort(-merit, kind="stable")[: self.top]].tolist():

@@ -11,10 +11,11 @@ import numpy as np
 import pyarrow as pa
 
 from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.rules.paths import RuleTable
 from graphmill.models.completion.completer import Completer, Coverage
 from graphmill.models.completion.facts import Facts
 from graphmill.models.completion.new_entities import folded_in, renumbered, role_means
-from graphmill.models.completion.rules import no_rules
+from graphmill.models.completion.rules import mine, no_rules
 from graphmill.models.kge.embeddings import Embeddings
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import MODEL, NAMES
@@ -22,10 +23,12 @@ from graphmill.sources.triples import KnowledgeGraph, Triples, open_graph
 from graphmill.sources.vocabularies import Vocabularies
 from graphmill.store.records import as_text
 from graphmill.support.errors import InputError, spelled
-from graphmill.training.completion.files import CompletionFolder, unpack
+from graphmill.training.completion.files import open_folder, unpack
 from graphmill.training.completion.splits import facts_of, without_times
 from graphmill.training.kge.run_files import stored_graph
-from graphmill.training.kge.trained_triples import inherit, read_trained
+from graphmill.training.kge.trained_triples import inherit
+
+_MINED = 500  # triples
 
 log = logging.getLogger("graphmill")
 
@@ -34,13 +37,14 @@ class RunModel:
     """Entities are numbered as in the store, and relations as in the run, with the store's new ones after them."""
 
     def __init__(self, run: Path, store: str | Path | None) -> None:
-        self.folder = folder = CompletionFolder(run)
+        self.folder = folder = open_folder(run)
         self.record, self.search = folder.finished()
         graph = open_graph(Path(store) if store else stored_graph(folder, self.record, None), Ranks())
         self.is_own = graph.graph.digest == self.record.store.digest
         self._trained = Vocabularies.read(run / NAMES)
         self.graph = self._with_the_runs_times(graph if self.is_own else self._with_the_runs_relations(graph))
         self.names, self.weights = Vocabularies.of(self.graph), folder.read_model()
+        self._mined: dict[int, RuleTable] = {}
         if not self.is_own:
             self._mention_missing_entities()
 
@@ -65,6 +69,17 @@ class RunModel:
         if not self.search.timed and name in self.search.needed:
             return self.delivered.embeddings[name]
         return self._embeddings(name, self._everything, refit=True)[0]
+
+    def with_rules(self, relation: int) -> Completer:
+        """The delivered model. If the run has no path rules, those of one relation are mined now, to explain by."""
+        if self.search.plan.rules:
+            return self.delivered
+        if relation not in self._mined:
+            own = self._everything[np.flatnonzero(self._everything.relations == relation)]
+            self._mined[relation] = mine(
+                self.delivered.facts, own[np.random.default_rng(0).permutation(len(own))[:_MINED]]
+            )
+        return replace(self.delivered, rules=self._mined[relation])
 
     def for_evaluation(self) -> KnowledgeGraph:
         """It knows which of another store's held-out triples the embeddings have learned."""
@@ -109,7 +124,7 @@ class RunModel:
         if not self.is_own:
             model, coverage = renumbered(model, coverage, self._trained_rows, self.graph.relations)
         if triples is not None and not (coverage.entities[triples.heads] & coverage.entities[triples.tails]).all():
-            roles = role_means(trained, read_trained(self.folder.nested(name, refit))["own"], self.graph.relations)
+            roles = role_means(trained, self.folder.read_triples(name, refit), self.graph.relations)
             model = folded_in(model, coverage, triples, roles)
         return model, coverage
 

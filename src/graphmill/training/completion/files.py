@@ -16,14 +16,16 @@ from graphmill.models.completion.completer import Coverage
 from graphmill.models.completion.ranker import Ranker
 from graphmill.models.kge.embeddings import Embeddings
 from graphmill.models.kge.scores.registry import built_in
+from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import COMPLETION, NAMES, TRIALS, RunFolder, RunRecord
 from graphmill.settings.completion import BLEND, RULES
 from graphmill.settings.kge import make_settings
+from graphmill.sources.triples import Triples, open_graph
 from graphmill.sources.vocabularies import Vocabularies
 from graphmill.store.tensors import Arrays, prefixed, read_tensors, under
 from graphmill.support.errors import InputError
 from graphmill.training.completion.planning import Plan
-from graphmill.training.kge.run_files import fitting_weights, read_record
+from graphmill.training.kge.run_files import fitting_weights, read_record, stored_graph
 from graphmill.training.kge.trained_triples import read_trained
 
 TRIAL_FORMAT = "graphmill-trial"
@@ -83,10 +85,14 @@ class CompletionFolder(RunFolder):
         model = built_in(make_settings(record.settings))
         return Embeddings.of(model, fitting_weights(nested, model, record.model["entities"], record.model["relations"]))
 
-    def read_coverage(self, name: str, until: float | None, refit: bool = False) -> Coverage:
-        record, triples = read_record(nested := self.nested(name, refit)), read_trained(nested).get("own")
-        if triples is None:
+    def read_triples(self, name: str, refit: bool = False) -> Triples:
+        """Those that the embeddings were trained on."""
+        if (triples := read_trained(nested := self.nested(name, refit)).get("own")) is None:
             raise InputError(f"{nested.path}: lacks the list of its triples. {_RETRAIN}")
+        return triples
+
+    def read_coverage(self, name: str, until: float | None, refit: bool = False) -> Coverage:
+        record, triples = read_record(self.nested(name, refit)), self.read_triples(name, refit)
         entities, relations = np.zeros(record.model["entities"], bool), np.zeros(record.model["relations"], bool)
         entities[triples.heads] = entities[triples.tails] = relations[triples.relations] = True
         return Coverage(entities, relations, -np.inf if until is None else until)
@@ -102,6 +108,29 @@ class CompletionFolder(RunFolder):
             if name in (search.refitted if refit else search.embeddings) or self.nested(name, refit).exists():
                 self.nested(name, refit).summarise(verify=True)
                 read_trained(self.nested(name, refit))
+
+
+class OneModelFolder(CompletionFolder):
+    """A run of `kge train`, read as a search that has tried those embeddings alone."""
+
+    def nested(self, name: str, refit: bool = False) -> RunFolder:
+        return RunFolder(self.path)
+
+    def finished(self) -> tuple[RunRecord, Search]:
+        if (name := (record := read_record(self)).settings["model"]) == "custom":
+            raise InputError(f"{self.path}: has a score function of your own. Use `graphmill kge predict --score`.")
+        return record, Search(Plan(False, [], 0, 0, 0), False, False, kept=name, embeddings=[name], best_embedding=name)
+
+    def read_model(self) -> Arrays:
+        return {}
+
+    def read_triples(self, name: str, refit: bool = False) -> Triples:
+        """A run of release 0.1 or of a partition keeps no list, so its store must still be there."""
+        return read_trained(self).get("own") or open_graph(stored_graph(self, read_record(self), None), Ranks()).train
+
+
+def open_folder(run: Path) -> CompletionFolder:
+    return (CompletionFolder if RunFolder(run).read_record().task == COMPLETION else OneModelFolder)(run)
 
 
 def pack(rules: RuleTable | None, rankers: Mapping[str, Ranker]) -> Arrays:
