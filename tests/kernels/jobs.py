@@ -15,7 +15,7 @@ from graphmill.settings.warmup import KINDS
 from graphmill.warmup.rehearsal import rehearse
 
 HEADER = "# A kernel, the jobs that use it, and its signature. Written by `python -m tests.kernels.jobs`."
-FAMILIES = "gnn", "kge", "completion"  # as `compile_ahead` is given them
+FAMILIES = "gnn", "kge", "completion", "recommender"  # as `compile_ahead` is given them
 
 
 @contextmanager

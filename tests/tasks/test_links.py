@@ -44,7 +44,7 @@ def test_times_choose_the_split_and_add_a_baseline(shop):
     assert (results["settings"]["split"], results["settings"]["temporal"]) == ("time", "recent")
     assert results["split_edges"] == {"train": 1020, "valid": 60, "test": 120}
     assert results["test_mrr"] > results["baselines"]["most_popular"]["mrr"]
-    assert results["baselines"].keys() == {"most_popular", "most_recent"}
+    assert results["baselines"].keys() == {"most_popular", "most_recent", "recently_popular", "item_neighbors"}
 
 
 @pytest.mark.parametrize("task", ["link", "edge"])

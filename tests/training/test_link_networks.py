@@ -2,17 +2,15 @@
 
 import math
 
-import msgspec
 import numpy as np
 import pytest
 
 import graphmill as gm
-from graphmill.ingest.recoding import derived
 from graphmill.prediction.gnn.run_predictor import RunPredictor
 from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.edge_lists import choose_edge_type, kept_edges
 from graphmill.tasks.examples.links import LinkExamples
-from graphmill.training.links.networks import fit_network, network_scorer, plan_networks
+from graphmill.training.links.networks import fit_network, network_vectors, plan_networks
 from tests.shop import read_rows
 
 
@@ -27,7 +25,6 @@ def split_of(store, split):
 )
 def test_a_network_learns_the_training_links_and_scores_on_any_others(shop, tmp_path, store, split, model):
     graph, links, settings = split_of(shop[store], split)
-    settings = msgspec.structs.replace(settings, decoder="pair" if model == "lightgcn" else "dot")
     (trial,) = plan_networks(links, settings, 2, None, [model])
     fitted = fit_network(graph, trial, tmp_path, math.inf)
     predictor = RunPredictor.open(tmp_path)
@@ -35,15 +32,14 @@ def test_a_network_learns_the_training_links_and_scores_on_any_others(shop, tmp_
     assert predictor.record.results["test_auc"] is predictor.record.results["valid_auc"] is None
     assert fit_network(graph, trial, tmp_path, 0) == fitted and not fitted.cut_short
 
-    test, whole = links.held_out["test"], network_scorer(tmp_path, graph)
+    test, whole = links.held_out["test"], network_vectors(tmp_path, graph, graph)
     sources, targets = test.sources.astype(np.int64), test.targets.astype(np.int64)
     products = (whole.sources[sources] * whole.targets[targets]).sum(1)
     expected = predictor.decoder.pair_scores(sources, targets)
-    scores = whole.pairs(sources, targets) if whole.pairs else products + predictor.decoder.bias
-    np.testing.assert_allclose(scores, expected, atol=1e-4)
+    np.testing.assert_allclose(products + predictor.decoder.bias, expected, atol=1e-4)
 
     edges = {links.name: kept_edges(links.edges, links.trains)}
-    trained = network_scorer(tmp_path, derived(graph, graph.node_sets, edges, graph._report))
+    trained = network_vectors(tmp_path, graph, gm.Graph(graph.node_sets, edges))
     assert not np.allclose(trained.sources, whole.sources)
     scores = trained.sources @ trained.targets.T
     assert (scores[sources, targets][:, None] > scores[sources]).mean() > 0.6
@@ -65,7 +61,7 @@ def test_the_plan_goes_by_the_data_the_time_and_the_memory(shop):
 def test_a_fit_that_is_out_of_time_keeps_what_it_has(shop, tmp_path):
     graph, links, settings = split_of(shop["two-sided"], "random")
     assert fit_network(graph, plan_networks(links, settings, 2, None, [])[0], tmp_path, 0).cut_short
-    assert np.isfinite(network_scorer(tmp_path, graph).sources).all()
+    assert np.isfinite(network_vectors(tmp_path, graph, graph).sources).all()
 
 
 def test_validation_links_that_were_taken_from_a_given_split_are_not_learned(shop, cli, tmp_path):

@@ -1,7 +1,8 @@
-"""Examples that are given as a table in memory."""
+"""Examples or links that are given as a table in memory."""
 
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
@@ -10,16 +11,16 @@ _Result = TypeVar("_Result")
 
 
 def takes_frames(function: Callable[_Flags, _Result]) -> Callable[_Flags, _Result]:
-    """Its `examples` may be a data frame or an Arrow table, as well as a path."""
+    """Its `examples` and `links` may be a data frame or an Arrow table, as well as a path."""
 
     @wraps(function)
     def call(*given: _Flags.args, **flags: _Flags.kwargs) -> _Result:
-        if isinstance(table := flags.get("examples"), str | os.PathLike | None):
-            return function(*given, **flags)
-        from graphmill.interop.tables import as_file
+        with ExitStack() as files:
+            for name, usual in ("examples", str | os.PathLike | None), ("links", str | os.PathLike | list | None):
+                if not isinstance(table := flags.get(name), usual):
+                    from graphmill.interop.tables import as_file
 
-        with as_file(table, "examples") as path:
-            flags["examples"] = path
+                    flags[name] = files.enter_context(as_file(table, name))
             return function(*given, **flags)
 
     call.__kwdefaults__ = function.__kwdefaults__  # type: ignore[attr-defined]

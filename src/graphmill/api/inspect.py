@@ -6,7 +6,7 @@ from typing import Any
 
 from graphmill.api.frames import takes_frames
 from graphmill.ingest.options import Options
-from graphmill.runtime.run_folder import AUTO, COMPLETION, RunFolder, RunRecord
+from graphmill.runtime.run_folder import AUTO, COMPLETION, RECOMMENDER, RunFolder, RunRecord
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
 
@@ -42,6 +42,13 @@ def evaluate(
 
         refuse_flags(run, "a model of triples", examples=examples, score=score)
         return evaluate_completion(RunModel(run, store))
+    elif record.task == RECOMMENDER:
+        from graphmill.prediction.links.evaluation import evaluate as evaluate_lists
+        from graphmill.prediction.links.predictor import LinkPredictor
+
+        refuse_flags(run, "a recommender", examples=examples, score=score)
+        found = evaluate_lists(LinkPredictor(run, store, memory=as_bytes(memory)))
+        return {"run": str(run), **record.results, "period": None, "drift": None, **found, "settings": record.settings}
     elif record.task == AUTO:
         from graphmill.prediction.auto import evaluation
         from graphmill.prediction.auto.predictor import AutoPredictor
@@ -100,6 +107,19 @@ def explain(
 
         refuse_flags(run, "explained by its paths", score=score)
         return completion.explain(run, id, (head, relation, tail), at, store, top, names)
+    if record.task == RECOMMENDER:
+        from graphmill.prediction.links import explanation as of_links
+        from graphmill.prediction.links.predictor import LinkPredictor
+
+        refuse_flags(run, "a recommender", head=head, relation=relation, tail=tail, score=score)
+        (lists := LinkPredictor(run, store, at)).read_names(names)
+        found = (
+            of_links.explain_overall(lists, top)
+            if id is None
+            else of_links.explain_one(lists, lists.sources.numbers([id]), top)
+        )
+        when = {} if id is None or at is None else {"time": str(at)}
+        return {"run": str(run), "model": record.results["model"], **found, **when}
     refuse_flags(run, "no model of triples", head=head, relation=relation, tail=tail, names=names)
     if record.task == "kge":
         from graphmill.prediction.kge import explanation as of_triples

@@ -17,7 +17,7 @@ from graphmill.api.frames import takes_frames
 from graphmill.partition import is_partition
 from graphmill.runtime.modes import TIMEOUT
 from graphmill.runtime.result_files import TableFile
-from graphmill.runtime.run_folder import AUTO, COMPLETION, RunFolder
+from graphmill.runtime.run_folder import AUTO, COMPLETION, RECOMMENDER, RunFolder
 from graphmill.settings.keywords import off_their_defaults
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
@@ -48,6 +48,8 @@ def predict(
     top_k: int | None = None,
     candidates: str | Path | Iterable[object] | None = None,
     keep_known: bool = False,
+    links: Any = None,
+    where: str | Iterable[str] | None = None,
     names: str | Path | None = None,
     head: Any = None,
     relation: Any = None,
@@ -73,12 +75,19 @@ def predict(
     Without `out` it returns them as an Arrow table. With one it writes them there, and returns what `--json` prints.
     `ids` and `candidates` are lists of ids, or the paths of files in `encoding`, by default UTF-8. In CSV and TSV, an
     id that a spreadsheet would run gets an apostrophe, unless `verbatim`. Of triples, give two of `head`, `relation`
-    and `tail`, each a name or a list of them; `candidate_type` is `--type`.
+    and `tail`, each a name or a list of them; `candidate_type` is `--type`. A recommender takes new
+    `links`, as a table or a list of pairs, and conditions on the targets such as `where=["stock>0"]`.
     """
     given, task = off_their_defaults(predict, locals()), task_of(run)
 
     from graphmill.runtime.ranks import launched_rank
 
+    if task == RECOMMENDER and not embeddings:
+        from graphmill.api.links import predict as recommend
+
+        return recommend(Path(run), out, **given)
+    for flag in sorted(given.keys() & {"links", "where"}):
+        raise InputError(f"--{flag}: applies to the lists of `graphmill train --task link`. Leave it out.")
     if task in (COMPLETION, "kge"):
         from graphmill.api import completion
 

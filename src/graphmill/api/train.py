@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from graphmill.api.frames import takes_frames
 from graphmill.api.inspect import as_only_trial
 from graphmill.runtime.modes import TIMEOUT
-from graphmill.runtime.run_folder import AUTO, COMPLETION, DATA, RunFolder, StoreReference
+from graphmill.runtime.run_folder import AUTO, COMPLETION, DATA, RECOMMENDER, RunFolder, StoreReference
 from graphmill.settings.auto import NETWORKS, TREES, AutoSettings
 from graphmill.settings.completion import EMBEDDINGS, RULES
 from graphmill.settings.keywords import given_keywords, off_their_defaults
@@ -35,6 +35,8 @@ _ONLY_OURS = set(AutoSettings.__struct_fields__) - {
     "metric",
     "positive",
     "seed",
+    "repeats",
+    "top_k",
 }
 
 log = logging.getLogger("graphmill")
@@ -104,9 +106,14 @@ def _route(store: Any, out: Path, given: dict[str, Any]) -> dict[str, Any]:
     asks_search = bool(given.keys() & _ONLY_OURS - {"budget", "table"}) or model in (TREES, NETWORKS)
     asks_search |= isinstance(model, list | tuple)
     settings = given.keys() - _OF_ANY - {*AutoSettings.__struct_fields__}
-    one = (not asks_search and model is not None) or bool(settings) or given.get("task") in ("link", "embed")
+    one = (not asks_search and model is not None) or bool(settings) or given.get("task") == "embed"
+    if of_links := given.get("task") == "link":  # A lone network needs no ranker.
+        one |= isinstance(model, list | tuple) and len(model) == 1 and model[0] not in (TREES, NETWORKS)
+    elif given.keys() & {"repeats", "top_k"}:
+        one = True
     if given.get("resume") and folder.exists():
-        one = (folder.replacement if folder.replacement.exists() else folder).read_record().task != AUTO
+        task = (folder.replacement if folder.replacement.exists() else folder).read_record().task
+        one, of_links = task not in (AUTO, RECOMMENDER), task == RECOMMENDER
     if not isinstance(store, str | Path) or is_partition(store) or launched_rank() is not None:
         return _one_model(store, out, given, triples=False)
     if _holds_triples(open_store(store), given):
@@ -115,10 +122,12 @@ def _route(store: Any, out: Path, given: dict[str, Any]) -> dict[str, Any]:
         return _one_model(store, out, given, triples=False)
 
     from graphmill.training.auto.train import train_best
+    from graphmill.training.links.train import train_recommender
 
     resources = {name: bool(given.pop(name, False)) for name in ("resume", "force")}
     memory = as_bytes(given.pop("memory", None))
-    return train_best(open_graph(store, None), out, as_settings(given), memory=memory, **resources)
+    search = train_recommender if of_links else train_best
+    return search(open_graph(store, None), out, as_settings(given), memory=memory, **resources)
 
 
 def _of_triples(store: str | Path, out: Path, given: dict[str, Any], one: bool) -> dict[str, Any]:

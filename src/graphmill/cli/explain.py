@@ -78,11 +78,20 @@ def _of_one(results: dict[str, Any]) -> list[str]:
     rows = [
         [f"{line['table']} {line['id']}", f"{line['effect']:+.3f}", _cells(line["cells"])] for line in results["rows"]
     ]
+    listed = [
+        [
+            _cell(line.get("prediction_name") or line["prediction"]),
+            f"{line['score']:.3f}",
+            _short(" ".join(line["reason"].split()), _ROW_LENGTH),
+        ]
+        for line in results.get("recommendations", ())
+    ]
     return [
         f"{results['id']}{when}: {_cell(results['prediction'])}{sure}. Effects are on {results['effect_on']}.",
         _table(["column", "effect"], columns, (0,)),
         _table(["feature", "value", "effect"], features, (0,)),
         _table(["row", "effect", ""], rows, (0, 2)),
+        _table(["recommended", "score", "reason"], listed, (0, 2)),
     ]
 
 

@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> Result:
 
     from graphmill.partition import is_partition
     from graphmill.partition.summary import format_partition, summarise_partition
-    from graphmill.runtime.run_folder import AUTO, COMPLETION, RunFolder
+    from graphmill.runtime.run_folder import AUTO, COMPLETION, RECOMMENDER, RunFolder
     from graphmill.store import verify_store
     from graphmill.store.summary import format_summary, summarise_store
     from graphmill.stream.ledger import is_stream
@@ -34,7 +34,12 @@ def run(args: argparse.Namespace) -> Result:
         text = format_stream(summary)
     elif RunFolder(args.path).exists():
         summary = RunFolder(args.path).summarise(args.verify)
-        text = {AUTO: _format_search, COMPLETION: _format_completion}.get(summary["task"], _format_run)(summary)
+        formats = {AUTO: _format_search, RECOMMENDER: _format_search, COMPLETION: _format_completion}
+        text = formats.get(summary["task"], _format_run)(summary)
+        if args.verify and summary["task"] == RECOMMENDER:
+            from graphmill.training.links.files import RecommenderFolder
+
+            RecommenderFolder(args.path).verify()
         if args.verify and summary["task"] == COMPLETION:
             from graphmill.training.completion.files import CompletionFolder
 
@@ -67,7 +72,7 @@ def _format_search(summary: dict[str, Any]) -> str:
         ),
     ]
     if not results:
-        planned = ", ".join(trial["name"] for trial in search["trials"])
+        planned = ", ".join(["ranker"] * ("plan" in search) + [trial["name"] for trial in search["trials"]])
         return "\n".join([*lines, f"planned: {planned}. `graphmill train --resume` goes on with it."])
     counts = ", ".join(f"{count:,} {name}" for name, count in results["examples"].items())
     lines += [f"examples: {counts}, with {results['features']:,} graph features"]

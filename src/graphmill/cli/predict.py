@@ -10,8 +10,8 @@ from graphmill.cli.question import add_file_flags, add_names_flag, given_flags
 from graphmill.settings.gnn import MAX_TOP_K
 from graphmill.support.errors import InputError
 
-_OF_TRIPLES = ("head", "relation", "tail", "queries", "ask", "candidate_type", "exclude_known")
-_OF_OTHERS = ("examples", "at", "ids", "split", "embeddings", "memory", "time_format")
+_OF_TRIPLES = ("head", "relation", "tail", "queries", "ask", "candidate_type")
+_OF_OTHERS = ("examples", "at", "ids", "split", "embeddings", "memory", "time_format", "where", "links")
 
 
 def register(commands: Commands) -> None:
@@ -30,6 +30,11 @@ def register(commands: Commands) -> None:
     )
     add("--candidates", type=Path, metavar="F", help="of links or triples: choose among these ids")
     add("--keep-known", action="store_const", const=True, help="of links or triples: list the store's own too")
+    add("--exclude-known", action="store_const", const=True, help="leave those out, even where they may repeat")
+    add(
+        "--where", action="append", metavar="CONDITION", help="of links: only targets such as category=books or stock>0"
+    )
+    add("--links", type=Path, metavar="F", help="of links: a table of new ones, whose sources get recommendations")
     add_names_flag(add)
     add("--memory", type=size, metavar="SIZE", help="limit on resident memory, such as 2G")
     add_file_flags(add)
@@ -47,7 +52,6 @@ def register(commands: Commands) -> None:
         metavar="NAME",
         help="of the answers (default: the relation's)",
     )
-    add("--exclude-known", action="store_const", const=True, help="leave out the store's triples, even with times")
 
 
 def run(args: argparse.Namespace) -> Result:
@@ -78,7 +82,17 @@ def run(args: argparse.Namespace) -> Result:
         args.run,
         args.out,
         **given_flags(
-            args, *_OF_OTHERS, "store", "top_k", "candidates", "keep_known", "names", "encoding", "verbatim", "force"
+            args,
+            *_OF_OTHERS,
+            "store",
+            "top_k",
+            "candidates",
+            "keep_known",
+            "exclude_known",
+            "names",
+            "encoding",
+            "verbatim",
+            "force",
         ),
     )
     return Result(results, f"{results['out']}: {results['rows']:,} predictions in {results['seconds']:.1f} s")

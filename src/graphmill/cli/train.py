@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from graphmill.cli import completion, gnn, kge
-from graphmill.cli.command import Commands, Result, add_command, size
+from graphmill.cli.command import Commands, Result, add_command, size, whole
 from graphmill.cli.paths import PARTITION, STORE, expect, other_uses, quoted
 from graphmill.cli.question import add_question_flags, given_flags, question_of
 from graphmill.settings.auto import BUDGET
-from graphmill.settings.gnn import TASK_NAMES
+from graphmill.settings.gnn import MAX_TOP_K, TASK_NAMES
 from graphmill.training.auto.summary import format_figure, format_interval, trial_note, verdict
 
 
@@ -33,6 +33,15 @@ def register(commands: Commands) -> None:
     add("--positive", metavar="CLASS", help="of two classes (default: a word such as yes or fraud, else the rarer)")
     add("--no-refit", dest="refit", action="store_const", const=False, help="do not learn from the validation examples")
     add("--warm-start", type=Path, metavar="RUN", help="go on from that run's model, on this newer store")
+    add(
+        "-k",
+        "--top-k",
+        type=whole(1, MAX_TOP_K),
+        metavar="K",
+        help="of links: the lists' length in the metrics (default 10)",
+    )
+    repeats = "of links: whether a source may link to a target again (default: if over a tenth do)"
+    add("--repeats", action=argparse.BooleanOptionalAction, help=repeats)
     add("--memory", type=size, metavar="SIZE", help="limit on resident memory, such as 4G")
 
 
@@ -42,7 +51,19 @@ def run(args: argparse.Namespace) -> Result:
     from graphmill.api.train import train
 
     out = args.out or Path(f"{args.store.resolve().name}-run")
-    names = "budget", "model", "metric", "positive", "refit", "warm_start", "memory", "resume", "force"
+    names = (
+        "budget",
+        "model",
+        "metric",
+        "positive",
+        "refit",
+        "warm_start",
+        "top_k",
+        "repeats",
+        "memory",
+        "resume",
+        "force",
+    )
     results, run = train(args.store, out, **question_of(args), **given_flags(args, *names)), quoted(out)
     if "mrr" in results:
         text = format_completion(results) if "rules" in results else kge.format_results(results)
@@ -53,7 +74,8 @@ def run(args: argparse.Namespace) -> Result:
 
 
 def format_results(results: dict[str, Any]) -> str:
-    return "\n".join([_format_tried(results), "", verdict(results), format_test(results)])
+    gain = [verdict(results)] if "graph_gain" in results else []
+    return "\n".join([_format_tried(results), "", *gain, format_test(results)])
 
 
 def format_completion(results: dict[str, Any]) -> str:

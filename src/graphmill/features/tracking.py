@@ -60,6 +60,19 @@ def future_columns(tables: Tables, subject: Subject, train: ExampleRows) -> dict
     return {name: dict(sorted(reasons.items())) for name, reasons in found.items() if reasons}
 
 
+def counting_columns(table: Table, degrees: list[Array], links: str) -> dict[str, str]:
+    """Those that count a node's links, such as `num_ratings`. Less the known links, one counts those held out."""
+    reasons = {}
+    for counts in degrees:
+        rows = (linked := np.flatnonzero(counts))[sample_of(len(linked), _SAMPLE_ROWS)]
+        for name, cells in table.columns.items() if len(rows) >= _LEAST_ROWS else ():
+            if cells.kind == "number" and (target := _targets(cells.read(rows), False)).shape[1]:
+                enough = _EXPLAINED if _RUNNING.search(_words(name)) else _EXPLAINED_IF_FEW
+                if 1 - _unexplained(target, counts[rows, None].astype(np.float64)) >= enough:
+                    reasons[name] = f"counts all the rows of {links}"
+    return reasons
+
+
 def _carried(table: Table, child: Table, reference: str) -> tuple[dict[str, Cells], Array]:
     """A child's columns that are really its parent's, as in a summary table or a flat export; and who has them."""
     offsets, index = child.referring(reference)

@@ -19,7 +19,7 @@ from graphmill.tasks.targets import Binary, MultiClass, MultiLabel, Target
 
 FORMAT, VERSION = "graphmill-trees", 1
 
-_QUIET = {"verbosity": -1, "deterministic": True, "force_col_wise": True, "feature_pre_filter": False}
+QUIET = {"verbosity": -1, "deterministic": True, "force_col_wise": True, "feature_pre_filter": False}
 _LEAST_ROUNDS = 20
 
 
@@ -66,7 +66,7 @@ class Trees:
         objective: dict[str, Any] = {"objective": "binary" if isinstance(target, Binary | MultiLabel) else "l2"}
         if type(target) is MultiClass:
             objective = {"objective": "multiclass", "num_class": target.classes}
-        parameters = _QUIET | objective | settings | {"num_threads": thread_count()}
+        parameters = QUIET | objective | settings | {"num_threads": thread_count()}
         own = cls([], list(columns), isinstance(target, Binary))
         places = [at for at, column in enumerate(columns) if column in set(categorical)]
         parts, late, best = train.labels.shape[1] if isinstance(target, MultiLabel) else 1, [], []

@@ -6,7 +6,7 @@ from typing import Any
 from graphmill.prediction.base import Predictor
 from graphmill.prediction.id_tables import PublishedTable
 from graphmill.prediction.tables_only import TablesOnly
-from graphmill.runtime.run_folder import AUTO, COMPLETION, RunFolder
+from graphmill.runtime.run_folder import AUTO, COMPLETION, RECOMMENDER, RunFolder
 from graphmill.sources.segment_reader import SegmentReader
 from graphmill.stream.executors.learner import KIND
 from graphmill.stream.ledger import STORE, Ledger, is_stream, read_ledger
@@ -35,6 +35,11 @@ def open_predictor(path: Path, *, store: Path | None = None, score: Any = None, 
 
         refuse_flags(path, "a run of `graphmill train`", score=score)
         return CompletionPredictor(path, store)
+    if task == RECOMMENDER:
+        from graphmill.prediction.links.predictor import LinkPredictor
+
+        refuse_flags(path, "a run of `graphmill train`", score=score)
+        return LinkPredictor(path, store, as_of)
     if task == "kge":
         from graphmill.prediction.kge.predictor import TriplePredictor
 

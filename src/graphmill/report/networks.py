@@ -10,6 +10,7 @@ import numpy as np
 from graphmill.inference.base import InferenceOptions
 from graphmill.models.gnn.stack_model import is_costly_to_infer
 from graphmill.prediction.gnn.run_predictor import RunPredictor
+from graphmill.ranking.decoder import Decoder
 from graphmill.report import groups
 from graphmill.report.experiment import (
     Array,
@@ -95,21 +96,26 @@ def _links(experiment: Experiment, predictor: RunPredictor, split: str, seed: in
     experiment.map = _node_map(predictor, links.graph, embeddings, seed)
     with experiment.optional("The errors are"):
         evaluation = LinkEvaluation(links, split, predictor.settings)
-        (_, ranks), (queries, answers) = (
-            evaluation.rank(model.link_decoder(embeddings, links.graph), Ranks()),
-            evaluation.answers.pairs(),
+        experiment.errors = link_errors(split, evaluation, model.link_decoder(embeddings, links.graph))
+
+
+def link_errors(split: str, evaluation: LinkEvaluation, decoder: Decoder) -> ErrorAnalysis:
+    train, (queries, answers), ranks = (
+        evaluation.links.train,
+        evaluation.answers.pairs(),
+        evaluation.rank(decoder, Ranks())[1],
+    )
+    ends = {
+        "degree of the source": (train.sources, evaluation.ranked[queries]),
+        "degree of the target": (train.targets, answers),
+    }
+    by = {
+        name: groups.by_degree(
+            np.bincount(trained, minlength=asked.max() + 1)[asked], lambda some: groups.of_ranks(ranks[some])
         )
-        ends = {
-            "degree of the source": (links.train.sources, evaluation.ranked[queries]),
-            "degree of the target": (links.train.targets, answers),
-        }
-        by = {
-            name: groups.by_degree(
-                np.bincount(trained, minlength=asked.max() + 1)[asked], lambda some: groups.of_ranks(ranks[some])
-            )
-            for name, (trained, asked) in ends.items()
-        }
-        experiment.errors = ErrorAnalysis(split, len(ranks), by, note="A degree counts the links that were trained on.")
+        for name, (trained, asked) in ends.items()
+    }
+    return ErrorAnalysis(split, len(ranks), by, note="A degree counts the links that were trained on.")
 
 
 def labelled_errors(

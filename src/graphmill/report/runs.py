@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from graphmill.report.experiment import Experiment, ReportOptions, SearchFindings
-from graphmill.runtime.run_folder import AUTO, COMPLETION, TRIALS, RunFolder, RunRecord
+from graphmill.runtime.run_folder import AUTO, COMPLETION, RECOMMENDER, SEARCHES, TRIALS, RunFolder, RunRecord
 from graphmill.training.auto.summary import describe_question
 
 _STAGES = {
@@ -25,18 +25,20 @@ def read_run(name: str, path: Path, options: ReportOptions) -> Experiment:
     record = folder.read_record()
     if options.store:
         folder.open_store(record.store, options.store)  # One that the user names has to be right.
-    if record.task == AUTO:
+    if record.task in (AUTO, RECOMMENDER):
         experiment = _of_search(name, folder, record)
     elif record.task == COMPLETION:
         experiment = _of_completion(name, folder, record)
     else:
         experiment = Experiment(name, path, _summary(record), _scores(record.results), record.settings)
         _add_learning(experiment, folder, record)
-    if not options.quick and (record.task not in (AUTO, COMPLETION) or record.status == "finished"):
+    if not options.quick and (record.task not in SEARCHES or record.status == "finished"):
         if record.task == "kge":
             from graphmill.report.triples import examine
         elif record.task == COMPLETION:
             from graphmill.report.completion import examine
+        elif record.task == RECOMMENDER:
+            from graphmill.report.recommenders import examine
         elif record.task == AUTO:
             from graphmill.report.searches import examine
         else:
@@ -63,7 +65,8 @@ def _of_search(name: str, folder: RunFolder, record: RunRecord) -> Experiment:
     experiment = Experiment(name, folder.path, summary, _scores(results | {"baselines": {}}), record.settings)
     experiment.search = SearchFindings(describe_question(record.settings, record.model), results, search["left_out"])
     if not results:
-        experiment.notes.append(f"It is yet to choose among {', '.join(one['name'] for one in search['trials'])}.")
+        planned = ["ranker"] * (record.task == RECOMMENDER) + [one["name"] for one in search["trials"]]
+        experiment.notes.append(f"It is yet to choose among {', '.join(planned)}.")
         return experiment
     _add_trials(experiment, folder, results, search["best_network"])
     return experiment
@@ -98,7 +101,13 @@ def _add_trials(experiment: Experiment, folder: RunFolder, results: dict[str, An
 def _summary(record: RunRecord) -> dict[str, Any]:
     results = record.results
     task = "knowledge graph" if record.task in ("kge", COMPLETION) else record.task
-    task = record.model["search"]["question"]["subject"]["kind"] if task == AUTO else task
+    task = (
+        record.model["search"]["question"]["subject"]["kind"]
+        if task == AUTO
+        else "link"
+        if task == RECOMMENDER
+        else task
+    )
     task += f", {record.model['kind']}" if task in ("node", "edge") else ""
     task += f" (positive: {record.model['positive']})" if "positive" in record.model else ""
     summary = {"task": task, "model": record.settings.get("model"), "store": Path(record.store.path).name}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.run_folder import AUTO, COMPLETION, Checkpoint, RunFolder, RunRecord, TrainerState
+from graphmill.runtime.run_folder import SEARCHES, Checkpoint, RunFolder, RunRecord, TrainerState
 from graphmill.support.errors import InputError, NotFinite
 
 log = logging.getLogger("graphmill")
@@ -75,7 +75,7 @@ class DistributedRun:
         self._checkpoint = found = self.folder.read_checkpoint()
         self.folder.write_record(record)
         self.ranks.mark_begun()
-        if self.resume and record.task not in (AUTO, COMPLETION):
+        if self.resume and record.task not in SEARCHES:
             log.info(f"resuming after step {found.position.step:,}" if found else "no checkpoint yet: starting")
 
     @contextmanager

@@ -33,7 +33,8 @@ from graphmill.support.memory import machine_memory
 
 FORMAT, VERSION = "graphmill-run", 2
 AUTO = "auto"  # the `task` of a run of `graphmill train` that tried several models
-COMPLETION = "completion"  # and of one that did so on triples
+COMPLETION, RECOMMENDER = "completion", "recommender"  # and of one that did so on triples, or on links
+SEARCHES = AUTO, COMPLETION, RECOMMENDER
 RECORD, MODEL, CHECKPOINT, LOG, PROFILE = (
     "run.json",
     "model.safetensors",
@@ -116,7 +117,7 @@ def open_verified(store: str | Path) -> Graph:
 
 
 def of_another_command(run: Path, task: str) -> InputError:
-    if task in (AUTO, COMPLETION):
+    if task in SEARCHES:
         return InputError(f"{run}: is a run of `graphmill train`. Use that, `predict` or `eval` on it.")
     command = "kge" if task == "kge" else "gnn"
     return InputError(f"{run}: is a run of `graphmill {command} train`. Use `graphmill {command}` on it.")

@@ -91,11 +91,13 @@ class Embed(AboutNodes, kw_only=True):
 
 
 class Links(AboutNodes, kw_only=True):
-    """Give `ids` or `nodes`. Targets to which each is linked already are left out, unless `keep_known`."""
+    """Give `ids` or `nodes`. Targets to which each is linked already are left out, unless `keep_known`.
+    A recommender whose links repeat keeps them by default. It takes conditions in `where`, such as "stock>0"."""
 
     k: K = 10
     candidates: Candidates = None
-    keep_known: bool = False
+    keep_known: bool | None = None
+    where: list[str] = []
     exact: Exact = False
 
 
@@ -149,12 +151,13 @@ class Embeddings(Struct, omit_defaults=True):
 
 
 class Match(Struct, omit_defaults=True):
-    """`name` is from the server's --names. `known` marks a triple that the store has."""
+    """`name` is from the server's --names. `known` marks a triple of the store. A recommender gives a `reason`."""
 
     id: Id
     score: float
     name: str | None = None
     known: bool = False
+    reason: str | None = None
 
 
 class Ranking(Struct):

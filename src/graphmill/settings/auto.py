@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from graphmill.settings.gnn import MAX_TOP_K
 from graphmill.support.errors import InputError
 
 LOWER_IS_BETTER = ("loss", "rmse", "mae")  # metrics
@@ -59,3 +60,6 @@ class AutoSettings(QuestionFlags, kw_only=True):
     keep_columns: list[str] = []  # as TABLE.COLUMN, though they seem to tell the future
     warm_start: str | None = None
     seed: Annotated[int, Meta(ge=0)] = 0
+    # Links.
+    repeats: bool | None = None
+    top_k: Annotated[int, Meta(ge=1, le=MAX_TOP_K)] | None = None

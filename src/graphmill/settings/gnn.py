@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterable, Mapping
+from numbers import Integral
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -279,3 +280,8 @@ def as_flags(values: dict[str, Any]) -> str:
 
 def _listed(numbers: Iterable[float]) -> str:
     return ",".join(map(str, numbers))
+
+
+def check_top_k(k: object) -> None:
+    if isinstance(k, bool) or not isinstance(k, Integral) or not 1 <= int(k) <= MAX_TOP_K:
+        raise InputError(f"the best {k!r} cannot be listed. Give a whole number from 1 to {MAX_TOP_K:,}.")

@@ -77,6 +77,11 @@ KINDS = {
         *_gnn("dense", "gnn-embed", "--task embed"),
         *_gnn("dense", "gnn-node2vec", "--model node2vec"),
     ],
+    "recommenders": [
+        f"{_BUYS} --time when",
+        "train buys --out recommender --task link --budget 30s",
+        "predict recommender --out recommender.parquet",
+    ],
     "edges": [
         "import payments --edges edges.csv --edge-label fraud --time when",
         *_gnn("payments", "gnn-edge"),

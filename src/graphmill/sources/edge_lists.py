@@ -45,6 +45,13 @@ class EdgePairs:
             edges.sources, edges.targets, {TIME: np.asarray(edges.columns[TIME])} if TIME in edges.columns else {}
         )
 
+    @classmethod
+    def joined(cls, parts: list[EdgePairs]) -> EdgePairs:
+        """With the columns that all of them have."""
+        names = [name for name in parts[0].columns if all(name in one.columns for one in parts)]
+        ends = np.concatenate([one.sources for one in parts]), np.concatenate([one.targets for one in parts])
+        return cls(*ends, {name: np.concatenate([one.columns[name] for one in parts]) for name in names})
+
     def __len__(self) -> int:
         return len(self.sources)
 

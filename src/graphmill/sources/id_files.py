@@ -1,15 +1,18 @@
 """Users' files that list nodes, or pairs of them, by id."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from graphmill.ingest.options import Options
 from graphmill.ingest.tables import RowBatch, TableReader, open_table, values
+from graphmill.ingest.tables.headings import TIME_NAMES
 from graphmill.ingest.tables.table import ID_NAMES, SOURCE_NAMES, TARGET_NAMES, id_names, plain
+from graphmill.ingest.tables.times import TimeColumn
 from graphmill.ingest.workspace import Workspace, log
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sources.ids import IdIndex
@@ -25,24 +28,72 @@ def read_id_file(
     that counts the rows is passed over.
     """
     with Workspace() as workspace:
-        return _read_ids(path, kinds, index, sources, encoding, workspace)
+        table, own = _open(path, kinds, index, sources, encoding, workspace)
+        pieces = []
+        for batch, header, found in _rows(table, own, index.what):
+            if (found < 0).any():
+                row, at = np.argwhere(found < 0)[0].tolist()
+                text = values.texts(batch, column := list(own)[at])[row + header].as_py()
+                raise batch.fault(row + header, column, own[column].unknown(text))
+            pieces.append(found)
+    return list(np.concatenate(pieces).T)
 
 
-def _read_ids(
+def read_any_ids(path: Path, kinds: Collection[str], index: IdIndex, encoding: str | None = None) -> pa.Array:
+    """The ids that a table lists, known or not."""
+    with Workspace() as workspace:
+        table, own = _open(path, kinds, index, None, encoding, workspace)
+        return pa.concat_arrays([_ids(batch, header, *own) for batch, header, _ in _rows(table, own, index.what)])
+
+
+def read_links(
+    path: Path, kinds: Collection[str], sources: IdIndex, targets: IdIndex, options: Options
+) -> tuple[pa.Array, pa.Array]:
+    """The ids of both ends, known or not. They come in the order of the table's times, or else of its rows."""
+    with Workspace() as workspace:
+        table, own = _open(path, kinds, targets, sources, options.encoding, workspace)
+        if len(own) < 2:
+            raise InputError(f"{table.path}: is no table of links. Give it the columns source and target.")
+        assert table.sample is not None
+        others = [at for at in range(len(table.names)) if at not in own]
+        dates = (at for at in others if TimeColumn(table, at, None).holds_dates(table.sample))
+        when = table.choose(None, "", (*TIME_NAMES, "when", "position"), list(own)) if table.named else None
+        clock = (
+            None
+            if (when := next(dates, None) if when is None else when) is None
+            else TimeColumn(table, when, options.time_format)
+        )
+        ends, times = list[list[pa.Array]](), list[Array]()
+        for batch, header, _ in _rows(table, own, targets.what, [] if when is None else [when]):
+            ends.append([_ids(batch, header, column) for column in own])
+            times.append(clock.read(batch, required=True)[header:] if clock else np.zeros(len(ends[-1][0])))
+    order = np.argsort(np.concatenate(times), kind="stable")
+    first, second = (pa.concat_arrays(side).take(order) for side in zip(*ends, strict=True))
+    return first, second
+
+
+def _ids(batch: RowBatch, header: int, column: int) -> pa.Array:
+    texts = values.texts(batch, column)[header:].cast(pa.large_string())
+    if (blank := pc.index(texts.fill_null(""), "").as_py()) >= 0:
+        raise batch.fault(blank + header, column, "the id is blank. Fill it in, or remove the row.")
+    return texts
+
+
+def _open(
     path: Path,
     kinds: Collection[str],
     index: IdIndex,
     sources: IdIndex | None,
     encoding: str | None,
     workspace: Workspace,
-) -> list[Array]:
+) -> tuple[TableReader, dict[int, IdIndex]]:
+    """With its columns of ids."""
     options = Options(expected=id_names(*kinds), encoding=encoding)
     table = open_table(path, "nodes", options, workspace)
     path = table.path
     if table.sample is None:
         raise InputError(f"{path}: has no rows. Give an id in each.")
     own = _id_columns(table, index, sources)
-    columns = list(own)
     for column, one in own.items():
         for kind in set(kinds) - {one.what}:
             if table.named and plain(table.names[column]) in map(plain, id_names(kind)):
@@ -52,23 +103,26 @@ def _read_ids(
                 )
     if table.named and all(one.find(pa.array([table.names[at]]))[0] >= 0 for at, one in own.items()):
         table = open_table(path, "nodes", replace(options, no_header=("nodes",)), workspace)  # It was ids.
+    return table, own
+
+
+def _rows(
+    table: TableReader, own: dict[int, IdIndex], kind: str, others: Sequence[int] = ()
+) -> Iterator[tuple[RowBatch, int, Array]]:
+    """Each batch, how many of its rows are a header, and the others' node numbers [rows, columns of ids] or -1."""
 
     def find(batch: RowBatch) -> tuple[RowBatch, Array]:
         return batch, np.stack([one.find(values.texts(batch, column)) for column, one in own.items()], axis=1)
 
-    pieces: list[Array] = []
-    for batch, found in table.read(columns, find):
-        header = 0 if pieces or table.named else _header_rows(values.texts(batch, columns[0]), found, index.what)
-        if (found[header:] < 0).any():
-            row, at = np.argwhere(found[header:] < 0)[0].tolist()
-            text = values.texts(batch, columns[at])[row + header].as_py()
-            raise batch.fault(row + header, columns[at], own[columns[at]].unknown(text))
+    is_first = True
+    for batch, found in table.read([*own, *others], find):
+        header = _header_rows(values.texts(batch, next(iter(own))), found, kind) if is_first and not table.named else 0
         if header:
-            log.info(f"{batch.place(header - 1)}: names no {index.what}, and is taken for a header")
-        pieces.append(found[header:])
-    if not pieces:
-        raise InputError(f"{path}: has no rows. Give an id in each.")
-    return list(np.concatenate(pieces).T)
+            log.info(f"{batch.place(header - 1)}: names no {kind}, and is taken for a header")
+        is_first = False
+        yield batch, header, found[header:]
+    if is_first:
+        raise InputError(f"{table.path}: has no rows. Give an id in each.")
 
 
 def _id_columns(table: TableReader, index: IdIndex, sources: IdIndex | None) -> dict[int, IdIndex]:

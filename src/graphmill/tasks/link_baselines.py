@@ -1,4 +1,4 @@
-"""What the training links alone suggest: the most popular targets, and with times a source's latest contacts."""
+"""What a user would try first: the popular targets, a source's latest contacts, and the neighbours of its targets."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,27 +7,57 @@ from typing import NamedTuple
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.paths.products import Csr, top_products
 from graphmill.ranking.candidates import Candidates, Tile
 from graphmill.ranking.decoder import BuildBlock, Decoder, even_blocks
 from graphmill.ranking.scratch import Scratch
+from graphmill.retrieval.similarities import pairs_as_csr, together
 from graphmill.runtime.embedding import EmbeddingTable
-from graphmill.sources.edge_lists import EdgePairs, edge_set, find_edges
-from graphmill.sources.shard import reorder
+from graphmill.sources.edge_lists import EdgePairs
 from graphmill.store import TIME
 from graphmill.tasks.examples.links import LinkExamples
 
+MAX_NEIGHBOR_LINKS = 20_000_000  # Beyond these, item neighbours would cost more than a baseline may.
 
-def baselines(links: LinkExamples) -> dict[str, Decoder]:
-    found: dict[str, Decoder] = {"most_popular": MostPopular(links)}
-    return found if links.train.times is None else found | {"most_recent": MostRecent(links)}
+_NEIGHBORS, _LISTED, _RECENT_SHARE = 100, 200, 0.05
 
 
-class _Contacts(NamedTuple):
-    """A block's scores: each target's popularity, but for these pairs, which are in the order of their targets."""
+def baselines(
+    links: LinkExamples, sources: Array, repeats: bool, history: EdgePairs | None = None
+) -> dict[str, Decoder]:
+    """From the links of `history`, by default those that train. Only `sources` will be asked about."""
+    history = links.train if history is None else history
+    counts, count = (
+        np.bincount(history.targets, minlength=links.candidates),
+        links.whole.node_sets[links.edges.source_type].count,
+    )
+    found: dict[str, Decoder] = {"most_popular": ListsThenPopular(counts)}
+    if history.times is not None:
+        recency = np.unique(history.times, return_inverse=True)[1]
+        # Between nodes of one type, a contact in either direction counts.
+        sides = [history, *([history.turned()] if links.one_type and not links.edges.undirected else [])]
+        contacts, recency = EdgePairs.joined(sides), np.tile(recency + 1, len(sides))
+        found["most_recent"] = ListsThenPopular(counts, contacts.keys(), recency)
+        if links.manner == "time" and len(history):
+            times = history.columns[TIME]
+            since = np.sort(times)[int(len(times) * (1 - _RECENT_SHARE))]
+            recent = np.bincount(history.targets[times >= since], minlength=len(counts))
+            found["recently_popular"] = ListsThenPopular(recent * (counts.max() + 1) + counts)
+    if len(history) <= MAX_NEIGHBOR_LINKS:
+        by_source = pairs_as_csr(history.sources, history.targets, count)
+        similar = together(pairs_as_csr(history.targets, history.sources, len(counts)), by_source, _NEIGHBORS, 0.0)
+        own = by_source.take(sources := np.unique(sources))
+        lists = top_products(own, similar, _LISTED, np.ones(len(counts), np.float32), None if repeats else own)
+        found["item_neighbors"] = ListsThenPopular.of(counts, sources, lists, lists.values)
+    return found
+
+
+class _Block(NamedTuple):
+    """Its scores are each target's popularity, but for these pairs, which are in the order of their targets."""
 
     queries: Array
     targets: Array
-    recency: Array
+    values: Array
 
     def scores(self, tile: Tile, out: Array, scratch: Scratch) -> None:
         out[:, : len(tile.ids)] = tile.rows[:, 0]
@@ -35,49 +65,41 @@ class _Contacts(NamedTuple):
             near = slice(*self.targets.searchsorted([tile.ids[0], tile.ids[-1] + 1]))
             columns = tile.ids.searchsorted(self.targets[near])
             inside = tile.ids[columns] == self.targets[near]
-            np.maximum.at(out, (self.queries[near][inside], columns[inside]), self.recency[near][inside])
+            out[self.queries[near][inside], columns[inside]] = self.values[near][inside]
 
 
-class MostPopular:
+class ListsThenPopular:
+    """A decoder that ranks the pairs `keys` by their highest positive value, and all other targets after them."""
+
     bias, threaded = 0.0, True
 
-    def __init__(self, links: LinkExamples) -> None:
-        counts = np.bincount(links.train.targets, minlength=links.candidates)
-        self._popularity = (np.unique(counts, return_inverse=True)[1] / (len(counts) + 1) - 1).astype(np.float32)  # < 0
+    def __init__(self, popularity: Array, keys: Array | None = None, values: Array | None = None) -> None:
+        places = np.unique(popularity, return_inverse=True)[1]
+        self._popularity = (places / (len(popularity) + 1) - 1).astype(np.float32)  # < 0
         self.candidates = Candidates.of(EmbeddingTable(self._popularity.reshape(-1, 1)))
+        if keys is None or values is None:
+            keys = values = np.empty(0, np.int64)
+        order = np.lexsort((values, keys))
+        order = order[np.diff(keys[order], append=-1) != 0]
+        self._keys, self._values = (
+            np.append(keys[order], np.iinfo(np.int64).max),
+            np.append(values[order], 0).astype(np.float32),
+        )
+
+    @classmethod
+    def of(cls, popularity: Array, sources: Array, lists: Csr, values: Array) -> "ListsThenPopular":
+        return cls(popularity, sources.astype(np.int64)[lists.rows()] << 32 | lists.columns, values)
 
     def pair_scores(self, queries: Array, candidates: Array) -> Array:
-        return np.asarray(self._popularity[candidates])
+        places = self._keys.searchsorted(keys := queries.astype(np.int64) << 32 | candidates)
+        return np.where(self._keys[places] == keys, self._values[places], self._popularity[candidates])
 
     def blocks(self, queries: Array) -> Iterator[tuple[slice, BuildBlock]]:
         return ((span, partial(self._block, queries[span])) for span in even_blocks(0, len(queries)))
 
-    def _block(self, queries: Array, scratch: Scratch) -> _Contacts:
-        return _Contacts(*[queries[:0]] * 3)
-
-
-class MostRecent(MostPopular):
-    """Between nodes of one type, a contact in either direction counts. After the contacts come the popular targets."""
-
-    def __init__(self, links: LinkExamples) -> None:
-        super().__init__(links)
-        assert links.train.times is not None
-        sides = [links.train.turned(), *([links.train] if links.one_type and not links.edges.undirected else [])]
-        ends = np.concatenate([one.sources for one in sides]), np.concatenate([one.targets for one in sides])
-        recency = np.tile(np.unique(links.train.times, return_inverse=True)[1] + 1, len(sides)).astype(np.float32)
-        in_order = EdgePairs(*ends, {TIME: recency}).take(np.argsort(recency, kind="stable"))
-        self._contacts = edge_set(links.whole, [in_order], links.edges.target_type, links.edges.source_type)
-        self._recency = np.asarray(self._contacts.columns[TIME])
-
-    def pair_scores(self, queries: Array, candidates: Array) -> Array:
-        last = find_edges(self._contacts, candidates, queries)
-        return np.where(last < 0, self._popularity[candidates], self._recency[last])
-
-    def _block(self, queries: Array, scratch: Scratch) -> _Contacts:
-        (offsets, targets), (_, recency) = (
-            reorder(self._contacts.offsets, values, queries.astype(np.int32))
-            for values in (self._contacts.sources, self._recency)
-        )
-        order = np.argsort(targets)
-        whose = np.repeat(np.arange(len(queries)), np.diff(offsets))
-        return _Contacts(whose[order], targets[order].astype(np.int64), recency[order])
+    def _block(self, queries: Array, scratch: Scratch) -> _Block:
+        firsts, stops = (self._keys.searchsorted(queries.astype(np.int64) + step << 32) for step in (0, 1))
+        whose = np.repeat(np.arange(len(queries)), sizes := stops - firsts)
+        entries = np.arange(len(whose)) + (stops - np.cumsum(sizes))[whose]
+        order = np.argsort(targets := self._keys[entries] & 0xFFFFFFFF)
+        return _Block(whose[order], targets[order], self._values[entries[order]])

@@ -13,12 +13,15 @@ from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.edge_lists import EdgePairs
 from graphmill.support.errors import InputError
 from graphmill.tasks.examples.links import LinkExamples
+from graphmill.tasks.link_baselines import baselines
 from graphmill.tasks.metrics import rank_metrics, ranking_metrics
 from graphmill.tasks.targets import Metrics
 
 MAX_PAIRS = 1 << 20  # Beyond these, a sample of the held-out links is scored, and of their sources ranked.
 RANKED_SCORES = {"valid": 1 << 29, "test": 1 << 32}
 LEAST_RANKED = 1000
+
+Intervals = dict[str, list[float]]  # 95%, of the metrics that are means over sources
 
 _REDRAWS = 20
 
@@ -32,8 +35,9 @@ def link_metrics(k: int) -> tuple[str, ...]:
 class LinkEvaluation:
     """A held-out split's queries and negatives, which are the same for every epoch, model and baseline."""
 
-    def __init__(self, links: LinkExamples, split: str, settings: GnnSettings) -> None:
-        self.links, self.k = links, settings.top_k
+    def __init__(self, links: LinkExamples, split: str, settings: GnnSettings, sources: int | None = None) -> None:
+        """With a number of `sources`, only the links of a sample of so many are scored."""
+        self.links, self.k, self._repeats = links, settings.top_k, bool(settings.repeats)
         earlier = links.held_out.get("valid") if split == "test" and not settings.repeats else None
         keys, before = _keys(links.held_out.get(split)), _keys(earlier)
         if links.one_type:
@@ -45,30 +49,54 @@ class LinkEvaluation:
                 f"{links.whole.name}: its {split} split has no {'' if settings.repeats else 'new '}link. Give it more "
                 "with --split-fractions, try --split random or --repeats, or train with --no-eval."
             )
-        self.count, chosen = len(keys), _some(keys, MAX_PAIRS, settings.seed)
+        self.count = len(keys)
+        if sources is not None:
+            keys = keys[np.isin(keys >> 32, _some(np.unique(keys >> 32), sources, settings.seed))]
+        chosen = _some(keys, MAX_PAIRS, settings.seed)
         self.sources, self.targets = chosen >> 32, chosen & 0xFFFFFFFF
         self.candidates = links.targets_for(split)
         self.negatives = self._draw_negatives(np.random.default_rng([settings.seed, split == "test"]))
-        most = max(LEAST_RANKED, RANKED_SCORES[split] // len(self.candidates))
+        most = sources or max(LEAST_RANKED, RANKED_SCORES[split] // len(self.candidates))
         self.ranked = _some(np.unique(keys >> 32), most, settings.seed)
         self.answers = self._lists(keys)
         self.left_out = links.left_out(self.ranked, known=not settings.repeats) | self._lists(before)
 
     def metrics(self, decoder: Decoder, ranks: Ranks | None = None) -> Metrics:
-        scores = np.concatenate([decoder.pair_scores(self.sources, ends) for ends in (self.targets, self.negatives)])
+        return self.judge(decoder, ranks)[0]
+
+    def judge(
+        self, decoder: Decoder, ranks: Ranks | None = None, scores: Array | None = None
+    ) -> tuple[Metrics, Intervals]:
+        """`scores` are those of the links and then of their negatives, if not the decoder's."""
+        if scores is None:
+            scores = np.concatenate([decoder.pair_scores(self.sources, one) for one in (self.targets, self.negatives)])
         truth, k = np.arange(len(scores)) < len(self.sources), self.k
         best, answer_ranks = self.rank(decoder, ranks or Ranks())
-        hits = self.answers.contain(best.numbers)
-        wanted, gains = self.answers.sizes, 1 / np.log2(np.arange(hits.shape[1]) + 2)
         auc, ap = ranking_metrics(truth, scores) or (None, None)
+        by_source = self._list_metrics(best.numbers)
         figures = {
             "accuracy": ((scores > 0) == truth).mean(),
             "loss": np.logaddexp(0, np.where(truth, -scores, scores)).mean(dtype=np.float64),
             **rank_metrics(answer_ranks, ("mrr", "hits@1", f"hits@{k}")),
-            f"recall@{k}": (hits.sum(1) / wanted).mean(),
-            f"ndcg@{k}": ((hits * gains).sum(1) / np.cumsum(gains)[np.minimum(wanted, len(gains)) - 1]).mean(),
+            **{name: values.mean() for name, values in by_source.items()},
         }
-        return {"auc": auc, "ap": ap} | {name: float(value) for name, value in figures.items()}
+        metrics = {"auc": auc, "ap": ap} | {name: float(value) for name, value in figures.items()}
+        return metrics, {name: _interval(values) for name, values in by_source.items() if len(values) >= 10}
+
+    def _list_metrics(self, best: Array) -> dict[str, Array]:
+        """For each ranked source, from its best targets [sources, at most k]."""
+        hits, wanted, gains = self.answers.contain(best), self.answers.sizes, 1 / np.log2(np.arange(best.shape[1]) + 2)
+        ideal = np.cumsum(gains)[np.minimum(wanted, len(gains)) - 1]
+        return {f"recall@{self.k}": hits.sum(1) / wanted, f"ndcg@{self.k}": (hits * gains).sum(1) / ideal}
+
+    def baselines(self, history: EdgePairs | None = None) -> dict[str, Decoder]:
+        return baselines(self.links, np.append(self.sources, self.ranked), self._repeats, history)
+
+    def baseline_metrics(self, history: EdgePairs | None = None, ranks: Ranks | None = None) -> dict[str, Metrics]:
+        found = {name: self.metrics(decoder, ranks) for name, decoder in self.baselines(history).items()}
+        for metrics in found.values():
+            del metrics["loss"], metrics["accuracy"]  # A baseline's scores are no logits.
+        return found
 
     def rank(self, decoder: Decoder, ranks: Ranks) -> tuple[TopK, Array]:
         """The top k of each ranked source, and the rank of each of `answers.pairs()`."""
@@ -102,6 +130,11 @@ class LinkEvaluation:
             if not len(open_ := open_[linked | (links.one_type & (sources == drawn))]):
                 break
         return negatives
+
+
+def _interval(values: Array) -> list[float]:
+    reach = 1.96 * values.std(ddof=1) / np.sqrt(len(values))
+    return [float(values.mean() - reach), float(values.mean() + reach)]
 
 
 def _keys(pairs: EdgePairs | None) -> Array:

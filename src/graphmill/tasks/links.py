@@ -20,7 +20,6 @@ from graphmill.store.times import times_of
 from graphmill.support.errors import InputError
 from graphmill.tasks.base import HELD_OUT, Evaluable
 from graphmill.tasks.examples.links import LinkExamples
-from graphmill.tasks.link_baselines import baselines
 from graphmill.tasks.link_evaluation import LinkEvaluation, link_metrics
 from graphmill.tasks.targets import Metrics
 
@@ -104,11 +103,7 @@ class LinkTask:
         sizes = {"train": len(self.links.train)} | {name: len(pairs) for name, pairs in self.links.held_out.items()}
         results: dict[str, Any] = {"split_edges": sizes}
         if evaluation := self.evaluations.get("test"):
-            scores = {
-                name: evaluation.metrics(decoder, source.ranks) for name, decoder in baselines(self.links).items()
-            }
-            for metrics in scores.values():
-                del metrics["loss"], metrics["accuracy"]  # A baseline's scores are no logits.
+            scores = evaluation.baseline_metrics(ranks=source.ranks)
             results |= {"ranked_sources": len(evaluation.ranked), "baselines": scores}
         return results
 

@@ -7,34 +7,28 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from graphmill.inference.base import InferenceOptions
-from graphmill.ingest.dates import as_floats
-from graphmill.ingest.edges import EDGE_SPLIT
 from graphmill.ingest.labels import known, take_labels
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import SPLITS
 from graphmill.kernels.cpu.jit import Array
 from graphmill.prediction.gnn.run_predictor import RunPredictor
+from graphmill.prediction.learned import among, check_some_left, later_links, own_graph, renumbered
 from graphmill.questions.base import Labelled
 from graphmill.questions.files import read_examples
-from graphmill.runtime.ranks import Ranks
 from graphmill.sources.edge_lists import EdgePairs
 from graphmill.sources.examples import ExampleRows
-from graphmill.sources.ids import ids_of
 from graphmill.store import LABEL, Categories, Graph
-from graphmill.store.columns import names_to_arrow
 from graphmill.support.errors import InputError
 from graphmill.tasks.examples.edges import EdgeExamples, edge_labels
 from graphmill.tasks.examples.links import LinkExamples
-from graphmill.tasks.link_baselines import baselines
 from graphmill.tasks.link_evaluation import LinkEvaluation
 from graphmill.tasks.targets import MultiLabel, Regression, Target
 from graphmill.training.auto.scoring import Scorer
 
-_LEARNED, _TEST = ("train", "valid"), SPLITS.index("test")
+_LEARNED = "train", "valid"
 
 log = logging.getLogger("graphmill")
 
@@ -45,7 +39,7 @@ def evaluate(predictor: RunPredictor, examples: Path | None, options: Options) -
         raise InputError(
             f"--examples: lists nodes, and {predictor.folder.path} predicts edges. Give a --store of them."
         )
-    own = _own_graph(predictor)
+    own = own_graph(predictor.folder, predictor.record, predictor.graph)
     if predictor.task in ("link", "embed"):
         return _of_links(predictor, own)
     learned, made = _labelled(predictor, own), _unseen(predictor, own, examples, options)
@@ -61,16 +55,6 @@ def evaluate(predictor: RunPredictor, examples: Path | None, options: Options) -
         "examples": {"test": len(rows)},
         "baselines": {"constant": scorer.metrics(np.tile(constant, (len(rows), 1)))},
     }
-
-
-def _own_graph(predictor: RunPredictor) -> Graph:
-    """Only that says what the run has learned from."""
-    if predictor.graph.digest == predictor.record.store.digest:
-        return predictor.graph
-    try:
-        return predictor.folder.open_store(predictor.record.store)
-    except InputError as error:
-        raise InputError(f"{error} Without that store, what the run learned from cannot be left out.") from None
 
 
 def _labelled(predictor: RunPredictor, graph: Graph) -> Labelled | None:
@@ -112,39 +96,14 @@ def _unseen(predictor: RunPredictor, own: Graph, path: Path | None, options: Opt
         rows = earlier.examples.rows[np.concatenate([earlier.splits[name] for name in _LEARNED])]
         if predictor.task == "edge":
             pairs = EdgePairs.of(own, predictor.model.spec.subject).take(rows)
-            learned = _among(predictor, predictor.examples.pairs.take(made.examples.rows), own, [pairs])
+            learned = among(
+                graph, own, predictor.model.spec.subject, predictor.examples.pairs.take(made.examples.rows), [pairs]
+            )
         else:
-            learned = np.isin(made.examples.rows, _renumbered(predictor, own, predictor.node_type, rows))
-        _check_some_left(learned, where)
+            learned = np.isin(made.examples.rows, renumbered(graph, own, predictor.node_type, rows))
+        check_some_left(learned, where)
         made = made.take(np.flatnonzero(~learned))
     return made.with_classes(classes, where)
-
-
-def _check_some_left(learned: Array, where: object) -> None:
-    if learned.all():
-        raise InputError(f"{where}: the run has learned from all of these examples. Give newer ones.")
-    if learned.any():
-        log.info(f"{learned.sum():,} examples are not scored, since the run has learned from them")
-
-
-def _renumbered(predictor: RunPredictor, own: Graph, kind: str, nodes: Array) -> Array:
-    """From the run's store to the one that it is asked on; -1 for those that this lacks."""
-    return predictor.index(kind).find(names_to_arrow(ids_of(own.node_sets.get(kind) or own.nodes)))[nodes]
-
-
-def _among(predictor: RunPredictor, asked: EdgePairs, own: Graph, learned: list[EdgePairs]) -> Array:
-    """Which of `asked` are among those of the run's store, by their ends' ids and their times."""
-    either_way = own.edge_sets[predictor.model.spec.subject].undirected
-    parts = [asked]
-    for pairs in learned:
-        sources = _renumbered(predictor, own, predictor.node_type, pairs.sources)
-        targets = _renumbered(predictor, own, predictor.target_type, pairs.targets)
-        parts.append(EdgePairs(sources, targets, pairs.columns).take(np.flatnonzero((sources >= 0) & (targets >= 0))))
-    keys = np.concatenate([pairs.keys(either_way) for pairs in parts])
-    if all(pairs.times is not None for pairs in parts):
-        times = np.concatenate([as_floats(np.asarray(pairs.times)) for pairs in parts])
-        keys = np.unique(keys, return_inverse=True)[1] * len(keys) + np.unique(times, return_inverse=True)[1]
-    return np.asarray(np.isin(keys[: len(asked)], keys[len(asked) :]))
 
 
 def _node_logits(predictor: RunPredictor, rows: Array) -> Array:
@@ -175,37 +134,15 @@ def _of_links(predictor: RunPredictor, own: Graph) -> dict[str, Any]:
     # A run of embeddings holds out validation links alone.
     split = "valid" if own is predictor.graph and predictor.task == "embed" else "test"
     if own is not predictor.graph:
-        links = _later_links(predictor, own, links)
+        links = later_links(predictor.graph, links, settings)
     elif split == "valid":
         log.warning(f"{predictor.folder.path}: has no test links, so these are those on which it was validated")
     evaluation = LinkEvaluation(links, split, settings)
     decoder = model.decoder(replace(predictor.source, graph=links.graph), InferenceOptions(predictor.memory))
-    rules = {rule: evaluation.metrics(one, Ranks()) for rule, one in baselines(links).items()}
-    for metrics in rules.values():
-        del metrics["loss"], metrics["accuracy"]  # A baseline's scores are no logits.
     return {
         **{f"test_{metric}": value for metric, value in evaluation.metrics(decoder).items()},
         "metric": settings.metric,
         "examples": {"test": evaluation.count},
         "ranked_sources": len(evaluation.ranked),
-        "baselines": rules,
+        "baselines": evaluation.baseline_metrics(),
     }
-
-
-def _later_links(predictor: RunPredictor, own: Graph, trained: LinkExamples) -> LinkExamples:
-    """In another store, the links that the run has learned from carry the messages, and all others are held out."""
-    graph, name = predictor.graph, trained.name
-    edges, learned = graph.edge_sets[name], [trained.train, *filter(None, [trained.held_out.get("valid")])]
-    if edges.held_out:  # They were imported apart, and those that the store trains on stay its messages.
-        test = edges.held_out.get("test")
-        if test is None:
-            raise InputError(f"{graph.name}: has no test links. Import some.")
-        _check_some_left(seen := _among(predictor, pairs := EdgePairs.listed(test), own, learned), graph.name)
-        pairs = pairs.take(np.flatnonzero(~seen))
-        test = replace(test, sources=pairs.sources, targets=pairs.targets, columns=dict(pairs.columns))
-        edges = replace(edges, held_out=edges.held_out | {"test": test})
-    else:
-        _check_some_left(seen := _among(predictor, EdgePairs.of(graph, name), own, learned), graph.name)
-        edges = replace(edges, columns=edges.columns | {EDGE_SPLIT: np.where(seen, 0, _TEST).astype(np.int8)})
-    graph = Graph(graph.node_sets, graph.edge_sets | {name: edges}, graph.path)
-    return LinkExamples.split(graph, name, msgspec.structs.replace(predictor.settings, split="given", evaluate=False))

@@ -16,13 +16,14 @@ from msgspec import Struct
 from graphmill.models.gnn.stack_model import StackModel
 from graphmill.models.registry import load_plugins, plugins_for_ranks
 from graphmill.prediction.gnn.published import PublishedPredictor
-from graphmill.prediction.gnn.run_predictor import RunPredictor, check_top_k
+from graphmill.prediction.gnn.run_predictor import RunPredictor
 from graphmill.prediction.gnn.tables import PredictionQuery, answer, answer_published
 from graphmill.prediction.opening import open_predictor, refuse_flags
 from graphmill.runtime.hardware import HardwareRequest, choose_hardware
 from graphmill.runtime.modes import CPU_MODE, TIMEOUT
 from graphmill.runtime.ranks import Ranks, run_job
 from graphmill.runtime.result_files import TableFile
+from graphmill.settings.gnn import check_top_k
 from graphmill.sources.opening import MemoryLimit
 from graphmill.stream.ledger import is_stream
 from graphmill.support.errors import InputError

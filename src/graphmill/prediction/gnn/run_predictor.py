@@ -42,7 +42,7 @@ from graphmill.runtime.hardware import Hardware
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.sampling.checks import end_types
-from graphmill.settings.gnn import MAX_TOP_K
+from graphmill.settings.gnn import check_top_k
 from graphmill.sources.base import Sampling, SnapshotSource
 from graphmill.sources.ids import IdIndex, ids_of
 from graphmill.sources.opening import MemoryLimit, open_source
@@ -417,8 +417,3 @@ class RunPredictor(GraphPredictor):
     def _link_table(self, sources: Array, ranks: Array, targets: Array, logits: Array) -> pa.Table:
         ids, best = self.ids(self.node_type, sources), self.ids(self.target_type, targets)
         return pa.table({"id": ids, "rank": ranks, "prediction": best, "score": self.as_scores(logits)})
-
-
-def check_top_k(k: object) -> None:
-    if isinstance(k, bool) or not isinstance(k, int | np.integer) or not 1 <= k <= MAX_TOP_K:
-        raise InputError(f"the best {k!r} cannot be listed. Give a whole number from 1 to {MAX_TOP_K:,}.")

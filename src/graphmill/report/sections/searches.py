@@ -36,9 +36,11 @@ def question(found: SearchFindings, key: LegendKey) -> Html:
     if "rules" in results:
         return asked + quiet(f"Triples: {counts}. Path rules: {results['rules']:,}.") + _ranks(results)
     asked += quiet(f"Examples: {counts}. Graph features: {results['features']:,}.")
+    asked += paragraph(verdict(results)) if "graph_gain" in results else ""
     if not results["baselines"]:
-        return asked + paragraph(verdict(results))
-    metric, own = results["metric"], {name: results[f"test_{name}"] for name in results["baselines"]["constant"]}
+        return asked
+    metric, simplest = results["metric"], next(iter(results["baselines"].values()))
+    own = {name: results[f"test_{name}"] for name in simplest}
     names, models = dict.fromkeys([metric, *own]), {f"{results['model']} (kept)": own}
     models |= {name.replace("_", "-"): metrics for name, metrics in reversed(results["baselines"].items())}
     rows = [[model, *(format_figure(metrics[name]) for name in names)] for model, metrics in models.items()]
@@ -47,7 +49,7 @@ def question(found: SearchFindings, key: LegendKey) -> Html:
     )
     if "threshold" in results:
         notes.append(f"{results['positive']} is predicted from a probability of {results['threshold']:.3f}.")
-    return asked + paragraph(verdict(results)) + table([["On the test split", *names], *rows]) + quiet(" ".join(notes))
+    return asked + table([["On the test split", *names], *rows]) + quiet(" ".join(notes))
 
 
 def _ranks(results: dict[str, Any]) -> Html:

@@ -3,9 +3,11 @@
 from graphmill.prediction.base import Predictor
 from graphmill.prediction.completion.predictor import CompletionPredictor
 from graphmill.prediction.kge.predictor import TriplePredictor
+from graphmill.prediction.links.predictor import LinkPredictor
 from graphmill.prediction.tables_only import TablesOnly
 from graphmill.serve.services.base import Service, ServiceContext
 from graphmill.serve.services.completion import CompletionService
+from graphmill.serve.services.recommender import RecommenderService
 from graphmill.serve.services.triples import TripleService
 from graphmill.settings.gnn import END
 
@@ -15,6 +17,8 @@ def service_for(predictor: Predictor, context: ServiceContext, as_of: str | None
         return TripleService(predictor, context)
     if isinstance(predictor, CompletionPredictor):
         return CompletionService(predictor, context, None if as_of == END else as_of)
+    if isinstance(predictor, LinkPredictor):
+        return RecommenderService(predictor, context)
     if isinstance(predictor, TablesOnly):
         return Service(predictor, context)
     from graphmill.prediction.gnn.base import GraphPredictor

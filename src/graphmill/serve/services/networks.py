@@ -178,6 +178,8 @@ class LinkService(GraphService):
         return {"links": usual["embed"]} | usual | {"predict": [{"edges": [self._example_pair()]}]}
 
     def links(self, request: messages.Links) -> messages.Rankings:
+        if request.where:
+            raise Refused("where: applies to a run of `graphmill train --task link`. List `candidates` instead.")
         resolver = IdResolver(request)
         query_nodes = self.query_nodes(request, self._sources, resolver)
         if query_nodes.numbers is not None:

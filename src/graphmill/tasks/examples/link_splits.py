@@ -8,7 +8,7 @@ import numpy as np
 from graphmill.ingest.splits import SPLITS, split_in_order
 from graphmill.kernels.cpu.jit import Array
 from graphmill.settings.gnn import END, OWN_TIME, GnnSettings
-from graphmill.sources.edge_lists import TRAIN, EdgePairs, given_split, times_to_split
+from graphmill.sources.edge_lists import TRAIN, EdgePairs, given_split, times_to_split, without_copies
 from graphmill.store import TIME, Graph
 from graphmill.store.times import time_columns
 from graphmill.support.errors import InputError
@@ -71,7 +71,8 @@ def ends_with_last_links(graph: Graph, name: str) -> bool:
     A split by time then has the same test as `last`, and only `last` has a validation that is like it.
     """
     pairs = EdgePairs.of(graph, name)
-    if pairs.times is None or len(time_columns(graph)) > 1 or graph.edge_sets[name].undirected or not len(pairs):
+    is_alone = len(time_columns(without_copies(graph, name))) == 1
+    if pairs.times is None or not is_alone or graph.edge_sets[name].undirected or not len(pairs):
         return False
     return bool(np.array_equal(last_links(pairs), pairs.times == pairs.times.max()))
 
@@ -112,6 +113,15 @@ def give_away(pairs: EdgePairs, held_out: list[EdgePairs], *, either_way: bool) 
     return np.asarray((keys[first] == own) & (pairs.columns[TIME] >= times[first] if timed else True))
 
 
+def before_their_own(pairs: EdgePairs, held_out: list[EdgePairs], sources: int, *, strict: bool = True) -> Array:
+    """A mask of those that are earlier than all the held-out links of their source."""
+    later, times = EdgePairs.joined(held_out), pairs.columns[TIME]
+    later = later.take(np.argsort(later.columns[TIME], kind="stable")[::-1])
+    first, has_any = np.zeros(sources, later.columns[TIME].dtype), np.zeros(sources, bool)
+    first[later.sources], has_any[later.sources] = later.columns[TIME], True
+    return np.asarray(~has_any[pairs.sources] | (np.less if strict else np.less_equal)(times, first[pairs.sources]))
+
+
 def _manner(graph: Graph, name: str, settings: GnnSettings) -> Manner:
     if settings.split != "given":
         return settings.split or "random"
@@ -131,7 +141,7 @@ def _given_order(graph: Graph, name: str) -> tuple[Manner, int]:
     edges = graph.edge_sets[name]
     last = np.full(graph.node_sets[edges.source_type].count, min(pairs.columns[TIME].min() for pairs in later))
     np.maximum.at(last, train.sources, train.times)
-    early = sum(np.count_nonzero(pairs.columns[TIME] < last[pairs.sources]) for pairs in later)
+    early = sum(int((pairs.columns[TIME] < last[pairs.sources]).sum()) for pairs in later)
     # An undirected link stands both ways round.
     return ("random", int(early)) if early > edges.undirected * sum(map(len, later)) // 2 else ("last", 0)
 

@@ -28,8 +28,10 @@ from graphmill.sources.times import edges_among, edges_before, nodes_before
 from graphmill.store import TIME, EdgeSet, Graph
 from graphmill.store.times import check_comparable
 from graphmill.support.errors import InputError
-from graphmill.tasks.examples.link_splits import Manner, divide
+from graphmill.tasks.examples.link_splits import MANNERS, Manner, before_their_own, divide
 from graphmill.tasks.examples.visibility import Visibility
+
+USUAL_REPEATS = 0.1  # of the training links
 
 log = logging.getLogger("graphmill")
 
@@ -60,10 +62,7 @@ class LinkExamples:
             check_comparable(graph)
             cutoff = min(times_to_split(graph, some).min() for some in later)
             trains = _between_earlier_nodes(graph, name, trains, cutoff)
-        others = without_copies(graph, name).edge_sets
-        masks = {other: _may_carry(graph, other, name, later, cutoff) for other in others if other != name}
-        edge_sets = {other: kept_edges(one, masks.get(other, trains)) for other, one in others.items()}
-        known = Graph(graph.node_sets, edge_sets, graph.path)
+        known = known_graph(graph, name, kept_edges(graph.edge_sets[name], trains), later, cutoff, manner)
         messages = _messages(graph, known, name, settings)
         return cls(graph, name, messages, EdgePairs.of(known, name), held_out, trains, cutoff, manner)
 
@@ -101,6 +100,22 @@ class LinkExamples:
         turned = EdgePairs(self.train.targets, self.train.sources, {})
         return edge_set(self.whole, [turned], self.edges.target_type, self.edges.source_type)
 
+    def usually_repeat(self, settings: GnnSettings) -> bool:
+        """Whether repeats are worth predicting."""
+        return settings.split != "random" and len(self.train) > 0 and self.repeat_share() > USUAL_REPEATS
+
+    def announce(self, settings: GnnSettings) -> None:
+        sizes = ", ".join(f"{len(pairs):,} {key}" for key, pairs in {"train": self.train, **self.held_out}.items())
+        both = " (each counted both ways)" * self.edges.undirected
+        log.info(f"the links are split {MANNERS[str(settings.split)]}: {sizes}{both}")
+
+    def whole_degrees(self, kind: str) -> list[Array]:
+        """The nodes' links in all splits, at each end that is of this type."""
+        pairs, count = EdgePairs.joined([self.train, *self.held_out.values()]), self.whole.node_sets[kind].count
+        ends = (self.edges.source_type, pairs.sources), (self.edges.target_type, pairs.targets)
+        found = [np.bincount(nodes, minlength=count) for own, nodes in ends if own == kind]
+        return [*found, found[0] + found[1]] if self.one_type else found
+
     def repeat_share(self) -> float:
         """Of the training links, the share that repeat another."""
         targets, firsts = self.by_source.sources, self.by_source.offsets[:-1]
@@ -119,6 +134,15 @@ class LinkExamples:
             queries = np.concatenate([queries, np.repeat(np.arange(len(sources)), np.diff(offsets))])
             members = np.concatenate([members, targets])
         return CandidateLists.of(queries, members, len(sources))
+
+
+def known_graph(graph: Graph, name: str, links: EdgeSet, later: list[EdgePairs], cutoff: Any, manner: Manner) -> Graph:
+    """These links, with the edges of other types that tell nothing of the `later` ones."""
+    edge_sets = {
+        other: links if other == name else kept_edges(one, _may_carry(graph, other, name, later, cutoff, manner))
+        for other, one in without_copies(graph, name).edge_sets.items()
+    }
+    return Graph(graph.node_sets, edge_sets, graph.path)
 
 
 def _messages(whole: Graph, known: Graph, name: str, settings: GnnSettings) -> MessageGraph:
@@ -140,11 +164,17 @@ def _between_earlier_nodes(graph: Graph, name: str, trains: Array, cutoff: Any) 
     return np.asarray(kept)
 
 
-def _may_carry(graph: Graph, other: str, name: str, held_out: list[EdgePairs], cutoff: Any) -> Array:
+def _may_carry(graph: Graph, other: str, name: str, held_out: list[EdgePairs], cutoff: Any, manner: Manner) -> Array:
     """A mask of another type's edges. One that joins a held-out link's ends gives it away, unless it came earlier."""
     edges, links = graph.edge_sets[other], graph.edge_sets[name]
     mask = edges_before(graph, other, cutoff, strict=True)
     ends, linked = (edges.source_type, edges.target_type), (links.source_type, links.target_type)
+    if manner == "last" and held_out and TIME in edges.columns and links.source_type in ends:
+        check_comparable(graph)
+        pairs, count = EdgePairs.of(graph, other), graph.node_sets[links.source_type].count
+        for own in (one for end, one in zip(ends, (pairs, pairs.turned()), strict=True) if end == links.source_type):
+            mask &= before_their_own(own, held_out, count)
+        return mask
     if not held_out or linked not in (ends, ends[::-1]) or (cutoff is not None and TIME in edges.columns):
         return mask
     pairs, one_type = EdgePairs.of(graph, other), ends == ends[::-1]

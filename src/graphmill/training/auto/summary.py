@@ -7,6 +7,9 @@ from graphmill.settings.auto import LOWER_IS_BETTER
 
 def describe_question(settings: dict[str, Any], model: dict[str, Any]) -> str:
     """From a run's record."""
+    if "plan" in model["search"]:
+        link = model["search"]["plan"]["link"]
+        return f"for {link['start']}, the {link['end']} that each links to next"
     subject = model["search"]["question"]["subject"]
     whose = f"the edges {subject['name']}" if subject["kind"] == "edge" else subject["name"]
     if settings["target"] is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -72,11 +73,16 @@ def _settings(given: dict[str, Any]) -> AutoSettings:
 
 
 def _resumed(out: Path, earlier: RunRecord, given: dict[str, Any]) -> AutoSettings:
-    wanted = msgspec.json.decode(msgspec.json.encode(_settings(earlier.settings | given)))
-    for name in given.keys() - {"examples"}:  # Those may have moved, and are compared by their digest.
+    wanted = _settings(earlier.settings | given)
+    check_unchanged(out, wanted, earlier, given.keys() - {"examples"})  # Those may have moved, and go by their digest.
+    return convert_settings(earlier.settings | {"examples": wanted.examples}, AutoSettings, "train")
+
+
+def check_unchanged(out: Path, settings: AutoSettings, earlier: RunRecord, names: Iterable[str]) -> None:
+    wanted = msgspec.json.decode(msgspec.json.encode(settings))
+    for name in names:
         if wanted[name] != earlier.settings[name]:
             flag = {"table": "for", "models": "model", "keep_columns": "keep-column"}.get(name, name.replace("_", "-"))
             raise InputError(
                 f"{out}: was started with another --{flag}, and cannot resume with this. Leave the flag out."
             )
-    return convert_settings(earlier.settings | {"examples": wanted["examples"]}, AutoSettings, "train")

@@ -32,7 +32,7 @@ from graphmill.tasks.base import HELD_OUT, Task
 from graphmill.tasks.examples.as_of import example_times, fixed_time, is_column, pair_as_of
 from graphmill.tasks.examples.edges import EdgeExamples, edge_labels
 from graphmill.tasks.examples.labels import read_target, target_of
-from graphmill.tasks.examples.link_splits import MANNERS, link_as_of
+from graphmill.tasks.examples.link_splits import link_as_of
 from graphmill.tasks.examples.links import LinkExamples
 from graphmill.tasks.examples.nodes import NodeExamples, node_messages
 from graphmill.tasks.examples.visibility import Visibility, visible_nodes
@@ -68,8 +68,6 @@ from graphmill.training.gnn.routing import (
     reads_edge_features,
     suits_partition,
 )
-
-USUAL_REPEATS = 0.1  # Where more of the training links than this repeat another, repeats are worth predicting.
 
 log = logging.getLogger("graphmill")
 
@@ -242,10 +240,8 @@ class Planner:
         self._fit(Visibility(links.cutoff, strict=True, edges={name: np.flatnonzero(links.trains)}))
         links = links if self.graph is graph else LinkExamples.split(self.graph, name, dividing)
         if settings.repeats is None:
-            repeats = split != "random" and len(links.train) > 0 and links.repeat_share() > USUAL_REPEATS
-            settings = msgspec.structs.replace(settings, repeats=repeats)
-        sizes = ", ".join(f"{len(pairs):,} {key}" for key, pairs in {"train": links.train, **links.held_out}.items())
-        log.info(f"the links are split {MANNERS[split]}: {sizes}" + " (each counted both ways)" * edges.undirected)
+            settings = msgspec.structs.replace(settings, repeats=links.usually_repeat(settings))
+        links.announce(settings)
         directed = links.one_type and (settings.model == "sasrec" or not (edges.undirected or walks))
         if settings.model in RECOMMENDERS and "batch_size" not in given:
             size = usual_batch(links, settings.model, settings.fanout[0])[0]

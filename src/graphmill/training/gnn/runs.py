@@ -20,7 +20,7 @@ from graphmill.models.gnn.encoder_model import EncoderModel
 from graphmill.models.registry import find_model
 from graphmill.models.spec import UNDIRECTED, ModelSpec
 from graphmill.partition import PartitionedGraph
-from graphmill.runtime.run_folder import AUTO, COMPLETION, LABELS, RunFolder, RunRecord
+from graphmill.runtime.run_folder import AUTO, COMPLETION, LABELS, RECOMMENDER, RunFolder, RunRecord
 from graphmill.settings.gnn import END, make_settings
 from graphmill.sources.base import SnapshotSource
 from graphmill.sources.edge_rows import is_row_type
@@ -64,11 +64,13 @@ def restore_model(record: RunRecord, weights: Arrays) -> Model:
 
 def network_of(folder: RunFolder) -> tuple[RunFolder, RunRecord]:
     """The run itself, or the best network of a search. That goes by the search's store, which may have moved."""
-    if (record := folder.read_record()).task != AUTO:
+    if (record := folder.read_record()).task not in (AUTO, RECOMMENDER):
         return folder, read_gnn_record(folder)
     from graphmill.training.auto.files import AutoFolder
+    from graphmill.training.links.files import RecommenderFolder
 
-    own = read_gnn_record(inner := RunFolder(AutoFolder(folder.path).best_network()))
+    search = AutoFolder(folder.path) if record.task == AUTO else RecommenderFolder(folder.path)
+    own = read_gnn_record(inner := RunFolder(search.best_network()))
     beside = os.path.relpath(folder.path.resolve() / record.store.relative_path, inner.path.resolve())
     own.store = msgspec.structs.replace(record.store, relative_path=beside)
     return inner, own

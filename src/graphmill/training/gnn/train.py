@@ -29,7 +29,7 @@ from graphmill.runtime.loop import Loop, LoopResult, Schedule
 from graphmill.runtime.modes import CPU_MODE, TIMEOUT
 from graphmill.runtime.ranks import Ranks, run_job
 from graphmill.runtime.ranks.traces import recording
-from graphmill.runtime.run_folder import AUTO, COMPLETION, PROFILE, RECORD, RunFolder, RunRecord, of_another_command
+from graphmill.runtime.run_folder import PROFILE, RECORD, SEARCHES, RunFolder, RunRecord, of_another_command
 from graphmill.settings.gnn import (
     MAY_CHANGE_ON_RESUME,
     MEAN_MODELS,
@@ -161,7 +161,7 @@ def _train(ranks: Ranks, request: _Request, deadline: float = math.inf) -> dict[
     ranks.require_equal(_flags(request))
     run = DistributedRun(RunFolder(request.out), ranks, resume=request.resume, force=request.force)
     folder, earlier = run.folder, run.earlier_record(None)
-    if earlier and earlier.task in ("kge", AUTO, COMPLETION):
+    if earlier and earlier.task in ("kge", *SEARCHES):
         raise of_another_command(folder.path, earlier.task)
     graph = open_graph(request.store, request.graph_name, request.dataset)
     ranks.require_equal({"their data": describe_data(graph)})

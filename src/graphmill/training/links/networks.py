@@ -6,14 +6,15 @@ Torch is imported only by the functions that need it.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from graphmill.kernels.cpu.jit import Array
+from graphmill.ingest.recoding import derived
+from graphmill.models.recommender import NetworkVectors
 from graphmill.settings.gnn import RECOMMENDERS, GnnSettings
 from graphmill.settings.gnn_presets import TASK_DEFAULTS
 from graphmill.store import FEATURES, Graph, SparseMatrix
@@ -23,15 +24,8 @@ from graphmill.training.auto.problem import Fitted, Trial
 if TYPE_CHECKING:
     from graphmill.tasks.examples.links import LinkExamples
 
-_SHARED = "split", "split_fractions", "as_of", "repeats", "seed", "top_k", "decoder"
+_SHARED = "split", "split_fractions", "as_of", "repeats", "seed", "top_k"
 _LEAST_HISTORY = 2  # links of a source, on average
-
-
-@dataclass(frozen=True)
-class NetworkScorer:
-    sources: Array  # float32 [source nodes, d]
-    targets: Array  # float32 [target nodes, d]. The products of the two retrieve.
-    pairs: Callable[[Array, Array], Array] | None = None  # a closer score of (sources, targets), for any thread
 
 
 def plan_networks(
@@ -110,14 +104,10 @@ def fit_network(graph: Graph, trial: Trial, place: Path, deadline: float) -> Fit
     return Fitted(results["epochs"], None, results["ended_by"] == "deadline")
 
 
-def network_scorer(place: Path, known: Graph) -> NetworkScorer:
-    """`known` has just the edges that may be seen, and its store's report (`ingest.recoding.derived`).
-
-    Its nodes may be other than the run's: learned rows go by id.
-    """
+def network_vectors(place: Path, store: Graph, known: Graph) -> NetworkVectors:
+    """`known` has the store's edges that may be seen. Its nodes may be other than the run's: learned rows go by id."""
     from graphmill.inference.base import InferenceOptions, in_memory
     from graphmill.models.gnn.encoder_model import EncoderModel
-    from graphmill.ranking.reranking import Reranked
     from graphmill.runtime.ranks import Ranks
     from graphmill.runtime.run_folder import RunFolder
     from graphmill.sources.base import Sampling
@@ -129,13 +119,10 @@ def network_scorer(place: Path, known: Graph) -> NetworkScorer:
     model = restore_model(record, folder.read_model())
     assert isinstance(model, EncoderModel)
     with quietly():
-        graph = as_trained(record, known, folder)
+        graph = as_trained(record, derived(store, known.node_sets, known.edge_sets, store._report), folder)
         messages = LinkExamples.unsplit(graph, model.spec.subject, model.settings).graph
         source = replace(open_source(graph, Ranks()), graph=messages, sampling=Sampling.of(model.settings))
-        fit_to_source(model, source, folder, known.digest == record.store.digest)
+        fit_to_source(model, source, folder, store.digest == record.store.digest)
     embeddings = model.infer(source, InferenceOptions()).embeddings
     sources, targets = (in_memory(embeddings[kind]) for kind in model.spec.edges[model.spec.subject])
-    decoder = model.link_decoder(embeddings, messages)
-    return NetworkScorer(
-        model.link_queries(sources), targets, decoder.scorer if isinstance(decoder, Reranked) else None
-    )
+    return NetworkVectors(*(np.ascontiguousarray(one, np.float32) for one in (model.link_queries(sources), targets)))

@@ -1,0 +1,1 @@
+"""A recommender's run, asked for lists, scores and reasons."""

@@ -1,0 +1,214 @@
+"""All that is counted on the links known at one time. It is built from those alone, so no other link can reach it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.paths.products import Csr, weighted_rows
+from graphmill.retrieval import similarities
+from graphmill.retrieval.content import Content, unit_rows
+from graphmill.retrieval.neighbors import (
+    AGE,
+    COUNT,
+    HEAT,
+    MEAN_WEIGHT,
+    Clock,
+    float_times,
+    hop_pairs,
+    neighbors_of,
+)
+from graphmill.retrieval.plan import Hop, Path, SignalPlan, read_by_trees, turned
+from graphmill.sources.edge_lists import EdgePairs
+from graphmill.store import Graph
+from graphmill.store.tensors import Arrays, prefixed, under
+from graphmill.store.times import times_of
+
+LOW_RANK, CONTENT, SMOOTHED = "low rank", "content", "smoothed content"  # tables of the targets' vectors
+
+_HALF_LIVES = 0.25, 1, 4, 16  # in windows
+
+
+@dataclass(frozen=True, eq=False)
+class LinkIndex:
+    """It never changes, so any number of threads may read it."""
+
+    plan: SignalPlan
+    arrays: Arrays
+
+    @classmethod
+    def build(cls, known: Graph, plan: SignalPlan, content: Content) -> LinkIndex:
+        return cls(plan, _Builder(known, plan, content).arrays())
+
+    def csr(self, name: str) -> Csr:
+        return Csr(*(self.arrays[f"{name}/{part}"] for part in Csr._fields))
+
+    def vectors(self, name: str) -> Array | None:
+        return self.arrays.get(f"vectors/{name}")
+
+    @cached_property
+    def statistics(self) -> Arrays:
+        """Of each target, by name."""
+        return dict(sorted(under("target/", self.arrays).items()))
+
+    @property
+    def popularity(self) -> Array:
+        """Of late, where links have times."""
+        return self.arrays["popularity"]
+
+    @property
+    def targets(self) -> int:
+        return len(self.popularity)
+
+    @cached_property
+    def by_popularity(self) -> Array:
+        return np.argsort(-self.popularity, kind="stable")
+
+    @cached_property
+    def log_popularity(self) -> Array:
+        """Of each target's share."""
+        smoothed = self.popularity.astype(np.float64) + 1e-3
+        return np.asarray(np.log(smoothed / smoothed.sum()), np.float32)
+
+    @cached_property
+    def content(self) -> Content:
+        vectors = self.arrays.get(f"vectors/{CONTENT}", np.zeros((self.targets, 0), np.float32))
+        return Content(self.arrays["source values"], self.arrays["target values"], vectors)
+
+
+class _Builder:
+    def __init__(self, known: Graph, plan: SignalPlan, content: Content) -> None:
+        self.known, self.plan, self.content = known, plan, content
+        self.links = EdgePairs.of(known, plan.link.name)
+        self.clock, self.width = Clock(self.links, plan.window), known.node_sets[plan.link.end].count
+        self._neighbors: dict[Hop, Csr] = {}
+
+    def arrays(self) -> Arrays:
+        plan, content = self.plan, self.content
+        matrices = {
+            hop.key: self.neighbors(hop) for hop in (plan.link, plan.history, *(one.first for one in plan.paths))
+        }
+        for path in plan.paths:
+            if path.step != "itself" and path.matrix not in matrices:
+                matrices[path.matrix] = self._step(path)
+        arrays = {f"{name}/{part}": one for name, csr in matrices.items() for part, one in csr._asdict().items()}
+        arrays |= prefixed("vectors/", vectors := self._vectors())
+        arrays |= {"low rank norms": np.linalg.norm(vectors[LOW_RANK], axis=1)} if plan.rank else {}
+        arrays |= prefixed("target/", {name: one.astype(np.float32) for name, one in self._statistics().items()})
+        arrays["degrees"] = similarities.degrees(self.neighbors(plan.history), self.width)
+        # A target that nothing known tells of is in the store only because of a link that is yet to come.
+        told = [arrays["degrees"] > 0, content.vectors.any(1)]
+        told += [similarities.degrees(matrices[one.matrix], self.width) > 0 for one in plan.paths if one.along]
+        told += [
+            similarities.degrees(matrices[one.first.key], self.width) > 0 for one in plan.paths if one.step == "itself"
+        ]
+        arrays |= {"known": np.any(told, 0), "popularity": self.popularity.astype(np.float32)}
+        return arrays | {"source values": content.source_values, "target values": content.target_values}
+
+    def neighbors(self, hop: Hop) -> Csr:
+        if hop not in self._neighbors:
+            self._neighbors[hop] = self._of_pairs(self._pairs(hop), self.known.node_sets[hop.start].count)
+        return self._neighbors[hop]
+
+    def _pairs(self, hop: Hop) -> EdgePairs:
+        if hop.way != "column":
+            return hop_pairs(self.known, hop)
+        names = [one.name for one in read_by_trees(self.plan.source_columns)]
+        levels = self.content.source_values[:, names.index(hop.name)]
+        return EdgePairs(rows := np.flatnonzero(levels >= 0), levels[rows].astype(np.int64), {})
+
+    def _of_pairs(self, pairs: EdgePairs, count: int) -> Csr:
+        return neighbors_of(pairs, count, self.plan, self.clock)
+
+    def _back(self, hop: Hop) -> Csr:
+        if hop.way == "either" or (hop == self.plan.link and self.plan.undirected):
+            return self.neighbors(hop)
+        if hop.way != "column":
+            return self.neighbors(turned(hop))
+        levels = next(len(one.levels) for one in self.plan.source_columns if one.name == hop.name)
+        return self._of_pairs(self._pairs(hop).turned(), levels)
+
+    def _step(self, path: Path) -> Csr:
+        plan, k, along = self.plan, self.plan.neighbors, path.along
+        if path.step in ("together", "alike"):
+            value = _lasting if path.step == "alike" else _ones
+            sides = value(self._back(plan.history)), value(self.neighbors(plan.history))
+            return similarities.together(*sides, k, 0.5 if path.step == "alike" else 1.0)
+        if path.step == "ease":
+            return similarities.ease(self.neighbors(plan.link), self.width, 2 * k)
+        if along is None:
+            return self._sequences[("follows", "precedes", "near").index(path.step)]
+        if path.step == "hop":
+            own = self.neighbors(along)
+            return own.having(1 / np.sqrt(own.sizes[own.rows()])).head(similarities.SECOND_HOP)
+        if path.step == "group":  # What the members of a group link to.
+            first, second, scale = self._back(along), self.neighbors(plan.link), np.ones(self.width, np.float32)
+            return similarities.two_hops(_ones(first), _lasting(second), 2 * k, scale, 0.5, loops=True)
+        first, second = self.neighbors(along), self._back(along)  # Of targets that share as much, the popular first.
+        scale = (1 + 0.1 * np.log1p(self.popularity)) / np.sqrt(first.sizes + 1)
+        second = second._replace(columns=second.columns[np.lexsort((-self.popularity[second.columns], second.rows()))])
+        return similarities.two_hops(_ones(first), _ones(second), k, scale.astype(np.float32), 0.5, loops=False)
+
+    @cached_property
+    def _sequences(self) -> tuple[Csr, Csr, Csr]:
+        return similarities.sequences(self.neighbors(self.plan.link), self.width, self.plan.neighbors)
+
+    def _vectors(self) -> Arrays:
+        plan, own, history = self.plan, self.content.vectors, self.neighbors(self.plan.history)
+        found = {LOW_RANK: similarities.low_rank(history, self.width, plan.rank)} if plan.rank else {}
+        if own.shape[1] and plan.one_type:
+            sizes = history.sizes + 1.0
+            mean = history.having(1 / np.sqrt(sizes[history.rows()] * sizes[history.columns])[:, None])
+            once = weighted_rows(mean, own)[:, 0] + (own / sizes[:, None]).astype(np.float32)
+            found[SMOOTHED] = unit_rows(weighted_rows(mean, once)[:, 0] + once / sizes[:, None])
+        return found | ({CONTENT: own} if own.shape[1] else {})
+
+    @cached_property
+    def popularity(self) -> Array:
+        """Positions in each source's history are no clock, and tell nothing of what is popular now."""
+        links, own = self.links, self.neighbors(self.plan.link)
+        counts = np.bincount(links.targets, minlength=self.width)
+        if links.times is None or self.plan.order == "random" or not len(links):
+            return counts
+        if self.plan.order == "last" and len(np.unique(links.times)) <= np.bincount(links.sources).max() + 2:
+            return np.bincount(own.columns, 0.7 ** own.places(), self.width) + 1e-3 * counts
+        return np.asarray(self._heat(1) + 1e-3 * counts)
+
+    def _heat(self, half_life: float) -> Array:
+        assert self.links.times is not None
+        ages = self.clock.ages(float_times(self.links.times))
+        return np.bincount(self.links.targets, 0.5 ** (ages / half_life), self.width)
+
+    def _statistics(self) -> Arrays:
+        plan, own, back = self.plan, self.neighbors(self.plan.link), self._back(self.plan.link)
+        total: Callable[[Array], Array] = lambda values: np.bincount(own.columns, values, self.width)  # noqa: E731
+        sources, found = np.maximum(back.sizes, 1), {"sources": back.sizes}
+        found["sources' degree"] = total(np.log(own.sizes[own.rows()])) / sources
+        found |= {"links": total(own.values[:, COUNT])} if plan.repeats else {}
+        found |= {"mean weight": total(own.values[:, MEAN_WEIGHT]) / sources} if plan.weighted else {}
+        found |= {"own links": own.sizes} if plan.history != plan.link else {}
+        if plan.order != "random":
+            found["share of latest"] = total(0.5 ** own.places()) / (sources + 2)
+        if plan.order == "time":
+            found |= {f"links, half-life {life}": self._heat(life) for life in _HALF_LIVES}
+            found["trend"] = found["links, half-life 1"] / (found["links, half-life 16"] + 1)
+            ages = np.append(back.values[:, AGE], np.nan)
+            found["since last"] = ages[np.where(back.sizes > 0, back.offsets[:-1], -1)]
+            found["since first"] = ages[np.where(back.sizes > 0, back.offsets[1:] - 1, -1)]
+            found |= {"own heat": own.sums(own.values[:, HEAT])} if plan.history != plan.link else {}
+            if (born := times_of(self.known.node_sets[plan.link.end])) is not None:
+                found["age"] = self.clock.ages(float_times(born))
+        return found
+
+
+def _ones(neighbors: Csr) -> Csr:
+    return neighbors.having(np.ones(len(neighbors.columns)))
+
+
+def _lasting(neighbors: Csr) -> Csr:
+    """Old links count for less."""
+    return neighbors.having(0.5 ** (neighbors.values[:, AGE] / _HALF_LIVES[-1]))

@@ -1,0 +1,79 @@
+"""Each node's different neighbours along a hop, the latest first, with how often and how long ago."""
+
+import numpy as np
+
+from graphmill.features.cells import to_floats
+from graphmill.ingest.splits import scramble
+from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.paths.products import Csr
+from graphmill.retrieval.plan import Hop, SignalPlan
+from graphmill.sources.edge_lists import EdgePairs
+from graphmill.store import WEIGHT, Graph
+
+# An entry's values. Its age is in windows of links, and its heat sums its links, halved for each window of age.
+FIELDS = "count", "age", "elapsed", "heat", "weight"
+COUNT, AGE, ELAPSED, HEAT, MEAN_WEIGHT = range(len(FIELDS))
+
+
+class Clock:
+    """It ticks with each link, so that a busy week and a quiet year are alike if as much happens in them."""
+
+    def __init__(self, links: EdgePairs, window: int) -> None:
+        times = np.empty(0) if links.times is None else float_times(links.times)
+        self._times, self._window = np.sort(times[np.isfinite(times)]), window
+        self.now = float(self._times[-1]) if len(self._times) else 0.0
+
+    def ages(self, times: Array) -> Array:
+        return np.asarray((len(self._times) - self._times.searchsorted(times, "right")) / self._window)
+
+
+def float_times(times: Array) -> Array:
+    """One that is missing is as early as can be."""
+    return to_floats(np.array(times), -np.inf)
+
+
+def hop_pairs(graph: Graph, hop: Hop) -> EdgePairs:
+    pairs = EdgePairs.of(graph, hop.name)
+    return (
+        EdgePairs.joined([pairs, pairs.turned()])
+        if hop.way == "either"
+        else pairs
+        if hop.way == "forward"
+        else pairs.turned()
+    )
+
+
+def neighbors_of(pairs: EdgePairs, count: int, plan: SignalPlan, clock: Clock) -> Csr:
+    """Without an order, and among equal times, chance decides. So the first of a hub's are a fair sample."""
+    ordered, keys = plan.order != "random" and pairs.times is not None, pairs.keys()
+    order = np.argsort(keys, kind="stable")
+    firsts = np.flatnonzero(np.diff(keys[order], prepend=-1))
+    keys, values = keys[order[firsts]], np.zeros((len(firsts), len(FIELDS)), np.float32)
+    values[:, COUNT] = values[:, HEAT] = np.diff(firsts, append=len(order))
+    if not len(keys):
+        return Csr.of(np.zeros(count, np.int64), keys, values)
+    weights = np.nan_to_num(pairs.columns[WEIGHT][order]) if WEIGHT in pairs.columns else np.ones(len(order))
+    values[:, MEAN_WEIGHT] = np.add.reduceat(weights.astype(np.float64), firsts) / values[:, COUNT]
+    by_place = np.argsort(scramble(keys, 0), kind="stable")
+    if ordered:
+        assert pairs.times is not None
+        last = np.maximum.reduceat(times := float_times(pairs.times)[order], firsts)
+        by_place = by_place[np.argsort(-last[by_place], kind="stable")]
+        if plan.order == "time":
+            values[:, AGE], values[:, ELAPSED] = clock.ages(last), np.clip(clock.now - last, 0, 1e30)
+            values[:, HEAT] = np.add.reduceat(0.5 ** clock.ages(times), firsts)
+    by_place = by_place[np.argsort(keys[by_place] >> 32, kind="stable")]
+    return Csr.of(np.bincount(keys >> 32, minlength=count), keys[by_place] & 0xFFFFFFFF, values[by_place])
+
+
+def with_new_links(known: Csr, rows: Array, targets: Array, usual_weight: float) -> Csr:
+    """These have just happened, in this order."""
+    values = np.zeros((len(rows), len(FIELDS)), np.float32)
+    values[:, [COUNT, HEAT]], values[:, MEAN_WEIGHT] = 1, usual_weight
+    keys = np.concatenate([rows[::-1], known.rows()]) << 32 | np.concatenate([targets[::-1], known.columns])
+    values = np.concatenate([values, known.values])
+    _, firsts, same = np.unique(keys, return_index=True, return_inverse=True)
+    for field in COUNT, HEAT:
+        values[firsts, field] = np.bincount(same, values[:, field], len(firsts))
+    kept = firsts[np.lexsort((firsts, keys[firsts] >> 32))]
+    return Csr.of(np.bincount(keys[kept] >> 32, minlength=known.count), keys[kept] & 0xFFFFFFFF, values[kept])

@@ -1,0 +1,106 @@
+"""What the ranker learns from: in each snapshot, the links that came next among a sample of the candidates."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphmill.ingest.splits import scramble
+from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.paths.products import Csr
+from graphmill.models.ranker import RankingData
+from graphmill.models.recommender import Recommender, batches, keys, union
+from graphmill.retrieval.index import LinkIndex
+from graphmill.retrieval.signals import POPULAR, Signals
+from graphmill.retrieval.similarities import pairs_as_csr
+from graphmill.tasks.examples.link_snapshots import Snapshot
+
+HARDEST, DRAWN, UNIFORM = 12, 16, 3  # wrong rows of a query: the first candidates, some of the rest, and any targets
+MAX_ANSWERS = 32  # of a query
+# Of an answer that no retriever found. It cannot reach a top k, but it teaches the score of any pair.
+MISSED_WEIGHT = 0.1
+
+_FUSION_SOURCES, _LEAST_WEIGHT = 4096, 0.015
+
+
+@dataclass(frozen=True)
+class Queries:
+    """Some of a snapshot's sources."""
+
+    index: LinkIndex
+    sources: Array
+    answers: Csr
+    offered: Array
+
+    @classmethod
+    def of(cls, snapshot: Snapshot, index: LinkIndex, most: int, seed: int) -> Queries:
+        count = snapshot.known.node_sets[index.plan.link.start].count
+        answers = pairs_as_csr(snapshot.answers.sources, snapshot.answers.targets, count)
+        sources = np.flatnonzero(answers.sizes)
+        sources = sources[np.argsort(scramble(sources, seed), kind="stable")[:most]]
+        return cls(index, sources, answers.take(sources), snapshot.offered)
+
+    def batch(self, rows: slice) -> tuple[Signals, Csr]:
+        """With the answers that could be recommended."""
+        signals = Signals(self.index, self.sources[rows], self.offered, keep_known=self.index.plan.repeats)
+        answers = self.answers.take(np.arange(rows.start, rows.stop))
+        possible = ~np.isin(keys(answers), keys(signals.left_out)) & self.index.arrays["known"][answers.columns]
+        return signals, answers.where(possible & ~signals.is_cold[answers.rows()])
+
+
+def fusion_weights(queries: Queries) -> dict[str, float]:
+    """The mixture of the retrievers' lists under which the answers are likeliest. So what others find counts little."""
+    found, names = [], list[str]()
+    for rows in batches(min(len(queries.sources), _FUSION_SOURCES)):
+        signals, answers = queries.batch(rows)
+        names = list(signals.retrievers())
+        found.append(signals.reciprocal_ranks(names, answers))
+    ranks = np.concatenate(found).astype(np.float64)
+    ranks, weights = ranks[ranks.any(1)], np.full(len(names), 1 / len(names))
+    for _ in range(30):  # Expectation maximisation, as if each had found two more.
+        counts = (ranks * weights / (ranks @ weights)[:, None]).sum(0) + 2
+        weights = counts / counts.sum()
+    kept = zip(names, weights.tolist(), strict=True)
+    return {name: round(weight, 4) for name, weight in kept if weight >= _LEAST_WEIGHT or name == POPULAR}
+
+
+def ranking_data(queries: Queries, model: Recommender, seed: int) -> tuple[list[str], RankingData]:
+    """And the signals' names."""
+    parts, names = [], list[str]()
+    for rows in batches(len(queries.sources)):
+        signals, answers = queries.batch(rows)
+        pairs, weights, offsets = _sample(signals, answers, model, np.random.default_rng([seed, rows.start]))
+        names, features, start = model.features(signals, pairs)
+        parts.append(RankingData(pairs.sizes[pairs.sizes > 0], features, weights, start + offsets))
+    return names, RankingData.joined(parts)
+
+
+def _sample(
+    signals: Signals, answers: Csr, model: Recommender, random: np.random.Generator
+) -> tuple[Csr, Array, Array]:
+    """The pairs, their weights as answers, and the log of how many each stands for."""
+    candidates, count = signals.fused(model.spec.retrievers, model.spec.candidates), answers.count
+    rows, sizes = candidates.rows(), answers.sizes
+    # A source with many answers counts for more than one with a few, and each of its links for less.
+    shares = np.sqrt(sizes) / np.clip(sizes, 1, MAX_ANSWERS)
+    right = answers.where(random.random(len(answers.columns)) * sizes[answers.rows()] <= MAX_ANSWERS)
+    chance = np.where(
+        candidates.places() < HARDEST, 1, np.minimum(1, DRAWN / np.maximum(candidates.sizes - HARDEST, 1))[rows]
+    )
+    offered = np.flatnonzero(signals.retrievable)
+    drawn = (
+        offered[random.integers(len(offered), size=count * UNIFORM * bool(len(offered)))] if len(offered) else offered
+    )
+    uniform = pairs_as_csr(np.arange(len(drawn)) // UNIFORM, drawn, count)
+    uniform = uniform.where(~np.isin(keys(uniform), np.append(keys(candidates), keys(signals.left_out))))
+    wrong = union([candidates.where(random.random(len(chance)) < chance), uniform])
+    pairs = union([right, wrong.where(~np.isin(keys(wrong), keys(answers)))])
+    pairs = pairs.where((right.sizes > 0)[pairs.rows()])
+    order = np.argsort(listed := np.append(keys(candidates), np.iinfo(np.int64).max))
+    places = order[listed[order].searchsorted(keys(pairs))]
+    is_candidate, is_right = listed[places] == keys(pairs), np.isin(keys(pairs), keys(right))
+    stands_for = np.where(is_candidate, 1 / np.append(chance, 1)[places], MISSED_WEIGHT * len(offered) / UNIFORM)
+    weights = is_right * shares[pairs.rows()] * np.where(is_candidate, 1, MISSED_WEIGHT)
+    offsets = np.log(np.where(is_right, np.where(is_candidate, 1, MISSED_WEIGHT), stands_for))
+    return pairs, weights.astype(np.float32), offsets.astype(np.float32)

@@ -1,0 +1,199 @@
+"""The ranker, the networks, the choice among them on validation, the refit and the test."""
+
+from __future__ import annotations
+
+import logging
+import time
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from graphmill.models.ranker import RankingData, fit_ranker
+from graphmill.models.recommender import FUSION, RANKER, NetworkVectors, RankerSpec, Recommender
+from graphmill.models.trees import Trees
+from graphmill.retrieval.content import read_content
+from graphmill.retrieval.index import LinkIndex
+from graphmill.retrieval.signals import category_signals
+from graphmill.settings.auto import AutoSettings
+from graphmill.sources.durations import budget_seconds
+from graphmill.store import Graph
+from graphmill.support.errors import NotFinite
+from graphmill.tasks.examples.link_snapshots import all_links, earlier_snapshots, snapshot_of
+from graphmill.tasks.link_evaluation import Intervals, LinkEvaluation, link_metrics
+from graphmill.tasks.targets import Metrics
+from graphmill.training.links.blending import MemberScores, calibration
+from graphmill.training.links.examples import Queries, fusion_weights, ranking_data
+from graphmill.training.links.files import RecommenderFolder, Search
+from graphmill.training.links.networks import fit_network, network_vectors
+from graphmill.training.links.planning import CANDIDATES, LinkProblem, seen_nodes, tree_settings
+from graphmill.training.links.scoring import HeldOutQueries, score_test
+
+BLEND = "blend"
+
+# The shares of the budget at which each stage stops, should the machine be slow.
+_COUNTING, _BOOSTING, _TRYING, _REFITTING = 0.3, 0.5, 0.75, 0.95
+_LATE = "no time for it"
+
+log = logging.getLogger("graphmill")
+
+
+class Searcher:
+    """Trees and networks are written when they end, so a resume only counts again."""
+
+    def __init__(
+        self, problem: LinkProblem, flags: AutoSettings, search: Search, folder: RecommenderFolder, started: float
+    ) -> None:
+        self.problem, self.flags, self.search, self.folder, self.started = problem, flags, search, folder, started
+        self.links, self.sizes, self.seed = problem.links, search.sizes, flags.seed
+        self.content = read_content(problem.tables, search.plan, seen_nodes(self.links, search.plan.link.end))
+        self.valid = snapshot_of(self.links, "valid")
+        evaluation = LinkEvaluation(self.links, "valid", problem.settings, self.sizes.ranked["valid"])
+        self.asked = HeldOutQueries(evaluation, self._index(self.valid.known))
+        self.tried: list[dict[str, Any]] = []
+        self._seconds, self._rounds, self._is_late = dict[str, float](), 0, False
+
+    def run(self) -> dict[str, Any]:
+        """The results. The search then describes what was kept."""
+        search, evaluation = self.search, self.asked.evaluation
+        for name, decoder in evaluation.baselines().items():
+            self._note(name, "baseline", *evaluation.judge(decoder))
+        model, learned, validated = self._fit_ranker()
+        networks = self._fit_networks()
+        results = self._choose(replace(model, networks=networks))
+        refitted = bool(search.trees and self.flags.refit) and self._refit(RankingData.joined([*learned, validated]))
+        del learned, validated, networks, self.asked
+        results |= {"refitted": [RANKER] * refitted} | self._test()
+        known = all_links(self.problem.graph, self.links.name)
+        self.folder.write_counts(self._index(known), self.folder.recommender_on(search, self.problem.graph, known))
+        return self._usual_keys(results) | results
+
+    def _index(self, known: Graph) -> LinkIndex:
+        return LinkIndex.build(known, self.search.plan, self.content)
+
+    def _fit_ranker(self) -> tuple[Recommender, list[RankingData], RankingData]:
+        """It learns on earlier splits of the training links, whose counts lack their answers as the test's do."""
+        began, sizes, learned = time.monotonic(), self.sizes, list[RankingData]()
+        valid, model = Queries.of(self.valid, self.asked.index, sizes.queries, self.seed), None
+        for fold in islice(earlier_snapshots(self.links, len(self.valid.answers), self.seed), sizes.folds):
+            queries = Queries.of(fold, self._index(fold.known), sizes.queries, self.seed + len(learned))
+            model = model or Recommender(RankerSpec(fusion_weights(queries), CANDIDATES), None)
+            learned.append(ranking_data(queries, model, self.seed + len(learned))[1])
+            if len(learned) < sizes.folds and self._is_past(_COUNTING):
+                break
+        model = model or Recommender(RankerSpec(fusion_weights(valid), CANDIDATES), None)
+        self.search.signals, validated = ranking_data(valid, model, self.seed)
+        self._seconds[FUSION], began = time.monotonic() - began, time.monotonic()
+        log.info(f"{len(self.search.signals)} signals are counted on {len(learned)} earlier splits")
+        if sum(len(one.sizes) for one in learned) and len(validated.sizes):
+            checked = validated.first(sizes.ranked["valid"])
+            trees = self._boosted(RANKER, RankingData.joined(learned), checked, sizes.rounds, _BOOSTING)
+            assert trees
+            model, self._rounds = replace(model, trees=trees), trees.boosters[0].current_iteration()
+            self._seconds[RANKER] = time.monotonic() - began
+        return model, learned, validated
+
+    def _boosted(
+        self, name: str, data: RankingData, valid: RankingData | None, rounds: int, share: float
+    ) -> Trees | None:
+        """None if there is no validation to tell what unfinished trees are worth."""
+        if not (path := self.folder.trial(f"{name}.json")).exists():
+            categorical = category_signals(self.search.plan, self.search.signals)
+            settings = tree_settings(len(data.sizes), self.seed)
+            boosted = fit_ranker(data, valid, categorical, settings, rounds, self._deadline(share))
+            self._is_late |= boosted.cut_short
+            if boosted.cut_short and valid is None:
+                return None
+            boosted.trees.save(path)
+        self.search.trees = path.name
+        return Trees.load(path)
+
+    def _fit_networks(self) -> dict[str, NetworkVectors]:
+        found, graph = dict[str, NetworkVectors](), self.problem.graph
+        for trial in self.search.trials:
+            began, place, why = time.monotonic(), self.folder.trial(trial.name), None
+            is_needed = place.exists() or trial.name in self.flags.models
+            if not is_needed and self._is_past(_TRYING - trial.seconds / 2 / budget_seconds(self.flags.budget)):
+                why = _LATE
+            else:
+                try:
+                    deadline = max(self._deadline(_TRYING), began + trial.seconds)
+                    self._is_late |= fit_network(graph, trial, place, deadline).cut_short
+                    found[trial.name] = network_vectors(place, graph, self.valid.known)
+                except NotFinite:
+                    why = "it diverged"
+            self._seconds[trial.name] = time.monotonic() - began
+            if why:
+                log.info(f"{trial.name}: is not tried: {why}")
+                line = {"model": trial.name, "kind": "network", f"valid_{self.search.metric}": None, "interval": None}
+                self.tried.append(line | {"skipped": why})
+        return found
+
+    def _choose(self, model: Recommender) -> dict[str, Any]:
+        """A network is kept only beside the ranker, since it has nothing to say to a source that it has not seen."""
+        search, members, merits = self.search, MemberScores(self.asked, model), dict[str, float]()
+        options = {FUSION: {FUSION: 1.0}} | ({RANKER: {RANKER: 1.0}} if model.trees else {})
+        options |= {name: {name: 1.0} for name in model.networks}
+        blend, lift = members.best_blend([*model.networks])
+        options |= {BLEND: blend} if len(blend) > 1 else {}
+        for name, weights in options.items():
+            kind = "network" if name in model.networks else "trees" if name == RANKER else name
+            merits[name] = self._note(name, kind, *members.ranked(weights, lift * (name == BLEND)).judged())
+        search.best_network = max(model.networks, key=merits.__getitem__, default=None)
+        kept = max((name for name in options if name not in model.networks), key=merits.__getitem__)
+        blend, lift = (blend, lift) if kept == BLEND else ({RANKER: 1.0}, 0.0)
+        lists, search.trees = members.ranked(options[kept], lift), None if kept == FUSION else search.trees
+        slope, intercept = calibration(lists.pair_scores)
+        search.spec = RankerSpec(model.spec.retrievers, model.spec.candidates, blend, lift, (slope, intercept))
+        metrics = replace(lists, pair_scores=slope * lists.pair_scores + intercept).judged()[0]
+        shares = {name: weight / sum(options[kept].values()) for name, weight in options[kept].items()}
+        results = {"model": kept, "members": shares, "metric": search.metric, "tried": self.tried}
+        return results | {f"valid_{name}": value for name, value in metrics.items()}
+
+    def _note(self, name: str, kind: str, metrics: Metrics, intervals: Intervals) -> float:
+        metric, seconds = self.search.metric, {"seconds": self._seconds[name]} if name in self._seconds else {}
+        line = {"model": name, "kind": kind, f"valid_{metric}": metrics[metric], "interval": intervals.get(metric)}
+        self.tried.append(line | seconds)
+        log.info(f"{name}: valid {metric} {metrics[metric] or 0:.4f}")
+        return metrics[metric] or 0.0
+
+    def _refit(self, data: RankingData) -> bool:
+        """On the validation links too, which are the most like those to come."""
+        name = f"{RANKER}-refit"
+        share = _REFITTING - self._seconds[RANKER] / budget_seconds(self.flags.budget)
+        if not self.folder.trial(f"{name}.json").exists() and self._is_past(share):
+            log.info("the budget leaves no time to refit the ranker")
+            return False
+        return self._boosted(name, data, None, self._rounds, _REFITTING + 0.2) is not None
+
+    def _test(self) -> dict[str, Any]:
+        """With the counts of the training and validation links, as those of all are used in the end."""
+        links, began = self.links, time.monotonic()
+        if not len(links.held_out.get("test", ())):
+            return {}
+        evaluation = LinkEvaluation(links, "test", self.problem.settings, self.sizes.ranked["test"])
+        known = snapshot_of(links, "test").known
+        model = self.folder.recommender_on(self.search, self.problem.graph, known)
+        results = score_test(HeldOutQueries(evaluation, self._index(known)), model, known, self.search.metric)
+        return results | {"eval_seconds": time.monotonic() - began}
+
+    def _deadline(self, share: float) -> float:
+        return self.started + share * budget_seconds(self.flags.budget)
+
+    def _is_past(self, share: float) -> bool:
+        self._is_late |= (is_past := time.monotonic() > self._deadline(share))
+        return is_past
+
+    def _usual_keys(self, results: dict[str, Any]) -> dict[str, Any]:
+        """Those of `gnn train`."""
+        links, metrics = self.links, link_metrics(self.problem.settings.top_k)
+        sizes = {"train": len(links.train)} | {name: len(pairs) for name, pairs in links.held_out.items()}
+        keys: dict[str, Any] = dict.fromkeys(f"test_{name}" for name in (*metrics, "interval"))
+        keys |= dict.fromkeys(("step_ms", "epochs", "best_epoch", "eval_seconds", "loss"))
+        keys |= {"train_seconds": time.monotonic() - self.started - results.get("eval_seconds", 0), "ranks": 1}
+        keys |= {"steps": self._rounds, "ended_by": "budget" if self._is_late else "plan", "baselines": {}}
+        return keys | {
+            "examples": sizes,
+            "split_edges": sizes,
+            "features": len(self.search.signals),
+            "left_out": self.search.left_out,
+        }
