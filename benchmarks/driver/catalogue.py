@@ -44,6 +44,8 @@ BENCHMARKS = {
     ),
     "completion": Benchmark("python benchmarks/completion.py DATA --peers PEERS", peers=("pykeen",)),
     "best_answer": Benchmark("python benchmarks/best_answer.py DATA"),
+    "recommenders": Benchmark("python benchmarks/recommenders.py DATA --peers PEERS", peers=("implicit",)),
+    "recommender_growth": Benchmark("python benchmarks/recommenders.py DATA --growth"),
     "graph_features": Benchmark("python benchmarks/graph_features.py --work WORK"),
     "accuracy": Benchmark("python benchmarks/accuracy.py DATA/graphs"),
     "accuracy_tasks": Benchmark("python benchmarks/accuracy_tasks.py DATA"),

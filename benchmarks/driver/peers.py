@@ -42,6 +42,7 @@ PEERS = {
         "import pykeen.training",
         pip="pykeen==1.11.1 torch==2.13.0 numpy==2.4.6 pandas==3.1.2 scipy==1.17.1 class_resolver==0.8.2",
     ),
+    "implicit": Peer("import implicit.als", pip="implicit==0.7.3 numpy==2.4.6 scipy==1.17.1"),
     "msprof": Peer("import msprof_analyze", pip="msprof-analyze==26.2.0"),
     "hta": Peer("import hta.trace_analysis", pip="HolisticTraceAnalysis==0.5.0"),
 }

@@ -81,6 +81,7 @@ def readme(reader):
     database(reader)
     write_people("churned")
     write_purchases("purchases.csv")
+    briefly_recommending(reader)
     write_triples("triples.tsv", FACTS)
 
 
@@ -112,6 +113,17 @@ def links(reader):
     write_rows(Path("follows.csv"), ["src", "dst"], zip(SOURCES[:100], TARGETS[:100], strict=True))
     payments = [(a, b, day, day % 9, int(day % 9 > 6)) for day, (a, b) in enumerate(zip(SOURCES, TARGETS, strict=True))]
     write_rows(Path("payments.csv"), ["payer", "payee", "when", "amount", "fraud"], payments)
+
+
+def recommend(reader):
+    write_shop(Path())
+    write_rows(Path("titles.csv"), ["item_id", "title"], [(3, "Dune")])
+    write_rows(Path("clicks.csv"), ["user", "item"], [("cy", 3), ("cy", 7)])
+    briefly_recommending(reader)
+
+
+def briefly_recommending(reader):
+    reader.monkeypatch.setattr("graphmill.training.links.train.budget_seconds", lambda text: 1.0)
 
 
 def times(reader):
@@ -216,6 +228,7 @@ SCENES = {
     "docs/links.md": links,
     "docs/time.md": times,
     "docs/profile.md": profile,
+    "docs/recommend.md": recommend,
     "docs/report.md": lambda reader: runs(reader, "run", "run-a", "run-b"),
     "docs/sampling.md": sampling,
     "docs/serve.md": lambda reader: runs(reader, "run"),

@@ -121,6 +121,8 @@ def ranks():
 def links():
     run("import timed --edges edges.tsv --time when")
     assert run("gnn train timed --out linker --task link --epochs 10")["test_auc"] > 0.6
+    assert run("train timed --out recommender --task link --model trees --budget 20s")["test_auc"] > 0.6
+    assert "reason" in run("predict recommender --out top.csv")["columns"]
     assert run("gnn predict linker --out links.csv --top-k 2")["rows"] == 600
 
 

@@ -89,7 +89,7 @@ def predict(
         among = np.isin(np.arange(len(predictor.targets.ids)), listed) & (True if among is None else among)
     if among is not None and not among.any():
         raise InputError(f"no {predictor.targets.what} meets --where and --candidates. Ask for less.")
-    choice = Choice(int(k), True if keep_known else False if exclude_known else None, among)
+    choice = Choice(int(k), bool(keep_known), bool(exclude_known), among)
     tables: Iterator[pa.Table] = predictor.top_tables(asked, sources, choice, new_links)
     return deliver(tables, file, started)
 

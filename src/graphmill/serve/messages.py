@@ -92,11 +92,13 @@ class Embed(AboutNodes, kw_only=True):
 
 class Links(AboutNodes, kw_only=True):
     """Give `ids` or `nodes`. Targets to which each is linked already are left out, unless `keep_known`.
-    A recommender whose links repeat keeps them by default. It takes conditions in `where`, such as "stock>0"."""
+    A recommender whose links repeat keeps them, unless `exclude_known`. It takes conditions in `where`, such as
+    "stock>0"."""
 
     k: K = 10
     candidates: Candidates = None
-    keep_known: bool | None = None
+    keep_known: bool = False
+    exclude_known: bool = False
     where: list[str] = []
     exact: Exact = False
 

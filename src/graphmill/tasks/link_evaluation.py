@@ -73,7 +73,7 @@ class LinkEvaluation:
         truth, k = np.arange(len(scores)) < len(self.sources), self.k
         best, answer_ranks = self.rank(decoder, ranks or Ranks())
         auc, ap = ranking_metrics(truth, scores) or (None, None)
-        by_source = self._list_metrics(best.numbers)
+        by_source = self.list_metrics(best.numbers)
         figures = {
             "accuracy": ((scores > 0) == truth).mean(),
             "loss": np.logaddexp(0, np.where(truth, -scores, scores)).mean(dtype=np.float64),
@@ -83,7 +83,7 @@ class LinkEvaluation:
         metrics = {"auc": auc, "ap": ap} | {name: float(value) for name, value in figures.items()}
         return metrics, {name: _interval(values) for name, values in by_source.items() if len(values) >= 10}
 
-    def _list_metrics(self, best: Array) -> dict[str, Array]:
+    def list_metrics(self, best: Array) -> dict[str, Array]:
         """For each ranked source, from its best targets [sources, at most k]."""
         hits, wanted, gains = self.answers.contain(best), self.answers.sizes, 1 / np.log2(np.arange(best.shape[1]) + 2)
         ideal = np.cumsum(gains)[np.minimum(wanted, len(gains)) - 1]

@@ -49,7 +49,8 @@ class Counts:
 
 class Choice(NamedTuple):
     k: int = 10
-    keep_known: bool | None = None  # by default if links repeat, as in the run's test
+    keep_known: bool = False
+    exclude_known: bool = False  # Without either, they are kept if links repeat, as in the run's test.
     among: Array | None = None  # a mask of the targets
 
 
@@ -122,7 +123,7 @@ class LinkPredictor(Predictor):
     def signals(self, sources: Array, choice: Choice, new_links: NewLinks | None = None) -> Signals:
         index, there, among = self.counts.index, self.counts.offered, choice.among
         offered = there if among is None else among if there is None else among & there
-        keep_known = self.plan.repeats if choice.keep_known is None else choice.keep_known
+        keep_known = (self.plan.repeats or choice.keep_known) and not choice.exclude_known
         return Signals(index, sources, offered, new_links, keep_known)
 
     def top(self, sources: Array, choice: Choice, new_links: NewLinks | None = None) -> tuple[Csr, list[str]]:

@@ -55,7 +55,7 @@ class RecommenderService(Service):
         self.check_k(request.k, len(ids))
         check_work(len(ids), _SOURCE_WORK)
         results = [messages.Ranking(one, []) for one in ids]
-        choice = Choice(request.k, request.keep_known, self._among(request, resolver))
+        choice = Choice(request.k, request.keep_known, request.exclude_known, self._among(request, resolver))
         if ids:
             best, reasons = self._predictor.top(sources, choice, new_links)
             found = self._targets.ids(best.columns)
