@@ -172,8 +172,10 @@ def test_a_store_of_new_entities(cli, static, tmp_path):
     assert found["triples"] == len(test) and found["mrr"] > 0.55 > 0.4 > found["baselines"]["frequency"]["mrr"]
     assert len(static.predict(store=store, head="new-person3", relation="admires")) == 10
     assert static.explain("new-person3", store=store)["paths"]
-    with serving(static["run"], store=store) as client:
+    (names := tmp_path / "names.csv").write_text("id,name\n" + "".join(f"new-town{at},T{at}\n" for at in range(15)))
+    with serving(static["run"], store=store, names=names) as client:
         alike = client.ask("similar", ids=["new-town1", "new-person1"], k=3)["results"]
+    assert all(match["name"] == match["id"].replace("new-town", "T") for match in alike[0]["matches"])
     assert [{kind(match["id"]) for match in one["matches"]} for one in alike] == [{"town"}, {"person"}]
     other = saved(tmp_path / "other", [("a", "b", "c")], split="none")
     assert "none of the run's relations" in cli("eval", static["run"], "--store", other).error

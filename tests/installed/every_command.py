@@ -133,6 +133,8 @@ def knowledge():
     run("kge predict kg-run --head e1 --relation r1 -k 1 --out tails.parquet")
     assert int(pq.read_table("tails.parquet")["tail"][0].as_py()[1:]) % 5 == 2
     run("kge similar kg-run --entity e1")
+    assert run("train kg --out kg-best --budget 20s")["mrr"] == run("eval kg-best")["mrr"] > 0.5
+    assert run("explain kg-best --head e1 --relation r1")["rank"] == 1
     run("kge export kg-run --out entities.parquet")
     assert pq.read_table("entities.parquet").num_rows == 20
 

@@ -89,7 +89,7 @@ class CompletionPredictor(TripleNames, Predictor):
         if at is None:
             return np.inf
         if not self.search.timed:
-            raise InputError(f"{flag}: the run was trained on triples without times. Leave it out.")
+            raise InputError(f"{flag}: the run was trained without times. Leave it out.")
         return parse_time(at, flag, self.search.dated)
 
     def queries(self, triples: Array, times: Array | float) -> Queries:

@@ -9,23 +9,28 @@ import numpy as np
 from graphmill.kernels.cpu.jit import Array
 from graphmill.prediction.completion.explanation import Explainer
 from graphmill.prediction.completion.predictor import RELATIONS_TRIED, ROLES_TRIED, Choice, CompletionPredictor
-from graphmill.prediction.kge.display import display_names, with_names
+from graphmill.prediction.kge.display import with_names
 from graphmill.prediction.kge.predictor import BLANK
 from graphmill.serve import limits, messages
 from graphmill.serve.limits import Refused, check_at_most
-from graphmill.serve.services.base import IdResolver, QueryNodes, Service, ServiceContext, check_work
-from graphmill.serve.services.triples import as_refusal, entity_candidates, named_matches, read_triples
+from graphmill.serve.services.base import IdResolver, QueryNodes, ServiceContext, check_work
+from graphmill.serve.services.triples import (
+    KnowledgeService,
+    as_refusal,
+    entity_candidates,
+    named_matches,
+    read_triples,
+)
 
 _RULES_WORK = 1 << 25  # of one query, as multiplications that take as long
 
 
-class CompletionService(Service):
+class CompletionService(KnowledgeService):
     takes_times = True
 
     def __init__(self, predictor: CompletionPredictor, context: ServiceContext, as_of: str | None) -> None:
         super().__init__(predictor, context)
-        self._predictor, (self._entities, self._relations) = predictor, predictor.tables.values()
-        self._usual_time, self._names = predictor.time_of(as_of, "--as-of"), display_names(predictor, context.names)
+        self._predictor, self._usual_time = predictor, predictor.time_of(as_of, "--as-of")
         floats = sum(model.entities.width for model in predictor.completer.embeddings.values())
         self._work = _RULES_WORK + predictor.graph.entities * (128 + floats)
 
@@ -46,11 +51,7 @@ class CompletionService(Service):
         return super().query_nodes(request, id_table, resolver)
 
     def predict(self, request: messages.Predict) -> messages.Predictions:
-        self.check_one_of(request)
-        if request.ids is None:
-            raise Refused("a knowledge graph predicts by `ids`. To score a triple, use /v1/complete.")
-        resolver = IdResolver(request)
-        ids, entities = resolver.known(self._entities, request.ids)
+        ids, entities = self._asked(request, resolver := IdResolver(request))
         check_work(len(ids), ROLES_TRIED * self._work)
         table = with_names(self._predictor.about(entities, self._time(request.at), Choice(1)), self._names)
         found = {str(row["id"]): row for row in table.drop_columns("rank").to_pylist()}

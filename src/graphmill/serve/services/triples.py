@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
+from graphmill.prediction.base import Predictor
 from graphmill.prediction.id_tables import IdTable
 from graphmill.prediction.kge.display import display_names, with_names
 from graphmill.prediction.kge.predictor import BLANK, PARTS, TripleNames, TriplePredictor
@@ -18,18 +19,47 @@ from graphmill.ranking.top_k import TopK
 from graphmill.serve import messages
 from graphmill.serve.index import SearchSpace
 from graphmill.serve.limits import Refused
-from graphmill.serve.services.base import IdResolver, Service, ServiceContext, check_work, matches, sample_rows
+from graphmill.serve.services.base import (
+    IdResolver,
+    QueryNodes,
+    Service,
+    ServiceContext,
+    check_work,
+    matches,
+    sample_rows,
+)
 from graphmill.sources.triples import query_keys
 from graphmill.support.errors import InputError
 
 
-class TripleService(Service):
+class KnowledgeService(Service):
+    """What the services of any model of triples share."""
+
+    def __init__(self, predictor: Predictor, context: ServiceContext) -> None:
+        assert isinstance(predictor, TripleNames)
+        super().__init__(predictor, context)
+        self._entities, self._relations = predictor.tables.values()
+        self._names = display_names(predictor, context.names)
+
+    def rankings(
+        self, query_nodes: QueryNodes, id_table: IdTable, best: TopK, exact: bool, resolver: IdResolver
+    ) -> messages.Rankings:
+        results = [*map(messages.Ranking, query_nodes.ids, named_matches(id_table, best, self._names))]
+        return messages.Rankings(self.version, exact, results, resolver.unknown)
+
+    def _asked(self, request: messages.Predict, resolver: IdResolver) -> tuple[list[messages.Id], Array]:
+        self.check_one_of(request)
+        if request.ids is None:
+            raise Refused("a knowledge graph predicts by `ids`. To score a triple, use /v1/complete.")
+        return resolver.known(self._entities, request.ids)
+
+
+class TripleService(KnowledgeService):
     cold_routes = ("predict",)  # It reads the whole table for each relation, with the kernels of `complete`.
 
     def __init__(self, predictor: TriplePredictor, context: ServiceContext) -> None:
         super().__init__(predictor, context)
-        self._predictor, (self._entities, self._relations) = predictor, predictor.tables.values()
-        self._names = display_names(predictor, context.names)
+        self._predictor = predictor
         self._space = SearchSpace(
             "completions", predictor.decoder.similarity or "", self._entities, self._sample_vectors
         )
@@ -46,11 +76,7 @@ class TripleService(Service):
         }
 
     def predict(self, request: messages.Predict) -> messages.Predictions:
-        self.check_one_of(request)
-        if request.ids is None:
-            raise Refused("a knowledge graph predicts by `ids`. To score a triple, use /v1/complete.")
-        resolver = IdResolver(request)
-        ids, heads = resolver.known(self._entities, request.ids)
+        ids, heads = self._asked(request, resolver := IdResolver(request))
         check_work(len(ids), len(self._relations.rows) * self._entities.rows.size)
         rows = with_names(self._predictor.predictions(self._entities.ids(heads)), self._names).to_pylist()
         as_asked = [row | {"id": one} for row, one in zip(rows, ids, strict=True)]
