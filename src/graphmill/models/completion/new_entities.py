@@ -29,11 +29,12 @@ def renumbered(model: Embeddings, coverage: Coverage, rows: Array, relations: in
 
 
 def role_means(model: Embeddings, trained: Triples, relations: int) -> Array:
-    """[2 * relations, dim]: the mean row of the answers of each relation and direction."""
+    """[2 * relations, dim + 1]: the mean row of the answers of each relation and direction, and their mean norm."""
     keys, answers = (array.ravel() for array in sample_triples(trained, _ROLE_SAMPLE, 0).queries(model.entities.count))
-    sums, roles = np.zeros((2 * relations, model.entities.width), np.float32), keys // model.entities.count
+    sums, roles = np.zeros((2 * relations, model.entities.width + 1), np.float32), keys // model.entities.count
     for slab in slabs(len(roles), model.entities.width):
-        _add_rows(sums, roles[slab], model.entities.rows[answers[slab]])
+        rows = model.entities.rows[answers[slab]]
+        _add_rows(sums, roles[slab], np.hstack([rows, _norms(rows)]))
     return sums / np.maximum(np.bincount(roles, minlength=len(sums)), 1).astype(np.float32)[:, None]
 
 
@@ -52,16 +53,19 @@ def folded_in(model: Embeddings, coverage: Coverage, triples: Triples, roles: Ar
     new, places = np.unique(answers, return_inverse=True)
     folded, (relations, anchors) = Embeddings.of(model.model, weights), np.divmod(keys, count)
     has_vectors = model.model.settings.model != "transr"  # Its queries lie in another space.
+    norms = (np.bincount(places, roles[relations, -1]) / np.bincount(places))[:, None]
     for step in range(_ROUNDS):
         sums = np.zeros((len(new), width), np.float32)
         for slab in slabs(len(keys), width):
-            usual = roles[relations[slab]]
+            usual = roles[relations[slab], :-1]
             asked = folded.query_vectors(keys[slab]) if has_vectors else usual
             if model.similarity == "dot":  # Only a query's direction tells of the row.
                 asked *= _norms(usual) / np.maximum(_norms(asked), 1e-12)
             trust = np.where(coverage.entities[anchors[slab]], 1, step / _ROUNDS).astype(np.float32)[:, None]
             _add_rows(sums, places[slab], trust * asked + (1 - trust) * usual)
         weights[ENTITIES][new] = sums / np.bincount(places)[:, None]
+        if model.similarity != "dot":  # A mean lies nearer the centre than trained rows, and so near every query.
+            weights[ENTITIES][new] *= norms / np.maximum(_norms(weights[ENTITIES][new]), 1e-12)
     return folded
 
 
