@@ -5,7 +5,9 @@ A row is summed alone and in order, so it is the same in any batch and on any nu
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -72,8 +74,8 @@ class Csr(NamedTuple):
         return np.bincount(self.rows(), values, self.count)
 
 
-def _inputs(*arrays: Array) -> Any:
-    return [*map(frozen, arrays)]
+def _reading(function: Callable[..., None], *arrays: Array) -> Callable[..., None]:
+    return partial(function, *map(frozen, arrays))
 
 
 def top_products(left: Csr, right: Csr, k: int, scale: Array, exclude: Csr | None = None) -> Csr:
@@ -83,12 +85,12 @@ def top_products(left: Csr, right: Csr, k: int, scale: Array, exclude: Csr | Non
     """
     width, grain = len(scale), max(_ROWS_A_PIECE, len(scale) >> 9)  # A piece must pay for its scratch.
     exclude = exclude or Csr.of(np.zeros(left.count, np.int64), left.columns[:0], left.values[:0])
-    arrays, pieces = _inputs(*left, *right, *exclude[:2], scale), dict[int, Csr]()
+    run, pieces = _reading(_top_products, *left, *right, *exclude[:2], scale), dict[int, Csr]()
 
     def work(start: int, stop: int) -> None:
         keys, sums = np.zeros((stop - start, min(k, width)), np.int64), np.zeros(width, np.float32)
         scratch = sums, sums.view(np.int32), np.zeros(width, np.uint8), np.empty(width + 1, np.int64)
-        _top_products(*arrays, start, *scratch, keys)
+        run(start, *scratch, keys)
         keys.sort(axis=1)
         found = -keys[keys < 0]
         values = (found >> 32).astype(np.int32).view(np.float32)
@@ -177,11 +179,11 @@ def sampled_products(left: Csr, right: Csr | None, width: int, wanted: Csr) -> P
     pairs = len(wanted.columns)
     out = np.zeros((pairs, left.values.shape[1]), np.float32), np.zeros(pairs, np.float32), np.full(pairs, -1, np.int32)
     matrix = right or Csr.of(left.offsets[:0], left.columns[:0], np.empty(0))
-    arrays = _inputs(*left, *matrix, *wanted[:2])
+    run = _reading(_sampled_products, *left, *matrix, *wanted[:2])
 
     def work(start: int, stop: int) -> None:
         scratch = np.zeros(width, np.int32), np.empty(width + 1, np.int64)
-        _sampled_products(*arrays, right is None, start, stop, *scratch, *out)
+        run(right is None, start, stop, *scratch, *out)
 
     parallel_ranges(work, left.count, max(_ROWS_A_PIECE, width >> 9))
     return PathSums(*out)
@@ -236,8 +238,8 @@ def _sampled_products(
 def weighted_rows(left: Csr, table: Array) -> Array:
     """[rows, weights, width]: `left @ table` for each of left's weights."""
     out = np.zeros((left.count, left.values.shape[1], table.shape[1]), np.float32)
-    arrays = _inputs(*left, table)
-    parallel_ranges(lambda start, stop: _weighted_rows(*arrays, start, stop, out), left.count, _ROWS_A_PIECE)
+    run = _reading(_weighted_rows, *left, table)
+    parallel_ranges(lambda start, stop: run(start, stop, out), left.count, _ROWS_A_PIECE)
     return out
 
 
@@ -259,8 +261,8 @@ def sampled_dots(vectors: Array, table: Array, wanted: Csr) -> Array:
     """[pairs, vectors]: each of a row's `vectors` [rows, vectors, width] times the table's rows that it wants."""
     out = np.empty((len(wanted.columns), vectors.shape[1]), np.float32)
     rows = np.ascontiguousarray(vectors, np.float32).reshape(-1, table.shape[1])
-    arrays = _inputs(rows, np.ascontiguousarray(table), *wanted[:2])
-    parallel_ranges(lambda start, stop: _sampled_dots(*arrays, start, stop, out), len(vectors), _ROWS_A_PIECE)
+    run = _reading(_sampled_dots, rows, np.ascontiguousarray(table), *wanted[:2])
+    parallel_ranges(lambda start, stop: run(start, stop, out), len(vectors), _ROWS_A_PIECE)
     return out
 
 
