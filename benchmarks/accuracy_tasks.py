@@ -41,7 +41,7 @@ LINK_NETWORKS = {  # data, settings, and models with their decoders
     "cora": (CORA, {}, ("sage dot", "sage pair", "lightgcn dot", "lightgcn pair")),
     "pubmed": (
         PUBMED,
-        {"split_fractions": (0.66, 0.22, 0.12), "epochs": 8},
+        {"epochs": 8},
         ("sage dot", "sage pair", "lightgcn dot", "sasrec dot"),
     ),
 }

@@ -11,7 +11,9 @@ import pytest
 import graphmill as gm
 from graphmill.prediction.links.evaluation import held_out
 from graphmill.prediction.links.predictor import LinkPredictor
+from graphmill.settings.auto import AutoSettings
 from graphmill.training.links import search
+from graphmill.training.links.planning import split_settings
 from tests.recommender.conftest import EACH, ITEMS, USERS, purchases, recommender, shop_store
 from tests.shop import read_rows
 
@@ -144,3 +146,15 @@ def test_what_does_not_fit_is_refused_and_a_tiny_graph_gets_a_model(run, shop, c
     assert not (tmp_path / "run").exists()
     tiny = recommender(shop_store(tmp_path / "tiny", purchases()[:20]), tmp_path / "run")
     assert tiny.predict(top_k=3).num_rows == 3 * USERS
+
+
+def test_a_last_year_that_has_hardly_begun_is_not_the_whole_test(tmp_path):
+    rows = [(user, item, 2000 + time // 240 + (time > 1916)) for user, item, time in purchases()]
+    store = shop_store(tmp_path, rows)
+    for results in recommender(store, tmp_path / "run"), gm.train(store, tmp_path / "one", task="link", max_steps=1):
+        assert results["split_edges"] == {"train": 1440, "valid": 240, "test": 240}
+
+
+def test_times_that_are_positions_from_the_end_hold_out_each_last_link(tmp_path):
+    rows = [(user, item, at % EACH) for at, (user, item, _) in enumerate(sorted(purchases()))]
+    assert split_settings(gm.open(shop_store(tmp_path, rows)), AutoSettings(task="link")).split == "last"

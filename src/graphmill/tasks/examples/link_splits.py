@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from graphmill.ingest.splits import SPLITS, split_in_order
+from graphmill.ingest.splits import SPLITS, split_in_order, split_sample
 from graphmill.kernels.cpu.jit import Array
 from graphmill.settings.gnn import END, OWN_TIME, GnnSettings
 from graphmill.sources.edge_lists import TRAIN, EdgePairs, given_split, times_to_split, without_copies
@@ -16,6 +16,8 @@ from graphmill.tasks.examples.as_of import pair_as_of
 
 Manner = Literal["time", "last", "random"]  # how the held-out links stand to the others
 MANNERS = {"given": "as imported", "time": "by time", "last": "by each source's last link", "random": "at random"}
+
+_SLIVER = 0.2  # of a split's usual share
 
 log = logging.getLogger("graphmill")
 
@@ -75,6 +77,17 @@ def ends_with_last_links(graph: Graph, name: str) -> bool:
     if pairs.times is None or not is_alone or graph.edge_sets[name].undirected or not len(pairs):
         return False
     return bool(np.array_equal(last_links(pairs), pairs.times == pairs.times.max()))
+
+
+def fractions_in_time(graph: Graph, name: str, usual: tuple[float, float, float]) -> tuple[float, float, float]:
+    """Where times are as coarse as years, the last may be hardly begun. It then tests with those before it."""
+    times = split_sample(times_to_split(graph, EdgePairs.of(graph, name)))
+    if (np.bincount(split_in_order(times, usual), minlength=3) >= _SLIVER * len(times) * np.array(usual)).all():
+        return usual
+    later = np.cumsum(np.unique(times, return_counts=True)[1][::-1]) / len(times)  # the share from each time on
+    test = later[later >= _SLIVER * usual[2]][0]
+    both = later[later >= min(1, test + _SLIVER * usual[1])][0]
+    return (float(1 - both), float(both - test), float(test)) if both <= 0.5 else usual
 
 
 def link_as_of(graph: Graph, name: str, split: str, given: dict[str, Any]) -> str | None:

@@ -32,7 +32,7 @@ from graphmill.tasks.base import HELD_OUT, Task
 from graphmill.tasks.examples.as_of import example_times, fixed_time, is_column, pair_as_of
 from graphmill.tasks.examples.edges import EdgeExamples, edge_labels
 from graphmill.tasks.examples.labels import read_target, target_of
-from graphmill.tasks.examples.link_splits import link_as_of
+from graphmill.tasks.examples.link_splits import fractions_in_time, link_as_of
 from graphmill.tasks.examples.links import LinkExamples
 from graphmill.tasks.examples.nodes import NodeExamples, node_messages
 from graphmill.tasks.examples.visibility import Visibility, visible_nodes
@@ -223,6 +223,8 @@ class Planner:
                 "as_of": link_as_of(graph, name, split, given),
                 "edge_features": reads_edge_features(graph, given),
             }
+        if split == "time" and not self.settled and "split_fractions" not in given | values:
+            values["split_fractions"] = fractions_in_time(graph, name, GnnSettings().split_fractions)
         in_time = given["as_of"] == OWN_TIME
         recommends = given["task"] == "link" and (in_time or split == "time" or edges.source_type != edges.target_type)
         values |= {"split": split, "metric": "mrr" if recommends else "auc"}

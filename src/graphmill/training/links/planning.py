@@ -26,7 +26,7 @@ from graphmill.sources.times import nodes_before
 from graphmill.store import WEIGHT, Graph
 from graphmill.support.errors import InputError
 from graphmill.support.memory import machine_memory
-from graphmill.tasks.examples.link_splits import MANNERS, ends_with_last_links, link_as_of
+from graphmill.tasks.examples.link_splits import MANNERS, ends_with_last_links, fractions_in_time, link_as_of
 from graphmill.tasks.examples.links import LinkExamples
 
 NETWORK_SHARE = 0.25  # of the budget
@@ -99,6 +99,8 @@ def split_settings(graph: Graph, flags: AutoSettings) -> GnnSettings:
         if values["split"] == "time" and "split_fractions" not in values and ends_with_last_links(graph, name):
             log.info("the final time holds just each source's last link, so validation takes the link before that")
             values["split"] = "last"
+    if values["split"] == "time" and "split_fractions" not in values:
+        values["split_fractions"] = fractions_in_time(graph, name, GnnSettings().split_fractions)
     values["as_of"] = link_as_of(graph, name, values["split"], {"as_of": flags.as_of})
     if "split_fractions" in values:
         values["split_fractions"] = tuple(values["split_fractions"])
