@@ -19,7 +19,7 @@ demo: $(READY)
 # The tests' processes share two cores, so a thread that spins while it waits only takes time from another.
 test: style
 	@report=$$(mktemp); $(BIN)/mypy > $$report 2>&1 & \
-	OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4 $(BIN)/pytest --numprocesses 2 --dist worksteal; status=$$?; \
+	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal; status=$$?; \
 	wait $$! || status=1; echo mypy:; cat $$report; rm $$report; exit $$status
 
 test-gpu: $(READY)

@@ -73,13 +73,15 @@ def test_every_limit_on_the_way_to_the_root_counts(container):
     assert (memory.machine_memory(), memory.available_memory(), threads._cores()) == (GIB, GIB // 2, 2)
 
 
-def test_a_quota_reaches_pytorch(container, monkeypatch):
+def test_a_quota_reaches_pytorch_and_blas(container, monkeypatch):
     told = []
     monkeypatch.setattr(threads, "_chosen", None)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
     monkeypatch.setattr(torch, "set_num_threads", told.append)
+    monkeypatch.setattr("threadpoolctl.threadpool_limits", lambda count, library: told.append((count, library)))
+    monkeypatch.delenv("OPENBLAS_NUM_THREADS", raising=False)
     threads.sync_torch_threads()
-    assert told == [2]
+    assert told == [2, (2, "blas")]
 
 
 def test_the_system_is_asked_for_its_memory(tmp_path, monkeypatch):

@@ -33,12 +33,16 @@ def set_threads(count: int) -> None:
 
 
 def sync_torch_threads() -> None:
-    """Pass the count on to PyTorch, whose own default knows nothing of a container's quota. Called again when that is
-    loaded, which may be after the choice."""
+    """Pass the count on to PyTorch and to NumPy's BLAS, whose own defaults know nothing of a container's quota. Called
+    again when PyTorch is loaded, which may be after the choice."""
     if torch := sys.modules.get("torch"):
         is_throttled = "OMP_NUM_THREADS" not in os.environ and cgroups.cpu_limit() < torch.get_num_threads()
         if _chosen is not None or is_throttled:
             torch.set_num_threads(thread_count())
+            if "OPENBLAS_NUM_THREADS" not in os.environ:
+                from threadpoolctl import threadpool_limits
+
+                threadpool_limits(min(thread_count(), _cores()), "blas")
 
 
 def thread_count() -> int:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from threadpoolctl import threadpool_limits
 
 from graphmill.inference.base import InferenceOptions
 from graphmill.inference.exact import exact_inference
@@ -26,8 +27,10 @@ def smoothing_helps(source: SnapshotSource, target: Target, visible: Array, memo
     train = train[:: -(-len(train) // _MOST_EXAMPLES)]
     codes = target.codes[train]
     truth = (codes == 1 if codes.ndim == 2 else codes[:, None] == np.unique(codes)).astype(np.float64)
-    own, smooth = (_kernel(_rows(source, train, visible, hops, memory)) for hops in (0, 2))
-    averaged, alone, both = (_errors(one, truth - truth.mean(0)) for one in (smooth, own, (smooth + own) / 2))
+    rows = [_rows(source, train, visible, hops, memory) for hops in (0, 2)]
+    with threadpool_limits(1, "blas"):  # Its threads spin at thousands of barriers: on busy cores, for seconds.
+        own, smooth = map(_kernel, rows)
+        averaged, alone, both = (_errors(one, truth - truth.mean(0)) for one in (smooth, own, (smooth + own) / 2))
     gains = averaged - both
     least = max(_LEAST_GAIN * averaged.mean(), _STANDARD_ERRORS * gains.std() / len(gains) ** 0.5)
     return bool(source.ranks.broadcast_json(bool(averaged.mean() < alone.mean() and gains.mean() < least)))
