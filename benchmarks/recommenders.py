@@ -147,7 +147,7 @@ def generated(users, folder):
     tastes = np.where(random.random(count) < 0.8, buyers, random.integers(users, size=count)) % (items // 200)
     bought = 200 * tastes + (200 * random.random(count) ** 3).astype(int)
     table = {"user": buyers, "item": bought, "when": np.arange(count)}
-    gm.from_pandas({("user", "buys", "item"): pd.DataFrame(table)}, time="when").save(folder / "store")
+    gm.from_pandas(pd.DataFrame(table), bipartite=("user", "item"), time="when").save(folder / "store")
     return train(folder / "store", folder / "run", "--budget", "1m", "--no-repeats")
 
 

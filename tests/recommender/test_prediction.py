@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pyarrow as pa
 import pytest
 
+import graphmill as gm
 from tests.recommender.conftest import ITEMS, USERS, purchases, shop_store
 from tests.serving import listed, serving
 from tests.shop import read_rows, write_rows
@@ -53,6 +54,22 @@ def test_a_new_user_needs_no_training_and_one_without_links_gets_what_is_popular
     assert pairs == run.predict(links=pa.table({"user": ["ann"] * 2, "item": ["i10", "i50"]}), top_k=1)
     write_rows(tmp_path / "links.csv", ["user", "item"], [("ann", "i1"), ("", "i2")])
     assert "line 3" in cli("predict", run["run"], *files, "--force").error
+
+
+def test_files_of_new_users_as_people_save_them(run, cli, tmp_path):
+    def asked(flag, text, **more):
+        (tmp_path / "some.csv").write_text(text)
+        return run.predict(**{flag: tmp_path / "some.csv"}, top_k=1, **more)
+
+    for text in "customer\nann\nbob\n", "user_id,\nann,\nbob,\n":
+        assert asked("ids", text)["id"].to_pylist() == ["ann", "bob"]
+    with pytest.raises(gm.InputError, match="'ann' may be a header or a new id"):
+        asked("ids", "ann\nu1\nu2\n")
+    assert run.predict(ids=pa.table({"user_id": ["u1"]})) == run.predict(ids=["u1"])
+    clean = run.predict(links=iter([("ann", "i10"), ("ann", "i50")]), top_k=1)
+    for text in "customer,product,clicked_at\nann,i50,9\nann,i10,2\n", "ann,i50,9\nann,i10,2\n", "ann;i10\nann;i50\n":
+        assert asked("links", text) == clean
+    assert asked("links", "user,item,time\nann,i10,5\nann,i50,9999\n", at=5000)["reason"][0].as_py().endswith("i10")
 
 
 def test_a_new_item_is_known_by_its_features(run, tmp_path):

@@ -15,7 +15,7 @@ from graphmill.settings.auto import AutoSettings
 from graphmill.training.links import search
 from graphmill.training.links.planning import split_settings
 from tests.recommender.conftest import EACH, ITEMS, USERS, purchases, recommender, shop_store
-from tests.shop import read_rows
+from tests.shop import read_rows, write_rows
 
 
 def last_of_each(rows, back=1):
@@ -92,6 +92,21 @@ def test_an_earlier_time_sees_no_later_link_and_a_newer_store_is_tested_on_what_
     later = early.evaluate(store=store)
     assert later["examples"]["test"] == len(rows) - 1350
     assert later["test_ndcg@10"] > later["baselines"]["item_neighbors"]["ndcg@10"]
+
+
+def test_validation_links_that_come_after_the_test_began_are_not_struck_from_its_lists(cli, tmp_path):
+    rows = [(*row[:2], row[2], "train" if row[2] < 1400 else ("valid", "test")[row[2] % 2]) for row in purchases()]
+    write_rows(tmp_path / "buys.csv", ["user_id", "item_id", "time", "split"], rows)
+    assert (
+        cli(
+            "import", tmp_path / "store", "--edges", tmp_path / "buys.csv", "--time", "time", "--edge-split", "split"
+        ).status
+        == 0
+    )
+    results = recommender(tmp_path / "store", tmp_path / "run")
+    results.predict(tmp_path / "top.csv", split="test")
+    answers = [row[:3] for row in rows if row[3] == "test"]
+    assert (results["test_recall@10"], results["test_ndcg@10"]) == scored(tmp_path / "top.csv", answers)
 
 
 def test_links_within_one_type_and_a_column_that_counts_them(shop, cli, tmp_path):

@@ -1,4 +1,4 @@
-"""Examples or links that are given as a table in memory."""
+"""Tables that are given in memory, in place of files."""
 
 import os
 from collections.abc import Callable
@@ -11,13 +11,14 @@ _Result = TypeVar("_Result")
 
 
 def takes_frames(function: Callable[_Flags, _Result]) -> Callable[_Flags, _Result]:
-    """Its `examples` and `links` may be a data frame or an Arrow table, as well as a path."""
+    """Where it reads a table, that may be a data frame or an Arrow table, as well as a path."""
 
     @wraps(function)
     def call(*given: _Flags.args, **flags: _Flags.kwargs) -> _Result:
         with ExitStack() as files:
-            for name, usual in ("examples", str | os.PathLike | None), ("links", str | os.PathLike | list | None):
-                if not isinstance(table := flags.get(name), usual):
+            for name in "examples", "links", "ids", "candidates", "names":
+                is_table = hasattr(table := flags.get(name), "columns")
+                if is_table or (name == "examples" and not isinstance(table, str | os.PathLike | None)):
                     from graphmill.interop.tables import as_file
 
                     flags[name] = files.enter_context(as_file(table, name))

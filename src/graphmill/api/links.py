@@ -132,12 +132,16 @@ def _sources(
 def _new_links(predictor: LinkPredictor, links: Any, options: Options) -> tuple[pa.Array, Array]:
     """Their sources' ids and their targets' numbers or -1, the earliest first."""
     if _is_file(links):
-        whose, targets = read_links(
+        whose, targets, times = read_links(
             Path(links), predictor.graph.node_sets, predictor.sources, predictor.targets, options
         )
+        if times is not None and predictor.until is not None:
+            if (times.dtype.kind == "M") != isinstance(predictor.until, np.datetime64):
+                raise InputError(f"{links}: its times cannot be compared with --at. Write them as the store has them.")
+            whose, targets = (ids[: np.count_nonzero(times <= predictor.until)] for ids in (whose, targets))
     else:
         pairs = [] if links is None else list(links)
-        if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+        if not all(isinstance(pair, list | tuple | np.ndarray) and len(pair) == 2 for pair in pairs):
             raise InputError("links: is neither a table nor a list of pairs. Give pairs of a source and a target.")
         whose, targets = (_texts([pair[end] for pair in pairs]) for end in (0, 1))
     if (unknown := (found := predictor.targets.find(targets)) < 0).any():

@@ -41,6 +41,7 @@ class Cells(NamedTuple):
     read: Callable[[Array], Any]
     levels: Callable[[], list[str]] = list  # of a category, by code; of a matrix, its columns' names if they have any
     recode: Callable[[Sequence[str]], Callable[[Array], Array]] | None = None  # a reader of positions among levels
+    as_written: Callable[[Array], Array] | None = None  # of an encoded number: with all the digits that are sure
 
 
 def to_floats(values: Array, gap: float) -> Array:
@@ -162,15 +163,25 @@ def dense(rows: Any) -> Array:
 
 
 def _encoded_number(field: Number, own: Cells, uncoded: Array | None) -> Cells:
-    def read(rows: Array) -> Array:
+    def decoded(rows: Array) -> Array:
         if uncoded is not None:
             return np.where(np.isinf(values := uncoded[rows]), np.nan, values)
-        values = Scales([(0, field)]).decode(dense(own.read(rows)), {}, rows)[:, 0]
+        return Scales([(0, field)]).decode(dense(own.read(rows)), {}, rows)[:, 0]
+
+    def as_written(rows: Array) -> Array:
+        values = decoded(rows)
+        steps = 10.0 ** np.ceil(np.log10(1e-6 * (np.abs(values) + abs(field.centre)) + 1e-30))
+        return np.where(values % 1 == 0, values, np.round(values / steps) * steps)
+
+    def read(rows: Array) -> Array:
+        values = decoded(rows)
+        if uncoded is not None:
+            return values
         # To the digits that float32 kept, so that another store's encoding gives the same number back.
         step = 10.0 ** np.ceil(np.log10(field.spread * 1e-5))
         return np.asarray(np.round(values / step) * step) if field.centre or field.spread != 1 else values
 
-    return Cells("number", read)
+    return Cells("number", read, as_written=as_written)
 
 
 def _encoded_category(field: Category, own: Cells, uncoded: Array | None) -> Cells:

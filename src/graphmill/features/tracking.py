@@ -60,6 +60,21 @@ def future_columns(tables: Tables, subject: Subject, train: ExampleRows) -> dict
     return {name: dict(sorted(reasons.items())) for name, reasons in found.items() if reasons}
 
 
+def latest_columns(table: Table, of_targets: Table, rows: Array, last: Array, before: Array) -> dict[str, str]:
+    """Categories of a source's last link, such as `last_genre`. `last` and `before` are those rows' targets."""
+    reasons, some = {}, sample_of(len(rows), _SAMPLE_ROWS)
+    theirs = [cells for cells in of_targets.columns.values() if cells.recode] if len(rows) >= _LEAST_ROWS else []
+    for name, cells in ((name, cells) for name, cells in table.columns.items() if cells.recode):
+        if _CHANGING_DATE.search(_words(name)):
+            reasons[name] = "is overwritten as time goes on"
+        for read in (other.recode(cells.levels()) for other in theirs if other.recode):
+            own = np.where((codes := cells.read(rows[some])) < 0, np.nan, codes)
+            differs = [(read(targets[some]) != own).mean() for targets in (last, before)]
+            if differs[0] <= _MISMATCH < differs[1] / 3:
+                reasons[name] = "is that of each row's last link"
+    return reasons
+
+
 def counting_columns(table: Table, degrees: list[Array], links: str) -> dict[str, str]:
     """Those that count a node's links, such as `num_ratings`. Less the known links, one counts those held out."""
     reasons = {}

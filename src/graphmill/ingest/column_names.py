@@ -80,6 +80,14 @@ def is_called_id(name: str) -> bool:
     return words_of(name)[-1:] in (["id"], ["uuid"])
 
 
+def names_nodes(name: str) -> bool:
+    """As `id`, `customer` and `shopper_no` do, and neither `alice` nor `user7`."""
+    words = words_of(name)
+    return (
+        bool(words) and not re.search("[0-9]", name) and words[-1] in {*_ID_WORDS, *_KIND_OF, "node", "source", "src"}
+    )
+
+
 def names_events(name: str) -> bool:
     """As `transaction_id` does: it is the id of a row, if two other columns are the ends."""
     return len(words := stem(name)) == 1 and words[0] in _EVENTS.split()

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from graphmill.ingest.encoding import Encoding, Encodings, Uncoded, store_encodings
 from graphmill.ingest.workspace import Array
 from graphmill.store import FEATURES, Graph
+from graphmill.store.database import TERMS, VALUES
 from graphmill.store.graph import imported
 from graphmill.store.sets import UNCODED
 
@@ -41,6 +43,23 @@ def with_encodings(graph: Graph, encodings: Encodings) -> Graph:
                     del sets[-1][name].columns[FEATURES]
                 own[name], changed = wanted, True
     return derived(graph, sets[0], sets[1], graph._report | result.entry()) if changed else graph
+
+
+def without_columns(graph: Graph, left_out: dict[str, list[str]]) -> Graph:
+    """A run records the narrower encoding, so any store's features lose these columns in the translation."""
+    if not any(left_out.values()):
+        return graph
+    encodings = {
+        kind: msgspec.structs.replace(one, fields=[field for field in one.fields if field.name not in left_out[kind]])
+        for kind, one in store_encodings(graph).nodes.items()
+        if kind in left_out
+    }
+    graph, node_sets = with_encodings(graph, Encodings(encodings)), {}
+    for kind, nodes in graph.node_sets.items():
+        gone = {prefix + name for name in left_out.get(kind, ()) for prefix in (VALUES, TERMS)}
+        columns = {key: column for key, column in nodes.columns.items() if key not in gone}
+        node_sets[kind] = replace(nodes, columns=columns)
+    return derived(graph, node_sets, graph.edge_sets, graph._report)
 
 
 def derived(graph: Graph, node_sets: dict[str, Any], edge_sets: dict[str, Any], report: dict[str, Any]) -> Graph:

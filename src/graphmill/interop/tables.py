@@ -41,6 +41,10 @@ def from_arrow(edges: Any, nodes: Any = None, *, bipartite: bool | Sequence[str]
     known = [field.name for field in dataclasses.fields(Options)]
     if wrong := [name for name in flags if name not in known]:
         raise InputError(f"{wrong[0]!r} is not a flag of the import. {suggest(wrong[0], known)}")
+    if typed and (own := [name for name in ("time", "weight", "src", "dst", "label") if flags.get(name) is not None]):
+        raise InputError(
+            f"{own[0]}= is each table's own where there are types. Give {{'table': ..., {own[0]!r}: ...}}."
+        )
     lists: dict[str, Any] = {
         name: ",".join(flags[name]) for name in flags if isinstance(flags[name], list) and name != "split_fractions"
     }

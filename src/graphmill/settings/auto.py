@@ -40,6 +40,7 @@ class QuestionFlags(Struct, kw_only=True):
             )
         own = self.target is None and self.examples is None
         stray = {"--over": self.over, "--active": self.active} if self.target is None else {}
+        stray |= {"--over": None} if self.task == "link" else {}
         stray |= {"--window": self.window} if own else {}
         if wrong := [flag for flag, value in stray.items() if value is not None]:
             raise InputError(f"{wrong[0]}: applies only with --target. Add that, or leave it out.")

@@ -81,7 +81,9 @@ class EdgePairs:
         return out
 
 
-def choose_edge_type(graph: Graph, named: str | None, candidates: list[str] | None = None) -> str:
+def choose_edge_type(
+    graph: Graph, named: str | None, candidates: list[str] | None = None, flag: str = "--edge-type"
+) -> str:
     """The one that is named, else the only one of `candidates`, which by default are all but the reverses."""
     if named is not None:
         return find_edge_type(graph, named)
@@ -89,7 +91,7 @@ def choose_edge_type(graph: Graph, named: str | None, candidates: list[str] | No
         names = graph.edge_sets
         candidates = [one for one in names if not (relation_of(one).startswith(REVERSE) and reverse_type(graph, one))]
     if len(candidates) != 1:
-        raise InputError(f"{graph.name}: has the edge types {', '.join(candidates)}. Name one with --edge-type.")
+        raise InputError(f"{graph.name}: has the edge types {', '.join(candidates)}. Name one with {flag}.")
     return candidates[0]
 
 

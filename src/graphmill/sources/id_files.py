@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from graphmill.ingest.column_names import names_nodes, words_of
 from graphmill.ingest.options import Options
 from graphmill.ingest.tables import RowBatch, TableReader, open_table, values
 from graphmill.ingest.tables.headings import TIME_NAMES
@@ -40,36 +41,58 @@ def read_id_file(
 
 
 def read_any_ids(path: Path, kinds: Collection[str], index: IdIndex, encoding: str | None = None) -> pa.Array:
-    """The ids that a table lists, known or not."""
+    """The ids that a table lists, known or not. So a header is told by its name."""
     with Workspace() as workspace:
         table, own = _open(path, kinds, index, None, encoding, workspace)
-        return pa.concat_arrays([_ids(batch, header, *own) for batch, header, _ in _rows(table, own, index.what)])
+        (column,), pieces, first = own, list[pa.Array](), table.names[next(iter(own))] if table.named else None
+        for batch, header, _ in _rows(table, own, index.what):
+            first = values.texts(batch, column)[header - 1].as_py() if header else first
+            pieces.append(_ids(batch, header, column))
+        if first and len(table.names) == 1 and not (names_nodes(first) or plain(first) in map(plain, id_names(*kinds))):
+            raise InputError(
+                f"{table.path}: {first[:80]!r} may be a header or a new id. Begin the file with a line `id`."
+            )
+    ids = pa.concat_arrays(pieces)
+    return ids[1:] if not first and names_nodes(ids[0].as_py()) and index.find(ids[:1])[0] < 0 else ids
 
 
 def read_links(
     path: Path, kinds: Collection[str], sources: IdIndex, targets: IdIndex, options: Options
-) -> tuple[pa.Array, pa.Array]:
-    """The ids of both ends, known or not. They come in the order of the table's times, or else of its rows."""
+) -> tuple[pa.Array, pa.Array, Array | None]:
+    """The ids of both ends, known or not, and the times if there are any. They are in that order, else in the rows'."""
     with Workspace() as workspace:
-        table, own = _open(path, kinds, targets, sources, options.encoding, workspace)
+        table, own = _open(path, kinds, targets, sources, options.encoding, workspace, of_links=True)
         if len(own) < 2:
             raise InputError(f"{table.path}: is no table of links. Give it the columns source and target.")
-        assert table.sample is not None
-        others = [at for at in range(len(table.names)) if at not in own]
-        dates = (at for at in others if TimeColumn(table, at, None).holds_dates(table.sample))
-        when = table.choose(None, "", (*TIME_NAMES, "when", "position"), list(own)) if table.named else None
-        clock = (
-            None
-            if (when := next(dates, None) if when is None else when) is None
-            else TimeColumn(table, when, options.time_format)
-        )
+        when = _time_column(table)
+        clock = None if when is None else TimeColumn(table, when, options.time_format)
+        if when is None and (others := [at for at in _filled_columns(table) if at not in own]):
+            log.info(f"{table.path}: {table.describe(others[0])} is not used, and the last row counts as the latest")
         ends, times = list[list[pa.Array]](), list[Array]()
         for batch, header, _ in _rows(table, own, targets.what, [] if when is None else [when]):
             ends.append([_ids(batch, header, column) for column in own])
             times.append(clock.read(batch, required=True)[header:] if clock else np.zeros(len(ends[-1][0])))
-    order = np.argsort(np.concatenate(times), kind="stable")
+    order = np.argsort(joined := np.concatenate(times), kind="stable")
     first, second = (pa.concat_arrays(side).take(order) for side in zip(*ends, strict=True))
-    return first, second
+    return first, second, joined[order] if clock else None
+
+
+def _time_column(table: TableReader) -> int | None:
+    """By its name or its dates; without a header, the third."""
+    assert table.sample is not None
+    if len(columns := _filled_columns(table)) < 3:
+        return None
+    if not table.named:
+        return columns[2] if len(columns) == 3 else None
+    named = [at for at in columns if {*words_of(table.names[at])[-1:]} & {*TIME_NAMES, "at", "ts", "when", "position"}]
+    return next(iter(named or [at for at in columns if TimeColumn(table, at, None).holds_dates(table.sample)]), None)
+
+
+def _filled_columns(table: TableReader) -> list[int]:
+    assert table.sample is not None
+    columns = [at for at in range(len(table.names)) if not table.is_row_counter(at)]
+    blank = [at for at in columns[1:] if not table.named and not any(values.texts(table.sample, at).to_pylist())]
+    return [at for at in columns if at not in blank]
 
 
 def _ids(batch: RowBatch, header: int, column: int) -> pa.Array:
@@ -86,6 +109,7 @@ def _open(
     sources: IdIndex | None,
     encoding: str | None,
     workspace: Workspace,
+    of_links: bool = False,
 ) -> tuple[TableReader, dict[int, IdIndex]]:
     """With its columns of ids."""
     options = Options(expected=id_names(*kinds), encoding=encoding)
@@ -93,7 +117,8 @@ def _open(
     path = table.path
     if table.sample is None:
         raise InputError(f"{path}: has no rows. Give an id in each.")
-    own = _id_columns(table, index, sources)
+    when = _time_column(table) if of_links else None
+    own = _id_columns(table, [at for at in _filled_columns(table) if at != when], index, sources)
     for column, one in own.items():
         for kind in set(kinds) - {one.what}:
             if table.named and plain(table.names[column]) in map(plain, id_names(kind)):
@@ -101,7 +126,8 @@ def _open(
                     f"{path}, {table.describe(column)}: is called after the type {kind!r}, and ids of {one.what!r} "
                     "belong here. Give those, or rename the column."
                 )
-    if table.named and all(one.find(pa.array([table.names[at]]))[0] >= 0 for at, one in own.items()):
+    telling = [*own.items()][-1 if of_links else 0 :]  # A link's source may be new.
+    if table.named and all(one.find(pa.array([table.names[at]]))[0] >= 0 for at, one in telling):
         table = open_table(path, "nodes", replace(options, no_header=("nodes",)), workspace)  # It was ids.
     return table, own
 
@@ -125,9 +151,8 @@ def _rows(
         raise InputError(f"{table.path}: has no rows. Give an id in each.")
 
 
-def _id_columns(table: TableReader, index: IdIndex, sources: IdIndex | None) -> dict[int, IdIndex]:
+def _id_columns(table: TableReader, columns: list[int], index: IdIndex, sources: IdIndex | None) -> dict[int, IdIndex]:
     """By their names where those tell, because the integer ids of two types would pass for each other."""
-    columns = [column for column in range(len(table.names)) if not table.is_row_counter(column)]
 
     def named(*names: str) -> int | None:
         return table.choose(None, "", [plain(name) for name in names]) if table.named else None

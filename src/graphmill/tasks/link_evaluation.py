@@ -35,11 +35,20 @@ def link_metrics(k: int) -> tuple[str, ...]:
 class LinkEvaluation:
     """A held-out split's queries and negatives, which are the same for every epoch, model and baseline."""
 
-    def __init__(self, links: LinkExamples, split: str, settings: GnnSettings, sources: int | None = None) -> None:
-        """With a number of `sources`, only the links of a sample of so many are scored."""
+    def __init__(
+        self,
+        links: LinkExamples,
+        split: str,
+        settings: GnnSettings,
+        sources: int | None = None,
+        known: EdgePairs | None = None,
+    ) -> None:
+        """With a number of `sources`, only the links of a sample of so many are scored. `known` are those that the
+        model can leave out of its lists, by default all of the earlier splits."""
         self.links, self.k, self._repeats = links, settings.top_k, bool(settings.repeats)
         earlier = links.held_out.get("valid") if split == "test" and not settings.repeats else None
         keys, before = _keys(links.held_out.get(split)), _keys(earlier)
+        before = before if known is None else before[np.isin(before, known.keys())]
         if links.one_type:
             keys = keys[keys >> 32 != keys & 0xFFFFFFFF]
         if not settings.repeats:

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
@@ -12,9 +13,10 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.sources.durations import parse_time
 from graphmill.support.errors import InputError, suggest
 
-MAX_CONDITIONS, MAX_LENGTH = 32, 10_000
+MAX_CONDITIONS, MAX_LENGTH = 32, 1000
 
 _FORM = re.compile(r"([^=!<>]+)(==?|!=|<>|<=|>=|<|>)(.*)", re.DOTALL)
+_PARTS = re.compile("[|;,]")
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
@@ -38,29 +40,45 @@ def _meets(table: Table, condition: str, what: str) -> Array:
         remedy = suggest(name[:80], columns) if columns else "Import them with a table, or list them as candidates."
         raise InputError(f"{what}: the nodes {table.name!r} have no column {name[:80]!r} to filter by. {remedy}")
     cells = columns[name]
-    values = cells.read(np.arange(table.count))
-    if sign in _ORDERS:
-        if cells.kind == "category":
+    values = (cells.as_written or cells.read)(np.arange(table.count))
+    if cells.kind == "category":
+        if sign in _ORDERS:
             raise InputError(f"{what}: {name!r} holds categories, which have no order. Use = or !=.")
-        return np.asarray(_ORDERS[sign](_compared(cells, values), _compared(cells, _value(cells, _bare(wanted), what))))
-    is_one = cells.kind == "category" and _spelled_as(_bare(wanted), cells.levels())  # A level may hold a comma.
-    listed = [_value(cells, _bare(one), what) for one in ([wanted] if is_one else wanted.split(","))]
-    found = np.isin(_compared(cells, values), _compared(cells, np.array(listed)))
-    return np.asarray(found if sign.startswith("=") else ~found & ~np.isnan(values))
+        filled = np.isin(values, [at for at, level in enumerate(cells.levels()) if level.strip()])
+        found = np.isin(values, _levels(cells.levels(), wanted, what if sign.startswith("=") else None))
+    elif sign in _ORDERS:
+        number = _number(cells, _bare(wanted), what)
+        return np.asarray(_ORDERS[sign](np.where(_equal(values, number), number, values), number))
+    else:
+        filled, found = ~np.isnan(values), np.zeros(len(values), bool)
+        for one in set(wanted.split(",")):
+            found |= _equal(values, _number(cells, _bare(one), what))
+    return np.asarray(found if sign.startswith("=") else filled & ~found)
 
 
-def _compared(cells: Cells, values: Array | float) -> Array:
+def _equal(values: Array, number: float) -> Array:
     """A store may keep 9.99 as float32."""
-    return np.asarray(values, np.float32 if cells.kind == "number" else np.float64)
+    narrow = float(np.float32(number)) if abs(number) < 2**24 else number
+    return np.asarray((np.abs(values - number) <= 1e-15 * abs(number)) | (values == narrow))
 
 
-def _value(cells: Cells, text: str, what: str) -> float:
+def _levels(levels: list[str], wanted: str, what: str | None) -> list[int]:
+    """Those that are one of the listed values, or hold one, as `crime|drama` does. With `what`, each must be found."""
+    holding = defaultdict[str, list[int]](list)
+    for at, level in enumerate(levels):
+        for part in {level, *_PARTS.split(level)}:
+            holding[part.strip().casefold()].append(at)
+    listed = [
+        *map(_bare, [wanted] if _bare(wanted).casefold() in holding else wanted.split(","))
+    ]  # It may hold a comma.
+    if what and (lacking := [one for one in listed if one.casefold() not in holding]):
+        raise InputError(f"{what}: no row has the value {lacking[0][:80]!r}. {suggest(lacking[0][:80], levels)}")
+    return [at for one in listed for at in holding[one.casefold()]]
+
+
+def _number(cells: Cells, text: str, what: str) -> float:
     if cells.kind == "date":
         return parse_time(text, f"{what}:", True)
-    if cells.kind == "category":
-        if (level := _spelled_as(text, levels := cells.levels())) is None:
-            raise InputError(f"{what}: no row has the value {text[:80]!r}. {suggest(text[:80], levels)}")
-        return levels.index(level)
     try:
         return _TRUTHS[text.lower()] if text.lower() in _TRUTHS else float(text)
     except ValueError:

@@ -10,22 +10,22 @@ from graphmill.store import Graph
 from graphmill.support.errors import InputError, suggest
 from graphmill.tasks.examples.link_snapshots import snapshot_of
 from graphmill.tasks.examples.links import LinkExamples
-from graphmill.tasks.link_evaluation import LinkEvaluation
 from graphmill.training.links.planning import seen_nodes
-from graphmill.training.links.scoring import HeldOutQueries, score_test
+from graphmill.training.links.scoring import HeldOutQueries, evaluation_of, score_test
 
 
 def held_out(predictor: LinkPredictor, split: str) -> tuple[HeldOutQueries, Recommender, Graph]:
     """The split's sources as the run's test asks them, the model, and what it knows then."""
     graph, search, settings = predictor.graph, predictor.search, predictor.search.settings
-    links = LinkExamples.split(own_graph(predictor.folder, predictor.record, graph), search.plan.link.name, settings)
+    own = (
+        graph if predictor.is_own_store else predictor.with_links(own_graph(predictor.folder, predictor.record, graph))
+    )
+    links = LinkExamples.split(own, search.plan.link.name, settings)
     links = links if predictor.is_own_store else later_links(graph, links, settings)
     if split not in (names := [name for name, pairs in links.held_out.items() if len(pairs)]):
         raise InputError(f"{graph.name}: has no held-out links in a split {split!r}. {suggest(split, names)}")
-    evaluation, known = (
-        LinkEvaluation(links, split, settings, search.sizes.ranked[split]),
-        snapshot_of(links, split).known,
-    )
+    known = snapshot_of(links, split).known
+    evaluation = evaluation_of(links, split, settings, search.sizes, known)
     index = predictor.count(known, seen_nodes(links, search.plan.link.end))
     return HeldOutQueries(evaluation, index), predictor.folder.recommender_on(search, graph, known), known
 

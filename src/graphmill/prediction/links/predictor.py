@@ -33,6 +33,7 @@ from graphmill.store import TIME, Graph
 from graphmill.store.times import time_columns
 from graphmill.support.errors import InputError
 from graphmill.tasks.examples.link_snapshots import all_links
+from graphmill.tasks.examples.table_links import with_table_links
 from graphmill.training.links.files import RecommenderFolder
 
 log = logging.getLogger("graphmill")
@@ -64,7 +65,8 @@ class LinkPredictor(Predictor):
         self.folder = RecommenderFolder(Path(run))
         self.record, self.search = self.folder.finished()
         store = store or str(self.folder.open_store(self.record.store).path)
-        self.graph, self.plan = store if isinstance(store, Graph) else open_verified(store), self.search.plan
+        self.graph = self.with_links(store if isinstance(store, Graph) else open_verified(store))
+        self.plan = self.search.plan
         self._check_schema()
         self.is_own_store, self.columns = self.graph.digest == self.record.store.digest, Tables(self.graph, memory)
         self._indexes, self._at = dict[str, IdIndex](), None if at in (None, END) else self._time(at)
@@ -85,6 +87,9 @@ class LinkPredictor(Predictor):
         ends = self.sources, self.targets
         return {one.what: StoredTable(one, np.empty((len(one.ids), 0), np.float32)) for one in ends}
 
+    def with_links(self, store: Graph) -> Graph:
+        return with_table_links(store, self.record.settings["table"], self.record.settings["over"])
+
     def index(self, kind: str) -> IdIndex:
         if kind not in self._indexes:
             self._indexes[kind] = IdIndex(ids_of(self.graph.node_sets[kind]), kind)
@@ -99,8 +104,11 @@ class LinkPredictor(Predictor):
     def counts(self) -> Counts:
         if self.is_own_store and self._at is None:
             return Counts(*self.folder.read_counts(self.search))
-        known, learned = all_links(self.graph, self.plan.link.name, self._until), self.search.learned_until
-        there = nodes_before(self.graph.node_sets[self.plan.link.end], self._until, strict=False)
+        known, learned = (
+            all_links(self.graph, self.plan.link.name, self.plan.order, self.until),
+            self.search.learned_until,
+        )
+        there = nodes_before(self.graph.node_sets[self.plan.link.end], self.until, strict=False)
         if self.search.networks and self._at is not None and learned is not None and self._at < learned:
             log.info("the networks have learned from later links, so the ranker answers alone")
             model = self.folder.recommender(self.search, {})
@@ -109,7 +117,7 @@ class LinkPredictor(Predictor):
         return Counts(self.count(known, np.flatnonzero(there)), model, None if there.all() else there)
 
     def sources_there(self) -> Array:
-        return np.flatnonzero(nodes_before(self.graph.node_sets[self.plan.link.start], self._until, strict=False))
+        return np.flatnonzero(nodes_before(self.graph.node_sets[self.plan.link.start], self.until, strict=False))
 
     def count(self, known: Graph, seen: Array) -> LinkIndex:
         """`seen` are the targets whose columns set the scales."""
@@ -176,7 +184,7 @@ class LinkPredictor(Predictor):
         return [name or str(own) for name, own in zip(names, ids.to_pylist(), strict=True)]
 
     @property
-    def _until(self) -> Any:
+    def until(self) -> Any:
         """As the store has its times."""
         dated = self._at is not None and time_columns(self.graph)[0].dtype.kind == "M"
         return np.datetime64(int(self._at or 0), "us") if dated else self._at

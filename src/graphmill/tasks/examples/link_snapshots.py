@@ -10,8 +10,9 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.sources.edge_lists import EdgePairs, edge_set, without_copies
 from graphmill.sources.times import graph_until, nodes_before
 from graphmill.store import TIME, EdgeSet, Graph
-from graphmill.tasks.examples.link_splits import before_their_own, give_away, hold_out
-from graphmill.tasks.examples.links import LinkExamples, known_graph
+from graphmill.tasks.examples.known_edges import known_graph
+from graphmill.tasks.examples.link_splits import Manner, before_their_own, give_away, hold_out
+from graphmill.tasks.examples.links import LinkExamples
 
 
 class Snapshot(NamedTuple):
@@ -51,7 +52,7 @@ def earlier_snapshots(links: LinkExamples, size: int, seed: int) -> Iterator[Sna
             history, later = rest, [*later, answers]
 
 
-def all_links(graph: Graph, name: str, until: Any = None) -> Graph:
+def all_links(graph: Graph, name: str, manner: Manner, until: Any = None) -> Graph:
     """With the links that were imported apart as held out, and if given a time with nothing after it."""
     edges, graph = graph.edge_sets[name], without_copies(graph, name)
     if edges.held_out:
@@ -60,14 +61,17 @@ def all_links(graph: Graph, name: str, until: Any = None) -> Graph:
             [EdgePairs.of(graph, name), *apart, *[one.turned() for one in apart] * edges.undirected]
         )
         graph = replace(graph, edge_sets=graph.edge_sets | {name: _as_edges(graph, edges, every)})
-    return graph if until is None else graph_until(graph, until)
+    graph = graph if until is None else graph_until(graph, until)
+    return known_graph(graph, name, graph.edge_sets[name], [], None, manner, [EdgePairs.of(graph, name)])
 
 
 def _snapshot(
     links: LinkExamples, history: EdgePairs, answers: EdgePairs, later: list[EdgePairs], cutoff: Any
 ) -> Snapshot:
     graph, end = links.whole, None if cutoff is None else answers.columns[TIME].max()
-    known = known_graph(graph, links.name, _as_edges(graph, links.edges, history), later, cutoff, links.manner)
+    known = known_graph(
+        graph, links.name, _as_edges(graph, links.edges, history), later, cutoff, links.manner, [history]
+    )
     return Snapshot(known, answers, nodes_before(graph.node_sets[links.edges.target_type], end, strict=False))
 
 

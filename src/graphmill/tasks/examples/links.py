@@ -24,11 +24,12 @@ from graphmill.sources.edge_lists import (
 )
 from graphmill.sources.message_graph import MessageGraph
 from graphmill.sources.shard import reorder
-from graphmill.sources.times import edges_among, edges_before, nodes_before
+from graphmill.sources.times import edges_among, nodes_before
 from graphmill.store import TIME, EdgeSet, Graph
 from graphmill.store.times import check_comparable
 from graphmill.support.errors import InputError
-from graphmill.tasks.examples.link_splits import MANNERS, Manner, before_their_own, divide
+from graphmill.tasks.examples.known_edges import known_graph
+from graphmill.tasks.examples.link_splits import MANNERS, Manner, divide
 from graphmill.tasks.examples.visibility import Visibility
 
 USUAL_REPEATS = 0.1  # of the training links
@@ -136,15 +137,6 @@ class LinkExamples:
         return CandidateLists.of(queries, members, len(sources))
 
 
-def known_graph(graph: Graph, name: str, links: EdgeSet, later: list[EdgePairs], cutoff: Any, manner: Manner) -> Graph:
-    """These links, with the edges of other types that tell nothing of the `later` ones."""
-    edge_sets = {
-        other: links if other == name else kept_edges(one, _may_carry(graph, other, name, later, cutoff, manner))
-        for other, one in without_copies(graph, name).edge_sets.items()
-    }
-    return Graph(graph.node_sets, edge_sets, graph.path)
-
-
 def _messages(whole: Graph, known: Graph, name: str, settings: GnnSettings) -> MessageGraph:
     apart = settings.model in ("rgcn", "sasrec") or len(whole.edge_sets) > 1
     return MessageGraph.of(message_graph(known, name, apart=apart), known, settings)
@@ -162,24 +154,3 @@ def _between_earlier_nodes(graph: Graph, name: str, trains: Array, cutoff: Any) 
     if left < before:
         log.info(f"training links with an end that is dated after the split (left out): {before - left:,}")
     return np.asarray(kept)
-
-
-def _may_carry(graph: Graph, other: str, name: str, held_out: list[EdgePairs], cutoff: Any, manner: Manner) -> Array:
-    """A mask of another type's edges. One that joins a held-out link's ends gives it away, unless it came earlier."""
-    edges, links = graph.edge_sets[other], graph.edge_sets[name]
-    mask = edges_before(graph, other, cutoff, strict=True)
-    ends, linked = (edges.source_type, edges.target_type), (links.source_type, links.target_type)
-    if manner == "last" and held_out and TIME in edges.columns and links.source_type in ends:
-        check_comparable(graph)
-        pairs, count = EdgePairs.of(graph, other), graph.node_sets[links.source_type].count
-        for own in (one for end, one in zip(ends, (pairs, pairs.turned()), strict=True) if end == links.source_type):
-            mask &= before_their_own(own, held_out, count)
-        return mask
-    if not held_out or linked not in (ends, ends[::-1]) or (cutoff is not None and TIME in edges.columns):
-        return mask
-    pairs, one_type = EdgePairs.of(graph, other), ends == ends[::-1]
-    keys = (pairs if ends == linked else pairs.turned()).keys(one_type)
-    twins = mask & np.isin(keys, np.concatenate([some.keys(one_type) for some in held_out]))
-    if twins.any():
-        log.info(f"{other}: edges between the ends of a held-out link (left out): {np.count_nonzero(twins):,}")
-    return np.asarray(mask & ~twins)

@@ -8,8 +8,8 @@ import msgspec
 import numpy as np
 
 from graphmill.inference.base import InferenceOptions
-from graphmill.ingest.encoding import Encodings, store_encodings
-from graphmill.ingest.recoding import derived, with_encodings
+from graphmill.ingest.encoding import store_encodings
+from graphmill.ingest.recoding import derived
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.base import Model
 from graphmill.models.estimator import Estimator
@@ -20,7 +20,6 @@ from graphmill.sources.base import GraphSource
 from graphmill.sources.examples import KnownLabels, cutoffs
 from graphmill.sources.store import StoreSource
 from graphmill.store import LABEL, Categories, Graph
-from graphmill.store.database import TERMS, VALUES
 from graphmill.store.times import time_columns
 from graphmill.tasks.base import Evaluable
 from graphmill.tasks.examples.as_of import has_times
@@ -130,23 +129,6 @@ def usable_labels(problem: Problem, refit: bool) -> KnownLabels | None:
     if (labels.known_at <= cutoffs(problem.examples, problem.subject)).any():
         raise ValueError("an example would see its own label")
     return problem.labels_for("refit" if refit else "valid")
-
-
-def without_columns(graph: Graph, left_out: dict[str, list[str]]) -> Graph:
-    """A run records the narrower encoding, so any store's features lose these columns in the translation."""
-    if not any(left_out.values()):
-        return graph
-    encodings = {
-        kind: msgspec.structs.replace(one, fields=[field for field in one.fields if field.name not in left_out[kind]])
-        for kind, one in store_encodings(graph).nodes.items()
-        if kind in left_out
-    }
-    graph, node_sets = with_encodings(graph, Encodings(encodings)), {}
-    for kind, nodes in graph.node_sets.items():
-        gone = {prefix + name for name in left_out.get(kind, ()) for prefix in (VALUES, TERMS)}
-        columns = {key: column for key, column in nodes.columns.items() if key not in gone}
-        node_sets[kind] = replace(nodes, columns=columns)
-    return derived(graph, node_sets, graph.edge_sets, graph._report)
 
 
 def _labelled(graph: Graph, problem: Problem, learned: Array) -> Graph:

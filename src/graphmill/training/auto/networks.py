@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from graphmill.ingest.recoding import without_columns
 from graphmill.kernels.cpu.jit import Array
 from graphmill.layers.common import checked_precision
 from graphmill.models.base import Model
@@ -26,7 +27,7 @@ from graphmill.strategies.gnn.base import Resources
 from graphmill.support.errors import InputError
 from graphmill.support.progress import quietly
 from graphmill.training.auto.network import example_logits
-from graphmill.training.auto.network_planner import ProblemPlanner, Settled, without_columns
+from graphmill.training.auto.network_planner import ProblemPlanner, Settled
 from graphmill.training.auto.network_search import VALIDATE_EVERY, VALIDATE_ON, plan_networks
 from graphmill.training.auto.problem import Fit, Fitted, Problem, Trial
 from graphmill.training.gnn.runs import as_trained, write_inputs

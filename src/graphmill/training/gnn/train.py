@@ -152,10 +152,10 @@ def train_nested(graph: Graph, out: Path, settings: dict[str, Any], deadline: fl
             folder.clear()
     place, how = (str(graph.path), None, None, out, None, None), (True, False, False, Resources())
     request = _Request(*place, given_values(settings), *how, HardwareRequest(CPU_MODE), nested=True)
-    return _train(Ranks(), request, deadline)
+    return _train(Ranks(), request, deadline, graph)
 
 
-def _train(ranks: Ranks, request: _Request, deadline: float = math.inf) -> dict[str, Any]:
+def _train(ranks: Ranks, request: _Request, deadline: float = math.inf, opened: Graph | None = None) -> dict[str, Any]:
     """Every rank runs this. Rank 0 alone reads and writes the run's folder."""
     load_plugins(request.plugins if ranks.rank and not ranks.launched else ())
     ranks.require_equal(_flags(request))
@@ -163,7 +163,7 @@ def _train(ranks: Ranks, request: _Request, deadline: float = math.inf) -> dict[
     folder, earlier = run.folder, run.earlier_record(None)
     if earlier and earlier.task in ("kge", *SEARCHES):
         raise of_another_command(folder.path, earlier.task)
-    graph = open_graph(request.store, request.graph_name, request.dataset)
+    graph = opened or open_graph(request.store, request.graph_name, request.dataset)
     ranks.require_equal({"their data": describe_data(graph)})
     limit = MemoryLimit(request.resources.memory, request.resources.cache, request.resources.direct_io)
     resumed, peak_before = None, resident_memory().peak

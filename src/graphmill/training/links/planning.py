@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,8 @@ from msgspec.structs import replace
 
 from graphmill.features.planning import sample_of
 from graphmill.features.tables import Tables
-from graphmill.features.tracking import counting_columns, future_columns
+from graphmill.features.tracking import counting_columns, future_columns, latest_columns
+from graphmill.ingest.recoding import without_columns
 from graphmill.ingest.splits import SPLIT_OF_EDGES, usual_split
 from graphmill.kernels.cpu.jit import Array
 from graphmill.retrieval.content import plan_columns
@@ -20,14 +22,16 @@ from graphmill.retrieval.neighbors import float_times
 from graphmill.retrieval.plan import Hop, SignalPlan, plan_paths
 from graphmill.settings.auto import AutoSettings
 from graphmill.settings.gnn import GnnSettings
-from graphmill.sources.edge_lists import choose_edge_type
+from graphmill.sources.edge_lists import EdgePairs, choose_edge_type
 from graphmill.sources.examples import ExampleRows, Subject
 from graphmill.sources.times import nodes_before
 from graphmill.store import WEIGHT, Graph
+from graphmill.store.database import database_of
 from graphmill.support.errors import InputError
 from graphmill.support.memory import machine_memory
 from graphmill.tasks.examples.link_splits import MANNERS, ends_with_last_links, fractions_in_time, link_as_of
 from graphmill.tasks.examples.links import LinkExamples
+from graphmill.tasks.examples.table_links import table_links, with_table_links
 
 NETWORK_SHARE = 0.25  # of the budget
 MAX_FOLDS, MAX_ROUNDS, CANDIDATES = 12, 600, 120
@@ -60,11 +64,11 @@ class LinkProblem:
 
 
 def link_problem(graph: Graph, flags: AutoSettings, seconds: float, memory: int | None) -> LinkProblem:
-    settings = split_settings(graph, flags)
+    settings = split_settings(graph := with_table_links(graph, flags.table, flags.over), flags)
     links = LinkExamples.split(graph, str(settings.edge_type), settings)
     if not (len(links.train) and len(links.held_out.get("valid", ()))):
         raise InputError(
-            f"{graph.name}: its {MANNERS[str(settings.split)]} split leaves no links to "
+            f"{graph.name}: a split {MANNERS[str(settings.split)]} leaves no links to "
             f"{'validate' if len(links.train) else 'train'} on. Import more, or try --split random."
         )
     settings = replace(settings, repeats=links.usually_repeat(settings) if flags.repeats is None else flags.repeats)
@@ -87,11 +91,20 @@ def link_problem(graph: Graph, flags: AutoSettings, seconds: float, memory: int 
         rank,
     )
     plan.paths = plan_paths(graph, plan, ease=ease)
-    return LinkProblem(graph, settings, links, tables, plan, sizes, left_out)
+    graph = without_columns(graph, {kind: [*names] for kind, names in left_out.items()})  # for the networks
+    return LinkProblem(graph, settings, dataclasses.replace(links, whole=graph), tables, plan, sizes, left_out)
 
 
 def split_settings(graph: Graph, flags: AutoSettings) -> GnnSettings:
-    name = choose_edge_type(graph, flags.table)
+    if database_of(graph) and not (flags.table or flags.over):
+        raise InputError(
+            f"{graph.name}: is a database. Say whose links which table holds, as in --for customers --over orders."
+        )
+    name = (
+        table_links(graph, flags.table, flags.over).name
+        if flags.over
+        else choose_edge_type(graph, flags.table, flag="--for")
+    )
     values: dict[str, Any] = dict(graph._report.get(SPLIT_OF_EDGES, {}))
     values |= {key: value for key in ("split", "split_fractions", "top_k") if (value := getattr(flags, key))}
     if "split" not in values:
@@ -131,12 +144,25 @@ def _telling_columns(tables: Tables, links: LinkExamples, kept: list[str]) -> di
     found = {kind: found.get(kind, {}) for kind in (edges.source_type, edges.target_type)}
     for kind, reasons in found.items():
         reasons |= counting_columns(tables[kind], links.whole_degrees(kind), links.name) | reasons
+        if kind == edges.source_type:
+            reasons |= latest_columns(tables[kind], tables[edges.target_type], *_last_two(links)) | reasons
         for name in [*reasons]:
             if f"{kind}.{name}" in kept:
                 del reasons[name]
             else:
                 log.warning(f"{kind}.{name} is left out: it {reasons[name]}. --keep-column {kind}.{name} keeps it.")
     return {kind: reasons for kind, reasons in found.items() if reasons}
+
+
+def _last_two(links: LinkExamples) -> tuple[Array, Array, Array]:
+    """The sources with several dated links, in any split, with the targets of their last and of the one before."""
+    every = EdgePairs.joined([links.train, *links.held_out.values()])
+    if every.times is None:
+        return every.sources[:0], every.targets[:0], every.targets[:0]
+    every = every.take(np.lexsort((every.times, every.sources)))
+    follows = np.diff(every.sources, prepend=-1, append=-1) == 0
+    last = np.flatnonzero(follows[:-1] & ~follows[1:])
+    return every.sources[last], every.targets[last], every.targets[last - 1]
 
 
 def _sizes(links: LinkExamples, seconds: float, memory: int) -> tuple[Sizes, int, int, bool]:

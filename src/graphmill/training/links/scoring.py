@@ -15,11 +15,14 @@ from graphmill.models.recommender import Pairs, Ranked, Recommender, batches
 from graphmill.ranking.decoder import Decoder
 from graphmill.retrieval.index import LinkIndex
 from graphmill.retrieval.signals import Signals
+from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.edge_lists import EdgePairs
 from graphmill.store import Graph
+from graphmill.tasks.examples.links import LinkExamples
 from graphmill.tasks.link_baselines import ListsThenPopular
 from graphmill.tasks.link_evaluation import Intervals, LinkEvaluation
 from graphmill.tasks.targets import Metrics
+from graphmill.training.links.planning import Sizes
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,10 @@ class RankedLists:
 
     def judged(self) -> tuple[Metrics, Intervals]:
         return self.asked.evaluation.judge(self.decoder, scores=self.pair_scores)
+
+
+def evaluation_of(links: LinkExamples, split: str, settings: GnnSettings, sizes: Sizes, known: Graph) -> LinkEvaluation:
+    return LinkEvaluation(links, split, settings, sizes.ranked[split], EdgePairs.of(known, links.name))
 
 
 def score_test(asked: HeldOutQueries, model: Recommender, known: Graph, metric: str) -> dict[str, Any]:

@@ -19,14 +19,14 @@ from graphmill.sources.durations import budget_seconds
 from graphmill.store import Graph
 from graphmill.support.errors import NotFinite
 from graphmill.tasks.examples.link_snapshots import all_links, earlier_snapshots, snapshot_of
-from graphmill.tasks.link_evaluation import Intervals, LinkEvaluation, link_metrics
+from graphmill.tasks.link_evaluation import Intervals, link_metrics
 from graphmill.tasks.targets import Metrics
 from graphmill.training.links.blending import MemberScores, calibration
 from graphmill.training.links.examples import Queries, fusion_weights, ranking_data
 from graphmill.training.links.files import RecommenderFolder, Search
 from graphmill.training.links.networks import fit_network, network_vectors
 from graphmill.training.links.planning import CANDIDATES, LinkProblem, seen_nodes, tree_settings
-from graphmill.training.links.scoring import HeldOutQueries, score_test
+from graphmill.training.links.scoring import HeldOutQueries, evaluation_of, score_test
 
 BLEND = "blend"
 
@@ -47,7 +47,7 @@ class Searcher:
         self.links, self.sizes, self.seed = problem.links, search.sizes, flags.seed
         self.content = read_content(problem.tables, search.plan, seen_nodes(self.links, search.plan.link.end))
         self.valid = snapshot_of(self.links, "valid")
-        evaluation = LinkEvaluation(self.links, "valid", problem.settings, self.sizes.ranked["valid"])
+        evaluation = evaluation_of(self.links, "valid", problem.settings, self.sizes, self.valid.known)
         self.asked = HeldOutQueries(evaluation, self._index(self.valid.known))
         self.tried: list[dict[str, Any]] = []
         self._seconds, self._rounds, self._is_late = dict[str, float](), 0, False
@@ -63,7 +63,7 @@ class Searcher:
         refitted = bool(search.trees and self.flags.refit) and self._refit(RankingData.joined([*learned, validated]))
         del learned, validated, networks, self.asked
         results |= {"refitted": [RANKER] * refitted} | self._test()
-        known = all_links(self.problem.graph, self.links.name)
+        known = all_links(self.problem.graph, self.links.name, self.links.manner)
         self.folder.write_counts(self._index(known), self.folder.recommender_on(search, self.problem.graph, known))
         return self._usual_keys(results) | results
 
@@ -170,8 +170,8 @@ class Searcher:
         links, began = self.links, time.monotonic()
         if not len(links.held_out.get("test", ())):
             return {}
-        evaluation = LinkEvaluation(links, "test", self.problem.settings, self.sizes.ranked["test"])
         known = snapshot_of(links, "test").known
+        evaluation = evaluation_of(links, "test", self.problem.settings, self.sizes, known)
         model = self.folder.recommender_on(self.search, self.problem.graph, known)
         results = score_test(HeldOutQueries(evaluation, self._index(known)), model, known, self.search.metric)
         return results | {"eval_seconds": time.monotonic() - began}

@@ -75,6 +75,8 @@ def _search(problem: LinkProblem, flags: AutoSettings, memory: int | None) -> Se
 
 def _networks(problem: LinkProblem, flags: AutoSettings, memory: int | None) -> list[Trial]:
     named = [name for name in dict.fromkeys(flags.models) if name not in (TREES, NETWORKS)]
-    if flags.models and not named and NETWORKS not in flags.models:
+    if flags.over and (named or NETWORKS in flags.models):
+        raise InputError("--model: networks learn a store's own edges, and not those of --over. Leave it out.")
+    if flags.over or (flags.models and not named and NETWORKS not in flags.models):
         return []
     return plan_networks(problem.links, problem.settings, NETWORK_SHARE * budget_seconds(flags.budget), memory, named)
