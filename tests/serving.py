@@ -48,10 +48,10 @@ class Client:
 
 
 @contextmanager
-def serving(path, *, token=None, store=None, score=None, names=None, **limits):
+def serving(path, *, token=None, store=None, score=None, names=None, version=None, **limits):
     with (
         bound("127.0.0.1", 0) as listener,
-        closing(open_model_source(Path(path), Limits(**limits), store, score, names=names)) as source,
+        closing(open_model_source(Path(path), Limits(**limits), store, score, names=names, version=version)) as source,
     ):
         server = Server(source, Access("127.0.0.1", token), listener)
         client, thread = Client(url_of(listener), source), threading.Thread(target=server.run)

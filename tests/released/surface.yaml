@@ -123,6 +123,7 @@ $ graphmill eval:
   --store: [any value]
   --threads: [any value]
   --time-format: [any value]
+  --version: [any value]
   argument 1: [any value, required]
 $ graphmill explain:
   --at: [any value]
@@ -137,6 +138,7 @@ $ graphmill explain:
   --store: [any value]
   --tail: [any value]
   --threads: [any value]
+  --version: [any value]
   argument 1: [any value, required]
 $ graphmill features:
   --active: [any value]
@@ -208,6 +210,7 @@ $ graphmill gnn predict:
   --threads: [any value]
   --top-k: [any value]
   --verbatim: [alone]
+  --version: [any value]
   -k: [any value]
   -o: [any value]
   argument 1: [any value, required]
@@ -406,6 +409,7 @@ $ graphmill kge export:
   --store: [any value]
   --threads: [any value]
   --verbatim: [alone]
+  --version: [any value]
   -o: [any value]
   argument 1: [any value, required]
 $ graphmill kge predict:
@@ -429,6 +433,7 @@ $ graphmill kge predict:
   --top-k: [any value, default 10]
   --type: [any value, several]
   --verbatim: [alone]
+  --version: [any value]
   -k: [any value, default 10]
   -o: [any value]
   argument 1: [any value, required]
@@ -451,6 +456,7 @@ $ graphmill kge similar:
   --top-k: [any value, default 10]
   --type: [any value, several]
   --verbatim: [alone]
+  --version: [any value]
   -k: [any value, default 10]
   -o: [any value]
   argument 1: [any value, required]
@@ -547,6 +553,7 @@ $ graphmill predict:
   --top-k: [any value]
   --type: [any value, several]
   --verbatim: [alone]
+  --version: [any value]
   --where: [any value, several]
   -k: [any value]
   -o: [any value]
@@ -580,6 +587,7 @@ $ graphmill report:
   --store: [any value]
   --tensorboard: [any value]
   --threads: [any value]
+  --version: [any value]
   -o: [any value]
   argument 1: [any value, required, several]
 $ graphmill rollback:
@@ -607,6 +615,7 @@ $ graphmill serve:
   --store: [any value]
   --threads: [any value]
   --token-file: [any value]
+  --version: [any value]
   argument 1: [any value, required]
 $ graphmill share:
   --help: [alone]
@@ -1266,6 +1275,7 @@ graphmill.evaluate():
   score: []
   store: []
   time_format: []
+  version: []
 graphmill.explain():
   at: []
   head: []
@@ -1277,6 +1287,7 @@ graphmill.explain():
   store: []
   tail: []
   top: [default 10]
+  version: []
 graphmill.from_arrays():
   dst: [position 1, required]
   features: []
@@ -1399,6 +1410,7 @@ graphmill.kge.load():
   run: [position 0, required]
   score: []
   store: []
+  version: []
 graphmill.kge.train():
   '**': []
   cache: []
@@ -1830,6 +1842,7 @@ graphmill.predict():
   time_format: []
   top_k: []
   verbatim: [default False]
+  version: []
   where: []
 graphmill.profile:
   Recipe: []

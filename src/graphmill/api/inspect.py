@@ -7,6 +7,7 @@ from typing import Any
 from graphmill.api.frames import takes_frames
 from graphmill.ingest.options import Options
 from graphmill.runtime.run_folder import AUTO, COMPLETION, RECOMMENDER, RunFolder, RunRecord
+from graphmill.stream.ledger import is_stream
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
 
@@ -21,15 +22,24 @@ def evaluate(
     time_format: str | None = None,
     memory: int | str | None = None,
     score: Any = None,
+    version: int | None = None,
 ) -> dict[str, Any]:
     """Score a run on labels that it has not learned from, and return what `graphmill eval --json` prints.
 
-    `score` is the function that a knowledge-graph run was trained with, if it was one of your own.
+    `score` is the function that a knowledge-graph run was trained with, if it was one of your own. A stream's
+    `version`, by default the latest, is scored on `examples` or on what came after it.
     """
     from graphmill.prediction.opening import refuse_flags
 
-    record, started = RunFolder(run := Path(run)).read_record(), time.monotonic()
     options, path = Options(encoding=encoding, time_format=time_format), Path(examples) if examples else None
+    if is_stream(run := Path(run)):
+        from graphmill.prediction.streams.evaluation import evaluate as evaluate_version
+        from graphmill.stream.versions import OpenVersion
+
+        refuse_flags(run, "a stream's folder", store=store, score=score, memory=memory, time_format=time_format)
+        return evaluate_version(OpenVersion.read(run, version), path, options)
+    record, started = RunFolder(run).read_record(), time.monotonic()
+    refuse_flags(run, "no stream's folder", version=version)
     if record.task == "kge" and (score is not None or not _is_other_store(record, store)):
         from graphmill.prediction.kge.trained_model import load
 
@@ -94,13 +104,21 @@ def explain(
     relation: object = None,
     tail: object = None,
     score: Any = None,
+    version: int | None = None,
 ) -> dict[str, Any]:
     """What matters to a run, overall or for one id or triple: what `graphmill explain --json` prints."""
     from graphmill.prediction.opening import refuse_flags
 
-    record = RunFolder(run := Path(run)).read_record()
     if not isinstance(top, int) or top < 1:
         raise InputError(f"the top {top!r} cannot be listed. Give a whole number of at least 1.")
+    if is_stream(run := Path(run)):
+        from graphmill.api import streams
+
+        others = {"head": head, "relation": relation, "tail": tail, "names": names, "score": score}
+        refuse_flags(run, "a stream's folder", at=at, store=store, **others)
+        return streams.explain(run, version, id, top)
+    record = RunFolder(run).read_record()
+    refuse_flags(run, "no stream's folder", version=version)
     by_paths = any(one is not None for one in (head, relation, tail, names))
     if record.task == COMPLETION or (record.task == "kge" and (by_paths or _is_other_store(record, store))):
         from graphmill.api import completion

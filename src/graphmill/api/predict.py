@@ -59,6 +59,7 @@ def predict(
     candidate_type: Any = None,
     exclude_known: bool = False,
     as_of: object = None,
+    version: int | None = None,
     encoding: str | None = None,
     time_format: str | None = None,
     graph_name: str | None = None,
@@ -70,7 +71,7 @@ def predict(
     procs: int = 1,
     rank_timeout: float = TIMEOUT,
 ) -> Any:
-    """A run's predictions, as `graphmill predict` gives them.
+    """The predictions of a run, or of a stream's latest or given `version`, as `graphmill predict` gives them.
 
     Without `out` it returns them as an Arrow table. With one it writes them there, and returns what `--json` prints.
     `ids` and `candidates` are lists of ids, or the paths of files in `encoding`, by default UTF-8. In CSV and TSV, an
@@ -82,6 +83,8 @@ def predict(
 
     from graphmill.runtime.ranks import launched_rank
 
+    if task is not None and version is not None:
+        raise InputError(f"--version: does not apply to {run}, which is no stream's folder. Leave it out.")
     if task == RECOMMENDER and not embeddings:
         from graphmill.api.links import predict as recommend
 

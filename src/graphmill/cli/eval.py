@@ -5,14 +5,14 @@ from pathlib import Path
 
 from graphmill.cli import completion, kge
 from graphmill.cli.command import Commands, Result, add_command, size
-from graphmill.cli.paths import RUN, expect
-from graphmill.cli.question import add_file_flags, given_flags
+from graphmill.cli.paths import RUN, STREAM, expect
+from graphmill.cli.question import add_file_flags, add_version_flag, given_flags
 from graphmill.cli.train import aligned, format_test
 
 
 def register(commands: Commands) -> None:
     add = add_command(commands, "eval", "Score any run on new labels or a later period.", run).add_argument
-    add("run", type=Path, metavar="RUN", help="the folder that training wrote")
+    add("run", type=Path, metavar="RUN", help="the folder that training wrote, or a stream's")
     add(
         "--store",
         type=Path,
@@ -22,15 +22,21 @@ def register(commands: Commands) -> None:
     add("--examples", type=Path, metavar="F", help="a table of id, label and, if the run has them, time")
     add("--memory", type=size, metavar="SIZE", help="limit on resident memory, such as 2G")
     add("--score", metavar="FILE.py:NAME", help="the score function that a knowledge-graph run was trained with")
+    add_version_flag(add)
     add_file_flags(add)
 
 
 def run(args: argparse.Namespace) -> Result:
-    expect(args.run, RUN)
+    expect(args.run, RUN, STREAM)
 
     from graphmill.api.inspect import evaluate
 
-    results = evaluate(args.run, **given_flags(args, "store", "examples", "encoding", "time_format", "memory", "score"))
+    results = evaluate(
+        args.run, **given_flags(args, "store", "examples", "encoding", "time_format", "memory", "score", "version")
+    )
+    if "version" in results:
+        figures = ", ".join(f"{key[5:]} {value:.4g}" for key, value in results.items() if key.startswith("test_"))
+        return Result(results, f"version {results['version']}, on {results['examples']['test']:,} examples: {figures}")
     period = f", {' to '.join(dict.fromkeys(results['period']))}" if results["period"] else ""
     head = f"{results['examples']['test']:,} examples that the run has not learned from{period}"
     if "rules" in results:

@@ -6,8 +6,8 @@ from typing import Any
 
 from graphmill.cli import completion
 from graphmill.cli.command import Commands, Result, add_command, whole
-from graphmill.cli.paths import RUN, expect
-from graphmill.cli.question import add_names_flag, given_flags
+from graphmill.cli.paths import RUN, STREAM, expect
+from graphmill.cli.question import add_names_flag, add_version_flag, given_flags
 from graphmill.cli.train import aligned
 
 _CELL_LENGTH, _ROW_LENGTH = 60, 150
@@ -16,23 +16,26 @@ _PARTS = "head", "relation", "tail"
 
 def register(commands: Commands) -> None:
     add = add_command(commands, "explain", "Say what matters to a run, overall or for one id.", run).add_argument
-    add("run", type=Path, metavar="RUN", help="the folder that training wrote")
+    add("run", type=Path, metavar="RUN", help="the folder that training wrote, or a stream's")
     add("--id", metavar="ID", help="the features and the neighbouring rows behind this one's prediction")
     add("--at", metavar="TIME", help="from what was known then (default: the data's end, or its own time)")
     add("--store", type=Path, metavar="STORE", help="a newer store of the same tables, or the run's if it has moved")
     add("--top", type=whole(1, 10_000), metavar="N", help="lines in each list (default 10)")
     add("--score", metavar="FILE.py:NAME", help="the score function that a knowledge-graph run was trained with")
     add_names_flag(add)
+    add_version_flag(add)
     for part in _PARTS:
         add(f"--{part}", metavar="NAME", help="of a triple, whose paths are shown; the third part may be left out")
 
 
 def run(args: argparse.Namespace) -> Result:
-    expect(args.run, RUN)
+    expect(args.run, RUN, STREAM)
 
     from graphmill.api.inspect import explain
 
-    results = explain(args.run, args.id, **given_flags(args, "at", "store", "top", "score", "names", *_PARTS))
+    results = explain(
+        args.run, args.id, **given_flags(args, "at", "store", "top", "score", "names", "version", *_PARTS)
+    )
     if "paths" in results:
         parts = completion.format_paths(results)
     elif "rules" in results:

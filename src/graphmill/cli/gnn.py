@@ -22,6 +22,7 @@ from graphmill.cli.gnn_flags import add_model_flags
 from graphmill.cli.hardware import add_mode_flag, add_precision_flag
 from graphmill.cli.import_ import encoding
 from graphmill.cli.paths import PARTITION, RUN, STORE, STREAM, expect, other_uses, quoted
+from graphmill.cli.question import add_version_flag
 from graphmill.cli.ranks import add_rank_flags, job_result
 from graphmill.runtime.modes import CPU_MODE
 from graphmill.settings.gnn import MAX_HIDDEN, MAX_LAYERS, MAX_TOP_K, MODEL_NAMES, TASK_NAMES, GnnSettings
@@ -136,6 +137,7 @@ def _add_predict_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--candidates", type=Path, metavar="F", help="choose among these ids; or with two columns, score these pairs")
     add("--as-of", metavar="COLUMN|TIME|end", help="predict from what was known then (default: as the run was trained)")
+    add_version_flag(add)
     add("--encoding", type=encoding, metavar="NAME", help="of those files, if it is not UTF-8")
     add("--keep-known", action="store_true", help="recommend what a node is linked to already, too")
     add(
@@ -270,6 +272,7 @@ def run_predict(args: argparse.Namespace) -> Result:
         "candidates",
         "keep_known",
         "as_of",
+        "version",
         "encoding",
         "store",
         "graph_name",

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from graphmill.cli.command import Commands, Result, add_command, add_verbatim_flag, whole
 from graphmill.cli.import_ import encoding
 from graphmill.cli.paths import RUN, STREAM, expect
-from graphmill.cli.question import add_names_flag
+from graphmill.cli.question import add_names_flag, add_version_flag
 from graphmill.settings.kge import EXPORT_FORMATS, SIMILARITIES
 from graphmill.support.errors import InputError
 from graphmill.support.spreadsheets import Escaper
@@ -59,10 +59,12 @@ def register(actions: Commands) -> None:
 
 
 def add_run_flags(parser: argparse.ArgumentParser, or_stream: bool = False) -> None:
-    folder = "the folder that `kge train` wrote" + ", or a stream's, for its latest version" * or_stream
+    folder = "the folder that `kge train` wrote" + ", or a stream's" * or_stream
     parser.add_argument("run", type=Path, metavar="RUN", help=folder)
     parser.add_argument("--store", type=Path, metavar="STORE", help="where the run's store is, if it has moved")
     parser.add_argument("--score", metavar="FILE.py:NAME", help="the run's score function, if it was your own")
+    if or_stream:
+        add_version_flag(parser.add_argument)
 
 
 def _add_answer_flags(parser: argparse.ArgumentParser) -> None:
@@ -162,7 +164,7 @@ def _open(args: argparse.Namespace) -> TriplePredictor:
 
     from graphmill.prediction.kge.trained_model import open_triples
 
-    return open_triples(args.run, args.store, args.score)
+    return open_triples(args.run, args.store, args.score, args.version)
 
 
 def _read_names(path: Path, names: Vocabulary, encoding: str | None) -> Array:

@@ -6,7 +6,7 @@ from pathlib import Path
 from graphmill.cli import completion, kge_queries
 from graphmill.cli.command import Commands, Result, add_command, add_verbatim_flag, size, split_name, whole
 from graphmill.cli.paths import RUN, STREAM, expect
-from graphmill.cli.question import add_file_flags, add_names_flag, given_flags
+from graphmill.cli.question import add_file_flags, add_names_flag, add_version_flag, given_flags
 from graphmill.settings.gnn import MAX_TOP_K
 from graphmill.support.errors import InputError
 
@@ -36,6 +36,7 @@ def register(commands: Commands) -> None:
     )
     add("--links", type=Path, metavar="F", help="of links: a table of new ones, whose sources get recommendations")
     add_names_flag(add)
+    add_version_flag(add)
     add("--memory", type=size, metavar="SIZE", help="limit on resident memory, such as 2G")
     add_file_flags(add)
     add_verbatim_flag(add)
@@ -58,9 +59,11 @@ def run(args: argparse.Namespace) -> Result:
     expect(args.run, RUN, STREAM)
 
     from graphmill.api.predict import predict, task_of
+    from graphmill.prediction.opening import refuse_flags
     from graphmill.runtime.run_folder import COMPLETION
 
     if (task := task_of(args.run)) in (COMPLETION, "kge"):
+        refuse_flags(args.run, "no stream's folder", version=args.version)
         return completion.predict(args)
     of_triples = task is None and bool(given_flags(args, *_OF_TRIPLES))  # a stream's
     if wrong := given_flags(args, *(_OF_OTHERS if of_triples else _OF_TRIPLES)):
@@ -85,6 +88,7 @@ def run(args: argparse.Namespace) -> Result:
             args,
             *_OF_OTHERS,
             "store",
+            "version",
             "top_k",
             "candidates",
             "keep_known",

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+from graphmill.cli.command import whole
 from graphmill.cli.import_ import encoding, fractions
 from graphmill.settings.auto import QuestionFlags
 
@@ -49,6 +50,10 @@ def add_question_flags(parser: argparse.ArgumentParser) -> None:
 def add_file_flags(add: Any) -> None:
     add("--encoding", type=encoding, metavar="NAME", help="of the file, if it is not UTF-8")
     add("--time-format", metavar="FORMAT", help="of its dates, such as %%d/%%m/%%Y")
+
+
+def add_version_flag(add: Any) -> None:
+    add("--version", type=whole(0), metavar="N", help="of a stream's folder: that version, in place of the latest")
 
 
 def add_names_flag(add: Any) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from graphmill.cli.command import Commands, Result, add_command, split_name
 from graphmill.cli.paths import RUN, STREAM, expect, quoted
+from graphmill.cli.question import add_version_flag
 
 
 def register(commands: Commands) -> None:
@@ -20,6 +21,7 @@ def register(commands: Commands) -> None:
     add("--tensorboard", type=Path, metavar="DIR", help="also write the curves there as TensorBoard's logs")
     add("--store", type=Path, metavar="STORE", help="the run's store, if it has moved")
     add("--score", metavar="FILE.py:NAME", help="the score function that a knowledge-graph run was trained with")
+    add_version_flag(add)
     add("--force", action="store_true", help="replace an earlier report that differs")
 
 
@@ -30,7 +32,7 @@ def run(args: argparse.Namespace) -> Result:
     from graphmill.report.experiment import ReportOptions
     from graphmill.report.writing import write_report
 
-    options = ReportOptions(args.split, args.store, args.score, args.quick, args.seed or 0, args.exact)
+    options = ReportOptions(args.split, args.store, args.score, args.quick, args.seed or 0, args.exact, args.version)
     fields = write_report(args.paths, args.out, options, tensorboard=args.tensorboard, force=args.force)
     boards = f", or run: tensorboard --logdir {quoted(args.tensorboard)}" if args.tensorboard else ""
     return Result(fields, f"wrote {fields['out']}\nNext: open it in a browser{boards}")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from graphmill.cli.command import Commands, Result, add_command, size, whole
 from graphmill.cli.paths import RUN, STREAM, expect
-from graphmill.cli.question import add_names_flag
+from graphmill.cli.question import add_names_flag, add_version_flag
 from graphmill.serve.access import TOKEN_VARIABLE, Access, read_token
 from graphmill.serve.limits import Limits
 from graphmill.support.errors import InputError, printable
@@ -32,6 +32,7 @@ def register(commands: Commands) -> None:
     add("--as-of", metavar="COLUMN|TIME|end", help="answer from what was known then (default: as the run was trained)")
     add("--score", metavar="FILE.py:NAME", help="the score function that a knowledge-graph run was trained with")
     add_names_flag(add)
+    add_version_flag(add)
     add = parser.add_argument_group("limits").add_argument
     add("--max-body", type=size, default=usual.max_body, metavar="SIZE", help="of a request (default 8M)")
     for name, least, what in (
@@ -60,7 +61,9 @@ def run(args: argparse.Namespace) -> Result:
     limits = Limits(args.max_body, args.max_batch, args.max_k, args.max_queue, args.index_from)
     with (
         bound(args.host, args.port) as listener,
-        closing(open_model_source(args.path, limits, args.store, args.score, args.as_of, args.names)) as source,
+        closing(
+            open_model_source(args.path, limits, args.store, args.score, args.as_of, args.names, args.version)
+        ) as source,
     ):
         server, url = Server(source, access, listener), url_of(listener)
         favour_latency()

@@ -39,7 +39,7 @@ def _ablations(graph: Graph, subject: str) -> Iterator[tuple[str, Graph]]:
     parts: dict[str, Any] = {**graph.node_sets, **graph.edge_sets}
     for name in sorted(parts, key=lambda name: (name != subject, name in graph.edge_sets)):
         part, prefix = parts[name], "" if name == subject else f"{_called(graph, name)}."
-        for column, block in _blocks(part.columns.get(FEATURES), (encodings.nodes | encodings.edges).get(name)):
+        for column, block in feature_blocks(part.columns.get(FEATURES), (encodings.nodes | encodings.edges).get(name)):
             yield prefix + column, _with(graph, name, {FEATURES: _blanked(part.columns[FEATURES], block)})
         for column in (key for key, kind in schemas[name].columns.items() if kind == "date") if name in schemas else ():
             yield prefix + column, _with(graph, name, {VALUES + column: np.full(part.count, "NaT", "datetime64[us]")})
@@ -57,7 +57,7 @@ def _called(graph: Graph, name: str) -> str:
     return graph.edge_sets[name].source_type if database_of(graph) else relation_of(name) if ":" in name else "edges"
 
 
-def _blocks(table: Any, encoding: Any) -> list[tuple[str, slice]]:
+def feature_blocks(table: Any, encoding: Any) -> list[tuple[str, slice]]:
     if table is None:
         return []
     if encoding is not None and not is_wide(encoding):

@@ -7,21 +7,20 @@ from graphmill.prediction.base import Predictor
 from graphmill.prediction.id_tables import PublishedTable
 from graphmill.prediction.tables_only import TablesOnly
 from graphmill.runtime.run_folder import AUTO, COMPLETION, RECOMMENDER, RunFolder
-from graphmill.sources.segment_reader import SegmentReader
 from graphmill.stream.executors.learner import KIND
-from graphmill.stream.ledger import STORE, Ledger, is_stream, read_ledger
-from graphmill.stream.subscriber import PublishedModel, Subscriber
+from graphmill.stream.ledger import is_stream
+from graphmill.stream.versions import OpenVersion
 from graphmill.support.errors import InputError
 
 
-def open_predictor(path: Path, *, store: Path | None = None, score: Any = None, as_of: str | None = None) -> Predictor:
-    """A run's best model, or the latest version in a stream's folder."""
+def open_predictor(
+    path: Path, *, store: Path | None = None, score: Any = None, as_of: str | None = None, version: int | None = None
+) -> Predictor:
+    """A run's best model, or a version in a stream's folder: by default the latest."""
     if is_stream(path):
         refuse_flags(path, "a stream's folder", store=store, score=score, as_of=as_of)
-        ledger = read_ledger(path)
-        if found := predictor_of_version(path, ledger, Subscriber(path, version=ledger.versions[-1].number).model):
-            return found
-        raise InputError(f"{path}: the stream has published no trained model yet. Try again later.")
+        return trained_predictor(OpenVersion.read(path, version))
+    refuse_flags(path, "no stream's folder", version=version)
     if not RunFolder(path).exists():
         cause = "is neither a run nor a stream's folder" if path.exists() else "does not exist"
         raise InputError(f"{path}: {cause}. Give the --out of `graphmill train`, or a stream's `out`.")
@@ -51,10 +50,17 @@ def open_predictor(path: Path, *, store: Path | None = None, score: Any = None, 
     return RunPredictor.open(path, store, as_of=as_of)
 
 
-def predictor_of_version(folder: Path, ledger: Ledger, model: PublishedModel) -> Predictor | None:
-    """`model` is the ledger's latest version. None until it has learned anything."""
-    segments = SegmentReader(folder / STORE)
-    segments.show(ledger.published_store)
+def trained_predictor(version: OpenVersion) -> Predictor:
+    if found := predictor_of_version(version):
+        return found
+    if version.entry != version.ledger.versions[-1]:
+        raise InputError(f"{version.folder}: version {version.model.version} has learned nothing. Give a later one.")
+    raise InputError(f"{version.folder}: the stream has published no trained model yet. Try again later.")
+
+
+def predictor_of_version(version: OpenVersion) -> Predictor | None:
+    """None until it has learned anything."""
+    model, segments = version.model, version.segments()
     if model.notes.get(KIND) == "kge":
         from graphmill.prediction.kge.predictor import TriplePredictor
 
@@ -62,7 +68,7 @@ def predictor_of_version(folder: Path, ledger: Ledger, model: PublishedModel) ->
     if model.notes.get(KIND) == "gnn":
         from graphmill.prediction.gnn.published import PublishedPredictor
 
-        features = ledger.cursor.features
+        features = version.ledger.cursor.features
         return PublishedPredictor.of_version(model, segments, features.encoding if features else None)
     tables = {name: PublishedTable(name, model, name) for name in model.tables if len(model.rows(name))}
     return TablesOnly(model.version, tables) if tables else None

@@ -29,6 +29,7 @@ class ReportOptions:
     quick: bool = False  # The model is not run.
     seed: int = 0
     exact: bool = False  # It is run on the whole graph, however large.
+    version: int | None = None  # of a stream
 
 
 class ExampleGroup(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any
 
 from graphmill.report.experiment import Experiment, ReportOptions, SearchFindings
 from graphmill.runtime.run_folder import AUTO, COMPLETION, RECOMMENDER, SEARCHES, TRIALS, RunFolder, RunRecord
+from graphmill.support.errors import InputError
 from graphmill.training.auto.summary import describe_question
 
 _STAGES = {
@@ -21,6 +22,8 @@ _COUNTS = {"steps": "steps", "ended_by": "ended by", "train_seconds": "seconds o
 
 
 def read_run(name: str, path: Path, options: ReportOptions) -> Experiment:
+    if options.version is not None:
+        raise InputError(f"--version: does not apply to {path}, which is no stream's folder. Leave it out.")
     folder = RunFolder(path)
     record = folder.read_record()
     if options.store:

@@ -12,13 +12,19 @@ from graphmill.report.experiment import EmbeddingMap, Experiment, ReportOptions,
 from graphmill.report.projection import map_sample, project
 from graphmill.stream.ledger import LogEntry
 from graphmill.stream.summary import summarise_stream
+from graphmill.stream.versions import OpenVersion, slice_end
 
 
 def read_stream(name: str, path: Path, options: ReportOptions) -> Experiment:
     facts = summarise_stream(path)
     slices = [*filter(_is_whole, facts["slices"])]
     summary: dict[str, Any] = {"task": "stream", "status": facts["state"], "version": facts["version"]}
-    summary |= {total.replace("_", " "): count for total, count in facts["totals"].items()}
+    if options.version is None:
+        summary |= {total.replace("_", " "): count for total, count in facts["totals"].items()}
+    else:
+        pinned = OpenVersion.read(path, options.version)
+        ledger, summary["version"] = pinned.ledger, options.version
+        slices = [entry for entry in slices if ledger.interval.start(entry["index"]) < slice_end(ledger, pinned.entry)]
     experiment = Experiment(name, path, summary, {}, slices=slices)
     for metric in metric_names(slices):
         values = [entry["metrics"][metric] for entry in slices if entry["metrics"].get(metric) is not None]
@@ -28,7 +34,7 @@ def read_stream(name: str, path: Path, options: ReportOptions) -> Experiment:
             experiment.stages[stage] = experiment.stages.get(stage, 0.0) + seconds
     if not options.quick:
         with experiment.optional("The map is"):
-            _add_model(experiment, options.seed)
+            _add_model(experiment, options)
     return experiment
 
 
@@ -53,15 +59,15 @@ def _is_whole(entry: dict[str, Any]) -> bool:
     return "metrics" in entry and "seconds" in entry
 
 
-def _add_model(experiment: Experiment, seed: int) -> None:
+def _add_model(experiment: Experiment, options: ReportOptions) -> None:
     from graphmill.stream.executors.learner import SETTINGS
     from graphmill.stream.subscriber import Subscriber
 
-    model = Subscriber(experiment.path).model
+    model = Subscriber(experiment.path, version=options.version).model
     experiment.settings = model.notes.get(SETTINGS) or {}
     experiment.summary = {"task": "stream", "model": experiment.settings.get("model")} | experiment.summary
     tables = sorted(model.tables, key=lambda table: (table != "entities", -model.rows(table).size))
     if tables and len(ids := model.ids(tables[0])) and model.rows(tables[0]).shape[1] > 1:
-        chosen = ids.argsort()[map_sample(len(ids), seed)]  # The rows lie in no fixed order.
+        chosen = ids.argsort()[map_sample(len(ids), options.seed)]  # The rows lie in no fixed order.
         what = sample_of(len(chosen), len(ids), f"{tables[0]} of version {model.version}")
         experiment.map = EmbeddingMap(what, project(model.rows(tables[0])[chosen]), ids[chosen].tolist())

@@ -15,6 +15,7 @@ from graphmill.serve.services.base import Service, ServiceContext
 from graphmill.serve.services.choice import service_for
 from graphmill.stream.ledger import LEDGER, Ledger, is_stream, read_ledger
 from graphmill.stream.subscriber import Subscriber
+from graphmill.stream.versions import OpenVersion
 from graphmill.support.errors import InputError
 
 POLL_SECONDS, RETRY_SECONDS = 0.05, 1.0
@@ -76,12 +77,15 @@ def open_model_source(
     score: str | None,
     as_of: str | None = None,
     names: Path | None = None,
+    version: int | None = None,
 ) -> ModelSource:
-    if is_stream(path):
+    """A stream is followed, unless a `version` is pinned."""
+    if is_stream(path) and version is None:
         refuse_flags(path, "a stream's folder", store=store, score=score, as_of=as_of, names=names)
         return StreamSource(path, limits)
     source = ModelSource(path, limits, names)
-    service = service_for(open_predictor(path, store=store, score=score, as_of=as_of), source.context, as_of)
+    predictor = open_predictor(path, store=store, score=score, as_of=as_of, version=version)
+    service = service_for(predictor, source.context, as_of)
     service.warm_up()
     source._show(service)
     return source
@@ -131,7 +135,7 @@ class StreamSource(ModelSource):
         try:
             copy = self._copies[0] = self._copies[0] or Subscriber(self.path, version=latest.number)
             copy.refresh(latest.number)
-            predictor = predictor_of_version(self.path, ledger, copy.model)
+            predictor = predictor_of_version(OpenVersion(self.path, ledger, copy.model))
         except InputError:
             if (newer := read_ledger(self.path)) == ledger:
                 raise

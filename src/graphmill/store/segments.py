@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from graphmill.store.columns import Text, names_to_arrow
 from graphmill.store.manifest import SegmentFile
-from graphmill.store.records import Array, Records, as_text, last_rows
+from graphmill.store.records import Array, Records, as_text, join, last_rows
 from graphmill.store.tensors import Arrays, read_tensors, write_tensors
 from graphmill.support.errors import InputError
 from graphmill.support.files import is_plain_name
@@ -44,6 +44,22 @@ class Segment:
         }
         return cls(file, Records(**columns), *(arrays[index.name] for index in fields(cls)[2:]))
 
+    def before(self, stop: int) -> Segment:
+        """Without the rows from that time on. If it has any, the rest are copied into memory."""
+        if (kept := self.records.before(stop)).row_bytes == self.records.row_bytes:
+            return self
+        joined = join([kept])
+        return Segment(self.file, joined, **_indexes(joined))
+
+
+def _indexes(records: Records) -> Arrays:
+    offsets, order = by_target(records.targets, nodes := len(records.ids))
+    rows = {
+        "feature_rows": last_rows(records.feature_nodes, nodes),
+        "label_rows": last_rows(records.label_nodes, nodes),
+    }
+    return {"offsets": offsets, "order": order, **rows}
+
 
 def write_segment(path: Path, records: Records) -> SegmentFile:
     nodes = len(records.ids)
@@ -52,10 +68,7 @@ def write_segment(path: Path, records: Records) -> SegmentFile:
     arrays: Arrays = {}
     for name, column in vars(records).items():
         arrays |= {name: column} if isinstance(column, np.ndarray) else pack_strings(column, name)
-    arrays["offsets"], arrays["order"] = by_target(records.targets, nodes)
-    arrays["feature_rows"] = last_rows(records.feature_nodes, nodes)
-    arrays["label_rows"] = last_rows(records.label_nodes, nodes)
-    checksum = write_tensors(path, FORMAT, arrays)
+    checksum = write_tensors(path, FORMAT, arrays | _indexes(records))
     return SegmentFile(path.name, path.stat().st_size, checksum)
 
 

@@ -43,9 +43,10 @@ from graphmill.stream.ledger import (
 from graphmill.stream.model import ModelState
 from graphmill.stream.monitor import LOG, PROMETHEUS, STATUS, Monitor, add_to_totals
 from graphmill.stream.publisher import FOLDERS, Publisher
-from graphmill.stream.rollbacks import REQUEST, rewind, serve_request, slice_end
+from graphmill.stream.rollbacks import REQUEST, rewind, serve_request
 from graphmill.stream.summary import format_slice
 from graphmill.stream.upgrading import drop_undone_slices, with_gaps
+from graphmill.stream.versions import slice_end
 from graphmill.support.errors import InputError
 from graphmill.support.folders import LOCK, FolderLocked, exclusive
 

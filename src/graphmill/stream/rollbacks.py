@@ -19,6 +19,7 @@ from graphmill.stream.feeds.arrivals import Rewind
 from graphmill.stream.ledger import STORE, VERSION, GateState, Ledger, Version, read_ledger
 from graphmill.stream.model import ModelState
 from graphmill.stream.publisher import Publisher
+from graphmill.stream.versions import slice_end, store_after
 from graphmill.support.documents import read_document, write_document
 from graphmill.support.errors import InputError, suggest
 from graphmill.support.folders import FolderLocked, exclusive
@@ -101,28 +102,13 @@ def restore_version(publisher: Publisher, target: Version, stop: int) -> None:
     ledger, model = publisher.ledger, publisher.model
     model.restore(publisher.folder, ledger.checkpoints, target.checkpoint)
     model.forget_clocks()
-    # Until the next version that took rows out, the store only grew.
-    later = (one.earlier_store for one in ledger.versions if one.number > target.number and one.earlier_store)
-    store = truncated(publisher.folder / STORE, next(later, ledger.published_store), stop)
+    store = truncated(publisher.folder / STORE, store_after(ledger, target), stop)
     version = publisher.write_base(target.label, restores=target.number)
     version.earlier_store = ledger.published_store
     publisher.write_checkpoint(full=True)
     ledger.store, ledger.fallback, ledger.gate, ledger.version = store, None, GateState(ledger.gate.recent), VERSION
     ledger.segment = None  # A slice that is partly done ends as an empty one.
     log.info(f"version {version.number} restores version {target.number}")
-
-
-def slice_end(ledger: Ledger, version: Version) -> int:
-    """The time before which its data lies."""
-    interval = ledger.interval
-    if version.label is None:
-        return UNDATED
-    if span := interval.span(version.label):
-        return interval.start(interval.index(span.start) + 1)
-    # It is the history, which ends where the slices begin.
-    spans = (interval.span(one.label) for one in ledger.versions if one.label)
-    starts = [interval.index(span.start) for span in spans if span]
-    return interval.start(min([*starts, (ledger.cursor.first or 0) + 1]))
 
 
 def _try_alone(folder: Path) -> bool:

@@ -13,7 +13,8 @@ from graphmill.stream.feeds.gaps import advance, without
 from graphmill.stream.ledger import STORE, VERSION, Cursor, Ledger
 from graphmill.stream.monitor import read_log
 from graphmill.stream.publisher import Publisher
-from graphmill.stream.rollbacks import restore_version, slice_end
+from graphmill.stream.rollbacks import restore_version
+from graphmill.stream.versions import slice_end
 
 
 def with_gaps(config: Config, folder: Path, ledger: Ledger) -> Cursor:

@@ -58,6 +58,7 @@ def predict(
     candidates: str | Path | Iterable[object] | None = None,
     keep_known: bool = False,
     as_of: object = None,
+    version: int | None = None,
     encoding: str | None = None,
     store: str | Path | None = None,
     graph_name: str | None = None,
@@ -80,7 +81,7 @@ def predict(
     query = PredictionQuery(
         bool(embeddings), split, node_type, *lists, top_k and int(top_k), bool(keep_known), encoding
     )
-    query.as_of = None if as_of is None else str(as_of)
+    query.as_of, query.version = None if as_of is None else str(as_of), version
     started, budget = (
         time.perf_counter(),
         MemoryLimit(as_bytes(memory), None, None if direct_io is None else bool(direct_io)),
@@ -151,7 +152,9 @@ def _of_run(ranks: Ranks, request: _Request) -> Iterator[pa.Table]:
 def _of_stream(ranks: Ranks, request: _Request) -> Iterator[pa.Table]:
     flags = {"graph_name": request.graph_name, "memory": request.limit.memory, "procs": ranks.size > 1 or None}
     refuse_flags(request.run, "a stream's folder", **flags)
-    predictor = open_predictor(request.run, store=request.store, as_of=request.query.as_of)
+    predictor = open_predictor(
+        request.run, store=request.store, as_of=request.query.as_of, version=request.query.version
+    )
     if not isinstance(predictor, PublishedPredictor):
         raise InputError(f"{request.run}: publishes {predictor.summary}. Try `kge predict` or `serve`.")
     return answer_published(predictor, request.query)

@@ -21,6 +21,7 @@ from graphmill.models.gnn.stream_model import NODES, StreamModel
 from graphmill.prediction.gnn.base import FeatureSpec, GraphPredictor
 from graphmill.prediction.gnn.inductive import LayerwiseInference, NewEdges
 from graphmill.prediction.id_tables import Id, IdTable
+from graphmill.sampling import Block
 from graphmill.sources.segment_reader import SegmentReader
 from graphmill.store import EDGE, NODE
 from graphmill.store.records import distinct, hash_ids, strings
@@ -82,7 +83,10 @@ class PublishedPredictor(GraphPredictor):
         return self._features
 
     def logits(self, nodes: Array) -> Array:
-        return np.asarray(self.nodes.tables[-1][nodes][:, self._inductive.class_order])
+        return self.in_class_order(self.nodes.tables[-1][nodes])
+
+    def in_class_order(self, outputs: Array) -> Array:
+        return np.asarray(outputs[:, self._inductive.class_order])
 
 
 class _Inductive(LayerwiseInference):
@@ -171,7 +175,22 @@ class OnDemand(IdTable):
                 return self._filled, count
         return None
 
+    def inputs(self, ids: pa.Array) -> tuple[list[Block], Array]:
+        """The sample of some different ids, and the first layer's rows. For one thread at a time."""
+        sampler = self.model.sampler
+        blocks = sampler.blocks(ids, hash_ids(ids), self.model.settings.fanout, 0, 0)
+        sources = blocks[0].host.sources
+        rows = [self._embed(sampler.ids[sources])] if self._has_rows else []
+        return blocks, np.hstack([sampler.features[sources], *rows])
+
     @torch.no_grad()
+    def outputs(self, blocks: list[Block], x: Array) -> list[Tensor]:
+        """What each layer reads, and the logits."""
+        outputs = [torch.from_numpy(x)]
+        for layer, block in zip(self.layers, blocks, strict=True):
+            outputs.append(layer(block, outputs[-1]))
+        return outputs
+
     def _compute(self, names: list[str]) -> None:
         ids = strings(names)
         keys, known = hash_ids(ids), np.zeros(len(names), bool)
@@ -179,13 +198,8 @@ class OnDemand(IdTable):
             known |= segment.records.find(ids, keys) >= 0
         if not (count := int(known.sum())):
             return
-        sampler, ids = self.model.sampler, ids.filter(pa.array(known))
-        blocks = sampler.blocks(ids, keys[known], self.model.settings.fanout, 0, 0)
-        sources = blocks[0].host.sources
-        x = np.hstack([sampler.features[sources], *([self._embed(sampler.ids[sources])] if self._has_rows else [])])
-        outputs = [torch.from_numpy(x)]
-        for layer, block in zip(self.layers, blocks, strict=True):
-            outputs.append(layer(block, outputs[-1]))
+        blocks, x = self.inputs(ids := ids.filter(pa.array(known)))
+        outputs = self.outputs(blocks, x)
         first, added = len(self._ids), ids.to_pylist()
         self.tables = [
             _put(table, first, rows[:count].numpy()) for table, rows in zip(self.tables, outputs, strict=True)

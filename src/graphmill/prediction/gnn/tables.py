@@ -39,6 +39,7 @@ class PredictionQuery(Struct):
     keep_known: bool = False
     encoding: str | None = None  # of the files
     as_of: str | None = None
+    version: int | None = None  # of a stream
 
     @property
     def about_links(self) -> bool:

@@ -24,8 +24,8 @@ def explain_overall(predictor: TriplePredictor, top: int) -> dict[str, Any]:
 
 def explain_one(predictor: TriplePredictor, id: object, top: int) -> dict[str, Any]:
     """An entity's likeliest new triple, the entities like it, and the training triples most like that one."""
-    entities, graph = predictor.names.entities, predictor.known.graph
-    (entity,), train = entities.numbers([id]).tolist(), graph.train
+    (entity,) = (entities := predictor.names.entities).numbers([id]).tolist()
+    train = predictor.known.learned(np.array([entity]))
     # The relations that it has already suit it. Scores of others, at an end where it never stands, mean little.
     queries = [(entity, one, BLANK) for one in np.unique(train.relations[train.heads == entity]).tolist()]
     queries = queries or [(BLANK, one, entity) for one in np.unique(train.relations[train.tails == entity]).tolist()]
@@ -48,7 +48,7 @@ def explain_one(predictor: TriplePredictor, id: object, top: int) -> dict[str, A
         alike = most_similar(predictor.decoder.entities, np.array([one]), top, "cosine", among)
         return [pair for pair in zip(alike.numbers[0].tolist(), alike.scores[0].tolist(), strict=True) if pair[0] >= 0]
 
-    support = []
+    support, train = [], predictor.known.learned(best[::2])
     for end, varied, other in (0, train.heads, train.tails), (2, train.tails, train.heads):
         among = np.unique(varied[(train.relations == best[1]) & (other == best[2 - end])]).astype(np.int64)
         for number, similarity in nearest(best[end], among) if len(among) else ():

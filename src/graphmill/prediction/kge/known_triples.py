@@ -23,6 +23,9 @@ class KnownTriples(Protocol):
     def graph(self) -> KnowledgeGraph:
         """With its splits, in the model's numbers."""
 
+    def learned(self, entities: Array) -> Triples:
+        """Training triples, among which are all that touch these."""
+
     def touching(self, entities: Array, indexed: bool) -> list[Triples]:
         """At least those that have one of `entities` at either end. An index pays where many small calls follow."""
 
@@ -36,6 +39,9 @@ class StoreTriples:
     @cached_property
     def graph(self) -> KnowledgeGraph:
         return self._open()
+
+    def learned(self, entities: Array) -> Triples:
+        return self.graph.train
 
     def touching(self, entities: Array, indexed: bool) -> list[Triples]:
         with self._lock:
@@ -65,6 +71,9 @@ class SegmentTriples:
             f"{self._reader.store.parent}: a stream holds out no triples. Its `evaluate` executor ranks each slice "
             "before it is learned, and `graphmill report` shows the figures."
         )
+
+    def learned(self, entities: Array) -> Triples:
+        return Triples.joined(self.touching(entities, False))
 
     def touching(self, entities: Array, indexed: bool) -> list[Triples]:
         ids, found = strings([*map(str, self._entities.ids(np.unique(entities)))]), []

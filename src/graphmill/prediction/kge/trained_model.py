@@ -11,7 +11,7 @@ import numpy as np
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.kge.scores.registry import CustomScore
 from graphmill.prediction.kge.predictor import BLANK, TriplePredictor
-from graphmill.prediction.opening import open_predictor
+from graphmill.prediction.opening import open_predictor, refuse_flags
 from graphmill.runtime.hardware import HardwareRequest
 from graphmill.settings.keywords import plain_value
 from graphmill.sources.vocabularies import Vocabulary
@@ -25,20 +25,24 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
-def load(run: str | Path, *, store: str | Path | None = None, score: CustomScore = None) -> TrainedModel:
+def load(
+    run: str | Path, *, store: str | Path | None = None, score: CustomScore = None, version: int | None = None
+) -> TrainedModel:
     """A run's best model, whose tables are mapped and not read into memory; or the latest in a stream's folder.
 
     Args:
         store: Where the run's store is, if it has moved. Only `evaluate` and `exclude_known` need it.
         score: The function that the run was trained with, if it was one of your own.
+        version: Of a stream, that one.
     """
-    return TrainedModel(open_triples(Path(run), None if store is None else Path(store), score))
+    return TrainedModel(open_triples(Path(run), None if store is None else Path(store), score, version))
 
 
-def open_triples(path: Path, store: Path | None, score: CustomScore) -> TriplePredictor:
+def open_triples(path: Path, store: Path | None, score: CustomScore, version: int | None = None) -> TriplePredictor:
     if not is_stream(path):
+        refuse_flags(path, "no stream's folder", version=version)
         return TriplePredictor.of_run(path, store, score)  # It refuses a run of `gnn train` before torch is loaded.
-    if not isinstance(predictor := open_predictor(path, store=store, score=score), TriplePredictor):
+    if not isinstance(predictor := open_predictor(path, store=store, score=score, version=version), TriplePredictor):
         raise InputError(f"{path}: its stream trains no knowledge-graph embeddings. Try `gnn predict` or `serve`.")
     return predictor
 

@@ -54,7 +54,7 @@ class Evaluate(Executor):
         if self._options.data and (self._fixed is None or like != self._read_as):
             reader = SliceReader(replace(config.data, feature_columns=[], categorical=[]), reading=reading)
             with Location(config.locate(self._options.data), config.data.storage_options).local([""]) as [path]:
-                self._fixed, self._read_as = _read(reader, path, kind), like
+                self._fixed, self._read_as = read_examples(reader, path, kind), like
             if not len(self._fixed.sources if kind == "kge" else self._fixed.labels):
                 wanted = "edges" if kind == "kge" else "labels"
                 raise config.file.fault((*self._key, "data"), f"{self._options.data} has no {wanted}. Give some.")
@@ -70,13 +70,15 @@ class Evaluate(Executor):
         if model.notes[KIND] == "kge":
             from graphmill.stream.executors.kge import rank_triples
 
-            return rank_triples(records, context, examples, candidates, seed)
-        from graphmill.stream.executors.gnn import score_labels
+            return rank_triples(records, model, context.ranks, examples, candidates, seed)
+        from graphmill.stream.executors.gnn import score_labels, stream_model
 
         if context.numeric_labels != ("target" in model.notes):
             return {}  # The labels have just proved to be of the other kind, and the model begins again.
-        return score_labels(records, context, examples, seed, dated=not self._fixed)
+        return score_labels(
+            records, stream_model(model, context.history), context.ranks, examples, seed, dated=not self._fixed
+        )
 
 
-def _read(reader: SliceReader, path: Path, kind: str) -> Records:
+def read_examples(reader: SliceReader, path: Path, kind: str) -> Records:
     return join([reader.read_edges(path) if kind == "kge" else reader.read_nodes(path, None)])

@@ -20,8 +20,10 @@ from graphmill.kernels.cpu.random import derive_key
 from graphmill.models.gnn.building import build_stack
 from graphmill.models.gnn.stream_model import NODES, StreamModel, copy_overlap, in_order
 from graphmill.runtime.loop import StepTotals
+from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.signals import StopRequest
 from graphmill.settings.gnn import END, OWN_TIME, GnnSettings, make_settings
+from graphmill.sources.segment_reader import SegmentReader
 from graphmill.store import Categories, Text
 from graphmill.store.records import Records, distinct, last_rows
 from graphmill.strategies.gnn.base import Resources
@@ -32,6 +34,7 @@ from graphmill.stream.config_file import Key
 from graphmill.stream.executors.base import Context, Slice
 from graphmill.stream.executors.fitting import AUTO, count_arrivals, refit
 from graphmill.stream.executors.learner import SETTINGS, TRAINED, Epochs, Learner
+from graphmill.stream.model import ModelState
 from graphmill.support.errors import InputError
 from graphmill.tasks.examples.slices import SliceExamples
 from graphmill.tasks.supervised import SupervisedTask
@@ -129,7 +132,7 @@ class TrainGnn(Learner):
             )
         if context.history.feature_width and not model.notes["features"]:
             _add_features(context)
-        target, network = self._fit(slice, context, examples.labels), _stream_model(context)
+        target, network = self._fit(slice, context, examples.labels), stream_model(model, context.history)
         if options.as_of is None and network.sees_past:
             self._check_times(
                 network.sampler.sample(examples.ids, examples.keys, examples.times, [], 0, 0).isolated, slice.label
@@ -226,7 +229,9 @@ def _add_features(context: Context) -> None:
     model.notes["features"] = width
 
 
-def score_labels(records: Records, context: Context, examples: int | None, seed: int, dated: bool) -> dict[str, float]:
+def score_labels(
+    records: Records, model: StreamModel, ranks: Ranks, examples: int | None, seed: int, dated: bool
+) -> dict[str, float]:
     """On the nodes that `records` label, if `dated` each as of its label's time. A new class counts as a miss."""
     rows = last_rows(records.label_nodes, len(records.ids))
     nodes = np.flatnonzero(rows >= 0)
@@ -234,8 +239,8 @@ def score_labels(records: Records, context: Context, examples: int | None, seed:
         nodes = nodes[np.sort(shuffled_range(derive_key(seed, _SAMPLE), 0, examples, len(nodes)))]
     if not len(nodes):
         return {}
-    model, times = _stream_model(context), records.label_times[rows[nodes]] if dated else None
-    known = model.logits(model.source(records.ids.take(nodes), records.keys[nodes], times, context.ranks, seed))
+    times = records.label_times[rows[nodes]] if dated else None
+    known = model.logits(model.source(records.ids.take(nodes), records.keys[nodes], times, ranks, seed))
     truth = records.label_names.take(records.labels[rows[nodes]]).to_pylist()
     target, places = model.target(truth)
     logits = np.repeat(known.min(1, keepdims=True) - 10, target.classes, 1)
@@ -245,13 +250,11 @@ def score_labels(records: Records, context: Context, examples: int | None, seed:
     return {name: value for name, value in figures.items() if value is not None}
 
 
-def _stream_model(context: Context) -> StreamModel:
-    model = context.model
-
+def stream_model(model: ModelState, history: SegmentReader) -> StreamModel:
     def rows(ids: Array) -> Array:
         return model.tables[NODES].gather(model.tables[NODES].find(ids))
 
-    return StreamModel(model.notes, model.weights, context.history, rows)
+    return StreamModel(model.notes, model.weights, history, rows)
 
 
 def _examples(records: Records, context: Context, replay: float) -> _Examples:

@@ -26,6 +26,7 @@ from graphmill.stream.executors.base import Context, Slice
 from graphmill.stream.executors.learner import SETTINGS, TRAINED, Epochs, Learner
 from graphmill.stream.executors.working_set import WorkingSet, table_names
 from graphmill.stream.feeds.arrivals import HISTORY
+from graphmill.stream.model import ModelState
 from graphmill.support.errors import InputError
 from graphmill.tasks.metrics import rank_metrics
 from graphmill.tasks.triples import TripleQueries, sample
@@ -93,7 +94,7 @@ class TrainKge(Learner):
         if not (epochs := first_epochs if is_first else options.epochs):
             return {}
         context.admit(ENTITIES)
-        for name in _relation_tables(_score(context)):
+        for name in _relation_tables(_score(context.model)):
             context.admit(name, records.relation_names.to_pylist())
         if slice.label == HISTORY and not is_first:  # The warm start has learned it.
             return {}
@@ -125,24 +126,24 @@ class TrainKge(Learner):
 
 
 def rank_triples(
-    records: Records, context: Context, examples: int | None, candidates: int | None, seed: int
+    records: Records, model: ModelState, team: Ranks, examples: int | None, candidates: int | None, seed: int
 ) -> dict[str, float]:
     """Raw ranks, in both directions. A triple with an id that has no row gets the middle one, as a guess would."""
     chosen = sample(len(records.sources), examples, seed, 0)
     records = join([records.select(edges=ALL if chosen is None else chosen)])
-    work, score = WorkingSet(context.model, records, candidates, seed, Ranks()), _score(context)
+    work, score = WorkingSet(model, records, candidates, seed, Ranks()), _score(model)
     if not len(records.sources) or len(work.entities) < 2:
         return {}
     ranks = np.full((work.unknown, 2), (len(work.entities) + 1) / 2)
     if work.graph:
-        triples = work.graph.train[context.ranks.local_slice(len(work.graph.train))]
+        triples = work.graph.train[team.local_slice(len(work.graph.train))]
         own = TripleQueries(work.graph, triples, False, None).ranks(Embeddings.of(score, work.read(score, "rows")))
-        ranks = np.concatenate([ranks, *context.ranks.all_gather(own)])
+        ranks = np.concatenate([ranks, *team.all_gather(own)])
     return rank_metrics(ranks) | {"unknown": work.unknown / len(ranks), "candidates": len(work.entities)}
 
 
-def _score(context: Context) -> ScoreFunction:
-    settings = make_settings(context.model.notes[SETTINGS])
+def _score(model: ModelState) -> ScoreFunction:
+    settings = make_settings(model.notes[SETTINGS])
     return built_in(settings)
 
 

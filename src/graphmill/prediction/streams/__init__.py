@@ -1,0 +1,1 @@
+"""`eval` and `explain` for a stream's published version."""
