@@ -31,7 +31,8 @@ def in_both_precisions(work, seeds, **settings):
     """The default's runs, and float32's. A model too small for narrow products gives equal bits, and runs once."""
 
     def train(seed, precision):
-        run = gm.train(work / "store", work / "run", seed=seed, precision=precision, force=True, **settings)
+        flags = {"mode": "cpu-cpu", "precision": precision}  # With a mode it is one network, and never a search.
+        run = gm.train(work / "store", work / "run", seed=seed, force=True, **flags, **settings)
         return run | {"weights": {name: rows.tobytes() for name, rows in RunFolder(work / "run").read_model().items()}}
 
     usual, first = [train(seed, None) for seed in seeds], train(seeds[0], "fp32")

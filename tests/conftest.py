@@ -155,3 +155,12 @@ def small_is_large(monkeypatch):
     """Under a limit, even a test's features stay on disk, and are read in many pieces."""
     monkeypatch.setattr("graphmill.store.on_disk.SMALL_TABLE", 0)
     monkeypatch.setattr("graphmill.store.row_file.SLOT_BYTES", 1 << 15)
+
+
+@pytest.fixture(scope="module")
+def no_deadline():
+    """A small budget plans little, and a busy machine must not cut that short."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("graphmill.training.auto.search._TRYING", 1e6)
+        patch.setattr("graphmill.training.auto.search._REFITTING", 1e6)
+        yield

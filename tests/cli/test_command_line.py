@@ -121,10 +121,12 @@ def test_every_public_name_loads():
     assert all(getattr(gm, name) for name in gm.__all__)
 
 
+@pytest.mark.usefixtures("no_deadline")
 @pytest.mark.parametrize(("name", "floor"), [("cora", 0.79), ("citeseer", 0.68)])
 def test_the_defaults_on_public_graphs(cli, shared, tmp_path, name, floor):
     """One seed, so the floors lie below the means that benchmarks/accuracy.py reports."""
     data = shared / "data/graphs" / name
     files = "--edges", data / "edges.csv.gz", "--nodes", data / "nodes.csv.gz", "--features", data / "features.npz"
     cli("import", tmp_path / "store", *files, "--undirected")
-    assert gm.train(tmp_path / "store", tmp_path / "run")["test_accuracy"] > floor
+    assert cli("gnn", "train", tmp_path / "store", "--out", tmp_path / "one", "--json").json["test_accuracy"] > floor
+    assert gm.train(tmp_path / "store", tmp_path / "best", budget="10s")["test_accuracy"] > floor

@@ -3,7 +3,6 @@
 import gzip
 import json
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import pandas as pd
 import torch
 
 import graphmill as gm
+from tests import forks
 from tests.shop import write_rows, write_shop
 from tests.streams import put_days
 
@@ -192,7 +192,7 @@ def sharing(reader):
     """The page's Python is that of four workers."""
 
     def run_workers(source, page):
-        workers = [subprocess.Popen([sys.executable, "-c", source]) for _ in range(4)]
+        workers = [forks.Popen([sys.executable, "-c", source]) for _ in range(4)]
         assert [worker.wait() for worker in workers] == [0] * 4
 
     stores(reader, "STORE")

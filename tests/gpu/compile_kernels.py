@@ -1,4 +1,4 @@
-"""Compile every Triton kernel, at the benchmarks' sizes, for the GPU that the argument names. It needs none.
+"""Compile every Triton kernel, at the benchmarks' sizes, for the GPUs that the arguments name. It needs none.
 
 With `--every-form`, also the branches and the sizes of 1 that those leave out. That takes a minute, so it is for
 whoever changes a kernel or tries another Triton.
@@ -23,12 +23,14 @@ compiled = set()
 
 def compile_for(capability):
     target = GPUTarget("cuda", capability, 32)
-    answers = {"get_current_device": 0, "get_current_stream": 0, "get_current_target": target}
+    answers = {"get_current_device": capability, "get_current_stream": 0, "get_current_target": target}
+    compiled.clear()
     triton.runtime.driver.set_active(SimpleNamespace(**{k: lambda *_, v=v: v for k, v in answers.items()}))
     torch.cuda.device = lambda _: nullcontext()
 
     def run(kernel, grid, arguments, constants):
-        assert kernel.warmup(*arguments, grid=grid, **constants).asm["cubin"]
+        code = kernel.warmup(*arguments, grid=grid, **constants).asm
+        assert code["cubin"] and f".target sm_{capability}" in code["ptx"]
         compiled.add(kernel)
 
     jit.run = run
@@ -107,9 +109,10 @@ def all_kernels():
 
 
 if __name__ == "__main__":
-    compile_for(int(sys.argv[1]))
-    launch_all()
-    if "--every-form" in sys.argv:
-        launch_other_forms()
-    assert compiled == all_kernels(), all_kernels() - compiled
+    for capability in filter(str.isdigit, sys.argv[1:]):
+        compile_for(int(capability))
+        launch_all()
+        if "--every-form" in sys.argv:
+            launch_other_forms()
+        assert compiled == all_kernels(), all_kernels() - compiled
     print(len(compiled))

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import subprocess
 import sys
 from contextlib import nullcontext
 from functools import partial
@@ -212,11 +211,11 @@ def test_without_triton_a_gpu_mode_runs_on_the_cpu(device, train, monkeypatch, c
 
 
 def test_no_module_of_the_cpus_needs_triton(stores, tmp_path):
-    script = (
-        "import sys; sys.modules['triton'] = None; import graphmill as gm, graphmill.training.kge.train; gm.capture;"
-    )
+    script = "import sys; assert sys.modules.setdefault('triton') is None;"
+    script += "import graphmill as gm, graphmill.training.kge.train; gm.capture;"
     script += "gm.train(*sys.argv[1:], mode='cuda-cuda', max_steps=1); gm.predict(sys.argv[2], sys.argv[2] + '.csv')"
-    subprocess.run([sys.executable, "-c", script, stores / "classes", tmp_path / "run"], check=True)
+    finished = forks.run([sys.executable, "-c", script, stores / "classes", tmp_path / "run"])
+    assert finished.returncode == 0, finished.stderr
 
 
 def as_a_rank(store, run, **options):
