@@ -119,9 +119,11 @@ def spawn():
     """Start a command as a real process. Any that is still running at the end of the test is killed."""
     started = []
 
-    def start(*words, **options):
+    def start(*words, largest_file=None, **options):
+        if largest_file:
+            options["env"] = os.environ | {forks.LARGEST_FILE: str(largest_file)}
         command = [sys.executable, "-m", "graphmill", *map(str, words)]
-        popen = forks.Popen if words[0] in ("gnn", "kge", "stream") else subprocess.Popen  # The others start quickly.
+        popen = subprocess.Popen if words[0] in ("info", "share") else forks.Popen  # These start quickly.
         started.append(popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options))
         return started[-1]
 

@@ -10,6 +10,7 @@ import gc
 import inspect
 import json
 import os
+import resource
 import runpy
 import socket
 import subprocess
@@ -27,8 +28,10 @@ _LIBRARIES = "numpy.random", "pytest", "scipy.sparse", "torch", "torch.distribut
 _READ_AT_START = "PYTHON", "OMP_", "OPENBLAS_", "MKL_", "NUMBA_", "TRITON_", "CUDA_", "LD_", "LC_", "LANG"
 _READ_LATER = "PYTHONPATH", "OMP_NUM_THREADS", "NUMBA_CACHE_DIR"
 _START_RANKS = {"--procs", "torch.distributed.run"}
+# Variables of a fork's environment: a namespace to enter as by `ip netns exec`, and the bytes that a file may have.
+NETWORK, LARGEST_FILE = "FORK_NETWORK", "FORK_LARGEST_FILE"
 _PIPES = "p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite"
-_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
+_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER, _CLONE_NEWNET = 15, 36, 0x40000000
 
 _connection = _settings = None  # of this process's server
 _asking = threading.Lock()
@@ -144,6 +147,12 @@ def _become(streams, environment, folder, has_session, is_unbuffered):
 
     if has_session:
         os.setsid()
+    if network := environment.pop(NETWORK, None):
+        with Path("/run/netns", network).open() as file:
+            assert ctypes.CDLL(None).setns(file.fileno(), _CLONE_NEWNET) == 0
+    if size := environment.pop(LARGEST_FILE, None):
+        sys.dont_write_bytecode = True  # Python would keep a file that was cut short.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (int(size), int(size)))
     os.chdir(folder)
     for number, (stream, name) in enumerate(zip(streams, ("stdin", "stdout", "stderr"), strict=True)):
         os.dup2(stream, number)

@@ -68,7 +68,7 @@ def test_a_wrong_path_is_refused_before_torch_is_loaded():
 @pytest.mark.parametrize(
     ("flags", "task"),
     [
-        ("--edges edges.csv --two-sided", "link"),
+        ("--edges edges.csv --two-sided", "recommender"),
         ("--edges edges.csv --edge-label liked", "auto"),
         ("--triples edges.csv --columns user,liked,item", "completion"),
     ],

@@ -1,7 +1,6 @@
 """Edge lists larger than the memory allowed, and imports that do not get to finish."""
 
 import json
-import resource
 import subprocess
 import sys
 import time
@@ -107,7 +106,7 @@ def test_a_full_disk_leaves_the_old_store(spawn, large, old, write, source):
         "npz": ("import", old.path, "--from", write("graph.npz", {"edges": np.zeros((10**6, 2), np.int32)})),
     }[source]
     before = sorted(old.path.rglob("*"))
-    process = spawn(*words, "--force", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2 << 20, 2 << 20)))
+    process = spawn(*words, "--force", largest_file=2 << 20)
     _, message = process.communicate()
     assert process.returncode == 2
     assert f"{old.path}: cannot be written" in message

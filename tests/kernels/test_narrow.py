@@ -11,7 +11,7 @@ from graphmill.kernels.cpu.activation import Activation
 from graphmill.kernels.cpu.gated import gated_weight_gradient
 from graphmill.kernels.cpu.layer import aggregate_and_multiply
 from graphmill.kernels.cpu.narrow import MAX_DEPTH
-from tests.kernels.test_products import ROWS, normal
+from tests.kernels.operands import ROWS, normal
 
 SHAPES = st.sampled_from([(64, 128), (65, 127), (129, 64), (200, 256), (257, 97), (515, 70)])
 

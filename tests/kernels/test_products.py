@@ -14,13 +14,9 @@ from graphmill.kernels.cpu.adam import adam_step
 from graphmill.kernels.cpu.gated import gated_weight_gradient
 from graphmill.kernels.cpu.layer import aggregate_and_multiply
 from tests.graphs import to_sparse
+from tests.kernels.operands import ROWS, normal
 
-ROWS = st.sampled_from([0, 1, 5, 6, 7, 95, 97, 200, 401, 1000])
 WIDTHS = st.sampled_from([1, 3, 15, 16, 17, 33, 47, 100, 256, 300])
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 
 
 def close(actual, expected):

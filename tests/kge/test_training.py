@@ -47,7 +47,8 @@ def test_the_contracts_keys_and_what_eval_and_info_say(cli, family, tmp_path):
     assert "citizen of" in cli("kge", "eval", tmp_path, "--by-relation").stdout
     assert "finished complex run, 69 entities" in cli("info", tmp_path, "--verify").stdout
     assert "already there" in cli("kge", "train", family, "--out", tmp_path).error
-    assert "graphmill kge" in cli("gnn", "predict", tmp_path, "--out", tmp_path / "out.csv").error
+    assert "graphmill kge" in cli("gnn", "train", family, "--out", tmp_path, "--resume").error
+    assert cli("predict", tmp_path, "--out", tmp_path / "out.csv").status == 0
 
 
 def test_the_model_that_is_kept_is_the_best_on_validation_and_the_run_stops_by_itself(cli, family, tmp_path):

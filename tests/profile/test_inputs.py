@@ -220,17 +220,10 @@ def test_a_different_result_replaces_nothing_without_force(cli, tmp_path, mode):
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on file size")
 @pytest.mark.parametrize("db", [False, True])
 def test_a_full_disk_leaves_nothing_half_written(spawn, tmp_path, db):
-    import resource
 
     for rank in range(9):
         ascend_rank(tmp_path, rank, 9, db=db)
-    process = spawn(
-        "profile",
-        "-d",
-        tmp_path,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000)),
-        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},
-    )
+    process = spawn("profile", "-d", tmp_path, largest_file=4000)
     assert "cannot be written" in process.communicate()[1]
     assert process.returncode == 2
     assert not (tmp_path / "cluster_analysis_output").exists()

@@ -53,7 +53,7 @@ def start():
 
 @pytest.fixture
 def two_machines():
-    """Network namespaces at 10.0.0.1 and 10.0.0.2, joined by a cable and to nothing else."""
+    """Environments for forks in network namespaces at 10.0.0.1 and 10.0.0.2, joined by a cable and to nothing else."""
     names = [f"graphmill-{secrets.token_hex(4)}" for _ in range(2)]
     commands = [f"netns add {name}" for name in names]
     commands.append(f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}")
@@ -68,7 +68,7 @@ def two_machines():
         for command in commands:
             if (made := subprocess.run(["ip", *command.split()], capture_output=True, text=True)).returncode:
                 pytest.skip(f"cannot make network namespaces here: {made.stderr.strip()}")
-        yield [("ip", "netns", "exec", name) for name in names]
+        yield [os.environ | {forks.NETWORK: name} for name in names]
     finally:
         for name in names:
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
@@ -145,7 +145,6 @@ def test_two_machines_that_share_no_folder_resume_a_run_on_their_own_parts(cli, 
     for at, home in enumerate(homes):
         shutil.copytree(tmp_path / "parts", home / "parts", ignore=shutil.ignore_patterns(f"part-{1 - at}"))
     cli("gnn", "train", store, "--out", homes[0] / "run", *flags, "--max-steps", 7)
-    # One launch for both commands, which saves loading PyTorch four times more.
     commands = (
         "gnn train parts --out run --resume --epochs 3 --profile --json",
         "gnn predict run --store parts --out p.parquet --json",
@@ -153,7 +152,7 @@ def test_two_machines_that_share_no_folder_resume_a_run_on_their_own_parts(cli, 
     program = f"import sys; from graphmill.cli.main import main; sys.exit(any(main(c.split()) for c in {commands}))"
     launch = *TORCHRUN, "--nnodes", 2, "--master-addr", "10.0.0.1", "--master-port", 29500
     jobs = [
-        start(*machine, *launch, "--node-rank", at, "--no-python", sys.executable, "-c", program, cwd=homes[at])
+        start(*launch, "--node-rank", at, "--no-python", sys.executable, "-c", program, cwd=homes[at], env=machine)
         for at, machine in enumerate(two_machines)
     ]
     (printed, notices), (second_printed, second_notices) = (job.communicate(timeout=180) for job in jobs)

@@ -1,6 +1,5 @@
 import json
 import os
-import resource
 import shutil
 import signal
 import time
@@ -162,8 +161,7 @@ def test_a_signal_loses_nothing_that_a_resume_cannot_make_again(train, spawn, st
 def test_a_full_disk_leaves_the_last_checkpoint(train, spawn, store, tmp_path):
     train("run", *QUICK, "--epochs", 1)
     before = (tmp_path / "run/checkpoint.safetensors").read_bytes()
-    limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))  # noqa: E731
-    process = spawn("gnn", "train", store, "--out", tmp_path / "run", "--resume", "--epochs", 2, preexec_fn=limit)
+    process = spawn("gnn", "train", store, "--out", tmp_path / "run", "--resume", "--epochs", 2, largest_file=4000)
     _, errors = process.communicate()
     assert process.returncode == 2 and "checkpoint.safetensors: cannot be written" in errors
     assert (tmp_path / "run/checkpoint.safetensors").read_bytes() == before
