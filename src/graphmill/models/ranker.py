@@ -77,15 +77,14 @@ def fit_ranker(
     return Boosted(Trees([booster], list(range(train.signals.shape[1])), False), kept, late)
 
 
-def fit_linear(data: RankingData) -> Array:
-    """A weight for each signal, by the same loss. None is negative, and the first always counts."""
+def fit_linear(data: RankingData, least: Sequence[float]) -> Array:
+    """A weight for each signal, by the same loss."""
     from scipy.optimize import minimize
 
-    signals, start = data.signals.astype(np.float64), np.eye(data.signals.shape[1])[0]
+    signals, bounds = data.signals.astype(np.float64), [(one, None) for one in least]
 
     def objective(weights: Array) -> tuple[float, Array]:
         scores, total = signals @ weights, data.weights.sum()
         return data.loss(scores), data.derivatives(scores)[0] @ signals / total
 
-    bounds = [(0.1 * first, None) for first in start]
-    return np.asarray(minimize(objective, start, jac=True, method="L-BFGS-B", bounds=bounds).x)
+    return np.round(minimize(objective, np.maximum(least, 0), jac=True, method="L-BFGS-B", bounds=bounds).x, 4)

@@ -40,7 +40,7 @@ class RankerSpec(Struct):
     retrievers: dict[str, float]  # their weights in the fusion
     candidates: int
     blend: dict[str, float] = {}  # of the ranker's score and the networks'
-    lift: float = 0.0  # for a candidate that only networks found, which the ranker takes for any target
+    lift: float = 0.0  # for a candidate that only networks found, since the ranker has learned on none like it
     calibration: tuple[float, float] = (1.0, 0.0)  # slope and intercept
 
 

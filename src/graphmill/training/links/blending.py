@@ -25,6 +25,7 @@ from graphmill.models.recommender import (
 )
 from graphmill.training.links.scoring import HeldOutQueries, RankedLists
 
+_LEAST_WEIGHT = 0.1  # of the ranker, which alone knows new users
 _LEAST_EFFECT = 0.02  # of a network, as a share of all
 
 
@@ -54,28 +55,37 @@ class MemberScores:
         return self._asked.answers(parts)
 
     def best_blend(self, networks: list[str]) -> tuple[dict[str, float], float]:
-        """The weights and the lift under which the answers among the candidates are likeliest."""
-        names, parts = [RANKER, *networks], []
+        """The weights under which the answers are likeliest, and then the lift.
+
+        The weights go by the ranker's own candidates, since its errors on others would have it count for too little.
+        """
+        names = [RANKER, *networks]
+        if not len((own := self._examples(names, [RANKER])).sizes):
+            return {RANKER: 1.0}, 0.0
+        weights = fit_linear(own._replace(signals=own.signals[:, :-1]), [_LEAST_WEIGHT, *[0] * len(networks)])
+        effects = weights * own.signals.std(0)[:-1]
+        useful = [name for name, one in zip(networks, effects[1:], strict=True) if one >= _LEAST_EFFECT * effects.sum()]
+        if useful != networks:
+            return self.best_blend(useful)
+        every = self._examples(names, names)
+        (lift,) = fit_linear(
+            every._replace(signals=every.signals[:, -1:], offsets=every.signals[:, :-1] @ weights), [-10]
+        )
+        return dict(zip(names, weights.tolist(), strict=True)), float(lift)
+
+    def _examples(self, members: list[str], lists: list[str]) -> RankingData:
+        """The candidates of those lists, with the members' scores and last whether the ranker's list lacks them."""
+        parts = []
         for batch in self._batches:
             queries, targets = (np.split(side, 2)[0] for side in batch.pairs)
-            own, rows = keys(batch.scored), batch.scored.rows()
-            listed = np.isin(own, keys(candidates := _candidates(batch, names)))
+            own, rows, candidates = keys(batch.scored), batch.scored.rows(), _candidates(batch, lists)
+            listed = np.isin(own, keys(candidates))
             right = listed & np.isin(own, queries.astype(np.int64) << 32 | targets)
-            answers = batch.scored.sums(right)
-            kept = listed & (answers > 0)[rows]
-            scores = np.column_stack(
-                [*(batch.members[name] for name in names), beyond(batch.scored, candidates, batch.lists[RANKER])]
-            )[kept]
-            weights = right[kept] / np.sqrt(answers[rows[kept]])
-            parts.append(RankingData(batch.scored.where(kept).sizes[answers > 0], scores, weights, 0 * weights))
-        if not len((data := RankingData.joined(parts)).sizes):
-            return {RANKER: 1.0}, 0.0
-        *found, lift = np.round(fit_linear(data), 4).tolist()
-        effects = found * data.signals.std(0)[:-1]
-        useful = [
-            name for name, effect in zip(networks, effects[1:], strict=True) if effect >= _LEAST_EFFECT * effects.sum()
-        ]
-        return (dict(zip(names, found, strict=True)), lift) if useful == networks else self.best_blend(useful)
+            kept = listed & ((answers := batch.scored.sums(right)) > 0)[rows]
+            scores = [*(batch.members[name] for name in members), beyond(batch.scored, candidates, batch.lists[RANKER])]
+            weights, sizes = right[kept] / np.sqrt(answers[rows[kept]]), batch.scored.where(kept).sizes[answers > 0]
+            parts.append(RankingData(sizes, np.column_stack(scores)[kept], weights, 0 * weights))
+        return RankingData.joined(parts)
 
 
 def _candidates(batch: _Batch, names: list[str]) -> Csr:
