@@ -189,6 +189,7 @@ def test_a_gpu_without_bfloat16_computes_in_fp32(device, train, caplog):
 
 def test_inference_in_cpu_cuda_pins_nothing_and_ranks_share_what_may_be_pinned(device, simulator, train, monkeypatch):
     monkeypatch.setattr("graphmill.kernels.gpu.device.pin", None)
+    monkeypatch.setattr(inference, "infer_on_device", None)  # Nor does the GPU hold the graph.
     assert train("cpu-cuda", epochs=1)["mode"] == "cpu-cuda"
     graph, model, hardware = learnable_graph(40), gm.nn.GraphSAGE(12, 4, 3), Hardware("pinned-cuda", device)
     monkeypatch.setattr(inference, "machine_memory", lambda: 3 * inference.inference_bytes(model, graph, "cuda-cuda"))
