@@ -87,4 +87,5 @@ def fit_linear(data: RankingData, least: Sequence[float]) -> Array:
         scores, total = signals @ weights, data.weights.sum()
         return data.loss(scores), data.derivatives(scores)[0] @ signals / total
 
-    return np.round(minimize(objective, np.maximum(least, 0), jac=True, method="L-BFGS-B", bounds=bounds).x, 4)
+    best: Array = minimize(objective, np.maximum(least, 0), jac=True, method="L-BFGS-B", bounds=bounds).x
+    return best.round(4)

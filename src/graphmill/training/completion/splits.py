@@ -50,7 +50,8 @@ def sample_by_relation(triples: Triples, valid: Triples, size: int, seed: int) -
     """About `size`, in a random order. A relation's share goes by the roots of its sizes here and in validation, so
     that rare relations have rules too, and those that are asked for have the best."""
     sizes = np.bincount(triples.relations, minlength=int(valid.relations.max()) + 1)
-    shares = sum(roots / roots.sum() for roots in np.sqrt([sizes, np.bincount(valid.relations, minlength=len(sizes))]))
+    roots = np.sqrt([sizes, np.bincount(valid.relations, minlength=len(sizes))])
+    shares = (roots / roots.sum(1, keepdims=True)).sum(0)
     low, high = 0.0, 2.0 * len(triples) / shares[sizes > 0].min()
     for _ in range(64):
         middle = (low + high) / 2
