@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct, field
@@ -53,6 +53,8 @@ REPLACEMENT, _ACCEPTED = ".replacement", ".replacement-accepted"
 _LEFTOVERS = {LOCK, f".{RECORD}.partial", REPLACEMENT, "lost+found"}
 _RETRAIN = "Restore the run from a copy, or train again."
 
+_Entry = TypeVar("_Entry", bound="SearchEntry")
+
 log = logging.getLogger("graphmill")
 
 
@@ -72,6 +74,17 @@ class RunRecord(Struct):
     status: Literal["unfinished", "finished"] = "unfinished"
     results: dict[str, Any] = {}
     precision: Precision = FULL  # of its products on a CPU, in training and in prediction
+
+
+class SearchEntry(Struct):
+    """What a run of `graphmill train` plans and keeps. It stands in the record's `model`."""
+
+    @classmethod
+    def of(cls: type[_Entry], record: RunRecord) -> _Entry:
+        return msgspec.convert(record.model["search"], cls)
+
+    def entry(self) -> dict[str, Any]:
+        return {"search": msgspec.to_builtins(self)}
 
 
 class TrainerState(Struct):
@@ -242,6 +255,12 @@ class RunFolder:
         record = read_document(self.path / RECORD, RunRecord, FORMAT, VERSION, remedy=_RETRAIN)
         if task and record.task != task:
             raise of_another_command(self.path, record.task)
+        return record
+
+    def read_finished(self, task: str) -> RunRecord:
+        """Of a search, which has no model before its end."""
+        if (record := self.read_record(task)).status != "finished":
+            raise InputError(f"{self.path}: has no model yet. Let it train, or go on with it by `train --resume`.")
         return record
 
     def write_record(self, record: RunRecord) -> None:

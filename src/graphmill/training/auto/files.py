@@ -6,13 +6,12 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from graphmill.features.spec import FeaturePlan
 from graphmill.models.blend import Blend
 from graphmill.questions.base import Question
-from graphmill.runtime.run_folder import AUTO, DATA, TRIALS, RunFolder, RunRecord
+from graphmill.runtime.run_folder import AUTO, DATA, TRIALS, RunFolder, RunRecord, SearchEntry
 from graphmill.settings.auto import LOWER_IS_BETTER
 from graphmill.store.tensors import Arrays, read_tensors, write_tensors
 from graphmill.support.documents import read_document, write_document
@@ -23,12 +22,11 @@ CONSTANT, NO_GRAPH = "constant", "trees-without-graph"  # the baselines' trials
 REFIT = "-refit"
 TRIAL_FORMAT = "graphmill-trial"
 
-_KEY = "search"
 _FEATURES = "graphmill-features"
 _RETRAIN = "Restore the run from a copy, or train again."
 
 
-class Search(Struct):
+class Search(SearchEntry, Struct):
     """Its entry in the run's model, beside the target's."""
 
     question: Question
@@ -40,13 +38,6 @@ class Search(Struct):
     blend: Blend | None = None  # what was kept, if only one model
     refitted: list[str] = []
     best_network: str | None = None
-
-    @classmethod
-    def of(cls, record: RunRecord) -> Search:
-        return msgspec.convert(record.model[_KEY], cls)
-
-    def entry(self) -> dict[str, Any]:
-        return {_KEY: msgspec.to_builtins(self)}
 
     def networks(self, results: dict[str, Any], plain: bool = False) -> list[str]:
         """Those that were tried, the best first. A `plain` one reads only features, so it takes new nodes and parts."""
@@ -77,9 +68,7 @@ class AutoFolder(RunFolder):
         return self.place(search.trial(name), name in search.refitted)
 
     def finished(self) -> tuple[RunRecord, Search]:
-        record = self.read_record(AUTO)
-        if record.status != "finished":
-            raise InputError(f"{self.path}: has no model yet. Let it train, or go on with it by `train --resume`.")
+        record = self.read_finished(AUTO)
         return record, Search.of(record)
 
     def best_network(self) -> Path:

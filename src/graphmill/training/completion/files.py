@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-import msgspec
 import numpy as np
+
 from msgspec import Struct
 
 from graphmill.kernels.cpu.rules.adjacency import HOPS
@@ -17,7 +16,7 @@ from graphmill.models.completion.ranker import Ranker
 from graphmill.models.kge.embeddings import Embeddings
 from graphmill.models.kge.scores.registry import built_in
 from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.run_folder import COMPLETION, NAMES, TRIALS, RunFolder, RunRecord
+from graphmill.runtime.run_folder import COMPLETION, NAMES, TRIALS, RunFolder, RunRecord, SearchEntry
 from graphmill.settings.completion import BLEND, RULES
 from graphmill.settings.kge import make_settings
 from graphmill.sources.triples import Triples, open_graph
@@ -30,11 +29,11 @@ from graphmill.training.kge.trained_triples import read_trained
 
 TRIAL_FORMAT = "graphmill-trial"
 
-_KEY, _PATHS = "search", "paths."
+_PATHS = "paths."
 _RETRAIN = "Restore the run from a copy, or train again."
 
 
-class Search(Struct):
+class Search(SearchEntry, Struct):
     """Its entry in the run's model. Times are numbers, and dates microseconds since 1970."""
 
     plan: Plan
@@ -47,13 +46,6 @@ class Search(Struct):
     refitted: list[str] = []
     trained_until: float | None = None  # the time of the latest triple that the embeddings have learned
     refitted_until: float | None = None
-
-    @classmethod
-    def of(cls, record: RunRecord) -> Search:
-        return msgspec.convert(record.model[_KEY], cls)
-
-    def entry(self) -> dict[str, Any]:
-        return {_KEY: msgspec.to_builtins(self)}
 
     @property
     def needed(self) -> list[str]:
@@ -69,9 +61,7 @@ class CompletionFolder(RunFolder):
         return self.path / TRIALS / f"{name}.safetensors"
 
     def finished(self) -> tuple[RunRecord, Search]:
-        record = self.read_record(COMPLETION)
-        if record.status != "finished":
-            raise InputError(f"{self.path}: has no model yet. Let it train, or go on with it by `train --resume`.")
+        record = self.read_finished(COMPLETION)
         return record, Search.of(record)
 
     def best_embedding(self, refit: bool = True) -> Path:

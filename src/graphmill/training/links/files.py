@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+
 from msgspec import Struct
 
 from graphmill.models.recommender import RANKER, NetworkVectors, RankerSpec, Recommender
 from graphmill.models.trees import Trees
 from graphmill.retrieval.index import LinkIndex
 from graphmill.retrieval.plan import SignalPlan
-from graphmill.runtime.run_folder import RECOMMENDER, TRIALS, RunFolder, RunRecord
+from graphmill.runtime.run_folder import RECOMMENDER, TRIALS, RunFolder, RunRecord, SearchEntry
 from graphmill.settings.gnn import GnnSettings
 from graphmill.store import Graph
 from graphmill.store.tensors import prefixed, under
@@ -21,12 +22,10 @@ from graphmill.training.auto.problem import Trial
 from graphmill.training.links.networks import network_vectors
 from graphmill.training.links.planning import Sizes
 
-_KEY, _INDEX = "search", "index/"
+_INDEX = "index/"
 
 
-class Search(Struct):
-    """Its entry in the run's model."""
-
+class Search(SearchEntry, Struct):
     split: dict[str, Any]  # settings of `gnn train`
     plan: SignalPlan
     sizes: Sizes
@@ -38,13 +37,6 @@ class Search(Struct):
     trees: str | None = None  # their file
     signals: list[str] = []  # as the trees number them
     best_network: str | None = None
-
-    @classmethod
-    def of(cls, record: RunRecord) -> Search:
-        return msgspec.convert(record.model[_KEY], cls)
-
-    def entry(self) -> dict[str, Any]:
-        return {_KEY: msgspec.to_builtins(self)}
 
     @property
     def settings(self) -> GnnSettings:
@@ -61,9 +53,7 @@ class RecommenderFolder(RunFolder):
         return self.path / TRIALS / name
 
     def finished(self) -> tuple[RunRecord, Search]:
-        record = self.read_record(RECOMMENDER)
-        if record.status != "finished":
-            raise InputError(f"{self.path}: has no model yet. Let it train, or go on with it by `train --resume`.")
+        record = self.read_finished(RECOMMENDER)
         return record, Search.of(record)
 
     def best_network(self) -> Path:
