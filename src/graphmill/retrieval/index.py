@@ -27,6 +27,7 @@ from graphmill.sources.edge_lists import EdgePairs
 from graphmill.store import Graph
 from graphmill.store.tensors import Arrays, prefixed, under
 from graphmill.store.times import times_of
+from graphmill.support.threads import thread_count
 
 LOW_RANK, CONTENT, SMOOTHED = "low rank", "content", "smoothed content"  # tables of the targets' vectors
 
@@ -42,7 +43,11 @@ class LinkIndex:
 
     @classmethod
     def build(cls, known: Graph, plan: SignalPlan, content: Content) -> LinkIndex:
-        return cls(plan, _Builder(known, plan, content).arrays())
+        import scipy.linalg  # noqa: F401  It brings a BLAS of its own, which the limit must find.
+        from threadpoolctl import threadpool_limits
+
+        with threadpool_limits(thread_count(), "blas"):
+            return cls(plan, _Builder(known, plan, content).arrays())
 
     def csr(self, name: str) -> Csr:
         return Csr(*(self.arrays[f"{name}/{part}"] for part in Csr._fields))

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-
 from msgspec import Struct
 
 from graphmill.models.recommender import RANKER, NetworkVectors, RankerSpec, Recommender
