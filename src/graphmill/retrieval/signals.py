@@ -171,6 +171,8 @@ class Signals:
         sizes, exclude = np.zeros(len(vectors), np.int64), as_lists(left_out)[asked]
         if not (len(asked) and len(among)):
             return Csr.of(sizes, among[:0], among[:0])
+        if len(asked) == 1:
+            among = _shortlist(vectors[asked[0]], table, among, k + int(exclude.sizes[0]))
         best = top_k(Similarity(EmbeddingTable(table), "dot", np.ascontiguousarray(vectors)), asked, k, exclude, among)
         sizes[asked] = (found := (best.numbers >= 0) & ((best.scores > 0) | (not positive))).sum(1)
         return Csr.of(sizes, best.numbers[found], best.scores[found])
@@ -329,6 +331,14 @@ class Signals:
         if plan.order == "time":
             yield "heat", own.sums(own.values[:, HEAT])
             yield "since last", np.append(own.values[:, AGE], np.nan)[np.where(own.sizes, own.offsets[:-1], -1)]
+
+
+def _shortlist(vector: Array, table: Array, among: Array, k: int) -> Array:
+    """All that rounding could bring among the `k` best. For a lone query, one plain pass is quicker than tiles."""
+    if len(among) <= k:
+        return among
+    scores = sampled_dots(vector[None, None], table, Csr.of(np.array([len(among)]), among, among[:0]))[:, 0]
+    return np.asarray(among[scores >= np.partition(scores, -k)[-k] - 1e-4 * np.abs(scores).max()])
 
 
 def as_lists(ascending: Csr) -> CandidateLists:
