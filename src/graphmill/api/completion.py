@@ -107,13 +107,20 @@ def predict(
 
 
 def explain(
-    run: Path, id: object, parts: tuple[Any, ...], at: object, store: str | Path | None, top: int, names: Any
+    run: Path,
+    id: object,
+    parts: tuple[Any, ...],
+    at: object,
+    store: str | Path | None,
+    top: int,
+    names: Any,
+    encoding: str | None,
 ) -> dict[str, Any]:
     given = sum(part is not None for part in parts)
     if given == 1 or (given and id is not None):
         raise InputError("give --id, or two or three of --head, --relation and --tail.")
     predictor = CompletionPredictor(run, store)
-    known = askable(predictor, shown := display_names(predictor, names))
+    known = askable(predictor, shown := display_names(predictor, names, encoding))
     explainer, before = Explainer(predictor, shown, top), predictor.time_of(at)
     if given:
         found = explainer.of_triple(numbered([None if one is None else [one] for one in parts], known)[0], before)

@@ -100,6 +100,7 @@ def explain(
     store: str | Path | None = None,
     top: int = 10,
     names: str | Path | None = None,
+    encoding: str | None = None,
     head: object = None,
     relation: object = None,
     tail: object = None,
@@ -124,13 +125,13 @@ def explain(
         from graphmill.api import completion
 
         refuse_flags(run, "explained by its paths", score=score)
-        return completion.explain(run, id, (head, relation, tail), at, store, top, names)
+        return completion.explain(run, id, (head, relation, tail), at, store, top, names, encoding)
     if record.task == RECOMMENDER:
         from graphmill.prediction.links import explanation as of_links
         from graphmill.prediction.links.predictor import LinkPredictor
 
         refuse_flags(run, "a recommender", head=head, relation=relation, tail=tail, score=score)
-        (lists := LinkPredictor(run, store, at)).read_names(names)
+        (lists := LinkPredictor(run, store, at)).read_names(names, encoding)
         found = (
             of_links.explain_overall(lists, top)
             if id is None

@@ -6,6 +6,7 @@ from typing import Any
 
 from graphmill.cli import completion
 from graphmill.cli.command import Commands, Result, add_command, whole
+from graphmill.cli.import_ import encoding
 from graphmill.cli.paths import RUN, STREAM, expect
 from graphmill.cli.question import add_names_flag, add_version_flag, given_flags
 from graphmill.cli.train import aligned
@@ -23,6 +24,7 @@ def register(commands: Commands) -> None:
     add("--top", type=whole(1, 10_000), metavar="N", help="lines in each list (default 10)")
     add("--score", metavar="FILE.py:NAME", help="the score function that a knowledge-graph run was trained with")
     add_names_flag(add)
+    add("--encoding", type=encoding, metavar="NAME", help="of that table, if it is not UTF-8")
     add_version_flag(add)
     for part in _PARTS:
         add(f"--{part}", metavar="NAME", help="of a triple, whose paths are shown; the third part may be left out")
@@ -34,7 +36,7 @@ def run(args: argparse.Namespace) -> Result:
     from graphmill.api.inspect import explain
 
     results = explain(
-        args.run, args.id, **given_flags(args, "at", "store", "top", "score", "names", "version", *_PARTS)
+        args.run, args.id, **given_flags(args, "at", "store", "top", "score", "names", "encoding", "version", *_PARTS)
     )
     if "paths" in results:
         parts = completion.format_paths(results)

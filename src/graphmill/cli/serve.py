@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from graphmill.cli.command import Commands, Result, add_command, size, whole
+from graphmill.cli.import_ import encoding
 from graphmill.cli.paths import RUN, STREAM, expect
 from graphmill.cli.question import add_names_flag, add_version_flag
 from graphmill.serve.access import TOKEN_VARIABLE, Access, read_token
@@ -32,6 +33,7 @@ def register(commands: Commands) -> None:
     add("--as-of", metavar="COLUMN|TIME|end", help="answer from what was known then (default: as the run was trained)")
     add("--score", metavar="FILE.py:NAME", help="the score function that a knowledge-graph run was trained with")
     add_names_flag(add)
+    add("--encoding", type=encoding, metavar="NAME", help="of that table, if it is not UTF-8")
     add_version_flag(add)
     add = parser.add_argument_group("limits").add_argument
     add("--max-body", type=size, default=usual.max_body, metavar="SIZE", help="of a request (default 8M)")
@@ -62,7 +64,9 @@ def run(args: argparse.Namespace) -> Result:
     with (
         bound(args.host, args.port) as listener,
         closing(
-            open_model_source(args.path, limits, args.store, args.score, args.as_of, args.names, args.version)
+            open_model_source(
+                args.path, limits, args.store, args.score, args.as_of, args.names, args.version, args.encoding
+            )
         ) as source,
     ):
         server, url = Server(source, access, listener), url_of(listener)

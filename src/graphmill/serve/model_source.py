@@ -41,8 +41,8 @@ class Lease:
 
 
 class ModelSource:
-    def __init__(self, path: Path, limits: Limits, names: Path | None = None) -> None:
-        self.path, self.context = path, ServiceContext(limits, Indexes(limits.index_from), names)
+    def __init__(self, path: Path, limits: Limits, names: Path | None = None, encoding: str | None = None) -> None:
+        self.path, self.context = path, ServiceContext(limits, Indexes(limits.index_from), names, encoding)
         self.swaps = self.failures = 0
         self.published_at: float | None = None
         self._changed = threading.Condition()
@@ -78,12 +78,13 @@ def open_model_source(
     as_of: str | None = None,
     names: Path | None = None,
     version: int | None = None,
+    encoding: str | None = None,
 ) -> ModelSource:
     """A stream is followed, unless a `version` is pinned."""
     if is_stream(path) and version is None:
         refuse_flags(path, "a stream's folder", store=store, score=score, as_of=as_of, names=names)
         return StreamSource(path, limits)
-    source = ModelSource(path, limits, names)
+    source = ModelSource(path, limits, names, encoding)
     predictor = open_predictor(path, store=store, score=score, as_of=as_of, version=version)
     service = service_for(predictor, source.context, as_of)
     service.warm_up()

@@ -34,6 +34,7 @@ class ServiceContext:
     limits: Limits
     indexes: Indexes
     names: Path | None = None  # a table of display names
+    encoding: str | None = None  # its
 
 
 class IdResolver:

@@ -39,7 +39,7 @@ class KnowledgeService(Service):
         assert isinstance(predictor, TripleNames)
         super().__init__(predictor, context)
         self._entities, self._relations = predictor.tables.values()
-        self._names = display_names(predictor, context.names)
+        self._names = display_names(predictor, context.names, context.encoding)
 
     def rankings(
         self, query_nodes: QueryNodes, id_table: IdTable, best: TopK, exact: bool, resolver: IdResolver
