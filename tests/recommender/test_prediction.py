@@ -103,6 +103,8 @@ def test_conditions_candidates_and_names(run, cli, tmp_path):
     names = write_rows(tmp_path / "names.csv", ["item_id", "title"], [(f"i{at}", f"Book {at}") for at in range(ITEMS)])
     (row,) = run.predict(links=[("ann", "i50")], top_k=1, names=names).to_pylist()
     assert row["prediction_name"] == f"Book {row['prediction'][1:]}" and row["reason"].endswith("Book 50")
+    names.write_text(names.read_text().replace("Book", "Bücher"), "latin-1")
+    assert "Bücher" in cli("explain", run["run"], "--id", "u1", "--names", names, "--encoding", "latin-1").stdout
 
 
 def test_explanations_name_the_signals_that_were_planted(run, cli):

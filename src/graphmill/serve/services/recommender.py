@@ -30,7 +30,7 @@ class RecommenderService(Service):
 
     def __init__(self, predictor: LinkPredictor, context: ServiceContext) -> None:
         super().__init__(predictor, context)
-        predictor.read_names(context.names)
+        predictor.read_names(context.names, context.encoding)
         self._predictor, self._context, self.edge_types = predictor, context, [predictor.plan.link.name]
         self._sources, self._targets = (predictor.table(one.what) for one in (predictor.sources, predictor.targets))
         self._popular = self._targets.ids(predictor.counts.index.by_popularity[:1])[0]
