@@ -127,6 +127,7 @@ $ graphmill eval:
   argument 1: [any value, required]
 $ graphmill explain:
   --at: [any value]
+  --encoding: [any value]
   --head: [any value]
   --help: [alone]
   --id: [any value]
@@ -600,6 +601,7 @@ $ graphmill rollback:
   argument 1: [any value, required]
 $ graphmill serve:
   --as-of: [any value]
+  --encoding: [any value]
   --help: [alone]
   --host: [any value, default '127.0.0.1']
   --index-from: [any value, default 200000]
@@ -1278,6 +1280,7 @@ graphmill.evaluate():
   version: []
 graphmill.explain():
   at: []
+  encoding: []
   head: []
   id: [position 1]
   names: []
