@@ -1501,6 +1501,7 @@ graphmill.nn.GAT:
   __init__: [method]
   forward: [method]
 graphmill.nn.GAT.__init__():
+  '*': []
   '**': []
   dropout: [default 0.5]
   hidden: [position 1, required]
@@ -1539,6 +1540,7 @@ graphmill.nn.GATv2:
   __init__: [method]
   forward: [method]
 graphmill.nn.GATv2.__init__():
+  '*': []
   '**': []
   dropout: [default 0.5]
   hidden: [position 1, required]
@@ -1577,6 +1579,7 @@ graphmill.nn.GCN:
   __init__: [method]
   forward: [method]
 graphmill.nn.GCN.__init__():
+  '*': []
   '**': []
   dropout: [default 0.5]
   hidden: [position 1, required]
@@ -1611,6 +1614,7 @@ graphmill.nn.GIN:
   __init__: [method]
   forward: [method]
 graphmill.nn.GIN.__init__():
+  '*': []
   '**': []
   dropout: [default 0.5]
   hidden: [position 1, required]
@@ -1647,6 +1651,7 @@ graphmill.nn.GraphSAGE:
   __init__: [method]
   forward: [method]
 graphmill.nn.GraphSAGE.__init__():
+  '*': []
   '**': []
   dropout: [default 0.5]
   hidden: [position 1, required]
@@ -1674,6 +1679,7 @@ graphmill.nn.RGCN:
   __init__: [method]
   forward: [method]
 graphmill.nn.RGCN.__init__():
+  '*': []
   '**': []
   dropout: [default 0.5]
   graph: [position 0, required]
@@ -1762,6 +1768,7 @@ graphmill.nn.TypedGraphSAGE:
   __init__: [method]
   forward: [method]
 graphmill.nn.TypedGraphSAGE.__init__():
+  '*': []
   '**': []
   dropout: [default 0.5]
   graph: [position 0, required]

@@ -18,6 +18,7 @@ from graphmill.sampling import Neighborhoods, Rows
 from graphmill.sampling.edge_columns import edge_weights, row_sums
 from graphmill.sampling.neighborhoods import Numbering
 from graphmill.sampling.rows import sparse_rows
+from graphmill.sampling.tracing import HasHandle
 from graphmill.store import SparseMatrix
 from graphmill.support.errors import InputError
 
@@ -35,7 +36,7 @@ def check_options(in_features: int, out_features: int, activation: str | None, *
         raise InputError("a dropout is a share of at least 0 and below 1.")
 
 
-class FusedLayer(nn.Module):
+class FusedLayer(HasHandle, nn.Module):
     """Every layer's options. `activation` and `dropout` are among them so that they run in the product's kernel."""
 
     def __init__(

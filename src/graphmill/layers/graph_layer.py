@@ -4,6 +4,7 @@ from torch import Tensor
 
 from graphmill.kernels.cpu.sparse import Csr
 from graphmill.layers.base import HostLayer
+from graphmill.layers.compiling import as_operator
 from graphmill.sampling import Block, Rows
 from graphmill.sampling.device.block import DeviceBlock
 from graphmill.sampling.rows import PlacedRows
@@ -12,6 +13,7 @@ from graphmill.sampling.rows import PlacedRows
 class GraphLayer(HostLayer):
     """A block that the GPU sampled stays there, if the layer has a `device_adjacency`."""
 
+    @as_operator
     def forward(self, block: Block, x: Tensor | Rows | PlacedRows | Csr) -> Tensor:
         if isinstance(block, DeviceBlock):
             from graphmill.layers.device import convolve  # It loads Triton.

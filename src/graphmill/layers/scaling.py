@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling import Rows
 from graphmill.sampling.rows import Table
+from graphmill.sampling.tracing import untraced
 from graphmill.sources.features import FeatureTable, LocalFeatures
 from graphmill.store import PackedMatrix, SparseMatrix
 from graphmill.support.errors import InputError, suggest
@@ -94,6 +95,7 @@ class Scaler(nn.Module):
             centred /= spread
         return centred.clip(*limits, out=centred)
 
+    @untraced
     def scaled_table(self, table: Table) -> Table:
         """Scaled once and kept, so that batches still aggregate straight from a table."""
         version = self.spread._version if self.scaling == "standard" else 0  # It moves when weights are loaded.

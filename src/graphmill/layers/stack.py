@@ -10,17 +10,19 @@ from torch import Tensor, nn
 
 from graphmill.kernels.cpu.sparse import Csr
 from graphmill.layers.common import Norm
+from graphmill.layers.compiling import as_operator
 from graphmill.layers.graph_layer import GraphLayer
 from graphmill.layers.scaling import Scaler, Scaling
 from graphmill.layers.typed import Schema, TypedLayer
 from graphmill.sampling import Block, Rows
 from graphmill.sampling.rows import PlacedRows
+from graphmill.sampling.tracing import HasHandle
 from graphmill.support.errors import InputError
 
 _WIDE = 128  # Below this many floats, a random read of a row costs little more than its first cache line.
 
 
-class Stack(nn.Module):
+class Stack(HasHandle, nn.Module):
     """Graph layers one after another, with ReLU and dropout between them. The output is logits.
 
     `norm` applies to the hidden layers, and `residual` to those between two hidden widths. With `all_hidden`, for a
@@ -46,7 +48,7 @@ class Stack(nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
-        self.scaler, self._options = Scaler(in_features, scaling), options
+        self.scaler, self._options, self.out_features = Scaler(in_features, scaling), options, out_features
         self._by_layer = _options_by_layer(layers, dropout, input_dropout, norm, residual, all_hidden)
         widths = [in_features, *[hidden] * (layers - 1), out_features]
         self.layers = nn.ModuleList(self._make_layers(widths, dropout, input_dropout))
@@ -64,6 +66,7 @@ class Stack(nn.Module):
     def graph_layers(self) -> Iterator[GraphLayer]:
         return cast(Iterator[GraphLayer], iter(self.layers))
 
+    @as_operator
     def forward(self, blocks: Sequence[Block], x: Tensor | Rows) -> Tensor:
         if len(blocks) != len(self.layers):
             raise InputError(f"{len(self.layers)} layers got {len(blocks)} blocks. Give a fanout for each layer.")
@@ -76,7 +79,7 @@ class Stack(nn.Module):
         return cast(Tensor, h)
 
 
-class TypedStack(nn.Module):
+class TypedStack(HasHandle, nn.Module):
     """As `Stack`, with a width of input for each node type. Further options go to each layer."""
 
     layer_type: type[TypedLayer]
@@ -97,12 +100,13 @@ class TypedStack(nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
-        self.layers = nn.ModuleList()
+        self.layers, self.out_features = nn.ModuleList(), out_features
         for at, own in enumerate(_options_by_layer(layers, dropout, input_dropout, norm, residual, all_hidden)):
             layer = self.layer_type(graph, in_features, hidden if at < layers - 1 else out_features, **own, **options)
             self.layers.append(layer)
             in_features = dict.fromkeys(layer.node_types, hidden)
 
+    @as_operator
     def forward(self, blocks: Sequence[Block], x: Mapping[str, Tensor | Rows]) -> dict[str, Tensor]:
         if len(blocks) != len(self.layers):
             raise InputError(f"{len(self.layers)} layers got {len(blocks)} blocks. Give a fanout for each layer.")

@@ -14,6 +14,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.sparse import Csr
 from graphmill.layers import base, common, ops
 from graphmill.layers.common import Aggregation, Normaliser
+from graphmill.layers.compiling import as_operator
 from graphmill.layers.pooling import PooledColumns, side_by_side
 from graphmill.sampling import Block, Neighborhoods, Rows
 from graphmill.sampling.checks import end_types
@@ -61,6 +62,7 @@ class TypedLayer(common.FusedLayer, ABC):
     def relation_weight(self, edge_type: str) -> Tensor:
         """[the source type's in_features, out_features]"""
 
+    @as_operator
     def forward(self, block: Block, x: Mapping[str, Tensor | Rows]) -> dict[str, Tensor]:
         """From each type's input rows to its output rows, of which there may be none."""
         hop, dropout = block.hop, self.input_dropout if self.training else 0

@@ -47,7 +47,15 @@ class Pairs:
 
 @dataclass(eq=False)
 class Batch:
-    """What the stages have made so far. `batch[name]` holds fetched columns, and whatever a stage puts there."""
+    """What the stages have made so far. `batch[name]` holds fetched columns, and whatever a stage puts there.
+
+    Attributes:
+        seeds: The numbers of the nodes, or of the whole graphs, that the batch is for.
+        blocks: A `Block` for each layer, the input layer's first.
+        step: The batch's number, counted over all epochs.
+        times: The seeds' times, if they were given any.
+        pairs: In a pipeline of `pair_batches`, the pairs and their negatives.
+    """
 
     seeds: torch.Tensor  # int64 [size]: node numbers. With pairs, sampling puts the source type's output nodes here.
     step: int  # Counts batches over all epochs. With `seed`, it decides every draw.
@@ -69,3 +77,16 @@ class Batch:
 
     def __contains__(self, name: str) -> bool:
         return name in self.data
+
+    def to(self, device: str | torch.device, non_blocking: bool = False) -> Batch:
+        """A batch with its tensors, blocks and features on `device`. This one stays as it is.
+
+        On the CPU, features stay lazy. For a GPU they are gathered into pinned memory and sent without waiting,
+        whatever `non_blocking` says. The pipeline's own `.to` is faster there, since it samples on the GPU.
+        """
+        from graphmill.kernels.gpu import resolve
+        from graphmill.sampling.device.stages import move_stage
+
+        moved = replace(self, data=dict(self.data))
+        move_stage(resolve(device))(moved)
+        return moved

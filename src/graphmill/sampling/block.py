@@ -12,6 +12,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling.checks import edge_type_of
 from graphmill.sampling.edge_columns import edge_array, plain_times
 from graphmill.sampling.neighborhoods import Hop, Neighborhoods
+from graphmill.sampling.tracing import HasHandle, untraced
 from graphmill.support.errors import InputError
 
 CPU = torch.device("cpu")
@@ -22,7 +23,7 @@ def to_tensor(array: Array) -> torch.Tensor:
     return torch.from_numpy(array if array.flags.writeable else array.copy())
 
 
-class Block:
+class Block(HasHandle):
     """The edges that one layer uses, from `num_src` input rows to `num_dst` output rows.
 
     Of each node type, the first input rows are the output nodes themselves. As on a graph, the attributes that name
@@ -33,6 +34,8 @@ class Block:
         if isinstance(host, Neighborhoods):
             host = Hop({host.source_type: host.numbering}, {host.edge_type: host})
         self.hop, self.device = host, device
+        self.counts = {kind: len(one.targets.nodes) for kind, one in host.numberings.items()}  # of output rows
+        self.counts |= {hoods.target_type: len(hoods.targets) for hoods in host.relations.values()}
 
     @property
     def host(self) -> Neighborhoods:
@@ -43,66 +46,84 @@ class Block:
             )
         return next(iter(self.hop.relations.values()))
 
+    @untraced
     def relation(self, edge_type: str) -> Block:
         """One edge type's part: from the input rows of its source type to the output rows of its target type."""
         name = edge_type_of(self.hop.graph, edge_type)
         return Block(Hop(self.hop.numberings, {name: self.hop.relations[name]}, self.hop.moments), self.device)
 
+    @untraced
     def src_nodes_of(self, node_type: str) -> torch.Tensor:
+        """`src_nodes` of one node type."""
         return self._tensor(self.hop.sources(self.hop.graph.node_type(node_type)))
 
+    @untraced
     def dst_nodes_of(self, node_type: str) -> torch.Tensor:
+        """`dst_nodes` of one node type."""
         return self._tensor(self.hop.targets[self.hop.graph.node_type(node_type)])
 
     @property
     def num_dst(self) -> int:
-        return len(self.host.targets)
+        """The number of output rows."""
+        return self.counts[self.host.target_type]
 
     @property
+    @untraced
     def num_src(self) -> int:
+        """The number of input rows."""
         return len(self.host.sources)
 
     @property
+    @untraced
     def num_edges(self) -> int:
         """Of all types."""
         return sum(len(hoods.neighbors) for hoods in self.hop.relations.values())
 
     @property
+    @untraced
     def dst_nodes(self) -> torch.Tensor:
         """The graph's number for each output row: int64 [num_dst]."""
         return self._tensor(self.host.targets)
 
     @property
+    @untraced
     def src_nodes(self) -> torch.Tensor:
         """The graph's number for each input row: int64 [num_src]."""
         return self._tensor(self.host.sources)
 
     @property
+    @untraced
     def dst_times(self) -> torch.Tensor | None:
         """In temporal sampling, the time of each output row: that of the seed which it serves."""
         return self._times(self.host.tags)
 
     @property
+    @untraced
     def src_times(self) -> torch.Tensor | None:
+        """In temporal sampling, the time of each input row."""
         return self._times(self.host.numbering.rows.tags)
 
     @property
+    @untraced
     def edge_index(self) -> torch.Tensor:
         """int64 [2, num_edges]: each edge's input row, and its output row, which ascends."""
         dst = np.repeat(np.arange(self.num_dst), np.diff(self.host.offsets))
         return self._tensor(np.stack([self.host.positions, dst]))
 
     @property
+    @untraced
     def edge_ids(self) -> torch.Tensor:
         """int64 [num_edges]: each edge's position in the graph's `sources` and edge columns."""
         return self._tensor(self.host.edge_ids)
 
+    @untraced
     def edge_column(self, name: str) -> torch.Tensor:
         """A row for each edge. Categories come as their codes, and dates as microseconds."""
         hoods = self.host
         values = edge_array(hoods.graph, hoods.edge_type, name)[hoods.edge_ids]
         return to_tensor(plain_times(values) if values.dtype.kind == "M" else values).to(self.device)
 
+    @untraced
     def to_pyg(
         self, x: Any, x_dst: Any = None, *, sparse: bool = False
     ) -> tuple[tuple[torch.Tensor, torch.Tensor], torch.Tensor]:

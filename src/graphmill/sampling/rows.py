@@ -17,6 +17,7 @@ from graphmill.sampling.checks import damaged, in_range
 from graphmill.sampling.neighborhoods import Neighborhoods, Numbering
 from graphmill.sampling.packed_rows import Picks, read_packed
 from graphmill.sampling.read_ahead import Inputs, ReadRequest
+from graphmill.sampling.tracing import HasHandle, untraced
 from graphmill.store import FEATURES, Column, Graph, PackedMatrix, SparseMatrix
 from graphmill.support.errors import InputError, suggest
 
@@ -83,7 +84,7 @@ class PlacedRows(NamedTuple):
     places: Array  # [num_src]
 
 
-class Rows:
+class Rows(HasHandle):
     """The input features of a batch. graphmill's layers aggregate them straight from the table.
 
     Anything else may treat them as the tensor of [num_src, width] that they stand for, which is then gathered once.
@@ -98,7 +99,9 @@ class Rows:
         own = self.neighborhoods
         return self.gathered is None and numbering is (own.numbering if isinstance(own, Neighborhoods) else own)
 
+    @untraced
     def tensor(self) -> torch.Tensor:
+        """float32 [num_src, width], gathered on the first call."""
         if self.gathered is None and self.read_request:
             self.gathered = self.packed(None, lambda inputs: [inputs.sources])
         elif self.gathered is None:
@@ -112,14 +115,17 @@ class Rows:
             return torch.from_numpy(self.read_request.read(self.table, asker, picks))
         return torch.from_numpy(read_packed(self.table, [picks(self.neighborhoods)])[0])
 
+    @untraced
     def of_table(self, table: Table) -> Rows:
         """The same rows of a scaled form of the table."""
         return Rows(table, self.neighborhoods, self.read_request)
 
     @property
+    @untraced
     def shape(self) -> torch.Size:
         return torch.Size((len(self), self.table.shape[1]))
 
+    @untraced
     def __len__(self) -> int:
         return len(self.neighborhoods.sources)
 
@@ -135,6 +141,7 @@ class Rows:
             setattr(self.tensor(), name, value)
 
     @classmethod
+    @untraced
     def __torch_function__(cls, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
         return function(*_gathered(args), **{name: _gathered(value) for name, value in (kwargs or {}).items()})
 

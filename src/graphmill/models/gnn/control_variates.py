@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from graphmill.kernels.cpu.jit import Array
+from graphmill.layers.compiling import as_operator
 from graphmill.layers.means import HistoryLayer, MeanLayer, NormedSAGELayer
 from graphmill.layers.scaling import Scaling
 from graphmill.layers.stack import Stack
@@ -113,6 +114,7 @@ class HistoryStack(MeanStack):
         fresh, tables.fresh = tables.fresh, []
         return fresh
 
+    @as_operator
     def forward(self, blocks: Sequence[Block], x: Tensor | Rows) -> Tensor:
         if len(blocks) == len(self.layers) and not self.training:  # As `infer` calls it: nothing is precomputed.
             return super().forward(blocks, x)

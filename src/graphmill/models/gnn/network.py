@@ -17,6 +17,7 @@ from graphmill.models.gnn.pair_head import PairHead
 from graphmill.models.spec import ModelSpec
 from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.sampling import Block, Rows
+from graphmill.sampling.tracing import untraced
 from graphmill.settings.gnn import RECOMMENDERS, GnnSettings
 from graphmill.support.errors import InputError
 
@@ -57,6 +58,7 @@ class Network(nn.Module):
     def named_inputs(self) -> Iterator[tuple[str, NodeInput]]:
         return zip(self.node_types, self.inputs, strict=True)  # type: ignore[arg-type]
 
+    @untraced
     def forward(self, blocks: Sequence[Block], features: dict[str, Rows]) -> dict[str, Tensor]:
         """The embeddings of the last block's output nodes, by type."""
         if self.pooling.kinds:

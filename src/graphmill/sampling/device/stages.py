@@ -85,6 +85,8 @@ def move_stage(device: torch.device) -> Stage:
     def moved(value: Any) -> Any:
         if type(value) is dict:
             return {name: moved(item) for name, item in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(moved, value))
         if isinstance(value, Rows) and not isinstance(value, DeviceRows):
             return value if device.type == "cpu" else send_rows(value, device)  # On the CPU they stay ungathered.
         stays = isinstance(value, DeviceRows) and value.block.device == device
