@@ -1,11 +1,27 @@
 """A real browser: the system's Chromium, driven by Playwright."""
 
+import os
 import shutil
+from pathlib import Path
 
 import pytest
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+DESKTOP, PHONE = 1280, 360
+
+# What reaches past the window, and what has to be scrolled sideways. An input and a label that ends in dots may.
+_OVERFLOWING = """() => [...document.querySelectorAll("html, body *:not(svg *, input, textarea, .picture *)")]
+  .filter((one) => one.checkVisibility() && (one.getBoundingClientRect().right > innerWidth + 1
+    || (one.scrollWidth > one.clientWidth + 1 && getComputedStyle(one).overflowX !== "visible")))
+  .map((one) => one.outerHTML.slice(0, 200))"""
+
+# In pixels on the screen, whatever a picture is scaled by.
+_SMALLEST_TEXT = """() => Math.min(...[...document.querySelectorAll("body *")]
+  .filter((one) => one.checkVisibility() && [...one.childNodes].some((own) => own.nodeType === 3 && own.data.trim()))
+  .map((one) => parseFloat(getComputedStyle(one).fontSize) * (one.getScreenCTM?.()?.a ?? 1)))"""
+
+expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +38,7 @@ def browser():
 @pytest.fixture
 def page(browser):
     """`page.requested` lists what it fetched. A script's error or a dialog fails the test."""
-    opened, faults = browser.new_page(viewport={"width": 1280, "height": 900}), []
+    opened, faults = browser.new_page(viewport={"width": DESKTOP, "height": 900}), []
     opened.requested = []
     opened.on("request", lambda request: opened.requested.append(request.url))
     opened.on("pageerror", faults.append)
@@ -30,6 +46,26 @@ def page(browser):
     yield opened
     opened.close()
     assert not faults
+
+
+@pytest.fixture(params=[DESKTOP, PHONE], ids=["desktop", "phone"])
+def screen(page, request):
+    """The page, at each of the two widths."""
+    page.set_viewport_size({"width": request.param, "height": 900})
+    return page
+
+
+def check_layout(page, name=None):
+    """At both widths nothing overflows, and no text is tiny. With $GRAPHMILL_SCREENSHOTS, that folder gets pictures."""
+    before = page.viewport_size
+    for width in DESKTOP, PHONE:
+        page.set_viewport_size({"width": width, "height": 900})
+        if name and (folder := os.environ.get("GRAPHMILL_SCREENSHOTS")):
+            page.screenshot(path=Path(folder, f"{name}-{width}.png"), full_page=True)
+        assert page.evaluate(_OVERFLOWING) == [], width
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        assert page.evaluate(_SMALLEST_TEXT) >= 13, width
+    page.set_viewport_size(before)
 
 
 def overflows(page, width):

@@ -1,17 +1,20 @@
 """`graphmill train` on triples, and every command that takes its run."""
 
 import csv
+import re
 import shutil
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 import pytest
+from playwright.sync_api import expect
 
 import graphmill as gm
 from graphmill.prediction.completion.predictor import CompletionPredictor
 from graphmill.runtime.run_folder import RunFolder
 from graphmill.training.completion.search import Searcher
+from tests.browser import browser, check_layout, page  # noqa: F401
 from tests.completion.conftest import CUTS, QUICK, by_time, events, kind, saved, world
 from tests.serving import serving
 
@@ -216,6 +219,26 @@ def test_a_run_of_one_embedding_model_is_asked_as_a_search_is(cli, static, tmp_p
     assert run.predict(store=store, ids=["person99"], embeddings=True).equals(whole)
     few = saved(tmp_path / "few", facts, split="none")
     assert "only 3 of the run's" in cli("predict", run["run"], "--store", few, "--out", tmp_path / "few.csv").stderr
+
+
+def test_the_page_draws_the_paths_behind_an_answer(static, page):  # noqa: F811
+    with serving(static["run"]) as client:
+        query = {"head": "person3", "relation": "speaks"}
+        (best,) = client.ask("complete", triples=[query], k=1)["results"][0]["matches"]
+        (found,) = client.ask("explain", triples=[query | {"tail": best["id"]}])["explanations"]
+        page.goto(client.url)
+        for part, text in query.items():
+            page.fill(f"[name={part}]", text)
+        page.keyboard.press("Escape")
+        page.click("#more summary")
+        page.select_option("[name=candidate_type]", "language")
+        page.click("#send")
+        expect(page.locator(".why .asked")).to_have_text(["person3", best["id"]])
+        drawn, path = page.locator(".picture span").all_text_contents(), found["paths"][0]["path"]
+        assert len(path) > 1 and [text[:-2] for text in drawn[: len(path)]] == [fact["relation"] for fact in path]
+        assert {fact[end] for fact in path for end in ("head", "tail")} <= set(drawn)
+        expect(page.locator("td[data-name=id]")).to_have_text([re.compile("^language")] * 5)
+        check_layout(page, "paths")
 
 
 def test_the_server_answers_as_the_file_does(static, timed):

@@ -4,8 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
 import pytest
+from playwright.sync_api import expect
 
 import graphmill as gm
+from tests.browser import browser, check_layout, page  # noqa: F401
 from tests.recommender.conftest import ITEMS, USERS, purchases, shop_store
 from tests.serving import listed, serving
 from tests.shop import read_rows, write_rows
@@ -138,3 +140,28 @@ def test_the_server_answers_as_predict_does(run):
         assert "no item has" in client.refusal("links", 404, nodes=[{"neighbors": ["gone"]}])
         for route, examples in client.get("/v1/model")["examples"].items():
             assert all(client.ask(route, **example) for example in examples)
+
+
+def test_the_page_explains_each_recommendation_by_the_purchases_behind_it(run, page, tmp_path):  # noqa: F811
+    write_rows(tmp_path / "names.csv", ["item_id", "name"], [(f"i{at}", f"Lamp no. {at}") for at in range(ITEMS)])
+    bought = {item for user, item, _ in purchases() if user == "u0"}
+    with serving(run["run"], names=tmp_path / "names.csv") as client:
+        matches = client.ask("links", ids=[" u0 "])["results"][0]["matches"]
+        (best,) = client.ask("explain", ids=["u0"])["explanations"]
+        pairs = [{"source": "u0", "target": one["id"]} for one in matches[:2]]
+        first, second = client.ask("explain", edges=pairs)["explanations"]
+        assert first["features"] == best["features"] != second["features"]
+        assert second["score"] == pytest.approx(matches[1]["score"], abs=1e-4)
+        through = [one for one in second["through"] if one["table"] == "item"]
+        assert through and {one["id"] for one in through} <= bought
+        page.goto(client.url)
+        expect(page.locator(".why .asked")).to_have_count(2)
+        page.click("text=Why? >> nth=0")
+        page.click("text=Why? >> nth=1")
+        expect(page.locator(".why .asked")).to_have_text(["u0", "{name} ({id})".format(**matches[1])])
+        expect(page.locator(".why .picture")).to_contain_text(through[0]["name"])
+        check_layout(page, "recommender")
+        page.click("text=A new node")
+        page.fill("[name=neighbors]", "lamp no. 15")
+        page.click("role=option[name='Lamp no. 15 (i15)']")
+        expect(page.locator("[name=neighbors]")).to_have_value("i15")

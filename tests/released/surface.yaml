@@ -797,10 +797,15 @@ POST /v1/explain gives:
   version: [always, integer, string]
 POST /v1/explain takes:
   at: [integer, 'null', number, string]
+  edges: [array, 'null', object]
   ids: [array, integer, 'null', string]
   k: [default 10, integer]
   skip_unknown: [boolean, default False]
   triples: [array, 'null', object]
+POST /v1/explain takes > edges:
+  features: [array, 'null', number, object]
+  source: [integer, required, string]
+  target: [integer, required, string]
 POST /v1/explain takes > triples:
   head: [integer, 'null', string]
   relation: [integer, 'null', string]
@@ -924,6 +929,26 @@ POST /v1/similar takes > nodes > neighbors:
   features: [array, 'null', number, object]
   id: [integer, required, string]
   weight: [default 1.0, number]
+POST /v1/suggest:
+  status 200: []
+  status 400: []
+  status 401: []
+  status 403: []
+  status 404: []
+  status 408: []
+  status 413: []
+  status 422: []
+  status 503: []
+POST /v1/suggest gives:
+  version: [always, integer, string]
+POST /v1/suggest gives > suggestions:
+  id: [always, integer, string]
+  name: ['null', string]
+POST /v1/suggest takes:
+  k: [default 10, integer]
+  skip_unknown: [boolean, default False]
+  text: [default '', string]
+  type: ['null', string]
 a graph source:
   map_nodes: [method]
 a graph source.map_nodes():
@@ -990,7 +1015,11 @@ a pipeline.to():
   pinned: []
 a refusal gives:
   error: [always, string]
+  nearest: [array, object]
   unknown: [array, integer, string]
+a refusal gives > nearest:
+  id: [always, integer, string]
+  name: ['null', string]
 a schema's edges:
   categorical: [array, 'null', string]
   decimal: [choice comma, choice point, 'null']

@@ -44,7 +44,7 @@ NODE = {"features": [0] * 12}
         ("similar", {"ids": ["n7"], "k": 0}, 422, "$.k"),
         ("similar", {"ids": ["n7"], "k": 10**30}, 422, "k is over the limit of 1,000"),
         ("similar", {"ids": ["n7"] * 101, "k": 1000}, 422, "101,000 matches"),
-        ("complete", {"triples": []}, 422, "It answers /v1/predict, /v1/embed, /v1/similar"),
+        ("complete", {"triples": []}, 422, "It answers /v1/predict, /v1/explain, /v1/embed, /v1/similar"),
         ("predicts", {}, 404, "Did you mean '/v1/predict'?"),
         ("model", {}, 405, "GET"),
     ],
@@ -159,4 +159,4 @@ def test_schemathesis_finds_no_fault_and_no_undocumented_answer(nodes, tmp_path)
     flags = f"--checks {checks} --phases examples,fuzzing --max-examples 15 --generation-deterministic"
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{nodes.url}/openapi.json", *flags.split()]
     finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert finished.returncode == 0 and "Tested: 9" in finished.stdout, finished.stdout + finished.stderr
+    assert finished.returncode == 0 and "Tested: 10" in finished.stdout, finished.stdout + finished.stderr

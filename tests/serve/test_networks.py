@@ -12,7 +12,7 @@ from graphmill.prediction.gnn.run_predictor import RunPredictor
 from graphmill.runtime.run_folder import RunFolder
 from graphmill.store import EDGE, NODE, Categories, Graph, NodeSet
 from tests.graphs import to_sparse
-from tests.serve.conftest import ODD_IDS
+from tests.serve.conftest import MORE_ODD_IDS, ODD_IDS
 from tests.serving import listed, serving
 from tests.shop import read_rows
 from tests.typed_graphs import BOUGHT, FOLLOWS, edge_set, ends_of, market
@@ -38,7 +38,7 @@ def test_predictions_and_embeddings_are_those_of_the_file(nodes, node_run, tmp_p
 
 @pytest.mark.parametrize("similarity", ["cosine", "dot", "l2"])
 def test_nearest_neighbours_are_exact(nodes, similarity):
-    ids = [*ODD_IDS, *(f"n{number}" for number in range(5, 300))]
+    ids = [*ODD_IDS, *(f"n{number}" for number in range(5, 297)), *MORE_ODD_IDS]
     rows = np.array(nodes.vectors(ids=ids))
     unit = rows / np.linalg.norm(rows, axis=1, keepdims=True)
     scores = {"cosine": unit @ unit[9], "dot": rows @ rows[9], "l2": -np.linalg.norm(rows - rows[9], axis=1)}[

@@ -13,6 +13,7 @@ from graphmill.serve import limits
 from graphmill.serve.limits import Limits
 from graphmill.serve.messages import Predict
 from graphmill.serve.model_source import open_model_source
+from tests.browser import check_layout
 from tests.searches import CUT, churn, searched  # noqa: F401
 from tests.serving import listed, serving
 
@@ -58,14 +59,14 @@ def test_an_id_is_explained_and_what_the_run_cannot_answer_is_refused(churn, nod
         assert "only for the rows of its store" in client.refusal("predict", nodes=[{}])
         assert b'route="/v1/explain"' in client.send("GET", "/metrics").content
         page.goto(client.url)
-        page.click("nav >> text=Explain")
-        page.fill("input[name=ids]", "3")
-        page.fill("input[name=at]", CUT)
+        page.fill("[name=ids]", "3")
+        page.fill("[name=at]", CUT)
         page.click("#send")
-        expect(page.locator("#answer h3")).to_have_text(f"3 at {CUT}", timeout=60_000)
-        expect(page.locator("#answer")).to_contain_text(found["features"][0]["feature"])
+        expect(page.locator(".why h3")).to_contain_text(f"3 at {CUT}")
+        expect(page.locator(".why")).to_contain_text(found["features"][0]["feature"])
+        expect(page.locator(".picture .node").first).to_have_text("{table} {id}".format(**found["rows"][0]))
+        check_layout(page, "churn")
     assert "--as-of" in nodes.refusal("predict", ids=["007"], at=CUT)
-    assert "does not answer /v1/explain" in nodes.refusal("explain", ids=["007"])
 
 
 def test_embeddings_and_new_nodes_come_from_the_best_network_and_never_from_a_replaced_run(searched, tmp_path):

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.sources.ids import IdIndex, id_texts
+from graphmill.sources.ids import IdIndex, find_trimmed, id_texts, unknown_id
 from graphmill.stream.subscriber import PublishedModel
-from graphmill.support.errors import InputError, spelled
+from graphmill.support.errors import InputError
 
 Id = str | int
 
@@ -29,6 +29,10 @@ class IdTable(ABC):
     @abstractmethod
     def ids(self, numbers: Array) -> list[Id]: ...
 
+    @abstractmethod
+    def everyone(self) -> pa.Array:
+        """All the ids that `find` knows."""
+
     @property
     def count(self) -> int | None:
         return len(self.rows)
@@ -43,12 +47,9 @@ class IdTable(ABC):
 
     def numbers(self, ids: Iterable[Any]) -> Array:
         """As `find`, but an id that is not known is refused."""
-        found = self.find(texts := id_texts(ids))
+        found = find_trimmed(self.find, texts := id_texts(ids))
         if (found < 0).any():
-            unknown, example = spelled(texts[int(np.argmin(found))][:80]), spelled(str(self.example))
-            raise InputError(
-                f"no {self.name} has the id {unknown}. Write ids as the import had them, such as {example}."
-            )
+            raise InputError(unknown_id(self.name, texts[int(np.argmin(found))], self.everyone()))
         return found
 
     def is_computed(self, ids: list[Id]) -> bool:
@@ -76,6 +77,9 @@ class StoredTable(IdTable):
     def ids(self, numbers: Array) -> list[Id]:
         return list(self._index.ids.take(numbers).to_pylist())
 
+    def everyone(self) -> pa.Array:
+        return self._index.ids
+
 
 class PublishedTable(IdTable):
     """A table of a stream's version."""
@@ -88,6 +92,9 @@ class PublishedTable(IdTable):
 
     def ids(self, numbers: Array) -> list[Id]:
         return list(self._model.ids(self._table)[numbers])
+
+    def everyone(self) -> pa.Array:
+        return pa.array(self._model.ids(self._table), pa.large_string())
 
     def snapshot(self) -> tuple[Array, list[str] | None]:
         return self.rows.copy(), self._model.ids(self._table).tolist()

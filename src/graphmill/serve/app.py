@@ -25,17 +25,19 @@ from starlette.routing import Route
 from graphmill.serve import limits, messages, openapi
 from graphmill.serve.access import Access
 from graphmill.serve.connections import computing
-from graphmill.serve.limits import Refused
+from graphmill.serve.limits import Refused, UnknownIds
 from graphmill.serve.metrics import MEDIA_TYPE, Metrics
 from graphmill.serve.model_source import ModelSource
 from graphmill.serve.openapi import QUERIES
 from graphmill.serve.services.base import Service
-from graphmill.serve.workers import BUSY, Workers
+from graphmill.serve.workers import BUSY, TimeBudget, Workers
+from graphmill.sources.spelling import Spelling, did_you_mean
 from graphmill.support.errors import InputError, suggest
 from graphmill.support.memory import format_size
 
 _SMALL_BODY = 1 << 14  # It is decoded on the event loop, and a larger one by a worker.
 _JSON = "application/json"
+_SCRIPTS = "common", "form", "answers", "explanations", "page"  # Each uses those before it.
 _ADVICE = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 Handler = Callable[[Request], Awaitable[Response]]
@@ -47,6 +49,7 @@ class App:
     def __init__(self, source: ModelSource, access: Access) -> None:
         self._source, self._access, self._limits = source, access, source.context.limits
         self._workers = Workers(self._limits.max_queue)
+        self._hints = TimeBudget(limits.HINT_SHARE, limits.HINT_SECONDS)
         self._arriving = 0  # bytes of the bodies that are being received
         self._metrics = Metrics(source, self._workers)
         self._decoders = {name: msgspec.json.Decoder(query.request) for name, query in QUERIES.items()}
@@ -71,6 +74,8 @@ class App:
             try:
                 self._access.check(request.headers, is_open)
                 response = await handler(request)
+            except UnknownIds as refusal:
+                response = await self._not_found(refusal)
             except Refused as refusal:
                 response = _failure(refusal)
             except InputError as error:  # Its message may name the server's files, so only the log gets it.
@@ -101,6 +106,20 @@ class App:
     def _answer_now(self, name: str, query: messages.Request) -> bytes:
         with self._source.hold() as service, np.errstate(all="ignore"):  # A service checks what it returns.
             return _answer(service, name, query)
+
+    async def _not_found(self, refusal: UnknownIds) -> Response:
+        """With the nearest ids, unless unknown ones come so often that the search would take time from the answers."""
+
+        def search() -> list[Spelling]:
+            with self._source.hold() as service:
+                return service.spellings(refusal.type).nearest(refusal.first)
+
+        nearest: list[Spelling] = []
+        with suppress(Refused), self._workers.seat(), self._hints.turn():
+            nearest = await self._workers.run(search)
+        error = f"{refusal.cause}. {did_you_mean(nearest)}" if nearest else str(refusal)
+        failure = messages.Failure(error, refusal.unknown, [messages.Suggestion(*one) for one in nearest])
+        return Response(msgspec.json.encode(failure), refusal.status, media_type=_JSON)
 
     async def _body(self, request: Request) -> bytearray:
         """With a timer, and not `wait_for`, whose task would cost a lookup a tenth of its time."""
@@ -149,8 +168,8 @@ class App:
             raise Refused(f"the body is not JSON in UTF-8: {cause}. {remedy}.", 400) from None
 
     async def _model(self, request: Request) -> Response:
-        with self._source.hold() as service:
-            return _json(service.describe(self._source.path.resolve().name.encode(errors="replace").decode()))
+        with (lease := self._source.hold()) as service:
+            return _json(service.describe(lease.name))
 
     async def _health(self, request: Request) -> Response:
         with self._source.hold() as service:
@@ -184,14 +203,15 @@ def _json(value: object) -> Response:
 
 
 def _failure(refusal: Refused) -> Response:
-    content = msgspec.json.encode(messages.Failure(str(refusal), refusal.unknown or []))
+    content = msgspec.json.encode(messages.Failure(str(refusal)))
     return Response(content, refusal.status, _ADVICE.get(refusal.status), _JSON)
 
 
 def _read_page() -> tuple[str, dict[str, str]]:
     """The page as one file, and headers that let it run its own script and reach this server alone."""
     folder = Path(__file__).with_name("page")
-    page, style, script = ((folder / f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
+    page, style = ((folder / f"page.{kind}").read_text("utf-8") for kind in ("html", "css"))
+    script = "".join((folder / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'; connect-src 'self'; "
     page = page.replace("<style></style>", f"<style>{style}</style>").replace(

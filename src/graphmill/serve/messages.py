@@ -13,6 +13,7 @@ Type = Annotated[str | None, Meta(description="Of the ids or nodes; by default t
 K = Annotated[int, Meta(ge=1, description="How many to list for each query.")]
 Candidates = Annotated[list[Id] | None, Meta(description="Choose among these alone.")]
 Exact = Annotated[bool, Meta(description="Never use the approximate index of a large table.")]
+Similarity = Literal["cosine", "dot", "l2", "l1", "jaccard"]
 At = Annotated[
     str | int | float | None,
     Meta(description="Answer from what was known at this date or number. By default it is the data's end."),
@@ -76,9 +77,10 @@ class Predict(AboutNodes, kw_only=True):
 
 
 class Explain(Request, kw_only=True):
-    """Give `ids`, or for a knowledge graph `triples`."""
+    """Give `ids`, for a model of links `edges`, or for a knowledge graph `triples`."""
 
     ids: Ids | None = None
+    edges: list[Pair] | None = None
     triples: list[Triple] | None = None
     at: At = None
     k: K = 10
@@ -108,7 +110,7 @@ class Similar(AboutNodes, kw_only=True):
 
     type: Type = None
     k: K = 10
-    similarity: Literal["cosine", "dot", "l2", "l1", "jaccard"] = "cosine"
+    similarity: Similarity = "cosine"
     candidates: Candidates = None
     exact: Exact = False
 
@@ -123,6 +125,26 @@ class Complete(Request, kw_only=True):
     exclude_known: bool = False
     at: At = None
     exact: Exact = False
+
+
+class Suggest(Request, kw_only=True):
+    """`text` is a part of an id or of a display name. Case and accents do not count."""
+
+    text: Annotated[str, Meta(max_length=1000)] = ""
+    type: Type = None
+    k: K = 10
+
+
+class Suggestion(Struct, omit_defaults=True):
+    id: Id
+    name: str | None = None
+
+
+class Suggestions(Struct):
+    """Those that begin with the text come first. If none holds it, they are those that are spelled most like it."""
+
+    version: Version
+    suggestions: list[Suggestion]
 
 
 class Predictions(Struct, omit_defaults=True):
@@ -216,8 +238,16 @@ class IndexFacts(Struct):
     build_seconds: float | None = None
 
 
+class Form(Struct):
+    """What a route takes on this model. `types` has, for each field of ids, the types that they may be of; the first
+    is the default. `options` are the other fields that have an effect, each with its values where those are few."""
+
+    types: dict[str, list[str]]
+    options: dict[str, list[Id]]
+
+
 class Description(Struct):
-    """What is served. `examples` holds a request for each route that this model answers."""
+    """What is served. `examples` holds requests for each route that this model answers, and `forms` its fields."""
 
     version: Version
     name: str
@@ -227,6 +257,7 @@ class Description(Struct):
     examples: dict[str, list[dict[str, Any]]]
     indexes: list[IndexFacts]
     limits: dict[str, int]
+    forms: dict[str, Form]
 
 
 class Health(Struct):
@@ -235,7 +266,8 @@ class Health(Struct):
 
 
 class Failure(Struct, omit_defaults=True):
-    """`unknown` lists the ids that are not known, if that is the cause."""
+    """`unknown` lists the ids that are not known, if that is the cause, and `nearest` those most like the first."""
 
     error: str
     unknown: list[Id] = []
+    nearest: list[Suggestion] = []

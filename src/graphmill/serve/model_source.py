@@ -28,6 +28,7 @@ class Lease:
     """A service, and the requests that read it. As a context, it ends one of them."""
 
     service: Service
+    name: str  # of its folder when it was read, since a link may be pointed elsewhere
     readers: int
     changed: threading.Condition
 
@@ -65,8 +66,9 @@ class ModelSource:
 
     def _show(self, service: Service) -> Lease | None:
         """Returns the one before."""
+        name = self.path.resolve().name.encode(errors="replace").decode()
         with self._changed:
-            before, self._lease = self._lease, Lease(service, 0, self._changed)
+            before, self._lease = self._lease, Lease(service, name, 0, self._changed)
         return before
 
 

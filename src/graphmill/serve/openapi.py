@@ -23,6 +23,7 @@ QUERIES = {
     "links": Query(messages.Links, messages.Rankings, "The likeliest links of ids or new nodes"),
     "complete": Query(messages.Complete, messages.Completions, "The likeliest missing parts of triples"),
     "similar": Query(messages.Similar, messages.Rankings, "Nearest neighbours among the embeddings"),
+    "suggest": Query(messages.Suggest, messages.Suggestions, "The ids and names that match a text"),
 }
 _FAILURES = {
     400: "The body is not JSON",

@@ -1,6 +1,6 @@
 """From users' ids to node numbers: in lists, and from one store to another."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 
 import numpy as np
@@ -14,6 +14,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.strings import StringTable, hash_strings
 from graphmill.runtime.run_folder import NAMES, RunFolder
 from graphmill.sources.examples import Subject
+from graphmill.sources.spelling import Spellings, did_you_mean
 from graphmill.store import Graph, Names, NodeSet, Text
 from graphmill.store.columns import names_to_arrow
 from graphmill.store.tensors import read_tensors, write_tensors
@@ -83,14 +84,29 @@ class IdIndex:
     def numbers(self, ids: Iterable[object]) -> Array:
         """An id that is not known is refused."""
         texts = id_texts(ids)
-        found = self.find(pa.array(texts, pa.large_string()))
+        found = find_trimmed(lambda some: self.find(pa.array(some, pa.large_string())), texts)
         if (found < 0).any():
             raise InputError(self.unknown(texts[int(np.argmin(found))]))
         return found
 
     def unknown(self, text: str) -> str:
-        example = spelled(str(self.ids[0]))
-        return f"no {self.what} has the id {spelled(text[:80])}. Write ids as the import had them, such as {example}."
+        return unknown_id(self.what, text, self.ids)
+
+
+def find_trimmed(find: Callable[[list[str]], Array], texts: list[str]) -> Array:
+    """For ids that someone has typed. One that is not known is tried again without the spaces around it."""
+    found = find(texts)
+    if len(found) and found.min() < 0:
+        padded = [at for at in np.flatnonzero(found < 0).tolist() if texts[at] != texts[at].strip()]
+        if padded:
+            found[padded] = find([texts[at].strip() for at in padded])
+    return found
+
+
+def unknown_id(what: str, text: str, ids: pa.Array) -> str:
+    remedy = did_you_mean(Spellings(ids).nearest(text))
+    remedy = remedy or f"Write ids as the import had them, such as {spelled(str(ids[0]))}."
+    return f"no {what} has the id {spelled(text[:80])}. {remedy}"
 
 
 def _integers(texts: pa.Array) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
+from graphmill.sources.spelling import Spellings, did_you_mean
 from graphmill.sources.triples import KnowledgeGraph
 from graphmill.store import Names, Text
 from graphmill.store.columns import names_to_arrow
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 FORMAT = "graphmill-names"
-_COMPARED_ONE_BY_ONE = 2000  # Among more names than this, only the likeliest are compared with a misspelt one.
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,13 +48,16 @@ class Vocabulary:
         return names_to_arrow(numbers) if isinstance(self.names, int) else self.arrow.take(numbers)
 
     def numbers(self, names: Any, place: Callable[[int], str] | None = None) -> Array:
-        """`place` says where a name came from, should it be unknown."""
+        """Spaces around a name that is not known are dropped. `place` says where it came from, should that not help."""
         import pyarrow as pa
+        import pyarrow.compute as pc
 
         wanted = (
             names if isinstance(names, pa.Array) else pa.array([_printable(name) for name in names], "large_string")
         )
-        found = self.find(wanted.cast("large_string"))
+        found = self.find(wanted := wanted.cast("large_string"))
+        if len(unknown := np.flatnonzero(found < 0)):
+            found[unknown] = self.find(pc.utf8_trim_whitespace(wanted.take(unknown)))
         if len(unknown := np.flatnonzero(found < 0)):
             name, more = str(wanted[unknown[0]].as_py()), f" Nor are {len(unknown) - 1:,} more." * (len(unknown) > 1)
             start = f"{place(int(unknown[0]))}: " if place else ""
@@ -73,8 +75,13 @@ class Vocabulary:
         found: Array = numbers[coded.indices.to_numpy()]
         return found
 
+    def _spellings(self) -> Spellings:
+        return Spellings(self.arrow)
+
     def _suggest(self, wrong: str) -> str:
-        return suggest_among(self.text, wrong)
+        if not len(self):
+            return "There are none."
+        return did_you_mean(self._spellings().nearest(wrong)) or f"None is like it; one is {self.text[0].as_py()!r}."
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,23 +125,6 @@ class Vocabularies:
 
     def _all(self) -> Sequence[Vocabulary]:
         return self.entities, self.relations, self.types
-
-
-def suggest_among(names: pa.Array, wrong: str) -> str:
-    import pyarrow.compute as pc
-
-    wrong = wrong[:200].lower()
-    if len(names) > _COMPARED_ONE_BY_ONE:
-        lowered, size = pc.utf8_lower(names), 3 if len(wrong) > 5 else 2
-        starts = range(0, max(1, len(wrong) - size + 1), 1 + len(wrong) // 16)
-        shared = sum(np.asarray(pc.match_substring(lowered, wrong[at : at + size]), np.int16) for at in starts)
-        likeness = shared - np.abs(pc.utf8_length(names).to_numpy() - len(wrong)) / 100
-        names = names.take(np.argpartition(-likeness, _COMPARED_ONE_BY_ONE)[:_COMPARED_ONE_BY_ONE])
-    spelt = {name[:400].lower(): name for name in names.to_pylist()}
-    nearest = get_close_matches(wrong, spelt, 3) or sorted((name for name in spelt if wrong in name), key=len)[:3]
-    if nearest := nearest or get_close_matches(wrong, spelt, 1, 0.01):
-        return f"Did you mean {' or '.join(spelled(spelt[name]) for name in nearest)}?"
-    return f"None is like it; one is {names[0].as_py()!r}." if len(names) else "There are none."
 
 
 def _printable(name: object) -> str:

@@ -137,7 +137,8 @@ def explain_overall(predictor: RunPredictor, top: int) -> dict[str, Any]:
     }
 
 
-def explain_one(predictor: RunPredictor, id: object, top: int) -> dict[str, Any]:
+def explain_one(predictor: RunPredictor, id: object, top: int, linked_to: int | None = None) -> dict[str, Any]:
+    """In a link run, its link to the target whose number is `linked_to`, or else its best new link."""
     source, target = predictor.node_type, predictor.target_type
     until, more = np.inf, {}
     if predictor.task == "node":
@@ -157,7 +158,8 @@ def explain_one(predictor: RunPredictor, id: object, top: int) -> dict[str, Any]
             until = float(as_floats(pair.times)[0])
     else:
         rows = predictor.index().numbers([id])
-        if not len(answer := predictor.top_table(rows, 1).drop_columns("rank")):
+        among = None if linked_to is None else np.array([linked_to])
+        if not len(answer := predictor.top_table(rows, 1, among, keep_known=among is not None).drop_columns("rank")):
             raise InputError(f"{source} {str(id)[:80]}: is linked to every {target} already. Explain another id.")
         best = predictor.index(target).find(answer["prediction"].combine_chunks())
         ablated, ends = _Ablated(predictor, rows, best), [(source, int(rows[0]))]

@@ -125,7 +125,7 @@ class OnDemand(IdTable):
         widths = [self.layers[0].in_features, *(layer.out_features for layer in self.layers)]
         self.tables = [np.empty((0, width), np.float32) for width in widths]
         self.degrees, self.known, self._ids = np.empty(0, np.int64), dict[str, int](), list[str]()
-        self._lock, self._filled = threading.Lock(), 0
+        self.lock, self._filled = threading.RLock(), 0  # The sampler is for one thread at a time.
         self._everyone: pa.Array | None = None
 
     @property
@@ -146,7 +146,7 @@ class OnDemand(IdTable):
 
     def find(self, ids: list[str]) -> Array:
         if not all(one in self.known for one in ids):
-            with self._lock:
+            with self.lock:
                 new = [one for one in dict.fromkeys(ids) if one not in self.known]
                 for start in range(0, len(new), _BATCH):
                     self._compute(new[start : start + _BATCH])
@@ -157,7 +157,7 @@ class OnDemand(IdTable):
 
     def everyone(self) -> pa.Array:
         """The ids of all the store's nodes."""
-        with self._lock:
+        with self.lock:
             if self._everyone is None:
                 parts = [segment.records for segment in self._segments]
                 self._everyone = distinct([part.ids for part in parts], [part.keys for part in parts])[0]

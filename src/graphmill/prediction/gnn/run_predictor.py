@@ -150,7 +150,7 @@ class RunPredictor(GraphPredictor):
 
     def with_graph(self, graph: Graph) -> RunPredictor:
         """On a changed copy of its graph, whose features are encoded as they were."""
-        model = restore_model(self.record, self.folder.read_model())
+        model = restore_model(self.record, self.model.weights())
         return RunPredictor(self.folder, self.record, model, graph, self.ranks, self.memory)
 
     def keep_layers(self) -> None:

@@ -13,7 +13,8 @@ import pyarrow.compute as pc
 from graphmill.kernels.cpu.jit import Array
 from graphmill.prediction.kge.predictor import PARTS, TripleNames
 from graphmill.prediction.names import DisplayNames
-from graphmill.sources.vocabularies import Vocabulary, suggest_among
+from graphmill.sources.spelling import Spellings
+from graphmill.sources.vocabularies import Vocabulary
 from graphmill.support.errors import spelled
 
 
@@ -62,4 +63,7 @@ class _WithDisplayNames(Vocabulary):
     def _suggest(self, wrong: str) -> str:
         if ids := self.text.filter(pc.equal(self._shown, wrong))[:5].to_pylist():
             return f"{self.table.path} gives that name to several. Give an id: {' or '.join(map(spelled, ids))}."
-        return suggest_among(pa.concat_arrays([self._shown.drop_null(), self.text]), wrong)
+        return super()._suggest(wrong)
+
+    def _spellings(self) -> Spellings:
+        return Spellings(self.arrow, self._shown)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from graphmill.kernels.cpu.jit import Array
 from graphmill.prediction.kge.predictor import BLANK, PARTS, TriplePredictor
 from graphmill.ranking.neighbors import most_similar
 from graphmill.support.errors import InputError
@@ -39,28 +40,37 @@ def explain_one(predictor: TriplePredictor, id: object, top: int) -> dict[str, A
         raise InputError(f"the entity {str(id)[:80]!r} has every triple of its relations already. Try another.")
     at = int(np.where(found.numbers[:, 0] >= 0, found.scores[:, 0], -np.inf).argmax())
     best = np.where(asked[at] == BLANK, answer := int(found.numbers[at, 0]), asked[at])
-
-    def named(triple: Any) -> dict[str, Any]:
-        parts = zip(PARTS, predictor.part_names, triple, strict=True)
-        return {part: names.take(np.array([number]))[0].as_py() for part, names, number in parts}
-
-    def nearest(one: int, among: Any) -> list[tuple[int, float]]:
-        alike = most_similar(predictor.decoder.entities, np.array([one]), top, "cosine", among)
-        return [pair for pair in zip(alike.numbers[0].tolist(), alike.scores[0].tolist(), strict=True) if pair[0] >= 0]
-
-    support, train = [], predictor.known.learned(best[::2])
-    for end, varied, other in (0, train.heads, train.tails), (2, train.tails, train.heads):
-        among = np.unique(varied[(train.relations == best[1]) & (other == best[2 - end])]).astype(np.int64)
-        for number, similarity in nearest(best[end], among) if len(among) else ():
-            support.append(named(np.where(np.arange(3) == end, number, best)) | {"similarity": similarity})
     return {
         "id": entities.take(np.array([entity]))[0].as_py(),
         "prediction": entities.take(np.array([answer]))[0].as_py(),
+        **explain_triple(predictor, best, top),
         "score": float(found.scores[at, 0]),
-        "triple": named(best),
         "similar": [
             {"id": entities.take(np.array([number]))[0].as_py(), "similarity": similarity}
-            for number, similarity in nearest(entity, None)
+            for number, similarity in _nearest(predictor, entity, None, top)
         ],
+    }
+
+
+def explain_triple(predictor: TriplePredictor, triple: Array, top: int) -> dict[str, Any]:
+    """Its score, and the training triples that differ from it by one entity, the most similar first."""
+
+    def named(numbers: Array) -> dict[str, Any]:
+        parts = zip(PARTS, predictor.part_names, numbers, strict=True)
+        return {part: names.take(np.array([number]))[0].as_py() for part, names, number in parts}
+
+    support, train = [], predictor.known.learned(triple[::2])
+    for end, varied, other in (0, train.heads, train.tails), (2, train.tails, train.heads):
+        among = np.unique(varied[(train.relations == triple[1]) & (other == triple[2 - end])]).astype(np.int64)
+        for number, similarity in _nearest(predictor, triple[end], among, top) if len(among) else ():
+            support.append(named(np.where(np.arange(3) == end, number, triple)) | {"similarity": similarity})
+    return {
+        "score": float(predictor.scores(triple[None])[0]),
+        "triple": named(triple),
         "support": sorted(support, key=lambda line: -line["similarity"])[:top],
     }
+
+
+def _nearest(predictor: TriplePredictor, entity: int, among: Array | None, top: int) -> list[tuple[int, float]]:
+    alike = most_similar(predictor.decoder.entities, np.array([entity]), top, "cosine", among)
+    return [pair for pair in zip(alike.numbers[0].tolist(), alike.scores[0].tolist(), strict=True) if pair[0] >= 0]

@@ -60,13 +60,20 @@ def _of_retriever(
     if path.first.way == "column":
         levels = next(one.levels for one in plan.source_columns if one.name == path.first.name)
         return [f"popular where {path.first.name} is {levels[at]}" for at in middles]
+    words, middles_named = relation_to_target(path), named(path.first.end, middles)
     if path.step == "group":
-        return [f"popular with others of {path.first.end} {one}" for one in named(path.first.end, middles)]
-    words = _STEPS.get(path.step, "often with")
-    if path.along:
-        words = f"shares {path.along.end} with" if path.step == "shared" else "a neighbor of"
+        return [f"{words} {path.first.end} {one}" for one in middles_named]
     after = _by(path.along.name if path.step == "hop" and path.along else path.first.name, plan)
-    return [f"{words} {one}{after}" for one in named(path.first.end, middles)]
+    return [f"{words} {one}{after}" for one in middles_named]
+
+
+def relation_to_target(path: Path) -> str:
+    """What the target is to the node in the middle of the path."""
+    if path.step == "group":
+        return "popular with others of"
+    if path.along:
+        return f"shares {path.along.end} with" if path.step == "shared" else "a neighbor of"
+    return _STEPS.get(path.step, "often with")
 
 
 def _by(edge_type: str, plan: SignalPlan) -> str:

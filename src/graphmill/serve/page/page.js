@@ -1,196 +1,173 @@
-"use strict";
-// Whatever comes from the server or the user is shown through textContent, never as markup.
+// The model, the tabs, and the way of a request.
 const ROUTES = {
   predict: ["Predict", "The model's prediction for each query."],
-  explain: ["Explain", "The columns, features and rows behind a prediction, each with its effect."],
+  explain: ["Explain", "What lies behind an answer."],
   links: ["Links", "The likeliest new links of each node."],
   complete: ["Complete", "Leave one part blank to find it, or give all three to score the triple."],
   similar: ["Similar", "The nearest neighbours among the embeddings."],
   embed: ["Embed", "The vector that the model holds for each id."],
 };
-const FORMS = { ids: "by id", nodes: "a new node", edges: "a pair", triples: "a triple" };
-const PARTS = ["head", "relation", "tail"];
-const MOST_ROWS = 200;
-const $ = (id) => document.getElementById(id);
-let model, route, latest = 0;
+const KINDS = { ids: "By id", triples: "A triple", edges: "A pair", nodes: "A new node" };
+const FOLLOW_MS = 2000;
+const tabs = {}; // by route: its requests by kind, which of them is shown, and its last answer
+const typedIds = {}; // by type. A tab that the user has not changed starts with them.
+let model, tab, timer;
 
-function make(tag, text = "", properties = {}) {
-  return Object.assign(document.createElement(tag), { textContent: text }, properties);
-}
+const kindOf = (request) => Object.keys(KINDS).find((kind) => request[kind]);
+const exampleOf = (route, kind) => model.examples[route]?.find((example) => kind in example);
+const request = () => tab.requests[tab.kind];
+const typeOfIds = () => request().type ?? model.forms[tab.route].types.ids[0];
 
-// An id of 17 digits or more would be rounded as a number, and the server takes it as text too.
-function parse(text) {
-  const isLong = (value, source) => typeof value === "number" && /^-?\d{16,}$/.test(source ?? "");
-  return JSON.parse(text, (_, value, context) => (isLong(value, context?.source) ? context.source : value));
-}
-
-function format(value) {
-  const flat = (list) => list.replace(/\n\s*(?=])/, "").replace(/\[\n\s*/, "[").replace(/\n\s*/g, " ");
-  return JSON.stringify(value, null, 2).replace(/\[\n(?:\s*(?:"(?:[^"\\]|\\.)*"|[-\w.+]+),?\n)+\s*]/g, flat);
-}
-
-async function call(path, body) {
-  const headers = $("token").value ? { Authorization: `Bearer ${$("token").value.trim()}` } : {};
-  try {
-    const options = body === undefined ? { headers } : { method: "POST", body, headers };
-    const response = await fetch(path, options);
-    return { status: response.status, value: parse(await response.text()) };
-  } catch (error) {
-    return { status: 0, value: { error: `No answer from the server: ${error.message}` } };
-  }
-}
-
-async function connect() {
-  const { status, value } = await call("v1/model");
+// It goes on asking, since a stream publishes versions and a server may be started again with another run.
+async function follow() {
+  clearTimeout(timer);
+  const { status, value } = document.hidden && model ? { status: 200, value: model } : await call("v1/model");
+  clearTimeout(timer);
   $("login").hidden = status !== 401;
   $("notice").hidden = status === 200 || (status === 401 && !$("token").value);
   $("notice").textContent = status === 401 ? "That is not this server's token." : value.error;
-  if (status === 503) setTimeout(connect, 1000);
-  if (status !== 200) return;
-  model = value;
+  if (status !== 401) timer = setTimeout(follow, FOLLOW_MS);
+  if (status === 200 && JSON.stringify(value) !== JSON.stringify(model)) showModel(value);
+}
+
+function showModel(described) {
+  const outline = (one) => JSON.stringify([one?.name, one?.summary, one?.forms]), isOther = outline(described) !== outline(model);
+  model = described;
   document.title = `${model.name} - graphmill`;
   $("name").textContent = model.name;
   $("summary").textContent = model.summary;
   const counted = model.types.filter((type) => type.count !== null);
-  const facts = counted.map((type) => make("span", `${type.name}: ${type.count.toLocaleString("en")}`));
-  $("facts").replaceChildren(...facts, make("span", `version ${model.version}`, { id: "version" }));
-  const routes = Object.keys(model.examples);
-  const tab = (name) => make("button", ROUTES[name][0], { type: "button", name, onclick: () => choose(name) });
-  $("routes").replaceChildren(...routes.map(tab));
+  const facts = counted.map((type) => make("span", {}, `${type.name}: ${type.count.toLocaleString("en")}`));
+  $("facts").replaceChildren(...facts, make("span", { id: "version" }, `version ${model.version}`));
   $("main").hidden = false;
-  choose(routes[0]);
+  if (isOther) {
+    const routes = Object.keys(model.examples), button = (name) => make("button", { type: "button", name, onclick: () => choose(name) }, ROUTES[name][0]);
+    for (const [route, own] of Object.entries(tabs)) if (!own.isEdited || !exampleOf(route, own.kind)) delete tabs[route];
+    $("routes").replaceChildren(...routes.map(button));
+    choose(routes.includes(tab?.route) ? tab.route : routes[0]);
+  }
+  markStale();
 }
 
-function choose(name) {
-  route = name;
-  for (const tab of $("routes").children) tab.ariaCurrent = tab.name === name ? "true" : null;
-  $("about").textContent = ROUTES[name][1];
-  $("target").textContent = `POST /v1/${name}`;
-  const byForm = new Map([...model.examples[name]].reverse().map((example) => [Object.keys(example)[0], example]));
-  const forms = Object.keys(FORMS).filter((form) => byForm.has(form));
-  const link = (form) => make("button", FORMS[form], { type: "button", onclick: () => load(byForm.get(form)) });
-  $("examples").replaceChildren(...(forms.length > 1 ? forms.map(link) : []));
-  load(byForm.get(forms[0]));
-}
-
-function load(example) {
-  $("body").value = format(example);
+function choose(route, kind) {
+  const kinds = [...new Set(model.examples[route].map(kindOf))];
+  tab = tabs[route] ??= { route, kind: kinds[0], requests: {}, sent: 0 };
+  let isNew = !tab.shown || (kind !== undefined && kind !== tab.kind);
+  tab.kind = kind ?? tab.kind;
+  tab.requests[tab.kind] ??= structuredClone(exampleOf(route, tab.kind));
+  const typed = typedIds[typeOfIds()];
+  if (!tab.isEdited && request().ids && typed && format(typed) !== format(request().ids)) [request().ids, isNew] = [[...typed], true];
+  for (const button of $("routes").children) button.ariaCurrent = button.name === route ? "true" : null;
+  $("about").textContent = ROUTES[route][1];
+  $("target").textContent = `POST /v1/${route}`;
+  const button = (one) => Object.assign(linkButton(KINDS[one], () => choose(route, one)), { ariaPressed: one === tab.kind });
+  $("kinds").replaceChildren(...(kinds.length > 1 ? kinds.map(button) : []));
   showFields();
-  send();
+  showRequest();
+  if (isNew) send();
+  else showAnswer();
 }
 
-function request() {
-  try {
-    return Object(parse($("body").value));
-  } catch {
-    return {};
-  }
-}
-
-// The usual parts of the request as plain inputs, which rewrite its JSON.
 function showFields() {
-  const fields = [], now = request();
-  const field = (name, label, value, write, className = "") => {
-    const input = make("input", "", { name, value: value ?? "", autocomplete: "off" });
-    input.oninput = () => {
-      const changed = request();
-      write(changed, input.value);
-      $("body").value = format(changed);
-    };
-    fields.push(make("label", label, { className }));
-    fields.at(-1).append(input);
-  };
-  const split = (text) => text.split(",").map((id) => id.trim()).filter(Boolean);
-  if (Array.isArray(now.ids) && !now.ids.some((id) => String(id).includes(","))) {
-    field("ids", "Ids, with commas between", now.ids.join(", "), (to, text) => (to.ids = split(text)));
-  }
-  for (const [list, parts] of [["triples", PARTS], ["edges", ["source", "target"]]]) {
-    for (const part of now[list]?.[0] ? parts : []) {
-      const label = part[0].toUpperCase() + part.slice(1);
-      field(part, label, now[list][0][part], (to, text) => (to[list][0][part] = text || undefined));
+  const form = model.forms[tab.route], names = Object.keys(OPTIONS).filter((name) => name in form.options);
+  const options = (isMain) => names.filter((name) => MAIN_OPTIONS.includes(name) === isMain).map((name) => optionField(request(), form, name));
+  $("fields").replaceChildren(...queryFields(request(), form, exampleOf(tab.route, tab.kind), retype), ...options(true));
+  $("options").replaceChildren(...options(false));
+}
+
+// The ids of one type mean nothing in another, so it takes those typed for that one, or its first.
+async function retype(type) {
+  const own = request();
+  Object.assign(own, { type, ids: typedIds[type] ?? [] });
+  if (!own.ids.length) own.ids = (await call("v1/suggest", JSON.stringify({ type, k: 1 }))).value.suggestions?.map((one) => one.id) ?? [];
+  if (own === request()) showFields(), showRequest();
+}
+
+function showRequest(text = tab.unparsed ?? format(request())) {
+  const quote = (words) => `'${words.replaceAll("'", "'\\''")}'`;
+  const token = $("token").value ? ' -H "Authorization: Bearer $GRAPHMILL_TOKEN"' : "";
+  if ($("body").value !== text) $("body").value = text;
+  $("curl").textContent = `curl ${quote(new URL(`v1/${tab.route}`, location).href)}${token} --json ${quote(text.replace(/\n\s*/g, " "))}`;
+}
+
+function edited(event) {
+  Object.assign(tab, { isEdited: true, unparsed: undefined });
+  if (event?.target === $("body")) {
+    try {
+      tab.requests[tab.kind] = Object(parse($("body").value));
+    } catch {
+      tab.unparsed = $("body").value; // It is sent as it is, and the server says what is wrong.
     }
+    showFields();
   }
-  if (now.ids && ["predict", "explain"].includes(route) && model.examples.predict.some((example) => "at" in example)) {
-    field("at", "At (blank for the end)", now.at, (to, text) => (to.at = text.trim() || undefined));
-  }
-  if (!["predict", "embed"].includes(route)) {
-    field("k", "How many", now.k ?? 10, (to, text) => (to.k = Number(text) || undefined), "narrow");
-  }
-  $("fields").replaceChildren(...fields);
+  if (Array.isArray(request().ids) && request().ids.length) typedIds[typeOfIds()] = request().ids;
+  showRequest(event?.target === $("body") ? $("body").value : undefined);
 }
 
 async function send() {
-  const body = $("body").value, started = performance.now(), number = ++latest;
-  $("status").textContent = "waiting";
-  const { status, value } = await call(`v1/${route}`, body);
-  if (number !== latest) return;
+  const own = tab, body = $("body").value, asked = structuredClone(request()), started = performance.now(), number = ++own.sent;
+  own.shown = { view: own.shown?.view ?? make("div"), status: "waiting" };
+  showAnswer();
+  const { status, value } = await call(`v1/${own.route}`, body);
+  if (number !== own.sent) return;
   const notes = [status, `${(performance.now() - started).toFixed(0)} ms`, ...(value.exact === false ? ["approximate"] : [])];
-  $("status").textContent = notes.join(" · ");
-  if (status === 200) $("version").textContent = `version ${value.version}`;
-  $("answer").replaceChildren(...(status === 200 ? answer(value) : [make("p", value.error, { className: "error" })]));
-  $("raw").textContent = format(value);
-  const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-  const token = $("token").value ? ' -H "Authorization: Bearer $GRAPHMILL_TOKEN"' : "";
-  const url = new URL(`v1/${route}`, location).href;
-  $("curl").textContent = `curl ${quote(url)}${token} --json ${quote(body.replace(/\n\s*/g, " "))}`;
+  const view = status === 200 ? answerView(value, asked, (query) => whyButton(own.route, query, asked.at)) : errorView(value);
+  own.shown = { view, value, status: notes.join(" · ") };
+  if (status === 401 || (status === 200 && value.version !== model.version)) await follow();
+  if (own === tab) showAnswer();
+  view.querySelector(".action button")?.click();
 }
 
-function answer(value) {
-  const parts = value.predictions?.length ? [table(value.predictions)] : [];
-  for (const { id, time, effect_on, columns, features, rows, ...prediction } of value.explanations ?? []) {
-    const cells = (row) => Object.entries(row.cells).filter(([, cell]) => cell !== null).map(([name, cell]) => `${name} ${short(cell)}`);
-    const lists = [
-      columns,
-      features.map(({ feature, value, effect }) => ({ feature, value: value ?? "-", effect })),
-      rows.map((row) => ({ row: `${row.table} ${row.id}: ${cells(row).join(", ")}`, effect: row.effect })),
-    ];
-    parts.push(make("h3", time ? `${id} at ${time}` : id), table([prediction]), make("p", `Effects are on ${effect_on}.`));
-    parts.push(...lists.filter((list) => list.length).map((list) => table(list)));
-  }
-  for (const { id, embedding } of (value.embeddings ?? []).slice(0, 20)) {
-    parts.push(make("h3", id), strip(embedding), make("p", `${embedding.length} numbers: ${embedding.slice(0, 5).map(short).join(", ")}, …`));
-  }
-  for (const result of (value.results ?? []).slice(0, 20)) {
-    parts.push(make("h3", "id" in result ? result.id : PARTS.map((part) => result[part] ?? "?").join("  →  ")));
-    if (typeof result.score === "number") parts.push(table([{ score: result.score }]));
-    else if (!result.matches.length) parts.push(make("p", "No candidate is left."));
-    else parts.push(table(result.matches.map((match, at) => ({ rank: at + 1, ...match })), true));
-  }
-  if (value.unknown) parts.push(make("p", `Not known: ${value.unknown.join(", ")}`));
-  return parts.length ? parts : [make("p", "Nothing was asked.")];
+function showAnswer() {
+  const { view, value, status } = tab.shown;
+  $("status").textContent = status;
+  $("answer").replaceChildren(view);
+  $("raw").textContent = value ? format(value) : "";
+  $("download").hidden = !value || "error" in value;
+  markStale();
 }
 
-function short(value) {
-  return typeof value === "number" && !Number.isInteger(value) ? value.toPrecision(4) : String(value);
+function markStale() {
+  $("stale").hidden = [undefined, model.version].includes(tab.shown?.value?.version);
 }
 
-function table(rows, withBars = false) {
-  const element = make("table"), names = Object.keys(rows[0]), scores = rows.map((row) => row.score);
-  const low = Math.min(0, 1.1 * Math.min(...scores)), span = Math.max(...scores) - low || 1;
-  element.insertRow().append(...[...names, ...(withBars ? [""] : [])].map((name) => make("th", name)));
-  for (const row of rows.slice(0, MOST_ROWS)) {
-    const line = element.insertRow();
-    line.append(...names.map((name) => make("td", short(row[name]), { className: typeof row[name] })));
-    if (withBars) {
-      const bar = line.insertCell().appendChild(make("div", "", { className: "bar" }));
-      bar.style.width = `${(100 * (row.score - low)) / span}%`;
-    }
-  }
-  return element;
+// With the ways out: the nearest ids, and for one that holds commas, its parts.
+function errorView({ error, unknown = [], nearest = [] }) {
+  const wrong = String(unknown[0]), isWrong = (value) => typeof value !== "object" && String(value) === wrong;
+  const replace = (ids) => {
+    const within = (value, key) => {
+      if (Array.isArray(value)) return value.flatMap((one) => (isWrong(one) && key !== "where" ? ids : [within(one)]));
+      if (!value || typeof value !== "object") return IDS.has(key) && isWrong(value) ? ids[0] : value;
+      return Object.fromEntries(Object.entries(value).map(([name, one]) => [name, ["features", "active"].includes(name) ? one : within(one, name)]));
+    };
+    tab.requests[tab.kind] = within(request());
+    edited(), showFields(), send();
+  };
+  const ways = nearest.map((one) => linkButton(`Use ${called(one.id, one.name)}`, () => replace([one.id])));
+  const pieces = lines(wrong.replaceAll(",", "\n")).map((piece) => piece.trim());
+  if (pieces.length > 1 && request().ids?.some(isWrong)) ways.push(linkButton(`Take it as ${pieces.length} ids`, () => replace(pieces)));
+  return make("div", {}, make("p", { className: "error" }, error), make("div", { className: "row" }, ...ways));
 }
 
-function strip(vector) {
-  const element = make("div", "", { className: "strip" }), shown = vector.slice(0, 256);
-  const most = Math.max(...shown.map(Math.abs)) || 1;
-  for (const value of shown) {
-    const bar = element.appendChild(make("span", "", { className: value < 0 ? "below" : "" }));
-    bar.style.height = `${(50 * Math.abs(value)) / most}%`;
-    bar.style.translate = `0 ${value < 0 ? 50 : -50}%`;
-  }
-  return element;
+// It opens the explanation in a row of its own, under the answer's.
+function whyButton(route, query, at) {
+  const kind = query && kindOf(query);
+  if (route === "similar" || !kind || !exampleOf("explain", kind)) return null;
+  let opened;
+  const button = linkButton("Why?", async () => {
+    button.ariaExpanded = !opened;
+    if (opened) return void (opened = opened.remove());
+    const row = button.closest("tr"), cell = make("td", { colSpan: row.cells.length }, make("p", {}, "Explaining…"));
+    row.after((opened = make("tr", { className: "why" }, cell)));
+    const { status, value } = await call("v1/explain", JSON.stringify({ ...query, at, k: Math.min(10, model.limits.max_k) }));
+    cell.replaceChildren(status === 200 ? explanationView(value.explanations[0], true) : make("p", { className: "note" }, `No explanation: ${value.error}`));
+  });
+  return Object.assign(button, { ariaExpanded: false });
 }
 
-$("login").onsubmit = (event) => (event.preventDefault(), connect());
-$("query").onsubmit = (event) => (event.preventDefault(), send());
-$("body").oninput = showFields;
-connect();
+$("login").onsubmit = (event) => (event.preventDefault(), follow());
+$("query").onsubmit = (event) => (event.preventDefault(), document.activeElement.blur(), send());
+$("query").addEventListener("input", edited);
+$("query").addEventListener("keydown", (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && $("query").requestSubmit());
+$("download").onclick = () => download(`${model.name}-${tab.route}.csv`, csvRows(tab.shown.value));
+follow();

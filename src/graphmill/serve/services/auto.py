@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.prediction.auto.explanation import explain_example
 from graphmill.prediction.auto.predictor import AutoPredictor
 from graphmill.serve import limits, messages
-from graphmill.serve.limits import Refused, check_at_most
+from graphmill.serve.limits import Refused
 from graphmill.serve.services.base import IdResolver, Service, ServiceContext
 from graphmill.serve.services.networks import GraphService, graph_service
 from graphmill.sources.durations import format_time
 from graphmill.sources.examples import ExampleRows, Subject
-from graphmill.sources.ids import subject_ids
+from graphmill.sources.ids import find_trimmed, ids_of, subject_ids
+from graphmill.store import NodeSet
+from graphmill.store.columns import names_to_arrow
 from graphmill.support.errors import InputError
 
 _FIRST_PIECE, _LARGEST_PIECE = 256, 1 << 14
@@ -41,10 +46,26 @@ class AutoService(Service):
         routes: dict[str, list[dict[str, Any]]] = {"predict": [about, *timed], "explain": [about]}
         if predictor.search.best_network is None:
             return routes
-        kind, name = predictor.subject.kind, predictor.subject.name
-        nodes = Subject("node", name if kind == "node" else predictor.graph.edge_sets[name].source_type)
-        node = {"ids": subject_ids(predictor.graph, nodes, np.zeros(1, np.int64)).to_pylist()}
+        node = {"ids": subject_ids(predictor.graph, self._embedded, np.zeros(1, np.int64)).to_pylist()}
         return routes | {"embed": [node], "similar": [node]}
+
+    def form(self, route: str) -> messages.Form:
+        form, predictor = super().form(route), self._predictor
+        if not predictor.takes_times:
+            form.options.pop("at", None)
+        if route in ("embed", "similar"):
+            form.types["ids"] = [*dict.fromkeys([self._embedded.name, *predictor.graph.node_sets])]
+        return form
+
+    def known_ids(self) -> dict[str, Callable[[], pa.Array]]:
+        sets = self._predictor.graph.node_sets
+        return {name: partial(_all_ids, nodes) for name, nodes in sets.items()} | super().known_ids()
+
+    @property
+    def _embedded(self) -> Subject:
+        """The nodes that /v1/embed takes, unless it is told a type."""
+        graph, subject = self._predictor.graph, self._predictor.subject
+        return subject if subject.kind == "node" else Subject("node", graph.edge_sets[subject.name].source_type)
 
     def describe(self, name: str) -> messages.Description:
         described, network = super().describe(name), self._networks.get(self._predictor.search.best_network or "")
@@ -79,14 +100,11 @@ class AutoService(Service):
         return messages.Predictions(self.version, rows, resolver.unknown)
 
     def explain(self, request: messages.Explain) -> messages.Explanations:
-        if request.ids is None or request.triples is not None:
-            raise Refused("this model explains its predictions for `ids`. Give those alone.")
-        check_at_most(len(request.ids), min(limits.MAX_EXPLAINED, self.limits.max_batch), "ids to explain")
-        self.check_k(request.k, len(request.ids))
+        self.check_explain(request, "ids")
         if self._predictor.kept_networks:
             self._check_unchanged()
         resolver = IdResolver(request)
-        ids, numbers = resolver.known(self._ids, request.ids)
+        ids, numbers = resolver.known(self._ids, request.ids or [])
         examples = self._examples(numbers, request.at)
         found = [
             explain_example(self._predictor, examples.take(slice(at, at + 1)), request.k) for at in range(len(ids))
@@ -156,5 +174,9 @@ class AutoService(Service):
     def _is_lookup(self, request: messages.Predict | messages.Embed) -> bool:
         if isinstance(request, messages.Embed):
             return self._predictor.search.best_network in self._networks
-        numbers = self._ids.find([*map(str, request.ids or ())])
+        numbers = find_trimmed(self._ids.find, [*map(str, request.ids or ())])
         return request.at is None and bool(self._computed[numbers[numbers >= 0]].all())
+
+
+def _all_ids(nodes: NodeSet) -> pa.Array:
+    return names_to_arrow(ids_of(nodes))

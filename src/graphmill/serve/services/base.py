@@ -2,25 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.prediction.base import Predictor
 from graphmill.prediction.id_tables import IdTable
+from graphmill.prediction.names import DisplayNames
 from graphmill.ranking.lists import CandidateLists
 from graphmill.ranking.neighbors import nearest
 from graphmill.ranking.top_k import TopK
 from graphmill.runtime.embedding import EmbeddingTable
 from graphmill.serve import limits, messages
 from graphmill.serve.index import Indexes, SearchSpace, best_of_each
-from graphmill.serve.limits import MAX_ANSWERS, MAX_FLOATS, MAX_LISTED, MAX_PRODUCTS, Limits, Refused, check_at_most
+from graphmill.serve.limits import (
+    MAX_ANSWERS,
+    MAX_FLOATS,
+    MAX_LISTED,
+    MAX_PRODUCTS,
+    Limits,
+    Refused,
+    UnknownIds,
+    check_at_most,
+)
 from graphmill.serve.messages import Id
+from graphmill.sources.ids import find_trimmed
+from graphmill.sources.spelling import Spellings
 from graphmill.support.errors import InputError, suggest
 
 _QUICK_IDS = 32
@@ -49,13 +63,11 @@ class IdResolver:
 
     def numbers(self, id_table: IdTable, ids: Sequence[Id]) -> Array:
         """With `skip_unknown`, -1 for those."""
-        found = id_table.find([*map(str, ids)])
+        found = find_trimmed(id_table.find, [*map(str, ids)])
         if len(found) and found.min() < 0:
             unknown = dict.fromkeys(ids[at] for at in np.flatnonzero(found < 0).tolist())
             if not self._skips:
-                first, more = str(next(iter(unknown)))[:80], f", nor {len(unknown) - 1:,} more" * (len(unknown) > 1)
-                remedy = f'Write ids as they were imported, such as {id_table.example!r}, or add "skip_unknown": true.'
-                raise Refused(f"no {id_table.name} has the id {first!r}{more}. {remedy}", 404, list(unknown))
+                raise UnknownIds(id_table.name, list(unknown), id_table.example)
             self._unknown |= unknown
         return found
 
@@ -64,6 +76,15 @@ class IdResolver:
         if not self._unknown:
             return ids, found
         return [ids[at] for at in np.flatnonzero(found >= 0)], found[found >= 0]
+
+    def links(self, request: messages.Explain, sources: IdTable, targets: IdTable) -> list[tuple[Id, int, int | None]]:
+        """Each source's id and number, and the number of its target if the request names one."""
+        if request.edges is None:
+            ids, numbers = self.known(sources, request.ids or [])
+            return [(one, number, None) for one, number in zip(ids, numbers.tolist(), strict=True)]
+        ids = [pair.source for pair in request.edges]
+        ends = self.numbers(sources, ids), self.numbers(targets, [pair.target for pair in request.edges])
+        return [link for link in zip(ids, *(end.tolist() for end in ends), strict=True) if min(link[1:]) >= 0]
 
     def among(self, id_table: IdTable, candidates: list[Id] | None) -> Array | None:
         if candidates is None:
@@ -89,14 +110,44 @@ class Service:
     edge_types: Sequence[str] = ()
     cold_routes: Sequence[str] = ()  # not warmed up
     takes_times = False  # in a request
+    names: DisplayNames | None = None
 
     def __init__(self, predictor: Predictor, context: ServiceContext) -> None:
         self.version, self.summary, self.id_tables = predictor.version, predictor.summary, predictor.tables
         self.limits, self.indexes = context.limits, context.indexes
+        self._spellings: dict[str, Spellings] = {}
 
     def examples(self) -> dict[str, list[dict[str, Any]]]:
         """Requests for each route that this model answers. Between them they reach all of its kernels."""
         return {route: [{"ids": [self.id_table(None).example]}] for route in ("embed", "similar")}
+
+    def form(self, route: str) -> messages.Form:
+        """A subclass adds the fields that its own requests have."""
+        embeds = route in ("embed", "similar")
+        options: dict[str, list[Id]] = {"k": []} if route not in ("predict", "embed") else {}
+        options |= {"at": []} if self.takes_times and not embeds else {}
+        options |= {"similarity": [*get_args(messages.Similarity)]} if route == "similar" else {}
+        if route in ("similar", "links", "complete"):
+            options |= {"candidates": []} | ({"exact": []} if self.indexes.facts() else {})
+        types = [*self.id_tables] if embeds else [self.id_table(None).name]
+        return messages.Form({"ids": types}, options | {"skip_unknown": []})
+
+    def known_ids(self) -> dict[str, Callable[[], pa.Array]]:
+        """By type: all the ids that any route takes."""
+        return {name: table.everyone for name, table in self.id_tables.items()}
+
+    def spellings(self, type: str) -> Spellings:
+        if type not in self._spellings:  # Threads that race make the same.
+            if type not in (known := self.known_ids()):
+                raise Refused(f"the model has no type {type[:80]!r}. {suggest(type[:80], known)}")
+            ids = known[type]()
+            self._spellings[type] = Spellings(ids, self.names.of(ids, type) if self.names else None)
+        return self._spellings[type]
+
+    def suggest(self, request: messages.Suggest) -> messages.Suggestions:
+        self.check_k(request.k, 1)
+        found = self.spellings(request.type or self.id_table(None).name).completing(request.text, request.k)
+        return messages.Suggestions(self.version, [messages.Suggestion(*one) for one in found])
 
     def is_quick(self, request: messages.Request) -> bool:
         """Whether it is a small lookup, which takes less than handing it to a thread would."""
@@ -152,6 +203,15 @@ class Service:
         check_at_most(len(getattr(request, given[0])), self.limits.max_batch, given[0])
         if getattr(request, "at", None) is not None and not self.takes_times:
             raise Refused("at: this model answers for one time, which a run's server takes as --as-of. Leave it out.")
+
+    def check_explain(self, request: messages.Explain, *takes: str) -> None:
+        """`takes` are the lists of queries that this model explains."""
+        self.check_one_of(request)
+        if all(getattr(request, name) is None for name in takes):
+            raise Refused(f"this model explains its answers for `{'` or `'.join(takes)}`. Give those.")
+        count = len(request.ids or request.edges or request.triples or ())
+        check_at_most(count, limits.MAX_EXPLAINED, "things to explain")
+        self.check_k(request.k, count)
 
     def query_nodes(self, request: messages.AboutNodes, id_table: IdTable, resolver: IdResolver) -> QueryNodes:
         self.check_one_of(request)
@@ -223,7 +283,9 @@ class Service:
     def describe(self, name: str) -> messages.Description:
         types = [messages.TypeFacts(one.name, one.count, one.width) for one in self.id_tables.values()]
         most = {name: getattr(self.limits, name) for name in ("max_body", "max_batch", "max_k")}
-        facts = types, list(self.edge_types), self.examples(), self.indexes.facts(), most
+        examples = self.examples()
+        forms = {route: self.form(route) for route in examples}
+        facts = types, list(self.edge_types), examples, self.indexes.facts(), most, forms
         return messages.Description(self.version, name, self.summary, *facts)
 
     def warm_up(self) -> None:
@@ -246,11 +308,17 @@ class Service:
         return Refused(f"this model ({self.summary}) does not answer /v1/{route}. It answers {routes}.")
 
 
-def _fill(table: IdTable) -> None:
+@contextmanager
+def as_refusal() -> Iterator[None]:
     try:
-        unfinished = table.fill(limits.FILL_SECONDS)
+        yield
     except InputError as error:
         raise Refused(str(error)) from None
+
+
+def _fill(table: IdTable) -> None:
+    with as_refusal():
+        unfinished = table.fill(limits.FILL_SECONDS)
     if unfinished:
         done = "{:,} of this version's {:,} nodes are computed so far".format(*unfinished)
         raise Refused(f"{done}. Ask again to go on, or list `candidates`.", 503)

@@ -11,12 +11,11 @@ from graphmill.prediction.completion.explanation import Explainer
 from graphmill.prediction.completion.predictor import RELATIONS_TRIED, ROLES_TRIED, Choice, CompletionPredictor
 from graphmill.prediction.kge.display import with_names
 from graphmill.prediction.kge.predictor import BLANK
-from graphmill.serve import limits, messages
-from graphmill.serve.limits import Refused, check_at_most
-from graphmill.serve.services.base import IdResolver, QueryNodes, ServiceContext, check_work
+from graphmill.serve import messages
+from graphmill.serve.limits import Refused
+from graphmill.serve.services.base import IdResolver, QueryNodes, ServiceContext, as_refusal, check_work
 from graphmill.serve.services.triples import (
     KnowledgeService,
-    as_refusal,
     entity_candidates,
     named_matches,
     read_triples,
@@ -45,6 +44,12 @@ class CompletionService(KnowledgeService):
         own["explain"] = [{"triples": [query | {"tail": tail}]}]
         return own | (super().examples() if self._entities.width else {})
 
+    def form(self, route: str) -> messages.Form:
+        form = super().form(route)
+        if not self._predictor.search.timed:
+            form.options.pop("at", None)
+        return form
+
     def query_nodes(self, request: messages.AboutNodes, id_table: Any, resolver: IdResolver) -> QueryNodes:
         if not id_table.width:
             raise Refused("this run has tried no embeddings. Train it with --model rules embeddings.")
@@ -53,7 +58,7 @@ class CompletionService(KnowledgeService):
     def predict(self, request: messages.Predict) -> messages.Predictions:
         ids, entities = self._asked(request, resolver := IdResolver(request))
         check_work(len(ids), ROLES_TRIED * self._work)
-        table = with_names(self._predictor.about(entities, self._time(request.at), Choice(1)), self._names)
+        table = with_names(self._predictor.about(entities, self._time(request.at), Choice(1)), self.names)
         found = {str(row["id"]): row for row in table.drop_columns("rank").to_pylist()}
         rows = [found.get(str(own), {"prediction": None, "score": None}) for own in self._entities.ids(entities)]
         as_asked = [{"id": one} | row | {"id": one} for one, row in zip(ids, rows, strict=True)]
@@ -78,7 +83,7 @@ class CompletionService(KnowledgeService):
             best, known = find(
                 queries[rows], np.full(len(rows), time), Choice(request.k, not request.exclude_known, among)
             )
-            for at, found, marks in zip(rows, named_matches(table, best, self._names), known.tolist(), strict=True):
+            for at, found, marks in zip(rows, named_matches(table, best, self.names), known.tolist(), strict=True):
                 results[at].matches = found
                 for match, mark in zip(found, marks, strict=False):
                     match.known = mark
@@ -88,11 +93,9 @@ class CompletionService(KnowledgeService):
         return messages.Completions(self.version, True, results, resolver.unknown)
 
     def explain(self, request: messages.Explain) -> messages.Explanations:
-        self.check_one_of(request)
-        check_at_most(count := len(request.ids or request.triples or ()), limits.MAX_EXPLAINED, "things to explain")
-        self.check_k(request.k, count)
+        self.check_explain(request, "ids", "triples")
         resolver, time = IdResolver(request), self._time(request.at)
-        explainer = Explainer(self._predictor, self._names, request.k)
+        explainer = Explainer(self._predictor, self.names, request.k)
         with as_refusal():
             if request.ids is None:
                 queries: Array = read_triples(request, self._entities, self._relations, resolver)[1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -10,17 +11,20 @@ import numpy as np
 import pyarrow as pa
 
 from graphmill.kernels.cpu.jit import Array
+from graphmill.prediction.gnn import explanation as of_runs
 from graphmill.prediction.gnn.base import GraphPredictor
+from graphmill.prediction.gnn.published import PublishedPredictor
 from graphmill.prediction.gnn.run_predictor import RunPredictor
 from graphmill.prediction.id_tables import IdTable, StoredTable
+from graphmill.prediction.streams import explanation as of_streams
 from graphmill.ranking.lists import CandidateLists
 from graphmill.ranking.reranking import RETRIEVED, Reranked
 from graphmill.ranking.top_k import TopK
-from graphmill.serve import messages
+from graphmill.serve import limits, messages
 from graphmill.serve.index import SearchSpace
-from graphmill.serve.limits import Refused
+from graphmill.serve.limits import Refused, check_at_most
 from graphmill.serve.messages import Id, NewNode
-from graphmill.serve.services.base import IdResolver, QueryNodes, Service, ServiceContext, sample_rows
+from graphmill.serve.services.base import IdResolver, QueryNodes, Service, ServiceContext, as_refusal, sample_rows
 from graphmill.serve.services.new_nodes import example_features, feature_row, infer_new_nodes
 from graphmill.sources.ids import IdIndex
 from graphmill.store.columns import Text
@@ -45,6 +49,8 @@ def with_ids(ids: list[Id], columns: dict[str, pa.Array | Array]) -> list[dict[s
 
 
 class GraphService(Service):
+    cold_routes = ("explain",)
+
     def __init__(self, predictor: GraphPredictor, context: ServiceContext) -> None:
         super().__init__(predictor, context)
         self._predictor, self.edge_types = predictor, list(predictor.edge_types)
@@ -54,7 +60,50 @@ class GraphService(Service):
         about: list[dict[str, Any]] = [{"ids": [self._sources.example]}]
         if self._predictor.inductive:
             about.append({"nodes": [self._example_node()]})
-        return {"predict": about, "embed": about, "similar": about}
+        explain = {"explain": about[:1]} if self._explained_at_once else {}
+        return {"predict": about, **explain, "embed": about, "similar": about}
+
+    def form(self, route: str) -> messages.Form:
+        form = super().form(route)
+        into = {name: ends[0] for name, ends in self._predictor.edge_types.items() if ends[1] == self._sources.name}
+        form.types |= {"source": [self._sources.name], "target": [self._targets.name], "neighbors": [*into.values()]}
+        return form
+
+    def explain(self, request: messages.Explain) -> messages.Explanations:
+        self._check_explain(request, "ids")
+        resolver, table = IdResolver(request), self._explained
+        ids, numbers = resolver.known(table, request.ids or [])
+        found = [
+            self._explain_one(own, request.k) | {"id": one} for one, own in zip(ids, table.ids(numbers), strict=True)
+        ]
+        return messages.Explanations(self.version, found, resolver.unknown)
+
+    @property
+    def _explained(self) -> IdTable:
+        return self._sources
+
+    @property
+    def _explained_at_once(self) -> int:
+        if not isinstance(self._predictor, RunPredictor):
+            return limits.MAX_EXPLAINED
+        return limits.MAX_EXPLAINED_EDGES // max(1, self._predictor.graph.num_edges)
+
+    def _check_explain(self, request: messages.Explain, *takes: str) -> None:
+        self.check_explain(request, *takes)
+        if not self._explained_at_once:
+            raise Refused(
+                f"an explanation runs the network many times, and a server does that on up to "
+                f"{limits.MAX_EXPLAINED_EDGES:,} edges. Use `graphmill explain --id`."
+            )
+        check_at_most(len(request.ids or request.edges or ()), self._explained_at_once, "explanations on this graph")
+
+    def _explain_one(self, id: Id, top: int, linked_to: int | None = None) -> dict[str, Any]:
+        if isinstance(predictor := self._predictor, PublishedPredictor):
+            with predictor.nodes.lock:
+                return of_streams.explain_one(predictor, id, top)
+        assert isinstance(predictor, RunPredictor)
+        with as_refusal():
+            return of_runs.explain_one(predictor, id, top, linked_to)
 
     def new_nodes(self, nodes: list[NewNode], id_table: IdTable, resolver: IdResolver) -> QueryNodes:
         if not (inductive := self._predictor.inductive):
@@ -124,7 +173,20 @@ class EdgeService(GraphService):
 
     def examples(self) -> dict[str, list[dict[str, Any]]]:
         pair = self._example_pair() | example_features(self._width, self._edge_encoding)
-        return super().examples() | {"predict": [{"ids": [self._edges.example]}, {"edges": [pair]}]}
+        usual, about = super().examples(), {"ids": [self._edges.example]}
+        return usual | {"predict": [about, {"edges": [pair]}]} | ({"explain": [about]} if "explain" in usual else {})
+
+    def form(self, route: str) -> messages.Form:
+        form = super().form(route)
+        form.types |= {"ids": [self._edges.name]} if route in ("predict", "explain") else {}
+        return form
+
+    def known_ids(self) -> dict[str, Callable[[], pa.Array]]:
+        return super().known_ids() | {self._edges.name: self._edges.everyone}
+
+    @property
+    def _explained(self) -> IdTable:
+        return self._edges
 
     def predict(self, request: messages.Predict) -> messages.Predictions:
         self.check_one_of(request)
@@ -175,7 +237,24 @@ class LinkService(GraphService):
 
     def examples(self) -> dict[str, list[dict[str, Any]]]:
         usual = super().examples()
-        return {"links": usual["embed"]} | usual | {"predict": [{"edges": [self._example_pair()]}]}
+        pair: dict[str, Any] = {"edges": [self._example_pair()]}
+        explain = {"explain": [*usual["explain"], pair]} if "explain" in usual else {}
+        return {"links": usual["embed"]} | usual | {"predict": [pair]} | explain
+
+    def form(self, route: str) -> messages.Form:
+        form = super().form(route)
+        if route == "links":
+            form.types["candidates"], form.options["keep_known"] = [self._targets.name], []
+        return form
+
+    def explain(self, request: messages.Explain) -> messages.Explanations:
+        self._check_explain(request, "ids", "edges")
+        resolver = IdResolver(request)
+        found = [
+            self._explain_one(self._sources.ids(np.array([source]))[0], request.k, target) | {"id": one}
+            for one, source, target in resolver.links(request, self._sources, self._targets)
+        ]
+        return messages.Explanations(self.version, found, resolver.unknown)
 
     def links(self, request: messages.Links) -> messages.Rankings:
         if request.where:

@@ -14,11 +14,11 @@ from graphmill.prediction.links.explanation import explain_one
 from graphmill.prediction.links.predictor import Choice, LinkPredictor
 from graphmill.retrieval.signals import NewLinks
 from graphmill.runtime.run_folder import RunFolder
-from graphmill.serve import limits, messages
+from graphmill.serve import messages
 from graphmill.serve.limits import MAX_LISTED, Refused, check_at_most
 from graphmill.serve.messages import Id
-from graphmill.serve.services.base import IdResolver, Service, ServiceContext, check_work
-from graphmill.serve.services.triples import as_refusal
+from graphmill.serve.services.base import IdResolver, Service, ServiceContext, as_refusal, check_work
+from graphmill.sources.ids import find_trimmed
 from graphmill.support.progress import quietly
 
 _SOURCE_WORK = 1 << 24  # of one list, as multiplications that take as long
@@ -31,6 +31,7 @@ class RecommenderService(Service):
     def __init__(self, predictor: LinkPredictor, context: ServiceContext) -> None:
         super().__init__(predictor, context)
         predictor.read_names(context.names, context.encoding)
+        self.names = predictor.names
         self._predictor, self._context, self.edge_types = predictor, context, [predictor.plan.link.name]
         self._sources, self._targets = (predictor.table(one.what) for one in (predictor.sources, predictor.targets))
         self._popular = self._targets.ids(predictor.counts.index.by_popularity[:1])[0]
@@ -44,8 +45,21 @@ class RecommenderService(Service):
         routes: dict[str, list[dict[str, Any]]] = {
             "links": [about, {"nodes": [{"id": "new", "neighbors": [self._popular]}]}]
         }
-        routes |= {"predict": [about, {"edges": [pair]}], "explain": [about]}
+        routes |= {"predict": [about, {"edges": [pair]}], "explain": [about, {"edges": [pair]}]}
         return routes | ({"embed": [about], "similar": [about]} if self._predictor.search.best_network else {})
+
+    def form(self, route: str) -> messages.Form:
+        form, targets = super().form(route), [self._targets.name]
+        if route not in ("embed", "similar"):
+            form.types |= {
+                "source": [self._sources.name],
+                "target": targets,
+                "neighbors": targets,
+                "candidates": targets,
+            }
+        if route == "links":
+            form.options |= {"exclude_known" if self._predictor.plan.repeats else "keep_known": [], "where": []}
+        return form
 
     def links(self, request: messages.Links) -> messages.Rankings:
         """An id that is not known is a new user, unless it is to be skipped."""
@@ -96,16 +110,12 @@ class RecommenderService(Service):
         return messages.Predictions(self.version, rows, resolver.unknown)
 
     def explain(self, request: messages.Explain) -> messages.Explanations:
-        self.check_one_of(request)
-        if request.ids is None:
-            raise Refused("this model explains its recommendations for `ids`. Give those.")
-        check_at_most(len(request.ids), limits.MAX_EXPLAINED, "ids to explain")
-        self.check_k(request.k, len(request.ids))
-        ids, sources = (resolver := IdResolver(request)).known(self._sources, request.ids)
+        self.check_explain(request, "ids", "edges")
+        asked = (resolver := IdResolver(request)).links(request, self._sources, self._targets)
         with as_refusal():
             found = [
-                explain_one(self._predictor, sources[at : at + 1], request.k) | {"id": one}
-                for at, one in enumerate(ids)
+                explain_one(self._predictor, np.array([source]), request.k, target) | {"id": one}
+                for one, source, target in asked
             ]
         return messages.Explanations(self.version, found, resolver.unknown)
 
@@ -119,7 +129,7 @@ class RecommenderService(Service):
         if request.ids is not None:
             if request.skip_unknown:
                 return *resolver.known(self._sources, request.ids), None
-            return request.ids, self._sources.find([*map(str, request.ids)]), None
+            return request.ids, find_trimmed(self._sources.find, [*map(str, request.ids)]), None
         nodes, whose, listed = request.nodes or [], list[int](), list[Id]()
         for at, node in enumerate(nodes):
             edges = [one for one in node.neighbors if isinstance(one, messages.Neighbor)]

@@ -12,6 +12,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.prediction.base import Predictor
 from graphmill.prediction.id_tables import IdTable
 from graphmill.prediction.kge.display import display_names, with_names
+from graphmill.prediction.kge.explanation import explain_one, explain_triple
 from graphmill.prediction.kge.predictor import BLANK, PARTS, TripleNames, TriplePredictor
 from graphmill.prediction.names import DisplayNames
 from graphmill.ranking.lists import CandidateLists
@@ -24,12 +25,15 @@ from graphmill.serve.services.base import (
     QueryNodes,
     Service,
     ServiceContext,
+    as_refusal,
     check_work,
     matches,
     sample_rows,
 )
 from graphmill.sources.triples import query_keys
 from graphmill.support.errors import InputError
+
+_MOST_TYPES_LISTED = 1000
 
 
 class KnowledgeService(Service):
@@ -39,12 +43,23 @@ class KnowledgeService(Service):
         assert isinstance(predictor, TripleNames)
         super().__init__(predictor, context)
         self._entities, self._relations = predictor.tables.values()
-        self._names = display_names(predictor, context.names, context.encoding)
+        self.names = display_names(predictor, context.names, context.encoding)
+        self._entity_types = predictor.types
+
+    def form(self, route: str) -> messages.Form:
+        form = super().form(route)
+        if route in ("complete", "explain"):
+            form.types |= {part: [(self._relations if part == "relation" else self._entities).name] for part in PARTS}
+        if route == "complete":
+            form.options["exclude_known"] = []
+            if 0 < len(self._entity_types) <= _MOST_TYPES_LISTED:
+                form.options["candidate_type"] = self._entity_types.arrow.to_pylist()
+        return form
 
     def rankings(
         self, query_nodes: QueryNodes, id_table: IdTable, best: TopK, exact: bool, resolver: IdResolver
     ) -> messages.Rankings:
-        results = [*map(messages.Ranking, query_nodes.ids, named_matches(id_table, best, self._names))]
+        results = [*map(messages.Ranking, query_nodes.ids, named_matches(id_table, best, self.names))]
         return messages.Rankings(self.version, exact, results, resolver.unknown)
 
     def _asked(self, request: messages.Predict, resolver: IdResolver) -> tuple[list[messages.Id], Array]:
@@ -55,7 +70,8 @@ class KnowledgeService(Service):
 
 
 class TripleService(KnowledgeService):
-    cold_routes = ("predict",)  # It reads the whole table for each relation, with the kernels of `complete`.
+    # One reads the whole table for each relation, and the other needs the store. They have the kernels of the rest.
+    cold_routes = "predict", "explain"
 
     def __init__(self, predictor: TriplePredictor, context: ServiceContext) -> None:
         super().__init__(predictor, context)
@@ -73,12 +89,13 @@ class TripleService(KnowledgeService):
             "similar": [{"ids": [head]}],
             "embed": [{"ids": [head]}],
             "predict": [{"ids": [head]}],
+            "explain": [{"triples": triples[1:]}, {"ids": [head]}],
         }
 
     def predict(self, request: messages.Predict) -> messages.Predictions:
         ids, heads = self._asked(request, resolver := IdResolver(request))
         check_work(len(ids), len(self._relations.rows) * self._entities.rows.size)
-        rows = with_names(self._predictor.predictions(self._entities.ids(heads)), self._names).to_pylist()
+        rows = with_names(self._predictor.predictions(self._entities.ids(heads)), self.names).to_pylist()
         as_asked = [row | {"id": one} for row, one in zip(rows, ids, strict=True)]
         return messages.Predictions(self.version, as_asked, resolver.unknown)
 
@@ -92,21 +109,40 @@ class TripleService(KnowledgeService):
         exact = True
         if len(rows := np.flatnonzero(wants_entity)):
             best, exact = self._best_entities(queries[rows], request, resolver)
-            for at, found in zip(rows, named_matches(self._entities, best, self._names), strict=True):
+            for at, found in zip(rows, named_matches(self._entities, best, self.names), strict=True):
                 results[at].matches = found
         if len(rows := np.flatnonzero(wants_relation)):
             best = self._best_relations(queries[rows], request, resolver)
-            for at, found in zip(rows, named_matches(self._relations, best, self._names), strict=True):
+            for at, found in zip(rows, named_matches(self._relations, best, self.names), strict=True):
                 results[at].matches = found
         if len(rows := np.flatnonzero(~(wants_entity | wants_relation))):
             for at, score in zip(rows, self._predictor.scores(queries[rows]).tolist(), strict=True):
                 results[at].score = score
         return messages.Completions(self.version, exact, results, resolver.unknown)
 
+    def explain(self, request: messages.Explain) -> messages.Explanations:
+        self.check_explain(request, "ids", "triples")
+        resolver, predictor = IdResolver(request), self._predictor
+        with _needing_the_store("an explanation"):
+            predictor.known.learned(np.zeros(1, np.int64))
+        if request.ids is not None:
+            ids, entities = resolver.known(self._entities, request.ids)
+            with as_refusal():
+                found = [explain_one(predictor, own, request.k) for own in self._entities.ids(entities)]
+            found = [row | {"id": one} for one, row in zip(ids, found, strict=True)]
+        elif ((triples := read_triples(request, self._entities, self._relations, resolver)[1]) == BLANK).any():
+            raise Refused("embeddings explain a whole triple. Find its missing part with /v1/complete.")
+        else:
+            found = [explain_triple(predictor, triple, request.k) for triple in triples]
+        if names := self.names:
+            for fact in (fact for row in found for fact in (row["triple"], *row["support"])):
+                fact |= {f"{part}_name": names.of([fact[part]])[0].as_py() for part in PARTS}
+        return messages.Explanations(self.version, found, resolver.unknown)
+
     def _best_entities(self, queries: Array, request: messages.Complete, resolver: IdResolver) -> tuple[TopK, bool]:
         predictor, exclude = self._predictor, CandidateLists.empty(len(queries))
         if request.exclude_known:
-            with _needing_the_store():
+            with _needing_the_store("`exclude_known`"):
                 exclude = predictor.known_answers(queries, indexed=True)
         among = entity_candidates(predictor, self._entities, request, resolver)
 
@@ -122,7 +158,7 @@ class TripleService(KnowledgeService):
         among = resolver.among(self._relations, request.candidates)
         count = len(self._relations.rows if among is None else among)
         check_work(len(queries), 64 * count * self._relations.width)  # Each pair gathers its own rows.
-        with _needing_the_store():
+        with _needing_the_store("`exclude_known`"):
             known = self._predictor.known.touching(queries[:, 0], indexed=True) if request.exclude_known else []
         return self._predictor.best_relations(queries, request.k, known, among)
 
@@ -176,16 +212,8 @@ def named_matches(id_table: IdTable, best: TopK, names: DisplayNames | None) -> 
 
 
 @contextmanager
-def as_refusal() -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise Refused(str(error)) from None
-
-
-@contextmanager
-def _needing_the_store() -> Iterator[None]:
+def _needing_the_store(what: str) -> Iterator[None]:
     try:
         yield
     except InputError:
-        raise Refused("`exclude_known` needs the run's store, which is gone. Start the server with --store.") from None
+        raise Refused(f"{what} needs the run's store, which is gone. Start the server with --store.") from None
