@@ -30,7 +30,7 @@ def partition(cli, tmp_path):
 @pytest.fixture
 def small_pieces(monkeypatch):
     monkeypatch.setattr(writer, "_spare_memory", lambda *_: 37 * 2 * writer._BYTES_AN_ENTRY)
-    monkeypatch.setattr(writer, "_PARTS_AT_ONCE", 2)
+    monkeypatch.setattr("graphmill.partition.members._PARTS_AT_ONCE", 2)
 
 
 def with_edges(graph, **changes):
@@ -71,8 +71,7 @@ def test_each_part_has_its_own_nodes_rows_and_edges(partition, small_pieces, tmp
     opened, edges, seen = open_partition(tmp_path / "parts", verify=True), graph.edges, []
     for number in range(parts):
         part = opened.part(number, verify=True)
-        assert part.nodes.tolist() == np.flatnonzero(opened.owner == number).tolist() == part.targets.tolist()
-        assert opened.place[part.nodes].tolist() == list(range(len(part.nodes)))
+        assert part.nodes.tolist() == np.flatnonzero(opened.owners["node"] == number).tolist() == part.targets.tolist()
         assert part.columns["note"].tolist() == [graph.columns["note"][node] for node in part.nodes]
         assert isinstance(part.columns["feat"], SparseMatrix) == sparse
         own_features = dense_features(make_graph([], [], len(part.nodes), feat=part.columns["feat"]))
@@ -82,7 +81,7 @@ def test_each_part_has_its_own_nodes_rows_and_edges(partition, small_pieces, tmp
         assert part.edge_targets().tolist() == (np.searchsorted(edges.offsets, numbers, "right") - 1).tolist()
         seen += numbers.tolist()
     assert sorted(seen) == list(range(400))
-    crossing = opened.owner[edges.sources] != np.repeat(opened.owner, np.diff(edges.offsets))
+    crossing = opened.owners["node"][edges.sources] != np.repeat(opened.owners["node"], np.diff(edges.offsets))
     assert summary["remote_share"] == crossing.mean()
     assert (opened.graph.digest, opened.graph.num_edges) == (gm.open(tmp_path / "store").digest, 400)
     np.testing.assert_array_equal(opened.graph.columns["label"].codes, graph.columns["label"].codes)
@@ -93,7 +92,7 @@ def test_parts_are_even_and_follow_communities(partition, tmp_path, method, most
     if method == "metis":
         pytest.importorskip("pymetis")
     summary = partition(graph := communities(), 4, "--method", method).json
-    owner = open_partition(tmp_path / "parts").owner
+    owner = open_partition(tmp_path / "parts").owners["node"]
     of_edges = owner.repeat(np.diff(graph.edges.offsets))
     balances = [4 * np.bincount(parts).max() / len(parts) for parts in (owner, of_edges)]
     assert [summary["node_balance"], summary["edge_balance"]] == pytest.approx(balances)
@@ -149,7 +148,7 @@ def test_relations_stay_whole_and_entities_follow_their_triples(partition, small
         assert part.sources.tolist() == edges.sources[numbers].tolist()
         assert part.edge_targets().tolist() == (np.searchsorted(edges.offsets, numbers, "right") - 1).tolist()
         assert relations.tolist() == edges.columns["relation"].codes[numbers].tolist()
-        assert part.nodes.tolist() == np.flatnonzero(opened.owner == number).tolist()
+        assert part.nodes.tolist() == np.flatnonzero(opened.owners["node"] == number).tolist()
         np.add.at(uses[:, number], np.r_[part.sources, part.edge_targets()], 1)
         np.add.at(by_relation[:, number], relations, 1)
         seen += numbers.tolist()
@@ -157,7 +156,7 @@ def test_relations_stay_whole_and_entities_follow_their_triples(partition, small
     assert (by_relation[np.arange(22), opened.relation_owner] == by_relation.max(1)).all()
     assert opened.relation_triples.tolist() == by_relation.sum(1).tolist()
     assert ((by_relation > 0).sum(1) > 1).tolist() == opened.relation_is_split.tolist()
-    at_home = uses[np.arange(1200), opened.owner]
+    at_home = uses[np.arange(1200), opened.owners["node"]]
     assert at_home.sum() > 0.93 * uses.max(1).sum()  # A full part turns a few away.
     assert summary["remote_share"] == pytest.approx(1 - at_home.sum() / 12_000)
     assert opened.graph.edges.held_out["test"].columns["relation"].codes.tolist() == [0, 21]

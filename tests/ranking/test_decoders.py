@@ -70,7 +70,7 @@ def baseline(name, two_sided):
         plain[train.sources[at], train.targets[at]] = place
         if not two_sided:
             plain[train.targets[at], train.sources[at]] = place
-    return baselines(links, np.arange(COUNT), True)[name], plain
+    return baselines(links, np.arange(COUNT), np.empty(0, np.int64), True)[name], plain
 
 
 CASES = {

@@ -46,18 +46,16 @@ def test_a_partition_keeps_numbers_as_labels(cli, import_table, tmp_path):
     assert parts["test_rmse"] == pytest.approx(whole["test_rmse"], abs=1e-5)
 
 
-def test_a_run_predicts_on_a_partition_of_other_data_only_in_its_own_encoding(cli, import_table, tmp_path):
+def test_a_run_predicts_on_a_partition_of_other_data_in_its_own_encoding(cli, import_table, tmp_path):
     run = tmp_path / "run"
     assert cli("gnn", "train", import_table("store", 0), "--out", run, *SETTINGS).json
     import_table("other", 1)
-    import_table("alike", 1, "--encoding-from", run)
 
     def predict(name):
         return cli("gnn", "predict", run, "--store", tmp_path / name, "--out", tmp_path / f"{name}.csv", "--json")
 
-    assert "encoded otherwise than the run's" in predict("other-parts").error
-    assert predict("other").json["rows"] == predict("alike-parts").json["rows"] == 90
-    found, wanted = (np.loadtxt(tmp_path / f"{name}.csv", str, delimiter=",") for name in ("alike-parts", "other"))
+    assert predict("other").json["rows"] == predict("other-parts").json["rows"] == 90
+    found, wanted = (np.loadtxt(tmp_path / f"{name}.csv", str, delimiter=",") for name in ("other-parts", "other"))
     assert found[:, :2].tolist() == wanted[:, :2].tolist()
 
 

@@ -96,7 +96,7 @@ def gives_exact_inference_of_any_module(source):
         expected = whole_graph_model(stack, reference_graph())[-1].detach().numpy()
         for module in stack, Unfused(stack):
             engine = exact_inference(module, source, InferenceOptions(memory), layers=2, width=3)
-            np.testing.assert_allclose(engine.tables()[NODE], expected, atol=1e-4)
+            np.testing.assert_allclose(engine.tables()[NODE][:], expected, atol=1e-4)
             np.testing.assert_allclose(
                 engine.at(NODE, nodes, lambda rows, _: rows)["some"], expected[nodes["some"]], atol=1e-4
             )

@@ -117,11 +117,11 @@ def test_what_cannot_keep_the_future_out_is_refused(job, random, flags, message)
     assert message in job.load("--time", "time", edges=edges, nodes=nodes).train(*flags).error
 
 
-def test_a_partition_of_dated_nodes_is_refused_unless_the_labels_hold_at_the_end(job, random, cli):
+def test_a_partition_keeps_later_edges_from_dated_nodes_as_its_store_does(job, random, cli):
     edges, nodes = collections(random)
     job.load("--time", "time", edges=edges, nodes=nodes)
     assert cli("partition", "s", "--parts", 2, "--out", "parts").status == 0
-    assert "a partition cannot keep later edges" in job.train(store="parts").error
+    assert job.train(store="parts").json["test_auc"] == pytest.approx(job.train().json["test_auc"], abs=0.01)
     assert job.train("--as-of", "end", store="parts").json["test_auc"] > 0.99
 
 

@@ -11,7 +11,7 @@ from graphmill.cli.paths import STORE, expect, quoted
 def register(commands: Commands) -> None:
     summary = "Divide a store into parts, so that each rank of a job holds only its own."
     add = add_command(commands, "partition", summary, run).add_argument
-    add("store", type=Path, metavar="STORE", help="with one type of node")
+    add("store", type=Path, metavar="STORE", help="any store")
     add("--parts", type=whole(1), required=True, metavar="N", help="usually one for each rank")
     add("-o", "--out", type=Path, required=True, metavar="PARTS", help="a folder, which `train` takes in STORE's place")
     add(
@@ -20,6 +20,12 @@ def register(commands: Commands) -> None:
         default="stream",
         type=str.lower,
         help="stream (the default) works in bounded memory; metis cuts fewer edges, and holds the whole graph",
+    )
+    add(
+        "--by",
+        choices=["nodes", "relations"],
+        type=str.lower,
+        help="nodes, for networks and graph features; relations, for `kge train`: the default for unlabelled triples",
     )
     add("--memory", type=size, metavar="SIZE", help="the most that the process holds, such as 2G")
     add("--force", action="store_true", help="replace a partition that is in PARTS")
@@ -33,7 +39,7 @@ def run(args: argparse.Namespace) -> Result:
 
     started = time.perf_counter()
     options = {"method": args.method, "memory": args.memory, "seed": args.seed or 0, "force": args.force}
-    write_partition(args.store, args.out, args.parts, **options)
+    write_partition(args.store, args.out, args.parts, by=args.by, **options)
     summary = summarise_partition(args.out) | {"seconds": time.perf_counter() - started}
     train = "kge" if "relations" in summary else "gnn"
     next_step = f"Next: graphmill {train} train {quoted(args.out)} --out RUN --procs {args.parts}"

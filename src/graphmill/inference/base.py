@@ -49,7 +49,10 @@ class Engine(ABC):
 
     @abstractmethod
     def tables(self) -> dict[str, Array]:
-        """On every rank, [nodes, outputs] by type. Under a limit they may be read-only maps, for `gather_mapped`."""
+        """On every rank, [nodes, outputs] by type. Under a limit they may be read-only maps, for `gather_mapped`.
+
+        On a divided graph each is a `ShardedArray`, which the ranks read together.
+        """
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """The same, on the module's device."""

@@ -12,7 +12,9 @@ from graphmill.inference.scratch import collect, place_results
 from graphmill.kernels.cpu.jit import Array
 from graphmill.layers.stack import evaluating
 from graphmill.sampling import Batch
+from graphmill.sampling.shards import held_count, is_sharded
 from graphmill.sources.base import GraphSource, Stage
+from graphmill.sources.sharding import Listing
 
 
 @dataclass(eq=False)
@@ -28,8 +30,12 @@ class BatchEngine(Engine):
         graph, tables = self.source.graph, {}
         on_disk, _ = place_results(self.options.memory, 4 * self.width * graph.num_nodes * self.source.ranks.local_size)
         for kind, nodes in graph.node_sets.items():
-            parts = (self._compute(kind, np.arange(*span)) for span in chunk_ranges(nodes.count))
-            tables[kind] = collect(parts, nodes.count, self.width, on_disk, self.options.scratch)
+            listing, pieces = Listing.of_nodes(graph, kind), (np.arange(*span) for span in chunk_ranges(nodes.count))
+            parts = (self._compute(kind, some)[listing.find(some)[0]] for some in pieces)
+            own = collect(
+                parts, held_count(graph, kind), self.width, on_disk and not is_sharded(graph), self.options.scratch
+            )
+            tables[kind] = listing.array(own)
         return tables
 
     def _reader(self, node_type: str) -> Callable[[Array], Array]:

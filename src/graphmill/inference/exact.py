@@ -12,6 +12,7 @@ from graphmill.inference.device import DeviceEngine, inference_modes
 from graphmill.inference.local import LocalStackEngine
 from graphmill.inference.stacks import StackEngine
 from graphmill.inference.typed import TypedEngine
+from graphmill.inference.typed_shards import ShardedTypedEngine
 from graphmill.inference.whole_graph import WholeGraphEngine, device_of
 from graphmill.kernels import gpu
 from graphmill.layers.stack import Stack, TypedStack
@@ -47,8 +48,9 @@ def exact_inference(
         hardware = Hardware(RESIDENT, device)
         if gpu.runs_on(device) and inference_modes(module, source.graph, hardware):
             return DeviceEngine(source, options._replace(hardware=hardware), module)
-    if isinstance(module, TypedStack) and is_whole and not is_local and device.type == "cpu" and is_plain(module):
-        return TypedEngine(source, options, module)
+    by_layers = (is_whole or source.is_collective) and not is_local and device.type == "cpu"
+    if isinstance(module, TypedStack) and by_layers and is_plain(module):
+        return (TypedEngine if is_whole else ShardedTypedEngine)(source, options, module)
     if is_whole and options.memory is None and not is_local:
         return WholeGraphEngine(source, options, module, layers, typed)
 

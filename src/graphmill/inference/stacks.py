@@ -42,6 +42,7 @@ from graphmill.sampling import Neighborhoods
 from graphmill.sampling.checks import damaged
 from graphmill.sources.base import SnapshotSource
 from graphmill.sources.requests import RowRequest
+from graphmill.sources.sharding import by_node
 from graphmill.store import Graph
 from graphmill.support.errors import InputError
 from graphmill.support.memory import format_size, machine_memory
@@ -69,6 +70,11 @@ class StackEngine(Engine):
 
     def tables(self) -> dict[str, Array]:
         count, width, scratch = self.source.graph.num_nodes, self._last.out_features, self.options.scratch
+        if self.shard.is_partition:
+            own = np.empty((len(self.shard.nodes), width), np.float32)
+            for chunk in self.own_chunks(self.options.memory):
+                own[chunk.start : chunk.stop] = chunk.logits
+            return self._by_type(by_node(self.source.graph, self.source.graph.node_type(None), own))
         on_disk, memory = place_results(self.options.memory, 4 * width * count * self.ranks.local_size)
         if on_disk and self.ranks.size == 1:
             return self._by_type(collect((one.logits for one in self.own_chunks(memory)), count, width, True, scratch))
@@ -189,7 +195,7 @@ class _OwnRows(LayerByLayer):
             incoming.pooled = ScratchArray(allocate_rows(index.size, width, folder))  # `_convolve` does the pooling.
             request.fill(incoming.messages.read(0, self.count), incoming.pooled.array)
             return
-        graph = shard.with_all_nodes if layer.edge_weight else shard.graph
+        graph = shard.with_weights if layer.edge_weight else shard.graph
         pooled = incoming.pooled = self.new_table(width)
         halo = buffers.fresh((index.size, min(width, self.exchange_width)))
 

@@ -30,6 +30,7 @@ from graphmill.sampling import Block, Neighborhoods, Rows
 from graphmill.sampling.checks import check_offsets, end_types
 from graphmill.sampling.neighborhoods import Frontier, Hop, node_dtype
 from graphmill.sampling.rows import Table
+from graphmill.sampling.shards import held_count, held_nodes
 from graphmill.sources.store import features_of
 from graphmill.store import Graph, PackedMatrix
 from graphmill.store.arrays import gather_mapped
@@ -54,7 +55,7 @@ class TypedEngine(Engine):
 
     def _compute(self) -> tuple[bool, dict[str, Array]]:
         """Whether the outputs are too large for the memory, and those."""
-        graph, ranks, layers = self.source.graph, self.source.ranks, list(_layers(self.model))
+        graph, ranks, layers = self.source.graph, self.source.ranks, list(typed_layers(self.model))
         size = 4 * layers[-1].out_features * graph.num_nodes * ranks.local_size
         spills, memory = place_results(self.options.memory, size)
         tables = {kind: table for kind in graph.node_sets if (table := features_of(graph, kind)) is not None}
@@ -68,7 +69,7 @@ class TypedEngine(Engine):
 def fits_whole(model: TypedStack, graph: Graph, tables: Mapping[str, Table], memory: int) -> bool:
     """Whether `WholeGraphEngine` stays within `memory`, beside its results. It widens a packed table whole."""
     widened = sum(4 * len(table) * table.shape[1] for table in tables.values() if isinstance(table, PackedMatrix))
-    width = max(layer.out_features for layer in _layers(model))
+    width = max(layer.out_features for layer in typed_layers(model))
     sources = sum(graph.node_sets[end_types(graph, edges)[0]].count for edges in graph.edge_sets.values())
     return widened + 4 * width * (graph.num_nodes + sources) <= memory
 
@@ -88,7 +89,7 @@ def infer_in_pieces(
         check_offsets(graph, edges)
     outputs: dict[str, Array] = {}
     with evaluating(model):
-        for layer in _layers(model):
+        for layer in typed_layers(model):
             inputs, outputs, width = outputs or tables, {}, layer.out_features
             for kind, nodes in graph.node_sets.items():
                 out = (
@@ -103,7 +104,7 @@ def infer_in_pieces(
     return outputs
 
 
-def _layers(model: TypedStack) -> Iterator[TypedLayer]:
+def typed_layers(model: TypedStack) -> Iterator[TypedLayer]:
     return cast(Iterator[TypedLayer], iter(model.layers))
 
 
@@ -117,13 +118,13 @@ def _fill(
     ranks: Ranks,
 ) -> None:
     into = [name for name, (_, target) in layer.edge_types.items() if target == kind and name in graph.edge_sets]
-    spent = _bytes_before(layer, graph, kind, into)
+    spent = bytes_before(layer, graph, kind, into)
     shares = spent.searchsorted([int(spent[-1]) * rank // ranks.size for rank in range(ranks.size + 1)]).tolist()
     first, last = shares[ranks.rank : ranks.rank + 2]
     # A piece passes `memory` by one node's edges at most.
     bounds = spent.searchsorted(np.arange(spent[first], spent[last], max(memory, _LEAST_PIECE_BYTES)))
     for start, stop in pairwise(np.union1d(bounds, [last]).tolist()):
-        hop = _hop(graph, kind, into, start, stop)
+        hop = range_hop(graph, kind, into, start, stop)
         x = {name: _inputs(table, hop, name) for name, table in tables.items()}
         out.write(start, layer(Block(hop), x)[kind].numpy())
         del x  # before the next piece's are gathered
@@ -142,21 +143,21 @@ def _exchange(out: ScratchTable, shares: list[int], ranks: Ranks) -> None:
                 out.write(start, rows)
 
 
-def _bytes_before(layer: TypedLayer, graph: Graph, kind: str, into: list[str]) -> Array:
+def bytes_before(layer: TypedLayer, graph: Graph, kind: str, into: list[str]) -> Array:
     """[targets + 1]: what the targets before each one take, as if each edge read a row of its own."""
 
     def row_bytes(node_type: str) -> int:
         return _COPIES * 4 * (layer.in_features[node_type] + layer.out_features) + _NUMBERING_BYTES
 
-    count, by_type = graph.node_sets[kind].count, {name: row_bytes(layer.edge_types[name][0]) for name in into}
+    count, by_type = held_count(graph, kind), {name: row_bytes(layer.edge_types[name][0]) for name in into}
     spent = np.arange(count + 1) * (row_bytes(kind) + sum(by_type.values()))  # A target has a sum for each type.
     for name, size in by_type.items():
         spent += size * graph.edge_sets[name].offsets
     return spent
 
 
-def _hop(graph: Graph, kind: str, into: list[str], start: int, stop: int) -> Hop:
-    nodes = np.arange(start, stop, dtype=node_dtype(graph))
+def range_hop(graph: Graph, kind: str, into: list[str], start: int, stop: int) -> Hop:
+    nodes = held_nodes(graph, kind, np.arange(start, stop, dtype=node_dtype(graph)))
     targets = {name: Frontier(nodes if name == kind else nodes[:0]) for name in graph.node_sets}
     ranges = dict.fromkeys(graph.edge_sets, (0, 0)) | dict.fromkeys(into, (start, stop))
     relations = [Neighborhoods.of_range(graph, first, last, name) for name, (first, last) in ranges.items()]

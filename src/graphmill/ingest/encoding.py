@@ -6,7 +6,7 @@ import math
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import msgspec
 import numpy as np
@@ -23,6 +23,9 @@ from graphmill.store import Graph, SparseMatrix
 from graphmill.store.manifest import ENCODING, read_manifest
 from graphmill.support.documents import read_document
 from graphmill.support.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from graphmill.sources.sharding import Listing
 
 Uncoded: TypeAlias = Mapping[str, Array]
 """By field, float64 [rows]: the values of a column whose features do not tell them all.
@@ -202,23 +205,35 @@ class Encoding(Struct, omit_defaults=True):
                 _encode_cell(field, row.get(field.name), out[at, start : start + field.width], f"row {at}")
         return out
 
-    def refit(self, table: Any, rows: Array, uncoded: Uncoded | None = None) -> Encoding:
+    def refit(
+        self, table: Any, rows: Array, uncoded: Uncoded | None = None, listing: Listing | None = None
+    ) -> Encoding:
         """This encoding as it would be had it been fitted on `rows` of the `table` that it made.
 
-        It is `self` if that changes nothing but rounding. Categories can only become fewer.
+        It is `self` if that changes nothing but rounding. Categories can only become fewer. Where ranks divide the
+        table's rows, each gives its own, and `listing` says where those stand.
         """
         uncoded, rows = uncoded or {}, np.sort(rows)
         rows = np.delete(rows, _without_row(uncoded, rows))
-        if not len(rows) or not (self.prepared or uncoded.keys() - {NO_ROW}):
+        listing = listing and listing.subset(rows)
+        if not (count := listing.count if listing else len(rows)) or not (self.prepared or uncoded.keys() - {NO_ROW}):
             return self
         scales = Scales([(start, one) for start, one in self.places() if isinstance(one, Number)])
-        used, chosen = _used_features(table, rows), rows_to_fit(rows, len(scales.names))
+        picked = rows_to_fit(np.arange(count), len(scales.names))
+        own, places = listing.find(picked) if listing else (slice(None), picked)
+        used, chosen = _used_features(table, rows), rows[places]
         gaps = scales.flagged & np.append(used, False)[scales.starts + 1]
         for at, name in enumerate(scales.names):
             gaps[at] |= name in uncoded and np.isnan(uncoded[name][rows]).any()
         step = max(1, _PIECE_FLOATS // self.width)
         parts = np.split(chosen, range(step, len(chosen), step))
         sample = np.concatenate([scales.decode(_dense_rows(table, part), uncoded, part) for part in parts])
+        if listing:
+            sample, used, gaps = (
+                listing.joined(own, sample, len(picked)),
+                listing.anywhere(used),
+                listing.anywhere(gaps),
+            )
         numbers = iter(fit_numbers(scales.names, sample, gaps, self.prepared, self.robust))
         fields: list[Field] = []
         for start, one in self.places():
@@ -372,7 +387,7 @@ def _used_features(table: Any, rows: Array) -> Array:
     """[width]: whether a feature is 1 in any of `rows`. It tells of flags and categories alone."""
     used, wanted = np.zeros(table.shape[1], bool), np.zeros(len(table), bool)
     wanted[rows] = True
-    cost = len(table.values) // len(table) if isinstance(table, SparseMatrix) else table.shape[1]
+    cost = len(table.values) // max(1, len(table)) if isinstance(table, SparseMatrix) else table.shape[1]
     for start in range(0, len(table), step := max(1, _PIECE_FLOATS // max(1, cost))):
         if isinstance(table, SparseMatrix):
             offsets = table.offsets[start : start + step + 1]

@@ -1,8 +1,10 @@
 """A graph's features under another encoding than its import's: one fitted on other rows, or a run's."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
@@ -14,16 +16,26 @@ from graphmill.store.database import TERMS, VALUES
 from graphmill.store.graph import imported
 from graphmill.store.sets import UNCODED
 
+if TYPE_CHECKING:
+    from graphmill.sources.sharding import Listing
 
-def refit_encodings(graph: Graph, node_rows: Mapping[str, Array], edge_rows: Mapping[str, Array]) -> Encodings:
-    """The graph's encodings, fitted on these numbers of nodes and of stored edges. A type without any keeps its own."""
+
+def refit_encodings(
+    graph: Graph,
+    node_rows: Mapping[str, Array],
+    edge_rows: Mapping[str, Array],
+    listings: Mapping[tuple[str, str], Listing] | None = None,
+) -> Encodings:
+    """The graph's encodings, fitted on these rows of nodes and of stored edges. A type without any keeps its own.
+
+    Of a divided graph, `listings` has by "nodes" or "edges" and type where this rank's rows stand.
+    """
     encodings = store_encodings(graph)
     for side, parts, own in _sides(graph, encodings):
         for name, rows in (node_rows if side == "nodes" else edge_rows).items():
             if name in own and FEATURES in parts[name].columns:
-                own[name] = own[name].refit(
-                    parts[name].columns[FEATURES], rows, uncoded_values(graph, side, name, parts[name])
-                )
+                uncoded, listing = uncoded_values(graph, side, name, parts[name]), (listings or {}).get((side, name))
+                own[name] = own[name].refit(parts[name].columns[FEATURES], rows, uncoded, listing)
     return encodings
 
 

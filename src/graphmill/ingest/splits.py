@@ -155,9 +155,10 @@ def scramble(numbers: Array, seed: int) -> Array:
     return np.asarray(bits >> np.uint64(32), np.uint32)
 
 
-def split_in_order(values: Array, fractions: tuple[float, float, float]) -> Array:
-    """int8 codes. The lowest values train, and equal values stay together."""
-    ordered, codes = np.sort(split_sample(values)), np.zeros(len(values), np.int8)
+def split_in_order(values: Array, fractions: tuple[float, float, float], sample: Array | None = None) -> Array:
+    """int8 codes. The lowest values train, and equal values stay together. If `values` are only some of those that are
+    split, `sample` is the `split_sample` of all."""
+    ordered, codes = np.sort(split_sample(values) if sample is None else sample), np.zeros(len(values), np.int8)
     changes = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
     later = [(code, cut) for code, cut in enumerate(split_cuts(len(ordered), fractions), 1) if fractions[code]]
     for at, (code, cut) in enumerate(later):

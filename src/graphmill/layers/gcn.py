@@ -1,6 +1,5 @@
 """The graph convolution's layer."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from graphmill.layers import common
 from graphmill.layers.graph_layer import GraphLayer
 from graphmill.sampling import Neighborhoods
 from graphmill.sampling.device.block import DeviceBlock
-from graphmill.sampling.edge_columns import degrees_before, edge_weights, weighted_degrees
+from graphmill.sampling.edge_columns import edge_weights, weighted_degrees
 
 
 class GCNConv(GraphLayer):
@@ -38,7 +37,7 @@ class GCNConv(GraphLayer):
         columns = hoods.neighbors if by_node else hoods.positions
         own = hoods.targets if by_node else np.arange(len(hoods.targets), dtype=columns.dtype)
         if hoods.limits is not None:
-            return self._at_their_times(hoods, hoods.limits, Csr(hoods.offsets, columns), own)
+            return self._at_their_times(hoods, Csr(hoods.offsets, columns), own)
         if self.edge_weight is None:
             sample = Csr(hoods.offsets, columns)
             return normalise_symmetrically(sample, own, hoods.targets, hoods.neighbors, hoods.edges.offsets)
@@ -51,11 +50,11 @@ class GCNConv(GraphLayer):
     def device_adjacency(self, block: DeviceBlock, means: Matrix) -> Matrix:
         return block.sums(means, symmetric=True)
 
-    def _at_their_times(self, hoods: Neighborhoods, limits: Array, sample: Csr, own: Array) -> Csr:
-        degrees, counts = partial(degrees_before, hoods.graph, hoods.edge_type), np.diff(hoods.offsets)
-        ours = 1 + degrees(hoods.targets, limits, self.edge_weight)
-        theirs = 1 + degrees(hoods.neighbors, np.repeat(limits, counts), self.edge_weight)
-        weights = np.repeat(degrees(hoods.targets, limits) / counts.clip(1) / np.sqrt(ours), counts) / np.sqrt(theirs)
+    def _at_their_times(self, hoods: Neighborhoods, sample: Csr, own: Array) -> Csr:
+        (ours, theirs), counts = hoods.degrees_before(self.edge_weight), np.diff(hoods.offsets)
+        edges = ours if self.edge_weight is None else hoods.degrees_before(None)[0]
+        ours, theirs = 1 + ours, 1 + theirs
+        weights = np.repeat(edges / counts.clip(1) / np.sqrt(ours), counts) / np.sqrt(theirs)
         if self.edge_weight is not None:
             weights *= edge_weights(hoods.graph, hoods.edge_type, self.edge_weight)[hoods.edge_ids]
         matrix = with_own_first(sample._replace(weights=weights.astype(np.float32)), own)

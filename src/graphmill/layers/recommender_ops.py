@@ -1,6 +1,8 @@
 """The differentiable operations of recommenders, on the CPU. As in `ops`, they keep clear of PyTorch's threads."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -17,21 +19,30 @@ from graphmill.support.threads import parallel_ranges
 
 _SHORTEST = np.float32(1e-12)  # of a squared length. A row of zeros stays so.
 
+Product: TypeAlias = Callable[[Array], Array]  # of a matrix with some rows, where it is not at hand as one
+
 
 def with_length(x: Tensor, length: float) -> Tensor:
     """Each row, scaled to that length."""
     return _WithLength.apply(x, length)  # type: ignore[no-any-return]
 
 
-def propagate(matrix: Csr, transposed: Csr, x: Tensor, layers: int) -> Tensor:
+def propagate(matrix: Csr | Product, transposed: Csr | Product, x: Tensor, layers: int) -> Tensor:
     """x + matrix @ x + ... + matrix^layers @ x"""
-    return _Propagate.apply(x, matrix, transposed, layers)  # type: ignore[no-any-return]
+    return linear_map(
+        partial(sum_of_powers, matrix, layers=layers), partial(sum_of_powers, transposed, layers=layers), x
+    )
 
 
-def sum_of_powers(matrix: Csr, x: Array, layers: int) -> Array:
+def linear_map(apply: Product, transposed: Product, x: Tensor) -> Tensor:
+    """`apply(x)`, whose gradient `transposed` gives."""
+    return _LinearMap.apply(x, apply, transposed)  # type: ignore[no-any-return]
+
+
+def sum_of_powers(matrix: Csr | Product, x: Array, layers: int) -> Array:
     total = x
     for _ in range(layers):
-        add_into(total := sparse.multiply(matrix, total), x)
+        add_into(total := matrix(total) if callable(matrix) else sparse.multiply(matrix, total), x)
     return total
 
 
@@ -81,16 +92,16 @@ class _WithLength(torch.autograd.Function):
         return torch.from_numpy(result), None
 
 
-class _Propagate(torch.autograd.Function):
+class _LinearMap(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, matrix: Csr, transposed: Csr, layers: int) -> Tensor:
-        ctx.transposed, ctx.layers = transposed, layers
-        return torch.from_numpy(sum_of_powers(matrix, as_array(x), layers))
+    def forward(ctx: Any, x: Tensor, apply: Product, transposed: Product) -> Tensor:
+        ctx.transposed = transposed
+        return torch.from_numpy(apply(as_array(x)))
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return torch.from_numpy(sum_of_powers(ctx.transposed, as_array(gradient), ctx.layers)), None, None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return torch.from_numpy(ctx.transposed(as_array(gradient))), None, None
 
 
 class _CausalAttention(torch.autograd.Function):

@@ -1,5 +1,7 @@
 """From a spec and settings to a model."""
 
+from collections.abc import Mapping
+
 from graphmill.models.base import Model
 from graphmill.models.gnn.encoder_model import EncoderModel
 from graphmill.models.gnn.lightgcn import LightGCN
@@ -13,8 +15,8 @@ from graphmill.settings.gnn import GnnSettings
 _WITHOUT_BLOCKS: dict[str, type[EncoderModel]] = {"node2vec": WalkModel, "lightgcn": LightGCN, "sasrec": SASRec}
 
 
-def build_model(spec: ModelSpec, settings: GnnSettings, held: int | None = None) -> Model:
-    """On a partition, `held` is the number of nodes whose learned rows this rank has."""
+def build_model(spec: ModelSpec, settings: GnnSettings, held: Mapping[str, int] | None = None) -> Model:
+    """On a partition, `held` is by type the number of nodes whose learned rows this rank has."""
     if is_estimator(settings.model):
         estimator: Model = find_model(settings.model)[0](spec, settings)
         return estimator

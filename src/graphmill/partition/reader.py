@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,9 @@ from graphmill.partition.manifest import (
     PartitionManifest,
     part_folder,
     read_manifest,
+    set_name,
 )
-from graphmill.store import NODE, Column, Graph, open_store, verify_store
+from graphmill.store import Column, Graph, NodeSet, open_store, verify_store
 from graphmill.support.errors import InputError
 
 Array = NDArray[Any]
@@ -31,13 +32,13 @@ Array = NDArray[Any]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PartitionedGraph(Graph):
-    """What every rank knows of a partitioned graph: ids, labels, splits, held-out edges and `edges.offsets`.
+    """The outline of a partitioned graph: ids, labels, times, splits, held-out edges and the edges' `offsets`.
 
-    It has no edge's source and no feature, so whatever reads them from it fails. Its digest is the whole store's.
+    It has no edge's source, and its other columns have no rows, so whatever reads them fails. Its digest is the whole
+    store's.
     """
 
     total_edges: int = 0
-    blank_columns: dict[str, Column] = field(default_factory=dict)  # those that the parts hold, with no rows
 
     @property
     def num_edges(self) -> int:
@@ -65,12 +66,14 @@ class Partition:
     def __init__(self, path: Path, manifest: PartitionManifest, common: Graph) -> None:
         self.path, self.manifest, self.parts = path, manifest, len(manifest.parts)
         sets: Any = {name: nodes.columns for name, nodes in common.node_sets.items()}
-        nodes = {NODE: common.node_sets[NODE]}
+        types = manifest.node_types
+        self.blank: dict[str, dict[str, Column]] = {kind: sets[set_name(BLANK, kind, types)] for kind in types}
+        nodes = {kind: replace(common.node_sets[kind], columns=sets[kind] | self.blank[kind]) for kind in types}
         self.graph = PartitionedGraph(
-            nodes, common.edge_sets, path, manifest.store_digest, manifest.edges, sets[BLANK], _report=common._report
+            nodes, common.edge_sets, path, manifest.store_digest, manifest.edges, _report=common._report
         )
-        self.owner: Array = sets[LAYOUT]["owner"]  # uint16 [nodes]: each node's part
-        self.place: Array = sets[LAYOUT]["place"]  # [nodes]: its row there
+        # By type, uint16 [nodes]: each node's part.
+        self.owners: dict[str, Array] = {kind: sets[set_name(LAYOUT, kind, types)]["owner"] for kind in types}
         relations = sets.get(RELATIONS, {})  # Each of these is [relations], or None unless this is a knowledge graph.
         self.relation_owner: Array | None = relations.get("owner")  # the part with all, or the most, of its triples
         self.relation_is_split: Array | None = relations.get("split")  # whether other parts have some too
@@ -87,10 +90,21 @@ class Partition:
         return np.arange(self.parts) * ranks // self.parts
 
     def part(self, number: int, *, verify: bool = False) -> GraphPart:
-        store = _open_member(self.path, part_folder(number), self.manifest.parts[number].digest, verify)
-        own, targets, edges = store.node_sets[OWN], store.node_sets.get(TARGET, store.node_sets[OWN]), store.edges
+        """Of a graph with one type of node and one of edge."""
+        store = self._store(number, verify)
+        own, edges = store.node_sets[set_name(OWN, self.graph.node_type(None), self.owners)], store.edges
+        targets = store.node_sets.get(TARGET, own)
         assert isinstance(own.ids, np.ndarray) and isinstance(targets.ids, np.ndarray)
         return GraphPart(own.ids, own.columns, targets.ids, edges.offsets, edges.sources, edges.columns)
+
+    def share(self, number: int, *, verify: bool = False) -> Graph:
+        """A part's own nodes of each type, whose `ids` are the whole graph's numbers, and the edges into them."""
+        store = self._store(number, verify)
+        nodes: dict[str, NodeSet] = {kind: store.node_sets[set_name(OWN, kind, self.owners)] for kind in self.owners}
+        return Graph(nodes, store.edge_sets, store.path)
+
+    def _store(self, number: int, verify: bool) -> Graph:
+        return _open_member(self.path, part_folder(number), self.manifest.parts[number].digest, verify)
 
 
 def is_partition(path: str | Path) -> bool:

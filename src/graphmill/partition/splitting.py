@@ -1,6 +1,6 @@
 """Dealing the rows of a store's columns out to the stores of several parts, in one pass each."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -16,6 +16,10 @@ class Splitter:
 
     def __init__(self, writers: Sequence[StoreWriter], first: int, piece: int) -> None:
         self.writers, self.first, self.piece = writers, first, piece
+
+    def columns(self, columns: Mapping[str, Column], parts: Array) -> list[dict[str, Column]]:
+        split = {key: self.column(column, parts) for key, column in columns.items()}
+        return [{key: own[at] for key, own in split.items()} for at in range(len(self.writers))]
 
     def column(self, column: Column, parts: Array) -> list[Column]:
         if isinstance(column, Text):

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from graphmill.partition.manifest import COMMON, VERSION, part_folder
+from graphmill.partition.manifest import COMMON, part_folder
 from graphmill.partition.reader import open_partition
 from graphmill.store.summary import store_bytes
 from graphmill.support.memory import format_size
@@ -18,13 +18,13 @@ def summarise_partition(path: Path, verify: bool = False) -> dict[str, Any]:
     for number, entry in enumerate(manifest.parts):
         present = (path / part_folder(number)).is_dir()
         if present:
-            partition.part(number, verify=verify)
+            partition.share(number, verify=verify)
         per_part.append({"nodes": entry.nodes, "edges": entry.edges, "bytes": entry.bytes, "present": present})
     totals = {"nodes": partition.graph.num_nodes, "edges": manifest.edges}
     return {
         "kind": "partition",
         "path": str(path),
-        "format_version": VERSION,
+        "format_version": partition.manifest.version,
         "store_digest": manifest.store_digest,
         "parts": partition.parts,
         **totals,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.store import Graph
+from graphmill.store import EdgeSet, Graph
 from graphmill.store.arrays import release_pages
 from graphmill.support.errors import InputError
 
@@ -21,9 +21,8 @@ def ranges(offsets: Array, most: int) -> Iterator[tuple[int, int]]:
         start = stop
 
 
-def sweep(graph: Graph, piece: int) -> Iterator[tuple[int, int, slice]]:
+def sweep(edges: EdgeSet, piece: int) -> Iterator[tuple[int, int, slice]]:
     """(first node, last node + 1, the edges into them)"""
-    edges = graph.edges
     for start, stop in ranges(edges.offsets, piece):
         span = slice(int(edges.offsets[start]), int(edges.offsets[stop]))
         yield start, stop, span
@@ -39,11 +38,13 @@ def check_numbers(graph: Graph, numbers: Array, count: int, piece: int, what: st
         release_pages(some)
 
 
-def check_edges(graph: Graph, piece: int) -> None:
-    offsets, sources = graph.edges.offsets, graph.edges.sources
-    sound = len(offsets) == graph.nodes.count + 1 and offsets[0] == 0 and offsets[-1] == len(sources)
+def check_edges(graph: Graph, edges: EdgeSet, piece: int) -> None:
+    offsets, sources, nodes = edges.offsets, edges.sources, graph.node_sets
+    sound = len(offsets) == nodes[edges.target_type].count + 1 and offsets[0] == 0 and offsets[-1] == len(sources)
     for start in range(0, len(offsets), piece):
-        sound = sound and (np.diff(offsets[start : start + piece + 1]) >= 0).all()
+        window = offsets[start : start + piece + 1]
+        sound = sound and (np.diff(window) >= 0).all()
+        release_pages(window)
     if not sound:
         raise InputError(f"{graph.name}: is corrupt: a node's edges lie outside the edge list. Import it again.")
-    check_numbers(graph, sources, graph.nodes.count, piece, "the source of an edge")
+    check_numbers(graph, sources, nodes[edges.source_type].count, piece, "the source of an edge")

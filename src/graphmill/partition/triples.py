@@ -34,7 +34,7 @@ class RelationShares:
         first_share = np.cumsum([0, *map(len, self.shares)])[:-1]
         flat = np.array([share for shares in self.shares for share in shares], np.int64).reshape(-1, 2)
         parts, left = flat[:, 0].copy(), flat[:, 1].copy()
-        for start, stop, span in sweep(self.graph, self.piece):
+        for start, stop, span in sweep(self.graph.edges, self.piece):
             out = np.empty(span.stop - span.start, np.uint16)
             assign_triples(frozen(self.codes[span]), first_share, parts, left, out)
             yield start, stop, span, out

@@ -58,10 +58,16 @@ def sweep(
         exclude: What neither appears nor competes.
         among: The candidates, ascending. None for all.
         answers_compete: Whether a query's other answers count against one of them.
-        shards: Ranks that each hold some of the candidates' rows, and all call this for the answers' ranks.
+        shards: Ranks that each hold some of the candidates' rows, and all call this alike.
     """
     if isinstance(decoder, Reranked):
-        how = {"answers": answers, "exclude": exclude, "among": among, "answers_compete": answers_compete}
+        how = {
+            "answers": answers,
+            "exclude": exclude,
+            "among": among,
+            "answers_compete": answers_compete,
+            "shards": shards,
+        }
         best, ranks = sweep(decoder.retriever, queries, k=max(k, RETRIEVED), show=show, **how)  # type: ignore[arg-type]
         best = best.rescored(decoder, queries)
         return best.first(k), ranks if answers is None else ranks_among(best, answers, ranks, answers_compete)
@@ -91,6 +97,8 @@ def sweep(
             work.not_competing = answers[first]
         _count_in_slabs(work, candidates, counted, size, shards, show)
         ranks[order] = 1 + counted.twice_ahead / 2
+    if shards and shards.size > 1 and k:
+        work.best = work.best.merged(shards)
     work.best.scores[...] += np.float32(decoder.bias)
     return work.best if places is None else work.best[places], ranks
 
@@ -178,7 +186,8 @@ class _Sweep:
             if self.k:
                 numbers, scores = [one.best_ids for one in own], [one.best_scores for one in own]
                 best = TopK.of(np.concatenate(numbers, 1), np.concatenate(scores, 1), self.k)
-                self.best.numbers[slab][span], self.best.scores[slab][span] = best.numbers, best.scores
+                filled = span, slice(best.numbers.shape[1])  # A shard may have fewer candidates than k.
+                self.best.numbers[slab][filled], self.best.scores[slab][filled] = best.numbers, best.scores
 
     def _answer_scores(
         self, block: QueryBlock, queries: int, answers: _Answers, fetched: Tile, scratch: Scratch

@@ -47,3 +47,8 @@ class TopK:
         if ranks.size == 1:
             return self
         return TopK(np.concatenate(ranks.all_gather(self.numbers)), np.concatenate(ranks.all_gather(self.scores)))
+
+    def merged(self, ranks: Ranks) -> TopK:
+        """Of ranks that have each taken their share of the candidates."""
+        numbers, scores = (np.hstack(list(ranks.all_gather_equal(own))) for own in (self.numbers, self.scores))
+        return TopK.of(numbers, scores, self.numbers.shape[1])

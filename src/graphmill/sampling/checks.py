@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from graphmill.kernels.cpu.jit import Array
+from graphmill.sampling.shards import held_count
 from graphmill.store import EdgeSet, Graph
 from graphmill.store.edge_types import find_edge_type
 from graphmill.support.errors import InputError
@@ -51,7 +52,7 @@ def check_nodes(nodes: Array, graph: Graph, node_type: str | None = None) -> Arr
 
 def check_offsets(graph: Graph, edges: EdgeSet) -> None:
     """All of them, for work on a whole edge set."""
-    offsets, targets = edges.offsets, graph.node_sets[end_types(graph, edges)[1]].count
+    offsets, targets = edges.offsets, held_count(graph, end_types(graph, edges)[1])
     if len(offsets) != targets + 1 or offsets[0] or offsets[-1] != len(edges.sources):
         raise damaged(graph, "a node's edges lie outside the edge list")
     if (offsets[1:] < offsets[:-1]).any():

@@ -15,6 +15,7 @@ from graphmill.kernels.cpu.jit import Array, frozen
 from graphmill.kernels.cpu.neighbors import indexes
 from graphmill.kernels.cpu.neighbors.candidates import FIRST, NO_EXCLUSIONS, STOP, find_spans
 from graphmill.sampling.checks import check_offsets, damaged, end_types, in_range
+from graphmill.sampling.shards import held_rows
 from graphmill.store import TIME, Categories, EdgeSet, Graph
 from graphmill.support.errors import InputError, suggest
 
@@ -142,7 +143,8 @@ def degrees_before(graph: Graph, edge_type: str, nodes: Array, limits: Array, we
     """For each node, the number or the summed weight of its edges before its limit, which `time_limits` made."""
     edges, column = graph.edge_sets[edge_type], time_column(graph, edge_type)
     assert column is not None
-    by_time, rows = time_order(graph, edge_type, column), frozen(nodes.astype(np.int64))
+    rows = frozen(held_rows(graph, end_types(graph, edges)[1], nodes).astype(np.int64))
+    by_time = time_order(graph, edge_type, column)
     unrestricted = frozen(edges.offsets), len(edges.sources), by_time, indexes.NO_TABLES, NO_EXCLUSIONS
     spans, _ = find_spans(*unrestricted, rows, frozen(limits), 0, False)
     if weight is None:

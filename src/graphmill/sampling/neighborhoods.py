@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ from graphmill.kernels.cpu.neighbors.candidates import NO_EXCLUSIONS
 from graphmill.kernels.cpu.neighbors.indexes import NO_TABLES, NO_TIMES
 from graphmill.kernels.cpu.neighbors.numbering import relabel_tagged
 from graphmill.sampling.checks import damaged, edge_type_of, end_types, in_range
+from graphmill.sampling.edge_columns import degrees_before
+from graphmill.sampling.shards import held_nodes, held_rows
 from graphmill.store import Graph
 from graphmill.support.errors import InputError
 
@@ -109,33 +111,34 @@ class Neighborhoods:
     ) -> Neighborhoods:
         """Uniformly and without replacement."""
         edges = graph.edge_sets[edge_type_of(graph, edge_type)]
+        rows = held_rows(graph, end_types(graph, edges)[1], targets)
         try:
-            offsets = kernels.sample_offsets(edges.offsets, len(edges.sources), targets, fanout)
+            offsets = kernels.sample_offsets(edges.offsets, len(edges.sources), rows, fanout)
         except IndexError:
             raise damaged(graph, "a node's edges lie outside the edge list") from None
 
         def draw_again() -> Array:  # Few batches need their edges' ids, so the first draw does not keep them.
             plain = NO_TIMES, NO_TABLES, NO_EXCLUSIONS, draws.SamplingRule()
-            return draws.draw(edges.offsets, edges.sources, *plain, targets, None, fanout, key).edge_ids
+            return draws.draw(edges.offsets, edges.sources, *plain, rows, None, fanout, key, None, targets).edge_ids
 
-        neighbors = kernels.sample(edges.offsets, edges.sources, targets, offsets, key)
+        neighbors = kernels.sample(edges.offsets, edges.sources, rows, offsets, key, targets)
         return cls(graph, targets, offsets, neighbors, edge_type=edge_type, edge_ids=draw_again)
 
     @classmethod
     def of_range(cls, graph: Graph, start: int, stop: int, edge_type: str | None = None) -> Neighborhoods:
-        """Every neighbour of the nodes `start:stop`, without a copy of the edges."""
+        """Every neighbour of the held nodes `start:stop`, without a copy of the edges."""
         edges = graph.edge_sets[edge_type_of(graph, edge_type)]
-        offsets = edges.offsets[start : stop + 1]
+        offsets, kind = edges.offsets[start : stop + 1], end_types(graph, edges)[1]
         if len(offsets) != stop - start + 1 or offsets[0] < 0 or offsets[-1] > len(edges.sources):
             raise damaged(graph, "a node's edges lie outside the edge list")
         if (offsets[1:] < offsets[:-1]).any():
             raise damaged(graph, "a node's edges lie outside the edge list")
         return cls(
             graph,
-            np.arange(start, stop, dtype=edges.sources.dtype),
+            held_nodes(graph, kind, np.arange(start, stop, dtype=edges.sources.dtype)),
             offsets - offsets[0],
             edges.sources[offsets[0] : offsets[-1]],
-            whole=stop - start == graph.node_sets[end_types(graph, edges)[1]].count,
+            whole=stop - start == graph.node_sets[kind].count,
             edge_type=edge_type,
             edge_ids=lambda: np.arange(offsets[0], offsets[-1]),
         )
@@ -162,16 +165,24 @@ class Neighborhoods:
     @property
     def available(self) -> Array:
         """For each target, the number of edges that its sample stands for."""
-        offsets = self.edges.offsets
-        return offsets[self.targets + 1] - offsets[self.targets] if self._available is None else self._available
+        if self._available is not None:
+            return self._available
+        offsets, rows = self.edges.offsets, held_rows(self.graph, self.target_type, self.targets)
+        return np.asarray(offsets[rows + 1] - offsets[rows])
+
+    def degrees_before(self, weight: str | None) -> tuple[Array, Array]:
+        """In temporal sampling within one type: those of the targets, and of the neighbours at their targets' times."""
+        assert self.limits is not None
+        degrees, theirs = partial(degrees_before, self.graph, self.edge_type), self.limits.repeat(np.diff(self.offsets))
+        return degrees(self.targets, self.limits, weight), degrees(self.neighbors, theirs, weight)
 
     @cached_property
     def edge_ids(self) -> Array:
         """Each edge's position in its edge set."""
         if self._find_edge_ids is None:
             raise InputError(
-                f"{self.graph.name}: is divided among ranks, so a block does not know its edges' columns. "
-                "Use one process, or leave the edge weights out."
+                f"{self.graph.name}: is divided among ranks, so a block knows only its edges' weights, "
+                "and those with --edge-weights. Give that, or use one process."
             )
         return self._find_edge_ids()
 

@@ -18,6 +18,7 @@ from graphmill.kernels.cpu.sampling import ALL
 from graphmill.sampling import edge_columns
 from graphmill.sampling.checks import damaged, edge_type_of, end_types
 from graphmill.sampling.neighborhoods import Frontier, Neighborhoods
+from graphmill.sampling.shards import held_rows, shard_of
 from graphmill.store import TIME, Graph
 from graphmill.support.errors import InputError, suggest
 
@@ -94,13 +95,12 @@ class Sampler:
             relations.append(self.draw(name, rows, moments, fanouts[name], skipped, key, with_ids))
         return relations
 
-    def neighborhoods(self, targets: Array, fanout: int, key: np.uint64) -> Neighborhoods:
-        """On a graph of one type, what `hop` draws with that key."""
-        return self.draw(edge_type_of(self.graph, None), Frontier(targets), None, fanout, NO_EXCLUSIONS, key, False)
-
     def exclusions(self, edge_type: str, sources: Array, targets: Array, times: Array | None) -> Exclusions:
         """Where the edges from `sources` to `targets` stand. With `times`, only those of the same time."""
         edges, (column, by_time) = self.graph.edge_sets[edge_type], self._by_time(edge_type, times is not None)
+        if shard := shard_of(self.graph, end_types(self.graph, edges)[1]):
+            own = np.flatnonzero(shard.holds(targets))
+            sources, targets, times = sources[own], shard.rows_of(targets[own]), None if times is None else times[own]
         ascending, windows = edge_columns.sources_ascend(self.graph, edges) and not len(by_time.order), None
         if times is not None and column is not None and TIME in edges.columns:
             windows = edge_columns.time_limits(column, times, True), edge_columns.time_limits(column, times, False)
@@ -131,10 +131,9 @@ class Sampler:
             return Neighborhoods.sample(graph, rows.nodes, fanout, key, name)
         if column is not None and moments is not None:
             limits = edge_columns.time_limits(column, moments, self.method.strict)[rows.tags]
+        held, how = held_rows(graph, end_types(graph, edges)[1], rows.nodes), (by_time, tables, exclusions, rule)
         try:
-            drawn = draws.draw(
-                edges.offsets, edges.sources, by_time, tables, exclusions, rule, rows.nodes, limits, fanout, key, names
-            )
+            drawn = draws.draw(edges.offsets, edges.sources, *how, held, limits, fanout, key, names, rows.nodes)
         except IndexError:
             raise damaged(graph, "a node's edges lie outside the edge list") from None
         except OverflowError as error:

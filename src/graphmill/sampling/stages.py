@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.kernels.cpu.random import derive_key
 from graphmill.sampling.batch import Batch
 from graphmill.sampling.block import Block, to_tensor
 from graphmill.sampling.checks import check_nodes, edge_type_of, is_typed
@@ -26,17 +25,17 @@ from graphmill.support.errors import InputError, suggest
 def sample_stage(
     graph: Graph,
     fanout: Fanout,
-    draw: Callable[[Array, int, np.uint64], Neighborhoods] | None = None,
+    make_sampler: Callable[[Graph, Method], Sampler] | None = None,
     *,
     exclude: bool = True,
     reverse: Sequence[str] | None = None,
     parallel: bool = False,
     **options: Any,
 ) -> Callable[[Batch], None]:
-    """`options` are those of `Method`. `draw` stands in for `Neighborhoods.sample` where this process does not hold all
+    """`options` are those of `Method`. `make_sampler` stands in for `Sampler` where this process does not hold all
     the edges. `reverse` and `parallel` are those of `excluded_edges`."""
     method, fanouts = Method(**options), fanouts_by_type(graph, fanout)
-    sampler, dtype = Sampler(graph, method), node_dtype(graph)
+    sampler, dtype = (make_sampler or Sampler)(graph, method), node_dtype(graph)
     hops = [dict(zip(fanouts, counts, strict=True)) for counts in zip(*fanouts.values(), strict=True)][::-1]
     if reverse is not None:
         reverse = [edge_type_of(graph, name) for name in ([reverse] if isinstance(reverse, str) else reverse)]
@@ -48,17 +47,11 @@ def sample_stage(
         elif method.temporal:
             raise InputError("temporal sampling needs the seeds' times. Give times= where the pipeline starts.")
         exclusions = excluded_edges(batch.pairs, sampler, reverse, parallel) if batch.pairs and exclude else {}
-        if draw and (exclusions or moments is not None or method != Method() or is_typed(graph)):
-            raise InputError(f"{graph.name}: is divided among ranks, where nodes of one type are sampled uniformly.")
         for at, counts in enumerate(hops):
             targets = next_targets(batch, graph, dtype)[0] if at else targets
             coordinates = batch.seed, batch.step, len(batch.blocks)
-            if draw:
-                ((nodes, _),), (count,) = targets.values(), counts.values()
-                batch.blocks.insert(0, Block(draw(nodes, count, derive_key(*coordinates, 0))))
-            else:
-                relations = sampler.relations(targets, moments, counts, exclusions, coordinates)
-                batch.blocks.insert(0, Block(Hop.join(graph, targets, relations, moments)))
+            relations = sampler.relations(targets, moments, counts, exclusions, coordinates)
+            batch.blocks.insert(0, Block(Hop.join(graph, targets, relations, moments)))
 
     return sample
 

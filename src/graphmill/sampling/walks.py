@@ -43,8 +43,12 @@ def random_walks(
     """
     name = _check(graph, length, p, q, edge_type)
     nodes = check_nodes(node_numbers(starts, "starts"), graph, end_types(graph, graph.edge_sets[name])[0])
-    key = derive_key(seed, step, _WALKS)
+    key = walk_key(seed, step)
     return torch.from_numpy(walk(*_outgoing(graph, name, weight), nodes, length, float(p), float(q), key))
+
+
+def walk_key(seed: int, step: int) -> np.uint64:
+    return derive_key(seed, step, _WALKS)
 
 
 def walk_stage(

@@ -14,10 +14,11 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling import Batch, Batches, Block, batches
 from graphmill.sampling.rows import Table
-from graphmill.settings.gnn import GnnSettings
+from graphmill.settings.gnn import ATTENTION_MODELS, TYPED_MODELS, GnnSettings
 from graphmill.sources.features import FeatureTable
 from graphmill.sources.message_graph import MessageGraph
 from graphmill.sources.shard import LocalShard
+from graphmill.sources.times import end_of_time
 from graphmill.store import FEATURES, LABEL, WEIGHT, Graph
 from graphmill.store.edge_types import find_edge_type
 from graphmill.support.errors import InputError
@@ -38,6 +39,7 @@ class Sampling:
     with_weights: bool = False  # Layers read the edges' weights.
     exclude: bool = False  # No edge of any type joins one of a batch's own pairs.
     dated: bool = False  # Nodes may be added, and must change nothing that was drawn before their time.
+    with_degrees: bool = True  # Layers may read the neighbours' degrees, as a GCN does.
 
     def by_type(self, graph: Graph) -> dict[str, Sequence[int]]:
         own = {find_edge_type(graph, name): counts for name, counts in self.type_fanout.items()}
@@ -56,6 +58,7 @@ class Sampling:
             with_weights=settings.edge_weights,
             exclude=settings.task in ("link", "embed"),  # A labelled edge is there when it is judged.
             dated=settings.as_of is not None,
+            with_degrees=settings.model not in ("sage", "gin", *TYPED_MODELS, *ATTENTION_MODELS),
         )
 
     def for_evaluation(self) -> Sampling:
@@ -158,6 +161,15 @@ class SnapshotSource(GraphSource):
 
     @abstractmethod
     def features(self, node_type: str) -> FeatureTable | None: ...
+
+    def seeds(self, nodes: Array, node_type: str | None, size: int, *, shuffle: bool = False) -> Batches:
+        """Examples see what came before their times, and other nodes all that has happened."""
+        graph, times = self.graph, None
+        if isinstance(graph, MessageGraph) and node_type in graph.times:
+            times = graph.times[node_type][nodes]
+        elif self.sampling.method.get("temporal"):
+            times = np.full(len(nodes), end_of_time(graph))
+        return batches(nodes, size, shuffle=shuffle, seed=self.sampling.seed, node_type=node_type, times=times)
 
     def as_of_now(self) -> SnapshotSource:
         """The same, where no node has a time of its own as an example."""

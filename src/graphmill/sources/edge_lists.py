@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from graphmill.ingest.edges import EDGE_SPLIT
-from graphmill.ingest.splits import SPLITS, scramble
+from graphmill.ingest.splits import SPLITS, scramble, split_sample, usual_split
 from graphmill.ingest.typed import MAX_TYPES
 from graphmill.kernels.cpu.adjacency import build_adjacency
 from graphmill.kernels.cpu.jit import Array
+from graphmill.runtime.ranks import Ranks
 from graphmill.sampling.checks import damaged, in_range
 from graphmill.sampling.edge_columns import edge_array
+from graphmill.sampling.shards import NodeShard, held_count, held_nodes, held_rows, shard_of
+from graphmill.sources.sharding import ALONE, Listing, extreme, gathered, ranks_of, routed, total
 from graphmill.store import FEATURES, RELATION, TIME, WEIGHT, Categories, Column, EdgeList, EdgeSet, Graph
 from graphmill.store.edge_types import REVERSE, edge_type_name, find_edge_type, relation_of, reverse_name, reverse_type
+from graphmill.store.times import times_of
 from graphmill.support.errors import InputError
 
 TRAIN = SPLITS.index("train")
@@ -25,9 +31,12 @@ _PIECE_EDGES = 1 << 22
 
 @dataclass(frozen=True)
 class EdgePairs:
+    """Of a divided graph they are those into this rank's nodes, and `shards` are those of their two ends."""
+
     sources: Array
     targets: Array
     columns: dict[str, Array]  # those that messages use: times and weights
+    shards: tuple[NodeShard, NodeShard] | None = None
 
     @classmethod
     def of(cls, graph: Graph, name: str) -> EdgePairs:
@@ -37,20 +46,21 @@ class EdgePairs:
         if not (sound and in_range(edges.sources, graph.node_sets[edges.source_type].count)):
             raise damaged(graph, "its edges name nodes that do not exist")
         columns = {key: np.asarray(edges.columns[key]) for key in (TIME, WEIGHT) if key in edges.columns}
-        return cls(edges.sources, np.repeat(np.arange(len(degrees), dtype=edges.sources.dtype), degrees), columns)
+        targets = held_nodes(graph, edges.target_type, np.arange(len(degrees), dtype=edges.sources.dtype))
+        return cls(edges.sources, np.repeat(targets, degrees), columns, end_shards(graph, edges))
 
     @classmethod
-    def listed(cls, edges: EdgeList) -> EdgePairs:
-        return cls(
-            edges.sources, edges.targets, {TIME: np.asarray(edges.columns[TIME])} if TIME in edges.columns else {}
-        )
+    def listed(cls, edges: EdgeList, shards: tuple[NodeShard, NodeShard] | None = None) -> EdgePairs:
+        times = {TIME: np.asarray(edges.columns[TIME])} if TIME in edges.columns else {}
+        return cls(edges.sources, edges.targets, times, shards)
 
     @classmethod
     def joined(cls, parts: list[EdgePairs]) -> EdgePairs:
         """With the columns that all of them have."""
         names = [name for name in parts[0].columns if all(name in one.columns for one in parts)]
         ends = np.concatenate([one.sources for one in parts]), np.concatenate([one.targets for one in parts])
-        return cls(*ends, {name: np.concatenate([one.columns[name] for one in parts]) for name in names})
+        columns = {name: np.concatenate([one.columns[name] for one in parts]) for name in names}
+        return cls(*ends, columns, parts[0].shards)
 
     def __len__(self) -> int:
         return len(self.sources)
@@ -60,10 +70,55 @@ class EdgePairs:
         return self.columns.get(TIME)
 
     def take(self, rows: Array) -> EdgePairs:
-        return EdgePairs(self.sources[rows], self.targets[rows], {key: one[rows] for key, one in self.columns.items()})
+        return self._mapped(lambda values: values[rows], self.shards)
 
     def turned(self) -> EdgePairs:
-        return EdgePairs(self.targets, self.sources, self.columns)
+        """They stay on their rank, until they are `routed`."""
+        return EdgePairs(self.targets, self.sources, self.columns, self.shards and self.shards[::-1])
+
+    @property
+    def ranks(self) -> Ranks:
+        return self.shards[1].ranks if self.shards else ALONE
+
+    def total(self) -> int:
+        """Over all ranks. This, and what follows up to `keys`, is collective."""
+        return total(self.ranks, len(self))
+
+    def gathered(self) -> EdgePairs:
+        """Those of all ranks, in no particular order."""
+        return self._mapped(partial(gathered, self.ranks), None)
+
+    def routed(self, shard: NodeShard | None = None) -> EdgePairs:
+        """Each on the rank of its target, whose `shard` is by default their own."""
+        shard = shard or (self.shards[1] if self.shards else None)
+        if shard is None or not total(shard.ranks, np.count_nonzero(~shard.holds(self.targets))):
+            return self
+        arrays = self.sources, self.targets, *self.columns.values()
+        sources, targets, *columns = routed(shard.ranks, lambda piece: shard.holder(self.targets[piece]), arrays)
+        return EdgePairs(sources, targets, dict(zip(self.columns, columns, strict=True)), self.shards)
+
+    def at_sources(self) -> EdgePairs:
+        """Each on the rank of its source."""
+        return self.turned().routed().turned()
+
+    def listing(self) -> Listing:
+        """Of pairs in the store's order: where they stand among those of all ranks."""
+        if self.shards is None:
+            return Listing(ALONE, len(self))
+        shard = self.shards[1]
+        return Listing.by_node(shard, np.append(self.targets.searchsorted(shard.nodes), len(self)))
+
+    def of_all_ranks(self) -> EdgePairs:
+        """Of pairs in the store's order: all of them, as arrays that every rank indexes alike."""
+        return self._mapped(self.listing().array, None)
+
+    def split_sample(self, values: Array) -> Array:
+        """Of a value for each of the pairs, which are in the store's order: enough to place the cuts of a split."""
+        return split_sample(self.listing().array(values))
+
+    def _mapped(self, apply: Callable[[Array], Array], shards: tuple[NodeShard, NodeShard] | None) -> EdgePairs:
+        ends = apply(self.sources), apply(self.targets)
+        return EdgePairs(*ends, {key: apply(column) for key, column in self.columns.items()}, shards)
 
     def keys(self, either_way: bool = False, rows: slice = slice(None)) -> Array:
         """Each pair as one int64, which with `either_way` is that of its reverse too."""
@@ -79,6 +134,25 @@ class EdgePairs:
             rows = slice(start, start + _PIECE_EDGES)
             out[rows] = scramble(self.keys(either_way, rows), seed)
         return out
+
+
+def end_shards(graph: Graph, edges: EdgeSet) -> tuple[NodeShard, NodeShard] | None:
+    sources, targets = shard_of(graph, edges.source_type), shard_of(graph, edges.target_type)
+    return (sources, targets) if sources and targets else None
+
+
+def edge_listing(graph: Graph, name: str) -> Listing:
+    """Where the edges that this rank holds stand in the whole graph."""
+    edges = graph.edge_sets[name]
+    shard = shard_of(graph, edges.target_type)
+    return Listing.by_node(shard, edges.offsets) if shard else Listing(ALONE, len(edges.sources))
+
+
+def usual_split_of(graph: Graph, name: str) -> str:
+    edges = graph.edge_sets[name]
+    if (times := times_of(edges)) is not None:
+        edges = replace(edges, columns=edges.columns | {TIME: split_sample(edge_listing(graph, name).array(times))})
+    return usual_split(edges)
 
 
 def choose_edge_type(
@@ -127,12 +201,13 @@ def message_graph(graph: Graph, name: str, *, apart: bool) -> Graph:
 def without_copies(graph: Graph, name: str) -> Graph:
     """Without the other edge types that are this one turned round, by their name or their pairs."""
     edges = graph.edge_sets[name]
-    copies = {reverse_type(graph, name) or name}
+    copies, ranks = {reverse_type(graph, name) or name}, ranks_of(graph)
     for other, one in graph.edge_sets.items():
         facing = (one.source_type, one.target_type) == (edges.target_type, edges.source_type)
-        if facing and other != name and other not in copies and len(one.sources) == len(edges.sources) > 0:
+        is_open = facing and other != name and other not in copies
+        if is_open and total(ranks, len(one.sources)) == total(ranks, len(edges.sources)) > 0:
             lists = EdgePairs.of(graph, name), EdgePairs.of(graph, other).turned()
-            if len({int(pairs.hashes(0, either_way=False).sum(dtype=np.uint64)) for pairs in lists}) == 1:
+            if len({total(ranks, pairs.hashes(0, either_way=False).sum(dtype=np.int64)) for pairs in lists}) == 1:
                 copies.add(other)
     kept = {other: one for other, one in graph.edge_sets.items() if other == name or other not in copies}
     return Graph(graph.node_sets, kept, graph.path)
@@ -171,7 +246,8 @@ def by_relation(graph: Graph) -> Graph:
         count = f"{len(relations.names):,} relations, and rgcn takes {MAX_TYPES:,}"
         raise InputError(f"{graph.name}: has {count}. Use --model sage, or `graphmill kge train`.")
     pairs, ends, sets = EdgePairs.of(graph, name), (edges.source_type, edges.target_type), {}
-    rows = np.split(np.argsort(relations.codes, kind="stable"), np.cumsum(np.bincount(relations.codes))[:-1])
+    counts = np.bincount(relations.codes, minlength=1 + (extreme(pairs.ranks, np.max, relations.codes) or 0))
+    rows = np.split(np.argsort(relations.codes, kind="stable"), np.cumsum(counts)[:-1])
     spelled = [str(one) for one in relations.names.tolist()]
     short = [relation_of(one) for one in spelled]  # GraphBolt's are whole names of edge types.
     for relation, own in zip(short if len(set(short)) == len(short) else spelled, rows, strict=False):
@@ -180,8 +256,10 @@ def by_relation(graph: Graph) -> Graph:
 
 
 def edge_set(graph: Graph, pieces: list[EdgePairs], source: str, target: str, undirected: bool = False) -> EdgeSet:
-    counts, names = (graph.node_sets[kind].count for kind in (source, target)), pieces[0].columns
-    ends = [(piece.sources, piece.targets) for piece in pieces]
+    """Of a divided graph it is a collective, in which each pair goes to the rank of its target."""
+    counts, names = (graph.node_sets[source].count, held_count(graph, target)), pieces[0].columns
+    pieces = [piece.routed(shard) for piece in pieces] if (shard := shard_of(graph, target)) else pieces
+    ends = [(piece.sources, held_rows(graph, target, piece.targets)) for piece in pieces]
     offsets, sources, order = build_adjacency(ends, *counts, with_order=bool(names))
     edges = EdgeSet(offsets, sources, {}, source, target, undirected)
     return replace(edges, columns={key: np.concatenate([one.columns[key] for one in pieces])[order] for key in names})

@@ -9,13 +9,14 @@ from graphmill.ingest.edges import ROW
 from graphmill.ingest.splits import scramble
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling.edge_columns import ID_HASHES
-from graphmill.sources.edge_lists import EdgePairs, edge_features, edge_set
+from graphmill.sampling.shards import NodeShard, ShardedNodeSet, held_nodes, is_whole
+from graphmill.sources.edge_lists import EdgePairs, edge_features, edge_listing, edge_set
 from graphmill.sources.times import id_hashes
 from graphmill.store import FEATURES, TIME, Column, Graph, NodeSet
 from graphmill.store.edge_types import edge_type_name, reverse_name
 from graphmill.store.times import times_of
 
-ENDS = "source", "target"  # columns of the rows
+ENDS = "\0source", "\0target"  # columns of the rows
 _SUFFIX = " (edges)"
 _LATEST_DATE = np.datetime64(1 << 62, "us")
 
@@ -33,9 +34,9 @@ def with_edge_rows(graph: Graph, names: list[str]) -> Graph:
     node_sets, edge_sets = dict(graph.node_sets), dict(graph.edge_sets)
     for name in names:
         edges, pairs, kind = graph.edge_sets[name], EdgePairs.of(graph, name), row_type(name)
-        node_sets[kind] = NodeSet(len(pairs), None, _columns(graph, name, pairs))
-        nodes, given = Graph(node_sets, {}), given_edges(graph, name).astype(pairs.sources.dtype)
-        sources, targets = (EdgePairs(given, ends[given], {}) for ends in (pairs.sources, pairs.targets))
+        node_sets[kind], given = _as_nodes(graph, name, pairs), np.flatnonzero(_is_given(graph, name))
+        rows = held_nodes(nodes := Graph(node_sets, {}), kind, given.astype(pairs.sources.dtype))
+        sources, targets = (EdgePairs(rows, ends[given], {}) for ends in (pairs.sources, pairs.targets))
         sides = {"source": (edges.source_type, [sources]), "target": (edges.target_type, [targets])}
         for relation, (end, lists) in (
             {"end": (edges.source_type, [sources, targets])} if edges.undirected else sides
@@ -47,14 +48,32 @@ def with_edge_rows(graph: Graph, names: list[str]) -> Graph:
 
 def given_edges(graph: Graph, name: str) -> Array:
     """The positions of those that the user gave, without mirrored copies, in the order of the user's table."""
+    listing = edge_listing(graph, name)
+    if isinstance(rows := graph.edge_sets[name].columns.get(ROW), np.ndarray):
+        given = np.flatnonzero((rows := listing.array(rows)[:]) >= 0)
+        return given[np.argsort(rows[given], kind="stable")]
+    return np.flatnonzero(listing.array(_is_given(graph, name))[:])
+
+
+def _is_given(graph: Graph, name: str) -> Array:
     edges = graph.edge_sets[name]
     if isinstance(rows := edges.columns.get(ROW), np.ndarray):
-        given = np.flatnonzero(rows >= 0)
-        return given[np.argsort(rows[given], kind="stable")]
+        return np.asarray(rows >= 0)
     if not edges.undirected:
-        return np.arange(len(edges.sources))
+        return np.ones(len(edges.sources), bool)
     pairs = EdgePairs.of(graph, name)
-    return np.flatnonzero(pairs.sources <= pairs.targets)
+    return np.asarray(pairs.sources <= pairs.targets)
+
+
+def _as_nodes(graph: Graph, name: str, pairs: EdgePairs) -> NodeSet:
+    """On a divided graph each lies with its target."""
+    columns, listing = _columns(graph, name, pairs), edge_listing(graph, name)
+    if pairs.shards is None:
+        return NodeSet(len(pairs), None, columns)
+    columns |= {key: listing.array(np.asarray(own))[:] for key, own in columns.items() if is_whole(key)}
+    targets, holder, held = np.asarray(columns[ENDS[1]]), pairs.shards[1].holder, np.asarray(listing.positions)
+    shard = NodeShard(graph.name, listing.ranks, listing.count, lambda: held, lambda rows: holder(targets[rows]))
+    return ShardedNodeSet(listing.count, None, columns, shard=shard)
 
 
 def _columns(graph: Graph, name: str, pairs: EdgePairs) -> dict[str, Column]:

@@ -1,7 +1,7 @@
 """`FeatureTable`: one node type's features, and what has to be known of all their rows, wherever those lie."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from graphmill.ingest.moments import REACH, Moments, evenly, fit_moments, usable
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling.rows import Table
-from graphmill.sources.shard import LocalShard
+from graphmill.sources.sharding import Listing
 from graphmill.store import SparseMatrix
 from graphmill.store.arrays import release_pages
 from graphmill.store.packed import pieces
@@ -48,27 +48,25 @@ class LocalFeatures:
 
 @dataclass(frozen=True)
 class ShardedFeatures:
-    """Each rank has the rows of its own nodes."""
+    """Each rank has the rows of its own items of `listing`."""
 
-    shard: LocalShard
-
-    @property
-    def local(self) -> Table:
-        return self.shard.features
+    listing: Listing
+    local: Table
 
     def moments(self, rows: Array | None = None) -> Moments:
-        shard, table = self.shard, self.local
-        rows = np.arange(shard.graph.nodes.count) if rows is None else rows
+        listing, table = self.listing, self.local
         if isinstance(table, SparseMatrix):
-            return _sparse_moments(table, np.isin(shard.nodes, rows), shard.ranks)
+            counted = np.full(len(table), rows is None)
+            counted[[] if rows is None else listing.find(rows)[1]] = True
+            return _sparse_moments(table, counted, listing.ranks)
         assert isinstance(table, np.ndarray)  # A partition's table is never packed.
-        own = np.flatnonzero(np.isin(shard.nodes, evenly(rows, table.shape[1])))
-        nodes, sample = (np.concatenate(shard.ranks.all_gather(some[own])) for some in (shard.nodes, table))
+        every: Any = range(listing.count) if rows is None else rows
+        sample = listing.array(table)[np.asarray(evenly(every, table.shape[1]), np.int64)]
         release_pages(table)
-        return fit_moments(sample[np.argsort(nodes)])
+        return fit_moments(sample)
 
     def exceeds(self, limit: float) -> bool:
-        return any(self.shard.ranks.all_gather_json(LocalFeatures(self.local).exceeds(limit)))
+        return any(self.listing.ranks.all_gather_json(LocalFeatures(self.local).exceeds(limit)))
 
 
 def _sparse_moments(table: SparseMatrix, counted: Array, ranks: Ranks) -> Moments:

@@ -5,6 +5,7 @@ import numpy as np
 from graphmill.ingest.splits import scramble
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.sparse import Csr
+from graphmill.sampling.shards import held_count, held_rows
 from graphmill.sources.edge_lists import EdgePairs
 from graphmill.sources.times import id_hashes
 from graphmill.store import Graph
@@ -14,20 +15,23 @@ def histories(graph: Graph, name: str, pairs: EdgePairs | None = None, turned: b
     """A row of targets for each source of the edge type, the latest last; and where its entries are among `pairs`.
 
     Those are by default all of the type's. If `turned`, each target has a row of sources. Ids decide the order of
-    equal times, so that neither the nodes' numbers nor a file's order does.
+    equal times, so that neither the nodes' numbers nor a file's order does. Of a divided graph the rows are those of
+    the held nodes, and the pairs are taken `at_sources`.
     """
     edges, pairs = graph.edge_sets[name], EdgePairs.of(graph, name) if pairs is None else pairs
-    owners, others = (graph.node_sets[kind] for kind in (edges.source_type, edges.target_type))
-    if turned:
-        owners, others, pairs = others, owners, pairs.turned()
+    kind, other = (edges.source_type, edges.target_type)[:: -1 if turned else 1]
+    owners, others, pairs = (
+        graph.node_sets[kind],
+        graph.node_sets[other],
+        (pairs.turned() if turned else pairs).at_sources(),
+    )
     ties = scramble(id_hashes(owners)[pairs.sources] << 32 | id_hashes(others)[pairs.targets], 0)
     if pairs.times is None:
         order = np.argsort(pairs.sources.astype(np.int64) << 32 | ties)
     else:
         order = np.lexsort((ties, pairs.times, pairs.sources))
-    return Csr(
-        offsets_of(np.bincount(pairs.sources, minlength=owners.count)), pairs.targets[order].astype(np.int32)
-    ), order
+    sizes = np.bincount(held_rows(graph, kind, pairs.sources), minlength=held_count(graph, kind))
+    return Csr(offsets_of(sizes), pairs.targets[order].astype(np.int32)), order
 
 
 def offsets_of(sizes: Array) -> Array:

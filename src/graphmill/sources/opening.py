@@ -7,9 +7,10 @@ from typing import NamedTuple
 from graphmill.partition import PartitionedGraph, is_partition, open_partition
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder, RunRecord, open_verified
+from graphmill.sampling.shards import is_sharded
 from graphmill.sources.base import SnapshotSource
+from graphmill.sources.holding import as_whole, held_graph
 from graphmill.sources.partition import PartitionSource
-from graphmill.sources.shard import LocalShard
 from graphmill.sources.store import StoreSource
 from graphmill.store import Graph
 from graphmill.store.on_disk import budget_of, under_budget
@@ -34,7 +35,7 @@ class MemoryLimit(NamedTuple):
         """A partition and a shared graph stay as they are. The ranks of a machine divide the limit."""
         if self.direct_io and not self.memory:
             raise InputError("--direct-io: applies only together with --memory. Give that too, such as 2G.")
-        if not self.memory or isinstance(graph, PartitionedGraph | SharedGraph):
+        if not self.memory or isinstance(graph, SharedGraph) or (graph.path and is_partition(graph.path)):
             return graph
         graph = under_budget(graph, self.memory // ranks.local_size, self.cache, self.direct_io)
         if budget := budget_of(graph):
@@ -79,15 +80,29 @@ def _open_path(path: str | Path) -> Graph:
     return open_verified(path)
 
 
-def open_source(graph: Graph, ranks: Ranks) -> SnapshotSource:
-    """Once it is certain that all ranks have the same graph."""
+def hold(graph: Graph, ranks: Ranks) -> Graph:
+    """Once it is certain that all ranks have the same graph: that, or of a partition this rank's share."""
+    if is_sharded(graph):
+        return graph
     partition = open_partition(graph.path) if isinstance(graph, PartitionedGraph) and graph.path else None
     parts = f"{partition.parts} parts with the digest {partition.digest[:12]}" if partition else "none"
     ranks.require_equal({"their data": describe_data(graph), "its partition": parts})
-    if partition is None:
-        return StoreSource(graph, ranks)
-    shard = LocalShard.of_partition(partition, ranks)
-    return PartitionSource(shard.graph, ranks, local=shard)
+    return held_graph(partition, ranks) if partition else graph
+
+
+def hold_to_read(graph: Graph, ranks: Ranks | None = None) -> Graph:
+    """The same, but a lone process joins a partition into an ordinary graph, which all that reads a store takes."""
+    graph = hold(graph, ranks := ranks or Ranks())
+    return as_whole(graph) if ranks.size == 1 and is_sharded(graph) else graph
+
+
+def open_source(graph: Graph, ranks: Ranks) -> SnapshotSource:
+    return source_of(hold(graph, ranks), ranks)
+
+
+def source_of(graph: Graph, ranks: Ranks) -> SnapshotSource:
+    """For a graph that is held already."""
+    return (PartitionSource if is_sharded(graph) else StoreSource)(graph, ranks)
 
 
 def describe_data(graph: Graph) -> str:
@@ -115,6 +130,6 @@ def check_feature_count(graph: Graph, width: int, expected: int | None) -> None:
 def size_of(graph: Graph) -> int:
     """In bytes. The store that a shared graph came from may be gone."""
     assert graph.path
-    if isinstance(graph, PartitionedGraph):
+    if not isinstance(graph, SharedGraph) and is_partition(graph.path):
         return sum(part.bytes for part in open_partition(graph.path).manifest.parts)
     return graph.notice.bytes if isinstance(graph, SharedGraph) else store_bytes(graph.path)

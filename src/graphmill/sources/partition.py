@@ -3,25 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphmill.kernels import buffers
 from graphmill.kernels.cpu.jit import Array
-from graphmill.sampling import Batch, Neighborhoods, Rows
+from graphmill.sampling import Batch, Rows
 from graphmill.sampling.rows import Table
-from graphmill.sampling.sampler import Method, Sampler
+from graphmill.sampling.shards import NodeShard, shard_of
 from graphmill.sampling.stages import sample_stage
-from graphmill.sources.base import SnapshotSource, Stage
+from graphmill.sources.base import GraphSource, SnapshotSource, Stage
 from graphmill.sources.features import ShardedFeatures
+from graphmill.sources.remote_sampler import RemoteSampler
 from graphmill.sources.requests import RowRequest
 from graphmill.sources.shard import LocalShard
-from graphmill.sources.store import with_feature_tables
-from graphmill.store import FEATURES, NODE, Graph, SparseMatrix
+from graphmill.sources.sharding import Listing
+from graphmill.sources.store import features_of, with_feature_tables
+from graphmill.store import FEATURES, Graph
 
-REQUEST = "row request"  # in a batch: the one for its input nodes, which can fetch other tables' rows too
+INPUTS = "input requests"  # in a batch, by type: an `InputRequest`, which can fetch other tables' rows too
+
+
+class InputRequest(NamedTuple):
+    """For a batch's input nodes of one type. One that is there at several times is asked for once."""
+
+    request: RowRequest
+    places: Array  # [input nodes]: their rows in what is fetched
+    repeats: bool  # Without, those are 0, 1, ...
+
+    @classmethod
+    def of(cls, source: GraphSource, kind: str, nodes: Array, repeats: bool = False) -> InputRequest:
+        nodes, places = np.unique(nodes, return_inverse=True) if repeats else (nodes, np.arange(len(nodes)))
+        return cls(RowRequest(own_shard(source.graph, kind), source.ranks, nodes), places.astype(np.int32), repeats)
+
+    def features(self, graph: Graph, table: Table) -> Rows:
+        """Of a table of which each rank has its own nodes' rows."""
+        positions: Any = _Positions(graph, self.places)
+        return Rows(self.request.rows(table), positions)
 
 
 class _Positions(NamedTuple):
@@ -31,56 +51,52 @@ class _Positions(NamedTuple):
     sources: Array
 
 
-@dataclass(frozen=True, eq=False)
 class PartitionSource(SnapshotSource):
-    """Its samples are those that the whole graph gives. `ranks` may be another channel than the shard's."""
-
-    local: LocalShard = field(kw_only=True)
+    """Its `graph` has sharded nodes, and its samples are those that the whole graph gives. `ranks` may be another
+    channel than the shards'."""
 
     is_collective = True
 
     def sample_stage(self) -> Stage:
-        shard, method, with_weights = self.local, self.sampling.method, self.sampling.with_weights
-        sampler = Sampler(shard.with_all_nodes, Method(**method)) if method or with_weights else None
-
-        def draw(targets: Array, count: int, key: np.uint64) -> Neighborhoods:
-            request = RowRequest(shard, self.ranks, targets)
-            if sampler:
-                return request.neighbors_by(sampler, with_weights, targets, count, key)
-            return request.neighbors(targets, count, key)
-
-        return sample_stage(self.graph, self.sampling.fanout, draw)
+        graph, sampling = self.graph, self.sampling
+        fanout = sampling.by_type(graph) if sampling.type_fanout else sampling.fanout
+        sampler = partial(RemoteSampler, ranks=self.ranks, sampling=sampling)
+        return sample_stage(graph, fanout, sampler, exclude=sampling.exclude, parallel=True, **sampling.method)
 
     def fetch_stage(self) -> Stage:
-        kind, table = self.graph.node_type(None), self.local.own.columns.get(FEATURES)
+        tables = {kind: features_of(self.graph, kind) for kind in self.graph.node_sets}
 
         def fetch(batch: Batch) -> None:
-            request = batch[REQUEST] = RowRequest(self.local, self.ranks, batch.blocks[0].host.sources)
-            positions: Any = _Positions(self.graph, np.arange(request.size, dtype=np.int32))
-            batch[FEATURES] = {} if table is None else {kind: Rows(fetched_rows(request, table), positions)}
+            batch[INPUTS], batch[FEATURES] = {}, {}
+            for kind, table in tables.items():
+                nodes, tags = batch.blocks[0].hop.numberings[kind].rows
+                inputs = batch[INPUTS][kind] = InputRequest.of(self, kind, nodes, tags is not None)
+                if table is not None:
+                    batch[FEATURES][kind] = inputs.features(self.graph, table)
 
         return fetch
 
     def share(self, batch: Batch) -> Array:
-        """As many as every other rank takes, and as far as that allows its own."""
-        holders = self.local.holder(batch.seeds.numpy())
+        """As many as every other rank takes, and as far as that allows its own. A pair goes with its target."""
+        kind, nodes = (batch.pairs.target_type, batch.pairs.targets) if batch.pairs else (batch.node_type, batch.seeds)
+        if kind is None:  # The seeds are no nodes.
+            return super().share(batch)
+        holders = own_shard(self.graph, kind).holder(nodes.numpy())
         return np.argsort(holders, kind="stable")[self.ranks.local_slice(len(holders))]
 
-    @property
+    @cached_property
     def shard(self) -> LocalShard:
-        return self.local
+        return LocalShard.of_sharded(self.graph)
 
     def features(self, node_type: str) -> ShardedFeatures | None:
-        return ShardedFeatures(self.local) if FEATURES in self.local.own.columns else None
+        table = features_of(self.graph, node_type)
+        return None if table is None else ShardedFeatures(Listing.of_nodes(self.graph, node_type), table)
 
     def with_features(self, tables: Mapping[str, Table]) -> PartitionSource:
-        (table,) = tables.values()
-        return replace(self, local=replace(self.local, own=with_feature_tables(self.local.own, {NODE: table})))
+        return replace(self, graph=with_feature_tables(self.graph, tables))
 
 
-def fetched_rows(request: RowRequest, table: Any) -> Table:
-    """A row for each node of the request, of a table of which each rank has its own nodes' rows."""
-    if isinstance(table, SparseMatrix):
-        return request.sparse_rows(table)
-    request.fill(np.asarray(table), out := buffers.empty((request.size, table.shape[1])))
-    return out
+def own_shard(graph: Graph, kind: str) -> NodeShard:
+    shard = shard_of(graph, kind)
+    assert shard is not None
+    return shard

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from graphmill.kernels import buffers
-from graphmill.kernels.cpu import sampling as kernels
 from graphmill.kernels.cpu import sparse
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.partition.rows import copy_rows
 from graphmill.runtime.ranks import Ranks
-from graphmill.sampling import Neighborhoods
-from graphmill.sampling.checks import damaged
-from graphmill.sampling.edge_columns import edge_weights
-from graphmill.sampling.rows import sparse_rows
-from graphmill.sampling.sampler import Sampler
-from graphmill.sources.shard import LocalShard, join_sparse, reorder
-from graphmill.store import WEIGHT, SparseMatrix
+from graphmill.sampling.neighborhoods import Frontier
+from graphmill.sampling.rows import Table, sparse_rows
+from graphmill.sampling.shards import NodeShard, shard_of
+from graphmill.sources.shard import join_sparse
+from graphmill.sources.sharding import own_rows
+from graphmill.store import Graph, SparseMatrix
+from graphmill.store.arrays import gather_mapped
 
 _ROUND_BYTES = 2 << 20  # Rows travel in rounds of about this size, which bounds the buffers and keeps them in cache.
 
@@ -27,7 +27,7 @@ _ROUND_BYTES = 2 << 20  # Rows travel in rounds of about this size, which bounds
 class RowRequest:
     """Once it is made, every rank knows what the others want of it, and can answer that again and again."""
 
-    def __init__(self, shard: LocalShard, ranks: Ranks, nodes: Array) -> None:
+    def __init__(self, shard: NodeShard, ranks: Ranks, nodes: Array) -> None:
         self.shard, self.ranks, self.size = shard, ranks, len(nodes)
         holders = shard.holder(nodes)
         self.order = np.argsort(holders, kind="stable").astype(nodes.dtype)  # positions in `nodes`, rank by rank
@@ -35,7 +35,8 @@ class RowRequest:
         ones, remote = np.ones(ranks.size, np.int64), len(nodes) - self.counts[ranks.rank]
         heard = ranks.all_to_all(np.stack([self.counts, remote * ones], 1), ones, ones)[0]
         self.asked_counts, self.most_remote = heard[:, 0], int(heard[:, 1].max())
-        self.asked_rows = shard.rows_of(ranks.all_to_all(nodes[self.order], self.counts, self.asked_counts)[0])
+        self.asked_nodes = self.send_back(nodes)
+        self.asked_rows = shard.rows_of(self.asked_nodes)
 
     def fill(self, table: Array, out: Array) -> None:
         """Each rank's `table` has a row for each node that it holds. Those asked for go to `out`, in order."""
@@ -55,43 +56,28 @@ class RowRequest:
             copy_rows(received, np.arange(len(received), dtype=self.order.dtype), out, np.concatenate(to))
 
     def send_back(self, rows: Array) -> Array:
-        """The reverse of `fill`: each node's row goes to its rank. Returns one for each of `asked_rows`."""
+        """The reverse of `reply`: each node's row goes to its rank. Returns one for each of `asked_rows`."""
         return self.ranks.all_to_all(rows[self.order], self.counts, self.asked_counts)[0]
 
+    def reply(self, answers: Array) -> Array:
+        """From a row of any kind for each of `asked_rows` to one for each node."""
+        came = self.ranks.all_to_all(answers, self.asked_counts, self.counts)[0]
+        (out := np.empty_like(came))[self.order] = came
+        return out
+
+    def rows(self, table: Any) -> Table:
+        """A row for each node, of a table of features of which each rank has its own nodes' rows."""
+        if isinstance(table, SparseMatrix):
+            return self.sparse_rows(table)
+        self.fill(np.asarray(table), out := buffers.empty((self.size, table.shape[1])))
+        return out
+
     def sparse_rows(self, table: SparseMatrix) -> SparseMatrix:
-        """The rows asked for, in the order of the nodes."""
-        answer = sparse_rows(self.shard.graph, table, self.asked_rows)
+        answer = sparse_rows(Graph({}, {}, Path(self.shard.name)), table, self.asked_rows)
         offsets = self._incoming_offsets(answer.offsets)
         entries = np.stack([answer.indices, np.asarray(answer.weights).view(np.int32)], 1)
         indices, values = self._reply(answer.offsets, entries, offsets).T
         return join_sparse([SparseMatrix(offsets, indices, values.view(np.float32), table.width)], self._inverse())
-
-    def neighbors(self, targets: Array, fanout: int, key: np.uint64) -> Neighborhoods:
-        """A sample for each of the nodes, `targets`, which their ranks draw."""
-        graph, (drawn_offsets, drawn) = self.shard.graph, self.shard.draw(self.asked_rows, fanout, key)
-        try:
-            offsets = kernels.sample_offsets(graph.edges.offsets, graph.num_edges, targets[self.order], fanout)
-        except IndexError:
-            raise damaged(graph, "a node's edges lie outside the edge list") from None
-        return Neighborhoods(
-            graph, targets, *reorder(offsets, self._reply(drawn_offsets, drawn, offsets), self._inverse())
-        )
-
-    def neighbors_by(
-        self, sampler: Sampler, with_weights: bool, targets: Array, fanout: int, key: np.uint64
-    ) -> Neighborhoods:
-        """The same by any method, for which the samples' sizes travel too. `sampler` is of `with_all_nodes`."""
-        graph, inverse = self.shard.graph, self._inverse()
-        drawn = sampler.neighborhoods(self.shard.nodes[self.asked_rows], fanout, key)
-        incoming = self._incoming_offsets(drawn.offsets)
-        offsets, neighbors = reorder(incoming, self._reply(drawn.offsets, drawn.neighbors, incoming), inverse)
-        if with_weights:  # Layers look weights up by edge id, so the sample becomes the edge list of their graph.
-            weights = edge_weights(sampler.graph, drawn.edge_type, WEIGHT)[drawn.edge_ids]
-            weights = reorder(incoming, self._reply(drawn.offsets, weights, incoming), inverse)[1]
-            sampled = replace(graph.edges, sources=neighbors, columns={WEIGHT: weights})
-            graph = replace(sampler.graph, edge_sets={drawn.edge_type: sampled})
-        edge_ids = partial(np.arange, len(neighbors)) if with_weights else None
-        return Neighborhoods(graph, targets, offsets, neighbors, edge_ids=edge_ids)
 
     def _incoming_offsets(self, offsets: Array) -> Array:
         """Of the lists that will come, from those of the lists that this rank will send."""
@@ -107,3 +93,23 @@ class RowRequest:
         inverse = np.empty_like(self.order)
         inverse[self.order] = np.arange(self.size)
         return inverse
+
+
+def at_holders(
+    graph: Graph, kind: str, rows: Frontier, moments: Array | None, compute: Callable[[Frontier, Array | None], Array]
+) -> Array:
+    """`compute(rows, moments)`, for what needs a node's edges or columns. On a divided graph its rank does that."""
+    if (shard := shard_of(graph, kind)) is None:
+        return compute(rows, moments)
+    request = RowRequest(shard, shard.ranks, rows.nodes)
+    if moments is None:
+        return request.reply(compute(Frontier(request.asked_nodes), None))
+    times = request.send_back(moments[rows.tags])
+    return request.reply(compute(Frontier(request.asked_nodes, np.arange(len(times), dtype=np.int32)), times))
+
+
+def rows_at(graph: Graph, kind: str, table: Array, nodes: Array) -> Array:
+    """Of a float32 table with a row for every node. Each rank may name other nodes."""
+    if (shard := shard_of(graph, kind)) is None:
+        return gather_mapped(table, nodes)
+    return np.asarray(RowRequest(shard, shard.ranks, nodes).rows(own_rows(table)))

@@ -3,35 +3,33 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from graphmill.kernels.cpu import sampling as kernels
 from graphmill.kernels.cpu.jit import Array
-from graphmill.kernels.cpu.partition.rows import NodeIndex
-from graphmill.partition import GraphPart, Partition, PartitionedGraph
+from graphmill.partition import PartitionedGraph
 from graphmill.runtime.ranks import Ranks
-from graphmill.sampling.checks import damaged, in_range
+from graphmill.sampling.checks import damaged
 from graphmill.sampling.edge_columns import WEIGHTED_DEGREES, weighted_degrees
 from graphmill.sampling.neighborhoods import Neighborhoods
 from graphmill.sampling.rows import Table, feature_table
+from graphmill.sampling.shards import NodeShard, shard_of
+from graphmill.sources.sharding import by_node, whole_offsets
 from graphmill.store import EDGE, FEATURES, NODE, WEIGHT, EdgeSet, Graph, NodeSet, PackedMatrix, SparseMatrix
-from graphmill.support.errors import InputError
-from graphmill.support.memory import format_size, machine_memory
 
 _EDGES_A_NODE = 16  # A node's product takes about as long as reading this many neighbours.
 
 
 @dataclass(eq=False)
-class LocalShard:
-    graph: Graph  # the whole one, or the outline of a partition
-    ranks: Ranks
+class LocalShard(NodeShard):
+    """Of a graph with one type of node and one of edge."""
+
+    graph: Graph  # the whole one, or the outline of a divided one
     own: Graph  # A row for each node held, in ascending order, with its features. Its edges' sources are `graph`'s.
-    list_nodes: Callable[[], Array]
-    holder: Callable[[Array], Array]  # each node's rank: uint16
+    sharded: Graph | None = None  # what this rank holds of a divided one
 
     @classmethod
     def of_whole(cls, graph: Graph, ranks: Ranks) -> LocalShard:
@@ -57,64 +55,33 @@ class LocalShard:
         def holder(nodes: Array) -> Array:
             return np.searchsorted(bounds[1:], nodes, "right").astype(np.uint16)
 
-        return cls(graph, ranks, own, lambda: np.arange(start, stop, dtype=edges.sources.dtype), holder)
+        nodes = partial(np.arange, start, stop, dtype=edges.sources.dtype)
+        return cls(graph.name, ranks, count, nodes, holder, graph, own)
 
     @classmethod
-    def of_partition(cls, partition: Partition, ranks: Ranks) -> LocalShard:
-        graph, holders = partition.graph, partition.holders(ranks.size).astype(np.uint16)
-        if partition.manifest.kind != "graph":
-            raise InputError(f"{graph.name}: is a knowledge graph, divided by relations. Train on its store.")
-        numbers = np.flatnonzero(holders == ranks.rank).tolist()
-        size, memory = sum(partition.manifest.parts[number].bytes for number in numbers), machine_memory()
-        if len(numbers) > 1 and 2 * size * ranks.local_size > memory:
-            raise InputError(
-                f"{graph.name}: has {partition.parts} parts for {ranks.size} ranks. A rank joins its parts in memory, "
-                f"and {len(numbers)} of {format_size(size)} in all do not fit. Start a rank for each part."
-            )
-        blank = None
-        if FEATURES in graph.blank_columns:
-            blank = feature_table(_own_graph(graph, graph.blank_columns[FEATURES], np.zeros(1, np.int64), _no(graph)))
-        parts = [partition.part(number, verify=size * ranks.local_size <= memory // 2) for number in numbers]
-        if not in_range(partition.owner, partition.parts):
-            raise damaged(graph, "a node belongs to a part that does not exist")
-        nodes, own = _joined(graph, parts, blank)
-        return cls(graph, ranks, own, lambda: nodes, lambda wanted: holders[partition.owner[wanted]])
+    def of_sharded(cls, graph: Graph) -> LocalShard:
+        """A collective."""
+        shard, edges = shard_of(graph, graph.node_type(None)), graph.edges
+        assert shard is not None
+        own = _own_graph(graph, graph.columns.get(FEATURES), edges.offsets, edges.sources, edges.columns.get(WEIGHT))
+        return cls(graph.name, shard.ranks, shard.count, shard.list_nodes, shard.holder, outline_of(graph), own, graph)
 
     @property
     def is_partition(self) -> bool:
-        return isinstance(self.graph, PartitionedGraph)
+        return self.sharded is not None
 
     @property
     def features(self) -> Table:
         return feature_table(self.own)
 
     @cached_property
-    def nodes(self) -> Array:
-        """The whole graph's number for each row of `own`."""
-        return self.list_nodes()
-
-    @cached_property
-    def with_all_nodes(self) -> Graph:
-        """The held edges and their weights under the whole graph's numbers, so that any sampler takes them. On a
-        partition that costs 8 to 12 bytes a node, which uniform sampling does without. It is a collective."""
-        if not self.is_partition:
+    def with_weights(self) -> Graph:
+        """`graph`, with the weights of the held edges and the weighted degrees of all nodes. It is a collective."""
+        if self.sharded is None:
             return self.graph
-        offsets = np.zeros(self.graph.nodes.count + 1, np.int64)
-        offsets[self.nodes + 1] = np.diff(self.own.edges.offsets)
-        edges = replace(self.own.edges, offsets=np.cumsum(offsets, out=offsets))
-        nodes = NodeSet(self.graph.nodes.count)
-        if WEIGHT in edges.columns:  # GCN reads those of the neighbours too.
-            degrees = nodes.columns[WEIGHTED_DEGREES] = np.zeros(nodes.count, np.float32)
-            degrees[self.nodes] = weighted_degrees(self.own, EDGE, WEIGHT)
-            self.ranks.all_reduce(degrees)
-        return Graph({NODE: nodes}, {EDGE: edges}, self.graph.path)
-
-    def rows_of(self, nodes: Array) -> Array:
-        """For nodes that this rank holds."""
-        rows = self.index.find(nodes)
-        if not in_range(rows, self.own.nodes.count):
-            raise damaged(self.graph, "a part lacks a node that belongs to it")
-        return rows
+        outline, own = outline_of(self.sharded, weighted=True), self.own.edges
+        edges = replace(outline.edges, sources=own.sources, columns=own.columns)
+        return Graph(outline.node_sets, dict.fromkeys(outline.edge_sets, edges), outline.path)
 
     def draw(self, rows: Array, fanout: int, key: np.uint64) -> tuple[Array, Array]:
         """The offsets and neighbours of a sample for some of `own`'s rows. It is drawn by the whole graph's numbers,
@@ -129,22 +96,23 @@ class LocalShard:
     def sample_own(self, targets: Array, fanout: int, key: np.uint64) -> Neighborhoods:
         return Neighborhoods(self.graph, targets, *self.draw(self.rows_of(targets), fanout, key))
 
-    def gather_range(self, rows: Array, start: int, stop: int) -> Array:
-        """Each rank gives the rows of its nodes among `start:stop`. Rank 0 gets all in order, and the others none."""
-        received = np.concatenate(self.ranks.gather(rows))
-        if self.ranks.rank:
-            return received
-        out = np.empty_like(received)
-        out[np.argsort(self.holder(np.arange(start, stop)), kind="stable")] = received
-        return out
 
-    @cached_property
-    def index(self) -> NodeIndex:
-        """Of `nodes`."""
-        try:
-            return NodeIndex(self.graph.nodes.count, self.nodes)
-        except IndexError:
-            raise damaged(self.graph, "a part has a node that does not exist") from None
+def outline_of(graph: Graph, weighted: bool = False) -> Graph:
+    """A divided graph without its edges. With one type of edge it has all nodes' degrees, which a GCN reads of the
+    neighbours too. It is a collective."""
+    node_sets = {kind: NodeSet(nodes.count, nodes.ids) for kind, nodes in graph.node_sets.items()}
+    edge_sets, count = {}, 0
+    for name, edges in graph.edge_sets.items():
+        shard, offsets = shard_of(graph, edges.target_type), edges.offsets[:0]
+        if shard and len(graph.edge_sets) == 1:
+            offsets = shard.remembered(edges.offsets, partial(whole_offsets, shard, edges.offsets))
+            count = int(offsets[-1])
+            if weighted and WEIGHT in edges.columns:
+                own = by_node(graph, edges.target_type, weighted_degrees(graph, name, WEIGHT))
+                whole = shard.remembered(edges.columns[WEIGHT], partial(own.__getitem__, slice(None)))
+                node_sets[edges.target_type].columns[WEIGHTED_DEGREES] = whole
+        edge_sets[name] = replace(edges, offsets=offsets, sources=edges.sources[:0], columns={}, held_out={})
+    return PartitionedGraph(node_sets, edge_sets, graph.path, graph.digest, count)
 
 
 def reorder(offsets: Array, values: Array, rows: Array) -> tuple[Array, Array]:
@@ -167,38 +135,7 @@ def join_sparse(pieces: list[SparseMatrix], rows: Array) -> SparseMatrix:
     return SparseMatrix(new_offsets, indices, values, pieces[0].width)
 
 
-def _no(graph: Graph) -> Array:
-    return graph.edges.sources[:0]
-
-
 def _own_graph(graph: Graph, features: object, offsets: Array, sources: Array, weights: object = None) -> Graph:
     nodes = NodeSet(len(offsets) - 1, columns={} if features is None else {FEATURES: features})  # type: ignore[dict-item]
     edges = EdgeSet(offsets, sources, {} if weights is None else {WEIGHT: weights})  # type: ignore[dict-item]
     return Graph({NODE: nodes}, {EDGE: edges}, graph.path)
-
-
-def _joined(graph: Graph, parts: list[GraphPart], blank: Table | None) -> tuple[Array, Graph]:
-    """One part stays mapped. Several are copied into one, in the order of their nodes."""
-    if len(parts) == 1:
-        (part,) = parts
-        weights = part.edge_columns.get(WEIGHT)
-        return part.nodes, _own_graph(graph, part.columns.get(FEATURES), part.offsets, part.sources, weights)
-    nodes = np.concatenate([_no(graph), *(part.nodes for part in parts)])
-    order, tables = np.argsort(nodes), [part.columns.get(FEATURES) for part in parts]
-    nodes, features, weights = nodes[order], blank, graph.edges.columns.get(WEIGHT)
-    try:
-        sources = np.concatenate([_no(graph), *(part.sources for part in parts)])
-        joined = join_offsets([part.offsets for part in parts])
-        offsets, sources = reorder(joined, sources, order)
-        if isinstance(weights, np.ndarray) and weights.ndim == 1:
-            pieces = [weights, *(np.asarray(part.edge_columns[WEIGHT]) for part in parts)]
-            weights = reorder(joined, np.concatenate(pieces, dtype=np.float32), order)[1]
-        if isinstance(blank, SparseMatrix):
-            features = join_sparse([blank, *tables], order)  # type: ignore[list-item]
-        elif blank is not None:
-            features = np.empty((len(nodes), blank.shape[1]), np.float32)
-            for part, table in zip(parts, tables, strict=True):
-                features[np.searchsorted(nodes, part.nodes)] = table
-    except IndexError:
-        raise damaged(graph, "a node's edges or features lie outside their array") from None
-    return nodes, _own_graph(graph, features, offsets, sources, weights)

@@ -7,17 +7,12 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from graphmill.kernels.cpu.jit import Array
-from graphmill.sampling import Batches, batches
 from graphmill.sampling.rows import Table, is_feature_table
+from graphmill.sampling.shards import held_count
 from graphmill.sampling.stages import sample_stage, typed_fetch_stage
 from graphmill.sources.base import SnapshotSource, Stage
 from graphmill.sources.features import LocalFeatures
-from graphmill.sources.message_graph import MessageGraph
 from graphmill.sources.shard import LocalShard
-from graphmill.sources.times import end_of_time
 from graphmill.store import FEATURES, Graph
 from graphmill.support.errors import InputError
 
@@ -30,15 +25,6 @@ class StoreSource(SnapshotSource):
 
     def fetch_stage(self) -> Stage:
         return typed_fetch_stage(self.graph, [FEATURES])
-
-    def seeds(self, nodes: Array, node_type: str | None, size: int, *, shuffle: bool = False) -> Batches:
-        """Examples see what came before their times, and other nodes all that has happened."""
-        graph, times = self.graph, None
-        if isinstance(graph, MessageGraph) and node_type in graph.times:
-            times = graph.times[node_type][nodes]
-        elif self.sampling.method.get("temporal"):
-            times = np.full(len(nodes), end_of_time(graph))
-        return batches(nodes, size, shuffle=shuffle, seed=self.sampling.seed, node_type=node_type, times=times)
 
     @cached_property
     def shard(self) -> LocalShard:
@@ -55,7 +41,9 @@ class StoreSource(SnapshotSource):
 def features_of(graph: Graph, node_type: str) -> Table | None:
     nodes = graph.node_sets[node_type]
     table: Any = nodes.columns.get(FEATURES)
-    if table is not None and not (is_feature_table(table) and len(table) == nodes.count and table.shape[1]):
+    if table is not None and not (
+        is_feature_table(table) and len(table) == held_count(graph, node_type) and table.shape[1]
+    ):
         raise InputError(
             f"{graph.name}: the features of {node_type!r} are not a row of float32 a node. Import it again."
         )

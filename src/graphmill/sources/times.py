@@ -11,6 +11,7 @@ from graphmill.kernels.cpu.neighbors.indexes import order_by_time
 from graphmill.kernels.cpu.strings import hash_strings
 from graphmill.sampling.edge_columns import ID_HASHES, plain_times, time_column, time_order
 from graphmill.sources.edge_lists import EdgePairs, kept_edges, taken_columns
+from graphmill.sources.sharding import extreme, gathered, ranks_of
 from graphmill.store import TIME, EdgeSet, Graph, NodeSet
 from graphmill.store.columns import names_to_arrow
 from graphmill.store.database import REFERENCE, VALUES
@@ -32,7 +33,8 @@ def end_of_time(graph: Graph) -> Any:
     columns = time_columns(graph)
     if not columns:
         raise InputError(f"{graph.name}: has no times, which --temporal needs. Import it again with --time.")
-    last = np.fmax.reduce(np.array([np.fmax.reduce(one) if len(one) else np.zeros((), one.dtype) for one in columns]))
+    lasts = [(extreme(ranks_of(graph), np.fmax.reduce, one), np.zeros((), one.dtype)) for one in columns]
+    last = np.fmax.reduce(np.array([zero if own is None else own for own, zero in lasts]))
     return np.nextafter(last, np.inf) if last.dtype.kind == "f" else last + 1
 
 
@@ -42,6 +44,7 @@ def period_of(graph: Graph, until: Any) -> tuple[float, float]:
     for times in map(plain_times, time_columns(graph)):
         known = times[(times > -(2.0**61)) & (times <= last)]
         bounds += [float(known.min()), float(known.max())] if len(known) else []
+    bounds = gathered(ranks_of(graph), np.array(bounds, np.float64)).tolist()
     return min(bounds, default=0.0), max(bounds, default=0.0)
 
 

@@ -15,7 +15,7 @@ from graphmill.kernels.cpu.jit import Array, frozen
 from graphmill.partition import Partition, is_partition, open_partition
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import open_verified
-from graphmill.store import ENTITY_TYPE, RELATION, TIME, WEIGHT, Categories, Column, Graph
+from graphmill.store import ENTITY_TYPE, NODE, RELATION, TIME, WEIGHT, Categories, Column, Graph
 from graphmill.support.errors import InputError, suggest
 
 PIECE = 1 << 20  # Triples that a pass over them all takes at a time.
@@ -146,7 +146,7 @@ class PartitionedKnowledgeGraph(KnowledgeGraph):
             )
         assert partition.relation_owner is not None
         holders = partition.holders(ranks.size).astype(np.uint16)
-        self.owners = holders[partition.owner], holders[partition.relation_owner]
+        self.owners = holders[partition.owners[NODE]], holders[partition.relation_owner]
         self._parts = [partition.part(number, verify=True) for number in np.flatnonzero(holders == ranks.rank).tolist()]
 
     @cached_property

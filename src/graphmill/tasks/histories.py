@@ -1,5 +1,6 @@
 """Link prediction by sources: an example is a run of one source's links, which shares the work on the source."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +11,10 @@ from graphmill.kernels.cpu.sparse import Csr
 from graphmill.sampling import Batch, Batches, batches
 from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.histories import histories, offsets_of, spans
+from graphmill.sources.sharding import ALONE, Listing, readable, summed, whole_offsets
+from graphmill.store import WEIGHT
 from graphmill.tasks.examples.links import LinkExamples
-from graphmill.tasks.links import LinkTask
+from graphmill.tasks.links import EPOCH_LINKS, LinkTask
 
 RUNS = "runs"  # in a batch
 EPOCH_STEPS = 8  # at least, in several passes if need be: a validation costs more than a step.
@@ -40,9 +43,12 @@ class Runs(NamedTuple):
 
 def usual_batch(links: LinkExamples, model: str, longest: int) -> tuple[int, int]:
     """The runs of a step, and all of them. `longest` is that of a sequence model."""
-    degrees = np.bincount(links.train.sources, minlength=1)
+    degrees = summed(
+        links.train.ranks,
+        np.bincount(links.train.sources, minlength=links.whole.node_sets[links.edges.source_type].count),
+    )
     if model == "sasrec":
-        runs, count = int((-(-degrees // longest)).sum()), max(1, len(links.train))
+        runs, count = int((-(-degrees // longest)).sum()), max(1, int(degrees.sum()))
         return max(1, round(min(_STEP_LINKS, max(256, count / EPOCH_STEPS)) * runs / count)), runs
     # Then the loss costs about as much as the propagation over the whole graph.
     return max(1 << 14, links.graph.num_nodes // 4), int(np.count_nonzero(degrees))
@@ -53,19 +59,20 @@ class HistoryTask(LinkTask):
 
     def __init__(self, links: LinkExamples, settings: GnnSettings, learned: LinkExamples | None = None) -> None:
         super().__init__(links, settings, learned)
-        matrix, order = histories(links.whole, links.name, self._train)
-        weights = np.ones(len(order))
-        if self._by_age is not None:  # The density of `LinkTask`'s draws.
-            weights[self._by_age] = np.linspace(0, 1, len(order)).clip(_LATEST) ** (1 / (1 + settings.recency) - 1)
-        longest = settings.fanout[0] if settings.model == "sasrec" else len(order)
+        pairs = replace(self._own, columns=self._own.columns | {WEIGHT: self._weights()}).at_sources()
+        (matrix, order), listing = histories(links.whole, links.name, pairs), Listing(ALONE, len(pairs))
+        if pairs.shards:
+            listing = Listing.by_node(pairs.shards[0], matrix.offsets)
+            matrix = Csr(whole_offsets(pairs.shards[0], matrix.offsets), listing.array(matrix.indices))
+        longest = settings.fanout[0] if settings.model == "sasrec" else listing.count
         counts = -(-np.diff(matrix.offsets) // longest)
         self._sources = np.repeat(np.arange(matrix.rows), counts)
         self._stops = matrix.offsets[self._sources + 1] - longest * spans(0 * counts, counts)[0]
         self._starts = np.maximum(self._stops - longest, matrix.offsets[self._sources])
         # A run weighs 1 on average, so the loss that is reported is a link's.
-        self._histories = matrix._replace(
-            weights=(weights[order] * len(self._stops) / weights.sum()).astype(np.float32)
-        )
+        weights = pairs.columns[WEIGHT]
+        weights = weights[order] * len(self._stops) / summed(pairs.ranks, weights.sum(keepdims=True))
+        self._histories = matrix._replace(weights=listing.array(weights.astype(np.float32)))
         self._candidates = np.arange(links.candidates) if self._among is None else self._among
         self._steps_per_pass = -(-len(self._stops) // settings.batch_size)
         self._passes = -(-EPOCH_STEPS // self._steps_per_pass)
@@ -82,6 +89,17 @@ class HistoryTask(LinkTask):
         """The model gives the loss itself, since its scores would not fit in the cache."""
         return outputs  # type: ignore[no-any-return]
 
+    def _weights(self) -> Array:
+        """Of this rank's links: the density of `LinkTask`'s draws."""
+        weights, listing = np.ones(len(self._own)), self._own.listing()
+        for start in range(0, 0 if self._by_age is None else listing.count, EPOCH_LINKS):
+            ages = np.arange(start, min(start + EPOCH_LINKS, listing.count))
+            own, links = listing.find(self._by_age[ages])  # type: ignore[index]
+            weights[links] = (ages[own] / max(1, listing.count - 1)).clip(_LATEST) ** (
+                1 / (1 + self.settings.recency) - 1
+            )
+        return weights
+
     def _describe(self, batch: Batch) -> None:
         runs, count = batch.seeds.numpy(), self.settings.negatives
         starts, stops = self._starts[runs], self._stops[runs]
@@ -93,4 +111,8 @@ class HistoryTask(LinkTask):
         )
         # In turn from a shuffled catalogue, so that no target is pushed away more often than another.
         drawn = random.choice(self._candidates, min(len(self._candidates), shape[0] * shape[1]), replace=False)
-        batch[RUNS] = Runs(self._histories, self._sources[runs], starts, stops, groups, np.resize(drawn, shape))
+        past = self._histories
+        if self._own.shards:  # A run also reads the link before its first.
+            links = spans(np.maximum(starts - 1, 0), stops)[0]
+            past = Csr(past.offsets, readable(past.indices, links), readable(past.weights, links))  # type: ignore[arg-type]
+        batch[RUNS] = Runs(past, self._sources[runs], starts, stops, groups, np.resize(drawn, shape))

@@ -14,39 +14,41 @@ from graphmill.ranking.scratch import Scratch
 from graphmill.retrieval.similarities import pairs_as_csr, together
 from graphmill.runtime.embedding import EmbeddingTable
 from graphmill.sources.edge_lists import EdgePairs
+from graphmill.sources.sharding import kth_least, summed
 from graphmill.store import TIME
 from graphmill.tasks.examples.links import LinkExamples
 
 MAX_NEIGHBOR_LINKS = 20_000_000  # Beyond these, item neighbours would cost more than a baseline may.
+MAX_GATHERED_LINKS = 1 << 20  # They need all links on each rank, which of a divided graph get no more than an epoch's.
 
 _NEIGHBORS, _LISTED, _RECENT_SHARE = 100, 200, 0.05
 
 
 def baselines(
-    links: LinkExamples, sources: Array, repeats: bool, history: EdgePairs | None = None
+    links: LinkExamples, ranked: Array, scored: Array, repeats: bool, history: EdgePairs | None = None
 ) -> dict[str, Decoder]:
-    """From the links of `history`, by default those that train. Only `sources` will be asked about."""
-    history = links.train if history is None else history
-    counts, count = (
-        np.bincount(history.targets, minlength=links.candidates),
-        links.whole.node_sets[links.edges.source_type].count,
-    )
+    """From the links of `history`, by default those that train. Only the sources `ranked` will get lists, and only
+    the pairs with the keys `scored` a score."""
+    history, count = links.train if history is None else history, links.whole.node_sets[links.edges.source_type].count
+    if history.shards and history.total() <= MAX_GATHERED_LINKS:
+        history = history.of_all_ranks().take(np.arange(history.total()))
+    counts = summed(history.ranks, np.bincount(history.targets, minlength=links.candidates))
     found: dict[str, Decoder] = {"most_popular": ListsThenPopular(counts)}
     if history.times is not None:
-        recency = np.unique(history.times, return_inverse=True)[1]
         # Between nodes of one type, a contact in either direction counts.
-        sides = [history, *([history.turned()] if links.one_type and not links.edges.undirected else [])]
-        contacts, recency = EdgePairs.joined(sides), np.tile(recency + 1, len(sides))
-        found["most_recent"] = ListsThenPopular(counts, contacts.keys(), recency)
-        if links.manner == "time" and len(history):
-            times = history.columns[TIME]
-            since = np.sort(times)[int(len(times) * (1 - _RECENT_SHARE))]
-            recent = np.bincount(history.targets[times >= since], minlength=len(counts))
-            found["recently_popular"] = ListsThenPopular(recent * (counts.max() + 1) + counts)
-    if len(history) <= MAX_NEIGHBOR_LINKS:
+        contacts = EdgePairs.joined([history, *[history.turned()] * (links.one_type and not links.edges.undirected)])
+        if history.shards:
+            contacts = contacts.take(np.isin(contacts.sources, ranked) | np.isin(contacts.keys(), scored)).gathered()
+        recency = np.unique(contacts.columns[TIME], return_inverse=True)[1]
+        found["most_recent"] = ListsThenPopular(counts, contacts.keys(), recency + 1)
+        if links.manner == "time" and (size := history.total()):
+            since = kth_least(history.of_all_ranks().columns[TIME], int(size * (1 - _RECENT_SHARE)))
+            recent = np.bincount(history.targets[history.times >= since], minlength=len(counts))
+            found["recently_popular"] = ListsThenPopular(summed(history.ranks, recent) * (counts.max() + 1) + counts)
+    if not history.shards and len(history) <= MAX_NEIGHBOR_LINKS:
         by_source = pairs_as_csr(history.sources, history.targets, count)
         similar = together(pairs_as_csr(history.targets, history.sources, len(counts)), by_source, _NEIGHBORS, 0.0)
-        own = by_source.take(sources := np.unique(sources))
+        own = by_source.take(sources := np.union1d(ranked, scored >> 32))
         lists = top_products(own, similar, _LISTED, np.ones(len(counts), np.float32), None if repeats else own)
         found["item_neighbors"] = ListsThenPopular.of(counts, sources, lists, lists.values)
     return found

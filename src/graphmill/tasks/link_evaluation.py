@@ -1,16 +1,19 @@
 """How well held-out links are told from uniform negatives, and found in the whole catalogue."""
 
+from typing import Any
+
 import numpy as np
 
 from graphmill.ingest.splits import scramble
 from graphmill.kernels.cpu.jit import Array
 from graphmill.ranking.decoder import Decoder
 from graphmill.ranking.lists import CandidateLists
-from graphmill.ranking.sweep import sweep
+from graphmill.ranking.sharded import sweep_together
 from graphmill.ranking.top_k import TopK
 from graphmill.runtime.ranks import Ranks
 from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.edge_lists import EdgePairs
+from graphmill.sources.sharding import anywhere, gathered, total
 from graphmill.support.errors import InputError
 from graphmill.tasks.examples.links import LinkExamples
 from graphmill.tasks.link_baselines import baselines
@@ -53,20 +56,26 @@ class LinkEvaluation:
             keys = keys[keys >> 32 != keys & 0xFFFFFFFF]
         if not settings.repeats:
             keys = keys[~(links.trains_on(keys >> 32, keys & 0xFFFFFFFF) | np.isin(keys, before))]
-        if not len(keys):
+        self.count = total(ranks := links.train.ranks, len(keys))
+        if not self.count:
             raise InputError(
                 f"{links.whole.name}: its {split} split has no {'' if settings.repeats else 'new '}link. Give it more "
                 "with --split-fractions, try --split random or --repeats, or train with --no-eval."
             )
-        self.count = len(keys)
+
+        def some(numbers: Array, most: int) -> Array:
+            """On a divided graph the keys so far are this rank's, and from here on all ranks have the same."""
+            own = _some(numbers, most, settings.seed)
+            return own if ranks.size == 1 else _some(np.unique(gathered(ranks, own)), most, settings.seed)
+
         if sources is not None:
-            keys = keys[np.isin(keys >> 32, _some(np.unique(keys >> 32), sources, settings.seed))]
-        chosen = _some(keys, MAX_PAIRS, settings.seed)
+            keys = keys[np.isin(keys >> 32, some(np.unique(keys >> 32), sources))]
+        chosen = some(keys, MAX_PAIRS)
         self.sources, self.targets = chosen >> 32, chosen & 0xFFFFFFFF
         self.candidates = links.targets_for(split)
         self.negatives = self._draw_negatives(np.random.default_rng([settings.seed, split == "test"]))
         most = sources or max(LEAST_RANKED, RANKED_SCORES[split] // len(self.candidates))
-        self.ranked = _some(np.unique(keys >> 32), most, settings.seed)
+        self.ranked = some(np.unique(keys >> 32), most)
         self.answers = self._lists(keys)
         self.left_out = links.left_out(self.ranked, known=not settings.repeats) | self._lists(before)
 
@@ -99,7 +108,8 @@ class LinkEvaluation:
         return {f"recall@{self.k}": hits.sum(1) / wanted, f"ndcg@{self.k}": (hits * gains).sum(1) / ideal}
 
     def baselines(self, history: EdgePairs | None = None) -> dict[str, Decoder]:
-        return baselines(self.links, np.append(self.sources, self.ranked), self._repeats, history)
+        scored = np.concatenate([self.sources << 32 | targets for targets in (self.targets, self.negatives)])
+        return baselines(self.links, self.ranked, scored, self._repeats, history)
 
     def baseline_metrics(self, history: EdgePairs | None = None, ranks: Ranks | None = None) -> dict[str, Metrics]:
         found = {name: self.metrics(decoder, ranks) for name, decoder in self.baselines(history).items()}
@@ -109,20 +119,11 @@ class LinkEvaluation:
 
     def rank(self, decoder: Decoder, ranks: Ranks) -> tuple[TopK, Array]:
         """The top k of each ranked source, and the rank of each of `answers.pairs()`."""
-        own = ranks.local_slice(len(self.ranked))
-        best, answer_ranks = sweep(
-            decoder,
-            self.ranked[own],
-            k=self.k,
-            answers=self.answers[own],
-            exclude=self.left_out[own],
-            among=self.candidates,
-            answers_compete=False,
-        )
-        return best.joined(ranks), np.concatenate(ranks.all_gather(answer_ranks))
+        how: dict[str, Any] = {"answers": self.answers, "exclude": self.left_out, "among": self.candidates}
+        return sweep_together(decoder, self.ranked, ranks, k=self.k, **how)
 
     def _lists(self, keys: Array) -> CandidateLists:
-        keys = keys[np.isin(keys >> 32, self.ranked)]
+        keys = gathered(self.links.train.ranks, keys[np.isin(keys >> 32, self.ranked)])
         return CandidateLists.of(np.searchsorted(self.ranked, keys >> 32), keys & 0xFFFFFFFF, len(self.ranked))
 
     def _draw_negatives(self, random: np.random.Generator) -> Array:
@@ -135,7 +136,7 @@ class LinkEvaluation:
                 self.candidates[random.integers(len(self.candidates), size=len(open_))],
             )
             negatives[open_] = drawn
-            linked = links.trains_on(sources, drawn) | np.isin(sources << 32 | drawn, held)
+            linked = anywhere(links.train.ranks, links.trains_on(sources, drawn) | np.isin(sources << 32 | drawn, held))
             if not len(open_ := open_[linked | (links.one_type & (sources == drawn))]):
                 break
         return negatives

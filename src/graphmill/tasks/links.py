@@ -15,6 +15,7 @@ from graphmill.sampling.edge_columns import plain_times
 from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.base import GraphSource
 from graphmill.sources.edge_lists import times_to_split
+from graphmill.sources.sharding import anywhere, latest_first
 from graphmill.store import FEATURES
 from graphmill.store.times import times_of
 from graphmill.support.errors import InputError
@@ -52,14 +53,16 @@ class LinkTask:
         if links.cutoff is not None or (settings.learn_rows == "all" and FEATURES in nodes.columns):
             linked = np.zeros(links.candidates, bool)
             linked[train.targets] = linked[train.sources if links.one_type else train.targets] = True
+            linked = anywhere(train.ranks, linked)
             targets = targets[linked[targets]] if linked.sum() > 1 else targets
         self._among = None if len(targets) == links.candidates else targets
         self._born = None if born is None else torch.tensor(plain_times(born))
-        if not len(train) or len(targets) < 2:
+        if not train.total() or len(targets) < 2:
             raise InputError(f"{links.whole.name}: has no links to train on, or only one target. Import more edges.")
         self.evaluations = {name: LinkEvaluation(links, name, settings) for name in self.held_out if settings.evaluate}
-        self._train, self._size = train, min(len(train), EPOCH_LINKS)
-        self._by_age = np.argsort(times_to_split(links.whole, train), kind="stable")[::-1] if settings.recency else None
+        self._own, self._train = train, train.of_all_ranks()
+        self._size = min(len(self._train), EPOCH_LINKS)
+        self._by_age = latest_first(times_to_split(links.whole, self._train)) if settings.recency else None
         self.steps_per_epoch = -(-self._size // settings.batch_size)
 
     def seeds(self, epoch: int) -> Batches:
@@ -72,6 +75,8 @@ class LinkTask:
             )
         elif self._size < len(pairs):
             pairs = pairs.take(random.integers(len(pairs), size=self._size))
+        elif self._own.shards:
+            pairs = pairs.take(np.arange(self._size))
         times = times_to_split(self.learned.graph, pairs) if settings.temporal else None
         ends, size = (pairs.sources, pairs.targets), settings.batch_size
         seeds = pair_batches(
@@ -100,7 +105,7 @@ class LinkTask:
         return {"kind": self.settings.task, "classes": [], SCORE: LOGIT}
 
     def results(self, source: GraphSource) -> dict[str, Any]:
-        sizes = {"train": len(self.links.train)} | {name: len(pairs) for name, pairs in self.links.held_out.items()}
+        sizes = {name: pairs.total() for name, pairs in {"train": self.links.train, **self.links.held_out}.items()}
         results: dict[str, Any] = {"split_edges": sizes}
         if evaluation := self.evaluations.get("test"):
             scores = evaluation.baseline_metrics(ranks=source.ranks)

@@ -8,9 +8,12 @@ import torch.nn.functional as F
 
 from graphmill.layers import ops
 from graphmill.sampling import Batch, Batches, batches, random_walks
+from graphmill.sampling.shards import ShardedNodeSet, is_sharded
 from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.base import SHARE
 from graphmill.sources.edge_lists import EdgePairs, edge_set
+from graphmill.sources.remote_walks import RemoteWalks
+from graphmill.sources.sharding import by_node, joint_shard
 from graphmill.store import EDGE, NODE, WEIGHT, Graph, NodeSet
 from graphmill.support.errors import InputError
 from graphmill.tasks.examples.links import LinkExamples
@@ -29,7 +32,9 @@ class WalkTask(LinkTask):
         links = self.learned
         firsts = np.cumsum([0, *(nodes.count for nodes in links.graph.node_sets.values())])
         self._walked = _as_one_type(links.graph, dict(zip(links.graph.node_sets, firsts, strict=False)))
-        self._starts = np.flatnonzero(np.diff(self._walked.edges.offsets))
+        reached = by_node(self._walked, self._walked.node_type(None), np.diff(self._walked.edges.offsets) > 0)
+        self._starts, bias = np.flatnonzero(reached[:]), (float(settings.p), float(settings.q))
+        self._remote = RemoteWalks(self._walked, *bias, settings.weighted) if is_sharded(self._walked) else None
         self.steps_per_epoch = -(-min(len(self._starts), EPOCH_WALKS) // settings.batch_size)
         apart = np.abs(np.subtract.outer(*[np.arange(settings.walk_length + 1)] * 2))
         self._near = torch.from_numpy((apart > 0) & (apart <= settings.window))
@@ -53,10 +58,13 @@ class WalkTask(LinkTask):
     def _walk(self, batch: Batch) -> None:
         settings = self.settings
         options: dict[str, Any] = {"p": settings.p, "q": settings.q, "weight": WEIGHT if settings.weighted else None}
-        walks = random_walks(
-            self._walked, batch.seeds, settings.walk_length, seed=batch.seed, step=batch.step, **options
-        )
-        batch[WALKS] = walks.numpy()
+        starts, length = batch.seeds.numpy(), settings.walk_length
+        if self._remote:
+            batch[WALKS] = self._remote.walks(starts, length, batch.seed, batch.step)
+        else:
+            batch[WALKS] = random_walks(
+                self._walked, starts, length, seed=batch.seed, step=batch.step, **options
+            ).numpy()
         batch[NEGATIVES] = np.random.default_rng([batch.seed, batch.step, 3]).choice(self._starts, settings.negatives)
 
 
@@ -71,5 +79,8 @@ def _as_one_type(graph: Graph, firsts: dict[str, int]) -> Graph:
         pairs = EdgePairs.of(graph, name)
         ends = pairs.sources + int(firsts[edges.source_type]), pairs.targets + int(firsts[edges.target_type])
         pieces.append(EdgePairs(*ends, {WEIGHT: pairs.columns[WEIGHT]} if weighted else {}))
-    nodes = Graph({NODE: NodeSet(graph.num_nodes)}, {}, graph.path)
+    shard = joint_shard(graph)
+    nodes = Graph(
+        {NODE: ShardedNodeSet(shard.count, shard=shard) if shard else NodeSet(graph.num_nodes)}, {}, graph.path
+    )
     return Graph(nodes.node_sets, {EDGE: edge_set(nodes, pieces, NODE, NODE)}, graph.path)

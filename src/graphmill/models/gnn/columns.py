@@ -5,6 +5,7 @@ thresholds as trees do. So do degrees, which a mean over neighbours hides. Times
 time, and text a sum of its words' embeddings. Categories are one-hot among the features already.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,9 @@ from graphmill.models.spec import ColumnsSpec, NodeInputSpec
 from graphmill.sampling.edge_columns import degrees_before, plain_times, time_column, time_limits
 from graphmill.sampling.neighborhoods import Frontier
 from graphmill.sampling.rows import Table, dense_rows, sparse_rows
+from graphmill.sampling.shards import held_rows, is_whole
 from graphmill.settings.gnn import GnnSettings
+from graphmill.sources.sharding import Listing
 from graphmill.store import TIME, Graph, SparseMatrix
 
 DECAYS = 8  # time scales, each a quarter of the one before
@@ -55,9 +58,11 @@ def some_columns(graph: Graph, table: Table, nodes: Array, columns: list[int]) -
 
 
 def degrees_at(graph: Graph, name: str, rows: Frontier, moments: Array | None, strict: bool) -> Array:
-    times, offsets = None if moments is None else time_column(graph, name), graph.edge_sets[name].offsets
+    """Of nodes that this rank holds."""
+    times, edges = None if moments is None else time_column(graph, name), graph.edge_sets[name]
     if moments is None or times is None:
-        return np.asarray(offsets[rows.nodes + 1] - offsets[rows.nodes])
+        held = held_rows(graph, edges.target_type, rows.nodes)
+        return np.asarray(edges.offsets[held + 1] - edges.offsets[held])
     return degrees_before(graph, name, rows.nodes, time_limits(times, moments, strict)[rows.tags])
 
 
@@ -131,23 +136,29 @@ class ColumnEncoder(nn.Module):
         """On the `nodes` that training may see, as they were by `until`. `period` is that of the graph's times."""
         spec, nodes = self.spec, evenly(nodes, 64 + (table.shape[1] if isinstance(table, np.ndarray) else 0))
         moments = None if until is None else plain_times(np.array([until]))
-        rows = Frontier(nodes.astype(np.int32), np.zeros(len(nodes), np.int32))
+        listing = Listing.of_nodes(graph, self.name)
+        own, held = listing.find(nodes := nodes.astype(np.int32))
+        rows, of_all = (
+            Frontier(nodes[own], np.zeros(len(held), np.int32)),
+            partial(listing.joined, own, count=len(nodes)),
+        )
         if table is not None and spec.numbers:
-            self.numbers.fit(some_columns(graph, table, rows.nodes, spec.numbers))
+            self.numbers.fit(of_all(some_columns(graph, table, held.astype(np.int32), spec.numbers)))
         if spec.degrees:
-            self.degrees.fit(np.log1p([degrees_at(graph, name, rows, moments, False) for name in spec.degrees]).T)
+            self.degrees.fit(
+                of_all(np.log1p([degrees_at(graph, name, rows, moments, False) for name in spec.degrees]).T)
+            )
         self.latest[0], self.spans[0] = period[1], period[1] - period[0] or 1
         for at, key in enumerate(spec.dates, 1):
-            dates = as_floats(self._column(graph, key)[nodes])
+            dates = of_all(as_floats(self._cells(graph, key, rows.nodes)))
             if len(dates := dates[dates <= (np.inf if moments is None else moments[0])]):
                 self.latest[at], self.spans[at] = dates.max(), np.ptp(dates) or 1
         if spec.dates:
-            self.ages.fit(
-                self._ages(graph, nodes, None if moments is None else moments[rows.tags]) / self.spans[1:].numpy()
-            )
+            ages = self._ages(graph, rows.nodes, None if moments is None else moments[rows.tags])
+            self.ages.fit(of_all(ages) / self.spans[1:].numpy())
 
     def context(self, graph: Graph, rows: Frontier, moments: Array | None) -> Array:
-        """[rows, context_width]. Where the model is temporal, the graph is one of `in_time_order`."""
+        """[rows, context_width], of held nodes. Where the model is temporal, the graph is one of `in_time_order`."""
         spec, nodes, strict = self.spec, rows.nodes, self.settings.is_strict
         now, parts = None if moments is None else moments[rows.tags], [np.ones((len(nodes), 1), np.float32)]
         if spec.degrees:
@@ -157,17 +168,20 @@ class ColumnEncoder(nn.Module):
             for name, counts in zip(spec.degrees, degrees, strict=True) if self.settings.temporal else ():
                 parts.append(decays(now - _latest_edges(graph, name, nodes, counts), self.span))
         if spec.aged:
-            times = as_floats(self._column(graph, TIME)[nodes])
+            times = as_floats(self._cells(graph, TIME, nodes))
             parts.append(decays((float(self.latest[0]) if now is None else now) - times, self.span))
         if spec.dates:
             ages, spans = self._ages(graph, nodes, now), self.spans[1:].numpy()
             parts += [self.ages.encode(ages / spans), ~np.isnan(ages)]
             for key, own, span in zip(spec.dates, ages.T, spans, strict=True):
-                parts += [decays(own, span), cycles(self._column(graph, key)[nodes]) * ~np.isnan(own)[:, None]]
+                parts += [decays(own, span), cycles(self._cells(graph, key, nodes)) * ~np.isnan(own)[:, None]]
         return np.hstack(parts, dtype=np.float32)
 
-    def forward(self, graph: Graph, table: Table | None, nodes: Array, more: Array, rows: Tensor | None) -> Tensor:
-        """`table` is the scaled features. `more`, with the context, and the learned `rows` are those of `nodes`."""
+    def forward(
+        self, graph: Graph, table: Table | None, nodes: Array, more: Array, rows: Tensor | None, names: Array
+    ) -> Tensor:
+        """`table` is the scaled features. `more`, with the context, and the learned `rows` are those of `nodes`, whose
+        `names` decide the dropout."""
         dropout = self.settings.input_dropout if self.training else 0
         own, weight = self._from_table(graph, table, nodes), self.dense.weight
         terms = [] if rows is None else [rows]
@@ -175,7 +189,7 @@ class ColumnEncoder(nn.Module):
             terms.append(ops.linear(own, [weight[: own.shape[1]]]))
         if self.projection is not None:
             assert isinstance(table, SparseMatrix)
-            entries, mask = sparse_rows(graph, table, nodes), ops.draw_activation(False, dropout, nodes)
+            entries, mask = sparse_rows(graph, table, nodes), ops.draw_activation(False, dropout, names)
             entries = entries._replace(weights=drop_entries(*entries, mask)) if dropout else entries  # type: ignore[arg-type]
             terms.append(ops.aggregate(entries, self.projection))
         for key, words in zip(self.spec.texts, self.words, strict=True):
@@ -183,7 +197,7 @@ class ColumnEncoder(nn.Module):
         z = ops.linear(torch.from_numpy(more), [weight[own.shape[1] :]])
         while len(terms) > 1:
             z = ops.activate(z, None, ops.draw_activation(False, 0, nodes), terms.pop())
-        return ops.activate(z, self.dense.bias, ops.draw_activation(True, dropout, nodes), terms[0] if terms else None)
+        return ops.activate(z, self.dense.bias, ops.draw_activation(True, dropout, names), terms[0] if terms else None)
 
     def _from_table(self, graph: Graph, table: Table | None, nodes: Array) -> Tensor:
         """[dense features | pieces]. A full batch has the same nodes in every step."""
@@ -204,10 +218,13 @@ class ColumnEncoder(nn.Module):
 
     def _ages(self, graph: Graph, nodes: Array, now: Array | None) -> Array:
         """[nodes, dates]. A date that is later than `now` has not been written yet."""
-        dates = np.stack([as_floats(self._column(graph, key)[nodes]) for key in self.spec.dates], 1)
+        dates = np.stack([as_floats(self._cells(graph, key, nodes)) for key in self.spec.dates], 1)
         if now is None:
             return np.asarray(self.latest[1:].numpy() - dates)
         return np.where(dates <= now[:, None], now[:, None] - dates, np.nan)
+
+    def _cells(self, graph: Graph, key: str, nodes: Array) -> Array:
+        return np.asarray(self._column(graph, key)[nodes if is_whole(key) else held_rows(graph, self.name, nodes)])
 
     def _column(self, graph: Graph, key: str) -> Any:
         return graph.node_sets[self.name].columns[key]
@@ -217,7 +234,7 @@ def _latest_edges(graph: Graph, name: str, nodes: Array, degrees: Array) -> Arra
     """The time of the last of each node's first `degrees` edges, or NaN."""
     edges, times, out = graph.edge_sets[name], time_column(graph, name), np.full(len(nodes), np.nan)
     if times is not None:
-        places = (edges.offsets[nodes] + degrees - 1)[degrees > 0]
+        places = (edges.offsets[held_rows(graph, edges.target_type, nodes)] + degrees - 1)[degrees > 0]
         out[degrees > 0] = as_floats(times[places if TIME in edges.columns else edges.sources[places]])
     return out
 

@@ -21,6 +21,10 @@ from graphmill.sampling.edge_columns import degrees_before, kept, time_column, t
 from graphmill.sampling.neighborhoods import Frontier
 from graphmill.sampling.pairs import excluded_edges
 from graphmill.sampling.sampler import Method, Sampler
+from graphmill.sampling.shards import held_rows, is_sharded
+from graphmill.sources.edge_lists import edge_listing
+from graphmill.sources.features import ShardedFeatures
+from graphmill.sources.requests import at_holders
 from graphmill.store import FEATURES, TIME, Graph
 from graphmill.store.edge_types import relation_of, reverse_name
 
@@ -58,8 +62,14 @@ class EdgePooling(nn.Module):
         return ((name, scaler) for (name, kind), scaler in named if kind.target == node_type)
 
     def fit(self, graph: Graph, rows: Mapping[str, Array]) -> None:
-        for name, scaler in zip(self.kinds, self.scalers, strict=True):
-            scaler.fit(graph.edge_sets[name].columns[FEATURES], rows[name])  # type: ignore[operator]
+        """`rows` are positions among the edges that this rank holds."""
+        named: Any = zip(self.kinds, self.scalers, strict=True)
+        for name, scaler in named:
+            table, own = np.asarray(graph.edge_sets[name].columns[FEATURES]), rows[name]
+            if is_sharded(graph) and scaler.scaling == "standard":
+                scaler.fit(ShardedFeatures(edge_listing(graph, name).subset(own), table[own]))
+            else:
+                scaler.fit(table, own)
 
     def stage(self, graph: Graph, *, exclude: bool) -> Callable[[Batch], None]:
         """After the sampler. With `exclude`, the edges between a batch's own pairs are left out."""
@@ -69,7 +79,9 @@ class EdgePooling(nn.Module):
             exclusions = excluded_edges(batch.pairs, sampler, None, parallel=True) if batch.pairs and exclude else {}
             hop = batch.blocks[0].hop
             batch[POOLED] = {
-                kind: self.rows(graph, kind, numbering.rows, hop.moments, exclusions)
+                kind: at_holders(
+                    graph, kind, numbering.rows, hop.moments, partial(self.rows, graph, kind, exclusions=exclusions)
+                )
                 for kind, numbering in hop.numberings.items()
                 if self.width(kind)
             }
@@ -79,22 +91,22 @@ class EdgePooling(nn.Module):
     def rows(
         self, graph: Graph, kind: str, rows: Frontier, moments: Array | None, exclusions: Mapping[str, Exclusions]
     ) -> Array:
-        """With `moments`, the graph is one of `in_time_order`."""
-        parts = []
+        """Of held nodes. With `moments`, the graph is one of `in_time_order`."""
+        parts, held = [], held_rows(graph, kind, rows.nodes)
         for name, scaler in self.into(kind):
             edges, times = graph.edge_sets[name], None if moments is None else time_column(graph, name)
             table = np.asarray(scaler.scaled_table(np.asarray(edges.columns[FEATURES])))
             if moments is None or times is None:
-                parts.append(gather(kept(edges, POOLED, table, partial(_pool_all, edges.offsets, table)), rows.nodes))
+                parts.append(gather(kept(edges, POOLED, table, partial(_pool_all, edges.offsets, table)), held))
             else:
                 limits = time_limits(times, moments, self._method.strict)[rows.tags]
                 degrees = degrees_before(graph, name, rows.nodes, limits)
                 running = kept(edges, "running pools", table, partial(running_pools, edges.offsets, table))
-                last = np.where(degrees, edges.offsets[rows.nodes] + degrees, 0)
+                last = np.where(degrees, edges.offsets[held] + degrees, 0)
                 parts.append(np.hstack([gather(running, last), np.log1p(degrees, dtype=np.float32)[:, None]]))
             skipped = exclusions.get(name, NO_EXCLUSIONS)
             if len(skipped.places) and not (moments is not None and TIME in edges.columns):  # Else they are too late.
-                again = np.flatnonzero(skipped.suspects[rows.nodes % len(skipped.suspects)])
+                again = np.flatnonzero(skipped.suspects[held % len(skipped.suspects)])
                 some = Frontier(rows.nodes[again], None if rows.tags is None else rows.tags[again])
                 hoods = Sampler(graph, self._method).draw(name, some, moments, ALL, skipped, _NO_KEY, True)
                 parts[-1][again] = pool(hoods.offsets, hoods.edge_ids, table)

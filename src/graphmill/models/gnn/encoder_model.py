@@ -23,6 +23,7 @@ from graphmill.models.base import NodeOutputs
 from graphmill.models.gnn.base import NeuralModel
 from graphmill.models.gnn.edge_pooling import POOLED
 from graphmill.models.gnn.heads import LinkHead, take_rows
+from graphmill.models.gnn.inputs import BORROWED
 from graphmill.models.gnn.known_labels import LabelIndex
 from graphmill.models.gnn.network import Network
 from graphmill.models.gnn.pair_head import PairSignals
@@ -30,20 +31,25 @@ from graphmill.models.spec import ModelSpec
 from graphmill.ranking.decoder import Decoder
 from graphmill.ranking.dot_product import DotProduct
 from graphmill.ranking.reranking import Reranked
+from graphmill.ranking.sharded import ShardedDotProduct
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling import Batch, Batches, Block
 from graphmill.sampling.block import to_tensor
 from graphmill.sampling.edge_columns import plain_times
 from graphmill.sampling.neighborhoods import Frontier, Hop
 from graphmill.sampling.rows import Table
+from graphmill.sampling.shards import held_count, held_nodes, shard_of
 from graphmill.settings.gnn import MODEL_NAMES, GnnSettings
 from graphmill.sources.base import GraphSource, SnapshotSource, Stage
 from graphmill.sources.edge_rows import is_row_type
 from graphmill.sources.examples import KnownLabels
 from graphmill.sources.message_graph import featured_graph
+from graphmill.sources.partition import INPUTS, InputRequest
+from graphmill.sources.requests import at_holders, rows_at
+from graphmill.sources.sharding import Listing, ShardedArray, anywhere, by_node, own_rows, ranks_of, total
+from graphmill.sources.store import features_of
 from graphmill.sources.times import end_of_time, period_of
 from graphmill.store import FEATURES, Graph
-from graphmill.store.arrays import gather_mapped
 from graphmill.store.tensors import pieces, row_ranges
 from graphmill.support.errors import InputError
 from graphmill.tasks.examples.as_of import fixed_time
@@ -51,22 +57,23 @@ from graphmill.tasks.examples.base import OWN_ROWS, ExampleQuery
 from graphmill.tasks.examples.edges import EdgeExamples
 from graphmill.tasks.examples.visibility import Visibility
 
-LEARNED = "learned rows"  # in a batch, by type: those of a table that is sharded among the ranks
 _PIECE_EDGES = 1 << 14
 
 
 class EncoderModel(NeuralModel):
     module: Network
     labels: LabelIndex | None = None  # those that it reads, if its spec has a `labelled` type
+    exchanges_in_layers = False  # On a divided graph, `outputs` is itself a collective.
+    channel: Ranks | None = None  # on which it is, since gradients travel meanwhile
 
-    def __init__(self, spec: ModelSpec, settings: GnnSettings, held: int | None = None) -> None:
+    def __init__(self, spec: ModelSpec, settings: GnnSettings, held: Mapping[str, int] | None = None) -> None:
         super().__init__(spec, settings)
         self.module = Network(spec, settings, held)
         self.learned = {name: one for name, one in self.module.named_inputs() if one.learns}
 
     def initialize(self, source: SnapshotSource, visible: Visibility) -> None:
         """Before the first step: fit the scaling on what training may see, and draw the tables' rows."""
-        graph, held, table = source.graph, source.shard.nodes if source.is_collective else None, None
+        graph, table = source.graph, None
         for number, (name, one) in enumerate(self.module.named_inputs()):
             if one.features and (table := source.features(name)):
                 one.scaler.fit(table, visible.node_rows(graph, name))
@@ -74,7 +81,7 @@ class EncoderModel(NeuralModel):
                 scaled = one.scaler.scaled_table(table.local) if one.features and table else None
                 until = visible.until
                 one.encoder.fit(graph, scaled, visible.node_rows(graph, name), period_of(graph, until), until)
-            one.start_rows(self.settings.seed, number, held)
+            one.start_rows(self.settings.seed, number, Listing.of_nodes(graph, name).positions)
             if one.learns and one.features and self.spec.head == "link":  # A row that cannot be learned is just noise.
                 one.rows.numpy()[_without_edges(graph, name)] = 0
         if self.spec.pooled:
@@ -110,16 +117,29 @@ class EncoderModel(NeuralModel):
                 pool(batch)
 
             stages["fetch"] = fetch_and_pool
-        if self.settings.is_full_batch:
+        if source.is_collective:
+            stages["fetch:borrowed"] = partial(self.borrow, source.graph)
+        elif self.settings.is_full_batch:
             stages["sample"] = _whole_graph_stage(source.graph, self.settings.layers)
         if self.settings.encode_columns:
             stages["fetch:context"] = partial(self._add_context, source.graph)
         return stages
 
+    def borrow(self, graph: Graph, batch: Batch) -> None:
+        inputs = dict(self.module.named_inputs())
+        batch[BORROWED] = {kind: inputs[kind].borrow(graph, request) for kind, request in batch[INPUTS].items()}
+
+    def fetch_inputs(self, source: GraphSource, nodes: Mapping[str, Array], batch: Batch) -> None:
+        """For a model that samples no blocks, on a divided graph: the inputs of these distinct nodes."""
+        batch[INPUTS] = {kind: InputRequest.of(source, kind, some.astype(np.int32)) for kind, some in nodes.items()}
+        tables = {kind: features_of(source.graph, kind) for kind in nodes if self.spec.nodes[kind].features}
+        batch[FEATURES] = {kind: batch[INPUTS][kind].request.rows(table) for kind, table in tables.items()}
+        self.borrow(source.graph, batch)
+
     def _add_context(self, graph: Graph, batch: Batch) -> None:
-        hop, pooled = batch.blocks[0].hop, batch.data.get(POOLED, {})
+        hop, pooled, hidden = batch.blocks[0].hop, batch.data.get(POOLED, {}), batch.data.get(OWN_ROWS)
         batch[POOLED] = {
-            kind: self._context(graph, kind, numbering.rows, hop.moments, pooled.get(kind), batch.data.get(OWN_ROWS))
+            kind: self._context(graph, kind, numbering.rows, hop.moments, pooled.get(kind), hidden, held=False)
             for kind, numbering in hop.numberings.items()
         }
 
@@ -131,13 +151,21 @@ class EncoderModel(NeuralModel):
         moments: Array | None,
         pooled: Array | None,
         hidden: Array | None = None,
+        held: bool = True,
     ) -> Array:
-        """All that an encoder reads beside the features: [context | pooled edge features | known labels]."""
+        """All that an encoder reads beside the features: [context | pooled edge features | known labels].
+
+        Unless this rank is known to have `held` all the nodes, it is a collective.
+        """
         encoder = dict(self.module.named_inputs())[kind].encoder
         assert encoder
         if moments is None and (time := fixed_time(graph, self.settings.as_of)) is not None:
             rows, moments = Frontier(rows.nodes, np.zeros(len(rows.nodes), np.int32)), plain_times(np.array([time]))
-        parts = [encoder.context(graph, rows, moments), *([] if pooled is None else [pooled])]
+        own = partial(encoder.context, graph)
+        parts = [
+            own(rows, moments) if held else at_holders(graph, kind, rows, moments, own),
+            *([] if pooled is None else [pooled]),
+        ]
         if self.labels:
             latest = None if moments is None else moments.astype(np.float64)
             latest = np.nextafter(latest, -np.inf) if latest is not None and self.settings.is_strict else latest
@@ -146,7 +174,7 @@ class EncoderModel(NeuralModel):
         return np.hstack(parts) if len(parts) > 1 else parts[0]
 
     def embed(self, batch: Batch) -> dict[str, Tensor]:
-        network, more = self.module, (batch.data.get(name, {}) for name in (POOLED, LEARNED))
+        network, more = self.module, (batch.data.get(name, {}) for name in (POOLED, BORROWED))
         x = network.input_rows(batch.blocks[0], batch[FEATURES], *more)
         assert network.body is not None
         if network.is_typed:
@@ -155,7 +183,7 @@ class EncoderModel(NeuralModel):
             h = {kind: self.through(network.body, batch, rows) for kind, rows in x.items()}
         if self.settings.model not in MODEL_NAMES:
             self._check_embeddings(h, batch)
-        if self.settings.is_full_batch:
+        if self.settings.is_full_batch and BORROWED not in batch:
             return {self.spec.subject: take_rows(h[self.spec.subject], batch.seeds)}
         return dict(h)
 
@@ -194,8 +222,8 @@ class EncoderModel(NeuralModel):
         graph, pooling, tables = source.graph, self.module.pooling, {}
         now = plain_times(np.array([end_of_time(graph)])) if self.settings.temporal else None
 
-        def pooled(kind: str, nodes: Array) -> Array:
-            rows = Frontier(nodes, None if now is None else np.zeros(len(nodes), np.int32))
+        def pooled(kind: str, held: Array) -> Array:
+            rows = Frontier(held_nodes(graph, kind, held), None if now is None else np.zeros(len(held), np.int32))
             own = pooling.rows(featured_graph(graph), kind, rows, now, {}) if pooling.width(kind) else None
             return self._context(graph, kind, rows, now, own) if self.settings.encode_columns else np.asarray(own)
 
@@ -213,7 +241,9 @@ class EncoderModel(NeuralModel):
             return BatchEngine(source, options, network, self.embed, width, self.stage_list)
         tables: dict[str, Any] = self.input_tables(source)
         if network.body is None:
-            return Precomputed(source, options, tables)
+            return Precomputed(
+                source, options, {kind: by_node(source.graph, kind, own) for kind, own in tables.items()}
+            )
         shape: dict[str, Any] = {"layers": self.settings.layers, "width": width, "typed": network.is_typed}
         return exact_inference(network.body, source.with_features(tables), options, **shape)
 
@@ -247,7 +277,8 @@ class EncoderModel(NeuralModel):
         return Precomputed(source, options, tables | {kind: own})
 
     def with_logits(self, source: GraphSource, embeddings: dict[str, Array]) -> NodeOutputs:
-        if not all(np.isfinite(piece).all() for rows in embeddings.values() for piece in pieces(rows)):
+        finite = all(np.isfinite(piece).all() for rows in embeddings.values() for piece in pieces(own_rows(rows)))
+        if total(ranks_of(source.graph), not finite):
             raise InputError(
                 f"{source.graph.name}: an embedding is not a finite number. Check the size of its features."
             )
@@ -268,16 +299,15 @@ class EncoderModel(NeuralModel):
         """The ranks divide them. Without `embeddings`, each edge's ends are sampled as of its time."""
         if embeddings is None:
             return self.sampled_logits(source, examples.batches(edges, source.sampling.batch_size), len(edges))
-        out, own = np.empty((len(edges), self.spec.outputs), np.float32), source.ranks.local_slice(len(edges))
-        sources, targets = (embeddings[kind] for kind in self.spec.edges[self.spec.subject])
-        for start in range(own.start, own.stop, _PIECE_EDGES):
-            some = edges[start : (stop := min(start + _PIECE_EDGES, own.stop))]
-            ends = (
-                gather_mapped(sources, examples.pairs.sources[some]),
-                gather_mapped(targets, examples.pairs.targets[some]),
-            )
-            out[start:stop] = self.pair_logits(*ends, None if examples.features is None else examples.features[some])
-        source.ranks.all_gather_slices(out, own)
+        out, ranks = np.zeros((len(edges), self.spec.outputs), np.float32), source.ranks
+        for start in range(0, len(edges), _PIECE_EDGES * ranks.size):
+            some = edges[start : start + _PIECE_EDGES * ranks.size]
+            pairs, own = examples.pairs.take(some), ranks.local_slice(len(some))
+            ends = zip(self.spec.edges[self.spec.subject], (pairs.sources[own], pairs.targets[own]), strict=True)
+            sources, targets = (rows_at(source.graph, kind, embeddings[kind], nodes) for kind, nodes in ends)
+            features = None if examples.features is None else examples.features[some][own]
+            out[start:][own] = self.pair_logits(sources, targets, features)
+        ranks.all_reduce(out)
         return out
 
     def sampled_logits(self, source: GraphSource, seeds: Batches, count: int) -> Array:
@@ -296,16 +326,23 @@ class EncoderModel(NeuralModel):
 
     def link_decoder(self, embeddings: dict[str, Array], graph: Graph) -> Decoder:
         """Its scores are logits. `graph` carried the messages."""
-        retriever, head = self.retriever(embeddings), self.module.pair
+        retriever, head = self.retriever(embeddings, graph), self.module.pair
         if head is None or not head.is_fitted:
             return retriever
         return Reranked(retriever, partial(head.scores, PairSignals(retriever, graph, self.spec.subject)))
 
-    def retriever(self, embeddings: dict[str, Array]) -> Decoder:
-        sources, targets = (embeddings[kind] for kind in self.spec.edges[self.spec.subject])
+    def retriever(self, embeddings: dict[str, Array], graph: Graph) -> Decoder:
+        ends = self.spec.edges[self.spec.subject]
+        sources, targets = (own_rows(embeddings[kind]) for kind in ends)
         if self.spec.directed:
             turned = map(self.link_queries, pieces(sources))
             sources = collect(turned, len(sources), sources.shape[1], not sources.flags.writeable, None)
+        if shard := shard_of(graph, ends[1]):
+            sharded = (
+                ShardedArray(Listing.of_nodes(graph, kind), own)
+                for kind, own in zip(ends, (sources, targets), strict=True)
+            )
+            return ShardedDotProduct(next(sharded), next(sharded), shard, self.link_bias)
         return DotProduct(sources, targets, self.link_bias)
 
     @torch.no_grad()
@@ -322,13 +359,14 @@ class EncoderModel(NeuralModel):
 
 
 def _without_edges(graph: Graph, kind: str) -> Array:
-    alone = np.ones(graph.node_sets[kind].count, bool)
+    """A mask of the held nodes."""
+    heard, hears = np.zeros(graph.node_sets[kind].count, bool), np.zeros(held_count(graph, kind), bool)
     for edges in graph.edge_sets.values():
         if edges.target_type == kind:
-            alone &= np.diff(edges.offsets) == 0
+            hears |= np.diff(edges.offsets) > 0
         if edges.source_type == kind:
-            alone[edges.sources] = False
-    return alone
+            heard[edges.sources] = True
+    return np.asarray(~(hears | anywhere(ranks_of(graph), heard)[held_nodes(graph, kind, np.arange(len(hears)))]))
 
 
 def _whole_graph_stage(graph: Graph, layers: int) -> Stage:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,17 +14,33 @@ from graphmill.kernels.cpu.random import derive_key
 from graphmill.layers import ops
 from graphmill.layers.scaling import Scaler
 from graphmill.models.gnn.columns import ColumnEncoder
+from graphmill.models.gnn.heads import take_rows
 from graphmill.models.spec import NodeInputSpec
 from graphmill.runtime.embedding import EmbeddingTable, sum_by_id
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling import Rows
 from graphmill.sampling.neighborhoods import Numbering
 from graphmill.sampling.rows import Table, dense_rows, sparse_rows
-from graphmill.store import Graph, SparseMatrix
+from graphmill.sampling.shards import held_count
+from graphmill.sources.partition import InputRequest
+from graphmill.store import Graph, NodeSet, SparseMatrix
 
 _FIRST_VALUES = -3  # Stands where a hop's number would, so that the first rows have a stream of their own.
 _FIRST_LENGTH = 0.5
 _PIECE_FLOATS = 1 << 22
+
+BORROWED = "borrowed rows"  # in a batch on a divided graph, by type
+
+
+class Borrowed(NamedTuple):
+    """What a batch's input nodes of one type have on their own ranks, besides their features."""
+
+    inputs: InputRequest
+    rows: Tensor | None  # the learned ones: one for each node of the request
+    texts: Graph  # its columns of words, likewise
+
+    def of_inputs(self) -> Tensor | None:
+        return take_rows(self.rows, self.inputs.places) if self.rows is not None and self.inputs.repeats else self.rows
 
 
 class NodeInput(nn.Module):
@@ -55,6 +72,8 @@ class NodeInput(nn.Module):
         if encoder:
             self.projects, self.is_plain, self.width = False, False, width
         self._read: list[tuple[Array, Tensor]] = []  # the rows that await their gradients
+        self._returned: list[tuple[Array, Array]] = []  # the gradients of those that were lent
+        self.is_sharded = held is not None
         if count:
             held = count if held is None else held
             self.register_buffer("rows", torch.from_numpy(np.zeros((held, width), np.float32)))
@@ -75,25 +94,37 @@ class NodeInput(nn.Module):
                 fill_uniform(self.rows.numpy(), nodes.astype(np.int64), key, scale)
 
     def forward(
-        self, inputs: Numbering, features: Rows | None, pooled: Array | None = None, rows: Tensor | None = None
+        self, inputs: Numbering, features: Rows | None, pooled: Array | None = None, borrowed: Borrowed | None = None
     ) -> Tensor | Rows:
-        """For a batch's input nodes. `rows` are their learned ones, if this rank does not hold the whole table."""
+        """For a batch's input nodes."""
         scaled: Rows | None = self.scaler(features) if self.features else None
         if self.is_plain:
             assert scaled is not None
             return scaled
-        rows = self.read(inputs.sources) if self.learns and rows is None else rows
+        if borrowed:
+            table = None if scaled is None else scaled.table
+            return self.join(
+                borrowed.of_inputs(), borrowed.texts, table, borrowed.inputs.places, pooled, inputs.sources
+            )
+        rows = self.read(inputs.sources) if self.learns else None
         if scaled is None:
             return self.join(rows, inputs.graph, None, inputs.sources, pooled)
         return self.join(rows, inputs.graph, scaled.table, scaled.neighborhoods.sources, pooled)
 
     def join(
-        self, rows: Tensor | None, graph: Graph, table: Table | None, nodes: Array, pooled: Array | None
+        self,
+        rows: Tensor | None,
+        graph: Graph,
+        table: Table | None,
+        nodes: Array,
+        pooled: Array | None,
+        names: Array | None = None,
     ) -> Tensor:
-        """`table` is the scaled features. `rows` and `pooled` are those of `nodes`."""
+        """`table` is the scaled features. `rows` and `pooled` are those of `nodes`. Where `table` and `graph` were
+        fetched, `names` are the nodes' own numbers, which decide the dropout."""
         if self.encoder:
             assert pooled is not None
-            return self.encoder.forward(graph, table, nodes, pooled, rows)
+            return self.encoder.forward(graph, table, nodes, pooled, rows, nodes if names is None else names)
         if table is not None:
             own = self.projected(graph, table, nodes) if self.projects else dense_rows(graph, table, nodes)
             rows = own if rows is None else rows + own
@@ -107,16 +138,31 @@ class NodeInput(nn.Module):
             self._read.append((nodes, rows.requires_grad_()))
         return rows
 
+    def borrow(self, graph: Graph, inputs: InputRequest) -> Borrowed:
+        """A collective, as is `take_back`."""
+        request, rows, texts = inputs.request, None, {}
+        if self.learns:
+            rows = torch.from_numpy(request.rows(self.rows.numpy())).requires_grad_()
+        if encoder := self.encoder:
+            words = {key: request.rows(graph.node_sets[encoder.name].columns[key]) for key in encoder.spec.texts}
+            texts[encoder.name] = NodeSet(request.size, None, dict(words))
+        return Borrowed(inputs, rows, Graph(texts, {}, graph.path))
+
+    def take_back(self, borrowed: Borrowed) -> None:
+        """Before `update`: the gradients go to the ranks that lent the rows."""
+        rows, request = borrowed.rows, borrowed.inputs.request
+        assert rows is not None
+        gradients = torch.zeros_like(rows) if rows.grad is None else rows.grad
+        self._returned.append((request.asked_rows.astype(np.int64), request.send_back(gradients.numpy())))
+
     def whole(self, graph: Graph, features: Table | None, pooled: Callable[[Array], Array] | None = None) -> Table:
-        """A row for every node. `pooled` gives some nodes' pooled edge features."""
+        """A row for every held node. `pooled` gives some of those rows' pooled edge features."""
         scaled = None if features is None else self.scaler.scale(features)
         if scaled is not None and self.is_plain:
             return scaled
         if scaled is None and pooled is None:
             return self.rows.numpy()
-        count = (
-            graph.node_sets[self.encoder.name].count if self.encoder else len(self.rows if scaled is None else scaled)
-        )
+        count = held_count(graph, self.encoder.name) if self.encoder else len(self.rows if scaled is None else scaled)
         out, pieces = np.empty((count, self.width), np.float32), len(self.encoder.dense.weight) if self.encoder else 0
         dense = 0 if self.encoder and isinstance(scaled, SparseMatrix) else self.features
         step = max(1, _PIECE_FLOATS // (dense + pieces + self.width))
@@ -127,12 +173,12 @@ class NodeInput(nn.Module):
         return out
 
     def update(self, lr: float, ranks: Ranks) -> None:
-        """Every rank takes the same step, on the rows that any of them read."""
+        """On the rows that any rank read. All take the same step, or of a sharded table that of their own rows."""
         read = [(nodes, rows.grad.numpy()) for nodes, rows in self._read if rows.grad is not None]
-        self._read.clear()
+        read, self._read, self._returned = read + self._returned, [], []
         nothing = np.empty(0, np.int64), np.empty((0, self.rows.shape[1]), np.float32)
         nodes, gradients = sum_by_id(*zip(nothing, *read, strict=True))
-        if ranks.size > 1:
+        if ranks.size > 1 and not self.is_sharded:
             nodes, gradients = sum_by_id(ranks.all_gather(nodes), ranks.all_gather(gradients))
         self.table(lr).update(nodes, gradients)
 
@@ -141,6 +187,10 @@ class NodeInput(nn.Module):
         moved = self.rows.numpy()[np.maximum(earlier, 0)]
         moved[earlier < 0] = self.mean_row()
         self.rows = torch.from_numpy(moved)
+
+    def keep_rows(self, nodes: Array) -> None:
+        """Those of the nodes that this rank holds."""
+        self.rows, self.is_sharded = torch.from_numpy(self.rows.numpy()[nodes]), True
 
     def mean_row(self) -> Array:
         return np.asarray(self.rows.numpy().mean(0, dtype=np.float64), np.float32)

@@ -12,12 +12,15 @@ from graphmill.kernels.cpu import sparse
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.sparse import Csr
 from graphmill.layers import ops
-from graphmill.layers.recommender_ops import propagate, sum_of_powers
+from graphmill.layers.recommender_ops import linear_map, propagate, sum_of_powers
 from graphmill.models.gnn.recommender import Recommender
 from graphmill.sampling import Batch
+from graphmill.sampling.shards import held_count
 from graphmill.sources.base import SHARE, GraphSource, SnapshotSource, Stage
 from graphmill.sources.edge_lists import EdgePairs
+from graphmill.sources.halo import HaloMatrix
 from graphmill.sources.histories import offsets_of, spans
+from graphmill.sources.sharding import joint_shard, summed
 from graphmill.store import Graph
 from graphmill.support.errors import InputError
 from graphmill.tasks.histories import RUNS
@@ -29,15 +32,21 @@ class LightGCN(Recommender):
     """h = (I + A + ... + A^layers) x, where A = D^-1/2 (adjacency) D^-1/2 has the edges of all types.
 
     A step propagates over the whole graph, so it takes many sources, each with all of its links.
+    On a divided graph each rank propagates to its own nodes.
     """
+
+    exchanges_in_layers = True
 
     def stages(self, source: GraphSource) -> dict[str, Stage]:
         matrix = _adjacency(source.graph)[0]
-        whole = source, matrix, sparse.transpose(matrix, matrix.rows)
-        return {"sample": partial(_give, whole)}
+        if (shard := joint_shard(source.graph)) is None:
+            return {"sample": partial(_give, (source, None, matrix, sparse.transpose(matrix, matrix.rows)))}
+        self.channel = self.channel or source.ranks.channel()
+        halo = HaloMatrix(matrix, shard, self.channel)
+        return {"sample": partial(_give, (source, shard, halo.times, halo.transposed_times))}
 
     def outputs(self, batch: Batch) -> Any:
-        (source, *matrices), runs = batch[_GRAPH], batch[RUNS].take(batch[SHARE])
+        (source, shard, *matrices), runs = batch[_GRAPH], batch[RUNS].take(batch[SHARE])
         h = self.on_sphere(propagate(matrices[0], matrices[1], self._stacked(source), self.settings.layers))
         first_source, first_target = (_firsts(source.graph)[kind] for kind in self.spec.edges[self.spec.subject])
         links, offsets = spans(runs.starts, runs.stops)
@@ -50,11 +59,20 @@ class LightGCN(Recommender):
         reading = Csr(
             offsets_of(sizes), np.concatenate([runs.sources + first_source, targets]).astype(np.int32), shares
         )
-        sources, positives, negatives = ops.aggregate(reading, h).split([count, count, runs.negatives.size])
+        if shard and self.channel:
+            halo = HaloMatrix(reading._replace(weights=shares.astype(np.float32)), shard, self.channel)
+            read = linear_map(halo.times, halo.transposed_times, h)
+        else:
+            read = ops.aggregate(reading, h)
+        if not count:
+            return 0 * read.sum()
+        sources, positives, negatives = read.split([count, count, runs.negatives.size])
         return self.loss(self.module.head(sources), positives, negatives, runs.group_offsets(), totals)
 
     def tables(self, source: SnapshotSource) -> dict[str, Array]:
-        h = sum_of_powers(_adjacency(source.graph)[0], self._stacked(source).numpy(), self.settings.layers)
+        matrix, shard = _adjacency(source.graph)[0], joint_shard(source.graph)
+        times = HaloMatrix(matrix, shard, source.ranks).times if shard else matrix
+        h = sum_of_powers(times, self._stacked(source).numpy(), self.settings.layers)
         return _by_type(source.graph, self.on_sphere(torch.from_numpy(h)).numpy())
 
     def new_node_tables(self, source: SnapshotSource) -> dict[str, Array]:
@@ -92,11 +110,13 @@ def _firsts(graph: Graph) -> dict[str, int]:
 
 
 def _by_type(graph: Graph, rows: Array) -> dict[str, Array]:
-    return {kind: rows[first : first + graph.node_sets[kind].count] for kind, first in _firsts(graph).items()}
+    """Of the held nodes."""
+    counts = [held_count(graph, kind) for kind in graph.node_sets]
+    return dict(zip(graph.node_sets, np.split(rows, np.cumsum(counts)[:-1]), strict=True))
 
 
 def _adjacency(graph: Graph) -> tuple[Csr, Array]:
-    """And the nodes' numbers of outgoing edges."""
+    """With a row for each held node; and the nodes' numbers of outgoing edges."""
     if graph.num_nodes >= 2**31:
         raise InputError(f"{graph.name}: has over 2,147,483,647 nodes in all, too many for lightgcn. Try --model sage.")
     firsts, sources, targets = _firsts(graph), [], []
@@ -107,5 +127,7 @@ def _adjacency(graph: Graph) -> tuple[Csr, Array]:
     rows = np.concatenate(targets)
     columns = np.concatenate(sources)[np.argsort(rows, kind="stable")].astype(np.int32)
     incoming, outgoing = (np.bincount(ends, minlength=graph.num_nodes) for ends in (rows, columns))
+    if shard := joint_shard(graph):
+        incoming, outgoing = incoming[shard.nodes], summed(shard.ranks, outgoing)
     weights = np.repeat(incoming.astype(np.float32), incoming) * outgoing.astype(np.float32)[columns]
     return Csr(offsets_of(incoming), columns, 1 / np.sqrt(weights)), outgoing

@@ -11,7 +11,7 @@ from graphmill.models.gnn.building import build_encoder, check_weight_count, see
 from graphmill.models.gnn.columns import ColumnEncoder
 from graphmill.models.gnn.edge_pooling import EdgePooling
 from graphmill.models.gnn.heads import EdgeHead, LinkHead, NodeHead
-from graphmill.models.gnn.inputs import NodeInput
+from graphmill.models.gnn.inputs import Borrowed, NodeInput
 from graphmill.models.gnn.known_labels import label_columns
 from graphmill.models.gnn.pair_head import PairHead
 from graphmill.models.spec import ModelSpec
@@ -26,8 +26,8 @@ class Network(nn.Module):
     body: nn.Module | None
     run: tuple[RunFolder, RunRecord] | None = None  # where `load_model` found it
 
-    def __init__(self, spec: ModelSpec, settings: GnnSettings, held: int | None = None) -> None:
-        """On a partition, `held` is this rank's number of nodes."""
+    def __init__(self, spec: ModelSpec, settings: GnnSettings, held: Mapping[str, int] | None = None) -> None:
+        """On a partition, `held` is this rank's number of nodes of each type."""
         super().__init__()
         width, recommends = settings.hidden, settings.model in RECOMMENDERS
         has_layers = not recommends and settings.model != "node2vec"
@@ -41,7 +41,9 @@ class Network(nn.Module):
                 more = pooling.width(name) + label_columns(spec, name)
                 encoder = ColumnEncoder(name, kind, settings, more) if kind.columns else None
                 own = dim if kind.rows and not encoder else width
-                self.inputs.append(NodeInput(kind, own, held, more, encoder, projects=recommends))
+                self.inputs.append(
+                    NodeInput(kind, own, held[name] if held else None, more, encoder, projects=recommends)
+                )
             widths = {name: one.width for name, one in self.named_inputs()}
             self.body, self.is_typed = build_encoder(settings, spec.edges, widths) if has_layers else (None, True)
             if settings.model == "sasrec":
@@ -71,10 +73,10 @@ class Network(nn.Module):
         return dict(self.body(blocks, x)) if self.is_typed else {kind: self.body(blocks, x[kind]) for kind in x}
 
     def input_rows(
-        self, block: Block, features: Mapping[str, Rows], pooled: Mapping[str, Array], learned: Mapping[str, Tensor]
+        self, block: Block, features: Mapping[str, Rows], pooled: Mapping[str, Array], borrowed: Mapping[str, Borrowed]
     ) -> dict[str, Any]:
-        """What the first layer reads. `learned` has the rows that came from other ranks' tables."""
+        """What the first layer reads. `borrowed` has what came from other ranks, besides the features."""
         return {
-            name: one(block.hop.numberings[name], features.get(name), pooled.get(name), learned.get(name))
+            name: one(block.hop.numberings[name], features.get(name), pooled.get(name), borrowed.get(name))
             for name, one in self.named_inputs()
         }

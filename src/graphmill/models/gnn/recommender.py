@@ -13,8 +13,13 @@ from graphmill.kernels.cpu.sparse import Csr
 from graphmill.layers.recommender_ops import sampled_softmax, with_length
 from graphmill.layers.stack import evaluating
 from graphmill.models.gnn.encoder_model import EncoderModel
+from graphmill.models.gnn.inputs import BORROWED
 from graphmill.runtime.ranks import Ranks
+from graphmill.sampling import Batch
+from graphmill.sampling.shards import held_count
 from graphmill.sources.base import GraphSource, SnapshotSource
+from graphmill.sources.sharding import by_node
+from graphmill.store import FEATURES
 
 
 class Recommender(EncoderModel):
@@ -22,7 +27,7 @@ class Recommender(EncoderModel):
 
     @abstractmethod
     def tables(self, source: SnapshotSource) -> dict[str, Array]:
-        """Every node's embedding, for the types that have one."""
+        """Every held node's embedding, for the types that have one."""
 
     @abstractmethod
     def new_node_tables(self, source: SnapshotSource) -> dict[str, Array]:
@@ -35,15 +40,23 @@ class Recommender(EncoderModel):
     def engine(self, source: GraphSource, options: InferenceOptions) -> Engine:
         assert isinstance(source, SnapshotSource)
         with evaluating(self.module):
-            return Precomputed(source, options, self.tables(source))
+            return Precomputed(
+                source, options, {kind: by_node(source.graph, kind, own) for kind, own in self.tables(source).items()}
+            )
 
     def inputs(self, source: GraphSource, kind: str, nodes: Array | None = None) -> Tensor:
-        """The learned rows of `nodes`, by default all, plus their projected features."""
+        """The learned rows of `nodes`, by default all that this rank holds, plus their projected features."""
         assert isinstance(source, SnapshotSource)
         one, features = dict(self.module.named_inputs())[kind], source.features(kind)
-        nodes = np.arange(source.graph.node_sets[kind].count, dtype=np.int32) if nodes is None else nodes
+        nodes = np.arange(held_count(source.graph, kind), dtype=np.int32) if nodes is None else nodes
         table = one.scaler.scaled_table(features.local) if one.features and features else None
         return one.join(one.read(nodes) if one.learns else None, source.graph, table, nodes, None)
+
+    def borrowed_inputs(self, batch: Batch, kind: str) -> Tensor:
+        """The same of the nodes that `fetch_inputs` was given."""
+        one, borrowed = dict(self.module.named_inputs())[kind], batch[BORROWED][kind]
+        table = one.scaler.scale(batch[FEATURES][kind]) if one.features else None
+        return one.join(borrowed.rows, borrowed.texts, table, borrowed.inputs.places, None)
 
     def on_sphere(self, x: Tensor) -> Tensor:
         """The product of two such rows is their cosine over the temperature."""

@@ -18,13 +18,16 @@ from graphmill.models.gnn.recommender import Recommender
 from graphmill.sampling import Batch
 from graphmill.sources.base import SHARE, GraphSource, SnapshotSource, Stage
 from graphmill.sources.histories import histories, spans
-from graphmill.store import TIME
+from graphmill.sources.requests import rows_at
+from graphmill.sources.sharding import ranks_of
+from graphmill.store import TIME, Graph
 from graphmill.store.edge_types import reverse_name
 from graphmill.support.errors import InputError
 from graphmill.tasks.histories import RUNS
 
 _SOURCE = "source"  # in a batch
 _PIECE_ROWS = 1 << 15  # of sequences, in inference
+_FETCHED_ROWS = 1 << 19  # at a time, on a divided graph
 _START = -1
 
 
@@ -35,15 +38,16 @@ class SASRec(Recommender):
     """
 
     def stages(self, source: GraphSource) -> dict[str, Stage]:
-        return {"sample": partial(_give, source)}
+        def fetch(batch: Batch) -> None:
+            self.fetch_inputs(source, {self.spec.edges[self.spec.subject][1]: _asked(batch)[0]}, batch)
+
+        return {"fetch": fetch} if source.is_collective else {"sample": partial(_give, source)}
 
     def outputs(self, batch: Batch) -> Any:
         runs, kind = batch[RUNS].take(batch[SHARE]), self.spec.edges[self.spec.subject][1]
-        links, offsets = spans(runs.starts, runs.stops)
-        before = _before(runs.histories, runs.sources, links, offsets)
-        asked = np.concatenate([before, runs.histories.indices[links], runs.negatives.ravel()])
-        nodes, places = np.unique(np.append(_START, asked), return_inverse=True)
-        rows = take_rows(self._with_start(self.inputs(batch[_SOURCE], kind, nodes[1:].astype(np.int32))), places[1:])
+        (links, offsets), (nodes, places) = spans(runs.starts, runs.stops), _asked(batch)
+        inputs = self.inputs(batch[_SOURCE], kind, nodes) if _SOURCE in batch else self.borrowed_inputs(batch, kind)
+        rows = take_rows(self._with_start(inputs), places)
         x, positives, negatives = rows.split([len(links), len(links), runs.negatives.size])
         queries = self._encode(x, offsets, links)
         return self.loss(queries, positives, negatives, offsets[runs.group_offsets()], runs.histories.weights[links])
@@ -53,8 +57,8 @@ class SASRec(Recommender):
         if TIME not in graph.edge_sets[name].columns:
             raise InputError(f"{graph.name}: its links have no times, which sasrec needs. Import it again with --time.")
         sources, targets = self.spec.edges[name]
-        rows = self._with_start(self.inputs(source, targets)).numpy()
-        states = self._states(histories(graph, name)[0], rows)
+        rows, past = self._with_start(self.inputs(source, targets)).numpy(), histories(graph, name)[0]
+        states = self._remote_states(graph, past, rows) if source.is_collective else self._states(past, rows)
         return {sources: np.hstack([states, rows[1:]])} if sources == targets else {sources: states, targets: rows[1:]}
 
     def link_queries(self, embeddings: Array) -> Array:
@@ -92,6 +96,29 @@ class SASRec(Recommender):
             x = torch.from_numpy(sparse.gather(rows, _before(past, sources, links, offsets) + 1))
             out[sources] = self._encode(x, offsets, links).numpy()[offsets[1:] - 1]
         return out
+
+    def _remote_states(self, graph: Graph, past: Csr, rows: Array) -> Array:
+        """The same where `rows` are those of the held targets. Some sources at a time fetch those that they read."""
+        kind, ranks, longest = self.spec.edges[self.spec.subject][1], ranks_of(graph), self.settings.fanout[0]
+        pieces, states = int(ranks.all_gather_equal(np.array([past.rows * longest // _FETCHED_ROWS + 1])).max()), []
+        for sources in np.array_split(np.arange(past.rows), pieces):
+            stops = past.offsets[sources + 1]
+            links, offsets = spans(np.maximum(past.offsets[sources], stops - longest), stops)
+            nodes, places = np.unique(past.indices[links], return_inverse=True)
+            read = np.concatenate([rows[:1], rows_at(graph, kind, rows[1:], nodes)])
+            states.append(self._states(Csr(offsets, places.astype(np.int32)), read))
+        return np.concatenate(states)
+
+
+def _asked(batch: Batch) -> tuple[Array, Array]:
+    """The distinct targets that this rank's runs read, and for `_with_start` the rows of all: those before each link,
+    the links' own and the negatives."""
+    runs = batch[RUNS].take(batch[SHARE])
+    links, offsets = spans(runs.starts, runs.stops)
+    before = _before(runs.histories, runs.sources, links, offsets)
+    asked = np.concatenate([before, runs.histories.indices[links], runs.negatives.ravel()])
+    nodes, places = np.unique(np.append(_START, asked), return_inverse=True)
+    return nodes[1:].astype(np.int32), places[1:]
 
 
 def _give(source: GraphSource, batch: Batch) -> None:

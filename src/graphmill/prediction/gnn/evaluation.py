@@ -39,7 +39,7 @@ def evaluate(predictor: RunPredictor, examples: Path | None, options: Options) -
         raise InputError(
             f"--examples: lists nodes, and {predictor.folder.path} predicts edges. Give a --store of them."
         )
-    own = own_graph(predictor.folder, predictor.record, predictor.graph)
+    own = own_graph(predictor.folder, predictor.record, predictor.graph, predictor.ranks)
     if predictor.task in ("link", "embed"):
         return _of_links(predictor, own)
     learned, made = _labelled(predictor, own), _unseen(predictor, own, examples, options)
@@ -95,7 +95,7 @@ def _unseen(predictor: RunPredictor, own: Graph, path: Path | None, options: Opt
         assert earlier is not None
         rows = earlier.examples.rows[np.concatenate([earlier.splits[name] for name in _LEARNED])]
         if predictor.task == "edge":
-            pairs = EdgePairs.of(own, predictor.model.spec.subject).take(rows)
+            pairs = EdgePairs.of(own, predictor.model.spec.subject).of_all_ranks().take(rows)
             learned = among(
                 graph, own, predictor.model.spec.subject, predictor.examples.pairs.take(made.examples.rows), [pairs]
             )
@@ -140,9 +140,9 @@ def _of_links(predictor: RunPredictor, own: Graph) -> dict[str, Any]:
     evaluation = LinkEvaluation(links, split, settings)
     decoder = model.decoder(replace(predictor.source, graph=links.graph), InferenceOptions(predictor.memory))
     return {
-        **{f"test_{metric}": value for metric, value in evaluation.metrics(decoder).items()},
+        **{f"test_{metric}": value for metric, value in evaluation.metrics(decoder, predictor.ranks).items()},
         "metric": settings.metric,
         "examples": {"test": evaluation.count},
         "ranked_sources": len(evaluation.ranked),
-        "baselines": evaluation.baseline_metrics(),
+        "baselines": evaluation.baseline_metrics(ranks=predictor.ranks),
     }

@@ -46,8 +46,6 @@ class _Ablated:
 
     def __init__(self, predictor: RunPredictor, rows: Array, targets: Array | None = None) -> None:
         """With `targets`, `rows` are the sources of pairs."""
-        if predictor.source.is_collective:
-            raise InputError(f"{predictor.graph.name}: is a partition. Give the whole graph as --store.")
         self.predictor, self.rows, self.targets, self.graph = predictor, rows, targets, as_encoded(predictor.graph)
         self.logits = self._logits(predictor, rows)
         self.weights = np.ones((len(rows), 1)) if targets is not None else output_weights(predictor.target, self.logits)

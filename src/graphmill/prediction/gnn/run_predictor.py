@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import xxhash
-from msgspec.structs import asdict
 
 from graphmill.inference.base import CHUNK_NODES, InferenceOptions, OutputChunk
 from graphmill.inference.layerwise import room_for_layers
@@ -28,7 +27,6 @@ from graphmill.models.gnn.encoder_model import EncoderModel
 from graphmill.models.gnn.network import Network
 from graphmill.models.gnn.recommender import Recommender
 from graphmill.models.gnn.stack_model import StackModel
-from graphmill.partition import PartitionedGraph
 from graphmill.prediction.base import run_version
 from graphmill.prediction.gnn.base import FeatureSpec, GraphPredictor
 from graphmill.prediction.gnn.inductive import InductiveInference
@@ -37,15 +35,17 @@ from graphmill.prediction.gnn.recommender_inference import RecommenderInference
 from graphmill.prediction.id_tables import StoredTable
 from graphmill.ranking.decoder import Decoder
 from graphmill.ranking.lists import CandidateLists
-from graphmill.ranking.sweep import top_k
+from graphmill.ranking.sharded import sweep_together
 from graphmill.runtime.hardware import Hardware
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.sampling.checks import end_types
 from graphmill.settings.gnn import check_top_k
 from graphmill.sources.base import Sampling, SnapshotSource
+from graphmill.sources.edge_lists import edge_listing
 from graphmill.sources.ids import IdIndex, ids_of
 from graphmill.sources.opening import MemoryLimit, open_source
+from graphmill.sources.sharding import Listing, gathered
 from graphmill.store import Graph
 from graphmill.store.arrays import gather_mapped
 from graphmill.store.columns import names_to_arrow
@@ -56,7 +56,7 @@ from graphmill.tasks.examples.links import LinkExamples
 from graphmill.tasks.examples.nodes import node_messages
 from graphmill.tasks.links import LOGIT, SCORE
 from graphmill.tasks.targets import Target, sigmoid
-from graphmill.training.gnn.routing import suits_partition
+from graphmill.training.gnn.model_choice import check_decoder
 from graphmill.training.gnn.runs import (
     as_trained,
     check_dated,
@@ -104,8 +104,7 @@ class RunPredictor(GraphPredictor):
         self.target_type = spec.edges[spec.subject][1] if spec.head in ("edge", "link") else self.node_type
         if record.status != "finished":
             log.warning(f"{folder.path}: is unfinished, so these predictions are from its best model so far")
-        if isinstance(graph, PartitionedGraph) and not suits_partition(asdict(self.settings)):
-            raise self._needs_whole_graph()
+        check_decoder(graph, self.settings)
         check_dated(model, graph, folder)
         fit_to_source(model, self.source, folder, graph.digest == record.store.digest)
 
@@ -127,7 +126,7 @@ class RunPredictor(GraphPredictor):
         folder, record = (folder, None) if ranks.rank else network_of(folder)
         record = ranks.broadcast_json(record, RunRecord)
         place = partial(limit.apply, ranks=ranks)
-        graph = open_for_prediction(folder, record, Path(store) if store else None, graph_name, place)
+        graph = open_for_prediction(folder, record, Path(store) if store else None, graph_name, place, ranks)
         record = record if as_of is None else with_as_of(folder, record, graph, str(as_of))
         model = restore_model(record, ranks.broadcast_arrays(None if ranks.rank else folder.read_model()))
         return cls(folder, record, model, graph, ranks, limit.memory)
@@ -155,8 +154,6 @@ class RunPredictor(GraphPredictor):
 
     def keep_layers(self) -> None:
         """Compute everything now, and keep each layer's input, so that new nodes can be asked about."""
-        if self.source.is_collective:
-            raise self._needs_whole_graph()
         model, sees_pairs = self.model, self.settings.decoder == "pair"  # A new node's paths are not in the graph.
         if isinstance(model, Recommender) and not sees_pairs:
             self._inductive = RecommenderInference(model, self.source)
@@ -188,7 +185,7 @@ class RunPredictor(GraphPredictor):
     @cached_property
     def source(self) -> SnapshotSource:
         source = replace(open_source(self.graph, self.ranks), sampling=Sampling.of(self.settings))
-        if source.is_collective or self.model.spec.head == "none":
+        if self.model.spec.head == "none":
             return source
         if self.task == "node":
             return replace(source, graph=node_messages(self.graph, self.node_type, self.settings))
@@ -315,14 +312,18 @@ class RunPredictor(GraphPredictor):
         """Without ids of their own, edges go by their row in the imported table, counted from 0."""
         columns: Any = self.graph.edge_sets[self.examples.name].columns
         own = columns.get(EDGE_ID, columns.get(ROW))
-        return pa.array(edges) if own is None else names_to_arrow(own).take(edges)
+        if own is None:
+            return pa.array(edges)
+        ranks, (mine, held) = self._edge_listing.ranks, self._edge_listing.find(edges)
+        if ranks.size == 1:
+            return names_to_arrow(own).take(held)
+        theirs = ranks.all_gather_json(names_to_arrow(own).take(held).to_pylist())
+        ids = pa.array([one for some in theirs for one in some], names_to_arrow(own).type)
+        return ids.take(np.argsort(gathered(ranks, np.asarray(mine))))
 
     def edge_table(self, edges: Array) -> pa.Table:
-        pairs = self.examples.pairs
-        ends = {
-            "source": self.ids(self.node_type, pairs.sources[edges]),
-            "target": self.ids(self.target_type, pairs.targets[edges]),
-        }
+        pairs = self.examples.pairs.take(edges)
+        ends = {"source": self.ids(self.node_type, pairs.sources), "target": self.ids(self.target_type, pairs.targets)}
         return pa.table({"id": self.edge_ids(edges), **ends, **self.target.predictions(self.edge_logits(edges))})
 
     def top_table(self, sources: Array, k: int, candidates: Array | None = None, keep_known: bool = False) -> pa.Table:
@@ -333,8 +334,8 @@ class RunPredictor(GraphPredictor):
             self.ranks.require_equal({"--top-k": k, "--keep-known": keep_known} | digests)
         links, decoder = self.links, self.decoder
         among = None if candidates is None else np.unique(candidates)
-        own = sources[self.ranks.local_slice(len(sources))]
-        best = top_k(decoder, own, k, links.left_out(own, known=not keep_known), among).joined(self.ranks)
+        left_out = links.left_out(sources, known=not keep_known)
+        best = sweep_together(decoder, sources, self.ranks, k=k, exclude=left_out, among=among)[0]
         rows, places = np.nonzero(best.numbers >= 0)
         return self._link_table(sources[rows], places + 1, best.numbers[rows, places], best.scores[rows, places])
 
@@ -374,6 +375,10 @@ class RunPredictor(GraphPredictor):
         return self.model
 
     @cached_property
+    def _edge_listing(self) -> Listing:
+        return edge_listing(self.graph, self.examples.name)
+
+    @cached_property
     def _encodings(self) -> Encodings:
         return Encodings.of(self.record.model)
 
@@ -410,9 +415,6 @@ class RunPredictor(GraphPredictor):
             return None
         self._local_questions += 1
         return InferenceOptions(only=np.unique(nodes))
-
-    def _needs_whole_graph(self) -> InputError:
-        return InputError(f"{self.graph.name}: is a partition, and this needs the whole graph. Give that as --store.")
 
     def _link_table(self, sources: Array, ranks: Array, targets: Array, logits: Array) -> pa.Table:
         ids, best = self.ids(self.node_type, sources), self.ids(self.target_type, targets)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
-from graphmill.sources.shard import LocalShard
+from graphmill.sampling.shards import NodeShard
 from graphmill.store.arrays import release_pages
 from graphmill.store.tensors import row_ranges
 
@@ -17,12 +17,12 @@ from graphmill.store.tensors import row_ranges
 class ShardedRows:
     """It passes through rank 0 a piece at a time, so reading and loading are collectives."""
 
-    shard: LocalShard
+    shard: NodeShard
     local: Array
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.shard.graph.nodes.count, *self.local.shape[1:]
+        return self.shard.count, *self.local.shape[1:]
 
     @property
     def dtype(self) -> np.dtype[Any]:

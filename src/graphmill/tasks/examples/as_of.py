@@ -10,9 +10,9 @@ from graphmill.ingest.dates import AS_OF, DATE_PREFIX, TIME_COLUMNS, parse_momen
 from graphmill.ingest.encoding import Number, dense_piece, store_encodings
 from graphmill.ingest.splits import BY_TIME
 from graphmill.kernels.cpu.jit import Array
-from graphmill.partition import PartitionedGraph
 from graphmill.settings.gnn import END, MEAN_MODELS, OWN_TIME, GnnSettings
 from graphmill.sources.edge_lists import EdgePairs
+from graphmill.sources.sharding import anywhere, by_node, ranks_of, whole_column
 from graphmill.sources.times import graph_until
 from graphmill.store import FEATURES, TIME, Graph
 from graphmill.store.database import VALUES, database_of
@@ -65,7 +65,7 @@ def example_times(graph: Graph, kind: str, as_of: str) -> Array:
         names |= {name: VALUES + name for name, held in table.columns.items() if held in ("date", "number")}
     names |= {name: key for key, name in called.items() if key in columns}
     key = {name.casefold(): key for name, key in names.items()}.get(as_of.casefold())
-    times = _from_features(graph, kind, as_of) if key is None else np.asarray(columns[key])
+    times = _from_features(graph, kind, as_of) if key is None else whole_column(graph, kind, key)
     if times is None:
         raise InputError(
             f"{graph.name}: its nodes have no column of times {as_of!r}. {suggest(as_of, [*names, END])} "
@@ -80,22 +80,23 @@ def _from_features(graph: Graph, kind: str, name: str) -> Array | None:
     encoding, table = store_encodings(graph).nodes.get(kind), graph.node_sets[kind].columns.get(FEATURES)
     for start, field in encoding.places() if encoding else ():
         if isinstance(field, Number) and field.name.casefold() == name.casefold():
-            firsts = range(0, len(table), 1 << 14)  # type: ignore[arg-type]
+            firsts = range(0, max(1, len(table)), 1 << 14)  # type: ignore[arg-type]
             rows = np.concatenate([dense_piece(table, at, 1 << 14)[:, start : start + field.width] for at in firsts])  # type: ignore[arg-type]
             values = rows[:, 0].astype(np.float64) * field.spread + field.centre
             values[rows[:, 1:].any(1)] = np.nan
+            values = by_node(graph, kind, values)[:]
             if not (np.abs(values) > _EXACT_IN_FLOAT32).any() and not (np.abs(values - values.round()) > 0.01).any():
                 return np.asarray(values.round())
     return None
 
 
 def has_times(graph: Graph) -> bool:
-    return bool(time_columns(graph)) or (isinstance(graph, PartitionedGraph) and TIME in graph.blank_columns)
+    return bool(time_columns(graph))
 
 
 def node_as_of(graph: Graph, kind: str, given: dict[str, Any]) -> str | None:
     """As the user or the import said; else the nodes' own time; else the end, unless something hints at another."""
-    columns = graph.blank_columns if isinstance(graph, PartitionedGraph) else graph.node_sets[kind].columns
+    columns = graph.node_sets[kind].columns
     imported = graph._report.get(TIME_COLUMNS, {}).get(kind, {}).get(AS_OF, AS_OF) if AS_OF in columns else None
     named = given.get("as_of") or imported or graph._report.get(AS_OF)
     if not has_times(graph):
@@ -109,13 +110,10 @@ def node_as_of(graph: Graph, kind: str, given: dict[str, Any]) -> str | None:
         log.info("the labelled nodes have no times, so their labels hold after all the edges (see --as-of)")
         return END
     as_of = own_name(graph, kind, named) if named else OWN_TIME
-    if as_of != END and (isinstance(graph, PartitionedGraph) or given.get("model") in MEAN_MODELS):
-        what, instead = (
-            ("a partition", "its store") if isinstance(graph, PartitionedGraph) else (given["model"], "--model sage")
-        )
+    if as_of != END and given.get("model") in MEAN_MODELS:
         raise InputError(
-            f"{graph.name}: has times, and {what} cannot keep later edges from an example. Use {instead}, or give "
-            "--as-of end if the labels tell how things stand after all the edges."
+            f"{graph.name}: has times, and {given['model']} cannot keep later edges from an example. Use --model sage, "
+            "or give --as-of end if the labels tell how things stand after all the edges."
         )
     if is_column(as_of):
         _check_times(graph, kind, example_times(graph, kind, as_of), asked=bool(named))
@@ -173,4 +171,4 @@ def _have_edges(graph: Graph, kind: str, times: Array) -> Array:
             chosen = (every, earlier, every, earlier & from_earlier) if side is pairs else (every, earlier)
             for mask, some in zip(masks, chosen, strict=False):
                 mask[side.targets[some]] = True
-    return masks
+    return anywhere(ranks_of(graph), masks)

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 
 from graphmill.ingest.edges import ROW
 from graphmill.ingest.labels import Labels, known, read_labels
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import SPLITS, scramble, split_in_order
 from graphmill.kernels.cpu.jit import Array
-from graphmill.sampling import Batch, Batches, pair_batches
+from graphmill.sampling import Batch, Batches, batches, pair_batches
+from graphmill.sampling.batch import Pairs
+from graphmill.sampling.edge_columns import seed_times
+from graphmill.sampling.shards import is_sharded
 from graphmill.settings.gnn import TYPED_MODELS, GnnSettings
+from graphmill.sources.base import items_of
 from graphmill.sources.edge_lists import (
     EdgePairs,
     edge_features,
+    edge_listing,
     given_split,
     message_graph,
     times_to_split,
@@ -25,6 +31,7 @@ from graphmill.sources.edge_lists import (
 )
 from graphmill.sources.edge_rows import given_edges
 from graphmill.sources.message_graph import MessageGraph, extended_graph
+from graphmill.sources.sharding import readable
 from graphmill.store import FEATURES, LABEL, Categories, Graph
 from graphmill.tasks.examples.as_of import known_graph
 
@@ -48,11 +55,14 @@ class EdgeExamples:
 
     @cached_property
     def pairs(self) -> EdgePairs:
-        return EdgePairs.of(self.whole, self.name)
+        """By position in the store. On a divided graph the ranks index them alike, as they do `features`."""
+        return EdgePairs.of(self.whole, self.name).of_all_ranks()
 
     @cached_property
     def features(self) -> Array | None:
-        return edge_features(self.whole, self.name) if FEATURES in self.whole.edge_sets[self.name].columns else None
+        if FEATURES not in self.whole.edge_sets[self.name].columns:
+            return None
+        return edge_listing(self.whole, self.name).array(edge_features(self.whole, self.name))
 
     @cached_property
     def given(self) -> Array:
@@ -64,7 +74,7 @@ class EdgeExamples:
         graph, settings, labels = self.whole, self.settings, edge_labels(self.whole, self.name)
         edges = self.given[:0] if labels is None else self.given[known(labels)[self.given]]
         if settings.split == "given":
-            codes = given_split(graph, self.name)[edges]
+            codes = edge_listing(graph, self.name).array(given_split(graph, self.name))[edges]
         elif settings.split == "time":
             codes = split_in_order(times_to_split(graph, self.pairs)[edges], settings.split_fractions)
         else:
@@ -79,18 +89,33 @@ class EdgeExamples:
         """`times` are those at which they are judged, if not their own."""
 
         def note(batch: Batch) -> None:
-            batch[EDGES] = rows, self.features
+            batch[EDGES] = rows, None if self.features is None else readable(self.features, rows[items_of(batch)])
 
-        pairs, seed = self.pairs.take(rows), self.settings.seed
+        seed = self.settings.seed
+        if is_sharded(self.whole):  # Only a batch's ends are fetched, as it is made.
+            seeds = batches(rows, size, shuffle=shuffle, seed=seed, times=times)
+            return seeds.map(self._fetch_ends).map(note)
+        pairs = self.pairs.take(rows)
         ends = pairs.sources, pairs.targets
         times = times_to_split(self.graph, pairs) if times is None and self.settings.temporal else times
         seeds = pair_batches(self.graph, *ends, size, edge_type=self.name, times=times, shuffle=shuffle, seed=seed)
         return seeds.map(note)
 
+    def _fetch_ends(self, batch: Batch) -> None:
+        pairs, edges = self.pairs.take(batch.seeds.numpy()), self.whole.edge_sets[self.name]
+        if batch.times is None and self.settings.temporal:
+            batch.times = torch.from_numpy(seed_times(times_to_split(self.graph, pairs), len(pairs)))
+        ends = (torch.from_numpy(nodes.astype(np.int64)) for nodes in (pairs.sources, pairs.targets))
+        batch.pairs = Pairs(self.name, edges.source_type, edges.target_type, next(ends), next(ends), batch.times)
+        batch.seeds, batch.node_type = batch.pairs.sources, edges.source_type
+
 
 def edge_labels(graph: Graph, name: str, kind: Any = None) -> Labels | None:
     """`kind` is that of import's --label-kind, for labels that it stored as they were."""
     labels = graph.edge_sets[name].columns.get(LABEL)
+    if is_sharded(graph) and isinstance(labels, np.ndarray | Categories):  # Every rank scores them, as those of nodes.
+        whole = edge_listing(graph, name).array(labels.codes if isinstance(labels, Categories) else labels)[:]
+        labels = replace(labels, codes=whole) if isinstance(labels, Categories) else whole
     if isinstance(labels, np.ndarray) and ROW not in graph.edge_sets[name].columns:  # from another tool's layout
         return read_labels(labels, f"{graph.name}, the edges' labels", Options(label_kind=kind))
     return labels if isinstance(labels, np.ndarray | Categories) else None

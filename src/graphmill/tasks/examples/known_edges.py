@@ -8,6 +8,7 @@ import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sources.edge_lists import EdgePairs, kept_edges, without_copies
+from graphmill.sources.sharding import gathered, ranks_of, summed, total
 from graphmill.sources.times import edges_before
 from graphmill.store import TIME, EdgeSet, Graph
 from graphmill.store.times import check_comparable, times_of
@@ -40,7 +41,7 @@ def known_graph(
     if unordered and (hidden := [*later, *earlier]):
         edges = {other: (others[other], EdgePairs.of(graph, other)) for other in unordered}
         for other, twins in _twins(graph, edges, links, hidden).items():
-            if (count := np.count_nonzero(twins & masks[other])) and not earlier:
+            if (count := total(ranks_of(graph), np.count_nonzero(twins & masks[other]))) and not earlier:
                 log.info(f"{other}: edges between the ends of a held-out link (left out): {count:,}")
             masks[other] &= ~twins
     kept = {other: links if other == name else kept_edges(one, masks[other]) for other, one in sets.items()}
@@ -97,7 +98,10 @@ def _twins(
         )
     ]
     of_source, of_target = (_owners(graph, [way[1:] for way in ways], end, ends) for end in ends)
-    keys, found = np.concatenate([some.keys(one_type) for some in hidden]), dict[str, Array]()
+    keys, found = (
+        gathered(ranks_of(graph), np.concatenate([some.keys(one_type) for some in hidden])),
+        dict[str, Array](),
+    )
     for other, start, end, pairs in ways:
         for sources in of_source.get(start, ()):
             for targets in of_target.get(end, ()):
@@ -108,14 +112,16 @@ def _twins(
 
 def _owners(graph: Graph, ways: list[tuple[str, str, EdgePairs]], kind: str, ends: tuple[str, str]) -> Owners:
     """A node of a third type belongs to one of `kind` if an edge type leads to it from that one alone."""
+    ways = [(start, end, pairs.routed()) for start, end, pairs in ways if end not in ends]
     found = newest = {kind: [np.arange(graph.node_sets[kind].count)]}
     for _ in range(_STEPS):
         reached: Owners = {}
-        for start, end, pairs in (way for way in ways if way[1] not in ends):
+        for start, end, pairs in ways:
             for owners in newest.get(start, ()):
                 own, one = owners[pairs.sources], np.full(graph.node_sets[end].count, -1)
                 one[pairs.targets] = own
                 one[pairs.targets[one[pairs.targets] != own]] = -1
+                one = summed(pairs.ranks, one + 1) - 1
                 earlier = [*found.get(end, ()), *reached.get(end, ())]
                 is_new = not any(((one < 0) | (one == other)).all() for other in earlier)
                 if is_new and one.max(initial=-1) >= 0 and len(earlier) < _MOST_OWNERS:

@@ -5,10 +5,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from graphmill.ingest.splits import SPLITS, split_in_order, split_sample
+from graphmill.ingest.splits import SPLITS, split_in_order
 from graphmill.kernels.cpu.jit import Array
 from graphmill.settings.gnn import END, OWN_TIME, GnnSettings
 from graphmill.sources.edge_lists import TRAIN, EdgePairs, given_split, times_to_split, without_copies
+from graphmill.sources.requests import RowRequest
+from graphmill.sources.sharding import extreme, total
 from graphmill.store import TIME, Graph
 from graphmill.store.times import time_columns
 from graphmill.support.errors import InputError
@@ -28,10 +30,12 @@ def divide(graph: Graph, name: str, settings: GnnSettings) -> tuple[Array, dict[
     one_type, manner = edges.source_type == edges.target_type, _manner(graph, name, settings)
     if split == "given":
         trains, held_out = _as_given(graph, name)
-        if len(held_out.get("test", ())) and not len(held_out.get("valid", ())) and settings.evaluate:
+        filled = {key for key, some in held_out.items() if some.total()}
+        if "test" in filled and "valid" not in filled and settings.evaluate:
             rows, (train, valid, _) = np.flatnonzero(trains), settings.split_fractions
             rows = rows[hold_out(pairs.take(rows), manner, valid / (train + valid), settings.seed, either_way=one_type)]
-            log.info(f"the split has no validation links, so {len(rows):,} are taken from training {MANNERS[manner]}")
+            taken = total(pairs.ranks, len(rows))
+            log.info(f"the split has no validation links, so {taken:,} are taken from training {MANNERS[manner]}")
             trains[rows], held_out = False, {"valid": pairs.take(rows), "test": held_out["test"]}
     elif split == "last":
         if edges.undirected:
@@ -44,10 +48,15 @@ def divide(graph: Graph, name: str, settings: GnnSettings) -> tuple[Array, dict[
         trains, held_out = _by_code(pairs, codes)
     else:  # At random, a link's repeats and its reverse would give it away, so they go with it.
         order = times_to_split(graph, pairs) if split == "time" else pairs.hashes(settings.seed, either_way=one_type)
-        return *_by_code(pairs, split_in_order(order, settings.split_fractions)), manner
-    if (telling := trains & give_away(pairs, [*filter(len, held_out.values())], either_way=one_type)).any():
-        log.warning(f"training links that would give a held-out one away (left out): {np.count_nonzero(telling):,}")
+        return *_by_code(pairs, split_in_order(order, settings.split_fractions, pairs.split_sample(order))), manner
+    telling = trains & give_away(pairs, not_empty(held_out), either_way=one_type)
+    if count := total(pairs.ranks, np.count_nonzero(telling)):
+        log.warning(f"training links that would give a held-out one away (left out): {count:,}")
     return trains & ~telling, held_out, manner
+
+
+def not_empty(held_out: dict[str, EdgePairs]) -> list[EdgePairs]:
+    return [pairs for pairs in held_out.values() if pairs.total()]
 
 
 def hold_out(pairs: EdgePairs, manner: Manner, share: float, seed: int, *, either_way: bool) -> Array:
@@ -55,11 +64,15 @@ def hold_out(pairs: EdgePairs, manner: Manner, share: float, seed: int, *, eithe
     if manner == "last":
         return last_links(pairs)
     order = pairs.columns[TIME] if manner == "time" else pairs.hashes(seed + 1, either_way=either_way)
-    return np.asarray(split_in_order(order, (1 - share, share, 0.0)) != TRAIN)
+    return np.asarray(split_in_order(order, (1 - share, share, 0.0), pairs.split_sample(order)) != TRAIN)
 
 
 def last_links(pairs: EdgePairs) -> Array:
     """A mask of each source's last link, if it has another. Among equal times chance decides, not a file's order."""
+    if pairs.shards:  # A source's rank decides.
+        request = RowRequest(pairs.shards[0], pairs.ranks, pairs.sources)
+        times = {TIME: request.send_back(pairs.columns[TIME])}
+        return request.reply(last_links(EdgePairs(request.asked_nodes, request.send_back(pairs.targets), times)))
     order = np.lexsort((pairs.hashes(0, either_way=False), pairs.columns[TIME], pairs.sources))
     mask = np.zeros(len(pairs), bool)
     follows = np.diff(pairs.sources[order], prepend=-1, append=-1) == 0  # [links + 1] of the same source
@@ -74,14 +87,16 @@ def ends_with_last_links(graph: Graph, name: str) -> bool:
     """
     pairs = EdgePairs.of(graph, name)
     is_alone = len(time_columns(without_copies(graph, name))) == 1
-    if pairs.times is None or not is_alone or graph.edge_sets[name].undirected or not len(pairs):
+    if pairs.times is None or not is_alone or graph.edge_sets[name].undirected or not pairs.total():
         return False
-    return bool(np.array_equal(last_links(pairs), pairs.times == pairs.times.max()))
+    final = pairs.times == extreme(pairs.ranks, np.max, pairs.times)
+    return not total(pairs.ranks, np.count_nonzero(last_links(pairs) != final))
 
 
 def fractions_in_time(graph: Graph, name: str, usual: tuple[float, float, float]) -> tuple[float, float, float]:
     """Where times are as coarse as years, the last may be hardly begun. It then tests with those before it."""
-    times = split_sample(times_to_split(graph, EdgePairs.of(graph, name)))
+    pairs = EdgePairs.of(graph, name)
+    times = pairs.split_sample(times_to_split(graph, pairs))
     if (np.bincount(split_in_order(times, usual), minlength=3) >= _SLIVER * len(times) * np.array(usual)).all():
         return usual
     later = np.cumsum(np.unique(times, return_counts=True)[1][::-1]) / len(times)  # the share from each time on
@@ -116,7 +131,9 @@ def link_as_of(graph: Graph, name: str, split: str, given: dict[str, Any]) -> st
 
 def give_away(pairs: EdgePairs, held_out: list[EdgePairs], *, either_way: bool) -> Array:
     """A mask of those that repeat a held-out pair or its reverse, unless they came earlier."""
-    if not held_out:
+    if either_way and pairs.shards:  # A reverse lies on the rank of the other end.
+        held_out = [*held_out, *(some.turned().routed() for some in held_out)]
+    if not sum(map(len, held_out)):
         return np.zeros(len(pairs), bool)
     keys, own = np.concatenate([some.keys(either_way) for some in held_out]), pairs.keys(either_way)
     timed = pairs.times is not None and all(some.times is not None for some in held_out)
@@ -128,7 +145,7 @@ def give_away(pairs: EdgePairs, held_out: list[EdgePairs], *, either_way: bool) 
 
 def before_their_own(pairs: EdgePairs, held_out: list[EdgePairs], sources: int, *, strict: bool = True) -> Array:
     """A mask of those that are earlier than all the held-out links of their source."""
-    later, times = EdgePairs.joined(held_out), pairs.columns[TIME]
+    later, times = EdgePairs.joined(held_out).gathered(), pairs.columns[TIME]
     later = later.take(np.argsort(later.columns[TIME], kind="stable")[::-1])
     first, has_any = np.zeros(sources, later.columns[TIME].dtype), np.zeros(sources, bool)
     first[later.sources], has_any[later.sources] = later.columns[TIME], True
@@ -146,23 +163,26 @@ def _manner(graph: Graph, name: str, settings: GnnSettings) -> Manner:
 def _given_order(graph: Graph, name: str) -> tuple[Manner, int]:
     """And how many held-out links are earlier than a training link of their source, if that decides it."""
     trains, held_out = _as_given(graph, name)
-    train, later = EdgePairs.of(graph, name).take(np.flatnonzero(trains)), [*filter(len, held_out.values())]
-    if train.times is None or not (len(train) and later) or any(pairs.times is None for pairs in later):
+    train, later = EdgePairs.of(graph, name).take(np.flatnonzero(trains)), not_empty(held_out)
+    if train.times is None or not (train.total() and later) or any(pairs.times is None for pairs in later):
         return "random", 0
-    if all(train.times.max() <= pairs.columns[TIME].min() for pairs in later):
+    ranks, held = train.ranks, EdgePairs.joined(later)
+    if extreme(ranks, np.max, train.times) <= (first := extreme(ranks, np.min, held.columns[TIME])):
         return "time", 0
     edges = graph.edge_sets[name]
-    last = np.full(graph.node_sets[edges.source_type].count, min(pairs.columns[TIME].min() for pairs in later))
-    np.maximum.at(last, train.sources, train.times)
-    early = sum(int((pairs.columns[TIME] < last[pairs.sources]).sum()) for pairs in later)
+    train, held, last = train.at_sources(), held.at_sources(), np.full(graph.node_sets[edges.source_type].count, first)
+    np.maximum.at(last, train.sources, train.columns[TIME])
+    early = total(ranks, np.count_nonzero(held.columns[TIME] < last[held.sources]))
     # An undirected link stands both ways round.
-    return ("random", int(early)) if early > edges.undirected * sum(map(len, later)) // 2 else ("last", 0)
+    return ("random", int(early)) if early > edges.undirected * held.total() // 2 else ("last", 0)
 
 
 def _as_given(graph: Graph, name: str) -> tuple[Array, dict[str, EdgePairs]]:
     edges, pairs = graph.edge_sets[name], EdgePairs.of(graph, name)
     if edges.held_out:
-        return np.ones(len(pairs), bool), {key: EdgePairs.listed(held) for key, held in edges.held_out.items()}
+        return np.ones(len(pairs), bool), {
+            key: EdgePairs.listed(held, pairs.shards) for key, held in edges.held_out.items()
+        }
     return _by_code(pairs, given_split(graph, name))
 
 

@@ -24,12 +24,13 @@ from graphmill.sources.edge_lists import (
 )
 from graphmill.sources.message_graph import MessageGraph
 from graphmill.sources.shard import reorder
+from graphmill.sources.sharding import anywhere, extreme, gathered, ranks_of, summed, total
 from graphmill.sources.times import edges_among, nodes_before
-from graphmill.store import TIME, EdgeSet, Graph
+from graphmill.store import TIME, EdgeSet, Graph, NodeSet
 from graphmill.store.times import check_comparable
 from graphmill.support.errors import InputError
 from graphmill.tasks.examples.known_edges import known_graph
-from graphmill.tasks.examples.link_splits import MANNERS, Manner, divide
+from graphmill.tasks.examples.link_splits import MANNERS, Manner, divide, not_empty
 from graphmill.tasks.examples.visibility import Visibility
 
 USUAL_REPEATS = 0.1  # of the training links
@@ -39,7 +40,10 @@ log = logging.getLogger("graphmill")
 
 @dataclass(frozen=True)
 class LinkExamples:
-    """The links of one edge type. An undirected one stands both ways round, in the same split."""
+    """The links of one edge type. An undirected one stands both ways round, in the same split.
+
+    Of a divided graph a rank has the links into its own nodes, held-out ones too, and the methods are collectives.
+    """
 
     whole: Graph
     name: str
@@ -58,10 +62,10 @@ class LinkExamples:
     @classmethod
     def split(cls, graph: Graph, name: str, settings: GnnSettings) -> LinkExamples:
         trains, held_out, manner = divide(graph, name, settings)
-        later, cutoff = [some for some in held_out.values() if len(some)], None
+        later, cutoff = not_empty(held_out), None
         if later and manner == "time":
             check_comparable(graph)
-            cutoff = min(times_to_split(graph, some).min() for some in later)
+            cutoff = min(extreme(some.ranks, np.min, times_to_split(graph, some)) for some in later)
             trains = _between_earlier_nodes(graph, name, trains, cutoff)
         known = known_graph(graph, name, kept_edges(graph.edge_sets[name], trains), later, cutoff, manner)
         messages = _messages(graph, known, name, settings)
@@ -89,24 +93,26 @@ class LinkExamples:
         nodes, pairs = self.whole.node_sets[self.edges.target_type], self.held_out.get(split, self.train)
         if split not in self.held_out:
             return np.flatnonzero(nodes_before(nodes, self.cutoff, strict=True))
-        there = nodes_before(nodes, None if self.cutoff is None else pairs.columns[TIME].max(), strict=False)
+        last = None if self.cutoff is None else extreme(pairs.ranks, np.max, pairs.columns[TIME])
+        there = nodes_before(nodes, last, strict=False)
         there[pairs.targets] = True
-        return np.flatnonzero(there)
+        return np.flatnonzero(anywhere(pairs.ranks, there))
 
     @cached_property
     def by_source(self) -> EdgeSet:
-        """The training links turned round, so that a source's targets stand together."""
-        if self.edges.undirected and sources_ascend(self.graph, self.graph.edge_sets[self.name]):
+        """This rank's training links turned round, so that a source's targets stand together."""
+        train, edges = self.train, self.edges
+        if edges.undirected and not train.shards and sources_ascend(self.graph, self.graph.edge_sets[self.name]):
             return self.graph.edge_sets[self.name]
-        turned = EdgePairs(self.train.targets, self.train.sources, {})
-        return edge_set(self.whole, [turned], self.edges.target_type, self.edges.source_type)
+        counts = Graph({kind: NodeSet(nodes.count) for kind, nodes in self.whole.node_sets.items()}, {})
+        return edge_set(counts, [EdgePairs(train.targets, train.sources, {})], edges.target_type, edges.source_type)
 
     def usually_repeat(self, settings: GnnSettings) -> bool:
         """Whether repeats are worth predicting."""
-        return settings.split != "random" and len(self.train) > 0 and self.repeat_share() > USUAL_REPEATS
+        return settings.split != "random" and self.train.total() > 0 and self.repeat_share() > USUAL_REPEATS
 
     def announce(self, settings: GnnSettings) -> None:
-        sizes = ", ".join(f"{len(pairs):,} {key}" for key, pairs in {"train": self.train, **self.held_out}.items())
+        sizes = ", ".join(f"{pairs.total():,} {key}" for key, pairs in {"train": self.train, **self.held_out}.items())
         both = " (each counted both ways)" * self.edges.undirected
         log.info(f"the links are split {MANNERS[str(settings.split)]}: {sizes}{both}")
 
@@ -114,17 +120,18 @@ class LinkExamples:
         """The nodes' links in all splits, at each end that is of this type."""
         pairs, count = EdgePairs.joined([self.train, *self.held_out.values()]), self.whole.node_sets[kind].count
         ends = (self.edges.source_type, pairs.sources), (self.edges.target_type, pairs.targets)
-        found = [np.bincount(nodes, minlength=count) for own, nodes in ends if own == kind]
+        found = [summed(pairs.ranks, np.bincount(nodes, minlength=count)) for own, nodes in ends if own == kind]
         return [*found, found[0] + found[1]] if self.one_type else found
 
     def repeat_share(self) -> float:
         """Of the training links, the share that repeat another."""
         targets, firsts = self.by_source.sources, self.by_source.offsets[:-1]
-        repeats = np.append(False, targets[1:] == targets[:-1])
+        repeats = np.append(False, targets[1:] == targets[:-1])[: len(targets)]
         repeats[firsts[firsts < len(targets)]] = False
-        return float(repeats.mean())
+        return total(self.train.ranks, np.count_nonzero(repeats)) / self.train.total()
 
     def trains_on(self, sources: Array, targets: Array) -> Array:
+        """As far as this rank knows, which is of the targets that it holds. It is no collective."""
         return np.asarray(find_edges(self.by_source, targets, sources) >= 0)
 
     def left_out(self, sources: Array, *, known: bool) -> CandidateLists:
@@ -132,8 +139,8 @@ class LinkExamples:
         queries, members = (np.arange(len(sources)), sources) if self.one_type else (sources[:0], sources[:0])
         if known:
             offsets, targets = reorder(self.by_source.offsets, self.by_source.sources, sources.astype(np.int32))
-            queries = np.concatenate([queries, np.repeat(np.arange(len(sources)), np.diff(offsets))])
-            members = np.concatenate([members, targets])
+            whose, ranks = np.repeat(np.arange(len(sources)), np.diff(offsets)), self.train.ranks
+            queries, members = np.append(queries, gathered(ranks, whose)), np.append(members, gathered(ranks, targets))
         return CandidateLists.of(queries, members, len(sources))
 
 
@@ -145,7 +152,8 @@ def _messages(whole: Graph, known: Graph, name: str, settings: GnnSettings) -> M
 def _between_earlier_nodes(graph: Graph, name: str, trains: Array, cutoff: Any) -> Array:
     there = {kind: nodes_before(nodes, cutoff, strict=True) for kind, nodes in graph.node_sets.items()}
     kept = trains & edges_among(graph, name, there)
-    if 2 * (left := np.count_nonzero(kept)) < (before := np.count_nonzero(trains)):
+    left, before = (total(ranks_of(graph), np.count_nonzero(mask)) for mask in (kept, trains))
+    if 2 * left < before:
         raise InputError(
             f"{graph.name}: {before - left:,} of the {before:,} training links have an end that is dated after the "
             "split, whose features may tell the future. Date each node by when it appeared, or import it without times "

@@ -9,8 +9,9 @@ import numpy as np
 from graphmill.ingest.encoding import Encoding, store_encodings
 from graphmill.ingest.recoding import refit_encodings, with_encodings
 from graphmill.kernels.cpu.jit import Array
-from graphmill.partition import PartitionedGraph
+from graphmill.sources.edge_lists import edge_listing
 from graphmill.sources.edge_rows import row_type
+from graphmill.sources.sharding import Listing
 from graphmill.sources.times import edges_among, edges_before, nodes_before
 from graphmill.store import FEATURES, EdgeSet, Graph, NodeSet, SparseMatrix
 
@@ -21,24 +22,29 @@ class Visibility:
     strict: bool = False  # Nor is anything of that very time, but the training examples themselves.
     labelled: str | None = None  # the node type whose validation and test nodes are held out
     edges: dict[str, Array] = field(default_factory=dict)  # the training examples, where those are edges
+    links: dict[str, Array] = field(default_factory=dict)  # or links: a mask of the edges that this rank holds
 
     def node_rows(self, graph: Graph, kind: str) -> Array:
         return np.flatnonzero(self._nodes(graph, kind))
 
     def edge_rows(self, graph: Graph, name: str) -> Array:
+        """Positions among those that this rank holds."""
+        if name in self.links:
+            return np.flatnonzero(self.links[name])
         if name in self.edges:
-            return np.sort(self.edges[name])
+            return np.sort(edge_listing(graph, name).find(self.edges[name])[1])
         among = edges_among(graph, name, {kind: self._nodes(graph, kind) for kind in graph.node_sets})
         return np.flatnonzero(among & edges_before(graph, name, self.until, strict=self.strict))
 
     def encoded(self, graph: Graph) -> Graph:
         """Import fitted its encoding for the default split. For another it is fitted anew, and the features follow."""
         encodings = store_encodings(graph)
-        if isinstance(graph, PartitionedGraph):
-            return graph
-        nodes = {name: self.node_rows(graph, name) for name in _refittable(encodings.nodes, graph.node_sets)}
-        edges = {name: self.edge_rows(graph, name) for name in _refittable(encodings.edges, graph.edge_sets)}
-        return with_encodings(graph, refit_encodings(graph, nodes, edges))
+        kinds, names = _refittable(encodings.nodes, graph.node_sets), _refittable(encodings.edges, graph.edge_sets)
+        listings = {("nodes", kind): Listing.of_nodes(graph, kind) for kind in kinds}
+        listings |= {("edges", name): edge_listing(graph, name) for name in names}
+        nodes = {kind: listings["nodes", kind].find(self.node_rows(graph, kind))[1] for kind in kinds}
+        edges = {name: self.edge_rows(graph, name) for name in names}
+        return with_encodings(graph, refit_encodings(graph, nodes, edges, listings))
 
     def _nodes(self, graph: Graph, kind: str) -> Array:
         nodes = graph.node_sets[kind]

@@ -15,6 +15,7 @@ from graphmill.settings.gnn import MEAN_MODELS, GnnSettings, as_flags, make_sett
 from graphmill.settings.gnn_presets import SPARSE_INPUT_DROPOUT, mean_model_values, model_values, preset_values
 from graphmill.sources.base import SnapshotSource
 from graphmill.sources.features import FeatureTable
+from graphmill.sources.sharding import edge_total
 from graphmill.store import Graph, SparseMatrix
 from graphmill.support.errors import InputError, suggest
 from graphmill.tasks.examples.visibility import visible_nodes
@@ -32,7 +33,7 @@ log = logging.getLogger("graphmill")
 
 
 def is_large(graph: Graph) -> bool:
-    return graph.num_nodes > LARGE_NODES or graph.num_edges > LARGE_EDGES
+    return graph.num_nodes > LARGE_NODES or edge_total(graph) > LARGE_EDGES
 
 
 def choose_preset(graph: Graph, labelled: int) -> str:
@@ -54,7 +55,7 @@ def choose_settings(
     own_defaults = preset is None and model in MEAN_MODELS
     if preset is None:
         preset = choose_preset(graph, labelled)
-        why = f"for {graph.num_nodes:,} nodes, {graph.num_edges:,} edges and {labelled:,} training labels"
+        why = f"for {graph.num_nodes:,} nodes, {edge_total(graph):,} edges and {labelled:,} training labels"
     values = {"model": model, **mean_model_values(str(model))} if own_defaults else preset_values(preset)
     values |= (
         model_values(model, preset, isinstance(features, SparseMatrix))

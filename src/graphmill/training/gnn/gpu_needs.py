@@ -10,12 +10,12 @@ from graphmill.layers.stack import Stack
 from graphmill.models.gnn.encoder_model import EncoderModel
 from graphmill.models.gnn.heads import EdgeHead, LinkHead, NodeHead
 from graphmill.models.gnn.stack_model import StackModel
-from graphmill.partition import PartitionedGraph
 from graphmill.runtime.hardware import NO_ROOM_TO_PIN, MemoryEstimate, MemoryEstimates, is_worthwhile
 from graphmill.runtime.loop import Schedule
 from graphmill.runtime.modes import COPYING, PINNED, RESIDENT
 from graphmill.sampling.device.placement import bytes_on_device, can_place, is_on_disk
 from graphmill.sampling.device.stages import MOST_FANOUT
+from graphmill.sampling.shards import is_sharded
 from graphmill.settings.gnn import (
     ATTENTION_MODELS,
     HISTORY_MODELS,
@@ -46,7 +46,7 @@ class _Step(NamedTuple):
 
 def training_needs(plan: Plan) -> MemoryEstimates:
     graph, settings, ranks = plan.source.graph, plan.model.settings, plan.source.ranks
-    if isinstance(graph, PartitionedGraph):
+    if is_sharded(graph):
         return dict.fromkeys([RESIDENT, PINNED, COPYING], "a partition trains on the CPU")
     if settings.model in (*HISTORY_MODELS, *RECOMMENDERS, "node2vec") or settings.model not in MODEL_NAMES:
         return dict.fromkeys([RESIDENT, PINNED, COPYING], f"{settings.model} trains on the CPU")
@@ -75,7 +75,7 @@ def training_needs(plan: Plan) -> MemoryEstimates:
 
 def prediction_needs(model: Stack, graph: Graph) -> MemoryEstimates:
     """Unasked, no pieces are sent: the CPU adds rows up as fast as it gathers them."""
-    if isinstance(graph, PartitionedGraph) or not can_place(graph) or is_on_disk(graph.columns[FEATURES]):  # type: ignore[arg-type]
+    if is_sharded(graph) or not can_place(graph) or is_on_disk(graph.columns[FEATURES]):  # type: ignore[arg-type]
         return dict.fromkeys([RESIDENT, PINNED, COPYING], "a partition, or features on disk, are read by the CPU")
     nodes, edges = graph.num_nodes, graph.num_edges
     pays = is_worthwhile(

@@ -2,6 +2,7 @@
 
 import logging
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,12 @@ from graphmill.models.registry import find_model, is_estimator
 from graphmill.models.spec import ColumnsSpec, EdgeInputSpec, NodeInputSpec
 from graphmill.sampling.edge_columns import plain_times
 from graphmill.sampling.neighborhoods import Frontier
+from graphmill.sampling.shards import is_sharded
 from graphmill.settings.gnn import MEAN_MODELS, MODEL_NAMES, RECOMMENDERS, GnnSettings, as_flags
 from graphmill.sources.base import SnapshotSource
 from graphmill.sources.edge_lists import choose_edge_type, edge_features
 from graphmill.sources.edge_rows import is_row_type
+from graphmill.sources.sharding import Listing, anywhere, total
 from graphmill.store import FEATURES, TIME, WEIGHT, Graph, SparseMatrix
 from graphmill.store.database import TERMS, VALUES, database_of
 from graphmill.store.times import time_columns, times_of
@@ -70,6 +73,14 @@ def check_suits(graph: Graph, settings: GnnSettings) -> None:
     check_edge_columns(graph, settings)
 
 
+def check_decoder(graph: Graph, settings: GnnSettings) -> None:
+    if settings.decoder == "pair" and is_sharded(graph):
+        raise InputError(
+            f"{graph.name}: is a partition, and --decoder pair counts the paths between any two nodes, which takes "
+            "all the edges on each rank. Use the store, or leave that flag out."
+        )
+
+
 def check_edge_columns(graph: Graph, settings: GnnSettings) -> None:
     columns = {name for edges in graph.edge_sets.values() for name in edges.columns}
     timed = TIME in columns or any(TIME in nodes.columns for nodes in graph.node_sets.values())
@@ -117,13 +128,16 @@ def types_of_new_nodes(links: LinkExamples, seed: int) -> list[str]:
     and in training it would take the features' work from them. The training links alone decide."""
     edges, train, shares = links.edges, links.train, dict[str, list[float]]()
     sides = [(edges.source_type, train.sources), (edges.target_type, train.targets)]
-    if not (len(train) and any(FEATURES in links.whole.node_sets[kind].columns for kind, _ in sides)):
+    if not (train.total() and any(FEATURES in links.whole.node_sets[kind].columns for kind, _ in sides)):
         return []
     later = hold_out(train, links.manner, _LATEST_LINKS, seed, either_way=links.one_type)
-    for kind, ends in sides if later.any() else ():
+    for kind, ends in sides if (count := total(train.ranks, np.count_nonzero(later))) else ():
         if FEATURES in links.whole.node_sets[kind].columns:
-            seen = np.concatenate([nodes[~later] for other, nodes in sides if other == kind])
-            shares.setdefault(kind, []).append(np.isin(ends[later], seen, invert=True).mean())
+            seen = np.zeros(links.whole.node_sets[kind].count, bool)
+            for nodes in (nodes for other, nodes in sides if other == kind):
+                seen[nodes[~later]] = True
+            new = np.count_nonzero(~anywhere(train.ranks, seen)[ends[later]])
+            shares.setdefault(kind, []).append(total(train.ranks, new) / count)
     return [kind for kind, own in shares.items() if np.mean(own) > _OFTEN_NEW]
 
 
@@ -134,12 +148,14 @@ def column_inputs(
     graph, schema = source.graph, database_of(stored).get(kind)
     nodes, rows = graph.node_sets[kind], visible.node_rows(graph, kind)
     moments = None if visible.until is None else plain_times(np.array([visible.until]))
-    seen = Frontier(rows.astype(np.int32), np.zeros(len(rows), np.int32))
+    listing, rows = Listing.of_nodes(graph, kind), rows.astype(np.int32)
+    seen = Frontier(own := rows[listing.find(rows)[0]], np.zeros(len(own), np.int32))
     into = [name for name, edges in graph.edge_sets.items() if edges.target_type == kind]
     # A row's references, and an edge's ends, are as many for all.
-    spec = ColumnsSpec(
-        degrees=[name for name in into if degrees_at(graph, name, seen, moments, False).max(initial=0) > 2]
+    varied = listing.anywhere(
+        np.array([degrees_at(graph, name, seen, moments, False).max(initial=0) > 2 for name in into], bool)
     )
+    spec = ColumnsSpec(degrees=list(compress(into, varied)))
     if table := source.features(kind):
         encoding, width = store_encodings(stored).nodes.get(kind), table.local.shape[1]
         if encoding:
@@ -147,7 +163,8 @@ def column_inputs(
         else:
             numbers = [] if isinstance(table.local, SparseMatrix) else list(range(width))
         if 0 < len(numbers) <= _MOST_NUMBERS and len(rows):  # More are an embedding, or words.
-            values = np.sort(some_columns(graph, table.local, evenly(seen.nodes, 256), numbers), 0)
+            read = partial(some_columns, graph, table.local, columns=numbers)
+            values = np.sort(listing.computed(evenly(rows, 256), read), 0)
             spec.numbers = [
                 at for at, steps in zip(numbers, np.diff(values, axis=0).T, strict=True) if np.count_nonzero(steps) > 1
             ]

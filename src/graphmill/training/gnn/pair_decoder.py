@@ -58,7 +58,7 @@ def fit_pair_head(model: EncoderModel, links: LinkExamples, source: GraphSource,
     random, keys = np.random.default_rng([settings.seed, 4]), np.unique(links.held_out["valid"].keys())
     chosen = np.sort(random.choice(keys, min(len(keys), _MOST_LINKS), replace=False))
     sources, targets, among = chosen >> 32, chosen & 0xFFFFFFFF, links.targets_for("valid")
-    retriever = model.retriever(model.engine(source, options).tables())
+    retriever = model.retriever(model.engine(source, options).tables(), links.graph)
     own = np.searchsorted(keys, [sources << 32, (sources + 1) << 32])
     answers = CandidateLists(own[0], own[1], keys & 0xFFFFFFFF)
     left_out = links.left_out(sources, known=not settings.repeats)

@@ -5,12 +5,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 from msgspec.structs import asdict
 
 from graphmill.inference.layerwise import room_for_layers
 from graphmill.ingest.encoding import Encodings, store_encodings
-from graphmill.ingest.splits import SPLIT_OF_EDGES, usual_split
+from graphmill.ingest.splits import SPLIT_OF_EDGES
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.base import Model
 from graphmill.models.building import build_model
@@ -19,10 +18,11 @@ from graphmill.models.gnn.known_labels import FOLDS, training_labels
 from graphmill.models.gnn.stack_model import StackModel
 from graphmill.models.registry import is_estimator
 from graphmill.models.spec import ModelSpec, NodeInputSpec
+from graphmill.sampling.shards import held_counts
 from graphmill.settings.gnn import END, LINK_TASKS, OWN_TIME, RECOMMENDERS, GnnSettings, make_settings, with_fanout
 from graphmill.settings.gnn_presets import SPARSE_INPUT_DROPOUT, TASK_DEFAULTS, model_values, preset_values
 from graphmill.sources.base import Sampling, SnapshotSource
-from graphmill.sources.edge_lists import choose_edge_type, times_to_split
+from graphmill.sources.edge_lists import choose_edge_type, times_to_split, usual_split_of
 from graphmill.sources.edge_rows import row_type
 from graphmill.sources.message_graph import featured_graph
 from graphmill.sources.times import dated_types
@@ -52,6 +52,7 @@ from graphmill.training.gnn.defaults import (
     usual_model,
 )
 from graphmill.training.gnn.model_choice import (
+    check_decoder,
     check_edge_columns,
     check_suits,
     column_inputs,
@@ -66,7 +67,6 @@ from graphmill.training.gnn.routing import (
     labels_edges,
     needs_encoder,
     reads_edge_features,
-    suits_partition,
 )
 
 log = logging.getLogger("graphmill")
@@ -104,11 +104,6 @@ class Planner:
         graph, given, kind = self.graph, self.given, self.given["task"]
         if self.settled[1].head == "none" if self.settled else not needs_encoder(graph, given):
             return self._stack()
-        if self.source.is_collective and (LABEL not in graph.columns or not suits_partition(given)):
-            raise InputError(
-                f"{graph.name}: is a partition, which only trains on the labels of nodes, without rgcn, --weighted, "
-                "--temporal or a fanout of 0. Use its store."
-            )
         if kind in ("edge", *LINK_TASKS) and is_estimator(given.get("model", "sage")):
             raise InputError(f"--model {given['model']}: is an estimator, which predicts for nodes. Try --model sage.")
         plan = (self._links if kind in LINK_TASKS else self._edges if kind == "edge" else self._nodes)()
@@ -161,7 +156,7 @@ class Planner:
         settings = self._settings(values | {"node_type": kind}, preset, target.kind, target.metrics)
         settings = self._leaving_labels_to_read(settings, len(own.splits["train"]))
         visible = self._fit(Visibility(until, labelled=kind))
-        messages = self.graph if self.source.is_collective else node_messages(self.graph, kind, settings)
+        messages = node_messages(self.graph, kind, settings)
         model, source = self._model(messages, settings, preset, visible, "node", kind, outputs=target.classes)
         _give_labels(model, source, target, own.splits["train"])
         return Plan(
@@ -179,7 +174,7 @@ class Planner:
         if target.kind == "multi-class" and target.classes < 2:
             raise InputError(f"{graph.name}: its edges have one class only. Import it again with another --edge-label.")
         values = self._pair_values("edge")
-        split = self.given.get("split") or values.get("split") or usual_split(graph.edge_sets[name])
+        split = self.given.get("split") or values.get("split") or usual_split_of(graph, name)
         values |= {"edge_type": name, "split": split, "metric": target.metrics[0]}
         if not self.settled:
             as_of = pair_as_of(graph, name, self.given)
@@ -217,7 +212,7 @@ class Planner:
         values = self._pair_values(given["model"] if own_defaults else "link") | {"edge_type": name}
         if given["task"] == "embed":  # Only as much is held out as tells when to stop.
             values |= {"split": "random", "split_fractions": (0.95, 0.05, 0.0) if evaluate else (1.0, 0.0, 0.0)}
-        split = given.get("split") or values.get("split") or usual_split(edges)
+        split = given.get("split") or values.get("split") or usual_split_of(graph, name)
         if not self.settled:
             given |= {
                 "as_of": link_as_of(graph, name, split, given),
@@ -237,9 +232,10 @@ class Planner:
         if given.get("temporal") or values.get("temporal"):
             values |= TASK_DEFAULTS["temporal link"]
         settings = self._settings(values, self._size, "link", link_metrics(given.get("top_k", GnnSettings().top_k)))
+        check_decoder(graph, settings)
         dividing = msgspec.structs.replace(settings, evaluate=settings.evaluate or self.nested)
         links = LinkExamples.split(graph, name, dividing)
-        self._fit(Visibility(links.cutoff, strict=True, edges={name: np.flatnonzero(links.trains)}))
+        self._fit(Visibility(links.cutoff, strict=True, links={name: links.trains}))
         links = links if self.graph is graph else LinkExamples.split(self.graph, name, dividing)
         if settings.repeats is None:
             settings = msgspec.structs.replace(settings, repeats=links.usually_repeat(settings))
@@ -331,7 +327,7 @@ class Planner:
             if settings.known_labels:
                 more["labelled"] = subject if head == "node" else row_type(subject)
             spec = ModelSpec(head, nodes, edges, subject, pooled=pooled, dated=dated, **more)
-        model = build_model(spec, settings, source.shard.own.num_nodes if source.is_collective else None)
+        model = build_model(spec, settings, held_counts(graph))
         if isinstance(model, EncoderModel):
             model.initialize(source, visible)
         return model, source

@@ -4,7 +4,6 @@ import logging
 from typing import Any
 
 from graphmill.models.registry import is_estimator
-from graphmill.partition import PartitionedGraph
 from graphmill.settings.gnn import END, MEAN_MODELS, MODEL_NAMES, RECOMMENDERS, GnnSettings
 from graphmill.sources.edge_lists import choose_edge_type
 from graphmill.sources.message_graph import featured_types
@@ -50,9 +49,9 @@ def reads_edge_features(graph: Graph, given: dict[str, Any], but_for: str | None
             raise InputError("--no-edge-features: an edge is always judged by its own. Import it without them.")
         return None
     reads_none = model in (*MEAN_MODELS, *RECOMMENDERS, "node2vec") or (model and is_estimator(model))
-    unable = "a partition" if isinstance(graph, PartitionedGraph) else model if reads_none else None
+    unable = model if reads_none else None
     if unable and asked is not False:
-        message = f"{graph.name}: its edges have features, which {unable} cannot use. sage on the store reads them"
+        message = f"{graph.name}: its edges have features, which {unable} cannot use. sage reads them"
         if asked:
             raise InputError(f"{message}.")
         log.warning(message)
@@ -65,11 +64,10 @@ def needs_encoder(graph: Graph, given: dict[str, Any]) -> bool:
         return True
     if not _labels_nodes(graph, given) or len(graph.node_sets) > 1 or len(graph.edge_sets) > 1:
         return True
-    featureless = FEATURES not in (graph.blank_columns if isinstance(graph, PartitionedGraph) else graph.columns)
-    return featureless or given.get("learn_rows") == "all" or not suits_partition(given)
+    return FEATURES not in graph.columns or given.get("learn_rows") == "all" or not _suits_stack(given)
 
 
-def suits_partition(given: dict[str, Any]) -> bool:
+def _suits_stack(given: dict[str, Any]) -> bool:
     """It takes the labels of nodes, where every edge may be drawn, whatever its time and type."""
     special = any(
         given.get(name) for name in ("temporal", "weighted", "type_fanout", "edge_features", "encode_columns")

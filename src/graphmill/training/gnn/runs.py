@@ -19,7 +19,7 @@ from graphmill.models.gnn.base import NeuralModel
 from graphmill.models.gnn.encoder_model import EncoderModel
 from graphmill.models.registry import find_model
 from graphmill.models.spec import UNDIRECTED, ModelSpec
-from graphmill.partition import PartitionedGraph
+from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import AUTO, COMPLETION, LABELS, RECOMMENDER, RunFolder, RunRecord
 from graphmill.settings.gnn import END, make_settings
 from graphmill.sources.base import SnapshotSource
@@ -27,7 +27,8 @@ from graphmill.sources.edge_rows import is_row_type
 from graphmill.sources.examples import KnownLabels
 from graphmill.sources.ids import IdIndex, ids_of, match_rows, read_row_ids, write_row_ids
 from graphmill.sources.message_graph import MessageGraph
-from graphmill.sources.opening import open_graph
+from graphmill.sources.opening import hold_to_read, open_graph
+from graphmill.sources.partition import own_shard
 from graphmill.sources.times import dated_types
 from graphmill.store import FEATURES, Graph, SparseMatrix
 from graphmill.store.columns import names_to_arrow
@@ -90,17 +91,18 @@ def open_for_prediction(
     store: Path | None,
     graph_name: str | None,
     place: Callable[[Graph], Graph] | None = None,
+    ranks: Ranks | None = None,
 ) -> Graph:
     """Unless another is named, the very graph that the run was trained on. Another's features are encoded as those."""
     if store is None and graph_name is None:
         store = folder.open_store(record.store).path
-    graph = open_graph(store, graph_name)
+    graph = hold_to_read(open_graph(store, graph_name), ranks)
     return as_trained(record, place(graph) if place else graph, folder)
 
 
 def as_trained(record: RunRecord, graph: Graph, folder: RunFolder) -> Graph:
     """The graph with its features in the run's encoding. One of another schema is refused."""
-    if graph.digest == record.store.digest and not isinstance(graph, PartitionedGraph):
+    if graph.digest == record.store.digest:
         return with_encodings(graph, Encodings.of(record.model))  # Training may have fitted them on other rows.
     spec, ours, theirs = ModelSpec.of(record), Encodings.of(record.model), store_encodings(graph)
     kinds, is_headless = {name: one for name, one in spec.nodes.items() if not is_row_type(name)}, spec.head == "none"
@@ -117,13 +119,6 @@ def as_trained(record: RunRecord, graph: Graph, folder: RunFolder) -> Graph:
     if graph.digest != record.store.digest:
         log.info(f"{graph.name}: is not the store that {folder.path} was trained on, and is taken as one like it")
         _check_directions(record, graph, folder)
-    if isinstance(graph, PartitionedGraph):
-        if _fields(ours) != _fields(theirs) and (ours.nodes or ENCODING in record.model or _changes_columns(theirs)):
-            raise InputError(
-                f"{graph.name}: is a partition whose features are encoded otherwise than the run's. "
-                f"Give its store, or import that with --encoding-from {folder.path} and partition it again."
-            )
-        return graph
     for name, kind in kinds.items():
         if (
             missing := [
@@ -190,10 +185,6 @@ def fit_to_source(
     Learned rows and the run's known labels go by id, and on parts the rows go to their nodes' ranks.
     """
     spec, graph, ranks = model.spec, source.graph, source.ranks
-    if source.is_collective:
-        (inputs,), table = spec.nodes.values(), source.features(graph.node_type(None))
-        if inputs.features and (width := table.local.shape[1] if table else 0) != inputs.features:
-            raise other_schema(folder, graph, f"has {width} features", str(inputs.features))
     if not is_own_graph and spec.head != "none":
         featured = graph.featured.edge_sets if isinstance(graph, MessageGraph) and graph.featured else {}
         widths = {name: edges.columns[FEATURES].shape[1] for name, edges in featured.items()}  # type: ignore[union-attr]
@@ -213,7 +204,7 @@ def fit_to_source(
             if new := np.count_nonzero(earlier < 0):
                 log.info(f"{kind}: {new:,} of {len(earlier):,} ids are new, and get the mean of the learned rows")
         if source.is_collective:
-            one.renumber(source.shard.nodes)
+            one.keep_rows(own_shard(graph, kind).nodes)
     if isinstance(model, EncoderModel) and spec.labelled and with_labels:
         arrays = ranks.broadcast_arrays(
             None if ranks.rank else _known_labels(folder, graph, spec.labelled, is_own_graph)
@@ -239,15 +230,6 @@ def _known_labels(folder: RunFolder, graph: Graph, kind: str, is_own_graph: bool
     ids = names_to_arrow(read_row_ids(folder)[kind]).take(arrays["rows"])
     rows = IdIndex(ids_of(graph.node_sets[kind]), kind).find(ids)
     return {name: array[rows >= 0] for name, array in (arrays | {"rows": rows}).items()}
-
-
-def _fields(encodings: Encodings) -> list[object]:
-    """Without what fills a gap where numbers are stored as they are."""
-    return [one.fields if one.prepared else [field.name for field in one.fields] for one in encodings.nodes.values()]
-
-
-def _changes_columns(encodings: Encodings) -> bool:
-    return any(one.prepared or one.order for one in encodings.nodes.values())
 
 
 def _check_directions(record: RunRecord, graph: Graph, folder: RunFolder) -> None:

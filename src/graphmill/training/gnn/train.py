@@ -22,7 +22,6 @@ from graphmill.models.gnn.encoder_model import EncoderModel
 from graphmill.models.gnn.stack_model import StackModel, is_costly_to_infer
 from graphmill.models.registry import check_ranks_can_load, find_model, load_plugins, plugins_for_ranks
 from graphmill.models.spec import UNDIRECTED, ModelSpec
-from graphmill.partition import PartitionedGraph
 from graphmill.runtime.distributed_run import DistributedRun
 from graphmill.runtime.hardware import Hardware, HardwareRequest, choose_hardware
 from graphmill.runtime.loop import Loop, LoopResult, Schedule
@@ -45,10 +44,10 @@ from graphmill.sources.opening import (
     MemoryLimit,
     check_feature_count,
     check_same_graph,
-    describe_data,
+    hold,
     open_graph,
-    open_source,
     size_of,
+    source_of,
 )
 from graphmill.store import NODE, Graph
 from graphmill.strategies.gnn.base import Resources
@@ -164,7 +163,7 @@ def _train(ranks: Ranks, request: _Request, deadline: float = math.inf, opened: 
     if earlier and earlier.task in ("kge", *SEARCHES):
         raise of_another_command(folder.path, earlier.task)
     graph = opened or open_graph(request.store, request.graph_name, request.dataset)
-    ranks.require_equal({"their data": describe_data(graph)})
+    graph = hold(graph, ranks)
     limit = MemoryLimit(request.resources.memory, request.resources.cache, request.resources.direct_io)
     resumed, peak_before = None, resident_memory().peak
     if earlier:
@@ -172,11 +171,11 @@ def _train(ranks: Ranks, request: _Request, deadline: float = math.inf, opened: 
         resumed = _resumed_settings(folder, earlier, graph, request.preset, request.given)
     if (resumed.model if resumed else request.given.get("model")) not in MEAN_MODELS:  # They keep as much in means.
         graph = limit.apply(graph, ranks)
-    if earlier and not isinstance(graph, PartitionedGraph):
+    if earlier:
         graph = with_encodings(graph, Encodings.of(earlier.model))
     given = request.given if earlier else with_usual_task(graph, request.given)
     settled = (resumed, ModelSpec.of(earlier)) if resumed and earlier else None
-    planner = Planner(open_source(graph, ranks), request.preset, given, settled, request.resources.memory)
+    planner = Planner(source_of(graph, ranks), request.preset, given, settled, request.resources.memory)
     planner.nested = request.nested
     plan = planner.plan()
     task, model, chosen = plan.task, plan.model, plan.model.settings

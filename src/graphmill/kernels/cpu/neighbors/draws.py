@@ -56,10 +56,12 @@ def draw(
     fanout: int,
     key: np.uint64,
     names: Array | None = None,
+    numbers: Array | None = None,
 ) -> SampledEdges:
     """With no times, weights, exclusions or rule, it draws what `sampling.sample` does.
 
     With `names`, an int64 for each row, a draw depends on that and on the row's candidates, and not on its number.
+    Where the rows are a part of a graph, `numbers` gives the one that each has in the whole.
     IndexError if a row or its offsets are out of range, and OverflowError past `MAX_ENTRIES`.
     """
     offsets, sources, rows = frozen(offsets), frozen(sources), frozen(np.ascontiguousarray(rows, np.int64))
@@ -70,7 +72,8 @@ def draw(
     if entries > MAX_ENTRIES:
         raise OverflowError(f"{entries:,} edges, and the limit is {MAX_ENTRIES:,}")
     edge_ids, neighbors = buffers.empty((entries,), np.int64), buffers.empty((entries,), sources.dtype)
-    keyed = (rows, limits) if names is None else (frozen(names), NO_TIMES.times)
+    numbers = rows if numbers is None else frozen(np.ascontiguousarray(numbers, np.int64))
+    keyed = (numbers, limits) if names is None else (frozen(names), NO_TIMES.times)
     batch, order = (rows, limits, keyed, frozen(spans), frozen(starts)), by_time.order
 
     def piece(start: int, stop: int) -> None:

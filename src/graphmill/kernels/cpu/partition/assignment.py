@@ -1,7 +1,8 @@
 """Choosing each node's part from its neighbours' parts, in one sweep over the edges at a time.
 
 `owner` is uint16 [nodes], in which the number of parts stands for "none yet". `loads` is float64 [2, parts]: the nodes
-and the edges that each part has, as multiples of an even share. The caller has checked `offsets` and `sources`.
+and the edges that each part has, as multiples of an even share, and `units` are what one node and one edge add to that.
+`offsets` and `sources` are the edges into a piece of nodes, from the node `first` on. The caller has checked them.
 """
 
 import numpy as np
@@ -10,15 +11,15 @@ from graphmill.kernels.cpu.jit import Array, inline, kernel
 
 
 @inline
-def _count_neighbors(offsets: Array, sources: Array, owner: Array, node: int, by_part: Array) -> None:
+def _count_neighbors(offsets: Array, sources: Array, owner: Array, first: int, row: int, by_part: Array) -> None:
     by_part[:] = 0
-    for edge in range(offsets[node], offsets[node + 1]):
-        by_part[owner[sources[edge]]] += sources[edge] != node
+    for edge in range(offsets[row], offsets[row + 1]):
+        by_part[owner[sources[edge]]] += sources[edge] != first + row
 
 
 @kernel
 def stream_nodes(
-    offsets: Array, sources: Array, owner: Array, loads: Array, most: float, start: int, stop: int
+    offsets: Array, sources: Array, first: int, owner: Array, loads: Array, units: tuple[float, float], most: float
 ) -> None:
     """Linear deterministic greedy (Stanton and Kliot, 2012): a part's neighbours count by the room that it has left.
 
@@ -27,10 +28,10 @@ def stream_nodes(
     """
     parts = loads.shape[1]
     votes = np.zeros(parts + 1, np.int64)
-    node_load, edge_unit = parts / len(owner), parts / max(1, len(sources))
-    for node in range(start, stop):
-        _count_neighbors(offsets, sources, owner, node, votes)
-        edge_load = (offsets[node + 1] - offsets[node]) * edge_unit
+    node_load, edge_unit = units
+    for row in range(len(offsets) - 1):
+        _count_neighbors(offsets, sources, owner, first, row, votes)
+        node, edge_load = first + row, (offsets[row + 1] - offsets[row]) * edge_unit
         best, best_score = 0, -np.inf
         for part in range(parts):
             node_room, edge_room = most - loads[0, part] - node_load, most - loads[1, part] - edge_load
@@ -46,7 +47,14 @@ def stream_nodes(
 
 @kernel
 def refine_nodes(
-    offsets: Array, sources: Array, owner: Array, loads: Array, most: float, price: float, start: int, stop: int
+    offsets: Array,
+    sources: Array,
+    first: int,
+    owner: Array,
+    loads: Array,
+    units: tuple[float, float],
+    most: float,
+    price: float,
 ) -> int:
     """Move each node to where most of its neighbours are, less `price` times the growth in squared overload.
 
@@ -54,10 +62,11 @@ def refine_nodes(
     """
     parts, moved = loads.shape[1], 0
     votes = np.zeros(parts + 1, np.int64)
-    node_load, edge_unit = parts / len(owner), parts / max(1, len(sources))
-    for node in range(start, stop):
-        _count_neighbors(offsets, sources, owner, node, votes)
-        edge_load, was = (offsets[node + 1] - offsets[node]) * edge_unit, int(np.int64(owner[node]))
+    node_load, edge_unit = units
+    for row in range(len(offsets) - 1):
+        _count_neighbors(offsets, sources, owner, first, row, votes)
+        node = first + row
+        edge_load, was = (offsets[row + 1] - offsets[row]) * edge_unit, int(np.int64(owner[node]))
         loads[0, was] -= node_load
         loads[1, was] -= edge_load
         best, best_score = was, -np.inf

@@ -1,5 +1,7 @@
 """Finding a node's row in a table that holds only some of the nodes, and moving rows between tables."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from graphmill.kernels import buffers
@@ -23,6 +25,12 @@ class NodeIndex:
         self._words = np.zeros((count // 64 + 1, 2), np.uint64)  # the bits, and how many are set before them
         if not all(_insert(frozen(np.ascontiguousarray(some)), count, self._words) for some in members):
             raise IndexError("a member is not the number of a node")
+        self.size = int(_count(self._words))
+
+    def merge(self, add_up: Callable[[Array], None]) -> None:
+        """With sets that share no member. `add_up` replaces an array with the sum of each set's."""
+        add_up(bits := self._words[:, 0].view(np.int64).copy())
+        self._words[:, 0] = bits.view(np.uint64)
         self.size = int(_count(self._words))
 
     def members(self, dtype: np.dtype) -> Array:
