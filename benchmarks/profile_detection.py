@@ -32,7 +32,8 @@ def trial(shared: Path, folder: Path, seed: int) -> dict:
     subprocess.run([sys.executable, shared / "peers/make_ascend_profiles.py", folder, *flags], check=True)
     truth, result = json.loads((folder / "truth.json").read_text()), analyse(folder, strict=True)
     planted = [[] if truth[key] is None else [truth[key]] for key in ("slow_rank", "slow_link")]
-    return {"shape": shape, "planted": planted, "found": [result["stragglers"], result["slow_links"]]}
+    others = [one["kind"] for one in result["findings"] if one["kind"] not in ("straggler", "slow_link")]
+    return {"shape": shape, "planted": planted, "found": [result["stragglers"], result["slow_links"], *others]}
 
 
 def main() -> None:

@@ -21,6 +21,17 @@ _SMALLEST_TEXT = """() => Math.min(...[...document.querySelectorAll("body *")]
   .filter((one) => one.checkVisibility() && [...one.childNodes].some((own) => own.nodeType === 3 && own.data.trim()))
   .map((one) => parseFloat(getComputedStyle(one).fontSize) * (one.getScreenCTM?.()?.a ?? 1)))"""
 
+_MISPLACED = """() => [...document.querySelectorAll(".chart")].flatMap((chart) => {
+  const box = (node) => node.getBoundingClientRect(), frame = box(chart);
+  const shown = (query) => [...chart.querySelectorAll(query)].filter((one) => box(one).width), labels = shown("text");
+  const touch = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
+  const outside = (a) => a.left < frame.left || a.right > frame.right || a.bottom > frame.bottom + 2;
+  return [
+    ...labels.filter((one, at) => labels.slice(0, at).some((other) => touch(box(one), box(other)))),
+    ...shown("text, circle").filter((one) => outside(box(one))),
+  ].map((one) => one.textContent);
+})"""
+
 expect.set_options(timeout=60_000)
 
 
@@ -62,12 +73,19 @@ def check_layout(page, name=None):
         page.set_viewport_size({"width": width, "height": 900})
         if name and (folder := os.environ.get("GRAPHMILL_SCREENSHOTS")):
             page.screenshot(path=Path(folder, f"{name}-{width}.png"), full_page=True)
-        assert page.evaluate(_OVERFLOWING) == [], width
+        assert not (found := page.evaluate(_OVERFLOWING)), (width, found)
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert page.evaluate(_SMALLEST_TEXT) >= 13, width
     page.set_viewport_size(before)
 
 
-def overflows(page, width):
-    page.set_viewport_size({"width": width, "height": 900})
-    return page.evaluate("document.documentElement.scrollWidth > document.documentElement.clientWidth")
+def check_charts(page, name=None):
+    """Also that no label touches another, and that no label or dot lies outside its chart."""
+    for width in PHONE, DESKTOP:
+        page.set_viewport_size({"width": width, "height": 900})
+        assert not (found := page.evaluate(_MISPLACED)), (width, found)
+    page.evaluate("document.querySelectorAll('details').forEach((one) => (one.open = true))")
+    check_layout(page)
+    page.evaluate("document.querySelectorAll('details').forEach((one) => (one.open = false))")
+    if name and "GRAPHMILL_SCREENSHOTS" in os.environ:
+        check_layout(page, name)

@@ -84,6 +84,7 @@ BENCHMARKS = {
         peers=("msprof", "hta"),
     ),
     "profile_detection": Benchmark("python benchmarks/profile_detection.py --shared SHARED --clusters 300"),
+    "profile_faults": Benchmark("python benchmarks/profile_faults.py --repeats 2"),
     "profile_overhead": Benchmark(
         "python benchmarks/profile_overhead.py WORK/small --batch-size 256 --hidden 64 --fanout 10,10 --max-steps 6000",
         before=("graphmill generate WORK/small --like products --scale 0.02 --force",),

@@ -32,7 +32,7 @@ def test_each_rank_and_step_is_broken_down(tmp_path):
             (row.pop("rank"), row.pop("step")): {k: float(v) for k, v in row.items()} for row in csv.DictReader(file)
         }
     assert len(rows) == 8
-    times = {"compute_us": 1000, "overlap_us": 0, "transfer_us": 100, "other_us": 0, "idle_us": 200}
+    times = {"compute_us": 1000, "overlap_us": 0, "transfer_us": 100, "other_us": 0, "idle_us": 200, "input_us": 192}
     assert rows["0", "2"] == times | {"span_us": 2000, "communication_us": 800, "wait_us": 700}
     assert rows["1", "2"] == times | {"span_us": 1300, "communication_us": 100, "wait_us": 0}
 
@@ -55,7 +55,7 @@ def test_several_stragglers_come_worst_first(tmp_path):
 def test_a_slow_host_is_told_from_slow_compute(tmp_path, loading):
     (finding,) = analyse(gpu_cluster(tmp_path, steps=12, loading={3: loading}))["findings"]
     assert (finding["rank"], finding["operation"]) == (3, "load")
-    assert "outside compute" in finding["summary"]
+    assert finding["evidence"]["cause"] == "input" and "from the gap" in finding["summary"]
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.browser import browser, page  # noqa: F401
+from tests.browser import browser, page, screen  # noqa: F401
 from tests.kge.conftest import family  # noqa: F401
 from tests.serve.conftest import node_run, triple_run  # noqa: F401
 

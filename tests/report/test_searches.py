@@ -44,8 +44,8 @@ def test_periods_add_up_and_a_degree_counts_only_earlier_edges(cli, shop, tmp_pa
 
 def test_the_page_has_the_question_what_was_tried_and_what_matters(cli, page, churn, searched, tmp_path):
     assert cli("report", churn / "run", searched, "-o", tmp_path).status == 0
-    titles = ["The question and the answer", "What was tried", "What matters", "Ranking, calibration and threshold"]
-    sections, text = show(page, tmp_path), page.inner_text("body")
+    titles = ["Is it good?", "What was tried", "What matters", "Ranking, calibration and threshold"]
+    sections, text = show(page, tmp_path, "searches"), page.inner_text("body")
     assert sections[:4] == titles and {"Learning curves", "Errors", "Embedding map"} < set(sections)
     results = RunFolder(churn / "run").read_record().results
     figures = results["test_auc"], results["baselines"]["trees_without_graph"]["auc"], *results["tried"][2]["interval"]

@@ -4,13 +4,17 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
+from graphmill.pages.svg import CHARACTER
 from graphmill.support.files import starts_with
 
 Html: TypeAlias = str
 
 COLOURS = 10  # The classes c0, c1 and so on. `rest` is grey.
+
+_TABLE_WIDTHS = 320, 420, 510, 700, 900, 1100  # The style sheet has a class for each.
+_UNBROKEN, _LONGEST = 12, 200  # characters: of a word that stays on one line, and of a cell
 
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
@@ -50,9 +54,27 @@ def page(title: str, top: Html, sections: Mapping[str, Html]) -> Html:
 
 
 def table(cells: Sequence[Sequence[str | Meter]]) -> Html:
-    """The first row is the header."""
-    rows = ("".join(_cell("td" if at else "th", cell) for cell in row) for at, row in enumerate(cells))
-    return f'<div class="scroll"><table><tr>{"<tr>".join(rows)}</table></div>'
+    """The first row is the header. Where the table has no room, each row is a card that names its columns."""
+    header, *rows = cells
+    titles = [cell if isinstance(cell, str) else "" for cell in header]
+    words = (
+        [len(word) for cell in column if isinstance(cell, str) for word in cell.split()]
+        for column in zip(*cells, strict=True)
+    )
+    needed = sum(CHARACTER * min(max(lengths, default=5), _UNBROKEN) + 18 for lengths in words)
+    room = next((width for width in _TABLE_WIDTHS if needed <= width), "all")
+    body = "".join(f"<tr>{''.join(map(_cell, row, titles))}" for row in rows)
+    head = "".join(f"<th{_css(title)}>{escape(title)}" for title in titles)
+    return f'<div class="table"><table class="needs-{room}"><thead><tr>{head}<tbody>{body}</table></div>'
+
+
+def beside(*parts: Html) -> Html:
+    """In a row, where there is room."""
+    return f'<div class="beside">{"".join(parts)}</div>'
+
+
+def card(kind: Literal["good", "bad", "note"], text: str, detail: str = "") -> Html:
+    return f'<div class="card {kind}">{paragraph(text)}{detail and quiet(detail)}</div>'
 
 
 def legend(keys: Iterable[LegendKey]) -> Html:
@@ -78,7 +100,15 @@ def quiet(text: str) -> Html:
     return f'<p class="quiet">{escape(text)}</p>'
 
 
-def _cell(tag: str, cell: str | Meter) -> Html:
+def _cell(cell: str | Meter, title: str) -> Html:
     if isinstance(cell, Meter):
         return f'<td><span class="meter {cell.css}" style="width:{100 * min(max(cell.share, 0), 1):.1f}%"></span>'
-    return f'<{tag} title="{escape(cell)}">{escape(cell)}' if len(cell) > 30 else f"<{tag}>{escape(cell)}"
+    shown = escape(cell) if len(cell) <= _LONGEST else f'<span title="{escape(cell)}">{escape(cell[:_LONGEST])}…</span>'
+    return f'<td data-name="{escape(title)}"{_css(cell)}>{shown}'
+
+
+def _css(cell: str) -> Html:
+    """A card that a mere number heads gets the column's name before it."""
+    if cell.isdigit() and len(cell) <= _UNBROKEN:
+        return ' class="numbered"'
+    return ' class="long"' * any(len(word) > _UNBROKEN for word in cell.split())

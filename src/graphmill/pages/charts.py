@@ -7,10 +7,22 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from graphmill.pages.blocks import LegendKey
-from graphmill.pages.svg import box, dot, label_every, picture, text, ticks
+from graphmill.pages.svg import (
+    ROOM,
+    axis_labels,
+    box,
+    dot,
+    grid_line,
+    overhang,
+    picture,
+    polyline,
+    side_labels,
+    text,
+    ticks,
+)
 
-WIDTH, HEIGHT, LEFT, TOP, BOTTOM = 1100, 300, 64, 26, 40
-HALF_WIDTH, LINES_HEIGHT = 540, 250
+BARS_HEIGHT, LINES_HEIGHT, SCATTER_HEIGHT, TOP, BOTTOM = 300, 250, 440, 28, 46
+_LONGEST = 20  # characters of a label on an axis
 _MAX_POINTS, _MAX_DOTS = 500, 80
 
 Numbers: TypeAlias = "np.ndarray[Any, Any]"
@@ -35,31 +47,29 @@ def stacked_bars(
     """One bar a label, of `parts` from the bottom up."""
     values = np.stack(list(parts.values()), axis=1)  # [bar, part]
     top = float(values.sum(axis=1).max()) or 1.0
-    pitch, floor = (WIDTH - LEFT) / len(labels), HEIGHT - BOTTOM
-    width, scale = min(pitch * 0.85, 110) if pitch >= 5 else pitch + 0.05, (floor - TOP) / top
-    shapes = []
-    for tick in ticks(0, top):
-        y = floor - tick * scale
-        shapes.append(f'<path class="grid" d="M{LEFT} {y:.1f}H{WIDTH}"/>{text(LEFT - 6, y + 4, show(tick), "end")}')
-    every = label_every(len(labels), (WIDTH - LEFT) // (8 * max(map(len, labels)) + 30))
-    for index, (label, bar) in enumerate(zip(labels, values.tolist(), strict=True)):
-        middle, y, boxes = LEFT + (index + 0.5) * pitch, float(floor), []
+    pitch, floor = 100 / len(labels), BARS_HEIGHT - BOTTOM
+    width, scale = min(pitch * 0.85, 12) if pitch >= 0.5 else pitch + 0.005, (floor - TOP) / top
+    levels = {floor - tick * scale: show(tick) for tick in ticks(0, top)}
+    (shapes, left), middles = side_labels(levels), [(index + 0.5) * pitch for index in range(len(labels))]
+    shapes += [grid_line(0, y, 100, y) for y in levels]
+    for label, middle, bar in zip(labels, middles, values.tolist(), strict=True):
+        y, boxes = float(floor), []
         for key, value in zip(parts, bar, strict=True):
             y -= value * scale
             if value > 0:
                 boxes.append(box(middle - width / 2, y, width, value * scale, f'class="{key.css}"'))
         told = ", ".join(f"{key.name} {show(value)}" for key, value in zip(parts, bar, strict=True) if value > 0)
         shapes.append(f'<g class="bar"><title>{escape(f"{axis} {label}: {told}")}</title>{"".join(boxes)}</g>')
-        if index % every == 0:
-            shapes.append(text(middle, floor + 16, label))
-    labelled: list[float] = []
-    for index, note in marked.items():
-        x = LEFT + (index + 0.5) * pitch
-        shapes.append(f'<path class="mark" d="M{x:.1f} {TOP - 1}l-5 -8h10z"/>')
-        if all(abs(x - other) > 70 for other in labelled):
-            labelled.append(x)
-            shapes.append(text(min(x, WIDTH - 34), TOP - 13, note, css="mark"))
-    return picture(WIDTH, HEIGHT, f"Time by {axis}", [*shapes, text((LEFT + WIDTH) / 2, HEIGHT - 4, axis)])
+    short = [label[:_LONGEST] for label in labels]
+    shapes += [*axis_labels(short, middles, floor + 21).values(), text(50, BARS_HEIGHT - 5, axis)]
+    shapes += [grid_line(middles[index], TOP - 10, middles[index], TOP - 2, "mark") for index in marked]
+    labelled: dict[int, str] = {}
+    for css, room in ROOM.items():
+        for index, note in marked.items():
+            if all(abs(middles[index] - middles[other]) * room / 100 > 2 * overhang([note]) + 12 for other in labelled):
+                labelled[index] = text(middles[index], TOP - 14, note, css=f"{css} mark")
+    beside = overhang([*short, *marked.values()])
+    return picture(BARS_HEIGHT, f"Time by {axis}", [*shapes, *labelled.values()], max(left, beside), beside)
 
 
 def lines(title: str, axis: str, drawn: Sequence[Line], *, names: Sequence[str] = (), from_zero: bool = False) -> str:
@@ -70,72 +80,65 @@ def lines(title: str, axis: str, drawn: Sequence[Line], *, names: Sequence[str] 
     xs, ys = np.concatenate([line.x for line in drawn]), np.concatenate([line.y for line in drawn])
     left, right = (-0.5, len(names) - 0.5) if names else _span(np.append(xs, 0), 0.02)
     low, high = _span(np.append(ys, 0) if from_zero else ys, 0.05)
-    floor, end = LINES_HEIGHT - BOTTOM, HALF_WIDTH - 24
+    floor = LINES_HEIGHT - BOTTOM
 
     def across(x: float) -> float:
-        return LEFT + (x - left) / (right - left) * (end - LEFT)
+        return 100 * (x - left) / (right - left)
 
     def up(y: float) -> float:
-        return floor - (y - low) / (high - low) * (floor - 8)
+        return floor - (y - low) / (high - low) * (floor - 10)
 
-    shapes = [text((LEFT + end) / 2, LINES_HEIGHT - 4, axis)]
-    for tick in ticks(low, high):
-        shapes += [
-            f'<path class="grid" d="M{LEFT} {up(tick):.1f}H{end}"/>',
-            text(LEFT - 6, up(tick) + 4, _tick(tick), "end"),
-        ]
+    levels = {up(tick): _tick(tick) for tick in ticks(low, high)}
     if names:
-        every = -(-len(names) // max(1, (end - LEFT) // (7 * max(map(len, names)) + 4)))
-        marks = {float(at): names[at] for at in range(every // 2, len(names), every)}
+        marks = {across(at): name[:_LONGEST] for at, name in enumerate(names)}
     else:
         whole = bool((xs % 1 == 0).all())
-        marks = {tick: _tick(tick) for tick in ticks(left, right) if not (whole and tick % 1)}
-    for tick, label in marks.items():
-        shapes += [f'<path class="grid" d="M{across(tick):.1f} 8V{floor + 4}"/>', text(across(tick), floor + 18, label)]
+        marks = {across(tick): _tick(tick) for tick in ticks(left, right) if not (whole and tick % 1)}
+    (shapes, margin), beside = side_labels(levels), overhang([*marks.values()])
+    shapes += [*(grid_line(0, y, 100, y) for y in levels), *_x_axis(axis, marks, 8, floor)]
     for line in drawn:
         points = list(zip(line.x.tolist(), line.y.tolist(), strict=True))
-        path = " ".join(f"{across(x):.1f},{up(y):.1f}" for x, y in points)
-        shapes.append(
-            f'<polyline class="line {line.key.css}" points="{path}"><title>{escape(line.key.name)}</title></polyline>'
-        )
+        shapes.append(polyline([(across(x), up(y)) for x, y in points], LINES_HEIGHT, line.key.css, line.key.name))
         for x, y in points:
             if len(points) <= _MAX_DOTS or x in line.ringed:
                 told = f"{line.key.name}, {axis} {names[int(x)] if names else number(x)}: {number(y)}"
                 css = line.key.css + " ringed" * (x in line.ringed)
                 shapes.append(dot(across(x), up(y), 4.5 if x in line.ringed else 2.5, css, told))
-    return picture(HALF_WIDTH, LINES_HEIGHT, title, shapes)
+    return picture(LINES_HEIGHT, title, shapes, max(margin, beside), beside)
 
 
 def intervals(axis: str, drawn: Mapping[LegendKey, Sequence[float]]) -> str:
     """A row for each: a value, and the two ends of its interval."""
     if not drawn:
         return ""
-    (low, high), left, end, floor = _span(np.array([*drawn.values()]), 0.05), 170, HALF_WIDTH - 24, 26 * len(drawn) + 8
+    (low, high), floor = _span(np.array([*drawn.values()]), 0.05), 38 * len(drawn) + 4
 
     def across(x: float) -> float:
-        return left + (x - low) / (high - low) * (end - left)
+        return 100 * (x - low) / (high - low)
 
-    shapes = [text((left + end) / 2, floor + BOTTOM - 4, axis)]
-    for tick in ticks(low, high):
-        shapes += [
-            f'<path class="grid" d="M{across(tick):.1f} 4V{floor}"/>',
-            text(across(tick), floor + 16, _tick(tick)),
-        ]
+    marks = {across(tick): _tick(tick) for tick in ticks(low, high)}
+    shapes, beside = _x_axis(axis, marks, 4, floor), overhang([*marks.values()])
     for at, (key, (value, first, last)) in enumerate(drawn.items()):
-        y, told = 26 * at + 18, f"{key.name}: {number(value)} ({number(first)} to {number(last)})"
+        y, told = 38 * at + 29, f"{key.name}: {number(value)} ({number(first)} to {number(last)})"
         bar = box(across(first), y - 1.5, across(last) - across(first), 3, f'class="{key.css}"')
-        shapes += [text(left - 8, y + 4, key.name[:26], "end"), bar, dot(across(value), y, 4.5, key.css, told)]
-    return picture(HALF_WIDTH, floor + BOTTOM, axis, shapes)
+        shapes += [text(0, y - 11, key.name[:32], "start"), grid_line(0, y, 100, y), bar]
+        shapes += [dot(across(value), y, 4.5, key.css, told)]
+    return picture(floor + BOTTOM, axis, shapes, beside, beside)
 
 
 def scatter(title: str, places: Numbers, classes: Sequence[str], told: Sequence[str]) -> str:
-    """`places` is [dots, 2], in any unit. The dots are drawn in order."""
-    centred, height = places - (places.min(0) + places.max(0)) / 2, HALF_WIDTH * 7 // 8
-    middle = np.array([HALF_WIDTH, height]) / 2
-    scaled = middle + centred * ((middle - 14) / np.maximum(np.abs(centred).max(0), 1e-9)).min()
-    radius = 3 if len(places) > 400 else 4
+    """`places` is [dots, 2], in any unit. They are stretched to fill the frame, and drawn in order."""
+    shares = 0.5 + 0.94 * (places - (places.min(0) + places.max(0)) / 2) / np.maximum(np.ptp(places, axis=0), 1e-9)
+    scaled, radius = shares * [100, SCATTER_HEIGHT], 3 if len(places) > 400 else 4
     dots = [dot(x, y, radius, css, words) for (x, y), css, words in zip(scaled.tolist(), classes, told, strict=True)]
-    return picture(HALF_WIDTH, height, title, [box(1, 1, HALF_WIDTH - 2, height - 2, 'class="frame"'), *dots])
+    return picture(SCATTER_HEIGHT, title, [box(0, 1, 100, SCATTER_HEIGHT - 2, 'class="frame"'), *dots], 1, 1)
+
+
+def _x_axis(name: str, marks: Mapping[float, str], top: float, floor: float) -> list[str]:
+    places = [*marks]
+    labels = axis_labels([*marks.values()], places, floor + 21) if marks else {}
+    grid = [grid_line(places[at], top, places[at], floor + 4) for at in labels]
+    return [*grid, *labels.values(), text(50, floor + BOTTOM - 5, name)]
 
 
 def _thinned(line: Line) -> Line:

@@ -49,6 +49,8 @@ class Steps(Struct):
     label: list[str] = []  # "" where the capture marks no steps
     times: Floats = field(default_factory=lambda: np.zeros((0, len(STEP_COLUMNS))))  # [step, STEP_COLUMNS]
     other: Floats = field(default_factory=floats)  # the part of "free" that holds other work, such as copies
+    # [step, 2]: of the other work and of the rest of "free", what went to waiting for the batch; None if unknown
+    input: "Floats | None" = None
 
 
 class Collectives(Struct):
@@ -100,6 +102,7 @@ class Overview(Struct):
     device: int | None = None
     on_device: bool = True  # False if compute is a CPU's wall time, which is far noisier
     pauses: "tuple[Ints, Ints] | None" = None  # starts and ends of work between steps that delays a rank by design
+    input_from: str = ""  # the name of the commonest span that stands for waiting for the batch
     phases: dict[str, float] = {}  # graphmill's runs: us in each kind of span, from the second step on
     edges_per_step: float | None = None
 

@@ -89,6 +89,33 @@ class SearchFindings:
     rules: list[dict[str, Any]] = field(default_factory=list)  # of a knowledge graph, likewise
 
 
+@dataclass
+class Outcome:
+    """A model's held-out figures, beside those of simple methods on the same examples."""
+
+    split: str
+    metric: str
+    figures: Metrics
+    interval: list[float] | None = None  # 95%, of the metric
+    baselines: dict[str, Metrics] = field(default_factory=dict)
+
+
+@dataclass
+class HeldOutSet:
+    """What tells one run's held-out examples from another's."""
+
+    traits: dict[str, object]  # by what they are called on the page; None where it is not known
+    digest: str | None = None  # of the examples' ids, times and labels, if the report has read them
+
+    def differences(self, other: HeldOutSet) -> list[str]:
+        """Empty if the figures of the two can be compared."""
+        if self.digest and self.digest == other.digest:
+            return []
+        pairs = {name: (own, other.traits.get(name)) for name, own in self.traits.items()}
+        found = [name for name, pair in pairs.items() if None not in pair and pair[0] != pair[1]]
+        return found or ["examples"] * bool(self.digest and other.digest)
+
+
 def sample_of(drawn: int, count: int, what: str) -> str:
     return f"{drawn:,} of " * (drawn < count) + f"{count:,} {what}"
 
@@ -110,6 +137,8 @@ class Experiment:
     errors: ErrorAnalysis | None = None
     map: EmbeddingMap | None = None
     search: SearchFindings | None = None
+    outcome: Outcome | None = None
+    held_out: HeldOutSet | None = None
     notes: list[str] = field(default_factory=list)
 
     def logged(self, name: str) -> list[float | None]:

@@ -21,10 +21,13 @@ from graphmill.report.experiment import (
     ReportOptions,
     sample_of,
 )
+from graphmill.report.labelled import add_constant_baseline, identify
 from graphmill.report.node_outputs import exactly, quickly
 from graphmill.report.projection import map_sample, project
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder, RunRecord
+from graphmill.sources.examples import Subject
+from graphmill.sources.ids import id_hashes
 from graphmill.store import LABEL, Categories, Graph
 from graphmill.support.errors import InputError
 from graphmill.tasks.examples.edges import edge_labels
@@ -58,6 +61,8 @@ def _nodes(experiment: Experiment, predictor: RunPredictor, split: str, seed: in
     degrees = _degrees(graph, kind)[nodes]
     experiment.errors = labelled_errors(split, target, condensed, nodes, {"degree": degrees})
     experiment.errors.note = found.errors_note
+    add_constant_baseline(experiment, split, target, condensed, nodes, own.splits["train"])
+    identify(experiment, split, target, rows, id_hashes(graph, Subject("node", kind), rows))
     ids = [*map(str, predictor.ids(kind, nodes[drawn]).to_pylist())]
     what = sample_of(len(drawn), len(rows), f"{split} nodes") + found.map_note
     experiment.map = shown = EmbeddingMap(what, project(found.embeddings), ids)
@@ -85,7 +90,9 @@ def _edges(experiment: Experiment, predictor: RunPredictor, split: str, seed: in
         "degree of the source": _degrees(examples.graph, predictor.node_type)[examples.pairs.sources[edges]],
         "degree of the target": _degrees(examples.graph, predictor.target_type)[examples.pairs.targets[edges]],
     }
-    experiment.errors = labelled_errors(split, target, target.condense(logits, edges), edges, degrees)
+    experiment.errors = labelled_errors(split, target, condensed := target.condense(logits, edges), edges, degrees)
+    add_constant_baseline(experiment, split, target, condensed, edges, splits["train"])
+    identify(experiment, split, target, edges, id_hashes(graph, Subject("edge", examples.name), edges))
     experiment.map = _node_map(predictor, examples.graph, embeddings, seed)
 
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from graphmill.report.experiment import Experiment, ReportOptions, SearchFindings
+from graphmill.report.outcomes import KGE_METRICS, held_out_of, outcome_of
 from graphmill.runtime.run_folder import AUTO, COMPLETION, RECOMMENDER, SEARCHES, TRIALS, RunFolder, RunRecord
+from graphmill.runtime.timing import StepInterval
 from graphmill.support.errors import InputError
 from graphmill.training.auto.summary import describe_question
 
@@ -17,8 +20,8 @@ _STAGES = {
     "evaluate": "validation",
     "save": "saving",
 }
-_KGE_METRICS = ("mrr", "mr", "hits@1", "hits@3", "hits@10")
-_COUNTS = {"steps": "steps", "ended_by": "ended by", "train_seconds": "seconds of training", "step_ms": "ms a step"}
+_SPEED = "examples a step", "ms a step", "examples a second"
+_COUNTS = {"steps": "steps", "ended_by": "ended by", "train_seconds": "seconds in all, with validation"}
 
 
 def read_run(name: str, path: Path, options: ReportOptions) -> Experiment:
@@ -35,6 +38,7 @@ def read_run(name: str, path: Path, options: ReportOptions) -> Experiment:
     else:
         experiment = Experiment(name, path, _summary(record), _scores(record.results), record.settings)
         _add_learning(experiment, folder, record)
+    experiment.outcome, experiment.held_out = outcome_of(record), held_out_of(record)
     if not options.quick and (record.task not in SEARCHES or record.status == "finished"):
         if record.task == "kge":
             from graphmill.report.triples import examine
@@ -65,7 +69,7 @@ def _of_search(name: str, folder: RunFolder, record: RunRecord) -> Experiment:
     """Its learning curves are those of its best network, and its stages are its trials."""
     search, results = record.model["search"], record.results
     summary = _summary(record) | {"model": results.get("model"), "steps": None}
-    experiment = Experiment(name, folder.path, summary, _scores(results | {"baselines": {}}), record.settings)
+    experiment = Experiment(name, folder.path, summary, _scores(results), record.settings)
     experiment.search = SearchFindings(describe_question(record.settings, record.model), results, search["left_out"])
     if not results:
         planned = ["ranker"] * (record.task == RECOMMENDER) + [one["name"] for one in search["trials"]]
@@ -78,7 +82,7 @@ def _of_search(name: str, folder: RunFolder, record: RunRecord) -> Experiment:
 def _of_completion(name: str, folder: RunFolder, record: RunRecord) -> Experiment:
     search, results = record.model["search"], record.results
     summary = _summary(record) | {"model": results.get("model"), "steps": None}
-    experiment = Experiment(name, folder.path, summary, _scores(results | {"baselines": {}}), record.settings)
+    experiment = Experiment(name, folder.path, summary, _scores(results), record.settings)
     when = ", from what happened before" * search["timed"]
     experiment.search = SearchFindings(
         f"for a head or a tail and a relation, the triple's other end{when}", results, {}
@@ -94,7 +98,7 @@ def _add_trials(experiment: Experiment, folder: RunFolder, results: dict[str, An
             network = RunFolder(folder.path / TRIALS / best)
             _add_learning(experiment, network, network.read_record())
             experiment.learner = best
-    experiment.summary.pop("examples a second", None)
+    experiment.summary |= dict.fromkeys(_SPEED)  # They would be one trial's.
     stages = {line["model"]: line.get("seconds", 0.0) for line in results["tried"]}
     stages["examples, blend and refits"] = results["train_seconds"] - sum(stages.values())
     stages["test"] = results["eval_seconds"] or 0.0
@@ -118,12 +122,9 @@ def _summary(record: RunRecord) -> dict[str, Any]:
 
 
 def _scores(results: dict[str, Any]) -> dict[str, float | None]:
-    scores = results | {f"test_{name}": results[name] for name in _KGE_METRICS if name in results}
+    scores = results | {f"test_{name}": results[name] for name in KGE_METRICS if name in results}
     shown = [key for split in ("test_", "valid_") for key in scores if key.startswith(split) and key != "test_interval"]
-    scores = {key.replace("_", " "): scores[key] for key in shown}
-    for name, metrics in results.get("baselines", {}).items():
-        scores |= {f"test {key} of the {name.replace('_', ' ')}": metrics.get(key) for key in ("auc", "mrr")}
-    return scores
+    return {key.replace("_", " "): scores[key] for key in shown}
 
 
 def _best_step(record: RunRecord, rounds: list[dict[str, float | None]]) -> int | None:
@@ -137,9 +138,17 @@ def _add_times(experiment: Experiment, folder: RunFolder, record: RunRecord) -> 
     experiment.intervals = timing.intervals
     stages = {label: timing.stages.get(name, 0.0) for name, label in _STAGES.items()}
     if seconds := sum(interval.seconds for interval in timing.intervals):
-        experiment.summary["examples a second"] = sum(interval.examples for interval in timing.intervals) / seconds
+        experiment.summary |= _speed(timing.intervals)
     else:
+        experiment.summary["ms a step"] = results.get("step_ms")
         experiment.notes.append("It has recorded no times of its steps.")
     stages["other" if seconds else "training"] = (results.get("train_seconds") or 0) - sum(stages.values())
     stages |= {"trials of settings": results.get("trial_seconds") or 0, "test": results.get("eval_seconds") or 0}
     experiment.stages = {name: seconds for name, seconds in stages.items() if seconds > 0}
+
+
+def _speed(intervals: list[StepInterval]) -> dict[str, float]:
+    """All of the same steps, so that they agree. The first step loads or compiles the kernels, and is left out."""
+    steady = reduce(StepInterval.then, intervals[1:] or intervals)
+    figures = steady.examples / steady.steps, 1e3 * steady.seconds / steady.steps, steady.rate or 0.0
+    return dict(zip(_SPEED, figures, strict=True))

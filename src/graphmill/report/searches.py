@@ -16,11 +16,13 @@ from graphmill.prediction.auto.predictor import AutoPredictor
 from graphmill.questions.base import Labelled
 from graphmill.report import groups, networks
 from graphmill.report.experiment import Array, EmbeddingMap, ExampleGroup, Experiment, ReportOptions, sample_of
+from graphmill.report.labelled import identify
 from graphmill.report.probabilities import curves_of
 from graphmill.report.projection import map_sample, project
 from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.sources.durations import format_time
 from graphmill.sources.examples import ExampleRows, cutoffs
+from graphmill.sources.ids import id_hashes
 from graphmill.store.tensors import read_tensors
 from graphmill.support.errors import InputError
 from graphmill.tasks.targets import MultiClass, Target
@@ -42,6 +44,8 @@ def examine(experiment: Experiment, folder: RunFolder, record: RunRecord, option
     condensed = target.condense(logits, rows)
     experiment.errors = errors = networks.labelled_errors(split, target, condensed, rows, _degrees(predictor, made))
     times = made.examples.times if predictor.question.timed else None
+    keys = id_hashes(predictor.graph, predictor.subject, made.examples.rows)
+    identify(experiment, split, target, rows, keys, None if predictor.question.origin == "labels" else times)
     if times is not None:
         errors.note = "A degree counts the rows that an example could see at its time."
         if len(periods := _by_period(predictor, target, condensed, times)) > 1:

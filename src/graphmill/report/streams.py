@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from graphmill.report.experiment import EmbeddingMap, Experiment, ReportOptions, sample_of
+from graphmill.report.experiment import EmbeddingMap, Experiment, HeldOutSet, ReportOptions, sample_of
 from graphmill.report.projection import map_sample, project
 from graphmill.stream.ledger import LogEntry
 from graphmill.stream.summary import summarise_stream
@@ -29,6 +29,9 @@ def read_stream(name: str, path: Path, options: ReportOptions) -> Experiment:
     for metric in metric_names(slices):
         values = [entry["metrics"][metric] for entry in slices if entry["metrics"].get(metric) is not None]
         experiment.scores[f"{metric}, mean over slices"] = sum(values) / len(values) if values else None
+    experiment.held_out = HeldOutSet(
+        {"questions": "stream", "slices": [(one["label"], one["examples"]) for one in slices]}
+    )
     for entry in slices:
         for stage, seconds in slice_stages(entry).items():
             experiment.stages[stage] = experiment.stages.get(stage, 0.0) + seconds

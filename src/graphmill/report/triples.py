@@ -6,17 +6,31 @@ from contextlib import suppress
 
 import numpy as np
 
+from graphmill.models.completion.completer import Completer
+from graphmill.models.completion.rules import no_rules
 from graphmill.prediction.kge.predictor import TriplePredictor
 from graphmill.report import groups
-from graphmill.report.experiment import Array, EmbeddingMap, ErrorAnalysis, Experiment, ReportOptions, sample_of
+from graphmill.report.experiment import (
+    Array,
+    EmbeddingMap,
+    ErrorAnalysis,
+    Experiment,
+    Outcome,
+    ReportOptions,
+    sample_of,
+)
 from graphmill.report.projection import map_sample, project
 from graphmill.runtime.run_folder import RunFolder, RunRecord
+from graphmill.settings.completion import FREQUENCY
 from graphmill.sources.triples import KnowledgeGraph, Triples
 from graphmill.sources.vocabularies import Vocabularies
 from graphmill.support.errors import InputError
+from graphmill.tasks.metrics import rank_metrics
 from graphmill.tasks.triples import TripleQueries, unseen_sample
+from graphmill.training.completion.splits import facts_of, filtered_ranks, interval
 
 _MAX_PRODUCTS, _LEAST_TRIPLES = 1 << 40, 1000  # of the ranking: under a minute on two cores
+_MAX_COUNTED = 20_000_000  # training triples, which the baseline indexes
 
 
 def examine(experiment: Experiment, folder: RunFolder, record: RunRecord, options: ReportOptions) -> None:
@@ -27,6 +41,15 @@ def examine(experiment: Experiment, folder: RunFolder, record: RunRecord, option
         triples, seen = unseen_sample(graph, split, affordable, options.seed)
         ranks = TripleQueries(graph, triples, True, None).ranks(predictor.decoder, show=True)
         experiment.errors = errors_of(graph, split, triples, seen, ranks)
+        if experiment.outcome and experiment.outcome.split == split and len(graph.train) <= _MAX_COUNTED:
+            experiment.outcome = _against_frequency(graph, split, triples, ranks)
+
+
+def _against_frequency(graph: KnowledgeGraph, split: str, triples: Triples, ranks: Array) -> Outcome:
+    """The baseline answers with the entities that most often stand at that end of the relation."""
+    counted = Completer(facts_of(graph, None), no_rules(graph.relations))
+    simple = {FREQUENCY: rank_metrics(filtered_ranks(counted, FREQUENCY, graph, triples))}
+    return Outcome(split, "mrr", rank_metrics(ranks), interval((1 / ranks).mean(1)), {**simple})
 
 
 def add_map(experiment: Experiment, folder: RunFolder, options: ReportOptions, score: str | None) -> TriplePredictor:

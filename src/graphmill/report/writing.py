@@ -10,10 +10,10 @@ from typing import Any
 
 from graphmill.pages.blocks import COLOURS, Html, is_page, page
 from graphmill.report import events
-from graphmill.report.experiment import Experiment, ReportOptions
+from graphmill.report.experiment import ExampleGroup, Experiment, ReportOptions
 from graphmill.report.groups import bucket_name
 from graphmill.report.runs import read_run
-from graphmill.report.sections import curves, errors, maps, overview, searches, slices
+from graphmill.report.sections import curves, errors, maps, overview, searches, slices, verdicts
 from graphmill.report.sections.common import keys_for
 from graphmill.report.streams import read_stream
 from graphmill.runtime.run_folder import REPORT, RunFolder
@@ -24,7 +24,7 @@ from graphmill.support.files import not_ours, write_atomically, write_failed
 log = logging.getLogger("graphmill")
 
 _SECTIONS = {
-    "The question and the answer": searches.question,
+    "Is it good?": verdicts.verdicts,
     "What was tried": searches.tried,
     "What matters": searches.what_matters,
     "Columns left out": searches.left_out,
@@ -67,6 +67,8 @@ def write_report(
             tensorboard / experiment.name / events.FILE: events.event_log(experiment) for experiment in experiments
         }
     _write(files, force)
+    if warning := verdicts.different_sets(experiments):
+        log.warning(" ".join(warning))
     return {"out": str(out), "tensorboard": tensorboard and str(tensorboard), "runs": [*map(_fields, experiments)]}
 
 
@@ -111,6 +113,7 @@ def _fields(experiment: Experiment) -> dict[str, Any]:
         "path": str(experiment.path),
         "seconds": experiment.stages,
         "notes": experiment.notes,
+        "verdict": experiment.outcome and " ".join(verdicts.judge(experiment.outcome)[1:]),
     }
     if not (found := experiment.errors):
         return fields | {"errors": None}
@@ -121,9 +124,13 @@ def _fields(experiment: Experiment) -> dict[str, Any]:
                 "examples": one.examples,
                 **one.metrics,
             }
-            for one in groups
+            for one in (sorted(groups, key=_first_metric) if name in ("class", "relation") else groups)
         ]
         for name, groups in found.by.items()
     }
     confusions = [one._asdict() for one in found.confusions]
     return fields | {"errors": {"split": found.split, "examples": found.examples, "by": by, "confusions": confusions}}
+
+
+def _first_metric(group: ExampleGroup) -> float:
+    return next(iter(group.metrics.values())) or 0.0

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from graphmill.profile.cluster import Cluster
+from graphmill.profile.cluster import Cluster, rank_ranges
 from graphmill.profile.diagnosis.breakdown import Breakdown
 from graphmill.profile.diagnosis.findings import Finding, duration
 from graphmill.profile.numerics import ratio
+from graphmill.profile.readers.kineto_input import GAP, has_workers
 
 LARGE_SHARE = 0.2  # of the run, from which a phase earns advice
 UNBALANCED = 1.15  # the most work on one rank or stage, over the mean
@@ -60,15 +61,56 @@ def training_advice(cluster: Cluster, times: Breakdown) -> Iterator[Finding]:
         yield Finding("unbalanced_partition", summary, advice, saving, evidence, rank=heaviest)
 
 
-def observations(cluster: Cluster, times: Breakdown) -> Iterator[Finding]:
-    """Costs that every rank shares. They may be by design, so they are kept apart from the findings."""
+def input_advice(cluster: Cluster, times: Breakdown) -> Iterator[Finding]:
+    """A loader that is slow on most ranks of a pipeline stage. One that is slow on a few makes those stragglers."""
+    if cluster.source == "graphmill":  # Its own spans tell more.
+        return
+    waits = np.nan_to_num(times.input)
+    stages = [np.flatnonzero(times.role == role) for role in sorted(set(times.role.tolist()))]
+    shared = [float(np.sort(waits[:, columns])[:, (len(columns) - 1) // 2].sum()) for columns in stages]
+    us, columns = max(shared), stages[shared.index(max(shared))]
+    slow = [times.ranks[column] for column in columns if waits[:, column].sum() >= us / 2]
+    name = cluster.overviews[slow[0]].input_from
+    # Workers that were faster than another rank's would get ahead, and their rank would never wait. So if it does, they
+    # are as slow, and which rank waits longest is a matter of when each began.
+    if has_workers(name) and us >= LARGE_SHARE / 2 * times.run_us:
+        us = float(waits[:, columns].max(axis=1).sum())
+    if (share := ratio(us, times.run_us)) < LARGE_SHARE:
+        return
+    whose = f"on ranks {rank_ranges(slow)}" if len(slow) < len(times.ranks) else "on all ranks" * (len(slow) > 1)
+    summary = (
+        f"The data loader is slow {whose}".rstrip() + f": a step waits {duration(us / len(times.steps))} for its batch"
+    )
+    summary += f", which is {share:.0%} of the run."
+    summary += " The trace has no loader events, so this is the gap before each step's work." * (name == GAP)
+    evidence = {"input_us": us, "share_of_run_percent": 100 * share, "ranks": slow, "from_gaps": name == GAP}
+    yield Finding("input_bound", summary, loader_advice(name), us, evidence, operation=None if name == GAP else name)
+
+
+def loader_advice(name: str) -> str:
+    """`name` is that of the spans in which it waits."""
+    if name == GAP:
+        return 'Load ahead in workers. To rule out logging, put record_function("data_loading") round the loader.'
+    if "_SingleProcessDataLoader" in name:
+        return "The DataLoader runs in the training process: give it num_workers, and persistent_workers=True."
+    return "Give the loader more workers, or make a sample cheaper: prepare it once, and keep it on a local disk."
+
+
+def observations(cluster: Cluster, times: Breakdown, stalled_us: float) -> Iterator[Finding]:
+    """Costs that every rank shares. They may be by design, so they are kept apart from the findings.
+
+    `stalled_us` is the idle time that a moving stall has accounted for.
+    """
     if cluster.source == "graphmill":
         return
     count, span = len(times.ranks), float(np.nansum(times.span)) / len(times.ranks)
-    idle = float(np.nansum(times.idle)) / count
+    idle = (float(np.nansum(times.idle - times.idle_for_input)) - stalled_us) / count
     if (share := ratio(idle, span)) >= LARGE_SHARE:
-        summary = f"The mean rank neither computes nor communicates for {share:.0%} of its time."
-        advice = "The host is the limit: look for slow data loading, synchronisations and many small launches."
+        summary = f"The mean rank neither computes nor communicates for {share:.0%} of its time"
+        is_known = not np.isnan(times.input).all()
+        summary += ", apart from waiting for its batch." if is_known else "."
+        loading = "" if is_known else "slow data loading, "
+        advice = f"The host is the limit: look for {loading}synchronisations and many small launches."
         yield Finding("idle", summary, advice, idle, {"idle_us": idle, "span_us": span})
     exposed = float(np.nansum(np.maximum(times.exposed - np.nan_to_num(times.wait), 0))) / count
     if (share := ratio(exposed, span)) >= LARGE_SHARE:

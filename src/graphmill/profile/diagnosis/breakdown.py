@@ -11,7 +11,10 @@ from graphmill.profile.tables import Floats, floats, ints
 
 
 class Breakdown:
-    """Arrays are [step, rank] in us, NaN where a rank lacks the step. span = compute + exposed + other + idle."""
+    """Arrays are [step, rank] in us, NaN where a rank lacks the step. span = compute + exposed + other + idle.
+
+    `input` is a part of other and idle, as `wait` is of communication.
+    """
 
     def __init__(self, cluster: Cluster) -> None:
         views = cluster.overviews
@@ -20,14 +23,20 @@ class Breakdown:
         self.steps = sorted(labels, key=lambda label: (len(label), label))
         self.row = {label: row for row, label in enumerate(self.steps)}
         self.role = ints([cluster.topology.role[rank] for rank in self.ranks])
-        grid = np.full((len(self.steps), len(views), 7), np.nan)
+        grid = np.full((len(self.steps), len(views), 9), np.nan)
         for column, (rank, view) in enumerate(views.items()):
             rows = [self.row[label] for label in view.steps.label]
             grid[rows, column, :6] = 0
             np.add.at(grid[:, column, :6], rows, np.column_stack([view.steps.times[:, :5], view.steps.other]))
             if waits := cluster.waiting.step_wait(rank):
                 grid[rows, column, 6] = [waits.get(label, 0) for label in view.steps.label]
-        self.compute, self.exposed, self.overlap, self.communication, free, self.other, wait = grid.transpose(2, 0, 1)
+            if view.steps.input is not None:
+                grid[rows, column, 7:] = 0
+                np.add.at(grid[:, column, 7:], rows, view.steps.input)
+        measured = grid.transpose(2, 0, 1)
+        self.compute, self.exposed, self.overlap, self.communication, free, self.other, wait = measured[:7]
+        self.input = measured[7] + measured[8]  # NaN too where the profile does not tell
+        self.idle_for_input = np.nan_to_num(measured[8])
         self.idle = free - self.other
         self.span = self.compute + self.exposed + free
         # NaN too where a rank communicates and nothing tells waiting from transfer.
@@ -36,11 +45,11 @@ class Breakdown:
         self.run_us = float(median(self.span).sum())
 
     def columns(self) -> dict[str, Floats]:
-        names = "span", "compute", "communication", "overlap", "wait", "transfer", "other", "idle"
+        names = "span", "compute", "communication", "overlap", "wait", "transfer", "other", "idle", "input"
         return {f"{name}_us": getattr(self, name) for name in names}
 
     def totals(self) -> dict[str, Floats]:
-        """[rank]. Waiting and transfer are NaN unless they are known in each of the rank's steps."""
+        """[rank]. Waiting, transfer and input are NaN unless they are known in each of the rank's steps."""
         return {name: np.where(np.isnan(self.span), 0, grid).sum(axis=0) for name, grid in self.columns().items()}
 
     def mean_step(self) -> dict[str, float | None]:

@@ -11,10 +11,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from graphmill.profile.cluster import Cluster
+from graphmill.profile.diagnosis.advice import loader_advice
 from graphmill.profile.diagnosis.breakdown import Breakdown
 from graphmill.profile.diagnosis.findings import Finding, duration
 from graphmill.profile.diagnosis.operations import slower_operations
+from graphmill.profile.diagnosis.stalls import moving_stalls, stall_finding
 from graphmill.profile.numerics import median_of_others, ratio
+from graphmill.profile.readers.kineto_input import GAP
 from graphmill.profile.tables import Floats, Ints, Mask, floats, kind_of
 from graphmill.profile.waiting import MatchedCollectives
 
@@ -32,8 +35,8 @@ class Stragglers:
         self._cluster, self._times = cluster, times
         self._ranks = np.array(times.ranks)
         own = times.span - times.exposed
-        self._more_compute, self._more_work, self._less_talk = (
-            _beyond_peers(grid, times.role) for grid in (times.compute, own, -times.exposed)
+        self._more_compute, self._more_input, self._more_work, self._less_talk = (
+            _beyond_peers(grid, times.role) for grid in (times.compute, times.input, own, -times.exposed)
         )
         self._peer_compute = np.nansum(times.compute - self._more_compute, axis=0)
         self._peer_work = np.nansum(own - self._more_work, axis=0)
@@ -50,9 +53,11 @@ class Stragglers:
                 delay = np.where(first, 0, delay)
             rows = np.array([times.row.get(step, -1) for step in matches.steps])
             np.add.at(self._delay, (rows[rows >= 0, None], self._columns(matches)), delay[rows >= 0])
+        self.moving: list[Finding] = []  # the stall that moves, if there is one
+        stalls = self._set_stalls_aside()
         self.delay_us = floats(np.nansum(self._delay, axis=0))  # [rank]
         self._guilty = self._computes_slowly() | self._delays_others()
-        self.delay_us += np.maximum(self._start_up, 0) * self._guilty
+        self.delay_us += np.maximum(self._start_up, 0) * self._guilty + stalls
 
     def findings(self) -> list[Finding]:
         """Worst first."""
@@ -62,6 +67,20 @@ class Stragglers:
             self._finding(column, float(saving[column]), explain=place < MAX_EXPLAINED)
             for place, column in enumerate(columns)
         ]
+
+    def _set_stalls_aside(self) -> Floats:
+        """A stall that moves is a finding of its own, and counts against no rank. Returns each rank's part of it."""
+        if not (stalled := moving_stalls(self._delay, self._times)).any():
+            return np.zeros(len(self._ranks))
+        more_input = self._more_input
+        if any(view.on_device for view in self._cluster.overviews.values()):  # Its step starts after the wait.
+            more_input = np.fmax(more_input, np.roll(more_input, 1, axis=0))
+        beyond = {"input": more_input, "compute": self._more_compute}
+        self.moving.append(stall_finding(stalled, self._delay, beyond, self._times))
+        stalls, steps = floats(np.sum(self._delay, axis=0, where=stalled)), stalled.any(axis=1, keepdims=True)
+        for grid in self._delay, self._more_compute, self._more_input, self._more_work, self._less_talk:
+            grid[stalled | (steps & (grid < 0))] = np.nan  # The others only seem early.
+        return stalls
 
     def _columns(self, matches: MatchedCollectives) -> Ints:
         return np.searchsorted(self._ranks, matches.ranks)
@@ -117,26 +136,35 @@ class Stragglers:
         for kind, us, _ in attended:
             by_kind[kind] += round(us)
         came_last = sum(last for _, _, last in attended)
-        in_compute = more_compute >= delay / 2
+        more_input, view = float(np.nansum(self._more_input[:, column])), self._cluster.overviews[rank]
+        cause = "input" if more_input >= delay / 2 else "compute" if more_compute >= delay / 2 else "host"
+        in_compute = cause == "compute"
         peers = self._ranks[(times.role == times.role[column]) & ~self._guilty].tolist()
         slower = slower_operations(self._cluster, rank, peers, in_compute) if explain else []
         percent = 100 * ratio(more_compute, float(self._peer_compute[column]))
         summary = f"Rank {rank} holds the others up by {duration(delay)}"
         summary += f", and comes last to {came_last:,} of its {len(attended):,} collectives." if attended else "."
-        summary += (
-            f" It computes {percent:.0f}% longer than its peers."
-            if in_compute
-            else " The time is lost outside compute."
-        )
+        waits = float(np.nansum(times.input[:, column]))
+        summary += {
+            "input": f" Its data loader is slow: it waits {duration(waits)} for its batches, and its peers "
+            f"{duration(waits - more_input)}."
+            + " That is from the gap before each step's work."
+            * (view.input_from == GAP),
+            "compute": f" It computes {percent:.0f}% longer than its peers.",
+            "host": " The time is lost outside compute.",
+        }[cause]
         operation = collective = max(by_kind, key=by_kind.__getitem__, default=None)
         if slower and (top := slower[0])["us"] - top["peers_us"] >= EXPLAINS * delay:
             operation = top["name"]
             summary += (
                 f" The largest difference is {top['name']}: {duration(top['us'])} against {duration(top['peers_us'])}."
             )
+        elif cause == "input":
+            operation = "input"
         elif collective:
             summary += f" The others wait for it most at {collective}."
         evidence = {
+            "cause": cause,
             "delay_us": delay,
             "share_of_run_percent": 100 * ratio(delay, times.run_us),
             "came_last": came_last,
@@ -144,14 +172,16 @@ class Stragglers:
             "most_delayed_collective": collective,
             "compute_us": float(np.nansum(times.compute[:, column])),
             "peers_compute_us": float(self._peer_compute[column]),
-            "host": self._cluster.overviews[rank].host or None,
+            "host": view.host or None,
             "operations": slower,
         }
-        advice = (
-            "Check that it has the same share of the work as its peers, then its device: clock, heat, other processes."
-            if in_compute
-            else "Look at its host: data loading, sampling, logging, or another process on its cores."
-        )
+        advice = {
+            "input": "Check its share of the data, its disk and its cores."
+            + f" {loader_advice(view.input_from)}" * (self._cluster.source != "graphmill"),
+            "compute": "Check that it has the same share of the work as its peers, then its device: clock, heat, "
+            "other processes.",
+            "host": "Look at its host: data loading, sampling, logging, or another process on its cores.",
+        }[cause]
         return Finding("straggler", summary, advice, saving, evidence, rank=rank, operation=operation)
 
 

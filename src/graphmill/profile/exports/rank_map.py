@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from html import escape
 
-from graphmill.pages.charts import BOTTOM, LEFT, TOP
-from graphmill.pages.svg import box, heat, label_every, picture, text
+from graphmill.pages.charts import BOTTOM, TOP
+from graphmill.pages.svg import axis_labels, box, dot, heat, overhang, picture, side_labels, text
 
-MAP_SIDE, MAX_CELLS = 512, 64
+MAP_HEIGHT, MAX_CELLS, _SIDE_LABELS = 448, 64, 16
 
 
 def heat_map(
@@ -21,20 +21,22 @@ def heat_map(
     size = max(max(row, column) for row, column, _, _ in cells) + 1
     block = math.ceil(size / MAX_CELLS)
     count = math.ceil(size / block)
-    pitch, (low, high) = MAP_SIDE / count, scale
+    across, down, (low, high) = 100 / count, MAP_HEIGHT / count, scale
     worst = {(cell[0] // block, cell[1] // block): cell for cell in sorted(cells, key=lambda cell: cell[2])}
-    shapes = [box(LEFT, TOP, MAP_SIDE, MAP_SIDE, 'class="frame"')]
+    labels, floor = [str(index * block) for index in range(count)], TOP + MAP_HEIGHT
+    every = 1 << max(0, math.ceil(math.log2(count / _SIDE_LABELS)))
+    shapes, left = side_labels({TOP + (index + 0.5) * down: labels[index] for index in range(0, count, every)})
+    shapes.append(box(0, TOP, 100, MAP_HEIGHT, 'class="frame"'))
     for (row, column), (_, _, value, told) in worst.items():
-        square = box(LEFT + column * pitch, TOP + row * pitch, pitch, pitch, heat((value - low) / ((high - low) or 1)))
+        square = box(
+            column * across, TOP + row * down, across, down, f'fill="{heat((value - low) / ((high - low) or 1))}"'
+        )
         shapes.append(f'<g class="cell"><title>{escape(told)}</title>{square}</g>')
     for row, column in ringed:
-        x, y = LEFT + (column // block + 0.5) * pitch, TOP + (row // block + 0.5) * pitch
-        shapes.append(f'<circle class="ring" cx="{x:.1f}" cy="{y:.1f}" r="{max(pitch * 0.3, 11):.1f}"/>')
-    for index in range(0, count, label_every(count, 12)):
-        middle, label = (index + 0.5) * pitch, str(index * block)
-        shapes += [text(LEFT + middle, TOP + MAP_SIDE + 16, label), text(LEFT - 6, TOP + middle + 4, label, "end")]
-    shapes.append(text(LEFT + MAP_SIDE / 2, TOP + MAP_SIDE + 34, axes[1] + f" ({block} ranks a cell)" * (block > 1)))
-    shapes.append(f'<g transform="rotate(-90)">{text(-TOP - MAP_SIDE / 2, 14, axes[0])}</g>')
-    shapes += [box(LEFT + 196 + 12 * shade, 4, 12, 12, heat(shade / 9)) for shade in range(10)]
-    shapes += [text(LEFT + 190, 14, legend[0], "end"), text(LEFT + 322, 14, legend[1], "start")]
-    return picture(LEFT + MAP_SIDE + 16, TOP + MAP_SIDE + BOTTOM, f"{axes[0]} by {axes[1]}", shapes)
+        shapes.append(dot((column // block + 0.5) * across, TOP + (row // block + 0.5) * down, 11, "ring", ""))
+    shapes += axis_labels(labels, [(index + 0.5) * across for index in range(count)], floor + 21).values()
+    shapes.append(text(50, floor + BOTTOM - 5, axes[1] + f" ({block} ranks a cell)" * (block > 1)))
+    shapes.append(text(0, TOP - 10, axes[0], "start", shift=-left))
+    shades = f'<span class="shades" style="background: linear-gradient(90deg, {heat(0)}, {heat(1)})"></span>'
+    key = f'<p class="legend"><span>{escape(legend[0])}{shades}{escape(legend[1])}</span></p>'
+    return f"<figure>{picture(floor + BOTTOM, f'{axes[0]} by {axes[1]}', shapes, left, overhang(labels))}{key}</figure>"

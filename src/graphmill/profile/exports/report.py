@@ -1,13 +1,12 @@
-"""The HTML report. Every text from a trace passes through `escape`."""
+"""The HTML report."""
 
 import math
 from collections import defaultdict
-from html import escape
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from graphmill.pages.blocks import LegendKey, Meter, folded, legend, page, quiet, table
+from graphmill.pages.blocks import LegendKey, Meter, beside, card, folded, legend, page, quiet, table
 from graphmill.pages.charts import stacked_bars
 from graphmill.profile.cluster import rank_ranges
 from graphmill.profile.diagnosis.breakdown import Breakdown
@@ -20,6 +19,7 @@ from graphmill.profile.tables import Floats
 
 MAX_RANK_BARS, MAX_STEP_BARS, MAX_ROWS, MAX_FINDINGS = 1024, 200, 12, 8
 _LEGEND = {
+    "input": "waiting for input",
     "compute": "compute",
     "overlap": "compute with communication",
     "other": "other work",
@@ -42,28 +42,27 @@ def render_report(diagnosis: Diagnosis, fields: dict[str, Any]) -> str:
         "Compared with the baseline": _comparison(fields["baseline"]) if "baseline" in fields else "",
         "Time by rank": _by_rank(diagnosis.times, parts, fields),
         "Links": _links(diagnosis) if diagnosis.links else _who_waits(diagnosis),
-        "Step times": _by_step(diagnosis.times, parts),
+        "Step times": _by_step(diagnosis.times, parts, fields),
         "Top operations": _operations(fields["top_operations"]),
     }
     return page(f"Profile of {cluster.path.resolve().name}", "".join(map(quiet, notes)), sections)
 
 
 def _findings(fields: dict[str, Any]) -> str:
-    def card(finding: dict[str, Any], css: str) -> str:
-        advice = f"{wording.saving(finding, fields)} {finding['advice']}"
-        return f'<div class="{css}"><p>{escape(finding["summary"])}</p>{quiet(advice)}</div>'
+    def told(finding: dict[str, Any], kind: Literal["bad", "note"]) -> str:
+        return card(kind, finding["summary"], f"{wording.saving(finding, fields)} {finding['advice']}")
 
-    cards = [card(finding, "finding") for finding in fields["findings"]]
+    cards = [told(finding, "bad") for finding in fields["findings"]]
     if len(cards) > MAX_FINDINGS:
         cards[MAX_FINDINGS:] = [folded(f"{len(cards) - MAX_FINDINGS:,} more", "".join(cards[MAX_FINDINGS:]))]
-    if not fields["stragglers"] and not fields["slow_links"]:
-        cards.insert(0, f'<div class="finding clear"><p>{wording.all_clear(fields)}</p></div>')
-    return "".join(cards + [card(finding, "finding note") for finding in fields["observations"]])
+    if clear := wording.all_clear(fields):
+        cards.insert(0, card("good", clear))
+    return "".join(cards + [told(finding, "note") for finding in fields["observations"]])
 
 
 def _comparison(baseline: dict[str, Any]) -> str:
     notes = " ".join([f"The baseline is {baseline['path']}. Times are per step.", *wording.comparison_notes(baseline)])
-    return f'{quiet(notes)}<div class="beside">{"".join(map(table, wording.comparison_cells(baseline)))}</div>'
+    return quiet(notes) + beside(*map(table, wording.comparison_cells(baseline)))
 
 
 def _parts(times: Breakdown) -> dict[str, Floats]:
@@ -71,10 +70,11 @@ def _parts(times: Breakdown) -> dict[str, Floats]:
     waiting = np.nan_to_num(np.minimum(times.wait, times.exposed))
     told_apart = bool((~np.isnan(times.wait) & (times.communication > 0)).any())
     parts = {
+        "input": times.input,
         "compute": times.compute - times.overlap,
         "overlap": times.overlap,
-        "other": times.other,
-        "idle": times.idle,
+        "other": times.other - np.nan_to_num(times.input) + times.idle_for_input,
+        "idle": times.idle - times.idle_for_input,
     }
     parts |= {"transfer" if told_apart else "communication": times.exposed - waiting, "waiting": waiting}
     return {name: np.nan_to_num(np.maximum(grid, 0)) for name, grid in parts.items()}
@@ -103,14 +103,19 @@ def _by_rank(times: Breakdown, parts: dict[str, Floats], fields: dict[str, Any])
     return quiet(note) + chart + tables
 
 
-def _by_step(times: Breakdown, parts: dict[str, Floats]) -> str:
+def _by_step(times: Breakdown, parts: dict[str, Floats], fields: dict[str, Any]) -> str:
     block = math.ceil(len(times.steps) / MAX_STEP_BARS)
     firsts = np.arange(0, len(times.steps), block)
     counts = np.add.reduceat(np.sum(~np.isnan(times.span), axis=1), firsts)
     means = {name: np.add.reduceat(grid.sum(axis=1), firsts) / counts for name, grid in parts.items()}
     labels = [times.steps[first][:20] or "all" for first in firsts.tolist()]
     note = "The mean over the ranks" + (f", and over {block} steps a bar." if block > 1 else ".")
-    return quiet(note) + _bars(labels, "step", means, {})
+    stalls = [one for finding in fields["findings"] for one in finding["evidence"].get("stalls", ())]
+    marked = {times.row[one["step"]] // block: f"rank {one['rank']}" for one in stalls}
+    rows = [[one["step"], str(one["rank"]), duration(one["delay_us"])] for one in stalls]
+    listed = folded("The stalls, step by step", table([["Step", "Rank", "Delay"], *rows])) * bool(stalls)
+    note += " A mark names the rank that stalled." * bool(stalls)
+    return quiet(note) + _bars(labels, "step", means, marked) + listed
 
 
 def _links(diagnosis: Diagnosis) -> str:
@@ -134,7 +139,7 @@ def _links(diagnosis: Diagnosis) -> str:
     chart = heat_map(cells, ("from rank", "to rank"), (1, most), ("as usual", f"{most:.1f}x as long"), ringed)
     note = "Each link's transit time, against links of the same transport with like traffic. Slow ones are ringed."
     listed = table([["Slowest links", "Transport", "MB", "GB/s", "Time"], *rows[:MAX_ROWS]])
-    return f'{quiet(note)}<div class="beside">{chart}{listed}</div>'
+    return quiet(note) + beside(chart, listed)
 
 
 def _who_waits(diagnosis: Diagnosis) -> str:
@@ -154,7 +159,7 @@ def _who_waits(diagnosis: Diagnosis) -> str:
     chart = heat_map(cells, ("waiting rank", "rank that came last"), (0, most), ("0", duration(most)))
     rows = [[str(rank), str(last), duration(us)] for (rank, last), us in ordered[:MAX_ROWS]]
     listed = table([["Rank", "Waits for", "Time"], *rows])
-    return f'{quiet(note + " The map shows who waits for whom instead.")}<div class="beside">{chart}{listed}</div>'
+    return quiet(f"{note} The map shows who waits for whom instead.") + beside(chart, listed)
 
 
 def _operations(operations: list[dict[str, Any]]) -> str:

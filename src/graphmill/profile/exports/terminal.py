@@ -35,7 +35,7 @@ def _findings(fields: dict[str, Any]) -> list[str]:
         return f"{mark} " + f"\n{' ' * len(mark)} ".join(line.replace("\n", " ") for line in lines)
 
     findings = fields["findings"]
-    blocks = [] if fields["stragglers"] or fields["slow_links"] else [wording.all_clear(fields)]
+    blocks = [*filter(None, [wording.all_clear(fields)])]
     blocks += [block(f"{number}.", finding) for number, finding in enumerate(findings[:MAX_FINDINGS], 1)]
     if len(findings) > MAX_FINDINGS:
         blocks.append(f"The report has {len(findings) - MAX_FINDINGS:,} more.")

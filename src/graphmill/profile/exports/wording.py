@@ -7,6 +7,7 @@ from graphmill.profile.diagnosis.findings import duration
 Cells = list[list[str]]  # a header, then rows
 
 _RANK_COLUMNS = {
+    "Input": "input_us",
     "Compute": "compute_us",
     "Communication": "communication_us",
     "Waiting": "wait_us",
@@ -14,6 +15,7 @@ _RANK_COLUMNS = {
     "Idle": "idle_us",
     "Delays others": "delay_us",
 }
+_FAULTS = "straggler", "slow_link", "moving_stall", "input_bound"
 
 
 def counted(count: int, noun: str) -> str:
@@ -24,10 +26,15 @@ def headline(fields: dict[str, Any]) -> str:
     text = f"{fields['source']} profiles: {counted(fields['ranks'], 'rank')}"
     if "steps" in fields:
         text += f", {counted(fields['steps'], 'step')} of {duration(fields['mean_step']['span_us'])} on average"
+        if waits := fields["mean_step"]["input_us"]:
+            text += f", {waits / fields['mean_step']['span_us']:.0%} of it waiting for input"
     return text
 
 
 def all_clear(fields: dict[str, Any]) -> str:
+    """Empty if something holds the ranks up."""
+    if any(finding["kind"] in _FAULTS for finding in fields["findings"]):
+        return ""
     if fields["ranks"] == 1:
         return "With one rank there are no peers to compare, so no straggler can be named."
     return f"No straggler and no slow link{' among the ranks that are here' if fields['missing_ranks'] else ''}."
@@ -40,7 +47,8 @@ def saving(finding: dict[str, Any], fields: dict[str, Any]) -> str:
 
 def rank_cells(rows: list[dict[str, Any]]) -> Cells:
     def cells(row: dict[str, Any]) -> list[str]:
-        times = [_time(max(row[key], 0) if key == "delay_us" else row[key]) for key in _RANK_COLUMNS.values()]
+        shown = row | {"delay_us": max(row["delay_us"], 0), "idle_us": row["idle_us"] - row["idle_for_input_us"]}
+        times = [_time(shown[key]) for key in _RANK_COLUMNS.values()]
         return [str(row["rank"]), *times, "-" if row["overlap_percent"] is None else f"{row['overlap_percent']:.1f}%"]
 
     return [["Rank", *_RANK_COLUMNS, "Overlap"], *map(cells, rows)]

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import compress
 from pathlib import Path
 from sys import intern
@@ -10,8 +10,10 @@ from sys import intern
 import numpy as np
 from msgspec.structs import replace
 
+from graphmill.profile.numerics import covered_until
 from graphmill.profile.readers.capture import Capture, FaultLog, UnreadableFile
 from graphmill.profile.readers.kineto_events import DeviceWork, Events
+from graphmill.profile.readers.kineto_input import gaps, is_loader, loader_events
 from graphmill.profile.readers.timeline import Spans, step_at, step_table
 from graphmill.profile.readers.timestamps import describe_lost, have_valid_times
 from graphmill.profile.tables import Annotation, Collectives, Group, Ints, Overview, Timings, ints, kind_of
@@ -42,14 +44,15 @@ class KinetoTrace(Capture):
     def overview(self) -> Overview:
         events, (comm, collectives) = self._events, self._collectives()
         if self._on_device:
-            compute, starts = events.compute.spans, self._device_step_starts()
-            whole = Spans.join(compute, comm, events.copies.spans)
+            compute, starts, other = events.compute.spans, self._device_step_starts(), events.copies.spans
+            whole = Spans.join(compute, comm, other)
         else:
-            compute, starts = self._cpu_compute(), self._steps.start
+            (compute, other), starts = self._cpu_work(), self._steps.start
             whole = Spans.join(events.ops, events.annotations)
+        waits = self._input if len(self._input) else None
         declared = events.info.pg_config if isinstance(events.info.pg_config, list) else []
         return Overview(
-            step_table(self._labels, starts, compute, comm, events.copies.spans, whole),
+            step_table(self._labels, starts, compute, comm, other, whole, waits),
             collectives,
             groups={
                 group.pg_name: Group(group.pg_name, group.pg_desc, tuple(sorted(group.ranks))) for group in declared
@@ -57,6 +60,7 @@ class KinetoTrace(Capture):
             world_size=events.info.world_size,
             host=events.host,
             on_device=self._on_device,
+            input_from=Counter(waits.name).most_common(1)[0][0] if waits else "",
         )
 
     def runtime_calls(self) -> Timings:
@@ -64,7 +68,7 @@ class KinetoTrace(Capture):
 
     def kernels(self) -> Timings:
         if not self._on_device:
-            ops = self._cpu_compute()
+            ops = self._cpu_operators()
             return Timings.of(((name, "cpu", name, "N/A") for name in ops.name), ops.own_time())
         spans = self._events.compute.spans
         labels = zip(spans.name, self._events.shapes, strict=True)
@@ -92,10 +96,31 @@ class KinetoTrace(Capture):
     def host_work(self) -> Timings:
         marked = self._events.annotations
         own = Spans.join(marked, self._events.ops).own_time()[: len(marked)]
+        own = np.where(marked.matching(is_loader), marked.end - marked.start, own)  # Its operators are no compute.
         keep = marked.matching(lambda name: not name.startswith(("ProfilerStep#", "gloo:", "nccl:")))
         return marked.take(keep).timings(own[keep])
 
-    def _cpu_compute(self) -> Spans:
+    @cached_property
+    def _input(self) -> Spans:
+        """When the loop waits for its batch."""
+        events = self._events
+        if len(found := loader_events(events.annotations, self._steps)) or not len(self._steps):
+            return found
+        if self._on_device:
+            start = end = np.concatenate([*map(self._launch_times, (events.compute, events.communication))])
+        else:
+            work = Spans.join(events.ops, self._gloo)
+            start, end = work.start, work.end
+        return gaps(events.annotations, self._steps, start, end)
+
+    def _cpu_work(self) -> tuple[Spans, Spans]:
+        """The model's operators, and the loader's."""
+        ops, waits = self._cpu_operators(), self._input
+        until = (covered_until(waits.start, waits.end, times) for times in (ops.start, ops.start + 1))
+        loading = (np.subtract(*until) < 0) & np.isin(ops.thread, waits.thread)
+        return ops.take(~loading), ops.take(loading)
+
+    def _cpu_operators(self) -> Spans:
         ops = self._events.ops.named(lambda name: not name.startswith(("c10d::", "record_param_comms")))
         return ops.take(self._gloo.enclosing(ops.start, ops.thread) < 0)
 

@@ -23,7 +23,7 @@ _ROLES = {
     **dict.fromkeys(["kernel", "Kernel"], "kernel"),
     **dict.fromkeys(["gpu_memcpy", "gpu_memset", "Memcpy", "Memset"], "copy"),
 }
-_ANNOTATION = ("ProfilerStep#", "nccl:", "gloo:")  # Older traces file these under operators.
+_ANNOTATION = ("ProfilerStep#", "nccl:", "gloo:", "enumerate(Data")  # Older traces file these under operators.
 _COMMUNICATION = re.compile(r"(void )?(nccl|rccl|msccl).*Kernel")
 _NOT_COMPUTE = re.compile("Memcpy|Memset|Sync")
 

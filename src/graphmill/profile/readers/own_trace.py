@@ -81,14 +81,16 @@ class OwnTrace(Capture):
         # Evaluation samples too, and the first step loads the kernels. Neither says anything about a training step.
         spans, warm = self._spans, self._steps.start[min(1, len(self._steps) - 1)]
         training = spans.take((pauses.enclosing(spans.start, spans.thread) < 0) & (spans.start >= warm))
+        compute, exchange, waits = (_only(loop, name) for name in ("compute", "exchange", "wait"))
         return Overview(
-            step_table(self._labels, self._steps.start, _only(loop, "compute"), _only(loop, "exchange"), other, loop),
+            step_table(self._labels, self._steps.start, compute, exchange, other, loop, waits),
             self._collectives(),
             groups={_GROUP: Group(_GROUP, "dp", tuple(range(header.ranks)))},
             world_size=header.ranks,
             host=header.host,
             on_device=False,
             pauses=(pauses.start, pauses.end),
+            input_from="wait",
             phases=Spans.join(training, pauses).timings().total_us(),
             edges_per_step=sum(self._edges) / len(self._edges) if self._edges else None,
         )

@@ -83,8 +83,13 @@ def step_at(step_starts: Ints, times: Ints) -> Ints:
     return np.maximum(np.searchsorted(step_starts, times, "right") - 1, 0)
 
 
-def step_table(labels: list[str], starts: Ints, compute: Spans, comm: Spans, other: Spans, whole: Spans) -> Steps:
-    """Cut the time that `whole` spans at the steps' `starts`, so that the steps add up to it, and measure each."""
+def step_table(
+    labels: list[str], starts: Ints, compute: Spans, comm: Spans, other: Spans, whole: Spans, waits: Spans | None = None
+) -> Steps:
+    """Cut the time that `whole` spans at the steps' `starts`, so that the steps add up to it, and measure each.
+
+    In `waits` the loop waits for its batch. That costs time only while there is neither compute nor communication.
+    """
     if not len(whole):
         return Steps()
     first, last = whole.start.min(), whole.end.max()
@@ -99,4 +104,8 @@ def step_table(labels: list[str], starts: Ints, compute: Spans, comm: Spans, oth
     receiving = covered(comm.named(lambda name: name.startswith(("hcom_receive", "recv"))))
     times = [computing, exposed, communicating - exposed, communicating, length - either, length - receiving, receiving]
     times += [exposed - receiving, np.zeros_like(length)]
-    return Steps(labels or [""], np.stack(times, axis=1) / 1e3, (covered(compute, comm, other) - either) / 1e3)
+    busy, input = covered(compute, comm, other), None
+    if waits is not None:
+        idle = covered(compute, comm, other, waits) - busy
+        input = np.stack([covered(compute, comm, waits) - either - idle, idle], axis=1) / 1e3
+    return Steps(labels or [""], np.stack(times, axis=1) / 1e3, (busy - either) / 1e3, input)

@@ -29,7 +29,7 @@ def errors(experiments: Shown) -> Html:
         elif by == "period":
             charts[f"{metric} by {by}"] = _by_period(metric, division)
         else:
-            tables += f"<h3>By {by}, with the most errors first</h3>{_by_name(by, metric, division)}"
+            tables += f"<h3>By {by}, the worst first</h3>{_by_name(by, metric, division)}"
     for key, one in found.items():
         if one.confusions:
             rows = [[c.truth, c.predicted, cell(c.examples), f"{c.share:.1%}"] for c in one.confusions]
@@ -45,8 +45,7 @@ def errors(experiments: Shown) -> Html:
 
 def _by_degree(by: str, metric: str, division: Division) -> Html:
     """A few examples would swing the line, so their groups are in the table alone."""
-    largest = max(group.examples for groups in division.values() for group in groups.values())
-    least = min(MIN_DRAWN, largest // 4)
+    least = _least_examples(division)
     enough = {key: [one for one in groups.values() if one.examples >= least] for key, groups in division.items()}
     buckets = sorted(union([one.name for one in groups] for groups in enough.values()))
     drawn = [
@@ -72,23 +71,30 @@ def _by_period(metric: str, division: Division) -> Html:
 
 
 def _by_name(by: str, metric: str, division: Division) -> Html:
-    """By the examples that are lost, since a rare group's low score may be chance."""
+    """A rare group's low score may be chance, so those have a list of their own."""
 
-    def lost(name: str | int) -> float:
+    def score(name: str | int) -> tuple[float, int]:
         groups = [own[name] for own in division.values() if name in own]
-        return sum(group.examples * (1 - (group.metrics[metric] or 0)) for group in groups)
+        return sum(group.metrics[metric] or 0 for group in groups) / len(groups), -max(one.examples for one in groups)
 
-    names = sorted(union(division.values()), key=lost, reverse=True)
-    header, *rows = _rows(by, metric, division, {name: str(name) for name in names[:MAX_ROWS]})
-    if len(division) == 1:
-        ((key, groups),) = division.items()
-        header.append("")
-        for row, name in zip(rows, names, strict=False):
-            row.append(Meter(groups[name].metrics[metric] or 0, key.css))
-    more = f"The next {len(rows) - OPEN_ROWS:,} of {len(names):,}"
-    return table([header, *rows[:OPEN_ROWS]]) + folded(more, table([header, *rows[OPEN_ROWS:]])) * (
-        len(rows) > OPEN_ROWS
-    )
+    def listed(names: list[str | int]) -> Html:
+        header, *rows = _rows(by, metric, division, {name: str(name) for name in names[:MAX_ROWS]})
+        if len(division) == 1:
+            ((key, groups),) = division.items()
+            header.append("")
+            for row, name in zip(rows, names, strict=False):
+                row.append(Meter(groups[name].metrics[metric] or 0, key.css))
+        more = folded(f"The next {len(rows) - OPEN_ROWS:,} of {len(names):,}", table([header, *rows[OPEN_ROWS:]]))
+        return table([header, *rows[:OPEN_ROWS]]) + more * (len(rows) > OPEN_ROWS)
+
+    names, least = sorted(union(division.values()), key=score), _least_examples(division)
+    rare = dict.fromkeys(name for name in names if -score(name)[1] < least)
+    others = folded(f"{len(rare):,} more, of under {least} examples each", listed([*rare])) if rare else ""
+    return listed([name for name in names if name not in rare]) + others
+
+
+def _least_examples(division: Division) -> int:
+    return min(MIN_DRAWN, max(group.examples for groups in division.values() for group in groups.values()) // 4)
 
 
 def _rows(by: str, metric: str, division: Division, names: dict[str | int, str]) -> list[list[str | Meter]]:

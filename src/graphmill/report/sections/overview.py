@@ -5,19 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from graphmill.pages.blocks import Html, folded, quiet, table
+from graphmill.pages.blocks import Html, beside, folded, quiet, table
 from graphmill.report.sections.common import Shown, cell, union
+from graphmill.report.sections.verdicts import set_letters
 
 
 def results(experiments: Shown) -> Html:
     notes = [f"{key.name}: {note}" for key, experiment in experiments.items() for note in experiment.notes]
+    sets = set_letters([*experiments.values()])
     parts = (
-        [experiment.scores for experiment in experiments.values()],
+        [{"held-out set": sets.get(one.name)} | one.scores for one in experiments.values()],
         [experiment.summary for experiment in experiments.values()],
     )
     header = ["", *(key.name for key in experiments)]
-    tables = "".join(table([header, *rows]) for rows in map(_rows, parts) if rows)
-    return "".join(map(quiet, notes)) + f'<div class="beside">{tables}</div>'
+    tables = [table([header, *rows]) for rows in map(_rows, parts) if rows]
+    return "".join(map(quiet, notes)) + beside(*tables)
 
 
 def settings(experiments: Shown) -> Html:

@@ -1,4 +1,4 @@
-"""What a run of `graphmill train` was asked, what it tried, and what it rests on."""
+"""What a run of `graphmill train` tried, and what it rests on."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ from collections.abc import Callable
 from html import escape
 from typing import Any
 
-from graphmill.pages.blocks import Html, LegendKey, Meter, figures, legend, paragraph, quiet, table
+from graphmill.pages.blocks import Html, LegendKey, Meter, beside, figures, legend, paragraph, quiet, table
 from graphmill.pages.charts import intervals, lines
 from graphmill.report.experiment import Curve, SearchFindings
 from graphmill.report.sections.common import Shown, keys_for, line
-from graphmill.training.auto.summary import format_figure, format_interval, trial_note, verdict
+from graphmill.training.auto.summary import format_figure, format_interval, trial_note
 
 _IDEAL = LegendKey("the diagonal", "rest")
 
@@ -25,39 +25,6 @@ def _for_each(section: Callable[[SearchFindings, LegendKey], Html]) -> Callable[
         )
 
     return of_all
-
-
-@_for_each
-def question(found: SearchFindings, key: LegendKey) -> Html:
-    asked, results = paragraph(f"It predicts, {found.question}."), found.results
-    if not results:
-        return asked
-    counts = ", ".join(f"{count:,} {name}" for name, count in results["examples"].items())
-    if "rules" in results:
-        return asked + quiet(f"Triples: {counts}. Path rules: {results['rules']:,}.") + _ranks(results)
-    asked += quiet(f"Examples: {counts}. Graph features: {results['features']:,}.")
-    asked += paragraph(verdict(results)) if "graph_gain" in results else ""
-    if not results["baselines"]:
-        return asked
-    metric, simplest = results["metric"], next(iter(results["baselines"].values()))
-    own = {name: results[f"test_{name}"] for name in simplest}
-    names, models = dict.fromkeys([metric, *own]), {f"{results['model']} (kept)": own}
-    models |= {name.replace("_", "-"): metrics for name, metrics in reversed(results["baselines"].items())}
-    rows = [[model, *(format_figure(metrics[name]) for name in names)] for model, metrics in models.items()]
-    notes = [f"The 95% interval of its {metric} is {format_interval(results['test_interval'])}."] * bool(
-        results["test_interval"]
-    )
-    if "threshold" in results:
-        notes.append(f"{results['positive']} is predicted from a probability of {results['threshold']:.3f}.")
-    return asked + table([["On the test split", *names], *rows]) + quiet(" ".join(notes))
-
-
-def _ranks(results: dict[str, Any]) -> Html:
-    names, models = ("mrr", "hits@1", "hits@3", "hits@10"), {f"{results['model']} (kept)": results}
-    rows = [
-        [model, *(format_figure(own[name]) for name in names)] for model, own in (models | results["baselines"]).items()
-    ]
-    return table([["On the test triples, filtered", *names], *rows]) if results["baselines"] else ""
 
 
 @_for_each
@@ -78,8 +45,12 @@ def tried(found: SearchFindings, key: LegendKey) -> Html:
     axis = f"valid {results['metric']}"
     listed = table([["Model", axis, "95% interval", "Seconds", ""], *rows])
     refitted = f"Then fitted again, with the validation examples: {', '.join(results['refitted'])}."
-    both = f'<div class="beside">{listed}{intervals(axis, drawn)}</div>'
-    return both + quiet(refitted) * bool(results["refitted"])
+    counts = ", ".join(f"{count:,} {name}" for name, count in results["examples"].items())
+    if "rules" in results:
+        sizes = f"Triples: {counts}. Path rules: {results['rules']:,}."
+    else:
+        sizes = f"Examples: {counts}. Graph features: {results['features']:,}."
+    return quiet(sizes) + beside(listed, intervals(axis, drawn)) + quiet(refitted) * bool(results["refitted"])
 
 
 @_for_each

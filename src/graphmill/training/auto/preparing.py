@@ -30,6 +30,7 @@ from graphmill.training.auto import planning
 from graphmill.training.auto.files import AutoFolder, Search
 from graphmill.training.auto.model import standardised
 from graphmill.training.auto.problem import Problem, Trial
+from graphmill.training.auto.scoring import constant_logits
 from graphmill.training.auto.warm_start import WarmStart
 
 log = logging.getLogger("graphmill")
@@ -162,15 +163,7 @@ class Preparation:
         return plan_networks(self.problem, planning.NETWORK_SHARE * self.seconds, named)
 
     def constant(self, rows: Array) -> list[float]:
-        """The logits of the best answer that ignores the example."""
-        target = self.target
-        if isinstance(target, Regression):
-            return [
-                float(np.median(target.take(rows) - target.centre) / target.spread) if self.metric == "mae" else 0.0
-            ]
-        if (codes := target.take(rows)).ndim == 2:
-            return list(np.log(((codes == 1).sum(0) + 0.5) / ((codes == 0).sum(0) + 0.5)).tolist())
-        return list(np.log((np.bincount(codes, minlength=target.classes) + 0.5) / len(rows)).tolist())
+        return constant_logits(self.target, rows, self.metric)
 
     def _digest(self) -> str:
         made, digest = self.made, xxhash.xxh3_64()

@@ -11,7 +11,7 @@ from graphmill.features.planning import sample_of
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.blend import Blend, blend_weights, calibrated
 from graphmill.settings.auto import LOWER_IS_BETTER
-from graphmill.tasks.targets import Metrics, Target
+from graphmill.tasks.targets import Metrics, Regression, Target
 from graphmill.training.auto.files import CONSTANT, NO_GRAPH
 
 _RESAMPLES, _MAX_RESAMPLED = 100, 10_000
@@ -42,7 +42,11 @@ class Scorer:
 
     def interval(self, logits: Array, less: Array | None = None) -> list[float] | None:
         """Of the metric, or of its difference from that of other logits."""
-        values = self._resampled(logits) - (0 if less is None else self._resampled(less))
+        return self.interval_of(*(self.target.condense(one, self.rows) for one in (logits, less) if one is not None))
+
+    def interval_of(self, condensed: Array, less: Array | None = None) -> list[float] | None:
+        """The same, from what the target has condensed the logits to."""
+        values = self._resampled(condensed) - (0 if less is None else self._resampled(less))
         if np.isnan(values[0]) or np.isfinite(values).sum() < 10:
             return None
         reach = 1.96 * np.nanstd(values[1:]) * self._shrink
@@ -53,11 +57,19 @@ class Scorer:
     def figure(self, logits: Array, split: str) -> dict[str, Any]:
         return {f"{split}_{self.metric}": self.metrics(logits)[self.metric], "interval": self.interval(logits)}
 
-    def _resampled(self, logits: Array) -> Array:
+    def _resampled(self, condensed: Array) -> Array:
         """The figure itself comes first."""
-        condensed = self.target.condense(logits, self.rows)
         parts: list[Array | slice] = [slice(None), *self._resamples]
         return np.array([self.target.score(condensed[some], self.rows[some])[self.metric] for some in parts], float)
+
+
+def constant_logits(target: Target, rows: Array, metric: str) -> list[float]:
+    """Those of the best answer that ignores the example, by the labels of `rows`."""
+    if isinstance(target, Regression):
+        return [float(np.median(target.take(rows) - target.centre) / target.spread) if metric == "mae" else 0.0]
+    if (codes := target.take(rows)).ndim == 2:
+        return list(np.log(((codes == 1).sum(0) + 0.5) / ((codes == 0).sum(0) + 0.5)).tolist())
+    return list(np.log((np.bincount(codes, minlength=target.classes) + 0.5) / len(rows)).tolist())
 
 
 def choose(members: Mapping[str, Array], scorer: Scorer, seed: int) -> tuple[Blend, Blend | None]:
