@@ -238,7 +238,7 @@ class LinkService(GraphService):
     def examples(self) -> dict[str, list[dict[str, Any]]]:
         usual = super().examples()
         pair: dict[str, Any] = {"edges": [self._example_pair()]}
-        explain = {"explain": [*usual["explain"], pair]} if "explain" in usual else {}
+        explain: dict[str, Any] = {"explain": [*usual["explain"], pair]} if "explain" in usual else {}
         return {"links": usual["embed"]} | usual | {"predict": [pair]} | explain
 
     def form(self, route: str) -> messages.Form:
