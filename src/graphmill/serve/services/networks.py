@@ -173,8 +173,9 @@ class EdgeService(GraphService):
 
     def examples(self) -> dict[str, list[dict[str, Any]]]:
         pair = self._example_pair() | example_features(self._width, self._edge_encoding)
-        usual, about = super().examples(), {"ids": [self._edges.example]}
-        return usual | {"predict": [about, {"edges": [pair]}]} | ({"explain": [about]} if "explain" in usual else {})
+        about: dict[str, Any] = {"ids": [self._edges.example]}
+        own = {"predict": [about, {"edges": [pair]}], "explain": [about]}
+        return {route: own.get(route, usual) for route, usual in super().examples().items()}
 
     def form(self, route: str) -> messages.Form:
         form = super().form(route)
@@ -238,7 +239,7 @@ class LinkService(GraphService):
     def examples(self) -> dict[str, list[dict[str, Any]]]:
         usual = super().examples()
         pair: dict[str, Any] = {"edges": [self._example_pair()]}
-        explain: dict[str, Any] = {"explain": [*usual["explain"], pair]} if "explain" in usual else {}
+        explain = {"explain": [*usual["explain"], pair]} if "explain" in usual else {}
         return {"links": usual["embed"]} | usual | {"predict": [pair]} | explain
 
     def form(self, route: str) -> messages.Form:
