@@ -25,10 +25,11 @@ _FOR_EDGES = (
     *("nodes", "features", "src", "dst", "id", "label"),
     *("feature_columns", "label_separator", "feature_lists"),
     *("categorical", "edge_id", "edge_label", "edge_split", "edge_features", "bipartite", "one_sided"),
+    *("graph_id", "graphs"),
 )
 _FOR_TABLES = ("time", "weight")
 _FOR_TEXT = ("header", "no_header", "delimiter", "encoding", "decimal", "hash_rows", "time_format")
-_INPUTS = ("edges", "triples", "layout", "nodes", "features")
+_INPUTS = ("edges", "triples", "layout", "nodes", "features", "graphs")
 _TRIPLE_FILES = ("valid", "test", "entity_names", "relation_names", "types")
 _FOR_TRIPLES = (*_TRIPLE_FILES, "columns", "numbered", "type_prefix", "quoted")
 _NOT_FOR_TRIPLES = ("as_of", "feature_type", "undirected", "unlabelled", "label_kind")
@@ -50,6 +51,7 @@ def register(commands: Commands) -> None:
     add = inputs.add_argument
     add("--nodes", metavar="F", help="a table with a row a node: id, label, split, features")
     add("--features", metavar="F", help="rows in the order of --nodes (.npy, .npz), a table by id, or JSON")
+    add("--graphs", metavar="F", help="a table with a row a whole graph: id, label, split, features")
     sides = "the two ends of --edges are different kinds of node, so user 1 is not item 1; you may name them"
     kinds = inputs.add_mutually_exclusive_group().add_argument
     kinds("--bipartite", "--two-sided", type=_sides, nargs="?", const=(), metavar="A,B", help=sides)
@@ -63,7 +65,12 @@ def register(commands: Commands) -> None:
     add("--src", metavar="C", help="an edge's source (default: one named like it, else the first)")
     add("--dst", metavar="C", help="an edge's target (default: one named like it, else the second)")
     add("--id", metavar="C", help="a node's id (default: id, else the first)")
-    add("--label", metavar="C[,C...]", help="a node's class (default: label), or several columns of 0 and 1")
+    add("--graph-id", metavar="C", help="the graph, such as a molecule, that a node or an edge belongs to")
+    add(
+        "--label",
+        metavar="C[,C...]",
+        help="a node's or a graph's class (default: label), or several columns of 0 and 1",
+    )
     add(
         "--split",
         metavar="C",
@@ -296,6 +303,13 @@ def _read_triples(
 
 
 def _read(args: argparse.Namespace, options: Options, workspace: "Workspace") -> "Parts | TypedParts":
+    if args.graph_id or args.graphs:
+        from graphmill.ingest.whole_graphs import read_whole_graphs
+
+        if args.features or args.bipartite is not None:
+            flag = "--features" if args.features else "--bipartite"
+            raise InputError(f"{flag}: does not apply to whole graphs. Give the nodes' columns in --nodes.")
+        return read_whole_graphs(args.edges, args.nodes, args.graphs, options, workspace)
     if args.bipartite is not None:
         from graphmill.ingest.schema import read_two_sided
 

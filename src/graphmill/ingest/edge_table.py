@@ -1,6 +1,6 @@
 """The table of --edges: its two ends, times and weights, and what makes its rows examples."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -87,7 +87,11 @@ class EdgeTable:
         fixed: Encoding | None = None,
         *,
         two_sided: bool = False,
+        apart: Collection[int] = (),
+        in_full: bool = False,
     ) -> None:
+        """The columns that are `apart` are those of whole graphs. `in_full` takes features without being asked."""
+        self._in_full, self._apart = in_full, apart
         self.table, self._options, self._workspace = table, options, workspace
         self.examples: EdgeExampleRows | None = None
         self._spool = EdgeSpool(workspace)
@@ -96,12 +100,14 @@ class EdgeTable:
         self._labels = column_list(table, options.edge_label, "--edge-label") if options.edge_label else []
         if options.edge_split in (RANDOM, BY_TIME) and table.find(options.edge_split) is None:
             raise InputError(f"--edge-split {options.edge_split}: names no column. Give that to `gnn train` instead.")
-        described = bool(self._labels or options.edge_features or options.categorical or fixed)
+        described = bool(self._labels or options.edge_features or options.categorical or fixed or in_full)
         self._splits = (
-            split_columns(table, options.edge_split, "--edge-split") if described or options.edge_split else []
+            split_columns(table, options.edge_split, "--edge-split")
+            if (described or options.edge_split) and not apart
+            else []
         )
         self._id = table.choose(options.edge_id, "--edge-id", ROW_IDS if described else ())
-        taken = {time, self._weight, *self._splits, self._id, *self._labels}
+        taken = {time, self._weight, *self._splits, self._id, *self._labels, *apart}
         self.src, self.dst = choose_ends(table, options, taken, two_sided)
         for flag, columns in ("--time", [time]), ("--weight", [self._weight]), ("--edge-label", self._labels):
             _refuse_ends(table, columns, flag, (self.src, self.dst), guessed=None in (options.src, options.dst))
@@ -141,7 +147,7 @@ class EdgeTable:
         table, options = self.table, self._options
         telling = {at for at, name in enumerate(table.names) if plain(name) in TELLING_NAMES}
         used = {column for column in (*taken, *telling, self.src, self.dst) if column is not None} - {self._weight}
-        named = "" if options.edge_features is None and not self._labels else options.edge_features
+        named = "" if options.edge_features is None and not (self._labels or self._in_full) else options.edge_features
         columns = choose_columns(table, named, "--edge-features", options.categorical, used, fixed)
         columns.guessed.discard(self._weight)
         for column in columns.unused:
@@ -171,7 +177,7 @@ class EdgeTable:
             ends = sources.ids.keys(batch, self.src), targets.ids.keys(batch, self.dst)
             return batch, *ends, extras, features.convert(batch)
 
-        optional = self._weight, *self._splits, self._id, self._time.column if self._time else None
+        optional = self._weight, *self._apart, *self._splits, self._id, self._time.column if self._time else None
         used = {self.src, self.dst, *self._labels, *self._features.used, *(at for at in optional if at is not None)}
         for rows, src, dst, extras, cells in table.read(used, convert):
             batch = EdgeBatch(sources.vocabulary.number(src), targets.vocabulary.number(dst), extras)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,6 +22,7 @@ from graphmill.store import (
     EDGE,
     FEATURES,
     LABEL,
+    NODE,
     EdgeSet,
     Graph,
     NodeSet,
@@ -29,6 +31,7 @@ from graphmill.store.database import TABLES
 from graphmill.store.graph import imported
 from graphmill.store.manifest import DIGEST_COVERS, ENCODING
 from graphmill.store.sets import UNCODED
+from graphmill.store.whole_graphs import GRAPH, are_whole_graphs, graph_of_each_node
 
 if TYPE_CHECKING:
     from graphmill.ingest.parts import Parts
@@ -55,6 +58,8 @@ def finish_graph(
     workspace.seen_nodes = lambda kind: visible.of_nodes(kind)[0]
 
     encodings = Encodings()
+    if are_whole_graphs(graph.edge_sets) and (labels := parts[GRAPH].labels) is not None:  # A copy of it is no feature.
+        parts = {**parts, NODE: replace(parts[NODE], labels=take_labels(labels, graph_of_each_node(graph)))}
 
     def keep(side: str, name: str, encoded: _Encoded) -> None:
         getattr(encodings, side)[name] = encoded[0]

@@ -54,6 +54,10 @@ class IdColumns:
             log.info(f"{table.path}, {table.describe(column)}: every id ends in .0, and is taken as the whole number")
             self._trimmed.add((str(table.path), column))
 
+    def reserved(self, table: TableReader) -> set[int]:
+        """The columns that tell of the graph which a row belongs to, and that `keys` may read."""
+        return set()
+
     def keys(self, batch: RowBatch, column: int) -> values.Keys:
         if (str(batch.table.path), column) in self._trimmed:
             values.ids(batch, column)  # It refuses floats that are too large to be exact.

@@ -1,7 +1,7 @@
 """The table of --nodes: ids, labels, splits, times and features."""
 
 import re
-from collections.abc import Container
+from collections.abc import Collection, Container
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -64,11 +64,17 @@ def choose_node_columns(
     with_features: bool,
     fixed: Encoding | None = None,
     typed: bool = False,
+    apart: Collection[int] = (),
 ) -> NodeColumns:
-    """`fixed` is an earlier encoding of the features. In a `typed` graph, most tables have no labels."""
+    """`fixed` is an earlier encoding of the features. In a `typed` graph, most tables have no labels.
+
+    The columns that are `apart` are those of whole graphs, which then have the labels and the splits.
+    """
     if table.sample is None:
         raise InputError(f"{table.path}: has no rows. Give a row for each node, or leave out --nodes.")
-    if options.label is not None:
+    if apart:
+        labels = []
+    elif options.label is not None:
         labels = column_list(table, options.label, "--label")
     else:
         label = (
@@ -77,10 +83,10 @@ def choose_node_columns(
             else label_column(table)
         )
         labels = [] if label is None else [label]
-    rule = options.split in (RANDOM, BY_TIME)
+    rule = options.split in (RANDOM, BY_TIME) or apart
     splits = [] if rule else split_columns(table, options.split, "--split")
     # Labels and splits stay out of the features even when another column was chosen: they would give it away.
-    telling = {number for number, name in enumerate(table.names) if plain(name) in TELLING_NAMES}
+    telling = {number for number, name in enumerate(table.names) if plain(name) in TELLING_NAMES} | set(apart)
     of_splits = (column for column in telling if plain(table.names[column]) not in LABEL_NAMES)
     as_of = _as_of_column(table, options.as_of)
     identifier = choose_id(table, options.id, {*labels, *splits, time, as_of, *of_splits})
@@ -95,7 +101,7 @@ def choose_node_columns(
         columns.features = choose_columns(table, named, "--feature-columns", options.categorical, taken, fixed)
         if set(columns.features.used) & set(labels):
             raise InputError(f"{table.path}: the label is among --feature-columns, which gives it away. Leave it out.")
-    spare = by_name(table, list(set(range(len(table.names))) - columns.used))
+    spare = by_name(table, list(set(range(len(table.names))) - columns.used - set(apart)))
     for column in spare if table.named else ():
         formats = (one for one in dict.fromkeys([options.time_format, None]) if holds_dates(table, column, one))
         if len(columns.dates) < _MAX_DATE_COLUMNS:
@@ -156,7 +162,9 @@ def read_nodes(
     splits, times, as_of = [], [], []
     dates: dict[TimeColumn, list[Array]] = {one: [] for one in columns.dates}
     features = FeatureReader(table, columns.features, workspace)
-    batches = table.read(columns.used, lambda batch: (batch, ids.keys(batch, columns.id), features.convert(batch)))
+    batches = table.read(
+        columns.used | ids.reserved(table), lambda batch: (batch, ids.keys(batch, columns.id), features.convert(batch))
+    )
     for batch, keys, cells in batches:
         first = vocabulary.count
         repeated = vocabulary.number(keys) != np.arange(first, first + len(batch))

@@ -16,6 +16,7 @@ class Options:
     src: str | None = None
     dst: str | None = None
     id: str | None = None
+    graph_id: str | None = None
     label: str | None = None
     time: str | None = None
     node_time: str | None = None

@@ -28,7 +28,12 @@ class TableNodes:
     """`read` comes before the edges, and `finish` after them."""
 
     def __init__(
-        self, table: TableReader | None, features: Path | None, options: Options, workspace: Workspace
+        self,
+        table: TableReader | None,
+        features: Path | None,
+        options: Options,
+        workspace: Workspace,
+        ids: IdColumns | None = None,
     ) -> None:
         self._fixed: Encoding | None = None
         self.table, self.vocabulary, self._options, self._workspace = (
@@ -38,7 +43,7 @@ class TableNodes:
             workspace,
         )
         self._features = FeatureFile(features, options, workspace) if features else None
-        self.ids = IdColumns()  # The tables of edges add their ends before `read`.
+        self.ids = ids or IdColumns()  # The tables of edges add their ends before `read`.
         self._data = NodeData()
         self._id_name: str | None = None
         self._time_names: dict[str, str] = {}
@@ -60,7 +65,15 @@ class TableNodes:
             _refuse_node_flags(options)
             self._settle_ids()
             return
-        columns = choose_node_columns(table, options, time, with_features=features is None, fixed=fixed, typed=typed)
+        columns = choose_node_columns(
+            table,
+            options,
+            time,
+            with_features=features is None,
+            fixed=fixed,
+            typed=typed,
+            apart=self.ids.reserved(table),
+        )
         self._id_name = table.names[columns.id]
         self.ids.add(table, columns.id)
         self._settle_ids()

@@ -20,8 +20,9 @@ from graphmill.ingest.splits import (
     usual_split,
 )
 from graphmill.ingest.workspace import Array
-from graphmill.store import LABEL, TIME, Categories, EdgeSet, Graph
+from graphmill.store import LABEL, NODE, TIME, Categories, EdgeSet, Graph
 from graphmill.store.sets import not_held_out
+from graphmill.store.whole_graphs import GRAPH, are_whole_graphs, graph_of_each_node
 
 
 class TrainingRows:
@@ -31,10 +32,14 @@ class TrainingRows:
         self._graph, self._dates, self._as_of = graph, dates, report.get(AS_OF, END)
         self._split_codes: dict[EdgeSet, Array] = {}
         self._asked = report.get(SPLIT_OF_EDGES, {})
+        self._owners = graph_of_each_node(graph) if are_whole_graphs(graph.edge_sets) else None
         self._labelled = [kind for kind, nodes in graph.node_sets.items() if LABEL in nodes.columns]
 
     def of_nodes(self, kind: str) -> tuple[Array, Array]:
         """The masks of the nodes that training may see, and of those that it trains on."""
+        if self._owners is not None and kind == NODE:
+            seen, trained = self.of_nodes(GRAPH)
+            return seen[self._owners], trained[self._owners]
         nodes = self._graph.node_sets[kind]
         trained = np.zeros(nodes.count, bool)
         trained[nodes.splits.get("train", [])] = True
@@ -48,6 +53,8 @@ class TrainingRows:
     def of_edges(self, name: str) -> Array:
         """The mask of the stored edges that training may see. Of labelled edges, those that it trains on."""
         edges = self._graph.edge_sets[name]
+        if self._owners is not None:
+            return np.asarray(self.of_nodes(NODE)[0][edges.sources])
         examples, times = LABEL in edges.columns or not self._labelled, edges.columns.get(TIME)
         seen = self._codes(edges) == 0 if examples else np.ones(len(edges.sources), bool)
         early = seen & (as_floats(times) <= self._horizon) if _are_times(times) else seen

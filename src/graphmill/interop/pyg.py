@@ -10,13 +10,14 @@ import numpy as np
 import torch
 
 from graphmill.ingest.arrays import _feature_rows, label_options
-from graphmill.ingest.assemble import assemble_nodes
+from graphmill.ingest.assemble import assemble_nodes, numbered_edges
 from graphmill.ingest.dates import check_time_kinds
 from graphmill.ingest.labels import read_labels
 from graphmill.ingest.options import Options
 from graphmill.ingest.parts import Parts
 from graphmill.ingest.splits import splits_from_arrays
-from graphmill.ingest.typed import check_types
+from graphmill.ingest.typed import assemble_any, check_types
+from graphmill.ingest.whole_graphs import whole_graph_parts
 from graphmill.ingest.workspace import Workspace, log
 from graphmill.interop.building import as_array, library, marked_if_undirected, own_columns, sorted_edges, targets_of
 from graphmill.kernels.cpu.jit import Array
@@ -47,7 +48,11 @@ def from_pyg(
     at random by `seed`. `edge_weight`, `edge_attr`, `edge_time` and `edge_label` become "weight", "feat", "time" and
     "label". Other tensors with a row for each node or edge keep their names. `label_kind` and `unlabelled` are those
     of `from_arrays`.
+
+    A dataset, a `Batch` or a list of `Data` becomes a set of whole graphs, with `x`, `edge_attr` and each graph's `y`.
     """
+    if not hasattr(data, "edge_stores") or hasattr(data, "to_data_list"):
+        return _whole_graphs(data, replace(label_options(label_kind, unlabelled, "from_pyg"), seed=seed))
     node_stores, edge_stores = stores_of(_with_edge_index(data), "from_pyg")
     if hasattr(data, "node_types"):
         check_types("from_pyg", node_stores, data.edge_types)
@@ -130,6 +135,43 @@ def to_array(tensor: torch.Tensor) -> Array:
     tensor = getattr(tensor, "as_tensor", lambda: tensor)().detach().cpu()  # An EdgeIndex wraps its tensor.
     tensor = tensor if tensor.layout == torch.strided else tensor.to_dense()
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def _whole_graphs(data: Any, options: Options) -> Graph:
+    where, listed = "from_pyg", data.to_data_list() if hasattr(data, "to_data_list") else data
+    graphs = [_with_edge_index(one) for one in listed] if hasattr(listed, "__len__") and len(listed) > 1 else []
+    if not graphs or not all(hasattr(one, "is_node_attr") and not hasattr(one, "node_types") for one in graphs):
+        raise InputError(
+            f"{where}: takes a Data, a HeteroData, or several Data as whole graphs, not this {type(data).__name__}. "
+            "Of a dataset with one graph, give [0]."
+        )
+
+    def joined(key: str, flat: bool = False) -> Array | None:
+        given = [getattr(one, key, None) for one in graphs]
+        if all(one is None for one in given):
+            return None
+        try:
+            arrays = [to_array(torch.as_tensor(one)) for one in given]
+            return np.stack([one.reshape(-1) for one in arrays]) if flat else np.concatenate(arrays)
+        except (TypeError, ValueError, RuntimeError):
+            each = "one label, or one row of them" if flat else f"{key} of the same width"
+            raise InputError(f"{where}: the graphs' {key} differ in shape. Give each graph {each}.") from None
+
+    sizes = np.array([node_count(one, f"{where}, graph {at}") for at, one in enumerate(graphs)])
+    for at, one in enumerate(graphs):
+        index = getattr(one, "edge_index", None)
+        if index is None or index.ndim != 2 or (index.numel() and not 0 <= index.min() <= index.max() < sizes[at]):
+            raise InputError(f"{where}, graph {at}: has no edge_index of [2, edges] within its nodes. Give one.")
+    ends = np.concatenate(
+        [to_array(one.edge_index) + first for one, first in zip(graphs, np.cumsum(sizes) - sizes, strict=True)], 1
+    )
+    x, y, of_edges, workspace = joined("x"), joined("y", flat=True), joined("edge_attr"), Workspace()
+    nodes = Parts(where, int(sizes.sum()), [], features=None if x is None else _feature_rows(x.reshape(len(x), -1)))
+    whole = Parts(where, len(graphs), [], labels=None if y is None else read_labels(y, f"{where}, y", options))
+    columns = {} if of_edges is None else {FEATURES: np.column_stack([of_edges]).astype(np.float32)}
+    edges = numbered_edges(ends[0], ends[1], nodes.num_nodes, where, workspace, columns)
+    owners = np.repeat(np.arange(len(graphs)), sizes)
+    return assemble_any(whole_graph_parts(nodes, whole, owners, edges, where, options, workspace), options, workspace)
 
 
 def _with_edge_index(data: Any) -> Any:

@@ -20,6 +20,7 @@ from graphmill.ingest.schema import read_schema, read_two_sided
 from graphmill.ingest.splits import SPLITS
 from graphmill.ingest.tabular import read_tables
 from graphmill.ingest.typed import TypedParts, assemble_any
+from graphmill.ingest.whole_graphs import read_whole_graphs
 from graphmill.ingest.workspace import Workspace, log
 from graphmill.interop.building import as_array, ids_of, library, own_columns, targets_of
 from graphmill.sampling.checks import edge_type_of, end_types
@@ -28,16 +29,21 @@ from graphmill.store.columns import names_to_arrow
 from graphmill.support.errors import InputError, suggest
 
 
-def from_arrow(edges: Any, nodes: Any = None, *, bipartite: bool | Sequence[str] = False, **flags: Any) -> Graph:
+def from_arrow(
+    edges: Any, nodes: Any = None, *, graphs: Any = None, bipartite: bool | Sequence[str] = False, **flags: Any
+) -> Graph:
     """A graph in memory, exactly as `graphmill import --edges --nodes` reads such tables. Its flags are the keywords.
 
     For a graph with types, `edges` is a dict by (source type, relation, target type) and `nodes` one by type. A value
     is then a table, or a dict of the `table` and the keys that a schema file gives it. `bipartite` is True, or the
-    names of the two types.
+    names of the two types. `graph_id`, or a table of `graphs`, makes it a set of whole graphs with their labels.
     """
     typed, sides = isinstance(edges, Mapping) and any(isinstance(key, tuple) for key in edges), _sides(bipartite)
     if sides is not None and (typed or nodes is not None):
         raise InputError("bipartite= takes one table. With tables of nodes, give edges by (source, relation, target).")
+    whole = graphs is not None or flags.get("graph_id") is not None
+    if whole and (typed or sides is not None):
+        raise InputError("whole graphs have one type of node and of edge. Give one table of each.")
     known = [field.name for field in dataclasses.fields(Options)]
     if wrong := [name for name in flags if name not in known]:
         raise InputError(f"{wrong[0]!r} is not a flag of the import. {suggest(wrong[0], known)}")
@@ -60,7 +66,13 @@ def from_arrow(edges: Any, nodes: Any = None, *, bipartite: bool | Sequence[str]
         log.addFilter(files)
         try:
             parts: Parts | TypedParts
-            if sides is not None:
+            if whole:
+                others = (
+                    None if one is None else files.write(one, title)
+                    for one, title in ((nodes, "nodes"), (graphs, "graphs"))
+                )
+                parts = read_whole_graphs(files.write(edges, "edges"), next(others), next(others), options, workspace)
+            elif sides is not None:
                 parts = read_two_sided(files.write(edges, "edges"), sides, options, workspace)
             elif typed:
                 parts = read_schema(files.folder / "tables", _schema(edges, nodes or {}, files), options, workspace)

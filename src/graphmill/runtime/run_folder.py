@@ -34,7 +34,8 @@ from graphmill.support.memory import machine_memory
 FORMAT, VERSION = "graphmill-run", 2
 AUTO = "auto"  # the `task` of a run of `graphmill train` that tried several models
 COMPLETION, RECOMMENDER = "completion", "recommender"  # and of one that did so on triples, or on links
-SEARCHES = AUTO, COMPLETION, RECOMMENDER
+GRAPHS = "graphs"  # or on whole graphs
+SEARCHES = AUTO, COMPLETION, RECOMMENDER, GRAPHS
 RECORD, MODEL, CHECKPOINT, LOG, PROFILE = (
     "run.json",
     "model.safetensors",

@@ -53,6 +53,8 @@ class Search(SearchEntry, Struct):
 
 
 class AutoFolder(RunFolder):
+    task = AUTO
+
     @property
     def examples(self) -> Path:
         return self.path / DATA / "examples.parquet"
@@ -68,7 +70,7 @@ class AutoFolder(RunFolder):
         return self.place(search.trial(name), name in search.refitted)
 
     def finished(self) -> tuple[RunRecord, Search]:
-        record = self.read_finished(AUTO)
+        record = self.read_finished(self.task)
         return record, Search.of(record)
 
     def best_network(self) -> Path:
@@ -86,8 +88,10 @@ class AutoFolder(RunFolder):
 
         from graphmill.models.trees import Trees
 
-        search = Search.of(record := self.read_record(AUTO))
-        if record.status == "finished" or self.examples.exists():  # They are written after the features.
+        search = Search.of(record := self.read_record(self.task))
+        if (
+            record.status == "finished" and self.task == AUTO
+        ) or self.examples.exists():  # They are written after the features.
             self.read_features()
             try:
                 pyarrow.parquet.read_table(self.examples, page_checksum_verification=True)

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphmill.features.spec import FeaturePlan
+from graphmill.kernels.cpu.jit import Array
+from graphmill.questions.base import Labelled
+from graphmill.store import Categories
+from graphmill.support.errors import InputError, suggest
 from graphmill.settings.auto import NETWORKS, TREES
 from graphmill.support.memory import machine_memory
 from graphmill.tasks.targets import Binary, Regression, Target
@@ -25,12 +30,20 @@ _LEAST_ROUNDS = 20
 _LEAST_ROWS, _MANY_ROWS = 2000, 30_000
 _EXAMPLES_A_SECOND = 1000
 
+log = logging.getLogger("graphmill")
+
 
 class _Size(NamedTuple):
     rows: int  # that are learned from
     scored: int
     features: int
     parts: int  # trees in a round
+
+
+class TreeColumns(NamedTuple):
+    all: int
+    own: int  # that a user has without the graph
+    has_labels: bool = False
 
 
 def most_examples(seconds: float) -> int:
@@ -44,8 +57,33 @@ def wanted_kinds(models: Sequence[str]) -> tuple[bool, list[str] | None]:
     return not models or TREES in models, named if named or not models or NETWORKS in models else None
 
 
-def usual_metric(target: Target, train: Any) -> str:
+def fitted_target(made: Labelled, where: str, positive: str | None, earlier: Mapping[str, Any]) -> Target:
+    """`earlier` is the model of a run that is gone on from."""
+    target, train = Target.of(made.labels), made.splits["train"]
+    learned = made.labels.codes[train] if isinstance(made.labels, Categories) else made.labels[train]
+    if (learned == learned[0]).all():
+        raise InputError(
+            f"{where}: all {len(train):,} training examples have the same label. Ask something that varies."
+        )
+    target.fit(train)
+    if isinstance(target, Regression) and earlier:
+        target.centre, target.spread = earlier["centre"], earlier["spread"]
+    named = positive or earlier.get("positive")
+    target.name_positive(target.usual_positive(train) if named is None and isinstance(target, Binary) else named)
+    if isinstance(target, Binary):
+        share, name = float(np.mean(learned == target.positive)), target.describe()["positive"]
+        log.info(f"the positive class is {name!r}, {share:.1%} of the training examples (see --positive)")
+    return target
+
+
+def chosen_metric(target: Target, train: Array, named: str | None) -> str:
     """The mean absolute error asks for medians, and of skewed amounts those would add up to far too little."""
+    if named:
+        if named not in target.metrics:
+            raise InputError(
+                f"--metric {named}: is no metric of a {target.kind} task. {suggest(named, target.metrics)}"
+            )
+        return named
     if not isinstance(target, Regression):
         return target.metrics[0]
     deviations = (target.take(train) - target.centre) / target.spread
@@ -57,34 +95,34 @@ def own_columns(plan: FeaturePlan) -> list[int]:
     return [at for at, one in enumerate(plan.features()) if one.group < 0 or not plan.groups[one.group].path]
 
 
-def plan_trees(problem: Problem, plan: FeaturePlan, seconds: float, with_graph: bool) -> list[Trial]:
-    target, count, features = problem.target, len(problem.splits["train"]), plan.features()
-    own, parts = len(own_columns(plan)), 1 if isinstance(target, Binary | Regression) else target.classes
-    room = (problem.memory or machine_memory()) // 4 // (6 * max(1, len(features)))
+def plan_trees(problem: Problem, columns: TreeColumns, seconds: float, with_graph: bool) -> list[Trial]:
+    target, count, features = problem.target, len(problem.splits["train"]), columns.all
+    own, parts = columns.own, 1 if isinstance(target, Binary | Regression) else target.classes
+    room = (problem.memory or machine_memory()) // 4 // (6 * max(1, features))
     rows = max(_LEAST_ROWS, min(count, room))
     scored = len(problem.splits["valid"]) + min(len(problem.splits["test"]), MAX_TESTED) // 2  # Few trials are tested.
     while (
         rows > _LEAST_ROWS
-        and _trial("", _settings(rows, len(features)), _Size(rows, 0, len(features), parts)).seconds > seconds / 2
+        and _trial("", _settings(rows, features), _Size(rows, 0, features, parts)).seconds > seconds / 2
     ):
         rows = max(_LEAST_ROWS, int(rows * 0.8))
     rows = min(rows, count)
-    usual = _settings(rows, len(features))
+    usual = _settings(rows, features)
     median = {"objective": "l1"} if problem.metric == "mae" else {}
     variants = {TREES: usual | median, "trees-random": usual | median | _randomised(usual, rows)}
     if problem.in_time_order:
         variants["trees-recent"] = usual | median | {"recency": 4.0}
-    if plan.labels and problem.in_time_order:  # Labels go stale, and then the rest may validate better alone.
+    if columns.has_labels and problem.in_time_order:  # Labels go stale, and then the rest may validate better alone.
         variants["trees-without-labels"] = usual | median | {"labels": False}
     if rows < _MANY_ROWS:
         variants["trees-shallow"] = usual | median | {"num_leaves": 4, "learning_rate": 1.5 * usual["learning_rate"]}
     if rows >= _MANY_ROWS or not problem.in_time_order:
         variants["trees-deep"] = usual | {"num_leaves": 4 * usual["num_leaves"]}
-    kept, size = [Trial(CONSTANT, "constant")], _Size(rows, scored, len(features), parts)
+    kept, size = [Trial(CONSTANT, "constant")], _Size(rows, scored, features, parts)
     if own:
         alone = _settings(rows, own) | median | {"graph": False}
         kept.append(_trial(NO_GRAPH, alone, size._replace(features=own), seconds / 3))
-    for name, settings in variants.items() if with_graph and len(features) > own else ():
+    for name, settings in variants.items() if with_graph and features > own else ():
         left = seconds - sum(trial.seconds for trial in kept)
         trial = _trial(name, settings, size, left if name == TREES else np.inf)  # The first is worth a cruder try.
         kept += [trial] * (name == TREES or trial.seconds <= left)

@@ -55,10 +55,7 @@ class Preparation:
         self.made = self.warm.examples(self.tables, self.question, made) if self.warm else made
         check_splits(self.made, settings.examples or self.graph.name)
         self.target, self.splits = self._target(self.made), self.made.splits
-        self.metric = settings.metric or planning.usual_metric(self.target, self.splits["train"])
-        if self.metric not in self.target.metrics:
-            choices = suggest(self.metric, self.target.metrics)
-            raise InputError(f"--metric {self.metric}: is no metric of a {self.target.kind} task. {choices}")
+        self.metric = planning.chosen_metric(self.target, self.splits["train"], settings.metric)
         log.info(
             f"{self.target.kind} task on {self.question.subject.name}: {describe_examples(self.made, self.question)}"
         )
@@ -70,22 +67,8 @@ class Preparation:
         self._known = None if self.question.origin == "target" else as_known(self.question, self.made)
 
     def _target(self, made: Labelled) -> Target:
-        target, train, where = Target.of(made.labels), made.splits["train"], self.settings.target or self.graph.name
-        learned = made.labels.codes[train] if isinstance(made.labels, Categories) else made.labels[train]
-        if (learned == learned[0]).all():
-            raise InputError(
-                f"{where}: all {len(train):,} training examples have the same label. Ask something that varies."
-            )
-        target.fit(train)
         earlier = self.warm.record.model if self.warm else {}
-        if isinstance(target, Regression) and earlier:
-            target.centre, target.spread = earlier["centre"], earlier["spread"]
-        named = self.settings.positive or earlier.get("positive")
-        target.name_positive(target.usual_positive(train) if named is None and isinstance(target, Binary) else named)
-        if isinstance(target, Binary):
-            share, name = float(np.mean(learned == target.positive)), target.describe()["positive"]
-            log.info(f"the positive class is {name!r}, {share:.1%} of the training examples (see --positive)")
-        return target
+        return planning.fitted_target(made, self.settings.target or self.graph.name, self.settings.positive, earlier)
 
     @cached_property
     def problem(self) -> Problem:
@@ -148,22 +131,26 @@ class Preparation:
 
     def search(self) -> Search:
         with_trees, networks = planning.wanted_kinds(self.settings.models)
-        trials = planning.plan_trees(self.problem, self.planned.plan, planning.TREE_SHARE * self.seconds, with_trees)
+        plan = self.planned.plan
+        columns = planning.TreeColumns(len(plan.features()), len(planning.own_columns(plan)), bool(plan.labels))
+        trials = planning.plan_trees(self.problem, columns, planning.TREE_SHARE * self.seconds, with_trees)
         if self.warm:
             trials = self.warm.trials(trials)
         elif networks is not None:
             trials += self._networks(networks)
         return Search(
-            self.question, self.metric, trials, self.left_out, self._digest(), self.constant(self.splits["train"])
+            self.question,
+            self.metric,
+            trials,
+            self.left_out,
+            self._digest(),
+            constant_logits(self.target, self.splits["train"], self.metric),
         )
 
     def _networks(self, named: Sequence[str]) -> list[Trial]:
         from graphmill.training.auto.networks import plan_networks
 
         return plan_networks(self.problem, planning.NETWORK_SHARE * self.seconds, named)
-
-    def constant(self, rows: Array) -> list[float]:
-        return constant_logits(self.target, rows, self.metric)
 
     def _digest(self) -> str:
         made, digest = self.made, xxhash.xxh3_64()

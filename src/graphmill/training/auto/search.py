@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 import time
+from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +14,8 @@ from graphmill.features.drift import describe_features
 from graphmill.features.planning import sample_of
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.blend import best_threshold
+from graphmill.settings.auto import AutoSettings
+from graphmill.sources.durations import budget_seconds
 from graphmill.store.tensors import read_tensors, write_tensors
 from graphmill.support.errors import NotFinite
 from graphmill.tasks.targets import Binary
@@ -19,7 +23,7 @@ from graphmill.training.auto.files import CONSTANT, NO_GRAPH, TRIAL_FORMAT, Auto
 from graphmill.training.auto.model import RunModel
 from graphmill.training.auto.planning import MAX_TESTED
 from graphmill.training.auto.preparing import Preparation
-from graphmill.training.auto.problem import Fit, Fitted, Trial
+from graphmill.training.auto.problem import Fit, Fitted, Problem, Trial
 from graphmill.training.auto.scoring import Scorer, choose
 from graphmill.training.auto.trees import TreeFitter
 
@@ -37,18 +41,32 @@ class Outcome(NamedTuple):
     seconds: float
 
 
-class Searcher:
+class Searcher(ABC):
     """Each fit's outcome is written when it ends, so that a resume goes on with the next."""
 
-    def __init__(self, prepared: Preparation, search: Search, folder: AutoFolder, started: float) -> None:
-        self.prepared, self.search, self.folder, self.started = prepared, search, folder, started
-        self.problem = problem = prepared.problem
-        self.trees = TreeFitter(problem, prepared.planned.plan, prepared.features_for)
+    splits: dict[str, Array]  # of all the examples, where the problem's are a sample
+    features: int
+
+    def __init__(
+        self, problem: Problem, settings: AutoSettings, search: Search, folder: AutoFolder, started: float
+    ) -> None:
+        self.problem, self.settings, self.search, self.folder, self.started = problem, settings, search, folder, started
         self.valid = Scorer(
             problem.target, problem.splits["valid"], problem.examples.rows[problem.splits["valid"]], search.metric
         )
         self.outcomes: dict[str, Outcome] = {}
         self._passed_over: dict[str, str] = {}  # why
+
+    @abstractmethod
+    def fit(self, trial: Trial, fit: Fit) -> Fitted: ...
+
+    @abstractmethod
+    def write_model(self) -> None:
+        """The run's own file, beside those of its trials."""
+
+    @abstractmethod
+    def test_logits(self, rows: Array, names: list[str]) -> tuple[dict[str, Array], Array]:
+        """Those of each model, as the finished run gives them; and the examples' entities."""
 
     def run(self) -> dict[str, Any]:
         """The results. The search and the problem's target then describe what was kept."""
@@ -71,7 +89,7 @@ class Searcher:
         without = NO_GRAPH if NO_GRAPH in logits else CONSTANT
         results["graph_gain"] = {"over": without, "interval": self.valid.interval(kept, logits[without])}
         self._refit()
-        self._describe_features()
+        self.write_model()
         seconds = time.monotonic() - self.started
         results |= self._test([name for name in (CONSTANT, NO_GRAPH) if name in logits])
         return self._usual_keys(seconds) | results | {"refitted": search.refitted}
@@ -80,7 +98,7 @@ class Searcher:
         logits, trials = dict[str, Array](), self.search.trials
         for number, trial in enumerate(trials, 1):
             is_first = not any(self.search.trial(name).kind == trial.kind and name != NO_GRAPH for name in logits)
-            if trial.kind == "network" and not self.prepared.settings.models and self._networks_trail(logits):
+            if trial.kind == "network" and not self.settings.models and self._networks_trail(logits):
                 self._passed_over[trial.name] = "the first network trailed"
             elif outcome := self._outcome(trial, None, needed=is_first):
                 self._note(trial, outcome, logits, f"[{number}/{len(trials)}]")
@@ -104,7 +122,7 @@ class Searcher:
 
     def _outcome(self, trial: Trial, rounds: int | None, needed: bool = False) -> Outcome | None:
         """None if there is no time for it, or it diverges. With `rounds`, that of a refit."""
-        refit, warm = rounds is not None, self.prepared.warm
+        refit = rounds is not None
         if trial.kind == "constant":
             return Outcome(
                 Fitted(0, np.tile(np.array(self.search.constant, np.float32), (len(self.valid.rows), 1))), 0.0
@@ -113,20 +131,14 @@ class Searcher:
             arrays, notes = read_tensors(path, TRIAL_FORMAT, remedy="Delete it, and the trial is run again.")
             return Outcome(Fitted(notes["rounds"], arrays.get("valid"), notes["cut_short"]), notes["seconds"])
         began = time.monotonic()
-        deadline = self.started + self.prepared.seconds * (_REFITTING if refit else _TRYING)
+        deadline = self.started + budget_seconds(self.settings.budget) * (_REFITTING if refit else _TRYING)
         if began + (self.outcomes[trial.name].seconds if refit else 0) > deadline and not needed:
             log.info(f"{trial.name}: the budget leaves no time to {'refit' if refit else 'try'} it")
             self._passed_over[trial.name] = _LATE
             return None
         deadline = max(deadline, began + trial.seconds) if needed else deadline
-        fit = Fit(self.folder.place(trial, refit), deadline, rounds, warm.source(trial) if warm else None)
         try:
-            if trial.kind == "trees":
-                fitted = self.trees.fit(trial, fit)
-            else:
-                from graphmill.training.auto.networks import fit_network
-
-                fitted = fit_network(self.problem, trial, fit)
+            fitted = self.fit(trial, Fit(self.folder.place(trial, refit), deadline, rounds))
         except NotFinite as error:
             log.warning(f"{trial.name} is passed over: {error}")
             self._passed_over[trial.name] = "it diverged"
@@ -156,43 +168,30 @@ class Searcher:
         assert search.blend
         weights = search.blend.weights
         names = sorted(weights, key=lambda name: (search.trial(name).kind != "trees", -weights[name]))
-        for name in (
-            dict.fromkeys([*[NO_GRAPH] * (NO_GRAPH in self.outcomes), *names]) if self.prepared.settings.refit else ()
-        ):
+        for name in dict.fromkeys([*[NO_GRAPH] * (NO_GRAPH in self.outcomes), *names]) if self.settings.refit else ():
             outcome = name != CONSTANT and self._outcome(search.trial(name), self.outcomes[name].fitted.rounds)
             if outcome and not outcome.fitted.cut_short:
                 search.refitted.append(name)
         if search.refitted:
             log.info(f"refitted on the training and validation examples: {', '.join(search.refitted)}")
 
-    def _describe_features(self) -> None:
-        """Of the validation examples, which in time are the latest that the model knows."""
-        rows = self.valid.rows if len(self.valid.rows) >= 500 else self.problem.learned(refit=True)
-        examples = self.problem.examples.take(rows[sample_of(len(rows), _DRIFT_EXAMPLES)])
-        self.folder.write_model(describe_features(self.prepared.features_for("refit").matrix(examples)))
-
     def _test(self, baselines: list[str]) -> dict[str, Any]:
-        prepared, search, target, started = self.prepared, self.search, self.problem.target, time.monotonic()
+        search, target, started = self.search, self.problem.target, time.monotonic()
         assert search.blend
-        rows = (every := prepared.splits["test"])[sample_of(len(every), MAX_TESTED)]
+        rows = (every := self.splits["test"])[sample_of(len(every), MAX_TESTED)]
         if not len(rows):
             return {"baselines": {}, "test_interval": None}
         if len(rows) < len(every):
             log.info(f"a sample of {len(rows):,} test examples is scored; `graphmill eval` scores all {len(every):,}")
-        del self.trees
-        model, examples = (
-            RunModel(self.folder, search, target.describe(), prepared.graph, prepared.memory),
-            prepared.made.examples.take(rows),
-        )
-        logits = model.member_logits(examples, dict.fromkeys([*search.blend.weights, *baselines]))
-        scorer, kept = Scorer(target, rows, examples.rows, search.metric), search.blend.logits(logits, target)
+        logits, entities = self.test_logits(rows, list(dict.fromkeys([*search.blend.weights, *baselines])))
+        scorer, kept = Scorer(target, rows, entities, search.metric), search.blend.logits(logits, target)
         results: dict[str, Any] = {f"test_{name}": value for name, value in scorer.metrics(kept).items()}
         results |= {"test_interval": scorer.interval(kept), "eval_seconds": time.monotonic() - started}
         return results | {"baselines": {name.replace("-", "_"): scorer.metrics(logits[name]) for name in baselines}}
 
     def _usual_keys(self, seconds: float) -> dict[str, Any]:
         """Those of `gnn train`."""
-        target, splits = self.problem.target, self.prepared.splits
+        target, splits = self.problem.target, self.splits
         fits = [outcome.fitted for outcome in self.outcomes.values()]
         on_time = _LATE not in self._passed_over.values() and not any(fit.cut_short for fit in fits)
         keys: dict[str, Any] = {
@@ -204,5 +203,34 @@ class Searcher:
             "ended_by": "plan" if on_time else "budget",
             "examples": {name: len(rows) for name, rows in splits.items()},
         }
-        keys |= {"features": len(self.prepared.planned.plan.features()), "left_out": self.search.left_out}
+        keys |= {"features": self.features, "left_out": self.search.left_out}
         return keys | {key: value for key, value in target.describe().items() if key in ("positive", "threshold")}
+
+
+class RowSearcher(Searcher):
+    """For the nodes or edges of one graph."""
+
+    def __init__(self, prepared: Preparation, search: Search, folder: AutoFolder, started: float) -> None:
+        super().__init__(prepared.problem, prepared.settings, search, folder, started)
+        self.prepared, self.splits, self.features = prepared, prepared.splits, len(prepared.planned.plan.features())
+        self.trees = TreeFitter(prepared.problem, prepared.planned.plan, prepared.features_for)
+
+    def fit(self, trial: Trial, fit: Fit) -> Fitted:
+        fit = replace(fit, warm_start=self.prepared.warm.source(trial)) if self.prepared.warm else fit
+        if trial.kind == "trees":
+            return self.trees.fit(trial, fit)
+        from graphmill.training.auto.networks import fit_network
+
+        return fit_network(self.problem, trial, fit)
+
+    def write_model(self) -> None:
+        """The features of the validation examples, which in time are the latest that the model knows."""
+        rows = self.valid.rows if len(self.valid.rows) >= 500 else self.problem.learned(refit=True)
+        examples = self.problem.examples.take(rows[sample_of(len(rows), _DRIFT_EXAMPLES)])
+        self.folder.write_model(describe_features(self.prepared.features_for("refit").matrix(examples)))
+
+    def test_logits(self, rows: Array, names: list[str]) -> tuple[dict[str, Array], Array]:
+        del self.trees
+        prepared, examples = self.prepared, self.prepared.made.examples.take(rows)
+        model = RunModel(self.folder, self.search, self.problem.target.describe(), prepared.graph, prepared.memory)
+        return model.member_logits(examples, names), examples.rows

@@ -23,7 +23,7 @@ from graphmill.store import Graph
 from graphmill.support.errors import InputError
 from graphmill.training.auto.files import AutoFolder, Search
 from graphmill.training.auto.preparing import Preparation
-from graphmill.training.auto.search import Searcher
+from graphmill.training.auto.search import RowSearcher
 
 
 def train_best(
@@ -51,7 +51,7 @@ def train_best(
         folder.write_features(*prepared.planned[:2])
         with TableFile(folder.examples, force=True, verbatim=True).writing() as write:
             write(pa.table(example_columns(graph, search.question.subject, prepared.made, search.question.dated)))
-        results = Searcher(prepared, search, folder, started).run()
+        results = RowSearcher(prepared, search, folder, started).run()
         record.model |= prepared.target.describe() | search.entry()
         run.finish(record, results)
     return {"run": str(out), **record.results, "settings": record.settings}

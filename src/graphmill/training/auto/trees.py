@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -11,13 +11,44 @@ from graphmill.features.computing import GraphFeatures
 from graphmill.features.planning import sample_of
 from graphmill.features.spec import FeaturePlan
 from graphmill.kernels.cpu.jit import Array
-from graphmill.models.trees import TreeData, Trees
+from graphmill.models.trees import Boosted, TreeData, Trees
 from graphmill.support.progress import progress
 from graphmill.training.auto.planning import own_columns
 from graphmill.training.auto.problem import Fit, Fitted, Problem, Trial
 
 _OURS = ("rounds", "rows", "recency", "labels", "graph")  # settings that LightGBM does not get
 _MAX_STOPPING_ROWS = 30_000
+
+
+def boost(
+    problem: Problem,
+    trial: Trial,
+    fit: Fit,
+    learned: TreeData,
+    valid: TreeData | None,
+    columns: Sequence[int],
+    categorical: Sequence[int] = (),
+) -> Boosted:
+    """Fit the trial's trees, and save them."""
+    settings, rows = trial.settings, len(learned.labels)
+    # More examples bear a few more rounds.
+    rounds = settings["rounds"] if fit.rounds is None else round(fit.rounds * (rows / settings["rows"]) ** 0.5)
+    with progress(trial.name, rounds) as advance:
+        boosted = Trees.fit(
+            problem.target,
+            learned,
+            valid,
+            columns=columns,
+            categorical=categorical,
+            settings={name: value for name, value in settings.items() if name not in _OURS}
+            | {"seed": problem.seed % 2**31},
+            rounds=rounds,
+            deadline=fit.deadline,
+            start=Trees.load(fit.warm_start) if fit.warm_start else None,
+            advance=advance,
+        )
+    boosted.trees.save(fit.folder)
+    return boosted
 
 
 class TreeFitter:
@@ -57,23 +88,10 @@ class TreeFitter:
         if not refit:
             some = sample_of(len(problem.splits["valid"]), _MAX_STOPPING_ROWS)
             valid = TreeData(self._valid[some], self._labels(problem.splits["valid"][some]))
-        # More examples bear a few more rounds.
-        rounds = settings["rounds"] if fit.rounds is None else round(fit.rounds * (len(rows) / settings["rows"]) ** 0.5)
-        with progress(trial.name, rounds) as advance:
-            boosted = Trees.fit(
-                problem.target,
-                TreeData(matrix, self._labels(rows), self._weights(rows, settings.get("recency"))),
-                valid,
-                columns=columns,
-                categorical=[at for at, one in enumerate(features) if one.levels],
-                settings={name: value for name, value in settings.items() if name not in _OURS}
-                | {"seed": problem.seed % 2**31},
-                rounds=rounds,
-                deadline=fit.deadline,
-                start=Trees.load(fit.warm_start) if fit.warm_start else None,
-                advance=advance,
-            )
-        boosted.trees.save(fit.folder)
+        learned = TreeData(matrix, self._labels(rows), self._weights(rows, settings.get("recency")))
+        boosted = boost(
+            problem, trial, fit, learned, valid, columns, [at for at, one in enumerate(features) if one.levels]
+        )
         return Fitted(boosted.rounds, None if refit else boosted.trees.logits(self._valid), boosted.cut_short)
 
     def _labels(self, rows: Array) -> Array:

@@ -1,0 +1,1 @@
+"""Predicting, evaluating and explaining for whole graphs."""

@@ -1,0 +1,165 @@
+"""A run on whole graphs, with its own store or another of the same columns."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from graphmill.ingest.edges import MIRRORED
+from graphmill.ingest.encoding import Encodings, store_encodings
+from graphmill.ingest.options import Options
+from graphmill.ingest.recoding import with_encodings
+from graphmill.ingest.splits import SPLITS
+from graphmill.kernels.cpu.jit import Array
+from graphmill.models.graphs.data import GraphData
+from graphmill.prediction.base import Predictor, run_version
+from graphmill.prediction.id_tables import StoredTable
+from graphmill.questions.base import Labelled
+from graphmill.questions.files import read_examples
+from graphmill.sampling.whole_graphs import WholeGraphs
+from graphmill.sources.ids import IdIndex, ids_of
+from graphmill.store import FEATURES, NODE, Graph, open_store
+from graphmill.store.whole_graphs import EDGES, GRAPH
+from graphmill.support.errors import InputError, suggest
+from graphmill.training.auto.files import CONSTANT, NO_GRAPH
+from graphmill.training.auto.scoring import Scorer
+from graphmill.training.gnn.runs import other_schema
+from graphmill.training.graphs.model import GraphsFolder, GraphsModel, data_in_pieces
+from graphmill.training.graphs.train import labelled_graphs
+
+KINDS = NODE, EDGES, GRAPH  # in the order of `GraphInputs.widths`
+
+
+class GraphsPredictor(Predictor):
+    def __init__(self, run: Path, store: str | Path | None = None) -> None:
+        self.folder = folder = GraphsFolder(run)
+        self.record, self.search = folder.finished()
+        self.model, self.encodings = (
+            GraphsModel(folder, self.search, self.record.model),
+            Encodings.of(self.record.model),
+        )
+        self.target = self.model.target
+        graph = folder.open_store(self.record.store) if store is None else open_store(store)
+        self.is_own_store = graph.digest == self.record.store.digest
+        self.whole = WholeGraphs(graph) if self.is_own_store else self._as_trained(WholeGraphs(graph).graph)
+        self.graph, self.count = self.whole.graph, len(self.whole.sizes)
+        self.index = IdIndex(ids_of(self.graph.node_sets[GRAPH]), GRAPH)
+
+    @cached_property
+    def version(self) -> str:
+        kept = repr((self.model.blend, self.record.results["tried"]))
+        return run_version(self.model.encoder.state, f"{self.graph.digest}{kept}")
+
+    @property
+    def summary(self) -> str:
+        return f"{self.record.results['model']}, {self.target.kind} predictions for whole graphs"
+
+    @cached_property
+    def tables(self) -> dict[str, StoredTable]:
+        """Without a network, the embeddings are of width 0."""
+        if self.search.best_network is None:
+            return {GRAPH: StoredTable(self.index, np.zeros((self.count, 0), np.float32))}
+        return {
+            GRAPH: StoredTable(
+                self.index, np.concatenate([*map(self.model.embeddings, self.data(np.arange(self.count)))])
+            )
+        }
+
+    def data(self, graphs: Array) -> Iterator[GraphData]:
+        return data_in_pieces(self.whole, graphs, self.model.inputs)
+
+    def logits(self, graphs: Array) -> Array:
+        return np.concatenate([*map(self.model.logits, self.data(graphs))])
+
+    def predictions(self, ids: Iterable[object]) -> pa.Table:
+        return pa.concat_tables(self.pieces(self.index.numbers(ids)))
+
+    def pieces(self, graphs: Array, embeddings: bool = False) -> Iterator[pa.Table]:
+        done = 0
+        for data in self.data(graphs):
+            ids = self.index.ids.take(graphs[done : (done := done + data.union.graphs)])
+            columns = {"id": ids, **self.target.predictions(self.model.logits(data))}
+            if embeddings:
+                rows = self.model.embeddings(data)
+                columns["embedding"] = pa.FixedSizeListArray.from_arrays(rows.reshape(-1), rows.shape[1])
+            yield pa.table(columns)
+
+    def split(self, name: str) -> Array:
+        if name not in (splits := self.graph.node_sets[GRAPH].splits):
+            raise InputError(f"{self.graph.name}: has no split {name!r}. {suggest(name, splits or SPLITS)}")
+        return splits[name]
+
+    def evaluate(self, examples: Path | None, options: Options) -> dict[str, Any]:
+        """On the test split; or of a file or another store, on all the graphs that the run has not learned from."""
+        started, made, results = time.monotonic(), self._unseen(examples, options), self.record.results
+        tried, blend = {line["model"] for line in results["tried"] if not line.get("skipped")}, self.model.blend
+        baselines, graphs = [name for name in (CONSTANT, NO_GRAPH) if name in tried], made.examples.rows
+        logits = self.model.member_logits(self.data(graphs), [*blend.weights, *baselines])
+        scorer = Scorer(self.target.with_labels(made.labels), np.arange(len(made)), graphs, self.search.metric)
+        kept = {key: value for key, value in results.items() if not key.startswith("test_")}
+        figures = scorer.tested(blend.logits(logits, self.target), {name: logits[name] for name in baselines})
+        figures |= {"examples": {"test": len(made)}, "period": None, "drift": None, "settings": self.record.settings}
+        return {
+            "run": str(self.folder.path),
+            **kept,
+            "test_accuracy": None,
+            **figures,
+            "eval_seconds": time.monotonic() - started,
+        }
+
+    def _unseen(self, path: Path | None, options: Options) -> Labelled:
+        where = path or self.graph.name
+        made = read_examples(path, self.graph, GRAPH, options).labelled(path) if path else labelled_graphs(self.graph)
+        if made is None:
+            raise InputError(f"{where}: has no labels to evaluate on. Give a store with some, or --examples.")
+        made = made.with_classes(self.record.model["classes"], where)
+        if self.is_own_store and path is None:
+            made = made.take(made.splits["test"])
+        else:
+            made = made.take(np.flatnonzero(~self._were_learned(made.examples.rows)))
+        if not len(made):
+            raise InputError(f"{where}: has no graph that the run has not learned from. Give another --store.")
+        return made
+
+    def _were_learned(self, graphs: Array) -> Array:
+        """By id, and since ids may be mere numbers, only if the graph has as many nodes and edges as it had."""
+        ours = self.whole if self.is_own_store else WholeGraphs(self.folder.open_store(self.record.store))
+        nodes = ours.graph.node_sets[GRAPH]
+        rows = IdIndex(ids_of(nodes), GRAPH).find(self.index.ids.take(graphs))
+        learned = np.isin(rows, np.concatenate([nodes.splits["train"], nodes.splits["valid"]]))
+        return np.asarray(
+            learned
+            & (ours.sizes[rows] == self.whole.sizes[graphs])
+            & (ours.edge_counts()[rows] == self.whole.edge_counts()[graphs])
+        )
+
+    def _as_trained(self, graph: Graph) -> WholeGraphs:
+        """With its features in the run's encoding, and without those that the run does not read."""
+        inputs, ours, theirs = self.model.inputs, self.encodings, store_encodings(graph)
+        if inputs.directed and EDGES in graph._report.get(MIRRORED, ()):
+            raise other_schema(self.folder, graph, "was imported with --undirected", "directed edges")
+        graph = with_encodings(graph, ours)
+        sets: list[dict[str, Any]] = [dict(graph.node_sets), dict(graph.edge_sets)]
+        for kind, width in zip(KINDS, inputs.widths, strict=True):
+            own, what = sets[kind == EDGES], "edge" if kind == EDGES else kind
+            table, named = own[kind].columns.get(FEATURES), [kind in one.nodes | one.edges for one in (ours, theirs)]
+            found = 0 if table is None else int(np.prod(table.shape[1:]))
+            if width and found != width:
+                raise other_schema(self.folder, graph, f"has {found} features for each {what}", str(width))
+            if width and named[0] != named[1]:
+                origins = "an array", "a table's columns"
+                raise other_schema(
+                    self.folder, graph, f"has the {what}s' features from {origins[named[1]]}", origins[named[0]]
+                )
+            if not width:
+                own[kind] = replace(
+                    own[kind], columns={key: one for key, one in own[kind].columns.items() if key != FEATURES}
+                )
+        return WholeGraphs(replace(graph, node_sets=sets[0], edge_sets=sets[1]))

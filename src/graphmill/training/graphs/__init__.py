@@ -1,0 +1,1 @@
+"""`graphmill train` for the labels of whole graphs."""

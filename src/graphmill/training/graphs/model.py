@@ -1,0 +1,91 @@
+"""A finished run on whole graphs: its encoder and what it kept. The test, `predict` and the server all ask this."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+
+from graphmill.kernels.cpu.jit import Array
+from graphmill.layers.common import set_precision
+from graphmill.models.graphs.data import GraphData
+from graphmill.models.graphs.encoder import Encoded, GraphEncoder
+from graphmill.models.graphs.network import GraphNetwork, NetworkSettings
+from graphmill.models.trees import Trees
+from graphmill.runtime.run_folder import GRAPHS, RunFolder
+from graphmill.sampling.whole_graphs import WholeGraphs, in_pieces
+from graphmill.tasks.targets import Target
+from graphmill.training.auto.files import AutoFolder, Search
+
+INPUTS = "inputs"  # in the run's model
+_PIECE_FLOATS = 1 << 23
+
+
+class GraphInputs(msgspec.Struct):
+    """What the run reads of a graph."""
+
+    widths: tuple[int, int, int]  # of the features of the nodes, the edges and the graphs
+    directed: bool
+    cycles: bool
+
+
+class GraphsFolder(AutoFolder):
+    task = GRAPHS
+
+
+def data_in_pieces(whole: WholeGraphs, graphs: Array, inputs: GraphInputs) -> Iterator[GraphData]:
+    nodes = _PIECE_FLOATS // (128 + inputs.widths[0] + 4 * inputs.widths[1])
+    return (GraphData.of(whole, some) for some in in_pieces(graphs, whole.sizes, nodes))
+
+
+class GraphsModel:
+    def __init__(self, folder: GraphsFolder, search: Search, model: dict[str, Any]) -> None:
+        """`model` is the record's. What was kept and the best network are read now, and baselines when asked for."""
+        self.folder, self.search, self.target = folder, search, Target.described(model)
+        self.inputs = msgspec.convert(model[INPUTS], GraphInputs)
+        self.encoder = GraphEncoder(self.inputs.directed, self.inputs.cycles, folder.read_model())
+        self.member = cache(self._read)
+        assert search.blend
+        self.blend = search.blend
+        for name in filter(None, [*self.blend.weights, search.best_network]):
+            self.member(name)
+
+    @property
+    def best_network(self) -> GraphNetwork:
+        self.search.best_network or self.folder.best_network()  # It says that there is none.
+        network: GraphNetwork = self.member(self.search.best_network)
+        return network
+
+    def logits(self, data: GraphData) -> Array:
+        return self.blend.logits(self.member_logits([data], self.blend.weights), self.target)
+
+    def member_logits(self, pieces: Iterable[GraphData], names: Iterable[str]) -> dict[str, Array]:
+        found: dict[str, list[Array]] = {name: [] for name in names}
+        for encoded in map(self.encoder.encode, pieces):
+            for name, own in found.items():
+                own.append(self._logits(self.member(name), encoded))
+        return {name: np.concatenate(own) for name, own in found.items()}
+
+    def embeddings(self, data: GraphData) -> Array:
+        return self.best_network.infer(self.encoder.encode(data), embeddings=True)
+
+    def _logits(self, member: GraphNetwork | Trees | None, graphs: Encoded) -> Array:
+        if member is None:
+            return np.tile(np.array(self.search.constant, np.float32), (graphs.union.graphs, 1))
+        return member.logits(graphs.table) if isinstance(member, Trees) else member.infer(graphs)
+
+    def _read(self, name: str) -> Any:
+        kind, place = self.search.trial(name).kind, self.folder.final(self.search, name)
+        if kind != "network":
+            return Trees.load(place) if kind == "trees" else None
+        record, weights = RunFolder(place).read_record(), RunFolder(place).read_model()
+        widths = (self.encoder.state[f"{part}_scale"].shape[1] for part in ("x", "context"))
+        with torch.random.fork_rng([]):
+            network = GraphNetwork(msgspec.convert(record.settings, NetworkSettings), *widths, self.target.classes)
+        network.load_state_dict({key: torch.tensor(array) for key, array in weights.items()})
+        set_precision(network, record.precision)
+        return network.eval()
