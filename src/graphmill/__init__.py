@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from graphmill import kge as kge
     from graphmill import nn as nn
     from graphmill import stream as stream
+    from graphmill.api.export import export as export
     from graphmill.api.features import graph_features as graph_features
     from graphmill.api.inspect import evaluate as evaluate
     from graphmill.api.inspect import explain as explain
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from graphmill.sampling import pair_batches as pair_batches
     from graphmill.sampling import random_walks as random_walks
     from graphmill.sampling.device.capture import capture as capture
+    from graphmill.sampling.whole_graphs import graph_batches as graph_batches
     from graphmill.store import Graph as Graph
     from graphmill.store import open_store as open  # noqa: F401
     from graphmill.store.sharing import attach as attach
@@ -57,6 +59,7 @@ _PUBLIC = {
     "capture": "sampling.device.capture:capture",
     "evaluate": "api.inspect:evaluate",
     "explain": "api.inspect:explain",
+    "export": "api.export:export",
     "from_arrays": "ingest.arrays:from_arrays",
     "from_arrow": "interop.tables:from_arrow",
     "from_networkx": "interop.networks:from_networkx",
@@ -64,6 +67,7 @@ _PUBLIC = {
     "from_pyg": "interop.pyg:from_pyg",
     "from_scipy": "interop.matrices:from_scipy",
     "from_triples": "ingest.triple_arrays:from_triples",
+    "graph_batches": "sampling.whole_graphs:graph_batches",
     "graph_features": "api.features:graph_features",
     "infer": "prediction.gnn.infer:infer",
     "infer_by_type": "prediction.gnn.infer:infer_by_type",

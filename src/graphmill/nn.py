@@ -4,6 +4,7 @@ from graphmill.layers.common import set_precision
 from graphmill.layers.gat import GATConv, GATv2Conv
 from graphmill.layers.gcn import GCNConv
 from graphmill.layers.gin import GINConv
+from graphmill.layers.global_pooling import global_add_pool, global_max_pool, global_mean_pool
 from graphmill.layers.sage import SAGEConv
 from graphmill.layers.typed import RGCNConv, TypedSAGEConv
 from graphmill.layers.typed_attention import TypedGATConv
@@ -32,5 +33,8 @@ __all__ = [
     "TypedGATConv",
     "TypedGraphSAGE",
     "TypedSAGEConv",
+    "global_add_pool",
+    "global_max_pool",
+    "global_mean_pool",
     "set_precision",
 ]

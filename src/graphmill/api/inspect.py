@@ -6,7 +6,7 @@ from typing import Any
 
 from graphmill.api.frames import takes_frames
 from graphmill.ingest.options import Options
-from graphmill.runtime.run_folder import AUTO, COMPLETION, RECOMMENDER, RunFolder, RunRecord
+from graphmill.runtime.run_folder import AUTO, COMPLETION, GRAPHS, RECOMMENDER, RunFolder, RunRecord
 from graphmill.stream.ledger import is_stream
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
@@ -59,6 +59,11 @@ def evaluate(
         refuse_flags(run, "a recommender", examples=examples, score=score)
         found = evaluate_lists(LinkPredictor(run, store, memory=as_bytes(memory)))
         return {"run": str(run), **record.results, "period": None, "drift": None, **found, "settings": record.settings}
+    elif record.task == GRAPHS:
+        from graphmill.prediction.graphs.predictor import GraphsPredictor
+
+        refuse_flags(run, "a model of whole graphs", score=score, memory=memory)
+        return GraphsPredictor(run, store).evaluate(path, options)
     elif record.task == AUTO:
         from graphmill.prediction.auto import evaluation
         from graphmill.prediction.auto.predictor import AutoPredictor
@@ -149,6 +154,15 @@ def explain(
         found = of_triples.explain_overall(triples, top) if id is None else of_triples.explain_one(triples, id, top)
         return {"run": str(run), "model": record.settings["model"], **found}
     refuse_flags(run, "no model of triples", score=score)
+    if record.task == GRAPHS:
+        from graphmill.prediction.graphs import explanation as of_graphs
+        from graphmill.prediction.graphs.predictor import GraphsPredictor
+
+        refuse_flags(run, "a model of whole graphs", at=at)
+        graphs = GraphsPredictor(run, store)
+        if id is None:
+            return of_graphs.explain_overall(graphs, top)
+        return of_graphs.explain_one(graphs, int(graphs.index.numbers([id])[0]), top)
     if record.task == AUTO:
         from graphmill.prediction.auto.explanation import explain_one, explain_overall
         from graphmill.prediction.auto.predictor import AutoPredictor

@@ -17,7 +17,7 @@ from graphmill.api.frames import takes_frames
 from graphmill.partition import is_partition
 from graphmill.runtime.modes import TIMEOUT
 from graphmill.runtime.result_files import TableFile
-from graphmill.runtime.run_folder import AUTO, COMPLETION, RECOMMENDER, RunFolder
+from graphmill.runtime.run_folder import AUTO, COMPLETION, GRAPHS, RECOMMENDER, RunFolder
 from graphmill.settings.keywords import off_their_defaults
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
@@ -97,6 +97,8 @@ def predict(
         return completion.predict(Path(run), out, **given)
     if wrong := [name for name in _OF_TRIPLES if name in given]:
         raise InputError(f"--{wrong[0].replace('_', '-')}: {run} is no model of triples. Leave it out.")
+    if task == GRAPHS:
+        return _of_whole_graphs(Path(run), out, **given)
     if task == AUTO and isinstance(store, str | Path) and is_partition(store):
         run = _network_for_parts(Path(run))
     elif task == AUTO and not embeddings:
@@ -176,6 +178,40 @@ def _of_search(
     else:
         asked = predictor.examples_of(None if ids is None else predictor.indexed[predictor.index.numbers(ids)], at)
     return deliver(predictor.pieces(asked, with_time), file, started)
+
+
+def _of_whole_graphs(
+    run: Path,
+    out: str | Path | None,
+    *,
+    store: str | Path | None = None,
+    ids: str | Path | Iterable[object] | None = None,
+    split: str | None = None,
+    embeddings: bool = False,
+    encoding: str | None = None,
+    verbatim: bool = False,
+    force: bool = False,
+    **others: Any,
+) -> Any:
+    import numpy as np
+
+    from graphmill.prediction.graphs.predictor import GraphsPredictor
+    from graphmill.prediction.opening import refuse_flags
+    from graphmill.sources.id_files import read_id_file
+
+    refuse_flags(run, "a model of whole graphs", **others)
+    if ids is not None and split is not None:
+        raise InputError("--ids and --split each say which graphs. Give one of them.")
+    started, files = time.perf_counter(), [Path(ids)] if isinstance(ids, str | Path) else []
+    file = None if out is None else TableFile(Path(out), force=bool(force), verbatim=bool(verbatim), inputs=files)
+    predictor = GraphsPredictor(run, store)
+    if files:
+        graphs = read_id_file(files[0], predictor.graph.node_sets, predictor.index, encoding=encoding)[0]
+    elif ids is not None:
+        graphs = predictor.index.numbers(ids)  # type: ignore[arg-type]
+    else:
+        graphs = np.arange(predictor.count) if split is None else predictor.split(split)
+    return deliver(predictor.pieces(graphs, embeddings), file, started)
 
 
 def deliver(tables: Iterator[pa.Table], file: TableFile | None, started: float) -> Any:

@@ -18,6 +18,7 @@ from graphmill.settings.auto import NETWORKS, TREES, AutoSettings
 from graphmill.settings.completion import EMBEDDINGS, RULES
 from graphmill.settings.keywords import given_keywords, off_their_defaults
 from graphmill.store import LABEL, RELATION, Graph, open_store
+from graphmill.store.whole_graphs import holds_whole_graphs
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
 
@@ -102,6 +103,10 @@ def _route(store: Any, out: Path, given: dict[str, Any]) -> dict[str, Any]:
     from graphmill.runtime.ranks import launched_rank
     from graphmill.sources.opening import open_graph
 
+    if holds_whole_graphs(store):
+        from graphmill.training.graphs.train import train_graphs
+
+        return train_graphs(store, out, given)
     model, folder = given.get("model"), RunFolder(out)
     asks_search = bool(given.keys() & _ONLY_OURS - {"budget", "table"}) or model in (TREES, NETWORKS)
     asks_search |= isinstance(model, list | tuple)

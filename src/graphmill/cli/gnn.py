@@ -185,6 +185,7 @@ def run_train(args: argparse.Namespace) -> Result:
     if not args.memory:
         compile_ahead("gnn", args.task, args.model, args.precision)  # While PyTorch loads.
 
+    from graphmill.store.whole_graphs import holds_whole_graphs
     from graphmill.training.gnn.train import train
 
     _use_num_gpus(args)
@@ -210,6 +211,13 @@ def run_train(args: argparse.Namespace) -> Result:
     ]
     given = {name: getattr(args, name) for name in names}
     given["fanout"] = args.fanout and dict(args.fanout)
+    if holds_whole_graphs(args.store):
+        from graphmill.api.train import train as train_any
+        from graphmill.cli.train import format_results as format_search
+
+        given |= {"model": args.model or "gin"}
+        found = train_any(args.store, args.out, **given)
+        return Result(found, f"{format_search(found)}\nNext: graphmill predict {quoted(args.out)} --out FILE.csv")
     results = train(args.store, args.out, **given)
     run = quoted(args.out)
     onwards = f"Next: graphmill gnn predict {run} --out predictions.csv\n{other_uses(run)}"

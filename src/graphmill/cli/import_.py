@@ -189,8 +189,11 @@ def describe_new_store(path: Path) -> Result:
 
 def _how_to_train(summary: dict[str, Any]) -> str:
     from graphmill.store import LABEL, RELATION
+    from graphmill.store.whole_graphs import GRAPH, are_whole_graphs
 
     nodes, edges, store = summary["node_types"], summary["edge_types"], quoted(summary["path"])
+    if are_whole_graphs(edges) and LABEL not in nodes[GRAPH]["columns"]:
+        return f"predict RUN --store {store} --out predictions.csv"
     if (tables := summary["report"].get("tables")) and not any(LABEL in one["columns"] for one in nodes.values()):
         return f"train {store} --out RUN {_likely_question(tables, nodes)}"
     for types in nodes, edges:

@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> Result:
 
     from graphmill.partition import is_partition
     from graphmill.partition.summary import format_partition, summarise_partition
-    from graphmill.runtime.run_folder import AUTO, COMPLETION, RECOMMENDER, RunFolder
+    from graphmill.runtime.run_folder import AUTO, COMPLETION, GRAPHS, RECOMMENDER, RunFolder
     from graphmill.store import verify_store
     from graphmill.store.summary import format_summary, summarise_store
     from graphmill.stream.ledger import is_stream
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> Result:
         text = format_stream(summary)
     elif RunFolder(args.path).exists():
         summary = RunFolder(args.path).summarise(args.verify)
-        formats = {AUTO: _format_search, RECOMMENDER: _format_search, COMPLETION: _format_completion}
+        formats = dict.fromkeys((AUTO, RECOMMENDER, GRAPHS), _format_search) | {COMPLETION: _format_completion}
         text = formats.get(summary["task"], _format_run)(summary)
         if args.verify and summary["task"] == RECOMMENDER:
             from graphmill.training.links.files import RecommenderFolder
@@ -48,6 +48,10 @@ def run(args: argparse.Namespace) -> Result:
             from graphmill.training.auto.files import AutoFolder
 
             AutoFolder(args.path).verify()
+        if args.verify and summary["task"] == GRAPHS:
+            from graphmill.training.graphs.model import GraphsFolder
+
+            GraphsFolder(args.path).verify()
     elif is_partition(args.path):
         summary = summarise_partition(args.path, args.verify)
         text = format_partition(summary)

@@ -20,7 +20,7 @@ from graphmill.cli.parser import Parser
 from graphmill.support.errors import InputError, Interrupted, RankFailed, printable
 from graphmill.support.threads import set_threads
 
-COMMANDS = ["import", "generate", "info", "train", "predict", "eval", "explain", "features", "serve"]
+COMMANDS = ["import", "generate", "info", "train", "predict", "eval", "explain", "features", "export", "serve"]
 COMMANDS += ["report", "gnn", "kge", "stream", "rollback", "share", "partition", "profile", "dglke", "warmup"]
 FAILED, BAD_INPUT, SIGNALLED = 1, 2, 128
 

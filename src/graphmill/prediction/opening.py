@@ -6,7 +6,7 @@ from typing import Any
 from graphmill.prediction.base import Predictor
 from graphmill.prediction.id_tables import PublishedTable
 from graphmill.prediction.tables_only import TablesOnly
-from graphmill.runtime.run_folder import AUTO, COMPLETION, RECOMMENDER, RunFolder
+from graphmill.runtime.run_folder import AUTO, COMPLETION, GRAPHS, RECOMMENDER, RunFolder
 from graphmill.stream.executors.learner import KIND
 from graphmill.stream.ledger import is_stream
 from graphmill.stream.versions import OpenVersion
@@ -29,6 +29,11 @@ def open_predictor(
 
         refuse_flags(path, "a run of `graphmill train`", score=score)
         return AutoPredictor(path, store)  # Each question to it brings its own time.
+    if task == GRAPHS:
+        from graphmill.prediction.graphs.predictor import GraphsPredictor
+
+        refuse_flags(path, "a model of whole graphs", score=score, as_of=as_of)
+        return GraphsPredictor(path, store)
     if task == COMPLETION:
         from graphmill.prediction.completion.predictor import CompletionPredictor
 

@@ -31,10 +31,11 @@ def examine(experiment: Experiment, folder: RunFolder, record: RunRecord, option
     made = made.take(made.splits[split][sample_rows(len(made.splits[split]), MAX_TESTED)])
     graphs, target, rows = made.examples.rows, predictor.target.with_labels(made.labels), np.arange(len(made))
     logits = predictor.logits(graphs)
-    sizes = {"number of nodes": predictor.whole.sizes[graphs]}
+    sizes = {"degree": predictor.whole.sizes[graphs]}
     experiment.errors = labelled_errors(split, target, target.condense(logits, rows), rows, sizes)
+    experiment.errors.note = "A graph's degree is its number of nodes."
     if split != "test" and predictor.search.refitted:
-        experiment.errors.note = "The model has learned from this split."
+        experiment.errors.note += " The model has learned from this split."
     findings.split, findings.curves = split, curves_of(target, logits, rows)
     if name := predictor.search.best_network:
         drawn = map_sample(len(made), options.seed)

@@ -8,7 +8,7 @@ from typing import Any
 
 from graphmill.report.experiment import Experiment, ReportOptions, SearchFindings
 from graphmill.report.outcomes import KGE_METRICS, held_out_of, outcome_of
-from graphmill.runtime.run_folder import AUTO, COMPLETION, RECOMMENDER, SEARCHES, TRIALS, RunFolder, RunRecord
+from graphmill.runtime.run_folder import AUTO, COMPLETION, GRAPHS, RECOMMENDER, SEARCHES, TRIALS, RunFolder, RunRecord
 from graphmill.runtime.timing import StepInterval
 from graphmill.support.errors import InputError
 from graphmill.training.auto.summary import describe_question
@@ -31,7 +31,7 @@ def read_run(name: str, path: Path, options: ReportOptions) -> Experiment:
     record = folder.read_record()
     if options.store:
         folder.open_store(record.store, options.store)  # One that the user names has to be right.
-    if record.task in (AUTO, RECOMMENDER):
+    if record.task in (AUTO, RECOMMENDER, GRAPHS):
         experiment = _of_search(name, folder, record)
     elif record.task == COMPLETION:
         experiment = _of_completion(name, folder, record)
@@ -46,6 +46,8 @@ def read_run(name: str, path: Path, options: ReportOptions) -> Experiment:
             from graphmill.report.completion import examine
         elif record.task == RECOMMENDER:
             from graphmill.report.recommenders import examine
+        elif record.task == GRAPHS:
+            from graphmill.report.graphs import examine
         elif record.task == AUTO:
             from graphmill.report.searches import examine
         else:
@@ -115,7 +117,7 @@ def _summary(record: RunRecord) -> dict[str, Any]:
         if task == RECOMMENDER
         else task
     )
-    task += f", {record.model['kind']}" if task in ("node", "edge") else ""
+    task += f", {record.model['kind']}" if task in ("node", "edge", GRAPHS) else ""
     task += f" (positive: {record.model['positive']})" if "positive" in record.model else ""
     summary = {"task": task, "model": record.settings.get("model"), "store": Path(record.store.path).name}
     return summary | {"status": record.status} | {label: results.get(key) for key, label in _COUNTS.items()}

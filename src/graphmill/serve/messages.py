@@ -56,6 +56,22 @@ class Pair(Struct, forbid_unknown_fields=True):
     features: Features = None
 
 
+class GraphNode(Struct, forbid_unknown_fields=True):
+    """A node of a new graph. Its edges call it by its `id`, or without one by its position."""
+
+    id: Id | None = None
+    features: Features = None
+
+
+class NewGraph(Struct, forbid_unknown_fields=True):
+    """A whole graph, such as a molecule. An edge without features may be a list of its two ends."""
+
+    nodes: list[GraphNode]
+    edges: list[Pair | tuple[Id, Id]] = []
+    id: Id | None = None
+    features: Features = None
+
+
 class Triple(Struct, forbid_unknown_fields=True):
     """The part that is left out is asked for. With all three, the triple is scored."""
 
@@ -70,8 +86,9 @@ class AboutNodes(Request, kw_only=True):
 
 
 class Predict(AboutNodes, kw_only=True):
-    """Give one of `ids`, `nodes` and `edges`."""
+    """Give one of `ids`, `nodes`, `edges` and `graphs`."""
 
+    graphs: list[NewGraph] | None = None
     edges: list[Pair] | None = None
     at: At = None
 

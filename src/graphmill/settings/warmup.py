@@ -86,6 +86,13 @@ KINDS = {
         "import payments --edges edges.csv --edge-label fraud --time when",
         *_gnn("payments", "gnn-edge"),
     ],
+    "graphs": [
+        "generate molecules --like molecules --scale 0.1",
+        "import graphs --edges molecules/bonds.csv --nodes molecules/atoms.csv --graphs molecules/molecules.csv "
+        "--graph-id molecule --label active --undirected",
+        "train graphs --out whole --budget 10s",
+        "predict whole --out whole.parquet",
+    ],
     "kge": [
         _TRIPLES,
         *_kge("kge"),

@@ -14,7 +14,8 @@ from graphmill.store.database import TABLES, TEXT_MODEL, UNMATCHED, TableSchema
 from graphmill.store.manifest import DIGEST_COVERS, ENCODING, LEFT_OUT, read_manifest
 from graphmill.store.packed import PackedMatrix
 from graphmill.store.reader import open_store
-from graphmill.store.sets import LABEL, RELATION, TIME, UNCODED, EdgeSet
+from graphmill.store.sets import LABEL, NODE, RELATION, TIME, UNCODED, EdgeSet
+from graphmill.store.whole_graphs import GRAPH, are_whole_graphs
 from graphmill.support.memory import format_size
 
 _INTERNAL = ENCODING, UNCODED, DIGEST_COVERS
@@ -73,6 +74,9 @@ def format_summary(summary: dict[str, Any]) -> str:
     if tables:
         counts = {"table": len(tables), "row": summary["nodes"], "reference": summary["edges"] // 2}
         size = ", ".join(f"{count:,} {what}{'s' * (count != 1)}" for what, count in counts.items())
+    elif are_whole_graphs(summary["edge_types"]):
+        graphs, nodes = (summary["node_types"][kind]["count"] for kind in (GRAPH, NODE))
+        size = f"{graphs:,} whole graphs with {nodes:,} nodes and {summary['edges'] - nodes:,} edges"
     else:
         size = f"{summary['nodes']:,} nodes, {summary['edges']:,} edges"
     lines = [f"{summary['path']}: {size}, {format_size(summary['bytes'])}"]

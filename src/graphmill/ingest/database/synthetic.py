@@ -41,11 +41,10 @@ _VERDICTS = {
 }
 
 
-def write_shop(folder: Path, scale: float, seed: int, *, force: bool) -> dict[str, int]:
+def write_tables(folder: Path, tables: dict[str, pa.Table], *, force: bool) -> dict[str, int]:
     """A CSV file for each table. Returns their numbers of rows."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: is a file, and the tables go into a folder. Choose another path.")
-    tables = shop_tables(scale, seed)
     headers = {name: f"{','.join(table.column_names)}\n".encode() for name, table in tables.items()}
     for name, header in headers.items():
         if (file := folder / f"{name}.csv").exists() and not starts_with(file, header):

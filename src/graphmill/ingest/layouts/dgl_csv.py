@@ -67,7 +67,7 @@ def read_dgl_csv(path: Path, options: Options, workspace: Workspace) -> Parts | 
         )
         files = [beside(path, one.file_name, workspace) for one in (edges, nodes)]
         if several:
-            listed = meta.graph_data and beside(path, meta.graph_data.file_name, workspace)
+            listed = beside(path, meta.graph_data.file_name, workspace) if meta.graph_data else None
             return read_whole_graphs(
                 files[0], files[1], listed, replace(options, graph_id=nodes.graph_id_field), workspace
             )

@@ -86,7 +86,7 @@ def weight_gradient(x: Array, gradient: Array, narrow: bool = False) -> tuple[Ar
     x, gradient = frozen(np.ascontiguousarray(x)), frozen(np.ascontiguousarray(gradient))
 
     def add_rows(sums: Array, start: int, stop: int) -> None:
-        _weight_gradient(x, gradient, buffers.empty((sums.shape[1] // LANES, 2 * _TILE, LANES)), sums, start, stop)
+        add_weight_gradient(x, gradient, buffers.empty((sums.shape[1] // LANES, 2 * _TILE, LANES)), sums, start, stop)
 
     def add_narrow_rows(sums: Array, start: int, stop: int) -> None:
         narrow_dense.weight_gradient_adder(inputs, sums)(x[start:stop], gradient[start:stop])
@@ -178,7 +178,7 @@ def _linear(
 
 
 @kernel
-def _weight_gradient(x: Array, gradient: Array, packed: Array, sums: Array, start: int, stop: int) -> None:
+def add_weight_gradient(x: Array, gradient: Array, packed: Array, sums: Array, start: int, stop: int) -> None:
     inputs, outputs, tile_rows = x.shape[1], gradient.shape[1], packed.shape[1]
     x_at, packed_at, sums_at = np.int64(x.ctypes.data), np.int64(packed.ctypes.data), np.int64(sums.ctypes.data)
     gradient_at, sums_row = np.int64(gradient.ctypes.data), 4 * sums.shape[1]

@@ -69,14 +69,20 @@ def multiply_tile(x: int, rows: int, inputs: int, weight: tuple[Array, Array], o
 
 def weight_gradient_adder(inputs: int, sums: Array) -> Callable[[Array, Array], None]:
     """A function of (x, gradient): sums[:-1] += x.T @ gradient, and sums[-1] += the column sums of gradient."""
-    inputs, outputs, pairs = padded(inputs), sums.shape[1], _GRADIENT_TILE // 2
+    room = gradient_room(inputs, sums.shape[1])
+    return lambda x, gradient: add_weight_gradient(x, gradient, *room, sums)
+
+
+def gradient_room(inputs: int, outputs: int) -> tuple[Array, Array, Array, Array]:
+    """What `add_weight_gradient` works in, for padded `outputs`."""
+    inputs, pairs = padded(inputs), _GRADIENT_TILE // 2
     left = buffers.empty((pairs, inputs | LANES)), buffers.empty((2, inputs))  # Odd strides spread over the cache.
     right = buffers.empty((outputs // LANES, pairs + 1, LANES)), buffers.empty((2, outputs))
-    return lambda x, gradient: _weight_gradient(x, gradient, *left, *right, sums)
+    return *left, *right
 
 
 @kernel
-def _weight_gradient(
+def add_weight_gradient(
     x: Array,
     gradient: Array,
     left: Array,

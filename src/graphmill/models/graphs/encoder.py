@@ -122,7 +122,7 @@ class GraphEncoder:
 
 def _levels(rows: Array) -> Array:
     """float64 [levels, 2]: a column and one of its values. An atomic number is a category, though it is a number."""
-    found = []
+    found: list[list[tuple[int, float]]] = []
     for column in range(rows.shape[1] if rows.shape[1] <= _SUMMARISED else 0):
         values, counts = np.unique(rows[:, column], return_counts=True)
         if 1 < len(values) <= min(_MOST_VALUES, len(rows) / 8) and len(found) < _MOST_CATEGORIES:
@@ -165,7 +165,7 @@ def _bag(raw: _Unscaled) -> Array:
 
 
 def _summary(union: GraphUnion, rows: Array) -> Array:
-    """Each graph's means, sums, maxima and minima. Sums are taken in float64, so that the nodes' order leaves no trace."""
+    """Each graph's means, sums, maxima and minima. Sums are in float64, so the nodes' order leaves no trace."""
     filled, sums = union.sizes > 0, np.zeros((union.graphs, rows.shape[1]))
     if not rows.size:
         return np.tile(sums, 1 if rows.shape[1] > _SUMMARISED else 4)

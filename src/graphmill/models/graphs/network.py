@@ -16,7 +16,7 @@ from graphmill.layers.stack import Stack, evaluating
 from graphmill.models.gnn.heads import Dense
 from graphmill.models.gnn.stacks import GAT, GCN, GIN, GATv2, GraphSAGE
 from graphmill.models.graphs.encoder import Encoded
-from graphmill.sampling.whole_graphs import in_pieces
+from graphmill.sampling.whole_graphs import GraphUnion, in_pieces
 from graphmill.settings.gnn import MAX_HIDDEN, MAX_LAYERS
 
 STACKS: dict[str, type[Stack]] = {"gin": GIN, "sage": GraphSAGE, "gcn": GCN, "gat": GAT, "gatv2": GATv2}
@@ -38,7 +38,7 @@ class NetworkSettings(Struct, kw_only=True):
 
 
 class GraphNetwork(nn.Module):
-    """h = layers(x @ input), and a graph's embedding is relu([mean(h) | max(h) | sum(h) / usual_size | context] @ hidden)."""
+    """With h = body(input(x)), a graph is relu(hidden([mean(h) | max(h) | sum(h) / usual_size | context]))."""
 
     usual_size: Tensor
 
@@ -68,10 +68,13 @@ class GraphNetwork(nn.Module):
             pooled = mean_and_maximum(h, union.starts)
         else:
             pooled = torch.zeros(union.graphs, 2 * width)
-        shares = torch.from_numpy((union.sizes[:, None] / self.usual_size.numpy()).astype(np.float32))
+        shares = torch.from_numpy(self.shares(union)[:, None])
         rows = torch.cat([pooled, pooled[:, :width] * shares, torch.from_numpy(batch.context)], 1)
         mask = ops.draw_activation(True, self.dropout if self.training else 0, np.arange(union.graphs))
         return self.hidden.forward(rows, mask)
+
+    def shares(self, union: GraphUnion) -> Array:
+        return np.asarray(union.sizes / self.usual_size.numpy(), np.float32)
 
     def forward(self, batch: Encoded) -> Tensor:
         return self.out.forward(self.embed(batch))

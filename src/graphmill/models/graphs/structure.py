@@ -1,4 +1,4 @@
-"""What a node's place in its graph tells. Messages between neighbours cannot count cycles, nor see a component's size."""
+"""What a node's place in its graph tells. Messages cannot count cycles, nor see a component's size."""
 
 import numpy as np
 from scipy.sparse import csr_array

@@ -41,13 +41,12 @@ def evaluate(predictor: AutoPredictor, examples: Path | None, options: Options) 
         search.blend.logits(logits, target),
     )
     figures: dict[str, Any] = {key: value for key, value in results.items() if not key.startswith("test_")}
-    figures |= {"test_accuracy": None} | {f"test_{name}": value for name, value in scorer.metrics(kept).items()}
-    figures |= {"test_interval": scorer.interval(kept), "examples": {"test": len(made)}, "period": None}
+    figures |= {"test_accuracy": None} | scorer.tested(kept, {name: logits[name] for name in baselines})
+    figures |= {"examples": {"test": len(made)}, "period": None}
     if predictor.question.timed and made.examples.times is not None:
         figures["period"] = [
             format_time(pick(made.examples.times), predictor.question.dated) for pick in (np.min, np.max)
         ]
-    figures["baselines"] = {name.replace("-", "_"): scorer.metrics(logits[name]) for name in baselines}
     return {
         "run": str(predictor.folder.path),
         **figures,

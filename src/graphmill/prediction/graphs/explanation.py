@@ -1,4 +1,4 @@
-"""What matters to a run on whole graphs. An effect is how far the answer moves without a column, a node or the edges."""
+"""What matters to a run on whole graphs: how far an answer moves without a column, a node or the edges."""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -35,6 +36,8 @@ from graphmill.training.graphs.model import GraphsFolder, GraphsModel, data_in_p
 from graphmill.training.graphs.train import labelled_graphs
 
 KINDS = NODE, EDGES, GRAPH  # in the order of `GraphInputs.widths`
+
+log = logging.getLogger("graphmill")
 
 
 class GraphsPredictor(Predictor):
@@ -129,16 +132,18 @@ class GraphsPredictor(Predictor):
         return made
 
     def _were_learned(self, graphs: Array) -> Array:
-        """By id, and since ids may be mere numbers, only if the graph has as many nodes and edges as it had."""
+        """By id. Ids may be mere numbers, so in another store the graph must also be what it was."""
         ours = self.whole if self.is_own_store else WholeGraphs(self.folder.open_store(self.record.store))
         nodes = ours.graph.node_sets[GRAPH]
         rows = IdIndex(ids_of(nodes), GRAPH).find(self.index.ids.take(graphs))
         learned = np.isin(rows, np.concatenate([nodes.splits["train"], nodes.splits["valid"]]))
-        return np.asarray(
-            learned
-            & (ours.sizes[rows] == self.whole.sizes[graphs])
-            & (ours.edge_counts()[rows] == self.whole.edge_counts()[graphs])
-        )
+        if not self.is_own_store:
+            sides = data_in_pieces(ours, rows[learned], self.model.inputs), self.data(graphs[learned])
+            before, now = (np.concatenate([self.model.encoder.encode(data).table for data in side]) for side in sides)
+            learned[learned] = np.isclose(before, now, 1e-4, 1e-4).all(1)
+        if learned.any():
+            log.info(f"{learned.sum():,} graphs are not scored, since the run has learned from them")
+        return learned
 
     def _as_trained(self, graph: Graph) -> WholeGraphs:
         """With its features in the run's encoding, and without those that the run does not read."""

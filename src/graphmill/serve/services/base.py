@@ -109,7 +109,7 @@ class Service:
 
     edge_types: Sequence[str] = ()
     cold_routes: Sequence[str] = ()  # not warmed up
-    takes_times = False  # in a request
+    takes_times = takes_graphs = False  # in a request
     names: DisplayNames | None = None
 
     def __init__(self, predictor: Predictor, context: ServiceContext) -> None:
@@ -195,11 +195,13 @@ class Service:
 
     def check_one_of(self, request: messages.Request) -> None:
         """Exactly one list of queries is given, and it is within the limit."""
-        names = [name for name in ("ids", "nodes", "edges", "triples") if name in request.__struct_fields__]
+        names = [name for name in ("ids", "nodes", "edges", "triples", "graphs") if name in request.__struct_fields__]
         given = [name for name in names if getattr(request, name) is not None]
         if len(given) != 1:
             has = " and ".join(given) or "no query"
             raise Refused(f"the request has {has}. Give one of {', '.join(names)}, as /v1/model shows.")
+        if given == ["graphs"] and not self.takes_graphs:
+            raise Refused("graphs: this model does not predict for whole graphs. Give `ids`.")
         check_at_most(len(getattr(request, given[0])), self.limits.max_batch, given[0])
         if getattr(request, "at", None) is not None and not self.takes_times:
             raise Refused("at: this model answers for one time, which a run's server takes as --as-of. Leave it out.")

@@ -26,6 +26,11 @@ def service_for(predictor: Predictor, context: ServiceContext, as_of: str | None
 
     if isinstance(predictor, GraphPredictor):
         return graph_service(predictor, context)
+    from graphmill.prediction.graphs.predictor import GraphsPredictor
+    from graphmill.serve.services.graphs import WholeGraphService
+
+    if isinstance(predictor, GraphsPredictor):
+        return WholeGraphService(predictor, context)
     from graphmill.prediction.auto.predictor import AutoPredictor
     from graphmill.serve.services.auto import AutoService
 

@@ -21,6 +21,8 @@ _MAX_CYCLE_WORK = 1 << 30  # some seconds
 
 
 class WholeGraphService(Service):
+    takes_graphs = True
+
     def __init__(self, predictor: GraphsPredictor, context: ServiceContext) -> None:
         super().__init__(predictor, context)
         encodings, self._predictor = predictor.encodings.nodes | predictor.encodings.edges, predictor
@@ -115,7 +117,8 @@ class WholeGraphService(Service):
                 edge = given if isinstance(given, messages.Pair) else messages.Pair(*given)
                 if stray := [end for end in map(str, (edge.source, edge.target)) if end not in numbers]:
                     raise Refused(
-                        f"{where}.edges[{place}]: {stray[0][:80]!r} is none of its nodes. Give a node's id, or if it has none its position from 0."
+                        f"{where}.edges[{place}]: {stray[0][:80]!r} is none of its nodes. "
+                        "Give a node's id, or if it has none its position from 0."
                     )
                 ends.append((first + numbers[str(edge.source)], first + numbers[str(edge.target)]))
                 rows[1].append(feature_row(edge.features, *self._features[1], f"{where}.edges[{place}]"))

@@ -51,6 +51,11 @@ def seed_step(seed: int, step: int) -> None:
     torch.default_generator.manual_seed(int(derive_key(seed, step, _DROPOUT)))
 
 
+def linear_schedule(step: int, steps: int) -> float:
+    """The share of the learning rate: it warms up, and then falls to nothing."""
+    return min(1, (step + 1) / (_WARM_UP * steps), (steps - step) / ((1 - _WARM_UP) * steps))
+
+
 class GradientTrainer(Trainer):
     model: NeuralModel
 
@@ -155,7 +160,7 @@ class GradientTrainer(Trainer):
         if settings.lr_schedule == "constant":
             return settings.lr
         steps = Schedule.of(settings, self.steps_per_epoch).last_step(self.steps_per_epoch)
-        return settings.lr * min(1, (step + 1) / (_WARM_UP * steps), (steps - step) / ((1 - _WARM_UP) * steps))
+        return settings.lr * linear_schedule(step, steps)
 
     def _backward(self, batch: Batch) -> StepOutput:
         """It leaves gradients that, added over the ranks, are those of the batch's mean loss."""

@@ -11,9 +11,9 @@ import numpy as np
 from graphmill.features.spec import FeaturePlan
 from graphmill.kernels.cpu.jit import Array
 from graphmill.questions.base import Labelled
+from graphmill.settings.auto import NETWORKS, TREES
 from graphmill.store import Categories
 from graphmill.support.errors import InputError, suggest
-from graphmill.settings.auto import NETWORKS, TREES
 from graphmill.support.memory import machine_memory
 from graphmill.tasks.targets import Binary, Regression, Target
 from graphmill.training.auto.files import CONSTANT, NO_GRAPH

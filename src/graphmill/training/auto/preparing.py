@@ -16,7 +16,6 @@ from graphmill.features.computing import GraphFeatures
 from graphmill.features.planning import FeatureRequest, PlannedFeatures, plan_features
 from graphmill.features.tables import Tables
 from graphmill.ingest.recoding import with_encodings
-from graphmill.kernels.cpu.jit import Array
 from graphmill.questions.asking import as_known, ask, check_splits, columns_to_leave_out, describe_examples, own_past
 from graphmill.questions.base import Labelled
 from graphmill.questions.staleness import fit_gaps
@@ -24,8 +23,7 @@ from graphmill.settings.auto import AutoSettings
 from graphmill.sources.durations import budget_seconds
 from graphmill.sources.examples import KnownLabels
 from graphmill.store import Categories, Graph
-from graphmill.support.errors import InputError, suggest
-from graphmill.tasks.targets import Binary, Regression, Target
+from graphmill.tasks.targets import Binary, Target
 from graphmill.training.auto import planning
 from graphmill.training.auto.files import AutoFolder, Search
 from graphmill.training.auto.model import standardised

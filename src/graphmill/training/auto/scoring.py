@@ -57,6 +57,12 @@ class Scorer:
     def figure(self, logits: Array, split: str) -> dict[str, Any]:
         return {f"{split}_{self.metric}": self.metrics(logits)[self.metric], "interval": self.interval(logits)}
 
+    def tested(self, logits: Array, baselines: Mapping[str, Array]) -> dict[str, Any]:
+        """The keys of `--json` for a test."""
+        figures = {f"test_{name}": value for name, value in self.metrics(logits).items()}
+        others = {name.replace("-", "_"): self.metrics(own) for name, own in baselines.items()}
+        return {**figures, "test_interval": self.interval(logits), "baselines": others}
+
     def _resampled(self, condensed: Array) -> Array:
         """The figure itself comes first."""
         parts: list[Array | slice] = [slice(None), *self._resamples]

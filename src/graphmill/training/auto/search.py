@@ -68,10 +68,14 @@ class Searcher(ABC):
     def test_logits(self, rows: Array, names: list[str]) -> tuple[dict[str, Array], Array]:
         """Those of each model, as the finished run gives them; and the examples' entities."""
 
+    def candidates(self, logits: dict[str, Array]) -> dict[str, Array]:
+        """Those that may be kept."""
+        return logits
+
     def run(self) -> dict[str, Any]:
         """The results. The search and the problem's target then describe what was kept."""
         search, target, logits = self.search, self.problem.target, self._try_all()
-        search.blend, tried_blend = choose(logits, self.valid, self.problem.seed)
+        search.blend, tried_blend = choose(self.candidates(logits), self.valid, self.problem.seed)
         networks = [name for name in logits if search.trial(name).kind == "network"]
         search.best_network = max(networks, key=lambda name: self.valid.merit(logits[name]), default=None)
         kept = search.blend.logits(logits, target)
@@ -185,9 +189,8 @@ class Searcher(ABC):
             log.info(f"a sample of {len(rows):,} test examples is scored; `graphmill eval` scores all {len(every):,}")
         logits, entities = self.test_logits(rows, list(dict.fromkeys([*search.blend.weights, *baselines])))
         scorer, kept = Scorer(target, rows, entities, search.metric), search.blend.logits(logits, target)
-        results: dict[str, Any] = {f"test_{name}": value for name, value in scorer.metrics(kept).items()}
-        results |= {"test_interval": scorer.interval(kept), "eval_seconds": time.monotonic() - started}
-        return results | {"baselines": {name.replace("-", "_"): scorer.metrics(logits[name]) for name in baselines}}
+        results = scorer.tested(kept, {name: logits[name] for name in baselines})
+        return results | {"eval_seconds": time.monotonic() - started}
 
     def _usual_keys(self, seconds: float) -> dict[str, Any]:
         """Those of `gnn train`."""

@@ -10,6 +10,8 @@ def describe_question(settings: dict[str, Any], model: dict[str, Any]) -> str:
     if "plan" in model["search"]:
         link = model["search"]["plan"]["link"]
         return f"for {link['start']}, the {link['end']} that each links to next"
+    if "inputs" in model:
+        return "for whole graphs, the store's labels"
     subject = model["search"]["question"]["subject"]
     whose = f"the edges {subject['name']}" if subject["kind"] == "edge" else subject["name"]
     if settings["target"] is None:

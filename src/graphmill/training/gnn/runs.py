@@ -20,7 +20,7 @@ from graphmill.models.gnn.encoder_model import EncoderModel
 from graphmill.models.registry import find_model
 from graphmill.models.spec import UNDIRECTED, ModelSpec
 from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.run_folder import AUTO, COMPLETION, LABELS, RECOMMENDER, RunFolder, RunRecord
+from graphmill.runtime.run_folder import AUTO, COMPLETION, GRAPHS, LABELS, RECOMMENDER, RunFolder, RunRecord
 from graphmill.settings.gnn import END, make_settings
 from graphmill.sources.base import SnapshotSource
 from graphmill.sources.edge_rows import is_row_type
@@ -79,6 +79,8 @@ def network_of(folder: RunFolder) -> tuple[RunFolder, RunRecord]:
 
 def read_gnn_record(folder: RunFolder) -> RunRecord:
     record = folder.read_record()
+    if record.task == GRAPHS:
+        raise InputError(f"{folder.path}: predicts for whole graphs. Use `predict`, or `export` for its network.")
     if record.task in ("kge", COMPLETION):
         folder.read_record("node")  # It says which command to use instead.
     find_model(make_settings(record.settings).model, folder.path)

@@ -83,9 +83,11 @@ class GraphsModel:
         if kind != "network":
             return Trees.load(place) if kind == "trees" else None
         record, weights = RunFolder(place).read_record(), RunFolder(place).read_model()
-        widths = (self.encoder.state[f"{part}_scale"].shape[1] for part in ("x", "context"))
+        features, context = (self.encoder.state[f"{part}_scale"].shape[1] for part in ("x", "context"))
         with torch.random.fork_rng([]):
-            network = GraphNetwork(msgspec.convert(record.settings, NetworkSettings), *widths, self.target.classes)
+            network = GraphNetwork(
+                msgspec.convert(record.settings, NetworkSettings), features, context, self.target.classes
+            )
         network.load_state_dict({key: torch.tensor(array) for key, array in weights.items()})
         set_precision(network, record.precision)
         return network.eval()

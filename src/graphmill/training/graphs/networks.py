@@ -12,6 +12,7 @@ import torch
 from graphmill.kernels.cpu.jit import Array
 from graphmill.layers.common import checked_precision
 from graphmill.models.graphs.encoder import Encoded
+from graphmill.models.graphs.fused import FusedGin, can_fuse
 from graphmill.models.graphs.network import STACKS, GraphNetwork, NetworkSettings
 from graphmill.runtime.loop import Loop, Schedule, StepTotals, Validation
 from graphmill.runtime.optimizer import Adam
@@ -105,7 +106,8 @@ class GraphTrainer:
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(problem.seed)
             self.network = GraphNetwork(settings, *widths, problem.target.classes, usual_size)
-        self.optimizer = Adam(self.network, settings.lr, settings.weight_decay)
+        self.fused = FusedGin(self.network, problem.target) if can_fuse(self.network) else None
+        self.optimizer = Adam(self.fused or self.network, settings.lr, settings.weight_decay)
         self._batches = batches(self.rows, settings.batch_size, shuffle=True, seed=problem.seed)
         self._valid, self.steps_per_epoch = None if refit else graphs.take(problem.splits["valid"]), len(self._batches)
 
@@ -122,11 +124,15 @@ class GraphTrainer:
 
     def step(self, rows: Array) -> float:
         """Returns the sum of the losses."""
-        target = self.problem.target
-        loss = target.loss_sum(self.network(self.graphs.take(rows)), target.wanted(target.take(rows)), None)
-        (loss / len(rows)).backward()
+        target, batch = self.problem.target, self.graphs.take(rows)
+        if self.fused:
+            total = self.fused.backward(batch, target.wanted(target.take(rows)))
+        else:
+            loss = target.loss_sum(self.network(batch), target.wanted(target.take(rows)), None)
+            (loss / len(rows)).backward()
+            total = loss.item()
         self.optimizer.step()
-        return loss.item()
+        return total
 
     def valid_logits(self) -> Array:
         assert self._valid

@@ -26,14 +26,14 @@ from graphmill.runtime.ranks import Ranks, launched_rank
 from graphmill.runtime.run_folder import GRAPHS, TRIALS, RunRecord, open_verified
 from graphmill.sampling.checks import damaged, in_range
 from graphmill.sampling.whole_graphs import WholeGraphs
-from graphmill.settings.auto import AutoSettings
+from graphmill.settings.auto import NETWORKS, TREES, AutoSettings
 from graphmill.settings.keywords import convert_settings
 from graphmill.sources.durations import budget_seconds
 from graphmill.sources.examples import ExampleRows, Subject
 from graphmill.sources.opening import check_same_graph
 from graphmill.store import LABEL, Graph
 from graphmill.store.whole_graphs import EDGES, GRAPH, graph_of_each_node
-from graphmill.support.errors import InputError
+from graphmill.support.errors import InputError, NotFinite
 from graphmill.support.memory import as_bytes, machine_memory
 from graphmill.support.progress import progress
 from graphmill.training.auto import planning
@@ -43,7 +43,7 @@ from graphmill.training.auto.search import Searcher
 from graphmill.training.auto.train import check_unchanged
 from graphmill.training.auto.trees import boost
 from graphmill.training.graphs.model import INPUTS, GraphInputs, GraphsFolder, GraphsModel, data_in_pieces
-from graphmill.training.graphs.networks import fit_network, plan_networks
+from graphmill.training.graphs.networks import GraphTrainer, fit_network, plan_networks
 
 _OF_SEARCH = ("budget", "models", "metric", "positive", "refit", "seed")
 _NETWORK = "network"  # in the run's settings: those that the user has fixed
@@ -54,7 +54,7 @@ log = logging.getLogger("graphmill")
 
 
 def train_graphs(store: str | Path, out: Path, flags: dict[str, Any]) -> dict[str, Any]:
-    """`flags` are those of `train` or of `gnn train`. With a network's setting, or one `model`, just that is tried."""
+    """`flags` are those of `train` or of `gnn train`. With a network's setting, or a `model` that is no list, that is kept."""
     started, folder, flags = time.monotonic(), GraphsFolder(out), dict(flags)
     resume, force, memory = (
         bool(flags.pop("resume", 0)),
@@ -96,6 +96,10 @@ def _sorted_flags(store: str | Path, flags: dict[str, Any]) -> tuple[dict[str, A
     network = {name: flags.pop(name) for name in NetworkSettings.__struct_fields__ if name in flags and name != "model"}
     if (model := flags.pop("model", None)) is not None or network:
         flags["models"] = list(model) if isinstance(model, list | tuple) else [model or "gin"]
+    if network and not set(flags["models"]) - {TREES}:
+        raise InputError(f"--{next(iter(network)).replace('_', '-')}: is a setting of networks. Leave it out.")
+    if isinstance(model, str) and model not in (TREES, NETWORKS):
+        network["model"] = model
     if wrong := sorted(flags.keys() - set(_OF_SEARCH)):
         flag = {"table": "for", "evaluate": "no-eval"}.get(wrong[0], wrong[0].replace("_", "-"))
         raise InputError(f"--{flag}: does not apply to {store}, which holds whole graphs. Leave it out.")
@@ -157,6 +161,7 @@ class GraphSearcher(Searcher):
         search = Search(
             Question(subject, "labels"), metric, trials, {}, "", planning.constant(target, splits["train"], metric)
         )
+        self._is_fixed = bool(network)
         if network:  # Its own settings say how long it trains.
             settings = msgspec.structs.replace(settings, budget="1y")
         super().__init__(problem, settings, search, folder, started)
@@ -164,6 +169,13 @@ class GraphSearcher(Searcher):
     def describe(self) -> dict[str, Any]:
         entries = self.search.entry() | store_encodings(self.problem.graph).entry()
         return self.problem.target.describe() | entries | {INPUTS: msgspec.to_builtins(self.inputs)}
+
+    def candidates(self, logits: dict[str, Array]) -> dict[str, Array]:
+        """Whoever gave a network's settings wants that network, even if a baseline beats it."""
+        networks = {name: own for name, own in logits.items() if self.search.trial(name).kind == "network"}
+        if self._is_fixed and not networks:
+            raise NotFinite(f"{self.folder.home}: its network diverged. {GraphTrainer.if_diverged}")
+        return networks if self._is_fixed else logits
 
     def fit(self, trial: Trial, fit: Fit) -> Fitted:
         problem, table, refit = self.problem, self._graphs.table, fit.rounds is not None

@@ -1,0 +1,1 @@
+"""`graphmill export`: embeddings with their ids, and a network that runs without graphmill."""
