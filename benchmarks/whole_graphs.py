@@ -58,6 +58,7 @@ class PygNetwork(nn.Module):
             second = linear(layer.second_weight, layer.second_bias)
             self.convs[-1].nn = nn.Sequential(linear(layer.weight, layer.bias), nn.ReLU(inplace=True), second)
             self.norms.append(nn.LayerNorm(layer.out_features))
+            self.norms[-1].load_state_dict(layer.normaliser.state_dict())
 
     def forward(self, x, edges, batch, context, sizes):
         h = self.input(x)

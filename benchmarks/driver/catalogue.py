@@ -28,6 +28,8 @@ BENCHMARKS = {
     "many_cores": Benchmark("python benchmarks/many_cores.py --data DATA/kg/fb15k-237 --work WORK"),
     "sampling_cpu": Benchmark(f"{_SAMPLING_CPU} --lines typed weighted temporal recent labor loader", peers=_GNN_PEERS),
     "layers_cpu": Benchmark(f"{_SAMPLING_CPU} --lines gat gatv2 link --rounds 2", peers=_GNN_PEERS),
+    "whole_graphs": Benchmark("python benchmarks/whole_graphs.py --lines step"),
+    "whole_graphs_quality": Benchmark("python benchmarks/whole_graphs.py --lines quality"),
     "kge_cpu": Benchmark(_KGE_CPU, peers=_KGE_PEERS),
     "kge_quality": Benchmark(f"{_KGE_CPU} --lines quality", peers=_KGE_PEERS),
     "kge_agreement": Benchmark(

@@ -77,6 +77,10 @@ def database(reader):
     reader.monkeypatch.setattr("graphmill.training.auto.preparing.budget_seconds", lambda text: 2.0)
 
 
+def whole_graphs(reader):
+    reader.monkeypatch.setattr("graphmill.training.graphs.train.budget_seconds", lambda text: 1.0)
+
+
 def readme(reader):
     database(reader)
     write_people("churned")
@@ -236,4 +240,5 @@ SCENES = {
     "docs/stream.md": stream,
     "docs/train.md": database,
     "docs/typed.md": typed,
+    "docs/whole-graphs.md": whole_graphs,
 }

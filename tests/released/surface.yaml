@@ -173,7 +173,7 @@ $ graphmill generate:
   --force: [alone]
   --help: [alone]
   --json: [alone]
-  --like: [choice freebase, choice products, choice shop, default 'products']
+  --like: [choice freebase, choice molecules, choice products, choice shop, default 'products']
   --memory: [any value]
   --scale: [any value, default 1.0]
   --seed: [any value]
@@ -326,6 +326,8 @@ $ graphmill import:
   --features: [any value]
   --force: [alone]
   --from: [any value]
+  --graph-id: [any value]
+  --graphs: [any value]
   --hash-rows: [choice comments, choice ids]
   --header: [alone, any value]
   --help: [alone]
@@ -870,6 +872,7 @@ POST /v1/predict gives:
 POST /v1/predict takes:
   at: [integer, 'null', number, string]
   edges: [array, 'null', object]
+  graphs: [array, 'null', object]
   ids: [array, integer, 'null', string]
   nodes: [array, 'null', object]
   skip_unknown: [boolean, default False]
@@ -877,6 +880,18 @@ POST /v1/predict takes > edges:
   features: [array, 'null', number, object]
   source: [integer, required, string]
   target: [integer, required, string]
+POST /v1/predict takes > graphs:
+  edges: [array, object]
+  features: [array, 'null', number, object]
+  id: [integer, 'null', string]
+  nodes: [array, object, required]
+POST /v1/predict takes > graphs > edges:
+  features: [array, 'null', number, object]
+  source: [integer, required, string]
+  target: [integer, required, string]
+POST /v1/predict takes > graphs > nodes:
+  features: [array, 'null', number, object]
+  id: [integer, 'null', string]
 POST /v1/predict takes > nodes:
   active: [array, integer, 'null']
   features: [array, 'null', number, object]
@@ -1200,6 +1215,7 @@ graphmill:
   from_pyg: []
   from_scipy: []
   from_triples: []
+  graph_batches: []
   graph_features: []
   infer: []
   infer_by_type: []
@@ -1336,6 +1352,7 @@ graphmill.from_arrow():
   '**': []
   bipartite: [default False]
   edges: [position 0, required]
+  graphs: []
   nodes: [position 1]
 graphmill.from_networkx():
   features: []
@@ -1370,6 +1387,14 @@ graphmill.from_triples():
   train: [position 0, required]
   valid: [position 1]
   weights: []
+graphmill.graph_batches():
+  drop_last: [default False]
+  graph: [position 0, required]
+  graphs: [position 1, required]
+  layers: [default 1]
+  seed: [default 0]
+  shuffle: [default False]
+  size: [position 2, required]
 graphmill.graph_features():
   '**': []
   at: []
@@ -1481,6 +1506,9 @@ graphmill.nn:
   TypedGATConv: []
   TypedGraphSAGE: []
   TypedSAGEConv: []
+  global_add_pool: []
+  global_max_pool: []
+  global_mean_pool: []
   set_precision: []
 graphmill.nn.ControlVariateGCN:
   __init__: [method]
@@ -1830,6 +1858,18 @@ graphmill.nn.TypedSAGEConv.__init__():
 graphmill.nn.TypedSAGEConv.forward():
   block: [position 0, required]
   x: [position 1, required]
+graphmill.nn.global_add_pool():
+  batch: [position 1, required]
+  size: [position 2]
+  x: [position 0, required]
+graphmill.nn.global_max_pool():
+  batch: [position 1, required]
+  size: [position 2]
+  x: [position 0, required]
+graphmill.nn.global_mean_pool():
+  batch: [position 1, required]
+  size: [position 2]
+  x: [position 0, required]
 graphmill.nn.set_precision():
   module: [position 0, required]
   precision: [position 1, required]

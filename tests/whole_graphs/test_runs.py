@@ -153,7 +153,8 @@ def test_other_networks_and_labels(model, kind, tmp_path):
             "multi-class": total.clamp(-1, 1).round() + 1,
         }
         listed.append(Data(x, edges, y=y[kind].float()))
-    found = gm.train(gm.from_pyg(listed), tmp_path / "run", model=model, epochs=8, hidden=16, lr=0.02)
+    found = gm.train(gm.from_pyg(listed), tmp_path / "run", model=model, epochs=20, hidden=16, lr=0.02)
+    assert found["model"] == model
     (network,) = (line for line in found["tried"] if line["kind"] == "network")
     figure, constant = (line[f"valid_{found['metric']}"] for line in (network, found["tried"][0]))
     assert figure < constant / 2 if kind == "regression" else figure > constant + 0.2

@@ -142,8 +142,8 @@ def _whole_graphs(data: Any, options: Options) -> Graph:
     graphs = [_with_edge_index(one) for one in listed] if hasattr(listed, "__len__") and len(listed) > 1 else []
     if not graphs or not all(hasattr(one, "is_node_attr") and not hasattr(one, "node_types") for one in graphs):
         raise InputError(
-            f"{where}: takes a Data, a HeteroData, or several Data as whole graphs, not this {type(data).__name__}. "
-            "Of a dataset with one graph, give [0]."
+            f"{where}: takes a Data, a HeteroData, or several Data as whole graphs, and not a "
+            f"{type(data).__name__} like this. Of a dataset with one graph, give [0]."
         )
 
     def joined(key: str, flat: bool = False) -> Array | None:

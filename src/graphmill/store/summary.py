@@ -95,6 +95,8 @@ def format_summary(summary: dict[str, Any]) -> str:
         if edges["held_out"]:
             lines.append("    held out: " + ", ".join(f"{key} {size:,}" for key, size in edges["held_out"].items()))
     counts = {key: value for key, value in summary["report"].items() if type(value) is int and value}
+    if are_whole_graphs(summary["edge_types"]):  # These add up the graphs and their nodes.
+        counts = {key: value for key, value in counts.items() if not key.startswith("nodes_without")}
     if counts:
         lines.append("  at import: " + ", ".join(f"{key.replace('_', ' ')} {value:,}" for key, value in counts.items()))
     if model := summary["report"].get(TEXT_MODEL):

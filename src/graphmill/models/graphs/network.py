@@ -21,6 +21,7 @@ from graphmill.settings.gnn import MAX_HIDDEN, MAX_LAYERS
 
 STACKS: dict[str, type[Stack]] = {"gin": GIN, "sage": GraphSAGE, "gcn": GCN, "gat": GAT, "gatv2": GATv2}
 _PIECE_NODES = 1 << 13
+_FIRST_GAIN = 0.2  # At 1, the layers' random outputs drown the nodes' own features.
 _Positive = Annotated[int, Meta(ge=1)]
 
 
@@ -29,7 +30,7 @@ class NetworkSettings(Struct, kw_only=True):
     hidden: Annotated[int, Meta(ge=1, le=MAX_HIDDEN)] = 64
     layers: Annotated[int, Meta(ge=1, le=MAX_LAYERS)] = 3
     dropout: Annotated[float, Meta(ge=0, lt=1)] = 0.1
-    lr: Annotated[float, Meta(gt=0, le=1e30)] = 0.003
+    lr: Annotated[float, Meta(gt=0, le=1e30)] = 0.005
     weight_decay: Annotated[float, Meta(ge=0, le=1e30)] = 0.0
     batch_size: _Positive = 32  # graphs
     epochs: _Positive = 50
@@ -59,6 +60,7 @@ class GraphNetwork(nn.Module):
         )
         for layer in self.body.graph_layers():
             layer.is_read_at_random = False  # A graph's rows lie together.
+            nn.init.constant_(layer.get_parameter("normaliser.weight"), _FIRST_GAIN)
         self.register_buffer("usual_size", torch.tensor([usual_size]))
 
     def embed(self, batch: Encoded) -> Tensor:

@@ -12,7 +12,7 @@ from graphmill.models.graphs.data import GraphData
 from graphmill.models.graphs.structure import cycle_work
 from graphmill.prediction.graphs.explanation import explain_one
 from graphmill.prediction.graphs.predictor import KINDS, GraphsPredictor
-from graphmill.serve import limits, messages
+from graphmill.serve import messages
 from graphmill.serve.limits import MAX_FLOATS, MAX_LISTED, Refused, check_at_most
 from graphmill.serve.services.base import IdResolver, Service, ServiceContext
 from graphmill.serve.services.new_nodes import example_features, feature_row
@@ -68,12 +68,9 @@ class WholeGraphService(Service):
         )
 
     def explain(self, request: messages.Explain) -> messages.Explanations:
-        if request.ids is None or request.triples is not None or request.at is not None:
-            raise Refused("this model explains its predictions for `ids`. Give those alone.")
-        check_at_most(len(request.ids), min(limits.MAX_EXPLAINED, self.limits.max_batch), "ids to explain")
-        self.check_k(request.k, len(request.ids))
+        self.check_explain(request, "ids")
         resolver, rows = IdResolver(request), []
-        for one, number in zip(*resolver.known(self.id_table(None), request.ids), strict=True):
+        for one, number in zip(*resolver.known(self.id_table(None), request.ids or []), strict=True):
             found = explain_one(self._predictor, int(number), request.k)
             rows.append({key: value for key, value in found.items() if key not in ("run", "model")} | {"id": one})
         return messages.Explanations(self.version, rows, resolver.unknown)

@@ -52,6 +52,7 @@ def plan_networks(sizes: Array, seconds: float, named: Sequence[str], given: dic
         an_epoch = settings.layers * (
             steps * _STEP_SECONDS + sizes.sum() * width * (_ROW_SECONDS + width * _PRODUCT_SECONDS)
         )
+        an_epoch *= 1 if settings.model == "gin" else 2.5  # Only that has a fused step.
         left = seconds / len(named) if named else seconds - sum(trial.seconds for trial in trials)
         wanted, affordable = int(np.clip(_STEPS / steps, _LEAST_EPOCHS, _MOST_EPOCHS)), int(left / an_epoch)
         if "epochs" not in given:

@@ -54,7 +54,7 @@ log = logging.getLogger("graphmill")
 
 
 def train_graphs(store: str | Path, out: Path, flags: dict[str, Any]) -> dict[str, Any]:
-    """`flags` are those of `train` or of `gnn train`. With a network's setting, or a `model` that is no list, that is kept."""
+    """`flags` are those of `train` or of `gnn train`. A network's setting, or a lone `model`, keeps that network."""
     started, folder, flags = time.monotonic(), GraphsFolder(out), dict(flags)
     resume, force, memory = (
         bool(flags.pop("resume", 0)),

@@ -91,7 +91,7 @@ def loss_and_gradient(
     def work(group: int, _: int) -> None:
         shapes = (4 * layers + 3, rows, width), (layers, rows), (most, len(weights.hidden) - 1), (most, 3 * width)
         shapes += (2, most, width), (weights.out.shape[1],), (width // LANES, 2 * _PRODUCT_ROWS, LANES)  # type: ignore[assignment]
-        room = _Room(*map(buffers.empty, shapes), narrow_dense.gradient_room(width, width))  # type: ignore[call-arg]
+        room = _Room(*map(buffers.empty, shapes), narrow_dense.gradient_room(width, width))  # type: ignore[call-arg, arg-type]
         sums[group].fill(0)
         own, mask = (
             tiles[group * each : (group + 1) * each + 1],
