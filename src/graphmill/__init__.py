@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from graphmill.api.train import train as train
     from graphmill.ingest.arrays import from_arrays as from_arrays
     from graphmill.ingest.triple_arrays import from_triples as from_triples
+    from graphmill.interop.databases import from_tables as from_tables
     from graphmill.interop.matrices import from_scipy as from_scipy
     from graphmill.interop.matrices import to_scipy as to_scipy
     from graphmill.interop.networks import from_networkx as from_networkx
@@ -66,6 +67,7 @@ _PUBLIC = {
     "from_pandas": "interop.tables:from_pandas",
     "from_pyg": "interop.pyg:from_pyg",
     "from_scipy": "interop.matrices:from_scipy",
+    "from_tables": "interop.databases:from_tables",
     "from_triples": "ingest.triple_arrays:from_triples",
     "graph_batches": "sampling.whole_graphs:graph_batches",
     "graph_features": "api.features:graph_features",

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from graphmill.api.frames import takes_frames
+from graphmill.api.results import Evaluation, Explanation
 from graphmill.ingest.options import Options
 from graphmill.runtime.run_folder import AUTO, COMPLETION, GRAPHS, RECOMMENDER, RunFolder, RunRecord
 from graphmill.stream.ledger import is_stream
@@ -23,11 +24,17 @@ def evaluate(
     memory: int | str | None = None,
     score: Any = None,
     version: int | None = None,
-) -> dict[str, Any]:
-    """Score a run on labels that it has not learned from, and return what `graphmill eval --json` prints.
+) -> Evaluation:
+    """Score a run on labels that it has not learned from: by default, its test.
 
-    `score` is the function that a knowledge-graph run was trained with, if it was one of your own. A stream's
-    `version`, by default the latest, is scored on `examples` or on what came after it.
+    Args:
+        store: A newer store, a graph or a dict of data frames, whose labels the run has not all seen.
+        examples: A table or a file of `id`, `label` and, if the run has them, `time`.
+        score: The function that a knowledge-graph run was trained with, if it was one of your own.
+        version: Of a stream's folder, by default the latest. It is scored on `examples` or on what came after it.
+
+    Returns:
+        What `graphmill eval --json` prints, as a dict that shows itself as a table.
     """
     from graphmill.prediction.opening import refuse_flags
 
@@ -37,7 +44,7 @@ def evaluate(
         from graphmill.stream.versions import OpenVersion
 
         refuse_flags(run, "a stream's folder", store=store, score=score, memory=memory, time_format=time_format)
-        return evaluate_version(OpenVersion.read(run, version), path, options)
+        return Evaluation(evaluate_version(OpenVersion.read(run, version), path, options))
     record, started = RunFolder(run).read_record(), time.monotonic()
     refuse_flags(run, "no stream's folder", version=version)
     if record.task == "kge" and (score is not None or not _is_other_store(record, store)):
@@ -51,25 +58,27 @@ def evaluate(
         from graphmill.prediction.completion.model import RunModel
 
         refuse_flags(run, "a model of triples", examples=examples, score=score)
-        return evaluate_completion(RunModel(run, store))
+        return Evaluation(evaluate_completion(RunModel(run, store)))
     elif record.task == RECOMMENDER:
         from graphmill.prediction.links.evaluation import evaluate as evaluate_lists
         from graphmill.prediction.links.predictor import LinkPredictor
 
         refuse_flags(run, "a recommender", examples=examples, score=score)
         found = evaluate_lists(LinkPredictor(run, store, memory=as_bytes(memory)))
-        return {"run": str(run), **record.results, "period": None, "drift": None, **found, "settings": record.settings}
+        return Evaluation(
+            {"run": str(run), **record.results, "period": None, "drift": None, **found, "settings": record.settings}
+        )
     elif record.task == GRAPHS:
         from graphmill.prediction.graphs.predictor import GraphsPredictor
 
         refuse_flags(run, "a model of whole graphs", score=score, memory=memory)
-        return GraphsPredictor(run, store).evaluate(path, options)
+        return Evaluation(GraphsPredictor(run, store).evaluate(path, options))
     elif record.task == AUTO:
         from graphmill.prediction.auto import evaluation
         from graphmill.prediction.auto.predictor import AutoPredictor
 
         refuse_flags(run, "no model of triples", score=score)
-        return evaluation.evaluate(AutoPredictor(run, store, as_bytes(memory)), path, options)
+        return Evaluation(evaluation.evaluate(AutoPredictor(run, store, as_bytes(memory)), path, options))
     else:
         from graphmill.prediction.gnn.evaluation import evaluate as evaluate_network
         from graphmill.prediction.gnn.run_predictor import RunPredictor
@@ -80,7 +89,7 @@ def evaluate(
         found = {"test_accuracy": None, "test_interval": None, **found, "eval_seconds": time.monotonic() - started}
     kept = {key: value for key, value in record.results.items() if not key.startswith("test_")}
     results = {"run": str(run), **kept, "period": None, "drift": None, **found, "settings": record.settings}
-    return as_only_trial(results, triples=record.task == "kge")
+    return Evaluation(as_only_trial(results, triples=record.task == "kge"))
 
 
 def _is_other_store(record: RunRecord, store: str | Path | None) -> bool:
@@ -97,6 +106,7 @@ def as_only_trial(results: dict[str, Any], *, triples: bool) -> dict[str, Any]:
     return {"baselines": {}, **results, "model": name, "tried": [tried | {"interval": None}]}
 
 
+@takes_frames
 def explain(
     run: str | Path,
     id: object = None,
@@ -111,8 +121,17 @@ def explain(
     tail: object = None,
     score: Any = None,
     version: int | None = None,
-) -> dict[str, Any]:
-    """What matters to a run, overall or for one id or triple: what `graphmill explain --json` prints."""
+) -> Explanation:
+    """What matters to a run: overall, for one `id`, or for a triple of `head`, `relation` and `tail`.
+
+    Args:
+        at: The time as of which the id is judged.
+        store: A newer store, a graph or a dict of data frames.
+        top: The length of each list.
+
+    Returns:
+        What `graphmill explain --json` prints, as a dict that shows itself as a table.
+    """
     from graphmill.prediction.opening import refuse_flags
 
     if not isinstance(top, int) or top < 1:
@@ -122,7 +141,7 @@ def explain(
 
         others = {"head": head, "relation": relation, "tail": tail, "names": names, "score": score}
         refuse_flags(run, "a stream's folder", at=at, store=store, **others)
-        return streams.explain(run, version, id, top)
+        return Explanation(streams.explain(run, version, id, top))
     record = RunFolder(run).read_record()
     refuse_flags(run, "no stream's folder", version=version)
     by_paths = any(one is not None for one in (head, relation, tail, names))
@@ -130,7 +149,7 @@ def explain(
         from graphmill.api import completion
 
         refuse_flags(run, "explained by its paths", score=score)
-        return completion.explain(run, id, (head, relation, tail), at, store, top, names, encoding)
+        return Explanation(completion.explain(run, id, (head, relation, tail), at, store, top, names, encoding))
     if record.task == RECOMMENDER:
         from graphmill.prediction.links import explanation as of_links
         from graphmill.prediction.links.predictor import LinkPredictor
@@ -143,7 +162,7 @@ def explain(
             else of_links.explain_one(lists, lists.sources.numbers([id]), top)
         )
         when = {} if id is None or at is None else {"time": str(at)}
-        return {"run": str(run), "model": record.results["model"], **found, **when}
+        return Explanation({"run": str(run), "model": record.results["model"], **found, **when})
     refuse_flags(run, "no model of triples", head=head, relation=relation, tail=tail, names=names)
     if record.task == "kge":
         from graphmill.prediction.kge import explanation as of_triples
@@ -152,7 +171,7 @@ def explain(
         refuse_flags(run, "a model of triples", at=at)
         triples = TriplePredictor.of_run(run, Path(store) if store else None, score)
         found = of_triples.explain_overall(triples, top) if id is None else of_triples.explain_one(triples, id, top)
-        return {"run": str(run), "model": record.settings["model"], **found}
+        return Explanation({"run": str(run), "model": record.settings["model"], **found})
     refuse_flags(run, "no model of triples", score=score)
     if record.task == GRAPHS:
         from graphmill.prediction.graphs import explanation as of_graphs
@@ -161,18 +180,18 @@ def explain(
         refuse_flags(run, "a model of whole graphs", at=at)
         graphs = GraphsPredictor(run, store)
         if id is None:
-            return of_graphs.explain_overall(graphs, top)
-        return of_graphs.explain_one(graphs, int(graphs.index.numbers([id])[0]), top)
+            return Explanation(of_graphs.explain_overall(graphs, top))
+        return Explanation(of_graphs.explain_one(graphs, int(graphs.index.numbers([id])[0]), top))
     if record.task == AUTO:
         from graphmill.prediction.auto.explanation import explain_one, explain_overall
         from graphmill.prediction.auto.predictor import AutoPredictor
 
         predictor = AutoPredictor(run, store)
-        return explain_overall(predictor, at, top) if id is None else explain_one(predictor, id, at, top)
+        return Explanation(explain_overall(predictor, at, top) if id is None else explain_one(predictor, id, at, top))
     from graphmill.prediction.gnn import explanation
     from graphmill.prediction.gnn.run_predictor import RunPredictor
 
     network = RunPredictor.open(run, store, as_of=at)
     found = explanation.explain_overall(network, top) if id is None else explanation.explain_one(network, id, top)
     when = {} if id is None or at is None else {"time": str(at)}
-    return {"run": str(run), "model": record.settings["model"], **found, **when}
+    return Explanation({"run": str(run), "model": record.settings["model"], **found, **when})

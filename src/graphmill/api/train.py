@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import logging
+import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from graphmill.api.frames import takes_frames
 from graphmill.api.inspect import as_only_trial
+from graphmill.api.results import TrainedRun
 from graphmill.runtime.modes import TIMEOUT
 from graphmill.runtime.run_folder import AUTO, COMPLETION, DATA, RECOMMENDER, RunFolder, StoreReference
 from graphmill.settings.auto import NETWORKS, TREES, AutoSettings
@@ -22,9 +24,7 @@ from graphmill.store.whole_graphs import holds_whole_graphs
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
 
-if TYPE_CHECKING:
-    import pyarrow as pa
-
+_RUNS = Path("graphmill-runs")
 _OTHER_NAMES = {"for": "table", "for_": "table", "keep_column": "keep_columns"}
 _AS_TEXT = ("examples", "warm_start", "window", "active", "label_delay", "budget", "as_of", "positive")
 _OF_ANY = {"resume", "force", "memory", "model", "node_type", "edge_type"}
@@ -43,30 +43,12 @@ _ONLY_OURS = set(AutoSettings.__struct_fields__) - {
 log = logging.getLogger("graphmill")
 
 
-class TrainedRun(dict[str, Any]):
-    """What `graphmill train --json` prints. Each method takes the flags of the function of its name."""
-
-    def predict(self, out: str | Path | None = None, **flags: Any) -> pa.Table | dict[str, Any]:
-        from graphmill.api.predict import predict
-
-        return predict(self["run"], out, **flags)
-
-    def evaluate(self, **flags: Any) -> dict[str, Any]:
-        from graphmill.api.inspect import evaluate
-
-        return evaluate(self["run"], **flags)
-
-    def explain(self, id: object = None, **flags: Any) -> dict[str, Any]:
-        from graphmill.api.inspect import explain
-
-        return explain(self["run"], id, **flags)
-
-
 @takes_frames
 def train(
-    store: str | Path | Graph | None,
-    out: str | Path,
+    store: str | Path | Graph | Mapping[str, Any] | None,
+    out: str | Path | None = None,
     *,
+    references: Mapping[str, Any] | None = None,
     graph_name: str | None = None,
     dataset: str | None = None,
     num_feats: int | None = None,
@@ -84,18 +66,49 @@ def train(
     profile: bool = False,
     **settings: Any,
 ) -> TrainedRun:
-    """Train the best model for a store or a graph, as `graphmill train` does, and return what its `--json` prints.
+    """Train the best model for some data, as `graphmill train` does.
 
-    `settings` are that command's flags, such as `table="customers"` for `--for`, or `budget="10m"`.
     With a `model`, or any setting of a network such as `epochs`, it trains that one network as `graphmill gnn train`
     does. A list of models, such as `model=["trees", "gat"]`, limits what is tried.
-    A graph in memory is saved in the run.
+
+    Args:
+        store: A store's path, a `Graph`, or a database as a dict of data frames by name, as `gm.from_tables` takes it.
+            What is given in memory is saved in the run.
+        out: The run's folder. By default a new one in `./graphmill-runs`.
+        references: With a dict of data frames, such as `{"orders.customer_id": "customers"}`. Others are found.
+        **settings: The command's other flags, such as `table="customers"` for `--for`, or `budget="10m"`.
+
+    Returns:
+        What `--json` prints, as a dict that shows itself as a table. It has `predict`, `evaluate`, `explain` and
+        `export`.
     """
     flags = off_their_defaults(train, locals()) | given_keywords(settings)
-    given = {_OTHER_NAMES.get(name, name): value for name, value in flags.items()}
+    given = {_OTHER_NAMES.get(name, name): value for name, value in flags.items() if name != "references"}
+    if isinstance(store, Mapping):
+        from graphmill.interop.databases import from_tables
+
+        store = from_tables(store, references)
+    elif references is not None:
+        raise InputError("references= describes a dict of data frames. Give one, or leave it out.")
+    elif not isinstance(store, str | os.PathLike | Graph | None):
+        raise InputError(
+            f"a {type(store).__name__} cannot be trained on as it is. Give a dict of data frames by name, or make a "
+            "graph of it with gm.from_pandas, gm.from_pyg or gm.from_networkx."
+        )
+    folder = _new_folder(resume) if out is None else Path(out)
     if type(store) is Graph:
-        return TrainedRun(_with_saved_graph(store, RunFolder(Path(out)), lambda path: _route(path, Path(out), given)))
-    return TrainedRun(_route(store, Path(out), given))
+        return TrainedRun(_with_saved_graph(store, RunFolder(folder), lambda path: _route(path, folder, given)))
+    return TrainedRun(_route(store, folder, given))
+
+
+def _new_folder(resume: bool) -> Path:
+    """So that a notebook's cell can be run again, and no model is lost by it."""
+    from graphmill.runtime.ranks import launched_rank
+
+    if resume or launched_rank() is not None:
+        raise InputError(f"{'a resume' if resume else 'every rank'} needs the run's folder. Give it as `out`.")
+    numbers = [int(path.name) for path in _RUNS.glob("*") if path.name.isascii() and path.name.isdecimal()]
+    return _RUNS.absolute() / str(max(numbers, default=0) + 1)
 
 
 def _route(store: Any, out: Path, given: dict[str, Any]) -> dict[str, Any]:

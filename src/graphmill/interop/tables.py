@@ -44,46 +44,27 @@ def from_arrow(
     whole = graphs is not None or flags.get("graph_id") is not None
     if whole and (typed or sides is not None):
         raise InputError("whole graphs have one type of node and of edge. Give one table of each.")
-    known = [field.name for field in dataclasses.fields(Options)]
-    if wrong := [name for name in flags if name not in known]:
-        raise InputError(f"{wrong[0]!r} is not a flag of the import. {suggest(wrong[0], known)}")
     if typed and (own := [name for name in ("time", "weight", "src", "dst", "label") if flags.get(name) is not None]):
         raise InputError(
             f"{own[0]}= is each table's own where there are types. Give {{'table': ..., {own[0]!r}: ...}}."
         )
-    lists: dict[str, Any] = {
-        name: ",".join(flags[name]) for name in flags if isinstance(flags[name], list) and name != "split_fractions"
-    }
-    if flags.get("as_of") is not None:
-        lists["as_of"] = str(flags["as_of"])
-    if flags.get("encoding_from") is not None:
-        lists["encoding_from"] = Path(flags["encoding_from"])
-    lists["fractions_given"] = "split_fractions" in flags
-    options, workspace = Options(**flags | lists), Workspace()
-    # Through Parquet files, so that ids, labels, times and features have one reader, with its checks and messages.
-    with tempfile.TemporaryDirectory(prefix="graphmill-") as name:
-        files = _Files(Path(name))
-        log.addFilter(files)
-        try:
-            parts: Parts | TypedParts
-            if whole:
-                others = (
-                    None if one is None else files.write(one, title)
-                    for one, title in ((nodes, "nodes"), (graphs, "graphs"))
-                )
-                parts = read_whole_graphs(files.write(edges, "edges"), next(others), next(others), options, workspace)
-            elif sides is not None:
-                parts = read_two_sided(files.write(edges, "edges"), sides, options, workspace)
-            elif typed:
-                parts = read_schema(files.folder / "tables", _schema(edges, nodes or {}, files), options, workspace)
-            else:
-                listing = None if nodes is None else files.write(nodes, "nodes")
-                parts = read_tables(files.write(edges, "edges"), listing, None, options, workspace)
-            return assemble_any(parts, options, workspace)
-        except InputError as error:
-            raise InputError(files.explained(str(error))) from None
-        finally:
-            log.removeFilter(files)
+    options, workspace = import_options(flags), Workspace()
+    with temporary_files() as files:
+        parts: Parts | TypedParts
+        if whole:
+            others = (
+                None if one is None else files.write(one, title)
+                for one, title in ((nodes, "nodes"), (graphs, "graphs"))
+            )
+            parts = read_whole_graphs(files.write(edges, "edges"), next(others), next(others), options, workspace)
+        elif sides is not None:
+            parts = read_two_sided(files.write(edges, "edges"), sides, options, workspace)
+        elif typed:
+            parts = read_schema(files.folder / "tables", _schema(edges, nodes or {}, files), options, workspace)
+        else:
+            listing = None if nodes is None else files.write(nodes, "nodes")
+            parts = read_tables(files.write(edges, "edges"), listing, None, options, workspace)
+        return assemble_any(parts, options, workspace)
 
 
 def from_pandas(edges: Any, nodes: Any = None, **flags: Any) -> Graph:
@@ -118,14 +99,36 @@ def to_pandas(graph: Graph, edge_type: str | None = None, node_type: str | None 
     return edges, nodes
 
 
+def import_options(flags: Mapping[str, Any]) -> Options:
+    known = [field.name for field in dataclasses.fields(Options)]
+    if wrong := [name for name in flags if name not in known]:
+        raise InputError(f"{wrong[0]!r} is not a flag of the import. {suggest(wrong[0], known)}")
+    lists: dict[str, Any] = {
+        name: ",".join(flags[name]) for name in flags if isinstance(flags[name], list) and name != "split_fractions"
+    }
+    if flags.get("as_of") is not None:
+        lists["as_of"] = str(flags["as_of"])
+    if flags.get("encoding_from") is not None:
+        lists["encoding_from"] = Path(flags["encoding_from"])
+    lists["fractions_given"] = "split_fractions" in flags
+    return Options(**{**flags, **lists})
+
+
 @contextmanager
 def as_file(table: Any, title: str) -> Iterator[Path]:
     """A data frame or an Arrow table, for what reads files. Messages name it by its title."""
-    with tempfile.TemporaryDirectory() as folder:
+    with temporary_files() as files:
+        yield files.write(table, title)
+
+
+@contextmanager
+def temporary_files() -> Iterator[_Files]:
+    """Tables go through Parquet files, so that they have the one reader, with its checks and messages."""
+    with tempfile.TemporaryDirectory(prefix="graphmill-") as folder:
         files = _Files(Path(folder))
         log.addFilter(files)
         try:
-            yield files.write(table, title)
+            yield files
         except InputError as error:
             raise InputError(files.explained(str(error))) from None
         finally:

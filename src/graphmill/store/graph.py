@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graphmill.store.columns import Column, Names
-from graphmill.store.manifest import ENCODING
+from graphmill.store.manifest import ENCODING, TABLES
 from graphmill.store.packed import check_element
 from graphmill.store.sets import EdgeSet, NodeSet, feature_values
 from graphmill.store.writer import StoreWriter
 from graphmill.support.errors import InputError, suggest
+from graphmill.support.notebooks import html_table
 
 _Set = TypeVar("_Set")
 
@@ -90,6 +91,18 @@ class Graph:
                 "Import the type that you want on its own."
             )
         return next(iter(sets.values()))
+
+    def _repr_html_(self) -> str:
+        """Of a database, the keys that its import found. Of another graph, its types."""
+        if tables := self._report.get(TABLES):
+            header, rows = ["table", "rows", "id", "time", "references"], list[list[object]]()
+            for name, own in tables.items():
+                references = ", ".join(f"{column} to {parent}" for column, parent in own.get("references", {}).items())
+                rows.append([name, f"{self.node_sets[name].count:,}", own.get("id"), own.get("time"), references])
+            return html_table(header, rows)
+        rows = [[name, f"{one.count:,} nodes", ", ".join(one.columns)] for name, one in self.node_sets.items()]
+        rows += [[name, f"{len(one.sources):,} edges", ", ".join(one.columns)] for name, one in self.edge_sets.items()]
+        return html_table(["type", "size", "columns"], rows)
 
     def __repr__(self) -> str:
         return f"<Graph of {self.num_nodes:,} nodes and {self.num_edges:,} edges>"

@@ -6,12 +6,18 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from graphmill.support.notebooks import kernel, notebook_progress
+
 
 @contextmanager
 def progress(description: str, total: int | None) -> Iterator[Callable[..., None]]:
-    """Yield `advance(amount=1, note="")`. The bar shows on a terminal only, where notices do, and then vanishes."""
-    if total == 0 or not sys.stderr.isatty() or logging.getLogger("graphmill").disabled:
+    """Yield `advance(amount=1, note="")`. The bar shows on a terminal or in a notebook, and then vanishes."""
+    if total == 0 or not (sys.stderr.isatty() or kernel()) or logging.getLogger("graphmill").disabled:
         yield lambda amount=1, note="": None
+        return
+    if kernel():
+        with notebook_progress(description, total) as advance:
+            yield advance
         return
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn

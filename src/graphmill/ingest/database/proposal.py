@@ -32,7 +32,7 @@ def propose_schema(source: Path, store: Path, options: Options, workspace: Works
     if wide := [table.reader.path for table in tables if len(table.reader.names) > MAX_COLUMNS]:
         raise InputError(f"{wide[0]}: has over {MAX_COLUMNS:,} columns. Save them as one column of lists.")
     notes: dict[str, list[str]] = {table.name: [] for table in tables}
-    entries = _entries(tables, notes, options, workspace)
+    entries = proposed_entries(tables, notes, options, workspace)
     for name, entry in entries.items():
         references = ", ".join(f"{column} to {parent}" for column, parent in entry.references.items())
         chosen = f"id {entry.id or 'none'}; time {entry.time or 'none'}; references {references or 'none'}"
@@ -47,7 +47,7 @@ def propose_schema(source: Path, store: Path, options: Options, workspace: Works
     return DatabaseSchema(file, entries, profiles=profiles)
 
 
-def _entries(
+def proposed_entries(
     tables: list[ListedTable], notes: dict[str, list[str]], options: Options, workspace: Workspace
 ) -> dict[str, TableEntry]:
     keys = KeyFinder(tables, lambda table, note: notes[table.name].append(note), workspace)

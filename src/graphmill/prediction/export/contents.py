@@ -18,6 +18,7 @@ from graphmill.layers.gcn import GCNConv
 from graphmill.layers.gin import GINConv
 from graphmill.layers.scaling import Scaler
 from graphmill.layers.stack import Stack, TypedStack, evaluating
+from graphmill.layers.typed import TypedLayer
 from graphmill.models.gnn.encoder_model import EncoderModel
 from graphmill.models.gnn.stack_model import StackModel
 from graphmill.models.graphs.encoder import Encoded
@@ -38,6 +39,7 @@ from graphmill.store.whole_graphs import GRAPH
 
 _PREPARED = "graphmill has made `x` from learned rows, edges' features or encoded columns, so it is this graph's own."
 _Edges = tuple[Array, Array | None]  # [2, edges] of node numbers, and their weights
+_Inputs = dict[str, tuple[Table, Scaler | None]]  # by node type
 
 
 @dataclass
@@ -70,24 +72,17 @@ def of_network(predictor: RunPredictor) -> Contents:
             f"{settings.model} is a model of your own, so the weights have the names that it gives them."
         )
         return contents
+    inputs: _Inputs = {kind: (rows, None) for kind, rows in found.embeddings.items()}
+    layers: Stack | TypedStack | None
     if isinstance(model, StackModel):
-        features = source.features(kind := predictor.node_type)
+        features, layers, head, weights = source.features(kind := predictor.node_type), model.module, None, Weights()
         assert features
-        inputs, layers, head, weights = (
-            {kind: (features.local, model.module.scaler)},
-            model.module,
-            None,
-            dict[str, Any](),
-        )
+        inputs = {kind: (features.local, model.module.scaler)}
     else:
         assert isinstance(model, EncoderModel)
         body, (head, weights) = model.module.body, _head(model)
-        layers = body if isinstance(body, Stack | TypedStack) else None  # type: ignore[assignment]
-        inputs = (
-            _inputs_of(model, source, contents)
-            if layers
-            else {kind: (rows, None) for kind, rows in found.embeddings.items()}
-        )  # type: ignore[misc]
+        layers = body if isinstance(body, Stack | TypedStack) else None
+        inputs = _inputs_of(model, source, contents) if layers else inputs
         contents.notes += ["It has no graph layers here: `x` is its embeddings, which score a link."] * (not layers)
         contents.notes += ["Its pair decoder, which ranks the best links again, is left out."] * bool(model.module.pair)
     sampled = bool(layers) and settings.infers_on_samples
@@ -97,7 +92,7 @@ def of_network(predictor: RunPredictor) -> Contents:
         )
 
     def edges() -> list[dict[str, _Edges]]:
-        if sampled:
+        if layers and sampled:
             return _sampled_edges(_blocks_of_all(source), list(layers.layers))
         return [
             {name: _all_edges(source.graph, name, settings.edge_weights) for name in source.graph.edge_sets}
@@ -113,7 +108,7 @@ def of_version(predictor: PublishedPredictor) -> Contents:
     """A stream's model reads the same sample of a node's neighbours each time."""
     nodes, ids = predictor.nodes, predictor.nodes.everyone()
     numbers, model = nodes.find(ids.to_pylist()), nodes.model
-    facts = _facts(predictor.target.describe()) | {"stream_version": predictor.version}
+    facts: dict[str, Any] = _facts(predictor.target.describe()) | {"stream_version": predictor.version}
     if model.classes:  # The outputs are in the order in which the classes arrived.
         facts["target"]["classes"] = list(model.classes)
     contents = Contents(model.settings.model, {NODE: (ids, nodes.rows[numbers])}, facts=facts, notes=[_PREPARED])
@@ -161,11 +156,9 @@ def _facts(model: Mapping[str, Any]) -> dict[str, Any]:
     return {"target": target} | ({ENCODING: model[ENCODING]} if ENCODING in model else {})
 
 
-def _inputs_of(
-    model: EncoderModel, source: SnapshotSource, contents: Contents
-) -> dict[str, tuple[Table, Scaler | None]]:
+def _inputs_of(model: EncoderModel, source: SnapshotSource, contents: Contents) -> _Inputs:
     """Features that go straight into the first layer stay as they are stored."""
-    inputs: dict[str, tuple[Table, Scaler | None]] = {}
+    inputs: _Inputs = {}
     for (kind, one), table in zip(model.module.named_inputs(), model.input_tables(source).values(), strict=True):
         features = source.features(kind) if one.is_plain else None
         inputs[kind] = (features.local, one.scaler) if features else (table, None)
@@ -189,7 +182,7 @@ def _head(model: EncoderModel) -> tuple[dict[str, Any], Weights]:
 
 def _add_network(
     contents: Contents,
-    inputs: Mapping[str, tuple[Table, Scaler | None]],
+    inputs: _Inputs,
     body: Stack | TypedStack | None,
     sampled: bool,
     edges: Callable[[], Sequence[Mapping[str, _Edges]]],
@@ -200,9 +193,10 @@ def _add_network(
     with evaluating(body or nn.Module()):
         layers, own = convert_layers(body.layers if body else (), sampled)
     typed = isinstance(body, TypedStack) or len(inputs) > 1
+    first = body.layers[0] if body else None
     edge_types: dict[str, Any] = (
-        dict(body.layers[0].edge_types) if isinstance(body, TypedStack) else {EDGE: [*inputs] * 2} if body else {}
-    )  # type: ignore[arg-type]
+        first.edge_types if isinstance(first, TypedLayer) else {EDGE: [*inputs] * 2} if body else {}
+    )
     described = {}
     for at, (kind, (table, scaler)) in enumerate(inputs.items()):
         described[kind] = {"rows": len(table), "width": table.shape[1], "scaling": scaler.scaling if scaler else "none"}
@@ -212,7 +206,7 @@ def _add_network(
     contents.network |= {"input": None, "layers": layers, "head": head}
 
     def arrays() -> Arrays:
-        found = {}
+        found = Arrays()
         for at, (table, _) in enumerate(inputs.values()):
             if isinstance(table, SparseMatrix):
                 found |= {
@@ -273,7 +267,7 @@ def _sampled_edges(samples: Iterable[tuple[str, list[Block]]], layers: list[Any]
 def _matrix(layer: Any, hoods: Neighborhoods) -> Csr:
     if isinstance(layer, GCNConv):
         return layer.adjacency(hoods, True)
-    aggregation = "sum" if isinstance(layer, GINConv) else getattr(layer, "aggregation", "mean")
+    aggregation: Any = "sum" if isinstance(layer, GINConv) else getattr(layer, "aggregation", "mean")
     return common.pooling_matrix(
         hoods, True, aggregation, layer.edge_weight if layer.edge_weight in hoods.edges.columns else None
-    )  # type: ignore[arg-type]
+    )

@@ -33,7 +33,7 @@ def within(prefix: str, weights: Mapping[str, Tensor]) -> Weights:
 
 def convert_layers(layers: Iterable[nn.Module], sampled: bool) -> tuple[list[dict[str, Any]], Weights]:
     """If the edges are `sampled`, they come with the weights that scale a sample up to all neighbours."""
-    configs, weights = [], {}
+    configs, weights = [], Weights()
     for at, layer in enumerate(layers):
         assert isinstance(layer, HostLayer | TypedLayer)
         own = _typed(layer, sampled) if isinstance(layer, TypedLayer) else _of_one_type(layer, sampled)

@@ -153,7 +153,7 @@ class TypedLayer(nn.Module):
     def forward(self, x: dict[str, Tensor], edge_index: Any, edge_weight: Any) -> dict[str, Tensor]:
         out = {}
         for kind, root, norm in zip(self.own["in_widths"], self.roots, self.norms, strict=True):
-            z = own = F.linear(x[kind], root.weight)  # type: ignore[arg-type]
+            z = own = F.linear(x[kind], root.get_parameter("weight"))
             into = [
                 (name, ends[0], conv)
                 for (name, ends), conv in zip(self.edge_types.items(), self.convs, strict=True)
@@ -162,7 +162,7 @@ class TypedLayer(nn.Module):
             for name, source, conv in into:
                 weights = {"edge_weight": edge_weight[name]} if name in (edge_weight or {}) else {}
                 z = z + conv((x[source], own), edge_index[name], **weights) / (len(into) if self.own["mean"] else 1)
-            z = norm(z + root.bias)
+            z = norm(z + root.get_parameter("bias"))
             z = z.relu() if self.own["relu"] else z
             out[kind] = z + x[kind] if self.own["residual"] else z
         return out
