@@ -8,10 +8,14 @@ from graphmill.features.planning import sample_of as sample_rows
 from graphmill.prediction.graphs.explanation import explain_overall
 from graphmill.prediction.graphs.predictor import GraphsPredictor
 from graphmill.report.experiment import EmbeddingMap, Experiment, ReportOptions, sample_of
+from graphmill.report.labelled import identify
 from graphmill.report.networks import labelled_errors
 from graphmill.report.probabilities import curves_of
 from graphmill.report.projection import map_sample, project
 from graphmill.runtime.run_folder import RunFolder, RunRecord
+from graphmill.sources.examples import Subject
+from graphmill.sources.ids import id_hashes
+from graphmill.store.whole_graphs import GRAPH
 from graphmill.tasks.targets import MultiClass
 from graphmill.training.auto.planning import MAX_TESTED
 from graphmill.training.graphs.train import labelled_graphs
@@ -34,6 +38,7 @@ def examine(experiment: Experiment, folder: RunFolder, record: RunRecord, option
     sizes = {"degree": predictor.whole.sizes[graphs]}
     experiment.errors = labelled_errors(split, target, target.condense(logits, rows), rows, sizes)
     experiment.errors.note = "A graph's degree is its number of nodes."
+    identify(experiment, split, target, rows, id_hashes(predictor.graph, Subject("node", GRAPH), graphs))
     if split != "test" and predictor.search.refitted:
         experiment.errors.note += " The model has learned from this split."
     findings.split, findings.curves = split, curves_of(target, logits, rows)

@@ -39,6 +39,7 @@ from graphmill.support.progress import progress
 from graphmill.training.auto import planning
 from graphmill.training.auto.files import Search
 from graphmill.training.auto.problem import Fit, Fitted, Problem, Trial
+from graphmill.training.auto.scoring import constant_logits
 from graphmill.training.auto.search import Searcher
 from graphmill.training.auto.train import check_unchanged
 from graphmill.training.auto.trees import boost
@@ -159,7 +160,7 @@ class GraphSearcher(Searcher):
         columns = planning.TreeColumns(self.features, self.encoder.bag_features)
         trials = planning.plan_trees(problem, columns, planning.TREE_SHARE * seconds, with_trees) + networks
         search = Search(
-            Question(subject, "labels"), metric, trials, {}, "", planning.constant(target, splits["train"], metric)
+            Question(subject, "labels"), metric, trials, {}, "", constant_logits(target, splits["train"], metric)
         )
         self._is_fixed = bool(network)
         if network:  # Its own settings say how long it trains.
