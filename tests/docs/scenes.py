@@ -81,6 +81,16 @@ def whole_graphs(reader):
     reader.monkeypatch.setattr("graphmill.training.graphs.train.budget_seconds", lambda text: 1.0)
 
 
+def python(reader):
+    usual(reader)
+    database(reader)
+
+
+def exporting(reader):
+    runs(reader, "run")
+    reader.monkeypatch.setattr(sys, "path", [*sys.path])
+
+
 def readme(reader):
     database(reader)
     write_people("churned")
@@ -225,6 +235,7 @@ SCENES = {
     "docs/completion.md": completion,
     "docs/control-variates.md": control_variates,
     "docs/dglke.md": dglke,
+    "docs/export.md": exporting,
     "docs/import.md": importing,
     "docs/interoperation.md": interoperation,
     "docs/kge.md": knowledge,
@@ -232,6 +243,7 @@ SCENES = {
     "docs/links.md": links,
     "docs/time.md": times,
     "docs/profile.md": profile,
+    "docs/python.md": python,
     "docs/recommend.md": recommend,
     "docs/report.md": lambda reader: runs(reader, "run", "run-a", "run-b"),
     "docs/sampling.md": sampling,

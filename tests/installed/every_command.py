@@ -85,6 +85,8 @@ def nodes():
     assert run("gnn train store --out run --model sage --epochs 40 --profile")["test_accuracy"] > 0.8
     run("gnn predict run --out predictions.parquet --embeddings")
     assert pq.read_table("predictions.parquet").num_rows == 300
+    assert run("export run --out exported")["embeddings"]["node"]["rows"] == 300
+    assert subprocess.run([sys.executable, "-c", "import network; network.load()"], cwd="exported").returncode == 0
     assert run("profile -d run")["per_rank"][0]["compute_us"] > 0
     run("report run --tensorboard boards")
     assert Path("run/report.html").exists() and list(Path("boards").rglob("events.*"))
@@ -107,6 +109,14 @@ def database():
     assert run("predict best --out churn.csv")["rows"] > 100
     assert run("explain best")["columns"][0]["column"].startswith("orders")
     assert "count(orders, 30d)" in run("features best --out features.parquet")["columns"]
+
+
+def graphs():
+    run("generate tables --like molecules --scale 0.1")
+    tables = "--edges tables/bonds.csv --nodes tables/atoms.csv --graphs tables/molecules.csv"
+    run(f"import molecules {tables} --graph-id molecule --label active --undirected")
+    assert run("train molecules --out activity --budget 20s")["test_auc"] > 0.8
+    assert run("predict activity --out activity.csv")["rows"] > 100
 
 
 def ranks():
@@ -171,7 +181,7 @@ def commands(parser):
 
 
 def main():
-    jobs, failed = {job.__name__: job for job in (nodes, database, ranks, links, knowledge, dglke, stream)}, []
+    jobs, failed = {job.__name__: job for job in (nodes, database, graphs, ranks, links, knowledge, dglke, stream)}, []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         os.chdir(folder)
         write_tables()

@@ -49,6 +49,7 @@ def train(
     out: str | Path | None = None,
     *,
     references: Mapping[str, Any] | None = None,
+    label: str | None = None,
     graph_name: str | None = None,
     dataset: str | None = None,
     num_feats: int | None = None,
@@ -76,6 +77,7 @@ def train(
             What is given in memory is saved in the run.
         out: The run's folder. By default a new one in `./graphmill-runs`.
         references: With a dict of data frames, such as `{"orders.customer_id": "customers"}`. Others are found.
+        label: With a dict of data frames, a column to predict, such as `"customers.churned"`.
         **settings: The command's other flags, such as `table="customers"` for `--for`, or `budget="10m"`.
 
     Returns:
@@ -83,13 +85,16 @@ def train(
         `export`.
     """
     flags = off_their_defaults(train, locals()) | given_keywords(settings)
-    given = {_OTHER_NAMES.get(name, name): value for name, value in flags.items() if name != "references"}
+    given = {
+        _OTHER_NAMES.get(name, name): value for name, value in flags.items() if name not in ("references", "label")
+    }
     if isinstance(store, Mapping):
         from graphmill.interop.databases import from_tables
 
-        store = from_tables(store, references)
-    elif references is not None:
-        raise InputError("references= describes a dict of data frames. Give one, or leave it out.")
+        store = from_tables(store, references, label)
+    elif references is not None or label is not None:
+        name = "references" if label is None else "label"
+        raise InputError(f"{name}= describes a dict of data frames. Give one, or leave it out.")
     elif not isinstance(store, str | os.PathLike | Graph | None):
         raise InputError(
             f"a {type(store).__name__} cannot be trained on as it is. Give a dict of data frames by name, or make a "
@@ -210,7 +215,11 @@ def _with_saved_graph(graph: Graph, folder: RunFolder, work: Callable[[Path], di
     folder.path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{folder.path.name}.", dir=folder.path.parent) as scratch:
         graph.save(saved := Path(scratch, "store"))
-        results = work(saved)
+        try:
+            results = work(saved)
+        except InputError as error:
+            error.args = (str(error).replace(str(saved), "the graph"),)
+            raise
         with folder.writing():
             folder.make_own(DATA)
             if not (home := folder.path / DATA / "store").exists():

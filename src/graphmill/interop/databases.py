@@ -20,7 +20,9 @@ from graphmill.store import Graph
 from graphmill.support.errors import InputError, suggest
 
 
-def from_tables(tables: Mapping[str, Any], references: Mapping[str, Any] | None = None, **flags: Any) -> Graph:
+def from_tables(
+    tables: Mapping[str, Any], references: Mapping[str, Any] | None = None, label: str | None = None, **flags: Any
+) -> Graph:
     """A graph in memory from a database's tables, as `graphmill import --from FOLDER` reads them.
 
     Each table's id, time and references are found, unless they are given. In a notebook the graph shows what was found.
@@ -30,6 +32,7 @@ def from_tables(tables: Mapping[str, Any], references: Mapping[str, Any] | None 
             it, such as `{"table": orders, "time": "placed", "ignore": ["status"]}`. An index with a name is a column.
         references: Such as `{"orders.customer_id": "customers"}`, or `{"orders": {"customer_id": "customers"}}`. The
             table that is referred to may come with its id, as in `"customers.number"`.
+        label: A column to predict, such as `"customers.churned"`.
         **flags: Those of `graphmill import`, such as `time_format`.
     """
     if not isinstance(tables, Mapping) or not tables or not all(isinstance(name, str) for name in tables):
@@ -38,6 +41,11 @@ def from_tables(tables: Mapping[str, Any], references: Mapping[str, Any] | None 
         name: dict(one) if isinstance(one, Mapping) and "table" in one else {"table": one}
         for name, one in tables.items()
     }
+    if label is not None:
+        name, column = _table_and_column("label", label, given)
+        if not column:
+            raise InputError(f'label: {label!r} needs a column. Give such as "{name}.COLUMN".')
+        given[name]["label"] = column
     more, options, workspace = _references(references or {}, given), import_options(flags), Workspace()
     with temporary_files() as files:
         listed = []
@@ -88,24 +96,25 @@ def _with_given(proposed: dict[str, Any], given: dict[str, Any], references: dic
     return entry | {"references": (entry["references"] or {}) | references}
 
 
+def _table_and_column(argument: str, named: object, tables: Mapping[str, Any]) -> tuple[str, str]:
+    text = ".".join(map(str, named)) if isinstance(named, tuple) else str(named)
+    if not (names := [name for name in tables if text == name or text.startswith(f"{name}.")]):
+        hint = suggest(text.partition(".")[0], tables) if argument == "references" or "." in text else ""
+        raise InputError(f"{argument}: {text!r} names no table. {hint or 'Write it as TABLE.COLUMN.'}")
+    return max(names, key=len), text[len(max(names, key=len)) + 1 :]
+
+
 def _references(references: Mapping[str, Any], given: dict[str, dict[str, Any]]) -> dict[str, dict[str, str]]:
     """By table and column. An id that one names goes into `given`."""
-
-    def split(text: object) -> tuple[str, str]:
-        names = [name for name in given if text == name or str(text).startswith(f"{name}.")]
-        if not names:
-            raise InputError(f"references: {text!r} names no table. {suggest(str(text).partition('.')[0], given)}")
-        return max(names, key=len), str(text)[len(max(names, key=len)) + 1 :]
-
     if not isinstance(references, Mapping):
         raise InputError('references: is no dict. Give such as {"orders.customer_id": "customers"}.')
     found: dict[str, dict[str, str]] = {name: {} for name in given}
     for key, value in references.items():
-        table, column = split(".".join(key) if isinstance(key, tuple) else key)
+        table, column = _table_and_column("references", key, given)
         if bool(column) == isinstance(value, Mapping):
             raise InputError(f'references: {key!r} needs one column. Give such as {{"{table}.COLUMN": "TABLE"}}.')
         for name, target in ({column: value} if column else value).items():
-            found[table][name], identifier = split(".".join(target) if isinstance(target, tuple) else target)
+            found[table][name], identifier = _table_and_column("references", target, given)
             if identifier:
                 given[found[table][name]].setdefault("id", identifier)
     return found
