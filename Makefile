@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-gpu test-installed lint style format pin benchmarks
+.PHONY: demo docs test test-gpu test-installed lint style format pin benchmarks
 
 demo: $(READY)
 	$(BIN)/graphmill generate demo/shop --like shop --force
@@ -21,6 +21,9 @@ test: style
 	@report=$$(mktemp); $(BIN)/mypy > $$report 2>&1 & \
 	OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal; status=$$?; \
 	wait $$! || status=1; echo mypy:; cat $$report; rm $$report; exit $$status
+
+docs: $(READY)
+	$(BIN)/mkdocs build
 
 test-gpu: $(READY)
 	GRAPHMILL_TEST_GPU=1 $(BIN)/pytest tests/gpu
