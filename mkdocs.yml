@@ -46,7 +46,7 @@ nav:
       - tutorials/slow-cluster.md
   - Guides:
       - Bring data in: [import.md, databases.md, tables.md, graph-files.md, typed.md, interoperation.md]
-      - Get the best answer: [train.md, recommend.md, completion.md]
+      - Get the best answer: [train.md, recommend.md, completion.md, whole-graphs.md]
       - Train one model: [training.md, time.md, links.md, sampling.md, control-variates.md, kge.md]
       - Train on more: [larger-than-memory.md, precision.md, gpu.md, distributed.md, sharing.md]
       - In production: [stream.md, serve.md, report.md]

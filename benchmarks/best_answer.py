@@ -28,31 +28,29 @@ FROZEN = "2010-01-01"  # where the test of the Formula 1 tasks begins
 class Case(NamedTuple):
     store: str
     metric: str
-    wanted: float
     flags: str = ""
 
 
-def driver_case(task, store, metric, wanted):
-    return Case(store, metric, wanted, f"--for drivers --examples DATA/relational/f1/tasks/{task}.csv.gz")
+def driver_case(task, store, metric):
+    return Case(store, metric, f"--for drivers --examples DATA/relational/f1/tasks/{task}.csv.gz")
 
 
 CASES = {
-    "tolokers": Case("tolokers", "auc", 0.86),
-    "minesweeper": Case("minesweeper", "auc", 0.97),
-    "bitcoin": Case("bitcoin", "auc", 0.88),
-    "bitcoin-never": Case("bitcoin", "auc", 0.76, "--label-delay never"),
-    # What `gnn train` gives.
-    "cora": Case("cora", "accuracy", 0.830),
-    "citeseer": Case("citeseer", "accuracy", 0.720),
-    "pubmed": Case("pubmed", "accuracy", 0.789),
-    "acm": Case("acm", "accuracy", 0.911),
-    "github": Case("github", "accuracy", 0.863),
-    "dnf": driver_case("dnf", "f1", "auc", 0.83),
-    "top3": driver_case("top3", "f1", "auc", 0.92),
-    "position": driver_case("position", "f1", "mae", 2.5),
-    "dnf-frozen": driver_case("dnf", "f1-frozen", "auc", 0.75),
-    "top3-frozen": driver_case("top3", "f1-frozen", "auc", 0.88),
-    "position-frozen": driver_case("position", "f1-frozen", "mae", 3.85),
+    "tolokers": Case("tolokers", "auc"),
+    "minesweeper": Case("minesweeper", "auc"),
+    "bitcoin": Case("bitcoin", "auc"),
+    "bitcoin-never": Case("bitcoin", "auc", "--label-delay never"),
+    "cora": Case("cora", "accuracy"),
+    "citeseer": Case("citeseer", "accuracy"),
+    "pubmed": Case("pubmed", "accuracy"),
+    "acm": Case("acm", "accuracy"),
+    "github": Case("github", "accuracy"),
+    "dnf": driver_case("dnf", "f1", "auc"),
+    "top3": driver_case("top3", "f1", "auc"),
+    "position": driver_case("position", "f1", "mae"),
+    "dnf-frozen": driver_case("dnf", "f1-frozen", "auc"),
+    "top3-frozen": driver_case("top3", "f1-frozen", "auc"),
+    "position-frozen": driver_case("position", "f1-frozen", "mae"),
 }
 
 
@@ -109,8 +107,8 @@ def main():
     parser.add_argument("--keep", type=lambda text: Path(text).resolve(), help="a folder for the stores and the runs")
     parser.add_argument("--flags", default="", help="more flags for every run, as one word")
     args = parser.parse_args()
-    print("| Case | Metric | Wanted | graphmill | LightGBM by hand | Trees without the graph | Kept | Seconds |")
-    print("|---" * 8 + "|")
+    print("| Case | Metric | graphmill | LightGBM by hand | Trees without the graph | Kept | Seconds |")
+    print("|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as scratch:
         work = args.keep or Path(scratch)
         for name in args.only:
@@ -129,7 +127,7 @@ def main():
             theirs = spread(hand_made.figures(name, case.metric, store, args.data, args.seeds))
             alone = [run["baselines"].get("trees_without_graph", run["baselines"]["constant"]) for run in runs]
             kinds = {line["kind"] for run in runs for line in run["tried"] if line["model"] in run["members"]}
-            cells = name, case.metric, case.wanted, ours, theirs, spread([one[case.metric] for one in alone])
+            cells = name, case.metric, ours, theirs, spread([one[case.metric] for one in alone])
             print(f"| {' | '.join(map(str, cells))} | {', '.join(sorted(kinds))} | {max(seconds):.0f} |", flush=True)
 
 

@@ -33,16 +33,16 @@ from graphmill.sources.triples import open_graph
 from graphmill.sources.vocabularies import Vocabularies
 from graphmill.tasks.triple_evaluation import EvalOptions, evaluate
 
-GRAPHS = {  # the folder, and the MRR that is wanted
-    "fb15k-237": ("kg/fb15k-237", 0.37),
-    "wn18rr": ("kg/wn18rr", 0.51),
-    "codex-m": ("kg/codex-m", 0.35),
-    "umls": ("kg/umls", None),
-    "icews14": ("temporal/icews14", 0.42),
-    "fb237_v1": ("kg/inductive/fb237_v1", 0.37),
-    "wn18rr_v1": ("kg/inductive/wn18rr_v1", 0.69),
+GRAPHS = {  # and their folders
+    "fb15k-237": "kg/fb15k-237",
+    "wn18rr": "kg/wn18rr",
+    "codex-m": "kg/codex-m",
+    "umls": "kg/umls",
+    "icews14": "temporal/icews14",
+    "fb237_v1": "kg/inductive/fb237_v1",
+    "wn18rr_v1": "kg/inductive/wn18rr_v1",
 }
-COLUMNS = "Graph | MRR | Wanted | Hits@1 | Hits@10 | Kept | Simple method | Whole command, s | CPU, s | PyKEEN's MRR"
+COLUMNS = "Graph | MRR | Hits@1 | Hits@10 | Kept | Simple method | Whole command, s | CPU, s | PyKEEN's MRR"
 
 
 def train(store, run):
@@ -96,10 +96,10 @@ def pykeen(data, folder, seconds, args):
 
 
 def measure(name, work, args):
-    run, store, data = work / f"{name}-run", work / name, args.data / GRAPHS[name][0]
+    run, store, data = work / f"{name}-run", work / name, args.data / GRAPHS[name]
     command_line("import", store, "--from", data, "--force")
     results, seconds, cpu = train(store, run)
-    if "inductive" in GRAPHS[name][0]:
+    if "inductive" in GRAPHS[name]:
         command_line("import", store := work / f"{name}_ind", "--from", f"{data}_ind", "--force")
         results = command_line("eval", run, "--store", store)
     return results | {"seconds": seconds, "cpu": cpu, "latencies": [*latencies(run, store, args.requests)]}
@@ -112,13 +112,13 @@ def remembered(path, find):
 
 
 def row(name, work, args):
-    (folder, wanted), peer = GRAPHS[name], ""
+    folder, peer = GRAPHS[name], ""
     ours = remembered(work / f"{name}.json", partial(measure, name, work, args))
     if args.peers and Path(folder).parent.name == "kg":
         job = partial(pykeen, args.data / folder, work / f"{name}-peer", ours["seconds"], args)
         peer = f"{remembered(work / f'{name}-pykeen.json', job):.3f}"
     simple, best = max(ours["baselines"].items(), key=lambda pair: pair[1]["mrr"])
-    quality = f"{ours['mrr']:.3f} | {wanted or ''} | {ours['hits@1']:.3f} | {ours['hits@10']:.3f} | {ours['model']}"
+    quality = f"{ours['mrr']:.3f} | {ours['hits@1']:.3f} | {ours['hits@10']:.3f} | {ours['model']}"
     times = f"{ours['seconds']:.0f} | {ours['cpu']:.0f} | {peer} | " + "{:.1f} | {:.1f}".format(*ours["latencies"])
     return f"| {name} | {quality} | {simple} {best['mrr']:.3f} | {times} |"
 
@@ -134,7 +134,7 @@ def main():
         "--keep", type=Path, help="a folder for the runs and their figures, from which a later call goes on"
     )
     args = parser.parse_args()
-    print(f"| {COLUMNS} | Server p50, ms | p99 |\n{'|---' * 12}|", flush=True)
+    print(f"| {COLUMNS} | Server p50, ms | p99 |\n{'|---' * 11}|", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         for name in args.only:
             print(row(name, args.keep or Path(scratch), args), flush=True)

@@ -25,13 +25,13 @@ from graphmill.kernels.cpu.strips import INSTRUCTION_SET
 HERE = Path(__file__).parent
 PEERS, FP32 = ("graphbolt", "pyg"), "graphmill in fp32"
 ARITHMETIC = f"The default precision here is {'int16' if NARROW_PAYS else 'fp32'}, on {INSTRUCTION_SET}."
-LINES = [  # title, task, figure, the least ratio wanted
-    ("sampling with relabelling, ms", "sample", "ms", 6),
-    ("training step, ms", "train", "ms", 5),
-    ("peak memory in training, GiB", "train", "peak_gib", None),
-    ("full inference, s", "infer", "seconds", 3),
-    ("peak memory in inference, GiB", "infer", "peak_gib", 3),
-    ("edge arrays to adjacency, s", "build", "seconds", 1),
+LINES = [  # title, task, figure
+    ("sampling with relabelling, ms", "sample", "ms"),
+    ("training step, ms", "train", "ms"),
+    ("peak memory in training, GiB", "train", "peak_gib"),
+    ("full inference, s", "infer", "seconds"),
+    ("peak memory in inference, GiB", "infer", "peak_gib"),
+    ("edge arrays to adjacency, s", "build", "seconds"),
 ]
 
 
@@ -92,8 +92,8 @@ def report(results, features):
     def median(contender, task, figure):
         return statistics.median(result[figure] for result in results[contender, task])
 
-    print(f"| | graphmill | In fp32 | GraphBolt | PyG | Against the faster peer | In fp32 | Wanted |\n{'|---' * 8}|")
-    for title, task, figure, wanted in LINES:
+    print(f"| | graphmill | In fp32 | GraphBolt | PyG | Against the faster peer | In fp32 |\n{'|---' * 7}|")
+    for title, task, figure in LINES:
         if ("graphmill", task) not in results:
             continue
         figures = {name: median(name, task, figure) for name in ("graphmill", FP32, *PEERS) if (name, task) in results}
@@ -101,7 +101,7 @@ def report(results, features):
         shown = {name: f"{value:,.0f}" if value >= 100 else f"{value:.3g}" for name, value in figures.items()}
         cells = [shown.get(name, "") for name in ("graphmill", FP32, *PEERS)]
         cells += [f"{figures[faster] / figures[name]:.1f}x" if name in figures else "" for name in ("graphmill", FP32)]
-        print(f"| {title} | {' | '.join(cells)} | {f'{wanted}x' if wanted else ''} |")
+        print(f"| {title} | {' | '.join(cells)} |")
 
     print(f"\n{ARITHMETIC}")
     if ("graphmill", "train") in results:

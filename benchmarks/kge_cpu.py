@@ -36,12 +36,12 @@ from graphmill.tasks.metrics import rank_metrics
 from graphmill.tasks.triples import TripleQueries, unseen_sample
 
 PEERS = {"dglke": "DGL-KE", "pbg": "PyTorch-BigGraph", "pykeen": "PyKEEN"}
-LINES = {  # title; the least ratio wanted, and that with VNNI
-    "complex": ("ComplEx, triples a second", 3.5, 4),
-    "distmult": ("DistMult, triples a second", 3, 4),
-    "transe_l2": ("TransE (L2), triples a second", 3, 4),
-    "rotate": ("RotatE, triples a second", 100, 100),
-    "ranking": ("filtered test ranking, ComplEx, s", 7, 7),
+LINES = {
+    "complex": "ComplEx, triples a second",
+    "distmult": "DistMult, triples a second",
+    "transe_l2": "TransE (L2), triples a second",
+    "rotate": "RotatE, triples a second",
+    "ranking": "filtered test ranking, ComplEx, s",
 }
 OURS = [("graphmill", None), ("graphmill", "fp32")]
 FLAGS = {"graphmill, with no settings": [], "graphmill, `--epochs 20`, so without trial runs": ["--epochs", 20]}
@@ -115,10 +115,9 @@ def time_line(bench, line):
             return f"{speed(best):,.0f}"
         return f"{1 / speed(best):.3g}" + (f" (from {best[0]['share']:.1%})" if best[0]["share"] < 1 else "")
 
-    title, *wanted = LINES[line]
     peers = [speed(results[key]) for key in results if key not in OURS]
     ratios = [f"{speed(results[one]) / max(peers):.1f}x" if peers else "" for one in OURS]
-    return f"| {' | '.join([title, *map(cell, [*OURS, *PEERS]), *ratios])} | {wanted['VNNI' in INSTRUCTION_SET]}x |"
+    return f"| {' | '.join([LINES[line], *map(cell, [*OURS, *PEERS]), *ratios])} |"
 
 
 def our_progress(bench, *flags):
@@ -187,8 +186,8 @@ def main():
     bench = Bench(parser.parse_args())
     if lines := [line for line in bench.args.lines if line in LINES]:
         ours = f"graphmill ({INSTRUCTION_SET}) | In fp32"
-        print(f"| | {ours} | {' | '.join(PEERS.values())} | Against the fastest peer | In fp32 | Wanted |")
-        print(f"{'|---' * 9}|")
+        print(f"| | {ours} | {' | '.join(PEERS.values())} | Against the fastest peer | In fp32 |")
+        print(f"{'|---' * 8}|")
     for line in lines:
         print(time_line(bench, line), flush=True)
     if "quality" in bench.args.lines:

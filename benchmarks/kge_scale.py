@@ -55,8 +55,8 @@ def main():
         tables = 4 * (counts["nodes"] * args.dim + counts["relations"] * relation_dim)
         print(f"| {name} | {counts['nodes']:,} | {rate:,.0f} | {tables / 2**30:.2f} | {peak / 2**30:.2f} |", flush=True)
         rates.append(rate)
-    print(f"\nA triple takes {rates[0] / rates[1]:.2f} times as long on the large graph (wanted: at most 2).")
-    print(f"Its peak memory is {peak / tables:.2f} times its tables (wanted: at most 1.2, at full scale).")
+    print(f"\nA triple takes {rates[0] / rates[1]:.2f} times as long on the large graph.")
+    print(f"Its peak memory is {peak / tables:.2f} times its tables.")
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ def icews(folder, args):
     for out, changes in ("frozen", {"first_epochs": 10, "epochs": 0}), ("stream", {}):
         days[out] = command_line("stream", configure(folder, data, KGE | changes, out=out, interval="1d"))["slices"][1:]
     print("| ICEWS14, raw MRR | Frozen | Stream | Gain |\n|---|---|---|---|")
-    for name, prefix in ("November", "201411"), ("December", "201412"), ("Both (wanted: 15%)", "2014"):
+    for name, prefix in ("November", "201411"), ("December", "201412"), ("Both", "2014"):
         frozen, stream = (
             mean_metric([d for d in own if d["label"].startswith(prefix)], "mrr") for own in days.values()
         )
@@ -101,7 +101,7 @@ def scale(folder, args):
                 f"| {learner['class']} | {counts} | {1000 * seconds:.0f} | {figures[-1][1] / 1024:,.0f} |", flush=True
             )
             shutil.rmtree(own)
-        print("| | | ratio (wanted: 1.5) | {:.2f} | {:.2f} |".format(*np.divide(*figures[::-1])))
+        print("| | | ratio | {:.2f} | {:.2f} |".format(*np.divide(*figures[::-1])))
 
 
 def memory(folder, args):
@@ -143,7 +143,7 @@ def latency(folder, args):
             delays.append(time.perf_counter() - started)
     print(
         f"Marker to subscriber, 1,000 triples: median {median(delays[1:]):.2f} s, worst {max(delays[1:]):.2f} s"
-        f" (wanted: 2); {delays[0]:.2f} s for a process's first slice, which loads the kernels and takes more epochs."
+        f"; {delays[0]:.2f} s for a process's first slice, which loads the kernels and takes more epochs."
     )
 
 

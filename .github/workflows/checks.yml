@@ -23,9 +23,23 @@ jobs:
           python-version: "3.11"
       - run: .ci/run
 
+  manual:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: make docs
+      - uses: actions/upload-artifact@v4
+        with:
+          name: manual
+          path: site
+
   installed:
     runs-on: ubuntu-24.04
-    timeout-minutes: 30
+    timeout-minutes: 45
     strategy:
       fail-fast: false
       matrix:

@@ -38,10 +38,6 @@ BENCHMARKS = {
     "kge_scale": Benchmark("python benchmarks/kge_scale.py --data DATA/kg/fb15k-237 --work WORK"),
     "kge_accuracy": Benchmark(
         "python benchmarks/kge_accuracy.py DATA/kg --only fb15k-237:complex fb15k-237:rotate fb15k-237:transe_l2 "
-        "wn18rr:rotate codex-m --no-float32"
-    ),
-    "kge_precision": Benchmark(
-        "python benchmarks/kge_accuracy.py DATA/kg --only fb15k-237:complex fb15k-237:rotate fb15k-237:transe_l2 "
         "wn18rr:rotate codex-m umls umls:distmult umls:rotate umls:transe_l2 umls:transe_l1 --seeds 5"
     ),
     "completion": Benchmark("python benchmarks/completion.py DATA --peers PEERS", peers=("pykeen",)),

@@ -21,6 +21,14 @@ from graphmill.serve.limits import Limits
 sys.path.insert(0, str(Path(__file__).parents[2]))
 surface = import_module("tests.released.surface")  # It says what is public, and pins that.
 
+# The classes that have the arguments which a module's public ones share.
+BASES = {
+    "graphmill.nn": {
+        "Every layer": "graphmill.layers.graph_layer:GraphLayer",
+        "Every model": "graphmill.layers.stack:Stack",
+    }
+}
+
 
 def as_text(words: str) -> str:
     """For a table's cell. Flags and what stands in backticks become code, and nothing else is markup."""
@@ -53,13 +61,14 @@ def command_page(parser: argparse.ArgumentParser) -> str:
             ]
             for action in shown
         ]
-        if rows:
+        if rows and group.title != "on every command":
             title = group.title or ""
             parts += [
                 f"## {title[0].upper()}{title[1:]}",
                 as_text(group.description or ""),
                 table(["Flag", "Meaning"], rows),
             ]
+    parts.append("It also takes [the flags of every command](../../reference.md).")
     return "\n\n".join(filter(None, [*parts, parser.epilog and f"```text\n{parser.epilog}\n```"]))
 
 
@@ -83,7 +92,8 @@ def module_page(name: str) -> str:
         for public, value in values.items()
         if not inspect.ismodule(value)
     )
-    return "\n\n".join([f"# {name}", inspect.getdoc(module) or "", *entries])
+    bases = [entry(title, resolve_name(place), "forward") for title, place in BASES.get(name, {}).items()]
+    return "\n\n".join([f"# {name}", inspect.getdoc(module) or "", *bases, *entries])
 
 
 def returned_page() -> str:

@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 from importlib.metadata import metadata
+from pathlib import Path
 
 from graphmill.cli.main import _normalise, build_parser
 from tests.docs.pages import ROOT
@@ -27,8 +28,11 @@ def _torchrun(words):
     from torch.distributed.run import get_args_parser
 
     args = get_args_parser().parse_args([word for word in words if word != "..."])
-    assert (args.module, args.training_script) == (True, "graphmill")
-    _graphmill(args.training_script_args)
+    if args.module:
+        assert args.training_script == "graphmill"
+        _graphmill(args.training_script_args)
+    else:
+        _source(args.training_script)
 
 
 def _make(words):
@@ -49,8 +53,13 @@ def _pip(words):
 
 def _script(words):
     """The benchmarks build their parsers as they run, so their flags are looked up in the source."""
-    source = (ROOT / words[0]).read_text()
+    source = _source(words[0])
     assert [word for word in words if word.startswith("--") and f'"{word}"' not in source] == []
+
+
+def _source(script):
+    """The page has saved it, or the repository has it."""
+    return (Path(script) if Path(script).exists() else ROOT / script).read_text()
 
 
 _PARSERS = {"graphmill": _graphmill, "torchrun": _torchrun, "make": _make, "pip": _pip, "python": _script}

@@ -12,6 +12,7 @@ import torch
 
 import graphmill as gm
 from tests import forks
+from tests.docs.parsing import parse
 from tests.shop import write_rows, write_shop
 from tests.streams import put_days
 
@@ -230,6 +231,16 @@ def profile(reader):
         shutil.copytree("earlier/profile", name)
 
 
+def tutorial(reader):
+    """Its commands take minutes, so here they are parsed. `make test-installed` runs them as they are written."""
+    reader.type = parse
+
+
+def slow_cluster(reader):
+    for name, case in ("traces", "loader-on-all"), ("fixed", "healthy-workers"):
+        shutil.copytree(Path(__file__).parents[1] / "profile/recorded" / case, name)
+
+
 SCENES = {
     "README.md": readme,
     "docs/completion.md": completion,
@@ -251,6 +262,11 @@ SCENES = {
     "docs/sharing.md": sharing,
     "docs/stream.md": stream,
     "docs/train.md": database,
+    "docs/tutorials/database.md": tutorial,
+    "docs/tutorials/knowledge-graph.md": tutorial,
+    "docs/tutorials/recommender.md": tutorial,
+    "docs/tutorials/slow-cluster.md": slow_cluster,
+    "docs/tutorials/stream.md": tutorial,
     "docs/typed.md": typed,
     "docs/whole-graphs.md": whole_graphs,
 }

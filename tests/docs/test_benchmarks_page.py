@@ -80,7 +80,7 @@ def test_a_benchmark_that_does_not_finish_keeps_its_figures(run, drive, monkeypa
 
 def test_new_figures_reach_the_readme_and_the_chart(drive, tmp_path):
     rows = "sampling with relabelling, ms", "training step, ms", "full inference, s"
-    printed = ["| | graphmill | PyG | Against the faster peer | Wanted |", "|---" * 5 + "|"]
-    (tmp_path / "printed").write_text("\n".join(printed + [f"| {row} | 1,234 | 617 | 0.5x | 3x |" for row in rows]))
+    printed = ["| | graphmill | PyG | Against the faster peer |", "|---" * 4 + "|"]
+    (tmp_path / "printed").write_text("\n".join(printed + [f"| {row} | 1,234 | 617 | 0.5x |" for row in rows]))
     status, (_, readme, chart) = drive("--from-output", tmp_path / "printed", "gnn_cpu")
     assert status == 0 and "| 1,234 ms | 1,234 ms | 1,234 s |" in readme and chart.count(">0.5x<") == 4  # and a tick

@@ -1,9 +1,10 @@
-"""Install the last commit as users do, on the Python that runs this, and run every command outside the checkout.
+"""Install the last commit as users do, on the Python that runs this, and run every command and tutorial elsewhere.
 
     python3.10 tests/installed/install.py [--oldest] [--work DIR] [JOB ...]
 
-It installs by the git URL and then as a wheel, and checks that both give the same files. The environment sees this
-Python's own packages, so a PyTorch that is there already is not downloaded again. This script needs none.
+It installs by the git URL and then as a wheel, and checks that both give the same files. Each runs the tutorials. The
+environment sees this Python's own packages, so a PyTorch that is there already is not downloaded again. This script
+needs none.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 EXTRAS = "[serve,metis,tensorboard]"
+TUTORIALS = "tutorials"
 
 
 def lowest_versions(pyproject):
@@ -41,9 +43,15 @@ def check(work, oldest, jobs):
         )
         return {path: path.read_bytes() for path in package.rglob("*.*") if "__pycache__" not in path.parts}
 
-    for folder in source, work / "wheel":
+    def tutorials():
+        if not jobs or TUTORIALS in jobs:
+            run(python, shutil.copy(Path(__file__).with_name("tutorials.py"), work), work / TUTORIALS)
+
+    for folder in source, work / "wheel", work / TUTORIALS:
         shutil.rmtree(folder, ignore_errors=True)
     run("git", "clone", "--quiet", ROOT, source)
+    shutil.copytree(source / "docs/tutorials", work / TUTORIALS)
+    shutil.copy(source / "examples/tutorial.ipynb", work / TUTORIALS)
     run(sys.executable, "-m", "venv", "--system-site-packages", work / "venv")
     lowest = lowest_versions((source / "pyproject.toml").read_text()) if oldest else []
     (work / "lowest.txt").write_text("\n".join(lowest))
@@ -51,6 +59,8 @@ def check(work, oldest, jobs):
     pip("install", "--constraint", "lowest.txt", f"git+{source.as_uri()}")
     run(python, "-c", "import graphmill as gm; [getattr(gm, name) for name in gm.__all__]")  # It needs no extra.
     from_git = installed_files()
+    pip("install", "--constraint", "lowest.txt", "pandas", f"graphmill[serve] @ git+{source.as_uri()}")
+    tutorials()
     pip("wheel", "--no-deps", "--wheel-dir", "wheel", source)
     (wheel,) = work.glob("wheel/graphmill-*-py3-none-any.whl")
     pip("uninstall", "--yes", "graphmill")
@@ -59,12 +69,14 @@ def check(work, oldest, jobs):
         sys.exit("The git URL and the wheel install different files.")
     shutil.rmtree(source, ignore_errors=True)  # Windows keeps git's read-only files.
     run(python, "-m", "pip", "list")
-    run(python, shutil.copy(Path(__file__).with_name("every_command.py"), work), *jobs)
+    tutorials()
+    if (others := [job for job in jobs if job != TUTORIALS]) or not jobs:
+        run(python, shutil.copy(Path(__file__).with_name("every_command.py"), work), *others)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("jobs", nargs="*", metavar="JOB", help="of every_command.py (default: all)")
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help="tutorials, or one of every_command.py (default: all)")
     parser.add_argument("--oldest", action="store_true", help="with the lowest libraries that pyproject.toml admits")
     parser.add_argument("--work", type=Path, help="keeps the environment for the next time")
     args = parser.parse_args()

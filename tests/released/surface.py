@@ -89,12 +89,16 @@ def words_of(*paths):
 
 def shown(surface):
     """What a program that follows the manual can depend on. It passes arguments by position without naming them."""
-    words = words_of(ROOT / "README.md", *(ROOT / "docs").glob("*.md"))
+    words = words_of(ROOT / "README.md", *(ROOT / "docs").rglob("*.md"))
 
-    def is_shown(name, traits):
-        return name in words or not re.fullmatch(r"-*[A-Za-z][\w-]*", name) or REQUIRED in traits
+    def is_shown(owner, name, traits):
+        """The reference shows all but the keys of settings, configs and schemas."""
+        is_key = owner.startswith((*KEYS, "the executor "))
+        return not is_key or name in words or REQUIRED in traits
 
-    kept = {owner: {name: own[name] for name in own if is_shown(name, own[name])} for owner, own in surface.items()}
+    kept = {
+        owner: {name: own[name] for name in own if is_shown(owner, name, own[name])} for owner, own in surface.items()
+    }
     return {owner: own for owner, own in kept.items() if own}
 
 

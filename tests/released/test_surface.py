@@ -58,7 +58,7 @@ def test_the_pin_is_refreshed_only_if_a_flag_takes_what_it_took_or_the_changelog
     def command(**options):
         parser = argparse.ArgumentParser("tool")
         parser.add_argument("--model", **options)
-        parser.add_argument("--in-no-manual")
+        parser.add_argument("--only-in-help")
         return {owner: {name: list(own[name]) for name in own} for owner, own in surface.commands(parser)}
 
     (changelog := tmp_path / "changelog.md").write_text("A model is faster.")
@@ -70,4 +70,4 @@ def test_the_pin_is_refreshed_only_if_a_flag_takes_what_it_took_or_the_changelog
         changelog.write_text("`--model` has changed.")
     surface.refresh(command(**later), pin, changelog)
     flags = surface.read_pin(pin)["$ tool"]
-    assert flags["--model"] == command(**later)["$ tool"]["--model"] and "--in-no-manual" not in flags
+    assert flags["--model"] == command(**later)["$ tool"]["--model"] and "--only-in-help" in flags

@@ -96,17 +96,17 @@ def _training_flags(parser: argparse.ArgumentParser) -> None:
     add("--test", action="store_true", help="rank the test triples at the end")
 
     add = parser.add_argument_group("accepted, and without meaning here").add_argument
-    add("--rel-part", action="store_true")
-    add("--async-update", action="store_true")
-    add("--force-sync-interval", type=int, metavar="STEPS")
+    add("--rel-part", action="store_true", help="has no effect")
+    add("--async-update", action="store_true", help="has no effect")
+    add("--force-sync-interval", type=int, metavar="STEPS", help="has no effect")
     add_precision_flag(add)
 
 
 def _saved_model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the model", "What is left out comes from its config.json.").add_argument
     add("--model-path", type=Path, default="ckpts", metavar="DIR", help="the folder that training saved")
-    add("--model-name", choices=known.MODELS)
-    add("-g", "--gamma", type=_NUMBER, metavar="X")
+    add("--model-name", choices=known.MODELS, help="default: that of config.json")
+    add("-g", "--gamma", type=_NUMBER, metavar="X", help="default: that of config.json")
     add("--hidden-dim", type=whole(1), metavar="N", help="is only compared with the saved arrays")
     add("-de", "--double-ent", action="store_true", help="likewise")
     add("-dr", "--double-rel", action="store_true", help="likewise")
@@ -126,7 +126,7 @@ def _ranking_flags(parser: argparse.ArgumentParser) -> None:
 def _hardware_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("hardware", "By default every core is used.").add_argument
     add("--num-proc", type=whole(1, MAX_THREADS), metavar="N", help="times --num-thread gives the threads")
-    add("--num-thread", type=whole(1, MAX_THREADS), metavar="N")
+    add("--num-thread", type=whole(1, MAX_THREADS), metavar="N", help="threads for each of --num-proc")
     add("--gpu", type=int, nargs="+", default=[-1], metavar="ID", help="the first is used; -1 is the CPU")
     add("--mix-cpu-gpu", action="store_true", help="with --gpu: keep the entities' rows in host memory")
 

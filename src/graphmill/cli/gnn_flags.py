@@ -34,7 +34,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--residual", **_ON, help="add each hidden layer's input to its output")
     add("--norm", choices=["layer", "batch"], help="normalise the hidden layers")
     add("--heads", type=width, metavar="N", help="of gat and gatv2; they share --hidden")
-    add("--attention-dropout", type=share, metavar="P")
+    add("--attention-dropout", type=share, metavar="P", help="of gat and gatv2, on the attention weights")
     add("--bases", type=width, metavar="N", help="of rgcn: the edge types' weights are mixtures of N")
 
     add = parser.add_argument_group("inputs", "The others need the first.").add_argument

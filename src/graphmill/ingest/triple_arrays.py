@@ -52,7 +52,8 @@ def from_triples(
         entity_types: A mapping from entity to type, or a type for each entity in the order of their numbers.
         entity_names: The name of each entity, in the order of their numbers. Triples then hold names or numbers.
         relation_names: The same for relations.
-        split: Hold out a part of `train`: "random" (80/10/10, by `seed`), "time", or the name of a column.
+        split: Hold out a part of `train`: "random" (80/10/10, by `seed`), "time", or the name of a column. Without
+            it, nothing is held out.
     """
     if not isinstance(seed, Integral) or seed < 0:
         raise InputError(f"{_WHERE}: the seed is {seed!r}. Give a whole number of at least 0.")

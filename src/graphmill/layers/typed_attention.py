@@ -24,10 +24,10 @@ _SLOPE = 0.2
 class TypedGATConv(TypedLayer):
     """`GATConv` for each edge type. For a node v of type t, with own = x[v] @ weight_self[t] and h = x @ weight[r]:
 
-        score[u] = leaky_relu(attention[r][0] . h[u] + attention[r][1] . own)
+        score[u] = leaky_relu(attention[r, 0] . h[u] + attention[r, 1] . own)
         out[v] = own + mean(sum(softmax(score)[u] * h[u] for v's neighbours u by r) for each r into t) + bias[t]
 
-    The heads share `out_features`. With `v2`, score[u] = attention[r][0] . leaky_relu(h[u] + own).
+    The heads share `out_features`. With `v2`, `score[u] = attention[r, 0] . leaky_relu(h[u] + own)`.
     """
 
     def __init__(

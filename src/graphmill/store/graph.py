@@ -34,6 +34,7 @@ class Graph:
 
     @property
     def num_nodes(self) -> int:
+        """Of all types together."""
         return sum(nodes.count for nodes in self.node_sets.values())
 
     @property
@@ -47,6 +48,7 @@ class Graph:
 
     @property
     def edges(self) -> EdgeSet:
+        """The edges, where there is one type of them. Otherwise see `edge_sets`."""
         return self._only(self.edge_sets, "edge")
 
     @property
@@ -56,10 +58,12 @@ class Graph:
 
     @property
     def columns(self) -> dict[str, Column]:
+        """The nodes' columns by name, such as `feat` and `label`."""
         return self.nodes.columns
 
     @property
     def splits(self) -> dict[str, NDArray[Any]]:
+        """The node numbers of `train`, `valid` and `test`."""
         return self.nodes.splits
 
     @property

@@ -31,6 +31,7 @@ class PublishedModel:
 
     @property
     def tables(self) -> list[str]:
+        """The names of its embedding tables."""
         return list(self._tables)
 
     def ids(self, table: str) -> Array:
@@ -38,6 +39,7 @@ class PublishedModel:
         return self._table(table)["ids"]
 
     def rows(self, table: str) -> Array:
+        """The embeddings, in the order of `ids(table)`."""
         return self._table(table)["rows"]
 
     def find(self, table: str, ids: Iterable[object]) -> Array:

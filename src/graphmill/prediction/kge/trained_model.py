@@ -60,6 +60,7 @@ class TrainedModel:
 
     @property
     def relations(self) -> list[Any]:
+        """Their names, in the order of the rows."""
         return list(self._names.relations.arrow.to_pylist())
 
     @property
@@ -92,7 +93,10 @@ class TrainedModel:
         return evaluate_on(HardwareRequest(mode), tested.decoder, tested.known.graph, options)
 
     def score(self, head: Any, relation: Any, tail: Any) -> Array:
-        """The score of each triple; higher is likelier, and it is no probability."""
+        """The score of each triple; higher is likelier, and it is no probability.
+
+        With reciprocal relations, it is the score when the tail is asked for.
+        """
         if head is None or relation is None or tail is None:
             raise InputError("a score needs a head, a relation and a tail. To find one of them, use predict.")
         return self._predictor.scores(self._queries(head, relation, tail))

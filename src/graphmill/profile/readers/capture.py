@@ -81,6 +81,7 @@ class Capture(ABC):
         return Timings()
 
     def annotations(self) -> list[Annotation]:
+        """The ranges that the user marked: `name`, `step`, `framework_ns`, `runtime_ns` and `device_ns`."""
         return []
 
     def host_work(self) -> Timings:
