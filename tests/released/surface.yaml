@@ -2339,6 +2339,7 @@ settings of graphmill.train:
   edge_rows: [boolean]
   edge_type: ['null', string]
   edge_weights: [boolean]
+  embedding_dim: [integer]
   embedding_lr: [number]
   encode_columns: [boolean]
   epochs: [integer]

@@ -18,6 +18,8 @@ from graphmill.support.errors import InputError
 Array: TypeAlias = NDArray[Any]
 Metrics: TypeAlias = Mapping[str, float | None]
 
+NEXT_SLICE = "next-slice"  # A stream's split: each slice is scored before it is learned.
+
 log = logging.getLogger("graphmill")
 
 

@@ -7,12 +7,24 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from graphmill.report.experiment import EmbeddingMap, Experiment, HeldOutSet, ReportOptions, sample_of
+from graphmill.report.experiment import (
+    NEXT_SLICE,
+    EmbeddingMap,
+    Experiment,
+    HeldOutSet,
+    Outcome,
+    ReportOptions,
+    sample_of,
+)
 from graphmill.report.projection import map_sample, project
 from graphmill.stream.ledger import LogEntry
 from graphmill.stream.summary import summarise_stream
 from graphmill.stream.versions import OpenVersion, slice_end
+
+MAIN_METRICS = "mrr", "auc", "accuracy", "mae", "rmse"  # A stream goes by the first that it has.
+_LEAST_SLICES = 3  # for an interval
 
 
 def read_stream(name: str, path: Path, options: ReportOptions) -> Experiment:
@@ -32,6 +44,7 @@ def read_stream(name: str, path: Path, options: ReportOptions) -> Experiment:
     experiment.held_out = HeldOutSet(
         {"questions": "stream", "slices": [(one["label"], one["examples"]) for one in slices]}
     )
+    experiment.outcome = _against_baselines(slices)
     for entry in slices:
         for stage, seconds in slice_stages(entry).items():
             experiment.stages[stage] = experiment.stages.get(stage, 0.0) + seconds
@@ -39,6 +52,25 @@ def read_stream(name: str, path: Path, options: ReportOptions) -> Experiment:
         with experiment.optional("The map is"):
             _add_model(experiment, options)
     return experiment
+
+
+def _against_baselines(slices: list[dict[str, Any]]) -> Outcome | None:
+    """The means over the slices, where those have baselines' metrics, such as `most_popular_mrr`."""
+    names = metric_names(slices)
+    rivals = {one: [name for name in names if name.endswith(f"_{one}")] for one in MAIN_METRICS if one in names}
+    if not (metric := next((one for one in rivals if rivals[one]), None)):
+        return None
+    table = np.array([[entry["metrics"].get(name) for name in (metric, *rivals[metric])] for entry in slices], float)
+    if not len(table := table[~np.isnan(table).any(axis=1)]):
+        return None
+    own, *others = table.mean(axis=0).tolist()
+    reach = 1.96 * float(table[:, 0].std(ddof=1)) / len(table) ** 0.5 if len(table) >= _LEAST_SLICES else None
+    baselines = {
+        name.removesuffix(f"_{metric}"): {metric: mean} for name, mean in zip(rivals[metric], others, strict=True)
+    }
+    return Outcome(
+        NEXT_SLICE, metric, {metric: own}, None if reach is None else [own - reach, own + reach], {**baselines}
+    )
 
 
 def metric_names(slices: list[dict[str, Any]]) -> list[str]:

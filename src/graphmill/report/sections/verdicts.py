@@ -11,6 +11,7 @@ from graphmill.pages.blocks import Html, LegendKey, beside, card, paragraph, qui
 from graphmill.pages.charts import intervals
 from graphmill.report.experiment import Experiment, Outcome
 from graphmill.report.sections.common import Shown, cell, union
+from graphmill.report.streams import MAIN_METRICS
 from graphmill.settings.auto import LOWER_IS_BETTER
 from graphmill.training.auto.summary import format_figure, format_interval, verdict
 
@@ -129,7 +130,13 @@ def _of_one(experiment: Experiment, key: LegendKey) -> Html:
         notes.append(f"{results['positive']} is predicted from a probability of {results['threshold']:.3f}.")
     if not outcome.baselines and not experiment.errors:
         notes.append("A report that runs the model, without --quick, works out a baseline.")
-    return card(*judge(outcome)) + asked + _against_baselines(experiment, outcome, key) + quiet(" ".join(notes))
+    return (
+        card(*judge(outcome))
+        + _of_slices(experiment)
+        + asked
+        + _against_baselines(experiment, outcome, key)
+        + quiet(" ".join(notes))
+    )
 
 
 def _against_baselines(experiment: Experiment, outcome: Outcome, key: LegendKey) -> Html:
@@ -149,9 +156,7 @@ def _against_baselines(experiment: Experiment, outcome: Outcome, key: LegendKey)
         for name, figures in models.items()
         if (value := figures.get(metric)) is not None
     }
-    return beside(
-        table([[f"On the {outcome.split} split", *names], *rows]), intervals(f"{outcome.split} {metric}", drawn)
-    )
+    return beside(table([["Model", *names], *rows]), intervals(f"{outcome.split} {metric}", drawn))
 
 
 def _of_slices(experiment: Experiment) -> Html:
@@ -159,7 +164,7 @@ def _of_slices(experiment: Experiment) -> Html:
     if not experiment.slices:
         return ""
     names = union(entry["metrics"] for entry in reversed(experiment.slices))
-    if not (metric := next((name for name in _SCALES if name in names), None)):
+    if not (metric := next((name for name in MAIN_METRICS if name in names), None)):
         return card("note", "The stream scores no slice.", "Put an `evaluate` executor before the one that learns.")
     values = [value for entry in experiment.slices if (value := entry["metrics"].get(metric)) is not None]
     if not values:
@@ -168,7 +173,9 @@ def _of_slices(experiment: Experiment) -> Html:
     first, last = (cell(sum(part) / count) for part in (values[:count], values[-count:]))
     told = f"Its {metric} is {last} on the last {count} of {len(values)} scored slices"
     told += f", and was {first} on the first {count}."
-    return card("note", told, f"Each slice is scored before it is learned. {_SCALES[metric]}")
+    return card(
+        "note", told, "Each slice is scored before it is learned. " + _SCALES[metric] * (not experiment.outcome)
+    )
 
 
 def _called(baseline: str) -> str:

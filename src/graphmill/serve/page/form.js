@@ -95,6 +95,7 @@ function queryFields(request, form, example, retype) {
     const input = linesInput("ids", request.ids, (ids) => (request.ids = ids));
     fields.push(field(types.length > 1 ? "Ids, one a line" : `Ids of ${types[0]}, one a line`, suggesting(input, typeOfIds), "whole"));
   }
+  if (request.graphs) fields.push(make("p", { className: "note whole" }, "Write the graph's nodes and edges in the JSON below."));
   for (const [kind, parts] of [["triples", PARTS], ["edges", ["source", "target"]], ["nodes", []]]) {
     const first = request[kind]?.[0];
     if (!first || typeof first !== "object") continue;

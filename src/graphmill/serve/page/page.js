@@ -7,7 +7,7 @@ const ROUTES = {
   similar: ["Similar", "The nearest neighbours among the embeddings."],
   embed: ["Embed", "The vector that the model holds for each id."],
 };
-const KINDS = { ids: "By id", triples: "A triple", edges: "A pair", nodes: "A new node" };
+const KINDS = { ids: "By id", triples: "A triple", edges: "A pair", nodes: "A new node", graphs: "A new graph" };
 const FOLLOW_MS = 2000;
 const tabs = {}; // by route: its requests by kind, which of them is shown, and its last answer
 const typedIds = {}; // by type. A tab that the user has not changed starts with them.
@@ -62,6 +62,7 @@ function choose(route, kind) {
   $("target").textContent = `POST /v1/${route}`;
   const button = (one) => Object.assign(linkButton(KINDS[one], () => choose(route, one)), { ariaPressed: one === tab.kind });
   $("kinds").replaceChildren(...(kinds.length > 1 ? kinds.map(button) : []));
+  $("json").open ||= tab.kind === "graphs";
   showFields();
   showRequest();
   if (isNew) send();
