@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -21,8 +22,8 @@ class Tabular(dict[str, Any]):
     def to_arrow(self) -> pa.Table:
         """The table that it shows, as an Arrow table."""
         rows = list(self._rows())
-        names = dict.fromkeys(name for row in rows for name, value in row.items() if value is not None)
-        return pa.table({name: _column([row.get(name) for row in rows]) for name in names})
+        columns = {name: [row.get(name) for row in rows] for name in dict.fromkeys(chain(*rows))}
+        return pa.table({name: _column(own) for name, own in columns.items() if any(one is not None for one in own)})
 
     def to_pandas(self) -> Any:
         """The table that it shows, as a data frame."""
@@ -81,7 +82,7 @@ class TrainedRun(Tabular):
     def _rows(self) -> Iterator[dict[str, Any]]:
         metric, tested = _metric(self), {row["model"]: row for row in _tested(self)}
         for line in self["tried"]:
-            test = tested.pop(line["model"], {}).get(metric)
+            test = (tested.pop(line["model"], None) or tested.pop(line["model"].replace("_", "-"), {})).get(metric)
             low, high = line.get("interval") or (None, None)
             figures = {f"valid_{metric}": line.get(f"valid_{metric}"), "low": low, "high": high, f"test_{metric}": test}
             yield {"model": line["model"], **figures, "seconds": line.get("seconds"), "note": trial_note(self, line)}
