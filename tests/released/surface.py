@@ -29,7 +29,7 @@ MODULES = ["graphmill", "graphmill.nn", "graphmill.pyg", "graphmill.kge", "graph
 MEMBERS = {
     "graphmill:Graph": "num_nodes num_edges ids splits columns edges node_sets edge_sets path save",
     "graphmill:Estimator": "fit logits",
-    "graphmill:Batch": "seeds blocks step seed items pairs __getitem__ __setitem__",
+    "graphmill:Batch": "seeds blocks step seed items pairs to __getitem__ __setitem__",
     "graphmill:Block": "num_src num_dst num_edges src_nodes dst_nodes src_times dst_times edge_index edge_ids "
     "edge_column relation src_nodes_of dst_nodes_of to_pyg",
     "graphmill.nn:ControlVariateGCN": "prepare update_history history",
@@ -51,6 +51,9 @@ HANDED_OUT = {
         "graphmill.sampling:Batches",
         "sample_neighbors sample_negatives random_walks fetch fetch_by_type map to prefetch epoch __iter__ __len__",
     ),
+    "a trained run": ("graphmill.api.results:TrainedRun", "predict evaluate explain export to_pandas to_arrow"),
+    "an evaluation": ("graphmill.api.results:Evaluation", "to_pandas to_arrow"),
+    "an explanation": ("graphmill.api.results:Explanation", "to_pandas to_arrow"),
     "a graph source": ("graphmill.sources.base:GraphSource", "map_nodes"),
     "fetched rows": ("graphmill.sampling:Rows", "tensor"),
     "pairs": ("graphmill.sampling:Pairs", "source_rows target_rows negative_rows"),

@@ -1340,10 +1340,34 @@ a text column:
   tolist: [method]
 a text column.__getitem__():
   row: [position 0, required]
+a trained run:
+  evaluate: [method]
+  explain: [method]
+  export: [method]
+  predict: [method]
+  to_arrow: [method]
+  to_pandas: [method]
+a trained run.evaluate():
+  '**': []
+a trained run.explain():
+  '**': []
+  id: [position 0]
+a trained run.export():
+  '**': []
+  out: [position 0]
+a trained run.predict():
+  '**': []
+  out: [position 0]
 an edge set:
   columns: [attribute]
   offsets: [attribute]
   sources: [attribute]
+an evaluation:
+  to_arrow: [method]
+  to_pandas: [method]
+an explanation:
+  to_arrow: [method]
+  to_pandas: [method]
 fetched rows:
   tensor: [method]
 graphmill:
@@ -1395,11 +1419,15 @@ graphmill.Batch:
   seed: [attribute]
   seeds: [attribute]
   step: [attribute]
+  to: [method]
 graphmill.Batch.__getitem__():
   name: [position 0, required]
 graphmill.Batch.__setitem__():
   name: [position 0, required]
   value: [position 1, required]
+graphmill.Batch.to():
+  device: [position 0, required]
+  non_blocking: [default False, position 1]
 graphmill.Block:
   dst_nodes: [attribute]
   dst_nodes_of: [method]
@@ -1540,6 +1568,7 @@ graphmill.from_scipy():
   matrix: [position 0, required]
 graphmill.from_tables():
   '**': []
+  label: [position 2]
   references: [position 1]
   tables: [position 0, required]
 graphmill.from_triples():
@@ -2276,6 +2305,7 @@ graphmill.train():
   direct_io: []
   force: [default False]
   graph_name: []
+  label: []
   memory: []
   mode: []
   num_feats: []

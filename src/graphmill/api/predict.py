@@ -73,11 +73,25 @@ def predict(
 ) -> Any:
     """The predictions of a run, or of a stream's latest or given `version`, as `graphmill predict` gives them.
 
-    Without `out` it returns them as an Arrow table. With one it writes them there, and returns what `--json` prints.
-    `ids` and `candidates` are lists of ids, or the paths of files in `encoding`, by default UTF-8. In CSV and TSV, an
-    id that a spreadsheet would run gets an apostrophe, unless `verbatim`. Of triples, give two of `head`, `relation`
-    and `tail`, each a name or a list of them; `candidate_type` is `--type`. A recommender takes new
-    `links`, as a table or a list of pairs, and conditions on the targets such as `where=["stock>0"]`.
+    The keywords are the command's flags. Wherever it takes a file of a table, a data frame will do.
+
+    Args:
+        run: A run's folder, what `gm.train` returned, or a stream's folder.
+        out: A `.parquet`, `.csv` or `.tsv` file. In the last two, an id that a spreadsheet would run gets an
+            apostrophe, unless `verbatim`.
+        store: A newer store of the same tables, a graph or a dict of data frames.
+        at: The time as of which to predict. By default the data's end, or each row's own time.
+        examples: A table of `id` and `time`.
+        ids: Only these: a list, or a file in `encoding`, by default UTF-8. `candidates` is given alike.
+        embeddings: Add those of the best network, and give its own predictions.
+        top_k: Of links or triples, how many answers each gets.
+        links: For a recommender, new links as a table or a list of pairs. Their sources get recommendations.
+        where: Conditions on a recommender's targets, such as `["stock>0"]`.
+        head: Of triples, give two of `head`, `relation` and `tail`, each a name or a list of them.
+        candidate_type: The answers' type, as `--type`.
+
+    Returns:
+        An Arrow table, or with `out` what `--json` prints.
     """
     given, task = off_their_defaults(predict, locals()), task_of(run)
 

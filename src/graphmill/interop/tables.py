@@ -68,7 +68,7 @@ def from_arrow(
 
 
 def from_pandas(edges: Any, nodes: Any = None, **flags: Any) -> Graph:
-    """`from_arrow` for data frames. An index that has a name counts as a column."""
+    """A graph in memory from data frames, with the arguments of `from_arrow`. An index that has a name is a column."""
     return from_arrow(edges, nodes, **flags)
 
 

@@ -25,8 +25,13 @@ _WIDE = 128  # Below this many floats, a random read of a row costs little more 
 class Stack(HasHandle, nn.Module):
     """Graph layers one after another, with ReLU and dropout between them. The output is logits.
 
-    `norm` applies to the hidden layers, and `residual` to those between two hidden widths. With `all_hidden`, for a
-    stack between an encoder and a head, that is every layer. Further options go to each layer.
+    Args:
+        layers: Their number, which is that of the blocks and of the fanout's entries.
+        scaling: With "standard", call `model.scaler.fit(features, rows)` before training.
+        norm: "batch" or "layer", on the hidden layers.
+        residual: Add its input to each layer between two hidden widths.
+        all_hidden: For a stack between an encoder and a head: the last layer is a hidden one too.
+        **options: They go to each layer.
     """
 
     layer_type: type[GraphLayer]
@@ -68,6 +73,7 @@ class Stack(HasHandle, nn.Module):
 
     @as_operator
     def forward(self, blocks: Sequence[Block], x: Tensor | Rows) -> Tensor:
+        """From the rows of `blocks[0]`'s input nodes to those of `blocks[-1]`'s output nodes, which are the seeds."""
         if len(blocks) != len(self.layers):
             raise InputError(f"{len(self.layers)} layers got {len(blocks)} blocks. Give a fanout for each layer.")
         return self.through_layers(blocks, self.scaler(x))
@@ -108,6 +114,7 @@ class TypedStack(HasHandle, nn.Module):
 
     @as_operator
     def forward(self, blocks: Sequence[Block], x: Mapping[str, Tensor | Rows]) -> dict[str, Tensor]:
+        """By node type, from the rows of `blocks[0]`'s input nodes to those of `blocks[-1]`'s output nodes."""
         if len(blocks) != len(self.layers):
             raise InputError(f"{len(self.layers)} layers got {len(blocks)} blocks. Give a fanout for each layer.")
         h: Any = x
