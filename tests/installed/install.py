@@ -59,7 +59,7 @@ def check(work, oldest, jobs):
     pip("install", "--constraint", "lowest.txt", f"git+{source.as_uri()}")
     run(python, "-c", "import graphmill as gm; [getattr(gm, name) for name in gm.__all__]")  # It needs no extra.
     from_git = installed_files()
-    pip("install", "--constraint", "lowest.txt", "pandas", f"graphmill[serve] @ git+{source.as_uri()}")
+    pip("install", "--constraint", "lowest.txt", "pandas", "graphmill[serve]")  # the extra of the one that is there
     tutorials()
     pip("wheel", "--no-deps", "--wheel-dir", "wheel", source)
     (wheel,) = work.glob("wheel/graphmill-*-py3-none-any.whl")

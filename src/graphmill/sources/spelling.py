@@ -72,7 +72,7 @@ class Spellings:
 
         if len(self._keys) <= _COMPARED_ONE_BY_ONE:
             return np.arange(len(self._keys))
-        size, passes = 3 if len(wrong) > 5 else 2, int(np.clip(MAX_SEARCHED // len(self._keys), 3, 16))
+        size, passes = 3 if len(wrong) > 5 else 2, int(np.clip(4 * MAX_SEARCHED // len(self._keys), 8, 16))
         starts = range(0, max(1, len(wrong) - size + 1), 1 + len(wrong) // passes)
         shared = sum(np.asarray(pc.match_substring(self._keys, wrong[at : at + size]), np.int16) for at in starts)
         likeness = shared - np.abs(self._lengths - len(wrong)) / 100
