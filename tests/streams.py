@@ -47,7 +47,8 @@ def contents(tables, weights):
 
 
 def published(model):
-    return contents({name: (model.ids(name), model.rows(name)) for name in model.tables}, model.weights)
+    tables = {name: (model.ids(name), model.rows(name)) for name in model.tables}
+    return contents(tables, model.weights | model.fitted)
 
 
 def latest(folder, version=None):

@@ -1,4 +1,4 @@
-"""A program that breaks a trainer again and again: `kill FOLDER COUNT`, or `fill FOLDER` in a mount namespace.
+"""It breaks a trainer again and again: `kill TASK FOLDER COUNT`, or `fill TASK FOLDER` in a mount namespace.
 
 Each trainer is a fork of this process, so that a start costs no imports. A subscriber watches all the while.
 """
@@ -16,12 +16,18 @@ from graphmill.cli.main import main
 from graphmill.stream.ledger import is_stream
 from graphmill.stream.summary import summarise_stream
 from tests.streams import KGE, configure, day, latest, published, put_days
+from tests.streams_of_tables import LABELS, LINKS, put_payments
 
-mode, folder = sys.argv[1], Path(sys.argv[2])
-DAYS = 30
+mode, task, folder = *sys.argv[1:3], Path(sys.argv[3])
+DAYS = 30 if task == "triples" else 12
+STEP = 4 if task == "triples" else 32  # KiB, by which the disk grows
 
 
 def config(out):
+    if task != "triples":
+        data = {"two_sided": True} | ({"edge_label": "fraud", "label_delay": 1} if task == "labels" else {})
+        executor = {"links": LINKS, "labels": LABELS | {"positive": 1}}[task] | {"refit_every": 6, "budget": "1s"}
+        return configure(folder, data, ["evaluate", executor], out=out, publish={"base_every": 5, "keep_bases": 9})
     keys = {"embedding": {"admit_after": 2, "max_age": 3}, "store": {"expire_after": 8}}
     second = KGE | {"is_dump_all_model": False, "name": "again", "epochs": 1}
     return configure(
@@ -55,7 +61,10 @@ def watch(out, seconds, subscriber):
     return subscriber
 
 
-put_days(folder, DAYS, drift=1)
+if task == "triples":
+    put_days(folder, DAYS, drift=1)
+else:
+    put_payments(folder, DAYS, slice(None) if task == "labels" else ["user", "shop", "time"])
 unbroken = gm.stream.run(config("unbroken"), until=day(DAYS - 1))
 expected = [latest(folder / "unbroken", number) for number in range(unbroken["version"] + 1)]
 slice_seconds = sorted(entry["seconds"]["total"] for entry in unbroken["slices"])[DAYS // 2]
@@ -63,12 +72,12 @@ faults = 0
 
 if mode == "kill":
     chance = random.Random(0)
-    while faults < int(sys.argv[3]):
+    while faults < int(sys.argv[4]):
         out, subscriber, status, patience = folder / f"broken-{faults}", None, None, 1.0
         path = config(out.name)
         while status != 0:
             child, before = start(path), subscriber and subscriber.model.version
-            if faults < int(sys.argv[3]):
+            if faults < int(sys.argv[4]):
                 subscriber = watch(out, chance.uniform(0, 6 * slice_seconds * patience), subscriber)
                 os.kill(child, signal.SIGKILL)
             status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -84,6 +93,6 @@ else:
     while status := os.waitstatus_to_exitcode(os.waitpid(start(path), 0)[1]):
         assert status == 2
         faults, subscriber = faults + 1, watch(out, 0, subscriber)
-        subprocess.run(["mount", "-o", f"remount,size={4 + 4 * faults * (1 + faults // 2)}k", disk], check=True)
+        subprocess.run(["mount", "-o", f"remount,size={4 + STEP * faults * (1 + faults // 2)}k", disk], check=True)
     assert outline(out) == outline(folder / "unbroken")
 print(f"\nfaults {faults}")

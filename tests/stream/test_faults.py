@@ -14,7 +14,7 @@ import graphmill as gm
 from graphmill.stream.monitor import read_status
 from tests.streams import KGE, configure, day, latest, put, put_days, triples
 
-KILLS = int(os.environ.get("GRAPHMILL_KILLS", "25"))
+TASKS = {"triples": 25, "links": 8, "labels": 8}  # and their kills, unless GRAPHMILL_KILLS says
 
 
 def break_trainers(*words, before=()):
@@ -33,18 +33,21 @@ def wait_until(condition, process):
         time.sleep(0.02)
 
 
-def test_killed_at_random_it_publishes_what_an_unbroken_run_does(tmp_path):
-    kills, messages = break_trainers("kill", tmp_path, KILLS)
-    assert kills >= KILLS
+@pytest.mark.parametrize("task", TASKS)
+def test_killed_at_random_it_publishes_what_an_unbroken_run_does(tmp_path, task):
+    wanted = int(os.environ.get("GRAPHMILL_KILLS", TASKS[task]))
+    kills, messages = break_trainers("kill", task, tmp_path, wanted)
+    assert kills >= wanted
     assert "resumes after the slice" in messages
 
 
-def test_with_the_disk_full_it_stops_and_then_publishes_the_same(tmp_path):
+@pytest.mark.parametrize("task", TASKS)
+def test_with_the_disk_full_it_stops_and_then_publishes_the_same(tmp_path, task):
     probe = ["unshare", "-rm", "mount", "-t", "tmpfs", "none", str(tmp_path)]
     if sys.platform != "linux" or subprocess.run(["env", *probe], capture_output=True, check=False).returncode:
         pytest.skip("needs a mount namespace, for a small disk")
-    stops, messages = break_trainers("fill", tmp_path, before=probe[:2])
-    assert stops >= 10
+    stops, messages = break_trainers("fill", task, tmp_path, before=probe[:2])
+    assert stops >= (10 if task == "triples" else 5)
     assert messages.count("No space left on device") >= stops
 
 

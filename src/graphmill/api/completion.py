@@ -21,6 +21,7 @@ from graphmill.prediction.kge.predictor import BLANK, PARTS, checked_k
 from graphmill.prediction.kge.query_files import read_names, read_queries, read_timed_queries
 from graphmill.prediction.kge.trained_model import listed, numbered
 from graphmill.prediction.names import DisplayNames
+from graphmill.prediction.opening import published
 from graphmill.runtime.result_files import TableFile
 from graphmill.sources.vocabularies import Vocabulary
 from graphmill.support.errors import InputError
@@ -55,6 +56,7 @@ def predict(
     time_format: str | None = None,
     verbatim: bool = False,
     force: bool = False,
+    version: int | None = None,
     **others: Any,
 ) -> Any:
     from graphmill.api.predict import deliver
@@ -74,7 +76,8 @@ def predict(
     started = time.perf_counter()
     files = [Path(one) for one in (queries, ids, candidates, names) if isinstance(one, str | Path)]
     file = None if out is None else TableFile(Path(out), force=force, verbatim=verbatim, inputs=files)
-    predictor = CompletionPredictor(run, store, as_evaluated=split is not None)
+    predictor: CompletionPredictor = published(run, version, store=store, split=split)
+    predictor = predictor or CompletionPredictor(run, store, as_evaluated=split is not None)
     shown, before = display_names(predictor, names, encoding), predictor.time_of(at)
     known = askable(predictor, shown)
     entities, times = known[0], None
@@ -115,11 +118,12 @@ def explain(
     top: int,
     names: Any,
     encoding: str | None,
+    version: int | None = None,
 ) -> dict[str, Any]:
     given = sum(part is not None for part in parts)
     if given == 1 or (given and id is not None):
         raise InputError("give --id, or two or three of --head, --relation and --tail.")
-    predictor = CompletionPredictor(run, store)
+    predictor: CompletionPredictor = published(run, version, store=store) or CompletionPredictor(run, store)
     known = askable(predictor, shown := display_names(predictor, names, encoding))
     explainer, before = Explainer(predictor, shown, top), predictor.time_of(at)
     if given:

@@ -8,7 +8,7 @@ from graphmill.api.frames import takes_frames
 from graphmill.api.results import Evaluation, Explanation
 from graphmill.ingest.options import Options
 from graphmill.runtime.run_folder import AUTO, COMPLETION, GRAPHS, RECOMMENDER, RunFolder, RunRecord
-from graphmill.stream.ledger import is_stream
+from graphmill.stream.ledger import is_stream, read_ledger
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
 
@@ -55,7 +55,7 @@ def evaluate(
         found |= {"metric": "mrr", "examples": {"test": found["triples"]}}
     elif record.task in (COMPLETION, "kge"):
         from graphmill.prediction.completion.evaluation import evaluate as evaluate_completion
-        from graphmill.prediction.completion.model import RunModel
+        from graphmill.training.completion.model import RunModel
 
         refuse_flags(run, "a model of triples", examples=examples, score=score)
         return Evaluation(evaluate_completion(RunModel(run, store)))
@@ -132,18 +132,25 @@ def explain(
     Returns:
         What `graphmill explain --json` prints, as a dict that shows itself as a table.
     """
-    from graphmill.prediction.opening import refuse_flags
+    from graphmill.prediction.opening import published, refuse_flags
 
     if not isinstance(top, int) or top < 1:
         raise InputError(f"the top {top!r} cannot be listed. Give a whole number of at least 1.")
-    if is_stream(run := Path(run)):
+    if is_stream(run := Path(run)) and read_ledger(run).task is None:
         from graphmill.api import streams
 
         others = {"head": head, "relation": relation, "tail": tail, "names": names, "score": score}
         refuse_flags(run, "a stream's folder", at=at, store=store, **others)
         return Explanation(streams.explain(run, version, id, top))
-    record = RunFolder(run).read_record()
-    refuse_flags(run, "no stream's folder", version=version)
+    if is_stream(run) and read_ledger(run).task == COMPLETION:
+        from graphmill.api import completion
+
+        return Explanation(
+            completion.explain(run, id, (head, relation, tail), at, store, top, names, encoding, version)
+        )
+    if (current := published(run, version, at, store=store)) is None:
+        refuse_flags(run, "no stream's folder", version=version)
+    record = current.record if current else RunFolder(run).read_record()
     by_paths = any(one is not None for one in (head, relation, tail, names))
     if record.task == COMPLETION or (record.task == "kge" and (by_paths or _is_other_store(record, store))):
         from graphmill.api import completion
@@ -155,7 +162,7 @@ def explain(
         from graphmill.prediction.links.predictor import LinkPredictor
 
         refuse_flags(run, "a recommender", head=head, relation=relation, tail=tail, score=score)
-        (lists := LinkPredictor(run, store, at)).read_names(names, encoding)
+        (lists := current or LinkPredictor(run, store, at)).read_names(names, encoding)
         found = (
             of_links.explain_overall(lists, top)
             if id is None
@@ -186,8 +193,9 @@ def explain(
         from graphmill.prediction.auto.explanation import explain_one, explain_overall
         from graphmill.prediction.auto.predictor import AutoPredictor
 
-        predictor = AutoPredictor(run, store)
-        return Explanation(explain_overall(predictor, at, top) if id is None else explain_one(predictor, id, at, top))
+        predictor = current or AutoPredictor(run, store)
+        found = explain_overall(predictor, at, top) if id is None else explain_one(predictor, id, at, top)
+        return Explanation(found | {"run": str(run)})
     from graphmill.prediction.gnn import explanation
     from graphmill.prediction.gnn.run_predictor import RunPredictor
 

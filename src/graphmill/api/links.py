@@ -18,6 +18,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.prediction.links.conditions import matching
 from graphmill.prediction.links.evaluation import held_out
 from graphmill.prediction.links.predictor import Choice, Counts, LinkPredictor
+from graphmill.prediction.opening import published
 from graphmill.retrieval.signals import NewLinks
 from graphmill.runtime.result_files import TableFile
 from graphmill.settings.gnn import check_top_k
@@ -54,6 +55,7 @@ def predict(
     memory: int | str | None = None,
     verbatim: bool = False,
     force: bool = False,
+    version: int | None = None,
     **others: Any,
 ) -> Any:
     resources = "procs", "mode", "direct_io", "rank_timeout"  # They change no answer.
@@ -66,7 +68,9 @@ def predict(
     started, files = time.perf_counter(), [Path(one) for one in (ids, links, candidates, names) if _is_file(one)]
     file = None if out is None else TableFile(Path(out), force=bool(force), verbatim=bool(verbatim), inputs=files)
     graph = open_graph(store, graph_name) if graph_name else store
-    predictor = LinkPredictor(run, graph, as_of if at is None else at, as_bytes(memory))
+    at = as_of if at is None else at
+    predictor: LinkPredictor = published(run, version, at, as_bytes(memory), store=graph, split=split)
+    predictor = predictor or LinkPredictor(run, graph, at, as_bytes(memory))
     predictor.read_names(names, encoding)
     check_top_k(k := predictor.search.settings.top_k if top_k is None else top_k)
     options = Options(encoding=encoding, time_format=time_format)

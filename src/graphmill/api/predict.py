@@ -19,6 +19,7 @@ from graphmill.runtime.modes import TIMEOUT
 from graphmill.runtime.result_files import TableFile
 from graphmill.runtime.run_folder import AUTO, COMPLETION, GRAPHS, RECOMMENDER, RunFolder
 from graphmill.settings.keywords import off_their_defaults
+from graphmill.stream.ledger import is_stream, read_ledger
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
 
@@ -28,7 +29,9 @@ log = logging.getLogger("graphmill")
 
 
 def task_of(run: str | Path) -> str | None:
-    """None for what is no run, such as a stream's folder."""
+    """None for what is no run, unless it is a stream of a searched model."""
+    if is_stream(Path(run)):
+        return read_ledger(Path(run)).task
     folder = RunFolder(Path(run))
     return folder.read_record().task if folder.exists() else None
 
@@ -97,7 +100,7 @@ def predict(
 
     from graphmill.runtime.ranks import launched_rank
 
-    if task is not None and version is not None:
+    if task is not None and version is not None and not is_stream(Path(run)):
         raise InputError(f"--version: does not apply to {run}, which is no stream's folder. Leave it out.")
     if task == RECOMMENDER and not embeddings:
         from graphmill.api.links import predict as recommend
@@ -159,10 +162,12 @@ def _of_search(
     memory: int | str | None = None,
     verbatim: bool = False,
     force: bool = False,
+    version: int | None = None,
     **others: Any,
 ) -> Any:
     from graphmill.ingest.options import Options
     from graphmill.prediction.auto.predictor import AutoPredictor
+    from graphmill.prediction.opening import published
     from graphmill.sources.id_files import read_id_file
     from graphmill.sources.opening import open_graph
 
@@ -178,10 +183,11 @@ def _of_search(
         )
     started, files = time.perf_counter(), [Path(one) for one in (examples, ids) if isinstance(one, str | Path)]
     file = None if out is None else TableFile(Path(out), force=bool(force), verbatim=bool(verbatim), inputs=files)
-    predictor, with_time = (
-        AutoPredictor(run, open_graph(store, graph_name) if graph_name else store, as_bytes(memory)),
-        at is not None,
+    predictor: AutoPredictor = published(run, version, None, as_bytes(memory), store=store or graph_name, split=split)
+    predictor = predictor or AutoPredictor(
+        run, open_graph(store, graph_name) if graph_name else store, as_bytes(memory)
     )
+    with_time = at is not None
     if examples is not None:
         asked, with_time = predictor.examples_in(Path(examples), Options(encoding=encoding, time_format=time_format))
     elif split is not None:

@@ -147,7 +147,7 @@ def _route(store: Any, out: Path, given: dict[str, Any]) -> dict[str, Any]:
     from graphmill.training.auto.train import train_best
     from graphmill.training.links.train import train_recommender
 
-    resources = {name: bool(given.pop(name, False)) for name in ("resume", "force")}
+    resources: dict[str, Any] = {name: bool(given.pop(name, False)) for name in ("resume", "force")}
     memory = as_bytes(given.pop("memory", None))
     search = train_recommender if of_links else train_best
     return search(open_graph(store, None), out, as_settings(given), memory=memory, **resources)
@@ -162,7 +162,7 @@ def _of_triples(store: str | Path, out: Path, given: dict[str, Any], one: bool) 
 
     from graphmill.training.completion.train import train_completion
 
-    resources = {name: bool(given.pop(name, False)) for name in ("resume", "force")}
+    resources: dict[str, Any] = {name: bool(given.pop(name, False)) for name in ("resume", "force")}
     return train_completion(Path(store), out, as_settings(given), **resources)
 
 

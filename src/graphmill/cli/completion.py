@@ -21,7 +21,7 @@ def predict(args: argparse.Namespace) -> Result:
 
     if args.out is None and (args.embeddings or not given_flags(args, *_PARTS, "queries", "ids")):
         raise InputError("give two of --head, --relation and --tail; or for the answers of all, add --out FILE.")
-    flags = given_flags(args, *_FLAGS, *_OF_ANSWERS, "encoding", "time_format", "verbatim", "force")
+    flags = given_flags(args, *_FLAGS, *_OF_ANSWERS, "encoding", "time_format", "verbatim", "force", "version")
     found = predict_any(args.run, args.out, **flags)
     if args.out is not None:
         return Result(found, f"{found['out']}: {found['rows']:,} predictions in {found['seconds']:.1f} s")

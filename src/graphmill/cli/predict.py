@@ -59,11 +59,9 @@ def run(args: argparse.Namespace) -> Result:
     expect(args.run, RUN, STREAM)
 
     from graphmill.api.predict import predict, task_of
-    from graphmill.prediction.opening import refuse_flags
     from graphmill.runtime.run_folder import COMPLETION
 
     if (task := task_of(args.run)) in (COMPLETION, "kge"):
-        refuse_flags(args.run, "no stream's folder", version=args.version)
         return completion.predict(args)
     of_triples = task is None and bool(given_flags(args, *_OF_TRIPLES))  # a stream's
     if wrong := given_flags(args, *(_OF_OTHERS if of_triples else _OF_TRIPLES)):

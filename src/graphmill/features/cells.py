@@ -25,6 +25,7 @@ from graphmill.store import (
 )
 from graphmill.store.columns import names_to_arrow
 from graphmill.store.database import EMBEDDING, TERMS, VALUES, TableSchema
+from graphmill.store.sets import LEVELS
 
 MAX_NAMED_COLUMNS = 64  # Features of more columns than this are taken as one matrix.
 
@@ -143,6 +144,8 @@ def feature_columns(graph: Graph, side: str, name: str, part: NodeSet | EdgeSet,
         own = _matrix(table, slice(start, start + field.width))
         if isinstance(field, Number):
             columns[field.name] = _encoded_number(field, own, uncoded.get(field.name))
+        elif LEVELS + field.name in part.columns:
+            columns[field.name] = plain_column(part.columns[LEVELS + field.name], take)
         elif isinstance(field, Category):
             columns[field.name] = _encoded_category(field, own, uncoded.get(field.name))
         else:

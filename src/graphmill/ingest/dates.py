@@ -13,12 +13,12 @@ import numpy as np
 from graphmill.ingest.label_rules import NUMBER
 from graphmill.ingest.workspace import Array
 from graphmill.store import TIME, Graph
+from graphmill.store.sets import AS_OF as AS_OF
 from graphmill.support.errors import InputError
 
 if TYPE_CHECKING:
     from graphmill.ingest.parts import Parts
 
-AS_OF = "as_of"  # A node column of when each label holds. In a store's report, as text: one time for all, or END.
 END = "end"
 CYCLE_WIDTH = 6
 DATE_PREFIX = "date:"  # of the node columns that keep a table's other dates

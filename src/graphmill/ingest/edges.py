@@ -14,12 +14,13 @@ from graphmill.ingest.spool import EdgeBatch
 from graphmill.ingest.workspace import Array, GrowingArray, Workspace
 from graphmill.kernels.cpu.adjacency import LOOP, REPEAT, UPWARD, mark_edges
 from graphmill.store import RELATION, TIME, WEIGHT, Column, EdgeSet
+from graphmill.store.sets import EDGE_ID as EDGE_ID
+from graphmill.store.sets import ROW as ROW
 from graphmill.support.errors import InputError
 from graphmill.support.memory import machine_memory
 
 MAX_NODES = 2**31 - 1
-# Columns of edges that are examples in their own right: the row of the user's table, its id, and its split.
-ROW, EDGE_ID, EDGE_SPLIT = "row", "id", "split"
+EDGE_SPLIT = "split"  # A column of edges that are examples in their own right.
 MIRRORED = "mirrored"  # In a store's report: the edge types to which import added reverses.
 
 _NODE_BYTES = 24

@@ -26,7 +26,7 @@ from graphmill.support.errors import InputError, suggest
 
 ColumnNames = str | list[str] | None
 _Entry = TypeVar("_Entry", bound=Struct)
-_PLAIN_RELATION = "to"
+PLAIN_RELATION = "to"
 _TIME_KEY = "the schema's 'time'"
 
 
@@ -60,7 +60,7 @@ class _Nodes(TableKeys, kw_only=True):
 class _Edges(TableKeys, kw_only=True):
     source: str
     target: str
-    relation: str = _PLAIN_RELATION
+    relation: str = PLAIN_RELATION
     src: str | None = None
     dst: str | None = None
     weight: str | None = None
@@ -75,7 +75,7 @@ _OF_EDGES = {"id": "edge_id", "label": "edge_label", "split": "edge_split", "fea
 
 
 def read_schema(path: Path, document: dict[str, Any], options: Options, workspace: Workspace) -> TypedParts:
-    nodes, edges = _parse(path, document)
+    nodes, edges = parse_graph_schema(path, document)
     check_types(str(path), nodes, [(entry.source, entry.relation, entry.target) for entry in edges])
     fixed, find = earlier_encodings(options.encoding_from), partial(beside, path, workspace=workspace)
     if options.split not in (None, RANDOM, BY_TIME) and not any(entry.file for entry in nodes.values()):
@@ -85,7 +85,10 @@ def read_schema(path: Path, document: dict[str, Any], options: Options, workspac
         chosen = replace(entry_options(entry, options, path), expected=id_names(entry.source, entry.target))
         table = open_edges(find(str(entry.file)), chosen, workspace)
         if entry.source != entry.target:
-            src, dst = chosen.src or _column_of(table, entry.source), chosen.dst or _column_of(table, entry.target)
+            src, dst = (
+                chosen.src or column_of_type(table, entry.source),
+                chosen.dst or column_of_type(table, entry.target),
+            )
             chosen = replace(chosen, src=src, dst=dst)
         chosen = as_declared(table, replace(chosen, time=entry.time), two_sided=entry.source != entry.target)
         time = table.require(chosen.time, _TIME_KEY) if chosen.time else None
@@ -96,7 +99,7 @@ def read_schema(path: Path, document: dict[str, Any], options: Options, workspac
         chosen = replace(entry_options(listed, options, path), expected=id_names(name))
         listing = open_table(find(listed.file), "nodes", chosen, workspace) if listed.file else None
         if listing and chosen.id is None and listing.find("id") is None and not listing.declared.roles:
-            chosen = replace(chosen, id=_column_of(listing, name))
+            chosen = replace(chosen, id=column_of_type(listing, name))
         if listed.label or (listing and listing.find("label") is not None):
             chosen = replace(chosen, split=options.split or chosen.split)
         elif options.as_of and not (listing and options.as_of in listing.names) and not is_moment(options.as_of):
@@ -119,15 +122,17 @@ def read_two_sided(path: Path, sides: tuple[str, ...], options: Options, workspa
     options = for_edges_alone(table, options)
     if sides:
         options = replace(
-            options, src=options.src or _column_of(table, sides[0]), dst=options.dst or _column_of(table, sides[1])
+            options,
+            src=options.src or column_of_type(table, sides[0]),
+            dst=options.dst or column_of_type(table, sides[1]),
         )
     options = as_declared(table, options, two_sided=True)
     sides = sides or (table.sides if isinstance(table, GraphTable) else table.declared.sides) or ()
     fixed = next(iter(earlier_encodings(options.encoding_from).edges.values()), None)
     time = table.require(options.time, "--time") if options.time else None
     edges = EdgeTable(table, time, options, workspace, fixed, two_sided=True)
-    source, target = sides or _sides(table, edges.src, edges.dst)
-    check_types("--bipartite", (source, target), [(source, _PLAIN_RELATION, target)])
+    source, target = sides or side_names(table, edges.src, edges.dst)
+    check_types("--bipartite", (source, target), [(source, PLAIN_RELATION, target)])
     log.info(f"{path}: the two types of node are {source!r} and {target!r}")
     types = {name: TableNodes(None, None, options, workspace) for name in (source, target)}
     tables = [(_Edges(source=source, target=target), options, edges)]
@@ -163,7 +168,7 @@ def _read(
     return parts
 
 
-def _parse(path: Path, document: dict[str, Any]) -> tuple[dict[str, _Nodes], list[_Edges]]:
+def parse_graph_schema(path: Path, document: dict[str, Any]) -> tuple[dict[str, _Nodes], list[_Edges]]:
     check_keys(str(path), document, ("version", "nodes", "edges", "tables"))
     if document.get("version", "1") != "1":
         raise InputError(f"{path}: has another version than 1, which is the only one. Upgrade graphmill.")
@@ -231,7 +236,7 @@ def entry_options(entry: TableKeys, shared: Options, path: Path) -> Options:
     return replace(shared, **given)
 
 
-def _column_of(table: TableReader, kind: str) -> str | None:
+def column_of_type(table: TableReader, kind: str) -> str | None:
     """The one that is called after a type of node."""
     spellings = [plain(name) for name in id_names(kind)]
     return next(
@@ -239,7 +244,7 @@ def _column_of(table: TableReader, kind: str) -> str | None:
     )
 
 
-def _sides(table: TableReader, src: int, dst: int) -> tuple[str, str]:
+def side_names(table: TableReader, src: int, dst: int) -> tuple[str, str]:
     names = table.names[src], table.names[dst]
     both = all(re.search(r"(?i)[a-z]{3}id$", name) for name in names)  # as in USERID and ITEMID, unlike `grid` alone
     ending = "(?i:id)$" if both else "([ _-]+(?i:id)|(?<=[a-z])I[dD])$"

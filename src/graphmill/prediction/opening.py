@@ -18,8 +18,9 @@ def open_predictor(
 ) -> Predictor:
     """A run's best model, or a version in a stream's folder: by default the latest."""
     if is_stream(path):
-        refuse_flags(path, "a stream's folder", store=store, score=score, as_of=as_of)
-        return trained_predictor(OpenVersion.read(path, version))
+        opened = OpenVersion.read(path, version)
+        refuse_flags(path, "a stream's folder", store=store, score=score, as_of=None if opened.task else as_of)
+        return trained_predictor(opened, as_of)
     refuse_flags(path, "no stream's folder", version=version)
     if not RunFolder(path).exists():
         cause = "is neither a run nor a stream's folder" if path.exists() else "does not exist"
@@ -55,16 +56,28 @@ def open_predictor(
     return RunPredictor.open(path, store, as_of=as_of)
 
 
-def trained_predictor(version: OpenVersion) -> Predictor:
-    if found := predictor_of_version(version):
+def published(path: Path, version: int | None, at: object = None, memory: int | None = None, **refused: object) -> Any:
+    """The predictor of a stream's version, where the caller knows its task. None for a run."""
+    if not is_stream(path):
+        return None
+    refuse_flags(path, "a stream's folder", **refused)
+    return trained_predictor(OpenVersion.read(path, version), at, memory)
+
+
+def trained_predictor(version: OpenVersion, at: object = None, memory: int | None = None) -> Predictor:
+    if found := predictor_of_version(version, at, memory):
         return found
     if version.entry != version.ledger.versions[-1]:
         raise InputError(f"{version.folder}: version {version.model.version} has learned nothing. Give a later one.")
     raise InputError(f"{version.folder}: the stream has published no trained model yet. Try again later.")
 
 
-def predictor_of_version(version: OpenVersion) -> Predictor | None:
+def predictor_of_version(version: OpenVersion, at: object = None, memory: int | None = None) -> Predictor | None:
     """None until it has learned anything."""
+    if version.task:
+        from graphmill.prediction.streams.searches import search_predictor
+
+        return search_predictor(version, at, memory)
     model, segments = version.model, version.segments()
     if model.notes.get(KIND) == "kge":
         from graphmill.prediction.kge.predictor import TriplePredictor

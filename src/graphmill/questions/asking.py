@@ -71,7 +71,7 @@ def _about_the_future(tables: Tables, flags: QuestionFlags, window: float, most:
     own = maker.aggregate
     question = Question(subject, "target", timed=True, aggregate=own, label_delay=window)
     question.split_fractions = flags.split_fractions or question.split_fractions
-    made = maker.examples(maker.dates(-np.inf, own.anchor), most, question.split_fractions)
+    made = maker.examples(maker.aggregate.dates_in(-np.inf, own.anchor), most, question.split_fractions)
     if flags.label_kind == "numbers":
         made = made.with_classes([], f"--target {own.sql[:200]!r}")
     elif flags.label_kind and not made.classes:
@@ -147,7 +147,7 @@ def _of_store(tables: Tables, flags: QuestionFlags, seed: int) -> tuple[Question
         raise InputError(f"{graph.name}: every label of {question.subject.name} is blank. Import it again with some.")
     if flags.task == "regression" or flags.label_kind == "numbers":
         made = made.with_classes([], graph.name)
-    if question.timed and made.examples.times is not None:
+    if question.timed and made.examples.times is not None and made.arrived is None:
         last, times = float(made.examples.times.max()), at_own_times(graph, question, own_rows(graph, question)).times
         assert times is not None and tables.span
         if len(waiting := np.minimum(times[times > last], max(tables.span[1], last)) - last) and np.median(waiting) > 0:
@@ -176,6 +176,8 @@ def as_known(question: Question, made: Labelled) -> KnownLabels | None:
     if question.label_batches:
         last, period = question.label_batches
         times = np.where(times <= last, np.maximum(times, last - (last - times) // period * period), times)
+    if made.arrived is not None:
+        times = np.maximum(times, made.arrived)
     if not question.subject.strict:  # An example sees its own time, and never its own label.
         times = np.maximum(times, np.nextafter(made.examples.times, np.inf))
     return KnownLabels(made.examples.rows, made.outputs(), times)
@@ -191,7 +193,7 @@ def own_past(
     if question.label_delay is None:
         return None
     maker = FutureLabels(tables, question.subject, question.aggregate)
-    dates = maker.dates(-np.inf, float(examples.times.max(initial=question.aggregate.anchor)))
+    dates = maker.aggregate.dates_in(-np.inf, float(examples.times.max(initial=question.aggregate.anchor)))
     return as_known(question, maker.labels(np.unique(examples.rows), dates, active=False).with_classes(classes, None))
 
 

@@ -20,6 +20,7 @@ from graphmill.sources.examples import ExampleRows, Subject
 from graphmill.store import Categories, Text
 from graphmill.support.errors import InputError
 
+MAX_DATES = 1000  # of a question about the future: the latest
 MAX_LABEL_COLUMNS = 16  # Of more classes, only the commonest are features.
 
 log = logging.getLogger("graphmill")
@@ -35,6 +36,12 @@ class Aggregate(Struct):
     anchor: float = 0.0  # The examples' dates lie whole steps from it.
     step: float = 0.0
     dates: int = 0  # how many there were
+
+    def dates_in(self, after: float, until: float) -> Array:
+        """Those of the run's calendar in (after, until], and none before its first."""
+        first = max(np.floor((after - self.anchor) / self.step) + 1, 1 - self.dates)
+        last = np.floor((until - self.anchor) / self.step)
+        return np.asarray(self.anchor + self.step * np.arange(max(first, last + 1 - 2 * MAX_DATES), last + 1))
 
 
 class Question(Struct, omit_defaults=True):
@@ -63,12 +70,14 @@ class Labelled:
     examples: ExampleRows
     labels: Labels  # [examples]
     split: Array  # int8 [examples]: a position in `SPLITS`, or -1
+    arrived: Array | None = None  # [examples] when a stream got each label
 
     def __len__(self) -> int:
         return len(self.examples)
 
     def take(self, chosen: Array) -> Labelled:
-        return Labelled(self.examples.take(chosen), take_labels(self.labels, chosen), self.split[chosen])
+        arrived = None if self.arrived is None else self.arrived[chosen]
+        return Labelled(self.examples.take(chosen), take_labels(self.labels, chosen), self.split[chosen], arrived)
 
     @property
     def splits(self) -> dict[str, Array]:

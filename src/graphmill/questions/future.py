@@ -18,7 +18,7 @@ from graphmill.ingest.labels import Labels, labels_from_texts
 from graphmill.ingest.options import Options
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.windows.aggregates import locate, ranges
-from graphmill.questions.base import Aggregate, Labelled, log, split_by_time
+from graphmill.questions.base import MAX_DATES, Aggregate, Labelled, log, split_by_time
 from graphmill.questions.sql import SqlAggregate
 from graphmill.questions.staleness import last_time
 from graphmill.sources.durations import DAY, format_duration
@@ -28,8 +28,6 @@ from graphmill.store import LABEL, Categories, Text
 from graphmill.store.columns import names_to_arrow
 from graphmill.store.database import VALUES, database_of
 from graphmill.support.errors import InputError, suggest
-
-MAX_DATES = 1000  # the latest
 
 _WANTED_DATES = 16  # With fewer whole windows in the data, windows overlap.
 _MAX_CANDIDATES = 8_000_000  # pairs of an entity and a date
@@ -84,13 +82,6 @@ class FutureLabels:
         count = min(int(room // (window / parts)) + 1, MAX_DATES)
         self.aggregate = replace(asked, anchor=last - window, step=window / parts, dates=count)
         return self
-
-    def dates(self, after: float, until: float) -> Array:
-        """Those of the run's calendar in (after, until], and none before its first."""
-        own = self.aggregate
-        first = max(np.floor((after - own.anchor) / own.step) + 1, 1 - own.dates)
-        last = np.floor((until - own.anchor) / own.step)
-        return own.anchor + own.step * np.arange(max(first, last + 1 - 2 * MAX_DATES), last + 1)
 
     def examples(self, dates: Array, most: int, fractions: tuple[float, float, float] | None) -> Labelled:
         """Of about `most` at most, by a sample of the entities. Without `fractions` they are in no split."""

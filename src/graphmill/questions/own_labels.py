@@ -13,6 +13,7 @@ from graphmill.settings.gnn import OWN_TIME, GnnSettings
 from graphmill.sources.edge_lists import choose_edge_type
 from graphmill.sources.examples import ExampleRows, Subject
 from graphmill.store import LABEL, Categories, Graph
+from graphmill.store.sets import LABEL_TIME
 from graphmill.store.times import times_of
 from graphmill.support.errors import InputError
 from graphmill.tasks.examples.as_of import example_times, fixed_time, is_column, node_as_of, pair_as_of
@@ -67,9 +68,8 @@ def at_own_times(graph: Graph, question: Question, rows: Array) -> ExampleRows:
 
 def own_labelled(graph: Graph, question: Question) -> Labelled | None:
     subject = question.subject
-    labels = (
-        graph.node_sets[subject.name].columns.get(LABEL) if subject.kind == "node" else edge_labels(graph, subject.name)
-    )
+    columns = (graph.node_sets if subject.kind == "node" else graph.edge_sets)[subject.name].columns
+    labels = columns.get(LABEL) if subject.kind == "node" else edge_labels(graph, subject.name)
     if not isinstance(labels, np.ndarray | Categories):
         return None
     rows = own_rows(graph, question)
@@ -78,7 +78,8 @@ def own_labelled(graph: Graph, question: Question) -> Labelled | None:
     codes = np.full(len(labels), -1, np.int8)
     for code, name in enumerate(SPLITS):
         codes[splits.get(name, [])] = code
-    return Labelled(at_own_times(graph, question, rows), take_labels(labels, rows), codes[rows])
+    arrived = np.asarray(columns[LABEL_TIME])[rows] if LABEL_TIME in columns else None
+    return Labelled(at_own_times(graph, question, rows), take_labels(labels, rows), codes[rows], arrived)
 
 
 def _edges(graph: Graph, question: Question) -> EdgeExamples:

@@ -47,10 +47,14 @@ class LinkIndex:
         from threadpoolctl import threadpool_limits
 
         with threadpool_limits(thread_count(), "blas"):
-            return cls(plan, _Builder(known, plan, content).arrays())
+            return cls(plan, IndexBuilder(known, plan, content).arrays())
 
     def csr(self, name: str) -> Csr:
         return Csr(*(self.arrays[f"{name}/{part}"] for part in Csr._fields))
+
+    def histories(self, hop: Hop, sources: Array) -> Csr:
+        """Their neighbours along a path's first hop."""
+        return self.csr(hop.key).take(sources)
 
     def vectors(self, name: str) -> Array | None:
         return self.arrays.get(f"vectors/{name}")
@@ -85,7 +89,7 @@ class LinkIndex:
         return Content(self.arrays["source values"], self.arrays["target values"], vectors)
 
 
-class _Builder:
+class IndexBuilder:
     def __init__(self, known: Graph, plan: SignalPlan, content: Content) -> None:
         self.known, self.plan, self.content = known, plan, content
         self.links = EdgePairs.of(known, plan.link.name)
@@ -103,7 +107,7 @@ class _Builder:
         arrays = {f"{name}/{part}": one for name, csr in matrices.items() for part, one in csr._asdict().items()}
         arrays |= prefixed("vectors/", vectors := self._vectors())
         arrays |= {"low rank norms": np.linalg.norm(vectors[LOW_RANK], axis=1)} if plan.rank else {}
-        arrays |= prefixed("target/", {name: one.astype(np.float32) for name, one in self._statistics().items()})
+        arrays |= prefixed("target/", {name: one.astype(np.float32) for name, one in self.statistics().items()})
         arrays["degrees"] = similarities.degrees(self.neighbors(plan.history), self.width)
         # A target that nothing known tells of is in the store only because of a link that is yet to come.
         told = [arrays["degrees"] > 0, content.vectors.any(1)]
@@ -112,6 +116,7 @@ class _Builder:
             similarities.degrees(matrices[one.first.key], self.width) > 0 for one in plan.paths if one.step == "itself"
         ]
         arrays |= {"known": np.any(told, 0), "popularity": self.popularity.astype(np.float32)}
+        arrays["links"] = np.bincount(self.links.targets, minlength=self.width).astype(np.float32)
         return arrays | {"source values": content.source_values, "target values": content.target_values}
 
     def neighbors(self, hop: Hop) -> Csr:
@@ -188,7 +193,7 @@ class _Builder:
         ages = self.clock.ages(float_times(self.links.times))
         return np.bincount(self.links.targets, 0.5 ** (ages / half_life), self.width)
 
-    def _statistics(self) -> Arrays:
+    def statistics(self) -> Arrays:
         plan, own, back = self.plan, self.neighbors(self.plan.link), self._back(self.plan.link)
         total: Callable[[Array], Array] = lambda values: np.bincount(own.columns, values, self.width)  # noqa: E731
         sources, found = np.maximum(back.sizes, 1), {"sources": back.sizes}

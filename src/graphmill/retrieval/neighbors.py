@@ -70,10 +70,21 @@ def with_new_links(known: Csr, rows: Array, targets: Array, usual_weight: float)
     """These have just happened, in this order."""
     values = np.zeros((len(rows), len(FIELDS)), np.float32)
     values[:, [COUNT, HEAT]], values[:, MEAN_WEIGHT] = 1, usual_weight
-    keys = np.concatenate([rows[::-1], known.rows()]) << 32 | np.concatenate([targets[::-1], known.columns])
+    return _merged(rows[::-1], targets[::-1], values, known)
+
+
+def after(later: Csr, known: Csr) -> Csr:
+    """The neighbours of both, where the links of `later` came after all of the others."""
+    return _merged(later.rows(), later.columns, later.values, known) if len(later.columns) else known
+
+
+def _merged(rows: Array, targets: Array, values: Array, known: Csr) -> Csr:
+    keys = np.concatenate([rows, known.rows()]) << 32 | np.concatenate([targets, known.columns])
     values = np.concatenate([values, known.values])
     _, firsts, same = np.unique(keys, return_index=True, return_inverse=True)
+    weights = np.bincount(same, values[:, MEAN_WEIGHT] * values[:, COUNT].astype(np.float64), len(firsts))
     for field in COUNT, HEAT:
         values[firsts, field] = np.bincount(same, values[:, field], len(firsts))
+    values[firsts, MEAN_WEIGHT] = weights / values[firsts, COUNT]
     kept = firsts[np.lexsort((firsts, keys[firsts] >> 32))]
     return Csr.of(np.bincount(keys[kept] >> 32, minlength=known.count), keys[kept] & 0xFFFFFFFF, values[kept])

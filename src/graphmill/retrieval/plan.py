@@ -78,6 +78,7 @@ def plan_paths(graph: Graph, plan: SignalPlan, *, ease: bool) -> list[Path]:
     paths += [Path(link, "ease")] * ease + [Path(history, "hop", history)] * plan.one_type
     if history != link:
         paths += [Path(turned(link), "itself"), Path(link, "hop", link)]
+        paths += [Path(history, "itself")] * plan.repeats  # the latest contacts, whoever wrote last
     return paths + _other_paths(graph, plan)[:MAX_OTHER_PATHS]
 
 

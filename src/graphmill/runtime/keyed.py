@@ -118,7 +118,10 @@ class KeyedTable:
     def evict(self, now: int) -> int:
         """Returns how many rows went. Ids that wait are forgotten by the same rules."""
         self._waiting.remove(self._stale(self._waiting, now))
-        stale = self._stale(self._admitted, now)
+        return self.remove(self._stale(self._admitted, now))
+
+    def remove(self, stale: Array) -> int:
+        """The rows in those slots."""
         # No subscriber has a new one. Listed too, those would pile up for as long as a gate holds the model back.
         self._deleted.update(self.ids[stale[~self._admitted["new"][stale]]])
         self._admitted.remove(stale)

@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -26,12 +26,32 @@ def deferred_stop() -> Iterator[StopRequest]:
             raise Interrupted("stopped at once; the last checkpoint stands", number)
         request.signal = number
 
+    with _handled_by(note):
+        yield request
+
+
+@contextmanager
+def stopping_at_once(request: StopRequest) -> Iterator[None]:
+    """Inside `deferred_stop`, for long work of which nothing need be saved."""
+
+    def interrupt(number: int, _: object) -> None:
+        request.signal = number
+        raise Interrupted("stopped", number)
+
+    if request.signal:
+        interrupt(request.signal, None)
+    with _handled_by(interrupt):
+        yield
+
+
+@contextmanager
+def _handled_by(handler: Callable[[int, object], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():  # Only it receives signals.
-        yield request
+        yield
         return
-    previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    previous = {number: signal.signal(number, handler) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        yield request
+        yield
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        for number, earlier in previous.items():
+            signal.signal(number, signal.SIG_DFL if earlier is None else earlier)

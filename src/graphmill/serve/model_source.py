@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphmill.prediction.opening import open_predictor, predictor_of_version, refuse_flags
+from graphmill.runtime.run_folder import COMPLETION, RECOMMENDER
 from graphmill.serve.index import Indexes
 from graphmill.serve.limits import Limits, Refused
 from graphmill.serve.services.base import Service, ServiceContext
@@ -84,8 +85,10 @@ def open_model_source(
 ) -> ModelSource:
     """A stream is followed, unless a `version` is pinned."""
     if is_stream(path) and version is None:
-        refuse_flags(path, "a stream's folder", store=store, score=score, as_of=as_of, names=names)
-        return StreamSource(path, limits)
+        refuse_flags(path, "a stream's folder", store=store, score=score, as_of=as_of)
+        if read_ledger(path).task not in (RECOMMENDER, COMPLETION):
+            refuse_flags(path, "a stream's folder", names=names)
+        return StreamSource(path, limits, names, encoding)
     source = ModelSource(path, limits, names, encoding)
     predictor = open_predictor(path, store=store, score=score, as_of=as_of, version=version)
     service = service_for(predictor, source.context, as_of)
@@ -98,8 +101,8 @@ class StreamSource(ModelSource):
     """Holds the model twice. Requests read one copy while the next version is applied to the other, and then the two
     change places. So no request waits for a delta or sees part of one, and a damaged file stops nothing."""
 
-    def __init__(self, path: Path, limits: Limits) -> None:
-        super().__init__(path, limits)
+    def __init__(self, path: Path, limits: Limits, names: Path | None = None, encoding: str | None = None) -> None:
+        super().__init__(path, limits, names, encoding)
         self._copies: list[Subscriber | None] = [None, None]  # the spare one first
         self._retired: Lease | None = None  # what still may be reading the spare copy
         self._seen: tuple[str, int] | None = None

@@ -13,8 +13,9 @@ import numpy as np
 import pyarrow as pa
 
 from graphmill.kernels.cpu.embedding.draws import shuffled_range
-from graphmill.store.manifest import StreamSegments
+from graphmill.store.manifest import StreamSegments, TableFormats
 from graphmill.store.records import LATEST, Array, Records, distinct, join
+from graphmill.store.row_tables import SOURCE
 from graphmill.store.segments import Segment
 
 
@@ -22,16 +23,20 @@ class SegmentReader:
     def __init__(self, store: Path) -> None:
         self.store, self.since = store, 0
         self.segments: list[Segment] = []
+        self.formats: TableFormats | None = None
+        self.dated = False
 
     def show(self, appended: StreamSegments, verify: bool = False) -> None:
         """Become that version of the store."""
         opened = {segment.file: segment for segment in self.segments}
         self.segments = [opened.get(file) or Segment.open(self.store, file, verify) for file in appended.files]
-        self.since = appended.since
+        self.since, self.formats, self.dated = appended.since, appended.formats, appended.dated
 
     @property
     def edges(self) -> int:
-        return sum(len(segment.records.live(self.since).sources) for segment in self.segments)
+        live = [segment.records.live(self.since) for segment in self.segments]
+        tables = (table for records in live for table in records.tables.values() if SOURCE in table.column_names)
+        return sum(len(records.sources) for records in live) + sum(map(len, tables))
 
     def sample(self, rows: Literal["edges", "labels"], count: int, key: np.uint64, before: int) -> Records:
         """Uniformly and without replacement, among those of an earlier time than `before`."""

@@ -11,6 +11,7 @@ from graphmill.store.columns import Categories, Column
 from graphmill.store.graph import Graph
 from graphmill.store.manifest import Manifest, read_manifest
 from graphmill.store.records import LATEST, Array, Records, as_text, join, last_rows
+from graphmill.store.row_graph import rows_as_graph
 from graphmill.store.segments import Segment, by_target
 from graphmill.store.sets import EDGE, FEATURES, LABEL, NODE, RELATION, TIME, WEIGHT, EdgeSet, NodeSet
 from graphmill.support.errors import InputError
@@ -22,6 +23,8 @@ def merged_graph(path: Path, manifest: Manifest) -> Graph:
     assert appended
     segments = [Segment.open(path, file, verify=True) for file in appended.files]
     records = join([segment.records.live(appended.since) for segment in segments], horizon=LATEST)
+    if appended.formats:
+        return replace(rows_as_graph(records.tables, appended.formats), path=path, digest=manifest.digest())
     graph = as_graph(records, relations=appended.triples, dated=appended.dated, numeric_labels=appended.numeric_labels)
     edges = replace(graph.edges, undirected=appended.undirected)
     return replace(graph, edge_sets={EDGE: edges}, path=path, digest=manifest.digest(), _report=manifest.report)

@@ -18,6 +18,7 @@ FORMAT, VERSION = "graphmill-store", 1
 APPENDED_VERSION = 2  # Only a store that grows is written in it, so that earlier releases still read the others.
 PACKED_VERSION = 3  # Likewise only a store with narrow features.
 DATABASE_VERSION = 4  # And only a database, whose encoding has kinds of field that earlier releases lack.
+ROWS_VERSION = 5  # And only a stream whose segments hold rows by table.
 TABLES = "tables"  # In the report of a database: a `TableSchema` for each node type.
 ENCODING = "encoding"  # Its key in a store's report, and in a run's model.
 DIGEST_COVERS = "digest_covers"  # In a report: those of its keys that say what the arrays mean. Release 0.1 has none.
@@ -104,7 +105,36 @@ class SegmentFile(Struct, frozen=True):
     checksum: str
 
 
-class StreamSegments(Struct, frozen=True):
+class TableFormat(Struct, frozen=True, omit_defaults=True):
+    """What the rows of one of a stream's tables are. The first of them settle it."""
+
+    kind: Literal["nodes", "edges", "rows"]  # `rows` are a database's
+    references: dict[str, str] = {}  # from a column of ids to their type
+    timed: bool = False  # They have times: their own, those of what they refer to, or else their slice's.
+    undirected: bool = False
+    weighted: bool = False
+    reverse: bool = False  # The graph has the reverse type too.
+    settled: bool = False  # Its columns are chosen.
+    guessed: bool = False  # No key and no import chose them.
+    headings: dict[str, str] = {}  # what its first header called the id, the ends, the time and the label
+    encoding: dict[str, Any] | None = None  # of its features
+    width: int = 0  # of those
+    sparse: bool = False
+    uncoded: list[str] = []  # the fields whose numbers are kept as they were written too
+    schema: dict[str, Any] | None = None  # a database's `TableSchema`
+    label_kind: Literal["classes", "numbers", "several"] | None = None
+    labels: dict[str, Any] | None = None  # what the reader has seen of them
+
+
+class TableFormats(Struct, frozen=True, omit_defaults=True):
+    tables: dict[str, TableFormat] = {}
+    dates: bool = False  # The rows' own times are dates.
+    ticks: int = 1  # of the stream's time, in one unit of theirs
+    # If labels are examples with times of their own, as `train --examples` has them: how long until one is known.
+    examples_delay: int | None = None
+
+
+class StreamSegments(Struct, frozen=True, omit_defaults=True):
     """A store that a stream appends to."""
 
     triples: bool
@@ -114,6 +144,7 @@ class StreamSegments(Struct, frozen=True):
     since: int = -(2**63)  # Edges and labels of an earlier time have expired.
     lineage: str = ""  # A checksum of every slice so far, which compaction leaves as it is.
     numeric_labels: bool = False  # They are measurements, though segments hold them as text.
+    formats: TableFormats | None = None  # where segments hold rows by table
 
 
 class Manifest(Struct, omit_defaults=True):
@@ -125,6 +156,8 @@ class Manifest(Struct, omit_defaults=True):
 
     def version(self) -> int:
         """The earliest that can hold it."""
+        if self.appended and self.appended.formats:
+            return ROWS_VERSION
         if TABLES in self.report:
             return DATABASE_VERSION
         parts: list[NodesEntry | EdgesEntry] = [part for s in self.segments for part in s.nodes.values()]
@@ -158,4 +191,4 @@ def read_manifest(folder: Path) -> Manifest:
     if not (folder / MANIFEST).is_file():
         cause = f"is not a store: it has no {MANIFEST}" if folder.exists() else "does not exist"
         raise InputError(f"{folder}: {cause}. Make a store with `graphmill import` or `graphmill generate`.")
-    return read_document(folder / MANIFEST, Manifest, FORMAT, DATABASE_VERSION, remedy=REIMPORT)
+    return read_document(folder / MANIFEST, Manifest, FORMAT, ROWS_VERSION, remedy=REIMPORT)

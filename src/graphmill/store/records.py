@@ -16,14 +16,15 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
+from graphmill.store import row_tables
 from graphmill.store.columns import Text
+from graphmill.store.row_tables import LATEST as LATEST
+from graphmill.store.row_tables import UNDATED as UNDATED
 
 Array: TypeAlias = NDArray[Any]
 Selection: TypeAlias = slice | Array
 
 NONE, ALL = slice(0, 0), slice(None)
-UNDATED = -(2**63)  # The time of a row that has none yet.
-LATEST = 2**63 - 1
 _EDGE_COLUMNS = ("sources", "targets", "relations", "weights", "edge_times")
 _FEATURE_COLUMNS = ("feature_nodes", "features", "feature_times")
 _LABEL_COLUMNS = ("label_nodes", "labels", "label_times")
@@ -74,6 +75,8 @@ class Records:
 
     feature_times: Array = field(default_factory=_no_rows(np.int64))
 
+    tables: row_tables.RowTables = field(default_factory=dict)  # A stream has these, or all of the above.
+
     def __post_init__(self) -> None:
         if len(self.feature_times) != len(self.feature_nodes):
             object.__setattr__(self, "feature_times", np.broadcast_to(np.int64(UNDATED), len(self.feature_nodes)))
@@ -86,9 +89,15 @@ class Records:
     def live(self, since: int) -> Records:
         """Without what has expired. Features do not: a later edge may name their node."""
         edges, labels = (slice(times.searchsorted(since), None) for times in (self.edge_times, self.label_times))
-        return self.select(edges=edges, features=ALL, labels=labels)
+        tables = {
+            name: row_tables.between(table, since, LATEST) if row_tables.expires(name, table) else table
+            for name, table in self.tables.items()
+        }
+        return replace(self.select(edges=edges, features=ALL, labels=labels), tables=tables)
 
     def before(self, stop: int) -> Records:
+        if self.tables:
+            return Records(tables=row_tables.each_table(self.tables, lambda t: row_tables.between(t, UNDATED, stop)))
         edges, labels = (slice(times.searchsorted(stop)) for times in (self.edge_times, self.label_times))
         return self.select(edges=edges, features=np.flatnonzero(self.feature_times < stop), labels=labels)
 
@@ -99,6 +108,10 @@ class Records:
 
     def within(self, start: int, stop: int) -> Records:
         """As a slice of those times, with its rows in order of time. A label without one sees all of the slice."""
+        if self.tables:
+            return Records(
+                tables=row_tables.each_table(self.tables, lambda t: row_tables.arrived_within(t, start, stop))
+            )
         edges, labels, features = (
             np.clip(times, start, stop - 1)
             for times in (
@@ -131,7 +144,12 @@ class Records:
 
     @property
     def row_bytes(self) -> int:
-        return sum(getattr(self, name).nbytes for name in (*_EDGE_COLUMNS, *_FEATURE_COLUMNS, *_LABEL_COLUMNS))
+        own = sum(getattr(self, name).nbytes for name in (*_EDGE_COLUMNS, *_FEATURE_COLUMNS, *_LABEL_COLUMNS))
+        return int(own + sum(table.nbytes for table in self.tables.values() if len(table)))
+
+    @property
+    def table_rows(self) -> int:
+        return sum(map(len, self.tables.values()))
 
 
 def join(parts: Sequence[Records], horizon: int = UNDATED) -> Records:
@@ -141,6 +159,8 @@ def join(parts: Sequence[Records], horizon: int = UNDATED) -> Records:
     Features are by node. Those that later ones replaced stay, for earlier examples and for rollbacks, unless that was
     by the time `horizon`.
     """
+    if any(part.tables for part in parts):
+        return Records(tables=row_tables.join_tables([part.tables for part in parts]))
     parts = [_without_unused_ids(part) for part in parts] or [Records()]
     ids, keys, numbers = distinct([part.ids for part in parts], [part.keys for part in parts])
     columns: dict[str, Any] = {

@@ -12,7 +12,8 @@ import pyarrow as pa
 from graphmill.store.columns import Text, names_to_arrow
 from graphmill.store.manifest import SegmentFile
 from graphmill.store.records import Array, Records, as_text, join, last_rows
-from graphmill.store.tensors import Arrays, read_tensors, write_tensors
+from graphmill.store.row_tables import pack_tables, sort_orders, unpack_table
+from graphmill.store.tensors import Arrays, read_tensors, under, write_tensors
 from graphmill.support.errors import InputError
 from graphmill.support.files import is_plain_name
 
@@ -29,6 +30,7 @@ class Segment:
     order: Array  # [edges], ascending within a node, so that those which expired come first
     feature_rows: Array  # [nodes]: the last of a node's, which follow one another; or -1
     label_rows: Array  # [nodes], or -1
+    orders: Arrays  # by "table/column": the rows in the order of that column
 
     @classmethod
     def open(cls, store: Path, file: SegmentFile, verify: bool = False) -> Segment:
@@ -39,17 +41,23 @@ class Segment:
         )
         columns: dict[str, Any] = {
             column.name: arrays[column.name] if column.name in arrays else unpack_strings(arrays, column.name)
-            for column in fields(Records)
+            for column in fields(Records)[:-1]
             if column.name in arrays or column.name != "feature_times"  # Version 1 of a stream did not date them.
         }
-        return cls(file, Records(**columns), *(arrays[index.name] for index in fields(cls)[2:]))
+        tables = {name: unpack_table(packed) for name, packed in sorted(under("rows/", arrays).items())}
+        indexes = {index.name: arrays[index.name] for index in fields(cls)[2:-1]}
+        return cls(file, Records(**columns, tables=tables), **indexes, orders=under("order/", arrays))
+
+    @classmethod
+    def in_memory(cls, file: SegmentFile, records: Records) -> Segment:
+        joined = join([records])
+        return cls(file, joined, **_indexes(joined), orders=sort_orders(joined.tables))
 
     def before(self, stop: int) -> Segment:
         """Without the rows from that time on. If it has any, the rest are copied into memory."""
         if (kept := self.records.before(stop)).row_bytes == self.records.row_bytes:
             return self
-        joined = join([kept])
-        return Segment(self.file, joined, **_indexes(joined))
+        return Segment.in_memory(self.file, kept)
 
 
 def _indexes(records: Records) -> Arrays:
@@ -65,8 +73,8 @@ def write_segment(path: Path, records: Records) -> SegmentFile:
     nodes = len(records.ids)
     if max(nodes, len(records.sources), len(records.labels)) > MAX_ROWS:
         raise InputError(f"{path.parent}: a slice has over {MAX_ROWS:,} rows, which is the limit. Use shorter slices.")
-    arrays: Arrays = {}
-    for name, column in vars(records).items():
+    arrays = pack_tables(records.tables)
+    for name, column in ((one.name, getattr(records, one.name)) for one in fields(Records)[:-1]):
         arrays |= {name: column} if isinstance(column, np.ndarray) else pack_strings(column, name)
     checksum = write_tensors(path, FORMAT, arrays | _indexes(records))
     return SegmentFile(path.name, path.stat().st_size, checksum)

@@ -15,6 +15,13 @@ from graphmill.store.packed import PackedMatrix
 NODE, EDGE = "node", "edge"  # The types of a graph that has only one of each.
 FEATURES, LABEL = "feat", "label"  # The node columns that training reads.
 RELATION, WEIGHT, TIME = "relation", "weight", "time"  # Edge columns. With RELATION, edges are triples.
+ROW, EDGE_ID = (
+    "row",
+    "id",
+)  # Columns of edges that are examples in their own right: the row of the user's table, its id.
+AS_OF = "as_of"  # A node column of when each label holds. In a store's report, as text: one time for all, or "end".
+LABEL_TIME = "label_time"  # float64, in a stream's store: when each label became known. Dates are microseconds.
+LEVELS = "levels:"  # There too, ahead of a feature's name: its categories, with those that came after the encoding.
 ENTITY_TYPE = "type"  # The node column of a knowledge graph's entity types.
 UNCODED = "uncoded"  # A column of the values that the features' encoding loses, and the report's key for their names.
 

@@ -28,7 +28,7 @@ def append(
 ) -> tuple[StreamSegments, str | None]:
     """The store with one more slice, and the name of its segment. No manifest names that yet."""
     appended = appended if since is None else changed(appended, since=max(since, appended.since))
-    if not len(records.ids):
+    if not (len(records.ids) or records.tables):
         return appended, None
     file = _write(store, records)
     lineage = xxhash.xxh3_128_hexdigest((appended.lineage + file.checksum).encode())

@@ -68,6 +68,11 @@ class Interval:
             raise InputError(f"{written!r} is a length of time, and the interval is a plain number. Count slices.")
         return -(-other.length // self.length) if other.dated else other.size
 
+    def ticks_in(self, written: str | int) -> int:
+        """In the unit of its times. A bare number counts slices."""
+        slices, other = self.slices_in(written), Interval.parse(written)
+        return other.length if other.dated else slices * self.length
+
     def index(self, time: int) -> int:
         return int(self.indices(np.array([time], np.int64))[0])
 

@@ -9,18 +9,21 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import replace
 
 from graphmill.ingest.options import Options, parse_delimiter, parse_encoding
 from graphmill.runtime.keyed import AdmissionPolicy
+from graphmill.runtime.run_folder import COMPLETION, RunFolder
 from graphmill.stream.clock import DAY, SECOND, Interval
 from graphmill.stream.config_file import ConfigFile, Key
-from graphmill.stream.ledger import InputSchema
+from graphmill.stream.ledger import InputSchema, is_stream, read_ledger
 from graphmill.support.errors import InputError
 from graphmill.support.threads import MAX_THREADS
 
 Length = str | int  # such as 30d, or a number of slices
 Seconds = str | Annotated[float, Meta(ge=0, le=1e9)]
 Column = str | int  # a name, or a position from 1
+Columns = list[Column] | Column
 EARLIER = "earlier"  # as `history`: whatever the data has before `start`
 
 _Positive = Annotated[int, Meta(ge=1, le=2**53)]
@@ -34,9 +37,14 @@ _AS_FLAGS += (
     "hash_rows",
     "time_format",
     "label_kind",
+    "label_separator",
+    "edge_id",
 )  # These keys of `data` are flags of `graphmill import`.
 _OF_EDGES: tuple[str, ...] = ("nodes", "features", "undirected", "src", "dst", "id", "label", "node_time")
 _OF_EDGES += ("unlabelled", "label_kind", "feature_columns", "categorical", "one_sided")
+# With any of these, the stream keeps rows by table.
+_OF_TABLES: tuple[str, ...] = ("schema", "two_sided", "edge_id", "edge_label", "edge_features", "label_separator")
+_OF_TABLES += ("labels", "label_time", "label_delay")
 _CHECKED = {"delimiter": parse_delimiter, "encoding": parse_encoding}
 _SLICES_A_BASE = 30  # where a slice is a day or longer
 _MOST_SLICES_A_BASE = 1440  # Each commit rewrites the list of versions, and a restart reads every checkpoint since.
@@ -44,11 +52,14 @@ _MOST_SLICES_A_BASE = 1440  # Each commit rewrites the list of versions, and a r
 
 class DataConfig(Struct, kw_only=True, frozen=True):
     path: str
-    kind: Literal["triples", "edges"] = "triples"
+    kind: Literal["triples", "edges", "tables"] = "triples"
+    schema: str | None = None
+    two_sided: bool | str = False  # or the two types' names
     undirected: bool = False
     one_sided: bool = False
     nodes: str | None = None
     features: str | None = None
+    labels: str | None = None
     history: str | None = None
     start: str | int | None = None
     end: str | int | None = None
@@ -65,7 +76,13 @@ class DataConfig(Struct, kw_only=True, frozen=True):
     src: Column | None = None
     dst: Column | None = None
     id: Column | None = None
-    label: Column | None = None
+    label: Columns | None = None
+    label_separator: str | None = None
+    label_time: Column | None = None
+    label_delay: Length | None = None
+    edge_id: Column | None = None
+    edge_label: Columns | None = None
+    edge_features: Columns | None = None
     time: Column | None = None
     node_time: Column | None = None
     weight: Column | None = None
@@ -77,11 +94,15 @@ class DataConfig(Struct, kw_only=True, frozen=True):
     hash_rows: Literal["ids", "comments"] | None = None
     time_format: str | None = None
     header: bool | None = None
-    feature_columns: list[Column] | Column | None = None
-    categorical: list[Column] | Column | None = None
+    feature_columns: Columns | None = None
+    categorical: Columns | None = None
 
     def options(self) -> Options:
-        given: dict[str, Any] = {name: str(value) for name in _AS_FLAGS if (value := getattr(self, name)) is not None}
+        given: dict[str, Any] = {
+            name: ",".join(map(str, value)) if isinstance(value, list) else str(value)
+            for name in (*_AS_FLAGS, "edge_label", "edge_features", "feature_columns", "categorical")
+            if (value := getattr(self, name)) is not None
+        }
         given |= {name: parse(given[name]) for name, parse in _CHECKED.items() if name in given}
         if self.header is not None:
             given["header" if self.header else "no_header"] = ("triples", "edges")
@@ -146,6 +167,10 @@ class Config:
     wait: float | None
     settle: float
     poll: float | None
+    by_table: bool = False  # Its rows keep their tables, columns and own times.
+    searches: bool = False  # Its model is one of `graphmill train`.
+    run: Path | None = None  # of that command, from which it starts
+    label_delay: int = 0
 
     @property
     def data(self) -> DataConfig:
@@ -168,6 +193,7 @@ class Config:
 def load_config(path: Path, seed: int | None = None) -> Config:
     file = ConfigFile.read(path, _OTHER_NAMES)
     written = file.convert(file.values | ({} if seed is None else {"seed": seed}), ConfigSchema)
+    written, searches, run = _with_search(file, written)
     data, embedding = written.data, written.embedding
 
     def at(key: Key, value: Any, parse: Callable[[Any], _Result]) -> _Result | None:
@@ -209,7 +235,50 @@ def load_config(path: Path, seed: int | None = None) -> Config:
         wait=at(("data", "wait"), data.wait, _seconds),
         settle=at(("data", "settle"), data.settle, _seconds) or 0.0,
         poll=at(("data", "poll"), data.poll, _seconds),
+        by_table=searches and data.kind != "triples",
+        searches=searches,
+        run=run,
+        label_delay=at(("data", "label_delay"), data.label_delay, interval.ticks_in) or 0,
     )
+
+
+def _with_search(file: ConfigFile, written: ConfigSchema) -> tuple[ConfigSchema, bool, Path | None]:
+    """`gnn` is `train` with networks, wherever it has more to learn than a class or a number for one type of node.
+    A run to start from tells the kind of data, and its store is the history."""
+    data, given = written.data, file.values["data"]
+    entries = [{"class": one} if isinstance(one, str) else one for one in written.executor]
+    several = isinstance(data.label, list) or "," in str(data.label)
+    has_tables = (
+        several or data.kind == "tables" or is_schema(data.path) or any(getattr(data, key) for key in _OF_TABLES)
+    )
+    searching = [
+        (at, one)
+        for at, one in enumerate(entries)
+        if one.get("class") == "train"
+        or (one.get("class") == "gnn" and (has_tables or one.get("task") in ("link", "edge") or "warm_start" in one))
+    ]
+    if len(searching) > 1:
+        raise file.fault(("executor", searching[1][0]), "is a second model. Train each in a stream of its own.")
+    run, kind = None, data.kind if "kind" in given else "edges" if has_tables else "triples"
+    if searching and (path := searching[0][1].get("warm_start")) is not None:
+        run = RunFolder(file.path.parent / os.path.expanduser(str(path)))  # noqa: PTH111
+        out = file.path.parent / os.path.expanduser(written.out)  # noqa: PTH111
+        if is_stream(out):  # The run may be gone by now.
+            kind = kind if "kind" in given else read_ledger(out).fixed["data.kind"]
+        else:
+            record = run.read_record()
+            kind = kind if "kind" in given else "triples" if record.task == COMPLETION else "edges"
+            data = data if data.history else replace(data, history=str(run.open_store(record.store).path))
+    elif searching and "kind" not in given and searching[0][1].keys() & {"task", "for", "target"}:
+        kind = "edges"
+    if has_tables and kind != "triples" and not searching and any(one.get("class") == "kge" for one in entries):
+        raise file.fault(("executor",), "has `kge`, which takes one set of ids. For these tables, use `train`.")
+    searches = bool(searching) or (has_tables and kind != "triples")
+    return replace(written, data=replace(data, kind=kind)), searches, run.path if run else None
+
+
+def is_schema(path: str) -> bool:
+    return path.lower().endswith((".yaml", ".yml"))
 
 
 def _seconds(written: Seconds) -> float:
@@ -221,7 +290,7 @@ def _seconds(written: Seconds) -> float:
 
 def _check_together(file: ConfigFile, written: ConfigSchema) -> None:
     data, gate = written.data, written.gate
-    for key in _OF_EDGES if data.kind == "triples" else ():
+    for key in (*_OF_EDGES, *_OF_TABLES) if data.kind == "triples" else ():
         if getattr(data, key):
             raise file.fault(("data", key), "is for plain edges, and the kind is triples. Add `kind: edges`.")
     if data.kind != "triples" and data.columns:
@@ -229,6 +298,11 @@ def _check_together(file: ConfigFile, written: ConfigSchema) -> None:
     for key in ("feature_columns", "categorical") if data.features else ():
         if getattr(data, key):
             raise file.fault(("data", key), "cannot be used beside a file of `features`. Give one or the other.")
+    for key in ("nodes", "features", "undirected", "one_sided") if data.two_sided else ():
+        if getattr(data, key):
+            raise file.fault(("data", key), "is for one type of node. List the tables of both in a `schema`.")
+    if data.label_time is not None and data.label_delay is not None:
+        raise file.fault(("data", "label_delay"), "and `label_time` each say when a label is known. Give one.")
     if data.history == EARLIER and data.start is None:
         raise file.fault(("data", "history"), f"`{EARLIER}` means what lies before `start`. Give a `start`.")
     if written.embedding.min_count and written.embedding.decay == 1:

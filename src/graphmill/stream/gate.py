@@ -41,13 +41,25 @@ def passes(gate: GateConfig | None, state: GateState, metrics: Mapping[str, floa
     return not objection(gate, state, metrics, final=False)
 
 
+def objection_to_refit(gate: GateConfig, old: Mapping[str, float], new: Mapping[str, float]) -> str | None:
+    """Both models have been scored on the same slice. One that is no worse than the old one always passes."""
+    metric = next((name for name in new if name in old and f"_{gate.metric}".endswith(f"_{name}")), None)
+    if metric is None or _sign(gate) * (new[metric] - old[metric]) >= 0:
+        return None
+    return _shortfall(gate, GateState([old[metric]]), new[metric])
+
+
 def model_is_behind(state: GateState) -> bool:
     return state.held > _UNDONE_IN_A_ROW or not state.recent
 
 
-def _shortfall(gate: GateConfig, state: GateState, value: float) -> str | None:
+def _sign(gate: GateConfig) -> int:
     lower = gate.better == "lower" if gate.better else gate.metric.rpartition("_")[2] in _LOWER_IS_BETTER
-    sign = -1 if lower else 1
+    return -1 if lower else 1
+
+
+def _shortfall(gate: GateConfig, state: GateState, value: float) -> str | None:
+    sign = _sign(gate)
     if gate.limit is not None and sign * value < sign * gate.limit:
         return f"{gate.metric} is {value:.4g}, past the limit of {gate.limit:g}"
     if gate.max_drop is not None and state.recent:

@@ -12,21 +12,25 @@ from pathlib import Path
 from typing import Literal
 
 import msgspec
+import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
 from graphmill.runtime.signals import StopRequest
 from graphmill.sources.segment_reader import SegmentReader
-from graphmill.store.manifest import StreamSegments
-from graphmill.store.records import UNDATED, join
+from graphmill.sources.segment_rows import SegmentRows
+from graphmill.store.manifest import StreamSegments, TableFormats
+from graphmill.store.records import LATEST, UNDATED, Array, Records, join
+from graphmill.store.row_tables import ARRIVAL, numbers
 from graphmill.stream import gate
 from graphmill.stream.appending import Compactor, append, show_to_readers, with_catalogue
 from graphmill.stream.clock import SECOND
 from graphmill.stream.config import Config
-from graphmill.stream.executors.learner import KIND
+from graphmill.stream.executors.learner import KIND, SEARCH, TASK
 from graphmill.stream.feeds.arrivals import HISTORY, Arrival, Rewind, Waiting
 from graphmill.stream.feeds.feed import Feed
 from graphmill.stream.feeds.gaps import LEAP
+from graphmill.stream.feeds.standing import missing_rows
 from graphmill.stream.ledger import (
     LEDGER,
     STORE,
@@ -117,6 +121,7 @@ class Leader:
         self.ending = "stopped"
         self._awaited, self._started = "", time.perf_counter()
         self._turn: _PendingSlice | None = None
+        self._has_catalogue = False
         self._restored: list[CheckpointEntry] = []  # from which this rank has taken its model, and the others not yet
 
     def recover(self) -> None:
@@ -135,6 +140,7 @@ class Leader:
     def begin(self) -> None:
         """The executors have started, so a new stream has its first base."""
         if not self.ledger.versions:
+            self.ledger.task = self.model.notes[TASK] if self.model.notes.get(KIND) == SEARCH else None
             self.publisher.write_base()
             self.publisher.write_checkpoint(full=True)
             self.publisher.commit()
@@ -152,7 +158,7 @@ class Leader:
         elif not self._restored and self._turn is None:
             self._roll_back()
         if self._restored:
-            order, self._restored = Command("restore", checkpoints=self._restored), []
+            order, self._restored, self._has_catalogue = Command("restore", checkpoints=self._restored), [], False
             return order
         if ledger.current is None:
             self._take_in()
@@ -275,20 +281,26 @@ class Leader:
         assert self._turn
         config, ledger, arrival = self.config, self.ledger, self._turn.arrival
         store, records = ledger.published_store if self._turn.on_fallback else ledger.store, arrival.records
-        if self.feed.catalogue:
+        formats = arrival.cursor.reading and arrival.cursor.reading.formats
+        if self.feed.catalogue and formats:
+            records = join([self._missing_rows(store, records), records])
+        elif self.feed.catalogue:
             self.history.show(store)
             records = with_catalogue(records, self.feed.catalogue, self.history)
-        records = records.mirrored() if config.data.undirected else join([records])
+        records = records.mirrored() if config.data.undirected and not config.by_table else join([records])
         start, stop = config.interval.times(arrival.index)
         expiry, since = config.expire_after, None
-        if arrival.label == HISTORY and (dated := records.label_times[records.label_times != UNDATED]).size:
+        if arrival.label == HISTORY and (dated := _own_times(records, config)).size:
             start = min(start, int(dated.min()))  # Its labels must not see what came after them.
         elif expiry is not None:
             since = config.interval.times(arrival.index + 1 - expiry).start
-        if not (records.label_times != UNDATED).any():  # Only a label's own time needs those of the edges.
+        if not (
+            config.searches or (records.label_times != UNDATED).any()
+        ):  # Only a label's own time needs those of the edges.
             records = records.at(UNDATED)
         ledger.store, ledger.segment = append(config.out / STORE, store, records.within(start, stop), since)
         ledger.store = replace(ledger.store, numeric_labels=config.has_numeric_labels(arrival.cursor.reading))
+        ledger.store = replace(ledger.store, formats=formats)
         ledger.cursor, ledger.executors_done = arrival.cursor, 0
         ledger.current = LogEntry(
             label=arrival.label,
@@ -301,6 +313,16 @@ class Leader:
             ready_at=arrival.ready_at,
             seconds={"read": arrival.read_seconds, "append": time.perf_counter() - self._started},
         )
+
+    def _missing_rows(self, store: StreamSegments, arriving: Records) -> Records:
+        """The catalogue is compared with the store until that has all of it, and again after each restore."""
+        if self._has_catalogue:
+            return Records()
+        assert self.feed.catalogue
+        self.history.show(store)
+        stored = SegmentRows.of(self.history, LATEST - 1).followed_by(arriving, TableFormats())
+        self._has_catalogue = not (missing := missing_rows(self.feed.catalogue, stored)).tables
+        return missing
 
     def _close_slice(self, entry: LogEntry) -> None:
         ledger, interval = self.ledger, self.config.interval
@@ -325,6 +347,13 @@ class Leader:
             self.publisher.commit()
 
 
+def _own_times(records: Records, config: Config) -> Array:
+    """Those that the history's rows must keep."""
+    times = [records.label_times, *(numbers(table, ARRIVAL) for table in records.tables.values())]
+    every = np.concatenate(times + [records.edge_times] * config.searches)
+    return np.asarray(every[every != UNDATED])
+
+
 def _fixed(config: Config) -> dict[str, object]:
     return {
         "interval": [config.interval.size, config.interval.unit],
@@ -340,6 +369,9 @@ def _new_ledger(config: Config) -> Ledger:
 
 def _resumed_ledger(config: Config) -> Ledger:
     ledger = read_ledger(config.out)
+    if ledger.store.files and bool(ledger.store.formats) != config.by_table:
+        message = f"has another task than {config.out} was started with. Change it back, or choose another `out`."
+        raise config.file.fault(("executor",), message)
     for key, value in _fixed(config).items():
         if ledger.fixed[key] != value:
             message = f"is not what {config.out} was started with. Change it back, or choose another `out`."

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from graphmill.ingest.encoding import Encoding
-from graphmill.store.manifest import StreamSegments
+from graphmill.store.manifest import StreamSegments, TableFormats
 from graphmill.stream.clock import Interval
 from graphmill.support.documents import read_document, write_document
 from graphmill.support.errors import InputError
@@ -68,6 +68,7 @@ class InputSchema(Struct, frozen=True):
     unlabelled: list[str] = []  # what has been taken to mean no label
     numeric_labels: bool = False
     ids: Literal["whole", "float", "mixed"] | None = None  # whether the first numbers among them were 3 or 3.0
+    formats: TableFormats | None = None  # where the stream keeps rows by table
 
 
 class FilePrefix(Struct, frozen=True, array_like=True):
@@ -153,6 +154,7 @@ class Ledger(Struct, kw_only=True):
     last: LogEntry | None = None  # The log may lack it, if the trainer was killed just after this commit.
     log_bytes: int = 0  # before `last`
     totals: dict[str, int] = {}
+    task: str | None = None  # of a searched model, so that a command need not read a version to know it
 
     @property
     def interval(self) -> Interval:

@@ -37,23 +37,29 @@ class _CheckpointNotes(Struct):
     notes: dict[str, Any]
     state: dict[str, Any]
     published: str
+    fitted: dict[str, str] = {}  # digests
+    fitted_published: dict[str, str] = {}
 
 
 class ModelState:
-    """`tables`, `weights` and `notes` are published. `optimizer` and `state` are in checkpoints only.
+    """`tables`, `weights`, `fitted` and `notes` are published. `optimizer` and `state` are in checkpoints only.
 
-    `notes` and `state` hold what JSON can.
+    `notes` and `state` hold what JSON can. `fitted` is for large arrays that seldom change: one is written only when
+    another has been put in its place, so it must never be changed in place.
     """
 
     def __init__(self, limits: AdmissionPolicy, seed: int) -> None:
         self.tables: dict[str, KeyedTable] = {}
         self.weights: Arrays = {}
+        self.fitted: Arrays = {}
         self.optimizer: Arrays = {}
         self.notes: dict[str, Any] = {}
         self.state: dict[str, Any] = {}
         self._limits, self._seed = limits, seed
         self._about: dict[str, _TableNotes] = {}
         self._published = ""  # the digest of the weights and notes in the last version
+        self._fitted_digests: dict[str, tuple[Array, str]] = {}
+        self._fitted_published, self._fitted_saved = dict[str, str](), dict[str, str]()
 
     def table(self, name: str, width: int, *, scale: float = 0.01, limited: bool = True) -> KeyedTable:
         """The table of that name, which is made if it is new. `limited`: the config's `embedding` rules hold for it."""
@@ -69,6 +75,13 @@ class ModelState:
                 f"the table {name!r} has rows of {self.tables[name].width} floats, not {width}. Keep that."
             )
         return self.tables[name]
+
+    def find(self, table: str, ids: Ids) -> Array:
+        """Like `lookup`, as a `PublishedModel` has it."""
+        return self.tables[table].find(ids)
+
+    def lookup(self, table: str, ids: Ids) -> Array:
+        return self.tables[table].gather(self.find(table, ids))
 
     def observe(self, name: str, ids: Ids, counts: Array, now: int) -> int:
         """Count a slice's ids in a table, unless another executor has. Returns how many were admitted."""
@@ -101,7 +114,7 @@ class ModelState:
 
     def check(self, executor: str) -> None:
         """That what the executor has left here can be saved."""
-        for part, arrays in ("weights", self.weights), ("optimizer", self.optimizer):
+        for part, arrays in ("weights", self.weights), ("fitted", self.fitted), ("optimizer", self.optimizer):
             for name, array in arrays.items():
                 if not (isinstance(array, np.ndarray | np.generic) and array.dtype in DTYPE_NAMES):
                     raise InputError(f"{executor}: left model.{part}[{name!r}], which is no NumPy array. Convert it.")
@@ -117,24 +130,29 @@ class ModelState:
         arrays = prefixed("weights/", self.weights)
         for name, table in self.tables.items():
             arrays |= prefixed(f"tables/{name}/", table.take_unpublished(everything))
-        self._published = self._digest()
-        return arrays, {"tables": list(self.tables), "notes": self.notes}
+        arrays |= self._fitted_since({} if everything else self._fitted_published)
+        self._published, self._fitted_published = self._digest(), self._digests()
+        fitted = {"fitted": self._fitted_published} if self.fitted else {}
+        return arrays, {"tables": list(self.tables), "notes": self.notes} | fitted
 
     def take_checkpoint(self, everything: bool) -> tuple[Arrays, object]:
         arrays = prefixed("weights/", self.weights) | prefixed("optimizer/", self.optimizer)
         for name, table in self.tables.items():
             arrays |= prefixed(f"tables/{name}/", table.take_unsaved(everything))
-        return arrays, _CheckpointNotes(self._about, self.notes, self.state, self._published)
+        arrays |= self._fitted_since({} if everything else self._fitted_saved)
+        self._fitted_saved = self._digests()
+        fitted = self._fitted_saved, self._fitted_published
+        return arrays, _CheckpointNotes(self._about, self.notes, self.state, self._published, *fitted)
 
     def restore(self, folder: Path, checkpoints: Sequence[CheckpointEntry], number: int) -> None:
         """Become checkpoint `number`: the last full one before it, and each one since."""
         earlier = [checkpoint for checkpoint in checkpoints if checkpoint.number <= number]
-        self.tables, self._about = {}, {}
+        self.tables, self._about, fitted = {}, {}, Arrays()
         for checkpoint in earlier[max(at for at, checkpoint in enumerate(earlier) if checkpoint.full) :]:
             remedy = f"{RESTORE} Or return to an earlier version with `graphmill rollback`."
             path, checksum = checkpoint.file.path(folder), checkpoint.file.checksum
             arrays, written = read_tensors(path, CHECKPOINT_FORMAT, remedy=remedy, mapped=True, checksum=checksum)
-            saved = msgspec.convert(written, _CheckpointNotes)
+            saved, fitted = msgspec.convert(written, _CheckpointNotes), fitted | under("fitted/", arrays)
             for name, about in saved.tables.items():
                 if name not in self.tables:
                     self._add_table(name, about)
@@ -144,6 +162,22 @@ class ModelState:
             for prefix in ("weights/", "optimizer/")
         )
         self._about, self.notes, self.state, self._published = saved.tables, saved.notes, saved.state, saved.published
+        self.fitted = {name: np.array(fitted[name]) for name in saved.fitted}
+        self._fitted_digests = {name: (self.fitted[name], digest) for name, digest in saved.fitted.items()}
+        self._fitted_saved, self._fitted_published = saved.fitted, saved.fitted_published
+
+    def _digests(self) -> dict[str, str]:
+        known = self._fitted_digests
+        self._fitted_digests = {
+            name: known[name] if name in known and known[name][0] is array else (array, digest_of({name: array}))
+            for name, array in sorted(self.fitted.items())
+        }
+        return {name: digest for name, (_, digest) in self._fitted_digests.items()}
+
+    def _fitted_since(self, written: dict[str, str]) -> Arrays:
+        return {
+            f"fitted/{name}": self.fitted[name] for name, own in self._digests().items() if written.get(name) != own
+        }
 
     def _add_table(self, name: str, about: _TableNotes) -> None:
         self._about[name] = about
@@ -153,6 +187,12 @@ class ModelState:
 
     def _digest(self) -> str:
         digest = xxhash.xxh3_128(msgspec.json.encode([self.notes, sorted(self.tables)], order="sorted"))
-        for name, array in sorted(self.weights.items()):
-            digest.update(f"{name}{array.shape}".encode() + np.ascontiguousarray(array).tobytes())
-        return digest.hexdigest()
+        digest.update("".join(self._digests().values()).encode())
+        return digest_of(self.weights, digest)
+
+
+def digest_of(arrays: Arrays, digest: xxhash.xxh3_128 | None = None) -> str:
+    digest = digest or xxhash.xxh3_128()
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name}{array.shape}".encode() + np.ascontiguousarray(array).tobytes())
+    return digest.hexdigest()

@@ -26,6 +26,7 @@ class PublishedModel:
         self.version = -1
         self.label: str | None = None  # of the last slice that it learned
         self.weights: Arrays = {}
+        self.fitted: Arrays = {}  # read-only
         self.notes: dict[str, Any] = {}
         self._tables: dict[str, KeyedColumns] = {}
 
@@ -67,6 +68,8 @@ class PublishedModel:
             slots = table.ensure(unpack_strings(own, "ids").to_pylist())
             table["rows"][slots] = own["rows"]
         self.weights = {name: array.copy() for name, array in under("weights/", arrays).items()}
+        fitted = self.fitted | under("fitted/", arrays)
+        self.fitted = {name: fitted[name] for name in notes.get("fitted", ())}
         self.version, self.label, self.notes = notes["version"], notes["label"], notes["notes"]
 
 

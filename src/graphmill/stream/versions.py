@@ -33,6 +33,11 @@ class OpenVersion:
     def entry(self) -> Version:
         return next(one for one in self.ledger.versions if one.number == self.model.version)
 
+    @property
+    def task(self) -> str | None:
+        """Of a searched model, as a run's record names it."""
+        return self.ledger.task
+
     def segments(self, later_too: bool = False) -> SegmentReader:
         """The rows up to its slice, but for those that have expired since."""
         reader = SegmentReader(self.folder / STORE)

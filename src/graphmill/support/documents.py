@@ -14,10 +14,14 @@ MAX_BYTES = 64 << 20
 _Document = TypeVar("_Document")
 
 
-def write_document(path: Path, document: msgspec.Struct, format: str, version: int, *, remedy: str = "") -> None:
+def encode_document(document: msgspec.Struct, format: str, version: int) -> bytes:
     fields = {"format": format, "version": version, **msgspec.json.decode(msgspec.json.encode(document))}
     fields["checksum"] = _checksum(fields)
-    content = msgspec.json.format(msgspec.json.encode(fields), indent=1)
+    return msgspec.json.format(msgspec.json.encode(fields), indent=1)
+
+
+def write_document(path: Path, document: msgspec.Struct, format: str, version: int, *, remedy: str = "") -> None:
+    content = encode_document(document, format, version)
     if len(content) > MAX_BYTES:  # It could never be read again.
         raise InputError(
             f"{path}: would pass the limit of {MAX_BYTES >> 20} MiB, so it is left as it was. {remedy}".strip()

@@ -12,6 +12,10 @@ class InputError(ValueError):
     """
 
 
+class WriteFailed(InputError):
+    """The disk is at fault, and not the input."""
+
+
 class NotFinite(InputError):
     """A model's numbers overflowed. Going on from a checkpoint would only repeat it."""
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from graphmill.support.errors import InputError
+from graphmill.support.errors import InputError, WriteFailed
 
 
 def sync(path: Path) -> None:
@@ -84,9 +84,9 @@ def allow_open_files(wanted: int) -> float:
     return soft
 
 
-def write_failed(path: Path, error: OSError) -> InputError:
+def write_failed(path: Path, error: OSError) -> WriteFailed:
     cause = os.strerror(error.errno) if error.errno else str(error)
-    return InputError(f"{path}: cannot be written: {cause}. Make room, or choose a place that you can write to.")
+    return WriteFailed(f"{path}: cannot be written: {cause}. Make room, or choose a place that you can write to.")
 
 
 def check_not_an_input(path: Path, inputs: Iterable[Path | None]) -> None:

@@ -78,7 +78,7 @@ def unseen_examples(predictor: AutoPredictor, path: Path | None, options: Option
             question.aggregate.path[-1].table,
         )
         end = last_time(model.tables[over], question.dated, announce=True)
-        made = maker.examples(maker.dates(-np.inf, end - question.aggregate.window), _MAX_EXAMPLES, None)
+        made = maker.examples(maker.aggregate.dates_in(-np.inf, end - question.aggregate.window), _MAX_EXAMPLES, None)
     else:
         made = own_labelled(predictor.graph, question)
     if not made and predictor.is_own_store and path is None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from graphmill.prediction.completion.model import RunModel
 from graphmill.support.errors import InputError
+from graphmill.training.completion.model import RunModel
 from graphmill.training.completion.scoring import score_split
 
 

@@ -22,7 +22,6 @@ from graphmill.models.completion.completer import Completer
 from graphmill.models.completion.facts import distinct, take
 from graphmill.models.kge.scores.base import RELATIONS
 from graphmill.prediction.base import Predictor, run_version
-from graphmill.prediction.completion.model import RunModel
 from graphmill.prediction.id_tables import IdTable, StoredTable
 from graphmill.prediction.kge.predictor import BLANK, PARTS, TripleNames, checked_k
 from graphmill.ranking.decoder import slabs
@@ -32,6 +31,7 @@ from graphmill.sources.ids import IdIndex
 from graphmill.sources.triples import query_keys
 from graphmill.sources.vocabularies import Vocabularies
 from graphmill.support.errors import InputError
+from graphmill.training.completion.model import RunModel
 
 RELATIONS_TRIED = 24  # for a query that asks for its relation
 ROLES_TRIED = 3  # for an entity's likeliest new triples
@@ -52,9 +52,9 @@ class Answers(NamedTuple):
 
 
 class CompletionPredictor(TripleNames, Predictor):
-    def __init__(self, run: Path, store: str | Path | None = None, *, as_evaluated: bool = False) -> None:
+    def __init__(self, run: Path | RunModel, store: str | Path | None = None, *, as_evaluated: bool = False) -> None:
         """With `as_evaluated`, it answers as for the reported figures, without the held-out triples."""
-        self.model = RunModel(run, store)
+        self.model = run if isinstance(run, RunModel) else RunModel(run, store)
         self.search, self.graph, self._as_evaluated = self.model.search, self.model.graph, as_evaluated
         self.types, self.entity_types = self.names.types, self.names.entity_types
 

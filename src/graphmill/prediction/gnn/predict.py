@@ -15,9 +15,11 @@ from msgspec import Struct
 
 from graphmill.models.gnn.stack_model import StackModel
 from graphmill.models.registry import load_plugins, plugins_for_ranks
+from graphmill.prediction.auto.predictor import AutoPredictor
 from graphmill.prediction.gnn.published import PublishedPredictor
 from graphmill.prediction.gnn.run_predictor import RunPredictor
 from graphmill.prediction.gnn.tables import PredictionQuery, answer, answer_published
+from graphmill.prediction.links.predictor import LinkPredictor
 from graphmill.prediction.opening import open_predictor, refuse_flags
 from graphmill.runtime.hardware import HardwareRequest, choose_hardware
 from graphmill.runtime.modes import CPU_MODE, TIMEOUT
@@ -155,6 +157,10 @@ def _of_stream(ranks: Ranks, request: _Request) -> Iterator[pa.Table]:
     predictor = open_predictor(
         request.run, store=request.store, as_of=request.query.as_of, version=request.query.version
     )
+    if isinstance(predictor, AutoPredictor | LinkPredictor):  # Their embeddings are those of the best network.
+        if (name := predictor.search.best_network) is None:
+            raise InputError(f"{request.run}: has tried no network, and so has no embeddings. Give `model: networks`.")
+        return answer(predictor.network_predictor(name), request.query)
     if not isinstance(predictor, PublishedPredictor):
         raise InputError(f"{request.run}: publishes {predictor.summary}. Try `kge predict` or `serve`.")
     return answer_published(predictor, request.query)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +24,7 @@ from graphmill.retrieval.content import read_content
 from graphmill.retrieval.index import LinkIndex
 from graphmill.retrieval.signals import NewLinks, Signals
 from graphmill.retrieval.similarities import pairs_as_csr
-from graphmill.runtime.run_folder import open_verified
+from graphmill.runtime.run_folder import RunFolder, open_verified
 from graphmill.settings.gnn import END
 from graphmill.sources.durations import parse_time
 from graphmill.sources.ids import IdIndex, id_texts, ids_of
@@ -32,9 +32,13 @@ from graphmill.sources.times import nodes_before
 from graphmill.store import TIME, Graph
 from graphmill.store.times import time_columns
 from graphmill.support.errors import InputError
+from graphmill.support.progress import quietly
 from graphmill.tasks.examples.link_snapshots import all_links
 from graphmill.tasks.examples.table_links import with_table_links
 from graphmill.training.links.files import RecommenderFolder
+
+if TYPE_CHECKING:
+    from graphmill.prediction.gnn.run_predictor import RunPredictor
 
 log = logging.getLogger("graphmill")
 
@@ -115,6 +119,13 @@ class LinkPredictor(Predictor):
         else:
             model = self.folder.recommender_on(self.search, self.graph, known)
         return Counts(self.count(known, np.flatnonzero(there)), model, None if there.all() else there)
+
+    def network_predictor(self, name: str) -> RunPredictor:
+        """One network alone, on the same store."""
+        from graphmill.prediction.gnn.run_predictor import RunPredictor
+
+        with quietly():
+            return RunPredictor.on_graph(RunFolder(self.folder.trial(name)), self.graph)
 
     def sources_there(self) -> Array:
         return np.flatnonzero(nodes_before(self.graph.node_sets[self.plan.link.start], self.until, strict=False))

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,16 @@ from graphmill.ingest.options import Options
 from graphmill.prediction.opening import trained_predictor
 from graphmill.runtime.keyed import AdmissionPolicy
 from graphmill.runtime.ranks import Ranks
+from graphmill.runtime.run_folder import COMPLETION
 from graphmill.sources.segment_reader import SegmentReader
 from graphmill.store.records import Records, join
 from graphmill.stream.config import DataConfig
 from graphmill.stream.executors.evaluate import read_examples
 from graphmill.stream.executors.learner import KIND
 from graphmill.stream.feeds.reading import SliceReader
+from graphmill.stream.feeds.rows import RowReader
 from graphmill.stream.model import ModelState
+from graphmill.stream.tasks.runs import RUN
 from graphmill.stream.versions import OpenVersion, slice_end
 from graphmill.support.errors import InputError
 
@@ -28,6 +32,9 @@ log = logging.getLogger("graphmill")
 
 def evaluate(version: OpenVersion, examples: Path | None, options: Options) -> dict[str, Any]:
     started, kind = time.monotonic(), version.model.notes.get(KIND)
+    if version.task and RUN in version.model.notes:
+        figures = _score_search(version, examples, options)
+        return _results(version, int(figures.pop("examples")), figures, started)
     trained_predictor(version)  # One that has learned nothing is refused.
     if kind not in ("kge", "gnn"):
         raise InputError(f"{version.folder}: publishes only your own tables, which have no metric. Try `report`.")
@@ -56,6 +63,31 @@ def evaluate(version: OpenVersion, examples: Path | None, options: Options) -> d
         ):
             log.warning(f"{examples}: the stream has learned a label of {seen:,} of its {count:,} nodes")
         figures = score_labels(records, stream_model(model, history), Ranks(), None, 0, dated=examples is None)
+    return _results(version, count, figures, started)
+
+
+def _score_search(version: OpenVersion, examples: Path | None, options: Options) -> dict[str, float]:
+    from graphmill.stream.tasks.base import StreamTask, Unseen
+
+    task, ledger = StreamTask.of(version.model, version.segments(later_too=True)), version.ledger
+    most = MAX_TRIPLES if version.task == COMPLETION else None
+    unseen = Unseen(task.until, max(task.until, slice_end(ledger, ledger.versions[-1])), most, 0)
+    if examples and task.history.formats:
+        reader = RowReader.like(ledger, DataConfig(path=str(examples), kind="edges", encoding=options.encoding))
+        unseen = replace(unseen, file=reader.read_examples(examples), formats=reader.formats)
+    elif examples:
+        unseen = replace(unseen, file=_of_file(version, examples, options))
+    if not (figures := task.score(unseen)):
+        raise InputError(
+            f"{examples}: has nothing new to score. Give rows that the stream has not learned."
+            if examples
+            else f"{version.folder}: has no examples that came after version {version.model.version}. Give an earlier "
+            "--version, or --examples."
+        )
+    return figures
+
+
+def _results(version: OpenVersion, count: int, figures: dict[str, float], started: float) -> dict[str, Any]:
     return {
         "run": str(version.folder),
         "version": version.model.version,
@@ -77,7 +109,7 @@ def _later(version: OpenVersion, history: SegmentReader) -> Records:
 
 
 def _of_file(version: OpenVersion, path: Path, options: Options) -> Records:
-    kind, notes = version.model.notes[KIND], version.model.notes
+    kind, notes = "kge" if version.task else version.model.notes[KIND], version.model.notes
     data = DataConfig(
         path=str(path),
         kind="triples" if kind == "kge" else "edges",

@@ -13,7 +13,6 @@ from graphmill.prediction.links.conditions import matching
 from graphmill.prediction.links.explanation import explain_one
 from graphmill.prediction.links.predictor import Choice, LinkPredictor
 from graphmill.retrieval.signals import NewLinks
-from graphmill.runtime.run_folder import RunFolder
 from graphmill.serve import messages
 from graphmill.serve.limits import MAX_LISTED, Refused, check_at_most
 from graphmill.serve.messages import Id
@@ -155,7 +154,6 @@ class RecommenderService(Service):
         return among
 
     def _best_network(self) -> Service:
-        from graphmill.prediction.gnn.run_predictor import RunPredictor
         from graphmill.serve.services.networks import graph_service
 
         predictor = self._predictor
@@ -165,8 +163,7 @@ class RecommenderService(Service):
             if self._embeddings is None:
                 if predictor.folder.read_record() != predictor.record:  # No answer may mix two runs.
                     raise Refused("the run has been replaced since the server started. Start the server again.", 503)
-                network = RunPredictor.on_graph(RunFolder(predictor.folder.trial(name)), predictor.graph)
-                self._embeddings = graph_service(network, self._context)
+                self._embeddings = graph_service(predictor.network_predictor(name), self._context)
                 self._embeddings.version = self.version
             return self._embeddings
 

@@ -16,7 +16,9 @@ from graphmill.stream.executors.learner import KIND, TRAINED
 from graphmill.stream.feeds.arrivals import HISTORY
 from graphmill.stream.feeds.reading import SliceReader
 from graphmill.stream.feeds.remote import Location
+from graphmill.stream.feeds.rows import RowReader
 from graphmill.stream.ledger import InputSchema
+from graphmill.support.progress import quietly
 
 _Count = Annotated[int, Meta(ge=1, le=2**53)] | Literal["all"]
 
@@ -43,9 +45,10 @@ class Evaluate(Executor):
 
     def start(self, context: Context) -> None:
         config, kind = self._config, context.model.notes.get(KIND)
-        if kind not in ("kge", "gnn"):
-            raise config.file.fault(self._key, "has no model to evaluate. Add a `kge` or a `gnn` executor.")
-        self._read_fixed(kind, None)
+        if kind not in ("kge", "gnn", "train"):
+            raise config.file.fault(self._key, "has no model to evaluate. Add a `train`, `kge` or `gnn` executor.")
+        if not config.by_table:
+            self._read_fixed("gnn" if kind == "gnn" else "kge", None)
 
     def _read_fixed(self, kind: str, reading: InputSchema | None) -> None:
         """With its ids and labels spelled as the stream's are."""
@@ -63,6 +66,8 @@ class Evaluate(Executor):
         model = context.model
         if not model.state.get(TRAINED) or (slice.label == HISTORY and not self._fixed):
             return {}
+        if self._config.searches:
+            return self._score_search(slice, context)
         self._read_fixed(model.notes[KIND], slice.reading)
         examples, candidates = (None if n == "all" else n for n in (self._options.examples, self._options.candidates))
         # A fixed table meets the same samples each time, so that its figures differ by the model alone.
@@ -78,6 +83,28 @@ class Evaluate(Executor):
         return score_labels(
             records, stream_model(model, context.history), context.ranks, examples, seed, dated=not self._fixed
         )
+
+    def _score_search(self, slice: Slice, context: Context) -> dict[str, float]:
+        from graphmill.stream.tasks.base import StreamTask, Unseen
+
+        if context.ranks.rank:
+            return {}
+        config, task = self._config, StreamTask.of(context.model, context.history)
+        most, stop = (
+            None if self._options.examples == "all" else self._options.examples,
+            config.interval.start(slice.index + 1),
+        )
+        if not self._options.data:
+            return task.score(Unseen(task.until, stop, most, context.seed))
+        with Location(config.locate(self._options.data), config.data.storage_options).local([""]) as [path]:
+            if config.by_table:
+                reader = RowReader.of(config, slice.reading)
+                with quietly():
+                    rows, formats = reader.read_examples(path), reader.formats
+            else:
+                self._read_fixed("kge", slice.reading)
+                rows, formats = self._fixed or Records(), None
+        return task.score(Unseen(task.until, stop, most, config.written.seed, rows, formats))
 
 
 def read_examples(reader: SliceReader, path: Path, kind: str) -> Records:

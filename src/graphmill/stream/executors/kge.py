@@ -37,7 +37,7 @@ _FEWEST_OTHERS, _FIRST_EPOCHS = 4096, 10
 _REPLAY = 0  # A stream of draws
 
 
-class _Options(Struct):
+class KgeOptions(Struct):
     epochs: Epochs = 4
     first_epochs: Epochs | None = None
     replay: Annotated[float, Meta(ge=0, le=1e4)] = 0.5
@@ -46,7 +46,7 @@ class _Options(Struct):
 
 
 class TrainKge(Learner):
-    kind, own_options = "kge", _Options
+    kind, own_options = "kge", KgeOptions
     shapes_the_model = ("model", "dim", "relation_dim", "reciprocal", "gamma")
     task_settings = (
         *shapes_the_model,
@@ -57,7 +57,7 @@ class TrainKge(Learner):
 
     def __init__(self, config: Config, options: dict[str, Any], key: Key) -> None:
         super().__init__(config, options, key)
-        self.options = self.convert(_Options)
+        self.options = self.convert(KgeOptions)
         self.given = {"deterministic": config.written.deterministic} | self.given
         try:
             if "model" in self.given:
@@ -80,11 +80,9 @@ class TrainKge(Learner):
         if run or not stored:
             model.notes[SETTINGS] = {name: getattr(settings, name) for name in self.shapes_the_model}
         self._inherited, score = model.notes[SETTINGS], built_in(settings)
-        for name, width in score.widths().items():
-            for own in table_names(score, name):
-                model.table(own, width, scale=score.initial_scale(name), limited=name == ENTITIES)
+        make_tables(model, score)
         if run:
-            _copy_run(run, score, context)
+            copy_run(run, score, model)
 
     def run(self, slice: Slice, context: Context) -> dict[str, float]:
         model, options, records = context.model, self.options, slice.records.select(edges=ALL)
@@ -93,29 +91,11 @@ class TrainKge(Learner):
         first_epochs = first_epochs if options.first_epochs is None else options.first_epochs
         if not (epochs := first_epochs if is_first else options.epochs):
             return {}
-        context.admit(ENTITIES)
-        for name in _relation_tables(_score(context.model)):
-            context.admit(name, records.relation_names.to_pylist())
+        admit_triples(context, records, _score(model))
         if slice.label == HISTORY and not is_first:  # The warm start has learned it.
             return {}
-        count = round(options.replay * len(records.sources))
-        records = join([records, context.history.sample("edges", count, context.key(_REPLAY), context.slice_start)])
-        work = WorkingSet(model, records, max(_FEWEST_OTHERS, len(records.ids)), context.seed, context.ranks)
-        if work.graph is None:
-            return {}
-        schedule = {"seed": context.seed, "decay_epochs": epochs if is_first else 0, "evaluate": False}
-        settings = msgspec.structs.replace(self._settings(context), **schedule)
-        score = built_in(settings)
-        trainer = make_trainer(score, work.graph)
-        # Adagrad's sums only grow, and a model that has seen much would stop following its data.
-        accumulators = {name: options.inertia * sums for name, sums in work.read(score, "accumulators").items()}
-        trainer.load(work.read(score, "rows"), accumulators)
-        figures = self.take_steps(trainer.steps, math.ceil(epochs * trainer.steps_per_epoch), context)
-        rows, accumulators = (
-            _on_every_rank(part, context.ranks) for part in (trainer.weights(), trainer.optimizer_state())
-        )
-        work.write(score, self.finite(rows), accumulators)
-        return figures
+        settings = msgspec.structs.replace(self._settings(context), decay_epochs=epochs if is_first else 0)
+        return learn_triples(self, context, records, settings, epochs, options)
 
     def _settings(self, context: Context) -> KgeSettings:
         entities = len(context.model.tables.get(ENTITIES, ()))
@@ -123,6 +103,47 @@ class TrainKge(Learner):
             return slice_settings(self._inherited | self.given, entities, context.history.edges)
         except InputError as error:
             raise self.fault(str(error).replace("--", "")) from None
+
+
+def make_tables(model: ModelState, score: ScoreFunction, prefix: str = "") -> None:
+    """A `prefix` sets apart the tables of one among several embeddings."""
+    for name, width in score.widths().items():
+        for own in table_names(score, name, prefix):
+            model.table(own, width, scale=score.initial_scale(name), limited=name == ENTITIES)
+
+
+def admit_triples(context: Context, records: Records, score: ScoreFunction, prefix: str = "") -> None:
+    context.admit(prefix + ENTITIES)
+    for own in (own for name in score.widths() if name != ENTITIES for own in table_names(score, name, prefix)):
+        context.admit(own, records.relation_names.to_pylist())
+
+
+def learn_triples(
+    learner: Learner,
+    context: Context,
+    records: Records,
+    settings: KgeSettings,
+    epochs: float,
+    options: KgeOptions,
+    prefix: str = "",
+) -> dict[str, float]:
+    """With older ones, replayed."""
+    count = round(options.replay * len(records.sources))
+    records = join([records, context.history.sample("edges", count, context.key(_REPLAY), context.slice_start)])
+    others = max(_FEWEST_OTHERS, len(records.ids))
+    if (work := WorkingSet(context.model, records, others, context.seed, context.ranks, prefix)).graph is None:
+        return {}
+    score = built_in(msgspec.structs.replace(settings, seed=context.seed, evaluate=False))
+    trainer = make_trainer(score, work.graph)
+    # Adagrad's sums only grow, and a model that has seen much would stop following its data.
+    accumulators = {name: options.inertia * sums for name, sums in work.read(score, "accumulators").items()}
+    trainer.load(work.read(score, "rows"), accumulators)
+    figures = learner.take_steps(trainer.steps, math.ceil(epochs * trainer.steps_per_epoch), context)
+    rows, accumulators = (
+        _on_every_rank(part, context.ranks) for part in (trainer.weights(), trainer.optimizer_state())
+    )
+    work.write(score, learner.finite(rows), accumulators)
+    return figures
 
 
 def rank_triples(
@@ -147,22 +168,18 @@ def _score(model: ModelState) -> ScoreFunction:
     return built_in(settings)
 
 
-def _relation_tables(score: ScoreFunction) -> list[str]:
-    return [own for name in score.widths() if name != ENTITIES for own in table_names(score, name)]
-
-
 def _on_every_rank(arrays: dict[str, ArraySource], ranks: Ranks) -> Arrays:
     whole = {name: a if isinstance(a, np.ndarray) else np.concatenate([*pieces(a)]) for name, a in arrays.items()}
     return ranks.broadcast_arrays(whole)
 
 
-def _copy_run(run: Path, score: ScoreFunction, context: Context) -> None:
-    folder, model = RunFolder(run), context.model
+def copy_run(run: Path, score: ScoreFunction, model: ModelState, prefix: str = "") -> None:
+    folder = RunFolder(run)
     weights, names = read_weights(folder), Vocabularies.read(run / NAMES)
     checkpoint = folder.read_checkpoint() if (run / CHECKPOINT).exists() else None
     accumulators = checkpoint.optimizer if checkpoint else {}
     for name in score.widths():
-        ids, tables = (names.entities if name == ENTITIES else names.relations).text, table_names(score, name)
+        ids, tables = (names.entities if name == ENTITIES else names.relations).text, table_names(score, name, prefix)
         for side, own in enumerate(tables):
             slots, rows = model.tables[own].admit(ids.to_pylist(), now=0), np.s_[side :: len(tables)]
             model.tables[own].write(slots, weights[name][rows], accumulators[name][rows] if accumulators else None)

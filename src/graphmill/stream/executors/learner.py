@@ -18,7 +18,8 @@ from graphmill.stream.config_file import Key
 from graphmill.stream.executors.base import Context, Executor, Stopped
 from graphmill.support.errors import InputError
 
-KIND, SETTINGS = "kind", "settings"  # in a model's notes
+KIND, SETTINGS, TASK = "kind", "settings", "task"  # in a model's notes
+SEARCH = "train"  # the kind of a model of `graphmill train`
 TRAINED = "trained"  # in its state
 Epochs = Annotated[float, Meta(ge=0, le=1e6)]
 

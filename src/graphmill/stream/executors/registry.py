@@ -23,7 +23,12 @@ from graphmill.stream.executors.learner import Learner
 from graphmill.support.errors import InputError, suggest
 
 ENTRY_POINTS = "graphmill.executors"
-_BUILT_IN = {"evaluate": "evaluate:Evaluate", "kge": "kge:TrainKge", "gnn": "gnn:TrainGnn"}
+_BUILT_IN = {
+    "evaluate": "evaluate:Evaluate",
+    "kge": "kge:TrainKge",
+    "gnn": "gnn:TrainGnn",
+    "train": "train:TrainSearch",
+}
 _METRICS = {
     "evaluate": (
         *("mrr", "mr", "hits@1", "hits@3", "hits@10", "accuracy", "f1", "auc", "ap"),
@@ -31,6 +36,7 @@ _METRICS = {
     ),
     "kge": ("train_loss",),
     "gnn": ("train_loss",),
+    "train": ("train_loss",),
 }
 
 log = logging.getLogger("graphmill")
@@ -84,7 +90,9 @@ def build_steps(config: Config) -> list[PipelineStep]:
         if any(step.prefix == prefix and step.name == common.kind == "evaluate" for step in steps):
             raise file.fault(key, "would replace the metrics of an earlier `evaluate`. Give it a `name`.")
         if common.kind in _BUILT_IN:
-            module, _, attribute = _BUILT_IN[common.kind].partition(":")
+            module, _, attribute = _BUILT_IN[
+                "train" if config.searches and common.kind == "gnn" else common.kind
+            ].partition(":")
             kind = getattr(import_module(f"graphmill.stream.executors.{module}"), attribute)
             file.require_known(options, [*kind.keys(), *names], key)
             executor = kind(config, options, key)
@@ -94,7 +102,13 @@ def build_steps(config: Config) -> list[PipelineStep]:
         publishes, name = common.publish or common.is_dump_all_model, common.name or common.kind
         steps.append(PipelineStep(executor, name, prefix, file.place(key), publishes, common.kind == "evaluate", at))
     gate = config.written.gate
-    if gate and gate.metric not in reported and all(type(s.executor).__module__.startswith(__package__) for s in steps):
+    of_lists = gate and config.searches and re.search(r"(recall|ndcg|hits)@[0-9]+$", gate.metric)
+    if (
+        gate
+        and not of_lists
+        and gate.metric not in reported
+        and all(type(s.executor).__module__.startswith(__package__) for s in steps)
+    ):
         raise file.fault(("gate", "metric"), f"no executor reports {gate.metric!r}. {suggest(gate.metric, reported)}")
     return _in_order(steps, gate.metric if gate else None)
 
@@ -112,7 +126,12 @@ def _in_order(steps: list[PipelineStep], gated: str | None) -> list[PipelineStep
         if scores_slices and step is next(one for one, own in judges if own) and at > learners()[0]:
             log.info(f"{step.place}: runs before the slice is learned, so that it scores unseen data")
             steps.insert(learners()[0], steps.pop(at))
-        elif not scores_slices and at < learners()[-1] and gated in [step.prefix + one for one in _METRICS["evaluate"]]:
+        elif (
+            not scores_slices
+            and at < learners()[-1]
+            and (gated or "").partition("@")[0]
+            in [step.prefix + one.partition("@")[0] for one in (*_METRICS["evaluate"], "recall", "ndcg")]
+        ):
             log.info(f"{step.place}: runs after the slice is learned, so that the gate judges what it would publish")
             steps.pop(at)
             steps.insert(learners()[-1] + 1, step)

@@ -22,18 +22,20 @@ from graphmill.stream.model import ModelState
 from graphmill.tasks.triples import sample_entities
 
 
-def table_names(score: ScoreFunction, name: str) -> list[str]:
+def table_names(score: ScoreFunction, name: str, prefix: str = "") -> list[str]:
     """With reciprocal relations, the rows that ask for heads have a table of their own."""
-    return [name, f"{name}.inverse"] if name != ENTITIES and score.settings.reciprocal else [name]
+    return [prefix + name, *[f"{prefix}{name}.inverse"] * (name != ENTITIES and score.settings.reciprocal)]
 
 
 class WorkingSet:
     """Triples with an id that has no row are left out. `others` more entities are drawn from the table."""
 
-    def __init__(self, model: ModelState, records: Records, others: int | None, seed: int, ranks: Ranks) -> None:
-        self._model, entities = model, model.tables[ENTITIES]
+    def __init__(
+        self, model: ModelState, records: Records, others: int | None, seed: int, ranks: Ranks, prefix: str = ""
+    ) -> None:
+        self._model, self._prefix, entities = model, prefix, model.tables[prefix + ENTITIES]
         slots = entities.find(records.ids.to_pylist())
-        relations = model.tables[RELATIONS].find(records.relation_names.to_pylist())
+        relations = model.tables[prefix + RELATIONS].find(records.relation_names.to_pylist())
         heads, tails, codes = slots[records.sources], slots[records.targets], relations[records.relations]
         known = (heads >= 0) & (tails >= 0) & (codes >= 0)
         drawn = sample_entities(len(entities), others, seed)
@@ -65,7 +67,7 @@ class WorkingSet:
     def write(self, score: ScoreFunction, rows: Arrays, accumulators: Arrays) -> None:
         """Of the `others`, which were only negatives, those that the model most mistook for answers are kept: no
         more than the triples name. So a delta's size follows its slice, however small."""
-        table = self._model.tables[ENTITIES]
+        table = self._model.tables[self._prefix + ENTITIES]
         pushed = accumulators[ENTITIES] - table.accumulators[self.entities]
         pushed[self._named] = np.inf
         changed = np.sort(np.argsort(-pushed, kind="stable")[: 2 * len(self._named)])
@@ -77,5 +79,5 @@ class WorkingSet:
     def _tables(self, score: ScoreFunction) -> Iterator[tuple[str, list[KeyedTable], Array]]:
         """The relations' tables admit the same names in the same order, so they share their slots."""
         for name in score.widths():
-            tables = [self._model.tables[own] for own in table_names(score, name)]
+            tables = [self._model.tables[own] for own in table_names(score, name, self._prefix)]
             yield name, tables, self.entities if name == ENTITIES else self.relations

@@ -16,14 +16,17 @@ from msgspec.structs import replace
 
 from graphmill.store import open_store
 from graphmill.store.records import UNDATED, Records, join
+from graphmill.store.row_tables import ARRIVAL, SOURCE, between, numbers
 from graphmill.stream.appending import as_catalogue
 from graphmill.stream.config import EARLIER, Config
 from graphmill.stream.feeds.arrivals import HISTORY, Arrival, Rewind, Waiting
 from graphmill.stream.feeds.folders import FolderFeed
 from graphmill.stream.feeds.gaps import advance
 from graphmill.stream.feeds.growing import until_written
-from graphmill.stream.feeds.reading import SliceReader
+from graphmill.stream.feeds.reading import SliceReader, with_held_out
 from graphmill.stream.feeds.remote import Location, Unreachable
+from graphmill.stream.feeds.rows import RowReader
+from graphmill.stream.feeds.standing import read_standing, with_examples
 from graphmill.stream.feeds.table import replay
 from graphmill.stream.ledger import Cursor, InputSchema
 from graphmill.support.threads import run_serially
@@ -39,6 +42,9 @@ class Feed:
     def __init__(self, config: Config, cursor: Cursor, until: int | None) -> None:
         self._config, self._cursor, self._until = config, cursor, until
         data, self._reader = config.data, SliceReader(config.data, cursor.features, cursor.headings, config.interval)
+        self._reader.keeps_times = config.searches
+        if config.by_table:
+            self._reader = RowReader.of(config)
         self._reader.reading = InputSchema() if cursor.index is None else cursor.reading
         self._location = self._locate(data.path)
         if self._location.is_local and not self._location.exists():
@@ -49,7 +55,9 @@ class Feed:
         self._history = self._read_history()  # First, since its encoding holds for all that follows.
         self._nodes: Records | None = None  # those that come at their own times
         self.catalogue: Records | None = None  # Each of these joins the first slice that names it.
-        if data.nodes or data.features:
+        if isinstance(self._reader, RowReader):
+            self._nodes, self.catalogue = read_standing(config, self._reader, self._is_table)
+        elif data.nodes or data.features:
             self._nodes, self.catalogue = _by_time(self._read_nodes(), config)
             if cursor.reading and self._reader.reading:  # An earlier start has counted and judged these labels.
                 judged = {name: getattr(cursor.reading, name) for name in ("label_rows", "numeric_labels")}
@@ -134,17 +142,18 @@ class Feed:
             items = _with_nodes(items, self._nodes, config, cursor.index) if self._nodes else items
         for item in items:
             if self._history and isinstance(item, Arrival):  # It stands just before the first slice, whichever that is.
-                latest = int(self._history.edge_times.max(initial=UNDATED))
+                latest = _latest(self._history)
                 if config.interval.dated and latest >= config.interval.start(item.index + 1):
                     after = config.interval.label(config.interval.index(latest))
+                    what = "rows" if config.by_table else "edges"
                     raise config.file.fault(
                         ("data", "history"),
-                        f"has edges of {after}, which would tell the future of the first slice, {item.label}. "
+                        f"has {what} of {after}, which would tell the future of the first slice, {item.label}. "
                         "Give a `start` after it, or a store of earlier data.",
                     )
                 before = self._reader.noted_in(replace(advance(config, cursor, item.index), index=item.index - 1))
                 history, self._history = join([self._history]), None
-                yield Arrival(item.index - 1, HISTORY, before, history, len(history.sources))
+                yield Arrival(item.index - 1, HISTORY, before, history, len(history.sources) + history.table_rows)
                 del history
             yield item
 
@@ -157,7 +166,10 @@ class Feed:
     def _read_history(self) -> Records | None:
         if self._cursor.index is not None or self._config.data.history in (None, EARLIER):
             return None
-        return self._reader.read_graph(open_store(self._config.locate(str(self._config.data.history))))
+        graph = open_store(self._config.locate(str(self._config.data.history)))
+        if isinstance(self._reader, RowReader):
+            return with_examples(self._config, self._reader, self._reader.read_graph(graph))
+        return self._reader.read_graph(with_held_out(graph) if self._config.searches else graph)
 
     def _locate(self, written: str) -> Location:
         return Location(self._config.locate(written), self._config.data.storage_options)
@@ -173,6 +185,15 @@ class Feed:
                 for name in (data.nodes, data.features)
             ]
             return self._reader.read_nodes(paths[0], paths[1], ahead=True)
+
+
+def _latest(history: Records) -> int:
+    """But for the few rows of a database that are dated ahead, as deliveries are."""
+    if not history.tables:
+        return int(history.edge_times.max(initial=UNDATED))
+    times = np.sort(np.concatenate([numbers(table, ARRIVAL) for table in history.tables.values()]))
+    is_database = not any(SOURCE in table.column_names for table in history.tables.values())
+    return int(times[-1 - is_database * len(times) // 100])
 
 
 def _by_time(nodes: Records, config: Config) -> tuple[Records | None, Records | None]:
@@ -197,8 +218,12 @@ def _with_nodes(items: Iterator[_Item], nodes: Records, config: Config, last: in
             features, labels = (
                 slice(*times.searchsorted(bounds)) for times in (nodes.feature_times, nodes.label_times)
             )
-            own, last = join([nodes.select(features=features, labels=labels)]), item.index
-            item.records, item.examples = join([own, item.records]), item.examples + len(own.ids)
+            tables = {name: between(table, *bounds) for name, table in nodes.tables.items()}
+            own, last = (
+                join([Records(tables=tables) if tables else nodes.select(features=features, labels=labels)]),
+                item.index,
+            )
+            item.records, item.examples = join([own, item.records]), item.examples + len(own.ids) + own.table_rows
         yield item
 
 

@@ -10,8 +10,10 @@ from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from graphmill.store.records import Array, Records, hash_ids
+from graphmill.store.row_tables import ARRIVAL, KEY, LABEL_TEXT, numbers
 from graphmill.stream.feeds.arrivals import Waiting
 from graphmill.stream.feeds.remote import Location, RemoteFile
 from graphmill.stream.ledger import FilePrefix
@@ -61,12 +63,25 @@ def until_written(location: Location, settle: float, poll: float) -> Iterator[Wa
 
 def row_hashes(records: Records) -> Array:
     """uint64, for each edge; or if there are none, for each node."""
+    if records.tables:
+        [table] = records.tables.values()
+        return table_hashes(table)
     keys = records.keys.view(np.uint64)
     if not len(records.sources):
         return keys
     relations = hash_ids(records.relation_names).view(np.uint64)[records.relations]
     mixed = (keys[records.sources] * _ODD + relations) * _ODD
     return np.asarray((mixed ^ mixed >> np.uint64(29)) * (keys[records.targets] | np.uint64(1)))
+
+
+def table_hashes(table: pa.Table) -> Array:
+    """Of each row's ids, its time, and whether it has a label."""
+    mixed = np.ones(len(table), np.uint64)
+    columns = [numbers(table, name) for name in sorted(table.column_names) if name.startswith(KEY) or name == ARRIVAL]
+    for column in columns + ([np.asarray(table[LABEL_TEXT].is_valid())] if LABEL_TEXT in table.column_names else []):
+        mixed = (mixed + column.astype(np.uint64)) * _ODD
+        mixed ^= mixed >> np.uint64(29)
+    return mixed
 
 
 def prefix_of(hashes: Array) -> FilePrefix:

@@ -54,6 +54,7 @@ class NodeReader:
     headings: dict[str, str] = field(default_factory=dict)
     interval: Interval | None = None  # Without one, no times are read.
     reading: InputSchema | None = None
+    keeps_times: bool = False  # of triples too
     _said: set[str] = field(default_factory=set)
     _gained_fractions: bool = False
 

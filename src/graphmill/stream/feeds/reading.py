@@ -20,9 +20,12 @@ from graphmill.ingest.tables.headings import TIME_NAMES
 from graphmill.ingest.triples import columns as triple_columns
 from graphmill.ingest.triples.files import open_triples
 from graphmill.ingest.workspace import Workspace
-from graphmill.store import Graph, PackedMatrix
+from graphmill.sources.triples import KnowledgeGraph, Triples
+from graphmill.store import EdgeSet, Graph, PackedMatrix
 from graphmill.store.columns import Categories, SparseMatrix, names_to_arrow
 from graphmill.store.records import ALL, UNDATED, Array, Records, hash_ids, join, strings
+from graphmill.store.row_tables import each_table
+from graphmill.store.segments import by_target
 from graphmill.store.sets import EDGE, FEATURES, LABEL, NODE, RELATION, TIME, WEIGHT
 from graphmill.stream.feeds.growing import new_rows, prefix_of, row_hashes
 from graphmill.stream.feeds.meanings import SETTLED_ROWS
@@ -38,7 +41,7 @@ class ParsedSlice(NamedTuple):
     prefixes: dict[Path, FilePrefix | None]  # None for a file that no longer has the rows that were taken from it
 
 
-class _EdgeColumns(NamedTuple):
+class EdgeColumns(NamedTuple):
     source: int
     target: int
     relation: int | None
@@ -87,7 +90,7 @@ class SliceReader(NodeReader):
         if table.sample is None:
             return Records()
         columns = self._edge_columns(table, timed)
-        column = columns.time if timed or self.data.kind != "triples" else None
+        column = columns.time if timed or self.keeps_times or self.data.kind != "triples" else None
         clock = self._clock(table, column, required=timed)
 
         def convert(batch: RowBatch) -> tuple[Any, ...]:
@@ -101,7 +104,7 @@ class SliceReader(NodeReader):
         ids, ends = coded(self._spelled(pa.concat_arrays(sources), pa.concat_arrays(targets)))
         count = len(ends) // 2
         if self.data.kind != "triples" and self.reading and table.named and not self.data.one_sided:
-            _check_one_kind(table, columns, ids, np.split(ends, 2))
+            check_one_kind(table, columns, ids, np.split(ends, 2))
         names, codes = (strings([EDGE]), np.zeros(count, np.int32)) if columns.relation is None else coded(relations)
         records = Records(ids, hash_ids(ids), ends[:count], ends[count:], codes, np.concatenate(weights))
         records, moments = replace(records, relation_names=names).at(UNDATED), self._moments(table.path, times, timed)
@@ -170,11 +173,11 @@ class SliceReader(NodeReader):
             return open_triples(path, self._options(), Workspace())
         return open_table(path, "edges", self._options(), Workspace())
 
-    def _edge_columns(self, table: TableReader, timed: bool) -> _EdgeColumns:
+    def _edge_columns(self, table: TableReader, timed: bool) -> EdgeColumns:
         options = self.data.options()
         if self.data.kind == "triples":
             found = triple_columns.training_columns(table, options, may_split=False, holds_relations=None)
-            columns = _EdgeColumns(found.head, found.tail, found.relation, *map(found.extras.get, (WEIGHT, TIME)))
+            columns = EdgeColumns(found.head, found.tail, found.relation, *map(found.extras.get, (WEIGHT, TIME)))
         else:
             weight = table.choose(options.weight, "`weight`", ())
             time = table.choose(options.time, "`time`", TIME_NAMES if timed or len(table.names) > 2 else ())
@@ -182,16 +185,28 @@ class SliceReader(NodeReader):
             if table.named:
                 source, target = choose_ends(table, replace(options, src=src, dst=dst), {time, weight}, False)
             else:  # By position alone, since what the values suggest may differ from slice to slice.
-                source, target = _ends_by_position(table, src, dst, {time, weight})
+                source, target = ends_by_position(table, src, dst, {time, weight})
             self._remember(table, src=source, dst=target)
-            columns = _EdgeColumns(source, target, None, weight, time)
+            columns = EdgeColumns(source, target, None, weight, time)
             self._note_unused(table, columns, "a stream's edges have no features and no labels")
         if timed and columns.time is None:
             raise InputError(f"{table.path}: has no column that is plainly of times. Name one with `time` in `data`.")
         return columns
 
 
-def _ends_by_position(table: TableReader, src: str | None, dst: str | None, taken: set[int | None]) -> tuple[int, int]:
+def with_held_out(graph: Graph) -> Graph:
+    """A knowledge graph with the triples of every split as its edges, as a finished search reads it."""
+    if not graph.edges.held_out or RELATION not in graph.edges.columns:
+        return graph
+    whole = KnowledgeGraph(graph)
+    triples = Triples.joined(whole.known())
+    offsets, order = by_target(triples.tails, whole.entities)
+    columns: dict[str, Any] = {RELATION: Categories(triples.relations[order], whole.relation_names)}
+    columns |= {} if triples.times is None else {TIME: triples.times[order]}
+    return replace(graph, edge_sets={EDGE: EdgeSet(offsets, triples.heads[order], columns)})
+
+
+def ends_by_position(table: TableReader, src: str | None, dst: str | None, taken: set[int | None]) -> tuple[int, int]:
     named = table.choose(src, "`src`", ()), table.choose(dst, "`dst`", ())
     others = [at for at in range(len(table.names)) if at not in {*named, *taken}]
     if len(others) < named.count(None):
@@ -200,7 +215,7 @@ def _ends_by_position(table: TableReader, src: str | None, dst: str | None, take
     return source, target
 
 
-def _check_one_kind(table: TableReader, columns: _EdgeColumns, ids: pa.Array, ends: list[Array]) -> None:
+def check_one_kind(table: TableReader, columns: EdgeColumns, ids: pa.Array, ends: list[Array]) -> None:
     """User 1 must not be taken for item 1, here or in a later slice."""
     source, target = table.names[columns.source], table.names[columns.target]
     if (kinds := kinds_of(source, target)) == "one" or not len(ids):
@@ -212,12 +227,14 @@ def _check_one_kind(table: TableReader, columns: _EdgeColumns, ids: pa.Array, en
         overlap = kinds == "two" and len(np.intersect1d(ends[0], ends[1])) > 0
     if overlap:
         raise InputError(
-            f"{table.path}: the ids of {source!r} and {target!r} overlap, and a stream has one set of ids. If they are "
-            "two kinds of node, give each a prefix, as in u1 and i1. If they are one, add `data.one_sided: true`."
+            f"{table.path}: the ids of {source!r} and {target!r} overlap. If they are "
+            "two kinds of node, add `data.two_sided: true`. If they are one, add `data.one_sided: true`."
         )
 
 
 def _some_rows(records: Records, rows: Array) -> Records:
+    if records.tables:
+        return Records(tables=each_table(records.tables, lambda table: table.take(rows)))
     if len(records.sources):
         return records.select(edges=rows)
     features, labels = (np.flatnonzero(np.isin(nodes, rows)) for nodes in (records.feature_nodes, records.label_nodes))

@@ -10,10 +10,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from graphmill.store.records import Array, Records, join
+from graphmill.store.row_tables import ARRIVAL, numbers
 from graphmill.stream.config import EARLIER, Config
 from graphmill.stream.feeds import gaps
 from graphmill.stream.feeds.arrivals import HISTORY, Arrival, Rewind, Waiting
-from graphmill.stream.feeds.growing import new_rows, prefix_of, row_hashes, until_written
+from graphmill.stream.feeds.growing import new_rows, prefix_of, row_hashes, table_hashes, until_written
 from graphmill.stream.feeds.reading import SliceReader
 from graphmill.stream.feeds.remote import Location
 from graphmill.stream.ledger import Cursor, FilePrefix
@@ -26,10 +27,12 @@ def replay(
     config: Config, location: Location, reader: SliceReader, nodes: Records | None, cursor: Cursor, until: int | None
 ) -> Iterator[Arrival | Rewind | Waiting]:
     """It ends with the table, or after a `Rewind`. A slice without rows is missing. `nodes` come at their own times."""
-    yield from until_written(location, config.settle, location.poll(config.poll))
-    with location.local([""]) as [path]:
-        edges = reader.read_edges(path, timed=True)
-    if not len(edges.sources):
+    edges = Records()
+    if not config.by_table:  # Otherwise it is among the `nodes`.
+        yield from until_written(location, config.settle, location.poll(config.poll))
+        with location.local([""]) as [path]:
+            edges = reader.read_edges(path, timed=True)
+    if not (len(edges.sources) or (nodes and nodes.tables)):
         raise InputError(f"{location.url}: has no rows. Give a table of edges with their times, or a folder of slices.")
     table, interval = _Table(config, location.url, edges, nodes), config.interval
     if rewind := gaps.rewind_for(config, cursor, table.indices, until):
@@ -62,6 +65,8 @@ def replay(
 
 def _count(parts: list[Records]) -> int:
     """The tables' rows."""
+    if any(part.tables for part in parts):
+        return sum(part.table_rows for part in parts)
     return sum(len(part.sources) for part in parts) + len(join([part for part in parts if not len(part.sources)]).ids)
 
 
@@ -76,6 +81,8 @@ class _Cut:
         return self._order[slice(*self.numbers.searchsorted([index, index + 1]))]
 
     def of(self, rows: Array) -> Records:
+        if self._records.tables:
+            return Records(tables={self.kind: self._records.tables[self.kind].take(rows)})
         return self._records.select(**{self.kind: rows})
 
 
@@ -84,7 +91,9 @@ class _Table:
         self._config, self._url = config, url
         self.history = config.start - 1 if config.start is not None and config.data.history == EARLIER else None
         groups = [(edges, "edges", edges.edge_times, row_hashes(edges))]
-        if nodes:
+        if nodes and nodes.tables:
+            groups = [(nodes, name, numbers(own, ARRIVAL), table_hashes(own)) for name, own in nodes.tables.items()]
+        elif nodes:
             groups += [(nodes, "features", nodes.feature_times, row_hashes(nodes)[nodes.feature_nodes])]
             groups += [(nodes, "labels", nodes.label_times, row_hashes(nodes)[nodes.label_nodes])]
         least = gaps.EVER if self.history is None else self.history

@@ -65,7 +65,7 @@ class RunModel:
         self.more_labels: Labelled | None = (
             None  # Later ones than the run's, if they are set before the first question.
         )
-        self._trees, self._networks = dict[str, Trees](), dict[str, "Network"]()
+        self.loaded_trees, self._networks = dict[str, Trees](), dict[str, "Network"]()
 
     @cached_property
     def labelled(self) -> Labelled | None:
@@ -165,9 +165,9 @@ class RunModel:
         return out
 
     def trees(self, name: str) -> Trees:
-        if name not in self._trees:
-            self._trees[name] = Trees.load(self.folder.final(self.search, name))
-        return self._trees[name]
+        if name not in self.loaded_trees:
+            self.loaded_trees[name] = Trees.load(self.folder.final(self.search, name))
+        return self.loaded_trees[name]
 
     def network(self, name: str) -> Network:
         if name not in self._networks:

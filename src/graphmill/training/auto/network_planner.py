@@ -123,7 +123,7 @@ class ProblemPlanner(Planner):
 def usable_labels(problem: Problem, refit: bool) -> KnownLabels | None:
     """One set for training and validation: a label with a time hides itself from all examples before that."""
     if (labels := problem.labels) is None:
-        return None
+        return problem.known
     if labels.known_at is None:
         return problem.labels_for("refit" if refit else "train")
     if (labels.known_at <= cutoffs(problem.examples, problem.subject)).any():

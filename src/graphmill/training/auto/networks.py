@@ -36,7 +36,7 @@ from graphmill.training.gnn.train import new_record, restore_scaling, run_loop, 
 __all__ = ["fit_network", "plan_networks"]
 
 _LEFT_OUT, _VALID = "left_out", "valid logits"  # in a run's model, and among its outputs
-_LENGTHS = "epochs", "epochs_given", "max_steps", "patience", "batch_size", "seed", "metric", "positive"
+_LENGTHS = "epochs", "epochs_given", "max_steps", "lr", "patience", "batch_size", "seed", "metric", "positive"
 
 
 def fit_network(problem: Problem, trial: Trial, fit: Fit) -> Fitted:

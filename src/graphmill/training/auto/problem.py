@@ -29,6 +29,7 @@ class Problem:
     own_labels: bool = False  # The examples, times and splits are those that `gnn train` finds in the store.
     as_of: str | None = None  # with `own_labels`, as `gnn train` takes it
     memory: int | None = None
+    known: KnownLabels | None = None  # In place of `labels`, where the examples are only some of those with a label.
 
     def learned(self, refit: bool) -> Array:
         """The examples that a model is fitted on. A refit adds those that it was validated on."""
@@ -37,7 +38,7 @@ class Problem:
     def labels_for(self, stage: Literal["train", "valid", "refit"]) -> KnownLabels | None:
         """No label of a later split reaches a fit. In time order, a validation example reads those of earlier ones."""
         if self.labels is None:
-            return None
+            return self.known
         return self.labels.take(self.learned(stage == "refit" or (stage == "valid" and self.in_time_order)))
 
     @property

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -24,13 +23,21 @@ from graphmill.support.errors import InputError
 from graphmill.training.auto.files import AutoFolder, Search
 from graphmill.training.auto.preparing import Preparation
 from graphmill.training.auto.search import RowSearcher
+from graphmill.training.refits import StreamRefit, start_of
 
 
 def train_best(
-    graph: Graph, out: Path, given: dict[str, Any], *, resume: bool, force: bool, memory: int | None
+    graph: Graph,
+    out: Path,
+    given: dict[str, Any],
+    *,
+    resume: bool,
+    force: bool,
+    memory: int | None,
+    refit: StreamRefit | None = None,
 ) -> dict[str, Any]:
     """`given` has fields of `AutoSettings`."""
-    started, folder = time.monotonic(), AutoFolder(out)
+    started, folder = start_of(refit), AutoFolder(out)
     run = DistributedRun(folder, Ranks(), resume=resume, force=force)
     earlier = run.earlier_record(AUTO)
     if earlier:
@@ -44,6 +51,8 @@ def train_best(
         raise InputError(f"{out}: was started on other examples than {settings.examples} has now. Start a new run.")
     if earlier:  # Its machine may have had other memory.
         search.trials = Search.of(earlier).trials
+    for trial in search.trials if refit else ():
+        trial.settings |= refit.network if refit and trial.kind == "network" else {}
     model = prepared.target.describe() | search.entry() | store_encodings(graph).entry()  # for --encoding-from
     record = RunRecord(AUTO, folder.describe_store(graph), msgspec.to_builtins(settings), model)
     with run.writing(record):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +19,14 @@ from graphmill.training.completion.files import CompletionFolder, Search
 from graphmill.training.completion.planning import plan
 from graphmill.training.completion.search import Searcher
 from graphmill.training.completion.splits import for_learning, has_history, without_times
+from graphmill.training.refits import StreamRefit, start_of
 
 
-def train_completion(store: Path, out: Path, given: dict[str, Any], *, resume: bool, force: bool) -> dict[str, Any]:
+def train_completion(
+    store: Path, out: Path, given: dict[str, Any], *, resume: bool, force: bool, refit: StreamRefit | None = None
+) -> dict[str, Any]:
     """`given` has fields of `CompletionSettings`."""
-    started, folder = time.monotonic(), CompletionFolder(out)
+    started, folder = start_of(refit), CompletionFolder(out)
     run = DistributedRun(folder, Ranks(), resume=resume, force=force)
     earlier = run.earlier_record(COMPLETION)
     settings = _resumed(out, earlier, given) if earlier else make_settings(given)

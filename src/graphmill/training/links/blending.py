@@ -24,6 +24,7 @@ from graphmill.models.recommender import (
     with_pairs,
 )
 from graphmill.training.links.scoring import HeldOutQueries, RankedLists
+from graphmill.training.links.steps import SteppedLists, SteppedQueries
 
 _LEAST_WEIGHT = 0.1  # of the ranker, which alone knows new users
 _LEAST_EFFECT = 0.02  # of a network, as a share of all
@@ -39,14 +40,14 @@ class _Batch(NamedTuple):
 class MemberScores:
     """They are computed once, however many blends are judged."""
 
-    def __init__(self, asked: HeldOutQueries, model: Recommender) -> None:
+    def __init__(self, asked: HeldOutQueries | SteppedQueries, model: Recommender) -> None:
         self._asked, self._batches = asked, list[_Batch]()
         for signals, pairs in asked.batches():
-            lists = model.lists(signals, max(NETWORK_CANDIDATES, asked.evaluation.k))
+            lists = model.lists(signals, max(NETWORK_CANDIDATES, asked.k))
             scored = with_pairs(union([*lists.values()]), pairs)
             self._batches.append(_Batch(lists, scored, model.member_scores(signals, scored), pairs))
 
-    def ranked(self, weights: Mapping[str, float], lift: float = 0.0) -> RankedLists:
+    def ranked(self, weights: Mapping[str, float], lift: float = 0.0) -> RankedLists | SteppedLists:
         parts = []
         for batch in self._batches:
             candidates, scores = _candidates(batch, [*weights]), blended(batch.members, weights)
@@ -97,6 +98,8 @@ def calibration(pair_scores: Array) -> tuple[float, float]:
     """Platt's slope and intercept, from the scores of links and then of as many negatives."""
     from sklearn.linear_model import LogisticRegression
 
+    if not len(pair_scores):
+        return 1.0, 0.0
     fitted = LogisticRegression().fit(pair_scores[:, None], np.arange(len(pair_scores)) < len(pair_scores) // 2)
     slope = float(fitted.coef_[0, 0])
     # The order of a list never changes.

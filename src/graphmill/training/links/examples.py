@@ -49,10 +49,11 @@ class Queries:
         return signals, answers.where(possible & ~signals.is_cold[answers.rows()])
 
 
-def fusion_weights(queries: Queries) -> dict[str, float]:
+def fusion_weights(steps: list[Queries]) -> dict[str, float]:
     """The mixture of the retrievers' lists under which the answers are likeliest. So what others find counts little."""
     found, names = [], list[str]()
-    for rows in batches(min(len(queries.sources), _FUSION_SOURCES)):
+    most = -(-_FUSION_SOURCES // len(steps))
+    for queries, rows in ((one, rows) for one in steps for rows in batches(min(len(one.sources), most))):
         signals, answers = queries.batch(rows)
         names = list(signals.retrievers())
         found.append(signals.reciprocal_ranks(names, answers))
@@ -65,12 +66,12 @@ def fusion_weights(queries: Queries) -> dict[str, float]:
     return {name: round(weight, 4) for name, weight in kept if weight >= _LEAST_WEIGHT or name == POPULAR}
 
 
-def ranking_data(queries: Queries, model: Recommender, seed: int) -> tuple[list[str], RankingData]:
+def ranking_data(steps: list[Queries], model: Recommender, seed: int) -> tuple[list[str], RankingData]:
     """And the signals' names."""
     parts, names = [], list[str]()
-    for rows in batches(len(queries.sources)):
+    for at, queries, rows in ((at, one, rows) for at, one in enumerate(steps) for rows in batches(len(one.sources))):
         signals, answers = queries.batch(rows)
-        pairs, weights, offsets = _sample(signals, answers, model, np.random.default_rng([seed, rows.start]))
+        pairs, weights, offsets = _sample(signals, answers, model, np.random.default_rng([seed, rows.start + at]))
         names, features, start = model.features(signals, pairs)
         parts.append(RankingData(pairs.sizes[pairs.sizes > 0], features, weights, start + offsets))
     return names, RankingData.joined(parts)

@@ -33,6 +33,10 @@ class HeldOutQueries:
     index: LinkIndex
 
     @property
+    def k(self) -> int:
+        return self.evaluation.k
+
+    @property
     def offered(self) -> Array:
         return np.isin(np.arange(self.index.targets), self.evaluation.candidates)
 

@@ -18,7 +18,7 @@ from graphmill.settings.auto import AutoSettings
 from graphmill.sources.durations import budget_seconds
 from graphmill.store import Graph
 from graphmill.support.errors import NotFinite
-from graphmill.tasks.examples.link_snapshots import all_links, earlier_snapshots, snapshot_of
+from graphmill.tasks.examples.link_snapshots import Snapshot, all_links, earlier_snapshots, snapshot_of
 from graphmill.tasks.link_evaluation import Intervals, link_metrics
 from graphmill.tasks.targets import Metrics
 from graphmill.training.links.blending import MemberScores, calibration
@@ -27,6 +27,8 @@ from graphmill.training.links.files import RecommenderFolder, Search
 from graphmill.training.links.networks import fit_network, network_vectors
 from graphmill.training.links.planning import CANDIDATES, LinkProblem, seen_nodes, tree_settings
 from graphmill.training.links.scoring import HeldOutQueries, evaluation_of, score_test
+from graphmill.training.links.steps import SteppedQueries, steps_of
+from graphmill.training.refits import StreamRefit
 
 BLEND = "blend"
 
@@ -41,22 +43,38 @@ class Searcher:
     """Trees and networks are written when they end, so a resume only counts again."""
 
     def __init__(
-        self, problem: LinkProblem, flags: AutoSettings, search: Search, folder: RecommenderFolder, started: float
+        self,
+        problem: LinkProblem,
+        flags: AutoSettings,
+        search: Search,
+        folder: RecommenderFolder,
+        started: float,
+        refit: StreamRefit | None = None,
     ) -> None:
         self.problem, self.flags, self.search, self.folder, self.started = problem, flags, search, folder, started
         self.links, self.sizes, self.seed = problem.links, search.sizes, flags.seed
         self.content = read_content(problem.tables, search.plan, seen_nodes(self.links, search.plan.link.end))
         self.valid = snapshot_of(self.links, "valid")
-        evaluation = evaluation_of(self.links, "valid", problem.settings, self.sizes, self.valid.known)
-        self.asked = HeldOutQueries(evaluation, self._index(self.valid.known))
+        self._slice_of, index = (
+            refit.slice_of if refit and search.plan.order == "time" else None,
+            self._index(self.valid.known),
+        )
+        self.asked: HeldOutQueries | SteppedQueries
+        if self._slice_of:
+            steps = self._queries(self.valid, index, self.sizes.ranked["valid"], self.seed)
+            self.asked = SteppedQueries(steps, problem.settings.top_k, self.seed)
+        else:
+            evaluation = evaluation_of(self.links, "valid", problem.settings, self.sizes, self.valid.known)
+            self.asked = HeldOutQueries(evaluation, index)
         self.tried: list[dict[str, Any]] = []
         self._seconds, self._rounds, self._is_late = dict[str, float](), 0, False
 
     def run(self) -> dict[str, Any]:
         """The results. The search then describes what was kept."""
-        search, evaluation = self.search, self.asked.evaluation
-        for name, decoder in evaluation.baselines().items():
-            self._note(name, "baseline", *evaluation.judge(decoder))
+        search = self.search
+        if isinstance(self.asked, HeldOutQueries):  # A stream shows its baselines beside each slice.
+            for name, decoder in self.asked.evaluation.baselines().items():
+                self._note(name, "baseline", *self.asked.evaluation.judge(decoder))
         model, learned, validated = self._fit_ranker()
         networks = self._fit_networks()
         results = self._choose(replace(model, networks=networks))
@@ -70,12 +88,17 @@ class Searcher:
     def _index(self, known: Graph) -> LinkIndex:
         return LinkIndex.build(known, self.search.plan, self.content)
 
+    def _queries(self, snapshot: Snapshot, index: LinkIndex, most: int, seed: int) -> list[Queries]:
+        if self._slice_of:
+            return steps_of(snapshot, index, self._slice_of, most, seed)
+        return [Queries.of(snapshot, index, most, seed)]
+
     def _fit_ranker(self) -> tuple[Recommender, list[RankingData], RankingData]:
         """It learns on earlier splits of the training links, whose counts lack their answers as the test's do."""
         began, sizes, learned = time.monotonic(), self.sizes, list[RankingData]()
-        valid, model = Queries.of(self.valid, self.asked.index, sizes.queries, self.seed), None
+        valid, model = self._queries(self.valid, self.asked.index, sizes.queries, self.seed), None
         for fold in islice(earlier_snapshots(self.links, len(self.valid.answers), self.seed), sizes.folds):
-            queries = Queries.of(fold, self._index(fold.known), sizes.queries, self.seed + len(learned))
+            queries = self._queries(fold, self._index(fold.known), sizes.queries, self.seed + len(learned))
             model = model or Recommender(RankerSpec(fusion_weights(queries), CANDIDATES), None)
             learned.append(ranking_data(queries, model, self.seed + len(learned))[1])
             if len(learned) < sizes.folds and self._is_past(_COUNTING):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from pathlib import Path
 from typing import Any
 
@@ -27,16 +26,24 @@ from graphmill.training.links.files import RecommenderFolder, Search
 from graphmill.training.links.networks import plan_networks
 from graphmill.training.links.planning import NETWORK_SHARE, LinkProblem, link_problem
 from graphmill.training.links.search import Searcher
+from graphmill.training.refits import StreamRefit, start_of
 
 _OF_LABELS = "positive", "warm_start", "label_delay", "label_kind", "encoding", "time_format"
 _OF_THE_SPLIT = "task", "edge_type", "split", "split_fractions", "as_of", "repeats", "top_k", "seed"
 
 
 def train_recommender(
-    graph: Graph, out: Path, given: dict[str, Any], *, resume: bool, force: bool, memory: int | None
+    graph: Graph,
+    out: Path,
+    given: dict[str, Any],
+    *,
+    resume: bool,
+    force: bool,
+    memory: int | None,
+    refit: StreamRefit | None = None,
 ) -> dict[str, Any]:
     """`given` has fields of `AutoSettings`."""
-    started, folder = time.monotonic(), RecommenderFolder(out)
+    started, folder = start_of(refit), RecommenderFolder(out)
     run = DistributedRun(folder, Ranks(), resume=resume, force=force)
     if wrong := [name for name in _OF_LABELS if given.get(name) is not None]:
         raise InputError(f"--{wrong[0].replace('_', '-')}: does not apply to --task link. Leave it out.")
@@ -51,11 +58,15 @@ def train_recommender(
     problem = link_problem(graph, flags, budget_seconds(flags.budget), memory)
     # An earlier one's machine may have had other memory.
     search = Search.of(earlier) if earlier else _search(problem, flags, memory)
+    if refit and search.metric in ("auc", "ap"):
+        raise InputError(f"--metric {search.metric}: a stream chooses by its lists. Give another, or leave it out.")
+    for trial in search.trials:
+        trial.settings |= refit.network if refit else {}
     model = {"kind": "link", "classes": []} | search.entry() | store_encodings(graph).entry()
     record = RunRecord(RECOMMENDER, folder.describe_store(graph), msgspec.to_builtins(flags), model)
     with run.writing(record):
         folder.make_own(TRIALS)
-        results = Searcher(problem, flags, search, folder, started).run()
+        results = Searcher(problem, flags, search, folder, started, refit).run()
         record.model |= search.entry()
         run.finish(record, results)
     return {"run": str(out), **record.results, "settings": record.settings}

@@ -21,6 +21,7 @@ from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import MODEL, NAMES
 from graphmill.sources.triples import KnowledgeGraph, Triples, open_graph
 from graphmill.sources.vocabularies import Vocabularies
+from graphmill.store import Graph
 from graphmill.store.records import as_text
 from graphmill.support.errors import InputError, spelled
 from graphmill.training.completion.files import open_folder, unpack
@@ -36,10 +37,13 @@ log = logging.getLogger("graphmill")
 class RunModel:
     """Entities are numbered as in the store, and relations as in the run, with the store's new ones after them."""
 
-    def __init__(self, run: Path, store: str | Path | None) -> None:
+    def __init__(self, run: Path, store: str | Path | Graph | None) -> None:
         self.folder = folder = open_folder(run)
         self.record, self.search = folder.finished()
-        graph = open_graph(Path(store) if store else stored_graph(folder, self.record, None), Ranks())
+        if isinstance(store, Graph):
+            graph = KnowledgeGraph(store)
+        else:
+            graph = open_graph(Path(store) if store else stored_graph(folder, self.record, None), Ranks())
         self.is_own = graph.graph.digest == self.record.store.digest
         self._trained = Vocabularies.read(run / NAMES)
         self.graph = self._with_the_runs_times(graph if self.is_own else self._with_the_runs_relations(graph))

@@ -1,0 +1,252 @@
+"""The executor `train`: the model of `graphmill train`, kept up with each slice and refitted on a schedule."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+from msgspec import Struct
+
+from graphmill.ingest.dates import as_floats
+from graphmill.kernels.cpu.jit import Array
+from graphmill.runtime.ranks import Ranks
+from graphmill.runtime.run_folder import AUTO, COMPLETION, RECOMMENDER, SEARCHES, RunFolder
+from graphmill.runtime.signals import StopRequest, stopping_at_once
+from graphmill.settings import completion
+from graphmill.settings.auto import NETWORKS, NEVER, TREES, AutoSettings
+from graphmill.settings.gnn import GnnSettings
+from graphmill.settings.keywords import convert_settings
+from graphmill.sources.durations import budget_seconds
+from graphmill.stream import gate
+from graphmill.stream.config import Config, Length
+from graphmill.stream.config_file import Key
+from graphmill.stream.executors.base import Context, Slice, Stopped
+from graphmill.stream.executors.learner import KIND, SEARCH, TASK, TRAINED, Epochs, Learner
+from graphmill.stream.feeds.wording import in_config_words
+from graphmill.stream.model import ModelState
+from graphmill.stream.tasks.base import UNTIL, WARM, StreamTask, Unseen
+from graphmill.support.errors import InputError, Interrupted, WriteFailed
+from graphmill.support.progress import quietly
+from graphmill.training.refits import StreamRefit
+
+SCRATCH = ".refit"  # in the stream's folder
+
+_BUDGET = "1m"
+_FEWEST, _PLENTY = 20, 20_000  # examples. Between them, a search that fails is taken to lack data.
+_GROWTH, _SLOW_GROWTH, _SLOW_SLICES = 1.5, 1.1, 30
+_JUDGED = 10_000
+_FLAGS = {"for": "table", "model": "models"}
+_KEPT: tuple[str, ...] = (
+    "table",
+    "target",
+    "over",
+    "window",
+    "active",
+    "label_delay",
+    "task",
+    "as_of",
+    "label_kind",
+    "budget",
+    "models",
+)
+_KEPT += "metric", "positive", "keep_columns", "repeats", "top_k"
+_OF_NETWORKS = {"dim": "embedding_dim", "first_epochs": "epochs"}
+
+log = logging.getLogger("graphmill")
+
+
+class _Options(Struct, rename={"table": "for"}):
+    task: Literal["node", "regression", "edge", "link"] | None = None
+    table: str | None = None
+    target: str | None = None
+    over: str | None = None
+    window: Length | None = None
+    active: Length | None = None
+    as_of: str | None = None
+    budget: Length | None = None
+    model: list[str] | str | None = None
+    metric: str | None = None
+    positive: str | int | bool | None = None
+    keep_columns: list[str] | None = None
+    repeats: bool | None = None
+    top_k: int | None = None
+    warm_start: str | None = None
+    refit_every: Length | None = None
+    epochs: Epochs | None = None
+
+
+class TrainSearch(Learner):
+    """Under the name `gnn` it tries networks too. Rank 0 does all of it."""
+
+    kind, own_options, shapes_the_model = SEARCH, _Options, ()
+    task_settings = (
+        *("hidden", "heads", "aggregation", "norm", "residual", "fanout", "dropout", "input_dropout", "batch_size"),
+        *("lr", "weight_decay", "embedding_lr", *_OF_NETWORKS),
+    )
+
+    def __init__(self, config: Config, options: dict[str, Any], key: Key) -> None:
+        super().__init__(config, options, key)
+        self.options, self._config = self.convert(_Options), config
+        self._network = {_OF_NETWORKS.get(name, name): value for name, value in self.given.items()}
+        self.convert(GnnSettings, self._network)
+        if config.triples and self.given:
+            raise self.fault(
+                "is a setting of networks, and the data are triples. Leave it out.", next(iter(self.given))
+            )
+        try:
+            every = self.options.refit_every
+            self._every = None if every in (None, NEVER) else config.interval.slices_in(every or 0)
+        except InputError as error:
+            raise self.fault(str(error), "refit_every") from None
+
+    @classmethod
+    def keys(cls) -> list[str]:
+        return [*_Options.__struct_encode_fields__, *cls.task_settings]
+
+    def epochs(self, usual: float) -> float:
+        return usual if self.options.epochs is None else self.options.epochs
+
+    def start(self, context: Context) -> None:
+        notes, run = context.model.notes, self._config.run
+        self.claim(context, {})
+        if run and WARM not in notes:
+            if (record := RunFolder(run).read_record()).task not in SEARCHES or record.status != "finished":
+                raise self.fault(
+                    f"{run} is no finished run of `graphmill train` that tried several models.", "warm_start"
+                )
+            notes[WARM] = {name: record.settings[name] for name in _KEPT if record.settings.get(name) not in (None, [])}
+            notes[WARM] |= {"task": "link"} if record.task == RECOMMENDER else {}
+            notes[WARM] |= (
+                {"table": record.model["search"]["question"]["subject"]["name"]} if record.task == AUTO else {}
+            )
+        self._flags = self._flags_of(notes.get(WARM))
+        task = COMPLETION if self._config.triples else RECOMMENDER if self._flags.get("task") == "link" else AUTO
+        if notes.setdefault(TASK, task) != task:
+            raise self.fault(f"the model in {self._config.out} has another task. Keep that, or choose another `out`.")
+
+    def run(self, slice: Slice, context: Context) -> dict[str, float]:
+        if context.ranks.size == 1:
+            try:
+                with stopping_at_once(context.stop):
+                    return self._run(slice, context)
+            except Interrupted:
+                raise Stopped from None
+        alone = Context(context.config, context.model, context.history, Ranks(), StopRequest())
+        alone.begin(slice, int(self._key[-1]))
+        return {} if context.ranks.rank else self._run(slice, alone)
+
+    def _run(self, slice: Slice, context: Context) -> dict[str, float]:
+        model, stop = context.model, context.config.interval.start(slice.index + 1)
+        task, figures = StreamTask.of(model, context.history), dict[str, float]()
+        if not model.state.get(TRAINED):
+            self._begin(task, slice, context, stop)
+        elif self.options.epochs != 0:
+            # With a gate, a refit leaves the slice out, so that both models can be judged on it.
+            seen = task.until if self._config.written.gate else stop
+            is_refitted = self._is_due(task, slice, model, seen) and self._refit(task, slice, context, seen, stop)
+            if not (is_refitted and seen == stop):
+                figures = task.learn(self, slice, context, stop)
+        model.notes[UNTIL] = stop
+        return figures
+
+    def _flags_of(self, earlier: dict[str, Any] | None) -> dict[str, Any]:
+        """The config's, over those of the run that it started from."""
+        own = {_FLAGS.get(name, name): value for name, value in msgspec.to_builtins(self.options).items()}
+        own = {name: value for name, value in own.items() if name in _KEPT and value is not None}
+        own |= {name: str(own[name]) for name in own.keys() & {"window", "active", "budget", "positive"}}
+        own |= {"models": [own["models"]]} if isinstance(own.get("models"), str) else {}
+        flags = (
+            ({"budget": _BUDGET} if earlier is None else earlier) | own | {"seed": self._config.written.seed % 2**31}
+        )
+        try:
+            budget_seconds(str(flags["budget"]))
+            if self._config.triples:
+                completion.make_settings(flags)
+                return flags
+            of_examples = earlier and "window" in earlier and "target" not in earlier  # The stream writes their file.
+            convert_settings(flags | {"examples": "" if of_examples else None}, AutoSettings, "train").check()
+        except InputError as error:
+            raise self.fault(str(error).replace("--", "")) from None
+        written = self._config.written.executor[int(self._key[-1])]
+        of_networks = (written if isinstance(written, str) else written["class"]) == "gnn" or bool(self._network)
+        if "models" not in flags and earlier is None and flags.get("task") != "link":
+            flags["models"] = [TREES, *[NETWORKS] * of_networks]  # A network reads the whole graph for each slice.
+        return flags
+
+    def _begin(self, task: StreamTask, slice: Slice, context: Context, stop: int) -> None:
+        model, count = context.model, task.count(self._flags, stop)
+        if run := self._config.run:
+            task.adopt(model, run, stop)
+        elif count < max(_FEWEST, _SLOW_GROWTH * model.state.get("tried", 0)):
+            log.info(f"{slice.label}: has {count:,} examples so far, which are too few for a model")
+            return
+        else:
+            with self._searched(task, slice, context, stop) as found:
+                if found is None:
+                    return
+                task.adopt(model, found, stop)
+        model.state |= {TRAINED: True, "tried": count, "tried_in": slice.index}
+
+    def _is_due(self, task: StreamTask, slice: Slice, model: ModelState, stop: int) -> bool:
+        """By default the examples must have grown by a share, so that each pays a constant part of the refits."""
+        slices, growth = (
+            slice.index - model.state["tried_in"],
+            task.count(self._flags, stop) / max(1, model.state["tried"]),
+        )
+        if self.options.refit_every is not None:
+            return self._every is not None and slices >= self._every
+        is_slow = growth >= _SLOW_GROWTH or self._config.expire_after is not None
+        return (growth >= _GROWTH or (is_slow and slices >= _SLOW_SLICES)) and task.may_refit(stop)
+
+    def _refit(self, task: StreamTask, slice: Slice, context: Context, before: int, stop: int) -> bool:
+        """Whether a model of what came `before` that time has taken the old one's place."""
+        model, rules = context.model, self._config.written.gate
+        with self._searched(task, slice, context, before) as found:
+            if found and rules:
+                other = ModelState(self._config.limits, self._config.written.seed)
+                other.notes = {
+                    name: model.notes[name] for name in model.notes.keys() & {KIND, TASK, UNTIL, WARM, "timed"}
+                }
+                (rival := StreamTask.of(other, context.history)).adopt(other, found, before)
+                old, new = (one.score(Unseen(before, stop, _JUDGED, context.seed)) for one in (task, rival))
+                if reason := gate.objection_to_refit(rules, old, new):
+                    log.warning(f"{slice.label}: the model that was refitted is held back, since its {reason}")
+                    return False
+            if found:
+                task.adopt(model, found, before)
+            return found is not None
+
+    @contextmanager
+    def _searched(self, task: StreamTask, slice: Slice, context: Context, stop: int) -> Iterator[Path | None]:
+        """None if the data does not yet allow a search."""
+        scratch, count, found = self._config.out / SCRATCH, task.count(self._flags, stop), None
+        context.model.state |= {"tried": count, "tried_in": slice.index}
+        ticks = context.history.formats.ticks if context.history.formats else 1
+
+        def slice_of(times: Array) -> Array:
+            return self._config.interval.indices(np.floor(as_floats(times) * ticks).astype(np.int64))
+
+        shutil.rmtree(scratch, ignore_errors=True)
+        try:
+            try:
+                with in_config_words(), quietly():
+                    found = task.search(self._flags, StreamRefit(self._network, slice_of), stop, scratch)
+                log.info(
+                    f"{slice.label}: fitted {RunFolder(found).read_record().results['model']} on {count:,} examples"
+                )
+            except InputError as error:
+                message = str(error).replace(str(scratch / "store"), "the stream's data")
+                if isinstance(error, WriteFailed) or isinstance(error.__context__, OSError):
+                    raise
+                if count >= _PLENTY and not context.model.state.get(TRAINED):
+                    raise self.fault(message) from None
+                log.warning(f"{slice.label}: no model is fitted yet, and more data may help: {message}")
+            yield found
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)

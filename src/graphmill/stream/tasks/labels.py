@@ -1,0 +1,284 @@
+"""Trees on graph features, and networks, on a stream: for labels of nodes, rows and edges, or a question's answers.
+
+Features are computed from the rows as they stand, so they take in each slice with nothing to update.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from graphmill.features.planning import sample_of
+from graphmill.features.tables import Tables
+from graphmill.ingest.dates import as_floats
+from graphmill.ingest.encoding import Encodings, store_encodings
+from graphmill.ingest.leaks import LabelSample
+from graphmill.ingest.recoding import with_encodings, without_columns
+from graphmill.questions.base import Labelled
+from graphmill.questions.own_labels import own_labelled
+from graphmill.runtime.result_files import TableFile
+from graphmill.runtime.run_folder import TRIALS
+from graphmill.sources.examples import ExampleRows
+from graphmill.sources.ids import IdIndex, ids_of
+from graphmill.sources.segment_rows import SegmentRows
+from graphmill.store import LABEL, TIME, Categories, Graph
+from graphmill.store.row_columns import labels_of
+from graphmill.store.row_tables import ID, KNOWN, LABEL_TEXT, LABELS_OF, SEPARATOR, numbers
+from graphmill.store.tensors import Arrays
+from graphmill.stream.tasks.base import FITTED_UNTIL, StreamTask, Unseen, saved, with_baselines
+from graphmill.stream.tasks.neighborhood import neighborhood
+from graphmill.stream.tasks.runs import RUN, of_trials, pack_run, run_digest
+from graphmill.training.auto.files import CONSTANT, NO_GRAPH, AutoFolder, Search
+from graphmill.training.auto.model import RunModel, standardised
+from graphmill.training.auto.problem import Fit, Problem
+from graphmill.training.auto.train import train_best
+from graphmill.training.refits import StreamRefit
+
+if TYPE_CHECKING:
+    from graphmill.stream.executors.base import Context, Slice
+    from graphmill.stream.executors.train import TrainSearch
+
+_VALIDATED = 0.15
+_FEWEST_TIMES = 10
+_SLOWER = 0.1  # A network's rate on a slice, against that of its training.
+_REPLAY = 0  # A stream of draws
+
+log = logging.getLogger("graphmill")
+
+
+class LabelTask(StreamTask):
+    @property
+    def found(self) -> Search:
+        return self.run.once("search", lambda: Search.of(self.run.record))
+
+    @property
+    def networks(self) -> list[str]:
+        """Those that the model keeps."""
+        return [name for name in self.run.record.results["members"] if self.found.trial(name).kind == "network"]
+
+    def count(self, flags: dict[str, Any], stop: int) -> int:
+        rows = SegmentRows.of(self.history, stop)
+        return sum(map(rows.count if flags.get("target") else rows.count_labels, rows.formats.tables))
+
+    def may_refit(self, stop: int) -> bool:
+        """A label that looks ahead takes its window to be known, and the model stays until one has judged it."""
+        question, ticks = self.found.question, SegmentRows.of(self.history).formats.ticks
+        ahead = question.aggregate.window + question.aggregate.step if question.aggregate else question.label_delay
+        return question.origin == "labels" or stop > self.model.notes[FITTED_UNTIL] + (ahead or 0) * ticks
+
+    def search(self, flags: dict[str, Any], refit: StreamRefit, stop: int, scratch: Path) -> Path:
+        rows, fractions = SegmentRows.of(self.history, stop), (1 - _VALIDATED, _VALIDATED, 0.0)
+        graph, given = rows.graph(held_out=fractions[1:]), flags | {"split_fractions": fractions}
+        if rows.formats.examples_delay is not None:
+            given["examples"] = str(_write_examples(rows, graph, flags["table"], scratch / "examples.parquet"))
+        elif not flags.get("target"):
+            graph = _without_leaks(graph, rows)
+            if any(LABEL in nodes.columns for nodes in graph.node_sets.values()) and flags.get("task") != "edge":
+                del given["split_fractions"]
+            else:
+                times = [one.columns.get(TIME, ()) for one in graph.edge_sets.values() if LABEL in one.columns]
+                given["split"] = "time" if times and len(np.unique(np.asarray(times[0]))) >= _FEWEST_TIMES else "random"
+        train_best(saved(graph, scratch), scratch / "run", given, resume=False, force=True, memory=None, refit=refit)
+        return scratch / "run"
+
+    def model_on(self, graph: Graph, rows: SegmentRows) -> RunModel:
+        model = RunModel(AutoFolder(self.run.path), self.found, self.run.record.model, graph)
+        model.loaded_trees = self.run.once("trees", dict)
+        if self.found.question.origin == "examples":
+            model.more_labels = self._examples(rows, graph, model)
+        return model
+
+    def score(self, unseen: Unseen) -> dict[str, float]:
+        rows, search = unseen.rows(self.history), self.found
+        if not (found := self._new_examples(rows, unseen.since, unseen.most)):
+            return {}
+        model, every = found
+        if not len(made := every.with_classes(model.classes, None)):
+            return {"unknown": 1.0, "examples": len(every)}
+        assert search.blend
+        tried = {line["model"] for line in self.run.record.results["tried"] if not line.get("skipped")}
+        baselines = [name for name in (CONSTANT, NO_GRAPH) if name in tried]
+        logits = model.member_logits(made.examples, dict.fromkeys([*search.blend.weights, *baselines]))
+        target, each = model.target.with_labels(made.labels), np.arange(len(made))
+        outputs = {"": search.blend.logits(logits, target)} | {name: logits[name] for name in baselines}
+        figures = {name: target.score(target.condense(own, each), each) for name, own in outputs.items()}
+        figures[""] |= {"examples": len(every)} | ({"unknown": 1 - len(made) / len(every)} if model.classes else {})
+        return with_baselines(figures, (search.metric, "loss"))
+
+    def learn(self, learner: TrainSearch, slice: Slice, context: Context, stop: int) -> dict[str, float]:
+        """Each network that is kept goes on with the new labels, and with as many older ones."""
+        rows = SegmentRows.of(self.history, stop)
+        if not self.networks or not (found := self._new_examples(rows, self.until, None, learning=True)):
+            return {}
+        from graphmill.training.auto.networks import fit_network
+
+        model, new = found[0], found[1].with_classes(found[0].classes, None)
+        if not len(new):
+            return {}
+        made, question = _with_older(new, model, np.random.default_rng(context.key(_REPLAY))), self.found.question
+        splits = {"train": np.arange(1, len(made)), "valid": np.arange(1), "test": np.arange(0)}
+        left_out = {table: list(columns) for table, columns in self.found.left_out.items()}
+        with tempfile.TemporaryDirectory(prefix="graphmill-slice-") as scratch:
+            problem = Problem(
+                saved(model.graph, Path(scratch)),
+                question.subject,
+                model.seen(made.examples),
+                splits,
+                model.target.with_labels(made.labels),
+                self.found.metric,
+                None,
+                context.seed % 2**31,
+                left_out,
+                as_of=question.as_of,
+                known=standardised(model.labels, model.target),
+            )
+            for name in self.networks:
+                before = model.folder.final(self.found, name)
+                settings = AutoFolder(before).read_record().settings
+                rate = context.model.state.setdefault("rates", {}).setdefault(name, _SLOWER * settings["lr"])
+                steps = math.ceil(learner.epochs(1) * len(made) / settings["batch_size"])
+                lengths = {"max_steps": steps, "epochs": math.ceil(learner.epochs(1)), "lr": rate}
+                trial = msgspec.structs.replace(
+                    self.found.trial(name), settings=lengths | {"batch_size": settings["batch_size"]}
+                )
+                fit_network(problem, trial, Fit(Path(scratch, TRIALS, before.name), math.inf, steps, before))
+            context.model.fitted |= pack_run(Path(scratch), lambda file: file.startswith(TRIALS))
+        context.model.notes[RUN] = run_digest(context.model.fitted)
+        return {}
+
+    def _new_examples(
+        self, rows: SegmentRows, since: int, most: int | None, learning: bool = False
+    ) -> tuple[RunModel, Labelled] | None:
+        """Those whose labels became known from then on, and the model on all that they read."""
+        question, ticks, name = self.found.question, rows.formats.ticks, self.found.question.subject.name
+        # Another's window overlaps those that the run has learned from.
+        after = -np.inf if learning else self.model.notes[FITTED_UNTIL] / ticks - 1
+        if asked := question.aggregate:
+            from graphmill.questions.future import FutureLabels
+
+            ends = (np.nextafter(time / ticks, -np.inf) - asked.window for time in (since, rows.stop))
+            if not len(dates := (dates := asked.dates_in(*ends))[dates > after]):
+                return None
+            model = self.model_on(rows.graph(), rows)
+            made = FutureLabels(model.tables, question.subject, asked).examples(dates, most or 1 << 40, None)
+            return (model, made) if len(made) else None
+        if not rows.count_labels(name, since):
+            return None
+        if question.subject.strict and question.origin == "labels" and not self.networks:
+            if not len(labelled := rows.labelled(name, since)):
+                return None
+            plan = self.run.once("plan", AutoFolder(self.run.path).read_features)[0]
+            graph = rows.graph(neighborhood(rows, plan, labelled))
+        else:
+            graph = rows.graph()
+        # Without times, nothing else keeps the new labels from the model.
+        model = self.model_on(graph if question.timed or learning else rows.graph(labels_until=since), rows)
+        every = own_labelled(graph, question) if question.origin == "labels" else model.more_labels
+        if every is None or every.arrived is None:
+            return None
+        is_new = every.arrived >= since / ticks
+        if question.origin == "examples" and every.examples.times is not None:
+            is_new &= every.examples.times > after
+        new = np.flatnonzero(is_new)
+        return (model, every.take(new[sample_of(len(new), most or len(new))])) if len(new) else None
+
+    def _examples(self, rows: SegmentRows, graph: Graph, model: RunModel) -> Labelled | None:
+        name = self.found.question.subject.name
+        if (table := _known_examples(rows, graph, name)) is None:
+            return None
+        nodes = IdIndex(ids_of(graph.node_sets[name]), name).find(table[ID].combine_chunks())
+        times = as_floats(table[TIME].to_numpy()) if self.found.question.timed else None
+        labels: Any = labels_of(table[LABEL_TEXT].combine_chunks(), rows.formats.tables[name].label_kind)
+        made = Labelled(
+            ExampleRows(nodes, times), labels, np.zeros(len(nodes), np.int8), numbers(table, KNOWN) / rows.formats.ticks
+        )
+        return made.with_classes(model.classes, None)
+
+    def _pack(self, run: Path) -> Arrays:
+        folder = AutoFolder(run)
+        record, search = folder.finished()
+        plain = search.networks(record.results, plain=True)[:1]
+        names = {NO_GRAPH, *record.results["members"], search.best_network, *plain}
+        return pack_run(
+            run, of_trials({folder.final(search, one.name).name for one in search.trials if one.name in names})
+        )
+
+    def _take_up(self, model: Any, run: Path, stop: int) -> None:
+        model.state.pop("rates", None)
+
+
+def _known_examples(rows: SegmentRows, graph: Graph, name: str) -> pa.Table | None:
+    """Of those with the same id and time, the last."""
+    if (table := rows.table(LABELS_OF + name)) is None:
+        return None
+    known = IdIndex(ids_of(graph.node_sets[name]), name).find(table[ID].combine_chunks()) >= 0
+    table = table.filter(known & (numbers(table, KNOWN) < rows.stop))
+    table = table.filter(table[TIME].is_valid()) if TIME in table.column_names else table
+    numbered = table.append_column("row", pa.array(np.arange(len(table))))
+    last = numbered.group_by([one for one in (ID, TIME) if one in table.column_names]).aggregate([("row", "max")])
+    return table.take(np.sort(last["row_max"]))
+
+
+def _write_examples(rows: SegmentRows, graph: Graph, name: str, path: Path) -> Path:
+    table = _known_examples(rows, graph, name)
+    assert table is not None
+    several = rows.formats.tables[name].label_kind == "several"
+    columns = {
+        "id": table[ID],
+        "label": pc.split_pattern(table[LABEL_TEXT], SEPARATOR) if several else table[LABEL_TEXT],
+    }
+    path.parent.mkdir(exist_ok=True)
+    with TableFile(path, force=True, verbatim=True).writing() as write:
+        write(pa.table(columns | ({TIME: table[TIME]} if TIME in table.column_names else {})))
+    return path
+
+
+def _with_older(new: Labelled, model: RunModel, draws: np.random.Generator) -> Labelled:
+    """One example is there twice, if need be: a fit wants two splits."""
+    older = model.labelled or new
+    older = older.take(np.sort(draws.choice(len(older), min(len(older), len(new)), replace=False)))
+    times = None if new.examples.times is None else np.append(older.examples.times, new.examples.times)  # type: ignore[arg-type]
+    codes = np.concatenate([one.codes if isinstance(one, Categories) else one for one in (older.labels, new.labels)])
+    labels = replace(new.labels, codes=codes) if isinstance(new.labels, Categories) else codes
+    return Labelled(
+        ExampleRows(np.append(older.examples.rows, new.examples.rows), times), labels, np.zeros(len(codes), np.int8)
+    )
+
+
+def _without_leaks(graph: Graph, rows: SegmentRows) -> Graph:
+    """As import leaves out a guessed column that gives the label away. The first file may have had too few labels."""
+    for name, format in rows.formats.tables.items():
+        labels: Any = (graph.edge_sets if format.kind == "edges" else graph.node_sets)[name].columns.get(LABEL)
+        if not format.guessed or labels is None:
+            continue
+        fields = store_encodings(graph)
+        cells = {
+            key: one for key, one in Tables(graph)[name].columns.items() if one.kind in ("number", "category", "date")
+        }
+        sample = LabelSample(labels, None, max(1, len(cells)))
+        judged = {key: (one.read(sample.rows), one.kind == "number") for key, one in cells.items()}
+        judged |= {
+            key: (judged[key][0] * 0, False) for key, one in cells.items() if one.kind == "date"
+        }  # by being filled
+        leaks = sample.leaks(judged, alone=len(cells) == 1) if cells else {}
+        for column, why in leaks.items():
+            log.warning(
+                f"the column {column!r} {why}, so it is no feature. If it is known in advance, name the features"
+            )
+        if leaks and format.kind == "edges":
+            kept = [one for one in fields.edges[name].fields if one.name not in leaks]
+            graph = with_encodings(
+                graph, Encodings({}, {name: msgspec.structs.replace(fields.edges[name], fields=kept)})
+            )
+        elif leaks:
+            graph = without_columns(graph, {name: list(leaks)})
+    return graph
