@@ -146,7 +146,7 @@ def test_info_report_and_embeddings_and_a_damaged_file(run, cli, tmp_path):
     assert cli("report", copy, "--out", tmp_path / "page.html").status == 0
     assert all(
         text in (tmp_path / "page.html").read_text()
-        for text in ("item-neighbors", "links &gt; follows", "degree of the target")
+        for text in ("item_neighbors", "links &gt; follows", "degree of the target")
     )
     assert gm.predict(copy, embeddings=True).num_rows == USERS + ITEMS
     (copy / "trials/ranker.json").write_text("{")

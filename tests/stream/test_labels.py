@@ -122,6 +122,7 @@ def test_a_network_learns_from_each_slice(tmp_path):
     before, after = (latest(tmp_path / "published", number)[1] for number in (2, 3))
     changed = {name.rpartition("/")[2] for name in after if before.get(name) != after[name]}
     assert "model.safetensors" in changed and "features.json" not in changed
+    assert "inputs.safetensors" in "".join(gm.export(tmp_path / "published", tmp_path / "exported")["files"])
     with serving(tmp_path / "published") as client:
         assert client.vectors(ids=[3], type="user")
         edge = {"source": 3, "target": 24, "features": {"amount": 50, "channel": "web"}}

@@ -29,6 +29,7 @@ def test_rules_and_embeddings_take_in_each_slice_and_answer_for_new_entities(tmp
     assert gm.evaluate(out, version=3)["test_mrr"] == pytest.approx(slices[-1]["metrics"]["mrr"])
     assert gm.evaluate(out, examples=put(tmp_path / "apart", "", triples(7, drift=1)))["test_mrr"] > 0.7
     assert gm.explain(out, head=head, relation=relation, tail=tail)["run"] == str(out)
+    assert len(gm.export(out, version=3)) < len(gm.export(out)) == len(after.ids(table))
     with serving(out) as client:
         answer = client.ask("complete", triples=[{"head": head, "relation": relation}])
         assert (answer["version"], answer["results"][0]["matches"][0]["id"]) == (4, tail)

@@ -15,7 +15,7 @@ from graphmill.models.kge.scores.base import ENTITIES, RELATIONS
 from graphmill.prediction.export.files import earlier_files, embedding_tables, write_folder
 from graphmill.prediction.kge.export import export as export_triples
 from graphmill.prediction.kge.predictor import TriplePredictor
-from graphmill.prediction.opening import open_predictor, refuse_flags
+from graphmill.prediction.opening import open_predictor, published, refuse_flags
 from graphmill.runtime.result_files import TableFile
 from graphmill.runtime.run_folder import AUTO, COMPLETION, GRAPHS, RECOMMENDER, RunFolder
 from graphmill.support.errors import InputError, suggest
@@ -78,6 +78,11 @@ def export(
 def _open(run: Path, store: Any, version: int | None, score: Any) -> Predictor:
     if (task := task_of(run)) not in (AUTO, RECOMMENDER, COMPLETION):
         return open_predictor(run, store=store, score=score, version=version)
+    if current := published(run, version, store=store, score=score):
+        search = current.search
+        if (name := search.best_embedding if task == COMPLETION else search.best_network) is None:
+            raise InputError(f"{run}: has tried no network and no embeddings. Name some under `model` in its config.")
+        return current if task == COMPLETION else current.network_predictor(name)  # type: ignore[no-any-return]
     refuse_flags(run, "a run of `graphmill train`", version=version, score=score)
     if task == COMPLETION:
         return TriplePredictor.of_run(run, store)
@@ -102,7 +107,7 @@ def _contents(predictor: Predictor, run: Path) -> Contents:
     else:
         tables = {kind: (table.everyone(), table.rows) for kind, table in predictor.tables.items()}
         found = contents.Contents(predictor.summary, tables)
-    if task_of(run) in (AUTO, RECOMMENDER, GRAPHS):
+    if task_of(run) in (AUTO, RECOMMENDER, GRAPHS) and RunFolder(run).exists():
         record = RunFolder(run).read_record()
         if (kept := record.results["model"]) != (best := record.model["search"]["best_network"]):
             found.notes.insert(
