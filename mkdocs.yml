@@ -49,7 +49,7 @@ nav:
       - Get the best answer: [train.md, recommend.md, completion.md, whole-graphs.md]
       - Train one model: [training.md, time.md, links.md, sampling.md, control-variates.md, kge.md]
       - Train on more: [larger-than-memory.md, precision.md, gpu.md, distributed.md, sharing.md]
-      - In production: [stream.md, serve.md, report.md, export.md]
+      - In production: [stream.md, stream-tasks.md, serve.md, report.md, export.md]
       - Profile: [profile.md, profile-diagnosis.md]
       - Write your own: [python.md, own-models.md]
       - Move from another library: [from-graphbolt-and-pyg.md, dglke.md]

@@ -62,6 +62,7 @@ BENCHMARKS = {
     ),
     "gpu": Benchmark("python benchmarks/gpu.py", needs_gpu=True),
     "stream": Benchmark("python benchmarks/stream.py --data DATA --work WORK"),
+    "stream_tasks": Benchmark("python benchmarks/stream_tasks.py DATA"),
     "serve": Benchmark(
         "python benchmarks/serve.py lookups WORK/served/run --seconds 6 --index",
         before=(

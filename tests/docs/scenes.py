@@ -15,6 +15,7 @@ from tests import forks
 from tests.docs.parsing import parse
 from tests.shop import write_rows, write_shop
 from tests.streams import put_days
+from tests.streams_of_tables import payments
 
 PEOPLE = ["ann", "bob", *(f"p{number}" for number in range(2, 90))]
 RANDOM = np.random.default_rng(0)
@@ -216,6 +217,10 @@ def sharing(reader):
     reader.run_python = run_workers
 
 
+def stream_tasks(reader):
+    pd.concat([payments(number) for number in range(3)]).to_csv("payments.csv", index=False)
+
+
 def stream(reader):
     """The page's loop over versions has no end, so here it gets the first alone."""
     follow = gm.stream.Subscriber.follow
@@ -261,6 +266,7 @@ SCENES = {
     "docs/serve.md": lambda reader: runs(reader, "run"),
     "docs/sharing.md": sharing,
     "docs/stream.md": stream,
+    "docs/stream-tasks.md": stream_tasks,
     "docs/train.md": database,
     "docs/tutorials/database.md": tutorial,
     "docs/tutorials/knowledge-graph.md": tutorial,

@@ -5,7 +5,7 @@ import pytest
 
 import graphmill as gm
 from tests.serving import serving
-from tests.streams import day, latest, put, put_days, triples
+from tests.streams import KGE, day, latest, put, put_days, triples
 from tests.streams_of_tables import mean, run
 
 TRAIN = {"class": "train", "budget": "3s"}
@@ -47,3 +47,17 @@ def test_a_run_without_times_starts_a_stream_that_a_restart_does_not_change(tmp_
     for last in 0, 2, 3:
         run(tmp_path, last, {}, executor, out="restarted")
     assert latest(tmp_path / "restarted") == latest(tmp_path / "published")
+
+
+def test_embeddings_alone_stand_beside_recurrence(tmp_path):
+    random = np.random.default_rng(0)
+    days = [[(f"e{h}", f"r{r}", f"e{t}") for h, r, t in random.integers([8, 2, 8], size=(25, 3))] for _ in range(4)]
+    for number, rows in enumerate(days):
+        put(tmp_path, day(number), rows)
+    metrics, ranks = run(tmp_path, 3, {}, KGE)[-1]["metrics"], []
+    last = {triple: number for number, rows in enumerate(days[:3]) for triple in rows}
+    for head, relation, tail in days[3]:
+        for others in [(head, relation, f"e{at}") for at in range(8)], [(f"e{at}", relation, tail) for at in range(8)]:
+            scores, own = np.array([last.get(one, -1) for one in others]), last.get((head, relation, tail), -1)
+            ranks.append((1 + (scores > own).sum() + (scores >= own).sum()) / 2)
+    assert metrics["recurrence_mrr"] == pytest.approx(np.mean(1 / np.array(ranks)))

@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from graphmill.store.records import Records, join
+from graphmill.store.records import ALL, Records, join
 from graphmill.stream.config import Config
 from graphmill.stream.config_file import Key
 from graphmill.stream.executors.base import Context, Executor, Slice
+from graphmill.stream.executors.baselines import constant, recurrence
 from graphmill.stream.executors.learner import KIND, TRAINED
 from graphmill.stream.feeds.arrivals import HISTORY
 from graphmill.stream.feeds.reading import SliceReader
@@ -19,7 +20,9 @@ from graphmill.stream.feeds.remote import Location
 from graphmill.stream.feeds.rows import RowReader
 from graphmill.stream.ledger import InputSchema
 from graphmill.support.progress import quietly
+from graphmill.tasks.triples import sample
 
+_SAMPLE = 1  # A stream of draws
 _Count = Annotated[int, Meta(ge=1, le=2**53)] | Literal["all"]
 
 
@@ -75,14 +78,20 @@ class Evaluate(Executor):
         if model.notes[KIND] == "kge":
             from graphmill.stream.executors.kge import rank_triples
 
-            return rank_triples(records, model, context.ranks, examples, candidates, seed)
+            if not (figures := rank_triples(records, model, context.ranks, examples, candidates, seed)):
+                return {}
+            chosen = sample(len(records.sources), examples, seed, 0)
+            asked = records.select(edges=ALL if chosen is None else chosen)
+            return figures | recurrence(asked, context.history, context.slice_start, int(figures["candidates"]))
         from graphmill.stream.executors.gnn import score_labels, stream_model
 
         if context.numeric_labels != ("target" in model.notes):
             return {}  # The labels have just proved to be of the other kind, and the model begins again.
-        return score_labels(
-            records, stream_model(model, context.history), context.ranks, examples, seed, dated=not self._fixed
-        )
+        network = stream_model(model, context.history)
+        if not (figures := score_labels(records, network, context.ranks, examples, seed, dated=not self._fixed)):
+            return {}
+        labels, before = records.label_names.take(records.labels).to_pylist(), context.slice_start
+        return figures | constant(labels, context.history, before, context.key(_SAMPLE), context.numeric_labels)
 
     def _score_search(self, slice: Slice, context: Context) -> dict[str, float]:
         from graphmill.stream.tasks.base import StreamTask, Unseen
