@@ -14,6 +14,7 @@ _STORES = {
     "fraud": "--edges buys.csv --two-sided --time when --edge-label fraud",
     "friends": "--edges follows.csv --nodes users.csv --label taste --weight strength --undirected",
     "amounts": "--edges follows.csv --nodes users.csv --label taste --edge-features strength",
+    "dated": "--edges dated.csv --nodes users.csv --label taste --time when --weight strength",
     "follows": "--edges follows.csv --nodes users.csv --label taste --feature-columns=",
 }
 
@@ -23,6 +24,9 @@ class Shop:
 
     def __init__(self, folder):
         self.folder, self._runs = write_shop(folder), {}
+        header, *lines = (folder / "follows.csv").read_text().splitlines()
+        dated = [f"{line},{at * 617 % 1000}" for at, line in enumerate(lines)]
+        (folder / "dated.csv").write_text("\n".join([f"{header},when", *dated]))
 
     def __getitem__(self, name):
         if not (store := self.folder / name).exists():

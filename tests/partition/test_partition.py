@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 import graphmill as gm
 from graphmill.partition import open_partition, writer
 from graphmill.partition.triples import divide_relations
-from graphmill.store import EDGE, Categories, EdgeList, SparseMatrix, Text
+from graphmill.store import EDGE, Categories, EdgeList, EdgeSet, NodeSet, SparseMatrix, Text
 from tests.graphs import dense_features, make_graph, random_graph
+from tests.typed_graphs import BUYS, FOLLOWS, ends_of, market
 
 
 @pytest.fixture
@@ -87,6 +88,29 @@ def test_each_part_has_its_own_nodes_rows_and_edges(partition, small_pieces, tmp
     np.testing.assert_array_equal(opened.graph.columns["label"].codes, graph.columns["label"].codes)
 
 
+@pytest.mark.parametrize("method", ["stream", "metis"])
+def test_every_type_is_divided_and_each_edge_goes_with_its_target(partition, small_pieces, tmp_path, method):
+    if method == "metis":
+        pytest.importorskip("pymetis")
+    graph = market()
+    assert partition(graph, 2, "--method", method).status == 0
+    opened = open_partition(tmp_path / "parts", verify=True)
+    for number in range(2):
+        share = opened.share(number, verify=True)
+        own = {kind: np.flatnonzero(owner == number) for kind, owner in opened.owners.items()}
+        assert {kind: nodes.ids.tolist() for kind, nodes in share.node_sets.items()} == {
+            kind: nodes.tolist() for kind, nodes in own.items()
+        }
+        assert all(len(own[kind]) <= 1.03 * -(-nodes.count // 2) for kind, nodes in graph.node_sets.items())
+        features = graph.node_sets["user"].columns["feat"]
+        np.testing.assert_array_equal(share.node_sets["user"].columns["feat"], features[own["user"]])
+        for name, edges in graph.edge_sets.items():
+            ours, kept = share.edge_sets[name], np.isin(ends_of(edges)[1], own[edges.target_type])
+            assert np.diff(ours.offsets).tolist() == np.diff(edges.offsets)[own[edges.target_type]].tolist()
+            assert ours.sources.tolist() == edges.sources[kept].tolist()
+            assert all(ours.columns[key].tolist() == column[kept].tolist() for key, column in edges.columns.items())
+
+
 @pytest.mark.parametrize(("method", "most_crossing"), [("stream", 0.25), ("metis", 0.08)])
 def test_parts_are_even_and_follow_communities(partition, tmp_path, method, most_crossing):
     if method == "metis":
@@ -122,9 +146,13 @@ def test_the_memory_does_not_change_a_graphs_parts(partition, tmp_path, request)
 def test_the_process_stays_within_its_memory(partition, tmp_path):
     count, limit = 200_000, 230 << 20
     assert partition(random_graph(), 2).status == 0  # Compiling is not what is measured.
-    graph = make_graph([], [], count, feat=np.ones((count, 256), np.float32))
-    sources = np.random.default_rng(0).integers(count, size=50 * count, dtype=np.int32)
-    with_edges(graph, offsets=50 * np.arange(count + 1), sources=sources).save(tmp_path / "large")
+    users = NodeSet(count, columns={"feat": np.ones((count, 200), np.float32)})
+    sources = np.random.default_rng(0).integers(count, size=25 * count, dtype=np.int32)
+    edges = {
+        name: EdgeSet(25 * np.arange(count + 1), sources, columns, *name.split(":")[::2])
+        for name, columns in ((BUYS, {"time": sources.astype(np.int64)}), (FOLLOWS, {}))
+    }
+    gm.Graph({"user": users, "item": NodeSet(count)}, edges).save(tmp_path / "large")
     program = (
         "import sys; from graphmill.cli.main import main; main(sys.argv[1:]); print(open('/proc/self/status').read())"
     )

@@ -30,7 +30,7 @@ def test_a_moved_search_is_used_as_the_run_of_a_network_was(cli, searched, tmp_p
     assert pyarrow.parquet.read_table(tmp_path / "p.parquet") == gm.predict(searched, split="test")
     assert "a run of `graphmill train`" in cli("gnn", "train", graph.path, "--out", searched, "--resume").error
     assert cli("partition", searched / "data/store", "--parts", 2, "-o", tmp_path / "parts").status == 0
-    assert gm.predict(searched, store=tmp_path / "parts")["prediction"] == table["prediction"]
+    assert gm.predict(searched, store=tmp_path / "parts") == gm.predict(searched)
 
 
 def test_import_takes_the_encoding_of_a_search(cli, churn, tmp_path):

@@ -95,19 +95,26 @@ def rank_of(launcher, rank):
     raise AssertionError(f"rank {rank} is not running")
 
 
-def test_a_rank_killed_mid_epoch_is_named_and_torchrun_resumes_the_job(cli, start, store, tmp_path):
-    flags = *SETTINGS, "--batch-size", 2, "--epochs", 3, "--lr", 1e-4, "--json"
+def test_a_rank_killed_mid_epoch_is_named_and_torchrun_resumes_the_job(cli, start, shop, tmp_path):
+    """Links of a typed graph on parts, whose learned rows lie with the ranks."""
+    flags = *SETTINGS, "--task", "link", "--batch-size", 32, "--epochs", 3, "--lr", 1e-4, "--json"
+    parts = tmp_path / "parts"
+    assert cli("partition", shop["two-sided"], "--parts", 2, "--out", parts).status == 0
     launch = "--nproc-per-node", 2, "--max-restarts", 1, "--master-addr", "127.0.0.1", "--master-port", free_port()
-    job = start(*TORCHRUN, *launch, "-m", "graphmill", "gnn", "train", store, "--out", tmp_path / "run", *flags)
+    job = start(*TORCHRUN, *launch, "-m", "graphmill", "gnn", "train", parts, "--out", tmp_path / "run", *flags)
     while not (tmp_path / "run/log.jsonl").exists():  # The first epoch's checkpoint
         assert job.poll() is None, job.communicate()[1]
         time.sleep(0.005)
     os.kill(rank_of(job, 1), signal.SIGKILL)
     printed, notices = job.communicate(timeout=180)
     assert job.returncode == 0, notices
-    assert "rank 1 stopped answering" in notices and "resuming after step 150" in notices
-    result, alone = json.loads(printed), cli("gnn", "train", store, "--out", tmp_path / "alone", *flags).json
-    assert (result["ranks"], result["steps"], result["test_accuracy"]) == (2, 450, alone["test_accuracy"])
+    result, alone = (
+        json.loads(printed),
+        cli("gnn", "train", shop["two-sided"], "--out", tmp_path / "alone", *flags).json,
+    )
+    assert "rank 1 stopped answering" in notices and f"resuming after step {alone['steps'] // 3}" in notices
+    assert (result["ranks"], result["steps"]) == (2, alone["steps"])
+    assert result["test_mrr"] == pytest.approx(alone["test_mrr"], abs=2e-3)
     assert_same_weights(tmp_path / "run", tmp_path / "alone")
 
 
@@ -139,15 +146,20 @@ def test_a_process_can_stay_out_of_its_launchers_job(cli, store, tmp_path, monke
     assert cli("gnn", "train", store, "--out", tmp_path / "run", *SETTINGS, "--epochs", 1, "--json").json["ranks"] == 1
 
 
-def test_two_machines_that_share_no_folder_resume_a_run_on_their_own_parts(cli, start, store, two_machines, tmp_path):
+def test_two_machines_that_share_no_folder_work_on_their_own_parts(cli, start, store, shop, two_machines, tmp_path):
     homes, flags = [tmp_path / "first", tmp_path / "second"], (*SETTINGS, "--batch-size", 64, "--json")
-    assert cli("partition", store, "--parts", 2, "--out", tmp_path / "parts").status == 0
-    for at, home in enumerate(homes):
-        shutil.copytree(tmp_path / "parts", home / "parts", ignore=shutil.ignore_patterns(f"part-{1 - at}"))
+    for name, whole in {"parts": store, "purchases": shop["fraud"]}.items():
+        assert cli("partition", whole, "--parts", 2, "--out", tmp_path / name).status == 0
+        for at, home in enumerate(homes):
+            shutil.copytree(tmp_path / name, home / name, ignore=shutil.ignore_patterns(f"part-{1 - at}"))
+    links, search = "--task link --hidden 8 --max-steps 4 --json", "--model trees --budget 2s --no-refit --json"
     cli("gnn", "train", store, "--out", homes[0] / "run", *flags, "--max-steps", 7)
     commands = (
         "gnn train parts --out run --resume --epochs 3 --profile --json",
         "gnn predict run --store parts --out p.parquet --json",
+        f"gnn train purchases --out links {links}",
+        f"train purchases --out search {search}",
+        "eval search --store purchases --json",
     )
     program = f"import sys; from graphmill.cli.main import main; sys.exit(any(main(c.split()) for c in {commands}))"
     launch = *TORCHRUN, "--nnodes", 2, "--master-addr", "10.0.0.1", "--master-port", 29500
@@ -157,8 +169,11 @@ def test_two_machines_that_share_no_folder_resume_a_run_on_their_own_parts(cli, 
     ]
     (printed, notices), (second_printed, second_notices) = (job.communicate(timeout=180) for job in jobs)
     assert [job.returncode for job in jobs] == [0, 0], notices + second_notices
-    assert second_printed == "" and [entry.name for entry in homes[1].iterdir()] == ["parts"]
-    result = json.loads(printed.splitlines()[0])
+    assert second_printed == "" and {entry.name for entry in homes[1].iterdir()} == {"parts", "purchases"}
+    result, _, of_links, searched, evaluated = map(json.loads, printed.splitlines())
+    alone = cli("gnn", "train", shop["fraud"], "--out", tmp_path / "links", *links.split()).json
+    assert of_links["test_mrr"] == pytest.approx(alone["test_mrr"], abs=2e-3)
+    assert evaluated["test_auc"] == pytest.approx(searched["test_auc"]) and searched["ranks"] == 2
     alone = cli("gnn", "train", store, "--out", tmp_path / "alone", *flags, "--epochs", 3).json
     assert result["test_loss"] == pytest.approx(alone["test_loss"], abs=1e-4) and result["fetched_bytes_per_step"] > 0
     assert_same_weights(homes[0] / "run", tmp_path / "alone")

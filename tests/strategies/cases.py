@@ -8,6 +8,9 @@ import pytest
 import torch
 
 import graphmill as gm
+from graphmill.api import inspect as api_inspect
+from graphmill.api import predict as api_predict
+from graphmill.api.train import as_settings
 from graphmill.inference import stacks, typed
 from graphmill.inference.base import InferenceOptions
 from graphmill.inference.layerwise import infer_in_chunks
@@ -18,6 +21,7 @@ from graphmill.prediction.gnn.tables import PredictionQuery
 from graphmill.runtime.hardware import HardwareRequest
 from graphmill.sampling.rows import PlacedRows, densify
 from graphmill.sampling.stages import sample_stage
+from graphmill.settings.gnn import given_values
 from graphmill.sources import requests
 from graphmill.sources.opening import MemoryLimit, open_graph, open_source
 from graphmill.sources.remote_features import RemoteFeatures, hottest_remote_nodes
@@ -27,7 +31,9 @@ from graphmill.strategies.gnn.base import Resources
 from graphmill.strategies.gnn.partitioned_stack import PartitionedStack
 from graphmill.strategies.gnn.split_layers import SplitLayers
 from graphmill.strategies.gnn.split_routes import split_sample_stage
+from graphmill.training.auto import train as searching
 from graphmill.training.gnn import train as training
+from tests.databases import CHURN
 from tests.graphs import dense_features
 from tests.sources.contract import CONTRACT
 
@@ -37,7 +43,7 @@ OF_GRAPHS, OF_THE_SHOP = (
     {"hidden": 16, "batch_size": 299, "fanout": [4, 3], "lr": 0.01},
     {"hidden": 8, "batch_size": 95},
 )
-GRAPHS = ("dense", "sparse", "bare")
+GRAPHS = ("dense", "sparse", "bare", "numbers", "several")
 RIDGE = {"model": "ridge", "max_steps": 1, "hidden": None, "lr": None}
 
 
@@ -64,8 +70,8 @@ class Case:
         return [{}, {"embeddings": True}] if self.own_settings.get("task") == "link" or self.parts else [{}]
 
 
-def shop(store, **settings):
-    return Case(store, 0, "DataParallel", settings)
+def shop(store, parts=0, strategy=None, **settings):
+    return Case(store, parts, strategy or ("Partitioned" if parts else "DataParallel"), settings)
 
 
 def stack(store, parts, model, resources=None, divided=None, **settings):
@@ -79,28 +85,46 @@ def stack(store, parts, model, resources=None, divided=None, **settings):
     )
 
 
+ENCODED = {"encode_columns": True, "edge_rows": True, "fanout": [2, 2]}
+PLAIN, NEGATIVES = "PartitionedPlain", "SharedNegatives"
 WORKER, TIGHT = Resources(workers=1), Resources(memory=60_000)
 CASES = {
     "typed nodes": shop("typed", fanout=[2, 2]),
     "rgcn": shop("typed", model="rgcn", fanout=[2], learn_rows="all", input_dropout=0.2),
     "nodes in time": shop("typed", temporal="uniform", as_of="end", fanout=[2, 2]),
-    "edge features": shop("amounts", fanout=[2, 2]),
+    "edge features": shop("amounts", 4, fanout=[2, 2]),
     "featureless nodes": shop("follows", fanout=[2, 2], sampler="labor"),
-    "weighted nodes": shop("friends", model="gin", weighted=True, fanout=[2, 2], norm="layer"),
-    "links": shop("two-sided", task="link"),
-    "typed attention": shop("two-sided", task="link", model="gat", attention_dropout=0.2),
-    "directed links": shop("follows", task="link", model="gcn"),
+    "weighted nodes": shop("friends", 2, PLAIN, model="gin", weighted=True, fanout=[2, 2], norm="layer"),
+    "links": shop("two-sided", 0, NEGATIVES, task="link"),
+    "typed attention": shop("two-sided", 4, task="link", model="gat", attention_dropout=0.2),
+    "directed links": shop("dated", 4, task="link", model="gcn", weighted=True, edge_weights=True),
+    "fewer links than ranks": Case("dense", 2, PLAIN, {"task": "link", "batch_size": 2, "negatives": 7}),
     "links in time": shop("timed", task="link"),
-    "links among other types": shop("typed", task="link", edge_type="follows"),
-    "embeddings": shop("friends", task="embed", replace=True),
+    "links among other types": shop("typed", 4, task="link", edge_type="follows"),
+    "embeddings": shop("friends", 0, NEGATIVES, task="embed", replace=True),
     "node2vec": shop("follows", model="node2vec"),
     "lightgcn": shop("typed", task="link", edge_type="follows", model="lightgcn", negatives=20),
     "sasrec": shop("timed", task="link", model="sasrec", fanout=[4, 4], negatives=20, lr=0.001),
     "a pair decoder": shop("two-sided", task="link", model="lightgcn", decoder="pair"),
     "edges": shop("fraud", split="random", class_weights="balanced"),
     "edges in time": shop("fraud"),
+    "rgcn on parts": shop("typed", 4, model="rgcn", fanout={"*": [2, 2], "follows": [0, 3]}, learn_rows="all"),
+    "encoded columns on parts": shop("typed", 2, known_labels=True, reverse_edges=True, **ENCODED),
+    "nodes at a time on parts": shop("dated", 4, PLAIN, as_of="500", temporal="recent", fanout=[2, 2]),
+    "links in time on parts": shop("timed", 2, task="link"),
+    "last links on parts": shop("typed", 4, task="link", edge_type="buys", split="last"),
+    "embeddings on parts": shop("friends", 2, task="embed", model="jknet"),
+    "node2vec on parts": shop("friends", 4, model="node2vec", p=0.5, q=2.0, weighted=True, walk_length=6),
+    "lightgcn on parts": shop("timed", 4, task="link", model="lightgcn", negatives=20),
+    "sasrec on parts": shop("timed", 2, task="link", model="sasrec", fanout=[4], negatives=20, lr=0.001),
+    "edges on parts": shop("fraud", 2, split="random", as_of="end"),
+    "edges in time on parts": shop("fraud", 4, **ENCODED),
+    "numbers": stack("numbers", 0, "sage"),
+    "numbers on parts": stack("numbers", 4, "sage"),
+    "several labels": stack("several", 0, "gcn"),
+    "several labels on parts": stack("several", 2, "gcn"),
     "typed nodes on disk": shop("typed", fanout=[2, 2]),
-    "typed links on disk": shop("two-sided", task="link"),
+    "typed links on disk": shop("two-sided", 0, NEGATIVES, task="link"),
     "attention on the whole graph": Case("dense", 0, "DataParallel", {"model": "gat", "heads": 2}),
     "weights of the whole graph": Case("dense", 0, "DataParallel", {"model": "sage", "edge_weights": True}),
     "a shared history": Case("dense", 0, "SharedHistory", {"model": "graphsage_cv"}),
@@ -130,10 +154,17 @@ CASES = {
     "two histories": Case("dense", 2, "PartitionedHistory", {"model": "graphsage_cv", "scaling": "standard"}),
     "history of sparse features": Case("sparse", 5, "PartitionedHistory", {"model": "graphsage_cv", "fanout": [2]}),
     "a registered network": Case("dense", 0, "DataParallel", {"model": "jknet"}),
-    "a registered network for links": shop("friends", model="jknet", task="link"),
+    "a registered network for links": shop("friends", 0, NEGATIVES, model="jknet", task="link"),
     "a registered network on parts": Case("sparse", 3, "Partitioned", {"model": "jknet", "input_dropout": 0.0}),
     "an estimator": Case("dense", 0, "EstimatorTrainer", RIDGE),
     "an estimator on parts": Case("dense", 2, "EstimatorTrainer", RIDGE),
+}
+
+EVALUATED = "links in time on parts", "edges on parts", "rgcn on parts"  # by `graphmill eval`
+# `graphmill train` on parts: the store, its number of parts, and the flags.
+SEARCHES = {
+    "a question about the future": ("database", 4, CHURN | {"model": ["trees"], "budget": "3s"}),
+    "labelled edges": ("fraud", 2, {"model": ["trees", "sage"], "budget": "1s"}),
 }
 
 
@@ -168,7 +199,28 @@ def run_cases(ranks, request):
                 files = request.out / name, request.out / f"{name} {number}.parquet"
                 options = None, None, MemoryLimit(), False, False, HardwareRequest(None, "fp32")
                 prediction._predict(ranks, prediction._Request(*files, PredictionQuery(**query), *options))
+        patch.setattr(ranks, "launched", True)  # as if they had no folder in common
+        never_late(patch)
+        found["searches"] = {name: _search(ranks, request, name) for name in SEARCHES}
+        for name in EVALUATED:
+            asked = api_inspect._Request(request.out / name, None, None, None, None, None, [])
+            found["runs"][name]["evaluated"] = api_inspect._evaluate_network(ranks, asked)
     return found
+
+
+def never_late(patch):
+    """So that a slow machine tries the same as a fast one."""
+    for share in "_TRYING", "_REFITTING":
+        patch.setattr(f"graphmill.training.auto.search.{share}", 1e6)
+
+
+def _search(ranks, request, name):
+    (store, parts, flags), run = SEARCHES[name], request.out / ("nowhere" if ranks.rank else name)
+    asked = searching._Request(request.stores / f"{store}-{parts}", run, as_settings(flags), False, False, None, [])
+    results = searching._train_best(ranks, asked)
+    api_predict._search_job(ranks, api_predict._SearchRequest(run, request.out / f"{name}.parquet", {}, []))
+    evaluated = api_inspect._evaluate_search(ranks, api_inspect._Request(run, None, None, None, None, None, []))
+    return results | {"evaluated": evaluated}
 
 
 def _train(ranks, request, name, case):
@@ -184,7 +236,7 @@ def _train(ranks, request, name, case):
             patch.setattr(typed, "_LEAST_PIECE_BYTES", 20_000)
         place = str(request.stores / case.path), None, None, request.out / name, None, None
         for steps in -(-case.settings["max_steps"] // 3), case.settings["max_steps"]:
-            given = case.settings | {"max_steps": steps}
+            given = given_values(case.settings) | {"max_steps": steps}
             results = training._train(ranks, training._Request(*place, given, True, False, False, case.resources))
             patch.setattr(ranks, "launched", bool(case.parts))
     return results | {"strategy": type(getattr(chosen[-1], "strategy", chosen[-1])).__name__}

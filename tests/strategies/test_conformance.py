@@ -16,10 +16,13 @@ import graphmill as gm
 from graphmill.partition.writer import write_partition
 from graphmill.runtime.ranks import run_job
 from graphmill.runtime.run_folder import RunFolder
-from graphmill.store import NODE
+from graphmill.store import NODE, Categories
+from graphmill.training.auto.files import AutoFolder
+from tests import databases
 from tests.graphs import learnable_graph, to_sparse
 from tests.sources.contract import reference_graph
-from tests.strategies.cases import CASES, GRAPHS, Request, run_cases
+from tests.strategies import table
+from tests.strategies.cases import CASES, EVALUATED, GRAPHS, SEARCHES, Request, never_late, run_cases
 
 ROOT = Path(__file__).parents[2]
 
@@ -32,6 +35,10 @@ def _every_rank_finds_the_cases_and_the_models():
         yield
 
 
+def labelled(graph, labels):
+    return replace(graph, node_sets={NODE: replace(graph.nodes, columns=graph.columns | {"label": labels})})
+
+
 @pytest.fixture(scope="module")
 def stores(shop):
     dense = learnable_graph()
@@ -41,6 +48,8 @@ def stores(shop):
         "dense": (dense, 2, 3),
         "sparse": (replace(dense, node_sets={NODE: replace(dense.nodes, columns=columns)}), 2, 3, 5),
         "bare": (replace(dense, node_sets={NODE: replace(dense.nodes, columns={"label": columns["label"]})}), 2, 3),
+        "numbers": (labelled(dense, dense.columns["feat"][:, 0] * 3), 4),
+        "several": (labelled(dense, Categories((dense.columns["feat"][:, :3] > 0).astype(np.int8), np.arange(3))), 2),
         "reference": (reference_graph(), 2),
         "sparse reference": (reference_graph(sparse=True), 5),
     }
@@ -48,7 +57,12 @@ def stores(shop):
         graph.save(shop.folder / name)
         for parts in counts:
             write_partition(shop.folder / name, shop.folder / f"{name}-{parts}", parts)
-    assert all(shop[case.store] for case in CASES.values() if case.store not in GRAPHS)
+    shutil.move(databases.store_of(databases.shop(customers=150), shop.folder / "tables"), shop.folder / "database")
+    wanted = {(case.store, case.parts) for case in CASES.values()} | {search[:2] for search in SEARCHES.values()}
+    for name, parts in sorted(one for one in wanted if one[0] not in GRAPHS):
+        store = shop.folder / name if name == "database" else shop[name]
+        if parts:
+            write_partition(store, shop.folder / f"{name}-{parts}", parts)
     return shop.folder
 
 
@@ -96,6 +110,35 @@ def test_it_predicts_what_one_process_does_on_the_store(found, stores, tmp_path,
         assert three.schema == one.schema and three["id"] == one["id"]
         for column in {"score", "embedding"} & set(one.column_names):
             np.testing.assert_allclose(three[column].to_pylist(), one[column].to_pylist(), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", EVALUATED)
+def test_it_evaluates_a_run_as_its_training_did(found, name):
+    trained = found["runs"][name]
+    metric = f"test_{trained['settings']['metric']}"
+    assert trained["evaluated"][metric] == pytest.approx(trained[metric], abs=1e-6)
+
+
+@pytest.mark.parametrize("name", SEARCHES)
+def test_a_search_on_parts_finds_and_predicts_what_it_does_on_the_store(found, stores, tmp_path, monkeypatch, name):
+    never_late(monkeypatch)
+    (store, _, flags), three = SEARCHES[name], found["searches"][name]
+    one, metric = gm.train(stores / store, tmp_path / "one", **flags), f"test_{three['metric']}"
+    runs = [AutoFolder(Path(results["run"])) for results in (three, one)]
+    assert three["ranks"] == 3 and runs[0].read_features()[0] == runs[1].read_features()[0]
+    assert pq.read_table(runs[0].examples) == pq.read_table(runs[1].examples)
+    for ours, theirs in zip(three["tried"], one["tried"], strict=True):
+        near, key = 0 if ours["kind"] == "trees" else 0.01, f"valid_{three['metric']}"
+        assert (ours["model"], ours[key]) == (theirs["model"], pytest.approx(theirs[key], abs=near))
+    assert three["evaluated"][metric] == three[metric] == pytest.approx(one[metric], abs=0.01)
+    together = pq.read_table(f"{three['run']}.parquet").to_pydict()
+    for source in stores / store, None:  # Without one, a lone process joins the parts.
+        alone = gm.predict(three["run"], store=source).to_pydict()
+        assert together == alone | {key: pytest.approx(alone[key], abs=1e-4) for key in ("score", "probability")}
+
+
+def test_the_manual_has_the_table_of_what_is_tested():
+    assert table.markdown() in table.PAGE.read_text(), "Run `python -m tests.strategies.table`."
 
 
 def test_the_ranks_say_what_they_divided_and_fetched(found):

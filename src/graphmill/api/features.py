@@ -29,7 +29,8 @@ from graphmill.settings.keywords import convert_settings, given_keywords
 from graphmill.sources.durations import parse_duration, parse_time
 from graphmill.sources.examples import ExampleRows, Subject
 from graphmill.sources.ids import subject_ids
-from graphmill.store import LABEL, Graph, open_store
+from graphmill.sources.opening import hold_to_read, open_graph
+from graphmill.store import LABEL, Graph
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
 
@@ -66,7 +67,7 @@ def graph_features(
         return deliver(_of_run(Path(source), store, settings, at, limit), file, started)
     if store is not None:
         raise InputError("--store: is for a run's features on another store. Leave it out.")
-    tables = Tables(source if isinstance(source, Graph) else open_store(source), limit)
+    tables = Tables(source if isinstance(source, Graph) else hold_to_read(open_graph(source, None)), limit)
     return deliver(_of_store(tables, settings, at), file, started)
 
 

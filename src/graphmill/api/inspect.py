@@ -4,9 +4,14 @@ import time
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
+
 from graphmill.api.frames import takes_frames
+from graphmill.api.jobs import load_sent, plugins_to_send, run_facts
 from graphmill.api.results import Evaluation, Explanation
 from graphmill.ingest.options import Options
+from graphmill.runtime.modes import TIMEOUT
+from graphmill.runtime.ranks import Ranks, run_job
 from graphmill.runtime.run_folder import AUTO, COMPLETION, GRAPHS, RECOMMENDER, RunFolder, RunRecord
 from graphmill.stream.ledger import is_stream, read_ledger
 from graphmill.support.errors import InputError
@@ -24,6 +29,8 @@ def evaluate(
     memory: int | str | None = None,
     score: Any = None,
     version: int | None = None,
+    procs: int = 1,
+    rank_timeout: float = TIMEOUT,
 ) -> Evaluation:
     """Score a run on labels that it has not learned from: by default, its test.
 
@@ -32,6 +39,7 @@ def evaluate(
         examples: A table or a file of `id`, `label` and, if the run has them, `time`.
         score: The function that a knowledge-graph run was trained with, if it was one of your own.
         version: Of a stream's folder, by default the latest. It is scored on `examples` or on what came after it.
+        procs: Ranks that divide the work on a network, or on a partition that on any model of labels.
 
     Returns:
         What `graphmill eval --json` prints, as a dict that shows itself as a table.
@@ -45,48 +53,81 @@ def evaluate(
 
         refuse_flags(run, "a stream's folder", store=store, score=score, memory=memory, time_format=time_format)
         return Evaluation(evaluate_version(OpenVersion.read(run, version), path, options))
-    record, started = RunFolder(run).read_record(), time.monotonic()
     refuse_flags(run, "no stream's folder", version=version)
+    facts = run_facts(run, store, rank_timeout)
+    if facts.task not in ("kge", COMPLETION, GRAPHS, RECOMMENDER):
+        refuse_flags(run, "no model of triples", score=score)
+        files = run, Path(store) if isinstance(store, str) else store, path
+        request = _Request(*files, encoding, time_format, as_bytes(memory), plugins_to_send(procs))
+        if facts.task == AUTO and not facts.on_parts:
+            return Evaluation(_evaluate_search(Ranks(), request))
+        work = _evaluate_search if facts.task == AUTO else _evaluate_network
+        return Evaluation(run_job(work, request, procs=procs, timeout=rank_timeout))
+    record = RunFolder(run).read_record()
     if record.task == "kge" and (score is not None or not _is_other_store(record, store)):
         from graphmill.prediction.kge.trained_model import load
 
         refuse_flags(run, "a model of triples", examples=examples)
         found = load(run, store=store, score=score).evaluate()
         found |= {"metric": "mrr", "examples": {"test": found["triples"]}}
-    elif record.task in (COMPLETION, "kge"):
+        return _with_record(run, record, found)
+    if record.task in (COMPLETION, "kge"):
         from graphmill.prediction.completion.evaluation import evaluate as evaluate_completion
         from graphmill.training.completion.model import RunModel
 
         refuse_flags(run, "a model of triples", examples=examples, score=score)
         return Evaluation(evaluate_completion(RunModel(run, store)))
-    elif record.task == RECOMMENDER:
-        from graphmill.prediction.links.evaluation import evaluate as evaluate_lists
-        from graphmill.prediction.links.predictor import LinkPredictor
-
-        refuse_flags(run, "a recommender", examples=examples, score=score)
-        found = evaluate_lists(LinkPredictor(run, store, memory=as_bytes(memory)))
-        return Evaluation(
-            {"run": str(run), **record.results, "period": None, "drift": None, **found, "settings": record.settings}
-        )
-    elif record.task == GRAPHS:
+    if record.task == GRAPHS:
         from graphmill.prediction.graphs.predictor import GraphsPredictor
 
         refuse_flags(run, "a model of whole graphs", score=score, memory=memory)
         return Evaluation(GraphsPredictor(run, store).evaluate(path, options))
-    elif record.task == AUTO:
-        from graphmill.prediction.auto import evaluation
-        from graphmill.prediction.auto.predictor import AutoPredictor
 
-        refuse_flags(run, "no model of triples", score=score)
-        return Evaluation(evaluation.evaluate(AutoPredictor(run, store, as_bytes(memory)), path, options))
-    else:
-        from graphmill.prediction.gnn.evaluation import evaluate as evaluate_network
-        from graphmill.prediction.gnn.run_predictor import RunPredictor
-        from graphmill.sources.opening import MemoryLimit
+    from graphmill.prediction.links.evaluation import evaluate as evaluate_lists
+    from graphmill.prediction.links.predictor import LinkPredictor
 
-        refuse_flags(run, "no model of triples", score=score)
-        found = evaluate_network(RunPredictor.open(run, store, limit=MemoryLimit(as_bytes(memory))), path, options)
-        found = {"test_accuracy": None, "test_interval": None, **found, "eval_seconds": time.monotonic() - started}
+    refuse_flags(run, "a recommender", examples=examples, score=score)
+    found = evaluate_lists(LinkPredictor(run, store, memory=as_bytes(memory)))
+    results = {"run": str(run), **record.results, "period": None, "drift": None}
+    return Evaluation(results | found | {"settings": record.settings})
+
+
+class _Request(Struct):
+    run: Path
+    store: Path | None
+    examples: Path | None
+    encoding: str | None
+    time_format: str | None
+    memory: int | None
+    plugins: list[str]
+
+    def started(self, ranks: Ranks) -> Options:
+        load_sent(ranks, self.plugins)
+        ranks.require_equal({"whether --examples is given": self.examples is not None})
+        return Options(encoding=self.encoding, time_format=self.time_format)
+
+
+def _evaluate_search(ranks: Ranks, request: _Request) -> dict[str, Any]:
+    from graphmill.prediction.auto import evaluation
+    from graphmill.prediction.auto.predictor import open_together
+
+    options = request.started(ranks)
+    with open_together(ranks, request.run, request.store, request.memory) as predictor:
+        return evaluation.evaluate(predictor, request.examples, options) | {"run": str(request.run)}
+
+
+def _evaluate_network(ranks: Ranks, request: _Request) -> dict[str, Any]:
+    from graphmill.prediction.gnn.evaluation import evaluate as evaluate_network
+    from graphmill.prediction.gnn.run_predictor import RunPredictor
+    from graphmill.sources.opening import MemoryLimit
+
+    options, started = request.started(ranks), time.monotonic()
+    predictor = RunPredictor.open(request.run, request.store, limit=MemoryLimit(request.memory), ranks=ranks)
+    found = {"test_accuracy": None, "test_interval": None, **evaluate_network(predictor, request.examples, options)}
+    return _with_record(request.run, predictor.record, found | {"eval_seconds": time.monotonic() - started})
+
+
+def _with_record(run: Path, record: RunRecord, found: dict[str, Any]) -> Evaluation:
     kept = {key: value for key, value in record.results.items() if not key.startswith("test_")}
     results = {"run": str(run), **kept, "period": None, "drift": None, **found, "settings": record.settings}
     return Evaluation(as_only_trial(results, triples=record.task == "kge"))

@@ -5,23 +5,33 @@ from __future__ import annotations
 import logging
 import tempfile
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.parquet
+from msgspec import Struct
+from msgspec.structs import astuple
 
 from graphmill.api.frames import takes_frames
-from graphmill.partition import is_partition
+from graphmill.api.jobs import load_sent, plugins_to_send, run_facts
 from graphmill.runtime.modes import TIMEOUT
+from graphmill.runtime.ranks import Ranks, launched_rank, run_job
 from graphmill.runtime.result_files import TableFile
 from graphmill.runtime.run_folder import AUTO, COMPLETION, GRAPHS, RECOMMENDER, RunFolder
 from graphmill.settings.keywords import off_their_defaults
 from graphmill.stream.ledger import is_stream, read_ledger
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
+
+if TYPE_CHECKING:
+    from graphmill.ingest.options import Options
+    from graphmill.prediction.auto.predictor import AutoPredictor
+    from graphmill.sources.examples import ExampleRows
 
 _OF_TRIPLES = "head", "relation", "tail", "queries", "ask", "candidate_type", "exclude_known", "names"
 
@@ -96,10 +106,8 @@ def predict(
     Returns:
         An Arrow table, or with `out` what `--json` prints.
     """
-    given, task = off_their_defaults(predict, locals()), task_of(run)
-
-    from graphmill.runtime.ranks import launched_rank
-
+    given = off_their_defaults(predict, locals())
+    task, on_parts = astuple(run_facts(Path(run), store, rank_timeout))
     if task is not None and version is not None and not is_stream(Path(run)):
         raise InputError(f"--version: does not apply to {run}, which is no stream's folder. Leave it out.")
     if task == RECOMMENDER and not embeddings:
@@ -116,12 +124,11 @@ def predict(
         raise InputError(f"--{wrong[0].replace('_', '-')}: {run} is no model of triples. Leave it out.")
     if task == GRAPHS:
         return _of_whole_graphs(Path(run), out, **given)
-    if task == AUTO and isinstance(store, str | Path) and is_partition(store):
-        run = _network_for_parts(Path(run))
-    elif task == AUTO and not embeddings:
-        if launched_rank() is None:
-            return _of_search(Path(run), out, **given)
-        log.warning(f"{run}: under torchrun, its best network predicts alone")
+    if task == AUTO and not embeddings:
+        if on_parts or launched_rank() is None:
+            request = _SearchRequest(Path(run), None if out is None else Path(out), given, plugins_to_send(procs))
+            return run_job(_search_job, request, procs=procs if on_parts else 1, timeout=rank_timeout)
+        log.warning(f"{run}: under torchrun on a whole store, its best network predicts alone")
     if "examples" in given:
         raise InputError(f"--examples: {run} is one network, which is asked by --ids and --at. Give those.")
     given |= {"as_of": given.pop("at")} if "at" in given else {}
@@ -133,20 +140,23 @@ def predict(
         return predict_network(run, out, **given)
     with tempfile.TemporaryDirectory() as scratch:
         predict_network(run, path := Path(scratch, "predictions.parquet"), **given)
-        return pyarrow.parquet.read_table(path)
+        return pa.table({}) if launched_rank() else pyarrow.parquet.read_table(path)
 
 
-def _network_for_parts(run: Path) -> Path:
-    from graphmill.training.auto.files import AutoFolder
+class _SearchRequest(Struct):
+    run: Path
+    out: Path | None
+    flags: dict[str, Any]
+    plugins: list[str]
 
-    record, search = (folder := AutoFolder(run)).finished()
-    if not (names := search.networks(record.results, plain=True)):
-        raise InputError(f"{run}: has no model that runs on a partition. Give the whole graph as --store.")
-    log.warning(f"{run}: on a partition, its network {names[0]} predicts alone")
-    return folder.final(search, names[0])
+
+def _search_job(ranks: Ranks, request: _SearchRequest) -> Any:
+    load_sent(ranks, request.plugins)
+    return _of_search(ranks, request.run, request.out, **request.flags)
 
 
 def _of_search(
+    ranks: Ranks,
     run: Path,
     out: str | Path | None,
     *,
@@ -166,9 +176,8 @@ def _of_search(
     **others: Any,
 ) -> Any:
     from graphmill.ingest.options import Options
-    from graphmill.prediction.auto.predictor import AutoPredictor
+    from graphmill.prediction.auto.predictor import open_together
     from graphmill.prediction.opening import published
-    from graphmill.sources.id_files import read_id_file
     from graphmill.sources.opening import open_graph
 
     resources = "procs", "mode", "direct_io", "rank_timeout"  # They change no answer, and trees have no use for them.
@@ -182,22 +191,37 @@ def _of_search(
             "--examples and --split each say which examples, and when. Give one of them, or --ids and --at."
         )
     started, files = time.perf_counter(), [Path(one) for one in (examples, ids) if isinstance(one, str | Path)]
-    file = None if out is None else TableFile(Path(out), force=bool(force), verbatim=bool(verbatim), inputs=files)
-    predictor: AutoPredictor = published(run, version, None, as_bytes(memory), store=store or graph_name, split=split)
-    predictor = predictor or AutoPredictor(
-        run, open_graph(store, graph_name) if graph_name else store, as_bytes(memory)
-    )
-    with_time = at is not None
+    writes = out is not None and ranks.rank == 0
+    file = TableFile(Path(str(out)), force=bool(force), verbatim=bool(verbatim), inputs=files) if writes else None
+    of_stream = published(run, version, None, limit := as_bytes(memory), store=store or graph_name, split=split)
+    graph = open_graph(store, graph_name) if graph_name else store
+    with nullcontext(of_stream) if of_stream else open_together(ranks, run, graph, limit) as predictor:
+        options = Options(encoding=encoding, time_format=time_format)
+        asked, with_time = _asked(predictor, examples, split, ids, at, options)
+        ranks.require_equal({"the examples": len(asked)})
+        tables = predictor.pieces(asked, with_time)
+        if out is not None and ranks.rank:
+            deque(tables, maxlen=0)  # Going through them is this rank's share of the work.
+        delivered = deliver(tables, file, started) if writes or out is None else None
+    return delivered if out is None else ranks.broadcast_json(delivered)
+
+
+def _asked(
+    predictor: AutoPredictor, examples: Any, split: str | None, ids: Any, at: object, options: Options
+) -> tuple[ExampleRows, bool]:
+    """And whether their times are written."""
+    from graphmill.sources.id_files import read_id_file
+
     if examples is not None:
-        asked, with_time = predictor.examples_in(Path(examples), Options(encoding=encoding, time_format=time_format))
-    elif split is not None:
-        asked, with_time = predictor.examples_of_split(split), predictor.question.origin != "labels"
-    elif isinstance(ids, str | Path):
-        numbers = read_id_file(Path(ids), predictor.graph.node_sets, predictor.index, encoding=encoding)[0]
-        asked = predictor.examples_of(predictor.indexed[numbers], at)
-    else:
-        asked = predictor.examples_of(None if ids is None else predictor.indexed[predictor.index.numbers(ids)], at)
-    return deliver(predictor.pieces(asked, with_time), file, started)
+        return predictor.examples_in(Path(examples), options)
+    if split is not None:
+        return predictor.examples_of_split(split), predictor.question.origin != "labels"
+    numbers = None
+    if isinstance(ids, str | Path):
+        numbers = read_id_file(Path(ids), predictor.graph.node_sets, predictor.index, encoding=options.encoding)[0]
+    elif ids is not None:
+        numbers = predictor.index.numbers(ids)
+    return predictor.examples_of(None if numbers is None else predictor.indexed[numbers], at), at is not None
 
 
 def _of_whole_graphs(

@@ -75,6 +75,7 @@ def train(
     Args:
         store: A store's path, a `Graph`, or a database as a dict of data frames by name, as `gm.from_tables` takes it.
             What is given in memory is saved in the run.
+            On a partition, `procs` or torchrun divide the search among ranks.
         out: The run's folder. By default a new one in `./graphmill-runs`.
         references: With a dict of data frames, such as `{"orders.customer_id": "customers"}`. Others are found.
         label: With a dict of data frames, a column to predict, such as `"customers.churned"`.
@@ -117,40 +118,49 @@ def _new_folder(resume: bool) -> Path:
 
 
 def _route(store: Any, out: Path, given: dict[str, Any]) -> dict[str, Any]:
-    from graphmill.partition import is_partition
+    from graphmill.api.jobs import is_job, run_facts
+    from graphmill.partition import is_partition, open_partition
     from graphmill.runtime.ranks import launched_rank
-    from graphmill.sources.opening import open_graph
+    from graphmill.sources.opening import hold_to_read, open_graph
 
     if holds_whole_graphs(store):
         from graphmill.training.graphs.train import train_graphs
 
         return train_graphs(store, out, given)
-    model, folder = given.get("model"), RunFolder(out)
+    model, on_parts = given.get("model"), isinstance(store, str | Path) and is_partition(store)
     asks_search = bool(given.keys() & _ONLY_OURS - {"budget", "table"}) or model in (TREES, NETWORKS)
     asks_search |= isinstance(model, list | tuple)
-    settings = given.keys() - _OF_ANY - {*AutoSettings.__struct_fields__}
+    ranks = {name: given[name] for name in ("procs", "rank_timeout") if name in given and on_parts}
+    settings = given.keys() - _OF_ANY - {*AutoSettings.__struct_fields__, *ranks}
     one = (not asks_search and model is not None) or bool(settings) or given.get("task") == "embed"
     if of_links := given.get("task") == "link":  # A lone network needs no ranker.
         one |= isinstance(model, list | tuple) and len(model) == 1 and model[0] not in (TREES, NETWORKS)
     elif given.keys() & {"repeats", "top_k"}:
         one = True
-    if given.get("resume") and folder.exists():
-        task = (folder.replacement if folder.replacement.exists() else folder).read_record().task
-        one, of_links = task not in (AUTO, RECOMMENDER), task == RECOMMENDER
-    if not isinstance(store, str | Path) or is_partition(store) or launched_rank() is not None:
+    if not isinstance(store, str | Path) or (launched_rank() is not None and not on_parts):
         return _one_model(store, out, given, triples=False)
-    if _holds_triples(open_store(store), given):
+    if on_parts and open_partition(store).manifest.kind == "triples":
+        return _one_model(store, out, given, triples=True)
+    if given.get("resume") and (task := run_facts(out, store, given.get("rank_timeout", TIMEOUT), True).task):
+        one, of_links = task not in (AUTO, RECOMMENDER), task == RECOMMENDER
+    if not on_parts and _holds_triples(open_store(store), given):
         return _of_triples(store, out, given, one and model not in (RULES, EMBEDDINGS))
+    if of_links and not one and on_parts and is_job(given.get("procs", 1)):
+        log.warning("on several ranks this trains one network: the counts and the ranker need all links in one process")
+        one = True
     if one and not (asks_search and settings):
         return _one_model(store, out, given, triples=False)
 
-    from graphmill.training.auto.train import train_best
+    from graphmill.training.auto.train import train_best, train_best_on_parts
     from graphmill.training.links.train import train_recommender
 
     resources: dict[str, Any] = {name: bool(given.pop(name, False)) for name in ("resume", "force")}
-    memory = as_bytes(given.pop("memory", None))
+    resources["memory"] = as_bytes(given.pop("memory", None))
+    flags = as_settings({key: given[key] for key in given if key not in ranks})
+    if on_parts and not of_links:
+        return train_best_on_parts(Path(store), out, flags, **resources, **ranks)
     search = train_recommender if of_links else train_best
-    return search(open_graph(store, None), out, as_settings(given), memory=memory, **resources)
+    return search(hold_to_read(open_graph(store, None)), out, flags, **resources)
 
 
 def _of_triples(store: str | Path, out: Path, given: dict[str, Any], one: bool) -> dict[str, Any]:

@@ -7,11 +7,13 @@ from graphmill.cli import completion, kge
 from graphmill.cli.command import Commands, Result, add_command, size
 from graphmill.cli.paths import RUN, STREAM, expect
 from graphmill.cli.question import add_file_flags, add_version_flag, given_flags
+from graphmill.cli.ranks import add_rank_flags, is_follower, job_result, rank_flags
 from graphmill.cli.train import aligned, format_test
 
 
 def register(commands: Commands) -> None:
-    add = add_command(commands, "eval", "Score any run on new labels or a later period.", run).add_argument
+    parser = add_command(commands, "eval", "Score any run on new labels or a later period.", run)
+    add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="the folder that training wrote, or a stream's")
     add(
         "--store",
@@ -24,30 +26,36 @@ def register(commands: Commands) -> None:
     add("--score", metavar="FILE.py:NAME", help="the score function that a knowledge-graph run was trained with")
     add_version_flag(add)
     add_file_flags(add)
+    add_rank_flags(parser)
 
 
 def run(args: argparse.Namespace) -> Result:
-    expect(args.run, RUN, STREAM)
+    if not is_follower():
+        expect(args.run, RUN, STREAM)
 
     from graphmill.api.inspect import evaluate
 
     results = evaluate(
-        args.run, **given_flags(args, "store", "examples", "encoding", "time_format", "memory", "score", "version")
+        args.run,
+        **given_flags(args, "store", "examples", "encoding", "time_format", "memory", "score", "version"),
+        **rank_flags(args),
     )
     if "version" in results:
         figures = ", ".join(f"{key[5:]} {value:.4g}" for key, value in results.items() if key.startswith("test_"))
-        return Result(results, f"version {results['version']}, on {results['examples']['test']:,} examples: {figures}")
+        return job_result(
+            results, f"version {results['version']}, on {results['examples']['test']:,} examples: {figures}"
+        )
     period = f", {' to '.join(dict.fromkeys(results['period']))}" if results["period"] else ""
     head = f"{results['examples']['test']:,} examples that the run has not learned from{period}"
     if "rules" in results:
-        return Result(results, f"{head}\n{completion.format_test(results)}")
+        return job_result(results, f"{head}\n{completion.format_test(results)}")
     if "mrr" in results:
-        return Result(results, f"{head}\ntest, filtered: {kge.format_ranks(results)}")
+        return job_result(results, f"{head}\ntest, filtered: {kge.format_ranks(results)}")
     lines = [head, format_test(results), ""]
     if results["drift"] is None:  # One network has no graph features.
-        return Result(results, "\n".join(lines[:-1]))
+        return job_result(results, "\n".join(lines[:-1]))
     if not results["drift"]:
-        return Result(results, "\n".join([*lines, "No feature has drifted since validation."]))
+        return job_result(results, "\n".join([*lines, "No feature has drifted since validation."]))
     rows = [["drifted since validation", "most in", "stability index"]]
     rows += [[line["column"], line["feature"], f"{line['psi']:.2f}"] for line in results["drift"]]
-    return Result(results, "\n".join([*lines, aligned(rows, left=(0, 1))]))
+    return job_result(results, "\n".join([*lines, aligned(rows, left=(0, 1))]))

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from graphmill.cli.command import Commands, Result, add_command, add_verbatim_flag, size
-from graphmill.cli.paths import RUN, STORE, expect
+from graphmill.cli.paths import PARTITION, RUN, STORE, expect
 from graphmill.cli.question import add_question_flags, given_flags, question_of
 
 
@@ -22,7 +22,7 @@ def register(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> Result:
-    expect(args.source, STORE, RUN)
+    expect(args.source, STORE, PARTITION, RUN)
 
     from graphmill.api.features import graph_features
 

@@ -7,6 +7,7 @@ from graphmill.cli import completion, kge_queries
 from graphmill.cli.command import Commands, Result, add_command, add_verbatim_flag, size, split_name, whole
 from graphmill.cli.paths import RUN, STREAM, expect
 from graphmill.cli.question import add_file_flags, add_names_flag, add_version_flag, given_flags
+from graphmill.cli.ranks import add_rank_flags, is_follower, job_result, rank_flags
 from graphmill.settings.gnn import MAX_TOP_K
 from graphmill.support.errors import InputError
 
@@ -41,6 +42,7 @@ def register(commands: Commands) -> None:
     add_file_flags(add)
     add_verbatim_flag(add)
     add("--force", action="store_true", help="replace FILE")
+    add_rank_flags(parser)
     add = parser.add_argument_group("of triples", "Give two parts of a triple, or a file.").add_argument
     for part in _OF_TRIPLES[:3]:
         add(f"--{part}", metavar="NAME", help="as it was imported")
@@ -56,7 +58,8 @@ def register(commands: Commands) -> None:
 
 
 def run(args: argparse.Namespace) -> Result:
-    expect(args.run, RUN, STREAM)
+    if not is_follower():
+        expect(args.run, RUN, STREAM)
 
     from graphmill.api.predict import predict, task_of
     from graphmill.runtime.run_folder import COMPLETION
@@ -96,5 +99,6 @@ def run(args: argparse.Namespace) -> Result:
             "verbatim",
             "force",
         ),
+        **rank_flags(args),
     )
-    return Result(results, f"{results['out']}: {results['rows']:,} predictions in {results['seconds']:.1f} s")
+    return job_result(results, f"{results['out']}: {results['rows']:,} predictions in {results['seconds']:.1f} s")

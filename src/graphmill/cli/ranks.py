@@ -19,8 +19,18 @@ def add_rank_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def job_result(fields: dict[str, Any], text: str) -> Result:
-    """Of the ranks that torchrun started, only the first prints the result."""
+def rank_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """As keywords of the Python functions."""
+    return {"procs": args.procs, "rank_timeout": args.rank_timeout}
+
+
+def is_follower() -> bool:
+    """Whether a launcher started this process as another rank than the first, which alone need see a run."""
     from graphmill.runtime.ranks import launched_rank
 
-    return Result(fields, text, silent=bool(launched_rank()))
+    return bool(launched_rank())
+
+
+def job_result(fields: dict[str, Any], text: str) -> Result:
+    """Of the ranks that torchrun started, only the first prints the result."""
+    return Result(fields, text, silent=is_follower())

@@ -8,6 +8,7 @@ from graphmill.cli import completion, gnn, kge
 from graphmill.cli.command import Commands, Result, add_command, size, whole
 from graphmill.cli.paths import PARTITION, STORE, expect, other_uses, quoted
 from graphmill.cli.question import add_question_flags, given_flags, question_of
+from graphmill.cli.ranks import add_rank_flags, job_result, rank_flags
 from graphmill.settings.auto import BUDGET
 from graphmill.settings.gnn import MAX_TOP_K, TASK_NAMES
 from graphmill.training.auto.summary import format_figure, format_interval, trial_note, verdict
@@ -15,7 +16,7 @@ from graphmill.training.auto.summary import format_figure, format_interval, tria
 
 def register(commands: Commands) -> None:
     parser = add_command(commands, "train", "Try several kinds of model on a store, and keep the best.", run)
-    parser.add_argument("store", type=Path, metavar="STORE", help="what `graphmill import` wrote")
+    parser.add_argument("store", type=Path, metavar="STORE", help="what `graphmill import` or `partition` wrote")
     parser.add_argument("-o", "--out", type=Path, metavar="RUN", help="the folder for the model (default ./STORE-run)")
     parser.add_argument(
         "--task", choices=TASK_NAMES, help="link for recommendations (default: by what the store holds)"
@@ -43,6 +44,7 @@ def register(commands: Commands) -> None:
     repeats = "of links: whether a source may link to a target again (default: if over a tenth do)"
     add("--repeats", action=argparse.BooleanOptionalAction, help=repeats)
     add("--memory", type=size, metavar="SIZE", help="limit on resident memory, such as 4G")
+    add_rank_flags(parser)
 
 
 def run(args: argparse.Namespace) -> Result:
@@ -64,13 +66,18 @@ def run(args: argparse.Namespace) -> Result:
         "resume",
         "force",
     )
-    results, run = train(args.store, out, **question_of(args), **given_flags(args, *names)), quoted(out)
+    results, run = (
+        train(args.store, out, **question_of(args), **given_flags(args, *names), **rank_flags(args)),
+        quoted(out),
+    )
     if "mrr" in results:
         text = format_completion(results) if "rules" in results else kge.format_results(results)
-        return Result(results, f"{text}\nNext: graphmill predict {run} --head H --relation R")
+        return job_result(results, f"{text}\nNext: graphmill predict {run} --head H --relation R")
     text = format_results(results) if "members" in results else gnn.format_results(results)
     explain = f"\n  or: graphmill explain {run}" * ("members" in results)
-    return Result(results, f"{text}\nNext: graphmill predict {run} --out predictions.csv{explain}\n{other_uses(run)}")
+    return job_result(
+        results, f"{text}\nNext: graphmill predict {run} --out predictions.csv{explain}\n{other_uses(run)}"
+    )
 
 
 def format_results(results: dict[str, Any]) -> str:

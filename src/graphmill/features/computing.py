@@ -17,7 +17,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.windows import aggregates
 from graphmill.sources.durations import DAY
 from graphmill.sources.examples import ExampleRows, KnownLabels, Subject
-from graphmill.sources.ids import id_hashes
+from graphmill.sources.ids import hashes_of, id_hashes
 from graphmill.store import Graph
 from graphmill.support.errors import InputError
 from graphmill.support.memory import resident_memory
@@ -26,7 +26,7 @@ from graphmill.support.threads import parallel_ranges, thread_count
 FOLDS = 10  # Without times, an example whose label is known reads those of the other folds.
 
 _PIECE_PLACES = 1 << 18
-_CHUNK_BYTES = 256 << 20
+_CHUNK_BYTES, _GATHERED_BYTES = 256 << 20, 128 << 20
 _STATISTICS = {"mean": aggregates.MEAN, "sum": aggregates.SUM, "min": aggregates.MIN, "max": aggregates.MAX}
 _STATISTICS |= {"trend": aggregates.TREND}
 
@@ -79,6 +79,19 @@ class GraphFeatures:
         for places, chunk in self.chunks(examples.take(order)):  # An entity's lists are then read once.
             out[:, order[places]] = chunk.T
         return out.T
+
+    def matrix_together(self, examples: ExampleRows) -> Array:
+        """The same as a collective, in which an example's rank computes its features. Only rank 0 gets the rows."""
+        if (ranks := self.tables.ranks).size == 1:
+            return self.matrix(examples)
+        out = np.empty((len(examples) * (ranks.rank == 0), self.width), np.float32, order="F")
+        order, size = np.argsort(examples.rows, kind="stable"), max(256, _GATHERED_BYTES // (4 * max(1, self.width)))
+        for places in np.split(order, range(size, len(order), size)):
+            own = places[self.tables.own(self.plan.subject.name, examples.rows[places])]
+            rows = np.ascontiguousarray(self.matrix(examples.take(own)))
+            for theirs, matrix in zip(ranks.gather(own), ranks.gather(rows), strict=True):
+                out[theirs] = matrix
+        return out
 
     def chunks(self, examples: ExampleRows) -> Iterator[tuple[slice, Array]]:
         """There is at least one."""
@@ -160,7 +173,10 @@ class GraphFeatures:
             nodes = Subject("node", table.references[SOURCE])
             first, second = (id_hashes(graph, nodes, table.referred(end, rows)) % FOLDS for end in (SOURCE, TARGET))
             return np.asarray((first + second) % FOLDS)
-        return np.asarray(id_hashes(graph, self.plan.subject, rows) % FOLDS)
+        hashes = (
+            hashes_of(table.ids(rows)) if isinstance(table, EdgeTable) else id_hashes(graph, self.plan.subject, rows)
+        )
+        return np.asarray(hashes % FOLDS)
 
     def _seen(self, fold: int) -> Tables:
         """With the table of known labels."""

@@ -120,8 +120,8 @@ class Screener:
 
         texts, having = self._tables.graph.node_sets[table.name].columns[VALUES + name], cells.read(rows)[:, buckets]
         assert isinstance(texts, Text)
-        firsts = rows[np.asarray(having.argmax(0)).ravel()] if len(buckets) else ()
-        return {bucket_of(word): f"has {word!r}" for row in firsts for word in words_of(texts[int(row)])}
+        firsts = table.texts(texts, rows[np.asarray(having.argmax(0)).ravel()]).to_pylist() if len(buckets) else ()
+        return {bucket_of(word): f"has {word!r}" for text in firsts for word in words_of(text)}
 
 
 def _used_columns(matrix: Any, most: int | None = None) -> tuple[Array, Any]:

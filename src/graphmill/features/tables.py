@@ -6,18 +6,22 @@ whose rows refer to a `source` and a `target`.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from functools import cached_property
 
 import numpy as np
+import pyarrow as pa
 
 from graphmill.features.cells import Cells, Take, converted, database_columns, feature_columns, plain_column, to_floats
 from graphmill.ingest.dates import DATE_PREFIX, TIME_COLUMNS
 from graphmill.ingest.edges import ROW
 from graphmill.kernels.cpu.adjacency import build_adjacency
 from graphmill.kernels.cpu.jit import Array
+from graphmill.sampling.shards import held_nodes
 from graphmill.sources.examples import KnownLabels
+from graphmill.sources.ids import edge_id_column
+from graphmill.sources.sharding import ranks_of
 from graphmill.store import (
     ENTITY_TYPE,
     RELATION,
@@ -25,9 +29,11 @@ from graphmill.store import (
     WEIGHT,
     Categories,
     Graph,
+    Text,
     id_dtype,
 )
 from graphmill.store.arrays import gather_mapped, release_pages
+from graphmill.store.columns import names_to_arrow
 from graphmill.store.database import REFERENCE, VALUES, TableSchema, database_of, reference_edges
 from graphmill.store.edge_types import REVERSE, relation_of, reverse_type
 from graphmill.store.times import check_comparable, time_columns, times_of
@@ -54,6 +60,9 @@ class References(dict[str, str]):
 
 
 class Table:
+    holder: Callable[[Array], Array] | None = None  # Of a divided graph: each row's rank.
+    has_entity_types = False
+
     def __init__(self, name: str, count: int, times: Array | None, take: Take, time_name: str = TIME) -> None:
         self.name, self.count, self.raw_times, self.take, self.time_name = name, count, times, take, time_name
         self.columns: dict[str, Cells] = {}
@@ -68,6 +77,10 @@ class Table:
                 "Import the store again with that column, and with --encoding-from RUN to keep its kind."
             )
         return cells
+
+    def texts(self, column: Text, rows: Array) -> pa.Array:
+        """Of one of its columns."""
+        return self.take(column, rows) if self.holder else names_to_arrow(column).take(rows)  # type: ignore[arg-type]
 
     def times(self, rows: Array) -> Array:
         """A row without one has always been there."""
@@ -101,8 +114,11 @@ class _NodeTable(Table):
             self.has_own_times = schema.time is not None
             return
         self.columns = feature_columns(graph, "nodes", name, nodes, take)
+        self.has_entity_types = (
+            isinstance(nodes.columns.get(ENTITY_TYPE), Categories) and ENTITY_TYPE not in self.columns
+        )
         for key, column in nodes.columns.items():
-            if key.startswith(DATE_PREFIX) or (key == ENTITY_TYPE and isinstance(column, Categories)):
+            if key.startswith(DATE_PREFIX) or (key == ENTITY_TYPE and self.has_entity_types):
                 self.columns.setdefault(key.removeprefix(DATE_PREFIX), plain_column(column, take))
 
     def column(self, name: str, *kinds: str) -> Cells:
@@ -143,15 +159,23 @@ class EdgeTable(Table):
     def referring(self, reference: str) -> tuple[Array, Array | None]:
         return (self.edges.offsets, None) if reference == TARGET else self._by_source
 
+    def ids(self, rows: Array) -> pa.Array:
+        """As `subject_ids`, but no collective."""
+        own = edge_id_column(self.edges)
+        return (
+            self.texts(own, rows) if isinstance(own, Text) else pa.array(rows if own is None else self.take(own, rows))
+        )
+
     def followed(self) -> list[str]:
         return [TARGET] if self.edges.undirected else [TARGET, SOURCE]
 
     def both_ways(self, rows: Array) -> tuple[Array, Array]:
         """These edges and their mirrored copies, and for each the position in `rows` of its original."""
         order = np.arange(len(rows))
-        if not isinstance(listed := self.edges.columns.get(ROW), np.ndarray) or not len(
-            copies := np.flatnonzero(listed < 0)
-        ):
+        if not (self.edges.undirected and isinstance(listed := self.edges.columns.get(ROW), np.ndarray)):
+            return rows, order
+        listed = self.take(listed, np.arange(self.count)) if self.holder else listed
+        if not len(copies := np.flatnonzero(listed < 0)):
             return rows, order
         place = np.full(int(listed.max()) + 1, -1)
         place[listed[rows]] = order
@@ -161,7 +185,8 @@ class EdgeTable(Table):
     @cached_property
     def _targets(self) -> Array:
         degrees = np.diff(self.edges.offsets)
-        return np.repeat(np.arange(len(degrees), dtype=id_dtype(len(degrees))), degrees)
+        rows = np.arange(len(degrees), dtype=id_dtype(self._graph.node_sets[self.edges.target_type].count))
+        return np.repeat(held_nodes(self._graph, self.edges.target_type, rows), degrees)
 
     @cached_property
     def _by_source(self) -> tuple[Array, Array]:
@@ -190,7 +215,10 @@ class LabelTable(Table):
 
 
 class Tables(dict[str, Table]):
-    """By name. With `memory`, what was read of the store does not stay resident."""
+    """By name. With `memory`, what was read of the store does not stay resident.
+
+    Of a divided graph, making them is a collective. Reading them is not.
+    """
 
     def __init__(self, graph: Graph, memory: int | None = None) -> None:
         check_comparable(graph)
@@ -201,6 +229,18 @@ class Tables(dict[str, Table]):
         for name in () if schemas else graph.edge_sets:
             if not (relation_of(name).startswith(REVERSE) and reverse_type(graph, name) not in (None, name)):
                 self[name] = EdgeTable(graph, name, take)
+        self.ranks = ranks_of(graph)
+        if self.ranks.size > 1:
+            from graphmill.features.remote import divided
+
+            self.update({name: divided(graph, table) for name, table in self.items()})
+            spans = [span for span in self.ranks.all_gather_json(self.span) if span]
+            self.span = (min(first for first, _ in spans), max(last for _, last in spans)) if spans else None
+
+    def own(self, name: str, rows: Array) -> Array:
+        """The positions of those that this rank holds."""
+        holder = self[name].holder
+        return np.flatnonzero(holder(rows) == self.ranks.rank) if holder else np.arange(len(rows))
 
     def __missing__(self, name: str) -> Table:
         raise InputError(

@@ -23,7 +23,7 @@ from graphmill.sampling import Block, Neighborhoods, Rows
 from graphmill.sampling.device.block import DeviceBlock
 from graphmill.sampling.packed_rows import Picks
 from graphmill.sampling.read_ahead import Inputs
-from graphmill.sampling.rows import PlacedRows, dense_rows, densify
+from graphmill.sampling.rows import Placed, PlacedMatrix, PlacedRows, dense_rows, densify
 from graphmill.store import PackedMatrix
 from graphmill.support.errors import InputError
 from graphmill.support.threads import parallel_ranges
@@ -90,13 +90,15 @@ class HostLayer(FusedLayer, ABC):
         """A for a block that the GPU sampled, from the matrix of its means. It counts only beside `adjacency`."""
         raise NotImplementedError
 
-    def forward(self, block: Block, x: Tensor | Rows | PlacedRows | Csr) -> Tensor:
+    def forward(self, block: Block, x: Tensor | Rows | Placed | Csr) -> Tensor:
         """From x of [block.num_src, in_features] to [block.num_dst, out_features]."""
         hoods = block.host
         if hoods.source_type != hoods.target_type:
             raise InputError(
                 f"{hoods.edge_type!r} joins two node types, and {self._get_name()} one. Take a typed layer."
             )
+        if isinstance(x, PlacedMatrix):
+            return self.rounded(self._on_table(*x, hoods.targets))
         out = self._convolve(hoods, x)
         return self.rounded(self.add_residual(out, self._own_rows(hoods, x)) if self.residual else out)
 

@@ -13,7 +13,7 @@ from graphmill.layers import ops, row_ops
 from graphmill.layers.graph_layer import GraphLayer
 from graphmill.sampling import Block, Neighborhoods, Rows
 from graphmill.sampling.checks import damaged
-from graphmill.sampling.rows import PlacedRows, Table, dense_rows, sparse_rows
+from graphmill.sampling.rows import Placed, Table, dense_rows, sparse_rows
 from graphmill.store import Graph, PackedMatrix, SparseMatrix
 
 
@@ -54,8 +54,8 @@ class HistoryLayer(MeanLayer):
     mean(x[u] - g[u] for u in the sample) + mean(g[u] for u in all neighbours)
     """
 
-    def forward(self, block: Block, x: Tensor | Rows | PlacedRows | Csr, history: Array | None = None) -> Tensor:
-        if not self.training or isinstance(x, PlacedRows | Csr):  # Those are input features, which have no history.
+    def forward(self, block: Block, x: Tensor | Rows | Placed | Csr, history: Array | None = None) -> Tensor:
+        if not self.training or isinstance(x, Placed | Csr):  # Those are input features, which have no history.
             return super().forward(block, x)
         hoods, x = block.host, x.tensor().to(self.weight) if isinstance(x, Rows) else x
         self._check_shape(x.shape, block.num_src)

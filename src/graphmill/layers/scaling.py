@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling import Rows
-from graphmill.sampling.rows import Table
+from graphmill.sampling.rows import Placed, Table
 from graphmill.sampling.tracing import untraced
 from graphmill.sources.features import FeatureTable, LocalFeatures
 from graphmill.store import PackedMatrix, SparseMatrix
@@ -62,7 +62,7 @@ class Scaler(nn.Module):
             self.limits.copy_(torch.from_numpy((np.stack([low, high]) - centre) / spread))
 
     def forward(self, x: Tensor | Rows) -> Tensor | Rows:
-        if self.scaling == "none":
+        if self.scaling == "none" or isinstance(x, Placed):  # Those were scaled where they live.
             return x
         if isinstance(x, Rows):
             if x.gathered is None:

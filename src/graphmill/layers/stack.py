@@ -15,7 +15,7 @@ from graphmill.layers.graph_layer import GraphLayer
 from graphmill.layers.scaling import Scaler, Scaling
 from graphmill.layers.typed import Schema, TypedLayer
 from graphmill.sampling import Block, Rows
-from graphmill.sampling.rows import PlacedRows
+from graphmill.sampling.rows import Placed
 from graphmill.sampling.tracing import HasHandle
 from graphmill.support.errors import InputError
 
@@ -78,7 +78,7 @@ class Stack(HasHandle, nn.Module):
             raise InputError(f"{len(self.layers)} layers got {len(blocks)} blocks. Give a fanout for each layer.")
         return self.through_layers(blocks, self.scaler(x))
 
-    def through_layers(self, blocks: Sequence[Block], scaled: Tensor | Rows | PlacedRows | Csr) -> Tensor:
+    def through_layers(self, blocks: Sequence[Block], scaled: Tensor | Rows | Placed | Csr) -> Tensor:
         h = scaled
         for layer, block in zip(self.layers, blocks, strict=True):
             h = layer(block, h)

@@ -184,7 +184,7 @@ def as_known(question: Question, made: Labelled) -> KnownLabels | None:
 
 
 def own_past(
-    tables: Tables, question: Question, classes: Sequence[object], examples: ExampleRows
+    tables: Tables, question: Question, classes: Sequence[object], examples: ExampleRows, together: bool = False
 ) -> KnownLabels | None:
     """Of a question about the future: what its aggregate was for these entities at earlier dates."""
     from graphmill.questions.future import FutureLabels
@@ -194,7 +194,8 @@ def own_past(
         return None
     maker = FutureLabels(tables, question.subject, question.aggregate)
     dates = maker.aggregate.dates_in(-np.inf, float(examples.times.max(initial=question.aggregate.anchor)))
-    return as_known(question, maker.labels(np.unique(examples.rows), dates, active=False).with_classes(classes, None))
+    made = maker.labels(np.unique(examples.rows), dates, active=False, together=together)
+    return as_known(question, made.with_classes(classes, None))
 
 
 def readable(made: Labelled, question: Question) -> Array:

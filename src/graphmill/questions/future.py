@@ -23,7 +23,8 @@ from graphmill.questions.sql import SqlAggregate
 from graphmill.questions.staleness import last_time
 from graphmill.sources.durations import DAY, format_duration
 from graphmill.sources.examples import ExampleRows, Subject
-from graphmill.sources.ids import id_hashes, subject_ids
+from graphmill.sources.ids import gathered_cells, id_hashes, subject_ids
+from graphmill.sources.sharding import ALONE, gathered
 from graphmill.store import LABEL, Categories, Text
 from graphmill.store.columns import names_to_arrow
 from graphmill.store.database import VALUES, database_of
@@ -87,14 +88,16 @@ class FutureLabels:
         """Of about `most` at most, by a sample of the entities. Without `fractions` they are in no split."""
         rows = np.arange(self._entities.count)
         tried = rows[sample_of(len(rows), 1000)]
-        each = len(self.labels(tried, dates)) / max(1, len(tried)) if len(rows) * len(dates) > most else 0
+        each = (
+            len(self.labels(tried, dates, together=True)) / max(1, len(tried)) if len(rows) * len(dates) > most else 0
+        )
         share = min(most / max(1.0, each * len(rows)), 4 * _MAX_CANDIDATES / max(1, len(rows) * len(dates)))
         if share < 1:
             rows = rows[id_hashes(self.tables.graph, self.subject, rows) % 2**20 < share * 2**20]
             log.info(
                 f"the examples are of a sample of {len(rows):,} of the {self._entities.count:,} {self.subject.name}"
             )
-        made = self.labels(rows, dates)
+        made = self.labels(rows, dates, together=True)
         if fractions is None or made.examples.times is None:
             return made
         made = Labelled(
@@ -102,9 +105,13 @@ class FutureLabels:
         )
         return made.take(np.flatnonzero(made.split >= 0))
 
-    def labels(self, rows: Array, dates: Array, *, active: bool = True) -> Labelled:
-        """For the entities `rows`, which ascend, at each date. Where the aggregate is NULL there is no example."""
-        parts = []
+    def labels(self, rows: Array, dates: Array, *, active: bool = True, together: bool = False) -> Labelled:
+        """For the entities `rows`, which ascend, at each date. Where the aggregate is NULL there is no example.
+
+        If all ranks ask `together`, each makes those of its own entities.
+        """
+        parts, ranks = [], self.tables.ranks if together else ALONE
+        rows = rows[self.tables.own(self.subject.name, rows)] if ranks.size > 1 else rows
         for own, lists, firsts in self._pieces(rows, len(dates)):
             times, entities = np.tile(dates, len(own)), np.repeat(own, len(dates))
             limits = times + np.array([[0], [self.aggregate.window], [-(self.aggregate.active or 0)]])
@@ -117,22 +124,28 @@ class FutureLabels:
             kept = kept[values.is_valid().to_numpy(zero_copy_only=False)]
             parts.append((entities[kept], times[kept], values.drop_null()))
         *columns, answers = zip(*parts, strict=True)
-        examples = ExampleRows(*map(np.concatenate, columns))
-        return Labelled(examples, self._as_labels(pa.concat_arrays(answers)), np.full(len(examples), -1, np.int8))
+        examples, values = (
+            ExampleRows(*(gathered(ranks, np.concatenate(one)) for one in columns)),
+            pa.concat_arrays(answers),
+        )
+        if ranks.size > 1:
+            order = np.argsort(examples.rows, kind="stable")
+            examples, values = examples.take(order), gathered_cells(ranks, values).take(order)
+        return Labelled(examples, self._as_labels(values), np.full(len(examples), -1, np.int8))
 
     def eligible(self, time: float) -> Array:
-        """The entities that would be examples at that time."""
+        """The entities that would be examples at that time. It is a collective."""
         rows = np.arange(self._entities.count)
         rows = rows[self._entities.times(rows) <= time]
         if not self.aggregate.active:
             return rows
         found = []
-        for own, lists, firsts in self._pieces(rows, 1):
+        for own, lists, firsts in self._pieces(rows[self.tables.own(self.subject.name, rows)], 1):
             before, now = locate(
                 lists.starts, lists.times, firsts, np.repeat([[time - self.aggregate.active], [time]], len(own), 1)
             )
             found.append(own[before < now])
-        return np.concatenate(found)
+        return np.sort(gathered(self.tables.ranks, np.concatenate(found)))
 
     def _pieces(self, rows: Array, dates: int) -> Iterator[tuple[Array, Lists, Array]]:
         """There is at least one."""
@@ -216,7 +229,7 @@ def _as_arrow(column: object, boolean: bool, table: Table, rows: Array) -> pa.Ar
         codes = table.take(column.codes, rows)
         return names_to_arrow(column.names).take(pa.array(codes, mask=codes < 0))
     if isinstance(column, Text):
-        texts = names_to_arrow(column).take(rows)
+        texts = table.texts(column, rows)
         return pc.if_else(pc.equal(texts, ""), None, texts)
     values = pa.array(table.take(np.asarray(column), rows), from_pandas=True)
     return values.cast(pa.bool_()) if boolean else values

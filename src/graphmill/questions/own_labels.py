@@ -1,16 +1,16 @@
 """The labels that a store has, on nodes or on edges, with the times and the splits that `gnn train` gives them."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from graphmill.ingest.dates import as_floats
 from graphmill.ingest.labels import known, take_labels
-from graphmill.ingest.splits import SPLIT_OF_EDGES, SPLITS, usual_split
+from graphmill.ingest.splits import SPLIT_OF_EDGES, SPLITS
 from graphmill.kernels.cpu.jit import Array
 from graphmill.questions.base import Labelled, Question
 from graphmill.settings.gnn import OWN_TIME, GnnSettings
-from graphmill.sources.edge_lists import choose_edge_type
+from graphmill.sources.edge_lists import choose_edge_type, edge_listing, usual_split_of
 from graphmill.sources.examples import ExampleRows, Subject
 from graphmill.store import LABEL, Categories, Graph
 from graphmill.store.sets import LABEL_TIME
@@ -37,7 +37,7 @@ def own_question(graph: Graph, named: str | None, given: dict[str, Any]) -> Ques
     name = choose_edge_type(graph, named, edges)
     as_of, imported = pair_as_of(graph, name, given), graph._report.get(SPLIT_OF_EDGES, {})
     question = Question(Subject("edge", name, as_of == OWN_TIME), "labels", timed=as_of == OWN_TIME, as_of=as_of)
-    question.split = given.get("split") or imported.get("split") or usual_split(graph.edge_sets[name])
+    question.split = given.get("split") or imported.get("split") or usual_split_of(graph, name)
     train, valid, test = given.get("split_fractions") or imported.get("split_fractions") or question.split_fractions
     question.split_fractions = train, valid, test
     return question
@@ -63,6 +63,8 @@ def at_own_times(graph: Graph, question: Question, rows: Array) -> ExampleRows:
         raise InputError(
             f"{graph.name}: its edges have no times, and the run was trained with them. Import it with --time."
         )
+    else:
+        times = edge_listing(graph, subject.name).array(times)
     return ExampleRows(rows, np.nan_to_num(as_floats(times[rows]), nan=np.inf, posinf=np.inf))
 
 
@@ -78,12 +80,11 @@ def own_labelled(graph: Graph, question: Question) -> Labelled | None:
     codes = np.full(len(labels), -1, np.int8)
     for code, name in enumerate(SPLITS):
         codes[splits.get(name, [])] = code
-    arrived = np.asarray(columns[LABEL_TIME])[rows] if LABEL_TIME in columns else None
+    arrived = cast(Array, columns[LABEL_TIME])[rows] if LABEL_TIME in columns else None
     return Labelled(at_own_times(graph, question, rows), take_labels(labels, rows), codes[rows], arrived)
 
 
 def _edges(graph: Graph, question: Question) -> EdgeExamples:
-    usable = question.split != "given" or usual_split(graph.edge_sets[question.subject.name]) == "given"
-    split: Any = question.split if usable else usual_split(graph.edge_sets[question.subject.name])
+    split: Any = usual_split_of(graph, question.subject.name) if question.split == "given" else question.split
     settings = GnnSettings(task="edge", split=split, split_fractions=question.split_fractions, seed=question.seed)
     return EdgeExamples(graph, question.subject.name, settings)

@@ -95,7 +95,7 @@ class Schedule:
     patience: int  # validations without a better score before the run stops; 0 for never
     validate_every: int | None = None  # steps; by default an epoch's
     log_every: int | None = None  # steps between notices of the loss
-    deadline: float = math.inf  # of `time.monotonic`, for a single process. The first step is taken in any case.
+    deadline: float = math.inf  # of `time.monotonic`, on any rank. The first step is taken in any case.
 
     def last_step(self, steps_per_epoch: int) -> int:
         return min(self.epochs * steps_per_epoch, self.max_steps or 2**63)
@@ -208,7 +208,7 @@ class Loop:
                 position.step_seconds += seconds
                 self._note_times(taken, seconds, before)
                 self._stop_signal = taken.stop_signal
-                self._late = time.monotonic() > self.schedule.deadline
+                self._late = self._is_past_deadline()
                 self._step_seconds.append(seconds / taken.steps)
                 self._since_notice += (taken.loss_sum, taken.examples, seconds)
                 advance(taken.steps, note=f"epoch {epoch + 1}, loss {position.loss_sum / position.examples:.4f}")
@@ -252,6 +252,12 @@ class Loop:
         if validation and not all(map(math.isfinite, validation.score)):
             raise self._diverged("a validation score", self.position.step + 1)
         return validation
+
+    def _is_past_deadline(self) -> bool:
+        if (deadline := self.schedule.deadline) == math.inf:
+            return False
+        self.ranks.all_reduce(late := np.array([time.monotonic() > deadline], np.int32))
+        return bool(late[0])
 
     def _out_of_patience(self) -> bool:
         best = self.position.best_epoch

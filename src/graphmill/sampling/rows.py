@@ -84,6 +84,17 @@ class PlacedRows(NamedTuple):
     places: Array  # [num_src]
 
 
+class PlacedMatrix(NamedTuple):
+    """A layer's aggregation, with the rows of such a table as its columns. The hop then needs no numbering."""
+
+    matrix: sparse.Csr
+    table: Array
+    own_rows: Array  # of the targets, if the layer reads them
+
+
+Placed = PlacedRows | PlacedMatrix
+
+
 class Rows(HasHandle):
     """The input features of a batch. graphmill's layers aggregate them straight from the table.
 

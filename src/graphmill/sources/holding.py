@@ -12,10 +12,10 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.partition import Partition
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling.checks import damaged, in_range
-from graphmill.sampling.shards import NodeShard, ShardedNodeSet, is_whole
+from graphmill.sampling.shards import NodeShard, ShardedNodeSet, is_sharded, is_whole
 from graphmill.sources.histories import offsets_of, spans
 from graphmill.sources.shard import join_offsets, join_sparse
-from graphmill.sources.sharding import Listing
+from graphmill.sources.sharding import Listing, ranks_of, total
 from graphmill.store import Categories, Column, EdgeList, EdgeSet, Graph, NodeSet, SparseMatrix, Text, id_dtype
 from graphmill.store.graph import imported
 from graphmill.support.errors import InputError
@@ -60,6 +60,17 @@ def as_whole(graph: Graph) -> Graph:
     """What a lone rank holds, as an ordinary graph."""
     nodes = {kind: NodeSet(one.count, one.ids, one.columns, one.splits) for kind, one in graph.node_sets.items()}
     return imported(Graph(nodes, graph.edge_sets, graph.path, graph.digest), graph._report)
+
+
+def with_whole_sizes(graph: Graph) -> Graph:
+    """For what only counts: each type has as many edges as on all ranks together, though none can be read."""
+    if not is_sharded(graph):
+        return graph
+    edge_sets = {
+        name: replace(one, sources=np.broadcast_to(-1, total(ranks_of(graph), len(one.sources))))
+        for name, one in graph.edge_sets.items()
+    }
+    return replace(as_whole(graph), edge_sets=edge_sets)
 
 
 def _nodes(partition: Partition, kind: str, parts: list[NodeSet], ranks: Ranks) -> tuple[ShardedNodeSet, Array | None]:

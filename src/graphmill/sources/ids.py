@@ -12,10 +12,13 @@ from graphmill.ingest.float_ids import spelled_as_floats, without_fraction
 from graphmill.ingest.tables import values
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.strings import StringTable, hash_strings
+from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import NAMES, RunFolder
+from graphmill.sources.edge_lists import edge_listing
 from graphmill.sources.examples import Subject
+from graphmill.sources.sharding import gathered, ranks_of
 from graphmill.sources.spelling import Spellings, did_you_mean
-from graphmill.store import Graph, Names, NodeSet, Text
+from graphmill.store import EdgeSet, Graph, Names, NodeSet, Text
 from graphmill.store.columns import names_to_arrow
 from graphmill.store.tensors import read_tensors, write_tensors
 from graphmill.support.errors import InputError, spelled
@@ -29,18 +32,37 @@ def ids_of(nodes: NodeSet) -> Names:
 
 
 def subject_ids(graph: Graph, subject: Subject, rows: Array) -> pa.Array:
-    """An edge without an id goes by its row in the user's table, counted from 0."""
+    """An edge without an id goes by its row in the user's table, counted from 0. On divided edges, a collective."""
     if subject.kind == "node":
         ids = graph.node_sets[subject.name].ids
         return pa.array(rows, pa.int64()) if ids is None else names_to_arrow(ids).take(rows)
-    columns = graph.edge_sets[subject.name].columns
-    own = columns.get(EDGE_ID, columns.get(ROW))
-    return names_to_arrow(own).take(rows) if isinstance(own, Text | np.ndarray) else pa.array(rows, pa.int64())
+    if (own := edge_id_column(graph.edge_sets[subject.name])) is None:
+        return pa.array(rows, pa.int64())
+    if (ranks := ranks_of(graph)).size == 1:
+        return names_to_arrow(own).take(rows)
+    mine, held = edge_listing(graph, subject.name).find(rows)
+    return gathered_cells(ranks, names_to_arrow(own).take(held)).take(np.argsort(gathered(ranks, np.asarray(mine))))
+
+
+def edge_id_column(edges: EdgeSet) -> Text | Array | None:
+    own = edges.columns.get(EDGE_ID, edges.columns.get(ROW))
+    return own if isinstance(own, Text | np.ndarray) else None
+
+
+def gathered_cells(ranks: Ranks, cells: pa.Array) -> pa.Array:
+    """One rank's after another's."""
+    batch = pa.record_batch([cells], ["cells"])
+    theirs = ranks.all_gather(np.frombuffer(batch.serialize(), np.uint8))
+    return pa.concat_arrays([pa.ipc.read_record_batch(pa.py_buffer(one.copy()), batch.schema)[0] for one in theirs])
 
 
 def id_hashes(graph: Graph, subject: Subject, rows: Array) -> Array:
     """Random numbers that stay with an entity when others are added."""
-    return hash_strings(*values.string_buffers(subject_ids(graph, subject, rows).cast(pa.large_string())))
+    return hashes_of(subject_ids(graph, subject, rows))
+
+
+def hashes_of(ids: pa.Array) -> Array:
+    return hash_strings(*values.string_buffers(ids.cast(pa.large_string())))
 
 
 def id_texts(ids: Iterable[object]) -> list[str]:

@@ -91,13 +91,14 @@ class LinkHead(nn.Module):
     def forward(self, sources: Tensor) -> Tensor:
         return sources if self.turn is None else ops.linear(sources, [self.turn])
 
-    def outputs(self, h: Mapping[str, Tensor], batch: Batch) -> LinkScores:
+    def outputs(self, h: Mapping[str, Tensor], batch: Batch, others: Tensor | None = None) -> LinkScores:
+        """`others` are the negatives' embeddings, where `h` has only some of them."""
         pairs = batch.pairs
         assert pairs is not None
         assert pairs.source_rows is not None and pairs.target_rows is not None and pairs.negative_rows is not None
         queries, targets = self.forward(take_rows(h[pairs.source_type], pairs.source_rows)), h[pairs.target_type]
         positive = (queries * take_rows(targets, pairs.target_rows)).sum(1)
-        others = take_rows(targets, pairs.negative_rows.reshape(-1))
+        others = take_rows(targets, pairs.negative_rows.reshape(-1)) if others is None else others
         if pairs.times is None:  # The links share their negatives.
             return LinkScores(positive, ops.linear(queries, [others.T]), self.bias)
         own = others.view(*pairs.negative_rows.shape, others.shape[1])  # as they were at each link's time

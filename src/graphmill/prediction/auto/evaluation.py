@@ -17,6 +17,7 @@ from graphmill.questions.base import Labelled
 from graphmill.questions.own_labels import own_labelled
 from graphmill.questions.staleness import last_time
 from graphmill.sources.durations import format_time
+from graphmill.sources.sharding import gathered
 from graphmill.support.errors import InputError
 from graphmill.training.auto.files import CONSTANT, NO_GRAPH
 from graphmill.training.auto.scoring import Scorer
@@ -103,10 +104,9 @@ def _drift(predictor: AutoPredictor, made: Labelled) -> list[dict[str, Any]]:
     """For each column that has moved, its feature that has moved most."""
     model = predictor.model
     examples = model.seen(made.examples.take(sample_of(len(made), _DRIFT_EXAMPLES)))
-    indexes, features = (
-        stability(predictor.folder.read_model(), model.features(examples).matrix(examples)),
-        model.plan.features(),
-    )
+    own = examples.take(model.tables.own(predictor.subject.name, examples.rows))
+    matrix = gathered(model.tables.ranks, model.features(own).matrix(own))
+    indexes, features = stability(predictor.folder.read_model(), matrix), model.plan.features()
     found: dict[str, dict[str, Any]] = {}
     for at in np.argsort(-indexes, kind="stable").tolist():
         if indexes[at] > NOTABLE and features[at].group >= 0 and not features[at].grows:

@@ -113,7 +113,7 @@ def _node_logits(predictor: RunPredictor, rows: Array) -> Array:
         chunk.logits[nodes[slice(*nodes.searchsorted([chunk.start, chunk.stop]))] - chunk.start]
         for chunk in predictor.chunks()
     ]
-    return np.asarray(np.concatenate(parts)[places])
+    return np.asarray(predictor.ranks.broadcast_arrays({"": np.concatenate(parts)} if parts else None)[""][places])
 
 
 def _constant(predictor: RunPredictor, made: Labelled) -> Array:

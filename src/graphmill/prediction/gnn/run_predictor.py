@@ -17,7 +17,6 @@ import xxhash
 from graphmill.inference.base import CHUNK_NODES, InferenceOptions, OutputChunk
 from graphmill.inference.layerwise import room_for_layers
 from graphmill.inference.local import reach_is_small
-from graphmill.ingest.edges import EDGE_ID, ROW
 from graphmill.ingest.encoding import Encodings
 from graphmill.kernels.cpu.jit import Array
 from graphmill.layers.common import FusedLayer
@@ -42,10 +41,9 @@ from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.sampling.checks import end_types
 from graphmill.settings.gnn import check_top_k
 from graphmill.sources.base import Sampling, SnapshotSource
-from graphmill.sources.edge_lists import edge_listing
-from graphmill.sources.ids import IdIndex, ids_of
+from graphmill.sources.examples import Subject
+from graphmill.sources.ids import IdIndex, ids_of, subject_ids
 from graphmill.sources.opening import MemoryLimit, open_source
-from graphmill.sources.sharding import Listing, gathered
 from graphmill.store import Graph
 from graphmill.store.arrays import gather_mapped
 from graphmill.store.columns import names_to_arrow
@@ -310,16 +308,7 @@ class RunPredictor(GraphPredictor):
 
     def edge_ids(self, edges: Array) -> pa.Array:
         """Without ids of their own, edges go by their row in the imported table, counted from 0."""
-        columns: Any = self.graph.edge_sets[self.examples.name].columns
-        own = columns.get(EDGE_ID, columns.get(ROW))
-        if own is None:
-            return pa.array(edges)
-        ranks, (mine, held) = self._edge_listing.ranks, self._edge_listing.find(edges)
-        if ranks.size == 1:
-            return names_to_arrow(own).take(held)
-        theirs = ranks.all_gather_json(names_to_arrow(own).take(held).to_pylist())
-        ids = pa.array([one for some in theirs for one in some], names_to_arrow(own).type)
-        return ids.take(np.argsort(gathered(ranks, np.asarray(mine))))
+        return subject_ids(self.graph, Subject("edge", self.examples.name), edges)
 
     def edge_table(self, edges: Array) -> pa.Table:
         pairs = self.examples.pairs.take(edges)
@@ -373,10 +362,6 @@ class RunPredictor(GraphPredictor):
         """The model of an edge task or a link task."""
         assert isinstance(self.model, EncoderModel)
         return self.model
-
-    @cached_property
-    def _edge_listing(self) -> Listing:
-        return edge_listing(self.graph, self.examples.name)
 
     @cached_property
     def _encodings(self) -> Encodings:

@@ -24,10 +24,11 @@ from graphmill.retrieval.content import read_content
 from graphmill.retrieval.index import LinkIndex
 from graphmill.retrieval.signals import NewLinks, Signals
 from graphmill.retrieval.similarities import pairs_as_csr
-from graphmill.runtime.run_folder import RunFolder, open_verified
+from graphmill.runtime.run_folder import RunFolder
 from graphmill.settings.gnn import END
 from graphmill.sources.durations import parse_time
 from graphmill.sources.ids import IdIndex, id_texts, ids_of
+from graphmill.sources.opening import hold_to_read, open_graph
 from graphmill.sources.times import nodes_before
 from graphmill.store import TIME, Graph
 from graphmill.store.times import time_columns
@@ -69,7 +70,7 @@ class LinkPredictor(Predictor):
         self.folder = RecommenderFolder(Path(run))
         self.record, self.search = self.folder.finished()
         store = store or str(self.folder.open_store(self.record.store).path)
-        self.graph = self.with_links(store if isinstance(store, Graph) else open_verified(store))
+        self.graph = self.with_links(store if isinstance(store, Graph) else hold_to_read(open_graph(store, None)))
         self.plan = self.search.plan
         self._check_schema()
         self.is_own_store, self.columns = self.graph.digest == self.record.store.digest, Tables(self.graph, memory)

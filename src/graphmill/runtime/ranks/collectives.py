@@ -17,6 +17,7 @@ from graphmill.support.errors import InputError
 if TYPE_CHECKING:
     import torch
 
+    from graphmill.runtime.ranks.service import CallService
     from graphmill.runtime.ranks.transport import Transport
 
 Array = NDArray[Any]
@@ -37,6 +38,7 @@ class Ranks:
     mark_begun: Callable[[], None] = lambda: None
     bytes_sent: int = 0  # by this rank to others, through `all_to_all` on this channel
     _transport: Transport | None = None
+    service: CallService | None = None  # inside `serving`
 
     @property
     def local_size(self) -> int:

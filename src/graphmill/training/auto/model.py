@@ -40,7 +40,10 @@ def standardised(labels: KnownLabels | None, target: Target) -> KnownLabels | No
 
 
 class RunModel:
-    """Any number of threads may ask at once. An answer depends on nothing after the example's time."""
+    """Any number of threads may ask at once. An answer depends on nothing after the example's time.
+
+    On a divided graph all ranks ask alike, each from one thread, and each gets the whole answer.
+    """
 
     def __init__(
         self,
@@ -152,17 +155,26 @@ class RunModel:
 
     def member_logits(self, examples: ExampleRows, names: Iterable[str]) -> dict[str, Array]:
         examples, kinds = self.seen(examples), {name: self.search.trial(name).kind for name in names}
-        out = {name: np.empty((len(examples), self.target.classes), np.float32) for name in kinds}
-        order, trees = np.argsort(examples.rows, kind="stable"), [name for name in kinds if kinds[name] == "trees"]
-        for start in range(0, len(examples) if trees else 0, _CHUNK_EXAMPLES):
+        out = {name: np.zeros((len(examples), self.target.classes), np.float32) for name in kinds}
+        trees, order = [name for name in kinds if kinds[name] == "trees"], self._own(examples)
+        for start in range(0, len(order) if trees else 0, _CHUNK_EXAMPLES):
             some = examples.take(places := order[start : start + _CHUNK_EXAMPLES])
             for own, matrix in self.features(some).chunks(some):
                 for name in trees:
                     out[name][places[own]] = self.trees(name).logits(matrix)
         for name, kind in kinds.items():
-            if kind != "trees" and len(examples):
+            if kind == "trees":
+                self.tables.ranks.all_reduce(out[name])
+            elif len(examples):
                 out[name][:] = self.search.constant if kind == "constant" else self.network(name).logits(examples)
         return out
+
+    def _own(self, examples: ExampleRows) -> Array:
+        """The positions of those whose features this rank computes, with an entity's together."""
+        own = self.tables.own(self.question.subject.name, examples.rows)
+        if self.tables.ranks.size > 1:
+            self.labels  # noqa: B018  Reading them is a collective, which a rank without examples would miss.
+        return np.asarray(own[np.argsort(examples.rows[own], kind="stable")])
 
     def trees(self, name: str) -> Trees:
         if name not in self.loaded_trees:

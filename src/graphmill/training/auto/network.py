@@ -15,7 +15,8 @@ from graphmill.runtime.run_folder import RunFolder
 from graphmill.settings.gnn import END
 from graphmill.sources.base import GraphSource, Sampling, SnapshotSource
 from graphmill.sources.examples import ExampleRows, KnownLabels, Subject
-from graphmill.sources.store import StoreSource
+from graphmill.sources.opening import source_of
+from graphmill.sources.sharding import ranks_of
 from graphmill.sources.times import dated_types, end_of_time, period_of
 from graphmill.store import Graph
 from graphmill.store.times import time_columns
@@ -47,7 +48,7 @@ class Network:
             )
         with quietly():
             self._graph = graph = as_trained(record, graph, run)
-            source = StoreSource(graph, sampling=Sampling.of(settings))
+            source = replace(source_of(graph, ranks_of(graph)), sampling=Sampling.of(settings))
             self._examples: NodeExamples | EdgeExamples
             if subject.kind == "edge":
                 self._examples = EdgeExamples(graph, subject.name, settings)

@@ -17,10 +17,11 @@ from graphmill.models.spec import ModelSpec
 from graphmill.runtime.distributed_run import DistributedRun
 from graphmill.runtime.hardware import Hardware
 from graphmill.runtime.loop import Schedule
-from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RECORD, RunFolder, RunRecord
+from graphmill.sampling.shards import held_nodes
 from graphmill.settings.gnn import make_settings
 from graphmill.sources.ids import IdIndex, ids_of, read_row_ids
+from graphmill.sources.sharding import ranks_of
 from graphmill.store import Graph
 from graphmill.store.columns import names_to_arrow
 from graphmill.strategies.gnn.base import Resources
@@ -41,15 +42,16 @@ _LENGTHS = "epochs", "epochs_given", "max_steps", "lr", "patience", "batch_size"
 
 def fit_network(problem: Problem, trial: Trial, fit: Fit) -> Fitted:
     """It reads no test label. A folder that holds an unfinished fit is resumed, and a finished one is only read."""
-    run = DistributedRun(RunFolder(fit.folder), Ranks(), resume=True, force=False)
+    run = DistributedRun(RunFolder(fit.folder), ranks_of(problem.graph), resume=True, force=False)
     with quietly():
-        if run.folder.exists() and not run.folder.has_weights():  # It stopped before what it had fitted was saved.
+        # It stopped before what it had fitted was saved.
+        if run.is_main and run.folder.exists() and not run.folder.has_weights():
             (run.folder.path / RECORD).unlink()
             run.folder.clear()
         earlier = run.earlier_record(None)
         if earlier and earlier.status == "finished":
             run.folder.open_store(earlier.store, problem.graph.path)
-            logits = run.folder.read_outputs(earlier).get(_VALID)
+            logits = run.ranks.broadcast_arrays(run.folder.read_outputs(earlier) if run.is_main else None).get(_VALID)
             if fit.rounds is not None or logits is not None:
                 return _fitted(earlier.results, None if logits is None else np.array(logits))
         return _fit(problem, trial, fit, run, earlier)
@@ -77,7 +79,7 @@ def _fit(problem: Problem, trial: Trial, fit: Fit, run: DistributedRun, earlier:
     model = plan.model
     record = new_record(plan, folder, problem.graph, earlier)
     record.model |= problem.target.describe() | {_LEFT_OUT: problem.left_out}
-    record.precision = earlier.precision if earlier else checked_precision(None)
+    record.precision = earlier.precision if earlier else run.ranks.broadcast_json(checked_precision(None))
     model.use_precision(record.precision)
     if warm and fit.warm_start:
         _take_weights(model, graph, RunFolder(fit.warm_start))
@@ -89,17 +91,20 @@ def _fit(problem: Problem, trial: Trial, fit: Fit, run: DistributedRun, earlier:
         steps = fit.rounds * (every or trainer.steps_per_epoch)
         schedule = replace(schedule, max_steps=min(steps, schedule.last_step(trainer.steps_per_epoch)))
     with run.writing(record):
-        write_inputs(folder, problem.graph, model)
+        if run.is_main:
+            write_inputs(folder, problem.graph, model)
         outcome = run_loop(trainer, run, False, schedule)
         position, logits = outcome.position, None
         rounds = fit.rounds or position.best_epoch or 1
         results = outcome.results(earlier) | {"epochs": len(position.epochs), "best_epoch": rounds}
         if not refit:
-            options = trainer.inference_options(folder.path)
+            options = trainer.inference_options(folder.path if folder.path.is_dir() else None)
             logits = example_logits(model, plan.source, subject, problem.examples.take(valid), options)
             scores = problem.target.score(problem.target.condense(logits, valid), valid)
             results |= {f"valid_{name}": value for name, value in scores.items()}
-            folder.write_outputs({_VALID: logits}, position.step)
+            run.ranks.broadcast(logits := np.ascontiguousarray(logits))  # Processors round differently.
+            if run.is_main:
+                folder.write_outputs({_VALID: logits}, position.step)
         run.finish(record, results)
     return _fitted(results, logits)
 
@@ -148,5 +153,6 @@ def _take_weights(model: Model, graph: Graph, earlier: RunFolder) -> None:
             if one.learns:
                 rows = weights[key := f"inputs.{number}.rows"]
                 found = IdIndex(ids[kind], kind).find(names_to_arrow(ids_of(graph.node_sets[kind])))
-                weights[key] = np.vstack([rows, rows.mean(0)])[found]
+                held = held_nodes(graph, kind, np.arange(len(one.rows)))
+                weights[key] = np.vstack([rows, rows.mean(0)])[found[held]]
     model.load(weights)

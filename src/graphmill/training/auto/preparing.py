@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,18 @@ import xxhash
 
 from graphmill.features.computing import GraphFeatures
 from graphmill.features.planning import FeatureRequest, PlannedFeatures, plan_features
+from graphmill.features.spec import FeaturePlan
 from graphmill.features.tables import Tables
 from graphmill.ingest.recoding import with_encodings
+from graphmill.kernels.cpu.jit import Array
 from graphmill.questions.asking import as_known, ask, check_splits, columns_to_leave_out, describe_examples, own_past
 from graphmill.questions.base import Labelled
 from graphmill.questions.staleness import fit_gaps
+from graphmill.runtime.ranks.first_rank import on_first_rank
 from graphmill.settings.auto import AutoSettings
 from graphmill.sources.durations import budget_seconds
 from graphmill.sources.examples import KnownLabels
+from graphmill.sources.holding import with_whole_sizes
 from graphmill.store import Categories, Graph
 from graphmill.tasks.targets import Binary, Target
 from graphmill.training.auto import planning
@@ -36,11 +40,12 @@ log = logging.getLogger("graphmill")
 
 @dataclass
 class Preparation:
-    """All of it is a function of the store and the settings."""
+    """All of it is a function of the store and the settings. On a divided graph each rank has one; rank 0 plans."""
 
     graph: Graph
     settings: AutoSettings
     memory: int | None
+    warm_start: Path | None = None  # where this rank reads that run
 
     def __post_init__(self) -> None:
         settings, self.seconds, self.tables = (
@@ -48,7 +53,7 @@ class Preparation:
             budget_seconds(self.settings.budget),
             Tables(self.graph, self.memory),
         )
-        self.warm = WarmStart(AutoFolder(Path(settings.warm_start))) if settings.warm_start else None
+        self.ranks, self.warm = self.tables.ranks, WarmStart(AutoFolder(self.warm_start)) if self.warm_start else None
         self.question, made = ask(self.tables, settings, settings.seed, planning.most_examples(self.seconds))
         self.made = self.warm.examples(self.tables, self.question, made) if self.warm else made
         check_splits(self.made, settings.examples or self.graph.name)
@@ -61,7 +66,8 @@ class Preparation:
         if self.question.timed and self.question.origin != "labels":
             self.examples = fit_gaps(self.tables, self.question, self.examples, self.splits)
         train = self.examples.take(self.splits["train"])
-        self.left_out = columns_to_leave_out(self.tables, self.question, train, settings.keep_columns)
+        judge = partial(columns_to_leave_out, self.tables, self.question, train, settings.keep_columns)
+        self.left_out: dict[str, dict[str, str]] = on_first_rank(self.ranks, lambda: (judge(), {}))[0]
         self._known = None if self.question.origin == "target" else as_known(self.question, self.made)
 
     def _target(self, made: Labelled) -> Target:
@@ -88,7 +94,7 @@ class Preparation:
 
     @cached_property
     def _past(self) -> KnownLabels | None:
-        return own_past(self.tables, self.question, self.made.classes, self.examples)
+        return own_past(self.tables, self.question, self.made.classes, self.examples, together=True)
 
     def labels_for(self, stage: Any) -> KnownLabels | None:
         return (
@@ -116,7 +122,13 @@ class Preparation:
             2 * (rows + len(splits["valid"])) + min(len(splits["test"]), planning.MAX_TESTED),
             planning.FEATURE_SHARE * self.seconds,
         )
-        return plan_features(self.tables, request)
+
+        def plan() -> tuple[tuple[FeaturePlan, float], dict[str, Array]]:
+            found, projections, seconds = plan_features(self.tables, request)
+            return (found, seconds), dict(projections)
+
+        (found, seconds), projections = on_first_rank(self.ranks, plan, tuple[FeaturePlan, float])
+        return PlannedFeatures(found, projections, seconds)
 
     def features_for(self, stage: str) -> GraphFeatures:
         plan, projections, _ = self.planned
@@ -136,6 +148,7 @@ class Preparation:
             trials = self.warm.trials(trials)
         elif networks is not None:
             trials += self._networks(networks)
+        trials = self.ranks.broadcast_json(trials, list[Trial]) if self.ranks.size > 1 else trials  # Memories differ.
         return Search(
             self.question,
             self.metric,
@@ -148,7 +161,8 @@ class Preparation:
     def _networks(self, named: Sequence[str]) -> list[Trial]:
         from graphmill.training.auto.networks import plan_networks
 
-        return plan_networks(self.problem, planning.NETWORK_SHARE * self.seconds, named)
+        problem = replace(self.problem, graph=with_whole_sizes(self.graph))
+        return plan_networks(problem, planning.NETWORK_SHARE * self.seconds, named)
 
     def _digest(self) -> str:
         made, digest = self.made, xxhash.xxh3_64()

@@ -6,6 +6,7 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +14,11 @@ import numpy as np
 from graphmill.features.drift import describe_features
 from graphmill.features.planning import sample_of
 from graphmill.kernels.cpu.jit import Array
-from graphmill.models.blend import best_threshold
+from graphmill.models.blend import Blend, best_threshold
+from graphmill.runtime.ranks.first_rank import on_first_rank
 from graphmill.settings.auto import AutoSettings
 from graphmill.sources.durations import budget_seconds
+from graphmill.sources.sharding import ranks_of
 from graphmill.store.tensors import read_tensors, write_tensors
 from graphmill.support.errors import NotFinite
 from graphmill.tasks.targets import Binary
@@ -42,7 +45,10 @@ class Outcome(NamedTuple):
 
 
 class Searcher(ABC):
-    """Each fit's outcome is written when it ends, so that a resume goes on with the next."""
+    """Each fit's outcome is written when it ends, so that a resume goes on with the next.
+
+    Of several ranks, the first has the folder and the clock, and makes the choices.
+    """
 
     splits: dict[str, Array]  # of all the examples, where the problem's are a sample
     features: int
@@ -51,6 +57,7 @@ class Searcher(ABC):
         self, problem: Problem, settings: AutoSettings, search: Search, folder: AutoFolder, started: float
     ) -> None:
         self.problem, self.settings, self.search, self.folder, self.started = problem, settings, search, folder, started
+        self.ranks = ranks_of(problem.graph)
         self.valid = Scorer(
             problem.target, problem.splits["valid"], problem.examples.rows[problem.splits["valid"]], search.metric
         )
@@ -75,7 +82,8 @@ class Searcher(ABC):
     def run(self) -> dict[str, Any]:
         """The results. The search and the problem's target then describe what was kept."""
         search, target, logits = self.search, self.problem.target, self._try_all()
-        search.blend, tried_blend = choose(self.candidates(logits), self.valid, self.problem.seed)
+        chosen = partial(choose, self.candidates(logits), self.valid, self.problem.seed)
+        search.blend, tried_blend = on_first_rank(self.ranks, lambda: (chosen(), {}), tuple[Blend, Blend | None])[0]
         networks = [name for name in logits if search.trial(name).kind == "network"]
         search.best_network = max(networks, key=lambda name: self.valid.merit(logits[name]), default=None)
         kept = search.blend.logits(logits, target)
@@ -102,11 +110,14 @@ class Searcher(ABC):
         logits, trials = dict[str, Array](), self.search.trials
         for number, trial in enumerate(trials, 1):
             is_first = not any(self.search.trial(name).kind == trial.kind and name != NO_GRAPH for name in logits)
-            if trial.kind == "network" and not self.settings.models and self._networks_trail(logits):
+            if trial.kind == "network" and not self.settings.models and self._agreed(self._networks_trail(logits)):
                 self._passed_over[trial.name] = "the first network trailed"
             elif outcome := self._outcome(trial, None, needed=is_first):
                 self._note(trial, outcome, logits, f"[{number}/{len(trials)}]")
         return logits
+
+    def _agreed(self, decision: object) -> bool:
+        return bool(self.ranks.broadcast_json(bool(decision)))
 
     def _networks_trail(self, logits: dict[str, Array]) -> bool:
         """Where events have times, another network seldom closes a gap to the trees that is beyond chance."""
@@ -131,12 +142,13 @@ class Searcher(ABC):
             return Outcome(
                 Fitted(0, np.tile(np.array(self.search.constant, np.float32), (len(self.valid.rows), 1))), 0.0
             )
-        if (path := self.folder.outcome(trial, refit)).exists():
-            arrays, notes = read_tensors(path, TRIAL_FORMAT, remedy="Delete it, and the trial is run again.")
+        if self._agreed((path := self.folder.outcome(trial, refit)).exists()):
+            read = partial(read_tensors, path, TRIAL_FORMAT, remedy="Delete it, and the trial is run again.")
+            notes, arrays = on_first_rank(self.ranks, lambda: read()[::-1])
             return Outcome(Fitted(notes["rounds"], arrays.get("valid"), notes["cut_short"]), notes["seconds"])
         began = time.monotonic()
         deadline = self.started + budget_seconds(self.settings.budget) * (_REFITTING if refit else _TRYING)
-        if began + (self.outcomes[trial.name].seconds if refit else 0) > deadline and not needed:
+        if self._agreed(began + (self.outcomes[trial.name].seconds if refit else 0) > deadline and not needed):
             log.info(f"{trial.name}: the budget leaves no time to {'refit' if refit else 'try'} it")
             self._passed_over[trial.name] = _LATE
             return None
@@ -148,7 +160,9 @@ class Searcher(ABC):
             self._passed_over[trial.name] = "it diverged"
             return None
         notes = {"rounds": fitted.rounds, "cut_short": fitted.cut_short, "seconds": time.monotonic() - began}
-        write_tensors(path, TRIAL_FORMAT, {} if fitted.valid_logits is None else {"valid": fitted.valid_logits}, notes)
+        if self.ranks.rank == 0:
+            logits = {} if fitted.valid_logits is None else {"valid": fitted.valid_logits}
+            write_tensors(path, TRIAL_FORMAT, logits, notes)
         return Outcome(fitted, float(notes["seconds"]))
 
     def _line(self, trial: Trial, logits: Array | None) -> dict[str, Any]:
@@ -201,7 +215,7 @@ class Searcher(ABC):
             f"{split}_{name}": None for split in ("valid", "test") for name in (*target.metrics, "accuracy")
         }
         keys |= dict.fromkeys(("step_ms", "epochs", "best_epoch", "eval_seconds", "loss"))
-        keys |= {"steps": sum(fit.rounds for fit in fits), "train_seconds": seconds, "ranks": 1}
+        keys |= {"steps": sum(fit.rounds for fit in fits), "train_seconds": seconds, "ranks": self.ranks.size}
         keys |= {
             "ended_by": "plan" if on_time else "budget",
             "examples": {name: len(rows) for name, rows in splits.items()},
@@ -230,10 +244,13 @@ class RowSearcher(Searcher):
         """The features of the validation examples, which in time are the latest that the model knows."""
         rows = self.valid.rows if len(self.valid.rows) >= 500 else self.problem.learned(refit=True)
         examples = self.problem.examples.take(rows[sample_of(len(rows), _DRIFT_EXAMPLES)])
-        self.folder.write_model(describe_features(self.prepared.features_for("refit").matrix(examples)))
+        matrix = self.prepared.features_for("refit").matrix_together(examples)
+        if self.ranks.rank == 0:
+            self.folder.write_model(describe_features(matrix))
 
     def test_logits(self, rows: Array, names: list[str]) -> tuple[dict[str, Array], Array]:
         del self.trees
         prepared, examples = self.prepared, self.prepared.made.examples.take(rows)
-        model = RunModel(self.folder, self.search, self.problem.target.describe(), prepared.graph, prepared.memory)
-        return model.member_logits(examples, names), examples.rows
+        with self.folder.readable_by(self.ranks) as folder:
+            model = RunModel(folder, self.search, self.problem.target.describe(), prepared.graph, prepared.memory)
+            return model.member_logits(examples, names), examples.rows

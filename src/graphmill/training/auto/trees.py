@@ -12,6 +12,8 @@ from graphmill.features.planning import sample_of
 from graphmill.features.spec import FeaturePlan
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.trees import Boosted, TreeData, Trees
+from graphmill.runtime.ranks.first_rank import on_first_rank
+from graphmill.sources.sharding import ranks_of
 from graphmill.support.progress import progress
 from graphmill.training.auto.planning import own_columns
 from graphmill.training.auto.problem import Fit, Fitted, Problem, Trial
@@ -52,7 +54,10 @@ def boost(
 
 
 class TreeFitter:
-    """It computes the features once for all the trials, and once more for their refits."""
+    """It computes the features once for all the trials, and once more for their refits.
+
+    On a divided graph the ranks compute those of their own examples, and rank 0 fits the trees.
+    """
 
     def __init__(self, problem: Problem, plan: FeaturePlan, features_for: Callable[[str], GraphFeatures]) -> None:
         """`features_for` gives those with the labels of a stage of `Problem.labels_for`."""
@@ -68,17 +73,28 @@ class TreeFitter:
             self._learned = (
                 refit,
                 rows,
-                self._features_for("refit" if refit else "train").matrix(problem.examples.take(rows)),
+                self._features_for("refit" if refit else "train").matrix_together(problem.examples.take(rows)),
             )
         return self._learned[1:]
 
     @cached_property
     def _valid(self) -> Array:
-        return self._features_for("valid").matrix(self.problem.examples.take(self.problem.splits["valid"]))
+        return self._features_for("valid").matrix_together(self.problem.examples.take(self.problem.splits["valid"]))
 
     def fit(self, trial: Trial, fit: Fit) -> Fitted:
+        rows, matrix = self.learned(refit := fit.rounds is not None, trial.settings["rows"])
+        of_valid = None if refit else self._valid
+
+        def fitted() -> tuple[tuple[int, bool], dict[str, Array]]:
+            boosted = self._boosted(trial, fit, rows, matrix)
+            logits = {} if of_valid is None else {"valid": boosted.trees.logits(of_valid)}
+            return (boosted.rounds, boosted.cut_short), logits
+
+        (rounds, cut_short), logits = on_first_rank(ranks_of(self.problem.graph), fitted)
+        return Fitted(rounds, logits.get("valid"), cut_short)
+
+    def _boosted(self, trial: Trial, fit: Fit, rows: Array, matrix: Array) -> Boosted:
         problem, settings, refit = self.problem, trial.settings, fit.rounds is not None
-        rows, matrix = self.learned(refit, settings["rows"])
         features, valid = self.plan.features(), None
         columns = own_columns(self.plan) if not settings.get("graph", True) else range(len(features))
         if not settings.get("labels", True):
@@ -89,10 +105,9 @@ class TreeFitter:
             some = sample_of(len(problem.splits["valid"]), _MAX_STOPPING_ROWS)
             valid = TreeData(self._valid[some], self._labels(problem.splits["valid"][some]))
         learned = TreeData(matrix, self._labels(rows), self._weights(rows, settings.get("recency")))
-        boosted = boost(
+        return boost(
             problem, trial, fit, learned, valid, columns, [at for at, one in enumerate(features) if one.levels]
         )
-        return Fitted(boosted.rounds, None if refit else boosted.trees.logits(self._valid), boosted.cut_short)
 
     def _labels(self, rows: Array) -> Array:
         return np.asarray(self.problem.target.wanted(self.problem.target.take(rows)).numpy())

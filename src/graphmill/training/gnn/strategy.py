@@ -12,9 +12,10 @@ from graphmill.strategies.gnn.base import Resources, Strategy
 from graphmill.strategies.gnn.control_variates import SharedHistory
 from graphmill.strategies.gnn.data_parallel import DataParallel
 from graphmill.strategies.gnn.gpu_resident import gpu_strategy
-from graphmill.strategies.gnn.partitioned import Partitioned
+from graphmill.strategies.gnn.partitioned import Partitioned, PartitionedPlain, reads_plain_features
 from graphmill.strategies.gnn.partitioned_history import PartitionedHistory
 from graphmill.strategies.gnn.partitioned_stack import PartitionedStack
+from graphmill.strategies.gnn.shared_negatives import SharedNegatives, divides_negatives
 from graphmill.strategies.gnn.split_layers import SplitLayers
 from graphmill.strategies.gnn.trainer import GradientTrainer
 from graphmill.strategies.trainer import Trainer
@@ -42,7 +43,9 @@ def _strategy(model: NeuralModel, source: SnapshotSource, resources: Resources, 
     if hardware.on_gpu:
         return gpu_strategy(model, source, resources, hardware)
     if isinstance(model, EncoderModel) and source.is_collective:
-        return Partitioned(model, source, resources)
+        return (PartitionedPlain if reads_plain_features(model, source) else Partitioned)(model, source, resources)
+    if isinstance(model, EncoderModel) and divides_negatives(model, source.ranks):
+        return SharedNegatives(model, source, resources)
     if isinstance(model, StackModel):
         has_history = model.settings.model in HISTORY_MODELS
         if source.is_collective:

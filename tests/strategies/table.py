@@ -1,0 +1,114 @@
+"""The manual's table of tasks by source and strategy. `python -m tests.strategies.table` writes it.
+
+A cell is filled only by a test: cases of the conformance suite, or one that `ELSEWHERE` names. For another source,
+add a line to `COLUMNS`; for another task, one to `TASKS`.
+"""
+
+import re
+from importlib import import_module
+from pathlib import Path
+
+from tests.strategies.cases import CASES, SEARCHES
+
+PAGE = Path(__file__).parents[2] / "docs/distributed.md"
+ALONE, RANKS, PARTS = "A store, one process", "A store, ranks", "Parts, ranks"
+
+# What the manual calls each strategy.
+STRATEGIES = {
+    "DataParallel": "examples",
+    "SharedNegatives": "examples",
+    "Partitioned": "examples",
+    "PartitionedPlain": "examples",
+    "SplitLayers": "layers",
+    "PartitionedStack": "layers",
+    "SharedHistory": "history",
+    "PartitionedHistory": "history",
+    "EstimatorTrainer": "one fit",
+}
+
+
+def _task(case):
+    return case.own_settings.get("task") or {"fraud": "edge"}.get(case.store, "node")
+
+
+def _model(case):
+    return case.own_settings.get("model")
+
+
+SEARCH, RECOMMENDER_SEARCH = "`graphmill train`: graph features, trees, SQL questions", "`graphmill train --task link`"
+TRIPLES, COMPLETION = "Triples: `kge train`", "`graphmill train` on triples"
+
+# A case counts for the first task that it is of.
+TASKS = {
+    "Embeddings: `--task embed`, `node2vec`": lambda case: _task(case) == "embed" or _model(case) == "node2vec",
+    "Links: `--decoder pair`": lambda case: case.own_settings.get("decoder") == "pair",
+    "Links: `lightgcn`, `sasrec`": lambda case: _model(case) in ("lightgcn", "sasrec"),
+    "Links, with types, weights or times": lambda case: _task(case) == "link",
+    "Labelled edges": lambda case: _task(case) == "edge",
+    "Nodes with types, weights or times; `rgcn`": lambda case: case.store in ("typed", "dated", "friends", "amounts"),
+    "Nodes: numbers": lambda case: case.store == "numbers",
+    "Nodes: several labels": lambda case: case.store == "several",
+    "Nodes: classes": lambda case: True,
+}
+ROWS = [*reversed(TASKS), SEARCH, RECOMMENDER_SEARCH, TRIPLES, COMPLETION]
+
+# By row and column: the cell, and the test that is its proof.
+_KGE = "tests.kge.test_strategies"
+ELSEWHERE = {
+    (RECOMMENDER_SEARCH, ALONE): (
+        "yes",
+        "tests.recommender.test_search:test_it_beats_the_baselines_and_its_file_has_the_reported_figures",
+    ),
+    (TRIPLES, ALONE): ("yes", f"{_KGE}:test_one_process"),
+    (TRIPLES, RANKS): ("tables", f"{_KGE}:test_sharded_on_a_whole_store_and_on_parts"),
+    (TRIPLES, PARTS): ("tables", f"{_KGE}:test_sharded_on_a_whole_store_and_on_parts"),
+    (COMPLETION, ALONE): (
+        "yes",
+        "tests.completion.test_search:test_the_search_beats_its_baseline_and_has_the_keys_of_one_model",
+    ),
+}
+
+
+def _cases(row):
+    return [case for case in CASES.values() if next(name for name, is_of in TASKS.items() if is_of(case)) == row]
+
+
+def _alone(row):
+    """Every case is compared with one process."""
+    return ["yes"] * bool(SEARCHES if row == SEARCH else _cases(row))
+
+
+def _on_ranks(row, parts):
+    if row == SEARCH:
+        return ["features"] * bool(parts and SEARCHES)
+    used = {STRATEGIES[case.strategy] for case in _cases(row) if bool(case.parts) == parts}
+    used |= {"examples"} if "layers" in used else set()  # Those strategies fall back on it.
+    return [name for name in dict.fromkeys(STRATEGIES.values()) if name in used]
+
+
+# For a row, each gives the words of its cell that come from the conformance suite.
+COLUMNS = {
+    ALONE: _alone,
+    RANKS: lambda row: _on_ranks(row, False),
+    PARTS: lambda row: _on_ranks(row, True),
+}
+
+
+def _cell(row, column):
+    words = COLUMNS[column](row)
+    if (row, column) in ELSEWHERE:
+        word, test = ELSEWHERE[row, column]
+        module, name = test.split(":")
+        assert hasattr(import_module(module), name), f"{test} is gone"
+        words = [*words, word]
+    return ", ".join(words) or "no"
+
+
+def markdown():
+    lines = [["Task", *COLUMNS], ["---"] * (1 + len(COLUMNS))]
+    lines += [[row, *(_cell(row, column) for column in COLUMNS)] for row in ROWS]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(re.sub(r"(?m)^\| Task \|.*\n(\|.*\n)*", lambda _: markdown(), PAGE.read_text()))
