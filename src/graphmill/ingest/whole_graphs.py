@@ -51,6 +51,8 @@ def read_whole_graphs(
     in_edges = None if listing and not (listing.named and table.named) else in_edges
     if graphs_path:
         of_graphs = open_table(graphs_path, "nodes", options, workspace)
+        if of_graphs.sample is None:
+            raise InputError(f"{of_graphs.path}: has no rows. Give a row for each graph, or leave out --graphs.")
     else:
         of_graphs = _table_of_graphs(first, owner, options, workspace)
 
