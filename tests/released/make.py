@@ -16,9 +16,11 @@ import numpy as np
 
 import graphmill as gm
 from graphmill.support.documents import _checksum
+from tests.databases import shop
 from tests.released.replay import REPLAY, answer
 from tests.shop import write_rows, write_shop
 from tests.streams import configure, day, put, put_days, triples
+from tests.streams_of_tables import LABELS, LINKS, payments, put_table
 
 STORE, RUN, RANKS = "nodes edges digest", "status task", "mrr hits@10"
 TINY = "--hidden 4 --batch-size 32 --epochs 2 --lr 0.02"
@@ -149,7 +151,75 @@ def stream_of_nodes():
     return stream(("""ask published predict '{"ids": ["n1", "n30"]}'""", "version predictions"))
 
 
-JOBS = {job.__name__: job for job in (nodes, typed, links, knowledge, ranks, stream_of_triples, stream_of_nodes)}
+def search(run, predict=""):
+    """The commands to replay on a run of `graphmill train`."""
+    return [(f"info {run} --verify", RUN), (f"predict {run} --out answers.csv --force {predict}", "table")]
+
+
+def database():
+    Path("shop").mkdir()
+    for name, rows in shop(customers=30, days=240).items():
+        rows.to_csv(f"shop/{name}.csv", index=False)
+    answer("import db --from shop")
+    question = "--for customers --target 'count(*) = 0' --over orders --window 30d"
+    answer(f"train db --out churn {question} --model trees --budget 1s --no-refit")
+    shutil.rmtree("shop")
+    return [("info db --verify", STORE), *search("churn"), ("eval churn", "test_loss")]
+
+
+def searches():
+    """Of links, and of triples."""
+    payments(0, 200).to_csv("payments.csv", index=False)
+    answer("import payments --edges payments.csv --src user --dst shop --two-sided --time time")
+    answer("train payments --out lists --task link --model trees --budget 1s")
+    write_triples()
+    answer("import kg --triples triples.tsv")
+    answer("train kg --out facts --model rules --budget 1s")
+    return [*search("lists", "--top-k 1"), *search("facts", "--head e7 --relation r1 --top-k 1 --keep-known")]
+
+
+def whole_graphs():
+    answer("generate tables --like molecules --scale 0.01")
+    tables = "--edges tables/bonds.csv --nodes tables/atoms.csv --graphs tables/molecules.csv"
+    answer(f"import molecules {tables} --graph-id molecule --label active --undirected")
+    answer("train molecules --out activity --model trees --budget 1s --no-refit")
+    shutil.rmtree("tables")
+    return [("info molecules --verify", STORE), *search("activity")]
+
+
+def typed_parts():
+    write_small_shop()
+    answer("import buys --edges buys.csv --two-sided --time when --edge-label fraud")
+    answer("partition buys --parts 2 --out parts")
+    answer(f"gnn train parts --out detector --procs 2 --task edge --embedding-dim 4 {TINY}")
+    shutil.rmtree("buys")
+    return [("info parts --verify", "nodes edges"), *network("detector", "parts")]
+
+
+def stream_of_rows(data, executor, columns, question):
+    for number in range(6):
+        put_table(Path(), number, payments(number, 30)[columns])
+    configure(Path(), {"two_sided": True} | data, ["evaluate", executor | {"budget": "1s", "refit_every": "never"}])
+    return stream(question)
+
+
+def stream_of_links():
+    question = """ask published links '{"ids": [3], "k": 1}'""", "version results"
+    return stream_of_rows({}, LINKS, ["user", "shop", "time"], question)
+
+
+def stream_of_labels():
+    question = """ask published predict '{"ids": ["p1-3", "p3-3"]}'""", "version predictions"
+    return stream_of_rows({"edge_label": "fraud", "label_delay": 1}, LABELS, slice(None), question)
+
+
+JOBS = {
+    job.__name__: job
+    for job in (
+        *(nodes, typed, links, knowledge, ranks, typed_parts, database, searches, whole_graphs),
+        *(stream_of_triples, stream_of_nodes, stream_of_links, stream_of_labels),
+    )
+}
 
 
 def forget_this_machine(folder):

@@ -8,6 +8,7 @@ import shutil
 import tempfile
 import threading
 import weakref
+import zlib
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -54,7 +55,7 @@ def pack_run(run: Path, wanted: Callable[[str], bool]) -> Arrays:
                 for part in record.settings, record.model, record.results:
                     part |= {key: None for key in _PATHS if isinstance(part.get(key), str)}
                 data = encode_document(record, FORMAT, VERSION)
-            arrays[name] = np.frombuffer(data, np.uint8)
+            arrays[name] = np.frombuffer(zlib.compress(data, 1), np.uint8)
     return prefixed(f"{RUN}/", arrays)
 
 
@@ -84,7 +85,7 @@ class UnpackedRun:
                 )
             try:
                 (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-                (self.path / name).write_bytes(data.tobytes())
+                (self.path / name).write_bytes(zlib.decompress(data.data))
             except OSError as error:
                 raise write_failed(self.path / name, error) from error
         self.record = RunFolder(self.path).read_record()
