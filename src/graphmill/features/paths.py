@@ -72,7 +72,9 @@ def descend(tables: Tables, parents: Array, keys: Array | None, steps: Sequence[
 
 
 def referring(table: Table, step: Step) -> tuple[Array, Array | None]:
-    return (np.array([0, table.count]), None) if step.reference == EVERY else table.referring(step.reference)
+    if step.reference == EVERY:
+        return np.array([0, table.count]), table.as_arrived
+    return table.referring(step.reference)
 
 
 def _children(table: Table, step: Step, parents: Array) -> tuple[Table, Array, Array]:

@@ -19,6 +19,7 @@ from graphmill.ingest.edges import ROW
 from graphmill.kernels.cpu.adjacency import build_adjacency
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling.shards import held_nodes
+from graphmill.sources.edge_rows import given_edges
 from graphmill.sources.examples import KnownLabels
 from graphmill.sources.ids import edge_id_column
 from graphmill.sources.sharding import ranks_of
@@ -36,6 +37,8 @@ from graphmill.store.arrays import gather_mapped, release_pages
 from graphmill.store.columns import names_to_arrow
 from graphmill.store.database import REFERENCE, VALUES, TableSchema, database_of, reference_edges
 from graphmill.store.edge_types import REVERSE, relation_of, reverse_type
+from graphmill.store.segments import by_target
+from graphmill.store.sets import LABEL_TIME
 from graphmill.store.times import check_comparable, time_columns, times_of
 from graphmill.support.errors import InputError
 from graphmill.support.memory import resident_memory
@@ -62,6 +65,8 @@ class References(dict[str, str]):
 class Table:
     holder: Callable[[Array], Array] | None = None  # Of a divided graph: each row's rank.
     has_entity_types = False
+    # The rows, where they arrived in another order than they lie. That is mostly by time, which saves sorting lists.
+    as_arrived: Array | None = None
 
     def __init__(self, name: str, count: int, times: Array | None, take: Take, time_name: str = TIME) -> None:
         self.name, self.count, self.raw_times, self.take, self.time_name = name, count, times, take, time_name
@@ -145,6 +150,7 @@ class EdgeTable(Table):
         edges = self.edges = graph.edge_sets[name]
         super().__init__(name, len(edges.sources), times_of(edges), take)
         self._graph, self.references = graph, {SOURCE: edges.source_type, TARGET: edges.target_type}
+        self._lists: dict[str, tuple[Array, Array]] = {}
         self.columns = feature_columns(graph, "edges", name, edges, take)
         for key in edges.columns.keys() & {WEIGHT, RELATION}:
             self.columns.setdefault(key, plain_column(edges.columns[key], take))
@@ -157,7 +163,13 @@ class EdgeTable(Table):
         return self.take(self.edges.sources if reference == SOURCE else self._targets, rows).astype(np.int64)
 
     def referring(self, reference: str) -> tuple[Array, Array | None]:
-        return (self.edges.offsets, None) if reference == TARGET else self._by_source
+        if (arrived := self.as_arrived) is None:
+            return (self.edges.offsets, None) if reference == TARGET else self._by_source
+        if reference not in self._lists:
+            count = self._graph.node_sets[self.references[reference]].count
+            offsets, order = by_target(self.referred(reference, arrived), count)
+            self._lists[reference] = offsets, arrived[order]
+        return self._lists[reference]
 
     def ids(self, rows: Array) -> pa.Array:
         """As `subject_ids`, but no collective."""
@@ -187,6 +199,11 @@ class EdgeTable(Table):
         degrees = np.diff(self.edges.offsets)
         rows = np.arange(len(degrees), dtype=id_dtype(self._graph.node_sets[self.edges.target_type].count))
         return np.repeat(held_nodes(self._graph, self.edges.target_type, rows), degrees)
+
+    @cached_property
+    def as_arrived(self) -> Array | None:  # type: ignore[override]
+        of_stream = LABEL_TIME in self.edges.columns and ranks_of(self._graph).size == 1
+        return given_edges(self._graph, self.name) if of_stream and not self.edges.undirected else None
 
     @cached_property
     def _by_source(self) -> tuple[Array, Array]:

@@ -51,7 +51,9 @@ def given_edges(graph: Graph, name: str) -> Array:
     listing = edge_listing(graph, name)
     if isinstance(rows := graph.edge_sets[name].columns.get(ROW), np.ndarray):
         given = np.flatnonzero((rows := listing.array(rows)[:]) >= 0)
-        return given[np.argsort(rows[given], kind="stable")]
+        places = np.full(int(rows.max(initial=-1)) + 1, -1)  # No two have the same row, so this sorts them.
+        places[rows[given]] = given
+        return places[places >= 0]
     return np.flatnonzero(listing.array(_is_given(graph, name))[:])
 
 
