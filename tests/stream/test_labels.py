@@ -1,5 +1,7 @@
 """Streams of labelled edges, of several labels and of numbers, whose labels may come late."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -209,3 +211,13 @@ def test_a_bad_slice_is_named_and_nothing_of_it_is_kept(cli, tmp_path, change, m
     error = cli("stream", configure(tmp_path, DATA, [ONCE]), "--until", day(1)).error
     assert str(path) in error and message in error
     assert gm.open(tmp_path / "published/store").num_edges == 20
+
+
+def test_two_ranks_publish_what_one_does(tmp_path, spawn):
+    put_payments(tmp_path, 6)
+    alone = run(tmp_path, 5, DATA, LABELS, out="alone")
+    config = configure(tmp_path, DATA, ["evaluate", LABELS])
+    stdout, stderr = spawn("stream", config, "--until", day(5), "--procs", 2, "--json").communicate()
+    assert stdout, stderr
+    assert json.loads(stdout)["slices"][5]["metrics"] == pytest.approx(alone[5]["metrics"])
+    assert "auc" in alone[5]["metrics"] and gm.predict(tmp_path / "published").equals(gm.predict(tmp_path / "alone"))
