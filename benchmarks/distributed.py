@@ -4,8 +4,9 @@
                                      [--triples STORE]
 
 GraphSAGE with the `large` preset on `graphmill generate --like products`. Each rank has one thread. Prints
-Markdown. Only `scaling` and `estimate` are times, and need a quiet machine with two cores. Linux only. With
-`--triples`, `knowledge` gives the bytes that ranks exchange to train that graph, with and without the cache.
+Markdown. Only `scaling`, `estimate` and `link_scaling` are times, and need a quiet machine with two cores. Linux only.
+With `--triples`, `knowledge` gives the bytes that ranks exchange to train that graph, with and without the cache.
+`link_scaling` and `link_memory` train `--task link` on the same graph, and run only when they are named.
 """
 
 import argparse
@@ -26,21 +27,25 @@ import graphmill as gm
 MEASURED = """
 import json, re, sys
 from graphmill.cli.main import main
+from graphmill.kernels.buffers import release_idle
 from graphmill.runtime.loop import Loop
+from graphmill.support.memory import trim_heap
 
 def measured(loop, run=Loop.run):
     outcome = run(loop)
     data = sum(map(int, re.findall(r"\\.npy\\n(?:.*\\n)*?Rss: +(\\d+)", open("/proc/self/smaps").read()))) << 10
     if features := getattr(loop.trainer.strategy, "_features", None):
         data += features.own.nbytes + features._cache.nbytes
-    peak = int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
-    print(json.dumps({"peak": peak, "data": data}), file=sys.__stdout__)
+    release_idle(), trim_heap()
+    peak, held = (int(size) << 10 for size in re.findall(r"Vm(?:HWM|RSS):\\s+(\\d+)", open("/proc/self/status").read()))
+    print(json.dumps({"peak": peak, "data": data, "held": held}), file=sys.__stdout__)
     return outcome
 
 Loop.run = measured
 sys.exit(main(sys.argv[1:]))
 """
 MIB = 1 << 20
+LINKS = "--task", "link"
 PAPERS = {"training nodes": 1_207_179, "features": 128}
 SEEDS_A_RANK, GRADIENT_BYTES, BYTES_A_SECOND = 256, 4 * 2 * 256 * (128 + 256 + 172), 1e10 / 8
 
@@ -84,8 +89,9 @@ class Bench:
         return out
 
     def train(self, data: Path, ranks: int, *flags: object, run: str = "run") -> tuple[object, ...]:
-        fixed = "--preset", "large", "--no-eval", "--max-steps", self.steps, "--force", "--threads", ranks
-        return "gnn", "train", data, "--out", self.work / run, *fixed, *flags
+        fixed = "--no-eval", "--max-steps", self.steps, "--force", "--threads", ranks
+        preset = () if flags[:2] == LINKS else ("--preset", "large")
+        return "gnn", "train", data, "--out", self.work / run, *preset, *fixed, *flags
 
     def step_ms(self, data: Path, ranks: int, *flags: object) -> float:
         read_through(data)
@@ -112,6 +118,20 @@ class Bench:
             )
         table(["One thread a rank", "ms for 1,024 seeds", "Against one rank", "In each round"], rows)
 
+    def link_scaling(self, rounds: int) -> None:
+        networks = {
+            "The `large` preset's: three layers of 256": ("--fanout", "10,10,10", "--hidden", 256),
+            "The default for links: two layers of 128": ("--max-steps", 5 * self.steps),
+        }
+        ways, rows = [(self.store, 1), (self.store, 2), (self.parts(self.store, 2), 2)], []
+        for name, flags in networks.items():
+            times = [[self.step_ms(data, ranks, *LINKS, *flags) for data, ranks in ways] for _ in range(rounds)]
+            gains = [statistics.median(one[0] / one[at] for one in times) for at in (1, 2)]
+            rows.append(
+                [name, f"{statistics.median(one[0] for one in times):.0f}", *(f"{gain:.2f}x" for gain in gains)]
+            )
+        table(["The network", "One rank, ms for 1,024 links", "Two ranks", "Two ranks that each hold a part"], rows)
+
     def unrelated_ms(self) -> float:
         read_through(self.store)
         both = [start(*self.train(self.store, 1, run=run)) for run in ("run", "beside")]
@@ -125,18 +145,19 @@ class Bench:
             for rank in range(ranks)
         ]
         found = [finish(process) for process in started]
-        return {key: max(rank[key] for rank in found) for key in ("peak", "data")}
+        return {key: max(rank[key] for rank in found) for key in found[0]}
 
-    def memory(self) -> None:
-        """The program's size is the peak of the same job on a graph of 2,449 nodes with a tiny model."""
+    def memory(self, *task: object) -> None:
+        """The program's size is that of the same job on a graph of 2,449 nodes with a tiny model."""
         found = []
         for ranks in 1, 4:
             store, tiny = (self.parts(one, ranks) if ranks > 1 else one for one in (self.store, self.tiny))
-            program = self.largest_rank(tiny, ranks, "--fanout", "1,1", "--hidden", 8)["peak"]
-            sizes = self.largest_rank(store, ranks)
-            found.append([sizes["data"], sizes["peak"] - program, sizes["peak"]])
+            program = self.largest_rank(tiny, ranks, *task, "--fanout", "1,1", "--hidden", 8)
+            sizes = self.largest_rank(store, ranks, *task)
+            data = sizes["held"] - program["held"] if task else sizes["data"]  # Links make much of the edges anew.
+            found.append([data, sizes["peak"] - program["peak"], sizes["peak"]])
         names = (
-            "What is resident of the graph, with the cache",
+            "Held after the last step, less the program's" if task else "What is resident of the graph, with the cache",
             "Peak, less the program's",
             "Peak, with Python and PyTorch",
         )
@@ -213,12 +234,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         (work := args.work or Path(scratch)).mkdir(parents=True, exist_ok=True)
         bench = Bench(work, args.scale, args.steps)
-        finish(start(*bench.train(bench.parts(bench.tiny, 2), 2, "--procs", 2)))  # Compiles the kernels.
+        task = LINKS * ("link" in args.only)
+        finish(start(*bench.train(bench.parts(bench.tiny, 2), 2, *task, "--procs", 2)))  # Compiles the kernels.
         parts = {
             "scaling": lambda: bench.scaling(args.rounds),
             "memory": bench.memory,
             "traffic": bench.traffic,
             "estimate": bench.estimate,
+            "link_scaling": lambda: bench.link_scaling(args.rounds),
+            "link_memory": lambda: bench.memory(*LINKS),
             "knowledge": lambda: args.triples and bench.knowledge(args.triples),
         }
         for name in args.only.split(","):

@@ -19,6 +19,7 @@ class Benchmark:
 _GNN_PEERS, _KGE_PEERS = ("graphbolt", "pyg"), ("dglke", "pbg", "pykeen")
 _SAMPLING_CPU = "python benchmarks/sampling_cpu.py --peers PEERS --work WORK"
 _KGE_CPU = "python benchmarks/kge_cpu.py --data DATA/kg/fb15k-237 --peers PEERS --work WORK"
+_RANKS = "python benchmarks/distributed.py --work WORK/ranks"
 # Small models of every kind. The server only reads them.
 _SERVED = "nodes/attention typed/tastes links/recommender links/detector knowledge/run stream_of_triples/published"
 
@@ -57,9 +58,11 @@ BENCHMARKS = {
         before=("graphmill generate WORK/shared --like products --scale 0.1 --force",),
     ),
     "distributed": Benchmark(
-        "python benchmarks/distributed.py --work WORK/ranks --triples WORK/ranks/fb15k-237 --rounds 7",
+        f"{_RANKS} --triples WORK/ranks/fb15k-237 --rounds 7",
         before=("graphmill import WORK/ranks/fb15k-237 --from DATA/kg/fb15k-237 --force",),
     ),
+    "link_scaling": Benchmark(f"{_RANKS} --only link_scaling --steps 10 --rounds 1"),
+    "link_memory": Benchmark(f"{_RANKS} --only link_memory"),
     "gpu": Benchmark("python benchmarks/gpu.py", needs_gpu=True),
     "stream": Benchmark("python benchmarks/stream.py --data DATA --work WORK"),
     "stream_tasks": Benchmark("python benchmarks/stream_tasks.py DATA"),

@@ -16,7 +16,7 @@ from graphmill.kernels.cpu.adjacency import build_adjacency
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling.checks import damaged, in_range
-from graphmill.sampling.edge_columns import edge_array
+from graphmill.sampling.edge_columns import edge_array, sources_ascend
 from graphmill.sampling.shards import NodeShard, held_count, held_nodes, held_rows, shard_of
 from graphmill.sources.sharding import ALONE, Listing, extreme, gathered, ranks_of, routed, total
 from graphmill.store import FEATURES, RELATION, TIME, WEIGHT, Categories, Column, EdgeList, EdgeSet, Graph
@@ -188,12 +188,16 @@ def message_graph(graph: Graph, name: str, *, apart: bool) -> Graph:
     """
     edges, pairs = graph.edge_sets[name], EdgePairs.of(graph, name)
     source, target = edges.source_type, edges.target_type
+    if total(pairs.ranks, not sources_ascend(graph, edges)):
+        forward = partial(edge_set, graph, [pairs], source, target, edges.undirected)
+    else:  # They need no second copy.
+        forward = partial(EdgeSet, edges.offsets, edges.sources, dict(pairs.columns), source, target, edges.undirected)
     if edges.undirected:
-        own = {name: edge_set(graph, [pairs], source, target, True)}
+        own = {name: forward()}
     elif source == target and not apart and len(graph.edge_sets) == 1:
         own = {name: edge_set(graph, [pairs, pairs.turned()], source, target, True)}
     else:
-        own = {name: edge_set(graph, [pairs], source, target)}
+        own = {name: forward()}
         own[reverse_name(name, source, target)] = edge_set(graph, [pairs.turned()], target, source)
     return Graph(graph.node_sets, dict(sorted((graph.edge_sets | own).items())), graph.path)
 

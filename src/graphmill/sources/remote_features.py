@@ -81,9 +81,8 @@ class RemoteFeatures:
         landing = next(self._landings)
         if len(misses) > landing.stop - landing.start:
             raise ValueError(f"a batch with {len(misses):,} remote nodes is larger than was announced")
-        request.fill(self.own, self._table[landing])
         slots += len(self.own)
-        slots[misses] = landing.start + np.arange(len(misses))
+        slots[misses] = landing.start + request.land(self.own, self._table[landing])
         rows[elsewhere] = slots[uses]
         return PlacedRows(self._table, rows)
 

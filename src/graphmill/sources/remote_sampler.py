@@ -12,7 +12,7 @@ import numpy as np
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.neighbors.candidates import Exclusions
 from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.ranks.coalescing import Message, all_to_all_coalesced
+from graphmill.runtime.ranks.coalescing import Message, all_to_all_coalesced, all_to_all_counted
 from graphmill.sampling import Neighborhoods
 from graphmill.sampling.edge_columns import degrees_before, edge_weights, time_column, time_limits
 from graphmill.sampling.neighborhoods import Frontier
@@ -78,14 +78,15 @@ class RemoteSampler(Sampler):
         asked = all_to_all_coalesced(self._ranks, questions)
         nodes_asked = dict(zip(routes, asked if moments is None else asked[::2], strict=True))
         own, times = _frontiers(nodes_asked, None if moments is None else asked[1::2])
-        answers = []
+        answers: list[tuple[Array, Array]] = []  # each with its number of rows for each rank
         for hoods in super().relations(own, times, fanouts, exclusions, coordinates, bool(self._weighted)):
-            askers, sizes = nodes_asked[hoods.target_type].peers, np.diff(hoods.offsets)
-            of_edges = askers.repeat(sizes)
-            answers += [Message(np.stack([sizes, hoods.available], 1), askers), Message(hoods.neighbors, of_edges)]
+            bounds = nodes_asked[hoods.target_type].peers.searchsorted(np.arange(self._ranks.size + 1))
+            sizes, of_edges = np.stack([np.diff(hoods.offsets), hoods.available], 1), np.diff(hoods.offsets[bounds])
+            answers += [(sizes, np.diff(bounds)), (hoods.neighbors, of_edges)]
             if hoods.edge_type in self._weighted:
-                answers.append(Message(edge_weights(self.graph, hoods.edge_type, WEIGHT)[hoods.edge_ids], of_edges))
-        came = (message.rows for message in all_to_all_coalesced(self._ranks, answers))
+                answers.append((edge_weights(self.graph, hoods.edge_type, WEIGHT)[hoods.edge_ids], of_edges))
+        arrays, counts = zip(*answers, strict=True)
+        came = iter(all_to_all_counted(self._ranks, arrays, np.stack(counts, 1))[0])
         return [
             self._assembled(name, targets[edges.target_type], moments, routes[edges.target_type], came)
             for name, edges in self.graph.edge_sets.items()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,20 +41,36 @@ class RowRequest:
 
     def fill(self, table: Array, out: Array) -> None:
         """Each rank's `table` has a row for each node that it holds. Those asked for go to `out`, in order."""
-        rank, width = self.ranks.rank, table.shape[1]
+        places, asked = self._by_rank()
+        copy_rows(table, asked[self.ranks.rank], out, places[self.ranks.rank])
+        for to, receive in self._rounds(table):
+            receive(received := buffers.empty((len(to), table.shape[1])))
+            copy_rows(received, np.arange(len(to), dtype=to.dtype), out, to)
+
+    def land(self, table: Array, out: Array) -> Array:
+        """`fill` for nodes of other ranks, whose rows stay in `out` as they arrive. Returns where each one lies."""
+        landed, first = np.empty_like(self.order), 0
+        for to, receive in self._rounds(table):
+            receive(out[first : first + len(to)])
+            landed[to], first = np.arange(first, first + len(to)), first + len(to)
+        return landed
+
+    def _by_rank(self) -> tuple[list[Array], list[Array]]:
+        """The positions of the nodes that each rank holds, and the rows that each asked for."""
         places = np.split(self.order, np.cumsum(self.counts)[:-1])
-        asked = np.split(self.asked_rows, np.cumsum(self.asked_counts)[:-1])
-        copy_rows(table, asked[rank], out, places[rank])
+        return places, np.split(self.asked_rows, np.cumsum(self.asked_counts)[:-1])
+
+    def _rounds(self, table: Array) -> Iterator[tuple[Array, Callable[[Array], object]]]:
+        """The positions of the nodes whose rows come in each, and the exchange that puts those into an array."""
+        rank, (places, asked) = self.ranks.rank, self._by_rank()
         places[rank], asked[rank] = places[rank][:0], asked[rank][:0]
-        rounds = -(-4 * width * self.most_remote // _ROUND_BYTES)
+        rounds = -(-4 * table.shape[1] * self.most_remote // _ROUND_BYTES)
         for turn in range(rounds):
             to, rows = (
                 [a[len(a) * turn // rounds : len(a) * (turn + 1) // rounds] for a in s] for s in (places, asked)
             )
-            received = buffers.empty((sum(map(len, to)), width))
             sent = sparse.gather(table, np.concatenate(rows))
-            self.ranks.all_to_all(sent, list(map(len, rows)), list(map(len, to)), received)
-            copy_rows(received, np.arange(len(received), dtype=self.order.dtype), out, np.concatenate(to))
+            yield np.concatenate(to), partial(self.ranks.all_to_all, sent, list(map(len, rows)), list(map(len, to)))
 
     def send_back(self, rows: Array) -> Array:
         """The reverse of `reply`: each node's row goes to its rank. Returns one for each of `asked_rows`."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -80,7 +81,8 @@ class Listing:
 
     ranks: Ranks
     count: int  # of the whole list
-    positions: Array | None = None  # ascending; None where this rank has all
+    starts: Array | None = None  # ascending, of each item or each run of items; None where this rank has all
+    runs: Array | None = None  # If the items lie in runs: the offsets of those among this rank's items.
 
     @classmethod
     def of_nodes(cls, graph: Graph, kind: str) -> Listing:
@@ -91,22 +93,32 @@ class Listing:
     def by_node(cls, shard: NodeShard, offsets: Array) -> Listing:
         """Of lists that lie one after another in the order of their nodes. `offsets` are those of the held ones."""
         whole = whole_offsets(shard, offsets)
-        positions = np.repeat((whole[shard.nodes] - offsets[:-1]).astype(id_dtype(int(whole[-1]))), np.diff(offsets))
+        return cls(shard.ranks, int(whole[-1]), whole[shard.nodes].astype(id_dtype(int(whole[-1]))), offsets)
+
+    @cached_property
+    def positions(self) -> Array | None:
+        """Of each of this rank's items."""
+        if self.starts is None or self.runs is None:
+            return self.starts
+        positions = np.repeat((self.starts - self.runs[:-1]).astype(self.starts.dtype), np.diff(self.runs))
         positions += np.arange(len(positions), dtype=positions.dtype)
-        return cls(shard.ranks, int(whole[-1]), positions)
+        return positions
 
     def array(self, own: Array) -> Array:
         """The whole list's values, from those of this rank's items."""
-        return own if self.positions is None else ShardedArray(self, own)  # type: ignore[return-value]
+        return own if self.starts is None else ShardedArray(self, own)  # type: ignore[return-value]
 
     def find(self, positions: Array) -> tuple[Array | slice, Array]:
         """Which of these are this rank's, and which of its items they are."""
-        if self.positions is None:
+        if self.starts is None:
             return slice(None), positions
-        if not len(self.positions):
+        if not len(self.starts):
             return np.empty(0, np.int64), np.empty(0, np.int64)
-        items = self.positions.searchsorted(positions.astype(self.positions.dtype)).clip(max=len(self.positions) - 1)
-        own = np.flatnonzero(self.positions[items] == positions)
+        order, at = np.argsort(positions), np.empty(len(positions), np.int64)  # A search in order stays in the cache.
+        at[order] = self.starts.searchsorted(positions[order].astype(self.starts.dtype), "right").clip(1) - 1
+        first, end = (at, at + 1) if self.runs is None else (self.runs[at], self.runs[at + 1])
+        items = first + (positions - self.starts[at])
+        own = np.flatnonzero((first <= items) & (items < end))
         return own, items[own]
 
     def subset(self, items: Array) -> Listing:
@@ -119,7 +131,7 @@ class Listing:
 
     def joined(self, own: Array | slice, rows: Array, count: int) -> Array:
         """`count` rows, of which each rank gives its `own`."""
-        if self.positions is None:
+        if self.starts is None:
             return rows
         out = np.zeros((count, *rows.shape[1:]), rows.dtype)
         out[own] = rows

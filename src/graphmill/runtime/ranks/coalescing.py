@@ -47,18 +47,27 @@ def all_to_all_coalesced(ranks: Ranks, messages: Sequence[Message]) -> list[Mess
     """An all-to-all exchange of each message. What a rank sends itself does not pass through the transport."""
     if not messages:
         return []
-    everyone, ones = np.arange(ranks.size), np.ones(ranks.size, np.int64)
-    sent = np.stack([np.bincount(message.peers, minlength=ranks.size) for message in messages], 1)  # [ranks, messages]
-    if any(message.senders is None for message in messages):
-        coming = ranks.all_to_all(sent, ones, ones)[0]
-    else:
-        coming = np.stack([np.bincount(message.senders, minlength=ranks.size) for message in messages], 1)  # type: ignore[arg-type]
-    row_bytes = np.array([rows.itemsize * math.prod(rows.shape[1:]) for rows, *_ in messages])
+    sent = np.stack([np.bincount(message.peers, minlength=ranks.size) for message in messages], 1)
+    senders = [np.bincount(one.senders, minlength=ranks.size) for one in messages if one.senders is not None]
+    known = np.stack(senders, 1) if len(senders) == len(messages) else None
+    received, coming = all_to_all_counted(ranks, [message.rows for message in messages], sent, known)
+    return [
+        Message(rows, np.arange(ranks.size).repeat(counts)) for rows, counts in zip(received, coming.T, strict=True)
+    ]
+
+
+def all_to_all_counted(
+    ranks: Ranks, arrays: Sequence[Array], sent: Array, coming: Array | None = None
+) -> tuple[list[Array], Array]:
+    """The same, given how many rows go to each rank, as [ranks, arrays]. Returns what came, and those counts of it."""
+    ones = np.ones(ranks.size, np.int64)
+    coming = ranks.all_to_all(sent, ones, ones)[0] if coming is None else coming
+    row_bytes = np.array([rows.itemsize * math.prod(rows.shape[1:]) for rows in arrays])
     sizes, room = (-(-counts * row_bytes // _ALIGNMENT) * _ALIGNMENT for counts in (sent, coming))
     sizes[ranks.rank] = room[ranks.rank] = 0
 
     packed, own = buffers.empty((int(sizes.sum()),), np.uint8), []
-    for (rows, *_), counts, starts in zip(messages, sent.T.tolist(), _starts(sizes).T.tolist(), strict=True):
+    for rows, counts, starts in zip(arrays, sent.T.tolist(), _starts(sizes).T.tolist(), strict=True):
         for rank, (count, end, start) in enumerate(zip(counts, accumulate(counts), starts, strict=True)):
             if rank == ranks.rank:
                 own.append(rows[end - count : end])
@@ -73,9 +82,8 @@ def all_to_all_coalesced(ranks: Ranks, messages: Sequence[Message]) -> list[Mess
             mine if rank == ranks.rank else np.ndarray((count, *mine.shape[1:]), mine.dtype, arrived, start)
             for rank, (count, start) in enumerate(zip(counts, starts, strict=True))
         ]
-        rows = np.concatenate(pieces, out=buffers.empty((sum(counts), *mine.shape[1:]), mine.dtype))
-        received.append(Message(rows, everyone.repeat(counts)))
-    return received
+        received.append(np.concatenate(pieces, out=buffers.empty((sum(counts), *mine.shape[1:]), mine.dtype)))
+    return received, coming
 
 
 def _starts(sizes: Array) -> Array:
