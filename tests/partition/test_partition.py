@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import graphmill as gm
 from graphmill.partition import open_partition, writer
 from graphmill.partition.triples import divide_relations
-from graphmill.store import EDGE, Categories, EdgeList, EdgeSet, NodeSet, SparseMatrix, Text
+from graphmill.store import EDGE, Categories, EdgeList, EdgeSet, NodeSet, SparseMatrix, Text, whole_graphs
 from tests.graphs import dense_features, make_graph, random_graph
 from tests.typed_graphs import BUYS, FOLLOWS, ends_of, market
 
@@ -206,6 +206,9 @@ def test_bad_requests_are_refused_and_change_nothing(partition, cli, tmp_path, m
     assert "Give a larger --memory" in partition(graph, 2, "--memory", "1M").error
     assert "Use --method stream" in partition(graph, 2, "--method", "metis", "--memory", "1M").error
     assert "divided by its relations" in partition(knowledge_graph(), 2, "--method", "metis").error
+    none = EdgeSet(np.zeros(2, np.int64), np.empty(0, np.int32))
+    sets = {whole_graphs.EDGES: none, whole_graphs.MEMBERS: replace(none, target_type="graph")}
+    assert "holds whole graphs" in partition(gm.Graph({"node": NodeSet(1), "graph": NodeSet(1)}, sets), 2).error
     assert "does not exist" in partition(make_graph([9], [0], 3), 2).error
     monkeypatch.setitem(sys.modules, "pymetis", None)
     assert "graphmill[metis]" in partition(graph, 2, "--method", "metis").error

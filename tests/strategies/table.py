@@ -36,6 +36,7 @@ def _model(case):
 
 
 SEARCH, RECOMMENDER_SEARCH = "`graphmill train`: graph features, trees, SQL questions", "`graphmill train --task link`"
+WHOLE_GRAPHS = "Labels of whole graphs"
 TRIPLES, COMPLETION = "Triples: `kge train`", "`graphmill train` on triples"
 
 # A case counts for the first task that it is of.
@@ -50,7 +51,7 @@ TASKS = {
     "Nodes: several labels": lambda case: case.store == "several",
     "Nodes: classes": lambda case: True,
 }
-ROWS = [*reversed(TASKS), SEARCH, RECOMMENDER_SEARCH, TRIPLES, COMPLETION]
+ROWS = [*reversed(TASKS), SEARCH, RECOMMENDER_SEARCH, WHOLE_GRAPHS, TRIPLES, COMPLETION]
 
 # By row and column: the cell, and the test that is its proof.
 _KGE = "tests.kge.test_strategies"
@@ -59,6 +60,7 @@ ELSEWHERE = {
         "yes",
         "tests.recommender.test_search:test_it_beats_the_baselines_and_its_file_has_the_reported_figures",
     ),
+    (WHOLE_GRAPHS, ALONE): ("yes", "tests.whole_graphs.test_runs:test_other_networks_and_labels"),
     (TRIPLES, ALONE): ("yes", f"{_KGE}:test_one_process"),
     (TRIPLES, RANKS): ("tables", f"{_KGE}:test_sharded_on_a_whole_store_and_on_parts"),
     (TRIPLES, PARTS): ("tables", f"{_KGE}:test_sharded_on_a_whole_store_and_on_parts"),

@@ -148,7 +148,7 @@ def test_the_ranks_say_what_they_divided_and_fetched(found):
         assert divided is None or results["divided"] == divided, name
         if case.strategy.startswith("Partitioned"):
             assert results["fetched_bytes_per_step"] > 0, name
-            cached = case.strategy == "PartitionedStack" and case.resources.cache != 0
+            cached = case.strategy in ("PartitionedStack", "PartitionedPlain") and case.resources.cache != 0
             assert bool(results["cache_hit_rate"]) == cached, name
 
 

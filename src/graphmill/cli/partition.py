@@ -41,6 +41,6 @@ def run(args: argparse.Namespace) -> Result:
     options = {"method": args.method, "memory": args.memory, "seed": args.seed or 0, "force": args.force}
     write_partition(args.store, args.out, args.parts, by=args.by, **options)
     summary = summarise_partition(args.out) | {"seconds": time.perf_counter() - started}
-    train = "kge" if "relations" in summary else "gnn"
-    next_step = f"Next: graphmill {train} train {quoted(args.out)} --out RUN --procs {args.parts}"
+    train = "kge train" if "relations" in summary else "train"
+    next_step = f"Next: graphmill {train} {quoted(args.out)} --out RUN --procs {args.parts}"
     return Result(summary, f"{format_partition(summary)}\n{next_step}")

@@ -20,6 +20,7 @@ from graphmill.partition.triples import RelationShares, assign_entities
 from graphmill.store import Graph, open_store, verify_store
 from graphmill.store.columns import Categories
 from graphmill.store.sets import EDGE, LABEL, NODE, RELATION
+from graphmill.store.whole_graphs import are_whole_graphs
 from graphmill.support.errors import InputError
 from graphmill.support.files import not_ours, starts_with, sync, write_failed
 from graphmill.support.folders import LOCK, exclusive
@@ -48,6 +49,10 @@ def write_partition(
     if store.resolve().is_relative_to(out.resolve()):
         raise InputError(f"{out}: holds the store itself, which would be lost. Choose another --out.")
     graph = _with_named_ends(open_store(store))
+    if are_whole_graphs(graph.edge_sets):
+        raise InputError(
+            f"{graph.name}: holds whole graphs, which train in one process. Give `graphmill train` the store."
+        )
     count, is_triples = graph.num_nodes, _goes_by_relations(graph, by)
     if not 1 <= parts <= min(MAX_PARTS, count):
         raise InputError(f"{graph.name}: cannot be cut into {parts:,} parts. Give from 1 to {min(MAX_PARTS, count):,}.")

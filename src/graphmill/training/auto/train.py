@@ -33,7 +33,7 @@ _PATHS = "examples", "warm_start"  # They may differ from one machine to the nex
 
 
 class _Request(msgspec.Struct):
-    store: Path
+    parts: Path | None
     out: Path
     given: dict[str, Any]
     resume: bool
@@ -53,7 +53,7 @@ def train_best(
     refit: StreamRefit | None = None,
 ) -> dict[str, Any]:
     """`given` has fields of `AutoSettings`."""
-    return _search(Ranks(), graph, _Request(Path(), out, given, resume, force, memory, []), refit)
+    return _search(Ranks(), graph, _Request(None, out, given, resume, force, memory, []), refit)
 
 
 def train_best_on_parts(
@@ -75,7 +75,7 @@ def _train_best(ranks: Ranks, request: _Request) -> dict[str, Any]:
     load_plugins(request.plugins if ranks.rank and not ranks.launched else ())
     flags = {f"--{name.replace('_', '-')}": value for name, value in request.given.items() if name not in _PATHS}
     ranks.require_equal(flags | {"--resume": request.resume, "--memory": request.memory})
-    return _search(ranks, hold_to_read(open_graph(request.store, None), ranks), request)
+    return _search(ranks, hold_to_read(open_graph(request.parts, None), ranks), request)
 
 
 def _search(ranks: Ranks, graph: Graph, request: _Request, refit: StreamRefit | None = None) -> dict[str, Any]:
@@ -90,17 +90,13 @@ def _search(ranks: Ranks, graph: Graph, request: _Request, refit: StreamRefit | 
         return {"run": str(out), **earlier.results, "settings": earlier.settings}
     with ExitStack() as stack:
         stack.enter_context(serving(ranks))
-        warm = (
-            settings.warm_start and stack.enter_context(AutoFolder(Path(settings.warm_start)).readable_by(ranks)).path
-        )
-        # The examples are read by every rank, from a path of its own.
-        read = (
-            msgspec.structs.replace(settings, examples=given.get("examples") or settings.examples)
-            if ranks.rank
-            else settings
-        )
+        warm, own = None, settings
+        if settings.warm_start:
+            warm = stack.enter_context(AutoFolder(Path(settings.warm_start)).readable_by(ranks)).path
+        if ranks.rank and given.get("examples"):  # Every rank reads them, from a path of its own.
+            own = msgspec.structs.replace(settings, examples=given["examples"])
         limited = MemoryLimit(request.memory, None, None).apply(graph, ranks)
-        prepared = Preparation(limited, read, request.memory, warm or None)
+        prepared = Preparation(limited, own, request.memory, warm)
         search = prepared.search()
         ranks.require_equal({"their examples": search.examples})
         if earlier and Search.of(earlier).examples != search.examples:
