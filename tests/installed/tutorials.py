@@ -26,9 +26,14 @@ def free_port():
 
 def run(line):
     done = subprocess.run(line, shell=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    print(done.stdout, end="", flush=True)
+    print(done.stdout.rstrip(), flush=True)
     assert done.returncode == 0, f"status {done.returncode}: {line}"
     return done.stdout
+
+
+def wording(text):
+    """Figures differ from machine to machine."""
+    return " ".join(re.sub(r"\d+", "0", text).split())
 
 
 def follow(page):
@@ -40,7 +45,7 @@ def follow(page):
             if note.startswith("save as: "):
                 Path(note.removeprefix("save as: ")).write_text(text)
             elif language == "text":
-                assert " ".join(text.split()[:3]) in " ".join(printed.split()), (
+                assert wording(" ".join(text.split()[:3])) in wording(printed), (
                     f"it did not print {text.splitlines()[0]}"
                 )
             else:
