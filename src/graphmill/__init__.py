@@ -6,7 +6,7 @@ Every public name is loaded on first use, so that `import graphmill` pays for ne
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from graphmill import kge as kge
