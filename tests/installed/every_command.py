@@ -112,10 +112,10 @@ def database():
 
 
 def graphs():
-    run("generate tables --like molecules --scale 0.1")
+    run("generate tables --like molecules --scale 0.2")
     tables = "--edges tables/bonds.csv --nodes tables/atoms.csv --graphs tables/molecules.csv"
     run(f"import molecules {tables} --graph-id molecule --label active --undirected")
-    assert run("train molecules --out activity --budget 20s")["test_auc"] > 0.8
+    assert run("train molecules --out activity --budget 20s")["test_auc"] > 0.85
     assert run("predict activity --out activity.csv")["rows"] > 100
 
 
