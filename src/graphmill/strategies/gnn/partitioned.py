@@ -86,10 +86,8 @@ class PartitionedPlain(Partitioned):
 
     def start(self, seeds: Callable[[int], Batches]) -> None:
         settings, source = self.model.settings, cast(SnapshotSource, self.source)
-        size, negatives = (
-            -(-settings.batch_size // self.ranks.size),
-            settings.negatives * (self.model.spec.head == "link"),
-        )
+        size = -(-settings.batch_size // self.ranks.size)
+        negatives = settings.negatives if self.model.spec.head == "link" else 0
         rows = reach(source, 2 * size + negatives * (size if settings.temporal else 1))
         scale = next(self.model.module.named_inputs())[1].scaler.scale
         with closing(self.shared(seeds(0)).map(source.sample_stage()).epoch(0)) as batches:

@@ -41,7 +41,8 @@ def cached_features(
 
 def reach(source: GraphSource, seeds: int) -> int:
     """The most input nodes of so many seeds."""
-    return seeds * math.prod(source.graph.num_nodes if count < 0 else count + 1 for count in source.sampling.fanout)
+    (fanout,) = source.sampling.by_type(source.graph).values()
+    return seeds * math.prod(source.graph.num_nodes if count < 0 else count + 1 for count in fanout)
 
 
 def fetch_for(layer: GraphLayer, hoods: Neighborhoods, features: RemoteFeatures) -> PlacedMatrix | PlacedRows | Csr:
