@@ -1,6 +1,5 @@
 """The report in a real browser."""
 
-import json
 import shutil
 from dataclasses import replace
 
@@ -157,19 +156,9 @@ def test_a_streams_metrics_by_slice(page, report, tmp_path):
         f"published, slice {one['label']}: {one['metrics']['mrr']:.4g}" for one in slices[1:]
     ]
     assert page.locator(".bar").count() == 5
-
-
-def test_a_stream_is_judged_by_its_baselines_on_the_same_slices(report, tmp_path):
-    put_days(tmp_path, 5)
-    gm.stream.run(configure(tmp_path), until=day(4))
-    entries = [*map(json.loads, (log := tmp_path / "published/log.jsonl").read_text().splitlines())]
-    for entry, own, simple in zip(entries[1:], (0.5, 0.6, 0.7, 0.1), (0.2, 0.3, 0.4, None), strict=True):
-        entry["metrics"] = {"mrr": own, "most_popular_mrr": simple}
-    log.write_text("".join(json.dumps(entry) + "\n" for entry in entries))
-    verdict = report(tmp_path / "published", "--quick")[0]["verdict"]
-    assert (
-        verdict.startswith("It beats the most popular") and "mrr is 0.6000" in verdict and "against 0.3000" in verdict
-    )
+    own, simple = (np.mean([one["metrics"][name] for one in slices[1:]]) for name in ("mrr", "frequency_mrr"))
+    lead = page.locator(".card").first.inner_text()
+    assert f"next-slice mrr is {own:.4f}" in lead and f"against {simple:.4f}" in lead
 
 
 def test_long_flat_and_extreme_lines_stay_readable(page):

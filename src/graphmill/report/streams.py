@@ -55,8 +55,8 @@ def read_stream(name: str, path: Path, options: ReportOptions) -> Experiment:
 
 
 def _against_baselines(slices: list[dict[str, Any]]) -> Outcome | None:
-    """The means over the slices, where those have baselines' metrics, such as `most_popular_mrr`."""
-    names = metric_names(slices)
+    """The means over the slices, where those have the latest one's baselines, such as `most_popular_mrr`."""
+    names: list[str] = next(([*one["metrics"]] for one in reversed(slices) if one["metrics"].keys() & MAIN_METRICS), [])
     rivals = {one: [name for name in names if name.endswith(f"_{one}")] for one in MAIN_METRICS if one in names}
     if not (metric := next((one for one in rivals if rivals[one]), None)):
         return None
