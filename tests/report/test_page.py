@@ -156,7 +156,7 @@ def test_a_streams_metrics_by_slice(page, report, tmp_path):
         f"published, slice {one['label']}: {one['metrics']['mrr']:.4g}" for one in slices[1:]
     ]
     assert page.locator(".bar").count() == 5
-    own, simple = (np.mean([one["metrics"][name] for one in slices[1:]]) for name in ("mrr", "frequency_mrr"))
+    own, simple = (np.mean([one["metrics"][name] for one in slices[1:]]) for name in ("mrr", "recurrence_mrr"))
     lead = page.locator(".card").first.inner_text()
     assert f"next-slice mrr is {own:.4f}" in lead and f"against {simple:.4f}" in lead
 
