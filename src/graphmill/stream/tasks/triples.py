@@ -26,7 +26,7 @@ from graphmill.store.appended import as_graph
 from graphmill.store.records import ALL, Records, join
 from graphmill.store.row_columns import texts_of
 from graphmill.store.tensors import Arrays
-from graphmill.stream.executors.kge import KgeOptions, admit_triples, copy_run, learn_triples, make_tables
+from graphmill.stream.executors.kge import KgeOptions, TrainKge, admit_triples, copy_run, learn_triples, make_tables
 from graphmill.stream.executors.working_set import table_names
 from graphmill.stream.model import ModelState
 from graphmill.stream.tasks.base import WARM, StreamTask, Unseen, saved, with_baselines
@@ -49,6 +49,10 @@ if TYPE_CHECKING:
 
 _COUNTS = "rule counts"
 _MOST_COUNTED = 10_000  # triples of a slice
+# The rules see what is recent, and the ranker relies on the embeddings for the long view. So they learn a slice among
+# this many older triples for each of its own, at this share of their rate.
+_REPLAY, _SLOWER = 8, 0.5
+_KEPT = *TrainKge.shapes_the_model, "loss", "regularizer", "regularization", "dropout", "lr", "relation_lr"
 
 
 class TripleTask(StreamTask):
@@ -103,20 +107,17 @@ class TripleTask(StreamTask):
             return {}
         if _COUNTS in model.fitted:
             graph = self.graph(stop)
-            own = StreamCompletion(self, graph)
-            new = own.graph.train[np.flatnonzero(as_floats(graph.edges.columns[TIME]) >= self.until)]
-            rules = own.with_facts(own.graph.train, embeddings=False)
+            run = StreamCompletion(self, graph)
+            new = run.graph.train[np.flatnonzero(as_floats(graph.edges.columns[TIME]) >= self.until)]
+            rules = run.with_facts(run.graph.train, embeddings=False)
             model.fitted[_COUNTS] = _counted(rules, sample_triples(new, _MOST_COUNTED, context.seed))
         for name, prefix in model.notes["embeddings"].items():
-            score, options = self.score_function(name), KgeOptions()
+            score, options = self.score_function(name), KgeOptions(epochs=1, replay=_REPLAY)
             admit_triples(context, records, score, prefix)
-            shape = {
-                key: getattr(score.settings, key) for key in ("model", "dim", "relation_dim", "reciprocal", "gamma")
-            }
-            settings = slice_settings(
-                shape | {"deterministic": True}, len(model.tables[prefix + ENTITIES]), self.history.edges
-            )
-            settings = msgspec.structs.replace(settings, decay_epochs=0)
+            own = {key: getattr(score.settings, key) for key in _KEPT} | {"deterministic": True}
+            settings = slice_settings(own, len(model.tables[prefix + ENTITIES]), self.history.edges)
+            rates = {"lr": _SLOWER * settings.lr, "relation_lr": _SLOWER * (settings.relation_lr or settings.lr)}
+            settings = msgspec.structs.replace(settings, decay_epochs=0, **rates)
             figures = learn_triples(
                 learner, context, records, settings, learner.epochs(options.epochs), options, prefix
             )
