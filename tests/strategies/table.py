@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.strategies.cases import CASES, SEARCHES
 
 PAGE = Path(__file__).parents[2] / "docs/distributed.md"
-ALONE, RANKS, PARTS = "A store, one process", "A store, ranks", "Parts, ranks"
+ALONE, RANKS, PARTS, STREAM = "A store, one process", "A store, ranks", "Parts, ranks", "A stream"
 
 # What the manual calls each strategy.
 STRATEGIES = {
@@ -69,6 +69,20 @@ ELSEWHERE = {
         "tests.completion.test_search:test_the_search_beats_its_baseline_and_has_the_keys_of_one_model",
     ),
 }
+_STREAMS = {
+    "Nodes: classes": "nodes:test_new_nodes_and_classes_are_learned_and_a_restart_changes_nothing",
+    "Nodes: several labels": "labels:test_nodes_take_several_labels",
+    "Nodes: numbers": "right_answers:test_prices_are_a_regression",
+    "Nodes with types, weights or times; `rgcn`": "databases:test_rows_of_a_database_have_labels_and_links",
+    "Labelled edges": "labels:test_a_network_learns_from_each_slice",
+    "Links, with types, weights or times": "databases:test_a_typed_graph_keeps_its_types_and_gains_its_catalogue",
+    "Links: `lightgcn`, `sasrec`": "links:test_a_run_starts_a_stream_whose_embeddings_learn_from_each_slice",
+    SEARCH: "databases:test_a_run_on_a_database_goes_on_with_its_new_rows",
+    RECOMMENDER_SEARCH: "links:test_each_slice_is_scored_on_the_lists_that_the_version_before_it_wrote",
+    TRIPLES: "faults:test_two_ranks_publish_what_one_does",
+    COMPLETION: "rules:test_rules_and_embeddings_take_in_each_slice_and_answer_for_new_entities",
+}
+ELSEWHERE |= {(row, STREAM): ("yes", f"tests.stream.test_{test}") for row, test in _STREAMS.items()}
 
 
 def _cases(row):
@@ -93,6 +107,7 @@ COLUMNS = {
     ALONE: _alone,
     RANKS: lambda row: _on_ranks(row, False),
     PARTS: lambda row: _on_ranks(row, True),
+    STREAM: lambda row: [],
 }
 
 
