@@ -90,7 +90,7 @@ class Bench:
 
     def train(self, data: Path, ranks: int, *flags: object, run: str = "run") -> tuple[object, ...]:
         fixed = "--no-eval", "--max-steps", self.steps, "--force", "--threads", ranks
-        preset = () if flags[:2] == LINKS else ("--preset", "large")
+        preset = () if "--task" in flags else ("--preset", "large")
         return "gnn", "train", data, "--out", self.work / run, *preset, *fixed, *flags
 
     def step_ms(self, data: Path, ranks: int, *flags: object) -> float:
@@ -120,7 +120,7 @@ class Bench:
 
     def link_scaling(self, rounds: int) -> None:
         networks = {
-            "The `large` preset's: three layers of 256": ("--fanout", "10,10,10", "--hidden", 256),
+            "`--preset large`: three layers of 256": ("--preset", "large"),
             "The default for links: two layers of 128": ("--max-steps", 5 * self.steps),
         }
         ways, rows = [(self.store, 1), (self.store, 2), (self.parts(self.store, 2), 2)], []
