@@ -221,3 +221,33 @@ def test_two_ranks_publish_what_one_does(tmp_path, spawn):
     assert stdout, stderr
     assert json.loads(stdout)["slices"][5]["metrics"] == pytest.approx(alone[5]["metrics"])
     assert "auc" in alone[5]["metrics"] and gm.predict(tmp_path / "published").equals(gm.predict(tmp_path / "alone"))
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_a_label_that_comes_again_is_not_scored_and_keeps_its_time(tmp_path, apart):
+    """Each day's export lists the days before it too, and the last corrects a label."""
+    for number in range(4):
+        rows = pd.concat(map(payments, range(number + 1)), ignore_index=True)
+        rows.loc[0, "fraud"] ^= number == 3
+        put_table(tmp_path, number, payments(number).drop(columns="fraud") if apart else rows)
+        if apart:
+            put_table(tmp_path, number, rows[["id", "fraud"]], "labels.csv")
+    slices = run(tmp_path, 3, DATA | {"start": day(2), "history": "earlier"}, ONCE)
+    assert [entry["metrics"].get("examples") for entry in slices] == [None, 150, 150]
+    edges = gm.open(tmp_path / "published/store").edge_sets["user:to:shop"].columns
+    order = np.argsort(edges["row"])
+    days = (edges["label_time"][order] - pd.Timestamp(day(0)).value // 1000) // (86_400 * 10**6)
+    assert days[0] == 3 and (days[300:] == np.repeat([2, 3], 150)).all() and (days[1:300] <= 1).all()
+    assert edges["label"].codes[order].tolist() == rows.fraud.tolist()
+    assert "amount" in {column["column"] for column in gm.explain(tmp_path / "published")["columns"]}
+    asked = put_table(tmp_path / "apart", 0, payments(1))
+    assert gm.evaluate(tmp_path / "published", examples=asked)["examples"] == {"test": 150}
+
+
+def test_a_refit_validates_on_the_last_of_a_few_days(tmp_path):
+    """A user's label holds for a day and tells nothing of the next, which a random split would not show."""
+    for number in range(4):
+        rows, draws = payments(number, 500), np.random.default_rng(100 + number)
+        put_table(tmp_path, number, rows.assign(time=rows.time.dt.date, fraud=(draws.random(50) < 0.4)[rows.user] * 1))
+    slices = run(tmp_path, 3, DATA | {"start": day(3), "history": "earlier"}, ONCE)
+    assert mean(slices, "loss") < 1.15 * mean(slices, "constant_loss")

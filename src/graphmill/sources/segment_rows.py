@@ -16,7 +16,7 @@ from graphmill.sources.segment_reader import SegmentReader
 from graphmill.store import Graph
 from graphmill.store.manifest import SegmentFile, TableFormats
 from graphmill.store.records import Records
-from graphmill.store.row_graph import rows_as_graph
+from graphmill.store.row_graph import LabelTimes, rows_as_graph
 from graphmill.store.row_tables import ARRIVAL, ID, KEY, KNOWN, LABELS_OF, LATEST, UNDATED, expires, numbers, stacked
 from graphmill.store.segments import Segment
 
@@ -36,6 +36,7 @@ class SegmentRows:
 
     def __init__(self, segments: list[Segment], formats: TableFormats, since: int, stop: int) -> None:
         self._segments, self.formats, self.since, self.stop = segments, formats, since, stop
+        self._added = LATEST  # when the rows of a file arrive
         self._pieces: dict[str, list[_Piece]] = {}
         self._columns: dict[tuple[int, str], Array] = {}
         for segment in segments:
@@ -56,7 +57,9 @@ class SegmentRows:
         """With rows that the stream does not have, which arrive at `stop`."""
         own = [segment.before(self.stop) for segment in self._segments]
         added = Segment.in_memory(SegmentFile("", 0, ""), records.within(self.stop, self.stop + 1))
-        return SegmentRows([*own, added], formats, self.since, self.stop + 1)
+        rows = SegmentRows([*own, added], formats, self.since, self.stop + 1)
+        rows._added = self.stop
+        return rows
 
     def count(self, name: str) -> int:
         return sum(piece.last - piece.first for piece in self._pieces.get(name, ()))
@@ -74,10 +77,11 @@ class SegmentRows:
         return self._in_ranges(name, KEY + column, keys, keys)
 
     def labelled(self, name: str, since: int) -> Array:
-        """The rows whose label became known at that time or later, in whichever table it came."""
+        """Every copy of the rows whose label became known at that time or later, in whichever table it came."""
         bounds = np.array([max(since, UNDATED + 1)]), np.array([self.stop - 1])
         apart = self.column(LABELS_OF + name, KEY + ID, self._in_ranges(LABELS_OF + name, KNOWN, *bounds))
-        return np.union1d(self._in_ranges(name, KNOWN, *bounds), self.find(name, ID, np.unique(apart)))
+        own = self._in_ranges(name, KNOWN, *bounds)
+        return np.union1d(own, self.find(name, ID, np.union1d(apart, self.column(name, KEY + ID, own))))
 
     def count_labels(self, name: str, since: int = UNDATED) -> int:
         total, bounds = 0, [max(since, UNDATED + 1), self.stop]
@@ -133,8 +137,9 @@ class SegmentRows:
                     waiting.append((parent, new))
         return chosen
 
-    def graph(self, chosen: Chosen | None = None, **options: Any) -> Graph:
-        """Of those rows, with their labels and the rows that they refer to; by default, of all."""
+    def graph(self, chosen: Chosen | None = None, settled: int = UNDATED, **options: Any) -> Graph:
+        """Of those rows, with their labels and the rows that they refer to; by default, of all. A row that had a label
+        before `settled` keeps that one, unless a file that was added gives another."""
         names = [*self.formats.tables, *(LABELS_OF + name for name in self.formats.tables)]
         taken: dict[str, Array | None] = dict.fromkeys(names)
         if chosen is not None:
@@ -144,7 +149,9 @@ class SegmentRows:
                 if (apart := LABELS_OF + name) in self._pieces and self.formats.tables[name].kind != "nodes":
                     taken[apart] = self.find(apart, ID, self.keys(name, ID, own))
         tables = {name: table for name, rows in taken.items() if (table := self.table(name, rows)) is not None}
-        return rows_as_graph(tables, self.formats, labels_until=options.pop("labels_until", self.stop), **options)
+        until = options.pop("labels_until", self.stop)
+        labels = LabelTimes(until, settled if self._added == LATEST else UNDATED, self._added)
+        return rows_as_graph(tables, self.formats, labels=labels, **options)
 
     def _column(self, piece: _Piece, column: str) -> Array:
         if (key := (id(piece.table), column)) not in self._columns:

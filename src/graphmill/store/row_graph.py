@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -46,29 +46,39 @@ from graphmill.store.sets import (
 )
 
 
+class LabelTimes(NamedTuple):
+    """Which of a row's labels counts, by when they were known."""
+
+    until: int = LATEST  # Those from then on are left out.
+    settled: int = UNDATED  # A row that had one before then keeps it.
+    anew: int = LATEST  # From then on, one that only repeats the last is new too.
+
+
 def rows_as_graph(
     tables: RowTables,
     formats: TableFormats,
     *,
-    labels_until: int = LATEST,
+    labels: LabelTimes = LabelTimes(),  # noqa: B008
     first_ids: Mapping[str, pa.Array] | None = None,
     held_out: tuple[float, float] = (0.1, 0.1),
 ) -> Graph:
-    """Nodes are numbered as they arrived, after the `first_ids` of their type. Labels that were known only at
-    `labels_until` or later are left out. `held_out` are the shares of labelled nodes that validate and test."""
-    builder = _Builder(tables, formats, labels_until, first_ids or {})
+    """Nodes are numbered as they arrived, after the `first_ids` of their type. `held_out` are the shares of labelled
+    nodes that validate and test."""
+    builder = _Builder(tables, formats, labels, first_ids or {})
     nodes = {name: builder.nodes(name, held_out) for name in builder.ids}
     edges = {name: one for table in formats.tables for name, one in builder.edges(table, nodes).items()}
     return imported(Graph(nodes, dict(sorted(edges.items()))), _report(formats))
 
 
 class _Builder:
-    def __init__(self, tables: RowTables, formats: TableFormats, until: int, first: Mapping[str, pa.Array]) -> None:
+    def __init__(
+        self, tables: RowTables, formats: TableFormats, labels: LabelTimes, first: Mapping[str, pa.Array]
+    ) -> None:
         self.formats, self.rows, self._times = formats, dict[str, pa.Table](), dict[str, Array]()
         for name, format in formats.tables.items():
             rows = tables[name] if name in tables else _no_rows(format)
             apart = None if formats.examples_delay is not None else tables.get(LABELS_OF + name)
-            self.rows[name] = _once_each(rows, apart, format, until)
+            self.rows[name] = _once_each(rows, apart, format, labels)
         named: dict[str, list[pa.Array]] = {}
         for name, format in sorted(formats.tables.items(), key=lambda item: (item[1].kind == "edges", item[0])):
             ends = format.references if format.kind == "edges" else {ID: name}
@@ -189,9 +199,9 @@ def _no_rows(format: TableFormat) -> pa.Table:
     return pa.table({ARRIVAL: np.empty(0, np.int64), **dict.fromkeys(names, strings())})
 
 
-def _once_each(rows: pa.Table, apart: pa.Table | None, format: TableFormat, until: int) -> pa.Table:
+def _once_each(rows: pa.Table, apart: pa.Table | None, format: TableFormat, when: LabelTimes) -> pa.Table:
     """A row that comes again keeps its first cells, since later ones would tell earlier examples the future. Its label
-    is the last that was known before `until`."""
+    is the last, and dates from when it was first given: an export may list all the labels so far."""
     count, firsts = len(rows), None
     if ID in rows.column_names and pc.count_distinct(rows[ID]).as_py() < count - rows[ID].null_count:
         same = [one for one in (ID, SOURCE, TARGET, TIME) if one in rows.column_names][
@@ -212,14 +222,25 @@ def _once_each(rows: pa.Table, apart: pa.Table | None, format: TableFormat, unti
     if given:
         owners = np.concatenate([own for _, own in given])
         known = np.concatenate([np.asarray(one[KNOWN].fill_null(UNDATED)) for one, _ in given])
-        valid = np.flatnonzero((owners >= 0) & (known != UNDATED) & (known < until))
-        chosen = np.full(len(rows), -1)
-        valid = valid[np.argsort(known[valid], kind="stable")]
-        chosen[owners[valid]] = valid
+        valid = np.flatnonzero((owners >= 0) & (known != UNDATED) & (known < when.until))
         texts = pa.concat_arrays([_column(one, LABEL_TEXT) for one, _ in given])
+        if np.bincount(owners[valid]).max(initial=0) > 1:
+            valid = _changes(valid, owners, known, texts, when)
+        chosen = np.full(len(rows), -1)
+        chosen[owners[valid]] = valid
         rows = with_column(rows, LABEL_TEXT, texts.take(pa.array(chosen, mask=chosen < 0)))
         rows = with_column(rows, KNOWN, np.append(known, UNDATED)[chosen])
     return rows if firsts is None else rows.filter(firsts == np.arange(len(rows)))
+
+
+def _changes(given: Array, owners: Array, known: Array, texts: pa.Array, when: LabelTimes) -> Array:
+    """The labels that differ from their row's last, by row and time."""
+    given = given[np.lexsort((known[given], owners[given]))]
+    is_early = known[given] < when.settled
+    given = given[is_early | ~np.isin(owners[given], owners[given[is_early]])]
+    later, last = given[1:], given[:-1]
+    is_same = (owners[later] == owners[last]) & np.asarray(pc.equal(texts.take(later), texts.take(last)), bool)
+    return np.append(given[:1], later[~is_same | (known[later] >= when.anew)])
 
 
 def _by_pair(sources: Array, targets: Array, source_count: int, target_count: int) -> tuple[Array, Array]:

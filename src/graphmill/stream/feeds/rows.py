@@ -149,7 +149,8 @@ class RowReader(SliceReader):
         roles = self._roles(table, name or EDGE, format, source, {*labels, known}, timed)
         if name is None:
             name, format = self._first_edges(table, format, roles)
-        taken, labelled = {*roles.values(), *labels, known}, bool(labels or format.label_kind)
+        named = source.options.edge_label if format.kind == "edges" else source.options.label  # They may come later.
+        taken, labelled = {*roles.values(), *labels, known}, bool(labels or format.label_kind or named)
         if format.kind == "rows":
             cells = database_cells(name, table, format, source, taken - {roles[TIME]}, labelled)
         elif features:
@@ -169,7 +170,8 @@ class RowReader(SliceReader):
             format, columns[LABEL_TEXT] = self._read_labels(table, labels, format, source.options)
             columns[KNOWN] = self._when_known(table, known, source.options, arrival, columns[LABEL_TEXT])
         headings = {key: table.names[at] for key, at in roles.items() if at is not None and table.named}
-        headings |= {LABEL_TEXT: ",".join(table.names[at] for at in labels)} if labels and table.named else {}
+        if table.named and (labels or named):
+            headings[LABEL_TEXT] = ",".join(table.names[at] for at in labels) or str(named)
         self._keep(name, changed(format, headings=headings | format.headings))
         return Records(tables={name: with_keys(pa.table(columns), format)})
 

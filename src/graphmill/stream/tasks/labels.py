@@ -23,6 +23,7 @@ from graphmill.ingest.dates import as_floats
 from graphmill.ingest.encoding import Encodings, store_encodings
 from graphmill.ingest.leaks import LabelSample
 from graphmill.ingest.recoding import with_encodings, without_columns
+from graphmill.ingest.splits import split_in_order
 from graphmill.questions.base import Labelled
 from graphmill.questions.own_labels import own_labelled
 from graphmill.runtime.result_files import TableFile
@@ -32,7 +33,8 @@ from graphmill.sources.ids import IdIndex, ids_of
 from graphmill.sources.segment_rows import SegmentRows
 from graphmill.store import LABEL, TIME, Categories, Graph
 from graphmill.store.row_columns import labels_of
-from graphmill.store.row_tables import ID, KNOWN, LABEL_TEXT, LABELS_OF, SEPARATOR, numbers
+from graphmill.store.row_tables import ID, KNOWN, LABEL_TEXT, LABELS_OF, SEPARATOR, UNDATED, numbers
+from graphmill.store.sets import LABEL_TIME
 from graphmill.store.tensors import Arrays
 from graphmill.stream.tasks.base import FITTED_UNTIL, StreamTask, Unseen, saved, with_baselines
 from graphmill.stream.tasks.neighborhood import neighborhood
@@ -48,7 +50,7 @@ if TYPE_CHECKING:
     from graphmill.stream.executors.train import TrainSearch
 
 _VALIDATED = 0.15
-_FEWEST_TIMES = 10
+_VALIDATED_IN_TIME = 0.03, 0.67  # Rows of one time stay together, so their share varies.
 _SLOWER = 0.1  # A network's rate on a slice, against that of its training.
 _REPLAY = 0  # A stream of draws
 
@@ -85,8 +87,7 @@ class LabelTask(StreamTask):
             if any(LABEL in nodes.columns for nodes in graph.node_sets.values()) and flags.get("task") != "edge":
                 del given["split_fractions"]
             else:
-                times = [one.columns.get(TIME, ()) for one in graph.edge_sets.values() if LABEL in one.columns]
-                given["split"] = "time" if times and len(np.unique(np.asarray(times[0]))) >= _FEWEST_TIMES else "random"
+                given["split"] = "time" if _splits_in_time(graph, fractions) else "random"
         train_best(saved(graph, scratch), scratch / "run", given, resume=False, force=True, memory=None, refit=refit)
         return scratch / "run"
 
@@ -173,13 +174,14 @@ class LabelTask(StreamTask):
             return (model, made) if len(made) else None
         if not rows.count_labels(name, since):
             return None
+        settled = UNDATED if learning else since  # A row whose label the model has had is no test of it.
         if question.subject.strict and question.origin == "labels" and not self.networks:
             if not len(labelled := rows.labelled(name, since)):
                 return None
             plan = self.run.once("plan", AutoFolder(self.run.path).read_features)[0]
-            graph = rows.graph(neighborhood(rows, plan, labelled))
+            graph = rows.graph(neighborhood(rows, plan, labelled), settled)
         else:
-            graph = rows.graph()
+            graph = rows.graph(settled=settled)
         # Without times, nothing else keeps the new labels from the model.
         model = self.model_on(graph if question.timed or learning else rows.graph(labels_until=since), rows)
         every = own_labelled(graph, question) if question.origin == "labels" else model.more_labels
@@ -214,6 +216,15 @@ class LabelTask(StreamTask):
 
     def _take_up(self, model: Any, run: Path, stop: int) -> None:
         model.state.pop("rates", None)
+
+
+def _splits_in_time(graph: Graph, fractions: tuple[float, float, float]) -> bool:
+    """Even two days are better than a random split, which rewards a model for knowing a day by heart."""
+    columns = next((one.columns for one in graph.edge_sets.values() if LABEL in one.columns), {})
+    if TIME not in columns:
+        return False
+    times = as_floats(np.asarray(columns[TIME]))[~np.isnan(np.asarray(columns[LABEL_TIME]))]
+    return bool(_VALIDATED_IN_TIME[0] <= split_in_order(times, fractions).mean() <= _VALIDATED_IN_TIME[1])
 
 
 def _known_examples(rows: SegmentRows, graph: Graph, name: str) -> pa.Table | None:
