@@ -137,3 +137,11 @@ def test_a_typed_graph_keeps_its_types_and_gains_its_catalogue(tmp_path, replaye
     }
     assert graph.node_sets["shop"].count == 41
     assert set(gm.predict(tmp_path / "published", ids=[3], where="town=t5")["prediction"].to_pylist()) == {"40"}
+
+
+@pytest.mark.parametrize("wrong", [{"target": "sum(nothing) > 0"}, {"over": "ordrs"}, {"for": "people"}])
+def test_a_question_that_fits_no_table_stops_the_stream(tmp_path, wrong):
+    write_schema(tmp_path, shop())
+    [(key, value)] = wrong.items()
+    with pytest.raises(gm.InputError, match=rf"executor\[1\]: {key} '?{value[:3]}"):
+        stream(tmp_path, {"path": "schema.yaml", "start": 202409, "history": "earlier"}, LABELS | QUESTION | wrong)

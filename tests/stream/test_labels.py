@@ -251,3 +251,12 @@ def test_a_refit_validates_on_the_last_of_a_few_days(tmp_path):
         put_table(tmp_path, number, rows.assign(time=rows.time.dt.date, fraud=(draws.random(50) < 0.4)[rows.user] * 1))
     slices = run(tmp_path, 3, DATA | {"start": day(3), "history": "earlier"}, ONCE)
     assert mean(slices, "loss") < 1.15 * mean(slices, "constant_loss")
+
+
+def test_a_stream_that_starts_from_a_store_drops_no_labels(cli, tmp_path):
+    imported(cli, tmp_path, payments(0, rows=10), "--two-sided", "--edge-label", "fraud")
+    put_payments(tmp_path, [1])
+    data = {"two_sided": True, "history": "store"}
+    assert "`data.edge_label`" in cli("stream", configure(tmp_path, data, [ONCE]), "--until", day(1)).error
+    run(tmp_path, 1, data | DATA, ONCE)
+    assert (gm.open(tmp_path / "published/store").edge_sets["user:to:shop"].columns["label"].codes >= 0).sum() == 160

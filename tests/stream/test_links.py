@@ -164,3 +164,9 @@ def test_the_gate_holds_back_a_refit_that_is_worse_on_the_next_slice(tmp_path, m
 def test_what_cannot_work_is_refused(cli, tmp_path, data, executor, message):
     put_payments(tmp_path, 1, COLUMNS)
     assert message in cli("stream", configure(tmp_path, data, [executor]), "--until", day(0)).error
+
+
+def test_edges_that_are_taken_for_triples_name_the_key_to_set(cli, tmp_path):
+    put_payments(tmp_path, 1, ["user", "shop"])
+    error = cli("stream", configure(tmp_path, {"kind": "triples"}, ["train"]), "--until", day(0)).error
+    assert "plain edges with `data.kind: edges`" in error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ from graphmill.settings.auto import NETWORKS, NEVER, TREES, AutoSettings
 from graphmill.settings.gnn import GnnSettings
 from graphmill.settings.keywords import convert_settings
 from graphmill.sources.durations import budget_seconds
+from graphmill.sources.segment_rows import SegmentRows
 from graphmill.stream import gate
 from graphmill.stream.config import Config, Length
 from graphmill.stream.config_file import Key
@@ -41,6 +43,9 @@ _BUDGET = "1m"
 _FEWEST, _PLENTY = 20, 20_000  # examples. Between them, a search that fails is taken to lack data.
 _GROWTH, _SLOW_GROWTH, _SLOW_SLICES = 1.5, 1.1, 30
 _JUDGED = 10_000
+_MISASKED = re.compile(
+    r"(--for|--over|`for`) |--target .*Give one aggregate", re.DOTALL
+)  # More rows mend none of these.
 _FLAGS = {"for": "table", "model": "models"}
 _KEPT: tuple[str, ...] = (
     "table",
@@ -184,7 +189,7 @@ class TrainSearch(Learner):
         if run := self._config.run:
             task.adopt(model, run, stop)
         elif count < max(_FEWEST, _SLOW_GROWTH * model.state.get("tried", 0)):
-            log.info(f"{slice.label}: has {count:,} examples so far, which are too few for a model")
+            log.info(f"{slice.label}: has {count:,} examples so far, and waits for more before it fits a model")
             return
         else:
             with self._searched(task, slice, context, stop) as found:
@@ -244,8 +249,10 @@ class TrainSearch(Learner):
                 message = str(error).replace(str(scratch / "store"), "the stream's data")
                 if isinstance(error, WriteFailed) or isinstance(error.__context__, OSError):
                     raise
-                if count >= _PLENTY and not context.model.state.get(TRAINED):
-                    raise self.fault(message) from None
+                rows = SegmentRows.of(context.history, stop)
+                is_misasked = _MISASKED.match(message) and all(map(rows.count, rows.formats.tables))
+                if (count >= _PLENTY or is_misasked) and not context.model.state.get(TRAINED):
+                    raise self.fault(message.removeprefix("--")) from None
                 log.warning(f"{slice.label}: no model is fitted yet, and more data may help: {message}")
             yield found
         finally:

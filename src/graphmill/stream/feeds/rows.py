@@ -157,6 +157,8 @@ class RowReader(SliceReader):
             cells = Cells(format, {}, ())
         else:
             cells = graph_cells(table, format, source, taken - {roles.get(WEIGHT)}, labelled)
+        if format.label_kind and format.kind != "rows" and not (labels or named or self.has_several_tables):
+            _check_no_labels_lost(table, {*taken, *cells.used}, "--edge-label" if format.kind == "edges" else "--label")
         self._note_unused(table, {*taken, *cells.used}, _UNUSED[format.settled or format.kind != "edges"])
         format, columns = cells.format, cells.columns | self._read_keys(table, cells.format, roles)
         if features:
@@ -415,3 +417,12 @@ class RowReader(SliceReader):
                 "not the time when it was known. Fill that in, or leave the label blank."
             )
         return known
+
+
+def _check_no_labels_lost(table: TableReader, used: set[int | None], flag: str) -> None:
+    """A run's store does not say what its labels were called, and a slice that is read without them stays so."""
+    if others := [name for at, name in enumerate(table.names) if at not in used and not table.is_row_counter(at)]:
+        raise InputError(
+            f"{table.path}: the stream has labels, and does not know their column. Name it with {flag}, whether it is "
+            f"one such as {others[0][:80]!r} or comes in files of its own."
+        )

@@ -36,6 +36,8 @@ def in_config_words() -> Iterator[None]:
 
 def _as_key(flag: re.Match[str]) -> str:
     key = flag[2].replace("-", "_")
+    if key in ("edges", "triples"):
+        return f"`data.kind: {key}`"
     if key not in DataConfig.__struct_fields__:
         return flag[0]
     value = ("false" if flag[1] else "true") if key == "header" else flag[3] or flag[4]
