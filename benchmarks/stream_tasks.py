@@ -36,8 +36,7 @@ def compare(title, folder, interval, data, executor, metric, baseline):
     runs = [replay(folder, f"model-{at}", interval, data, executor | own) for at, own in enumerate(MODELS.values())]
     figures = [*(mean_metric(one, metric) for one in runs), mean_metric(runs[0], f"{baseline}_{metric}")]
     cells = " | ".join(f"{one:.3f}" for one in figures)
-    seconds = median(entry["seconds"]["total"] for entry in runs[0])
-    print(f"| {title} | {metric} | {cells} (`{baseline}`) | {len(runs[0]) - 1} | {seconds:.2f} |", flush=True)
+    print(f"| {title} | {metric} | {cells} (`{baseline}`) | {len(runs[0]) - 1} |", flush=True)
 
 
 def collegemsg(folder, data):
@@ -98,7 +97,7 @@ def main():
     parser.add_argument("--work", type=Path, help="keep the streams there")
     args = parser.parse_args()
     if args.only != "history":
-        print(f"| Data | Metric | {' | '.join(MODELS)} | Baseline | Slices | A slice, s |\n|{'---|' * 8}")
+        print(f"| Data | Metric | {' | '.join(MODELS)} | Baseline | Slices |\n|{'---|' * 7}")
     with tempfile.TemporaryDirectory() as scratch:
         for name in args.only.split(","):
             (folder := (args.work or Path(scratch)) / name).mkdir(parents=True)

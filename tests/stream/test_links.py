@@ -101,6 +101,15 @@ def test_every_command_takes_the_folder_and_the_server_follows_it(streamed, tmp_
         assert not answer.get("unknown") and {int(one) // 8 for one in listed(answer["results"][0])[0]} == {1}
 
 
+def test_links_without_times_are_in_the_order_of_their_slices(tmp_path):
+    random = np.random.default_rng(0)
+    items = random.integers(150, size=300)
+    for number in range(7):  # Each user goes on by one, two or three items. To know that is an MRR of 0.61.
+        items = (items + random.integers(1, 4, 300)) % 150
+        put_table(tmp_path, number, pd.DataFrame({"user": range(300), "item": items}))
+    assert mean(run(tmp_path, 6, DATA, LINKS)[5:], "mrr") > 0.5
+
+
 def test_a_rollback_takes_out_the_links_since(streamed, tmp_path):
     gm.stream.rollback(out := tmp_path / "published", version=3)
     assert gm.predict(out) == gm.predict(out, version=3) and gm.open(out / "store").num_edges == 2 * 450

@@ -45,7 +45,7 @@ Ids = dict[str, pa.Array]  # by node type, in the order of their numbers
 
 _INDEX, _IDS = "index/", "ids/"
 _RECOUNT = 16  # when the rows have grown by one part in so many. So a row's share of the counting is a constant.
-_FEWEST_TIMES = 10
+_FEWEST_TIMES = 3  # to count, to learn and to validate. Links without times have their slices'.
 _VALIDATED = 1000, 0.03, 0.15  # links, within those shares. The ranker learns to look as far ahead.
 
 
