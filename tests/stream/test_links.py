@@ -110,6 +110,14 @@ def test_links_without_times_are_in_the_order_of_their_slices(tmp_path):
     assert mean(run(tmp_path, 6, DATA, LINKS)[5:], "mrr") > 0.5
 
 
+def test_links_that_are_sent_again_are_not_scored_again(streamed, tmp_path):
+    shutil.copytree(tmp_path / "published", tmp_path / "once")
+    put_payments(tmp_path, [8], COLUMNS)
+    once = run(tmp_path, 8, DATA, LINKS, out="once")[-1]["metrics"]
+    put_table(tmp_path, 8, pd.concat([payments(5), payments(8)])[COLUMNS])
+    assert run(tmp_path, 8, DATA, LINKS)[-1]["metrics"] == once
+
+
 def test_a_rollback_takes_out_the_links_since(streamed, tmp_path):
     gm.stream.rollback(out := tmp_path / "published", version=3)
     assert gm.predict(out) == gm.predict(out, version=3) and gm.open(out / "store").num_edges == 2 * 450
@@ -127,6 +135,10 @@ def test_a_run_starts_a_stream_whose_embeddings_learn_from_each_slice(cli, tmp_p
     folder.write_record(record)
     put_payments(tmp_path, [5, 6], COLUMNS)
     executor = {"class": "train", "warm_start": "run", "refit_every": "never"}
+    bad = put_table(tmp_path, 5, payments(5)[COLUMNS].assign(time="soon"))
+    with pytest.raises(gm.InputError, match=bad.name):  # The start after this one still takes the run's store.
+        run(tmp_path, 5, {}, executor)
+    put_payments(tmp_path, [5], COLUMNS)
     assert [entry["label"] for entry in run(tmp_path, 5, {}, executor)] == ["history", day(5)]
     shutil.rmtree(trained), shutil.rmtree(tmp_path / "store")
     slices = run(tmp_path, 6, {}, executor)

@@ -263,7 +263,7 @@ def _with_search(file: ConfigFile, written: ConfigSchema) -> tuple[ConfigSchema,
     if searching and (path := searching[0][1].get("warm_start")) is not None:
         run = RunFolder(file.path.parent / os.path.expanduser(str(path)))  # noqa: PTH111
         out = file.path.parent / os.path.expanduser(written.out)  # noqa: PTH111
-        if is_stream(out):  # The run may be gone by now.
+        if is_stream(out) and read_ledger(out).cursor.index is not None:  # The run may be gone by now.
             kind = kind if "kind" in given else read_ledger(out).fixed["data.kind"]
         else:
             record = run.read_record()

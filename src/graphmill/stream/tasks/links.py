@@ -11,6 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from graphmill.features.tables import Tables
+from graphmill.ingest.dates import as_floats
+from graphmill.kernels.cpu.jit import Array
 from graphmill.models.recommender import NetworkVectors, Recommender
 from graphmill.retrieval.content import read_content
 from graphmill.retrieval.index import LinkIndex
@@ -20,9 +22,10 @@ from graphmill.runtime.run_folder import MODEL
 from graphmill.sources.edge_lists import EdgePairs, choose_edge_type
 from graphmill.sources.ids import ids_of
 from graphmill.sources.segment_rows import SegmentRows
-from graphmill.store import Graph
+from graphmill.store import TIME, Graph
 from graphmill.store.edge_types import relation_of
 from graphmill.store.row_columns import texts_of
+from graphmill.store.row_tables import ID, SOURCE
 from graphmill.store.segments import pack_strings, unpack_strings
 from graphmill.store.tensors import Arrays, prefixed, under
 from graphmill.stream.model import ModelState
@@ -78,7 +81,14 @@ class LinkTask(StreamTask):
 
     def score(self, unseen: Unseen) -> dict[str, float]:
         ids, index, model = self.recommender()
-        links, ids = self._links(unseen.rows(self.history), unseen.since, ids)
+        links, ids = self._links(rows := unseen.rows(self.history), unseen.since, ids)
+        if (
+            not unseen.file
+            and links.times is not None
+            and any(as_floats(links.times) < unseen.since / rows.formats.ticks)
+        ):
+            earlier = self._links(rows, unseen.since, ids, earlier=True)[0]
+            links = links.take(np.flatnonzero(~np.isin(_identities(links), _identities(earlier))))
         return score_links(index, model, links, self.found.settings.top_k, unseen)
 
     def learn(self, learner: TrainSearch, slice: Slice, context: Context, stop: int) -> dict[str, float]:
@@ -121,11 +131,16 @@ class LinkTask(StreamTask):
         }
         return ids, index, replace(ranker, networks=networks)
 
-    def _links(self, rows: SegmentRows, since: int, known: Ids) -> tuple[EdgePairs, Ids]:
-        """Those that arrived from then on, numbered after the ids that are `known`."""
+    def _links(self, rows: SegmentRows, since: int, known: Ids, earlier: bool = False) -> tuple[EdgePairs, Ids]:
+        """Those that arrived from then on, numbered after the ids that are `known`. Or the `earlier` ones that they
+        may repeat, as exports that overlap do."""
         link, settings = self.found.plan.link, self.run.record.settings
         names = _link_tables(rows, settings) if settings["over"] else [link.name]
-        graph = self.with_links(rows.graph({name: rows.arrived(name, since) for name in names}))
+        chosen = {name: rows.arrived(name, since) for name in names}
+        for name in names if earlier else ():
+            column = SOURCE if rows.formats.tables[name].kind == "edges" else ID
+            chosen[name] = np.setdiff1d(rows.find(name, column, rows.keys(name, column, chosen[name])), chosen[name])
+        graph = self.with_links(rows.graph(chosen))
         links, ids, numbers = EdgePairs.of(graph, link.name), dict(known), {}
         for kind in link.start, link.end:
             own = texts_of(ids_of(graph.node_sets[kind]))
@@ -163,6 +178,11 @@ class LinkTask(StreamTask):
             "last_link": 0.0 if times is None else float(float_times(times).max(initial=0)),
         }
         return known
+
+
+def _identities(links: EdgePairs) -> Array:
+    columns = links.sources, links.targets, as_floats(links.columns[TIME])
+    return np.stack(columns, 1, dtype=np.float64).view("V24").ravel()
 
 
 def _link_tables(rows: SegmentRows, flags: dict[str, Any]) -> list[str]:
