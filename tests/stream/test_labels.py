@@ -127,6 +127,7 @@ def test_a_network_learns_from_each_slice(tmp_path):
     assert "inputs.safetensors" in "".join(gm.export(tmp_path / "published", tmp_path / "exported")["files"])
     with serving(tmp_path / "published") as client:
         assert client.vectors(ids=[3], type="user")
+        assert client.ask("suggest", text="p3-14")["suggestions"][0]["id"] == "p3-14"
         edge = {"source": 3, "target": 24, "features": {"amount": 50, "channel": "web"}}
         assert 0 < client.ask("predict", edges=[edge])["predictions"][0]["probability"] < 1
 

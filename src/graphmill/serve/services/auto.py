@@ -59,7 +59,7 @@ class AutoService(Service):
 
     def known_ids(self) -> dict[str, Callable[[], pa.Array]]:
         sets = self._predictor.graph.node_sets
-        return {name: partial(_all_ids, nodes) for name, nodes in sets.items()} | super().known_ids()
+        return {name: partial(_all_ids, nodes) for name, nodes in sets.items()} | {self._ids.name: self._ids.everyone}
 
     @property
     def _embedded(self) -> Subject:
