@@ -134,7 +134,8 @@ def test_answers_have_the_relations_types_and_their_names(cli, static, tmp_path)
     names.write_text("id,name\nperson1,Ann\nperson2,Ann\nperson3,Bob\nperson4,person5\n")
     asked = "explain", static["run"], "--names", names, "--json", "--id"
     assert [cli(*asked, one).json["id"] for one in ("Bob", "person5")] == ["person3", "person5"]
-    assert "'person1' or 'person2'" in cli(*asked, "Ann").error and "mean 'Bob'" in cli(*asked, "bob").error
+    assert "'person1' or 'person2'" in cli(*asked, "Ann").error
+    assert "mean 'person3' (Bob)" in cli(*asked, "bob").error
 
     cli("predict", static["run"], "--top-k", 2, "--out", tmp_path / "all.csv")
     rows = rows_of(tmp_path / "all.csv")

@@ -209,7 +209,7 @@ def test_typed_layers_read_tables_on_disk(tmp_path, sweeps):
 )
 def test_typed_inference_under_a_limit_goes_piece_by_piece(tmp_path, monkeypatch, settings):
     monkeypatch.setattr(typed_layerwise, "_LEAST_PIECE_BYTES", 9000)
-    monkeypatch.setattr(typed_layerwise, "_hop", hops := Mock(wraps=typed_layerwise._hop))
+    monkeypatch.setattr(typed_layerwise, "range_hop", hops := Mock(wraps=typed_layerwise.range_hop))
     monkeypatch.setattr("graphmill.store.arrays._WINDOW_BYTES", 200)
     graph = market()
     graph.node_sets["user"].splits.update(train=np.arange(10), valid=np.arange(10, 15), test=np.arange(15, 20))

@@ -71,19 +71,20 @@ slice_seconds = sorted(entry["seconds"]["total"] for entry in unbroken["slices"]
 faults = 0
 
 if mode == "kill":
-    chance = random.Random(0)
-    while faults < int(sys.argv[4]):
+    chance, midway = random.Random(0), False  # On a slow machine, the first kills all come before the first version.
+    while faults < int(sys.argv[4]) or not midway:
         out, subscriber, status, patience = folder / f"broken-{faults}", None, None, 1.0
         path = config(out.name)
         while status != 0:
             child, before = start(path), subscriber and subscriber.model.version
-            if faults < int(sys.argv[4]):
+            if faults < int(sys.argv[4]) or not midway:
                 subscriber = watch(out, chance.uniform(0, 6 * slice_seconds * patience), subscriber)
                 os.kill(child, signal.SIGKILL)
             status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
             assert status in (0, -signal.SIGKILL)
             faults += status != 0
             subscriber = watch(out, 0, subscriber)
+            midway |= bool(status and subscriber and subscriber.model.version)
             patience = 1.0 if before != (subscriber and subscriber.model.version) else 1.3 * patience
         assert outline(out) == outline(folder / "unbroken")
 else:

@@ -14,9 +14,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.strings import StringTable, hash_strings
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import NAMES, RunFolder
-from graphmill.sources.edge_lists import edge_listing
 from graphmill.sources.examples import Subject
-from graphmill.sources.sharding import gathered, ranks_of
 from graphmill.sources.spelling import Spellings, did_you_mean
 from graphmill.store import EdgeSet, Graph, Names, NodeSet, Text
 from graphmill.store.columns import names_to_arrow
@@ -38,6 +36,9 @@ def subject_ids(graph: Graph, subject: Subject, rows: Array) -> pa.Array:
         return pa.array(rows, pa.int64()) if ids is None else names_to_arrow(ids).take(rows)
     if (own := edge_id_column(graph.edge_sets[subject.name])) is None:
         return pa.array(rows, pa.int64())
+    from graphmill.sources.edge_lists import edge_listing  # These load torch, which triples do without.
+    from graphmill.sources.sharding import gathered, ranks_of
+
     if (ranks := ranks_of(graph)).size == 1:
         return names_to_arrow(own).take(rows)
     mine, held = edge_listing(graph, subject.name).find(rows)

@@ -147,11 +147,11 @@ class LabelTask(StreamTask):
                 settings = AutoFolder(before).read_record().settings
                 rate = context.model.state.setdefault("rates", {}).setdefault(name, _SLOWER * settings["lr"])
                 steps = math.ceil(learner.epochs(1) * len(made) / settings["batch_size"])
-                lengths = {"max_steps": steps, "epochs": math.ceil(learner.epochs(1)), "lr": rate}
+                lengths = {"max_steps": steps, "epochs": math.ceil(learner.epochs(1))}
                 trial = msgspec.structs.replace(
                     self.found.trial(name), settings=lengths | {"batch_size": settings["batch_size"]}
                 )
-                fit_network(problem, trial, Fit(Path(scratch, TRIALS, before.name), math.inf, steps, before))
+                fit_network(problem, trial, Fit(Path(scratch, TRIALS, before.name), math.inf, steps, before, rate))
             context.model.fitted |= pack_run(Path(scratch), lambda file: file.startswith(TRIALS))
         context.model.notes[RUN] = run_digest(context.model.fitted)
         return {}

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from graphmill.ingest.recoding import without_columns
@@ -37,7 +38,7 @@ from graphmill.training.gnn.train import new_record, restore_scaling, run_loop, 
 __all__ = ["fit_network", "plan_networks"]
 
 _LEFT_OUT, _VALID = "left_out", "valid logits"  # in a run's model, and among its outputs
-_LENGTHS = "epochs", "epochs_given", "max_steps", "lr", "patience", "batch_size", "seed", "metric", "positive"
+_LENGTHS = "epochs", "epochs_given", "max_steps", "patience", "batch_size", "seed", "metric", "positive"
 
 
 def fit_network(problem: Problem, trial: Trial, fit: Fit) -> Fitted:
@@ -72,7 +73,8 @@ def _fit(problem: Problem, trial: Trial, fit: Fit, run: DistributedRun, earlier:
             (make_settings(earlier.settings), ModelSpec.of(earlier)),
         )
     elif warm:
-        graph, settled = warm
+        graph, (settings, spec) = warm
+        settled = msgspec.structs.replace(settings, lr=fit.rate or settings.lr), spec
     else:
         graph = without_columns(problem.graph, problem.left_out)
     plan, subject = ProblemPlanner(problem, graph, given, settled, refit).plan_for(watched)

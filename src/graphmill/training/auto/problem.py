@@ -67,6 +67,7 @@ class Fit:
     deadline: float  # of `time.monotonic`. The plan should end well before; past it, a fit keeps its best so far.
     rounds: int | None = None  # A refit learns from the validation examples too, as long as the first fit found best.
     warm_start: Path | None = None  # the folder of the same trial in an earlier run, on other data
+    rate: float | None = None  # the learning rate of a warm start, in place of that run's
 
 
 @dataclass(frozen=True)
