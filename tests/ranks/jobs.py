@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from graphmill.runtime.ranks import run_job
+from graphmill.runtime.ranks import run_job, unix_sockets
 from graphmill.support.errors import InputError, RankFailed
 
 ABORTED = []  # NCCL's groups
@@ -62,7 +62,27 @@ def everything(ranks, request):
         ranks.require_equal({"data": "same", "--lr": 0.2 if ranks.rank == 2 else 0.1})
     if sys.platform == "linux":
         assert _listening() == {"0100007F"}  # 127.0.0.1
+    assert ranks._transport._mesh is None  # An interface was named.
+    collectives(ranks, request)
+    if sys.platform == "linux":
+        with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=""):
+            _without_gloo(ranks)
     return collectives(ranks, request)
+
+
+def _without_gloo(ranks):
+    transport, rank = ranks._transport, ranks.rank
+    with mock.patch.object(unix_sockets, "_address", (lambda _: "\0nobody") if rank == 2 else unix_sockets._address):
+        transport._connect_mesh()
+    assert transport._mesh is None  # One rank could not call, so all keep to Gloo.
+    transport._connect_mesh()
+    with mock.patch.object(transport, "_start", None):
+        _gradients_leave_during_the_backward_pass(ranks)
+        rows = np.arange(12_000_000, dtype=np.int32) + rank  # far more than a socket's buffer takes
+        wait = ranks.start_all_reduce(sums := np.full(1000, rank))
+        came = ranks.all_to_all(rows, [4_000_000] * 3)[0].reshape(3, -1)
+        wait()
+    assert (came == rows.reshape(3, -1)[rank] - rank + np.arange(3)[:, None]).all() and (sums == 3).all()
 
 
 def _gradients_leave_during_the_backward_pass(ranks):

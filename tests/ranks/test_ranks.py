@@ -31,15 +31,16 @@ def test_three_ranks_exchange_arrays_and_gradients_on_loopback_alone(monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("what", "rank", "procs", "error", "message"),
+    ("what", "rank", "procs", "gloo_on", "error", "message"),
     [
-        ("stall", 2, 3, RankFailed, "rank 2 stalled, and kept the others waiting for 2 seconds"),
-        ("stall", 0, 2, RankFailed, "rank 0 stalled"),
-        ("freeze", 1, 2, RankFailed, "rank 1 stopped answering"),
-        ("refuse", 1, 2, InputError, "rank 1: a file is missing here"),
+        ("stall", 2, 3, "", RankFailed, "rank 2 stalled, and kept the others waiting for 2 seconds"),
+        ("stall", 0, 2, "lo", RankFailed, "rank 0 stalled"),
+        ("freeze", 1, 2, "", RankFailed, "rank 1 stopped answering"),
+        ("refuse", 1, 2, "", InputError, "rank 1: a file is missing here"),
     ],
 )
-def test_a_rank_that_fails_is_named_and_nothing_hangs(what, rank, procs, error, message):
+def test_a_rank_that_fails_is_named_and_nothing_hangs(monkeypatch, what, rank, procs, gloo_on, error, message):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", gloo_on)
     started = time.monotonic()
     with pytest.raises(error, match=f"^{message}"):
         run_job(jobs.misbehave, jobs.Request(what, rank), procs=procs, timeout=2)

@@ -85,7 +85,9 @@ def _nodes(partition: Partition, kind: str, parts: list[NodeSet], ranks: Ranks) 
         nodes = np.concatenate([np.empty(0, id_dtype(outline.count)), *members])
         nodes = nodes[order := np.argsort(nodes)]
     holders = partition.holders(ranks.size).astype(np.uint16)
-    shard = NodeShard(partition.graph.name, ranks, outline.count, lambda: nodes, lambda wanted: holders[owner[wanted]])
+    shard = NodeShard(
+        partition.graph.name, ranks, outline.count, lambda: nodes, lambda wanted: holders.take(owner.take(wanted))
+    )
     columns = dict(outline.columns)
     for key, column in outline.columns.items():
         if key in blank:

@@ -65,25 +65,24 @@ class RemoteFeatures:
         """A row for each of `nodes`. One that is named many times travels once."""
         rows = self.shard.index.find(nodes)
         elsewhere = np.flatnonzero(rows < 0)
-        remote, uses = relabel(nodes[:0], nodes[elsewhere], self.shard.graph.nodes.count)
-        slots = self.hot.find(remote)
-        hits, misses = np.flatnonzero(slots >= 0), np.flatnonzero(slots < 0)
-        request = RowRequest(self.shard, self.ranks, remote[misses])
-        self.rows_from_cache += len(hits)
+        slots = self.hot.find(nodes.take(elsewhere))
+        misses = elsewhere.compress(slots < 0)
+        wanted, uses = relabel(nodes[:0], nodes[misses], self.shard.graph.nodes.count)
+        request = RowRequest(self.shard, self.ranks, wanted)
+        self.rows_from_cache += len(elsewhere) - len(misses)
         self.rows_from_others += len(misses)
         if isinstance(self.own, SparseMatrix):
-            own = np.flatnonzero(rows >= 0)
+            own, hits = np.flatnonzero(rows >= 0), slots >= 0
             pieces = [self._take(self.own, rows[own]), self._take(self._cache, slots[hits])]
-            slots[np.concatenate([hits, misses])] = np.arange(len(own), len(own) + len(remote))
-            rows[own], rows[elsewhere] = np.arange(len(own)), slots[uses]
+            here = np.concatenate([own, elsewhere[hits]])
+            rows[here], rows[misses] = np.arange(len(here)), len(here) + uses
             joined = join_sparse([*pieces, request.sparse_rows(self.own)], rows)
             return Csr(joined.offsets, joined.indices, joined.values)
         landing = next(self._landings)
-        if len(misses) > landing.stop - landing.start:
-            raise ValueError(f"a batch with {len(misses):,} remote nodes is larger than was announced")
-        slots += len(self.own)
-        slots[misses] = landing.start + request.land(self.own, self._table[landing])
-        rows[elsewhere] = slots[uses]
+        if len(wanted) > landing.stop - landing.start:
+            raise ValueError(f"a batch with {len(wanted):,} remote nodes is larger than was announced")
+        rows[elsewhere] = len(self.own) + slots
+        rows[misses] = landing.start + request.land(self.own, self._table[landing]).take(uses)
         return PlacedRows(self._table, rows)
 
     def _take(self, table: SparseMatrix, rows: Array) -> SparseMatrix:

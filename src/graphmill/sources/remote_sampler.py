@@ -11,6 +11,7 @@ import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.neighbors.candidates import Exclusions
+from graphmill.kernels.cpu.partition.rows import interleave_lists
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.ranks.coalescing import Message, all_to_all_coalesced, all_to_all_counted
 from graphmill.sampling import Neighborhoods
@@ -21,15 +22,15 @@ from graphmill.sampling.shards import NodeShard, ShardedNodeSet
 from graphmill.sources.base import Sampling
 from graphmill.sources.histories import offsets_of
 from graphmill.sources.requests import RowRequest
-from graphmill.sources.shard import outline_of, reorder
+from graphmill.sources.shard import outline_of
 from graphmill.store import WEIGHT, Graph
 
 
 class _Route(NamedTuple):
     """Of a hop's targets of one type."""
 
+    holders: Array
     order: Array  # their positions, rank by rank
-    holders: Array  # in that order
 
 
 class _Fetched(Neighborhoods):
@@ -71,39 +72,45 @@ class RemoteSampler(Sampler):
         routes, questions = dict[str, _Route](), list[Message]()
         for kind, shard in self._shards.items():
             (nodes, tags), holders = targets[kind], shard.holder(targets[kind].nodes)
-            order, holders = routes[kind] = _Route(order := np.argsort(holders, kind="stable"), holders[order])
-            questions.append(Message(nodes[order], holders))
+            routes[kind] = _Route(holders, order := np.argsort(holders, kind="stable"))
+            questions.append(Message(nodes[order], peers := holders[order]))
             if moments is not None and tags is not None:
-                questions.append(Message(moments[tags[order]], holders))
+                questions.append(Message(moments[tags[order]], peers))
         asked = all_to_all_coalesced(self._ranks, questions)
         nodes_asked = dict(zip(routes, asked if moments is None else asked[::2], strict=True))
         own, times = _frontiers(nodes_asked, None if moments is None else asked[1::2])
         answers: list[tuple[Array, Array]] = []  # each with its number of rows for each rank
         for hoods in super().relations(own, times, fanouts, exclusions, coordinates, bool(self._weighted)):
             bounds = nodes_asked[hoods.target_type].peers.searchsorted(np.arange(self._ranks.size + 1))
-            sizes, of_edges = np.stack([np.diff(hoods.offsets), hoods.available], 1), np.diff(hoods.offsets[bounds])
-            answers += [(sizes, np.diff(bounds)), (hoods.neighbors, of_edges)]
+            of_rows, of_edges = np.diff(bounds), np.diff(hoods.offsets[bounds])
+            answers += [(np.diff(hoods.offsets), of_rows), (hoods.available, of_rows), (hoods.neighbors, of_edges)]
             if hoods.edge_type in self._weighted:
                 answers.append((edge_weights(self.graph, hoods.edge_type, WEIGHT)[hoods.edge_ids], of_edges))
         arrays, counts = zip(*answers, strict=True)
-        came = iter(all_to_all_counted(self._ranks, arrays, np.stack(counts, 1))[0])
+        received, coming = all_to_all_counted(self._ranks, arrays, np.stack(counts, 1))
+        came = zip(received, coming.T, strict=True)
         return [
             self._assembled(name, targets[edges.target_type], moments, routes[edges.target_type], came)
             for name, edges in self.graph.edge_sets.items()
         ]
 
     def _assembled(
-        self, name: str, rows: Frontier, moments: Array | None, route: _Route, came: Iterator[Array]
+        self, name: str, rows: Frontier, moments: Array | None, route: _Route, came: Iterator[tuple[Array, Array]]
     ) -> Neighborhoods:
-        inverse, counts = np.empty(len(route.order), np.int32), next(came)
-        inverse[route.order] = np.arange(len(inverse))
-        offsets, neighbors = reorder(incoming := offsets_of(counts[:, 0]), next(came), inverse)
-        columns = {WEIGHT: reorder(incoming, next(came), inverse)[1]} if name in self._weighted else {}
+        sizes, available = np.empty((2, len(route.order)), np.int64)
+        sizes[route.order], available[route.order] = next(came)[0], next(came)[0]
+        offsets = offsets_of(sizes)
+
+        def in_order(values: Array, counts: Array) -> Array:
+            return interleave_lists(offsets, values, route.holders, counts)
+
+        neighbors = in_order(*next(came))
+        columns = {WEIGHT: in_order(*next(came))} if name in self._weighted else {}
         sample = replace(self._outline.edge_sets[name], sources=neighbors, columns=dict(columns))
         graph, limits = Graph(self._outline.node_sets, {name: sample}, self.graph.path), None
         if moments is not None and (column := time_column(self.graph, name)) is not None:
             limits = time_limits(column, moments, self.method.strict)[rows.tags]
-        edge_ids, available = partial(np.arange, len(neighbors)) if columns else None, counts[inverse, 1]
+        edge_ids = partial(np.arange, len(neighbors)) if columns else None
         hoods = _Fetched(
             graph, rows.nodes, offsets, neighbors, edge_type=name, edge_ids=edge_ids, available=available, limits=limits
         )

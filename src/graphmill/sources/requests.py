@@ -33,8 +33,8 @@ class RowRequest:
         holders = shard.holder(nodes)
         self.order = np.argsort(holders, kind="stable").astype(nodes.dtype)  # positions in `nodes`, rank by rank
         self.counts = np.bincount(holders, minlength=ranks.size)
-        ones, remote = np.ones(ranks.size, np.int64), len(nodes) - self.counts[ranks.rank]
-        heard = ranks.all_to_all(np.stack([self.counts, remote * ones], 1), ones, ones)[0]
+        remote = len(nodes) - self.counts[ranks.rank]
+        heard = ranks.swap(np.array([(count, remote) for count in self.counts]))
         self.asked_counts, self.most_remote = heard[:, 0], int(heard[:, 1].max())
         self.asked_nodes = self.send_back(nodes)
         self.asked_rows = shard.rows_of(self.asked_nodes)

@@ -60,32 +60,39 @@ def all_to_all_counted(
     ranks: Ranks, arrays: Sequence[Array], sent: Array, coming: Array | None = None
 ) -> tuple[list[Array], Array]:
     """The same, given how many rows go to each rank, as [ranks, arrays]. Returns what came, and those counts of it."""
-    ones = np.ones(ranks.size, np.int64)
-    coming = ranks.all_to_all(sent, ones, ones)[0] if coming is None else coming
-    row_bytes = np.array([rows.itemsize * math.prod(rows.shape[1:]) for rows in arrays])
-    sizes, room = (-(-counts * row_bytes // _ALIGNMENT) * _ALIGNMENT for counts in (sent, coming))
-    sizes[ranks.rank] = room[ranks.rank] = 0
-
-    packed, own = buffers.empty((int(sizes.sum()),), np.uint8), []
-    for rows, counts, starts in zip(arrays, sent.T.tolist(), _starts(sizes).T.tolist(), strict=True):
-        for rank, (count, end, start) in enumerate(zip(counts, accumulate(counts), starts, strict=True)):
+    coming = ranks.swap(sent) if coming is None else coming
+    row_bytes = [rows.itemsize * math.prod(rows.shape[1:]) for rows in arrays]
+    outgoing, incoming = (_Packed(counts.tolist(), row_bytes, ranks.rank) for counts in (sent, coming))
+    own = []
+    for at, (rows, counts) in enumerate(zip(arrays, sent.T.tolist(), strict=True)):
+        for rank, (count, end) in enumerate(zip(counts, accumulate(counts), strict=True)):
             if rank == ranks.rank:
                 own.append(rows[end - count : end])
             elif count:
-                np.ndarray((count, *rows.shape[1:]), rows.dtype, packed, start)[...] = rows[end - count : end]
-    arrived = buffers.empty((int(room.sum()),), np.uint8)
-    ranks.all_to_all(packed, sizes.sum(1), room.sum(1), arrived)
+                outgoing.rows(rank, at, rows)[...] = rows[end - count : end]
+    ranks.start_all_to_all(outgoing.bytes, outgoing.sizes, incoming.sizes, incoming.bytes)()
 
     received = []
-    for mine, counts, starts in zip(own, coming.T.tolist(), _starts(room).T.tolist(), strict=True):
-        pieces = [
-            mine if rank == ranks.rank else np.ndarray((count, *mine.shape[1:]), mine.dtype, arrived, start)
-            for rank, (count, start) in enumerate(zip(counts, starts, strict=True))
-        ]
-        received.append(np.concatenate(pieces, out=buffers.empty((sum(counts), *mine.shape[1:]), mine.dtype)))
+    for at, mine in enumerate(own):
+        pieces = [mine if rank == ranks.rank else incoming.rows(rank, at, mine) for rank in range(ranks.size)]
+        out = buffers.empty((sum(map(len, pieces)), *mine.shape[1:]), mine.dtype)
+        received.append(np.concatenate(pieces, out=out))
     return received, coming
 
 
-def _starts(sizes: Array) -> Array:
-    starts: Array = np.cumsum(sizes).reshape(sizes.shape) - sizes
-    return starts
+class _Packed:
+    """One buffer with the rows of every array for each other rank. `counts` is [ranks, arrays]."""
+
+    def __init__(self, counts: list[list[int]], row_bytes: list[int], own_rank: int) -> None:
+        self._counts, self._starts, self.sizes, end = counts, list[list[int]](), list[int](), 0
+        for rank, theirs in enumerate(counts):
+            widths = row_bytes if rank != own_rank else ()
+            sizes = (-(-count * width // _ALIGNMENT) * _ALIGNMENT for count, width in zip(theirs, widths, strict=False))
+            self._starts.append(starts := list(accumulate(sizes, initial=end)))
+            self.sizes.append(starts[-1] - end)
+            end = starts[-1]
+        self.bytes = buffers.empty((end,), np.uint8)
+
+    def rows(self, rank: int, array: int, like: Array) -> Array:
+        shape = self._counts[rank][array], *like.shape[1:]
+        return np.ndarray(shape, like.dtype, self.bytes, self._starts[rank][array])

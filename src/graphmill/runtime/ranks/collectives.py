@@ -138,29 +138,33 @@ class Ranks:
         Returns the rows received, in the order of their senders, and how many each sent. Giving those counts as
         `incoming`, as for the reply to a request, saves an exchange.
         """
-        sent, ones = self._counts(rows, counts), np.ones(self.size, np.int64)
-        got = self.all_to_all(sent, ones, ones)[0] if incoming is None else np.asarray(incoming, np.int64)
-        out = np.empty((int(got.sum()), *rows.shape[1:]), rows.dtype) if out is None else out
-        self.start_all_to_all(rows, sent, got, out)()
+        got = self.swap(np.array(self._counts(rows, counts))) if incoming is None else np.asarray(incoming, np.int64)
+        out = np.empty((sum(got.tolist()), *rows.shape[1:]), rows.dtype) if out is None else out
+        self.start_all_to_all(rows, counts, got, out)()
         return out, got
 
-    def start_all_to_all(self, rows: Array, counts: ArrayLike, incoming: Array, out: Array) -> Callable[[], None]:
+    def swap(self, rows: Array) -> Array:
+        """`all_to_all` with one row for each rank."""
+        self.start_all_to_all(rows, ones := [1] * self.size, ones, out := np.empty(rows.shape, rows.dtype))()
+        return out
+
+    def start_all_to_all(self, rows: Array, counts: ArrayLike, incoming: ArrayLike, out: Array) -> Callable[[], None]:
         """`all_to_all` in the background. Leave both arrays alone until the function that comes back has returned."""
-        sent, shape = self._counts(rows, counts), (int(incoming.sum()), *rows.shape[1:])
-        if (out.shape, out.dtype) != (shape, rows.dtype):
+        sent, got = self._counts(rows, counts), np.asarray(incoming).tolist()
+        if (out.shape, out.dtype) != (shape := (sum(got), *rows.shape[1:]), rows.dtype):
             raise ValueError(f"{out.dtype} of shape {out.shape} cannot take {rows.dtype} of shape {shape}")
         row_bytes = rows.itemsize * math.prod(rows.shape[1:])
-        self.bytes_sent += int(len(rows) - sent[self.rank]) * row_bytes
+        self.bytes_sent += (len(rows) - sent[self.rank]) * row_bytes
         if not self._transport:
             out[:] = rows
             return lambda: None
-        sizes = (incoming * row_bytes).tolist(), (sent * row_bytes).tolist()
+        sizes = ([count * row_bytes for count in side] for side in (got, sent))
         return self._transport.all_to_all(out, np.ascontiguousarray(rows), *sizes)
 
-    def _counts(self, rows: Array, counts: ArrayLike) -> Array:
-        sent = np.asarray(counts, np.int64)
-        if sent.shape != (self.size,) or sent.sum() != len(rows) or (sent < 0).any():
-            raise ValueError(f"the counts {sent.tolist()} do not divide {len(rows)} rows among {self.size} ranks")
+    def _counts(self, rows: Array, counts: ArrayLike) -> list[int]:
+        sent: list[int] = np.asarray(counts, np.int64).tolist()  # For so few numbers, NumPy's calls cost more.
+        if len(sent) != self.size or sum(sent) != len(rows) or min(sent) < 0:
+            raise ValueError(f"the counts {sent} do not divide {len(rows)} rows among {self.size} ranks")
         return sent
 
     def require_equal(self, facts: Mapping[str, object]) -> None:

@@ -85,7 +85,7 @@ class CallService:
             for peer, own in enumerate(theirs)
         ]
         state = np.stack([[*map(len, sent)], len(calls) * ones, self._done * ones], 1)
-        sizes, counts, done = ranks.all_to_all(state, ones, ones)[0].T
+        sizes, counts, done = ranks.swap(state).T
         if not counts.any():
             return False, bool(done.all())
         asked = self._exchange(sent, sizes)

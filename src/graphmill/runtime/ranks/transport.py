@@ -1,4 +1,5 @@
-"""torch.distributed, under a watchdog. Gloo carries what is on the CPU, and NCCL what is on a GPU."""
+"""torch.distributed, under a watchdog. Gloo carries what is on the CPU, and NCCL what is on a GPU. Ranks that all run
+on one machine have a shorter way for the exchanges of a step."""
 
 from __future__ import annotations
 
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
+from itertools import accumulate
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +20,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from graphmill.runtime.ranks.network import loopback_interface
+from graphmill.runtime.ranks.unix_sockets import MAX_RANKS, Exchange, SocketMesh
 from graphmill.runtime.ranks.watchdog import POLL_SECONDS, Watchdog
 
 _Result = TypeVar("_Result")
@@ -26,6 +29,7 @@ _SLICES_AFTER_ALARM = 10  # The rank that left may have done its share of this c
 # The host marks the GPU's queue this often, and waits for the mark before last. Left to fill the queue, it would block
 # inside CUDA, where it hears nothing of the other ranks.
 MARK_EVERY = 16
+_DIRECT_SUM_BYTES = 4 << 20  # Up to this much in all, each rank adds up every rank's copy. Gloo's ring sends less.
 _NCCL_GRACE = timedelta(minutes=1)  # NCCL's own time limit names no rank, so it comes after ours.
 
 
@@ -37,19 +41,21 @@ class Transport:
         self.timeout = timedelta(seconds=watchdog.timeout)
         self.group: Any = None  # PyTorch's default one
         self._gloo: object = None
+        self._mesh: SocketMesh | None = None
+        self.rank, self.size = watchdog.rank, len(watchdog.membership.members)
         self._others: list[Transport] = []
         self._nccl: Any = None  # a group of its own, from the first tensor on a GPU
         self._marks, self._queued = deque[Any](), 0
 
     @contextmanager
     def connected(self, store: Any) -> Iterator[None]:
-        rank, size = self.watchdog.rank, len(self.watchdog.membership.members)
         store = dist.PrefixStore(f"graphmill.{self.watchdog.membership.token}", store)  # type: ignore[attr-defined]
-        start = partial(dist.init_process_group, "gloo", store=store, rank=rank, world_size=size)
+        start = partial(dist.init_process_group, "gloo", store=store, rank=self.rank, world_size=self.size)
         hook = sys.excepthook  # Each start wraps it to put the rank before every line, and nothing unwraps it.
         try:
             self._connect(partial(start, timeout=self.timeout))
             self._gloo = _gloo_of(dist.group.WORLD)
+            self._connect_mesh()
             yield
         except BaseException as error:
             self.watchdog.leave(error)  # Before the sockets close, so that the others do not take this rank for dead.
@@ -66,10 +72,14 @@ class Transport:
         other.group = other._connect(partial(dist.new_group, timeout=self.timeout))
         other._gloo = _gloo_of(other.group)
         self._others.append(other)
+        if self._mesh:
+            other._connect_mesh()
         return other
 
     def all_reduce(self, values: NDArray[Any] | torch.Tensor) -> Callable[[], None]:
         tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+        if tensor.is_cpu and self._mesh and self.size * tensor.nbytes <= _DIRECT_SUM_BYTES:
+            return self._add_copies(tensor.numpy())
         if tensor.is_cpu:
             return partial(self._wait, self._start(dist.all_reduce, tensor))
         if self._nccl is None:
@@ -93,14 +103,60 @@ class Transport:
 
     def all_gather(self, out: NDArray[Any], array: NDArray[Any]) -> None:
         """`out` is [ranks, *array.shape]."""
-        self._wait(self._start(dist.all_gather, list(_as_bytes(out).view(len(out), -1)), _as_bytes(array)))
+        if self._mesh:
+            self._exchange([_flat(array)] * self.size, list(_flat(out).reshape(self.size, -1)))()
+        else:
+            self._wait(self._start(dist.all_gather, list(_as_bytes(out).view(len(out), -1)), _as_bytes(array)))
 
     def all_to_all(
         self, out: NDArray[Any], rows: NDArray[Any], got: Sequence[int], sent: Sequence[int]
     ) -> Callable[[], None]:
         """`got` and `sent` are bytes, for each rank. Returns the function that waits for it."""
+        if self._mesh:
+            return self._exchange(_cut(rows, sent), _cut(out, got))
         work = self._start(dist.all_to_all_single, _as_bytes(out), _as_bytes(rows), list(got), list(sent))
         return partial(self._wait, work)
+
+    def _connect_mesh(self) -> None:
+        def all_gather(own: NDArray[np.uint8]) -> NDArray[np.uint8]:
+            self.all_gather(out := np.empty((self.size, len(own)), np.uint8), own)
+            return out
+
+        machines = {member.machine for member in self.watchdog.membership.members}
+        if len(machines) == 1 and self.size <= MAX_RANKS and sys.platform == "linux":
+            if all_gather(np.array([not os.environ.get("GLOO_SOCKET_IFNAME")], np.uint8)).all():
+                self._mesh = SocketMesh.connect(self.rank, all_gather)
+
+    def _add_copies(self, values: NDArray[Any]) -> Callable[[], None]:
+        copies = np.empty((self.size, values.size), values.dtype)
+        arrived = self._exchange([_flat(values)] * self.size, list(copies.view(np.uint8)))
+
+        def add() -> None:
+            arrived()
+            with np.errstate(all="ignore"):
+                np.add.reduce(copies, out=values.reshape(-1))  # in the ranks' order, so that all round alike
+
+        return add
+
+    def _exchange(self, sent: list[NDArray[np.uint8]], received: list[NDArray[np.uint8]]) -> Callable[[], None]:
+        assert self._mesh
+        self.watchdog.calls[self.channel] += 1
+        exchange = self._mesh.start(sent, received)
+        received[self.rank][:] = sent[self.rank]
+        return partial(self._wait_for_mesh, self._mesh, exchange)
+
+    def _wait_for_mesh(self, mesh: SocketMesh, exchange: Exchange) -> None:
+        watchdog, patience, started = self.watchdog, _SLICES_AFTER_ALARM, time.monotonic()
+        watchdog.waiting[self.channel] = True
+        try:
+            while not mesh.wait(exchange, POLL_SECONDS):
+                patience -= watchdog.failure is not None
+                if not patience or time.monotonic() - started > watchdog.timeout:
+                    raise TimeoutError("an exchange did not end")
+        except OSError as error:
+            watchdog.fail(self.channel, error)
+        finally:
+            watchdog.waiting[self.channel] = False
 
     def _start_nccl(self, first: torch.Tensor) -> None:
         self._nccl = dist.new_group(timeout=self.timeout + _NCCL_GRACE, backend="nccl")
@@ -136,6 +192,8 @@ class Transport:
         """A group keeps its sockets and threads for as long as anything refers to it."""
         self.group = self._nccl = None
         self._gloo = None  # After its group.
+        if self._mesh:
+            self._mesh.close()
         for other in self._others:
             other._drop_groups()
 
@@ -212,6 +270,16 @@ def _gloo_of(group: Any) -> object:
 def _as_bytes(array: NDArray[Any]) -> torch.Tensor:
     if not array.size:
         return torch.empty(0, dtype=torch.uint8)
+    flat = _flat(array)
+    return torch.from_numpy(flat if flat.flags.writeable else flat.copy())
+
+
+def _flat(array: NDArray[Any]) -> NDArray[np.uint8]:
     if not array.flags.c_contiguous:
         raise ValueError("a collective needs a contiguous array")
-    return torch.from_numpy((array if array.flags.writeable else array.copy()).reshape(-1).view(np.uint8))
+    return array.reshape(-1).view(np.uint8) if array.size else np.empty(0, np.uint8)
+
+
+def _cut(array: NDArray[Any], sizes: Sequence[int]) -> list[NDArray[np.uint8]]:
+    flat = _flat(array)
+    return [flat[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)]

@@ -12,7 +12,7 @@ from graphmill.support.threads import parallel_ranges
 
 _FILTER = 1 << 16
 _GRAIN_ROWS = 1 << 13
-_LOOK_AHEAD = 8
+_LOOK_AHEAD, _SEARCHES_AHEAD = 8, 3
 
 
 class Exclusions(NamedTuple):
@@ -45,7 +45,8 @@ def find_exclusions(
         places = np.empty(found, np.int64)
     suspects = np.zeros(_FILTER, np.bool_)
     suspects[pairs[1] % _FILTER] = True
-    return Exclusions(frozen(np.unique(places[:found])), frozen(suspects))
+    (places := places[:found]).sort()
+    return Exclusions(frozen(places[np.diff(places, prepend=-1) > 0]), frozen(suspects))
 
 
 def find_spans(
@@ -82,6 +83,14 @@ def edge_at(order: Array, first: int, place: int) -> int:
     return first + np.int64(order[np.uint64(place)]) if len(order) else place  # type: ignore[return-value]
 
 
+@inline
+def _prefetch_list(values_at: np.int64, itemsize: int, start: int, stop: int) -> None:
+    """For a binary search: a short list whole, and of a long one what the first four steps read."""
+    size = itemsize * (stop - start)
+    for byte in range(0, size + 1, max(CACHE_LINE, size >> 4)):
+        prefetch(values_at + itemsize * start + byte)
+
+
 @kernel
 def _find(
     offsets: Array,
@@ -95,7 +104,11 @@ def _find(
     places: Array,
 ) -> int:
     (times, order), found = by_time, 0
+    offsets_at, sources_at, last = np.int64(offsets.ctypes.data), np.int64(sources.ctypes.data), len(origins) - 1
     for pair in range(len(origins)):
+        prefetch(offsets_at + 8 * targets[min(pair + 2 * _SEARCHES_AHEAD, last)])
+        ahead = targets[min(pair + _SEARCHES_AHEAD, last)]
+        _prefetch_list(sources_at, sources.itemsize, offsets[ahead], offsets[ahead + 1])
         first = start = offsets[targets[pair]]
         stop = offsets[targets[pair] + 1]
         if len(limits):
@@ -103,12 +116,13 @@ def _find(
             stop = first_at_least(times, start, stop, limits[pair])
         if ascending:
             start = first_at_least(sources, start, stop, origins[pair])
-            stop = first_at_least(sources, start, stop, origins[pair] + 1)
         for place in range(start, stop):
             if sources[edge_at(order, first, place)] == origins[pair]:
                 if found < len(places):
                     places[found] = place
                 found += 1
+            elif ascending:
+                break
     return found
 
 
@@ -138,10 +152,7 @@ def _spans(
     for at in range(start, stop):
         first, end, ahead = spans[at, FIRST], spans[at, STOP], min(at + _LOOK_AHEAD, stop - 1)
         if len(times):
-            # A short list is fetched whole, and of a long one what the first four steps of the search read.
-            size = 8 * (spans[ahead, STOP] - spans[ahead, FIRST])
-            for byte in range(0, size + 1, max(CACHE_LINE, size >> 4)):
-                prefetch(times_at + 8 * spans[ahead, FIRST] + byte)
+            _prefetch_list(times_at, 8, spans[ahead, FIRST], spans[ahead, STOP])
             spans[at, STOP] = first_at_least(times, first, end, limits[at])
         skip = skip_stop = 0
         if suspects[rows[at] % _FILTER]:

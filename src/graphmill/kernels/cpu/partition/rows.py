@@ -53,6 +53,15 @@ def copy_rows(source: Array, source_rows: Array, target: Array, target_rows: Arr
     parallel_ranges(lambda start, stop: _copy_rows(rows, tables, width, start, stop), len(source_rows), grain)
 
 
+def interleave_lists(offsets: Array, values: Array, peers: Array, counts: Array) -> Array:
+    """`values` has the lists of one peer after another's, and `counts` how many values each gave. They come back in
+    the order of `offsets`, whose list i is the next of `peers[i]`. The caller has checked that those agree."""
+    as_integers = values.view(f"i{values.itemsize}")  # One compiled kernel serves floats too.
+    out = buffers.empty(values.shape, as_integers.dtype)
+    _interleave(frozen(offsets), frozen(as_integers), frozen(peers), np.cumsum(counts) - counts, out)
+    return out.view(values.dtype)
+
+
 @inline
 def _ones(bits: np.uint64) -> np.uint64:
     """The compiler knows this sum for the processor's own instruction."""
@@ -92,10 +101,26 @@ def _list(words: Array, out: Array) -> None:
 
 @kernel
 def _find(words: Array, nodes: Array, out: Array) -> None:
-    for at in range(len(nodes)):
+    words_at, last = np.int64(words.ctypes.data), np.uint64(len(words) - 1)
+    for at in range(len(nodes)):  # Without a branch, since whether a node is a member cannot be predicted.
+        prefetch(words_at + 16 * (nodes[min(at + 4 * _LOOK_AHEAD, len(nodes) - 1)] >> 6))
         word, bit = np.uint64(nodes[at] >> 6), np.uint64(1) << np.uint64(nodes[at] & 63)
-        is_member = word < np.uint64(len(words)) and (words[word, 0] & bit) != 0
-        out[at] = np.int64(words[word, 1] + _ones(words[word, 0] & (bit - np.uint64(1)))) if is_member else -1
+        bits, before = words[min(word, last), 0], words[min(word, last), 1]
+        is_member = np.int64((word <= last) & ((bits & bit) != 0))
+        out[at] = np.int64(before + _ones(bits & (bit - np.uint64(1)))) | (is_member - 1)
+
+
+@kernel
+def _interleave(offsets: Array, values: Array, peers: Array, next_places: Array, out: Array) -> None:
+    row = 0
+    while row < len(peers):  # A run of one peer's lists is one copy.
+        first, peer = row, peers[row]
+        while row < len(peers) and peers[row] == peer:
+            row += 1
+        start, place = offsets[first], next_places[peer]
+        for at in range(offsets[row] - start):
+            out[np.uint64(start + at)] = values[np.uint64(place + at)]
+        next_places[peer] += offsets[row] - start
 
 
 @kernel
