@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphmill.features.paths import Lists, ascend, descend, list_sizes, split_path, visible
-from graphmill.features.spec import ALL, FeaturePlan, Group, Step
+from graphmill.features.spec import ALL, FeaturePlan, Group, Step, Value
 from graphmill.features.tables import SOURCE, TARGET, EdgeTable, Table, Tables
 from graphmill.features.values import Projections, RowValues, calendar
 from graphmill.ingest.recoding import with_encodings
@@ -41,8 +41,26 @@ class Windows(NamedTuple):
     lows: Array  # [windows, examples]
     names: list[str]
 
+    @classmethod
+    def of(
+        cls, lists: Lists, firsts: Array, now: Array, begins: Array, bounds: Sequence[Array], names: Sequence[str]
+    ) -> Windows:
+        """From where each example's list `begins`, and the `bounds` of its cutoff and of each span of time."""
+        highs, spans = bounds[0], (name for name in names if name[0] == "t")
+        found = {ALL: begins, **dict(zip(spans, bounds[1:], strict=True))}
+        for name in (name for name in names if name[0] == "n"):
+            found[name] = aggregates.latest(lists.times, begins, highs, int(name[1:]))
+        lows = np.minimum(np.stack([found[name] for name in (ALL, *names)]), highs)
+        return cls(lists, firsts, now, highs, lows, [ALL, *names])
+
     def low(self, name: str) -> Array:
         return np.asarray(self.lows[self.names.index(name)])
+
+    def aggregate(self, values: Sequence[Value], columns: Iterable[Array], out: Array) -> None:
+        """Each value's statistics, from its column [places]."""
+        at = 0
+        for value, column in zip(values, columns, strict=True):
+            _aggregate(column, self, value.stats, out[at : (at := at + len(value.stats))])
 
 
 class GraphFeatures:
@@ -120,7 +138,7 @@ class GraphFeatures:
         """For a planner: all in one piece, with each example's position in the result, or -1."""
         tables, now = self.tables, self._now(examples)
         _, rows, keys = self._seeds(tables, tables[self.plan.subject.name], examples.rows, now, group)
-        distinct = _Distinct(rows, keys, now)
+        distinct = Questions(rows, keys, now)
         return self._windows(tables, group, distinct, 0, len(distinct.firsts) - 1, names), distinct.positions()
 
     def _chunk_size(self) -> int:
@@ -209,8 +227,10 @@ class GraphFeatures:
             cells, out[:] = RowValues(table, rows[there], self._projections, self._unit, self._readers), np.nan
             for own, value in zip(out, group.values, strict=True):
                 own[there] = cells.read(value, now[there])
-            return
-        distinct = _Distinct(rows, keys, now)
+        else:
+            self._of_lists(tables, group, Questions(rows, keys, now), out)
+
+    def _of_lists(self, tables: Tables, group: Group, distinct: Questions, out: Array) -> None:
         own = out if distinct.inverse is None else np.empty((len(out), len(distinct.now) + 1), np.float32)
         cuts = self._cuts(tables, group, distinct)
         names = _window_names(group)
@@ -226,42 +246,51 @@ class GraphFeatures:
             own[:, -1] = np.nan
             np.take(own, distinct.inverse, 1, out, "wrap")
 
-    def _cuts(self, tables: Tables, group: Group, distinct: _Distinct) -> list[int]:
+    def _cuts(self, tables: Tables, group: Group, distinct: Questions) -> list[int]:
         """Pieces of whole lists, which mostly stay in the cache."""
         parents = distinct.parents
-        sizes = list_sizes(tables, parents, split_path(group.path)[1])
+        sizes = self._sizes(tables, group, parents)
         if not any(step.linked for step in group.path):
             sizes[1:][parents[1:] == parents[:-1]] = 0  # The pairs of one parent share its list.
         work = np.cumsum(sizes + np.diff(distinct.firsts) * group.width / 8)
         piece = _PIECE_PLACES * (8 if group.inner else 1)
         return [*np.flatnonzero(np.diff(work // piece, prepend=-1)).tolist(), len(parents)]
 
+    def _sizes(self, tables: Tables, group: Group, parents: Array) -> Array:
+        return list_sizes(tables, parents, split_path(group.path)[1])
+
+    def _lists(self, tables: Tables, group: Group, parents: Array, keys: Array | None) -> Lists:
+        return descend(tables, parents, keys, split_path(group.path)[1], group.clock)
+
+    def _limits(self, now: Array, names: Sequence[str]) -> Array:
+        """[1 + spans, examples]: the latest time that each sees, and the latest before each window of time."""
+        spans = (self.plan.spans[int(name[1:])] for name in names if name[0] == "t")
+        return np.stack([self._cutoffs(now), *(now - span for span in spans)])
+
     def _windows(
-        self, tables: Tables, group: Group, distinct: _Distinct, start: int, stop: int, names: Sequence[str]
+        self, tables: Tables, group: Group, distinct: Questions, start: int, stop: int, names: Sequence[str]
     ) -> Windows:
         keys = None if distinct.keys is None else distinct.keys[start:stop]
-        lists = descend(tables, distinct.parents[start:stop], keys, split_path(group.path)[1], group.clock)
+        lists = self._lists(tables, group, distinct.parents[start:stop], keys)
         firsts = distinct.firsts[start : stop + 1] - distinct.firsts[start]
         now = distinct.now[distinct.firsts[start] : distinct.firsts[stop]]
-        spans = [name for name in names if name[0] == "t"]
-        limits = np.stack([self._cutoffs(now), *(now - self.plan.spans[int(name[1:])] for name in spans)])
-        highs, *bounds = aggregates.locate(lists.starts, lists.times, firsts, limits)
-        found = {ALL: np.repeat(lists.starts[:-1], np.diff(firsts)), **dict(zip(spans, bounds, strict=True))}
-        for name in (name for name in names if name[0] == "n"):
-            found[name] = aggregates.latest(lists.times, found[ALL], highs, int(name[1:]))
-        lows = np.minimum(np.stack([found[name] for name in (ALL, *names)]), highs)
-        return Windows(lists, firsts, now, highs, lows, [ALL, *names])
+        bounds = aggregates.locate(lists.starts, lists.times, firsts, self._limits(now, names))
+        return Windows.of(lists, firsts, now, np.repeat(lists.starts[:-1], np.diff(firsts)), list(bounds), names)
 
     def _aggregated(self, tables: Tables, group: Group, windows: Windows) -> Array:
-        lists, out = windows.lists, np.empty((group.width, len(windows.now)), np.float32)
+        out = np.empty((group.width, len(windows.now)), np.float32)
         for at, stat in enumerate(group.counts):
             out[at] = self._counted(stat, windows)
-        at, cells = len(group.counts), RowValues(lists.table, lists.rows, self._projections, self._unit, self._readers)
-        for value in group.values:
-            _aggregate(cells.read(value), windows, value.stats, out[at : (at := at + len(value.stats))])
+        stop = len(group.counts) + sum(len(value.stats) for value in group.values)
+        if group.values:
+            self._statistics(group, windows, out[len(group.counts) : stop])
         if group.inner:
-            self._nested(tables, group, windows, out[at:])
+            self._nested(tables, group, windows, out[stop:])
         return out
+
+    def _statistics(self, group: Group, windows: Windows, out: Array) -> None:
+        cells = RowValues(windows.lists.table, windows.lists.rows, self._projections, self._unit, self._readers)
+        windows.aggregate(group.values, map(cells.read, group.values), out)
 
     def _counted(self, stat: str, windows: Windows) -> Array:
         function, *names = stat.split()
@@ -271,10 +300,10 @@ class GraphFeatures:
         if function == "rate":  # the share of the longer window's rows that lie in the shorter
             short, long = (highs - windows.low(name) for name in names)
             return np.where(long > 0, short / np.maximum(long, 1), np.nan)
-        times = np.append(windows.lists.times, np.nan)
 
         def time(places: Array) -> Array:
-            found = times[np.where((places >= first) & (places < highs), places, -1)]
+            found, there = np.full(len(places), np.nan), (places >= first) & (places < highs)
+            found[there] = windows.lists.times[places[there]]
             return np.where(np.isfinite(found), found, np.nan)
 
         if function == "gap":
@@ -288,9 +317,10 @@ class GraphFeatures:
         cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // (8 * _PIECE_PLACES), prepend=-1))
         for start, stop in pairwise([*cuts.tolist(), count]):
             starts = np.concatenate([[0], np.cumsum(sizes[start:stop])])
-            rows = windows.lists.rows[aggregates.ranges(lows[start:stop], starts)]
-            distinct = _Distinct(rows, None, np.repeat(windows.now[start:stop], sizes[start:stop]))
+            rows = windows.lists.rows[aggregates.ranges(lows[start:stop], starts)].astype(np.int64, copy=False)
+            distinct = Questions(rows, None, np.repeat(windows.now[start:stop], sizes[start:stop]))
             seeds, places = np.repeat(distinct.parents, np.diff(distinct.firsts)), distinct.positions()
+            asked = Questions(seeds, None, distinct.now)
             own = np.maximum(windows.lows[:, start:stop] - lows[start:stop], 0) + starts[:-1]
             shifted = windows._replace(
                 lists=windows.lists._replace(starts=starts), firsts=np.arange(len(starts)), highs=starts[1:], lows=own
@@ -298,7 +328,7 @@ class GraphFeatures:
             piece, at = np.empty((len(out), stop - start), np.float32), 0
             for inner in group.inner:
                 features = np.empty((inner.width, len(seeds)), np.float32)
-                self._group(tables, windows.lists.table, seeds, distinct.now, inner, features)
+                self._of_lists(tables, inner, asked, features)
                 for values in features:
                     _aggregate(
                         values[places].astype(np.float64), shifted, group.over, piece[at : (at := at + len(group.over))]
@@ -306,7 +336,7 @@ class GraphFeatures:
             out[:, start:stop] = piece
 
 
-class _Distinct:
+class Questions:
     """The different questions among some examples: by parent, then by key, then by time."""
 
     def __init__(self, rows: Array, keys: Array | None, now: Array) -> None:
@@ -341,8 +371,14 @@ def _window_names(group: Group) -> list[str]:
     return sorted({name for stat in stats for name in stat.split()[1:]} - {ALL})
 
 
-def _aggregate(values: Array, windows: Windows, stats: Sequence[str], out: Array) -> None:
+def program_of(stats: Sequence[str], windows: Sequence[str]) -> Array:
+    """As the kernels take them."""
     program = np.zeros((len(stats), 3), np.int64)
     for row, (function, *names) in zip(program, map(str.split, stats), strict=True):
-        row[: 1 + len(names)] = _STATISTICS[function], *map(windows.names.index, names)
+        row[: 1 + len(names)] = _STATISTICS[function], *map(windows.index, names)
+    return program
+
+
+def _aggregate(values: Array, windows: Windows, stats: Sequence[str], out: Array) -> None:
+    program = program_of(stats, windows.names)
     aggregates.aggregate(values, windows.lists.starts, windows.firsts, windows.lows, windows.highs, program, out)

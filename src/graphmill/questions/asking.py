@@ -201,6 +201,8 @@ def own_past(
 def readable(made: Labelled, question: Question) -> Array:
     """The examples whose labels a finished model reads. No test label, unless time keeps it from those before it."""
     times, splits = made.examples.times, made.splits
+    if question.timed and made.arrived is not None:  # A stream has no test, but for what is yet to come.
+        return np.arange(len(made))
     if question.timed and times is not None:
         ordered = [times[members] for members in splits.values() if len(members)]
         if all(first.max() <= second.min() for first, second in pairwise(ordered)):

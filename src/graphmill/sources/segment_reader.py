@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
 from graphmill.kernels.cpu.embedding.draws import shuffled_range
-from graphmill.store.manifest import StreamSegments, TableFormats
+from graphmill.store.manifest import StreamSegments, TableFormats, lineage_after
 from graphmill.store.records import LATEST, Array, Records, distinct, join
 from graphmill.store.row_tables import SOURCE
 from graphmill.store.segments import Segment
@@ -24,10 +24,16 @@ class SegmentReader:
         self.store, self.since = store, 0
         self.segments: list[Segment] = []
         self.formats: TableFormats | None = None
-        self.dated = False
+        self.dated, self._lineage = False, ""
+        # What was worked out from the rows so far, and can follow later ones. It is dropped if earlier rows change.
+        self.derived: dict[str, Any] = {}
 
     def show(self, appended: StreamSegments, verify: bool = False) -> None:
         """Become that version of the store."""
+        appends = [lineage_after(self._lineage, file) for file in appended.files[-1:]]
+        if appended.lineage not in (self._lineage, *appends):
+            self.derived = {}
+        self._lineage = appended.lineage
         opened = {segment.file: segment for segment in self.segments}
         self.segments = [opened.get(file) or Segment.open(self.store, file, verify) for file in appended.files]
         self.since, self.formats, self.dated = appended.since, appended.formats, appended.dated

@@ -10,17 +10,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sources.segment_reader import SegmentReader
 from graphmill.store import Graph
 from graphmill.store.manifest import SegmentFile, TableFormats
-from graphmill.store.records import Records
+from graphmill.store.records import Records, hash_ids, strings
 from graphmill.store.row_graph import LabelTimes, rows_as_graph
 from graphmill.store.row_tables import ARRIVAL, ID, KEY, KNOWN, LABELS_OF, LATEST, UNDATED, expires, numbers, stacked
 from graphmill.store.segments import Segment
 
 Chosen = dict[str, Array]  # by table: positions of rows, ascending
+
+_BLANK = hash_ids(strings([""]))[0]
 
 
 class _Piece(NamedTuple):
@@ -64,6 +67,19 @@ class SegmentRows:
     def count(self, name: str) -> int:
         return sum(piece.last - piece.first for piece in self._pieces.get(name, ()))
 
+    def has_ids(self, name: str) -> bool:
+        return any(ID in piece.table.column_names for piece in self._pieces.get(name, ())) or (
+            LABELS_OF + name in self._pieces
+        )
+
+    def reads_as(self, other: SegmentRows) -> bool:
+        """Whether the same row means the same in both."""
+        mine, theirs = (
+            replace(one, tables={name: replace(own, labels=None) for name, own in one.tables.items()})
+            for one in (self.formats, other.formats)
+        )
+        return mine == theirs
+
     def arrived(self, name: str, since: int) -> Array:
         """The positions of those that came at that time or later."""
         earlier = (
@@ -76,12 +92,16 @@ class SegmentRows:
         """The rows whose id in that column has one of these hashes, which are different."""
         return self._in_ranges(name, KEY + column, keys, keys)
 
-    def labelled(self, name: str, since: int) -> Array:
-        """Every copy of the rows whose label became known at that time or later, in whichever table it came."""
+    def labels(self, name: str, since: int) -> Chosen:
+        """Those that became known at that time or later: on the table's rows, and apart."""
         bounds = np.array([max(since, UNDATED + 1)]), np.array([self.stop - 1])
-        apart = self.column(LABELS_OF + name, KEY + ID, self._in_ranges(LABELS_OF + name, KNOWN, *bounds))
-        own = self._in_ranges(name, KNOWN, *bounds)
-        return np.union1d(own, self.find(name, ID, np.union1d(apart, self.column(name, KEY + ID, own))))
+        return {own: self._in_ranges(own, KNOWN, *bounds) for own in (name, LABELS_OF + name)}
+
+    def labelled(self, name: str, since: int) -> Array:
+        """Every copy of those labels' rows."""
+        labels = self.labels(name, since)
+        keys = _union(*(self.keys(own, ID, positions) for own, positions in labels.items()))
+        return _union(labels[name], self.find(name, ID, keys))
 
     def count_labels(self, name: str, since: int = UNDATED) -> int:
         total, bounds = 0, [max(since, UNDATED + 1), self.stop]
@@ -112,9 +132,9 @@ class SegmentRows:
         return np.concatenate([np.empty(0, np.int64), *parts])
 
     def keys(self, name: str, column: str, positions: Array) -> Array:
-        """The different hashes of their ids in that column."""
-        keys = np.sort(self.column(name, KEY + column, positions))
-        return np.asarray(keys[np.append(True, keys[1:] != keys[:-1])[: len(keys)]])
+        """The different hashes of their ids in that column. A blank is no id."""
+        keys = _union(self.column(name, KEY + column, positions))
+        return np.asarray(keys[(keys != UNDATED) & (keys != _BLANK)])
 
     def table(self, name: str, positions: Array | None = None) -> pa.Table | None:
         """By default all its rows. Even without any it has the table's columns; None if no row has ever come."""
@@ -124,30 +144,40 @@ class SegmentRows:
             return stacked([one.table.slice(one.first, one.last - one.first) for one in self._pieces[name]])
         return stacked([piece.table.take(rows) for piece, rows in self._split(name, positions)])
 
-    def with_parents(self, chosen: Chosen) -> Chosen:
-        """With all the rows that they refer to, directly or not."""
-        chosen, waiting = dict(chosen), list(chosen.items())
+    def closure(self, chosen: Chosen) -> Chosen:
+        """With all that makes those rows what they are in the whole graph: their other copies, their labels that came
+        apart, and the rows that they refer to, directly or not. Of labels, also their rows."""
+        none = np.empty(0, np.int64)
+        found = {prefix + name: none for name in self.formats.tables for prefix in ("", LABELS_OF)}
+        waiting = [
+            (name, chosen.get(name, none), self.keys(LABELS_OF + name, ID, chosen.get(LABELS_OF + name, none)))
+            for name in self.formats.tables
+        ]
         while waiting:
-            name, positions = waiting.pop()
-            for column, parent in self.formats.tables[name].references.items() if len(positions) else ():
-                if parent in self._pieces:
-                    before = chosen.get(parent, positions[:0])
-                    new = np.setdiff1d(self.find(parent, ID, self.keys(name, column, positions)), before, True)
-                    chosen[parent] = np.sort(np.append(before, new))
-                    waiting.append((parent, new))
-        return chosen
+            name, positions, keys = waiting.pop()
+            keys, apart = _union(keys, self.keys(name, ID, positions)), LABELS_OF + name
+            new = np.setdiff1d(_union(positions, self.find(name, ID, keys)), found[name], True)
+            found[name], found[apart] = _union(found[name], new), _union(found[apart], self.find(apart, ID, keys))
+            for column, parent in self.formats.tables[name].references.items() if len(new) else ():
+                waiting += [(parent, none, self.keys(name, column, new))] if parent in found else []
+        return found
+
+    def descendants(self, name: str, keys: Array) -> Chosen:
+        """The rows that refer to those with these hashes of ids, directly or not."""
+        found, waiting = {child: np.empty(0, np.int64) for child in self.formats.tables}, [(name, keys)]
+        while waiting:
+            name, keys = waiting.pop()
+            for child, format in self.formats.tables.items() if len(keys) else ():
+                for column in (column for column, parent in format.references.items() if parent == name):
+                    new = np.setdiff1d(self.find(child, column, keys), found[child], True)
+                    found[child] = _union(found[child], new)
+                    waiting.append((child, self.keys(child, ID, new)))
+        return found
 
     def graph(self, chosen: Chosen | None = None, settled: int = UNDATED, **options: Any) -> Graph:
-        """Of those rows, with their labels and the rows that they refer to; by default, of all. A row that had a label
-        before `settled` keeps that one, unless a file that was added gives another."""
-        names = [*self.formats.tables, *(LABELS_OF + name for name in self.formats.tables)]
-        taken: dict[str, Array | None] = dict.fromkeys(names)
-        if chosen is not None:
-            chosen = self.with_parents(chosen)
-            for name in self.formats.tables:
-                taken[name] = own = chosen.get(name, np.empty(0, np.int64))
-                if (apart := LABELS_OF + name) in self._pieces and self.formats.tables[name].kind != "nodes":
-                    taken[apart] = self.find(apart, ID, self.keys(name, ID, own))
+        """Of those rows' `closure`; by default, of all. A row that had a label before `settled` keeps that one, unless
+        a file that was added gives another."""
+        taken = dict.fromkeys(self._pieces) if chosen is None else self.closure(chosen)
         tables = {name: table for name, rows in taken.items() if (table := self.table(name, rows)) is not None}
         until = options.pop("labels_until", self.stop)
         labels = LabelTimes(until, settled if self._added == LATEST else UNDATED, self._added)
@@ -173,3 +203,14 @@ class SegmentRows:
                 rows = np.sort(order[np.arange(sizes.sum()) + np.repeat(firsts - np.cumsum(sizes) + sizes, sizes)])
                 found.append(rows[slice(*rows.searchsorted([piece.first, piece.last]))] - piece.first + piece.start)
         return np.concatenate(found)
+
+
+def together(*parts: Chosen) -> Chosen:
+    names = sorted({name for part in parts for name in part})
+    return {name: _union(*(part[name] for part in parts if name in part)) for name in names}
+
+
+def _union(*parts: Array) -> Array:
+    """By sorting, which is several times as fast as `np.unique`."""
+    ascending = np.sort(np.concatenate(parts))
+    return np.asarray(ascending[np.append(True, ascending[1:] != ascending[:-1])[: len(ascending)]])

@@ -105,6 +105,11 @@ class SegmentFile(Struct, frozen=True):
     checksum: str
 
 
+def lineage_after(lineage: str, file: SegmentFile) -> str:
+    """Of a store that has had one more slice."""
+    return xxhash.xxh3_128_hexdigest((lineage + file.checksum).encode())
+
+
 class TableFormat(Struct, frozen=True, omit_defaults=True):
     """What the rows of one of a stream's tables are. The first of them settle it."""
 

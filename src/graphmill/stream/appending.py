@@ -13,7 +13,7 @@ from msgspec.structs import replace as changed
 
 from graphmill.sources.segment_reader import SegmentReader
 from graphmill.store import EDGE, NODE
-from graphmill.store.manifest import EdgeType, Manifest, SegmentFile, StreamSegments, write_manifest
+from graphmill.store.manifest import EdgeType, Manifest, SegmentFile, StreamSegments, lineage_after, write_manifest
 from graphmill.store.records import ALL, UNDATED, Array, Records, join
 from graphmill.store.segments import Segment, write_segment
 
@@ -31,8 +31,7 @@ def append(
     if not (len(records.ids) or records.tables):
         return appended, None
     file = _write(store, records)
-    lineage = xxhash.xxh3_128_hexdigest((appended.lineage + file.checksum).encode())
-    return changed(appended, files=(*appended.files, file), lineage=lineage), file.name
+    return changed(appended, files=(*appended.files, file), lineage=lineage_after(appended.lineage, file)), file.name
 
 
 def truncated(store: Path, appended: StreamSegments, stop: int) -> StreamSegments:

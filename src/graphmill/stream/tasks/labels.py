@@ -1,6 +1,6 @@
 """Trees on graph features, and networks, on a stream: for labels of nodes, rows and edges, or a question's answers.
 
-Features are computed from the rows as they stand, so they take in each slice with nothing to update.
+Features follow from the rows alone, so a delta need not carry them. `aggregates` keeps what makes them quick to read.
 """
 
 from __future__ import annotations
@@ -9,8 +9,9 @@ import logging
 import math
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import msgspec
 import numpy as np
@@ -18,6 +19,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from graphmill.features.planning import sample_of
+from graphmill.features.running import RunningAggregates
+from graphmill.features.spec import FeaturePlan
 from graphmill.features.tables import Tables
 from graphmill.ingest.dates import as_floats
 from graphmill.ingest.encoding import Encodings, store_encodings
@@ -36,6 +39,7 @@ from graphmill.store.row_columns import labels_of
 from graphmill.store.row_tables import ID, KNOWN, LABEL_TEXT, LABELS_OF, SEPARATOR, UNDATED, numbers
 from graphmill.store.sets import LABEL_TIME
 from graphmill.store.tensors import Arrays
+from graphmill.stream.tasks.aggregates import StreamAggregates
 from graphmill.stream.tasks.base import FITTED_UNTIL, StreamTask, Unseen, saved, with_baselines
 from graphmill.stream.tasks.neighborhood import neighborhood
 from graphmill.stream.tasks.runs import RUN, of_trials, pack_run, run_digest
@@ -53,6 +57,7 @@ _VALIDATED = 0.15
 _VALIDATED_IN_TIME = 0.03, 0.67  # Rows of one time stay together, so their share varies.
 _SLOWER = 0.1  # A network's rate on a slice, against that of its training.
 _REPLAY = 0  # A stream of draws
+_AGGREGATES = "aggregates"  # among what is derived from the store
 
 log = logging.getLogger("graphmill")
 
@@ -100,7 +105,7 @@ class LabelTask(StreamTask):
 
     def score(self, unseen: Unseen) -> dict[str, float]:
         rows, search = unseen.rows(self.history), self.found
-        if not (found := self._new_examples(rows, unseen.since, unseen.most)):
+        if not (found := self._new_examples(rows, unseen.since, unseen.most, kept=unseen.file is None)):
             return {}
         model, every = found
         if not len(made := every.with_classes(model.classes, None)):
@@ -157,9 +162,10 @@ class LabelTask(StreamTask):
         return {}
 
     def _new_examples(
-        self, rows: SegmentRows, since: int, most: int | None, learning: bool = False
+        self, rows: SegmentRows, since: int, most: int | None, *, learning: bool = False, kept: bool = False
     ) -> tuple[RunModel, Labelled] | None:
-        """Those whose labels became known from then on, and the model on all that they read."""
+        """Those whose labels became known from then on, and the model on all that they read. `kept` rows are the
+        stream's own, which running aggregates can follow."""
         question, ticks, name = self.found.question, rows.formats.ticks, self.found.question.subject.name
         # Another's window overlaps those that the run has learned from.
         after = -np.inf if learning else self.model.notes[FITTED_UNTIL] / ticks - 1
@@ -175,15 +181,17 @@ class LabelTask(StreamTask):
         if not rows.count_labels(name, since):
             return None
         settled = UNDATED if learning else since  # A row whose label the model has had is no test of it.
-        if question.subject.strict and question.origin == "labels" and not self.networks:
+        is_local = question.timed and question.origin == "labels" and not self.networks
+        if is_local and kept and (aggregates := self._aggregates(rows, settled)):
+            graph = (model := aggregates.follow(rows, settled, partial(self.model_on, rows=rows))).graph
+        elif is_local and question.subject.strict:
             if not len(labelled := rows.labelled(name, since)):
                 return None
-            plan = self.run.once("plan", AutoFolder(self.run.path).read_features)[0]
-            graph = rows.graph(neighborhood(rows, plan, labelled), settled)
+            model = self.model_on(graph := rows.graph(neighborhood(rows, self._features[0], labelled), settled), rows)
         else:
             graph = rows.graph(settled=settled)
-        # Without times, nothing else keeps the new labels from the model.
-        model = self.model_on(graph if question.timed or learning else rows.graph(labels_until=since), rows)
+            # Without times, nothing else keeps the new labels from the model.
+            model = self.model_on(graph if question.timed or learning else rows.graph(labels_until=since), rows)
         every = own_labelled(graph, question) if question.origin == "labels" else model.more_labels
         if every is None or every.arrived is None:
             return None
@@ -192,6 +200,20 @@ class LabelTask(StreamTask):
             is_new &= every.examples.times > after
         new = np.flatnonzero(is_new)
         return (model, every.take(new[sample_of(len(new), most or len(new))])) if len(new) else None
+
+    @property
+    def _features(self) -> tuple[FeaturePlan, Arrays]:
+        return self.run.once("features", AutoFolder(self.run.path).read_features)
+
+    def _aggregates(self, rows: SegmentRows, settled: int) -> StreamAggregates | None:
+        """None if they would take too much memory."""
+        run, kept = self.history.derived.pop(_AGGREGATES, (None, None))
+        if run != self.model.notes[RUN] or not kept.can_follow(rows, settled):
+            kept = StreamAggregates(RunningAggregates(*self._features))
+        if not kept.fit(rows):
+            return None
+        self.history.derived[_AGGREGATES] = self.model.notes[RUN], kept
+        return cast(StreamAggregates, kept)
 
     def _examples(self, rows: SegmentRows, graph: Graph, model: RunModel) -> Labelled | None:
         name = self.found.question.subject.name

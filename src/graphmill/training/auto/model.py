@@ -148,6 +148,10 @@ class RunModel:
             self.plan, self.projections, self.tables, own_past(self.tables, self.question, self.classes, examples)
         )
 
+    def use_features(self, features: GraphFeatures) -> None:
+        """Where its graph has only a part of the rows."""
+        vars(self)["_features"] = features
+
     def logits(self, examples: ExampleRows) -> Array:
         """float32 [examples, outputs], calibrated."""
         assert self.search.blend
