@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -26,7 +27,46 @@ from graphmill.support.errors import InputError
 
 TRAIN = SPLITS.index("train")
 
-_PIECE_EDGES = 1 << 22
+_PIECE_EDGES = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class _CompressedTargets:
+    """Those of stored edges, which the offsets tell without a number for each edge."""
+
+    offsets: Array
+    nodes: Array  # of each row of `offsets`
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (int(self.offsets[-1]),)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.nodes.dtype
+
+    def __getitem__(self, rows: Array | slice) -> Array:
+        if isinstance(rows, slice) and rows.step is None:
+            start, stop, _ = rows.indices(self.shape[0])
+            first, end = self.offsets.searchsorted([start + 1, max(start + 1, stop)])
+            return self.nodes[first - 1 : end].repeat(np.diff(self.offsets[first - 1 : end + 1].clip(start, stop)))
+        if isinstance(rows, slice) or rows.dtype == bool or 4 * len(rows) > self.shape[0] or rows.min(initial=0) < 0:
+            return np.asarray(self[:][rows])
+        return np.asarray(self.nodes[self.offsets.searchsorted(rows, "right") - 1])
+
+
+class _ExpandedOnUse:
+    """The field `targets`. It may be given compressed, and `_targets` reads some of them without expanding all."""
+
+    def __get__(self, pairs: EdgePairs | None, _: object) -> Array:
+        if pairs is None:
+            raise AttributeError("targets")  # So the field has no default.
+        if isinstance(targets := pairs._targets, _CompressedTargets):
+            self.__set__(pairs, targets := targets[:])
+        return targets  # type: ignore[no-any-return]
+
+    def __set__(self, pairs: EdgePairs, targets: Array | _CompressedTargets) -> None:
+        vars(pairs)["_targets"] = targets
 
 
 @dataclass(frozen=True)
@@ -34,9 +74,10 @@ class EdgePairs:
     """Of a divided graph they are those into this rank's nodes, and `shards` are those of their two ends."""
 
     sources: Array
-    targets: Array
-    columns: dict[str, Array]  # those that messages use: times and weights
+    targets: _ExpandedOnUse = _ExpandedOnUse()
+    columns: dict[str, Array] = field(default_factory=dict)  # those that messages use: times and weights
     shards: tuple[NodeShard, NodeShard] | None = None
+    _targets: ClassVar[Any]
 
     @classmethod
     def of(cls, graph: Graph, name: str) -> EdgePairs:
@@ -47,7 +88,7 @@ class EdgePairs:
             raise damaged(graph, "its edges name nodes that do not exist")
         columns = {key: np.asarray(edges.columns[key]) for key in (TIME, WEIGHT) if key in edges.columns}
         targets = held_nodes(graph, edges.target_type, np.arange(len(degrees), dtype=edges.sources.dtype))
-        return cls(edges.sources, np.repeat(targets, degrees), columns, end_shards(graph, edges))
+        return cls(edges.sources, _CompressedTargets(edges.offsets, targets), columns, end_shards(graph, edges))
 
     @classmethod
     def listed(cls, edges: EdgeList, shards: tuple[NodeShard, NodeShard] | None = None) -> EdgePairs:
@@ -69,8 +110,18 @@ class EdgePairs:
     def times(self) -> Array | None:
         return self.columns.get(TIME)
 
-    def take(self, rows: Array) -> EdgePairs:
+    def take(self, rows: Array | slice) -> EdgePairs:
         return self._mapped(lambda values: values[rows], self.shards)
+
+    def pieces(self) -> Iterator[tuple[slice, EdgePairs]]:
+        """For a pass over all that takes little memory."""
+        for start in range(0, len(self), _PIECE_EDGES):
+            yield (rows := slice(start, start + _PIECE_EDGES)), self.take(rows)
+
+    def loops(self) -> Array:
+        """The positions of those from a node to itself."""
+        found = [rows.start + np.flatnonzero(some.sources == some.targets) for rows, some in self.pieces()]
+        return np.concatenate([np.empty(0, np.int64), *found])
 
     def turned(self) -> EdgePairs:
         """They stay on their rank, until they are `routed`."""
@@ -86,7 +137,7 @@ class EdgePairs:
 
     def gathered(self) -> EdgePairs:
         """Those of all ranks, in no particular order."""
-        return self._mapped(partial(gathered, self.ranks), None)
+        return self._mapped(lambda values: gathered(self.ranks, values[:]), None)
 
     def routed(self, shard: NodeShard | None = None) -> EdgePairs:
         """Each on the rank of its target, whose `shard` is by default their own."""
@@ -106,6 +157,8 @@ class EdgePairs:
         if self.shards is None:
             return Listing(ALONE, len(self))
         shard = self.shards[1]
+        if isinstance(self._targets, _CompressedTargets):
+            return Listing.by_node(shard, self._targets.offsets)
         return Listing.by_node(shard, np.append(self.targets.searchsorted(shard.nodes), len(self)))
 
     def of_all_ranks(self) -> EdgePairs:
@@ -117,12 +170,12 @@ class EdgePairs:
         return split_sample(self.listing().array(values))
 
     def _mapped(self, apply: Callable[[Array], Array], shards: tuple[NodeShard, NodeShard] | None) -> EdgePairs:
-        ends = apply(self.sources), apply(self.targets)
+        ends = apply(self.sources), apply(self._targets)
         return EdgePairs(*ends, {key: apply(column) for key, column in self.columns.items()}, shards)
 
-    def keys(self, either_way: bool = False, rows: slice = slice(None)) -> Array:
+    def keys(self, either_way: bool = False) -> Array:
         """Each pair as one int64, which with `either_way` is that of its reverse too."""
-        first, second = self.sources[rows].astype(np.int64), self.targets[rows].astype(np.int64)
+        first, second = self.sources.astype(np.int64), self._targets[:].astype(np.int64)
         if either_way:
             first, second = np.minimum(first, second), np.maximum(first, second)
         return np.asarray(first << 32 | second)
@@ -130,9 +183,8 @@ class EdgePairs:
     def hashes(self, seed: int, *, either_way: bool) -> Array:
         """uint32 for each of `keys`."""
         out = np.empty(len(self), np.uint32)
-        for start in range(0, len(self), _PIECE_EDGES):
-            rows = slice(start, start + _PIECE_EDGES)
-            out[rows] = scramble(self.keys(either_way, rows), seed)
+        for rows, some in self.pieces():
+            out[rows] = scramble(some.keys(either_way), seed)
         return out
 
 
@@ -220,13 +272,12 @@ def without_copies(graph: Graph, name: str) -> Graph:
 def kept_edges(edges: EdgeSet, mask: Array) -> EdgeSet:
     if mask.all():
         return edges
-    places = np.flatnonzero(mask)
-    offsets, columns = np.searchsorted(places, edges.offsets), taken_columns(edges, places)
-    return replace(edges, offsets=offsets, sources=edges.sources[places], columns=columns)
+    offsets = edges.offsets - np.flatnonzero(~mask).searchsorted(edges.offsets)  # Most are usually kept.
+    return replace(edges, offsets=offsets, sources=edges.sources[mask], columns=taken_columns(edges, mask))
 
 
 def taken_columns(edges: EdgeSet, places: Array) -> dict[str, Column]:
-    """Of the columns that a network reads."""
+    """Of the columns that a network reads. `places` may be a mask."""
     read = {key: edges.columns[key] for key in (TIME, WEIGHT, FEATURES, RELATION) if key in edges.columns}
     return {
         key: replace(one, codes=one.codes[places]) if isinstance(one, Categories) else np.asarray(one)[places]

@@ -104,6 +104,13 @@ class Listing:
         positions += np.arange(len(positions), dtype=positions.dtype)
         return positions
 
+    def positions_of(self, items: Array) -> Array:
+        """`positions[items]`, without the others."""
+        if self.starts is None or self.runs is None:
+            return items if self.starts is None else self.starts[items]
+        runs = self.runs.searchsorted(items, "right") - 1
+        return np.asarray(self.starts[runs] + (items - self.runs[runs]))
+
     def array(self, own: Array) -> Array:
         """The whole list's values, from those of this rank's items."""
         return own if self.starts is None else ShardedArray(self, own)  # type: ignore[return-value]

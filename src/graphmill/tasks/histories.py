@@ -10,6 +10,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.sparse import Csr
 from graphmill.sampling import Batch, Batches, batches
 from graphmill.settings.gnn import GnnSettings
+from graphmill.sources.edge_lists import EdgePairs
 from graphmill.sources.histories import histories, offsets_of, spans
 from graphmill.sources.sharding import ALONE, Listing, readable, summed, whole_offsets
 from graphmill.store import WEIGHT
@@ -59,7 +60,8 @@ class HistoryTask(LinkTask):
 
     def __init__(self, links: LinkExamples, settings: GnnSettings, learned: LinkExamples | None = None) -> None:
         super().__init__(links, settings, learned)
-        pairs = replace(self._own, columns=self._own.columns | {WEIGHT: self._weights()}).at_sources()
+        own = self._own_links()
+        pairs = replace(own, columns=own.columns | {WEIGHT: self._weights(own)}).at_sources()
         (matrix, order), listing = histories(links.whole, links.name, pairs), Listing(ALONE, len(pairs))
         if pairs.shards:
             listing = Listing.by_node(pairs.shards[0], matrix.offsets)
@@ -89,9 +91,9 @@ class HistoryTask(LinkTask):
         """The model gives the loss itself, since its scores would not fit in the cache."""
         return outputs  # type: ignore[no-any-return]
 
-    def _weights(self) -> Array:
+    def _weights(self, pairs: EdgePairs) -> Array:
         """Of this rank's links: the density of `LinkTask`'s draws."""
-        weights, listing = np.ones(len(self._own)), self._own.listing()
+        weights, listing = np.ones(len(pairs)), pairs.listing()
         for start in range(0, 0 if self._by_age is None else listing.count, EPOCH_LINKS):
             ages = np.arange(start, min(start + EPOCH_LINKS, listing.count))
             own, links = listing.find(self._by_age[ages])  # type: ignore[index]
@@ -112,7 +114,7 @@ class HistoryTask(LinkTask):
         # In turn from a shuffled catalogue, so that no target is pushed away more often than another.
         drawn = random.choice(self._candidates, min(len(self._candidates), shape[0] * shape[1]), replace=False)
         past = self._histories
-        if self._own.shards:  # A run also reads the link before its first.
+        if self.learned.train.shards:  # A run also reads the link before its first.
             links = spans(np.maximum(starts - 1, 0), stops)[0]
             past = Csr(past.offsets, readable(past.indices, links), readable(past.weights, links))  # type: ignore[arg-type]
         batch[RUNS] = Runs(past, self._sources[runs], starts, stops, groups, np.resize(drawn, shape))

@@ -27,6 +27,7 @@ from graphmill.sources.shard import reorder
 from graphmill.sources.sharding import anywhere, extreme, gathered, ranks_of, summed, total
 from graphmill.sources.times import edges_among, nodes_before
 from graphmill.store import TIME, EdgeSet, Graph, NodeSet
+from graphmill.store.arrays import release_pages
 from graphmill.store.times import check_comparable
 from graphmill.support.errors import InputError
 from graphmill.tasks.examples.known_edges import known_graph
@@ -50,13 +51,13 @@ class LinkExamples:
     graph: MessageGraph  # It has no held-out link, and nothing that gives one away.
     train: EdgePairs
     held_out: dict[str, EdgePairs]
-    trains: Array  # a mask of the stored edges
+    packed_trains: Array  # `trains`, eight to a byte
     cutoff: Any = None  # Where the split is in time order: the first held-out time. `graph` has nothing from then on.
     manner: Manner = "random"
 
     @classmethod
     def unsplit(cls, graph: Graph, name: str, settings: GnnSettings) -> LinkExamples:
-        known, every = without_copies(graph, name), np.broadcast_to(True, len(graph.edge_sets[name].sources))
+        known, every = without_copies(graph, name), np.full(len(graph.edge_sets[name].sources) // 8 + 1, 255, np.uint8)
         return cls(graph, name, _messages(graph, known, name, settings), EdgePairs.of(graph, name), {}, every)
 
     @classmethod
@@ -69,7 +70,16 @@ class LinkExamples:
             trains = _between_earlier_nodes(graph, name, trains, cutoff)
         known = known_graph(graph, name, kept_edges(graph.edge_sets[name], trains), later, cutoff, manner)
         messages = _messages(graph, known, name, settings)
-        return cls(graph, name, messages, EdgePairs.of(known, name), held_out, trains, cutoff, manner)
+        if known.edge_sets[name] is not (stored := graph.edge_sets[name]):  # Training reads the copy alone.
+            for array in stored.offsets, stored.sources, *stored.columns.values():
+                if isinstance(array, np.ndarray):
+                    release_pages(array)
+        return cls(graph, name, messages, EdgePairs.of(known, name), held_out, np.packbits(trains), cutoff, manner)
+
+    @property
+    def trains(self) -> Array:
+        """A mask of the stored edges."""
+        return np.unpackbits(self.packed_trains, count=len(self.edges.sources)).view(bool)
 
     @property
     def visible(self) -> Visibility:
@@ -106,6 +116,10 @@ class LinkExamples:
             return self.graph.edge_sets[self.name]
         counts = Graph({kind: NodeSet(nodes.count) for kind, nodes in self.whole.node_sets.items()}, {})
         return edge_set(counts, [EdgePairs(train.targets, train.sources, {})], edges.target_type, edges.source_type)
+
+    def release_index(self) -> None:
+        """`by_source` is as large as the links, and is made again if it is needed again."""
+        vars(self).pop("by_source", None)
 
     def usually_repeat(self, settings: GnnSettings) -> bool:
         """Whether repeats are worth predicting."""
