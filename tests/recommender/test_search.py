@@ -130,7 +130,7 @@ def test_links_within_one_type_and_a_column_that_counts_them(shop, cli, tmp_path
 def test_an_interrupted_search_resumes_to_the_same_model(run, cli, tmp_path, monkeypatch):
     store = Path(run["run"]).parent / "store"
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(search.Searcher, "_test", lambda self: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(search.Searcher, "_test", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         recommender(store, tmp_path / "run", ["trees", "sasrec"], split="last")
     assert "has no model yet" in cli("predict", tmp_path / "run", "--out", tmp_path / "top.csv").error
     assert "planned: ranker, sasrec" in cli("info", tmp_path / "run", "--verify").stdout

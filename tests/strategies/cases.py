@@ -10,7 +10,7 @@ import torch
 import graphmill as gm
 from graphmill.api import inspect as api_inspect
 from graphmill.api import predict as api_predict
-from graphmill.api.train import as_settings
+from graphmill.api import train as api_train
 from graphmill.inference import stacks, typed
 from graphmill.inference.base import InferenceOptions
 from graphmill.inference.layerwise import infer_in_chunks
@@ -19,6 +19,7 @@ from graphmill.nn import GAT, GCN, GATv2, GraphSAGE
 from graphmill.prediction.gnn import predict as prediction
 from graphmill.prediction.gnn.tables import PredictionQuery
 from graphmill.runtime.hardware import HardwareRequest
+from graphmill.runtime.run_folder import AUTO, COMPLETION, RECOMMENDER
 from graphmill.sampling.rows import PlacedRows, densify
 from graphmill.sampling.stages import sample_stage
 from graphmill.settings.gnn import given_values
@@ -31,7 +32,6 @@ from graphmill.strategies.gnn.base import Resources
 from graphmill.strategies.gnn.partitioned_stack import PartitionedStack
 from graphmill.strategies.gnn.split_layers import SplitLayers
 from graphmill.strategies.gnn.split_routes import split_sample_stage
-from graphmill.training.auto import train as searching
 from graphmill.training.gnn import train as training
 from tests.databases import CHURN
 from tests.graphs import dense_features
@@ -106,6 +106,8 @@ CASES = {
     "lightgcn": shop("typed", task="link", edge_type="follows", model="lightgcn", negatives=20),
     "sasrec": shop("timed", task="link", model="sasrec", fanout=[4, 4], negatives=20, lr=0.001),
     "a pair decoder": shop("two-sided", task="link", model="lightgcn", decoder="pair"),
+    "a pair decoder on parts": shop("timed", 4, task="link", model="lightgcn", decoder="pair", split="last"),
+    "pairs of one type on parts": shop("dated", 2, PLAIN, task="link", decoder="pair", split="random"),
     "edges": shop("fraud", split="random", class_weights="balanced"),
     "edges in time": shop("fraud"),
     "rgcn on parts": shop("typed", 4, model="rgcn", fanout={"*": [2, 2], "follows": [0, 3]}, learn_rows="all"),
@@ -161,11 +163,37 @@ CASES = {
 }
 
 EVALUATED = "links in time on parts", "edges on parts", "rgcn on parts"  # by `graphmill eval`
-# `graphmill train` on parts: the store, its number of parts, and the flags.
+
+
+@dataclass
+class SearchCase:
+    """Of `graphmill train`."""
+
+    task: str
+    store: str
+    parts: tuple[int, ...]  # It runs on each number of them, and with 0 on the whole store.
+    flags: dict
+    queries: tuple[dict, ...] = ({},)  # for `predict`
+
+
+def recommender(store, parts, *queries, **flags):
+    return SearchCase(
+        RECOMMENDER, store, parts, {"task": "link", "budget": "2s", "model": ["trees"]} | flags, ({}, *queries)
+    )
+
+
 SEARCHES = {
-    "a question about the future": ("database", 4, CHURN | {"model": ["trees"], "budget": "3s"}),
-    "labelled edges": ("fraud", 2, {"model": ["trees", "sage"], "budget": "1s"}),
+    "a question about the future": SearchCase(AUTO, "database", (0, 4), CHURN | {"model": ["trees"], "budget": "3s"}),
+    "labelled edges": SearchCase(AUTO, "fraud", (0, 2), {"model": ["trees", "sage"], "budget": "1s"}),
+    "a recommender": recommender("timed", (0, 2), {"split": "test"}, model=["trees", "sasrec"]),
+    "contacts in time": recommender("dated", (4,), {"at": "700"}),
+    "last links among other types": recommender("typed", (4,), table="buys", split="last"),
+    "links at random": recommender("friends", (2,), {"top_k": 3, "keep_known": True}),
+    "the links of a table": recommender("database", (2,), table="customers", over="lines"),
+    "rules and embeddings": SearchCase(COMPLETION, "world", (0, 2), {"budget": "1s"}, ({}, {"split": "test"})),
+    "rules in time": SearchCase(COMPLETION, "events", (4,), {"budget": "1s", "model": ["rules"]}),
 }
+SEARCHED = [(name, parts) for name, case in SEARCHES.items() for parts in case.parts]
 
 
 @dataclass
@@ -200,25 +228,34 @@ def run_cases(ranks, request):
                 options = None, None, MemoryLimit(), False, False, HardwareRequest(None, "fp32")
                 prediction._predict(ranks, prediction._Request(*files, PredictionQuery(**query), *options))
         patch.setattr(ranks, "launched", True)  # as if they had no folder in common
-        never_late(patch)
-        found["searches"] = {name: _search(ranks, request, name) for name in SEARCHES}
+        as_in_tests(patch)
+        patch.setattr("graphmill.retrieval.sharded._PIECE_ENTRIES", 20_000)
+        found["searches"] = {one: _search(ranks, request, *one) for one in SEARCHED}
         for name in EVALUATED:
             asked = api_inspect._Request(request.out / name, None, None, None, None, None, [])
             found["runs"][name]["evaluated"] = api_inspect._evaluate_network(ranks, asked)
     return found
 
 
-def never_late(patch):
-    """So that a slow machine tries the same as a fast one."""
-    for share in "_TRYING", "_REFITTING":
-        patch.setattr(f"graphmill.training.auto.search.{share}", 1e6)
+def as_in_tests(patch):
+    """So that a slow machine tries the same as a fast one, and embeddings are narrow."""
+    patch.setattr("graphmill.training.kge.defaults._DIMS", {"complex": 32, "transe_l2": 16})
+    for search in "auto", "links", "completion":
+        patch.setattr(f"graphmill.training.{search}.search.budget_seconds", lambda _: 1e9)
 
 
-def _search(ranks, request, name):
-    (store, parts, flags), run = SEARCHES[name], request.out / ("nowhere" if ranks.rank else name)
-    asked = searching._Request(request.stores / f"{store}-{parts}", run, as_settings(flags), False, False, None, [])
-    results = searching._train_best(ranks, asked)
-    api_predict._search_job(ranks, api_predict._SearchRequest(run, request.out / f"{name}.parquet", {}, []))
+def _search(ranks, request, name, parts):
+    case, stem = SEARCHES[name], request.out / f"{name} on {parts}"
+    run, store = (
+        request.out / "nowhere" if ranks.rank else stem,
+        request.stores / (case.store + f"-{parts}" * bool(parts)),
+    )
+    flags = api_train.as_settings(case.flags)
+    results = api_train._search(ranks, api_train._SearchRequest(case.task, store, run, flags, False, False, None, []))
+    for number, query in enumerate(case.queries):
+        api_predict._search_job(
+            ranks, api_predict._SearchRequest(case.task, run, Path(f"{stem} {number}.parquet"), query, [])
+        )
     evaluated = api_inspect._evaluate_search(ranks, api_inspect._Request(run, None, None, None, None, None, []))
     return results | {"evaluated": evaluated}
 

@@ -38,6 +38,12 @@ def _model(case):
 SEARCH, RECOMMENDER_SEARCH = "`graphmill train`: graph features, trees, SQL questions", "`graphmill train --task link`"
 WHOLE_GRAPHS = "Labels of whole graphs"
 TRIPLES, COMPLETION = "Triples: `kge train`", "`graphmill train` on triples"
+# By the run's task: a search's row, and what its ranks divide.
+SEARCH_ROWS = {
+    "auto": (SEARCH, "features"),
+    "recommender": (RECOMMENDER_SEARCH, "sources"),
+    "completion": (COMPLETION, "tables, queries"),
+}
 
 # A case counts for the first task that it is of.
 TASKS = {
@@ -56,18 +62,10 @@ ROWS = [*reversed(TASKS), SEARCH, RECOMMENDER_SEARCH, WHOLE_GRAPHS, TRIPLES, COM
 # By row and column: the cell, and the test that is its proof.
 _KGE = "tests.kge.test_strategies"
 ELSEWHERE = {
-    (RECOMMENDER_SEARCH, ALONE): (
-        "yes",
-        "tests.recommender.test_search:test_it_beats_the_baselines_and_its_file_has_the_reported_figures",
-    ),
     (WHOLE_GRAPHS, ALONE): ("yes", "tests.whole_graphs.test_runs:test_other_networks_and_labels"),
     (TRIPLES, ALONE): ("yes", f"{_KGE}:test_one_process"),
     (TRIPLES, RANKS): ("tables", f"{_KGE}:test_sharded_on_a_whole_store_and_on_parts"),
     (TRIPLES, PARTS): ("tables", f"{_KGE}:test_sharded_on_a_whole_store_and_on_parts"),
-    (COMPLETION, ALONE): (
-        "yes",
-        "tests.completion.test_search:test_the_search_beats_its_baseline_and_has_the_keys_of_one_model",
-    ),
 }
 _STREAMS = {
     "Nodes: classes": "nodes:test_new_nodes_and_classes_are_learned_and_a_restart_changes_nothing",
@@ -89,14 +87,18 @@ def _cases(row):
     return [case for case in CASES.values() if next(name for name, is_of in TASKS.items() if is_of(case)) == row]
 
 
+def _searches(row):
+    return [case for case in SEARCHES.values() if SEARCH_ROWS[case.task][0] == row]
+
+
 def _alone(row):
     """Every case is compared with one process."""
-    return ["yes"] * bool(SEARCHES if row == SEARCH else _cases(row))
+    return ["yes"] * bool(_searches(row) or _cases(row))
 
 
 def _on_ranks(row, parts):
-    if row == SEARCH:
-        return ["features"] * bool(parts and SEARCHES)
+    if searches := [case for case in _searches(row) if parts in map(bool, case.parts)]:
+        return [SEARCH_ROWS[searches[0].task][1]]
     used = {STRATEGIES[case.strategy] for case in _cases(row) if bool(case.parts) == parts}
     used |= {"examples"} if "layers" in used else set()  # Those strategies fall back on it.
     return [name for name in dict.fromkeys(STRATEGIES.values()) if name in used]

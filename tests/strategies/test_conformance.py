@@ -6,6 +6,7 @@ Starting ranks takes far longer than these cases do, so one job runs them all, a
 import os
 import shutil
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -15,14 +16,15 @@ import pytest
 import graphmill as gm
 from graphmill.partition.writer import write_partition
 from graphmill.runtime.ranks import run_job
-from graphmill.runtime.run_folder import RunFolder
+from graphmill.runtime.run_folder import AUTO, COMPLETION, RunFolder
 from graphmill.store import NODE, Categories
 from graphmill.training.auto.files import AutoFolder
 from tests import databases
+from tests.completion.conftest import by_time, events, saved, world
 from tests.graphs import learnable_graph, to_sparse
 from tests.sources.contract import reference_graph
 from tests.strategies import table
-from tests.strategies.cases import CASES, EVALUATED, GRAPHS, SEARCHES, Request, never_late, run_cases
+from tests.strategies.cases import CASES, EVALUATED, GRAPHS, SEARCHED, SEARCHES, Request, as_in_tests, run_cases
 
 ROOT = Path(__file__).parents[2]
 
@@ -58,9 +60,12 @@ def stores(shop):
         for parts in counts:
             write_partition(shop.folder / name, shop.folder / f"{name}-{parts}", parts)
     shutil.move(databases.store_of(databases.shop(customers=150), shop.folder / "tables"), shop.folder / "database")
-    wanted = {(case.store, case.parts) for case in CASES.values()} | {search[:2] for search in SEARCHES.values()}
+    saved(shop.folder / "world", *world(), typed=True)
+    saved(shop.folder / "events", *by_time(events()))
+    wanted = {(case.store, case.parts) for case in CASES.values()}
+    wanted |= {(SEARCHES[name].store, parts) for name, parts in SEARCHED}
     for name, parts in sorted(one for one in wanted if one[0] not in GRAPHS):
-        store = shop.folder / name if name == "database" else shop[name]
+        store = shop.folder / name if (shop.folder / name).exists() else shop[name]
         if parts:
             write_partition(store, shop.folder / f"{name}-{parts}", parts)
     return shop.folder
@@ -119,22 +124,51 @@ def test_it_evaluates_a_run_as_its_training_did(found, name):
     assert trained["evaluated"][metric] == pytest.approx(trained[metric], abs=1e-6)
 
 
-@pytest.mark.parametrize("name", SEARCHES)
-def test_a_search_on_parts_finds_and_predicts_what_it_does_on_the_store(found, stores, tmp_path, monkeypatch, name):
-    never_late(monkeypatch)
-    (store, _, flags), three = SEARCHES[name], found["searches"][name]
-    one, metric = gm.train(stores / store, tmp_path / "one", **flags), f"test_{three['metric']}"
-    runs = [AutoFolder(Path(results["run"])) for results in (three, one)]
-    assert three["ranks"] == 3 and runs[0].read_features()[0] == runs[1].read_features()[0]
-    assert pq.read_table(runs[0].examples) == pq.read_table(runs[1].examples)
+@pytest.fixture(scope="module")
+def searched_alone(stores, tmp_path_factory):
+    @cache
+    def search(name):
+        with pytest.MonkeyPatch.context() as patch:
+            as_in_tests(patch)
+            return gm.train(stores / SEARCHES[name].store, tmp_path_factory.mktemp("one"), **SEARCHES[name].flags)
+
+    return search
+
+
+@pytest.mark.parametrize(("name", "parts"), SEARCHED)
+def test_a_search_on_ranks_finds_what_one_process_does_on_the_store(found, searched_alone, name, parts):
+    case, three, one = SEARCHES[name], found["searches"][name, parts], searched_alone(name)
+    assert (three["ranks"], three["model"], three["examples"]) == (3, one["model"], one["examples"])
     for ours, theirs in zip(three["tried"], one["tried"], strict=True):
-        near, key = 0 if ours["kind"] == "trees" else 0.01, f"valid_{three['metric']}"
+        near, key = 0.01 if "network" in {line["kind"] for line in one["tried"]} else 1e-9, f"valid_{one['metric']}"
+        near = 0 if ours["kind"] in ("trees", "baseline") else near
         assert (ours["model"], ours[key]) == (theirs["model"], pytest.approx(theirs[key], abs=near))
+    metric = "mrr" if case.task == COMPLETION else f"test_{one['metric']}"
     assert three["evaluated"][metric] == three[metric] == pytest.approx(one[metric], abs=0.01)
-    together = pq.read_table(f"{three['run']}.parquet").to_pydict()
-    for source in stores / store, None:  # Without one, a lone process joins the parts.
-        alone = gm.predict(three["run"], store=source).to_pydict()
-        assert together == alone | {key: pytest.approx(alone[key], abs=1e-4) for key in ("score", "probability")}
+    assert three["baselines"] == one["baselines"]
+    paths = [Path(results["run"]) for results in (three, one)]
+    if case.task == AUTO:
+        ours, theirs = map(AutoFolder, paths)
+        assert ours.read_features()[0] == theirs.read_features()[0]
+        assert pq.read_table(ours.examples) == pq.read_table(theirs.examples)
+        return
+    ours, theirs = (RunFolder(path).read_model() for path in paths)  # the counts, or the rules and their rankers
+    assert ours.keys() == theirs.keys()
+    for key in theirs:
+        if key.endswith("vectors/low rank"):  # Their signs mean nothing.
+            ours[key], theirs[key] = ours[key] @ ours[key].T, theirs[key] @ theirs[key].T
+        np.testing.assert_allclose(ours[key], theirs[key], atol=1e-3 if "networks" in key else 1e-5, err_msg=key)
+
+
+@pytest.mark.parametrize(("name", "parts"), SEARCHED)
+def test_a_search_predicts_on_ranks_what_one_process_does(found, stores, name, parts):
+    case, run = SEARCHES[name], found["searches"][name, parts]["run"]
+    for number, query in enumerate(case.queries):
+        together = pq.read_table(f"{run} {number}.parquet").to_pydict()
+        for source in [None, stores / case.store][: 1 + bool(parts and not number)]:  # A lone process joins the parts.
+            alone = gm.predict(run, store=source, **query).to_pydict()
+            near = {key: pytest.approx(alone[key], abs=1e-4) for key in alone.keys() & {"score", "probability"}}
+            assert together == alone | near and together["score"]
 
 
 def test_the_manual_has_the_table_of_what_is_tested():

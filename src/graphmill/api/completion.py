@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from graphmill.api.predict import Delivery
 from graphmill.ingest.options import Options
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.completion.facts import distinct
@@ -22,7 +22,6 @@ from graphmill.prediction.kge.query_files import read_names, read_queries, read_
 from graphmill.prediction.kge.trained_model import listed, numbered
 from graphmill.prediction.names import DisplayNames
 from graphmill.prediction.opening import published
-from graphmill.runtime.result_files import TableFile
 from graphmill.sources.vocabularies import Vocabulary
 from graphmill.support.errors import InputError
 
@@ -34,7 +33,7 @@ log = logging.getLogger("graphmill")
 
 def predict(
     run: Path,
-    out: str | Path | None,
+    delivery: Delivery,
     *,
     store: str | Path | None = None,
     head: Any = None,
@@ -54,13 +53,9 @@ def predict(
     names: str | Path | None = None,
     encoding: str | None = None,
     time_format: str | None = None,
-    verbatim: bool = False,
-    force: bool = False,
     version: int | None = None,
     **others: Any,
 ) -> Any:
-    from graphmill.api.predict import deliver
-
     if others:
         remedy = "Give --queries." if "examples" in others else "Leave it out."
         raise InputError(f"--{next(iter(others)).replace('_', '-')}: {run} is a model of triples. {remedy}")
@@ -73,17 +68,14 @@ def predict(
         raise InputError("--embeddings: are those of entities, after all the data. Give --ids, and no query or time.")
     if keep_known and exclude_known:
         raise InputError("--keep-known and --exclude-known contradict each other. Give one.")
-    started = time.perf_counter()
-    files = [Path(one) for one in (queries, ids, candidates, names) if isinstance(one, str | Path)]
-    file = None if out is None else TableFile(Path(out), force=force, verbatim=verbatim, inputs=files)
     predictor: CompletionPredictor = published(run, version, store=store, split=split)
-    predictor = predictor or CompletionPredictor(run, store, as_evaluated=split is not None)
+    predictor = predictor or CompletionPredictor(run, store, as_evaluated=split is not None, ranks=delivery.ranks)
     shown, before = display_names(predictor, names, encoding), predictor.time_of(at)
     known = askable(predictor, shown)
     entities, times = known[0], None
     if embeddings:
         rows = np.arange(len(entities)) if ids is None else _numbers(ids, entities, encoding)
-        return deliver((with_names(table, shown) for table in predictor.rows_of(rows)), file, started)
+        return delivery(with_names(table, shown) for table in predictor.rows_of(rows))
     if split is not None:
         asked, times = _of_split(predictor, split)
     elif queries is not None and predictor.search.timed:
@@ -95,6 +87,7 @@ def predict(
         asked = numbered((head, relation, tail), known)
     else:
         asked = np.arange(len(entities)) if ids is None else _numbers(ids, entities, encoding)
+    delivery.ranks.require_equal({"the queries": len(asked), "--top-k": top_k})
     times = np.full(len(asked), before) if times is None else np.where(np.isnan(times), before, times)
     asks_relation = asked[:, 1] == BLANK if asked.ndim == 2 else np.zeros(1, bool)
     if (candidates is not None or candidate_type is not None) and asks_relation.any() != asks_relation.all():
@@ -102,11 +95,11 @@ def predict(
     answers = known[int(asks_relation.any())]
     kinds = None if candidate_type is None else listed(candidate_type)
     among = predictor.among(answers, None if candidates is None else _numbers(candidates, answers, encoding), kinds)
-    k = checked_k(top_k, max(len(entities), len(answers)), 1 if file and len(asked) else len(asked))
+    k = checked_k(top_k, max(len(entities), len(answers)), 1 if delivery.out and len(asked) else len(asked))
     choice = Choice(k, keep_known if keep_known or exclude_known else None, among)
     if parts and len(asked) == 1 and not (asks_relation[0] or keep_known or predictor.search.timed):
         _mention_known(predictor, asked)
-    return deliver(_tables(predictor, asked, times, choice, shown), file, started)
+    return delivery(_tables(predictor, asked, times, choice, shown))
 
 
 def explain(

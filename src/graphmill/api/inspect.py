@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from graphmill.api.frames import takes_frames
-from graphmill.api.jobs import load_sent, plugins_to_send, run_facts
+from graphmill.api.jobs import load_sent, opened_together, plugins_to_send, task_of_run
 from graphmill.api.results import Evaluation, Explanation
 from graphmill.ingest.options import Options
 from graphmill.runtime.modes import TIMEOUT
@@ -16,6 +16,8 @@ from graphmill.runtime.run_folder import AUTO, COMPLETION, GRAPHS, RECOMMENDER, 
 from graphmill.stream.ledger import is_stream, read_ledger
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
+
+_OF_NO_LABELS = {RECOMMENDER: "a recommender", COMPLETION: "a model of triples", "kge": "a model of triples"}
 
 
 @takes_frames
@@ -39,7 +41,7 @@ def evaluate(
         examples: A table or a file of `id`, `label` and, if the run has them, `time`.
         score: The function that a knowledge-graph run was trained with, if it was one of your own.
         version: Of a stream's folder, by default the latest. It is scored on `examples` or on what came after it.
-        procs: Ranks that divide the work on a network, or on a partition that on any model of labels.
+        procs: Ranks that divide the work.
 
     Returns:
         What `graphmill eval --json` prints, as a dict that shows itself as a table.
@@ -54,42 +56,26 @@ def evaluate(
         refuse_flags(run, "a stream's folder", store=store, score=score, memory=memory, time_format=time_format)
         return Evaluation(evaluate_version(OpenVersion.read(run, version), path, options))
     refuse_flags(run, "no stream's folder", version=version)
-    facts = run_facts(run, store, rank_timeout)
-    if facts.task not in ("kge", COMPLETION, GRAPHS, RECOMMENDER):
-        refuse_flags(run, "no model of triples", score=score)
-        files = run, Path(store) if isinstance(store, str) else store, path
-        request = _Request(*files, encoding, time_format, as_bytes(memory), plugins_to_send(procs))
-        if facts.task == AUTO and not facts.on_parts:
-            return Evaluation(_evaluate_search(Ranks(), request))
-        work = _evaluate_search if facts.task == AUTO else _evaluate_network
-        return Evaluation(run_job(work, request, procs=procs, timeout=rank_timeout))
-    record = RunFolder(run).read_record()
-    if record.task == "kge" and (score is not None or not _is_other_store(record, store)):
+    task = task_of_run(run, rank_timeout)
+    if task == GRAPHS:
+        from graphmill.prediction.graphs.predictor import GraphsPredictor
+
+        refuse_flags(run, "a model of whole graphs", score=score, memory=memory)
+        return Evaluation(GraphsPredictor(run, store).evaluate(path, options))
+    if task == "kge" and (score is not None or not _is_other_store(RunFolder(run).read_record(), store)):
         from graphmill.prediction.kge.trained_model import load
 
         refuse_flags(run, "a model of triples", examples=examples)
         found = load(run, store=store, score=score).evaluate()
         found |= {"metric": "mrr", "examples": {"test": found["triples"]}}
-        return _with_record(run, record, found)
-    if record.task in (COMPLETION, "kge"):
-        from graphmill.prediction.completion.evaluation import evaluate as evaluate_completion
-        from graphmill.training.completion.model import RunModel
-
-        refuse_flags(run, "a model of triples", examples=examples, score=score)
-        return Evaluation(evaluate_completion(RunModel(run, store)))
-    if record.task == GRAPHS:
-        from graphmill.prediction.graphs.predictor import GraphsPredictor
-
-        refuse_flags(run, "a model of whole graphs", score=score, memory=memory)
-        return Evaluation(GraphsPredictor(run, store).evaluate(path, options))
-
-    from graphmill.prediction.links.evaluation import evaluate as evaluate_lists
-    from graphmill.prediction.links.predictor import LinkPredictor
-
-    refuse_flags(run, "a recommender", examples=examples, score=score)
-    found = evaluate_lists(LinkPredictor(run, store, memory=as_bytes(memory)))
-    results = {"run": str(run), **record.results, "period": None, "drift": None}
-    return Evaluation(results | found | {"settings": record.settings})
+        return _with_record(run, RunFolder(run).read_record(), found)
+    if task in _OF_NO_LABELS:
+        refuse_flags(run, _OF_NO_LABELS[task], examples=examples, score=score)
+    refuse_flags(run, "no model of triples", score=score)
+    files = run, Path(store) if isinstance(store, str) else store, path
+    request = _Request(*files, encoding, time_format, as_bytes(memory), plugins_to_send(procs))
+    work = _evaluate_search if task in (AUTO, *_OF_NO_LABELS) else _evaluate_network
+    return Evaluation(run_job(work, request, procs=procs, timeout=rank_timeout))
 
 
 class _Request(Struct):
@@ -103,17 +89,32 @@ class _Request(Struct):
 
     def started(self, ranks: Ranks) -> Options:
         load_sent(ranks, self.plugins)
-        ranks.require_equal({"whether --examples is given": self.examples is not None})
+        ranks.require_equal(
+            {"whether --examples is given": self.examples is not None, "--memory": self.memory is not None}
+        )
         return Options(encoding=self.encoding, time_format=self.time_format)
 
 
 def _evaluate_search(ranks: Ranks, request: _Request) -> dict[str, Any]:
-    from graphmill.prediction.auto import evaluation
-    from graphmill.prediction.auto.predictor import open_together
-
     options = request.started(ranks)
-    with open_together(ranks, request.run, request.store, request.memory) as predictor:
-        return evaluation.evaluate(predictor, request.examples, options) | {"run": str(request.run)}
+    with opened_together(ranks, request.run, request.store) as (run, store):
+        if (record := RunFolder(run).read_record()).task == AUTO:
+            from graphmill.prediction.auto.evaluation import evaluate as evaluate_labels
+            from graphmill.prediction.auto.predictor import AutoPredictor
+
+            found = evaluate_labels(AutoPredictor(run, store, request.memory, ranks), request.examples, options)
+        elif record.task == RECOMMENDER:
+            from graphmill.prediction.links.evaluation import evaluate as evaluate_lists
+            from graphmill.prediction.links.predictor import LinkPredictor
+
+            found = evaluate_lists(LinkPredictor(run, store, None, request.memory, ranks))
+            found = {**record.results, "period": None, "drift": None, **found, "settings": record.settings}
+        else:
+            from graphmill.prediction.completion.evaluation import evaluate as evaluate_completion
+            from graphmill.training.completion.model import RunModel
+
+            found = evaluate_completion(RunModel(run, store, ranks))
+    return found | {"run": str(request.run)}
 
 
 def _evaluate_network(ranks: Ranks, request: _Request) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -12,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphmill.api.predict import deliver
+from graphmill.api.predict import Delivery
 from graphmill.ingest.options import Options
 from graphmill.kernels.cpu.jit import Array
 from graphmill.prediction.links.conditions import matching
@@ -20,7 +19,6 @@ from graphmill.prediction.links.evaluation import held_out
 from graphmill.prediction.links.predictor import Choice, Counts, LinkPredictor
 from graphmill.prediction.opening import published
 from graphmill.retrieval.signals import NewLinks
-from graphmill.runtime.result_files import TableFile
 from graphmill.settings.gnn import check_top_k
 from graphmill.sources.id_files import read_any_ids, read_id_file, read_links
 from graphmill.sources.ids import id_texts
@@ -35,7 +33,7 @@ log = logging.getLogger("graphmill")
 
 def predict(
     run: Path,
-    out: str | Path | None,
+    delivery: Delivery,
     *,
     store: str | Path | None = None,
     graph_name: str | None = None,
@@ -53,28 +51,25 @@ def predict(
     encoding: str | None = None,
     time_format: str | None = None,
     memory: int | str | None = None,
-    verbatim: bool = False,
-    force: bool = False,
     version: int | None = None,
     **others: Any,
 ) -> Any:
-    resources = "procs", "mode", "direct_io", "rank_timeout"  # They change no answer.
+    resources = "mode", "direct_io"  # They change no answer.
     if wrong := [name for name, value in others.items() if value and name not in resources]:
         raise InputError(f"--{wrong[0].replace('_', '-')}: does not apply to {run}, a recommender. Leave it out.")
     if keep_known and exclude_known:
         raise InputError("--keep-known and --exclude-known contradict each other. Give one.")
     if split is not None and (at, as_of, links) != (None, None, None):
         raise InputError("--split says what is known, and when. Leave out --at and --links.")
-    started, files = time.perf_counter(), [Path(one) for one in (ids, links, candidates, names) if _is_file(one)]
-    file = None if out is None else TableFile(Path(out), force=bool(force), verbatim=bool(verbatim), inputs=files)
     graph = open_graph(store, graph_name) if graph_name else store
     at = as_of if at is None else at
     predictor: LinkPredictor = published(run, version, at, as_bytes(memory), store=graph, split=split)
-    predictor = predictor or LinkPredictor(run, graph, at, as_bytes(memory))
+    predictor = predictor or LinkPredictor(run, graph, at, as_bytes(memory), delivery.ranks)
     predictor.read_names(names, encoding)
     check_top_k(k := predictor.search.settings.top_k if top_k is None else top_k)
     options = Options(encoding=encoding, time_format=time_format)
     asked, sources, new_links = _sources(predictor, ids, links, options)
+    delivery.ranks.require_equal({"the sources": len(sources), "--top-k": k})
     if split is not None:
         queries, model, _ = held_out(predictor, split)
         predictor.counts = Counts(queries.index, model, queries.offered)
@@ -89,13 +84,13 @@ def predict(
             if links is not None:
                 raise InputError(f"{candidates}: lists pairs, which are scored without --links. List targets alone.")
             kept = np.isin(own_sources[0], sources) & (True if among is None else among[listed])
-            return deliver(iter([predictor.pair_table(own_sources[0][kept], listed[kept], top_k)]), file, started)
+            return delivery(iter([predictor.pair_table(own_sources[0][kept], listed[kept], top_k)]))
         among = np.isin(np.arange(len(predictor.targets.ids)), listed) & (True if among is None else among)
     if among is not None and not among.any():
         raise InputError(f"no {predictor.targets.what} meets --where and --candidates. Ask for less.")
     choice = Choice(int(k), bool(keep_known), bool(exclude_known), among)
     tables: Iterator[pa.Table] = predictor.top_tables(asked, sources, choice, new_links)
-    return deliver(tables, file, started)
+    return delivery(tables)
 
 
 def _is_file(given: object) -> TypeGuard[str | Path]:

@@ -6,19 +6,18 @@ import logging
 import tempfile
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.parquet
 from msgspec import Struct
-from msgspec.structs import astuple
 
 from graphmill.api.frames import takes_frames
-from graphmill.api.jobs import load_sent, plugins_to_send, run_facts
+from graphmill.api.jobs import load_sent, opened_together, plugins_to_send, task_of_run
 from graphmill.runtime.modes import TIMEOUT
 from graphmill.runtime.ranks import Ranks, launched_rank, run_job
 from graphmill.runtime.result_files import TableFile
@@ -34,6 +33,7 @@ if TYPE_CHECKING:
     from graphmill.sources.examples import ExampleRows
 
 _OF_TRIPLES = "head", "relation", "tail", "queries", "ask", "candidate_type", "exclude_known", "names"
+_FILES = "examples", "ids", "links", "candidates", "names", "queries"
 
 log = logging.getLogger("graphmill")
 
@@ -107,28 +107,31 @@ def predict(
         An Arrow table, or with `out` what `--json` prints.
     """
     given = off_their_defaults(predict, locals())
-    task, on_parts = astuple(run_facts(Path(run), store, rank_timeout))
+    task = task_of_run(Path(run), rank_timeout)
     if task is not None and version is not None and not is_stream(Path(run)):
         raise InputError(f"--version: does not apply to {run}, which is no stream's folder. Leave it out.")
-    if task == RECOMMENDER and not embeddings:
-        from graphmill.api.links import predict as recommend
 
-        return recommend(Path(run), out, **given)
+    def as_job() -> Any:
+        flags = {name: value for name, value in given.items() if name not in ("procs", "rank_timeout")}
+        request = _SearchRequest(
+            str(task), Path(run), None if out is None else Path(out), flags, plugins_to_send(procs)
+        )
+        if is_stream(Path(run)):  # A version is one process's.
+            return _search_job(Ranks(), request)
+        return run_job(_search_job, request, procs=procs, timeout=rank_timeout)
+
+    if task == RECOMMENDER and not embeddings:
+        return as_job()
     for flag in sorted(given.keys() & {"links", "where"}):
         raise InputError(f"--{flag}: applies to the lists of `graphmill train --task link`. Leave it out.")
     if task in (COMPLETION, "kge"):
-        from graphmill.api import completion
-
-        return completion.predict(Path(run), out, **given)
+        return as_job()
     if wrong := [name for name in _OF_TRIPLES if name in given]:
         raise InputError(f"--{wrong[0].replace('_', '-')}: {run} is no model of triples. Leave it out.")
     if task == GRAPHS:
         return _of_whole_graphs(Path(run), out, **given)
     if task == AUTO and not embeddings:
-        if on_parts or launched_rank() is None:
-            request = _SearchRequest(Path(run), None if out is None else Path(out), given, plugins_to_send(procs))
-            return run_job(_search_job, request, procs=procs if on_parts else 1, timeout=rank_timeout)
-        log.warning(f"{run}: under torchrun on a whole store, its best network predicts alone")
+        return as_job()
     if "examples" in given:
         raise InputError(f"--examples: {run} is one network, which is asked by --ids and --at. Give those.")
     given |= {"as_of": given.pop("at")} if "at" in given else {}
@@ -144,21 +147,54 @@ def predict(
 
 
 class _SearchRequest(Struct):
+    task: str
     run: Path
     out: Path | None
     flags: dict[str, Any]
     plugins: list[str]
 
 
+@dataclass(frozen=True)
+class Delivery:
+    """Where the predictions of a job go. Every rank goes through them, which is its share of the work."""
+
+    ranks: Ranks
+    out: Path | None
+    file: TableFile | None  # on rank 0
+    started: float
+
+    def __call__(self, tables: Iterator[pa.Table]) -> Any:
+        if self.out is None:
+            return deliver(tables, None, self.started)
+        if self.file is None:
+            deque(tables, maxlen=0)
+        return self.ranks.broadcast_json(self.file and deliver(tables, self.file, self.started))
+
+
 def _search_job(ranks: Ranks, request: _SearchRequest) -> Any:
     load_sent(ranks, request.plugins)
-    return _of_search(ranks, request.run, request.out, **request.flags)
+    flags, file, started = dict(request.flags), None, time.perf_counter()
+    ranks.require_equal({"the flags that are given": sorted(flags.keys() - {"store"})})
+    how = {name: bool(flags.pop(name, False)) for name in ("force", "verbatim")}
+    if request.out is not None and ranks.rank == 0:
+        inputs = [Path(flags[name]) for name in _FILES if isinstance(flags.get(name), str | Path)]
+        file = TableFile(request.out, inputs=inputs, **how)
+    work: Callable[..., Any]
+    if request.task == AUTO:
+        work = _of_labels
+    elif request.task == RECOMMENDER:
+        from graphmill.api.links import predict as work
+    else:
+        from graphmill.api.completion import predict as work
+    store = flags.pop("store", None)
+    with opened_together(ranks, request.run, store or flags.get("graph_name")) as (run, found):
+        store = store if flags.get("graph_name") else found
+        return work(run, Delivery(ranks, request.out, file, started), store=store, **flags)
 
 
-def _of_search(
-    ranks: Ranks,
+def _of_labels(
     run: Path,
-    out: str | Path | None,
+    delivery: Delivery,
     *,
     store: str | Path | None = None,
     graph_name: str | None = None,
@@ -170,17 +206,15 @@ def _of_search(
     encoding: str | None = None,
     time_format: str | None = None,
     memory: int | str | None = None,
-    verbatim: bool = False,
-    force: bool = False,
     version: int | None = None,
     **others: Any,
 ) -> Any:
     from graphmill.ingest.options import Options
-    from graphmill.prediction.auto.predictor import open_together
+    from graphmill.prediction.auto.predictor import AutoPredictor
     from graphmill.prediction.opening import published
     from graphmill.sources.opening import open_graph
 
-    resources = "procs", "mode", "direct_io", "rank_timeout"  # They change no answer, and trees have no use for them.
+    resources = "mode", "direct_io"  # They change no answer, and trees have no use for them.
     if wrong := [name for name, value in others.items() if value and name not in resources]:
         raise InputError(
             f"--{wrong[0].replace('_', '-')}: does not apply to {run}, which predicts labels. Leave it out."
@@ -190,20 +224,15 @@ def _of_search(
         raise InputError(
             "--examples and --split each say which examples, and when. Give one of them, or --ids and --at."
         )
-    started, files = time.perf_counter(), [Path(one) for one in (examples, ids) if isinstance(one, str | Path)]
-    writes = out is not None and ranks.rank == 0
-    file = TableFile(Path(str(out)), force=bool(force), verbatim=bool(verbatim), inputs=files) if writes else None
-    of_stream = published(run, version, None, limit := as_bytes(memory), store=store or graph_name, split=split)
-    graph = open_graph(store, graph_name) if graph_name else store
-    with nullcontext(of_stream) if of_stream else open_together(ranks, run, graph, limit) as predictor:
-        options = Options(encoding=encoding, time_format=time_format)
-        asked, with_time = _asked(predictor, examples, split, ids, at, options)
-        ranks.require_equal({"the examples": len(asked)})
-        tables = predictor.pieces(asked, with_time)
-        if out is not None and ranks.rank:
-            deque(tables, maxlen=0)  # Going through them is this rank's share of the work.
-        delivered = deliver(tables, file, started) if writes or out is None else None
-    return delivered if out is None else ranks.broadcast_json(delivered)
+    predictor: AutoPredictor = published(
+        run, version, None, limit := as_bytes(memory), store=store or graph_name, split=split
+    )
+    predictor = predictor or AutoPredictor(
+        run, open_graph(store, graph_name) if graph_name else store, limit, delivery.ranks
+    )
+    asked, with_time = _asked(predictor, examples, split, ids, at, Options(encoding=encoding, time_format=time_format))
+    delivery.ranks.require_equal({"the examples": len(asked), "--memory": limit})
+    return delivery(predictor.pieces(asked, with_time))
 
 
 def _asked(

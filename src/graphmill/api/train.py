@@ -11,11 +11,16 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
+
 from graphmill.api.frames import takes_frames
 from graphmill.api.inspect import as_only_trial
+from graphmill.api.jobs import load_sent, plugins_to_send, task_of_run
 from graphmill.api.results import TrainedRun
 from graphmill.runtime.modes import TIMEOUT
-from graphmill.runtime.run_folder import AUTO, COMPLETION, DATA, RECOMMENDER, RunFolder, StoreReference
+from graphmill.runtime.ranks import Ranks, launched_rank, run_job
+from graphmill.runtime.ranks.service import serving
+from graphmill.runtime.run_folder import AUTO, COMPLETION, DATA, RECOMMENDER, SEARCHES, RunFolder, StoreReference
 from graphmill.settings.auto import NETWORKS, TREES, AutoSettings
 from graphmill.settings.completion import EMBEDDINGS, RULES
 from graphmill.settings.keywords import given_keywords, off_their_defaults
@@ -27,7 +32,8 @@ from graphmill.support.memory import as_bytes
 _RUNS = Path("graphmill-runs")
 _OTHER_NAMES = {"for": "table", "for_": "table", "keep_column": "keep_columns"}
 _AS_TEXT = ("examples", "warm_start", "window", "active", "label_delay", "budget", "as_of", "positive")
-_OF_ANY = {"resume", "force", "memory", "model", "node_type", "edge_type"}
+_PATHS = "examples", "warm_start"  # They may differ from one machine to the next.
+_OF_ANY = {"resume", "force", "memory", "model", "node_type", "edge_type", "procs", "rank_timeout"}
 _ONLY_OURS = set(AutoSettings.__struct_fields__) - {
     "task",
     "as_of",
@@ -75,7 +81,7 @@ def train(
     Args:
         store: A store's path, a `Graph`, or a database as a dict of data frames by name, as `gm.from_tables` takes it.
             What is given in memory is saved in the run.
-            On a partition, `procs` or torchrun divide the search among ranks.
+            `procs` or torchrun divide the search among ranks.
         out: The run's folder. By default a new one in `./graphmill-runs`.
         references: With a dict of data frames, such as `{"orders.customer_id": "customers"}`. Others are found.
         label: With a dict of data frames, a column to predict, such as `"customers.churned"`.
@@ -109,8 +115,6 @@ def train(
 
 def _new_folder(resume: bool) -> Path:
     """So that a notebook's cell can be run again, and no model is lost by it."""
-    from graphmill.runtime.ranks import launched_rank
-
     if resume or launched_rank() is not None:
         raise InputError(f"{'a resume' if resume else 'every rank'} needs the run's folder. Give it as `out`.")
     numbers = [int(path.name) for path in _RUNS.glob("*") if path.name.isascii() and path.name.isdecimal()]
@@ -118,62 +122,73 @@ def _new_folder(resume: bool) -> Path:
 
 
 def _route(store: Any, out: Path, given: dict[str, Any]) -> dict[str, Any]:
-    from graphmill.api.jobs import is_job, run_facts
     from graphmill.partition import is_partition, open_partition
-    from graphmill.runtime.ranks import launched_rank
-    from graphmill.sources.opening import hold_to_read, open_graph
 
     if holds_whole_graphs(store):
         from graphmill.training.graphs.train import train_graphs
 
         return train_graphs(store, out, given)
-    model, on_parts = given.get("model"), isinstance(store, str | Path) and is_partition(store)
+    if not isinstance(store, str | Path):
+        return _one_model(store, out, given, triples=False)
+    model, timeout = given.get("model"), given.get("rank_timeout", TIMEOUT)
     asks_search = bool(given.keys() & _ONLY_OURS - {"budget", "table"}) or model in (TREES, NETWORKS)
     asks_search |= isinstance(model, list | tuple)
-    ranks = {name: given[name] for name in ("procs", "rank_timeout") if name in given and on_parts}
-    settings = given.keys() - _OF_ANY - {*AutoSettings.__struct_fields__, *ranks}
+    settings = given.keys() - _OF_ANY - set(AutoSettings.__struct_fields__)
     one = (not asks_search and model is not None) or bool(settings) or given.get("task") == "embed"
     if of_links := given.get("task") == "link":  # A lone network needs no ranker.
         one |= isinstance(model, list | tuple) and len(model) == 1 and model[0] not in (TREES, NETWORKS)
     elif given.keys() & {"repeats", "top_k"}:
         one = True
-    if not isinstance(store, str | Path) or (launched_rank() is not None and not on_parts):
-        return _one_model(store, out, given, triples=False)
-    if on_parts and open_partition(store).manifest.kind == "triples":
-        return _one_model(store, out, given, triples=True)
-    if given.get("resume") and (task := run_facts(out, store, given.get("rank_timeout", TIMEOUT), True).task):
-        one, of_links = task not in (AUTO, RECOMMENDER), task == RECOMMENDER
-    if not on_parts and _holds_triples(open_store(store), given):
-        return _of_triples(store, out, given, one and model not in (RULES, EMBEDDINGS))
-    if of_links and not one and on_parts and is_job(given.get("procs", 1)):
-        log.warning("on several ranks this trains one network: the counts and the ranker need all links in one process")
-        one = True
-    if one and not (asks_search and settings):
-        return _one_model(store, out, given, triples=False)
-
-    from graphmill.training.auto.train import train_best, train_best_on_parts
-    from graphmill.training.links.train import train_recommender
-
-    resources: dict[str, Any] = {name: bool(given.pop(name, False)) for name in ("resume", "force")}
-    resources["memory"] = as_bytes(given.pop("memory", None))
-    flags = as_settings({key: given[key] for key in given if key not in ranks})
-    if on_parts and not of_links:
-        return train_best_on_parts(Path(store), out, flags, **resources, **ranks)
-    search = train_recommender if of_links else train_best
-    return search(hold_to_read(open_graph(store, None)), out, flags, **resources)
+    triples = (
+        open_partition(store).manifest.kind == "triples"
+        if is_partition(store)
+        else _holds_triples(open_store(store), given)
+    )
+    one &= not (triples and model in (RULES, EMBEDDINGS))
+    if given.get("resume") and (task := task_of_run(out, timeout, True)):
+        one, of_links = task not in SEARCHES, task == RECOMMENDER
+    # A warm start on triples goes on with one model's embeddings.
+    if (one or "warm_start" in given) if triples else (one and not (asks_search and settings)):
+        return _one_model(store, out, given, triples=triples)
+    resume, force = (bool(given.pop(name, False)) for name in ("resume", "force"))
+    procs, _ = given.pop("procs", 1), given.pop("rank_timeout", None)
+    memory = None if triples else as_bytes(given.pop("memory", None))
+    place = COMPLETION if triples else RECOMMENDER if of_links else AUTO, Path(store), out
+    request = _SearchRequest(
+        *place, as_settings(given), resume, force, memory, [] if triples else plugins_to_send(procs)
+    )
+    return run_job(_search, request, procs=procs, timeout=timeout)
 
 
-def _of_triples(store: str | Path, out: Path, given: dict[str, Any], one: bool) -> dict[str, Any]:
-    """A warm start goes on with one model's embeddings."""
-    if given.get("resume") and (folder := RunFolder(out)).exists():
-        one = (folder.replacement if folder.replacement.exists() else folder).read_record().task != COMPLETION
-    if one or "warm_start" in given:
-        return _one_model(store, out, given, triples=True)
+class _SearchRequest(Struct):
+    task: str
+    store: Path
+    out: Path
+    given: dict[str, Any]
+    resume: bool
+    force: bool
+    memory: int | None
+    plugins: list[str]
 
-    from graphmill.training.completion.train import train_completion
 
-    resources: dict[str, Any] = {name: bool(given.pop(name, False)) for name in ("resume", "force")}
-    return train_completion(Path(store), out, as_settings(given), **resources)
+def _search(ranks: Ranks, request: _SearchRequest) -> dict[str, Any]:
+    load_sent(ranks, request.plugins)
+    flags = {f"--{name.replace('_', '-')}": value for name, value in request.given.items() if name not in _PATHS}
+    ranks.require_equal(flags | {"--resume": request.resume, "--memory": request.memory, "the task": request.task})
+    how: dict[str, Any] = {"resume": request.resume, "force": request.force, "ranks": ranks}
+    with serving(ranks):
+        if request.task == COMPLETION:
+            from graphmill.training.completion.train import train_completion
+
+            return train_completion(request.store, request.out, request.given, **how)
+
+        from graphmill.sources.opening import hold_to_read, open_graph
+        from graphmill.training.auto.train import train_best
+        from graphmill.training.links.train import train_recommender
+
+        search = train_recommender if request.task == RECOMMENDER else train_best
+        graph = hold_to_read(open_graph(request.store, None), ranks)
+        return search(graph, request.out, request.given, memory=request.memory, **how)
 
 
 def as_settings(given: dict[str, Any]) -> dict[str, Any]:

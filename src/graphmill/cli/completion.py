@@ -8,6 +8,7 @@ from typing import Any
 from graphmill.cli import kge, kge_queries
 from graphmill.cli.command import Result
 from graphmill.cli.question import given_flags
+from graphmill.cli.ranks import job_result, rank_flags
 from graphmill.support.errors import InputError
 from graphmill.training.auto.summary import format_figure
 
@@ -22,9 +23,9 @@ def predict(args: argparse.Namespace) -> Result:
     if args.out is None and (args.embeddings or not given_flags(args, *_PARTS, "queries", "ids")):
         raise InputError("give two of --head, --relation and --tail; or for the answers of all, add --out FILE.")
     flags = given_flags(args, *_FLAGS, *_OF_ANSWERS, "encoding", "time_format", "verbatim", "force", "version")
-    found = predict_any(args.run, args.out, **flags)
+    found = predict_any(args.run, args.out, **flags, **rank_flags(args))
     if args.out is not None:
-        return Result(found, f"{found['out']}: {found['rows']:,} predictions in {found['seconds']:.1f} s")
+        return job_result(found, f"{found['out']}: {found['rows']:,} predictions in {found['seconds']:.1f} s")
     if len(found) > kge_queries.MAX_PRINTED:
         raise InputError(f"{len(found):,} answers are too many to print. Write them to a file with --out.")
     rows = [
@@ -34,7 +35,7 @@ def predict(args: argparse.Namespace) -> Result:
     wanted = {"id": False, "prediction": False, "query": args.queries, "known": any(row["known"] for row in rows)}
     shown = [{key: cell for key, cell in row.items() if wanted.get(key, True)} for row in rows]
     queries = len({row.get("query", row.get("id")) for row in rows})
-    return Result({"queries": queries, "predictions": rows}, "" if args.json else kge_queries.format_rows(shown))
+    return job_result({"queries": queries, "predictions": rows}, "" if args.json else kge_queries.format_rows(shown))
 
 
 def format_test(results: dict[str, Any]) -> str:

@@ -61,10 +61,11 @@ def run(args: argparse.Namespace) -> Result:
     if not is_follower():
         expect(args.run, RUN, STREAM)
 
-    from graphmill.api.predict import predict, task_of
+    from graphmill.api.jobs import task_of_run
+    from graphmill.api.predict import predict
     from graphmill.runtime.run_folder import COMPLETION
 
-    if (task := task_of(args.run)) in (COMPLETION, "kge"):
+    if (task := task_of_run(args.run, args.rank_timeout)) in (COMPLETION, "kge"):
         return completion.predict(args)
     of_triples = task is None and bool(given_flags(args, *_OF_TRIPLES))  # a stream's
     if wrong := given_flags(args, *(_OF_OTHERS if of_triples else _OF_TRIPLES)):

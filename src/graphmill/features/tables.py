@@ -18,6 +18,7 @@ from graphmill.ingest.dates import DATE_PREFIX, TIME_COLUMNS
 from graphmill.ingest.edges import ROW
 from graphmill.kernels.cpu.adjacency import build_adjacency
 from graphmill.kernels.cpu.jit import Array
+from graphmill.runtime.ranks import Ranks
 from graphmill.sampling.shards import held_nodes
 from graphmill.sources.edge_rows import given_edges
 from graphmill.sources.examples import KnownLabels
@@ -234,10 +235,10 @@ class LabelTable(Table):
 class Tables(dict[str, Table]):
     """By name. With `memory`, what was read of the store does not stay resident.
 
-    Of a divided graph, making them is a collective. Reading them is not.
+    Of a divided graph, making them is a collective. Reading them is not. Of a whole one, `ranks` divide the examples.
     """
 
-    def __init__(self, graph: Graph, memory: int | None = None) -> None:
+    def __init__(self, graph: Graph, memory: int | None = None, ranks: Ranks | None = None) -> None:
         check_comparable(graph)
         schemas, take = database_of(graph), _bounded_take(memory) if memory else np.take
         self.graph, self.memory, self.is_database = graph, memory, bool(schemas)
@@ -246,8 +247,8 @@ class Tables(dict[str, Table]):
         for name in () if schemas else graph.edge_sets:
             if not (relation_of(name).startswith(REVERSE) and reverse_type(graph, name) not in (None, name)):
                 self[name] = EdgeTable(graph, name, take)
-        self.ranks = ranks_of(graph)
-        if self.ranks.size > 1:
+        self.ranks = ranks or ranks_of(graph)
+        if ranks_of(graph).size > 1:
             from graphmill.features.remote import divided
 
             self.update({name: divided(graph, table) for name, table in self.items()})
@@ -255,9 +256,9 @@ class Tables(dict[str, Table]):
             self.span = (min(first for first, _ in spans), max(last for _, last in spans)) if spans else None
 
     def own(self, name: str, rows: Array) -> Array:
-        """The positions of those that this rank holds."""
+        """The positions of those that this rank answers for: the ones that it holds, or else every so many."""
         holder = self[name].holder
-        return np.flatnonzero(holder(rows) == self.ranks.rank) if holder else np.arange(len(rows))
+        return np.flatnonzero((holder(rows) if holder else rows % self.ranks.size) == self.ranks.rank)
 
     def __missing__(self, name: str) -> Table:
         raise InputError(

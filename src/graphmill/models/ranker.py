@@ -11,6 +11,7 @@ import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.trees import QUIET, Boosted, Trees
+from graphmill.sources.histories import offsets_of, spans
 from graphmill.support.threads import thread_count
 
 _PATIENCE = 25
@@ -27,6 +28,11 @@ class RankingData(NamedTuple):
     @classmethod
     def joined(cls, parts: Sequence[RankingData]) -> RankingData:
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def take(self, queries: Array) -> RankingData:
+        offsets = offsets_of(self.sizes)
+        rows = spans(offsets[queries], offsets[queries + 1])[0]
+        return RankingData(self.sizes[queries], *(one[rows] for one in self[1:]))
 
     def first(self, queries: int) -> RankingData:
         return RankingData(self.sizes[:queries], *(one[: self.sizes[:queries].sum()] for one in self[1:]))

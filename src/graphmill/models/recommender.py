@@ -15,6 +15,7 @@ from graphmill.models.trees import Trees
 from graphmill.retrieval.index import LinkIndex
 from graphmill.retrieval.signals import Signals
 from graphmill.retrieval.similarities import pairs_as_csr
+from graphmill.sources.sharding import held_at
 
 RANKER, FUSION = "ranker", "fusion"  # with the trees, and without
 NETWORK_CANDIDATES = 20  # that each network adds
@@ -28,12 +29,17 @@ _UNRETRIEVED = 1e-4  # is added to a fused score, which is 0 for a target that n
 class NetworkVectors(NamedTuple):
     """Their products are a network's scores."""
 
-    sources: Array  # float32 [source nodes, d]
+    sources: Array  # float32 [source nodes, d]; on a divided graph a `ShardedArray`
     targets: Array  # float32 [target nodes, d]
 
     def of(self, signals: Signals) -> Array:
         """Zeros for a source whose links the network has not all seen, since the latest count most."""
-        return np.asarray(self.sources[signals.sources] * signals.is_as_indexed[:, None])
+        seen, out = (
+            np.flatnonzero(signals.is_as_indexed),
+            np.zeros((len(signals.sources), self.targets.shape[1]), np.float32),
+        )
+        out[seen] = held_at(self.sources, signals.sources[seen])
+        return out
 
 
 class RankerSpec(Struct):
@@ -133,9 +139,10 @@ def normalised(scored: Csr, candidates: Csr, pairs: Pairs | None, index: LinkInd
     return Ranked(best.having(best.values - totals[rows]), best.sizes, pair_scores)
 
 
-def batches(count: int, k: int = 0) -> Iterator[slice]:
-    size = max(1, min(BATCH, (1 << 21) // max(1, k)))
-    return (slice(start, min(count, start + size)) for start in range(0, count, size))
+def batches(count: int, k: int = 0, ranks: int = 1) -> Iterator[slice]:
+    """There is at least one. Each is for so many `ranks` together."""
+    size = ranks * max(1, min(BATCH, (1 << 21) // max(1, k)))
+    return (slice(start, min(count, start + size)) for start in range(0, max(1, count), size))
 
 
 def keys(pairs: Csr) -> Array:

@@ -7,24 +7,42 @@ from graphmill.ingest.splits import scramble
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.paths.products import Csr
 from graphmill.retrieval.plan import Hop, SignalPlan
+from graphmill.runtime.ranks import Ranks
 from graphmill.sources.edge_lists import EdgePairs
+from graphmill.sources.sharding import answered, extreme, gathered, routed, total
 from graphmill.store import WEIGHT, Graph
 
 # An entry's values. Its age is in windows of links, and its heat sums its links, halved for each window of age.
 FIELDS = "count", "age", "elapsed", "heat", "weight"
 COUNT, AGE, ELAPSED, HEAT, MEAN_WEIGHT = range(len(FIELDS))
 
+_CUT_SAMPLE = 1024  # times of each rank
+
 
 class Clock:
-    """It ticks with each link, so that a busy week and a quiet year are alike if as much happens in them."""
+    """It ticks with each link, so that a busy week and a quiet year are alike if as much happens in them.
 
-    def __init__(self, links: EdgePairs, window: int) -> None:
+    Each of several ranks gives its own links, and keeps a period of the times. All ask it together.
+    """
+
+    def __init__(self, links: EdgePairs, window: int, ranks: Ranks) -> None:
         times = np.empty(0) if links.times is None else float_times(links.times)
-        self._times, self._window = np.sort(times[np.isfinite(times)]), window
-        self.now = float(self._times[-1]) if len(self._times) else 0.0
+        times, self._window, self._ranks, self._cuts = np.sort(times[np.isfinite(times)]), window, ranks, times[:0]
+        self.now = float(extreme(ranks, np.max, times[-1:]) or 0.0)
+        if ranks.size > 1 and len(sample := np.sort(gathered(ranks, times[:: 1 + len(times) // _CUT_SAMPLE]))):
+            self._cuts = sample[len(sample) * np.arange(1, ranks.size) // ranks.size]
+            times = np.sort(routed(ranks, lambda piece: self._cuts.searchsorted(times[piece]), [times])[0])
+        self._times, self._from_here = times, int(gathered(ranks, np.array([len(times)]))[ranks.rank :].sum())
 
     def ages(self, times: Array) -> Array:
-        return np.asarray((len(self._times) - self._times.searchsorted(times, "right")) / self._window)
+        def later(asked: Array) -> Array:
+            return np.asarray(self._from_here - self._times.searchsorted(asked, "right"))
+
+        return answered(self._ranks, self._cuts.searchsorted(times), times, later) / self._window
+
+    def moments(self) -> int:
+        """How many different times there are."""
+        return total(self._ranks, len(np.unique(self._times)))
 
 
 def float_times(times: Array) -> Array:
@@ -50,8 +68,6 @@ def neighbors_of(pairs: EdgePairs, count: int, plan: SignalPlan, clock: Clock) -
     firsts = np.flatnonzero(np.diff(keys[order], prepend=-1))
     keys, values = keys[order[firsts]], np.zeros((len(firsts), len(FIELDS)), np.float32)
     values[:, COUNT] = values[:, HEAT] = np.diff(firsts, append=len(order))
-    if not len(keys):
-        return Csr.of(np.zeros(count, np.int64), keys, values)
     weights = np.nan_to_num(pairs.columns[WEIGHT][order]) if WEIGHT in pairs.columns else np.ones(len(order))
     values[:, MEAN_WEIGHT] = np.add.reduceat(weights.astype(np.float64), firsts) / values[:, COUNT]
     by_place = np.argsort(scramble(keys, 0), kind="stable")

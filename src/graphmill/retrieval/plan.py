@@ -69,6 +69,11 @@ class SignalPlan(Struct):
         link = self.link
         return Hop(link.name, "either", link.start, link.end) if self.one_type and not self.undirected else link
 
+    @property
+    def first_hops(self) -> list[Hop]:
+        """Those along which a source has a history."""
+        return list(dict.fromkeys([self.link, self.history, *(path.first for path in self.paths)]))
+
 
 def plan_paths(graph: Graph, plan: SignalPlan, *, ease: bool) -> list[Path]:
     link, history = plan.link, plan.history

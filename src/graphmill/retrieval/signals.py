@@ -76,8 +76,7 @@ class Signals:
         self.index, self.plan, self.sources, self.offered = index, index.plan, sources, offered
         self._lists, self._weights = dict[Retriever, Csr](), dict[Hop, dict[str, Array]]()
         self._keeps_known, self.is_as_indexed = keep_known, sources >= 0
-        hops = {index.plan.link, index.plan.history, *(path.first for path in index.plan.paths)}
-        self.neighbors = {hop: index.histories(hop, sources) for hop in hops}
+        self.neighbors = {hop: index.histories(hop, sources) for hop in index.plan.first_hops}
         for hop in {index.plan.link, index.plan.history} if new_links else ():
             assert new_links
             self.is_as_indexed[new_links.queries] = False

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Container, Iterator
+from collections import deque
+from collections.abc import Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.run_folder import SEARCHES, Checkpoint, RunFolder, RunRecord, TrainerState
+from graphmill.runtime.ranks.first_rank import readable_folder
+from graphmill.runtime.run_folder import DATA, SEARCHES, Checkpoint, RunFolder, RunRecord, TrainerState
+from graphmill.store.tensors import ArraySource, pieces
 from graphmill.support.errors import InputError, NotFinite
+
+_Folder = TypeVar("_Folder", bound=RunFolder)
 
 log = logging.getLogger("graphmill")
 
@@ -43,6 +48,10 @@ class DistributedRun:
             self.resumed and self.resumed.read_record(task), RunRecord | None
         )
         return record
+
+    def is_finished(self, earlier: RunRecord) -> bool:
+        """Whether a resume has nothing left to do, not even to put the run in the place of the one that it replaces."""
+        return earlier.status == "finished" and not self.ranks.agreed(self.folder.replacement.exists())
 
     @contextmanager
     def writing(self, record: RunRecord) -> Iterator[None]:
@@ -115,3 +124,18 @@ class DistributedRun:
         record.status, record.results = "finished", self.ranks.broadcast_json(results)
         if self.is_main:
             self.folder.write_record(record)
+
+
+@contextmanager
+def readable_run(ranks: Ranks, folder: _Folder) -> Iterator[_Folder]:
+    """For every rank, what predicts of rank 0's. A graph that was saved in the run is no part of that."""
+    with readable_folder(ranks, folder.path, lambda file: file.parts[:2] != (DATA, "store")) as path:
+        yield folder if path == folder.path else type(folder)(path)
+
+
+def write_model_together(ranks: Ranks, folder: RunFolder, weights: Mapping[str, ArraySource]) -> None:
+    """What lies with several ranks passes through the first, a piece at a time."""
+    if ranks.rank == 0:
+        folder.write_model(weights)
+    for name in sorted(weights) if ranks.rank else ():  # in the order in which it writes them
+        deque(pieces(weights[name]), maxlen=0)

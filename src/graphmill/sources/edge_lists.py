@@ -152,6 +152,10 @@ class EdgePairs:
         """Each on the rank of its source."""
         return self.turned().routed().turned()
 
+    def of_sources(self, shard: NodeShard | None) -> EdgePairs:
+        """Those of the `shard`'s sources: from all ranks, or if each has all the pairs, from among these."""
+        return self.at_sources() if self.shards or not shard else self.take(shard.holds(self.sources))
+
     def listing(self) -> Listing:
         """Of pairs in the store's order: where they stand among those of all ranks."""
         if self.shards is None:

@@ -57,6 +57,15 @@ def gathered_cells(ranks: Ranks, cells: pa.Array) -> pa.Array:
     return pa.concat_arrays([pa.ipc.read_record_batch(pa.py_buffer(one.copy()), batch.schema)[0] for one in theirs])
 
 
+def merged(ranks: Ranks, table: pa.Table, places: Array) -> pa.Table:
+    """The rows of all ranks, in the order of their `places`. Those of one place keep their order."""
+    if ranks.size == 1:
+        return table
+    columns = [gathered_cells(ranks, column.combine_chunks()) for column in table.columns]
+    order = np.argsort(np.concatenate(ranks.all_gather(places)), kind="stable")
+    return pa.table(columns, table.column_names).take(order)
+
+
 def id_hashes(graph: Graph, subject: Subject, rows: Array) -> Array:
     """Random numbers that stay with an entity when others are added."""
     return hashes_of(subject_ids(graph, subject, rows))

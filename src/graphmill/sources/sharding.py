@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -73,6 +73,36 @@ def routed(ranks: Ranks, to: Callable[[slice], Array], columns: Sequence[Array])
             rows, coming = ranks.all_to_all(column[piece][order], counts, coming)
             pieces.append(rows)
     return [np.concatenate(received.pop(0)) for _ in columns]
+
+
+def answered(ranks: Ranks, peers: Array, values: Array, answer: Callable[[Array], Array]) -> Array:
+    """A row for each of the `values`: what `answer` makes of it on the rank that `peers` names."""
+    if ranks.size == 1:
+        return answer(values)
+    order, counts = np.argsort(peers, kind="stable"), np.bincount(peers, minlength=ranks.size)
+    asked, coming = ranks.all_to_all(values[order], counts)
+    came = ranks.all_to_all(answer(asked), coming, counts)[0]
+    (out := np.empty_like(came))[order] = came
+    return out
+
+
+def is_anywhere(ranks: Ranks, wanted: Array, keys: Array) -> Array:
+    """`np.isin` of integers, among the `keys` of all ranks."""
+    if ranks.size > 1:
+        (keys,) = routed(ranks, lambda piece: keys[piece] % ranks.size, [keys])
+    return answered(ranks, wanted % ranks.size, wanted, lambda asked: np.isin(asked, keys))
+
+
+def share_of(graph: Graph, kind: str, ranks: Ranks) -> NodeShard | None:
+    """The nodes that a rank answers for: those that it holds, or of a whole graph every so many."""
+    return shard_of(graph, kind) or in_turn(graph.name, graph.node_sets[kind].count, ranks)
+
+
+def in_turn(name: str, count: int, ranks: Ranks) -> NodeShard | None:
+    """None for a lone rank."""
+    own = partial(np.arange, ranks.rank, count, ranks.size, dtype=id_dtype(count))
+    shard = NodeShard(name, ranks, count, own, lambda nodes: (nodes % ranks.size).astype(np.uint16))
+    return shard if ranks.size > 1 else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -234,6 +264,14 @@ def own_rows(values: Array) -> Array:
     """Those that this rank has."""
     whole: Any = values
     return whole.local if isinstance(whole, ShardedArray) else values
+
+
+def held_at(values: Array, positions: Array) -> Array:
+    """`values[positions]`, for rows that this rank has. It is no collective."""
+    whole: Any = values
+    return np.asarray(
+        whole.local[whole.listing.find(positions)[1]] if isinstance(whole, ShardedArray) else values[positions]
+    )
 
 
 def whole_column(graph: Graph, kind: str, key: str) -> Array:

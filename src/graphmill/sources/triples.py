@@ -121,6 +121,13 @@ class KnowledgeGraph:
         other.train, other.held_out = train, held_out
         return other
 
+    def _held(self, partition: Partition) -> Triples:
+        """Those of this rank's parts, if it has any."""
+        numbers, blank = np.flatnonzero(partition.holders(self.ranks.size) == self.ranks.rank), self.graph.edges
+        parts = (partition.part(number, verify=True) for number in numbers.tolist())
+        own = [self._checked(one.sources, one.edge_targets(), one.edge_columns) for one in parts]
+        return Triples.joined(own or [self._checked(blank.sources, blank.sources, blank.columns)])
+
     def _checked(self, heads: Array, tails: Array, columns: dict[str, Column]) -> Triples:
         """Kernels take every number for a row of a table."""
         relations = columns[RELATION]
@@ -147,14 +154,22 @@ class PartitionedKnowledgeGraph(KnowledgeGraph):
         assert partition.relation_owner is not None
         holders = partition.holders(ranks.size).astype(np.uint16)
         self.owners = holders[partition.owners[NODE]], holders[partition.relation_owner]
-        self._parts = [partition.part(number, verify=True) for number in np.flatnonzero(holders == ranks.rank).tolist()]
-
-    @cached_property
-    def train(self) -> Triples:
-        return Triples.joined([self._checked(one.sources, one.edge_targets(), one.edge_columns) for one in self._parts])
+        self.train = self._held(partition)
 
 
 def open_graph(path: Path, ranks: Ranks) -> KnowledgeGraph:
     if is_partition(path):
         return PartitionedKnowledgeGraph(open_partition(path, verify=True), ranks)
     return KnowledgeGraph(open_verified(path), ranks)
+
+
+def open_whole(path: Path, ranks: Ranks) -> KnowledgeGraph:
+    """Every rank gets all the training triples, though of a partition it reads only its own parts."""
+    partition = open_partition(path, verify=True) if is_partition(path) else None
+    graph = KnowledgeGraph(partition.graph if partition else open_verified(path), ranks)
+    ranks.require_equal({"their data": graph.graph.digest, "its partition": partition and partition.digest})
+    if partition:
+        own = vars(graph._held(partition)).values()
+        whole: Any = [None if one is None else frozen(np.concatenate(ranks.all_gather(one))) for one in own]
+        graph.train = Triples(*whole)
+    return graph

@@ -11,6 +11,7 @@ from graphmill.kernels.cpu.paths.products import Csr, top_products
 from graphmill.ranking.candidates import Candidates, Tile
 from graphmill.ranking.decoder import BuildBlock, Decoder, even_blocks
 from graphmill.ranking.scratch import Scratch
+from graphmill.retrieval.sharded import all_rows
 from graphmill.retrieval.similarities import pairs_as_csr, together
 from graphmill.runtime.embedding import EmbeddingTable
 from graphmill.sources.edge_lists import EdgePairs
@@ -19,7 +20,6 @@ from graphmill.store import TIME
 from graphmill.tasks.examples.links import LinkExamples
 
 MAX_NEIGHBOR_LINKS = 20_000_000  # Beyond these, item neighbours would cost more than a baseline may.
-MAX_GATHERED_LINKS = 1 << 20  # They need all links on each rank, which of a divided graph get no more than an epoch's.
 
 _NEIGHBORS, _LISTED, _RECENT_SHARE = 100, 200, 0.05
 
@@ -30,8 +30,6 @@ def baselines(
     """From the links of `history`, by default those that train. Only the sources `ranked` will get lists, and only
     the pairs with the keys `scored` a score."""
     history, count = links.train if history is None else history, links.whole.node_sets[links.edges.source_type].count
-    if history.shards and history.total() <= MAX_GATHERED_LINKS:
-        history = history.of_all_ranks().take(np.arange(history.total()))
     counts = summed(history.ranks, np.bincount(history.targets, minlength=links.candidates))
     found: dict[str, Decoder] = {"most_popular": ListsThenPopular(counts)}
     if history.times is not None:
@@ -45,11 +43,14 @@ def baselines(
             since = kth_least(history.of_all_ranks().columns[TIME], int(size * (1 - _RECENT_SHARE)))
             recent = np.bincount(history.targets[history.times >= since], minlength=len(counts))
             found["recently_popular"] = ListsThenPopular(summed(history.ranks, recent) * (counts.max() + 1) + counts)
-    if not history.shards and len(history) <= MAX_NEIGHBOR_LINKS:
-        by_source = pairs_as_csr(history.sources, history.targets, count)
-        similar = together(pairs_as_csr(history.targets, history.sources, len(counts)), by_source, _NEIGHBORS, 0.0)
+    if history.total() <= MAX_NEIGHBOR_LINKS:
+        ranks, moved = history.ranks, history.at_sources()
+        by_source = pairs_as_csr(moved.sources, moved.targets, count)
+        by_target = pairs_as_csr(history.targets, history.sources, len(counts))
+        similar = together(by_target, by_source, _NEIGHBORS, 0.0, ranks)
         own = by_source.take(sources := np.union1d(ranked, scored >> 32))
         lists = top_products(own, similar, _LISTED, np.ones(len(counts), np.float32), None if repeats else own)
+        lists = all_rows(lists, ranks)
         found["item_neighbors"] = ListsThenPopular.of(counts, sources, lists, lists.values)
     return found
 

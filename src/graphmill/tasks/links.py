@@ -117,8 +117,7 @@ class LinkTask:
         return {"kind": self.settings.task, "classes": [], SCORE: LOGIT}
 
     def results(self, source: GraphSource) -> dict[str, Any]:
-        sizes = {name: pairs.total() for name, pairs in {"train": self.links.train, **self.links.held_out}.items()}
-        results: dict[str, Any] = {"split_edges": sizes}
+        results: dict[str, Any] = {"split_edges": self.links.sizes()}
         if evaluation := self.evaluations.get("test"):
             scores = evaluation.baseline_metrics(ranks=source.ranks)
             results |= {"ranked_sources": len(evaluation.ranked), "baselines": scores}

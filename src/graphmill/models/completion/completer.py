@@ -7,10 +7,8 @@ rows.
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,22 +18,19 @@ from graphmill.kernels.cpu.rules import evidence, shortlists
 from graphmill.kernels.cpu.rules.adjacency import Queries
 from graphmill.kernels.cpu.rules.paths import RuleTable
 from graphmill.models.completion import signals
+from graphmill.models.completion.entity_scores import entity_scores
 from graphmill.models.completion.facts import Facts, distinct, take
 from graphmill.models.completion.ranker import Ranker, Shortlists
 from graphmill.models.kge.embeddings import Embeddings
-from graphmill.ranking.candidates import Tile
-from graphmill.ranking.decoder import QueryBlock, finite
 from graphmill.ranking.lists import CandidateLists
-from graphmill.ranking.scratch import Scratch
+from graphmill.runtime.ranks import Ranks
 from graphmill.settings.completion import BLEND, FREQUENCY, RECURRENCE, RULES
 from graphmill.support.progress import progress
 from graphmill.support.threads import parallel_ranges
 
 SHORTLIST = 96
 _BLOCK, _BLOCK_FLOATS = 48, 1 << 23  # queries that one thread scores at a time
-_TILE, _LARGE_TILE = 1024, 4096  # entities
-
-_threads = threading.local()
+_GATHERS = 16  # pieces in which the signals travel
 
 
 class Coverage(NamedTuple):
@@ -63,16 +58,21 @@ class Completer:
     embeddings: Mapping[str, Embeddings] = field(default_factory=dict)
     coverage: Coverage | None = None
     rankers: Mapping[str, Ranker] = field(default_factory=dict)  # of RULES and of BLEND
+    job: Ranks = field(default_factory=Ranks)  # They all ask alike, and divide the queries.
 
-    def each_block(self, queries: Queries, work: Callable[[slice, Queries], object], label: str = "") -> None:
-        """Share out queries that are in the order of `distinct`."""
-        with progress(label, len(queries.anchors) * bool(label)) as advance:
+    def each_block(self, queries: Queries, work: Callable[[slice, Queries], object], label: str = "") -> Array:
+        """Share out queries that are in the order of `distinct`. Returns a mask of those that this rank took."""
+        size = min(_BLOCK, max(1, _BLOCK_FLOATS // self.facts.entities))
+        own: Array = np.arange(len(queries.anchors)) // size % self.job.size == self.job.rank
+        with progress(label, int(own.sum()) * bool(label)) as advance:
 
             def one(start: int, stop: int) -> None:
-                work(slice(start, stop), take(queries, slice(start, stop)))
-                advance(stop - start)
+                if own[start]:
+                    work(slice(start, stop), take(queries, slice(start, stop)))
+                    advance(stop - start)
 
-            parallel_ranges(one, len(queries.anchors), min(_BLOCK, max(1, _BLOCK_FLOATS // self.facts.entities)))
+            parallel_ranges(one, len(own), size)
+        return own
 
     def scores(self, model: str, queries: Queries) -> Array:
         """float32 [queries, entities], for one block. `shortlists` has the levels of those that are no candidates."""
@@ -93,7 +93,7 @@ class Completer:
             return rows
         if model == BLEND:
             return self._ranked(queries, True)
-        rows = self._embedded(own := self.embeddings[model], queries)
+        rows = entity_scores(own := self.embeddings[model], queries.relations, queries.anchors)
         return self._demoted(np.add(rows, np.float32(own.bias), out=rows), queries)
 
     @property
@@ -115,13 +115,16 @@ class Completer:
                 ahead = np.count_nonzero(row > level) - np.count_nonzero(passed > level)
                 ranks[at] = (1 + ahead + np.count_nonzero(row >= level) - np.count_nonzero(passed >= level)) / 2
 
-        self.each_block(different, rank, label)
+        self.job.all_gather_rows(ranks, np.flatnonzero(self.each_block(different, rank, label)[places]))
         return ranks
 
     def examples(
         self, queries: Queries, answers: Array, others: CandidateLists, blend: bool
     ) -> tuple[Shortlists, Array]:
-        """A list for each different query, and the place of each query among them. `others` are not called wrong."""
+        """A list for each different query, and the place of each query among them. `others` are not called wrong.
+
+        Only the first rank gets the signals of all.
+        """
         different, places = distinct(queries)
         count, size = len(different.anchors), min(SHORTLIST, self.facts.entities)
         width = signals.OF_RULES + blend * signals.OF_AN_EMBEDDING * len(self.embeddings)
@@ -130,7 +133,10 @@ class Completer:
         def retrieve(span: slice, block: Queries) -> None:
             _, ids[span], found[span] = self.retrieve(block, blend)
 
-        self.each_block(different, retrieve, "shortlists")
+        own = np.flatnonzero(self.each_block(different, retrieve, "shortlists"))
+        self.job.all_gather_rows(ids, own)
+        for some in np.array_split(own, _GATHERS) if self.job.size > 1 else ():
+            found[np.concatenate(self.job.gather(some))] = np.concatenate(self.job.gather(found[some]))
         passed = (ids < 0) | others[np.unique(places, return_index=True)[1]].contain(ids)
         labels = np.where(CandidateLists.of(places, answers, count).contain(ids), 1, -1 * passed).astype(np.int8)
         if blend and self.coverage:
@@ -139,7 +145,7 @@ class Completer:
 
     def retrieve(self, queries: Queries, blend: bool) -> Retrieved:
         models = [*self.embeddings.values()] * blend
-        scores = [self._embedded(model, queries) for model in models]
+        scores = [entity_scores(model, queries.relations, queries.anchors) for model in models]
         rows = self._demoted(_mean(scores) if blend else self._frequencies(queries, False), queries)
         ids = np.full((len(rows), min(SHORTLIST, self.facts.entities)), -1)
         found = np.zeros((*ids.shape, shortlists.COLUMNS), np.float32)
@@ -188,30 +194,9 @@ class Completer:
         shortlists.frequencies(self.facts.adjacency, queries, recurrence, rows)
         return rows
 
-    def _embedded(self, model: Embeddings, queries: Queries) -> Array:
-        """A lone query has the threads to itself, and takes the table in large tiles."""
-        rows = np.empty((len(queries.anchors), self.facts.entities), np.float32)
-
-        def score(block: QueryBlock, span: slice, start: int, stop: int) -> None:
-            scratch, tile = _scratch(), Tile(np.arange(start, stop), model.entities.rows[start:stop])
-            block.scores(tile, out := scratch.scores("scores", span.stop - span.start, stop - start), scratch)
-            rows[span, start:stop] = out[:, : stop - start]
-
-        for span, build in model.blocks(queries.relations * self.facts.entities + queries.anchors):
-            size = _TILE if span.stop - span.start > 4 else _LARGE_TILE
-            parallel_ranges(partial(score, build(_scratch()), span), self.facts.entities, size)
-        return finite(rows)
-
     def _demoted(self, rows: Array, queries: Queries) -> Array:
         shortlists.demote(self.facts.adjacency, queries, self.facts.work, rows)
         return rows
-
-
-def _scratch() -> Scratch:
-    if not hasattr(_threads, "scratch"):
-        _threads.scratch = Scratch()
-    scratch: Scratch = _threads.scratch
-    return scratch
 
 
 def _mean(scores: Sequence[Array]) -> Array:

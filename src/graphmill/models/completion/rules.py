@@ -9,6 +9,7 @@ from graphmill.kernels.cpu.rules.adjacency import HOPS, Queries
 from graphmill.kernels.cpu.rules.evidence import PRIOR_MISSES
 from graphmill.kernels.cpu.rules.paths import BODY_BITS, GRADES, Bodies, RuleTable, count_rules, find_bodies
 from graphmill.models.completion.facts import Facts, distinct, take
+from graphmill.runtime.ranks import Ranks
 from graphmill.sources.triples import Triples
 from graphmill.support.threads import parallel_ranges
 
@@ -18,23 +19,25 @@ _SEARCHED, _COSTED = 1000, 12  # queries of each
 _TABLE = 1 << 17
 
 
-def mine(facts: Facts, triples: Triples) -> RuleTable:
+def mine(facts: Facts, triples: Triples, ranks: Ranks | None = None) -> RuleTable:
     """From `triples`, which are among the facts. Each relation is one thread's work, so the rules are the same on any
-    number of them."""
+    number of them, and of `ranks`."""
     queries, heads = facts.queries_of(triples, hide=True)[0], 2 * facts.relations
     queries = take(queries, np.argsort(queries.relations, kind="stable"))
     bounds = queries.relations.searchsorted(np.arange(heads + 1))
     order = np.argsort(-np.diff(bounds), kind="stable")[: np.count_nonzero(np.diff(bounds))]
-    found = [no_rules(0)] * heads
+    ranks, found = ranks or Ranks(), [no_rules(0)] * heads
+    order = order[ranks.rank :: ranks.size]
 
     def work(at: int, _: int) -> None:
         found[order[at]] = _of_one_head(facts, take(queries, slice(*bounds[order[at] : order[at] + 2])))
 
     parallel_ranges(work, len(order), 1)
-    starts = np.cumsum([0, *(len(own.bodies) for own in found)])
-    return RuleTable(
-        starts, np.concatenate([own.bodies for own in found]), np.concatenate([own.counts for own in found])
-    )
+    own = [np.arange(heads).repeat([len(one.bodies) for one in found])]
+    own += [np.concatenate([one.bodies for one in found]), np.concatenate([one.counts for one in found])]
+    whose, bodies, counts = (np.concatenate(ranks.all_gather(rows)) for rows in own)
+    order = np.argsort(whose, kind="stable")
+    return RuleTable(whose[order].searchsorted(np.arange(heads + 1)), bodies[order], counts[order])
 
 
 def no_rules(relations: int) -> RuleTable:

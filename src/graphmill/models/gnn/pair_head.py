@@ -6,12 +6,15 @@ from torch import Tensor, nn
 
 from graphmill.kernels.cpu.activation import Activation
 from graphmill.kernels.cpu.jit import Array
-from graphmill.kernels.cpu.pairs.paths import PATH_SIGNALS, path_signals
+from graphmill.kernels.cpu.pairs.paths import PATH_SIGNALS, REACH, path_signals
+from graphmill.kernels.cpu.sparse import Csr
 from graphmill.layers import ops
 from graphmill.models.gnn.heads import Dense
 from graphmill.ranking.decoder import Decoder
+from graphmill.sampling.shards import NodeShard
 from graphmill.sources.edge_lists import EdgePairs
-from graphmill.sources.histories import histories
+from graphmill.sources.histories import histories, offsets_of, spans
+from graphmill.sources.sharding import by_node, routed
 from graphmill.store import Graph
 
 _SIGNALS, _HIDDEN = 3 + PATH_SIGNALS, 32
@@ -21,27 +24,52 @@ _PIECE_PAIRS = 1 << 18
 
 
 class PairSignals:
-    """float32 [pairs, signals]: the retriever's logit, and the logs of both degrees and of `path_signals`."""
+    """float32 [pairs, signals]: the retriever's logit, and the logs of both degrees and of `path_signals`.
+
+    On a divided graph all ranks ask alike. A source's rank counts its paths, and fetches the links that they take.
+    """
 
     def __init__(self, retriever: Decoder, graph: Graph, name: str) -> None:
         """Between nodes of one type, a path takes links in either direction."""
         edges, pairs = graph.edge_sets[name], EdgePairs.of(graph, name)
-        self._retriever, self._one_type = retriever, edges.source_type == edges.target_type
+        self._retriever, self._one_type, self._shards = retriever, edges.source_type == edges.target_type, pairs.shards
         if self._one_type and not edges.undirected:
-            ends = np.append(pairs.sources, pairs.targets), np.append(pairs.targets, pairs.sources)
-            pairs = EdgePairs(*ends, {key: np.tile(column, 2) for key, column in pairs.columns.items()})
+            pairs = EdgePairs.joined([pairs, pairs.turned()])
         self._forward = histories(graph, name, pairs)[0]
         self._backward = self._forward if self._one_type else histories(graph, name, pairs, turned=True)[0]
+        out, into = np.diff(self._forward.offsets), np.diff(self._backward.offsets)
+        self._degrees = by_node(graph, edges.source_type, out)[:], by_node(graph, edges.target_type, into)[:]
+        if self._shards:
+            (sizes := np.zeros_like(self._degrees[0]))[self._shards[0].nodes] = out
+            self._forward = Csr(offsets_of(sizes), self._forward.indices)
 
     def __call__(self, sources: Array, targets: Array) -> Array:
         out = np.empty((len(sources), _SIGNALS), np.float32)
         out[:, 0] = self._retriever.pair_scores(sources, targets)
-        for column, (links, nodes) in enumerate([(self._forward, sources), (self._backward, targets)], 1):
-            out[:, column] = np.log1p(links.offsets[nodes + 1] - links.offsets[nodes])
-        out[:, 3:] = np.log1p(
-            path_signals(self._forward, self._backward, self._one_type, sources, targets) / _PATH_UNITS
-        )
+        out[:, 1], out[:, 2] = np.log1p(self._degrees[0][sources]), np.log1p(self._degrees[1][targets])
+        own = np.flatnonzero(self._shards[0].holds(sources)) if self._shards else slice(None)
+        backward = self._fetched(self._shards[1], sources[own], targets[own]) if self._shards else self._backward
+        paths = path_signals(self._forward, backward, self._one_type, sources[own], targets[own], self._degrees)
+        out[own, 3:] = np.log1p(paths / _PATH_UNITS)
+        if self._shards and isinstance(own, np.ndarray):
+            self._shards[0].ranks.all_gather_rows(out, own)
         return out
+
+    def _fetched(self, shard: NodeShard, sources: Array, targets: Array) -> Csr:
+        """Those of the targets' links that the paths of these pairs read."""
+        ranks, wanted = shard.ranks, np.union1d(_latest(self._forward, np.unique(sources))[0], targets).astype(np.int32)
+        me = np.full(len(wanted), ranks.rank, np.int32)
+        askers, asked = routed(ranks, lambda piece: shard.holder(wanted[piece]), [me, wanted])
+        links, sizes = _latest(self._backward, shard.rows_of(asked))
+        nodes, links = routed(ranks, askers.repeat(sizes).__getitem__, [asked.repeat(sizes), links])
+        return Csr(offsets_of(np.bincount(nodes, minlength=shard.count)), links[np.argsort(nodes, kind="stable")])
+
+
+def _latest(links: Csr, rows: Array) -> tuple[Array, Array]:
+    """Those that a path may take, and how many each row has."""
+    ends = links.offsets[rows + 1]
+    places, offsets = spans(np.maximum(links.offsets[rows], ends - REACH), ends)
+    return links.indices[places], np.diff(offsets)
 
 
 class PairHead(nn.Module):

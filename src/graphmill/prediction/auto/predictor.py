@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,7 +20,6 @@ from graphmill.questions.files import read_examples, times_to_arrow
 from graphmill.questions.own_labels import at_own_times, own_rows
 from graphmill.questions.staleness import present
 from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.ranks.service import serving
 from graphmill.runtime.run_folder import RunFolder
 from graphmill.sources.durations import format_time, parse_time
 from graphmill.sources.examples import ExampleRows, Subject
@@ -50,13 +48,13 @@ class AutoPredictor(Predictor):
         memory: int | None = None,
         ranks: Ranks | None = None,
     ) -> None:
-        """`store` is the run's own if it has moved, or a newer one of the same tables. `ranks` divide a partition."""
+        """`store` is the run's own if it has moved, or a newer one of the same tables. `ranks` divide the work."""
         self.folder = AutoFolder(Path(run))
         self.record, self.search = self.folder.finished()
         store = store or str(self.folder.open_store(self.record.store).path)
         self.graph = store if isinstance(store, Graph) else hold_to_read(open_graph(store, None), ranks)
         self.is_own_store = self.graph.digest == self.record.store.digest
-        self.model = RunModel(self.folder, self.search, self.record.model, self.graph, memory)
+        self.model = RunModel(self.folder, self.search, self.record.model, self.graph, memory, ranks)
         self.question, self.subject, self.target = self.search.question, self.search.question.subject, self.model.target
 
     @property
@@ -180,16 +178,3 @@ class AutoPredictor(Predictor):
             raise InputError(f"{what}: each of the run's examples is judged at its own time. Leave the time out.")
         if not self.question.timed:
             raise InputError(f"{what}: the run was trained on examples without times. Leave the time out.")
-
-
-@contextmanager
-def open_together(
-    ranks: Ranks, run: Path, store: str | Path | Graph | None, memory: int | None
-) -> Iterator[AutoPredictor]:
-    """For the ranks of a job, of which only the first need see the run."""
-    ranks.require_equal({"--memory": memory})
-    if store is None and ranks.size > 1:
-        own = None if ranks.rank else (folder := AutoFolder(run)).open_store(folder.read_record().store).path
-        store = ranks.broadcast_json(own and str(own))
-    with serving(ranks), AutoFolder(run).readable_by(ranks) as folder:
-        yield AutoPredictor(folder.path, store, memory, ranks)

@@ -26,6 +26,7 @@ from graphmill.prediction.id_tables import IdTable, StoredTable
 from graphmill.prediction.kge.predictor import BLANK, PARTS, TripleNames, checked_k
 from graphmill.ranking.decoder import slabs
 from graphmill.ranking.top_k import TopK
+from graphmill.runtime.ranks import Ranks
 from graphmill.sources.durations import parse_time
 from graphmill.sources.ids import IdIndex
 from graphmill.sources.triples import query_keys
@@ -52,9 +53,16 @@ class Answers(NamedTuple):
 
 
 class CompletionPredictor(TripleNames, Predictor):
-    def __init__(self, run: Path | RunModel, store: str | Path | None = None, *, as_evaluated: bool = False) -> None:
+    def __init__(
+        self,
+        run: Path | RunModel,
+        store: str | Path | None = None,
+        *,
+        as_evaluated: bool = False,
+        ranks: Ranks | None = None,
+    ) -> None:
         """With `as_evaluated`, it answers as for the reported figures, without the held-out triples."""
-        self.model = run if isinstance(run, RunModel) else RunModel(run, store)
+        self.model = run if isinstance(run, RunModel) else RunModel(run, store, ranks)
         self.search, self.graph, self._as_evaluated = self.model.search, self.model.graph, as_evaluated
         self.types, self.entity_types = self.names.types, self.names.entity_types
 
@@ -98,15 +106,20 @@ class CompletionPredictor(TripleNames, Predictor):
         anchors = np.where(asks_head, triples[:, 2], triples[:, 0])
         return self.completer.facts.queries(query_keys(anchors, triples[:, 1], asks_head, self.graph.entities), times)
 
-    def each_row(self, queries: Queries, use: Callable[[int, Array], None]) -> None:
-        """Call `use` with each query's place and its scores, which it must not change. It may run on any thread."""
+    def each_row(self, queries: Queries, use: Callable[[int, Array], None], *filled: Array) -> None:
+        """Call `use` with each query's place and its scores, which it must not change. It may run on any thread, and
+        runs on one rank. The others then get the rows that it has `filled`."""
         completer, until = self.completer, self.search.refitted_until
         early = queries.before <= (-np.inf if until is None else until)  # The refit has learned from later triples.
         for rows in map(np.flatnonzero, (~early, early)):
             if len(rows):
-                self._each_row(self.model.evaluated if early[rows[0]] else completer, queries, rows, use)
+                own = self._each_row(self.model.evaluated if early[rows[0]] else completer, queries, rows, use)
+                for array in filled:
+                    completer.job.all_gather_rows(array, own)
 
-    def _each_row(self, completer: Completer, queries: Queries, rows: Array, use: Callable[[int, Array], None]) -> None:
+    def _each_row(
+        self, completer: Completer, queries: Queries, rows: Array, use: Callable[[int, Array], None]
+    ) -> Array:
         different, places = distinct(take(queries, rows))
         order = np.argsort(places, kind="stable")
         ascending = places[order]
@@ -116,7 +129,7 @@ class CompletionPredictor(TripleNames, Predictor):
             for at in order[slice(*ascending.searchsorted([span.start, span.stop]))].tolist():
                 use(int(rows[at]), scores[places[at] - span.start])
 
-        completer.each_block(different, work, "predicting" * (len(rows) > 1000))
+        return np.asarray(rows[completer.each_block(different, work, "predicting" * (len(rows) > 1000))[places]])
 
     def best_entities(self, triples: Array, times: Array | float, choice: Choice) -> Answers:
         queries, among = self.queries(triples, times), choice.among
@@ -134,7 +147,7 @@ class CompletionPredictor(TripleNames, Predictor):
             ids = ids[np.lexsort((ids, -row[ids]))[:k]]
             best.numbers[at, : len(ids)], best.scores[at, : len(ids)] = ids, row[ids]
 
-        self.each_row(queries, choose)
+        self.each_row(queries, choose, best.numbers, best.scores)
         return Answers(best, known.contain(best.numbers))
 
     def scores(self, triples: Array, times: Array | float, of_heads: bool = False) -> tuple[Array, Array]:
@@ -145,7 +158,7 @@ class CompletionPredictor(TripleNames, Predictor):
         def read(at: int, row: Array) -> None:
             scores[at] = _with_known_first(row)[answers[at]]
 
-        self.each_row(queries, read)
+        self.each_row(queries, read, scores)
         return scores, self.completer.facts.answers(queries).contain(answers)
 
     def best_relations(self, triples: Array, times: Array | float, choice: Choice) -> Answers:

@@ -54,7 +54,6 @@ from graphmill.tasks.examples.links import LinkExamples
 from graphmill.tasks.examples.nodes import node_messages
 from graphmill.tasks.links import LOGIT, SCORE
 from graphmill.tasks.targets import Target, sigmoid
-from graphmill.training.gnn.model_choice import check_decoder
 from graphmill.training.gnn.runs import (
     as_trained,
     check_dated,
@@ -102,7 +101,6 @@ class RunPredictor(GraphPredictor):
         self.target_type = spec.edges[spec.subject][1] if spec.head in ("edge", "link") else self.node_type
         if record.status != "finished":
             log.warning(f"{folder.path}: is unfinished, so these predictions are from its best model so far")
-        check_decoder(graph, self.settings)
         check_dated(model, graph, folder)
         fit_to_source(model, self.source, folder, graph.digest == record.store.digest)
 

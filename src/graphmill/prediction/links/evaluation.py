@@ -18,16 +18,19 @@ def held_out(predictor: LinkPredictor, split: str) -> tuple[HeldOutQueries, Reco
     """The split's sources as the run's test asks them, the model, and what it knows then."""
     graph, search, settings = predictor.graph, predictor.search, predictor.search.settings
     own = (
-        graph if predictor.is_own_store else predictor.with_links(own_graph(predictor.folder, predictor.record, graph))
+        graph
+        if predictor.is_own_store
+        else predictor.with_links(own_graph(predictor.folder, predictor.record, graph, predictor.ranks))
     )
     links = LinkExamples.split(own, search.plan.link.name, settings)
     links = links if predictor.is_own_store else later_links(graph, links, settings)
-    if split not in (names := [name for name, pairs in links.held_out.items() if len(pairs)]):
+    if split not in (names := [name for name, pairs in links.held_out.items() if pairs.total()]):
         raise InputError(f"{graph.name}: has no held-out links in a split {split!r}. {suggest(split, names)}")
     known = snapshot_of(links, split).known
     evaluation = evaluation_of(links, split, settings, search.sizes, known)
     index = predictor.count(known, seen_nodes(links, search.plan.link.end))
-    return HeldOutQueries(evaluation, index), predictor.folder.recommender_on(search, graph, known), known
+    model = predictor.folder.recommender_on(search, graph, known, predictor.ranks)
+    return HeldOutQueries(evaluation, index), model, known
 
 
 def evaluate(predictor: LinkPredictor) -> dict[str, Any]:

@@ -24,11 +24,14 @@ from graphmill.retrieval.content import read_content
 from graphmill.retrieval.index import LinkIndex
 from graphmill.retrieval.signals import NewLinks, Signals
 from graphmill.retrieval.similarities import pairs_as_csr
+from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder
 from graphmill.settings.gnn import END
 from graphmill.sources.durations import parse_time
-from graphmill.sources.ids import IdIndex, id_texts, ids_of
+from graphmill.sources.histories import spans
+from graphmill.sources.ids import IdIndex, id_texts, ids_of, merged
 from graphmill.sources.opening import hold_to_read, open_graph
+from graphmill.sources.sharding import ALONE, share_of, summed
 from graphmill.sources.times import nodes_before
 from graphmill.store import TIME, Graph
 from graphmill.store.times import time_columns
@@ -61,16 +64,23 @@ class Choice(NamedTuple):
 
 
 class LinkPredictor(Predictor):
-    """Sources go by number, and -1 is one that the store does not have."""
+    """Sources go by number, and -1 is one that the store does not have. Several ranks all ask alike."""
 
     def __init__(
-        self, run: str | Path, store: str | Path | Graph | None = None, at: object = None, memory: int | None = None
+        self,
+        run: str | Path,
+        store: str | Path | Graph | None = None,
+        at: object = None,
+        memory: int | None = None,
+        ranks: Ranks = ALONE,
     ) -> None:
         """`store` is the run's own if it has moved, or a newer one of the same tables."""
-        self.folder = RecommenderFolder(Path(run))
+        self.folder, self.ranks = RecommenderFolder(Path(run)), ranks
         self.record, self.search = self.folder.finished()
         store = store or str(self.folder.open_store(self.record.store).path)
-        self.graph = self.with_links(store if isinstance(store, Graph) else hold_to_read(open_graph(store, None)))
+        self.graph = self.with_links(
+            store if isinstance(store, Graph) else hold_to_read(open_graph(store, None), ranks)
+        )
         self.plan = self.search.plan
         self._check_schema()
         self.is_own_store, self.columns = self.graph.digest == self.record.store.digest, Tables(self.graph, memory)
@@ -108,7 +118,7 @@ class LinkPredictor(Predictor):
     @cached_property
     def counts(self) -> Counts:
         if self.is_own_store and self._at is None:
-            return Counts(*self.folder.read_counts(self.search))
+            return Counts(*self.folder.read_counts(self.search, share_of(self.graph, self.plan.link.start, self.ranks)))
         known, learned = (
             all_links(self.graph, self.plan.link.name, self.plan.order, self.until),
             self.search.learned_until,
@@ -118,7 +128,7 @@ class LinkPredictor(Predictor):
             log.info("the networks have learned from later links, so the ranker answers alone")
             model = self.folder.recommender(self.search, {})
         else:
-            model = self.folder.recommender_on(self.search, self.graph, known)
+            model = self.folder.recommender_on(self.search, self.graph, known, self.ranks)
         return Counts(self.count(known, np.flatnonzero(there)), model, None if there.all() else there)
 
     def network_predictor(self, name: str) -> RunPredictor:
@@ -133,7 +143,7 @@ class LinkPredictor(Predictor):
 
     def count(self, known: Graph, seen: Array) -> LinkIndex:
         """`seen` are the targets whose columns set the scales."""
-        return LinkIndex.build(known, self.plan, read_content(self.columns, self.plan, seen))
+        return LinkIndex.build(known, self.plan, read_content(self.columns, self.plan, seen), self.ranks)
 
     def predictions(self, ids: Iterable[object]) -> pa.Table:
         """Each one's best link."""
@@ -156,24 +166,25 @@ class LinkPredictor(Predictor):
         self, ids: pa.Array, sources: Array, choice: Choice, new_links: NewLinks | None = None
     ) -> Iterator[pa.Table]:
         """There is at least one. `new_links` are in the order of their sources."""
-        if not len(sources):
-            yield self._table(ids, pairs_as_csr(sources, sources, 0), [])
-        for rows in batches(len(sources), choice.k):
-            own = None
+        for rows in batches(len(sources), choice.k, self.ranks.size):
+            own, links = rows.start + self.counts.index.own(sources[rows]), None
             if new_links:
-                some = slice(*new_links.queries.searchsorted([rows.start, rows.stop]))
-                own = NewLinks(new_links.queries[some] - rows.start, new_links.targets[some])
-            yield self._table(ids[rows], *self.top(sources[rows], choice, own))
+                some, offsets = spans(*(new_links.queries.searchsorted(own + step) for step in (0, 1)))
+                links = NewLinks(np.repeat(np.arange(len(own)), np.diff(offsets)), new_links.targets[some])
+            best, why = self.top(sources[own], choice, links)
+            yield merged(self.ranks, self._table(ids.take(own), best, why), own[best.rows()])
 
     def pair_scores(self, sources: Array, targets: Array) -> Array:
         """On the scale of the lists, whichever other pairs are asked for."""
-        different, queries = np.unique(sources, return_inverse=True)
-        order, scores = np.argsort(queries, kind="stable"), np.empty(len(sources), np.float32)
+        mine, scores = self.counts.index.own(sources), np.zeros(len(sources), np.float32)
+        different, queries = np.unique(sources[mine], return_inverse=True)
+        order = np.argsort(queries, kind="stable")
         starts = queries[order].searchsorted(np.arange(len(different) + 1))
-        for rows in batches(len(different), len(sources) // max(1, len(different))):
+        for rows in batches(len(different), len(mine) // max(1, len(different))):
             own, signals = order[starts[rows.start] : starts[rows.stop]], self.signals(different[rows], Choice())
-            scores[own] = self.counts.model.rank(signals, None, (queries[own] - rows.start, targets[own])).pair_scores
-        return scores
+            pairs = queries[own] - rows.start, targets[mine[own]]
+            scores[mine[own]] = self.counts.model.rank(signals, None, pairs).pair_scores
+        return summed(self.ranks, scores)
 
     def pair_table(self, sources: Array, targets: Array, k: int | None) -> pa.Table:
         """Each different pair, ranked among those of its source."""

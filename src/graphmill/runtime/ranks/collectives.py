@@ -87,6 +87,11 @@ class Ranks:
         for source, (start, stop) in enumerate(self.all_gather_equal(np.array([own.start, own.stop])).tolist()):
             self.broadcast(rows[start:stop], source)
 
+    def all_gather_rows(self, rows: Array, own: Array) -> None:
+        """The same for rows that lie anywhere: `own` are their positions."""
+        if self.size > 1:
+            rows[np.concatenate(self.all_gather(own))] = np.concatenate(self.all_gather(rows[own]))
+
     def broadcast_json(self, value: object, kind: Any = Any, source: int = 0) -> Any:
         """`source`'s value, as it comes back from JSON, and as the type `kind` if one is given."""
         text = np.frombuffer(msgspec.json.encode(value) if self.rank == source else b"", np.uint8)
@@ -95,6 +100,10 @@ class Ranks:
         text = text if self.rank == source else np.empty(length[0], np.uint8)
         self.broadcast(text, source)
         return msgspec.json.decode(text.data, type=kind)
+
+    def agreed(self, decision: object) -> bool:
+        """Rank 0's, for what follows from its clock or its files."""
+        return bool(self.broadcast_json(bool(decision)))
 
     def broadcast_arrays(self, arrays: Mapping[str, Array] | None, source: int = 0) -> dict[str, Array]:
         """`source`'s named arrays. The others need not know their names or shapes, and give None."""

@@ -37,6 +37,11 @@ def on_first_rank(
     return ranks.broadcast_json(value, kind), ranks.broadcast_arrays(arrays)
 
 
+def decided(ranks: Ranks, work: Callable[[], Any], kind: Any = Any) -> Any:
+    """`on_first_rank`, for a value alone."""
+    return on_first_rank(ranks, lambda: (work(), {}), kind)[0]
+
+
 @contextmanager
 def _beating(ranks: Ranks) -> Iterator[None]:
     ended, errors = threading.Event(), list[Exception]()

@@ -8,7 +8,7 @@ import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sources.edge_lists import EdgePairs, kept_edges, without_copies
-from graphmill.sources.sharding import gathered, ranks_of, summed, total
+from graphmill.sources.sharding import is_anywhere, ranks_of, summed, total
 from graphmill.sources.times import edges_before
 from graphmill.store import TIME, EdgeSet, Graph
 from graphmill.store.times import check_comparable, times_of
@@ -98,15 +98,12 @@ def _twins(
         )
     ]
     of_source, of_target = (_owners(graph, [way[1:] for way in ways], end, ends) for end in ends)
-    keys, found = (
-        gathered(ranks_of(graph), np.concatenate([some.keys(one_type) for some in hidden])),
-        dict[str, Array](),
-    )
+    keys, found = np.concatenate([some.keys(one_type) for some in hidden]), dict[str, Array]()
     for other, start, end, pairs in ways:
         for sources in of_source.get(start, ()):
             for targets in of_target.get(end, ()):
-                joined = EdgePairs(sources[pairs.sources], targets[pairs.targets], {})
-                found[other] = found.get(other, False) | np.isin(joined.keys(one_type), keys)  # -1 gives a negative key
+                joined = EdgePairs(sources[pairs.sources], targets[pairs.targets], {})  # -1 gives a negative key.
+                found[other] = found.get(other, False) | is_anywhere(ranks_of(graph), joined.keys(one_type), keys)
     return found
 
 

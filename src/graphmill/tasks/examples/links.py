@@ -125,8 +125,11 @@ class LinkExamples:
         """Whether repeats are worth predicting."""
         return settings.split != "random" and self.train.total() > 0 and self.repeat_share() > USUAL_REPEATS
 
+    def sizes(self) -> dict[str, int]:
+        return {name: pairs.total() for name, pairs in {"train": self.train, **self.held_out}.items()}
+
     def announce(self, settings: GnnSettings) -> None:
-        sizes = ", ".join(f"{pairs.total():,} {key}" for key, pairs in {"train": self.train, **self.held_out}.items())
+        sizes = ", ".join(f"{count:,} {key}" for key, count in self.sizes().items())
         both = " (each counted both ways)" * self.edges.undirected
         log.info(f"the links are split {MANNERS[str(settings.split)]}: {sizes}{both}")
 
@@ -136,6 +139,13 @@ class LinkExamples:
         ends = (self.edges.source_type, pairs.sources), (self.edges.target_type, pairs.targets)
         found = [summed(pairs.ranks, np.bincount(nodes, minlength=count)) for own, nodes in ends if own == kind]
         return [*found, found[0] + found[1]] if self.one_type else found
+
+    def linked(self, pairs: EdgePairs) -> tuple[int, int]:
+        """How many sources these have, and how many targets."""
+        ends = (self.edges.source_type, pairs.sources), (self.edges.target_type, pairs.targets)
+        masks = (np.bincount(nodes, minlength=self.whole.node_sets[kind].count) > 0 for kind, nodes in ends)
+        sources, targets = (int(np.count_nonzero(anywhere(pairs.ranks, mask))) for mask in masks)
+        return sources, targets
 
     def repeat_share(self) -> float:
         """Of the training links, the share that repeat another."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from graphmill.features.tables import Table, Tables
 from graphmill.ingest.recoding import derived
+from graphmill.sampling.shards import held_count, held_nodes
 from graphmill.sources.edge_lists import EdgePairs, edge_set
 from graphmill.store import TIME, Graph
 from graphmill.store.edge_types import edge_type_name
@@ -58,11 +59,11 @@ def with_table_links(graph: Graph, source: str | None, over: str | None) -> Grap
     if over is None:
         return graph
     found = table_links(graph, source, over)
-    sources = rows = np.arange(found.table.count)
+    sources = rows = held_nodes(graph, found.table.name, np.arange(held_count(graph, found.table.name)))
     for table, reference in found.to_source:
         sources = np.where(sources < 0, -1, table.referred(reference, np.maximum(sources, 0)))
     pairs, times = EdgePairs(sources, found.table.referred(found.to_target, rows), {}), found.table.raw_times
-    pairs = pairs if times is None else replace(pairs, columns={TIME: np.asarray(times)})
+    pairs = pairs if times is None else replace(pairs, columns={TIME: np.asarray(times)[rows]})
     whole = (
         (pairs.sources >= 0)
         & (pairs.targets >= 0)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -13,8 +11,6 @@ from msgspec import Struct
 from graphmill.features.spec import FeaturePlan
 from graphmill.models.blend import Blend
 from graphmill.questions.base import Question
-from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.ranks.first_rank import readable_folder
 from graphmill.runtime.run_folder import AUTO, DATA, TRIALS, RunFolder, RunRecord, SearchEntry
 from graphmill.settings.auto import LOWER_IS_BETTER
 from graphmill.store.tensors import Arrays, read_tensors, write_tensors
@@ -72,12 +68,6 @@ class AutoFolder(RunFolder):
 
     def final(self, search: Search, name: str) -> Path:
         return self.place(search.trial(name), name in search.refitted)
-
-    @contextmanager
-    def readable_by(self, ranks: Ranks) -> Iterator[AutoFolder]:
-        """For every rank, what predicts of rank 0's. A graph that was saved in the run is no part of that."""
-        with readable_folder(ranks, self.path, lambda file: file.parts[:2] != (DATA, "store")) as path:
-            yield self if path == self.path else AutoFolder(path)
 
     def finished(self) -> tuple[RunRecord, Search]:
         record = self.read_finished(self.task)

@@ -20,6 +20,7 @@ from graphmill.questions.base import Labelled, log
 from graphmill.questions.files import read_examples
 from graphmill.questions.own_labels import at_own_times, own_labelled
 from graphmill.questions.staleness import Activity
+from graphmill.runtime.ranks import Ranks
 from graphmill.sources.examples import ExampleRows, KnownLabels
 from graphmill.store import Graph
 from graphmill.support.errors import InputError
@@ -42,7 +43,7 @@ def standardised(labels: KnownLabels | None, target: Target) -> KnownLabels | No
 class RunModel:
     """Any number of threads may ask at once. An answer depends on nothing after the example's time.
 
-    On a divided graph all ranks ask alike, each from one thread, and each gets the whole answer.
+    Several ranks all ask alike, each from one thread, and each gets the whole answer.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class RunModel:
         description: dict[str, object],
         graph: Graph,
         memory: int | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
         """`description` is the target's."""
         self.folder, self.search, self.question, self.graph, self.memory = (
@@ -63,7 +65,9 @@ class RunModel:
         )
         self.target, self.plan, self.projections = Target.described(description), *folder.read_features()
         self.classes: list[object] = description["classes"]  # type: ignore[assignment]
-        self.tables = Tables(with_encodings(graph, self.plan.encodings) if self.plan.encodings else graph, memory)
+        self.tables = Tables(
+            with_encodings(graph, self.plan.encodings) if self.plan.encodings else graph, memory, ranks
+        )
         self.tables[self.question.subject.name]  # A store of other tables is refused now.
         self.more_labels: Labelled | None = (
             None  # Later ones than the run's, if they are set before the first question.
@@ -194,7 +198,9 @@ class RunModel:
         from graphmill.training.auto.network import Network
 
         folder = self.folder.final(self.search, name)
-        return Network(folder, graph, self.question.subject, standardised(labels, self.target), self.memory)
+        return Network(
+            folder, graph, self.question.subject, standardised(labels, self.target), self.memory, self.tables.ranks
+        )
 
     @cached_property
     def _features(self) -> GraphFeatures:

@@ -11,12 +11,13 @@ from graphmill.inference.layerwise import room_for_layers
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.base import Model
 from graphmill.models.gnn.encoder_model import EncoderModel
+from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RunFolder
 from graphmill.settings.gnn import END
 from graphmill.sources.base import GraphSource, Sampling, SnapshotSource
 from graphmill.sources.examples import ExampleRows, KnownLabels, Subject
 from graphmill.sources.opening import source_of
-from graphmill.sources.sharding import ranks_of
+from graphmill.sources.sharding import ALONE
 from graphmill.sources.times import dated_types, end_of_time, period_of
 from graphmill.store import Graph
 from graphmill.store.times import time_columns
@@ -35,7 +36,13 @@ class Network:
     """
 
     def __init__(
-        self, folder: Path, graph: Graph, subject: Subject, labels: KnownLabels | None, memory: int | None = None
+        self,
+        folder: Path,
+        graph: Graph,
+        subject: Subject,
+        labels: KnownLabels | None,
+        memory: int | None = None,
+        ranks: Ranks = ALONE,
     ) -> None:
         run = RunFolder(Path(folder))
         record = read_gnn_record(run)
@@ -48,7 +55,7 @@ class Network:
             )
         with quietly():
             self._graph = graph = as_trained(record, graph, run)
-            source = replace(source_of(graph, ranks_of(graph)), sampling=Sampling.of(settings))
+            source = replace(source_of(graph, ranks), sampling=Sampling.of(settings))
             self._examples: NodeExamples | EdgeExamples
             if subject.kind == "edge":
                 self._examples = EdgeExamples(graph, subject.name, settings)

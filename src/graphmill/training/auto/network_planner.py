@@ -19,7 +19,6 @@ from graphmill.settings.gnn import END, OWN_TIME, GnnSettings
 from graphmill.sources.base import GraphSource
 from graphmill.sources.examples import KnownLabels, cutoffs
 from graphmill.sources.opening import source_of
-from graphmill.sources.sharding import ranks_of
 from graphmill.store import LABEL, Categories, Graph
 from graphmill.store.times import time_columns
 from graphmill.tasks.base import Evaluable
@@ -81,7 +80,7 @@ class ProblemPlanner(Planner):
             given = with_usual_task(graph, given)
         else:
             given["edge_features"] = reads_edge_features(graph, given, name if kind == "edge" else None)
-        super().__init__(source_of(graph, ranks_of(graph)), None, given, settled, problem.memory)
+        super().__init__(source_of(graph, problem.ranks), None, given, settled, problem.memory)
         self.given["evaluate"] = False  # The store's held-out splits, which it would check, have no labels here.
         if settled:
             self.settled = msgspec.structs.replace(settled[0], evaluate=False), settled[1]
@@ -94,7 +93,7 @@ class ProblemPlanner(Planner):
         if isinstance(model, Estimator):  # It takes nodes, and has one fit to choose from.
             graph = _labelled(self.graph, problem, learned)
             return Planner(
-                source_of(graph, ranks_of(graph)), None, self.given, (model.settings, model.spec)
+                source_of(graph, problem.ranks), None, self.given, (model.settings, model.spec)
             ).plan(), subject
         model.settings = msgspec.structs.replace(model.settings, evaluate=not self.refit)
         if isinstance(model, EncoderModel):

@@ -22,7 +22,6 @@ from graphmill.runtime.run_folder import RECORD, RunFolder, RunRecord
 from graphmill.sampling.shards import held_nodes
 from graphmill.settings.gnn import make_settings
 from graphmill.sources.ids import IdIndex, ids_of, read_row_ids
-from graphmill.sources.sharding import ranks_of
 from graphmill.store import Graph
 from graphmill.store.columns import names_to_arrow
 from graphmill.strategies.gnn.base import Resources
@@ -43,7 +42,7 @@ _LENGTHS = "epochs", "epochs_given", "max_steps", "patience", "batch_size", "see
 
 def fit_network(problem: Problem, trial: Trial, fit: Fit) -> Fitted:
     """It reads no test label. A folder that holds an unfinished fit is resumed, and a finished one is only read."""
-    run = DistributedRun(RunFolder(fit.folder), ranks_of(problem.graph), resume=True, force=False)
+    run = DistributedRun(RunFolder(fit.folder), problem.ranks, resume=True, force=False)
     with quietly():
         # It stopped before what it had fitted was saved.
         if run.is_main and run.folder.exists() and not run.folder.has_weights():

@@ -21,11 +21,13 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.questions.asking import as_known, ask, check_splits, columns_to_leave_out, describe_examples, own_past
 from graphmill.questions.base import Labelled
 from graphmill.questions.staleness import fit_gaps
-from graphmill.runtime.ranks.first_rank import on_first_rank
+from graphmill.runtime.ranks import Ranks
+from graphmill.runtime.ranks.first_rank import decided, on_first_rank
 from graphmill.settings.auto import AutoSettings
 from graphmill.sources.durations import budget_seconds
 from graphmill.sources.examples import KnownLabels
 from graphmill.sources.holding import with_whole_sizes
+from graphmill.sources.sharding import ALONE
 from graphmill.store import Categories, Graph
 from graphmill.tasks.targets import Binary, Target
 from graphmill.training.auto import planning
@@ -40,20 +42,18 @@ log = logging.getLogger("graphmill")
 
 @dataclass
 class Preparation:
-    """All of it is a function of the store and the settings. On a divided graph each rank has one; rank 0 plans."""
+    """All of it is a function of the store and the settings. Each rank has one, and rank 0 plans."""
 
     graph: Graph
     settings: AutoSettings
     memory: int | None
     warm_start: Path | None = None  # where this rank reads that run
+    ranks: Ranks = ALONE
 
     def __post_init__(self) -> None:
-        settings, self.seconds, self.tables = (
-            self.settings,
-            budget_seconds(self.settings.budget),
-            Tables(self.graph, self.memory),
-        )
-        self.ranks, self.warm = self.tables.ranks, WarmStart(AutoFolder(self.warm_start)) if self.warm_start else None
+        settings, self.seconds = self.settings, budget_seconds(self.settings.budget)
+        self.tables = Tables(self.graph, self.memory, self.ranks)
+        self.warm = WarmStart(AutoFolder(self.warm_start)) if self.warm_start else None
         self.question, made = ask(self.tables, settings, settings.seed, planning.most_examples(self.seconds))
         self.made = self.warm.examples(self.tables, self.question, made) if self.warm else made
         check_splits(self.made, settings.examples or self.graph.name)
@@ -67,7 +67,7 @@ class Preparation:
             self.examples = fit_gaps(self.tables, self.question, self.examples, self.splits)
         train = self.examples.take(self.splits["train"])
         judge = partial(columns_to_leave_out, self.tables, self.question, train, settings.keep_columns)
-        self.left_out: dict[str, dict[str, str]] = on_first_rank(self.ranks, lambda: (judge(), {}))[0]
+        self.left_out: dict[str, dict[str, str]] = decided(self.ranks, judge)
         self._known = None if self.question.origin == "target" else as_known(self.question, self.made)
 
     def _target(self, made: Labelled) -> Target:
@@ -90,6 +90,7 @@ class Preparation:
             question.origin == "labels" and not (self.warm or settings.split or settings.split_fractions),
             question.as_of,
             self.memory,
+            ranks=self.ranks,
         )
 
     @cached_property
@@ -133,7 +134,7 @@ class Preparation:
     def features_for(self, stage: str) -> GraphFeatures:
         plan, projections, _ = self.planned
         tables = (
-            Tables(with_encodings(self.graph, plan.encodings), self.memory)
+            Tables(with_encodings(self.graph, plan.encodings), self.memory, self.ranks)
             if self.warm and plan.encodings
             else self.tables
         )

@@ -10,7 +10,9 @@ import numpy as np
 from msgspec import Struct
 
 from graphmill.kernels.cpu.jit import Array
+from graphmill.runtime.ranks import Ranks
 from graphmill.sources.examples import ExampleRows, KnownLabels, Subject
+from graphmill.sources.sharding import ALONE
 from graphmill.store import Graph
 from graphmill.tasks.targets import Target
 
@@ -30,6 +32,7 @@ class Problem:
     as_of: str | None = None  # with `own_labels`, as `gnn train` takes it
     memory: int | None = None
     known: KnownLabels | None = None  # In place of `labels`, where the examples are only some of those with a label.
+    ranks: Ranks = ALONE  # that divide the work
 
     def learned(self, refit: bool) -> Array:
         """The examples that a model is fitted on. A refit adds those that it was validated on."""

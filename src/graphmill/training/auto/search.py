@@ -15,10 +15,10 @@ from graphmill.features.drift import describe_features
 from graphmill.features.planning import sample_of
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.blend import Blend, best_threshold
-from graphmill.runtime.ranks.first_rank import on_first_rank
+from graphmill.runtime.distributed_run import readable_run
+from graphmill.runtime.ranks.first_rank import decided, on_first_rank
 from graphmill.settings.auto import AutoSettings
 from graphmill.sources.durations import budget_seconds
-from graphmill.sources.sharding import ranks_of
 from graphmill.store.tensors import read_tensors, write_tensors
 from graphmill.support.errors import NotFinite
 from graphmill.tasks.targets import Binary
@@ -57,7 +57,7 @@ class Searcher(ABC):
         self, problem: Problem, settings: AutoSettings, search: Search, folder: AutoFolder, started: float
     ) -> None:
         self.problem, self.settings, self.search, self.folder, self.started = problem, settings, search, folder, started
-        self.ranks = ranks_of(problem.graph)
+        self.ranks = problem.ranks
         self.valid = Scorer(
             problem.target, problem.splits["valid"], problem.examples.rows[problem.splits["valid"]], search.metric
         )
@@ -83,7 +83,7 @@ class Searcher(ABC):
         """The results. The search and the problem's target then describe what was kept."""
         search, target, logits = self.search, self.problem.target, self._try_all()
         chosen = partial(choose, self.candidates(logits), self.valid, self.problem.seed)
-        search.blend, tried_blend = on_first_rank(self.ranks, lambda: (chosen(), {}), tuple[Blend, Blend | None])[0]
+        search.blend, tried_blend = decided(self.ranks, chosen, tuple[Blend, Blend | None])
         networks = [name for name in logits if search.trial(name).kind == "network"]
         search.best_network = max(networks, key=lambda name: self.valid.merit(logits[name]), default=None)
         kept = search.blend.logits(logits, target)
@@ -110,14 +110,11 @@ class Searcher(ABC):
         logits, trials = dict[str, Array](), self.search.trials
         for number, trial in enumerate(trials, 1):
             is_first = not any(self.search.trial(name).kind == trial.kind and name != NO_GRAPH for name in logits)
-            if trial.kind == "network" and not self.settings.models and self._agreed(self._networks_trail(logits)):
+            if trial.kind == "network" and not self.settings.models and self.ranks.agreed(self._networks_trail(logits)):
                 self._passed_over[trial.name] = "the first network trailed"
             elif outcome := self._outcome(trial, None, needed=is_first):
                 self._note(trial, outcome, logits, f"[{number}/{len(trials)}]")
         return logits
-
-    def _agreed(self, decision: object) -> bool:
-        return bool(self.ranks.broadcast_json(bool(decision)))
 
     def _networks_trail(self, logits: dict[str, Array]) -> bool:
         """Where events have times, another network seldom closes a gap to the trees that is beyond chance."""
@@ -142,13 +139,13 @@ class Searcher(ABC):
             return Outcome(
                 Fitted(0, np.tile(np.array(self.search.constant, np.float32), (len(self.valid.rows), 1))), 0.0
             )
-        if self._agreed((path := self.folder.outcome(trial, refit)).exists()):
+        if self.ranks.agreed((path := self.folder.outcome(trial, refit)).exists()):
             read = partial(read_tensors, path, TRIAL_FORMAT, remedy="Delete it, and the trial is run again.")
             notes, arrays = on_first_rank(self.ranks, lambda: read()[::-1])
             return Outcome(Fitted(notes["rounds"], arrays.get("valid"), notes["cut_short"]), notes["seconds"])
         began = time.monotonic()
         deadline = self.started + budget_seconds(self.settings.budget) * (_REFITTING if refit else _TRYING)
-        if self._agreed(began + (self.outcomes[trial.name].seconds if refit else 0) > deadline and not needed):
+        if self.ranks.agreed(began + (self.outcomes[trial.name].seconds if refit else 0) > deadline and not needed):
             log.info(f"{trial.name}: the budget leaves no time to {'refit' if refit else 'try'} it")
             self._passed_over[trial.name] = _LATE
             return None
@@ -251,6 +248,7 @@ class RowSearcher(Searcher):
     def test_logits(self, rows: Array, names: list[str]) -> tuple[dict[str, Array], Array]:
         del self.trees
         prepared, examples = self.prepared, self.prepared.made.examples.take(rows)
-        with self.folder.readable_by(self.ranks) as folder:
-            model = RunModel(folder, self.search, self.problem.target.describe(), prepared.graph, prepared.memory)
+        with readable_run(self.ranks, self.folder) as folder:
+            target = self.problem.target.describe()
+            model = RunModel(folder, self.search, target, prepared.graph, prepared.memory, self.ranks)
             return model.member_logits(examples, names), examples.rows

@@ -11,35 +11,21 @@ import msgspec
 import pyarrow as pa
 
 from graphmill.ingest.encoding import store_encodings
-from graphmill.models.registry import load_plugins, plugins_for_ranks
 from graphmill.questions.files import example_columns
-from graphmill.runtime.distributed_run import DistributedRun
-from graphmill.runtime.modes import TIMEOUT
-from graphmill.runtime.ranks import Ranks, run_job
-from graphmill.runtime.ranks.service import serving
+from graphmill.runtime.distributed_run import DistributedRun, readable_run
+from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.result_files import TableFile
 from graphmill.runtime.run_folder import AUTO, DATA, TRIALS, RunRecord
 from graphmill.settings.auto import AutoSettings, QuestionFlags
 from graphmill.settings.keywords import convert_settings
-from graphmill.sources.opening import MemoryLimit, check_same_graph, hold_to_read, open_graph
+from graphmill.sources.opening import MemoryLimit, check_same_graph
+from graphmill.sources.sharding import ALONE
 from graphmill.store import Graph
 from graphmill.support.errors import InputError
 from graphmill.training.auto.files import AutoFolder, Search
 from graphmill.training.auto.preparing import Preparation
 from graphmill.training.auto.search import RowSearcher
 from graphmill.training.refits import StreamRefit, start_of
-
-_PATHS = "examples", "warm_start"  # They may differ from one machine to the next.
-
-
-class _Request(msgspec.Struct):
-    parts: Path | None
-    out: Path
-    given: dict[str, Any]
-    resume: bool
-    force: bool
-    memory: int | None
-    plugins: list[str]
 
 
 def train_best(
@@ -51,52 +37,25 @@ def train_best(
     force: bool,
     memory: int | None,
     refit: StreamRefit | None = None,
+    ranks: Ranks = ALONE,
 ) -> dict[str, Any]:
-    """`given` has fields of `AutoSettings`."""
-    return _search(Ranks(), graph, _Request(None, out, given, resume, force, memory, []), refit)
-
-
-def train_best_on_parts(
-    parts: Path,
-    out: Path,
-    given: dict[str, Any],
-    *,
-    resume: bool,
-    force: bool,
-    memory: int | None,
-    procs: int = 1,
-    rank_timeout: float = TIMEOUT,
-) -> dict[str, Any]:
-    request = _Request(parts, out, given, resume, force, memory, plugins_for_ranks())
-    return run_job(_train_best, request, procs=procs, timeout=rank_timeout)
-
-
-def _train_best(ranks: Ranks, request: _Request) -> dict[str, Any]:
-    load_plugins(request.plugins if ranks.rank and not ranks.launched else ())
-    flags = {f"--{name.replace('_', '-')}": value for name, value in request.given.items() if name not in _PATHS}
-    ranks.require_equal(flags | {"--resume": request.resume, "--memory": request.memory})
-    return _search(ranks, hold_to_read(open_graph(request.parts, None), ranks), request)
-
-
-def _search(ranks: Ranks, graph: Graph, request: _Request, refit: StreamRefit | None = None) -> dict[str, Any]:
-    """Every rank runs this. Rank 0 alone writes the run's folder."""
-    started, folder, out, given = start_of(refit), AutoFolder(request.out), request.out, request.given
-    run = DistributedRun(folder, ranks, resume=request.resume, force=request.force)
+    """`given` has fields of `AutoSettings`. Every rank runs this, inside `serving`, and rank 0 writes the folder."""
+    started, folder = start_of(refit), AutoFolder(out)
+    run = DistributedRun(folder, ranks, resume=resume, force=force)
     if earlier := run.earlier_record(AUTO):
         check_same_graph(folder, earlier, graph)
     own: Any = None if ranks.rank else _resumed(out, earlier, given) if earlier else _settings(given)
     settings: AutoSettings = ranks.broadcast_json(own, AutoSettings) if ranks.size > 1 else own
-    if earlier and earlier.status == "finished" and not ranks.broadcast_json(folder.replacement.exists()):
+    if earlier and run.is_finished(earlier):
         return {"run": str(out), **earlier.results, "settings": earlier.settings}
     with ExitStack() as stack:
-        stack.enter_context(serving(ranks))
         warm, own = None, settings
         if settings.warm_start:
-            warm = stack.enter_context(AutoFolder(Path(settings.warm_start)).readable_by(ranks)).path
+            warm = stack.enter_context(readable_run(ranks, AutoFolder(Path(settings.warm_start)))).path
         if ranks.rank and given.get("examples"):  # Every rank reads them, from a path of its own.
             own = msgspec.structs.replace(settings, examples=given["examples"])
-        limited = MemoryLimit(request.memory, None, None).apply(graph, ranks)
-        prepared = Preparation(limited, own, request.memory, warm)
+        limited = MemoryLimit(memory, None, None).apply(graph, ranks)
+        prepared = Preparation(limited, own, memory, warm, ranks)
         search = prepared.search()
         ranks.require_equal({"their examples": search.examples})
         if earlier and Search.of(earlier).examples != search.examples:

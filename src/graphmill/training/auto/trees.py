@@ -13,7 +13,6 @@ from graphmill.features.spec import FeaturePlan
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.trees import Boosted, TreeData, Trees
 from graphmill.runtime.ranks.first_rank import on_first_rank
-from graphmill.sources.sharding import ranks_of
 from graphmill.support.progress import progress
 from graphmill.training.auto.planning import own_columns
 from graphmill.training.auto.problem import Fit, Fitted, Problem, Trial
@@ -56,7 +55,7 @@ def boost(
 class TreeFitter:
     """It computes the features once for all the trials, and once more for their refits.
 
-    On a divided graph the ranks compute those of their own examples, and rank 0 fits the trees.
+    Ranks compute those of their own examples, and rank 0 fits the trees.
     """
 
     def __init__(self, problem: Problem, plan: FeaturePlan, features_for: Callable[[str], GraphFeatures]) -> None:
@@ -90,7 +89,7 @@ class TreeFitter:
             logits = {} if of_valid is None else {"valid": boosted.trees.logits(of_valid)}
             return (boosted.rounds, boosted.cut_short), logits
 
-        (rounds, cut_short), logits = on_first_rank(ranks_of(self.problem.graph), fitted)
+        (rounds, cut_short), logits = on_first_rank(self.problem.ranks, fitted)
         return Fitted(rounds, logits.get("valid"), cut_short)
 
     def _boosted(self, trial: Trial, fit: Fit, rows: Array, matrix: Array) -> Boosted:

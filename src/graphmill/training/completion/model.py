@@ -13,13 +13,14 @@ import pyarrow as pa
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.rules.paths import RuleTable
 from graphmill.models.completion.completer import Completer, Coverage
+from graphmill.models.completion.entity_scores import divided
 from graphmill.models.completion.facts import Facts
 from graphmill.models.completion.new_entities import folded_in, renumbered, role_means
 from graphmill.models.completion.rules import mine, no_rules
 from graphmill.models.kge.embeddings import Embeddings
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import MODEL, NAMES
-from graphmill.sources.triples import KnowledgeGraph, Triples, open_graph
+from graphmill.sources.triples import KnowledgeGraph, Triples, open_whole
 from graphmill.sources.vocabularies import Vocabularies
 from graphmill.store import Graph
 from graphmill.store.records import as_text
@@ -37,13 +38,14 @@ log = logging.getLogger("graphmill")
 class RunModel:
     """Entities are numbered as in the store, and relations as in the run, with the store's new ones after them."""
 
-    def __init__(self, run: Path, store: str | Path | Graph | None) -> None:
+    def __init__(self, run: Path, store: str | Path | Graph | None, ranks: Ranks | None = None) -> None:
+        """`ranks` divide the queries and the entities' rows, inside `serving`."""
         self.folder = folder = open_folder(run)
         self.record, self.search = folder.finished()
         if isinstance(store, Graph):
             graph = KnowledgeGraph(store)
         else:
-            graph = open_graph(Path(store) if store else stored_graph(folder, self.record, None), Ranks())
+            graph = open_whole(Path(store) if store else stored_graph(folder, self.record, None), ranks or Ranks())
         self.is_own = graph.graph.digest == self.record.store.digest
         self._trained = Vocabularies.read(run / NAMES)
         self.graph = self._with_the_runs_times(graph if self.is_own else self._with_the_runs_relations(graph))
@@ -70,7 +72,7 @@ class RunModel:
     def best_embedding(self) -> Embeddings | None:
         if (name := self.search.best_embedding) is None:
             return None
-        if not self.search.timed and name in self.search.needed:
+        if not self.search.timed and name in self.search.needed and self.graph.ranks.size == 1:
             return self.delivered.embeddings[name]
         return self._embeddings(name, self._everything, refit=True)[0]
 
@@ -118,7 +120,8 @@ class RunModel:
         # With times, a row that was made of a new entity's triples would know the later ones.
         found = {name: self._embeddings(name, None if facts.timed else triples, refit) for name in self.search.needed}
         coverage = next((own for _, own in found.values()), None)
-        return Completer(facts, rules, {name: own for name, (own, _) in found.items()}, coverage, rankers)
+        embeddings = {name: divided(own, self.graph.ranks) for name, (own, _) in found.items()}
+        return Completer(facts, rules, embeddings, coverage, rankers, self.graph.ranks)
 
     def _embeddings(self, name: str, triples: Triples | None, refit: bool) -> tuple[Embeddings, Coverage]:
         refit &= name in self.search.refitted

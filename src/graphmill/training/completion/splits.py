@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphmill.ingest.dates import as_floats
-from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.jit import Array, frozen
 from graphmill.kernels.cpu.rules.adjacency import Queries
 from graphmill.models.completion.completer import Completer
 from graphmill.models.completion.facts import Facts
@@ -23,6 +23,14 @@ _MOST_HELD = 10_000
 
 def has_history(graph: KnowledgeGraph) -> bool:
     return graph.train.times is not None and len(different(graph.train.times)) >= _LEAST_TIMES
+
+
+def in_one_order(graph: KnowledgeGraph) -> KnowledgeGraph:
+    """Samples go by position, and a partition does not keep the file's order among the triples of one pair."""
+    train = graph.train
+    keys = [one for one in (train.weights, train.times, train.relations, train.heads, train.tails) if one is not None]
+    columns: Any = [None if one is None else frozen(one) for one in vars(train[np.lexsort(keys)]).values()]
+    return graph.regrouped(Triples(*columns), **graph.held_out)
 
 
 def without_times(graph: KnowledgeGraph) -> KnowledgeGraph:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.completion.completer import Completer
 from graphmill.models.completion.facts import Facts, distinct, take
-from graphmill.models.completion.ranker import Ranker
+from graphmill.models.completion.ranker import Ranker, Shortlists
 from graphmill.ranking.known import true_answers
+from graphmill.runtime.ranks import Ranks
+from graphmill.runtime.ranks.first_rank import on_first_rank
 from graphmill.settings.completion import BLEND
 from graphmill.sources.triples import KnowledgeGraph
 from graphmill.tasks.triples import unseen_sample
@@ -19,6 +22,11 @@ from graphmill.training.completion.splits import queries_of
 _FOLDS = 4
 _ENOUGH = 4000  # queries, to choose by
 _EPOCHS, _RATE = 8, 5e-3
+
+
+def fit_ranker(ranks: Ranks, start: Ranker, lists: Shortlists, how: tuple[int, float, int], among: Array) -> Ranker:
+    """On the first rank, which has the lists. `how` are the epochs, the rate and the seed."""
+    return Ranker(on_first_rank(ranks, lambda: (None, start.fitted(lists, np.flatnonzero(among), *how).weights))[1])
 
 
 class Validation:
@@ -48,10 +56,11 @@ class Validation:
         )
         folds, ranks = np.empty(len(lists.labels), np.int64), np.empty(len(self._folds))
         folds[places], has_answer = self._folds[rows], (lists.labels == 1).any(1)
+        fit = partial(fit_ranker, completer.job, start, lists, (_EPOCHS, _RATE, self.seed))
         for fold in [0] if self._is_large else np.unique(self._folds).tolist():
-            ranker = start.fitted(lists, np.flatnonzero(has_answer & (folds != fold)), _EPOCHS, _RATE, self.seed)
+            ranker = fit(has_answer & (folds != fold))
             trying = replace(completer, rankers={**completer.rankers, model: ranker})
             ranks[self._folds == fold] = self.ranks(trying, model, fold)
         if self._is_large:
             return ranker, ranks[self._folds == 0]
-        return start.fitted(lists, np.flatnonzero(has_answer), _EPOCHS, _RATE, self.seed), ranks
+        return fit(has_answer), ranks

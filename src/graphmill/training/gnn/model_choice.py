@@ -17,7 +17,6 @@ from graphmill.models.registry import find_model, is_estimator
 from graphmill.models.spec import ColumnsSpec, EdgeInputSpec, NodeInputSpec
 from graphmill.sampling.edge_columns import plain_times
 from graphmill.sampling.neighborhoods import Frontier
-from graphmill.sampling.shards import is_sharded
 from graphmill.settings.gnn import MEAN_MODELS, MODEL_NAMES, RECOMMENDERS, GnnSettings, as_flags
 from graphmill.sources.base import SnapshotSource
 from graphmill.sources.edge_lists import choose_edge_type, edge_features
@@ -71,14 +70,6 @@ def check_suits(graph: Graph, settings: GnnSettings) -> None:
         cause = "its links have no times, and sasrec reads them in order"
         raise InputError(f"{graph.name}: {cause}. Import it again with --time, or try --model lightgcn.")
     check_edge_columns(graph, settings)
-
-
-def check_decoder(graph: Graph, settings: GnnSettings) -> None:
-    if settings.decoder == "pair" and is_sharded(graph):
-        raise InputError(
-            f"{graph.name}: is a partition, and --decoder pair counts the paths between any two nodes, which takes "
-            "all the edges on each rank. Use the store, or leave that flag out."
-        )
 
 
 def check_edge_columns(graph: Graph, settings: GnnSettings) -> None:

@@ -16,11 +16,12 @@ from graphmill.models.gnn.encoder_model import EncoderModel
 from graphmill.models.gnn.pair_head import PairSignals
 from graphmill.ranking.lists import CandidateLists
 from graphmill.ranking.reranking import RETRIEVED
-from graphmill.ranking.sweep import top_k
+from graphmill.ranking.sharded import sweep_together
 from graphmill.runtime.optimizer import Adam
 from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.base import GraphSource
 from graphmill.sources.edge_lists import TRAIN, kept_edges, without_copies
+from graphmill.sources.sharding import total
 from graphmill.store import Graph
 from graphmill.support.errors import InputError
 from graphmill.tasks.examples.link_splits import hold_out
@@ -34,11 +35,14 @@ _BATCH, _EPOCHS, _LEAST_STEPS, _LR, _WEIGHT_DECAY = 128, 5, 100, 0.02, 1e-3
 
 def for_encoder(links: LinkExamples, settings: GnnSettings) -> LinkExamples:
     """The training links, of which some are held out as "valid" in the manner of the split."""
-    train, share = links.train, min(_SHARE, _MOST_LINKS / max(1, len(links.train)))
+    train, count = links.train, links.train.total()
+    share = min(_SHARE, _MOST_LINKS / max(1, count))
     held = hold_out(train, links.manner, share, settings.seed + 1, either_way=links.one_type)
     if links.manner == "last":
-        held &= train.hashes(settings.seed, either_way=False) <= 2**32 * share * len(train) / max(1, held.sum())
-    if held.all() or not held.any():
+        held &= train.hashes(settings.seed, either_way=False) <= 2**32 * share * count / max(
+            1, total(train.ranks, held.sum())
+        )
+    if not 0 < total(train.ranks, held.sum()) < count:
         raise InputError(
             f"{links.whole.name}: has too few training links, or too few different times, to hold some out for "
             "--decoder pair. Leave that out."
@@ -55,14 +59,14 @@ def fit_pair_head(model: EncoderModel, links: LinkExamples, source: GraphSource,
     """`links` are those `for_encoder`, and `source` has their graph. Every rank does the same."""
     head, settings = model.module.pair, model.settings
     assert head is not None
-    random, keys = np.random.default_rng([settings.seed, 4]), np.unique(links.held_out["valid"].keys())
+    random, keys = np.random.default_rng([settings.seed, 4]), np.unique(links.held_out["valid"].gathered().keys())
     chosen = np.sort(random.choice(keys, min(len(keys), _MOST_LINKS), replace=False))
     sources, targets, among = chosen >> 32, chosen & 0xFFFFFFFF, links.targets_for("valid")
     retriever = model.retriever(model.engine(source, options).tables(), links.graph)
     own = np.searchsorted(keys, [sources << 32, (sources + 1) << 32])
     answers = CandidateLists(own[0], own[1], keys & 0xFFFFFFFF)
     left_out = links.left_out(sources, known=not settings.repeats)
-    retrieved = top_k(retriever, sources, RETRIEVED, left_out, among).numbers
+    retrieved = sweep_together(retriever, sources, source.ranks, k=RETRIEVED, exclude=left_out, among=among)[0].numbers
     negatives = np.hstack([retrieved, random.choice(among, (len(sources), _UNIFORM))])
     real = (negatives >= 0) & ~answers.contain(negatives) & ~left_out.contain(negatives)
     candidates = np.column_stack([targets, negatives.clip(0)])

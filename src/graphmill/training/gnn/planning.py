@@ -52,7 +52,6 @@ from graphmill.training.gnn.defaults import (
     usual_model,
 )
 from graphmill.training.gnn.model_choice import (
-    check_decoder,
     check_edge_columns,
     check_suits,
     column_inputs,
@@ -232,7 +231,6 @@ class Planner:
         if given.get("temporal") or values.get("temporal"):
             values |= TASK_DEFAULTS["temporal link"]
         settings = self._settings(values, self._size, "link", link_metrics(given.get("top_k", GnnSettings().top_k)))
-        check_decoder(graph, settings)
         dividing = msgspec.structs.replace(settings, evaluate=settings.evaluate or self.nested)
         links = LinkExamples.split(graph, name, dividing)
         self._fit(Visibility(links.cutoff, strict=True, links={name: links.trains}))

@@ -22,11 +22,12 @@ from graphmill.models.gnn.encoder_model import EncoderModel
 from graphmill.models.gnn.stack_model import StackModel, is_costly_to_infer
 from graphmill.models.registry import check_ranks_can_load, find_model, load_plugins, plugins_for_ranks
 from graphmill.models.spec import UNDIRECTED, ModelSpec
-from graphmill.runtime.distributed_run import DistributedRun
+from graphmill.runtime.distributed_run import DistributedRun, write_model_together
 from graphmill.runtime.hardware import Hardware, HardwareRequest, choose_hardware
 from graphmill.runtime.loop import Loop, LoopResult, Schedule
 from graphmill.runtime.modes import CPU_MODE, TIMEOUT
 from graphmill.runtime.ranks import Ranks, run_job
+from graphmill.runtime.ranks.first_rank import decided
 from graphmill.runtime.ranks.traces import recording
 from graphmill.runtime.run_folder import PROFILE, RECORD, SEARCHES, RunFolder, RunRecord, of_another_command
 from graphmill.settings.gnn import (
@@ -140,18 +141,25 @@ def train(
     return run_job(_train, request, procs=procs, timeout=rank_timeout)
 
 
-def train_nested(graph: Graph, out: Path, settings: dict[str, Any], deadline: float) -> dict[str, Any]:
-    """A run inside another, in this process and on the CPU. An unfinished one goes on, and a finished one is read."""
-    if (folder := RunFolder(out)).exists():
+def train_nested(graph: Graph, out: Path, settings: dict[str, Any], deadline: float, ranks: Ranks) -> dict[str, Any]:
+    """A run inside another, on its ranks and on the CPU. An unfinished one goes on, and a finished one is read."""
+
+    def finished() -> dict[str, Any] | None:
+        if not (folder := RunFolder(out)).exists():
+            return None
         if (record := folder.read_record()).status == "finished":
             folder.open_store(record.store, graph.path)
             return record.results
         if not folder.has_weights():  # It stopped before what it had fitted was saved.
             (out / RECORD).unlink()
             folder.clear()
+        return None
+
+    if results := decided(ranks, finished):
+        return dict(results)
     place, how = (str(graph.path), None, None, out, None, None), (True, False, False, Resources())
     request = _Request(*place, given_values(settings), *how, HardwareRequest(CPU_MODE), nested=True)
-    return _train(Ranks(), request, deadline, graph)
+    return _train(ranks, request, deadline, graph)
 
 
 def _train(ranks: Ranks, request: _Request, deadline: float = math.inf, opened: Graph | None = None) -> dict[str, Any]:
@@ -206,8 +214,7 @@ def _train(ranks: Ranks, request: _Request, deadline: float = math.inf, opened: 
         outcome = run_loop(trainer, run, request.profile, schedule)
         if isinstance(task, LinkTask) and isinstance(model, EncoderModel) and model.module.pair:
             fit_pair_head(model, task.learned, plan.source, trainer.inference_options())
-            if run.is_main:
-                folder.write_model(model.weights())
+            write_model_together(ranks, folder, trainer.weights())
         epochs = {"epochs": len(outcome.position.epochs), "best_epoch": outcome.position.best_epoch}
         results = outcome.results(earlier) | epochs | {"eval_seconds": None, "ranks": ranks.size} | trainer.results()
         results |= {key: value for key, value in task.describe().items() if key == "positive"}

@@ -89,8 +89,8 @@ def train(
 def train_nested(graph: KnowledgeGraph, out: Path, given: dict[str, Any], start: Path | None = None) -> dict[str, Any]:
     """For a search, which has split the triples in its own way. It goes on with whatever is in `out`."""
     assert graph.graph.path
-    flags = RunFolder(out).exists(), False, False, given, None, HardwareRequest(CPU_MODE)
-    return _train(Ranks(), TrainRequest(graph.graph.path, out, None, None, start, None, *flags), graph)
+    flags = graph.ranks.agreed(RunFolder(out).exists()), False, False, given, None, HardwareRequest(CPU_MODE)
+    return _train(graph.ranks, TrainRequest(graph.graph.path, out, None, None, start, None, *flags), graph)
 
 
 def _train(ranks: Ranks, request: TrainRequest, given: KnowledgeGraph | None = None) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +22,7 @@ from graphmill.models.recommender import (
     union,
     with_pairs,
 )
+from graphmill.retrieval.signals import Signals
 from graphmill.training.links.scoring import HeldOutQueries, RankedLists
 from graphmill.training.links.steps import SteppedLists, SteppedQueries
 
@@ -30,30 +30,26 @@ _LEAST_WEIGHT = 0.1  # of the ranker, which alone knows new users
 _LEAST_EFFECT = 0.02  # of a network, as a share of all
 
 
-class _Batch(NamedTuple):
-    lists: dict[str, Csr]
-    scored: Csr  # all that any list has, and the pairs
-    members: dict[str, Array]  # their scores
-    pairs: Pairs
-
-
 class MemberScores:
     """They are computed once, however many blends are judged."""
 
     def __init__(self, asked: HeldOutQueries | SteppedQueries, model: Recommender) -> None:
-        self._asked, self._batches = asked, list[_Batch]()
-        for signals, pairs in asked.batches():
-            lists = model.lists(signals, max(NETWORK_CANDIDATES, asked.k))
-            scored = with_pairs(union([*lists.values()]), pairs)
-            self._batches.append(_Batch(lists, scored, model.member_scores(signals, scored), pairs))
+        self._asked, names = asked, [FUSION, RANKER, *model.networks]
+
+        def work(signals: Signals, pairs: Pairs) -> list[Csr]:
+            lists = [*model.lists(signals, max(NETWORK_CANDIDATES, asked.k)).values()]
+            members = model.member_scores(signals, scored := with_pairs(union(lists), pairs))
+            return [scored.having(np.column_stack([members[name] for name in names])), *lists]
+
+        self._scored, *lists = asked.lists(work)  # all that any list has, and the pairs
+        self._members = dict(zip(names, self._scored.values.T, strict=True))
+        self._lists = dict(zip(names, [lists[0], *lists], strict=True))
 
     def ranked(self, weights: Mapping[str, float], lift: float = 0.0) -> RankedLists | SteppedLists:
-        parts = []
-        for batch in self._batches:
-            candidates, scores = _candidates(batch, [*weights]), blended(batch.members, weights)
-            scores += np.float32(lift) * beyond(batch.scored, candidates, batch.lists[RANKER])
-            parts.append(normalised(batch.scored.having(scores), candidates, batch.pairs, self._asked.index))
-        return self._asked.answers(parts)
+        candidates, scores = self._candidates([*weights]), blended(self._members, weights)
+        scores += np.float32(lift) * beyond(self._scored, candidates, self._lists[RANKER])
+        ranked = normalised(self._scored.having(scores), candidates, self._asked.pairs, self._asked.index)
+        return self._asked.answers(ranked.best, ranked.pair_scores)
 
     def best_blend(self, networks: list[str]) -> tuple[dict[str, float], float]:
         """The weights under which the answers are likeliest, and then the lift.
@@ -76,22 +72,18 @@ class MemberScores:
 
     def _examples(self, members: list[str], lists: list[str]) -> RankingData:
         """The candidates of those lists, with the members' scores and last whether the ranker's list lacks them."""
-        parts = []
-        for batch in self._batches:
-            queries, targets = (np.split(side, 2)[0] for side in batch.pairs)
-            own, rows, candidates = keys(batch.scored), batch.scored.rows(), _candidates(batch, lists)
-            listed = np.isin(own, keys(candidates))
-            right = listed & np.isin(own, queries.astype(np.int64) << 32 | targets)
-            kept = listed & ((answers := batch.scored.sums(right)) > 0)[rows]
-            scores = [*(batch.members[name] for name in members), beyond(batch.scored, candidates, batch.lists[RANKER])]
-            weights, sizes = right[kept] / np.sqrt(answers[rows[kept]]), batch.scored.where(kept).sizes[answers > 0]
-            parts.append(RankingData(sizes, np.column_stack(scores)[kept], weights, 0 * weights))
-        return RankingData.joined(parts)
+        scored, (queries, targets) = self._scored, (np.split(side, 2)[0] for side in self._asked.pairs)
+        own, rows, candidates = keys(scored), scored.rows(), self._candidates(lists)
+        listed = np.isin(own, keys(candidates))
+        right = listed & np.isin(own, queries.astype(np.int64) << 32 | targets)
+        kept = listed & ((answers := scored.sums(right)) > 0)[rows]
+        scores = [*(self._members[name] for name in members), beyond(scored, candidates, self._lists[RANKER])]
+        weights, sizes = right[kept] / np.sqrt(answers[rows[kept]]), scored.where(kept).sizes[answers > 0]
+        return RankingData(sizes, np.column_stack(scores)[kept], weights, 0 * weights)
 
-
-def _candidates(batch: _Batch, names: list[str]) -> Csr:
-    lists = [batch.lists[RANKER if name == FUSION else name] for name in names]
-    return union([lists[0], *(one.head(NETWORK_CANDIDATES) for one in lists[1:])])
+    def _candidates(self, names: list[str]) -> Csr:
+        first, *others = (self._lists[name] for name in names)
+        return union([first, *(one.head(NETWORK_CANDIDATES) for one in others)])
 
 
 def calibration(pair_scores: Array) -> tuple[float, float]:

@@ -12,7 +12,10 @@ from graphmill.models.recommender import RANKER, NetworkVectors, RankerSpec, Rec
 from graphmill.models.trees import Trees
 from graphmill.retrieval.index import LinkIndex
 from graphmill.retrieval.plan import SignalPlan
+from graphmill.runtime.distributed_run import write_model_together
+from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import RECOMMENDER, TRIALS, RunFolder, RunRecord, SearchEntry
+from graphmill.sampling.shards import NodeShard
 from graphmill.settings.gnn import GnnSettings
 from graphmill.store import Graph
 from graphmill.store.tensors import prefixed, under
@@ -63,10 +66,10 @@ class RecommenderFolder(RunFolder):
             )
         return self.trial(name)
 
-    def recommender_on(self, search: Search, store: Graph, known: Graph) -> Recommender:
+    def recommender_on(self, search: Search, store: Graph, known: Graph, ranks: Ranks) -> Recommender:
         """Its networks read the edges that are `known`."""
         return self.recommender(
-            search, {name: network_vectors(self.trial(name), store, known) for name in search.networks}
+            search, {name: network_vectors(self.trial(name), store, known, ranks) for name in search.networks}
         )
 
     def recommender(self, search: Search, networks: dict[str, NetworkVectors]) -> Recommender:
@@ -75,15 +78,15 @@ class RecommenderFolder(RunFolder):
 
     def write_counts(self, index: LinkIndex, model: Recommender) -> None:
         """Of all the store's links, so that a prediction neither counts nor runs a network."""
-        arrays = prefixed(_INDEX, index.arrays)
+        arrays = prefixed(_INDEX, index.of_all_ranks())
         for name, vectors in model.networks.items():
             arrays |= prefixed(f"networks/{name}/", vectors._asdict())
-        self.write_model(arrays)
+        write_model_together(index.ranks, self, arrays)
 
-    def read_counts(self, search: Search) -> tuple[LinkIndex, Recommender]:
+    def read_counts(self, search: Search, shard: NodeShard | None = None) -> tuple[LinkIndex, Recommender]:
         arrays = self.read_model()
         networks = {name: NetworkVectors(**under(f"networks/{name}/", arrays)) for name in search.networks}
-        return LinkIndex(search.plan, under(_INDEX, arrays)), self.recommender(search, networks)
+        return LinkIndex(search.plan, under(_INDEX, arrays), shard=shard), self.recommender(search, networks)
 
     def verify(self) -> None:
         """Compare each file with its checksum. An unfinished run may lack any of them."""

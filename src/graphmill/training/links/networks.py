@@ -15,8 +15,11 @@ import numpy as np
 
 from graphmill.ingest.recoding import derived
 from graphmill.models.recommender import NetworkVectors
+from graphmill.runtime.ranks import Ranks
 from graphmill.settings.gnn import RECOMMENDERS, GnnSettings
 from graphmill.settings.gnn_presets import TASK_DEFAULTS
+from graphmill.sources.holding import with_whole_sizes
+from graphmill.sources.sharding import ALONE, by_node, own_rows, total
 from graphmill.store import FEATURES, Graph, SparseMatrix
 from graphmill.support.progress import quietly
 from graphmill.training.auto.problem import Fitted, Trial
@@ -59,8 +62,8 @@ def plan_networks(
 def _usual_models(links: LinkExamples) -> list[str]:
     """A sequence model where links have an order, first if each source's next is asked; sage where features tell."""
     edges, names = links.edges, ["lightgcn"]
-    sources = np.count_nonzero(np.bincount(links.train.sources))
-    if links.train.times is not None and not edges.undirected and len(links.train) >= _LEAST_HISTORY * sources:
+    sources = links.linked(links.train)[0]
+    if links.train.times is not None and not edges.undirected and links.train.total() >= _LEAST_HISTORY * sources:
         names.insert(links.manner != "last", "sasrec")
     featured = any(FEATURES in links.whole.node_sets[kind].columns for kind in (edges.source_type, edges.target_type))
     return names + ["sage"] * featured
@@ -76,13 +79,14 @@ class _Cost(NamedTuple):
 def _cost(links: LinkExamples, model: str) -> _Cost:
     from graphmill.tasks.histories import usual_batch
 
-    graph, count = links.graph, max(1, len(links.train))
+    graph, count = with_whole_sizes(links.graph), max(1, links.train.total())
     if model not in RECOMMENDERS:
         steps = -(-count // TASK_DEFAULTS["link"]["batch_size"])
         return _Cost(0.025, min(steps, 500), min(30 * steps, max(600, 5 * steps)), 1024 * graph.num_nodes)
     batch, runs = usual_batch(links, model, TASK_DEFAULTS[model]["fanout"][0])
     tables: list[Any] = [nodes.columns[FEATURES] for nodes in graph.node_sets.values() if FEATURES in nodes.columns]
     features = sum(10 * len(one.indices) if isinstance(one, SparseMatrix) else math.prod(one.shape) for one in tables)
+    features = total(links.train.ranks, features)
     if model == "lightgcn":
         seconds = 0.005 + 6e-8 * graph.num_edges + 1.4e-6 * graph.num_nodes + 6e-6 * min(batch, runs) + 6e-9 * features
         return _Cost(seconds, 8, 64, 6144 * graph.num_nodes + 48 * graph.num_edges)
@@ -92,26 +96,25 @@ def _cost(links: LinkExamples, model: str) -> _Cost:
     return _Cost(seconds, min(steps, 50), max(64, 10 * steps), 1024 * graph.num_nodes + 48 * count)
 
 
-def fit_network(graph: Graph, trial: Trial, place: Path, deadline: float) -> Fitted:
-    """On the training links of `graph`, a store. It scores no held-out link, since the ranker learns on those.
+def fit_network(graph: Graph, trial: Trial, place: Path, deadline: float, ranks: Ranks = ALONE) -> Fitted:
+    """On the training links of `graph`. It scores no held-out link, since the ranker learns on those.
 
     An unfinished fit at `place` is resumed, and a finished one is only read. `deadline` is of `time.monotonic`.
     """
     from graphmill.training.gnn.train import train_nested
 
     with quietly():
-        results = train_nested(graph, place, trial.settings | {"task": "link", "evaluate": False}, deadline)
+        results = train_nested(graph, place, trial.settings | {"task": "link", "evaluate": False}, deadline, ranks)
     return Fitted(results["epochs"], None, results["ended_by"] == "deadline")
 
 
-def network_vectors(place: Path, store: Graph, known: Graph) -> NetworkVectors:
+def network_vectors(place: Path, store: Graph, known: Graph, ranks: Ranks = ALONE) -> NetworkVectors:
     """`known` has the store's edges that may be seen. Its nodes may be other than the run's: learned rows go by id."""
     from graphmill.inference.base import InferenceOptions, in_memory
     from graphmill.models.gnn.encoder_model import EncoderModel
-    from graphmill.runtime.ranks import Ranks
     from graphmill.runtime.run_folder import RunFolder
     from graphmill.sources.base import Sampling
-    from graphmill.sources.opening import open_source
+    from graphmill.sources.opening import source_of
     from graphmill.tasks.examples.links import LinkExamples
     from graphmill.training.gnn.runs import as_trained, fit_to_source, read_gnn_record, restore_model
 
@@ -121,8 +124,10 @@ def network_vectors(place: Path, store: Graph, known: Graph) -> NetworkVectors:
     with quietly():
         graph = as_trained(record, derived(store, known.node_sets, known.edge_sets, store._report), folder)
         messages = LinkExamples.unsplit(graph, model.spec.subject, model.settings).graph
-        source = replace(open_source(graph, Ranks()), graph=messages, sampling=Sampling.of(model.settings))
+        source = replace(source_of(graph, ranks), graph=messages, sampling=Sampling.of(model.settings))
         fit_to_source(model, source, folder, store.digest == record.store.digest)
     embeddings = model.infer(source, InferenceOptions()).embeddings
-    sources, targets = (in_memory(embeddings[kind]) for kind in model.spec.edges[model.spec.subject])
-    return NetworkVectors(*(np.ascontiguousarray(one, np.float32) for one in (model.link_queries(sources), targets)))
+    start, end = model.spec.edges[model.spec.subject]
+    sources, targets = model.link_queries(in_memory(own_rows(embeddings[start]))), in_memory(embeddings[end][:])
+    sources, targets = (np.ascontiguousarray(one, np.float32) for one in (sources, targets))
+    return NetworkVectors(by_node(known, start, sources), targets)

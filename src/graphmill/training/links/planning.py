@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,20 @@ from graphmill.features.planning import sample_of
 from graphmill.features.tables import Tables
 from graphmill.features.tracking import counting_columns, future_columns, latest_columns
 from graphmill.ingest.recoding import without_columns
-from graphmill.ingest.splits import SPLIT_OF_EDGES, usual_split
+from graphmill.ingest.splits import SPLIT_OF_EDGES
 from graphmill.kernels.cpu.jit import Array
 from graphmill.retrieval.content import plan_columns
 from graphmill.retrieval.neighbors import float_times
 from graphmill.retrieval.plan import Hop, SignalPlan, plan_paths
+from graphmill.runtime.ranks import Ranks
+from graphmill.runtime.ranks.first_rank import decided
 from graphmill.settings.auto import AutoSettings
 from graphmill.settings.gnn import GnnSettings
-from graphmill.sources.edge_lists import EdgePairs, choose_edge_type
+from graphmill.sources.edge_lists import EdgePairs, choose_edge_type, usual_split_of
 from graphmill.sources.examples import ExampleRows, Subject
+from graphmill.sources.sharding import ALONE, gathered
 from graphmill.sources.times import nodes_before
-from graphmill.store import WEIGHT, Graph
+from graphmill.store import TIME, WEIGHT, Graph
 from graphmill.store.database import database_of
 from graphmill.support.errors import InputError
 from graphmill.support.memory import machine_memory
@@ -63,28 +67,31 @@ class LinkProblem:
     left_out: dict[str, dict[str, str]]  # by node type and column: why
 
 
-def link_problem(graph: Graph, flags: AutoSettings, seconds: float, memory: int | None) -> LinkProblem:
+def link_problem(
+    graph: Graph, flags: AutoSettings, seconds: float, memory: int | None, ranks: Ranks = ALONE
+) -> LinkProblem:
+    """Every rank gets the same: where machines may differ, the first decides."""
     settings = split_settings(graph := with_table_links(graph, flags.table, flags.over), flags)
     links = LinkExamples.split(graph, str(settings.edge_type), settings)
-    if not (len(links.train) and len(links.held_out.get("valid", ()))):
+    if not ((count := links.train.total()) and links.sizes().get("valid")):
         raise InputError(
             f"{graph.name}: a split {MANNERS[str(settings.split)]} leaves no links to "
-            f"{'validate' if len(links.train) else 'train'} on. Import more, or try --split random."
+            f"{'validate' if count else 'train'} on. Import more, or try --split random."
         )
     settings = replace(settings, repeats=links.usually_repeat(settings) if flags.repeats is None else flags.repeats)
     links.announce(settings)
-    tables, edges = Tables(graph, memory), links.edges
+    tables, edges = Tables(graph, memory, ranks), links.edges
     left_out = _telling_columns(tables, links, flags.keep_columns)
     ends = edges.source_type, edges.target_type
     columns = [plan_columns(tables[kind], seen_nodes(links, kind), left_out.get(kind, ())) for kind in ends]
-    sizes, neighbors, rank, ease = _sizes(links, seconds, memory or machine_memory() // 2)
+    sizes, neighbors, rank, ease = _sizes(links, seconds, ranks.broadcast_json(memory or machine_memory() // 2))
     plan = SignalPlan(
         Hop(links.name, "forward", *ends),
         edges.undirected,
         links.manner,
         bool(settings.repeats),
         WEIGHT in links.train.columns,
-        max(1, len(links.train) // 17),
+        max(1, count // 17),
         columns[0],
         columns[1],
         neighbors,
@@ -108,7 +115,7 @@ def split_settings(graph: Graph, flags: AutoSettings) -> GnnSettings:
     values: dict[str, Any] = dict(graph._report.get(SPLIT_OF_EDGES, {}))
     values |= {key: value for key in ("split", "split_fractions", "top_k") if (value := getattr(flags, key))}
     if "split" not in values:
-        values["split"] = usual_split(graph.edge_sets[name])
+        values["split"] = usual_split_of(graph, name)
         if values["split"] == "time" and "split_fractions" not in values and ends_with_last_links(graph, name):
             log.info("the final time holds just each source's last link, so validation takes the link before that")
             values["split"] = "last"
@@ -135,17 +142,18 @@ def seen_nodes(links: LinkExamples, kind: str) -> Array:
 
 def _telling_columns(tables: Tables, links: LinkExamples, kept: list[str]) -> dict[str, dict[str, str]]:
     """A column that sums up all of a node's links tells of the held-out ones."""
-    edges, found = links.edges, dict[str, dict[str, str]]()
-    if links.train.times is not None and len(links.train):
-        times = float_times(links.train.times[rows := sample_of(len(links.train), 4000)])
-        found = future_columns(
-            tables, Subject("node", edges.source_type), ExampleRows(links.train.sources[rows], times)
-        )
+    edges, train, found = links.edges, links.train.of_all_ranks(), dict[str, dict[str, str]]()
+    if train.times is not None:
+        some = train.take(sample_of(len(train), 4000))
+        examples = ExampleRows(some.sources, float_times(some.columns[TIME]))
+        found = decided(tables.ranks, partial(future_columns, tables, Subject("node", edges.source_type), examples))
     found = {kind: found.get(kind, {}) for kind in (edges.source_type, edges.target_type)}
     for kind, reasons in found.items():
-        reasons |= counting_columns(tables[kind], links.whole_degrees(kind), links.name) | reasons
+        judges = [partial(counting_columns, tables[kind], links.whole_degrees(kind), links.name)]
         if kind == edges.source_type:
-            reasons |= latest_columns(tables[kind], tables[edges.target_type], *_last_two(links)) | reasons
+            judges.append(partial(latest_columns, tables[kind], tables[edges.target_type], *_last_two(links)))
+        for judge in judges:
+            reasons |= decided(tables.ranks, judge) | reasons
         for name in [*reasons]:
             if f"{kind}.{name}" in kept:
                 del reasons[name]
@@ -159,19 +167,19 @@ def _last_two(links: LinkExamples) -> tuple[Array, Array, Array]:
     every = EdgePairs.joined([links.train, *links.held_out.values()])
     if every.times is None:
         return every.sources[:0], every.targets[:0], every.targets[:0]
-    every = every.take(np.lexsort((every.times, every.sources)))
+    every = every.at_sources()
+    every = every.take(np.lexsort((every.targets, every.columns[TIME], every.sources)))
     follows = np.diff(every.sources, prepend=-1, append=-1) == 0
     last = np.flatnonzero(follows[:-1] & ~follows[1:])
-    return every.sources[last], every.targets[last], every.targets[last - 1]
+    found = gathered(every.ranks, np.column_stack([every.sources[last], every.targets[last], every.targets[last - 1]]))
+    sources, lasts, before = found[np.argsort(found[:, 0])].T
+    return sources, lasts, before
 
 
 def _sizes(links: LinkExamples, seconds: float, memory: int) -> tuple[Sizes, int, int, bool]:
     """With the neighbours that a step keeps, the filter's rank, and whether EASE is fitted."""
-    count, targets = (
-        len(links.train) * (1 + (links.one_type and not links.edges.undirected)),
-        len(np.unique(links.train.targets)),
-    )
-    sources, asked = len(np.unique(links.train.sources)), len(np.unique(links.held_out["valid"].sources))
+    count = links.train.total() * (1 + (links.one_type and not links.edges.undirected))
+    (sources, targets), asked = links.linked(links.train), links.linked(links.held_out["valid"])[0]
     wanted = int(np.clip(seconds * _QUERIES_A_SECOND, _LEAST_SOURCES, 5 * _WANTED_QUERIES))
     # Four snapshots are the least: one to learn from, validation, the test, and all the links.
     each = seconds * _COUNTING_SHARE / 4

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,12 +11,14 @@ import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.paths.products import Csr
-from graphmill.models.recommender import Pairs, Ranked, Recommender, batches
+from graphmill.models.recommender import Pairs, Recommender, batches
 from graphmill.ranking.decoder import Decoder
 from graphmill.retrieval.index import LinkIndex
+from graphmill.retrieval.sharded import all_rows, spread
 from graphmill.retrieval.signals import Signals
 from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.edge_lists import EdgePairs
+from graphmill.sources.histories import spans
 from graphmill.store import Graph
 from graphmill.tasks.examples.links import LinkExamples
 from graphmill.tasks.link_baselines import ListsThenPopular
@@ -24,10 +26,13 @@ from graphmill.tasks.link_evaluation import Intervals, LinkEvaluation
 from graphmill.tasks.targets import Metrics
 from graphmill.training.links.planning import Sizes
 
+# What is worked out for a batch of sources, given the pairs to score: some lists, each with a row for each source.
+Work = Callable[[Signals, Pairs], Sequence[Csr]]
+
 
 @dataclass(frozen=True)
 class HeldOutQueries:
-    """A split's sources, asked of the index of what came before it."""
+    """A split's sources, asked of the index of what came before it. Each rank asks its own."""
 
     evaluation: LinkEvaluation
     index: LinkIndex
@@ -40,23 +45,37 @@ class HeldOutQueries:
     def offered(self) -> Array:
         return np.isin(np.arange(self.index.targets), self.evaluation.candidates)
 
-    def batches(self) -> Iterator[tuple[Signals, Pairs]]:
-        """Each with the pairs to score: its links, and then their negatives."""
-        evaluation, offered = self.evaluation, self.offered
-        for rows in batches(len(evaluation.ranked)):
-            sources = evaluation.ranked[rows]
-            own = slice(*evaluation.sources.searchsorted([sources[0], sources[-1] + 1]))
-            queries = np.tile(sources.searchsorted(evaluation.sources[own]), 2)
-            signals = Signals(self.index, sources, offered, keep_known=self.index.plan.repeats)
-            yield signals, (queries, np.append(evaluation.targets[own], evaluation.negatives[own]))
+    @cached_property
+    def pairs(self) -> Pairs:
+        return self._pairs_of(self.evaluation.ranked)
+
+    def _pairs_of(self, sources: Array) -> Pairs:
+        """Those to score: their links, and then the links' negatives."""
+        evaluation = self.evaluation
+        own, offsets = spans(*(evaluation.sources.searchsorted(sources, side) for side in ("left", "right")))
+        queries = np.repeat(np.arange(len(sources)), np.diff(offsets))
+        return np.tile(queries, 2), np.append(evaluation.targets[own], evaluation.negatives[own])
+
+    def lists(self, work: Work) -> list[Csr]:
+        """For all the sources, on every rank."""
+        ranked, offered, index, parts = self.evaluation.ranked, self.offered, self.index, []
+        for rows in batches(len(own := index.own(ranked))):
+            signals = Signals(index, ranked[own[rows]], offered, keep_known=index.plan.repeats)
+            parts.append(work(signals, self._pairs_of(signals.sources)))
+        whole = (spread(Csr.stacked([*same]), own, len(ranked)) for same in zip(*parts, strict=True))
+        return [all_rows(one, index.ranks) for one in whole]
 
     def run(self, model: Recommender) -> RankedLists:
-        return self.answers([model.rank(signals, None, pairs) for signals, pairs in self.batches()])
+        def work(signals: Signals, pairs: Pairs) -> list[Csr]:
+            ranked, (queries, targets) = model.rank(signals, None, pairs), (np.split(one, 2)[0] for one in pairs)
+            sizes = np.bincount(queries, minlength=len(signals.sources))
+            return [ranked.best, Csr.of(sizes, targets, ranked.pair_scores.reshape(2, -1).T)]
 
-    def answers(self, parts: list[Ranked]) -> RankedLists:
-        halves = [np.split(one.pair_scores, 2) for one in parts]
-        scores = np.concatenate([one[side] for side in (0, 1) for one in halves])
-        return RankedLists(self, Csr.stacked([one.best for one in parts]), scores)
+        best, scored = self.lists(work)
+        return self.answers(best, scored.values.T.ravel())
+
+    def answers(self, lists: Csr, pair_scores: Array) -> RankedLists:
+        return RankedLists(self, lists, pair_scores)
 
 
 @dataclass(frozen=True)
@@ -72,7 +91,7 @@ class RankedLists:
         return ListsThenPopular.of(self.asked.index.popularity, self.asked.evaluation.ranked, lists, places)
 
     def judged(self) -> tuple[Metrics, Intervals]:
-        return self.asked.evaluation.judge(self.decoder, scores=self.pair_scores)
+        return self.asked.evaluation.judge(self.decoder, self.asked.index.ranks, self.pair_scores)
 
 
 def evaluation_of(links: LinkExamples, split: str, settings: GnnSettings, sizes: Sizes, known: Graph) -> LinkEvaluation:
@@ -87,5 +106,5 @@ def score_test(asked: HeldOutQueries, model: Recommender, known: Graph, metric: 
     return results | {
         "test_interval": intervals.get(metric),
         "ranked_sources": len(evaluation.ranked),
-        "baselines": evaluation.baseline_metrics(EdgePairs.of(known, evaluation.links.name)),
+        "baselines": evaluation.baseline_metrics(EdgePairs.of(known, evaluation.links.name), asked.index.ranks),
     }

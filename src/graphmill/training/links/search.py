@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -14,6 +16,9 @@ from graphmill.models.trees import Trees
 from graphmill.retrieval.content import read_content
 from graphmill.retrieval.index import LinkIndex
 from graphmill.retrieval.signals import category_signals
+from graphmill.runtime.distributed_run import readable_run
+from graphmill.runtime.ranks.first_rank import decided, readable_folder
+from graphmill.runtime.run_folder import RunFolder
 from graphmill.settings.auto import AutoSettings
 from graphmill.sources.durations import budget_seconds
 from graphmill.store import Graph
@@ -40,7 +45,11 @@ log = logging.getLogger("graphmill")
 
 
 class Searcher:
-    """Trees and networks are written when they end, so a resume only counts again."""
+    """Trees and networks are written when they end, so a resume only counts again.
+
+    Each of several ranks computes the signals of its own sources. The first has the folder and the clock, and fits
+    the trees.
+    """
 
     def __init__(
         self,
@@ -52,7 +61,7 @@ class Searcher:
         refit: StreamRefit | None = None,
     ) -> None:
         self.problem, self.flags, self.search, self.folder, self.started = problem, flags, search, folder, started
-        self.links, self.sizes, self.seed = problem.links, search.sizes, flags.seed
+        self.links, self.sizes, self.seed, self.ranks = problem.links, search.sizes, flags.seed, problem.tables.ranks
         self.content = read_content(problem.tables, search.plan, seen_nodes(self.links, search.plan.link.end))
         self.valid = snapshot_of(self.links, "valid")
         self._slice_of, index = (
@@ -74,19 +83,21 @@ class Searcher:
         search = self.search
         if isinstance(self.asked, HeldOutQueries):  # A stream shows its baselines beside each slice.
             for name, decoder in self.asked.evaluation.baselines().items():
-                self._note(name, "baseline", *self.asked.evaluation.judge(decoder))
+                self._note(name, "baseline", *self.asked.evaluation.judge(decoder, self.ranks))
         model, learned, validated = self._fit_ranker()
         networks = self._fit_networks()
         results = self._choose(replace(model, networks=networks))
         refitted = bool(search.trees and self.flags.refit) and self._refit(RankingData.joined([*learned, validated]))
         del learned, validated, networks, self.asked
-        results |= {"refitted": [RANKER] * refitted} | self._test()
-        known = all_links(self.problem.graph, self.links.name, self.links.manner)
-        self.folder.write_counts(self._index(known), self.folder.recommender_on(search, self.problem.graph, known))
+        with readable_run(self.ranks, self.folder) as folder:
+            model_on = partial(folder.recommender_on, search, self.problem.graph, ranks=self.ranks)
+            results |= {"refitted": [RANKER] * refitted} | self._test(model_on)
+            known = all_links(self.problem.graph, self.links.name, self.links.manner)
+            self.folder.write_counts(self._index(known), model_on(known))
         return self._usual_keys(results) | results
 
     def _index(self, known: Graph) -> LinkIndex:
-        return LinkIndex.build(known, self.search.plan, self.content)
+        return LinkIndex.build(known, self.search.plan, self.content, self.ranks)
 
     def _queries(self, snapshot: Snapshot, index: LinkIndex, most: int, seed: int) -> list[Queries]:
         if self._slice_of:
@@ -97,7 +108,7 @@ class Searcher:
         """It learns on earlier splits of the training links, whose counts lack their answers as the test's do."""
         began, sizes, learned = time.monotonic(), self.sizes, list[RankingData]()
         valid, model = self._queries(self.valid, self.asked.index, sizes.queries, self.seed), None
-        for fold in islice(earlier_snapshots(self.links, len(self.valid.answers), self.seed), sizes.folds):
+        for fold in islice(earlier_snapshots(self.links, self.valid.answers.total(), self.seed), sizes.folds):
             queries = self._queries(fold, self._index(fold.known), sizes.queries, self.seed + len(learned))
             model = model or Recommender(RankerSpec(fusion_weights(queries), CANDIDATES), None)
             learned.append(ranking_data(queries, model, self.seed + len(learned))[1])
@@ -107,7 +118,7 @@ class Searcher:
         self.search.signals, validated = ranking_data(valid, model, self.seed)
         self._seconds[FUSION], began = time.monotonic() - began, time.monotonic()
         log.info(f"{len(self.search.signals)} signals are counted on {len(learned)} earlier splits")
-        if sum(len(one.sizes) for one in learned) and len(validated.sizes):
+        if self.ranks.agreed(sum(len(one.sizes) for one in learned) and len(validated.sizes)):
             checked = validated.first(sizes.ranked["valid"])
             trees = self._boosted(RANKER, RankingData.joined(learned), checked, sizes.rounds, _BOOSTING)
             assert trees
@@ -119,29 +130,36 @@ class Searcher:
         self, name: str, data: RankingData, valid: RankingData | None, rounds: int, share: float
     ) -> Trees | None:
         """None if there is no validation to tell what unfinished trees are worth."""
-        if not (path := self.folder.trial(f"{name}.json")).exists():
+        path = self.folder.trial(f"{name}.json")
+
+        def fit() -> bool:
             categorical = category_signals(self.search.plan, self.search.signals)
             settings = tree_settings(len(data.sizes), self.seed)
             boosted = fit_ranker(data, valid, categorical, settings, rounds, self._deadline(share))
             self._is_late |= boosted.cut_short
-            if boosted.cut_short and valid is None:
-                return None
-            boosted.trees.save(path)
+            if is_kept := valid is not None or not boosted.cut_short:
+                boosted.trees.save(path)
+            return is_kept
+
+        if not decided(self.ranks, lambda: path.exists() or fit()):
+            return None
         self.search.trees = path.name
-        return Trees.load(path)
+        with readable_folder(self.ranks, path.parent, lambda file: file.name == path.name) as trials:
+            return Trees.load(trials / path.name)
 
     def _fit_networks(self) -> dict[str, NetworkVectors]:
         found, graph = dict[str, NetworkVectors](), self.problem.graph
         for trial in self.search.trials:
             began, place, why = time.monotonic(), self.folder.trial(trial.name), None
-            is_needed = place.exists() or trial.name in self.flags.models
+            is_needed = self.ranks.agreed(place.exists()) or trial.name in self.flags.models
             if not is_needed and self._is_past(_TRYING - trial.seconds / 2 / budget_seconds(self.flags.budget)):
                 why = _LATE
             else:
                 try:
                     deadline = max(self._deadline(_TRYING), began + trial.seconds)
-                    self._is_late |= fit_network(graph, trial, place, deadline).cut_short
-                    found[trial.name] = network_vectors(place, graph, self.valid.known)
+                    self._is_late |= fit_network(graph, trial, place, deadline, self.ranks).cut_short
+                    with readable_run(self.ranks, RunFolder(place)) as run:
+                        found[trial.name] = network_vectors(run.path, graph, self.valid.known, self.ranks)
                 except NotFinite:
                     why = "it diverged"
             self._seconds[trial.name] = time.monotonic() - began
@@ -156,7 +174,7 @@ class Searcher:
         search, members, merits = self.search, MemberScores(self.asked, model), dict[str, float]()
         options = {FUSION: {FUSION: 1.0}} | ({RANKER: {RANKER: 1.0}} if model.trees else {})
         options |= {name: {name: 1.0} for name in model.networks}
-        blend, lift = members.best_blend([*model.networks])
+        blend, lift = decided(self.ranks, partial(members.best_blend, [*model.networks]))
         options |= {BLEND: blend} if len(blend) > 1 else {}
         for name, weights in options.items():
             kind = "network" if name in model.networks else "trees" if name == RANKER else name
@@ -165,7 +183,7 @@ class Searcher:
         kept = max((name for name in options if name not in model.networks), key=merits.__getitem__)
         blend, lift = (blend, lift) if kept == BLEND else ({RANKER: 1.0}, 0.0)
         lists, search.trees = members.ranked(options[kept], lift), None if kept == FUSION else search.trees
-        slope, intercept = calibration(lists.pair_scores)
+        slope, intercept = decided(self.ranks, partial(calibration, lists.pair_scores))
         search.spec = RankerSpec(model.spec.retrievers, model.spec.candidates, blend, lift, (slope, intercept))
         metrics = replace(lists, pair_scores=slope * lists.pair_scores + intercept).judged()[0]
         shares = {name: weight / sum(options[kept].values()) for name, weight in options[kept].items()}
@@ -183,19 +201,19 @@ class Searcher:
         """On the validation links too, which are the most like those to come."""
         name = f"{RANKER}-refit"
         share = _REFITTING - self._seconds[RANKER] / budget_seconds(self.flags.budget)
-        if not self.folder.trial(f"{name}.json").exists() and self._is_past(share):
+        if not self.ranks.agreed(self.folder.trial(f"{name}.json").exists()) and self._is_past(share):
             log.info("the budget leaves no time to refit the ranker")
             return False
         return self._boosted(name, data, None, self._rounds, _REFITTING + 0.2) is not None
 
-    def _test(self) -> dict[str, Any]:
+    def _test(self, model_on: Callable[[Graph], Recommender]) -> dict[str, Any]:
         """With the counts of the training and validation links, as those of all are used in the end."""
         links, began = self.links, time.monotonic()
-        if not len(links.held_out.get("test", ())):
+        if not links.sizes().get("test"):
             return {}
         known = snapshot_of(links, "test").known
         evaluation = evaluation_of(links, "test", self.problem.settings, self.sizes, known)
-        model = self.folder.recommender_on(self.search, self.problem.graph, known)
+        model = model_on(known)
         results = score_test(HeldOutQueries(evaluation, self._index(known)), model, known, self.search.metric)
         return results | {"eval_seconds": time.monotonic() - began}
 
@@ -203,16 +221,19 @@ class Searcher:
         return self.started + share * budget_seconds(self.flags.budget)
 
     def _is_past(self, share: float) -> bool:
-        self._is_late |= (is_past := time.monotonic() > self._deadline(share))
+        self._is_late |= (is_past := self.ranks.agreed(time.monotonic() > self._deadline(share)))
         return is_past
 
     def _usual_keys(self, results: dict[str, Any]) -> dict[str, Any]:
         """Those of `gnn train`."""
         links, metrics = self.links, link_metrics(self.problem.settings.top_k)
-        sizes = {"train": len(links.train)} | {name: len(pairs) for name, pairs in links.held_out.items()}
+        sizes = links.sizes()
         keys: dict[str, Any] = dict.fromkeys(f"test_{name}" for name in (*metrics, "interval"))
         keys |= dict.fromkeys(("step_ms", "epochs", "best_epoch", "eval_seconds", "loss"))
-        keys |= {"train_seconds": time.monotonic() - self.started - results.get("eval_seconds", 0), "ranks": 1}
+        keys |= {
+            "train_seconds": time.monotonic() - self.started - results.get("eval_seconds", 0),
+            "ranks": self.ranks.size,
+        }
         keys |= {"steps": self._rounds, "ended_by": "budget" if self._is_late else "plan", "baselines": {}}
         return keys | {
             "examples": sizes,

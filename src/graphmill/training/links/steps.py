@@ -5,24 +5,24 @@ A ranker that learned to look weeks ahead would make too little of what happened
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.paths.products import Csr
-from graphmill.models.recommender import Pairs, Ranked, batches, keys
+from graphmill.models.recommender import Pairs, batches, keys
 from graphmill.retrieval.index import LinkIndex
 from graphmill.retrieval.later_links import extended
 from graphmill.retrieval.neighbors import float_times
-from graphmill.retrieval.signals import Signals
 from graphmill.sources.edge_lists import EdgePairs
 from graphmill.store import TIME
 from graphmill.tasks.examples.link_snapshots import Snapshot
 from graphmill.tasks.link_evaluation import Intervals
 from graphmill.tasks.targets import Metrics
 from graphmill.training.links.examples import Queries
+from graphmill.training.links.scoring import Work
 
 _MOST_STEPS = 48  # of a snapshot, evenly apart
 
@@ -48,19 +48,23 @@ class SteppedQueries:
     """It stands in for `HeldOutQueries`, and judges by the lists alone."""
 
     def __init__(self, steps: list[Queries], k: int, seed: int) -> None:
-        self.index, self.k, self._draws = steps[0].index, k, np.random.default_rng(seed)
+        self.index, self.k, draws = steps[0].index, k, np.random.default_rng(seed)
         self._batches = [step.batch(rows) for step in steps for rows in batches(len(step.sources))]
+        self._negatives = [draws.integers(self.index.targets, size=len(one.columns)) for _, one in self._batches]
+        self._wanted = Csr.stacked([wanted for _, wanted in self._batches])
+        self.pairs = _pairs(self._wanted, np.concatenate(self._negatives))
 
-    def batches(self) -> Iterator[tuple[Signals, Pairs]]:
-        """Each with the pairs to score: its links, and then their negatives."""
-        for signals, wanted in self._batches:
-            negatives = self._draws.integers(self.index.targets, size=len(wanted.columns))
-            yield signals, (np.tile(wanted.rows(), 2), np.append(wanted.columns, negatives))
+    def lists(self, work: Work) -> list[Csr]:
+        both = zip(self._batches, self._negatives, strict=True)
+        parts = [work(signals, _pairs(wanted, negatives)) for (signals, wanted), negatives in both]
+        return [Csr.stacked([*same]) for same in zip(*parts, strict=True)]
 
-    def answers(self, parts: list[Ranked]) -> SteppedLists:
-        scores = np.concatenate([one.pair_scores.reshape(2, -1) for one in parts], 1).ravel()
-        wanted = Csr.stacked([wanted for _, wanted in self._batches])
-        return SteppedLists(Csr.stacked([one.best for one in parts]), wanted, self.k, scores)
+    def answers(self, lists: Csr, pair_scores: Array) -> SteppedLists:
+        return SteppedLists(lists, self._wanted, self.k, pair_scores)
+
+
+def _pairs(wanted: Csr, negatives: Array) -> Pairs:
+    return np.tile(wanted.rows(), 2), np.append(wanted.columns, negatives)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from graphmill.ingest.encoding import store_encodings
 from graphmill.kernels.compiler.ahead import compile_ahead
@@ -17,6 +18,7 @@ from graphmill.settings.auto import NETWORKS, TREES, AutoSettings
 from graphmill.settings.keywords import convert_settings
 from graphmill.sources.durations import budget_seconds
 from graphmill.sources.opening import check_same_graph
+from graphmill.sources.sharding import ALONE, extreme
 from graphmill.store import Graph
 from graphmill.support.errors import InputError, suggest
 from graphmill.tasks.link_evaluation import link_metrics
@@ -41,10 +43,11 @@ def train_recommender(
     force: bool,
     memory: int | None,
     refit: StreamRefit | None = None,
+    ranks: Ranks = ALONE,
 ) -> dict[str, Any]:
-    """`given` has fields of `AutoSettings`."""
+    """`given` has fields of `AutoSettings`. Every rank runs this, inside `serving`, and rank 0 writes the folder."""
     started, folder = start_of(refit), RecommenderFolder(out)
-    run = DistributedRun(folder, Ranks(), resume=resume, force=force)
+    run = DistributedRun(folder, ranks, resume=resume, force=force)
     if wrong := [name for name in _OF_LABELS if given.get(name) is not None]:
         raise InputError(f"--{wrong[0].replace('_', '-')}: does not apply to --task link. Leave it out.")
     earlier = run.earlier_record(RECOMMENDER)
@@ -52,10 +55,11 @@ def train_recommender(
     if earlier:
         check_same_graph(folder, earlier, graph)
         check_unchanged(out, flags, earlier, given.keys())
-        if earlier.status == "finished" and not folder.replacement.exists():
+        if run.is_finished(earlier):
             return {"run": str(out), **earlier.results, "settings": earlier.settings}
-    compile_ahead("recommender")
-    problem = link_problem(graph, flags, budget_seconds(flags.budget), memory)
+    if ranks.local_rank == 0:
+        compile_ahead("recommender")
+    problem = link_problem(graph, flags, budget_seconds(flags.budget), memory, ranks)
     # An earlier one's machine may have had other memory.
     search = Search.of(earlier) if earlier else _search(problem, flags, memory)
     if refit and search.metric in ("auc", "ap"):
@@ -65,7 +69,8 @@ def train_recommender(
     model = {"kind": "link", "classes": []} | search.entry() | store_encodings(graph).entry()
     record = RunRecord(RECOMMENDER, folder.describe_store(graph), msgspec.to_builtins(flags), model)
     with run.writing(record):
-        folder.make_own(TRIALS)
+        if run.is_main:
+            folder.make_own(TRIALS)
         results = Searcher(problem, flags, search, folder, started, refit).run()
         record.model |= search.entry()
         run.finish(record, results)
@@ -73,12 +78,12 @@ def train_recommender(
 
 
 def _search(problem: LinkProblem, flags: AutoSettings, memory: int | None) -> Search:
-    settings, times = problem.settings, problem.links.train.times
+    settings, train = problem.settings, problem.links.train
     metrics = [name for name in link_metrics(settings.top_k) if name not in ("loss", "accuracy")]
     if (metric := flags.metric or metrics[-1]) not in metrics:
         raise InputError(f"--metric {metric}: cannot choose among recommenders. {suggest(metric, metrics)}")
     split = msgspec.to_builtins({name: getattr(settings, name) for name in _OF_THE_SPLIT})
-    until = None if times is None else max(-1e300, float(float_times(times).max()))
+    until = None if train.times is None else max(-1e300, float(extreme(train.ranks, np.max, float_times(train.times))))
     return Search(
         split, problem.plan, problem.sizes, metric, _networks(problem, flags, memory), problem.left_out, until
     )

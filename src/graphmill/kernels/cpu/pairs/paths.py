@@ -11,20 +11,32 @@ PATH_SIGNALS = 8
 _GRAIN_PAIRS = 1 << 15
 
 
-def path_signals(forward: Csr, backward: Csr, one_type: bool, sources: Array, targets: Array) -> Array:
+def path_signals(
+    forward: Csr,
+    backward: Csr,
+    one_type: bool,
+    sources: Array,
+    targets: Array,
+    degrees: tuple[Array, Array] | None = None,
+) -> Array:
     """float32 [pairs, 8]. Pairs of one source should stand together. A node's links are listed with the latest last.
 
     A link of the source counts 1 or, by recency, 1 / its place from the end. The signals are the pair's own links
     in both ways. Then for paths of two links and of three: their number, that with each divided by the degrees on
     the way (the roots of both, if there are two), and that by recency too.
+
+    With the `degrees` of both sides, `forward` need list only the sources' links, and `backward` the latest `REACH` of
+    the targets and of the sources' latest `REACH` neighbours.
     """
     out = np.zeros((len(sources), PATH_SIGNALS), np.float32)
     lists = frozen(forward.offsets), frozen(forward.indices), frozen(backward.offsets), frozen(backward.indices)
+    degrees = degrees or (np.diff(forward.offsets), np.diff(backward.offsets))
+    sizes = frozen(degrees[0]), frozen(degrees[1])
     pairs = frozen(sources.astype(np.int64)), frozen(targets.astype(np.int64))
 
     def some(start: int, stop: int) -> None:
         own, second = np.zeros((backward.rows, 2), np.float32), np.zeros((forward.rows, 4), np.float32)
-        _signals(*lists, one_type, *pairs, own, second, out, start, stop)
+        _signals(*lists, *sizes, one_type, *pairs, own, second, out, start, stop)
 
     parallel_ranges(some, len(sources), _GRAIN_PAIRS)
     return out
@@ -36,6 +48,8 @@ def _signals(
     links: Array,
     back_offsets: Array,
     back_links: Array,
+    degrees: Array,
+    back_degrees: Array,
     one_type: bool,
     sources: Array,
     targets: Array,
@@ -55,7 +69,7 @@ def _signals(
             own[links[link], 1] += 1 / (last - link)
         for link in range(max(offsets[source], last - REACH), last):
             begin, end = back_offsets[links[link]], back_offsets[links[link] + 1]
-            share, root = 1 / (end - begin), (end - begin) ** -0.5
+            share, root = 1 / back_degrees[links[link]], back_degrees[links[link]] ** -0.5
             for onward in range(max(begin, end - REACH), end):
                 node = back_links[onward]
                 if node != source:
@@ -72,7 +86,7 @@ def _signals(
             for onward in range(max(back_offsets[target], end - REACH), end):
                 node = back_links[onward]
                 if second[node, 0] > 0:
-                    root = (offsets[node + 1] - offsets[node]) ** -0.5
+                    root = degrees[node] ** -0.5
                     out[at, 5] += second[node, 0]
                     out[at, 6] += second[node, 2] * root
                     out[at, 7] += second[node, 3] * root
