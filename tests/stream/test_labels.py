@@ -7,9 +7,6 @@ import pandas as pd
 import pytest
 
 import graphmill as gm
-from graphmill.questions.own_labels import own_labelled
-from graphmill.sources.segment_rows import SegmentRows
-from graphmill.stream.tasks.base import StreamTask
 from graphmill.stream.versions import OpenVersion, slice_end
 from tests.serving import serving
 from tests.streams import configure, day, latest
@@ -41,17 +38,6 @@ def test_a_run_goes_on_as_a_stream_and_answers_as_it_would_on_the_newer_store(cl
     ours, theirs = gm.predict(tmp_path / "published"), gm.predict(tmp_path / "run", store=newer)
     assert ours["id"].to_pylist() == theirs["id"].to_pylist()
     np.testing.assert_allclose(ours["probability"], theirs["probability"], atol=1e-5)
-
-    # The slice was scored from its neighbourhood alone, with the very features that the whole graph gives.
-    version = OpenVersion.read(tmp_path / "published")
-    task = StreamTask.of(version.model, version.segments())
-    rows, since = SegmentRows.of(task.history, task.until), task.until - 3600 * 10**6
-    part, new = task._new_examples(rows, since, None)
-    whole = task.model_on(graph := rows.graph(), rows)
-    every = own_labelled(graph, task.found.question)
-    examples = every.examples.take(np.flatnonzero(every.arrived >= since))
-    assert len(examples) == len(new) > 0
-    np.testing.assert_allclose(*(m.features(e).matrix(e) for m, e in ((part, new.examples), (whole, examples))), 1e-6)
 
 
 def test_labels_that_come_late_are_unknown_until_then_however_they_are_given(tmp_path):

@@ -7,6 +7,7 @@ touches, before and after. What the paths find in both cancels, and the rest goe
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -15,17 +16,13 @@ from msgspec.structs import replace
 
 from graphmill.features.computing import GraphFeatures, Questions, Windows, program_of
 from graphmill.features.paths import Lists, descend, list_sizes, referring, split_path
-from graphmill.features.running_lists import Changes, Entries, RunningLists
+from graphmill.features.running_lists import Changes, Entries, NodeNumbers, RunningLists
 from graphmill.features.spec import EVERY, FeaturePlan, Group, Step, Value
 from graphmill.features.tables import LABELLED, LABELS, Table, Tables
 from graphmill.features.values import Projections, RowValues
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.windows import running
-from graphmill.runtime.keyed_columns import KeyedColumns
 from graphmill.sources.durations import DAY
-from graphmill.sources.ids import ids_of
-from graphmill.store.records import hash_ids
-from graphmill.store.row_columns import texts_of
 
 _PIECE_PLACES = 1 << 19
 
@@ -51,7 +48,7 @@ class _View(NamedTuple):
 
 
 class RunningAggregates:
-    """Of one plan. Nodes have numbers of their own here, by their ids."""
+    """Of one plan."""
 
     def __init__(self, plan: FeaturePlan, projections: Projections) -> None:
         self.plan, self.projections = plan, projections
@@ -64,7 +61,7 @@ class RunningAggregates:
             for links in view.links() if _is_linked(group) else ():
                 self.columns.setdefault(links, [])
         self.lists = {view: RunningLists(len(values)) for view, values in self.columns.items()}
-        self._nodes: dict[str, KeyedColumns] = {}
+        self.numbers = NodeNumbers()
 
     @property
     def reads_neighbors_labels(self) -> bool:
@@ -85,25 +82,22 @@ class RunningAggregates:
 
     def change(self, before: Tables | None, after: Tables) -> None:
         """Both have their known labels. Every path through a row that differs is whole in each."""
-        new, old = _Numbered(self, after), None if before is None else _Numbered(self, before)
         for view, lists in self.lists.items():
-            if old is None:
-                for piece in self._entries(view, new, 1):
+            if before is None:
+                for piece in self._entries(view, after, 1):
                     lists.change([piece])
-            elif parts := [*self._entries(view, new, 1), *self._entries(view, old, -1)]:
+            elif parts := [*self._entries(view, after, 1), *self._entries(view, before, -1)]:
                 lists.change(parts)
 
-    def numbers(self, tables: Tables, name: str) -> tuple[Array, Array]:
-        """Of that table's rows, with the hashes of their ids. Each ends with -1, for no row."""
-        nodes = self._nodes.setdefault(name, KeyedColumns({"hashes": np.empty(0, np.int64)}))
-        ids, known = texts_of(ids_of(tables.graph.node_sets[name])), nodes.count
-        numbers = nodes.ensure(ids.to_numpy(zero_copy_only=False))
-        nodes["hashes"][known:] = hash_ids(ids.filter(numbers >= known))
-        return np.append(numbers, -1), np.append(nodes["hashes"][numbers], -1)
+    def owners(self, tables: Tables, step: Step, parents: Array) -> Array:
+        """The lasting numbers of the rows that a step goes down from."""
+        if step.reference == EVERY:
+            return parents
+        return self.numbers.of(tables.graph, tables[step.table].references[step.reference], parents)[0]
 
-    def _entries(self, view: _View, numbered: _Numbered, count: int) -> Iterator[Changes]:
+    def _entries(self, view: _View, tables: Tables, count: int) -> Iterator[Changes]:
         """Whole lists at a time."""
-        tables, first = numbered.tables, view.steps[0]
+        first, numbered, readers = view.steps[0], partial(self.numbers.of, tables.graph), dict[object, object]()
         table, unit = tables[first.table], DAY if self.plan.dated else 1.0
         parents = np.flatnonzero(np.diff(referring(table, first)[0]))
         work = np.cumsum(list_sizes(tables, parents, view.steps)) // _PIECE_PLACES
@@ -113,14 +107,14 @@ class RunningAggregates:
             lists = lists.kept(np.isfinite(lists.times) if first.reference == EVERY else lists.times < np.inf)
             if not len(lists.rows):
                 continue
-            owners = np.repeat(numbered.owners(first, some), np.diff(lists.starts))
+            owners = np.repeat(self.owners(tables, first, some), np.diff(lists.starts))
             ends = hashes = np.full(len(owners), -1)
             if view.far:
                 rows = lists.table.referred(LABELLED, lists.rows) if lists.table.name == LABELS else lists.rows
-                ends, hashes = numbered.of(table.references[view.far], table.referred(view.far, rows))
+                ends, hashes = numbered(table.references[view.far], table.referred(view.far, rows))
             elif view in self._nested:
-                ends, hashes = numbered.of(lists.table.name, lists.rows)
-            cells = RowValues(lists.table, lists.rows, self.projections, unit, numbered.readers)
+                ends, hashes = numbered(lists.table.name, lists.rows)
+            cells = RowValues(lists.table, lists.rows, self.projections, unit, readers)
             values = np.empty((len(owners), len(self.columns[view])))
             for at, value in enumerate(self.columns[view]):
                 values[:, at] = cells.read(value)
@@ -130,30 +124,12 @@ class RunningAggregates:
             yield Changes(owners, entries, np.full(len(owners), count))
 
 
-class _Numbered:
-    """A graph's rows by their lasting numbers."""
-
-    def __init__(self, aggregates: RunningAggregates, tables: Tables) -> None:
-        self._aggregates, self.tables, self.readers = aggregates, tables, dict[object, object]()
-        self._numbers: dict[str, tuple[Array, Array]] = {}
-
-    def of(self, name: str, rows: Array) -> tuple[Array, Array]:
-        if name not in self._numbers:
-            self._numbers[name] = self._aggregates.numbers(self.tables, name)
-        return self._numbers[name][0][rows], self._numbers[name][1][rows]
-
-    def owners(self, step: Step, parents: Array) -> Array:
-        if step.reference == EVERY:
-            return parents
-        return self.of(self.tables[step.table].references[step.reference], parents)[0]
-
-
 class RunningFeatures(GraphFeatures):
     """Those of `GraphFeatures` on the whole graph, from `tables` that have only the examples and what they refer to."""
 
     def __init__(self, aggregates: RunningAggregates, tables: Tables) -> None:
         super().__init__(aggregates.plan, aggregates.projections, tables)
-        self._aggregates, self._numbered = aggregates, _Numbered(aggregates, self._seen(-1))
+        self._aggregates = aggregates
 
     def _seeds(
         self, tables: Tables, table: Table, rows: Array, now: Array, group: Group
@@ -163,8 +139,8 @@ class RunningFeatures(GraphFeatures):
             return reached, rows, keys
         first = split_path(group.path)[1][0]
         if keys is not None and first.same:
-            keys = self._numbered.of(table.references[first.same[1]], keys)[0]
-        return reached, self._numbered.owners(first, rows), keys
+            keys = self._aggregates.numbers.of(tables.graph, table.references[first.same[1]], keys)[0]
+        return reached, self._aggregates.owners(tables, first, rows), keys
 
     def _sizes(self, tables: Tables, group: Group, parents: Array) -> Array:
         if not _is_linked(group):

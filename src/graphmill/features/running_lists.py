@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.windows import running
 from graphmill.kernels.cpu.windows.aggregates import ranges
+from graphmill.runtime.keyed_columns import KeyedColumns
+from graphmill.sources.ids import ids_of
+from graphmill.store import Graph
+from graphmill.store.records import hash_ids
+from graphmill.store.row_columns import texts_of
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
@@ -128,6 +134,24 @@ class RunningLists:
     def _write(self, places: Array, entries: Entries) -> None:
         for part, new in zip(self.pool, entries, strict=True):
             part[places] = new
+
+
+class NodeNumbers:
+    """Numbers that last from graph to graph, by type and id."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[str, KeyedColumns] = {}
+        self._found: WeakKeyDictionary[Graph, dict[str, tuple[Array, Array]]] = WeakKeyDictionary()
+
+    def of(self, graph: Graph, kind: str, nodes: Array) -> tuple[Array, Array]:
+        """With the hashes of their ids. The node -1 gives -1."""
+        if kind not in (found := self._found.setdefault(graph, {})):
+            known = self._nodes.setdefault(kind, KeyedColumns({"hashes": np.empty(0, np.int64)}))
+            ids, count = texts_of(ids_of(graph.node_sets[kind])), known.count
+            numbers = known.ensure(ids.to_numpy(zero_copy_only=False))
+            known["hashes"][count:] = hash_ids(ids.filter(numbers >= count))
+            found[kind] = np.append(numbers, -1), np.append(known["hashes"][numbers], -1)
+        return found[kind][0][nodes], found[kind][1][nodes]
 
 
 class _Slots:

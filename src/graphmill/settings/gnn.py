@@ -118,6 +118,11 @@ class GnnSettings(Struct, kw_only=True, frozen=True):
         return self.encode_columns and everything and self.task in ("node", "regression")
 
     @property
+    def reads_degrees(self) -> bool:
+        """Its layers may read the neighbours' degrees, as a GCN does."""
+        return self.model not in ("sage", "gin", *TYPED_MODELS, *ATTENTION_MODELS)
+
+    @property
     def is_strict(self) -> bool:
         """An example at its own time sees what is strictly earlier. One as of another time sees that time too."""
         return self.as_of in (None, OWN_TIME)

@@ -14,7 +14,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.ranks import Ranks
 from graphmill.sampling import Batch, Batches, Block, batches
 from graphmill.sampling.rows import Table
-from graphmill.settings.gnn import ATTENTION_MODELS, TYPED_MODELS, GnnSettings
+from graphmill.settings.gnn import GnnSettings
 from graphmill.sources.features import FeatureTable
 from graphmill.sources.message_graph import MessageGraph
 from graphmill.sources.shard import LocalShard
@@ -58,7 +58,7 @@ class Sampling:
             with_weights=settings.edge_weights,
             exclude=settings.task in ("link", "embed"),  # A labelled edge is there when it is judged.
             dated=settings.as_of is not None,
-            with_degrees=settings.model not in ("sage", "gin", *TYPED_MODELS, *ATTENTION_MODELS),
+            with_degrees=settings.reads_degrees,
         )
 
     def for_evaluation(self) -> Sampling:

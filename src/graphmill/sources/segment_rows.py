@@ -18,11 +18,24 @@ from graphmill.store import Graph
 from graphmill.store.manifest import SegmentFile, TableFormats
 from graphmill.store.records import Records, hash_ids, strings
 from graphmill.store.row_graph import LabelTimes, rows_as_graph
-from graphmill.store.row_tables import ARRIVAL, ID, KEY, KNOWN, LABELS_OF, LATEST, UNDATED, expires, numbers, stacked
+from graphmill.store.row_tables import (
+    ARRIVAL,
+    ID,
+    KEY,
+    KNOWN,
+    LABELS_OF,
+    LATEST,
+    UNDATED,
+    expires,
+    numbers,
+    stacked,
+    with_column,
+)
 from graphmill.store.segments import Segment
 
 Chosen = dict[str, Array]  # by table: positions of rows, ascending
 
+POSITION = "position"  # a column in a graph of chosen rows
 _BLANK = hash_ids(strings([""]))[0]
 
 
@@ -92,6 +105,27 @@ class SegmentRows:
         """The rows whose id in that column has one of these hashes, which are different."""
         return self._in_ranges(name, KEY + column, keys, keys)
 
+    def latest(self, name: str, column: str, keys: Array, since: int, stop: int, count: int) -> Array:
+        """Of the rows that `find` gives: those that arrived from `since` up to `stop`, and each key's last `count`
+        before them, with all that arrived together with those."""
+        found, wanted = [np.empty(0, np.int64)], np.full(len(keys), count)
+        for piece in reversed(self._pieces.get(name, ())):
+            arrivals = self._column(piece, ARRIVAL)
+            first, last = np.clip(arrivals.searchsorted([since, stop]), piece.first, piece.last)
+            if last == piece.first or (order := piece.orders.get(f"{name}/{KEY}{column}")) is None:
+                continue
+            if first == last:  # Only those that still want rows are looked for.
+                keys, wanted = keys[wanted > 0], wanted[wanted > 0]
+            values = self._column(piece, KEY + column)
+            lows, highs = (values.searchsorted(keys, side, order) for side in ("left", "right"))
+            lows, middles, highs = (_first_from(order, lows, highs, row) for row in (piece.first, first, last))
+            starts = np.maximum(lows, middles - wanted)
+            wanted, some = wanted - (middles - starts), np.flatnonzero((lows < starts) & (starts < middles))
+            together = arrivals.searchsorted(arrivals[order[starts[some]]])
+            starts[some] = _first_from(order, lows[some], starts[some], together)
+            found.append(np.sort(order[_ranges(starts, highs - starts)]) - piece.first + piece.start)
+        return np.concatenate(found[::-1])
+
     def labels(self, name: str, since: int) -> Chosen:
         """Those that became known at that time or later: on the table's rows, and apart."""
         bounds = np.array([max(since, UNDATED + 1)]), np.array([self.stop - 1])
@@ -123,13 +157,13 @@ class SegmentRows:
         return int(latest[-count]) if len(latest) >= count else UNDATED
 
     def column(self, name: str, column: str, positions: Array) -> Array:
-        """One of the int64 columns. Rows that lack it are passed over."""
-        parts = (
+        """One of numbers or times. Rows that lack it are passed over."""
+        parts = [
             self._column(piece, column)[rows]
             for piece, rows in self._split(name, positions)
             if column in piece.table.column_names
-        )
-        return np.concatenate([np.empty(0, np.int64), *parts])
+        ]
+        return np.concatenate(parts or [np.empty(0, np.int64)])
 
     def keys(self, name: str, column: str, positions: Array) -> Array:
         """The different hashes of their ids in that column. A blank is no id."""
@@ -179,6 +213,8 @@ class SegmentRows:
         a file that was added gives another."""
         taken = dict.fromkeys(self._pieces) if chosen is None else self.closure(chosen)
         tables = {name: table for name, rows in taken.items() if (table := self.table(name, rows)) is not None}
+        for name in () if chosen is None else tables.keys() & self.formats.tables.keys():
+            tables[name] = with_column(tables[name], POSITION, np.asarray(taken[name]))
         until = options.pop("labels_until", self.stop)
         labels = LabelTimes(until, settled if self._added == LATEST else UNDATED, self._added)
         return rows_as_graph(tables, self.formats, labels=labels, **options)
@@ -200,7 +236,7 @@ class SegmentRows:
                 values = self._column(piece, column)
                 firsts = values.searchsorted(lows, "left", order)
                 sizes = values.searchsorted(highs, "right", order) - firsts
-                rows = np.sort(order[np.arange(sizes.sum()) + np.repeat(firsts - np.cumsum(sizes) + sizes, sizes)])
+                rows = np.sort(order[_ranges(firsts, sizes)])
                 found.append(rows[slice(*rows.searchsorted([piece.first, piece.last]))] - piece.first + piece.start)
         return np.concatenate(found)
 
@@ -208,6 +244,19 @@ class SegmentRows:
 def together(*parts: Chosen) -> Chosen:
     names = sorted({name for part in parts for name in part})
     return {name: _union(*(part[name] for part in parts if name in part)) for name in names}
+
+
+def _ranges(firsts: Array, sizes: Array) -> Array:
+    return np.asarray(np.arange(sizes.sum()) + np.repeat(firsts - np.cumsum(sizes) + sizes, sizes))
+
+
+def _first_from(rows: Array, lows: Array, highs: Array, least: Array | int) -> Array:
+    """In each range of `rows`, which ascend there, the place of the first that is at least its `least`."""
+    while (is_open := lows < highs).any():
+        middles = (lows + highs) >> 1
+        is_below = is_open & (rows.take(middles, mode="clip") < least)
+        lows, highs = np.where(is_below, middles + 1, lows), np.where(is_below, highs, middles)
+    return lows
 
 
 def _union(*parts: Array) -> Array:

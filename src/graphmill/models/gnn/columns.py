@@ -25,6 +25,7 @@ from graphmill.sampling.neighborhoods import Frontier
 from graphmill.sampling.rows import Table, dense_rows, sparse_rows
 from graphmill.sampling.shards import held_rows, is_whole
 from graphmill.settings.gnn import GnnSettings
+from graphmill.sources.message_graph import DEGREES, latest_seen, whole_history
 from graphmill.sources.sharding import Listing
 from graphmill.store import TIME, Graph, SparseMatrix
 
@@ -162,11 +163,15 @@ class ColumnEncoder(nn.Module):
         spec, nodes, strict = self.spec, rows.nodes, self.settings.is_strict
         now, parts = None if moments is None else moments[rows.tags], [np.ones((len(nodes), 1), np.float32)]
         if spec.degrees:
-            degrees = [degrees_at(graph, name, rows, moments, strict) for name in spec.degrees]
+            degrees, recency, cutoffs = [], [], latest_seen(rows, moments, strict)
+            for name in spec.degrees:
+                whole = whole_history(graph, (DEGREES, name), self.name, nodes, cutoffs)
+                degrees.append(whole.counts if whole else degrees_at(graph, name, rows, moments, strict))
+                if self.settings.temporal:
+                    latest = whole.latest if whole else _latest_edges(graph, name, nodes, degrees[-1])
+                    recency.append(decays(now - latest, self.span))
             logs = np.log1p(degrees, dtype=np.float32).T
-            parts += [self.degrees.encode(logs), logs / 2]
-            for name, counts in zip(spec.degrees, degrees, strict=True) if self.settings.temporal else ():
-                parts.append(decays(now - _latest_edges(graph, name, nodes, counts), self.span))
+            parts += [self.degrees.encode(logs), logs / 2, *recency]
         if spec.aged:
             times = as_floats(self._cells(graph, TIME, nodes))
             parts.append(decays((float(self.latest[0]) if now is None else now) - times, self.span))

@@ -24,6 +24,7 @@ from graphmill.sampling.sampler import Method, Sampler
 from graphmill.sampling.shards import held_rows, is_sharded
 from graphmill.sources.edge_lists import edge_listing
 from graphmill.sources.features import ShardedFeatures
+from graphmill.sources.message_graph import EDGE_FEATURES, latest_seen, whole_history
 from graphmill.sources.requests import at_holders
 from graphmill.store import FEATURES, TIME, Graph
 from graphmill.store.edge_types import relation_of, reverse_name
@@ -93,7 +94,13 @@ class EdgePooling(nn.Module):
     ) -> Array:
         """Of held nodes. With `moments`, the graph is one of `in_time_order`."""
         parts, held = [], held_rows(graph, kind, rows.nodes)
+        cutoffs = latest_seen(rows, moments, self._method.strict)
         for name, scaler in self.into(kind):
+            if whole := whole_history(graph, (EDGE_FEATURES, name), kind, rows.nodes, cutoffs):
+                counts = whole.counts[:, None]
+                own = [whole.sums / np.maximum(counts, 1), np.where(counts, whole.maxima, 0), np.log1p(counts)]
+                parts.append(np.hstack(own, dtype=np.float32))
+                continue
             edges, times = graph.edge_sets[name], None if moments is None else time_column(graph, name)
             table = np.asarray(scaler.scaled_table(np.asarray(edges.columns[FEATURES])))
             if moments is None or times is None:

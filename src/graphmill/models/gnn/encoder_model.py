@@ -43,7 +43,7 @@ from graphmill.settings.gnn import MODEL_NAMES, GnnSettings
 from graphmill.sources.base import GraphSource, SnapshotSource, Stage
 from graphmill.sources.edge_rows import is_row_type
 from graphmill.sources.examples import KnownLabels
-from graphmill.sources.message_graph import featured_graph
+from graphmill.sources.message_graph import featured_graph, latest_seen
 from graphmill.sources.partition import INPUTS, InputRequest
 from graphmill.sources.requests import at_holders, rows_at
 from graphmill.sources.sharding import Listing, ShardedArray, anywhere, by_node, own_rows, ranks_of, total
@@ -167,9 +167,7 @@ class EncoderModel(NeuralModel):
             *([] if pooled is None else [pooled]),
         ]
         if self.labels:
-            latest = None if moments is None else moments.astype(np.float64)
-            latest = np.nextafter(latest, -np.inf) if latest is not None and self.settings.is_strict else latest
-            cutoffs = None if latest is None else latest[rows.tags]
+            cutoffs = latest_seen(rows, moments, self.settings.is_strict)
             parts += self.labels.columns(kind, rows.nodes, cutoffs, encoder.span, hidden)
         return np.hstack(parts) if len(parts) > 1 else parts[0]
 

@@ -19,6 +19,7 @@ from graphmill.models.spec import ModelSpec
 from graphmill.sampling.edge_columns import ID_HASHES
 from graphmill.sources.edge_rows import ENDS
 from graphmill.sources.examples import KnownLabels
+from graphmill.sources.message_graph import END_LABELS, whole_history
 from graphmill.store import Graph
 from graphmill.store.tensors import Arrays
 from graphmill.tasks.targets import Target
@@ -58,8 +59,13 @@ class LabelIndex:
         """
         own = None if hidden is None or self.labels.known_at is not None else self._labels_of(hidden)
         parts = [self._summary(nodes, cutoffs, span, own)] if kind == self.kind else []
-        for side, index in enumerate(self._at_ends):
-            if index.kind == kind:
+        for side, index in ((side, index) for side, index in enumerate(self.at_ends) if index.kind == kind):
+            if whole := whole_history(self.graph, (END_LABELS, side), kind, nodes, cutoffs):
+                some = np.flatnonzero(whole.counts)
+                parts.append(out := np.zeros((len(nodes), _width(whole.sums.shape[1], True)), np.float32))
+                recency = [whole.last[some], decays((cutoffs - whole.latest)[some], span)]
+                out[some] = np.hstack([*_means(whole.sums[some], whole.counts[some]), *recency])
+            else:
                 parts.append(index._summary(nodes, cutoffs, span, own and self._moved(own, side)))
         return parts
 
@@ -83,7 +89,7 @@ class LabelIndex:
             )
             totals, counts = totals - (less[high] - less[low]), counts - (high - low)
         some, stop, totals, counts = (part[counts > 0] for part in (some, stop, totals, counts))
-        parts = [_SCALE * totals / counts[:, None], np.ones((len(some), 1)), np.log(counts)[:, None]]
+        parts = _means(totals, counts)
         if known_at is not None:
             latest = order[stop - 1]
             ages = np.zeros(len(some)) if cutoffs is None else cutoffs[some] - known_at[latest]
@@ -100,7 +106,7 @@ class LabelIndex:
         return replace(labels, rows=np.asarray(self.graph.node_sets[self.kind].columns[ENDS[side]])[labels.rows])
 
     @cached_property
-    def _at_ends(self) -> list[LabelIndex]:
+    def at_ends(self) -> list[LabelIndex]:
         return [LabelIndex(self._moved(self.labels, side), self.graph, kind) for side, kind in enumerate(self.ends)]
 
     def folds(self, nodes: Array) -> Iterator[tuple[Array, LabelIndex]]:
@@ -126,8 +132,7 @@ class LabelIndex:
         """Offsets [nodes + 1] into the order [labels], and the running sums [1 + labels, outputs] along that."""
         labels = self.labels
         values = np.nan_to_num(labels.values)
-        # Labels of one time go by their values, so that "the latest" does not depend on the order of a table.
-        ties = () if labels.known_at is None else (values @ np.arange(1.0, 1 + values.shape[1]), labels.known_at)
+        ties = () if labels.known_at is None else (tie_order(values), labels.known_at)
         order = np.lexsort((*ties, labels.rows))
         offsets = np.append(0, np.cumsum(np.bincount(labels.rows, minlength=self.graph.node_sets[self.kind].count)))
         return offsets, order, _running(values[order])
@@ -138,6 +143,15 @@ class LabelIndex:
         order = self._by_node[1]
         moments, ranks = np.unique(np.asarray(self.labels.known_at)[order], return_inverse=True)
         return moments, self.labels.rows[order].astype(np.int64) * (len(moments) + 1) + ranks
+
+
+def tie_order(values: Array) -> Array:
+    """Labels of one time go by their values, so that "the latest" does not depend on the order of a table."""
+    return np.asarray(values @ np.arange(1.0, 1 + values.shape[1]))
+
+
+def _means(totals: Array, counts: Array) -> list[Array]:
+    return [_SCALE * totals / counts[:, None], np.ones((len(counts), 1)), np.log(counts)[:, None]]
 
 
 def _width(outputs: int, timed: bool) -> int:

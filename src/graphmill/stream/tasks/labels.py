@@ -9,18 +9,14 @@ import logging
 import math
 import tempfile
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphmill.features.planning import sample_of
-from graphmill.features.running import RunningAggregates
-from graphmill.features.spec import FeaturePlan
 from graphmill.features.tables import Tables
 from graphmill.ingest.dates import as_floats
 from graphmill.ingest.encoding import Encodings, store_encodings
@@ -28,20 +24,18 @@ from graphmill.ingest.leaks import LabelSample
 from graphmill.ingest.recoding import with_encodings, without_columns
 from graphmill.ingest.splits import split_in_order
 from graphmill.questions.base import Labelled
-from graphmill.questions.own_labels import own_labelled
 from graphmill.runtime.result_files import TableFile
 from graphmill.runtime.run_folder import TRIALS
 from graphmill.sources.examples import ExampleRows
 from graphmill.sources.ids import IdIndex, ids_of
 from graphmill.sources.segment_rows import SegmentRows
-from graphmill.store import LABEL, TIME, Categories, Graph
+from graphmill.store import LABEL, TIME, Graph
 from graphmill.store.row_columns import labels_of
-from graphmill.store.row_tables import ID, KNOWN, LABEL_TEXT, LABELS_OF, SEPARATOR, UNDATED, numbers
+from graphmill.store.row_tables import ID, KNOWN, LABEL_TEXT, LABELS_OF, SEPARATOR, numbers
 from graphmill.store.sets import LABEL_TIME
 from graphmill.store.tensors import Arrays
-from graphmill.stream.tasks.aggregates import StreamAggregates
 from graphmill.stream.tasks.base import FITTED_UNTIL, StreamTask, Unseen, saved, with_baselines
-from graphmill.stream.tasks.neighborhood import neighborhood
+from graphmill.stream.tasks.new_examples import NewExamples
 from graphmill.stream.tasks.runs import RUN, of_trials, pack_run, run_digest
 from graphmill.training.auto.files import CONSTANT, NO_GRAPH, AutoFolder, Search
 from graphmill.training.auto.model import RunModel, standardised
@@ -57,7 +51,8 @@ _VALIDATED = 0.15
 _VALIDATED_IN_TIME = 0.03, 0.67  # Rows of one time stay together, so their share varies.
 _SLOWER = 0.1  # A network's rate on a slice, against that of its training.
 _REPLAY = 0  # A stream of draws
-_AGGREGATES = "aggregates"  # among what is derived from the store
+_SEARCH = "search"  # in the notes: the digest of the run before its networks went on learning
+
 
 log = logging.getLogger("graphmill")
 
@@ -71,6 +66,11 @@ class LabelTask(StreamTask):
     def networks(self) -> list[str]:
         """Those that the model keeps."""
         return [name for name in self.run.record.results["members"] if self.found.trial(name).kind == "network"]
+
+    @property
+    def search_digest(self) -> str:
+        """It stays while the networks learn."""
+        return str(self.model.notes.get(_SEARCH, self.model.notes[RUN]))
 
     def count(self, flags: dict[str, Any], stop: int) -> int:
         rows = SegmentRows.of(self.history, stop)
@@ -105,7 +105,7 @@ class LabelTask(StreamTask):
 
     def score(self, unseen: Unseen) -> dict[str, float]:
         rows, search = unseen.rows(self.history), self.found
-        if not (found := self._new_examples(rows, unseen.since, unseen.most, kept=unseen.file is None)):
+        if not (found := NewExamples(self, rows, unseen.since, unseen.most).find(kept=unseen.file is None)):
             return {}
         model, every = found
         if not len(made := every.with_classes(model.classes, None)):
@@ -123,14 +123,12 @@ class LabelTask(StreamTask):
     def learn(self, learner: TrainSearch, slice: Slice, context: Context, stop: int) -> dict[str, float]:
         """Each network that is kept goes on with the new labels, and with as many older ones."""
         rows = SegmentRows.of(self.history, stop)
-        if not self.networks or not (found := self._new_examples(rows, self.until, None, learning=True)):
+        draws = np.random.default_rng(context.key(_REPLAY))
+        if not self.networks or not (found := NewExamples(self, rows, self.until, replay=draws).find()):
             return {}
         from graphmill.training.auto.networks import fit_network
 
-        model, new = found[0], found[1].with_classes(found[0].classes, None)
-        if not len(new):
-            return {}
-        made, question = _with_older(new, model, np.random.default_rng(context.key(_REPLAY))), self.found.question
+        (model, made), question = found, self.found.question
         splits = {"train": np.arange(1, len(made)), "valid": np.arange(1), "test": np.arange(0)}
         left_out = {table: list(columns) for table, columns in self.found.left_out.items()}
         with tempfile.TemporaryDirectory(prefix="graphmill-slice-") as scratch:
@@ -156,64 +154,14 @@ class LabelTask(StreamTask):
                 trial = msgspec.structs.replace(
                     self.found.trial(name), settings=lengths | {"batch_size": settings["batch_size"]}
                 )
-                fit_network(problem, trial, Fit(Path(scratch, TRIALS, before.name), math.inf, steps, before, rate))
-            context.model.fitted |= pack_run(Path(scratch), lambda file: file.startswith(TRIALS))
-        context.model.notes[RUN] = run_digest(context.model.fitted)
+                fit_network(
+                    replace(problem, histories=model.histories.get(name)),
+                    trial,
+                    Fit(Path(scratch, TRIALS, before.name), math.inf, steps, before, rate),
+                )
+            context.model.fitted |= (learned := pack_run(Path(scratch), lambda file: file.startswith(TRIALS)))
+        context.model.notes |= {_SEARCH: self.search_digest, RUN: self.search_digest + run_digest(learned)}
         return {}
-
-    def _new_examples(
-        self, rows: SegmentRows, since: int, most: int | None, *, learning: bool = False, kept: bool = False
-    ) -> tuple[RunModel, Labelled] | None:
-        """Those whose labels became known from then on, and the model on all that they read. `kept` rows are the
-        stream's own, which running aggregates can follow."""
-        question, ticks, name = self.found.question, rows.formats.ticks, self.found.question.subject.name
-        # Another's window overlaps those that the run has learned from.
-        after = -np.inf if learning else self.model.notes[FITTED_UNTIL] / ticks - 1
-        if asked := question.aggregate:
-            from graphmill.questions.future import FutureLabels
-
-            ends = (np.nextafter(time / ticks, -np.inf) - asked.window for time in (since, rows.stop))
-            if not len(dates := (dates := asked.dates_in(*ends))[dates > after]):
-                return None
-            model = self.model_on(rows.graph(), rows)
-            made = FutureLabels(model.tables, question.subject, asked).examples(dates, most or 1 << 40, None)
-            return (model, made) if len(made) else None
-        if not rows.count_labels(name, since):
-            return None
-        settled = UNDATED if learning else since  # A row whose label the model has had is no test of it.
-        is_local = question.timed and question.origin == "labels" and not self.networks
-        if is_local and kept and (aggregates := self._aggregates(rows, settled)):
-            graph = (model := aggregates.follow(rows, settled, partial(self.model_on, rows=rows))).graph
-        elif is_local and question.subject.strict:
-            if not len(labelled := rows.labelled(name, since)):
-                return None
-            model = self.model_on(graph := rows.graph(neighborhood(rows, self._features[0], labelled), settled), rows)
-        else:
-            graph = rows.graph(settled=settled)
-            # Without times, nothing else keeps the new labels from the model.
-            model = self.model_on(graph if question.timed or learning else rows.graph(labels_until=since), rows)
-        every = own_labelled(graph, question) if question.origin == "labels" else model.more_labels
-        if every is None or every.arrived is None:
-            return None
-        is_new = every.arrived >= since / ticks
-        if question.origin == "examples" and every.examples.times is not None:
-            is_new &= every.examples.times > after
-        new = np.flatnonzero(is_new)
-        return (model, every.take(new[sample_of(len(new), most or len(new))])) if len(new) else None
-
-    @property
-    def _features(self) -> tuple[FeaturePlan, Arrays]:
-        return self.run.once("features", AutoFolder(self.run.path).read_features)
-
-    def _aggregates(self, rows: SegmentRows, settled: int) -> StreamAggregates | None:
-        """None if they would take too much memory."""
-        run, kept = self.history.derived.pop(_AGGREGATES, (None, None))
-        if run != self.model.notes[RUN] or not kept.can_follow(rows, settled):
-            kept = StreamAggregates(RunningAggregates(*self._features))
-        if not kept.fit(rows):
-            return None
-        self.history.derived[_AGGREGATES] = self.model.notes[RUN], kept
-        return cast(StreamAggregates, kept)
 
     def _examples(self, rows: SegmentRows, graph: Graph, model: RunModel) -> Labelled | None:
         name = self.found.question.subject.name
@@ -238,6 +186,7 @@ class LabelTask(StreamTask):
 
     def _take_up(self, model: Any, run: Path, stop: int) -> None:
         model.state.pop("rates", None)
+        model.notes.pop(_SEARCH, None)
 
 
 def _splits_in_time(graph: Graph, fractions: tuple[float, float, float]) -> bool:
@@ -273,18 +222,6 @@ def _write_examples(rows: SegmentRows, graph: Graph, name: str, path: Path) -> P
     with TableFile(path, force=True, verbatim=True).writing() as write:
         write(pa.table(columns | ({TIME: table[TIME]} if TIME in table.column_names else {})))
     return path
-
-
-def _with_older(new: Labelled, model: RunModel, draws: np.random.Generator) -> Labelled:
-    """One example is there twice, if need be: a fit wants two splits."""
-    older = model.labelled or new
-    older = older.take(np.sort(draws.choice(len(older), min(len(older), len(new)), replace=False)))
-    times = None if new.examples.times is None else np.append(older.examples.times, new.examples.times)  # type: ignore[arg-type]
-    codes = np.concatenate([one.codes if isinstance(one, Categories) else one for one in (older.labels, new.labels)])
-    labels = replace(new.labels, codes=codes) if isinstance(new.labels, Categories) else codes
-    return Labelled(
-        ExampleRows(np.append(older.examples.rows, new.examples.rows), times), labels, np.zeros(len(codes), np.int8)
-    )
 
 
 def _without_leaks(graph: Graph, rows: SegmentRows) -> Graph:

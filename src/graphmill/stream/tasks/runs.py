@@ -10,6 +10,7 @@ import threading
 import weakref
 import zlib
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -75,16 +76,21 @@ class UnpackedRun:
     _last: UnpackedRun | None = None
     _lock = threading.Lock()
 
-    def __init__(self, fitted: Arrays) -> None:
+    def __init__(self, fitted: Arrays, last: UnpackedRun | None) -> None:
         self.path, self._kept = Path(tempfile.mkdtemp(prefix="graphmill-run-")), dict[str, Any]()
         weakref.finalize(self, _remove, self.path, os.getpid())
-        for name, data in under(f"{RUN}/", fitted).items():
+        self._files = under(f"{RUN}/", fitted)
+        for name, data in self._files.items():
             if not all(map(is_plain_name, name.split("/"))):
                 raise InputError(
                     f"the stream's model names the file {name!r}, outside its run. Restore it from a copy."
                 )
             try:
                 (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+                if last and last._files.get(name) is data:  # Only the networks change with each slice.
+                    with suppress(OSError):
+                        os.link(last.path / name, self.path / name)
+                        continue
                 (self.path / name).write_bytes(zlib.decompress(data.data))
             except OSError as error:
                 raise write_failed(self.path / name, error) from error
@@ -95,7 +101,9 @@ class UnpackedRun:
         """Slices and versions that share a run share its folder."""
         with cls._lock:
             known = cls._recent.get(digest)  # The system may have cleared a folder that is weeks old.
-            cls._last = cls._recent[digest] = known if known and RunFolder(known.path).exists() else cls(fitted)
+            cls._last = cls._recent[digest] = (
+                known if known and RunFolder(known.path).exists() else cls(fitted, cls._last)
+            )
             return cls._last
 
     def once(self, name: str, make: Callable[[], _Value]) -> _Value:

@@ -28,6 +28,7 @@ from graphmill.tasks.targets import Regression, Target
 from graphmill.training.auto.files import AutoFolder, Search
 
 if TYPE_CHECKING:
+    from graphmill.sources.message_graph import Histories
     from graphmill.training.auto.network import Network
 
 _CHUNK_EXAMPLES = 1 << 16
@@ -73,6 +74,7 @@ class RunModel:
             None  # Later ones than the run's, if they are set before the first question.
         )
         self.loaded_trees, self._networks = dict[str, Trees](), dict[str, "Network"]()
+        self.histories: dict[str, Histories] = {}
 
     @cached_property
     def labelled(self) -> Labelled | None:
@@ -152,9 +154,9 @@ class RunModel:
             self.plan, self.projections, self.tables, own_past(self.tables, self.question, self.classes, examples)
         )
 
-    def use_features(self, features: GraphFeatures) -> None:
-        """Where its graph has only a part of the rows."""
-        vars(self)["_features"] = features
+    def use_running(self, features: GraphFeatures, histories: dict[str, Histories]) -> None:
+        """Where its graph has only a part of the rows. `histories` are by network."""
+        vars(self)["_features"], self.histories = features, histories
 
     def logits(self, examples: ExampleRows) -> Array:
         """float32 [examples, outputs], calibrated."""
@@ -199,7 +201,13 @@ class RunModel:
 
         folder = self.folder.final(self.search, name)
         return Network(
-            folder, graph, self.question.subject, standardised(labels, self.target), self.memory, self.tables.ranks
+            folder,
+            graph,
+            self.question.subject,
+            standardised(labels, self.target),
+            self.memory,
+            self.tables.ranks,
+            self.histories.get(name),
         )
 
     @cached_property

@@ -16,6 +16,7 @@ from graphmill.runtime.run_folder import RunFolder
 from graphmill.settings.gnn import END
 from graphmill.sources.base import GraphSource, Sampling, SnapshotSource
 from graphmill.sources.examples import ExampleRows, KnownLabels, Subject
+from graphmill.sources.message_graph import Histories
 from graphmill.sources.opening import source_of
 from graphmill.sources.sharding import ALONE
 from graphmill.sources.times import dated_types, end_of_time, period_of
@@ -43,6 +44,7 @@ class Network:
         labels: KnownLabels | None,
         memory: int | None = None,
         ranks: Ranks = ALONE,
+        histories: Histories | None = None,
     ) -> None:
         run = RunFolder(Path(folder))
         record = read_gnn_record(run)
@@ -59,10 +61,15 @@ class Network:
             self._examples: NodeExamples | EdgeExamples
             if subject.kind == "edge":
                 self._examples = EdgeExamples(graph, subject.name, settings)
-                source, self._count = replace(source, graph=self._examples.graph), len(self._examples.pairs)
+                source, self._count = (
+                    replace(source, graph=self._examples.graph.with_histories(histories)),
+                    len(self._examples.pairs),
+                )
             else:
                 if model.spec.head != "none":
-                    source = replace(source, graph=node_messages(graph, subject.name, settings))
+                    source = replace(
+                        source, graph=node_messages(graph, subject.name, settings).with_histories(histories)
+                    )
                 self._examples, self._count = NodeExamples(source, subject.name), graph.node_sets[subject.name].count
             # A copy of the store with a column changed has no digest, and its nodes are matched by their ids.
             fit_to_source(model, source, run, graph.digest == record.store.digest, with_labels=False)
@@ -72,6 +79,11 @@ class Network:
         self._options, self._memory = InferenceOptions(room_for_layers(graph, memory, 1)), memory
         self._lock, self._was_asked = threading.Lock(), False
         self._kept: Array | None = None
+
+    @property
+    def reading(self) -> tuple[EncoderModel, Graph]:
+        assert isinstance(self._model, EncoderModel)
+        return self._model, self._source.graph
 
     def logits(self, examples: ExampleRows) -> Array:
         """float32 [examples, outputs]"""

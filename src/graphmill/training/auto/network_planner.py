@@ -118,7 +118,9 @@ class ProblemPlanner(Planner):
         if subject and subject.features is not None:
             sizes["edge_features"] = subject.features.shape[1]
         messages = subject.graph if subject else node_messages(self.graph, name, settings)
-        model, source = self._model(messages, settings, "small", visible, kind, name, **sizes)
+        model, source = self._model(
+            messages.with_histories(problem.histories), settings, "small", visible, kind, name, **sizes
+        )
         return Plan(None, model, source, store_encodings(self.graph)), subject  # type: ignore[arg-type]
 
 

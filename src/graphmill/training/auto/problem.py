@@ -12,6 +12,7 @@ from msgspec import Struct
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.ranks import Ranks
 from graphmill.sources.examples import ExampleRows, KnownLabels, Subject
+from graphmill.sources.message_graph import Histories
 from graphmill.sources.sharding import ALONE
 from graphmill.store import Graph
 from graphmill.tasks.targets import Target
@@ -33,6 +34,7 @@ class Problem:
     memory: int | None = None
     known: KnownLabels | None = None  # In place of `labels`, where the examples are only some of those with a label.
     ranks: Ranks = ALONE  # that divide the work
+    histories: Histories | None = None  # where the graph has only the latest edges around the examples
 
     def learned(self, refit: bool) -> Array:
         """The examples that a model is fitted on. A refit adds those that it was validated on."""
