@@ -22,7 +22,8 @@ from graphmill.sources.sharding import ALONE, summed, total
 FIRST_HOP, SECOND_HOP = 2048, 384
 _STEPS = 5  # between two links of one source, for the later to follow the earlier
 _SHRINK = 3.0  # is added to a degree, so that one chance meeting of two rare targets is no similarity
-_OVERSAMPLES, _POWERS, _BLOCK, _NOISE = 16, 4, 32, 1e-10  # of the singular vectors
+_OVERSAMPLES, _POWERS, _BLOCK = 16, 4, 32  # of the singular vectors
+_NOISE, _JITTER, _UNIT = 1e-10, 1e-3, 2.0**-16
 
 
 def degrees(matrix: Csr, width: int, ranks: Ranks = ALONE) -> Array:
@@ -114,15 +115,16 @@ def low_rank(by_source: Csr, width: int, rank: int, ranks: Ranks = ALONE) -> Arr
         blocks = (np.ascontiguousarray(basis[:, at : at + _BLOCK]) for at in range(0, basis.shape[1], _BLOCK))
         return summed(ranks, np.hstack([links.T @ (links @ block) for block in blocks]))
 
-    basis = np.random.default_rng(0).standard_normal((len(linked), min(rank + _OVERSAMPLES, len(linked))))
+    basis = (draws := np.random.default_rng(0)).standard_normal((len(linked), min(rank + _OVERSAMPLES, len(linked))))
     for _ in range(_POWERS):
         basis = lu(there_and_back(basis), permute_l=True, check_finite=False)[0]
         ranks.broadcast(basis := np.ascontiguousarray(basis))  # Another processor might choose other pivots.
     squares, axes = _leading(basis.T @ (reached := there_and_back(basis)))
     reached = reached @ (axes / np.sqrt(squares))  # The links' transpose, times an orthonormal basis of their range.
-    squares, axes = (one[..., :rank] for one in _leading(reached.T @ reached))
+    apart = 1 + _JITTER * draws.standard_normal((len(linked), 1))  # Else rounding would choose among equal values.
+    squares, axes = (one[..., :rank] for one in _leading(reached.T @ (reached * apart)))
     vectors = reached @ (axes / np.sqrt(squares)) * np.sqrt(counts[linked, None])
-    out[linked, : len(squares)] = np.where(np.abs(vectors) < _NOISE, 0, vectors)
+    out[linked, : len(squares)] = np.round(vectors / _UNIT) * _UNIT
     return out
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -22,6 +23,7 @@ from graphmill.models.completion.rules import mine, no_rules
 from graphmill.ranking.known import true_answers
 from graphmill.runtime.distributed_run import readable_run
 from graphmill.runtime.modes import CPU_MODE, FULL
+from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.ranks.first_rank import decided, on_first_rank
 from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.settings.completion import BLEND, EMBEDDINGS, RULES, CompletionSettings
@@ -168,12 +170,18 @@ class Searcher:
         with quietly():
             if self._is_begun(trial.name):
                 given = {}
-            elif trial.tune and can_tune(self.graph, first := choose_settings(self.graph, given, {})):
-                tuned = tune_regularization(self.graph, first, None, NARROW_PAYS)
-                given = given | {"regularization": tuned.regularization}
+            elif trial.tune:
+                given = given | decided(self.ranks, partial(self._tuned, given))
             train_nested(self.graph, nested.path, given)
         self._read_embedding(trial.name)
         return self._ranked(trial.name)
+
+    def _tuned(self, given: dict[str, Any]) -> dict[str, float]:
+        """Only small graphs are, whose short steps one process takes faster than ranks."""
+        (graph := copy(self.graph)).ranks = Ranks()
+        if not can_tune(graph, first := choose_settings(graph, given, {})):
+            return {}
+        return {"regularization": tune_regularization(graph, first, None, NARROW_PAYS).regularization}
 
     def _read_embedding(self, name: str) -> None:
         if name in self.completer.embeddings:

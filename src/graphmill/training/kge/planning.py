@@ -65,7 +65,7 @@ def plan(folder: RunFolder, graph: KnowledgeGraph, request: TrainRequest, record
     # Whoever sets the length of a run does not expect others before it.
     wants_trials = not (inherited or chosen.keys() & {"regularization", "epochs", "max_steps"})
     started = time.perf_counter()
-    if wants_trials and graph.ranks.size == 1 and can_tune(graph, settings):
+    if wants_trials and can_tune(graph, settings):
         folder_for_tables = table_folder(built_in(settings), graph, request.table_dir, request.out)
         asked = request.hardware_request.precision
         narrow = asked == NARROW or (NARROW_PAYS and asked != FULL)

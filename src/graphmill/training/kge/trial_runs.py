@@ -27,7 +27,7 @@ log = logging.getLogger("graphmill")
 def can_tune(graph: KnowledgeGraph, settings: KgeSettings) -> bool:
     validates = settings.evaluate and "valid" in graph.held_out
     small = graph.graph.num_edges <= _MOST_TRIPLES and graph.entities <= _MOST_TRIPLES
-    return settings.model in BILINEAR and validates and small
+    return settings.model in BILINEAR and validates and small and graph.ranks.size == 1
 
 
 def tune_regularization(
