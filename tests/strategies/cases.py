@@ -178,20 +178,22 @@ class SearchCase:
 
 def recommender(store, parts, *queries, **flags):
     return SearchCase(
-        RECOMMENDER, store, parts, {"task": "link", "budget": "2s", "model": ["trees"]} | flags, ({}, *queries)
+        RECOMMENDER, store, parts, {"task": "link", "budget": "2s", "model": ["trees"]} | flags, queries or ({},)
     )
 
 
 SEARCHES = {
-    "a question about the future": SearchCase(AUTO, "database", (0, 4), CHURN | {"model": ["trees"], "budget": "3s"}),
+    "a question about the future": SearchCase(AUTO, "database", (4,), CHURN | {"model": ["trees"], "budget": "3s"}),
     "labelled edges": SearchCase(AUTO, "fraud", (0, 2), {"model": ["trees", "sage"], "budget": "1s"}),
-    "a recommender": recommender("timed", (0, 2), {"split": "test"}, model=["trees", "sasrec"]),
+    "a recommender": recommender("timed", (2,), {"split": "test"}, model=["trees", "sasrec"]),
     "contacts in time": recommender("dated", (4,), {"at": "700"}),
     "last links among other types": recommender("typed", (4,), table="buys", split="last"),
-    "links at random": recommender("friends", (2,), {"top_k": 3, "keep_known": True}),
+    "links at random": recommender("friends", (0,), {"top_k": 3, "keep_known": True}),
     "the links of a table": recommender("database", (2,), table="customers", over="lines"),
-    "rules and embeddings": SearchCase(COMPLETION, "world", (0, 2), {"budget": "1s"}, ({}, {"split": "test"})),
-    "rules in time": SearchCase(COMPLETION, "events", (4,), {"budget": "1s", "model": ["rules"]}),
+    "rules and embeddings": SearchCase(COMPLETION, "world", (2,), {"budget": "1s", "model": ["rules", "complex"]}),
+    "rules in time": SearchCase(
+        COMPLETION, "events", (0, 4), {"budget": "1s", "model": ["rules"]}, ({"split": "test"},)
+    ),
 }
 SEARCHED = [(name, parts) for name, case in SEARCHES.items() for parts in case.parts]
 
@@ -238,8 +240,10 @@ def run_cases(ranks, request):
 
 
 def as_in_tests(patch):
-    """So that a slow machine tries the same as a fast one, and embeddings are narrow."""
-    patch.setattr("graphmill.training.kge.defaults._DIMS", {"complex": 32, "transe_l2": 16})
+    """So that a slow machine tries the same as a fast one, and all is small."""
+    patch.setattr("graphmill.training.links.planning.MAX_FOLDS", 1)
+    patch.setattr("graphmill.training.completion.planning._MOST_EPOCHS", 2)
+    patch.setattr("graphmill.training.kge.defaults._DIMS", {"complex": 32})
     for search in "auto", "links", "completion":
         patch.setattr(f"graphmill.training.{search}.search.budget_seconds", lambda _: 1e9)
 

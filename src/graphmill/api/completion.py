@@ -87,7 +87,6 @@ def predict(
         asked = numbered((head, relation, tail), known)
     else:
         asked = np.arange(len(entities)) if ids is None else _numbers(ids, entities, encoding)
-    delivery.ranks.require_equal({"the queries": len(asked), "--top-k": top_k})
     times = np.full(len(asked), before) if times is None else np.where(np.isnan(times), before, times)
     asks_relation = asked[:, 1] == BLANK if asked.ndim == 2 else np.zeros(1, bool)
     if (candidates is not None or candidate_type is not None) and asks_relation.any() != asks_relation.all():
@@ -95,6 +94,7 @@ def predict(
     answers = known[int(asks_relation.any())]
     kinds = None if candidate_type is None else listed(candidate_type)
     among = predictor.among(answers, None if candidates is None else _numbers(candidates, answers, encoding), kinds)
+    delivery.require_same(asked, times, among)
     k = checked_k(top_k, max(len(entities), len(answers)), 1 if delivery.out and len(asked) else len(asked))
     choice = Choice(k, keep_known if keep_known or exclude_known else None, among)
     if parts and len(asked) == 1 and not (asks_relation[0] or keep_known or predictor.search.timed):

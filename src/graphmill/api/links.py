@@ -69,7 +69,7 @@ def predict(
     check_top_k(k := predictor.search.settings.top_k if top_k is None else top_k)
     options = Options(encoding=encoding, time_format=time_format)
     asked, sources, new_links = _sources(predictor, ids, links, options)
-    delivery.ranks.require_equal({"the sources": len(sources), "--top-k": k})
+    delivery.require_same(sources, *new_links or ())
     if split is not None:
         queries, model, _ = held_out(predictor, split)
         predictor.counts = Counts(queries.index, model, queries.offered)
@@ -80,6 +80,7 @@ def predict(
         among = matching(predictor.columns[predictor.targets.what], conditions)
     if candidates is not None:
         *own_sources, listed = _candidates(predictor, candidates, encoding)
+        delivery.require_same(*own_sources, listed)
         if own_sources:
             if links is not None:
                 raise InputError(f"{candidates}: lists pairs, which are scored without --links. List targets alone.")

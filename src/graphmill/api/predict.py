@@ -12,8 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
+import xxhash
 from msgspec import Struct
 
 from graphmill.api.frames import takes_frames
@@ -163,6 +165,13 @@ class Delivery:
     file: TableFile | None  # on rank 0
     started: float
 
+    def require_same(self, *asked: Any) -> None:
+        """Each rank has read its own files. `asked` are the arrays that it has made of them, or None."""
+        digest = xxhash.xxh3_64()
+        for array in asked if self.ranks.size > 1 else ():
+            digest.update(b"" if array is None else np.asarray(array, np.float64).tobytes())
+        self.ranks.require_equal({"what is asked": digest.hexdigest()})
+
     def __call__(self, tables: Iterator[pa.Table]) -> Any:
         if self.out is None:
             return deliver(tables, None, self.started)
@@ -174,7 +183,10 @@ class Delivery:
 def _search_job(ranks: Ranks, request: _SearchRequest) -> Any:
     load_sent(ranks, request.plugins)
     flags, file, started = dict(request.flags), None, time.perf_counter()
-    ranks.require_equal({"the flags that are given": sorted(flags.keys() - {"store"})})
+    # Paths may differ from one machine to the next.
+    ranks.require_equal(
+        {f"--{name.replace('_', '-')}": name in _FILES or flags[name] for name in flags if name != "store"}
+    )
     how = {name: bool(flags.pop(name, False)) for name in ("force", "verbatim")}
     if request.out is not None and ranks.rank == 0:
         inputs = [Path(flags[name]) for name in _FILES if isinstance(flags.get(name), str | Path)]
@@ -231,7 +243,7 @@ def _of_labels(
         run, open_graph(store, graph_name) if graph_name else store, limit, delivery.ranks
     )
     asked, with_time = _asked(predictor, examples, split, ids, at, Options(encoding=encoding, time_format=time_format))
-    delivery.ranks.require_equal({"the examples": len(asked), "--memory": limit})
+    delivery.require_same(asked.rows, asked.times)
     return delivery(predictor.pieces(asked, with_time))
 
 
@@ -266,8 +278,6 @@ def _of_whole_graphs(
     force: bool = False,
     **others: Any,
 ) -> Any:
-    import numpy as np
-
     from graphmill.prediction.graphs.predictor import GraphsPredictor
     from graphmill.prediction.opening import refuse_flags
     from graphmill.sources.id_files import read_id_file

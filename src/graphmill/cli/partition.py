@@ -25,7 +25,7 @@ def register(commands: Commands) -> None:
         "--by",
         choices=["nodes", "relations"],
         type=str.lower,
-        help="nodes, for networks and graph features; relations, for `kge train`: the default for unlabelled triples",
+        help="nodes, for networks and graph features; or relations, the default for unlabelled triples",
     )
     add("--memory", type=size, metavar="SIZE", help="the most that the process holds, such as 2G")
     add("--force", action="store_true", help="replace a partition that is in PARTS")
@@ -41,6 +41,5 @@ def run(args: argparse.Namespace) -> Result:
     options = {"method": args.method, "memory": args.memory, "seed": args.seed or 0, "force": args.force}
     write_partition(args.store, args.out, args.parts, by=args.by, **options)
     summary = summarise_partition(args.out) | {"seconds": time.perf_counter() - started}
-    train = "kge train" if "relations" in summary else "train"
-    next_step = f"Next: graphmill {train} {quoted(args.out)} --out RUN --procs {args.parts}"
+    next_step = f"Next: graphmill train {quoted(args.out)} --out RUN --procs {args.parts}"
     return Result(summary, f"{format_partition(summary)}\n{next_step}")
