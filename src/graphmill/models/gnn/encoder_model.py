@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from copy import copy
 from dataclasses import replace
@@ -23,7 +24,7 @@ from graphmill.models.base import NodeOutputs
 from graphmill.models.gnn.base import NeuralModel
 from graphmill.models.gnn.edge_pooling import POOLED
 from graphmill.models.gnn.heads import LinkHead, take_rows
-from graphmill.models.gnn.inputs import BORROWED
+from graphmill.models.gnn.inputs import BORROWED, NodeInput
 from graphmill.models.gnn.known_labels import LabelIndex
 from graphmill.models.gnn.network import Network
 from graphmill.models.gnn.pair_head import PairSignals
@@ -57,6 +58,8 @@ from graphmill.tasks.examples.base import OWN_ROWS, ExampleQuery
 from graphmill.tasks.examples.edges import EdgeExamples
 from graphmill.tasks.examples.visibility import Visibility
 
+TABLE_NAME = re.compile(r"inputs\.\d+\.rows")  # of an embedding table, among the weights
+
 _PIECE_EDGES = 1 << 14
 
 
@@ -70,6 +73,10 @@ class EncoderModel(NeuralModel):
         super().__init__(spec, settings)
         self.module = Network(spec, settings, held)
         self.learned = {name: one for name, one in self.module.named_inputs() if one.learns}
+
+    def named_tables(self) -> dict[str, NodeInput]:
+        """`learned`, by the names of their rows among the weights."""
+        return {f"inputs.{at}.rows": one for at, (_, one) in enumerate(self.module.named_inputs()) if one.learns}
 
     def initialize(self, source: SnapshotSource, visible: Visibility) -> None:
         """Before the first step: fit the scaling on what training may see, and draw the tables' rows."""

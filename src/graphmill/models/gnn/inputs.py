@@ -51,6 +51,7 @@ class NodeInput(nn.Module):
     """
 
     rows: Tensor
+    saved_rows: Array | None = None  # On parts: a run's whole table, which rank 0 maps until it has been divided.
 
     def __init__(
         self,
@@ -181,16 +182,6 @@ class NodeInput(nn.Module):
         if ranks.size > 1 and not self.is_sharded:
             nodes, gradients = sum_by_id(ranks.all_gather(nodes), ranks.all_gather(gradients))
         self.table(lr).update(nodes, gradients)
-
-    def renumber(self, earlier: Array) -> None:
-        """For another graph, whose node i had the row `earlier[i]`. A node that had none, -1, gets the mean row."""
-        moved = self.rows.numpy()[np.maximum(earlier, 0)]
-        moved[earlier < 0] = self.mean_row()
-        self.rows = torch.from_numpy(moved)
-
-    def keep_rows(self, nodes: Array) -> None:
-        """Those of the nodes that this rank holds."""
-        self.rows, self.is_sharded = torch.from_numpy(self.rows.numpy()[nodes]), True
 
     def mean_row(self) -> Array:
         return np.asarray(self.rows.numpy().mean(0, dtype=np.float64), np.float32)

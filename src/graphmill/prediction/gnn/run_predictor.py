@@ -62,6 +62,7 @@ from graphmill.training.gnn.runs import (
     open_for_prediction,
     read_gnn_record,
     restore_model,
+    restore_on_ranks,
     with_as_of,
 )
 
@@ -124,7 +125,7 @@ class RunPredictor(GraphPredictor):
         place = partial(limit.apply, ranks=ranks)
         graph = open_for_prediction(folder, record, Path(store) if store else None, graph_name, place, ranks)
         record = record if as_of is None else with_as_of(folder, record, graph, str(as_of))
-        model = restore_model(record, ranks.broadcast_arrays(None if ranks.rank else folder.read_model()))
+        model = restore_on_ranks(record, folder, graph, ranks)
         return cls(folder, record, model, graph, ranks, limit.memory)
 
     @classmethod

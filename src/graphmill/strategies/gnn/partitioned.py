@@ -51,11 +51,8 @@ class Partitioned(SharedNegatives):
         return {name: ShardedRows(shard, array) for (name, array), shard in zip(state, self._shards, strict=True)}
 
     def sharded_weights(self) -> dict[str, ShardedRows]:
-        inputs = [(at, one) for at, (_, one) in enumerate(self.model.module.named_inputs()) if one.learns]
-        return {
-            f"inputs.{at}.rows": ShardedRows(shard, one.rows.numpy())
-            for (at, one), shard in zip(inputs, self._shards, strict=True)
-        }
+        tables = zip(self.model.named_tables().items(), self._shards, strict=True)
+        return {name: ShardedRows(shard, one.rows.numpy()) for (name, one), shard in tables}
 
     def results(self) -> dict[str, Any]:
         self.ranks.all_reduce(totals := self._traffic.copy())

@@ -46,8 +46,9 @@ class ShardedRows:
             if ranks.rank == 0:
                 assert values is not None
                 holders = self.shard.holder(np.arange(rows.start, rows.stop))
-                sent, counts = values[rows][holders.argsort(kind="stable")], np.bincount(holders, minlength=ranks.size)
-                release_pages(values[rows])
+                piece, counts = values[rows], np.bincount(holders, minlength=ranks.size)
+                sent = piece[holders.argsort(kind="stable")]
+                release_pages(piece)
             self.local[self._own(rows)] = ranks.all_to_all(sent, counts)[0]
 
     def _own(self, rows: slice) -> slice:

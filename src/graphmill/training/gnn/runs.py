@@ -9,18 +9,21 @@ from typing import Any
 
 import msgspec
 import numpy as np
+import torch
 
 from graphmill.ingest.edges import MIRRORED
 from graphmill.ingest.encoding import Encoding, Encodings, store_encodings
 from graphmill.ingest.recoding import derived, with_encodings
+from graphmill.kernels.cpu.jit import Array
 from graphmill.models.base import Model
 from graphmill.models.building import build_model
 from graphmill.models.gnn.base import NeuralModel
-from graphmill.models.gnn.encoder_model import EncoderModel
+from graphmill.models.gnn.encoder_model import TABLE_NAME, EncoderModel
 from graphmill.models.registry import find_model
 from graphmill.models.spec import UNDIRECTED, ModelSpec
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import AUTO, COMPLETION, GRAPHS, LABELS, RECOMMENDER, RunFolder, RunRecord
+from graphmill.sampling.shards import is_sharded
 from graphmill.settings.gnn import END, make_settings
 from graphmill.sources.base import SnapshotSource
 from graphmill.sources.edge_rows import is_row_type
@@ -34,6 +37,7 @@ from graphmill.store import FEATURES, Graph, SparseMatrix
 from graphmill.store.columns import names_to_arrow
 from graphmill.store.manifest import ENCODING
 from graphmill.store.tensors import Arrays, read_tensors, write_tensors
+from graphmill.strategies.gnn.sharded_rows import ShardedRows
 from graphmill.support.errors import InputError
 from graphmill.tasks.examples.as_of import is_column, own_name
 
@@ -54,13 +58,27 @@ def load_model(run: str | Path) -> Any:
     return model.module if isinstance(model, NeuralModel) else model
 
 
-def restore_model(record: RunRecord, weights: Arrays) -> Model:
-    model = build_model(ModelSpec.of(record), make_settings(record.settings))
+def restore_model(record: RunRecord, weights: Arrays, without_rows: bool = False) -> Model:
+    """`without_rows` is for parts. The embedding tables stay empty, and `fit_to_source` gives each rank its rows of
+    them, so only rank 0's `weights` need have those."""
+    spec = ModelSpec.of(record)
+    model = build_model(spec, make_settings(record.settings), dict.fromkeys(spec.nodes, 0) if without_rows else None)
     model.use_precision(record.precision)
+    if without_rows and isinstance(model, EncoderModel):
+        weights = dict(weights)
+        for name, one in model.named_tables().items():
+            one.saved_rows, weights[name] = weights.get(name), one.rows.numpy()
     model.load(weights)
     if isinstance(model, NeuralModel):
         model.module.eval()
     return model
+
+
+def restore_on_ranks(record: RunRecord, folder: RunFolder, graph: Graph, ranks: Ranks) -> Model:
+    """Rank 0 alone reads the run's weights."""
+    weights, on_parts = {} if ranks.rank else folder.read_model(), is_sharded(graph)
+    shared = {name: array for name, array in weights.items() if not (on_parts and TABLE_NAME.fullmatch(name))}
+    return restore_model(record, weights | ranks.broadcast_arrays(shared), without_rows=on_parts)
 
 
 def network_of(folder: RunFolder) -> tuple[RunFolder, RunRecord]:
@@ -197,21 +215,39 @@ def fit_to_source(
     learned = model.learned if isinstance(model, EncoderModel) else {}
     row_ids = read_row_ids(folder) if learned and not (is_own_graph or ranks.rank) else {}
     for kind, one in learned.items():
+        rows: Any = one.saved_rows if one.is_sharded else one.rows.numpy()
         if not is_own_graph:
             earlier = np.empty(graph.node_sets[kind].count, np.int64)
             if row_ids:
                 earlier[:] = match_rows(row_ids[kind], ids_of(graph.node_sets[kind]), kind, graph.name)
-            ranks.broadcast(earlier)
-            one.renumber(earlier)
-            if new := np.count_nonzero(earlier < 0):
-                log.info(f"{kind}: {new:,} of {len(earlier):,} ids are new, and get the mean of the learned rows")
+                if new := np.count_nonzero(earlier < 0):
+                    log.info(f"{kind}: {new:,} of {len(earlier):,} ids are new, and get the mean of the learned rows")
+            if not source.is_collective:
+                ranks.broadcast(earlier)
+            rows = None if source.is_collective and ranks.rank else _Renumbered(rows, earlier)
         if source.is_collective:
-            one.keep_rows(own_shard(graph, kind).nodes)
+            shard = own_shard(graph, kind)
+            ShardedRows(shard, own := np.empty((len(shard.nodes), one.rows.shape[1]), np.float32)).load(rows)
+            one.rows, one.saved_rows, one.is_sharded = torch.from_numpy(own), None, True
+        elif not is_own_graph:
+            one.rows = torch.from_numpy(rows[:])
     if isinstance(model, EncoderModel) and spec.labelled and with_labels:
         arrays = ranks.broadcast_arrays(
             None if ranks.rank else _known_labels(folder, graph, spec.labelled, is_own_graph)
         )
         model.read_labels(graph, KnownLabels(**arrays) if arrays else None)
+
+
+class _Renumbered:
+    """A table for another graph, whose node i had the row `earlier[i]`. A node that had none, -1, gets the mean row."""
+
+    def __init__(self, table: Array, earlier: Array) -> None:
+        self._table, self._earlier, self._mean = table, earlier, table.mean(0, dtype=np.float64)
+
+    def __getitem__(self, nodes: slice) -> Array:
+        rows: Array = self._table[np.maximum(self._earlier[nodes], 0)]
+        rows[self._earlier[nodes] < 0] = self._mean
+        return rows
 
 
 def write_inputs(folder: RunFolder, graph: Graph, model: Model) -> None:
