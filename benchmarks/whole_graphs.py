@@ -27,7 +27,8 @@ from graphmill.ingest.synthetic_molecules import molecule_tables
 from graphmill.models.graphs.data import GraphData
 from graphmill.models.graphs.encoder import Encoded, GraphEncoder
 from graphmill.models.graphs.network import GraphNetwork, NetworkSettings
-from graphmill.sampling.whole_graphs import WholeGraphs
+from graphmill.sources.whole_graphs import DividedGraphs
+from graphmill.training.graphs.examples import EncodedExamples
 from graphmill.sources.examples import ExampleRows, Subject
 from graphmill.tasks.targets import Target
 from graphmill.training.auto.problem import Problem
@@ -95,7 +96,7 @@ def compare_steps(args: argparse.Namespace) -> None:
     tables = molecule_tables(args.scale, 0)
     flags = {"graphs": tables["molecules"], "graph_id": "molecule", "label": "active", "undirected": True}
     graph = gm.from_arrow(tables["bonds"], tables["atoms"], **flags)
-    own, whole = graph.node_sets["graph"], WholeGraphs(graph)
+    own, whole = graph.node_sets["graph"], DividedGraphs(graph)
     data, labels = GraphData.of(whole, rows := np.arange(own.count)), own.columns["label"]
     graphs = GraphEncoder.fit(data, directed=False, cycles=True).encode(data)
     problem = Problem(graph, Subject("node", "graph"), ExampleRows(rows), own.splits, Target.of(labels), "auc", None)
@@ -107,7 +108,8 @@ def compare_steps(args: argparse.Namespace) -> None:
     print(f"| Layers | Width | Graphs | graphmill | {' | '.join(f'PyG, {way}' for way in ways)} | Times PyG's best |")
     print("|---" * (5 + len(ways)) + "|")
     for layers, hidden, size in SHAPES:
-        trainer = GraphTrainer(problem, graphs, NetworkSettings(layers=layers, hidden=hidden, batch_size=size, lr=1e-3))
+        settings = NetworkSettings(layers=layers, hidden=hidden, batch_size=size, lr=1e-3)
+        trainer = GraphTrainer(problem, EncodedExamples(whole, rows, graphs), settings)
         loader, network = pyg.loader.DataLoader(listed, size, shuffle=True, drop_last=True), trainer.network
         ready, first = list(loader), pyg.data.Batch.from_data_list(listed[:size])
         theirs = PygNetwork(network).eval()(first.x, first.edge_index, first.batch, first.context, first.sizes)

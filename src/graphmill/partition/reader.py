@@ -25,6 +25,8 @@ from graphmill.partition.manifest import (
     set_name,
 )
 from graphmill.store import Column, Graph, NodeSet, open_store, verify_store
+from graphmill.store import manifest as stores
+from graphmill.store.whole_graphs import are_whole_graphs
 from graphmill.support.errors import InputError
 
 Array = NDArray[Any]
@@ -109,6 +111,14 @@ class Partition:
 
 def is_partition(path: str | Path) -> bool:
     return Path(path, MANIFEST).is_file()
+
+
+def holds_whole_graphs(path: object) -> bool:
+    """False for anything that is not the path of a store of those, or of a partition of one."""
+    if not isinstance(path, str | Path):
+        return False
+    store = Path(path, COMMON) if is_partition(path) else Path(path)
+    return (store / stores.MANIFEST).is_file() and are_whole_graphs(stores.read_manifest(store).edge_types)
 
 
 def open_partition(path: str | Path, *, verify: bool = False) -> Partition:

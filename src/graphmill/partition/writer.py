@@ -17,10 +17,11 @@ from graphmill.partition.members import MemberWriter
 from graphmill.partition.nodes import METIS_BYTES_AN_EDGE, assign_by_metis, assign_by_streaming
 from graphmill.partition.sweeps import check_edges
 from graphmill.partition.triples import RelationShares, assign_entities
+from graphmill.partition.whole_graphs import BYTES_A_GRAPH, assign_whole_graphs
 from graphmill.store import Graph, open_store, verify_store
 from graphmill.store.columns import Categories
 from graphmill.store.sets import EDGE, LABEL, NODE, RELATION
-from graphmill.store.whole_graphs import are_whole_graphs
+from graphmill.store.whole_graphs import GRAPH, are_whole_graphs
 from graphmill.support.errors import InputError
 from graphmill.support.files import not_ours, starts_with, sync, write_failed
 from graphmill.support.folders import LOCK, exclusive
@@ -49,19 +50,18 @@ def write_partition(
     if store.resolve().is_relative_to(out.resolve()):
         raise InputError(f"{out}: holds the store itself, which would be lost. Choose another --out.")
     graph = _with_named_ends(open_store(store))
-    if are_whole_graphs(graph.edge_sets):
-        raise InputError(
-            f"{graph.name}: holds whole graphs, which train in one process. Give `graphmill train` the store."
-        )
-    count, is_triples = graph.num_nodes, _goes_by_relations(graph, by)
+    is_triples, of_graphs = _goes_by_relations(graph, by), are_whole_graphs(graph.edge_sets)
+    count = graph.node_sets[GRAPH].count if of_graphs else graph.num_nodes
     if not 1 <= parts <= min(MAX_PARTS, count):
         raise InputError(f"{graph.name}: cannot be cut into {parts:,} parts. Give from 1 to {min(MAX_PARTS, count):,}.")
+    if method == "metis" and of_graphs:
+        raise InputError(f"{graph.name}: holds whole graphs, each of which goes to one part. Leave --method out.")
     if method == "metis":
         _check_metis(graph, is_triples, memory or machine_memory())
     if is_triples:
         edges = replace(graph.edges, source_type=NODE, target_type=NODE)
         graph = replace(graph, node_sets={NODE: graph.nodes}, edge_sets={EDGE: edges})
-    spare = _spare_memory(graph, memory)
+    spare = _spare_memory(graph, memory, BYTES_A_GRAPH * count * of_graphs)
     piece = min(1 << 21, spare // (2 * _BYTES_AN_ENTRY))
     verify_store(store)  # The parts get checksums of their own, which would vouch for any damage from now on.
     for edges in graph.edge_sets.values():
@@ -70,6 +70,8 @@ def write_partition(
         shares = RelationShares(graph, parts, piece) if is_triples else None
         if shares:
             owners = {NODE: assign_entities(shares, spare // 2)}
+        elif of_graphs:
+            owners, method = assign_whole_graphs(graph, parts, piece), "graphs"
         elif method == "metis":
             owners = assign_by_metis(graph, parts, piece, seed)
         else:
@@ -102,8 +104,8 @@ def _goes_by_relations(graph: Graph, by: str | None) -> bool:
     return by == "relations" if by else has_triples and LABEL not in graph.columns | graph.edges.columns
 
 
-def _spare_memory(graph: Graph, memory: int | None) -> int:
-    fixed, least = _PROGRAM_BYTES + 2 * graph.num_nodes, 8 << 20
+def _spare_memory(graph: Graph, memory: int | None, more: int) -> int:
+    fixed, least = _PROGRAM_BYTES + 2 * graph.num_nodes + more, 8 << 20
     if memory is not None and memory < fixed + least:
         raise InputError(f"{graph.name}: partitioning needs {format_size(fixed + least)}. Give a larger --memory.")
     return 1 << 30 if memory is None else memory - fixed

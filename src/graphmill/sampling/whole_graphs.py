@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from graphmill.sampling.checks import check_nodes, damaged, in_range, node_numbe
 from graphmill.sampling.neighborhoods import Neighborhoods
 from graphmill.sampling.pipeline import Batches, batches
 from graphmill.sampling.rows import dense_rows
+from graphmill.sampling.shards import held_count, held_rows
 from graphmill.sampling.stages import column_values
 from graphmill.store import EDGE, FEATURES, LABEL, NODE, EdgeSet, Graph, NodeSet
 from graphmill.store.whole_graphs import EDGES, GRAPH, MEMBERS, are_whole_graphs
@@ -56,10 +58,18 @@ class GraphUnion(NamedTuple):
         shifts = np.repeat((starts[:-1] - self.starts[graphs]).astype(np.int32), np.diff(offsets[starts]))
         return Selection(GraphUnion(starts, offsets, self.sources[edges] + shifts), nodes, edges)
 
-    def block(self, edge_columns: dict[str, Any] | None = None) -> Block:
-        """Every layer takes this one."""
-        edges = EdgeSet(self.offsets, self.sources, edge_columns or {})
-        return Block(Neighborhoods.of_range(Graph({NODE: NodeSet(self.nodes)}, {EDGE: edges}), 0, self.nodes))
+    def block(self, edge_columns: dict[str, Any] | None = None, nodes: tuple[int, int] | None = None) -> Block:
+        """Every layer takes this one. `nodes` is the range of some graphs', if not of all."""
+        graph = Graph({NODE: NodeSet(self.nodes)}, {EDGE: EdgeSet(self.offsets, self.sources, edge_columns or {})})
+        return Block(Neighborhoods.of_range(graph, *nodes or (0, self.nodes)))
+
+    @classmethod
+    def joined(cls, unions: Sequence[GraphUnion]) -> GraphUnion:
+        firsts = np.cumsum([0, *(union.nodes for union in unions)], dtype=np.int32)
+        starts = np.cumsum(np.concatenate([[0], *(union.sizes for union in unions)]))
+        offsets = np.cumsum(np.concatenate([[0], *(np.diff(union.offsets) for union in unions)]))
+        sources = np.concatenate([union.sources + first for union, first in zip(unions, firsts, strict=False)])
+        return cls(starts, offsets, sources)
 
 
 class Selection(NamedTuple):
@@ -71,39 +81,46 @@ class Selection(NamedTuple):
 
 
 class WholeGraphs:
-    """A store's graphs by their numbers."""
+    """A store's graphs by their numbers. Of a divided one, a rank can take those that it holds."""
 
     def __init__(self, graph: Graph) -> None:
         if not are_whole_graphs(graph.edge_sets):
             raise InputError(f"{graph.name}: is one graph, and no set of whole graphs. Import it with --graph-id.")
         self.graph, self._members, self._edges = graph, graph.edge_sets[MEMBERS], graph.edge_sets[EDGES]
-        members, count = self._members, graph.node_sets[NODE].count
+        members, count = self._members, held_count(graph, NODE)
         self.sizes = np.diff(members.offsets)
         if not (
             self.sizes.sum() == len(members.sources) == count
-            and self.sizes.min() >= 0
-            and in_range(members.sources, count)
+            and self.sizes.min(initial=0) >= 0
+            and in_range(members.sources, graph.node_sets[NODE].count)
         ):
             raise damaged(graph, "a node is not in exactly one graph")
         self._places = np.zeros(count, np.int32)  # of each node among `members.sources`
-        self._places[members.sources] = np.arange(count)
+        self._places[held_rows(graph, NODE, members.sources)] = np.arange(count)
 
     def take(self, graphs: Array) -> Selection:
-        places, starts = expand(self._members.offsets, graphs)
-        nodes = self._members.sources[places]
+        """The selection's nodes and edges are rows of the columns that this rank holds."""
+        graph = self.graph
+        places, starts = expand(self._members.offsets, rows := held_rows(graph, GRAPH, graphs))
+        nodes = held_rows(graph, NODE, self._members.sources[places])
         edges, offsets = expand(self._edges.offsets, nodes)
         counts = np.diff(offsets[starts])
         if not (
             in_range(edges, len(self._edges.sources))
-            and in_range(sources := self._edges.sources[edges], len(self._places))
+            and in_range(sources := self._edges.sources[edges], graph.node_sets[NODE].count)
         ):
             raise damaged(self.graph, "an edge comes from a node that does not exist")
-        within = self._places[sources] - np.repeat(self._members.offsets[graphs], counts)
+        within = self._places[held_rows(graph, NODE, sources)] - np.repeat(self._members.offsets[rows], counts)
         if ((within < 0) | (within >= np.repeat(np.diff(starts), counts))).any():
             raise damaged(self.graph, "an edge joins two graphs")
         return Selection(
             GraphUnion(starts, offsets, (within + np.repeat(starts[:-1], counts)).astype(np.int32)), nodes, edges
         )
+
+    def count_edges(self) -> Array:
+        """Of each graph that this rank holds."""
+        degrees = np.diff(self._edges.offsets)[held_rows(self.graph, NODE, self._members.sources)]
+        return np.diff(np.append(0, np.cumsum(degrees))[self._members.offsets])
 
     def features(self, kind: str, rows: Array) -> Array:
         """float32 [rows, width] of a type of node or edge. Without features the width is 0."""

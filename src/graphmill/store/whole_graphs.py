@@ -21,12 +21,6 @@ def are_whole_graphs(edge_types: Iterable[str]) -> bool:
     return set(edge_types) == {EDGES, MEMBERS}
 
 
-def holds_whole_graphs(store: object) -> bool:
-    """False for anything that is not the path of such a store."""
-    is_store = isinstance(store, str | Path) and Path(store, MANIFEST).is_file()
-    return is_store and are_whole_graphs(read_manifest(Path(str(store))).edge_types)
-
-
 def graph_of_each_node(graph: Graph) -> NDArray[Any]:
     members, owners = graph.edge_sets[MEMBERS], np.full(graph.node_sets[NODE].count, -1, np.int32)
     owners[members.sources] = np.repeat(np.arange(len(members.offsets) - 1), np.diff(members.offsets))

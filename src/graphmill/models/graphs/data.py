@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
+from graphmill.sampling.shards import held_rows
 from graphmill.sampling.whole_graphs import GraphUnion, WholeGraphs
 from graphmill.store import NODE
 from graphmill.store.whole_graphs import EDGES, GRAPH
@@ -24,7 +25,8 @@ class GraphData(NamedTuple):
     @classmethod
     def of(cls, whole: WholeGraphs, graphs: Array) -> GraphData:
         union, nodes, edges = whole.take(graphs)
-        return cls(union, whole.features(NODE, nodes), whole.features(EDGES, edges), whole.features(GRAPH, graphs))
+        of_graphs = whole.features(GRAPH, held_rows(whole.graph, GRAPH, graphs))
+        return cls(union, whole.features(NODE, nodes), whole.features(EDGES, edges), of_graphs)
 
     @classmethod
     def from_pairs(cls, sizes: Sequence[int] | Array, sources: Array, targets: Array, *features: Array) -> GraphData:

@@ -38,14 +38,8 @@ class Encoded(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence[Encoded]) -> Encoded:
-        unions = [part.union for part in parts]
-        firsts = np.cumsum([0, *(union.nodes for union in unions)], dtype=np.int32)
-        starts = np.cumsum(np.concatenate([[0], *(union.sizes for union in unions)]))
-        offsets = np.cumsum(np.concatenate([[0], *(np.diff(union.offsets) for union in unions)]))
-        sources = np.concatenate([union.sources + first for union, first in zip(unions, firsts, strict=False)])
-        return cls(
-            GraphUnion(starts, offsets, sources), *(np.concatenate([one[at] for one in parts]) for at in (1, 2, 3))
-        )
+        union = GraphUnion.joined([part.union for part in parts])
+        return cls(union, *(np.concatenate([one[at] for one in parts]) for at in (1, 2, 3)))
 
 
 class _Unscaled(NamedTuple):

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from graphmill.kernels import buffers
+from graphmill.kernels.cpu.dense import total_of_groups
 from graphmill.kernels.cpu.graphs import gin
 from graphmill.kernels.cpu.jit import Array
 from graphmill.layers import ops
@@ -14,6 +15,8 @@ from graphmill.layers.gin import GINConv
 from graphmill.models.graphs.encoder import Encoded
 from graphmill.models.graphs.network import GraphNetwork
 from graphmill.runtime.modes import NARROW
+from graphmill.runtime.ranks import Ranks
+from graphmill.sources.sharding import ALONE, gathered
 from graphmill.tasks.targets import MultiLabel, Regression, Target
 
 
@@ -63,14 +66,16 @@ class FusedGin(nn.Module):
                 (own["normaliser.bias"], bias),
             )
 
-    def backward(self, batch: Encoded, labels: torch.Tensor) -> float:
-        """Returns the sum of the losses, and leaves the gradient of their mean. It draws the network's own masks."""
+    def backward(self, batch: Encoded, labels: torch.Tensor, ranks: Ranks = ALONE) -> float:
+        """Returns this rank's part of the sum of the losses, and leaves the gradient of their mean, which is that of one
+        process bit for bit. It draws the network's own masks."""
         (network,), union = self._networks, batch.union
         layers = list(network.body.graph_layers())
         masks = [ops.draw_activation(True, network.dropout, union.starts[:0]) for _ in range(len(layers) + 1)]
         wanted = labels.numpy().astype(np.float32).reshape(union.graphs, -1)
         graphs = gin.Graphs(*union, batch.x, batch.context, network.shares(union), wanted)
         keys, narrow = np.array([mask.key for mask in masks]), layers[0].precision == NARROW
-        loss, gradient = gin.loss_and_gradient(self._weights, graphs, self._loss, network.dropout, keys, narrow)
-        self.flat.grad = torch.from_numpy(gradient)
+        how = self._loss, network.dropout, keys, narrow, ranks.local_slice
+        loss, terms = gin.loss_and_gradients(self._weights, graphs, *how)
+        self.flat.grad = torch.from_numpy(total_of_groups(gathered(ranks, terms)))
         return loss

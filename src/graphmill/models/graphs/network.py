@@ -63,23 +63,27 @@ class GraphNetwork(nn.Module):
             nn.init.constant_(layer.get_parameter("normaliser.weight"), _FIRST_GAIN)
         self.register_buffer("usual_size", torch.tensor([usual_size]))
 
-    def embed(self, batch: Encoded) -> Tensor:
+    def embed(self, batch: Encoded, share: slice = slice(None)) -> Tensor:
+        """A `share` of the graphs gets the dropout that it has in the whole batch."""
         union, width = batch.union, len(self.out.weight)
-        if union.nodes:
-            h = self.body([union.block()] * len(self.body.layers), self.input(torch.from_numpy(batch.x)))
-            pooled = mean_and_maximum(h, union.starts)
+        low, high, _ = share.indices(union.graphs)
+        first, end = union.starts[[low, high]].tolist()
+        if first < end:
+            blocks = [union.block(nodes=(first, end))] * len(self.body.layers)
+            h = self.body(blocks, self.input(torch.from_numpy(batch.x[first:end])))
+            pooled = mean_and_maximum(h, union.starts[low : high + 1] - first)
         else:
-            pooled = torch.zeros(union.graphs, 2 * width)
-        shares = torch.from_numpy(self.shares(union)[:, None])
-        rows = torch.cat([pooled, pooled[:, :width] * shares, torch.from_numpy(batch.context)], 1)
-        mask = ops.draw_activation(True, self.dropout if self.training else 0, np.arange(union.graphs))
+            pooled = torch.zeros(high - low, 2 * width)
+        shares = torch.from_numpy(self.shares(union)[share, None])
+        rows = torch.cat([pooled, pooled[:, :width] * shares, torch.from_numpy(batch.context[share])], 1)
+        mask = ops.draw_activation(True, self.dropout if self.training else 0, np.arange(low, high))
         return self.hidden.forward(rows, mask)
 
     def shares(self, union: GraphUnion) -> Array:
         return np.asarray(union.sizes / self.usual_size.numpy(), np.float32)
 
-    def forward(self, batch: Encoded) -> Tensor:
-        return self.out.forward(self.embed(batch))
+    def forward(self, batch: Encoded, share: slice = slice(None)) -> Tensor:
+        return self.out.forward(self.embed(batch, share))
 
     def infer(self, graphs: Encoded, embeddings: bool = False) -> Array:
         """Logits or embeddings, in evaluation mode."""

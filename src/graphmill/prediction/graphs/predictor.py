@@ -22,17 +22,21 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.models.graphs.data import GraphData
 from graphmill.prediction.base import Predictor, run_version
 from graphmill.prediction.id_tables import StoredTable
+from graphmill.prediction.learned import own_graph
 from graphmill.questions.base import Labelled
 from graphmill.questions.files import read_examples
-from graphmill.sampling.whole_graphs import WholeGraphs
+from graphmill.runtime.ranks import Ranks
 from graphmill.sources.ids import IdIndex, ids_of
+from graphmill.sources.opening import hold_to_read, open_graph
+from graphmill.sources.sharding import ALONE
+from graphmill.sources.whole_graphs import DividedGraphs
 from graphmill.store import FEATURES, NODE, Graph, open_store
 from graphmill.store.whole_graphs import EDGES, GRAPH
 from graphmill.support.errors import InputError, suggest
 from graphmill.training.auto.files import CONSTANT, NO_GRAPH
 from graphmill.training.auto.scoring import Scorer
 from graphmill.training.gnn.runs import other_schema
-from graphmill.training.graphs.model import GraphsFolder, GraphsModel, data_in_pieces
+from graphmill.training.graphs.model import GraphsFolder, GraphsModel, data_in_pieces, graphs_in_pieces
 from graphmill.training.graphs.train import labelled_graphs
 
 KINDS = NODE, EDGES, GRAPH  # in the order of `GraphInputs.widths`
@@ -41,7 +45,9 @@ log = logging.getLogger("graphmill")
 
 
 class GraphsPredictor(Predictor):
-    def __init__(self, run: Path, store: str | Path | None = None) -> None:
+    """Several `ranks` divide the graphs of `pieces` and `evaluate`."""
+
+    def __init__(self, run: Path, store: str | Path | None = None, ranks: Ranks = ALONE) -> None:
         self.folder = folder = GraphsFolder(run)
         self.record, self.search = folder.finished()
         self.model, self.encodings = (
@@ -49,9 +55,10 @@ class GraphsPredictor(Predictor):
             Encodings.of(self.record.model),
         )
         self.target = self.model.target
-        graph = folder.open_store(self.record.store) if store is None else open_store(store)
-        self.is_own_store = graph.digest == self.record.store.digest
-        self.whole = WholeGraphs(graph) if self.is_own_store else self._as_trained(WholeGraphs(graph).graph)
+        graph = hold_to_read(folder.open_store(self.record.store) if store is None else open_graph(store, None), ranks)
+        self.is_own_store, self.whole = graph.digest == self.record.store.digest, DividedGraphs(graph, ranks)
+        if not self.is_own_store:
+            self.whole = DividedGraphs(self._as_trained(graph), ranks)
         self.graph, self.count = self.whole.graph, len(self.whole.sizes)
         self.index = IdIndex(ids_of(self.graph.node_sets[GRAPH]), GRAPH)
 
@@ -85,12 +92,13 @@ class GraphsPredictor(Predictor):
         return pa.concat_tables(self.pieces(self.index.numbers(ids)))
 
     def pieces(self, graphs: Array, embeddings: bool = False) -> Iterator[pa.Table]:
-        done = 0
-        for data in self.data(graphs):
-            ids = self.index.ids.take(graphs[done : (done := done + data.union.graphs)])
-            columns = {"id": ids, **self.target.predictions(self.model.logits(data))}
+        whole = self.whole
+        for some in graphs_in_pieces(whole, graphs, self.model.inputs):
+            data = GraphData.of(whole, whole.own(some))
+            logits = whole.rows_of_all(some, self.model.logits(data))
+            columns = {"id": self.index.ids.take(some), **self.target.predictions(logits)}
             if embeddings:
-                rows = self.model.embeddings(data)
+                rows = whole.rows_of_all(some, self.model.embeddings(data))
                 columns["embedding"] = pa.FixedSizeListArray.from_arrays(rows.reshape(-1), rows.shape[1])
             yield pa.table(columns)
 
@@ -104,7 +112,7 @@ class GraphsPredictor(Predictor):
         started, made, results = time.monotonic(), self._unseen(examples, options), self.record.results
         tried, blend = {line["model"] for line in results["tried"] if not line.get("skipped")}, self.model.blend
         baselines, graphs = [name for name in (CONSTANT, NO_GRAPH) if name in tried], made.examples.rows
-        logits = self.model.member_logits(self.data(graphs), [*blend.weights, *baselines])
+        logits = self.model.members_on(self.whole, graphs, [*blend.weights, *baselines])
         scorer = Scorer(self.target.with_labels(made.labels), np.arange(len(made)), graphs, self.search.metric)
         kept = {key: value for key, value in results.items() if not key.startswith("test_")}
         figures = scorer.tested(blend.logits(logits, self.target), {name: logits[name] for name in baselines})
@@ -133,19 +141,24 @@ class GraphsPredictor(Predictor):
 
     def _were_learned(self, graphs: Array) -> Array:
         """By id. Ids may be mere numbers, so in another store the graph must also be what it was."""
-        ours = self.whole if self.is_own_store else WholeGraphs(self.folder.open_store(self.record.store))
+        ours, ranks = self.whole, self.whole.ranks
+        if not self.is_own_store:
+            ours = DividedGraphs(own_graph(self.folder, self.record, self.graph, ranks), ranks)
         nodes = ours.graph.node_sets[GRAPH]
         rows = IdIndex(ids_of(nodes), GRAPH).find(self.index.ids.take(graphs))
         learned = np.isin(rows, np.concatenate([nodes.splits["train"], nodes.splits["valid"]]))
         if not self.is_own_store:
-            sides = data_in_pieces(ours, rows[learned], self.model.inputs), self.data(graphs[learned])
-            before, now = (np.concatenate([self.model.encoder.encode(data).table for data in side]) for side in sides)
+            before, now = self._table(ours, rows[learned]), self._table(self.whole, graphs[learned])
             learned[learned] = np.isclose(before, now, 1e-4, 1e-4).all(1)
         if learned.any():
             log.info(f"{learned.sum():,} graphs are not scored, since the run has learned from them")
         return learned
 
-    def _as_trained(self, graph: Graph) -> WholeGraphs:
+    def _table(self, whole: DividedGraphs, graphs: Array) -> Array:
+        own = map(self.model.encoder.encode, data_in_pieces(whole, graphs, self.model.inputs))
+        return whole.rows_of_all(graphs, np.concatenate([piece.table for piece in own]))
+
+    def _as_trained(self, graph: Graph) -> Graph:
         """With its features in the run's encoding, and without those that the run does not read."""
         inputs, ours, theirs = self.model.inputs, self.encodings, store_encodings(graph)
         if inputs.directed and EDGES in graph._report.get(MIRRORED, ()):
@@ -167,4 +180,4 @@ class GraphsPredictor(Predictor):
                 own[kind] = replace(
                     own[kind], columns={key: one for key, one in own[kind].columns.items() if key != FEATURES}
                 )
-        return WholeGraphs(replace(graph, node_sets=sets[0], edge_sets=sets[1]))
+        return replace(graph, node_sets=sets[0], edge_sets=sets[1])

@@ -17,7 +17,8 @@ from graphmill.models.graphs.encoder import Encoded, GraphEncoder
 from graphmill.models.graphs.network import GraphNetwork, NetworkSettings
 from graphmill.models.trees import Trees
 from graphmill.runtime.run_folder import GRAPHS, RunFolder
-from graphmill.sampling.whole_graphs import WholeGraphs, in_pieces
+from graphmill.sampling.whole_graphs import in_pieces
+from graphmill.sources.whole_graphs import DividedGraphs
 from graphmill.tasks.targets import Target
 from graphmill.training.auto.files import AutoFolder, Search
 
@@ -37,9 +38,15 @@ class GraphsFolder(AutoFolder):
     task = GRAPHS
 
 
-def data_in_pieces(whole: WholeGraphs, graphs: Array, inputs: GraphInputs) -> Iterator[GraphData]:
+def graphs_in_pieces(whole: DividedGraphs, graphs: Array, inputs: GraphInputs) -> list[Array]:
+    """As many as the ranks work on at a time."""
     nodes = _PIECE_FLOATS // (128 + inputs.widths[0] + 4 * inputs.widths[1])
-    return (GraphData.of(whole, some) for some in in_pieces(graphs, whole.sizes, nodes))
+    return in_pieces(graphs, whole.sizes, nodes * whole.ranks.size)
+
+
+def data_in_pieces(whole: DividedGraphs, graphs: Array, inputs: GraphInputs) -> Iterator[GraphData]:
+    """This rank's own of each piece."""
+    return (GraphData.of(whole, whole.own(some)) for some in graphs_in_pieces(whole, graphs, inputs))
 
 
 class GraphsModel:
@@ -69,6 +76,11 @@ class GraphsModel:
             for name, own in found.items():
                 own.append(self._logits(self.member(name), encoded))
         return {name: np.concatenate(own) for name, own in found.items()}
+
+    def members_on(self, whole: DividedGraphs, graphs: Array, names: Iterable[str]) -> dict[str, Array]:
+        """`member_logits` for a store's graphs, which the ranks divide."""
+        own = self.member_logits(data_in_pieces(whole, graphs, self.inputs), names)
+        return {name: whole.rows_of_all(graphs, logits) for name, logits in own.items()}
 
     def embeddings(self, data: GraphData) -> Array:
         return self.best_network.infer(self.encoder.encode(data), embeddings=True)

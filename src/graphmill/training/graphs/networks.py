@@ -14,20 +14,26 @@ from graphmill.layers.common import checked_precision
 from graphmill.models.graphs.encoder import Encoded
 from graphmill.models.graphs.fused import FusedGin, can_fuse
 from graphmill.models.graphs.network import STACKS, GraphNetwork, NetworkSettings
+from graphmill.runtime.distributed_run import DistributedRun
 from graphmill.runtime.loop import Loop, Schedule, StepTotals, Validation
 from graphmill.runtime.optimizer import Adam
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.ranks.traces import recording
 from graphmill.runtime.run_folder import GRAPHS, RunFolder, RunRecord
 from graphmill.runtime.signals import StopRequest
+from graphmill.runtime.trace import NO_RECORDER
 from graphmill.sampling import batches
 from graphmill.settings.auto import LOWER_IS_BETTER
 from graphmill.settings.keywords import convert_settings
+from graphmill.sources.sharding import summed
+from graphmill.sources.whole_graphs import in_order
 from graphmill.store.tensors import Arrays
+from graphmill.strategies.gnn.gradient_exchange import GradientExchange
 from graphmill.strategies.gnn.trainer import linear_schedule, seed_step
 from graphmill.support.errors import InputError, suggest
 from graphmill.support.progress import quietly
 from graphmill.training.auto.problem import Fit, Fitted, Problem, Trial
+from graphmill.training.graphs.examples import EncodedExamples
 
 _STEP_SECONDS, _ROW_SECONDS, _PRODUCT_SECONDS = 3e-4, 4e-9, 1.2e-10  # a layer's: once; a node's column; its weight
 _STEPS, _LEAST_EPOCHS, _MOST_EPOCHS = 1500, 40, 100
@@ -66,7 +72,7 @@ def plan_networks(sizes: Array, seconds: float, named: Sequence[str], given: dic
     return trials
 
 
-def fit_network(problem: Problem, graphs: Encoded, trial: Trial, fit: Fit) -> Fitted:
+def fit_network(problem: Problem, graphs: EncodedExamples, trial: Trial, fit: Fit) -> Fitted:
     """`graphs` begin with the problem's examples. The trial's folder is a run, from whose checkpoint it goes on."""
     settings, folder, refit = (
         msgspec.convert(trial.settings, NetworkSettings),
@@ -76,41 +82,41 @@ def fit_network(problem: Problem, graphs: Encoded, trial: Trial, fit: Fit) -> Fi
     trainer = GraphTrainer(problem, graphs, settings, refit)
     values = trial.settings | {"metric": problem.metric}
     record = RunRecord(GRAPHS, folder.describe_store(problem.graph), values, {}, precision=checked_precision(None))
-    fit.folder.mkdir(exist_ok=True)
-    if folder.exists():
-        record.precision = folder.read_record().precision
-    folder.write_record(record)
+    run = DistributedRun(folder, problem.ranks, resume=True, force=False)
+    if earlier := run.earlier_record(GRAPHS):
+        record.precision = earlier.precision
     schedule = Schedule(fit.rounds or settings.epochs, settings.max_steps, settings.patience, deadline=fit.deadline)
-    with quietly(), recording(Ranks(), None) as recorder:
-        loop = Loop(trainer, schedule, folder, Ranks(), recorder)
-        if checkpoint := folder.read_checkpoint():
+    with quietly(), run.writing(record):
+        loop = Loop(trainer, schedule, folder, run.ranks, NO_RECORDER)
+        if checkpoint := run.take_checkpoint():
             loop.restore(checkpoint)
         outcome = loop.run()
+        run.finish(record, outcome.results(None) | {"best_epoch": outcome.position.best_epoch})
     epochs = outcome.position.best_epoch or len(outcome.position.epochs)
-    record.status, record.results = "finished", outcome.results(None) | {"best_epoch": outcome.position.best_epoch}
-    folder.write_record(record)
     return Fitted(max(1, epochs), None if refit else trainer.valid_logits(), outcome.ended_by == "deadline")
 
 
 class GraphTrainer:
-    """What the training loop drives. A refit follows the same schedule of learning rates, up to the best epoch."""
+    """What the training loop drives. A refit follows the same schedule of learning rates, up to the best epoch.
+
+    Of several ranks, each gets the whole of a batch, which is small beside the work on it, and computes a share.
+    """
 
     best_in_checkpoint = True
     if_diverged = "Train again with --force and a lower --lr."
 
-    def __init__(self, problem: Problem, graphs: Encoded, settings: NetworkSettings, refit: bool = False) -> None:
+    def __init__(self, problem: Problem, graphs: EncodedExamples, settings: NetworkSettings, refit: bool = False) -> None:
         self.problem, self.graphs, self.settings, self.rows = problem, graphs, settings, problem.learned(refit)
-        usual_size, widths = (
-            max(1.0, float(graphs.union.sizes[self.rows].mean())),
-            (graphs.x.shape[1], graphs.context.shape[1]),
-        )
+        self.ranks, valid = graphs.ranks, graphs.own(self.rows[:0] if refit else problem.splits["valid"])
+        usual_size, widths = max(1.0, float(graphs.sizes[self.rows].mean())), (valid.x.shape[1], valid.context.shape[1])
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(problem.seed)
             self.network = GraphNetwork(settings, *widths, problem.target.classes, usual_size)
         self.fused = FusedGin(self.network, problem.target) if can_fuse(self.network) else None
         self.optimizer = Adam(self.fused or self.network, settings.lr, settings.weight_decay)
         self._batches = batches(self.rows, settings.batch_size, shuffle=True, seed=problem.seed)
-        self._valid, self.steps_per_epoch = None if refit else graphs.take(problem.splits["valid"]), len(self._batches)
+        self._valid, self.steps_per_epoch = None if refit else valid, len(self._batches)
+        self._exchange = GradientExchange(self.network, self.ranks, 0) if self.ranks.size > 1 and not self.fused else None
 
     def steps(self, first: int, last: int, request: StopRequest) -> Generator[StepTotals, None, None]:
         settings, total = self.settings, self.settings.epochs * self.steps_per_epoch
@@ -121,23 +127,29 @@ class GraphTrainer:
             ):
                 seed_step(self.problem.seed, step)
                 self.optimizer.lr = settings.lr * linear_schedule(step, min(total, settings.max_steps or total))
-                yield StepTotals(1, self.step(rows := batch.seeds.numpy()), len(rows), request.signal)
+                loss = self.step(rows := batch.seeds.numpy())
+                loss, requests = summed(self.ranks, np.array([loss, bool(request.signal)])).tolist()
+                yield StepTotals(1, loss, len(rows), (request.signal or 15) if requests else 0)
 
     def step(self, rows: Array) -> float:
-        """Returns the sum of the losses."""
-        target, batch = self.problem.target, self.graphs.take(rows)
+        """Returns this rank's part of the sum of the losses."""
+        target, batch, total = self.problem.target, self.graphs.batch(rows), 0.0
         if self.fused:
-            total = self.fused.backward(batch, target.wanted(target.take(rows)))
-        else:
-            loss = target.loss_sum(self.network(batch), target.wanted(target.take(rows)), None)
+            total = self.fused.backward(batch, target.wanted(target.take(rows)), self.ranks)
+        elif len(own := rows[share := self.ranks.local_slice(len(rows))]):
+            loss = target.loss_sum(self.network(batch, share), target.wanted(target.take(own)), None)
             (loss / len(rows)).backward()
             total = loss.item()
+        if self._exchange:
+            self._exchange.send_rest([])
+            self._exchange.finish()
         self.optimizer.step()
         return total
 
     def valid_logits(self) -> Array:
         assert self._valid
-        return self.network.infer(self._valid)
+        readers = self.graphs.readers[self.problem.splits["valid"]]
+        return in_order(readers, self.ranks.all_gather(self.network.infer(self._valid)))
 
     def validate(self) -> Validation | None:
         if self._valid is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,9 @@ from graphmill.models.graphs.network import NetworkSettings
 from graphmill.models.graphs.structure import cycle_work
 from graphmill.models.trees import TreeData
 from graphmill.questions.base import Labelled, Question
-from graphmill.runtime.distributed_run import DistributedRun
-from graphmill.runtime.ranks import Ranks, launched_rank
+from graphmill.runtime.distributed_run import DistributedRun, readable_run
+from graphmill.runtime.ranks import Ranks
+from graphmill.runtime.ranks.first_rank import on_first_rank
 from graphmill.runtime.run_folder import GRAPHS, TRIALS, RunRecord, open_verified
 from graphmill.sampling.checks import damaged, in_range
 from graphmill.sampling.whole_graphs import WholeGraphs
@@ -31,6 +33,8 @@ from graphmill.settings.keywords import convert_settings
 from graphmill.sources.durations import budget_seconds
 from graphmill.sources.examples import ExampleRows, Subject
 from graphmill.sources.opening import check_same_graph
+from graphmill.sources.sharding import by_node
+from graphmill.sources.whole_graphs import DividedGraphs, all_gather_graphs
 from graphmill.store import LABEL, Graph
 from graphmill.store.whole_graphs import EDGES, GRAPH, graph_of_each_node
 from graphmill.support.errors import InputError, NotFinite
@@ -43,6 +47,7 @@ from graphmill.training.auto.scoring import constant_logits
 from graphmill.training.auto.search import Searcher
 from graphmill.training.auto.train import check_unchanged
 from graphmill.training.auto.trees import boost
+from graphmill.training.graphs.examples import EncodedExamples
 from graphmill.training.graphs.model import INPUTS, GraphInputs, GraphsFolder, GraphsModel, data_in_pieces
 from graphmill.training.graphs.networks import GraphTrainer, fit_network, plan_networks
 
@@ -54,43 +59,41 @@ _ENCODING_SHARE, _FITTED_FLOATS, _LEAST_GRAPHS = 0.2, 1 << 24, 200
 log = logging.getLogger("graphmill")
 
 
-def train_graphs(store: str | Path, out: Path, flags: dict[str, Any]) -> dict[str, Any]:
-    """`flags` are those of `train` or of `gnn train`. A network's setting, or a lone `model`, keeps that network."""
-    started, folder, flags = time.monotonic(), GraphsFolder(out), dict(flags)
-    resume, force, memory = (
-        bool(flags.pop("resume", 0)),
-        bool(flags.pop("force", 0)),
-        as_bytes(flags.pop("memory", None)),
-    )
-    given, network = _sorted_flags(store, flags)
-    run, graph = DistributedRun(folder, Ranks(), resume=resume, force=force), open_verified(store)
+def train_graphs(
+    graph: Graph, out: Path, flags: dict[str, Any], *, resume: bool, force: bool, memory: int | None, ranks: Ranks
+) -> dict[str, Any]:
+    """`flags` are those of `train` or of `gnn train`. A network's setting, or a lone `model`, keeps that network.
+
+    Every rank runs this, and rank 0 writes the folder.
+    """
+    started, folder, (given, network) = time.monotonic(), GraphsFolder(out), _sorted_flags(graph.name, flags)
+    run = DistributedRun(folder, ranks, resume=resume, force=force)
     if earlier := run.earlier_record(GRAPHS):
         check_same_graph(folder, earlier, graph)
         stored = {name: earlier.settings[name] for name in _OF_SEARCH}
         check_unchanged(out, convert_settings(stored | given, AutoSettings, "train"), earlier, given)
         if network.items() - earlier.settings[_NETWORK].items():
             raise InputError(f"{out}: was started with other settings of its network. Leave them out, or use --force.")
-        if earlier.status == "finished" and not folder.replacement.exists():
+        if run.is_finished(earlier):
             return {"run": str(out), **earlier.results, "settings": earlier.settings}
         given, network = stored, earlier.settings[_NETWORK]
     settings = convert_settings(given, AutoSettings, "train")
-    searcher = GraphSearcher(graph, settings, network, folder, memory, started)
+    searcher = GraphSearcher(DividedGraphs(graph, ranks), settings, network, folder, memory, started)
     if earlier:
         searcher.search.trials = Search.of(earlier).trials
     values = msgspec.to_builtins(settings) | {_NETWORK: network}
     record = RunRecord(GRAPHS, folder.describe_store(graph), values, searcher.describe())
     with run.writing(record):
-        folder.make_own(TRIALS)
+        if run.is_main:
+            folder.make_own(TRIALS)
         results = searcher.run()
         record.model = searcher.describe()
         run.finish(record, results)
     return {"run": str(out), **record.results, "settings": record.settings}
 
 
-def _sorted_flags(store: str | Path, flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+def _sorted_flags(store: str, flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Those of the search, and those of its network."""
-    if launched_rank() is not None:
-        raise InputError(f"{store}: holds whole graphs, which train in one process. Start it without torchrun.")
     flags = {name: value for name, value in flags.items() if (name, value) not in (("table", GRAPH), ("mode", "cpu"))}
     if "n_layers" in flags:
         flags["layers"] = flags.pop("n_layers") + 1
@@ -122,18 +125,17 @@ def labelled_graphs(graph: Graph) -> Labelled | None:
 
 
 class GraphSearcher(Searcher):
-    """The graphs that it learns from are encoded once, and held in memory."""
-
     def __init__(
         self,
-        graph: Graph,
+        whole: DividedGraphs,
         settings: AutoSettings,
         network: dict[str, Any],
         folder: GraphsFolder,
         memory: int | None,
         started: float,
     ) -> None:
-        made, self.whole, seconds = labelled_graphs(graph), WholeGraphs(graph), budget_seconds(settings.budget)
+        self.whole, graph, ranks = whole, whole.graph, whole.ranks
+        made, seconds = labelled_graphs(graph), budget_seconds(settings.budget)
         if made is None:
             raise InputError(f"{graph.name}: its graphs have no labels. Import it again with --label.")
         if empty := [name for name in SPLITS[:2] if not len(made.splits[name])]:
@@ -148,10 +150,8 @@ class GraphSearcher(Searcher):
         splits = dict(zip(SPLITS, np.split(np.arange(len(order)), bounds), strict=True))
         self.splits, self._numbers = self.splits | {"test": splits["test"]}, self._numbers[order]
         target = target.with_labels(take_labels(made.labels, order))
-        subject = Subject("node", GRAPH)
-        problem = Problem(
-            graph, subject, ExampleRows(self._numbers), splits, target, metric, None, settings.seed, memory=memory
-        )
+        subject, examples = Subject("node", GRAPH), ExampleRows(self._numbers)
+        problem = Problem(graph, subject, examples, splits, target, metric, None, settings.seed, memory=memory, ranks=ranks)
 
         with_trees, named = planning.wanted_kinds(settings.models)
         sizes = self.whole.sizes[train := self._numbers[splits["train"]]]
@@ -159,6 +159,7 @@ class GraphSearcher(Searcher):
         self._encode(train, self._numbers[: bounds[1]])
         columns = planning.TreeColumns(self.features, self.encoder.bag_features)
         trials = planning.plan_trees(problem, columns, planning.TREE_SHARE * seconds, with_trees) + networks
+        trials = ranks.broadcast_json(trials, list[Trial])  # Their machines may differ in memory.
         search = Search(
             Question(subject, "labels"), metric, trials, {}, "", constant_logits(target, splits["train"], metric)
         )
@@ -179,33 +180,42 @@ class GraphSearcher(Searcher):
         return networks if self._is_fixed else logits
 
     def fit(self, trial: Trial, fit: Fit) -> Fitted:
-        problem, table, refit = self.problem, self._graphs.table, fit.rounds is not None
+        problem, refit = self.problem, fit.rounds is not None
         if trial.kind == "network":
             return fit_network(problem, self._graphs, trial, fit)
 
         def data(rows: Array) -> TreeData:
-            return TreeData(table[rows], problem.target.wanted(problem.target.take(rows)).numpy())
+            return TreeData(self._graphs.table(rows), problem.target.wanted(problem.target.take(rows)).numpy())
 
         rows, valid = problem.learned(refit), problem.splits["valid"]
         rows = rows[sample_of(len(rows), round(trial.settings["rows"] * len(rows) / len(problem.splits["train"])))]
         columns = range(self.features if trial.settings.get("graph", True) else self.encoder.bag_features)
-        boosted = boost(problem, trial, fit, data(rows), None if refit else data(valid), columns)
-        return Fitted(boosted.rounds, None if refit else boosted.trees.logits(table[valid]), boosted.cut_short)
+        learned, of_valid = data(rows), None if refit else data(valid)
+
+        def fitted() -> tuple[tuple[int, bool], dict[str, Array]]:
+            boosted = boost(problem, trial, fit, learned, of_valid, columns)
+            logits = {"valid": boosted.trees.logits(of_valid[0])} if of_valid else {}
+            return (boosted.rounds, boosted.cut_short), logits
+
+        (rounds, cut_short), logits = on_first_rank(self.ranks, fitted)
+        return Fitted(rounds, logits.get("valid"), cut_short)
 
     def write_model(self) -> None:
-        self.folder.write_model(self.encoder.state)
+        if self.ranks.rank == 0:
+            self.folder.write_model(self.encoder.state)
 
     def test_logits(self, rows: Array, names: list[str]) -> tuple[dict[str, Array], Array]:
         del self._graphs
-        model, graphs = GraphsModel(GraphsFolder(self.folder.path), self.search, self.describe()), self._numbers[rows]
-        return model.member_logits(data_in_pieces(self.whole, graphs, self.inputs), names), graphs
+        with readable_run(self.ranks, GraphsFolder(self.folder.path)) as folder:
+            model, graphs = GraphsModel(folder, self.search, self.describe()), self._numbers[rows]
+            return model.members_on(self.whole, graphs, names), graphs
 
     def _plan_inputs(self, graph: Graph, seconds: float, memory: int | None) -> tuple[GraphInputs, dict[str, Array]]:
         """With the training and validation examples that the time and the memory allow for."""
         whole, graphs = self.whole, self._numbers[np.concatenate([self.splits["train"], self.splits["valid"]])]
         nothing, stored = GraphData.of(whole, graphs[:0]), graph.edge_sets[EDGES]
         widths = nothing.of_nodes.shape[1], nothing.of_edges.shape[1], nothing.of_graphs.shape[1]
-        edges = np.bincount(graph_of_each_node(graph), np.diff(stored.offsets), len(whole.sizes))[graphs]
+        edges = by_node(graph, GRAPH, whole.count_edges())[graphs]
         sizes, edges = whole.sizes[graphs], edges * (1 if stored.undirected else 2)
         cost, walks = (
             sizes.sum() * _NODE_SECONDS + edges.sum() * _EDGE_SECONDS,
@@ -213,8 +223,10 @@ class GraphSearcher(Searcher):
         )
         allowed = _ENCODING_SHARE * seconds
         cycles = bool(0 < walks <= max(cost * 2, allowed - cost))
-        needed = 12 * (sizes.sum() * (64 + 2 * widths[0] + 2 * widths[1]) + edges.sum() + 1024 * len(graphs))
-        share = min(1, allowed / (cost + walks * cycles), (memory or machine_memory() // 2) / needed)
+        divided = (sizes.sum() * (64 + 2 * widths[0] + 2 * widths[1]) + edges.sum()) / whole.ranks.size
+        needed = 12 * (divided * whole.ranks.local_size + 1024 * len(graphs))  # Rank 0 gets all that trees read.
+        fitting = whole.ranks.all_gather_equal(np.array([(memory or machine_memory() // 2) / needed])).min()
+        share = min(1, allowed / (cost + walks * cycles), fitting)
         used = {
             name: rows[sample_of(len(rows), max(_LEAST_GRAPHS, round(share * len(rows))))]
             for name, rows in self.splits.items()
@@ -226,11 +238,14 @@ class GraphSearcher(Searcher):
     def _encode(self, train: Array, graphs: Array) -> None:
         inputs, size = self.inputs, max(1, self.whole.sizes[train].mean())
         most = max(2, int(_FITTED_FLOATS / (128 + inputs.widths[0]) / size))
-        sample = GraphData.of(self.whole, train[sample_of(len(train), most)])
-        self.encoder, parts = GraphEncoder.fit(sample, directed=inputs.directed, cycles=inputs.cycles), []
-        with progress("encoding the graphs", len(graphs)) as advance:
-            for data in data_in_pieces(self.whole, graphs, inputs):
+        whole, ranks, some = self.whole, self.whole.ranks, train[sample_of(len(train), most)]
+        sample = all_gather_graphs(ranks, GraphData.of(whole, whole.own(some)), whole.readers(some))
+        fit = partial(GraphEncoder.fit, sample, directed=inputs.directed, cycles=inputs.cycles)
+        self.encoder = GraphEncoder(inputs.directed, inputs.cycles, on_first_rank(ranks, lambda: (None, fit().state))[1])
+        parts = []
+        with progress("encoding the graphs", 0 if ranks.rank else len(whole.own(graphs))) as advance:
+            for data in data_in_pieces(whole, graphs, inputs):
                 parts.append(self.encoder.encode(data))
                 advance(data.union.graphs)
-        self._graphs = Encoded.joined(parts)
-        self.features = self._graphs.table.shape[1]
+        self._graphs = EncodedExamples(whole, graphs, Encoded.joined(parts))
+        self.features = self._graphs.features

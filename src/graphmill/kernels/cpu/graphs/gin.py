@@ -4,6 +4,7 @@ Graphs do not touch each other, so a few at a time go forwards through all layer
 are in the cache. `models.graphs.network` is the same network in plain layers, and the tests compare the two.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -71,11 +72,14 @@ def split(flat: Array, like: Weights) -> Weights:
     return Weights(*(flat[end - one.size : end].reshape(one.shape) for one, end in zip(like, ends, strict=True)))
 
 
-def loss_and_gradient(
-    weights: Weights, graphs: Graphs, loss: int, dropout: float, keys: Array, narrow: bool
+def loss_and_gradients(
+    weights: Weights, graphs: Graphs, loss: int, dropout: float, keys: Array, narrow: bool, share: Callable[[int], slice]
 ) -> tuple[float, Array]:
-    """The sum of the losses, and the flat gradient of their mean. `keys` are those of the masks: the layers', then the
-    head's. The groups of graphs that threads take depend on the sizes alone, so any thread count rounds alike."""
+    """Of a `share` of the groups of graphs: the sum of the losses, and each one's term of the mean's flat gradient.
+
+    The groups depend on the sizes alone, so any number of threads or ranks rounds alike. `keys` are those of the
+    masks: the layers', then the head's.
+    """
     (layers, _, width), starts, count = weights.norms.shape, graphs.starts, len(graphs.starts) - 1
     nodes, narrow = int(starts[-1]), narrow and narrow_dense.suits(width, width)
     groups = min(_MOST_GROUPS, 2 * (1 + nodes // (4 * _GROUP_NODES)))
@@ -85,7 +89,8 @@ def loss_and_gradient(
     tiles[-1] = count
     rows, most = max(1, int(np.diff(starts[tiles]).max())), int(np.diff(tiles).max())
     packed, numbers = _pack(weights, narrow), frozen(np.arange(max(nodes, count)))
-    sums, losses = buffers.empty((groups, sum(one.size for one in weights))), np.zeros(groups)
+    taken = range(groups)[share(groups)]
+    sums, losses = buffers.empty((len(taken), sum(one.size for one in weights))), np.zeros(len(taken))
     given = Graphs(*map(frozen, graphs))
 
     def work(group: int, _: int) -> None:
@@ -94,13 +99,13 @@ def loss_and_gradient(
         room = _Room(*map(buffers.empty, shapes), narrow_dense.gradient_room(width, width))  # type: ignore[call-arg, arg-type]
         sums[group].fill(0)
         own, mask = (
-            tiles[group * each : (group + 1) * each + 1],
+            tiles[taken[group] * each : (taken[group] + 1) * each + 1],
             Activation(True, float(dropout), np.uint64(0), numbers),
         )
         losses[group] = _tiles(weights, packed, given, own, loss, mask, keys, narrow, room, split(sums[group], weights))
 
-    parallel_ranges(work, groups, 1)
-    return float(losses.sum()), dense.total_of_groups(sums)
+    parallel_ranges(work, len(taken), 1)
+    return float(losses.sum()), sums
 
 
 def _pack(weights: Weights, narrow: bool) -> _Packed:
