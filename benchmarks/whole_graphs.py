@@ -27,11 +27,11 @@ from graphmill.ingest.synthetic_molecules import molecule_tables
 from graphmill.models.graphs.data import GraphData
 from graphmill.models.graphs.encoder import Encoded, GraphEncoder
 from graphmill.models.graphs.network import GraphNetwork, NetworkSettings
-from graphmill.sources.whole_graphs import DividedGraphs
-from graphmill.training.graphs.examples import EncodedExamples
 from graphmill.sources.examples import ExampleRows, Subject
+from graphmill.sources.whole_graphs import DividedGraphs
 from graphmill.tasks.targets import Target
 from graphmill.training.auto.problem import Problem
+from graphmill.training.graphs.examples import EncodedExamples
 from graphmill.training.graphs.networks import GraphTrainer
 
 # Those that `graphmill train` tries, and a wide one like that of OGB's example for molecules.

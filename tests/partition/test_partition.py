@@ -208,7 +208,7 @@ def test_bad_requests_are_refused_and_change_nothing(partition, cli, tmp_path, m
     assert "divided by its relations" in partition(knowledge_graph(), 2, "--method", "metis").error
     none = EdgeSet(np.zeros(2, np.int64), np.empty(0, np.int32))
     sets = {whole_graphs.EDGES: none, whole_graphs.MEMBERS: replace(none, target_type="graph")}
-    assert "holds whole graphs" in partition(gm.Graph({"node": NodeSet(1), "graph": NodeSet(1)}, sets), 2).error
+    assert "from 1 to 1" in partition(gm.Graph({"node": NodeSet(1), "graph": NodeSet(1)}, sets), 2).error
     assert "does not exist" in partition(make_graph([9], [0], 3), 2).error
     monkeypatch.setitem(sys.modules, "pymetis", None)
     assert "graphmill[metis]" in partition(graph, 2, "--method", "metis").error

@@ -3,11 +3,9 @@
 import json
 import os
 import re
-import secrets
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -20,7 +18,6 @@ from safetensors.numpy import load_file
 
 from graphmill.runtime.ranks.key_value import FolderStore
 from graphmill.runtime.ranks.torchrun import _was_begun
-from tests import forks
 from tests.graphs import learnable_graph
 from tests.triples import random_knowledge_graph
 
@@ -34,44 +31,6 @@ TORCHRUN = sys.executable, "-m", "torch.distributed.run"
 def store(tmp_path):
     learnable_graph().save(tmp_path / "store")
     return tmp_path / "store"
-
-
-@pytest.fixture
-def start():
-    started = []
-
-    def run(*words, **options):
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        started.append(forks.Popen(list(map(str, words)), **pipes, **options))
-        return started[-1]
-
-    yield run
-    for process in started:
-        process.terminate()  # torchrun then ends its ranks.
-        process.communicate()
-
-
-@pytest.fixture
-def two_machines():
-    """Environments for forks in network namespaces at 10.0.0.1 and 10.0.0.2, joined by a cable and to nothing else."""
-    names = [f"graphmill-{secrets.token_hex(4)}" for _ in range(2)]
-    commands = [f"netns add {name}" for name in names]
-    commands.append(f"link add cable netns {names[0]} type veth peer name cable netns {names[1]}")
-    for at, name in enumerate(names):
-        commands += [
-            f"-n {name} {rest}"
-            for rest in (f"addr add 10.0.0.{at + 1}/24 dev cable", "link set cable up", "link set lo up")
-        ]
-    if not shutil.which("ip"):
-        pytest.skip("needs `ip`, from iproute2, to make network namespaces")
-    try:
-        for command in commands:
-            if (made := subprocess.run(["ip", *command.split()], capture_output=True, text=True)).returncode:
-                pytest.skip(f"cannot make network namespaces here: {made.stderr.strip()}")
-        yield [os.environ | {forks.NETWORK: name} for name in names]
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
 
 
 def free_port():
@@ -165,7 +124,7 @@ def test_two_machines_that_share_no_folder_work_on_their_own_parts(cli, start, s
     launch = *TORCHRUN, "--nnodes", 2, "--master-addr", "10.0.0.1", "--master-port", 29500
     jobs = [
         start(*launch, "--node-rank", at, "--no-python", sys.executable, "-c", program, cwd=homes[at], env=machine)
-        for at, machine in enumerate(two_machines)
+        for at, machine in enumerate(os.environ | one for one in two_machines)
     ]
     (printed, notices), (second_printed, second_notices) = (job.communicate(timeout=180) for job in jobs)
     assert [job.returncode for job in jobs] == [0, 0], notices + second_notices

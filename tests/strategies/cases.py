@@ -20,6 +20,7 @@ from graphmill.prediction.gnn import predict as prediction
 from graphmill.prediction.gnn.tables import PredictionQuery
 from graphmill.runtime.hardware import HardwareRequest
 from graphmill.runtime.run_folder import AUTO, COMPLETION, RECOMMENDER
+from graphmill.runtime.run_folder import GRAPHS as WHOLE_GRAPHS
 from graphmill.sampling.rows import PlacedRows, densify
 from graphmill.sampling.stages import sample_stage
 from graphmill.settings.gnn import given_values
@@ -194,6 +195,12 @@ SEARCHES = {
     "rules in time": SearchCase(
         COMPLETION, "events", (0, 4), {"budget": "1s", "model": ["rules"]}, ({"split": "test"},)
     ),
+    "whole graphs": SearchCase(
+        WHOLE_GRAPHS, "molecules", (0, 4), {"budget": "1s", "model": ["trees", "gin"]}, ({}, {"ids": ["m3", "m1"]})
+    ),
+    "one network of whole graphs": SearchCase(
+        WHOLE_GRAPHS, "molecules", (2,), {"model": "gcn", "hidden": 8, "batch_size": 47, "epochs": 2}
+    ),
 }
 SEARCHED = [(name, parts) for name, case in SEARCHES.items() for parts in case.parts]
 
@@ -254,7 +261,7 @@ def _search(ranks, request, name, parts):
         request.out / "nowhere" if ranks.rank else stem,
         request.stores / (case.store + f"-{parts}" * bool(parts)),
     )
-    flags = api_train.as_settings(case.flags)
+    flags = api_train.as_settings(case.flags, case.task)
     results = api_train._search(ranks, api_train._SearchRequest(case.task, store, run, flags, False, False, None, []))
     for number, query in enumerate(case.queries):
         api_predict._search_job(

@@ -42,6 +42,7 @@ TRIPLES, COMPLETION = "Triples: `kge train`", "`graphmill train` on triples"
 SEARCH_ROWS = {
     "auto": (SEARCH, "features"),
     "recommender": (RECOMMENDER_SEARCH, "sources"),
+    "graphs": (WHOLE_GRAPHS, "examples"),
     "completion": (COMPLETION, "tables, queries"),
 }
 
@@ -62,7 +63,6 @@ ROWS = [*reversed(TASKS), SEARCH, RECOMMENDER_SEARCH, WHOLE_GRAPHS, TRIPLES, COM
 # By row and column: the cell, and the test that is its proof.
 _KGE = "tests.kge.test_strategies"
 ELSEWHERE = {
-    (WHOLE_GRAPHS, ALONE): ("yes", "tests.whole_graphs.test_runs:test_other_networks_and_labels"),
     (TRIPLES, ALONE): ("yes", f"{_KGE}:test_one_process"),
     (TRIPLES, RANKS): ("tables", f"{_KGE}:test_sharded_on_a_whole_store_and_on_parts"),
     (TRIPLES, PARTS): ("tables", f"{_KGE}:test_sharded_on_a_whole_store_and_on_parts"),
@@ -83,8 +83,12 @@ _STREAMS = {
 ELSEWHERE |= {(row, STREAM): ("yes", f"tests.stream.test_{test}") for row, test in _STREAMS.items()}
 
 
+def row_of(case):
+    return next(name for name, is_of in TASKS.items() if is_of(case))
+
+
 def _cases(row):
-    return [case for case in CASES.values() if next(name for name, is_of in TASKS.items() if is_of(case)) == row]
+    return [case for case in CASES.values() if row_of(case) == row]
 
 
 def _searches(row):

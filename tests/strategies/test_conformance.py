@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import graphmill as gm
+from graphmill.ingest.synthetic_molecules import molecule_tables
 from graphmill.partition.writer import write_partition
 from graphmill.runtime.ranks import run_job
 from graphmill.runtime.run_folder import AUTO, COMPLETION, RunFolder
@@ -60,6 +61,8 @@ def stores(shop):
         for parts in counts:
             write_partition(shop.folder / name, shop.folder / f"{name}-{parts}", parts)
     shutil.move(databases.store_of(databases.shop(customers=150), shop.folder / "tables"), shop.folder / "database")
+    tables, flags = molecule_tables(0.06, 0), {"graph_id": "molecule", "label": "active", "undirected": True}
+    gm.from_arrow(tables["bonds"], tables["atoms"], graphs=tables["molecules"], **flags).save(shop.folder / "molecules")
     saved(shop.folder / "world", *world(), typed=True)
     saved(shop.folder / "events", *by_time(events()))
     wanted = {(case.store, case.parts) for case in CASES.values()}
@@ -152,6 +155,10 @@ def test_a_search_on_ranks_finds_what_one_process_does_on_the_store(found, searc
         assert ours.read_features()[0] == theirs.read_features()[0]
         assert pq.read_table(ours.examples) == pq.read_table(theirs.examples)
         return
+    for trial in (line["model"] for line in one["tried"] if case.task == "graphs" and line["kind"] == "network"):
+        ours, theirs = (RunFolder(path / "trials" / trial).read_model() for path in paths)
+        for key in theirs:  # The fused step adds the same terms in the same order.
+            np.testing.assert_allclose(ours[key], theirs[key], 0, 0 if trial == "gin" else 1e-4, err_msg=key)
     ours, theirs = (RunFolder(path).read_model() for path in paths)  # the counts, or the rules and their rankers
     assert ours.keys() == theirs.keys()
     for key in theirs:

@@ -9,8 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graphmill.ingest.splits import split_in_order
+from graphmill.sources.edge_lists import EdgePairs
 from graphmill.store import EDGE, NODE, EdgeList, Graph, NodeSet
 from graphmill.support.errors import InputError
+from tests.graphs import make_graph
 from tests.planning import trainer_for, training_batches
 from tests.typed_graphs import edge_set, ends_of
 
@@ -144,3 +146,16 @@ def test_a_given_split_in_time_keeps_a_pairs_earlier_links():
 )
 def test_shares_are_met_as_far_as_ties_allow(values, codes):
     assert split_in_order(np.array(values), (0.8, 0.1, 0.1)).tolist() == codes
+
+
+def test_stored_pairs_give_any_of_their_targets_without_expanding_all(monkeypatch):
+    monkeypatch.setattr("graphmill.sources.edge_lists._PIECE_EDGES", 7)
+    random = np.random.default_rng(0)
+    graph = make_graph(random.integers(22, size=90), random.choice([3, 4, 9, 20, 21, 38], 90), 40)
+    pairs, expected = EdgePairs.of(graph, "edge"), np.arange(graph.num_nodes).repeat(np.diff(graph.edges.offsets))
+    count = len(expected)
+    spans = [slice(start, stop) for start in range(count + 2) for stop in (start, start + 1, start + 19)]
+    for rows in *spans, slice(None, None, 3), random.integers(count, size=9), np.array([-1]), expected > 9:
+        assert pairs.take(rows).targets.tolist() == expected[rows].tolist()
+    assert pairs.loops().tolist() == np.flatnonzero(graph.edges.sources == expected).tolist() != []
+    assert not isinstance(pairs._targets, np.ndarray) and pairs.targets.tolist() == expected.tolist()

@@ -159,3 +159,12 @@ def test_other_networks_and_labels(model, kind, tmp_path):
     figure, constant = (line[f"valid_{found['metric']}"] for line in (network, found["tried"][0]))
     assert figure < constant / 2 if kind == "regression" else figure > constant + 0.2
     assert len(found.predict()) == 150
+
+
+def test_each_graph_goes_whole_to_a_part_and_a_lone_process_joins_them(run, cli, tmp_path):
+    store, parts = f"{run['run']}/../store", tmp_path / "parts"
+    assert "Leave --method out" in cli("partition", store, "--parts", 4, "--out", parts, "--method", "metis").error
+    assert "from 1 to 500" in cli("partition", store, "--parts", 501, "--out", parts).error
+    found = cli("partition", store, "--parts", 4, "--out", parts, "--json").json
+    assert found["remote_share"] == 0 and max(found["node_balance"], found["edge_balance"]) < 1.03
+    assert gm.predict(run["run"], store=parts) == gm.predict(run["run"])

@@ -58,10 +58,7 @@ def evaluate(
     refuse_flags(run, "no stream's folder", version=version)
     task = task_of_run(run, rank_timeout)
     if task == GRAPHS:
-        from graphmill.prediction.graphs.predictor import GraphsPredictor
-
         refuse_flags(run, "a model of whole graphs", score=score, memory=memory)
-        return Evaluation(GraphsPredictor(run, store).evaluate(path, options))
     if task == "kge" and (score is not None or not _is_other_store(RunFolder(run).read_record(), store)):
         from graphmill.prediction.kge.trained_model import load
 
@@ -74,7 +71,7 @@ def evaluate(
     refuse_flags(run, "no model of triples", score=score)
     files = run, Path(store) if isinstance(store, str) else store, path
     request = _Request(*files, encoding, time_format, as_bytes(memory), plugins_to_send(procs))
-    work = _evaluate_search if task in (AUTO, *_OF_NO_LABELS) else _evaluate_network
+    work = _evaluate_search if task in (AUTO, GRAPHS, *_OF_NO_LABELS) else _evaluate_network
     return Evaluation(run_job(work, request, procs=procs, timeout=rank_timeout))
 
 
@@ -103,6 +100,10 @@ def _evaluate_search(ranks: Ranks, request: _Request) -> dict[str, Any]:
             from graphmill.prediction.auto.predictor import AutoPredictor
 
             found = evaluate_labels(AutoPredictor(run, store, request.memory, ranks), request.examples, options)
+        elif record.task == GRAPHS:
+            from graphmill.prediction.graphs.predictor import GraphsPredictor
+
+            found = GraphsPredictor(run, store, ranks).evaluate(request.examples, options)
         elif record.task == RECOMMENDER:
             from graphmill.prediction.links.evaluation import evaluate as evaluate_lists
             from graphmill.prediction.links.predictor import LinkPredictor

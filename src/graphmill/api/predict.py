@@ -130,9 +130,7 @@ def predict(
         return as_job()
     if wrong := [name for name in _OF_TRIPLES if name in given]:
         raise InputError(f"--{wrong[0].replace('_', '-')}: {run} is no model of triples. Leave it out.")
-    if task == GRAPHS:
-        return _of_whole_graphs(Path(run), out, **given)
-    if task == AUTO and not embeddings:
+    if task == GRAPHS or (task == AUTO and not embeddings):
         return as_job()
     if "examples" in given:
         raise InputError(f"--examples: {run} is one network, which is asked by --ids and --at. Give those.")
@@ -194,6 +192,8 @@ def _search_job(ranks: Ranks, request: _SearchRequest) -> Any:
     work: Callable[..., Any]
     if request.task == AUTO:
         work = _of_labels
+    elif request.task == GRAPHS:
+        work = _of_whole_graphs
     elif request.task == RECOMMENDER:
         from graphmill.api.links import predict as work
     else:
@@ -267,15 +267,13 @@ def _asked(
 
 def _of_whole_graphs(
     run: Path,
-    out: str | Path | None,
+    delivery: Delivery,
     *,
     store: str | Path | None = None,
     ids: str | Path | Iterable[object] | None = None,
     split: str | None = None,
     embeddings: bool = False,
     encoding: str | None = None,
-    verbatim: bool = False,
-    force: bool = False,
     **others: Any,
 ) -> Any:
     from graphmill.prediction.graphs.predictor import GraphsPredictor
@@ -285,16 +283,15 @@ def _of_whole_graphs(
     refuse_flags(run, "a model of whole graphs", **others)
     if ids is not None and split is not None:
         raise InputError("--ids and --split each say which graphs. Give one of them.")
-    started, files = time.perf_counter(), [Path(ids)] if isinstance(ids, str | Path) else []
-    file = None if out is None else TableFile(Path(out), force=bool(force), verbatim=bool(verbatim), inputs=files)
-    predictor = GraphsPredictor(run, store)
-    if files:
-        graphs = read_id_file(files[0], predictor.graph.node_sets, predictor.index, encoding=encoding)[0]
+    predictor = GraphsPredictor(run, store, delivery.ranks)
+    if isinstance(ids, str | Path):
+        graphs = read_id_file(Path(ids), predictor.graph.node_sets, predictor.index, encoding=encoding)[0]
     elif ids is not None:
-        graphs = predictor.index.numbers(ids)  # type: ignore[arg-type]
+        graphs = predictor.index.numbers(ids)
     else:
         graphs = np.arange(predictor.count) if split is None else predictor.split(split)
-    return deliver(predictor.pieces(graphs, embeddings), file, started)
+    delivery.ranks.require_equal({"the graphs that are asked for": len(graphs)})
+    return delivery(predictor.pieces(graphs, embeddings))
 
 
 def deliver(tables: Iterator[pa.Table], file: TableFile | None, started: float) -> Any:

@@ -20,12 +20,20 @@ from graphmill.api.results import TrainedRun
 from graphmill.runtime.modes import TIMEOUT
 from graphmill.runtime.ranks import Ranks, launched_rank, run_job
 from graphmill.runtime.ranks.service import serving
-from graphmill.runtime.run_folder import AUTO, COMPLETION, DATA, RECOMMENDER, SEARCHES, RunFolder, StoreReference
+from graphmill.runtime.run_folder import (
+    AUTO,
+    COMPLETION,
+    DATA,
+    GRAPHS,
+    RECOMMENDER,
+    SEARCHES,
+    RunFolder,
+    StoreReference,
+)
 from graphmill.settings.auto import NETWORKS, TREES, AutoSettings
 from graphmill.settings.completion import EMBEDDINGS, RULES
 from graphmill.settings.keywords import given_keywords, off_their_defaults
 from graphmill.store import LABEL, RELATION, Graph, open_store
-from graphmill.store.whole_graphs import holds_whole_graphs
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
 
@@ -123,11 +131,10 @@ def _new_folder(resume: bool) -> Path:
 
 def _route(store: Any, out: Path, given: dict[str, Any]) -> dict[str, Any]:
     from graphmill.partition import is_partition, open_partition
+    from graphmill.partition.reader import holds_whole_graphs
 
     if holds_whole_graphs(store):
-        from graphmill.training.graphs.train import train_graphs
-
-        return train_graphs(store, out, given)
+        return _as_job(GRAPHS, Path(store), out, given)
     if not isinstance(store, str | Path):
         return _one_model(store, out, given, triples=False)
     model, timeout = given.get("model"), given.get("rank_timeout", TIMEOUT)
@@ -150,13 +157,15 @@ def _route(store: Any, out: Path, given: dict[str, Any]) -> dict[str, Any]:
     # A warm start on triples goes on with one model's embeddings.
     if (one or "warm_start" in given) if triples else (one and not (asks_search and settings)):
         return _one_model(store, out, given, triples=triples)
+    return _as_job(COMPLETION if triples else RECOMMENDER if of_links else AUTO, Path(store), out, given)
+
+
+def _as_job(task: str, store: Path, out: Path, given: dict[str, Any]) -> dict[str, Any]:
     resume, force = (bool(given.pop(name, False)) for name in ("resume", "force"))
-    procs, _ = given.pop("procs", 1), given.pop("rank_timeout", None)
-    memory = None if triples else as_bytes(given.pop("memory", None))
-    place = COMPLETION if triples else RECOMMENDER if of_links else AUTO, Path(store), out
-    request = _SearchRequest(
-        *place, as_settings(given), resume, force, memory, [] if triples else plugins_to_send(procs)
-    )
+    procs, timeout = given.pop("procs", 1), given.pop("rank_timeout", TIMEOUT)
+    memory = None if task == COMPLETION else as_bytes(given.pop("memory", None))
+    plugins = plugins_to_send(procs) if task in (AUTO, RECOMMENDER) else []
+    request = _SearchRequest(task, store, out, as_settings(given, task), resume, force, memory, plugins)
     return run_job(_search, request, procs=procs, timeout=timeout)
 
 
@@ -183,17 +192,23 @@ def _search(ranks: Ranks, request: _SearchRequest) -> dict[str, Any]:
             return train_completion(request.store, request.out, request.given, **how)
 
         from graphmill.sources.opening import hold_to_read, open_graph
-        from graphmill.training.auto.train import train_best
-        from graphmill.training.links.train import train_recommender
 
-        search = train_recommender if request.task == RECOMMENDER else train_best
+        search: Callable[..., dict[str, Any]]
+        if request.task == GRAPHS:
+            from graphmill.training.graphs.train import train_graphs as search
+        elif request.task == RECOMMENDER:
+            from graphmill.training.links.train import train_recommender as search
+        else:
+            from graphmill.training.auto.train import train_best as search
         graph = hold_to_read(open_graph(request.store, None), ranks)
         return search(graph, request.out, request.given, memory=request.memory, **how)
 
 
-def as_settings(given: dict[str, Any]) -> dict[str, Any]:
-    """With the names and the types of `AutoSettings`."""
-    names = _OTHER_NAMES | {"model": "models", "node_type": "table", "edge_type": "table"}
+def as_settings(given: dict[str, Any], task: str = AUTO) -> dict[str, Any]:
+    """With the names and the types of `AutoSettings`. Of whole graphs, a lone `model` differs from a list of one."""
+    names = (
+        _OTHER_NAMES | {"node_type": "table", "edge_type": "table"} | ({} if task == GRAPHS else {"model": "models"})
+    )
     given = {names.get(name, name): _as_text(value) if name in _AS_TEXT else value for name, value in given.items()}
     return given | {name: [given[name]] for name in ("models", "keep_columns") if isinstance(given.get(name), str)}
 

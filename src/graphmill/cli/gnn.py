@@ -185,7 +185,7 @@ def run_train(args: argparse.Namespace) -> Result:
     if not args.memory:
         compile_ahead("gnn", args.task, args.model, args.precision)  # While PyTorch loads.
 
-    from graphmill.store.whole_graphs import holds_whole_graphs
+    from graphmill.partition.reader import holds_whole_graphs
     from graphmill.training.gnn.train import train
 
     _use_num_gpus(args)
@@ -217,7 +217,7 @@ def run_train(args: argparse.Namespace) -> Result:
 
         given |= {"model": args.model or "gin"}
         found = train_any(args.store, args.out, **given)
-        return Result(found, f"{format_search(found)}\nNext: graphmill predict {quoted(args.out)} --out FILE.csv")
+        return job_result(found, f"{format_search(found)}\nNext: graphmill predict {quoted(args.out)} --out FILE.csv")
     results = train(args.store, args.out, **given)
     run = quoted(args.out)
     onwards = f"Next: graphmill gnn predict {run} --out predictions.csv\n{other_uses(run)}"

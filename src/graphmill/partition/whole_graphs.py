@@ -29,5 +29,7 @@ def assign_whole_graphs(graph: Graph, parts: int, piece: int) -> dict[str, Array
             heapq.heapreplace(loads, (loads[0][0] + size, loads[0][1]))[1] for size in sizes[some].tolist()
         ]
     for start, stop, span in sweep(members, piece):
-        owners[NODE][members.sources[span]] = owners[GRAPH][start:stop].repeat(np.diff(members.offsets[start : stop + 1]))
+        owners[NODE][members.sources[span]] = owners[GRAPH][start:stop].repeat(
+            np.diff(members.offsets[start : stop + 1])
+        )
     return owners

@@ -11,7 +11,16 @@ from typing import Any, TypeVar
 
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.ranks.first_rank import readable_folder
-from graphmill.runtime.run_folder import DATA, SEARCHES, Checkpoint, RunFolder, RunRecord, TrainerState
+from graphmill.runtime.run_folder import (
+    CHECKPOINT,
+    DATA,
+    MODEL,
+    SEARCHES,
+    Checkpoint,
+    RunFolder,
+    RunRecord,
+    TrainerState,
+)
 from graphmill.store.tensors import ArraySource, pieces
 from graphmill.support.errors import InputError, NotFinite
 
@@ -127,9 +136,16 @@ class DistributedRun:
 
 
 @contextmanager
-def readable_run(ranks: Ranks, folder: _Folder) -> Iterator[_Folder]:
-    """For every rank, what predicts of rank 0's. A graph that was saved in the run is no part of that."""
-    with readable_folder(ranks, folder.path, lambda file: file.parts[:2] != (DATA, "store")) as path:
+def readable_run(ranks: Ranks, folder: _Folder, whole: bool = False) -> Iterator[_Folder]:
+    """For every rank, what predicts of rank 0's. A graph that was saved in the run is no part of that. Nor, unless it
+    is to be `whole`, are the weights of its GNNs, of which rank 0 sends each rank what that needs."""
+
+    def is_wanted(file: Path) -> bool:
+        if file.name in (MODEL, CHECKPOINT) and not whole and (run := RunFolder(folder.path / file.parent)).exists():
+            return run.read_record().task in ("kge", *SEARCHES)
+        return file.parts[:2] != (DATA, "store")
+
+    with readable_folder(ranks, folder.path, is_wanted) as path:
         yield folder if path == folder.path else type(folder)(path)
 
 

@@ -51,7 +51,7 @@ def all_gather_graphs(ranks: Ranks, own: _Graphs, senders: Array) -> _Graphs:
     copies, sent = [np.concatenate([one] * ranks.size) for one in arrays], np.tile([*map(len, arrays)], (ranks.size, 1))
     (sizes, degrees, sources, *columns), counts = all_to_all_counted(ranks, copies, sent)
     sources += offsets_of(counts[:, 1])[:-1].repeat(counts[:, 2]).astype(np.int32)  # each rank's first node
-    every: Any = type(own)(GraphUnion(offsets_of(sizes), offsets_of(degrees), sources), *columns)  # type: ignore[call-arg]
+    every: Any = type(own)(GraphUnion(offsets_of(sizes), offsets_of(degrees), sources), *columns)
     return every.take(_places(senders))  # type: ignore[no-any-return]
 
 

@@ -1,7 +1,6 @@
 """A store of many small graphs, such as molecules. Each is a node of the type `graph`, with an edge from its nodes."""
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,6 @@ from numpy.typing import NDArray
 
 from graphmill.store.edge_types import edge_type_name
 from graphmill.store.graph import Graph
-from graphmill.store.manifest import MANIFEST, read_manifest
 from graphmill.store.sets import NODE
 
 GRAPH = "graph"  # the node type that has the labels and the splits

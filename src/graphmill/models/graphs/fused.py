@@ -67,8 +67,8 @@ class FusedGin(nn.Module):
             )
 
     def backward(self, batch: Encoded, labels: torch.Tensor, ranks: Ranks = ALONE) -> float:
-        """Returns this rank's part of the sum of the losses, and leaves the gradient of their mean, which is that of one
-        process bit for bit. It draws the network's own masks."""
+        """Returns this rank's part of the sum of the losses, and leaves the gradient of their mean, which is that of
+        one process bit for bit. It draws the network's own masks."""
         (network,), union = self._networks, batch.union
         layers = list(network.body.graph_layers())
         masks = [ops.draw_activation(True, network.dropout, union.starts[:0]) for _ in range(len(layers) + 1)]

@@ -30,7 +30,7 @@ from graphmill.sources.ids import IdIndex, ids_of
 from graphmill.sources.opening import hold_to_read, open_graph
 from graphmill.sources.sharding import ALONE
 from graphmill.sources.whole_graphs import DividedGraphs
-from graphmill.store import FEATURES, NODE, Graph, open_store
+from graphmill.store import FEATURES, NODE, Graph
 from graphmill.store.whole_graphs import EDGES, GRAPH
 from graphmill.support.errors import InputError, suggest
 from graphmill.training.auto.files import CONSTANT, NO_GRAPH

@@ -27,7 +27,7 @@ from graphmill.support.progress import quietly
 from graphmill.tasks.examples.base import ExampleQuery
 from graphmill.tasks.examples.edges import EdgeExamples
 from graphmill.tasks.examples.nodes import NodeExamples, node_messages
-from graphmill.training.gnn.runs import as_trained, fit_to_source, read_gnn_record, restore_model
+from graphmill.training.gnn.runs import as_trained, fit_to_source, read_gnn_record, restore_on_ranks
 
 
 class Network:
@@ -48,7 +48,7 @@ class Network:
     ) -> None:
         run = RunFolder(Path(folder))
         record = read_gnn_record(run)
-        self._model = model = restore_model(record, run.read_model())
+        self._model = model = restore_on_ranks(record, run, graph, ranks)
         settings = model.settings
         if settings.temporal and (undated := set(model.spec.dated) - set(dated_types(graph))):
             raise InputError(

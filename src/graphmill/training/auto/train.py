@@ -51,7 +51,7 @@ def train_best(
     with ExitStack() as stack:
         warm, own = None, settings
         if settings.warm_start:
-            warm = stack.enter_context(readable_run(ranks, AutoFolder(Path(settings.warm_start)))).path
+            warm = stack.enter_context(readable_run(ranks, AutoFolder(Path(settings.warm_start)), whole=True)).path
         if ranks.rank and given.get("examples"):  # Every rank reads them, from a path of its own.
             own = msgspec.structs.replace(settings, examples=given["examples"])
         limited = MemoryLimit(memory, None, None).apply(graph, ranks)

@@ -11,14 +11,11 @@ import torch
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.layers.common import checked_precision
-from graphmill.models.graphs.encoder import Encoded
 from graphmill.models.graphs.fused import FusedGin, can_fuse
 from graphmill.models.graphs.network import STACKS, GraphNetwork, NetworkSettings
 from graphmill.runtime.distributed_run import DistributedRun
 from graphmill.runtime.loop import Loop, Schedule, StepTotals, Validation
 from graphmill.runtime.optimizer import Adam
-from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.ranks.traces import recording
 from graphmill.runtime.run_folder import GRAPHS, RunFolder, RunRecord
 from graphmill.runtime.signals import StopRequest
 from graphmill.runtime.trace import NO_RECORDER
@@ -105,7 +102,9 @@ class GraphTrainer:
     best_in_checkpoint = True
     if_diverged = "Train again with --force and a lower --lr."
 
-    def __init__(self, problem: Problem, graphs: EncodedExamples, settings: NetworkSettings, refit: bool = False) -> None:
+    def __init__(
+        self, problem: Problem, graphs: EncodedExamples, settings: NetworkSettings, refit: bool = False
+    ) -> None:
         self.problem, self.graphs, self.settings, self.rows = problem, graphs, settings, problem.learned(refit)
         self.ranks, valid = graphs.ranks, graphs.own(self.rows[:0] if refit else problem.splits["valid"])
         usual_size, widths = max(1.0, float(graphs.sizes[self.rows].mean())), (valid.x.shape[1], valid.context.shape[1])
@@ -116,7 +115,9 @@ class GraphTrainer:
         self.optimizer = Adam(self.fused or self.network, settings.lr, settings.weight_decay)
         self._batches = batches(self.rows, settings.batch_size, shuffle=True, seed=problem.seed)
         self._valid, self.steps_per_epoch = None if refit else valid, len(self._batches)
-        self._exchange = GradientExchange(self.network, self.ranks, 0) if self.ranks.size > 1 and not self.fused else None
+        self._exchange = (
+            GradientExchange(self.network, self.ranks, 0) if self.ranks.size > 1 and not self.fused else None
+        )
 
     def steps(self, first: int, last: int, request: StopRequest) -> Generator[StepTotals, None, None]:
         settings, total = self.settings, self.settings.epochs * self.steps_per_epoch

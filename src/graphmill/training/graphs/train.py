@@ -25,9 +25,8 @@ from graphmill.questions.base import Labelled, Question
 from graphmill.runtime.distributed_run import DistributedRun, readable_run
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.ranks.first_rank import on_first_rank
-from graphmill.runtime.run_folder import GRAPHS, TRIALS, RunRecord, open_verified
+from graphmill.runtime.run_folder import GRAPHS, TRIALS, RunRecord
 from graphmill.sampling.checks import damaged, in_range
-from graphmill.sampling.whole_graphs import WholeGraphs
 from graphmill.settings.auto import NETWORKS, TREES, AutoSettings
 from graphmill.settings.keywords import convert_settings
 from graphmill.sources.durations import budget_seconds
@@ -36,9 +35,9 @@ from graphmill.sources.opening import check_same_graph
 from graphmill.sources.sharding import by_node
 from graphmill.sources.whole_graphs import DividedGraphs, all_gather_graphs
 from graphmill.store import LABEL, Graph
-from graphmill.store.whole_graphs import EDGES, GRAPH, graph_of_each_node
+from graphmill.store.whole_graphs import EDGES, GRAPH
 from graphmill.support.errors import InputError, NotFinite
-from graphmill.support.memory import as_bytes, machine_memory
+from graphmill.support.memory import machine_memory
 from graphmill.support.progress import progress
 from graphmill.training.auto import planning
 from graphmill.training.auto.files import Search
@@ -151,7 +150,9 @@ class GraphSearcher(Searcher):
         self.splits, self._numbers = self.splits | {"test": splits["test"]}, self._numbers[order]
         target = target.with_labels(take_labels(made.labels, order))
         subject, examples = Subject("node", GRAPH), ExampleRows(self._numbers)
-        problem = Problem(graph, subject, examples, splits, target, metric, None, settings.seed, memory=memory, ranks=ranks)
+        problem = Problem(
+            graph, subject, examples, splits, target, metric, None, settings.seed, memory=memory, ranks=ranks
+        )
 
         with_trees, named = planning.wanted_kinds(settings.models)
         sizes = self.whole.sizes[train := self._numbers[splits["train"]]]
@@ -241,7 +242,9 @@ class GraphSearcher(Searcher):
         whole, ranks, some = self.whole, self.whole.ranks, train[sample_of(len(train), most)]
         sample = all_gather_graphs(ranks, GraphData.of(whole, whole.own(some)), whole.readers(some))
         fit = partial(GraphEncoder.fit, sample, directed=inputs.directed, cycles=inputs.cycles)
-        self.encoder = GraphEncoder(inputs.directed, inputs.cycles, on_first_rank(ranks, lambda: (None, fit().state))[1])
+        self.encoder = GraphEncoder(
+            inputs.directed, inputs.cycles, on_first_rank(ranks, lambda: (None, fit().state))[1]
+        )
         parts = []
         with progress("encoding the graphs", 0 if ranks.rank else len(whole.own(graphs))) as advance:
             for data in data_in_pieces(whole, graphs, inputs):

@@ -116,10 +116,10 @@ def network_vectors(place: Path, store: Graph, known: Graph, ranks: Ranks = ALON
     from graphmill.sources.base import Sampling
     from graphmill.sources.opening import source_of
     from graphmill.tasks.examples.links import LinkExamples
-    from graphmill.training.gnn.runs import as_trained, fit_to_source, read_gnn_record, restore_model
+    from graphmill.training.gnn.runs import as_trained, fit_to_source, read_gnn_record, restore_on_ranks
 
     record = read_gnn_record(folder := RunFolder(place))
-    model = restore_model(record, folder.read_model())
+    model = restore_on_ranks(record, folder, store, ranks)
     assert isinstance(model, EncoderModel)
     with quietly():
         graph = as_trained(record, derived(store, known.node_sets, known.edge_sets, store._report), folder)

@@ -73,7 +73,13 @@ def split(flat: Array, like: Weights) -> Weights:
 
 
 def loss_and_gradients(
-    weights: Weights, graphs: Graphs, loss: int, dropout: float, keys: Array, narrow: bool, share: Callable[[int], slice]
+    weights: Weights,
+    graphs: Graphs,
+    loss: int,
+    dropout: float,
+    keys: Array,
+    narrow: bool,
+    share: Callable[[int], slice],
 ) -> tuple[float, Array]:
     """Of a `share` of the groups of graphs: the sum of the losses, and each one's term of the mean's flat gradient.
 
