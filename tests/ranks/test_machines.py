@@ -100,7 +100,7 @@ def test_every_task_gives_the_figures_of_the_store(cluster, alone, parts):
 
 
 @pytest.mark.skipif(not ALL, reason="runs with GRAPHMILL_MACHINES=all")
-@pytest.mark.parametrize("name", ONE_OF_EACH)
+@pytest.mark.parametrize("name", ONE_OF_EACH if ALL else ONE_OF_EACH[:1])
 def test_a_killed_rank_is_named_and_the_job_resumes(cluster, alone, name):
     cluster.divide([name], 2)
     statuses, notices = cluster.run([f"kill:{name}"])
