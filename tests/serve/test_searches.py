@@ -95,3 +95,5 @@ def test_edges_are_asked_by_their_own_ids_at_their_own_times(shop):
         same(client.ask("predict", ids=wanted["id"].to_pylist())["predictions"], wanted)
         assert "its own time" in client.refusal("predict", ids=["t3"], at=CUT)
         assert client.ask("explain", ids=["t3"])["explanations"][0]["source"] == wanted["source"][1].as_py()
+        example = client.get("/v1/model")["examples"]["predict"][-1]
+        assert client.ask("predict", **example)["predictions"][0]["source"] == example["edges"][0]["source"]

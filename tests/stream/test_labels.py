@@ -103,6 +103,38 @@ def test_trees_are_refitted_as_the_labels_grow_and_follow_a_change(tmp_path):
         assert client.ask("explain", ids=["p7-3"])["version"] == 8
 
 
+def check_new_edges(client, rows):
+    """One that is sent as new, at its own time, gets the answer that it has in the store."""
+    for row in rows.itertuples():
+        edge = {"source": row.user, "target": row.shop, "features": {"amount": row.amount, "channel": row.channel}}
+        [new], [stored] = (
+            client.ask("predict", **asked)["predictions"]
+            for asked in ({"edges": [edge], "at": str(row.time)}, {"ids": [row.id]})
+        )
+        assert new["probability"] == pytest.approx(stored["probability"], abs=1e-5)
+    assert client.ask("predict", edges=[edge])["predictions"][0]["probability"] != new["probability"]
+    return edge
+
+
+def test_trees_judge_a_payment_that_is_not_stored(tmp_path):
+    """Later days have amounts and a channel that the first file's encoding does not."""
+    for number in range(5):
+        rows = payments(number)
+        if number:
+            rows.loc[::10, ["channel", "fraud"]] = "phone", 1
+            rows["amount"] *= 1000
+        put_table(tmp_path, number, rows)
+    run(tmp_path, 4, DATA | LATER, ONCE)
+    with serving(tmp_path / "published") as client:
+        edge = check_new_edges(client, rows[100::7])
+        phone, web = (edge | {"features": {"amount": 1, "channel": one}} for one in ("phone", "web"))
+        found = client.ask("predict", edges=[phone, edge | {"source": "nobody"}, web], skip_unknown=True)
+        assert found["unknown"] == ["nobody"] and [row["id"] for row in found["predictions"]] == [0, 2]
+        assert found["predictions"][0]["probability"] > 0.5 > found["predictions"][1]["probability"]
+        assert "edges[0], feature 'amount'" in client.refusal("predict", edges=[edge | {"features": {"amount": "x"}}])
+        assert "at soon" in client.refusal("predict", edges=[edge], at="soon")
+
+
 def test_a_network_learns_from_each_slice(tmp_path):
     put_payments(tmp_path, 6)
     executor = {"class": "gnn", "task": "edge", "model": "sage", "budget": "5s", "hidden": 16, "refit_every": "never"}
@@ -114,8 +146,7 @@ def test_a_network_learns_from_each_slice(tmp_path):
     with serving(tmp_path / "published") as client:
         assert client.vectors(ids=[3], type="user")
         assert client.ask("suggest", text="p3-14")["suggestions"][0]["id"] == "p3-14"
-        edge = {"source": 3, "target": 24, "features": {"amount": 50, "channel": "web"}}
-        assert 0 < client.ask("predict", edges=[edge])["predictions"][0]["probability"] < 1
+        check_new_edges(client, payments(5)[::50])
 
 
 def test_edges_take_numbers_and_several_labels(tmp_path):

@@ -98,6 +98,10 @@ class GraphFeatures:
             out[:, order[places]] = chunk.T
         return out.T
 
+    def of_new_rows(self, table: Table, examples: ExampleRows) -> Array:
+        """As `matrix`, for rows with times of a `table` that is like the subject's, and that no path leads back to."""
+        return self._chunk(examples, table).T
+
     def matrix_together(self, examples: ExampleRows) -> Array:
         """The same as a collective, in which an example's rank computes its features. Only rank 0 gets the rows."""
         if (ranks := self.tables.ranks).size == 1:
@@ -156,10 +160,10 @@ class GraphFeatures:
     def _cutoffs(self, now: Array) -> Array:
         return np.asarray(np.nextafter(now, -np.inf)) if self.plan.subject.strict else now
 
-    def _chunk(self, examples: ExampleRows) -> Array:
+    def _chunk(self, examples: ExampleRows, new: Table | None = None) -> Array:
         """[features, examples]"""
         plan, now = self.plan, self._now(examples)
-        out, table = np.empty((self.width, len(examples)), np.float32), self.tables[plan.subject.name]
+        out, table = np.empty((self.width, len(examples)), np.float32), new or self.tables[plan.subject.name]
         rows, folds = np.asarray(examples.rows, np.int64), self._folds(examples)
         for group, (start, stop) in zip(plan.groups, pairwise(self.starts), strict=True):
             if not group.reads_labels or (folds < 0).all():
@@ -224,7 +228,8 @@ class GraphFeatures:
         table, rows, keys = self._seeds(tables, table, rows, now, group)
         if group.is_single:
             there = np.flatnonzero(rows >= 0)
-            cells, out[:] = RowValues(table, rows[there], self._projections, self._unit, self._readers), np.nan
+            readers = self._readers if table is tables[table.name] else {}
+            cells, out[:] = RowValues(table, rows[there], self._projections, self._unit, readers), np.nan
             for own, value in zip(out, group.values, strict=True):
                 own[there] = cells.read(value, now[there])
         else:

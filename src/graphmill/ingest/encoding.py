@@ -415,9 +415,7 @@ def _encode_cell(field: Field, value: Any, out: NDArray[np.float32], where: str)
             if isinstance(field, Vector):
                 out[:] = np.asarray(value, np.float64).reshape(field.width)
             else:
-                word = value.strip().casefold() if isinstance(value, str) else value
-                missing = word is None or word in MISSING_WORDS or word != word
-                number = field.fill if missing else float({"true": 1, "false": 0}.get(word, word))
+                number = field.fill if (missing := math.isnan(number := cell_number(value))) else number
                 number = np.clip(number, *field.limits) if math.isfinite(number) else number
                 number = math.asinh(number / field.knee) if field.knee else number
                 out[0], out[1:] = (number - field.centre) / field.spread, missing
@@ -426,6 +424,12 @@ def _encode_cell(field: Field, value: Any, out: NDArray[np.float32], where: str)
     if not np.isfinite(out).all():
         wanted = "a finite number" if isinstance(field, Number) else f"a list of {field.width} finite numbers"
         raise InputError(f"{where}, feature {field.name!r}: {str(value)[:80]!r} is not {wanted}. Correct it.")
+
+
+def cell_number(value: Any) -> float:
+    """NaN for a gap."""
+    word = value.strip().casefold() if isinstance(value, str) else value
+    return math.nan if word is None or word in MISSING_WORDS else float({"true": 1, "false": 0}.get(word, word))
 
 
 def _derived_features(field: Terms | TextEmbedding | Cycles, text: str, where: str) -> Array:

@@ -110,6 +110,13 @@ class AutoPredictor(Predictor):
     def end(self) -> float:
         return present(self.model.tables, self.question)
 
+    @property
+    def just_after(self) -> float:
+        """The first time at which a row is later than all of the store's."""
+        assert self.model.tables.span
+        last = self.model.tables.span[1]
+        return last + 1 if self.question.dated else float(np.nextafter(last, np.inf))
+
     def predictions(self, ids: Iterable[object], at: object = None) -> pa.Table:
         examples = self.examples_of(self.indexed[self.index.numbers(ids)], at)
         return self.table_of(examples, with_time=at is not None)

@@ -5,23 +5,27 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from graphmill.ingest.encoding import Encoding, store_encodings
 from graphmill.kernels.cpu.jit import Array
 from graphmill.prediction.auto.explanation import explain_example
+from graphmill.prediction.auto.new_edges import NewEdges, new_edge_logits, takes_new_edges
 from graphmill.prediction.auto.predictor import AutoPredictor
+from graphmill.prediction.id_tables import IdTable, StoredTable
 from graphmill.serve import limits, messages
 from graphmill.serve.limits import Refused
-from graphmill.serve.services.base import IdResolver, Service, ServiceContext
-from graphmill.serve.services.networks import GraphService, graph_service
-from graphmill.sources.durations import format_time
+from graphmill.serve.services.base import IdResolver, Service, ServiceContext, as_refusal
+from graphmill.serve.services.networks import GraphService, graph_service, with_ends, with_ids
+from graphmill.serve.services.new_nodes import example_features, feature_row
+from graphmill.sources.durations import format_time, parse_time
 from graphmill.sources.examples import ExampleRows, Subject
-from graphmill.sources.ids import find_trimmed, ids_of, subject_ids
-from graphmill.store import NodeSet
+from graphmill.sources.ids import IdIndex, find_trimmed, ids_of, subject_ids
+from graphmill.store import FEATURES, NodeSet
 from graphmill.store.columns import names_to_arrow
 from graphmill.support.errors import InputError
 
@@ -44,6 +48,7 @@ class AutoService(Service):
         predictor, about = self._predictor, {"ids": [self._ids.example]}
         timed = [about | {"at": self._shown(predictor.end)}] if predictor.takes_times else []
         routes: dict[str, list[dict[str, Any]]] = {"predict": [about, *timed], "explain": [about]}
+        routes["predict"] += [{"edges": [self._example_edge()]}] if self._takes_edges else []
         if predictor.search.best_network is None:
             return routes
         node = {"ids": subject_ids(predictor.graph, self._embedded, np.zeros(1, np.int64)).to_pylist()}
@@ -51,7 +56,9 @@ class AutoService(Service):
 
     def form(self, route: str) -> messages.Form:
         form, predictor = super().form(route), self._predictor
-        if not predictor.takes_times:
+        if self._takes_edges:
+            form.types |= {"source": [self._ends[0].name], "target": [self._ends[1].name]}
+        if not (predictor.takes_times or (self._takes_edges and route == "predict")):
             form.options.pop("at", None)
         if route in ("embed", "similar"):
             form.types["ids"] = [*dict.fromkeys([self._embedded.name, *predictor.graph.node_sets])]
@@ -138,11 +145,13 @@ class AutoService(Service):
         )
 
     def _predict_new(self, request: messages.Predict) -> messages.Predictions:
-        """Graph features are those of a store's rows, so one network answers, and each prediction names it."""
+        """Each prediction names its model, which is one network unless the kept one can take such rows."""
         search, of_edges = self._predictor.search, self._predictor.subject.kind == "edge"
         if (request.edges is not None) != of_edges:
             what = "edges, not for nodes" if of_edges else "nodes, not for edges"
             raise Refused(f"this model predicts for {what}. Give `ids`.")
+        if request.edges is not None and self._takes_edges:
+            return self._predict_edges(request, request.edges)
         able = search.networks(self._predictor.record.results, plain=not of_edges)
         if not able or request.at is not None:
             raise Refused(
@@ -152,6 +161,47 @@ class AutoService(Service):
         answer = self._network(able[0]).predict(request)
         answer.predictions = [row | {"model": able[0]} for row in answer.predictions]
         return answer
+
+    @cached_property
+    def _takes_edges(self) -> bool:
+        return takes_new_edges(self._predictor.model)
+
+    @cached_property
+    def _ends(self) -> list[IdTable]:
+        graph = self._predictor.graph
+        edges = graph.edge_sets[self._predictor.subject.name]
+        indexes = (IdIndex(ids_of(graph.node_sets[kind]), kind) for kind in (edges.source_type, edges.target_type))
+        return [StoredTable(index, np.empty((len(index.ids), 0), np.float32)) for index in indexes]
+
+    def _example_edge(self) -> dict[str, Any]:
+        graph, name = self._predictor.model.tables.graph, self._predictor.subject.name
+        stored: Any = graph.edge_sets[name].columns.get(FEATURES)
+        features = example_features(0 if stored is None else stored.shape[1], store_encodings(graph).edges.get(name))
+        return {"source": self._ends[0].example, "target": self._ends[1].example} | features
+
+    def _predict_edges(self, request: messages.Predict, pairs: list[messages.Pair]) -> messages.Predictions:
+        """At `at`, or else just after all that the store has."""
+        predictor, resolver = self._predictor, IdResolver(request)
+        kept, sources, targets = resolver.pairs(pairs, *self._ends)
+        if not kept:
+            return messages.Predictions(self.version, [], resolver.unknown)
+
+        def encoded(width: int, encoding: Encoding | None) -> Array:
+            return np.stack([feature_row(pairs[at].features, width, encoding, f"edges[{at}]") for at in kept])
+
+        if predictor.kept_networks:
+            self._check_unchanged()
+        with as_refusal():
+            time = (
+                predictor.just_after if request.at is None else parse_time(request.at, "at", predictor.question.dated)
+            )
+            edges = NewEdges(sources, targets, np.full(len(kept), time), [pairs[at].features for at in kept], encoded)
+            logits = new_edge_logits(predictor.model, edges)
+        if not np.isfinite(logits).all():
+            raise Refused("the model's output for an edge is too large to be a number. Check its features' size.")
+        rows, model = with_ids(list(kept), predictor.target.predictions(logits)), predictor.record.results["model"]
+        rows = [with_ends(row, pairs[at]) | {"model": model} for row, at in zip(rows, kept, strict=True)]
+        return messages.Predictions(self.version, rows, resolver.unknown)
 
     def _best_network(self) -> GraphService:
         if (name := self._predictor.search.best_network) is None:
@@ -175,7 +225,7 @@ class AutoService(Service):
         if isinstance(request, messages.Embed):
             return self._predictor.search.best_network in self._networks
         numbers = find_trimmed(self._ids.find, [*map(str, request.ids or ())])
-        return request.at is None and bool(self._computed[numbers[numbers >= 0]].all())
+        return request.at is None and request.edges is None and bool(self._computed[numbers[numbers >= 0]].all())
 
 
 def _all_ids(nodes: NodeSet) -> pa.Array:

@@ -86,6 +86,13 @@ class IdResolver:
         ends = self.numbers(sources, ids), self.numbers(targets, [pair.target for pair in request.edges])
         return [link for link in zip(ids, *(end.tolist() for end in ends), strict=True) if min(link[1:]) >= 0]
 
+    def pairs(self, pairs: list[messages.Pair], sources: IdTable, targets: IdTable) -> tuple[list[int], Array, Array]:
+        """The positions of those whose ends are known, and the ends' numbers."""
+        first = self.numbers(sources, [pair.source for pair in pairs])
+        second = self.numbers(targets, [pair.target for pair in pairs])
+        kept = np.flatnonzero((first >= 0) & (second >= 0))
+        return kept.tolist(), first[kept], second[kept]
+
     def among(self, id_table: IdTable, candidates: list[Id] | None) -> Array | None:
         if candidates is None:
             return None

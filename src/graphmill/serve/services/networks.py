@@ -110,13 +110,6 @@ class GraphService(Service):
             return super().new_nodes(nodes, id_table, resolver)
         return infer_new_nodes(self._predictor, inductive, nodes, id_table.name, resolver)
 
-    def _pairs(self, pairs: list[messages.Pair], resolver: IdResolver) -> tuple[list[int], Array, Array]:
-        """The positions of those whose ends are known, and the ends' numbers."""
-        sources = resolver.numbers(self._sources, [pair.source for pair in pairs])
-        targets = resolver.numbers(self._targets, [pair.target for pair in pairs])
-        kept = np.flatnonzero((sources >= 0) & (targets >= 0))
-        return kept.tolist(), sources[kept], targets[kept]
-
     def _example_pair(self) -> dict[str, Any]:
         last = np.array([len(self._targets.rows) - 1])
         return {"source": self._sources.example, "target": self._targets.ids(last)[0]}
@@ -197,7 +190,7 @@ class EdgeService(GraphService):
             table = self._predictor.edge_table(self._edges.edges[found]).to_pylist() if ids else []
             rows = [row | {"id": one} for one, row in zip(ids, table, strict=True)]
         elif request.edges is not None:
-            kept, *ends = self._pairs(request.edges, resolver)
+            kept, *ends = resolver.pairs(request.edges, self._sources, self._targets)
             features = np.zeros((len(kept), self._width), np.float32)
             for row, at in enumerate(kept):
                 features[row] = feature_row(
@@ -209,7 +202,7 @@ class EdgeService(GraphService):
             if not np.isfinite(logits).all():
                 raise Refused("the model's output for an edge is too large to be a number. Check its features' size.")
             rows = with_ids(list(kept), self._predictor.target.predictions(logits))
-            rows = [_with_ends(row, request.edges[at]) for row, at in zip(rows, kept, strict=True)]
+            rows = [with_ends(row, request.edges[at]) for row, at in zip(rows, kept, strict=True)]
         else:
             raise Refused("this model predicts for edges, not for nodes. Give edges' `ids`, or pairs as `edges`.")
         return messages.Predictions(self.version, rows, resolver.unknown)
@@ -292,19 +285,19 @@ class LinkService(GraphService):
                 rows.append({"id": result.id, "prediction": best and best.id, "score": best and best.score})
             return messages.Predictions(self.version, rows, found.unknown)
         resolver = IdResolver(request)
-        kept, sources, targets = self._pairs(request.edges, resolver)
+        kept, sources, targets = resolver.pairs(request.edges, self._sources, self._targets)
         if self._reranked:
             logits = self._reranked.pair_scores(sources, targets)
         else:
             queries = self._queries(self._sources.rows[sources])
             logits = np.einsum("ij,ij->i", queries, self._targets.rows[targets]) + self._bias
         rows = with_ids(list(kept), {"prediction": logits > 0, "score": self._predictor.as_scores(logits)})
-        rows = [_with_ends(row, request.edges[at]) for row, at in zip(rows, kept, strict=True)]
+        rows = [with_ends(row, request.edges[at]) for row, at in zip(rows, kept, strict=True)]
         return messages.Predictions(self.version, rows, resolver.unknown)
 
     def _a_candidate(self, request: messages.Request) -> list[Id]:
         return [(self._targets if isinstance(request, messages.Links) else self._sources).example]
 
 
-def _with_ends(row: dict[str, Any], pair: messages.Pair) -> dict[str, Any]:
+def with_ends(row: dict[str, Any], pair: messages.Pair) -> dict[str, Any]:
     return {"id": row["id"], "source": pair.source, "target": pair.target} | row

@@ -101,6 +101,14 @@ class EdgeExamples:
         seeds = pair_batches(self.graph, *ends, size, edge_type=self.name, times=times, shuffle=shuffle, seed=seed)
         return seeds.map(note)
 
+    def new_batches(self, sources: Array, targets: Array, features: Array | None, times: Array, size: int) -> Batches:
+        """Of edges that the graph does not have."""
+
+        def note(batch: Batch) -> None:
+            batch[EDGES] = np.arange(len(times)), features
+
+        return pair_batches(self.graph, sources, targets, size, edge_type=self.name, times=times).map(note)
+
     def _fetch_ends(self, batch: Batch) -> None:
         pairs, edges = self.pairs.take(batch.seeds.numpy()), self.whole.edge_sets[self.name]
         if batch.times is None and self.settings.temporal:

@@ -56,7 +56,7 @@ class Network:
                 "out. Import it as that run's store was."
             )
         with quietly():
-            self._graph = graph = as_trained(record, graph, run)
+            self.graph = graph = as_trained(record, graph, run)
             source = replace(source_of(graph, ranks), sampling=Sampling.of(settings))
             self._examples: NodeExamples | EdgeExamples
             if subject.kind == "edge":
@@ -99,12 +99,19 @@ class Network:
             self._was_asked = True
             return self._computed(examples) if self._kept is None else self._kept[examples.rows]
 
+    def new_edge_logits(self, sources: Array, targets: Array, features: Array | None, times: Array) -> Array:
+        """Of a temporal network. `features` are in the encoding of its `graph`."""
+        assert isinstance(self._examples, EdgeExamples) and isinstance(self._model, EncoderModel)
+        seeds = self._examples.new_batches(sources, targets, features, times, self._source.sampling.batch_size)
+        with self._lock:
+            return self._model.sampled_logits(self._source, seeds, len(times))
+
     def _computed(self, examples: ExampleRows) -> Array:
         return example_logits(self._model, self._source, self._examples, examples, self._options)
 
     def _check_sees_all(self, examples: ExampleRows) -> None:
-        is_timed = examples.times is not None and self._model.settings.as_of == END and time_columns(self._graph)
-        if is_timed and np.min(np.asarray(examples.times)) < period_of(self._graph, None)[1]:
+        is_timed = examples.times is not None and self._model.settings.as_of == END and time_columns(self.graph)
+        if is_timed and np.min(np.asarray(examples.times)) < period_of(self.graph, None)[1]:
             raise InputError("this network was trained on labels that hold after all the data. Leave the time out.")
 
 
