@@ -1,12 +1,17 @@
 """Streams of labelled edges, of several labels and of numbers, whose labels may come late."""
 
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import graphmill as gm
+from graphmill.stream.tasks.base import StreamTask
 from graphmill.stream.versions import OpenVersion, slice_end
 from tests.serving import serving
 from tests.streams import configure, day, latest
@@ -269,6 +274,38 @@ def test_a_refit_validates_on_the_last_of_a_few_days(tmp_path):
         put_table(tmp_path, number, rows.assign(time=rows.time.dt.date, fraud=(draws.random(50) < 0.4)[rows.user] * 1))
     slices = run(tmp_path, 3, DATA | {"start": day(3), "history": "earlier"}, ONCE)
     assert mean(slices, "loss") < 1.15 * mean(slices, "constant_loss")
+
+
+def test_a_refit_on_nodes_validates_on_the_last_of_a_few_days(tmp_path):
+    random = np.random.default_rng(0)
+    for number in range(4):
+        ids, size = np.arange(100 * number, 100 * number + 100), random.normal(size=100).round(2)
+        nodes = pd.DataFrame({"id": ids, "size": size, "label": (size + random.normal(size=100) > 0) * 1})
+        put_table(tmp_path, number, nodes, "nodes.csv")
+        put_table(tmp_path, number, pd.DataFrame({"src": ids, "dst": random.integers(ids[-1] + 1, size=100)}))
+    run(tmp_path, 3, {"kind": "edges"}, LABELS | {"refit_every": 3})
+    version = OpenVersion.read(tmp_path / "published")
+    examples = pd.read_parquet(StreamTask.of(version.model, version.segments()).run.path / "data/examples.parquet")
+    assert sorted(examples.id[examples.split == "valid"].astype(int)) == [*range(300, 400)]
+
+
+def test_the_scratch_of_a_killed_process_is_removed_by_the_next(tmp_path):
+    script = "from graphmill.support.folders import *; own = ScratchFolder(); print(own.path, flush=True); input()"
+
+    def start():
+        env, pipes = os.environ | {"TMPDIR": str(tmp_path)}, {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        process = subprocess.Popen([sys.executable, "-c", script], env=env, text=True, **pipes)
+        return process, Path(process.stdout.readline().strip())
+
+    (killed, left), (living, held) = start(), start()
+    killed.kill()
+    killed.communicate()
+    for folder in left, held:
+        os.utime(folder, (0, 0))
+    start()[0].communicate("\n")
+    assert [*tmp_path.glob("graphmill-*")] == [held]
+    living.communicate("\n")
+    assert not held.exists()
 
 
 def test_a_stream_that_starts_from_a_store_drops_no_labels(cli, tmp_path):

@@ -242,9 +242,9 @@ class TrainSearch(Learner):
             try:
                 with in_config_words(), quietly():
                     found = task.search(self._flags, StreamRefit(self._network, slice_of), stop, scratch)
-                log.info(
-                    f"{slice.label}: fitted {RunFolder(found).read_record().results['model']} on {count:,} examples"
-                )
+                results = RunFolder(found).read_record().results
+                used = sum(results["examples"].values()) if isinstance(results.get("examples"), dict) else count
+                log.info(f"{slice.label}: fitted {results['model']} on {used:,} examples")
             except InputError as error:
                 message = str(error).replace(str(scratch / "store"), "the stream's data")
                 if isinstance(error, WriteFailed) or isinstance(error.__context__, OSError):

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import logging
 import math
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,7 +21,8 @@ from graphmill.ingest.dates import as_floats
 from graphmill.ingest.encoding import Encodings, store_encodings
 from graphmill.ingest.leaks import LabelSample
 from graphmill.ingest.recoding import with_encodings, without_columns
-from graphmill.ingest.splits import split_in_order
+from graphmill.ingest.splits import SPLITS, split_in_order
+from graphmill.kernels.cpu.jit import Array
 from graphmill.questions.base import Labelled
 from graphmill.runtime.result_files import TableFile
 from graphmill.runtime.run_folder import TRIALS
@@ -32,11 +32,12 @@ from graphmill.sources.segment_rows import SegmentRows
 from graphmill.store import LABEL, TIME, Graph
 from graphmill.store.row_columns import labels_of
 from graphmill.store.row_tables import ID, KNOWN, LABEL_TEXT, LABELS_OF, SEPARATOR, numbers
-from graphmill.store.sets import LABEL_TIME
+from graphmill.store.sets import AS_OF, LABEL_TIME, NodeSet
 from graphmill.store.tensors import Arrays
 from graphmill.stream.tasks.base import FITTED_UNTIL, StreamTask, Unseen, saved, with_baselines
 from graphmill.stream.tasks.new_examples import NewExamples
 from graphmill.stream.tasks.runs import RUN, of_trials, pack_run, run_digest
+from graphmill.support.folders import ScratchFolder
 from graphmill.training.auto.files import CONSTANT, NO_GRAPH, AutoFolder, Search
 from graphmill.training.auto.model import RunModel, standardised
 from graphmill.training.auto.problem import Fit, Problem
@@ -91,6 +92,9 @@ class LabelTask(StreamTask):
             graph = _without_leaks(graph, rows)
             if any(LABEL in nodes.columns for nodes in graph.node_sets.values()) and flags.get("task") != "edge":
                 del given["split_fractions"]
+                graph = replace(
+                    graph, node_sets={name: _in_time(one, fractions) for name, one in graph.node_sets.items()}
+                )
             else:
                 given["split"] = "time" if _splits_in_time(graph, fractions) else "random"
         train_best(saved(graph, scratch), scratch / "run", given, resume=False, force=True, memory=None, refit=refit)
@@ -131,9 +135,9 @@ class LabelTask(StreamTask):
         (model, made), question = found, self.found.question
         splits = {"train": np.arange(1, len(made)), "valid": np.arange(1), "test": np.arange(0)}
         left_out = {table: list(columns) for table, columns in self.found.left_out.items()}
-        with tempfile.TemporaryDirectory(prefix="graphmill-slice-") as scratch:
+        with ScratchFolder() as scratch:
             problem = Problem(
-                saved(model.graph, Path(scratch)),
+                saved(model.graph, scratch),
                 question.subject,
                 model.seen(made.examples),
                 splits,
@@ -159,7 +163,7 @@ class LabelTask(StreamTask):
                     trial,
                     Fit(Path(scratch, TRIALS, before.name), math.inf, steps, before, rate),
                 )
-            context.model.fitted |= (learned := pack_run(Path(scratch), lambda file: file.startswith(TRIALS)))
+            context.model.fitted |= (learned := pack_run(scratch, lambda file: file.startswith(TRIALS)))
         context.model.notes |= {_SEARCH: self.search_digest, RUN: self.search_digest + run_digest(learned)}
         return {}
 
@@ -190,12 +194,26 @@ class LabelTask(StreamTask):
 
 
 def _splits_in_time(graph: Graph, fractions: tuple[float, float, float]) -> bool:
-    """Even two days are better than a random split, which rewards a model for knowing a day by heart."""
     columns = next((one.columns for one in graph.edge_sets.values() if LABEL in one.columns), {})
     if TIME not in columns:
         return False
     times = as_floats(np.asarray(columns[TIME]))[~np.isnan(np.asarray(columns[LABEL_TIME]))]
-    return bool(_VALIDATED_IN_TIME[0] <= split_in_order(times, fractions).mean() <= _VALIDATED_IN_TIME[1])
+    return _split_by_time(times, fractions) is not None
+
+
+def _in_time(nodes: NodeSet, fractions: tuple[float, float, float]) -> NodeSet:
+    if LABEL not in nodes.columns or (times := nodes.columns.get(AS_OF, nodes.columns.get(TIME))) is None:
+        return nodes
+    labelled = np.sort(np.concatenate([*nodes.splits.values()]))
+    if (codes := _split_by_time(np.nan_to_num(as_floats(np.asarray(times)[labelled]), nan=np.inf), fractions)) is None:
+        return nodes
+    return replace(nodes, splits={name: labelled[codes == code] for code, name in enumerate(SPLITS)})
+
+
+def _split_by_time(times: Array, fractions: tuple[float, float, float]) -> Array | None:
+    """Even two days are better than a random split, which rewards a model for knowing a day by heart."""
+    codes = split_in_order(times, fractions)
+    return codes if _VALIDATED_IN_TIME[0] <= codes.mean() <= _VALIDATED_IN_TIME[1] else None
 
 
 def _known_examples(rows: SegmentRows, graph: Graph, name: str) -> pa.Table | None:

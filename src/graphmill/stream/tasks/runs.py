@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
-import tempfile
 import threading
 import weakref
 import zlib
@@ -34,6 +32,7 @@ from graphmill.stream.model import digest_of
 from graphmill.support.documents import encode_document
 from graphmill.support.errors import InputError
 from graphmill.support.files import is_plain_name, write_failed
+from graphmill.support.folders import ScratchFolder
 
 RUN = "run"  # in a model's notes, the digest of its files; and ahead of their names
 
@@ -77,8 +76,8 @@ class UnpackedRun:
     _lock = threading.Lock()
 
     def __init__(self, fitted: Arrays, last: UnpackedRun | None) -> None:
-        self.path, self._kept = Path(tempfile.mkdtemp(prefix="graphmill-run-")), dict[str, Any]()
-        weakref.finalize(self, _remove, self.path, os.getpid())
+        self._scratch = ScratchFolder()
+        self.path, self._kept = self._scratch.path, dict[str, Any]()
         self._files = under(f"{RUN}/", fitted)
         for name, data in self._files.items():
             if not all(map(is_plain_name, name.split("/"))):
@@ -111,11 +110,6 @@ class UnpackedRun:
         if name not in self._kept:
             self._kept[name] = make()
         return self._kept[name]  # type: ignore[no-any-return]
-
-
-def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # and not a fork of it
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _untimed(value: Any) -> Any:
