@@ -71,6 +71,37 @@ def payments(days, rows, growing):
     return pd.DataFrame({"user": users, "shop": shops, "time": when.floor("s"), "amount": amounts, "fraud": fraud * 1})
 
 
+def facts(days, rows, growing):
+    """Each triple is new, and a user keeps to some fifty shops, in four relations."""
+    random, drawn = np.random.default_rng(0), payments(days, 2 * rows, growing)
+    shops = drawn.user // 20 + random.geometric(0.03, len(drawn))
+    parts = {"head": ("u", drawn.user), "relation": ("r", random.integers(4, size=len(drawn)) + 0 * shops)}
+    named = pd.DataFrame(
+        {name: kind + one.astype(str) for name, (kind, one) in (parts | {"tail": ("s", shops)}).items()}
+    )
+    return named.drop_duplicates().assign(time=drawn.time).groupby(drawn.time.dt.date).head(rows)
+
+
+def triples_after(folder, days, growing, timed):
+    """Only a run can be without times, so that stream starts from one."""
+    (folder := folder / f"triples-{days}-{growing}-{timed}").mkdir()
+    (rows := facts(days + 15, 2000, growing)).to_csv(folder / "all.csv", index=False)
+    data, own = {"path": "all.csv", "start": 20251217}, {"class": "train", "refit_every": "never"}
+    if timed:
+        own |= {"budget": "20s", "model": ["rules", "complex"]}
+        return replay(folder, "published", "1d", data | {"history": "earlier"}, own)
+    rows[rows.time < "2025-12-17"].drop(columns="time").to_csv(folder / "earlier.csv", index=False)
+    command_line("import", folder / "store", "--triples", folder / "earlier.csv")
+    command_line("train", folder / "store", "--out", folder / "run", "--budget", "20s", "--model", "rules", "complex")
+    return replay(folder, "published", "1d", data, own | {"warm_start": "run"})
+
+
+def show_growth(task, growing, streams):
+    seconds = [median(entry["seconds"]["total"] for entry in slices[1:]) for slices in streams]
+    users, ratio = "New ones keep coming" if growing else "The same 10,000", seconds[1] / seconds[0]
+    print(f"| {task} | {users} | {1000 * seconds[0]:.0f} | {1000 * seconds[1]:.0f} | {ratio:.2f} |", flush=True)
+
+
 def history(folder, _):
     """The median of the last 15 slices of 2,000 rows, after a history of 20 such slices or of 200."""
     print("\n| Task | Users | After 40,000 rows, ms | After 400,000, ms | Ratio |\n|---|---|---|---|---|")
@@ -79,14 +110,14 @@ def history(folder, _):
         for days in 20, 200:
             payments(days + 15, 2000, growing).to_parquet(folder / f"{growing}-{days}.parquet")
         for task, (keys, executor) in tasks.items():
-            seconds = []
+            streams = []
             for days in 20, 200:
                 data = {"path": f"{growing}-{days}.parquet", "two_sided": True, "start": 20251217, "history": "earlier"}
                 own = {"class": "train", "budget": "20s", "refit_every": "never"} | executor
-                slices = replay(folder, f"{task}-{growing}-{days}", "1d", data | keys, own)
-                seconds.append(median(entry["seconds"]["total"] for entry in slices[1:]))
-            users, ratio = "New ones keep coming" if growing else "The same 10,000", seconds[1] / seconds[0]
-            print(f"| {task} | {users} | {1000 * seconds[0]:.0f} | {1000 * seconds[1]:.0f} | {ratio:.2f} |", flush=True)
+                streams.append(replay(folder, f"{task}-{growing}-{days}", "1d", data | keys, own))
+            show_growth(task, growing, streams)
+        for task, timed in ("Triples", True), ("Triples without times", False):
+            show_growth(task, growing, [triples_after(folder, days, growing, timed) for days in (20, 200)])
 
 
 def main():

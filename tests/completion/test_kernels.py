@@ -14,6 +14,7 @@ from graphmill.models.completion.completer import Completer
 from graphmill.models.completion.facts import Facts
 from graphmill.models.completion.ranker import Ranker, Shortlists
 from graphmill.models.completion.rules import mine, no_rules
+from graphmill.ranking.known import true_answers
 from graphmill.sources.triples import Triples
 
 ROWS = np.random.default_rng(0).integers([30, 2, 30, 6], size=(70, 4))
@@ -77,6 +78,32 @@ def test_rules_fire_where_their_paths_lead():
             assert [rule for rule in completer.trace(queries, answer)[:, 0] if rule >= 0] == wanted
             fired += len(wanted)
     assert fired > 50
+
+
+@pytest.mark.parametrize("timed", [False, True])
+def test_facts_that_are_added_in_pieces_give_the_same_signals(timed):
+    random = np.random.default_rng(1)
+    rows = np.column_stack([random.integers([25, 2, 25], size=(600, 3)), np.sort(random.integers(9, size=600))])
+    rules, found = mined(rows[:, : 3 + timed])[1], []
+    for pieces in [rows], [rows[rows[:, 3] == time] for time in range(9)]:
+        facts = Facts(Triples(*rows[:0, :3].T, times=rows[:0, 3] if timed else None), 0, 2, unit=1.0)
+        for own in pieces:
+            facts.add(Triples(*own.T[:3], times=own[:, 3]), 25, 2, own[:, 3])
+        found.append(Completer(facts, rules).retrieve(queries := facts.queries(np.arange(100), 7), blend=False))
+    np.testing.assert_equal(*found)
+    every = np.indices((25, 2, 25)).reshape(3, -1)
+    assert set(zip(*every[:, facts.have(Triples(*every))], strict=True)) == set(map(tuple, rows[:, :3]))
+    wanted = Completer(facts, rules).scores("recurrence" if timed else "frequency", queries)
+    for some in np.array([3, 11]), np.arange(1, 25, 2):
+        own = Completer(facts.among(some, 25, 2), rules).scores("recurrence" if timed else "frequency", queries)
+        np.testing.assert_array_equal(own, wanted[:, some])
+
+
+def test_an_answer_that_stands_twice_is_filtered_once():
+    facts, asked = Facts(Triples(*np.array([(0, 0, 1), (3, 0, 1), (3, 0, 2)]).T), 4, 1), np.array([(0, 0, 2)])
+    others = true_answers(Triples(*asked.T), [Triples(*np.array([(0, 0, 1), (0, 0, 1), (0, 0, 2)]).T)], 4)
+    assert others[:1].pairs()[1].tolist() == [1, 2]
+    assert Completer(facts, no_rules(1)).ranks("frequency", *facts.queries_of(Triples(*asked.T)), others)[0] == 1
 
 
 def test_rules_with_constants_are_counted_among_the_facts():

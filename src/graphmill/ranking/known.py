@@ -37,8 +37,7 @@ def known_answers(
     for piece in (piece for split in splits for piece in split.pieces()):
         parallel_ranges(partial(search, piece), len(piece), _GRAIN)
     pairs = np.concatenate(found)
-    pairs = np.concatenate(holders.all_gather(pairs)) if holders else pairs
-    pairs.sort()
+    pairs = different(np.concatenate(holders.all_gather(pairs)) if holders else pairs)  # A triple may stand twice.
     offsets, places = pairs.searchsorted(np.arange(len(wanted) + 1) << 32), wanted.searchsorted(queries)
     return CandidateLists(offsets[places], offsets[places + 1], pairs & 0xFFFFFFFF)
 

@@ -101,7 +101,8 @@ def _add_model(experiment: Experiment, options: ReportOptions) -> None:
     model = Subscriber(experiment.path, version=options.version).model
     experiment.settings = model.notes.get(SETTINGS) or {}
     experiment.summary = {"task": "stream", "model": experiment.settings.get("model")} | experiment.summary
-    tables = sorted(model.tables, key=lambda table: (table != "entities", -model.rows(table).size))
+    tables = [table for table in model.tables if not table.startswith("rules.")]  # Those hold no embeddings.
+    tables.sort(key=lambda table: (table != "entities", -model.rows(table).size))
     if tables and len(ids := model.ids(tables[0])) and model.rows(tables[0]).shape[1] > 1:
         chosen = ids.argsort()[map_sample(len(ids), options.seed)]  # The rows lie in no fixed order.
         what = sample_of(len(chosen), len(ids), f"{tables[0]} of version {model.version}")

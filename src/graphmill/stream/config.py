@@ -61,6 +61,8 @@ class DataConfig(Struct, kw_only=True, frozen=True):
     features: str | None = None
     labels: str | None = None
     history: str | None = None
+    types: str | None = None
+    type_prefix: str | None = None
     start: str | int | None = None
     end: str | int | None = None
 
@@ -208,7 +210,7 @@ def load_config(path: Path, seed: int | None = None) -> Config:
         raise file.fault(("out",), "must be a local or mounted folder, where files can be locked and renamed.")
     for name, parse in _CHECKED.items():
         at(("data", name), getattr(data, name), parse)
-    _check_together(file, written)
+    _check_together(file, written, searches)
     start, end = (
         None if label is None else interval.required_span(label, file.place(("data", key)))
         for key, label in (("start", data.start), ("end", data.end))
@@ -288,11 +290,14 @@ def _seconds(written: Seconds) -> float:
     return length.length / SECOND if length.dated else length.size
 
 
-def _check_together(file: ConfigFile, written: ConfigSchema) -> None:
+def _check_together(file: ConfigFile, written: ConfigSchema, searches: bool) -> None:
     data, gate = written.data, written.gate
     for key in (*_OF_EDGES, *_OF_TABLES) if data.kind == "triples" else ():
         if getattr(data, key):
             raise file.fault(("data", key), "is for plain edges, and the kind is triples. Add `kind: edges`.")
+    for key in ("types", "type_prefix") if data.kind != "triples" or not searches else ():
+        if getattr(data, key) is not None:
+            raise file.fault(("data", key), "is for triples under the executor `train`. Leave it out.")
     if data.kind != "triples" and data.columns:
         raise file.fault(("data", "columns"), "is for triples. Name the ends of plain edges with `src` and `dst`.")
     for key in ("feature_columns", "categorical") if data.features else ():

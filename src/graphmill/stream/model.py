@@ -76,8 +76,11 @@ class ModelState:
             )
         return self.tables[name]
 
+    def ids(self, table: str) -> Array:
+        """Like `find` and `lookup`, as a `PublishedModel` has it."""
+        return self.tables[table].ids
+
     def find(self, table: str, ids: Ids) -> Array:
-        """Like `lookup`, as a `PublishedModel` has it."""
         return self.tables[table].find(ids)
 
     def lookup(self, table: str, ids: Ids) -> Array:

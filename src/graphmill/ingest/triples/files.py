@@ -58,10 +58,7 @@ def read_files(files: TripleFiles, options: Options, workspace: Workspace) -> Gr
             return AsWritten(count_lines(path, options, workspace), str(path))
         return read_map(path, options, workspace) if path else None
 
-    types = None
-    if files.types:
-        plainly = replace(options, delimiter=None, verbatim=False)
-        types = open_table(files.types, "types", plainly, workspace, entity_types.is_header)
+    types = entity_types.open_types(files.types, options, workspace) if files.types else None
     sources = Sources(tables, ids(files.entity_names), ids(files.relation_names), types)
     graph = build_graph(sources, options, workspace)
     if rdf := [table for table in tables.values() if isinstance(table, NTriplesTable | RdfTable)]:

@@ -53,6 +53,8 @@ class Retrieved(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Completer:
+    """Where the facts have only some entities as candidates, answers and embeddings are numbered as those are."""
+
     facts: Facts
     rules: RuleTable
     embeddings: Mapping[str, Embeddings] = field(default_factory=dict)
@@ -62,7 +64,7 @@ class Completer:
 
     def each_block(self, queries: Queries, work: Callable[[slice, Queries], object], label: str = "") -> Array:
         """Share out queries that are in the order of `distinct`. Returns a mask of those that this rank took."""
-        size = min(_BLOCK, max(1, _BLOCK_FLOATS // self.facts.entities))
+        size = min(_BLOCK, max(1, _BLOCK_FLOATS // self.facts.width))
         own: Array = np.arange(len(queries.anchors)) // size % self.job.size == self.job.rank
         with progress(label, int(own.sum()) * bool(label)) as advance:
 
@@ -75,25 +77,25 @@ class Completer:
         return own
 
     def scores(self, model: str, queries: Queries) -> Array:
-        """float32 [queries, entities], for one block. `shortlists` has the levels of those that are no candidates."""
+        """float32 [queries, candidates], for one block. `shortlists` has the levels of those that are no candidates."""
         if model in (FREQUENCY, RECURRENCE):
             return self._demoted(self._frequencies(queries, model == RECURRENCE), queries)
         if model == RULES:
             return self._ranked(queries, False)
         assert self.coverage
-        suits = self.coverage.suits(queries)
+        suits = self.coverage.suits(self._by_column(queries))
         if RULES not in self.rankers and not self.facts.timed:  # Then new entities go by the rows of their triples.
             suits = self.coverage.relations[queries.relations >> 1]
         if not suits.any():
             return self.scores(self.fallback, queries)
         if not suits.all():
-            rows = np.empty((len(suits), self.facts.entities), np.float32)
+            rows = np.empty((len(suits), self.facts.width), np.float32)
             for some in suits, ~suits:
                 rows[some] = self.scores(model, take(queries, some))
             return rows
         if model == BLEND:
             return self._ranked(queries, True)
-        rows = entity_scores(own := self.embeddings[model], queries.relations, queries.anchors)
+        rows = entity_scores(own := self.embeddings[model], queries.relations, self._by_column(queries).anchors)
         return self._demoted(np.add(rows, np.float32(own.bias), out=rows), queries)
 
     @property
@@ -126,7 +128,7 @@ class Completer:
         Only the first rank gets the signals of all.
         """
         different, places = distinct(queries)
-        count, size = len(different.anchors), min(SHORTLIST, self.facts.entities)
+        count, size = len(different.anchors), min(SHORTLIST, self.facts.width)
         width = signals.OF_RULES + blend * signals.OF_AN_EMBEDDING * len(self.embeddings)
         ids, found = np.empty((count, size), np.int64), np.empty((count, size, width), np.float16)
 
@@ -140,21 +142,21 @@ class Completer:
         passed = (ids < 0) | others[np.unique(places, return_index=True)[1]].contain(ids)
         labels = np.where(CandidateLists.of(places, answers, count).contain(ids), 1, -1 * passed).astype(np.int8)
         if blend and self.coverage:
-            labels[~(self.coverage.entities[ids] & self.coverage.suits(different)[:, None])] = -1
+            labels[~(self.coverage.entities[ids] & self.coverage.suits(self._by_column(different))[:, None])] = -1
         return Shortlists(found, different.relations, labels), places
 
     def retrieve(self, queries: Queries, blend: bool) -> Retrieved:
         models = [*self.embeddings.values()] * blend
-        scores = [entity_scores(model, queries.relations, queries.anchors) for model in models]
+        scores = [entity_scores(model, queries.relations, self._by_column(queries).anchors) for model in models]
         rows = self._demoted(_mean(scores) if blend else self._frequencies(queries, False), queries)
-        ids = np.full((len(rows), min(SHORTLIST, self.facts.entities)), -1)
+        ids = np.full((len(rows), min(SHORTLIST, self.facts.width)), -1)
         found = np.zeros((*ids.shape, shortlists.COLUMNS), np.float32)
         shortlists.shortlist(self.facts.adjacency, self.rules, queries, self.facts.work, rows, ids, found)
         found = signals.of_rules(found)
         if blend and self.coverage:
             counts = (ids >= 0) & self.coverage.entities[ids]
             scores = [np.where(counts, np.take_along_axis(own, ids, 1), -np.inf) for own in scores]
-            found = np.concatenate([found, signals.of_embeddings(models, scores, queries, ids)], 2)
+            found = np.concatenate([found, signals.of_embeddings(models, scores, self._by_column(queries), ids)], 2)
         return Retrieved(rows, ids, found)
 
     def trace(self, queries: Queries, answer: int) -> Array:
@@ -190,9 +192,12 @@ class Completer:
         return rows
 
     def _frequencies(self, queries: Queries, recurrence: bool) -> Array:
-        rows = np.empty((len(queries.anchors), self.facts.entities), np.float32)
+        rows = np.empty((len(queries.anchors), self.facts.width), np.float32)
         shortlists.frequencies(self.facts.adjacency, queries, recurrence, rows)
         return rows
+
+    def _by_column(self, queries: Queries) -> Queries:
+        return queries._replace(anchors=self.facts.adjacency.columns[queries.anchors].astype(np.int64))
 
     def _demoted(self, rows: Array, queries: Queries) -> Array:
         shortlists.demote(self.facts.adjacency, queries, self.facts.work, rows)

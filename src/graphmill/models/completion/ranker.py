@@ -20,7 +20,7 @@ from graphmill.support.threads import parallel_ranges
 
 _WIDTHS = 48, 16
 _BATCH, _SHARE = 64, 16  # lists in a step, and in one thread's part of it
-_OF_A_RELATION = "relation_bias", "relation_weights"
+OF_A_RELATION = "relation_bias", "relation_weights"
 _FIRST_BLEND = 0.7, 0.4  # the powers of the rules' shares, and of the embeddings'
 _SHRINKAGE = 4.0  # of those, against the summed loss of all examples
 
@@ -91,7 +91,7 @@ class Ranker:
             relations, places, counts = np.unique(lists.relations[batch], return_inverse=True, return_counts=True)
             for name, gradient in ranker._gradients(lists, batch).items():
                 (mean, square), weights = moments[name], ranker.weights[name]
-                if name in _OF_A_RELATION:  # Only the batch's rows move, each by its part of the shrinkage.
+                if name in OF_A_RELATION:  # Only the batch's rows move, each by its part of the shrinkage.
                     own = np.zeros((len(relations), gradient.shape[1]), np.float32)
                     np.add.at(own, places, gradient)
                     own += _SHRINKAGE * (counts / seen[relations])[:, None] * weights[relations]
@@ -122,9 +122,7 @@ class Ranker:
 
         parallel_ranges(work, len(batch), _SHARE)
         by_name = {name: [parts[start][name] for start in sorted(parts)] for name in self.weights}
-        return {
-            name: np.concatenate(own) if name in _OF_A_RELATION else np.sum(own, 0) for name, own in by_name.items()
-        }
+        return {name: np.concatenate(own) if name in OF_A_RELATION else np.sum(own, 0) for name, own in by_name.items()}
 
     def _backward(self, lists: Shortlists) -> Arrays:
         """Of the cross-entropy of each answer among the wrong ones, summed."""

@@ -45,6 +45,11 @@ def no_rules(relations: int) -> RuleTable:
     return RuleTable(np.zeros(2 * relations + 1, np.int64), np.zeros((0, HOPS), np.int32), counts)
 
 
+def with_relations(rules: RuleTable, relations: int) -> RuleTable:
+    """The new ones come last, and have no rules."""
+    return rules._replace(starts=np.pad(rules.starts, (0, 2 * relations + 1 - len(rules.starts)), "edge"))
+
+
 def confidences(rules: RuleTable) -> Array:
     """Of the entities that each rule reached from the anchors that it was counted on, the share that were answers."""
     return np.asarray(rules.counts[:, GRADES, 1] / (rules.counts[:, GRADES, 0] + PRIOR_MISSES))

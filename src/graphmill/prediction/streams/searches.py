@@ -49,7 +49,7 @@ class PublishedCompletion(CompletionPredictor):
         from graphmill.stream.tasks.triples import StreamCompletion, TripleTask
 
         task, self._number = TripleTask(version.model, version.segments(later_too=True)), version.model.version
-        super().__init__(StreamCompletion(task, task.graph(task.until)))
+        super().__init__(StreamCompletion(task))
 
     @cached_property
     def version(self) -> int:  # type: ignore[override]

@@ -99,12 +99,10 @@ class Evaluate(Executor):
         if context.ranks.rank:
             return {}
         config, task = self._config, StreamTask.of(context.model, context.history)
-        most, stop = (
-            None if self._options.examples == "all" else self._options.examples,
-            config.interval.start(slice.index + 1),
-        )
+        most, candidates = (None if n == "all" else n for n in (self._options.examples, self._options.candidates))
+        stop = config.interval.start(slice.index + 1)
         if not self._options.data:
-            return task.score(Unseen(task.until, stop, most, context.seed))
+            return task.score(Unseen(task.until, stop, most, context.seed, candidates=candidates))
         with Location(config.locate(self._options.data), config.data.storage_options).local([""]) as [path]:
             if config.by_table:
                 reader = RowReader.of(config, slice.reading)
@@ -113,7 +111,7 @@ class Evaluate(Executor):
             else:
                 self._read_fixed("kge", slice.reading)
                 rows, formats = self._fixed or Records(), None
-        return task.score(Unseen(task.until, stop, most, config.written.seed, rows, formats))
+        return task.score(Unseen(task.until, stop, most, config.written.seed, rows, formats, candidates))
 
 
 def read_examples(reader: SliceReader, path: Path, kind: str) -> Records:

@@ -149,6 +149,7 @@ class TrainSearch(Learner):
     def _run(self, slice: Slice, context: Context) -> dict[str, float]:
         model, stop = context.model, context.config.interval.start(slice.index + 1)
         task, figures = StreamTask.of(model, context.history), dict[str, float]()
+        task.arrive(slice, context)
         if not model.state.get(TRAINED):
             self._begin(task, slice, context, stop)
         elif self.options.epochs != 0:
@@ -215,9 +216,8 @@ class TrainSearch(Learner):
         with self._searched(task, slice, context, before) as found:
             if found and rules:
                 other = ModelState(self._config.limits, self._config.written.seed)
-                other.notes = {
-                    name: model.notes[name] for name in model.notes.keys() & {KIND, TASK, UNTIL, WARM, "timed"}
-                }
+                other.notes = {name: model.notes[name] for name in model.notes.keys() & {KIND, TASK, UNTIL, WARM}}
+                task.lend(other)
                 (rival := StreamTask.of(other, context.history)).adopt(other, found, before)
                 old, new = (one.score(Unseen(before, stop, _JUDGED, context.seed)) for one in (task, rival))
                 if reason := gate.objection_to_refit(rules, old, new):

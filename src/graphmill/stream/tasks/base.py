@@ -45,6 +45,7 @@ class Unseen:
     seed: int
     file: Records | None = None
     formats: TableFormats | None = None  # with the file's
+    candidates: int | None = None  # entities that a triple is ranked among, besides the examples' own
 
     def rows(self, history: SegmentReader) -> SegmentRows:
         rows = SegmentRows.of(history, self.stop)
@@ -76,6 +77,12 @@ class StreamTask(ABC):
     @abstractmethod
     def count(self, flags: dict[str, Any], stop: int) -> int:
         """The examples that had arrived by then, for the schedule of refits."""
+
+    def arrive(self, slice: Slice, context: Context) -> None:  # noqa: B027
+        """Note what belongs to the data, whether or not the slice is learned."""
+
+    def lend(self, rival: ModelState) -> None:  # noqa: B027
+        """Give a model that is tried beside this one what it needs of that."""
 
     def may_refit(self, stop: int) -> bool:
         return True

@@ -3,39 +3,44 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
 
-from graphmill.ingest.dates import as_floats
-from graphmill.kernels.cpu.jit import Array
-from graphmill.kernels.cpu.rules.paths import GRADES, count_rules
+from graphmill.kernels.cpu.rules.paths import RuleTable
 from graphmill.models.completion.completer import Completer, Coverage
-from graphmill.models.completion.facts import Facts, distinct, take
+from graphmill.models.completion.facts import Facts
+from graphmill.models.completion.ranker import Ranker
+from graphmill.models.completion.rules import no_rules, with_relations
 from graphmill.models.kge.embeddings import Embeddings
 from graphmill.models.kge.scores.base import ENTITIES, RELATIONS, ScoreFunction
 from graphmill.models.kge.scores.registry import built_in
-from graphmill.ranking.known import true_answers
-from graphmill.runtime.run_folder import RECORD, TRIALS
+from graphmill.runtime.keyed_columns import Ids
+from graphmill.runtime.run_folder import MODEL, NAMES, RECORD, TRIALS
+from graphmill.settings.completion import BLEND, RULES
 from graphmill.settings.kge import make_settings
 from graphmill.sources.triples import Triples
+from graphmill.sources.vocabularies import Vocabularies
 from graphmill.store import EDGE, TIME, Graph
 from graphmill.store.appended import as_graph
-from graphmill.store.records import ALL, Records, join
-from graphmill.store.row_columns import texts_of
+from graphmill.store.records import ALL, UNDATED, join
 from graphmill.store.tensors import Arrays
 from graphmill.stream.executors.kge import KgeOptions, TrainKge, admit_triples, copy_run, learn_triples, make_tables
 from graphmill.stream.executors.working_set import table_names
 from graphmill.stream.model import ModelState
 from graphmill.stream.tasks.base import WARM, StreamTask, Unseen, saved, with_baselines
-from graphmill.stream.tasks.runs import pack_run
+from graphmill.stream.tasks.runs import RUN, pack_run
+from graphmill.stream.tasks.triple_facts import StreamFacts, arrived
+from graphmill.stream.tasks.triple_rules import count_slice, forget_rules, learn_ranker, with_counts, with_learned
+from graphmill.stream.tasks.triple_types import TYPES, note_types, types_of, with_types
+from graphmill.support.errors import InputError
 from graphmill.support.progress import quietly
-from graphmill.support.threads import parallel_ranges
 from graphmill.tasks.metrics import rank_metrics
 from graphmill.tasks.triples import sample_triples
-from graphmill.training.completion.files import CompletionFolder, Search
+from graphmill.training.completion.files import CompletionFolder, Search, unpack
 from graphmill.training.completion.model import RunModel
 from graphmill.training.completion.scoring import baselines
 from graphmill.training.completion.train import train_completion
@@ -47,11 +52,12 @@ if TYPE_CHECKING:
     from graphmill.stream.executors.base import Context, Slice
     from graphmill.stream.executors.train import TrainSearch
 
-_COUNTS = "rule counts"
-_MOST_COUNTED = 10_000  # triples of a slice
+_FACTS = "facts"  # among what is derived from the store
+_MOST_COUNTED, _MOST_LEARNED = 10_000, 1000  # triples of a slice: by the rules, and by their ranker
+_CANDIDATES = 20_000  # from which the ranker's lists are drawn
 # The rules see what is recent, and the ranker relies on the embeddings for the long view. So they learn a slice among
-# this many older triples for each of its own, at this share of their rate.
-_REPLAY, _SLOWER = 8, 0.5
+# this many older triples for each of its own.
+_REPLAY = 2
 _KEPT = *TrainKge.shapes_the_model, "loss", "regularizer", "regularization", "dropout", "lr", "relation_lr"
 
 
@@ -59,11 +65,11 @@ class TripleTask(StreamTask):
     """`embeddings` in its notes name the tables of each. It keeps no times if its first run had none: `timed`."""
 
     def count(self, flags: dict[str, Any], stop: int) -> int:
-        return sum(len(one.records.live(self.history.since).before(stop).sources) for one in self.history.segments)
+        return sum(len(one.sources) for one in arrived(self.history, UNDATED, stop))
 
-    def graph(self, stop: int, more: Records | None = None) -> Graph:
-        parts = [segment.records.live(self.history.since).before(stop) for segment in self.history.segments]
-        return as_graph(join(parts + [more] * bool(more)), relations=True, dated=self.history.dated)  # type: ignore[list-item]
+    def graph(self, stop: int) -> Graph:
+        records = join(arrived(self.history, UNDATED, stop))
+        return with_types(as_graph(records, relations=True, dated=self.history.dated), self.model)
 
     def search(self, flags: dict[str, Any], refit: StreamRefit, stop: int, scratch: Path) -> Path:
         graph = self.graph(stop)
@@ -75,54 +81,104 @@ class TripleTask(StreamTask):
         train_completion(store, scratch / "run", flags, resume=False, force=True, refit=refit)
         return scratch / "run"
 
+    def arrive(self, slice: Slice, context: Context) -> None:
+        note_types(slice, context)
+
+    def lend(self, rival: ModelState) -> None:
+        rival.notes |= {name: self.model.notes[name] for name in self.model.notes.keys() & {"timed", TYPES}}
+        if isinstance(self.model, ModelState) and TYPES in self.model.tables:
+            rival.tables[TYPES] = self.model.tables[TYPES]
+
     def score(self, unseen: Unseen) -> dict[str, float]:
-        """In both directions, among all entities but the slice's other answers. Without times, all true ones."""
-        since = unseen.since
-        graph = self.graph(since, unseen.file.at(since)) if unseen.file else self.graph(unseen.stop)
-        if (arrival := as_floats(graph.edges.columns[TIME])).max(initial=-np.inf) < since or arrival.min() >= since:
+        """In both directions, without the slice's other answers. Without times, facts are neither asked nor ranked."""
+        records = unseen.file or join(arrived(self.history, unseen.since, unseen.stop))
+        if not (len(records.sources) and (known := self.facts(unseen.since)).entities.count):
             return {}
-        model = StreamCompletion(self, graph)
-        triples, new = model.graph.train, arrival >= since
-        asked, old = (
-            sample_triples(triples[np.flatnonzero(new)], unseen.most, unseen.seed),
-            triples[np.flatnonzero(~new)],
-        )
-        completer = model.with_facts(old)
-        keys, answers = (array.ravel() for array in asked.queries(model.graph.entities))
-        known = [triples[np.flatnonzero(new)]] + [old] * (not completer.facts.timed)
-        others = true_answers(
-            replace(asked, times=None), [replace(one, times=None) for one in known], model.graph.entities
-        )
-        names = {"": model.search.kept} | {name: name for name in baselines(completer.facts.timed)}
-        queries = completer.facts.queries(keys)
-        figures = {name: rank_metrics(completer.ranks(own, queries, answers, others)) for name, own in names.items()}
-        seen = np.zeros(model.graph.entities, bool)
-        seen[old.heads] = seen[old.tails] = True
-        figures[""] |= {"unknown": 1 - float(np.mean(seen[asked.heads] & seen[asked.tails])), "examples": len(asked)}
+        asked = known.questions(records, unseen.candidates, unseen.most, unseen.seed)
+        if not (count := len(asked.answers) // 2):
+            return {}
+        completer = self.completer(asked.facts, asked.entities, asked.relations)
+        names = {"": self.found.kept} | {name: name for name in baselines(asked.facts.timed)}
+        figures = {name: rank_metrics(completer.ranks(own, *asked.ranked)) for name, own in names.items()}
+        figures[""] |= {"unknown": asked.unknown, "candidates": asked.facts.width, "examples": count}
         return with_baselines(figures, ("mrr", "hits@10"))
 
     def learn(self, learner: TrainSearch, slice: Slice, context: Context, stop: int) -> dict[str, float]:
         model, records, figures = context.model, slice.records.select(edges=ALL), dict[str, float]()
         if not len(records.sources):
             return {}
-        if _COUNTS in model.fitted:
-            graph = self.graph(stop)
-            run = StreamCompletion(self, graph)
-            new = run.graph.train[np.flatnonzero(as_floats(graph.edges.columns[TIME]) >= self.until)]
-            rules = run.with_facts(run.graph.train, embeddings=False)
-            model.fitted[_COUNTS] = _counted(rules, sample_triples(new, _MOST_COUNTED, context.seed))
+        if (kept := self.found.kept) in (RULES, BLEND):
+            known = self.facts(self.until)
+            asked = known.questions(records, _CANDIDATES, _MOST_LEARNED, context.seed, withhold=True)
+            if len(asked.answers) and known.entities.count:
+                completer = self.completer(asked.facts, asked.entities, asked.relations)
+                lists, _ = completer.examples(*asked.ranked, kept == BLEND)
+                learn_ranker(model, completer.rankers[kept], lists, asked.relations, context.seed)
+            new = sample_triples(
+                known.extend(self.history, stop, partial(types_of, model)), _MOST_COUNTED, context.seed
+            )
+            count_slice(model, known.facts, self._rules(known.facts.relations), new)
         for name, prefix in model.notes["embeddings"].items():
             score, options = self.score_function(name), KgeOptions(epochs=1, replay=_REPLAY)
             admit_triples(context, records, score, prefix)
             own = {key: getattr(score.settings, key) for key in _KEPT} | {"deterministic": True}
             settings = slice_settings(own, len(model.tables[prefix + ENTITIES]), self.history.edges)
-            rates = {"lr": _SLOWER * settings.lr, "relation_lr": _SLOWER * (settings.relation_lr or settings.lr)}
-            settings = msgspec.structs.replace(settings, decay_epochs=0, **rates)
+            settings = msgspec.structs.replace(settings, decay_epochs=0)
             figures = learn_triples(
                 learner, context, records, settings, learner.epochs(options.epochs), options, prefix
             )
         model.notes["learned"] = stop
         return figures
+
+    def facts(self, stop: int) -> StreamFacts:
+        """Of all that arrived before then. They are built again only for another run, or when triples have expired."""
+        digest, known = self.history.derived.get(_FACTS, (None, None))
+        if digest != self.model.notes[RUN] or known.since != self.history.since or known.until > stop:
+            known = StreamFacts(self._relations, self.found.unit, self.found.timed, self.history.since)
+            self.history.derived[_FACTS] = self.model.notes[RUN], known
+        known.extend(self.history, stop, partial(types_of, self.model))
+        return known  # type: ignore[no-any-return]
+
+    def completer(self, facts: Facts, entities: Ids, relations: list[str]) -> Completer:
+        """For the candidates and the relations of those names."""
+        rankers = {name: one.widened(one.signals, len(relations)) for name, one in self._fitted[1].items()}
+        if (kept := self.found.kept) in rankers:
+            rankers[kept] = with_learned(self.model, rankers[kept], relations)
+        found = {name: self.embeddings(name, entities, relations) for name in self.found.needed}
+        coverage, embeddings = (
+            next((own for _, own in found.values()), None),
+            {name: one[0] for name, one in found.items()},
+        )
+        return Completer(facts, self._rules(len(relations)), embeddings, coverage, rankers)
+
+    def embeddings(self, name: str, entities: Ids, relations: list[str]) -> tuple[Embeddings, Coverage]:
+        model, score = self.model, self.score_function(name)
+        prefix, weights = model.notes["embeddings"][name], Arrays()
+        for table in score.widths():
+            ids = entities if table == ENTITIES else relations
+            rows = [model.lookup(own, ids) for own in table_names(score, table, prefix)]
+            weights[table] = rows[0] if len(rows) == 1 else np.stack(rows, 1).reshape(-1, rows[0].shape[1])
+        trained = model.find(prefix + ENTITIES, entities) >= 0
+        weights[ENTITIES][~trained] = weights[ENTITIES].sum(0) / max(1, trained.sum())
+        until = float(np.nextafter(model.notes["learned"], -np.inf)) if self.found.timed else -np.inf
+        return Embeddings.of(score, weights), Coverage(trained, model.find(prefix + RELATIONS, relations) >= 0, until)
+
+    @property
+    def found(self) -> Search:
+        return self.run.once("search", lambda: Search.of(self.run.record))
+
+    @property
+    def _relations(self) -> list[str]:
+        return self.run.once("relations", lambda: [*Vocabularies.read(self.run.path / NAMES).relations.text.tolist()])
+
+    @property
+    def _fitted(self) -> tuple[RuleTable | None, dict[str, Ranker]]:
+        folder = CompletionFolder(self.run.path)
+        return self.run.once("model", lambda: unpack(folder.read_model(), len(self._relations), folder.path / MODEL))
+
+    def _rules(self, relations: int) -> RuleTable:
+        rules = self._fitted[0]
+        return with_counts(self.model, with_relations(rules, relations)) if rules else no_rules(relations)
 
     def score_function(self, name: str) -> ScoreFunction:
         nested = CompletionFolder(self.run.path).nested(name)
@@ -133,7 +189,10 @@ class TripleTask(StreamTask):
         return pack_run(run, lambda file: not file.startswith(TRIALS) or file.endswith(RECORD))
 
     def _take_up(self, model: ModelState, run: Path, stop: int) -> None:
-        folder, search = CompletionFolder(run), Search.of(self.run.record)
+        folder, search = CompletionFolder(run), self.found
+        if search.timed and search.dated != self.history.dated:
+            kind = "dates" if search.dated else "numbers as times"
+            raise InputError(f"{run}: was trained on triples with {kind}. Give the stream an `interval` of that kind.")
         model.notes |= {"embeddings": {}, "learned": stop}
         if "timed" not in model.notes:  # Its own first search may have had too few times.
             model.notes["timed"] = search.timed or not model.notes.get(WARM)
@@ -143,56 +202,27 @@ class TripleTask(StreamTask):
             make_tables(model, score, prefix)
             copy_run(folder.nested(name, name in search.refitted).path, score, model, prefix)
         model.forget_clocks()
-        model.fitted.pop(_COUNTS, None)
-        if (counts := folder.read_model().get("paths.counts")) is not None and len(counts):
-            model.fitted[_COUNTS] = np.array(counts)
+        forget_rules(model)
 
 
 class StreamCompletion(RunModel):
-    """The stream's run, with the rules' counts and the embeddings as they stand."""
+    """The stream's run on its whole store, with all that it has learned since."""
 
-    def __init__(self, task: TripleTask, graph: Graph) -> None:
+    def __init__(self, task: TripleTask) -> None:
         self._task = task
         with quietly():
-            super().__init__(task.run.path, graph)
-        if _COUNTS in task.model.fitted:
-            self.weights = self.weights | {"paths.counts": task.model.fitted[_COUNTS]}
+            super().__init__(task.run.path, task.graph(task.until))
         self.search.refitted_until = None
-
-    def with_facts(self, triples: Triples, embeddings: bool = True) -> Completer:
-        graph = self.graph
-        self.search.embeddings = self.search.embeddings if embeddings else []
-        return self._completer(Facts(triples, graph.entities, graph.relations, None, self.search.unit), triples, True)
 
     def _mention_missing_entities(self) -> None:
         """They have expired."""
 
+    def _completer(self, facts: Facts, triples: Triples, refit: bool) -> Completer:
+        return self._task.completer(facts, *self._texts)
+
     def _embeddings(self, name: str, triples: Triples | None, refit: bool) -> tuple[Embeddings, Coverage]:
-        model, score = self._task.model, self._task.score_function(name)
-        prefix, weights = model.notes["embeddings"][name], Arrays()
-        entities, relations = (texts_of(own.ids).to_pylist() for own in (self.names.entities, self.names.relations))
-        for table in score.widths():
-            rows = [
-                model.lookup(own, entities if table == ENTITIES else relations)
-                for own in table_names(score, table, prefix)
-            ]
-            weights[table] = np.stack(rows, 1).reshape(-1, rows[0].shape[1])
-        trained = model.find(prefix + ENTITIES, entities) >= 0
-        weights[ENTITIES][~trained] = weights[ENTITIES][trained].sum(0) / max(1, trained.sum())
-        until = float(np.nextafter(model.notes["learned"], -np.inf)) if self.search.timed else -np.inf
-        return Embeddings.of(score, weights), Coverage(trained, model.find(prefix + RELATIONS, relations) >= 0, until)
+        return self._task.embeddings(name, *self._texts)
 
-
-def _counted(completer: Completer, triples: Triples) -> Array:
-    """The rules' counts, with how often each held for these triples' queries. A relation is one thread's work."""
-    facts, rules = completer.facts, completer.rules._replace(counts=np.zeros_like(completer.rules.counts))
-    queries = distinct(facts.queries_of(triples)[0])[0]
-    bounds = np.flatnonzero(np.diff(queries.relations, prepend=-1, append=-1))
-    costs = np.zeros(len(rules.bodies))
-
-    def count(at: int, _: int) -> None:
-        count_rules(facts.adjacency, rules, take(queries, slice(*bounds[at : at + 2])), facts.work, costs)
-
-    parallel_ranges(count, len(bounds) - 1, 1)
-    rules.counts[:, GRADES] = rules.counts.sum(1)
-    return np.asarray(completer.rules.counts + rules.counts)
+    @cached_property
+    def _texts(self) -> tuple[list[str], list[str]]:
+        return self.names.entities.text.to_pylist(), self.names.relations.text.to_pylist()

@@ -16,7 +16,7 @@ from graphmill.models.completion.completer import Completer, Coverage
 from graphmill.models.completion.entity_scores import divided
 from graphmill.models.completion.facts import Facts
 from graphmill.models.completion.new_entities import folded_in, renumbered, role_means
-from graphmill.models.completion.rules import mine, no_rules
+from graphmill.models.completion.rules import mine, no_rules, with_relations
 from graphmill.models.kge.embeddings import Embeddings
 from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.run_folder import MODEL, NAMES
@@ -113,9 +113,9 @@ class RunModel:
             )
 
     def _completer(self, facts: Facts, triples: Triples, refit: bool) -> Completer:
-        relations, more = self.graph.relations, 2 * (self.graph.relations - len(self._trained.relations))
+        relations = self.graph.relations
         rules, rankers = unpack(self.weights, len(self._trained.relations), self.folder.path / MODEL)
-        rules = rules._replace(starts=np.pad(rules.starts, (0, more), "edge")) if rules else no_rules(relations)
+        rules = with_relations(rules, relations) if rules else no_rules(relations)
         rankers = {name: ranker.widened(ranker.signals, relations) for name, ranker in rankers.items()}
         # With times, a row that was made of a new entity's triples would know the later ones.
         found = {name: self._embeddings(name, None if facts.timed else triples, refit) for name in self.search.needed}

@@ -3,6 +3,8 @@
 Each fact stands twice, once from each end. Relation 2r leads from a head to its tails, and 2r + 1 back. The edges that
 leave one entity by one relation are a *run*. A run is in order of time, and without times in a random order, so its
 last few edges are either the latest or a sample. That is all that is read at a hub.
+
+Each list has a start and an end of its own, so that a stream can add to it without moving the others.
 """
 
 from typing import NamedTuple
@@ -18,24 +20,30 @@ TRACED = 4096
 
 
 class Adjacency(NamedTuple):
-    first_run: Array  # int64 [entities + 1]
-    run_relation: Array  # int32 [runs], ascending within an entity
+    first_run: Array  # int64 [entities], into `entity_runs`
+    last_run: Array  # the place after it
+    entity_runs: Array  # int64: a run's relation << 32 | its number, ascending within an entity
+    run_relation: Array  # int32 [runs]
     run_entity: Array  # int32 [runs]
-    run_start: Array  # int64 [runs + 1]
+    run_start: Array  # int64 [runs]
+    run_end: Array
     neighbors: Array  # int32 [edges]
     reverse: Array  # int32 [edges]: the run that has the same fact from its other end
     times: Array  # float64 [edges], or empty
-    relation_start: Array  # int64 [2 * relations + 1], into `relation_runs`
-    relation_runs: Array  # int32 [runs]
-    first_time: Array  # float64 [entities]: of its first fact; -inf without times, and inf if it has none
+    relation_start: Array  # int64 [2 * relations], into `relation_runs`
+    relation_end: Array
+    relation_runs: Array  # int32
     types: Array  # int32 [entities]; 0 is none
+    candidates: Array  # int32: the entities that are scored, which are the columns of a row of scores
+    columns: Array  # int32 [entities]: its place among them, or -1
+    first_time: Array  # float64 [candidates]: of its first fact; -inf without times, and inf if it has none
 
 
 class Queries(NamedTuple):
     anchors: Array  # int64
     relations: Array  # int64, with their direction
     hidden: Array  # int64: an answer that is among the facts, and is to be treated as if it were not; or -1
-    before: Array  # float64: only earlier facts are seen
+    before: Array  # float64: only earlier facts are seen; inf without times
     now: Array  # float64: the latest time before that, from which ages count
     unit: Array  # float64: the unit of ages
 
@@ -50,7 +58,7 @@ class Query(NamedTuple):
 
 
 class Work(NamedTuple):
-    """Between calls, what is indexed by entity, run or type holds zeros."""
+    """Between calls, what is indexed by entity or run holds zeros."""
 
     ends: Array  # int32 [HOPS + 1, PATHS]: the paths so far, hop by hop
     parents: Array  # int32, the same: each one's place a hop earlier
@@ -66,7 +74,8 @@ class Work(NamedTuple):
     run_counts: Array  # int32 [runs]
     role_counts: Array  # float32 [2 * relations]
     type_marks: Array  # uint8 [types + 1]
-    state: Array  # int64: the slots in use, the rows of `trace` in use, and the entity that is traced or -1
+    # int64: the slots and the rows of `trace` in use; the entity that is traced, and the relation of `type_marks`
+    state: Array
     trace: Array  # float64 [TRACED, 5]
 
 
@@ -83,23 +92,47 @@ def query_at(queries: Queries, at: int) -> Query:
 
 
 @inline
+def run_at(facts: Adjacency, place: int) -> int:
+    return facts.entity_runs[place] & 0xFFFFFFFF  # type: ignore[no-any-return]
+
+
+@inline
 def find_run(facts: Adjacency, entity: int, relation: int) -> int:
     """Or -1."""
-    low, size = facts.first_run[entity], facts.first_run[entity + 1] - facts.first_run[entity]
+    low, size = facts.first_run[entity], facts.last_run[entity] - facts.first_run[entity]
     if not size:
         return -1
     while size > 1:
         half = size >> 1
-        low += half * (facts.run_relation[low + half] <= relation)
+        low += half * (facts.entity_runs[low + half] >> 32 <= relation)
         size -= half
-    return low if facts.run_relation[low] == relation else -1
+    return run_at(facts, low) if facts.entity_runs[low] >> 32 == relation else -1
+
+
+@kernel
+def find_runs(facts: Adjacency, entities: Array, relations: Array, runs: Array) -> None:
+    for at in range(len(runs)):
+        runs[at] = find_run(facts, entities[at], relations[at])
+
+
+@kernel
+def find_facts(facts: Adjacency, heads: Array, relations: Array, tails: Array, found: Array) -> None:
+    """Whether each triple is among them, at any time. It reads the shorter of its two runs."""
+    for at in range(len(found)):
+        run, back = find_run(facts, heads[at], 2 * relations[at]), find_run(facts, tails[at], 2 * relations[at] + 1)
+        found[at], other = False, tails[at]
+        if run >= 0 and back >= 0:
+            if facts.run_end[back] - facts.run_start[back] < facts.run_end[run] - facts.run_start[run]:
+                run, other = back, heads[at]
+            for edge in range(facts.run_start[run], facts.run_end[run]):
+                found[at] |= facts.neighbors[edge] == other
 
 
 @inline
 def run_stop(facts: Adjacency, run: int, before: float) -> int:
     """The place after the last of its edges that is seen."""
-    low, high = facts.run_start[run], facts.run_start[run + 1]
-    if len(facts.times):
+    low, high = facts.run_start[run], facts.run_end[run]
+    if len(facts.times) and before < np.inf:
         while low < high:
             middle = (low + high) >> 1
             if facts.times[middle] < before:

@@ -17,6 +17,7 @@ from graphmill.kernels.cpu.rules.adjacency import (
     find_run,
     freshness,
     is_hidden,
+    run_at,
     run_stop,
     threshold,
 )
@@ -34,7 +35,7 @@ PAIR, TRIPLE = (
 SUREST_STRENGTH, SUREST_END = 22, 23  # of the rule that gave PLAIN_BEST; the relation of its last hop, plus 1
 COLUMNS = 24
 
-USED, TRACES, TARGET = range(3)  # of `Work.state`
+USED, TRACES, TARGET, MARKED = range(4)  # of `Work.state`
 BY_ANCHOR, BY_ANSWER = -1, -2  # in a trace, in place of a rule's number
 
 PRIOR_MISSES = 5.0  # added to what a rule has reached, so that a few hits make no certainty
@@ -130,7 +131,8 @@ def _note_path(work: Work, rule: int, length: int, confidence: float) -> None:
 @kernel
 def apply_surroundings(facts: Adjacency, query: Query, work: Work) -> None:
     """What needs no rule: the anchor's own facts with each entity, and how near that is."""
-    for run in range(facts.first_run[query.anchor], facts.first_run[query.anchor + 1]):
+    for own_run in range(facts.first_run[query.anchor], facts.last_run[query.anchor]):
+        run = run_at(facts, own_run)
         stop, relation = run_stop(facts, run, query.before), facts.run_relation[run]
         for edge in range(max(facts.run_start[run], stop - _REPEATS), stop):
             if not is_hidden(facts, query, relation, facts.neighbors[edge]):
@@ -150,12 +152,12 @@ def apply_anchor_constants(facts: Adjacency, query: Query, work: Work) -> None:
     """r(X, answer) <- s(X, c), for each s and c that the anchor has. It is counted among those X that have some r."""
     for trait in range(sample_edges(facts, query.anchor, _TRAITS, query, work, 1)):
         run = find_run(facts, work.ends[1, trait], work.parents[1, trait] ^ 1)
-        stop, peers, count = facts.run_start[run + 1], 0, 0
+        stop, peers, count = facts.run_end[run], 0, 0
         for edge in range(max(facts.run_start[run], stop - _PEERS), stop):
             peer = facts.neighbors[edge]
             theirs = find_run(facts, peer, query.relation)
             if peer != query.anchor and theirs >= 0:
-                peers, last = peers + 1, facts.run_start[theirs + 1]
+                peers, last = peers + 1, facts.run_end[theirs]
                 for other in range(max(facts.run_start[theirs], last - _FAN), last):
                     work.touched[count] = end = facts.neighbors[other]
                     count += work.strength[end] == 0
@@ -175,14 +177,15 @@ def apply_answer_constants(facts: Adjacency, query: Query, work: Work) -> None:
     known = find_run(facts, query.anchor, query.relation)
     if known < 0:
         return
-    stop, count = facts.run_start[known + 1], 0
+    stop, count = facts.run_end[known], 0
     start = max(facts.run_start[known], stop - _PEERS)
     for edge in range(start, stop):
         answer = facts.neighbors[edge]
         if answer == query.hidden:
             continue
-        for run in range(facts.first_run[answer], min(facts.first_run[answer + 1], facts.first_run[answer] + _PEERS)):
-            last = facts.run_start[run + 1]
+        for own_run in range(facts.first_run[answer], min(facts.last_run[answer], facts.first_run[answer] + _PEERS)):
+            run = run_at(facts, own_run)
+            last = facts.run_end[run]
             for other in range(max(facts.run_start[run], last - _FAN), last):
                 if facts.neighbors[other] != query.anchor:
                     work.touched[count] = holders = facts.reverse[other]
@@ -191,13 +194,13 @@ def apply_answer_constants(facts: Adjacency, query: Query, work: Work) -> None:
     scale = (stop - facts.run_start[known]) / (stop - start)
     for place in range(count):
         holders = work.touched[place]
-        size, hits = facts.run_start[holders + 1] - facts.run_start[holders], work.run_counts[holders]
+        size, hits = facts.run_end[holders] - facts.run_start[holders], work.run_counts[holders]
         estimate = min(hits - 0.5 + (hits - 1) * (scale - 1), size)  # One hit in a sample may be the only one.
         work.values[place] = estimate / (size + PRIOR_MISSES) * (size > hits)
     least = max(threshold(work.values[:count], _SHARED, work.heap), 0.0)
     for place in range(count):
         holders, confidence = work.touched[place], work.values[place]
-        hits, work.run_counts[holders], last = work.run_counts[holders], 0, facts.run_start[holders + 1]
+        hits, work.run_counts[holders], last = work.run_counts[holders], 0, facts.run_end[holders]
         if confidence > least:
             for edge in range(max(facts.run_start[holders], last - _HOLDERS), last):
                 _add(work, facts.neighbors[edge], OF_ANSWER, confidence)

@@ -21,6 +21,7 @@ from graphmill.kernels.cpu.rules.adjacency import (
     freshness,
     is_hidden,
     query_at,
+    run_at,
     run_stop,
 )
 
@@ -109,7 +110,7 @@ def count_rules(facts: Adjacency, rules: RuleTable, queries: Queries, work: Work
     for at in range(len(queries.anchors)):
         query = query_at(queries, at)
         run = find_run(facts, query.anchor, query.relation)
-        start, stop = facts.run_start[run], facts.run_start[run + 1]
+        start, stop = facts.run_start[run], facts.run_end[run]
         if len(facts.times):
             start, stop = run_stop(facts, run, query.before), run_stop(facts, run, np.nextafter(query.before, np.inf))
         for edge in range(start, stop):
@@ -130,11 +131,12 @@ def count_rules(facts: Adjacency, rules: RuleTable, queries: Queries, work: Work
 def sample_edges(facts: Adjacency, entity: Any, most: int, query: Query, work: Work, row: int) -> int:
     """About `most` of its edges, from all its runs alike. That row of `work.ends` gets the neighbours, that of
     `parents` the relations, and that of `weights` the freshness over the run's size. Returns how many."""
-    first, last, used = facts.first_run[entity], facts.first_run[entity + 1], 0
+    first, last, used = facts.first_run[entity], facts.last_run[entity], 0
     left = last - first
-    for run in range(first, last if len(facts.times) else first):  # Runs that begin later must not count.
-        left -= facts.times[facts.run_start[run]] >= query.before
-    for run in range(first, last):
+    for own_run in range(first, last if query.before < np.inf else first):  # Runs that begin later must not count.
+        left -= facts.times[facts.run_start[run_at(facts, own_run)]] >= query.before
+    for own_run in range(first, last):
+        run = run_at(facts, own_run)
         stop, relation = run_stop(facts, run, query.before), facts.run_relation[run]
         size = stop - facts.run_start[run]
         if size:
@@ -163,7 +165,8 @@ def find_bodies(facts: Adjacency, queries: Queries, work: Work, found: Bodies) -
         query = query_at(queries, at)
         answer, last_hops = query.hidden, 0
         # The edges that reach the answer, as a chain for each neighbour: `slot` has its first, and `members` the next.
-        for run in range(facts.first_run[answer], facts.first_run[answer + 1]):
+        for own_run in range(facts.first_run[answer], facts.last_run[answer]):
+            run = run_at(facts, own_run)
             stop, relation = run_stop(facts, run, query.before), facts.run_relation[run] ^ 1
             for edge in range(stop - 1, max(facts.run_start[run], stop - _RUNS) - 1, -1):
                 near, back = facts.neighbors[edge], facts.reverse[edge]
