@@ -83,7 +83,7 @@ def facts(days, rows, growing):
 
 
 def triples_after(folder, days, growing, timed):
-    """Only a run can be without times, so that stream starts from one."""
+    """Only a run can be without times. That one has rules alone, since a slow machine would cut its embeddings."""
     (folder := folder / f"triples-{days}-{growing}-{timed}").mkdir()
     (rows := facts(days + 15, 2000, growing)).to_csv(folder / "all.csv", index=False)
     data, own = {"path": "all.csv", "start": 20251217}, {"class": "train", "refit_every": "never"}
@@ -92,7 +92,7 @@ def triples_after(folder, days, growing, timed):
         return replay(folder, "published", "1d", data | {"history": "earlier"}, own)
     rows[rows.time < "2025-12-17"].drop(columns="time").to_csv(folder / "earlier.csv", index=False)
     command_line("import", folder / "store", "--triples", folder / "earlier.csv")
-    command_line("train", folder / "store", "--out", folder / "run", "--budget", "20s", "--model", "rules", "complex")
+    command_line("train", folder / "store", "--out", folder / "run", "--budget", "20s", "--model", "rules")
     return replay(folder, "published", "1d", data, own | {"warm_start": "run"})
 
 

@@ -73,9 +73,9 @@ def test_facts_and_their_ranker_follow_the_slices_as_a_restart_rebuilds_them(tmp
     assert keys or [count for count in added if count][-5:] == [360, 90, 90, 90, 90]
     for last in 4, 5, 6, 7:
         again = run(tmp_path, last, data, executor, out="restarted", **keys)
-    assert latest(tmp_path / "restarted") == latest(out := tmp_path / "published")
+    assert latest(tmp_path / "restarted") == latest(tmp_path / "published")
     assert [entry["metrics"] for entry in again] == [entry["metrics"] for entry in slices]
-    before, after = (gm.stream.Subscriber(out, version=at).model for at in (4, 5))
+    before, after = (gm.stream.Subscriber(out := tmp_path / "published", version=at).model for at in (4, 5))
     assert (before.weights["ranker/first"] != after.weights["ranker/first"]).any()
     answers = gm.predict(out, head="Drug::3", relation="treats", top_k=100)["tail"].to_pylist()
     assert len(answers) > 10 and all(name.startswith("Disease::") for name in answers)

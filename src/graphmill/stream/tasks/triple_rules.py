@@ -22,6 +22,8 @@ COUNTS = "rules.counts"  # by the rule's number
 
 _RANKER = "ranker/"  # ahead of the names of the weights that all relations share
 _EPOCHS, _RATE = 1, 5e-3
+_EDGES, _FEWEST, _MOST = 20_000, 400, 10_000  # that learning reads for each triple of a slice; and its triples
+_COST = "edges a triple"  # in the state: what the rules read in the last slice
 
 
 def forget_rules(model: ModelState) -> None:
@@ -29,6 +31,12 @@ def forget_rules(model: ModelState) -> None:
     for table in (table for name, table in model.tables.items() if name.startswith(OF_RULES)):
         table.remove(np.arange(len(table)))
     model.weights = {name: one for name, one in model.weights.items() if not name.startswith(_RANKER)}
+
+
+def affordable(model: ModelState, triples: int) -> int:
+    """How many of a slice's triples are learned from. Paths cost more as a graph grows denser, and a sample tells as
+    well how often they hold."""
+    return int(np.clip(triples * _EDGES / model.state.get(_COST, np.inf), _FEWEST, _MOST))
 
 
 def with_counts(model: ModelState | PublishedModel, rules: RuleTable) -> RuleTable:
@@ -49,7 +57,7 @@ def count_slice(model: ModelState, facts: Facts, rules: RuleTable, triples: Trip
         count_rules(adjacency, new, take(queries, slice(*bounds[at : at + 2])), facts.work, costs)
 
     parallel_ranges(work, len(bounds) - 1, 1)
-    new.counts[:, GRADES] = new.counts.sum(1)
+    new.counts[:, GRADES], model.state[_COST] = new.counts.sum(1), 1 + float(costs.sum()) / max(1, len(triples))
     changed = np.flatnonzero(new.counts[:, GRADES, 0])
     counts = (rules.counts[changed] + new.counts[changed]).reshape(len(changed), 2 * GRADES + 2)
     _write(model, COUNTS, [*map(str, changed.tolist())], counts)

@@ -26,7 +26,7 @@ from graphmill.sources.triples import Triples
 from graphmill.sources.vocabularies import Vocabularies
 from graphmill.store import EDGE, TIME, Graph
 from graphmill.store.appended import as_graph
-from graphmill.store.records import ALL, UNDATED, join
+from graphmill.store.records import ALL, UNDATED, Records, join
 from graphmill.store.tensors import Arrays
 from graphmill.stream.executors.kge import KgeOptions, TrainKge, admit_triples, copy_run, learn_triples, make_tables
 from graphmill.stream.executors.working_set import table_names
@@ -34,7 +34,14 @@ from graphmill.stream.model import ModelState
 from graphmill.stream.tasks.base import WARM, StreamTask, Unseen, saved, with_baselines
 from graphmill.stream.tasks.runs import RUN, pack_run
 from graphmill.stream.tasks.triple_facts import StreamFacts, arrived
-from graphmill.stream.tasks.triple_rules import count_slice, forget_rules, learn_ranker, with_counts, with_learned
+from graphmill.stream.tasks.triple_rules import (
+    affordable,
+    count_slice,
+    forget_rules,
+    learn_ranker,
+    with_counts,
+    with_learned,
+)
 from graphmill.stream.tasks.triple_types import TYPES, note_types, types_of, with_types
 from graphmill.support.errors import InputError
 from graphmill.support.progress import quietly
@@ -53,8 +60,7 @@ if TYPE_CHECKING:
     from graphmill.stream.executors.train import TrainSearch
 
 _FACTS = "facts"  # among what is derived from the store
-_MOST_COUNTED, _MOST_LEARNED = 10_000, 1000  # triples of a slice: by the rules, and by their ranker
-_CANDIDATES = 20_000  # from which the ranker's lists are drawn
+_MOST_LISTED, _CANDIDATES = 1000, 20_000  # triples of a slice that the ranker learns from, and entities for their lists
 # The rules see what is recent, and the ranker relies on the embeddings for the long view. So they learn a slice among
 # this many older triples for each of its own.
 _REPLAY = 2
@@ -107,17 +113,8 @@ class TripleTask(StreamTask):
         model, records, figures = context.model, slice.records.select(edges=ALL), dict[str, float]()
         if not len(records.sources):
             return {}
-        if (kept := self.found.kept) in (RULES, BLEND):
-            known = self.facts(self.until)
-            asked = known.questions(records, _CANDIDATES, _MOST_LEARNED, context.seed, withhold=True)
-            if len(asked.answers) and known.entities.count:
-                completer = self.completer(asked.facts, asked.entities, asked.relations)
-                lists, _ = completer.examples(*asked.ranked, kept == BLEND)
-                learn_ranker(model, completer.rankers[kept], lists, asked.relations, context.seed)
-            new = sample_triples(
-                known.extend(self.history, stop, partial(types_of, model)), _MOST_COUNTED, context.seed
-            )
-            count_slice(model, known.facts, self._rules(known.facts.relations), new)
+        if self.found.kept in (RULES, BLEND):
+            self._learn_rules(model, records, stop, context.seed)
         for name, prefix in model.notes["embeddings"].items():
             score, options = self.score_function(name), KgeOptions(epochs=1, replay=_REPLAY)
             admit_triples(context, records, score, prefix)
@@ -183,6 +180,16 @@ class TripleTask(StreamTask):
     def score_function(self, name: str) -> ScoreFunction:
         nested = CompletionFolder(self.run.path).nested(name)
         return self.run.once(name, lambda: built_in(make_settings(read_record(nested).settings)))
+
+    def _learn_rules(self, model: ModelState, records: Records, stop: int, seed: int) -> None:
+        known, most, kept = self.facts(self.until), affordable(model, len(records.sources)), self.found.kept
+        asked = known.questions(records, _CANDIDATES, min(most, _MOST_LISTED), seed, withhold=True)
+        if len(asked.answers) and known.entities.count:
+            completer = self.completer(asked.facts, asked.entities, asked.relations)
+            lists, _ = completer.examples(*asked.ranked, kept == BLEND)
+            learn_ranker(model, completer.rankers[kept], lists, asked.relations, seed)
+        new = sample_triples(known.extend(self.history, stop, partial(types_of, model)), most, seed)
+        count_slice(model, known.facts, self._rules(known.facts.relations), new)
 
     def _pack(self, run: Path) -> Arrays:
         """The embeddings go into tables."""

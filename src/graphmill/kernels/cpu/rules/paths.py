@@ -24,6 +24,7 @@ from graphmill.kernels.cpu.rules.adjacency import (
     run_at,
     run_stop,
 )
+from graphmill.kernels.cpu.simd import prefetch
 
 GRADES = 16
 BODY_BITS = 21  # of each relation in a body's key
@@ -57,6 +58,13 @@ def hops(rules: RuleTable, rule: int) -> int:
     return 1 + (rules.bodies[rule, 1] >= 0) + (rules.bodies[rule, 2] >= 0)  # type: ignore[no-any-return]
 
 
+@inline
+def _prefetch_latest(facts: Adjacency, run: Any) -> None:
+    if run >= 0:
+        prefetch(np.int64(facts.neighbors.ctypes.data) + 4 * facts.run_end[run] - 4)
+        prefetch(np.int64(facts.times.ctypes.data) + 8 * facts.run_end[run] - 8)
+
+
 @kernel
 def follow(facts: Adjacency, rules: RuleTable, rule: int, query: Query, work: Work) -> int:
     """Leave in `work.strength` how the rule reaches each entity, and list those in `work.touched`. Returns how many.
@@ -73,9 +81,12 @@ def follow(facts: Adjacency, rules: RuleTable, rule: int, query: Query, work: Wo
         relation, used = rules.bodies[rule, hop], 0
         step = -(-work.sizes[hop] // _SOURCES)
         left = -(-work.sizes[hop] // max(step, 1))
+        for path in range(0, work.sizes[hop], max(step, 1)):  # Ahead, so that their cache misses overlap.
+            work.touched[path] = find_run(facts, work.ends[hop, path], relation)
         for path in range(0, work.sizes[hop], max(step, 1)):
-            entity, left = work.ends[hop, path], left - 1
-            run = find_run(facts, entity, relation)
+            _prefetch_latest(facts, work.touched[path])
+        for path in range(0, work.sizes[hop], max(step, 1)):
+            entity, run, left = work.ends[hop, path], work.touched[path], left - 1
             if run < 0:
                 continue
             stop = run_stop(facts, run, query.before)
