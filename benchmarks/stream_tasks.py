@@ -106,6 +106,9 @@ def history(folder, _):
     """The median of the last 15 slices of 2,000 rows, after a history of 20 such slices or of 200."""
     print("\n| Task | Users | After 40,000 rows, ms | After 400,000, ms | Ratio |\n|---|---|---|---|---|")
     tasks = {"Links": ({}, {"task": "link"}), "Labelled edges": ({"edge_label": "fraud"}, {})}
+    one_type = {"edge_label": "fraud", "two_sided": False, "one_sided": True, "src": "user", "dst": "shop"}
+    tasks["Labelled edges of one type of node"] = one_type, {}
+    tasks["Labelled edges, by a network"] = {"edge_label": "fraud"}, {"model": "sage"}
     for growing in True, False:
         for days in 20, 200:
             payments(days + 15, 2000, growing).to_parquet(folder / f"{growing}-{days}.parquet")
