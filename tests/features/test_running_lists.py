@@ -47,4 +47,4 @@ def test_windows_are_those_of_the_entries_that_are_left_in_whatever_order_they_c
     (at_once := RunningLists(2)).change([changes(random.permutation(held), 1)])
     assert statistics(at_once, owners, spans).tobytes() == found.tobytes() and lists.count == len(held)
     with pytest.raises(NoSuchEntry):
-        lists.change([changes(np.add(held[-1:], [0, 0, 1e-3, 7]), -1)])
+        lists.change([changes(np.add(held[-1:], [0, 0.5, 1e-3, 7]), -1)])

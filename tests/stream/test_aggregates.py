@@ -13,7 +13,7 @@ from graphmill.stream.tasks.new_examples import NewExamples
 from graphmill.stream.tasks.recent_rows import same_rows
 from tests.databases import KEYS, shop
 from tests.stream.test_databases import stream, write_schema
-from tests.streams import day
+from tests.streams import day, latest
 from tests.streams_of_tables import LABELS, payments, put_table, run
 
 ONCE = LABELS | {"refit_every": "never"}
@@ -131,3 +131,22 @@ def test_without_the_memory_a_slice_is_scored_from_its_neighbourhood(tmp_path, c
         put_table(tmp_path, number, untidy(number))
     run(tmp_path, 4, DATA | {"one_sided": True}, ONCE)
     assert len(checked["rows"]) == 2 and not checked["built"]
+
+
+def test_a_slice_that_the_gate_takes_out_leaves_the_lists(tmp_path, checked):
+    for number in range(8):
+        rows = payments(number)
+        put_table(tmp_path, number, rows.assign(fraud=1 - rows.fraud) if number == 5 else rows)
+    slices = run(tmp_path, 7, DATA | {"two_sided": True}, ONCE, gate={"metric": "auc", "limit": 0.6})
+    assert [bool(entry.get("held_back")) for entry in slices[1:]] == [False, False, True, False, False]
+    assert checked["built"] > 1 and checked["rows"][-1] < 0.3
+
+
+def test_a_network_that_is_restarted_learns_and_scores_what_an_unbroken_one_does(tmp_path):
+    for number in range(7):
+        put_table(tmp_path, number, untidy(number))
+    data = DATA | {"two_sided": True, "start": day(4)}
+    unbroken = run(tmp_path, 6, data, NETWORK, out="unbroken")
+    restarted = [run(tmp_path, last, data, NETWORK) for last in (5, 6)][-1]
+    assert [entry["metrics"] for entry in restarted] == [entry["metrics"] for entry in unbroken]
+    assert latest(tmp_path / "published") == latest(tmp_path / "unbroken") != latest(tmp_path / "unbroken", 3)

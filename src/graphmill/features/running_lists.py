@@ -10,7 +10,7 @@ import numpy as np
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.windows import running
-from graphmill.kernels.cpu.windows.aggregates import ranges
+from graphmill.kernels.cpu.windows.aggregates import between
 from graphmill.runtime.keyed_columns import KeyedColumns
 from graphmill.sources.ids import ids_of
 from graphmill.store import Graph
@@ -87,7 +87,7 @@ class RunningLists:
 
     def places(self, owners: Array) -> tuple[Array, Array]:
         """Of all their entries, and where each owner's begin among them."""
-        return _between(*self.find(owners))
+        return between(*self.find(owners))
 
     def change(self, parts: Sequence[Changes]) -> None:
         """A list is written again from the earliest time that changes."""
@@ -102,7 +102,7 @@ class RunningLists:
         self.removed -= int(changes.counts[changes.counts < 0].sum())
         changed = running.search(self.pool.times, firsts, stops, np.nextafter(changes.entries.times[begins], -np.inf))
         changed = np.where(np.isneginf(changes.entries.times[begins]), firsts, changed)
-        later, starts = _between(changed, stops)
+        later, starts = between(changed, stops)
         if len(later):
             tails = Changes(np.repeat(owners, np.diff(starts)), self.pool.take(later), np.ones(len(later), np.int64))
             changes = Changes.net([changes, tails])
@@ -111,7 +111,7 @@ class RunningLists:
         moved, new_firsts = self._make_room(slots, sizes, changed - firsts)
         changed += new_firsts - firsts
         listed = changes.entries.take(np.repeat(np.arange(len(changes.counts)), changes.counts))
-        self._write(_between(changed, new_firsts + sizes)[0], listed)
+        self._write(between(changed, new_firsts + sizes)[0], listed)
         self._lists[slots, 1], changed[moved] = sizes, new_firsts[moved]
         running.summarise(self.pool.values, new_firsts, changed, new_firsts + sizes, self.checkpoints)
 
@@ -125,9 +125,9 @@ class RunningLists:
         self.pool = Entries(*(_with_room(part, self._used, used) for part in self.pool))
         blocks = [count // running.BLOCK + 1 for count in (self._used, used)]
         self.checkpoints = _with_room(self.checkpoints, *blocks)
-        entries = self.pool.take(_between(firsts[moved], firsts[moved] + kept[moved])[0])
+        entries = self.pool.take(between(firsts[moved], firsts[moved] + kept[moved])[0])
         firsts[moved] = used + np.cumsum(rooms) - rooms
-        self._write(_between(firsts[moved], firsts[moved] + kept[moved])[0], entries)
+        self._write(between(firsts[moved], firsts[moved] + kept[moved])[0], entries)
         self._lists[slots[moved], 0], self._lists[slots[moved], 2] = firsts[moved], rooms
         return moved, firsts
 
@@ -178,11 +178,6 @@ class _Slots:
                 keys, slots = keys[order := np.argsort(keys, kind="stable")], slots[order]
             self._runs.append((keys, slots))
         return found
-
-
-def _between(firsts: Array, stops: Array) -> tuple[Array, Array]:
-    starts = np.concatenate([[0], np.cumsum(stops - firsts)])
-    return ranges(np.ascontiguousarray(firsts), starts), starts
 
 
 def _with_room(array: Array, count: int, used: int) -> Array:

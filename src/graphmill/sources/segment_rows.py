@@ -13,6 +13,8 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from graphmill.kernels.cpu.jit import Array
+from graphmill.kernels.cpu.windows.aggregates import between
+from graphmill.kernels.cpu.windows.running import search
 from graphmill.sources.segment_reader import SegmentReader
 from graphmill.store import Graph
 from graphmill.store.manifest import SegmentFile, TableFormats
@@ -118,12 +120,14 @@ class SegmentRows:
                 keys, wanted = keys[wanted > 0], wanted[wanted > 0]
             values = self._column(piece, KEY + column)
             lows, highs = (values.searchsorted(keys, side, order) for side in ("left", "right"))
-            lows, middles, highs = (_first_from(order, lows, highs, row) for row in (piece.first, first, last))
+            lows, middles, highs = (
+                search(order, lows, highs, np.full(len(keys), row - 1)) for row in (piece.first, first, last)
+            )
             starts = np.maximum(lows, middles - wanted)
             wanted, some = wanted - (middles - starts), np.flatnonzero((lows < starts) & (starts < middles))
             together = arrivals.searchsorted(arrivals[order[starts[some]]])
-            starts[some] = _first_from(order, lows[some], starts[some], together)
-            found.append(np.sort(order[_ranges(starts, highs - starts)]) - piece.first + piece.start)
+            starts[some] = search(order, lows[some], starts[some], together - 1)
+            found.append(np.sort(order[between(starts, highs)[0]]) - piece.first + piece.start)
         return np.concatenate(found[::-1])
 
     def labels(self, name: str, since: int) -> Chosen:
@@ -234,9 +238,8 @@ class SegmentRows:
         for piece in self._pieces.get(name, ()):
             if (order := piece.orders.get(f"{name}/{column}")) is not None:
                 values = self._column(piece, column)
-                firsts = values.searchsorted(lows, "left", order)
-                sizes = values.searchsorted(highs, "right", order) - firsts
-                rows = np.sort(order[_ranges(firsts, sizes)])
+                bounds = values.searchsorted(lows, "left", order), values.searchsorted(highs, "right", order)
+                rows = np.sort(order[between(*bounds)[0]])
                 found.append(rows[slice(*rows.searchsorted([piece.first, piece.last]))] - piece.first + piece.start)
         return np.concatenate(found)
 
@@ -244,19 +247,6 @@ class SegmentRows:
 def together(*parts: Chosen) -> Chosen:
     names = sorted({name for part in parts for name in part})
     return {name: _union(*(part[name] for part in parts if name in part)) for name in names}
-
-
-def _ranges(firsts: Array, sizes: Array) -> Array:
-    return np.asarray(np.arange(sizes.sum()) + np.repeat(firsts - np.cumsum(sizes) + sizes, sizes))
-
-
-def _first_from(rows: Array, lows: Array, highs: Array, least: Array | int) -> Array:
-    """In each range of `rows`, which ascend there, the place of the first that is at least its `least`."""
-    while (is_open := lows < highs).any():
-        middles = (lows + highs) >> 1
-        is_below = is_open & (rows.take(middles, mode="clip") < least)
-        lows, highs = np.where(is_below, middles + 1, lows), np.where(is_below, highs, middles)
-    return lows
 
 
 def _union(*parts: Array) -> Array:

@@ -18,12 +18,17 @@ MEAN, SUM, MIN, MAX, TREND = range(5)  # A trend is the mean of one window less 
 
 def expand(offsets: Array, parents: Array) -> tuple[Array, Array]:
     """The places `offsets[p]` to `offsets[p + 1]` of each parent in turn, and where each parent's begin among them."""
-    first = offsets[parents]
-    starts = np.zeros(len(parents) + 1, np.int64)
-    if (sizes := offsets[parents + 1] - first).min(initial=0) < 0:
+    firsts, stops = offsets[parents], offsets[parents + 1]
+    if (stops < firsts).any():
         raise InputError("the store is damaged: its offsets do not ascend. Import it again.")
-    np.cumsum(sizes, out=starts[1:])
-    return ranges(first, starts), starts
+    return between(firsts, stops)
+
+
+def between(firsts: Array, stops: Array) -> tuple[Array, Array]:
+    """The places of each range in turn, and where each range's begin among them."""
+    starts = np.zeros(len(firsts) + 1, np.int64)
+    np.cumsum(stops - firsts, out=starts[1:])
+    return ranges(np.ascontiguousarray(firsts), starts), starts
 
 
 def ranges(first: Array, starts: Array) -> Array:

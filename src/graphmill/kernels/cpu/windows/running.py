@@ -17,7 +17,7 @@ TOTAL, ERROR, COUNT, LEAST, LEAST_NEGATED = range(FIELDS := 5)  # of a checkpoin
 
 
 def search(times: Array, firsts: Array, stops: Array, limits: Array) -> Array:
-    """For each range of places, the one after the last whose time is at or before its limit."""
+    """For each range of places, the one after the last whose time is at most its limit. Any numbers will do."""
     places = np.empty(len(firsts), np.int64)
     _search(frozen(times), frozen(firsts), frozen(stops), frozen(limits), places)
     return places
