@@ -1,6 +1,5 @@
 """A search of `graphmill train` that loses a rank."""
 
-import json
 import os
 import signal
 import sys
@@ -33,8 +32,6 @@ def test_a_killed_rank_is_named_and_the_search_resumes(cli, spawn, shop, tmp_pat
     os.kill(next(ranks_of(job.pid)), signal.SIGKILL)
     assert "rank 1 was killed by signal 9" in job.communicate(timeout=120)[1] and job.returncode == 1
     written = trial.stat().st_mtime_ns
-    printed, notices = spawn(*words, "--resume").communicate(timeout=120)
-    assert printed, notices
-    resumed, alone = json.loads(printed), cli("train", store, "--out", tmp_path / "alone", *flags).json
+    resumed, alone = cli(*words, "--resume").json, cli("train", store, "--out", tmp_path / "alone", *flags).json
     assert (resumed["ranks"], trial.stat().st_mtime_ns) == (2, written)
     assert resumed[metric] == pytest.approx(alone[metric], abs=1e-6)

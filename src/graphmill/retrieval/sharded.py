@@ -58,20 +58,22 @@ def strongest_products(left: Csr, right: Csr, k: int, scale: Array, exclude: Csr
     """
     if ranks.size == 1 or not left.count:
         return top_products(left, right, k, scale, exclude)
-    rows, columns, values = routed(
-        ranks, lambda piece: right.columns[piece] % ranks.size, [_int32(right.rows()), *right[1:]]
-    )
-    order = np.argsort(rows, kind="stable")
-    right = Csr.of(np.bincount(rows, minlength=right.count), columns[order], values[order])
-    work = np.cumsum(summed(ranks, left.sizes) + k * ranks.size)
+    right, work = _dealt(right, right.columns, ranks), np.cumsum(summed(ranks, left.sizes) + k)
     cuts, found = np.flatnonzero(np.diff(work // _PIECE_ENTRIES, prepend=-1)), []
     for some in (np.arange(*ends) for ends in pairwise([*cuts, left.count])):
         own = top_products(all_rows(left.take(some), ranks), right, k, scale, exclude and exclude.take(some))
-        places = np.arange(len(some) * ranks.size)  # A row's lists stand together, and then are merged.
-        lists = all_rows(spread(own, places[ranks.rank :: ranks.size], len(places)), ranks)
-        of_a_row = Csr.of(np.full(len(some), ranks.size), places, np.ones(len(places)))
-        found.append(top_products(of_a_row, lists, k, np.ones_like(scale)))
+        lists, rows = _dealt(own, own.rows(), ranks), np.arange(ranks.rank, len(some), ranks.size)
+        best = top_products(Csr.of(np.ones_like(rows), rows, np.ones(len(rows))), lists, k, np.ones_like(scale))
+        found.append(all_rows(spread(best, rows, len(some)), ranks))
     return Csr.stacked(found)
+
+
+def _dealt(matrix: Csr, numbers: Array, ranks: Ranks) -> Csr:
+    """Each entry goes to the rank whose turn its number is."""
+    entries = [_int32(matrix.rows()), matrix.columns, matrix.values]
+    rows, columns, values = routed(ranks, lambda piece: (numbers[piece] % ranks.size).astype(np.uint16), entries)
+    order = np.argsort(rows, kind="stable")
+    return Csr.of(np.bincount(rows, minlength=matrix.count), columns[order], values[order])
 
 
 def _int32(numbers: Array) -> Array:

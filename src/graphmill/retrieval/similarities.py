@@ -117,8 +117,10 @@ def low_rank(by_source: Csr, width: int, rank: int, ranks: Ranks = ALONE) -> Arr
 
     basis = (draws := np.random.default_rng(0)).standard_normal((len(linked), min(rank + _OVERSAMPLES, len(linked))))
     for _ in range(_POWERS):
-        basis = lu(there_and_back(basis), permute_l=True, check_finite=False)[0]
-        ranks.broadcast(basis := np.ascontiguousarray(basis))  # Another processor might choose other pivots.
+        basis = there_and_back(basis)
+        if ranks.rank == 0:  # Another processor might choose other pivots.
+            basis = np.ascontiguousarray(lu(basis, permute_l=True, overwrite_a=True, check_finite=False)[0])
+        ranks.broadcast(basis)
     squares, axes = _leading(basis.T @ (reached := there_and_back(basis)))
     reached = reached @ (axes / np.sqrt(squares))  # The links' transpose, times an orthonormal basis of their range.
     apart = 1 + _JITTER * draws.standard_normal((len(linked), 1))  # Else rounding would choose among equal values.
