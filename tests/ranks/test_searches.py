@@ -22,7 +22,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc")
 )
 def test_a_killed_rank_is_named_and_the_search_resumes(cli, spawn, shop, tmp_path, flags, first, metric):
     store = shop["timed"] if "link" in flags else saved(tmp_path / "store", *by_time(events()))
-    assert cli("partition", store, "--parts", 2, "--out", tmp_path / "parts").status == 0
+    assert cli("partition", store, "--parts", 2, "--by", "nodes", "--out", tmp_path / "parts").status == 0
     flags = *flags.split(), "--budget", "10m", "--json"  # It ends long before.
     words = "train", tmp_path / "parts", "--out", tmp_path / "run", *flags, "--procs", 2
     job, trial = spawn(*words), tmp_path / "run/trials" / first
@@ -31,6 +31,8 @@ def test_a_killed_rank_is_named_and_the_search_resumes(cli, spawn, shop, tmp_pat
         time.sleep(0.002)
     os.kill(next(ranks_of(job.pid)), signal.SIGKILL)
     assert "rank 1 was killed by signal 9" in job.communicate(timeout=120)[1] and job.returncode == 1
+    if "link" not in flags:  # Only the search takes triples that are divided so.
+        assert "with --by relations" in cli("kge", "train", tmp_path / "parts", "--out", tmp_path / "one").error
     written = trial.stat().st_mtime_ns
     resumed, alone = cli(*words, "--resume").json, cli("train", store, "--out", tmp_path / "alone", *flags).json
     assert (resumed["ranks"], trial.stat().st_mtime_ns) == (2, written)

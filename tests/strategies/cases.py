@@ -252,7 +252,7 @@ def as_in_tests(patch):
     patch.setattr("graphmill.training.completion.planning._MOST_EPOCHS", 2)
     patch.setattr("graphmill.training.kge.defaults._DIMS", {"complex": 32})
     for search in "auto", "links", "completion":
-        patch.setattr(f"graphmill.training.{search}.search.budget_seconds", lambda _: 1e9)
+        patch.setattr(f"graphmill.training.{search}.search.allowed_seconds", lambda *_: 1e9)
 
 
 def _search(ranks, request, name, parts):

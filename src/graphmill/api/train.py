@@ -146,10 +146,9 @@ def _route(store: Any, out: Path, given: dict[str, Any]) -> dict[str, Any]:
         one |= isinstance(model, list | tuple) and len(model) == 1 and model[0] not in (TREES, NETWORKS)
     elif given.keys() & {"repeats", "top_k"}:
         one = True
-    triples = (
-        open_partition(store).manifest.kind == "triples"
-        if is_partition(store)
-        else _holds_triples(open_store(store), given)
+    parts = open_partition(store) if is_partition(store) else None
+    triples = bool(parts and parts.manifest.kind == "triples") or _holds_triples(
+        parts.graph if parts else open_store(store), given
     )
     one &= not (triples and model in (RULES, EMBEDDINGS))
     if given.get("resume") and (task := task_of_run(out, timeout, True)):

@@ -151,7 +151,8 @@ class PartitionedKnowledgeGraph(KnowledgeGraph):
             raise InputError(
                 f"{self.name}: has {partition.parts} parts, too few for {ranks.size} ranks. Partition again."
             )
-        assert partition.relation_owner is not None
+        if partition.relation_owner is None:
+            raise InputError(f"{self.name}: is divided by its nodes. Partition its store again with --by relations.")
         holders = partition.holders(ranks.size).astype(np.uint16)
         self.owners = holders[partition.owners[NODE]], holders[partition.relation_owner]
         self.train = self._held(partition)

@@ -64,7 +64,7 @@ class ShardedTrainer(KgeTrainer):
         self.numbers = numbers if graph.owners else numbers[ranks.local_slice(len(numbers))]
         if not graph.owners and len(numbers) < ranks.size:
             wanted = ranks.size * self.settings.chunk_size
-            log.warning(
+            log.info(
                 f"a batch has {len(numbers)} chunks, so some ranks only hold rows. Consider --batch-size {wanted}."
             )
         self.steps_per_epoch = max(ranks.all_gather_json(self.chunks.steps_per_epoch))

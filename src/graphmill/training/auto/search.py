@@ -18,7 +18,6 @@ from graphmill.models.blend import Blend, best_threshold
 from graphmill.runtime.distributed_run import readable_run
 from graphmill.runtime.ranks.first_rank import decided, on_first_rank
 from graphmill.settings.auto import AutoSettings
-from graphmill.sources.durations import budget_seconds
 from graphmill.store.tensors import read_tensors, write_tensors
 from graphmill.support.errors import NotFinite
 from graphmill.tasks.targets import Binary
@@ -29,6 +28,7 @@ from graphmill.training.auto.preparing import Preparation
 from graphmill.training.auto.problem import Fit, Fitted, Problem, Trial
 from graphmill.training.auto.scoring import Scorer, choose
 from graphmill.training.auto.trees import TreeFitter
+from graphmill.training.refits import allowed_seconds
 
 BLEND = "blend"
 
@@ -144,7 +144,7 @@ class Searcher(ABC):
             notes, arrays = on_first_rank(self.ranks, lambda: read()[::-1])
             return Outcome(Fitted(notes["rounds"], arrays.get("valid"), notes["cut_short"]), notes["seconds"])
         began = time.monotonic()
-        deadline = self.started + budget_seconds(self.settings.budget) * (_REFITTING if refit else _TRYING)
+        deadline = self.started + allowed_seconds(self.settings.budget, self.ranks) * (_REFITTING if refit else _TRYING)
         if self.ranks.agreed(began + (self.outcomes[trial.name].seconds if refit else 0) > deadline and not needed):
             log.info(f"{trial.name}: the budget leaves no time to {'refit' if refit else 'try'} it")
             self._passed_over[trial.name] = _LATE

@@ -27,7 +27,6 @@ from graphmill.runtime.ranks import Ranks
 from graphmill.runtime.ranks.first_rank import decided, on_first_rank
 from graphmill.runtime.run_folder import RunFolder, RunRecord
 from graphmill.settings.completion import BLEND, EMBEDDINGS, RULES, CompletionSettings
-from graphmill.sources.durations import budget_seconds
 from graphmill.sources.triples import KnowledgeGraph, Triples
 from graphmill.store.tensors import Arrays, prefixed, read_tensors, under, write_tensors
 from graphmill.support.errors import NotFinite
@@ -42,6 +41,7 @@ from graphmill.training.kge.defaults import choose_settings
 from graphmill.training.kge.run_files import read_record
 from graphmill.training.kge.train import train_nested
 from graphmill.training.kge.trial_runs import can_tune, tune_regularization
+from graphmill.training.refits import allowed_seconds
 
 # The shares of the budget after which no further embeddings are begun, or refitted, should the machine be slow.
 _TRYING, _REFITTING = 0.62, 0.92
@@ -223,7 +223,9 @@ class Searcher:
         search.refitted, search.refitted_until = names, latest(everything)
 
     def _is_past(self, share: float) -> bool:
-        is_past = self.ranks.agreed(time.monotonic() - self.started > share * budget_seconds(self.settings.budget))
+        is_past = self.ranks.agreed(
+            time.monotonic() - self.started > share * allowed_seconds(self.settings.budget, self.ranks)
+        )
         self._is_late |= is_past
         return is_past
 

@@ -20,7 +20,6 @@ from graphmill.runtime.distributed_run import readable_run
 from graphmill.runtime.ranks.first_rank import decided, readable_folder
 from graphmill.runtime.run_folder import RunFolder
 from graphmill.settings.auto import AutoSettings
-from graphmill.sources.durations import budget_seconds
 from graphmill.store import Graph
 from graphmill.support.errors import NotFinite
 from graphmill.tasks.examples.link_snapshots import Snapshot, all_links, earlier_snapshots, snapshot_of
@@ -33,7 +32,7 @@ from graphmill.training.links.networks import fit_network, network_vectors
 from graphmill.training.links.planning import CANDIDATES, LinkProblem, seen_nodes, tree_settings
 from graphmill.training.links.scoring import HeldOutQueries, evaluation_of, score_test
 from graphmill.training.links.steps import SteppedQueries, steps_of
-from graphmill.training.refits import StreamRefit
+from graphmill.training.refits import StreamRefit, allowed_seconds
 
 BLEND = "blend"
 
@@ -152,7 +151,9 @@ class Searcher:
         for trial in self.search.trials:
             began, place, why = time.monotonic(), self.folder.trial(trial.name), None
             is_needed = self.ranks.agreed(place.exists()) or trial.name in self.flags.models
-            if not is_needed and self._is_past(_TRYING - trial.seconds / 2 / budget_seconds(self.flags.budget)):
+            if not is_needed and self._is_past(
+                _TRYING - trial.seconds / 2 / allowed_seconds(self.flags.budget, self.ranks)
+            ):
                 why = _LATE
             else:
                 try:
@@ -200,7 +201,7 @@ class Searcher:
     def _refit(self, data: RankingData) -> bool:
         """On the validation links too, which are the most like those to come."""
         name = f"{RANKER}-refit"
-        share = _REFITTING - self._seconds[RANKER] / budget_seconds(self.flags.budget)
+        share = _REFITTING - self._seconds[RANKER] / allowed_seconds(self.flags.budget, self.ranks)
         if not self.ranks.agreed(self.folder.trial(f"{name}.json").exists()) and self._is_past(share):
             log.info("the budget leaves no time to refit the ranker")
             return False
@@ -218,7 +219,7 @@ class Searcher:
         return results | {"eval_seconds": time.monotonic() - began}
 
     def _deadline(self, share: float) -> float:
-        return self.started + share * budget_seconds(self.flags.budget)
+        return self.started + share * allowed_seconds(self.flags.budget, self.ranks)
 
     def _is_past(self, share: float) -> bool:
         self._is_late |= (is_past := self.ranks.agreed(time.monotonic() > self._deadline(share)))
