@@ -22,6 +22,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import graphmill as gm
+from graphmill.store.summary import store_bytes
 
 # A rank looks at itself when its last step is done, and before it lets go of anything.
 MEASURED = """
@@ -93,9 +94,10 @@ class Bench:
         preset = () if "--task" in flags else ("--preset", "large")
         return "gnn", "train", data, "--out", self.work / run, *preset, *fixed, *flags
 
-    def step_ms(self, data: Path, ranks: int, *flags: object) -> float:
+    def step_ms(self, data: Path, ranks: int, *flags: object, gloo: str = "") -> float:
+        """With an interface for `gloo`, the ranks exchange as those of several machines do."""
         read_through(data)
-        return finish(start(*self.train(data, ranks, "--procs", ranks, *flags)))["step_ms"]
+        return finish(start(*self.train(data, ranks, "--procs", ranks, *flags), GLOO_SOCKET_IFNAME=gloo))["step_ms"]
 
     def scaling(self, rounds: int) -> None:
         """Two unrelated runs side by side, with no exchange, are the most that the machine allows."""
@@ -123,14 +125,16 @@ class Bench:
             "`--preset large`: three layers of 256": ("--preset", "large"),
             "The default for links: two layers of 128": ("--max-steps", 5 * self.steps),
         }
-        ways, rows = [(self.store, 1), (self.store, 2), (self.parts(self.store, 2), 2)], []
+        parts, rows = self.parts(self.store, 2), []
+        ways = (self.store, 1, ""), (self.store, 2, ""), (parts, 2, ""), (parts, 2, "lo")
         for name, flags in networks.items():
-            times = [[self.step_ms(data, ranks, *LINKS, *flags) for data, ranks in ways] for _ in range(rounds)]
-            gains = [statistics.median(one[0] / one[at] for one in times) for at in (1, 2)]
+            times = [[self.step_ms(*way, *LINKS, *flags, gloo=gloo) for *way, gloo in ways] for _ in range(rounds)]
+            gains = [statistics.median(one[0] / one[at] for one in times) for at in (1, 2, 3)]
             rows.append(
                 [name, f"{statistics.median(one[0] for one in times):.0f}", *(f"{gain:.2f}x" for gain in gains)]
             )
-        table(["The network", "One rank, ms for 1,024 links", "Two ranks", "Two ranks that each hold a part"], rows)
+        on_parts = "Two ranks that each hold a part", "The same through Gloo"
+        table(["The network", "One rank, ms for 1,024 links", "Two ranks", *on_parts], rows)
 
     def unrelated_ms(self) -> float:
         read_through(self.store)
@@ -161,10 +165,12 @@ class Bench:
             "Peak, less the program's",
             "Peak, with Python and PyTorch",
         )
+        size = store_bytes(self.store)
+        shares = "Of one process's", f"Of the store's {size / MIB:,.0f}"
         table(
-            ["MiB", "One process", "The largest of 4 ranks on parts", "Share"],
+            ["MiB", "One process", "The largest of 4 ranks on parts", *shares],
             [
-                [name, f"{whole / MIB:,.0f}", f"{part / MIB:,.0f}", f"{part / whole:.0%}"]
+                [name, f"{whole / MIB:,.0f}", f"{part / MIB:,.0f}", f"{part / whole:.0%}", f"{part / size:.0%}"]
                 for name, whole, part in zip(names, *found, strict=True)
             ],
         )

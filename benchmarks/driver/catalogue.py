@@ -61,7 +61,7 @@ BENCHMARKS = {
         f"{_RANKS} --triples WORK/ranks/fb15k-237 --rounds 7",
         before=("graphmill import WORK/ranks/fb15k-237 --from DATA/kg/fb15k-237 --force",),
     ),
-    "link_scaling": Benchmark(f"{_RANKS} --only link_scaling --steps 10 --rounds 1"),
+    "link_scaling": Benchmark(f"{_RANKS} --only link_scaling --steps 10 --rounds 3"),
     "link_memory": Benchmark(f"{_RANKS} --only link_memory"),
     "gpu": Benchmark("python benchmarks/gpu.py", needs_gpu=True),
     "stream": Benchmark("python benchmarks/stream.py --data DATA --work WORK"),

@@ -46,7 +46,7 @@ def train(name, data, out, **more):
 def train_evaluate_and_predict(name, resume=False):
     store, run = TASKS[name].store, Path(name)
     trained = train(name, store, run, resume=resume)
-    found = {"ranks": trained["ranks"], "trained": figures(trained)}
+    found = {"ranks": trained.get("ranks"), "trained": figures(trained)}
     if trained["settings"].get("task") != "embed":
         found["evaluated"] = figures(gm.evaluate(run, store=store))
     gm.predict(run, f"{name}.parquet", store=store)

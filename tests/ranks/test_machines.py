@@ -66,7 +66,7 @@ class Cluster:
 
     def faults(self, name, expected):
         found, store = json.loads((self.homes[0] / f"{name}.json").read_text()), self.stores / TASKS[name].store
-        assert found["ranks"] == self.parts and not (self.homes[1] / name).exists()
+        assert found["ranks"] == (None if name == "triples" else self.parts) and not (self.homes[1] / name).exists()
         if TASKS[name].flags.get("task") == "embed":
             assert not expected
         else:
