@@ -12,7 +12,7 @@ from graphmill.api.results import Evaluation, Explanation
 from graphmill.ingest.options import Options
 from graphmill.runtime.modes import TIMEOUT
 from graphmill.runtime.ranks import Ranks, run_job
-from graphmill.runtime.run_folder import AUTO, COMPLETION, GRAPHS, RECOMMENDER, RunFolder, RunRecord
+from graphmill.runtime.run_folder import AUTO, COMPLETION, GRAPHS, RECOMMENDER, SEARCHES, RunFolder, RunRecord
 from graphmill.stream.ledger import is_stream, read_ledger
 from graphmill.support.errors import InputError
 from graphmill.support.memory import as_bytes
@@ -59,19 +59,17 @@ def evaluate(
     task = task_of_run(run, rank_timeout)
     if task == GRAPHS:
         refuse_flags(run, "a model of whole graphs", score=score, memory=memory)
-    if task == "kge" and (score is not None or not _is_other_store(RunFolder(run).read_record(), store)):
+    if task == "kge" and score is not None:
         from graphmill.prediction.kge.trained_model import load
 
         refuse_flags(run, "a model of triples", examples=examples)
-        found = load(run, store=store, score=score).evaluate()
-        found |= {"metric": "mrr", "examples": {"test": found["triples"]}}
-        return _with_record(run, RunFolder(run).read_record(), found)
+        return _of_embeddings(run, RunFolder(run).read_record(), load(run, store=store, score=score).evaluate())
     if task in _OF_NO_LABELS:
         refuse_flags(run, _OF_NO_LABELS[task], examples=examples, score=score)
     refuse_flags(run, "no model of triples", score=score)
     files = run, Path(store) if isinstance(store, str) else store, path
     request = _Request(*files, encoding, time_format, as_bytes(memory), plugins_to_send(procs))
-    work = _evaluate_search if task in (AUTO, GRAPHS, *_OF_NO_LABELS) else _evaluate_network
+    work = _evaluate_search if task in SEARCHES else _evaluate_embeddings if task == "kge" else _evaluate_network
     return Evaluation(run_job(work, request, procs=procs, timeout=rank_timeout))
 
 
@@ -118,6 +116,21 @@ def _evaluate_search(ranks: Ranks, request: _Request) -> dict[str, Any]:
     return found | {"run": str(request.run)}
 
 
+def _evaluate_embeddings(ranks: Ranks, request: _Request) -> dict[str, Any]:
+    from graphmill.tasks.triple_evaluation import EvalOptions
+    from graphmill.training.kge.evaluation import EvaluationRequest, evaluate_run
+
+    record = ranks.broadcast_json(None if ranks.rank else RunFolder(request.run).read_record(), RunRecord)
+    if ranks.agreed(_is_other_store(record, request.store)):
+        return _evaluate_search(ranks, request)
+    found = evaluate_run(ranks, EvaluationRequest(request.run, request.store, None, EvalOptions()))
+    return _of_embeddings(request.run, record, found)
+
+
+def _of_embeddings(run: Path, record: RunRecord, found: dict[str, Any]) -> Evaluation:
+    return _with_record(run, record, found | {"metric": "mrr", "examples": {"test": found["triples"]}})
+
+
 def _evaluate_network(ranks: Ranks, request: _Request) -> dict[str, Any]:
     from graphmill.prediction.gnn.evaluation import evaluate as evaluate_network
     from graphmill.prediction.gnn.run_predictor import RunPredictor
@@ -136,10 +149,12 @@ def _with_record(run: Path, record: RunRecord, found: dict[str, Any]) -> Evaluat
 
 
 def _is_other_store(record: RunRecord, store: str | Path | None) -> bool:
-    from graphmill.runtime.ranks import Ranks
-    from graphmill.sources.triples import open_graph
+    from graphmill.partition import is_partition, open_partition
+    from graphmill.store import open_store
 
-    return store is not None and open_graph(Path(store), Ranks()).graph.digest != record.store.digest
+    if store is None:
+        return False
+    return (open_partition(store).graph if is_partition(store) else open_store(store)).digest != record.store.digest
 
 
 def as_only_trial(results: dict[str, Any], *, triples: bool) -> dict[str, Any]:

@@ -102,6 +102,8 @@ class CompletionFolder(RunFolder):
 class OneModelFolder(CompletionFolder):
     """A run of `kge train`, read as a search that has tried those embeddings alone."""
 
+    stored_triples: Triples | None = None  # Its store's, if they are open. A rank may see only some of the parts.
+
     def nested(self, name: str, refit: bool = False) -> RunFolder:
         return RunFolder(self.path)
 
@@ -115,7 +117,8 @@ class OneModelFolder(CompletionFolder):
 
     def read_triples(self, name: str, refit: bool = False) -> Triples:
         """A run of release 0.1 or of a partition keeps no list, so its store must still be there."""
-        return read_trained(self).get("own") or open_graph(stored_graph(self, read_record(self), None), Ranks()).train
+        known = read_trained(self).get("own") or self.stored_triples
+        return known or open_graph(stored_graph(self, read_record(self), None), Ranks()).train
 
 
 def open_folder(run: Path) -> CompletionFolder:

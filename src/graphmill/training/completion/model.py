@@ -25,7 +25,7 @@ from graphmill.sources.vocabularies import Vocabularies
 from graphmill.store import Graph
 from graphmill.store.records import as_text
 from graphmill.support.errors import InputError, spelled
-from graphmill.training.completion.files import open_folder, unpack
+from graphmill.training.completion.files import OneModelFolder, open_folder, unpack
 from graphmill.training.completion.splits import facts_of, without_times
 from graphmill.training.kge.run_files import stored_graph
 from graphmill.training.kge.trained_triples import inherit
@@ -49,6 +49,8 @@ class RunModel:
         self.is_own = graph.graph.digest == self.record.store.digest
         self._trained = Vocabularies.read(run / NAMES)
         self.graph = self._with_the_runs_times(graph if self.is_own else self._with_the_runs_relations(graph))
+        if self.is_own and isinstance(folder, OneModelFolder):
+            folder.stored_triples = graph.train
         self.names, self.weights = Vocabularies.of(self.graph), folder.read_model()
         self._mined: dict[int, RuleTable] = {}
         if not self.is_own:
