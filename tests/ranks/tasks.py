@@ -33,7 +33,7 @@ def figures(results):
     return {
         key: value
         for key, value in results.items()
-        if key.startswith(("test_", "mrr", "hits@")) and isinstance(value, float)
+        if key.startswith(("test_", "valid_", "mrr", "hits@")) and isinstance(value, float)
     }
 
 

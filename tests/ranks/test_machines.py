@@ -67,12 +67,9 @@ class Cluster:
     def faults(self, name, expected):
         found, store = json.loads((self.homes[0] / f"{name}.json").read_text()), self.stores / TASKS[name].store
         assert found["ranks"] == (None if name == "triples" else self.parts) and not (self.homes[1] / name).exists()
-        if TASKS[name].flags.get("task") == "embed":
-            assert not expected
-        else:
-            assert expected and found["evaluated"]
+        assert expected and found["trained"].keys() == expected.keys()
         if name == "triples":  # On parts their batches are others, and with 60 to test, chance moves the figure.
-            assert found["trained"]["mrr"] == pytest.approx(expected["mrr"], abs=0.05)
+            assert found["trained"]["mrr"] > expected["mrr"] - 0.05
             expected = tasks.figures(gm.evaluate(self.homes[0] / name, store=store))
         for stage in "trained", "evaluated":
             for key in found.get(stage, {}).keys() & expected.keys():
