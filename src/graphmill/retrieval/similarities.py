@@ -23,7 +23,7 @@ FIRST_HOP, SECOND_HOP = 2048, 384
 _STEPS = 5  # between two links of one source, for the later to follow the earlier
 _SHRINK = 3.0  # is added to a degree, so that one chance meeting of two rare targets is no similarity
 _OVERSAMPLES, _POWERS, _BLOCK = 16, 4, 32  # of the singular vectors
-_NOISE, _JITTER, _UNIT = 1e-10, 1e-3, 2.0**-16
+_NOISE, _JITTER, _UNIT = 1e-10, 1e-4, 2.0**-16
 
 
 def degrees(matrix: Csr, width: int, ranks: Ranks = ALONE) -> Array:
