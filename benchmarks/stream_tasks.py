@@ -16,6 +16,8 @@ import pandas as pd
 import yaml
 from kge_peers.driving import command_line
 
+import graphmill as gm
+
 MODELS = {"Stream": {}, "Without refits": {"refit_every": "never"}, "Frozen": {"epochs": 0}}
 
 
@@ -30,12 +32,16 @@ def mean_metric(slices, name):
     return np.average([one[name] for one in scored], weights=[one["examples"] for one in scored])
 
 
-def compare(title, folder, interval, data, executor, metric, baseline):
-    """All begin with the same history, and so with the same model."""
-    data |= {"history": "earlier"}
-    runs = [replay(folder, f"model-{at}", interval, data, executor | own) for at, own in enumerate(MODELS.values())]
+def compare(title, folder, interval, data, executor, metric, baseline, as_published=None):
+    """All begin with the same history, and so with the same model. `as_published` scores that with no later rows."""
+    data, kept = data | {"history": "earlier"}, {"publish": {"keep_bases": 9}} if as_published else {}
+    runs = [
+        replay(folder, f"model-{at}", interval, data, executor | own, **kept) for at, own in enumerate(MODELS.values())
+    ]
     figures = [*(mean_metric(one, metric) for one in runs), mean_metric(runs[0], f"{baseline}_{metric}")]
-    cells = " | ".join(f"{one:.3f}" for one in figures)
+    cells = [f"{one:.3f}" for one in figures]
+    cells[2] += f" ({mean_metric(as_published(folder / 'model-2'), metric):.3f} as published)" if as_published else ""
+    cells = " | ".join(cells)
     print(f"| {title} | {metric} | {cells} (`{baseline}`) | {len(runs[0]) - 1} |", flush=True)
 
 
@@ -55,8 +61,15 @@ def bitcoin(folder, data):
 def icews(folder, data):
     parts = (data / f"temporal/icews14/{name}.tsv.gz" for name in ("train", "valid", "test"))
     (folder / "events.tsv").write_bytes(b"".join(gzip.decompress(path.read_bytes()) for path in parts))
-    source = {"path": "events.tsv", "start": 20141101}
-    compare("ICEWS14, by day", folder, "1d", source, {"class": "train"}, "mrr", "recurrence")
+    source, events = {"path": "events.tsv", "start": 20141101}, (folder / "events.tsv").read_bytes().splitlines(True)
+
+    def as_published(stream):
+        for day in sorted({line.split()[3] for line in events if line.split()[3] >= b"2014-11"}):
+            (path := folder / "day.tsv").write_bytes(b"".join(line for line in events if line.split()[3] == day))
+            found = gm.evaluate(stream, version=1, examples=path)
+            yield {"metrics": {"mrr": found["test_mrr"], "examples": found["examples"]["test"]}}
+
+    compare("ICEWS14, by day", folder, "1d", source, {"class": "train"}, "mrr", "recurrence", as_published)
 
 
 def payments(days, rows, growing):

@@ -8,6 +8,7 @@ import pytest
 
 import graphmill as gm
 from graphmill.features.tables import Tables
+from graphmill.models.correction import Correction
 from graphmill.retrieval.content import read_content
 from graphmill.retrieval.index import LinkIndex
 from graphmill.runtime.keyed import AdmissionPolicy
@@ -73,7 +74,9 @@ def test_later_links_extend_the_counts_as_a_new_count_would(streamed, tmp_path):
 def test_a_base_with_its_deltas_is_the_trainers_model_and_later_slices_change_no_version(streamed, tmp_path):
     version, model = OpenVersion.read(tmp_path / "published"), ModelState(AdmissionPolicy(), 0)
     model.restore(version.folder, version.ledger.checkpoints, version.entry.checkpoint)
-    assert published(version.model)[1] == {name: (one.shape, one.tobytes()) for name, one in model.fitted.items()}
+    arrays = model.fitted | model.weights
+    assert published(version.model)[1] == {name: (one.shape, one.tobytes()) for name, one in arrays.items()}
+    assert version.model.weights["correction/weights"].any()
     run(tmp_path, 3, DATA, LINKS, out="shorter")
     assert latest(tmp_path / "shorter") == latest(tmp_path / "published", 4)
     assert gm.predict(tmp_path / "shorter") == gm.predict(tmp_path / "published", version=4)
@@ -95,6 +98,7 @@ def test_every_command_takes_the_folder_and_the_server_follows_it(streamed, tmp_
         assert client.ask("links", ids=["newcomer"])["unknown"] == ["newcomer"]
         assert client.ask("predict", edges=[{"source": 3, "target": 24}])["predictions"][0]["prediction"]
         assert client.ask("explain", ids=[3])["explanations"]
+        assert "`model: [trees, sage]`" in client.refusal("embed", ids=[3])
         put_table(tmp_path, 8, pd.DataFrame({"user": "newcomer", "shop": [8, 9, 10], "time": payments(8).time[:3]}))
         run(tmp_path, 8, DATA, LINKS)
         answer = eventually(lambda: (found := client.ask("links", ids=["newcomer"], k=5))["version"] == 9 and found)
@@ -110,12 +114,28 @@ def test_links_without_times_are_in_the_order_of_their_slices(tmp_path):
     assert mean(run(tmp_path, 6, DATA, LINKS)[5:], "mrr") > 0.5
 
 
-def test_links_that_are_sent_again_are_not_scored_again(streamed, tmp_path):
+@pytest.mark.parametrize("count", [3, 150])  # The counts are extended, or counted anew.
+def test_links_that_are_sent_again_are_neither_scored_nor_counted_again(streamed, tmp_path, count):
     shutil.copytree(tmp_path / "published", tmp_path / "once")
-    put_payments(tmp_path, [8], COLUMNS)
-    once = run(tmp_path, 8, DATA, LINKS, out="once")[-1]["metrics"]
-    put_table(tmp_path, 8, pd.concat([payments(5), payments(8)])[COLUMNS])
-    assert run(tmp_path, 8, DATA, LINKS)[-1]["metrics"] == once
+    put_table(tmp_path, 8, payments(8)[COLUMNS][:count])
+    once = run(tmp_path, 8, DATA, executor := LINKS | {"refit_every": "never"}, out="once")[-1]["metrics"]
+    put_table(tmp_path, 8, pd.concat([payments(5)[:count], payments(8)[:count]])[COLUMNS])
+    assert run(tmp_path, 8, DATA, executor)[-1]["metrics"] == once
+    assert gm.predict(tmp_path / "published") == gm.predict(tmp_path / "once")
+
+
+def test_a_correction_finds_the_signal_that_a_ranker_has_missed():
+    random = np.random.default_rng(0)
+    signals = random.lognormal(size=(9, 400 * 10, 3)).astype(np.float32)
+    signals[..., 2] = np.where(signals[..., 2] > 1, np.nan, signals[..., 2])
+    sizes, scores = np.full(400, 10), np.zeros(4000, np.float32)
+    correction, seen = Correction.none(signals[0], scores, [1]), np.zeros((4, 4))
+    np.testing.assert_array_equal(correction.corrected(signals[0], scores), scores)
+    for own in signals:
+        logits = np.arcsinh(own[:, 0] / correction.scales[0]).reshape(400, 10)
+        right = (logits + random.gumbel(size=logits.shape)).argmax(1)[:, None] == np.arange(10)
+        correction, seen = correction.learned(own, scores, sizes, right.ravel(), seen)
+    assert (correction.weights / correction.spreads).tolist() == pytest.approx([1, 0, 0, 0], abs=0.12)
 
 
 def test_a_rollback_takes_out_the_links_since(streamed, tmp_path):

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.paths.products import Csr, sampled_dots
+from graphmill.models.correction import Correction
 from graphmill.models.trees import Trees
 from graphmill.retrieval.index import LinkIndex
 from graphmill.retrieval.signals import Signals
@@ -63,6 +64,7 @@ class Recommender:
     spec: RankerSpec
     trees: Trees | None
     networks: Mapping[str, NetworkVectors] = field(default_factory=dict)
+    correction: Correction | None = None  # of the ranker, by a stream's slices
 
     def lists(self, signals: Signals, k: int = NETWORK_CANDIDATES) -> dict[str, Csr]:
         """The candidates of the ranker and of each network. A source of which nothing is known has none."""
@@ -79,12 +81,13 @@ class Recommender:
             row[:] = one
         return list(named), np.ascontiguousarray(values.T), np.log(named["fused"] + np.float32(_UNRETRIEVED))
 
+    def boosted(self, features: Array, start: Array) -> Array:
+        return start + self.trees.logits(features)[:, 0] if self.trees and len(start) else start
+
     def member_scores(self, signals: Signals, pairs: Csr) -> dict[str, Array]:
         _, features, start = self.features(signals, pairs)
-        found = {
-            FUSION: start,
-            RANKER: start + self.trees.logits(features)[:, 0] if self.trees and len(start) else start,
-        }
+        own = self.boosted(features, start)
+        found = {FUSION: start, RANKER: self.correction.corrected(features, own) if self.correction else own}
         for name, network in self.networks.items():
             found[name] = sampled_dots(network.of(signals)[:, None], network.targets, pairs)[:, 0]
         return found

@@ -21,6 +21,13 @@ class Predictor(ABC):
     def version(self) -> int | str:
         """A published version's number, or a run's `run_version`."""
 
+    def lacks_embeddings(self, *models: str) -> str:
+        """What to say where a search has tried none of the `models` that give any."""
+        if isinstance(self.version, int):
+            return f"has no embeddings. Give its executor `model: [{', '.join(models)}]`, and the next refit adds them."
+        tried = "no embeddings" if "embeddings" in models else "no network, and so has no embeddings"
+        return f"has tried {tried}. Train with --model {' '.join(models)}."
+
     @property
     @abstractmethod
     def summary(self) -> str:

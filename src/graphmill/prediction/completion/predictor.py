@@ -242,7 +242,8 @@ class CompletionPredictor(TripleNames, Predictor):
 
     def rows_of(self, entities: Array) -> Iterator[pa.Table]:
         """Pieces of a table of id and embedding."""
-        self.model.folder.best_embedding()  # It says if there is none.
+        if self.search.best_embedding is None:
+            raise InputError(f"--embeddings: the model {self.lacks_embeddings('rules', 'embeddings')}")
         table = self.table("entity")
         for some in (entities[slab] for slab in slabs(len(entities), table.width)):
             rows = pa.FixedSizeListArray.from_arrays(pa.array(table.rows[some].ravel()), table.width)

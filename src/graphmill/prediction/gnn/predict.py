@@ -159,7 +159,7 @@ def _of_stream(ranks: Ranks, request: _Request) -> Iterator[pa.Table]:
     )
     if isinstance(predictor, AutoPredictor | LinkPredictor):  # Their embeddings are those of the best network.
         if (name := predictor.search.best_network) is None:
-            raise InputError(f"{request.run}: has tried no network, and so has no embeddings. Give `model: networks`.")
+            raise InputError(f"{request.run}: {predictor.lacks_embeddings('trees', 'sage')}")
         return answer(predictor.network_predictor(name), request.query)
     if not isinstance(predictor, PublishedPredictor):
         raise InputError(f"{request.run}: publishes {predictor.summary}. Try `kge predict` or `serve`.")

@@ -36,6 +36,9 @@ class _Effects:
         self.names, values, start = model.features(signals, pairs)
         effects = model.trees.contributions(values)[:, 0] if model.trees else np.zeros(values.shape)
         effects[:, self.names.index("fused")] += start
+        if own := model.correction:
+            terms = own.inputs(values, model.boosted(values, start)) * own.weights
+            effects = effects * (1 + own.weights[-1] / own.spreads[-1]) + terms[:, :-1]
         blend, scores = model.spec.blend, model.member_scores(signals, pairs)
         effects = np.column_stack([blend[RANKER] * effects, *(blend[name] * scores[name] for name in model.networks)])
         means = np.column_stack([pairs.sums(one) for one in effects.T]) / np.maximum(pairs.sizes, 1)[:, None]

@@ -20,7 +20,7 @@ class PublishedRecommender(LinkPredictor):
         from graphmill.stream.tasks.links import LinkTask
 
         self._task = task = LinkTask(version.model, version.segments(later_too=True))
-        graph = SegmentRows.of(task.history, task.until).graph(first_ids=task.numbering()[1])
+        graph = task.graph(task.until, first_ids=task.numbering()[1])
         super().__init__(task.run.path, graph, at, memory)
         self.version = version.model.version  # type: ignore[assignment]
         if self._at is None:  # Now, since a subscriber's tables change in place.

@@ -205,7 +205,7 @@ class AutoService(Service):
 
     def _best_network(self) -> GraphService:
         if (name := self._predictor.search.best_network) is None:
-            raise Refused("this run has tried no network, and so has no embeddings. Train one with --model trees sage.")
+            raise Refused(f"this model {self._predictor.lacks_embeddings('trees', 'sage')}")
         return self._network(name)
 
     def _network(self, name: str) -> GraphService:

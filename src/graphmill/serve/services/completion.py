@@ -52,7 +52,7 @@ class CompletionService(KnowledgeService):
 
     def query_nodes(self, request: messages.AboutNodes, id_table: Any, resolver: IdResolver) -> QueryNodes:
         if not id_table.width:
-            raise Refused("this run has tried no embeddings. Train it with --model rules embeddings.")
+            raise Refused(f"this model {self._predictor.lacks_embeddings('rules', 'embeddings')}")
         return super().query_nodes(request, id_table, resolver)
 
     def predict(self, request: messages.Predict) -> messages.Predictions:

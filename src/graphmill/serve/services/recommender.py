@@ -158,7 +158,7 @@ class RecommenderService(Service):
 
         predictor = self._predictor
         if (name := predictor.search.best_network) is None:
-            raise Refused("this run has tried no network, and so has no embeddings. Train one with --model trees sage.")
+            raise Refused(f"this model {predictor.lacks_embeddings('trees', 'sage')}")
         with self._loading, quietly():
             if self._embeddings is None:
                 if predictor.folder.read_record() != predictor.record:  # No answer may mix two runs.

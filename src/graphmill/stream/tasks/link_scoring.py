@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -22,21 +23,28 @@ from graphmill.training.links.steps import list_metrics
 DEPTH = 100  # of a list. An answer that lies deeper counts for nothing.
 
 
-def score_links(index: LinkIndex, model: Recommender, links: EdgePairs, k: int, unseen: Unseen) -> dict[str, float]:
-    """Numbers past the index's are of new nodes. A new source gets what is popular, and a new target is a miss."""
-    plan, depth = index.plan, max(DEPTH, k)
-    links = links.take(np.flatnonzero(links.sources != links.targets)) if plan.one_type else links
+def queries_of(
+    index: LinkIndex, links: EdgePairs, most: int | None, seed: int, depth: int = 0
+) -> Iterator[tuple[Signals, Csr]]:
+    """Batches of the sources of about `most` links, with the targets that could be recommended to them."""
+    links = links.take(np.flatnonzero(links.sources != links.targets)) if index.plan.one_type else links
     sources, queries = np.unique(links.sources, return_inverse=True)
     answers = pairs_as_csr(queries, links.targets, len(sources))
-    order = np.argsort(scramble(sources, unseen.seed), kind="stable")
-    chosen = order[: 1 + int(np.cumsum(answers.sizes[order]).searchsorted(unseen.most or np.inf))]
+    order = np.argsort(scramble(sources, seed), kind="stable")
+    chosen = order[: 1 + int(np.cumsum(answers.sizes[order]).searchsorted(most or np.inf))]
     sources = np.where(sources < len(index.arrays["source values"]), sources, -1)
+    for rows in batches(len(chosen), depth):
+        signals = Signals(index, sources[chosen[rows]], keep_known=index.plan.repeats)
+        wanted = answers.take(chosen[rows])
+        yield signals, wanted.where(~np.isin(keys(wanted), keys(signals.left_out)))
+
+
+def score_links(index: LinkIndex, model: Recommender, links: EdgePairs, k: int, unseen: Unseen) -> dict[str, float]:
+    """Numbers past the index's are of new nodes. A new source gets what is popular, and a new target is a miss."""
+    depth = max(DEPTH, k)
     figures: dict[str, dict[str, list[Array]]] = defaultdict(lambda: defaultdict(list))
     draws, scores, new = np.random.default_rng(unseen.seed), list[Array](), list[Array]()
-    for rows in batches(len(chosen), depth):
-        signals = Signals(index, sources[chosen[rows]], keep_known=plan.repeats)
-        wanted = answers.take(chosen[rows])
-        wanted = wanted.where(~np.isin(keys(wanted), keys(signals.left_out)))
+    for signals, wanted in queries_of(index, links, unseen.most, unseen.seed, depth):
         new.append(wanted.columns >= index.targets)
         known = wanted.where(~new[-1])
         pairs = (

@@ -13,11 +13,13 @@ import pyarrow.compute as pc
 from graphmill.features.tables import Tables
 from graphmill.ingest.dates import as_floats
 from graphmill.kernels.cpu.jit import Array
-from graphmill.models.recommender import NetworkVectors, Recommender
+from graphmill.models.correction import Correction
+from graphmill.models.recommender import RANKER, NetworkVectors, Recommender, keys
 from graphmill.retrieval.content import read_content
 from graphmill.retrieval.index import LinkIndex
 from graphmill.retrieval.later_links import extended
 from graphmill.retrieval.neighbors import float_times
+from graphmill.retrieval.signals import category_signals
 from graphmill.runtime.run_folder import MODEL
 from graphmill.sources.edge_lists import EdgePairs, choose_edge_type
 from graphmill.sources.ids import ids_of
@@ -25,13 +27,13 @@ from graphmill.sources.segment_rows import SegmentRows
 from graphmill.store import TIME, Graph
 from graphmill.store.edge_types import relation_of
 from graphmill.store.row_columns import texts_of
-from graphmill.store.row_tables import ID, SOURCE
+from graphmill.store.row_tables import ARRIVAL, ID, SOURCE, TARGET, UNDATED, numbers
 from graphmill.store.segments import pack_strings, unpack_strings
 from graphmill.store.tensors import Arrays, prefixed, under
 from graphmill.stream.model import ModelState
 from graphmill.stream.tasks.base import StreamTask, Unseen, saved
 from graphmill.stream.tasks.link_embeddings import END_NAMES, learn_links, write_vectors
-from graphmill.stream.tasks.link_scoring import score_links
+from graphmill.stream.tasks.link_scoring import queries_of, score_links
 from graphmill.stream.tasks.runs import of_trials, pack_run
 from graphmill.tasks.examples.link_snapshots import all_links
 from graphmill.tasks.examples.table_links import with_table_links
@@ -46,7 +48,8 @@ if TYPE_CHECKING:
 
 Ids = dict[str, pa.Array]  # by node type, in the order of their numbers
 
-_INDEX, _IDS = "index/", "ids/"
+_INDEX, _IDS, _CORRECTION = "index/", "ids/", "correction/"
+_MOST_CORRECTING = 1000  # links of a slice
 _RECOUNT = 16  # when the rows have grown by one part in so many. So a row's share of the counting is a constant.
 _FEWEST_TIMES = 3  # to count, to learn and to validate. Links without times have their slices'.
 _VALIDATED = 1000, 0.03, 0.15  # links, within those shares. The ranker learns to look as far ahead.
@@ -64,7 +67,7 @@ class LinkTask(StreamTask):
         return sum(map(rows.count, _link_tables(rows, flags)))
 
     def search(self, flags: dict[str, Any], refit: StreamRefit, stop: int, scratch: Path) -> Path:
-        graph = saved(SegmentRows.of(self.history, stop).graph(), scratch)
+        graph = saved(self.graph(stop, flags), scratch)
         linked = with_table_links(graph, flags.get("table"), flags.get("over"))
         name = (
             [*linked.edge_sets][-1] if flags.get("over") else choose_edge_type(graph, flags.get("table"), flag="`for`")
@@ -81,19 +84,14 @@ class LinkTask(StreamTask):
 
     def score(self, unseen: Unseen) -> dict[str, float]:
         ids, index, model = self.recommender()
-        links, ids = self._links(rows := unseen.rows(self.history), unseen.since, ids)
-        if (
-            not unseen.file
-            and links.times is not None
-            and any(as_floats(links.times) < unseen.since / rows.formats.ticks)
-        ):
-            earlier = self._links(rows, unseen.since, ids, earlier=True)[0]
-            links = links.take(np.flatnonzero(~np.isin(_identities(links), _identities(earlier))))
+        links = self._links(unseen.rows(self.history), unseen.since, ids, resent_too=bool(unseen.file))[0]
         return score_links(index, model, links, self.found.settings.top_k, unseen)
 
     def learn(self, learner: TrainSearch, slice: Slice, context: Context, stop: int) -> dict[str, float]:
         model, rows = context.model, SegmentRows.of(self.history, stop)
-        links, ids = self._links(rows, model.notes["linked"], {})
+        known, index, recommender = self.recommender()
+        links, ids = self._links(rows, model.notes["linked"], known)
+        _correct(model, index, recommender, links, context.seed)
         model.notes["linked"], figures = stop, dict[str, float]()
         for prefix in model.notes["vectors"].values() if len(links) else ():
             ends = (
@@ -103,8 +101,18 @@ class LinkTask(StreamTask):
             figures = learn_links(prefix, *ends, learner.epochs(1), context)
         later = sum(len(rows.arrived(name, model.notes["counted"])) for name in rows.formats.tables)
         if later * (_RECOUNT + 1) > sum(map(rows.count, rows.formats.tables)):
-            self._recount(model, self.with_links(rows.graph()), stop)
+            self._recount(model, self.with_links(self.graph(stop)), stop)
         return figures
+
+    def graph(self, stop: int, flags: dict[str, Any] | None = None, **options: Any) -> Graph:
+        """All that arrived before then, with each link once."""
+        rows = SegmentRows.of(self.history, stop)
+        chosen = {name: rows.arrived(name, UNDATED) for name in rows.formats.tables}
+        own = {
+            name: _sent_first(rows, name, chosen[name])
+            for name in chosen.keys() & _link_tables(rows, flags or self.run.record.settings)
+        }
+        return rows.graph(chosen | own if any(len(own[name]) < len(chosen[name]) for name in own) else None, **options)
 
     def with_links(self, graph: Graph) -> Graph:
         return with_table_links(graph, self.run.record.settings["table"], self.run.record.settings["over"])
@@ -129,24 +137,22 @@ class LinkTask(StreamTask):
             )
             for name, prefix in self.model.notes["vectors"].items()
         }
-        return ids, index, replace(ranker, networks=networks)
+        correction = Correction(**own) if (own := under(_CORRECTION, self.model.weights)) else None
+        return ids, index, replace(ranker, networks=networks, correction=correction)
 
-    def _links(self, rows: SegmentRows, since: int, known: Ids, earlier: bool = False) -> tuple[EdgePairs, Ids]:
-        """Those that arrived from then on, numbered after the ids that are `known`. Or the `earlier` ones that they
-        may repeat, as exports that overlap do."""
+    def _links(self, rows: SegmentRows, since: int, known: Ids, resent_too: bool = False) -> tuple[EdgePairs, Ids]:
+        """Those that arrived from then on, numbered after the ids that are `known`."""
         link, settings = self.found.plan.link, self.run.record.settings
         names = _link_tables(rows, settings) if settings["over"] else [link.name]
         chosen = {name: rows.arrived(name, since) for name in names}
-        for name in names if earlier else ():
-            column = SOURCE if rows.formats.tables[name].kind == "edges" else ID
-            chosen[name] = np.setdiff1d(rows.find(name, column, rows.keys(name, column, chosen[name])), chosen[name])
+        chosen = chosen if resent_too else {name: _sent_first(rows, name, own) for name, own in chosen.items()}
         graph = self.with_links(rows.graph(chosen))
-        links, ids, numbers = EdgePairs.of(graph, link.name), dict(known), {}
+        links, ids, places = EdgePairs.of(graph, link.name), dict(known), {}
         for kind in link.start, link.end:
             own = texts_of(ids_of(graph.node_sets[kind]))
             ids[kind] = pc.unique(pa.concat_arrays([known[kind], own])) if kind in known else own
-            numbers[kind] = np.asarray(pc.index_in(own, ids[kind]), np.int32)
-        return EdgePairs(numbers[link.start][links.sources], numbers[link.end][links.targets], links.columns), ids
+            places[kind] = np.asarray(pc.index_in(own, ids[kind]), np.int32)
+        return EdgePairs(places[link.start][links.sources], places[link.end][links.targets], links.columns), ids
 
     def _pack(self, run: Path) -> Arrays:
         """The run's own counts are of another numbering."""
@@ -155,9 +161,11 @@ class LinkTask(StreamTask):
         return pack_run(run, lambda file: file != MODEL and kept(file))
 
     def _take_up(self, model: ModelState, run: Path, stop: int) -> None:
-        graph, link = self.with_links(SegmentRows.of(self.history, stop).graph()), self.found.plan.link
+        graph, link = self.with_links(self.graph(stop)), self.found.plan.link
         known = self._recount(model, graph, stop)
         model.notes |= {"linked": stop, "vectors": {}}
+        model.weights = {name: one for name, one in model.weights.items() if not name.startswith(_CORRECTION)}
+        model.optimizer.pop(_CORRECTION, None)
         for name in self.found.networks:
             vectors = network_vectors(RecommenderFolder(run).trial(name), graph, known)
             ends = (texts_of(ids_of(graph.node_sets[kind])) for kind in (link.start, link.end))
@@ -180,9 +188,40 @@ class LinkTask(StreamTask):
         return known
 
 
-def _identities(links: EdgePairs) -> Array:
-    columns = links.sources, links.targets, as_floats(links.columns[TIME])
-    return np.stack(columns, 1, dtype=np.float64).view("V24").ravel()
+def _correct(model: ModelState, index: LinkIndex, recommender: Recommender, links: EdgePairs, seed: int) -> None:
+    """From the lists that it would have delivered just before these links."""
+    for signals, wanted in queries_of(index, links, _MOST_CORRECTING, seed):
+        listed = replace(recommender, networks={}).lists(signals)[RANKER]
+        listed = listed.where((listed.sums(np.isin(keys(listed), keys(wanted))) > 0)[listed.rows()])
+        if len(listed.columns):
+            names, values, start = recommender.features(signals, listed)
+            scores, own = recommender.boosted(values, start), under(_CORRECTION, model.weights)
+            known = Correction(**own) if own else Correction.none(values, scores, category_signals(index.plan, names))
+            seen = model.optimizer.get(_CORRECTION, np.zeros((len(known.weights),) * 2))
+            right, sizes = np.isin(keys(listed), keys(wanted)), listed.sizes[listed.sizes > 0]
+            known, model.optimizer[_CORRECTION] = known.learned(values, scores, sizes, right, seen)
+            model.weights |= prefixed(_CORRECTION, known._asdict())
+
+
+def _sent_first(rows: SegmentRows, name: str, positions: Array) -> Array:
+    """Of those rows, the ones that no earlier slice had, as exports that overlap do. Links go by their id, ends and
+    time. Without an id they must have a time, and those of one slice all count, as import has them."""
+    if (table := rows.table(name, positions)) is None:
+        return positions
+    column, is_edge = ID if ID in table.column_names else SOURCE, rows.formats.tables[name].kind == "edges"
+    if column != ID and not (is_edge and TIME in table.column_names):
+        return positions
+    suspects = (
+        positions if column == ID else positions[as_floats(table[TIME]) * rows.formats.ticks < numbers(table, ARRIVAL)]
+    )
+    alike = rows.find(name, column, rows.keys(name, column, suspects))
+    if (table := rows.table(name, alike)) is None or not len(alike):
+        return positions
+    same = [one for one in (ID, SOURCE, TARGET, TIME)[: 4 if is_edge else 1] if one in table.column_names]
+    listed = table.select([*same, ARRIVAL]).append_column("row", pa.array(alike))
+    listed = listed.join(listed.group_by(same).aggregate([(ARRIVAL, "min")]), same)
+    again = listed.filter(pc.field(ARRIVAL) > pc.field(f"{ARRIVAL}_min"))["row"]
+    return np.setdiff1d(positions, again.to_numpy(), True)
 
 
 def _link_tables(rows: SegmentRows, flags: dict[str, Any]) -> list[str]:

@@ -19,7 +19,7 @@ from graphmill.settings.keywords import convert_settings
 from graphmill.sources.durations import budget_seconds
 from graphmill.sources.opening import check_same_graph
 from graphmill.sources.sharding import ALONE, extreme
-from graphmill.store import Graph
+from graphmill.store import TIME, Graph
 from graphmill.support.errors import InputError, suggest
 from graphmill.tasks.link_evaluation import link_metrics
 from graphmill.training.auto.problem import Trial
@@ -30,6 +30,7 @@ from graphmill.training.links.planning import NETWORK_SHARE, LinkProblem, link_p
 from graphmill.training.links.search import Searcher
 from graphmill.training.refits import StreamRefit, start_of
 
+_FINER = 8  # than the usual window, at most
 _OF_LABELS = "positive", "warm_start", "label_delay", "label_kind", "encoding", "time_format"
 _OF_THE_SPLIT = "task", "edge_type", "split", "split_fractions", "as_of", "repeats", "top_k", "seed"
 
@@ -60,6 +61,8 @@ def train_recommender(
     if ranks.local_rank == 0:
         compile_ahead("recommender")
     problem = link_problem(graph, flags, budget_seconds(flags.budget), memory, ranks)
+    if refit and problem.plan.order == "time":
+        problem.plan.window = _window_of_slices(problem, refit)
     # An earlier one's machine may have had other memory.
     search = Search.of(earlier) if earlier else _search(problem, flags, memory)
     if refit and search.metric in ("auc", "ap"):
@@ -75,6 +78,12 @@ def train_recommender(
         record.model |= search.entry()
         run.finish(record, results)
     return {"run": str(out), **record.results, "settings": record.settings}
+
+
+def _window_of_slices(problem: LinkProblem, refit: StreamRefit) -> int:
+    """A stream looks one slice ahead, so its unit of age is about the links of a recent one, if that is shorter."""
+    usual, slices = problem.plan.window, refit.slice_of(problem.links.held_out["valid"].columns[TIME])
+    return int(np.clip(len(slices) / len(np.unique(slices)), max(1, usual // _FINER), usual))
 
 
 def _search(problem: LinkProblem, flags: AutoSettings, memory: int | None) -> Search:
