@@ -96,8 +96,9 @@ def _contents(predictor: Predictor, run: Path) -> Contents:
     from graphmill.prediction.gnn.published import PublishedPredictor
     from graphmill.prediction.gnn.run_predictor import RunPredictor
     from graphmill.prediction.graphs.predictor import GraphsPredictor
+    from graphmill.prediction.streams.networks import PublishedNetwork
 
-    if isinstance(predictor, RunPredictor):
+    if isinstance(predictor, RunPredictor) and not isinstance(predictor, PublishedNetwork):
         found = contents.of_network(predictor)
         found.embeddings = dict(sorted(found.embeddings.items(), key=lambda item: item[0] != predictor.node_type))
     elif isinstance(predictor, GraphsPredictor):

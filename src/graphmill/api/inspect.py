@@ -243,7 +243,7 @@ def explain(
         from graphmill.prediction.graphs.predictor import GraphsPredictor
 
         refuse_flags(run, "a model of whole graphs", at=at)
-        graphs = GraphsPredictor(run, store)
+        graphs = current or GraphsPredictor(run, store)
         if id is None:
             return Explanation(of_graphs.explain_overall(graphs, top))
         return Explanation(of_graphs.explain_one(graphs, int(graphs.index.numbers([id])[0]), top))
@@ -257,7 +257,7 @@ def explain(
     from graphmill.prediction.gnn import explanation
     from graphmill.prediction.gnn.run_predictor import RunPredictor
 
-    network = RunPredictor.open(run, store, as_of=at)
+    network = current or RunPredictor.open(run, store, as_of=at)
     found = explanation.explain_overall(network, top) if id is None else explanation.explain_one(network, id, top)
     when = {} if id is None or at is None else {"time": str(at)}
     return Explanation({"run": str(run), "model": record.settings["model"], **found, **when})

@@ -274,16 +274,17 @@ def _of_whole_graphs(
     split: str | None = None,
     embeddings: bool = False,
     encoding: str | None = None,
+    version: int | None = None,
     **others: Any,
 ) -> Any:
     from graphmill.prediction.graphs.predictor import GraphsPredictor
-    from graphmill.prediction.opening import refuse_flags
+    from graphmill.prediction.opening import published, refuse_flags
     from graphmill.sources.id_files import read_id_file
 
     refuse_flags(run, "a model of whole graphs", **others)
     if ids is not None and split is not None:
         raise InputError("--ids and --split each say which graphs. Give one of them.")
-    predictor = GraphsPredictor(run, store, delivery.ranks)
+    predictor = published(run, version, store=store, split=split) or GraphsPredictor(run, store, delivery.ranks)
     if isinstance(ids, str | Path):
         graphs = read_id_file(Path(ids), predictor.graph.node_sets, predictor.index, encoding=encoding)[0]
     elif ids is not None:

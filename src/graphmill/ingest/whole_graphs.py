@@ -59,7 +59,7 @@ def read_whole_graphs(
     inner = [(one, at) for one, at in ((listing, owner), (table, in_edges)) if one and at is not None]
     own = replace(options, feature_columns=None if graphs_path else "", graph_id=None)
     own = replace(own, id=name if of_graphs.find(name) is not None and not name.isdecimal() else None)
-    graphs = TableNodes(of_graphs, None, _with_own_categories(own, of_graphs), workspace)
+    graphs = TableNodes(of_graphs, None, with_own_categories(own, of_graphs), workspace)
     for one, at in inner:
         graphs.ids.add(one, at)
     with workspace.about(GRAPH):
@@ -71,13 +71,13 @@ def read_whole_graphs(
     plain = replace(as_gephi_says(table, options), label=None, split=None, time=None, label_kind=None)
     plain = replace(plain, label_separator=None, one_sided=True)
     ids = _NodeIds(graphs.ids, {one.path: at for one, at in inner}, options, is_local=in_edges is not None)
-    nodes = TableNodes(listing, None, _with_own_categories(plain, listing), workspace, ids)
+    nodes = TableNodes(listing, None, with_own_categories(plain, listing), workspace, ids)
     apart = ids.reserved(table)
     described = table.named and len(table.names) > 2 + len(apart) and options.edge_features != ""
     edges = EdgeTable(
         table,
         None,
-        _with_own_categories(plain, table),
+        with_own_categories(plain, table),
         workspace,
         fixed.edges.get(EDGES),
         apart=apart,
@@ -154,7 +154,12 @@ class _NodeIds(IdColumns):
         if not self._is_local:
             return keys
         graphs = as_strings(self._of_graphs.keys(batch, self._owners[batch.table.path]))
-        return pc.binary_join_element_wise(_escaped(graphs.cast(pa.string())), as_strings(keys).cast(pa.string()), "/")
+        return within_graphs(graphs, as_strings(keys))
+
+
+def within_graphs(graphs: pa.Array, ids: pa.Array) -> pa.Array:
+    """Ids that are unique in the store, from those that are so in their graph."""
+    return pc.binary_join_element_wise(_escaped(graphs.cast(pa.string())), ids.cast(pa.string()), "/")
 
 
 def _escaped(ids: pa.Array) -> pa.Array:
@@ -166,7 +171,7 @@ def _usual_column(table: TableReader) -> int:
     return next((at for at in found if at is not None), None) or table.require("graph_id", _FLAG)
 
 
-def _with_own_categories(options: Options, table: TableReader | None) -> Options:
+def with_own_categories(options: Options, table: TableReader | None) -> Options:
     if not options.categorical:
         return options
     names = [name for name in map(str.strip, options.categorical.split(",")) if table and table.find(name) is not None]

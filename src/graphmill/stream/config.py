@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from graphmill.ingest.options import Options, parse_delimiter, parse_encoding
 from graphmill.runtime.keyed import AdmissionPolicy
-from graphmill.runtime.run_folder import COMPLETION, RunFolder
+from graphmill.runtime.run_folder import COMPLETION, GRAPHS, RunFolder
 from graphmill.stream.clock import DAY, SECOND, Interval
 from graphmill.stream.config_file import ConfigFile, Key
 from graphmill.stream.ledger import InputSchema, is_stream, read_ledger
@@ -25,6 +25,7 @@ Seconds = str | Annotated[float, Meta(ge=0, le=1e9)]
 Column = str | int  # a name, or a position from 1
 Columns = list[Column] | Column
 EARLIER = "earlier"  # as `history`: whatever the data has before `start`
+WALKS = "node2vec"
 
 _Positive = Annotated[int, Meta(ge=1, le=2**53)]
 _Result = TypeVar("_Result")
@@ -44,7 +45,8 @@ _OF_EDGES: tuple[str, ...] = ("nodes", "features", "undirected", "src", "dst", "
 _OF_EDGES += ("unlabelled", "label_kind", "feature_columns", "categorical", "one_sided")
 # With any of these, the stream keeps rows by table.
 _OF_TABLES: tuple[str, ...] = ("schema", "two_sided", "edge_id", "edge_label", "edge_features", "label_separator")
-_OF_TABLES += ("labels", "label_time", "label_delay")
+_OF_TABLES += ("labels", "label_time", "label_delay", "graph_id")
+_NOT_OF_GRAPHS = "schema", "two_sided", "nodes", "features", "labels", "edge_label", "node_time", "weight"
 _CHECKED = {"delimiter": parse_delimiter, "encoding": parse_encoding}
 _SLICES_A_BASE = 30  # where a slice is a day or longer
 _MOST_SLICES_A_BASE = 1440  # Each commit rewrites the list of versions, and a restart reads every checkpoint since.
@@ -82,6 +84,7 @@ class DataConfig(Struct, kw_only=True, frozen=True):
     label_separator: str | None = None
     label_time: Column | None = None
     label_delay: Length | None = None
+    graph_id: str | None = None
     edge_id: Column | None = None
     edge_label: Columns | None = None
     edge_features: Columns | None = None
@@ -256,8 +259,7 @@ def _with_search(file: ConfigFile, written: ConfigSchema) -> tuple[ConfigSchema,
     searching = [
         (at, one)
         for at, one in enumerate(entries)
-        if one.get("class") == "train"
-        or (one.get("class") == "gnn" and (has_tables or one.get("task") in ("link", "edge") or "warm_start" in one))
+        if one.get("class") == "train" or (one.get("class") == "gnn" and (has_tables or _needs_more_than_nodes(one)))
     ]
     if len(searching) > 1:
         raise file.fault(("executor", searching[1][0]), "is a second model. Train each in a stream of its own.")
@@ -270,13 +272,21 @@ def _with_search(file: ConfigFile, written: ConfigSchema) -> tuple[ConfigSchema,
         else:
             record = run.read_record()
             kind = kind if "kind" in given else "triples" if record.task == COMPLETION else "edges"
+            if record.task == GRAPHS and data.graph_id is None:
+                raise file.fault(("data",), "has whole graphs, as the run does. Name their column with `graph_id`.")
             data = data if data.history else replace(data, history=str(run.open_store(record.store).path))
-    elif searching and "kind" not in given and searching[0][1].keys() & {"task", "for", "target"}:
-        kind = "edges"
+    elif searching and "kind" not in given:
+        own = searching[0][1]
+        kind = "edges" if own.keys() & {"task", "for", "target", "decoder"} or own.get("model") == WALKS else kind
     if has_tables and kind != "triples" and not searching and any(one.get("class") == "kge" for one in entries):
         raise file.fault(("executor",), "has `kge`, which takes one set of ids. For these tables, use `train`.")
     searches = bool(searching) or (has_tables and kind != "triples")
     return replace(written, data=replace(data, kind=kind)), searches, run.path if run else None
+
+
+def _needs_more_than_nodes(entry: dict[str, Any]) -> bool:
+    of_links = entry.get("task") in ("link", "edge", "embed") or entry.get("model") == WALKS
+    return of_links or bool(entry.keys() & {"warm_start", "decoder"})
 
 
 def is_schema(path: str) -> bool:
@@ -306,6 +316,9 @@ def _check_together(file: ConfigFile, written: ConfigSchema, searches: bool) -> 
     for key in ("nodes", "features", "undirected", "one_sided") if data.two_sided else ():
         if getattr(data, key):
             raise file.fault(("data", key), "is for one type of node. List the tables of both in a `schema`.")
+    for key in _NOT_OF_GRAPHS if data.graph_id is not None else ():
+        if getattr(data, key):
+            raise file.fault(("data", key), "does not apply to whole graphs, whose tables come with each slice.")
     if data.label_time is not None and data.label_delay is not None:
         raise file.fault(("data", "label_delay"), "and `label_time` each say when a label is known. Give one.")
     if data.history == EARLIER and data.start is None:

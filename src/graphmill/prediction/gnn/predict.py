@@ -161,6 +161,8 @@ def _of_stream(ranks: Ranks, request: _Request) -> Iterator[pa.Table]:
         if (name := predictor.search.best_network) is None:
             raise InputError(f"{request.run}: {predictor.lacks_embeddings('trees', 'sage')}")
         return answer(predictor.network_predictor(name), request.query)
+    if isinstance(predictor, RunPredictor):
+        return answer(predictor, request.query)
     if not isinstance(predictor, PublishedPredictor):
         raise InputError(f"{request.run}: publishes {predictor.summary}. Try `kge predict` or `serve`.")
     return answer_published(predictor, request.query)

@@ -103,7 +103,10 @@ class RunPredictor(GraphPredictor):
         if record.status != "finished":
             log.warning(f"{folder.path}: is unfinished, so these predictions are from its best model so far")
         check_dated(model, graph, folder)
-        fit_to_source(model, self.source, folder, graph.digest == record.store.digest)
+        is_own = graph.digest == record.store.digest
+        # On another store its learned rows are about to be numbered anew.
+        self._as_read = model.weights() if isinstance(model, EncoderModel) and not is_own and ranks.size == 1 else None
+        fit_to_source(model, self.source, folder, is_own)
 
     @classmethod
     def open(
@@ -146,7 +149,7 @@ class RunPredictor(GraphPredictor):
 
     def with_graph(self, graph: Graph) -> RunPredictor:
         """On a changed copy of its graph, whose features are encoded as they were."""
-        model = restore_model(self.record, self.model.weights())
+        model = restore_model(self.record, self._as_read or self.model.weights())
         return RunPredictor(self.folder, self.record, model, graph, self.ranks, self.memory)
 
     def keep_layers(self) -> None:

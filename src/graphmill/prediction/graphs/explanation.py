@@ -13,10 +13,11 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.models.graphs.data import GraphData
 from graphmill.prediction.ablation import MAX_ABLATIONS, feature_blocks
 from graphmill.prediction.effects import EXAMPLES, largest, mean_effects, output_weights, own_effects, unit_of
-from graphmill.prediction.graphs.predictor import KINDS, GraphsPredictor
+from graphmill.prediction.graphs.predictor import GraphsPredictor
 from graphmill.sources.ids import ids_of
 from graphmill.store import NODE
 from graphmill.store.whole_graphs import GRAPH
+from graphmill.training.graphs.model import KINDS
 
 _NODES = 50_000  # in all the graphs that one question runs the model on
 _PARTS = {"of_nodes": "nodes.", "of_edges": "edges.", "of_graphs": ""}

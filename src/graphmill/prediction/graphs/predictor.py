@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from graphmill.ingest.edges import MIRRORED
-from graphmill.ingest.encoding import Encodings, store_encodings
 from graphmill.ingest.options import Options
-from graphmill.ingest.recoding import with_encodings
 from graphmill.ingest.splits import SPLITS
 from graphmill.kernels.cpu.jit import Array
 from graphmill.models.graphs.data import GraphData
@@ -30,16 +26,13 @@ from graphmill.sources.ids import IdIndex, ids_of
 from graphmill.sources.opening import hold_to_read, open_graph
 from graphmill.sources.sharding import ALONE
 from graphmill.sources.whole_graphs import DividedGraphs
-from graphmill.store import FEATURES, NODE, Graph
-from graphmill.store.whole_graphs import EDGES, GRAPH
+from graphmill.store import Graph
+from graphmill.store.whole_graphs import GRAPH
 from graphmill.support.errors import InputError, suggest
 from graphmill.training.auto.files import CONSTANT, NO_GRAPH
 from graphmill.training.auto.scoring import Scorer
-from graphmill.training.gnn.runs import other_schema
 from graphmill.training.graphs.model import GraphsFolder, GraphsModel, data_in_pieces, graphs_in_pieces
 from graphmill.training.graphs.train import labelled_graphs
-
-KINDS = NODE, EDGES, GRAPH  # in the order of `GraphInputs.widths`
 
 log = logging.getLogger("graphmill")
 
@@ -47,18 +40,16 @@ log = logging.getLogger("graphmill")
 class GraphsPredictor(Predictor):
     """Several `ranks` divide the graphs of `pieces` and `evaluate`."""
 
-    def __init__(self, run: Path, store: str | Path | None = None, ranks: Ranks = ALONE) -> None:
+    def __init__(self, run: Path, store: str | Path | Graph | None = None, ranks: Ranks = ALONE) -> None:
         self.folder = folder = GraphsFolder(run)
         self.record, self.search = folder.finished()
-        self.model, self.encodings = (
-            GraphsModel(folder, self.search, self.record.model),
-            Encodings.of(self.record.model),
-        )
-        self.target = self.model.target
-        graph = hold_to_read(folder.open_store(self.record.store) if store is None else open_graph(store, None), ranks)
+        self.model = GraphsModel(folder, self.search, self.record.model)
+        self.target, self.encodings = self.model.target, self.model.encodings
+        store = folder.open_store(self.record.store) if store is None else store
+        graph = hold_to_read(store if isinstance(store, Graph) else open_graph(store, None), ranks)
         self.is_own_store, self.whole = graph.digest == self.record.store.digest, DividedGraphs(graph, ranks)
         if not self.is_own_store:
-            self.whole = DividedGraphs(self._as_trained(graph), ranks)
+            self.whole = DividedGraphs(self.model.as_trained(graph), ranks)
         self.graph, self.count = self.whole.graph, len(self.whole.sizes)
         self.index = IdIndex(ids_of(self.graph.node_sets[GRAPH]), GRAPH)
 
@@ -157,27 +148,3 @@ class GraphsPredictor(Predictor):
     def _table(self, whole: DividedGraphs, graphs: Array) -> Array:
         own = map(self.model.encoder.encode, data_in_pieces(whole, graphs, self.model.inputs))
         return whole.rows_of_all(graphs, np.concatenate([piece.table for piece in own]))
-
-    def _as_trained(self, graph: Graph) -> Graph:
-        """With its features in the run's encoding, and without those that the run does not read."""
-        inputs, ours, theirs = self.model.inputs, self.encodings, store_encodings(graph)
-        if inputs.directed and EDGES in graph._report.get(MIRRORED, ()):
-            raise other_schema(self.folder, graph, "was imported with --undirected", "directed edges")
-        graph = with_encodings(graph, ours)
-        sets: list[dict[str, Any]] = [dict(graph.node_sets), dict(graph.edge_sets)]
-        for kind, width in zip(KINDS, inputs.widths, strict=True):
-            own, what = sets[kind == EDGES], "edge" if kind == EDGES else kind
-            table, named = own[kind].columns.get(FEATURES), [kind in one.nodes | one.edges for one in (ours, theirs)]
-            found = 0 if table is None else int(np.prod(table.shape[1:]))
-            if width and found != width:
-                raise other_schema(self.folder, graph, f"has {found} features for each {what}", str(width))
-            if width and named[0] != named[1]:
-                origins = "an array", "a table's columns"
-                raise other_schema(
-                    self.folder, graph, f"has the {what}s' features from {origins[named[1]]}", origins[named[0]]
-                )
-            if not width:
-                own[kind] = replace(
-                    own[kind], columns={key: one for key, one in own[kind].columns.items() if key != FEATURES}
-                )
-        return replace(graph, node_sets=sets[0], edge_sets=sets[1])

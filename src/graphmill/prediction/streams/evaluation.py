@@ -19,7 +19,7 @@ from graphmill.stream.config import DataConfig
 from graphmill.stream.executors.evaluate import read_examples
 from graphmill.stream.executors.learner import KIND
 from graphmill.stream.feeds.reading import SliceReader
-from graphmill.stream.feeds.rows import RowReader
+from graphmill.stream.feeds.whole_graphs import reader_like
 from graphmill.stream.model import ModelState
 from graphmill.stream.tasks.runs import RUN
 from graphmill.stream.versions import OpenVersion, slice_end
@@ -73,7 +73,7 @@ def _score_search(version: OpenVersion, examples: Path | None, options: Options)
     most = MAX_TRIPLES if version.task == COMPLETION else None
     unseen = Unseen(task.until, max(task.until, slice_end(ledger, ledger.versions[-1])), most, 0)
     if examples and task.history.formats:
-        reader = RowReader.like(ledger, DataConfig(path=str(examples), kind="edges", encoding=options.encoding))
+        reader = reader_like(ledger, DataConfig(path=str(examples), kind="edges", encoding=options.encoding))
         unseen = replace(unseen, file=reader.read_examples(examples), formats=reader.formats)
     elif examples:
         unseen = replace(unseen, file=_of_file(version, examples, options))

@@ -5,14 +5,17 @@ from __future__ import annotations
 from functools import cached_property
 
 from graphmill.prediction.auto.predictor import AutoPredictor
+from graphmill.prediction.base import Predictor
 from graphmill.prediction.completion.predictor import CompletionPredictor
 from graphmill.prediction.links.predictor import Counts, LinkPredictor
-from graphmill.runtime.run_folder import AUTO, RECOMMENDER
+from graphmill.runtime.run_folder import AUTO, GRAPHS, RECOMMENDER
+from graphmill.settings.gnn import LINK_TASKS
 from graphmill.sources.ids import ids_of
 from graphmill.sources.segment_rows import SegmentRows
 from graphmill.store.row_columns import texts_of
 from graphmill.stream.tasks.runs import RUN
 from graphmill.stream.versions import OpenVersion
+from graphmill.support.errors import InputError
 
 
 class PublishedRecommender(LinkPredictor):
@@ -56,12 +59,16 @@ class PublishedCompletion(CompletionPredictor):
         return self._number
 
 
-def search_predictor(
-    version: OpenVersion, at: object = None, memory: int | None = None
-) -> PublishedRecommender | PublishedLabels | PublishedCompletion | None:
+def search_predictor(version: OpenVersion, at: object = None, memory: int | None = None) -> Predictor | None:
     """None until it has a model. `at` is for a recommender: the others take a time with each question."""
     if RUN not in version.model.notes:
         return None
+    if version.task in (GRAPHS, *LINK_TASKS):
+        from graphmill.prediction.streams.networks import PublishedGraphs, PublishedNetwork
+
+        if at is not None:
+            raise InputError(f"--at: {version.folder} always predicts after all its data. Give --version instead.")
+        return PublishedGraphs(version) if version.task == GRAPHS else PublishedNetwork.of(version)
     if version.task == RECOMMENDER:
         return PublishedRecommender(version, at, memory)
     return PublishedLabels(version, memory) if version.task == AUTO else PublishedCompletion(version)

@@ -11,11 +11,12 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.models.graphs.data import GraphData
 from graphmill.models.graphs.structure import cycle_work
 from graphmill.prediction.graphs.explanation import explain_one
-from graphmill.prediction.graphs.predictor import KINDS, GraphsPredictor
+from graphmill.prediction.graphs.predictor import GraphsPredictor
 from graphmill.serve import messages
 from graphmill.serve.limits import MAX_FLOATS, MAX_LISTED, Refused, check_at_most
 from graphmill.serve.services.base import IdResolver, Service, ServiceContext
 from graphmill.serve.services.new_nodes import example_features, feature_row
+from graphmill.training.graphs.model import KINDS
 
 _MAX_CYCLE_WORK = 1 << 30  # some seconds
 

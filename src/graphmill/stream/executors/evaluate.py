@@ -17,7 +17,7 @@ from graphmill.stream.executors.learner import KIND, TRAINED
 from graphmill.stream.feeds.arrivals import HISTORY
 from graphmill.stream.feeds.reading import SliceReader
 from graphmill.stream.feeds.remote import Location
-from graphmill.stream.feeds.rows import RowReader
+from graphmill.stream.feeds.whole_graphs import row_reader
 from graphmill.stream.ledger import InputSchema
 from graphmill.support.progress import quietly
 from graphmill.tasks.triples import sample
@@ -105,7 +105,7 @@ class Evaluate(Executor):
             return task.score(Unseen(task.until, stop, most, context.seed, candidates=candidates))
         with Location(config.locate(self._options.data), config.data.storage_options).local([""]) as [path]:
             if config.by_table:
-                reader = RowReader.of(config, slice.reading)
+                reader = row_reader(config, slice.reading)
                 with quietly():
                     rows, formats = reader.read_examples(path), reader.formats
             else:

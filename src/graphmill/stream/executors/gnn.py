@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Generator
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -19,9 +18,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.random import derive_key
 from graphmill.models.gnn.building import build_stack
 from graphmill.models.gnn.stream_model import NODES, StreamModel, copy_overlap, in_order
-from graphmill.runtime.loop import StepTotals
 from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.signals import StopRequest
 from graphmill.settings.gnn import END, OWN_TIME, GnnSettings, make_settings
 from graphmill.sources.segment_reader import SegmentReader
 from graphmill.store import Categories, Text
@@ -33,7 +30,7 @@ from graphmill.stream.config import Config
 from graphmill.stream.config_file import Key
 from graphmill.stream.executors.base import Context, Slice
 from graphmill.stream.executors.fitting import AUTO, count_arrivals, refit
-from graphmill.stream.executors.learner import SETTINGS, TRAINED, Epochs, Learner
+from graphmill.stream.executors.learner import SETTINGS, TRAINED, Epochs, Learner, by_epoch
 from graphmill.stream.model import ModelState
 from graphmill.support.errors import InputError
 from graphmill.tasks.examples.slices import SliceExamples
@@ -154,12 +151,8 @@ class TrainGnn(Learner):
         for name in moments.keys() & model.optimizer.keys():
             copy_overlap(model.optimizer[name], moments[name])
 
-        def steps(first: int, last: int, stop: StopRequest) -> Generator[StepTotals, None, None]:
-            for start in range(first, last, size):
-                yield from trainer.steps(start, min(start + size, last), stop)
-
         trainer.start()
-        figures = self.take_steps(steps, math.ceil(epochs * size), context)
+        figures = self.take_steps(by_epoch(trainer), math.ceil(epochs * size), context)
         model.weights |= self.finite(trainer.weights())
         model.optimizer |= moments
         return figures

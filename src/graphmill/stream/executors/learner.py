@@ -26,6 +26,19 @@ Epochs = Annotated[float, Meta(ge=0, le=1e6)]
 _Options = TypeVar("_Options", bound=Struct)
 
 
+Steps = Callable[[int, int, StopRequest], Generator[StepTotals, None, None]]  # from the first up to the last
+
+
+def by_epoch(trainer: Any) -> Steps:
+    """For one whose `steps` end with their epoch."""
+
+    def steps(first: int, last: int, stop: StopRequest) -> Generator[StepTotals, None, None]:
+        for start in range(first, last, trainer.steps_per_epoch):
+            yield from trainer.steps(start, min(start + trainer.steps_per_epoch, last), stop)
+
+    return steps
+
+
 class Learner(Executor):
     kind: ClassVar[str]
     own_options: ClassVar[type[Struct]]
@@ -59,9 +72,7 @@ class Learner(Executor):
                 raise self.fault(f"the stream's model was made with {stored.get(name)!r}. {remedy}", name)
         return stored
 
-    def take_steps(
-        self, steps: Callable[[int, int, StopRequest], Generator[StepTotals, None, None]], count: int, context: Context
-    ) -> dict[str, float]:
+    def take_steps(self, steps: Steps, count: int, context: Context) -> dict[str, float]:
         loss, examples = 0.0, 0
         with closing(steps(0, count, context.stop)) as advances:
             for advance in advances:

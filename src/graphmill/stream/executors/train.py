@@ -17,22 +17,23 @@ from msgspec import Struct
 from graphmill.ingest.dates import as_floats
 from graphmill.kernels.cpu.jit import Array
 from graphmill.runtime.ranks import Ranks
-from graphmill.runtime.run_folder import AUTO, COMPLETION, RECOMMENDER, SEARCHES, RunFolder
+from graphmill.runtime.run_folder import AUTO, COMPLETION, GRAPHS, RECOMMENDER, SEARCHES, RunFolder, RunRecord
 from graphmill.runtime.signals import StopRequest, stopping_at_once
 from graphmill.settings import completion
 from graphmill.settings.auto import NETWORKS, NEVER, TREES, AutoSettings
-from graphmill.settings.gnn import GnnSettings
+from graphmill.settings.gnn import LINK_TASKS, GnnSettings, make_settings
+from graphmill.settings.gnn_presets import TASK_DEFAULTS
 from graphmill.settings.keywords import convert_settings
 from graphmill.sources.durations import budget_seconds
 from graphmill.sources.segment_rows import SegmentRows
 from graphmill.stream import gate
-from graphmill.stream.config import Config, Length
+from graphmill.stream.config import WALKS, Config, Length
 from graphmill.stream.config_file import Key
 from graphmill.stream.executors.base import Context, Slice, Stopped
 from graphmill.stream.executors.learner import KIND, SEARCH, TASK, TRAINED, Epochs, Learner
 from graphmill.stream.feeds.wording import in_config_words
 from graphmill.stream.model import ModelState
-from graphmill.stream.tasks.base import UNTIL, WARM, StreamTask, Unseen
+from graphmill.stream.tasks.base import UNTIL, WARM, StreamTask, Unseen, model_name
 from graphmill.support.errors import InputError, Interrupted, WriteFailed
 from graphmill.support.progress import quietly
 from graphmill.training.refits import StreamRefit
@@ -62,12 +63,15 @@ _KEPT: tuple[str, ...] = (
 )
 _KEPT += "metric", "positive", "keep_columns", "repeats", "top_k"
 _OF_NETWORKS = {"dim": "embedding_dim", "first_epochs": "epochs"}
+_OF_ONE_NETWORK = "decoder", "walk_length", "p", "q", "weighted", "negatives"
+_OF_WALKS = "walk_length", "window", "p", "q", "weighted"
+_NETWORK = "network"  # among the flags of a warm start: the settings of its one network
 
 log = logging.getLogger("graphmill")
 
 
 class _Options(Struct, rename={"table": "for"}):
-    task: Literal["node", "regression", "edge", "link"] | None = None
+    task: Literal["node", "regression", "edge", "link", "embed"] | None = None
     table: str | None = None
     target: str | None = None
     over: str | None = None
@@ -92,13 +96,16 @@ class TrainSearch(Learner):
     kind, own_options, shapes_the_model = SEARCH, _Options, ()
     task_settings = (
         *("hidden", "heads", "aggregation", "norm", "residual", "fanout", "dropout", "input_dropout", "batch_size"),
-        *("lr", "weight_decay", "embedding_lr", *_OF_NETWORKS),
+        *("lr", "weight_decay", "embedding_lr", *_OF_NETWORKS, *_OF_ONE_NETWORK),
     )
 
     def __init__(self, config: Config, options: dict[str, Any], key: Key) -> None:
         super().__init__(config, options, key)
         self.options, self._config = self.convert(_Options), config
         self._network = {_OF_NETWORKS.get(name, name): value for name, value in self.given.items()}
+        self._is_one_network = self.options.task == "embed" or self.options.model == WALKS or "decoder" in self.given
+        if self._is_one_network and self.options.window is not None:  # Of its walks, and not of a question.
+            self._network["window"], self.options.window = self.options.window, None
         self.convert(GnnSettings, self._network)
         if config.triples and self.given:
             raise self.fault(
@@ -121,17 +128,17 @@ class TrainSearch(Learner):
         notes, run = context.model.notes, self._config.run
         self.claim(context, {})
         if run and WARM not in notes:
-            if (record := RunFolder(run).read_record()).task not in SEARCHES or record.status != "finished":
-                raise self.fault(
-                    f"{run} is no finished run of `graphmill train` that tried several models.", "warm_start"
-                )
-            notes[WARM] = {name: record.settings[name] for name in _KEPT if record.settings.get(name) not in (None, [])}
-            notes[WARM] |= {"task": "link"} if record.task == RECOMMENDER else {}
-            notes[WARM] |= (
-                {"table": record.model["search"]["question"]["subject"]["name"]} if record.task == AUTO else {}
-            )
-        self._flags = self._flags_of(notes.get(WARM))
-        task = COMPLETION if self._config.triples else RECOMMENDER if self._flags.get("task") == "link" else AUTO
+            record = RunFolder(run).read_record()
+            if record.task not in (*SEARCHES, *LINK_TASKS) or record.status != "finished":
+                wanted = "`graphmill train` that tried several models, nor one of links or embeddings"
+                raise self.fault(f"{run} is no finished run of {wanted}.", "warm_start")
+            notes[WARM] = _inherited(record)
+        earlier = notes.get(WARM) and dict(notes[WARM])
+        if earlier and _NETWORK in earlier:
+            self._network = earlier.pop(_NETWORK) | self._network
+            self._is_one_network |= self._config.data.graph_id is None
+        self._flags = self._flags_of(earlier)
+        task = self._task()
         if notes.setdefault(TASK, task) != task:
             raise self.fault(f"the model in {self._config.out} has another task. Keep that, or choose another `out`.")
 
@@ -161,6 +168,13 @@ class TrainSearch(Learner):
         model.notes[UNTIL] = stop
         return figures
 
+    def _task(self) -> str:
+        """As the record of its runs names it."""
+        if self._config.triples or self._config.data.graph_id is not None:
+            return COMPLETION if self._config.triples else GRAPHS
+        task = str(self._flags.get("task"))
+        return task if self._is_one_network else RECOMMENDER if task == "link" else AUTO
+
     def _flags_of(self, earlier: dict[str, Any] | None) -> dict[str, Any]:
         """The config's, over those of the run that it started from."""
         own = {_FLAGS.get(name, name): value for name, value in msgspec.to_builtins(self.options).items()}
@@ -171,18 +185,31 @@ class TrainSearch(Learner):
             ({"budget": _BUDGET} if earlier is None else earlier) | own | {"seed": self._config.written.seed % 2**31}
         )
         try:
-            budget_seconds(str(flags["budget"]))
+            budget_seconds(str(flags.get("budget", _BUDGET)))
             if self._config.triples:
                 completion.make_settings(flags)
                 return flags
+            if self._is_one_network:
+                return self._checked_for_one_network(flags)
             of_examples = earlier and "window" in earlier and "target" not in earlier  # The stream writes their file.
             convert_settings(flags | {"examples": "" if of_examples else None}, AutoSettings, "train").check()
         except InputError as error:
             raise self.fault(str(error).replace("--", "")) from None
         written = self._config.written.executor[int(self._key[-1])]
         of_networks = (written if isinstance(written, str) else written["class"]) == "gnn" or bool(self._network)
+        of_networks |= self._config.data.graph_id is not None
         if "models" not in flags and earlier is None and flags.get("task") != "link":
             flags["models"] = [TREES, *[NETWORKS] * of_networks]  # A network reads the whole graph for each slice.
+        return flags
+
+    def _checked_for_one_network(self, flags: dict[str, Any]) -> dict[str, Any]:
+        if wrong := sorted(flags.keys() - {"task", "table", "models", "budget", "seed", "top_k", "repeats"}):
+            raise InputError(f"`{wrong[0]}` does not apply to one network of links or embeddings. Leave it out.")
+        flags = {"budget": _BUDGET, "task": "embed" if flags.get("models") == [WALKS] else "link"} | flags
+        if len(models := flags.setdefault("models", ["sage"])) != 1 or flags["task"] not in LINK_TASKS:
+            raise InputError("trains one network, of `task: link` or `embed`. Name one `model`.")
+        usual = TASK_DEFAULTS.get(models[0], TASK_DEFAULTS["link"])
+        make_settings(usual | self._network | {"task": flags["task"], "model": models[0]})
         return flags
 
     def _begin(self, task: StreamTask, slice: Slice, context: Context, stop: int) -> None:
@@ -242,9 +269,9 @@ class TrainSearch(Learner):
             try:
                 with in_config_words(), quietly():
                     found = task.search(self._flags, StreamRefit(self._network, slice_of), stop, scratch)
-                results = RunFolder(found).read_record().results
+                results = (record := RunFolder(found).read_record()).results
                 used = sum(results["examples"].values()) if isinstance(results.get("examples"), dict) else count
-                log.info(f"{slice.label}: fitted {results['model']} on {used:,} examples")
+                log.info(f"{slice.label}: fitted {model_name(record)} on {used:,} examples")
             except InputError as error:
                 message = str(error).replace(str(scratch / "store"), "the stream's data")
                 if isinstance(error, WriteFailed) or isinstance(error.__context__, OSError):
@@ -257,3 +284,16 @@ class TrainSearch(Learner):
             yield found
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _inherited(record: RunRecord) -> dict[str, Any]:
+    """The flags of a run that hold for every refit."""
+    settings = record.settings
+    if record.task in LINK_TASKS:
+        own = "hidden", "decoder", *(_OF_WALKS if settings["model"] == WALKS else ["fanout"])
+        flags = {"task": record.task, "models": [settings["model"]], "table": settings["edge_type"]}
+        flags |= {name: settings[name] for name in ("top_k", "repeats")}
+        return flags | {_NETWORK: {name: settings[name] for name in own if settings.get(name) is not None}}
+    flags = {name: settings[name] for name in (*_KEPT, _NETWORK) if settings.get(name) not in (None, [], {})}
+    flags |= {"task": "link"} if record.task == RECOMMENDER else {}
+    return flags | ({"table": record.model["search"]["question"]["subject"]["name"]} if record.task == AUTO else {})

@@ -28,6 +28,7 @@ from graphmill.stream.feeds.remote import Location, Unreachable
 from graphmill.stream.feeds.rows import RowReader
 from graphmill.stream.feeds.standing import read_standing, with_examples
 from graphmill.stream.feeds.table import replay
+from graphmill.stream.feeds.whole_graphs import row_reader
 from graphmill.stream.ledger import Cursor, InputSchema
 from graphmill.support.threads import run_serially
 
@@ -44,12 +45,16 @@ class Feed:
         data, self._reader = config.data, SliceReader(config.data, cursor.features, cursor.headings, config.interval)
         self._reader.keeps_times = config.searches
         if config.by_table:
-            self._reader = RowReader.of(config)
+            self._reader = row_reader(config)
         self._reader.reading = InputSchema() if cursor.index is None else cursor.reading
         self._location = self._locate(data.path)
         if self._location.is_local and not self._location.exists():
             raise config.file.fault(("data", "path"), f"{self._location.url} does not exist. Create it, or correct it.")
         self._is_table = self._location.is_table()
+        if data.graph_id is not None and self._is_table:
+            raise config.file.fault(
+                ("data", "path"), "is one table, and whole graphs have several. Give a folder of slices."
+            )
         if data.node_time is not None and self._is_table and not data.nodes:
             raise config.file.fault(("data", "node_time"), "is a column of `nodes`, and there are none. Give them.")
         self._history = self._read_history()  # First, since its encoding holds for all that follows.

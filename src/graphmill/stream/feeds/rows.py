@@ -124,7 +124,10 @@ class RowReader(SliceReader):
 
     def read_examples(self, path: Path) -> Records:
         """A file like those of a slice. Its labels are known at once."""
-        records = next(self._read_files([path]))[1]
+        return self.known_at_once(next(self._read_files([path]))[1], path)
+
+    @staticmethod
+    def known_at_once(records: Records, path: Path) -> Records:
         if not records.tables:
             raise InputError(f"{path}: has no rows. Give some.")
         tables = records.tables.items()
@@ -156,7 +159,7 @@ class RowReader(SliceReader):
         elif features:
             cells = Cells(format, {}, ())
         else:
-            cells = graph_cells(table, format, source, taken - {roles.get(WEIGHT)}, labelled)
+            cells = self._cells(table, format, source, taken - {roles.get(WEIGHT)}, labelled)
         if format.label_kind and format.kind != "rows" and not (labels or named or self.has_several_tables):
             _check_no_labels_lost(table, {*taken, *cells.used}, "--edge-label" if format.kind == "edges" else "--label")
         self._note_unused(table, {*taken, *cells.used}, _UNUSED[format.settled or format.kind != "edges"])
@@ -260,6 +263,11 @@ class RowReader(SliceReader):
             return open_database_table(path, (source.entry and source.entry.table) or name, source.options, Workspace())
         options = replace(source.options, expected=(*source.options.expected, *format.headings.values()))
         return open_table(path, format.kind, options, Workspace())
+
+    def _cells(
+        self, table: TableReader, format: TableFormat, source: TableSource, taken: set[int | None], labelled: bool
+    ) -> Cells:
+        return graph_cells(table, format, source, taken, labelled)
 
     def _roles(
         self,

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from graphmill.runtime.run_folder import AUTO, COMPLETION, RECOMMENDER, RunFolder
+from graphmill.runtime.run_folder import AUTO, COMPLETION, GRAPHS, RECOMMENDER, RunFolder, RunRecord
+from graphmill.settings.gnn import LINK_TASKS
 from graphmill.sources.segment_reader import SegmentReader
 from graphmill.sources.segment_rows import SegmentRows
 from graphmill.store import Graph, open_store
@@ -33,6 +34,7 @@ UNTIL, FITTED_UNTIL = "until", "fitted_until"
 WARM = "warm_start"  # Whether its first run was the user's.
 
 _CLASSES = {RECOMMENDER: "links:LinkTask", AUTO: "labels:LabelTask", COMPLETION: "triples:TripleTask"}
+_CLASSES |= {GRAPHS: "whole_graphs:GraphsTask"} | dict.fromkeys(LINK_TASKS, "networks:NetworkTask")
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ class StreamTask(ABC):
         model.fitted = {name: array for name, array in model.fitted.items() if not name.startswith(f"{RUN}/")}
         model.fitted |= self._pack(run)
         model.notes |= {RUN: run_digest(model.fitted), TASK: record.task, FITTED_UNTIL: stop}
-        model.notes[SETTINGS] = {"model": record.results["model"]}
+        model.notes[SETTINGS] = {"model": model_name(record)}
         vars(self).pop("run", None)
         self._take_up(model, run, stop)
         model.notes["own_tables"] = sorted({*model.notes.get("own_tables", ()), *model.tables.keys() - before})
@@ -117,6 +119,10 @@ class StreamTask(ABC):
 
     def _take_up(self, model: ModelState, run: Path, stop: int) -> None:  # noqa: B027
         """What it keeps outside the run's files."""
+
+
+def model_name(record: RunRecord) -> str:
+    return str(record.results.get("model") or record.settings["model"])
 
 
 def saved(graph: Graph, scratch: Path) -> Graph:

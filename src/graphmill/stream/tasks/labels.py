@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,7 +26,7 @@ from graphmill.ingest.splits import SPLITS, split_in_order
 from graphmill.kernels.cpu.jit import Array
 from graphmill.questions.base import Labelled
 from graphmill.runtime.result_files import TableFile
-from graphmill.runtime.run_folder import TRIALS
+from graphmill.runtime.run_folder import TRIALS, RunRecord
 from graphmill.sources.examples import ExampleRows
 from graphmill.sources.ids import IdIndex, ids_of
 from graphmill.sources.segment_rows import SegmentRows
@@ -38,6 +39,7 @@ from graphmill.stream.tasks.base import FITTED_UNTIL, StreamTask, Unseen, saved,
 from graphmill.stream.tasks.new_examples import NewExamples
 from graphmill.stream.tasks.runs import RUN, of_trials, pack_run, run_digest
 from graphmill.support.folders import ScratchFolder
+from graphmill.tasks.targets import Target
 from graphmill.training.auto.files import CONSTANT, NO_GRAPH, AutoFolder, Search
 from graphmill.training.auto.model import RunModel, standardised
 from graphmill.training.auto.problem import Fit, Problem
@@ -89,7 +91,7 @@ class LabelTask(StreamTask):
         if rows.formats.examples_delay is not None:
             given["examples"] = str(_write_examples(rows, graph, flags["table"], scratch / "examples.parquet"))
         elif not flags.get("target"):
-            graph = _without_leaks(graph, rows)
+            graph = without_leaks(graph, rows)
             if any(LABEL in nodes.columns for nodes in graph.node_sets.values()) and flags.get("task") != "edge":
                 del given["split_fractions"]
                 graph = replace(
@@ -108,21 +110,13 @@ class LabelTask(StreamTask):
         return model
 
     def score(self, unseen: Unseen) -> dict[str, float]:
-        rows, search = unseen.rows(self.history), self.found
+        rows = unseen.rows(self.history)
         if not (found := NewExamples(self, rows, unseen.since, unseen.most).find(kept=unseen.file is None)):
             return {}
         model, every = found
-        if not len(made := every.with_classes(model.classes, None)):
-            return {"unknown": 1.0, "examples": len(every)}
-        assert search.blend
-        tried = {line["model"] for line in self.run.record.results["tried"] if not line.get("skipped")}
-        baselines = [name for name in (CONSTANT, NO_GRAPH) if name in tried]
-        logits = model.member_logits(made.examples, dict.fromkeys([*search.blend.weights, *baselines]))
-        target, each = model.target.with_labels(made.labels), np.arange(len(made))
-        outputs = {"": search.blend.logits(logits, target)} | {name: logits[name] for name in baselines}
-        figures = {name: target.score(target.condense(own, each), each) for name, own in outputs.items()}
-        figures[""] |= {"examples": len(every)} | ({"unknown": 1 - len(made) / len(every)} if model.classes else {})
-        return with_baselines(figures, (search.metric, "loss"))
+        return label_figures(
+            self.run.record, model.target, every, lambda made, names: model.member_logits(made.examples, names)
+        )
 
     def learn(self, learner: TrainSearch, slice: Slice, context: Context, stop: int) -> dict[str, float]:
         """Each network that is kept goes on with the new labels, and with as many older ones."""
@@ -180,17 +174,38 @@ class LabelTask(StreamTask):
         return made.with_classes(model.classes, None)
 
     def _pack(self, run: Path) -> Arrays:
-        folder = AutoFolder(run)
-        record, search = folder.finished()
-        plain = search.networks(record.results, plain=True)[:1]
-        names = {NO_GRAPH, *record.results["members"], search.best_network, *plain}
-        return pack_run(
-            run, of_trials({folder.final(search, one.name).name for one in search.trials if one.name in names})
-        )
+        return pack_kept(AutoFolder(run))
 
     def _take_up(self, model: Any, run: Path, stop: int) -> None:
         model.state.pop("rates", None)
         model.notes.pop(_SEARCH, None)
+
+
+def label_figures(
+    record: RunRecord, target: Target, every: Labelled, logits_of: Callable[[Labelled, list[str]], Arrays]
+) -> dict[str, float]:
+    """Of what the run kept and of its baselines, from those members' logits. A new class waits for a refit."""
+    search, classes = Search.of(record), record.model["classes"]
+    if not len(made := every.with_classes(classes, None)):
+        return {"unknown": 1.0, "examples": len(every)}
+    assert search.blend
+    tried = {line["model"] for line in record.results["tried"] if not line.get("skipped")}
+    baselines = [name for name in (CONSTANT, NO_GRAPH) if name in tried]
+    logits = logits_of(made, [*dict.fromkeys([*search.blend.weights, *baselines])])
+    target, each = target.with_labels(made.labels), np.arange(len(made))
+    outputs = {"": search.blend.logits(logits, target)} | {name: logits[name] for name in baselines}
+    figures = {name: target.score(target.condense(own, each), each) for name, own in outputs.items()}
+    figures[""] |= {"examples": len(every)} | ({"unknown": 1 - len(made) / len(every)} if classes else {})
+    return with_baselines(figures, (search.metric, "loss"))
+
+
+def pack_kept(folder: AutoFolder) -> Arrays:
+    record, search = folder.finished()
+    plain = search.networks(record.results, plain=True)[:1]
+    names = {NO_GRAPH, *record.results["members"], search.best_network, *plain}
+    return pack_run(
+        folder.path, of_trials({folder.final(search, one.name).name for one in search.trials if one.name in names})
+    )
 
 
 def _splits_in_time(graph: Graph, fractions: tuple[float, float, float]) -> bool:
@@ -242,7 +257,7 @@ def _write_examples(rows: SegmentRows, graph: Graph, name: str, path: Path) -> P
     return path
 
 
-def _without_leaks(graph: Graph, rows: SegmentRows) -> Graph:
+def without_leaks(graph: Graph, rows: SegmentRows) -> Graph:
     """As import leaves out a guessed column that gives the label away. The first file may have had too few labels."""
     for name, format in rows.formats.tables.items():
         labels: Any = (graph.edge_sets if format.kind == "edges" else graph.node_sets)[name].columns.get(LABEL)

@@ -1,4 +1,4 @@
-"""A network's outputs as two embedding tables, which learn from each slice's links until the next refit."""
+"""A network's outputs as embedding tables, which learn from each slice's links until the next refit."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import math
 import numpy as np
 import pyarrow as pa
 
+from graphmill.kernels.cpu.jit import Array
 from graphmill.models.recommender import NetworkVectors
 from graphmill.runtime.embedding import sum_by_id
 from graphmill.stream.executors.base import Context
@@ -25,23 +26,33 @@ def write_vectors(
     """Returns what the names of its tables begin with. A table keeps its width, and a refit may choose another."""
     prefix = f"{network}-{vectors.sources.shape[1]}."
     for end, ids, rows in zip(END_NAMES, (sources, targets), vectors, strict=True):
-        table = model.table(prefix + end, rows.shape[1], scale=0.0)
-        table.write(table.admit(ids.to_pylist(), now=0), rows)
-        model.state[prefix + end] = float(np.sqrt(np.mean(np.square(rows, dtype=np.float64))))
-    model.forget_clocks()
+        write_rows(model, prefix + end, ids, rows)
     return prefix
 
 
-def learn_links(prefix: str, sources: pa.Array, targets: pa.Array, epochs: float, context: Context) -> dict[str, float]:
-    """By a softmax over each link's target and uniform negatives."""
-    model, slots = context.model, []
-    for end, ids in zip(END_NAMES, (sources, targets), strict=True):
-        coded = ids.dictionary_encode()
-        names, codes = coded.dictionary.to_pylist(), np.asarray(coded.indices)
-        context.admit(prefix + end, names, np.bincount(codes))
-        slots.append(model.find(prefix + end, names)[codes])
-    pairs = np.column_stack(slots)[np.min(slots, 0) >= 0]
-    queries, items = (model.tables[prefix + end] for end in END_NAMES)
+def write_rows(model: ModelState, name: str, ids: pa.Array, rows: Array) -> None:
+    table = model.table(name, rows.shape[1], scale=0.0)
+    table.write(table.admit(ids.to_pylist(), now=0), rows)
+    model.state[name] = float(np.sqrt(np.mean(np.square(rows, dtype=np.float64))))
+    model.forget_clocks()
+
+
+def admit_ends(tables: tuple[str, str], sources: pa.Array, targets: pa.Array, context: Context) -> Array:
+    """[links, 2]: the slots of those whose ends both have a row. A new one is zeros. The tables may be the same."""
+    slots = []
+    for table, own in zip(tables, (sources, targets), strict=True):
+        counted = (pa.concat_arrays([sources, targets]) if tables[0] == tables[1] else own).value_counts()
+        context.admit(table, counted.field("values").to_pylist(), np.asarray(counted.field("counts")))
+        slots.append(context.model.find(table, own.to_pylist()))
+    return np.asarray(np.column_stack(slots)[np.min(slots, 0) >= 0])
+
+
+def learn_links(
+    tables: tuple[str, str], pairs: Array, epochs: float, context: Context, turn: Array | None = None
+) -> dict[str, float]:
+    """By a softmax over each link's target and uniform negatives. A source's row times `turn` is its query."""
+    model = context.model
+    queries, items = (model.tables[name] for name in tables)
     # Slots differ after a restart, and the order of the ids does not.
     by_id, draws = np.argsort(items.ids.astype(str)), np.random.default_rng(context.key(_DRAWS))
     order = np.concatenate([draws.permutation(len(pairs)) for _ in range(math.ceil(epochs))])
@@ -50,6 +61,7 @@ def learn_links(prefix: str, sources: pa.Array, targets: pa.Array, epochs: float
         own, right = pairs[order[start : start + _BATCH]].T
         wrong = by_id[draws.integers(len(by_id), size=_NEGATIVES)]
         asked, answers, others = queries.gather(own), items.gather(right), items.gather(wrong)
+        asked = asked if turn is None else asked @ turn
         logits = np.column_stack(
             [(asked * answers).sum(1), np.where(right[:, None] == wrong, -np.inf, asked @ others.T)]
         )
@@ -58,7 +70,8 @@ def learn_links(prefix: str, sources: pa.Array, targets: pa.Array, epochs: float
         loss -= float(np.log(slopes[:, 0] + 1e-30).sum())
         slopes[:, 0] -= 1
         of_queries = slopes[:, :1] * answers + slopes[:, 1:] @ others
+        of_queries = of_queries if turn is None else of_queries @ turn.T
         of_items = np.concatenate([slopes[:, :1] * asked, slopes[:, 1:].T @ asked])
-        queries.update(*sum_by_id([own], [of_queries]), _RATE * model.state[prefix + END_NAMES[0]])
-        items.update(*sum_by_id([right, wrong], [of_items]), _RATE * model.state[prefix + END_NAMES[1]])
+        queries.update(*sum_by_id([own], [of_queries]), _RATE * model.state[tables[0]])
+        items.update(*sum_by_id([right, wrong], [of_items]), _RATE * model.state[tables[1]])
     return {"train_loss": loss / len(order)} if len(order) else {}

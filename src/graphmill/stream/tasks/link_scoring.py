@@ -23,19 +23,25 @@ from graphmill.training.links.steps import list_metrics
 DEPTH = 100  # of a list. An answer that lies deeper counts for nothing.
 
 
-def queries_of(
-    index: LinkIndex, links: EdgePairs, most: int | None, seed: int, depth: int = 0
-) -> Iterator[tuple[Signals, Csr]]:
-    """Batches of the sources of about `most` links, with the targets that could be recommended to them."""
-    links = links.take(np.flatnonzero(links.sources != links.targets)) if index.plan.one_type else links
+def sampled_answers(links: EdgePairs, one_type: bool, most: int | None, seed: int) -> tuple[Array, Csr]:
+    """The sources of about `most` links, and all the targets of each."""
+    links = links.take(np.flatnonzero(links.sources != links.targets)) if one_type else links
     sources, queries = np.unique(links.sources, return_inverse=True)
     answers = pairs_as_csr(queries, links.targets, len(sources))
     order = np.argsort(scramble(sources, seed), kind="stable")
     chosen = order[: 1 + int(np.cumsum(answers.sizes[order]).searchsorted(most or np.inf))]
+    return sources[chosen], answers.take(chosen)
+
+
+def queries_of(
+    index: LinkIndex, links: EdgePairs, most: int | None, seed: int, depth: int = 0
+) -> Iterator[tuple[Signals, Csr]]:
+    """Batches of such sources, with the targets that could be recommended to them."""
+    sources, answers = sampled_answers(links, index.plan.one_type, most, seed)
     sources = np.where(sources < len(index.arrays["source values"]), sources, -1)
-    for rows in batches(len(chosen), depth):
-        signals = Signals(index, sources[chosen[rows]], keep_known=index.plan.repeats)
-        wanted = answers.take(chosen[rows])
+    for rows in batches(len(sources), depth):
+        signals = Signals(index, sources[rows], keep_known=index.plan.repeats)
+        wanted = answers.take(np.arange(rows.start, rows.stop))
         yield signals, wanted.where(~np.isin(keys(wanted), keys(signals.left_out)))
 
 

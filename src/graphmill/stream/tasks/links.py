@@ -7,32 +7,28 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from graphmill.features.tables import Tables
-from graphmill.ingest.dates import as_floats
-from graphmill.kernels.cpu.jit import Array
 from graphmill.models.correction import Correction
 from graphmill.models.recommender import RANKER, NetworkVectors, Recommender, keys
 from graphmill.retrieval.content import read_content
 from graphmill.retrieval.index import LinkIndex
 from graphmill.retrieval.later_links import extended
 from graphmill.retrieval.neighbors import float_times
+from graphmill.retrieval.plan import Hop
 from graphmill.retrieval.signals import category_signals
 from graphmill.runtime.run_folder import MODEL
 from graphmill.sources.edge_lists import EdgePairs, choose_edge_type
 from graphmill.sources.ids import ids_of
 from graphmill.sources.segment_rows import SegmentRows
-from graphmill.store import TIME, Graph
-from graphmill.store.edge_types import relation_of
+from graphmill.store import Graph
 from graphmill.store.row_columns import texts_of
-from graphmill.store.row_tables import ARRIVAL, ID, SOURCE, TARGET, UNDATED, numbers
 from graphmill.store.segments import pack_strings, unpack_strings
 from graphmill.store.tensors import Arrays, prefixed, under
 from graphmill.stream.model import ModelState
-from graphmill.stream.tasks.base import StreamTask, Unseen, saved
-from graphmill.stream.tasks.link_embeddings import END_NAMES, learn_links, write_vectors
+from graphmill.stream.tasks.base import Unseen, saved
+from graphmill.stream.tasks.link_embeddings import END_NAMES, admit_ends, learn_links, write_vectors
+from graphmill.stream.tasks.link_rows import Ids, LinkRowsTask
 from graphmill.stream.tasks.link_scoring import queries_of, score_links
 from graphmill.stream.tasks.runs import of_trials, pack_run
 from graphmill.tasks.examples.link_snapshots import all_links
@@ -46,8 +42,6 @@ if TYPE_CHECKING:
     from graphmill.stream.executors.base import Context, Slice
     from graphmill.stream.executors.train import TrainSearch
 
-Ids = dict[str, pa.Array]  # by node type, in the order of their numbers
-
 _INDEX, _IDS, _CORRECTION = "index/", "ids/", "correction/"
 _MOST_CORRECTING = 1000  # links of a slice
 _RECOUNT = 16  # when the rows have grown by one part in so many. So a row's share of the counting is a constant.
@@ -55,16 +49,20 @@ _FEWEST_TIMES = 3  # to count, to learn and to validate. Links without times hav
 _VALIDATED = 1000, 0.03, 0.15  # links, within those shares. The ranker learns to look as far ahead.
 
 
-class LinkTask(StreamTask):
+class LinkTask(LinkRowsTask):
     """Its notes say when it `counted`, and up to when it has `linked`. `vectors` name the networks' tables."""
 
     @property
     def found(self) -> Search:
         return self.run.once("search", lambda: Search.of(self.run.record))
 
-    def count(self, flags: dict[str, Any], stop: int) -> int:
-        rows = SegmentRows.of(self.history, stop)
-        return sum(map(rows.count, _link_tables(rows, flags)))
+    @property
+    def link(self) -> Hop:
+        return self.found.plan.link
+
+    @property
+    def subject(self) -> dict[str, Any]:
+        return self.run.record.settings
 
     def search(self, flags: dict[str, Any], refit: StreamRefit, stop: int, scratch: Path) -> Path:
         graph = saved(self.graph(stop, flags), scratch)
@@ -94,28 +92,15 @@ class LinkTask(StreamTask):
         _correct(model, index, recommender, links, context.seed)
         model.notes["linked"], figures = stop, dict[str, float]()
         for prefix in model.notes["vectors"].values() if len(links) else ():
-            ends = (
-                ids[self.found.plan.link.start].take(links.sources),
-                ids[self.found.plan.link.end].take(links.targets),
+            tables = prefix + END_NAMES[0], prefix + END_NAMES[1]
+            pairs = admit_ends(
+                tables, ids[self.link.start].take(links.sources), ids[self.link.end].take(links.targets), context
             )
-            figures = learn_links(prefix, *ends, learner.epochs(1), context)
+            figures = learn_links(tables, pairs, learner.epochs(1), context)
         later = sum(len(rows.arrived(name, model.notes["counted"])) for name in rows.formats.tables)
         if later * (_RECOUNT + 1) > sum(map(rows.count, rows.formats.tables)):
             self._recount(model, self.with_links(self.graph(stop)), stop)
         return figures
-
-    def graph(self, stop: int, flags: dict[str, Any] | None = None, **options: Any) -> Graph:
-        """All that arrived before then, with each link once."""
-        rows = SegmentRows.of(self.history, stop)
-        chosen = {name: rows.arrived(name, UNDATED) for name in rows.formats.tables}
-        own = {
-            name: _sent_first(rows, name, chosen[name])
-            for name in chosen.keys() & _link_tables(rows, flags or self.run.record.settings)
-        }
-        return rows.graph(chosen | own if any(len(own[name]) < len(chosen[name]) for name in own) else None, **options)
-
-    def with_links(self, graph: Graph) -> Graph:
-        return with_table_links(graph, self.run.record.settings["table"], self.run.record.settings["over"])
 
     def numbering(self) -> tuple[EdgePairs, Ids]:
         """The links since the count, and both ends' ids with any that those brought."""
@@ -139,20 +124,6 @@ class LinkTask(StreamTask):
         }
         correction = Correction(**own) if (own := under(_CORRECTION, self.model.weights)) else None
         return ids, index, replace(ranker, networks=networks, correction=correction)
-
-    def _links(self, rows: SegmentRows, since: int, known: Ids, resent_too: bool = False) -> tuple[EdgePairs, Ids]:
-        """Those that arrived from then on, numbered after the ids that are `known`."""
-        link, settings = self.found.plan.link, self.run.record.settings
-        names = _link_tables(rows, settings) if settings["over"] else [link.name]
-        chosen = {name: rows.arrived(name, since) for name in names}
-        chosen = chosen if resent_too else {name: _sent_first(rows, name, own) for name, own in chosen.items()}
-        graph = self.with_links(rows.graph(chosen))
-        links, ids, places = EdgePairs.of(graph, link.name), dict(known), {}
-        for kind in link.start, link.end:
-            own = texts_of(ids_of(graph.node_sets[kind]))
-            ids[kind] = pc.unique(pa.concat_arrays([known[kind], own])) if kind in known else own
-            places[kind] = np.asarray(pc.index_in(own, ids[kind]), np.int32)
-        return EdgePairs(places[link.start][links.sources], places[link.end][links.targets], links.columns), ids
 
     def _pack(self, run: Path) -> Arrays:
         """The run's own counts are of another numbering."""
@@ -201,35 +172,3 @@ def _correct(model: ModelState, index: LinkIndex, recommender: Recommender, link
             right, sizes = np.isin(keys(listed), keys(wanted)), listed.sizes[listed.sizes > 0]
             known, model.optimizer[_CORRECTION] = known.learned(values, scores, sizes, right, seen)
             model.weights |= prefixed(_CORRECTION, known._asdict())
-
-
-def _sent_first(rows: SegmentRows, name: str, positions: Array) -> Array:
-    """Of those rows, the ones that no earlier slice had, as exports that overlap do. Links go by their id, ends and
-    time. Without an id they must have a time, and those of one slice all count, as import has them."""
-    if (table := rows.table(name, positions)) is None:
-        return positions
-    column, is_edge = ID if ID in table.column_names else SOURCE, rows.formats.tables[name].kind == "edges"
-    if column != ID and not (is_edge and TIME in table.column_names):
-        return positions
-    suspects = (
-        positions if column == ID else positions[as_floats(table[TIME]) * rows.formats.ticks < numbers(table, ARRIVAL)]
-    )
-    alike = rows.find(name, column, rows.keys(name, column, suspects))
-    if (table := rows.table(name, alike)) is None or not len(alike):
-        return positions
-    same = [one for one in (ID, SOURCE, TARGET, TIME)[: 4 if is_edge else 1] if one in table.column_names]
-    listed = table.select([*same, ARRIVAL]).append_column("row", pa.array(alike))
-    listed = listed.join(listed.group_by(same).aggregate([(ARRIVAL, "min")]), same)
-    again = listed.filter(pc.field(ARRIVAL) > pc.field(f"{ARRIVAL}_min"))["row"]
-    return np.setdiff1d(positions, again.to_numpy(), True)
-
-
-def _link_tables(rows: SegmentRows, flags: dict[str, Any]) -> list[str]:
-    tables = rows.formats.tables
-    if over := flags.get("over"):
-        return [over if over in tables else over.rpartition(".")[0]]
-    return [
-        name
-        for name, one in tables.items()
-        if one.kind == "edges" and flags.get("table") in (None, name, relation_of(name))
-    ]

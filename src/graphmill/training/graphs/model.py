@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -10,6 +11,9 @@ import msgspec
 import numpy as np
 import torch
 
+from graphmill.ingest.edges import MIRRORED
+from graphmill.ingest.encoding import Encodings, store_encodings
+from graphmill.ingest.recoding import with_encodings
 from graphmill.kernels.cpu.jit import Array
 from graphmill.layers.common import set_precision
 from graphmill.models.graphs.data import GraphData
@@ -19,10 +23,14 @@ from graphmill.models.trees import Trees
 from graphmill.runtime.run_folder import GRAPHS, RunFolder
 from graphmill.sampling.whole_graphs import in_pieces
 from graphmill.sources.whole_graphs import DividedGraphs
+from graphmill.store import FEATURES, NODE, Graph
+from graphmill.store.whole_graphs import EDGES, GRAPH
 from graphmill.tasks.targets import Target
 from graphmill.training.auto.files import AutoFolder, Search
+from graphmill.training.gnn.runs import other_schema
 
 INPUTS = "inputs"  # in the run's model
+KINDS = NODE, EDGES, GRAPH  # in the order of `GraphInputs.widths`
 _PIECE_FLOATS = 1 << 23
 
 
@@ -53,7 +61,7 @@ class GraphsModel:
     def __init__(self, folder: GraphsFolder, search: Search, model: dict[str, Any]) -> None:
         """`model` is the record's. What was kept and the best network are read now, and baselines when asked for."""
         self.folder, self.search, self.target = folder, search, Target.described(model)
-        self.inputs = msgspec.convert(model[INPUTS], GraphInputs)
+        self.inputs, self.encodings = msgspec.convert(model[INPUTS], GraphInputs), Encodings.of(model)
         self.encoder = GraphEncoder(self.inputs.directed, self.inputs.cycles, folder.read_model())
         self.member = cache(self._read)
         assert search.blend
@@ -66,6 +74,30 @@ class GraphsModel:
         self.search.best_network or self.folder.best_network()  # It says that there is none.
         network: GraphNetwork = self.member(self.search.best_network)
         return network
+
+    def as_trained(self, graph: Graph) -> Graph:
+        """With its features in the run's encoding, and without those that the run does not read."""
+        inputs, ours, theirs = self.inputs, self.encodings, store_encodings(graph)
+        if inputs.directed and EDGES in graph._report.get(MIRRORED, ()):
+            raise other_schema(self.folder, graph, "was imported with --undirected", "directed edges")
+        graph = with_encodings(graph, ours)
+        sets: list[dict[str, Any]] = [dict(graph.node_sets), dict(graph.edge_sets)]
+        for kind, width in zip(KINDS, inputs.widths, strict=True):
+            own, what = sets[kind == EDGES], "edge" if kind == EDGES else kind
+            table, named = own[kind].columns.get(FEATURES), [kind in one.nodes | one.edges for one in (ours, theirs)]
+            found = 0 if table is None else int(np.prod(table.shape[1:]))
+            if width and found != width:
+                raise other_schema(self.folder, graph, f"has {found} features for each {what}", str(width))
+            if width and named[0] != named[1]:
+                origins = "an array", "a table's columns"
+                raise other_schema(
+                    self.folder, graph, f"has the {what}s' features from {origins[named[1]]}", origins[named[0]]
+                )
+            if not width:
+                own[kind] = replace(
+                    own[kind], columns={key: one for key, one in own[kind].columns.items() if key != FEATURES}
+                )
+        return replace(graph, node_sets=sets[0], edge_sets=sets[1])
 
     def logits(self, data: GraphData) -> Array:
         return self.blend.logits(self.member_logits([data], self.blend.weights), self.target)

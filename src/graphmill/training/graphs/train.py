@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import time
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -49,6 +48,7 @@ from graphmill.training.auto.trees import boost
 from graphmill.training.graphs.examples import EncodedExamples
 from graphmill.training.graphs.model import INPUTS, GraphInputs, GraphsFolder, GraphsModel, data_in_pieces
 from graphmill.training.graphs.networks import GraphTrainer, fit_network, plan_networks
+from graphmill.training.refits import StreamRefit, start_of
 
 _OF_SEARCH = ("budget", "models", "metric", "positive", "refit", "seed")
 _NETWORK = "network"  # in the run's settings: those that the user has fixed
@@ -59,13 +59,21 @@ log = logging.getLogger("graphmill")
 
 
 def train_graphs(
-    graph: Graph, out: Path, flags: dict[str, Any], *, resume: bool, force: bool, memory: int | None, ranks: Ranks
+    graph: Graph,
+    out: Path,
+    flags: dict[str, Any],
+    *,
+    resume: bool,
+    force: bool,
+    memory: int | None,
+    ranks: Ranks,
+    refit: StreamRefit | None = None,
 ) -> dict[str, Any]:
     """`flags` are those of `train` or of `gnn train`. A network's setting, or a lone `model`, keeps that network.
 
     Every rank runs this, and rank 0 writes the folder.
     """
-    started, folder, (given, network) = time.monotonic(), GraphsFolder(out), _sorted_flags(graph.name, flags)
+    started, folder, (given, network) = start_of(refit), GraphsFolder(out), _sorted_flags(graph.name, flags)
     run = DistributedRun(folder, ranks, resume=resume, force=force)
     if earlier := run.earlier_record(GRAPHS):
         check_same_graph(folder, earlier, graph)

@@ -25,6 +25,7 @@ from graphmill.support.progress import quietly
 from graphmill.training.auto.problem import Fitted, Trial
 
 if TYPE_CHECKING:
+    from graphmill.models.gnn.encoder_model import EncoderModel
     from graphmill.tasks.examples.links import LinkExamples
 
 _SHARED = "split", "split_fractions", "as_of", "repeats", "seed", "top_k"
@@ -109,8 +110,20 @@ def fit_network(graph: Graph, trial: Trial, place: Path, deadline: float, ranks:
 
 
 def network_vectors(place: Path, store: Graph, known: Graph, ranks: Ranks = ALONE) -> NetworkVectors:
+    from graphmill.inference.base import in_memory
+
+    model, embeddings = network_outputs(place, store, known, ranks)
+    start, end = model.spec.edges[model.spec.subject]
+    sources, targets = model.link_queries(in_memory(own_rows(embeddings[start]))), in_memory(embeddings[end][:])
+    sources, targets = (np.ascontiguousarray(one, np.float32) for one in (sources, targets))
+    return NetworkVectors(by_node(known, start, sources), targets)
+
+
+def network_outputs(
+    place: Path, store: Graph, known: Graph, ranks: Ranks = ALONE
+) -> tuple[EncoderModel, dict[str, Any]]:
     """`known` has the store's edges that may be seen. Its nodes may be other than the run's: learned rows go by id."""
-    from graphmill.inference.base import InferenceOptions, in_memory
+    from graphmill.inference.base import InferenceOptions
     from graphmill.models.gnn.encoder_model import EncoderModel
     from graphmill.runtime.run_folder import RunFolder
     from graphmill.sources.base import Sampling
@@ -126,8 +139,4 @@ def network_vectors(place: Path, store: Graph, known: Graph, ranks: Ranks = ALON
         messages = LinkExamples.unsplit(graph, model.spec.subject, model.settings).graph
         source = replace(source_of(graph, ranks), graph=messages, sampling=Sampling.of(model.settings))
         fit_to_source(model, source, folder, store.digest == record.store.digest)
-    embeddings = model.infer(source, InferenceOptions()).embeddings
-    start, end = model.spec.edges[model.spec.subject]
-    sources, targets = model.link_queries(in_memory(own_rows(embeddings[start]))), in_memory(embeddings[end][:])
-    sources, targets = (np.ascontiguousarray(one, np.float32) for one in (sources, targets))
-    return NetworkVectors(by_node(known, start, sources), targets)
+    return model, model.infer(source, InferenceOptions()).embeddings
