@@ -78,7 +78,7 @@ _STREAMS = {
     SEARCH: "databases:test_a_run_on_a_database_goes_on_with_its_new_rows",
     RECOMMENDER_SEARCH: "links:test_each_slice_is_scored_on_the_lists_that_the_version_before_it_wrote",
     "Links: `--decoder pair`": "networks:test_a_run_with_a_pair_decoder_starts_a_stream_that_scores_its_own_lists",
-    "Embeddings: `--task embed`, `node2vec`": "networks:test_embeddings_follow_the_slices_and_keep_their_axes_through_a_refit",
+    "Embeddings: `--task embed`, `node2vec`": "networks:test_embeddings_follow_the_slices_and_keep_their_axes",
     WHOLE_GRAPHS: "networks:test_whole_graphs_are_scored_when_their_labels_come_and_a_network_learns_from_them",
     TRIPLES: "faults:test_two_ranks_publish_what_one_does",
     COMPLETION: "rules:test_rules_and_embeddings_take_in_each_slice_and_answer_for_new_entities",

@@ -22,7 +22,7 @@ def friends(number, rows=200):
     return pd.DataFrame({"source": some, "target": some % 10 + 10 * random.integers(10, size=rows)})
 
 
-def test_embeddings_follow_the_slices_and_keep_their_axes_through_a_refit(tmp_path, cli):
+def test_embeddings_follow_the_slices_and_keep_their_axes(tmp_path, cli):
     for number in range(5):
         put_table(tmp_path, number, friends(number))
     data = {"undirected": True, "start": day(2), "history": "earlier"}
@@ -63,8 +63,9 @@ def test_a_run_with_a_pair_decoder_starts_a_stream_that_scores_its_own_lists(tmp
         ids, scores = listed(client.ask("links", ids=[3], k=5, keep_known=True)["results"][0])
     written = gm.predict(out, ids=[3], top_k=5, keep_known=True)
     assert (ids, scores) == (written["prediction"].to_pylist(), pytest.approx(written["score"].to_pylist(), abs=1e-4))
-    wrong = {"class": "gnn", "decoder": "pair", "target": "count(*)"}
-    assert "`target` does not apply" in cli("stream", configure(tmp_path, {}, [wrong], out="other")).error
+    for key, value, said in ("target", "count(*)", "`target` does not apply"), ("model", "sgae", "sage"):
+        wrong = {"class": "gnn", "decoder": "pair", key: value}
+        assert said in cli("stream", configure(tmp_path, {}, [wrong], out="other")).error
 
 
 def molecules(number, count=60):
@@ -119,11 +120,17 @@ def test_a_run_on_whole_graphs_starts_a_stream(tmp_path, cli):
     gm.train(tmp_path / "store", tmp_path / "run", model=["trees"], budget="5s")
     shutil.copytree(old, tmp_path / "slices" / day(1))
     for number in 2, 3:
-        put_molecules(tmp_path, number, molecules(number))
+        put_molecules(
+            tmp_path, number, dict(zip(["molecules", "atoms", "bonds"], molecules(number).values(), strict=True))
+        )
     executor = {"class": "train", "warm_start": "run", "refit_every": 2}
     assert "`graph_id`" in cli("stream", configure(tmp_path, {}, [executor])).error
     slices, out = run(tmp_path, 3, GRAPHS, executor), tmp_path / "published"
     assert [entry["metrics"].get("examples") for entry in slices] == [None, None, 60, 60] and mean(slices, "auc") > 0.95
+    assert (
+        gm.explain(out)["examples"] == 240
+        and "`model: [trees, gin]`" in cli("export", out, "--out", tmp_path / "x").error
+    )
     wanted = gm.predict(tmp_path / "run").to_pandas().set_index("id").probability
     for version in 1, 2:
         found = gm.predict(out, version=version).to_pandas().set_index("id").probability

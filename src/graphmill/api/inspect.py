@@ -245,8 +245,8 @@ def explain(
         refuse_flags(run, "a model of whole graphs", at=at)
         graphs = current or GraphsPredictor(run, store)
         if id is None:
-            return Explanation(of_graphs.explain_overall(graphs, top))
-        return Explanation(of_graphs.explain_one(graphs, int(graphs.index.numbers([id])[0]), top))
+            return Explanation(of_graphs.explain_overall(graphs, top) | {"run": str(run)})
+        return Explanation(of_graphs.explain_one(graphs, int(graphs.index.numbers([id])[0]), top) | {"run": str(run)})
     if record.task == AUTO:
         from graphmill.prediction.auto.explanation import explain_one, explain_overall
         from graphmill.prediction.auto.predictor import AutoPredictor

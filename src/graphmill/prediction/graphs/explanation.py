@@ -68,7 +68,8 @@ def explain_one(predictor: GraphsPredictor, number: int, top: int) -> dict[str, 
 
 
 def _sample(predictor: GraphsPredictor, most: int) -> GraphData:
-    graphs = predictor.graph.node_sets[GRAPH].splits.get("test", np.arange(predictor.count))
+    tested = predictor.graph.node_sets[GRAPH].splits.get("test", ())
+    graphs = np.asarray(tested) if len(tested) else np.arange(predictor.count)
     most = int(np.clip(_NODES / max(1, predictor.whole.sizes[graphs].mean()), 1, most))
     return GraphData.of(predictor.whole, graphs[sample_of(len(graphs), most)])
 

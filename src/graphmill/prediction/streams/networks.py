@@ -19,6 +19,7 @@ class PublishedGraphs(GraphsPredictor):
         self._task = task = GraphsTask(version.model, version.segments(later_too=True))
         super().__init__(task.run.path, whole_graphs(SegmentRows.of(task.history, task.until)))
         self.model, self.version = task.graphs_model(), version.model.version  # type: ignore[assignment]
+        self.model.without_network = f"{version.folder}: {self.lacks_embeddings('trees', 'gin')}"
 
 
 class PublishedNetwork(RunPredictor):

@@ -208,6 +208,9 @@ class TrainSearch(Learner):
         flags = {"budget": _BUDGET, "task": "embed" if flags.get("models") == [WALKS] else "link"} | flags
         if len(models := flags.setdefault("models", ["sage"])) != 1 or flags["task"] not in LINK_TASKS:
             raise InputError("trains one network, of `task: link` or `embed`. Name one `model`.")
+        from graphmill.models.registry import find_model  # It loads PyTorch.
+
+        find_model(models[0])
         usual = TASK_DEFAULTS.get(models[0], TASK_DEFAULTS["link"])
         make_settings(usual | self._network | {"task": flags["task"], "model": models[0]})
         return flags

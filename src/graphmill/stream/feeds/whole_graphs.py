@@ -12,9 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace as changed
 
+from graphmill.ingest.column_names import by_roles
 from graphmill.ingest.options import Options
 from graphmill.ingest.tables import TableReader
-from graphmill.ingest.tables.table import LABEL_NAMES
+from graphmill.ingest.tables.table import LABEL_NAMES, SOURCE_NAMES, TARGET_NAMES
 from graphmill.ingest.whole_graphs import with_own_categories, within_graphs
 from graphmill.runtime.run_folder import GRAPHS
 from graphmill.store import NODE, Graph
@@ -28,12 +29,13 @@ from graphmill.stream.feeds.history import with_keys
 from graphmill.stream.feeds.reading import ParsedSlice
 from graphmill.stream.feeds.rows import RowReader
 from graphmill.stream.feeds.schemas import TableSource
+from graphmill.stream.feeds.wording import in_config_words
 from graphmill.stream.ledger import FilePrefix, InputSchema, Ledger
 from graphmill.support.errors import InputError
 
 OWNER = ":graph"  # of a node or an edge, until the slice is whole
 
-_FILES = {"graph": GRAPH, "label": None, "node": NODE}  # by how their names begin. Any other has edges.
+_FILES = {"graph": GRAPH, "label": None, "node": NODE, "edge": EDGES}  # by how their names begin
 _Roles = dict[str, int | None]
 
 
@@ -103,13 +105,26 @@ class GraphReader(RowReader):
 
     def _read_files(self, paths: Sequence[Path]) -> Iterator[tuple[list[Path], Records]]:
         """Edges come first, since they tell whether a node's id is unique only within its graph."""
-        kinds = {
-            path: next((one for word, one in _FILES.items() if path.name.lower().startswith(word)), EDGES)
-            for path in paths
-        }
+        kinds = {path: self._kind_of(path) for path in paths}
         for path in sorted(paths, key=lambda path: [EDGES, NODE, GRAPH, None].index(kinds[path])):
             self._table = name = kinds[path] or GRAPH
             yield [path], self.read_table(path, name) if kinds[path] else self.read_labels(path, GRAPH)
+
+    @in_config_words()
+    def _kind_of(self, path: Path) -> str | None:
+        """By its name, or else by its columns. None for labels."""
+        if word := next((word for word in _FILES if path.name.lower().startswith(word)), None):
+            return _FILES[word]
+        table, options = self._open(path, NODE, TableFormat("nodes"), self.sources[NODE]), self.data.options()
+        known = self.formats.tables[EDGES].headings
+        ends = [table.find(one) for one in (options.src or known.get(SOURCE), options.dst or known.get(TARGET)) if one]
+        if not ends:
+            ends = list(by_roles(dict(enumerate(table.names))) or [table.choose(None, "--src", SOURCE_NAMES)])
+            ends += [table.choose(None, "--dst", TARGET_NAMES)] * (len(ends) < 2)
+        if table.sample is None or None not in ends or (owner := table.find(self._heading_of_graphs)) is None:
+            return EDGES
+        graphs = table.sample.columns[owner]
+        return GRAPH if pc.count_distinct(graphs).as_py() == len(graphs) else NODE
 
     def _open(self, path: Path, name: str, format: TableFormat, source: TableSource) -> TableReader:
         table = super()._open(

@@ -30,7 +30,7 @@ from graphmill.sources.durations import budget_seconds
 from graphmill.sources.edge_lists import EdgePairs, choose_edge_type
 from graphmill.sources.ids import ids_of
 from graphmill.sources.segment_rows import SegmentRows
-from graphmill.store import Graph
+from graphmill.store import TIME, Graph
 from graphmill.store.row_columns import texts_of
 from graphmill.store.tensors import Arrays
 from graphmill.stream.model import ModelState
@@ -193,7 +193,7 @@ def _baselines(known: EdgePairs, sources: Array, left_out: CandidateLists, depth
         order = np.argsort(sources)
         own = known.take(np.flatnonzero(np.isin(known.sources, sources)))
         rows, targets = order[sources[order].searchsorted(own.sources)], own.targets
-        latest = np.argsort(own.times, kind="stable")[::-1]
+        latest = np.argsort(own.columns[TIME], kind="stable")[::-1]
         latest = latest[np.sort(np.unique(rows[latest] << 32 | targets[latest], return_index=True)[1])]
         latest = latest[np.argsort(rows[latest], kind="stable")]
         recent = Csr.of(np.bincount(rows[latest], minlength=len(sources)), targets[latest], np.ones(len(latest)))

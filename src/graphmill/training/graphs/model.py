@@ -25,6 +25,7 @@ from graphmill.sampling.whole_graphs import in_pieces
 from graphmill.sources.whole_graphs import DividedGraphs
 from graphmill.store import FEATURES, NODE, Graph
 from graphmill.store.whole_graphs import EDGES, GRAPH
+from graphmill.support.errors import InputError
 from graphmill.tasks.targets import Target
 from graphmill.training.auto.files import AutoFolder, Search
 from graphmill.training.gnn.runs import other_schema
@@ -58,6 +59,8 @@ def data_in_pieces(whole: DividedGraphs, graphs: Array, inputs: GraphInputs) -> 
 
 
 class GraphsModel:
+    without_network: str | None = None  # what to say of that, if not what a run does
+
     def __init__(self, folder: GraphsFolder, search: Search, model: dict[str, Any]) -> None:
         """`model` is the record's. What was kept and the best network are read now, and baselines when asked for."""
         self.folder, self.search, self.target = folder, search, Target.described(model)
@@ -71,6 +74,8 @@ class GraphsModel:
 
     @property
     def best_network(self) -> GraphNetwork:
+        if self.search.best_network is None and self.without_network:
+            raise InputError(self.without_network)
         self.search.best_network or self.folder.best_network()  # It says that there is none.
         network: GraphNetwork = self.member(self.search.best_network)
         return network
