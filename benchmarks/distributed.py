@@ -209,7 +209,7 @@ class Bench:
         batches = gm.batches(graph.splits["train"], SEEDS_A_RANK, shuffle=True).sample_neighbors(graph, [10, 10, 10])
         rows = next(iter(batches)).blocks[0].num_src
         wider = PAPERS["features"] / graph.columns["feat"].shape[1]
-        step = self.step_ms(self.parts(self.store, 2), 2, "--batch-size", 2 * SEEDS_A_RANK) / 1e3
+        step = self.step_ms(self.parts(self.store, 2), 2, "--batch-size", 2 * SEEDS_A_RANK, gloo="lo") / 1e3
         lines = []
         for ranks in 8, 64:
             steps = math.ceil(PAPERS["training nodes"] / (SEEDS_A_RANK * ranks))

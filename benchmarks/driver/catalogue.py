@@ -58,7 +58,7 @@ BENCHMARKS = {
         before=("graphmill generate WORK/shared --like products --scale 0.1 --force",),
     ),
     "distributed": Benchmark(
-        f"{_RANKS} --triples WORK/ranks/fb15k-237 --rounds 7",
+        f"{_RANKS} --triples WORK/ranks/fb15k-237 --rounds 5",
         before=("graphmill import WORK/ranks/fb15k-237 --from DATA/kg/fb15k-237 --force",),
     ),
     "link_scaling": Benchmark(f"{_RANKS} --only link_scaling --steps 10 --rounds 3"),

@@ -63,11 +63,11 @@ def everything(ranks, request):
     if sys.platform == "linux":
         assert _listening() == {"0100007F"}  # 127.0.0.1
     assert ranks._transport._mesh is None  # An interface was named.
-    collectives(ranks, request)
+    found = collectives(ranks, request)
     if sys.platform == "linux":
         with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=""):
             _without_gloo(ranks)
-    return collectives(ranks, request)
+    return found
 
 
 def _without_gloo(ranks):
@@ -82,7 +82,11 @@ def _without_gloo(ranks):
         wait = ranks.start_all_reduce(sums := np.full(1000, rank))
         came = ranks.all_to_all(rows, [4_000_000] * 3)[0].reshape(3, -1)
         wait()
-    assert (came == rows.reshape(3, -1)[rank] - rank + np.arange(3)[:, None]).all() and (sums == 3).all()
+        ranks.all_reduce(many := np.arange(1_100_002, dtype=np.float32) * rank)
+        ranks.broadcast(rows, 1)
+        collectives(ranks, None)
+    assert (many == 3 * np.arange(len(many))).all() and (rows == np.arange(len(rows)) + 1).all()
+    assert (came == rows.reshape(3, -1)[rank] - 1 + np.arange(3)[:, None]).all() and (sums == 3).all()
 
 
 def _gradients_leave_during_the_backward_pass(ranks):

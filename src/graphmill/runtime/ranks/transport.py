@@ -1,5 +1,5 @@
 """torch.distributed, under a watchdog. Gloo carries what is on the CPU, and NCCL what is on a GPU. Ranks that all run
-on one machine have a shorter way for the exchanges of a step."""
+on one machine use Unix sockets in place of Gloo."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _SLICES_AFTER_ALARM = 10  # The rank that left may have done its share of this c
 # The host marks the GPU's queue this often, and waits for the mark before last. Left to fill the queue, it would block
 # inside CUDA, where it hears nothing of the other ranks.
 MARK_EVERY = 16
-_DIRECT_SUM_BYTES = 4 << 20  # Up to this much in all, each rank adds up every rank's copy. Gloo's ring sends less.
+_DIRECT_SUM_BYTES = 4 << 20  # Up to this much in all, each rank adds up every rank's copy. Beyond, a slice of each.
 _NCCL_GRACE = timedelta(minutes=1)  # NCCL's own time limit names no rank, so it comes after ours.
 
 
@@ -69,17 +69,18 @@ class Transport:
 
     def another(self) -> Transport:
         other = Transport(self.watchdog, self.interface)
-        other.group = other._connect(partial(dist.new_group, timeout=self.timeout))
-        other._gloo = _gloo_of(other.group)
+        other._mesh = self._mesh and SocketMesh.connect(self.rank, self._gathered)
+        if not other._mesh:
+            other.group = other._connect(partial(dist.new_group, timeout=self.timeout))
+            other._gloo = _gloo_of(other.group)
         self._others.append(other)
-        if self._mesh:
-            other._connect_mesh()
         return other
 
     def all_reduce(self, values: NDArray[Any] | torch.Tensor) -> Callable[[], None]:
         tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
-        if tensor.is_cpu and self._mesh and self.size * tensor.nbytes <= _DIRECT_SUM_BYTES:
-            return self._add_copies(tensor.numpy())
+        if tensor.is_cpu and self._mesh:
+            is_small = self.size * tensor.nbytes <= _DIRECT_SUM_BYTES
+            return (self._add_copies if is_small else self._add_slices)(tensor.numpy())
         if tensor.is_cpu:
             return partial(self._wait, self._start(dist.all_reduce, tensor))
         if self._nccl is None:
@@ -99,7 +100,12 @@ class Transport:
             self._marks.clear()
 
     def broadcast(self, array: NDArray[Any], source: int) -> None:
-        self._wait(self._start(dist.broadcast, _as_bytes(array), source))
+        if self._mesh:
+            flat, none = _flat(array), np.empty(0, np.uint8)
+            sent = [flat if self.rank == source != rank else none for rank in range(self.size)]
+            self._exchange(sent, [flat if rank == source != self.rank else none for rank in range(self.size)])()
+        else:
+            self._wait(self._start(dist.broadcast, _as_bytes(array), source))
 
     def all_gather(self, out: NDArray[Any], array: NDArray[Any]) -> None:
         """`out` is [ranks, *array.shape]."""
@@ -118,14 +124,29 @@ class Transport:
         return partial(self._wait, work)
 
     def _connect_mesh(self) -> None:
-        def all_gather(own: NDArray[np.uint8]) -> NDArray[np.uint8]:
-            self.all_gather(out := np.empty((self.size, len(own)), np.uint8), own)
-            return out
-
         machines = {member.machine for member in self.watchdog.membership.members}
         if len(machines) == 1 and self.size <= MAX_RANKS and sys.platform == "linux":
-            if all_gather(np.array([not os.environ.get("GLOO_SOCKET_IFNAME")], np.uint8)).all():
-                self._mesh = SocketMesh.connect(self.rank, all_gather)
+            if self._gathered(np.array([not os.environ.get("GLOO_SOCKET_IFNAME")], np.uint8)).all():
+                self._mesh = SocketMesh.connect(self.rank, self._gathered)
+
+    def _gathered(self, own: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        self.all_gather(out := np.empty((self.size, len(own)), np.uint8), own)
+        return out
+
+    def _add_slices(self, values: NDArray[Any]) -> Callable[[], None]:
+        """A piece at a time, so that it takes little memory. All of it waits for the function that comes back."""
+        flat, step = _flat(values).view(values.dtype), _DIRECT_SUM_BYTES // values.itemsize
+
+        def add() -> None:
+            for start in range(0, len(flat), step):
+                slices = np.array_split(flat[start : start + step], self.size)
+                copies, places = np.empty((self.size, len(own := slices[self.rank])), flat.dtype), [*map(_flat, slices)]
+                self._exchange(places, [*map(_flat, copies)])()
+                with np.errstate(all="ignore"):
+                    np.add.reduce(copies, out=own)
+                self._exchange([places[self.rank]] * self.size, places)()
+
+        return add
 
     def _add_copies(self, values: NDArray[Any]) -> Callable[[], None]:
         copies = np.empty((self.size, values.size), values.dtype)

@@ -1,7 +1,7 @@
 """Exchanges between ranks of one machine, over Unix sockets that the calling thread reads and writes itself.
 
-Gloo hands each collective to two threads of its own. Where every core is busy with a rank, those wait for one, and a
-small exchange takes ten times as long as it does here.
+Gloo hands each collective to two threads of its own. Where every core is busy with a rank, those wait for one, and
+even a small exchange takes a millisecond.
 """
 
 from __future__ import annotations
