@@ -30,7 +30,7 @@ from graphmill.support.errors import InputError
 from graphmill.support.memory import format_size, machine_memory
 
 MAX_FACTS, MAX_RELATIONS = 1 << 30, (1 << BODY_BITS - 1) - 1
-_BYTES = 180  # of a triple, at the peak
+_BYTES = 220  # of a triple, at the peak
 _AGES = 256  # The unit of ages is this part of the history, or else the usual step from one time to the next.
 
 
@@ -234,11 +234,14 @@ class Facts:
         times = None if times is None else np.tile(times, 2)
         order = np.lexsort((shuffled, keys) if times is None else (shuffled, times, keys))
         keys, neighbors, times = keys[order], neighbors[order], None if times is None else times[order]
+        del shuffled
         starts_run = np.ones(len(keys), bool)
         starts_run[1:] = keys[1:] != keys[:-1]
         is_new = starts_run.copy()
         is_new[1:] |= (neighbors[1:] != neighbors[:-1]) | (times is not None and times[1:] != times[:-1])
-        runs = self._runs_for(keys[starts_run], None if times is None else times[starts_run])
+        keys = keys[starts_run]
+        runs = self._runs_for(keys, None if times is None else times[starts_run])
+        del keys
         run_of = np.empty(len(order), np.int32)
         run_of[order] = runs[starts_run.cumsum(dtype=np.int32) - 1]
         items = [neighbors[is_new].view(np.int32), np.roll(run_of, len(triples))[order[is_new]]]
@@ -253,7 +256,8 @@ class Facts:
         keys, times = keys[is_new := runs < 0], None if times is None else times[is_new]
         self._runs += len(keys)
         runs[is_new] = new = np.arange(known, self._runs, dtype=np.int32)
-        entities, roles = keys >> 32, keys & 0xFFFFFFFF
+        entities, roles = (keys >> 32).astype(np.int32), keys.astype(np.int32)
+        del keys
         self._edges.reserve(self._runs)
         self._run_entity, self._run_relation = (
             grown(one, self._runs) for one in (self._run_entity, self._run_relation)
@@ -263,7 +267,7 @@ class Facts:
         order = np.argsort(roles, kind="stable") if times is None or self.timed else np.lexsort((times, roles))
         self._relation_runs.append(*_groups(roles[order]), new[order])
         (owners, sizes), lists = _groups(entities), self._entity_runs
-        lists.append(owners, sizes, roles << 32 | new)
+        lists.append(owners, sizes, roles.astype(np.int64) << 32 | new)
         if known:
             own = lists.columns[0][places := lists.places(owners)]
             lists.columns[0][places] = own[np.lexsort((own, self._run_entity[own & 0xFFFFFFFF]))]
