@@ -89,7 +89,8 @@ class LinkTask(LinkRowsTask):
         model, rows = context.model, SegmentRows.of(self.history, stop)
         known, index, recommender = self.recommender()
         links, ids = self._links(rows, model.notes["linked"], known)
-        _correct(model, index, recommender, links, context.seed)
+        if model.notes.get("corrects"):  # A stored model without that note goes on as it was, until its refit.
+            _correct(model, index, recommender, links, context.seed)
         model.notes["linked"], figures = stop, dict[str, float]()
         for prefix in model.notes["vectors"].values() if len(links) else ():
             tables = prefix + END_NAMES[0], prefix + END_NAMES[1]
@@ -134,7 +135,7 @@ class LinkTask(LinkRowsTask):
     def _take_up(self, model: ModelState, run: Path, stop: int) -> None:
         graph, link = self.with_links(self.graph(stop)), self.found.plan.link
         known = self._recount(model, graph, stop)
-        model.notes |= {"linked": stop, "vectors": {}}
+        model.notes |= {"linked": stop, "vectors": {}, "corrects": True}
         model.weights = {name: one for name, one in model.weights.items() if not name.startswith(_CORRECTION)}
         model.optimizer.pop(_CORRECTION, None)
         for name in self.found.networks:
