@@ -140,6 +140,35 @@ def test_trees_judge_a_payment_that_is_not_stored(tmp_path):
         assert "at soon" in client.refusal("predict", edges=[edge], at="soon")
 
 
+def test_a_node_is_predicted_with_the_labels_that_the_last_slice_brought(tmp_path):
+    """They are known at its end, after all its edges. Each node links to one of its class among the latest."""
+    random = np.random.default_rng(0)
+    classes = random.integers(2, size=360)
+    for number in range(6):
+        ids, earlier = np.arange(60 * number, 60 * number + 60), np.arange(60) + 60 * max(0, number - 1)
+        alike = [random.choice(earlier[classes[earlier] == classes[one]]) for one in ids]
+        put_table(tmp_path, min(number, 4), pd.DataFrame({"src": ids, "dst": alike}), f"edges-{number}.csv")
+        if number < 5:
+            put_table(tmp_path, number, pd.DataFrame({"id": ids, "label": classes[ids]}), "labels.csv")
+    run(tmp_path, 4, {"kind": "edges"} | LATER, ONCE)
+    assert gm.predict(tmp_path / "published", ids=ids.tolist())["prediction"].to_pylist() == classes[ids].tolist()
+
+
+def test_a_new_edge_is_judged_with_the_labels_that_the_last_slice_brought(tmp_path):
+    for number in range(5):
+        rows = payments(number).assign(fraud=lambda rows, number=number: ((rows.shop + number // 2) % 4 == 0) * 1)
+        put_table(tmp_path, number, rows.drop(columns="fraud"))
+        put_table(tmp_path, number, rows[["id", "fraud"]], "labels.csv")
+    run(tmp_path, 4, DATA | LATER, ONCE)
+    edges = [{"source": at // 8, "target": at, "features": {"amount": 5, "channel": "web"}} for at in range(40)]
+    with serving(tmp_path / "published") as client:
+        now, midnight, before = (
+            client.ask("predict", edges=edges, **at)["predictions"]
+            for at in ({}, {"at": "2014-11-06"}, {"at": "2014-11-05 23:59:59"})
+        )
+    assert now == midnight != before
+
+
 def test_a_network_learns_from_each_slice(tmp_path):
     put_payments(tmp_path, 6)
     executor = {"class": "gnn", "task": "edge", "model": "sage", "budget": "5s", "hidden": 16, "refit_every": "never"}

@@ -19,6 +19,7 @@ from graphmill.stream.tasks.base import StreamTask
 from graphmill.stream.versions import OpenVersion
 from graphmill.tasks.examples.link_snapshots import all_links
 from tests.serving import eventually, listed, serving
+from tests.stream.test_databases import write_schema
 from tests.streams import configure, day, latest, published
 from tests.streams_of_tables import LINKS, mean, payments, put_payments, put_table, run
 
@@ -122,6 +123,23 @@ def test_links_that_are_sent_again_are_neither_scored_nor_counted_again(streamed
     put_table(tmp_path, 8, pd.concat([payments(5)[:count], payments(8)[:count]])[COLUMNS])
     assert run(tmp_path, 8, DATA, executor)[-1]["metrics"] == once
     assert gm.predict(tmp_path / "published") == gm.predict(tmp_path / "once")
+
+
+@pytest.mark.parametrize("of_database", [False, True])
+def test_earlier_links_with_the_same_id_or_that_a_row_refers_to_are_not_new(tmp_path, of_database):
+    data, executor = {"start": day(2), "history": "earlier"}, LINKS | {"refit_every": "never", "repeats": True}
+    rows = pd.concat(payments(number)[["id", *COLUMNS]] for number in range(3))
+    if of_database:
+        tables = {name: pd.DataFrame({"id": range(50)}) for name in ("users", "shops")}
+        references = {"user": "users", "shop": "shops", "follows": "orders"}
+        keys = dict.fromkeys(tables, {"id": "id"}) | {"orders": {"id": "id", "time": "time", "references": references}}
+        write_schema(tmp_path, tables | {"orders": rows.assign(follows=rows.id.shift(150))}, keys)
+        data, executor = data | {"path": "schema.yaml"}, executor | {"for": "users", "over": "orders.shop"}
+    else:
+        rows.assign(id=rows.index).to_csv(tmp_path / "all.csv", index=False)
+        data |= DATA | {"path": "all.csv", "edge_id": "id"}
+    slices = run(tmp_path, 2, data, executor)
+    assert slices[-1]["metrics"]["examples"] == len(payments(2)[["user", "shop"]].drop_duplicates())
 
 
 def test_a_correction_finds_the_signal_that_a_ranker_has_missed():

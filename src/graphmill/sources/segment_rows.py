@@ -16,7 +16,7 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.kernels.cpu.windows.aggregates import between
 from graphmill.kernels.cpu.windows.running import search
 from graphmill.sources.segment_reader import SegmentReader
-from graphmill.store import Graph
+from graphmill.store import TIME, Graph
 from graphmill.store.manifest import SegmentFile, TableFormats
 from graphmill.store.records import Records, hash_ids, strings
 from graphmill.store.row_graph import LabelTimes, rows_as_graph
@@ -27,6 +27,8 @@ from graphmill.store.row_tables import (
     KNOWN,
     LABELS_OF,
     LATEST,
+    SOURCE,
+    TARGET,
     UNDATED,
     expires,
     numbers,
@@ -38,6 +40,7 @@ from graphmill.store.segments import Segment
 Chosen = dict[str, Array]  # by table: positions of rows, ascending
 
 POSITION = "position"  # a column in a graph of chosen rows
+_ODD = 0x2545F4914F6CDD1D
 _BLANK = hash_ids(strings([""]))[0]
 
 
@@ -194,8 +197,12 @@ class SegmentRows:
         while waiting:
             name, positions, keys = waiting.pop()
             keys, apart = _union(keys, self.keys(name, ID, positions)), LABELS_OF + name
-            new = np.setdiff1d(_union(positions, self.find(name, ID, keys)), found[name], True)
-            found[name], found[apart] = _union(found[name], new), _union(found[apart], self.find(apart, ID, keys))
+            labels, copies = self.find(apart, ID, keys), _union(positions, self.find(name, ID, keys))
+            if self.formats.tables[name].kind == "edges" and len(copies) > len(positions):
+                named = self.find(name, ID, self.keys(apart, ID, labels))  # Such a label is of the first with its id.
+                copies = _union(self._same_edges(name, positions, copies), named)
+            new = np.setdiff1d(copies, found[name], True)
+            found[name], found[apart] = _union(found[name], new), _union(found[apart], labels)
             for column, parent in self.formats.tables[name].references.items() if len(new) else ():
                 waiting += [(parent, none, self.keys(name, column, new))] if parent in found else []
         return found
@@ -222,6 +229,14 @@ class SegmentRows:
         until = options.pop("labels_until", self.stop)
         labels = LabelTimes(until, settled if self._added == LATEST else UNDATED, self._added)
         return rows_as_graph(tables, self.formats, labels=labels, **options)
+
+    def _same_edges(self, name: str, positions: Array, among: Array) -> Array:
+        """By their id, ends and time, since ids may start again in each file, or be those of orders or sessions."""
+        marks = np.zeros(len(among), np.int64)
+        for column in KEY + ID, KEY + SOURCE, KEY + TARGET, TIME:
+            if len(values := self.column(name, column, among)) == len(among):
+                marks = marks * _ODD + values.view(f"i{values.itemsize}")
+        return np.asarray(among[np.isin(marks, marks[among.searchsorted(positions)])])
 
     def _column(self, piece: _Piece, column: str) -> Array:
         if (key := (id(piece.table), column)) not in self._columns:

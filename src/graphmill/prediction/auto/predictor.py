@@ -112,10 +112,16 @@ class AutoPredictor(Predictor):
 
     @property
     def just_after(self) -> float:
-        """The first time at which a row is later than all of the store's."""
+        """The first time at which a row is later than all of the store's, and than all its labels."""
         assert self.model.tables.span
-        last = self.model.tables.span[1]
+        last = max(self.model.tables.span[1], self._last_label)
         return last + 1 if self.question.dated else float(np.nextafter(last, np.inf))
+
+    @cached_property
+    def _last_label(self) -> float:
+        """When a stream's latest label became known. That is often at its slice's end, after all the rows."""
+        made = None if self.question.label_delay is None else self.model.labelled
+        return -np.inf if not made or made.arrived is None else float(np.fmax.reduce(made.arrived, initial=-np.inf))
 
     def predictions(self, ids: Iterable[object], at: object = None) -> pa.Table:
         examples = self.examples_of(self.indexed[self.index.numbers(ids)], at)
@@ -126,7 +132,10 @@ class AutoPredictor(Predictor):
         question, tables = self.question, self.model.tables
         if at is None and (question.origin == "labels" or not question.timed):
             rows = self.rows if rows is None else rows
-            return at_own_times(self.graph, question, rows) if question.origin == "labels" else ExampleRows(rows)
+            own = at_own_times(self.graph, question, rows) if question.origin == "labels" else ExampleRows(rows)
+            if own.times is None or not tables.span or self._last_label < tables.span[1]:
+                return own
+            return ExampleRows(rows, np.where(np.isfinite(own.times), own.times, self.just_after))
         self._check_times(flag)
         time = self.end if at is None else parse_time(at, flag, question.dated)
         if rows is None and question.aggregate:

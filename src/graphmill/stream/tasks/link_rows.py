@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,16 +14,13 @@ from graphmill.kernels.cpu.jit import Array
 from graphmill.retrieval.plan import Hop
 from graphmill.sources.edge_lists import EdgePairs
 from graphmill.sources.ids import ids_of
-from graphmill.sources.segment_rows import SegmentRows
+from graphmill.sources.segment_rows import POSITION, SegmentRows
 from graphmill.store import TIME, Graph
 from graphmill.store.edge_types import relation_of
 from graphmill.store.row_columns import texts_of
 from graphmill.store.row_tables import ARRIVAL, ID, SOURCE, TARGET, UNDATED, numbers
 from graphmill.stream.tasks.base import StreamTask
 from graphmill.tasks.examples.table_links import with_table_links
-
-if TYPE_CHECKING:
-    pass
 
 Ids = dict[str, pa.Array]  # by node type, in the order of their numbers
 
@@ -52,8 +49,8 @@ class LinkRowsTask(StreamTask):
         }
         return rows.graph(chosen | own if any(len(own[name]) < len(chosen[name]) for name in own) else None, **options)
 
-    def with_links(self, graph: Graph) -> Graph:
-        return with_table_links(graph, self.subject["table"], self.subject["over"])
+    def with_links(self, graph: Graph, only: Array | None = None) -> Graph:
+        return with_table_links(graph, self.subject["table"], self.subject["over"], only)
 
     def _links(self, rows: SegmentRows, since: int, known: Ids, resent_too: bool = False) -> tuple[EdgePairs, Ids]:
         """Those that arrived from then on, numbered after the ids that are `known`."""
@@ -61,7 +58,11 @@ class LinkRowsTask(StreamTask):
         names = _link_tables(rows, settings) if settings["over"] else [link.name]
         chosen = {name: rows.arrived(name, since) for name in names}
         chosen = chosen if resent_too else {name: _sent_first(rows, name, own) for name, own in chosen.items()}
-        graph = self.with_links(rows.graph(chosen))
+        graph, only = rows.graph(chosen), None
+        if settings["over"] and len(own := chosen[name := names[0]]):  # It also has the earlier rows that these refer to.
+            own = np.append(own, rows.find(name, ID, rows.keys(name, ID, own)))
+            only = np.flatnonzero(np.isin(np.asarray(graph.node_sets[name].columns[POSITION]), own))
+        graph = self.with_links(graph, only)
         links, ids, places = EdgePairs.of(graph, link.name), dict(known), {}
         for kind in link.start, link.end:
             own = texts_of(ids_of(graph.node_sets[kind]))

@@ -19,7 +19,7 @@ from graphmill.store.row_columns import texts_of
 from graphmill.store.row_tables import ARRIVAL, ID
 
 _PERIODS = 8
-_FOR_LATE_ROWS = 4
+_FOR_MISPLACED_ROWS = 4
 
 
 def reads_latest(settings: GnnSettings) -> bool:
@@ -90,13 +90,13 @@ def _hop(rows: SegmentRows, frontier: dict[str, Array], since: int, stop: int, c
                 parts.append({name: rows.find(name, column, frontier[kind])})
                 continue
             parts.append({name: (found := rows.latest(name, column, frontier[kind], since, stop, count))})
-            # Rows are found by their arrival and sampled by their time, so a late one may not be among the last.
-            if len(late := rows.keys(name, column, found[_came_late(rows, name, found)])):
-                parts.append({name: rows.latest(name, column, late, since, stop, _FOR_LATE_ROWS * count)})
+            # Rows are found by their arrival and sampled by their time, so one that came late or early is misplaced.
+            if len(wider := rows.keys(name, column, found[_came_out_of_time(rows, name, found)])):
+                parts.append({name: rows.latest(name, column, wider, since, stop, _FOR_MISPLACED_ROWS * count)})
     return together(*parts)
 
 
-def _came_late(rows: SegmentRows, name: str, positions: Array) -> Array:
+def _came_out_of_time(rows: SegmentRows, name: str, positions: Array) -> Array:
     if len(times := rows.column(name, TIME, positions)) < len(positions):
         return np.zeros(len(positions), bool)
-    return np.asarray(as_floats(times) * rows.formats.ticks < rows.column(name, ARRIVAL, positions) - 1)
+    return np.asarray(np.abs(as_floats(times) * rows.formats.ticks - rows.column(name, ARRIVAL, positions)) > 1)

@@ -7,6 +7,7 @@ import numpy as np
 
 from graphmill.features.tables import Table, Tables
 from graphmill.ingest.recoding import derived
+from graphmill.kernels.cpu.jit import Array
 from graphmill.sampling.shards import held_count, held_nodes
 from graphmill.sources.edge_lists import EdgePairs, edge_set
 from graphmill.store import TIME, Graph
@@ -54,12 +55,14 @@ def table_links(graph: Graph, source: str | None, over: str) -> TableLinks:
     )
 
 
-def with_table_links(graph: Graph, source: str | None, over: str | None) -> Graph:
-    """With them as one more edge type, dated by their rows. A row that lacks an end or its time is no link."""
+def with_table_links(graph: Graph, source: str | None, over: str | None, only: Array | None = None) -> Graph:
+    """With them as one more edge type, dated by their rows: all, or `only` those. A row that lacks an end or its time
+    is no link."""
     if over is None:
         return graph
     found = table_links(graph, source, over)
-    sources = rows = held_nodes(graph, found.table.name, np.arange(held_count(graph, found.table.name)))
+    name = found.table.name
+    sources = rows = held_nodes(graph, name, np.arange(held_count(graph, name))) if only is None else only
     for table, reference in found.to_source:
         sources = np.where(sources < 0, -1, table.referred(reference, np.maximum(sources, 0)))
     pairs, times = EdgePairs(sources, found.table.referred(found.to_target, rows), {}), found.table.raw_times
