@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 
 import graphmill as gm
+from graphmill.sources.segment_rows import SegmentRows
 from graphmill.stream.tasks.base import StreamTask
 from graphmill.stream.versions import OpenVersion, slice_end
 from tests.serving import serving
@@ -234,6 +235,18 @@ def test_a_guessed_column_that_gives_the_label_away_is_left_out(tmp_path, caplog
         put_table(tmp_path, number, rows.assign(refunded=rows.fraud * 7))
     assert mean(run(tmp_path, 4, DATA | LATER, ONCE), "auc") < 0.97
     assert "the column 'refunded'" in caplog.text
+
+
+def test_expired_labels_do_not_count_while_a_segment_still_has_them(tmp_path):
+    """Refits and replays go by the count, and a restart merges segments at other times."""
+    for number in range(3):
+        put_table(tmp_path, number, payments(number, rows=5))
+    run(tmp_path, 2, DATA, ONCE)
+    history, since = OpenVersion.read(tmp_path / "published").segments(), pd.Timestamp(day(1)).value // 1000
+    rows = SegmentRows(history.segments, history.formats, since, 2 * since)
+    assert rows.count_labels("user:to:shop") == rows.count("user:to:shop") == 10
+    assert rows.known_since("user:to:shop", 2 * since, 10) > since > rows.known_since("user:to:shop", 2 * since, 11)
+    assert rows.labelled("user:to:shop", rows.known_since("user:to:shop", 2 * since, 7)).tolist() == [*range(3, 10)]
 
 
 def test_a_row_that_comes_again_keeps_its_cells_and_takes_the_label(tmp_path):

@@ -132,7 +132,8 @@ def test_earlier_links_with_the_same_id_or_that_a_row_refers_to_are_not_new(tmp_
     if of_database:
         tables = {name: pd.DataFrame({"id": range(50)}) for name in ("users", "shops")}
         references = {"user": "users", "shop": "shops", "follows": "orders"}
-        keys = dict.fromkeys(tables, {"id": "id"}) | {"orders": {"id": "id", "time": "time", "references": references}}
+        keys = {name: {"id": "id"} for name in tables}
+        keys |= {"orders": {"id": "id", "time": "time", "references": references}}
         write_schema(tmp_path, tables | {"orders": rows.assign(follows=rows.id.shift(150))}, keys)
         data, executor = data | {"path": "schema.yaml"}, executor | {"for": "users", "over": "orders.shop"}
     else:

@@ -145,11 +145,14 @@ class SegmentRows:
         return _union(labels[name], self.find(name, ID, keys))
 
     def count_labels(self, name: str, since: int = UNDATED) -> int:
+        """Without those that have expired, which a segment has until it is merged."""
         total, bounds = 0, [max(since, UNDATED + 1), self.stop]
         for own in name, LABELS_OF + name:
             for piece in self._pieces.get(own, ()):
                 if (order := piece.orders.get(f"{own}/{KNOWN}")) is not None:
-                    total += int(np.diff(self._column(piece, KNOWN).searchsorted(bounds, sorter=order))[0])
+                    expired = (known := self._column(piece, KNOWN))[: piece.first]
+                    total += int(np.diff(known.searchsorted(bounds, sorter=order))[0])
+                    total -= int(np.count_nonzero((bounds[0] <= expired) & (expired < bounds[1])))
         return total
 
     def known_since(self, name: str, stop: int, count: int) -> int:
@@ -159,7 +162,8 @@ class SegmentRows:
             for piece in self._pieces.get(own, ()):
                 if (order := piece.orders.get(f"{own}/{KNOWN}")) is not None:
                     last = int((known := self._column(piece, KNOWN)).searchsorted(stop, sorter=order))
-                    times.append(known[order[max(0, last - count) : last]])
+                    rows = order[max(0, last - count - piece.first) : last]
+                    times.append(known[rows[rows >= piece.first][-count:]])
         latest = np.sort(np.concatenate(times))
         return int(latest[-count]) if len(latest) >= count else UNDATED
 

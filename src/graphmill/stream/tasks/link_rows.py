@@ -59,7 +59,7 @@ class LinkRowsTask(StreamTask):
         chosen = {name: rows.arrived(name, since) for name in names}
         chosen = chosen if resent_too else {name: _sent_first(rows, name, own) for name, own in chosen.items()}
         graph, only = rows.graph(chosen), None
-        if settings["over"] and len(own := chosen[name := names[0]]):  # It also has the earlier rows that these refer to.
+        if settings["over"] and len(own := chosen[name := names[0]]):  # The graph also has the rows they refer to.
             own = np.append(own, rows.find(name, ID, rows.keys(name, ID, own)))
             only = np.flatnonzero(np.isin(np.asarray(graph.node_sets[name].columns[POSITION]), own))
         graph = self.with_links(graph, only)
