@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 
 import graphmill as gm
+from graphmill.features.tables import Tables
 from graphmill.sources.segment_rows import SegmentRows
 from graphmill.stream.tasks.base import StreamTask
 from graphmill.stream.versions import OpenVersion, slice_end
@@ -247,6 +248,18 @@ def test_expired_labels_do_not_count_while_a_segment_still_has_them(tmp_path):
     assert rows.count_labels("user:to:shop") == rows.count("user:to:shop") == 10
     assert rows.known_since("user:to:shop", 2 * since, 10) > since > rows.known_since("user:to:shop", 2 * since, 11)
     assert rows.labelled("user:to:shop", rows.known_since("user:to:shop", 2 * since, 7)).tolist() == [*range(3, 10)]
+
+
+def test_edges_that_have_all_expired_keep_their_columns(tmp_path):
+    """A model that reads them goes on, as one type of edge falls silent."""
+    put_table(tmp_path, 0, payments(0, rows=10).assign(weight=2.0))
+    for number in 1, 2, 3:
+        (tmp_path / "slices" / day(number)).mkdir()
+    for last in 0, 3:
+        run(tmp_path, last, DATA | {"weight": "weight"}, ONCE, store={"expire_after": "1d"})
+    edges = Tables(gm.open(tmp_path / "published/store"))["user:to:shop"]
+    kinds = {name: cells.kind for name, cells in edges.columns.items()}
+    assert not edges.count and kinds == {"amount": "number", "channel": "category", "weight": "number"}
 
 
 def test_a_row_that_comes_again_keeps_its_cells_and_takes_the_label(tmp_path):

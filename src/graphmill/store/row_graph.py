@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphmill.store.columns import Column
+from graphmill.store.columns import Column, SparseMatrix
 from graphmill.store.database import REFERENCE, VALUES, reference_edges
 from graphmill.store.edge_types import reverse_name
 from graphmill.store.graph import Graph, imported
 from graphmill.store.manifest import DIGEST_COVERS, ENCODING, TABLES, TableFormat, TableFormats
 from graphmill.store.records import as_text, hash_ids, strings
-from graphmill.store.row_columns import from_arrow, labels_of
+from graphmill.store.row_columns import from_arrow, labels_of, to_arrow
 from graphmill.store.row_tables import (
     ARRIVAL,
     ID,
@@ -195,8 +195,16 @@ def _column(rows: pa.Table, name: str) -> pa.Array:
 
 
 def _no_rows(format: TableFormat) -> pa.Table:
-    names = [*format.references, *[ID] * (format.kind != "edges")]
-    return pa.table({ARRIVAL: np.empty(0, np.int64), **dict.fromkeys(names, strings())})
+    """Edges that have all expired keep the columns that a model reads."""
+    columns = {ARRIVAL: np.empty(0, np.int64), **dict.fromkeys(format.references, strings())}
+    if format.kind != "edges":
+        return pa.table(columns | {ID: strings()})
+    sparse = SparseMatrix(np.zeros(1, np.int64), np.empty(0, np.int32), np.empty(0, np.float32), format.width)
+    if format.width:
+        columns[FEATURES] = to_arrow(sparse if format.sparse else np.empty((0, format.width), np.float32))
+    if format.uncoded:
+        columns[UNCODED] = to_arrow(np.empty((0, len(format.uncoded))))
+    return pa.table(columns | ({WEIGHT: np.empty(0, np.float32)} if format.weighted else {}))
 
 
 def _once_each(rows: pa.Table, apart: pa.Table | None, format: TableFormat, when: LabelTimes) -> pa.Table:
