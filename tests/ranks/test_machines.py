@@ -19,7 +19,7 @@ from graphmill.partition.writer import write_partition
 from tests.ranks import tasks
 from tests.ranks.tasks import ONE_OF_EACH, TASKS
 from tests.strategies import table
-from tests.strategies.test_conformance import ROOT, stores  # noqa: F401
+from tests.strategies.test_conformance import ROOT, stores_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses network namespaces")
 
@@ -33,7 +33,12 @@ def _models(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def alone(stores, tmp_path_factory):  # noqa: F811
+def stores(shop):
+    return stores_of(shop)
+
+
+@pytest.fixture(scope="module")
+def alone(stores, tmp_path_factory):
     return cache(
         lambda name: tasks.figures(tasks.train(name, stores / TASKS[name].store, tmp_path_factory.mktemp("one")))
     )
@@ -42,7 +47,7 @@ def alone(stores, tmp_path_factory):  # noqa: F811
 class Cluster:
     """Each machine has a folder with `common` and its own ranks' parts, and starts half of the ranks."""
 
-    def __init__(self, machines, start, stores, folder):  # noqa: F811
+    def __init__(self, machines, start, stores, folder):
         self.machines, self.start, self.stores, self.homes = machines, start, stores, [folder / "a", folder / "b"]
 
     def divide(self, names, parts):
@@ -83,7 +88,7 @@ class Cluster:
 
 
 @pytest.fixture
-def cluster(two_machines, start, stores, tmp_path):  # noqa: F811
+def cluster(two_machines, start, stores, tmp_path):
     return Cluster(two_machines, start, stores, tmp_path)
 
 

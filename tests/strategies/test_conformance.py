@@ -44,6 +44,11 @@ def labelled(graph, labels):
 
 @pytest.fixture(scope="module")
 def stores(shop):
+    return stores_of(shop)
+
+
+@cache  # The tests across machines use them too.
+def stores_of(shop):
     dense = learnable_graph()
     dense.edges.columns["weight"] = np.random.default_rng(0).random(dense.num_edges, np.float32)
     columns = dense.columns | {"feat": to_sparse(dense.columns["feat"].clip(0))}
