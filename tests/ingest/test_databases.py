@@ -16,7 +16,8 @@ import graphmill as gm
 from graphmill.ingest.database.references import Reference
 from graphmill.ingest.database.terms import bucket_of, hashed_terms, words_of
 from graphmill.ingest.database.times import inherit_times
-from graphmill.ingest.encoding import Cycles, Terms, TextEmbedding, store_encodings
+from graphmill.ingest.encoding import store_encodings
+from graphmill.ingest.fields import Cycles, Terms, TextEmbedding
 from graphmill.ingest.recoding import refit_encodings, with_encodings
 from graphmill.ingest.workspace import Workspace
 from graphmill.store import SparseMatrix

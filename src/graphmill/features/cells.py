@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphmill.ingest.encoding import Category, Encoding, Number, Scales, category_key, store_encodings
+from graphmill.ingest.encoding import Encoding, store_encodings
+from graphmill.ingest.fields import Category, Number, Scales, category_key
 from graphmill.ingest.recoding import uncoded_values
 from graphmill.ingest.spelling import positions
 from graphmill.kernels.cpu.jit import Array

@@ -11,8 +11,9 @@ import numpy as np
 from graphmill.ingest.dates import AS_OF, check_time_kinds, record_dates
 from graphmill.ingest.edge_examples import EdgeExampleRows, table_rows
 from graphmill.ingest.edges import ROW
-from graphmill.ingest.encoding import NO_ROW, Encoding, Encodings
+from graphmill.ingest.encoding import Encoding, Encodings
 from graphmill.ingest.features import FeatureRows, build_features, take_dense
+from graphmill.ingest.fields import NO_ROW
 from graphmill.ingest.labels import take_labels
 from graphmill.ingest.options import Options
 from graphmill.ingest.splits import BY_TIME, RANDOM, SPLIT_OF_EDGES

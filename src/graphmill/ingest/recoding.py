@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 
-from graphmill.ingest.encoding import Encoding, Encodings, Uncoded, store_encodings
+from graphmill.ingest.encoding import Encoding, Encodings, store_encodings
+from graphmill.ingest.fields import Uncoded
 from graphmill.ingest.workspace import Array
 from graphmill.store import FEATURES, Graph
 from graphmill.store.database import TERMS, VALUES

@@ -9,18 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphmill.ingest.encoding import (
-    Category,
-    Encoding,
-    Field,
-    Number,
-    Scales,
-    Vector,
-    category_key,
-    fit_numbers,
-    rows_to_fit,
-)
+from graphmill.ingest.encoding import Encoding
 from graphmill.ingest.features import SPARSE_WIDTH
+from graphmill.ingest.fields import Category, Field, Number, Scales, Vector, category_key, fit_numbers, rows_to_fit
 from graphmill.ingest.labels import Labels
 from graphmill.ingest.leaks import LabelSample
 from graphmill.ingest.spelling import MISSING_WORDS, positions, whole_numbers

@@ -7,13 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from graphmill.ingest.encoding import (
-    Category,
-    Encoding,
-    Vector,
-    category_text,
-)
+from graphmill.ingest.encoding import Encoding
 from graphmill.ingest.features import as_float32
+from graphmill.ingest.fields import Category, Vector, category_text
 from graphmill.ingest.labels import Labels
 from graphmill.ingest.spelling import MISSING_WORDS
 from graphmill.ingest.splits import SPLIT_WORDS

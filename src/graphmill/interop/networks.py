@@ -8,7 +8,8 @@ from typing import Any, Literal
 import numpy as np
 
 from graphmill.ingest.arrays import from_arrays
-from graphmill.ingest.encoding import Encoding, Encodings, Field, Number, Vector
+from graphmill.ingest.encoding import Encoding, Encodings
+from graphmill.ingest.fields import Field, Number, Vector
 from graphmill.ingest.splits import SPLITS
 from graphmill.interop.building import (
     as_values,

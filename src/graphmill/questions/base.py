@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Struct
 
 from graphmill.features.spec import Step
-from graphmill.ingest.encoding import category_text
+from graphmill.ingest.fields import category_text
 from graphmill.ingest.labels import Labels, take_labels
 from graphmill.ingest.spelling import positions
 from graphmill.ingest.splits import SPLITS

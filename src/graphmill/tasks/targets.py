@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graphmill.ingest.encoding import category_text
+from graphmill.ingest.fields import category_text
 from graphmill.kernels.cpu.jit import Array
 from graphmill.store import Categories, Text
 from graphmill.store.arrays import release_pages

@@ -22,7 +22,8 @@ from graphmill.ingest.database.schema import MAX_COLUMNS, DatabaseSchema, check_
 from graphmill.ingest.database.table import DatabaseTable
 from graphmill.ingest.database.times import inherit_times
 from graphmill.ingest.dates import check_time_kinds
-from graphmill.ingest.encoding import Encodings, TextEmbedding, earlier_encodings
+from graphmill.ingest.encoding import Encodings, earlier_encodings
+from graphmill.ingest.fields import TextEmbedding
 from graphmill.ingest.finishing import finish_graph
 from graphmill.ingest.locations import beside
 from graphmill.ingest.options import Options

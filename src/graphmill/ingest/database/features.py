@@ -6,7 +6,8 @@ import numpy as np
 
 from graphmill.ingest.database.terms import FOLDED_BUCKETS, folded
 from graphmill.ingest.dates import CYCLE_WIDTH, cycles
-from graphmill.ingest.encoding import Category, Cycles, Encoding, Terms, TextEmbedding, Vector
+from graphmill.ingest.encoding import Encoding
+from graphmill.ingest.fields import Category, Cycles, Terms, TextEmbedding, Vector
 from graphmill.ingest.table_encoder import FeatureColumns, TableEncoder
 from graphmill.ingest.tables import TableReader
 from graphmill.ingest.workspace import Array, Workspace

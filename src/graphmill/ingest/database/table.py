@@ -13,7 +13,8 @@ from graphmill.ingest.database.profiles import GAP_WORDS, ColumnProfile, has_exa
 from graphmill.ingest.database.references import Reference, ReferenceReader
 from graphmill.ingest.database.schema import TableEntry
 from graphmill.ingest.dates import AS_OF, is_moment
-from graphmill.ingest.encoding import Category, Cycles, Encoding, Field, Number, Terms, TextEmbedding
+from graphmill.ingest.encoding import Encoding
+from graphmill.ingest.fields import Category, Cycles, Field, Number, Terms, TextEmbedding
 from graphmill.ingest.id_columns import IdColumns
 from graphmill.ingest.labels import Labels
 from graphmill.ingest.leaks import LabelSample

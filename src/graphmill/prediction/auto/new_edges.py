@@ -10,7 +10,8 @@ import numpy as np
 from graphmill.features.cells import feature_columns, plain_column
 from graphmill.features.spec import OWN_TIME
 from graphmill.features.tables import SOURCE, TARGET, Table
-from graphmill.ingest.encoding import Category, Encoding, Number, category_text, cell_number, store_encodings
+from graphmill.ingest.encoding import Encoding, store_encodings
+from graphmill.ingest.fields import Category, Number, category_text, cell_number
 from graphmill.kernels.cpu.jit import Array
 from graphmill.sources.examples import ExampleRows
 from graphmill.store import FEATURES, RELATION, WEIGHT, Categories, Graph, NodeSet, Text

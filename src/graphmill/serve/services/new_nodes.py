@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.ingest.encoding import Category, Encoding, Field, Number
+from graphmill.ingest.encoding import Encoding
+from graphmill.ingest.fields import Category, Field, Number
 from graphmill.kernels.cpu.jit import Array
 from graphmill.prediction.gnn.base import GraphPredictor
 from graphmill.prediction.gnn.inductive import InductiveInference, NewEdges

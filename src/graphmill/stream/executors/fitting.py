@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from graphmill.ingest.encoding import Category, Number
+from graphmill.ingest.fields import Category, Number
 from graphmill.ingest.leaks import LabelSample
 from graphmill.ingest.moments import SAMPLE_FLOATS, fit_moments
 from graphmill.models.gnn.stream_model import in_order

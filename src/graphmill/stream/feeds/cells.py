@@ -13,7 +13,8 @@ import scipy.sparse
 from msgspec.structs import replace as changed
 
 from graphmill.ingest.database.table import DatabaseTable
-from graphmill.ingest.encoding import Encoding, TextEmbedding, category_text
+from graphmill.ingest.encoding import Encoding
+from graphmill.ingest.fields import TextEmbedding, category_text
 from graphmill.ingest.spelling import whole_numbers
 from graphmill.ingest.table_encoder import FeatureColumns
 from graphmill.ingest.table_features import FeatureReader, choose_columns, column_list, numbers_with_gaps

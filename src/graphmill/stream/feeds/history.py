@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from graphmill.features.cells import feature_columns, is_wide
-from graphmill.ingest.encoding import NO_ROW, Category, Encoding, Number, store_encodings
+from graphmill.ingest.encoding import Encoding, store_encodings
+from graphmill.ingest.fields import NO_ROW, Category, Number
 from graphmill.sources.edge_lists import EdgePairs
 from graphmill.sources.edge_rows import given_edges
 from graphmill.sources.ids import ids_of

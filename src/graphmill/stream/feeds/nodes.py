@@ -13,9 +13,10 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from graphmill.ingest.encoding import Encoding, Number
+from graphmill.ingest.encoding import Encoding
 from graphmill.ingest.feature_files import FeatureFile
 from graphmill.ingest.features import build_features, check_length
+from graphmill.ingest.fields import Number
 from graphmill.ingest.labels import Labels
 from graphmill.ingest.node_table import choose_id
 from graphmill.ingest.options import Options

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from graphmill.ingest.dates import AS_OF, DATE_PREFIX, TIME_COLUMNS, parse_moment
-from graphmill.ingest.encoding import Number, dense_piece, store_encodings
+from graphmill.ingest.encoding import dense_piece, store_encodings
+from graphmill.ingest.fields import Number
 from graphmill.ingest.splits import BY_TIME
 from graphmill.kernels.cpu.jit import Array
 from graphmill.settings.gnn import END, MEAN_MODELS, OWN_TIME, GnnSettings

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from graphmill.ingest.encoding import Encodings, Number, store_encodings
+from graphmill.ingest.encoding import Encodings, store_encodings
+from graphmill.ingest.fields import Number
 from graphmill.ingest.moments import evenly
 from graphmill.layers.scaling import Scaling
 from graphmill.models.gnn.building import takes_option
