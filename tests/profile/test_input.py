@@ -90,6 +90,11 @@ def test_a_steady_straggler_is_named_beside_a_stall_that_moves(tmp_path, factor)
     assert sorted(found(result)) == [("moving_stall", None, "input"), ("straggler", 6, "compute")]
 
 
+def test_a_rank_whose_stalls_take_most_of_the_time_is_named_among_anothers_slight_ones(tmp_path):
+    loading = {0: lambda step: 1500 if step % 3 == 0 else 200, 1: lambda step: 12_000 if step % 3 == 1 else 200}
+    assert found(analyse(gpu_cluster(tmp_path, 2, 60, loading=loading))) == [("straggler", 1, "input")]
+
+
 def test_a_loader_that_is_slow_everywhere_and_slower_on_one(tmp_path):
     loading = dict.fromkeys(range(4), lambda step: 2000) | {1: lambda step: 4000}
     result = analyse(gpu_cluster(tmp_path, steps=12, loading=loading))

@@ -23,6 +23,7 @@ FIRST_HOP, SECOND_HOP = 2048, 384
 _STEPS = 5  # between two links of one source, for the later to follow the earlier
 _SHRINK = 3.0  # is added to a degree, so that one chance meeting of two rare targets is no similarity
 _OVERSAMPLES, _POWERS, _BLOCK = 16, 4, 32  # of the singular vectors
+_ONE_THREAD = 4096  # targets of EASE. LAPACK rounds by its threads, and trees can tell, so it gets them only past this.
 _NOISE, _JITTER, _UNIT = 1e-10, 1e-4, 2.0**-16
 
 
@@ -85,10 +86,12 @@ def ease(by_source: Csr, width: int, k: int, ranks: Ranks = ALONE) -> Csr:
 def _regressed(gram: Array, ridge: float, k: int) -> Csr:
     """It overwrites `gram`."""
     from scipy.linalg import lapack
+    from threadpoolctl import threadpool_limits
 
     gram[np.diag_indices(len(gram))] += ridge
-    factor, _ = lapack.spotrf(gram.T, lower=True, overwrite_a=True)
-    half, parts = lapack.spotri(factor, lower=True, overwrite_c=True)[0].T, []  # its upper triangle
+    with threadpool_limits(1 if len(gram) <= _ONE_THREAD else None, "blas"):
+        factor, _ = lapack.spotrf(gram.T, lower=True, overwrite_a=True)
+        half, parts = lapack.spotri(factor, lower=True, overwrite_c=True)[0].T, []  # its upper triangle
     for start in range(0, len(gram), 512):
         rows = (half[start : start + 512] + half[:, start : start + 512].T) / -half.diagonal()
         np.fill_diagonal(rows[:, start:], 0)

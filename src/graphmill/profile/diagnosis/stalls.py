@@ -13,7 +13,7 @@ from graphmill.profile.tables import Floats, Mask
 
 STALL = 0.5  # of a step without one
 LEAST_STALLS, LEAST_SHARE = 3, 0.15  # steps with a stall, and their share of the run
-OWN_SHARE = 0.75  # A rank that stalls in this share of the stalled steps is a straggler.
+OWN_SHARE = 0.75  # A rank that stalls in this share of the stalled steps, or of their time, is a straggler.
 MAX_LISTED = 200
 
 _ADVICE = {
@@ -31,14 +31,24 @@ def moving_stalls(delay: Floats, times: Breakdown) -> Mask:
     delay = np.maximum(np.nan_to_num(delay), 0)
     usual = float(np.median(np.maximum(median(times.span) - delay.max(axis=1), 0)))
     stalled: Mask = delay > STALL * usual
-    while stalled.any() and (counts := stalled.sum(axis=0)).max() >= OWN_SHARE * stalled.any(axis=1).sum():
-        stalled[:, counts.argmax()] = False
+    while stalled.any() and (shares := _own_shares(stalled, delay)).max() >= OWN_SHARE:
+        stalled[:, shares.argmax()] = False
     lost = np.max(delay, axis=1, where=stalled, initial=0)
     # The longest is left out, lest one pause make a pattern of two chance delays.
     matters = np.count_nonzero(lost) >= LEAST_STALLS and lost.sum() - lost.max() >= LEAST_SHARE * (
         times.run_us - lost.max()
     )
     return stalled & matters
+
+
+def _own_shares(stalled: Mask, delay: Floats) -> Floats:
+    """Each rank's, of the stalled steps or of their time: where steps are short, the others have many slight stalls."""
+    lost = np.where(stalled, delay, 0)
+    lost[lost.max(axis=1).argmax()] = 0  # One pause makes no straggler.
+    shares: Floats = np.maximum(
+        stalled.sum(axis=0) / stalled.any(axis=1).sum(), lost.sum(axis=0) / (lost.max(axis=1).sum() or 1)
+    )
+    return shares
 
 
 def stall_finding(stalled: Mask, delay: Floats, beyond_peers: dict[str, Floats], times: Breakdown) -> Finding:
